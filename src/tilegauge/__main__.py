@@ -1,0 +1,3 @@
+from tilegauge.cli.main import run
+
+run()

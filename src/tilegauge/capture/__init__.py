@@ -1,0 +1,1 @@
+"""Reads .ireeprof captures into NumPy tables, and reports on them."""

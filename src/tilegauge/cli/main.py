@@ -1,0 +1,63 @@
+"""Picks the verb, and turns errors into a message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from tilegauge import __version__
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.units import printable
+
+# Each verb is a module of this package with `main(argv) -> int`, imported only when it is used.
+VERBS = {
+    "bench": "compile, verify and time kernels",
+    "tune": "search for the fastest build of a kernel",
+    "inspect": "report on an .ireeprof capture",
+}
+EXIT_USAGE = 2
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tilegauge",
+        usage="tilegauge [--version] VERB ...",
+        description="Finds where an IREE program spends its time, makes it faster, and checks its answers.",
+        epilog="verbs:\n"
+        + "".join(f"  {verb:<10}{summary}\n" for verb, summary in VERBS.items())
+        + "\n`tilegauge VERB --help` lists a verb's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tilegauge {__version__}")
+    parser.add_argument("verb", choices=VERBS, metavar="VERB", help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    try:
+        verb = _parser().parse_args(argv[:1] or ["--help"]).verb
+        status: int = import_module(f"tilegauge.cli.{verb.replace('-', '_')}").main(list(argv[1:]))
+        sys.stdout.flush()
+        return status
+    except SystemExit as stop:  # argparse ends --help and usage errors this way
+        return int(stop.code or 0)
+    except TilegaugeError as error:
+        print(f"tilegauge: {printable(str(error))}", file=sys.stderr)
+        return EXIT_USAGE
+    except KeyboardInterrupt:
+        print("tilegauge: interrupted", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, and would report the closed pipe there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_CLOSED_PIPE
+
+
+def run() -> NoReturn:
+    sys.exit(main(sys.argv[1:]))

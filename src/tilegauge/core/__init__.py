@@ -1,0 +1,1 @@
+"""Plain data and arithmetic. Nothing here knows IREE."""

@@ -1,0 +1,39 @@
+"""Writing a file whole or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tilegauge.core.errors import TilegaugeError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a stream whose content replaces `path` once the block ends without an error."""
+    try:
+        if path.exists() and not path.is_file():
+            # A pipe or a device, such as /dev/stdout, cannot be renamed over.
+            with path.open("wb") as stream:
+                yield stream
+            return
+        target = path.resolve()
+        partial = target.with_name(f".{os.urandom(6).hex()}.partial")
+        try:
+            with partial.open("xb") as stream:
+                yield stream
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise TilegaugeError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_whole(path: Path, content: bytes | str) -> None:
+    with replacing(path) as stream:
+        stream.write(content.encode() if isinstance(content, str) else content)

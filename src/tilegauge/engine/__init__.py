@@ -1,0 +1,1 @@
+"""Compiles, verifies and times candidates, and remembers the trials."""

@@ -1,0 +1,1 @@
+"""The things that can be measured: their source, inputs, reference answers and cost."""

@@ -1,0 +1,1 @@
+"""Turns records into tables, and tables into text."""

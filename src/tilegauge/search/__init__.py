@@ -1,0 +1,1 @@
+"""Strategies, which propose configurations and hear scores."""

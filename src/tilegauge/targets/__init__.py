@@ -1,0 +1,1 @@
+"""What to compile for: flags, and the space of configurations for given loops."""

@@ -1,0 +1,1 @@
+"""All that knows IREE's programs: running them, caching their output, writing tuning specs."""
