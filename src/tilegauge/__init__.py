@@ -6,14 +6,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tilegauge.capture.tables import Capture, read_capture
     from tilegauge.core.errors import TilegaugeError
 
 __version__ = "0.1.0"
 
-__all__ = ["TilegaugeError"]
+__all__ = ["Capture", "TilegaugeError", "read_capture"]
 
 # Resolved on first use, so that importing the package loads neither NumPy nor IREE.
 _HOMES = {
+    "Capture": "capture.tables",
+    "read_capture": "capture.tables",
     "TilegaugeError": "core.errors",
 }
 

@@ -1,0 +1,163 @@
+"""`tilegauge inspect`: reports on an .ireeprof capture, with the arguments of iree-profile."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import replacing
+from tilegauge.core.units import printable
+
+
+class _Verb(NamedTuple):
+    summary: str
+    flags: tuple[str, ...] = ()
+    formats: tuple[str, ...] = ("text", "jsonl")  # the first is the default
+
+
+_CHOOSING = ("filter", "id")
+_PER_DISPATCH = (*_CHOOSING, "dispatch_events")
+_VERBS = {
+    "explain": _Verb("hot kernels, idle time, peak memory and hints (the default)", _CHOOSING),
+    "summary": _Verb("what the capture holds, and whether it is whole"),
+    "statistics": _Verb("totals by kernel, queue operation and memory event"),
+    "dispatch": _Verb("time by kernel; --id is an event", _PER_DISPATCH),
+    "executable": _Verb("executables and their functions; --id is an executable", _PER_DISPATCH),
+    "command": _Verb("command buffers and their executions; --id is a command buffer", _PER_DISPATCH),
+    "queue": _Verb("submissions, waits and idle gaps; --id is a submission", _PER_DISPATCH),
+    "memory": _Verb("peaks, pools and allocations; --id is an event or an allocation", _CHOOSING),
+    "counter": _Verb("hardware counters and device metrics", (*_CHOOSING, "counter_samples")),
+    "cat": _Verb("the header of every record"),
+    "export": _Verb("every record as JSON, or a Perfetto trace", formats=("ireeperf-jsonl", "perfetto")),
+}
+_SWITCHES = ("dispatch_events", "counter_samples", "agents_md")
+_NO_ATT = (
+    "`att` needs ROCm's thread trace decoder, which tilegauge does not have; "
+    "use `iree-profile att` from an IREE build with the AMDGPU driver"
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tilegauge inspect",
+        usage="tilegauge inspect [VERB] CAPTURE [flags]",
+        description="Reports on a capture that an IREE tool wrote with --device_profiling_output.",
+        epilog="verbs:\n" + "".join(f"  {name:<12}{verb.summary}\n" for name, verb in _VERBS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("words", nargs="*", help=argparse.SUPPRESS)
+    add("--format", help="text (the default) or jsonl; for export, ireeperf-jsonl (the default) or perfetto")
+    add("--filter", default="*", metavar="PATTERN", help="only names that match; * and ? are wildcards")
+    add("--id", type=int, default=-1, help="only this id; what it names depends on the verb")
+    add("--dispatch_events", action="store_true", help="with --format=jsonl: a row for each dispatch")
+    add("--counter_samples", action="store_true", help="with --format=jsonl: a row for each counter in each sample")
+    add("-o", "--output", default="-", metavar="FILE", help="write here instead of to standard output")
+    # The rest of iree-profile's flags: one prints its usage guide, and the other serves `att` alone.
+    add("--agents_md", action="help", help=argparse.SUPPRESS)
+    add("--rocm_library_path", default="", help=argparse.SUPPRESS)
+    return parser
+
+
+def _plain_switches(argv: list[str]) -> Iterator[str]:
+    """IREE's tools also spell a switch as --name=true and --name=false."""
+    for argument in argv:
+        flag, equals, value = argument.partition("=")
+        if not (equals and flag.removeprefix("--") in _SWITCHES and value in ("true", "1", "false", "0")):
+            yield argument
+        elif value in ("true", "1"):
+            yield flag
+
+
+def _verb_and_path(words: list[str]) -> tuple[str, str]:
+    if words[:1] == ["att"] and (len(words) > 1 or not os.path.exists("att")):
+        raise TilegaugeError(_NO_ATT)
+    if not words or (len(words) == 1 and words[0] in _VERBS and not os.path.exists(words[0])):
+        raise TilegaugeError("give the path of a capture: tilegauge inspect [VERB] CAPTURE")
+    if len(words) > 1 and words[0] not in _VERBS:
+        raise TilegaugeError(f"{words[0]!r} is not a verb of inspect; choose from {', '.join(_VERBS)}")
+    if len(words) > 2:
+        raise TilegaugeError("inspect reads one capture at a time")
+    return words[0] if len(words) == 2 else "explain", words[-1]
+
+
+def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
+    verb = _VERBS[name]
+    if form not in verb.formats:
+        raise TilegaugeError(f"`{name}` has no format {form!r}; choose {' or '.join(verb.formats)}")
+    given = {"filter": args.filter not in ("", "*"), "id": args.id >= 0}
+    given |= {flag: getattr(args, flag) for flag in ("dispatch_events", "counter_samples", "rocm_library_path")}
+    for flag in (flag for flag, value in given.items() if value):
+        if flag not in verb.flags:
+            takers = [other for other, its in _VERBS.items() if flag in its.flags] or ["att"]
+            raise TilegaugeError(f"`{name}` does not take --{flag}; it is for {', '.join(takers)}")
+        if flag in _SWITCHES and form != "jsonl":
+            raise TilegaugeError(f"--{flag} needs --format=jsonl")
+    if args.output in ("", "-"):
+        if form == "perfetto" and sys.stdout.isatty():
+            raise TilegaugeError("a Perfetto trace is binary; add --output=FILE")
+    elif os.path.exists(args.output) and os.path.exists(path) and os.path.samefile(args.output, path):
+        raise TilegaugeError("--output names the capture itself; choose another file")
+
+
+@contextmanager
+def _lean_imports() -> Iterator[None]:
+    """Loading NumPy is most of a report's time. It goes faster without garbage collection and BLAS threads."""
+    collecting, threads = gc.isenabled(), os.environ.get("OPENBLAS_NUM_THREADS")
+    gc.disable()
+    os.environ["OPENBLAS_NUM_THREADS"] = threads or "1"
+    try:
+        yield
+    finally:
+        if threads is None:
+            del os.environ["OPENBLAS_NUM_THREADS"]
+        gc.freeze()  # spares the collection at exit a walk over everything that was just imported
+        if collecting:
+            gc.enable()
+
+
+def _write(pieces: Iterable[str | bytes], output: str) -> None:
+    if output not in ("", "-"):
+        with replacing(Path(output)) as stream:
+            stream.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
+        return
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                sys.stdout.buffer.write(piece)
+            else:
+                sys.stdout.write(
+                    piece if piece.isascii() else piece.encode(encoding, "backslashreplace").decode(encoding)
+                )
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise TilegaugeError(f"cannot write the report: {error.strerror or error}") from error
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_intermixed_args(list(_plain_switches(argv)))
+    verb, path = _verb_and_path(args.words)
+    form = args.format or _VERBS[verb].formats[0]
+    _check(verb, form, path, args)
+    with _lean_imports():
+        from tilegauge.capture.bundle import Bundle
+        from tilegauge.capture.query import Query
+
+        report = getattr(import_module(f"tilegauge.capture.reports.{verb}"), form.replace("-", "_"))
+    bundle = Bundle(path)
+    for warning in bundle.warnings:
+        print(f"tilegauge: warning: {printable(warning)}", file=sys.stderr)
+    _write(report(bundle, Query(args.filter, args.id, args.dispatch_events or args.counter_samples)), args.output)
+    return 0
