@@ -13,6 +13,7 @@ from tilegauge.capture.framing import read_framing, unaligned
 from tilegauge.capture.records import Records
 
 _TRUNCATED = 1
+_TAG_OFFSET = len(layout.CONTENT_PREFIX) - 2  # 8 bytes from here fit the shortest content type, "queues"
 
 
 def status_name(code: int) -> str:
@@ -34,15 +35,14 @@ class Bundle:
     def _classify(self) -> Array:
         ids = np.full(len(self.headers), -1, dtype=np.int8)
         lengths = np.where(self.is_chunk, self.headers["content_type_length"], 0)
-        by_length: dict[int, list[tuple[int, bytes]]] = {}
+        # A length and the first letters of a family's name pick out its candidates at little cost.
+        tags = unaligned(self.data, "<u8")[(self._type_starts + _TAG_OFFSET).clip(max=len(self.data) - 8)]
         for number, family in enumerate(layout.FAMILIES):
             name = layout.content_type(family).encode()
-            by_length.setdefault(len(name), []).append((number, name))
-        for length, candidates in by_length.items():
-            rows = np.flatnonzero(lengths == length)
-            found = unaligned(self.data, f"S{length}")[self._type_starts[rows]]
-            for number, name in candidates:
-                ids[rows[found == name]] = number
+            rows = np.flatnonzero((lengths == len(name)) & (tags == int.from_bytes(name[_TAG_OFFSET:][:8], "little")))
+            found = unaligned(self.data, f"V{len(name)}")[self._type_starts[rows]]
+            all_match = found.tobytes() == name * len(rows)  # as usual; far quicker to tell than row by row
+            ids[rows if all_match else rows[found.view(f"S{len(name)}") == name]] = number
         return ids
 
     def chunks(self, family: str) -> Array:
@@ -50,11 +50,13 @@ class Bundle:
 
     def records(self, family: str) -> Records:
         if family not in self._records:
-            chunks = self.chunks(family)
-            sizes = self.headers["payload_length"][chunks].astype(np.int64)
-            ends = self.framing.offsets[chunks] + self.headers["record_length"][chunks].astype(np.int64)
-            self._records[family] = Records(self.path, self.data, family, chunks, ends - sizes, sizes)
+            self._records[family] = self.records_in(family, self.chunks(family))
         return self._records[family]
+
+    def records_in(self, family: str, chunks: Array) -> Records:
+        sizes = self.headers["payload_length"][chunks].astype(np.int64)
+        ends = self.framing.offsets[chunks] + self.headers["record_length"][chunks].astype(np.int64)
+        return Records(self.path, self.data, family, chunks, ends - sizes, sizes)
 
     def columns(self, family: str, names: str) -> Table:
         """Stored fields by name. `source_record_index` is the position of a record's chunk in the file."""

@@ -96,7 +96,7 @@ def _sort_keys(keys: Sequence[Array]) -> list[Array]:
     """Fewer and narrower keys that tell the same rows apart. NumPy sorts 16-bit integers in linear time."""
     packed: list[Array] = []
     room = 0
-    for key in keys:
+    for key in (key.view(np.uint8) if key.dtype == bool else key for key in keys):
         low, high = key.min(), key.max()
         if low == high:
             continue

@@ -9,14 +9,13 @@ import numpy as np
 from tilegauge.capture import layout
 from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.clocks import durations_ns, fit_clocks, fit_columns
-from tilegauge.capture.columns import Array, Groups, Table, count, group_by, pick, ratio, take
+from tilegauge.capture.columns import Array, Groups, Table, count, group_by, pick, ratio, row_count, take
 from tilegauge.capture.events import DEVICE, KERNEL, kernel_keys
 from tilegauge.capture.query import Query
 from tilegauge.capture.spans import HOST_SPAN, host_spans, span_totals, spread, tick_spans
 
 _SPREAD_REALS = ("avg", "stddev", "corrected_stddev", "median", "p90", "p99")
 _TILES = "tile_count tile_duration_sum_ns"
-HOST_FIELDS = f"{KERNEL} type_value {HOST_SPAN} {_TILES}"
 
 
 class Dispatches(NamedTuple):
@@ -45,7 +44,8 @@ class Dispatches(NamedTuple):
 
     def some(self, names: str, rows: Array) -> Table:
         """Fields of a few of the family's records."""
-        return {name: self.bundle.records(self.family).at(name, rows) for name in names.split()}
+        records = self.bundle.records(self.family).at(rows)
+        return {name: records[name] for name in names.split()}
 
     def counts(self) -> dict[str, int]:
         noun = "host_dispatches" if self.on_host else "dispatches"
@@ -55,17 +55,18 @@ class Dispatches(NamedTuple):
 
 def _select(bundle: Bundle, family: str, query: Query, id_column: str) -> Dispatches:
     on_host = family == "host_execution_events"
-    fields = HOST_FIELDS if on_host else f"{KERNEL} start_tick end_tick"
-    stored = bundle.columns(family, fields)
-    rows = np.flatnonzero(stored["type_value"] == layout.DISPATCH) if on_host else np.arange(len(stored[DEVICE]))
-    total = len(rows)
+    if on_host:
+        rows, table = bundle.records(family).of_type(layout.DISPATCH, f"{KERNEL} {HOST_SPAN} {_TILES}")
+    else:
+        table = bundle.columns(family, f"{KERNEL} start_tick end_tick")
+        rows = np.arange(row_count(table))
+    total, chosen = len(rows), np.ones(len(rows), dtype=bool)
     if query.id >= 0:
-        rows = rows[query.has_id(bundle.columns(family, id_column), id_column)[rows]]
+        chosen &= query.has_id(bundle.columns(family, id_column), id_column)[rows]
     if query.filters_names:
-        groups, kernels = group_by(take(pick(stored, KERNEL), rows), KERNEL)
-        rows = rows[query.matches(kernel_keys(bundle, kernels))[groups.ids]]
-    stored.pop("type_value", None)
-    table = take(stored, rows)
+        chosen &= query.matches(kernel_keys(bundle, table))
+    table = take(table | {"row": rows}, chosen)
+    rows = table.pop("row")
     return Dispatches(bundle, family, total, rows, table | (host_spans(table) if on_host else tick_spans(table)))
 
 
@@ -159,5 +160,6 @@ def slowest(dispatches: Dispatches, places: int = 8) -> Array:
 
 def worker_count(bundle: Bundle) -> int:
     """The number of worker threads, or 0 if the capture does not say. It is fixed when the device is created."""
-    regions = bundle.records("command_region_events")
-    return int(regions.first_of_each_chunk("worker_count").max(initial=0))
+    chunks = bundle.chunks("command_region_events")
+    regions = bundle.records_in("command_region_events", chunks[bundle.headers["payload_length"][chunks] > 0][:1])
+    return int(regions.columns("worker_count")["worker_count"].max(initial=0))

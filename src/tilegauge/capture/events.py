@@ -188,7 +188,8 @@ def read_table(bundle: Bundle, family: str) -> Table:
             if (lengths := table.pop(f"{name}_length", None)) is not None:
                 table[name] = bundle.strings(starts, lengths)
                 starts = starts + lengths
-    table |= {name: labels(table[source], names) for name, (source, names) in _LABELS.get(family, {}).items()}
+    unknown = "" if family == "device_metric_descriptors" else "unknown"  # as iree-profile has it
+    table |= {name: labels(table[source], names, unknown) for name, (source, names) in _LABELS.get(family, {}).items()}
     table |= {name: has_flag(table, flag) for name, flag in _FLAGS.get(family, {}).items()}
     if family in _DIGESTS:
         table |= _digest(table, _DIGESTS[family])

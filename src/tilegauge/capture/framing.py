@@ -6,6 +6,7 @@ import mmap
 import os
 import stat
 import struct
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ def _scout(data: mmap.mmap, begin: int, end: int) -> dict[int, tuple[Array, int]
         passed.append(here[fits])
         stops[active] += step[fits]
     offsets = np.sort(np.concatenate(passed))
-    stretches = np.split(offsets, np.searchsorted(offsets, starts[1:]))
+    stretches = (offsets[low:high] for low, high in pairwise([*np.searchsorted(offsets, starts).tolist(), None]))
     return {
         start: (stretch, stop)
         for start, stretch, stop in zip(starts.tolist(), stretches, stops.tolist(), strict=True)
@@ -104,7 +105,7 @@ def _walk(data: mmap.mmap, at: int, end: int) -> tuple[Array, int]:
             break
         stepped.append(at)
         at += length
-    return np.sort(np.concatenate([*stretches, np.array(stepped, dtype=np.int64)])), at
+    return np.sort(np.concatenate([*stretches, np.array(stepped, dtype=np.int64)]), kind="stable"), at
 
 
 def _check_headers(path: str, offsets: Array, headers: Array) -> None:

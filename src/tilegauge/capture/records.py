@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import mmap
 import struct
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from tilegauge.capture import layout
-from tilegauge.capture.columns import Array, Table, ramps
+from tilegauge.capture.columns import Array, Table, ramps, take
 from tilegauge.capture.framing import damaged, gather, unaligned
 from tilegauge.core.errors import TilegaugeError
 
 _LENGTH = struct.Struct("<I")
 _BLOCK_BYTES = 2**20  # small enough to stay in the cache while one column after another is read from it
+_LONGEST_RUN_BYTES = 2**30  # a run is copied as one NumPy element, whose size is limited
 
 
 class _Block(NamedTuple):
@@ -54,14 +55,17 @@ class Records:
 
     def columns(self, names: str) -> Table:
         wanted = names.split()
-        missing = [name for name in wanted if name not in self._columns]
-        if (missing or not self._checked) and not self._load(missing):
-            self._counts, self._blocks = self._walk()
-            self._load(missing)
+        missing = [name for name in dict.fromkeys(wanted) if name not in self._columns]
+        if missing or not self._checked:
+            self._columns |= self._load(missing)[1]
         return {name: self._columns[name] for name in wanted}
 
-    def at(self, name: str, rows: Array) -> Array:
-        """One field of a few records, without reading it from all the others."""
+    def of_type(self, type_value: int, names: str) -> tuple[Array, Table]:
+        """The positions of the records of one type, and their columns. These are not kept."""
+        return self._load(names.split(), type_value)
+
+    def at(self, rows: Array) -> Array:
+        """A few whole records, without reading all the others."""
         self.columns("")
         ends = np.cumsum([len(block.starts) * block.run for block in self._blocks])
         offsets = []
@@ -69,10 +73,7 @@ class Records:
             block = self._blocks[number]
             start, step = divmod(row - ends[number], block.run)  # counted from the end of the block
             offsets.append(block.starts[start] + step * block.stride)
-        return gather(self._data, self._dtype, np.array(offsets, dtype=np.int64))[name]
-
-    def first_of_each_chunk(self, name: str) -> Array:
-        return gather(self._data, self._dtype, self._starts[self._sizes > 0])[name]
+        return gather(self._data, self._dtype, np.array(offsets, dtype=np.int64))
 
     def tail_starts(self) -> Array:
         """Where each record's tail begins in the file, once the lengths of its parts are known to add up."""
@@ -107,11 +108,11 @@ class Records:
         cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BLOCK_BYTES)) + 1
         for low, high in pairwise([0, *cuts.tolist(), len(starts)]):
             start, run, stride = starts[low:high], runs[low:high], strides[low:high]
-            if (run == run[0]).all() and (stride == stride[0]).all():
+            if (run == run[0]).all() and (stride == stride[0]).all() and sizes[low] < _LONGEST_RUN_BYTES:
                 blocks.append(_Block(start, int(run[0]), int(stride[0]), int(stride[0])))
             else:
                 lengths = np.repeat(stride, run)
-                blocks.append(_Block(np.repeat(start, run) + ramps(run) * lengths, 1, 0, lengths[:, None]))
+                blocks.append(_Block(np.repeat(start, run) + ramps(run) * lengths, 1, self._dtype.itemsize, lengths))
         counts = np.zeros(len(filled), dtype=np.int64)
         counts[filled] = runs
         return counts, blocks
@@ -129,29 +130,42 @@ class Records:
                 offsets.append(at)
                 at = end if alone else at + length
             counts.append(len(offsets) - before)
-        return np.array(counts, dtype=np.int64), [_Block(np.array(offsets), 1, 0, None)] if offsets else []
+        return np.array(counts, dtype=np.int64), [_Block(np.array(offsets), 1, smallest, None)] if offsets else []
 
-    def _read(self, block: _Block, name: str) -> Array:
-        field, offset = self._dtype.fields[name][:2]  # type: ignore[index]
-        places = len(self._data) - (block.run - 1) * block.stride - self._dtype.itemsize + 1
-        kind = np.dtype(f"V{field.itemsize}") if field.shape else field
-        view = np.ndarray((places, block.run), kind, self._data, offset, (1, block.stride))
-        values: Array = view[block.starts]
-        return values.view(field.base) if field.shape else values
+    def _copy(self, block: _Block) -> Array:
+        """The block's records. Whole runs copy at the speed of memory, which single fields do not."""
+        runs = unaligned(self._data, f"V{block.run * block.stride}")[block.starts]
+        return np.ndarray(len(runs) * block.run, self._dtype, runs, strides=(block.stride,))
 
-    def _load(self, names: list[str]) -> bool:
-        """Reads more columns. False if the assumed record lengths prove wrong."""
-        rows = int(self._counts.sum())
-        columns = {name: np.empty(rows, self._dtype[name]) for name in names}
-        at = 0
+    def _lengths(self, block: _Block) -> Array:
+        places = len(self._data) - block.run * block.stride + 1
+        return np.ndarray((places, block.run), "<u4", self._data, strides=(1, block.stride))[block.starts].ravel()
+
+    def _allocate(self, names: list[str], rows: int) -> Table:
+        """In one piece, which the system can back with huge pages. Page faults cost more here than the copying."""
+        sizes = [-(-rows * self._dtype[name].itemsize // 8) * 8 for name in names]
+        memory = np.empty(sum(sizes), dtype=np.uint8)
+        offsets = accumulate(sizes, initial=0)
+        return {name: np.ndarray(rows, self._dtype[name], memory, at) for name, at in zip(names, offsets, strict=False)}
+
+    def _load(self, names: list[str], only_type: int | None = None) -> tuple[Array, Table]:
+        """Columns of all records, or of those of one type; and in that case, which records these are."""
+        columns = self._allocate(names, int(self._counts.sum()))
+        chosen, filled = [np.zeros(0, dtype=bool)], 0
         for block in self._blocks:
-            unchecked = not self._checked and block.lengths is not None
-            if unchecked and (self._read(block, "record_length") != block.lengths).any():
-                return False
-            end = at + len(block.starts) * block.run
+            records = self._copy(block) if names else None
+            if not self._checked and block.lengths is not None:
+                lengths = self._lengths(block) if records is None else records["record_length"]
+                if (lengths != block.lengths).any():
+                    self._counts, self._blocks = self._walk()
+                    return self._load(names, only_type)
+            if records is None:
+                continue
+            if only_type is not None:
+                chosen.append(records["type_value"] == only_type)
+                records = records.view(f"V{records.itemsize}")[chosen[-1]].view(self._dtype)
             for name, column in columns.items():
-                column[at:end] = self._read(block, name).reshape(-1, *column.shape[1:])
-            at = end
-        self._columns |= columns
+                column[filled : filled + len(records)] = records[name]
+            filled += len(records)
         self._checked = True
-        return True
+        return np.flatnonzero(np.concatenate(chosen)), take(columns, slice(filled))

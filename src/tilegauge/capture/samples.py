@@ -69,8 +69,9 @@ def metric_values(bundle: Bundle) -> Table:
     table = take(shared, np.repeat(np.arange(len(counts)), counts))
     table |= {name: stored[name].copy() for name in ("metric_id", "flags", "value_bits")}
     rows = lookup(table, described, "source_id metric_id")
-    table["name"] = at_or(described["name"], rows, "")
-    table |= {name: at_or(described[name], rows, "unknown") for name in ("unit", "value_kind", "semantic", "plot_hint")}
+    table |= {
+        name: at_or(described[name], rows, "") for name in ("name", "unit", "value_kind", "semantic", "plot_hint")
+    }
     table["value"] = np.full(len(rows), None, dtype=object)
     for kind, number in (("i64", "<i8"), ("u64", "<u8"), ("f64", "<f8")):
         chosen = table["value_kind"] == kind

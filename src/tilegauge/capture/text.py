@@ -17,12 +17,13 @@ Columns: TypeAlias = dict[str, tuple[Array, Format]]
 
 LIST_ROWS = 20
 _WIDEST_PADDING = 60
+_LONGEST_NAME = 300
 _LINE_WIDTH = 110
 
 
 def name(value: str) -> str:
     """Marks a column as text: escaped, and aligned to the left."""
-    return printable(value) or "-"
+    return (printable(value[:_LONGEST_NAME]) or "-") + "..." * (len(value) > _LONGEST_NAME)
 
 
 def number(value: float) -> str:

@@ -9,11 +9,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from typing import NamedTuple
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import replacing
 from tilegauge.core.units import printable
 
 
@@ -112,6 +110,9 @@ def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
 @contextmanager
 def _lean_imports() -> Iterator[None]:
     """Loading NumPy is most of a report's time. It goes faster without garbage collection and BLAS threads."""
+    if "numpy" in sys.modules:
+        yield
+        return
     collecting, threads = gc.isenabled(), os.environ.get("OPENBLAS_NUM_THREADS")
     gc.disable()
     os.environ["OPENBLAS_NUM_THREADS"] = threads or "1"
@@ -127,6 +128,11 @@ def _lean_imports() -> Iterator[None]:
 
 def _write(pieces: Iterable[str | bytes], output: str) -> None:
     if output not in ("", "-"):
+        # Imported here: pathlib takes a noticeable part of a short report's time.
+        from pathlib import Path
+
+        from tilegauge.core.files import replacing
+
         with replacing(Path(output)) as stream:
             stream.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
         return

@@ -91,7 +91,8 @@ def text(bundle: Bundle, query: Query) -> Iterator[str]:
     rows = take(values, groups.first) | spread(groups, values["value"])
     rows = take(rows, np.lexsort([-rows["total"], rows["counter_ordinal"], rows["counter_set_id"]]))
     columns: tx.Columns = {
-        "counter": (rows["block"] + "." + rows["counter"], tx.name),
+        "block": (rows["block"], tx.name),
+        "counter": (rows["counter"], tx.name),
         "unit": (rows["unit"], tx.name),
         "samples": (rows["count"], tx.number),
         **tx.spread_columns(rows, unit=tx.number),

@@ -26,7 +26,6 @@ from tilegauge.capture.columns import (
     total,
 )
 from tilegauge.capture.dispatches import (
-    HOST_FIELDS,
     Dispatches,
     hottest_first,
     kernel_totals,
@@ -58,7 +57,6 @@ class _Analysis(NamedTuple):
 
 
 def _analyse(bundle: Bundle, query: Query) -> _Analysis:
-    bundle.columns("host_execution_events", f"{QUEUE} {HOST_FIELDS}")  # one pass over the file instead of two
     device, host = select(bundle, query)
     timed = host if host.valid and not device.valid else device
     kernels = hottest_first(kernel_totals(timed))

@@ -11,6 +11,7 @@ from tilegauge.capture import layout
 from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.columns import Array, Table, objects, pick, take
 from tilegauge.capture.events import DEVICE, FUNCTION, QUEUE, read_table
+from tilegauge.capture.framing import damaged
 from tilegauge.capture.jsonl import lines, merged_lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields
@@ -19,6 +20,7 @@ from tilegauge.capture.samples import as_lists, metric_values, slot_values
 from tilegauge.capture.timeline import trace
 
 _SCHEMA_VERSION = 15
+_NAME_BYTES_PER_FILE_BYTE = 50  # allows names of 1,200 characters, since a value takes 24 bytes
 _DERIVED = """derived_time_available derived_time_domain derived_time_basis clock_fit_first_sample_id
     clock_fit_last_sample_id start_driver_host_cpu_time_ns end_driver_host_cpu_time_ns duration_time_domain
     duration_ns"""
@@ -89,6 +91,9 @@ def _schema(bundle: Bundle) -> fields.Fields:
 
 def _metric_lists(bundle: Bundle, counts: Array) -> Array:
     values = pick(metric_values(bundle), "metric_id name unit value_kind semantic plot_hint flags value value_bits")
+    # A sample's line repeats the name of each of its values, and has to fit in memory.
+    if sum(map(len, values["name"])) > _NAME_BYTES_PER_FILE_BYTE * len(bundle.data):
+        raise damaged(bundle.path, "the names of its device metrics have an impossible length")
     # JSON has no infinity and no NaN; `value_bits` keeps them.
     values["value"] = objects(
         value if value is not None and math.isfinite(value) else None for value in values["value"]
