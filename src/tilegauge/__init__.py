@@ -8,16 +8,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture, read_capture
     from tilegauge.core.errors import TilegaugeError
+    from tilegauge.core.progress import Progress
+    from tilegauge.core.result import Interrupted, Result, load
+    from tilegauge.ops.conv2d import Conv2d
+    from tilegauge.ops.matmul import Matmul
+    from tilegauge.ops.mlir_file import Mlir
+    from tilegauge.workflows.bench import bench
+    from tilegauge.workflows.tune import tune
 
 __version__ = "0.1.0"
 
-__all__ = ["Capture", "TilegaugeError", "read_capture"]
+__all__ = [
+    "Capture",
+    "Conv2d",
+    "Interrupted",
+    "Matmul",
+    "Mlir",
+    "Progress",
+    "Result",
+    "TilegaugeError",
+    "bench",
+    "load",
+    "read_capture",
+    "tune",
+]
 
 # Resolved on first use, so that importing the package loads neither NumPy nor IREE.
 _HOMES = {
     "Capture": "capture.tables",
     "read_capture": "capture.tables",
     "TilegaugeError": "core.errors",
+    "Progress": "core.progress",
+    "Interrupted": "core.result",
+    "Result": "core.result",
+    "load": "core.result",
+    "Conv2d": "ops.conv2d",
+    "Matmul": "ops.matmul",
+    "Mlir": "ops.mlir_file",
+    "bench": "workflows.bench",
+    "tune": "workflows.tune",
 }
 
 

@@ -19,6 +19,7 @@ VERBS = {
     "tune": "search for the fastest build of a kernel",
     "inspect": "report on an .ireeprof capture",
 }
+EXIT_FINDING = 1
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130
 EXIT_CLOSED_PIPE = 141

@@ -1,0 +1,42 @@
+"""tilegauge tune"""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from tilegauge.cli.arguments import kernel_parser, parse
+from tilegauge.core.errors import TilegaugeError
+
+_DEFAULT_FOLDER = Path("tuned")
+
+
+def main(argv: list[str]) -> int:
+    parser = kernel_parser(
+        "tune", "Searches for the fastest build of each problem, checks it, and writes it to a folder."
+    )
+    add = parser.add_argument_group("tune").add_argument
+    add(
+        "--budget",
+        default="30s",
+        metavar="TIME",
+        help="wall time for each problem, the final check included (default 30s)",
+    )
+    add("-o", "--output", type=Path, metavar="DIR", help=f"the folder for the winners (default: {_DEFAULT_FOLDER})")
+    args, problems, options = parse(parser, argv)
+
+    from tilegauge.cli.output import exit_status, note, run_workflow, show
+    from tilegauge.workflows.tune import RESULT_FILE, tune
+
+    folder = args.output or _DEFAULT_FOLDER
+    if not args.output and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
+        raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
+    result = run_workflow(
+        lambda listener: tune(problems, budget=args.budget, output=folder, on_progress=listener, **options)
+    )
+    show(result, args.format)
+    if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
+        source = next(delivered[0].glob("source.mlir*")).name
+        rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"
+        note(f"Wrote {folder}. To rebuild {'a' if delivered[1:] else 'the'} winner with IREE alone: {rebuild}")
+    return exit_status(result)

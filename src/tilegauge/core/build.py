@@ -1,0 +1,39 @@
+"""What goes into the compiler, and what comes out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilegauge.core.result import Status
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One entry of a tuning spec: the tile sizes for one op."""
+
+    step: str  # the op's `tilegauge.step` attribute; with `match`, the spec sets that attribute itself
+    lowering_config: str
+    translation_info: str | None = None  # only the root op of a kernel has one
+    match: str | None = None  # a `transform.structured.match` clause, for an op in the user's own source
+
+
+@dataclass(frozen=True)
+class Build:
+    source: str | Path  # MLIR that we generated, or the user's file
+    flags: tuple[str, ...]
+    rules: tuple[Rule, ...] = ()
+    function: str = "main"
+
+
+@dataclass(frozen=True)
+class Binary:
+    path: Path
+    function: str
+    fingerprint: str  # equal for builds that came out as the same code
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    reason: str  # one line

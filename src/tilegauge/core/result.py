@@ -1,0 +1,67 @@
+"""The record that every verb produces, and its JSON file."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from tilegauge.core.errors import TilegaugeError
+
+# Raise this only with a migration in `load`: files of every earlier format must keep opening.
+FORMAT = 1
+
+Status: TypeAlias = Literal["ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out"]
+FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out"})
+Row: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run measured. `results` holds a dictionary for each row, with the keys of the JSON file."""
+
+    kind: str
+    machine: dict[str, Any]
+    settings: dict[str, Any]
+    results: list[Row] = field(default_factory=list)
+    interrupted: bool = False
+
+    @property
+    def failed(self) -> list[Row]:
+        """The rows that were wrong, did not compile, crashed or timed out."""
+        return [row for row in self.results if row["status"] in FAILED]
+
+    def to_json(self) -> str:
+        head = {"format": FORMAT, **{key: value for key, value in vars(self).items() if key != "results"}}
+        # A row a line: the file stays readable and diffable, and samples do not take a line each.
+        fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
+        rows = ",\n".join(f"    {json.dumps(row, allow_nan=False)}" for row in self.results)
+        return f'{{\n{fields}  "results": [\n{rows}\n  ]\n}}\n'
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended the run. `result` holds the rows that were finished."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Opens a result file, or the `result.json` of a folder that `tune` wrote."""
+    file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
+    try:
+        data = json.loads(file.read_bytes())
+        if data["format"] > FORMAT:
+            raise TilegaugeError(f"{file} has format {data['format']}, which needs a newer tilegauge")
+        if not all("name" in row and isinstance(row["status"], str) for row in data["results"]):
+            raise ValueError
+        return Result(
+            data["kind"], data["machine"], data.get("settings", {}), data["results"], data.get("interrupted", False)
+        )
+    except OSError as error:
+        raise TilegaugeError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error

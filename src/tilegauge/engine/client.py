@@ -1,0 +1,117 @@
+"""One worker process, and the conversation with it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import selectors
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilegauge.core.build import Failure
+from tilegauge.toolchain.process import describe_exit, kill_group
+
+_SCRIPT = Path(__file__).parents[1] / "worker.py"
+_CHUNK_BYTES = 1 << 20
+
+
+class WorkerLost(Exception):
+    """The worker died, hung or reported an error. It has been ended."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.failure = failure
+
+
+class WorkerProcess:
+    def __init__(self, threads: int) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
+        blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": str(threads)}
+        self._process = subprocess.Popen(
+            # -P keeps the script's folder, with our package names in it, off the module path.
+            [sys.executable, "-P", str(_SCRIPT)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **blas},
+            start_new_session=True,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._to, self._from = self._process.stdin.fileno(), self._process.stdout.fileno()
+        os.set_blocking(self._to, False)
+        self._unread = bytearray()
+        self._deadline = self._timeout_s = 0.0
+
+    def close(self) -> None:
+        kill_group(self._process)
+        for stream in (self._process.stdin, self._process.stdout, self._log):
+            if stream:
+                stream.close()
+
+    def request(
+        self, op: str, timeout_s: float, blobs: Sequence[bytes] = (), **fields: Any
+    ) -> tuple[dict[str, Any], list[bytearray]]:
+        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+        try:
+            header = json.dumps({"op": op, **fields, "sizes": [len(blob) for blob in blobs]}).encode() + b"\n"
+            for data in (header, *blobs):
+                self._write(data)
+            while (end := self._unread.find(b"\n")) < 0:
+                self._fill()
+            reply: dict[str, Any] = json.loads(self._take(end + 1))
+            if "error" in reply:
+                raise WorkerLost(Failure("crashed", _one_line(reply["error"])))
+            return reply, [self._take(size) for size in reply["sizes"]]
+        except BaseException:
+            # After Ctrl-C too: half a message would be left in the pipe.
+            self.close()
+            raise
+
+    def _wait(self, descriptor: int, event: int) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(descriptor, event)
+            if not selector.select(max(0.0, self._deadline - time.monotonic())):
+                raise WorkerLost(Failure("timed_out", f"a call did not return in {self._timeout_s:.3g} s"))
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._to, rest[:_CHUNK_BYTES]) :]
+            except BlockingIOError:
+                self._wait(self._to, selectors.EVENT_WRITE)
+            except BrokenPipeError:
+                raise self._death() from None
+
+    def _fill(self) -> None:
+        self._wait(self._from, selectors.EVENT_READ)
+        if not (data := os.read(self._from, _CHUNK_BYTES)):
+            raise self._death()
+        self._unread += data
+
+    def _take(self, size: int) -> bytearray:
+        while len(self._unread) < size:
+            self._fill()
+        taken, self._unread = self._unread, self._unread[size:]
+        del taken[size:]
+        return taken
+
+    def _death(self) -> WorkerLost:
+        status = self._process.wait()
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        detail = f": {_one_line(last_words)}" if last_words and status > 0 else ""
+        return WorkerLost(Failure("crashed", f"the worker {describe_exit(status)}{detail}"))
+
+
+def _one_line(message: str) -> str:
+    # IREE's errors start with a source location, and end with a stack trace.
+    line = re.sub(r"^.*?\S+\.cc?:\d+: ", "", message.strip().partition("\n")[0])
+    return line.partition("; while ")[0][:200]

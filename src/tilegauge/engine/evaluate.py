@@ -1,0 +1,110 @@
+"""Takes one problem's builds as far as a verdict on their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from tilegauge.core.build import Binary, Build, Failure
+from tilegauge.core.digest import digest
+from tilegauge.core.problem import Array, Case, Workload
+from tilegauge.core.result import Status
+from tilegauge.core.settings import Settings
+from tilegauge.engine import hostlock
+from tilegauge.engine.client import WorkerLost
+from tilegauge.engine.device import Device
+from tilegauge.engine.reproducer import write_reproducer
+from tilegauge.engine.timing import Timing
+from tilegauge.engine.verify import describe_mismatch
+
+REPEAT_FLAG = "--iree-hal-benchmark-dispatch-repeat-count"
+
+
+def repeats_dispatches(flags: Sequence[str]) -> bool:
+    """A kernel that adds to its output gives another answer when it is run twice, however right it is."""
+    return any(flag.startswith(REPEAT_FLAG) and not flag.endswith("=1") for flag in flags)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    reason: str = ""
+    binary: Binary | None = None  # only where it may be timed
+    call_ns: int = 0
+    reproducer: Path | None = None
+
+
+class Evaluator:
+    def __init__(self, workload: Workload, device: Device, settings: Settings) -> None:
+        self._workload, self._device, self._settings = workload, device, settings
+        device.keep_only([])
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        with hostlock.busy():
+            return list(self._workload.cases())
+
+    def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
+        """Runs the very binary that will be timed. Where no answer is given, the default build's becomes it."""
+        if isinstance(compiled, Failure):
+            return Verdict(compiled.status, compiled.reason)
+        verdict = Verdict("ok", binary=compiled)
+        for position, case in enumerate(self.cases):
+            try:
+                with hostlock.busy():
+                    outputs, call_ns = self._device.call(compiled, case, timeout_s)
+            except WorkerLost as lost:
+                crashed = lost.failure.status == "crashed"
+                return Verdict(
+                    lost.failure.status,
+                    str(lost),
+                    reproducer=self._keep(build, case, [], str(lost)) if crashed else None,
+                )
+            verdict = replace(verdict, call_ns=call_ns)
+            if repeats_dispatches(build.flags):
+                return replace(
+                    verdict, status="unverified", reason=f"{REPEAT_FLAG} changes the answer of a right kernel"
+                )
+            if case.expected is None:
+                reason = "no --expected-output, and the default build gave no answer"
+                if is_default and self._workload.expect:
+                    self.cases[position] = replace(case, expected=tuple(map(self._workload.expect, outputs)))
+                    reason = "no --expected-output; other builds are checked against this one"
+                verdict = replace(verdict, status="unverified", reason=reason)
+            elif mismatch := describe_mismatch(outputs, case.expected):
+                self._device.close()  # it may have written over the inputs too
+                reason = f"on {case.name}, {mismatch}"
+                return Verdict("wrong", reason, reproducer=self._keep(build, case, outputs, reason))
+        return verdict
+
+    def _keep(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path:
+        folder = self._settings.cache / "reproducers" / digest(self._workload.identity, repr(build))[:12]
+        write_reproducer(folder, build, case, outputs, reason, self._settings.threads)
+        return folder
+
+    def timing(self, verdict: Verdict) -> Timing:
+        assert verdict.binary
+        return Timing(verdict.binary, self.cases[-1], verdict.call_ns)
+
+    @cached_property
+    def _peer(self) -> Timing | None:
+        if not (self._settings.peer and self._workload.peer):
+            return None
+        with hostlock.busy():
+            peer = self._workload.peer()
+            try:
+                outputs, call_ns = self._device.call(peer, peer.case, self._settings.timeout_s)
+            except WorkerLost as lost:
+                return Timing(peer, peer.case, 0, failure=lost.failure)
+        mismatch = describe_mismatch(outputs, peer.case.expected or ())
+        return Timing(peer, peer.case, call_ns, failure=Failure("wrong", mismatch) if mismatch else None)
+
+    def peer_timing(self) -> Timing | None:
+        """None unless a peer was asked for. It is held to the same check as we are."""
+        return self._peer and replace(self._peer, blocks=[])
+
+    def release_all_but(self, verdicts: Sequence[Verdict]) -> None:
+        peer = [self._peer.subject, self._peer.case] if self._peer else []
+        self._device.keep_only([*self.cases, *peer, *(verdict.binary for verdict in verdicts if verdict.binary)])

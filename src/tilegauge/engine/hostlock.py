@@ -1,0 +1,44 @@
+"""Keeps compiling and timing apart among all tilegauge processes on this host."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def _locked(name: str, mode: int) -> Iterator[None]:
+    # Not under TMPDIR, which differs between users and between CI jobs on one host.
+    path = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()) / f"tilegauge-{name}.lock"
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o444))
+        path.chmod(0o444)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)  # reading is enough to lock another user's file
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _turn(mode: int) -> Iterator[None]:
+    # Whoever waits holds the gate, so the present holder cannot take the CPU again ahead of it.
+    with ExitStack() as held:
+        with _locked("gate", fcntl.LOCK_EX):
+            held.enter_context(_locked("cpu", mode))
+        yield
+
+
+def busy() -> AbstractContextManager[None]:
+    """For work that loads the CPU and does not mind company."""
+    return _turn(fcntl.LOCK_SH)
+
+
+def alone() -> AbstractContextManager[None]:
+    """For timing."""
+    return _turn(fcntl.LOCK_EX)

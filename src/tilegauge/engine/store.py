@@ -1,0 +1,61 @@
+"""Finished trials, kept so that a run can resume."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from tilegauge.core.errors import TilegaugeError
+
+# Raise this only with a migration: stores of every earlier format must keep opening.
+FORMAT = 1
+
+
+class TrialStore:
+    """JSON records under a scope and a name. A scope hashes the verb, the problem, the machine, the toolchain and
+    the settings, so a record is never seen where any of those differ."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        if (version := self._execute("PRAGMA user_version")[0][0]) > FORMAT:
+            raise TilegaugeError(
+                f"{path} has format {version}, which needs a newer tilegauge; or use another --cache-dir"
+            )
+        # With a write-ahead log, a kill cannot damage the file even though we never wait for the disk.
+        self._execute("PRAGMA journal_mode = WAL")
+        self._execute("PRAGMA synchronous = NORMAL")
+        if version == 0:
+            self._execute(
+                "CREATE TABLE IF NOT EXISTS trials "
+                "(scope TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (scope, name))"
+            )
+            self._execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _execute(self, statement: str, *parameters: str) -> list[Any]:
+        try:
+            self._connection = self._connection or sqlite3.connect(self._path, timeout=60, isolation_level=None)
+            return self._connection.execute(statement, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise TilegaugeError(f"cannot use {self._path} ({error}); delete it, or use another --cache-dir") from error
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def read(self, scope: str) -> dict[str, dict[str, Any]]:
+        rows = self._execute("SELECT name, record FROM trials WHERE scope = ? ORDER BY rowid", scope)
+        return {name: json.loads(record) for name, record in rows}
+
+    def write(self, scope: str, name: str, record: dict[str, Any]) -> None:
+        self._execute(
+            "INSERT INTO trials VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record",
+            scope,
+            name,
+            json.dumps(record),
+        )
+
+    def forget(self, scope: str) -> None:
+        self._execute("DELETE FROM trials WHERE scope = ?", scope)

@@ -1,0 +1,140 @@
+"""Times subjects in turns, and holds the rules for when to stop."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from tilegauge.core.build import Failure
+from tilegauge.core.problem import Case
+from tilegauge.core.stats import Estimate, median_estimate, paired_ratio, quantile
+from tilegauge.engine import hostlock
+from tilegauge.engine.client import WorkerLost
+from tilegauge.engine.device import Block, Device, Subject
+
+# A turn is long enough to settle into, and short next to the drift of a shared machine.
+TURN_NS = 6_000_000
+# A longer call is not slowed by what the subject before it left in the caches.
+WARM_UP_BELOW_NS = 10_000_000
+
+STEADY_WITHIN = 0.02
+STEADY_ROUNDS = 6  # the fewest that give a paired ratio its 95% interval
+STEADY_SAMPLES = 10
+STEADY_LIMIT_NS = 250_000_000
+FEWEST_ROUNDS = 3
+MOST_ROUNDS = 400
+
+
+@dataclass(eq=False)
+class Timing:
+    """One subject's turns."""
+
+    subject: Subject
+    case: Case
+    call_ns: float  # roughly, from its verification
+    blocks: list[Block] = field(default_factory=list)
+    failure: Failure | None = None
+
+    @property
+    def samples_ns(self) -> list[int]:
+        return [sample for block in self.blocks for sample in block.samples_ns]
+
+    @property
+    def median_ns(self) -> float:
+        return median(self.samples_ns)
+
+    @property
+    def undisturbed_ns(self) -> float:
+        """Interference only ever adds time, so over a few samples the low end ranks better than the median."""
+        return quantile(self.samples_ns, 0.2)
+
+    @property
+    def steady(self) -> bool:
+        samples = self.samples_ns
+        estimate = median_estimate(samples)
+        return len(samples) >= STEADY_SAMPLES and estimate.high - estimate.low <= 2 * STEADY_WITHIN * estimate.value
+
+    @property
+    def cores_used(self) -> float:
+        return sum(block.cpu_ns for block in self.blocks) / sum(self.samples_ns)
+
+    def speed_against(self, other: Timing) -> Estimate:
+        """How many times as fast as `other`, from the rounds that both took part in."""
+        theirs, ours = ([median(block.samples_ns) for block in timing.blocks] for timing in (other, self))
+        return paired_ratio(theirs, ours)
+
+
+# Given the subjects still standing, returns those that get another turn.
+Rule = Callable[[Sequence[Timing]], Sequence[Timing]]
+
+
+def alternate(device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: float) -> None:
+    """Fills in `timings`. The order changes from round to round, so that none always follows the same neighbour."""
+    shuffler = random.Random(0)
+    active = [timing for timing in timings if not timing.failure]
+    with hostlock.alone():
+        _wait_until_idle()
+        while active:
+            for timing in shuffler.sample(active, len(active)):
+                warm_up = timing.call_ns < WARM_UP_BELOW_NS
+                try:
+                    timing.blocks.append(device.measure(timing.subject, timing.case, TURN_NS, warm_up, timeout_s))
+                    timing.call_ns = min(timing.blocks[-1].samples_ns)
+                except WorkerLost as lost:
+                    timing.failure = lost.failure
+            active = [timing for timing in active if not timing.failure]
+            active = list(rule(active)) if active and len(active[0].blocks) < MOST_ROUNDS else []
+
+
+def _wait_until_idle() -> None:
+    # The BLAS threads that computed the reference answer may still be spinning.
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.004)
+        if time.process_time() - used < 0.001:
+            return
+
+
+def until_steady(references: Sequence[Timing] = ()) -> Rule:
+    """Each subject runs until its median is known to 2%, or its time is up. `references` stay while any other does."""
+
+    def done(timing: Timing) -> bool:
+        rounds, spent_ns = len(timing.blocks), sum(timing.samples_ns)
+        if rounds < STEADY_ROUNDS:
+            return rounds >= FEWEST_ROUNDS and spent_ns > 8 * STEADY_LIMIT_NS
+        return timing.steady or spent_ns > STEADY_LIMIT_NS
+
+    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+        going = {timing for timing in active if not done(timing)}
+        return [timing for timing in active if timing in going or (going and timing in references)]
+
+    return rule
+
+
+def until(deadline: float, fewest_rounds: int = FEWEST_ROUNDS) -> Rule:
+    """All run for as many whole rounds as fit before the monotonic clock reaches `deadline`."""
+    last = time.monotonic()
+
+    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+        nonlocal last
+        round_s, last = time.monotonic() - last, time.monotonic()
+        return active if len(active[0].blocks) < fewest_rounds or last + round_s < deadline else []
+
+    return rule
+
+
+def knockout(margins: Sequence[float], deadline: float, references: Sequence[Timing] = ()) -> Rule:
+    """After round `i`, those over `margins[i]` times the fastest are out. `references` stay while any other does."""
+
+    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+        rounds = len(active[0].blocks)
+        if rounds > len(margins) or time.monotonic() > deadline:
+            return []
+        limit_ns = margins[rounds - 1] * min(timing.undisturbed_ns for timing in active)
+        going = [timing for timing in active if timing in references or timing.undisturbed_ns <= limit_ns]
+        return going if any(timing not in references for timing in going) else []
+
+    return rule

@@ -1,0 +1,115 @@
+"""Results as tables of text, whatever they are then drawn with."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from tilegauge.core.result import FAILED, Result, Row
+from tilegauge.core.units import format_ns
+
+# Under this, waking a second thread takes a good part of the call, and one busy core is no fault.
+_THREADS_MATTER_NS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    key: str
+    show: Callable[[Any], str] = str
+    numeric: bool = True
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    cells: list[list[str]]
+    notes: list[str]
+
+
+def _rate(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+_NAME = Column("problem", "name", numeric=False)
+_CONFIG = Column("config", "config", numeric=False)
+_VERDICT = Column("verdict", "status", numeric=False)
+_SPREAD = Column("spread", "spread", "±{:.0%}".format)
+_GFLOPS = Column("GFLOP/s", "gflops", _rate)
+_SPEEDUP = Column("speed-up", "speedup", "{:.2f}x".format)
+_PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False)]
+_COLUMNS = {
+    "bench": [
+        *(_NAME, _CONFIG, _VERDICT, Column("median", "median_ns", format_ns), _SPREAD),
+        *(_GFLOPS, Column("GB/s", "gbps", _rate), _SPEEDUP, *_PEER),
+    ],
+    "tune": [
+        *(_NAME, _VERDICT, Column("default", "default_median_ns", format_ns), Column("tuned", "median_ns", format_ns)),
+        *(_SPEEDUP, Column("95% range", "range"), _GFLOPS, *_PEER, Column("tried", "candidates"), _CONFIG),
+    ],
+}
+
+
+def result_table(result: Result) -> Table:
+    rows = [row | _range(row) for row in result.results]
+    columns = [column for column in _COLUMNS[result.kind] if any(row.get(column.key) is not None for row in rows)]
+    cells = [["" if row.get(c.key) is None else c.show(row[c.key]) for c in columns] for row in rows]
+    return Table(columns, cells, [*(note for row in rows for note in _row_notes(row)), *_summary(result)])
+
+
+def _range(row: Row) -> Row:
+    low, high = row.get("speedup_low"), row.get("speedup_high")
+    return {"range": f"{low:.2f}-{high:.2f}"} if low != high else {}
+
+
+def _row_notes(row: Row) -> list[str]:
+    notes = []
+    if row["reason"]:
+        notes.append(f"{row['name']} ({row['config']}): {row['status']}: {row['reason']}")
+    if "reproducer" in row:
+        notes.append(f"  to reproduce it: {row['reproducer']}/run.sh")
+    if "peer_reason" in row:
+        notes.append(f"{row['name']}: {row['peer']} was not timed: {row['peer_reason']}")
+    if failed := Counter(trial["status"] for trial in row.get("trials", ()) if trial["status"] in FAILED):
+        counts = ", ".join(f"{count} {status}" for status, count in failed.items())
+        notes.append(f"{row['name']}: candidates left out: {counts} (see `trials` in the result file)")
+    if "trials" in row and row["config"] == "default" and row["status"] not in FAILED:
+        notes.append(f"{row['name']}: nothing was clearly faster than IREE's default, so that is the winner")
+    return notes
+
+
+def _summary(result: Result) -> list[str]:
+    rows = result.results
+    notes = []
+
+    def names(wanted: Callable[[Row], object]) -> str:
+        found = list(dict.fromkeys(row["name"] for row in rows if wanted(row)))
+        return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if found[3:] else "")
+
+    if made_up := names(lambda row: row.get("inputs") == "made up"):
+        notes.append(f"The inputs were made up for {made_up}; --input gives real ones.")
+    if unanchored := names(lambda row: row.get("checked_against") == "default build" and row["status"] == "ok"):
+        notes.append(f"Checked against the default build, not against a known answer: {unanchored}.")
+    if resumed := names(lambda row: row.get("resumed") or row.get("resumed_candidates")):
+        notes.append(f"Carried on from an earlier run: {resumed}. --fresh starts over.")
+    for key, label, show in (
+        ("speedup", "speed-up", "{:.2f}x"),
+        ("peer_percent", "share of the peer's speed", "{:.0f}%"),
+    ):
+        values = [row[key] for row in rows if row.get(key)]
+        if len(values) > 1 and len({row["name"] for row in rows}) == len(rows):
+            notes.append(f"Geometric mean {label}: {show.format(geometric_mean(values))}.")
+    return notes
+
+
+def warnings(result: Result) -> list[str]:
+    threads = result.settings.get("threads", 1)
+    long = [row for row in result.results if (row["median_ns"] or 0) > _THREADS_MATTER_NS]
+    idle = [row for row in long if row.get("cores_used", threads) < 1.15]
+    if threads > 1 and idle:
+        others = f", as did {len(idle) - 1} more" if idle[1:] else ""
+        return [f"{idle[0]['name']} ({idle[0]['config']}) kept only one core busy with {threads} threads{others}"]
+    return []

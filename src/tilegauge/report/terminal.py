@@ -1,0 +1,30 @@
+"""Draws a table for a terminal, or for a pipe."""
+
+from __future__ import annotations
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from tilegauge.core.result import FAILED
+from tilegauge.core.units import printable
+from tilegauge.report.tables import Table
+
+_VERDICT_STYLES = {"ok": "green", "unverified": "yellow", **dict.fromkeys(FAILED, "bold red")}
+
+
+def table_text(table: Table) -> Text:
+    """Nothing is cut short or folded to fit a width, so a line can be searched, and a figure is never lost."""
+    lines = [[column.title for column in table.columns], *([printable(cell) for cell in row] for row in table.cells)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    text = Text()
+    for number, line in enumerate(lines):
+        for column, cell, width in zip(table.columns, line, widths, strict=True):
+            gap = " " * (width - cell_len(cell))
+            style = "bold" if number == 0 else _VERDICT_STYLES.get(cell, "") if column.key == "status" else ""
+            text.append(f"{gap}{cell}  " if column.numeric else f"{cell}{gap}  ", style)
+        text.rstrip()
+        text.append("\n")
+    if table.notes:
+        text.append("".join(f"\n{printable(note)}" for note in table.notes))
+    text.rstrip()
+    return text

@@ -1,0 +1,38 @@
+"""Times that stay comparable from one race to the next, while the machine drifts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Rating:
+    time_ns: float  # as if the machine still ran as it did in the first race
+    rounds: int  # of timing behind it
+
+
+class Ratings(Generic[T]):
+    """Those in a race that were rated before show how far the machine has drifted, and the rest are set by them."""
+
+    def __init__(self) -> None:
+        self.of: dict[T, Rating] = {}
+
+    def update(self, race: Mapping[T, Rating]) -> None:
+        known = [(now, self.of[item]) for item, now in race.items() if item in self.of]
+        weights = [min(now.rounds, before.rounds) for now, before in known]
+        drifts = [math.log(now.time_ns / before.time_ns) for now, before in known]
+        drift = sum(map(math.prod, zip(weights, drifts, strict=True))) / sum(weights) if known else 0.0
+        for item, now in race.items():
+            before = self.of.get(item, Rating(1.0, 0))
+            rounds = before.rounds + now.rounds
+            total = before.rounds * math.log(before.time_ns) + now.rounds * (math.log(now.time_ns) - drift)
+            self.of[item] = Rating(math.exp(total / rounds), rounds)
+
+    def ranking(self) -> list[T]:
+        """The fastest first."""
+        return sorted(self.of, key=lambda item: self.of[item].time_ns)

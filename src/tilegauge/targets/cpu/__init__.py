@@ -1,0 +1,1 @@
+"""The CPU: its flags, its layouts and tiles, and the space that they span."""

@@ -1,0 +1,122 @@
+"""The copies that come before a product: padding, im2col, widening and packing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilegauge.core.build import Rule
+from tilegauge.core.dtypes import DType
+from tilegauge.core.loops import Axis, Operand
+from tilegauge.targets.cpu.pipelines import lowering_config, stock_pipeline
+from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.cpu.tiling import inner
+from tilegauge.toolchain.mlir import Function, Value
+
+_VECTORS_AT_ONCE = 8
+_WORKGROUPS_PER_THREAD = 8
+# Packing reads this many rows side by side: few enough for a hardware prefetcher to follow them all.
+_PACKED_ROWS = 16
+
+
+class Copier:
+    """Writes copies into a function, and collects the rules that tile them."""
+
+    def __init__(self, fn: Function, cpu: Cpu) -> None:
+        self._fn, self._cpu = fn, cpu
+        self.rules: list[Rule] = []
+
+    def pad(self, value: Value, operand: Operand, dtype: DType) -> Value:
+        """The operand with its padding, in `dtype`."""
+        if operand.axes and operand.axes[-1].pad:
+            value, operand = self._fn.pad(value, operand), operand.with_padding_applied()
+        padded = replace(operand.with_padding_applied(), dtype=dtype)
+        if value.type == padded.type:
+            return value
+        extents = {f"i{index}": axis.extent for index, axis in enumerate(padded.axes)}
+        axes = tuple(replace(axis, terms=((loop, 1),)) for loop, axis in zip(extents, operand.axes, strict=True))
+        return self._gather(f"copy{len(self.rules)}", value, axes, extents, dtype)
+
+    def im2col(self, value: Value, operand: Operand, copied: Operand) -> Value:
+        """Pads on the way, unless the padding would fall inside the vectors."""
+        if operand.axes[-1].pad:
+            value, operand = self._fn.pad(value, operand), operand.with_padding_applied()
+        extents = dict(zip(copied.loops, copied.type.shape, strict=True))
+        return self._gather("im2col", value, operand.axes, extents, copied.dtype)
+
+    def _gather(self, step: str, value: Value, axes: Sequence[Axis], extents: Mapping[str, int], dtype: DType) -> Value:
+        """One pass that writes each element once. IREE's own padding first clears the whole buffer."""
+        fn = self._fn
+        written = Operand.over(dtype, extents, extents)
+
+        def index(op: str, left: str, right: str) -> str:
+            return fn.scalar("at", f"arith.{op} {left}, {right} : index")
+
+        def body(_: str) -> str:
+            counters = {loop: fn.scalar(loop, f"linalg.index {at} : index") for at, loop in enumerate(extents)}
+            indices, tests = [], []
+            for axis in axes:
+                terms = [
+                    counters[loop] if by == 1 else index("muli", counters[loop], fn.constant(by))
+                    for loop, by in axis.terms
+                ]
+                position = terms[0] if len(terms) == 1 else index("addi", *terms)
+                if axis.pad:
+                    # Unsigned, so that a position before the start is past the end too.
+                    shifted = index("subi", position, fn.constant(axis.pad))
+                    position = index("minui", shifted, fn.constant(axis.extent - 1))
+                    tests.append(index("cmpi eq,", shifted, position))
+                indices.append(position)
+            element = fn.scalar("element", f"tensor.extract {value.name}[{', '.join(indices)}] : {value.type}")
+            element = fn.convert(element, value.type.dtype, dtype)
+            for inside in tests:
+                element = fn.scalar("element", f"arith.select {inside}, {element}, {fn.constant(0, dtype)} : {dtype}")
+            return element
+
+        *outer, last = extents
+        vector = dict.fromkeys(outer, 1) | {
+            last: min(extents[last], _VECTORS_AT_ONCE * self._cpu.vector_bytes // dtype.size_bytes)
+        }
+        tiles = lowering_config(list(extents), distribution=self._shares(extents), vector_common_parallel=vector)
+        self.rules.append(Rule(step, tiles, stock_pipeline("DoubleTilingExpert")))
+        return fn.kernel(
+            step, lambda: fn.generic("copied", list(extents), [(fn.empty(written.type), written)], body, step)
+        )
+
+    def _shares(self, extents: Mapping[str, int]) -> dict[str, int]:
+        """Splits the outermost loops until each thread has several workgroups to take."""
+        wanted = _WORKGROUPS_PER_THREAD * self._cpu.threads
+        tiles = {}
+        for loop in list(extents)[:-1]:
+            tiles[loop] = math.ceil(extents[loop] / wanted)
+            if (wanted := wanted // extents[loop]) <= 1:
+                break
+        return tiles
+
+    def pack(
+        self, value: Value, operand: Operand, loop: str, tile: int, reductions: Sequence[str], dtype: DType
+    ) -> tuple[Value, Operand]:
+        """Lays the operand out in panels, `tile` iterations of `loop` wide, that run along the sums."""
+        fn = self._fn
+        position = operand.loops.index(loop)
+        order = sorted(range(len(operand.axes)), key=lambda at: (operand.loops[at] in reductions, at == position))
+        axes = [replace(axis, extent=-(-axis.extent // tile)) if axis.loop == loop else axis for axis in operand.axes]
+        packed = Operand(dtype, (*(axes[at] for at in order), Axis(tile, ((inner(loop), 1),))))
+        if value.type.dtype != dtype:
+            # IREE fuses this into the packing, and tiles the two itself.
+            widened = replace(operand, dtype=dtype)
+            operands = [(value, operand), (fn.empty(widened.type), widened)]
+            value = fn.generic("widened", operand.loops, operands, lambda x, _: fn.convert(x, operand.dtype, dtype))
+            return fn.pack(value, order, position, tile), packed
+        if not operand.contiguous_along(loop) or packed.loops[-2] not in reductions:
+            return fn.pack(value, order, position, tile), packed
+        # Left alone, IREE would walk down one panel at a time, and touch a new page for every few bytes.
+        step = f"pack_{loop}"
+        *outer, rows, _ = packed.loops
+        shares = {name: 1 for name in outer if name != loop} | {rows: _PACKED_ROWS}
+        tiles = lowering_config(
+            packed.loops[:-1], distribution=shares, vector_common_parallel=dict.fromkeys(packed.loops, 1)
+        )
+        self.rules.append(Rule(step, tiles, stock_pipeline("DataTiling", peel=False)))
+        return fn.kernel("panels", lambda: fn.pack(value, order, position, tile, step)), packed

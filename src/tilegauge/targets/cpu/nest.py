@@ -1,0 +1,128 @@
+"""The loops that a form leaves to be tiled, and the part that each plays in the register tile."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tilegauge.core.dtypes import F32, DType
+from tilegauge.core.loops import Loops, Operand
+
+LANE = "lane"
+SLICE = "slice"
+
+
+def accumulator(loops: Loops) -> DType:
+    """CPUs have no fast arithmetic on 16-bit floats. Summing in f32 is both quicker and closer to the true answer."""
+    dtype = loops.result.dtype
+    return F32 if dtype.is_float and dtype.size_bytes < F32.size_bytes else dtype
+
+
+def with_windows_copied(loops: Loops) -> Loops:
+    """im2col: the left operand gets an axis for each of its loops. Its innermost stays the one nearest in memory."""
+    parallel = [loop for loop in loops.parallel if loop in loops.lhs.loops]
+    shared = [loop for loop in parallel if loop in loops.rhs.loops]
+    own = [loop for loop in parallel if loop not in shared]
+    if loops.parallel and loops.lhs.contiguous_along(last := loops.parallel[-1]):
+        order = [*(loop for loop in parallel if loop != last and not _slides(loops.lhs, loop)), *loops.reductions]
+        order += [loop for loop in parallel if loop not in order]
+    else:
+        order = [*shared, *own, *loops.reductions]
+    return replace(loops, lhs=Operand.over(loops.lhs.dtype, loops.extents, order))
+
+
+def _slides(operand: Operand, loop: str) -> bool:
+    return all(axis.loop != loop for axis in operand.axes)
+
+
+def with_sum_split(loops: Loops, parts: int, lanes: bool) -> Loops:
+    """The one summed loop becomes two, of which the new one is parallel and has `parts` iterations.
+
+    It is the inner of the two for `lanes`, and otherwise the outer. Terms left over are not in these loops.
+    """
+    (summed,) = loops.reductions
+    new = LANE if lanes else SLICE
+    parallel = [*loops.parallel, new] if lanes else [new, *loops.parallel]
+    sizes = {**loops.extents, new: parts, summed: loops.depth // parts}
+    halves = [summed, new] if lanes else [new, summed]
+
+    def split(operand: Operand) -> Operand:
+        order = [part for loop in operand.loops for part in (halves if loop == summed else [loop])]
+        return Operand.over(operand.dtype, sizes, order)
+
+    extents = {loop: sizes[loop] for loop in (*parallel, summed)}
+    return Loops(extents, split(loops.lhs), split(loops.rhs), Operand.over(accumulator(loops), sizes, parallel))
+
+
+@dataclass(frozen=True)
+class Nest:
+    loops: Loops
+    along: str  # lies along the vectors
+
+    @property
+    def row_loops(self) -> tuple[str, ...]:
+        """Innermost first. The first lies across the registers: best, one whose rows all reuse the same vectors."""
+        others = [loop for loop in reversed(self.loops.parallel) if loop != self.along]
+        wide, tall = self.wide.loops, self.tall.loops
+        if self.along == LANE:
+            # The shorter side goes first, so that the longer one is read from memory only once.
+            return tuple(sorted(others, key=lambda loop: (loop in wide and loop in tall, self.loops.extents[loop])))
+        return tuple(sorted(others, key=lambda loop: (loop in wide, loop in tall)))
+
+    @property
+    def across(self) -> str | None:
+        return next(iter(self.row_loops), None)
+
+    @property
+    def wide_is_lhs(self) -> bool:
+        return self.along not in self.loops.rhs.loops
+
+    @property
+    def wide(self) -> Operand:
+        """The operand that is read in vectors."""
+        return self.loops.lhs if self.wide_is_lhs else self.loops.rhs
+
+    @property
+    def tall(self) -> Operand:
+        """The other one: its elements are broadcast, unless it lies along the vectors too."""
+        return self.loops.rhs if self.wide_is_lhs else self.loops.lhs
+
+    @property
+    def elementwise(self) -> bool:
+        return self.along in self.tall.loops
+
+    @property
+    def reuses_vectors(self) -> bool:
+        return self.across is not None and self.across not in self.wide.loops
+
+    @property
+    def columns(self) -> int:
+        return self.loops.extents[self.along]
+
+    @property
+    def rows(self) -> int:
+        return self.loops.size(self.row_loops)
+
+    @property
+    def run(self) -> int:
+        """The number of rows in a row, which register tiles must cover between them."""
+        return self.loops.extents[self.across] if self.across else 1
+
+    @property
+    def unrolled(self) -> str | None:
+        """The innermost summed loop that indexes no sliding window."""
+        operands = (self.loops.lhs, self.loops.rhs)
+        return next(
+            (loop for loop in reversed(self.loops.reductions) if not any(_slides(o, loop) for o in operands)), None
+        )
+
+    def workgroup(self, rows: int, columns: int) -> dict[str, int]:
+        """Spreads a count of rows over the row loops, from the innermost out."""
+        tiles = {self.along: columns}
+        for loop in self.row_loops:
+            tiles[loop] = max(1, min(rows, self.loops.extents[loop]))
+            rows //= self.loops.extents[loop]
+        return tiles
+
+    def workgroups(self, rows: int, columns: int) -> int:
+        return math.prod(-(-self.loops.extents[loop] // tile) for loop, tile in self.workgroup(rows, columns).items())

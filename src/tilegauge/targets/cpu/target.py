@@ -1,0 +1,63 @@
+"""What the compiler and the system say about the CPU that we compile for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import write_whole
+from tilegauge.core.machine import Machine
+from tilegauge.core.settings import Settings
+from tilegauge.toolchain.install import Toolchain, compile_failure
+from tilegauge.toolchain.process import run
+
+
+@dataclass(frozen=True)
+class Cpu:
+    flags: tuple[str, ...]
+    name: str  # LLVM's
+    triple: str
+    features: frozenset[str]
+    vector_bytes: int
+    l1_bytes: int
+    l2_bytes: int
+    threads: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def registers(self) -> int:
+        """Vector registers."""
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+
+def detect_cpu(toolchain: Toolchain, settings: Settings, machine: Machine, scratch: Path) -> Cpu:
+    """Asks the compiler, which alone knows what `host` or a CPU's name stands for."""
+    flags = (
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-cpu={settings.arch or 'host'}",
+        *settings.compile_flags,
+    )
+    write_whole(scratch / "empty.mlir", "module {}\n")
+    child = run([toolchain.compiler, *flags, "--compile-to=preprocessing", str(scratch / "empty.mlir")], 60)
+    if failure := compile_failure(child):
+        culprit = "--arch or a compiler flag" if settings.arch or settings.compile_flags else "the host's CPU"
+        raise TilegaugeError(f"IREE does not take {culprit}: {failure.reason}")
+    found = dict(re.findall(r'\b(cpu|cpu_features|native_vector_size|target_triple) = "?([^" ]*)', child.output))
+    # A later word on a feature overrides an earlier one.
+    features = {word[1:]: word[0] for word in found.get("cpu_features", "").split(",") if word}
+    return Cpu(
+        flags,
+        found.get("cpu", ""),
+        found.get("target_triple", ""),
+        frozenset(name for name, sign in features.items() if sign == "+"),
+        int(found.get("native_vector_size", 16)),
+        machine.l1_bytes,
+        machine.l2_bytes,
+        settings.threads,
+    )

@@ -1,0 +1,73 @@
+"""Several builds as one module. Half of a small compile is start-up, and a batch pays for that once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tilegauge.core.build import Binary, Build, Failure
+from tilegauge.core.digest import digest
+from tilegauge.core.files import write_whole
+from tilegauge.toolchain.spec import SPEC_FLAG, STEP_ATTRIBUTE, dropped_rules, spec_text
+
+# None of these changes a kernel's code. They save time, and keep scratch paths out of the module.
+_QUICK_FLAGS = ("--iree-llvmcpu-debug-symbols=false", "--iree-vm-bytecode-module-strip-source-map")
+_GENERATED_FLAGS = ("--verify=false", "--mlir-disable-threading")
+
+
+def _renamed(build: Build, name: str) -> Build:
+    """The build with a function and steps of its own, so that no rule meets another build's ops."""
+    assert isinstance(build.source, str)
+    marker = f'{STEP_ATTRIBUTE} = "'
+    source = build.source.replace(f"@{build.function}(", f"@{name}(").replace(marker, f"{marker}{name}_")
+    rules = tuple(replace(rule, step=f"{name}_{rule.step}") for rule in build.rules)
+    return replace(build, source=source, rules=rules, function=name)
+
+
+def _code_fingerprint(lowered: str, function: str) -> str | None:
+    """A hash of the LLVM code and workgroup counts of the kernels that `function` dispatches, without their names."""
+
+    def definition(kind: str, name: str) -> str:
+        start = re.search(rf"^  {kind} \w+ @{re.escape(name)}\b", lowered, re.MULTILINE)
+        return lowered[start.start() : lowered.find("\n  }", start.start())] if start else ""
+
+    names = re.findall(r"stream\.cmd\.dispatch @(\w+)::", definition(r"util\.func", function))
+    kernels = [re.sub(r"@\w+_dispatch_\w+|#\w+\b(?!\.)", "", definition(r"hal\.executable", name)) for name in names]
+    return digest(kernels) if kernels and all(kernels) else None
+
+
+class Batch:
+    """Generated builds with equal flags, or one build of a user's file."""
+
+    def __init__(self, builds: Sequence[Build], folder: Path) -> None:
+        self._folder = folder
+        self._builds = [_renamed(build, f"build{i}") for i, build in enumerate(builds)] if builds[1:] else builds
+        self.module = folder / "module.vmfb"
+
+    def arguments(self) -> list[str]:
+        """Writes the compiler's input files, and returns its arguments."""
+        source, flags = self._builds[0].source, [*_QUICK_FLAGS, *self._builds[0].flags]
+        if isinstance(source, str):
+            source = self._folder / "module.mlir"
+            write_whole(source, "\n".join(str(build.source) for build in self._builds))
+            flags = [*_GENERATED_FLAGS, *flags, f"--dump-compilation-phases-to={self._folder}"]
+        if rules := [rule for build in self._builds for rule in build.rules]:
+            write_whole(self._folder / "spec.mlir", spec_text(rules))
+            flags.append(f"{SPEC_FLAG}={self._folder / 'spec.mlir'}")
+            flags.append(f"--iree-hal-dump-executable-configurations-to={self._folder}")
+        return [*flags, str(source), "-o", str(self.module)]
+
+    def outcomes(self, module: Path) -> list[Binary | Failure]:
+        """What became of each build, once the compiler has succeeded and the module has moved to `module`."""
+        configured = [path.read_text(errors="replace") for path in self._folder.glob("configured_*.mlir")]
+        lowered = "".join(path.read_text() for path in self._folder.glob("*.executable-targets.mlir"))
+        outcomes: list[Binary | Failure] = []
+        for build in self._builds:
+            if dropped_rules(build.rules, configured):
+                outcomes.append(Failure("compile_failed", "IREE dropped the configuration, and used its own"))
+            else:
+                fingerprint = _code_fingerprint(lowered, build.function) or digest(module.stem, build.function)
+                outcomes.append(Binary(module, build.function, fingerprint))
+        return outcomes

@@ -1,0 +1,49 @@
+"""Compiled modules on disk, found by the hash of all that went into them."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tilegauge.core.build import Binary
+from tilegauge.core.digest import file_digest
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import make_folder, write_whole
+
+
+class BuildCache:
+    """Several builds may share one module. A module's name is its hash, so damage is noticed, and compiled over."""
+
+    def __init__(self, root: Path) -> None:
+        self._builds, self._modules, self._scratch = (make_folder(root / name) for name in ("builds", "modules", "tmp"))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder on the cache's own file system, so that a module moves in by a rename."""
+        try:
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        except OSError as error:
+            raise TilegaugeError(f"cannot write to {self._scratch}: {error.strerror}") from error
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def find(self, key: str) -> Binary | None:
+        try:
+            entry = json.loads((self._builds / f"{key}.json").read_bytes())
+            path = self._modules / f"{entry['module']}.vmfb"
+            return Binary(path, entry["function"], entry["fingerprint"]) if file_digest(path) == path.stem else None
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
+    def adopt(self, module: Path) -> Path:
+        return module.replace(self._modules / f"{file_digest(module)}.vmfb")
+
+    def record(self, key: str, binary: Binary) -> None:
+        entry = {"module": binary.path.stem, "function": binary.function, "fingerprint": binary.fingerprint}
+        write_whole(self._builds / f"{key}.json", json.dumps(entry))

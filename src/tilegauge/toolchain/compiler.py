@@ -1,0 +1,97 @@
+"""Compiles builds in parallel, through the cache."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+from tilegauge.core.build import Binary, Build, Failure
+from tilegauge.core.digest import digest, file_digest
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import make_folder
+from tilegauge.toolchain.batch import Batch
+from tilegauge.toolchain.cache import BuildCache
+from tilegauge.toolchain.install import Toolchain, compile_failure
+from tilegauge.toolchain.process import POLL_S, Child
+
+# Larger batches save little more, and one bad build has its whole batch compiled again.
+BATCH_SIZE = 8
+
+
+class Compiler:
+    def __init__(self, toolchain: Toolchain, cache: BuildCache, target_identity: str, jobs: int) -> None:
+        """`target_identity` says what flags such as `host` stand for, since machines may share a cache."""
+        self.toolchain = toolchain
+        self.jobs = jobs
+        self._cache = cache
+        self._target_identity = target_identity
+
+    def key(self, build: Build) -> str:
+        source = build.source if isinstance(build.source, str) else file_digest(build.source)
+        named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
+        files = [file_digest(Path(name)) for name in named if os.path.isfile(name)]
+        rules = [astuple(rule) for rule in build.rules]
+        return digest(self.toolchain.identity, self._target_identity, source, build.flags, files, rules, build.function)
+
+    def compile(
+        self,
+        builds: Sequence[Build],
+        timeout_s: float,
+        deadline: float = math.inf,
+        on_poll: Callable[[], None] = lambda: None,
+    ) -> dict[Build, Binary | Failure]:
+        """Builds that are not finished when the monotonic clock reaches `deadline` are left out."""
+        done: dict[Build, Binary | Failure] = {}
+        for build in builds:
+            if binary := self._cache.find(self.key(build)):
+                done[build] = binary
+        waiting = deque(self._batches([build for build in dict.fromkeys(builds) if build not in done]))
+        running: dict[Child, tuple[list[Build], Batch]] = {}
+        with self._cache.scratch() as scratch:
+            try:
+                while (waiting or running) and time.monotonic() < deadline:
+                    while waiting and len(running) < self.jobs:
+                        members = waiting.popleft()
+                        batch = Batch(members, make_folder(scratch / os.urandom(4).hex()))
+                        running[Child([self.toolchain.compiler, *batch.arguments()], timeout_s)] = members, batch
+                    time.sleep(POLL_S)
+                    on_poll()
+                    for child in [child for child in running if child.finished()]:
+                        members, batch = running.pop(child)
+                        if (failure := compile_failure(child)) is None:
+                            done |= self._keep(members, batch)
+                        elif len(members) == 1:
+                            done[members[0]] = failure
+                        else:
+                            # A hang would cost its time limit again at every halving.
+                            size = 1 if child.timed_out else math.ceil(len(members) / 2)
+                            waiting.extend(members[start : start + size] for start in range(0, len(members), size))
+            finally:
+                for child in running:
+                    child.stop()
+        return done
+
+    def _batches(self, builds: Sequence[Build]) -> list[list[Build]]:
+        groups: dict[object, list[Build]] = defaultdict(list)
+        for build in builds:
+            groups[build.flags if isinstance(build.source, str) else build].append(build)
+        batches = []
+        for group in groups.values():
+            # As many batches as keep every job busy to the end.
+            count = min(len(group), self.jobs * math.ceil(len(group) / (self.jobs * BATCH_SIZE)))
+            batches += [group[start::count] for start in range(count)]
+        return batches
+
+    def _keep(self, members: Sequence[Build], batch: Batch) -> dict[Build, Binary | Failure]:
+        if not batch.module.is_file():
+            raise TilegaugeError("the compiler wrote no module; check the extra compiler flags")
+        outcomes = dict(zip(members, batch.outcomes(self._cache.adopt(batch.module)), strict=True))
+        for build, outcome in outcomes.items():
+            if isinstance(outcome, Binary):
+                self._cache.record(self.key(build), outcome)
+        return outcomes

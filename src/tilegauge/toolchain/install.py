@@ -1,0 +1,66 @@
+"""Finds IREE's compiler, and puts its failures into one line."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from tilegauge.core.build import Failure
+from tilegauge.core.digest import digest
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.toolchain.process import Child, describe_exit, run
+
+OLDEST_RELEASE = (3, 14)
+INSTALL_HINT = "run `pip install --upgrade iree-base-compiler iree-base-runtime`"
+_REASON_LIMIT = 200
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: str
+    version: str
+    identity: str  # tells two builds of one version apart
+
+
+def _compiler_path() -> str:
+    # The same search as IREE's own Python tools. The wheel's native binary starts 0.4 s sooner than pip's launcher.
+    folders = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]
+    if (root := find_spec("iree")) and root.submodule_search_locations:
+        folders += [f"{location}/compiler/_mlir_libs" for location in root.submodule_search_locations]
+    if path := shutil.which("iree-compile", path=os.pathsep.join(folders)):
+        return os.path.abspath(path)
+    raise TilegaugeError(f"iree-compile is not installed; {INSTALL_HINT}")
+
+
+def find_toolchain() -> Toolchain:
+    compiler = _compiler_path()
+    child = run([compiler, "--version"], 60)
+    if failure := compile_failure(child):
+        raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {INSTALL_HINT}")
+    found = re.search(r"compiler version ((\d+)\.(\d+)\S*)", child.output)
+    if found and (int(found[2]), int(found[3])) < OLDEST_RELEASE:
+        raise TilegaugeError(f"IREE {found[1]} is older than {'.'.join(map(str, OLDEST_RELEASE))}; {INSTALL_HINT}")
+    # A build from source reports no version, and changes with every rebuild.
+    stamp = None if found else Path(compiler).stat().st_mtime_ns
+    return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def compile_failure(child: Child) -> Failure | None:
+    if child.timed_out:
+        return Failure("timed_out", f"the compiler did not finish in {child.timeout_s:.3g} s")
+    # Some errors, such as an unknown preprocessing pass, leave the exit status at 0.
+    error = re.search(r"^(?:(?:\S*/)?([^/\n]*?):(\d+):\d+: |\S+: |LLVM )?(?:error|ERROR): (.+)", child.output, re.M)
+    if child.status == 0 and not error:
+        return None
+    if child.status < 0:
+        text = f"the compiler {describe_exit(child.status)}" + (f": {error[3]}" if error else "")
+    elif error:
+        text = f"line {error[2]}: {error[3]}" if error[2] and error[2] != "0" else error[3]
+    else:
+        text = child.output.strip().partition("\n")[0] or f"the compiler {describe_exit(child.status)}"
+    text = " ".join(text.replace(f"{child.program}: ", "").split())
+    return Failure("compile_failed", text if len(text) <= _REASON_LIMIT else text[: _REASON_LIMIT - 3] + "...")

@@ -1,0 +1,86 @@
+"""Child processes that end on time, and never outlive us."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tilegauge.core.errors import TilegaugeError
+
+_LOG_LIMIT_BYTES = 1 << 16  # IREE can print megabytes of IR after the line that matters
+POLL_S = 0.005
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    """Ends a process that was started in its own session, with its children."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        with suppress(ValueError):
+            return f"died on {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+class Child:
+    """A running program with a time limit. Its own session keeps the terminal's Ctrl-C for us to handle."""
+
+    def __init__(self, command: Sequence[str], timeout_s: float, cwd: Path | None = None) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._deadline = time.monotonic() + timeout_s
+        self.program = command[0]
+        self.timeout_s = timeout_s
+        self.timed_out = False
+        self.output = ""
+        try:
+            self._process = subprocess.Popen(
+                command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True
+            )
+        except OSError as error:
+            self._log.close()
+            raise TilegaugeError(f"cannot run {command[0]}: {error.strerror}") from error
+        if hasattr(resource, "prlimit"):
+            # If we are killed outright, a compiler that spins still ends.
+            limit_s = int(timeout_s * (os.cpu_count() or 1)) + 5
+            with suppress(OSError, ValueError):
+                resource.prlimit(self._process.pid, resource.RLIMIT_CPU, (limit_s, limit_s))
+
+    @property
+    def status(self) -> int:
+        return self._process.returncode
+
+    def finished(self) -> bool:
+        if self._process.poll() is None:
+            if time.monotonic() < self._deadline:
+                return False
+            self.timed_out = True
+        self.stop()
+        return True
+
+    def stop(self) -> None:
+        kill_group(self._process)
+        if not self._log.closed:
+            self._log.seek(0)
+            self.output = self._log.read(_LOG_LIMIT_BYTES).decode(errors="replace")
+            self._log.close()
+
+
+def run(command: Sequence[str], timeout_s: float, cwd: Path | None = None) -> Child:
+    child = Child(command, timeout_s, cwd)
+    try:
+        while not child.finished():
+            time.sleep(POLL_S)
+    finally:
+        child.stop()
+    return child

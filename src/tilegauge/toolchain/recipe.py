@@ -1,0 +1,30 @@
+"""A build as a folder, from which stock iree-compile makes the module without tilegauge."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tilegauge.core.build import Build
+from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.toolchain.spec import SPEC_FLAG, spec_text
+
+MODULE = "tuned.vmfb"
+SOURCES = ("source.mlir", "source.mlirbc")
+
+
+def write_recipe(build: Build, folder: Path) -> list[str]:
+    """Returns the arguments that compile it, when run in the folder."""
+    source = SOURCES[isinstance(build.source, Path) and build.source.suffix == ".mlirbc"]
+    flags = list(build.flags)
+    if not any(flag.startswith(SPEC_FLAG) for flag in flags):
+        flags.append(f"{SPEC_FLAG}=spec.mlir")
+    make_folder(folder)
+    write_whole(folder / source, build.source if isinstance(build.source, str) else read_whole(build.source))
+    write_whole(folder / "spec.mlir", spec_text(build.rules))
+    write_whole(folder / "flags.txt", "".join(f"{_quoted(flag)}\n" for flag in flags))
+    return ["@flags.txt", source, "-o", MODULE]
+
+
+def _quoted(flag: str) -> str:
+    # LLVM splits a flag file at spaces as well as at line ends, and takes a backslash to escape anything.
+    return "".join(f"\\{char}" if char in " \t\"'\\" else char for char in flag)

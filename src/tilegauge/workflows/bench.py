@@ -1,0 +1,203 @@
+"""Compiles, verifies and times kernels."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from tilegauge.core.build import Binary, Build, Failure
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.problem import Workload
+from tilegauge.core.progress import Listener, Progress
+from tilegauge.core.result import Result, Row
+from tilegauge.core.settings import Settings
+from tilegauge.core.space import Config, walk
+from tilegauge.engine import hostlock
+from tilegauge.engine.evaluate import Evaluator, Verdict
+from tilegauge.engine.reproducer import run_flags
+from tilegauge.engine.timing import alternate, until_steady
+from tilegauge.toolchain.compiler import BATCH_SIZE
+from tilegauge.toolchain.recipe import write_recipe
+from tilegauge.workflows.problems import Problem, Problems, gather
+from tilegauge.workflows.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
+from tilegauge.workflows.session import Session, open_session
+
+# One more at a time would leave the other compile jobs idle; and no wave should take long to interrupt.
+_MOST_AT_ONCE = 64
+
+
+def bench(
+    problems: Problems,
+    *,
+    configs: int | Literal["default"] = "default",
+    compile_only: bool = False,
+    filter: str | None = None,
+    on_progress: Listener | None = None,
+    **options: Any,
+) -> Result:
+    """Gives a row for each problem in the compiler's own configuration, or in each of `configs` distinct ones.
+
+    `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
+    `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh` and `cache_dir`.
+    Raises TilegaugeError on bad input, and Interrupted, which holds the finished rows, on Ctrl-C.
+    """
+    settings, count = Settings.of(options), _count(configs)
+    gathered = gather(problems, filter, settings, runs=not compile_only)
+    with open_session(settings, runs=not compile_only) as session:
+        sweep = _Sweep(session, count, compile_only, len(gathered), on_progress)
+        return session.collect("bench", sweep.rows(gathered), configs=configs, compile_only=compile_only)
+
+
+def commands(
+    problems: Problems, *, configs: int | Literal["default"], compile_only: bool, filter: str | None, **options: Any
+) -> Iterator[str]:
+    """Shell lines that build and time each configuration with IREE's own tools. Writes the files that they name."""
+    settings, count = Settings.of(options), _count(configs)
+    gathered = gather(problems, filter, settings, runs=False)
+    with open_session(settings, runs=False) as session:
+        for problem in gathered:
+            workload = session.workload(problem, runs=not compile_only)
+            if isinstance(workload, Failure):
+                raise TilegaugeError(f"{problem.name}: {workload.reason}")
+            space = session.space(workload)
+            for config in itertools.islice(walk(space), count):
+                build = space.build(config)
+                folder = settings.cache / "recipes" / session.compiler.key(build)[:12]
+                source = write_recipe(build, folder)[1:]
+                flags = shlex.split((folder / "flags.txt").read_text())
+                steps = [["cd", str(folder)], ["iree-compile", *flags, *source]]
+                if not compile_only:
+                    inputs = [f"--input={type.spelling}=1" for type in workload.program.arguments]
+                    steps.append(["iree-benchmark-module", *run_flags(build.function, settings.threads), *inputs])
+                yield f"# {problem.name!r}: {config}"
+                yield f"({' && '.join(map(shlex.join, steps))})"
+
+
+def _count(configs: int | str) -> int:
+    if configs == "default":
+        return 1
+    if not isinstance(configs, int) or configs < 1:
+        raise TilegaugeError(f"configs must be `default` or a number from 1 up, not {configs!r}")
+    return configs
+
+
+class _Sweep:
+    """Finished rows wait in the store until the whole sweep is done, so only an interrupted one is resumed."""
+
+    def __init__(self, session: Session, count: int, compile_only: bool, total: int, listener: Listener | None) -> None:
+        self._session, self._count, self._compile_only = session, count, compile_only
+        self._total, self._listener = total, listener
+        self._wave = min(session.settings.compile_jobs * BATCH_SIZE, _MOST_AT_ONCE)
+        self._done = 0.0
+        self._scopes: list[str] = []
+
+    def _tell(self, name: str, activity: str) -> None:
+        if self._listener:
+            self._listener(Progress(name, activity, self._done, self._total))
+
+    def _compile(self, name: str, builds: Sequence[Build]) -> dict[Build, Binary | Failure]:
+        with hostlock.busy():
+            session = self._session
+            return session.compiler.compile(
+                builds, session.settings.timeout_s, on_poll=lambda: self._tell(name, "compiling")
+            )
+
+    def rows(self, problems: Sequence[Problem]) -> Iterator[Row]:
+        session = self._session
+        together = max(1, self._wave // self._count)
+        for start in range(0, len(problems), together):
+            # Small problems fill one wave of compiles between them.
+            group = [(p, session.workload(p, not self._compile_only)) for p in problems[start : start + together]]
+            spaces = [session.space(workload) for _, workload in group if isinstance(workload, Workload)]
+            first = [
+                s.build(config) for s in spaces for config in itertools.islice(walk(s), min(self._count, self._wave))
+            ]
+            compiled = self._compile(group[0][0].name, first)
+            for number, (problem, workload) in enumerate(group, start):
+                self._done = number
+                if isinstance(workload, Failure):
+                    yield unprepared_row(problem, workload)
+                else:
+                    fields = problem_fields(problem.name, workload)
+                    yield from (with_rates(fields | row) for row in self._problem(problem.name, workload, compiled))
+        for scope in self._scopes:
+            session.store.forget(scope)
+
+    def _problem(self, name: str, workload: Workload, compiled: dict[Build, Binary | Failure]) -> Iterator[Row]:
+        session, settings = self._session, self._session.settings
+        space = session.space(workload)
+        self._scopes.append(scope := session.scope("bench", workload, name, settings.peer, self._compile_only))
+        stored = {} if settings.fresh else session.store.read(scope)
+        evaluator = Evaluator(workload, session.device, settings)
+        configs, seen, left = walk(space), set(), self._count
+        default: Verdict | None = None
+        while left and (
+            wave := {config: space.build(config) for config in itertools.islice(configs, min(left, self._wave))}
+        ):
+            compiled |= self._compile(name, [build for build in wave.values() if build not in compiled])
+            fresh: dict[Config, Build] = {}
+            for config, build in wave.items():
+                binary = compiled[build]
+                if isinstance(binary, Binary) and binary.fingerprint in seen:
+                    continue
+                seen.add(binary.fingerprint if isinstance(binary, Binary) else None)
+                left -= 1
+                if record := stored.get(session.compiler.key(build)):
+                    yield record | {"resumed": True}
+                else:
+                    fresh[config] = build
+            if fresh and not default and not self._compile_only:
+                self._tell(name, "verifying")
+                build = space.build(space.stock()[0])
+                default = evaluator.judge(build, compiled[build], settings.timeout_s, is_default=True)
+            rows = self._measure(name, evaluator, fresh, compiled, default)
+            for config, row in rows.items():
+                session.store.write(scope, session.compiler.key(fresh[config]), row)
+            self._done += len(wave) / self._count * (left > 0)
+            yield from rows.values()
+
+    def _measure(
+        self,
+        name: str,
+        evaluator: Evaluator,
+        builds: dict[Config, Build],
+        compiled: dict[Build, Binary | Failure],
+        default: Verdict | None,
+    ) -> dict[Config, Row]:
+        """The default takes its turns in every wave, so that speed-ups hold across the waves."""
+        settings = self._session.settings
+        labels = {config: {"config": str(config), "knobs": config.knobs()} for config in builds}
+        if default is None or not builds:
+            results = {config: compiled[build] for config, build in builds.items()}
+            return {
+                config: labels[config]
+                | outcome(Verdict("compiled") if isinstance(result, Binary) else Verdict(result.status, result.reason))
+                for config, result in results.items()
+            }
+        verdicts = {
+            config: default
+            if config.layout == "default"
+            else evaluator.judge(build, compiled[build], settings.timeout_s)
+            for config, build in builds.items()
+        }
+        timings = {config: evaluator.timing(verdict) for config, verdict in verdicts.items() if verdict.binary}
+        base = next((timing for timing in timings.values() if timing.subject == default.binary), None)
+        if timings and default.binary and not base:
+            base = evaluator.timing(default)
+        peer = evaluator.peer_timing() if timings else None
+        references = [timing for timing in (base, peer) if timing]
+        self._tell(name, "timing")
+        entrants = list(dict.fromkeys([*timings.values(), *references]))
+        alternate(self._session.device, entrants, until_steady(references), settings.timeout_s)
+        evaluator.release_all_but([default])
+
+        rows = {}
+        for config, verdict in verdicts.items():
+            rows[config] = labels[config] | outcome(verdict, timing := timings.get(config))
+            if timing and not timing.failure:
+                rows[config] |= peer_fields(timing, peer)
+                if self._count > 1 and base and not base.failure:
+                    rows[config] |= ratio_fields("speedup", timing.speed_against(base))
+        return rows
