@@ -132,7 +132,7 @@ def compare_traces(small: Path, large: Path, rounds: int, size_ratio: float) -> 
     jsonl, trace = small.with_suffix(".jsonl"), small.with_suffix(".pftrace")
     upstream = [
         [NATIVE / "iree-profile", "export", "--format=ireeperf-jsonl", f"--output={jsonl}", small],
-        [SCRIPTS / "iree-profile-render", "--format=perfetto", jsonl, "-o", trace],
+        [SCRIPTS / "iree-profile-render", "--format=perfetto", "--quiet", jsonl, "-o", trace],
     ]
     export = [*INSPECT, "export", "--format=perfetto", f"--output={trace}"]
     run([*export, small])

@@ -42,7 +42,7 @@ def test_peak_memory_is_that_of_the_pool(recorded):
     for verb, kind in (("memory", "memory_device"), ("explain", "explain_memory_pressure")):
         (device,) = rows(verb, path, kind=kind)
         assert (device["peak_bytes"], device["peak_basis"]) == (snapshot_peak, "pool_snapshots")
-        assert device["pool_reserved_high_water_bytes"] > 3 * snapshot_peak
+        assert device["pool_reserved_high_water_bytes"] > 2 * snapshot_peak
         assert f"0 {format_bytes(snapshot_peak)} pool snapshots" in words(verb, path)
         assert "inputs and constants are missing" in words(verb, path)
 

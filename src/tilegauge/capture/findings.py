@@ -68,7 +68,7 @@ def about_idle_time(queues: Table) -> Iterator[Finding]:
             "idle",
             f"Queues stood idle for {percent(idle_ns / (idle_ns + busy_ns))} of the time, in "
             f"{plural(total(queues['gaps']), 'gap')} of up to {format_ns(queues['max_gap_ns'].max())}. That is time "
-            "in the caller, and includes writing this capture between calls.",
+            "in the caller or in waking workers, and includes writing this capture between calls.",
         )
 
 

@@ -83,10 +83,10 @@ def _metric_table(bundle: Bundle, query: Query) -> Iterator[str]:
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     values, counters = _chosen(bundle, query), metadata(bundle, "counters")
-    facts = f"{tx.plural(row_count(counters), 'counter')}, {tx.plural(len(Groups(values['sample_index'])), 'sample')}"
-    yield sections.heading(
-        bundle, facts if row_count(counters) else "no counters; only some GPU drivers record them", query
-    )
+    matched, recorded = len(Groups(values["sample_index"])), len(bundle.records("counter_samples"))
+    facts = f"{tx.plural(row_count(counters), 'counter')}, {matched:,} of {tx.plural(recorded, 'sample')}"
+    absent = not (recorded or row_count(counters))
+    yield sections.heading(bundle, "no counters; only some GPU drivers record them" if absent else facts, query)
     groups, _ = group_by(values, f"{DEVICE} scope_value counter_set_id counter_ordinal {FUNCTION}")
     rows = take(values, groups.first) | spread(groups, values["value"])
     rows = take(rows, np.lexsort([-rows["total"], rows["counter_ordinal"], rows["counter_set_id"]]))
