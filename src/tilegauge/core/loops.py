@@ -18,6 +18,10 @@ class Axis:
     terms: tuple[tuple[str, int], ...]
     pad: int = 0  # zeros on each side, not counted in `extent`
 
+    def reach(self, extents: Mapping[str, int]) -> int:
+        """How much of the padded axis the loops cover. A stride may leave its end unread."""
+        return 1 + sum(step * (extents[loop] - 1) for loop, step in self.terms)
+
     @property
     def loop(self) -> str | None:
         """The loop that is this axis' index, unless the axis is a sliding window."""
@@ -92,15 +96,15 @@ class Loops:
     def size(self, loops: Iterable[str]) -> int:
         return math.prod(self.extents[loop] for loop in loops)
 
-    def simplified(self) -> Loops:
-        """The same work on the same memory, with loops of one iteration dropped and neighbours merged.
+    def simplified(self, keep: str = "") -> Loops:
+        """The same work on the same memory, with loops of one iteration dropped, but for `keep`, and neighbours merged.
 
         A 1x1 convolution comes out as a matmul, and a matmul with one column as a matrix-vector product.
         """
-        units = {loop for loop, extent in self.extents.items() if extent == 1}
+        units = {loop for loop, extent in self.extents.items() if extent == 1 and loop != keep}
         for axis in (*self.lhs.axes, *self.rhs.axes):
             rest = [(loop, step) for loop, step in axis.terms if loop not in units]
-            covered = self.size(loop for loop, _ in rest) == axis.extent + 2 * axis.pad
+            covered = axis.reach(self.extents) == axis.extent + 2 * axis.pad
             if len(rest) <= 1 and all(step == 1 for _, step in rest) and not covered:
                 # Without its unit loops this axis would pass for a plain one, yet be longer than its loop.
                 units -= {loop for loop, _ in axis.terms}

@@ -13,8 +13,8 @@ from tilegauge.core.files import write_whole
 from tilegauge.toolchain.spec import SPEC_FLAG, STEP_ATTRIBUTE, dropped_rules, spec_text
 
 # None of these changes a kernel's code. They save time, and keep scratch paths out of the module.
+# `--verify=false` would save more, but it turns some of IREE's compile errors into wrong kernels.
 _QUICK_FLAGS = ("--iree-llvmcpu-debug-symbols=false", "--iree-vm-bytecode-module-strip-source-map")
-_GENERATED_FLAGS = ("--verify=false", "--mlir-disable-threading")
 
 
 def _renamed(build: Build, name: str) -> Build:
@@ -52,7 +52,7 @@ class Batch:
         if isinstance(source, str):
             source = self._folder / "module.mlir"
             write_whole(source, "\n".join(str(build.source) for build in self._builds))
-            flags = [*_GENERATED_FLAGS, *flags, f"--dump-compilation-phases-to={self._folder}"]
+            flags = ["--mlir-disable-threading", *flags, f"--dump-compilation-phases-to={self._folder}"]
         if rules := [rule for build in self._builds for rule in build.rules]:
             write_whole(self._folder / "spec.mlir", spec_text(rules))
             flags.append(f"{SPEC_FLAG}={self._folder / 'spec.mlir'}")

@@ -120,12 +120,12 @@ class Function:
         type = TensorType(tuple(shape), value.type.dtype)
         return value if type == value.type else self._tensor("view", f"flow.tensor.reshape {value} -> {type}", type)
 
-    def slice_last(self, value: Value, start: int, length: int) -> Value:
-        *outer, _ = value.type.shape
-        type = TensorType((*outer, length), value.type.dtype)
+    def slice(self, value: Value, shape: Sequence[int], last_start: int = 0) -> Value:
+        """Starts at the beginning of every dimension but the last."""
+        type = TensorType(tuple(shape), value.type.dtype)
         if type == value.type:
             return value
-        where = f"{_list([*[0] * len(outer), start])} {_list(type.shape)} {_list([1] * len(type.shape))}"
+        where = f"{_list([*[0] * len(shape[1:]), last_start])} {_list(shape)} {_list([1] * len(shape))}"
         return self._tensor("slice", f"tensor.extract_slice {value.name}{where} : {value.type} to {type}", type)
 
     def pad(self, value: Value, operand: Operand) -> Value:

@@ -19,10 +19,10 @@ def step_attribute(step: str) -> str:
 
 def spec_text(rules: Sequence[Rule]) -> str:
     lines = []
-    kernel = "%kernel"
+    kernel, use = "%kernel", "readonly"
     if any(rule.match for rule in rules):
         # IREE would run this pass after the spec, rebuild a convolution of batch 1, and lose its configuration.
-        kernel = "%batched"
+        kernel, use = "%batched", "consumed"
         lines.append(
             f'{kernel} = transform.apply_registered_pass "iree-codegen-insert-batch-dim-for-batchless-conv" '
             f"to %kernel : ({_OP}) -> {_OP}"
@@ -46,7 +46,7 @@ def spec_text(rules: Sequence[Rule]) -> str:
     body = "".join(f"    {line}\n" if line else "\n" for line in [*lines, f"transform.yield {kernel} : {_OP}"])
     return (
         "module attributes {transform.with_named_sequence} {\n"
-        f"  transform.named_sequence @__kernel_config(%kernel: {_OP} {{transform.consumed}}) -> {_OP}\n"
+        f"  transform.named_sequence @__kernel_config(%kernel: {_OP} {{transform.{use}}}) -> {_OP}\n"
         "      attributes {iree_codegen.tuning_spec_entrypoint} {\n"
         f"{body}  }}\n}}\n"
     )

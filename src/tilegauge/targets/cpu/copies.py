@@ -20,6 +20,10 @@ _WORKGROUPS_PER_THREAD = 8
 _PACKED_ROWS = 16
 
 
+def _own_loops(shape: Sequence[int]) -> dict[str, int]:
+    return {f"i{index}": extent for index, extent in enumerate(shape)}
+
+
 class Copier:
     """Writes copies into a function, and collects the rules that tile them."""
 
@@ -27,16 +31,21 @@ class Copier:
         self._fn, self._cpu = fn, cpu
         self.rules: list[Rule] = []
 
-    def pad(self, value: Value, operand: Operand, dtype: DType) -> Value:
-        """The operand with its padding, in `dtype`."""
-        if operand.axes and operand.axes[-1].pad:
-            value, operand = self._fn.pad(value, operand), operand.with_padding_applied()
-        padded = replace(operand.with_padding_applied(), dtype=dtype)
-        if value.type == padded.type:
+    def widen(self, value: Value, dtype: DType) -> Value:
+        if value.type.dtype == dtype:
             return value
-        extents = {f"i{index}": axis.extent for index, axis in enumerate(padded.axes)}
+        fn, extents = self._fn, _own_loops(value.type.shape)
+        both = Operand.over(dtype, extents, extents)
+        operands = [(value, both), (fn.empty(both.type), both)]
+        return fn.generic("widened", list(extents), operands, lambda x, _: fn.convert(x, value.type.dtype, dtype))
+
+    def pad(self, value: Value, operand: Operand, dtype: DType) -> Value:
+        """The operand with its padding, in `dtype` where that comes free."""
+        if operand.axes[-1].pad:
+            return self._fn.pad(value, operand)
+        extents = _own_loops(operand.with_padding_applied().type.shape)
         axes = tuple(replace(axis, terms=((loop, 1),)) for loop, axis in zip(extents, operand.axes, strict=True))
-        return self._gather(f"copy{len(self.rules)}", value, axes, extents, dtype)
+        return self._gather("pad", value, axes, extents, dtype)
 
     def im2col(self, value: Value, operand: Operand, copied: Operand) -> Value:
         """Pads on the way, unless the padding would fall inside the vectors."""
@@ -104,11 +113,8 @@ class Copier:
         axes = [replace(axis, extent=-(-axis.extent // tile)) if axis.loop == loop else axis for axis in operand.axes]
         packed = Operand(dtype, (*(axes[at] for at in order), Axis(tile, ((inner(loop), 1),))))
         if value.type.dtype != dtype:
-            # IREE fuses this into the packing, and tiles the two itself.
-            widened = replace(operand, dtype=dtype)
-            operands = [(value, operand), (fn.empty(widened.type), widened)]
-            value = fn.generic("widened", operand.loops, operands, lambda x, _: fn.convert(x, operand.dtype, dtype))
-            return fn.pack(value, order, position, tile), packed
+            # IREE fuses the two, and tiles them itself.
+            return fn.pack(self.widen(value, dtype), order, position, tile), packed
         if not operand.contiguous_along(loop) or packed.loops[-2] not in reductions:
             return fn.pack(value, order, position, tile), packed
         # Left alone, IREE would walk down one panel at a time, and touch a new page for every few bytes.

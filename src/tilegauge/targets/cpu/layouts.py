@@ -21,8 +21,10 @@ def prepared_loops(loops: Loops, form: str, im2col: bool) -> Loops:
     if im2col:
         return with_windows_copied(loops.simplified()).simplified()
     padded = replace(loops, lhs=loops.lhs.with_padding_applied())
-    # IREE knows a convolution by its full set of loops.
-    return padded if form == "direct" else padded.simplified()
+    if form == "direct":
+        return padded  # IREE's pipeline knows a convolution by its full set of loops
+    # IREE rebuilds a convolution that has no batch loop, and its configuration is lost on the way.
+    return padded.simplified(keep=loops.parallel[0] if padded.simplified().windowed else "")
 
 
 def nest_of(loops: Loops, config: CpuConfig) -> Nest:
@@ -67,7 +69,8 @@ class LayoutWriter:
         fn, simple = self._fn, self._given.simplified()
         lhs = fn.reshape(fn.arguments[0], simple.lhs.type.shape)
         # What is copied anyway is widened on the way, which takes the conversions out of the inner loop.
-        dtype = accumulator(simple) if self._config.along and simple.lhs.dtype.is_float else simple.lhs.dtype
+        widens = self._config.form.startswith("packed") or (self._config.along and simple.lhs.dtype.is_float)
+        dtype = accumulator(simple) if widens else simple.lhs.dtype
         if self._config.im2col:
             lhs = self._copier.im2col(lhs, simple.lhs, replace(with_windows_copied(simple).lhs, dtype=dtype))
         elif any(axis.pad for axis in simple.lhs.axes):
@@ -99,7 +102,7 @@ class LayoutWriter:
             tiles = {nest.across: config.vector_rows, **tiles}
             sides.append(self._copier.pack(tall, nest.tall, nest.across, config.vector_rows, loops.reductions, dtype))
         else:
-            sides.append((self._copier.pad(tall, nest.tall, dtype), nest.tall))
+            sides.append((self._copier.widen(tall, dtype), nest.tall))
         (lhs, lhs_operand), (rhs, rhs_operand) = sides if nest.wide_is_lhs else reversed(sides)
 
         parallel = {loop: -(-loops.extents[loop] // tiles.get(loop, 1)) for loop in loops.parallel}
@@ -133,12 +136,13 @@ class LayoutWriter:
         else:
 
             def head(value: Value, operand: Operand) -> Value:
-                return fn.regroup(fn.slice_last(value, 0, covered), operand.type.shape)
+                return fn.regroup(fn.slice(value, (*value.type.shape[:-1], covered)), operand.type.shape)
 
             partial = fn.kernel("partial", lambda: self._product(split, head(lhs, split.lhs), head(rhs, split.rhs)))
         dtype = partial.type.dtype
         operands = [(partial, split.result), (fn.zeros(replace(loops.result.type, dtype=dtype)), loops.result)]
         total = fn.generic("total", split.parallel, operands, lambda x, y: fn.arithmetic("add", x, y, dtype))
         if rest := loops.depth - covered:
-            total = accumulate(fn, loops, fn.slice_last(lhs, covered, rest), fn.slice_last(rhs, covered, rest), total)
+            left, right = (fn.slice(value, (*value.type.shape[:-1], rest), covered) for value in (lhs, rhs))
+            total = accumulate(fn, loops, left, right, total)
         return finish(fn, loops, total, self._bias(loops))
