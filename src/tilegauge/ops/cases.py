@@ -20,6 +20,8 @@ LARGEST_SMALL_INTEGER = 63
 # In a sum of n random terms, the roundings add up like a random walk: their standard deviation is about
 # 0.3 * roundoff * sqrt(n) * (the size of the partial sums). This allows twenty times that.
 ROUNDING_MARGIN = 6.0
+# Winograd's transforms work in quarters, and their sums can be this many times those of the plain convolution.
+WINOGRAD_GROWTH = 36
 GELU_SLOPE = 1.13
 ERF_ERROR = 16 * F32.roundoff  # compilers approximate erf by polynomials
 
@@ -28,6 +30,8 @@ def exact_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
     """Integers so small, and so few, that no order of summation can round. The answer must match bit for bit."""
     rng = np.random.default_rng(1)
     limit = 2**loops.result.dtype.precision_bits - 1
+    if loops.windowed:
+        limit = min(limit, 2**F32.precision_bits // WINOGRAD_GROWTH)
     largest_bias = min(limit // 8, LARGEST_SMALL_INTEGER)
     limit -= largest_bias
     largest = max(1, min(math.isqrt(limit // loops.depth), LARGEST_SMALL_INTEGER))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from tilegauge.core.dtypes import F32, DType, TensorType
 from tilegauge.core.loops import Loops
@@ -26,35 +27,37 @@ def needs_finish(loops: Loops, accumulator: DType) -> bool:
     return bool(loops.epilogue) or accumulator != loops.result.dtype
 
 
+def finish_element(fn: Function, loops: Loops, value: str, accumulator: DType, bias: str | None) -> str:
+    """Applies the epilogue to one sum, and rounds it to the result's type."""
+    dtype, stored = F32 if accumulator.is_float else accumulator, loops.result.dtype
+    add, mul = (partial(fn.arithmetic, op, dtype=dtype) for op in ("add", "mul"))
+    value = fn.convert(value, accumulator, dtype)
+    for name in loops.epilogue:
+        if name == "bias":
+            assert bias
+            value = add(value, fn.convert(bias, stored, dtype))
+        elif name == "relu":
+            op = "maximumf" if dtype.is_float else "maxsi"
+            value = fn.scalar("relu", f"arith.{op} {value}, {fn.constant(0, dtype)} : {dtype}")
+        else:
+            erf = fn.scalar("erf", f"math.erf {mul(value, fn.constant(math.sqrt(0.5), dtype))} : {dtype}")
+            value = mul(mul(value, fn.constant(0.5, dtype)), add(erf, fn.constant(1, dtype)))
+    return fn.convert(value, dtype, stored)
+
+
 def finish(fn: Function, loops: Loops, total: Value, bias: Value | None, step: str | None = None) -> Value:
-    """Applies the epilogue, and rounds to the result's type."""
     if not needs_finish(loops, total.type.dtype):
         return total
-    dtype = F32 if total.type.dtype.is_float else total.type.dtype
-    stored = loops.result.dtype
+    operands = [(bias, loops.bias)] if bias and loops.bias else []
+    position = len(operands)
+    operands.append((total, loops.result))
+    # An epilogue that is tiled on its own must reuse the sum's memory, or the sum would go on the stack.
+    if step is None or total.type.dtype != loops.result.dtype:
+        operands.append((fn.empty(loops.result.type), loops.result))
 
     def body(*elements: str) -> str:
-        value = fn.convert(elements[-1] if in_place else elements[-2], total.type.dtype, dtype)
-        for name in loops.epilogue:
-            if name == "bias":
-                value = fn.arithmetic("add", value, fn.convert(elements[0], stored, dtype), dtype)
-            elif name == "relu":
-                op = "maximumf" if dtype.is_float else "maxsi"
-                value = fn.scalar("relu", f"arith.{op} {value}, {fn.constant(0, dtype)} : {dtype}")
-            else:
-                scaled = fn.arithmetic("mul", value, fn.constant(math.sqrt(0.5), dtype), dtype)
-                gate = fn.arithmetic(
-                    "add", fn.scalar("erf", f"math.erf {scaled} : {dtype}"), fn.constant(1, dtype), dtype
-                )
-                value = fn.arithmetic("mul", fn.arithmetic("mul", value, fn.constant(0.5, dtype), dtype), gate, dtype)
-        return fn.convert(value, dtype, stored)
+        return finish_element(fn, loops, elements[position], total.type.dtype, elements[0] if position else None)
 
-    # An epilogue that is tiled on its own must reuse the sum's memory, or the sum would go on the stack.
-    in_place = step is not None and total.type.dtype == stored
-    operands = [(bias, loops.bias)] if bias and loops.bias else []
-    operands.append((total, loops.result))
-    if not in_place:
-        operands.append((fn.empty(loops.result.type), loops.result))
     return fn.generic("finished", loops.parallel, operands, body, step)
 
 

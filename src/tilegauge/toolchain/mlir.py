@@ -95,6 +95,9 @@ class Function:
         """`op` is `add` or `mul`."""
         return self.scalar(op, f"arith.{op}{'f' if dtype.is_float else 'i'} {left}, {right} : {dtype}")
 
+    def index(self, op: str, left: str, right: str) -> str:
+        return self.scalar("at", f"arith.{op} {left}, {right} : index")
+
     def empty(self, type: TensorType) -> Value:
         return self._tensor("empty", f"tensor.empty() : {type}", type)
 

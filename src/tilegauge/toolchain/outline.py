@@ -46,7 +46,8 @@ def outline(
     from iree.compiler import ir
 
     with ir.Context():
-        ops = [op.operation for op in ir.Module.parse(output.read_text()).body.operations]
+        module = ir.Module.parse(output.read_text())  # its ops do not keep it alive
+        ops = [op.operation for op in module.body.operations]
         kernels = {_symbol(op): op for op in ops if op.name == "hal.executable"}
         functions = {_symbol(op): op for op in ops if op.name == "util.func"}
         return {

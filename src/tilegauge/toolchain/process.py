@@ -76,11 +76,18 @@ class Child:
             self._log.close()
 
 
-def run(command: Sequence[str], timeout_s: float, cwd: Path | None = None) -> Child:
-    child = Child(command, timeout_s, cwd)
+def run_together(commands: Sequence[tuple[Sequence[str], Path | None]], timeout_s: float) -> list[Child]:
+    """Each command comes with its working directory."""
+    children: list[Child] = []
     try:
-        while not child.finished():
+        children.extend(Child(command, timeout_s, cwd) for command, cwd in commands)
+        while [child for child in children if not child.finished()]:
             time.sleep(POLL_S)
     finally:
-        child.stop()
-    return child
+        for child in children:
+            child.stop()
+    return children
+
+
+def run(command: Sequence[str], timeout_s: float) -> Child:
+    return run_together([(command, None)], timeout_s)[0]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilegauge.core.build import Binary
@@ -18,12 +19,13 @@ from tilegauge.search.ratings import Rating, Ratings
 from tilegauge.workflows.session import Session
 
 # How far behind the fastest a candidate may be after each round of a race, and still get another.
-_MARGINS = (2.2, 1.6, 1.35, 1.25, 1.2, 1.15)
+_MARGINS = (3.0, 2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.2, 1.15, 1.15, 1.1)
 _LEADERS = 2  # who run in every race
 _FINALISTS = 5
+_CONTENDER_WITHIN = 1.3  # times the best
 _WAVE_PER_JOB = 5
 _LARGEST_WAVE = 40
-# A call that takes this many times the default's has no chance, and may never return.
+# A call that takes this many times the fastest one has no chance, and may never return.
 _PATIENCE = 10
 _LEAST_PATIENCE_S = 2.0
 
@@ -39,11 +41,11 @@ class Search:
         self.ratings: Ratings[Config] = Ratings()
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
         self.compile_s = 0.0  # of one build alone
+        self._pace_s = 0.0  # for each candidate of a wave
         self._trials: dict[Config, Row] = {}
         self._fingerprints: dict[str, Config] = {}
-        self._timeout_s = session.settings.timeout_s
 
-    def restore(self, records: Sequence[Row]) -> None:
+    def restore(self, records: Iterable[Row]) -> None:
         for record in records:
             config = self.space.restore(record["knobs"])
             # A time limit comes from the budget and the hour's load, so it is not held against a later run.
@@ -65,68 +67,84 @@ class Search:
             if self._fingerprints.get(trial["fingerprint"], config) == config
         ]
 
-    def start(self, deadline: float) -> None:
-        """Tries the stock flag sets. The default is tried whatever the deadline: all else is measured against it."""
-        stock = [config for config in self.space.stock() if config == self.default or config not in self._trials]
+    def start(self) -> None:
+        """Whatever the budget, brings in the default, which all else is measured against, and any earlier leaders."""
         started = time.monotonic()
-        self._admit(stock[: self._session.compiler.jobs], float("inf"))
-        self.compile_s = self._last_compile_s
-        if call_ns := self.verdicts[self.default].call_ns:
-            self._timeout_s = min(self._timeout_s, max(_LEAST_PATIENCE_S, _PATIENCE * call_ns / 1e9))
-        self._pace_s = (time.monotonic() - started) / len(self.verdicts)
-        self._admit([config for config in self.ratings.ranking()[:_FINALISTS] if config not in self.verdicts], deadline)
+        stock = [config for config in self.space.stock() if config == self.default or config not in self._trials]
+        self.compile_s = self._admit(stock[: self._session.compiler.jobs], math.inf)
+        self._pace_s = (time.monotonic() - started) / self._session.compiler.jobs
+        self._admit([config for config in self.ratings.ranking()[:_FINALISTS] if config not in self.verdicts], math.inf)
 
     def wave(self, deadline: float) -> bool:
         """Tries as many more as fit before the deadline. False when there was no time, or nothing left to try."""
         started, jobs = time.monotonic(), self._session.compiler.jobs
         count = min(_WAVE_PER_JOB * jobs, _LARGEST_WAVE, int((deadline - started) / self._pace_s))
-        times_ns = {config: rating.time_ns for config, rating in self.ratings.of.items()}
+        if count < min(jobs, _LARGEST_WAVE):
+            return False
         configs = [config for config in self.space.stock() if config not in self._trials][:count]
-        if count >= min(jobs, _LARGEST_WAVE):
-            configs += propose(self.space, times_ns, self._trials, count - len(configs))
+        times_ns = {config: rating.time_ns for config, rating in self.ratings.of.items()}
+        configs += propose(self.space, times_ns, self._trials, count - len(configs))
         if configs:
             self._admit(configs, deadline)
-            leaders = [self.evaluator.timing(self.verdicts[config]) for config in self._leaders(_LEADERS)]
-            self._race(self._unrated(), lambda: knockout(_MARGINS, deadline, leaders), leaders)
+            self._rate_newcomers(deadline)
             self._pace_s = (time.monotonic() - started) / len(configs)
-        return bool(configs) and time.monotonic() < deadline
+        return bool(configs)
 
     def playoff(self, deadline: float) -> None:
         """Times the best few at length, by the median, since that is what the user will see."""
-        self._tell("timing the best few")
-        if unrated := self._unrated():
-            leaders = [self.evaluator.timing(self.verdicts[config]) for config in self._leaders(_LEADERS)]
-            self._race(unrated, lambda: knockout(_MARGINS, deadline, leaders), leaders)
-        best_ns = min((rating.time_ns for rating in self.ratings.of.values()), default=0)
-        finalists = [c for c in self._leaders(_FINALISTS) if self.ratings.of[c].time_ns < _MARGINS[-1] * best_ns]
-        if len(finalists) > 1 and time.monotonic() + 4 * len(finalists) * max(best_ns, TURN_NS) / 1e9 < deadline:
-            self._race(finalists, lambda: until(deadline), by_median=True)
+        self._rate_newcomers(deadline)
+        finalists = self._contenders(_FINALISTS - 2, rivals=2)
+        round_s = sum(max(self.verdicts[config].call_ns, TURN_NS) for config in finalists) / 1e9
+        if len(finalists) > 1 and time.monotonic() + 6 * round_s < deadline:
+            timings = self._race(finalists, lambda _: until(deadline))
+            speeds = {c: timing.speed_against(next(iter(timings.values()))).value for c, timing in timings.items()}
+            # This is the longest and fairest race, so it settles the order; earlier ones only set the scale.
+            best_ns = min(rating.time_ns for rating in self.ratings.of.values()) if speeds else 0
+            for config, speed in speeds.items():
+                self.ratings.of[config] = replace(
+                    self.ratings.of[config], time_ns=best_ns * max(speeds.values()) / speed
+                )
+                self._record(config)
 
     def best(self) -> Config | None:
-        return next(iter(self._leaders(1)), None) or next(iter(self._unrated()), None)
+        return next(
+            (config for config in [*self.ratings.ranking(), *self._newcomers()] if config in self.verdicts), None
+        )
 
     def reject(self, config: Config, verdict: Verdict) -> None:
         self.verdicts[config] = verdict
         self.ratings.of.pop(config, None)
         self._record(config)
 
-    def _leaders(self, count: int) -> list[Config]:
-        return [config for config in self.ratings.ranking() if config in self.verdicts][:count]
-
-    def _unrated(self) -> list[Config]:
+    def _newcomers(self) -> list[Config]:
         return [config for config, verdict in self.verdicts.items() if verdict.binary and config not in self.ratings.of]
 
-    def _admit(self, configs: Sequence[Config], deadline: float) -> None:
-        """Compiles and verifies. Those that the deadline cuts off are left as if never tried."""
-        builds = {config: self.space.build(config) for config in configs}
+    def _contenders(self, leaders: int, rivals: int) -> list[Config]:
+        """The fastest few, then the best of other layouts, which one unlucky race should not put out for good."""
+        ranked, rated = [config for config in self.ratings.ranking() if config in self.verdicts], self.ratings.of
+        close = [config for config in ranked if rated[config].time_ns < _CONTENDER_WITHIN * rated[ranked[0]].time_ns]
+        chosen = close[:leaders]
+        for config in close[leaders:]:
+            if len(chosen) < leaders + rivals and all(config.layout != other.layout for other in chosen):
+                chosen.append(config)
+        return chosen
+
+    def _patience_s(self, call_ns: int) -> float:
+        return min(self._session.settings.timeout_s, max(_LEAST_PATIENCE_S, _PATIENCE * call_ns / 1e9))
+
+    def _admit(self, configs: Sequence[Config], deadline: float) -> float:
+        """Compiles and verifies, and returns the compile's time. What the deadline cuts off is as if never tried."""
+        builds, limit_s = {config: self.space.build(config) for config in configs}, self._session.settings.timeout_s
         with hostlock.busy():
             started = time.monotonic()
             compiled = self._session.compiler.compile(
-                list(builds.values()), self._session.settings.timeout_s, deadline, lambda: self._tell("compiling")
+                list(builds.values()), limit_s, deadline, lambda: self._tell("compiling")
             )
-            self._last_compile_s = time.monotonic() - started
+            compile_s = time.monotonic() - started
         for config, build in builds.items():
-            if build not in compiled or (time.monotonic() > deadline and isinstance(compiled[build], Binary)):
+            calls_ns = [verdict.call_ns for verdict in self.verdicts.values() if verdict.binary]
+            # Quick ones are worth checking even late, since their compile has been paid for.
+            if build not in compiled or time.monotonic() + min(calls_ns, default=0) / 1e8 > deadline + 0.3:
                 continue
             self._tell("verifying")
             binary = compiled[build]
@@ -134,42 +152,39 @@ class Search:
             if fingerprint and self._fingerprints.setdefault(fingerprint, config) != config:
                 self._record(config, Verdict("compiled", "the same code as another"), fingerprint)
                 continue
-            verdict = self.evaluator.judge(build, binary, self._timeout_s, is_default=config == self.default)
+            patience_s = self._patience_s(min(calls_ns)) if calls_ns else limit_s
+            verdict = self.evaluator.judge(build, binary, patience_s, is_default=config == self.default)
             if verdict.status == "unverified" and config != self.default:
                 verdict = replace(verdict, binary=None)
             self.verdicts[config] = verdict
             if not verdict.binary:
                 self.ratings.of.pop(config, None)
             self._record(config, verdict, fingerprint)
+        return compile_s
 
-    def _race(
-        self,
-        configs: Sequence[Config],
-        rule: Callable[[], Rule],
-        leaders: Sequence[Timing] = (),
-        by_median: bool = False,
-    ) -> None:
-        if not configs:
+    def _rate_newcomers(self, deadline: float) -> None:
+        if not (newcomers := self._newcomers()):
             return
+        known = self._contenders(_LEADERS, rivals=1)
+        timings = self._race(
+            [*known, *newcomers], lambda entrants: knockout(_MARGINS, deadline, entrants[: len(known)])
+        )
+        self.ratings.update({config: Rating(t.undisturbed_ns, len(t.blocks)) for config, t in timings.items()})
+        for config in timings:
+            self._record(config)
+        self.evaluator.release_all_but([self.verdicts[config] for config in self._contenders(_FINALISTS, rivals=2)])
+
+    def _race(self, configs: Sequence[Config], rule: Callable[[Sequence[Timing]], Rule]) -> dict[Config, Timing]:
+        """The timings of those that came through."""
         self._tell("timing")
         timings = {config: self.evaluator.timing(self.verdicts[config]) for config in configs}
-        timings |= dict(zip(self._leaders(len(leaders)), leaders, strict=True))
-        alternate(self._session.device, list(timings.values()), rule(), self._timeout_s)
-        for config, timing in list(timings.items()):
+        entrants = list(timings.values())
+        patience_s = self._patience_s(max(self.verdicts[config].call_ns for config in configs))
+        alternate(self._session.device, entrants, rule(entrants), patience_s)
+        for config, timing in timings.items():
             if timing.failure:
                 self.reject(config, Verdict(timing.failure.status, timing.failure.reason))
-                del timings[config]
-        race = {}
-        for config, timing in timings.items():
-            time_ns = timing.undisturbed_ns
-            if by_median:
-                first = next(iter(timings.values()))
-                time_ns = first.median_ns / timing.speed_against(first).value
-            race[config] = Rating(time_ns, len(timing.blocks))
-        self.ratings.update(race)
-        for config in race:
-            self._record(config)
-        self.evaluator.release_all_but([self.verdicts[config] for config in self._leaders(_FINALISTS)])
+        return {config: timing for config, timing in timings.items() if not timing.failure}
 
     def _record(self, config: Config, verdict: Verdict | None = None, fingerprint: str | None = None) -> None:
         verdict, rating = verdict or self.verdicts[config], self.ratings.of.get(config)

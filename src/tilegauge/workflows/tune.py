@@ -10,36 +10,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilegauge.core.build import Binary, Failure
-from tilegauge.core.digest import file_digest
+from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result, Row
 from tilegauge.core.settings import Settings, parse_seconds
-from tilegauge.core.space import Config
-from tilegauge.core.stats import Estimate
 from tilegauge.core.units import format_ns
-from tilegauge.engine import hostlock
-from tilegauge.engine.evaluate import REPEAT_FLAG, Verdict, repeats_dispatches
-from tilegauge.engine.timing import STEADY_ROUNDS, TURN_NS, alternate, until
-from tilegauge.toolchain.install import compile_failure
-from tilegauge.toolchain.process import run
-from tilegauge.toolchain.recipe import MODULE, write_recipe
+from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
 from tilegauge.toolchain.spec import SPEC_FLAG
+from tilegauge.workflows.deliver import NO_GAIN, Delivery
 from tilegauge.workflows.problems import Problem, Problems, gather
-from tilegauge.workflows.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
+from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
 from tilegauge.workflows.session import Session, open_session
 
 RESULT_FILE = "result.json"
 _SPENT = "seconds spent"  # a record of the store, beside the trials
 _PLAYOFF_SHARE = 0.08
-_FINAL_SHARE = 0.05
-_LONGEST_FINAL_S = 5.0
-_FINAL_ROUNDS = 10
-# The whole interval must lie above this, or the default is delivered.
-_CLEARLY_FASTER = 1.01
+_LONGEST_PLAYOFF_S = 10.0
 
 
 def tune(
@@ -136,11 +125,7 @@ class _Job:
         self._tell("preparing")
         workload = session.workload(self._problem)
         if isinstance(workload, Failure):
-            yield unprepared_row(self._problem, workload) | {
-                "default_median_ns": None,
-                "speedup": None,
-                "candidates": 0,
-            }
+            yield unprepared_row(self._problem, workload) | NO_GAIN | {"candidates": 0}
             return
         scope = session.scope("tune", workload)
         if session.settings.fresh:
@@ -148,107 +133,29 @@ class _Job:
         records = store.read(scope)
         spent_before_s = records.pop(_SPENT, {"seconds": 0.0})["seconds"]
         search = self._search = Search(session, workload, scope, self._tell)
-        search.restore(list(records.values()))
+        search.restore(records.values())
         resumed = len(search.trials())
 
         # Earlier runs count towards the budget, so a finished search goes straight to its final check.
         end = self._started + self._budget_s - spent_before_s
-        interrupted = False
+        delivery, interrupted = Delivery(session, search, self._budget_s), False
         try:
-            search.start(self._started + self._budget_s)
-            playoff_s = min(_PLAYOFF_SHARE * self._budget_s, 2 * _LONGEST_FINAL_S)
-            while search.wave(end - self._closing_s(search) - playoff_s):
+            search.start()
+            playoff_s = min(_PLAYOFF_SHARE * self._budget_s, _LONGEST_PLAYOFF_S)
+            while search.wave(end - delivery.needs_s() - playoff_s):
                 store.write(scope, _SPENT, {"seconds": spent_before_s + time.monotonic() - self._started})
-            search.playoff(min(end - self._closing_s(search), time.monotonic() + 2 * playoff_s))
+            search.playoff(min(end - delivery.needs_s(), time.monotonic() + 2 * playoff_s))
             store.write(scope, _SPENT, {"seconds": max(spent_before_s, self._budget_s)})
+            self._tell("checking the winner")
+            winner = delivery.deliver(folder, self._started + 0.99 * self._budget_s)
         except KeyboardInterrupt:
             if search.best() is None:
                 raise
-            interrupted = True
-        row = problem_fields(self._problem.name, workload) | self._conclude(search, folder, hurry=interrupted)
+            self._tell("delivering the best so far; Ctrl-C again gives up")
+            winner, interrupted = delivery.deliver(folder, deadline=0), True
+        row = problem_fields(self._problem.name, workload) | winner
         trials = search.trials()
         row |= {"candidates": len(trials), "resumed_candidates": resumed, "trials": trials}
         yield with_rates(row | {"elapsed_s": round(time.monotonic() - self._started, 2)})
         if interrupted:
             raise KeyboardInterrupt
-
-    def _final_s(self, search: Search) -> float:
-        turns_ns = [search.verdicts[config].call_ns for config in (search.default, search.best()) if config]
-        round_s = (
-            sum(max(call_ns, 2 * TURN_NS) for call_ns in turns_ns) / 1e9 * (2 if self._session.settings.peer else 1)
-        )
-        return max(
-            min(_FINAL_SHARE * self._budget_s, _LONGEST_FINAL_S), min(_FINAL_ROUNDS * round_s, 0.3 * self._budget_s)
-        )
-
-    def _closing_s(self, search: Search) -> float:
-        """The time to set aside for rebuilding the winner, checking it and timing it."""
-        return max(1.5 * search.compile_s, min(2.0, 0.1 * self._budget_s)) + self._final_s(search)
-
-    def _conclude(self, search: Search, folder: Path | None, hurry: bool) -> Row:
-        self._tell("checking the winner")
-        with self._session.cache.scratch() as scratch:
-            while config := search.best():
-                row = self._check(search, config, scratch / str(len(list(scratch.iterdir()))), folder, hurry)
-                if row:
-                    return row
-        failed = outcome(search.verdicts[search.default])
-        return {"config": str(search.default), **failed, "default_median_ns": None, "speedup": None}
-
-    def _rebuilt(self, search: Search, config: Config, recipe: Path) -> Verdict:
-        """Builds the recipe with the very command that the user will run, and checks that binary."""
-        session, build = self._session, search.space.build(config)
-        with hostlock.busy():
-            command = [session.compiler.toolchain.compiler, *write_recipe(build, recipe)]
-            failure = compile_failure(run(command, session.settings.timeout_s, cwd=recipe))
-        binary = failure or Binary(recipe / MODULE, build.function, file_digest(recipe / MODULE))
-        verdict = search.evaluator.judge(build, binary, session.settings.timeout_s)
-        was = search.verdicts[config]
-        # The default build cannot vouch for itself.
-        return replace(verdict, status=was.status, reason=was.reason) if verdict.binary else verdict
-
-    def _check(self, search: Search, config: Config, recipe: Path, folder: Path | None, hurry: bool) -> Row | None:
-        """The row of a winner that stands up; None after striking one that does not."""
-        session, evaluator = self._session, search.evaluator
-        verdict = self._rebuilt(search, config, recipe)
-        if not verdict.binary:
-            search.reject(config, verdict)
-            return None
-        timing, peer = evaluator.timing(verdict), evaluator.peer_timing()
-        default = search.verdicts[search.default]
-        base = evaluator.timing(default) if default.binary and config != search.default else None
-        now = time.monotonic()
-        deadline = now if hurry else min(now + 1.5 * self._final_s(search), self._started + 0.99 * self._budget_s)
-        alternate(
-            session.device,
-            [t for t in (timing, base, peer) if t],
-            until(deadline, STEADY_ROUNDS),
-            session.settings.timeout_s,
-        )
-        if timing.failure:
-            search.reject(config, Verdict(timing.failure.status, timing.failure.reason))
-            return None
-
-        gain: Row = {"default_median_ns": None, "speedup": None}
-        if base and not base.failure:
-            speedup = timing.speed_against(base)
-            gain = {"default_median_ns": base.median_ns, **ratio_fields("speedup", speedup)}
-            if speedup.low <= _CLEARLY_FASTER:
-                fallback = self._rebuilt(search, search.default, recipe / "default")
-                if fallback.binary:
-                    config, verdict, timing, recipe = search.default, fallback, base, recipe / "default"
-        row = {"config": str(config), "knobs": config.knobs(), **outcome(verdict, timing)}
-        if config == search.default:
-            gain = {"default_median_ns": row["median_ns"], **ratio_fields("speedup", Estimate(1.0, 1.0, 1.0))}
-        if folder:
-            _deliver(recipe, folder)
-            row["folder"] = folder.name
-        return row | gain | peer_fields(timing, peer)
-
-
-def _deliver(recipe: Path, folder: Path) -> None:
-    """Replaces our own files, and leaves alone whatever else the user keeps there."""
-    make_folder(folder)
-    for file in sorted(recipe.iterdir()):
-        if file.is_file():
-            write_whole(folder / file.name, read_whole(file))

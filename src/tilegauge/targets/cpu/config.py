@@ -28,7 +28,7 @@ class CpuConfig:
     """
 
     form: str
-    im2col: bool = False  # sliding windows are first copied out, which leaves a matmul
+    windows: str = ""  # `im2col` or `winograd` first turn a convolution into a matmul
     along: str = ""  # the loop that lies along the vectors
     vector_rows: int = 0
     vector_columns: int = 0
@@ -41,7 +41,7 @@ class CpuConfig:
 
     @property
     def layout(self) -> str:
-        return f"im2col+{self.form}" if self.im2col else self.form
+        return f"{self.windows}+{self.form}" if self.windows else self.form
 
     def knobs(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from tilegauge.core.build import Rule
 from tilegauge.core.dtypes import DType
@@ -14,7 +15,7 @@ from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import inner
 from tilegauge.toolchain.mlir import Function, Value
 
-_VECTORS_AT_ONCE = 8
+_COPIED_VECTORS = 8
 _WORKGROUPS_PER_THREAD = 8
 # Packing reads this many rows side by side: few enough for a hardware prefetcher to follow them all.
 _PACKED_ROWS = 16
@@ -57,38 +58,58 @@ class Copier:
     def _gather(self, step: str, value: Value, axes: Sequence[Axis], extents: Mapping[str, int], dtype: DType) -> Value:
         """One pass that writes each element once. IREE's own padding first clears the whole buffer."""
         fn = self._fn
-        written = Operand.over(dtype, extents, extents)
 
-        def index(op: str, left: str, right: str) -> str:
-            return fn.scalar("at", f"arith.{op} {left}, {right} : index")
+        def position(axis: Axis, at: Mapping[str, str]) -> str:
+            terms = (at[loop] if by == 1 else fn.index("muli", at[loop], fn.constant(by)) for loop, by in axis.terms)
+            return reduce(partial(fn.index, "addi"), terms)
 
-        def body(_: str) -> str:
-            counters = {loop: fn.scalar(loop, f"linalg.index {at} : index") for at, loop in enumerate(extents)}
-            indices, tests = [], []
-            for axis in axes:
-                terms = [
-                    counters[loop] if by == 1 else index("muli", counters[loop], fn.constant(by))
-                    for loop, by in axis.terms
-                ]
-                position = terms[0] if len(terms) == 1 else index("addi", *terms)
-                if axis.pad:
-                    # Unsigned, so that a position before the start is past the end too.
-                    shifted = index("subi", position, fn.constant(axis.pad))
-                    position = index("minui", shifted, fn.constant(axis.extent - 1))
-                    tests.append(index("cmpi eq,", shifted, position))
-                indices.append(position)
-            element = fn.scalar("element", f"tensor.extract {value.name}[{', '.join(indices)}] : {value.type}")
-            element = fn.convert(element, value.type.dtype, dtype)
-            for inside in tests:
-                element = fn.scalar("element", f"arith.select {inside}, {element}, {fn.constant(0, dtype)} : {dtype}")
+        pads = {number: axis.pad for number, axis in enumerate(axes) if axis.pad}
+        return self.compute(
+            step,
+            extents,
+            dtype,
+            lambda at: self.read(value, [position(axis, at) for axis in axes], pads, dtype),
+            _COPIED_VECTORS,
+        )
+
+    def read(self, value: Value, indices: Sequence[str], pads: Mapping[int, int], dtype: DType) -> str:
+        """One element. Along the dimensions in `pads`, the index counts from the padding, and all outside is zero."""
+        fn, indices, tests = self._fn, list(indices), []
+        for dimension, pad in pads.items():
+            # Unsigned, so that a position before the start is past the end too.
+            shifted = fn.index("subi", indices[dimension], fn.constant(pad))
+            indices[dimension] = fn.index("minui", shifted, fn.constant(value.type.shape[dimension] - 1))
+            tests.append(fn.index("cmpi eq,", shifted, indices[dimension]))
+        element = fn.scalar("element", f"tensor.extract {value.name}[{', '.join(indices)}] : {value.type}")
+        element = fn.convert(element, value.type.dtype, dtype)
+        if not tests:
             return element
+        inside = reduce(lambda one, other: fn.scalar("inside", f"arith.andi {one}, {other} : i1"), tests)
+        return fn.scalar("element", f"arith.select {inside}, {element}, {fn.constant(0, dtype)} : {dtype}")
 
+    def compute(
+        self,
+        step: str,
+        extents: Mapping[str, int],
+        dtype: DType,
+        element: Callable[[Mapping[str, str]], str],
+        vectors: int,
+        order: Sequence[str] | None = None,
+    ) -> Value:
+        """A kernel that makes each element from its loops' counters, `vectors` at a time along the last loop.
+
+        `order` is that of the result's axes, where it is not the loops' own.
+        """
+        fn, written = self._fn, Operand.over(dtype, extents, order or extents)
         *outer, last = extents
-        vector = dict.fromkeys(outer, 1) | {
-            last: min(extents[last], _VECTORS_AT_ONCE * self._cpu.vector_bytes // dtype.size_bytes)
-        }
+        width = min(extents[last], vectors * self._cpu.vector_bytes // dtype.size_bytes)
+        vector = dict.fromkeys(outer, 1) | {last: width}
         tiles = lowering_config(list(extents), distribution=self._shares(extents), vector_common_parallel=vector)
         self.rules.append(Rule(step, tiles, stock_pipeline("DoubleTilingExpert")))
+
+        def body(_: str) -> str:
+            return element({loop: fn.scalar(loop, f"linalg.index {at} : index") for at, loop in enumerate(extents)})
+
         return fn.kernel(
             step, lambda: fn.generic("copied", list(extents), [(fn.empty(written.type), written)], body, step)
         )

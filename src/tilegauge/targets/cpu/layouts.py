@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilegauge.core.build import Rule
 from tilegauge.core.loops import Loops, Operand
 from tilegauge.core.problem import Program
+from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import Copier
 from tilegauge.targets.cpu.nest import Nest, accumulator, with_sum_split, with_windows_copied
@@ -16,9 +17,11 @@ from tilegauge.toolchain.contraction import accumulate, finish, needs_finish
 from tilegauge.toolchain.mlir import Function, Value
 
 
-def prepared_loops(loops: Loops, form: str, im2col: bool) -> Loops:
+def prepared_loops(loops: Loops, form: str, windows: str) -> Loops:
     """The loops that are left once the input has been padded, or its windows copied out."""
-    if im2col:
+    if windows == "winograd":
+        return winograd.product_loops(loops)
+    if windows == "im2col":
         return with_windows_copied(loops.simplified()).simplified()
     padded = replace(loops, lhs=loops.lhs.with_padding_applied())
     if form == "direct":
@@ -46,24 +49,32 @@ class LayoutWriter:
         assert program.loops
         self._program, self._cpu, self._config = program, cpu, config
         self._given = program.loops
-        self._loops = prepared_loops(program.loops, config.form, config.im2col)
+        self._loops = prepared_loops(program.loops, config.form, config.windows)
         self._fn = Function(program.arguments)
         self._copier = Copier(self._fn, cpu)
         self._rules: list[Rule] = []
 
     def write(self) -> tuple[str, tuple[Rule, ...]]:
-        fn, loops, form = self._fn, self._loops, self._config.form
-        lhs, rhs = self._prepared_lhs(), fn.reshape(fn.arguments[1], loops.rhs.type.shape)
-        if not self._config.along:
-            result = finish(fn, loops, accumulate(fn, loops, lhs, rhs, fn.zeros(loops.result.type)), self._bias(loops))
-        elif form in ("packed", "packed_both"):
-            result = self._packed(lhs, rhs)
-        elif form in ("dot", "split_k"):
-            result = self._split(lhs, rhs)
+        fn, given = self._fn, self._given
+        if self._config.windows == "winograd":
+            transforms, bias = winograd.Transforms(fn, self._copier, given), self._bias(given)
+            products = self._result(transforms.image(fn.arguments[0]), transforms.filters(fn.arguments[1]))
+            result = transforms.result(products, bias)
         else:
-            bias = self._bias(loops)
-            result = fn.kernel("result", lambda: self._finished(loops, lhs, rhs, bias))
+            result = self._result(self._prepared_lhs(), fn.arguments[1])
         return fn.text(fn.reshape(result, self._program.results[0].shape)), (*self._copier.rules, *self._rules)
+
+    def _result(self, lhs: Value, rhs: Value) -> Value:
+        fn, loops, form = self._fn, self._loops, self._config.form
+        lhs, rhs = fn.reshape(lhs, loops.lhs.type.shape), fn.reshape(rhs, loops.rhs.type.shape)
+        if form in ("packed", "packed_both"):
+            return self._packed(lhs, rhs)
+        if form in ("dot", "split_k"):
+            return self._split(lhs, rhs)
+        bias = self._bias(loops)
+        if not self._config.along:
+            return finish(fn, loops, accumulate(fn, loops, lhs, rhs, fn.zeros(loops.result.type)), bias)
+        return fn.kernel("result", lambda: self._finished(loops, lhs, rhs, bias))
 
     def _prepared_lhs(self) -> Value:
         fn, simple = self._fn, self._given.simplified()
@@ -71,11 +82,11 @@ class LayoutWriter:
         # What is copied anyway is widened on the way, which takes the conversions out of the inner loop.
         widens = self._config.form.startswith("packed") or (self._config.along and simple.lhs.dtype.is_float)
         dtype = accumulator(simple) if widens else simple.lhs.dtype
-        if self._config.im2col:
+        if self._config.windows == "im2col":
             lhs = self._copier.im2col(lhs, simple.lhs, replace(with_windows_copied(simple).lhs, dtype=dtype))
         elif any(axis.pad for axis in simple.lhs.axes):
             lhs = self._copier.pad(lhs, simple.lhs, dtype)
-        return fn.reshape(lhs, self._loops.lhs.type.shape)
+        return lhs
 
     def _bias(self, loops: Loops) -> Value | None:
         return self._fn.reshape(self._fn.arguments[2], loops.bias.type.shape) if loops.bias else None
@@ -103,7 +114,8 @@ class LayoutWriter:
             sides.append(self._copier.pack(tall, nest.tall, nest.across, config.vector_rows, loops.reductions, dtype))
         else:
             sides.append((self._copier.widen(tall, dtype), nest.tall))
-        (lhs, lhs_operand), (rhs, rhs_operand) = sides if nest.wide_is_lhs else reversed(sides)
+        # IREE broadcasts the left operand and reads the right one in vectors, whichever way the tiles lie.
+        (rhs, rhs_operand), (lhs, lhs_operand) = sides
 
         parallel = {loop: -(-loops.extents[loop] // tiles.get(loop, 1)) for loop in loops.parallel}
         parallel |= {inner(loop): size for loop, size in tiles.items()}
@@ -128,21 +140,24 @@ class LayoutWriter:
     def _split(self, lhs: Value, rhs: Value) -> Value:
         """Partial sums in one kernel. A second adds them up, and a third takes any terms left over."""
         fn, loops = self._fn, self._loops
-        split = nest_of(loops, self._config).loops
+        split, dtype = nest_of(loops, self._config).loops, accumulator(loops)
         covered = split.depth * split.size(loop for loop in split.parallel if loop not in loops.parallel)
-        if covered == loops.depth:
+        rest = loops.depth - covered
+
+        def terms(value: Value, start: int, count: int) -> Value:
+            return fn.slice(value, (*value.type.shape[:-1], count), start)
+
+        def head(value: Value, operand: Operand) -> Value:
+            return fn.regroup(terms(value, 0, covered), operand.type.shape)
+
+        if rest:
+            # Sliced inside the kernel, the operands are read in place. Outside, they would be copied.
+            partial = fn.kernel("partial", lambda: self._product(split, head(lhs, split.lhs), head(rhs, split.rhs)))
+        else:
             views = fn.reshape(lhs, split.lhs.type.shape), fn.reshape(rhs, split.rhs.type.shape)
             partial = fn.kernel("partial", lambda: self._product(split, *views))
-        else:
-
-            def head(value: Value, operand: Operand) -> Value:
-                return fn.regroup(fn.slice(value, (*value.type.shape[:-1], covered)), operand.type.shape)
-
-            partial = fn.kernel("partial", lambda: self._product(split, head(lhs, split.lhs), head(rhs, split.rhs)))
-        dtype = partial.type.dtype
         operands = [(partial, split.result), (fn.zeros(replace(loops.result.type, dtype=dtype)), loops.result)]
         total = fn.generic("total", split.parallel, operands, lambda x, y: fn.arithmetic("add", x, y, dtype))
-        if rest := loops.depth - covered:
-            left, right = (fn.slice(value, (*value.type.shape[:-1], rest), covered) for value in (lhs, rhs))
-            total = accumulate(fn, loops, left, right, total)
+        if rest:
+            total = accumulate(fn, loops, terms(lhs, covered, rest), terms(rhs, covered, rest), total)
         return finish(fn, loops, total, self._bias(loops))

@@ -12,6 +12,7 @@ _FMAS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _COPIED_BYTES_PER_CYCLE = 3
+_CACHE_LINE_BYTES = 64
 
 
 def lanes(cpu: Cpu, loops: Loops) -> int:
@@ -25,11 +26,13 @@ def register_tiles(cpu: Cpu, nest: Nest, most_rows: int, padded: bool) -> list[t
     """
     width = lanes(cpu, nest.loops)
     rounded = 1 << (nest.columns - 1).bit_length()
+    # Where the vectors of both operands change with the lane, more sums save no loads, and only crowd them out.
+    free = cpu.registers * 5 // 8 + 1 if nest.elementwise else cpu.registers
     tiles = set()
     for vectors in (1, 2, 4, 8):
         for rows in range(1, min(nest.run, most_rows) + 1):
             held = vectors if nest.reuses_vectors and rows > 1 else 1
-            if rows * vectors + held + 1 <= cpu.registers:
+            if rows * vectors + held + 1 <= free:
                 tiles.add((rows, min(vectors * width, rounded if padded else nest.columns)))
     return sorted(tiles, key=lambda tile: (product_cycles(cpu, nest, tile[0], tile[1], padded), tile))
 
@@ -50,6 +53,8 @@ def product_cycles(cpu: Cpu, nest: Nest, rows: int, columns: int, padded: bool) 
     across = pieces(nest.run, rows)
     along = [(-(-nest.columns // columns), columns)] if padded else pieces(nest.columns, columns)
     per_step = sum(many * more * step_cycles(tall, wide) for many, tall in across for more, wide in along)
+    if columns * accumulator(nest.loops).size_bytes < _CACHE_LINE_BYTES and not padded:
+        per_step *= 1.05  # it comes back for the rest of each line
     return per_step * nest.loops.depth * nest.rows / nest.run
 
 
@@ -57,8 +62,15 @@ def total_cycles(cpu: Cpu, nest: Nest, config: CpuConfig) -> float:
     packs = config.form.startswith("packed")
     cycles = product_cycles(cpu, nest, config.vector_rows, config.vector_columns, packs)
     size_bytes = accumulator(nest.loops).size_bytes
-    copied = nest.loops.lhs.type.elements * config.im2col + nest.wide.type.elements * packs
-    copied += nest.tall.type.elements * (config.form == "packed_both")
+    copied = nest.loops.lhs.type.elements * bool(config.windows)
+    if packs:
+        # A copy that transposes takes about twice as long as one that does not.
+        copied += nest.wide.type.elements * (1 if nest.wide.contiguous_along(nest.along) else 2)
+        copied += nest.loops.result.type.elements * (0 if nest.along == nest.loops.parallel[-1] else 2)
+    if config.form == "packed_both" and nest.across:
+        copied += nest.tall.type.elements * (1 if nest.tall.contiguous_along(nest.across) else 2)
+    if config.windows == "winograd":
+        copied += nest.loops.rhs.type.elements + nest.loops.result.type.elements
     if config.form in ("dot", "split_k"):
         copied += 2 * nest.loops.result.type.elements
     elif not packs and nest.wide.type.size_bytes > cpu.l1_bytes and nest.columns > 2 * config.vector_columns:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from tilegauge.core.build import Build
 from tilegauge.core.loops import Loops
 from tilegauge.core.problem import Program
+from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.config import STOCK_FLAGS, CpuConfig
 from tilegauge.targets.cpu.family import Family
 from tilegauge.targets.cpu.layouts import LayoutWriter, prepared_loops
@@ -17,7 +19,7 @@ from tilegauge.targets.cpu.nest import LANE, Nest, accumulator
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import product_rules
 
-_LARGEST_IM2COL_BYTES = 1 << 30
+_LARGEST_COPY_BYTES = 1 << 30
 # Each further seed of a family counts as this much slower, so that other families get their turn.
 _REPEAT_PENALTY = 0.12
 
@@ -47,15 +49,15 @@ class CpuSpace:
     def _layouts(self, given: Loops) -> Iterator[tuple[Loops, CpuConfig]]:
         windowed = given.simplified().windowed
         if windowed and _is_channels_last_convolution(given):
-            yield prepared_loops(given, "direct", False), CpuConfig("direct", along=given.parallel[-1])
-        for im2col in (False, True) if windowed else (False,):
-            loops = prepared_loops(given, "plain", im2col)
-            if im2col and loops.lhs.type.elements * accumulator(loops).size_bytes > _LARGEST_IM2COL_BYTES:
+            yield prepared_loops(given, "direct", ""), CpuConfig("direct", along=given.parallel[-1])
+        for windows in ("", *["im2col"] * windowed, *["winograd"] * winograd.applies(given)):
+            loops = prepared_loops(given, "plain", windows)
+            if windows and loops.lhs.type.elements * accumulator(loops).size_bytes > _LARGEST_COPY_BYTES:
                 continue
-            yield from ((loops, replace(template, im2col=im2col)) for template in self._forms(loops))
-            if im2col and loops.lhs.dtype.size_bytes == 1:
+            yield from ((loops, replace(template, windows=windows)) for template in self._forms(loops))
+            if windows and loops.lhs.dtype.size_bytes == 1:
                 # Only IREE's own matmul kernels have the instructions that multiply and add pairs of small integers.
-                self._untiled.append(CpuConfig("data_tiling", im2col=True))
+                self._untiled.append(CpuConfig("data_tiling", windows=windows))
 
     def _forms(self, loops: Loops) -> Iterator[CpuConfig]:
         operands = (loops.lhs, loops.rhs)
@@ -91,6 +93,12 @@ class CpuSpace:
             for family in self._families.values()
             for position, config in enumerate(family.seeds())
         ]
+        ranked.sort(key=lambda pair: pair[0])
+        # Likewise each way of treating a convolution's windows, which brings several families with it.
+        earlier: Counter[str] = Counter()
+        for position, (cycles, config) in enumerate(ranked):
+            ranked[position] = cycles * (1 + _REPEAT_PENALTY * earlier[config.windows]), config
+            earlier[config.windows] += 1
         return self._untiled + [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:

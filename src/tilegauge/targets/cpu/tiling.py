@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tilegauge.core.build import Rule
 from tilegauge.core.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.nest import LANE, Nest
+from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.pipelines import lowering_config, own_pipeline, stock_pipeline
 from tilegauge.targets.cpu.target import Cpu
 
@@ -43,7 +43,7 @@ def product_rules(cpu: Cpu, config: CpuConfig, nest: Nest, tiled: Loops, finishe
         vector_common_parallel=vector,
         vector_reduction=dict.fromkeys(tiled.reductions, 1) | {unrolled: config.unroll},
     )
-    fold = tiled.windowed or nest.elementwise or nest.along == LANE
+    fold = tiled.windowed or nest.elementwise
     if config.form == "direct":
         pipeline = stock_pipeline("ConvTileAndDecomposeExpert")
     elif fold or config.cache_depth:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+PROBLEMS ?= ../shared/shapes/benchmark.csv
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+# A 3x3 layer of ResNet-18.
+demo: .venv/demo.stamp
+	$(BIN)/tilegauge tune conv2d --name resnet18_layer1 --in-h 56 --in-c 64 --out-c 64 --kernel-h 3 --pad-h 1 \
+		--peer --budget 30s -o tuned
+
+test: .venv/dev.stamp
+	$(BIN)/pytest
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev.stamp
+	$(BIN)/python benchmarks/kernels.py $(PROBLEMS)
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/captures.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[onnx]'
+	touch $@
+
+.venv/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

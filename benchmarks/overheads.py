@@ -1,0 +1,136 @@
+"""What tilegauge itself costs: time for each configuration of a sweep, start-up, and memory as a sweep grows."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from iree.compiler.tools.binaries import find_tool
+
+BIN = Path(sys.executable).parent
+M, N, K = 256, 512, 128
+ROUNDS = 3
+OLD_TILES = [(rows, columns, k) for rows, columns in ((6, 16), (4, 16), (8, 8), (4, 8)) for k in (1, 4)]
+HOST = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+]
+
+
+def old_function(number, rows, columns, k):
+    result = f"tensor<{M}x{N}xf32>"
+    return f"""
+func.func @config{number}(%a: tensor<{M}x{K}xf32>, %b: tensor<{K}x{N}xf32>) -> {result} {{
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty() : {result}
+  %zeros = linalg.fill ins(%zero : f32) outs(%empty : {result}) -> {result}
+  %c = linalg.matmul {{compilation_info = #iree_codegen.compilation_info<
+      lowering_config = #iree_cpu.lowering_config<distribution = [{8 * rows}, 64, 0],
+        vector_common_parallel = [{rows}, {columns}, 0], vector_reduction = [0, 0, {k}]>,
+      translation_info = #iree_codegen.translation_info<
+        pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {{enable_loop_peeling}}>>}}
+    ins(%a, %b : tensor<{M}x{K}xf32>, tensor<{K}x{N}xf32>) outs(%zeros : {result}) -> {result}
+  return %c : {result}
+}}"""
+
+
+def old_recipe_s(folder):
+    """dispatch_profiler's steps, with IREE's native binaries: two compiles, then a run and a benchmark a dispatch."""
+    import iree._runtime_libs
+
+    tools = Path(iree._runtime_libs.__file__).parent
+    started = time.monotonic()
+
+    def run(*command):
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+    (folder / "all.mlir").write_text("".join(old_function(number, *tile) for number, tile in enumerate(OLD_TILES)))
+    lhs, rhs = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in ((M, K), (K, N)))
+    for name, array in (("a", lhs), ("b", rhs), ("c", lhs @ rhs)):
+        np.save(folder / name, array)
+    run(find_tool("iree-compile"), "all.mlir", *HOST, "-o", "verify.vmfb")
+    run(
+        find_tool("iree-compile"),
+        "all.mlir",
+        *HOST,
+        "--iree-hal-benchmark-dispatch-repeat-count=100",
+        "-o",
+        "time.vmfb",
+    )
+    for number in range(len(OLD_TILES)):
+        common = ["--device=local-task", "--task_topology_group_count=2", f"--function=config{number}"]
+        common += ["--input=@a.npy", "--input=@b.npy"]
+        run(tools / "iree-run-module", "--module=verify.vmfb", *common, "--expected_output=@c.npy")
+        run(
+            tools / "iree-benchmark-module",
+            "--module=time.vmfb",
+            *common,
+            "--benchmark_repetitions=5",
+            "--batch_size=100",
+        )
+    return (time.monotonic() - started) / len(OLD_TILES)
+
+
+def bench(folder, *arguments):
+    """Runs `tilegauge bench matmul` from a cold cache. Returns its rows, its seconds and its peak memory."""
+    command = [BIN / "tilegauge", "bench", "matmul", *map(str, arguments), "-j2", "-o", folder / "result.json"]
+    with tempfile.TemporaryDirectory() as cache:
+        started = time.monotonic()
+        process = subprocess.Popen(
+            [*command, "--cache-dir", cache], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        peaks = {}
+        while process.poll() is None:
+            watch(process.pid, peaks)
+            time.sleep(0.1)
+        seconds = time.monotonic() - started
+    rows = json.loads((folder / "result.json").read_text())["results"]
+    assert process.returncode == 0 and all(row["status"] == "ok" and row["samples_ns"] for row in rows)
+    return rows, seconds, peaks
+
+
+def watch(pid, peaks):
+    """The kernel's high-water mark, in MiB, for the driver, the worker and the largest compiler."""
+    try:
+        for process in [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]:
+            command = Path(f"/proc/{process}/cmdline").read_text()
+            role = "driver" if process == pid else "worker" if "worker.py" in command else "compiler"
+            mark = Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()
+            peaks[role] = max(peaks.get(role, 0), int(mark[0]) // 1024 if mark else 0)
+    except OSError:
+        pass  # it ended between two reads
+
+
+def main():
+    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(variable, None)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        pairs = []
+        for _ in range(ROUNDS):
+            rows, seconds, _ = bench(folder, "--m", M, "--n", N, "--k", K, "--configs", 48)
+            pairs.append((old_recipe_s(folder), seconds / len(rows)))
+        old_s, new_s = map(statistics.median, zip(*pairs, strict=True))
+        ratio = statistics.median(old / new for old, new in pairs)
+        print(f"One configuration: {new_s:.2f} s; the old recipe: {old_s:.2f} s; {ratio:.1f} times less (target 8)")
+
+        small, large = (bench(folder, "--m", f"32:{32 + 8 * count}:8", "--n", 64, "--k", 64)[2] for count in (24, 240))
+        growth = max(large[role] / small[role] for role in small)
+        print(f"Peak MiB for 24 problems: {small}; for 240: {large}; at most {growth:.2f} times (target 1.5)")
+
+    started = time.monotonic()
+    imports = subprocess.run(
+        [sys.executable, "-Ximporttime", "-m", "tilegauge", "--help"], capture_output=True, text=True
+    )
+    heavy = [name for name in ("numpy", "iree") if f" {name}\n" in imports.stderr]
+    print(f"tilegauge --help: {time.monotonic() - started:.2f} s; NumPy or IREE loaded: {heavy or 'neither'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+import json
+import os
+import stat
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from tilegauge.cli.main import main
+from tilegauge.core.settings import Settings
+from tilegauge.toolchain.install import find_toolchain
+from tilegauge.workflows.session import open_session
+
+
+@pytest.fixture(scope="session")
+def common_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def isolated(common_cache, tmp_path, monkeypatch):
+    """Tests share binaries, which saves compiles, and never touch the user's cache."""
+    monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def session():
+    with open_session(Settings(threads=2)) as opened:
+        yield opened
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return json.loads(self.out)["results"]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Takes a command line, split at spaces, and then any arguments that must stay whole."""
+
+    def run(line, *more):
+        status = main([*line.split(), *map(str, more)])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def wrap_compiler(tmp_path, monkeypatch, own_cache):
+    """Puts Python code in front of the real compiler. It sees `args`, and `source`, the text being compiled."""
+    real = find_toolchain().compiler
+
+    def install(code=""):
+        folder = tmp_path / "tools"
+        folder.mkdir(exist_ok=True)
+        script = folder / "iree-compile"
+        script.write_text(
+            f"#!{sys.executable} -S\nimport os, signal, sys, time\nargs = sys.argv[1:]\n"
+            "path = next((arg for arg in args if arg.endswith('.mlir') and not arg.startswith('-')), None)\n"
+            "source = open(path).read() if path else ''\n"
+            f"if 'func.func' in source:\n    print(os.getpid(), file=open({str(folder / 'compiles')!r}, 'a'))\n"
+            f"{code}\nos.execv({real!r}, [{real!r}, *args])\n"
+        )
+        script.chmod(script.stat().st_mode | stat.S_IXUSR)
+        (folder / "compiles").touch()
+        monkeypatch.setenv("IREE_TOOL_PATH", str(folder))
+        return lambda: [int(pid) for pid in (folder / "compiles").read_text().split()]
+
+    return install
+
+
+@pytest.fixture
+def stock_tools():
+    """An environment whose PATH has IREE's own programs."""
+    return {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}

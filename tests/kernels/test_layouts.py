@@ -1,0 +1,160 @@
+"""Every layout that the space offers compiles, takes effect and gives the right answer."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilegauge
+from tilegauge import Conv2d, Matmul
+from tilegauge.core.build import Binary, Failure
+from tilegauge.core.settings import Settings
+from tilegauge.engine.evaluate import Evaluator
+from tilegauge.ops.generated import RESULT_DTYPES
+from tilegauge.targets.cpu.space import CpuSpace
+from tilegauge.targets.cpu.target import Cpu
+from tilegauge.workflows.session import open_session
+
+AVX2 = Cpu((), "haswell", "x86_64", frozenset({"avx2"}), 32, 32 << 10, 256 << 10, 4)
+AVX512 = replace(AVX2, features=frozenset({"avx2", "avx512f"}), vector_bytes=64, l2_bytes=1 << 20)
+NEON = replace(AVX2, triple="aarch64", features=frozenset({"neon"}), vector_bytes=16)
+
+
+def one_of_each(space):
+    """The first seed of each layout, and the cache levels of the first two."""
+    firsts = list({(config.layout, config.along): config for config in reversed(space.seeds())}.values())
+    nearby = [near for config in firsts[-2:] for near in space.neighbours(config)]
+    levels = [
+        next((near for near in nearby if getattr(near, level)), None) for level in ("cache_depth", "cache_columns")
+    ]
+    return [space.stock()[0], *firsts, *filter(None, levels)]
+
+
+@pytest.mark.parametrize(
+    ("problem", "layouts"),
+    [
+        (Matmul(m=37, n=50, k=300, epilogue="bias+gelu"), "plain packed packed_both"),
+        (Matmul(m=36, n=128, k=600, batch=2, trans_a=1, epilogue="relu+bias"), "plain packed packed_both"),
+        (Matmul(m=70, n=1, k=333, epilogue="bias"), "dot packed"),
+        (Matmul(m=3, n=100, k=512, trans_b=1, dtype="f16", epilogue="relu"), "dot packed packed_both"),
+        (Matmul(m=4, n=24, k=4096, dtype="bf16"), "plain split_k packed"),
+        (Matmul(m=1, n=1, k=100, dtype="i32"), "dot"),
+        (Matmul(m=20, n=33, k=1, dtype="i8"), "plain"),
+        (
+            Conv2d(in_h=13, in_c=5, out_c=20, kernel_h=3, pad_h=1, epilogue="bias+relu"),
+            "direct plain packed im2col+packed winograd+plain winograd+packed",
+        ),
+        (
+            Conv2d(batch=2, in_h=13, in_c=8, out_c=32, kernel_h=3, pad_h=1, stride_h=2, dtype="i8"),
+            "direct im2col+data_tiling",
+        ),
+        (
+            Conv2d(
+                in_h=18, in_c=6, out_c=8, kernel_h=3, pad_h=2, dilation_h=2, groups=2, layout="nchw", epilogue="bias"
+            ),
+            "plain im2col+plain",
+        ),
+        (Conv2d(in_h=14, in_c=24, out_c=24, groups=24, kernel_h=3, pad_h=1, dtype="f16"), "direct plain"),
+        (Conv2d(in_h=14, in_c=24, out_c=24, groups=24, kernel_h=3, pad_h=1, stride_h=2, layout="nchw"), "im2col+plain"),
+        (Conv2d(in_h=4, in_c=4, out_c=8, groups=4, kernel_h=3, stride_h=2), "im2col+plain"),
+        (
+            Conv2d(in_h=7, in_c=16, out_c=16, kernel_h=1, stride_h=2, pad_h=3, dtype="bf16", result_dtype="f32"),
+            "direct im2col+plain",
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_each_layout_verifies(session, problem, layouts):
+    workload = problem.workload()
+    space, evaluator = session.space(workload), Evaluator(workload, session.device, session.settings)
+    builds = {config: space.build(config) for config in one_of_each(space)}
+    assert set(layouts.split()) <= {config.layout for config in builds}
+    compiled = session.compiler.compile(list(builds.values()), 120)
+    verdicts = {str(config): evaluator.judge(build, compiled[build], 60) for config, build in builds.items()}
+    assert {name: verdict.reason for name, verdict in verdicts.items() if verdict.status != "ok"} == {}
+
+
+def test_every_type_and_epilogue_verifies_by_default():
+    problems = []
+    for dtype, results in RESULT_DTYPES.items():
+        for result in results:
+            shared = {"dtype": dtype, "result_dtype": result}
+            problems.append(Matmul(m=9, n=20, k=700, epilogue="bias+relu", **shared))
+            last = "bias" if dtype.startswith("i") else "bias+gelu"
+            problems.append(Conv2d(in_h=6, in_c=8, out_c=8, kernel_h=3, pad_h=1, epilogue=last, **shared))
+    assert {row["name"]: row["reason"] for row in tilegauge.bench(problems).results if row["status"] != "ok"} == {}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"arch": "znver4"}, {"arch": "cortex-a76", "compile_flags": ["--iree-llvmcpu-target-triple=aarch64-linux-gnu"]}],
+    ids=["avx512", "neon"],
+)
+def test_seeds_compile_for_other_cpus(options):
+    triple = [] if "compile_flags" in options else ["--iree-llvmcpu-target-triple=x86_64-linux-gnu"]
+    with open_session(Settings(**{"compile_flags": triple, **options}), runs=False) as session:
+        problems = Matmul(m=96, n=100, k=256), Conv2d(in_h=14, in_c=16, out_c=64, kernel_h=3, pad_h=1)
+        spaces = [session.space(problem.workload()) for problem in problems]
+        compiled = session.compiler.compile(
+            [space.build(config) for space in spaces for config in space.seeds()[:3]], 120
+        )
+    assert [outcome for outcome in compiled.values() if isinstance(outcome, Failure)] == []
+
+
+def test_a_configuration_that_iree_drops_is_noticed(session):
+    """IREE rebuilds a convolution that has no batch loop, and says nothing of the configuration that it loses."""
+    problem = Conv2d(in_h=14, in_c=16, out_c=32, kernel_h=3)
+    program = problem.workload().program
+    space = session.space(problem.workload())
+    kept = space.build(next(config for config in space.seeds() if config.layout == "direct"))
+    tagged = program.source.replace("hwcf {", 'hwcf {tilegauge.step = "product", ')
+    dropped = replace(kept, source=tagged)
+    compiled = session.compiler.compile([kept, dropped], 120)
+    assert isinstance(compiled[kept], Binary)
+    assert compiled[dropped] == Failure("compile_failed", "IREE dropped the configuration, and used its own")
+
+
+@pytest.mark.parametrize(("cpu", "lanes"), [(AVX2, 8), (AVX512, 16), (NEON, 4)])
+def test_the_first_seed_fills_the_registers(cpu, lanes):
+    first = CpuSpace(cpu, Matmul(m=840, n=1024, k=512).workload().program).seeds()[0]
+    accumulators = first.vector_rows * first.vector_columns // lanes
+    assert first.vector_columns % lanes == 0 and 0.6 * cpu.registers <= accumulators < cpu.registers
+    assert min(first.workgroup_columns, first.workgroup_rows) * 512 * 4 <= cpu.l2_bytes
+
+
+sizes = st.one_of(st.integers(1, 9), st.integers(1, 3000))
+small = st.integers(1, 3)
+matmuls = st.builds(Matmul, m=sizes, n=sizes, k=sizes, batch=small, trans_a=st.booleans(), trans_b=st.booleans())
+
+
+@st.composite
+def convolutions(draw):
+    groups, kernel, dilation = draw(st.sampled_from([1, 1, 2, 32])), (draw(small), draw(small)), draw(small)
+    return Conv2d(
+        batch=draw(small),
+        in_h=dilation * (kernel[0] - 1) + draw(st.integers(1, 40)),
+        in_w=dilation * (kernel[1] - 1) + draw(st.integers(1, 40)),
+        in_c=groups * draw(st.integers(1, 40)),
+        out_c=groups * draw(st.integers(1, 40)),
+        groups=groups,
+        kernel_h=kernel[0],
+        kernel_w=kernel[1],
+        stride_h=draw(small),
+        pad_h=draw(small) - 1,
+        dilation_h=dilation,
+        layout=draw(st.sampled_from(["nhwc", "nchw"])),
+    )
+
+
+@settings(max_examples=150)
+@given(st.one_of(matmuls, convolutions()), st.sampled_from([AVX2, AVX512, NEON]))
+def test_any_problem_has_a_sound_space(problem, cpu):
+    program = problem.workload().program
+    assert program.loops.simplified().flops == program.flops
+    space = CpuSpace(cpu, program)
+    for seed in space.seeds()[:4]:
+        for config in (seed, *space.neighbours(seed)[:3]):
+            assert space.restore(config.knobs()) == config
+            assert config.workgroup_rows >= 1 and config.workgroup_columns >= 1 and config.unroll >= 1
+        assert space.build(seed).rules
