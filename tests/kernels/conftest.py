@@ -83,6 +83,18 @@ def wrap_compiler(tmp_path, monkeypatch, own_cache):
 
 
 @pytest.fixture
+def short_search(monkeypatch):
+    """The search ends after three seeds, so a test can give a budget that no slow machine runs out of."""
+
+    def three_seeds(space, times_ns, tried, count):
+        return [config for config in space.seeds()[:3] if config not in tried][:count]
+
+    monkeypatch.setattr("tilegauge.workflows.search.propose", three_seeds)
+    monkeypatch.setattr("tilegauge.workflows.tune._LONGEST_PLAYOFF_S", 0.2)
+    monkeypatch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.2)
+
+
+@pytest.fixture
 def stock_tools():
     """An environment whose PATH has IREE's own programs."""
     return {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}

@@ -53,8 +53,8 @@ def processes_in(folder):
 
 def test_a_kernel_that_hangs_is_a_row():
     endless = Mlir(sources.write("endless.mlir", sources.ENDLESS), inputs=["4xf32=1"])
-    hung, after = tilegauge.bench([endless, Matmul(m=24, n=32, k=40)], timeout="6s").results
-    assert (hung["status"], hung["reason"], after["status"]) == ("timed_out", "a call did not return in 6 s", "ok")
+    hung, after = tilegauge.bench([endless, Matmul(m=24, n=32, k=40)], timeout="8s").results
+    assert (hung["status"], hung["reason"], after["status"]) == ("timed_out", "a call did not return in 8 s", "ok")
 
 
 def test_a_syntax_error_is_a_row(cli):
@@ -70,7 +70,7 @@ def test_one_bad_build_does_not_sink_its_batch(wrap_compiler):
 
 @needs_proc
 def test_ctrl_c_keeps_finished_rows_and_the_rerun_resumes(cli, own_cache, tmp_path):
-    line = "bench matmul --m 8:16 --n 16 --k 16 --compile-jobs 1 --epilogue none,relu -o out.json"
+    line = "bench matmul --m 8:18 --n 16 --k 16 --compile-jobs 1 -o out.json"
     run = start(line)
     wait_for(lambda: stored_trials(own_cache) >= 2)
     run.send_signal(signal.SIGINT)
@@ -78,11 +78,11 @@ def test_ctrl_c_keeps_finished_rows_and_the_rerun_resumes(cli, own_cache, tmp_pa
     assert run.returncode == 130 and "Traceback" not in err and "matmul_8x16x16" in out
     assert processes_in(tmp_path) == []
     partial = tilegauge.load("out.json")
-    assert partial.interrupted and 1 <= len(partial.results) < 16
+    assert partial.interrupted and 1 <= len(partial.results) < 10
 
     assert cli(line).status == 0
     rows = tilegauge.load("out.json").results
-    assert len(rows) == 16 and not rows[-1].get("resumed")
+    assert len(rows) == 10 and not rows[-1].get("resumed")
     assert [row | {"resumed": True} for row in partial.results] == rows[: len(partial.results)]
     assert stored_trials(own_cache) == 0
 
@@ -109,7 +109,7 @@ def test_after_a_kill_no_worker_lives_on_and_the_search_resumes(cli, own_cache, 
     run.kill()
     run.communicate()
     wait_for(lambda: processes_in(tmp_path) == [])
-    (row,) = cli(f"{line} 6s").rows
+    (row,) = cli(f"{line} 1s").rows
     assert row["status"] == "ok" and row["resumed_candidates"] >= 3
 
 

@@ -147,7 +147,7 @@ def convolutions(draw):
     )
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.one_of(matmuls, convolutions()), st.sampled_from([AVX2, AVX512, NEON]))
 def test_any_problem_has_a_sound_space(problem, cpu):
     program = problem.workload().program

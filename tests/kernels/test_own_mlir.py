@@ -69,15 +69,15 @@ def test_bad_inputs(cli, flags, message):
     assert outcome.status == 2 and message in outcome.err
 
 
-def test_tuning_leaves_the_source_as_it_is(stock_tools):
+def test_tuning_leaves_the_source_as_it_is(stock_tools, short_search):
     text = sources.matmul(120, 256, 256, function="layer")
     problem = tilegauge.Mlir(
         sources.write("own.mlir", text),
         inputs=[np.ones((120, 256), np.float32), "256x256xf32=2"],
         expected_outputs=["120x256xf32=512"],
     )
-    (row,) = tilegauge.tune(problem, budget="8s", output="out").results
-    assert row["status"] == "ok" and row["candidates"] >= 2
+    (row,) = tilegauge.tune(problem, budget="10m", output="out").results
+    assert row["status"] == "ok" and row["candidates"] >= 4
     assert Path("out/own/source.mlir").read_text() == text
     subprocess.run(
         ["iree-compile", "@flags.txt", "source.mlir", "-o", "again.vmfb"], cwd="out/own", env=stock_tools, check=True

@@ -5,31 +5,43 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tilegauge
 from tilegauge import Matmul
 from tilegauge.core.stats import Estimate
 from tilegauge.engine.timing import Timing
+from tilegauge.search.ratings import Rating, Ratings
 
 LAYER = "conv2d --in-h 14 --in-c 32 --out-c 48 --kernel-h 3 --pad-h 1 --epilogue bias+relu"
 
 
-def ratio_is(monkeypatch, low, value, high):
-    monkeypatch.setattr(Timing, "speed_against", lambda self, other: Estimate(value, low, high))
+@pytest.fixture
+def seeds_win(monkeypatch, short_search):
+    """Replaces the clock's verdicts: stock flags lose the search, and the final ratio is the one given."""
+    rate = Ratings.update
+
+    def handicapped(self, race):
+        rate(self, race)
+        self.of = {config: Rating(1e3 if config.along else 1e6, rating.rounds) for config, rating in self.of.items()}
+
+    monkeypatch.setattr(Ratings, "update", handicapped)
+    return lambda *ratio: monkeypatch.setattr(Timing, "speed_against", lambda self, other: Estimate(*ratio))
 
 
-def test_stock_iree_rebuilds_the_winner(cli, stock_tools, own_cache, monkeypatch):
-    ratio_is(monkeypatch, 1.5, 2.0, 2.5)
-    outcome = cli(f"tune {LAYER} --budget 14s --peer -o out --name", "../a layer")
+def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
+    seeds_win(2.0, 1.5, 2.5)
+    outcome = cli(f"tune {LAYER} --budget 10m --peer -o out --name", "../a layer")
     saved = json.loads(Path("out/result.json").read_text())
     (row,) = saved["results"]
     assert (outcome.status, saved["kind"], saved["interrupted"], row["status"]) == (0, "tune", False, "ok")
     assert row["default_median_ns"] > 0 and row["speedup"] == 2.0 and row["peer"] == "onnxruntime"
-    assert row["candidates"] == len(row["trials"]) >= 2 and row["config"] in outcome.out
+    assert row["candidates"] == len(row["trials"]) >= 5 and row["config"] in outcome.out
 
     folder = Path("out", row["folder"])
     assert folder.resolve().parent == Path("out").resolve()
     assert sorted(file.name for file in folder.iterdir()) == ["flags.txt", "source.mlir", "spec.mlir", "tuned.vmfb"]
+    assert "lowering_config" in (folder / "spec.mlir").read_text()
     delivered = (folder / "tuned.vmfb").read_bytes()
     rebuilt = subprocess.run(
         ["iree-compile", "@flags.txt", "source.mlir", "-o", "tuned.vmfb"],
@@ -45,35 +57,35 @@ def test_stock_iree_rebuilds_the_winner(cli, stock_tools, own_cache, monkeypatch
     assert np.load(folder / "y.npy")[0, :2, :2, 7].tolist() == [[0, 84], [84, 276]]
 
     # A finished search is reused, but only under the same settings.
-    again = cli(f"tune {LAYER} --budget 14s -o out --format json").rows[0]
+    again = cli(f"tune {LAYER} --budget 10m -o out --format json").rows[0]
     assert again["resumed_candidates"] == again["candidates"] > 0 and again["samples_ns"] != row["samples_ns"]
     for change in ("-j 1", "--fresh"):
         assert cli(f"tune {LAYER} --budget 1s -o out --format json {change}").rows[0]["resumed_candidates"] == 0
 
 
-def test_the_default_wins_unless_it_is_clearly_beaten(monkeypatch):
-    ratio_is(monkeypatch, 0.98, 1.2, 1.4)
-    problem = Matmul(m=128, n=128, k=512, trans_b=1)
-    (row,) = tilegauge.tune(problem, budget="8s", output="out", fresh=True).results
+def test_the_default_wins_unless_it_is_clearly_beaten(seeds_win):
+    seeds_win(1.2, 0.98, 1.4)
+    problem = Matmul(m=48, n=64, k=32)
+    (row,) = tilegauge.tune(problem, budget="10m", output="out", fresh=True).results
     assert (row["config"], row["speedup"], row["default_median_ns"]) == ("default", 1.0, row["median_ns"])
     assert Path("out", row["folder"], "source.mlir").read_text() == problem.workload().program.source
 
 
-def test_failing_candidates_are_routine(cli, wrap_compiler):
+def test_failing_candidates_are_routine(cli, wrap_compiler, short_search):
     wrap_compiler(
         "if '--iree-opt-data-tiling' in args: os.kill(os.getpid(), signal.SIGSEGV)\n"
         "if 'tilegauge.step' in source: open(path, 'w').write(source.replace('arith.mulf', 'arith.subf'))"
     )
-    outcome = cli("tune matmul --m 48 --n 64 --k 32 --budget 12s --format json")
+    outcome = cli("tune matmul --m 48 --n 64 --k 32 --budget 10m --format json")
     (row,) = outcome.rows
     assert (outcome.status, row["status"], row["config"]) == (0, "ok", "default")
     reasons = {trial["status"]: trial["reason"] for trial in row["trials"]}
     assert reasons["compile_failed"] == "the compiler died on SIGSEGV" and "values are wrong" in reasons["wrong"]
 
 
-def test_with_nothing_to_deliver_it_exits_1(cli, wrap_compiler):
+def test_with_nothing_to_deliver_it_exits_1(cli, wrap_compiler, short_search):
     wrap_compiler("if 'func.func' in source: sys.exit('error: no')")
-    outcome = cli("tune matmul --m 1 --n 1 --k 1 --budget 5s --format json")
+    outcome = cli("tune matmul --m 1 --n 1 --k 1 --budget 10m --format json")
     assert (outcome.status, outcome.rows[0]["status"], outcome.rows[0]["reason"]) == (1, "compile_failed", "no")
     assert [file.name for file in Path("tuned").iterdir()] == ["result.json"]
 
@@ -82,3 +94,14 @@ def test_a_folder_that_is_not_ours_is_left_alone(cli):
     Path("tuned").mkdir()
     Path("tuned/notes.txt").write_text("mine")
     assert "choose one with -o" in cli("tune matmul --m 8 --n 8 --k 8").err
+
+
+def test_a_winner_that_fails_its_final_check_gives_way(wrap_compiler, seeds_win):
+    seeds_win(2.0, 1.5, 2.5)
+    wrap_compiler(
+        "if '@flags.txt' in args and 'tilegauge.step' in source:\n"
+        "    open(path, 'w').write(source.replace('arith.mulf', 'arith.subf'))"
+    )
+    (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="10m", output="out").results
+    assert row["status"] == "ok" and row["config"] in ("default", "data_tiling")
+    assert [trial["status"] for trial in row["trials"]].count("wrong") == 3

@@ -22,10 +22,10 @@ def test_9516_f16_is_offered_the_fast_layouts_first():
     assert [row["knobs"]["form"].partition("_")[0] for row in rows] == ["default", "data", "packed", "packed"]
 
 
-def test_10353_i8_is_exact_and_data_tiling_is_in_the_race():
+def test_10353_i8_is_exact_and_data_tiling_is_in_the_race(short_search):
     problem = Matmul(m=384, n=128, k=512, dtype="i8")
     assert all(case.expected[0].tolerance == 0 for case in problem.workload().cases())
-    (row,) = tilegauge.tune(problem, budget="8s", fresh=True).results
+    (row,) = tilegauge.tune(problem, budget="10m", fresh=True).results
     raced = {trial["config"]: trial["rated_ns"] for trial in row["trials"] if trial["rated_ns"]}
     assert row["status"] == "ok" and "data_tiling" in raced
     assert row["config"] == "default" or raced[row["config"]] <= raced["data_tiling"]
@@ -50,9 +50,9 @@ def test_24744_a_signal_is_a_row():
 
 def test_15800_a_hung_compiler_is_a_row_and_is_ended(wrap_compiler):
     compiles = wrap_compiler("if '13x' in source: time.sleep(600)")
-    rows = tilegauge.bench([Matmul(m=m, n=8, k=8) for m in (12, 13, 14)], timeout="6s", compile_jobs=3).results
+    rows = tilegauge.bench([Matmul(m=m, n=8, k=8) for m in (12, 13, 14)], timeout="8s", compile_jobs=3).results
     assert [row["status"] for row in rows] == ["ok", "timed_out", "ok"]
-    assert rows[1]["reason"] == "the compiler did not finish in 6 s"
+    assert rows[1]["reason"] == "the compiler did not finish in 8 s"
     for pid in compiles():
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)

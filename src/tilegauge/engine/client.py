@@ -6,6 +6,7 @@ import json
 import os
 import re
 import selectors
+import signal
 import subprocess
 import sys
 import tempfile
@@ -108,6 +109,8 @@ class WorkerProcess:
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         detail = f": {_one_line(last_words)}" if last_words and status > 0 else ""
+        if status == -signal.SIGILL:
+            detail = "; was it compiled for another CPU?"
         return WorkerLost(Failure("crashed", f"the worker {describe_exit(status)}{detail}"))
 
 

@@ -14,6 +14,7 @@ from tilegauge.core.stats import Estimate, median_estimate, paired_ratio, quanti
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.device import Block, Device, Subject
+from tilegauge.worker import wait_until_idle
 
 # A turn is long enough to settle into, and short next to the drift of a shared machine.
 TURN_NS = 6_000_000
@@ -76,7 +77,7 @@ def alternate(device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: 
     shuffler = random.Random(0)
     active = [timing for timing in timings if not timing.failure]
     with hostlock.alone():
-        _wait_until_idle()
+        wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
         while active:
             for timing in shuffler.sample(active, len(active)):
                 warm_up = timing.call_ns < WARM_UP_BELOW_NS
@@ -87,15 +88,6 @@ def alternate(device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: 
                     timing.failure = lost.failure
             active = [timing for timing in active if not timing.failure]
             active = list(rule(active)) if active and len(active[0].blocks) < MOST_ROUNDS else []
-
-
-def _wait_until_idle() -> None:
-    # The BLAS threads that computed the reference answer may still be spinning.
-    for _ in range(100):
-        used = time.process_time()
-        time.sleep(0.004)
-        if time.process_time() - used < 0.001:
-            return
 
 
 def until_steady(references: Sequence[Timing] = ()) -> Rule:

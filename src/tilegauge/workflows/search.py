@@ -28,6 +28,7 @@ _LARGEST_WAVE = 40
 # A call that takes this many times the fastest one has no chance, and may never return.
 _PATIENCE = 10
 _LEAST_PATIENCE_S = 2.0
+_DUPLICATE = Verdict("compiled", "the same code as another")
 
 
 class Search:
@@ -51,7 +52,7 @@ class Search:
             # A time limit comes from the budget and the hour's load, so it is not held against a later run.
             if record["status"] != "timed_out" and record["build"] == self._key(config):
                 self._trials[config] = record
-                if record["fingerprint"]:
+                if record["fingerprint"] and record["status"] != _DUPLICATE.status:
                     self._fingerprints.setdefault(record["fingerprint"], config)
                 if record["rounds"]:
                     self.ratings.of[config] = Rating(record["rated_ns"], record["rounds"])
@@ -63,8 +64,8 @@ class Search:
         """In the order that they were tried. Identical binaries count once."""
         return [
             {key: trial[key] for key in ("config", "status", "reason", "rated_ns", "reproducer") if key in trial}
-            for config, trial in self._trials.items()
-            if self._fingerprints.get(trial["fingerprint"], config) == config
+            for trial in self._trials.values()
+            if trial["status"] != _DUPLICATE.status
         ]
 
     def start(self) -> None:
@@ -150,7 +151,7 @@ class Search:
             binary = compiled[build]
             fingerprint = binary.fingerprint if isinstance(binary, Binary) else None
             if fingerprint and self._fingerprints.setdefault(fingerprint, config) != config:
-                self._record(config, Verdict("compiled", "the same code as another"), fingerprint)
+                self._record(config, _DUPLICATE, fingerprint)
                 continue
             patience_s = self._patience_s(min(calls_ns)) if calls_ns else limit_s
             verdict = self.evaluator.judge(build, binary, patience_s, is_default=config == self.default)

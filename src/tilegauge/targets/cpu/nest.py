@@ -23,7 +23,7 @@ def with_windows_copied(loops: Loops) -> Loops:
     parallel = [loop for loop in loops.parallel if loop in loops.lhs.loops]
     shared = [loop for loop in parallel if loop in loops.rhs.loops]
     own = [loop for loop in parallel if loop not in shared]
-    if loops.parallel and loops.lhs.contiguous_along(last := loops.parallel[-1]):
+    if loops.parallel and (last := loops.parallel[-1]) in dict(loops.lhs.axes[-1].terms):
         order = [*(loop for loop in parallel if loop != last and not _slides(loops.lhs, loop)), *loops.reductions]
         order += [loop for loop in parallel if loop not in order]
     else:

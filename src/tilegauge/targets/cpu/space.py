@@ -18,6 +18,7 @@ from tilegauge.targets.cpu.model import lanes
 from tilegauge.targets.cpu.nest import LANE, Nest, accumulator
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import product_rules
+from tilegauge.toolchain.contraction import needs_finish
 
 _LARGEST_COPY_BYTES = 1 << 30
 # Each further seed of a family counts as this much slower, so that other families get their turn.
@@ -70,7 +71,14 @@ class CpuSpace:
         if not loops.parallel:
             return
         last = loops.parallel[-1]
-        if all(operand.contiguous_along(last) for operand in operands if last in operand.loops):
+        # IREE rebuilds two kinds of op, and loses their rules: a product without a sum, which it merges into its
+        # epilogue, and a window over a single channel, which it takes for pooling.
+        rebuilt = (
+            not set(loops.parallel) & set(loops.rhs.loops)
+            if loops.windowed
+            else not loops.reductions and needs_finish(loops, accumulator(loops))
+        )
+        if not rebuilt and all(operand.contiguous_along(last) for operand in operands if last in operand.loops):
             yield CpuConfig("plain", along=last)
             slices = next(
                 (n for n in range(max(2, self._cpu.threads), 8 * self._cpu.threads) if loops.depth % n == 0), 0
