@@ -20,14 +20,25 @@ _REGISTER_TILES_TRIED = 6
 _WORKGROUPS_PER_THREAD = 8
 # An operand that is read once goes fastest a few long rows at a time, each a stream for the prefetcher.
 _STREAMED_ROWS = 8
+_RAGGED_TILES = 8
+# Rows that lie a multiple of this apart fall into the same few sets of a cache.
+_ALIASING_BYTES = 512
 
 
-def _even_tile(extent: int, wanted: int, step: int, exact: bool) -> int:
-    """A multiple of `step` near `wanted` that cuts `extent` into even parts; with `exact`, into equal ones."""
+def _even_tile(extent: int, wanted: int, step: int, exact: bool, loose: bool = False) -> int:
+    """A multiple of `step` near `wanted` that cuts `extent` into even parts; with `exact`, into equal ones.
+
+    Unequal parts make every size dynamic, and the edges masked and slow. So with `loose`, equal parts that are no
+    multiple of `step` come first, where they are long enough for their ragged ends to cost little.
+    """
     if exact:
         sizes = [size for size in range(step, min(extent, 4 * wanted) + 1, step) if extent % size == 0]
         return min([*sizes, extent], key=lambda size: abs(math.log(size / max(wanted, 1))))
     parts = max(1, round(extent / max(wanted, step)))
+    if loose and extent % (math.ceil(extent / parts / step) * step):
+        for count in sorted(range(-(-2 * parts // 3), 3 * parts // 2 + 1), key=lambda count: abs(count - parts)):
+            if extent % count == 0 and extent // count >= _RAGGED_TILES * step:
+                return extent // count
     return min(extent, math.ceil(extent / parts / step) * step)
 
 
@@ -70,11 +81,21 @@ class Family:
         ways = [self._shared_out(block), self._shared_out(panel)]
         if base.form in ("plain", "split_k") and nest.wide.type.size_bytes > self._cpu.l2_bytes:
             # Or the result stays, and the wide operand streams past in the order that it lies in memory.
-            kept = self._cpu.l2_bytes // 8 // accumulator(nest.loops).size_bytes
-            width = min(math.ceil(nest.columns / self._cpu.threads), max(columns, kept // min(nest.run, 16 * rows)))
-            depth = _STREAMED_ROWS if nest.run <= rows else 4 * _STREAMED_ROWS
-            streamed = replace(base, workgroup_rows=kept // width, workgroup_columns=width, cache_depth=depth)
-            ways.insert(0 if nest.run <= rows else 2, self.fitted(streamed))
+            kept = self._cpu.l2_bytes // 4 // accumulator(nest.loops).size_bytes
+            sharing = -(-self._cpu.threads // max(1, base.slices))
+            width = min(math.ceil(nest.columns / sharing), max(columns, kept // min(nest.run, 16 * rows)))
+            aliased = nest.columns * nest.wide.dtype.size_bytes % _ALIASING_BYTES == 0
+            depth = _STREAMED_ROWS * (1 if nest.run <= rows else 4 if aliased else 16)
+            streamed = replace(
+                base, workgroup_rows=min(kept // width, nest.run), workgroup_columns=width, cache_depth=depth
+            )
+            ways.insert(0 if nest.run <= 10 * rows else 2, self.fitted(streamed))
+        if base.form == "plain" and nest.tall_lies_across and nest.tall.type.size_bytes > self._cpu.l2_bytes:
+            # Each step of a sum is on another page, so a block of steps serves many rows before the next is touched.
+            blocked = replace(
+                block, workgroup_columns=16 * columns, workgroup_rows=20 * rows, cache_depth=16 * _STREAMED_ROWS
+            )
+            ways.insert(0, self._shared_out(blocked))
         return ways
 
     def _shared_out(self, config: CpuConfig) -> CpuConfig:
@@ -98,14 +119,22 @@ class Family:
         nest = self.nest(config)
         # Windows are vectorized only where their size is known at compile time.
         exact = nest.loops.windowed
-        rows = _even_tile(nest.run, config.workgroup_rows, config.vector_rows, exact)
+        rows = _even_tile(
+            nest.run, config.workgroup_rows, config.vector_rows, exact, loose=config.form != "packed_both"
+        )
         if rows == nest.run:
             for loop in nest.row_loops[1:]:
                 tile = _even_tile(nest.loops.extents[loop], config.workgroup_rows // rows, 1, exact=False)
                 rows *= tile
                 if tile < nest.loops.extents[loop]:
                     break
-        columns = _even_tile(nest.columns, config.workgroup_columns, config.vector_columns, exact and not self._packs)
+        columns = _even_tile(
+            nest.columns,
+            config.workgroup_columns,
+            config.vector_columns,
+            exact and not self._packs,
+            loose=not self._packs,
+        )
         cache_columns = config.cache_columns // config.vector_columns * config.vector_columns
         if config.form == "direct" or cache_columns >= columns or (cache_columns and columns % cache_columns):
             cache_columns = 0

@@ -75,12 +75,7 @@ def total_cycles(cpu: Cpu, nest: Nest, config: CpuConfig) -> float:
         copied += 2 * nest.loops.result.type.elements
     elif not packs and nest.wide.type.size_bytes > cpu.l1_bytes and nest.columns > 2 * config.vector_columns:
         cycles *= 1.2  # its vectors lie far apart, and crowd a few sets of the cache
-    if (
-        config.form != "packed_both"
-        and nest.across
-        and nest.tall.contiguous_along(nest.across)
-        and not nest.loops.windowed
-    ):
+    if nest.tall_lies_across and config.form != "packed_both" and not config.cache_depth:
         cycles *= 1.3  # each step of the sum is on another page
     if not packs and nest.loops.lhs.dtype != accumulator(nest.loops):
         cycles *= 2  # it converts in the inner loop

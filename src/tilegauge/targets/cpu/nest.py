@@ -96,6 +96,11 @@ class Nest:
         return self.across is not None and self.across not in self.wide.loops
 
     @property
+    def tall_lies_across(self) -> bool:
+        """As a transposed left operand does: its rows lie side by side, and the steps of a sum far apart."""
+        return not self.loops.windowed and self.across is not None and self.tall.contiguous_along(self.across)
+
+    @property
     def columns(self) -> int:
         return self.loops.extents[self.along]
 
