@@ -21,6 +21,7 @@ lint: .venv/dev.stamp
 bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/kernels.py $(PROBLEMS)
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/profiles.py
 	$(BIN)/python benchmarks/captures.py
 
 $(BIN)/pip:

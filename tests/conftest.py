@@ -1,8 +1,13 @@
+import json
 import os
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tilegauge.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,3 +20,49 @@ def shared():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the sample data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def common_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def isolated(common_cache, tmp_path, monkeypatch):
+    """Tests share binaries, which saves compiles, and never touch the user's cache."""
+    monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return json.loads(self.out)["results"]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Takes a command line, split at spaces, and then any arguments that must stay whole."""
+
+    def run(line, *more):
+        status = main([*line.split(), *map(str, more)])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def stock_tools():
+    """An environment whose PATH has IREE's own programs."""
+    return {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}

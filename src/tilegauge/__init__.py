@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tilegauge.ops.matmul import Matmul
     from tilegauge.ops.mlir_file import Mlir
     from tilegauge.workflows.bench import bench
+    from tilegauge.workflows.profile import profile
     from tilegauge.workflows.tune import tune
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "TilegaugeError",
     "bench",
     "load",
+    "profile",
     "read_capture",
     "tune",
 ]
@@ -46,6 +48,7 @@ _HOMES = {
     "Matmul": "ops.matmul",
     "Mlir": "ops.mlir_file",
     "bench": "workflows.bench",
+    "profile": "workflows.profile",
     "tune": "workflows.tune",
 }
 

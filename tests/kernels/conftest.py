@@ -1,61 +1,17 @@
-import json
-import os
 import stat
 import sys
-from dataclasses import dataclass
 
 import pytest
 
-from tilegauge.cli.main import main
 from tilegauge.core.settings import Settings
 from tilegauge.toolchain.install import find_toolchain
 from tilegauge.workflows.session import open_session
-
-
-@pytest.fixture(scope="session")
-def common_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
-@pytest.fixture(autouse=True)
-def isolated(common_cache, tmp_path, monkeypatch):
-    """Tests share binaries, which saves compiles, and never touch the user's cache."""
-    monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 @pytest.fixture
 def session():
     with open_session(Settings(threads=2)) as opened:
         yield opened
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def rows(self):
-        return json.loads(self.out)["results"]
-
-
-@pytest.fixture
-def cli(capsys):
-    """Takes a command line, split at spaces, and then any arguments that must stay whole."""
-
-    def run(line, *more):
-        status = main([*line.split(), *map(str, more)])
-        return Outcome(status, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture
@@ -92,9 +48,3 @@ def short_search(monkeypatch):
     monkeypatch.setattr("tilegauge.workflows.search.propose", three_seeds)
     monkeypatch.setattr("tilegauge.workflows.tune._LONGEST_PLAYOFF_S", 0.2)
     monkeypatch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.2)
-
-
-@pytest.fixture
-def stock_tools():
-    """An environment whose PATH has IREE's own programs."""
-    return {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}

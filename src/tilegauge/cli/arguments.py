@@ -3,43 +3,25 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser, add_common_flags, add_function_flags, suggestion
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
 
 if TYPE_CHECKING:
     from tilegauge.workflows.problems import Problem
 
-_COMPILER_FLAGS = ("--iree-", "--mlir-")
-_FILE_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
-
 
 def _flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 
 
-def _suggestion(word: str, choices: Sequence[str]) -> str:
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, choices, n=1))
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TilegaugeError(f"{message} (see `{self.prog} --help`)")
-
-
 def kernel_parser(verb: str, description: str) -> Parser:
-    parser = Parser(
-        prog=f"tilegauge {verb}",
-        usage=f"tilegauge {verb} ({' | '.join(OPS)} | FILE...) [flags]",
-        description=description,
-        epilog="Flags that start with --iree- or --mlir- go to the compiler; write them as --flag=value.",
-        allow_abbrev=False,
-    )
+    parser = Parser(verb, f"({' | '.join(OPS)} | FILE...)", description)
     parser.add_argument(
         "sources", nargs="*", metavar="OP | FILE", help="an op, a .csv list of problems, or a .mlir file"
     )
@@ -54,60 +36,28 @@ def kernel_parser(verb: str, description: str) -> Parser:
             _flag(name), metavar="TEXT" if spec.metadata.get("text") else "N", help=spec.metadata["help"], **switch
         )
 
-    add = parser.add_argument_group("your own MLIR").add_argument
-    add("--function", metavar="NAME", help="the function to call (default: main, or the only one)")
-    add(
-        "--input",
-        dest="inputs",
-        action="append",
-        metavar="VALUE",
-        help="@x.npy, 2x4xf32=1 or 4xbf16=@x.bin, for each argument (default: made up)",
-    )
-    add(
-        "--expected-output",
-        "--expected_output",
-        dest="expected_outputs",
-        action="append",
-        metavar="VALUE",
-        help="likewise, for each result (default: the default build's)",
-    )
-    add("--rtol", type=float, metavar="X", help="relative tolerance (default: from the types and the sums' lengths)")
-    add("--atol", type=float, metavar="X", help="absolute tolerance")
-
-    add = parser.add_argument_group("running").add_argument
+    add_function_flags(parser.add_argument_group("your own MLIR"))
+    group = parser.add_argument_group("running")
+    add_common_flags(group, targets="cpu", peer="NumPy's BLAS or ONNX Runtime on the same work", timeout="120s")
+    add = group.add_argument
     add(
         "--filter",
         metavar="PATTERNS",
         help="only problems whose name contains one of these; commas between, * for anything",
     )
-    add("--target", metavar="cpu", help="what to compile for")
-    add("--arch", metavar="CPU", help="an LLVM CPU name, such as znver4 (default: this machine's)")
-    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
     add("--compile-jobs", type=int, metavar="N", help="parallel compiles (default: one for each core)")
-    add("--peer", action="store_true", help="also time NumPy's BLAS or ONNX Runtime on the same work")
     add("--cold", action="store_true", help="time with the operands out of the caches")
-    add("--timeout", metavar="TIME", help="the limit for one compile or one call (default 120s)")
     add("--fresh", action="store_true", help="do not carry on from an earlier run's trials")
-    add(
-        "--cache-dir",
-        metavar="DIR",
-        help="for binaries and trials (default: $TILEGAUGE_CACHE_DIR, or the user's cache folder)",
-    )
-    add("--format", choices=("text", "json", "csv"), default="text", help="of standard output")
     return parser
 
 
 def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list[Problem], dict[str, Any]]:
     """The arguments, the problems that they name, and the options for the workflow."""
-    compile_flags = [word for word in argv if word.startswith(_COMPILER_FLAGS)]
-    args, unknown = parser.parse_known_intermixed_args([word for word in argv if word not in compile_flags])
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        parser.error(f"unknown flag {flag}{_suggestion(flag, list(parser._option_string_actions))}")
+    args = parser.parse(argv)
     if not args.sources:
         parser.error(f"give an op ({', '.join(OPS)}) or a file")
     names = ("filter", "target", "arch", "threads", "compile_jobs", "peer", "cold", "timeout", "fresh", "cache_dir")
-    return args, _problems(args), {"compile_flags": compile_flags, **{name: getattr(args, name) for name in names}}
+    return args, _problems(args), {"compile_flags": args.compile_flags, **{name: getattr(args, name) for name in names}}
 
 
 def _problems(args: argparse.Namespace) -> list[Problem]:
@@ -121,7 +71,7 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
                 sweeps[name] = parse_sweep(name, text)
             except ValueError as error:
                 raise TilegaugeError(f"{_flag(name)}: {error}") from None
-    file_options = {name: getattr(args, name) for name in _FILE_OPTIONS if getattr(args, name) is not None}
+    file_options = {name: getattr(args, name) for name in FUNCTION_OPTIONS if getattr(args, name) is not None}
 
     problems: list[Problem] = []
     for source in args.sources:
@@ -134,7 +84,7 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
                 own = isinstance(problem, Mlir)
                 problems.append(Mlir(source, name=args.name or "", **file_options) if own else problem)
         else:
-            raise TilegaugeError(f"{source} is neither a file nor an op{_suggestion(source, list(OPS))}")
+            raise TilegaugeError(f"{source} is neither a file nor an op{suggestion(source, list(OPS))}")
 
     ops = {problem.op for problem in problems}
     if unused := [

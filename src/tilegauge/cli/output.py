@@ -6,18 +6,21 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
+from tilegauge.core.files import write_whole
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result
 from tilegauge.core.units import printable
 from tilegauge.report.csv_file import result_csv
+from tilegauge.report.profile import profile_text
 from tilegauge.report.tables import result_table, warnings
 from tilegauge.report.terminal import table_text
 
@@ -77,10 +80,20 @@ def show(result: Result, format: str) -> None:
     if format in FILE_FORMATS:
         sys.stdout.write(FILE_FORMATS[format](result))
     elif result.results:
-        Console(soft_wrap=True, highlight=False).print(table_text(result_table(result)))
+        text = profile_text(result) if result.kind == "profile" else table_text(result_table(result))
+        Console(soft_wrap=True, highlight=False).print(text)
     sys.stdout.flush()
     for warning in warnings(result):
         note(f"warning: {warning}")
+
+
+def save_and_show(result: Result, paths: Sequence[Path], format: str) -> None:
+    """If a file cannot be written, the result is still shown."""
+    try:
+        for path in paths if result.results else ():
+            write_whole(path, FILE_FORMATS[path.suffix[1:].lower()](result))
+    finally:
+        show(result, format)
 
 
 def exit_status(result: Result) -> int:

@@ -28,10 +28,11 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes
         import numpy as np
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name, self.numpy_name))
+        if self.name == "bf16":
+            import ml_dtypes  # noqa: F401  # teaches NumPy the name; it is slow to import
+        return np.dtype(self.numpy_name)
 
     def __str__(self) -> str:
         return self.name

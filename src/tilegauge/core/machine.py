@@ -23,6 +23,10 @@ class Machine:
     l2_bytes: int
     l3_bytes: int
 
+    @property
+    def last_cache_bytes(self) -> int:
+        return max(self.l2_bytes, self.l3_bytes)
+
 
 def _read(path: str | Path) -> str:
     try:
@@ -53,6 +57,10 @@ def this_machine() -> Machine:
         l2_bytes=caches[2],
         l3_bytes=caches[3],
     )
+
+
+def host_has_avx() -> bool:
+    return " avx " in _read("/proc/cpuinfo")
 
 
 def usable_memory_bytes() -> int:

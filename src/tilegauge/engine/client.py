@@ -12,10 +12,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tilegauge.core.build import Failure
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.toolchain.process import describe_exit, kill_group
 
 _SCRIPT = Path(__file__).parents[1] / "worker.py"
@@ -31,19 +33,24 @@ class WorkerLost(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, job: str, threads: int, python: Sequence[str] | None = None) -> None:
+        """`job` is `kernels` or `model`. `python` is the command for an interpreter other than ours."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
         blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": str(threads)}
-        self._process = subprocess.Popen(
-            # -P keeps the script's folder, with our package names in it, off the module path.
-            [sys.executable, "-P", str(_SCRIPT)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**os.environ, **blas},
-            start_new_session=True,
-        )
+        try:
+            self._process = subprocess.Popen(
+                [*(python or [sys.executable]), str(_SCRIPT), job],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                # A safe path keeps the script's folder, with our package names in it, off the module path.
+                env={**os.environ, **blas, "PYTHONSAFEPATH": "1"},
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._log.close()
+            raise TilegaugeError(f"cannot run {error.filename}: {error.strerror}; check --python") from error
         assert self._process.stdin and self._process.stdout
         self._to, self._from = self._process.stdin.fileno(), self._process.stdout.fileno()
         os.set_blocking(self._to, False)
@@ -56,6 +63,14 @@ class WorkerProcess:
             if stream:
                 stream.close()
 
+    def finish(self, timeout_s: float) -> None:
+        """Lets it exit by itself, so that its libraries write out what they hold."""
+        assert self._process.stdin
+        self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+        self.close()
+
     def request(
         self, op: str, timeout_s: float, blobs: Sequence[bytes] = (), **fields: Any
     ) -> tuple[dict[str, Any], list[bytearray]]:
@@ -66,9 +81,12 @@ class WorkerProcess:
                 self._write(data)
             while (end := self._unread.find(b"\n")) < 0:
                 self._fill()
-            reply: dict[str, Any] = json.loads(self._take(end + 1))
+            try:
+                reply: dict[str, Any] = json.loads(line := self._take(end + 1))
+            except ValueError:
+                raise WorkerLost(Failure("crashed", f"the worker said {bytes(line[:80])!r}")) from None
             if "error" in reply:
-                raise WorkerLost(Failure("crashed", _one_line(reply["error"])))
+                raise WorkerLost(Failure("crashed", one_line(reply["error"])))
             return reply, [self._take(size) for size in reply["sizes"]]
         except BaseException:
             # After Ctrl-C too: half a message would be left in the pipe.
@@ -108,13 +126,13 @@ class WorkerProcess:
         status = self._process.wait()
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        detail = f": {_one_line(last_words)}" if last_words and status > 0 else ""
+        detail = f": {one_line(last_words)}" if last_words and (status > 0 or status == -signal.SIGABRT) else ""
         if status == -signal.SIGILL:
             detail = "; was it compiled for another CPU?"
         return WorkerLost(Failure("crashed", f"the worker {describe_exit(status)}{detail}"))
 
 
-def _one_line(message: str) -> str:
+def one_line(message: str) -> str:
     # IREE's errors start with a source location, and end with a stack trace.
     line = re.sub(r"^.*?\S+\.cc?:\d+: ", "", message.strip().partition("\n")[0])
     return line.partition("; while ")[0][:200]

@@ -27,6 +27,24 @@ class Block:
 
     samples_ns: list[int]
     cpu_ns: int
+    npu_ns: int | None = None
+
+
+def encode_values(arrays: Sequence[Array], scalars: Collection[int]) -> tuple[list[dict[str, Any]], list[bytes]]:
+    values = [
+        {"number": array.item()} if index in scalars else {"dtype": dtype_of(array).name, "shape": array.shape}
+        for index, array in enumerate(arrays)
+    ]
+    return values, [array.tobytes() for array in arrays]
+
+
+def decode_values(values: Sequence[dict[str, Any]], blobs: Sequence[bytearray]) -> list[Array]:
+    return [
+        np.array(value["number"])
+        if "number" in value
+        else np.frombuffer(blob, DTYPES[value["dtype"]].numpy).reshape(value["shape"])
+        for value, blob in zip(values, blobs, strict=True)
+    ]
 
 
 def _key(item: Subject | Case) -> str:
@@ -46,7 +64,7 @@ class Device:
 
     def launch(self) -> WorkerProcess:
         """Returns at once, so the worker can import its libraries while something else goes on."""
-        self._worker = self._worker or WorkerProcess(self._threads)
+        self._worker = self._worker or WorkerProcess("kernels", self._threads)
         return self._worker
 
     def close(self) -> None:
@@ -64,13 +82,7 @@ class Device:
     def call(self, subject: Subject, case: Case, timeout_s: float) -> tuple[list[Array], int]:
         """The outputs of one call, and its time in nanoseconds."""
         reply, blobs = self._request("call", timeout_s, **self._prepare(subject, case))
-        outputs = [
-            np.array(value["number"])
-            if "number" in value
-            else np.frombuffer(blob, DTYPES[value["dtype"]].numpy).reshape(value["shape"])
-            for value, blob in zip(reply["values"], blobs, strict=True)
-        ]
-        return outputs, reply["elapsed_ns"]
+        return decode_values(reply["values"], blobs), reply["elapsed_ns"]
 
     def measure(self, subject: Subject, case: Case, duration_ns: int, warm_up: bool, timeout_s: float) -> Block:
         fields: dict[str, Any] = {"duration_ns": duration_ns, "warm_up": warm_up, "cold": self._cold}
@@ -85,15 +97,8 @@ class Device:
                 raise TilegaugeError(f"IREE's runtime does not start ({lost}); {INSTALL_HINT}") from lost
             self._started = True
         if _key(case) not in self._held:
-            values = [
-                {"number": array.item()}
-                if index in case.scalars
-                else {"dtype": dtype_of(array).name, "shape": array.shape}
-                for index, array in enumerate(case.inputs)
-            ]
-            self._request(
-                "put", _SETUP_TIMEOUT_S, [array.tobytes() for array in case.inputs], key=_key(case), values=values
-            )
+            values, blobs = encode_values(case.inputs, case.scalars)
+            self._request("put", _SETUP_TIMEOUT_S, blobs, key=_key(case), values=values)
         if _key(subject) not in self._held:
             if isinstance(subject, Binary):
                 self._request("load", _SETUP_TIMEOUT_S, [read_whole(subject.path)], key=_key(subject))

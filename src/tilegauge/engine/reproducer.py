@@ -31,14 +31,20 @@ def _saved(folder: Path, name: str, array: Array) -> str:
     return f"{TensorType(array.shape, dtype_of(array)).spelling}=@{name}.bin"
 
 
+def input_flags(folder: Path, case: Case) -> list[str]:
+    """Saves the inputs in `folder`, where the tool must then run."""
+    return [
+        f"--input={array.item() if index in case.scalars else _saved(folder, f'input{index}', array)}"
+        for index, array in enumerate(case.inputs)
+    ]
+
+
 def write_reproducer(
     folder: Path, build: Build, case: Case, outputs: Sequence[Array], reason: str, threads: int
 ) -> None:
     """`outputs` is what the kernel gave: nothing, if it crashed."""
     compile_arguments = write_recipe(build, folder)
-    flags = run_flags(build.function, threads)
-    for index, array in enumerate(case.inputs):
-        flags.append(f"--input={array.item() if index in case.scalars else _saved(folder, f'input{index}', array)}")
+    flags = run_flags(build.function, threads) + input_flags(folder, case)
     for index, (output, expected) in enumerate(zip(outputs, case.expected or (), strict=False)):
         _saved(folder, f"actual{index}", output)
         flags.append(f"--expected_output={_saved(folder, f'expected{index}', expected.values.astype(output.dtype))}")

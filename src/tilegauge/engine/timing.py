@@ -27,17 +27,14 @@ STEADY_SAMPLES = 10
 STEADY_LIMIT_NS = 250_000_000
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 400
+_MODEL_LIMITS = ((0.7, 100), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
 
 
 @dataclass(eq=False)
-class Timing:
+class Turns:
     """One subject's turns."""
 
-    subject: Subject
-    case: Case
-    call_ns: float  # roughly, from its verification
-    blocks: list[Block] = field(default_factory=list)
-    failure: Failure | None = None
+    blocks: list[Block] = field(default_factory=list, kw_only=True)
 
     @property
     def samples_ns(self) -> list[int]:
@@ -62,10 +59,26 @@ class Timing:
     def cores_used(self) -> float:
         return sum(block.cpu_ns for block in self.blocks) / sum(self.samples_ns)
 
-    def speed_against(self, other: Timing) -> Estimate:
+    def speed_against(self, other: Turns) -> Estimate:
         """How many times as fast as `other`, from the rounds that both took part in."""
         theirs, ours = ([median(block.samples_ns) for block in timing.blocks] for timing in (other, self))
         return paired_ratio(theirs, ours)
+
+
+@dataclass(eq=False)
+class Timing(Turns):
+    subject: Subject
+    case: Case
+    call_ns: float  # roughly, from its verification
+    failure: Failure | None = None
+
+
+def model_is_timed(turns: Turns) -> bool:
+    """Once its median is steady; or, if it never is, after the more time the fewer calls that makes."""
+    spent_s, calls = sum(turns.samples_ns) / 1e9, len(turns.samples_ns)
+    return any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS) or (
+        spent_s > 0.4 and turns.steady
+    )
 
 
 # Given the subjects still standing, returns those that get another turn.

@@ -7,7 +7,7 @@ import io
 
 from tilegauge.core.result import Result
 
-_NESTED = ("samples_ns", "knobs", "trials")  # only the JSON file has these
+_NESTED = ("samples_ns", "knobs", "trials", "kernels", "roofs", "next_steps")  # only the JSON file has these
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
 
 
@@ -17,7 +17,8 @@ def _cell(value: object) -> object:
 
 
 def result_csv(result: Result) -> str:
-    keys = dict.fromkeys([*_FIRST, *(key for row in result.results for key in row if key not in _NESTED)])
+    found = dict.fromkeys(key for row in result.results for key in row if key not in _NESTED)
+    keys = dict.fromkeys([*(key for key in _FIRST if key in found), *found])
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
@@ -30,7 +30,7 @@ class Table:
     notes: list[str]
 
 
-def _rate(value: float) -> str:
+def format_rate(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
 
@@ -38,13 +38,13 @@ _NAME = Column("problem", "name", numeric=False)
 _CONFIG = Column("config", "config", numeric=False)
 _VERDICT = Column("verdict", "status", numeric=False)
 _SPREAD = Column("spread", "spread", "±{:.0%}".format)
-_GFLOPS = Column("GFLOP/s", "gflops", _rate)
+_GFLOPS = Column("GFLOP/s", "gflops", format_rate)
 _SPEEDUP = Column("speed-up", "speedup", "{:.2f}x".format)
 _PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False)]
 _COLUMNS = {
     "bench": [
         *(_NAME, _CONFIG, _VERDICT, Column("median", "median_ns", format_ns), _SPREAD),
-        *(_GFLOPS, Column("GB/s", "gbps", _rate), _SPEEDUP, *_PEER),
+        *(_GFLOPS, Column("GB/s", "gbps", format_rate), _SPEEDUP, *_PEER),
     ],
     "tune": [
         *(_NAME, _VERDICT, Column("default", "default_median_ns", format_ns), Column("tuned", "median_ns", format_ns)),
@@ -53,11 +53,17 @@ _COLUMNS = {
 }
 
 
+def table_of(columns: Sequence[Column], rows: Sequence[Row], notes: list[str]) -> Table:
+    """Columns that no row fills are left out."""
+    filled = [column for column in columns if any(row.get(column.key) is not None for row in rows)]
+    return Table(
+        filled, [["" if row.get(c.key) is None else c.show(row[c.key]) for c in filled] for row in rows], notes
+    )
+
+
 def result_table(result: Result) -> Table:
-    rows = [row | _range(row) for row in result.results]
-    columns = [column for column in _COLUMNS[result.kind] if any(row.get(column.key) is not None for row in rows)]
-    cells = [["" if row.get(c.key) is None else c.show(row[c.key]) for c in columns] for row in rows]
-    return Table(columns, cells, [*(note for row in rows for note in _row_notes(row)), *_summary(result)])
+    notes = [*(note for row in result.results for note in _row_notes(row)), *_summary(result)]
+    return table_of(_COLUMNS[result.kind], [row | _range(row) for row in result.results], notes)
 
 
 def _range(row: Row) -> Row:

@@ -14,6 +14,7 @@ from tilegauge.core.dtypes import DTYPES
 from tilegauge.core.loops import Axis, Loops, Operand
 from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.process import run
+from tilegauge.toolchain.values import declared_types
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ def outline(
     with ir.Context():
         module = ir.Module.parse(output.read_text())  # its ops do not keep it alive
         ops = [op.operation for op in module.body.operations]
-        kernels = {_symbol(op): op for op in ops if op.name == "hal.executable"}
-        functions = {_symbol(op): op for op in ops if op.name == "util.func"}
+        kernels = {symbol(op): op for op in ops if op.name == "hal.executable"}
+        functions = {symbol(op): op for op in ops if op.name == "util.func"}
         return {
             name: _signature(op, functions, kernels)
             for name, op in functions.items()
@@ -57,20 +58,20 @@ def outline(
         }
 
 
-def _symbol(op: Any) -> str:
+def symbol(op: Any) -> str:
     return str(op.attributes["sym_name"].value)
 
 
-def _nested(op: Any) -> Iterator[Any]:
+def nested(op: Any) -> Iterator[Any]:
     for region in op.regions:
         for block in region.blocks:
             for inner in block.operations:
                 yield inner.operation
-                yield from _nested(inner.operation)
+                yield from nested(inner.operation)
 
 
 def _dispatches(function: Any, functions: dict[str, Any]) -> Iterator[str]:
-    for op in _nested(function):
+    for op in nested(function):
         if op.name == "stream.cmd.dispatch":
             yield op.attributes["entry_points"][0].value[0]
         elif op.name == "util.call" and (callee := op.attributes["callee"].value) in functions:
@@ -82,10 +83,7 @@ def _signature(function: Any, functions: dict[str, Any], kernels: dict[str, Any]
     found = (_contraction(kernels[name], count) for name, count in calls.items() if name in kernels)
     contractions = tuple(contraction for contraction in found if contraction)
     reflection = str(function.attributes["iree.reflection"]) if "iree.reflection" in function.attributes else ""
-    declared = re.search(r"func @.*?\((.*)\) -> \((.*)\)", reflection)
-    if not declared:
-        return Signature(None, None, contractions)
-    arguments, results = (tuple(re.findall(r"%\S+: ([^\s,<]+(?:<[^ ]*>)?)", part)) for part in declared.groups())
+    arguments, results = declared_types(reflection)
     return Signature(arguments, results, contractions)
 
 
@@ -93,11 +91,11 @@ def _contraction(kernel: Any, calls: int) -> Contraction | None:
     """The kernel's root op, if it multiplies and accumulates two operands of static shape."""
     from iree.compiler.dialects import linalg
 
-    for op in _nested(kernel):
+    for op in nested(kernel):
         is_root = "lowering_config" in op.attributes and "distribution" in str(op.attributes["lowering_config"])
         if not is_root or len(op.operands) != 3 or not op.name.startswith("linalg.") or not len(op.regions):
             continue
-        if not any(inner.name.startswith("arith.mul") for inner in _nested(op)):
+        if not any(inner.name.startswith("arith.mul") for inner in nested(op)):
             continue
         maps = linalg.get_indexing_maps(op)
         operands = [_operand(str(value.type), str(map)) for value, map in zip(op.operands, maps, strict=True)]

@@ -23,6 +23,14 @@ def parse_type(text: str) -> tuple[tuple[int | None, ...], DType] | None:
     return tuple(None if size == "?" else int(size) for size in found[1].split("x")[:-1]), dtype
 
 
+def declared_types(declaration: str) -> tuple[tuple[str, ...], tuple[str, ...]] | tuple[None, None]:
+    """The arguments' and results' types in a function's `iree.abi.declaration`, if it has one."""
+    if not (found := re.search(r"func @.*?\((.*)\) -> \((.*)\)", declaration)):
+        return None, None
+    arguments, results = (tuple(re.findall(r"%\S+: ([^\s,<]+(?:<[^ ]*>)?)", part)) for part in found.groups())
+    return arguments, results
+
+
 def parse_value(text: str, declared: DType | None = None) -> Array:
     """`declared` gives a type to a bare number, and to the untyped items that NumPy saves for bf16."""
     if text.startswith("@"):

@@ -25,7 +25,11 @@ MLIR_SUFFIXES = (".mlir", ".mlirbc")
 
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:
-    if path.suffix.lower() in (".onnx", ".vmfb", ".xlsx", ".json"):
+    if path.suffix.lower() in (".onnx", ".vmfb"):
+        raise TilegaugeError(
+            f"{path} is a whole model, which `tilegauge profile` takes; here, give a .csv or .mlir file"
+        )
+    if path.suffix.lower() in (".xlsx", ".json"):
         raise TilegaugeError(f"{path}: give a .csv list of problems, or a .mlir or .mlirbc file")
     return [Mlir(path)] if path.suffix.lower() in MLIR_SUFFIXES else read_list(path, sweeps)
 

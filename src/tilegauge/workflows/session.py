@@ -12,7 +12,7 @@ from tilegauge import __version__
 from tilegauge.core.build import Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import this_machine
+from tilegauge.core.machine import Machine, this_machine
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Interrupted, Result, Row
 from tilegauge.core.settings import Settings
@@ -77,30 +77,31 @@ def _runtime_version() -> str:
         raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
 
 
+def describe_machine(host: Machine, **software: Any) -> dict[str, Any]:
+    return {**asdict(host), **software, "tilegauge": __version__}
+
+
 @contextmanager
 def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
     if settings.target not in TARGETS:
         raise TilegaugeError(f"target must be {' or '.join(TARGETS)}, not {settings.target!r}")
     host = this_machine()
     with ExitStack() as stack:
-        device = stack.enter_context(
-            closing(Device(settings.threads, max(host.l2_bytes, host.l3_bytes), settings.cold))
-        )
+        device = stack.enter_context(closing(Device(settings.threads, host.last_cache_bytes, settings.cold)))
         if runs:
             device.launch()
         toolchain, cache = find_toolchain(), BuildCache(settings.cache)
         with cache.scratch() as scratch:
             cpu = detect_cpu(toolchain, settings, host, scratch)
         features = digest(cpu.name, cpu.triple, sorted(cpu.features))
-        machine = {
-            **asdict(host),
-            "arch": cpu.name,
-            "arch_features": features[:8],
-            "vector_bytes": cpu.vector_bytes,
-            "iree_compiler": toolchain.version,
-            "iree_runtime": _runtime_version(),
-            "tilegauge": __version__,
-        }
+        machine = describe_machine(
+            host,
+            arch=cpu.name,
+            arch_features=features[:8],
+            vector_bytes=cpu.vector_bytes,
+            iree_compiler=toolchain.version,
+            iree_runtime=_runtime_version(),
+        )
         store = stack.enter_context(closing(TrialStore(settings.cache / "trials.sqlite")))
         yield Session(
             settings, machine, cpu, cache, Compiler(toolchain, cache, features, settings.compile_jobs), device, store

@@ -1,0 +1,100 @@
+"""tilegauge profile"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags, add_output_flag, check_outputs
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"write NAME=N, not {text!r}")
+    return name, int(size)
+
+
+def _feed(text: str) -> tuple[str, str]:
+    output, _, input = text.partition("=")
+    if not output or not input:
+        raise argparse.ArgumentTypeError(f"write OUTPUT=INPUT, such as 1=2, not {text!r}")
+    return output, input
+
+
+def _parser() -> Parser:
+    parser = Parser("profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.")
+    parser.add_argument("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc or .onnx file")
+    group = parser.add_argument_group("the model")
+    add_function_flags(group)
+    add = group.add_argument
+    add(
+        "--dim",
+        dest="dims",
+        type=_dim,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="fixes an open size of an ONNX model",
+    )
+    add(
+        "--parameters",
+        action="append",
+        metavar="[SCOPE=]FILE",
+        help="an .irpa, .safetensors or .gguf file that the module reads",
+    )
+    add(
+        "--feed-back",
+        type=_feed,
+        action="append",
+        metavar="OUTPUT=INPUT",
+        help="keeps an output on the device as the next call's input; by position or ONNX name",
+    )
+    group = parser.add_argument_group("running")
+    add = group.add_argument
+    add(
+        "-d",
+        "--iree-device",
+        dest="device",
+        metavar="DRIVER",
+        help="local-task, local-sync or torq (default: from the module)",
+    )
+    add("--python", metavar="COMMAND", help="the interpreter that runs the module, such as that of Torq's environment")
+    add("-r", "--repeat", type=int, metavar="N", help="calls to time (default: until the time is steady)")
+    add("--no-warmup", dest="warmup", action="store_false", help="count the first call too")
+    add(
+        "--device-io",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="keep inputs and outputs on the device, and their copies out of the time (default: yes)",
+    )
+    add(
+        "--tda",
+        choices=("cpu", "dmabuf"),
+        help="the allocator of Torq's buffers (default dmabuf); other devices ignore it",
+    )
+    add_common_flags(group, targets="cpu|torq", peer="ONNX Runtime, and check against it", timeout="10m")
+    add("--capture", type=Path, metavar="FILE", help="keep the capture, for `tilegauge inspect`; on Torq, its trace")
+    add_output_flag(group)
+    add(
+        "--runtime-flags",
+        nargs=argparse.REMAINDER,
+        metavar="FLAG",
+        help="all that follows goes to the runtime, in order",
+    )
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
+    options = vars(_parser().parse(argv[:end]))
+    model, format, outputs = (options.pop(name) for name in ("model", "format", "output"))
+    options |= {"dims": dict(options["dims"]), "runtime_flags": [*(options["runtime_flags"] or ()), *argv[end + 1 :]]}
+    check_outputs(outputs, [model], also=[options["capture"]] if options["capture"] else [])
+
+    from tilegauge.cli.output import exit_status, run_workflow, save_and_show
+    from tilegauge.workflows.profile import profile
+
+    result = run_workflow(lambda listener: profile(model, on_progress=listener, **options))
+    save_and_show(result, outputs, format)
+    return exit_status(result)

@@ -1,0 +1,124 @@
+"""Runs one whole model in a worker of its own, whose memory is then the model's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.problem import Array
+from tilegauge.engine.client import WorkerLost, WorkerProcess
+from tilegauge.engine.device import Block, decode_values, encode_values
+
+_SETUP_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how a module runs."""
+
+    driver: str
+    threads: int
+    python: Sequence[str] | None = None
+    flags: Sequence[str] = ()
+    torq_allocator: str = "dmabuf"
+    parameters: Sequence[tuple[str, str]] = ()  # scope and path
+
+
+class Runner:
+    """Faults in setting up are TilegaugeErrors. A model that dies, hangs or fails as it runs raises WorkerLost."""
+
+    def __init__(self, runtime: Runtime, timeout_s: float) -> None:
+        self._runtime, self._timeout_s = runtime, timeout_s
+        self._worker = WorkerProcess("model", runtime.threads, runtime.python)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _set_up(self, op: str, **fields: Any) -> dict[str, Any]:
+        try:
+            return self._worker.request(op, _SETUP_TIMEOUT_S, **fields)[0]
+        except WorkerLost as lost:
+            raise TilegaugeError(self._explained(str(lost))) from lost
+
+    def _explained(self, reason: str) -> str:
+        driver = self._runtime.driver
+        torq_cure = "give --python the interpreter of an environment that has torq-runtime"
+        cures = {
+            r"version mismatch|required module features|signature mismatch|import .* not (registered|found)": (
+                "the module was compiled by another release of IREE than this runtime; compile it again, or give "
+                "--python an interpreter whose iree-base-runtime (or torq-runtime) is of the compiler's release"
+            ),
+            r"io_parameters|parameter provider|no parameter found": (
+                "the module needs its parameters; give --parameters SCOPE=FILE.irpa, under the scope that it names"
+            ),
+            r"no driver of that name": f"this runtime has no driver {driver!r}; "
+            + (torq_cure if driver == "torq" else "choose another with -d"),
+            r"No module named|GLIBC": "that interpreter needs NumPy, and an IREE or Torq runtime that loads here",
+            r"not found or unavailable|INCOMPATIBLE": (
+                f"the module has no code for the device {driver!r}; leave out -d, or compile it for that device"
+            ),
+            r"FlatBuffer|[Zz][Ii][Pp] ": "the module is damaged or cut short; compile or copy it again",
+            r"Unsupported TorqHw": "there is no such Torq hardware here; leave out --torq_hw_type for the simulator",
+            r"flag '": "the runtime does not take one of --runtime-flags",
+        }
+        cure = next((cure for pattern, cure in cures.items() if re.search(pattern, reason)), None)
+        return f"{cure} ({reason})" if cure else f"cannot set up the model on {driver!r}: {reason}"
+
+    def start(self) -> dict[str, Any]:
+        """The runtime's `version`, its `tools` and `scripts` folders, the `flags` in force, and `simulated`."""
+        runtime = self._runtime
+        return self._set_up(
+            "open_device",
+            driver=runtime.driver,
+            threads=runtime.threads,
+            flags=list(runtime.flags),
+            torq_allocator=runtime.torq_allocator,
+        )
+
+    def read(self, module: Path) -> dict[str, dict[str, str]]:
+        """The reflection data of each function."""
+        functions: dict[str, dict[str, str]] = self._set_up("read_module", path=str(module))["functions"]
+        return functions
+
+    def give(
+        self, inputs: Sequence[Array], scalars: Collection[int], resident: bool, fed_back: Sequence[tuple[int, int]]
+    ) -> None:
+        values, blobs = encode_values(inputs, scalars)
+        self._set_up("set_inputs", blobs=blobs, values=values, resident=resident, fed_back=fed_back)
+
+    def load(self, function: str) -> int:
+        """The time that loading took."""
+        return int(self._set_up("load_model", function=function, parameters=self._runtime.parameters)["load_ns"])
+
+    def load_onnx(self, model: Path, names: Sequence[str], inputs: Sequence[Array]) -> None:
+        values, blobs = encode_values(inputs, ())
+        fields = {"path": str(model), "names": names, "values": values, "threads": self._runtime.threads}
+        self._worker.request("load_onnx", _SETUP_TIMEOUT_S, blobs, **fields)
+
+    def first_call(self) -> tuple[list[Array], Block]:
+        reply, blobs = self._worker.request("first_call", self._timeout_s)
+        return decode_values(reply["values"], blobs), Block(reply["samples_ns"], reply["cpu_ns"], reply["npu_ns"])
+
+    def measure(self, duration_ns: int, most: int | None = None) -> Block:
+        """At least one call, and at most `most`."""
+        reply, _ = self._worker.request(
+            "time_model", self._timeout_s + duration_ns / 1e9, duration_ns=duration_ns, most=most
+        )
+        return Block(reply["samples_ns"], reply["cpu_ns"], reply["npu_ns"])
+
+    def memory(self) -> dict[str, int | None]:
+        """Makes further calls while it watches, so it comes after the timing."""
+        reply, _ = self._worker.request("watch_memory", self._timeout_s + 1)
+        return {key: value for key, value in reply.items() if key.endswith("_bytes")}
+
+    def roofs(self, cache_bytes: int) -> dict[str, float]:
+        reply, _ = self._worker.request("measure_roofs", _SETUP_TIMEOUT_S, cache_bytes=cache_bytes)
+        return {key: float(f"{reply[key]:.3g}") for key in ("gflops", "cache_gbps", "memory_gbps")}
+
+    def finish(self) -> None:
+        """Torq writes its trace only as the process exits."""
+        self._worker.finish(self._timeout_s)

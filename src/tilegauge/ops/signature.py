@@ -1,0 +1,120 @@
+"""Inputs and expected outputs for a function that the user brings, from the types that it declares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilegauge.core.dtypes import DType, TensorType, dtype_of
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import usable_memory_bytes
+from tilegauge.core.problem import Array, Expected
+from tilegauge.core.units import format_bytes
+from tilegauge.toolchain.values import parse_type, parse_value
+
+# However long the sums, a tolerance past this share of a typical output would let real faults through.
+LOOSEST_TOLERANCE = 0.1
+
+
+def is_scalar(type: str) -> bool:
+    return "<" not in type
+
+
+def _value(value: Any, type: str | None) -> Array:
+    declared = parse_type(type) if type else None
+    return np.asarray(parse_value(value, declared and declared[1]) if isinstance(value, str) else value, order="C")
+
+
+def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:
+    """`given`, checked against the types; or, where none are given, seeded values of those types."""
+    if types is None:
+        if not given:
+            raise TilegaugeError(
+                "the module does not declare its arguments; give each with --input, such as 1x128xi64=1"
+            )
+        return [_value(value, None) for value in given]
+    if given and len(given) != len(types):
+        raise TilegaugeError(
+            f"the function takes {len(types)} inputs ({', '.join(types)}), and --input gives {len(given)}"
+        )
+    rng = np.random.default_rng(0)
+    arrays = []
+    for index, type in enumerate(types):
+        if not (declared := parse_type(type)):
+            raise TilegaugeError(f"input {index} has the type {type}, which is not supported")
+        if given:
+            arrays.append(_checked(index, type, _value(given[index], type), *declared))
+        elif None in declared[0]:
+            raise TilegaugeError(f"input {index} is {type}; give its size with --input, such as --input=8x4xf32=1")
+        else:
+            arrays.append(_made_up(TensorType(tuple(size or 0 for size in declared[0]), declared[1]), rng))
+    return arrays
+
+
+def _checked(index: int, type: str, array: Array, shape: Sequence[int | None], dtype: DType) -> Array:
+    if is_scalar(type) and array.ndim == 0:
+        return array.astype(dtype.numpy)
+    fits = array.ndim == len(shape) and all(
+        size in (None, given) for size, given in zip(shape, array.shape, strict=True)
+    )
+    # MLIR's integers have no sign, so either kind of the right width will do.
+    same_bits = array.dtype.kind in "iu" and dtype.numpy.kind in "iu" and array.itemsize == dtype.size_bytes
+    if not fits or not (same_bits or array.dtype == dtype.numpy):
+        raise TilegaugeError(f"input {index} must be {type}, and is {array.dtype.name} of shape {list(array.shape)}")
+    return array.view(dtype.numpy)
+
+
+def _made_up(type: TensorType, rng: np.random.Generator) -> Array:
+    if 8 * type.size_bytes > usable_memory_bytes():
+        raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
+    if type.dtype.is_float:
+        return np.asarray(2 * rng.random(type.shape, np.float32) - 1).astype(type.dtype.numpy)
+    # An integer may be an index, and IREE checks none: 0 and 1 are in range of any table worth indexing.
+    return np.asarray(rng.integers(0, 2, type.shape, np.int8)).astype(type.dtype.numpy)
+
+
+def expected_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:
+    if given and types is not None and len(given) != len(types):
+        raise TilegaugeError(f"the function returns {len(types)} values, and --expected-output gives {len(given)}")
+    return [_value(value, types[index] if types else None) for index, value in enumerate(given)]
+
+
+def coarsest_roundoff(values: Array, types: Sequence[str] | None) -> float:
+    """A float64 golden file for an f32 function is no reason to ask for more than f32 can give."""
+    return max([dtype_of(values).roundoff, *(found[1].roundoff for found in map(parse_type, types or ()) if found)])
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's own, where either part is given."""
+
+    rtol: float | None
+    atol: float | None
+
+    def __post_init__(self) -> None:
+        if not all(0 <= value < math.inf for value in (self.rtol or 0, self.atol or 0)):
+            raise TilegaugeError("rtol and atol must be 0 or more")
+
+    def around(self, values: Array, share: float) -> Expected:
+        """By default integers must be equal, and a float within `share` of its own size plus the typical one."""
+        own = self.rtol is not None or self.atol is not None
+        if not own and values.dtype.kind in "iub":
+            return Expected(values, 0.0)
+        size = np.nan_to_num(np.abs(values.astype(np.float64)), posinf=0)
+        if own:
+            return Expected(values, (self.atol or 0) + (self.rtol or 0) * size)
+        typical = math.sqrt(np.mean(size**2)) if size.size else 0.0
+        return Expected(values, min(share, LOOSEST_TOLERANCE) * (size + typical))
+
+
+def choose_function(names: Sequence[str], wanted: str | None) -> str:
+    """The one asked for; or `main`; or the only one, not counting the asynchronous twins that importers add."""
+    plain = [name for name in names if name.removesuffix("$async") == name or name.removesuffix("$async") not in names]
+    function = wanted or (plain[0] if len(plain) == 1 else "main")
+    if function not in names:
+        raise TilegaugeError(f"it has no function {function!r}; give --function, one of: {', '.join(plain) or 'none'}")
+    return function

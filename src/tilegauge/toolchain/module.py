@@ -1,0 +1,36 @@
+"""What can be told from a compiled module's bytes, without loading it."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+
+from tilegauge.core.errors import TilegaugeError
+
+_HEAD_BYTES = 16 << 20  # names come before the weights
+_DRIVERS = {b"torq-fb": "torq", b"vulkan-spirv-fb": "vulkan", b"cuda-nvptx-fb": "cuda", b"rocm-hsaco-fb": "hip"}
+# vzeroupper, vxorps and vmovss: no code for AVX does without all three.
+_AVX_INSTRUCTIONS = (b"\xc5\xf8\x77", b"\xc5\xf8\x57", b"\xc5\xfa\x10")
+_X86_64 = 62  # in an ELF header
+
+
+def driver_for(module: Path) -> str:
+    try:
+        with module.open("rb") as stream:
+            head = stream.read(_HEAD_BYTES)
+    except OSError as error:
+        raise TilegaugeError(f"cannot read {module}: {error.strerror}") from error
+    if b"IREE" not in head[:512]:
+        raise TilegaugeError(f"{module} is not a compiled IREE module; give a .vmfb, .mlir, .mlirbc or .onnx file")
+    return next((driver for format, driver in _DRIVERS.items() if format in head), "local-task")
+
+
+def lacks_avx(module: Path) -> bool:
+    """Whether it holds x86 code, and none of it uses AVX. A module does not record the CPU that it was built for."""
+    try:
+        with zipfile.ZipFile(module) as archive:
+            libraries = [archive.read(name) for name in archive.namelist() if name.endswith(".so")]
+    except (zipfile.BadZipFile, OSError):
+        return False
+    x86 = [code for code in libraries if code[:4] == b"\x7fELF" and code[18] == _X86_64]
+    return bool(x86) and not any(instruction in code for code in x86 for instruction in _AVX_INSTRUCTIONS)

@@ -1,0 +1,117 @@
+"""Splits a model's time among its kernels, in a run of its own so that recording disturbs no timing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilegauge.capture.invocations import captured_kernels, pool_peak_bytes, torq_kernels
+from tilegauge.capture.tables import read_capture
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole, write_whole
+from tilegauge.core.problem import Case
+from tilegauge.core.result import Row
+from tilegauge.engine import hostlock
+from tilegauge.engine.client import WorkerLost, one_line
+from tilegauge.engine.reproducer import input_flags
+from tilegauge.engine.runner import Runner, Runtime
+from tilegauge.toolchain.process import describe_exit, run_together
+
+_FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
+_RECORDED_NS = 250_000_000
+_MOST_INVOCATIONS = 100
+
+
+def invocations_for(median_ns: float) -> int:
+    """With the warm-up."""
+    return 1 + max(5 if median_ns < 1e9 else 1, min(_MOST_INVOCATIONS, round(_RECORDED_NS / median_ns)))
+
+
+def record_on_cpu(
+    module: Path,
+    function: str,
+    case: Case,
+    runtime: Runtime,
+    started: Mapping[str, Any],
+    invocations: int,
+    folder: Path,
+    timeout_s: float,
+    keep: Path | None,
+) -> Row:
+    """Python cannot capture, so IREE's benchmark tool does, from the same installation as the worker's runtime."""
+    capture_file = folder / "run.ireeprof"
+    command = [
+        str(Path(started["tools"], "iree-benchmark-module")),
+        f"--module={module}",
+        "--module_mode=mmap",
+        f"--device={runtime.driver}",
+    ]
+    command += [f"--function={function}", *input_flags(folder, case), *started["flags"]]
+    command += [f"--parameters={f'{scope}=' if scope else ''}{path}" for scope, path in runtime.parameters]
+    command += [
+        f"--benchmark_min_time={invocations}x",
+        f"--device_profiling_mode={_FAMILIES}",
+        f"--device_profiling_output={capture_file}",
+    ]
+    # IREE holds 4,096 events between flushes, and by default flushes only between calls.
+    for flush in ([], ["--device_profiling_flush_interval_ms=1"]):
+        with hostlock.alone():
+            (child,) = run_together([([*command, *flush], folder)], timeout_s * invocations)
+        if child.status:
+            cause = next(
+                (line for line in child.output.splitlines() if "; " in line or "rror" in line),
+                describe_exit(child.status),
+            )
+            return {"kernels_reason": f"this runtime recorded no capture ({one_line(cause)})"}
+        capture = read_capture(capture_file)
+        row: Row = {"kernels": captured_kernels(capture, invocations), "dropped_records": capture.dropped_records}
+        row["pool_peak_bytes"] = pool_peak_bytes(capture)
+        if keep:
+            write_whole(keep, read_whole(capture_file))
+        capture_file.unlink()
+        if not capture.dropped_records:
+            break
+    return row
+
+
+def record_on_torq(
+    runtime: Runtime,
+    set_up: Callable[[Runner], object],
+    invocations: int,
+    folder: Path,
+    timeout_s: float,
+    keep: Path | None,
+) -> Row:
+    trace = folder / "torq.csv"
+    traced = replace(runtime, flags=[*runtime.flags, f"--torq_profile_host={trace}"])
+    try:
+        with closing(Runner(traced, timeout_s)) as runner, hostlock.alone():
+            set_up(runner)
+            for _ in range(invocations):
+                runner.measure(0)
+            runner.finish()
+        if keep:
+            write_whole(keep, read_whole(trace))
+        return {"kernels": torq_kernels(trace, invocations)}
+    except (WorkerLost, TilegaugeError, OSError) as error:
+        return {"kernels_reason": f"Torq wrote no trace ({error})"}
+
+
+def with_origins(
+    kernels: Sequence[Row], origins: Mapping[str, Mapping[str, Any]], roofs: Mapping[str, float], cache_bytes: int
+) -> list[Row]:
+    """Adds what the source says of each kernel, and how near it comes to the lower of the machine's two roofs."""
+    rows = []
+    for kernel in kernels:
+        row = kernel | {key: value for key, value in origins.get(kernel["name"], {}).items() if value is not None}
+        if "flops" in row and "bytes" in row and row["median_ns"]:
+            gbps = roofs["cache_gbps" if row["bytes"] <= cache_bytes / 2 else "memory_gbps"]
+            least_ns = {"compute": row["flops"] / roofs["gflops"], "memory": row["bytes"] / gbps}
+            bound = max(least_ns, key=least_ns.__getitem__)
+            row |= {"gflops": float(f"{row['flops'] / row['median_ns']:.4g}"), "bound": bound}
+            row["roof_percent"] = round(100 * least_ns[bound] / row["median_ns"], 1)
+        rows.append(row)
+    return rows

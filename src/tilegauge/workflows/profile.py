@@ -1,0 +1,257 @@
+"""Times a whole model, watches its memory, and says where its time goes."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from importlib.util import find_spec
+from math import inf
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from tilegauge.core.build import Failure
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import host_has_avx, this_machine
+from tilegauge.core.problem import Array
+from tilegauge.core.progress import Listener, Progress
+from tilegauge.core.result import Result, Row
+from tilegauge.core.settings import Settings
+from tilegauge.core.stats import quantile, spread, thinned
+from tilegauge.engine import hostlock
+from tilegauge.engine.client import WorkerLost
+from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
+from tilegauge.engine.runner import Runner, Runtime
+from tilegauge.engine.timing import Turns, model_is_timed
+from tilegauge.engine.verify import describe_mismatch
+from tilegauge.ops.signature import (
+    Tolerance,
+    coarsest_roundoff,
+)
+from tilegauge.toolchain.module import driver_for, lacks_avx
+from tilegauge.workflows.advice import next_steps
+from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq, with_origins
+from tilegauge.workflows.call import Call, Request
+from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, compile_for_cpu, compile_for_torq, open_model
+from tilegauge.workflows.rows import ratio_fields
+from tilegauge.workflows.session import describe_machine
+
+_TURN_NS = 50_000_000
+_KEPT_SAMPLES = 2000
+_PEER_ROUNDS = 9
+_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
+# A model rounds at every layer, and two right implementations differ by about this share of a typical output.
+_F32_TOLERANCE = 1e-4
+_HALF_ROUNDOFFS = 40
+_CURES = {
+    "crashed": "IREE checks no index, so first check the inputs, such as token ids past the vocabulary",
+    "timed_out": "raise --timeout if the model is merely slow, or check the inputs that end its loops",
+}
+
+
+def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = None, **options: Any) -> Result:
+    """Profiles a .vmfb, .mlir, .mlirbc or .onnx file, and gives a result with one row.
+
+    `options` are `function`, `inputs`, `expected_outputs`, `rtol`, `atol`, `dims`, `parameters`, `device`, `python`,
+    `repeat`, `warmup`, `device_io`, `feed_back`, `tda`, `runtime_flags` and `capture`; and, as for `bench`, `threads`,
+    `target`, `arch`, `compile_flags`, `peer`, `timeout` and `cache_dir`. Raises TilegaugeError on bad input.
+    """
+    own = {spec.name: value for spec in fields(Request) if (value := options.pop(spec.name, None)) is not None}
+    settings = Settings.of({**options, "timeout": options.get("timeout") or _TIMEOUT})
+    path = Path(model).absolute()
+
+    def tell(activity: str, done: float) -> None:
+        if on_progress:
+            on_progress(Progress(path.stem, activity, done, 1))
+
+    job = _Profile(path, Request(**own), settings, tell)
+    row = {"name": path.stem, "path": os.fspath(model), **job.run()}
+    return Result("profile", job.machine, settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])
+
+
+def _parameter_file(text: str | os.PathLike[str]) -> tuple[str, str]:
+    scope, _, path = ("", "", os.fspath(text)) if os.path.isfile(text) else os.fspath(text).rpartition("=")
+    if not os.path.isfile(path):
+        raise TilegaugeError(f"cannot read the parameters in {path}: no such file")
+    return scope, os.path.abspath(path)
+
+
+class _Profile:
+    def __init__(self, path: Path, request: Request, settings: Settings, tell: Callable[[str, float], None]) -> None:
+        self._path, self._request, self._settings, self._tell = path, request, settings, tell
+        self._is_source = path.suffix.lower() in SOURCE_SUFFIXES
+        self._tolerance = Tolerance(request.rtol, request.atol)
+        self._host = this_machine()
+        self.machine: dict[str, Any] = {}
+        self._refuse_what_cannot_work()
+        device = request.device or ("torq" if settings.target == "torq" else None)
+        detected = "local-task" if self._is_source else driver_for(path)
+        python = shlex.split(request.python) if request.python else None
+        parameters = [_parameter_file(text) for text in request.parameters]
+        self.runtime = Runtime(
+            device or detected, settings.threads, python, request.runtime_flags, request.tda, parameters
+        )
+
+    def _refuse_what_cannot_work(self) -> None:
+        request, settings = self._request, self._settings
+        if not self._path.is_file():
+            raise TilegaugeError(f"cannot read {self._path}: no such file")
+        if settings.target not in ("cpu", "torq"):
+            raise TilegaugeError(f"target must be cpu or torq, not {settings.target!r}")
+        if request.repeat is not None and request.repeat < 1:
+            raise TilegaugeError(f"repeat must be 1 or more, not {request.repeat}")
+        if not self._is_source and (settings.compile_flags or settings.arch):
+            raise TilegaugeError(f"{self._path.name} is compiled already; compiler flags and --arch need its source")
+        if settings.peer and self._path.suffix.lower() != ".onnx":
+            raise TilegaugeError("--peer runs the model in ONNX Runtime, so it needs the .onnx file")
+        if settings.peer and not find_spec("onnxruntime"):
+            raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')
+
+    def run(self) -> Row:
+        request, settings = self._request, self._settings
+        row: Row = {"status": "ok", "reason": "", "median_ns": None, "samples_ns": [], "peak_rss_bytes": None}
+        row |= {"cpu_percent": None, "kernels": [], "device": self.runtime.driver}
+        with closing(Runner(self.runtime, settings.timeout_s)) as runner:
+            self._tell("reading the model", 0)
+            source = open_model(self._path, request.dims, request.inputs, settings)
+            started = runner.start()
+            self.machine = describe_machine(self._host, iree_runtime=started["version"])
+            model = self._compiled(source, started)
+            if isinstance(model, Failure):
+                return row | {"status": model.status, "reason": model.reason}
+            self.machine = {**model.machine, **self.machine}
+            call = Call.of(model, runner.read(model.path), request)
+            row |= {"function": call.function, "simulated": started["simulated"], "device_io": request.device_io}
+            row["inputs"] = "given" if request.inputs or not call.case.inputs else "made up"
+            try:
+                self._tell("timing", 0.6)
+                with hostlock.alone():
+                    row["load_ns"] = call.set_up(runner)
+                    outputs, timed = self._time(runner)
+                    row |= timed | runner.memory()
+                row |= self._check(runner, model, call, outputs)
+            except WorkerLost as lost:
+                return row | {"status": lost.failure.status, "reason": f"{lost}; {_CURES[lost.failure.status]}"}
+        self._tell("recording the kernels", 0.85)
+        row |= self._kernels(model, call, started, row["median_ns"])
+        if row["device_peak_bytes"] is not None:
+            row["device_peak_bytes"] += row.get("pool_peak_bytes", 0)
+        generic = self.runtime.driver.startswith("local") and host_has_avx() and lacks_avx(model.path)
+        return row | {"next_steps": list(next_steps(row, settings.threads, generic))}
+
+    def _compiled(self, source: Model, started: Mapping[str, Any]) -> Model | Failure:
+        if not self._is_source:
+            return source
+        if self.runtime.driver == "torq":
+            return compile_for_torq(source, self._settings, started)
+        return compile_for_cpu(source, self._settings, lambda: self._tell("compiling", 0.2))
+
+    def _time(self, runner: Runner) -> tuple[list[Array], Row]:
+        """The first call's outputs, and the times."""
+        repeat = self._request.repeat
+        outputs, first = runner.first_call()
+        turns = Turns(blocks=[] if self._request.warmup else [first])
+        count = len(turns.blocks)
+        while count < repeat if repeat else not model_is_timed(turns):
+            turns.blocks.append(runner.measure(_TURN_NS, repeat and repeat - count))
+            count += len(turns.blocks[-1].samples_ns)
+        samples = turns.samples_ns
+        npu_ns = [block.npu_ns for block in turns.blocks if block.npu_ns is not None]
+        return outputs, {
+            "first_call_ns": first.samples_ns[0],
+            "calls": len(samples),
+            "median_ns": turns.median_ns,
+            "samples_ns": thinned(samples, _KEPT_SAMPLES),
+            "mean_ns": round(fmean(samples)),
+            "p90_ns": round(quantile(samples, 0.9)),
+            "p99_ns": round(quantile(samples, 0.99)),
+            "spread": round(spread(samples), 4),
+            "steady": turns.steady,
+            "cpu_percent": round(100 * turns.cores_used, 1),
+            "npu_percent": round(100 * sum(npu_ns) / sum(samples), 1) if npu_ns else None,
+        }
+
+    def _check(self, runner: Runner, model: Model, call: Call, outputs: Sequence[Array]) -> Row:
+        answers = {"expected output": call.expected} if call.expected else {}
+        row: Row = {}
+        if self._settings.peer and model.graph:
+            self._tell("timing ONNX Runtime", 0.7)
+            try:
+                answers["onnxruntime"], row = self._peer(
+                    runner, [port.name for port in model.graph.inputs], model.inputs
+                )
+            except _PeerFailed as failed:
+                row = {"peer": "onnxruntime", "peer_reason": str(failed)}
+        if repeats_dispatches(self._settings.compile_flags):
+            return row | {"status": "unverified", "reason": f"{REPEAT_FLAG} changes the answer of a right model"}
+        if not answers:
+            finite = all(np.isfinite(output.astype(np.float64)).all() for output in outputs)
+            reason = "nothing was given to check against" + ("" if finite else ", and the outputs hold NaN or infinity")
+            return row | {"status": "unverified", "reason": reason}
+        row["checked_against"] = " and ".join(answers)
+        for source, arrays in answers.items():
+            roundoff = max(coarsest_roundoff(array, call.results) for array in [*arrays, *outputs])
+            share = max(_F32_TOLERANCE, _HALF_ROUNDOFFS * roundoff)
+            if mismatch := describe_mismatch(outputs, [self._tolerance.around(array, share) for array in arrays]):
+                return row | {"status": "wrong", "reason": f"against {source}, {mismatch}"}
+        return row
+
+    def _peer(self, runner: Runner, names: Sequence[str], inputs: Sequence[Array]) -> tuple[list[Array], Row]:
+        """In a process of its own, so that its memory is not counted as the model's."""
+        ours, theirs = Turns(), Turns()
+        with closing(Runner(Runtime("", self._settings.threads), self._settings.timeout_s)) as peer, hostlock.alone():
+            with _as_peer():
+                peer.load_onnx(self._path, names, inputs)
+                outputs, first = peer.first_call()
+            for _ in range(_PEER_ROUNDS if first.samples_ns[0] < 1e9 else 3):
+                ours.blocks.append(runner.measure(2 * _TURN_NS))
+                with _as_peer():
+                    theirs.blocks.append(peer.measure(2 * _TURN_NS))
+        ratio = ratio_fields("peer_percent", ours.speed_against(theirs), scale=100)
+        return outputs, {"peer": "onnxruntime", "peer_median_ns": theirs.median_ns, **ratio}
+
+    def _kernels(self, model: Model, call: Call, started: Mapping[str, Any], median_ns: float) -> Row:
+        runtime, timeout_s, invocations = self.runtime, self._settings.timeout_s, invocations_for(median_ns)
+        keep = Path(self._request.capture) if self._request.capture else None
+
+        def set_up(runner: Runner) -> None:
+            runner.start()
+            runner.read(model.path)
+            call.set_up(runner)
+
+        with TemporaryDirectory() as scratch:
+            if runtime.driver == "torq":
+                return record_on_torq(runtime, set_up, invocations, Path(scratch), timeout_s, keep)
+            row = record_on_cpu(
+                model.path, call.function, call.case, runtime, started, invocations, Path(scratch), timeout_s, keep
+            )
+        if model.kernels and row.get("kernels"):
+            threads = 1 if runtime.driver == "local-sync" else runtime.threads
+            with closing(Runner(Runtime("", threads), timeout_s)) as runner, hostlock.alone():
+                row["roofs"] = runner.roofs(self._host.last_cache_bytes)
+            # No kernel runs above the roof, so a faster one shows that BLAS met a slow spell.
+            flops = (
+                (model.kernels.get(k["name"], {}).get("flops") or 0) / (k["median_ns"] or inf) for k in row["kernels"]
+            )
+            row["roofs"]["gflops"] = round(max(row["roofs"]["gflops"], *flops), 1)
+            row["kernels"] = with_origins(row["kernels"], model.kernels, row["roofs"], self._host.last_cache_bytes)
+        return row
+
+
+class _PeerFailed(Exception):
+    pass
+
+
+@contextmanager
+def _as_peer() -> Iterator[None]:
+    """Keeps ONNX Runtime's failure from being taken for the model's."""
+    try:
+        yield
+    except WorkerLost as lost:
+        raise _PeerFailed(str(lost)) from lost
