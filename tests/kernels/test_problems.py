@@ -61,6 +61,7 @@ def test_signatures(problem, signature):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
+        (CLEAN.replace("64", "6.40E+01") + "Total,,72,36,18,,1\n").encode(),
         CLEAN.replace("\n", "\r\n").replace(",", ";").encode(),
         CLEAN.replace(",", "\t").encode(),
         f"Our layers\n\n# sizes from the paper\n{CLEAN},,,,,,\n\n# end\n".encode(),
@@ -77,6 +78,7 @@ def test_lists_as_people_save_them(data):
     [
         ("m,n,k\n1,2,3\n4,five,6\n", "list.csv, line 3: column n: 'five' is not a whole number"),
         ("m;n;k\n1.024;2;3\n", "line 2: column m: '1.024'"),
+        ("m,n,k\n1.02E+03,2,3\n", "line 2: column m"),
         ("m,n,k\n1,024,2,3\n", "line 2: 4 cells under a header of 3"),
         ("op,m,n\nmatmul,1,2\n", "line 2: matmul needs k"),
         ("name,m,n,k\nflat,0,2,3\n", "line 2: flat: m must be at least 1"),

@@ -52,7 +52,7 @@ class Runner:
                 "the module was compiled by another release of IREE than this runtime; compile it again, or give "
                 "--python an interpreter whose iree-base-runtime (or torq-runtime) is of the compiler's release"
             ),
-            r"io_parameters|parameter provider|no parameter found": (
+            r"io_parameters|no provider registered|no parameter found": (
                 "the module needs its parameters; give --parameters SCOPE=FILE.irpa, under the scope that it names"
             ),
             r"no driver of that name": f"this runtime has no driver {driver!r}; "

@@ -45,6 +45,11 @@ def parse_field(name: str, text: str) -> Any:
         return _SPELLINGS.get(word, word)
     if FIELDS[name].metadata.get("high") == 1 and word in _SWITCHES:
         return _SWITCHES[word]
+    # A spreadsheet's 1.024E+03 has every digit. Its 1.02E+03 has lost one.
+    if (exact := re.fullmatch(r"([1-9])[.,]?([0-9]*)e\+?([0-9]{1,2})", word)) and len(exact[2].rstrip("0")) <= int(
+        exact[3]
+    ) <= len(exact[2]):
+        return int(exact[1] + exact[2][: int(exact[3])])
     # 1.000 could be one or a thousand, so only one or two zeros may follow a point.
     if not (found := re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]00?)?", text.strip())):
         raise ValueError(f"{text.strip()!r} is not a whole number")

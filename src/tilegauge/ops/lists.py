@@ -69,7 +69,8 @@ def read_list(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> list[Generated
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(f"{len(cells)} cells under a header of {len(header)}")
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name in _COLUMNS and cell.strip()}
-            if row:
+            is_total = "op" not in row and row.get("name", "").strip().lower() in ("total", "totals", "sum")
+            if row and not is_total:
                 problems += _problems(row, sweeps)
             if len(problems) > MAX_PROBLEMS:
                 raise ValueError(f"more than {MAX_PROBLEMS:,} problems; split the file")

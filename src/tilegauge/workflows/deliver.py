@@ -49,7 +49,7 @@ class Delivery:
 
     def needs_s(self) -> float:
         """The time to set aside. A tuned build has more kernels to compile than the default has."""
-        return max(1.5 * self._search.compile_s, min(2.0, 0.1 * self._budget_s)) + self._round_s() + self._timing_s()
+        return max(1.3 * self._search.compile_s, min(2.0, 0.1 * self._budget_s)) + self._round_s() + self._timing_s()
 
     def deliver(self, folder: Path | None, deadline: float) -> Row:
         """A winner that fails now is struck, and the next takes its place."""

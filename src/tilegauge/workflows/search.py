@@ -76,13 +76,16 @@ class Search:
         self._pace_s = (time.monotonic() - started) / self._session.compiler.jobs
         self._admit([config for config in self.ratings.ranking()[:_FINALISTS] if config not in self.verdicts], math.inf)
 
-    def wave(self, deadline: float) -> bool:
-        """Tries as many more as fit before the deadline. False when there was no time, or nothing left to try."""
+    def wave(self, aim: float, deadline: float) -> bool:
+        """Tries as many more as should fit before `aim`. False when there was no time, or nothing left to try."""
         started, jobs = time.monotonic(), self._session.compiler.jobs
-        count = min(_WAVE_PER_JOB * jobs, _LARGEST_WAVE, int((deadline - started) / self._pace_s))
+        count = min(_WAVE_PER_JOB * jobs, _LARGEST_WAVE, int((aim - started) / self._pace_s))
+        stock = self.space.stock()
+        if self._trials.keys() <= set(stock) and started + self.compile_s < deadline:
+            count = max(count, min(jobs, _LARGEST_WAVE))  # however short the budget, the first seed is the best bet
         if count < min(jobs, _LARGEST_WAVE):
             return False
-        configs = [config for config in self.space.stock() if config not in self._trials][:count]
+        configs = [config for config in stock if config not in self._trials][: max(1, count - 1)]
         times_ns = {config: rating.time_ns for config, rating in self.ratings.of.items()}
         configs += propose(self.space, times_ns, self._trials, count - len(configs))
         if configs:

@@ -142,7 +142,7 @@ class _Job:
         try:
             search.start()
             playoff_s = min(_PLAYOFF_SHARE * self._budget_s, _LONGEST_PLAYOFF_S)
-            while search.wave(end - delivery.needs_s() - playoff_s):
+            while search.wave(end - delivery.needs_s() - playoff_s, end - delivery.needs_s() + playoff_s / 4):
                 store.write(scope, _SPENT, {"seconds": spent_before_s + time.monotonic() - self._started})
             search.playoff(min(end - delivery.needs_s(), time.monotonic() + 2 * playoff_s))
             store.write(scope, _SPENT, {"seconds": max(spent_before_s, self._budget_s)})
