@@ -32,7 +32,7 @@ def compiled(source, path):
 
 
 def profile(*arguments):
-    command = [BIN / "tilegauge", "profile", *arguments, "-j2", "--format=json"]
+    command = [BIN / "tilegauge", "profile", "-j2", *arguments, "--format=json"]
     started = time.monotonic()
     (row,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["results"]
     return row | {"wall_s": time.monotonic() - started}
@@ -59,11 +59,13 @@ def agreement(problem, folder):
         ratios.append(rows[-1]["median_ns"] / upstream_ns(module, inputs, rows[-1]["calls"]))
     sums = [sum(kernel["total_ns"] for kernel in row["kernels"]) / row["median_ns"] for row in rows]
     cpu = [row["cpu_percent"] for row in rows[:10]]
+    alone = [profile(module, *inputs, "-j1")["cpu_percent"] for _ in range(10)]
     print(
         f"{problem.name}, {statistics.median(row['median_ns'] for row in rows) / 1e6:.2f} ms: "
         f"{statistics.median(ratios):.3f} of iree-benchmark-module (target: within 5%); "
         f"kernels sum to {statistics.median(sums):.3f} of it (within 10%); "
-        f"CPU {min(cpu):.0f}% to {max(cpu):.0f}% over ten runs (within 15 points); "
+        f"CPU {min(cpu):.0f}% to {max(cpu):.0f}% over ten runs (within 15 points), "
+        f"and {min(alone):.0f}% to {max(alone):.0f}% with one thread; "
         f"a run takes {statistics.median(row['wall_s'] for row in rows):.2f} s (under 2)",
         flush=True,
     )

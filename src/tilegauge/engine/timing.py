@@ -27,7 +27,7 @@ STEADY_SAMPLES = 10
 STEADY_LIMIT_NS = 250_000_000
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 400
-_MODEL_LIMITS = ((0.7, 100), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
+_MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
 
 
 @dataclass(eq=False)

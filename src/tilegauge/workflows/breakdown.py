@@ -21,7 +21,7 @@ from tilegauge.engine.runner import Runner, Runtime
 from tilegauge.toolchain.process import describe_exit, run_together
 
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
-_RECORDED_NS = 250_000_000
+_RECORDED_NS = 200_000_000
 _MOST_INVOCATIONS = 100
 
 
