@@ -105,3 +105,11 @@ def test_a_winner_that_fails_its_final_check_gives_way(wrap_compiler, seeds_win)
     (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="10m", output="out").results
     assert row["status"] == "ok" and row["config"] in ("default", "data_tiling")
     assert [trial["status"] for trial in row["trials"]].count("wrong") == 3
+
+
+def test_a_compile_that_hangs_does_not_take_the_budget(wrap_compiler, short_search):
+    wrap_compiler("if '--iree-opt-level=O3' in args: time.sleep(600)")
+    (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="45s").results
+    statuses = {trial["config"]: trial["status"] for trial in row["trials"]}
+    assert statuses.pop("o3_data_tiling_im2col") == "timed_out"
+    assert row["status"] == "ok" and list(statuses.values()) == ["ok"] * 5

@@ -41,11 +41,14 @@ class Compiler:
     def compile(
         self,
         builds: Sequence[Build],
-        timeout_s: float,
+        timeout_s: float | Callable[[Sequence[Build]], float],
         deadline: float = math.inf,
         on_poll: Callable[[], None] = lambda: None,
     ) -> dict[Build, Binary | Failure]:
-        """Builds that are not finished when the monotonic clock reaches `deadline` are left out."""
+        """Builds that are not finished when the monotonic clock reaches `deadline` are left out.
+
+        `timeout_s` is for one run of the compiler, and may depend on the builds in it.
+        """
         done: dict[Build, Binary | Failure] = {}
         for build in builds:
             if binary := self._cache.find(self.key(build)):
@@ -58,7 +61,8 @@ class Compiler:
                     while waiting and len(running) < self.jobs:
                         members = waiting.popleft()
                         batch = Batch(members, make_folder(scratch / os.urandom(4).hex()))
-                        running[Child([self.toolchain.compiler, *batch.arguments()], timeout_s)] = members, batch
+                        limit_s = timeout_s(members) if callable(timeout_s) else timeout_s
+                        running[Child([self.toolchain.compiler, *batch.arguments()], limit_s)] = members, batch
                     time.sleep(POLL_S)
                     on_poll()
                     for child in [child for child in running if child.finished()]:

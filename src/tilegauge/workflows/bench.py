@@ -128,7 +128,8 @@ class _Sweep:
     def _problem(self, name: str, workload: Workload, compiled: dict[Build, Binary | Failure]) -> Iterator[Row]:
         session, settings = self._session, self._session.settings
         space = session.space(workload)
-        self._scopes.append(scope := session.scope("bench", workload, name, settings.peer, self._compile_only))
+        scope = session.scope("bench", workload, name, settings.peer, settings.timeout_s, self._compile_only)
+        self._scopes.append(scope)
         stored = {} if settings.fresh else session.store.read(scope)
         evaluator = Evaluator(workload, session.device, settings)
         configs, seen, left = walk(space), set(), self._count

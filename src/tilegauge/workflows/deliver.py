@@ -26,6 +26,7 @@ from tilegauge.workflows.session import Session
 NO_GAIN: Row = {"default_median_ns": None, "speedup": None}
 _TIMING_SHARE = 0.05  # of the budget
 _LONGEST_TIMING_S = 5.0
+_OVERTIME_SHARE = 0.07
 _ROUNDS_WANTED = 10
 _SLOW_ROUND_S = 0.3  # from here on, fewer rounds than an interval needs are better than a broken budget
 # The whole interval must lie above this, or the default is delivered.
@@ -52,7 +53,7 @@ class Delivery:
         return max(1.3 * self._search.compile_s, min(2.0, 0.1 * self._budget_s)) + self._round_s() + self._timing_s()
 
     def deliver(self, folder: Path | None, deadline: float) -> Row:
-        """A winner that fails now is struck, and the next takes its place."""
+        """A winner that fails now is struck, and the next takes its place. A `deadline` of 0 asks for haste."""
         search = self._search
         while config := search.best():
             with self._session.cache.scratch() as scratch:
@@ -97,6 +98,11 @@ class Delivery:
         deadline = min(deadline, time.monotonic() + 1.5 * self._timing_s())
         peer_s = self._session.settings.peer * min(_TIMING_SHARE * self._budget_s, _LONGEST_TIMING_S)
         self._time([timing, base], deadline - peer_s)
+        if deadline > 0 and base and not (base.failure or timing.failure):
+            so_far = timing.speed_against(base)
+            if so_far.low <= _CLEARLY_FASTER < so_far.high:
+                # One noisy spell should not cost the user a real gain.
+                self._time([timing, base], time.monotonic() + min(_OVERTIME_SHARE * self._budget_s, _LONGEST_TIMING_S))
         if timing.failure:
             search.reject(config, Verdict(timing.failure.status, timing.failure.reason))
             return None

@@ -13,7 +13,7 @@ from tilegauge.engine.evaluate import Verdict
 from tilegauge.engine.timing import Timing
 from tilegauge.workflows.problems import Problem
 
-KEPT_SAMPLES = 200
+KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
 
 
 def unprepared_row(problem: Problem, failure: Failure) -> Row:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from tilegauge.core.build import Binary
+from tilegauge.core.build import Binary, Build
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Row
 from tilegauge.core.space import Config
@@ -28,13 +28,17 @@ _LARGEST_WAVE = 40
 # A call that takes this many times the fastest one has no chance, and may never return.
 _PATIENCE = 10
 _LEAST_PATIENCE_S = 2.0
+_LEAST_COMPILE_LIMIT_S = 5.0
 _DUPLICATE = Verdict("compiled", "the same code as another")
 
 
 class Search:
     """One problem's trials. Each goes to the store as it ends, and a new Search carries on from there."""
 
-    def __init__(self, session: Session, workload: Workload, scope: str, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, session: Session, workload: Workload, scope: str, budget_s: float, tell: Callable[[str], None]
+    ) -> None:
+        self._budget_s = budget_s
         self._session, self._scope, self._tell = session, scope, tell
         self.space = session.space(workload)
         self.evaluator = Evaluator(workload, session.device, session.settings)
@@ -42,6 +46,7 @@ class Search:
         self.ratings: Ratings[Config] = Ratings()
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
         self.compile_s = 0.0  # of one build alone
+        self._seeds = set(self.space.seeds())
         self._pace_s = 0.0  # for each candidate of a wave
         self._trials: dict[Config, Row] = {}
         self._fingerprints: dict[str, Config] = {}
@@ -124,17 +129,29 @@ class Search:
         return [config for config, verdict in self.verdicts.items() if verdict.binary and config not in self.ratings.of]
 
     def _contenders(self, leaders: int, rivals: int) -> list[Config]:
-        """The fastest few, then the best of other layouts, which one unlucky race should not put out for good."""
+        """The fastest few, then the best of other layouts, which one unlucky race should not put out for good.
+
+        The best seed stays in too. Leaders are partly chosen by luck, and without it a run of luck could lead anywhere.
+        """
         ranked, rated = [config for config in self.ratings.ranking() if config in self.verdicts], self.ratings.of
         close = [config for config in ranked if rated[config].time_ns < _CONTENDER_WITHIN * rated[ranked[0]].time_ns]
         chosen = close[:leaders]
         for config in close[leaders:]:
             if len(chosen) < leaders + rivals and all(config.layout != other.layout for other in chosen):
                 chosen.append(config)
-        return chosen
+        seed = next((config for config in ranked if config in self._seeds), None)
+        return chosen if seed is None or seed in chosen else [*chosen, seed]
 
     def _patience_s(self, call_ns: int) -> float:
         return min(self._session.settings.timeout_s, max(_LEAST_PATIENCE_S, _PATIENCE * call_ns / 1e9))
+
+    def _compile_limit_s(self, batch: Sequence[Build]) -> float:
+        """One compile that hangs must not take the whole budget. Only the default's is waited for in full."""
+        limit_s = self._session.settings.timeout_s
+        if self.space.build(self.default) in batch:
+            return limit_s
+        alone_s = max(_LEAST_COMPILE_LIMIT_S, self._budget_s / 6, 5 * self.compile_s)
+        return min(limit_s, alone_s * (3 + len(batch)) / 4)
 
     def _admit(self, configs: Sequence[Config], deadline: float) -> float:
         """Compiles and verifies, and returns the compile's time. What the deadline cuts off is as if never tried."""
@@ -142,7 +159,7 @@ class Search:
         with hostlock.busy():
             started = time.monotonic()
             compiled = self._session.compiler.compile(
-                list(builds.values()), limit_s, deadline, lambda: self._tell("compiling")
+                list(builds.values()), self._compile_limit_s, deadline, lambda: self._tell("compiling")
             )
             compile_s = time.monotonic() - started
         for config, build in builds.items():

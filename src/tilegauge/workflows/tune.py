@@ -132,7 +132,7 @@ class _Job:
             store.forget(scope)
         records = store.read(scope)
         spent_before_s = records.pop(_SPENT, {"seconds": 0.0})["seconds"]
-        search = self._search = Search(session, workload, scope, self._tell)
+        search = self._search = Search(session, workload, scope, self._budget_s, self._tell)
         search.restore(records.values())
         resumed = len(search.trials())
 
