@@ -107,7 +107,8 @@ def until_steady(references: Sequence[Timing] = ()) -> Rule:
     """Each subject runs until its median is known to 2%, or its time is up. `references` stay while any other does."""
 
     def done(timing: Timing) -> bool:
-        rounds, spent_ns = len(timing.blocks), sum(timing.samples_ns)
+        rounds = len(timing.blocks)
+        spent_ns = max(sum(timing.samples_ns), rounds * TURN_NS)  # a cold turn goes mostly on emptying the caches
         if rounds < STEADY_ROUNDS:
             return rounds >= FEWEST_ROUNDS and spent_ns > 8 * STEADY_LIMIT_NS
         return timing.steady or spent_ns > STEADY_LIMIT_NS
