@@ -36,6 +36,8 @@ ELEMENT_TYPES = {
     **{f"i{bits}": f"INT_{bits}" for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": f"UINT_{bits}" for bits in (8, 16, 32, 64)},
 }
+DTYPE_OF_ELEMENT = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
+NUMPY_NAMES = {dtype: name.lower().replace("_", "") for dtype, name in ELEMENT_TYPES.items()} | {"i1": "bool"}
 MAX_COLD_COPIES = 2048
 TORQ_DEVICE = "/sys/class/misc/torq"
 TORQ_BUSY_US = f"{TORQ_DEVICE}/statistics/torq_inference_time"
@@ -64,6 +66,10 @@ def bindings() -> Any:
     except ImportError:
         from iree.runtime import _binding as native
     return native
+
+
+def as_array(value: dict[str, Any], blob: bytes) -> Any:
+    return np.frombuffer(blob, NUMPY_NAMES[value["dtype"]]).reshape(value["shape"])
 
 
 def onnx_session(model: bytes | str, threads: int) -> Any:
@@ -114,9 +120,12 @@ class Worker:
     def _list(self, items: Sequence[Any]) -> Any:
         arguments = self.rt.VmVariantList(len(items) + 2)
         for item in items:
-            {float: arguments.push_float, int: arguments.push_int, bool: arguments.push_int}.get(
-                type(item), arguments.push_ref
-            )(item)
+            if isinstance(item, float):
+                arguments.push_float(item)
+            elif isinstance(item, int):
+                arguments.push_int(item)
+            else:
+                arguments.push_ref(item)
         return arguments
 
     def _items(self, results: Any) -> list[Any]:
@@ -128,7 +137,7 @@ class Worker:
         if isinstance(item, int | float):
             return {"number": item}, b""
         element_type = self.rt.HalElementType(item.element_type).name.replace("SINT", "INT")
-        dtype = {name: dtype for dtype, name in ELEMENT_TYPES.items()}.get(element_type)
+        dtype = DTYPE_OF_ELEMENT.get(element_type)
         if dtype is None:
             raise TypeError(f"outputs of type {element_type} are not supported")
         data = item.map().asarray([item.byte_length], np.dtype(np.uint8)) if item.byte_length else b""
@@ -241,11 +250,7 @@ class KernelWorker(Worker):
                 return arguments()
 
             def prepare() -> Any:
-                arrays = [
-                    np.frombuffer(blob, np.float32).reshape(value["shape"])
-                    for value, blob in zip(values, blobs, strict=True)
-                ]
-                return self._peer_call(peer, [array.copy() for array in arrays])
+                return self._peer_call(peer, [array.copy() for array in map(as_array, values, blobs)])
 
         copies = self.arguments.setdefault(("" if peer is None else key, inputs), [])
         copies.extend(prepare() for _ in range(count - len(copies)))
@@ -358,14 +363,7 @@ class ModelWorker(Worker):
     def load_onnx(
         self, *blobs: bytes, path: str, names: list[str], values: list[dict[str, Any]], threads: int
     ) -> Reply:
-        types = [
-            {"i1": "bool"}.get(value["dtype"]) or ELEMENT_TYPES[value["dtype"]].lower().replace("_", "")
-            for value in values
-        ]
-        arrays = [
-            np.frombuffer(blob, type).reshape(value["shape"])
-            for blob, type, value in zip(blobs, types, values, strict=True)
-        ]
+        arrays = list(map(as_array, values, blobs))
         self.call = partial(onnx_session(path, threads).run, None, dict(zip(names, arrays, strict=True)))
         return {}, []
 
@@ -373,9 +371,7 @@ class ModelWorker(Worker):
         kept: list[Any] = []
         reply = self._timed(lambda: kept.append(self.call()), 0, 1)
         if isinstance(kept[0], list):  # from ONNX Runtime
-            names = {
-                name.lower().replace("_", "").replace("bool8", "bool"): dtype for dtype, name in ELEMENT_TYPES.items()
-            }
+            names = {name: dtype for dtype, name in NUMPY_NAMES.items()}
             outputs = [({"dtype": names[array.dtype.name], "shape": array.shape}, array.tobytes()) for array in kept[0]]
         else:
             outputs = list(map(self._download, self._items(kept[0])))

@@ -36,6 +36,8 @@ _CLEARLY_FASTER = 1.01
 class Delivery:
     def __init__(self, session: Session, search: Search, budget_s: float) -> None:
         self._session, self._search, self._budget_s = session, search, budget_s
+        self._usual_s = min(_TIMING_SHARE * budget_s, _LONGEST_TIMING_S)
+        self._peer_s = self._usual_s if session.settings.peer else 0.0
 
     def _round_s(self) -> float:
         search = self._search
@@ -44,9 +46,9 @@ class Delivery:
 
     def _timing_s(self) -> float:
         """For the winner against the default, and as much again if there is a peer."""
-        usual_s, round_s = min(_TIMING_SHARE * self._budget_s, _LONGEST_TIMING_S), self._round_s()
-        wanted_s = max(usual_s, min(_ROUNDS_WANTED * round_s, 0.3 * self._budget_s), FEWEST_ROUNDS * round_s)
-        return wanted_s + usual_s * self._session.settings.peer
+        round_s = self._round_s()
+        wanted_s = max(self._usual_s, min(_ROUNDS_WANTED * round_s, 0.3 * self._budget_s), FEWEST_ROUNDS * round_s)
+        return wanted_s + self._peer_s
 
     def needs_s(self) -> float:
         """The time to set aside. A tuned build has more kernels to compile than the default has."""
@@ -96,8 +98,7 @@ class Delivery:
             return None
         timing, base = evaluator.timing(verdict), evaluator.timing(default) if against_default else None
         deadline = min(deadline, time.monotonic() + 1.5 * self._timing_s())
-        peer_s = self._session.settings.peer * min(_TIMING_SHARE * self._budget_s, _LONGEST_TIMING_S)
-        self._time([timing, base], deadline - peer_s)
+        self._time([timing, base], deadline - self._peer_s)
         if deadline > 0 and base and not (base.failure or timing.failure):
             so_far = timing.speed_against(base)
             if so_far.low <= _CLEARLY_FASTER < so_far.high:
