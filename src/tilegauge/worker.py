@@ -337,7 +337,8 @@ class ModelWorker(Worker):
             context.invoke(entry, arguments, results)
             return results
 
-        fenced = entry.reflection.get("iree.abi.model") == "coarse-fences"
+        # The asynchronous twin in a module from ONNX or PyTorch takes fences too, but declares nothing.
+        fenced = entry.reflection.get("iree.abi.model") == "coarse-fences" or entry.name.endswith("$async")
         if self.resident and not self.fed_back and not fenced:
             return bare
 

@@ -228,8 +228,10 @@ class _Profile:
         with TemporaryDirectory() as scratch:
             if runtime.driver == "torq":
                 return record_on_torq(runtime, set_up, invocations, Path(scratch), timeout_s, keep)
+            # IREE's tool cannot call an importer's asynchronous twin. The plain function runs the same kernels.
+            function = call.function.removesuffix("$async")
             row = record_on_cpu(
-                model.path, call.function, call.case, runtime, started, invocations, Path(scratch), timeout_s, keep
+                model.path, function, call.case, runtime, started, invocations, Path(scratch), timeout_s, keep
             )
         if model.kernels and row.get("kernels"):
             threads = 1 if runtime.driver == "local-sync" else runtime.threads
