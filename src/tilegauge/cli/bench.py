@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegauge.cli.arguments import kernel_parser, parse
-from tilegauge.cli.flags import add_output_flag, check_outputs
+from tilegauge.cli.result_flags import add_output_flag, check_outputs
 
 
 def main(argv: list[str]) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags, add_output_flag, check_outputs
+from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags
+from tilegauge.cli.result_flags import add_output_flag, check_outputs
 
 
 def _dim(text: str) -> tuple[str, int]:
