@@ -1,13 +1,43 @@
-"""The public models that the benchmarks run, as ONNX files. Their weights come from huggingface.co."""
+"""The public models that the benchmarks run, as ONNX files. Their weights come from huggingface.co.
+
+Those that are not published as ONNX are written here, in the ops that an exporter uses, so that PyTorch is not needed.
+"""
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
 
 FOLDER = Path("build/models")
+TOKENS = 128
+
+
+class Graph:
+    def __init__(self, weights):
+        self.weights, self.nodes = dict(weights), []
+
+    def node(self, op, name, inputs, **attributes):
+        """An input that is not a name becomes a constant."""
+        names = [value if isinstance(value, str) else f"{name}.{at}" for at, value in enumerate(inputs)]
+        self.weights |= {key: np.asarray(value) for key, value in zip(names, inputs, strict=True) if key is not value}
+        self.nodes.append(helper.make_node(op, names, [f"{name}.out"], name, **attributes))
+        return f"{name}.out"
+
+    def save(self, path, input, input_type, input_shape, output_shape):
+        used = {name for node in self.nodes for name in node.input}
+        graph = helper.make_graph(
+            self.nodes,
+            path.stem,
+            [helper.make_tensor_value_info(input, input_type, input_shape)],
+            [helper.make_tensor_value_info(self.nodes[-1].output[0], TensorProto.FLOAT, output_shape)],
+            [numpy_helper.from_array(array, name) for name, array in self.weights.items() if name in used],
+        )
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+        return path
 
 
 def minilm():
@@ -19,16 +49,12 @@ def minilm():
 
 
 def resnet18():
-    """timm's weights, in a graph that is written here so that PyTorch is not needed. Batch norms stay unfolded."""
+    """timm's weights. Batch norms stay unfolded."""
     path = FOLDER / "resnet18.onnx"
     if path.exists():
         return path
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    nodes = []
-
-    def node(op, name, inputs, **attributes):
-        nodes.append(helper.make_node(op, inputs, [f"{name}.out"], name, **attributes))
-        return f"{name}.out"
+    graph = Graph(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    node, weights = graph.node, graph.weights
 
     def normed_conv(x, conv, norm, stride):
         size = weights[f"{conv}.weight"].shape[-1]
@@ -48,15 +74,80 @@ def resnet18():
             x = normed_conv(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
         x = node("Relu", f"{block}.act2", [node("Add", f"{block}.add", [y, x])])
     x = node("Flatten", "flatten", [node("GlobalAveragePool", "global_pool", [x])])
-    x = node("Gemm", "fc", [x, "fc.weight", "fc.bias"], transB=1)
+    node("Gemm", "fc", [x, "fc.weight", "fc.bias"], transB=1)
+    return graph.save(path, "image", TensorProto.FLOAT, [1, 3, 224, 224], [1, 1000])
 
-    graph = helper.make_graph(
-        nodes,
-        "resnet18",
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])],
-        [helper.make_tensor_value_info(x, TensorProto.FLOAT, [1, 1000])],
-        [numpy_helper.from_array(array, name) for name, array in weights.items() if array.ndim],
-    )
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
-    return path
+
+def mobilenet_v2():
+    """The layers of the paper's table 2, with batch norms folded. The weights are seeded, and not trained."""
+    path = FOLDER / "mobilenet_v2.onnx"
+    if path.exists():
+        return path
+    graph, rng = Graph({}), np.random.default_rng(0)
+
+    def random(*shape):
+        return (rng.standard_normal(shape) * np.sqrt(1.5 / np.prod(shape[1:]))).astype(np.float32)
+
+    def conv(name, x, channels, filters, size=1, stride=1, groups=1, clip=True):
+        inputs = [x, random(filters, channels // groups, size, size), random(filters) / 10]
+        window = {"strides": [stride] * 2, "pads": [size // 2] * 4, "kernel_shape": [size] * 2}
+        x = graph.node("Conv", name, inputs, group=groups, **window)
+        return graph.node("Clip", f"{name}.relu6", [x, np.float32(0), np.float32(6)]) if clip else x
+
+    x, channels = conv("stem", "image", 3, 32, size=3, stride=2), 32
+    stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
+    for stage, (expansion, filters, blocks, stride) in enumerate(stages):
+        for index in range(blocks):
+            block, wide = f"blocks.{stage}.{index}", channels * expansion
+            y = conv(f"{block}.expand", x, channels, wide) if expansion > 1 else x
+            y = conv(f"{block}.depthwise", y, wide, wide, size=3, stride=1 if index else stride, groups=wide)
+            y = conv(f"{block}.project", y, wide, filters, clip=False)
+            x, channels = graph.node("Add", f"{block}.add", [y, x]) if index else y, filters
+    x = graph.node("GlobalAveragePool", "global_pool", [conv("head", x, channels, 1280)])
+    graph.node("Gemm", "classifier", [graph.node("Flatten", "flatten", [x]), random(1000, 1280), random(1000)], transB=1)
+    return graph.save(path, "image", TensorProto.FLOAT, [1, 3, 224, 224], [1, 1000])
+
+
+def distilgpt2():
+    """One pass over a prompt, which gives the logits of every position."""
+    path = FOLDER / "distilgpt2.onnx"
+    if path.exists():
+        return path
+    weights = load_file(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+    graph = Graph({name.removeprefix("transformer."): array for name, array in weights.items()})
+    node, width, heads, real = graph.node, 768, 12, np.float32
+
+    def norm(name, x):
+        return node("LayerNormalization", name, [x, f"{name}.weight", f"{name}.bias"], epsilon=1e-5)
+
+    def dense(name, x):
+        x = node("Gemm", name, [node("Reshape", f"{name}.rows", [x, [TOKENS, -1]]), f"{name}.weight", f"{name}.bias"])
+        return node("Reshape", f"{name}.batch", [x, [1, TOKENS, -1]])
+
+    def attention(name, x):
+        def part(index, order):
+            y = node("Slice", f"{name}.part{index}", [joined, [index * width], [(index + 1) * width], [2]])
+            y = node("Reshape", f"{name}.heads{index}", [y, [1, TOKENS, heads, -1]])
+            return node("Transpose", f"{name}.order{index}", [y], perm=order)
+
+        joined = dense(f"{name}.c_attn", x)
+        x = node("MatMul", f"{name}.scores", [part(0, [0, 2, 1, 3]), part(1, [0, 2, 3, 1])])
+        x = node("Div", f"{name}.scale", [x, real(np.sqrt(width // heads))])
+        x = node("Where", f"{name}.mask", [np.tri(TOKENS, dtype=bool)[None, None], x, np.finfo(real).min])
+        x = node("MatMul", f"{name}.mix", [node("Softmax", f"{name}.softmax", [x], axis=-1), part(2, [0, 2, 1, 3])])
+        return dense(f"{name}.c_proj", node("Transpose", f"{name}.merge", [x], perm=[0, 2, 1, 3]))
+
+    def gelu(name, x):
+        y = node("Mul", f"{name}.cubic", [node("Pow", f"{name}.cube", [x, real(3)]), real(0.044715)])
+        y = node("Mul", f"{name}.angle", [node("Add", f"{name}.sum", [x, y]), real(np.sqrt(2 / np.pi))])
+        y = node("Add", f"{name}.gate", [node("Tanh", f"{name}.tanh", [y]), real(1)])
+        return node("Mul", name, [node("Mul", f"{name}.half", [x, real(0.5)]), y])
+
+    positions = node("Gather", "wpe", ["wpe.weight", np.arange(TOKENS)[None]])
+    x = node("Add", "embed", [node("Gather", "wte", ["wte.weight", "input_ids"]), positions])
+    for block in (f"h.{index}" for index in range(6)):
+        x = node("Add", f"{block}.add1", [attention(f"{block}.attn", norm(f"{block}.ln_1", x)), x])
+        y = gelu(f"{block}.mlp.act", dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x)))
+        x = node("Add", f"{block}.add2", [x, dense(f"{block}.mlp.c_proj", y)])
+    node("MatMul", "lm_head", [norm("ln_f", x), node("Transpose", "tied", ["wte.weight"], perm=[1, 0])])
+    return graph.save(path, "input_ids", TensorProto.INT64, [1, TOKENS], [1, TOKENS, 50257])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilegauge.core.kernel import Pattern
 from tilegauge.core.result import Status
 
 
@@ -19,11 +20,25 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class KernelRule:
+    """One entry of a model's spec: the tiles for a kernel whose ops are just these."""
+
+    step: str  # the spec gives the root op this `tilegauge.step` attribute
+    lowering_config: str
+    translation_info: str
+    patterns: tuple[Pattern, ...]
+    root: int
+    other_configs: tuple[tuple[int, str], ...]  # lowering configurations, by the op's position
+    lifted: bool = False  # only for a kernel that has that attribute itself
+
+
+@dataclass(frozen=True)
 class Build:
     source: str | Path  # MLIR that we generated, or the user's file
     flags: tuple[str, ...]
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule | KernelRule, ...] = ()
     function: str = "main"
+    rewrites: tuple[str, ...] = ()  # functions and sequences of the spec that act before kernels are formed
 
 
 @dataclass(frozen=True)

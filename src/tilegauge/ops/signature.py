@@ -11,10 +11,8 @@ import numpy as np
 
 from tilegauge.core.dtypes import DType, TensorType, dtype_of
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.problem import Array, Expected
-from tilegauge.core.units import format_bytes
-from tilegauge.toolchain.values import parse_type, parse_value
+from tilegauge.toolchain.values import made_up, parse_type, parse_value
 
 # However long the sums, a tolerance past this share of a typical output would let real faults through.
 LOOSEST_TOLERANCE = 0.1
@@ -29,7 +27,7 @@ def _value(value: Any, type: str | None) -> Array:
     return np.asarray(parse_value(value, declared and declared[1]) if isinstance(value, str) else value, order="C")
 
 
-def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:
+def input_values(types: Sequence[str] | None, given: Sequence[Any], seed: int = 0) -> list[Array]:
     """`given`, checked against the types; or, where none are given, seeded values of those types."""
     if types is None:
         if not given:
@@ -41,7 +39,7 @@ def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Arra
         raise TilegaugeError(
             f"the function takes {len(types)} inputs ({', '.join(types)}), and --input gives {len(given)}"
         )
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     arrays = []
     for index, type in enumerate(types):
         if not (declared := parse_type(type)):
@@ -51,7 +49,7 @@ def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Arra
         elif None in declared[0]:
             raise TilegaugeError(f"input {index} is {type}; give its size with --input, such as --input=8x4xf32=1")
         else:
-            arrays.append(_made_up(TensorType(tuple(size or 0 for size in declared[0]), declared[1]), rng))
+            arrays.append(made_up(TensorType(tuple(size or 0 for size in declared[0]), declared[1]), rng))
     return arrays
 
 
@@ -66,15 +64,6 @@ def _checked(index: int, type: str, array: Array, shape: Sequence[int | None], d
     if not fits or not (same_bits or array.dtype == dtype.numpy):
         raise TilegaugeError(f"input {index} must be {type}, and is {array.dtype.name} of shape {list(array.shape)}")
     return array.view(dtype.numpy)
-
-
-def _made_up(type: TensorType, rng: np.random.Generator) -> Array:
-    if 8 * type.size_bytes > usable_memory_bytes():
-        raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
-    if type.dtype.is_float:
-        return np.asarray(2 * rng.random(type.shape, np.float32) - 1).astype(type.dtype.numpy)
-    # An integer may be an index, and IREE checks none: 0 and 1 are in range of any table worth indexing.
-    return np.asarray(rng.integers(0, 2, type.shape, np.int8)).astype(type.dtype.numpy)
 
 
 def expected_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:

@@ -22,6 +22,7 @@ def _renamed(build: Build, name: str) -> Build:
     assert isinstance(build.source, str)
     marker = f'{STEP_ATTRIBUTE} = "'
     source = build.source.replace(f"@{build.function}(", f"@{name}(").replace(marker, f"{marker}{name}_")
+    source = source.replace(f"@{build.function}_dispatch_", f"@{name}_dispatch_")  # of a lifted kernel
     rules = tuple(replace(rule, step=f"{name}_{rule.step}") for rule in build.rules)
     return replace(build, source=source, rules=rules, function=name)
 
@@ -34,7 +35,8 @@ def _code_fingerprint(lowered: str, function: str) -> str | None:
         return lowered[start.start() : lowered.find("\n  }", start.start())] if start else ""
 
     names = re.findall(r"stream\.cmd\.dispatch @(\w+)::", definition(r"util\.func", function))
-    kernels = [re.sub(r"@\w+_dispatch_\w+|#\w+\b(?!\.)", "", definition(r"hal\.executable", name)) for name in names]
+    labels = rf'@\w+_dispatch_\w+|#\w+\b(?!\.)|{STEP_ATTRIBUTE} = "\w+"'
+    kernels = [re.sub(labels, "", definition(r"hal\.executable", name)) for name in names]
     return digest(kernels) if kernels and all(kernels) else None
 
 

@@ -84,6 +84,10 @@ class Function:
         literal = repr(float(value)) if dtype and dtype.is_float else int(value)
         return self.scalar("constant" if value else "zero", f"arith.constant {literal} : {dtype or 'index'}")
 
+    def table(self, rows: Sequence[Sequence[float]], dtype: DType) -> Value:
+        type = TensorType((len(rows), len(rows[0])), dtype)
+        return self._tensor("table", f"arith.constant dense<{_list(_list(map(float, row)) for row in rows)}> : {type}", type)
+
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:
             return scalar
@@ -92,7 +96,7 @@ class Function:
         return self.scalar("converted", f"arith.{op} {scalar} : {source} to {target}")
 
     def arithmetic(self, op: str, left: str, right: str, dtype: DType) -> str:
-        """`op` is `add` or `mul`."""
+        """`op` is `add` or `mul`, or for floats `maximum`."""
         return self.scalar(op, f"arith.{op}{'f' if dtype.is_float else 'i'} {left}, {right} : {dtype}")
 
     def index(self, op: str, left: str, right: str) -> str:
@@ -159,6 +163,25 @@ class Function:
         layout = f"inner_dims_pos = {_list(tiles)} inner_tiles = {_list(tiles.values())}"
         into = f"into {self.empty(type).name} : {value.type} -> {type}"
         return self._tensor("unpacked", f"linalg.unpack {value.name} {layout} {into}", type)
+
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        if list(order) == sorted(order):
+            return value
+        type = TensorType(tuple(value.type.shape[index] for index in order), value.type.dtype)
+        op = f"linalg.transpose ins({value}) outs({self.empty(type)}) permutation = {_list(order)}"
+        return self._tensor("transposed", op, type)
+
+    def move_channels_last(self, image: Value) -> Value:
+        """As a pack, which cancels against the unpack of `move_channels_first`."""
+        images, channels, *plane = image.type.shape
+        type = TensorType((images, 1, *plane, channels), image.type.dtype)
+        into = f"into {self.empty(type).name} : {image.type} -> {type}"
+        op = f"linalg.pack {image.name} inner_dims_pos = [1] inner_tiles = [{channels}] {into}"
+        return self.regroup(self._tensor("image", op, type), (images, *plane, channels))
+
+    def move_channels_first(self, image: Value) -> Value:
+        images, *plane, channels = image.type.shape
+        return self.unpack(self.regroup(image, (images, 1, *plane, channels)), (images, channels, *plane), {1: channels})
 
     def named(self, op: str, lhs: Value, rhs: Value, out: Value) -> Value:
         operands = f"ins({lhs.name}, {rhs.name} : {lhs.type}, {rhs.type}) outs({out})"

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tilegauge.toolchain.outline import nested, symbol
+from tilegauge.toolchain.rewrites import marks
 
 FLOW_FLAGS = ("--compile-to=flow", "--emit-mlir-bytecode")
 _ARITHMETIC = re.compile(r"math\.|arith\.(add|sub|mul|div|max|min|neg)")
 _SOFTMAX_FLOPS = 5  # for each element: a maximum, a subtraction, an exponential, a sum and a division
 
 
-def read_origins(flow: Path, nodes: Collection[str] | None) -> dict[str, Any]:
+def read_origins(flow: Path | str, nodes: Collection[str] | None) -> dict[str, Any]:
     """JSON with `kernels`, which maps names to `flops`, `bytes` and `nodes`, and `arguments`, each function's types.
 
     `nodes` are the names of an ONNX model's nodes. Without them, kernels are traced to lines of the source.
@@ -25,7 +27,7 @@ def read_origins(flow: Path, nodes: Collection[str] | None) -> dict[str, Any]:
     kernels: dict[str, dict[str, Any]] = {}
     arguments = {}
     with ir.Context():
-        module = ir.Module.parse(flow.read_bytes())
+        module = ir.Module.parse(flow if isinstance(flow, str) else flow.read_bytes())
         ops = [op.operation for op in module.body.operations]
         for op in (inner for outer in ops if outer.name == "flow.executable" for inner in nested(outer)):
             if op.name == "func.func":
@@ -40,6 +42,27 @@ def read_origins(flow: Path, nodes: Collection[str] | None) -> dict[str, Any]:
     return {"kernels": kernels, "arguments": arguments}
 
 
+def read_rewritten(flow: str) -> dict[str, dict[str, int]]:
+    """For each rewrite that took effect, how often it calls each kernel."""
+    from iree.compiler import ir
+
+    calls: dict[str, dict[str, int]] = {}
+    with ir.Context():
+        module = ir.Module.parse(flow)
+        ops = [op.operation for op in module.body.operations]
+        bodies = {symbol(op): op for op in ops if op.name == "flow.executable"}
+        for op in (inner for outer in ops if outer.name == "util.func" for inner in nested(outer)):
+            if op.name == "flow.dispatch":
+                executable, *_, kernel = op.attributes["entry_points"][0].value
+                # Where an op of the model's is fused in, the call has that op's location.
+                body = nested(bodies[executable]) if executable in bodies else ()
+                found = (name for part in chain([op], body) for name in marks(str(part.location)))
+                if name := next(found, None):
+                    counts = calls.setdefault(name, {})
+                    counts[kernel] = counts.get(kernel, 0) + 1
+    return calls
+
+
 def _places(location: str, nodes: Collection[str] | None) -> list[str]:
     def text(escaped: str) -> str:
         raw = re.sub(
@@ -50,7 +73,8 @@ def _places(location: str, nodes: Collection[str] | None) -> list[str]:
     found = [(text(name), line) for name, line in re.findall(r'"([^"]*)"(?::(\d+):)?', location)]
     if nodes is not None:
         return [name for name, _ in found if name in nodes]
-    # What follows the first place is the chain of calls that led to it.
+    # What follows the first place is the chain of calls that led to it. A rewrite's own lines are not the user's.
+    found = [(name, line) for name, line in found if name != "spec.mlir" and not marks(f'"{name}"')]
     return [f"{Path(name).name}:{line}" if line else name for name, line in found[:1]]
 
 

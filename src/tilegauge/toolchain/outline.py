@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.core.build import Failure
-from tilegauge.core.dtypes import DTYPES
 from tilegauge.core.loops import Axis, Loops, Operand
 from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.process import run
-from tilegauge.toolchain.values import declared_types
+from tilegauge.toolchain.transform import clause
+from tilegauge.toolchain.values import declared_types, parse_type
+
+WITHOUT_WEIGHTS = ("--mlir-elide-elementsattrs-if-larger=64", "--mlir-elide-resource-strings-if-larger=64")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Signature:
     arguments: tuple[str, ...] | None
     results: tuple[str, ...] | None
     contractions: tuple[Contraction, ...]
+    kernels: int
 
 
 def outline(
@@ -38,8 +41,7 @@ def outline(
 ) -> dict[str, Signature] | Failure:
     """The public functions, as they stand once the compiler has formed and configured their kernels."""
     output = scratch / "configured.mlir"
-    stop = ["--compile-to=executable-configurations", "--mlir-elide-elementsattrs-if-larger=64"]
-    stop.append("--mlir-elide-resource-strings-if-larger=64")
+    stop = ["--compile-to=executable-configurations", *WITHOUT_WEIGHTS]
     child = run([toolchain.compiler, *flags, *stop, str(source), "-o", str(output)], timeout_s)
     if failure := compile_failure(child):
         return failure
@@ -84,7 +86,13 @@ def _signature(function: Any, functions: dict[str, Any], kernels: dict[str, Any]
     contractions = tuple(contraction for contraction in found if contraction)
     reflection = str(function.attributes["iree.reflection"]) if "iree.reflection" in function.attributes else ""
     arguments, results = declared_types(reflection)
-    return Signature(arguments, results, contractions)
+    if arguments is None and (twin := functions.get(f"{symbol(function)}$async")) is not None:
+        # A module from PyTorch or ONNX declares nothing, but the twin that does the work shows what it takes.
+        imports = [op for op in nested(twin) if op.name == "stream.tensor.import"]
+        types = {op.operands[0].arg_number: str(op.attributes["result_encoding"]) for op in imports}
+        if sorted(types) == list(range(len(function.regions[0].blocks[0].arguments))):
+            arguments = tuple(types[number] for number in sorted(types))
+    return Signature(arguments, results, contractions, len(calls))
 
 
 def _contraction(kernel: Any, calls: int) -> Contraction | None:
@@ -93,37 +101,38 @@ def _contraction(kernel: Any, calls: int) -> Contraction | None:
 
     for op in nested(kernel):
         is_root = "lowering_config" in op.attributes and "distribution" in str(op.attributes["lowering_config"])
-        if not is_root or len(op.operands) != 3 or not op.name.startswith("linalg.") or not len(op.regions):
-            continue
-        if not any(inner.name.startswith("arith.mul") for inner in nested(op)):
-            continue
-        maps = linalg.get_indexing_maps(op)
-        operands = [_operand(str(value.type), str(map)) for value, map in zip(op.operands, maps, strict=True)]
-        lhs, rhs, result = operands
-        if not (lhs and rhs and result):
-            continue
-        extents = {axis.loop: axis.extent for axis in (*lhs.axes, *rhs.axes, *result.axes)}
-        names = [f"d{index}" for index in range(maps[0].value.n_dims)]
-        if set(names) - set(extents) or len(result.axes) == len(names):
-            continue
-        loops = Loops({name: extents[name] for name in names}, lhs, rhs, result)
-        match = f'ops{{["{op.name}"]}}'
-        if op.name == "linalg.generic":
-            match += f" attributes {{indexing_maps = {maps}}}"
-        match += f" filter_operand_types = [{', '.join(str(value.type) for value in op.operands)}]"
-        return Contraction(loops, match, calls)
+        if is_root and op.name.startswith("linalg.") and len(op.regions) and (loops := product_loops(op)):
+            maps = [("indexing_maps", str(linalg.get_indexing_maps(op)))] * (op.name == "linalg.generic")
+            return Contraction(loops, clause(op.name, maps, [value.type for value in op.operands]), calls)
     return None
 
 
-def _operand(type: str, map: str) -> Operand | None:
-    static = re.fullmatch(r"tensor<((?:\d+x)*)(\w+)>", type)
-    if not static or static[2] not in DTYPES:
+def product_loops(op: Any, dynamic: bool = False) -> Loops | None:
+    """Of a linalg op that multiplies and accumulates. With `dynamic`, an extent that is not known is -1."""
+    from iree.compiler.dialects import linalg
+
+    types = [str(value.type) for value in op.operands]
+    if len(types) != 3 or not any(inner.name.startswith("arith.mul") for inner in nested(op)):
+        return None
+    maps = linalg.get_indexing_maps(op)
+    lhs, rhs, result = (read_operand(type, str(map)) for type, map in zip(types, maps, strict=True))
+    if not (lhs and rhs and result) or (not dynamic and "?" in "".join(types)):
+        return None
+    extents = {axis.loop: axis.extent for axis in (*lhs.axes, *rhs.axes, *result.axes)}
+    names = [f"d{index}" for index in range(maps[0].value.n_dims)]
+    if set(names) - set(extents) or len(result.axes) == len(names):
+        return None
+    return Loops({name: extents[name] for name in names}, lhs, rhs, result)
+
+
+def read_operand(type: str, map: str) -> Operand | None:
+    if not type.startswith("tensor<") or not (parsed := parse_type(type)):
         return None
     axes = []
     indices = map.rpartition("-> (")[2].removesuffix(")>").split(", ")
-    for extent, index in zip(static[1].split("x")[:-1], indices, strict=False):
+    for extent, index in zip(parsed[0], indices, strict=False):
         terms = [re.fullmatch(r"(d\d+)(?: \* (\d+))?", term) for term in index.split(" + ")]
         if not all(terms):
             return None
-        axes.append(Axis(int(extent), tuple((term[1], int(term[2] or 1)) for term in terms if term)))
-    return Operand(DTYPES[static[2]], tuple(axes))
+        axes.append(Axis(-1 if extent is None else extent, tuple((t[1], int(t[2] or 1)) for t in terms if t)))
+    return Operand(parsed[1], tuple(axes))

@@ -6,21 +6,27 @@ from pathlib import Path
 
 from tilegauge.core.build import Build
 from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.toolchain.rewrites import REWRITE_FLAG
 from tilegauge.toolchain.spec import SPEC_FLAG, spec_text
 
 MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
 
 
-def write_recipe(build: Build, folder: Path) -> list[str]:
-    """Returns the arguments that compile it, when run in the folder."""
+def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
+    """Returns the arguments that compile it, when run in the folder. With `link`, the user's file is not copied."""
     source = SOURCES[isinstance(build.source, Path) and build.source.suffix == ".mlirbc"]
     flags = list(build.flags)
     if not any(flag.startswith(SPEC_FLAG) for flag in flags):
         flags.append(f"{SPEC_FLAG}=spec.mlir")
+    if build.rewrites:
+        flags.append(f"{REWRITE_FLAG}=spec.mlir")
     make_folder(folder)
-    write_whole(folder / source, build.source if isinstance(build.source, str) else read_whole(build.source))
-    write_whole(folder / "spec.mlir", spec_text(build.rules))
+    if link:
+        (folder / source).symlink_to(build.source)
+    else:
+        write_whole(folder / source, build.source if isinstance(build.source, str) else read_whole(build.source))
+    write_whole(folder / "spec.mlir", spec_text(build.rules, build.rewrites))
     write_whole(folder / "flags.txt", "".join(f"{_quoted(flag)}\n" for flag in flags))
     return ["@flags.txt", source, "-o", MODULE]
 

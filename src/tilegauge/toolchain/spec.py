@@ -2,64 +2,112 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 
-from tilegauge.core.build import Rule
+from tilegauge.core.build import KernelRule, Rule
+from tilegauge.toolchain.transform import OP, PARAM, Script, clause, module_text
 
 STEP_ATTRIBUTE = "tilegauge.step"
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
-_OP = "!transform.any_op"
-_PARAM = "!transform.any_param"
+LIFTED = "lifted"  # the step of a kernel that stands alone
+_BATCH_PASS = "iree-codegen-insert-batch-dim-for-batchless-conv"
+# IREE runs these after the spec. They rebuild ops, which loses their configurations, so a model's spec runs them first.
+_REBUILDING_PASSES = (
+    "iree-codegen-rematerialize-parallel-ops",
+    _BATCH_PASS,
+    "iree-llvmcpu-expand-f16-op-to-f32",
+    "iree-convert-accgemm-to-gemm",
+)
 
 
 def step_attribute(step: str) -> str:
     return f'{STEP_ATTRIBUTE} = "{step}"'
 
 
-def spec_text(rules: Sequence[Rule]) -> str:
+def spec_text(rules: Sequence[Rule | KernelRule], rewrites: Sequence[str] = ()) -> str:
+    of_kernels = [rule for rule in rules if isinstance(rule, KernelRule)]
+    if not of_kernels and not rewrites:
+        return module_text([_op_rules([rule for rule in rules if isinstance(rule, Rule)])])
+    main, kernel = Script(), "%kernel"
+    for name in _REBUILDING_PASSES:
+        kernel = main.run_pass(name, kernel)
+    for rule in of_kernels:
+        main.attempt(f"tile_{rule.step}", kernel)
+    entry = main.text("__kernel_config", "%kernel", "consumed", kernel, "iree_codegen.tuning_spec_entrypoint")
+    return module_text([*rewrites, *map(_kernel_rule, of_kernels), entry])
+
+
+def _compilation_info(rule: Rule | KernelRule) -> str:
+    return (
+        f"#iree_codegen.compilation_info<\n      lowering_config = {rule.lowering_config},"
+        f"\n      translation_info = {rule.translation_info}>"
+    )
+
+
+def _kernel_rule(rule: KernelRule) -> str:
+    script = Script()
+    if rule.lifted:
+        script.one(clause("func.func", [(STEP_ATTRIBUTE, f'"{rule.step}"')]), "%kernel")
+    script.require(found := script.find("interface{TilingInterface}", "%kernel"), len(rule.patterns))
+    ops = script.split(found, len(rule.patterns))
+    for op, pattern in zip(ops, rule.patterns, strict=True):
+        script.one(clause(pattern.name, [("indexing_maps", pattern.maps)] * bool(pattern.maps), pattern.operand_types), op)
+        if pattern.maps:
+            # As many ops in its body, all of these kinds.
+            for kinds in ("", f"ops{{{json.dumps(pattern.inner_names)}}}"):
+                script.require(script.find(kinds, op), pattern.inner_count)
+    script.annotate(ops[rule.root], STEP_ATTRIBUTE, f'"{rule.step}"')
+    script.annotate(ops[rule.root], "compilation_info", _compilation_info(rule), f"%{rule.step}_compilation_info")
+    for position, config in rule.other_configs:
+        script.annotate(ops[position], "lowering_config", config)
+    return script.text(f"tile_{rule.step}", "%kernel")
+
+
+def _op_rules(rules: Sequence[Rule]) -> str:
     lines = []
     kernel, use = "%kernel", "readonly"
     if any(rule.match for rule in rules):
         # IREE would run this pass after the spec, rebuild a convolution of batch 1, and lose its configuration.
         kernel, use = "%batched", "consumed"
-        lines.append(
-            f'{kernel} = transform.apply_registered_pass "iree-codegen-insert-batch-dim-for-batchless-conv" '
-            f"to %kernel : ({_OP}) -> {_OP}"
-        )
+        lines.append(f'{kernel} = transform.apply_registered_pass "{_BATCH_PASS}" to %kernel : ({OP}) -> {OP}')
     for rule in rules:
         op = f"%{rule.step}"
         match = rule.match or f"attributes {{{step_attribute(rule.step)}}}"
-        lines += ["", f"{op} = transform.structured.match {match} in {kernel} : ({_OP}) -> {_OP}"]
+        lines += ["", f"{op} = transform.structured.match {match} in {kernel} : ({OP}) -> {OP}"]
         annotations = {STEP_ATTRIBUTE: f'"{rule.step}"'} if rule.match else {}
         if rule.translation_info:
-            annotations["compilation_info"] = (
-                f"#iree_codegen.compilation_info<\n      lowering_config = {rule.lowering_config},"
-                f"\n      translation_info = {rule.translation_info}>"
-            )
+            annotations["compilation_info"] = _compilation_info(rule)
         else:
             annotations["lowering_config"] = rule.lowering_config
         for name, value in annotations.items():
             param = f"{op}_{name.rpartition('.')[2]}"
-            lines.append(f"{param} = transform.param.constant {value} -> {_PARAM}")
-            lines.append(f'transform.annotate {op} "{name}" = {param} : {_OP}, {_PARAM}')
-    body = "".join(f"    {line}\n" if line else "\n" for line in [*lines, f"transform.yield {kernel} : {_OP}"])
+            lines.append(f"{param} = transform.param.constant {value} -> {PARAM}")
+            lines.append(f'transform.annotate {op} "{name}" = {param} : {OP}, {PARAM}')
+    body = "".join(f"    {line}\n" if line else "\n" for line in [*lines, f"transform.yield {kernel} : {OP}"])
     return (
-        "module attributes {transform.with_named_sequence} {\n"
-        f"  transform.named_sequence @__kernel_config(%kernel: {_OP} {{transform.{use}}}) -> {_OP}\n"
+        f"  transform.named_sequence @__kernel_config(%kernel: {OP} {{transform.{use}}}) -> {OP}\n"
         "      attributes {iree_codegen.tuning_spec_entrypoint} {\n"
-        f"{body}  }}\n}}\n"
+        f"{body}  }}\n"
     )
 
 
-def dropped_rules(rules: Iterable[Rule], configured_kernels: Sequence[str]) -> list[Rule]:
+def read_rules(spec: str) -> list[Rule]:
+    """As much of each rule in a spec of ours as it takes to tell whether it is in force."""
+    whole = r"%(\w+)_compilation_info = .*\n *lowering_config = (.*),\n *translation_info = (.*)> -> "
+    part = r"%(\w+)_lowering_config = transform.param.constant (.*) -> "
+    return [Rule(*found) for pattern in (whole, part) for found in re.findall(pattern, spec)]
+
+
+def dropped_rules(rules: Iterable[Rule | KernelRule], configured_kernels: Sequence[str]) -> list[Rule | KernelRule]:
     """The rules that are not in force in any of the kernels, given as the compiler dumped them once configured."""
     return [rule for rule in rules if not any(_in_force(rule, kernel) for kernel in configured_kernels)]
 
 
-def _in_force(rule: Rule, kernel: str) -> bool:
+def _in_force(rule: Rule | KernelRule, kernel: str) -> bool:
     marker = step_attribute(rule.step)
-    op = next((line for line in kernel.splitlines() if marker in line), None)
+    op = next((line for line in kernel.splitlines() if marker in line and "func.func" not in line), None)
     if op is None:
         return False
     aliases = dict(re.findall(r"^(#\w+) = (.+)$", kernel, re.MULTILINE))

@@ -12,6 +12,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.problem import Array
+from tilegauge.core.units import format_bytes
 
 
 def parse_type(text: str) -> tuple[tuple[int | None, ...], DType] | None:
@@ -23,12 +24,29 @@ def parse_type(text: str) -> tuple[tuple[int | None, ...], DType] | None:
     return tuple(None if size == "?" else int(size) for size in found[1].split("x")[:-1]), dtype
 
 
+def static_type(text: str) -> TensorType | None:
+    """Of a tensor whose sizes are all known."""
+    found = re.fullmatch(r"tensor<((?:\d+x)*)(\w+)>", text)
+    if not found or found[2] not in DTYPES:
+        return None
+    return TensorType(tuple(map(int, found[1].split("x")[:-1])), DTYPES[found[2]])
+
+
 def declared_types(declaration: str) -> tuple[tuple[str, ...], tuple[str, ...]] | tuple[None, None]:
     """The arguments' and results' types in a function's `iree.abi.declaration`, if it has one."""
     if not (found := re.search(r"func @.*?\((.*)\) -> \((.*)\)", declaration)):
         return None, None
     arguments, results = (tuple(re.findall(r"%\S+: ([^\s,<]+(?:<[^ ]*>)?)", part)) for part in found.groups())
     return arguments, results
+
+
+def made_up(type: TensorType, rng: np.random.Generator) -> Array:
+    if 8 * type.size_bytes > usable_memory_bytes():
+        raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
+    if type.dtype.is_float:
+        return np.asarray(2 * rng.random(type.shape, np.float32) - 1).astype(type.dtype.numpy)
+    # An integer may be an index, and IREE checks none: 0 and 1 are in range of any table worth indexing.
+    return np.asarray(rng.integers(0, 2, type.shape, np.int8)).astype(type.dtype.numpy)
 
 
 def parse_value(text: str, declared: DType | None = None) -> Array:

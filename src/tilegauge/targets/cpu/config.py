@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 DATA_TILING = "--iree-opt-data-tiling"
+IM2COL = "--iree-global-opt-use-im2col-for-convs"
+O3 = "--iree-opt-level=O3"
 STOCK_FLAGS = {
     "default": (),
     "data_tiling": (DATA_TILING,),
-    "o3_data_tiling_im2col": ("--iree-opt-level=O3", DATA_TILING, "--iree-global-opt-use-im2col-for-convs"),
+    "o3_data_tiling_im2col": (O3, DATA_TILING, IM2COL),
 }
 
 

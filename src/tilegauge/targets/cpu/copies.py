@@ -28,8 +28,9 @@ def _own_loops(shape: Sequence[int]) -> dict[str, int]:
 class Copier:
     """Writes copies into a function, and collects the rules that tile them."""
 
-    def __init__(self, fn: Function, cpu: Cpu) -> None:
-        self._fn, self._cpu = fn, cpu
+    def __init__(self, fn: Function, cpu: Cpu, kernels: bool = True) -> None:
+        """Without `kernels`, IREE decides what each copy is fused with."""
+        self._fn, self._cpu, self._kernels = fn, cpu, kernels
         self.rules: list[Rule] = []
 
     def widen(self, value: Value, dtype: DType) -> Value:
@@ -57,23 +58,24 @@ class Copier:
 
     def _gather(self, step: str, value: Value, axes: Sequence[Axis], extents: Mapping[str, int], dtype: DType) -> Value:
         """One pass that writes each element once. IREE's own padding first clears the whole buffer."""
-        fn = self._fn
-
-        def position(axis: Axis, at: Mapping[str, str]) -> str:
-            terms = (at[loop] if by == 1 else fn.index("muli", at[loop], fn.constant(by)) for loop, by in axis.terms)
-            return reduce(partial(fn.index, "addi"), terms)
-
         pads = {number: axis.pad for number, axis in enumerate(axes) if axis.pad}
         return self.compute(
             step,
             extents,
             dtype,
-            lambda at: self.read(value, [position(axis, at) for axis in axes], pads, dtype),
+            lambda at: self.read(value, [self.position(axis, at) for axis in axes], pads, dtype),
             _COPIED_VECTORS,
         )
 
-    def read(self, value: Value, indices: Sequence[str], pads: Mapping[int, int], dtype: DType) -> str:
-        """One element. Along the dimensions in `pads`, the index counts from the padding, and all outside is zero."""
+    def position(self, axis: Axis, at: Mapping[str, str]) -> str:
+        fn = self._fn
+        terms = (at[loop] if by == 1 else fn.index("muli", at[loop], fn.constant(by)) for loop, by in axis.terms)
+        return reduce(partial(fn.index, "addi"), terms)
+
+    def read(
+        self, value: Value, indices: Sequence[str], pads: Mapping[int, int], dtype: DType, outside: str | None = None
+    ) -> str:
+        """One element. Along the dimensions in `pads`, the index counts from the padding, which is `outside` or 0."""
         fn, indices, tests = self._fn, list(indices), []
         for dimension, pad in pads.items():
             # Unsigned, so that a position before the start is past the end too.
@@ -85,7 +87,7 @@ class Copier:
         if not tests:
             return element
         inside = reduce(lambda one, other: fn.scalar("inside", f"arith.andi {one}, {other} : i1"), tests)
-        return fn.scalar("element", f"arith.select {inside}, {element}, {fn.constant(0, dtype)} : {dtype}")
+        return fn.scalar("element", f"arith.select {inside}, {element}, {outside or fn.constant(0, dtype)} : {dtype}")
 
     def compute(
         self,
@@ -110,9 +112,10 @@ class Copier:
         def body(_: str) -> str:
             return element({loop: fn.scalar(loop, f"linalg.index {at} : index") for at, loop in enumerate(extents)})
 
-        return fn.kernel(
-            step, lambda: fn.generic("copied", list(extents), [(fn.empty(written.type), written)], body, step)
-        )
+        def copied() -> Value:
+            return fn.generic("copied", list(extents), [(fn.empty(written.type), written)], body, step)
+
+        return fn.kernel(step, copied) if self._kernels else copied()
 
     def _shares(self, extents: Mapping[str, int]) -> dict[str, int]:
         """Splits the outermost loops until each thread has several workgroups to take."""

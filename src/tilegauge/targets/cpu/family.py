@@ -25,7 +25,7 @@ _RAGGED_TILES = 8
 _ALIASING_BYTES = 512
 
 
-def _even_tile(extent: int, wanted: int, step: int, exact: bool, loose: bool = False) -> int:
+def even_tile(extent: int, wanted: int, step: int, exact: bool, loose: bool = False) -> int:
     """A multiple of `step` near `wanted` that cuts `extent` into even parts; with `exact`, into equal ones.
 
     Unequal parts make every size dynamic, and the edges masked and slow. So with `loose`, equal parts that are no
@@ -119,16 +119,16 @@ class Family:
         nest = self.nest(config)
         # Windows are vectorized only where their size is known at compile time.
         exact = nest.loops.windowed
-        rows = _even_tile(
+        rows = even_tile(
             nest.run, config.workgroup_rows, config.vector_rows, exact, loose=config.form != "packed_both"
         )
         if rows == nest.run:
             for loop in nest.row_loops[1:]:
-                tile = _even_tile(nest.loops.extents[loop], config.workgroup_rows // rows, 1, exact=False)
+                tile = even_tile(nest.loops.extents[loop], config.workgroup_rows // rows, 1, exact=False)
                 rows *= tile
                 if tile < nest.loops.extents[loop]:
                     break
-        columns = _even_tile(
+        columns = even_tile(
             nest.columns,
             config.workgroup_columns,
             config.vector_columns,

@@ -25,7 +25,7 @@ _LARGEST_COPY_BYTES = 1 << 30
 _REPEAT_PENALTY = 0.12
 
 
-def _is_channels_last_convolution(loops: Loops) -> bool:
+def is_channels_last_convolution(loops: Loops) -> bool:
     """Of the two kinds that IREE's convolution pipeline vectorizes: dense and depthwise."""
     windows = [len(axis.terms) for axis in loops.lhs.axes] == [1, 2, 2, 1]
     return windows and len(loops.parallel) == 4 and loops.rhs.contiguous_along(loops.parallel[-1])
@@ -42,14 +42,14 @@ class CpuSpace:
                 self._families[template.layout, template.along] = Family(cpu, loops, template, in_place)
 
     def _in_place(self, loops: Loops) -> Iterator[tuple[Loops, CpuConfig]]:
-        if _is_channels_last_convolution(loops):
+        if is_channels_last_convolution(loops):
             yield loops, CpuConfig("direct", along=loops.parallel[-1])
         elif loops.parallel and loops.lhs.step(loops.parallel[-1]) <= 1:
             yield loops, CpuConfig("plain", along=loops.parallel[-1])
 
     def _layouts(self, given: Loops) -> Iterator[tuple[Loops, CpuConfig]]:
         windowed = given.simplified().windowed
-        if windowed and _is_channels_last_convolution(given):
+        if windowed and is_channels_last_convolution(given):
             yield prepared_loops(given, "direct", ""), CpuConfig("direct", along=given.parallel[-1])
         for windows in ("", *["im2col"] * windowed, *["winograd"] * winograd.applies(given)):
             loops = prepared_loops(given, "plain", windows)

@@ -12,7 +12,7 @@ from functools import partial, reduce
 from tilegauge.core.dtypes import F32
 from tilegauge.core.loops import Loops, Operand
 from tilegauge.targets.cpu.copies import Copier
-from tilegauge.toolchain.contraction import finish_element
+from tilegauge.toolchain.contraction import accumulate, finish_element
 from tilegauge.toolchain.mlir import Function, Value
 
 # Along one dimension, point p of a transformed tile is input[FIRST[p]] + SIGN[p] * input[SECOND[p]].
@@ -106,6 +106,17 @@ class Transforms:
             return weighted(at["p"], lambda y: weighted(at["q"], partial(tap, y)))
 
         return self._copier.compute("winograd_filters", extents, F32, element, _VECTORS, ["p", "q", "c", "f"])
+
+    def constant_filters(self, filters: Value) -> Value:
+        """As a small matmul. IREE's own tiles, which are all that it has while it folds constants, suit that better."""
+        fn = self._fn
+        extents = {"point": 16, "weight": filters.type.elements // 9, "tap": 9}
+        orders = ("point", "tap"), ("tap", "weight"), ("point", "weight")
+        loops = Loops(extents, *(Operand.over(F32, extents, order) for order in orders))
+        table = [[y[p] * x[q] for y in _WEIGHT for x in _WEIGHT] for p in range(4) for q in range(4)]
+        taps = fn.regroup(self._copier.widen(filters, F32), loops.rhs.type.shape)
+        points = accumulate(fn, loops, fn.table(table, F32), taps, fn.zeros(loops.result.type))
+        return fn.regroup(points, (16, *filters.type.shape[2:]))
 
     def result(self, products: Value, bias: Value | None) -> Value:
         """Along one dimension, the two outputs of a tile are m0 + (m1 + m2) and m1 - (m2 + m3)."""

@@ -1,0 +1,95 @@
+"""The part of a model's spec that runs before kernels are formed, and swaps ops for functions that do the same."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilegauge.core.dtypes import TensorType
+from tilegauge.toolchain.sites import Site, bias_dimensions
+from tilegauge.toolchain.transform import OP, VALUE, Script, clause
+
+REWRITE_FLAG = "--iree-preprocessing-transform-spec-filename"
+_MARK = "tilegauge.rewrite:"
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    name: str  # an identifier
+    site: Site
+    form: str
+    source: str  # a function `@main` of the site's arguments
+
+
+def marks(location: str) -> list[str]:
+    """The names of the rewrites that wrote an op."""
+    return re.findall(rf'"{_MARK}(\w+)"', location)
+
+
+def rewrite_parts(rewrites: Sequence[Rewrite]) -> list[str]:
+    main = Script()
+    # A site without padding, or that starts from any tensor, would also match those that are more particular.
+    for rewrite in sorted(rewrites, key=lambda r: (not r.site.padding, r.site.fill is None, not r.site.bias)):
+        site = rewrite.site
+        main.attempt(f"apply_{rewrite.name}", main.find(clause(site.op, site.attributes, site.types), "%module"))
+    functions = main.find(clause("util.func"), "%module")
+    main.write(f"transform.apply_dce to {functions} : {OP}")
+    images = dict.fromkeys(rewrite.site.types[2] for rewrite in rewrites if rewrite.site.image_layout == "nchw")
+    parts = [part for rewrite in rewrites for part in (_function(rewrite), _swap(rewrite))]
+    parts += _channels_last(main, list(images))
+    module = "%module"
+    for name in ("inline", "canonicalize", *["iree-preprocessing-convert-conv-to-channels-last"] * bool(images)):
+        module = main.run_pass(name, module)
+    return [*parts, main.text("__transform_main", "%module", use="consumed")]
+
+
+def _function(rewrite: Rewrite) -> str:
+    source = rewrite.source.replace("func.func @main(", f"util.func private @{rewrite.name}(")
+    source = source.replace("\n  return ", "\n  util.return ")
+    # The location lasts into the kernel, and is the proof that the rewrite took effect.
+    source = re.sub(r"^( *linalg\.yield .*\n *\} -> .*)$", rf'\1 loc("{_MARK}{rewrite.name}")', source, flags=re.M)
+    return textwrap.indent(f"// {rewrite.site}, as {rewrite.form}\n{source}", "  ")
+
+
+def _array(numbers: Sequence[int]) -> str:
+    return f"array<i64: {', '.join(map(str, numbers))}>"
+
+
+def _swap(rewrite: Rewrite) -> str:
+    site, script = rewrite.site, Script()
+    first, start = ("%op", 0), [("%op", 2)]
+    if padding := site.padding:
+        widths = [("static_low", _array(padding.low)), ("static_high", _array(padding.high))]
+        pad = script.producer("%op", 0, clause("tensor.pad", widths))
+        script.producer(script.one(clause("tensor.yield"), pad), 0, clause("arith.constant", [("value", padding.value)]))
+        first = pad, 0
+    if site.fill:
+        fill = script.producer("%op", 2, clause("linalg.fill"))
+        script.producer(fill, 0, clause("arith.constant", [("value", site.fill)]))
+        start = []
+    elif site.bias:
+        start = [(script.producer("%op", 2, clause("linalg.broadcast", [("dimensions", _array(bias_dimensions(site)))])), 0)]
+    values = [script.operand(*place) for place in (first, ("%op", 1), *start)]
+    inputs = script.let(f"merge_handles {', '.join(values)} : {VALUE}")
+    output = script.let(f"get_result %op[0] : ({OP}) -> {VALUE}")
+    module = script.let(f"util.get_nearest_symbol_table %op : ({OP}) -> {OP}")
+    function = script.let(f"util.import_symbol @{rewrite.name} into {module} if undefined : ({OP}) -> {OP}")
+    script.let(f"util.cast_and_call {function}({inputs}) -> {output} after %op : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}")
+    return script.text(f"apply_{rewrite.name}", "%op")
+
+
+def _channels_last(main: Script, images: Sequence[TensorType]) -> list[str]:
+    """Moves the channels innermost in the elementwise ops between the rewrites too, so that the moves cancel."""
+    parts = []
+    for channels in dict.fromkeys(image.shape[1] for image in images):
+        script = Script()
+        script.require(script.find(clause("linalg.index"), "%op"), 0)  # it would count along the wrong loop
+        script.let(f"structured.pack %op packed_sizes = [0, {channels}, 0, 0] : ({OP}) -> {OP}")
+        parts.append(script.text(f"move_{channels}_channels", "%op", use="consumed"))
+    elementwise = clause("linalg.generic", [("iterator_types", f"[{', '.join(['#linalg.iterator_type<parallel>'] * 4)}]")])
+    for image in images:
+        found = main.find(f"{elementwise} filter_result_type = {image}", "%module")
+        main.attempt(f"move_{image.shape[1]}_channels", found)
+    return parts

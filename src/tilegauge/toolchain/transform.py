@@ -1,0 +1,84 @@
+"""Writes sequences in MLIR's transform dialect. One that meets something unexpected stops, and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+OP = "!transform.any_op"
+VALUE = "!transform.any_value"
+PARAM = "!transform.any_param"
+_COUNT = "!transform.param<i64>"
+
+
+class Script:
+    """The body of one named sequence."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 2
+
+    def write(self, line: str) -> None:
+        self._lines.append("  " * self._depth + line)
+
+    def let(self, op: str, name: str = "") -> str:
+        name = name or f"%{len(self._lines)}"
+        self.write(f"{name} = transform.{op}")
+        return name
+
+    def find(self, clause: str, within: str) -> str:
+        """`within` itself is among the ops that are looked at."""
+        return self.let(f"structured.match {clause} in {within} : ({OP}) -> {OP}")
+
+    def require(self, ops: str, count: int) -> None:
+        found = self.let(f"num_associations {ops} : ({OP}) -> {_COUNT}")
+        wanted = self.let(f"param.constant {count} : i64 -> {_COUNT}")
+        self.write(f"transform.match.param.cmpi eq {found}, {wanted} : {_COUNT}")
+
+    def one(self, clause: str, within: str) -> str:
+        self.require(found := self.find(clause, within), 1)
+        return found
+
+    def producer(self, op: str, operand: int, clause: str) -> str:
+        return self.one(clause, self.let(f"get_producer_of_operand {op}[{operand}] : ({OP}) -> {OP}"))
+
+    def operand(self, op: str, operand: int) -> str:
+        return self.let(f"get_operand {op}[{operand}] : ({OP}) -> {VALUE}")
+
+    def split(self, ops: str, count: int) -> list[str]:
+        names = [f"%op{number}" for number in range(count)]
+        self.let(f"split_handle {ops} : ({OP}) -> ({', '.join([OP] * count)})", ", ".join(names))
+        return names
+
+    def annotate(self, op: str, name: str, value: str, called: str = "") -> None:
+        param = self.let(f"param.constant {value} -> {PARAM}", called)
+        self.write(f'transform.annotate {op} "{name}" = {param} : {OP}, {PARAM}')
+
+    def run_pass(self, name: str, target: str) -> str:
+        return self.let(f'apply_registered_pass "{name}" to {target} : ({OP}) -> {OP}')
+
+    def attempt(self, sequence: str, ops: str) -> None:
+        """Runs the sequence on each op. Where it stops early, the next op has its turn."""
+        self.write(f"transform.foreach {ops} : {OP} {{")
+        self.write(f"^bb0(%each: {OP}):")
+        self.write(f"  transform.sequence %each : {OP} failures(suppress) {{")
+        self.write(f"  ^bb0(%op: {OP}):")
+        self.write(f"    transform.include @{sequence} failures(propagate) (%op) : ({OP}) -> ()")
+        self.write("  }")
+        self.write("}")
+
+    def text(self, name: str, argument: str, use: str = "readonly", result: str = "", attributes: str = "") -> str:
+        head = f"  transform.named_sequence @{name}({argument}: {OP} {{transform.{use}}}){f' -> {OP}' * bool(result)}"
+        end = f"    transform.yield {result} : {OP}" if result else "    transform.yield"
+        return "\n".join([f"{head}{f' attributes {{{attributes}}}' * bool(attributes)} {{", *self._lines, end, "  }\n"])
+
+
+def clause(name: str, attributes: Sequence[tuple[str, str]] = (), operand_types: Sequence[object] = ()) -> str:
+    """For `transform.structured.match`."""
+    text = f'ops{{["{name}"]}}'
+    if attributes:
+        text += f" attributes {{{', '.join(f'{key} = {value}' for key, value in attributes)}}}"
+    return text + (f" filter_operand_types = [{', '.join(map(str, operand_types))}]" if operand_types else "")
+
+
+def module_text(parts: Sequence[str]) -> str:
+    return "module attributes {transform.with_named_sequence} {\n" + "\n".join(parts) + "}\n"
