@@ -104,7 +104,9 @@ def mobilenet_v2():
             y = conv(f"{block}.project", y, wide, filters, clip=False)
             x, channels = graph.node("Add", f"{block}.add", [y, x]) if index else y, filters
     x = graph.node("GlobalAveragePool", "global_pool", [conv("head", x, channels, 1280)])
-    graph.node("Gemm", "classifier", [graph.node("Flatten", "flatten", [x]), random(1000, 1280), random(1000)], transB=1)
+    graph.node(
+        "Gemm", "classifier", [graph.node("Flatten", "flatten", [x]), random(1000, 1280), random(1000)], transB=1
+    )
     return graph.save(path, "image", TensorProto.FLOAT, [1, 3, 224, 224], [1, 1000])
 
 

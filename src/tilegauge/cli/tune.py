@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from tilegauge.cli.arguments import kernel_parser, parse
+from tilegauge.cli.model_flags import add_model_flags
 from tilegauge.core.errors import TilegaugeError
 
 _DEFAULT_FOLDER = Path("tuned")
@@ -13,16 +14,17 @@ _DEFAULT_FOLDER = Path("tuned")
 
 def main(argv: list[str]) -> int:
     parser = kernel_parser(
-        "tune", "Searches for the fastest build of each problem, checks it, and writes it to a folder."
+        "tune",
+        "Searches for the fastest build of each kernel or model, checks it, and writes it to a folder.",
     )
     add = parser.add_argument_group("tune").add_argument
     add(
         "--budget",
-        default="30s",
         metavar="TIME",
-        help="wall time for each problem, the final check included (default 30s)",
+        help="wall time for each problem, the final check included (default: 30s for a kernel, 5m for a model)",
     )
     add("-o", "--output", type=Path, metavar="DIR", help=f"the folder for the winners (default: {_DEFAULT_FOLDER})")
+    add_model_flags(parser.add_argument_group("a whole model"))
     args, problems, options = parse(parser, argv)
 
     from tilegauge.cli.output import exit_status, note, run_workflow, show
@@ -31,6 +33,7 @@ def main(argv: list[str]) -> int:
     folder = args.output or _DEFAULT_FOLDER
     if not args.output and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
+    options |= {"dims": dict(args.dims), "parameters": args.parameters}
     result = run_workflow(
         lambda listener: tune(problems, budget=args.budget, output=folder, on_progress=listener, **options)
     )

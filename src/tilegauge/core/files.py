@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, content: bytes | str) -> None:
     with replacing(path) as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
+
+
+def copy_whole(source: Path, path: Path) -> None:
+    with replacing(path) as stream, source.open("rb") as original:
+        shutil.copyfileobj(original, stream)
 
 
 def make_folder(path: Path) -> Path:

@@ -16,8 +16,11 @@ class Pattern:
     name: str
     maps: str  # of a linalg.generic
     operand_types: tuple[str, ...]
-    inner_names: tuple[str, ...]  # of the op and of those in its body, each once
-    inner_count: int
+    body: tuple[tuple[str, int], ...]  # of a linalg.generic: how many ops of each name
+
+    @property
+    def gathers(self) -> bool:
+        return "tensor.extract" in dict(self.body)
 
 
 @dataclass(frozen=True)
@@ -53,5 +56,7 @@ class Kernel:
     def kin(self) -> str:
         """Shared by kernels whose root ops differ only in size."""
         root = self.ops[self.root or 0]
-        reads = "tensor.extract" in root.pattern.inner_names
-        return digest(root.pattern.name, root.pattern.maps, root.parallel, root.element_bytes, reads)
+        return digest(root.pattern.name, root.pattern.maps, root.parallel, root.element_bytes, root.pattern.gathers)
+
+    def follows(self, step: str, lowering_config: str) -> bool:
+        return self.step == step and self.root is not None and self.ops[self.root].lowering_config == lowering_config

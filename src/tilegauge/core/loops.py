@@ -72,6 +72,12 @@ class Loops:
     bias: Operand | None = None
     epilogue: tuple[str, ...] = ()
 
+    @classmethod
+    def over(cls, dtype: DType, extents: Mapping[str, int], *orders: Iterable[str]) -> Loops:
+        """`orders` has the loops along the axes of each operand, and of the result."""
+        lhs, rhs, result = (Operand.over(dtype, extents, order) for order in orders)
+        return cls(extents, lhs, rhs, result)
+
     @property
     def parallel(self) -> tuple[str, ...]:
         return self.result.loops

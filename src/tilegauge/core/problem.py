@@ -27,6 +27,7 @@ class Program:
     loops: Loops | None  # of the op worth tuning, if there is one
     flops: int | None
     match: str | None = None  # finds that op in the user's source, whose layout is not ours to change
+    kernels: int = 1  # that the compiler makes of the user's source
 
     @property
     def size_bytes(self) -> int:

@@ -57,6 +57,11 @@ class Mlir:
     def source(self) -> Path:
         return Path(self.path).absolute()
 
+    @property
+    def is_onnx(self) -> bool:
+        """`tune` imports such a file first."""
+        return self.source.suffix.lower() == ".onnx"
+
     def fields(self) -> dict[str, Any]:
         return {"op": self.op, "path": os.fspath(self.path), "function": self.function}
 
@@ -78,6 +83,7 @@ class Mlir:
             contractions[0].loops if contractions else None,
             sum(found.calls * found.loops.flops for found in contractions) or None,
             contractions[0].match if contractions else None,
+            signature.kernels,
         )
         facts = {
             **self.fields(),

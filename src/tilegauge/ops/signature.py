@@ -16,6 +16,8 @@ from tilegauge.toolchain.values import made_up, parse_type, parse_value
 
 # However long the sums, a tolerance past this share of a typical output would let real faults through.
 LOOSEST_TOLERANCE = 0.1
+_F32_SHARE = 1e-4
+_HALF_ROUNDOFFS = 40
 
 
 def is_scalar(type: str) -> bool:
@@ -75,6 +77,11 @@ def expected_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[A
 def coarsest_roundoff(values: Array, types: Sequence[str] | None) -> float:
     """A float64 golden file for an f32 function is no reason to ask for more than f32 can give."""
     return max([dtype_of(values).roundoff, *(found[1].roundoff for found in map(parse_type, types or ()) if found)])
+
+
+def model_share(arrays: Sequence[Array], types: Sequence[str] | None) -> float:
+    """A model rounds at every layer. Two right implementations differ by about this share of a typical output."""
+    return max(_F32_SHARE, _HALF_ROUNDOFFS * max(coarsest_roundoff(array, types) for array in arrays))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Any
 
 from tilegauge.core.kernel import Kernel, Op, Pattern
@@ -39,14 +40,13 @@ def _kernel(function: Any) -> Kernel:
 def _op(op: Any) -> Op:
     from iree.compiler.dialects import linalg
 
-    maps = linalg.get_indexing_maps(op) if op.name.startswith("linalg.") and len(op.regions) else ()
-    names = [op.name, *(inner.name for inner in nested(op))]
+    maps = linalg.get_indexing_maps(op) if op.name.startswith("linalg.") and len(op.regions) else []
+    generic = op.name == "linalg.generic"
     pattern = Pattern(
         op.name,
-        str(maps) if op.name == "linalg.generic" else "",
+        str(maps) if generic else "",
         tuple(str(value.type) for value in op.operands),
-        tuple(sorted(set(names))),
-        len(names),
+        tuple(sorted(Counter(inner.name for inner in nested(op)).items())) if generic else (),
     )
     indices = [[str(index) for index in map.value.results] for map in maps]
     loops = [f"d{number}" for number in range(maps[0].value.n_dims)] if indices else []

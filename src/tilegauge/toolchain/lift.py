@@ -82,7 +82,11 @@ def _lift(dispatch: Any, executable: Any, entry: Sequence[str], shapes: Sequence
     results = [str(value.type) for value in dispatch.results]
     if not results or not all(map(parse_type, results)):
         raise _Unknown
-    kept = {name: dispatch.attributes[name] for name in ("operandSegmentSizes", "tied_operands") if name in dispatch.attributes}
+    kept = {
+        name: dispatch.attributes[name]
+        for name in ("operandSegmentSizes", "tied_operands")
+        if name in dispatch.attributes
+    }
     properties = "".join(f", {name} = {value}" for name, value in kept.items())
     names = ", ".join(f"%r{number}" for number in range(len(results)))
     lines.append(
@@ -127,7 +131,14 @@ def _evaluate(value: Any, shapes: Sequence[Sequence[int]]) -> int:
         if (number := getattr(op.operands[0], "arg_number", len(shapes))) >= len(shapes):
             raise _Unknown
         return int(shapes[number][op.attributes["index"].value])
-    if op.name in ("util.assume.int", "arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "arith.trunci"):
+    if op.name in (
+        "util.assume.int",
+        "arith.index_cast",
+        "arith.index_castui",
+        "arith.extsi",
+        "arith.extui",
+        "arith.trunci",
+    ):
         return _evaluate(op.operands[value.result_number], shapes)
     if op.name in ("affine.apply", "affine.min", "affine.max"):
         map = op.attributes["map"].value

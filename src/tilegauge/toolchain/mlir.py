@@ -86,7 +86,9 @@ class Function:
 
     def table(self, rows: Sequence[Sequence[float]], dtype: DType) -> Value:
         type = TensorType((len(rows), len(rows[0])), dtype)
-        return self._tensor("table", f"arith.constant dense<{_list(_list(map(float, row)) for row in rows)}> : {type}", type)
+        return self._tensor(
+            "table", f"arith.constant dense<{_list(_list(map(float, row)) for row in rows)}> : {type}", type
+        )
 
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:
@@ -181,7 +183,9 @@ class Function:
 
     def move_channels_first(self, image: Value) -> Value:
         images, *plane, channels = image.type.shape
-        return self.unpack(self.regroup(image, (images, 1, *plane, channels)), (images, channels, *plane), {1: channels})
+        return self.unpack(
+            self.regroup(image, (images, 1, *plane, channels)), (images, channels, *plane), {1: channels}
+        )
 
     def named(self, op: str, lhs: Value, rhs: Value, out: Value) -> Value:
         operands = f"ins({lhs.name}, {rhs.name} : {lhs.type}, {rhs.type}) outs({out})"

@@ -49,7 +49,12 @@ def _function(rewrite: Rewrite) -> str:
     source = rewrite.source.replace("func.func @main(", f"util.func private @{rewrite.name}(")
     source = source.replace("\n  return ", "\n  util.return ")
     # The location lasts into the kernel, and is the proof that the rewrite took effect.
-    source = re.sub(r"^( *linalg\.yield .*\n *\} -> .*)$", rf'\1 loc("{_MARK}{rewrite.name}")', source, flags=re.M)
+    source = re.sub(
+        r"^( *linalg\.yield .*\n *\} -> .*|.* = tensor\.extract .*)$",
+        rf'\1 loc("{_MARK}{rewrite.name}")',
+        source,
+        flags=re.M,
+    )
     return textwrap.indent(f"// {rewrite.site}, as {rewrite.form}\n{source}", "  ")
 
 
@@ -63,20 +68,26 @@ def _swap(rewrite: Rewrite) -> str:
     if padding := site.padding:
         widths = [("static_low", _array(padding.low)), ("static_high", _array(padding.high))]
         pad = script.producer("%op", 0, clause("tensor.pad", widths))
-        script.producer(script.one(clause("tensor.yield"), pad), 0, clause("arith.constant", [("value", padding.value)]))
+        script.producer(
+            script.one(clause("tensor.yield"), pad), 0, clause("arith.constant", [("value", padding.value)])
+        )
         first = pad, 0
     if site.fill:
         fill = script.producer("%op", 2, clause("linalg.fill"))
         script.producer(fill, 0, clause("arith.constant", [("value", site.fill)]))
         start = []
     elif site.bias:
-        start = [(script.producer("%op", 2, clause("linalg.broadcast", [("dimensions", _array(bias_dimensions(site)))])), 0)]
+        start = [
+            (script.producer("%op", 2, clause("linalg.broadcast", [("dimensions", _array(bias_dimensions(site)))])), 0)
+        ]
     values = [script.operand(*place) for place in (first, ("%op", 1), *start)]
     inputs = script.let(f"merge_handles {', '.join(values)} : {VALUE}")
     output = script.let(f"get_result %op[0] : ({OP}) -> {VALUE}")
     module = script.let(f"util.get_nearest_symbol_table %op : ({OP}) -> {OP}")
     function = script.let(f"util.import_symbol @{rewrite.name} into {module} if undefined : ({OP}) -> {OP}")
-    script.let(f"util.cast_and_call {function}({inputs}) -> {output} after %op : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}")
+    script.let(
+        f"util.cast_and_call {function}({inputs}) -> {output} after %op : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}"
+    )
     return script.text(f"apply_{rewrite.name}", "%op")
 
 
@@ -88,7 +99,9 @@ def _channels_last(main: Script, images: Sequence[TensorType]) -> list[str]:
         script.require(script.find(clause("linalg.index"), "%op"), 0)  # it would count along the wrong loop
         script.let(f"structured.pack %op packed_sizes = [0, {channels}, 0, 0] : ({OP}) -> {OP}")
         parts.append(script.text(f"move_{channels}_channels", "%op", use="consumed"))
-    elementwise = clause("linalg.generic", [("iterator_types", f"[{', '.join(['#linalg.iterator_type<parallel>'] * 4)}]")])
+    elementwise = clause(
+        "linalg.generic", [("iterator_types", f"[{', '.join(['#linalg.iterator_type<parallel>'] * 4)}]")]
+    )
     for image in images:
         found = main.find(f"{elementwise} filter_result_type = {image}", "%module")
         main.attempt(f"move_{image.shape[1]}_channels", found)

@@ -90,7 +90,7 @@ class Site:
 
 
 def read_sites(text: str) -> list[Site]:
-    """Of a module that is compiled as far as `abi`, in the order of their first use. Only ops of floats and of static shape."""
+    """Those of floats and of static shape, in the order of their first use. `text` is compiled as far as `abi`."""
     from iree.compiler import ir
 
     with ir.Context():
@@ -175,5 +175,7 @@ def _padding(pad: Any, layout: str) -> Padding | None:
         return None
     low, high = _numbers(pad.attributes["static_low"]), _numbers(pad.attributes["static_high"])
     value = _literal(list(nested(pad))[-1].operands[0])
-    in_plane = all(min(pair) >= 0 if name in "hw" else pair == [0, 0] for name, *pair in zip(layout, low, high, strict=True))
+    in_plane = all(
+        min(pair) >= 0 if name in "hw" else pair == [0, 0] for name, *pair in zip(layout, low, high, strict=True)
+    )
     return Padding(source, low, high, value) if value and in_plane else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 
@@ -53,11 +52,13 @@ def _kernel_rule(rule: KernelRule) -> str:
     script.require(found := script.find("interface{TilingInterface}", "%kernel"), len(rule.patterns))
     ops = script.split(found, len(rule.patterns))
     for op, pattern in zip(ops, rule.patterns, strict=True):
-        script.one(clause(pattern.name, [("indexing_maps", pattern.maps)] * bool(pattern.maps), pattern.operand_types), op)
-        if pattern.maps:
-            # As many ops in its body, all of these kinds.
-            for kinds in ("", f"ops{{{json.dumps(pattern.inner_names)}}}"):
-                script.require(script.find(kinds, op), pattern.inner_count)
+        script.one(
+            clause(pattern.name, [("indexing_maps", pattern.maps)] * bool(pattern.maps), pattern.operand_types), op
+        )
+        for name, count in pattern.body:
+            script.require(script.find(clause(name), op), count)
+        if pattern.body:
+            script.require(script.find("", op), 1 + sum(count for _, count in pattern.body))
     script.annotate(ops[rule.root], STEP_ATTRIBUTE, f'"{rule.step}"')
     script.annotate(ops[rule.root], "compilation_info", _compilation_info(rule), f"%{rule.step}_compilation_info")
     for position, config in rule.other_configs:

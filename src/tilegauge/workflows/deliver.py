@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilegauge.core.build import Binary, Failure
 from tilegauge.core.digest import file_digest
-from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.core.files import copy_whole, make_folder
 from tilegauge.core.result import Row
 from tilegauge.core.space import Config
 from tilegauge.core.stats import Estimate
@@ -30,7 +30,7 @@ _OVERTIME_SHARE = 0.07
 _ROUNDS_WANTED = 10
 _SLOW_ROUND_S = 0.3  # from here on, fewer rounds than an interval needs are better than a broken budget
 # The whole interval must lie above this, or the default is delivered.
-_CLEARLY_FASTER = 1.01
+CLEARLY_FASTER = 1.01
 
 
 class Delivery:
@@ -101,7 +101,7 @@ class Delivery:
         self._time([timing, base], deadline - self._peer_s)
         if deadline > 0 and base and not (base.failure or timing.failure):
             so_far = timing.speed_against(base)
-            if so_far.low <= _CLEARLY_FASTER < so_far.high:
+            if so_far.low <= CLEARLY_FASTER < so_far.high:
                 # One noisy spell should not cost the user a real gain.
                 self._time([timing, base], time.monotonic() + min(_OVERTIME_SHARE * self._budget_s, _LONGEST_TIMING_S))
         if timing.failure:
@@ -112,7 +112,7 @@ class Delivery:
         if base and not base.failure:
             speedup = timing.speed_against(base)
             gain = {"default_median_ns": base.median_ns, **ratio_fields("speedup", speedup)}
-            if speedup.low <= _CLEARLY_FASTER and (fallback := judged(search.default)).binary:
+            if speedup.low <= CLEARLY_FASTER and (fallback := judged(search.default)).binary:
                 config, verdict, timing = search.default, fallback, base
         row = {"config": str(config), "knobs": config.knobs(), **outcome(verdict, timing)}
         if config == search.default:
@@ -120,7 +120,7 @@ class Delivery:
         if folder and verdict.binary:
             # Our own files are replaced, and whatever else the user keeps there is left alone.
             for file in sorted(verdict.binary.path.parent.iterdir()):
-                write_whole(make_folder(folder) / file.name, read_whole(file))
+                copy_whole(file, make_folder(folder) / file.name)
             row["folder"] = folder.name
         # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
         if peer := evaluator.peer_timing():

@@ -25,16 +25,19 @@ MLIR_SUFFIXES = (".mlir", ".mlirbc")
 
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:
-    if path.suffix.lower() in (".onnx", ".vmfb"):
+    if path.suffix.lower() == ".vmfb":
         raise TilegaugeError(
-            f"{path} is a whole model, which `tilegauge profile` takes; here, give a .csv or .mlir file"
+            f"{path} is compiled already, and other builds need its source: give the .onnx, .mlir or .mlirbc file. "
+            "`tilegauge profile` takes it as it is"
         )
     if path.suffix.lower() in (".xlsx", ".json"):
         raise TilegaugeError(f"{path}: give a .csv list of problems, or a .mlir or .mlirbc file")
-    return [Mlir(path)] if path.suffix.lower() in MLIR_SUFFIXES else read_list(path, sweeps)
+    return [Mlir(path)] if path.suffix.lower() in (*MLIR_SUFFIXES, ".onnx") else read_list(path, sweeps)
 
 
-def gather(sources: Problems, pattern: str | None, settings: Settings, runs: bool) -> list[Problem]:
+def gather(
+    sources: Problems, pattern: str | None, settings: Settings, runs: bool, models: bool = False
+) -> list[Problem]:
     problems: list[Problem] = []
     for source in [sources] if isinstance(sources, Generated | Mlir | str | os.PathLike) else sources:
         if not isinstance(source, Generated | Mlir | str | os.PathLike):
@@ -42,6 +45,8 @@ def gather(sources: Problems, pattern: str | None, settings: Settings, runs: boo
         problems += [source] if isinstance(source, Generated | Mlir) else read_file(Path(source), {})
     if not problems:
         raise TilegaugeError("no problems were given")
+    if not models and (model := next((p for p in problems if isinstance(p, Mlir) and p.is_onnx), None)):
+        raise TilegaugeError(f"{os.fspath(model.path)} is a whole model, which `tilegauge profile` and `tune` take")
     problems = _named_apart(problems)
     if pattern is not None:
         problems = [

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilegauge.core.build import Binary, Build
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Row
-from tilegauge.core.space import Config
+from tilegauge.core.space import Config, Space
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Evaluator, Verdict
 from tilegauge.engine.timing import TURN_NS, Rule, Timing, alternate, knockout, until
@@ -36,11 +36,17 @@ class Search:
     """One problem's trials. Each goes to the store as it ends, and a new Search carries on from there."""
 
     def __init__(
-        self, session: Session, workload: Workload, scope: str, budget_s: float, tell: Callable[[str], None]
+        self,
+        session: Session,
+        workload: Workload,
+        scope: str,
+        budget_s: float,
+        tell: Callable[[str], None],
+        space: Space | None = None,
     ) -> None:
         self._budget_s = budget_s
         self._session, self._scope, self._tell = session, scope, tell
-        self.space = session.space(workload)
+        self.space = space or session.space(workload)
         self.evaluator = Evaluator(workload, session.device, session.settings)
         self.default: Config = self.space.stock()[0]
         self.ratings: Ratings[Config] = Ratings()
@@ -114,6 +120,12 @@ class Search:
                     self.ratings.of[config], time_ns=best_ns * max(speeds.values()) / speed
                 )
                 self._record(config)
+
+    def check(self, config: Config) -> Verdict | None:
+        """Compiles and verifies it, whatever the time. None if it is the same code as another."""
+        if config not in self.verdicts:
+            self._admit([config], math.inf)
+        return self.verdicts.get(config)
 
     def best(self) -> Config | None:
         return next(

@@ -5,28 +5,36 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.problem import Workload
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result, Row
 from tilegauge.core.settings import Settings, parse_seconds
 from tilegauge.core.units import format_ns
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
+from tilegauge.engine.runner import Runtime
+from tilegauge.ops.mlir_file import Mlir
 from tilegauge.toolchain.spec import SPEC_FLAG
 from tilegauge.workflows.deliver import NO_GAIN, Delivery
+from tilegauge.workflows.model.job import SPENT, ModelJob
+from tilegauge.workflows.model.subject import Answers, Subject, of_mlir, of_onnx
 from tilegauge.workflows.problems import Problem, Problems, gather
+from tilegauge.workflows.profile import _parameter_file as parameter_file
 from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
 from tilegauge.workflows.session import Session, open_session
 
 RESULT_FILE = "result.json"
-_SPENT = "seconds spent"  # a record of the store, beside the trials
+_KERNEL_BUDGET_S, _MODEL_BUDGET_S = 30.0, 300.0
+_MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
+_FILE_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
 _PLAYOFF_SHARE = 0.08
 _LONGEST_PLAYOFF_S = 10.0
 
@@ -34,24 +42,34 @@ _LONGEST_PLAYOFF_S = 10.0
 def tune(
     problems: Problems,
     *,
-    budget: float | str = "30s",
+    budget: float | str | None = None,
     output: str | os.PathLike[str] | None = None,
     filter: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    parameters: Sequence[str | os.PathLike[str]] | None = None,
     on_progress: Listener | None = None,
     **options: Any,
 ) -> Result:
     """Gives a row for each problem, with the winner timed afresh against IREE's default.
 
-    `budget` is the wall time for each problem, in seconds or as `30s` or `10m`. The folder `output` gets the result
-    and, for each problem, all that stock iree-compile needs to rebuild the winner. The rest is as for `bench`.
+    `budget` is the wall time for each problem, in seconds or as `30s` or `10m`; by default 30s for a kernel and 5m for
+    a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
+    the winner. `dims` and `parameters` are as for `profile`, and so are `function`, `inputs`, `expected_outputs`,
+    `rtol` and `atol`, which go to each model file. The rest is as for `bench`.
     """
     started = time.monotonic()
-    settings, budget_s = Settings.of(options), parse_seconds(budget, "budget")
+    of_files = {name: value for name in _FILE_OPTIONS if (value := options.pop(name, None)) is not None}
+    settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
     if repeats_dispatches(settings.compile_flags) or any(flag.startswith(SPEC_FLAG) for flag in settings.compile_flags):
         raise TilegaugeError(
             f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
         )
-    gathered = gather(problems, filter, settings, runs=True)
+    gathered = gather(problems, filter, settings, runs=True, models=True)
+    gathered = [replace(problem, **of_files) if isinstance(problem, Mlir) else problem for problem in gathered]
+    if dims and not any(isinstance(problem, Mlir) and problem.is_onnx for problem in gathered):
+        raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
+    request = _Request(given_s, dims or {}, [parameter_file(text) for text in parameters or ()], options.get("timeout"))
+    budget_s = given_s or _KERNEL_BUDGET_S
     folder = None if output is None else make_folder(Path(output))
     with open_session(settings) as session:
         done: list[Row] = []
@@ -59,7 +77,7 @@ def tune(
         def rows() -> Iterator[Row]:
             nonlocal started
             for number, (problem, name) in enumerate(zip(gathered, _folder_names(gathered), strict=True)):
-                job = _Job(session, problem, started, budget_s, on_progress, number, len(gathered))
+                job = _Job(session, problem, started, request, on_progress, number, len(gathered))
                 for row in job.run(folder and folder / name):
                     done.append(row)
                     # Saved as each problem ends, so that a run which is killed still describes its folder.
@@ -93,6 +111,20 @@ def _folder_names(problems: Sequence[Problem]) -> Iterator[str]:
         yield name
 
 
+@dataclass(frozen=True)
+class _Request:
+    budget_s: float | None
+    dims: Mapping[str, int]
+    parameters: Sequence[tuple[str, str]]
+    timeout: float | str | None
+
+
+def _is_model(workload: Workload) -> bool:
+    """A file that holds one product of its arguments has nothing to gain from the work on a whole model."""
+    program = workload.program
+    return isinstance(program.source, Path) and not (program.kernels == 1 and program.loops and program.arguments[1:])
+
+
 class _Job:
     """One problem's budget: the search, a playoff, and the final check of what is delivered."""
 
@@ -101,13 +133,14 @@ class _Job:
         session: Session,
         problem: Problem,
         started: float,
-        budget_s: float,
+        request: _Request,
         listener: Listener | None,
         number: int,
         total: int,
     ) -> None:
         self._session, self._problem, self._listener = session, problem, listener
-        self._started, self._budget_s, self._number, self._total = started, budget_s, number, total
+        self._started, self._request, self._number, self._total = started, request, number, total
+        self._budget_s = request.budget_s or _KERNEL_BUDGET_S
         self._search: Search | None = None
 
     def _tell(self, activity: str) -> None:
@@ -121,17 +154,34 @@ class _Job:
 
     def run(self, folder: Path | None) -> Iterator[Row]:
         """Yields the problem's row. After Ctrl-C that is the best so far, and the interrupt is raised again."""
-        session, store = self._session, self._session.store
+        problem, request = self._problem, self._request
         self._tell("preparing")
-        workload = session.workload(self._problem)
-        if isinstance(workload, Failure):
-            yield unprepared_row(self._problem, workload) | NO_GAIN | {"candidates": 0}
-            return
+        patient = replace(
+            self._session, settings=replace(self._session.settings, timeout=request.timeout or _MODEL_TIMEOUT)
+        )
+        if isinstance(problem, Mlir) and problem.is_onnx:
+            yield from self._model(patient, problem, of_onnx(problem, request.dims, patient.settings), folder)
+        elif isinstance(workload := patient.workload(problem), Failure):
+            yield unprepared_row(problem, workload) | NO_GAIN | {"candidates": 0}
+        elif isinstance(problem, Mlir) and (_is_model(workload) or request.parameters):
+            yield from self._model(patient, problem, of_mlir(workload), folder)
+        else:
+            yield from self._kernel(workload, folder)
+
+    def _model(self, session: Session, problem: Mlir, subject: Subject, folder: Path | None) -> Iterator[Row]:
+        self._budget_s = self._request.budget_s or _MODEL_BUDGET_S
+        answers = Answers(subject, own_tolerance=(problem.rtol, problem.atol) != (None, None))
+        runtime = Runtime("local-task", session.settings.threads, parameters=self._request.parameters)
+        job = ModelJob(session, subject, answers, runtime, self._started, self._budget_s, self._tell)
+        yield from job.run(problem.name, folder)
+
+    def _kernel(self, workload: Workload, folder: Path | None) -> Iterator[Row]:
+        session, store = self._session, self._session.store
         scope = session.scope("tune", workload)
         if session.settings.fresh:
             store.forget(scope)
         records = store.read(scope)
-        spent_before_s = records.pop(_SPENT, {"seconds": 0.0})["seconds"]
+        spent_before_s = records.pop(SPENT, {"seconds": 0.0})["seconds"]
         search = self._search = Search(session, workload, scope, self._budget_s, self._tell)
         search.restore(records.values())
         resumed = len(search.trials())
@@ -143,9 +193,9 @@ class _Job:
             search.start()
             playoff_s = min(_PLAYOFF_SHARE * self._budget_s, _LONGEST_PLAYOFF_S)
             while search.wave(end - delivery.needs_s() - playoff_s, end - delivery.needs_s() + playoff_s / 4):
-                store.write(scope, _SPENT, {"seconds": spent_before_s + time.monotonic() - self._started})
+                store.write(scope, SPENT, {"seconds": spent_before_s + time.monotonic() - self._started})
             search.playoff(min(end - delivery.needs_s(), time.monotonic() + 2 * playoff_s))
-            store.write(scope, _SPENT, {"seconds": max(spent_before_s, self._budget_s)})
+            store.write(scope, SPENT, {"seconds": max(spent_before_s, self._budget_s)})
             self._tell("checking the winner")
             winner = delivery.deliver(folder, self._started + 0.99 * self._budget_s)
         except KeyboardInterrupt:

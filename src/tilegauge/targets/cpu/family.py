@@ -119,9 +119,7 @@ class Family:
         nest = self.nest(config)
         # Windows are vectorized only where their size is known at compile time.
         exact = nest.loops.windowed
-        rows = even_tile(
-            nest.run, config.workgroup_rows, config.vector_rows, exact, loose=config.form != "packed_both"
-        )
+        rows = even_tile(nest.run, config.workgroup_rows, config.vector_rows, exact, loose=config.form != "packed_both")
         if rows == nest.run:
             for loop in nest.row_loops[1:]:
                 tile = even_tile(nest.loops.extents[loop], config.workgroup_rows // rows, 1, exact=False)

@@ -35,7 +35,9 @@ def forms(site: Site) -> list[str]:
     loops = site.loops
     if site.kind == "matmul":
         along = loops.parallel[-1]
-        return ["packed"] if along not in loops.lhs.loops and not loops.rhs.windowed and loops.extents[along] > 1 else []
+        return (
+            ["packed"] if along not in loops.lhs.loops and not loops.rhs.windowed and loops.extents[along] > 1 else []
+        )
     if site.kind != "conv":
         return ["stencil"] if loops.depth <= _MOST_TAPS else []
     if _is_pointwise(site):
@@ -85,40 +87,51 @@ class FormWriter:
         added = Operand.over(result.dtype, self._loops.extents, "f") if self._site.bias else result
 
         def body(x: str, y: str, _: str) -> str:
-            return fn.convert(fn.arithmetic("add", x, fn.convert(y, result.dtype, self._sum), self._sum), self._sum, result.dtype)
+            return fn.convert(
+                fn.arithmetic("add", x, fn.convert(y, result.dtype, self._sum), self._sum), self._sum, result.dtype
+            )
 
         start = start if self._site.bias else self._channels_last(start)
-        return fn.generic("finished", result.loops, [(total, result), (start, added), (fn.empty(result.type), result)], body)
+        return fn.generic(
+            "finished", result.loops, [(total, result), (start, added), (fn.empty(result.type), result)], body
+        )
 
     def _product(self, loops: Loops, lhs: Value, rhs: Value, shaped: Loops | None = None) -> Value:
-        """With the weights in panels along the last loop. The result has the shape of `shaped`'s, or else the site's."""
+        """With the weights in panels along the last loop. The result is shaped as `shaped`'s, or else the site's."""
         fn, along = self._fn, loops.parallel[-1]
         lhs = self._loose.widen(fn.regroup(lhs, loops.lhs.type.shape), self._sum)
         rhs = self._loose.widen(fn.regroup(rhs, loops.rhs.type.shape), self._sum)
         shape = (shaped or self._loops).result.type.shape
         columns, width = loops.extents[along], 2 * lanes(self._cpu, loops)
         position = loops.rhs.loops.index(along)
-        order = sorted(range(len(loops.rhs.axes)), key=lambda at: (loops.rhs.loops[at] in loops.reductions, at == position))
+        order = sorted(
+            range(len(loops.rhs.axes)), key=lambda at: (loops.rhs.loops[at] in loops.reductions, at == position)
+        )
         if columns <= 2 * width:
             # So few lie close enough together as they are.
             order.append(order.pop(order.index(position)))
             tiled = replace(loops, rhs=replace(loops.rhs, axes=tuple(loops.rhs.axes[at] for at in order)))
             start = fn.zeros(replace(loops.result.type, dtype=self._sum))
             return fn.regroup(accumulate(fn, tiled, lhs, fn.transpose(rhs, order), start), shape)
-        parallel = {loop: loops.extents[loop] for loop in loops.parallel} | {along: -(-columns // width), inner(along): width}
+        parallel = {loop: loops.extents[loop] for loop in loops.parallel} | {
+            along: -(-columns // width),
+            inner(along): width,
+        }
         extents = parallel | {loop: loops.extents[loop] for loop in loops.reductions}
         panels = Operand.over(self._sum, extents, [*(loops.rhs.loops[at] for at in order), inner(along)])
         tiled = Loops(extents, loops.lhs, panels, Operand.over(self._sum, extents, parallel))
         total = accumulate(fn, tiled, lhs, fn.pack(rhs, order, position, width), fn.zeros(tiled.result.type))
         if columns % width:
             total = fn.unpack(total, loops.result.type.shape, {len(loops.parallel) - 1: width})
+        if self._site.kind == "conv" and self._loops.size("yx") == 1 and not _is_pointwise(self._site):
+            # A shortcut, whose result is added to another product's. Fused, that one would have to take its panels.
+            return fn.reshape(total, shape)
         return fn.regroup(fn.regroup(total, loops.result.type.shape), shape)
 
     def _packed(self, image: Value, filters: Value) -> Value:
         # The pixels keep their own loops, or the reshape would keep IREE from fusing the product with what follows.
         extents = {loop: self._loops.extents[loop] for loop in "bhwf"} | {"k": self._loops.depth}
-        operands = (Operand.over(self._sum, extents, order) for order in ("bhwk", "kf", "bhwf"))
-        return self._product(Loops(extents, *operands), image, filters)
+        return self._product(Loops.over(self._sum, extents, "bhwk", "kf", "bhwf"), image, filters)
 
     def _pixel(self, image: Value, indices: list[str], dtype: DType) -> str:
         padding = self._site.padding
@@ -135,7 +148,9 @@ class FormWriter:
 
     def _im2col(self, image: Value, filters: Value) -> Value:
         loops = self._loops
-        return self._packed(self._copied(image, {loop: loops.extents[loop] for loop in "bhwyxc"}, loops.lhs.axes), filters)
+        return self._packed(
+            self._copied(image, {loop: loops.extents[loop] for loop in "bhwyxc"}, loops.lhs.axes), filters
+        )
 
     def _strips(self, image: Value, filters: Value) -> Value:
         loops = self._loops
@@ -168,13 +183,19 @@ class FormWriter:
             pixel = self._pixel(image, [self._loose.position(axis, at) for axis in loops.lhs.axes], self._sum)
             if site.kind != "depthwise":
                 return pixel
-            return fn.arithmetic("mul", pixel, self._loose.read(filters, [at[loop] for loop in "yxf"], {}, self._sum), self._sum)
+            return fn.arithmetic(
+                "mul", pixel, self._loose.read(filters, [at[loop] for loop in "yxf"], {}, self._sum), self._sum
+            )
 
         def element(at: Mapping[str, str]) -> str:
             terms = [tap(at, y, x) for y in range(loops.extents["y"]) for x in range(loops.extents["x"])]
             if site.kind != "depthwise":
-                terms.append(fn.convert(fn.scalar("start", f"arith.constant {site.fill}"), loops.result.dtype, self._sum))
+                terms.append(
+                    fn.convert(fn.scalar("start", f"arith.constant {site.fill}"), loops.result.dtype, self._sum)
+                )
             op = "maximum" if site.kind == "max" else "add"
             return reduce(lambda total, term: fn.arithmetic(op, total, term, self._sum), terms)
 
-        return self._loose.compute("stencil", {loop: loops.extents[loop] for loop in "bhwf"}, self._sum, element, vectors=1)
+        # IREE takes a pooling that is left to it for cheap, and does it again in each kernel that reads its result.
+        copier = self._loose if site.kind == "depthwise" else self._apart
+        return copier.compute("stencil", {loop: loops.extents[loop] for loop in "bhwf"}, self._sum, element, vectors=1)

@@ -84,7 +84,9 @@ class Seeder:
         if not (nest := self._nest):
             # Whole rows. The fewest that keep all threads busy cost least to hand out.
             whole = {loop: self._extents[loop] for loop in self._parallel}
-            return [self._shared_out(whole, vector, self._parallel, count) for count in (self._wanted, self._cpu.threads)]
+            return [
+                self._shared_out(whole, vector, self._parallel, count) for count in (self._wanted, self._cpu.threads)
+            ]
         wide, tall = nest.wide.loops, nest.tall.loops
         rows = [_position(loop) for loop in nest.loops.parallel if loop not in wide]
         columns = [_position(loop) for loop in nest.loops.parallel if loop in wide and loop not in tall]
@@ -94,7 +96,9 @@ class Seeder:
         every = math.prod(self._extents)
         # Either the columns stay in the cache while rows stream past, or one panel of them meets all rows that fit.
         block = self._shared_out(self._spread(rows, every) | self._spread(columns, resident), vector, rows + columns)
-        panel = self._shared_out(self._spread(rows, 4 * resident) | {loop: vector[loop] for loop in columns}, vector, rows)
+        panel = self._shared_out(
+            self._spread(rows, 4 * resident) | {loop: vector[loop] for loop in columns}, vector, rows
+        )
         fits = math.prod(self._extents[loop] for loop in columns) <= resident
         return [block, panel] if fits else [panel, block]
 

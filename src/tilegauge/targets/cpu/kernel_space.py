@@ -72,7 +72,7 @@ class KernelSpace:
 
     def first_guess(self) -> Tiles:
         """What the kernel gets before anything is measured: IREE's own choice, unless that is known to be poor."""
-        poor = self._root.product or self._seeder.pools or "tensor.extract" in self._root.pattern.inner_names
+        poor = self._root.product or self._seeder.pools or self._root.pattern.gathers
         return self._own_seeds()[0] if poor and self._retiles else DEFAULT
 
     def _own_seeds(self) -> list[Tiles]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
 from tilegauge.core.dtypes import F32
-from tilegauge.core.loops import Loops, Operand
+from tilegauge.core.loops import Loops
 from tilegauge.targets.cpu.copies import Copier
 from tilegauge.toolchain.contraction import accumulate, finish_element
 from tilegauge.toolchain.mlir import Function, Value
@@ -42,8 +42,7 @@ def product_loops(loops: Loops) -> Loops:
     tiles = _tiles(loops)
     channels, filters = loops.rhs.type.shape[2:]
     extents = {"point": 16, "tile": tiles["image"] * tiles["down"] * tiles["right"], "f": filters, "c": channels}
-    lhs, rhs, result = (Operand.over(F32, extents, ["point", *loops]) for loops in (("tile", "c"), "cf", ("tile", "f")))
-    return Loops(extents, lhs, rhs, result).simplified()
+    return Loops.over(F32, extents, *(["point", *loops] for loops in (("tile", "c"), "cf", ("tile", "f")))).simplified()
 
 
 class Transforms:
@@ -111,8 +110,7 @@ class Transforms:
         """As a small matmul. IREE's own tiles, which are all that it has while it folds constants, suit that better."""
         fn = self._fn
         extents = {"point": 16, "weight": filters.type.elements // 9, "tap": 9}
-        orders = ("point", "tap"), ("tap", "weight"), ("point", "weight")
-        loops = Loops(extents, *(Operand.over(F32, extents, order) for order in orders))
+        loops = Loops.over(F32, extents, ("point", "tap"), ("tap", "weight"), ("point", "weight"))
         table = [[y[p] * x[q] for y in _WEIGHT for x in _WEIGHT] for p in range(4) for q in range(4)]
         taps = fn.regroup(self._copier.widen(filters, F32), loops.rhs.type.shape)
         points = accumulate(fn, loops, fn.table(table, F32), taps, fn.zeros(loops.result.type))

@@ -1,0 +1,164 @@
+"""One model's budget, from the race of plans to the folder that is delivered."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from tilegauge.core.build import Failure
+from tilegauge.core.result import Row
+from tilegauge.core.units import format_ns
+from tilegauge.engine.evaluate import Verdict
+from tilegauge.engine.runner import Runtime
+from tilegauge.targets.cpu.kernel_space import DEFAULT
+from tilegauge.toolchain.origins import read_origins
+from tilegauge.workflows.breakdown import with_origins
+from tilegauge.workflows.deliver import NO_GAIN
+from tilegauge.workflows.model.finish import deliver, timing_s
+from tilegauge.workflows.model.in_place import Trial
+from tilegauge.workflows.model.kernels import share_out
+from tilegauge.workflows.model.race import Race
+from tilegauge.workflows.model.repair import repaired
+from tilegauge.workflows.model.subject import Answers, Subject
+from tilegauge.workflows.model.workshop import Candidate, Workshop
+from tilegauge.workflows.rows import outcome, problem_fields
+from tilegauge.workflows.session import Session
+
+SPENT = "seconds spent"  # a record of the store, beside the trials
+_WINNERS = "the winners in place"
+_RACE_SHARE = 0.45  # of the budget, at most
+_IN_PLACE_SHARE = 0.3  # of what the race leaves
+_MOST_PLACES = 5
+_PROFILING_SHARE, _LONGEST_PROFILING_S = 0.06, 40.0
+
+
+class ModelJob:
+    def __init__(
+        self,
+        session: Session,
+        subject: Subject,
+        answers: Answers,
+        runtime: Runtime,
+        started: float,
+        budget_s: float,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._session, self._subject, self._answers, self._runtime = session, subject, answers, runtime
+        self._started, self._budget_s, self._listener = started, budget_s, tell
+        self._scope = session.scope("tune model", subject.workload, runtime.parameters)
+        if session.settings.fresh:
+            session.store.forget(self._scope)
+        self._records = session.store.read(self._scope)
+        self._before_s = self._records.get(SPENT, {"seconds": 0.0})["seconds"]
+        self._saved = started
+        self._race: Race | None = None
+        self._gains: dict[str, float] = {}
+
+    def _tell(self, activity: str) -> None:
+        if time.monotonic() - self._saved > 1:
+            self._save_time()
+        if (race := self._race) and (best := race.best) and (time_ns := race.time_ns(best)) < math.inf:
+            activity += f"; best so far {format_ns(time_ns)}"
+            if (default_ns := race.time_ns(race.default)) < math.inf:
+                activity += f", {default_ns / time_ns:.2f}x the default"
+        self._listener(activity)
+
+    def _save_time(self) -> None:
+        # What a rerun spends on getting back to where it was is not counted past the budget.
+        self._saved = time.monotonic()
+        spent_s = min(self._before_s + self._saved - self._started, max(self._before_s, self._budget_s))
+        self._session.store.write(self._scope, SPENT, {"seconds": spent_s})
+
+    def run(self, name: str, folder: Path | None) -> Iterator[Row]:
+        """Yields the model's row. After Ctrl-C that is the best so far, and the interrupt is raised again."""
+        row = problem_fields(name, self._subject.workload) | {"config": "default", "candidates": 0} | NO_GAIN
+        with self._session.cache.scratch() as scratch:
+            workshop = Workshop(self._session, self._subject, self._runtime, self._answers, scratch, self._tell)
+            if isinstance(module := workshop.look(), Failure):
+                yield row | outcome(Verdict(module.status, module.reason))
+                return
+            race = self._race = Race(workshop, self._scope, self._records)
+            end, interrupted = self._started + self._budget_s - self._before_s, False
+            try:
+                convolves = "linalg.conv_" in module or "linalg.depthwise_conv_" in module
+                race.run(convolves, end - (1 - _RACE_SHARE) * self._budget_s)
+                tuned = self._tune(workshop, race, end) or race.best
+                row |= deliver(
+                    workshop, race, tuned, self._gains, folder, self._started + 0.99 * self._budget_s, self._budget_s
+                )
+                self._before_s = max(self._before_s, self._budget_s)
+                self._save_time()
+            except KeyboardInterrupt:
+                if not race.best:
+                    raise
+                self._tell("delivering the best so far; Ctrl-C again gives up")
+                row |= deliver(workshop, race, race.best, {}, folder, 0, self._budget_s)
+                interrupted = True
+        yield row | self._counts(race) | {"elapsed_s": round(time.monotonic() - self._started, 2)}
+        if interrupted:
+            raise KeyboardInterrupt
+
+    def _counts(self, race: Race) -> Row:
+        searched = [job for jobs in race.jobs.values() for job in jobs.values() if job.searched]
+        return {
+            "candidates": len(race.trials) + sum(len(job.search.trials()) for job in searched),
+            "resumed_candidates": race.resumed + sum(job.resumed for job in searched),
+            "trials": [
+                {key: t[key] for key in ("config", "status", "reason", "rated_ns")} for t in race.trials.values()
+            ],
+        }
+
+    def _tune(self, workshop: Workshop, race: Race, end: float) -> Candidate | None:
+        """The build with the best tiles, if there is a plan whose kernels take any."""
+        if not (base := race.best_to_tune) or not base.phases:
+            return None
+        jobs, dropped = race.jobs[base.plan], race.dropped.setdefault(base.plan, [])
+        build_s = 1.15 * base.phases.elapsed_s + workshop.check_s
+        profiling_s = min(_PROFILING_SHARE * self._budget_s, _LONGEST_PROFILING_S)
+        last_build = end - timing_s(race, self._budget_s) - 1.3 * build_s
+        waves = max(1, int(_IN_PLACE_SHARE * (last_build - time.monotonic()) / build_s))
+        places = max(1, min(_MOST_PLACES, waves * workshop.jobs - 1))
+        in_place = last_build - profiling_s - math.ceil((places + 1) / workshop.jobs) * build_s
+
+        earlier = self._records.get(_WINNERS)
+        if earlier and earlier["plan"] != base.plan.knobs():
+            earlier = None
+        fresh = (time.monotonic() < in_place or (not earlier and race.resumed > 0)) and (
+            profile := self._profile(workshop, base)
+        )
+        if fresh and (share_out(jobs, base, profile, in_place) or not earlier):
+            trial = Trial(workshop, base, jobs, dropped)
+            trial.build(places, max(last_build - profiling_s / 3, time.monotonic() + 2 * build_s))
+            trial.measure(min(last_build, time.monotonic() + 1.5 * profiling_s))
+            choices, known = trial.winners(), trial.builds
+            for candidate in known[1:]:
+                race.record(candidate)
+        elif earlier:
+            choices = {key: jobs[key].choice(jobs[key].space.restore(knobs)) for key, knobs in earlier["tiles"].items()}
+            trial, known, dropped[:] = None, [base], earlier["dropped"]
+        else:
+            return None
+
+        tuned = next((candidate for candidate in known if candidate.choices == choices and candidate.binary), None)
+        for candidate in known[1:]:
+            if candidate is not tuned:
+                workshop.discard(candidate)
+        if not tuned:
+            workshop.build([tuned := Candidate(base.plan, choices, "tuned")], math.inf)
+            tuned = repaired(workshop, tuned, jobs, max(end, time.monotonic() + 2 * build_s), dropped)
+        if tuned is not base:
+            race.enter([tuned], math.inf)
+        if not tuned.binary:
+            return None
+        self._gains = trial.gains(tuned) if trial else earlier["gains"] if earlier else {}
+        tiles = {key: choice.tiles.knobs() for key, choice in tuned.choices.items() if choice.tiles != DEFAULT}
+        record = {"plan": base.plan.knobs(), "tiles": tiles, "dropped": dropped, "gains": self._gains}
+        self._session.store.write(self._scope, _WINNERS, record)
+        return tuned
+
+    def _profile(self, workshop: Workshop, base: Candidate) -> Sequence[Row]:
+        assert base.phases
+        origins = read_origins(base.phases.flow, self._subject.nodes)["kernels"]
+        return with_origins(workshop.profile(base), origins, workshop.roofs(), workshop.cache_bytes)

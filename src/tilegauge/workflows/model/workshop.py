@@ -1,0 +1,282 @@
+"""Builds the whole model in one way after another, and checks, times and profiles each build."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+from tilegauge.core.build import Binary, Build, Failure, KernelRule
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import usable_memory_bytes
+from tilegauge.core.problem import Array, Case, Peer
+from tilegauge.core.result import Row
+from tilegauge.engine import hostlock
+from tilegauge.engine.client import WorkerLost
+from tilegauge.engine.device import Block, Device
+from tilegauge.engine.device import Subject as Timed
+from tilegauge.engine.evaluate import Verdict
+from tilegauge.engine.runner import Runner, Runtime
+from tilegauge.engine.timing import Rule, Timing, alternate
+from tilegauge.targets.cpu.kernel_space import Tiles
+from tilegauge.targets.cpu.plans import DEFAULT_PLAN, Plan
+from tilegauge.toolchain.phases import Phases, compile_folders
+from tilegauge.toolchain.recipe import MODULE, write_recipe
+from tilegauge.toolchain.rewrites import rewrite_parts
+from tilegauge.toolchain.sites import Site, read_sites
+from tilegauge.workflows.breakdown import invocations_for, record_on_cpu
+from tilegauge.workflows.model.subject import DEFAULT_BUILD, ONNX_RUNTIME, Answers, Subject
+from tilegauge.workflows.session import Session
+
+# The compiler holds several copies of the weights while it folds constants.
+_COMPILER_BYTES, _COMPILER_COPIES = 400 << 20, 6
+_LEAST_ALLOWANCE_BYTES = 3 << 30
+_TURN_NS = 40_000_000
+# After another model's turn the caches hold that one's data. A long call makes up for it by itself.
+_WARM_UP_BELOW_NS = 150_000_000
+_PATIENCE, _LEAST_PATIENCE_S = 10, 5.0  # times the untuned build's call
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The tiles of one kernel, and of its equals."""
+
+    tiles: Tiles
+    rule: KernelRule
+
+
+@dataclass(eq=False)
+class Candidate:
+    plan: Plan
+    choices: Mapping[str, Choice] = field(default_factory=dict)  # by the kernel's identity
+    label: str = ""
+    stop_at: str = ""  # a phase, for one that is only compiled to be looked at
+    folder: Path | None = None
+    phases: Phases | None = None
+    verdict: Verdict | None = None  # None: there was no time for it
+
+    @property
+    def binary(self) -> Binary | None:
+        return self.verdict.binary if self.verdict else None
+
+    @property
+    def is_stock(self) -> bool:
+        return not self.choices and not any(self.plan.forms)
+
+    def __str__(self) -> str:
+        rules = f"{len(self.choices)} {self.label + ' ' if self.label else ''}rule{'s' * (len(self.choices) > 1)}"
+        return f"{self.plan}, {rules}" if self.choices else str(self.plan)
+
+
+class _Stable:
+    """Models that are loaded, each in its own worker. Stands in for a Device in a race."""
+
+    def __init__(self) -> None:
+        self.runners: dict[int, tuple[Runner, bool]] = {}
+
+    def measure(self, subject: Timed, case: Case, duration_ns: int, warm_up: bool, timeout_s: float) -> Block:
+        runner, quick = self.runners[id(subject)]
+        if quick:
+            runner.measure(0)
+        return runner.measure(_TURN_NS)
+
+
+class Workshop:
+    def __init__(
+        self,
+        session: Session,
+        subject: Subject,
+        runtime: Runtime,
+        answers: Answers,
+        scratch: Path,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.session, self.subject, self.answers, self.tell = session, subject, answers, tell
+        self._runtime, self._scratch = runtime, scratch
+        needs = _COMPILER_BYTES + _COMPILER_COPIES * subject.source.stat().st_size
+        allowance = min(usable_memory_bytes(), max(_LEAST_ALLOWANCE_BYTES, usable_memory_bytes() // 8))
+        self.jobs = max(1, min(session.compiler.jobs, allowance // needs))
+        self.sites: Sequence[Site] = ()
+        self.build_s = 0.0  # the longest so far, with its check
+        self.check_s = 0.0  # the latest
+        self.peer_reason = ""
+        self._peer_ns = 0
+        self._patience_s = session.settings.timeout_s
+        self._started: dict[str, Any] = {}
+        self._count = 0
+
+    def look(self) -> Failure | str:
+        """Finds the ops that have other forms, and asks ONNX Runtime for its answers. Gives the module's IR."""
+        self.build([look := Candidate(DEFAULT_PLAN, stop_at="abi")], math.inf)
+        if not look.phases:
+            assert look.verdict
+            return Failure(look.verdict.status, look.verdict.reason)
+        self.sites = read_sites(look.phases.abi)
+        if self.subject.onnx:
+            self.tell("asking ONNX Runtime for its answers")
+            try:
+                with hostlock.busy():
+                    self.answers.add(ONNX_RUNTIME, [self._peer_outputs(case) for case in self.subject.cases])
+            except WorkerLost as lost:
+                self.peer_reason = str(lost)
+        return look.phases.abi
+
+    def _peer_outputs(self, case: Case) -> list[Array]:
+        with self._peer(case) as runner:
+            outputs, block = runner.first_call()
+        self._peer_ns = block.samples_ns[0]
+        return outputs
+
+    @contextmanager
+    def _peer(self, case: Case) -> Iterator[Runner]:
+        assert self.subject.onnx
+        with closing(Runner(Runtime("", self._runtime.threads), self.session.settings.timeout_s)) as runner:
+            runner.load_onnx(self.subject.onnx, self.subject.input_names, case.inputs)
+            yield runner
+
+    def flags(self, plan: Plan) -> tuple[str, ...]:
+        """One that the user gave stands, and the plan's own of that name is left out."""
+        given = {flag.partition("=")[0] for flag in self.session.cpu.flags}
+        return (*self.session.cpu.flags, *(flag for flag in plan.flags if flag.partition("=")[0] not in given))
+
+    def recipe(self, candidate: Candidate) -> Build:
+        rewrites = candidate.plan.rewrites(self.session.cpu, self.sites)
+        rules = tuple(choice.rule for choice in candidate.choices.values())
+        parts = tuple(rewrite_parts(rewrites)) if rewrites else ()
+        return Build(self.subject.source, self.flags(candidate.plan), rules, self.subject.function, parts)
+
+    def build(self, candidates: Sequence[Candidate], deadline: float) -> None:
+        """Compiles each with the user's own command, and checks it. Those that the deadline cuts off get no verdict."""
+        arguments = {}
+        for candidate in candidates:
+            self._count += 1
+            candidate.folder = self._scratch / str(self._count)
+            stop = [f"--compile-to={candidate.stop_at}"] * bool(candidate.stop_at)
+            arguments[candidate.folder] = [*write_recipe(self.recipe(candidate), candidate.folder, link=True), *stop]
+        with hostlock.busy():
+            compiled = compile_folders(
+                self.session.compiler.toolchain,
+                arguments,
+                self.jobs,
+                self.session.settings.timeout_s,
+                deadline,
+                lambda: self.tell("compiling the model"),
+            )
+        for candidate, folder in zip(candidates, arguments, strict=True):
+            if isinstance(outcome := compiled.get(folder), Failure):
+                candidate.verdict = Verdict(outcome.status, outcome.reason)
+            elif outcome:
+                started, candidate.phases = time.monotonic(), outcome
+                candidate.verdict = (
+                    Verdict("compiled") if candidate.stop_at else self._judge(candidate, folder / MODULE)
+                )
+                self.check_s = self.check_s if candidate.stop_at else time.monotonic() - started
+                self.build_s = max(self.build_s, outcome.elapsed_s + self.check_s)
+            if not candidate.binary:
+                self.discard(candidate)
+
+    def discard(self, candidate: Candidate) -> None:
+        """A module is as large as the weights, so only those that may yet be needed are kept."""
+        if candidate.folder:
+            shutil.rmtree(candidate.folder, ignore_errors=True)
+        candidate.folder = None
+
+    @contextmanager
+    def _runner(self, binary: Binary) -> Iterator[Runner]:
+        with closing(Runner(self._runtime, self._patience_s)) as runner:
+            self._started = runner.start()
+            runner.read(binary.path)
+            yield runner
+
+    def _first_call(self, runner: Runner, case: Case) -> tuple[list[Array], int]:
+        runner.give(case.inputs, case.scalars, resident=True, fed_back=())
+        runner.load(self.subject.function)
+        outputs, block = runner.first_call()
+        return outputs, block.samples_ns[0]
+
+    def _judge(self, candidate: Candidate, module: Path) -> Verdict:
+        self.tell("checking the model's answers")
+        binary, answers = Binary(module, self.subject.function, ""), self.answers
+        untuned = candidate.is_stock and candidate.plan == DEFAULT_PLAN
+        try:
+            with hostlock.busy(), self._runner(binary) as runner:
+                calls = [self._first_call(runner, case) for case in self.subject.cases]
+        except WorkerLost as lost:
+            return Verdict(lost.failure.status, str(lost))
+        except TilegaugeError as error:
+            if untuned:
+                raise
+            return Verdict("crashed", str(error))
+        outputs, call_ns = [values for values, _ in calls], min(time_ns for _, time_ns in calls)
+        if untuned:
+            answers.calibrate(outputs)
+            self._patience_s = min(self._patience_s, max(_LEAST_PATIENCE_S, _PATIENCE * calls[0][1] / 1e9))
+        if mismatch := next(filter(None, map(answers.mismatch, range(len(outputs)), outputs)), None):
+            return Verdict("wrong", mismatch)
+        anchored = bool(answers.sources)
+        if untuned or not anchored:
+            answers.add(DEFAULT_BUILD if untuned else f"the {candidate.plan} build", outputs)
+        if not anchored:
+            return Verdict(
+                "unverified", "no --expected-output; other builds are checked against this one", binary, call_ns
+            )
+        return Verdict("ok", "", binary, call_ns)
+
+    def race(
+        self, candidates: Sequence[Candidate], rule: Callable[[Sequence[Timing]], Rule], peer: bool = False
+    ) -> list[Timing]:
+        """A timing for each, and with `peer` one more for ONNX Runtime."""
+        self.tell("timing the model")
+        case, stable, timings = self.subject.cases[0], _Stable(), []
+        with ExitStack() as stack:
+            for candidate in candidates:
+                assert candidate.verdict and candidate.binary
+                timings.append(Timing(candidate.binary, case, candidate.verdict.call_ns))
+            if peer:
+                timings.append(Timing(Peer(ONNX_RUNTIME, case), case, self._peer_ns))
+            for timing in timings:
+                try:
+                    with hostlock.busy():
+                        if isinstance(timing.subject, Binary):
+                            self._first_call(runner := stack.enter_context(self._runner(timing.subject)), case)
+                        else:
+                            (runner := stack.enter_context(self._peer(case))).first_call()
+                    stable.runners[id(timing.subject)] = runner, timing.call_ns < _WARM_UP_BELOW_NS
+                except WorkerLost as lost:
+                    timing.failure = lost.failure
+            alternate(cast(Device, stable), timings, rule(timings), self._patience_s)
+        for candidate, timing in zip(candidates, timings, strict=False):
+            if timing.failure:
+                candidate.verdict = Verdict(timing.failure.status, timing.failure.reason)
+        return timings
+
+    def profile(self, candidate: Candidate) -> list[Row]:
+        """Hottest first. Empty where the runtime records nothing."""
+        assert candidate.verdict and candidate.binary
+        self.tell("profiling the model")
+        row = record_on_cpu(
+            candidate.binary.path,
+            self.subject.function,
+            self.subject.cases[0],
+            self._runtime,
+            self._started,
+            invocations_for(max(1, candidate.verdict.call_ns)),
+            self._scratch,
+            self._patience_s,
+            None,
+        )
+        kernels: list[Row] = row.get("kernels", [])
+        return kernels
+
+    def roofs(self) -> dict[str, float]:
+        with closing(Runner(Runtime("", self._runtime.threads), self._patience_s)) as runner, hostlock.alone():
+            return runner.roofs(self.cache_bytes)
+
+    @property
+    def cache_bytes(self) -> int:
+        return int(max(self.session.machine["l2_bytes"], self.session.machine["l3_bytes"]))
