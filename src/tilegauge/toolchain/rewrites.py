@@ -28,6 +28,11 @@ def marks(location: str) -> list[str]:
     return re.findall(rf'"{_MARK}(\w+)"', location)
 
 
+def read_rewrites(spec: str) -> dict[str, str]:
+    """The names of the rewrites in a spec of ours, each with the op that it is for."""
+    return {name: op for op, name in re.findall(r"// (.*), as \w+\n *util\.func private @(\w+)\(", spec)}
+
+
 def rewrite_parts(rewrites: Sequence[Rewrite]) -> list[str]:
     main = Script()
     # A site without padding, or that starts from any tensor, would also match those that are more particular.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from tilegauge.core.files import copy_whole, make_folder
@@ -68,7 +69,7 @@ def deliver(
             winner = candidate
     assert winner.verdict and winner.folder
     timing = timings[winner]
-    row |= {"config": str(winner), "knobs": winner.plan.knobs(), **outcome(winner.verdict, timing)}
+    row |= {"config": str(replace(winner, label="")), "knobs": winner.plan.knobs(), **outcome(winner.verdict, timing)}
     stock = next((c for c in (race.best_stock, race.default) if c in timings), None)
     for prefix, key, other in (("default", "speedup", race.default), ("stock", "stock_speedup", stock)):
         if other in timings:
@@ -108,6 +109,8 @@ def _contents(
         gain = gains.get(identity) if choice else 1.0
         row |= {"config": str(tiles_of(winner, identity)), "rule": choice and choice.rule.step}
         row |= {"default_median_ns": gain and round(gain * row["median_ns"])}
+        if row.get("flops") and row["median_ns"]:
+            row["gflops"] = float(f"{row['flops'] / row['median_ns']:.4g}")
         kernels.append(row | {"candidates": len(job.search.trials()) if job and job.searched else 0})
     rewrites = winner.plan.rewrites(workshop.session.cpu, workshop.sites)
     flops = sum(row["calls"] * row.get("flops", 0) for row in kernels) or None

@@ -45,7 +45,7 @@ class Trial:
         base, jobs = self._base, self._jobs
         finalists = {identity: self._finalists(identity) for identity in jobs}
         wanted = [
-            (f"place {place + 1}", {key: found[min(place, len(found) - 1)] for key, found in finalists.items()})
+            (f"finalists {place + 1}", {key: found[min(place, len(found) - 1)] for key, found in finalists.items()})
             for place in range(places)
         ]
         wanted.insert(1, ("needed", {key: tiles_of(base, key) for key, job in jobs.items() if job.default_fails}))

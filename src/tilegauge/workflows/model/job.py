@@ -146,7 +146,7 @@ class ModelJob:
             if candidate is not tuned:
                 workshop.discard(candidate)
         if not tuned:
-            workshop.build([tuned := Candidate(base.plan, choices, "tuned")], math.inf)
+            workshop.build([tuned := Candidate(base.plan, choices, "winners")], math.inf)
             tuned = repaired(workshop, tuned, jobs, max(end, time.monotonic() + 2 * build_s), dropped)
         if tuned is not base:
             race.enter([tuned], math.inf)

@@ -22,7 +22,7 @@ _MARGINS = (2.5, 1.8, 1.5, 1.3, 1.2, 1.2, 1.15)
 _WAVE_PER_JOB = 2
 _PROFILE_ROUNDS = 3
 _SURVEY = "executable-configurations"
-_GUESSED = "guessed"
+_GUESSED = "first guesses"
 _OUTCOME = "the race's outcome"  # a record of the store, beside the trials
 
 

@@ -69,8 +69,8 @@ class Candidate:
         return not self.choices and not any(self.plan.forms)
 
     def __str__(self) -> str:
-        rules = f"{len(self.choices)} {self.label + ' ' if self.label else ''}rule{'s' * (len(self.choices) > 1)}"
-        return f"{self.plan}, {rules}" if self.choices else str(self.plan)
+        rules = f"{len(self.choices)} rule{'s' * (len(self.choices) > 1)}"
+        return ", ".join(filter(None, [str(self.plan), *[rules, self.label] * bool(self.choices)]))
 
 
 class _Stable:

@@ -1,0 +1,63 @@
+"""A tuned model's kernels, and the check of a delivered folder, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from tilegauge.core.result import Result, Row
+from tilegauge.core.units import format_ns, printable
+from tilegauge.report.profile import KERNELS_SHOWN, nodes_text
+from tilegauge.report.tables import Column, format_rate, table_of
+from tilegauge.report.terminal import table_text
+
+_COLUMNS = [
+    Column("share", "share", "{:.1%}".format),
+    Column("calls", "calls"),
+    Column("before", "default_median_ns", format_ns),
+    Column("after", "median_ns", format_ns),
+    Column("GFLOP/s", "gflops", format_rate),
+    Column("tried", "candidates"),
+    Column("kernel", "kernel", numeric=False),
+    Column("tiles", "config", numeric=False),
+    Column("from", "nodes", nodes_text, numeric=False),
+]
+
+
+def _notes(row: Row) -> Iterator[str]:
+    if rest := row["kernels"][KERNELS_SHOWN:]:
+        yield f"{len(rest)} more kernels take {sum(kernel['share'] for kernel in rest):.1%}; result.json has all."
+    if any(kernel["rule"] for kernel in row["kernels"]):
+        yield "Before is the same kernel with IREE's own tiles."
+    for dropped in row["dropped_rules"]:
+        yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
+    if row["status"] == "ok":
+        yield f"Its answers agree with {row['checked_against']}."
+    if row["config"] == row["stock_config"]:
+        yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
+    elif row.get("stock_speedup"):
+        yield (
+            "The best stock flags ({stock_config}) take {time}; this is {stock_speedup:.2f}x as fast "
+            "({stock_speedup_low:.2f}-{stock_speedup_high:.2f}).".format(time=format_ns(row["stock_median_ns"]), **row)
+        )
+
+
+def tuned_model_text(row: Row) -> Text:
+    kernels = [
+        kernel | {"kernel": kernel["name"].partition("_dispatch_")[2] or kernel["name"]}
+        for kernel in row["kernels"][:KERNELS_SHOWN]
+    ]
+    text = Text()
+    text.append(printable(f"{row['name']}, by kernel") + "\n", "bold")
+    text.append(table_text(table_of(_COLUMNS, kernels, list(_notes(row)))))
+    return text
+
+
+def check_text(result: Result) -> Text:
+    lines = []
+    for row in result.results:
+        count = f"all {row['rules']} rules are in force" if row["rules"] else "it compiles, and has no rules"
+        lines.append(f"{row['name']}: {row['reason'] or count}")
+        lines += [f"  {rule}" for rule in row["stale_rules"]]
+    return Text("\n".join(map(printable, lines)))

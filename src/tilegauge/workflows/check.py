@@ -1,0 +1,107 @@
+"""Says whether the folders that `tune` delivered still apply, to a model as it is now and to this IREE."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilegauge.core.build import Failure
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import copy_whole, read_whole
+from tilegauge.core.machine import this_machine
+from tilegauge.core.progress import Listener, Progress
+from tilegauge.core.result import Result, Row, load
+from tilegauge.core.settings import Settings
+from tilegauge.engine import hostlock
+from tilegauge.toolchain.cache import BuildCache
+from tilegauge.toolchain.install import Toolchain, find_toolchain
+from tilegauge.toolchain.origins import read_rewritten
+from tilegauge.toolchain.phases import compile_folders
+from tilegauge.toolchain.recipe import MODULE, SOURCES
+from tilegauge.toolchain.rewrites import read_rewrites
+from tilegauge.toolchain.spec import dropped_rules, read_rules
+from tilegauge.workflows.models import MODEL_TIMEOUT, SOURCE_SUFFIXES, open_model
+from tilegauge.workflows.session import describe_machine
+
+_FILES = ("flags.txt", "spec.mlir")
+
+
+def check(
+    folder: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    inputs: Sequence[Any] | None = None,
+    on_progress: Listener | None = None,
+    **options: Any,
+) -> Result:
+    """Compiles `model`, or else the folder's own source, with the folder's flags and spec. Nothing is run.
+
+    `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
+    model compiles with every rule in force. `options` are `timeout` and `cache_dir`.
+    """
+    settings = Settings.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
+    folders = _delivered(Path(folder))
+    if model is not None:
+        if Path(model).suffix.lower() not in SOURCE_SUFFIXES or not os.path.isfile(model):
+            raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
+        if folders[1:] and len(folders := [path for path in folders if path.name == Path(model).stem]) != 1:
+            raise TilegaugeError(f"{os.fspath(folder)} holds several winners; give the folder of that model's own")
+    toolchain, rows = find_toolchain(), []
+    for number, path in enumerate(folders):
+
+        def tell(name: str = path.name, done: int = number) -> None:
+            if on_progress:
+                on_progress(Progress(name, "compiling", done, len(folders)))
+
+        if model is None:
+            source = next((path / name for name in SOURCES if (path / name).is_file()), None)
+            if source is None:
+                raise TilegaugeError(f"{path} has no source; give the model too")
+        else:
+            sizes = dims or (_tuned_dims(path) if Path(model).suffix.lower() == ".onnx" and not inputs else {})
+            source = open_model(Path(model), sizes, inputs or (), settings).path
+        row = {"name": path.resolve().name, "path": os.fspath(model or source), "median_ns": None, "samples_ns": []}
+        rows.append(row | _verdict(toolchain, path, source, settings, tell))
+    return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
+
+
+def _delivered(folder: Path) -> list[Path]:
+    def is_one(path: Path) -> bool:
+        return all((path / name).is_file() for name in _FILES)
+
+    found = [folder] if is_one(folder) else sorted(filter(is_one, folder.iterdir())) if folder.is_dir() else []
+    if not found:
+        raise TilegaugeError(f"{folder} is not a folder that `tilegauge tune` wrote: it has no {' and '.join(_FILES)}")
+    return found
+
+
+def _tuned_dims(folder: Path) -> dict[str, int]:
+    parent = folder.resolve().parent
+    rows = load(parent).results if (parent / "result.json").is_file() else []
+    return next((dict(row.get("dims", {})) for row in rows if row.get("folder") == folder.resolve().name), {})
+
+
+def _verdict(toolchain: Toolchain, folder: Path, source: Path, settings: Settings, tell: Callable[[], None]) -> Row:
+    spec = read_whole(folder / "spec.mlir").decode(errors="replace")
+    rules, rewrites = read_rules(spec), read_rewrites(spec)
+    row: Row = {"rules": len(rules) + len(rewrites), "stale_rules": []}
+    with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
+        for name in _FILES:
+            copy_whole(folder / name, scratch / name)
+        linked = SOURCES[source.suffix.lower() == ".mlirbc"]
+        (scratch / linked).symlink_to(source.absolute())
+        arguments = {scratch: ["@flags.txt", linked, "-o", MODULE]}
+        phases = compile_folders(toolchain, arguments, 1, settings.timeout_s, math.inf, tell)[scratch]
+    if isinstance(phases, Failure):
+        return row | {"status": phases.status, "reason": phases.reason}
+    applied = read_rewritten(phases.flow)
+    stale = [f"{name} ({op})" for name, op in rewrites.items() if name not in applied]
+    stale += [rule.step for rule in dropped_rules(rules, [phases.configured])]
+    if not stale:
+        return row | {"status": "compiled", "reason": ""}
+    reason = f"{len(stale)} of {row['rules']} rules no longer match; tune again"
+    return row | {"status": "compile_failed", "reason": reason, "stale_rules": stale}
