@@ -6,8 +6,6 @@ and times it afresh. The timing here shares no code with tilegauge's own.
 
 import argparse
 import json
-import os
-import random
 import statistics
 import subprocess
 import sys
@@ -15,23 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
-THREADS = 2
-os.environ["OPENBLAS_NUM_THREADS"] = str(THREADS)
-for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(variable, None)
+from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session
 
-import iree.runtime as rt  # noqa: E402
-import numpy as np  # noqa: E402
-import onnxruntime  # noqa: E402
+# isort: split
+import numpy as np
 
-from tilegauge.ops.lists import read_list  # noqa: E402
+from tilegauge.ops.lists import read_list
 
-BIN = Path(sys.executable).parent
-HOST = [
-    "--iree-hal-target-device=local",
-    "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
-]
 STOCK = {
     "none": [],
     "data tiling": ["--iree-opt-data-tiling"],
@@ -41,25 +29,11 @@ STOCK = {
         "--iree-global-opt-use-im2col-for-convs",
     ],
 }
-ROUNDS = 21
 TURN_S = 0.03
 
 
-def iree_call(path, case):
-    """Checks the module's answer, and returns a call with the operands already on the device."""
-    config = rt.Config("local-task")
-    module = rt.VmModule.copy_buffer(config.vm_instance, path.read_bytes())
-    context = rt.VmContext(config.vm_instance, modules=[*config.default_vm_modules, module])
-    function, arguments = module.lookup_function("main"), rt.VmVariantList(3)
-    for array in case.inputs:
-        arguments.push_ref(rt.asdevicearray(config.device, array)._buffer_view)
-
-    def call():
-        results = rt.VmVariantList(1)
-        context.invoke(function, arguments, results)
-        return results
-
-    output = rt.DeviceArray(config.device, call().get_as_object(0, rt.HalBufferView)).to_host()
+def checked_call(path, case):
+    call, output = iree_call(path, case.inputs)
     np.testing.assert_allclose(output, case.expected[0].values, rtol=1e-4, atol=1e-3)
     return call
 
@@ -70,28 +44,11 @@ def peer_call(peer):
     if peer.onnx_model is None:
         lhs, rhs = (array.mT if flip else array for array, flip in zip(peer.case.inputs, peer.transposed, strict=True))
         return lambda: np.matmul(lhs, rhs, out=output)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(peer.onnx_model, options)
+    session = onnx_session(peer.onnx_model)
     binding, image = session.io_binding(), np.ascontiguousarray(peer.case.inputs[0])
     binding.bind_cpu_input("input", image)
     binding.bind_output("output", "cpu", 0, np.float32, output.shape, output.ctypes.data)
     return lambda keep=(image, output): session.run_with_iobinding(binding)
-
-
-def turn(call):
-    """The median of one turn, after a warm-up call. Waits until no library's threads spin any more."""
-    call()
-    samples, end = [], time.perf_counter() + TURN_S
-    while not samples or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - start)
-    while True:
-        used = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - used < 0.001:
-            return statistics.median(samples)
 
 
 def measure(problem, row, folder):
@@ -99,25 +56,18 @@ def measure(problem, row, folder):
     case = workload.cases()[-1]
     (here / "tuned.vmfb").unlink()
     subprocess.run([BIN / "iree-compile", "@flags.txt", "source.mlir", "-o", "tuned.vmfb"], cwd=here, check=True)
-    calls = {"tuned": iree_call(here / "tuned.vmfb", case), "peer": peer_call(workload.peer())}
+    calls = {"tuned": checked_call(here / "tuned.vmfb", case), "peer": peer_call(workload.peer())}
     with tempfile.TemporaryDirectory() as scratch:
         for name, flags in STOCK.items():
             module = Path(scratch, "stock.vmfb")
             command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", module]
             if subprocess.run(command, input=workload.program.source.encode(), capture_output=True).returncode == 0:
-                calls[name] = iree_call(module, case)
-    turns = {name: [] for name in calls}
-    for number in range(ROUNDS):
-        for name in random.Random(number).sample(list(calls), len(calls)):
-            turns[name].append(turn(calls[name]))
-    ratios = {
-        name: statistics.median(theirs / ours for theirs, ours in zip(times, turns["tuned"], strict=True))
-        for name, times in turns.items()
-    }
+                calls[name] = checked_call(module, case)
+    times, ratios = alternate(calls, TURN_S)
     return {
         "name": problem.name,
         "op": problem.op,
-        "ms": 1e3 * statistics.median(turns["tuned"]),
+        "ms": 1e3 * times["tuned"],
         "peer": ratios["peer"],
         "default": ratios["none"],
         "stock": min(ratios[name] for name in STOCK if name in ratios),
@@ -143,7 +93,6 @@ def main():
         wall_s = time.monotonic() - started
     result = json.loads((args.output / "result.json").read_text())
     problems = {problem.name: problem for problem in read_list(args.problems, {})}
-    rt.flags.parse_flags(f"--task_topology_group_count={THREADS}")
 
     print(f"{result['machine']}\n")
     print("| Problem | Tuned ms | Of the peer's speed | Times the default | Times the best stock flags | Layout |")

@@ -17,7 +17,8 @@ from tilegauge.core.units import printable
 # Each verb is a module of this package with `main(argv) -> int`, imported only when it is used.
 VERBS = {
     "bench": "compile, verify and time kernels",
-    "tune": "search for the fastest build of a kernel",
+    "tune": "search for the fastest build of a kernel or a whole model",
+    "check": "say whether what tune delivered still applies",
     "profile": "time a whole model, and say where the time goes",
     "inspect": "report on an .ireeprof capture",
 }

@@ -38,7 +38,7 @@ class Build:
     flags: tuple[str, ...]
     rules: tuple[Rule | KernelRule, ...] = ()
     function: str = "main"
-    rewrites: tuple[str, ...] = ()  # functions and sequences of the spec that act before kernels are formed
+    rewrites: str = ""  # a spec that acts on a model before its kernels are formed
 
 
 @dataclass(frozen=True)

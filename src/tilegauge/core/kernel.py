@@ -29,6 +29,7 @@ class Op:
     extents: tuple[int | None, ...]  # None where it is dynamic; empty for an op that is not a nest of loops
     parallel: tuple[bool, ...]
     fastest: tuple[int, ...]  # the loops along which some operand lies in memory, the result's first
+    slides: bool  # it reads a window that moves with its result
     element_bytes: int
     lowering_config: str | None
     levels: Mapping[str, tuple[int, ...]]  # that configuration's tile sizes

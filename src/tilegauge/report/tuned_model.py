@@ -8,7 +8,8 @@ from rich.text import Text
 
 from tilegauge.core.result import Result, Row
 from tilegauge.core.units import format_ns, printable
-from tilegauge.report.profile import KERNELS_SHOWN, nodes_text
+from tilegauge.report.profile import _KERNELS_SHOWN as KERNELS_SHOWN
+from tilegauge.report.profile import _nodes as nodes_text
 from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.terminal import table_text
 

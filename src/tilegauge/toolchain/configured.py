@@ -64,6 +64,7 @@ def _op(op: Any) -> Op:
         tuple(map(extents.get, loops)),
         tuple(loop in indices[-1] for loop in loops),
         tuple(dict.fromkeys(loops.index(row[-1]) for row in reversed(indices) if row and row[-1] in loops)),
+        any("+" in index for row in indices for index in row),
         max(4, written[1].size_bytes) if written and written[1].is_float else written[1].size_bytes if written else 4,
         config,
         {level: tuple(map(int, re.findall(r"\d+", sizes))) for level, sizes in levels},

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.toolchain.outline import nested, symbol
-from tilegauge.toolchain.rewrites import marks
+from tilegauge.toolchain.rewrites import REWRITES_FILE, marks
 
 FLOW_FLAGS = ("--compile-to=flow", "--emit-mlir-bytecode")
 _ARITHMETIC = re.compile(r"math\.|arith\.(add|sub|mul|div|max|min|neg)")
@@ -74,7 +74,7 @@ def _places(location: str, nodes: Collection[str] | None) -> list[str]:
     if nodes is not None:
         return [name for name, _ in found if name in nodes]
     # What follows the first place is the chain of calls that led to it. A rewrite's own lines are not the user's.
-    found = [(name, line) for name, line in found if name != "spec.mlir" and not marks(f'"{name}"')]
+    found = [(name, line) for name, line in found if name != REWRITES_FILE and not marks(f'"{name}"')]
     return [f"{Path(name).name}:{line}" if line else name for name, line in found[:1]]
 
 

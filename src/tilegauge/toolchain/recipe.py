@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tilegauge.core.build import Build
 from tilegauge.core.files import make_folder, read_whole, write_whole
-from tilegauge.toolchain.rewrites import REWRITE_FLAG
+from tilegauge.toolchain.rewrites import REWRITE_FLAG, REWRITES_FILE
 from tilegauge.toolchain.spec import SPEC_FLAG, spec_text
 
 MODULE = "tuned.vmfb"
@@ -19,14 +19,15 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
     flags = list(build.flags)
     if not any(flag.startswith(SPEC_FLAG) for flag in flags):
         flags.append(f"{SPEC_FLAG}=spec.mlir")
-    if build.rewrites:
-        flags.append(f"{REWRITE_FLAG}=spec.mlir")
     make_folder(folder)
+    if build.rewrites:
+        flags.append(f"{REWRITE_FLAG}={REWRITES_FILE}")
+        write_whole(folder / REWRITES_FILE, build.rewrites)
     if link:
         (folder / source).symlink_to(build.source)
     else:
         write_whole(folder / source, build.source if isinstance(build.source, str) else read_whole(build.source))
-    write_whole(folder / "spec.mlir", spec_text(build.rules, build.rewrites))
+    write_whole(folder / "spec.mlir", spec_text(build.rules))
     write_whole(folder / "flags.txt", "".join(f"{_quoted(flag)}\n" for flag in flags))
     return ["@flags.txt", source, "-o", MODULE]
 

@@ -1,4 +1,4 @@
-"""The part of a model's spec that runs before kernels are formed, and swaps ops for functions that do the same."""
+"""A model's other spec, which runs before kernels are formed, and swaps ops for functions that do the same."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from tilegauge.core.dtypes import TensorType
 from tilegauge.toolchain.sites import Site, bias_dimensions
-from tilegauge.toolchain.transform import OP, VALUE, Script, clause
+from tilegauge.toolchain.transform import OP, VALUE, Script, clause, module_text
 
 REWRITE_FLAG = "--iree-preprocessing-transform-spec-filename"
+REWRITES_FILE = "rewrites.mlir"
 _MARK = "tilegauge.rewrite:"
 
 
@@ -33,21 +34,24 @@ def read_rewrites(spec: str) -> dict[str, str]:
     return {name: op for op, name in re.findall(r"// (.*), as \w+\n *util\.func private @(\w+)\(", spec)}
 
 
-def rewrite_parts(rewrites: Sequence[Rewrite]) -> list[str]:
-    main = Script()
+def rewrites_text(rewrites: Sequence[Rewrite]) -> str:
+    if not rewrites:
+        return ""
+    script, module = Script(), "%module"
+    functions = clause("util.func")
     # A site without padding, or that starts from any tensor, would also match those that are more particular.
     for rewrite in sorted(rewrites, key=lambda r: (not r.site.padding, r.site.fill is None, not r.site.bias)):
         site = rewrite.site
-        main.attempt(f"apply_{rewrite.name}", main.find(clause(site.op, site.attributes, site.types), "%module"))
-    functions = main.find(clause("util.func"), "%module")
-    main.write(f"transform.apply_dce to {functions} : {OP}")
+        with script.attempt(script.find(clause(site.op, site.attributes, site.types), module), rewrite.name) as op:
+            _swap(script, op, rewrite)
+        # The op that was swapped must be gone before a less particular site finds it.
+        script.write(f"transform.apply_dce to {script.find(functions, module)} : {OP}")
     images = dict.fromkeys(rewrite.site.types[2] for rewrite in rewrites if rewrite.site.image_layout == "nchw")
-    parts = [part for rewrite in rewrites for part in (_function(rewrite), _swap(rewrite))]
-    parts += _channels_last(main, list(images))
-    module = "%module"
+    for image in images:
+        _move_channels(script, module, image)
     for name in ("inline", "canonicalize", *["iree-preprocessing-convert-conv-to-channels-last"] * bool(images)):
-        module = main.run_pass(name, module)
-    return [*parts, main.text("__transform_main", "%module", use="consumed")]
+        module = script.run_pass(name, module)
+    return module_text([*map(_function, rewrites), script.text("__transform_main", "%module")])
 
 
 def _function(rewrite: Rewrite) -> str:
@@ -67,47 +71,38 @@ def _array(numbers: Sequence[int]) -> str:
     return f"array<i64: {', '.join(map(str, numbers))}>"
 
 
-def _swap(rewrite: Rewrite) -> str:
-    site, script = rewrite.site, Script()
-    first, start = ("%op", 0), [("%op", 2)]
+def _swap(script: Script, op: str, rewrite: Rewrite) -> None:
+    site = rewrite.site
+    first, start = (op, 0), [(op, 2)]
     if padding := site.padding:
         widths = [("static_low", _array(padding.low)), ("static_high", _array(padding.high))]
-        pad = script.producer("%op", 0, clause("tensor.pad", widths))
+        pad = script.producer(op, 0, clause("tensor.pad", widths))
         script.producer(
             script.one(clause("tensor.yield"), pad), 0, clause("arith.constant", [("value", padding.value)])
         )
         first = pad, 0
     if site.fill:
-        fill = script.producer("%op", 2, clause("linalg.fill"))
+        fill = script.producer(op, 2, clause("linalg.fill"))
         script.producer(fill, 0, clause("arith.constant", [("value", site.fill)]))
         start = []
     elif site.bias:
         start = [
-            (script.producer("%op", 2, clause("linalg.broadcast", [("dimensions", _array(bias_dimensions(site)))])), 0)
+            (script.producer(op, 2, clause("linalg.broadcast", [("dimensions", _array(bias_dimensions(site)))])), 0)
         ]
-    values = [script.operand(*place) for place in (first, ("%op", 1), *start)]
+    values = [script.operand(*place) for place in (first, (op, 1), *start)]
     inputs = script.let(f"merge_handles {', '.join(values)} : {VALUE}")
-    output = script.let(f"get_result %op[0] : ({OP}) -> {VALUE}")
-    module = script.let(f"util.get_nearest_symbol_table %op : ({OP}) -> {OP}")
+    output = script.let(f"get_result {op}[0] : ({OP}) -> {VALUE}")
+    module = script.let(f"util.get_nearest_symbol_table {op} : ({OP}) -> {OP}")
     function = script.let(f"util.import_symbol @{rewrite.name} into {module} if undefined : ({OP}) -> {OP}")
     script.let(
-        f"util.cast_and_call {function}({inputs}) -> {output} after %op : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}"
+        f"util.cast_and_call {function}({inputs}) -> {output} after {op} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}"
     )
-    return script.text(f"apply_{rewrite.name}", "%op")
 
 
-def _channels_last(main: Script, images: Sequence[TensorType]) -> list[str]:
+def _move_channels(script: Script, module: str, image: TensorType) -> None:
     """Moves the channels innermost in the elementwise ops between the rewrites too, so that the moves cancel."""
-    parts = []
-    for channels in dict.fromkeys(image.shape[1] for image in images):
-        script = Script()
-        script.require(script.find(clause("linalg.index"), "%op"), 0)  # it would count along the wrong loop
-        script.let(f"structured.pack %op packed_sizes = [0, {channels}, 0, 0] : ({OP}) -> {OP}")
-        parts.append(script.text(f"move_{channels}_channels", "%op", use="consumed"))
-    elementwise = clause(
-        "linalg.generic", [("iterator_types", f"[{', '.join(['#linalg.iterator_type<parallel>'] * 4)}]")]
-    )
-    for image in images:
-        found = main.find(f"{elementwise} filter_result_type = {image}", "%module")
-        main.attempt(f"move_{image.shape[1]}_channels", found)
-    return parts
+    kinds = ", ".join(["#linalg.iterator_type<parallel>"] * 4)
+    elementwise = f"{clause('linalg.generic', [('iterator_types', f'[{kinds}]')])} filter_result_type = {image}"
+    with script.attempt(script.find(elementwise, module), f"channels last in {image.spelling}") as op:
+        script.require(script.find(clause("linalg.index"), op), 0)  # it would count along the wrong loop
+        script.let(f"structured.pack {op} packed_sizes = [0, {image.shape[1]}, 0, 0] : ({OP}) -> {OP}")

@@ -25,17 +25,18 @@ def step_attribute(step: str) -> str:
     return f'{STEP_ATTRIBUTE} = "{step}"'
 
 
-def spec_text(rules: Sequence[Rule | KernelRule], rewrites: Sequence[str] = ()) -> str:
+def spec_text(rules: Sequence[Rule | KernelRule]) -> str:
+    """All rules go into one sequence. With more, IREE verifies them in parallel under a lock, and can deadlock."""
     of_kernels = [rule for rule in rules if isinstance(rule, KernelRule)]
-    if not of_kernels and not rewrites:
+    if not of_kernels:
         return module_text([_op_rules([rule for rule in rules if isinstance(rule, Rule)])])
     main, kernel = Script(), "%kernel"
     for name in _REBUILDING_PASSES:
         kernel = main.run_pass(name, kernel)
     for rule in of_kernels:
-        main.attempt(f"tile_{rule.step}", kernel)
-    entry = main.text("__kernel_config", "%kernel", "consumed", kernel, "iree_codegen.tuning_spec_entrypoint")
-    return module_text([*rewrites, *map(_kernel_rule, of_kernels), entry])
+        with main.attempt(kernel, rule.step) as function:
+            _kernel_rule(main, function, rule)
+    return module_text([main.text("__kernel_config", "%kernel", kernel, "iree_codegen.tuning_spec_entrypoint")])
 
 
 def _compilation_info(rule: Rule | KernelRule) -> str:
@@ -45,11 +46,10 @@ def _compilation_info(rule: Rule | KernelRule) -> str:
     )
 
 
-def _kernel_rule(rule: KernelRule) -> str:
-    script = Script()
+def _kernel_rule(script: Script, kernel: str, rule: KernelRule) -> None:
     if rule.lifted:
-        script.one(clause("func.func", [(STEP_ATTRIBUTE, f'"{rule.step}"')]), "%kernel")
-    script.require(found := script.find("interface{TilingInterface}", "%kernel"), len(rule.patterns))
+        script.one(clause("func.func", [(STEP_ATTRIBUTE, f'"{rule.step}"')]), kernel)
+    script.require(found := script.find("interface{TilingInterface}", kernel), len(rule.patterns))
     ops = script.split(found, len(rule.patterns))
     for op, pattern in zip(ops, rule.patterns, strict=True):
         script.one(
@@ -63,7 +63,6 @@ def _kernel_rule(rule: KernelRule) -> str:
     script.annotate(ops[rule.root], "compilation_info", _compilation_info(rule), f"%{rule.step}_compilation_info")
     for position, config in rule.other_configs:
         script.annotate(ops[position], "lowering_config", config)
-    return script.text(f"tile_{rule.step}", "%kernel")
 
 
 def _op_rules(rules: Sequence[Rule]) -> str:

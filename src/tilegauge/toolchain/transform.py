@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 OP = "!transform.any_op"
 VALUE = "!transform.any_value"
@@ -45,7 +46,7 @@ class Script:
         return self.let(f"get_operand {op}[{operand}] : ({OP}) -> {VALUE}")
 
     def split(self, ops: str, count: int) -> list[str]:
-        names = [f"%op{number}" for number in range(count)]
+        names = [f"%part{number}" for number in range(count)]
         self.let(f"split_handle {ops} : ({OP}) -> ({', '.join([OP] * count)})", ", ".join(names))
         return names
 
@@ -56,18 +57,31 @@ class Script:
     def run_pass(self, name: str, target: str) -> str:
         return self.let(f'apply_registered_pass "{name}" to {target} : ({OP}) -> {OP}')
 
-    def attempt(self, sequence: str, ops: str) -> None:
-        """Runs the sequence on each op. Where it stops early, the next op has its turn."""
-        self.write(f"transform.foreach {ops} : {OP} {{")
-        self.write(f"^bb0(%each: {OP}):")
-        self.write(f"  transform.sequence %each : {OP} failures(suppress) {{")
-        self.write(f"  ^bb0(%op: {OP}):")
-        self.write(f"    transform.include @{sequence} failures(propagate) (%op) : ({OP}) -> ()")
-        self.write("  }")
+    @contextmanager
+    def _block(self, head: str) -> Iterator[str]:
+        argument = f"%op{len(self._lines)}"
+        self.write(f"transform.{head} {{")
+        self.write(f"^bb0({argument}: {OP}):")
+        self._depth += 1
+        yield argument
+        self._depth -= 1
         self.write("}")
 
-    def text(self, name: str, argument: str, use: str = "readonly", result: str = "", attributes: str = "") -> str:
-        head = f"  transform.named_sequence @{name}({argument}: {OP} {{transform.{use}}}){f' -> {OP}' * bool(result)}"
+    @contextmanager
+    def attempt(self, ops: str, comment: str) -> Iterator[str]:
+        """What is written within runs on each op, which it gives. Where it stops early, the next op has its turn."""
+        self.write(f"// {comment}")
+        with (
+            self._block(f"foreach {ops} : {OP}") as each,
+            self._block(f"sequence {each} : {OP} failures(suppress)") as tried,
+            self._block(f"sequence {tried} : {OP} failures(propagate)") as op,
+        ):
+            yield op
+
+    def text(self, name: str, argument: str, result: str = "", attributes: str = "") -> str:
+        head = (
+            f"  transform.named_sequence @{name}({argument}: {OP} {{transform.consumed}}){f' -> {OP}' * bool(result)}"
+        )
         end = f"    transform.yield {result} : {OP}" if result else "    transform.yield"
         return "\n".join([f"{head}{f' attributes {{{attributes}}}' * bool(attributes)} {{", *self._lines, end, "  }\n"])
 

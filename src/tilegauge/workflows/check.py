@@ -10,7 +10,7 @@ from typing import Any
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import copy_whole, read_whole
+from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.machine import this_machine
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Result, Row, load
@@ -21,9 +21,10 @@ from tilegauge.toolchain.install import Toolchain, find_toolchain
 from tilegauge.toolchain.origins import read_rewritten
 from tilegauge.toolchain.phases import compile_folders
 from tilegauge.toolchain.recipe import MODULE, SOURCES
-from tilegauge.toolchain.rewrites import read_rewrites
+from tilegauge.toolchain.rewrites import REWRITES_FILE, read_rewrites
 from tilegauge.toolchain.spec import dropped_rules, read_rules
-from tilegauge.workflows.models import MODEL_TIMEOUT, SOURCE_SUFFIXES, open_model
+from tilegauge.workflows.models import SOURCE_SUFFIXES, open_model
+from tilegauge.workflows.problems import MODEL_TIMEOUT
 from tilegauge.workflows.session import describe_machine
 
 _FILES = ("flags.txt", "spec.mlir")
@@ -86,12 +87,13 @@ def _tuned_dims(folder: Path) -> dict[str, int]:
 
 
 def _verdict(toolchain: Toolchain, folder: Path, source: Path, settings: Settings, tell: Callable[[], None]) -> Row:
-    spec = read_whole(folder / "spec.mlir").decode(errors="replace")
-    rules, rewrites = read_rules(spec), read_rewrites(spec)
+    files = {name: read_whole(folder / name) for name in (*_FILES, REWRITES_FILE) if (folder / name).is_file()}
+    spec, swaps = (files.get(name, b"").decode(errors="replace") for name in ("spec.mlir", REWRITES_FILE))
+    rules, rewrites = read_rules(spec), read_rewrites(swaps)
     row: Row = {"rules": len(rules) + len(rewrites), "stale_rules": []}
     with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
-        for name in _FILES:
-            copy_whole(folder / name, scratch / name)
+        for name, content in files.items():
+            write_whole(scratch / name, content)
         linked = SOURCES[source.suffix.lower() == ".mlirbc"]
         (scratch / linked).symlink_to(source.absolute())
         arguments = {scratch: ["@flags.txt", linked, "-o", MODULE]}

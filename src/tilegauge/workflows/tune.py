@@ -25,7 +25,7 @@ from tilegauge.toolchain.spec import SPEC_FLAG
 from tilegauge.workflows.deliver import NO_GAIN, Delivery
 from tilegauge.workflows.model.job import SPENT, ModelJob
 from tilegauge.workflows.model.subject import Answers, Subject, of_mlir, of_onnx
-from tilegauge.workflows.problems import Problem, Problems, gather
+from tilegauge.workflows.problems import MODEL_TIMEOUT, Problem, Problems, gather
 from tilegauge.workflows.profile import _parameter_file as parameter_file
 from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
@@ -33,7 +33,6 @@ from tilegauge.workflows.session import Session, open_session
 
 RESULT_FILE = "result.json"
 _KERNEL_BUDGET_S, _MODEL_BUDGET_S = 30.0, 300.0
-_MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
 _FILE_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
 _PLAYOFF_SHARE = 0.08
 _LONGEST_PLAYOFF_S = 10.0
@@ -157,7 +156,7 @@ class _Job:
         problem, request = self._problem, self._request
         self._tell("preparing")
         patient = replace(
-            self._session, settings=replace(self._session.settings, timeout=request.timeout or _MODEL_TIMEOUT)
+            self._session, settings=replace(self._session.settings, timeout=request.timeout or MODEL_TIMEOUT)
         )
         if isinstance(problem, Mlir) and problem.is_onnx:
             yield from self._model(patient, problem, of_onnx(problem, request.dims, patient.settings), folder)

@@ -107,7 +107,7 @@ class FormWriter:
         order = sorted(
             range(len(loops.rhs.axes)), key=lambda at: (loops.rhs.loops[at] in loops.reductions, at == position)
         )
-        if columns <= 2 * width:
+        if columns < 2 * width:
             # So few lie close enough together as they are.
             order.append(order.pop(order.index(position)))
             tiled = replace(loops, rhs=replace(loops.rhs, axes=tuple(loops.rhs.axes[at] for at in order)))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tilegauge.core.kernel import Op
 from tilegauge.targets.cpu.model import register_tiles
 from tilegauge.targets.cpu.nest import Nest
+from tilegauge.targets.cpu.space import is_channels_last_convolution
 from tilegauge.targets.cpu.target import Cpu
 
 Sizes = tuple[int, ...]
@@ -31,7 +32,9 @@ class Seeder:
         if (product := root.product) and product.parallel:
             sized = replace(product, extents=dict(zip(product.extents, extents, strict=True)))
             self._nest = Nest(sized, product.parallel[-1])
-        self.pools = "pooling" in root.pattern.name
+        self.pools = root.slides and not root.product
+        # Whether it goes through IREE's convolution pipeline, which alone fills registers from rows a stride apart.
+        self.direct = self.pools or bool(root.product and is_channels_last_convolution(root.product))
 
     @property
     def vector_loops(self) -> list[int]:
@@ -50,8 +53,7 @@ class Seeder:
         return list(dict.fromkeys(map(self._sizes, tiles)))
 
     def _register_tiles(self, nest: Nest) -> Iterator[dict[int, int]]:
-        # Only IREE's convolution pipeline can fill registers from rows that lie a stride apart.
-        strided = nest.across and nest.loops.lhs.step(nest.across) > 1 and self._root.pattern.name == "linalg.generic"
+        strided = nest.across and nest.loops.lhs.step(nest.across) > 1 and not self.direct
         unrolled, *_ = self.vector_loops
         depth = self._extents[unrolled]
         unroll = 1 if nest.elementwise else next((n for n in (_UNROLL, 3, 2, 5, 7) if depth % n == 0), _UNROLL)

@@ -11,7 +11,6 @@ from tilegauge.core.kernel import Kernel, Op
 from tilegauge.targets.cpu.family import even_tile
 from tilegauge.targets.cpu.kernel_seeds import Seeder
 from tilegauge.targets.cpu.pipelines import lowering_config, own_pipeline, stock_pipeline
-from tilegauge.targets.cpu.space import is_channels_last_convolution
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.toolchain.spec import LIFTED
 
@@ -56,9 +55,9 @@ class KernelSpace:
         self._at, self._root = kernel.root, kernel.ops[kernel.root]
         self._extents = tuple(extent or dynamic_size or 1 for extent in self._root.extents)
         self._seeder = Seeder(cpu, self._root, self._extents)
-        self._windowed = bool(self._root.product and self._root.product.windowed)
+        self._windowed = self._root.slides
         # The other pipelines, such as that of mmt4d, have their vector tiles fixed by the layout.
-        self._retiles = "DoubleTilingExpert" in kernel.translation_info or self._windowed or self._seeder.pools
+        self._retiles = "DoubleTilingExpert" in kernel.translation_info or self._windowed
         self._hints: list[Tiles] = []
 
     def hint(self, winners: Sequence[Mapping[str, Any]]) -> None:
@@ -72,7 +71,7 @@ class KernelSpace:
 
     def first_guess(self) -> Tiles:
         """What the kernel gets before anything is measured: IREE's own choice, unless that is known to be poor."""
-        poor = self._root.product or self._seeder.pools or self._root.pattern.gathers
+        poor = self._root.product or self._windowed or self._root.pattern.gathers
         return self._own_seeds()[0] if poor and self._retiles else DEFAULT
 
     def _own_seeds(self) -> list[Tiles]:
@@ -173,14 +172,13 @@ class KernelSpace:
         )
 
     def _pipeline(self, config: Tiles) -> str:
-        product, named = self._root.product, self._root.pattern.name != "linalg.generic"
-        if named and (self._seeder.pools or (product and is_channels_last_convolution(product))):
+        if self._seeder.direct:
             return stock_pipeline("ConvTileAndDecomposeExpert")
-        if self._windowed or self._seeder.pools:
+        if self._windowed:
             return own_pipeline(self._cpu, cache_parallel=False, cache_reduction=False, fold_unit_loops=True)
         sizes = zip(self._root.extents, config.workgroup, config.vector, strict=True)
         ragged = any(extent is None or extent % size or tile % size for extent, tile, size in sizes)
-        return stock_pipeline("DoubleTilingExpert", peel=bool(product) or ragged)
+        return stock_pipeline("DoubleTilingExpert", peel=bool(self._root.product) or ragged)
 
 
 def _spelled(levels: Mapping[str, Sequence[int]]) -> str:

@@ -12,6 +12,7 @@ from tilegauge.core.result import Row
 from tilegauge.core.stats import Estimate
 from tilegauge.engine.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
 from tilegauge.toolchain.origins import read_origins
+from tilegauge.toolchain.rewrites import REWRITES_FILE
 from tilegauge.workflows.deliver import CLEARLY_FASTER, NO_GAIN
 from tilegauge.workflows.model.in_place import tiles_of
 from tilegauge.workflows.model.race import Race
@@ -79,6 +80,8 @@ def deliver(
             )
     if folder:
         # Our own files are replaced, and whatever else the user keeps there is left alone.
+        if not any(winner.plan.forms):
+            (folder / REWRITES_FILE).unlink(missing_ok=True)
         for file in sorted(winner.folder.iterdir()):
             copy_whole(file, make_folder(folder) / file.name)
         row["folder"] = folder.name

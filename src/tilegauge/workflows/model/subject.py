@@ -61,7 +61,11 @@ def of_onnx(problem: Mlir, dims: Mapping[str, int], settings: Settings) -> Subje
     expected = expected_values([port_type(port, port.sizes) for port in model.graph.outputs], problem.expected_outputs)
     tolerance = Tolerance(problem.rtol, problem.atol)
     expect = partial(_around, tolerance)
-    facts: dict[str, Any] = {"op": "model", "path": os.fspath(problem.path), "function": FUNCTION, }
+    facts: dict[str, Any] = {
+        "op": "model",
+        "path": os.fspath(problem.path),
+        "function": FUNCTION,
+    }
     pairs = zip(model.graph.inputs, model.inputs, strict=True)
     sizes = (size for port, array in pairs for size in zip(port.sizes, array.shape, strict=False))
     facts["dims"] = {name: size for name, size in sizes if isinstance(name, str) and name}

@@ -27,7 +27,7 @@ from tilegauge.targets.cpu.kernel_space import Tiles
 from tilegauge.targets.cpu.plans import DEFAULT_PLAN, Plan
 from tilegauge.toolchain.phases import Phases, compile_folders
 from tilegauge.toolchain.recipe import MODULE, write_recipe
-from tilegauge.toolchain.rewrites import rewrite_parts
+from tilegauge.toolchain.rewrites import rewrites_text
 from tilegauge.toolchain.sites import Site, read_sites
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu
 from tilegauge.workflows.model.subject import DEFAULT_BUILD, ONNX_RUNTIME, Answers, Subject
@@ -39,7 +39,8 @@ _LEAST_ALLOWANCE_BYTES = 3 << 30
 _TURN_NS = 40_000_000
 # After another model's turn the caches hold that one's data. A long call makes up for it by itself.
 _WARM_UP_BELOW_NS = 150_000_000
-_PATIENCE, _LEAST_PATIENCE_S = 10, 5.0  # times the untuned build's call
+_PATIENCE, _LEAST_PATIENCE_S = 10, 5.0  # times the untuned build's call, or the longest compile
+_LEAST_COMPILE_LIMIT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,9 @@ class Workshop:
     def recipe(self, candidate: Candidate) -> Build:
         rewrites = candidate.plan.rewrites(self.session.cpu, self.sites)
         rules = tuple(choice.rule for choice in candidate.choices.values())
-        parts = tuple(rewrite_parts(rewrites)) if rewrites else ()
-        return Build(self.subject.source, self.flags(candidate.plan), rules, self.subject.function, parts)
+        return Build(
+            self.subject.source, self.flags(candidate.plan), rules, self.subject.function, rewrites_text(rewrites)
+        )
 
     def build(self, candidates: Sequence[Candidate], deadline: float) -> None:
         """Compiles each with the user's own command, and checks it. Those that the deadline cuts off get no verdict."""
@@ -158,12 +160,14 @@ class Workshop:
             candidate.folder = self._scratch / str(self._count)
             stop = [f"--compile-to={candidate.stop_at}"] * bool(candidate.stop_at)
             arguments[candidate.folder] = [*write_recipe(self.recipe(candidate), candidate.folder, link=True), *stop]
+        # One compile that hangs must not take the whole budget.
+        limit_s = max(_LEAST_COMPILE_LIMIT_S, _PATIENCE * self.build_s) if self.check_s else math.inf
         with hostlock.busy():
             compiled = compile_folders(
                 self.session.compiler.toolchain,
                 arguments,
                 self.jobs,
-                self.session.settings.timeout_s,
+                min(limit_s, self.session.settings.timeout_s),
                 deadline,
                 lambda: self.tell("compiling the model"),
             )

@@ -1,0 +1,77 @@
+"""Times IREE modules and their peers in turns. It shares no code with tilegauge. Import it before NumPy."""
+
+import os
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+
+THREADS = 2
+os.environ["OPENBLAS_NUM_THREADS"] = str(THREADS)
+for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(variable, None)
+
+import iree.runtime as rt  # noqa: E402
+import onnxruntime  # noqa: E402
+
+rt.flags.parse_flags(f"--task_topology_group_count={THREADS}")
+
+BIN = Path(sys.executable).parent
+HOST = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+]
+ROUNDS = 21
+
+
+def iree_call(path, inputs):
+    """A call with the operands already on the device, and its first output."""
+    config = rt.Config("local-task")
+    module = rt.VmModule.copy_buffer(config.vm_instance, path.read_bytes())
+    context = rt.VmContext(config.vm_instance, modules=[*config.default_vm_modules, module])
+    function, arguments = module.lookup_function("main"), rt.VmVariantList(3)
+    for array in inputs:
+        arguments.push_ref(rt.asdevicearray(config.device, array)._buffer_view)
+
+    def call():
+        results = rt.VmVariantList(1)
+        context.invoke(function, arguments, results)
+        return results
+
+    return call, rt.DeviceArray(config.device, call().get_as_object(0, rt.HalBufferView)).to_host().copy()
+
+
+def onnx_session(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    return onnxruntime.InferenceSession(model, options)
+
+
+def turn(call, duration_s):
+    """The median of one turn, after a warm-up call. Waits until no library's threads spin any more."""
+    call()
+    samples, end = [], time.perf_counter() + duration_s
+    while not samples or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    while True:
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return statistics.median(samples)
+
+
+def alternate(calls, turn_s, rounds=ROUNDS):
+    """Each call's median time, and the median over the rounds of its time divided by that of `tuned`."""
+    turns = {name: [] for name in calls}
+    for number in range(rounds):
+        for name in random.Random(number).sample(list(calls), len(calls)):
+            turns[name].append(turn(calls[name], turn_s))
+    ratios = {
+        name: statistics.median(theirs / ours for theirs, ours in zip(times, turns["tuned"], strict=True))
+        for name, times in turns.items()
+    }
+    return {name: statistics.median(times) for name, times in turns.items()}, ratios
