@@ -73,21 +73,25 @@ def measure(name, folder):
     (answer,) = session.run(None, feed)
 
     def built(module, *flags):
-        subprocess.run([BIN / "iree-compile", *flags, "source.mlirbc", "-o", module], cwd=here, check=True)
+        command = [BIN / "iree-compile", *flags, "source.mlirbc", "-o", module]
+        subprocess.run(command, cwd=here, check=True, capture_output=True)
         call, output = iree_call(here / module, inputs)
         np.testing.assert_allclose(output, answer, rtol=1e-3, atol=1e-3 * answer.std())
         (here / module).unlink()
         return call
 
     calls = {"tuned": built("again.vmfb", "@flags.txt"), "peer": lambda: session.run(None, feed)}
-    calls |= {label: built("stock.vmfb", *HOST, *flags.split()) for label, flags in stock.items()}
+    for label, flags in stock.items():
+        with suppress(subprocess.CalledProcessError):  # some sets do not compile some models
+            calls[label] = built("stock.vmfb", *HOST, *flags.split())
     times, ratios = alternate(calls, TURN_S)
     default = built("stock.vmfb", *HOST)
     _, against_default = alternate({"tuned": calls["tuned"], "default": default}, TURN_S, rounds=7)
-    best = min(stock, key=ratios.get)
+    best = min(stock.keys() & ratios.keys(), key=ratios.get)
     return (
         f"{1e3 * times['tuned']:.1f} | {1e3 * times['peer']:.1f} | {ratios['peer']:.2f} | "
-        f"{against_default['default']:.2f} | {ratios[best]:.2f} ({best}) | {row['stock_speedup']:.2f} ({row['stock_config']})"
+        f"{against_default['default']:.2f} | {ratios[best]:.2f} ({best}) | "
+        f"{row['stock_speedup']:.2f} ({row['stock_config']})"
     )
 
 

@@ -120,9 +120,16 @@ class FormWriter:
         extents = parallel | {loop: loops.extents[loop] for loop in loops.reductions}
         panels = Operand.over(self._sum, extents, [*(loops.rhs.loops[at] for at in order), inner(along)])
         tiled = Loops(extents, loops.lhs, panels, Operand.over(self._sum, extents, parallel))
-        total = accumulate(fn, tiled, lhs, fn.pack(rhs, order, position, width), fn.zeros(tiled.result.type))
-        if columns % width:
-            total = fn.unpack(total, loops.result.type.shape, {len(loops.parallel) - 1: width})
+        rhs = fn.pack(rhs, order, position, width)
+
+        def product() -> Value:
+            return accumulate(fn, tiled, lhs, rhs, fn.zeros(tiled.result.type))
+
+        def trimmed() -> Value:
+            return fn.unpack(product(), loops.result.type.shape, {len(loops.parallel) - 1: width})
+
+        # Left to IREE, cutting off the last panel's padding would be a pass through memory of its own.
+        total = fn.kernel("result", trimmed) if columns % width else product()
         if self._site.kind == "conv" and self._loops.size("yx") == 1 and not _is_pointwise(self._site):
             # A shortcut, whose result is added to another product's. Fused, that one would have to take its panels.
             return fn.reshape(total, shape)
