@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tilegauge.ops.matmul import Matmul
     from tilegauge.ops.mlir_file import Mlir
     from tilegauge.workflows.bench import bench
+    from tilegauge.workflows.compare import compare
     from tilegauge.workflows.profile import profile
     from tilegauge.workflows.tune import tune
 
@@ -29,6 +30,7 @@ __all__ = [
     "Result",
     "TilegaugeError",
     "bench",
+    "compare",
     "load",
     "profile",
     "read_capture",
@@ -48,6 +50,7 @@ _HOMES = {
     "Matmul": "ops.matmul",
     "Mlir": "ops.mlir_file",
     "bench": "workflows.bench",
+    "compare": "workflows.compare",
     "profile": "workflows.profile",
     "tune": "workflows.tune",
 }

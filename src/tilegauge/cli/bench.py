@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegauge.cli.arguments import kernel_parser, parse
-from tilegauge.cli.result_flags import add_output_flag, check_outputs
+from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
         for line in commands(problems, **options):
             print(line)
         return 0
-    check_outputs(args.output, args.sources)
+    outputs = Outputs.of(args, args.sources)
     result = run_workflow(lambda listener: bench(problems, on_progress=listener, **options))
-    save_and_show(result, args.output, args.format)
+    save_and_show(result, outputs, args.format)
     return exit_status(result)

@@ -18,7 +18,7 @@ from tilegauge.core.units import printable
 class _Verb(NamedTuple):
     summary: str
     flags: tuple[str, ...] = ()
-    formats: tuple[str, ...] = ("text", "jsonl")  # the first is the default
+    formats: tuple[str, ...] = ("text", "jsonl", "csv", "html")  # the first is the default
 
 
 _CHOOSING = ("filter", "id")
@@ -36,6 +36,7 @@ _VERBS = {
     "cat": _Verb("the header of every record"),
     "export": _Verb("every record as JSON, or a Perfetto trace", formats=("ireeperf-jsonl", "perfetto")),
 }
+_AS_RESULT = ("csv", "html")
 _SWITCHES = ("dispatch_events", "counter_samples", "agents_md")
 _NO_ATT = (
     "`att` needs ROCm's thread trace decoder, which tilegauge does not have; "
@@ -54,12 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("words", nargs="*", help=argparse.SUPPRESS)
-    add("--format", help="text (the default) or jsonl; for export, ireeperf-jsonl (the default) or perfetto")
+    add("--format", help="text (the default), jsonl, csv or html; for export, ireeperf-jsonl (the default) or perfetto")
     add("--filter", default="*", metavar="PATTERN", help="only names that match; * and ? are wildcards")
     add("--id", type=int, default=-1, help="only this id; what it names depends on the verb")
     add("--dispatch_events", action="store_true", help="with --format=jsonl: a row for each dispatch")
     add("--counter_samples", action="store_true", help="with --format=jsonl: a row for each counter in each sample")
-    add("-o", "--output", default="-", metavar="FILE", help="write here instead of to standard output")
+    add("-o", "--output", default="-", metavar="FILE", help="write here; .csv and .html choose the format")
+    add("--tag", "--tags", dest="tags", action="append", default=[], metavar="NAME=VALUE", help="a leading CSV column")
+    add("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
     # The rest of iree-profile's flags: one prints its usage guide, and the other serves `att` alone.
     add("--agents_md", action="help", help=argparse.SUPPRESS)
     add("--rocm_library_path", default="", help=argparse.SUPPRESS)
@@ -98,8 +101,12 @@ def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
         if flag not in verb.flags:
             takers = [other for other, its in _VERBS.items() if flag in its.flags] or ["att"]
             raise TilegaugeError(f"`{name}` does not take --{flag}; it is for {', '.join(takers)}")
-        if flag in _SWITCHES and form != "jsonl":
-            raise TilegaugeError(f"--{flag} needs --format=jsonl")
+        if flag in _SWITCHES and form not in ("jsonl", "csv"):
+            raise TilegaugeError(f"--{flag} needs --format=jsonl or --format=csv")
+    if (args.tags and form not in ("csv", "html")) or (args.append and (form != "csv" or args.output in ("", "-"))):
+        raise TilegaugeError("--tag and --append are for a CSV file; name one with -o FILE.csv")
+    if form == "html" and given["id"]:
+        raise TilegaugeError("a page shows the whole capture, so takes no --id")
     if args.output in ("", "-"):
         if form == "perfetto" and sys.stdout.isatty():
             raise TilegaugeError("a Perfetto trace is binary; add --output=FILE")
@@ -152,18 +159,59 @@ def _write(pieces: Iterable[str | bytes], output: str) -> None:
         raise TilegaugeError(f"cannot write the report: {error.strerror or error}") from error
 
 
+def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> None:
+    """A page, and the CSV of `explain` and `dispatch`, hold the kernels. Any other CSV has the rows of the JSONL."""
+    import json
+    from dataclasses import replace
+    from pathlib import Path
+
+    from tilegauge.capture.bundle import Bundle
+    from tilegauge.capture.overview import capture_result
+    from tilegauge.capture.query import Query
+    from tilegauge.cli.output import show_all
+    from tilegauge.cli.result_flags import parse_tags
+    from tilegauge.core.result import Result
+    from tilegauge.report.csv_file import append_results
+    from tilegauge.report.files import rendered
+
+    tags, query = parse_tags(args.tags), Query(args.filter, args.id, args.dispatch_events or args.counter_samples)
+    if form == "html" or (verb in ("explain", "dispatch") and not query.each_event and query.id < 0):
+        result = replace(capture_result(path, query), tags=tags)
+    else:
+        bundle = Bundle(path)
+        lines = "".join(import_module(f"tilegauge.capture.reports.{verb}").jsonl(bundle, query)).split("\n")
+        rows = [json.loads(line) for line in lines if line]
+        result = Result("capture", {}, {}, rows, summary={"warnings": bundle.warnings}, tags=tags)
+    if args.output in ("", "-"):
+        show_all([(path, result)], form)
+        return
+    _warn(result.summary["warnings"])
+    if args.append:
+        append_results(Path(args.output), [result])
+    else:
+        _write([rendered([(path, result)], form)], args.output)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"tilegauge: warning: {printable(warning)}", file=sys.stderr)
+
+
 def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(list(_plain_switches(argv)))
     verb, path = _verb_and_path(args.words)
-    form = args.format or _VERBS[verb].formats[0]
+    suffix = args.output.rpartition(".")[2].lower() if "." in args.output else ""
+    form = args.format or (suffix if suffix in _AS_RESULT and verb != "export" else _VERBS[verb].formats[0])
     _check(verb, form, path, args)
+    if form in _AS_RESULT:
+        _as_result(verb, form, path, args)
+        return 0
     with _lean_imports():
         from tilegauge.capture.bundle import Bundle
         from tilegauge.capture.query import Query
 
         report = getattr(import_module(f"tilegauge.capture.reports.{verb}"), form.replace("-", "_"))
     bundle = Bundle(path)
-    for warning in bundle.warnings:
-        print(f"tilegauge: warning: {printable(warning)}", file=sys.stderr)
+    _warn(bundle.warnings)
     _write(report(bundle, Query(args.filter, args.id, args.dispatch_events or args.counter_samples)), args.output)
     return 0

@@ -8,23 +8,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
+from rich.text import Text
 
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
-from tilegauge.core.files import write_whole
+from tilegauge.cli.result_flags import Outputs
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result
 from tilegauge.core.units import printable
-from tilegauge.report.csv_file import result_csv
-from tilegauge.report.profile import profile_text
-from tilegauge.report.tables import result_table, warnings
-from tilegauge.report.terminal import table_text
+from tilegauge.report.files import Named, reading, rendered, write_results
+from tilegauge.report.tables import warnings
+from tilegauge.report.text import result_text
 
-FILE_FORMATS: dict[str, Callable[[Result], str]] = {"json": Result.to_json, "csv": result_csv}
 _REDRAW_S = 0.15
 _LOG_LINE_S = 5.0
 
@@ -61,7 +62,7 @@ def _progress() -> Iterator[Listener]:
         yield listen
 
 
-def run_workflow(workflow: Callable[[Listener], Result]) -> Result:
+def run_workflow(workflow: Callable[[Listener], Result], resumes: bool = True) -> Result:
     """After Ctrl-C or a plain `kill`, the result holds what was finished."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main_thread else None
@@ -69,29 +70,55 @@ def run_workflow(workflow: Callable[[Listener], Result]) -> Result:
         with _progress() as listener:
             return workflow(listener)
     except Interrupted as stop:
-        note("tilegauge: interrupted; the same command carries on from here")
+        note("tilegauge: interrupted" + "; the same command carries on from here" * resumes)
         return stop.result
     finally:
         if before is not None:
             signal.signal(signal.SIGTERM, before)
 
 
+def show_all(results: Sequence[Named], format: str) -> None:
+    if format != "text":
+        text = rendered(results, format)
+        # A name's control characters are data in a file, and would be commands to a terminal.
+        sys.stdout.write("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
+    for number, (name, result) in enumerate(results):
+        with reading(name):
+            if format == "text" and (result.results or result.kind == "capture"):
+                heading = Text("\n" * bool(number) + f"{printable(name)}\n" if results[1:] else "", "bold")
+                Console(soft_wrap=True, highlight=False).print(Text.assemble(heading, result_text(result)))
+            sys.stdout.flush()
+            for warning in warnings(result):
+                note(f"warning: {warning}")
+
+
 def show(result: Result, format: str) -> None:
-    if format in FILE_FORMATS:
-        sys.stdout.write(FILE_FORMATS[format](result))
-    elif result.results:
-        text = profile_text(result) if result.kind == "profile" else table_text(result_table(result))
-        Console(soft_wrap=True, highlight=False).print(text)
-    sys.stdout.flush()
-    for warning in warnings(result):
-        note(f"warning: {warning}")
+    show_all([("", result)], format)
 
 
-def save_and_show(result: Result, paths: Sequence[Path], format: str) -> None:
+def tagged(result: Result, outputs: Outputs) -> Result:
+    return replace(result, tags={**result.tags, **outputs.tags})
+
+
+def save(results: Sequence[Named], outputs: Outputs) -> None:
+    """One file that cannot be written does not cost the others."""
+    errors = []
+    for path in outputs.paths:
+        try:
+            write_results(path, results, outputs.append)
+        except TilegaugeError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def save_and_show(result: Result, paths: Outputs | Sequence[Path], format: str) -> None:
     """If a file cannot be written, the result is still shown."""
+    outputs = paths if isinstance(paths, Outputs) else Outputs(paths)
+    result = tagged(result, outputs)
     try:
-        for path in paths if result.results else ():
-            write_whole(path, FILE_FORMATS[path.suffix[1:].lower()](result))
+        if result.results:
+            save([("", result)], outputs)
     finally:
         show(result, format)
 

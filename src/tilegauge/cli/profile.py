@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags
-from tilegauge.cli.result_flags import add_output_flag, check_outputs
+from tilegauge.cli.result_flags import Outputs, add_output_flag, check_outputs
+
+_NOT_OPTIONS = ("model", "format", "output", "tags", "append")
 
 
 def _dim(text: str) -> tuple[str, int]:
@@ -23,11 +26,7 @@ def _feed(text: str) -> tuple[str, str]:
     return output, input
 
 
-def _parser() -> Parser:
-    parser = Parser("profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.")
-    parser.add_argument("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc or .onnx file")
-    group = parser.add_argument_group("the model")
-    add_function_flags(group)
+def add_model_flags(group: Any) -> None:
     add = group.add_argument
     add(
         "--dim",
@@ -51,6 +50,14 @@ def _parser() -> Parser:
         metavar="OUTPUT=INPUT",
         help="keeps an output on the device as the next call's input; by position or ONNX name",
     )
+
+
+def _parser() -> Parser:
+    parser = Parser("profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.")
+    parser.add_argument("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc or .onnx file")
+    group = parser.add_argument_group("the model")
+    add_function_flags(group)
+    add_model_flags(group)
     group = parser.add_argument_group("running")
     add = group.add_argument
     add(
@@ -88,10 +95,11 @@ def _parser() -> Parser:
 
 def main(argv: list[str]) -> int:
     end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
-    options = vars(_parser().parse(argv[:end]))
-    model, format, outputs = (options.pop(name) for name in ("model", "format", "output"))
+    args = _parser().parse(argv[:end])
+    model, format, outputs = args.model, args.format, Outputs.of(args, [args.model])
+    options = {name: value for name, value in vars(args).items() if name not in _NOT_OPTIONS}
     options |= {"dims": dict(options["dims"]), "runtime_flags": [*(options["runtime_flags"] or ()), *argv[end + 1 :]]}
-    check_outputs(outputs, [model], also=[options["capture"]] if options["capture"] else [])
+    check_outputs([], [model], also=[options["capture"]] if options["capture"] else [])
 
     from tilegauge.cli.output import exit_status, run_workflow, save_and_show
     from tilegauge.workflows.profile import profile

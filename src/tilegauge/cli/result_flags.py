@@ -2,27 +2,94 @@
 
 from __future__ import annotations
 
+import argparse
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import make_folder
+
+FILE_SUFFIXES = (".json", ".csv", ".md", ".html")
 
 
-def add_output_flag(group: Any) -> None:
+def add_tag_flags(group: Any) -> None:
     group.add_argument(
-        "-o", "--output", type=Path, action="append", default=[], metavar="FILE", help="also write a .json or .csv file"
+        "--tag",
+        "--tags",
+        dest="tags",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="labels the run; in CSV, a leading column",
     )
+    group.add_argument("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
+
+
+def add_output_flag(group: Any, help: str = "also write a .json, .csv, .md or .html file") -> None:
+    group.add_argument("-o", "--output", type=Path, action="append", default=[], metavar="PATH", help=help)
+    add_tag_flags(group)
+
+
+def parse_tags(texts: Sequence[str]) -> dict[str, str]:
+    """`NAME=VALUE`, or dispatch_profiler's `NAME:VALUE,NAME:VALUE`. A comma that starts no pair is part of a value."""
+    tags = {}
+    for text in texts:
+        mark = found[0] if (found := re.search("[=:]", text)) else "="
+        for pair in re.split(rf",(?=\w[\w .-]*{mark})", text):
+            name, marked, value = pair.partition(mark)
+            if not (marked and name.strip()):
+                raise TilegaugeError(f"--tag: write NAME=VALUE, not {pair!r}")
+            tags[name.strip()] = value
+    return tags
+
+
+@dataclass(frozen=True)
+class Outputs:
+    paths: Sequence[Path] = ()
+    tags: Mapping[str, str] = field(default_factory=dict)
+    append: bool = False
+
+    @classmethod
+    def of(cls, args: argparse.Namespace, sources: Sequence[str], paths: Sequence[Path] | None = None) -> Outputs:
+        """Checked now, so that no run is lost for want of a place to put it. `paths` stand in for those of -o."""
+        chosen = args.output if paths is None else paths
+        outputs = cls(list({path.resolve(): path for path in chosen}.values()), parse_tags(args.tags), args.append)
+        check_outputs(outputs.paths, sources)
+        if outputs.append:
+            from tilegauge.report.csv_file import read_sheet
+
+            if not (sheets := [path for path in outputs.paths if path.suffix.lower() == ".csv"]):
+                raise TilegaugeError("--append adds rows to a CSV file; name one with -o FILE.csv")
+            for path in sheets:
+                read_sheet(path)
+        return outputs
+
+
+def folder_and_outputs(args: argparse.Namespace, sources: Sequence[str]) -> tuple[Path | None, Outputs]:
+    """For a verb whose -o names a folder, and may name files too, also inside that folder."""
+    files = [path for path in args.output if path.suffix.lower() in FILE_SUFFIXES and not path.is_dir()]
+    folder = next((path for path in reversed(args.output) if path not in files), None)
+    if folder and any(path.parent == folder for path in files):
+        make_folder(folder)
+    return folder, Outputs.of(args, sources, files)
 
 
 def check_outputs(results: Sequence[Path], sources: Sequence[str], also: Sequence[Path] = ()) -> None:
     """Finds out now, and not after an hour's work, that a file cannot be written."""
     for path in results:
-        if path.suffix.lower() not in (".json", ".csv"):
-            raise TilegaugeError(f"-o takes a file that ends in .json or .csv, not {path}")
+        if path.suffix.lower() not in FILE_SUFFIXES:
+            raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
+        if path.suffix.lower() == ".html":
+            from tilegauge.report.page import check_installed
+
+            check_installed()
+    inputs = [os.path.join(source, "result.json") if os.path.isdir(source) else source for source in sources]
     for path in (*results, *also):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise TilegaugeError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
+        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
             raise TilegaugeError(f"writing {path} would overwrite what is being measured")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.schema import first_fault
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
 FORMAT = 1
@@ -20,21 +22,37 @@ Row: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class Result:
-    """What a run measured. `results` holds a dictionary for each row, with the keys of the JSON file."""
+    """What a run measured. `results` holds a dictionary for each row, with the keys of the JSON file.
+
+    `summary` holds what a comparison found over all its rows, and `tags` the user's own labels for the run.
+    """
 
     kind: str
     machine: dict[str, Any]
     settings: dict[str, Any]
     results: list[Row] = field(default_factory=list)
     interrupted: bool = False
+    summary: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
 
     @property
     def failed(self) -> list[Row]:
         """The rows that were wrong, did not compile, crashed or timed out."""
         return [row for row in self.results if row["status"] in FAILED]
 
+    @property
+    def regressions(self) -> list[Row]:
+        """What a comparison found slower or larger past its threshold, or no longer working."""
+        return [row for row in (*self.results, self.summary.get("memory", {})) if row.get("regression")]
+
+    def _repr_html_(self) -> str:
+        # Notebooks look for this method on the record itself, though drawing belongs to a layer above.
+        html: str = import_module("tilegauge.report.notebook").result_html(self)
+        return html
+
     def to_json(self) -> str:
-        head = {"format": FORMAT, **{key: value for key, value in vars(self).items() if key != "results"}}
+        left_out = {"results", *(key for key in ("summary", "tags") if not getattr(self, key))}
+        head = {"format": FORMAT, **{key: value for key, value in vars(self).items() if key not in left_out}}
         # A row a line: the file stays readable and diffable, and samples do not take a line each.
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
         rows = ",\n".join(f"    {json.dumps(row, allow_nan=False)}" for row in self.results)
@@ -56,11 +74,13 @@ def load(path: str | os.PathLike[str]) -> Result:
         data = json.loads(file.read_bytes())
         if data["format"] > FORMAT:
             raise TilegaugeError(f"{file} has format {data['format']}, which needs a newer tilegauge")
-        if not all("name" in row and isinstance(row["status"], str) for row in data["results"]):
-            raise ValueError
-        return Result(
-            data["kind"], data["machine"], data.get("settings", {}), data["results"], data.get("interrupted", False)
-        )
+        if fault := first_fault(data):
+            raise TilegaugeError(f"{file} is damaged: {fault}")
+        optional = {key: data[key] for key in ("interrupted", "summary", "tags") if key in data}
+        for row in data["results"]:
+            for key, absent in (("reason", ""), ("median_ns", None), ("samples_ns", list[int]())):
+                row.setdefault(key, absent)
+        return Result(data["kind"], data["machine"], data.get("settings", {}), data["results"], **optional)
     except OSError as error:
         raise TilegaugeError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import NormalDist, median
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,34 @@ def spread(values: Sequence[float]) -> float:
     return (quantile(values, 0.75) - quantile(values, 0.25)) / 2 / median(values)
 
 
-def median_estimate(values: Sequence[float]) -> Estimate:
-    """The median with the sign test's 95% interval. Under six values that is their range, which covers less."""
+def deviations(risk: float) -> float:
+    """How many standard deviations a normal value strays, to either side, with that probability."""
+    return NormalDist().inv_cdf(1 - risk / 2)
+
+
+def fewest_for(risk: float) -> int:
+    """The fewest values whose range misses their true median with no more than that probability."""
+    return math.ceil(math.log2(2 / risk))
+
+
+def persistence(values: Sequence[float]) -> float:
+    """How many values in a row are worth one independent value, as a machine stays in one state for a while."""
+    middle = median(values)
+    signs = [(value > middle) - (value < middle) for value in values]
+    worth = 1.0
+    for lag in range(1, len(signs) // 4):
+        if (correlation := sum(map(operator.mul, signs, signs[lag:])) / len(signs)) <= 0:
+            break
+        worth += 2 * correlation
+    return worth
+
+
+def median_estimate(values: Sequence[float], risk: float = 0.05, persistence: float = 1.0) -> Estimate:
+    """The median with the sign test's interval. Under `fewest_for(risk)` values it is their range, and covers less."""
     ordered = sorted(values)
     count = len(ordered)
     # The normal approximation, with the continuity correction; it never errs on the narrow side by a whole rank.
-    outside = max(0, math.floor((count - 1) / 2 - 0.98 * math.sqrt(count)))
+    outside = max(0, math.floor((count - 1) / 2 - deviations(risk) / 2 * math.sqrt(count * persistence)))
     return Estimate(median(ordered), ordered[outside], ordered[count - 1 - outside])
 
 

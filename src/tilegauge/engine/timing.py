@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -14,6 +15,7 @@ from tilegauge.core.stats import Estimate, median_estimate, paired_ratio, quanti
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.device import Block, Device, Subject
+from tilegauge.engine.reference import Reference
 from tilegauge.worker import wait_until_idle
 
 # A turn is long enough to settle into, and short next to the drift of a shared machine.
@@ -35,6 +37,7 @@ class Turns:
     """One subject's turns."""
 
     blocks: list[Block] = field(default_factory=list, kw_only=True)
+    reference_ns: list[int] = field(default_factory=list, kw_only=True)  # of the reference workload, between turns
 
     @property
     def samples_ns(self) -> list[int]:
@@ -85,11 +88,32 @@ def model_is_timed(turns: Turns) -> bool:
 Rule = Callable[[Sequence[Timing]], Sequence[Timing]]
 
 
-def alternate(device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: float) -> None:
+@contextmanager
+def beside_reference(threads: int) -> Iterator[Callable[[Sequence[Turns]], None]]:
+    """Gives a function to call after a round, which times the reference workload for those who took part.
+
+    With 0 threads it does nothing: the reference runs on this host's CPU, and says nothing of another device.
+    """
+    if not threads:
+        yield lambda _: None
+        return
+    with closing(Reference(threads)) as reference:
+
+        def note(subjects: Sequence[Turns]) -> None:
+            time_ns = reference.measure()
+            for turns in subjects:
+                turns.reference_ns.append(time_ns)
+
+        yield note
+
+
+def alternate(
+    device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: float, reference_threads: int = 0
+) -> None:
     """Fills in `timings`. The order changes from round to round, so that none always follows the same neighbour."""
     shuffler = random.Random(0)
     active = [timing for timing in timings if not timing.failure]
-    with hostlock.alone():
+    with hostlock.alone(), beside_reference(reference_threads) as time_reference:
         wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
         while active:
             for timing in shuffler.sample(active, len(active)):
@@ -100,6 +124,7 @@ def alternate(device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: 
                 except WorkerLost as lost:
                     timing.failure = lost.failure
             active = [timing for timing in active if not timing.failure]
+            time_reference(active)
             active = list(rule(active)) if active and len(active[0].blocks) < MOST_ROUNDS else []
 
 

@@ -1,1 +1,1 @@
-"""Turns records into tables, and tables into text."""
+"""Turns records into findings, tables and charts, and those into terminal text, CSV, Markdown or HTML."""

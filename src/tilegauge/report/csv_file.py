@@ -1,26 +1,113 @@
-"""A result's rows as CSV."""
+"""Rows as CSV, in a new file or under those that a file already has."""
 
 from __future__ import annotations
 
+import codecs
 import csv
+import fcntl
 import io
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from tilegauge.core.result import Result
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole, replacing
+from tilegauge.core.result import Result, Row
 
-_NESTED = ("samples_ns", "knobs", "trials", "kernels", "roofs", "next_steps")  # only the JSON file has these
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
+_OURS = {"status", "type"}  # every file of rows has one of these columns, and a list of problems has neither
 
 
-def _cell(value: object) -> object:
+def _cell(value: object) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
     # A spreadsheet would run such text as a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+@dataclass
+class Sheet:
+    """Cells as they stand in the file, and the file's dialect, which a spreadsheet may have changed."""
+
+    header: list[str] = field(default_factory=list)
+    lines: list[list[str]] = field(default_factory=list)
+    delimiter: str = ","
+    line_end: str = "\n"
+    marked: bool = False  # with a byte order mark
+
+    def add(self, rows: Sequence[Row], tags: Mapping[str, str]) -> Sheet:
+        """Cells go under their column's name. A new column goes last, and is empty in the lines before."""
+        nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
+        found = dict.fromkeys(key for row in rows for key in row if key not in nested)
+        labels = {f"tag_{key}" if key in found else key: value for key, value in tags.items()}
+        keys = {_cell(key): key for key in (*labels, *(key for key in _FIRST if key in found), *found)}
+        self.header += [title for title in keys if title not in self.header]
+        self.lines = [line + [""] * (len(self.header) - len(line)) for line in self.lines]
+        for row in rows:
+            values = row | labels
+            self.lines.append([_cell(values.get(keys[title])) if title in keys else "" for title in self.header])
+        return self
+
+    def text(self) -> str:
+        return "".join(self._line(cells) + self.line_end for cells in (self.header, *self.lines))
+
+    def _line(self, cells: Iterable[str]) -> str:
+        # Python quotes only the line ends that it is told to write, so it is told both.
+        text = io.StringIO()
+        csv.writer(text, delimiter=self.delimiter, lineterminator="\r\n").writerow(cells)
+        return text.getvalue()[:-2]
 
 
 def result_csv(result: Result) -> str:
-    found = dict.fromkeys(key for row in result.results for key in row if key not in _NESTED)
-    keys = dict.fromkeys([*(key for key in _FIRST if key in found), *found])
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(keys)
-    writer.writerows([_cell(row.get(key)) for key in keys] for row in result.results)
-    return text.getvalue()
+    return Sheet().add(result.results, result.tags).text()
+
+
+def read_sheet(path: Path) -> Sheet:
+    """Refuses a file under which more rows would be out of place."""
+    data = read_whole(path) if path.is_file() else b""
+    text = data.decode("utf-8-sig", errors="surrogateescape")
+    if not text.strip():
+        return Sheet()
+    first = text.lstrip("\r\n").partition("\n")[0]
+    delimiter = max(",;\t", key=first.count)
+    refusal = f"cannot append to {path}"
+    try:
+        header, *lines = filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True))
+    except csv.Error as error:
+        raise TilegaugeError(f"{refusal}: it is damaged ({error}); mend it, or choose another file") from error
+    if not _OURS.intersection(header) or len(set(header)) < len(header):
+        raise TilegaugeError(f"{refusal}: its first line is not a header that tilegauge wrote; choose another file")
+    for number, line in enumerate(lines, 2):
+        if len(line) > len(header):
+            raise TilegaugeError(f"{refusal}: row {number} has more cells than the header; mend it first")
+    return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", data.startswith(codecs.BOM_UTF8))
+
+
+@contextmanager
+def _one_at_a_time(path: Path) -> Iterator[None]:
+    # The folder is locked, since the file itself is about to be replaced by another.
+    try:
+        descriptor = os.open(path.resolve().parent, os.O_RDONLY)
+    except OSError as error:
+        raise TilegaugeError(f"cannot write {path}: {error.strerror}") from error
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def append_results(path: Path, results: Sequence[Result]) -> None:
+    """The file is written anew and then takes the old one's place, so a full disk or a kill loses nothing."""
+    with _one_at_a_time(path):
+        sheet = read_sheet(path)
+        for result in results:
+            sheet.add(result.results, result.tags)
+        with replacing(path) as stream:
+            if path.is_file():
+                os.fchmod(stream.fileno(), stat.S_IMODE(path.stat().st_mode))
+            stream.write(sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8", errors="surrogateescape"))

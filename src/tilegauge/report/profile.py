@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tilegauge.core.result import Result, Row
 from tilegauge.core.units import format_bytes, format_ns, printable
-from tilegauge.report.tables import Column, format_rate, table_of
+from tilegauge.report.tables import Column, Table, format_rate, table_of
 from tilegauge.report.terminal import table_text
 
 _KERNELS_SHOWN = 12
@@ -26,13 +26,13 @@ _KERNEL_COLUMNS = [
     Column("on NPU", "npu_share", "{:.0%}".format),
     Column("GFLOP/s", "gflops", format_rate),
     Column("bytes", "bytes", format_bytes),
-    Column("of roof", "roof"),
+    Column("of roof", "roof", order="roof_percent"),
     Column("kernel", "name", numeric=False),
     Column("from", "nodes", _nodes, numeric=False),
 ]
 
 
-def _facts(row: Row) -> Iterator[tuple[str, str]]:
+def profile_facts(row: Row) -> Iterator[tuple[str, str]]:
     checked = f"agrees with {row['checked_against']}" if row["status"] == "ok" else row["reason"]
     yield "Answers", f"{row['status']}: {checked}"
     if row.get("inputs") == "made up":
@@ -68,9 +68,9 @@ def _facts(row: Row) -> Iterator[tuple[str, str]]:
         yield "Kernels", f"unknown: {row['kernels_reason']}"
 
 
-def _kernel_notes(row: Row) -> Iterator[str]:
+def _kernel_notes(row: Row, most: int) -> Iterator[str]:
     kernels = row["kernels"]
-    if rest := kernels[_KERNELS_SHOWN:]:
+    if rest := kernels[most:]:
         yield f"{len(rest)} more kernels take {sum(kernel['share'] for kernel in rest):.1%}; the JSON has all."
     total_ns = sum(kernel["total_ns"] for kernel in kernels)
     total = f"The kernels add up to {format_ns(total_ns)} a call, in a run of their own"
@@ -81,6 +81,14 @@ def _kernel_notes(row: Row) -> Iterator[str]:
         yield "Roofs: {gflops} GFLOP/s in f32; {cache_gbps} GB/s from cache, {memory_gbps} from memory.".format(**rates)
 
 
+def kernel_table(row: Row, most: int) -> Table:
+    kernels = [
+        kernel | ({"roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}"} if "bound" in kernel else {})
+        for kernel in row["kernels"][:most]
+    ]
+    return table_of(_KERNEL_COLUMNS, kernels, list(_kernel_notes(row, most)))
+
+
 def profile_text(result: Result) -> Text:
     (row,) = result.results
     where = "Torq's simulator, whose times say nothing of an NPU's" if row.get("simulated") else row["device"]
@@ -89,14 +97,10 @@ def profile_text(result: Result) -> Text:
     )
     text = Text()
     text.append(printable(f"{row['path']}: {row.get('function', 'not run')} on {where}{threads}"), "bold")
-    text.append("\n" + "".join(f"\n{label:<13}{printable(fact)}" for label, fact in _facts(row)))
+    text.append("\n" + "".join(f"\n{label:<13}{printable(fact)}" for label, fact in profile_facts(row)))
     if row["kernels"]:
-        kernels = [
-            kernel | ({"roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}"} if "bound" in kernel else {})
-            for kernel in row["kernels"][:_KERNELS_SHOWN]
-        ]
         text.append("\n\n")
-        text.append(table_text(table_of(_KERNEL_COLUMNS, kernels, list(_kernel_notes(row)))))
+        text.append(table_text(kernel_table(row, _KERNELS_SHOWN)))
     if row.get("next_steps"):
         text.append("\n\nNext", "bold")
         text.append("".join(f"\n- {printable(step)}" for step in row["next_steps"]))

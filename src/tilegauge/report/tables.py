@@ -21,6 +21,7 @@ class Column:
     key: str
     show: Callable[[Any], str] = str
     numeric: bool = True
+    order: str = ""  # the key to sort by, where `key` holds text that was made from numbers
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,31 @@ class Table:
     columns: list[Column]
     cells: list[list[str]]
     notes: list[str]
+    rows: Sequence[Row] = ()  # what the cells were made from
+
+
+_TONES = {
+    **dict.fromkeys(("ok", "faster", "smaller", "mended"), "good"),
+    **dict.fromkeys(("unverified", "cannot tell", "vanished"), "unsure"),
+    **dict.fromkeys((*FAILED, "slower", "larger", "stopped verifying"), "bad"),
+}
+
+
+def tone_of(column: Column, cell: str) -> str:
+    """`good`, `unsure`, `bad` or nothing."""
+    return _TONES.get(cell, "") if column.key in ("status", "verdict") else ""
 
 
 def format_rate(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
 _NAME = Column("problem", "name", numeric=False)
@@ -48,7 +70,14 @@ _COLUMNS = {
     ],
     "tune": [
         *(_NAME, _VERDICT, Column("default", "default_median_ns", format_ns), Column("tuned", "median_ns", format_ns)),
-        *(_SPEEDUP, Column("95% range", "range"), _GFLOPS, *_PEER, Column("tried", "candidates"), _CONFIG),
+        *(_SPEEDUP, Column("95% range", "range", order="speedup_low")),
+        *(
+            Column("over stock flags", "stock_speedup", "{:.2f}x".format),
+            _GFLOPS,
+            *_PEER,
+            Column("tried", "candidates"),
+            _CONFIG,
+        ),
     ],
 }
 
@@ -56,9 +85,8 @@ _COLUMNS = {
 def table_of(columns: Sequence[Column], rows: Sequence[Row], notes: list[str]) -> Table:
     """Columns that no row fills are left out."""
     filled = [column for column in columns if any(row.get(column.key) is not None for row in rows)]
-    return Table(
-        filled, [["" if row.get(c.key) is None else c.show(row[c.key]) for c in filled] for row in rows], notes
-    )
+    cells = [["" if row.get(c.key) is None else c.show(row[c.key]) for c in filled] for row in rows]
+    return Table(filled, cells, notes, rows)
 
 
 def result_table(result: Result) -> Table:
@@ -74,7 +102,7 @@ def _range(row: Row) -> Row:
 def _row_notes(row: Row) -> list[str]:
     notes = []
     if row["reason"]:
-        notes.append(f"{row['name']} ({row['config']}): {row['status']}: {row['reason']}")
+        notes.append(f"{row['name']} ({row.get('config', 'default')}): {row['status']}: {row['reason']}")
     if "reproducer" in row:
         notes.append(f"  to reproduce it: {row['reproducer']}/run.sh")
     if "peer_reason" in row:
@@ -82,7 +110,7 @@ def _row_notes(row: Row) -> list[str]:
     if failed := Counter(trial["status"] for trial in row.get("trials", ()) if trial["status"] in FAILED):
         counts = ", ".join(f"{count} {status}" for status, count in failed.items())
         notes.append(f"{row['name']}: candidates left out: {counts} (see `trials` in the result file)")
-    if "trials" in row and row["config"] == "default" and row["status"] not in FAILED:
+    if "trials" in row and row.get("config") == "default" and row["status"] not in FAILED:
         notes.append(f"{row['name']}: nothing was clearly faster than IREE's default, so that is the winner")
     return notes
 
@@ -92,8 +120,7 @@ def _summary(result: Result) -> list[str]:
     notes = []
 
     def names(wanted: Callable[[Row], object]) -> str:
-        found = list(dict.fromkeys(row["name"] for row in rows if wanted(row)))
-        return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if found[3:] else "")
+        return few(list(dict.fromkeys(row["name"] for row in rows if wanted(row))))
 
     if made_up := names(lambda row: row.get("inputs") == "made up"):
         notes.append(f"The inputs were made up for {made_up}; --input gives real ones.")
@@ -112,7 +139,9 @@ def _summary(result: Result) -> list[str]:
 
 
 def warnings(result: Result) -> list[str]:
-    threads = result.settings.get("threads", 1)
+    if result.summary:
+        return list(result.summary.get("warnings", ()))
+    threads = result.settings.get("threads") or 1
     long = [row for row in result.results if (row["median_ns"] or 0) > _THREADS_MATTER_NS]
     idle = [row for row in long if row.get("cores_used", threads) < 1.15]
     if threads > 1 and idle:

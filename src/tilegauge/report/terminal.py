@@ -5,11 +5,10 @@ from __future__ import annotations
 from rich.cells import cell_len
 from rich.text import Text
 
-from tilegauge.core.result import FAILED
 from tilegauge.core.units import printable
-from tilegauge.report.tables import Table
+from tilegauge.report.tables import Table, tone_of
 
-_VERDICT_STYLES = {"ok": "green", "unverified": "yellow", **dict.fromkeys(FAILED, "bold red")}
+_STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
 
 
 def table_text(table: Table) -> Text:
@@ -20,7 +19,7 @@ def table_text(table: Table) -> Text:
     for number, line in enumerate(lines):
         for column, cell, width in zip(table.columns, line, widths, strict=True):
             gap = " " * (width - cell_len(cell))
-            style = "bold" if number == 0 else _VERDICT_STYLES.get(cell, "") if column.key == "status" else ""
+            style = "bold" if number == 0 else _STYLES.get(tone_of(column, cell), "")
             text.append(f"{gap}{cell}  " if column.numeric else f"{cell}{gap}  ", style)
         text.rstrip()
         text.append("\n")

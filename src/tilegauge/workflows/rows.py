@@ -10,10 +10,11 @@ from tilegauge.core.problem import Peer, Workload
 from tilegauge.core.result import Row
 from tilegauge.core.stats import Estimate, spread, thinned
 from tilegauge.engine.evaluate import Verdict
-from tilegauge.engine.timing import Timing
+from tilegauge.engine.timing import Timing, Turns
 from tilegauge.workflows.problems import Problem
 
 KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
+_KEPT_REFERENCES = 20
 
 
 def unprepared_row(problem: Problem, failure: Failure) -> Row:
@@ -41,8 +42,12 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> Row:
     if timing and timing.blocks and not failure:
         samples = thinned(timing.samples_ns, KEPT_SAMPLES)
         row |= {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
-        row |= {"steady": timing.steady, "cores_used": round(timing.cores_used, 2)}
+        row |= {"steady": timing.steady, "cores_used": round(timing.cores_used, 2)} | reference_fields(timing)
     return row
+
+
+def reference_fields(turns: Turns) -> Row:
+    return {"reference_ns": thinned(turns.reference_ns, _KEPT_REFERENCES)} if turns.reference_ns else {}
 
 
 def with_rates(row: Row) -> Row:

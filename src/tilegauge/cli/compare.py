@@ -1,0 +1,85 @@
+"""tilegauge compare"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilegauge.cli.arguments import kernel_parser, parse
+from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser
+from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
+from tilegauge.cli.profile import add_model_flags
+from tilegauge.cli.result_flags import Outputs, add_output_flag
+from tilegauge.ops.fields import FIELDS, OPS
+from tilegauge.workflows.compare import SIDE_OPTIONS, compare, is_model
+
+_USAGE = """tilegauge compare A.json B.json [flags]            saved results, folders of tune, or captures
+       tilegauge compare A.vmfb B.vmfb [flags]            two models, in alternation
+       tilegauge compare WORK --flags-b=FLAGS [flags]     an op, a .csv list or a model, built in two ways
+       tilegauge compare WORK --iree-b=DIR [flags]"""
+_NOT_HERE = ("peer", "cold", "fresh")
+_RUNNING = ("target", "arch", "threads", "compile_jobs", "timeout", "cache_dir", "compile_flags", "peer", "cold")
+
+
+def _parser() -> Parser:
+    parser = kernel_parser("compare", "Says what got faster or slower from A to B. Exits 1 on a regression.")
+    parser.usage, parser.conflict_handler = _USAGE, "resolve"
+    for action in parser._actions:
+        if action.dest in (*_NOT_HERE, "sources"):
+            action.help = argparse.SUPPRESS
+    own = parser.add_argument_group("compare")
+    add = own.add_argument
+    add("--threshold", default="5%", metavar="N%", help="how much slower or larger is a regression (default 5%%)")
+    add("--noise", metavar="N%", help="saved runs: a time's standard deviation from run to run (default: estimated)")
+    add("--budget", metavar="TIME", help="alternation: the most time to spend on timing one row (default 10s)")
+    for letter in "ab":
+        side = letter.upper()
+        add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
+        add(f"--iree-{letter}", metavar="DIR", help=f"{side}'s IREE: a virtual environment or a build folder")
+        add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
+    add_output_flag(own)
+    models = parser.add_argument_group("models")
+    add_model_flags(models)
+    models.add_argument("-d", "--iree-device", dest="device", metavar="DRIVER", help="default: from the module")
+    parser._action_groups.sort(key=lambda group: group is not own)
+    return parser
+
+
+def _joined(argv: Sequence[str]) -> Iterator[str]:
+    """The value of --flags-b looks like a flag, and would be taken for one."""
+    words = iter(argv)
+    for word in words:
+        yield f"{word}={next(words, '')}" if word in ("--flags-a", "--flags-b") else word
+
+
+def main(argv: list[str]) -> int:
+    parser, argv = _parser(), list(_joined(argv))
+    args = parser.parse(argv)
+    sources, sided = args.sources, any(getattr(args, name) is not None for name in SIDE_OPTIONS)
+    lists = [source for source in sources if source in OPS or source.lower().endswith(".csv")]
+    options: dict[str, Any] = {name: getattr(args, name, None) for name in (*SIDE_OPTIONS, "python", "device")}
+    options |= {"dims": dict(args.dims), "parameters": args.parameters, "feed_back": args.feed_back}
+    a: Any
+    if sided and sources and (lists or len(sources) > 2):
+        _, problems, running = parse(parser, argv)
+        a, b, options = problems, None, options | running
+    elif len(sources) == 2 or (len(sources) == 1 and (is_model(sources[0]) or not sided)):
+        if stray := [name for name in (*FIELDS, "filter") if getattr(args, name) is not None]:
+            parser.error(f"--{stray[0].replace('_', '-')} is for an op or a .csv list, with --flags-b or --iree-b")
+        a, b = (*sources, None)[:2]
+        options |= {name: getattr(args, name) for name in (*FUNCTION_OPTIONS, *_RUNNING)}
+    else:
+        parser.error(
+            "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
+        )
+    outputs = Outputs.of(args, [source for source in sources if os.path.exists(source)])
+    options |= {name: getattr(args, name) for name in ("threshold", "noise", "budget")}
+
+    from tilegauge.cli.output import run_workflow, save_and_show
+
+    result = run_workflow(lambda listener: compare(a, b, on_progress=listener, **options), resumes=False)
+    save_and_show(result, outputs, args.format)
+    broken = result.settings["method"] == "alternation" and result.failed
+    return EXIT_INTERRUPTED if result.interrupted else EXIT_FINDING if result.regressions or broken else 0

@@ -1,0 +1,59 @@
+"""Writes results in the format that a file's name asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import write_whole
+from tilegauge.core.result import Result
+from tilegauge.report.csv_file import Sheet, append_results
+from tilegauge.report.markdown import result_markdown
+from tilegauge.report.page import page_html, section_of
+
+Named: TypeAlias = tuple[str, Result]  # the name of the file that it was read from; empty if it was just measured
+_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """`load` checks the type of each value, but only using a result shows that it lacks one that the rest imply."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        if not name:
+            raise
+        fault = f"{error} is missing" if isinstance(error, KeyError) else "its values do not fit together"
+        raise TilegaugeError(f"{name} is damaged: {fault}") from error
+
+
+def rendered(results: Sequence[Named], format: str) -> str:
+    if format == "json":
+        if results[1:]:
+            raise TilegaugeError("a JSON file holds one result; write several as CSV, Markdown or HTML")
+        with reading(results[0][0]):
+            return results[0][1].to_json()
+    sheet, sections, documents = Sheet(), [], []
+    for name, result in results:
+        with reading(name):
+            if format == "csv":
+                sheet.add(result.results, result.tags)
+            elif format == "html":
+                sections.append(section_of(result, Path(name).name))
+            else:
+                documents.append(result_markdown(result))
+    if format == "html":
+        with reading(" or ".join(name for name, _ in results)):
+            return page_html(sections)
+    return sheet.text() if format == "csv" else "\n".join(documents)
+
+
+def write_results(path: Path, results: Sequence[Named], append: bool = False) -> None:
+    format = _FORMATS[path.suffix.lower()]
+    if append and format == "csv":
+        append_results(path, [result for _, result in results])
+    else:
+        write_whole(path, rendered(results, format))

@@ -1,0 +1,104 @@
+"""A model: how long a call takes, where that goes, and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilegauge.core.result import FAILED, Result, Row
+from tilegauge.core.stats import quantile
+from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.report import charts as draw
+from tilegauge.report.charts import Chart
+from tilegauge.report.kinds.bench import peer_figure
+from tilegauge.report.profile import kernel_table, profile_facts
+from tilegauge.report.tables import Column, format_rate, plural, table_of
+from tilegauge.report.view import Figure, View
+
+_FACT_COLUMNS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
+_HISTOGRAM_BINS = 50
+
+
+def view(result: Result) -> View:
+    row = result.results[0]
+    facts = [
+        {"what": what.strip() if what[0] != " " else f"Memory, {what.strip()}", "fact": fact}
+        for what, fact in profile_facts(row)
+    ]
+    tables = [("The run", table_of(_FACT_COLUMNS, facts, []))]
+    if not row["median_ns"]:
+        return View("Profile", f"{row['name']} did not run: {row['status']}", "bad", [row["reason"]], [], tables)
+    finding, details = f"{row['name']} takes {format_ns(row['median_ns'])} a call", list(row.get("next_steps", ()))
+    if kernels := row.get("kernels"):
+        tables.insert(0, ("Kernels", kernel_table(row, len(kernels))))
+        if kernels[1:]:
+            finding += f"; its hottest kernel has {kernels[0]['share']:.0%} of the kernel time"
+    if row["status"] in FAILED:
+        finding, details = f"{row['name']} gives a wrong answer", [row["reason"], f"{finding}."]
+    if row.get("simulated"):
+        details.insert(0, "It ran on Torq's simulator, whose times say nothing of an NPU's.")
+    checked = f"agree with {row.get('checked_against')}" if row["status"] == "ok" else ""
+    figures = [Figure("Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}"), *peer_figure([row])]
+    if row.get("peak_rss_bytes"):
+        figures.append(Figure("Peak memory", format_bytes(row["peak_rss_bytes"]), "of the whole process"))
+    figures += [
+        Figure("CPU", f"{row['cpu_percent']:.0f}%", "100% is one core"),
+        Figure("Answers", row["status"], checked),
+    ]
+    return View("Profile", finding, "bad" if row["status"] in FAILED else "", details, figures, tables)
+
+
+def _latency(row: Row) -> Chart | None:
+    if not (samples := row["samples_ns"]):
+        return None
+    # A few stalls would squeeze all other calls into one bar.
+    limit = max(quantile(samples, 0.99), 1.5 * row["median_ns"])
+    unit, size = draw.time_unit([row["median_ns"]])
+    shown = [sample / size for sample in samples if sample <= limit]
+    beyond = f" {plural(len(samples) - len(shown), 'slower one')} left out, of up to {format_ns(max(samples))}."
+    bins = {"type": "histogram", "x": shown, "nbinsx": _HISTOGRAM_BINS, "marker": {"color": draw.colour(0)}}
+    marks = [draw.guide("x", row["median_ns"] / size, "$text", "solid", "median")]
+    marks += [draw.guide("x", row["p90_ns"] / size, name="p90")] if row.get("p90_ns") else []
+    layout = {"xaxis": draw.axis(f"one call ({unit})"), "yaxis": draw.axis("calls"), "shapes": marks, "bargap": 0.08}
+    caption = f"{plural(len(samples), 'timed call')}." + beyond * (len(shown) < len(samples))
+    return Chart("Latency distribution", caption, [bins | {"showlegend": False}], layout | {"showlegend": True})
+
+
+def _calls(row: Row) -> Chart | None:
+    if len(samples := row["samples_ns"]) < 2:
+        return None
+    unit, size = draw.time_unit([row["median_ns"]])
+    dots = draw.points(
+        range(1, len(samples) + 1), [ns / size for ns in samples], list(map(format_ns, samples)), draw.colour(0)
+    )
+    layout = {"xaxis": draw.axis("sample"), "yaxis": draw.axis(f"one call ({unit})", rangemode="tozero")}
+    return Chart("Calls in order", "Steps and slopes are the machine's drift.", [dots], layout)
+
+
+def _memory(row: Row) -> Chart | None:
+    """A result from before readings were kept has only their summary."""
+    caption = "The whole process, read every millisecond during some more calls."
+    readings = row.get("memory_series_bytes", ())
+    if chart := draw.memory_over_time(caption, readings, ("resident", "anonymous"), row.get("peak_rss_bytes")):
+        return chart
+    keys = {"interpreter alone": "interpreter_rss_bytes", "average": "avg_rss_bytes", "peak": "peak_rss_bytes"}
+    if not (known := {name: row[key] for name, key in keys.items() if row.get(key)}):
+        return None
+    names, sizes = list(known), [size / 2**20 for size in known.values()]
+    trace = draw.bars(sizes, list(map(format_bytes, known.values())), names, draw.colour(0))
+    layout = {"xaxis": draw.bars_axis("MiB", sizes), "yaxis": draw.names_axis(names)}
+    return Chart("Memory", "Resident, of the whole process.", [trace], layout)
+
+
+def charts(result: Result) -> Iterator[Chart | None]:
+    row = result.results[0]
+    if not row["median_ns"]:
+        return
+    yield draw.ranked_kernels(row.get("kernels", ()))
+    if roofs := row.get("roofs"):
+        slopes = {
+            f"{where} {format_rate(roofs[f'{where}_gbps'])} GB/s": roofs[f"{where}_gbps"]
+            for where in ("memory", "cache")
+        }
+        caption = f"Dots are kernels, sized by their share. The roof is {format_rate(roofs['gflops'])} GFLOP/s."
+        yield draw.roofline(caption, row["kernels"], roofs["gflops"], slopes)
+    yield from (_latency(row), _calls(row), _memory(row))

@@ -1,0 +1,53 @@
+"""A result as Markdown, for a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from tilegauge.core.result import Result
+from tilegauge.core.units import printable
+from tilegauge.report.tables import Table, tone_of
+from tilegauge.report.view import cautions, circumstances, view_of
+
+# GitHub takes 65,536 characters in a comment.
+_MOST_ROWS = 150
+_MOST_NOTES = 20
+_FOLDED_OVER = 15  # rows
+_JOINER = "&#8288;"  # shows as nothing
+
+
+def escaped(text: str) -> str:
+    """No markup, and none of what GitHub makes of plain text: links, mentions, references and emoji."""
+    text = printable(text).strip().replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )", r"\\\g<0>", text)
+    return re.sub(r"(?<=[@#:])(?=[\w/])|(?<=www)(?=\.)", _JOINER, text)
+
+
+def _table(table: Table) -> Iterator[str]:
+    yield f"| {' | '.join(column.title for column in table.columns)} |"
+    yield f"|{'|'.join('--:' if column.numeric else '---' for column in table.columns)}|"
+    for cells in table.cells[:_MOST_ROWS]:
+        pairs = zip(table.columns, cells, strict=True)
+        yield f"| {' | '.join(f'**{cell}**' if tone_of(c, cell) == 'bad' else escaped(cell) for c, cell in pairs)} |"
+    if left_out := len(table.cells[_MOST_ROWS:]):
+        yield f"\n{left_out:,} more rows are left out; the JSON, CSV and HTML have all."
+
+
+def result_markdown(result: Result) -> str:
+    view = view_of(result)
+    blocks = [f"### {escaped(view.finding)}", "\n".join(f"- {escaped(detail)}" for detail in view.details)]
+    blocks += [f"> {escaped(caution)}" for caution in cautions(result)]
+    for number, (title, table) in enumerate(view.tables):
+        body = "\n".join(_table(table))
+        if number and len(table.cells) > _FOLDED_OVER:
+            body = f"<details><summary>{len(table.cells):,} rows</summary>\n\n{body}\n\n</details>"
+        # The last notes speak of the whole table.
+        notes = (
+            table.notes
+            if len(table.notes) <= _MOST_NOTES
+            else [*table.notes[: _MOST_NOTES - 4], "…", *table.notes[-3:]]
+        )
+        blocks += [f"**{escaped(title)}**" if number else "", body, "\n".join(f"- {escaped(note)}" for note in notes)]
+    blocks.append(escaped(" · ".join(circumstances(result))))
+    return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,0 +1,46 @@
+"""A result as plain HTML tables, which a notebook styles itself. It needs no extra."""
+
+from __future__ import annotations
+
+import html
+from typing import TYPE_CHECKING
+
+from tilegauge.core.result import Result
+from tilegauge.core.units import printable
+from tilegauge.report.tables import Table
+from tilegauge.report.view import cautions, view_of
+
+if TYPE_CHECKING:
+    from tilegauge.capture.tables import Capture
+
+_MOST_ROWS = 60
+
+
+def _element(tag: str, text: str, numeric: bool = False) -> str:
+    return f'<{tag} style="text-align:{"right" if numeric else "left"}">{html.escape(printable(text))}</{tag}>'
+
+
+def _table(title: str, table: Table) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        pairs = zip(table.columns, cells, strict=True)
+        return f"<tr>{''.join(_element(tag, cell, column.numeric) for column, cell in pairs)}</tr>"
+
+    head = line("th", [column.title for column in table.columns])
+    body = "".join(line("td", cells) for cells in table.cells[:_MOST_ROWS])
+    rest = [f"{len(table.cells) - _MOST_ROWS:,} more rows are left out."] if table.cells[_MOST_ROWS:] else []
+    notes = "".join(_element("p", note) for note in (*rest, *table.notes[:_MOST_ROWS]))
+    return f"<table>{_element('caption', title)}<thead>{head}</thead><tbody>{body}</tbody></table>{notes}"
+
+
+def result_html(result: Result) -> str:
+    view = view_of(result)
+    parts = [_element("h4", view.finding), *(_element("p", text) for text in (*view.details, *cautions(result)))]
+    parts += [_table(title, table) for title, table in view.tables]
+    # Without these classes, a notebook would typeset whatever stands between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def capture_html(capture: Capture) -> str:
+    from tilegauge.capture.overview import capture_result
+
+    return result_html(capture_result(capture))
