@@ -47,7 +47,9 @@ def capture_result(source: Capture | str | os.PathLike[str], query: Query | None
         lane_of[[numbers[row["name"]] for row in rows[:_LANES]]] = np.arange(min(_LANES, len(rows)))
         lanes = [row["name"] for row in rows[:_LANES]] + ["other kernels"] * (len(rows) > _LANES)
         start = spans["start_ns"].astype(np.float64) - origin
-        summary["timeline"] = _timeline(lanes, lane_of[kernel], start, spans["duration_ns"].astype(np.float64))
+        summary["timeline"] = _timeline(
+            lanes, len(rows), lane_of[kernel], start, spans["duration_ns"].astype(np.float64)
+        )
     summary |= _memory(capture["memory_events"], origin)
     settings: dict[str, Any] = {}
     if not isinstance(source, Capture):
@@ -75,10 +77,12 @@ def _kernel_rows(names: list[str], kernel: Array, durations: Array) -> list[Row]
     return sorted(rows, key=lambda row: -row["total_ns"])
 
 
-def _timeline(lanes: list[str], lane: Array, start: Array, duration: Array) -> dict[str, Any]:
+def _timeline(lanes: list[str], kernels: int, lane: Array, start: Array, duration: Array) -> dict[str, Any]:
     """`busy` is each lane's part of each of equal stretches of time; `spans` are single dispatches from the middle."""
     end = start + duration
-    edges = np.linspace(start[0], max(end.max(), start[0] + 1), _BINS + 1)
+    # A stretch that holds less than a few rounds of the kernels would show only their order.
+    bins = max(1, min(_BINS, len(start) // (4 * kernels)))
+    edges = np.linspace(start[0], max(end.max(), start[0] + 1), bins + 1)
 
     def elapsed_since(times: Array) -> Array:
         """At each edge, summed over the times before it."""
@@ -119,5 +123,6 @@ def _memory(events: Table, origin: int) -> dict[str, Any]:
     peaks = np.maximum.reduceat(levels[order], firsts) if len(order) else levels
     totals = balances.device_totals(events)
     # Where no frees are recorded, the figure grows with the number of calls, and is no peak.
-    peak = {} if totals["peak_basis"][0] == "upper_bound" else {"device_peak_bytes": int(totals["peak_bytes"][0])}
+    keys = () if totals["peak_basis"][0] == "upper_bound" else ("device_peak_bytes", "pool_peak_bytes")
+    peak = dict.fromkeys(keys, int(totals["peak_bytes"][0]))
     return {"memory_series_bytes": np.column_stack([times[order][firsts], peaks]).clip(min=0).tolist(), **peak}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 from tilegauge.cli.arguments import kernel_parser, parse
@@ -12,22 +13,21 @@ from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.profile import add_model_flags
 from tilegauge.cli.result_flags import Outputs, add_output_flag
+from tilegauge.core.settings import Settings
 from tilegauge.ops.fields import FIELDS, OPS
-from tilegauge.workflows.compare import SIDE_OPTIONS, compare, is_model
+from tilegauge.workflows.compare import NOT_IN_ALTERNATION, SIDE_OPTIONS, compare, is_model
 
 _USAGE = """tilegauge compare A.json B.json [flags]            saved results, folders of tune, or captures
        tilegauge compare A.vmfb B.vmfb [flags]            two models, in alternation
        tilegauge compare WORK --flags-b=FLAGS [flags]     an op, a .csv list or a model, built in two ways
        tilegauge compare WORK --iree-b=DIR [flags]"""
-_NOT_HERE = ("peer", "cold", "fresh")
-_RUNNING = ("target", "arch", "threads", "compile_jobs", "timeout", "cache_dir", "compile_flags", "peer", "cold")
 
 
 def _parser() -> Parser:
     parser = kernel_parser("compare", "Says what got faster or slower from A to B. Exits 1 on a regression.")
     parser.usage, parser.conflict_handler = _USAGE, "resolve"
     for action in parser._actions:
-        if action.dest in (*_NOT_HERE, "sources"):
+        if action.dest in (*NOT_IN_ALTERNATION, "fresh", "sources"):
             action.help = argparse.SUPPRESS
     own = parser.add_argument_group("compare")
     add = own.add_argument
@@ -43,6 +43,8 @@ def _parser() -> Parser:
     models = parser.add_argument_group("models")
     add_model_flags(models)
     models.add_argument("-d", "--iree-device", dest="device", metavar="DRIVER", help="default: from the module")
+    models.add_argument("--python", metavar="COMMAND", help="the interpreter that runs both sides, such as Torq's")
+    models.add_argument("--runtime-flags", nargs="*", metavar="FLAG", help="all that follows goes to both runtimes")
     parser._action_groups.sort(key=lambda group: group is not own)
     return parser
 
@@ -55,12 +57,14 @@ def _joined(argv: Sequence[str]) -> Iterator[str]:
 
 
 def main(argv: list[str]) -> int:
-    parser, argv = _parser(), list(_joined(argv))
+    end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
+    parser, argv, runtime_flags = _parser(), list(_joined(argv[:end])), argv[end + 1 :]
     args = parser.parse(argv)
     sources, sided = args.sources, any(getattr(args, name) is not None for name in SIDE_OPTIONS)
     lists = [source for source in sources if source in OPS or source.lower().endswith(".csv")]
-    options: dict[str, Any] = {name: getattr(args, name, None) for name in (*SIDE_OPTIONS, "python", "device")}
+    options: dict[str, Any] = {name: getattr(args, name) for name in (*SIDE_OPTIONS, "python", "device")}
     options |= {"dims": dict(args.dims), "parameters": args.parameters, "feed_back": args.feed_back}
+    options["runtime_flags"] = [*(args.runtime_flags or ()), *runtime_flags]
     a: Any
     if sided and sources and (lists or len(sources) > 2):
         _, problems, running = parse(parser, argv)
@@ -69,7 +73,8 @@ def main(argv: list[str]) -> int:
         if stray := [name for name in (*FIELDS, "filter") if getattr(args, name) is not None]:
             parser.error(f"--{stray[0].replace('_', '-')} is for an op or a .csv list, with --flags-b or --iree-b")
         a, b = (*sources, None)[:2]
-        options |= {name: getattr(args, name) for name in (*FUNCTION_OPTIONS, *_RUNNING)}
+        names = (*FUNCTION_OPTIONS, *(setting.name for setting in fields(Settings)))
+        options |= {name: getattr(args, name) for name in names if name in args}
     else:
         parser.error(
             "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"

@@ -41,8 +41,8 @@ _CHECKED_WITHIN = ("results", "kernels", "trials", "roofs", "summary", "settings
 def _faults(record: dict[str, Any], part: str, place: str) -> Iterator[str]:
     yield from (f"{place}{key} is missing" for key in _NEEDED.get(part, ()) if key not in record)
     for key, value in record.items():
-        if key in _SHAPES:
-            wanted, fits = _SHAPES[key]
+        if shape := _SHAPES.get("samples_ns" if key.endswith("samples_ns") else key):
+            wanted, fits = shape
             if not fits(value) and not (value is None and key == "config"):
                 yield f"{place}{key} is not {wanted}"
             elif key in _CHECKED_WITHIN and isinstance(value, dict):

@@ -43,7 +43,7 @@ def persistence(values: Sequence[float]) -> float:
     middle = median(values)
     signs = [(value > middle) - (value < middle) for value in values]
     worth = 1.0
-    for lag in range(1, len(signs) // 4):
+    for lag in range(1, min(len(signs) // 4, 100)):
         if (correlation := sum(map(operator.mul, signs, signs[lag:])) / len(signs)) <= 0:
             break
         worth += 2 * correlation

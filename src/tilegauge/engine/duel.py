@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ _SITTING_S = 0.4
 _SITTING_OVER_START = 4
 # Interference only ever adds time, so the fast end of a turn repeats far better than its median.
 _FAST_END = 0.1
+# On a shared core, a call ends when the scheduler next gives it a slice, which can round two times to the same.
+_CROWDED_CORES = 0.5
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class Contender(Turns):
     set_up: Callable[[Runner], object]  # gives the inputs, and loads the function
     failure: Failure | None = None
     memory: list[dict[str, Any]] = field(default_factory=list)  # from each sitting
+    crowded: list[bool] = field(default_factory=list)  # likewise: whether other programs held cores that it needed
 
     @contextmanager
     def keeping_failure(self) -> Iterator[None]:
@@ -79,6 +83,16 @@ def duel(a: Contender, b: Contender, terms: Terms, tell: Callable[[float], None]
             return change
 
 
+def _others_busy_s() -> float:
+    """The CPU time of every process on this host but our own; nothing where the system does not say."""
+    try:
+        with open("/proc/stat") as counts:
+            user, nice, system = map(int, counts.readline().split()[1:4])
+    except (OSError, ValueError):
+        return 0.0
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
 def _sitting(pair: Sequence[Contender], terms: Terms, fewest: int, left_s: float, shuffler: random.Random) -> float:
     """Returns the seconds that it took, not counting the wait for the host."""
     with hostlock.alone(), ExitStack() as stack:
@@ -91,13 +105,16 @@ def _sitting(pair: Sequence[Contender], terms: Terms, fewest: int, left_s: float
                 runner.measure(TURN_NS)
         start_s = time.monotonic() - started
         end = started + min(left_s, start_s + max(_SITTING_S, _SITTING_OVER_START * start_s))
-        rounds = 0
+        rounds, first, busy_s, began = 0, len(pair[0].blocks), _others_busy_s(), time.monotonic()
         while rounds < fewest or time.monotonic() < end:
             for one in shuffler.sample(pair, len(pair)):
                 with one.keeping_failure():
                     one.blocks.append(runners[one].measure(TURN_NS))
             rounds += 1
+        ours_s = sum(block.cpu_ns for one in pair for block in one.blocks[first:]) / 1e9
+        taken = (_others_busy_s() - busy_s - ours_s) / (time.monotonic() - began)
         for one, runner in runners.items():
+            one.crowded.append(taken > max(0, (os.cpu_count() or 1) - one.runtime.threads) + _CROWDED_CORES)
             if terms.watch_memory and len(one.memory) < _FEWEST_SITTINGS:
                 with one.keeping_failure():
                     one.memory.append(runner.memory())

@@ -163,14 +163,14 @@ def roofline(caption: str, rows: Sequence[Row], gflops: float, slopes: Mapping[s
 
 
 def memory_over_time(
-    caption: str, readings: Sequence[Sequence[float]], names: Sequence[str], peak: Any
+    caption: str, readings: Sequence[Sequence[float]], names: Sequence[str], levels: Mapping[str, float | None]
 ) -> Chart | None:
     """A reading is a time, and then bytes for each of `names`."""
     readings = [reading for reading in readings if len(reading) > len(names)]
     if not readings:
         return None
     unit, size = time_unit([reading[0] for reading in readings])
-    top = max(peak or 0, *(max(reading[1:]) for reading in readings))
+    top = max(0, *filter(None, levels.values()), *(max(reading[1:]) for reading in readings))
     scale, bytes_unit = (2**20, "MiB") if top >= 2**20 else (2**10, "KiB")
     times = [reading[0] / size for reading in readings]
     traces = [
@@ -179,5 +179,6 @@ def memory_over_time(
         for number, name in enumerate(names, 1)
     ]
     layout = {"xaxis": axis(f"time ({unit})"), "yaxis": axis(bytes_unit, range=[0, 1.1 * top / scale or 1])}
-    marks = [guide("y", peak / scale, name="peak")] if peak else []
+    dashes = zip(levels.items(), ("dot", "dash"), strict=False)
+    marks = [guide("y", level / scale, dash=dash, name=name) for (name, level), dash in dashes if level]
     return Chart("Memory over time", caption, traces, layout | {"shapes": marks, "showlegend": True})

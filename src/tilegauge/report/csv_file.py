@@ -103,6 +103,8 @@ def _one_at_a_time(path: Path) -> Iterator[None]:
 
 def append_results(path: Path, results: Sequence[Result]) -> None:
     """The file is written anew and then takes the old one's place, so a full disk or a kill loses nothing."""
+    if not any(result.results for result in results):
+        return
     with _one_at_a_time(path):
         sheet = read_sheet(path)
         for result in results:

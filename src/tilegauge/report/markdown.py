@@ -21,7 +21,7 @@ def escaped(text: str) -> str:
     """No markup, and none of what GitHub makes of plain text: links, mentions, references and emoji."""
     text = printable(text).strip().replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )", r"\\\g<0>", text)
-    return re.sub(r"(?<=[@#:])(?=[\w/])|(?<=www)(?=\.)", _JOINER, text)
+    return re.sub(r"(?<=[@#])(?=\w)|(?<=:)(?=//|[\w\\+-]+:)|(?<=www)(?=\.)", _JOINER, text)
 
 
 def _table(table: Table) -> Iterator[str]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import NamedTuple, Protocol
 
-from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.result import Result
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Table, plural, warnings
@@ -38,9 +37,7 @@ class Kind(Protocol):
 
 
 def _kind(result: Result) -> Kind:
-    if result.kind not in KINDS:
-        raise TilegaugeError(f"a result of the kind {result.kind!r} needs a newer tilegauge")
-    return import_module(f"tilegauge.report.kinds.{result.kind}")
+    return import_module(f"tilegauge.report.kinds.{result.kind if result.kind in KINDS else 'other'}")
 
 
 def view_of(result: Result) -> View:

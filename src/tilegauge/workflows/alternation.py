@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -77,7 +78,7 @@ class Alternation:
         self._threshold, self._budget_s, self._listener = threshold, budget_s, listener
         self._rows: list[Row] = []
         self._changes: list[Change] = []
-        self._total = 1
+        self._total, self._simulated = 1, False
 
     def _tell(self, name: str, activity: str, part: float = 0.0) -> None:
         if self._listener:
@@ -116,7 +117,14 @@ class Alternation:
         a, b = self._sides
         recorded = {"method": "alternation", "a": a.label(names[0]), "b": b.label(names[1])}
         terms = {"threshold": self._threshold, "budget_s": self._budget_s}
-        summary = summarise(self._rows, self._changes, self._threshold, differences(a.facts, b.facts))
+        warnings = differences(a.facts, b.facts)
+        if any(row.get("crowded") for row in self._rows):
+            warnings.append(
+                "other programs kept the cores busy, which can hide a change; run it again when they are done"
+            )
+        if self._simulated:
+            warnings.append("it ran on a simulator, whose times say nothing of the hardware's")
+        summary = summarise(self._rows, self._changes, self._threshold, warnings)
         result = Result(
             "compare", machine | b.facts, recorded | terms | settings.recorded(), self._rows, interrupted, summary
         )
@@ -208,6 +216,7 @@ class Alternation:
         runtime = Runtime(driver, settings.threads, python, request.runtime_flags, request.tda, parameters)
         with closing(Runner(runtime, settings.timeout_s)) as runner, hostlock.busy():
             entry.started = runner.start()
+            self._simulated |= entry.started["simulated"]
             entry.side.facts |= {"iree_runtime": entry.started["version"], "device": driver}
             for call in calls(runner.read(module)):
                 entry.call = call
@@ -236,7 +245,8 @@ class Alternation:
                 row | _memory_and_kernels(entry, settings.timeout_s) for row, entry in zip(rows, entries, strict=True)
             ]
         self._changes.append(change)
-        rounds = {"rounds": len(b.contender.blocks)} if b.contender else {}
+        assert b.contender
+        rounds = {"rounds": len(b.contender.blocks), "crowded": fmean(b.contender.crowded) >= 0.5}
         return compared_row(rows[0], rows[1], change, self._threshold) | rounds
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tilegauge.workflows.saved import Saved
 
 SIDE_OPTIONS = ("flags_a", "flags_b", "iree_a", "iree_b", "python_a", "python_b")
+NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir")
+_FOR_MODELS = ("dims", "feed_back", "function", "inputs", "expected_outputs", "rtol", "atol")
 _MODEL_SUFFIXES = (".vmfb", ".mlir", ".mlirbc", ".onnx")
 
 
@@ -58,8 +60,10 @@ def compare(
         raise TilegaugeError("give two things to compare, or one with --flags-b or --iree-b to say how B differs")
     if noise is not None:
         raise TilegaugeError("`noise` is for saved runs; an alternation measures its own")
-    if unused := [name for name in given if name in ("peer", "cold", *(() if is_model(a) else ("dims",)))]:
-        raise TilegaugeError(f"this comparison takes no `{unused[0]}`")
+    if unused := [name for name in given if name in (*NOT_IN_ALTERNATION, *(() if is_model(a) else _FOR_MODELS))]:
+        raise TilegaugeError(
+            f"this comparison takes no `{unused[0].replace('_', '-')}`; see `tilegauge compare --help`"
+        )
 
     from tilegauge.workflows.alternation import Alternation
 

@@ -50,16 +50,27 @@ def compared_row(a: Row | None, b: Row | None, change: Change | None, threshold:
     return row
 
 
+def _growth(before: float, after: float, slack_bytes: float, threshold: float) -> str:
+    moved = abs(after - before) > max(slack_bytes, threshold * before)
+    return "same" if not moved else "larger" if after > before else "smaller"
+
+
 def compared_memory(a: Mapping[str, Any], b: Mapping[str, Any], threshold: float) -> Row:
     row: Row = {}
     verdicts = set()
     for key, slack in _MEMORY_SLACK_BYTES.items():
-        if (before := a.get(key)) is not None and (after := b.get(key)) is not None:
-            row |= {f"base_{key}": before, key: after}
-            moved = abs(after - before) > max(slack, threshold * before)
-            verdicts.add("same" if not moved else "larger" if after > before else "smaller")
-    found = next((word for word in ("larger", "smaller", "same") if word in verdicts), None)
-    return row | {"memory_verdict": found, "regression": found == "larger"} if found else {}
+        if (before := a.get(key)) is None or (after := b.get(key)) is None:
+            continue
+        row |= {f"base_{key}": before, key: after}
+        found = _growth(before, after, slack, threshold)
+        if key == "device_peak_bytes" and found != "same":
+            # A call may start before the last one's buffers are back, so chance alone can double the pools' part.
+            pools = [side.get("pool_peak_bytes") or 0 for side in (a, b)]
+            by_chance = max(-min(pools), min(pools[1] - pools[0], min(pools)))
+            found = found if found == _growth(before, after - by_chance, slack, threshold) else "cannot tell"
+        verdicts.add(found)
+    worst = next((word for word in ("larger", "cannot tell", "smaller", "same") if word in verdicts), None)
+    return row | {"memory_verdict": worst, "regression": worst == "larger"} if worst else {}
 
 
 def _kernel_ns(kernel: Row | None) -> float:

@@ -70,7 +70,7 @@ def _warnings(a: Result, b: Result, pairs: Sequence[Pair]) -> Iterator[str]:
     matched = [(before, after) for before, after in pairs if before and after]
     if not matched:
         yield "the two runs have no row in common"
-    if other := [y["name"] for x, y in matched if any(x.get(key) and y.get(key, x[key]) != x[key] for key in _WORK)]:
+    if other := [y["name"] for x, y in matched if any(x.get(key) and y.get(key) and x[key] != y[key] for key in _WORK)]:
         yield f"the work differs under one name: {', '.join(other[:3])}{' and more' * bool(other[3:])}"
 
 

@@ -77,6 +77,6 @@ class Side:
         """A misspelt flag is bad usage, and must not pass for a regression in every row."""
         with session.cache.scratch() as scratch:
             write_whole(scratch / "empty.mlir", "module {}\n")
-            child = run([toolchain.compiler, *flags, "--compile-to=input", str(scratch / "empty.mlir")], 60)
+            child = run([toolchain.compiler, *flags, "--compile-to=preprocessing", str(scratch / "empty.mlir")], 60)
         if failure := compile_failure(child):
             raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")

@@ -47,7 +47,7 @@ def view(result: Result) -> View:
     if len(best) == 1:
         finding = f"{best[0]['name']} takes {format_ns(best[0]['median_ns'])}"
     if peer := peer_figure(best):
-        finding += f", {'and typically ' * (len(best) > 1)}at {peer[0].value} of the speed of {peer[0].detail}"
+        finding += f", {'typically ' * (len(best) > 1)}at {peer[0].value} of the peer's speed"
     if gains := [row["speedup"] for row in best if row.get("speedup")]:
         figures.append(Figure("Best configuration", f"{geometric_mean(gains):.2f}x", "the default's speed"))
     details = []
@@ -117,7 +117,8 @@ def _speed_against_size(rows: Sequence[Row]) -> Chart | None:
     if swept and len(values) <= 12:
         across |= {"tickvals": values, "ticktext": list(map(str, values))}
     layout = {"xaxis": across, "yaxis": draw.axis("GFLOP/s", rangemode="tozero")}
-    return Chart("Speed against size", "Higher is faster. Each problem at its best.", traces, layout, 380)
+    caption = "Higher is faster." + " Each problem in its best configuration." * any("speedup" in row for row in rows)
+    return Chart("Speed against size", caption, traces, layout)
 
 
 def _configurations(rows: Sequence[Row]) -> Chart | None:

@@ -13,6 +13,7 @@ from tilegauge.report.tables import Column, plural, table_of
 from tilegauge.report.view import Figure, View
 
 _FIRST_IN_VIEW = 100  # dispatches
+_FEWEST_STRETCHES = 10
 _COLUMNS = [
     Column("kernel", "name", numeric=False),
     Column("share", "share", "{:.1%}".format),
@@ -93,10 +94,10 @@ def charts(result: Result) -> Iterator[Chart | None]:
     if timeline := summary.get("timeline"):
         calls = sum(row["calls"] for row in result.results)
         yield _dispatches(timeline, calls)
-        if calls > _FIRST_IN_VIEW:
+        if len(timeline["edges"]) > _FEWEST_STRETCHES:
             yield _whole_run(timeline)
     peak = summary.get("device_peak_bytes")
     caption = "On the device; in a long run, the peak of each stretch."
     if peak is None:
         caption = "No frees were recorded, so this is all that was ever allocated."
-    yield draw.memory_over_time(caption, summary.get("memory_series_bytes", ()), ["in use"], peak)
+    yield draw.memory_over_time(caption, summary.get("memory_series_bytes", ()), ["in use"], {"peak": peak})

@@ -67,8 +67,9 @@ def _finding(result: Result) -> tuple[str, str]:
         if broken := [row for row in worse if row.get("verdict") == "stopped verifying"]:
             parts.append(f"{subject(broken)} stopped verifying")
         if slower:
-            more = f"{slower[0]['ratio'] - 1:.0%}" if len(slower) == 1 else f"over {limit}"
-            parts.append(f"{subject(slower)} {'takes' if len(slower) == 1 else 'take'} {more} longer")
+            ratio = slower[0]["ratio"]
+            more = f"takes {ratio - 1:.0%} longer" if ratio < 1.5 else f"takes {ratio:.1f} times as long"
+            parts.append(f"{subject(slower)} {f'take over {limit} longer' if slower[1:] else more}")
         if larger := [row for row in worse if row.get("memory_verdict") == "larger"]:
             parts.append(f"the peak memory of {subject(larger)} grew by over {limit}")
         return f"Regression: {'; '.join(parts) or subject(worse)}", "bad"
@@ -144,7 +145,10 @@ def _memory_table(result: Result) -> Table:
         for key, where in _PEAKS.items()
         if (before := row.get(f"base_{key}")) is not None and (after := row.get(key)) is not None
     ]
-    return table_of(_MEMORY_COLUMNS, rows, [])
+    unsure = any(
+        row.get("memory_verdict") == "cannot tell" for row in (*result.results, result.summary.get("memory", {}))
+    )
+    return table_of(_MEMORY_COLUMNS, rows, ["A device's pools can vary by that much from run to run."] * unsure)
 
 
 def view(result: Result) -> View:
@@ -165,7 +169,9 @@ def view(result: Result) -> View:
         name = "B over A" if len(rows) == 1 else "B over A, geometric mean"
         figures.append(Figure(name, f"{summary['ratio']:.2f}x", f"interval {_interval(summary)}"))
     if len(rows) > 1:
-        figures += [Figure(str(word).capitalize(), f"{n:,}") for word, n in Counter(r["verdict"] for r in shown).items()]
+        figures += [
+            Figure(str(word).capitalize(), f"{n:,}") for word, n in Counter(r["verdict"] for r in shown).items()
+        ]
     elif rows[0].get("ratio"):
         figures.append(
             Figure("One call", format_ns(rows[0]["median_ns"]), f"was {format_ns(rows[0]['base_median_ns'])}")

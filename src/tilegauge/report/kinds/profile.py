@@ -78,7 +78,8 @@ def _memory(row: Row) -> Chart | None:
     """A result from before readings were kept has only their summary."""
     caption = "The whole process, read every millisecond during some more calls."
     readings = row.get("memory_series_bytes", ())
-    if chart := draw.memory_over_time(caption, readings, ("resident", "anonymous"), row.get("peak_rss_bytes")):
+    marks = {"peak": row.get("peak_rss_bytes"), "interpreter alone": row.get("interpreter_rss_bytes")}
+    if chart := draw.memory_over_time(caption, readings, ("resident", "anonymous"), marks):
         return chart
     keys = {"interpreter alone": "interpreter_rss_bytes", "average": "avg_rss_bytes", "peak": "peak_rss_bytes"}
     if not (known := {name: row[key] for name, key in keys.items() if row.get(key)}):

@@ -52,14 +52,14 @@ def view(result: Result) -> View:
             detail = f"95% range {only['speedup_low']:.2f} to {only['speedup_high']:.2f}"
         figures.append(Figure("Over IREE's default", f"{mean:.2f}x", detail))
         if mean > 1:
-            subject = only["name"] if only else plural(len(gained), "problem")
-            finding, tone = f"Tuning made {subject} {mean:.2f} times as fast as IREE's default", "good"
+            subject = f"{only['name']} runs" if only else f"{plural(len(gained), 'problem')} typically run"
+            finding, tone = f"Tuned, {subject} {mean:.2f} times as fast", "good"
     if only and only["median_ns"] and only.get("default_median_ns"):
         figures.append(Figure("One call", format_ns(only["median_ns"]), f"was {format_ns(only['default_median_ns'])}"))
     if stock := [row["stock_speedup"] for row in rows if row.get("stock_speedup")]:
         figures.append(Figure("Over the best stock flags", f"{geometric_mean(stock):.2f}x"))
     figures += [*peer_figure(rows), Figure("Builds tried", f"{sum(row.get('candidates') or 0 for row in rows):,}")]
-    details = []
+    details = [f"The winner: {only['config']}"] if only and tone and only.get("config") else []
     if failed:
         details = [f"Failed: {few([row['name'] for row in failed])}.", *[f"{finding}."] * bool(gained)]
         finding, tone = f"{len(failed):,} of {plural(len(rows), 'problem')} could not be tuned", "bad"

@@ -1,0 +1,163 @@
+"""How often `compare` cries wolf on this machine, how often it catches a real slowdown, and what large pages cost.
+
+Run it on an idle machine. `--pages` measures the pages instead, and needs Chromium and 3 GB of memory.
+"""
+
+import argparse
+import itertools
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from iree.compiler.tools.binaries import find_tool
+
+import tilegauge
+
+RUNS = 40
+SLOWDOWNS = 20
+SIZE = 256
+BUDGET = "3s"  # under a third of the default, which keeps the benchmark short and makes it harder
+# Bound by the cost of a call, by arithmetic, and by memory; and a convolution.
+PROBLEMS = [
+    tilegauge.Matmul(m=32, n=32, k=32),
+    tilegauge.Matmul(m=256, n=256, k=256),
+    tilegauge.Matmul(m=1, n=1024, k=1024),
+    tilegauge.Conv2d(in_h=28, in_c=32, out_c=64, kernel_h=3, pad_h=1),
+]
+PRODUCTS = """
+!t = tensor<{size}x{size}xf32>
+func.func @main(%x: !t, %w: !t) -> !t {{
+  %first = arith.constant 0 : index
+  %step = arith.constant 1 : index
+  %count = arith.constant {count} : index
+  %zero = arith.constant 0.0 : f32
+  %y = scf.for %i = %first to %count step %step iter_args(%a = %x) -> !t {{
+    %empty = tensor.empty() : !t
+    %zeros = linalg.fill ins(%zero : f32) outs(%empty : !t) -> !t
+    %b = linalg.matmul ins(%a, %w : !t, !t) outs(%zeros : !t) -> !t
+    scf.yield %b : !t
+  }}
+  return %y : !t
+}}"""
+# Multiplying by the identity changes nothing, so eleven products give the answer of ten for 10% more work.
+INPUTS = [np.random.default_rng(0).random((SIZE, SIZE), np.float32), np.eye(SIZE, dtype=np.float32)]
+
+
+def module(folder, count):
+    path = folder / f"products{count}.vmfb"
+    target = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
+    source = PRODUCTS.format(size=SIZE, count=count)
+    subprocess.run([find_tool("iree-compile"), "-", *target, "-o", path], input=source, text=True, check=True)
+    return path
+
+
+def tally(results):
+    verdicts = Counter(row["verdict"] for result in results for row in result.results)
+    return f"{sum(bool(result.regressions) for result in results)} of {len(results)} (rows: {dict(verdicts)})"
+
+
+def with_rows(run, change):
+    return replace(run, results=[change(row) for row in run.results])
+
+
+def report_saved(runs):
+    # Half the benchmark lies between the two runs of a pair, and each run is once A and once B.
+    pairs = [(run, runs[(number + len(runs) // 2) % len(runs)]) for number, run in enumerate(runs)]
+    print(f"Saved runs, false regressions: {tally([tilegauge.compare(*pair) for pair in pairs])}; target: at most 1")
+    print(f"  over every ordered pair: {tally([tilegauge.compare(*pair) for pair in itertools.permutations(runs, 2)])}")
+    ratios = [[y["median_ns"] / x["median_ns"] for x, y in zip(a.results, b.results, strict=True)] for a, b in pairs]
+    print(f"  by the medians alone: {sum(max(row) > 1.05 for row in ratios)}; the largest ratio: {np.max(ratios):.2f}")
+
+    def bare(row):
+        return {key: value for key, value in row.items() if key != "reference_ns"}
+
+    print(f"  without the reference: {tally([tilegauge.compare(*(with_rows(r, bare) for r in p)) for p in pairs])}")
+    for factor in (1.1, 1.5, 2, 3):
+
+        def slowed(row, factor=factor):
+            times = {"median_ns": factor * row["median_ns"], "samples_ns": [factor * ns for ns in row["samples_ns"]]}
+            return row | times if row["name"] == PROBLEMS[1].name else row
+
+        caught = sum(bool(tilegauge.compare(a, with_rows(b, slowed)).regressions) for a, b in pairs)
+        print(f"  one row's times multiplied by {factor}: caught in {caught} of {len(pairs)}")
+
+
+def verdicts(folder, threads):
+    ten, eleven = module(folder, 10), module(folder, 11)
+    options = {"threads": threads, "cache_dir": folder / "cache"}
+    tilegauge.bench(PROBLEMS, compile_only=True, **options)
+    runs, identical, slowed, seconds = [], [], [], []
+    for number in range(RUNS):
+        runs.append(tilegauge.bench(PROBLEMS, **options))
+        started = time.monotonic()
+        identical.append(tilegauge.compare(ten, ten, inputs=INPUTS, budget=BUDGET, **options))
+        seconds.append(time.monotonic() - started)
+        if number % (RUNS // SLOWDOWNS) == 0:
+            slowed.append(tilegauge.compare(ten, eleven, inputs=INPUTS, budget=BUDGET, **options))
+    rows = [row for result in (*runs, *identical, *slowed) for row in result.results]
+    assert all(row["status"] == "ok" for row in rows)
+    report_saved(runs)
+    for title, results, target in (("false regressions", identical, "at most 1"), ("10% caught", slowed, "18")):
+        ratios = [result.summary["ratio"] for result in results]
+        print(f"Alternation, {title}: {tally(results)}; target: {target}")
+        print(f"  ratios from {min(ratios):.3f} to {max(ratios):.3f}, median {statistics.median(ratios):.3f}")
+    print(f"  one comparison takes {statistics.median(seconds):.1f} s, and at most {max(seconds):.1f} s")
+    return runs
+
+
+def pages(folder):
+    from captures import record
+    from playwright.sync_api import sync_playwright
+
+    sweep = tilegauge.bench(PROBLEMS, peer=False, cache_dir=folder / "cache")
+    rows = [row | {"name": f"{row['name']}_{copy}"} for copy in range(1250) for row in sweep.results]
+    (folder / "rows.json").write_text(replace(sweep, results=rows).to_json())
+    commands = {
+        "5,000 rows": ["report", folder / "rows.json"],
+        "5,000 rows compared": ["compare", folder / "rows.json", folder / "rows.json"],
+        "the 315 MB capture": ["report", record(folder)[-1]],
+    }
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        for title, command in commands.items():
+            path, page, times = folder / "page.html", browser.new_page(), [time.monotonic()]
+            subprocess.run([sys.executable, "-m", "tilegauge", *command, "-o", path], check=True, capture_output=True)
+            times.append(time.monotonic())
+            page.goto(path.as_uri())
+            page.wait_for_selector("html[data-drawn]")
+            times.append(time.monotonic())
+            page.locator("th.n").first.click()
+            page.wait_for_selector("th[aria-sort]")
+            made, drawn, ordered = np.diff([*times, time.monotonic()])
+            size = f"{path.stat().st_size / 1e6:.1f} MB (target: under 15)"
+            print(
+                f"Page for {title}: {size}; written in {made:.1f} s, drawn in {drawn:.1f} s, sorted in {ordered:.2f} s"
+            )
+            page.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, help="default: one for each core")
+    parser.add_argument("--pages", action="store_true")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a folder for the saved runs")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.pages:
+            return pages(Path(scratch))
+        runs = verdicts(Path(scratch), args.threads)
+    for number, run in enumerate(runs if args.keep else ()):
+        args.keep.mkdir(parents=True, exist_ok=True)
+        (args.keep / f"{number}.json").write_text(run.to_json())
+
+
+if __name__ == "__main__":
+    main()

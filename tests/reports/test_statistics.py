@@ -1,0 +1,81 @@
+"""The intervals, on simulated machines whose true ratios are known."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilegauge
+from reports import made
+from tilegauge.core.change import in_turns, parse_share, regressed, settled, verdict
+from tilegauge.core.stats import Estimate, fewest_for, median_estimate
+
+
+def rounds(rng, count, ratio):
+    """The machine drifts for both sides, and each process falls into a slow state and stays there for a while."""
+    drift, slow, times = 1.0, [False, False], ([], [])
+    for _ in range(count):
+        drift *= math.exp(rng.gauss(0, 0.03))
+        for side, work in enumerate((1, ratio)):
+            slow[side] ^= rng.random() < (0.3 if slow[side] else 0.1)
+            times[side].append(work * drift * (1.5 if slow[side] else 1) * math.exp(rng.gauss(0, 0.03)))
+    return times
+
+
+def test_alternation_is_rarely_fooled_and_catches_ten_percent():
+    rng = random.Random(0)
+    same, slower = ([in_turns(*rounds(rng, 200, ratio), 0.05).ratio for _ in range(100)] for ratio in (1, 1.1))
+    assert sum(regressed(ratio, 0) for ratio in same) <= 2
+    assert sum(regressed(ratio, 0.05) for ratio in slower) >= 95
+    assert sum(ratio.low <= 1.1 <= ratio.high for ratio in slower) >= 95
+
+
+def test_rounds_that_come_in_spells_count_for_less():
+    spells = [1.2 if number // 20 % 3 else 0.9 for number in range(120)]
+    spells = [value + number * 1e-6 for number, value in enumerate(spells)]
+    mixed = random.Random(0).sample(spells, len(spells))
+    assert [verdict(in_turns([1] * 120, b, 0.05).ratio, 0.05) for b in (mixed, spells)] == ["slower", "cannot tell"]
+
+
+@given(st.integers(1, 300), st.sampled_from([0.05, 0.01, 1e-3, 1e-5]))
+def test_the_sign_interval_misses_no_more_often_than_it_says(more, risk):
+    count = fewest_for(risk) + more - 1
+    outside = median_estimate(range(count), risk).low
+    assert 2 * sum(math.comb(count, below) for below in range(outside + 1)) / 2**count <= 1.05 * risk
+
+
+def test_many_rows_of_identical_work_raise_no_alarm():
+    rng = random.Random(1)
+
+    def run():
+        rows = [made.row(f"row{number}", 1e6 * math.exp(rng.gauss(0, 0.05))) for number in range(60)]
+        return tilegauge.Result("bench", {}, {}, rows)
+
+    results = [tilegauge.compare(run(), run(), noise="5%") for _ in range(10)]
+    assert sum(bool(result.regressions) for result in results) <= 1
+    # Judged one at a time, such rows would have.
+    alone = math.exp(1.96 * 0.05 * math.sqrt(2))
+    assert sum(any(row["ratio"] > alone for row in result.results) for result in results) >= 5
+
+
+@pytest.mark.parametrize(
+    ("ratio", "word", "gates", "enough"),
+    [
+        ((1.0, 0.98, 1.03), "same", False, True),
+        ((1.02, 1.01, 1.04), "same", False, True),
+        ((1.04, 1.01, 1.08), "slower", False, False),
+        ((1.10, 1.02, 1.18), "slower", True, False),
+        ((1.10, 1.07, 1.13), "slower", True, True),
+        ((1.30, 0.99, 1.70), "cannot tell", False, False),
+        ((0.50, 0.30, 0.80), "faster", False, False),
+    ],
+)
+def test_verdicts(ratio, word, gates, enough):
+    ratio = Estimate(*ratio)
+    assert (verdict(ratio, 0.05), regressed(ratio, 0.05), settled(ratio, 0.05)) == (word, gates, enough)
+
+
+def test_a_threshold_may_be_written_in_three_ways():
+    assert [parse_share(text, "it") for text in ("5%", "5", 0.05, "0.5%", 0)] == [0.05, 0.05, 0.05, 0.005, 0]
