@@ -116,7 +116,7 @@ def pages(folder):
     from captures import record
     from playwright.sync_api import sync_playwright
 
-    sweep = tilegauge.bench(PROBLEMS, peer=False, cache_dir=folder / "cache")
+    sweep = tilegauge.bench(PROBLEMS, cache_dir=folder / "cache")
     rows = [row | {"name": f"{row['name']}_{copy}"} for copy in range(1250) for row in sweep.results]
     (folder / "rows.json").write_text(replace(sweep, results=rows).to_json())
     commands = {

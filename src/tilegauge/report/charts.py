@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from tilegauge.core.units import format_ns, printable
 Trace: TypeAlias = dict[str, Any]
 SERIES = 10  # colours in the style sheet; the last is grey
 MOST_BARS = 20
-_LABEL_LENGTH = 44
+_LABEL_LENGTH = 48
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,17 @@ def text(*lines: str) -> str:
     return "<br>".join(html.escape(printable(line), quote=False).replace("%{", "%&#123;") for line in lines)
 
 
+def _short(name: str) -> str:
+    """All the kernels of a function start alike."""
+    return re.sub(r"^\S*?_dispatch_(\d+)_", r"#\1 ", name)
+
+
 def label(name: str) -> str:
     """Names differ at either end, so a long one loses its middle."""
-    return text(
-        name if len(name) <= _LABEL_LENGTH else f"{name[: _LABEL_LENGTH // 2 - 2]}…{name[-_LABEL_LENGTH // 2 :]}"
-    )
+    half = _LABEL_LENGTH // 2
+    if len(name) > _LABEL_LENGTH:
+        name = _short(name)
+    return text(name if len(name) <= _LABEL_LENGTH else f"{name[: half - 1]}…{name[-half:]}")
 
 
 def colour(number: int) -> str:
@@ -65,6 +72,8 @@ def log_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
 
 def names_axis(names: Sequence[str]) -> dict[str, Any]:
     """Rows go by position, from the top, so that two whose labels are cut to the same text stay apart."""
+    if any(len(name) > _LABEL_LENGTH for name in names):
+        names = list(map(_short, names))
     ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(label, names))}
     return {**ticks, "range": [len(names) - 0.4, -0.6], "showgrid": False, "fixedrange": True}
 
@@ -110,10 +119,11 @@ def some_of(shown: int, total: int, which: str) -> str:
 
 
 def ranked_kernels(kernels: Sequence[Row]) -> Chart | None:
-    top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])[:15]
+    top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])[:12]
     if not top:
         return None
-    names, shares = [kernel["name"] for kernel in top], [100 * kernel["share"] for kernel in top]
+    names = [f"{kernel['name']} · {kernel['nodes'][0]}" if kernel.get("nodes") else kernel["name"] for kernel in top]
+    shares = [100 * kernel["share"] for kernel in top]
     return Chart(
         "Where the time goes",
         "Each kernel's share of the time in all kernels." + some_of(len(top), len(kernels), "hottest"),

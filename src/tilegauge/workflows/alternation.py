@@ -115,7 +115,7 @@ class Alternation:
         except KeyboardInterrupt:
             interrupted = True
         a, b = self._sides
-        recorded = {"method": "alternation", "a": a.label(names[0]), "b": b.label(names[1])}
+        recorded = {"method": "alternation", "a": a.label(names[0], b), "b": b.label(names[1], a)}
         terms = {"threshold": self._threshold, "budget_s": self._budget_s}
         warnings = differences(a.facts, b.facts)
         if any(row.get("crowded") for row in self._rows):

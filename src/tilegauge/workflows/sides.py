@@ -51,11 +51,10 @@ class Side:
         command = words(python, f"--python-{letter}") or ([own] if own else words(options.get("python"), "--python"))
         return cls(letter, flags, iree, command, {})
 
-    def label(self, model: str | None) -> str:
-        parts = [model, self.iree and os.fspath(self.iree), " ".join(self.flags)]
-        if self.python and not self.iree:
-            parts.append(shlex.join(self.python))
-        return " ".join(str(part) for part in parts if part) or "IREE's defaults"
+    def label(self, model: str | None, other: Side) -> str:
+        python = shlex.join(self.python) if self.python != other.python else ""
+        own = " ".join(filter(None, [os.fspath(self.iree) if self.iree else python, *self.flags]))
+        return " with ".join(filter(None, [model, own])) or "IREE's defaults"
 
     @cached_property
     def _toolchain(self) -> Toolchain | None:

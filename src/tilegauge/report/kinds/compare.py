@@ -51,37 +51,45 @@ def _interval(row: Row) -> str | None:
     return f"{row['ratio_low']:.2f}-{row['ratio_high']:.2f}" if row.get("ratio") else None
 
 
+def _too_slow(row: Row, result: Result) -> bool:
+    return bool(row.get("verdict") == "slower" and row["ratio"] > 1 + result.settings["threshold"])
+
+
+def _gate(row: Row, result: Result) -> str | None:
+    for_memory = row.get("memory_verdict") == "larger" and not _too_slow(row, result)
+    return None if not row["regression"] else "memory regression" if for_memory else "regression"
+
+
 def _finding(result: Result) -> tuple[str, str]:
-    rows, worse = result.results, result.regressions
-    counts, limit = Counter(row["verdict"] for row in rows), f"{100 * result.settings['threshold']:g}%"
+    rows, worse, limit = result.results, result.regressions, f"{100 * result.settings['threshold']:g}%"
     timed = [row for row in rows if row.get("ratio")]
-    slower = [
-        row for row in worse if row.get("verdict") == "slower" and row["ratio"] > 1 + result.settings["threshold"]
-    ]
 
     def subject(found: Sequence[Row]) -> str:
         return str(found[0]["name"]) if len(found) == 1 else f"{len(found):,} of {plural(len(rows), 'row')}"
 
+    gain = ""
+    if faster := [row for row in timed if row["verdict"] == "faster"]:
+        how = "are faster" if faster[1:] else f"is {1 / faster[0]['ratio']:.2f} times as fast"
+        gain = f"{subject(faster)} {how}"
     if worse:
         parts = []
         if broken := [row for row in worse if row.get("verdict") == "stopped verifying"]:
             parts.append(f"{subject(broken)} stopped verifying")
-        if slower:
+        if slower := [row for row in worse if _too_slow(row, result)]:
             ratio = slower[0]["ratio"]
             more = f"takes {ratio - 1:.0%} longer" if ratio < 1.5 else f"takes {ratio:.1f} times as long"
             parts.append(f"{subject(slower)} {f'take over {limit} longer' if slower[1:] else more}")
         if larger := [row for row in worse if row.get("memory_verdict") == "larger"]:
             parts.append(f"the peak memory of {subject(larger)} grew by over {limit}")
-        return f"Regression: {'; '.join(parts) or subject(worse)}", "bad"
+        return f"Regression: {'; '.join(parts) or subject(worse)}" + f", though {gain}" * (
+            len(rows) == len(faster)
+        ), "bad"
     if not timed:
         return "No times could be compared", "bad" if result.failed else "unsure"
-    if faster := [row for row in timed if row["verdict"] == "faster"]:
-        gain = f"is {1 / faster[0]['ratio']:.2f} times as fast" if len(faster) == 1 else "are faster"
-        return f"No regression past {limit}, and {subject(faster)} {gain}", "good"
-    if unsure := counts["cannot tell"]:
+    if unsure := sum(row["verdict"] == "cannot tell" for row in timed):
         which = "" if unsure == len(timed) else f" in {unsure:,} of {plural(len(timed), 'row')}"
-        return f"No regression shows, but noise could hide one{which}", "unsure"
-    return f"No regression past {limit}", "good"
+        return f"No regression shows, but noise could hide one{which}" + f"; {gain}" * bool(gain), "unsure"
+    return f"No regression past {limit}" + f", and {gain}" * bool(gain), "good"
 
 
 def _details(result: Result) -> Iterator[str]:
@@ -155,8 +163,7 @@ def view(result: Result) -> View:
     rows, summary = result.results, result.summary
     worst_first = sorted(rows, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
     shown = [
-        row | {"label": _label(row), "interval": _interval(row), "gate": "regression" if row["regression"] else None}
-        for row in worst_first
+        row | {"label": _label(row), "interval": _interval(row), "gate": _gate(row, result)} for row in worst_first
     ]
     tables = [("Rows", table_of(_COLUMNS, shown, list(_notes(result))))]
     caveat = "Kernels are recorded in a run of their own: they explain a change, and prove none."
@@ -219,7 +226,7 @@ def _explanation(row: Row) -> Chart:
     names, changes = [kernel["name"] for kernel in shown], [kernel["change_ns"] for kernel in shown]
     unit, size = draw.time_unit(list(map(abs, changes)))
     paints = ["$bad" if change > 0 else "$good" for change in changes]
-    room = 0.18 * max(map(abs, changes)) or 1
+    room = 0.15 * (max(0, *changes) - min(0, *changes)) or 1
     reach = [(min(0, *changes) - room) / size, (max(0, *changes) + room) / size]
     return Chart(
         f"Which kernels of {row['name']} explain the change",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 from tilegauge.core.result import FAILED, Result, Row
 from tilegauge.core.stats import quantile
@@ -31,7 +32,10 @@ def view(result: Result) -> View:
     if kernels := row.get("kernels"):
         tables.insert(0, ("Kernels", kernel_table(row, len(kernels))))
         if kernels[1:]:
-            finding += f"; its hottest kernel has {kernels[0]['share']:.0%} of the kernel time"
+            shares = list(accumulate(kernel["share"] for kernel in kernels))
+            count = 1 + sum(share < 0.5 for share in shares[:-1])
+            who = f"{count} of its {len(kernels)} kernels {'do' if count > 1 else 'does'}"
+            finding += f", and {who} {shares[count - 1]:.0%} of the work"
     if row["status"] in FAILED:
         finding, details = f"{row['name']} gives a wrong answer", [row["reason"], f"{finding}."]
     if row.get("simulated"):
@@ -55,7 +59,12 @@ def _latency(row: Row) -> Chart | None:
     unit, size = draw.time_unit([row["median_ns"]])
     shown = [sample / size for sample in samples if sample <= limit]
     beyond = f" {plural(len(samples) - len(shown), 'slower one')} left out, of up to {format_ns(max(samples))}."
-    bins = {"type": "histogram", "x": shown, "nbinsx": _HISTOGRAM_BINS, "marker": {"color": draw.colour(0)}}
+    bins = {
+        "type": "histogram",
+        "x": shown,
+        "nbinsx": min(_HISTOGRAM_BINS, 8 + len(shown) // 4),
+        "marker": {"color": draw.colour(0)},
+    }
     marks = [draw.guide("x", row["median_ns"] / size, "$text", "solid", "median")]
     marks += [draw.guide("x", row["p90_ns"] / size, name="p90")] if row.get("p90_ns") else []
     layout = {"xaxis": draw.axis(f"one call ({unit})"), "yaxis": draw.axis("calls"), "shapes": marks, "bargap": 0.08}
