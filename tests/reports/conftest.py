@@ -44,7 +44,7 @@ def measured(tmp_path_factory, common_cache):
     folder = tmp_path_factory.mktemp("measured")
     lines = {
         "bench": "bench matmul --m 16,32,64 --n 24 --k 32 --peer",
-        "tune": "tune matmul --m 16 --n 24 --k 32 --budget 10m -o tuned",
+        "tune": "tune matmul --m 16 --n 24 --k 32 --budget 10m --compile-jobs 2 -o tuned",
         "profile": "profile net.mlir -r 20 --capture run.ireeprof",
         "compare": "compare bench.json tune.json --threshold 10000%",
     }
