@@ -77,5 +77,9 @@ def test_verdicts(ratio, word, gates, enough):
     assert (verdict(ratio, 0.05), regressed(ratio, 0.05), settled(ratio, 0.05)) == (word, gates, enough)
 
 
+def test_a_lenient_threshold_hides_no_proven_change():
+    assert [verdict(Estimate(*ratio), 0.5) for ratio in ((1.0, 0.9, 1.1), (1.2, 1.1, 1.3))] == ["same", "slower"]
+
+
 def test_a_threshold_may_be_written_in_three_ways():
     assert [parse_share(text, "it") for text in ("5%", "5", 0.05, "0.5%", 0)] == [0.05, 0.05, 0.05, 0.005, 0]

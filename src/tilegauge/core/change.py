@@ -119,7 +119,8 @@ def overall(changes: Sequence[Change]) -> Estimate:
 
 
 def verdict(ratio: Estimate, threshold: float) -> str:
-    band = 1 + min(threshold, SAME_WITHIN)
+    """A lenient threshold makes more of what is unproven the same, but hides no change that is proven."""
+    band = 1 + (threshold if ratio.low <= 1 <= ratio.high else min(threshold, SAME_WITHIN))
     if 1 / band <= ratio.low and ratio.high <= band:
         return "same"
     return "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else "cannot tell"

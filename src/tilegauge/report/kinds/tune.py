@@ -19,8 +19,8 @@ _KERNEL_COLUMNS = [
     Column("kernel", "name", numeric=False),
     Column("share", "share", "{:.1%}".format),
     Column("calls", "calls"),
-    Column("default", "default_median_ns", format_ns),
-    Column("tuned", "median_ns", format_ns),
+    Column("before", "default_median_ns", format_ns),
+    Column("after", "median_ns", format_ns),
     Column("speed-up", "speedup", "{:.2f}x".format),
     Column("config", "config", numeric=False),
 ]
@@ -86,7 +86,7 @@ def _kernel_gains(row: Row) -> Chart | None:
     def total(kernel: Row, key: str) -> float:
         return float((kernel.get(key) or 0) * (kernel.get("calls") or 1))
 
-    keys = {"IREE's default": "default_median_ns", "tuned": "median_ns"}
+    keys = {"before": "default_median_ns", "after": "median_ns"}
     shown = sorted(row["kernels"], key=lambda kernel: -max(total(kernel, key) for key in keys.values()))[:12]
     return draw.before_and_after(
         f"Kernels of {row['name']}, before and after",
