@@ -23,6 +23,8 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/profiles.py
 	$(BIN)/python benchmarks/captures.py
+	$(BIN)/python benchmarks/comparisons.py
+	$(BIN)/python benchmarks/comparisons.py --pages
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -400,11 +400,11 @@ class ModelWorker(Worker):
 
     def watch_memory(self) -> Reply:
         """The peak is the kernel's mark, which misses nothing. Averages are sampled during a few more calls."""
-        peak, readings, stop = memory_now(), [], threading.Event()
+        peak, readings, stop, start = memory_now(), [], threading.Event(), time.perf_counter_ns()
 
         def watch() -> None:
             while not stop.wait(0.001):
-                readings.append(memory_now())
+                readings.append({**memory_now(), "ns": time.perf_counter_ns() - start})
 
         watcher = threading.Thread(target=watch)
         watcher.start()
@@ -426,7 +426,9 @@ class ModelWorker(Worker):
         counts = allocator.statistics if allocator.has_statistics else {}
         # Some allocators, such as Torq's dmabuf one, count nothing.
         device_bytes = counts.get("host_bytes_peak", 0) + counts.get("device_bytes_peak", 0)
-        return {**reply, "device_peak_bytes": device_bytes or None}, []
+        series = [[at["ns"], at["VmRSS"], at["RssAnon"]] for at in readings[:-1] if "RssAnon" in at]
+        series = series[:: 1 + len(series) // 500]
+        return {**reply, "device_peak_bytes": device_bytes or None, "memory_series_bytes": series}, []
 
     def measure_roofs(self, cache_bytes: int) -> Reply:
         """The best that BLAS does here: a large matmul, and matrix-vector products in the cache and out of it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 
 import numpy as np
 
@@ -42,6 +43,10 @@ class Capture(Mapping[str, Table]):
 
     def __len__(self) -> int:
         return len(self._tables)
+
+    def _repr_html_(self) -> str:
+        # Notebooks look for this method on the record itself, though drawing belongs to a layer above.
+        return str(import_module("tilegauge.report.notebook").capture_html(self))
 
 
 def _flat(table: Table) -> Table:

@@ -80,4 +80,4 @@ def add_common_flags(group: Any, targets: str, peer: str, timeout: str) -> None:
         metavar="DIR",
         help="for binaries and trials (default: $TILEGAUGE_CACHE_DIR, or the user's cache folder)",
     )
-    add("--format", choices=("text", "json", "csv"), default="text", help="of standard output")
+    add("--format", choices=("text", "json", "csv", "markdown"), default="text", help="of standard output")

@@ -20,6 +20,8 @@ VERBS = {
     "tune": "search for the fastest build of a kernel",
     "profile": "time a whole model, and say where the time goes",
     "inspect": "report on an .ireeprof capture",
+    "compare": "say what got faster or slower between two runs, modules or builds",
+    "report": "show saved results as a page, a table or CSV",
 }
 EXIT_FINDING = 1
 EXIT_USAGE = 2

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from tilegauge.cli.arguments import kernel_parser, parse
+from tilegauge.cli.result_flags import add_output_flag, folder_and_outputs
 from tilegauge.core.errors import TilegaugeError
 
 _DEFAULT_FOLDER = Path("tuned")
@@ -15,17 +16,20 @@ def main(argv: list[str]) -> int:
     parser = kernel_parser(
         "tune", "Searches for the fastest build of each problem, checks it, and writes it to a folder."
     )
-    add = parser.add_argument_group("tune").add_argument
+    add = (group := parser.add_argument_group("tune")).add_argument
     add(
         "--budget",
         default="30s",
         metavar="TIME",
         help="wall time for each problem, the final check included (default 30s)",
     )
-    add("-o", "--output", type=Path, metavar="DIR", help=f"the folder for the winners (default: {_DEFAULT_FOLDER})")
+    add_output_flag(
+        group, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file"
+    )
     args, problems, options = parse(parser, argv)
+    args.output, outputs = folder_and_outputs(args, args.sources)
 
-    from tilegauge.cli.output import exit_status, note, run_workflow, show
+    from tilegauge.cli.output import exit_status, note, run_workflow, save_and_show
     from tilegauge.workflows.tune import RESULT_FILE, tune
 
     folder = args.output or _DEFAULT_FOLDER
@@ -34,7 +38,7 @@ def main(argv: list[str]) -> int:
     result = run_workflow(
         lambda listener: tune(problems, budget=args.budget, output=folder, on_progress=listener, **options)
     )
-    show(result, args.format)
+    save_and_show(result, outputs, args.format)
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name
         rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"

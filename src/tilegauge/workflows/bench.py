@@ -16,6 +16,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.core.space import Config, walk
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Evaluator, Verdict
+from tilegauge.engine.reference import cpu_threads
 from tilegauge.engine.reproducer import run_flags
 from tilegauge.engine.timing import alternate, until_steady
 from tilegauge.toolchain.compiler import BATCH_SIZE
@@ -191,7 +192,7 @@ class _Sweep:
         references = [timing for timing in (base, peer) if timing]
         self._tell(name, "timing")
         entrants = list(dict.fromkeys([*timings.values(), *references]))
-        alternate(self._session.device, entrants, until_steady(references), settings.timeout_s)
+        alternate(self._session.device, entrants, until_steady(references), settings.timeout_s, cpu_threads(settings))
         evaluator.release_all_but([default])
 
         rows = {}

@@ -15,6 +15,7 @@ from tilegauge.core.space import Config
 from tilegauge.core.stats import Estimate
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Verdict
+from tilegauge.engine.reference import cpu_threads
 from tilegauge.engine.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, alternate, until
 from tilegauge.toolchain.install import compile_failure
 from tilegauge.toolchain.process import run_together
@@ -130,4 +131,5 @@ class Delivery:
     def _time(self, timings: Sequence[Timing | None], deadline: float) -> None:
         rounds = STEADY_ROUNDS if self._round_s() < _SLOW_ROUND_S else FEWEST_ROUNDS
         entrants = [timing for timing in timings if timing]
-        alternate(self._session.device, entrants, until(deadline, rounds), self._session.settings.timeout_s)
+        settings = self._session.settings
+        alternate(self._session.device, entrants, until(deadline, rounds), settings.timeout_s, cpu_threads(settings))

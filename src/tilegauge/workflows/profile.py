@@ -28,7 +28,7 @@ from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
 from tilegauge.engine.runner import Runner, Runtime
-from tilegauge.engine.timing import Turns, model_is_timed
+from tilegauge.engine.timing import Turns, beside_reference, model_is_timed
 from tilegauge.engine.verify import describe_mismatch
 from tilegauge.ops.signature import (
     Tolerance,
@@ -39,7 +39,7 @@ from tilegauge.workflows.advice import next_steps
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq, with_origins
 from tilegauge.workflows.call import Call, Request
 from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, compile_for_cpu, compile_for_torq, open_model
-from tilegauge.workflows.rows import ratio_fields
+from tilegauge.workflows.rows import ratio_fields, reference_fields
 from tilegauge.workflows.session import describe_machine
 
 _TURN_NS = 50_000_000
@@ -158,9 +158,11 @@ class _Profile:
         outputs, first = runner.first_call()
         turns = Turns(blocks=[] if self._request.warmup else [first])
         count = len(turns.blocks)
-        while count < repeat if repeat else not model_is_timed(turns):
-            turns.blocks.append(runner.measure(_TURN_NS, repeat and repeat - count))
-            count += len(turns.blocks[-1].samples_ns)
+        with beside_reference(self.runtime.threads * self.runtime.driver.startswith("local")) as time_reference:
+            while count < repeat if repeat else not model_is_timed(turns):
+                turns.blocks.append(runner.measure(_TURN_NS, repeat and repeat - count))
+                count += len(turns.blocks[-1].samples_ns)
+                time_reference([turns])
         samples = turns.samples_ns
         npu_ns = [block.npu_ns for block in turns.blocks if block.npu_ns is not None]
         return outputs, {
@@ -168,6 +170,7 @@ class _Profile:
             "calls": len(samples),
             "median_ns": turns.median_ns,
             "samples_ns": thinned(samples, _KEPT_SAMPLES),
+            **reference_fields(turns),
             "mean_ns": round(fmean(samples)),
             "p90_ns": round(quantile(samples, 0.9)),
             "p99_ns": round(quantile(samples, 0.99)),
