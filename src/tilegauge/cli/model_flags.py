@@ -22,3 +22,15 @@ def add_model_flags(group: Any) -> None:
     add_dim_flag(group)
     help = "an .irpa, .safetensors or .gguf file that the module reads"
     group.add_argument("--parameters", action="append", metavar="[SCOPE=]FILE", help=help)
+
+
+def _feed(text: str) -> tuple[str, str]:
+    output, _, input = text.partition("=")
+    if not output or not input:
+        raise argparse.ArgumentTypeError(f"write OUTPUT=INPUT, such as 1=2, not {text!r}")
+    return output, input
+
+
+def add_feed_back_flag(group: Any) -> None:
+    help = "keeps an output on the device as the next call's input; by position or ONNX name"
+    group.add_argument("--feed-back", type=_feed, action="append", metavar="OUTPUT=INPUT", help=help)

@@ -6,21 +6,10 @@ import argparse
 from pathlib import Path
 
 from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags
-from tilegauge.cli.result_flags import add_output_flag, check_outputs
+from tilegauge.cli.model_flags import add_feed_back_flag, add_model_flags
+from tilegauge.cli.result_flags import Outputs, add_output_flag, check_outputs
 
-
-def _dim(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal():
-        raise argparse.ArgumentTypeError(f"write NAME=N, not {text!r}")
-    return name, int(size)
-
-
-def _feed(text: str) -> tuple[str, str]:
-    output, _, input = text.partition("=")
-    if not output or not input:
-        raise argparse.ArgumentTypeError(f"write OUTPUT=INPUT, such as 1=2, not {text!r}")
-    return output, input
+_NOT_OPTIONS = ("model", "format", "output", "tags", "append")
 
 
 def _parser() -> Parser:
@@ -28,29 +17,8 @@ def _parser() -> Parser:
     parser.add_argument("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc or .onnx file")
     group = parser.add_argument_group("the model")
     add_function_flags(group)
-    add = group.add_argument
-    add(
-        "--dim",
-        dest="dims",
-        type=_dim,
-        action="append",
-        default=[],
-        metavar="NAME=N",
-        help="fixes an open size of an ONNX model",
-    )
-    add(
-        "--parameters",
-        action="append",
-        metavar="[SCOPE=]FILE",
-        help="an .irpa, .safetensors or .gguf file that the module reads",
-    )
-    add(
-        "--feed-back",
-        type=_feed,
-        action="append",
-        metavar="OUTPUT=INPUT",
-        help="keeps an output on the device as the next call's input; by position or ONNX name",
-    )
+    add_model_flags(group)
+    add_feed_back_flag(group)
     group = parser.add_argument_group("running")
     add = group.add_argument
     add(
@@ -88,10 +56,11 @@ def _parser() -> Parser:
 
 def main(argv: list[str]) -> int:
     end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
-    options = vars(_parser().parse(argv[:end]))
-    model, format, outputs = (options.pop(name) for name in ("model", "format", "output"))
+    args = _parser().parse(argv[:end])
+    model, format, outputs = args.model, args.format, Outputs.of(args, [args.model])
+    options = {name: value for name, value in vars(args).items() if name not in _NOT_OPTIONS}
     options |= {"dims": dict(options["dims"]), "runtime_flags": [*(options["runtime_flags"] or ()), *argv[end + 1 :]]}
-    check_outputs(outputs, [model], also=[options["capture"]] if options["capture"] else [])
+    check_outputs([], [model], also=[options["capture"]] if options["capture"] else [])
 
     from tilegauge.cli.output import exit_status, run_workflow, save_and_show
     from tilegauge.workflows.profile import profile
