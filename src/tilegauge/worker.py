@@ -39,6 +39,7 @@ ELEMENT_TYPES = {
 DTYPE_OF_ELEMENT = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
 NUMPY_NAMES = {dtype: name.lower().replace("_", "") for dtype, name in ELEMENT_TYPES.items()} | {"i1": "bool"}
 MAX_COLD_COPIES = 2048
+GPU_DRIVERS = ("vulkan", "cuda", "hip")
 TORQ_DEVICE = "/sys/class/misc/torq"
 TORQ_BUSY_US = f"{TORQ_DEVICE}/statistics/torq_inference_time"
 
@@ -100,12 +101,61 @@ def npu_busy_ns() -> int | None:
 class Worker:
     """IREE's runtime, and the way of values into it and out."""
 
+    def open_device(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> Reply:
+        folder, drivers = os.path.dirname(bindings().__file__), bindings().HalDriver.query()
+        if driver.partition("://")[0] not in drivers:
+            raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
+        self.interpreter = memory_now()
+        own = [f"--task_topology_group_count={threads}", f"--task_topology_max_group_count={threads}"]
+        if driver == "torq":
+            # Asked for hardware that is not there, the runtime aborts.
+            hardware = "astra_machina" if os.path.exists(TORQ_DEVICE) else "sim"
+            own += [f"--torq_hw_type={hardware}", f"--torq_device_allocator={torq_allocator}"]
+        else:
+            flags = [flag for flag in flags if not flag.startswith("--torq_")]
+        self._open(driver, flags := own + flags)
+        hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
+        releases = (
+            name for name in os.listdir(f"{folder}/../..") if re.match(r"(iree_base|torq)_runtime-.*-info", name)
+        )
+        version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
+        facts = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable), "flags": flags}
+        return {**facts, "simulated": hardware_types[-1:] == ["sim"], "device": self._description(driver)}, []
+
     def _open(self, driver: str, flags: Sequence[str]) -> None:
         rt = self.rt = bindings()
         rt.parse_flags(*flags)
         self.instance = rt.VmInstance()
-        self.device = rt.get_cached_hal_driver(driver).create_device_by_uri(driver)
+        self.driver = rt.get_cached_hal_driver(driver)
+        self.device = self.driver.create_device_by_uri(driver)
         self.hal = rt.create_hal_module(self.instance, self.device)
+        self.is_gpu = driver.startswith(GPU_DRIVERS)
+
+    def _description(self, driver: str) -> str:
+        """A GPU's name on the first line, and then what its driver says of it."""
+        if not self.is_gpu:
+            return ""
+        devices, wanted = self.driver.query_available_devices(), driver.partition("://")[2]
+        chosen = next((d for index, d in enumerate(devices) if wanted in (d["path"], str(index))), devices[0])
+        return f"{chosen['name']}\n{self.driver.dump_device_info(chosen['device_id'])}"
+
+    def _staging(self, size_bytes: int) -> Any:
+        """Host memory that a GPU can copy to and from. Its own cannot be mapped."""
+        kind, usage = self.rt.MemoryType, self.rt.BufferUsage
+        return self.device.allocator.allocate_buffer(
+            int(kind.HOST_LOCAL) | int(kind.DEVICE_VISIBLE), int(usage.TRANSFER) | int(usage.MAPPING_SCOPED), size_bytes
+        )
+
+    def _copy(self, source: Any, target: Any) -> None:
+        done = self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
+        self.device.queue_copy(source, target, self.rt.HalFence(0), done)
+        done.wait()
+
+    def _clear(self, buffer: Any, size_bytes: int) -> None:
+        zeros = self._staging(size_bytes) if self.is_gpu else buffer
+        zeros.fill_zero(0, size_bytes)
+        if self.is_gpu:
+            self._copy(zeros, buffer)
 
     def _upload(self, value: dict[str, Any], blob: bytes) -> Any:
         if "number" in value:
@@ -140,7 +190,10 @@ class Worker:
         dtype = DTYPE_OF_ELEMENT.get(element_type)
         if dtype is None:
             raise TypeError(f"outputs of type {element_type} are not supported")
-        data = item.map().asarray([item.byte_length], np.dtype(np.uint8)) if item.byte_length else b""
+        memory = item
+        if self.is_gpu and item.byte_length:
+            self._copy(item.get_buffer(), memory := self._staging(item.get_buffer().byte_length()))
+        data = memory.map().asarray([item.byte_length], np.dtype(np.uint8)) if item.byte_length else b""
         return {"dtype": dtype, "shape": item.shape}, data
 
 
@@ -155,10 +208,9 @@ class KernelWorker(Worker):
         self.turn = 0
         self.evictor: Any = None
 
-    def start(self, threads: int, cache_bytes: int) -> Reply:
+    def start(self, driver: str, threads: int, cache_bytes: int) -> Reply:
         self.threads, self.cache_bytes = threads, cache_bytes
-        self._open("local-task", [f"--task_topology_group_count={threads}"])
-        return {}, []
+        return self.open_device(driver, threads, [], torq_allocator="dmabuf")
 
     def put(self, *blobs: bytes, key: str, values: list[dict[str, Any]]) -> Reply:
         self.inputs[key] = values, list(blobs)
@@ -195,11 +247,14 @@ class KernelWorker(Worker):
             # The next call may get this memory. A kernel that skips a tile must not find the right answer there.
             for item, (_, data) in zip(items, outputs, strict=True):
                 if data:
-                    item.get_buffer().fill_zero(0, len(data))
+                    self._clear(item.get_buffer(), len(data))
         return {"elapsed_ns": elapsed_ns, "values": [value for value, _ in outputs]}, [blob for _, blob in outputs]
 
     def measure(self, key: str, function: str, inputs: str, duration_ns: int, warm_up: bool, cold: bool) -> Reply:
-        """Times one call after another, until they add up to `duration_ns` or more."""
+        """Times one call after another, until they add up to `duration_ns` or more.
+
+        A synchronous function returns only once the device has finished, so the clock covers a GPU's work too.
+        """
         calls = self._calls(key, function, inputs, cold)
         samples: list[int] = []
         cpu_ns = 0
@@ -274,27 +329,6 @@ class KernelWorker(Worker):
 
 class ModelWorker(Worker):
     """Holds one model, so that the process' memory is that model's."""
-
-    def open_device(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> Reply:
-        folder, drivers = os.path.dirname(bindings().__file__), bindings().HalDriver.query()
-        if driver.partition("://")[0] not in drivers:
-            raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
-        self.interpreter = memory_now()
-        own = [f"--task_topology_group_count={threads}", f"--task_topology_max_group_count={threads}"]
-        if driver == "torq":
-            # Asked for hardware that is not there, the runtime aborts.
-            hardware = "astra_machina" if os.path.exists(TORQ_DEVICE) else "sim"
-            own += [f"--torq_hw_type={hardware}", f"--torq_device_allocator={torq_allocator}"]
-        else:
-            flags = [flag for flag in flags if not flag.startswith("--torq_")]
-        self._open(driver, flags := own + flags)
-        hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
-        releases = (
-            name for name in os.listdir(f"{folder}/../..") if re.match(r"(iree_base|torq)_runtime-.*-info", name)
-        )
-        version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
-        facts = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable), "flags": flags}
-        return {**facts, "simulated": hardware_types[-1:] == ["sim"]}, []
 
     def read_module(self, path: str) -> Reply:
         start = time.perf_counter_ns()

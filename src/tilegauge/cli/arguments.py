@@ -38,7 +38,8 @@ def kernel_parser(verb: str, description: str) -> Parser:
 
     add_function_flags(parser.add_argument_group("your own MLIR"))
     group = parser.add_argument_group("running")
-    add_common_flags(group, targets="cpu", peer="NumPy's BLAS or ONNX Runtime on the same work", timeout="120s")
+    targets = "cpu|vulkan|cuda|rocm" + "|torq" * (verb == "bench")
+    add_common_flags(group, targets=targets, peer="NumPy's BLAS or ONNX Runtime on the same work", timeout="120s")
     add = group.add_argument
     add(
         "--filter",
@@ -46,6 +47,10 @@ def kernel_parser(verb: str, description: str) -> Parser:
         help="only problems whose name contains one of these; commas between, * for anything",
     )
     add("--compile-jobs", type=int, metavar="N", help="parallel compiles (default: one for each core)")
+    add("--python", metavar="COMMAND", help="the interpreter that runs modules, such as that of Torq's environment")
+    add(
+        "--launches", type=int, metavar="N", help="of each kernel in a timed call (default: up to 100 on cuda and rocm)"
+    )
     add("--cold", action="store_true", help="time with the operands out of the caches")
     add("--fresh", action="store_true", help="do not carry on from an earlier run's trials")
     return parser
@@ -56,7 +61,8 @@ def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list
     args = parser.parse(argv)
     if not args.sources:
         parser.error(f"give an op ({', '.join(OPS)}) or a file")
-    names = ("filter", "target", "arch", "threads", "compile_jobs", "peer", "cold", "timeout", "fresh", "cache_dir")
+    names = ["filter", "target", "arch", "threads", "compile_jobs", "peer", "cold", "timeout", "fresh", "cache_dir"]
+    names += ["python", "iree_bin_dir", "launches"]
     return args, _problems(args), {"compile_flags": args.compile_flags, **{name: getattr(args, name) for name in names}}
 
 

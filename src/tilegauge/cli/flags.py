@@ -10,6 +10,12 @@ from typing import Any, NoReturn
 from tilegauge.core.errors import TilegaugeError
 
 _COMPILER_FLAGS = ("--iree-", "--mlir-", "--torq-")
+# Old spellings that scripts still have, and that IREE no longer takes.
+_RENAMED = {
+    "--iree-hal-cuda-llvm-target-arch": "--iree-cuda-target",
+    "--iree-hip-target": "--iree-rocm-target",
+    "--iree-flow-split-matmul-reduction": "--iree-dispatch-creation-split-matmul-reduction",
+}
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
 
 
@@ -42,7 +48,8 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"unknown flag {flag}{suggestion(flag, list(own))}" if flag.startswith("-") else f"unexpected {flag}"
             )
-        args.compile_flags = compile_flags
+        split = (flag.partition("=") for flag in compile_flags)
+        args.compile_flags = [_RENAMED.get(name, name) + sign + value for name, sign, value in split]
         return args
 
 
@@ -68,16 +75,26 @@ def add_function_flags(group: Any) -> None:
     add("--atol", type=float, metavar="X", help="absolute tolerance")
 
 
-def add_common_flags(group: Any, targets: str, peer: str, timeout: str) -> None:
+def add_toolchain_flags(group: Any) -> None:
     add = group.add_argument
-    add("--target", metavar=targets, help="what to compile for")
-    add("--arch", metavar="CPU", help="an LLVM CPU name, such as znver4 (default: this machine's)")
-    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
-    add("--peer", action="store_true", help=f"also time {peer}")
-    add("--timeout", metavar="TIME", help=f"the limit for one compile or one call (default {timeout})")
+    add("--iree-bin-dir", metavar="DIR", help="your own build of IREE, to compile and run with (default: installed)")
     add(
         "--cache-dir",
         metavar="DIR",
         help="for binaries and trials (default: $TILEGAUGE_CACHE_DIR, or the user's cache folder)",
     )
+
+
+def add_common_flags(group: Any, targets: str, peer: str, timeout: str) -> None:
+    add = group.add_argument
+    add("--target", metavar=targets, help="what to compile for")
+    add(
+        "--arch",
+        metavar="NAME",
+        help="such as znver4, sm_80, gfx942 or host (default: this machine's; IREE's for vulkan)",
+    )
+    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
+    add("--peer", action="store_true", help=f"also time {peer}")
+    add("--timeout", metavar="TIME", help=f"the limit for one compile or one call (default {timeout})")
+    add_toolchain_flags(group)
     add("--format", choices=("text", "json", "csv"), default="text", help="of standard output")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,8 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_cores
 
 MAX_THREADS = 64  # IREE's limit for one task executor
+MAX_LAUNCHES = 10_000
+DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "torq": "torq"}  # by target
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,19 @@ class Settings:
     timeout: float | str = 120.0  # for one compile or one call
     fresh: bool = False
     cache_dir: str | os.PathLike[str] | None = None
+    python: str | None = None  # the command for the interpreter that runs modules
+    iree_bin_dir: str | os.PathLike[str] | None = None
+    launches: int | None = None  # of each kernel in one timed call; by default the target chooses
 
     def __post_init__(self) -> None:
+        if self.target not in DRIVERS:
+            raise TilegaugeError(f"target must be one of {', '.join(DRIVERS)}, not {self.target!r}")
+        if self.launches is not None and not 1 <= self.launches <= MAX_LAUNCHES:
+            raise TilegaugeError(f"launches must be between 1 and {MAX_LAUNCHES}, not {self.launches}")
+        if self.iree_bin_dir is not None and not os.path.isdir(self.iree_bin_dir):
+            raise TilegaugeError(f"--iree-bin-dir: there is no folder {os.fspath(self.iree_bin_dir)}")
+        if self.cold and (self.target != "cpu" or self.tools or (self.launches or 1) > 1):
+            raise TilegaugeError("--cold works only on the CPU, and without --iree-bin-dir or --launches")
         if not 1 <= self.threads <= MAX_THREADS:
             raise TilegaugeError(f"threads must be between 1 and {MAX_THREADS}, not {self.threads}")
         if self.compile_jobs < 1:
@@ -53,15 +67,42 @@ class Settings:
         chosen = self.cache_dir or os.environ.get("TILEGAUGE_CACHE_DIR") or user_cache_path("tilegauge")
         return Path(chosen).expanduser().absolute()
 
+    @property
+    def driver(self) -> str:
+        return DRIVERS[self.target]
+
+    @property
+    def bin_dir(self) -> Path | None:
+        return None if self.iree_bin_dir is None else Path(self.iree_bin_dir).absolute()
+
+    @property
+    def tools(self) -> Path | None:
+        """The folder whose programs run modules. An interpreter, if one is named, comes first."""
+        return None if self.python else self.bin_dir
+
     def recorded(self) -> dict[str, Any]:
         """The settings that change what is measured."""
+        # Left out when unset, so that trials stored before these existed are still found.
+        optional = {
+            "python": self.python,
+            "iree_bin_dir": self.bin_dir and str(self.bin_dir),
+            "launches": self.launches,
+        }
         return {
             "target": self.target,
             "arch": self.arch,
             "threads": self.threads,
             "cold": self.cold,
             "compile_flags": list(self.compile_flags),
+            **{name: value for name, value in optional.items() if value},
         }
+
+
+def split_command(command: str | None) -> list[str] | None:
+    try:
+        return shlex.split(command) if command else None
+    except ValueError as error:
+        raise TilegaugeError(f"--python: {str(error).lower()} in {command!r}") from None
 
 
 def parse_seconds(value: float | str, what: str) -> float:

@@ -18,8 +18,7 @@ from tilegauge.engine.device import Device
 from tilegauge.engine.reproducer import write_reproducer
 from tilegauge.engine.timing import Timing
 from tilegauge.engine.verify import describe_mismatch
-
-REPEAT_FLAG = "--iree-hal-benchmark-dispatch-repeat-count"
+from tilegauge.toolchain.gpu_code import REPEAT_FLAG as REPEAT_FLAG
 
 
 def repeats_dispatches(flags: Sequence[str]) -> bool:
@@ -55,6 +54,8 @@ class Evaluator:
             try:
                 with hostlock.busy():
                     outputs, call_ns = self._device.call(compiled, case, timeout_s)
+                    if self._device.is_gpu and len(self.cases) == 1:
+                        _, call_ns = self._device.call(compiled, case, timeout_s)  # the first compiled its shaders
             except WorkerLost as lost:
                 crashed = lost.failure.status == "crashed"
                 return Verdict(
@@ -81,7 +82,7 @@ class Evaluator:
 
     def _keep(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path:
         folder = self._settings.cache / "reproducers" / digest(self._workload.identity, repr(build))[:12]
-        write_reproducer(folder, build, case, outputs, reason, self._settings.threads)
+        write_reproducer(folder, build, case, outputs, reason, self._settings)
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:

@@ -12,17 +12,20 @@ from tilegauge.core.build import Build
 from tilegauge.core.dtypes import TensorType, dtype_of
 from tilegauge.core.files import write_whole
 from tilegauge.core.problem import Array, Case
+from tilegauge.core.settings import Settings
 from tilegauge.toolchain.recipe import MODULE, write_recipe
 
 
-def run_flags(function: str, threads: int) -> list[str]:
+def run_flags(function: str, settings: Settings) -> list[str]:
     """For iree-run-module and iree-benchmark-module, in a recipe's folder."""
-    return [
-        f"--module={MODULE}",
-        "--device=local-task",
-        f"--task_topology_group_count={threads}",
-        f"--function={function}",
-    ]
+    threads = [f"--task_topology_group_count={settings.threads}"] * (settings.target == "cpu")
+    return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
+
+
+def program(name: str, settings: Settings) -> str:
+    """One of IREE's, as a shell finds it."""
+    name = "torq-compile" if (name, settings.target) == ("iree-compile", "torq") else name
+    return str(settings.bin_dir / name) if settings.bin_dir else name
 
 
 def _saved(folder: Path, name: str, array: Array) -> str:
@@ -40,17 +43,18 @@ def input_flags(folder: Path, case: Case) -> list[str]:
 
 
 def write_reproducer(
-    folder: Path, build: Build, case: Case, outputs: Sequence[Array], reason: str, threads: int
+    folder: Path, build: Build, case: Case, outputs: Sequence[Array], reason: str, settings: Settings
 ) -> None:
     """`outputs` is what the kernel gave: nothing, if it crashed."""
     compile_arguments = write_recipe(build, folder)
-    flags = run_flags(build.function, threads) + input_flags(folder, case)
+    flags = run_flags(build.function, settings) + input_flags(folder, case)
     for index, (output, expected) in enumerate(zip(outputs, case.expected or (), strict=False)):
         _saved(folder, f"actual{index}", output)
         flags.append(f"--expected_output={_saved(folder, f'expected{index}', expected.values.astype(output.dtype))}")
         if dtype_of(output).is_float:
             flags.append(f"--expected_{dtype_of(output)}_threshold={float(np.max(expected.tolerance, initial=0)):.3g}")
-    commands = [shlex.join(["iree-compile", *compile_arguments]), shlex.join(["iree-run-module", *flags])]
+    steps = {"iree-compile": compile_arguments, "iree-run-module": flags}
+    commands = [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
     write_whole(
         folder / "run.sh", "\n".join(["#!/bin/sh", f"# {reason}", "set -e", 'cd "$(dirname "$0")"', *commands, ""])
     )

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.problem import Array
+from tilegauge.core.problem import Array, Case
 from tilegauge.engine.client import WorkerLost, WorkerProcess
 from tilegauge.engine.device import Block, decode_values, encode_values
+from tilegauge.engine.tools import Tools
 
 _SETUP_TIMEOUT_S = 600
+_SHORTEST_RUN_NS = 200_000_000  # of a tool, which has to load the model each time
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class Runtime:
     flags: Sequence[str] = ()
     torq_allocator: str = "dmabuf"
     parameters: Sequence[tuple[str, str]] = ()  # scope and path
+    tools: Path | None = None  # a folder of IREE's programs, which then run the module; see `open_runner`
+
+    @property
+    def parameter_flags(self) -> list[str]:
+        return [f"--parameters={f'{scope}=' if scope else ''}{path}" for scope, path in self.parameters]
 
 
 class Runner:
@@ -38,11 +47,16 @@ class Runner:
     def close(self) -> None:
         self._worker.close()
 
-    def _set_up(self, op: str, **fields: Any) -> dict[str, Any]:
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
         try:
-            return self._worker.request(op, _SETUP_TIMEOUT_S, **fields)[0]
+            yield
         except WorkerLost as lost:
             raise TilegaugeError(self._explained(str(lost))) from lost
+
+    def _set_up(self, op: str, **fields: Any) -> dict[str, Any]:
+        with self._setting_up():
+            return self._worker.request(op, _SETUP_TIMEOUT_S, **fields)[0]
 
     def _explained(self, reason: str) -> str:
         driver = self._runtime.driver
@@ -57,6 +71,9 @@ class Runner:
             ),
             r"no driver of that name": f"this runtime has no driver {driver!r}; "
             + (torq_cure if driver == "torq" else "choose another with -d"),
+            r"UNAVAILABLE|loader library not found|no Vulkan|finds no such device": (
+                f"there is no {driver!r} device here; `tilegauge doctor` says what it needs"
+            ),
             r"No module named|GLIBC": "that interpreter needs NumPy, and an IREE or Torq runtime that loads here",
             r"not found or unavailable|INCOMPATIBLE": (
                 f"the module has no code for the device {driver!r}; leave out -d, or compile it for that device"
@@ -69,7 +86,10 @@ class Runner:
         return f"{cure} ({reason})" if cure else f"cannot set up the model on {driver!r}: {reason}"
 
     def start(self) -> dict[str, Any]:
-        """The runtime's `version`, its `tools` and `scripts` folders, the `flags` in force, and `simulated`."""
+        """The runtime's `version`, its `tools` and `scripts` folders, the `flags` in force, and `simulated`.
+
+        `device` has a GPU's name on its first line, and then what the driver says of it.
+        """
         runtime = self._runtime
         return self._set_up(
             "open_device",
@@ -122,3 +142,63 @@ class Runner:
     def finish(self) -> None:
         """Torq writes its trace only as the process exits."""
         self._worker.finish(self._timeout_s)
+
+
+class ToolRunner(Runner):
+    """Runs the model with the programs of the user's own build. It has no worker, and so no peer and no roofs."""
+
+    def __init__(self, runtime: Runtime, timeout_s: float) -> None:
+        assert runtime.tools
+        self._runtime, self._timeout_s = runtime, timeout_s
+        self._tools = Tools(runtime.tools, runtime.driver, runtime.threads, [*runtime.flags, *runtime.parameter_flags])
+
+    def close(self) -> None:
+        self._tools.close()
+
+    finish = close
+
+    def start(self) -> dict[str, Any]:
+        with self._setting_up():
+            facts = self._tools.describe()
+        return facts | {"flags": [flag for flag in facts["flags"] if flag not in self._runtime.parameter_flags]}
+
+    def read(self, module: Path) -> dict[str, dict[str, str]]:
+        self._module = module
+        with self._setting_up():
+            return self._tools.functions(module)
+
+    def give(
+        self, inputs: Sequence[Array], scalars: Collection[int], resident: bool, fed_back: Sequence[tuple[int, int]]
+    ) -> None:
+        if fed_back or not resident:
+            raise TilegaugeError(
+                "--feed-back and --no-device-io need Python bindings; give --python those of the build"
+            )
+        self._tools.close()
+        self._case = Case("inputs", tuple(inputs), None, frozenset(scalars))
+
+    def load(self, function: str) -> int:
+        """The time includes the tool's own start."""
+        self._target, start = (self._module, function, self._case), time.perf_counter_ns()
+        with self._setting_up():
+            self._tools.load(*self._target)
+        return time.perf_counter_ns() - start
+
+    def first_call(self) -> tuple[list[Array], Block]:
+        first = Block(*self._tools.time(*self._target, 1, False, self._timeout_s))
+        return self._tools.outputs(*self._target, self._timeout_s), first
+
+    def _timed(self, duration_ns: int, most: int | None, watch: bool) -> Block:
+        calls = self._tools.calls_in(max(duration_ns, _SHORTEST_RUN_NS), *self._target[:2])
+        return Block(*self._tools.time(*self._target, min(calls, most or calls), True, self._timeout_s, watch))
+
+    def measure(self, duration_ns: int, most: int | None = None) -> Block:
+        return self._timed(duration_ns, most, watch=False)
+
+    def memory(self) -> dict[str, int | None]:
+        self._timed(0, None, watch=True)
+        return {"peak_rss_bytes": self._tools.peak_rss_bytes or None, "device_peak_bytes": None}
+
+
+def open_runner(runtime: Runtime, timeout_s: float) -> Runner:
+    return (ToolRunner if runtime.tools else Runner)(runtime, timeout_s)

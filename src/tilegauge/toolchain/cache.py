@@ -7,12 +7,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from tilegauge.core.build import Binary
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.kernel import Kernel
 
 
 class BuildCache:
@@ -37,13 +39,19 @@ class BuildCache:
         try:
             entry = json.loads((self._builds / f"{key}.json").read_bytes())
             path = self._modules / f"{entry['module']}.vmfb"
-            return Binary(path, entry["function"], entry["fingerprint"]) if file_digest(path) == path.stem else None
+            kernels = tuple(Kernel(**kernel) for kernel in entry.get("kernels", ()))
+            binary = Binary(path, entry["function"], entry["fingerprint"], entry.get("launches", 1), kernels)
+            return binary if file_digest(path) == path.stem else None
         except (OSError, ValueError, LookupError, TypeError):
             return None
+
+    def forget(self, key: str) -> None:
+        (self._builds / f"{key}.json").unlink(missing_ok=True)
 
     def adopt(self, module: Path) -> Path:
         return module.replace(self._modules / f"{file_digest(module)}.vmfb")
 
     def record(self, key: str, binary: Binary) -> None:
         entry = {"module": binary.path.stem, "function": binary.function, "fingerprint": binary.fingerprint}
-        write_whole(self._builds / f"{key}.json", json.dumps(entry))
+        on_gpu = {"launches": binary.launches, "kernels": list(map(asdict, binary.kernels))}
+        write_whole(self._builds / f"{key}.json", json.dumps(entry | on_gpu))

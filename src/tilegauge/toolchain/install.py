@@ -26,6 +26,13 @@ class Toolchain:
     identity: str  # tells two builds of one version apart
 
 
+def tool_in(folder: Path, name: str) -> str:
+    """A program of the user's own build."""
+    if path := shutil.which(name, path=folder):
+        return path
+    raise TilegaugeError(f"{folder} has no {name}; give --iree-bin-dir the `tools` folder of a build that has it")
+
+
 def _compiler_path() -> str:
     # The same search as IREE's own Python tools. The wheel's native binary starts 0.4 s sooner than pip's launcher.
     folders = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]
@@ -36,17 +43,24 @@ def _compiler_path() -> str:
     raise TilegaugeError(f"iree-compile is not installed; {INSTALL_HINT}")
 
 
-def find_toolchain() -> Toolchain:
-    compiler = _compiler_path()
+def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
+    compiler = tool_in(bin_dir, "iree-compile") if bin_dir else _compiler_path()
+    cure = "check --iree-bin-dir" if bin_dir else INSTALL_HINT
     child = run([compiler, "--version"], 60)
     if failure := compile_failure(child):
-        raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {INSTALL_HINT}")
+        raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {cure}")
     found = re.search(r"compiler version ((\d+)\.(\d+)\S*)", child.output)
     if found and (int(found[2]), int(found[3])) < OLDEST_RELEASE:
-        raise TilegaugeError(f"IREE {found[1]} is older than {'.'.join(map(str, OLDEST_RELEASE))}; {INSTALL_HINT}")
+        raise TilegaugeError(f"IREE {found[1]} is older than {'.'.join(map(str, OLDEST_RELEASE))}; {cure}")
     # A build from source reports no version, and changes with every rebuild.
-    stamp = None if found else Path(compiler).stat().st_mtime_ns
+    stamp = None if found and not bin_dir else _stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def _stamp(compiler: Path) -> int:
+    """In a build tree the program is a stub, and a rebuild changes only the library beside it."""
+    libraries = compiler.resolve().parent.glob("../lib*/libIREECompiler*")
+    return max(path.stat().st_mtime_ns for path in (compiler, *filter(Path.exists, libraries)))
 
 
 def compile_failure(child: Child) -> Failure | None:

@@ -8,9 +8,10 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from tilegauge.core.errors import TilegaugeError
 
@@ -36,8 +37,11 @@ def describe_exit(status: int) -> str:
 class Child:
     """A running program with a time limit. Its own session keeps the terminal's Ctrl-C for us to handle."""
 
-    def __init__(self, command: Sequence[str], timeout_s: float, cwd: Path | None = None) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(
+        self, command: Sequence[str], timeout_s: float, cwd: Path | None = None, log: Path | None = None
+    ) -> None:
+        """`output` gets the start of what it prints. The file `log` gets all of it."""
+        self._log: IO[bytes] = log.open("w+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
         self._deadline = time.monotonic() + timeout_s
         self.program = command[0]
         self.timeout_s = timeout_s
@@ -59,6 +63,19 @@ class Child:
     @property
     def status(self) -> int:
         return self._process.returncode
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def wait(self, on_poll: Callable[[], object] = lambda: None) -> Child:
+        try:
+            while not self.finished():
+                on_poll()
+                time.sleep(POLL_S)
+        finally:
+            self.stop()
+        return self
 
     def finished(self) -> bool:
         if self._process.poll() is None:

@@ -16,10 +16,11 @@ from tilegauge.core.settings import Settings
 from tilegauge.core.space import Config, walk
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Evaluator, Verdict
-from tilegauge.engine.reproducer import run_flags
+from tilegauge.engine.reproducer import program, run_flags
 from tilegauge.engine.timing import alternate, until_steady
 from tilegauge.toolchain.compiler import BATCH_SIZE
 from tilegauge.toolchain.recipe import write_recipe
+from tilegauge.workflows.device_rows import device_fields
 from tilegauge.workflows.problems import Problem, Problems, gather
 from tilegauge.workflows.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
 from tilegauge.workflows.session import Session, open_session
@@ -40,8 +41,9 @@ def bench(
     """Gives a row for each problem in the compiler's own configuration, or in each of `configs` distinct ones.
 
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
-    `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh` and `cache_dir`.
-    Raises TilegaugeError on bad input, and Interrupted, which holds the finished rows, on Ctrl-C.
+    `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh`, `cache_dir`, `python`,
+    `iree_bin_dir` and `launches`. Raises TilegaugeError on bad input, and Interrupted, which holds the finished rows,
+    on Ctrl-C.
     """
     settings, count = Settings.of(options), _count(configs)
     gathered = gather(problems, filter, settings, runs=not compile_only)
@@ -67,10 +69,12 @@ def commands(
                 folder = settings.cache / "recipes" / session.compiler.key(build)[:12]
                 source = write_recipe(build, folder)[1:]
                 flags = shlex.split((folder / "flags.txt").read_text())
-                steps = [["cd", str(folder)], ["iree-compile", *flags, *source]]
+                steps = [["cd", str(folder)], [program("iree-compile", settings), *flags, *source]]
                 if not compile_only:
                     inputs = [f"--input={type.spelling}=1" for type in workload.program.arguments]
-                    steps.append(["iree-benchmark-module", *run_flags(build.function, settings.threads), *inputs])
+                    inputs += [f"--batch_size={build.launches}"] * (build.launches > 1)
+                    tool = program("iree-benchmark-module", settings)
+                    steps.append([tool, *run_flags(build.function, settings), *inputs])
                 yield f"# {problem.name!r}: {config}"
                 yield f"({' && '.join(map(shlex.join, steps))})"
 
@@ -155,6 +159,7 @@ class _Sweep:
                 default = evaluator.judge(build, compiled[build], settings.timeout_s, is_default=True)
             rows = self._measure(name, evaluator, fresh, compiled, default)
             for config, row in rows.items():
+                row |= device_fields(session, workload, evaluator, compiled[fresh[config]], row)
                 session.store.write(scope, session.compiler.key(fresh[config]), row)
             self._done += len(wave) / self._count * (left > 0)
             yield from rows.values()

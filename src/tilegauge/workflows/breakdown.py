@@ -15,12 +15,15 @@ from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.problem import Case
 from tilegauge.core.result import Row
 from tilegauge.engine import hostlock
-from tilegauge.engine.client import WorkerLost, one_line
+from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.reproducer import input_flags
 from tilegauge.engine.runner import Runner, Runtime
-from tilegauge.toolchain.process import describe_exit, run_together
+from tilegauge.engine.tools import cause_of
+from tilegauge.toolchain.process import run_together
+from tilegauge.worker import GPU_DRIVERS
 
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
+_GPU_FAMILIES = "dispatch-events,device-queue-events"
 _RECORDED_NS = 200_000_000
 _MOST_INVOCATIONS = 100
 
@@ -41,7 +44,11 @@ def record_on_cpu(
     timeout_s: float,
     keep: Path | None,
 ) -> Row:
-    """Python cannot capture, so IREE's benchmark tool does, from the same installation as the worker's runtime."""
+    """Python cannot capture, so IREE's benchmark tool does, from the same installation as the worker's runtime.
+
+    It serves GPUs too, whose kernels are then timed by the device's own clock.
+    """
+    on_gpu = runtime.driver.startswith(GPU_DRIVERS)
     capture_file = folder / "run.ireeprof"
     command = [
         str(Path(started["tools"], "iree-benchmark-module")),
@@ -50,10 +57,10 @@ def record_on_cpu(
         f"--device={runtime.driver}",
     ]
     command += [f"--function={function}", *input_flags(folder, case), *started["flags"]]
-    command += [f"--parameters={f'{scope}=' if scope else ''}{path}" for scope, path in runtime.parameters]
+    command += runtime.parameter_flags
     command += [
         f"--benchmark_min_time={invocations}x",
-        f"--device_profiling_mode={_FAMILIES}",
+        f"--device_profiling_mode={_GPU_FAMILIES if on_gpu else _FAMILIES}",
         f"--device_profiling_output={capture_file}",
     ]
     # IREE holds 4,096 events between flushes, and by default flushes only between calls.
@@ -61,14 +68,12 @@ def record_on_cpu(
         with hostlock.alone():
             (child,) = run_together([([*command, *flush], folder)], timeout_s * invocations)
         if child.status:
-            cause = next(
-                (line for line in child.output.splitlines() if "; " in line or "rror" in line),
-                describe_exit(child.status),
-            )
-            return {"kernels_reason": f"this runtime recorded no capture ({one_line(cause)})"}
+            return {"kernels_reason": f"this runtime recorded no capture ({cause_of(child)})"}
         capture = read_capture(capture_file)
         row: Row = {"kernels": captured_kernels(capture, invocations), "dropped_records": capture.dropped_records}
         row["pool_peak_bytes"] = pool_peak_bytes(capture)
+        if on_gpu and not row["kernels"]:
+            row["kernels_reason"] = "this device gives no timestamps"
         if keep:
             write_whole(keep, read_whole(capture_file))
         capture_file.unlink()
@@ -103,15 +108,16 @@ def record_on_torq(
 def with_origins(
     kernels: Sequence[Row], origins: Mapping[str, Mapping[str, Any]], roofs: Mapping[str, float], cache_bytes: int
 ) -> list[Row]:
-    """Adds what the source says of each kernel, and how near it comes to the lower of the machine's two roofs."""
+    """Adds what the source says of each kernel, and how near it comes to the lower of the machine's two roofs, if any."""
     rows = []
     for kernel in kernels:
         row = kernel | {key: value for key, value in origins.get(kernel["name"], {}).items() if value is not None}
         if "flops" in row and "bytes" in row and row["median_ns"]:
+            row["gflops"] = float(f"{row['flops'] / row['median_ns']:.4g}")
+        if roofs and "gflops" in row:
             gbps = roofs["cache_gbps" if row["bytes"] <= cache_bytes / 2 else "memory_gbps"]
             least_ns = {"compute": row["flops"] / roofs["gflops"], "memory": row["bytes"] / gbps}
             bound = max(least_ns, key=least_ns.__getitem__)
-            row |= {"gflops": float(f"{row['flops'] / row['median_ns']:.4g}"), "bound": bound}
-            row["roof_percent"] = round(100 * least_ns[bound] / row["median_ns"], 1)
+            row |= {"bound": bound, "roof_percent": round(100 * least_ns[bound] / row["median_ns"], 1)}
         rows.append(row)
     return rows

@@ -18,9 +18,10 @@ from tilegauge.core.problem import Array
 from tilegauge.core.settings import Settings
 from tilegauge.engine import hostlock
 from tilegauge.ops.signature import input_values
+from tilegauge.targets.torq import detect_torq
 from tilegauge.toolchain.cache import BuildCache
 from tilegauge.toolchain.compiler import Compiler
-from tilegauge.toolchain.install import Toolchain, compile_failure, find_toolchain
+from tilegauge.toolchain.install import compile_failure, find_toolchain
 from tilegauge.toolchain.onnx_import import Graph, Port, fixed_sizes, import_model, read_graph
 from tilegauge.toolchain.origins import FLOW_FLAGS, read_origins
 from tilegauge.toolchain.process import run
@@ -75,9 +76,10 @@ def open_model(path: Path, dims: Mapping[str, int], given: Sequence[Any], settin
     return Model(imported, graph, inputs)
 
 
-def compile_for_cpu(model: Model, settings: Settings, tell: Callable[[], None]) -> Model | Failure:
+def compile_model(model: Model, settings: Settings, tell: Callable[[], None]) -> Model | Failure:
+    """For the CPU or a GPU."""
     with open_session(settings, runs=False) as session, hostlock.busy():
-        build = Build(model.path, session.cpu.flags)
+        build = Build(model.path, session.target.flags)
         binary = session.compiler.compile([build], settings.timeout_s, on_poll=tell)[build]
         if isinstance(binary, Failure):
             return binary
@@ -96,13 +98,8 @@ def compile_for_cpu(model: Model, settings: Settings, tell: Callable[[], None]) 
 
 def compile_for_torq(model: Model, settings: Settings, runtime: Mapping[str, Any]) -> Model | Failure:
     """With the compiler of the environment that will run it."""
-    program = Path(runtime["scripts"], "torq-compile")
-    if not program.exists():
-        raise TilegaugeError(f"{program} is missing; install torq-compiler there, or give a .vmfb")
-    toolchain = Toolchain(str(program), runtime["version"], digest(str(program), program.stat().st_mtime_ns))
-    # The simulator runs a model's CPU parts on this machine, not on the board's ARM cores.
-    flags = ["--torq-target-host-triple=native"] * runtime["simulated"]
-    build = Build(model.path, tuple(dict.fromkeys([*flags, *settings.compile_flags])))
+    toolchain, torq = detect_torq(settings, runtime)
+    build = Build(model.path, torq.flags)
     with hostlock.busy():
         binary = Compiler(toolchain, BuildCache(settings.cache), "torq", 1).compile([build], settings.timeout_s)[build]
     return binary if isinstance(binary, Failure) else replace(model, path=binary.path)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
@@ -22,12 +21,12 @@ from tilegauge.core.machine import host_has_avx, this_machine
 from tilegauge.core.problem import Array
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Result, Row
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import DRIVERS, Settings, split_command
 from tilegauge.core.stats import quantile, spread, thinned
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
-from tilegauge.engine.runner import Runner, Runtime
+from tilegauge.engine.runner import Runner, Runtime, open_runner
 from tilegauge.engine.timing import Turns, model_is_timed
 from tilegauge.engine.verify import describe_mismatch
 from tilegauge.ops.signature import (
@@ -38,7 +37,7 @@ from tilegauge.toolchain.module import driver_for, lacks_avx
 from tilegauge.workflows.advice import next_steps
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq, with_origins
 from tilegauge.workflows.call import Call, Request
-from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, compile_for_cpu, compile_for_torq, open_model
+from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, compile_for_torq, compile_model, open_model
 from tilegauge.workflows.rows import ratio_fields
 from tilegauge.workflows.session import describe_machine
 
@@ -60,11 +59,16 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
 
     `options` are `function`, `inputs`, `expected_outputs`, `rtol`, `atol`, `dims`, `parameters`, `device`, `python`,
     `repeat`, `warmup`, `device_io`, `feed_back`, `tda`, `runtime_flags` and `capture`; and, as for `bench`, `threads`,
-    `target`, `arch`, `compile_flags`, `peer`, `timeout` and `cache_dir`. Raises TilegaugeError on bad input.
+    `target`, `arch`, `compile_flags`, `peer`, `timeout`, `iree_bin_dir` and `cache_dir`. Raises
+    TilegaugeError on bad input.
     """
     own = {spec.name: value for spec in fields(Request) if (value := options.pop(spec.name, None)) is not None}
     settings = Settings.of({**options, "timeout": options.get("timeout") or _TIMEOUT})
     path = Path(model).absolute()
+    # A source is compiled for the device that is named.
+    targets = {driver: target for target, driver in DRIVERS.items()}
+    if not options.get("target") and (target := targets.get(own.get("device", "").partition("://")[0])):
+        settings = replace(settings, target=target)
 
     def tell(activity: str, done: float) -> None:
         if on_progress:
@@ -90,20 +94,19 @@ class _Profile:
         self._host = this_machine()
         self.machine: dict[str, Any] = {}
         self._refuse_what_cannot_work()
-        device = request.device or ("torq" if settings.target == "torq" else None)
+        device = request.device or (None if settings.target == "cpu" else settings.driver)
         detected = "local-task" if self._is_source else driver_for(path)
-        python = shlex.split(request.python) if request.python else None
+        python = split_command(request.python)
         parameters = [_parameter_file(text) for text in request.parameters]
+        tools = None if python else settings.bin_dir
         self.runtime = Runtime(
-            device or detected, settings.threads, python, request.runtime_flags, request.tda, parameters
+            device or detected, settings.threads, python, request.runtime_flags, request.tda, parameters, tools
         )
 
     def _refuse_what_cannot_work(self) -> None:
         request, settings = self._request, self._settings
         if not self._path.is_file():
             raise TilegaugeError(f"cannot read {self._path}: no such file")
-        if settings.target not in ("cpu", "torq"):
-            raise TilegaugeError(f"target must be cpu or torq, not {settings.target!r}")
         if request.repeat is not None and request.repeat < 1:
             raise TilegaugeError(f"repeat must be 1 or more, not {request.repeat}")
         if not self._is_source and (settings.compile_flags or settings.arch):
@@ -117,11 +120,13 @@ class _Profile:
         request, settings = self._request, self._settings
         row: Row = {"status": "ok", "reason": "", "median_ns": None, "samples_ns": [], "peak_rss_bytes": None}
         row |= {"cpu_percent": None, "kernels": [], "device": self.runtime.driver}
-        with closing(Runner(self.runtime, settings.timeout_s)) as runner:
+        with closing(open_runner(self.runtime, settings.timeout_s)) as runner:
             self._tell("reading the model", 0)
             source = open_model(self._path, request.dims, request.inputs, settings)
             started = runner.start()
             self.machine = describe_machine(self._host, iree_runtime=started["version"])
+            if started["device"]:
+                self.machine["device"] = started["device"].partition("\n")[0]
             model = self._compiled(source, started)
             if isinstance(model, Failure):
                 return row | {"status": model.status, "reason": model.reason}
@@ -150,7 +155,9 @@ class _Profile:
             return source
         if self.runtime.driver == "torq":
             return compile_for_torq(source, self._settings, started)
-        return compile_for_cpu(source, self._settings, lambda: self._tell("compiling", 0.2))
+        return compile_model(
+            source, replace(self._settings, python=self._request.python), lambda: self._tell("compiling", 0.2)
+        )
 
     def _time(self, runner: Runner) -> tuple[list[Array], Row]:
         """The first call's outputs, and the times."""
@@ -233,7 +240,9 @@ class _Profile:
             row = record_on_cpu(
                 model.path, function, call.case, runtime, started, invocations, Path(scratch), timeout_s, keep
             )
-        if model.kernels and row.get("kernels"):
+        if model.kernels and row.get("kernels") and not runtime.driver.startswith("local"):
+            row["kernels"] = with_origins(row["kernels"], model.kernels, {}, 0)  # the CPU's roofs say nothing of a GPU
+        elif model.kernels and row.get("kernels"):
             threads = 1 if runtime.driver == "local-sync" else runtime.threads
             with closing(Runner(Runtime("", threads), timeout_s)) as runner, hostlock.alone():
                 row["roofs"] = runner.roofs(self._host.last_cache_bytes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from tilegauge import __version__
 from tilegauge.core.build import Failure
@@ -15,44 +16,70 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import Machine, this_machine
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Interrupted, Result, Row
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import Settings, split_command
 from tilegauge.core.space import Space
 from tilegauge.engine import hostlock
-from tilegauge.engine.device import Device
+from tilegauge.engine.device import Device, ToolDevice
 from tilegauge.engine.store import TrialStore
 from tilegauge.ops.mlir_file import Mlir
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.targets.cpu.target import Cpu, detect_cpu
+from tilegauge.targets.gpu.space import GpuSpace
+from tilegauge.targets.gpu.target import Gpu, detect_gpu
+from tilegauge.targets.launches import Launched, launches_for
+from tilegauge.targets.torq import Torq, TorqSpace, detect_torq
 from tilegauge.toolchain.cache import BuildCache
 from tilegauge.toolchain.compiler import Compiler
-from tilegauge.toolchain.install import INSTALL_HINT, find_toolchain
+from tilegauge.toolchain.install import INSTALL_HINT, Toolchain, find_toolchain
 from tilegauge.toolchain.outline import outline
 from tilegauge.workflows.problems import Problem
 
-TARGETS = ("cpu",)
+Target: TypeAlias = Cpu | Gpu | Torq
 
 
 @dataclass(frozen=True)
 class Session:
     settings: Settings
     machine: dict[str, Any]
-    cpu: Cpu
+    target: Target
     cache: BuildCache
     compiler: Compiler
     device: Device
     store: TrialStore
 
+    @property
+    def cpu(self) -> Cpu:
+        if not isinstance(self.target, Cpu):
+            raise TilegaugeError(f"this works only on the CPU, not with --target {self.settings.target}")
+        return self.target
+
     def workload(self, problem: Problem, runs: bool = True) -> Workload | Failure:
         if not isinstance(problem, Mlir):
             return problem.workload()
-        with self.cache.scratch() as scratch, hostlock.busy():
-            functions = outline(
-                self.compiler.toolchain, problem.source, self.cpu.flags, scratch, self.settings.timeout_s
+        if (self.settings.launches or 1) > 1:
+            raise TilegaugeError(f"{problem.name}: --launches is for generated problems; yours may add to its output")
+        toolchain, flags = self.compiler.toolchain, self.target.flags
+        if isinstance(self.target, Torq):
+            # Torq's compiler prints ops that only it can read. Signatures and loops are the same on any target.
+            toolchain, flags = (
+                find_toolchain(),
+                ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"),
             )
+        with self.cache.scratch() as scratch, hostlock.busy():
+            functions = outline(toolchain, problem.source, flags, scratch, self.settings.timeout_s)
         return functions if isinstance(functions, Failure) else problem.workload(functions, runs)
 
     def space(self, workload: Workload) -> Space:
-        return CpuSpace(self.cpu, workload.program)
+        program, target = workload.program, self.target
+        space: Space
+        if isinstance(target, Gpu):
+            space = GpuSpace(target, program)
+        else:
+            space = CpuSpace(target, program) if isinstance(target, Cpu) else TorqSpace(target, program)
+        launches = self.settings.launches or 1
+        if not self.settings.launches and self.settings.target in ("cuda", "rocm") and isinstance(program.source, str):
+            launches = launches_for(program)
+        return Launched(space, launches) if launches > 1 else space
 
     def scope(self, verb: str, workload: Workload, *options: object) -> str:
         """Names a problem's part of the trial store."""
@@ -81,28 +108,55 @@ def describe_machine(host: Machine, **software: Any) -> dict[str, Any]:
     return {**asdict(host), **software, "tilegauge": __version__}
 
 
+def _open_device(settings: Settings, host: Machine) -> Device:
+    if settings.tools and settings.target != "torq":
+        return ToolDevice(settings.threads, host.last_cache_bytes, settings.driver, settings.tools)
+    python = split_command(settings.python)
+    return Device(settings.threads, host.last_cache_bytes, settings.cold, settings.driver, python)
+
+
+def _runtime(settings: Settings, device: Device, runs: bool) -> Mapping[str, Any]:
+    """What the device says of itself. It is asked only where that matters, since the worker takes a while to start."""
+    if settings.target == "torq" or (runs and (settings.target != "cpu" or settings.python or settings.tools)):
+        return device.describe()
+    if settings.target != "cpu" and settings.arch in (None, "host"):
+        with suppress(TilegaugeError):  # compiling needs no card, but suits one that is there
+            return device.describe()
+    return {}
+
+
+def _detect(
+    settings: Settings, host: Machine, runtime: Mapping[str, Any], scratch: Path
+) -> tuple[Toolchain, Target, dict[str, Any]]:
+    """With what a result says of the target."""
+    if settings.target == "torq":
+        toolchain, torq = detect_torq(settings, runtime)
+        return toolchain, torq, {"arch": torq.name, "simulated": runtime["simulated"]}
+    toolchain = find_toolchain(settings.bin_dir)
+    if settings.target == "cpu":
+        cpu = detect_cpu(toolchain, settings, host, scratch)
+        facts = {"arch": cpu.name, "arch_features": _identity(cpu)[:8], "vector_bytes": cpu.vector_bytes}
+        return toolchain, cpu, facts
+    gpu = detect_gpu(toolchain, settings, description := runtime.get("device", ""), scratch)
+    return toolchain, gpu, {"arch": gpu.name, "device": description.partition("\n")[0] or None}
+
+
+def _identity(target: Target) -> str:
+    """What the flags leave unsaid."""
+    return digest(target.name, target.triple, sorted(target.features)) if isinstance(target, Cpu) else target.name
+
+
 @contextmanager
 def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
-    if settings.target not in TARGETS:
-        raise TilegaugeError(f"target must be {' or '.join(TARGETS)}, not {settings.target!r}")
     host = this_machine()
     with ExitStack() as stack:
-        device = stack.enter_context(closing(Device(settings.threads, host.last_cache_bytes, settings.cold)))
-        if runs:
+        device = stack.enter_context(closing(_open_device(settings, host)))
+        if runs and not settings.tools:
             device.launch()
-        toolchain, cache = find_toolchain(), BuildCache(settings.cache)
+        cache, runtime = BuildCache(settings.cache), _runtime(settings, device, runs)
         with cache.scratch() as scratch:
-            cpu = detect_cpu(toolchain, settings, host, scratch)
-        features = digest(cpu.name, cpu.triple, sorted(cpu.features))
-        machine = describe_machine(
-            host,
-            arch=cpu.name,
-            arch_features=features[:8],
-            vector_bytes=cpu.vector_bytes,
-            iree_compiler=toolchain.version,
-            iree_runtime=_runtime_version(),
-        )
+            toolchain, target, facts = _detect(settings, host, runtime, scratch)
+        versions = {"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or _runtime_version()}
         store = stack.enter_context(closing(TrialStore(settings.cache / "trials.sqlite")))
-        yield Session(
-            settings, machine, cpu, cache, Compiler(toolchain, cache, features, settings.compile_jobs), device, store
-        )
+        compiler = Compiler(toolchain, cache, _identity(target), settings.compile_jobs)
+        yield Session(settings, describe_machine(host, **facts, **versions), target, cache, compiler, device, store)

@@ -1,0 +1,1 @@
+"""Vulkan, CUDA and ROCm, which share one space of tiles."""

@@ -1,0 +1,42 @@
+"""One point of a GPU's space."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class GpuConfig:
+    """A workgroup computes `tile_m` by `tile_n` results, `tile_k` terms at a time. `form` is `default`, or:
+
+    - simt: each thread computes a part of the tile, from operands that it reads where they lie.
+    - shared: the same, once the workgroup has copied the operands' tiles into shared memory.
+    - mma: each subgroup computes a part with a matrix instruction, from shared memory.
+    """
+
+    form: str
+    windows: str = ""  # `im2col` copies a convolution's windows out first; `igemm` gathers them tile by tile
+    instruction: str = ""
+    tile_m: int = 0
+    tile_n: int = 0
+    tile_k: int = 0
+    part_m: int = 0
+    part_n: int = 0
+    slices: int = 0  # of the sums, which run in parallel and are added up by a second kernel
+    prefetch: bool = False  # the next tiles are loaded while these are multiplied
+
+    @property
+    def layout(self) -> str:
+        return "+".join(filter(None, (self.windows, self.form, "split_k" * bool(self.slices))))
+
+    def knobs(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value}
+
+    def __str__(self) -> str:
+        if not self.tile_m:
+            return self.layout
+        words = [self.layout, f"{self.tile_m}x{self.tile_n}x{self.tile_k}"]
+        words.append(f"{'subgroup' if self.instruction else 'thread'}={self.part_m}x{self.part_n}")
+        words += ["_".join(self.instruction.lower().split("_")[-3:-1])] * bool(self.instruction)
+        return " ".join(words + [f"slices={self.slices}"] * bool(self.slices) + ["prefetch"] * self.prefetch)

@@ -1,0 +1,92 @@
+"""Writes a problem's function for a GPU: the copies before its product, the product, and the sums after it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tilegauge.core.dtypes import DType, TensorType
+from tilegauge.core.loops import Loops, Operand
+from tilegauge.core.problem import Program
+from tilegauge.targets.cpu.nest import with_sum_split, with_windows_copied
+from tilegauge.toolchain.contraction import accumulate, finish
+from tilegauge.toolchain.mlir import Function, Value
+
+PRODUCT = "product"
+
+
+def _padded(given: Loops) -> Loops:
+    return replace(given, lhs=given.lhs.with_padding_applied()).simplified()
+
+
+def _unsplit(given: Loops, windows: str) -> Loops:
+    return with_windows_copied(_padded(given)).simplified() if windows == "im2col" else _padded(given)
+
+
+def _is_transposed(loops: Loops) -> bool:
+    """IREE's matmul pipelines want the result's columns to come from the right operand."""
+    return bool(loops.parallel) and not loops.windowed and loops.parallel[-1] not in loops.rhs.loops
+
+
+def product_loops(given: Loops, windows: str, slices: int) -> Loops:
+    """The loops of the kernel that gets tiled."""
+    loops = _unsplit(given, windows)
+    if _is_transposed(loops):
+        loops = replace(loops, lhs=loops.rhs, rhs=loops.lhs)
+    return with_sum_split(loops, slices, lanes=False) if slices else loops
+
+
+def _enlarged(fn: Function, value: Value, type: TensorType) -> Value:
+    """With zeros after the end of each dimension."""
+    if type == value.type:
+        return value
+    rank, zeros = len(type.shape), fn.zeros(type)
+    where = f"{[0] * rank} {list(value.type.shape)} {[1] * rank}"
+    op = f"tensor.insert_slice {value.name} into {zeros.name}{where} : {value.type} into {type}"
+    return Value(fn.scalar("padded", op), type)
+
+
+def _operands(fn: Function, given: Loops, windows: str) -> tuple[Value, Value]:
+    simple, loops = _padded(given), _unsplit(given, windows)
+    lhs = fn.reshape(fn.pad(fn.reshape(fn.arguments[0], given.lhs.type.shape), given.lhs), simple.lhs.type.shape)
+    if windows == "im2col":
+        image, columns = lhs, with_windows_copied(simple).lhs
+
+        def copy() -> Value:
+            # A stride may leave the image's end unread, and linalg wants an operand no larger than its loops cover.
+            read = fn.slice(image, [axis.reach(simple.extents) for axis in simple.lhs.axes])
+            operands = [(read, simple.lhs), (fn.empty(columns.type), columns)]
+            return fn.generic("columns", columns.loops, operands, lambda element, _: element)
+
+        lhs = fn.kernel("columns", copy)
+    return (fn.arguments[1], lhs) if _is_transposed(loops) else (lhs, fn.arguments[1])
+
+
+def write_source(program: Program, windows: str, slices: int, dtype: DType, extents: Mapping[str, int]) -> str:
+    """The sums are kept in `dtype`. The operands are padded in memory where `extents` exceed the product's own."""
+    assert program.loops
+    fn, whole = Function(program.arguments), _unsplit(program.loops, windows)
+    loops = tiled = product_loops(program.loops, windows, slices)
+    if extents != loops.extents:
+        operands = (Operand.over(o.dtype, extents, o.loops) for o in (loops.lhs, loops.rhs, loops.result))
+        tiled = Loops(extents, *operands)  # type: ignore[arg-type]
+    lhs, rhs = (
+        _enlarged(fn, fn.reshape(value, operand.type.shape), larger.type)
+        for value, operand, larger in zip(
+            _operands(fn, program.loops, windows), (loops.lhs, loops.rhs), (tiled.lhs, tiled.rhs), strict=True
+        )
+    )
+    bias = fn.reshape(fn.arguments[2], whole.bias.type.shape) if whole.bias else None
+
+    def product() -> Value:
+        return accumulate(fn, tiled, lhs, rhs, fn.zeros(replace(tiled.result.type, dtype=dtype)), PRODUCT)
+
+    if tiled is loops and not slices:
+        result = fn.kernel("result", lambda: finish(fn, whole, product(), bias))
+    else:
+        total = fn.slice(fn.kernel("partial", product), loops.result.type.shape)
+        if slices:
+            sums = [(total, loops.result), (fn.zeros(replace(whole.result.type, dtype=dtype)), whole.result)]
+            total = fn.generic("total", loops.parallel, sums, lambda x, y: fn.arithmetic("add", x, y, dtype))
+        result = finish(fn, whole, total, bias)
+    return fn.text(fn.reshape(result, program.results[0].shape))

@@ -1,0 +1,201 @@
+"""A GPU's configurations for one program: which forms apply, their sizes, what to try first, and their builds."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tilegauge.core.build import Build
+from tilegauge.core.loops import Loops
+from tilegauge.core.problem import Program
+from tilegauge.targets.cpu.nest import accumulator
+from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.targets.gpu.layouts import product_loops, write_source
+from tilegauge.targets.gpu.model import cycles
+from tilegauge.targets.gpu.rules import product_rule
+from tilegauge.targets.gpu.target import Gpu
+from tilegauge.targets.gpu.tiling import Sides, Tiling
+
+_POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SLICES = (2, 3, 4, 8, 16, 32)
+_SHORTEST_SLICE = 64
+_LARGEST_COPY_BYTES = 1 << 30
+_SEEDS_OF_A_FAMILY = 4
+# Each further seed of a family counts as this much slower, so that other families get their turn.
+_REPEAT_PENALTY = 0.25
+
+
+class GpuSpace:
+    """A family is a configuration without its sizes."""
+
+    def __init__(self, gpu: Gpu, program: Program) -> None:
+        self._gpu, self._program = gpu, program
+        self._in_place = program.match is not None
+        self._loops: dict[tuple[str, int], Loops] = {}
+        self._neighbours: dict[GpuConfig, list[GpuConfig]] = {}
+
+    def _product(self, config: GpuConfig) -> Loops:
+        given, key = self._program.loops, (config.windows, config.slices)
+        assert given
+        if key not in self._loops:
+            self._loops[key] = given if self._in_place else product_loops(given, *key)
+        return self._loops[key]
+
+    def tiling(self, config: GpuConfig) -> Tiling:
+        return Tiling(self._gpu, self._product(config), config, self._in_place)
+
+    @cached_property
+    def families(self) -> list[GpuConfig]:
+        if not self._program.loops:
+            return []
+        plain = self._product(GpuConfig("simt"))
+        if not (plain.parallel and plain.reductions):
+            return []
+        ways = [""]
+        if plain.windowed and set(plain.parallel) - set(plain.lhs.loops):  # a depthwise convolution is no matmul
+            ways += ["igemm"] * (not self._gpu.is_spirv and _sums_are_contiguous(plain))
+            if not self._in_place:
+                copy = self._product(GpuConfig("simt", "im2col"))
+                ways += ["im2col"] * (max(copy.lhs.type.size_bytes, copy.rhs.type.size_bytes) <= _LARGEST_COPY_BYTES)
+        return [family for windows in ways for family in self._forms(windows)]
+
+    def _forms(self, windows: str) -> Iterator[GpuConfig]:
+        loops = self._product(shared := GpuConfig("shared", windows))
+        if windows != "igemm":
+            yield GpuConfig("simt", windows)
+        sides = Sides.of(self._gpu, loops, shared)
+        if not (sides.rows and sides.columns) or (loops.windowed and windows != "igemm"):
+            return
+        if self._gpu.is_spirv and (*sides.rows, *sides.columns) != loops.parallel[-2:]:
+            return
+        if not (self._gpu.is_spirv and loops.lhs.dtype.size_bytes == 1):  # IREE fails to pack bytes into words there
+            yield shared
+        totals = {loops.result.dtype} if self._in_place else {loops.result.dtype, accumulator(loops)}
+        for instruction in self._gpu.instructions:
+            if instruction.operand == loops.lhs.dtype == loops.rhs.dtype and instruction.accumulator in totals:
+                yield GpuConfig("mma", windows, instruction.name, prefetch=self._gpu.target == "rocm")
+
+    def _slices(self, family: GpuConfig) -> list[int]:
+        loops = self._product(replace(family, slices=0))
+        if self._in_place or loops.windowed or loops.reductions[1:]:
+            return [0]
+        if self._gpu.is_spirv and family.instruction:
+            return [0]  # IREE finds no cooperative matrices in a sliced operand
+        return [0] + [
+            count
+            for count in _SLICES
+            if loops.depth % count == 0
+            and loops.depth // count >= _SHORTEST_SLICE
+            and 4 * count * loops.result.type.elements <= _LARGEST_COPY_BYTES
+        ]
+
+    def choices(self, config: GpuConfig) -> dict[str, list[Any]]:
+        """The values, in order, that each knob takes in this family. Not all their combinations fit."""
+        tiling = self.tiling(config)
+        sides, (m, n, k) = tiling.sides, tiling.granules
+        sizes = [tiling.loops.size(sides.rows), tiling.loops.size(sides.columns), tiling.extents[tiling.summed]]
+        # SPIR-V has no ragged tiles, so there a divisor of any kind may save padding the operands.
+        divides = self._gpu.is_spirv and config.form == "simt"
+
+        def ladder(size: int, least: int, most: int, odd: bool = False) -> list[int]:
+            steps = {step for step in _POWERS if least <= step <= most and step < 2 * max(size, least)}
+            return sorted(steps | {step for step in range(least, most + 1) if odd and size % step == 0})
+
+        staged = 1 if config.form == "simt" else 8
+        largest_part = 128 if tiling.instruction else 8
+        return {
+            "tile_m": ladder(sizes[0], max(m, staged), 256, divides),
+            "tile_n": ladder(sizes[1], max(n, staged), 256, divides),
+            "tile_k": ladder(sizes[2], max(k, staged), 8 if config.form == "simt" else max(64, 8 * k)),
+            "part_m": ladder(sizes[0], m, largest_part, divides),
+            "part_n": ladder(sizes[1], n, largest_part),
+            "slices": self._slices(config),
+            "prefetch": [False, True] if self._gpu.target == "rocm" and tiling.instruction else [False],
+        }
+
+    def stock(self) -> list[GpuConfig]:
+        return [GpuConfig("default")]
+
+    def _family_seeds(self, family: GpuConfig) -> list[tuple[float, GpuConfig]]:
+        """The best by the model, one for each size of tile."""
+        choices, simt = self.choices(family), not family.instruction
+        if simt:
+            choices |= {name: choices[name][-3:] for name in ("part_m", "part_n") if family.form == "shared"}
+        choices["tile_k"] = [size for size in choices["tile_k"] if size <= (16 if simt else 64)]
+        extent = self.tiling(family).extents[self.tiling(family).summed]
+        dividing = [size for size in choices["tile_k"] if extent % size == 0]
+        depths = dict.fromkeys([*choices["tile_k"][-2:], *dividing[-1:]])
+        best: dict[tuple[int, int], tuple[float, GpuConfig]] = {}
+        for m, n, part_m, part_n in itertools.product(*(choices[k] for k in ("tile_m", "tile_n", "part_m", "part_n"))):
+            parts = m // part_m * (n // part_n)
+            if m % part_m or n % part_n or parts > (min(256, self._gpu.max_threads) if simt else 8):
+                continue
+            for k in depths:
+                config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=part_m, part_n=part_n)
+                tiling = self.tiling(config)
+                if not tiling.misfit() and ((m, n) not in best or cycles(tiling) < best[m, n][0]):
+                    best[m, n] = cycles(tiling), config
+        ranked = sorted(best.values(), key=lambda pair: pair[0])
+        # Slices let large tiles fill the device, so they are tried on more than the best.
+        split = [
+            (cycles(tiling), tiling.config)
+            for _, config in ranked[: 4 * _SEEDS_OF_A_FAMILY]
+            for count in choices["slices"][1:]
+            if not (tiling := self.tiling(replace(config, slices=count))).misfit()
+        ]
+        split.sort(key=lambda pair: pair[0])
+        return sorted([*ranked[:_SEEDS_OF_A_FAMILY], *split[:1]], key=lambda pair: pair[0])
+
+    @cached_property
+    def _seeds(self) -> list[GpuConfig]:
+        ranked = [
+            (time * (1 + _REPEAT_PENALTY * position), config)
+            for family in self.families
+            for position, (time, config) in enumerate(self._family_seeds(family))
+        ]
+        return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
+
+    def seeds(self) -> list[GpuConfig]:
+        return self._seeds
+
+    def neighbours(self, config: GpuConfig) -> list[GpuConfig]:
+        if config.tile_m and config not in self._neighbours:
+            near = {n: self.tiling(n) for n in self._moves(config)}
+            fitting = [n for n, tiling in near.items() if n != config and not tiling.misfit()]
+            self._neighbours[config] = sorted(fitting, key=lambda n: cycles(near[n]))
+        return self._neighbours.get(config, [])
+
+    def _moves(self, config: GpuConfig) -> Iterator[GpuConfig]:
+        choices = self.choices(config)
+        for name, values in choices.items():
+            now = getattr(config, name)
+            if part := {"tile_m": "part_m", "tile_n": "part_n"}.get(name):
+                # With its part, a tile changes size on the same threads.
+                for size in {now // 2, now * 2} & set(values):
+                    if (scaled := getattr(config, part) * size // now) in choices[part]:
+                        yield replace(config, **{name: size, part: scaled})
+                values = [value for value in values if value % getattr(config, part) == 0]
+            for value in [*[v for v in values if v < now][-1:], *[v for v in values if v > now][:1]]:
+                yield replace(config, **{name: value})
+
+    def restore(self, knobs: Mapping[str, Any]) -> GpuConfig:
+        return GpuConfig(**knobs)
+
+    def build(self, config: GpuConfig) -> Build:
+        program, flags = self._program, self._gpu.flags
+        if config.form == "default":
+            return Build(program.source, flags, function=program.function)
+        tiling = self.tiling(config)
+        rules = (product_rule(tiling, program.match),)
+        if self._in_place:
+            return Build(program.source, flags, rules, program.function)
+        extents = tiling.padded if self._gpu.is_spirv else tiling.loops.extents
+        return Build(write_source(program, config.windows, config.slices, tiling.accumulator, extents), flags, rules)
+
+
+def _sums_are_contiguous(loops: Loops) -> bool:
+    """Whether the filter's summed axes lie together, in which case IREE makes one loop of them."""
+    return "".join("s" if loop in loops.reductions else " " for loop in loops.rhs.loops).strip().isalpha()

@@ -1,0 +1,120 @@
+"""What the compiler says about the GPU that we compile for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilegauge.core.dtypes import DTYPES, DType
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import write_whole
+from tilegauge.core.settings import DRIVERS, Settings
+from tilegauge.targets.gpu import archs
+from tilegauge.toolchain.install import Toolchain, compile_failure
+from tilegauge.toolchain.process import Child, run_together
+
+# For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
+_FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA|WMMAR[34]"}
+_USUAL_CORES = 80
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Adds the product of an MxK and a KxN matrix to an MxN one, with all the threads of a subgroup."""
+
+    name: str  # IREE's
+    m: int
+    n: int
+    k: int
+    operand: DType
+    accumulator: DType
+
+
+@dataclass(frozen=True)
+class Gpu:
+    target: str
+    flags: tuple[str, ...]
+    name: str  # of the architecture
+    subgroup: int
+    max_threads: int
+    max_sizes: tuple[int, ...]  # of a workgroup, along x, y and z
+    shared_bytes: int
+    instructions: tuple[Instruction, ...]
+    storage_bits: frozenset[int]
+    cores: int  # that run workgroups side by side; a guess, unless IREE knows the product
+
+    @property
+    def is_spirv(self) -> bool:
+        return self.target == "vulkan"
+
+
+def _ask(toolchain: Toolchain, flag_sets: Sequence[Sequence[str]], scratch: Path) -> list[Child]:
+    write_whole(source := scratch / "empty.mlir", "module {}\n")
+    ask = ["--compile-to=preprocessing", str(source)]
+    return run_together([([toolchain.compiler, *flags, *ask], None) for flags in flag_sets], 60)
+
+
+def _flags(target: str, arch: str) -> tuple[str, ...]:
+    return f"--iree-hal-target-device={DRIVERS[target]}", f"{archs.ARCH_FLAGS[target]}={arch}"
+
+
+def _knows(child: Child) -> bool:
+    # For an `sm_` that it does not know, IREE succeeds here and fails on the first kernel.
+    return not compile_failure(child) and "#iree_gpu.target<" in child.output
+
+
+def _refusal(toolchain: Toolchain, target: str, arch: str, scratch: Path) -> str:
+    names = archs.CANDIDATES[target]
+    answers = _ask(toolchain, [_flags(target, name) for name in names], scratch)
+    taken = [name for name, child in zip(names, answers, strict=True) if _knows(child)]
+    if not taken:
+        return f"this build of IREE cannot compile for {target}: {answers[0].output.strip().splitlines()[:1]}"
+    text = f"IREE does not take the {target} architecture {arch!r}; it takes {', '.join(taken)}"
+    number = re.fullmatch(r"sm_(\d+)[a-z]?", {"h100": "sm_90", "h200": "sm_90", "hopper": "sm_90"}.get(arch, arch))
+    if target == "cuda" and number and int(number[1]) > 80:
+        text += f". That card runs {archs.for_cuda(int(number[1]))} code"
+    return text
+
+
+def detect_gpu(toolchain: Toolchain, settings: Settings, device: str, scratch: Path) -> Gpu:
+    """`device` describes the card, if there is one."""
+    target, arch_flag = settings.target, f"{archs.ARCH_FLAGS[settings.target]}="
+    named = [flag.removeprefix(arch_flag) for flag in settings.compile_flags if flag.startswith(arch_flag)]
+    arch = named[-1] if named else settings.arch or (archs.USUAL[target] if target == "vulkan" else "host")
+    if arch == "host":
+        arch = archs.for_device(target, device)
+    own = _flags(target, arch)
+    flags = (*own, *(flag for flag in settings.compile_flags if not flag.startswith(arch_flag) and flag not in own))
+    (child,) = _ask(toolchain, [flags], scratch)
+    if not _knows(child):
+        if (failure := compile_failure(child)) and flags != own and _knows(_ask(toolchain, [own], scratch)[0]):
+            raise TilegaugeError(f"IREE does not take a compiler flag: {failure.reason}")
+        raise TilegaugeError(_refusal(toolchain, target, arch, scratch))
+
+    def numbers(key: str) -> list[int]:
+        found = re.search(rf"\b{key} = (\[[^]]*\]|[\w|]+)", child.output)
+        return list(map(int, re.findall(r"\d+", found[1]))) if found else []
+
+    name = re.findall(r'arch = "([^"]*)"', child.output)[0]
+    listed = re.findall(rf"<((?:{_FAMILIES[target]})_(\w+)_(\d+)x(\d+)x(\d+)_([A-Z]+\d+))>", child.output)
+    instructions = tuple(
+        Instruction(kind, int(m), int(n), int(k), DTYPES[operand.lower()], DTYPES[total.lower()])
+        for kind, total, m, n, k, operand in listed
+        if operand.lower() in DTYPES and total.lower() in DTYPES
+    )
+    if target == "cuda" and int(re.sub(r"\D", "", name) or 0) < 80:
+        instructions = ()  # IREE lists Ampere's, which LLVM then cannot select
+    return Gpu(
+        target,
+        flags,
+        name,
+        numbers("subgroup_size_choices")[0],
+        numbers("max_thread_count_per_workgroup")[0],
+        tuple(numbers("max_workgroup_sizes")),
+        archs.SHARED_BYTES.get(name) or numbers("max_workgroup_memory_bytes")[0],
+        instructions,
+        frozenset(numbers("storage")),
+        settings.threads if "type: cpu" in device else next(iter(numbers("wgp_count")), _USUAL_CORES),
+    )
