@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from tilegauge.core.build import Binary, Build
 from tilegauge.core.errors import TilegaugeError
@@ -28,9 +30,12 @@ def launch_flags(build: Build) -> list[str]:
 
 
 def spec_option(flag: str, spec: Path) -> str:
-    if flag == LIBRARY_FLAG and "@" in str(spec):
+    """IREE takes what follows an @ in a library's path for the name of a sequence. A relative path may have none."""
+    if flag != LIBRARY_FLAG or "@" not in str(spec):
+        return f"{flag}={spec}"
+    if "@" in (path := os.path.relpath(spec)):
         raise TilegaugeError("for this target IREE reads no spec from a path with @ in it; choose another --cache-dir")
-    return f"{flag}={spec}"
+    return f"{flag}={path}"
 
 
 def dump_flags(build: Build, folder: Path) -> list[str]:
@@ -97,7 +102,7 @@ def assembled(binary: Binary) -> tuple[list[Kernel], str]:
 
 
 @lru_cache(maxsize=64)  # a module is named by its hash, and holds several builds
-def _assemble(ptxas: str, module: Path) -> tuple[dict[str, dict[str, int]], str]:
+def _assemble(ptxas: str, module: Path) -> tuple[dict[str, dict[str, Any]], str]:
     counts = {}
     for ptx in re.findall(rb"\.version \d+\.\d+\s+\.target [^\0]+", read_whole(module)):
         arch = ptx.partition(b".target ")[2].split()[0].decode()

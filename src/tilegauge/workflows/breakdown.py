@@ -108,7 +108,7 @@ def record_on_torq(
 def with_origins(
     kernels: Sequence[Row], origins: Mapping[str, Mapping[str, Any]], roofs: Mapping[str, float], cache_bytes: int
 ) -> list[Row]:
-    """Adds what the source says of each kernel, and how near it comes to the lower of the machine's two roofs, if any."""
+    """Adds what the source says of each kernel, and how near it comes to the lower of two roofs, if there are any."""
     rows = []
     for kernel in kernels:
         row = kernel | {key: value for key, value in origins.get(kernel["name"], {}).items() if value is not None}

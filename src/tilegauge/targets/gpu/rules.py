@@ -1,4 +1,4 @@
-"""The attributes that give a tiling to IREE. Spelled as it prints them: the proof that they took looks for this text."""
+"""A tiling as attributes, spelled as IREE prints them: the proof that they took effect looks for this text."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.gpu.tiling import Sides, Tiling
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors
 _SLICES = (2, 3, 4, 8, 16, 32)
 _SHORTEST_SLICE = 64
 _LARGEST_COPY_BYTES = 1 << 30
@@ -102,6 +104,7 @@ class GpuSpace:
 
         def ladder(size: int, least: int, most: int, odd: bool = False) -> list[int]:
             steps = {step for step in _POWERS if least <= step <= most and step < 2 * max(size, least)}
+            odd &= size % _ENOUGH_POWERS > 0
             return sorted(steps | {step for step in range(least, most + 1) if odd and size % step == 0})
 
         staged = 1 if config.form == "simt" else 8
@@ -136,8 +139,8 @@ class GpuSpace:
             for k in depths:
                 config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=part_m, part_n=part_n)
                 tiling = self.tiling(config)
-                if not tiling.misfit() and ((m, n) not in best or cycles(tiling) < best[m, n][0]):
-                    best[m, n] = cycles(tiling), config
+                if not tiling.misfit() and (time := cycles(tiling)) < best.get((m, n), (math.inf,))[0]:
+                    best[m, n] = time, config
         ranked = sorted(best.values(), key=lambda pair: pair[0])
         # Slices let large tiles fill the device, so they are tried on more than the best.
         split = [

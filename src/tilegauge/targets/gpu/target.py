@@ -44,6 +44,7 @@ class Gpu:
     instructions: tuple[Instruction, ...]
     storage_bits: frozenset[int]
     cores: int  # that run workgroups side by side; a guess, unless IREE knows the product
+    is_software: bool  # the device is a CPU, as lavapipe is
 
     @property
     def is_spirv(self) -> bool:
@@ -106,6 +107,7 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str, scratch: P
     )
     if target == "cuda" and int(re.sub(r"\D", "", name) or 0) < 80:
         instructions = ()  # IREE lists Ampere's, which LLVM then cannot select
+    is_software = "type: cpu" in device
     return Gpu(
         target,
         flags,
@@ -116,5 +118,6 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str, scratch: P
         archs.SHARED_BYTES.get(name) or numbers("max_workgroup_memory_bytes")[0],
         instructions,
         frozenset(numbers("storage")),
-        settings.threads if "type: cpu" in device else next(iter(numbers("wgp_count")), _USUAL_CORES),
+        settings.threads if is_software else next(iter(numbers("wgp_count")), _USUAL_CORES),
+        is_software,
     )

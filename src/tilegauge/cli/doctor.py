@@ -1,0 +1,36 @@
+"""tilegauge doctor"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+from tilegauge.cli.flags import Parser, add_toolchain_flags
+from tilegauge.cli.main import EXIT_USAGE
+from tilegauge.core.settings import Settings
+from tilegauge.core.units import printable
+
+_ESSENTIAL = ("cache", "cpu: run")
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("doctor", "", "Says what works here, and how to mend the rest. Exits 2 if not even the CPU does.")
+    parser.usage, parser.epilog = "tilegauge doctor [flags]", None
+    add_toolchain_flags(parser)
+    parser.add_argument("--python", metavar="COMMAND", help="the interpreter of Torq's environment")
+    parser.add_argument("--format", choices=("text", "json"), default="text", help="of standard output")
+    args = parser.parse_args(argv)
+    settings = Settings(python=args.python, iree_bin_dir=args.iree_bin_dir, cache_dir=args.cache_dir)
+
+    from tilegauge.workflows.doctor import examine
+
+    checks = []
+    for check in examine(settings):
+        checks.append(check)
+        if args.format == "text":
+            print(f"{check.name:<17}{'ok' if check.ok else 'NO':<4}{printable(check.detail)}", flush=True)
+            if check.cure and all(check.cure != earlier.cure for earlier in checks[-2:-1]):
+                print(f"{'':<21}to mend it: {check.cure}")
+    if args.format == "json":
+        print(json.dumps({"checks": list(map(asdict, checks))}, indent=2))
+    return 0 if all(check.ok for check in checks if check.name in _ESSENTIAL) else EXIT_USAGE

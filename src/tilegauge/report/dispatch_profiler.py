@@ -1,0 +1,92 @@
+"""A dispatch's result as the old dispatch_profiler showed it: a block on the console, and a line of CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole, write_whole
+from tilegauge.core.result import FAILED, Row
+from tilegauge.report.csv_file import _cell
+
+_PROVIDER = "IREE Codegen"
+_KINDS = {"matmul": "Matmul", "batch_matmul": "BatchMatmul", "matmul_splitk": "SplitkMatmul", "conv2d": "Conv2d"}
+COLUMNS = (
+    *("Provider", "op_kind", "Operation", "bytes", "flops", "batch_count", "m", "n", "k", "lhs", "rhs", "result"),
+    *("split_k_mode", "split_k_slices", "Tile config", "Core class", "Instruction class"),
+    *("Verification", "Runtime(ms)", "GFLOPs"),
+)
+_LABEL_WIDTH = 14
+
+
+def _verification(row: Row) -> str:
+    return "FAILED" if row["status"] in FAILED else "SUCCESS" if row["status"] == "ok" else "Not verified"
+
+
+def _figures(row: Row) -> tuple[str, str] | None:
+    """Milliseconds and GFLOP/s."""
+    if not (time_ns := row["median_ns"]):
+        return None
+    return f"{time_ns / 1e6:.6f}".rstrip("0").removesuffix("."), f"{row['flops'] / time_ns:.2f}"
+
+
+def block_text(row: Row) -> str:
+    arguments = " ".join(f"--{name}={value}" for name, value in row["arguments"].items())
+    runtime, gflops = _figures(row) or ("Not profiled",) * 2
+    fields = {
+        "Dispatch": row["name"],
+        "Provider": _PROVIDER,
+        "OpKind": f"OperationKind.{_KINDS[row['kind']]}",
+        "Operation": row["operation"],
+        "Configuration": row["config"],
+        "Arguments": f"\n{'':{_LABEL_WIDTH + 2}}".join(textwrap.wrap(arguments, 80, break_on_hyphens=False)),
+        "Verification": _verification(row),
+        "Runtime(ms)": runtime,
+        "GFLOPs": gflops,
+    }
+    return "\n".join(["-" * 64, *(f"{label:<{_LABEL_WIDTH}}: {value}" for label, value in fields.items())])
+
+
+def _line(cells: Sequence[object]) -> bytes:
+    csv.writer(text := io.StringIO()).writerow(map(_cell, cells))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+class CsvReport:
+    """Each row is in the file as soon as it is known. Until the first one, an old file is left as it was."""
+
+    def __init__(self, path: Path, tags: Mapping[str, str], append: bool) -> None:
+        self._path, self._tags, self._fresh = path, tags, not append
+        if clash := [key for key in tags if key in COLUMNS]:
+            raise TilegaugeError(f"--tags: {clash[0]} is a column already; choose another key")
+        self._header = _line([*tags, *COLUMNS])
+        content = read_whole(path) if append and path.is_file() else b""
+        if content.strip() and not content.removeprefix(b"\xef\xbb\xbf").startswith(
+            (self._header, self._header.replace(b"\r\n", b"\n"))
+        ):
+            raise TilegaugeError(
+                f"cannot append to {path}: its columns differ; give the same --tags keys, or a new file"
+            )
+        self._fresh |= not content.strip()
+        self._gap = b"" if self._fresh or content.endswith(b"\n") else b"\r\n"
+
+    def add(self, row: Row) -> None:
+        classes = (
+            ["Default"] * 3
+            if row["tile"] == "default"
+            else [row[key] or "N/A" for key in ("tile", "core", "instruction")]
+        )
+        cells = [*self._tags.values(), _PROVIDER, *(row[key] for key in ("kind", "operation", "bytes", "flops"))]
+        cells += [*row["arguments"].values(), *classes, _verification(row), *(_figures(row) or ("", "Not run"))]
+        if self._fresh:
+            write_whole(self._path, self._header)
+        try:
+            with self._path.open("ab") as stream:
+                stream.write(self._gap + _line(cells))
+        except OSError as error:
+            raise TilegaugeError(f"cannot write {self._path}: {error.strerror}") from error
+        self._fresh, self._gap = False, b""

@@ -1,0 +1,64 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tilegauge import worker
+from tilegauge.toolchain.install import find_toolchain
+
+RUNTIME = Path(worker.bindings().__file__).parent
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def has_lavapipe():
+    listing = subprocess.run([RUNTIME / "iree-run-module", "--dump_devices=vulkan"], capture_output=True, text=True)
+    return any("driver: llvmpipe" in first for first in listing.stdout.split("# --device=")[1:2])
+
+
+@pytest.fixture
+def lavapipe(has_lavapipe, monkeypatch):
+    require(has_lavapipe, "lavapipe as the first Vulkan device; install mesa-vulkan-drivers")
+    monkeypatch.setenv("LP_NUM_THREADS", "1")  # more only fight with IREE's waiting thread
+
+
+@pytest.fixture
+def ptxas():
+    require(shutil.which("ptxas"), "ptxas on the PATH")
+
+
+@pytest.fixture(scope="session")
+def torq_python():
+    path = Path(__file__).resolve().parents[2] / "build" / "torq" / "bin" / "python"
+    require(path.exists(), "Torq; run `.ci/torq-env build/torq`")
+    return path
+
+
+class OwnBuild:
+    """A folder of IREE's real programs, each behind a script that notes its arguments."""
+
+    def __init__(self, folder):
+        self.folder, self._log = folder, folder / "calls"
+        folder.mkdir(parents=True)
+        self._log.touch()
+        for tool in ("iree-compile", "iree-run-module", "iree-benchmark-module", "iree-dump-module"):
+            self.wrap(tool)
+
+    def wrap(self, tool, shell=""):
+        real = find_toolchain().compiler if tool == "iree-compile" else RUNTIME / tool
+        (self.folder / tool).write_text(f'#!/bin/sh\necho "{tool} $*" >>"{self._log}"\n{shell}\nexec "{real}" "$@"\n')
+        (self.folder / tool).chmod(0o755)
+
+    def calls(self, *words):
+        return [line for line in self._log.read_text().splitlines() if all(word in line for word in words)]
+
+
+@pytest.fixture
+def own_build(tmp_path):
+    return OwnBuild(tmp_path / "my iree" / "tools")

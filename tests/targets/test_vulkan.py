@@ -1,0 +1,115 @@
+"""On lavapipe. The layouts that run here are written by the same code for CUDA and ROCm."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilegauge
+from tilegauge import Conv2d, Matmul
+from tilegauge.core.settings import Settings
+from tilegauge.engine.evaluate import Evaluator
+from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.workflows.session import open_session
+
+pytestmark = pytest.mark.usefixtures("lavapipe")
+SMALL = Matmul(m=8, n=16, k=8)
+
+
+def config(form, *sizes, **more):
+    return GpuConfig(form, **dict(zip(("tile_m", "tile_n", "tile_k", "part_m", "part_n"), sizes, strict=True)), **more)
+
+
+def test_i8_is_wrong_on_irees_default_target_and_right_on_the_devices_own(cli, stock_tools):
+    line = "bench matmul --m 16 --n 32 --k 16 --dtype i8 --target vulkan --format json"
+    outcome = cli(line)
+    (row,) = outcome.rows
+    assert (outcome.status, row["status"], row["median_ns"]) == (1, "wrong", None) and "--arch host" in row["note"]
+    again = subprocess.run([f"{row['reproducer']}/run.sh"], env=stock_tools, capture_output=True, text=True)
+    assert again.returncode != 0 and "[FAILED] result[0]" in again.stdout
+    (row,) = cli(f"{line} --arch host").rows
+    assert row["status"] == "ok" and row["median_ns"] > 0 and row["device_ns"] > 0
+
+
+def test_every_layout_gives_the_right_answer():
+    conv = Conv2d(batch=2, in_h=8, in_c=4, out_c=8, kernel_h=3, stride_h=2, pad_h=1, epilogue="bias+relu")
+    cases = {
+        Matmul(batch=2, m=19, n=13, k=128, trans_b=1, dtype="f16", epilogue="bias"): [
+            config("simt", 8, 8, 2, 2, 2),
+            config("shared", 16, 16, 16, 4, 2, slices=2),
+        ],
+        conv: [config("simt", 2, 8, 2, 1, 2), config("simt", 8, 8, 2, 2, 2, windows="im2col")],
+        Conv2d(in_h=6, in_c=16, out_c=8, kernel_h=3, layout="nchw"): [
+            config("shared", 8, 16, 8, 2, 4, windows="im2col", slices=2)
+        ],
+    }
+    with open_session(Settings(target="vulkan", arch="host")) as session:
+        for problem, configs in cases.items():
+            space, evaluator = (
+                session.space(work := problem.workload()),
+                Evaluator(work, session.device, session.settings),
+            )
+            assert not any(space.tiling(chosen).misfit() for chosen in configs)
+            for build, binary in session.compiler.compile([space.build(chosen) for chosen in configs], 120).items():
+                verdict = evaluator.judge(build, binary, 60)
+                assert (verdict.status, verdict.reason) == ("ok", "")
+
+
+def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
+    with open_session(Settings(target="vulkan", launches=4)) as session:
+        space, device = session.space(workload := SMALL.workload()), session.device
+        (binary,) = session.compiler.compile([space.build(space.stock()[0])], 120).values()
+        replies, request = [], device._request
+
+        def spy(op, *arguments, **fields):
+            replies.append((op, reply := request(op, *arguments, **fields)))
+            return reply
+
+        monkeypatch.setattr(device, "_request", spy)
+        for _ in range(2):
+            block = device.measure(binary, workload.cases()[-1], 0, warm_up=False, timeout_s=60)
+    assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]
+    assert block.samples_ns == [round(replies[-1][1][0]["samples_ns"][0] / 4)]
+
+
+def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, monkeypatch):
+    chosen = config("simt", 4, 8, 2, 2, 2)
+    monkeypatch.setattr("tilegauge.workflows.search.propose", lambda space, _, tried, count: [*{chosen} - {*tried}])
+    monkeypatch.setattr(
+        "tilegauge.workflows.search.Search.best", lambda self: chosen if chosen in self.verdicts else None
+    )
+    monkeypatch.setattr("tilegauge.workflows.deliver._CLEARLY_FASTER", 0)
+    monkeypatch.setattr("tilegauge.workflows.tune._LONGEST_PLAYOFF_S", 0.1)
+    monkeypatch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.1)
+    (row,) = tilegauge.tune(SMALL, target="vulkan", launches=3, budget="10m", output="out", fresh=True).results
+    assert (row["status"], row["config"], row["launches"]) == ("ok", str(chosen), 3) and row["device_ns"] > 0
+
+    folder = Path("out", row["folder"])
+    rebuild = ["iree-compile", "@flags.txt", "source.mlir", "-o", "again.vmfb"]
+    subprocess.run(rebuild, cwd=folder, env=stock_tools, check=True)
+    line = f"profile {folder}/again.vmfb -r 2 --input 8x8xf32=1 --input 8x16xf32=2 --expected-output 8x16xf32=16"
+    (row,) = cli(f"{line} --no-device-io --capture run.ireeprof --format json").rows
+    (kernel,) = row["kernels"]
+    assert (row["status"], row["device"], kernel["calls"]) == ("ok", "vulkan", 1) and kernel["median_ns"] > 0
+    # The device itself says how the kernel was launched: four workgroups of 4 by 2 threads.
+    events = cli("inspect dispatch --format=jsonl --dispatch_events run.ireeprof").out.replace(" ", "")
+    assert '"workgroup_size":[4,2,1]' in events and '"workgroup_count":[4,1,1]' in events
+
+
+def test_a_source_is_profiled_and_its_own_op_is_tiled(cli):
+    Path("m.mlir").write_text(SMALL.workload().program.source)
+    wrong = np.zeros((8, 16), np.float32)
+    result = tilegauge.profile("m.mlir", target="vulkan", repeat=2, expected_outputs=[wrong])
+    (row,) = result.results
+    assert row["status"] == "wrong" and "llvmpipe" in result.machine["device"] and "roofs" not in row
+    assert row["kernels"][0]["flops"] == 2 * 8 * 16 * 8
+    rows = cli("bench m.mlir --target vulkan --configs 2 --format json").rows
+    assert [(row["status"], row["knobs"]["form"]) for row in rows] == [("unverified", "default"), ("ok", "simt")]
+
+
+def test_without_a_driver_the_cure_is_named(cli, monkeypatch):
+    monkeypatch.setenv("VK_ICD_FILENAMES", "none.json")
+    monkeypatch.setenv("VK_DRIVER_FILES", "none.json")
+    outcome = cli("bench matmul --m 8 --n 16 --k 8 --target vulkan")
+    assert outcome.status == 2 and "mesa-vulkan-drivers" in outcome.err
