@@ -148,7 +148,7 @@ def test_the_switches_of_profile(run, monkeypatch):
 
 
 def test_saved_commands_run_with_stock_tools_and_sums_are_split(run, stock_tools):
-    outcome = run(f"profile {ONE} --split-k-slices=4 --save-cmds --print-ir-after-all --output=out.csv")
+    outcome = run(f"profile {ONE} --split-k-slices=4 --batch-size=1 --save-cmds --print-ir-after-all --output=out.csv")
     assert outcome.status == 0 and table("out.csv")[0]["split_k_slices"] == "4"
     passes = next(FOLDER.glob("print_ir_after_all_*.mlir")).read_text()
     assert "IR Dump After" in passes and "tensor<4x8x16xf32>" in passes

@@ -28,7 +28,7 @@ class Toolchain:
 
 def tool_in(folder: Path, name: str) -> str:
     """A program of the user's own build."""
-    if path := shutil.which(name, path=folder):
+    if path := shutil.which(str(folder / name)):
         return path
     raise TilegaugeError(f"{folder} has no {name}; give --iree-bin-dir the `tools` folder of a build that has it")
 

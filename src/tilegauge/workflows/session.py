@@ -119,7 +119,7 @@ def _runtime(settings: Settings, device: Device, runs: bool) -> Mapping[str, Any
     """What the device says of itself. It is asked only where that matters, since the worker takes a while to start."""
     if settings.target == "torq" or (runs and (settings.target != "cpu" or settings.python or settings.tools)):
         return device.describe()
-    if settings.target != "cpu" and settings.arch in (None, "host"):
+    if settings.target == "vulkan" or (settings.target != "cpu" and settings.arch in (None, "host")):
         with suppress(TilegaugeError):  # compiling needs no card, but suits one that is there
             return device.describe()
     return {}
