@@ -14,7 +14,7 @@ from tilegauge.core.build import Binary
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
-from tilegauge.core.kernel import Kernel
+from tilegauge.core.gpu_kernel import GpuKernel
 
 
 class BuildCache:
@@ -39,7 +39,7 @@ class BuildCache:
         try:
             entry = json.loads((self._builds / f"{key}.json").read_bytes())
             path = self._modules / f"{entry['module']}.vmfb"
-            kernels = tuple(Kernel(**kernel) for kernel in entry.get("kernels", ()))
+            kernels = tuple(GpuKernel(**kernel) for kernel in entry.get("kernels", ()))
             binary = Binary(path, entry["function"], entry["fingerprint"], entry.get("launches", 1), kernels)
             return binary if file_digest(path) == path.stem else None
         except (OSError, ValueError, LookupError, TypeError):

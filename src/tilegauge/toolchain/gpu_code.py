@@ -16,7 +16,7 @@ from typing import Any
 from tilegauge.core.build import Binary, Build
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
-from tilegauge.core.kernel import Kernel
+from tilegauge.core.gpu_kernel import GpuKernel
 from tilegauge.toolchain.process import run
 from tilegauge.toolchain.spec import LIBRARY_FLAG
 
@@ -49,7 +49,7 @@ def dump_flags(build: Build, folder: Path) -> list[str]:
     return flags
 
 
-def read_kernels(folder: Path, lowered: str, build: Build) -> tuple[Kernel, ...]:
+def read_kernels(folder: Path, lowered: str, build: Build) -> tuple[GpuKernel, ...]:
     """Those of a generated build's function, which may share its module; or all those of a file."""
     kernels = [kernel for path in sorted(folder.glob("*.ptx")) for kernel in _ptx_kernels(path.read_text(), lowered)]
     kernels += [kernel for path in sorted(folder.glob("*.rocmasm")) for kernel in _amd_kernels(path.read_text())]
@@ -59,7 +59,7 @@ def read_kernels(folder: Path, lowered: str, build: Build) -> tuple[Kernel, ...]
     return tuple(kernel for kernel in kernels if f"::@{kernel.name} " in body or f"::@{kernel.name}(" in body)
 
 
-def _ptx_kernels(ptx: str, lowered: str) -> Iterator[Kernel]:
+def _ptx_kernels(ptx: str, lowered: str) -> Iterator[GpuKernel]:
     exports = re.findall(
         r"hal\.executable\.export public @([\w$]+).*?\n +\} (?:attributes )?([<{][^\n]*)", lowered, re.S
     )
@@ -68,7 +68,7 @@ def _ptx_kernels(ptx: str, lowered: str) -> Iterator[Kernel]:
         name = entry.partition("(")[0]
         threads = re.search(r"\.(?:max|req)ntid ([\d, ]+)", entry)
         shared = re.search(r"workgroup_local_memory = (\d+)", attributes.get(name.replace("$", "_"), ""))
-        yield Kernel(
+        yield GpuKernel(
             name,
             math.prod(map(int, threads[1].split(","))) if threads else 0,
             int(shared[1]) if shared else 0,
@@ -76,12 +76,12 @@ def _ptx_kernels(ptx: str, lowered: str) -> Iterator[Kernel]:
         )
 
 
-def _amd_kernels(assembly: str) -> Iterator[Kernel]:
+def _amd_kernels(assembly: str) -> Iterator[GpuKernel]:
     code, _, metadata = assembly.partition("amdhsa.kernels:")
     for entry in re.split(r"^  - ", metadata, flags=re.MULTILINE):
         if "name" in (found := dict(re.findall(r"^    \.(\w+): +(\S+)$", entry, re.MULTILINE))):
             body = code.partition(f"\n{found['name']}:")[2].partition(".Lfunc_end")[0]
-            yield Kernel(
+            yield GpuKernel(
                 found["name"],
                 int(found["max_flat_workgroup_size"]),
                 int(found["group_segment_fixed_size"]),
@@ -91,7 +91,7 @@ def _amd_kernels(assembly: str) -> Iterator[Kernel]:
             )
 
 
-def assembled(binary: Binary) -> tuple[list[Kernel], str]:
+def assembled(binary: Binary) -> tuple[list[GpuKernel], str]:
     """Its kernels with their registers and spills; and, where PTX could not be assembled to learn those, why not."""
     if all(kernel.registers is not None for kernel in binary.kernels):
         return list(binary.kernels), ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Kernel:
+class GpuKernel:
     name: str
     workgroup_threads: int
     shared_bytes: int
