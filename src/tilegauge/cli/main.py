@@ -20,6 +20,8 @@ VERBS = {
     "tune": "search for the fastest build of a kernel",
     "profile": "time a whole model, and say where the time goes",
     "inspect": "report on an .ireeprof capture",
+    "dispatch-profiler": "generate, compile and profile with the flags of IREE's old tool",
+    "doctor": "say what works here, and how to mend the rest",
 }
 EXIT_FINDING = 1
 EXIT_USAGE = 2
@@ -33,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="tilegauge [--version] VERB ...",
         description="Finds where an IREE program spends its time, makes it faster, and checks its answers.",
         epilog="verbs:\n"
-        + "".join(f"  {verb:<10}{summary}\n" for verb, summary in VERBS.items())
+        + "".join(f"  {verb:<19}{summary}\n" for verb, summary in VERBS.items())
         + "\n`tilegauge VERB --help` lists a verb's flags.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -58,7 +58,7 @@ def _parser() -> Parser:
         "--iree-device",
         dest="device",
         metavar="DRIVER",
-        help="local-task, local-sync or torq (default: from the module)",
+        help="local-task, local-sync, vulkan, cuda, hip or torq (default: from the module)",
     )
     add("--python", metavar="COMMAND", help="the interpreter that runs the module, such as that of Torq's environment")
     add("-r", "--repeat", type=int, metavar="N", help="calls to time (default: until the time is steady)")
@@ -74,7 +74,9 @@ def _parser() -> Parser:
         choices=("cpu", "dmabuf"),
         help="the allocator of Torq's buffers (default dmabuf); other devices ignore it",
     )
-    add_common_flags(group, targets="cpu|torq", peer="ONNX Runtime, and check against it", timeout="10m")
+    add_common_flags(
+        group, targets="cpu|vulkan|cuda|rocm|torq", peer="ONNX Runtime, and check against it", timeout="10m"
+    )
     add("--capture", type=Path, metavar="FILE", help="keep the capture, for `tilegauge inspect`; on Torq, its trace")
     add_output_flag(group)
     add(

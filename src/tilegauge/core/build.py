@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilegauge.core.gpu_kernel import GpuKernel
 from tilegauge.core.result import Status
 
 
@@ -24,6 +25,7 @@ class Build:
     flags: tuple[str, ...]
     rules: tuple[Rule, ...] = ()
     function: str = "main"
+    launches: int = 1  # of each kernel in one call, so that a GPU's launch is a small part of what is timed
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Binary:
     path: Path
     function: str
     fingerprint: str  # equal for builds that came out as the same code
+    launches: int = 1
+    kernels: tuple[GpuKernel, ...] = ()  # for CUDA and ROCm
 
 
 @dataclass(frozen=True)

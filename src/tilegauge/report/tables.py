@@ -9,7 +9,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from tilegauge.core.result import FAILED, Result, Row
-from tilegauge.core.units import format_ns
+from tilegauge.core.units import format_bytes, format_ns
 
 # Under this, waking a second thread takes a good part of the call, and one busy core is no fault.
 _THREADS_MATTER_NS = 1_000_000
@@ -41,10 +41,15 @@ _SPREAD = Column("spread", "spread", "±{:.0%}".format)
 _GFLOPS = Column("GFLOP/s", "gflops", format_rate)
 _SPEEDUP = Column("speed-up", "speedup", "{:.2f}x".format)
 _PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False)]
+_GPU = [
+    *(Column("on device", "device_ns", format_ns), Column("threads", "workgroup_threads")),
+    *(Column("registers", "registers"), Column("spills", "spill_bytes", format_bytes)),
+    *(Column("shared", "shared_bytes", format_bytes), Column("mma", "matrix_instructions")),
+]
 _COLUMNS = {
     "bench": [
         *(_NAME, _CONFIG, _VERDICT, Column("median", "median_ns", format_ns), _SPREAD),
-        *(_GFLOPS, Column("GB/s", "gbps", format_rate), _SPEEDUP, *_PEER),
+        *(_GFLOPS, Column("GB/s", "gbps", format_rate), _SPEEDUP, *_PEER, *_GPU),
     ],
     "tune": [
         *(_NAME, _VERDICT, Column("default", "default_median_ns", format_ns), Column("tuned", "median_ns", format_ns)),
@@ -95,6 +100,9 @@ def _summary(result: Result) -> list[str]:
         found = list(dict.fromkeys(row["name"] for row in rows if wanted(row)))
         return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if found[3:] else "")
 
+    if names(lambda row: row.get("simulated") and row["median_ns"]):
+        notes.append("These times are from Torq's simulator, and say nothing of an NPU's.")
+    notes += dict.fromkeys(row["note"] for row in rows if "note" in row)
     if made_up := names(lambda row: row.get("inputs") == "made up"):
         notes.append(f"The inputs were made up for {made_up}; --input gives real ones.")
     if unanchored := names(lambda row: row.get("checked_against") == "default build" and row["status"] == "ok"):
@@ -115,7 +123,7 @@ def warnings(result: Result) -> list[str]:
     threads = result.settings.get("threads", 1)
     long = [row for row in result.results if (row["median_ns"] or 0) > _THREADS_MATTER_NS]
     idle = [row for row in long if row.get("cores_used", threads) < 1.15]
-    if threads > 1 and idle:
+    if threads > 1 and idle and result.settings.get("target", "cpu") == "cpu":
         others = f", as did {len(idle) - 1} more" if idle[1:] else ""
         return [f"{idle[0]['name']} ({idle[0]['config']}) kept only one core busy with {threads} threads{others}"]
     return []

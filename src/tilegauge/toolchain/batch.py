@@ -10,7 +10,8 @@ from pathlib import Path
 from tilegauge.core.build import Binary, Build, Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.files import write_whole
-from tilegauge.toolchain.spec import SPEC_FLAG, STEP_ATTRIBUTE, dropped_rules, spec_text
+from tilegauge.toolchain.gpu_code import dump_flags, launch_flags, read_kernels, spec_option
+from tilegauge.toolchain.spec import STEP_ATTRIBUTE, dropped_rules, spec_flag, spec_text
 
 # None of these changes a kernel's code. They save time, and keep scratch paths out of the module.
 # `--verify=false` would save more, but it turns some of IREE's compile errors into wrong kernels.
@@ -49,13 +50,14 @@ class Batch:
     def arguments(self) -> list[str]:
         """Writes the compiler's input files, and returns its arguments."""
         source, flags = self._builds[0].source, [*_QUICK_FLAGS, *self._builds[0].flags]
+        flags += [*launch_flags(self._builds[0]), *dump_flags(self._builds[0], self._folder)]
         if isinstance(source, str):
             source = self._folder / "module.mlir"
             write_whole(source, "\n".join(str(build.source) for build in self._builds))
             flags = ["--mlir-disable-threading", *flags, f"--dump-compilation-phases-to={self._folder}"]
         if rules := [rule for build in self._builds for rule in build.rules]:
             write_whole(self._folder / "spec.mlir", spec_text(rules))
-            flags.append(f"{SPEC_FLAG}={self._folder / 'spec.mlir'}")
+            flags.append(spec_option(spec_flag(flags), self._folder / "spec.mlir"))
             flags.append(f"--iree-hal-dump-executable-configurations-to={self._folder}")
         return [*flags, str(source), "-o", str(self.module)]
 
@@ -69,5 +71,6 @@ class Batch:
                 outcomes.append(Failure("compile_failed", "IREE dropped the configuration, and used its own"))
             else:
                 fingerprint = _code_fingerprint(lowered, build.function) or digest(module.stem, build.function)
-                outcomes.append(Binary(module, build.function, fingerprint))
+                kernels = read_kernels(self._folder, lowered, build)
+                outcomes.append(Binary(module, build.function, fingerprint, build.launches, kernels))
         return outcomes

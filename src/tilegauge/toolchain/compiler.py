@@ -16,6 +16,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder
 from tilegauge.toolchain.batch import Batch
 from tilegauge.toolchain.cache import BuildCache
+from tilegauge.toolchain.gpu_code import launch_flags
 from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.process import POLL_S, Child
 
@@ -36,7 +37,8 @@ class Compiler:
         named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
         files = [file_digest(Path(name)) for name in named if os.path.isfile(name)]
         rules = [astuple(rule) for rule in build.rules]
-        return digest(self.toolchain.identity, self._target_identity, source, build.flags, files, rules, build.function)
+        flags = [*build.flags, *launch_flags(build)]
+        return digest(self.toolchain.identity, self._target_identity, source, flags, files, rules, build.function)
 
     def compile(
         self,
@@ -83,7 +85,7 @@ class Compiler:
     def _batches(self, builds: Sequence[Build]) -> list[list[Build]]:
         groups: dict[object, list[Build]] = defaultdict(list)
         for build in builds:
-            groups[build.flags if isinstance(build.source, str) else build].append(build)
+            groups[(build.flags, build.launches) if isinstance(build.source, str) else build].append(build)
         batches = []
         for group in groups.values():
             # As many batches as keep every job busy to the end.

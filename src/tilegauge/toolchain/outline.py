@@ -92,7 +92,8 @@ def _contraction(kernel: Any, calls: int) -> Contraction | None:
     from iree.compiler.dialects import linalg
 
     for op in nested(kernel):
-        is_root = "lowering_config" in op.attributes and "distribution" in str(op.attributes["lowering_config"])
+        config = str(op.attributes["lowering_config"]) if "lowering_config" in op.attributes else ""
+        is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V
         if not is_root or len(op.operands) != 3 or not op.name.startswith("linalg.") or not len(op.regions):
             continue
         if not any(inner.name.startswith("arith.mul") for inner in nested(op)):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tilegauge.core.build import Build
 from tilegauge.core.files import make_folder, read_whole, write_whole
-from tilegauge.toolchain.spec import SPEC_FLAG, spec_text
+from tilegauge.toolchain.gpu_code import launch_flags
+from tilegauge.toolchain.spec import spec_flag, spec_text
 
 MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
@@ -15,9 +16,9 @@ SOURCES = ("source.mlir", "source.mlirbc")
 def write_recipe(build: Build, folder: Path) -> list[str]:
     """Returns the arguments that compile it, when run in the folder."""
     source = SOURCES[isinstance(build.source, Path) and build.source.suffix == ".mlirbc"]
-    flags = list(build.flags)
-    if not any(flag.startswith(SPEC_FLAG) for flag in flags):
-        flags.append(f"{SPEC_FLAG}=spec.mlir")
+    flags = [*build.flags, *launch_flags(build)]
+    if not any(flag.startswith(spec_flag(flags)) for flag in flags):
+        flags.append(f"{spec_flag(flags)}=spec.mlir")
     make_folder(folder)
     write_whole(folder / source, build.source if isinstance(build.source, str) else read_whole(build.source))
     write_whole(folder / "spec.mlir", spec_text(build.rules))

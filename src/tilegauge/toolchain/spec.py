@@ -9,8 +9,15 @@ from tilegauge.core.build import Rule
 
 STEP_ATTRIBUTE = "tilegauge.step"
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
+LIBRARY_FLAG = "--iree-codegen-transform-dialect-library"
 _OP = "!transform.any_op"
 _PARAM = "!transform.any_param"
+
+
+def spec_flag(flags: Sequence[str]) -> str:
+    """For CUDA and Vulkan, IREE ignores SPEC_FLAG without a word. It takes the same file as a library."""
+    ignored = {"--iree-hal-target-device=cuda", "--iree-hal-target-device=vulkan"} & set(flags)
+    return LIBRARY_FLAG if ignored else SPEC_FLAG
 
 
 def step_attribute(step: str) -> str:
@@ -20,7 +27,7 @@ def step_attribute(step: str) -> str:
 def spec_text(rules: Sequence[Rule]) -> str:
     lines = []
     kernel, use = "%kernel", "readonly"
-    if any(rule.match for rule in rules):
+    if any(rule.match and "iree_cpu" in rule.lowering_config for rule in rules):
         # IREE would run this pass after the spec, rebuild a convolution of batch 1, and lose its configuration.
         kernel, use = "%batched", "consumed"
         lines.append(

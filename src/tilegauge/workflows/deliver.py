@@ -65,7 +65,7 @@ class Delivery:
 
     def _rebuild(self, configs: Sequence[Config], scratch: Path) -> dict[Config, Binary | Failure]:
         """With the very command that the user will run."""
-        builds = [self._search.space.build(config) for config in configs]
+        builds = [replace(self._search.space.build(config), launches=1) for config in configs]
         recipes = [scratch / str(number) for number in range(len(configs))]
         compiler = self._session.compiler.toolchain.compiler
         commands = [
@@ -96,7 +96,9 @@ class Delivery:
         if not (verdict := judged(config)).binary:
             search.reject(config, verdict)
             return None
-        timing, base = evaluator.timing(verdict), evaluator.timing(default) if against_default else None
+        # What is delivered launches its kernels once. Its twin, which repeats them as the default does, is timed.
+        timed = search.verdicts[config] if search.space.build(config).launches > 1 else verdict
+        timing, base = evaluator.timing(timed), evaluator.timing(default) if against_default else None
         deadline = min(deadline, time.monotonic() + 1.5 * self._timing_s())
         self._time([timing, base], deadline - self._peer_s)
         if deadline > 0 and base and not (base.failure or timing.failure):
@@ -114,6 +116,7 @@ class Delivery:
             gain = {"default_median_ns": base.median_ns, **ratio_fields("speedup", speedup)}
             if speedup.low <= _CLEARLY_FASTER and (fallback := judged(search.default)).binary:
                 config, verdict, timing = search.default, fallback, base
+                timed = default if timed.binary and timed.binary.launches > 1 else fallback
         row = {"config": str(config), "knobs": config.knobs(), **outcome(verdict, timing)}
         if config == search.default:
             gain = {"default_median_ns": row["median_ns"], **ratio_fields("speedup", Estimate(1.0, 1.0, 1.0))}
@@ -124,7 +127,7 @@ class Delivery:
             row["folder"] = folder.name
         # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
         if peer := evaluator.peer_timing():
-            self._time([timing := evaluator.timing(verdict), peer], deadline)
+            self._time([timing := evaluator.timing(timed), peer], deadline)
         return row | gain | peer_fields(timing, peer)
 
     def _time(self, timings: Sequence[Timing | None], deadline: float) -> None:

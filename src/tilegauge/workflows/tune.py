@@ -18,8 +18,9 @@ from tilegauge.core.result import Interrupted, Result, Row
 from tilegauge.core.settings import Settings, parse_seconds
 from tilegauge.core.units import format_ns
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
-from tilegauge.toolchain.spec import SPEC_FLAG
+from tilegauge.toolchain.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.workflows.deliver import NO_GAIN, Delivery
+from tilegauge.workflows.device_rows import device_fields
 from tilegauge.workflows.problems import Problem, Problems, gather
 from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
@@ -47,7 +48,10 @@ def tune(
     """
     started = time.monotonic()
     settings, budget_s = Settings.of(options), parse_seconds(budget, "budget")
-    if repeats_dispatches(settings.compile_flags) or any(flag.startswith(SPEC_FLAG) for flag in settings.compile_flags):
+    if settings.target == "torq":
+        raise TilegaugeError("Torq's compiler takes no tile sizes, so there is nothing to tune; use `bench`")
+    has_spec = any(flag.startswith((SPEC_FLAG, LIBRARY_FLAG)) for flag in settings.compile_flags)
+    if repeats_dispatches(settings.compile_flags) or has_spec:
         raise TilegaugeError(
             f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
         )
@@ -154,6 +158,8 @@ class _Job:
             self._tell("delivering the best so far; Ctrl-C again gives up")
             winner, interrupted = delivery.deliver(folder, deadline=0), True
         row = problem_fields(self._problem.name, workload) | winner
+        if verdict := search.verdicts.get(search.space.restore(row["knobs"]) if "knobs" in row else search.default):
+            row |= device_fields(session, workload, search.evaluator, verdict.binary, row)
         trials = search.trials()
         row |= {"candidates": len(trials), "resumed_candidates": resumed, "trials": trials}
         yield with_rates(row | {"elapsed_s": round(time.monotonic() - self._started, 2)})
