@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilegauge.cli.flags import Parser
+from tilegauge.cli.flags import Parser, add_toolchain_flags
 from tilegauge.cli.model_flags import add_dim_flag
 
 
@@ -19,8 +19,8 @@ def main(argv: list[str]) -> int:
     add_dim_flag(parser)
     add("--input", dest="inputs", action="append", metavar="VALUE", help="fixes an ONNX model's sizes, as --dim does")
     add("--timeout", metavar="TIME", help="the limit for one compile (default 10m)")
-    add("--cache-dir", metavar="DIR", help="for imported models")
-    add("--format", choices=("text", "json", "csv"), default="text", help="of standard output")
+    add_toolchain_flags(parser)
+    add("--format", choices=("text", "json", "csv", "markdown"), default="text", help="of standard output")
     options = vars(parser.parse(argv))
     if flags := options.pop("compile_flags"):
         parser.error(f"the folder's flags.txt has the compiler's flags, so {flags[0]} has no place here")

@@ -23,6 +23,8 @@ VERBS = {
     "inspect": "report on an .ireeprof capture",
     "compare": "say what got faster or slower between two runs, modules or builds",
     "report": "show saved results as a page, a table or CSV",
+    "dispatch-profiler": "generate, compile and profile with the flags of IREE's old tool",
+    "doctor": "say what works here, and how to mend the rest",
 }
 EXIT_FINDING = 1
 EXIT_USAGE = 2
@@ -36,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="tilegauge [--version] VERB ...",
         description="Finds where an IREE program spends its time, makes it faster, and checks its answers.",
         epilog="verbs:\n"
-        + "".join(f"  {verb:<10}{summary}\n" for verb, summary in VERBS.items())
+        + "".join(f"  {verb:<19}{summary}\n" for verb, summary in VERBS.items())
         + "\n`tilegauge VERB --help` lists a verb's flags.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

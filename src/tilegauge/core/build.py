@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilegauge.core.gpu_kernel import GpuKernel
 from tilegauge.core.kernel import Pattern
 from tilegauge.core.result import Status
 
@@ -38,6 +39,7 @@ class Build:
     flags: tuple[str, ...]
     rules: tuple[Rule | KernelRule, ...] = ()
     function: str = "main"
+    launches: int = 1  # of each kernel in one call, so that a GPU's launch is a small part of what is timed
     rewrites: str = ""  # a spec that acts on a model before its kernels are formed
 
 
@@ -46,6 +48,8 @@ class Binary:
     path: Path
     function: str
     fingerprint: str  # equal for builds that came out as the same code
+    launches: int = 1
+    kernels: tuple[GpuKernel, ...] = ()  # for CUDA and ROCm
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ def _contraction(kernel: Any, calls: int) -> Contraction | None:
     from iree.compiler.dialects import linalg
 
     for op in nested(kernel):
-        is_root = "lowering_config" in op.attributes and "distribution" in str(op.attributes["lowering_config"])
+        config = str(op.attributes["lowering_config"]) if "lowering_config" in op.attributes else ""
+        is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V
         if is_root and op.name.startswith("linalg.") and len(op.regions) and (loops := product_loops(op)):
             maps = [("indexing_maps", str(linalg.get_indexing_maps(op)))] * (op.name == "linalg.generic")
             return Contraction(loops, clause(op.name, maps, [value.type for value in op.operands]), calls)

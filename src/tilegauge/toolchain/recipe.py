@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tilegauge.core.build import Build
 from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.toolchain.gpu_code import launch_flags
 from tilegauge.toolchain.rewrites import REWRITE_FLAG, REWRITES_FILE
-from tilegauge.toolchain.spec import SPEC_FLAG, spec_text
+from tilegauge.toolchain.spec import spec_flag, spec_text
 
 MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
@@ -16,9 +17,9 @@ SOURCES = ("source.mlir", "source.mlirbc")
 def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
     """Returns the arguments that compile it, when run in the folder. With `link`, the user's file is not copied."""
     source = SOURCES[isinstance(build.source, Path) and build.source.suffix == ".mlirbc"]
-    flags = list(build.flags)
-    if not any(flag.startswith(SPEC_FLAG) for flag in flags):
-        flags.append(f"{SPEC_FLAG}=spec.mlir")
+    flags = [*build.flags, *launch_flags(build)]
+    if not any(flag.startswith(spec_flag(flags)) for flag in flags):
+        flags.append(f"{spec_flag(flags)}=spec.mlir")
     make_folder(folder)
     if build.rewrites:
         flags.append(f"{REWRITE_FLAG}={REWRITES_FILE}")

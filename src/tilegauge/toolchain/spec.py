@@ -10,6 +10,7 @@ from tilegauge.toolchain.transform import OP, PARAM, Script, clause, module_text
 
 STEP_ATTRIBUTE = "tilegauge.step"
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
+LIBRARY_FLAG = "--iree-codegen-transform-dialect-library"
 LIFTED = "lifted"  # the step of a kernel that stands alone
 _BATCH_PASS = "iree-codegen-insert-batch-dim-for-batchless-conv"
 # IREE runs these after the spec. They rebuild ops, which loses their configurations, so a model's spec runs them first.
@@ -19,6 +20,12 @@ _REBUILDING_PASSES = (
     "iree-llvmcpu-expand-f16-op-to-f32",
     "iree-convert-accgemm-to-gemm",
 )
+
+
+def spec_flag(flags: Sequence[str]) -> str:
+    """For CUDA and Vulkan, IREE ignores SPEC_FLAG without a word. It takes the same file as a library."""
+    ignored = {"--iree-hal-target-device=cuda", "--iree-hal-target-device=vulkan"} & set(flags)
+    return LIBRARY_FLAG if ignored else SPEC_FLAG
 
 
 def step_attribute(step: str) -> str:
@@ -68,7 +75,7 @@ def _kernel_rule(script: Script, kernel: str, rule: KernelRule) -> None:
 def _op_rules(rules: Sequence[Rule]) -> str:
     lines = []
     kernel, use = "%kernel", "readonly"
-    if any(rule.match for rule in rules):
+    if any(rule.match and "iree_cpu" in rule.lowering_config for rule in rules):
         # IREE would run this pass after the spec, rebuild a convolution of batch 1, and lose its configuration.
         kernel, use = "%batched", "consumed"
         lines.append(f'{kernel} = transform.apply_registered_pass "{_BATCH_PASS}" to %kernel : ({OP}) -> {OP}')

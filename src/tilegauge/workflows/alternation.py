@@ -28,15 +28,14 @@ from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.duel import Contender, Terms, duel
 from tilegauge.engine.runner import Runner, Runtime
 from tilegauge.engine.verify import describe_mismatch
-from tilegauge.ops.signature import Tolerance, coarsest_roundoff
+from tilegauge.ops.signature import Tolerance, model_share
 from tilegauge.toolchain.compiler import BATCH_SIZE
 from tilegauge.toolchain.module import driver_for
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq
-from tilegauge.workflows.call import Call, Request
+from tilegauge.workflows.call import Call, Request, parameter_file
 from tilegauge.workflows.comparison import compared_row, differences, summarise
 from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, open_model
 from tilegauge.workflows.problems import Problem, Problems, gather
-from tilegauge.workflows.profile import _F32_TOLERANCE, _HALF_ROUNDOFFS, _parameter_file
 from tilegauge.workflows.rows import KEPT_SAMPLES
 from tilegauge.workflows.session import Session, describe_machine, open_session
 from tilegauge.workflows.sides import Side
@@ -184,7 +183,7 @@ class Alternation:
         yield row
 
     def _expect(self, types: Sequence[str] | None, values: Array) -> Expected:
-        share = max(_F32_TOLERANCE, _HALF_ROUNDOFFS * coarsest_roundoff(values, types))
+        share = model_share([values], types)
         return Tolerance(self._request.rtol, self._request.atol).around(values, share)
 
     def _model_entry(self, side: Side, path: Path, settings: Settings) -> _Entry:
@@ -211,7 +210,7 @@ class Alternation:
     def _entered(self, entry: _Entry, module: Path, settings: Settings, calls: Callable[[Any], list[Call]]) -> _Entry:
         """Checks the very module that will be timed on each call's case. The last call is the one to time."""
         request = self._request
-        parameters = [_parameter_file(text) for text in request.parameters]
+        parameters = [parameter_file(text) for text in request.parameters]
         driver, python = request.device or driver_for(module), entry.side.python or None
         runtime = Runtime(driver, settings.threads, python, request.runtime_flags, request.tda, parameters)
         with closing(Runner(runtime, settings.timeout_s)) as runner, hostlock.busy():

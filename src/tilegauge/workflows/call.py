@@ -85,6 +85,13 @@ class Call:
         return runner.load(self.function)
 
 
+def parameter_file(text: str | os.PathLike[str]) -> tuple[str, str]:
+    scope, _, path = ("", "", os.fspath(text)) if os.path.isfile(text) else os.fspath(text).rpartition("=")
+    if not os.path.isfile(path):
+        raise TilegaugeError(f"cannot read the parameters in {path}: no such file")
+    return scope, os.path.abspath(path)
+
+
 def _position(kind: str, wanted: int | str, names: Sequence[str], count: Any) -> int:
     if wanted in names:
         return names.index(wanted)

@@ -42,7 +42,7 @@ def check(
     """Compiles `model`, or else the folder's own source, with the folder's flags and spec. Nothing is run.
 
     `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
-    model compiles with every rule in force. `options` are `timeout` and `cache_dir`.
+    model compiles with every rule in force. `options` are `timeout`, `iree_bin_dir` and `cache_dir`.
     """
     settings = Settings.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
     folders = _delivered(Path(folder))
@@ -51,7 +51,7 @@ def check(
             raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
         if folders[1:] and len(folders := [path for path in folders if path.name == Path(model).stem]) != 1:
             raise TilegaugeError(f"{os.fspath(folder)} holds several winners; give the folder of that model's own")
-    toolchain, rows = find_toolchain(), []
+    toolchain, rows = find_toolchain(settings.bin_dir), []
     for number, path in enumerate(folders):
 
         def tell(name: str = path.name, done: int = number) -> None:

@@ -16,17 +16,18 @@ from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.problem import Workload
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result, Row
-from tilegauge.core.settings import Settings, parse_seconds
+from tilegauge.core.settings import Settings, parse_seconds, split_command
 from tilegauge.core.units import format_ns
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
 from tilegauge.engine.runner import Runtime
 from tilegauge.ops.mlir_file import Mlir
-from tilegauge.toolchain.spec import SPEC_FLAG
+from tilegauge.toolchain.spec import LIBRARY_FLAG, SPEC_FLAG
+from tilegauge.workflows.call import parameter_file
 from tilegauge.workflows.deliver import NO_GAIN, Delivery
+from tilegauge.workflows.device_rows import device_fields
 from tilegauge.workflows.model.job import SPENT, ModelJob
 from tilegauge.workflows.model.subject import Answers, Subject, of_mlir, of_onnx
 from tilegauge.workflows.problems import MODEL_TIMEOUT, Problem, Problems, gather
-from tilegauge.workflows.profile import _parameter_file as parameter_file
 from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
 from tilegauge.workflows.session import Session, open_session
@@ -59,13 +60,19 @@ def tune(
     started = time.monotonic()
     of_files = {name: value for name in _FILE_OPTIONS if (value := options.pop(name, None)) is not None}
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
-    if repeats_dispatches(settings.compile_flags) or any(flag.startswith(SPEC_FLAG) for flag in settings.compile_flags):
+    if settings.target == "torq":
+        raise TilegaugeError("Torq's compiler takes no tile sizes, so there is nothing to tune; use `bench`")
+    has_spec = any(flag.startswith((SPEC_FLAG, LIBRARY_FLAG)) for flag in settings.compile_flags)
+    if repeats_dispatches(settings.compile_flags) or has_spec:
         raise TilegaugeError(
             f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
         )
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = [replace(problem, **of_files) if isinstance(problem, Mlir) else problem for problem in gathered]
-    if dims and not any(isinstance(problem, Mlir) and problem.is_onnx for problem in gathered):
+    has_onnx = any(isinstance(problem, Mlir) and problem.is_onnx for problem in gathered)
+    if (has_onnx or parameters) and settings.target != "cpu":
+        raise TilegaugeError(f"whole models are tuned for the CPU only; on {settings.target}, `profile` takes them")
+    if dims and not has_onnx:
         raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
     request = _Request(given_s, dims or {}, [parameter_file(text) for text in parameters or ()], options.get("timeout"))
     budget_s = given_s or _KERNEL_BUDGET_S
@@ -162,7 +169,11 @@ class _Job:
             yield from self._model(patient, problem, of_onnx(problem, request.dims, patient.settings), folder)
         elif isinstance(workload := patient.workload(problem), Failure):
             yield unprepared_row(problem, workload) | NO_GAIN | {"candidates": 0}
-        elif isinstance(problem, Mlir) and (_is_model(workload) or request.parameters):
+        elif (
+            isinstance(problem, Mlir)
+            and patient.settings.target == "cpu"
+            and (_is_model(workload) or request.parameters)
+        ):
             yield from self._model(patient, problem, of_mlir(workload), folder)
         else:
             yield from self._kernel(workload, folder)
@@ -170,7 +181,9 @@ class _Job:
     def _model(self, session: Session, problem: Mlir, subject: Subject, folder: Path | None) -> Iterator[Row]:
         self._budget_s = self._request.budget_s or _MODEL_BUDGET_S
         answers = Answers(subject, own_tolerance=(problem.rtol, problem.atol) != (None, None))
-        runtime = Runtime("local-task", session.settings.threads, parameters=self._request.parameters)
+        settings = session.settings
+        python, parameters = split_command(settings.python), self._request.parameters
+        runtime = Runtime(settings.driver, settings.threads, python, parameters=parameters, tools=settings.tools)
         job = ModelJob(session, subject, answers, runtime, self._started, self._budget_s, self._tell)
         yield from job.run(problem.name, folder)
 
@@ -203,6 +216,8 @@ class _Job:
             self._tell("delivering the best so far; Ctrl-C again gives up")
             winner, interrupted = delivery.deliver(folder, deadline=0), True
         row = problem_fields(self._problem.name, workload) | winner
+        if verdict := search.verdicts.get(search.space.restore(row["knobs"]) if "knobs" in row else search.default):
+            row |= device_fields(session, workload, search.evaluator, verdict.binary, row)
         trials = search.trials()
         row |= {"candidates": len(trials), "resumed_candidates": resumed, "trials": trials}
         yield with_rates(row | {"elapsed_s": round(time.monotonic() - self._started, 2)})
