@@ -12,7 +12,6 @@ from dataclasses import replace
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.build import Binary
 from tilegauge.core.settings import Settings
-from tilegauge.engine.evaluate import Evaluator
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.workflows.session import open_session
 
@@ -93,7 +92,7 @@ def main():
                 elif not shows_in_code(space.tiling(config), binary):
                     outcome = "other code", f"{binary.kernels}"
                 elif args.verify:
-                    evaluator = evaluator or Evaluator(workload, session.device, session.settings)
+                    evaluator = evaluator or session.executor.evaluator(workload)
                     verdict = evaluator.judge(build, binary, 20)
                     outcome = verdict.status, verdict.reason
                 counts[outcome[0]] += 1

@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilegauge.core.version import VERSION
+
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture, read_capture
     from tilegauge.core.errors import TilegaugeError
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from tilegauge.workflows.profile import profile
     from tilegauge.workflows.tune import tune
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Capture",

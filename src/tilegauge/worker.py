@@ -8,11 +8,13 @@ can run it. A message, in either direction, is one line of JSON followed by the 
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import gc
 import json
 import os
 import re
 import resource
+import select
 import signal
 import sys
 import threading
@@ -39,6 +41,7 @@ ELEMENT_TYPES = {
 DTYPE_OF_ELEMENT = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
 NUMPY_NAMES = {dtype: name.lower().replace("_", "") for dtype, name in ELEMENT_TYPES.items()} | {"i1": "bool"}
 MAX_COLD_COPIES = 2048
+GRACE_S = 3.0  # for an orderly exit, in which Torq writes its trace
 GPU_DRIVERS = ("vulkan", "cuda", "hip")
 TORQ_DEVICE = "/sys/class/misc/torq"
 TORQ_BUSY_US = f"{TORQ_DEVICE}/statistics/torq_inference_time"
@@ -234,6 +237,8 @@ class KernelWorker(Worker):
 
     def call(self, key: str, function: str, inputs: str) -> Reply:
         """Runs once, and returns the outputs."""
+        # A function may write its result over an argument, so each check gets its own.
+        self.arguments.pop(("", inputs), None)
         call = self._calls(key, function, inputs, cold=False)[0]
         start = time.perf_counter_ns()
         results = call()
@@ -248,6 +253,7 @@ class KernelWorker(Worker):
             for item, (_, data) in zip(items, outputs, strict=True):
                 if data:
                     self._clear(item.get_buffer(), len(data))
+            del self.arguments["", inputs]
         return {"elapsed_ns": elapsed_ns, "values": [value for value, _ in outputs]}, [blob for _, blob in outputs]
 
     def measure(self, key: str, function: str, inputs: str, duration_ns: int, warm_up: bool, cold: bool) -> Reply:
@@ -484,24 +490,42 @@ class ModelWorker(Worker):
         return roofs, []
 
 
-def serve() -> None:
-    if sys.platform == "linux":
-        # A kernel that hangs would never see its input close.
+JOBS = {"kernels": KernelWorker, "model": ModelWorker}
+
+
+def end_with_connection(clean_up: Callable[[], None]) -> None:
+    """On another machine we are no child of the driver, and a kernel that hangs would never see its input close."""
+    closed = select.poll()
+    closed.register(0, getattr(select, "POLLRDHUP", 0))  # a hang-up is reported unasked
+    closed.poll()
+    time.sleep(GRACE_S)
+    clean_up()
+    os._exit(1)
+
+
+def serve(worker: Any, remote: bool = False) -> None:
+    clean_up = getattr(worker, "close", lambda: None)
+    if sys.platform == "linux" and isinstance(worker, Worker):
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+    if remote:
+        faulthandler.enable()
+        threading.Thread(target=end_with_connection, args=[clean_up], daemon=True).start()
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     gc.disable()  # a collection would land in some sample
-    worker = {"kernels": KernelWorker, "model": ModelWorker}[sys.argv[1]]()
-    while line := requests.readline():
-        request = json.loads(line)
-        blobs = [requests.read(size) for size in request.pop("sizes")]
-        try:
-            send(replies, *getattr(worker, request.pop("op"))(*blobs, **request))
-            del blobs
-        except Exception as error:
-            send(replies, {"error": f"{error}" or type(error).__name__})
-            break
+    try:
+        while line := requests.readline():
+            request = json.loads(line)
+            blobs = [requests.read(size) for size in request.pop("sizes")]
+            try:
+                send(replies, *getattr(worker, request.pop("op"))(*blobs, **request))
+                del blobs
+            except Exception as error:
+                send(replies, {"error": f"{error}" or type(error).__name__})
+                break
+    finally:
+        clean_up()
 
 
 if __name__ == "__main__":
-    serve()
+    serve(JOBS[sys.argv[1]]())

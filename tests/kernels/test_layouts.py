@@ -10,7 +10,6 @@ import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.build import Binary, Failure
 from tilegauge.core.settings import Settings
-from tilegauge.engine.evaluate import Evaluator
 from tilegauge.ops.generated import RESULT_DTYPES
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.targets.cpu.target import Cpu
@@ -67,7 +66,7 @@ def one_of_each(space):
 )
 def test_each_layout_verifies(session, problem, layouts):
     workload = problem.workload()
-    space, evaluator = session.space(workload), Evaluator(workload, session.device, session.settings)
+    space, evaluator = session.space(workload), session.executor.evaluator(workload)
     builds = {config: space.build(config) for config in one_of_each(space)}
     assert set(layouts.split()) <= {config.layout for config in builds}
     compiled = session.compiler.compile(list(builds.values()), 120)

@@ -9,7 +9,6 @@ import pytest
 import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
-from tilegauge.engine.evaluate import Evaluator
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.workflows.session import open_session
 
@@ -48,7 +47,7 @@ def test_every_layout_gives_the_right_answer():
         for problem, configs in cases.items():
             space, evaluator = (
                 session.space(work := problem.workload()),
-                Evaluator(work, session.device, session.settings),
+                session.executor.evaluator(work),
             )
             assert not any(space.tiling(chosen).misfit() for chosen in configs)
             for build, binary in session.compiler.compile([space.build(chosen) for chosen in configs], 120).items():
@@ -58,7 +57,7 @@ def test_every_layout_gives_the_right_answer():
 
 def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
     with open_session(Settings(target="vulkan", launches=4)) as session:
-        space, device = session.space(workload := SMALL.workload()), session.device
+        space, device = session.space(workload := SMALL.workload()), session.executor.device
         (binary,) = session.compiler.compile([space.build(space.stock()[0])], 120).values()
         replies, request = [], device._request
 

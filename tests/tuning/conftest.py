@@ -5,8 +5,10 @@ import pytest
 from kernels.conftest import session, short_search  # noqa: F401
 
 from tilegauge.core.build import Build, Failure
+from tilegauge.targets.cpu import plans
 from tilegauge.toolchain.phases import compile_folders
 from tilegauge.toolchain.recipe import write_recipe
+from tilegauge.workflows.model import in_place, race
 
 
 @pytest.fixture
@@ -21,3 +23,17 @@ def build(session):  # noqa: F811
         return phases[folder]
 
     return compiled
+
+
+@pytest.fixture
+def brief(monkeypatch, short_search):  # noqa: F811
+    """The search ends by itself after a few builds, so a test can give a budget that no slow machine runs out of."""
+    monkeypatch.setattr(race, "stock_plans", lambda convolves: plans.stock_plans(convolves)[:1])
+    monkeypatch.setattr(race, "_MARGINS", (100,))
+    monkeypatch.setattr(race, "_PROFILE_ROUNDS", 1)
+    monkeypatch.setattr(in_place, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr("tilegauge.workflows.model.job._MOST_PLACES", 1)
+    monkeypatch.setattr("tilegauge.workflows.model.kernels._LEAST_SHARE", 0.15)
+    monkeypatch.setattr("tilegauge.workflows.model.finish._LONGEST_TIMING_S", 0.1)
+    monkeypatch.setattr("tilegauge.workflows.model.rig._TURN_NS", 1_000_000)
+    monkeypatch.setattr("tilegauge.workflows.model.workshop.Workshop.roofs", lambda _: {})

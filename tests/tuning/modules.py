@@ -92,3 +92,10 @@ def outputs(module, inputs):
 
 def stock_compile(*arguments, cwd=None):
     subprocess.run([find_toolchain().compiler, *map(str, arguments)], cwd=cwd, check=True)
+
+
+def two_layers():
+    m = Module()
+    y = m.named("matmul", m.argument([24, 16]), m.weights([16, 32]), m.filled([24, 32]))
+    m.results.append(m.named("matmul", m.elementwise(RELU, y), m.weights([32, 48]), m.filled([24, 48])))
+    return m

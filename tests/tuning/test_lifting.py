@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tilegauge.core.problem import Case, Program, Workload
-from tilegauge.engine.evaluate import Evaluator
 from tilegauge.ops.signature import Tolerance, input_values
 from tilegauge.targets.cpu.kernel_space import DEFAULT, KernelSpace, Tiles, is_tunable
 from tilegauge.targets.cpu.plans import Plan
@@ -53,7 +52,7 @@ def statuses(session, phases, shapes, flags=()):
         workload = Workload(
             program, kernel.name, {}, [case].copy, expect=lambda x: Tolerance(None, None).around(x, 1e-4)
         )
-        evaluator = Evaluator(workload, session.device, session.settings)
+        evaluator = session.executor.evaluator(workload)
         verdicts = [evaluator.judge(build, compiled[build], 30, is_default=not build.rules) for build in group]
         found[kernel.ops[kernel.root].pattern.name, kernel.name] = [verdict.status for verdict in verdicts]
     return found, lifted

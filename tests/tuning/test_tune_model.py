@@ -12,10 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 import tilegauge
 from tilegauge.core.stats import Estimate
 from tilegauge.engine.timing import Turns
-from tilegauge.targets.cpu import forms, kernel_space, plans
+from tilegauge.targets.cpu import forms, kernel_space
 from tilegauge.workflows.model import in_place, race
-from tuning.modules import ADD, RELU, Module, outputs, stock_compile
+from tuning.modules import ADD, Module, outputs, stock_compile, two_layers
 
+pytestmark = pytest.mark.usefixtures("brief")
 NAME = 'layer "1"/été'
 
 
@@ -38,30 +39,6 @@ def network(path, filters=32, seed=0):
     )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
     return path
-
-
-def two_layers():
-    m = Module()
-    y = m.named("matmul", m.argument([24, 16]), m.weights([16, 32]), m.filled([24, 32]))
-    m.results.append(m.named("matmul", m.elementwise(RELU, y), m.weights([32, 48]), m.filled([24, 48])))
-    return m
-
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch, short_search):
-    """The search ends by itself after a few builds, so a test can give a budget that no slow machine runs out of."""
-    monkeypatch.setattr(race, "stock_plans", lambda convolves: plans.stock_plans(convolves)[:1])
-    monkeypatch.setattr(race, "_MARGINS", (100,))
-    monkeypatch.setattr(race, "_PROFILE_ROUNDS", 1)
-    monkeypatch.setattr(in_place, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.workflows.model.job._MOST_PLACES", 1)
-    monkeypatch.setattr("tilegauge.workflows.model.kernels._LEAST_SHARE", 0.15)
-    monkeypatch.setattr("tilegauge.workflows.model.finish._LONGEST_TIMING_S", 0.1)
-    monkeypatch.setattr("tilegauge.workflows.model.workshop._TURN_NS", 1_000_000)
-    monkeypatch.setattr("tilegauge.workflows.model.workshop.Workshop.roofs", lambda _: dict.fromkeys(ROOFS, 100.0))
-
-
-ROOFS = ("gflops", "cache_gbps", "memory_gbps")
 
 
 @pytest.fixture

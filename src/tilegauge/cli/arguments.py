@@ -47,10 +47,11 @@ def kernel_parser(verb: str, description: str) -> Parser:
         help="only problems whose name contains one of these; commas between, * for anything",
     )
     add("--compile-jobs", type=int, metavar="N", help="parallel compiles (default: one for each core)")
-    add("--python", metavar="COMMAND", help="the interpreter that runs modules, such as that of Torq's environment")
+    add("--python", metavar="COMMAND", help="the interpreter that runs modules: Torq's, or 'ssh board python3'")
     add(
         "--launches", type=int, metavar="N", help="of each kernel in a timed call (default: up to 100 on cuda and rocm)"
     )
+    add("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers compile and measure, or `local`")
     add("--cold", action="store_true", help="time with the operands out of the caches")
     add("--fresh", action="store_true", help="do not carry on from an earlier run's trials")
     return parser
@@ -62,7 +63,7 @@ def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list
     if not args.sources:
         parser.error(f"give an op ({', '.join(OPS)}) or a file")
     names = ["filter", "target", "arch", "threads", "compile_jobs", "peer", "cold", "timeout", "fresh", "cache_dir"]
-    names += ["python", "iree_bin_dir", "launches"]
+    names += ["python", "iree_bin_dir", "launches", "cluster"]
     return args, _problems(args), {"compile_flags": args.compile_flags, **{name: getattr(args, name) for name in names}}
 
 

@@ -28,7 +28,7 @@ def _parser() -> Parser:
         metavar="DRIVER",
         help="local-task, local-sync, vulkan, cuda, hip or torq (default: from the module)",
     )
-    add("--python", metavar="COMMAND", help="the interpreter that runs the module, such as that of Torq's environment")
+    add("--python", metavar="COMMAND", help="the interpreter that runs the module: Torq's, or 'ssh board python3'")
     add("-r", "--repeat", type=int, metavar="N", help="calls to time (default: until the time is steady)")
     add("--no-warmup", dest="warmup", action="store_false", help="count the first call too")
     add(

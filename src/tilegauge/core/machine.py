@@ -59,6 +59,11 @@ def this_machine() -> Machine:
     )
 
 
+def cpu_info() -> str:
+    """Each line of /proc/cpuinfo once."""
+    return "\n".join(dict.fromkeys(_read("/proc/cpuinfo").splitlines()))
+
+
 def host_has_avx() -> bool:
     return " avx " in _read("/proc/cpuinfo")
 

@@ -6,14 +6,14 @@ import math
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import usable_cores
+from tilegauge.core.machine import Machine, usable_cores
 
 MAX_THREADS = 64  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
@@ -35,6 +35,8 @@ class Settings:
     python: str | None = None  # the command for the interpreter that runs modules
     iree_bin_dir: str | os.PathLike[str] | None = None
     launches: int | None = None  # of each kernel in one timed call; by default the target chooses
+    cluster: str | None = None  # a Dask scheduler's address, or `local`
+    threads_given: bool = True  # otherwise they follow the cores of the machine that measures
 
     def __post_init__(self) -> None:
         if self.target not in DRIVERS:
@@ -56,7 +58,11 @@ class Settings:
     @classmethod
     def of(cls, options: dict[str, Any]) -> Settings:
         """None stands for an option's default."""
-        return cls(**{name: value for name, value in options.items() if value is not None})
+        given = {name: value for name, value in options.items() if value is not None}
+        return cls(**given, threads_given="threads" in given)
+
+    def on(self, machine: Machine) -> Settings:
+        return self if self.threads_given else replace(self, threads=min(machine.cores, MAX_THREADS))
 
     @property
     def timeout_s(self) -> float:

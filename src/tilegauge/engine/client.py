@@ -18,10 +18,13 @@ from typing import Any
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.engine import bootstrap
 from tilegauge.toolchain.process import describe_exit, kill_group
 
 _SCRIPT = Path(__file__).parents[1] / "worker.py"
 _CHUNK_BYTES = 1 << 20
+_GREETING_S = 60
+_SSH_FAILED = 255
 
 
 class WorkerLost(Exception):
@@ -32,20 +35,24 @@ class WorkerLost(Exception):
         self.failure = failure
 
 
+class Disconnected(TilegaugeError):
+    """The way to another machine broke, which says nothing of what was running there."""
+
+
 class WorkerProcess:
     def __init__(self, job: str, threads: int, python: Sequence[str] | None = None) -> None:
-        """`job` is `kernels` or `model`. `python` is the command for an interpreter other than ours."""
+        """`job` is `kernels`, `model` or `files`. `python` is the command for an interpreter other than ours."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
         blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": str(threads)}
         try:
             self._process = subprocess.Popen(
-                [*(python or [sys.executable]), str(_SCRIPT), job],
+                [*python, *bootstrap.ARGUMENTS] if python else [sys.executable, str(_SCRIPT), job],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 # A safe path keeps the script's folder, with our package names in it, off the module path.
-                env={**os.environ, **blas, "PYTHONSAFEPATH": "1"},
+                env={**os.environ, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"},
                 start_new_session=True,
             )
         except OSError as error:
@@ -56,6 +63,27 @@ class WorkerProcess:
         os.set_blocking(self._to, False)
         self._unread = bytearray()
         self._deadline = self._timeout_s = 0.0
+        self._first_line = bootstrap.first_line(job, blas) if python else b""
+        self._facts: dict[str, Any] = {}
+
+    def greeting(self) -> dict[str, Any]:
+        """What another interpreter says of its machine. Whatever a login prints before that is passed over."""
+        if self._first_line:
+            self._timeout_s, self._deadline = _GREETING_S, time.monotonic() + _GREETING_S
+            try:
+                self._write(self._first_line)
+                while not (line := self._line()).startswith(bootstrap.GREETING):
+                    continue
+            except BaseException:
+                self.close()
+                raise
+            self._first_line, self._facts = b"", json.loads(line.removeprefix(bootstrap.GREETING))
+        return self._facts
+
+    def _line(self) -> bytearray:
+        while (end := self._unread.find(b"\n")) < 0:
+            self._fill()
+        return self._take(end + 1)
 
     def close(self) -> None:
         kill_group(self._process)
@@ -74,15 +102,14 @@ class WorkerProcess:
     def request(
         self, op: str, timeout_s: float, blobs: Sequence[bytes] = (), **fields: Any
     ) -> tuple[dict[str, Any], list[bytearray]]:
+        self.greeting()
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
         try:
             header = json.dumps({"op": op, **fields, "sizes": [len(blob) for blob in blobs]}).encode() + b"\n"
             for data in (header, *blobs):
                 self._write(data)
-            while (end := self._unread.find(b"\n")) < 0:
-                self._fill()
             try:
-                reply: dict[str, Any] = json.loads(line := self._take(end + 1))
+                reply: dict[str, Any] = json.loads(line := self._line())
             except ValueError:
                 raise WorkerLost(Failure("crashed", f"the worker said {bytes(line[:80])!r}")) from None
             if "error" in reply:
@@ -125,7 +152,18 @@ class WorkerProcess:
     def _death(self) -> WorkerLost:
         status = self._process.wait()
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        log = self._log.read().decode(errors="replace").replace(">>> ", "")
+        last_words = log.strip().rpartition("\n")[2]
+        if self._facts.get("remote"):
+            # ssh ends the same way whether the program or the connection died, so the worker says when it crashes.
+            if fault := re.search(r"Fatal Python error: (.*)", log):
+                cure = "; was it compiled for another CPU?" * fault[1].startswith("Illegal")
+                return WorkerLost(Failure("crashed", f"the worker died ({fault[1].strip().lower()}){cure}"))
+            if status < 0 or status == _SSH_FAILED:
+                cause = one_line(last_words) or "it was cut, or the board ran out of memory"
+                raise Disconnected(
+                    f"lost the connection ({cause}); what was finished is kept, and the same command carries on"
+                )
         detail = f": {one_line(last_words)}" if last_words and (status > 0 or status == -signal.SIGABRT) else ""
         if status == -signal.SIGILL:
             detail = "; was it compiled for another CPU?"

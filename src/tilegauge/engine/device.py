@@ -15,6 +15,8 @@ from tilegauge.core.dtypes import DTYPES, dtype_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.problem import Array, Case, Peer
+from tilegauge.core.settings import Settings, split_command
+from tilegauge.engine.board import is_remote
 from tilegauge.engine.client import WorkerLost, WorkerProcess
 from tilegauge.engine.tools import Tools
 from tilegauge.toolchain.install import INSTALL_HINT
@@ -106,6 +108,10 @@ class Device:
             self._worker.close()
         self._worker, self._started = None, {}
         self._held.clear()
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self._python)
 
     def describe(self) -> dict[str, Any]:
         """What `Runner.start` gives. Raises NoDevice."""
@@ -217,3 +223,9 @@ class ToolDevice(Device):
         calls = self._tools.calls_in(duration_ns, subject.path, subject.function)
         times = self._tools.time(subject.path, subject.function, case, calls, True, self._patience_s(timeout_s))
         return _per_launch(subject, *times)
+
+
+def open_device(settings: Settings, cache_bytes: int) -> Device:
+    if settings.tools and settings.target != "torq":
+        return ToolDevice(settings.threads, cache_bytes, settings.driver, settings.tools)
+    return Device(settings.threads, cache_bytes, settings.cold, settings.driver, split_command(settings.python))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from tilegauge.core.build import Binary, Build, Failure
 from tilegauge.core.digest import digest
@@ -15,8 +16,9 @@ from tilegauge.core.settings import Settings
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.device import Device
+from tilegauge.engine.reference import cpu_threads
 from tilegauge.engine.reproducer import write_reproducer
-from tilegauge.engine.timing import Timing
+from tilegauge.engine.timing import Rule, Timing, alternate
 from tilegauge.engine.verify import describe_mismatch
 from tilegauge.toolchain.gpu_code import REPEAT_FLAG as REPEAT_FLAG
 
@@ -35,10 +37,30 @@ class Verdict:
     reproducer: Path | None = None
 
 
+class Judge(Protocol):
+    """An Evaluator, here or on a cluster's worker."""
+
+    def judge(
+        self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False
+    ) -> Verdict: ...
+
+    def timing(self, verdict: Verdict) -> Timing: ...
+
+    def peer_timing(self) -> Timing | None: ...
+
+    def race(self, timings: Sequence[Timing], rule: Rule, timeout_s: float, with_reference: bool = False) -> None: ...
+
+    def release_all_but(self, verdicts: Sequence[Verdict]) -> None: ...
+
+
 class Evaluator:
     def __init__(self, workload: Workload, device: Device, settings: Settings) -> None:
         self._workload, self._device, self._settings = workload, device, settings
         device.keep_only([])
+
+    @property
+    def device(self) -> Device:
+        return self._device
 
     @cached_property
     def cases(self) -> list[Case]:
@@ -88,6 +110,10 @@ class Evaluator:
     def timing(self, verdict: Verdict) -> Timing:
         assert verdict.binary
         return Timing(verdict.binary, self.cases[-1], verdict.call_ns)
+
+    def race(self, timings: Sequence[Timing], rule: Rule, timeout_s: float, with_reference: bool = False) -> None:
+        threads = cpu_threads(self._settings) if with_reference and not self._device.is_remote else 0
+        alternate(self._device, timings, rule, timeout_s, threads)
 
     @cached_property
     def _peer(self) -> Timing | None:

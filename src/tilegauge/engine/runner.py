@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.problem import Array, Case
+from tilegauge.engine.board import connected, is_remote
 from tilegauge.engine.client import WorkerLost, WorkerProcess
 from tilegauge.engine.device import Block, decode_values, encode_values
 from tilegauge.engine.tools import Tools
@@ -36,6 +37,26 @@ class Runtime:
     def parameter_flags(self) -> list[str]:
         return [f"--parameters={f'{scope}=' if scope else ''}{path}" for scope, path in self.parameters]
 
+    @property
+    def reference_threads(self) -> int:
+        """The reference workload runs on this machine's CPU, and says nothing of another device."""
+        return self.threads if self.driver.startswith("local") and not is_remote(self.python) else 0
+
+    def for_libraries(self, threads: int | None = None) -> Runtime:
+        """For NumPy and ONNX Runtime on the same machine. On this one, they are ours."""
+        return Runtime("", threads or self.threads, self.python if is_remote(self.python) else None)
+
+    def placed(self, *paths: Path) -> list[str]:
+        """Where the interpreter finds these files. They stay there while some `connected` block is open."""
+        if not self.python:
+            return list(map(str, paths))
+        with connected(self.python) as board:
+            return board.put(*paths)
+
+    def with_parameters_placed(self) -> Runtime:
+        places = self.placed(*(Path(path) for _, path in self.parameters))
+        return replace(self, parameters=[(scope, at) for (scope, _), at in zip(self.parameters, places, strict=True)])
+
 
 class Runner:
     """Faults in setting up are TilegaugeErrors. A model that dies, hangs or fails as it runs raises WorkerLost."""
@@ -43,9 +64,13 @@ class Runner:
     def __init__(self, runtime: Runtime, timeout_s: float) -> None:
         self._runtime, self._timeout_s = runtime, timeout_s
         self._worker = WorkerProcess("model", runtime.threads, runtime.python)
+        self._connection = ExitStack()
+        if runtime.python:
+            self._connection.enter_context(connected(runtime.python))
 
     def close(self) -> None:
         self._worker.close()
+        self._connection.close()
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -101,7 +126,9 @@ class Runner:
 
     def read(self, module: Path) -> dict[str, dict[str, str]]:
         """The reflection data of each function."""
-        functions: dict[str, dict[str, str]] = self._set_up("read_module", path=str(module))["functions"]
+        functions: dict[str, dict[str, str]] = self._set_up("read_module", path=self._runtime.placed(module)[0])[
+            "functions"
+        ]
         return functions
 
     def give(
@@ -112,11 +139,17 @@ class Runner:
 
     def load(self, function: str) -> int:
         """The time that loading took."""
-        return int(self._set_up("load_model", function=function, parameters=self._runtime.parameters)["load_ns"])
+        parameters = self._runtime.with_parameters_placed().parameters
+        return int(self._set_up("load_model", function=function, parameters=parameters)["load_ns"])
 
     def load_onnx(self, model: Path, names: Sequence[str], inputs: Sequence[Array]) -> None:
         values, blobs = encode_values(inputs, ())
-        fields = {"path": str(model), "names": names, "values": values, "threads": self._runtime.threads}
+        fields = {
+            "path": self._runtime.placed(model)[0],
+            "names": names,
+            "values": values,
+            "threads": self._runtime.threads,
+        }
         self._worker.request("load_onnx", _SETUP_TIMEOUT_S, blobs, **fields)
 
     def first_call(self) -> tuple[list[Array], Block]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ class TrialStore:
     the settings, so a record is never seen where any of those differ."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._lock = path, threading.Lock()  # the lanes of a cluster share it
         self._connection: sqlite3.Connection | None = None
         if (version := self._execute("PRAGMA user_version")[0][0]) > FORMAT:
             raise TilegaugeError(
@@ -36,8 +37,11 @@ class TrialStore:
 
     def _execute(self, statement: str, *parameters: str) -> list[Any]:
         try:
-            self._connection = self._connection or sqlite3.connect(self._path, timeout=60, isolation_level=None)
-            return self._connection.execute(statement, parameters).fetchall()
+            with self._lock:
+                self._connection = self._connection or sqlite3.connect(
+                    self._path, timeout=60, isolation_level=None, check_same_thread=False
+                )
+                return self._connection.execute(statement, parameters).fetchall()
         except sqlite3.Error as error:
             raise TilegaugeError(f"cannot use {self._path} ({error}); delete it, or use another --cache-dir") from error
 

@@ -6,15 +6,17 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Any, Protocol
 
 from tilegauge.core.build import Failure
 from tilegauge.core.problem import Case
 from tilegauge.core.stats import Estimate, median_estimate, paired_ratio, quantile
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
-from tilegauge.engine.device import Block, Device, Subject
+from tilegauge.engine.device import Block, Subject
 from tilegauge.engine.reference import Reference
 from tilegauge.worker import wait_until_idle
 
@@ -76,6 +78,37 @@ class Timing(Turns):
     failure: Failure | None = None
 
 
+def progress_of(timing: Timing) -> dict[str, Any]:
+    """What a race has made of it, for `take_over` on the machine that asked for the race."""
+    return {name: value for name, value in vars(timing).items() if name not in ("subject", "case")}
+
+
+def take_over(timings: Sequence[Timing], progress: Sequence[dict[str, Any]] | Failure) -> None:
+    for number, timing in enumerate(timings):
+        vars(timing).update({"failure": progress} if isinstance(progress, Failure) else progress[number])
+
+
+class Measurer(Protocol):
+    def measure(self, subject: Subject, case: Case, duration_ns: int, warm_up: bool, timeout_s: float) -> Block: ...
+
+
+_SKEW_S = ContextVar("skew_s", default=0.0)
+
+
+def _now() -> float:
+    return time.monotonic() + _SKEW_S.get()
+
+
+@contextmanager
+def clock_at(now: float) -> Iterator[None]:
+    """A rule's deadline is by the clock of the machine that made the rule, which now reads `now`."""
+    token = _SKEW_S.set(now - time.monotonic())
+    try:
+        yield
+    finally:
+        _SKEW_S.reset(token)
+
+
 def model_is_timed(turns: Turns) -> bool:
     """Once its median is steady; or, if it never is, after the more time the fewer calls that makes."""
     spent_s, calls = sum(turns.samples_ns) / 1e9, len(turns.samples_ns)
@@ -108,7 +141,7 @@ def beside_reference(threads: int) -> Iterator[Callable[[Sequence[Turns]], None]
 
 
 def alternate(
-    device: Device, timings: Sequence[Timing], rule: Rule, timeout_s: float, reference_threads: int = 0
+    device: Measurer, timings: Sequence[Timing], rule: Rule, timeout_s: float, reference_threads: int = 0
 ) -> None:
     """Fills in `timings`. The order changes from round to round, so that none always follows the same neighbour."""
     shuffler = random.Random(0)
@@ -147,11 +180,11 @@ def until_steady(references: Sequence[Timing] = ()) -> Rule:
 
 def until(deadline: float, fewest_rounds: int = FEWEST_ROUNDS) -> Rule:
     """All run for as many whole rounds as fit before the monotonic clock reaches `deadline`."""
-    last = time.monotonic()
+    last = _now()
 
     def rule(active: Sequence[Timing]) -> Sequence[Timing]:
         nonlocal last
-        round_s, last = time.monotonic() - last, time.monotonic()
+        round_s, last = _now() - last, _now()
         return active if len(active[0].blocks) < fewest_rounds or last + round_s < deadline else []
 
     return rule
@@ -162,7 +195,7 @@ def knockout(margins: Sequence[float], deadline: float, references: Sequence[Tim
 
     def rule(active: Sequence[Timing]) -> Sequence[Timing]:
         rounds = len(active[0].blocks)
-        if rounds > len(margins) or time.monotonic() > deadline:
+        if rounds > len(margins) or _now() > deadline:
             return []
         limit_ns = margins[rounds - 1] * min(timing.undisturbed_ns for timing in active)
         going = [timing for timing in active if timing in references or timing.undisturbed_ns <= limit_ns]

@@ -17,6 +17,7 @@ from tilegauge.core.dtypes import DTYPES
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, read_whole
 from tilegauge.core.problem import Array, Case
+from tilegauge.engine.board import Finished
 from tilegauge.engine.client import WorkerLost, one_line
 from tilegauge.engine.reproducer import input_flags
 from tilegauge.toolchain.install import tool_in
@@ -27,7 +28,7 @@ _MOST_CALLS = 500  # in one run of the tool
 _UNITS_NS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 
 
-def cause_of(child: Child) -> str:
+def cause_of(child: Child | Finished) -> str:
     """The line of a failed tool's output that says why."""
     lines = (line for line in child.output.splitlines() if "; " in line or "rror" in line)
     return one_line(next(lines, f"{Path(child.program).name} {describe_exit(child.status)}"))

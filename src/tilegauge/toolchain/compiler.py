@@ -6,14 +6,14 @@ import math
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from tilegauge.core.build import Binary, Build, Failure
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder
+from tilegauge.core.files import make_folder, write_whole
 from tilegauge.toolchain.batch import Batch
 from tilegauge.toolchain.cache import BuildCache
 from tilegauge.toolchain.gpu_code import launch_flags
@@ -22,6 +22,7 @@ from tilegauge.toolchain.process import POLL_S, Child
 
 # Larger batches save little more, and one bad build has its whole batch compiled again.
 BATCH_SIZE = 8
+Limit = float | Callable[[Sequence[Build]], float]  # in seconds
 
 
 class Compiler:
@@ -40,10 +41,26 @@ class Compiler:
         flags = [*build.flags, *launch_flags(build)]
         return digest(self.toolchain.identity, self._target_identity, source, flags, files, rules, build.function)
 
+    def cached(self, builds: Sequence[Build]) -> dict[Build, Binary | Failure]:
+        return {build: binary for build in builds if (binary := self._cache.find(self.key(build)))}
+
+    def adopt(
+        self, outcomes: Mapping[Build, Binary | Failure], modules: Mapping[Path, bytes]
+    ) -> dict[Build, Binary | Failure]:
+        """Takes what another machine compiled into the cache. `modules` are by their paths there."""
+        here = {}
+        with self._cache.scratch() as scratch:
+            for path, content in modules.items():
+                write_whole(scratch / path.name, content)
+                here[path] = self._cache.adopt(scratch / path.name)
+        return self._recorded(
+            {b: replace(o, path=here[o.path]) if isinstance(o, Binary) else o for b, o in outcomes.items()}
+        )
+
     def compile(
         self,
         builds: Sequence[Build],
-        timeout_s: float | Callable[[Sequence[Build]], float],
+        timeout_s: Limit,
         deadline: float = math.inf,
         on_poll: Callable[[], None] = lambda: None,
     ) -> dict[Build, Binary | Failure]:
@@ -51,11 +68,8 @@ class Compiler:
 
         `timeout_s` is for one run of the compiler, and may depend on the builds in it.
         """
-        done: dict[Build, Binary | Failure] = {}
-        for build in builds:
-            if binary := self._cache.find(self.key(build)):
-                done[build] = binary
-        waiting = deque(self._batches([build for build in dict.fromkeys(builds) if build not in done]))
+        done = self.cached(builds)
+        waiting = deque(self.batches([build for build in dict.fromkeys(builds) if build not in done]))
         running: dict[Child, tuple[list[Build], Batch]] = {}
         with self._cache.scratch() as scratch:
             try:
@@ -82,7 +96,7 @@ class Compiler:
                     child.stop()
         return done
 
-    def _batches(self, builds: Sequence[Build]) -> list[list[Build]]:
+    def batches(self, builds: Sequence[Build]) -> list[list[Build]]:
         groups: dict[object, list[Build]] = defaultdict(list)
         for build in builds:
             groups[(build.flags, build.launches) if isinstance(build.source, str) else build].append(build)
@@ -96,7 +110,9 @@ class Compiler:
     def _keep(self, members: Sequence[Build], batch: Batch) -> dict[Build, Binary | Failure]:
         if not batch.module.is_file():
             raise TilegaugeError("the compiler wrote no module; check the extra compiler flags")
-        outcomes = dict(zip(members, batch.outcomes(self._cache.adopt(batch.module)), strict=True))
+        return self._recorded(dict(zip(members, batch.outcomes(self._cache.adopt(batch.module)), strict=True)))
+
+    def _recorded(self, outcomes: dict[Build, Binary | Failure]) -> dict[Build, Binary | Failure]:
         for build, outcome in outcomes.items():
             if isinstance(outcome, Binary):
                 self._cache.record(self.key(build), outcome)

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -55,6 +56,13 @@ def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
     # A build from source reports no version, and changes with every rebuild.
     stamp = None if found and not bin_dir else _stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def runtime_version() -> str:
+    try:
+        return metadata.version("iree-base-runtime")
+    except metadata.PackageNotFoundError:
+        raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
 
 
 def _stamp(compiler: Path) -> int:

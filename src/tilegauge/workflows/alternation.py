@@ -35,12 +35,10 @@ from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record
 from tilegauge.workflows.call import Call, Request, parameter_file
 from tilegauge.workflows.comparison import compared_row, differences, summarise
 from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, open_model
-from tilegauge.workflows.problems import Problem, Problems, gather
+from tilegauge.workflows.problems import MODEL_TIMEOUT, Problem, Problems, gather
 from tilegauge.workflows.rows import KEPT_SAMPLES
 from tilegauge.workflows.session import Session, describe_machine, open_session
 from tilegauge.workflows.sides import Side
-
-_MODEL_TIMEOUT = "10m"
 
 
 @dataclass
@@ -91,7 +89,7 @@ class Alternation:
             return self._collect(self._problem_rows(session, gathered), session.machine, settings, (None, None))
 
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result:
-        settings = Settings.of({**self._options, "timeout": self._options.get("timeout") or _MODEL_TIMEOUT})
+        settings = Settings.of({**self._options, "timeout": self._options.get("timeout") or MODEL_TIMEOUT})
         paths = Path(a).absolute(), Path(b).absolute()
         for side, path in zip(self._sides, paths, strict=True):
             if not path.is_file():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tilegauge.core.build import Binary, Build, Failure
@@ -14,14 +16,14 @@ from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Result, Row
 from tilegauge.core.settings import Settings
 from tilegauge.core.space import Config, walk
-from tilegauge.engine import hostlock
-from tilegauge.engine.evaluate import Evaluator, Verdict
-from tilegauge.engine.reference import cpu_threads
+from tilegauge.engine.evaluate import Judge, Verdict
 from tilegauge.engine.reproducer import program, run_flags
-from tilegauge.engine.timing import alternate, until_steady
+from tilegauge.engine.timing import until_steady
 from tilegauge.toolchain.compiler import BATCH_SIZE
 from tilegauge.toolchain.recipe import write_recipe
+from tilegauge.workflows.cluster_session import open_sessions
 from tilegauge.workflows.device_rows import device_fields
+from tilegauge.workflows.lanes import in_lanes
 from tilegauge.workflows.problems import Problem, Problems, gather
 from tilegauge.workflows.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
 from tilegauge.workflows.session import Session, open_session
@@ -43,14 +45,15 @@ def bench(
 
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
     `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh`, `cache_dir`, `python`,
-    `iree_bin_dir` and `launches`. Raises TilegaugeError on bad input, and Interrupted, which holds the finished rows,
-    on Ctrl-C.
+    `iree_bin_dir`, `launches` and `cluster`. Raises TilegaugeError on bad input, and Interrupted, which holds the
+    finished rows, on Ctrl-C.
     """
     settings, count = Settings.of(options), _count(configs)
     gathered = gather(problems, filter, settings, runs=not compile_only)
-    with open_session(settings, runs=not compile_only) as session:
-        sweep = _Sweep(session, count, compile_only, len(gathered), on_progress)
-        return session.collect("bench", sweep.rows(gathered), configs=configs, compile_only=compile_only)
+    # A second lane compiles while the first has the device.
+    with open_sessions(settings, not compile_only, per_device=2, most=len(gathered)) as sessions:
+        rows = _rows(sessions, gathered, count, compile_only, _Tally(len(gathered), on_progress))
+        return sessions[0].collect("bench", rows, configs=configs, compile_only=compile_only)
 
 
 def commands(
@@ -88,55 +91,68 @@ def _count(configs: int | str) -> int:
     return configs
 
 
-class _Sweep:
-    """Finished rows wait in the store until the whole sweep is done, so only an interrupted one is resumed."""
+@dataclass
+class _Tally:
+    total: int
+    listener: Listener | None
+    done: int = 0
+    scopes: list[str] = field(default_factory=list)
 
-    def __init__(self, session: Session, count: int, compile_only: bool, total: int, listener: Listener | None) -> None:
-        self._session, self._count, self._compile_only = session, count, compile_only
-        self._total, self._listener = total, listener
-        self._wave = min(session.settings.compile_jobs * BATCH_SIZE, _MOST_AT_ONCE)
-        self._done = 0.0
-        self._scopes: list[str] = []
+
+def _wave(session: Session) -> int:
+    return min(session.settings.compile_jobs * BATCH_SIZE, _MOST_AT_ONCE)
+
+
+def _rows(
+    sessions: Sequence[Session], problems: Sequence[Problem], count: int, compile_only: bool, tally: _Tally
+) -> Iterator[Row]:
+    """Finished rows wait in the store until the whole sweep is done, so only an interrupted one is resumed."""
+    # Small problems fill one wave of compiles between them, but leave some for the other lanes.
+    together = max(1, min(_wave(sessions[0]) // count, math.ceil(len(problems) / len(sessions))))
+    groups = [problems[start : start + together] for start in range(0, len(problems), together)]
+    yield from in_lanes(
+        sessions, groups, lambda session, group: _Sweep(session, count, compile_only, tally).rows(group)
+    )
+    for scope in tally.scopes:
+        sessions[0].store.forget(scope)
+
+
+class _Sweep:
+    def __init__(self, session: Session, count: int, compile_only: bool, tally: _Tally) -> None:
+        self._session, self._count, self._compile_only, self._tally = session, count, compile_only, tally
+        self._wave, self._part = _wave(session), 0.0
 
     def _tell(self, name: str, activity: str) -> None:
-        if self._listener:
-            self._listener(Progress(name, activity, self._done, self._total))
+        if self._tally.listener:
+            self._tally.listener(Progress(name, activity, self._tally.done + self._part, self._tally.total))
 
     def _compile(self, name: str, builds: Sequence[Build]) -> dict[Build, Binary | Failure]:
-        with hostlock.busy():
-            session = self._session
-            return session.compiler.compile(
-                builds, session.settings.timeout_s, on_poll=lambda: self._tell(name, "compiling")
-            )
+        session = self._session
+        return session.executor.compile(
+            builds, session.settings.timeout_s, on_poll=lambda: self._tell(name, "compiling")
+        )
 
     def rows(self, problems: Sequence[Problem]) -> Iterator[Row]:
         session = self._session
-        together = max(1, self._wave // self._count)
-        for start in range(0, len(problems), together):
-            # Small problems fill one wave of compiles between them.
-            group = [(p, session.workload(p, not self._compile_only)) for p in problems[start : start + together]]
-            spaces = [session.space(workload) for _, workload in group if isinstance(workload, Workload)]
-            first = [
-                s.build(config) for s in spaces for config in itertools.islice(walk(s), min(self._count, self._wave))
-            ]
-            compiled = self._compile(group[0][0].name, first)
-            for number, (problem, workload) in enumerate(group, start):
-                self._done = number
-                if isinstance(workload, Failure):
-                    yield unprepared_row(problem, workload)
-                else:
-                    fields = problem_fields(problem.name, workload)
-                    yield from (with_rates(fields | row) for row in self._problem(problem.name, workload, compiled))
-        for scope in self._scopes:
-            session.store.forget(scope)
+        group = [(problem, session.workload(problem, not self._compile_only)) for problem in problems]
+        spaces = [session.space(workload) for _, workload in group if isinstance(workload, Workload)]
+        first = [s.build(config) for s in spaces for config in itertools.islice(walk(s), min(self._count, self._wave))]
+        compiled = self._compile(problems[0].name, first)
+        for problem, workload in group:
+            if isinstance(workload, Failure):
+                yield unprepared_row(problem, workload)
+            else:
+                fields = problem_fields(problem.name, workload)
+                yield from (with_rates(fields | row) for row in self._problem(problem.name, workload, compiled))
+            self._tally.done, self._part = self._tally.done + 1, 0.0
 
     def _problem(self, name: str, workload: Workload, compiled: dict[Build, Binary | Failure]) -> Iterator[Row]:
         session, settings = self._session, self._session.settings
         space = session.space(workload)
         scope = session.scope("bench", workload, name, settings.peer, settings.timeout_s, self._compile_only)
-        self._scopes.append(scope)
+        self._tally.scopes.append(scope)
         stored = {} if settings.fresh else session.store.read(scope)
-        evaluator = Evaluator(workload, session.device, settings)
+        evaluator = session.executor.evaluator(workload)
         configs, seen, left = walk(space), set(), self._count
         default: Verdict | None = None
         while left and (
@@ -162,13 +178,13 @@ class _Sweep:
             for config, row in rows.items():
                 row |= device_fields(session, workload, evaluator, compiled[fresh[config]], row)
                 session.store.write(scope, session.compiler.key(fresh[config]), row)
-            self._done += len(wave) / self._count * (left > 0)
+            self._part += len(wave) / self._count * (left > 0)
             yield from rows.values()
 
     def _measure(
         self,
         name: str,
-        evaluator: Evaluator,
+        evaluator: Judge,
         builds: dict[Config, Build],
         compiled: dict[Build, Binary | Failure],
         default: Verdict | None,
@@ -197,12 +213,13 @@ class _Sweep:
         references = [timing for timing in (base, peer) if timing]
         self._tell(name, "timing")
         entrants = list(dict.fromkeys([*timings.values(), *references]))
-        alternate(self._session.device, entrants, until_steady(references), settings.timeout_s, cpu_threads(settings))
+        evaluator.race(entrants, until_steady(references), settings.timeout_s, with_reference=True)
         evaluator.release_all_but([default])
 
         rows = {}
         for config, verdict in verdicts.items():
             rows[config] = labels[config] | outcome(verdict, timing := timings.get(config))
+            rows[config] |= self._session.executor.provenance()
             if timing and not timing.failure:
                 rows[config] |= peer_fields(timing, peer)
                 if self._count > 1 and base and not base.failure:

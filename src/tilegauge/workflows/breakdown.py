@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.problem import Case
 from tilegauge.core.result import Row
 from tilegauge.engine import hostlock
+from tilegauge.engine.board import Finished, connected, is_remote
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.reproducer import input_flags
 from tilegauge.engine.runner import Runner, Runtime
 from tilegauge.engine.tools import cause_of
-from tilegauge.toolchain.process import run_together
+from tilegauge.toolchain.process import Child, run_together
 from tilegauge.worker import GPU_DRIVERS
 
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
@@ -31,6 +32,13 @@ _MOST_INVOCATIONS = 100
 def invocations_for(median_ns: float) -> int:
     """With the warm-up."""
     return 1 + max(5 if median_ns < 1e9 else 1, min(_MOST_INVOCATIONS, round(_RECORDED_NS / median_ns)))
+
+
+def _run_beside(runtime: Runtime, command: Sequence[str], folder: Path, timeout_s: float) -> Child | Finished:
+    if runtime.python and is_remote(runtime.python):
+        with connected(runtime.python) as board:
+            return board.run(command, folder, timeout_s)
+    return run_together([(command, folder)], timeout_s)[0]
 
 
 def record_on_cpu(
@@ -50,23 +58,24 @@ def record_on_cpu(
     """
     on_gpu = runtime.driver.startswith(GPU_DRIVERS)
     capture_file = folder / "run.ireeprof"
+    placed = runtime.with_parameters_placed()
     command = [
         str(Path(started["tools"], "iree-benchmark-module")),
-        f"--module={module}",
+        f"--module={runtime.placed(module)[0]}",
         "--module_mode=mmap",
         f"--device={runtime.driver}",
     ]
     command += [f"--function={function}", *input_flags(folder, case), *started["flags"]]
-    command += runtime.parameter_flags
+    command += placed.parameter_flags
     command += [
         f"--benchmark_min_time={invocations}x",
         f"--device_profiling_mode={_GPU_FAMILIES if on_gpu else _FAMILIES}",
-        f"--device_profiling_output={capture_file}",
+        f"--device_profiling_output={capture_file.name}",
     ]
     # IREE holds 4,096 events between flushes, and by default flushes only between calls.
     for flush in ([], ["--device_profiling_flush_interval_ms=1"]):
         with hostlock.alone():
-            (child,) = run_together([([*command, *flush], folder)], timeout_s * invocations)
+            child = _run_beside(runtime, [*command, *flush], folder, timeout_s * invocations)
         if child.status:
             return {"kernels_reason": f"this runtime recorded no capture ({cause_of(child)})"}
         capture = read_capture(capture_file)
@@ -91,13 +100,18 @@ def record_on_torq(
     keep: Path | None,
 ) -> Row:
     trace = folder / "torq.csv"
-    traced = replace(runtime, flags=[*runtime.flags, f"--torq_profile_host={trace}"])
     try:
-        with closing(Runner(traced, timeout_s)) as runner, hostlock.alone():
+        with ExitStack() as stack:
+            board = stack.enter_context(connected(runtime.python or ())) if is_remote(runtime.python) else None
+            flags = [*runtime.flags, f"--torq_profile_host={board.place(trace.name) if board else trace}"]
+            runner = stack.enter_context(closing(Runner(replace(runtime, flags=flags), timeout_s)))
+            stack.enter_context(hostlock.alone())
             set_up(runner)
             for _ in range(invocations):
                 runner.measure(0)
             runner.finish()
+            if board:
+                board.take(trace.name, trace)
         if keep:
             write_whole(keep, read_whole(trace))
         return {"kernels": torq_kernels(trace, invocations)}

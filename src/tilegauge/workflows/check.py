@@ -65,7 +65,12 @@ def check(
         else:
             sizes = dims or (_tuned_dims(path) if Path(model).suffix.lower() == ".onnx" and not inputs else {})
             source = open_model(Path(model), sizes, inputs or (), settings).path
-        row = {"name": path.resolve().name, "path": os.fspath(model or source), "median_ns": None, "samples_ns": []}
+        row: Row = {
+            "name": path.resolve().name,
+            "path": os.fspath(model or source),
+            "median_ns": None,
+            "samples_ns": [],
+        }
         rows.append(row | _verdict(toolchain, path, source, settings, tell))
     return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
 

@@ -15,8 +15,7 @@ from tilegauge.core.space import Config
 from tilegauge.core.stats import Estimate
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Verdict
-from tilegauge.engine.reference import cpu_threads
-from tilegauge.engine.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, alternate, until
+from tilegauge.engine.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.toolchain.install import compile_failure
 from tilegauge.toolchain.process import run_together
 from tilegauge.toolchain.recipe import MODULE, write_recipe
@@ -129,10 +128,11 @@ class Delivery:
         # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
         if peer := evaluator.peer_timing():
             self._time([timing := evaluator.timing(timed), peer], deadline)
-        return row | gain | peer_fields(timing, peer)
+        return row | self._session.executor.provenance() | gain | peer_fields(timing, peer)
 
     def _time(self, timings: Sequence[Timing | None], deadline: float) -> None:
         rounds = STEADY_ROUNDS if self._round_s() < _SLOW_ROUND_S else FEWEST_ROUNDS
         entrants = [timing for timing in timings if timing]
-        settings = self._session.settings
-        alternate(self._session.device, entrants, until(deadline, rounds), settings.timeout_s, cpu_threads(settings))
+        self._search.evaluator.race(
+            entrants, until(deadline, rounds), self._session.settings.timeout_s, with_reference=True
+        )

@@ -6,10 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tilegauge.core.build import Binary, Failure
-from tilegauge.core.problem import Case, Workload
+from tilegauge.core.problem import Workload
 from tilegauge.core.result import FAILED, Row
+from tilegauge.core.settings import split_command
 from tilegauge.engine import hostlock
-from tilegauge.engine.evaluate import Evaluator
+from tilegauge.engine.evaluate import Evaluator, Judge
 from tilegauge.engine.runner import Runtime
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.toolchain.gpu_code import assembled
@@ -20,7 +21,7 @@ _MOST_RECORDED = 10  # invocations
 
 
 def device_fields(
-    session: Session, workload: Workload, evaluator: Evaluator, binary: Binary | Failure | None, row: Row
+    session: Session, workload: Workload, evaluator: Judge, binary: Binary | Failure | None, row: Row
 ) -> Row:
     fields: Row = {}
     if "simulated" in session.machine:
@@ -29,8 +30,8 @@ def device_fields(
         fields |= resource_fields(binary)
         if binary.launches > 1:
             fields["launches"] = binary.launches
-        if session.settings.target == "vulkan" and row["median_ns"]:
-            fields |= _device_time(session, binary, evaluator.cases[-1], row["median_ns"])
+        if session.settings.target == "vulkan" and row["median_ns"] and isinstance(evaluator, Evaluator):
+            fields |= _device_time(session, binary, evaluator, row["median_ns"])
     if row["status"] in FAILED and (note := missing_types(session, workload)):
         fields["note"] = note
     return fields
@@ -64,10 +65,11 @@ def missing_types(session: Session, workload: Workload) -> str | None:
     return None
 
 
-def _device_time(session: Session, binary: Binary, case: Case, median_ns: float) -> Row:
+def _device_time(session: Session, binary: Binary, evaluator: Evaluator, median_ns: float) -> Row:
     """From the device's timestamps, in a run of its own whose first call is left out."""
-    settings = session.settings
-    runtime, started = Runtime(settings.driver, settings.threads), session.device.describe()
+    settings, case = session.settings, evaluator.cases[-1]
+    runtime = Runtime(settings.driver, settings.threads, split_command(settings.python))
+    started = evaluator.device.describe()
     invocations = min(_MOST_RECORDED, invocations_for(median_ns * binary.launches))
     with TemporaryDirectory() as scratch:
         recorded = record_on_cpu(

@@ -20,7 +20,6 @@ from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.engine import hostlock
-from tilegauge.engine.evaluate import Evaluator
 from tilegauge.ops.matmul import Matmul
 from tilegauge.toolchain.install import find_toolchain
 from tilegauge.workflows.session import open_session
@@ -91,7 +90,7 @@ def _attempt(settings: Settings, runs: bool) -> tuple[bool, str]:
                 binary = session.compiler.compile([build], settings.timeout_s)[build]
             if isinstance(binary, Failure) or not runs:
                 return not isinstance(binary, Failure), getattr(binary, "reason", f"for {session.target.name}")
-            verdict = Evaluator(workload, session.device, settings).judge(build, binary, settings.timeout_s)
+            verdict = session.executor.evaluator(workload).judge(build, binary, settings.timeout_s)
             device = "the simulator" if session.machine.get("simulated") else session.machine.get("device")
             return verdict.status == "ok", verdict.reason or f"on {device or settings.driver}"
     except TilegaugeError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields, replace
 from importlib.util import find_spec
 from math import inf
@@ -17,13 +17,14 @@ import numpy as np
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import host_has_avx, this_machine
+from tilegauge.core.machine import host_has_avx
 from tilegauge.core.problem import Array
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Result, Row
 from tilegauge.core.settings import DRIVERS, Settings, split_command
 from tilegauge.core.stats import quantile, spread, thinned
 from tilegauge.engine import hostlock
+from tilegauge.engine.board import connected, is_remote, machine_of
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
 from tilegauge.engine.runner import Runner, Runtime, open_runner
@@ -71,22 +72,27 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
         if on_progress:
             on_progress(Progress(path.stem, activity, done, 1))
 
-    job = _Profile(path, Request(**own), settings, tell)
-    row = {"name": path.stem, "path": os.fspath(model), **job.run()}
-    return Result("profile", job.machine, settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])
+    if settings.cluster:
+        raise TilegaugeError("a profile is of one machine, so takes no cluster; `python` reaches another")
+    python = split_command(own.get("python"))
+    with connected(python) if python else nullcontext():
+        job = _Profile(path, Request(**own), settings, tell)
+        row = {"name": path.stem, "path": os.fspath(model), **job.run()}
+    return Result("profile", job.machine, job.settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])
 
 
 class _Profile:
     def __init__(self, path: Path, request: Request, settings: Settings, tell: Callable[[str, float], None]) -> None:
-        self._path, self._request, self._settings, self._tell = path, request, settings, tell
+        self._path, self._request, self.settings, self._tell = path, request, settings, tell
         self._is_source = path.suffix.lower() in SOURCE_SUFFIXES
         self._tolerance = Tolerance(request.rtol, request.atol)
-        self._host = this_machine()
         self.machine: dict[str, Any] = {}
         self._refuse_what_cannot_work()
         device = request.device or (None if settings.target == "cpu" else settings.driver)
         detected = "local-task" if self._is_source else driver_for(path)
         python = split_command(request.python)
+        self._host = machine_of(python)
+        settings = self.settings = settings.on(self._host)
         parameters = [parameter_file(text) for text in request.parameters]
         tools = None if python else settings.bin_dir
         self.runtime = Runtime(
@@ -94,7 +100,7 @@ class _Profile:
         )
 
     def _refuse_what_cannot_work(self) -> None:
-        request, settings = self._request, self._settings
+        request, settings = self._request, self.settings
         if not self._path.is_file():
             raise TilegaugeError(f"cannot read {self._path}: no such file")
         if request.repeat is not None and request.repeat < 1:
@@ -107,7 +113,7 @@ class _Profile:
             raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')
 
     def run(self) -> Row:
-        request, settings = self._request, self._settings
+        request, settings = self._request, self.settings
         row: Row = {"status": "ok", "reason": "", "median_ns": None, "samples_ns": [], "peak_rss_bytes": None}
         row |= {"cpu_percent": None, "kernels": [], "device": self.runtime.driver}
         with closing(open_runner(self.runtime, settings.timeout_s)) as runner:
@@ -137,16 +143,21 @@ class _Profile:
         row |= self._kernels(model, call, started, row["median_ns"])
         if row["device_peak_bytes"] is not None:
             row["device_peak_bytes"] += row.get("pool_peak_bytes", 0)
-        generic = self.runtime.driver.startswith("local") and host_has_avx() and lacks_avx(model.path)
+        generic = (
+            self.runtime.driver.startswith("local")
+            and not is_remote(self.runtime.python)
+            and host_has_avx()
+            and lacks_avx(model.path)
+        )
         return row | {"next_steps": list(next_steps(row, settings.threads, generic))}
 
     def _compiled(self, source: Model, started: Mapping[str, Any]) -> Model | Failure:
         if not self._is_source:
             return source
         if self.runtime.driver == "torq":
-            return compile_for_torq(source, self._settings, started)
+            return compile_for_torq(source, self.settings, started)
         return compile_model(
-            source, replace(self._settings, python=self._request.python), lambda: self._tell("compiling", 0.2)
+            source, replace(self.settings, python=self._request.python), lambda: self._tell("compiling", 0.2)
         )
 
     def _time(self, runner: Runner) -> tuple[list[Array], Row]:
@@ -155,7 +166,7 @@ class _Profile:
         outputs, first = runner.first_call()
         turns = Turns(blocks=[] if self._request.warmup else [first])
         count = len(turns.blocks)
-        with beside_reference(self.runtime.threads * self.runtime.driver.startswith("local")) as time_reference:
+        with beside_reference(self.runtime.reference_threads) as time_reference:
             while count < repeat if repeat else not model_is_timed(turns):
                 turns.blocks.append(runner.measure(_TURN_NS, repeat and repeat - count))
                 count += len(turns.blocks[-1].samples_ns)
@@ -180,7 +191,7 @@ class _Profile:
     def _check(self, runner: Runner, model: Model, call: Call, outputs: Sequence[Array]) -> Row:
         answers = {"expected output": call.expected} if call.expected else {}
         row: Row = {}
-        if self._settings.peer and model.graph:
+        if self.settings.peer and model.graph:
             self._tell("timing ONNX Runtime", 0.7)
             try:
                 answers["onnxruntime"], row = self._peer(
@@ -188,7 +199,7 @@ class _Profile:
                 )
             except _PeerFailed as failed:
                 row = {"peer": "onnxruntime", "peer_reason": str(failed)}
-        if repeats_dispatches(self._settings.compile_flags):
+        if repeats_dispatches(self.settings.compile_flags):
             return row | {"status": "unverified", "reason": f"{REPEAT_FLAG} changes the answer of a right model"}
         if not answers:
             finite = all(np.isfinite(output.astype(np.float64)).all() for output in outputs)
@@ -204,7 +215,7 @@ class _Profile:
     def _peer(self, runner: Runner, names: Sequence[str], inputs: Sequence[Array]) -> tuple[list[Array], Row]:
         """In a process of its own, so that its memory is not counted as the model's."""
         ours, theirs = Turns(), Turns()
-        with closing(Runner(Runtime("", self._settings.threads), self._settings.timeout_s)) as peer, hostlock.alone():
+        with closing(Runner(self.runtime.for_libraries(), self.settings.timeout_s)) as peer, hostlock.alone():
             with _as_peer():
                 peer.load_onnx(self._path, names, inputs)
                 outputs, first = peer.first_call()
@@ -216,7 +227,7 @@ class _Profile:
         return outputs, {"peer": "onnxruntime", "peer_median_ns": theirs.median_ns, **ratio}
 
     def _kernels(self, model: Model, call: Call, started: Mapping[str, Any], median_ns: float) -> Row:
-        runtime, timeout_s, invocations = self.runtime, self._settings.timeout_s, invocations_for(median_ns)
+        runtime, timeout_s, invocations = self.runtime, self.settings.timeout_s, invocations_for(median_ns)
         keep = Path(self._request.capture) if self._request.capture else None
 
         def set_up(runner: Runner) -> None:
@@ -236,7 +247,7 @@ class _Profile:
             row["kernels"] = with_origins(row["kernels"], model.kernels, {}, 0)  # the CPU's roofs say nothing of a GPU
         elif model.kernels and row.get("kernels"):
             threads = 1 if runtime.driver == "local-sync" else runtime.threads
-            with closing(Runner(Runtime("", threads), timeout_s)) as runner, hostlock.alone():
+            with closing(Runner(runtime.for_libraries(threads), timeout_s)) as runner, hostlock.alone():
                 row["roofs"] = runner.roofs(self._host.last_cache_bytes)
             # No kernel runs above the roof, so a faster one shows that BLAS met a slow spell.
             flops = (

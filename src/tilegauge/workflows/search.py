@@ -11,9 +11,8 @@ from tilegauge.core.build import Binary, Build
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Row
 from tilegauge.core.space import Config, Space
-from tilegauge.engine import hostlock
-from tilegauge.engine.evaluate import Evaluator, Verdict
-from tilegauge.engine.timing import TURN_NS, Rule, Timing, alternate, knockout, until
+from tilegauge.engine.evaluate import Verdict
+from tilegauge.engine.timing import TURN_NS, Rule, Timing, knockout, until
 from tilegauge.search.nearby import propose
 from tilegauge.search.ratings import Rating, Ratings
 from tilegauge.workflows.session import Session
@@ -47,7 +46,7 @@ class Search:
         self._budget_s = budget_s
         self._session, self._scope, self._tell = session, scope, tell
         self.space = space or session.space(workload)
-        self.evaluator = Evaluator(workload, session.device, session.settings)
+        self.evaluator = session.executor.evaluator(workload)
         self.default: Config = self.space.stock()[0]
         self.ratings: Ratings[Config] = Ratings()
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
@@ -168,12 +167,11 @@ class Search:
     def _admit(self, configs: Sequence[Config], deadline: float) -> float:
         """Compiles and verifies, and returns the compile's time. What the deadline cuts off is as if never tried."""
         builds, limit_s = {config: self.space.build(config) for config in configs}, self._session.settings.timeout_s
-        with hostlock.busy():
-            started = time.monotonic()
-            compiled = self._session.compiler.compile(
-                list(builds.values()), self._compile_limit_s, deadline, lambda: self._tell("compiling")
-            )
-            compile_s = time.monotonic() - started
+        started = time.monotonic()
+        compiled = self._session.executor.compile(
+            list(builds.values()), self._compile_limit_s, deadline, lambda: self._tell("compiling")
+        )
+        compile_s = time.monotonic() - started
         for config, build in builds.items():
             calls_ns = [verdict.call_ns for verdict in self.verdicts.values() if verdict.binary]
             # Quick ones are worth checking even late, since their compile has been paid for.
@@ -213,7 +211,7 @@ class Search:
         timings = {config: self.evaluator.timing(self.verdicts[config]) for config in configs}
         entrants = list(timings.values())
         patience_s = self._patience_s(max(self.verdicts[config].call_ns for config in configs))
-        alternate(self._session.device, entrants, rule(entrants), patience_s)
+        self.evaluator.race(entrants, rule(entrants), patience_s)
         for config, timing in timings.items():
             if timing.failure:
                 self.reject(config, Verdict(timing.failure.status, timing.failure.reason))

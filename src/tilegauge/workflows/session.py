@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,15 +12,19 @@ from tilegauge import __version__
 from tilegauge.core.build import Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import Machine, this_machine
+from tilegauge.core.machine import Machine
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Interrupted, Result, Row
 from tilegauge.core.settings import Settings, split_command
 from tilegauge.core.space import Space
 from tilegauge.engine import hostlock
-from tilegauge.engine.device import Device, ToolDevice
+from tilegauge.engine.board import connected, machine_of
+from tilegauge.engine.cluster import Cluster
+from tilegauge.engine.device import Device, open_device
+from tilegauge.engine.executor import Executor, LocalExecutor
 from tilegauge.engine.store import TrialStore
 from tilegauge.ops.mlir_file import Mlir
+from tilegauge.targets.cpu.elsewhere import board_flags
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.targets.cpu.target import Cpu, detect_cpu
 from tilegauge.targets.gpu.space import GpuSpace
@@ -30,7 +33,7 @@ from tilegauge.targets.launches import Launched, launches_for
 from tilegauge.targets.torq import Torq, TorqSpace, detect_torq
 from tilegauge.toolchain.cache import BuildCache
 from tilegauge.toolchain.compiler import Compiler
-from tilegauge.toolchain.install import INSTALL_HINT, Toolchain, find_toolchain
+from tilegauge.toolchain.install import Toolchain, find_toolchain, runtime_version
 from tilegauge.toolchain.outline import outline
 from tilegauge.workflows.problems import Problem
 
@@ -44,8 +47,9 @@ class Session:
     target: Target
     cache: BuildCache
     compiler: Compiler
-    device: Device
+    executor: Executor
     store: TrialStore
+    cluster: Cluster | None = None
 
     @property
     def cpu(self) -> Cpu:
@@ -97,22 +101,8 @@ class Session:
         return Result(kind, self.machine, settings, finished)
 
 
-def _runtime_version() -> str:
-    try:
-        return metadata.version("iree-base-runtime")
-    except metadata.PackageNotFoundError:
-        raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
-
-
 def describe_machine(host: Machine, **software: Any) -> dict[str, Any]:
     return {**asdict(host), **software, "tilegauge": __version__}
-
-
-def _open_device(settings: Settings, host: Machine) -> Device:
-    if settings.tools and settings.target != "torq":
-        return ToolDevice(settings.threads, host.last_cache_bytes, settings.driver, settings.tools)
-    python = split_command(settings.python)
-    return Device(settings.threads, host.last_cache_bytes, settings.cold, settings.driver, python)
 
 
 def _runtime(settings: Settings, device: Device, runs: bool) -> Mapping[str, Any]:
@@ -126,7 +116,7 @@ def _runtime(settings: Settings, device: Device, runs: bool) -> Mapping[str, Any
 
 
 def _detect(
-    settings: Settings, host: Machine, runtime: Mapping[str, Any], scratch: Path
+    settings: Settings, host: Machine, runtime: Mapping[str, Any], board: Sequence[str], scratch: Path
 ) -> tuple[Toolchain, Target, dict[str, Any]]:
     """With what a result says of the target."""
     if settings.target == "torq":
@@ -134,29 +124,35 @@ def _detect(
         return toolchain, torq, {"arch": torq.name, "simulated": runtime["simulated"]}
     toolchain = find_toolchain(settings.bin_dir)
     if settings.target == "cpu":
-        cpu = detect_cpu(toolchain, settings, host, scratch)
-        facts = {"arch": cpu.name, "arch_features": _identity(cpu)[:8], "vector_bytes": cpu.vector_bytes}
+        cpu = detect_cpu(toolchain, settings, host, scratch, board)
+        facts = {"arch": cpu.name, "arch_features": target_identity(cpu)[:8], "vector_bytes": cpu.vector_bytes}
         return toolchain, cpu, facts
     gpu = detect_gpu(toolchain, settings, description := runtime.get("device", ""), scratch)
     return toolchain, gpu, {"arch": gpu.name, "device": description.partition("\n")[0] or None}
 
 
-def _identity(target: Target) -> str:
+def target_identity(target: Target) -> str:
     """What the flags leave unsaid."""
     return digest(target.name, target.triple, sorted(target.features)) if isinstance(target, Cpu) else target.name
 
 
 @contextmanager
 def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
-    host = this_machine()
     with ExitStack() as stack:
-        device = stack.enter_context(closing(_open_device(settings, host)))
+        python = split_command(settings.python)
+        found = stack.enter_context(connected(python)).facts if python else {}
+        host = machine_of(python)
+        settings = settings.on(host)
+        on_board = found.get("remote") and settings.target == "cpu"
+        board = board_flags(host.system, found["cpuinfo"], settings.arch) if on_board else ()
+        device = stack.enter_context(closing(open_device(settings, host.last_cache_bytes)))
         if runs and not settings.tools:
             device.launch()
         cache, runtime = BuildCache(settings.cache), _runtime(settings, device, runs)
         with cache.scratch() as scratch:
-            toolchain, target, facts = _detect(settings, host, runtime, scratch)
-        versions = {"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or _runtime_version()}
+            toolchain, target, facts = _detect(settings, host, runtime, board, scratch)
+        versions = {"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()}
         store = stack.enter_context(closing(TrialStore(settings.cache / "trials.sqlite")))
-        compiler = Compiler(toolchain, cache, _identity(target), settings.compile_jobs)
-        yield Session(settings, describe_machine(host, **facts, **versions), target, cache, compiler, device, store)
+        compiler = Compiler(toolchain, cache, target_identity(target), settings.compile_jobs)
+        executor = LocalExecutor(compiler, device, settings)
+        yield Session(settings, describe_machine(host, **facts, **versions), target, cache, compiler, executor, store)

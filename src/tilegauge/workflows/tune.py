@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,14 +24,16 @@ from tilegauge.engine.runner import Runtime
 from tilegauge.ops.mlir_file import Mlir
 from tilegauge.toolchain.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.workflows.call import parameter_file
+from tilegauge.workflows.cluster_session import open_sessions
 from tilegauge.workflows.deliver import NO_GAIN, Delivery
 from tilegauge.workflows.device_rows import device_fields
+from tilegauge.workflows.lanes import in_lanes
 from tilegauge.workflows.model.job import SPENT, ModelJob
 from tilegauge.workflows.model.subject import Answers, Subject, of_mlir, of_onnx
 from tilegauge.workflows.problems import MODEL_TIMEOUT, Problem, Problems, gather
 from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
-from tilegauge.workflows.session import Session, open_session
+from tilegauge.workflows.session import Session
 
 RESULT_FILE = "result.json"
 _KERNEL_BUDGET_S, _MODEL_BUDGET_S = 30.0, 300.0
@@ -77,22 +80,24 @@ def tune(
     request = _Request(given_s, dims or {}, [parameter_file(text) for text in parameters or ()], options.get("timeout"))
     budget_s = given_s or _KERNEL_BUDGET_S
     folder = None if output is None else make_folder(Path(output))
-    with open_session(settings) as session:
-        done: list[Row] = []
+    with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:
+        done: dict[int, Row] = {}
+        names, saving = list(_folder_names(gathered)), threading.Lock()
 
-        def rows() -> Iterator[Row]:
-            nonlocal started
-            for number, (problem, name) in enumerate(zip(gathered, _folder_names(gathered), strict=True)):
-                job = _Job(session, problem, started, request, on_progress, number, len(gathered))
-                for row in job.run(folder and folder / name):
-                    done.append(row)
-                    # Saved as each problem ends, so that a run which is killed still describes its folder.
-                    _save(folder, session.collect("tune", done, budget_s=budget_s), finished=len(done) == len(gathered))
-                    yield row
-                started = time.monotonic()
+        def work(session: Session, number: int) -> Iterator[Row]:
+            # The first problems pay for the start.
+            begun = started if number < len(sessions) else time.monotonic()
+            job = _Job(session, gathered[number], begun, request, on_progress, number, len(gathered))
+            for row in job.run(folder and folder / names[number]):
+                # Saved as each problem ends, so that a run which is killed still describes its folder.
+                with saving:
+                    done[number] = row
+                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
+                    _save(folder, so_far, finished=len(done) == len(gathered))
+                yield row
 
         try:
-            return session.collect("tune", rows(), budget_s=budget_s)
+            return sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
         except Interrupted as stop:
             if stop.result.results:
                 _save(folder, stop.result, finished=False)

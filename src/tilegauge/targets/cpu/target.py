@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tilegauge.core.machine import Machine
 from tilegauge.core.settings import Settings
 from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.process import run
+
+CPU_FLAG = "--iree-llvmcpu-target-cpu"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
     threads: int
+    lacks: frozenset[str] = frozenset()  # features that were found missing
 
     @property
     def is_x86(self) -> bool:
@@ -35,12 +39,19 @@ class Cpu:
         return 16 if self.is_x86 and "avx512f" not in self.features else 32
 
 
-def detect_cpu(toolchain: Toolchain, settings: Settings, machine: Machine, scratch: Path) -> Cpu:
-    """Asks the compiler, which alone knows what `host` or a CPU's name stands for."""
+def detect_cpu(
+    toolchain: Toolchain, settings: Settings, machine: Machine, scratch: Path, board: Sequence[str] = ()
+) -> Cpu:
+    """Asks the compiler, which alone knows what `host` or a CPU's name stands for. `board` has another's flags."""
+    given = {flag.partition("=")[0] for flag in settings.compile_flags}
     flags = (
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
-        f"--iree-llvmcpu-target-cpu={settings.arch or 'host'}",
+        *(
+            [flag for flag in board if flag.partition("=")[0] not in given]
+            if board
+            else [f"{CPU_FLAG}={settings.arch or 'host'}"]
+        ),
         *settings.compile_flags,
     )
     write_whole(scratch / "empty.mlir", "module {}\n")
@@ -60,4 +71,5 @@ def detect_cpu(toolchain: Toolchain, settings: Settings, machine: Machine, scrat
         machine.l1_bytes,
         machine.l2_bytes,
         settings.threads,
+        frozenset(name for name, sign in features.items() if sign == "-"),
     )

@@ -43,6 +43,7 @@ def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[Rule, ...]]:
         assert isinstance(dispatch.build, Build) and isinstance(dispatch.build.source, str)
         text = dispatch.build.source.replace("@main(", f"@{dispatch.name}(")
         for rule in dispatch.build.rules:
+            assert isinstance(rule, Rule)
             rules.append(own := replace(rule, step=f"{dispatch.configuration}_{rule.step}"))
             tiles = f"lowering_config = {rule.lowering_config}"
             if rule.translation_info:

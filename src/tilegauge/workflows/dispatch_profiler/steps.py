@@ -22,7 +22,6 @@ from tilegauge.core.units import format_ns
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Evaluator
 from tilegauge.engine.reproducer import program as tool
-from tilegauge.engine.timing import alternate
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.launches import launches_for
 from tilegauge.toolchain.gpu_code import launch_flags
@@ -263,18 +262,17 @@ class Steps:
         if not options.verify:
             ones = tuple(np.ones(type.shape, type.dtype.numpy) for type in module.program.arguments)
             workload = replace(workload, cases=lambda: [Case("ones", ones, None)])
-        evaluator, verdicts = Evaluator(workload, session.device, session.settings), {}
+        evaluator, verdicts = session.executor.evaluator(workload), {}
         for dispatch in module.chosen:
             assert isinstance(dispatch.build, Build)
             build = replace(dispatch.build, flags=module.flags, launches=module.launches)
             verdicts[dispatch] = evaluator.judge(build, module.compiled[dispatch], timeout_s)
-        if options.verify:
+        if options.verify and isinstance(evaluator, Evaluator):
             _save_references(module, evaluator.cases[-1])
         timings = {
             d: evaluator.timing(verdict) for d, verdict in verdicts.items() if verdict.binary and options.benchmark
         }
-        alternate(
-            session.device,
+        evaluator.race(
             list(timings.values()),
             lambda active: active if len(active[0].blocks) < options.repetitions else [],
             timeout_s,

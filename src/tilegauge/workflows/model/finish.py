@@ -88,6 +88,7 @@ def deliver(
     row |= {
         "stock_config": stock and str(stock),
         "flags": list(workshop.flags(winner.plan)),
+        **workshop.session.executor.provenance(),
         **peer_fields(timing, peer),
     }
     return row | _contents(workshop, race, winner, tuned, gains if winner is tuned else {}, row["median_ns"])

@@ -7,13 +7,12 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilegauge.core.digest import digest
 from tilegauge.core.kernel import Kernel
 from tilegauge.core.problem import Array, Case, Expected, Program, Workload
 from tilegauge.core.result import FAILED, Row
-from tilegauge.engine import hostlock
 from tilegauge.ops.signature import Tolerance, input_values, model_share
 from tilegauge.targets.cpu.kernel_space import DEFAULT, KernelSpace, Tiles, is_tunable
 from tilegauge.toolchain.lift import Lifted, lift_kernels
@@ -28,6 +27,14 @@ _LEAST_HEADROOM = 0.12
 _FIRST_WAVE_S = 2.0
 
 
+def _cases(name: str, program: Program) -> list[Case]:
+    return [Case(f"made-up inputs of {name}", tuple(input_values(list(map(str, program.arguments)), ())), None)]
+
+
+def _expect(values: Array) -> Expected:
+    return Tolerance(None, None).around(values, model_share([values], None))
+
+
 class KernelJob:
     """One kernel, which stands for all that are equal to it."""
 
@@ -39,15 +46,10 @@ class KernelJob:
         self._started = False
         program = Program(lifted.source, "main", lifted.arguments, (), None, None)
         identity = digest(lifted.source, [type.spelling for type in lifted.arguments], flags)
-        self._workload = Workload(program, identity, {}, self._cases, expect=self._expect)
+        self._workload = Workload(
+            program, identity, {}, partial(_cases, f"{name} {identity[:6]}", program), expect=_expect
+        )
         self._relatives = self._session.scope("relatives", replace(self._workload, identity=kernel.kin))
-
-    def _cases(self) -> list[Case]:
-        inputs = input_values([str(type) for type in self._lifted.arguments], ())
-        return [Case(f"made-up inputs of {self.name} {self._workload.identity[:6]}", tuple(inputs), None)]
-
-    def _expect(self, values: Array) -> Expected:
-        return Tolerance(None, None).around(values, model_share([values], None))
 
     def choice(self, tiles: Tiles) -> Choice:
         return Choice(tiles, self.space.rule(tiles, self.name))
@@ -144,8 +146,7 @@ def faults(workshop: Workshop, jobs: Mapping[str, KernelJob], choices: Mapping[s
     """The choices that fail even when their kernel stands alone, with the reasons."""
     session = workshop.session
     builds = [jobs[key].space.build(tiles) for key, choice in choices.items() for tiles in (DEFAULT, choice.tiles)]
-    with hostlock.busy():
-        session.compiler.compile(builds, session.settings.timeout_s)  # in batches; each job then finds its own cached
+    session.executor.compile(builds, session.settings.timeout_s)  # in batches; each job then finds its own cached
     return {key: reason for key, choice in choices.items() if (reason := jobs[key].fault(choice.tiles))}
 
 

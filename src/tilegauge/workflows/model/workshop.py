@@ -5,40 +5,37 @@ from __future__ import annotations
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar
 
 from tilegauge.core.build import Binary, Build, Failure, KernelRule
-from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.problem import Array, Case, Peer
 from tilegauge.core.result import Row
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
-from tilegauge.engine.device import Block, Device
-from tilegauge.engine.device import Subject as Timed
 from tilegauge.engine.evaluate import Verdict
-from tilegauge.engine.runner import Runner, Runtime
-from tilegauge.engine.timing import Rule, Timing, alternate
+from tilegauge.engine.executor import Locate
+from tilegauge.engine.runner import Runtime
+from tilegauge.engine.timing import Rule, Timing, take_over
 from tilegauge.targets.cpu.kernel_space import Tiles
 from tilegauge.targets.cpu.plans import DEFAULT_PLAN, Plan
-from tilegauge.toolchain.phases import Phases, compile_folders
+from tilegauge.toolchain.phases import Phases
 from tilegauge.toolchain.recipe import MODULE, write_recipe
 from tilegauge.toolchain.rewrites import rewrites_text
 from tilegauge.toolchain.sites import Site, read_sites
-from tilegauge.workflows.breakdown import invocations_for, record_on_cpu
+from tilegauge.workflows.model.rig import Rig
 from tilegauge.workflows.model.subject import DEFAULT_BUILD, ONNX_RUNTIME, Answers, Subject
 from tilegauge.workflows.session import Session
+
+T = TypeVar("T")
 
 # The compiler holds several copies of the weights while it folds constants.
 _COMPILER_BYTES, _COMPILER_COPIES = 400 << 20, 6
 _LEAST_ALLOWANCE_BYTES = 3 << 30
-_TURN_NS = 40_000_000
-# After another model's turn the caches hold that one's data. A long call makes up for it by itself.
-_WARM_UP_BELOW_NS = 150_000_000
 _PATIENCE, _LEAST_PATIENCE_S = 10, 5.0  # times the untuned build's call, or the longest compile
 _LEAST_COMPILE_LIMIT_S = 60.0
 
@@ -74,19 +71,6 @@ class Candidate:
         return ", ".join(filter(None, [str(self.plan), *[rules, self.label] * bool(self.choices)]))
 
 
-class _Stable:
-    """Models that are loaded, each in its own worker. Stands in for a Device in a race."""
-
-    def __init__(self) -> None:
-        self.runners: dict[int, tuple[Runner, bool]] = {}
-
-    def measure(self, subject: Timed, case: Case, duration_ns: int, warm_up: bool, timeout_s: float) -> Block:
-        runner, quick = self.runners[id(subject)]
-        if quick:
-            runner.measure(0)
-        return runner.measure(_TURN_NS)
-
-
 class Workshop:
     def __init__(
         self,
@@ -98,16 +82,18 @@ class Workshop:
         tell: Callable[[str], None],
     ) -> None:
         self.session, self.subject, self.answers, self.tell = session, subject, answers, tell
-        self._runtime, self._scratch = runtime, scratch
+        self._scratch = scratch
+        self._rig = Rig(
+            runtime, subject.function, subject.cases, session.settings.timeout_s, subject.onnx, subject.input_names
+        )
         needs = _COMPILER_BYTES + _COMPILER_COPIES * subject.source.stat().st_size
         allowance = min(usable_memory_bytes(), max(_LEAST_ALLOWANCE_BYTES, usable_memory_bytes() // 8))
-        self.jobs = max(1, min(session.compiler.jobs, allowance // needs))
+        self.jobs = session.compiler.jobs if session.cluster else max(1, min(session.compiler.jobs, allowance // needs))
         self.sites: Sequence[Site] = ()
         self.build_s = 0.0  # the longest so far, with its check
         self.check_s = 0.0  # the latest
         self.peer_reason = ""
         self._peer_ns = 0
-        self._patience_s = session.settings.timeout_s
         self._started: dict[str, Any] = {}
         self._count = 0
 
@@ -128,17 +114,11 @@ class Workshop:
         return look.phases.abi
 
     def _peer_outputs(self, case: Case) -> list[Array]:
-        with self._peer(case) as runner:
+        """From this machine, wherever the model runs."""
+        with self._rig.peer(case, Runtime("", self._rig.runtime.threads), lambda path: path) as runner:
             outputs, block = runner.first_call()
         self._peer_ns = block.samples_ns[0]
         return outputs
-
-    @contextmanager
-    def _peer(self, case: Case) -> Iterator[Runner]:
-        assert self.subject.onnx
-        with closing(Runner(Runtime("", self._runtime.threads), self.session.settings.timeout_s)) as runner:
-            runner.load_onnx(self.subject.onnx, self.subject.input_names, case.inputs)
-            yield runner
 
     def flags(self, plan: Plan) -> tuple[str, ...]:
         """One that the user gave stands, and the plan's own of that name is left out."""
@@ -149,7 +129,11 @@ class Workshop:
         rewrites = candidate.plan.rewrites(self.session.cpu, self.sites)
         rules = tuple(choice.rule for choice in candidate.choices.values())
         return Build(
-            self.subject.source, self.flags(candidate.plan), rules, self.subject.function, rewrites_text(rewrites)
+            self.subject.source,
+            self.flags(candidate.plan),
+            rules,
+            self.subject.function,
+            rewrites=rewrites_text(rewrites),
         )
 
     def build(self, candidates: Sequence[Candidate], deadline: float) -> None:
@@ -162,15 +146,8 @@ class Workshop:
             arguments[candidate.folder] = [*write_recipe(self.recipe(candidate), candidate.folder, link=True), *stop]
         # One compile that hangs must not take the whole budget.
         limit_s = max(_LEAST_COMPILE_LIMIT_S, _PATIENCE * self.build_s) if self.check_s else math.inf
-        with hostlock.busy():
-            compiled = compile_folders(
-                self.session.compiler.toolchain,
-                arguments,
-                self.jobs,
-                min(limit_s, self.session.settings.timeout_s),
-                deadline,
-                lambda: self.tell("compiling the model"),
-            )
+        limit_s, tell = min(limit_s, self.session.settings.timeout_s), partial(self.tell, "compiling the model")
+        compiled = self.session.executor.compile_folders(arguments, self.jobs, limit_s, deadline, tell)
         for candidate, folder in zip(candidates, arguments, strict=True):
             if isinstance(outcome := compiled.get(folder), Failure):
                 candidate.verdict = Verdict(outcome.status, outcome.reason)
@@ -190,36 +167,20 @@ class Workshop:
             shutil.rmtree(candidate.folder, ignore_errors=True)
         candidate.folder = None
 
-    @contextmanager
-    def _runner(self, binary: Binary) -> Iterator[Runner]:
-        with closing(Runner(self._runtime, self._patience_s)) as runner:
-            self._started = runner.start()
-            runner.read(binary.path)
-            yield runner
-
-    def _first_call(self, runner: Runner, case: Case) -> tuple[list[Array], int]:
-        runner.give(case.inputs, case.scalars, resident=True, fed_back=())
-        runner.load(self.subject.function)
-        outputs, block = runner.first_call()
-        return outputs, block.samples_ns[0]
+    def _on_device(self, action: Callable[[Locate], T], *files: Path) -> T | Failure:
+        return self.session.executor.on_device(action, [*files, *self._rig.files])
 
     def _judge(self, candidate: Candidate, module: Path) -> Verdict:
         self.tell("checking the model's answers")
         binary, answers = Binary(module, self.subject.function, ""), self.answers
         untuned = candidate.is_stock and candidate.plan == DEFAULT_PLAN
-        try:
-            with hostlock.busy(), self._runner(binary) as runner:
-                calls = [self._first_call(runner, case) for case in self.subject.cases]
-        except WorkerLost as lost:
-            return Verdict(lost.failure.status, str(lost))
-        except TilegaugeError as error:
-            if untuned:
-                raise
-            return Verdict("crashed", str(error))
+        if isinstance(calls := self._on_device(partial(self._rig.answers, module, untuned), module), Failure):
+            return Verdict(calls.status, calls.reason)
         outputs, call_ns = [values for values, _ in calls], min(time_ns for _, time_ns in calls)
         if untuned:
             answers.calibrate(outputs)
-            self._patience_s = min(self._patience_s, max(_LEAST_PATIENCE_S, _PATIENCE * calls[0][1] / 1e9))
+            patience_s = max(_LEAST_PATIENCE_S, _PATIENCE * calls[0][1] / 1e9)
+            self._rig = replace(self._rig, patience_s=min(self._rig.patience_s, patience_s))
         if mismatch := next(filter(None, map(answers.mismatch, range(len(outputs)), outputs)), None):
             return Verdict("wrong", mismatch)
         anchored = bool(answers.sources)
@@ -236,24 +197,15 @@ class Workshop:
     ) -> list[Timing]:
         """A timing for each, and with `peer` one more for ONNX Runtime."""
         self.tell("timing the model")
-        case, stable, timings = self.subject.cases[0], _Stable(), []
-        with ExitStack() as stack:
-            for candidate in candidates:
-                assert candidate.verdict and candidate.binary
-                timings.append(Timing(candidate.binary, case, candidate.verdict.call_ns))
-            if peer:
-                timings.append(Timing(Peer(ONNX_RUNTIME, case), case, self._peer_ns))
-            for timing in timings:
-                try:
-                    with hostlock.busy():
-                        if isinstance(timing.subject, Binary):
-                            self._first_call(runner := stack.enter_context(self._runner(timing.subject)), case)
-                        else:
-                            (runner := stack.enter_context(self._peer(case))).first_call()
-                    stable.runners[id(timing.subject)] = runner, timing.call_ns < _WARM_UP_BELOW_NS
-                except WorkerLost as lost:
-                    timing.failure = lost.failure
-            alternate(cast(Device, stable), timings, rule(timings), self._patience_s)
+        case, timings, files = self.subject.cases[0], [], []
+        for candidate in candidates:
+            assert candidate.verdict and candidate.binary
+            timings.append(Timing(candidate.binary, case, candidate.verdict.call_ns))
+            files.append(candidate.binary.path)
+        if peer and self.subject.onnx:
+            timings.append(Timing(Peer(ONNX_RUNTIME, case), case, self._peer_ns))
+            files.append(self.subject.onnx)
+        take_over(timings, self._on_device(partial(self._rig.race, timings, rule(timings)), *files))
         for candidate, timing in zip(candidates, timings, strict=False):
             if timing.failure:
                 candidate.verdict = Verdict(timing.failure.status, timing.failure.reason)
@@ -263,23 +215,15 @@ class Workshop:
         """Hottest first. Empty where the runtime records nothing."""
         assert candidate.verdict and candidate.binary
         self.tell("profiling the model")
-        row = record_on_cpu(
-            candidate.binary.path,
-            self.subject.function,
-            self.subject.cases[0],
-            self._runtime,
-            self._started,
-            invocations_for(max(1, candidate.verdict.call_ns)),
-            self._scratch,
-            self._patience_s,
-            None,
-        )
-        kernels: list[Row] = row.get("kernels", [])
-        return kernels
+        if isinstance(started := self._started or self._on_device(self._rig.describe), Failure):
+            return []
+        self._started, module = started, candidate.binary.path
+        kernels = self._on_device(partial(self._rig.profile, module, candidate.verdict.call_ns, started), module)
+        return [] if isinstance(kernels, Failure) else kernels
 
     def roofs(self) -> dict[str, float]:
-        with closing(Runner(Runtime("", self._runtime.threads), self._patience_s)) as runner, hostlock.alone():
-            return runner.roofs(self.cache_bytes)
+        roofs = self._on_device(partial(self._rig.roofs, self.cache_bytes))
+        return {} if isinstance(roofs, Failure) else roofs
 
     @property
     def cache_bytes(self) -> int:

@@ -1,0 +1,3 @@
+"""This release of tilegauge."""
+
+VERSION = "0.1.0"

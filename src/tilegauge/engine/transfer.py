@@ -1,0 +1,65 @@
+"""Puts files on another machine's shelf, and sends only the chunks that it lacks."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilegauge.core.digest import file_digest
+
+# Calls a method of the shelf, with blobs and fields, and gives the fields of its reply.
+Ask = Callable[[str, Sequence[bytes], Mapping[str, Any]], dict[str, Any]]
+
+_ALIGNMENT = 64  # of the weights in a module, so a cut falls on the same bytes wherever they have moved
+_CUT_BITS = 12  # one place in 4,096: chunks of about 256 KiB
+_SHORTEST_BYTES, _LONGEST_BYTES = 16 << 10, 4 << 20
+_MESSAGE_BYTES = 16 << 20
+
+
+def shelf_name(path: Path) -> str:
+    facts = path.stat()
+    return _digest(path, facts.st_ino, facts.st_size, facts.st_mtime_ns) + path.suffix
+
+
+@lru_cache(maxsize=256)
+def _digest(path: Path, *unchanged: int) -> str:
+    return file_digest(path)
+
+
+def _cuts(data: bytes | mmap.mmap) -> list[int]:
+    """Chosen by the content, so that what is inserted before a chunk does not change it."""
+    words = np.frombuffer(data, np.uint64, len(data) // 8)[:: _ALIGNMENT // 8]
+    marked = np.flatnonzero((words * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _CUT_BITS) == 1) * _ALIGNMENT
+    cuts = [0]
+    for place in [*marked.tolist(), len(data)]:
+        cuts += range(cuts[-1] + _LONGEST_BYTES, place, _LONGEST_BYTES)
+        if place - cuts[-1] >= _SHORTEST_BYTES or (place == len(data) > cuts[-1]):
+            cuts.append(place)
+    return cuts
+
+
+def send(paths: Sequence[Path], ask: Ask) -> list[str]:
+    """Where each file then is."""
+    names = {shelf_name(path): path for path in paths}
+    reply = ask("missing", (), {"names": list(names)})
+    for name in reply["names"]:
+        with names[name].open("rb") as stream:
+            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if names[name].stat().st_size else b""
+        spans = list(pairwise(_cuts(data)))
+        chunks = [hashlib.sha256(data[start:end]).hexdigest()[:32] for start, end in spans]
+        lacking = set(ask("begin", (), {"name": name, "chunks": chunks})["chunks"])
+        first, blobs = 0, []
+        for number, (start, end) in enumerate(spans, 1):
+            blobs.append(data[start:end] if chunks[number - 1] in lacking else b"")
+            if sum(map(len, blobs)) > _MESSAGE_BYTES:
+                ask("append", blobs, {"name": name, "chunks": chunks[first:number], "last": False})
+                first, blobs = number, []
+        ask("append", blobs, {"name": name, "chunks": chunks[first:], "last": True})
+    return [f"{reply['folder']}/{shelf_name(path)}" for path in paths]

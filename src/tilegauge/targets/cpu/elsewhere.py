@@ -1,0 +1,82 @@
+"""Flags for another machine's CPU, where `host` would mean this one's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.targets.cpu.target import CPU_FLAG, Cpu
+
+_TRIPLE_FLAG, _FEATURES_FLAG = "--iree-llvmcpu-target-triple", "--iree-llvmcpu-target-cpu-features"
+# Linux's names for what each level adds.
+_X86_LEVELS = {
+    "x86-64-v2": "sse4_2 popcnt ssse3",
+    "x86-64-v3": "avx avx2 fma f16c bmi1 bmi2 movbe abm",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
+# Linux's name, and LLVM's.
+_X86_FEATURES = {"avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16", "avx512_fp16": "avx512fp16"}
+_ARM_FEATURES = {"asimdhp": "fullfp16", "asimdfhm": "fp16fml", "asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
+# Arm's own cores, by part number. The name orders instructions to suit the core.
+_ARM_CORES = {
+    "0xd03": "cortex-a53",
+    "0xd04": "cortex-a35",
+    "0xd05": "cortex-a55",
+    "0xd07": "cortex-a57",
+    "0xd08": "cortex-a72",
+    "0xd09": "cortex-a73",
+    "0xd0a": "cortex-a75",
+    "0xd0b": "cortex-a76",
+    "0xd0c": "neoverse-n1",
+    "0xd0d": "cortex-a77",
+    "0xd41": "cortex-a78",
+}
+
+
+def _flags(triple: str, name: str, features: Iterable[str]) -> tuple[str, ...]:
+    listed = ",".join(f"+{feature}" for feature in features)
+    return (f"{_TRIPLE_FLAG}={triple}", f"{CPU_FLAG}={name}", *[f"{_FEATURES_FLAG}={listed}"] * bool(listed))
+
+
+def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
+    """From `uname` and /proc/cpuinfo, for a machine with no compiler to ask. Only what all its cores have is used."""
+
+    def values(key: str) -> set[str]:
+        return set(re.findall(rf"^{key}\s*: *(.*)$", cpuinfo, re.MULTILINE))
+
+    lists = [set(line.split()) for line in values("(?:flags|Features)")]
+    has, kind = set.intersection(*lists) if lists else set(), system.split()[-1].lower()
+    named = arch not in (None, "host")
+    if kind in ("x86_64", "amd64"):
+        triple, name, features = "x86_64-unknown-linux-gnu", "x86-64", _X86_FEATURES
+        for level, needs in _X86_LEVELS.items():
+            if not has >= set(needs.split()):
+                break
+            name = level
+    elif kind in ("aarch64", "arm64"):
+        parts = values("CPU part") if values("CPU implementer") == {"0x41"} else set()
+        name = _ARM_CORES.get(min(parts), "generic") if len(parts) == 1 else "generic"
+        triple, features = "aarch64-unknown-linux-gnu", _ARM_FEATURES
+    elif named:
+        return (f"{_TRIPLE_FLAG}={kind}-unknown-linux-gnu", f"{CPU_FLAG}={arch}")
+    else:
+        raise TilegaugeError(
+            f"the board is {system}; name its CPU with --arch, and add any --iree-llvmcpu- flags it needs"
+        )
+    return _flags(triple, str(arch), ()) if named else _flags(triple, name, (features[f] for f in features if f in has))
+
+
+def spelled_out(cpu: Cpu) -> Cpu:
+    """What `host` stood for where this CPU was detected."""
+    flags = [
+        part
+        for flag in cpu.flags
+        for part in (_flags(cpu.triple, cpu.name, ()) if flag == f"{CPU_FLAG}=host" else [flag])
+    ]
+    if flags != list(cpu.flags):
+        # A virtual machine may hide features that the name implies.
+        signed = [*(f"+{name}" for name in sorted(cpu.features)), *(f"-{name}" for name in sorted(cpu.lacks))]
+        flags.insert(flags.index(f"{CPU_FLAG}={cpu.name}") + 1, f"{_FEATURES_FLAG}={','.join(signed)}")
+    return replace(cpu, flags=tuple(flags))

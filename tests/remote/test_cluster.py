@@ -1,0 +1,196 @@
+"""A real Dask scheduler, and workers in processes of their own, on loopback."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+from kernels import sources
+from tuning.modules import two_layers
+
+import tilegauge
+from remote.conftest import essentials, free_port, wait_for
+from tilegauge.core.settings import Settings
+from tilegauge.engine.cluster import COMPILE
+from tilegauge.engine.local_cluster import LOOPBACK
+from tilegauge.toolchain.process import kill_group
+from tilegauge.workflows.cluster_session import open_sessions
+
+PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24, 30, 36)]
+
+
+class Dask:
+    """Started as users start it."""
+
+    def __init__(self, folder):
+        self._folder, self.processes = folder, {}
+        self.address = f"tcp://127.0.0.1:{free_port()}"
+        self._start("scheduler", "scheduler", f"--port={self.address.rpartition(':')[2]}")
+
+    def _start(self, name, program, *arguments):
+        # A task is given up after two deaths, not Dask's four, since each takes a restart.
+        env = {
+            **os.environ,
+            "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "1",
+            "PYTHONPATH": str(Path(__file__).parents[1]),
+        }
+        with (self._folder / f"{name}.log").open("w") as log:
+            command = [sys.executable, "-m", "dask", program, *LOOPBACK, *arguments]
+            self.processes[name] = subprocess.Popen(
+                command,
+                stdout=log,
+                stderr=log,
+                env=env | {"DASK_TEMPORARY_DIRECTORY": str(self._folder)},
+                start_new_session=True,
+            )
+
+    def add(self, *names, resources="compile=1,device=1", nanny=False):
+        for name in names:
+            options = [
+                f"--name={name}",
+                f"--resources={resources}",
+                "--nthreads=3",
+                "--nanny" if nanny else "--no-nanny",
+            ]
+            self._start(name, "worker", self.address, *options)
+        for name in names:
+            wait_for(lambda name=name: "Registered to" in (self._folder / f"{name}.log").read_text())
+        return self
+
+    def kill(self, *names):
+        for name in names or list(self.processes):
+            kill_group(self.processes.pop(name))
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    yield (dask := Dask(tmp_path_factory.mktemp("dask")).add("one", "two"))
+    dask.kill()
+
+
+@pytest.fixture
+def dask(tmp_path):
+    yield (own := Dask(tmp_path))
+    own.kill()
+
+
+def test_the_rows_are_those_of_a_local_run(pair, tmp_path):
+    own = tilegauge.Mlir(sources.write("own.mlir", sources.matmul()))
+    wrong = tilegauge.Mlir("own.mlir", expected_outputs=["24x32xf32=1"], name="wrong")
+    broken = sources.write("broken.mlir", "func.func @main(")
+    run = partial(tilegauge.bench, [*PROBLEMS[:2], own, wrong, broken], configs=2, peer=True)
+    far, near = run(cluster=pair.address, cache_dir=tmp_path / "far"), run()
+    assert essentials(far.results) == essentials(near.results)
+    assert {row["status"] for row in far.results} == {"ok", "unverified", "wrong", "compile_failed"}
+    assert far.results[0]["peer"] == near.results[0]["peer"] and far.results[1]["speedup"]
+    names = {row["machine"] for row in far.results if "machine" in row}
+    assert names == {f"{near.machine['host']} ({name})" for name in ("one", "two")}
+    assert {**far.machine, "host": ""} == {**near.machine, "host": ""}
+    reproducer = Path(next(row["reproducer"] for row in far.results if row["status"] == "wrong"))
+    assert (
+        reproducer.is_relative_to(tmp_path / "far") and "target-cpu=host" not in (reproducer / "flags.txt").read_text()
+    )
+
+
+def _nap(_):
+    start = time.monotonic()
+    time.sleep(0.15)
+    return os.getpid(), start, time.monotonic(), "MALLOC_TRIM_THRESHOLD_" in os.environ
+
+
+def _overlaps(naps):
+    return [(a, b) for a, b in itertools.combinations(naps, 2) if a[0] == b[0] and a[1] < b[2] and b[1] < a[2]]
+
+
+def test_two_measurements_on_one_device_never_overlap(pair):
+    """Not even those of two drivers, though each worker has threads to spare."""
+    naps, settings = [], Settings(cluster=pair.address)
+    with open_sessions(settings, True, 2, 4) as ours, open_sessions(settings, True, 2, 4) as theirs:
+        measure = [lambda s=s: naps.append(s.executor.on_device(_nap, [])) for s in (*ours, *theirs)]
+        for thread in (threads := [threading.Thread(target=target) for target in measure]):
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert len(naps) == 8 and len({nap[0] for nap in naps}) == 2 and not _overlaps(naps)
+
+        # The same check sees a compile beside a measurement, which only the host's lock keeps apart.
+        cluster, lane = ours[0].cluster, ours[0].executor
+        tasks = [cluster.submit(_nap, resource, worker=lane.worker) for resource in (COMPILE, "device")]
+        assert _overlaps([cluster.result(task) for task in cluster.finished(tasks, float("inf"), lambda: None)])
+
+
+def test_tuning_kernels_side_by_side_and_a_model(pair, brief, own_cache, stock_tools):
+    problems = [PROBLEMS[3], tilegauge.Mlir(two_layers().write("model.mlir"))]
+    kernel, model = tilegauge.tune(problems, cluster=pair.address, budget="1h", output="out").results
+    assert (kernel["status"], model["status"] in ("ok", "unverified")) == ("ok", True)
+    assert kernel["candidates"] >= 4 and kernel["machine"] != model["machine"]
+    assert (
+        any(trial["status"] == "ok" and "rewritten" in trial["config"] for trial in model["trials"])
+        and model["kernels"]
+    )
+    subprocess.run(
+        ["iree-compile", "@flags.txt", "source.mlir", "-o", "again"], cwd="out/model", env=stock_tools, check=True
+    )
+    assert Path("out/model/again").read_bytes() == Path("out/model/tuned.vmfb").read_bytes()
+
+
+def test_losing_a_worker_loses_no_row_and_losing_the_scheduler_no_finished_one(dask, pair, own_cache):
+    def after(count, victim):
+        def listen(progress):
+            if progress.problems_done >= count and progress.activity == "timing" and victim in dask.processes:
+                dask.kill(victim)
+
+        return listen
+
+    dask.add("doomed", "survivor")
+    rows = tilegauge.bench(PROBLEMS, cluster=dask.address, on_progress=after(0, "doomed")).results
+    assert "doomed" not in dask.processes
+    assert [(row["name"], row["status"]) for row in rows] == [(problem.name, "ok") for problem in PROBLEMS]
+
+    with pytest.raises(tilegauge.TilegaugeError, match="lost the scheduler"):
+        tilegauge.bench(PROBLEMS, cluster=dask.address, on_progress=after(2, "scheduler"))
+    rows = tilegauge.bench(PROBLEMS, cluster=pair.address).results
+    assert [row["status"] for row in rows] == ["ok"] * 6 and 2 <= sum("resumed" in row for row in rows) < 6
+
+
+def test_a_task_that_keeps_killing_workers_becomes_a_row(dask, wrap_compiler):
+    wrap_compiler("if '12x16xf32' in source:\n    os.kill(os.getppid(), signal.SIGKILL)")
+    dask.add("phoenix", resources="compile=1", nanny=True)
+    rows = tilegauge.bench(PROBLEMS[1:2], cluster=dask.address, compile_only=True).results
+    assert [(row["status"], row["reason"]) for row in rows] == [("crashed", "each worker that took it on died")]
+
+
+def test_mistakes_are_prompt_and_clear(cli, dask, wrap_compiler, monkeypatch):
+    line = "bench matmul --m 4 --n 4 --k 4 --cluster"
+    monkeypatch.setattr("tilegauge.engine.cluster._CONNECT_S", 1)
+    assert "no Dask scheduler answers at" in cli(f"{line} tcp://127.0.0.1:{free_port()}").err
+    with monkeypatch.context() as theirs:
+        theirs.setenv("IREE_TOOL_PATH", "")
+        wrap_compiler("if '--version' in args:\n    sys.exit(print('IREE compiler version 3.99.0'))")
+        dask.add("newer", resources="compile=1")
+    monkeypatch.delenv("IREE_TOOL_PATH", raising=False)
+    assert "no worker offers the resource 'device'" in cli(f"{line} {dask.address}").err
+    outcome = cli(f"{line} {dask.address} --compile-only")
+    assert outcome.status == 2 and "the worker newer has IREE's compiler 3.99.0" in outcome.err
+
+
+def test_a_local_cluster_starts_and_ends_with_the_run(stock_tools):
+    line = "tilegauge bench matmul --m 4 --n 4 --k 4 --cluster local --format json"
+    done = subprocess.run(line.split(), env=stock_tools | {"MARK": str(Path.cwd())}, capture_output=True, text=True)
+    (row,) = json.loads(done.stdout)["results"]
+    assert (done.returncode, row["status"]) == (0, "ok") and row["machine"].endswith("(local)")
+    assert "Traceback" not in done.stderr
+
+    def marked(path):
+        try:
+            return f"MARK={Path.cwd()}".encode() in path.read_bytes()
+        except OSError:
+            return False
+
+    wait_for(lambda: not any(map(marked, Path("/proc").glob("[0-9]*/environ"))), 10)
