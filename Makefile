@@ -20,6 +20,8 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/kernels.py $(PROBLEMS)
+	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/profiles.py
 	$(BIN)/python benchmarks/captures.py

@@ -17,7 +17,7 @@ def build(session):  # noqa: F811
 
     def compiled(name, source, flags=(), rules=(), rewrites=""):
         folder, flags = Path(name).absolute(), (*session.cpu.flags, *flags)
-        arguments = write_recipe(Build(source, flags, tuple(rules), "main", rewrites), folder)
+        arguments = write_recipe(Build(source, flags, tuple(rules), "main", rewrites=rewrites), folder)
         phases = compile_folders(session.compiler.toolchain, {folder: arguments}, 1, 300, math.inf, lambda: None)
         assert not isinstance(phases[folder], Failure), phases[folder]
         return phases[folder]

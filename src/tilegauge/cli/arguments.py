@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser, add_common_flags, add_function_flags, suggestion
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser, add_common_flags, add_function_flags
+from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
 
 if TYPE_CHECKING:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, suggestion
 
 _COMPILER_FLAGS = ("--iree-", "--mlir-", "--torq-")
 # Old spellings that scripts still have, and that IREE no longer takes.
@@ -17,10 +16,6 @@ _RENAMED = {
     "--iree-flow-split-matmul-reduction": "--iree-dispatch-creation-split-matmul-reduction",
 }
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
-
-
-def suggestion(word: str, choices: Sequence[str]) -> str:
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, choices, n=1))
 
 
 class Parser(argparse.ArgumentParser):
@@ -78,7 +73,11 @@ def add_function_flags(group: Any) -> None:
 def add_toolchain_flags(group: Any) -> None:
     add = group.add_argument
     add("--iree-bin-dir", metavar="DIR", help="your own build of IREE, to compile and run with (default: installed)")
-    add(
+    add_cache_flag(group)
+
+
+def add_cache_flag(group: Any) -> None:
+    group.add_argument(
         "--cache-dir",
         metavar="DIR",
         help="for binaries and trials (default: $TILEGAUGE_CACHE_DIR, or the user's cache folder)",

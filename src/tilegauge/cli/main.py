@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from tilegauge import __version__
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.units import printable
 
 # Each verb is a module of this package with `main(argv) -> int`, imported only when it is used.
@@ -24,6 +24,7 @@ VERBS = {
     "compare": "say what got faster or slower between two runs, modules or builds",
     "report": "show saved results as a page, a table or CSV",
     "dispatch-profiler": "generate, compile and profile with the flags of IREE's old tool",
+    "cache": "say what the cache holds, or clear it",
     "doctor": "say what works here, and how to mend the rest",
 }
 EXIT_FINDING = 1
@@ -49,6 +50,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     try:
+        if argv and argv[0] not in VERBS and not argv[0].startswith("-"):
+            raise TilegaugeError(f"there is no verb {argv[0]!r}{suggestion(argv[0], list(VERBS)) or '; see --help'}")
         verb = _parser().parse_args(argv[:1] or ["--help"]).verb
         status: int = import_module(f"tilegauge.cli.{verb.replace('-', '_')}").main(list(argv[1:]))
         sys.stdout.flush()
@@ -65,6 +68,13 @@ def main(argv: Sequence[str]) -> int:
         # Python flushes standard output again at exit, and would report the closed pipe there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_CLOSED_PIPE
+    except OSError as error:  # a full or read-only disk can show at any step
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
+        print(f"tilegauge: {printable(f'{where}{error.strerror or error}')}", file=sys.stderr)
+        return EXIT_USAGE
+    except MemoryError:
+        print("tilegauge: out of memory; try smaller problems, or fewer --compile-jobs", file=sys.stderr)
+        return EXIT_USAGE
 
 
 def run() -> NoReturn:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.units import format_bytes
 
 
 @contextmanager
@@ -53,8 +54,16 @@ def make_folder(path: Path) -> Path:
     return path
 
 
-def read_whole(path: Path) -> bytes:
+def read_whole(path: Path, limit_bytes: int | None = None) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as stream:
+            if limit_bytes is None:
+                return stream.read()
+            # A pipe or a device has no size to look at first.
+            too_large = os.fstat(stream.fileno()).st_size > limit_bytes
+            data = b"" if too_large else stream.read() if path.is_file() else stream.read(limit_bytes + 1)
     except OSError as error:
         raise TilegaugeError(f"cannot read {path}: {error.strerror}") from error
+    if too_large or len(data) > limit_bytes:
+        raise TilegaugeError(f"{path} is larger than the {format_bytes(limit_bytes)} that such a file may have")
+    return data

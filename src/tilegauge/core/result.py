@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole
 from tilegauge.core.schema import first_fault
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
 FORMAT = 1
+_LARGEST_BYTES = 512 << 20
 
 Status: TypeAlias = Literal["ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out"]
 FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out"})
@@ -71,7 +73,7 @@ def load(path: str | os.PathLike[str]) -> Result:
     """Opens a result file, or the `result.json` of a folder that `tune` wrote."""
     file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
     try:
-        data = json.loads(file.read_bytes())
+        data = json.loads(read_whole(file, _LARGEST_BYTES))
         if data["format"] > FORMAT:
             raise TilegaugeError(f"{file} has format {data['format']}, which needs a newer tilegauge")
         if fault := first_fault(data):
@@ -81,7 +83,5 @@ def load(path: str | os.PathLike[str]) -> Result:
             for key, absent in (("reason", ""), ("median_ns", None), ("samples_ns", list[int]())):
                 row.setdefault(key, absent)
         return Result(data["kind"], data["machine"], data.get("settings", {}), data["results"], **optional)
-    except OSError as error:
-        raise TilegaugeError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error

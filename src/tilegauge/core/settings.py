@@ -12,7 +12,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.machine import Machine, usable_cores
 
 MAX_THREADS = 64  # IREE's limit for one task executor
@@ -40,7 +40,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.target not in DRIVERS:
-            raise TilegaugeError(f"target must be one of {', '.join(DRIVERS)}, not {self.target!r}")
+            raise TilegaugeError(f"target must be {one_of(self.target, DRIVERS)}")
         if self.launches is not None and not 1 <= self.launches <= MAX_LAUNCHES:
             raise TilegaugeError(f"launches must be between 1 and {MAX_LAUNCHES}, not {self.launches}")
         if self.iree_bin_dir is not None and not os.path.isdir(self.iree_bin_dir):

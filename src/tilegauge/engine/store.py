@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,9 @@ class TrialStore:
                 )
                 return self._connection.execute(statement, parameters).fetchall()
         except sqlite3.Error as error:
-            raise TilegaugeError(f"cannot use {self._path} ({error}); delete it, or use another --cache-dir") from error
+            damaged = getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+            cure = "`tilegauge cache clear --trials` starts anew" if damaged else "check that disk, or use --cache-dir"
+            raise TilegaugeError(f"cannot use {self._path} ({error}); {cure}") from error
 
     def close(self) -> None:
         if self._connection:
@@ -51,7 +54,11 @@ class TrialStore:
 
     def read(self, scope: str) -> dict[str, dict[str, Any]]:
         rows = self._execute("SELECT name, record FROM trials WHERE scope = ? ORDER BY rowid", scope)
-        return {name: json.loads(record) for name, record in rows}
+        records = {}
+        for name, text in rows:
+            with suppress(ValueError, TypeError):  # a damaged trial is one that has not been made
+                records[name] = dict(json.loads(text))
+        return records
 
     def write(self, scope: str, name: str, record: dict[str, Any]) -> None:
         self._execute(

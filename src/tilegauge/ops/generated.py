@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 from tilegauge.core.digest import digest
 from tilegauge.core.dtypes import DTYPES, TensorType
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.loops import Loops, Operand
 from tilegauge.core.problem import Array, Case, Peer, Program, Workload
 from tilegauge.toolchain.contraction import plain_source
@@ -80,7 +80,7 @@ class Generated(ABC):
             if not spec.metadata.get("text"):
                 self._check_number(spec.name, spec.metadata.get("low", 1), spec.metadata.get("high", LARGEST_SIZE))
         if self.dtype not in RESULT_DTYPES:
-            self._refuse(f"dtype must be one of {', '.join(RESULT_DTYPES)}, not {self.dtype!r}")
+            self._refuse(f"dtype must be {one_of(self.dtype, RESULT_DTYPES)}")
         if self.result_dtype not in RESULT_DTYPES[self.dtype]:
             allowed = " or ".join(RESULT_DTYPES[self.dtype])
             self._refuse(f"the result_dtype of {self.dtype} must be {allowed}, not {self.result_dtype!r}")

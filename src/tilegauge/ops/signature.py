@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilegauge.core.dtypes import DType, TensorType, dtype_of
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.problem import Array, Expected
 from tilegauge.toolchain.values import made_up, parse_type, parse_value
 
@@ -112,5 +112,6 @@ def choose_function(names: Sequence[str], wanted: str | None) -> str:
     plain = [name for name in names if name.removesuffix("$async") == name or name.removesuffix("$async") not in names]
     function = wanted or (plain[0] if len(plain) == 1 else "main")
     if function not in names:
-        raise TilegaugeError(f"it has no function {function!r}; give --function, one of: {', '.join(plain) or 'none'}")
+        choices = f"{', '.join(plain) or 'none'}{suggestion(function, plain)}"
+        raise TilegaugeError(f"it has no function {function!r}; give --function, one of: {choices}")
     return function

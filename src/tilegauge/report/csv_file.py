@@ -21,7 +21,7 @@ _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
 _OURS = {"status", "type"}  # every file of rows has one of these columns, and a list of problems has neither
 
 
-def _cell(value: object) -> str:
+def cell_text(value: object) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
     text = value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
@@ -44,12 +44,12 @@ class Sheet:
         nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
         found = dict.fromkeys(key for row in rows for key in row if key not in nested)
         labels = {f"tag_{key}" if key in found else key: value for key, value in tags.items()}
-        keys = {_cell(key): key for key in (*labels, *(key for key in _FIRST if key in found), *found)}
+        keys = {cell_text(key): key for key in (*labels, *(key for key in _FIRST if key in found), *found)}
         self.header += [title for title in keys if title not in self.header]
         self.lines = [line + [""] * (len(self.header) - len(line)) for line in self.lines]
         for row in rows:
             values = row | labels
-            self.lines.append([_cell(values.get(keys[title])) if title in keys else "" for title in self.header])
+            self.lines.append([cell_text(values.get(keys[title])) if title in keys else "" for title in self.header])
         return self
 
     def text(self) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.result import FAILED, Row
-from tilegauge.report.csv_file import _cell
+from tilegauge.report.csv_file import cell_text
 
 _PROVIDER = "IREE Codegen"
 _KINDS = {"matmul": "Matmul", "batch_matmul": "BatchMatmul", "matmul_splitk": "SplitkMatmul", "conv2d": "Conv2d"}
@@ -52,7 +52,7 @@ def block_text(row: Row) -> str:
 
 
 def _line(cells: Sequence[object]) -> bytes:
-    csv.writer(text := io.StringIO()).writerow(map(_cell, cells))
+    csv.writer(text := io.StringIO()).writerow(map(cell_text, cells))
     return text.getvalue().encode(errors="backslashreplace")
 
 

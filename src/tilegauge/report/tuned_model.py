@@ -34,7 +34,7 @@ def _notes(row: Row) -> Iterator[str]:
         yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
     if row["status"] == "ok":
         yield f"Its answers agree with {row['checked_against']}."
-    if row["config"] == row["stock_config"]:
+    if not row["rewrites"] and not any(kernel["rule"] for kernel in row["kernels"]):
         yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
     elif row.get("stock_speedup"):
         yield (

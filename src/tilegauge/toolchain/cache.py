@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.gpu_kernel import GpuKernel
+from tilegauge.toolchain.upkeep import SCRATCH_PREFIX
 
 
 class BuildCache:
@@ -27,7 +29,7 @@ class BuildCache:
     def scratch(self) -> Iterator[Path]:
         """A folder on the cache's own file system, so that a module moves in by a rename."""
         try:
-            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self._scratch))
         except OSError as error:
             raise TilegaugeError(f"cannot write to {self._scratch}: {error.strerror}") from error
         try:
@@ -41,7 +43,11 @@ class BuildCache:
             path = self._modules / f"{entry['module']}.vmfb"
             kernels = tuple(GpuKernel(**kernel) for kernel in entry.get("kernels", ()))
             binary = Binary(path, entry["function"], entry["fingerprint"], entry.get("launches", 1), kernels)
-            return binary if file_digest(path) == path.stem else None
+            if file_digest(path) != path.stem:
+                return None
+            for used in (path, self._builds / f"{key}.json"):
+                os.utime(used)  # the limit removes what has been unused for longest
+            return binary
         except (OSError, ValueError, LookupError, TypeError):
             return None
 

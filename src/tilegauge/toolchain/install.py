@@ -72,6 +72,9 @@ def _stamp(compiler: Path) -> int:
 
 
 def compile_failure(child: Child) -> Failure | None:
+    if child.status and (full := re.search("No space left on device|Disk quota exceeded", child.output)):
+        # Not a fault of the build, and must not be remembered as one.
+        raise TilegaugeError(f"the compiler cannot write its files: {full[0].lower()}; free some, or use --cache-dir")
     if child.timed_out:
         return Failure("timed_out", f"the compiler did not finish in {child.timeout_s:.3g} s")
     # Some errors, such as an unknown preprocessing pass, leave the exit status at 0.

@@ -63,7 +63,7 @@ def parse_value(text: str, declared: DType | None = None) -> Array:
     if type.size_bytes > usable_memory_bytes():
         raise TilegaugeError(f"the value {spelling} is too large for this machine's memory")
     if content.startswith("@"):
-        data = read_whole(Path(content[1:]))
+        data = read_whole(Path(content[1:]), limit_bytes=2 * type.size_bytes + (1 << 20))
         if len(data) != type.size_bytes:
             raise TilegaugeError(f"{content[1:]} holds {len(data)} bytes, and {spelling} needs {type.size_bytes}")
         return np.frombuffer(data, type.dtype.numpy).reshape(type.shape)
@@ -83,6 +83,8 @@ def _load_npy(path: Path, declared: DType | None) -> Array:
     except (ValueError, EOFError) as error:
         raise TilegaugeError(f"{path} is not a .npy file; give a raw file with its type, as 4xf32=@{path}") from error
     if isinstance(array, np.ndarray):
+        if array.nbytes > usable_memory_bytes() // 2:
+            raise TilegaugeError(f"{path} holds {format_bytes(array.nbytes)}, too much for this machine's memory")
         if array.dtype.kind == "V" and array.dtype.itemsize == 2 and declared in (None, DTYPES["bf16"]):
             return np.array(array, order="C").view(DTYPES["bf16"].numpy)
         if any(dtype.numpy_name == array.dtype.name for dtype in DTYPES.values()):

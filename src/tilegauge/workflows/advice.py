@@ -47,5 +47,5 @@ def next_steps(row: Row, threads: int, generic_cpu: bool) -> Iterator[str]:
         yield (
             f"Worth tuning: {', '.join(kernel['name'] for kernel in worth)}. At {_REACHABLE_PERCENT}% of the roof "
             f"that would save about {format_ns(gain_ns)} a call. "
-            "Try --iree-opt-data-tiling, or `tilegauge tune` on those shapes."
+            "Run `tilegauge tune` on the model."
         )

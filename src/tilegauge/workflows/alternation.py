@@ -31,6 +31,7 @@ from tilegauge.engine.verify import describe_mismatch
 from tilegauge.ops.signature import Tolerance, model_share
 from tilegauge.toolchain.compiler import BATCH_SIZE
 from tilegauge.toolchain.module import driver_for
+from tilegauge.toolchain.upkeep import using
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq
 from tilegauge.workflows.call import Call, Request, parameter_file
 from tilegauge.workflows.comparison import compared_row, differences, summarise
@@ -100,7 +101,8 @@ class Alternation:
         if (settings.compile_flags or settings.arch) and not any(p.suffix.lower() in SOURCE_SUFFIXES for p in paths):
             raise TilegaugeError("both modules are compiled already; compiler flags and --arch need their source")
         names = os.fspath(a), os.fspath(b)
-        return self._collect(self._model_rows(settings, paths), describe_machine(this_machine()), settings, names)
+        with using(settings.cache):
+            return self._collect(self._model_rows(settings, paths), describe_machine(this_machine()), settings, names)
 
     def _collect(
         self, rows: Iterator[Row], machine: dict[str, Any], settings: Settings, names: Sequence[str | None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from tilegauge.toolchain.phases import compile_folders
 from tilegauge.toolchain.recipe import MODULE, SOURCES
 from tilegauge.toolchain.rewrites import REWRITES_FILE, read_rewrites
 from tilegauge.toolchain.spec import dropped_rules, read_rules
+from tilegauge.toolchain.upkeep import using
 from tilegauge.workflows.models import SOURCE_SUFFIXES, open_model
 from tilegauge.workflows.problems import MODEL_TIMEOUT
 from tilegauge.workflows.session import describe_machine
@@ -51,27 +53,14 @@ def check(
             raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
         if folders[1:] and len(folders := [path for path in folders if path.name == Path(model).stem]) != 1:
             raise TilegaugeError(f"{os.fspath(folder)} holds several winners; give the folder of that model's own")
-    toolchain, rows = find_toolchain(settings.bin_dir), []
-    for number, path in enumerate(folders):
-
-        def tell(name: str = path.name, done: int = number) -> None:
-            if on_progress:
-                on_progress(Progress(name, "compiling", done, len(folders)))
-
-        if model is None:
-            source = next((path / name for name in SOURCES if (path / name).is_file()), None)
-            if source is None:
-                raise TilegaugeError(f"{path} has no source; give the model too")
-        else:
-            sizes = dims or (_tuned_dims(path) if Path(model).suffix.lower() == ".onnx" and not inputs else {})
-            source = open_model(Path(model), sizes, inputs or (), settings).path
-        row: Row = {
-            "name": path.resolve().name,
-            "path": os.fspath(model or source),
-            "median_ns": None,
-            "samples_ns": [],
-        }
-        rows.append(row | _verdict(toolchain, path, source, settings, tell))
+    toolchain, rows = find_toolchain(settings.bin_dir), list[Row]()
+    with using(settings.cache):
+        for number, path in enumerate(folders):
+            source = _source(path, Path(model) if model else None, dims, inputs or (), settings)
+            progress = Progress(path.name, "compiling", number, len(folders))
+            row: Row = {"name": path.resolve().name, "path": os.fspath(model or source), "median_ns": None}
+            tell = partial(on_progress or (lambda _: None), progress)
+            rows.append(row | {"samples_ns": []} | _verdict(toolchain, path, source, settings, tell))
     return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
 
 
@@ -83,6 +72,17 @@ def _delivered(folder: Path) -> list[Path]:
     if not found:
         raise TilegaugeError(f"{folder} is not a folder that `tilegauge tune` wrote: it has no {' and '.join(_FILES)}")
     return found
+
+
+def _source(
+    folder: Path, model: Path | None, dims: Mapping[str, int] | None, inputs: Sequence[Any], settings: Settings
+) -> Path:
+    if model:
+        sizes = dims or (_tuned_dims(folder) if model.suffix.lower() == ".onnx" and not inputs else {})
+        return open_model(model, sizes, inputs, settings).path
+    if not (own := [folder / name for name in SOURCES if (folder / name).is_file()]):
+        raise TilegaugeError(f"{folder} has no source; give the model too")
+    return own[0]
 
 
 def _tuned_dims(folder: Path) -> dict[str, int]:

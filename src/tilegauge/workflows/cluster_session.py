@@ -22,6 +22,7 @@ from tilegauge.targets.cpu.target import Cpu
 from tilegauge.toolchain.cache import BuildCache
 from tilegauge.toolchain.compiler import Compiler
 from tilegauge.toolchain.install import find_toolchain
+from tilegauge.toolchain.upkeep import STORE, using
 from tilegauge.workflows.session import Session, Target, open_session, target_identity
 
 
@@ -78,7 +79,7 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         return
     if settings.target == "torq":
         raise TilegaugeError("Torq's compiler is not on a cluster's workers; leave out --cluster")
-    with ExitStack() as stack:
+    with using(settings.cache), ExitStack() as stack:
         cluster = stack.enter_context(open_cluster(settings, runs))
         devices = _Devices(cluster, settings, runs)
         if present := devices.present():
@@ -96,7 +97,7 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         settings = replace(settings, threads=chosen.threads, compile_jobs=math.ceil(slots / len(workers)))
         cache, store = (
             BuildCache(settings.cache),
-            stack.enter_context(closing(TrialStore(settings.cache / "trials.sqlite"))),
+            stack.enter_context(closing(TrialStore(settings.cache / STORE))),
         )
         compiler = Compiler(
             find_toolchain(settings.bin_dir), cache, target_identity(chosen.target), settings.compile_jobs

@@ -69,10 +69,13 @@ def open_model(path: Path, dims: Mapping[str, int], given: Sequence[Any], settin
     releases = [metadata.version("onnx"), find_toolchain().identity]
     key = digest([file_digest(file) for file in (path, *graph.weight_files)], sizes, releases)
     imported = make_folder(settings.cache / "imports" / key) / "model.mlirbc"
-    if not imported.exists():
+    proof = imported.with_name("digest")
+    if not (imported.is_file() and proof.is_file() and proof.read_bytes() == file_digest(imported).encode()):
         with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
             import_model(path, sizes, scratch / imported.name, settings.timeout_s)
             os.replace(scratch / imported.name, imported)
+            write_whole(proof, file_digest(imported))
+    os.utime(imported.parent)
     return Model(imported, graph, inputs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields, replace
 from importlib.util import find_spec
 from math import inf
@@ -35,6 +35,7 @@ from tilegauge.ops.signature import (
     model_share,
 )
 from tilegauge.toolchain.module import driver_for, lacks_avx
+from tilegauge.toolchain.upkeep import using
 from tilegauge.workflows.advice import next_steps
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq, with_origins
 from tilegauge.workflows.call import Call, Request, parameter_file
@@ -75,7 +76,11 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
     if settings.cluster:
         raise TilegaugeError("a profile is of one machine, so takes no cluster; `python` reaches another")
     python = split_command(own.get("python"))
-    with connected(python) if python else nullcontext():
+    with ExitStack() as stack:
+        if path.suffix.lower() in SOURCE_SUFFIXES:
+            stack.enter_context(using(settings.cache))
+        if python:
+            stack.enter_context(connected(python))
         job = _Profile(path, Request(**own), settings, tell)
         row = {"name": path.stem, "path": os.fspath(model), **job.run()}
     return Result("profile", job.machine, job.settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])

@@ -35,6 +35,7 @@ from tilegauge.toolchain.cache import BuildCache
 from tilegauge.toolchain.compiler import Compiler
 from tilegauge.toolchain.install import Toolchain, find_toolchain, runtime_version
 from tilegauge.toolchain.outline import outline
+from tilegauge.toolchain.upkeep import STORE, using
 from tilegauge.workflows.problems import Problem
 
 Target: TypeAlias = Cpu | Gpu | Torq
@@ -138,7 +139,7 @@ def target_identity(target: Target) -> str:
 
 @contextmanager
 def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
-    with ExitStack() as stack:
+    with using(settings.cache), ExitStack() as stack:
         python = split_command(settings.python)
         found = stack.enter_context(connected(python)).facts if python else {}
         host = machine_of(python)
@@ -152,7 +153,7 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
         with cache.scratch() as scratch:
             toolchain, target, facts = _detect(settings, host, runtime, board, scratch)
         versions = {"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()}
-        store = stack.enter_context(closing(TrialStore(settings.cache / "trials.sqlite")))
+        store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
         compiler = Compiler(toolchain, cache, target_identity(target), settings.compile_jobs)
         executor = LocalExecutor(compiler, device, settings)
         yield Session(settings, describe_machine(host, **facts, **versions), target, cache, compiler, executor, store)

@@ -16,7 +16,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.problem import Workload
 from tilegauge.core.progress import Listener, Progress
-from tilegauge.core.result import Interrupted, Result, Row
+from tilegauge.core.result import Interrupted, Result, Row, load
 from tilegauge.core.settings import Settings, parse_seconds, split_command
 from tilegauge.core.units import format_ns
 from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
@@ -80,6 +80,8 @@ def tune(
     request = _Request(given_s, dims or {}, [parameter_file(text) for text in parameters or ()], options.get("timeout"))
     budget_s = given_s or _KERNEL_BUDGET_S
     folder = None if output is None else make_folder(Path(output))
+    if folder and (folder / RESULT_FILE).exists() and not _is_ours(folder):
+        raise TilegaugeError(f"{folder / RESULT_FILE} is not a result of `tune`; move it, or choose another folder")
     with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:
         done: dict[int, Row] = {}
         names, saving = list(_folder_names(gathered)), threading.Lock()
@@ -102,6 +104,13 @@ def tune(
             if stop.result.results:
                 _save(folder, stop.result, finished=False)
             raise
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return load(folder).kind == "tune"
+    except TilegaugeError:
+        return False
 
 
 def _save(folder: Path | None, result: Result, finished: bool) -> None:

@@ -1,0 +1,111 @@
+"""Reads the matmul and convolution lines of oneDNN's benchdnn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+Fields = dict[str, Any]
+
+_NAME = r'(?:_?n(?:"(?P<quoted>[^"]*)"|(?P<bare>\S+)))?'
+_MATMUL = re.compile(rf"(?P<a>\d+(?:x\d+)+):(?P<b>\d+(?:x\d+)+)(?::\d+(?:x\d+)+)?{_NAME}", re.IGNORECASE)
+_KEY = r"(g|mb|[io]c|[iokspd][dhw])(-?\d+)"
+_CONV = re.compile(rf"(?P<keys>(?:_?{_KEY}){{3,}}){_NAME}", re.IGNORECASE)
+_WORD = re.compile(r'(?:[^\s"#]|"[^"]*")+|#.*')
+# These change how benchdnn runs, and not what it computes.
+_HARMLESS = ("conv", "matmul", "mode", "engine", "skip-impl", "alg", "dtag", "max-ms-per-prb", "fix-times-per-prb")
+
+
+def words(line: str) -> list[str]:
+    return [word for word in _WORD.findall(line) if not word.startswith("#")]
+
+
+def is_problem(word: str) -> bool:
+    return bool(_MATMUL.fullmatch(word) or _CONV.fullmatch(word))
+
+
+class Reader:
+    """An option holds for the problems that follow it, on later lines too. Faults are ValueErrors."""
+
+    def __init__(self) -> None:
+        self._options: dict[str, str] = {}
+
+    def __call__(self, line: str) -> Iterator[Fields]:
+        for word in words(line):
+            if word.startswith("--"):
+                self._set(*word[2:].lower().partition("=")[::2])
+            elif found := _MATMUL.fullmatch(word) or _CONV.fullmatch(word):
+                if self._options.get("dir", "fwd").startswith("fwd"):
+                    fields = self._matmul(found) if found.re is _MATMUL else self._conv(found["keys"].lower())
+                    name = found["quoted"] or found["bare"]
+                    yield fields | self._types() | ({"name": name} if name else {})
+            elif not word.endswith("benchdnn"):
+                raise ValueError(f"{word[:60]!r} is neither a benchdnn matmul nor a convolution")
+
+    def _set(self, name: str, value: str) -> None:
+        if name == "reset":
+            self._options.clear()
+        elif name in ("dt", "mb", "dir", "stag", "wtag") and "," not in value:
+            self._options[name] = value
+        elif name == "batch":
+            raise ValueError(f"--batch names another file; give {value} itself")
+        elif name not in _HARMLESS:
+            raise ValueError(
+                f"--{name}={value} has no counterpart here; leave it out, and use our flags, such as --dtype"
+            )
+
+    def _types(self) -> Fields:
+        types = self._options.get("dt", "f32").split(":")
+        if len(set(types[:2])) > 1 and not set(types[:2]) <= {"u8", "s8"}:
+            raise ValueError(f"both operands must have one type, not {':'.join(types[:2])}")
+        fields = {"dtype": types[0].replace("u8", "s8")}
+        fields |= {"result_dtype": types[2]} if types[2:] and types[0] not in ("u8", "s8") else {}
+        return fields | ({"epilogue": "bias"} if self._options.get("dir") == "fwd_b" else {})
+
+    def _matmul(self, found: re.Match[str]) -> Fields:
+        (*left, m, k), (*right, depth, n) = (map(int, found[side].lower().split("x")) for side in "ab")
+        if k != depth or len(left) != len(right):
+            raise ValueError(f"{found['a']} and {found['b']} cannot be multiplied")
+        batch = 1
+        # An operand that is broadcast makes one larger matmul of what would be several.
+        for ours, theirs in zip(left, right, strict=True):
+            if ours != theirs and 1 not in (ours, theirs):
+                raise ValueError(f"the batch sizes of {found['a']} and {found['b']} do not broadcast")
+            batch, m, n = (batch * ours, m, n) if ours == theirs else (batch, m * ours, n * theirs)
+        tags = (self._options.get(name, "any") for name in ("stag", "wtag"))
+        trans_a, trans_b = (int(tag not in ("any", "abx") and tag[-2:-1] > tag[-1:]) for tag in tags)
+        return {"op": "matmul", "batch": batch, "m": m, "n": n, "k": k, "trans_a": trans_a, "trans_b": trans_b}
+
+    def _conv(self, keys: str) -> Fields:
+        given = {key: int(value) for key, value in re.findall(_KEY, keys)}
+        if any(given.get(key, 1) > 1 for key in ("id", "od", "kd")):
+            raise ValueError("a convolution in three dimensions is not supported")
+        if missing := [key for key in ("ic", "oc") if key not in given]:
+            raise ValueError(f"a convolution needs {' and '.join(missing)}")
+        height, width = ({key[0]: value for key, value in given.items() if key[1:] == axis} for axis in "hw")
+        # A missing width copies the height. Without a height, it is one-dimensional.
+        axes = {"h": height or {"i": 1, "k": 1}, "w": width or height}
+        fields: Fields = {"op": "conv2d", "in_c": given["ic"], "out_c": given["oc"], "groups": given.get("g", 1)}
+        fields["batch"] = int(self._options.get("mb", 0)) or given.get("mb", 2)
+        fields["layout"] = "nchw" if self._options.get("stag") in ("abx", "abcd", "nchw") else "nhwc"
+        for axis, sizes in axes.items():
+            fields |= {f"{name}_{axis}": size for name, size in _window(sizes, axis).items()}
+        return fields
+
+
+def _window(sizes: dict[str, int], axis: str) -> dict[str, int]:
+    if not {"i", "k"} <= sizes.keys() or sizes.get("s", 1) < 1:
+        raise ValueError(f"a convolution needs i{axis} and k{axis}, and a stride of 1 or more")
+    size, stride, dilation = sizes["i"], sizes.get("s", 1), sizes.get("d", 0) + 1  # benchdnn counts the gaps
+    span, pad = (sizes["k"] - 1) * dilation + 1, sizes.get("p", 0)
+    if "o" in sizes:
+        reach = (sizes["o"] - 1) * stride + span
+        # Ours pads both sides alike. Where benchdnn does not, the output keeps its size, and so the work does.
+        fitting = (p for p in (pad, max(0, -((size - reach) // 2))) if 0 <= size + 2 * p - reach < stride)
+        if (found := next(fitting, None)) is None:
+            pad = sizes.get("p", max(0, (reach - size) // 2))
+            size = reach - 2 * pad
+        else:
+            pad = found
+    return {"in": size, "kernel": sizes["k"], "stride": stride, "pad": pad, "dilation": dilation}

@@ -1,0 +1,53 @@
+"""Reads MIOpenDriver's convolution commands, as typed or as MIOpen logs them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_COMMAND = re.compile(r"(?:^|\s)conv(fp16|bfp16|int8|\w*)\s+(-.*)")
+_DTYPES = {"": "f32", "fp16": "f16", "bfp16": "bf16", "int8": "i8"}
+# Each field's short flag, long flag and default there.
+_FLAGS = {
+    "batch": ("n", "batchsize", 100),
+    "in_c": ("c", "in_channels", 3),
+    "in_h": ("H", "in_h", 32),
+    "in_w": ("W", "in_w", 32),
+    "out_c": ("k", "out_channels", 32),
+    "kernel_h": ("y", "fil_h", 3),
+    "kernel_w": ("x", "fil_w", 3),
+    "pad_h": ("p", "pad_h", 0),
+    "pad_w": ("q", "pad_w", 0),
+    "stride_h": ("u", "conv_stride_h", 1),
+    "stride_w": ("v", "conv_stride_w", 1),
+    "dilation_h": ("l", "dilation_h", 1),
+    "dilation_w": ("j", "dilation_w", 1),
+    "groups": ("g", "group_count", 1),
+}
+
+
+def is_command(line: str) -> bool:
+    return not line.lstrip().startswith("#") and bool(_COMMAND.search(line))
+
+
+def read_line(line: str) -> Iterator[dict[str, Any]]:
+    """Nothing for a log's other lines, or for a backward pass. Faults are ValueErrors."""
+    if not is_command(line) or not (found := _COMMAND.search(line.partition(" #")[0])):
+        return
+    given = dict(re.findall(r"(?:^|\s)--?([A-Za-z_]\w*)[\s=]+(\S+)", found[2]))
+
+    def value(short: str, long: str, default: object) -> str:
+        return str(given.get(short, given.get(long, default)))
+
+    if found[1] not in _DTYPES:
+        raise ValueError(f"conv{found[1]} has a type that is not supported")
+    if value("F", "forw", 0) not in ("0", "1", "3", "5", "7"):  # a mask of directions; 0 is all of them
+        return
+    if value("_", "spatial_dim", 2) != "2" or value("m", "mode", "conv") != "conv":
+        raise ValueError("only a plain convolution in two dimensions is supported")
+    if value("z", "pad_mode", "default") != "default":
+        raise ValueError("--pad_mode is not supported; give the padding with -p and -q")
+    fields = {"op": "conv2d", "dtype": _DTYPES[found[1]], "layout": value("I", "in_layout", "nchw")}
+    fields |= {"epilogue": "bias"} if value("b", "bias", 0) != "0" else {}
+    yield fields | {name: value(*flag) for name, flag in _FLAGS.items()}

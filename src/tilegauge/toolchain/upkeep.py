@@ -1,0 +1,112 @@
+"""Keeps the cache within its limit. Nothing is removed while any run is using it, nor anything that we did not name."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import make_folder
+from tilegauge.core.units import parse_bytes
+
+LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
+STORE = "trials.sqlite"
+SCRATCH_PREFIX = "run-"
+_DEFAULT_LIMIT = "10G"
+_FOLDERS = ("modules", "builds", "imports", "origins", "reproducers", "recipes", "tmp")
+_OURS = re.compile(rf"[0-9a-f]{{32}}(\.vmfb|\.json)?|[0-9a-f]{{12}}|{SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
+_TRIMMED_TO = 0.8  # of the limit, so that the next run need not trim again
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size_bytes: int
+    used: float
+
+    @property
+    def is_scrap(self) -> bool:
+        """Left by a run that was killed."""
+        return self.path.parent.name == "tmp" or self.path.suffix == ".partial"
+
+    def remove(self) -> None:
+        if self.path.is_dir() and not self.path.is_symlink():
+            shutil.rmtree(self.path, ignore_errors=True)
+        else:
+            self.path.unlink(missing_ok=True)
+
+
+def limit_bytes() -> int:
+    return parse_bytes(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT, LIMIT_VARIABLE)
+
+
+def entries(root: Path) -> list[Entry]:
+    """The least recently used first."""
+    found = []
+    for folder in _FOLDERS:
+        with suppress(OSError), os.scandir(root / folder) as listing:
+            for item in filter(lambda item: _OURS.fullmatch(item.name), listing):
+                with suppress(OSError):  # another run may just have moved it
+                    facts, path = item.stat(follow_symlinks=False), Path(item.path)
+                    inner = path.rglob("*") if item.is_dir(follow_symlinks=False) else ()
+                    found.append(
+                        Entry(path, sum(file.lstat().st_size for file in inner) or facts.st_size, facts.st_mtime)
+                    )
+    return sorted(found, key=lambda entry: entry.used)
+
+
+@contextmanager
+def _locked(root: Path, mode: int) -> Iterator[bool]:
+    try:
+        descriptor = os.open(make_folder(root), os.O_RDONLY)
+    except OSError as error:
+        raise TilegaugeError(
+            f"cannot use the cache {root}: {error.strerror}; choose another with --cache-dir"
+        ) from error
+    try:
+        try:
+            fcntl.flock(descriptor, mode)
+            held = True
+        except OSError:  # taken, or on a file system without locks
+            held = False
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def using(root: Path) -> Iterator[None]:
+    """The last run to end trims the cache."""
+    limit = limit_bytes()
+    # Not the root itself, which may also be where `--append` takes its lock.
+    with _locked(root / "tmp", fcntl.LOCK_SH):
+        yield
+    with suppress(OSError), _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+        found = entries(root) if alone else []
+        total = sum(entry.size_bytes for entry in found if not entry.is_scrap)
+        excess = total - _TRIMMED_TO * limit if total > limit else 0
+        for entry in found:
+            if entry.is_scrap or excess > 0:
+                excess -= entry.size_bytes * (not entry.is_scrap)
+                entry.remove()
+
+
+def store_files(root: Path) -> list[Path]:
+    return [path for suffix in ("", "-wal", "-shm") if (path := root / f"{STORE}{suffix}").is_file()]
+
+
+def clear(root: Path, trials: bool) -> int:
+    """The bytes that it freed."""
+    with _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+        if not alone:
+            raise TilegaugeError(f"another run is using {root}; clear it when that has ended")
+        doomed = entries(root) + [Entry(path, path.stat().st_size, 0) for path in store_files(root) if trials]
+        for entry in doomed:
+            entry.remove()
+        return sum(entry.size_bytes for entry in doomed)
