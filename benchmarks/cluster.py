@@ -31,7 +31,9 @@ def cluster(cores):
         def start(*arguments, core=None):
             command = [*["taskset", "-c", str(core)] * (core is not None), sys.executable, "-m", "dask", *arguments]
             stream = stack.enter_context(log.open("a"))
-            process = subprocess.Popen([*command, *LOOPBACK], stderr=stream, env=os.environ | QUIET, start_new_session=True)
+            process = subprocess.Popen(
+                [*command, *LOOPBACK], stderr=stream, env=os.environ | QUIET, start_new_session=True
+            )
             stack.callback(kill_group, process)
             return process
 
@@ -65,10 +67,11 @@ def main():
             sweep(*each, False, PROBLEMS[:2], 1)  # the workers import their libraries
         pairs = [[sweep(*each, compile_only=True)[0] for each in (one, two)] for _ in range(ROUNDS)]
         (alone_s, driver_s, scheduler_s), (both_s, _, _) = (sweep(*each, compile_only=False) for each in (one, two))
-    ratios = [single / double for single, double in pairs]
-    print(f"Compiling only, two workers against one: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}; target 1.6)")
+    low, middle, high = sorted(single / double for single, double in pairs)
+    print(f"Compiling only, two workers against one: {middle:.2f} ({low:.2f} to {high:.2f}; target 1.6)")
     print(f"Verifying and timing too, on one host: {alone_s / both_s:.2f}")
-    print(f"For each verified, timed candidate: {1e3 * alone_s:.0f} ms of a worker, {1e3 * driver_s:.1f} ms of the driver, {1e3 * scheduler_s:.1f} ms of the scheduler")
+    print(f"For each verified, timed candidate: {1e3 * alone_s:.0f} ms of a worker")
+    print(f"  and {1e3 * driver_s:.1f} ms of the driver's CPU, {1e3 * scheduler_s:.1f} ms of the scheduler's")
     print(f"Estimate: one driver keeps {alone_s / max(driver_s, scheduler_s):.0f} one-core workers busy")
 
 

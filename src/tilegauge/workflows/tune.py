@@ -188,7 +188,7 @@ class _Job:
             and patient.settings.target == "cpu"
             and (_is_model(workload) or request.parameters)
         ):
-            yield from self._model(patient, problem, of_mlir(workload), folder)
+            yield from self._model(patient, problem, of_mlir(problem, workload), folder)
         else:
             yield from self._kernel(workload, folder)
 

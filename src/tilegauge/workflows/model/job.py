@@ -83,7 +83,7 @@ class ModelJob:
             end, interrupted = self._started + self._budget_s - self._before_s, False
             try:
                 convolves = "linalg.conv_" in module or "linalg.depthwise_conv_" in module
-                race.run(convolves, end - (1 - _RACE_SHARE) * self._budget_s)
+                race.run(convolves, end - (1 - _RACE_SHARE) * self._budget_s, end - timing_s(race, self._budget_s))
                 tuned = self._tune(workshop, race, end) or race.best
                 row |= deliver(
                     workshop, race, tuned, self._gains, folder, self._started + 0.99 * self._budget_s, self._budget_s

@@ -20,6 +20,7 @@ from tilegauge.workflows.model.workshop import Candidate, Workshop
 # How far behind the fastest a build may be after each round, and still get another.
 _MARGINS = (2.5, 1.8, 1.5, 1.3, 1.2, 1.2, 1.15)
 _WAVE_PER_JOB = 2
+_BUILDS_TO_TUNE = 4  # the time of so many goes on trying kernels in place, and on a search worth that
 _PROFILE_ROUNDS = 3
 _SURVEY = "executable-configurations"
 _GUESSED = "first guesses"
@@ -60,15 +61,20 @@ class Race:
     def best_to_tune(self) -> Candidate | None:
         return next((candidate for candidate in self._ranked() if candidate.plan in self.jobs), None)
 
-    def run(self, convolves: bool, deadline: float) -> None:
-        if self._outcome:
+    def run(self, convolves: bool, deadline: float, last_call: float) -> None:
+        """It goes on from `deadline` to `last_call` for the best bets, or if that is too short for tuning kernels."""
+        # One that was cut short is run again only if a larger budget leaves it time.
+        if self._outcome and (self._outcome["whole"] or time.monotonic() > deadline):
             stock, tuned = (knobs and Plan.restore(knobs) for knobs in (self._outcome["stock"], self._outcome["tuned"]))
             queue = [Candidate(stock)] * (stock not in (None, DEFAULT_PLAN))
             self._run([self.default, *queue, *([Candidate(tuned, stop_at=_SURVEY)] if tuned else [])], math.inf)
             return
         rewritten = [Candidate(plan, stop_at=_SURVEY) for plan in rewritten_plans(self._workshop.sites)]
         stock = [Candidate(plan) for plan in stock_plans(convolves) if not self._lost_before(plan)]
-        self._run([self.default, *rewritten[:1], *stock[:2], *rewritten[1:], *stock[2:]], deadline)
+        self._run([self.default, *rewritten[:1], *stock[:1]], last_call, per_job=1)
+        if last_call - max(deadline, time.monotonic()) < _BUILDS_TO_TUNE * self._workshop.build_s:
+            deadline = last_call
+        self._run([*rewritten[1:], *stock[1:]], deadline)
         # The fastest as it stands need not be the fastest once its kernels have good tiles.
         tunable = [candidate for candidate in self._built if candidate.is_stock and candidate.plan.takes_rules]
         tunable = sorted((candidate for candidate in tunable if candidate.phases), key=self.time_ns)
@@ -76,17 +82,16 @@ class Race:
         guessed = [guess for candidate in hopes if (guess := self._guess(candidate))]
         self._run([*self._mixed(deadline), *guessed], deadline)
         plans = {"stock": self.best_stock, "tuned": self.best_to_tune}
-        if time.monotonic() < deadline:
-            self._workshop.session.store.write(
-                self._scope, _OUTCOME, {key: c and c.plan.knobs() for key, c in plans.items()}
-            )
+        outcome = {key: candidate and candidate.plan.knobs() for key, candidate in plans.items()}
+        whole = time.monotonic() + self._workshop.build_s < deadline
+        self._workshop.session.store.write(self._scope, _OUTCOME, outcome | {"whole": whole})
         self._keep_only(self.best, *plans.values())
 
     def _lost_before(self, plan: Plan) -> bool:
         leader = next((name for name in self.ratings.ranking() if self.trials[name]["stock"]), None)
         return str(plan) != leader and self.trials.get(str(plan), {}).get("status", "timed_out") != "timed_out"
 
-    def _run(self, queue: list[Candidate], deadline: float) -> None:
+    def _run(self, queue: list[Candidate], deadline: float, per_job: int = _WAVE_PER_JOB) -> None:
         workshop = self._workshop
         while queue:
             # Nothing can be said without one build that works, whatever that takes.
@@ -94,7 +99,7 @@ class Race:
             fit = (deadline - time.monotonic()) / workshop.build_s if workshop.build_s else 1
             if fit < 0.7 and self.best:
                 return
-            count = workshop.jobs * int(max(1, min(fit, _WAVE_PER_JOB)))
+            count = workshop.jobs * int(max(1, min(fit, per_job)))
             wave, queue = queue[:count], queue[count:]
             workshop.build(wave, limit + workshop.build_s / 2)
             surveys = [candidate for candidate in wave if candidate.stop_at and candidate.phases]

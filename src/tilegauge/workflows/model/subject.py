@@ -47,8 +47,11 @@ class Subject:
         return self.workload.program.function
 
 
-def of_mlir(workload: Workload) -> Subject:
+def of_mlir(problem: Mlir, workload: Workload) -> Subject:
+    expect = partial(_around, Tolerance(problem.rtol, problem.atol), workload.expect)
     (case,) = workload.cases()
+    case = replace(case, expected=case.expected and tuple(expect(given.values) for given in case.expected))
+    workload = replace(workload, expect=expect)
     made_up = workload.facts["inputs"] == "made up" and case.expected is None
     return Subject(workload, _with_others(case) if made_up else [case])
 
@@ -59,8 +62,6 @@ def of_onnx(problem: Mlir, dims: Mapping[str, int], settings: Settings) -> Subje
     model = open_model(problem.source, dims, problem.inputs, settings)
     assert model.graph
     expected = expected_values([port_type(port, port.sizes) for port in model.graph.outputs], problem.expected_outputs)
-    tolerance = Tolerance(problem.rtol, problem.atol)
-    expect = partial(_around, tolerance)
     facts: dict[str, Any] = {
         "op": "model",
         "path": os.fspath(problem.path),
@@ -70,19 +71,21 @@ def of_onnx(problem: Mlir, dims: Mapping[str, int], settings: Settings) -> Subje
     sizes = (size for port, array in pairs for size in zip(port.sizes, array.shape, strict=False))
     facts["dims"] = {name: size for name, size in sizes if isinstance(name, str) and name}
     facts["inputs"] = "given" if problem.inputs or not model.inputs else "made up"
-    case = Case(f"{facts['inputs']} inputs", tuple(model.inputs), tuple(map(expect, expected)) or None)
+    case = Case(
+        f"{facts['inputs']} inputs", tuple(model.inputs), tuple(Expected(values, 0.0) for values in expected) or None
+    )
     arguments = tuple(TensorType(array.shape, dtype_of(array)) for array in model.inputs)
     data = [digest(array.shape, array.dtype.name, array.tobytes()) for array in (*model.inputs, *expected)]
     identity = digest(file_digest(model.path), data, problem.rtol, problem.atol)
-    workload = Workload(
-        Program(model.path, FUNCTION, arguments, (), None, None), identity, facts, lambda: [case], expect=expect
-    )
+    workload = Workload(Program(model.path, FUNCTION, arguments, (), None, None), identity, facts, lambda: [case])
     names = [port.name for port in model.graph.inputs]
-    return replace(of_mlir(workload), onnx=problem.source, input_names=names, nodes=model.graph.nodes)
+    return replace(of_mlir(problem, workload), onnx=problem.source, input_names=names, nodes=model.graph.nodes)
 
 
-def _around(tolerance: Tolerance, values: Array) -> Expected:
-    return tolerance.around(values, model_share([values], None))
+def _around(tolerance: Tolerance, by_sums: Callable[[Array], Expected] | None, values: Array) -> Expected:
+    """What any model is allowed, or more where its sums are known to be long or coarse."""
+    usual = tolerance.around(values, model_share([values], None))
+    return replace(usual, tolerance=np.maximum(usual.tolerance, by_sums(values).tolerance)) if by_sums else usual
 
 
 def _with_others(case: Case) -> list[Case]:
