@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("brief")
 NAME = 'layer "1"/été'
 
 
-def network(path, filters=32, seed=0):
+def network(path, filters=32, seed=0, batch="batch"):
     rng = np.random.default_rng(seed)
     shapes = {"w1": (filters, 16, 3, 3), "b1": (filters,), "w2": (filters, 40)}
     nodes = [
@@ -33,8 +33,8 @@ def network(path, filters=32, seed=0):
     graph = helper.make_graph(
         nodes,
         "net",
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 16, 10, 10])],
-        [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", 40])],
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [batch, 16, 10, 10])],
+        [helper.make_tensor_value_info("scores", TensorProto.FLOAT, [batch, 40])],
         [numpy_helper.from_array(rng.normal(size=shape).astype(np.float32), name) for name, shape in shapes.items()],
     )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)

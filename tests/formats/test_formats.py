@@ -1,0 +1,41 @@
+"""Files that earlier releases wrote. A folder is named after its format, and is never written again."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import tilegauge
+from tilegauge.engine.store import TrialStore
+from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.plans import Plan
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/*.json")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_result_opens_whole_and_can_be_shown(cli, path):
+    written, result = json.loads(path.read_text()), tilegauge.load(path)
+    assert result.kind == path.stem and result.results == written["results"] != []
+    assert json.loads(result.to_json()) | {"format": written["format"]} == written
+    shown = cli("report", path)
+    assert shown.out and "tilegauge:" not in shown.err
+    cli("report -o page.html -o rows.csv", path)
+    assert Path("page.html").exists() and len(Path("rows.csv").read_text().splitlines()) == 1 + len(result.results)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/trials.sqlite")), ids=lambda path: path.parent.name)
+def test_a_trial_store_opens_whole(path):
+    copy = Path(shutil.copy(path, "trials.sqlite"))
+    with closing(sqlite3.connect(copy)) as raw:
+        written = {(scope, name): json.loads(text) for scope, name, text in raw.execute("SELECT * FROM trials")}
+    with closing(TrialStore(copy)) as store:
+        read = {(scope, name): record for scope, _ in written for name, record in store.read(scope).items()}
+    assert read == written
+    kernels = [record for record in read.values() if "form" in record.get("knobs", {})]
+    assert kernels and all(str(CpuConfig(**record["knobs"])) == record["config"] for record in kernels)
+    (outcome,) = (record for (_, name), record in read.items() if name == "the race's outcome")
+    assert Plan.restore(outcome["stock"]).knobs() == outcome["stock"]
