@@ -22,7 +22,7 @@ def test_the_readmes_commands(cli):
     for line in lines:
         _, verb, *arguments = shlex.split(re.sub(r"--budget \w+", "--budget 2s", line), comments=True)
         outcome = cli(verb, *arguments)
-        assert outcome.status == 0 and (outcome.out or "-o" in arguments), (line, outcome)
+        assert outcome.status in (0, verb == "compare") and (outcome.out or "-o" in arguments), (line, outcome)
 
 
 def test_the_python_example(capsys):

@@ -13,6 +13,7 @@ from tilegauge.core.stats import Estimate
 from tilegauge.engine.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
 from tilegauge.toolchain.origins import read_origins
 from tilegauge.toolchain.rewrites import REWRITES_FILE
+from tilegauge.workflows.breakdown import with_origins
 from tilegauge.workflows.deliver import CLEARLY_FASTER, NO_GAIN
 from tilegauge.workflows.model.in_place import tiles_of
 from tilegauge.workflows.model.race import Race
@@ -106,15 +107,12 @@ def _contents(
     assert winner.phases
     origins = read_origins(winner.phases.flow, workshop.subject.nodes)["kernels"]
     kernels = []
-    for row in workshop.profile(winner):
-        row |= {key: value for key, value in origins.get(row["name"], {}).items() if value is not None}
+    for row in with_origins(workshop.profile(winner), origins, roofs={}, cache_bytes=0):
         identity = kernel.identity if (kernel := winner.phases.kernels.get(row["name"])) else ""
         choice, job = winner.choices.get(identity), race.jobs.get(winner.plan, {}).get(identity)
         gain = gains.get(identity) if choice else 1.0
         row |= {"config": str(tiles_of(winner, identity)), "rule": choice and choice.rule.step}
         row |= {"default_median_ns": gain and round(gain * row["median_ns"])}
-        if row.get("flops") and row["median_ns"]:
-            row["gflops"] = float(f"{row['flops'] / row['median_ns']:.4g}")
         kernels.append(row | {"candidates": len(job.search.trials()) if job and job.searched else 0})
     rewrites = winner.plan.rewrites(workshop.session.cpu, workshop.sites)
     flops = sum(row["calls"] * row.get("flops", 0) for row in kernels) or None

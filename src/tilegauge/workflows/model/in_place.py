@@ -33,7 +33,7 @@ class Trial:
         self._times_ns: dict[str, dict[Tiles, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.builds = [base]
 
-    def _choices(self, tiles: Mapping[str, Tiles]) -> dict[str, Choice]:
+    def choices(self, tiles: Mapping[str, Tiles]) -> dict[str, Choice]:
         return {key: self._jobs[key].choice(chosen) for key, chosen in tiles.items() if chosen != DEFAULT}
 
     def _finalists(self, identity: str) -> list[Tiles]:
@@ -51,8 +51,8 @@ class Trial:
         wanted.insert(1, ("needed", {key: tiles_of(base, key) for key, job in jobs.items() if job.default_fails}))
         candidates: list[Candidate] = []
         for label, tiles in wanted:
-            if all(self._choices(tiles) != other.choices for other in (base, *candidates)):
-                candidates.append(Candidate(base.plan, self._choices(tiles), label))
+            if all(self.choices(tiles) != other.choices for other in (base, *candidates)):
+                candidates.append(Candidate(base.plan, self.choices(tiles), label))
         self._workshop.build(candidates, deadline)
         self.builds += [repaired(self._workshop, candidate, jobs, deadline, self._dropped) for candidate in candidates]
 
@@ -101,4 +101,4 @@ class Trial:
                 self._dropped.append(dropped_row(job.choice(best), reason))
             else:
                 chosen[identity] = best
-        return self._choices(chosen)
+        return self.choices(chosen)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tilegauge.core.build import Failure
@@ -12,7 +13,6 @@ from tilegauge.core.result import Row
 from tilegauge.core.units import format_ns
 from tilegauge.engine.evaluate import Verdict
 from tilegauge.engine.runner import Runtime
-from tilegauge.targets.cpu.kernel_space import DEFAULT
 from tilegauge.toolchain.origins import read_origins
 from tilegauge.workflows.breakdown import with_origins
 from tilegauge.workflows.deliver import NO_GAIN
@@ -32,6 +32,15 @@ _RACE_SHARE = 0.45  # of the budget, at most
 _IN_PLACE_SHARE = 0.3  # of what the race leaves
 _MOST_PLACES = 5
 _PROFILING_SHARE, _LONGEST_PROFILING_S = 0.06, 40.0
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    build_s: float
+    profiling_s: float
+    places: int  # of each kernel's ranking, that are tried in the model
+    in_place: float  # when the search of the kernels ends, by the monotonic clock
+    last_build: float  # when the winners are built
 
 
 class ModelJob:
@@ -74,6 +83,7 @@ class ModelJob:
     def run(self, name: str, folder: Path | None) -> Iterator[Row]:
         """Yields the model's row. After Ctrl-C that is the best so far, and the interrupt is raised again."""
         row = problem_fields(name, self._subject.workload) | {"config": "default", "candidates": 0} | NO_GAIN
+        row["budget_s"] = self._budget_s
         with self._session.cache.scratch() as scratch:
             workshop = Workshop(self._session, self._subject, self._runtime, self._answers, scratch, self._tell)
             if isinstance(module := workshop.look(), Failure):
@@ -110,51 +120,54 @@ class ModelJob:
             ],
         }
 
-    def _tune(self, workshop: Workshop, race: Race, end: float) -> Candidate | None:
-        """The build with the best tiles, if there is a plan whose kernels take any."""
-        if not (base := race.best_to_tune) or not base.phases:
-            return None
-        jobs, dropped = race.jobs[base.plan], race.dropped.setdefault(base.plan, [])
-        build_s = 1.15 * base.phases.elapsed_s + workshop.check_s
+    def _schedule(self, workshop: Workshop, race: Race, compile_s: float, end: float) -> _Schedule:
+        """Backwards from the end."""
+        build_s = 1.15 * compile_s + workshop.check_s
         profiling_s = min(_PROFILING_SHARE * self._budget_s, _LONGEST_PROFILING_S)
         last_build = end - timing_s(race, self._budget_s) - 1.3 * build_s
         waves = max(1, int(_IN_PLACE_SHARE * (last_build - time.monotonic()) / build_s))
         places = max(1, min(_MOST_PLACES, waves * workshop.jobs - 1))
         in_place = last_build - profiling_s - math.ceil((places + 1) / workshop.jobs) * build_s
+        return _Schedule(build_s, profiling_s, places, in_place, last_build)
 
-        earlier = self._records.get(_WINNERS)
-        if earlier and earlier["plan"] != base.plan.knobs():
-            earlier = None
-        fresh = (time.monotonic() < in_place or (not earlier and race.resumed > 0)) and (
-            profile := self._profile(workshop, base)
-        )
-        if fresh and (share_out(jobs, base, profile, in_place) or not earlier):
-            trial = Trial(workshop, base, jobs, dropped)
-            trial.build(places, max(last_build - profiling_s / 3, time.monotonic() + 2 * build_s))
-            trial.measure(min(last_build, time.monotonic() + 1.5 * profiling_s))
-            choices, known = trial.winners(), trial.builds
-            for candidate in known[1:]:
-                race.record(candidate)
+    def _tune(self, workshop: Workshop, race: Race, end: float) -> Candidate | None:
+        """The build with the best tiles, if there is a plan whose kernels take any, and time to find them."""
+        if not (base := race.best_to_tune) or not base.phases:
+            return None
+        jobs, dropped = race.jobs[base.plan], race.dropped.setdefault(base.plan, [])
+        schedule = self._schedule(workshop, race, base.phases.elapsed_s, end)
+        earlier = self._records.get(_WINNERS, {})
+        earlier = earlier if earlier.get("plan") == base.plan.knobs() else {}
+        # A run that was stopped may have left trials that were never tried in place.
+        worth_it = time.monotonic() < schedule.in_place or (race.resumed and not earlier)
+        profile = self._profile(workshop, base) if worth_it else []
+        trial = Trial(workshop, base, jobs, dropped)
+        if is_new := bool(profile) and (share_out(jobs, base, profile, schedule.in_place) or not earlier):
+            now, profiling_s = time.monotonic(), schedule.profiling_s
+            trial.build(schedule.places, max(schedule.last_build - profiling_s / 3, now + 2 * schedule.build_s))
+            trial.measure(min(schedule.last_build, time.monotonic() + 1.5 * profiling_s))
+            choices = trial.winners()
         elif earlier:
-            choices = {key: jobs[key].choice(jobs[key].space.restore(knobs)) for key, knobs in earlier["tiles"].items()}
-            trial, known, dropped[:] = None, [base], earlier["dropped"]
+            tiles = {key: jobs[key].space.restore(knobs) for key, knobs in earlier["tiles"].items() if key in jobs}
+            choices, dropped[:] = trial.choices(tiles), earlier["dropped"]
         else:
             return None
 
-        tuned = next((candidate for candidate in known if candidate.choices == choices and candidate.binary), None)
-        for candidate in known[1:]:
+        tuned = next((build for build in trial.builds if build.choices == choices and build.binary), None)
+        for candidate in trial.builds[1:]:
+            race.record(candidate)
             if candidate is not tuned:
                 workshop.discard(candidate)
         if not tuned:
             workshop.build([tuned := Candidate(base.plan, choices, "winners")], math.inf)
-            tuned = repaired(workshop, tuned, jobs, max(end, time.monotonic() + 2 * build_s), dropped)
+            tuned = repaired(workshop, tuned, jobs, max(end, time.monotonic() + 2 * schedule.build_s), dropped)
         if tuned is not base:
             race.enter([tuned], math.inf)
         if not tuned.binary:
             return None
-        self._gains = trial.gains(tuned) if trial else earlier["gains"] if earlier else {}
-        tiles = {key: choice.tiles.knobs() for key, choice in tuned.choices.items() if choice.tiles != DEFAULT}
-        record = {"plan": base.plan.knobs(), "tiles": tiles, "dropped": dropped, "gains": self._gains}
+        self._gains = trial.gains(tuned) if is_new else earlier["gains"]
+        knobs = {key: choice.tiles.knobs() for key, choice in tuned.choices.items()}
+        record = {"plan": base.plan.knobs(), "tiles": knobs, "dropped": dropped, "gains": self._gains}
         self._session.store.write(self._scope, _WINNERS, record)
         return tuned
 

@@ -25,7 +25,7 @@ from tilegauge.targets.cpu.kernel_space import Tiles
 from tilegauge.targets.cpu.plans import DEFAULT_PLAN, Plan
 from tilegauge.toolchain.phases import Phases
 from tilegauge.toolchain.recipe import MODULE, write_recipe
-from tilegauge.toolchain.rewrites import rewrites_text
+from tilegauge.toolchain.rewrites import REWRITE_FLAG, rewrites_text
 from tilegauge.toolchain.sites import Site, read_sites
 from tilegauge.workflows.model.rig import Rig
 from tilegauge.workflows.model.subject import DEFAULT_BUILD, ONNX_RUNTIME, Answers, Subject
@@ -103,7 +103,9 @@ class Workshop:
         if not look.phases:
             assert look.verdict
             return Failure(look.verdict.status, look.verdict.reason)
-        self.sites = read_sites(look.phases.abi)
+        # IREE takes one such spec, and the user's own comes first.
+        if not any(flag.startswith(REWRITE_FLAG) for flag in self.session.cpu.flags):
+            self.sites = read_sites(look.phases.abi)
         if self.subject.onnx:
             self.tell("asking ONNX Runtime for its answers")
             try:
