@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -28,25 +28,26 @@ def in_lanes(
         for item in items:
             yield from work(sessions[0], item)
         return
-    waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for number in range(len(items)):
-        waiting.put(number)
+    # Each lane starts on an item of its own, so that a short run is spread over the devices too.
+    waiting = deque(range(len(sessions), len(items)))
     outcomes, errors = [_Outcome() for _ in items], list[BaseException]()
 
-    def lane(session: Session) -> None:
+    def lane(session: Session, number: int) -> None:
         while not errors:
             try:
-                outcome = outcomes[number := waiting.get_nowait()]
-            except queue.Empty:
-                return
-            try:
                 for row in work(session, items[number]):
-                    outcome.rows.append(row)
-                outcome.done.set()
+                    outcomes[number].rows.append(row)
             except BaseException as error:
                 errors.append(error)
+                return
+            outcomes[number].done.set()
+            try:
+                number = waiting.popleft()
+            except IndexError:
+                return
 
-    threads = [threading.Thread(target=lane, args=[session], daemon=True) for session in sessions]
+    firsts = zip(sessions, range(len(items)), strict=False)
+    threads = [threading.Thread(target=lane, args=first, daemon=True) for first in firsts]
     for thread in threads:
         thread.start()
     given = 0
