@@ -17,7 +17,6 @@ from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.outline import WITHOUT_WEIGHTS
 from tilegauge.toolchain.process import POLL_S, Child
 
-UNTIL_KERNELS = ("--compile-to=executable-configurations",)
 _DUMPS = "phases"
 
 
