@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder
+from tilegauge.core.files import RESULT_FILE, make_folder
 
 FILE_SUFFIXES = (".json", ".csv", ".md", ".html")
 
@@ -87,7 +87,7 @@ def check_outputs(results: Sequence[Path], sources: Sequence[str], also: Sequenc
             from tilegauge.report.page import check_installed
 
             check_installed()
-    inputs = [os.path.join(source, "result.json") if os.path.isdir(source) else source for source in sources]
+    inputs = [os.path.join(source, RESULT_FILE) if os.path.isdir(source) else source for source in sources]
     for path in (*results, *also):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise TilegaugeError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")

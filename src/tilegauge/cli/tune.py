@@ -9,6 +9,7 @@ from tilegauge.cli.arguments import kernel_parser, parse
 from tilegauge.cli.model_flags import add_model_flags
 from tilegauge.cli.result_flags import add_output_flag, folder_and_outputs
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import RESULT_FILE
 
 _DEFAULT_FOLDER = Path("tuned")
 
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> int:
     args.output, outputs = folder_and_outputs(args, args.sources)
 
     from tilegauge.cli.output import exit_status, note, run_workflow, save_and_show
-    from tilegauge.workflows.tune import RESULT_FILE, tune
+    from tilegauge.workflows.tune import tune
 
     folder = args.output or _DEFAULT_FOLDER
     if not args.output and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():

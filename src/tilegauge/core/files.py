@@ -12,6 +12,8 @@ from typing import BinaryIO
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.units import format_bytes
 
+RESULT_FILE = "result.json"  # in a folder that `tune` wrote
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:

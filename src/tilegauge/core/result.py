@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import read_whole
+from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.schema import first_fault
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
@@ -71,7 +71,7 @@ class Interrupted(KeyboardInterrupt):
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Opens a result file, or the `result.json` of a folder that `tune` wrote."""
-    file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
+    file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
     try:
         data = json.loads(read_whole(file, _LARGEST_BYTES))
         if data["format"] > FORMAT:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import read_whole, write_whole
+from tilegauge.core.files import RESULT_FILE, read_whole, write_whole
 from tilegauge.core.machine import this_machine
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Result, Row, load
@@ -87,7 +87,7 @@ def _source(
 
 def _tuned_dims(folder: Path) -> dict[str, int]:
     parent = folder.resolve().parent
-    rows = load(parent).results if (parent / "result.json").is_file() else []
+    rows = load(parent).results if (parent / RESULT_FILE).is_file() else []
     return next((dict(row.get("dims", {})) for row in rows if row.get("folder") == folder.resolve().name), {})
 
 

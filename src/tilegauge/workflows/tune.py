@@ -13,7 +13,7 @@ from typing import Any
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
 from tilegauge.core.problem import Workload
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result, Row, load
@@ -35,7 +35,6 @@ from tilegauge.workflows.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.workflows.search import Search
 from tilegauge.workflows.session import Session
 
-RESULT_FILE = "result.json"
 _KERNEL_BUDGET_S, _MODEL_BUDGET_S = 30.0, 300.0
 _FILE_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
 _PLAYOFF_SHARE = 0.08
