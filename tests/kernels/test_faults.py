@@ -105,7 +105,7 @@ def test_after_a_kill_no_worker_lives_on_and_the_search_resumes(cli, own_cache, 
     line = "tune matmul --m 96 --n 96 --k 96 -o out --format json --budget"
     run = start(f"{line} 10m")
     wait_for(lambda: stored_trials(own_cache) >= 4)
-    assert any("worker.py" in command for command in processes_in(tmp_path))
+    assert any("tilegauge.worker" in command for command in processes_in(tmp_path))
     run.kill()
     run.communicate()
     wait_for(lambda: processes_in(tmp_path) == [])

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import tilegauge
-from tilegauge import Matmul, worker
+from tilegauge import Matmul
 from tilegauge.toolchain.install import find_toolchain
+from tilegauge.worker import model as worker
 
 SOURCE = Matmul(m=32, n=64, k=48, dtype="i8").workload().program.source
 

@@ -24,9 +24,9 @@ from remote.conftest import essentials, free_port, is_running, wait_for
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.engine import board as boards
 from tilegauge.engine.transfer import send
-from tilegauge.shelf import Shelf
 from tilegauge.targets.cpu.elsewhere import board_flags
 from tilegauge.toolchain.process import kill_group
+from tilegauge.worker.shelf import Shelf
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24)]
 PI_5 = "Features\t: fp asimd asimdhp asimddp\nCPU implementer\t: 0x41\nCPU part\t: 0xd0b\n"

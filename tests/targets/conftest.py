@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tilegauge import worker
 from tilegauge.toolchain.install import find_toolchain
+from tilegauge.worker.runtime import bindings
 
-RUNTIME = Path(worker.bindings().__file__).parent
+RUNTIME = Path(bindings().__file__).parent
 
 
 def require(present, what):

@@ -7,6 +7,7 @@ to its interactive prompt instead, as one line.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -17,21 +18,23 @@ GREETING = b"tilegauge worker: "
 NEARBY = {"TILEGAUGE_DRIVER": os.urandom(8).hex()}
 
 _PACKAGE = Path(__file__).parents[1]
+# Each after those that it imports.
+_SENT = ("core.machine", "worker.runtime", "worker.kernels", "worker.model", "worker.shelf", "worker.serve")
 _PROGRAM = """
 import dataclasses, json, os, platform, sys, traceback, types
 try:
     sys.path[:] = [folder for folder in sys.path if folder]
     os.environ.update(variables)
-    modules = {}
     for name, source in sources.items():
-        module = modules[name] = sys.modules["tilegauge_" + name] = types.ModuleType("tilegauge_" + name)
-        exec(compile(source, name + ".py", "exec"), vars(module))
+        sys.modules[name] = types.ModuleType(name)
+        exec(compile(source, name, "exec"), vars(sys.modules[name]))
+    from tilegauge.core.machine import cpu_info, this_machine
+    from tilegauge.worker.serve import serve
     facts = {"remote": any(os.environ.get(name) != value for name, value in nearby.items())}
-    facts["machine"] = dataclasses.asdict(modules["machine"].this_machine())
-    facts["cpuinfo"] = modules["machine"].cpu_info()
+    facts["machine"] = dataclasses.asdict(this_machine())
+    facts["cpuinfo"] = cpu_info()
     print("\\n" + greeting + json.dumps(facts), flush=True)
-    worker = modules["worker"]
-    worker.serve(modules["shelf"].Shelf() if job == "files" else worker.JOBS[job](), remote=facts["remote"])
+    serve(job, remote=facts["remote"])
 except BaseException:
     traceback.print_exc()
     os._exit(1)
@@ -41,8 +44,13 @@ sys.exit()
 
 @cache
 def _sources() -> dict[str, str]:
-    files = {"machine": "core/machine.py", "shelf": "shelf.py", "worker": "worker.py"}
-    return {name: (_PACKAGE / file).read_text() for name, file in files.items()}
+    return {f"tilegauge.{name}": (_PACKAGE / f"{name.replace('.', '/')}.py").read_text() for name in _SENT}
+
+
+def own_command(job: str) -> list[str]:
+    """For our own interpreter, which may have found this package through a path that its script set."""
+    start = "import sys; sys.path.append(sys.argv[1]); from tilegauge.worker.serve import serve; serve(sys.argv[2])"
+    return [sys.executable, "-c", start, str(_PACKAGE.parent), job]
 
 
 def first_line(job: str, variables: Mapping[str, str]) -> bytes:

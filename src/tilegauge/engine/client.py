@@ -8,12 +8,10 @@ import re
 import selectors
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tilegauge.core.build import Failure
@@ -21,7 +19,6 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.engine import bootstrap
 from tilegauge.toolchain.process import describe_exit, kill_group
 
-_SCRIPT = Path(__file__).parents[1] / "worker.py"
 _CHUNK_BYTES = 1 << 20
 _GREETING_S = 60
 _SSH_FAILED = 255
@@ -47,11 +44,11 @@ class WorkerProcess:
         blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": str(threads)}
         try:
             self._process = subprocess.Popen(
-                [*python, *bootstrap.ARGUMENTS] if python else [sys.executable, str(_SCRIPT), job],
+                [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                # A safe path keeps the script's folder, with our package names in it, off the module path.
+                # A safe path keeps the user's working folder off the module path.
                 env={**os.environ, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"},
                 start_new_session=True,
             )

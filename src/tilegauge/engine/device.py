@@ -20,7 +20,7 @@ from tilegauge.engine.board import is_remote
 from tilegauge.engine.client import WorkerLost, WorkerProcess
 from tilegauge.engine.tools import Tools
 from tilegauge.toolchain.install import INSTALL_HINT
-from tilegauge.worker import GPU_DRIVERS
+from tilegauge.worker.runtime import GPU_DRIVERS
 
 Subject: TypeAlias = Binary | Peer
 _SETUP_TIMEOUT_S = 300

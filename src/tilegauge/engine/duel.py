@@ -18,7 +18,7 @@ from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.runner import Runner, Runtime
 from tilegauge.engine.timing import TURN_NS, Turns
-from tilegauge.worker import wait_until_idle
+from tilegauge.worker.runtime import wait_until_idle
 
 # A process can be lucky with its memory or its cores for as long as it lives, so both are replaced now and then.
 _FEWEST_SITTINGS = 2

@@ -5,10 +5,8 @@ They are Dask's own programs. `LocalCluster` would start its processes by runnin
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -19,16 +17,12 @@ from tempfile import TemporaryDirectory
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.toolchain.process import kill_group
+from tilegauge.worker.serve import end_with_parent
 
 # With no host named, Dask finds its own address by way of a public one, and serves HTTP on every interface.
 LOOPBACK = ("--host=127.0.0.1", "--protocol=tcp", "--no-dashboard", "--dashboard-address=127.0.0.1:0")
 QUIET = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}  # its sampling thread would disturb timing
 _START_S = 60
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 @contextmanager
@@ -46,7 +40,7 @@ def local_cluster(compile_jobs: int) -> Iterator[str]:
                     stderr=stream,
                     env={**os.environ, **QUIET, "DASK_TEMPORARY_DIRECTORY": scratch},
                     start_new_session=True,
-                    preexec_fn=_end_with_parent,
+                    preexec_fn=end_with_parent,
                 )
             stack.callback(kill_group, process)
             return process

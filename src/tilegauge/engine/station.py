@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.shelf import Shelf
 from tilegauge.toolchain.install import Toolchain, find_toolchain, runtime_version
+from tilegauge.worker.shelf import Shelf
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.device import Block, Subject
 from tilegauge.engine.reference import Reference
-from tilegauge.worker import wait_until_idle
+from tilegauge.worker.runtime import wait_until_idle
 
 # A turn is long enough to settle into, and short next to the drift of a shared machine.
 TURN_NS = 6_000_000

@@ -21,7 +21,7 @@ from tilegauge.engine.reproducer import input_flags
 from tilegauge.engine.runner import Runner, Runtime
 from tilegauge.engine.tools import cause_of
 from tilegauge.toolchain.process import Child, run_together
-from tilegauge.worker import GPU_DRIVERS
+from tilegauge.worker.runtime import GPU_DRIVERS
 
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
 _GPU_FAMILIES = "dispatch-events,device-queue-events"

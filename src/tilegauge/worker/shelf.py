@@ -1,7 +1,7 @@
 """Keeps the files that a driver sends to another machine, and runs IREE's tools beside them.
 
-Like worker.py it imports nothing of tilegauge, and its methods are requests. A file comes in chunks that are named by
-their hash, and one that is here already is not sent again: builds of one model share most of their bytes.
+A file comes in chunks that are named by their hash, and one that is here already is not sent again: builds of one model
+share most of their bytes.
 """
 
 from __future__ import annotations
@@ -11,9 +11,8 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
-from typing import Any
 
-Reply = tuple[dict[str, Any], list[Any]]
+from tilegauge.worker.runtime import Reply
 
 _LARGEST_FILES_KEPT = 6
 _SLACK_BYTES = 64 << 20

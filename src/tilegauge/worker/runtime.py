@@ -1,0 +1,166 @@
+"""IREE's runtime, and the way of values into it and out."""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], Any]
+Reply = tuple[dict[str, Any], list[Any]]
+
+ELEMENT_TYPES = {
+    "f64": "FLOAT_64",
+    "f32": "FLOAT_32",
+    "f16": "FLOAT_16",
+    "bf16": "BFLOAT_16",
+    "i1": "BOOL_8",
+    **{f"i{bits}": f"INT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"UINT_{bits}" for bits in (8, 16, 32, 64)},
+}
+DTYPE_OF_ELEMENT = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
+NUMPY_NAMES = {dtype: name.lower().replace("_", "") for dtype, name in ELEMENT_TYPES.items()} | {"i1": "bool"}
+GPU_DRIVERS = ("vulkan", "cuda", "hip")
+TORQ_DEVICE = "/sys/class/misc/torq"
+
+
+def wait_until_idle() -> None:
+    """OpenBLAS and ONNX Runtime keep their threads spinning after a call, which would slow whatever is timed next."""
+    for _ in range(200):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.0005:
+            return
+
+
+def bindings() -> Any:
+    """The native module behind `iree.runtime`. That package also imports ml_dtypes, which can take over a second."""
+    try:
+        from iree._runtime.libs import _runtime as native
+    except ImportError:
+        from iree.runtime import _binding as native
+    return native
+
+
+def as_array(value: dict[str, Any], blob: bytes) -> Any:
+    return np.frombuffer(blob, NUMPY_NAMES[value["dtype"]]).reshape(value["shape"])
+
+
+def onnx_session(model: bytes | str, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def memory_now() -> dict[str, int]:
+    """Linux's figures for this process, in bytes: VmRSS, RssAnon, and the high-water mark VmHWM."""
+    try:
+        with open("/proc/self/status") as status:
+            return {name: int(size) << 10 for name, size in re.findall(r"^(\w+):\s+(\d+) kB", status.read(), re.M)}
+    except OSError:
+        return {"VmHWM": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)}
+
+
+class Worker:
+    def open_device(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> Reply:
+        folder, drivers = os.path.dirname(bindings().__file__), bindings().HalDriver.query()
+        if driver.partition("://")[0] not in drivers:
+            raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
+        self.interpreter = memory_now()
+        own = [f"--task_topology_group_count={threads}", f"--task_topology_max_group_count={threads}"]
+        if driver == "torq":
+            # Asked for hardware that is not there, the runtime aborts.
+            hardware = "astra_machina" if os.path.exists(TORQ_DEVICE) else "sim"
+            own += [f"--torq_hw_type={hardware}", f"--torq_device_allocator={torq_allocator}"]
+        else:
+            flags = [flag for flag in flags if not flag.startswith("--torq_")]
+        self._open(driver, flags := own + flags)
+        hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
+        releases = (
+            name for name in os.listdir(f"{folder}/../..") if re.match(r"(iree_base|torq)_runtime-.*-info", name)
+        )
+        version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
+        facts = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable), "flags": flags}
+        return {**facts, "simulated": hardware_types[-1:] == ["sim"], "device": self._description(driver)}, []
+
+    def _open(self, driver: str, flags: Sequence[str]) -> None:
+        rt = self.rt = bindings()
+        rt.parse_flags(*flags)
+        self.instance = rt.VmInstance()
+        self.driver = rt.get_cached_hal_driver(driver)
+        self.device = self.driver.create_device_by_uri(driver)
+        self.hal = rt.create_hal_module(self.instance, self.device)
+        self.is_gpu = driver.startswith(GPU_DRIVERS)
+
+    def _description(self, driver: str) -> str:
+        """A GPU's name on the first line, and then what its driver says of it."""
+        if not self.is_gpu:
+            return ""
+        devices, wanted = self.driver.query_available_devices(), driver.partition("://")[2]
+        chosen = next((d for index, d in enumerate(devices) if wanted in (d["path"], str(index))), devices[0])
+        return f"{chosen['name']}\n{self.driver.dump_device_info(chosen['device_id'])}"
+
+    def _staging(self, size_bytes: int) -> Any:
+        """Host memory that a GPU can copy to and from. Its own cannot be mapped."""
+        kind, usage = self.rt.MemoryType, self.rt.BufferUsage
+        return self.device.allocator.allocate_buffer(
+            int(kind.HOST_LOCAL) | int(kind.DEVICE_VISIBLE), int(usage.TRANSFER) | int(usage.MAPPING_SCOPED), size_bytes
+        )
+
+    def _copy(self, source: Any, target: Any) -> None:
+        done = self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
+        self.device.queue_copy(source, target, self.rt.HalFence(0), done)
+        done.wait()
+
+    def _clear(self, buffer: Any, size_bytes: int) -> None:
+        zeros = self._staging(size_bytes) if self.is_gpu else buffer
+        zeros.fill_zero(0, size_bytes)
+        if self.is_gpu:
+            self._copy(zeros, buffer)
+
+    def _upload(self, value: dict[str, Any], blob: bytes) -> Any:
+        if "number" in value:
+            return value["number"]
+        rt = self.rt
+        # Raw bytes, because the bindings know no bf16.
+        buffer = self.device.allocator.allocate_buffer_copy(
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.device, np.frombuffer(blob, np.uint8)
+        )
+        return rt.HalBufferView(buffer, value["shape"], getattr(rt.HalElementType, ELEMENT_TYPES[value["dtype"]]))
+
+    def _list(self, items: Sequence[Any]) -> Any:
+        arguments = self.rt.VmVariantList(len(items) + 2)
+        for item in items:
+            if isinstance(item, float):
+                arguments.push_float(item)
+            elif isinstance(item, int):
+                arguments.push_int(item)
+            else:
+                arguments.push_ref(item)
+        return arguments
+
+    def _items(self, results: Any) -> list[Any]:
+        items = (results.get_variant(index) for index in range(len(results)))
+        return [item if isinstance(item, int | float) else item.deref(self.rt.HalBufferView) for item in items]
+
+    def _download(self, item: Any) -> tuple[dict[str, Any], Any]:
+        """The bytes are the device's own, and last as long as the item."""
+        if isinstance(item, int | float):
+            return {"number": item}, b""
+        element_type = self.rt.HalElementType(item.element_type).name.replace("SINT", "INT")
+        dtype = DTYPE_OF_ELEMENT.get(element_type)
+        if dtype is None:
+            raise TypeError(f"outputs of type {element_type} are not supported")
+        memory = item
+        if self.is_gpu and item.byte_length:
+            self._copy(item.get_buffer(), memory := self._staging(item.get_buffer().byte_length()))
+        data = memory.map().asarray([item.byte_length], np.dtype(np.uint8)) if item.byte_length else b""
+        return {"dtype": dtype, "shape": item.shape}, data
