@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import tilegauge
 from reports import made
-from tilegauge.core.change import in_turns, parse_share, regressed, settled, verdict
+from tilegauge.core.change import in_turns, regressed, settled, verdict
 from tilegauge.core.stats import Estimate, fewest_for, median_estimate
+from tilegauge.core.units import parse_share
 
 
 def rounds(rng, count, ratio):

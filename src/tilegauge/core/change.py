@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, pstdev
 
-from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.result import Row
 from tilegauge.core.stats import Estimate, deviations, median_estimate, persistence
 
@@ -33,18 +32,6 @@ class Change:
     own_error: float  # averages out over rows
     shared_error: float  # does not
     drift: float = 1.0  # the reference workload's time beside B, over its time beside A
-
-
-def parse_share(value: float | str, what: str) -> float:
-    """Reads `5%`, `0.05` or `5`."""
-    text = str(value).strip()
-    try:
-        number = float(text.removesuffix("%"))
-    except ValueError:
-        number = math.nan
-    if not 0 <= number <= 10_000:
-        raise TilegaugeError(f"{what} must be a percentage such as 5%, not {value!r}")
-    return number / 100 if text.endswith("%") or number >= 1 else number
 
 
 def _around(ratio: float, drift: float, margin: float) -> Estimate:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import shlex
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from platformdirs import user_cache_path
 
 from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.machine import Machine, usable_cores
+from tilegauge.core.units import parse_seconds
 
 MAX_THREADS = 64  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
@@ -109,16 +109,3 @@ def split_command(command: str | None) -> list[str] | None:
         return shlex.split(command) if command else None
     except ValueError as error:
         raise TilegaugeError(f"--python: {str(error).lower()} in {command!r}") from None
-
-
-def parse_seconds(value: float | str, what: str) -> float:
-    """Reads `90`, `30s`, `10m` or `1.5h`."""
-    text = str(value).strip().lower()
-    scale = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
-    try:
-        seconds = float(text[:-1]) * scale if scale else float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e7:
-        raise TilegaugeError(f"{what} must be a positive time such as 30s, 10m or 1h, not {value!r}")
-    return seconds

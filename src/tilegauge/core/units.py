@@ -1,7 +1,8 @@
-"""Quantities as people read them."""
+"""Quantities as people read and write them."""
 
 from __future__ import annotations
 
+import math
 import re
 
 from tilegauge.core.errors import TilegaugeError
@@ -35,3 +36,28 @@ def parse_bytes(text: str, what: str) -> int:
 def printable(text: str) -> str:
     """Escapes control characters, so that a name from a user's file cannot drive the terminal."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def parse_seconds(value: float | str, what: str) -> float:
+    """Reads `90`, `30s`, `10m` or `1.5h`."""
+    text = str(value).strip().lower()
+    scale = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    try:
+        seconds = float(text[:-1]) * scale if scale else float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e7:
+        raise TilegaugeError(f"{what} must be a positive time such as 30s, 10m or 1h, not {value!r}")
+    return seconds
+
+
+def parse_share(value: float | str, what: str) -> float:
+    """Reads `5%`, `0.05` or `5`."""
+    text = str(value).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= 10_000:
+        raise TilegaugeError(f"{what} must be a percentage such as 5%, not {value!r}")
+    return number / 100 if text.endswith("%") or number >= 1 else number

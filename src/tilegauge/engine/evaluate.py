@@ -20,12 +20,7 @@ from tilegauge.engine.reference import cpu_threads
 from tilegauge.engine.reproducer import write_reproducer
 from tilegauge.engine.timing import Rule, Timing, alternate
 from tilegauge.engine.verify import describe_mismatch
-from tilegauge.toolchain.gpu_code import REPEAT_FLAG as REPEAT_FLAG
-
-
-def repeats_dispatches(flags: Sequence[str]) -> bool:
-    """A kernel that adds to its output gives another answer when it is run twice, however right it is."""
-    return any(flag.startswith(REPEAT_FLAG) and not flag.endswith("=1") for flag in flags)
+from tilegauge.toolchain.repeats import REPEAT_FLAG, repeats_dispatches
 
 
 @dataclass(frozen=True)

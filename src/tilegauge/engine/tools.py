@@ -19,7 +19,7 @@ from tilegauge.core.files import make_folder, read_whole
 from tilegauge.core.problem import Array, Case
 from tilegauge.engine.board import Finished
 from tilegauge.engine.client import WorkerLost, one_line
-from tilegauge.engine.reproducer import input_flags
+from tilegauge.toolchain.commands import input_flags
 from tilegauge.toolchain.install import tool_in
 from tilegauge.toolchain.process import Child, describe_exit
 

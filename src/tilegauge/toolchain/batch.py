@@ -10,8 +10,9 @@ from pathlib import Path
 from tilegauge.core.build import Binary, Build, Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.files import write_whole
-from tilegauge.toolchain.gpu_code import dump_flags, launch_flags, read_kernels, spec_option
-from tilegauge.toolchain.spec import STEP_ATTRIBUTE, dropped_rules, spec_flag, spec_text
+from tilegauge.toolchain.gpu_code import dump_flags, read_kernels
+from tilegauge.toolchain.repeats import launch_flags
+from tilegauge.toolchain.spec import STEP_ATTRIBUTE, dropped_rules, spec_flag, spec_option, spec_text
 
 # None of these changes a kernel's code. They save time, and keep scratch paths out of the module.
 # `--verify=false` would save more, but it turns some of IREE's compile errors into wrong kernels.

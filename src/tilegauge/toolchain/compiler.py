@@ -16,9 +16,9 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.toolchain.batch import Batch
 from tilegauge.toolchain.cache import BuildCache
-from tilegauge.toolchain.gpu_code import launch_flags
 from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.process import POLL_S, Child
+from tilegauge.toolchain.repeats import launch_flags
 
 # Larger batches save little more, and one bad build has its whole batch compiled again.
 BATCH_SIZE = 8

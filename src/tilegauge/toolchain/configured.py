@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from tilegauge.core.kernel import Kernel, Op, Pattern
-from tilegauge.toolchain.outline import nested, product_loops, symbol
+from tilegauge.toolchain.ir import nested, product_loops, symbol
 from tilegauge.toolchain.spec import STEP_ATTRIBUTE
 from tilegauge.toolchain.values import parse_type
 

@@ -1,9 +1,8 @@
-"""The compiler flags that GPU builds need, and what the PTX or AMD assembly then says of each kernel."""
+"""What the PTX or AMD assembly says of each kernel."""
 
 from __future__ import annotations
 
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -14,28 +13,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tilegauge.core.build import Binary, Build
-from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.gpu_kernel import GpuKernel
 from tilegauge.toolchain.process import run
-from tilegauge.toolchain.spec import LIBRARY_FLAG
 
-REPEAT_FLAG = "--iree-hal-benchmark-dispatch-repeat-count"
 _CUDA, _ROCM = "--iree-hal-target-device=cuda", "--iree-hal-target-device=hip"
 _VGPR_BYTES = 4
-
-
-def launch_flags(build: Build) -> list[str]:
-    return [f"{REPEAT_FLAG}={build.launches}"] * (build.launches > 1)
-
-
-def spec_option(flag: str, spec: Path) -> str:
-    """IREE takes what follows an @ in a library's path for the name of a sequence. A relative path may have none."""
-    if flag != LIBRARY_FLAG or "@" not in str(spec):
-        return f"{flag}={spec}"
-    if "@" in (path := os.path.relpath(spec)):
-        raise TilegaugeError("for this target IREE reads no spec from a path with @ in it; choose another --cache-dir")
-    return f"{flag}={path}"
 
 
 def dump_flags(build: Build, folder: Path) -> list[str]:

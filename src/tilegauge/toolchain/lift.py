@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilegauge.core.dtypes import TensorType
-from tilegauge.toolchain.outline import nested, symbol
+from tilegauge.toolchain.ir import nested, symbol
 from tilegauge.toolchain.spec import LIFTED, step_attribute
 from tilegauge.toolchain.values import made_up, parse_type, static_type
 

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tilegauge.toolchain.outline import nested, symbol
+from tilegauge.toolchain.ir import nested, symbol
 from tilegauge.toolchain.rewrites import REWRITES_FILE, marks
 
 FLOW_FLAGS = ("--compile-to=flow", "--emit-mlir-bytecode")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.core.build import Failure
-from tilegauge.core.loops import Axis, Loops, Operand
+from tilegauge.core.loops import Loops
 from tilegauge.toolchain.install import Toolchain, compile_failure
+from tilegauge.toolchain.ir import WITHOUT_WEIGHTS, nested, product_loops, symbol
 from tilegauge.toolchain.process import run
 from tilegauge.toolchain.transform import clause
-from tilegauge.toolchain.values import declared_types, parse_type
-
-WITHOUT_WEIGHTS = ("--mlir-elide-elementsattrs-if-larger=64", "--mlir-elide-resource-strings-if-larger=64")
+from tilegauge.toolchain.values import declared_types
 
 
 @dataclass(frozen=True)
@@ -60,18 +58,6 @@ def outline(
         }
 
 
-def symbol(op: Any) -> str:
-    return str(op.attributes["sym_name"].value)
-
-
-def nested(op: Any) -> Iterator[Any]:
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in block.operations:
-                yield inner.operation
-                yield from nested(inner.operation)
-
-
 def _dispatches(function: Any, functions: dict[str, Any]) -> Iterator[str]:
     for op in nested(function):
         if op.name == "stream.cmd.dispatch":
@@ -106,34 +92,3 @@ def _contraction(kernel: Any, calls: int) -> Contraction | None:
             maps = [("indexing_maps", str(linalg.get_indexing_maps(op)))] * (op.name == "linalg.generic")
             return Contraction(loops, clause(op.name, maps, [value.type for value in op.operands]), calls)
     return None
-
-
-def product_loops(op: Any, dynamic: bool = False) -> Loops | None:
-    """Of a linalg op that multiplies and accumulates. With `dynamic`, an extent that is not known is -1."""
-    from iree.compiler.dialects import linalg
-
-    types = [str(value.type) for value in op.operands]
-    if len(types) != 3 or not any(inner.name.startswith("arith.mul") for inner in nested(op)):
-        return None
-    maps = linalg.get_indexing_maps(op)
-    lhs, rhs, result = (read_operand(type, str(map)) for type, map in zip(types, maps, strict=True))
-    if not (lhs and rhs and result) or (not dynamic and "?" in "".join(types)):
-        return None
-    extents = {axis.loop: axis.extent for axis in (*lhs.axes, *rhs.axes, *result.axes)}
-    names = [f"d{index}" for index in range(maps[0].value.n_dims)]
-    if set(names) - set(extents) or len(result.axes) == len(names):
-        return None
-    return Loops({name: extents[name] for name in names}, lhs, rhs, result)
-
-
-def read_operand(type: str, map: str) -> Operand | None:
-    if not type.startswith("tensor<") or not (parsed := parse_type(type)):
-        return None
-    axes = []
-    indices = map.rpartition("-> (")[2].removesuffix(")>").split(", ")
-    for extent, index in zip(parsed[0], indices, strict=False):
-        terms = [re.fullmatch(r"(d\d+)(?: \* (\d+))?", term) for term in index.split(" + ")]
-        if not all(terms):
-            return None
-        axes.append(Axis(-1 if extent is None else extent, tuple((t[1], int(t[2] or 1)) for t in terms if t)))
-    return Operand(parsed[1], tuple(axes))

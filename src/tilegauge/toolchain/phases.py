@@ -14,7 +14,7 @@ from tilegauge.core.build import Failure
 from tilegauge.core.kernel import Kernel
 from tilegauge.toolchain.configured import read_kernels
 from tilegauge.toolchain.install import Toolchain, compile_failure
-from tilegauge.toolchain.outline import WITHOUT_WEIGHTS
+from tilegauge.toolchain.ir import WITHOUT_WEIGHTS
 from tilegauge.toolchain.process import POLL_S, Child
 
 _DUMPS = "phases"

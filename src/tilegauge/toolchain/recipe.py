@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tilegauge.core.build import Build
 from tilegauge.core.files import make_folder, read_whole, write_whole
-from tilegauge.toolchain.gpu_code import launch_flags
+from tilegauge.toolchain.repeats import launch_flags
 from tilegauge.toolchain.rewrites import REWRITE_FLAG, REWRITES_FILE
 from tilegauge.toolchain.spec import spec_flag, spec_text
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilegauge.core.dtypes import TensorType
 from tilegauge.core.loops import Axis, Loops, Operand
-from tilegauge.toolchain.outline import nested, read_operand, symbol
+from tilegauge.toolchain.ir import nested, read_operand, symbol
 from tilegauge.toolchain.values import static_type
 
 _WINDOWED = re.compile(

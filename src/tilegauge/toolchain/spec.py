@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from tilegauge.core.build import KernelRule, Rule
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.toolchain.transform import OP, PARAM, Script, clause, module_text
 
 STEP_ATTRIBUTE = "tilegauge.step"
@@ -120,3 +123,12 @@ def _in_force(rule: Rule | KernelRule, kernel: str) -> bool:
     aliases = dict(re.findall(r"^(#\w+) = (.+)$", kernel, re.MULTILINE))
     op = re.sub(r"#\w+\b(?![.<])", lambda alias: aliases.get(alias[0], alias[0]), op)
     return f"lowering_config = {rule.lowering_config}" in op and (rule.translation_info or "") in kernel
+
+
+def spec_option(flag: str, spec: Path) -> str:
+    """IREE takes what follows an @ in a library's path for the name of a sequence. A relative path may have none."""
+    if flag != LIBRARY_FLAG or "@" not in str(spec):
+        return f"{flag}={spec}"
+    if "@" in (path := os.path.relpath(spec)):
+        raise TilegaugeError("for this target IREE reads no spec from a path with @ in it; choose another --cache-dir")
+    return f"{flag}={path}"

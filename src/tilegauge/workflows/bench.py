@@ -17,8 +17,8 @@ from tilegauge.core.result import Result, Row
 from tilegauge.core.settings import Settings
 from tilegauge.core.space import Config, walk
 from tilegauge.engine.evaluate import Judge, Verdict
-from tilegauge.engine.reproducer import program, run_flags
 from tilegauge.engine.timing import until_steady
+from tilegauge.toolchain.commands import program, run_flags
 from tilegauge.toolchain.compiler import BATCH_SIZE
 from tilegauge.toolchain.recipe import write_recipe
 from tilegauge.workflows.cluster_session import open_sessions

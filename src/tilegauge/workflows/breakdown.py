@@ -17,9 +17,9 @@ from tilegauge.core.result import Row
 from tilegauge.engine import hostlock
 from tilegauge.engine.board import Finished, connected, is_remote
 from tilegauge.engine.client import WorkerLost
-from tilegauge.engine.reproducer import input_flags
 from tilegauge.engine.runner import Runner, Runtime
 from tilegauge.engine.tools import cause_of
+from tilegauge.toolchain.commands import input_flags
 from tilegauge.toolchain.process import Child, run_together
 from tilegauge.worker.runtime import GPU_DRIVERS
 

@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilegauge.core.change import parse_share
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener
 from tilegauge.core.result import Result
-from tilegauge.core.settings import parse_seconds
+from tilegauge.core.units import parse_seconds, parse_share
 
 if TYPE_CHECKING:
     from tilegauge.workflows.problems import Problems

@@ -26,7 +26,6 @@ from tilegauge.core.stats import quantile, spread, thinned
 from tilegauge.engine import hostlock
 from tilegauge.engine.board import connected, is_remote, machine_of
 from tilegauge.engine.client import WorkerLost
-from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
 from tilegauge.engine.runner import Runner, Runtime, open_runner
 from tilegauge.engine.timing import Turns, beside_reference, model_is_timed
 from tilegauge.engine.verify import describe_mismatch
@@ -35,6 +34,7 @@ from tilegauge.ops.signature import (
     model_share,
 )
 from tilegauge.toolchain.module import driver_for, lacks_avx
+from tilegauge.toolchain.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.toolchain.upkeep import using
 from tilegauge.workflows.advice import next_steps
 from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq, with_origins

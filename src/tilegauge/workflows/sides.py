@@ -15,11 +15,11 @@ from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
 from tilegauge.engine import hostlock
-from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
 from tilegauge.toolchain.compiler import Compiler
 from tilegauge.toolchain.install import Toolchain, compile_failure
 from tilegauge.toolchain.other_build import compiler_of, interpreter_of
 from tilegauge.toolchain.process import run
+from tilegauge.toolchain.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.workflows.session import Session
 
 

@@ -17,11 +17,11 @@ from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
 from tilegauge.core.problem import Workload
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Interrupted, Result, Row, load
-from tilegauge.core.settings import Settings, parse_seconds, split_command
-from tilegauge.core.units import format_ns
-from tilegauge.engine.evaluate import REPEAT_FLAG, repeats_dispatches
+from tilegauge.core.settings import Settings, split_command
+from tilegauge.core.units import format_ns, parse_seconds
 from tilegauge.engine.runner import Runtime
 from tilegauge.ops.mlir_file import Mlir
+from tilegauge.toolchain.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.toolchain.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.workflows.call import parameter_file
 from tilegauge.workflows.cluster_session import open_sessions

@@ -11,8 +11,9 @@ from tilegauge.core.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.layouts import needs_unpacking, nest_of
 from tilegauge.targets.cpu.model import register_tiles, total_cycles
-from tilegauge.targets.cpu.nest import Nest, accumulator
+from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.recast import accumulator
 
 _MOST_UNROLL = 16
 _REGISTER_TILES_TRIED = 6

@@ -11,9 +11,9 @@ from tilegauge.core.loops import Axis, Loops, Operand
 from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.copies import Copier
 from tilegauge.targets.cpu.model import lanes
-from tilegauge.targets.cpu.nest import accumulator
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import inner
+from tilegauge.targets.recast import accumulator
 from tilegauge.toolchain.contraction import accumulate
 from tilegauge.toolchain.mlir import Function, Value
 from tilegauge.toolchain.sites import Site

@@ -10,9 +10,10 @@ from tilegauge.core.problem import Program
 from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import Copier
-from tilegauge.targets.cpu.nest import Nest, accumulator, with_sum_split, with_windows_copied
+from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import FILL, FINISH, PRODUCT, inner, product_rules
+from tilegauge.targets.recast import accumulator, with_sum_split, with_windows_copied
 from tilegauge.toolchain.contraction import accumulate, finish, needs_finish
 from tilegauge.toolchain.mlir import Function, Value
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from tilegauge.core.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.nest import Nest, accumulator
+from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.recast import accumulator
 
 # True of most cores since 2013.
 _FMAS_PER_CYCLE = 2

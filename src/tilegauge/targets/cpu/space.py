@@ -15,9 +15,10 @@ from tilegauge.targets.cpu.config import STOCK_FLAGS, CpuConfig
 from tilegauge.targets.cpu.family import Family
 from tilegauge.targets.cpu.layouts import LayoutWriter, prepared_loops
 from tilegauge.targets.cpu.model import lanes
-from tilegauge.targets.cpu.nest import LANE, Nest, accumulator
+from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import product_rules
+from tilegauge.targets.recast import LANE, accumulator
 from tilegauge.toolchain.contraction import needs_finish
 
 _LARGEST_COPY_BYTES = 1 << 30

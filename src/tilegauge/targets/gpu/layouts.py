@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilegauge.core.dtypes import DType, TensorType
 from tilegauge.core.loops import Loops, Operand
 from tilegauge.core.problem import Program
-from tilegauge.targets.cpu.nest import with_sum_split, with_windows_copied
+from tilegauge.targets.recast import with_sum_split, with_windows_copied
 from tilegauge.toolchain.contraction import accumulate, finish
 from tilegauge.toolchain.mlir import Function, Value
 

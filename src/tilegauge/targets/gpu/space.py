@@ -12,13 +12,13 @@ from typing import Any
 from tilegauge.core.build import Build
 from tilegauge.core.loops import Loops
 from tilegauge.core.problem import Program
-from tilegauge.targets.cpu.nest import accumulator
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.layouts import product_loops, write_source
 from tilegauge.targets.gpu.model import cycles
 from tilegauge.targets.gpu.rules import product_rule
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.gpu.tiling import Sides, Tiling
+from tilegauge.targets.recast import accumulator
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors

@@ -9,9 +9,9 @@ from functools import cached_property
 
 from tilegauge.core.dtypes import DType
 from tilegauge.core.loops import Loops
-from tilegauge.targets.cpu.nest import accumulator
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu, Instruction
+from tilegauge.targets.recast import accumulator
 
 _BANK_PADDING_BYTES = 8  # that IREE adds to each row in shared memory; 16 for SPIR-V
 _LOAD_BYTES = 16

@@ -21,11 +21,11 @@ from tilegauge.core.result import FAILED, Row
 from tilegauge.core.units import format_ns
 from tilegauge.engine import hostlock
 from tilegauge.engine.evaluate import Evaluator
-from tilegauge.engine.reproducer import program as tool
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.launches import launches_for
-from tilegauge.toolchain.gpu_code import launch_flags
+from tilegauge.toolchain.commands import program as tool
 from tilegauge.toolchain.process import Child
+from tilegauge.toolchain.repeats import launch_flags
 from tilegauge.workflows.device_rows import resource_fields
 from tilegauge.workflows.dispatch_profiler.catalog import SPLIT_K_FLAG, Dispatch, Selection, dispatches, operations
 from tilegauge.workflows.dispatch_profiler.folder import Files, read_manifest, source_of, write_manifest
