@@ -46,5 +46,5 @@ def short_search(monkeypatch):
         return [config for config in space.seeds()[:3] if config not in tried][:count]
 
     monkeypatch.setattr("tilegauge.workflows.search.propose", three_seeds)
-    monkeypatch.setattr("tilegauge.workflows.tune._LONGEST_PLAYOFF_S", 0.2)
+    monkeypatch.setattr("tilegauge.workflows.tune_job._LONGEST_PLAYOFF_S", 0.2)
     monkeypatch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.2)

@@ -7,7 +7,7 @@ import pytest
 from tilegauge import Conv2d, Matmul, TilegaugeError
 from tilegauge.core.result import Result
 from tilegauge.ops.lists import read_list
-from tilegauge.report.csv_file import result_csv
+from tilegauge.report.files import rendered
 
 
 def read(text, encoding="utf-8"):
@@ -68,7 +68,7 @@ def test_dispatch_profilers_csv():
 def test_our_own_csv():
     problems = [Matmul(m=4, n=8, k=2, name="=SUM(A1)", epilogue="bias+relu"), conv(layout="nchw")]
     rows = [{"name": p.name, **p.fields(), "config": c, "status": "ok", "median_ns": 1} for p in problems for c in "ab"]
-    assert read(result_csv(Result("bench", {}, {}, rows, tags={"m": "a tag"}))) == problems
+    assert read(rendered([("", Result("bench", {}, {}, rows, tags={"m": "a tag"}))], "csv")) == problems
 
 
 @pytest.mark.parametrize(

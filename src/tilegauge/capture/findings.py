@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegauge.capture.columns import Table, count, row_count, total
-from tilegauge.capture.text import percent, plural
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.capture.text import percent
+from tilegauge.core.units import format_bytes, format_ns, plural
 
 _NOTABLE_SHARE = 0.1  # of the kernel time: mending a smaller kernel gains little
 _IDLE_THREADS = 0.6  # of the workers, busy on average

@@ -48,10 +48,6 @@ def grid(sizes: list[int]) -> str:
     return "x".join(map(str, sizes))
 
 
-def plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
 def largest_first(rows: Table, column: str) -> Table:
     return take(rows, np.argsort(-rows[column].astype(np.float64), kind="stable"))
 

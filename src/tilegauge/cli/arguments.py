@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser, add_common_flags, add_function_flags
+from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags
 from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.settings import FUNCTION_OPTIONS
 from tilegauge.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from dataclasses import fields
 from typing import Any
 
 from tilegauge.cli.arguments import kernel_parser, parse
-from tilegauge.cli.flags import FUNCTION_OPTIONS, Parser
+from tilegauge.cli.flags import Parser
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.model_flags import add_feed_back_flag, add_model_flags
 from tilegauge.cli.result_flags import Outputs, add_output_flag
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.ops.fields import FIELDS, OPS
 from tilegauge.workflows.compare import NOT_IN_ALTERNATION, SIDE_OPTIONS, compare, is_model
 

@@ -15,7 +15,6 @@ _RENAMED = {
     "--iree-hip-target": "--iree-rocm-target",
     "--iree-flow-split-matmul-reduction": "--iree-dispatch-creation-split-matmul-reduction",
 }
-FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")
 
 
 class Parser(argparse.ArgumentParser):

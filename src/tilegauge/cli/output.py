@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -112,9 +111,8 @@ def save(results: Sequence[Named], outputs: Outputs) -> None:
         raise errors[0]
 
 
-def save_and_show(result: Result, paths: Outputs | Sequence[Path], format: str) -> None:
+def save_and_show(result: Result, outputs: Outputs, format: str) -> None:
     """If a file cannot be written, the result is still shown."""
-    outputs = paths if isinstance(paths, Outputs) else Outputs(paths)
     result = tagged(result, outputs)
     try:
         if result.results:

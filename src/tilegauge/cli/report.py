@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     outputs = Outputs.of(args, args.sources)
 
     from tilegauge.cli.output import note, save, show_all, tagged
-    from tilegauge.workflows.saved import open_saved
+    from tilegauge.workflows.comparing.saved import open_saved
 
     results = [(source, tagged(open_saved(source), outputs)) for source in args.sources]
     save(results, outputs)

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import RESULT_FILE, make_folder
-
-FILE_SUFFIXES = (".json", ".csv", ".md", ".html")
+from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
 
 
 def add_tag_flags(group: Any) -> None:
@@ -71,7 +69,7 @@ class Outputs:
 
 def folder_and_outputs(args: argparse.Namespace, sources: Sequence[str]) -> tuple[Path | None, Outputs]:
     """For a verb whose -o names a folder, and may name files too, also inside that folder."""
-    files = [path for path in args.output if path.suffix.lower() in FILE_SUFFIXES and not path.is_dir()]
+    files = [path for path in args.output if path.suffix.lower() in FORMATS and not path.is_dir()]
     folder = next((path for path in reversed(args.output) if path not in files), None)
     if folder and any(path.parent == folder for path in files):
         make_folder(folder)
@@ -81,7 +79,7 @@ def folder_and_outputs(args: argparse.Namespace, sources: Sequence[str]) -> tupl
 def check_outputs(results: Sequence[Path], sources: Sequence[str], also: Sequence[Path] = ()) -> None:
     """Finds out now, and not after an hour's work, that a file cannot be written."""
     for path in results:
-        if path.suffix.lower() not in FILE_SUFFIXES:
+        if path.suffix.lower() not in FORMATS:
             raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
         if path.suffix.lower() == ".html":
             from tilegauge.report.page import check_installed

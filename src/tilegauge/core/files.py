@@ -13,6 +13,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.units import format_bytes
 
 RESULT_FILE = "result.json"  # in a folder that `tune` wrote
+FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}  # of result files
 
 
 @contextmanager
@@ -46,6 +47,12 @@ def write_whole(path: Path, content: bytes | str) -> None:
 def copy_whole(source: Path, path: Path) -> None:
     with replacing(path) as stream, source.open("rb") as original:
         shutil.copyfileobj(original, stream)
+
+
+def copy_files(source: Path, folder: Path) -> None:
+    """Files of the same names are replaced, and whatever else the user keeps there is left alone."""
+    for file in sorted(source.iterdir()):
+        copy_whole(file, make_folder(folder) / file.name)
 
 
 def make_folder(path: Path) -> Path:

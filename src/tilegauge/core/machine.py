@@ -6,8 +6,10 @@ import os
 import platform
 import re
 import resource
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # Used where the system does not say: small enough to hold on any current core.
 _USUAL_CACHE_BYTES = {1: 32 << 10, 2: 256 << 10, 3: 4 << 20}
@@ -23,9 +25,10 @@ class Machine:
     l2_bytes: int
     l3_bytes: int
 
-    @property
-    def last_cache_bytes(self) -> int:
-        return max(self.l2_bytes, self.l3_bytes)
+
+def last_cache_bytes(machine: Mapping[str, Any]) -> int:
+    """Of a Machine's fields, as a result has them."""
+    return int(max(machine["l2_bytes"], machine["l3_bytes"]))
 
 
 def _read(path: str | Path) -> str:

@@ -17,6 +17,8 @@ from tilegauge.core.units import parse_seconds
 
 MAX_THREADS = 64  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
+MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
+FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")  # how to call and check the user's own
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "torq": "torq"}  # by target
 
 
@@ -61,6 +63,10 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         return cls(**given, threads_given="threads" in given)
 
+    @classmethod
+    def for_models(cls, options: dict[str, Any]) -> Settings:
+        return cls.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
+
     def on(self, machine: Machine) -> Settings:
         return self if self.threads_given else replace(self, threads=min(machine.cores, MAX_THREADS))
 
@@ -104,8 +110,13 @@ class Settings:
         }
 
 
-def split_command(command: str | None) -> list[str] | None:
+def split_words(text: str | Sequence[str] | None, what: str) -> list[str]:
+    """As a shell would, unless they come as a list already."""
     try:
-        return shlex.split(command) if command else None
+        return shlex.split(text) if isinstance(text, str) else list(text or ())
     except ValueError as error:
-        raise TilegaugeError(f"--python: {str(error).lower()} in {command!r}") from None
+        raise TilegaugeError(f"{what}: {str(error).lower()} in {text!r}") from None
+
+
+def split_command(command: str | None) -> list[str] | None:
+    return split_words(command, "--python") or None

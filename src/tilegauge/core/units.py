@@ -61,3 +61,7 @@ def parse_share(value: float | str, what: str) -> float:
     if not 0 <= number <= 10_000:
         raise TilegaugeError(f"{what} must be a percentage such as 5%, not {value!r}")
     return number / 100 if text.endswith("%") or number >= 1 else number
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('ch') else 's'}"

@@ -62,10 +62,6 @@ class Sheet:
         return text.getvalue()[:-2]
 
 
-def result_csv(result: Result) -> str:
-    return Sheet().add(result.results, result.tags).text()
-
-
 def read_sheet(path: Path) -> Sheet:
     """Refuses a file under which more rows would be out of place."""
     data = read_whole(path) if path.is_file() else b""

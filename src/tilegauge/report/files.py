@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import write_whole
+from tilegauge.core.files import FORMATS, write_whole
 from tilegauge.core.result import Result
 from tilegauge.report.csv_file import Sheet, append_results
 from tilegauge.report.markdown import result_markdown
 from tilegauge.report.page import page_html, section_of
 
 Named: TypeAlias = tuple[str, Result]  # the name of the file that it was read from; empty if it was just measured
-_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def rendered(results: Sequence[Named], format: str) -> str:
 
 
 def write_results(path: Path, results: Sequence[Named], append: bool = False) -> None:
-    format = _FORMATS[path.suffix.lower()]
+    format = FORMATS[path.suffix.lower()]
     if append and format == "csv":
         append_results(path, [result for _, result in results])
     else:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tilegauge.core.result import Result, Row
-from tilegauge.core.units import format_bytes, format_ns, printable
+from tilegauge.core.units import format_bytes, format_ns, plural, printable
 from tilegauge.report.tables import Column, Table, format_rate, table_of
 from tilegauge.report.terminal import table_text
 
@@ -44,7 +44,7 @@ def profile_facts(row: Row) -> Iterator[tuple[str, str]]:
         return ", ".join(f"{key} {format_ns(row[f'{key}_ns'])}" for key in keys)
 
     yield "Start", f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"
-    calls = f"{row['calls']:,} call{'s' * (row['calls'] > 1)}" + ("" if row["steady"] else ", not steady")
+    calls = plural(row["calls"], "call") + ("" if row["steady"] else ", not steady")
     yield "Time", f"{times('median', 'mean', 'p90', 'p99')}, spread ±{row['spread']:.0%} ({calls})"
     if "peer_median_ns" in row:
         share = "{peer_percent:.0f}% of its speed ({peer_percent_low:.0f}% to {peer_percent_high:.0f}%)".format(**row)
@@ -92,9 +92,7 @@ def kernel_table(row: Row, most: int) -> Table:
 def profile_text(result: Result) -> Text:
     (row,) = result.results
     where = "Torq's simulator, whose times say nothing of an NPU's" if row.get("simulated") else row["device"]
-    threads = f", {result.settings['threads']} thread{'s' * (result.settings['threads'] > 1)}" * (
-        row["device"] == "local-task"
-    )
+    threads = f", {plural(result.settings['threads'], 'thread')}" * (row["device"] == "local-task")
     text = Text()
     text.append(printable(f"{row['path']}: {row.get('function', 'not run')} on {where}{threads}"), "bold")
     text.append("\n" + "".join(f"\n{label:<13}{printable(fact)}" for label, fact in profile_facts(row)))

@@ -8,8 +8,9 @@ from importlib import import_module
 from typing import NamedTuple, Protocol
 
 from tilegauge.core.result import Result
+from tilegauge.core.units import plural
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Table, plural, warnings
+from tilegauge.report.tables import Table, warnings
 
 KINDS = ("bench", "tune", "profile", "capture", "compare")  # each is a module of `report.kinds`
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
@@ -13,10 +14,11 @@ from pathlib import Path
 from tilegauge.core.build import Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.toolchain.process import Child, describe_exit, run
+from tilegauge.toolchain.process import Child, describe_exit, run, run_together
 
 OLDEST_RELEASE = (3, 14)
-INSTALL_HINT = "run `pip install --upgrade iree-base-compiler iree-base-runtime`"
+INSTALL = "pip install --upgrade iree-base-compiler iree-base-runtime"
+INSTALL_HINT = f"run `{INSTALL}`"
 _REASON_LIMIT = 200
 
 
@@ -54,8 +56,14 @@ def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
     if found and (int(found[2]), int(found[3])) < OLDEST_RELEASE:
         raise TilegaugeError(f"IREE {found[1]} is older than {'.'.join(map(str, OLDEST_RELEASE))}; {cure}")
     # A build from source reports no version, and changes with every rebuild.
-    stamp = None if found and not bin_dir else _stamp(Path(compiler))
+    stamp = None if found and not bin_dir else build_stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def try_flags(toolchain: Toolchain, *flag_sets: Sequence[str]) -> list[Child]:
+    """For each set, a compile of nothing. It prints the targets that the flags stand for."""
+    ask = ["--compile-to=preprocessing", os.devnull]
+    return run_together([([toolchain.compiler, *flags, *ask], None) for flags in flag_sets], 60)
 
 
 def runtime_version() -> str:
@@ -65,7 +73,7 @@ def runtime_version() -> str:
         raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
 
 
-def _stamp(compiler: Path) -> int:
+def build_stamp(compiler: Path) -> int:
     """In a build tree the program is a stub, and a rebuild changes only the library beside it."""
     libraries = compiler.resolve().parent.glob("../lib*/libIREECompiler*")
     return max(path.stat().st_mtime_ns for path in (compiler, *filter(Path.exists, libraries)))

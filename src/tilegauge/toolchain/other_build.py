@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.toolchain.install import Toolchain, compile_failure
+from tilegauge.toolchain.install import Toolchain, build_stamp, compile_failure
 from tilegauge.toolchain.process import run
 
 
@@ -25,11 +25,8 @@ def compiler_of(root: Path) -> Toolchain:
     answer = run([path, "--version"], 60)
     if failure := compile_failure(answer):
         raise TilegaugeError(f"{path} does not run: {failure.reason}")
-    # Two builds from source say the same of themselves, and a rebuild may touch only the library.
-    files = [Path(path), *Path(path).resolve().parent.glob("../lib*/libIREECompiler*")]
-    stamps = [file.stat().st_mtime_ns for file in files if file.exists()]
     release = re.search(r"compiler version (\d\S*)", answer.output)
-    return Toolchain(path, release[1] if release else "unknown", digest(path, answer.output, stamps))
+    return Toolchain(path, release[1] if release else "unknown", digest(path, answer.output, build_stamp(Path(path))))
 
 
 def interpreter_of(root: Path) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
@@ -12,7 +12,7 @@ from tilegauge.core.problem import Array, Case
 from tilegauge.engine.runner import Runner
 from tilegauge.ops.signature import choose_function, expected_values, input_values, is_scalar
 from tilegauge.toolchain.values import declared_types, parse_type
-from tilegauge.workflows.models import Model, port_type
+from tilegauge.workflows.model_file import Model, port_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,11 @@ class Request:
     tda: str = "dmabuf"
     runtime_flags: Sequence[str] = ()
     capture: str | os.PathLike[str] | None = None
+
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> Request:
+        """Takes its own out of `options`. None stands for an option's default."""
+        return cls(**{spec.name: value for spec in fields(cls) if (value := options.pop(spec.name, None)) is not None})
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,7 @@ from tilegauge.toolchain.recipe import MODULE, SOURCES
 from tilegauge.toolchain.rewrites import REWRITES_FILE, read_rewrites
 from tilegauge.toolchain.spec import dropped_rules, read_rules
 from tilegauge.toolchain.upkeep import using
-from tilegauge.workflows.models import SOURCE_SUFFIXES, open_model
-from tilegauge.workflows.problems import MODEL_TIMEOUT
+from tilegauge.workflows.model_file import SOURCE_SUFFIXES, open_model
 from tilegauge.workflows.session import describe_machine
 
 _FILES = ("flags.txt", "spec.mlir")
@@ -46,7 +45,7 @@ def check(
     `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
     model compiles with every rule in force. `options` are `timeout`, `iree_bin_dir` and `cache_dir`.
     """
-    settings = Settings.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
+    settings = Settings.for_models(options)
     folders = _delivered(Path(folder))
     if model is not None:
         if Path(model).suffix.lower() not in SOURCE_SUFFIXES or not os.path.isfile(model):

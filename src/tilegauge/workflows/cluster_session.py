@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import last_cache_bytes
 from tilegauge.core.settings import Settings
 from tilegauge.engine.cluster import COMPILE, DEVICE, Cluster, WorkerGone, open_cluster
 from tilegauge.engine.cluster_lane import Lane
@@ -40,10 +41,15 @@ class _Device:
         return json.dumps([self.machine, self.threads], sort_keys=True)
 
 
-def _describe(settings: Settings, runs: bool, visit: Visit) -> _Device:
-    with open_session(replace(settings, cluster=None, cache_dir=visit.station.shelf.folder), runs) as session:
+def _device_here(settings: Settings, runs: bool) -> _Device:
+    with open_session(replace(settings, cluster=None), runs) as session:
         target = spelled_out(session.target) if isinstance(session.target, Cpu) else session.target
-        return _Device(session.machine["host"], session.settings.threads, target, session.machine | {"host": "cluster"})
+        return _Device(session.machine["host"], session.settings.threads, target, session.machine)
+
+
+def _describe(settings: Settings, runs: bool, visit: Visit) -> _Device:
+    device = _device_here(replace(settings, cache_dir=visit.station.shelf.folder), runs)
+    return replace(device, machine=device.machine | {"host": "cluster"})
 
 
 class _Devices:
@@ -89,9 +95,7 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         elif runs:
             raise TilegaugeError("the workers that own a device died as they opened it")
         else:
-            with open_session(replace(settings, cluster=None), runs) as here:
-                target = spelled_out(here.target) if isinstance(here.target, Cpu) else here.target
-                chosen, names = _Device("", here.settings.threads, target, here.machine), {"": ""}
+            chosen, names = _device_here(settings, runs), {"": ""}
         workers = ([*names] * per_device)[:most]
         slots = sum(facts["resources"][COMPILE] for facts in cluster.workers(COMPILE).values())
         settings = replace(settings, threads=chosen.threads, compile_jobs=math.ceil(slots / len(workers)))
@@ -102,7 +106,7 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         compiler = Compiler(
             find_toolchain(settings.bin_dir), cache, target_identity(chosen.target), settings.compile_jobs
         )
-        cache_bytes = max(chosen.machine["l2_bytes"], chosen.machine["l3_bytes"])
+        cache_bytes = last_cache_bytes(chosen.machine)
         like = partial(devices.like, chosen.kind)
         lanes = [Lane(cluster, compiler, settings, cache_bytes, worker, names[worker], like) for worker in workers]
         yield [

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener
 from tilegauge.core.result import Result
+from tilegauge.core.settings import FUNCTION_OPTIONS
 from tilegauge.core.units import parse_seconds, parse_share
 
 if TYPE_CHECKING:
+    from tilegauge.workflows.comparing.saved import Saved
     from tilegauge.workflows.problems import Problems
-    from tilegauge.workflows.saved import Saved
 
 SIDE_OPTIONS = ("flags_a", "flags_b", "iree_a", "iree_b", "python_a", "python_b")
 NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir")
-_FOR_MODELS = ("dims", "feed_back", "function", "inputs", "expected_outputs", "rtol", "atol")
+_FOR_MODELS = ("dims", "feed_back", *FUNCTION_OPTIONS)
 _MODEL_SUFFIXES = (".vmfb", ".mlir", ".mlirbc", ".onnx")
 
 
@@ -46,7 +47,7 @@ def compare(
     limit = parse_share(threshold, "threshold")
     given = [name for name, value in options.items() if value not in (None, False, [], (), {})]
     if b is not None and not (is_model(a) or is_model(b)):
-        from tilegauge.workflows.saved import compare_saved
+        from tilegauge.workflows.comparing.saved import compare_saved
 
         if unused := [name for name in given if name != "cache_dir"] + ["budget"] * (budget is not None):
             what = unused[0].replace("_", "-")
@@ -64,7 +65,7 @@ def compare(
             f"this comparison takes no `{unused[0].replace('_', '-')}`; see `tilegauge compare --help`"
         )
 
-    from tilegauge.workflows.alternation import Alternation
+    from tilegauge.workflows.comparing.alternation import Alternation
 
     alternation = Alternation(limit, parse_seconds("10s" if budget is None else budget, "budget"), on_progress, options)
     if is_model(a):

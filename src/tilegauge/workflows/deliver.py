@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilegauge.core.build import Binary, Failure
 from tilegauge.core.digest import file_digest
-from tilegauge.core.files import copy_whole, make_folder
+from tilegauge.core.files import copy_files
 from tilegauge.core.result import Row
 from tilegauge.core.space import Config
 from tilegauge.core.stats import Estimate
@@ -121,9 +121,7 @@ class Delivery:
         if config == search.default:
             gain = {"default_median_ns": row["median_ns"], **ratio_fields("speedup", Estimate(1.0, 1.0, 1.0))}
         if folder and verdict.binary:
-            # Our own files are replaced, and whatever else the user keeps there is left alone.
-            for file in sorted(verdict.binary.path.parent.iterdir()):
-                copy_whole(file, make_folder(folder) / file.name)
+            copy_files(verdict.binary.path.parent, folder)
             row["folder"] = folder.name
         # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
         if peer := evaluator.peer_timing():

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
 from tilegauge.core.build import Binary, Failure
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import FAILED, Row
@@ -14,7 +11,7 @@ from tilegauge.engine.evaluate import Evaluator, Judge
 from tilegauge.engine.runner import Runtime
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.toolchain.gpu_code import assembled
-from tilegauge.workflows.breakdown import invocations_for, record_on_cpu
+from tilegauge.workflows.breakdown import invocations_for, record_capture
 from tilegauge.workflows.session import Session
 
 _MOST_RECORDED = 10  # invocations
@@ -71,10 +68,7 @@ def _device_time(session: Session, binary: Binary, evaluator: Evaluator, median_
     runtime = Runtime(settings.driver, settings.threads, split_command(settings.python))
     started = evaluator.device.describe()
     invocations = min(_MOST_RECORDED, invocations_for(median_ns * binary.launches))
-    with TemporaryDirectory() as scratch:
-        recorded = record_on_cpu(
-            binary.path, binary.function, case, runtime, started, invocations, Path(scratch), settings.timeout_s, None
-        )
+    recorded = record_capture(binary.path, binary.function, case, runtime, started, invocations, settings.timeout_s)
     if not recorded.get("kernels") or recorded["dropped_records"]:
         return {}
     return {"device_ns": round(sum(kernel["total_ns"] for kernel in recorded["kernels"]) / binary.launches)}

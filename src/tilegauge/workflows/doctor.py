@@ -21,13 +21,12 @@ from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.engine import hostlock
 from tilegauge.ops.matmul import Matmul
-from tilegauge.toolchain.install import find_toolchain
+from tilegauge.toolchain.install import INSTALL, find_toolchain
 from tilegauge.workflows.session import open_session
 
-_INSTALL = "pip install --upgrade iree-base-compiler iree-base-runtime"
 _TORQ = "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
 _RUN_CURES = {
-    "cpu": _INSTALL,
+    "cpu": INSTALL,
     "vulkan": "sudo apt-get install libvulkan1 mesa-vulkan-drivers",
     "cuda": "sudo apt-get install nvidia-driver  # on a machine with an NVIDIA GPU",
     "rocm": "sudo amdgpu-install --usecase=hip  # on a machine with an AMD GPU",
@@ -62,11 +61,11 @@ def _software(settings: Settings) -> Iterator[Check]:
         yield Check("IREE compiler", True, f"{toolchain.version} ({toolchain.compiler})")
         release = re.match(r"\d+\.\d+\.", toolchain.version)
     except TilegaugeError as error:
-        yield Check("IREE compiler", False, str(error).partition(";")[0], _INSTALL)
+        yield Check("IREE compiler", False, str(error).partition(";")[0], INSTALL)
     if settings.bin_dir:
         yield Check("IREE runtime", True, f"the programs in {settings.bin_dir}")
     elif not (runtime := _version("iree-base-runtime")):
-        yield Check("IREE runtime", False, "it is not installed", _INSTALL)
+        yield Check("IREE runtime", False, "it is not installed", INSTALL)
     elif release and not runtime.startswith(release[0]):
         cure = f"pip install 'iree-base-runtime=={release[0]}*'"
         yield Check("IREE runtime", False, f"{runtime}, which is not the compiler's release", cure)
@@ -100,7 +99,7 @@ def _attempt(settings: Settings, runs: bool) -> tuple[bool, str]:
 def _target(settings: Settings) -> Iterator[Check]:
     target = settings.target
     compiles, detail = _attempt(settings, runs=False)
-    cure = _RUN_CURES[target] if target == "torq" else _INSTALL
+    cure = _RUN_CURES[target] if target == "torq" else INSTALL
     if settings.bin_dir:
         cure = f"cmake -DIREE_TARGET_BACKEND_{_CMAKE_BACKENDS[target]}=ON . && cmake --build .  # in that build"
     yield Check(f"{target}: compile", compiles, detail, "" if compiles else cure)

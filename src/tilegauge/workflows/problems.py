@@ -22,7 +22,6 @@ Source: TypeAlias = Problem | str | os.PathLike[str]
 Problems: TypeAlias = Source | Iterable[Source]
 
 MLIR_SUFFIXES = (".mlir", ".mlirbc")
-MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
 
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:

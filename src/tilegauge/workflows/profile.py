@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from tilegauge.core.build import Failure
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import host_has_avx
+from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.problem import Array
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.result import Result, Row
@@ -37,10 +36,9 @@ from tilegauge.toolchain.module import driver_for, lacks_avx
 from tilegauge.toolchain.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.toolchain.upkeep import using
 from tilegauge.workflows.advice import next_steps
-from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq, with_origins
+from tilegauge.workflows.breakdown import record_kernels, with_origins
 from tilegauge.workflows.call import Call, Request, parameter_file
-from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, compile_for_torq, compile_model, open_model
-from tilegauge.workflows.problems import MODEL_TIMEOUT
+from tilegauge.workflows.model_file import SOURCE_SUFFIXES, Model, compile_for_torq, compile_model, open_model
 from tilegauge.workflows.rows import ratio_fields, reference_fields
 from tilegauge.workflows.session import describe_machine
 
@@ -61,12 +59,12 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
     `target`, `arch`, `compile_flags`, `peer`, `timeout`, `iree_bin_dir` and `cache_dir`. Raises
     TilegaugeError on bad input.
     """
-    own = {spec.name: value for spec in fields(Request) if (value := options.pop(spec.name, None)) is not None}
-    settings = Settings.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
+    request = Request.take(options)
+    settings = Settings.for_models(options)
     path = Path(model).absolute()
     # A source is compiled for the device that is named.
     targets = {driver: target for target, driver in DRIVERS.items()}
-    if not options.get("target") and (target := targets.get(own.get("device", "").partition("://")[0])):
+    if not options.get("target") and (target := targets.get((request.device or "").partition("://")[0])):
         settings = replace(settings, target=target)
 
     def tell(activity: str, done: float) -> None:
@@ -75,13 +73,13 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
 
     if settings.cluster:
         raise TilegaugeError("a profile is of one machine, so takes no cluster; `python` reaches another")
-    python = split_command(own.get("python"))
+    python = split_command(request.python)
     with ExitStack() as stack:
         if path.suffix.lower() in SOURCE_SUFFIXES:
             stack.enter_context(using(settings.cache))
         if python:
             stack.enter_context(connected(python))
-        job = _Profile(path, Request(**own), settings, tell)
+        job = _Profile(path, request, settings, tell)
         row = {"name": path.stem, "path": os.fspath(model), **job.run()}
     return Result("profile", job.machine, job.settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])
 
@@ -232,34 +230,22 @@ class _Profile:
         return outputs, {"peer": "onnxruntime", "peer_median_ns": theirs.median_ns, **ratio}
 
     def _kernels(self, model: Model, call: Call, started: Mapping[str, Any], median_ns: float) -> Row:
-        runtime, timeout_s, invocations = self.runtime, self.settings.timeout_s, invocations_for(median_ns)
+        runtime, timeout_s = self.runtime, self.settings.timeout_s
         keep = Path(self._request.capture) if self._request.capture else None
 
-        def set_up(runner: Runner) -> None:
-            runner.start()
-            runner.read(model.path)
-            call.set_up(runner)
-
-        with TemporaryDirectory() as scratch:
-            if runtime.driver == "torq":
-                return record_on_torq(runtime, set_up, invocations, Path(scratch), timeout_s, keep)
-            # IREE's tool cannot call an importer's asynchronous twin. The plain function runs the same kernels.
-            function = call.function.removesuffix("$async")
-            row = record_on_cpu(
-                model.path, function, call.case, runtime, started, invocations, Path(scratch), timeout_s, keep
-            )
+        row = record_kernels(model.path, call, runtime, started, median_ns, timeout_s, keep)
         if model.kernels and row.get("kernels") and not runtime.driver.startswith("local"):
             row["kernels"] = with_origins(row["kernels"], model.kernels, {}, 0)  # the CPU's roofs say nothing of a GPU
         elif model.kernels and row.get("kernels"):
             threads = 1 if runtime.driver == "local-sync" else runtime.threads
             with closing(Runner(runtime.for_libraries(threads), timeout_s)) as runner, hostlock.alone():
-                row["roofs"] = runner.roofs(self._host.last_cache_bytes)
+                row["roofs"] = runner.roofs(last_cache_bytes(self.machine))
             # No kernel runs above the roof, so a faster one shows that BLAS met a slow spell.
             flops = (
                 (model.kernels.get(k["name"], {}).get("flops") or 0) / (k["median_ns"] or inf) for k in row["kernels"]
             )
             row["roofs"]["gflops"] = round(max(row["roofs"]["gflops"], *flops), 1)
-            row["kernels"] = with_origins(row["kernels"], model.kernels, row["roofs"], self._host.last_cache_bytes)
+            row["kernels"] = with_origins(row["kernels"], model.kernels, row["roofs"], last_cache_bytes(self.machine))
         return row
 
 

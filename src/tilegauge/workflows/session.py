@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from tilegauge import __version__
 from tilegauge.core.build import Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.machine import Machine
+from tilegauge.core.machine import Machine, last_cache_bytes
 from tilegauge.core.problem import Workload
 from tilegauge.core.result import Interrupted, Result, Row
 from tilegauge.core.settings import Settings, split_command
@@ -57,6 +56,10 @@ class Session:
         if not isinstance(self.target, Cpu):
             raise TilegaugeError(f"this works only on the CPU, not with --target {self.settings.target}")
         return self.target
+
+    @property
+    def cache_bytes(self) -> int:
+        return last_cache_bytes(self.machine)
 
     def workload(self, problem: Problem, runs: bool = True) -> Workload | Failure:
         if not isinstance(problem, Mlir):
@@ -117,7 +120,7 @@ def _runtime(settings: Settings, device: Device, runs: bool) -> Mapping[str, Any
 
 
 def _detect(
-    settings: Settings, host: Machine, runtime: Mapping[str, Any], board: Sequence[str], scratch: Path
+    settings: Settings, host: Machine, runtime: Mapping[str, Any], board: Sequence[str]
 ) -> tuple[Toolchain, Target, dict[str, Any]]:
     """With what a result says of the target."""
     if settings.target == "torq":
@@ -125,10 +128,10 @@ def _detect(
         return toolchain, torq, {"arch": torq.name, "simulated": runtime["simulated"]}
     toolchain = find_toolchain(settings.bin_dir)
     if settings.target == "cpu":
-        cpu = detect_cpu(toolchain, settings, host, scratch, board)
+        cpu = detect_cpu(toolchain, settings, host, board)
         facts = {"arch": cpu.name, "arch_features": target_identity(cpu)[:8], "vector_bytes": cpu.vector_bytes}
         return toolchain, cpu, facts
-    gpu = detect_gpu(toolchain, settings, description := runtime.get("device", ""), scratch)
+    gpu = detect_gpu(toolchain, settings, description := runtime.get("device", ""))
     return toolchain, gpu, {"arch": gpu.name, "device": description.partition("\n")[0] or None}
 
 
@@ -146,12 +149,11 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
         settings = settings.on(host)
         on_board = found.get("remote") and settings.target == "cpu"
         board = board_flags(host.system, found["cpuinfo"], settings.arch) if on_board else ()
-        device = stack.enter_context(closing(open_device(settings, host.last_cache_bytes)))
+        device = stack.enter_context(closing(open_device(settings, last_cache_bytes(vars(host)))))
         if runs and not settings.tools:
             device.launch()
         cache, runtime = BuildCache(settings.cache), _runtime(settings, device, runs)
-        with cache.scratch() as scratch:
-            toolchain, target, facts = _detect(settings, host, runtime, board, scratch)
+        toolchain, target, facts = _detect(settings, host, runtime, board)
         versions = {"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()}
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
         compiler = Compiler(toolchain, cache, target_identity(target), settings.compile_jobs)

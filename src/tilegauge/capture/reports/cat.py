@@ -13,7 +13,7 @@ from tilegauge.capture.columns import Table, labels, objects
 from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
-from tilegauge.core.units import format_bytes
+from tilegauge.core.units import format_bytes, plural
 
 
 def header_table(bundle: Bundle) -> Table:
@@ -39,7 +39,7 @@ def jsonl(bundle: Bundle, _: Query) -> Iterator[str]:
 def text(bundle: Bundle, _: Query) -> Iterator[str]:
     table = header_table(bundle)
     version = ".".join(map(str, bundle.framing.version))
-    yield sections.heading(bundle, f"format {version}, {tx.plural(len(bundle.headers), 'record')}")
+    yield sections.heading(bundle, f"format {version}, {plural(len(bundle.headers), 'record')}")
     remarks = np.where(bundle.record_types == layout.SESSION_END, table["session_status"], objects([""]))
     for at in np.flatnonzero(bundle.is_truncated):
         remarks[at] = f"dropped {table['dropped_record_count'][at] or 'some'}"

@@ -27,7 +27,7 @@ from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.reports.dispatch import event_lines
 from tilegauge.capture.spans import spread
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.core.units import format_bytes, format_ns, plural
 
 _ID = "command_buffer_id"
 _EXECUTION = f"{_ID} submission_id {QUEUE}"
@@ -108,13 +108,13 @@ def text(bundle: Bundle, query: Query) -> Iterator[str]:
     both, buffers = select(bundle, query, _ID), metadata(bundle, "command_buffers")
     executions = [submission_totals(dispatches, _EXECUTION) for dispatches in both]
     undescribed = _undescribed(executions, buffers)
-    runs = tx.plural(max(map(row_count, executions)), "timed execution")
+    runs = plural(max(map(row_count, executions)), "timed execution")
     known = int(query.has_id(buffers, _ID).sum()) + undescribed
-    yield sections.heading(bundle, f"{tx.plural(known, 'command buffer')}, {runs}", query)
+    yield sections.heading(bundle, f"{plural(known, 'command buffer')}, {runs}", query)
     for dispatches, table in zip(both, executions, strict=True):
         yield from _execution_table(dispatches, table)
     operations = _chosen(read_table(bundle, "command_operations"), query)
     yield from _operation_table(operations, both, None if query.id >= 0 else 5 * tx.LIST_ROWS)
     if undescribed:
-        note = f"The capture does not say what {tx.plural(undescribed, 'command buffer')} held; local-sync never does."
+        note = f"The capture does not say what {plural(undescribed, 'command buffer')} held; local-sync never does."
         yield from tx.notes("Notes", [note])

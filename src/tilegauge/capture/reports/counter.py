@@ -15,6 +15,7 @@ from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.samples import counter_values, metric_values
 from tilegauge.capture.spans import spread
+from tilegauge.core.units import plural
 
 _COUNTER = "counter_set_id counter_set counter_ordinal counter block unit"
 
@@ -84,7 +85,7 @@ def _metric_table(bundle: Bundle, query: Query) -> Iterator[str]:
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     values, counters = _chosen(bundle, query), metadata(bundle, "counters")
     matched, recorded = len(Groups(values["sample_index"])), len(bundle.records("counter_samples"))
-    facts = f"{tx.plural(row_count(counters), 'counter')}, {matched:,} of {tx.plural(recorded, 'sample')}"
+    facts = f"{plural(row_count(counters), 'counter')}, {matched:,} of {plural(recorded, 'sample')}"
     absent = not (recorded or row_count(counters))
     yield sections.heading(bundle, "no counters; only some GPU drivers record them" if absent else facts, query)
     groups, _ = group_by(values, f"{DEVICE} scope_value counter_set_id counter_ordinal {FUNCTION}")

@@ -16,6 +16,7 @@ from tilegauge.capture.jsonl import lines, merged_lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.reports.dispatch import event_lines
+from tilegauge.core.units import plural
 
 
 def _catalogue(bundle: Bundle, query: Query) -> tuple[Table, Table]:
@@ -77,7 +78,7 @@ def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     both = select(bundle, query, "executable_id")
     executables, functions = _catalogue(bundle, query)
-    facts = f"{tx.plural(row_count(executables), 'executable')}, {tx.plural(row_count(functions), 'function')}"
+    facts = f"{plural(row_count(executables), 'executable')}, {plural(row_count(functions), 'function')}"
     yield sections.heading(bundle, facts, query)
     columns: tx.Columns = {
         "id": (executables["executable_id"], str),

@@ -40,7 +40,7 @@ from tilegauge.capture.query import Query
 from tilegauge.capture.queues import activity, submission_counts
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.spans import coverages, span_totals
-from tilegauge.core.units import format_ns
+from tilegauge.core.units import format_ns, plural
 
 _TOP_KERNELS = 10
 
@@ -87,11 +87,11 @@ def _hints(analysis: _Analysis) -> Iterator[fields.Fields]:
 
     bundle = analysis.bundle
     if unknown := bundle.unknown_records + bundle.unknown_chunks:
-        yield hint("warning", "format", f"This analysis leaves out {tx.plural(unknown, 'record')} of unknown type.")
+        yield hint("warning", "format", f"This analysis leaves out {plural(unknown, 'record')} of unknown type.")
     lossy, dropped = bundle.losses()
     if lossy:
-        lost = tx.plural(dropped, "record") if dropped else "an unknown number of records"
-        yield hint("error", "format", f"IREE dropped {lost} from {tx.plural(lossy, 'chunk')}, so totals are too low.")
+        lost = plural(dropped, "record") if dropped else "an unknown number of records"
+        yield hint("error", "format", f"IREE dropped {lost} from {plural(lossy, 'chunk')}, so totals are too low.")
     if len(failed := bundle.failed_sessions):
         message = f"The recording ended with status {status_name(int(failed['session_status_code'][0]))}."
         yield (
@@ -101,12 +101,12 @@ def _hints(analysis: _Analysis) -> Iterator[fields.Fields]:
         )
     for dispatches in (analysis.device, analysis.host):
         if invalid := len(dispatches.rows) - dispatches.valid:
-            left_out = f"{tx.plural(invalid, 'dispatch')} without a valid time on the {dispatches.place}"
+            left_out = f"{plural(invalid, 'dispatch')} without a valid time on the {dispatches.place}"
             yield hint("warning", "dispatch", f"The totals leave out {left_out}.")
     if not len(bundle.records("queue_events")):
         yield hint("info", "queue", "Add queue-events to --device_profiling_mode to see what submissions waited for.")
     if waits := total(analysis.memory["pool_waits"]):
-        yield hint("warning", "memory", f"Work was held up by {tx.plural(waits, 'wait')} for a pool to free memory.")
+        yield hint("warning", "memory", f"Work was held up by {plural(waits, 'wait')} for a pool to free memory.")
     if analysis.timed.on_host:
         yield hint("info", "dispatch", "Kernel times are by the host's clock, as the capture has none from a device.")
     elif not analysis.device.valid:

@@ -28,7 +28,7 @@ from tilegauge.capture.events import DEVICE, read_table
 from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.core.units import format_bytes, format_ns, plural
 
 
 def _chosen(bundle: Bundle, query: Query) -> Table:
@@ -197,7 +197,7 @@ def _allocation_table(allocations: Table) -> Iterator[str]:
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     events, recorded = _chosen(bundle, query), len(bundle.records("memory_events"))
-    facts = tx.plural(row_count(events), "memory event") if recorded else "no memory events; record memory-events"
+    facts = plural(row_count(events), "memory event") if recorded else "no memory events; record memory-events"
     yield sections.heading(bundle, facts, query)
     if query.filters_names or query.id >= 0:  # a peak over some of the events would mean nothing
         yield from sections.memory_event_table(events)

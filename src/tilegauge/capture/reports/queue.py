@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilegauge.capture import findings
-from tilegauge.capture import text as tx
 from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.columns import row_count
 from tilegauge.capture.dispatches import select, submission_totals
@@ -15,6 +14,7 @@ from tilegauge.capture.query import Query
 from tilegauge.capture.queues import activity
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.reports.dispatch import event_lines
+from tilegauge.core.units import plural
 
 _FAMILIES = ("queue_events", "queue_device_events", "host_execution_events")
 _DEVICE_EVENT = f"""event_id op flags submission_id command_buffer_id allocation_id {QUEUE} operation_count
@@ -48,8 +48,8 @@ def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     submitted = len(bundle.records("queue_events"))
-    facts = tx.plural(submitted, "submission") if submitted else "no submissions recorded; that takes queue-events"
-    yield sections.heading(bundle, f"{tx.plural(row_count(metadata(bundle, 'queues')), 'queue')}, {facts}", query)
+    facts = plural(submitted, "submission") if submitted else "no submissions recorded; that takes queue-events"
+    yield sections.heading(bundle, f"{plural(row_count(metadata(bundle, 'queues')), 'queue')}, {facts}", query)
     if query.filters_names or query.id >= 0:  # the gaps between a few chosen operations are not idle time
         yield from sections.operation_tables(bundle, query)
         return

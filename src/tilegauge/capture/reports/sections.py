@@ -15,7 +15,7 @@ from tilegauge.capture.events import DEVICE
 from tilegauge.capture.findings import Finding
 from tilegauge.capture.query import Query
 from tilegauge.capture.spans import HOST_SPAN, host_spans, spread, tick_spans
-from tilegauge.core.units import format_bytes, format_ns, printable
+from tilegauge.core.units import format_bytes, format_ns, plural, printable
 
 _PEAK_BASES = {"pool_snapshots": "pool snapshots", "events": "allocations and frees", "upper_bound": "upper bound"}
 
@@ -32,9 +32,7 @@ def dispatch_facts(both: Iterable[Dispatches]) -> str:
     for dispatches in both:
         matched = len(dispatches.rows)
         if dispatches.total:
-            amount = ("" if matched == dispatches.total else f"{matched:,} of ") + text.plural(
-                dispatches.total, "dispatch"
-            )
+            amount = ("" if matched == dispatches.total else f"{matched:,} of ") + plural(dispatches.total, "dispatch")
             invalid = f", {matched - dispatches.valid:,} without a valid time" if matched > dispatches.valid else ""
             facts.append(f"{amount} timed on the {dispatches.place}{invalid}")
     return "; ".join(facts) or "no dispatches; record host-execution on a CPU, or dispatch-events on a GPU"

@@ -32,7 +32,7 @@ from tilegauge.capture.jsonl import Decimals, lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.spans import HOST_SPAN, coverage, host_spans, span_totals, tick_spans
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.core.units import format_bytes, format_ns, plural
 
 _SAMPLE_SPAN = "host_time_begin_ns host_time_end_ns"
 _UNCOUNTED = ("devices", "queues", "clock_correlations", "dispatch_events")  # their records are counted by device
@@ -211,7 +211,7 @@ def _describe(devices: Table, at: int) -> tuple[str, str]:
 def text(bundle: Bundle, _: Query) -> Iterator[str]:
     host, devices = _host_times(bundle), _device_table(bundle)
     facts = [*bundle.header_strings(slice(1))["name"], "format {}.{}".format(*bundle.framing.version)]
-    facts += [format_bytes(len(bundle.data)), tx.plural(len(bundle.headers), "record")]
+    facts += [format_bytes(len(bundle.data)), plural(len(bundle.headers), "record")]
     yield sections.heading(bundle, ", ".join(filter(None, facts)))
     yield from _contents(bundle)
     if whole_ns := host["host_busy_ns"] + host["host_idle_ns"]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from tilegauge.core.result import Result, Row
-from tilegauge.core.units import format_ns
+from tilegauge.core.units import format_ns, plural
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import few, format_rate, plural, result_table
+from tilegauge.report.tables import few, format_rate, result_table
 from tilegauge.report.view import Figure, View
 
 _SIZES = ("m", "n", "k", "batch", "in_h", "in_w", "in_c", "out_c", "kernel_h", "kernel_w", "groups")

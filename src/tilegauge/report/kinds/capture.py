@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilegauge.core.result import Result
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Column, plural, table_of
+from tilegauge.report.tables import Column, table_of
 from tilegauge.report.view import Figure, View
 
 _FIRST_IN_VIEW = 100  # dispatches

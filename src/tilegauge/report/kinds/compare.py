@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tilegauge.core.result import FAILED, Result, Row
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Column, Table, few, plural, table_of
+from tilegauge.report.tables import Column, Table, few, table_of
 from tilegauge.report.view import Figure, View
 
 _PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}

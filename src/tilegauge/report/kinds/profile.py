@@ -7,12 +7,12 @@ from itertools import accumulate
 
 from tilegauge.core.result import FAILED, Result, Row
 from tilegauge.core.stats import quantile
-from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
 from tilegauge.report.profile import kernel_table, profile_facts
-from tilegauge.report.tables import Column, format_rate, plural, table_of
+from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.view import Figure, View
 
 _FACT_COLUMNS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
@@ -84,7 +84,7 @@ def _calls(row: Row) -> Chart | None:
 
 
 def _memory(row: Row) -> Chart | None:
-    """A result from before readings were kept has only their summary."""
+    """A run without a series of readings has only their summary."""
     caption = "The whole process, read every millisecond during some more calls."
     readings = row.get("memory_series_bytes", ())
     marks = {"peak": row.get("peak_rss_bytes"), "interpreter alone": row.get("interpreter_rss_bytes")}

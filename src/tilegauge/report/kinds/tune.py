@@ -7,11 +7,11 @@ from itertools import accumulate
 from statistics import geometric_mean
 
 from tilegauge.core.result import Result, Row
-from tilegauge.core.units import format_ns
+from tilegauge.core.units import format_ns, plural
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
-from tilegauge.report.tables import Column, Table, few, plural, result_table, table_of
+from tilegauge.report.tables import Column, Table, few, result_table, table_of
 from tilegauge.report.view import Figure, View
 
 _MOST_SEARCHES = 8

@@ -5,14 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import write_whole
 from tilegauge.core.machine import Machine
 from tilegauge.core.settings import Settings
-from tilegauge.toolchain.install import Toolchain, compile_failure
-from tilegauge.toolchain.process import run
+from tilegauge.toolchain.install import Toolchain, compile_failure, try_flags
 
 CPU_FLAG = "--iree-llvmcpu-target-cpu"
 
@@ -39,9 +36,7 @@ class Cpu:
         return 16 if self.is_x86 and "avx512f" not in self.features else 32
 
 
-def detect_cpu(
-    toolchain: Toolchain, settings: Settings, machine: Machine, scratch: Path, board: Sequence[str] = ()
-) -> Cpu:
+def detect_cpu(toolchain: Toolchain, settings: Settings, machine: Machine, board: Sequence[str] = ()) -> Cpu:
     """Asks the compiler, which alone knows what `host` or a CPU's name stands for. `board` has another's flags."""
     given = {flag.partition("=")[0] for flag in settings.compile_flags}
     flags = (
@@ -54,8 +49,7 @@ def detect_cpu(
         ),
         *settings.compile_flags,
     )
-    write_whole(scratch / "empty.mlir", "module {}\n")
-    child = run([toolchain.compiler, *flags, "--compile-to=preprocessing", str(scratch / "empty.mlir")], 60)
+    (child,) = try_flags(toolchain, flags)
     if failure := compile_failure(child):
         culprit = "--arch or a compiler flag" if settings.arch or settings.compile_flags else "the host's CPU"
         raise TilegaugeError(f"IREE does not take {culprit}: {failure.reason}")

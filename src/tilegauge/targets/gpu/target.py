@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilegauge.core.dtypes import DTYPES, DType
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import write_whole
 from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.targets.gpu import archs
-from tilegauge.toolchain.install import Toolchain, compile_failure
-from tilegauge.toolchain.process import Child, run_together
+from tilegauge.toolchain.install import Toolchain, compile_failure, try_flags
+from tilegauge.toolchain.process import Child
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
 _FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA|WMMAR[34]"}
@@ -51,12 +48,6 @@ class Gpu:
         return self.target == "vulkan"
 
 
-def _ask(toolchain: Toolchain, flag_sets: Sequence[Sequence[str]], scratch: Path) -> list[Child]:
-    write_whole(source := scratch / "empty.mlir", "module {}\n")
-    ask = ["--compile-to=preprocessing", str(source)]
-    return run_together([([toolchain.compiler, *flags, *ask], None) for flags in flag_sets], 60)
-
-
 def _flags(target: str, arch: str) -> tuple[str, ...]:
     return f"--iree-hal-target-device={DRIVERS[target]}", f"{archs.ARCH_FLAGS[target]}={arch}"
 
@@ -66,9 +57,9 @@ def _knows(child: Child) -> bool:
     return not compile_failure(child) and "#iree_gpu.target<" in child.output
 
 
-def _refusal(toolchain: Toolchain, target: str, arch: str, scratch: Path) -> str:
+def _refusal(toolchain: Toolchain, target: str, arch: str) -> str:
     names = archs.CANDIDATES[target]
-    answers = _ask(toolchain, [_flags(target, name) for name in names], scratch)
+    answers = try_flags(toolchain, *(_flags(target, name) for name in names))
     taken = [name for name, child in zip(names, answers, strict=True) if _knows(child)]
     if not taken:
         return f"this build of IREE cannot compile for {target}: {answers[0].output.strip().splitlines()[:1]}"
@@ -79,7 +70,7 @@ def _refusal(toolchain: Toolchain, target: str, arch: str, scratch: Path) -> str
     return text
 
 
-def detect_gpu(toolchain: Toolchain, settings: Settings, device: str, scratch: Path) -> Gpu:
+def detect_gpu(toolchain: Toolchain, settings: Settings, device: str) -> Gpu:
     """`device` describes the card, if there is one."""
     target, arch_flag = settings.target, f"{archs.ARCH_FLAGS[settings.target]}="
     named = [flag.removeprefix(arch_flag) for flag in settings.compile_flags if flag.startswith(arch_flag)]
@@ -88,11 +79,11 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str, scratch: P
         arch = archs.for_device(target, device)
     own = _flags(target, arch)
     flags = (*own, *(flag for flag in settings.compile_flags if not flag.startswith(arch_flag) and flag not in own))
-    (child,) = _ask(toolchain, [flags], scratch)
+    (child,) = try_flags(toolchain, flags)
     if not _knows(child):
-        if (failure := compile_failure(child)) and flags != own and _knows(_ask(toolchain, [own], scratch)[0]):
+        if (failure := compile_failure(child)) and flags != own and _knows(try_flags(toolchain, own)[0]):
             raise TilegaugeError(f"IREE does not take a compiler flag: {failure.reason}")
-        raise TilegaugeError(_refusal(toolchain, target, arch, scratch))
+        raise TilegaugeError(_refusal(toolchain, target, arch))
 
     def numbers(key: str) -> list[int]:
         found = re.search(rf"\b{key} = (\[[^]]*\]|[\w|]+)", child.output)

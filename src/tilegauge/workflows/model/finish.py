@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tilegauge.core.files import copy_whole, make_folder
+from tilegauge.core.files import copy_files
 from tilegauge.core.result import Row
 from tilegauge.core.stats import Estimate
 from tilegauge.engine.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
@@ -80,11 +80,9 @@ def deliver(
                 key, Estimate(1.0, 1.0, 1.0) if other is winner else timing.speed_against(timings[other])
             )
     if folder:
-        # Our own files are replaced, and whatever else the user keeps there is left alone.
         if not any(winner.plan.forms):
             (folder / REWRITES_FILE).unlink(missing_ok=True)
-        for file in sorted(winner.folder.iterdir()):
-            copy_whole(file, make_folder(folder) / file.name)
+        copy_files(winner.folder, folder)
         row["folder"] = folder.name
     row |= {
         "stock_config": stock and str(stock),

@@ -174,4 +174,4 @@ class ModelJob:
     def _profile(self, workshop: Workshop, base: Candidate) -> Sequence[Row]:
         assert base.phases
         origins = read_origins(base.phases.flow, self._subject.nodes)["kernels"]
-        return with_origins(workshop.profile(base), origins, workshop.roofs(), workshop.cache_bytes)
+        return with_origins(workshop.profile(base), origins, workshop.roofs(), self._session.cache_bytes)

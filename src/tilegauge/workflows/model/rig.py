@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from tilegauge.core.build import Binary, Failure
@@ -19,7 +18,7 @@ from tilegauge.engine.device import Block, Subject
 from tilegauge.engine.executor import Locate
 from tilegauge.engine.runner import Runner, Runtime, open_runner
 from tilegauge.engine.timing import Rule, Timing, alternate, progress_of
-from tilegauge.workflows.breakdown import invocations_for, record_on_cpu
+from tilegauge.workflows.breakdown import invocations_for, record_capture
 
 _TURN_NS = 40_000_000
 # After another model's turn the caches hold that one's data. A long call makes up for it by itself.
@@ -113,8 +112,7 @@ class Rig:
 
     def profile(self, module: Path, call_ns: int, started: dict[str, Any], locate: Locate) -> list[Row]:
         what = locate(module), self.function, self.cases[0], self._runtime(locate), started
-        with TemporaryDirectory() as scratch:
-            row = record_on_cpu(*what, invocations_for(max(1, call_ns)), Path(scratch), self.patience_s, None)
+        row = record_capture(*what, invocations_for(max(1, call_ns)), self.patience_s)
         kernels: list[Row] = row.get("kernels", [])
         return kernels
 

@@ -21,7 +21,7 @@ from tilegauge.engine.verify import describe_mismatch
 from tilegauge.ops.mlir_file import Mlir
 from tilegauge.ops.signature import Tolerance, expected_values, input_values, model_share
 from tilegauge.toolchain.onnx_import import FUNCTION
-from tilegauge.workflows.models import open_model, port_type
+from tilegauge.workflows.model_file import open_model, port_type
 
 _MADE_UP_CASES = 3
 # What the untuned build and ONNX Runtime disagree by is this model's own rounding, which any order of sums has.

@@ -15,6 +15,7 @@ from tilegauge.core.build import Binary, Build, Failure, KernelRule
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.problem import Array, Case, Peer
 from tilegauge.core.result import Row
+from tilegauge.core.units import plural
 from tilegauge.engine import hostlock
 from tilegauge.engine.client import WorkerLost
 from tilegauge.engine.evaluate import Verdict
@@ -67,7 +68,7 @@ class Candidate:
         return not self.choices and not any(self.plan.forms)
 
     def __str__(self) -> str:
-        rules = f"{len(self.choices)} rule{'s' * (len(self.choices) > 1)}"
+        rules = plural(len(self.choices), "rule")
         return ", ".join(filter(None, [str(self.plan), *[rules, self.label] * bool(self.choices)]))
 
 
@@ -224,9 +225,5 @@ class Workshop:
         return [] if isinstance(kernels, Failure) else kernels
 
     def roofs(self) -> dict[str, float]:
-        roofs = self._on_device(partial(self._rig.roofs, self.cache_bytes))
+        roofs = self._on_device(partial(self._rig.roofs, self.session.cache_bytes))
         return {} if isinstance(roofs, Failure) else roofs
-
-    @property
-    def cache_bytes(self) -> int:
-        return int(max(self.session.machine["l2_bytes"], self.session.machine["l3_bytes"]))

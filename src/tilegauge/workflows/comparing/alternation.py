@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -32,14 +31,14 @@ from tilegauge.ops.signature import Tolerance, model_share
 from tilegauge.toolchain.compiler import BATCH_SIZE
 from tilegauge.toolchain.module import driver_for
 from tilegauge.toolchain.upkeep import using
-from tilegauge.workflows.breakdown import invocations_for, record_on_cpu, record_on_torq
+from tilegauge.workflows.breakdown import record_kernels
 from tilegauge.workflows.call import Call, Request, parameter_file
-from tilegauge.workflows.comparison import compared_row, differences, summarise
-from tilegauge.workflows.models import SOURCE_SUFFIXES, Model, open_model
-from tilegauge.workflows.problems import MODEL_TIMEOUT, Problem, Problems, gather
+from tilegauge.workflows.comparing.rows import compared_row, differences, summarise
+from tilegauge.workflows.comparing.sides import Side
+from tilegauge.workflows.model_file import SOURCE_SUFFIXES, Model, open_model
+from tilegauge.workflows.problems import Problem, Problems, gather
 from tilegauge.workflows.rows import KEPT_SAMPLES
 from tilegauge.workflows.session import Session, describe_machine, open_session
-from tilegauge.workflows.sides import Side
 
 
 @dataclass
@@ -71,8 +70,7 @@ class Alternation:
     def __init__(self, threshold: float, budget_s: float, listener: Listener | None, options: dict[str, Any]) -> None:
         self._sides = Side.of("a", options), Side.of("b", options)
         self._filter = options.pop("filter", None)
-        own = {spec.name: value for spec in fields(Request) if (value := options.pop(spec.name, None)) is not None}
-        self._request, self._options = Request(**own), options
+        self._request, self._options = Request.take(options), options
         self._threshold, self._budget_s, self._listener = threshold, budget_s, listener
         self._rows: list[Row] = []
         self._changes: list[Change] = []
@@ -90,7 +88,7 @@ class Alternation:
             return self._collect(self._problem_rows(session, gathered), session.machine, settings, (None, None))
 
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result:
-        settings = Settings.of({**self._options, "timeout": self._options.get("timeout") or MODEL_TIMEOUT})
+        settings = Settings.for_models(self._options)
         paths = Path(a).absolute(), Path(b).absolute()
         for side, path in zip(self._sides, paths, strict=True):
             if not path.is_file():
@@ -262,14 +260,9 @@ def _hold_to_a(entries: Sequence[_Entry], expect: Callable[[Array], Expected]) -
 def _memory_and_kernels(entry: _Entry, timeout_s: float) -> Row:
     contender, call = entry.contender, entry.call
     assert contender and call
-    runtime, invocations = contender.runtime, invocations_for(contender.median_ns)
     row: Row = {}
-    with TemporaryDirectory() as scratch, suppress(TilegaugeError):  # the times hold without their explanation
-        if runtime.driver == "torq":
-            row = record_on_torq(runtime, contender.seat, invocations, Path(scratch), timeout_s, None)
-        else:
-            what = contender.module, call.function.removesuffix("$async"), call.case
-            row = record_on_cpu(*what, runtime, entry.started, invocations, Path(scratch), timeout_s, None)
+    with suppress(TilegaugeError):  # the times hold without their explanation
+        row = record_kernels(contender.module, call, contender.runtime, entry.started, contender.median_ns, timeout_s)
     for key in ("peak_rss_bytes", "device_peak_bytes"):
         row[key] = min((peak for reading in contender.memory if (peak := reading.get(key))), default=None)
     if row["device_peak_bytes"] is not None:

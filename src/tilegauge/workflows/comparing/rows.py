@@ -8,7 +8,7 @@ from typing import Any
 
 from tilegauge.core.change import Change, overall, regressed, verdict
 from tilegauge.core.result import FAILED, Row
-from tilegauge.workflows.matching import match_kernels
+from tilegauge.workflows.comparing.matching import match_kernels
 from tilegauge.workflows.rows import ratio_fields
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.

@@ -13,21 +13,13 @@ from typing import Any
 from tilegauge.core.build import Binary, Build, Failure
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import write_whole
+from tilegauge.core.settings import split_words
 from tilegauge.engine import hostlock
 from tilegauge.toolchain.compiler import Compiler
-from tilegauge.toolchain.install import Toolchain, compile_failure
+from tilegauge.toolchain.install import Toolchain, compile_failure, try_flags
 from tilegauge.toolchain.other_build import compiler_of, interpreter_of
-from tilegauge.toolchain.process import run
 from tilegauge.toolchain.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.workflows.session import Session
-
-
-def words(text: str | Sequence[str] | None, what: str) -> list[str]:
-    try:
-        return shlex.split(text) if isinstance(text, str) else list(text or ())
-    except ValueError as error:
-        raise TilegaugeError(f"{what}: {str(error).lower()} in {text!r}") from None
 
 
 @dataclass
@@ -42,13 +34,15 @@ class Side:
     def of(cls, letter: str, options: dict[str, Any]) -> Side:
         """Takes its own options out of `options`."""
         flags, iree, python = (options.pop(f"{name}_{letter}", None) for name in ("flags", "iree", "python"))
-        flags, iree = words(flags, f"--flags-{letter}"), Path(iree) if iree else None
+        flags, iree = split_words(flags, f"--flags-{letter}"), Path(iree) if iree else None
         if iree and not iree.exists():
             raise TilegaugeError(f"--iree-{letter}: there is no {iree}")
         if repeats_dispatches([*flags, *(options.get("compile_flags") or ())]):
             raise TilegaugeError(f"compare checks every answer, so takes no {REPEAT_FLAG}")
         own = iree and interpreter_of(iree)
-        command = words(python, f"--python-{letter}") or ([own] if own else words(options.get("python"), "--python"))
+        command = split_words(python, f"--python-{letter}") or (
+            [own] if own else split_words(options.get("python"), "--python")
+        )
         return cls(letter, flags, iree, command, {})
 
     def label(self, model: str | None, other: Side) -> str:
@@ -67,15 +61,10 @@ class Side:
         own = [replace(build, flags=(*build.flags, *self.flags)) for build in builds]
         with hostlock.busy():
             if own and self.flags and "iree_compiler" not in self.facts:
-                self._try_flags(session, compiler.toolchain, own[0].flags)
+                # A misspelt flag is bad usage, and must not pass for a regression in every row.
+                (child,) = try_flags(compiler.toolchain, own[0].flags)
+                if failure := compile_failure(child):
+                    raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")
             self.facts["iree_compiler"] = compiler.toolchain.version
             compiled = compiler.compile(own, settings.timeout_s, on_poll=on_poll)
         return [compiled[build] for build in own]
-
-    def _try_flags(self, session: Session, toolchain: Toolchain, flags: Sequence[str]) -> None:
-        """A misspelt flag is bad usage, and must not pass for a regression in every row."""
-        with session.cache.scratch() as scratch:
-            write_whole(scratch / "empty.mlir", "module {}\n")
-            child = run([toolchain.compiler, *flags, "--compile-to=preprocessing", str(scratch / "empty.mlir")], 60)
-        if failure := compile_failure(child):
-            raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tilegauge.core.change import RISK, between_runs, noise_between
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.result import Result, load
-from tilegauge.workflows.comparison import compared_memory, compared_row, differences, is_timed, summarise
-from tilegauge.workflows.matching import Pair, match_kernels, match_rows
+from tilegauge.workflows.comparing.matching import Pair, match_kernels, match_rows
+from tilegauge.workflows.comparing.rows import compared_memory, compared_row, differences, is_timed, summarise
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture
