@@ -47,12 +47,14 @@ def test_a_damaged_trial_is_made_again_and_a_damaged_store_can_be_cleared(cli, o
 
 def test_an_upgrade_reuses_no_binary(cli, wrap_compiler):
     compiles = wrap_compiler()
-    cli(f"{ONE} 8"), cli(f"{ONE} 8")
+    assert "newer" not in cli(f"{ONE} 8").err + cli(f"{ONE} 8").err
     assert len(compiles()) == 1
     wrap_compiler("if '--version' in args:\n    sys.exit(print('IREE compiler version 3.15.0'))")
-    assert json.loads(cli(f"{ONE} 8").out)["machine"]["iree_compiler"] == "3.15.0" and len(compiles()) == 2
-    wrap_compiler("if '--version' in args:\n    sys.exit(print('IREE compiler version 3.13.0'))")
-    assert "3.13.0 is older than 3.14" in cli(f"{ONE} 8").err
+    newer = cli(f"{ONE} 8")
+    assert json.loads(newer.out)["machine"]["iree_compiler"] == "3.15.0" and len(compiles()) == 2
+    assert newer.status == 0 and "IREE 3.15.0 is newer than those tried" in newer.err
+    wrap_compiler("if '--version' in args:\n    sys.exit(print('IREE compiler version 3.11.0'))")
+    assert "3.11.0 is too old, as tilegauge works with 3.12 to 3.14" in cli(f"{ONE} 8").err
 
 
 def test_two_runs_share_a_cache_that_is_over_its_limit(own_cache, monkeypatch):

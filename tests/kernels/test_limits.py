@@ -60,6 +60,14 @@ def test_refused_under_a_cap_on_memory_and_time(line, message):
         ("bench matmul --m 4 --n 4 --k 4 --dtype bf61", "bf16"),
         ("bench matmul --m 4 --n 4 --k 4 --target vulcan", "vulkan"),
         ("bench own.mlir --function mian", "main"),
+        ("bench matmul --m 4 --n 4 --k 4 --epilogue bias+rleu", "relu"),
+        ("bench own.mlir --format jsno", "json"),
+        ("--verison", "--version"),
+        ("inspect sumary run.ireeprof", "summary"),
+        ("inspect --fliter conv run.ireeprof", "--filter"),
+        ("report --fromat csv a.json", "--format"),
+        ("doctor --pyhton python3", "--python"),
+        ("cache claer", "clear"),
     ],
 )
 def test_a_slip_gets_the_nearest_right_word(cli, line, meant):

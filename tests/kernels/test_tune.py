@@ -31,10 +31,11 @@ def seeds_win(monkeypatch, short_search):
 
 def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
     seeds_win(2.0, 1.5, 2.5)
-    outcome = cli(f"tune {LAYER} --budget 10m --peer -o out --name", "../a layer")
+    outcome = cli(f"tune {LAYER} --budget 10m --peer -o out --tag build=7 --name", "../a layer")
     saved = json.loads(Path("out/result.json").read_text())
     (row,) = saved["results"]
     assert (outcome.status, saved["kind"], saved["interrupted"], row["status"]) == (0, "tune", False, "ok")
+    assert saved["tags"] == {"build": "7"}
     assert row["default_median_ns"] > 0 and row["speedup"] == 2.0 and row["peer"] == "onnxruntime"
     assert row["candidates"] == len(row["trials"]) >= 5 and row["config"] in outcome.out
 

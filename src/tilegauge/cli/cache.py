@@ -29,6 +29,10 @@ def main(argv: list[str]) -> int:
         print(f"Freed {format_bytes(freed)}.")
     print(printable(f"{root}: {format_bytes(facts['size_bytes'])} of at most {format_bytes(facts['limit_bytes'])}"))
     for name, part in facts["parts"].items():
-        count = "beside that, and never trimmed" if name == "trials" else f"{part['entries']:,} entries"
+        count = (
+            "beside that, and never trimmed"
+            if name == "trials"
+            else f"{part['entries']:,} {'entry' if part['entries'] == 1 else 'entries'}"
+        )
         print(f"  {name:<12}{format_bytes(part['size_bytes']):>10}  {count}")
     return 0

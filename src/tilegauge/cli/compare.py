@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from tilegauge.cli.arguments import kernel_parser, parse
-from tilegauge.cli.flags import Parser
+from tilegauge.cli.flags import Parser, split_runtime_flags
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.model_flags import add_feed_back_flag, add_model_flags
 from tilegauge.cli.result_flags import Outputs, add_output_flag
@@ -27,7 +27,7 @@ def _parser() -> Parser:
     parser = kernel_parser("compare", "Says what got faster or slower from A to B. Exits 1 on a regression.")
     parser.usage, parser.conflict_handler = _USAGE, "resolve"
     for action in parser._actions:
-        if action.dest in (*NOT_IN_ALTERNATION, "fresh", "sources"):
+        if action.dest in (*NOT_IN_ALTERNATION, "cluster", "fresh", "sources"):
             action.help = argparse.SUPPRESS
     own = parser.add_argument_group("compare")
     add = own.add_argument
@@ -58,8 +58,8 @@ def _joined(argv: Sequence[str]) -> Iterator[str]:
 
 
 def main(argv: list[str]) -> int:
-    end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
-    parser, argv, runtime_flags = _parser(), list(_joined(argv[:end])), argv[end + 1 :]
+    argv, runtime_flags = split_runtime_flags(argv)
+    parser, argv = _parser(), list(_joined(argv))
     args = parser.parse(argv)
     sources, sided = args.sources, any(getattr(args, name) is not None for name in SIDE_OPTIONS)
     lists = [source for source in sources if source in OPS or source.lower().endswith(".csv")]

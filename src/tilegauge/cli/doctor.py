@@ -14,12 +14,16 @@ _ESSENTIAL = ("cache", "cpu: run")
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("doctor", "", "Says what works here, and how to mend the rest. Exits 2 if not even the CPU does.")
-    parser.usage, parser.epilog = "tilegauge doctor [flags]", None
+    parser = Parser(
+        "doctor",
+        "",
+        "Says what works here, and how to mend the rest. Exits 2 if not even the CPU does.",
+        compiles=False,
+    )
     add_toolchain_flags(parser)
     parser.add_argument("--python", metavar="COMMAND", help="the interpreter of Torq's environment")
     parser.add_argument("--format", choices=("text", "json"), default="text", help="of standard output")
-    args = parser.parse_args(argv)
+    args = parser.parse_own(argv)
     settings = Settings(python=args.python, iree_bin_dir=args.iree_bin_dir, cache_dir=args.cache_dir)
 
     from tilegauge.workflows.doctor import examine

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.errors import TilegaugeError, one_of, suggestion
 
 _COMPILER_FLAGS = ("--iree-", "--mlir-", "--torq-")
 # Old spellings that scripts still have, and that IREE no longer takes.
@@ -18,17 +18,30 @@ _RENAMED = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, verb: str, operands: str, description: str) -> None:
+    def __init__(self, verb: str, operands: str, description: str, compiles: bool = True) -> None:
+        passes_on = "Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value."
         super().__init__(
             prog=f"tilegauge {verb}",
-            usage=f"tilegauge {verb} {operands} [flags]",
+            usage=" ".join(filter(None, ["tilegauge", verb, operands, "[flags]"])),
             description=description,
-            epilog="Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value.",
+            epilog=passes_on if compiles else None,
             allow_abbrev=False,
         )
 
     def error(self, message: str) -> NoReturn:
         raise TilegaugeError(f"{message} (see `{self.prog} --help`)")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            raise argparse.ArgumentError(action, f"it must be {one_of(value, list(action.choices))}")
+
+    def parse_own(self, argv: Sequence[str]) -> argparse.Namespace:
+        args, unknown = self.parse_known_intermixed_args(argv)
+        if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
+            self.error(f"unknown flag {flag}{suggestion(flag, self._option_string_actions)}")
+        if unknown:
+            self.error(f"unexpected {unknown[0]}")
+        return args
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """What is meant for the compiler comes back as `compile_flags`."""
@@ -36,15 +49,16 @@ class Parser(argparse.ArgumentParser):
         compile_flags = [
             word for word in argv if word.startswith(_COMPILER_FLAGS) and word.partition("=")[0] not in own
         ]
-        args, unknown = self.parse_known_intermixed_args([word for word in argv if word not in compile_flags])
-        if unknown:
-            flag = unknown[0].partition("=")[0]
-            self.error(
-                f"unknown flag {flag}{suggestion(flag, list(own))}" if flag.startswith("-") else f"unexpected {flag}"
-            )
+        args = self.parse_own([word for word in argv if word not in compile_flags])
         split = (flag.partition("=") for flag in compile_flags)
         args.compile_flags = [_RENAMED.get(name, name) + sign + value for name, sign, value in split]
         return args
+
+
+def split_runtime_flags(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Ours, and all that follows --runtime-flags."""
+    end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
+    return argv[:end], argv[end + 1 :]
 
 
 def add_function_flags(group: Any) -> None:

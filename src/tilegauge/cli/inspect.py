@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import NamedTuple
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.cli.flags import Parser
+from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.units import printable
 
 
@@ -44,15 +45,12 @@ _NO_ATT = (
 )
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tilegauge inspect",
-        usage="tilegauge inspect [VERB] CAPTURE [flags]",
-        description="Reports on a capture that an IREE tool wrote with --device_profiling_output.",
-        epilog="verbs:\n" + "".join(f"  {name:<12}{verb.summary}\n" for name, verb in _VERBS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+def _parser() -> Parser:
+    parser = Parser(
+        "inspect", "[VERB] CAPTURE", "Reports on a capture that an IREE tool wrote with --device_profiling_output."
     )
+    parser.epilog = "verbs:\n" + "".join(f"  {name:<12}{verb.summary}\n" for name, verb in _VERBS.items())
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("words", nargs="*", help=argparse.SUPPRESS)
     add("--format", help="text (the default), jsonl, csv or html; for export, ireeperf-jsonl (the default) or perfetto")
@@ -85,7 +83,8 @@ def _verb_and_path(words: list[str]) -> tuple[str, str]:
     if not words or (len(words) == 1 and words[0] in _VERBS and not os.path.exists(words[0])):
         raise TilegaugeError("give the path of a capture: tilegauge inspect [VERB] CAPTURE")
     if len(words) > 1 and words[0] not in _VERBS:
-        raise TilegaugeError(f"{words[0]!r} is not a verb of inspect; choose from {', '.join(_VERBS)}")
+        cure = suggestion(words[0], _VERBS) or f"; choose from {', '.join(_VERBS)}"
+        raise TilegaugeError(f"{words[0]!r} is not a verb of inspect{cure}")
     if len(words) > 2:
         raise TilegaugeError("inspect reads one capture at a time")
     return words[0] if len(words) == 2 else "explain", words[-1]
@@ -94,7 +93,9 @@ def _verb_and_path(words: list[str]) -> tuple[str, str]:
 def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
     verb = _VERBS[name]
     if form not in verb.formats:
-        raise TilegaugeError(f"`{name}` has no format {form!r}; choose {' or '.join(verb.formats)}")
+        raise TilegaugeError(
+            f"`{name}` has no format {form!r}; choose {' or '.join(verb.formats)}{suggestion(form, verb.formats)}"
+        )
     given = {"filter": args.filter not in ("", "*"), "id": args.id >= 0}
     given |= {flag: getattr(args, flag) for flag in ("dispatch_events", "counter_samples", "rocm_library_path")}
     for flag in (flag for flag, value in given.items() if value):
@@ -198,7 +199,7 @@ def _warn(warnings: Iterable[str]) -> None:
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(list(_plain_switches(argv)))
+    args = _parser().parse_own(list(_plain_switches(argv)))
     verb, path = _verb_and_path(args.words)
     suffix = args.output.rpartition(".")[2].lower() if "." in args.output else ""
     form = args.format or (suffix if suffix in _AS_RESULT and verb != "export" else _VERBS[verb].formats[0])

@@ -27,6 +27,8 @@ VERBS = {
     "cache": "say what the cache holds, or clear it",
     "doctor": "say what works here, and how to mend the rest",
 }
+_FLAGS = ("-h", "--help", "--version")
+
 EXIT_FINDING = 1
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130
@@ -52,6 +54,8 @@ def main(argv: Sequence[str]) -> int:
     try:
         if argv and argv[0] not in VERBS and not argv[0].startswith("-"):
             raise TilegaugeError(f"there is no verb {argv[0]!r}{suggestion(argv[0], list(VERBS)) or '; see --help'}")
+        if argv and argv[0].startswith("-") and not any(flag.startswith(argv[0]) for flag in _FLAGS):
+            raise TilegaugeError(f"unknown flag {argv[0]}{suggestion(argv[0], _FLAGS) or '; a verb comes first'}")
         verb = _parser().parse_args(argv[:1] or ["--help"]).verb
         status: int = import_module(f"tilegauge.cli.{verb.replace('-', '_')}").main(list(argv[1:]))
         sys.stdout.flush()

@@ -24,6 +24,7 @@ from tilegauge.core.units import printable
 from tilegauge.report.files import Named, reading, rendered, write_results
 from tilegauge.report.tables import warnings
 from tilegauge.report.text import result_text
+from tilegauge.toolchain.install import untried
 
 _REDRAW_S = 0.15
 _LOG_LINE_S = 5.0
@@ -67,13 +68,16 @@ def run_workflow(workflow: Callable[[Listener], Result], resumes: bool = True) -
     before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main_thread else None
     try:
         with _progress() as listener:
-            return workflow(listener)
+            result = workflow(listener)
     except Interrupted as stop:
         note("tilegauge: interrupted" + "; the same command carries on from here" * resumes)
         return stop.result
     finally:
         if before is not None:
             signal.signal(signal.SIGTERM, before)
+    if warning := untried(str(result.machine.get("iree_compiler"))):
+        note(f"warning: {warning}")
+    return result
 
 
 def show_all(results: Sequence[Named], format: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags
+from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags, split_runtime_flags
 from tilegauge.cli.model_flags import add_feed_back_flag, add_model_flags
 from tilegauge.cli.result_flags import Outputs, add_output_flag, check_outputs
 
@@ -57,11 +57,11 @@ def _parser() -> Parser:
 
 
 def main(argv: list[str]) -> int:
-    end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
-    args = _parser().parse(argv[:end])
+    argv, runtime_flags = split_runtime_flags(argv)
+    args = _parser().parse(argv)
     model, format, outputs = args.model, args.format, Outputs.of(args, [args.model])
     options = {name: value for name, value in vars(args).items() if name not in _NOT_OPTIONS}
-    options |= {"dims": dict(options["dims"]), "runtime_flags": [*(options["runtime_flags"] or ()), *argv[end + 1 :]]}
+    options |= {"dims": dict(options["dims"]), "runtime_flags": [*(options["runtime_flags"] or ()), *runtime_flags]}
     check_outputs([], [model], also=[options["capture"]] if options["capture"] else [])
 
     from tilegauge.cli.output import exit_status, run_workflow, save_and_show

@@ -7,15 +7,19 @@ from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("report", "RESULT...", "Shows saved results or captures: as one page, or as text, CSV or Markdown.")
-    parser.epilog = None
+    parser = Parser(
+        "report",
+        "RESULT...",
+        "Shows saved results or captures: as one page, or as text, CSV or Markdown.",
+        compiles=False,
+    )
     add = parser.add_argument
     add(
         "sources", nargs="+", metavar="RESULT", help="a .json result, a folder that tune wrote, or an .ireeprof capture"
     )
     add("--format", choices=("text", "json", "csv", "markdown"), help="of standard output (default: text, without -o)")
     add_output_flag(parser, "write a .html page, or a .md, .csv or .json file")
-    args = parser.parse_intermixed_args(argv)
+    args = parser.parse_own(argv)
     outputs = Outputs.of(args, args.sources)
 
     from tilegauge.cli.output import note, save, show_all, tagged

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from tilegauge.cli.arguments import kernel_parser, parse
@@ -42,6 +43,8 @@ def main(argv: list[str]) -> int:
     result = run_workflow(
         lambda listener: tune(problems, budget=args.budget, output=folder, on_progress=listener, **options)
     )
+    if outputs.tags:
+        outputs = replace(outputs, paths=[*outputs.paths, folder / RESULT_FILE])
     save_and_show(result, outputs, args.format)
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 from tilegauge.core.digest import digest
 from tilegauge.core.dtypes import DTYPES, TensorType
-from tilegauge.core.errors import TilegaugeError, one_of
+from tilegauge.core.errors import TilegaugeError, one_of, suggestion
 from tilegauge.core.loops import Loops, Operand
 from tilegauge.core.problem import Array, Case, Peer, Program, Workload
 from tilegauge.toolchain.contraction import plain_source
@@ -85,7 +85,10 @@ class Generated(ABC):
             allowed = " or ".join(RESULT_DTYPES[self.dtype])
             self._refuse(f"the result_dtype of {self.dtype} must be {allowed}, not {self.result_dtype!r}")
         if not set(self.steps) <= set(EPILOGUES) or len(set(self.steps)) < len(self.steps):
-            self._refuse(f"epilogue must be none, or bias, relu and gelu joined by +, each once; not {self.epilogue!r}")
+            meant = next((suggestion(step, EPILOGUES) for step in self.steps if step not in EPILOGUES), "")
+            self._refuse(
+                f"epilogue must be none, or bias, relu and gelu joined by +, each once; not {self.epilogue!r}{meant}"
+            )
         if "gelu" in self.steps and not DTYPES[self.dtype].is_float:
             self._refuse(f"gelu needs a floating-point type, not {self.dtype}")
         self._check()

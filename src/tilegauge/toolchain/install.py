@@ -16,7 +16,9 @@ from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.toolchain.process import Child, describe_exit, run, run_together
 
-OLDEST_RELEASE = (3, 14)
+# Before 3.12 the compiler cannot read our tuning specs, and the runtime records no capture.
+OLDEST_RELEASE, NEWEST_TRIED = (3, 12), (3, 14)
+_RELEASES = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_RELEASE, NEWEST_TRIED))
 INSTALL = "pip install --upgrade iree-base-compiler iree-base-runtime"
 INSTALL_HINT = f"run `{INSTALL}`"
 _REASON_LIMIT = 200
@@ -52,12 +54,24 @@ def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
     child = run([compiler, "--version"], 60)
     if failure := compile_failure(child):
         raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {cure}")
-    found = re.search(r"compiler version ((\d+)\.(\d+)\S*)", child.output)
-    if found and (int(found[2]), int(found[3])) < OLDEST_RELEASE:
-        raise TilegaugeError(f"IREE {found[1]} is older than {'.'.join(map(str, OLDEST_RELEASE))}; {cure}")
+    found = re.search(r"compiler version (\d+\.\d+\S*)", child.output)
+    if found and _release(found[1]) < OLDEST_RELEASE:
+        raise TilegaugeError(f"IREE {found[1]} is too old, as tilegauge works with {_RELEASES}; {cure}")
     # A build from source reports no version, and changes with every rebuild.
     stamp = None if found and not bin_dir else build_stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Empty for a build that does not say."""
+    return tuple(map(int, found.groups())) if (found := re.match(r"(\d+)\.(\d+)", version)) else ()
+
+
+def untried(version: str) -> str | None:
+    """A warning, if the compiler is newer than any that we know."""
+    if _release(version) <= NEWEST_TRIED:
+        return None
+    return f"IREE {version} is newer than those tried, {_RELEASES}; answers are checked, but tiles may not compile"
 
 
 def try_flags(toolchain: Toolchain, *flag_sets: Sequence[str]) -> list[Child]:

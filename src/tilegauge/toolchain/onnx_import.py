@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.core.dtypes import DTYPES
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.toolchain.process import describe_exit, run
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
@@ -86,6 +86,7 @@ def fixed_sizes(graph: Graph, dims: Mapping[str, int]) -> list[tuple[int | None,
     if unknown := sorted(set(dims) - set(names)):
         raise TilegaugeError(
             f"the model has no size named {unknown[0]!r}; its open sizes are: {', '.join(names) or 'none'}"
+            + suggestion(unknown[0], names)
         )
     return [tuple(size if isinstance(size, int) else dims.get(size) for size in port.sizes) for port in graph.inputs]
 

@@ -21,7 +21,7 @@ from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.engine import hostlock
 from tilegauge.ops.matmul import Matmul
-from tilegauge.toolchain.install import INSTALL, find_toolchain
+from tilegauge.toolchain.install import INSTALL, find_toolchain, untried
 from tilegauge.workflows.session import open_session
 
 _TORQ = "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
@@ -58,7 +58,7 @@ def _software(settings: Settings) -> Iterator[Check]:
     release = None
     try:
         toolchain = find_toolchain(settings.bin_dir)
-        yield Check("IREE compiler", True, f"{toolchain.version} ({toolchain.compiler})")
+        yield Check("IREE compiler", True, f"{untried(toolchain.version) or toolchain.version} ({toolchain.compiler})")
         release = re.match(r"\d+\.\d+\.", toolchain.version)
     except TilegaugeError as error:
         yield Check("IREE compiler", False, str(error).partition(";")[0], INSTALL)

@@ -119,6 +119,8 @@ class Alternation:
             warnings.append(
                 "other programs kept the cores busy, which can hide a change; run it again when they are done"
             )
+        if settings.cluster:
+            warnings.append("both sides ran on this machine; an alternation makes no use of a cluster")
         if self._simulated:
             warnings.append("it ran on a simulator, whose times say nothing of the hardware's")
         summary = summarise(self._rows, self._changes, self._threshold, warnings)
