@@ -10,7 +10,7 @@ demo: .venv/demo.stamp
 		--peer --budget 30s -o tuned
 
 test: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

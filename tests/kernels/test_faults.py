@@ -1,6 +1,7 @@
 """Hangs, interrupts, kills and other runs on the same host."""
 
 import json
+import os
 import signal
 import sqlite3
 import subprocess
@@ -68,6 +69,17 @@ def test_one_bad_build_does_not_sink_its_batch(wrap_compiler):
     assert [row["status"] for row in rows] == ["compiled", "compiled", "compile_failed", "compiled"]
 
 
+def test_ctrl_c_while_a_folder_is_removed_is_still_ctrl_c(session, monkeypatch):
+    def close_and_interrupt(descriptor):
+        monkeypatch.setattr(os, "close", close)
+        close(descriptor)
+        raise KeyboardInterrupt
+
+    close = os.close
+    with pytest.raises(KeyboardInterrupt), session.cache.scratch():
+        monkeypatch.setattr(os, "close", close_and_interrupt)
+
+
 @needs_proc
 def test_ctrl_c_keeps_finished_rows_and_the_rerun_resumes(cli, own_cache, tmp_path):
     line = "bench matmul --m 8:18 --n 16 --k 16 --compile-jobs 1 -o out.json"
@@ -75,7 +87,7 @@ def test_ctrl_c_keeps_finished_rows_and_the_rerun_resumes(cli, own_cache, tmp_pa
     wait_for(lambda: stored_trials(own_cache) >= 2)
     run.send_signal(signal.SIGINT)
     out, err = run.communicate()
-    assert run.returncode == 130 and "Traceback" not in err and "matmul_8x16x16" in out
+    assert run.returncode == 130 and "Traceback" not in err and "matmul_8x16x16" in out, err
     assert processes_in(tmp_path) == []
     partial = tilegauge.load("out.json")
     assert partial.interrupted and 1 <= len(partial.results) < 10

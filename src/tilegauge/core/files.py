@@ -63,6 +63,15 @@ def make_folder(path: Path) -> Path:
     return path
 
 
+def remove_folder(path: Path) -> None:
+    """As much of it as can be removed."""
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+    except OSError as error:
+        # Interrupted just after it has closed a folder, Python 3.11's rmtree closes it again, and reports only that.
+        raise error.__context__ or error from None
+
+
 def read_whole(path: Path, limit_bytes: int | None = None) -> bytes:
     try:
         with path.open("rb") as stream:

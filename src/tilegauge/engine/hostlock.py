@@ -13,7 +13,8 @@ from pathlib import Path
 @contextmanager
 def _locked(name: str, mode: int) -> Iterator[None]:
     # Not under TMPDIR, which differs between users and between CI jobs on one host.
-    path = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()) / f"tilegauge-{name}.lock"
+    usual = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    path = Path(os.environ.get("TILEGAUGE_LOCK_DIR") or usual, f"tilegauge-{name}.lock")
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o444))
         path.chmod(0o444)

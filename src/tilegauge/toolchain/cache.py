@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from pathlib import Path
 from tilegauge.core.build import Binary
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.files import make_folder, remove_folder, write_whole
 from tilegauge.core.gpu_kernel import GpuKernel
 from tilegauge.toolchain.upkeep import SCRATCH_PREFIX
 
@@ -35,7 +34,7 @@ class BuildCache:
         try:
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder)
 
     def find(self, key: str) -> Binary | None:
         try:

@@ -70,6 +70,8 @@ class Compiler:
         """
         done = self.cached(builds)
         waiting = deque(self.batches([build for build in dict.fromkeys(builds) if build not in done]))
+        if not waiting:
+            return done
         running: dict[Child, tuple[list[Build], Batch]] = {}
         with self._cache.scratch() as scratch:
             try:

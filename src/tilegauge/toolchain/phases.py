@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tilegauge.core.build import Failure
+from tilegauge.core.files import remove_folder
 from tilegauge.core.kernel import Kernel
 from tilegauge.toolchain.configured import read_kernels
 from tilegauge.toolchain.install import Toolchain, compile_failure
@@ -58,7 +58,7 @@ def compile_folders(
             for child in [child for child in running if child.finished()]:
                 folder, started = running.pop(child)
                 done[folder] = compile_failure(child) or _read(folder / _DUMPS, time.monotonic() - started)
-                shutil.rmtree(folder / _DUMPS, ignore_errors=True)
+                remove_folder(folder / _DUMPS)
     finally:
         for child in running:
             child.stop()

@@ -5,14 +5,13 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder
+from tilegauge.core.files import make_folder, remove_folder
 from tilegauge.core.units import parse_bytes
 
 LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
@@ -37,7 +36,7 @@ class Entry:
 
     def remove(self) -> None:
         if self.path.is_dir() and not self.path.is_symlink():
-            shutil.rmtree(self.path, ignore_errors=True)
+            remove_folder(self.path)
         else:
             self.path.unlink(missing_ok=True)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilegauge.core.build import Binary, Build, Failure, KernelRule
+from tilegauge.core.files import remove_folder
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.problem import Array, Case, Peer
 from tilegauge.core.result import Row
@@ -167,7 +167,7 @@ class Workshop:
     def discard(self, candidate: Candidate) -> None:
         """A module is as large as the weights, so only those that may yet be needed are kept."""
         if candidate.folder:
-            shutil.rmtree(candidate.folder, ignore_errors=True)
+            remove_folder(candidate.folder)
         candidate.folder = None
 
     def _on_device(self, action: Callable[[Locate], T], *files: Path) -> T | Failure:
