@@ -2,14 +2,18 @@ PYTHON ?= python3
 PROBLEMS ?= ../shared/shapes/benchmark.csv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo bytecode test lint bench
 
 # A 3x3 layer of ResNet-18.
 demo: .venv/demo.stamp
 	$(BIN)/tilegauge tune conv2d --name resnet18_layer1 --in-h 56 --in-c 64 --out-c 64 --kernel-h 3 --pad-h 1 \
 		--peer --budget 30s -o tuned
 
-test: .venv/dev.stamp
+# Tests and benchmarks start tilegauge many times, which without bytecode takes half a second longer each time.
+bytecode: .venv/dev.stamp
+	$(BIN)/python -m compileall -q src
+
+test: bytecode
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/dev.stamp
@@ -18,7 +22,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev.stamp
+bench: bytecode
 	$(BIN)/python benchmarks/kernels.py $(PROBLEMS)
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/cluster.py

@@ -2,15 +2,27 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
+import numpy as np
+from kernels import sources
 from tuning.test_tune_model import network
 
+from tilegauge.cli.flags import Parser
+
 ROOT = Path(__file__).parents[1]
+ONES = ") -> tensor<16x64xf32> {\n  %b = arith.constant dense<1.0> : tensor<64x64xf32>"
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    """Each one's words, up to a pipe or a comment."""
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
+    return [words for line in lines if (words := shlex.split(line.partition(" | ")[0], comments=True))]
 
 
 def test_the_readmes_commands(cli):
@@ -23,6 +35,42 @@ def test_the_readmes_commands(cli):
         _, verb, *arguments = shlex.split(re.sub(r"--budget \w+", "--budget 2s", line), comments=True)
         outcome = cli(verb, *arguments)
         assert outcome.status in (0, verb == "compare") and (outcome.out or "-o" in arguments), (line, outcome)
+
+
+def test_the_examples_of_sweeps(cli):
+    Path("layers.csv").write_text(blocks("docs/sweeping.md", "csv")[0].replace("attention", "bert_attention"))
+    sources.write("kernel.mlir", sources.matmul(2, 3, 4))
+    for name, array in (("a", np.ones((2, 4))), ("b", np.ones((4, 3))), ("c", np.full((2, 3), 4))):
+        np.save(name, array.astype(np.float32))
+    outcomes = [cli(*words[1:]) for words in commands("docs/sweeping.md")]
+    assert [(outcome.status, " ok " in outcome.out) for outcome in outcomes] == [(0, True)] * 4
+
+
+def test_the_examples_of_captures(cli, stock_tools, capsys):
+    source = sources.matmul(16, 64, 64).replace(", %b: tensor<64x64xf32>) -> tensor<16x64xf32> {", ONES)
+    target = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
+    record, *reports = commands("docs/captures.md")
+    for command in (["iree-compile", sources.write("model.mlir", source), *target, "-o", "model.vmfb"], record):
+        subprocess.run(command, env=stock_tools, check=True, capture_output=True)
+    outcomes = [cli(*words[1:]) for words in reports]
+    assert [outcome.status for outcome in outcomes] == [0] * 5 and all("matmul" in o.out for o in outcomes[:3])
+    assert Path("run.html").stat().st_size and Path("run.pftrace").stat().st_size
+    exec(blocks("docs/captures.md", "python")[0], {})
+    assert "matmul" in capsys.readouterr().out
+
+
+def test_every_command_of_every_page_has_flags_that_exist(cli, monkeypatch):
+    """Also those that take long, or need hardware."""
+
+    def parse_and_stop(parser, argv):
+        parse(parser, argv)
+        raise SystemExit(0)
+
+    parse = Parser.parse_own
+    monkeypatch.setattr(Parser, "parse_own", parse_and_stop)
+    lines = [words[1:] for page in ROOT.glob("docs/*.md") for words in commands(page) if words[0] == "tilegauge"]
+    assert len(lines) > 30 and cli("bench matmul --no-such-flag").status == 2
+    assert [(line, outcome.err) for line in lines if (outcome := cli(*line)).status] == []
 
 
 def test_the_python_example(capsys):
