@@ -1,5 +1,6 @@
 """A real Dask scheduler, and workers in processes of their own, on loopback."""
 
+import _thread
 import itertools
 import json
 import os
@@ -157,6 +158,18 @@ def test_losing_a_worker_loses_no_row_and_losing_the_scheduler_no_finished_one(d
         tilegauge.bench(PROBLEMS, cluster=dask.address, on_progress=after(2, "scheduler"))
     rows = tilegauge.bench(PROBLEMS, cluster=pair.address).results
     assert [row["status"] for row in rows] == ["ok"] * 6 and 2 <= sum("resumed" in row for row in rows) < 6
+
+
+def test_ctrl_c_stops_every_lane_and_keeps_the_finished_rows(pair, own_cache):
+    def listen(progress):
+        if progress.problems_done >= 1 and once.acquire(blocking=False):
+            _thread.interrupt_main()
+
+    once, before = threading.Lock(), set(threading.enumerate())
+    with pytest.raises(tilegauge.Interrupted) as stop:
+        tilegauge.bench(PROBLEMS, cluster=pair.address, on_progress=listen)
+    assert {row["status"] for row in stop.value.result.results} == {"ok"}
+    assert not [thread for thread in set(threading.enumerate()) - before if "lane" in thread.name]
 
 
 def test_a_task_that_keeps_killing_workers_becomes_a_row(dask, wrap_compiler):
