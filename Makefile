@@ -14,7 +14,8 @@ bytecode: .venv/dev.stamp
 	$(BIN)/python -m compileall -q src
 
 test: bytecode
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not idle"
+	$(BIN)/pytest -m idle
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

@@ -24,7 +24,7 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_locks(tmp_path_factory):
-    """No test depends on a time, so the processes of a parallel run need not take turns at the CPU."""
+    """Only `idle` tests depend on a time, so the processes of a parallel run need not take turns at the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEGAUGE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield

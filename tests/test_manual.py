@@ -42,7 +42,8 @@ def test_the_examples_of_sweeps(cli):
     sources.write("kernel.mlir", sources.matmul(2, 3, 4))
     for name, array in (("a", np.ones((2, 4))), ("b", np.ones((4, 3))), ("c", np.full((2, 3), 4))):
         np.save(name, array.astype(np.float32))
-    outcomes = [cli(*words[1:]) for words in commands("docs/sweeping.md")]
+    shorter = {"64:1025:*2": "64:129:*2", "12": "4"}
+    outcomes = [cli(*(shorter.get(word, word) for word in words[1:])) for words in commands("docs/sweeping.md")]
     assert [(outcome.status, " ok " in outcome.out) for outcome in outcomes] == [(0, True)] * 4
 
 

@@ -109,6 +109,7 @@ def _overlaps(naps):
     return [(a, b) for a, b in itertools.combinations(naps, 2) if a[0] == b[0] and a[1] < b[2] and b[1] < a[2]]
 
 
+@pytest.mark.idle
 def test_two_measurements_on_one_device_never_overlap(pair):
     """Not even those of two drivers, though each worker has threads to spare."""
     naps, settings = [], Settings(cluster=pair.address)

@@ -28,6 +28,7 @@ def other_build(code):
     return "build"
 
 
+@pytest.mark.idle
 def test_two_modules_give_a_verdict_its_kernel_and_their_memory(cli, modules):
     np.save("identity.npy", np.eye(96, dtype=np.float32))
     outcome = cli(f"compare {QUICK} --input 96x96xf32=2 --input @identity.npy -o c.json", *modules)
