@@ -68,10 +68,15 @@ def profile_facts(row: Row) -> Iterator[tuple[str, str]]:
         yield "Kernels", f"unknown: {row['kernels_reason']}"
 
 
+def rest_note(rest: list[Row], where: str) -> str:
+    share = sum(kernel["share"] for kernel in rest)
+    return f"{plural(len(rest), 'more kernel')} {'take' if rest[1:] else 'takes'} {share:.1%}; {where} has all."
+
+
 def _kernel_notes(row: Row, most: int) -> Iterator[str]:
     kernels = row["kernels"]
     if rest := kernels[most:]:
-        yield f"{len(rest)} more kernels take {sum(kernel['share'] for kernel in rest):.1%}; the JSON has all."
+        yield rest_note(rest, "the JSON")
     total_ns = sum(kernel["total_ns"] for kernel in kernels)
     total = f"The kernels add up to {format_ns(total_ns)} a call, in a run of their own"
     traced = sum(kernel["share"] for kernel in kernels if kernel.get("nodes"))

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tilegauge.core.result import Result, Row
 from tilegauge.core.units import format_ns, printable
-from tilegauge.report.profile import KERNELS_SHOWN, nodes_text
+from tilegauge.report.profile import KERNELS_SHOWN, nodes_text, rest_note
 from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.terminal import table_text
 
@@ -27,7 +27,7 @@ _COLUMNS = [
 
 def _notes(row: Row) -> Iterator[str]:
     if rest := row["kernels"][KERNELS_SHOWN:]:
-        yield f"{len(rest)} more kernels take {sum(kernel['share'] for kernel in rest):.1%}; result.json has all."
+        yield rest_note(rest, "result.json")
     if any(kernel["rule"] for kernel in row["kernels"]):
         yield "Before is the same kernel with IREE's own tiles."
     for dropped in row["dropped_rules"]:
