@@ -9,7 +9,7 @@ demo: .venv/demo.stamp
 	$(BIN)/tilegauge tune conv2d --name resnet18_layer1 --in-h 56 --in-c 64 --out-c 64 --kernel-h 3 --pad-h 1 \
 		--peer --budget 30s -o tuned
 
-# Tests and benchmarks start tilegauge many times, which without bytecode takes half a second longer each time.
+# Tests and benchmarks start tilegauge many times, and an editable install may have no bytecode.
 bytecode: .venv/dev.stamp
 	$(BIN)/python -m compileall -q src
 

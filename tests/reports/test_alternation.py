@@ -89,6 +89,11 @@ def test_a_crowded_host_draws_a_warning(cli, monkeypatch):
     assert outcome.rows[0]["crowded"] and "other programs kept the cores busy" in outcome.err
 
 
+def test_a_cluster_is_not_used_and_that_is_said(cli):
+    outcome = cli(f"compare matmul --m 16 --n 24 --k 32 --flags-b= {QUICK} --threshold 10000% --cluster local")
+    assert outcome.status == 0 and "makes no use of a cluster" in outcome.err
+
+
 def test_ctrl_c_keeps_the_finished_rows():
     def stop(progress):
         if progress.problems_done >= 1:

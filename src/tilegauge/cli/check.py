@@ -11,8 +11,8 @@ def main(argv: list[str]) -> int:
         "check",
         "FOLDER [MODEL]",
         "Says whether what `tune` delivered still applies to a model and to this IREE. Exits 1 if it does not.",
-        compiles=False,
     )
+    parser.epilog = None
     add = parser.add_argument
     add("folder", metavar="FOLDER", help="a winner's folder, or the one that holds several")
     add("model", nargs="?", metavar="MODEL", help="the model as it is now (default: the folder's own source)")

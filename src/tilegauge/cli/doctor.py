@@ -14,12 +14,8 @@ _ESSENTIAL = ("cache", "cpu: run")
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        "doctor",
-        "",
-        "Says what works here, and how to mend the rest. Exits 2 if not even the CPU does.",
-        compiles=False,
-    )
+    parser = Parser("doctor", "", "Says what works here, and how to mend the rest. Exits 2 if not even the CPU does.")
+    parser.epilog = None
     add_toolchain_flags(parser)
     parser.add_argument("--python", metavar="COMMAND", help="the interpreter of Torq's environment")
     parser.add_argument("--format", choices=("text", "json"), default="text", help="of standard output")

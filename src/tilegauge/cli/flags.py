@@ -18,13 +18,12 @@ _RENAMED = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, verb: str, operands: str, description: str, compiles: bool = True) -> None:
-        passes_on = "Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value."
+    def __init__(self, verb: str, operands: str, description: str) -> None:
         super().__init__(
             prog=f"tilegauge {verb}",
             usage=" ".join(filter(None, ["tilegauge", verb, operands, "[flags]"])),
             description=description,
-            epilog=passes_on if compiles else None,
+            epilog="Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value.",
             allow_abbrev=False,
         )
 

@@ -7,12 +7,8 @@ from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        "report",
-        "RESULT...",
-        "Shows saved results or captures: as one page, or as text, CSV or Markdown.",
-        compiles=False,
-    )
+    parser = Parser("report", "RESULT...", "Shows saved results or captures: as one page, or as text, CSV or Markdown.")
+    parser.epilog = None
     add = parser.add_argument
     add(
         "sources", nargs="+", metavar="RESULT", help="a .json result, a folder that tune wrote, or an .ireeprof capture"

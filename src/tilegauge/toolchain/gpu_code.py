@@ -15,6 +15,7 @@ from typing import Any
 from tilegauge.core.build import Binary, Build
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.gpu_kernel import GpuKernel
+from tilegauge.toolchain.ir import WITHOUT_WEIGHTS
 from tilegauge.toolchain.process import run
 
 _CUDA, _ROCM = "--iree-hal-target-device=cuda", "--iree-hal-target-device=hip"
@@ -27,8 +28,7 @@ def dump_flags(build: Build, folder: Path) -> list[str]:
     flags += [f"--iree-hal-dump-executable-intermediates-to={folder}"] * (_ROCM in build.flags)
     if _CUDA in build.flags and isinstance(build.source, Path):
         # Shared memory is allocated at the launch, so only the lowered module has its size. Generated builds dump it.
-        flags += [f"--dump-compilation-phases-to={folder}", "--mlir-elide-resource-strings-if-larger=64"]
-        flags.append("--mlir-elide-elementsattrs-if-larger=64")
+        flags += [f"--dump-compilation-phases-to={folder}", *WITHOUT_WEIGHTS]
     return flags
 
 
