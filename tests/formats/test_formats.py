@@ -39,3 +39,16 @@ def test_a_trial_store_opens_whole(path):
     assert kernels and all(str(CpuConfig(**record["knobs"])) == record["config"] for record in kernels)
     (outcome,) = (record for (_, name), record in read.items() if name == "the race's outcome")
     assert Plan.restore(outcome["stock"]).knobs() == outcome["stock"]
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("*/folder")), ids=lambda path: path.parent.name)
+def test_a_tuned_folder_opens_and_is_still_checked(cli, folder):
+    model, kernel = tilegauge.load(folder).results
+    assert (len(model["rewrites"]), model["dims"], kernel["op"]) == (3, {"batch": 4}, "matmul")
+    assert "net, by kernel" in cli("report", folder).out
+
+    own = cli("check --format json", folder)
+    assert (own.status, [(row["name"], row["rules"]) for row in own.rows]) == (0, [(kernel["name"], 1), ("net", 6)])
+    assert cli("check", folder, folder.parent / "net.onnx").status == 0
+    resized = cli("check --dim batch=2 --format json", folder, folder.parent / "net.onnx")
+    assert (resized.status, len(resized.rows[0]["stale_rules"])) == (1, 6)
