@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import tilegauge
-from tilegauge.engine.local_cluster import LOOPBACK, QUIET
-from tilegauge.toolchain.process import kill_group
+from tilegauge.compiler.process import kill_group
+from tilegauge.runtime.local_cluster import LOOPBACK, QUIET
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=512, k=128) for m in (192, 224, 256, 288)]
 CONFIGS = 16

@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import replace
 
 from tilegauge import Conv2d, Matmul
-from tilegauge.core.build import Binary
+from tilegauge.compiler.build import Binary
 from tilegauge.core.settings import Settings
 from tilegauge.targets.gpu.space import GpuSpace
-from tilegauge.workflows.session import open_session
+from tilegauge.tuning.session import open_session
 
 MIXED = {"dtype": "f16", "result_dtype": "f32"}
 LARGE = [
@@ -81,8 +81,8 @@ def main():
         for position, problem in enumerate(SMALL if args.verify else LARGE):
             if args.only and position not in args.only:
                 continue
-            workload = problem.workload()
-            space, evaluator = GpuSpace(session.target, workload.program), None
+            scenario = problem.scenario()
+            space, verifier = GpuSpace(session.target, scenario.program), None
             builds = {config: space.build(config) for config in sample(space, args.count, random.Random(args.seed))}
             compiled, counts = session.compiler.compile(list(builds.values()), 40), Counter()
             for config, build in builds.items():
@@ -92,8 +92,8 @@ def main():
                 elif not shows_in_code(space.tiling(config), binary):
                     outcome = "other code", f"{binary.kernels}"
                 elif args.verify:
-                    evaluator = evaluator or session.executor.evaluator(workload)
-                    verdict = evaluator.judge(build, binary, 20)
+                    verifier = verifier or session.executor.verifier(scenario)
+                    verdict = verifier.judge(build, binary, 20)
                     outcome = verdict.status, verdict.reason
                 counts[outcome[0]] += 1
                 if outcome[0] != "ok":

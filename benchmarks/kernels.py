@@ -18,7 +18,7 @@ from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session
 # isort: split
 import numpy as np
 
-from tilegauge.ops.lists import read_list
+from tilegauge.frontends.lists.reader import read_list
 
 STOCK = {
     "none": [],
@@ -52,16 +52,16 @@ def peer_call(peer):
 
 
 def measure(problem, row, folder):
-    workload, here = problem.workload(), folder / row["folder"]
-    case = workload.cases()[-1]
+    scenario, here = problem.scenario(), folder / row["folder"]
+    case = scenario.cases()[-1]
     (here / "tuned.vmfb").unlink()
     subprocess.run([BIN / "iree-compile", "@flags.txt", "source.mlir", "-o", "tuned.vmfb"], cwd=here, check=True)
-    calls = {"tuned": checked_call(here / "tuned.vmfb", case), "peer": peer_call(workload.peer())}
+    calls = {"tuned": checked_call(here / "tuned.vmfb", case), "peer": peer_call(scenario.peer())}
     with tempfile.TemporaryDirectory() as scratch:
         for name, flags in STOCK.items():
             module = Path(scratch, "stock.vmfb")
             command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", module]
-            if subprocess.run(command, input=workload.program.source.encode(), capture_output=True).returncode == 0:
+            if subprocess.run(command, input=scenario.program.source.encode(), capture_output=True).returncode == 0:
                 calls[name] = checked_call(module, case)
     times, ratios = alternate(calls, TURN_S)
     return {

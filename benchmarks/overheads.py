@@ -100,7 +100,7 @@ def watch(pid, peaks):
     try:
         for process in [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]:
             command = Path(f"/proc/{process}/cmdline").read_text()
-            role = "driver" if process == pid else "worker" if "tilegauge.worker" in command else "compiler"
+            role = "driver" if process == pid else "worker" if "tilegauge.runtime.worker" in command else "compiler"
             mark = Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()
             peaks[role] = max(peaks.get(role, 0), int(mark[0]) // 1024 if mark else 0)
     except OSError:

@@ -48,7 +48,7 @@ def upstream_ns(module, inputs, calls):
 
 
 def agreement(problem, folder):
-    program = problem.workload().program
+    program = problem.scenario().program
     module, inputs = (
         compiled(program.source, folder / "kernel.vmfb"),
         [f"--input={t.spelling}=1" for t in program.arguments],

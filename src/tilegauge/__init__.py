@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from tilegauge.core.version import VERSION
 
 if TYPE_CHECKING:
+    from tilegauge.api.bench import bench
+    from tilegauge.api.compare import compare
+    from tilegauge.api.profile import profile
+    from tilegauge.api.tune import tune
     from tilegauge.capture.tables import Capture, read_capture
     from tilegauge.core.errors import TilegaugeError
     from tilegauge.core.progress import Progress
-    from tilegauge.core.result import Interrupted, Result, load
-    from tilegauge.ops.conv2d import Conv2d
-    from tilegauge.ops.matmul import Matmul
-    from tilegauge.ops.mlir_file import Mlir
-    from tilegauge.workflows.bench import bench
-    from tilegauge.workflows.compare import compare
-    from tilegauge.workflows.profile import profile
-    from tilegauge.workflows.tune import tune
+    from tilegauge.frontends.mlir_file import Mlir
+    from tilegauge.frontends.ops.conv2d import Conv2d
+    from tilegauge.frontends.ops.matmul import Matmul
+    from tilegauge.records.result import Interrupted, Result, load
 
 __version__ = VERSION
 
@@ -45,16 +45,16 @@ _HOMES = {
     "read_capture": "capture.tables",
     "TilegaugeError": "core.errors",
     "Progress": "core.progress",
-    "Interrupted": "core.result",
-    "Result": "core.result",
-    "load": "core.result",
-    "Conv2d": "ops.conv2d",
-    "Matmul": "ops.matmul",
-    "Mlir": "ops.mlir_file",
-    "bench": "workflows.bench",
-    "compare": "workflows.compare",
-    "profile": "workflows.profile",
-    "tune": "workflows.tune",
+    "Interrupted": "records.result",
+    "Result": "records.result",
+    "load": "records.result",
+    "Conv2d": "frontends.ops.conv2d",
+    "Matmul": "frontends.ops.matmul",
+    "Mlir": "frontends.mlir_file",
+    "bench": "api.bench",
+    "compare": "api.compare",
+    "profile": "api.profile",
+    "tune": "api.tune",
 }
 
 

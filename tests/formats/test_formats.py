@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import tilegauge
-from tilegauge.engine.store import TrialStore
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.plans import Plan
+from tilegauge.tuning.store import TrialStore
 
 HERE = Path(__file__).parent
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
+from tilegauge.compiler.install import find_toolchain
 from tilegauge.core.settings import Settings
-from tilegauge.toolchain.install import find_toolchain
-from tilegauge.workflows.session import open_session
+from tilegauge.tuning.session import open_session
 
 
 @pytest.fixture
@@ -45,6 +45,6 @@ def short_search(monkeypatch):
     def three_seeds(space, times_ns, tried, count):
         return [config for config in space.seeds()[:3] if config not in tried][:count]
 
-    monkeypatch.setattr("tilegauge.workflows.search.propose", three_seeds)
-    monkeypatch.setattr("tilegauge.workflows.tune_job._LONGEST_PLAYOFF_S", 0.2)
-    monkeypatch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.2)
+    monkeypatch.setattr("tilegauge.tuning.search.propose", three_seeds)
+    monkeypatch.setattr("tilegauge.tuning.tune_job._LONGEST_PLAYOFF_S", 0.2)
+    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.2)

@@ -15,7 +15,7 @@ import pytest
 
 import tilegauge
 from kernels.test_faults import needs_proc, processes_in, start, stored_trials, wait_for
-from tilegauge.toolchain.upkeep import using
+from tilegauge.compiler.eviction import using
 
 ONE = "bench matmul --n 8 --k 8 --format json --m"
 

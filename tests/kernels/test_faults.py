@@ -17,7 +17,7 @@ import pytest
 import tilegauge
 from kernels import sources
 from tilegauge import Matmul, Mlir
-from tilegauge.engine import hostlock
+from tilegauge.runtime import hostlock
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs Linux's /proc")
 
@@ -117,7 +117,7 @@ def test_after_a_kill_no_worker_lives_on_and_the_search_resumes(cli, own_cache, 
     line = "tune matmul --m 96 --n 96 --k 96 -o out --format json --budget"
     run = start(f"{line} 10m")
     wait_for(lambda: stored_trials(own_cache) >= 4)
-    assert any("tilegauge.worker" in command for command in processes_in(tmp_path))
+    assert any("tilegauge.runtime.worker" in command for command in processes_in(tmp_path))
     run.kill()
     run.communicate()
     wait_for(lambda: processes_in(tmp_path) == [])
@@ -126,15 +126,15 @@ def test_after_a_kill_no_worker_lives_on_and_the_search_resumes(cli, own_cache, 
 
 
 def test_trials_belong_to_one_machine_toolchain_and_settings(session):
-    workload = Matmul(m=8, n=8, k=8).workload()
+    scenario = Matmul(m=8, n=8, k=8).scenario()
     others = [
         replace(session, machine=session.machine | {"cpu": "another"}),
         replace(session, machine=session.machine | {"iree_runtime": "9.9"}),
         replace(session, settings=replace(session.settings, threads=1)),
         replace(session, settings=replace(session.settings, cold=True)),
     ]
-    assert len({each.scope("tune", workload) for each in (session, *others)}) == 5
-    assert session.scope("tune", Matmul(m=8, n=8, k=8, name="renamed").workload()) == session.scope("tune", workload)
+    assert len({each.scope("tune", scenario) for each in (session, *others)}) == 5
+    assert session.scope("tune", Matmul(m=8, n=8, k=8, name="renamed").scenario()) == session.scope("tune", scenario)
 
 
 def test_a_damaged_store_is_a_clear_error(cli, own_cache):

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import tilegauge
 from tilegauge import Conv2d, Matmul
-from tilegauge.core.build import Binary, Failure
+from tilegauge.compiler.build import Binary, Failure
 from tilegauge.core.settings import Settings
-from tilegauge.ops.generated import RESULT_DTYPES
+from tilegauge.frontends.ops.generated import RESULT_DTYPES
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.workflows.session import open_session
+from tilegauge.tuning.session import open_session
 
 AVX2 = Cpu((), "haswell", "x86_64", frozenset({"avx2"}), 32, 32 << 10, 256 << 10, 4)
 AVX512 = replace(AVX2, features=frozenset({"avx2", "avx512f"}), vector_bytes=64, l2_bytes=1 << 20)
@@ -65,12 +65,12 @@ def one_of_each(space):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_each_layout_verifies(session, problem, layouts):
-    workload = problem.workload()
-    space, evaluator = session.space(workload), session.executor.evaluator(workload)
+    scenario = problem.scenario()
+    space, verifier = session.space(scenario), session.executor.verifier(scenario)
     builds = {config: space.build(config) for config in one_of_each(space)}
     assert set(layouts.split()) <= {config.layout for config in builds}
     compiled = session.compiler.compile(list(builds.values()), 120)
-    verdicts = {str(config): evaluator.judge(build, compiled[build], 60) for config, build in builds.items()}
+    verdicts = {str(config): verifier.judge(build, compiled[build], 60) for config, build in builds.items()}
     assert {name: verdict.reason for name, verdict in verdicts.items() if verdict.status != "ok"} == {}
 
 
@@ -94,7 +94,7 @@ def test_seeds_compile_for_other_cpus(options):
     triple = [] if "compile_flags" in options else ["--iree-llvmcpu-target-triple=x86_64-linux-gnu"]
     with open_session(Settings(**{"compile_flags": triple, **options}), runs=False) as session:
         problems = Matmul(m=96, n=100, k=256), Conv2d(in_h=14, in_c=16, out_c=64, kernel_h=3, pad_h=1)
-        spaces = [session.space(problem.workload()) for problem in problems]
+        spaces = [session.space(problem.scenario()) for problem in problems]
         compiled = session.compiler.compile(
             [space.build(config) for space in spaces for config in space.seeds()[:3]], 120
         )
@@ -104,8 +104,8 @@ def test_seeds_compile_for_other_cpus(options):
 def test_a_configuration_that_iree_drops_is_noticed(session):
     """IREE rebuilds a convolution that has no batch loop, and says nothing of the configuration that it loses."""
     problem = Conv2d(in_h=14, in_c=16, out_c=32, kernel_h=3)
-    program = problem.workload().program
-    space = session.space(problem.workload())
+    program = problem.scenario().program
+    space = session.space(problem.scenario())
     kept = space.build(next(config for config in space.seeds() if config.layout == "direct"))
     tagged = program.source.replace("hwcf {", 'hwcf {tilegauge.step = "product", ')
     dropped = replace(kept, source=tagged)
@@ -116,7 +116,7 @@ def test_a_configuration_that_iree_drops_is_noticed(session):
 
 @pytest.mark.parametrize(("cpu", "lanes"), [(AVX2, 8), (AVX512, 16), (NEON, 4)])
 def test_the_first_seed_fills_the_registers(cpu, lanes):
-    first = CpuSpace(cpu, Matmul(m=840, n=1024, k=512).workload().program).seeds()[0]
+    first = CpuSpace(cpu, Matmul(m=840, n=1024, k=512).scenario().program).seeds()[0]
     accumulators = first.vector_rows * first.vector_columns // lanes
     assert first.vector_columns % lanes == 0 and 0.6 * cpu.registers <= accumulators < cpu.registers
     assert min(first.workgroup_columns, first.workgroup_rows) * 512 * 4 <= cpu.l2_bytes
@@ -149,7 +149,7 @@ def convolutions(draw):
 @settings(max_examples=60)
 @given(st.one_of(matmuls, convolutions()), st.sampled_from([AVX2, AVX512, NEON]))
 def test_any_problem_has_a_sound_space(problem, cpu):
-    program = problem.workload().program
+    program = problem.scenario().program
     assert program.loops.simplified().flops == program.flops
     space = CpuSpace(cpu, program)
     for seed in space.seeds()[:4]:

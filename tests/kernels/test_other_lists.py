@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tilegauge import Conv2d, Matmul, TilegaugeError
-from tilegauge.core.result import Result
-from tilegauge.ops.lists import read_list
+from tilegauge.frontends.lists.reader import read_list
+from tilegauge.records.result import Result
 from tilegauge.report.files import rendered
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tilegauge import Conv2d, Matmul, TilegaugeError
-from tilegauge.ops.fields import parse_sweep
-from tilegauge.ops.lists import read_list
+from tilegauge.frontends.lists.reader import read_list
+from tilegauge.frontends.ops.fields import parse_sweep
 
 CLEAN = "name,op,m,n,k,dtype,trans_b\nfirst layer,matmul,64,32,16,f16,1\nété,matmul,8,4,2,i8,0\n"
 EXPECTED = [
@@ -50,7 +50,7 @@ def test_defaults_follow_the_other_fields():
     ],
 )
 def test_signatures(problem, signature):
-    program = problem.workload().program
+    program = problem.scenario().program
     assert " ".join(type.spelling for type in (*program.arguments, *program.results)) == signature
 
 

@@ -8,12 +8,12 @@ import pytest
 
 from kernels.test_layouts import AVX2
 from tilegauge import Matmul
-from tilegauge.core.stats import median_estimate
-from tilegauge.engine.device import Block
-from tilegauge.engine.timing import Timing, alternate, knockout, until_steady
-from tilegauge.search.nearby import propose
-from tilegauge.search.ratings import Rating, Ratings
+from tilegauge.measure.stats import median_estimate
+from tilegauge.measure.timing import Timing, alternate, knockout, until_steady
+from tilegauge.runtime.device import Block
 from tilegauge.targets.cpu.space import CpuSpace
+from tilegauge.tuning.nearby import propose
+from tilegauge.tuning.ratings import Rating, Ratings
 
 
 class Replay:
@@ -67,7 +67,7 @@ def test_ratings_hold_across_a_slowdown():
 
 
 def test_the_search_walks_from_the_seeds_to_an_optimum_that_none_of_them_is():
-    space = CpuSpace(AVX2, Matmul(m=768, n=1024, k=512).workload().program)
+    space = CpuSpace(AVX2, Matmul(m=768, n=1024, k=512).scenario().program)
 
     def cost(config):
         distance = abs(math.log2(config.unroll / 16)) + abs(math.log2(config.workgroup_columns / 256))
@@ -83,7 +83,7 @@ def test_the_search_walks_from_the_seeds_to_an_optimum_that_none_of_them_is():
 
 
 def test_the_search_ends_when_the_space_does():
-    space = CpuSpace(AVX2, Matmul(m=2, n=2, k=2).workload().program)
+    space = CpuSpace(AVX2, Matmul(m=2, n=2, k=2).scenario().program)
     times = {}
     while wave := propose(space, times, times, 10):
         times |= dict.fromkeys(wave, 1.0)

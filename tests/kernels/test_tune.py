@@ -9,9 +9,9 @@ import pytest
 
 import tilegauge
 from tilegauge import Matmul
-from tilegauge.core.stats import Estimate
-from tilegauge.engine.timing import Timing
-from tilegauge.search.ratings import Rating, Ratings
+from tilegauge.measure.stats import Estimate
+from tilegauge.measure.timing import Timing
+from tilegauge.tuning.ratings import Rating, Ratings
 
 LAYER = "conv2d --in-h 14 --in-c 32 --out-c 48 --kernel-h 3 --pad-h 1 --epilogue bias+relu"
 
@@ -69,7 +69,7 @@ def test_the_default_wins_unless_it_is_clearly_beaten(seeds_win):
     problem = Matmul(m=48, n=64, k=32)
     (row,) = tilegauge.tune(problem, budget="10m", output="out", fresh=True).results
     assert (row["config"], row["speedup"], row["default_median_ns"]) == ("default", 1.0, row["median_ns"])
-    assert Path("out", row["folder"], "source.mlir").read_text() == problem.workload().program.source
+    assert Path("out", row["folder"], "source.mlir").read_text() == problem.scenario().program.source
 
 
 def test_failing_candidates_are_routine(cli, wrap_compiler, short_search):

@@ -11,8 +11,8 @@ import pytest
 import tilegauge
 from kernels import sources
 from tilegauge import Matmul, Mlir
-from tilegauge.core.space import walk
-from tilegauge.engine.verify import describe_mismatch
+from tilegauge.measure.verify import describe_mismatch
+from tilegauge.targets.space import walk
 
 
 def test_9516_f16_is_offered_the_fast_layouts_first():
@@ -25,7 +25,7 @@ def test_9516_f16_is_offered_the_fast_layouts_first():
 
 def test_10353_i8_is_exact_and_data_tiling_is_in_the_race(short_search):
     problem = Matmul(m=384, n=128, k=512, dtype="i8")
-    assert all(case.expected[0].tolerance == 0 for case in problem.workload().cases())
+    assert all(case.expected[0].tolerance == 0 for case in problem.scenario().cases())
     (row,) = tilegauge.tune(problem, budget="10m", fresh=True).results
     raced = {trial["config"]: trial["rated_ns"] for trial in row["trials"] if trial["rated_ns"]}
     assert row["status"] == "ok" and "data_tiling" in raced
@@ -80,7 +80,7 @@ def test_22423_bf16_passes_through_npy_and_raw_files(cli):
 
 def test_14142_the_tolerance_follows_the_accumulator_and_the_length():
     def tolerance(**fields):
-        return Matmul(m=8, n=8, dtype="f16", **fields).workload().cases()[1].expected[0].tolerance.mean()
+        return Matmul(m=8, n=8, dtype="f16", **fields).scenario().cases()[1].expected[0].tolerance.mean()
 
     assert tolerance(k=2048) > 10 * tolerance(k=32) and tolerance(k=2048) > 1000 * tolerance(k=2048, result_dtype="f32")
     assert tilegauge.bench(Matmul(m=16, n=16, k=2048, dtype="f16")).results[0]["status"] == "ok"
@@ -88,7 +88,7 @@ def test_14142_the_tolerance_follows_the_accumulator_and_the_length():
 
 def test_15930_long_bf16_sums_are_still_checked_exactly():
     problem = Matmul(m=16, n=16, k=2048, dtype="bf16")
-    case = problem.workload().cases()[0]
+    case = problem.scenario().cases()[0]
     lhs, rhs = (array.astype(float) for array in case.inputs)
     assert (np.abs(lhs) @ np.abs(rhs)).max() <= 256
     assert describe_mismatch([lhs[:, :-1] @ rhs[:-1]], case.expected), "a lost last term must show"
@@ -97,7 +97,7 @@ def test_15930_long_bf16_sums_are_still_checked_exactly():
 
 def test_12608_made_up_indices_stay_in_range(cli, session):
     problem = Mlir(sources.write("gather.mlir", sources.GATHER))
-    indices = session.workload(problem).cases()[0].inputs[1]
+    indices = session.scenario(problem).cases()[0].inputs[1]
     assert set(indices) == {0, 1}
     outcome = cli("bench gather.mlir")
     assert outcome.status == 0 and "The inputs were made up" in outcome.out
@@ -106,5 +106,5 @@ def test_12608_made_up_indices_stay_in_range(cli, session):
 def test_24761_cores_used_is_reported(session):
     (row,) = tilegauge.bench(Matmul(m=256, n=256, k=256), threads=1).results
     assert 0 < row["cores_used"] < 1.5
-    space = session.space(Matmul(m=256, n=256, k=256).workload())
+    space = session.space(Matmul(m=256, n=256, k=256).scenario())
     assert all(c.workgroup_rows * c.workgroup_columns < 256 * 256 for c in itertools.islice(walk(space), 3, 8))

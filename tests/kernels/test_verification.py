@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import tilegauge
 from tilegauge import Conv2d, Matmul
-from tilegauge.core.problem import Expected
-from tilegauge.engine.verify import describe_mismatch
-from tilegauge.ops.generated import RESULT_DTYPES
+from tilegauge.core.cases import Expected
+from tilegauge.frontends.ops.generated import RESULT_DTYPES
+from tilegauge.measure.verify import describe_mismatch
 
 TYPES = [(dtype, result) for dtype, results in RESULT_DTYPES.items() for result in results]
 
@@ -26,11 +26,11 @@ class Sabotaged(Matmul):
     def edit(self, source):
         raise NotImplementedError
 
-    def workload(self):
-        workload = super().workload()
-        source = self.edit(workload.program.source)
-        assert source != workload.program.source
-        return replace(workload, program=replace(workload.program, source=source))
+    def scenario(self):
+        scenario = super().scenario()
+        source = self.edit(scenario.program.source)
+        assert source != scenario.program.source
+        return replace(scenario, program=replace(scenario.program, source=source))
 
 
 class SkipsEdgeTile(Sabotaged):
@@ -95,7 +95,7 @@ def test_wrong_kernels_are_caught_and_the_sweep_goes_on(stock_tools):
 )
 def test_integer_inputs_keep_every_partial_sum_exact(types, m, n, k, epilogue):
     problem = Matmul(m=m, n=n, k=k, dtype=types[0], result_dtype=types[1], epilogue=epilogue)
-    case = problem.workload().cases()[0]
+    case = problem.scenario().cases()[0]
     lhs, rhs, *bias = (array.astype(np.float64) for array in case.inputs)
     largest_sum = np.abs(lhs) @ np.abs(rhs) + (np.abs(bias[0]) if bias else 0)
     assert largest_sum.max() < 2 ** problem.loops().result.dtype.precision_bits
@@ -109,7 +109,7 @@ def test_integer_inputs_keep_every_partial_sum_exact(types, m, n, k, epilogue):
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("k", [1, 50, 3000])
 def test_the_bound_admits_the_worst_honest_order_of_summation(dtype, k):
-    case = Matmul(m=40, n=40, k=k, dtype=dtype).workload().cases()[1]
+    case = Matmul(m=40, n=40, k=k, dtype=dtype).scenario().cases()[1]
     lhs, rhs = case.inputs
     total = np.zeros((40, 40), lhs.dtype)
     for term in range(k):

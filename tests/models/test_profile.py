@@ -9,9 +9,9 @@ import pytest
 from kernels import sources
 
 import tilegauge
+from tilegauge.api.advice import next_steps
+from tilegauge.compiler.install import find_toolchain
 from tilegauge.core.machine import host_has_avx
-from tilegauge.toolchain.install import find_toolchain
-from tilegauge.workflows.advice import next_steps
 
 TWICE = """!t = tensor<64x64xf32>
 func.func @main(%a: !t, %b: !t) -> !t {

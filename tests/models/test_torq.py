@@ -9,10 +9,10 @@ import pytest
 
 import tilegauge
 from tilegauge import Matmul
-from tilegauge.toolchain.install import find_toolchain
-from tilegauge.worker import model as worker
+from tilegauge.compiler.install import find_toolchain
+from tilegauge.runtime.worker import model as worker
 
-SOURCE = Matmul(m=32, n=64, k=48, dtype="i8").workload().program.source
+SOURCE = Matmul(m=32, n=64, k=48, dtype="i8").scenario().program.source
 
 
 @pytest.fixture(scope="module")

@@ -21,12 +21,12 @@ from tuning.modules import two_layers
 
 import tilegauge
 from remote.conftest import essentials, free_port, is_running, wait_for
+from tilegauge.compiler.process import kill_group
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.engine import board as boards
-from tilegauge.engine.transfer import send
+from tilegauge.runtime import board as boards
+from tilegauge.runtime.transfer import send
+from tilegauge.runtime.worker.shelf import FileStore
 from tilegauge.targets.cpu.elsewhere import board_flags
-from tilegauge.toolchain.process import kill_group
-from tilegauge.worker.shelf import Shelf
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24)]
 PI_5 = "Features\t: fp asimd asimdhp asimddp\nCPU implementer\t: 0x41\nCPU part\t: 0xd0b\n"
@@ -121,7 +121,7 @@ def test_bench_compiles_here_for_the_boards_cpu_and_measures_there(board, cli):
 
 
 def test_profile_and_tune(board, brief, monkeypatch):
-    monkeypatch.setattr("tilegauge.workflows.model.kernels._LEAST_SHARE", 1)
+    monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 1)
     model = two_layers().write("model.mlir")
     (row,) = tilegauge.profile(model, python=board.python, repeat=3, capture="run.ireeprof").results
     assert (
@@ -200,7 +200,7 @@ def test_weights_travel_once_wherever_they_lie_in_a_module():
         sent.extend(map(len, blobs))
         return getattr(shelf, op)(*blobs, **fields)[0]
 
-    with closing(Shelf(".")) as shelf:
+    with closing(FileStore(".")) as shelf:
         for name, code, least, most in (
             ("a", b"a" * 640, 8 << 20, 9 << 20),
             ("b", b"b" * 6400, 1, 2 << 20),

@@ -17,11 +17,11 @@ from tuning.modules import two_layers
 
 import tilegauge
 from remote.conftest import essentials, free_port, wait_for
+from tilegauge.compiler.process import kill_group
 from tilegauge.core.settings import Settings
-from tilegauge.engine.cluster import COMPILE
-from tilegauge.engine.local_cluster import LOOPBACK
-from tilegauge.toolchain.process import kill_group
-from tilegauge.workflows.cluster_session import open_sessions
+from tilegauge.runtime.cluster import COMPILE
+from tilegauge.runtime.local_cluster import LOOPBACK
+from tilegauge.tuning.cluster_session import open_sessions
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24, 30, 36)]
 
@@ -182,7 +182,7 @@ def test_a_task_that_keeps_killing_workers_becomes_a_row(dask, wrap_compiler):
 
 def test_mistakes_are_prompt_and_clear(cli, dask, wrap_compiler, monkeypatch):
     line = "bench matmul --m 4 --n 4 --k 4 --cluster"
-    monkeypatch.setattr("tilegauge.engine.cluster._CONNECT_S", 1)
+    monkeypatch.setattr("tilegauge.runtime.cluster._CONNECT_S", 1)
     assert "no Dask scheduler answers at" in cli(f"{line} tcp://127.0.0.1:{free_port()}").err
     with monkeypatch.context() as theirs:
         theirs.setenv("IREE_TOOL_PATH", "")

@@ -7,7 +7,7 @@ import pytest
 from kernels import sources
 
 from tilegauge.cli.main import main
-from tilegauge.toolchain.install import find_toolchain
+from tilegauge.compiler.install import find_toolchain
 
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 # With the identity for %w, any number of products gives the same answer.
@@ -50,9 +50,9 @@ def measured(tmp_path_factory, common_cache):
     }
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
-        patch.setattr("tilegauge.workflows.search.propose", lambda *_: [])  # the stock flag sets make a short search
-        patch.setattr("tilegauge.workflows.tune_job._LONGEST_PLAYOFF_S", 0.1)
-        patch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.1)
+        patch.setattr("tilegauge.tuning.search.propose", lambda *_: [])  # the stock flag sets make a short search
+        patch.setattr("tilegauge.tuning.tune_job._LONGEST_PLAYOFF_S", 0.1)
+        patch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
         sources.write("net.mlir", sources.matmul())
         for kind, line in lines.items():
             assert main(f"{line} -o {kind}.json -o {kind}.html -o all.csv --append --tag verb={kind}".split()) == 0

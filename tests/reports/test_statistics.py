@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import tilegauge
 from reports import made
-from tilegauge.core.change import in_turns, regressed, settled, verdict
-from tilegauge.core.stats import Estimate, fewest_for, median_estimate
 from tilegauge.core.units import parse_share
+from tilegauge.measure.change import in_turns, regressed, settled, verdict
+from tilegauge.measure.stats import Estimate, fewest_for, median_estimate
 
 
 def rounds(rng, count, ratio):

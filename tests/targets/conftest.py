@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tilegauge.toolchain.install import find_toolchain
-from tilegauge.worker.runtime import bindings
+from tilegauge.compiler.install import find_toolchain
+from tilegauge.runtime.worker.runtime import bindings
 
 RUNTIME = Path(bindings().__file__).parent
 

@@ -8,14 +8,14 @@ import pytest
 
 import tilegauge
 from tilegauge import Conv2d, Matmul
-from tilegauge.core.build import Failure
+from tilegauge.compiler.build import Failure
+from tilegauge.compiler.gpu_code import assembled
+from tilegauge.compiler.spec import SPEC_FLAG
 from tilegauge.core.settings import Settings
 from tilegauge.targets.gpu.archs import for_device
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
-from tilegauge.toolchain.gpu_code import assembled
-from tilegauge.toolchain.spec import SPEC_FLAG
-from tilegauge.workflows.session import open_session
+from tilegauge.tuning.session import open_session
 
 MIXED = {"dtype": "f16", "result_dtype": "f32"}
 MATMUL = Matmul(m=128, n=128, k=512, **MIXED)
@@ -47,7 +47,7 @@ def test_each_form_shows_in_the_generated_code(target):
         (CONV, config("mma", (32, 64, 32), (32, 16), target, windows="im2col", slices=3), 4, 6656, 4),
     ]
     with gpu_session(target) as session:
-        spaces = [GpuSpace(session.target, problem.workload().program) for problem, *_ in cases]
+        spaces = [GpuSpace(session.target, problem.scenario().program) for problem, *_ in cases]
         assert not any(space.tiling(case[1]).misfit() for space, case in zip(spaces, cases, strict=True))
         builds = [space.build(case[1]) for space, case in zip(spaces, cases, strict=True)]
         compiled = session.compiler.compile(builds, 120)
@@ -74,16 +74,16 @@ def test_each_form_shows_in_the_generated_code(target):
 
 def test_a_configuration_that_iree_ignores_is_a_failure(own_cache, monkeypatch):
     """On CUDA, IREE takes the usual flag for a tuning spec, and does nothing with it."""
-    monkeypatch.setattr("tilegauge.toolchain.batch.spec_flag", lambda flags: SPEC_FLAG)
+    monkeypatch.setattr("tilegauge.compiler.batch.spec_flag", lambda flags: SPEC_FLAG)
     with gpu_session("cuda") as session:
-        build = session.space(MATMUL.workload()).build(config("simt", (16, 32, 4), (2, 4)))
+        build = session.space(MATMUL.scenario()).build(config("simt", (16, 32, 4), (2, 4)))
         (outcome,) = session.compiler.compile([build], 120).values()
     assert outcome == Failure("compile_failed", "IREE dropped the configuration, and used its own")
 
 
 def test_the_space_is_pruned_by_the_cards_limits():
     with gpu_session("cuda") as session, gpu_session("cuda", arch="sm_75") as turing:
-        program = Matmul(m=1024, n=1024, k=1024, dtype="f16").workload().program
+        program = Matmul(m=1024, n=1024, k=1024, dtype="f16").scenario().program
         space, older = GpuSpace(session.target, program), GpuSpace(turing.target, program)
     assert "2048 threads" in space.tiling(config("mma", (128, 128, 32), (16, 16))).misfit()
     assert "shared memory" in space.tiling(config("mma", (256, 256, 256), (64, 64))).misfit()
@@ -97,7 +97,7 @@ def test_the_space_is_pruned_by_the_cards_limits():
 
 
 def test_compile_only_reports_registers_and_shared_memory(cli, ptxas):
-    Path("own.mlir").write_text(replace(MATMUL, k=64).workload().program.source)
+    Path("own.mlir").write_text(replace(MATMUL, k=64).scenario().program.source)
     line = "bench matmul own.mlir --m 128 --n 128 --k 64 --dtype f16 --result-dtype f32 --compile-only --configs 2"
     outcome = cli(f"{line} --target cuda --arch sm_80 -o out.json")
     rows = tilegauge.load("out.json").results
@@ -111,7 +111,7 @@ def test_compile_only_reports_registers_and_shared_memory(cli, ptxas):
 def test_spills_are_reported_or_said_to_be_unknown(ptxas, monkeypatch):
     with gpu_session("cuda") as session:
         # 1,024 threads leave 64 registers to each, and its sums alone need that many.
-        space = GpuSpace(session.target, Matmul(m=256, n=256, k=64, **MIXED).workload().program)
+        space = GpuSpace(session.target, Matmul(m=256, n=256, k=64, **MIXED).scenario().program)
         (binary,) = session.compiler.compile([space.build(config("mma", (256, 256, 16), (64, 32)))], 120).values()
     (kernel,), reason = assembled(binary)
     assert not reason and kernel.registers <= 64 and kernel.spill_bytes > 0

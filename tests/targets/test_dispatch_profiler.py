@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tilegauge.cli.dispatch_profiler import _parser
-from tilegauge.engine.device import Device
+from tilegauge.runtime.device import Device
 
 SIZES = "--problem-m=8 --problem-n=16 --problem-k=32"
 TINY = "matmul_8x16x32_f32t_f32t_f32t"
@@ -192,7 +192,7 @@ def test_binaries_follow_their_flags_and_each_is_compiled_once(run, own_build):
 @pytest.mark.parametrize("flag", ["--num-cpu", "-j"])
 def test_the_number_of_compiles_at_once(run, flag, monkeypatch):
     jobs = []
-    monkeypatch.setattr("tilegauge.workflows.dispatch_profiler.steps.Steps.compile", lambda s: jobs.append(s._session))
+    monkeypatch.setattr("tilegauge.api.dispatch_profiler.steps.Steps.compile", lambda s: jobs.append(s._session))
     run(f"compile {ONE} {flag} 5")
     assert jobs[0].compiler.jobs == 5
 

@@ -23,8 +23,8 @@ def test_its_programs_compile_verify_and_time(cli, own_build):
 
 
 def test_a_model_is_profiled_by_them(cli, own_build, monkeypatch):
-    monkeypatch.setattr("tilegauge.engine.runner.Runner.roofs", lambda *_: dict.fromkeys(ROOFS, 1.0))
-    Path("m.mlir").write_text(Matmul(m=8, n=16, k=8).workload().program.source)
+    monkeypatch.setattr("tilegauge.runtime.runner.Runner.roofs", lambda *_: dict.fromkeys(ROOFS, 1.0))
+    Path("m.mlir").write_text(Matmul(m=8, n=16, k=8).scenario().program.source)
     line = "profile m.mlir -r 3 --input 8x8xf32=1 --input 8x16xf32=2 --format json --iree-bin-dir"
     (row,) = cli(line, own_build.folder, "--expected-output", "8x16xf32=16").rows
     assert (row["status"], row["calls"], len(row["kernels"])) == ("ok", 3, 1)

@@ -10,7 +10,7 @@ import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
 from tilegauge.targets.gpu.config import GpuConfig
-from tilegauge.workflows.session import open_session
+from tilegauge.tuning.session import open_session
 
 pytestmark = pytest.mark.usefixtures("lavapipe")
 SMALL = Matmul(m=8, n=16, k=8)
@@ -45,19 +45,19 @@ def test_every_layout_gives_the_right_answer():
     }
     with open_session(Settings(target="vulkan", arch="host")) as session:
         for problem, configs in cases.items():
-            space, evaluator = (
-                session.space(work := problem.workload()),
-                session.executor.evaluator(work),
+            space, verifier = (
+                session.space(work := problem.scenario()),
+                session.executor.verifier(work),
             )
             assert not any(space.tiling(chosen).misfit() for chosen in configs)
             for build, binary in session.compiler.compile([space.build(chosen) for chosen in configs], 120).items():
-                verdict = evaluator.judge(build, binary, 60)
+                verdict = verifier.judge(build, binary, 60)
                 assert (verdict.status, verdict.reason) == ("ok", "")
 
 
 def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
     with open_session(Settings(target="vulkan", launches=4)) as session:
-        space, device = session.space(workload := SMALL.workload()), session.executor.device
+        space, device = session.space(scenario := SMALL.scenario()), session.executor.device
         (binary,) = session.compiler.compile([space.build(space.stock()[0])], 120).values()
         replies, request = [], device._request
 
@@ -67,20 +67,18 @@ def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
 
         monkeypatch.setattr(device, "_request", spy)
         for _ in range(2):
-            block = device.measure(binary, workload.cases()[-1], 0, warm_up=False, timeout_s=60)
+            block = device.measure(binary, scenario.cases()[-1], 0, warm_up=False, timeout_s=60)
     assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]
     assert block.samples_ns == [round(replies[-1][1][0]["samples_ns"][0] / 4)]
 
 
 def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, monkeypatch):
     chosen = config("simt", 4, 8, 2, 2, 2)
-    monkeypatch.setattr("tilegauge.workflows.search.propose", lambda space, _, tried, count: [*{chosen} - {*tried}])
-    monkeypatch.setattr(
-        "tilegauge.workflows.search.Search.best", lambda self: chosen if chosen in self.verdicts else None
-    )
-    monkeypatch.setattr("tilegauge.workflows.deliver.CLEARLY_FASTER", 0)
-    monkeypatch.setattr("tilegauge.workflows.tune_job._LONGEST_PLAYOFF_S", 0.1)
-    monkeypatch.setattr("tilegauge.workflows.deliver._LONGEST_TIMING_S", 0.1)
+    monkeypatch.setattr("tilegauge.tuning.search.propose", lambda space, _, tried, count: [*{chosen} - {*tried}])
+    monkeypatch.setattr("tilegauge.tuning.search.Search.best", lambda self: chosen if chosen in self.verdicts else None)
+    monkeypatch.setattr("tilegauge.tuning.deliver.CLEARLY_FASTER", 0)
+    monkeypatch.setattr("tilegauge.tuning.tune_job._LONGEST_PLAYOFF_S", 0.1)
+    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
     (row,) = tilegauge.tune(SMALL, target="vulkan", launches=3, budget="10m", output="out", fresh=True).results
     assert (row["status"], row["config"], row["launches"]) == ("ok", str(chosen), 3) and row["device_ns"] > 0
 
@@ -97,7 +95,7 @@ def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, 
 
 
 def test_a_source_is_profiled_and_its_own_op_is_tiled(cli):
-    Path("m.mlir").write_text(SMALL.workload().program.source)
+    Path("m.mlir").write_text(SMALL.scenario().program.source)
     wrong = np.zeros((8, 16), np.float32)
     result = tilegauge.profile("m.mlir", target="vulkan", repeat=2, expected_outputs=[wrong])
     (row,) = result.results

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from kernels.conftest import session, short_search  # noqa: F401
 
-from tilegauge.core.build import Build, Failure
+from tilegauge.compiler.build import Build, Failure
+from tilegauge.compiler.phases import compile_folders
+from tilegauge.compiler.recipe import write_recipe
 from tilegauge.targets.cpu import plans
-from tilegauge.toolchain.phases import compile_folders
-from tilegauge.toolchain.recipe import write_recipe
-from tilegauge.workflows.model import in_place, race
+from tilegauge.tuning.model import in_place, race
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def brief(monkeypatch, short_search):  # noqa: F811
     monkeypatch.setattr(race, "_MARGINS", (100,))
     monkeypatch.setattr(race, "_PROFILE_ROUNDS", 1)
     monkeypatch.setattr(in_place, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.workflows.model.job._MOST_PLACES", 1)
-    monkeypatch.setattr("tilegauge.workflows.model.kernels._LEAST_SHARE", 0.15)
-    monkeypatch.setattr("tilegauge.workflows.model.finish._LONGEST_TIMING_S", 0.1)
-    monkeypatch.setattr("tilegauge.workflows.model.rig._TURN_NS", 1_000_000)
-    monkeypatch.setattr("tilegauge.workflows.model.workshop.Workshop.roofs", lambda _: {})
+    monkeypatch.setattr("tilegauge.tuning.model.job._MOST_PLACES", 1)
+    monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 0.15)
+    monkeypatch.setattr("tilegauge.tuning.model.finish._LONGEST_TIMING_S", 0.1)
+    monkeypatch.setattr("tilegauge.tuning.model.rig._TURN_NS", 1_000_000)
+    monkeypatch.setattr("tilegauge.tuning.model.workshop.Workshop.roofs", lambda _: {})

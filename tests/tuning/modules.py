@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from iree import runtime
 
-from tilegauge.toolchain.install import find_toolchain
+from tilegauge.compiler.install import find_toolchain
 
 
 def tensor(shape, dtype="f32"):

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilegauge.core.problem import Case, Program, Workload
-from tilegauge.ops.signature import Tolerance, input_values
+from tilegauge.core.cases import Case
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.signature import Tolerance, input_values
+from tilegauge.ir.lift import lift_kernels
+from tilegauge.ir.program import Program
 from tilegauge.targets.cpu.kernel_space import DEFAULT, KernelSpace, Tiles, is_tunable
 from tilegauge.targets.cpu.plans import Plan
-from tilegauge.toolchain.lift import lift_kernels
 from tuning.modules import ADD, RELU, Module, outputs
 
 DYNAMIC = """
@@ -49,11 +51,11 @@ def statuses(session, phases, shapes, flags=()):
         types = lifted[kernel.name].arguments
         case = Case(kernel.name, tuple(input_values([str(type) for type in types], ())), None)
         program = Program("", "main", types, (), None, None)
-        workload = Workload(
+        scenario = Scenario(
             program, kernel.name, {}, [case].copy, expect=lambda x: Tolerance(None, None).around(x, 1e-4)
         )
-        evaluator = session.executor.evaluator(workload)
-        verdicts = [evaluator.judge(build, compiled[build], 30, is_default=not build.rules) for build in group]
+        verifier = session.executor.verifier(scenario)
+        verdicts = [verifier.judge(build, compiled[build], 30, is_default=not build.rules) for build in group]
         found[kernel.ops[kernel.root].pattern.name, kernel.name] = [verdict.status for verdict in verdicts]
     return found, lifted
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from tilegauge.compiler.rewrites import rewrites_text
+from tilegauge.ir.matching import find_matches
+from tilegauge.ir.origins import read_rewritten
 from tilegauge.targets.cpu.forms import forms
 from tilegauge.targets.cpu.plans import rewritten_plans
-from tilegauge.toolchain.origins import read_rewritten
-from tilegauge.toolchain.rewrites import rewrites_text
-from tilegauge.toolchain.sites import read_sites
 from tuning.modules import ADD, RELU, Module, outputs
 
 LOWEST = "0xFF800000"
@@ -50,7 +50,7 @@ def zoo():
 def test_every_form_gives_the_exact_answer(session, build):
     module = zoo()
     source = module.write("zoo.mlir")
-    sites = read_sites(build("stock", source).abi)
+    sites = find_matches(build("stock", source).abi)
     assert [forms(site) for site in sites] == [
         ["winograd", "strips", "im2col"],
         ["packed"],
@@ -81,7 +81,7 @@ def test_a_rewrite_leaves_an_edited_op_alone(session, build):
         return m
 
     original = model().write("original.mlir")
-    sites = read_sites(build("stock", original).abi)
+    sites = find_matches(build("stock", original).abi)
     (plan,) = rewritten_plans(sites)
     parts = rewrites_text(plan.rewrites(session.cpu, sites))
     assert read_rewritten(build("ours", original, plan.flags, rewrites=parts).flow)

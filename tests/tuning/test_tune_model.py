@@ -10,10 +10,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tilegauge
-from tilegauge.core.stats import Estimate
-from tilegauge.engine.timing import Turns
+from tilegauge.measure.stats import Estimate
+from tilegauge.measure.timing import Turns
 from tilegauge.targets.cpu import forms, kernel_space
-from tilegauge.workflows.model import in_place, race
+from tilegauge.tuning.model import in_place, race
 from tuning.modules import ADD, Module, outputs, stock_compile, two_layers
 
 pytestmark = pytest.mark.usefixtures("brief")
@@ -128,7 +128,7 @@ def test_rules_that_fail_are_dropped_and_named(cli, monkeypatch, ours_win):
         return broken if first or step != "lifted" else made
 
     monkeypatch.setattr(kernel_space.KernelSpace, "rule", spoiled)
-    monkeypatch.setattr("tilegauge.workflows.model.kernels._LEAST_SHARE", 1)
+    monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 1)
     model = two_layers()
     outcome = cli(f"tune {model.write('m.mlir')} --budget 1h --fresh -o out")
     (row,) = tilegauge.load("out").results

@@ -16,7 +16,7 @@ from tilegauge.capture.query import Query
 from tilegauge.capture.reports import explain
 from tilegauge.capture.tables import Capture, read_capture
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.result import Result, Row
+from tilegauge.records.result import Result, Row
 
 _KEPT_SAMPLES = 100
 _LANES = 9  # the hottest kernels; the rest share one more

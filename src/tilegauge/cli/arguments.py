@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from tilegauge.cli.flags import Parser, add_common_flags, add_function_flags
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.settings import FUNCTION_OPTIONS
-from tilegauge.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
+from tilegauge.frontends.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
 
 if TYPE_CHECKING:
-    from tilegauge.workflows.problems import Problem
+    from tilegauge.frontends.problems import Problem
 
 
 def _flag(field: str) -> str:
@@ -69,8 +69,8 @@ def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list
 
 
 def _problems(args: argparse.Namespace) -> list[Problem]:
-    from tilegauge.ops.mlir_file import Mlir
-    from tilegauge.workflows.problems import read_file
+    from tilegauge.frontends.mlir_file import Mlir
+    from tilegauge.frontends.problems import read_file
 
     sweeps = {}
     for name in FIELDS:

@@ -20,8 +20,8 @@ def main(argv: list[str]) -> int:
         "compile_only": args.compile_only,
     }
 
+    from tilegauge.api.bench import bench, commands
     from tilegauge.cli.output import exit_status, run_workflow, save_and_show
-    from tilegauge.workflows.bench import bench, commands
 
     if args.dry_run:
         for line in commands(problems, **options):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 
+from tilegauge.api.cache import describe_cache
 from tilegauge.cli.flags import Parser, add_cache_flag
+from tilegauge.compiler.eviction import LIMIT_VARIABLE, clear
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes, printable
-from tilegauge.toolchain.upkeep import LIMIT_VARIABLE, clear
-from tilegauge.workflows.cache import describe_cache
 
 
 def main(argv: list[str]) -> int:

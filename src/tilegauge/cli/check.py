@@ -26,8 +26,8 @@ def main(argv: list[str]) -> int:
         parser.error(f"the folder's flags.txt has the compiler's flags, so {flags[0]} has no place here")
     format, options["dims"] = options.pop("format"), dict(options["dims"])
 
+    from tilegauge.api.check import check
     from tilegauge.cli.output import exit_status, run_workflow, show
-    from tilegauge.workflows.check import check
 
     result = run_workflow(lambda listener: check(on_progress=listener, **options))
     show(result, format)

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from tilegauge.api.compare import NOT_IN_ALTERNATION, SIDE_OPTIONS, compare, is_model
 from tilegauge.cli.arguments import kernel_parser, parse
 from tilegauge.cli.flags import Parser, split_runtime_flags
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.model_flags import add_feed_back_flag, add_model_flags
 from tilegauge.cli.result_flags import Outputs, add_output_flag
 from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
-from tilegauge.ops.fields import FIELDS, OPS
-from tilegauge.workflows.compare import NOT_IN_ALTERNATION, SIDE_OPTIONS, compare, is_model
+from tilegauge.frontends.ops.fields import FIELDS, OPS
 
 _USAGE = """tilegauge compare A.json B.json [flags]            saved results, folders of tune, or captures
        tilegauge compare A.vmfb B.vmfb [flags]            two models, in alternation

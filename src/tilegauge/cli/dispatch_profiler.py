@@ -11,7 +11,7 @@ from tilegauge.cli.result_flags import check_outputs
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import MAX_LAUNCHES, Settings
 from tilegauge.core.units import printable
-from tilegauge.ops.fields import parse_sweep
+from tilegauge.frontends.ops.fields import parse_sweep
 
 _STEPS = ("generate", "compile", "profile")
 _MOST_REPETITIONS = 400
@@ -139,13 +139,13 @@ def main(argv: list[str]) -> int:
     args = _parser().parse(argv)
     _check(args)
 
+    from tilegauge.api.dispatch_profiler.catalog import Selection
+    from tilegauge.api.dispatch_profiler.steps import Options, Steps
     from tilegauge.cli.main import EXIT_FINDING
     from tilegauge.cli.output import note
-    from tilegauge.core.result import FAILED
+    from tilegauge.records.result import FAILED
     from tilegauge.report.dispatch_profiler import CsvReport, block_text
-    from tilegauge.workflows.dispatch_profiler.catalog import Selection
-    from tilegauge.workflows.dispatch_profiler.steps import Options, Steps
-    from tilegauge.workflows.session import open_session
+    from tilegauge.tuning.session import open_session
 
     def tell(level: str, text: str) -> None:
         if level == "warning":

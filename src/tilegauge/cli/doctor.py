@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_own(argv)
     settings = Settings(python=args.python, iree_bin_dir=args.iree_bin_dir, cache_dir=args.cache_dir)
 
-    from tilegauge.workflows.doctor import examine
+    from tilegauge.api.doctor import examine
 
     checks = []
     for check in examine(settings):

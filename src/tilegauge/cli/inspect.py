@@ -171,7 +171,7 @@ def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> Non
     from tilegauge.capture.query import Query
     from tilegauge.cli.output import show_all
     from tilegauge.cli.result_flags import parse_tags
-    from tilegauge.core.result import Result
+    from tilegauge.records.result import Result
     from tilegauge.report.csv_file import append_results
     from tilegauge.report.files import rendered
 

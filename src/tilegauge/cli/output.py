@@ -17,14 +17,14 @@ from rich.text import Text
 
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.result_flags import Outputs
+from tilegauge.compiler.install import untried
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener, Progress
-from tilegauge.core.result import Interrupted, Result
 from tilegauge.core.units import printable
+from tilegauge.records.result import Interrupted, Result
 from tilegauge.report.files import Named, reading, rendered, write_results
 from tilegauge.report.tables import warnings
 from tilegauge.report.text import result_text
-from tilegauge.toolchain.install import untried
 
 _REDRAW_S = 0.15
 _LOG_LINE_S = 5.0

@@ -64,8 +64,8 @@ def main(argv: list[str]) -> int:
     options |= {"dims": dict(options["dims"]), "runtime_flags": [*(options["runtime_flags"] or ()), *runtime_flags]}
     check_outputs([], [model], also=[options["capture"]] if options["capture"] else [])
 
+    from tilegauge.api.profile import profile
     from tilegauge.cli.output import exit_status, run_workflow, save_and_show
-    from tilegauge.workflows.profile import profile
 
     result = run_workflow(lambda listener: profile(model, on_progress=listener, **options))
     save_and_show(result, outputs, format)

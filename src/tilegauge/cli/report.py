@@ -18,8 +18,8 @@ def main(argv: list[str]) -> int:
     args = parser.parse_own(argv)
     outputs = Outputs.of(args, args.sources)
 
+    from tilegauge.api.comparing.saved import open_saved
     from tilegauge.cli.output import note, save, show_all, tagged
-    from tilegauge.workflows.comparing.saved import open_saved
 
     results = [(source, tagged(open_saved(source), outputs)) for source in args.sources]
     save(results, outputs)

@@ -33,8 +33,8 @@ def main(argv: list[str]) -> int:
     args, problems, options = parse(parser, argv)
     args.output, outputs = folder_and_outputs(args, args.sources)
 
+    from tilegauge.api.tune import tune
     from tilegauge.cli.output import exit_status, note, run_workflow, save_and_show
-    from tilegauge.workflows.tune import tune
 
     folder = args.output or _DEFAULT_FOLDER
     if not args.output and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():

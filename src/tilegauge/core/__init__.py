@@ -1,1 +1,1 @@
-"""Plain data and arithmetic. Nothing here knows IREE."""
+"""Errors, files, units, settings and the host. Nothing here knows IREE."""

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tilegauge.core.result import Row
 from tilegauge.core.units import format_ns, printable
+from tilegauge.records.result import Row
 
 Trace: TypeAlias = dict[str, Any]
 SERIES = 10  # colours in the style sheet; the last is grey

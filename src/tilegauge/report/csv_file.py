@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, replacing
-from tilegauge.core.result import Result, Row
+from tilegauge.records.result import Result, Row
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
 _OURS = {"status", "type"}  # every file of rows has one of these columns, and a list of problems has neither

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
-from tilegauge.core.result import FAILED, Row
+from tilegauge.records.result import FAILED, Row
 from tilegauge.report.csv_file import cell_text
 
 _PROVIDER = "IREE Codegen"

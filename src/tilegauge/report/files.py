@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS, write_whole
-from tilegauge.core.result import Result
+from tilegauge.records.result import Result
 from tilegauge.report.csv_file import Sheet, append_results
 from tilegauge.report.markdown import result_markdown
 from tilegauge.report.page import page_html, section_of

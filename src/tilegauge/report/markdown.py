@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from tilegauge.core.result import Result
 from tilegauge.core.units import printable
+from tilegauge.records.result import Result
 from tilegauge.report.tables import Table, tone_of
 from tilegauge.report.view import cautions, circumstances, view_of
 

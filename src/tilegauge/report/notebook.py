@@ -5,8 +5,8 @@ from __future__ import annotations
 import html
 from typing import TYPE_CHECKING
 
-from tilegauge.core.result import Result
 from tilegauge.core.units import printable
+from tilegauge.records.result import Result
 from tilegauge.report.tables import Table
 from tilegauge.report.view import cautions, view_of
 

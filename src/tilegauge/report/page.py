@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.result import Result
 from tilegauge.core.units import printable
+from tilegauge.records.result import Result
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Table, tone_of
 from tilegauge.report.view import View, cautions, charts_of, circumstances, view_of

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from tilegauge.core.result import FAILED, Result, Row
 from tilegauge.core.units import format_bytes, format_ns
+from tilegauge.records.result import FAILED, Result, Row
 
 # Under this, waking a second thread takes a good part of the call, and one busy core is no fault.
 _THREADS_MATTER_NS = 1_000_000

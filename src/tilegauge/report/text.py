@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from rich.text import Text
 
-from tilegauge.core.result import Result
 from tilegauge.core.units import printable
+from tilegauge.records.result import Result
 from tilegauge.report.profile import profile_text
 from tilegauge.report.tables import result_table
 from tilegauge.report.terminal import table_text

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from tilegauge.core.result import Result, Row
 from tilegauge.core.units import format_ns, printable
+from tilegauge.records.result import Result, Row
 from tilegauge.report.profile import KERNELS_SHOWN, nodes_text, rest_note
 from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.terminal import table_text

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import NamedTuple, Protocol
 
-from tilegauge.core.result import Result
 from tilegauge.core.units import plural
+from tilegauge.records.result import Result
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Table, warnings
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilegauge.core.build import Build
-from tilegauge.core.problem import Program
-from tilegauge.core.space import Config, Space
+from tilegauge.compiler.build import Build
+from tilegauge.ir.program import Program
+from tilegauge.targets.space import Config, Space
 
 _MOST = 100
 # What a fast card does in about two milliseconds, next to which a call's tens of microseconds are small.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilegauge.core.dtypes import F32, DType
-from tilegauge.core.loops import Loops, Operand
+from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.types import F32, DType
 
 LANE = "lane"
 SLICE = "slice"

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilegauge.core.build import Build
+from tilegauge.compiler.build import Build
+from tilegauge.compiler.install import Toolchain
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.problem import Program
 from tilegauge.core.settings import Settings
-from tilegauge.toolchain.install import Toolchain
+from tilegauge.ir.program import Program
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from tilegauge.core.result import Result, Row
 from tilegauge.core.units import format_ns, plural
+from tilegauge.records.result import Result, Row
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import few, format_rate, result_table

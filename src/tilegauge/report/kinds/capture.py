@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tilegauge.core.result import Result
 from tilegauge.core.units import format_bytes, format_ns, plural
+from tilegauge.records.result import Result
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, table_of

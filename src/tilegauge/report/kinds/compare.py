@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tilegauge.core.result import FAILED, Result, Row
 from tilegauge.core.units import format_bytes, format_ns, plural
+from tilegauge.records.result import FAILED, Result, Row
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, Table, few, table_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilegauge.core.result import Result
 from tilegauge.core.units import format_ns, plural
+from tilegauge.records.result import Result
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, table_of
 from tilegauge.report.view import View

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import accumulate
 
-from tilegauge.core.result import FAILED, Result, Row
-from tilegauge.core.stats import quantile
 from tilegauge.core.units import format_bytes, format_ns, plural
+from tilegauge.measure.stats import quantile
+from tilegauge.records.result import FAILED, Result, Row
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from tilegauge.core.build import Rule
-from tilegauge.core.dtypes import DType
-from tilegauge.core.loops import Axis, Operand
+from tilegauge.compiler.build import SpecEntry
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.loops import Axis, Operand
+from tilegauge.ir.types import DType
 from tilegauge.targets.cpu.pipelines import lowering_config, stock_pipeline
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import inner
-from tilegauge.toolchain.mlir import Function, Value
 
 _COPIED_VECTORS = 8
 _WORKGROUPS_PER_THREAD = 8
@@ -31,7 +31,7 @@ class Copier:
     def __init__(self, fn: Function, cpu: Cpu, kernels: bool = True) -> None:
         """Without `kernels`, IREE decides what each copy is fused with."""
         self._fn, self._cpu, self._kernels = fn, cpu, kernels
-        self.rules: list[Rule] = []
+        self.rules: list[SpecEntry] = []
 
     def widen(self, value: Value, dtype: DType) -> Value:
         if value.type.dtype == dtype:
@@ -107,7 +107,7 @@ class Copier:
         width = min(extents[last], vectors * self._cpu.vector_bytes // dtype.size_bytes)
         vector = dict.fromkeys(outer, 1) | {last: width}
         tiles = lowering_config(list(extents), distribution=self._shares(extents), vector_common_parallel=vector)
-        self.rules.append(Rule(step, tiles, stock_pipeline("DoubleTilingExpert")))
+        self.rules.append(SpecEntry(step, tiles, stock_pipeline("DoubleTilingExpert")))
 
         def body(_: str) -> str:
             return element({loop: fn.scalar(loop, f"linalg.index {at} : index") for at, loop in enumerate(extents)})
@@ -148,5 +148,5 @@ class Copier:
         tiles = lowering_config(
             packed.loops[:-1], distribution=shares, vector_common_parallel=dict.fromkeys(packed.loops, 1)
         )
-        self.rules.append(Rule(step, tiles, stock_pipeline("DataTiling", peel=False)))
+        self.rules.append(SpecEntry(step, tiles, stock_pipeline("DataTiling", peel=False)))
         return fn.kernel("panels", lambda: fn.pack(value, order, position, tile, step)), packed

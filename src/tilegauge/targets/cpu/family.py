@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from tilegauge.core.loops import Loops
+from tilegauge.ir.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.layouts import needs_unpacking, nest_of
 from tilegauge.targets.cpu.model import register_tiles, total_cycles

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 
-from tilegauge.core.dtypes import DType
-from tilegauge.core.loops import Axis, Loops, Operand
+from tilegauge.ir.contraction import accumulate
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.loops import Axis, Loops, Operand
+from tilegauge.ir.matching import Match
+from tilegauge.ir.types import DType
 from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.copies import Copier
 from tilegauge.targets.cpu.model import lanes
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import inner
 from tilegauge.targets.recast import accumulator
-from tilegauge.toolchain.contraction import accumulate
-from tilegauge.toolchain.mlir import Function, Value
-from tilegauge.toolchain.sites import Site
 
 _MOST_TAPS = 49
 _LARGEST_COPY_BYTES = 1 << 28
@@ -24,7 +24,7 @@ _SHORTEST_STRIP = 12  # pixels; register tiles fit a shorter row badly
 _FEWEST_WINOGRAD_CHANNELS = 16
 
 
-def forms(site: Site) -> list[str]:
+def forms(site: Match) -> list[str]:
     """Those that apply, the likeliest first.
 
     - packed: the weights lie in panels one register tile wide.
@@ -48,13 +48,13 @@ def forms(site: Site) -> list[str]:
     return found + ["im2col"] * (copied_bytes <= _LARGEST_COPY_BYTES)
 
 
-def _is_pointwise(site: Site) -> bool:
+def _is_pointwise(site: Match) -> bool:
     loops = site.loops
     return loops.size("yx") == 1 and not site.padding and loops.lhs.type.shape[:3] == loops.result.type.shape[:3]
 
 
 class FormWriter:
-    def __init__(self, site: Site, cpu: Cpu) -> None:
+    def __init__(self, site: Match, cpu: Cpu) -> None:
         self._site, self._cpu, self._loops = site, cpu, site.loops
         self._fn = fn = Function(site.arguments)
         self._sum = accumulator(self._loops)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tilegauge.core.kernel import Op
+from tilegauge.ir.dispatch import DispatchOp
 from tilegauge.targets.cpu.model import register_tiles
 from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.space import is_channels_last_convolution
@@ -23,7 +23,7 @@ _WORKGROUPS_PER_THREAD = 8
 class Seeder:
     """Loops are known by their position."""
 
-    def __init__(self, cpu: Cpu, root: Op, extents: Sizes) -> None:
+    def __init__(self, cpu: Cpu, root: DispatchOp, extents: Sizes) -> None:
         self._cpu, self._root, self._extents = cpu, root, extents
         self._lanes = cpu.vector_bytes // root.element_bytes
         self._parallel = [loop for loop, parallel in enumerate(root.parallel) if parallel]

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilegauge.core.build import Build, KernelRule
-from tilegauge.core.kernel import Kernel, Op
+from tilegauge.compiler.build import Build, DispatchEntry
+from tilegauge.ir.dispatch import Dispatch, DispatchOp
+from tilegauge.ir.marks import LIFTED
 from tilegauge.targets.cpu.family import even_tile
 from tilegauge.targets.cpu.kernel_seeds import Seeder
 from tilegauge.targets.cpu.pipelines import lowering_config, own_pipeline, stock_pipeline
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.toolchain.spec import LIFTED
 
 _MOST_UNROLL = 16
 _MOST_VECTORS = 32  # in one step; beyond, it only spills and takes long to compile
@@ -40,7 +40,7 @@ class Tiles:
 DEFAULT = Tiles()
 
 
-def is_tunable(kernel: Kernel) -> bool:
+def is_tunable(kernel: Dispatch) -> bool:
     if kernel.root is None:
         return False
     root = kernel.ops[kernel.root]
@@ -48,7 +48,7 @@ def is_tunable(kernel: Kernel) -> bool:
 
 
 class KernelSpace:
-    def __init__(self, cpu: Cpu, kernel: Kernel, source: str, flags: Sequence[str], dynamic_size: int) -> None:
+    def __init__(self, cpu: Cpu, kernel: Dispatch, source: str, flags: Sequence[str], dynamic_size: int) -> None:
         """`source` is the kernel's own module. `dynamic_size` stands for each extent that is not known."""
         assert kernel.root is not None
         self._cpu, self._kernel, self._source, self._flags = cpu, kernel, source, tuple(flags)
@@ -139,7 +139,7 @@ class KernelSpace:
         rules = () if config == DEFAULT else (replace(self.rule(config, LIFTED), lifted=True),)
         return Build(self._source, self._flags, rules)
 
-    def rule(self, config: Tiles, step: str) -> KernelRule:
+    def rule(self, config: Tiles, step: str) -> DispatchEntry:
         kernel, root = self._kernel, self._root
         if config.vector:
             sizes = list(zip(config.vector, root.parallel, strict=True))
@@ -150,7 +150,7 @@ class KernelSpace:
         else:
             levels = {level: sizes for level, sizes in root.levels.items() if level != "cache_parallel"}
             others = [(at, op.lowering_config) for at, op in enumerate(kernel.ops)]
-        return KernelRule(
+        return DispatchEntry(
             step,
             _spelled({**levels, "distribution": config.workgroup}),
             self._pipeline(config) if config.vector else kernel.translation_info,
@@ -159,7 +159,7 @@ class KernelSpace:
             tuple((at, text) for at, text in others if text and at != self._at),
         )
 
-    def _like_root(self, op: Op, config: Tiles) -> str | None:
+    def _like_root(self, op: DispatchOp, config: Tiles) -> str | None:
         """The other passes of a softmax or a norm, over the same loops, get the root's sizes at their own levels."""
         if op.extents != self._root.extents or not op.levels or all(self._root.parallel):
             return None

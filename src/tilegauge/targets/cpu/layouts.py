@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilegauge.core.build import Rule
-from tilegauge.core.loops import Loops, Operand
-from tilegauge.core.problem import Program
+from tilegauge.compiler.build import SpecEntry
+from tilegauge.ir.contraction import accumulate, finish, needs_finish
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.program import Program
 from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import Copier
@@ -14,8 +16,6 @@ from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import FILL, FINISH, PRODUCT, inner, product_rules
 from tilegauge.targets.recast import accumulator, with_sum_split, with_windows_copied
-from tilegauge.toolchain.contraction import accumulate, finish, needs_finish
-from tilegauge.toolchain.mlir import Function, Value
 
 
 def prepared_loops(loops: Loops, form: str, windows: str) -> Loops:
@@ -53,9 +53,9 @@ class LayoutWriter:
         self._loops = prepared_loops(program.loops, config.form, config.windows)
         self._fn = Function(program.arguments)
         self._copier = Copier(self._fn, cpu)
-        self._rules: list[Rule] = []
+        self._rules: list[SpecEntry] = []
 
-    def write(self) -> tuple[str, tuple[Rule, ...]]:
+    def write(self) -> tuple[str, tuple[SpecEntry, ...]]:
         fn, given = self._fn, self._given
         if self._config.windows == "winograd":
             transforms, bias = winograd.Transforms(fn, self._copier, given), self._bias(given)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilegauge.core.loops import Loops
+from tilegauge.ir.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu

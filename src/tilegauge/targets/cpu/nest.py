@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilegauge.core.loops import Loops, Operand
+from tilegauge.ir.loops import Loops, Operand
 from tilegauge.targets.recast import LANE, slides
 
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilegauge.compiler.rewrites import Rewrite
+from tilegauge.ir.matching import Match
 from tilegauge.targets.cpu.config import DATA_TILING, IM2COL, O3
 from tilegauge.targets.cpu.forms import FormWriter, forms
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.toolchain.rewrites import Rewrite
-from tilegauge.toolchain.sites import Site
 
 # At O3 IREE fuses more than fits its usual limit, and then refuses to compile.
 _O3 = (O3, "--iree-llvmcpu-stack-allocation-limit=131072")
@@ -50,7 +50,7 @@ class Plan:
     def restore(cls, knobs: Mapping[str, Any]) -> Plan:
         return cls(tuple(knobs["options"]), tuple(knobs["forms"]))
 
-    def rewrites(self, cpu: Cpu, sites: Sequence[Site]) -> list[Rewrite]:
+    def rewrites(self, cpu: Cpu, sites: Sequence[Match]) -> list[Rewrite]:
         return [
             Rewrite(rewrite_name(number), site, form, FormWriter(site, cpu).write(form))
             for number, (site, form) in enumerate(zip(sites, self.forms, strict=False))
@@ -79,7 +79,7 @@ def stock_plans(convolves: bool) -> list[Plan]:
     return [Plan(tuple(options.split())) for options in sets]
 
 
-def rewritten_plans(sites: Sequence[Site]) -> list[Plan]:
+def rewritten_plans(sites: Sequence[Match]) -> list[Plan]:
     """Between them they give each site each of its forms. The first has the likeliest throughout."""
     choices = [forms(site) for site in sites]
     return [

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilegauge.core.build import Build
-from tilegauge.core.loops import Loops
-from tilegauge.core.problem import Program
+from tilegauge.compiler.build import Build
+from tilegauge.ir.contraction import needs_finish
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.program import Program
 from tilegauge.targets.cpu import winograd
 from tilegauge.targets.cpu.config import STOCK_FLAGS, CpuConfig
 from tilegauge.targets.cpu.family import Family
@@ -19,7 +20,6 @@ from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import product_rules
 from tilegauge.targets.recast import LANE, accumulator
-from tilegauge.toolchain.contraction import needs_finish
 
 _LARGEST_COPY_BYTES = 1 << 30
 # Each further seed of a family counts as this much slower, so that other families get their turn.

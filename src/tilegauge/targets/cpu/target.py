@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilegauge.compiler.install import Toolchain, compile_failure, try_flags
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import Machine
 from tilegauge.core.settings import Settings
-from tilegauge.toolchain.install import Toolchain, compile_failure, try_flags
 
 CPU_FLAG = "--iree-llvmcpu-target-cpu"
 

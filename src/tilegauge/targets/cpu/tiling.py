@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilegauge.core.build import Rule
-from tilegauge.core.loops import Loops
+from tilegauge.compiler.build import SpecEntry
+from tilegauge.ir.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.nest import Nest
 from tilegauge.targets.cpu.pipelines import lowering_config, own_pipeline, stock_pipeline
@@ -19,7 +19,7 @@ def inner(loop: str) -> str:
     return f"{loop}_in"
 
 
-def product_rules(cpu: Cpu, config: CpuConfig, nest: Nest, tiled: Loops, finishes: bool) -> list[Rule]:
+def product_rules(cpu: Cpu, config: CpuConfig, nest: Nest, tiled: Loops, finishes: bool) -> list[SpecEntry]:
     """`tiled` is the op as written: the nest's loops, of which packing may have cut some in two."""
     vector = dict.fromkeys(nest.loops.parallel, 1) | {nest.along: config.vector_columns}
     if nest.across:
@@ -51,8 +51,8 @@ def product_rules(cpu: Cpu, config: CpuConfig, nest: Nest, tiled: Loops, finishe
     else:
         pipeline = stock_pipeline("DoubleTilingExpert")
     apart = [FILL, *[FINISH] * finishes] if config.cache_depth else []
-    return [Rule(PRODUCT, levels, pipeline), *(_vector_rule(step, tiled, vector) for step in apart)]
+    return [SpecEntry(PRODUCT, levels, pipeline), *(_vector_rule(step, tiled, vector) for step in apart)]
 
 
-def _vector_rule(step: str, tiled: Loops, vector: Mapping[str, int]) -> Rule:
-    return Rule(step, lowering_config(tiled.parallel, vector_common_parallel=vector))
+def _vector_rule(step: str, tiled: Loops, vector: Mapping[str, int]) -> SpecEntry:
+    return SpecEntry(step, lowering_config(tiled.parallel, vector_common_parallel=vector))

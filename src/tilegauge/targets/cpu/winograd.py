@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
-from tilegauge.core.dtypes import F32
-from tilegauge.core.loops import Loops
+from tilegauge.ir.contraction import accumulate, finish_element
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.types import F32
 from tilegauge.targets.cpu.copies import Copier
-from tilegauge.toolchain.contraction import accumulate, finish_element
-from tilegauge.toolchain.mlir import Function, Value
 
 # Along one dimension, point p of a transformed tile is input[FIRST[p]] + SIGN[p] * input[SECOND[p]].
 _FIRST, _SECOND, _SIGN = (0, 1, 2, 1), (2, 2, 1, 3), (-1, 1, -1, -1)

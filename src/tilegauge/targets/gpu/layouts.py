@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilegauge.core.dtypes import DType, TensorType
-from tilegauge.core.loops import Loops, Operand
-from tilegauge.core.problem import Program
+from tilegauge.ir.contraction import accumulate, finish
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.program import Program
+from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.recast import with_sum_split, with_windows_copied
-from tilegauge.toolchain.contraction import accumulate, finish
-from tilegauge.toolchain.mlir import Function, Value
 
 PRODUCT = "product"
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from tilegauge.core.build import Rule
+from tilegauge.compiler.build import SpecEntry
 from tilegauge.targets.gpu.layouts import PRODUCT
 from tilegauge.targets.gpu.tiling import Tiling
 
 
-def product_rule(tiling: Tiling, match: str | None) -> Rule:
+def product_rule(tiling: Tiling, match: str | None) -> SpecEntry:
     config, translation = (_spirv if tiling.gpu.is_spirv else _llvm)(tiling)
-    return Rule(PRODUCT, config, f"#iree_codegen.translation_info<{translation}>", match)
+    return SpecEntry(PRODUCT, config, f"#iree_codegen.translation_info<{translation}>", match)
 
 
 def _sizes(loops: Iterable[str], sizes: Mapping[str, int]) -> list[int]:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tilegauge.core.build import Build
-from tilegauge.core.loops import Loops
-from tilegauge.core.problem import Program
+from tilegauge.compiler.build import Build
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.program import Program
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.layouts import product_loops, write_source
 from tilegauge.targets.gpu.model import cycles

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from tilegauge.core.dtypes import DTYPES, DType
+from tilegauge.compiler.install import Toolchain, compile_failure, try_flags
+from tilegauge.compiler.process import Child
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, Settings
+from tilegauge.ir.types import DTYPES, DType
 from tilegauge.targets.gpu import archs
-from tilegauge.toolchain.install import Toolchain, compile_failure, try_flags
-from tilegauge.toolchain.process import Child
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
 _FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA|WMMAR[34]"}

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilegauge.core.dtypes import DType
-from tilegauge.core.loops import Loops
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.types import DType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu, Instruction
 from tilegauge.targets.recast import accumulator

@@ -1,0 +1,51 @@
+"""The next step that a profile's evidence gives, if it gives one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilegauge.core.units import format_ns
+from tilegauge.records.result import Row
+
+_THREADS_MATTER_NS = 1_000_000
+_ONE_CORE_PERCENT = 115
+_WORTH_TUNING_SHARE = 0.04  # of the model's time, that a kernel would save at a reachable speed
+_REACHABLE_PERCENT = 80  # of the roof
+
+
+def next_steps(row: Row, threads: int, generic_cpu: bool) -> Iterator[str]:
+    kernels = row["kernels"]
+    if generic_cpu:
+        yield (
+            "The module has no AVX code, so it was built for a generic CPU. "
+            "Compile it with --iree-llvmcpu-target-cpu=host, which often makes it several times faster."
+        )
+    if (
+        row["device"].startswith("local")
+        and threads > 1
+        and row["median_ns"] > _THREADS_MATTER_NS
+        and row["cpu_percent"] < _ONE_CORE_PERCENT
+    ):
+        cure = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
+        yield f"Only one thread ran ({row['cpu_percent']:.0f}% CPU, with {threads} threads). " + (
+            "Use -d local-task." if row["device"] == "local-sync" else cure
+        )
+    if row.get("dropped_records"):
+        yield (
+            f"IREE dropped {row['dropped_records']:,} records, so calls and shares may be too low. "
+            "Profile a run with fewer dispatches."
+        )
+    if on_host := [kernel["name"] for kernel in kernels if kernel.get("uses_host_cpu")]:
+        yield f"These kernels fall back from the NPU to the CPU: {', '.join(on_host[:3])}. Check their types and ops."
+
+    def saving(kernel: Row) -> float:
+        return float(kernel["share"] * (1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT))
+
+    worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
+    if worth and not generic_cpu and row["median_ns"] > _THREADS_MATTER_NS / 5:
+        gain_ns = sum(map(saving, worth)) * row["median_ns"]
+        yield (
+            f"Worth tuning: {', '.join(kernel['name'] for kernel in worth)}. At {_REACHABLE_PERCENT}% of the roof "
+            f"that would save about {format_ns(gain_ns)} a call. "
+            "Run `tilegauge tune` on the model."
+        )

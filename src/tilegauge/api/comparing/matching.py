@@ -1,0 +1,57 @@
+"""Finds which row of one run is which row of another."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+from tilegauge.records.result import Row
+
+Pair: TypeAlias = tuple[Row | None, Row | None]
+
+
+def _paired(a: Sequence[Row], b: Sequence[Row], *keys: Callable[[Row], Hashable | None]) -> list[Pair]:
+    """Each key is tried on the rows that the ones before it left over. In B's order, then what only A has."""
+    partners: dict[int, int] = {}
+    for key in keys:
+        taken, waiting = set(partners.values()), defaultdict[Hashable, deque[int]](deque)
+        for number, row in enumerate(a):
+            if number not in taken and (label := key(row)) is not None:
+                waiting[label].append(number)
+        for number, row in enumerate(b):
+            if number not in partners and (found := waiting.get(key(row))):
+                partners[number] = found.popleft()
+    taken = set(partners.values())
+    pairs: list[Pair] = [(a[partners[number]] if number in partners else None, row) for number, row in enumerate(b)]
+    return pairs + [(row, None) for number, row in enumerate(a) if number not in taken]
+
+
+def match_rows(a: Sequence[Row], b: Sequence[Row]) -> list[Pair]:
+    """By name and configuration. A tuned row matches by name alone, since each search may find another winner."""
+    tuned = {row["name"] for row in (*a, *b) if "candidates" in row}
+
+    def winner_or_default(row: Row) -> str | None:
+        stands_for_problem = "candidates" in row or row.get("config") in (None, "default")
+        return row["name"] if stands_for_problem and row["name"] in tuned else None
+
+    def unconfigured(row: Row) -> str | None:
+        return row["name"] if row.get("config") in (None, "default") else None
+
+    return _paired(a, b, lambda row: (row["name"], row.get("config")), winner_or_default, unconfigured)
+
+
+def match_kernels(a: Sequence[Row], b: Sequence[Row]) -> list[Pair]:
+    """One dispatch more or fewer renumbers all that follow, so what is left over is matched without its number."""
+
+    def numbered(kernels: Sequence[Row]) -> list[Row]:
+        return sorted(kernels, key=lambda kernel: (len(kernel["name"]), kernel["name"]))
+
+    def unnumbered(kernel: Row) -> str | None:
+        name = re.sub(r"^.*?_dispatch_\d+_", "", kernel["name"])
+        return name if name != kernel["name"] else None
+
+    order = {id(kernel): place for place, kernel in enumerate((*b, *a))}
+    pairs = _paired(numbered(a), numbered(b), lambda kernel: kernel["name"], unnumbered)
+    return sorted(pairs, key=lambda pair: order[id(pair[1] or pair[0])])

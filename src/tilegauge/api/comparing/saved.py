@@ -1,0 +1,99 @@
+"""Opens what was measured earlier, a result file or a capture, and compares two such."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tilegauge.api.comparing.matching import Pair, match_kernels, match_rows
+from tilegauge.api.comparing.rows import compared_memory, compared_row, differences, is_timed, summarise
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.measure.change import RISK, between_runs, noise_between
+from tilegauge.records.result import Result, load
+
+if TYPE_CHECKING:
+    from tilegauge.capture.tables import Capture
+
+Saved: TypeAlias = "Result | Capture | str | os.PathLike[str]"
+_CAPTURE_MAGIC = b"IRPF"
+_WORK = ("op", "flops", "dtype", "result_dtype", "epilogue", "function")
+
+
+def _is_capture(path: Path) -> bool:
+    if path.suffix.lower() == ".json" or not path.is_file():
+        return path.suffix.lower() == ".ireeprof"
+    try:
+        with path.open("rb") as stream:
+            return path.suffix.lower() == ".ireeprof" or stream.read(len(_CAPTURE_MAGIC)) == _CAPTURE_MAGIC
+    except OSError:
+        return False  # `load` says why
+
+
+def open_saved(source: Saved) -> Result:
+    if isinstance(source, Result):
+        return source
+    if isinstance(source, str | os.PathLike) and not _is_capture(Path(source)):
+        if Path(source).suffix.lower() in (".csv", ".html", ".md"):
+            raise TilegaugeError(f"{source} lacks the samples; give a result that was saved with -o FILE.json")
+        return load(source)
+    from tilegauge.capture.overview import capture_result
+
+    return capture_result(source)
+
+
+def _pairs(a: Result, b: Result) -> list[Pair]:
+    if (a.kind == "capture") != (b.kind == "capture"):
+        raise TilegaugeError("a capture times kernels and a result times calls; compare two of one or of the other")
+    if a.kind == "capture":
+        return match_kernels(a.results, b.results)
+    models = [row for row in (*a.results, *b.results) if "kernels" in row]
+    if len(a.results) == len(b.results) == 1 and len(models) == 2:
+        return [(a.results[0], b.results[0])]  # a model is named after its file, and two files have two names
+    return match_rows(a.results, b.results)
+
+
+def _warnings(a: Result, b: Result, pairs: Sequence[Pair]) -> Iterator[str]:
+    def circumstances(result: Result) -> dict[str, Any]:
+        device = {"device": result.results[0].get("device")} if result.results else {}
+        return {**device, **result.settings, **result.machine, "kind": result.kind, "arch": result.machine.get("arch")}
+
+    yield from differences(circumstances(a), circumstances(b))
+    for label, result in (("A", a), ("B", b)):
+        if result.interrupted:
+            yield f"{label} was interrupted, so it may lack rows"
+        if any(row.get("simulated") for row in result.results):
+            yield f"{label} ran on a simulator, whose times say nothing of the hardware's"
+        if result.kind == "capture":
+            yield from (f"{label}: {warning}" for warning in result.summary.get("warnings", ()))
+    matched = [(before, after) for before, after in pairs if before and after]
+    if not matched:
+        yield "the two runs have no row in common"
+    if other := [y["name"] for x, y in matched if any(x.get(key) and y.get(key) and x[key] != y[key] for key in _WORK)]:
+        yield f"the work differs under one name: {', '.join(other[:3])}{' and more' * bool(other[3:])}"
+
+
+def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> Result:
+    before, after = open_saved(a), open_saved(b)
+    pairs = _pairs(before, after)
+    basis = "given"
+    if noise is None:
+        noise = noise_between(before.results, after.results)
+        basis = "assumed" if noise is None else "reference"
+    risk = RISK / max(1, sum(is_timed(x) and is_timed(y) for x, y in pairs))
+    changes = [
+        between_runs(x, y, noise, risk, after.kind != "capture") if x and y and is_timed(x) and is_timed(y) else None
+        for x, y in pairs
+    ]
+    rows = [compared_row(x, y, change, threshold) for (x, y), change in zip(pairs, changes, strict=True)]
+    summary = summarise(rows, list(filter(None, changes)), threshold, list(_warnings(before, after, pairs)))
+    if after.kind == "capture":
+        for row, (x, y) in zip(rows, pairs, strict=True):
+            row |= {"base_calls": x and x.get("calls"), "calls": y and y.get("calls"), "share": y and y.get("share")}
+        if memory := compared_memory(before.summary, after.summary, threshold):
+            summary["memory"] = {"name": "the capture", **memory}
+    labels = {key: os.fspath(side) for key, side in (("a", a), ("b", b)) if isinstance(side, str | os.PathLike)}
+    settings = {"method": "saved", "a": "A", "b": "B", **labels, "threshold": threshold}
+    settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}
+    return Result("compare", after.machine, settings, rows, summary=summary)

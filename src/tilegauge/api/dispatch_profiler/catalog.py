@@ -1,0 +1,202 @@
+"""The built-in operations and tiles, under the names that the old tool gave them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilegauge.compiler.build import Build
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.frontends.ops.conv2d import Conv2d
+from tilegauge.frontends.ops.fields import MAX_PROBLEMS
+from tilegauge.frontends.ops.matmul import Matmul
+from tilegauge.ir.program import Program
+from tilegauge.records.result import Row
+from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.targets.gpu.space import GpuSpace
+from tilegauge.targets.gpu.target import Gpu
+from tilegauge.tuning.session import Session
+
+SPLIT_K_FLAG = "--iree-dispatch-creation-split-matmul-reduction"
+_MATMULS = ((256, 512, 128), (2560, 2560, 2560), (3456, 1024, 2048))
+_MISSING_SIZE = 256
+_SLICES = (2, 4, 16, 18)
+_TYPES = (("f16", "f16"), ("f32", "f32"), ("f16", "f32"))
+# Layers of ResNet-50: batch, image side, input channels, output channels, filter side, stride.
+_CONVOLUTIONS = ((1, 56, 64, 64, 3, 1), (8, 28, 128, 128, 3, 1), (8, 14, 256, 256, 3, 1), (8, 14, 1024, 256, 1, 1))
+# M, N, K and pipeline stages.
+_TILES = {
+    "f16": (
+        *((256, 128, 32, 3), (128, 256, 32, 3), (128, 128, 64, 4), (128, 128, 32, 5)),
+        *((128, 64, 32, 5), (64, 64, 64, 5), (64, 64, 32, 10)),
+    ),
+    "f32": (
+        *((128, 256, 16, 3), (256, 128, 16, 3), (128, 128, 16, 5), (128, 128, 32, 3), (128, 128, 32, 4)),
+        *((128, 64, 32, 3), (128, 64, 16, 5), (64, 64, 32, 3), (64, 64, 16, 10)),
+    ),
+}
+_SEEDS = 2  # beside the default, on targets for which the old tool had no tiles
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the flags of one command ask for."""
+
+    kind: str = "all"
+    patterns: Sequence[str] = ()
+    default_config: bool = False
+    m: Sequence[int] = ()
+    n: Sequence[int] = ()
+    k: Sequence[int] = ()
+    slices: Sequence[int] = ()
+
+    def may_take(self, operation: Operation) -> bool:
+        """Saves working out an operation's tiles, where every pattern names another's kind, shape or types."""
+
+        def rules_out(part: str) -> bool:
+            head = part.partition("_tile_")[0]
+            return bool(re.search(r"matmul|splitk|batch|conv2d|f\d\dt", head)) and head not in f"{operation.name}_tile"
+
+        if self.kind != "all" and (operation.kind == "conv2d") != (self.kind == "conv2d"):
+            return False
+        return not self.patterns or not all(any(map(rules_out, pattern.split("*"))) for pattern in self.patterns)
+
+    def takes(self, dispatch: Dispatch) -> bool:
+        def matches(pattern: str, name: str) -> bool:
+            for part in pattern.split("*"):
+                if (start := name.find(part)) < 0:
+                    return False
+                name = name[start + len(part) :]
+            return True
+
+        names = dispatch.name, dispatch.former_name
+        return not self.patterns or any(matches(pattern, name) for pattern in self.patterns for name in names)
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: str  # matmul, batch_matmul, matmul_splitk or conv2d
+    problem: Matmul | Conv2d
+    slices: int = 0
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K; for a convolution, those of the matmul that does its work for one image."""
+        p = self.problem
+        if isinstance(p, Matmul):
+            return p.m, p.n, p.k
+        return p.out_h * p.out_w, p.out_c, p.kernel_h * p.kernel_w * p.in_c
+
+    @property
+    def name(self) -> str:
+        p = self.problem
+        if isinstance(p, Matmul):
+            shape = "x".join(map(str, [p.batch] * (p.batch > 1) + list(self.sizes)))
+        else:
+            shape = f"{p.batch}x{p.in_h}x{p.in_w}x{p.in_c}_{p.kernel_h}x{p.kernel_w}x{p.out_c}_s{p.stride_h}_p{p.pad_h}"
+        return f"{self.kind}_{shape}_{p.dtype}t_{p.dtype}t_{p.result_dtype}t"
+
+    def arguments(self) -> Row:
+        p = self.problem
+        return {
+            "batch_count": p.batch,
+            **dict(zip("mnk", self.sizes, strict=True)),
+            "lhs": f"{p.dtype}t",
+            "rhs": f"{p.dtype}t",
+            "result": f"{p.result_dtype}t",
+            "split_k_mode": "parallel" if self.slices else "N/A",
+            "split_k_slices": self.slices or "N/A",
+        }
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    operation: Operation
+    build: Build | str  # or why there is none
+    tile: str = "default"
+    core: str = ""
+    instruction: str = ""
+
+    @property
+    def configuration(self) -> str:
+        return "_".join(filter(None, ("tile_config", self.tile, self.core, self.instruction)))
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation.name}_{self.configuration}"
+
+    @property
+    def former_name(self) -> str:
+        """Tiles that had tensor cores and have lost them still answer to the name that scripts know."""
+        return self.name.replace("_simt_ffma", "_tensorcore_mmasync")
+
+
+def operations(selections: Sequence[Selection]) -> list[Operation]:
+    """The built-in ones, and those that any of `selections` adds. The last to give slices has its way."""
+    shapes = list(_MATMULS)
+    for asked in (s for s in selections if s.m or s.n or s.k):
+        sizes = [side or [_MISSING_SIZE] for side in (asked.m, asked.n, asked.k)]
+        shapes += itertools.islice(itertools.product(*sizes), MAX_PROBLEMS)  # type: ignore[arg-type]
+    if len(shapes) * len(_TYPES) > MAX_PROBLEMS:
+        raise TilegaugeError(f"the sweep has more than {MAX_PROBLEMS:,} problems; split it")
+    slices = next((s.slices for s in reversed(selections) if s.slices), ())
+    found = []
+    for dtype, result_dtype in _TYPES:
+        types: dict[str, Any] = {"dtype": dtype, "result_dtype": result_dtype}
+        for (m, n, k), count in itertools.product(shapes, slices or [1]):
+            found.append(Operation("matmul", Matmul(m=m, n=n, k=k, **types), count * (count > 1)))
+        if dtype == result_dtype:
+            deep = Matmul(m=128, n=128, k=12288, **types)
+            found += [Operation("matmul_splitk", deep, count * (count > 1)) for count in slices or _SLICES]
+            found.append(Operation("batch_matmul", Matmul(batch=16, m=512, n=64, k=512, **types)))
+        for batch, side, in_c, out_c, kernel, stride in _CONVOLUTIONS:
+            window: dict[str, Any] = {"kernel_h": kernel, "stride_h": stride, "pad_h": kernel // 2}
+            found.append(Operation("conv2d", Conv2d(batch=batch, in_h=side, in_c=in_c, out_c=out_c, **window, **types)))
+    kinds = ["matmul", "matmul_splitk", "batch_matmul", "conv2d"]
+    return sorted(dict.fromkeys(found), key=lambda operation: kinds.index(operation.kind))
+
+
+def dispatches(session: Session, operation: Operation, default_config: bool) -> list[Dispatch]:
+    """With those that are refused. The default stands in where no tile fits."""
+    scenario, target = operation.problem.scenario(), session.target
+    found: list[Dispatch] = []
+    if isinstance(target, Gpu) and target.target == "cuda":
+        found += _old_tiles(target, scenario.program, operation)
+    else:
+        default_config = True
+        if not operation.slices:
+            space = session.space(scenario)
+            # They share a module, so they must share its flags.
+            seeds = (
+                (config, build) for config in space.seeds() if (build := space.build(config)).flags == target.flags
+            )
+            for config, build in itertools.islice(seeds, _SEEDS):
+                found.append(Dispatch(operation, build, re.sub(r"\W+", "_", str(config))))
+    if default_config or not any(isinstance(dispatch.build, Build) for dispatch in found):
+        found.append(Dispatch(operation, Build(scenario.program.source, target.flags)))
+    if operation.slices and (k := operation.sizes[2]) % operation.slices:
+        # IREE would leave the sums whole without a word.
+        return [replace(dispatch, build=f"{operation.slices} slices do not divide K, {k}") for dispatch in found]
+    return found
+
+
+def _old_tiles(gpu: Gpu, program: Program, operation: Operation) -> Iterator[Dispatch]:
+    space, problem, (rows, columns, depth) = GpuSpace(gpu, program), operation.problem, operation.sizes
+    families = [family for family in space.families if family.form != "simt" and family.windows != "im2col"]
+    exact = [f for f in families if f.instruction and space.tiling(f).accumulator.name == problem.result_dtype]
+    family = next(iter(exact or families), GpuConfig("shared"))
+    for m, n, k, stages in _TILES[problem.dtype]:
+        # A warp took half of each side, up to 64 elements.
+        parts = [min(64, side // 2) if family.instruction else min(8, side // 16) for side in (m, n)]
+        config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=parts[0], part_n=parts[1])
+        config = replace(config, slices=operation.slices)
+        build: Build | str
+        if m > rows or n > columns or k * (operation.slices or 1) > depth:
+            build = "the tile is larger than the problem"
+        else:
+            build = space.tiling(config).misfit() or space.build(config)
+        classes = ("tensorcore", "mmasync") if family.instruction else ("simt", "ffma")
+        yield Dispatch(operation, build, f"{m}x{n}_{k}x{stages}", *classes)

@@ -1,0 +1,300 @@
+"""Generates, compiles and profiles dispatches, and tells a listener of each thing as it happens."""
+
+from __future__ import annotations
+
+import io
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+import numpy as np
+
+from tilegauge.api.dispatch_profiler.catalog import SPLIT_K_FLAG, Dispatch, Selection, dispatches, operations
+from tilegauge.api.dispatch_profiler.folder import Files, read_manifest, source_of, write_manifest
+from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.process import Child
+from tilegauge.compiler.repeats import launch_flags
+from tilegauge.core.cases import Case
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.core.units import format_ns
+from tilegauge.frontends.problems import gather
+from tilegauge.ir.program import Program
+from tilegauge.measure.rows import outcome
+from tilegauge.measure.verifier import LocalVerifier
+from tilegauge.records.result import FAILED, Row
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.commands import program as tool
+from tilegauge.targets.gpu.target import Gpu
+from tilegauge.targets.launches import launches_for
+from tilegauge.tuning.device_rows import resource_fields
+from tilegauge.tuning.session import Session
+
+Tell = Callable[[Literal["step", "detail", "warning"], str], None]
+_BATCH_SIZE = 100
+# As shares of a fast card's. At these speeds a hundred launches of a large problem would take many minutes.
+_CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001
+_REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")
+
+
+@dataclass(frozen=True)
+class Options:
+    generated_dir: Path = Path()
+    batch_size: int | None = None
+    dry_run: bool = False
+    force_compile: bool = False
+    print_ir: bool = False
+    verify: bool = True
+    benchmark: bool = True
+    repetitions: int = 5
+    save_commands: bool = False
+
+
+@dataclass
+class _Module:
+    """One operation's dispatches, which are compiled together."""
+
+    files: Files
+    program: Program
+    flags: tuple[str, ...]
+    launches: int
+    members: list[Dispatch]
+    chosen: list[Dispatch]  # by this command's own flags
+    compiled: dict[Dispatch, Binary | Failure] = field(default_factory=dict)
+
+
+class Steps:
+    """`generates` starts afresh. The other steps work on what the last `generate` left, or else on the built-ins."""
+
+    def __init__(self, session: Session, selection: Selection, options: Options, tell: Tell, generates: bool) -> None:
+        self._session, self._selection, self._options, self._tell = session, selection, options, tell
+        self._root = options.generated_dir / "generated"
+        self.failed = False
+        self._modules = list(self._plan(None if generates else read_manifest(self._root)))
+        if not self._modules:
+            cure = "`generate` lists them" if generates else "`generate` with the same flags lists and adds them"
+            raise TilegaugeError(
+                f"no dispatch for {session.settings.target} matches --dispatches and --op-kind; {cure}"
+            )
+        self._tell_of_lost_settings()
+
+    def _plan(self, generated: Selection | None) -> Iterator[_Module]:
+        asked, refused = self._selection, defaultdict[str, list[str]](list)
+        selections = [generated, asked] if generated else [asked]
+        for operation in operations(selections):
+            if not all(selection.may_take(operation) for selection in selections):
+                continue
+            found = dispatches(self._session, operation, any(selection.default_config for selection in selections))
+            found = [dispatch for dispatch in found if selections[0].takes(dispatch)]
+            for dispatch in filter(asked.takes, found):
+                if isinstance(dispatch.build, str):
+                    refused[dispatch.build].append(dispatch.name)
+            members = [dispatch for dispatch in found if isinstance(dispatch.build, Build)]
+            if chosen := list(filter(asked.takes, members)):
+                program = operation.problem.scenario().program
+                split = [f"{SPLIT_K_FLAG}={operation.slices}"] * bool(operation.slices)
+                flags = (*self._session.target.flags, *split)
+                yield _Module(Files(self._root, operation), program, flags, self._launches(program), members, chosen)
+        for reason, names in refused.items():
+            others = f" and {len(names) - 1} more" * bool(names[1:])
+            self._tell("warning", f"left out {names[0]}{others}: {reason}")
+            for name in names[1:]:
+                self._tell("detail", f"left out {name}: {reason}")
+
+    def _launches(self, program: Program) -> int:
+        target = self._session.target
+        if self._options.batch_size or (isinstance(target, Gpu) and not target.is_software):
+            return self._options.batch_size or _BATCH_SIZE
+        return launches_for(program, _SOFTWARE_GPU_SPEED if isinstance(target, Gpu) else _CPU_SPEED)
+
+    def _tell_of_lost_settings(self) -> None:
+        tiled = [dispatch for module in self._modules for dispatch in module.chosen if dispatch.core]
+        if tiled:
+            self._tell("warning", "IREE no longer has pipeline stages on CUDA; they stay in the names, with no effect")
+        if types := sorted({dispatch.operation.problem.dtype for dispatch in tiled if dispatch.core == "simt"}):
+            lack = f"IREE has no tensor-core instruction for {' or '.join(types)} on {self._session.target.name}"
+            self._tell("warning", f"{lack}; those tiles use plain threads, and their names end in simt_ffma")
+
+    def generate(self) -> None:
+        for module in self._modules:
+            self._tell("step", f"[Generating]: {module.files.source}")
+            for dispatch in module.members:
+                self._tell("step", f"    {dispatch.configuration}")
+            if not self._options.dry_run:
+                module.files.write_source(source_of(module.members)[0])
+        if not self._options.dry_run:
+            write_manifest(self._root, self._selection)
+
+    def _compile_command(self, module: _Module, output: str | Path) -> list[str]:
+        flags = [*module.flags, *launch_flags(Build("", (), launches=module.launches))]
+        return [tool("iree-compile", self._session.settings), str(module.files.source), *flags, "-o", str(output)]
+
+    def _run_commands(self, module: _Module, dispatch: Dispatch) -> list[str]:
+        """What IREE's own tools would be given for the same check and the same timing."""
+        settings, options = self._session.settings, self._options
+        call = [f"--module={module.files.modules[0]}", f"--device={settings.driver}", f"--function={dispatch.name}"]
+        commands = []
+        if options.verify:
+            lhs, rhs, expected = (module.files.references / name for name in _REFERENCES)
+            data = [f"--input=@{lhs}", f"--input=@{rhs}", f"--expected_output=@{expected}"]
+            commands.append([tool("iree-run-module", settings), *call, *data])
+        if options.benchmark:
+            data = [f"--input={type.spelling}=1" for type in module.program.arguments]
+            counts = [f"--batch_size={module.launches}", f"--benchmark_repetitions={options.repetitions}"]
+            commands.append([tool("iree-benchmark-module", settings), *call, *data, *counts])
+        return list(map(shlex.join, commands))
+
+    def _build_all(self, jobs: Sequence[tuple[_Module, Sequence[Dispatch] | bytes]]) -> list[Binary | Failure]:
+        """From private copies, so that another run in the same folder cannot change a source under the compiler."""
+        session, builds = self._session, []
+        with session.cache.scratch() as scratch, hostlock.busy():
+            for number, (module, content) in enumerate(jobs):
+                text, rules = (content, ()) if isinstance(content, bytes) else source_of(content)
+                write_whole(source := scratch / f"{number}.mlir", text)
+                builds.append(Build(source, module.flags, rules, launches=module.launches))
+                if self._options.force_compile:
+                    session.cache.forget(session.compiler.key(builds[-1]))
+            compiled = session.compiler.compile(builds, session.settings.timeout_s)
+        return [compiled[build] for build in builds]
+
+    def compile(self) -> None:
+        options, jobs = self._options, list[tuple[_Module, Sequence[Dispatch] | bytes]]()
+        for module in self._modules:
+            self._tell("step" if options.dry_run else "detail", self._compile_line(module))
+            if options.dry_run:
+                continue
+            self._tell("step", f"[Compiling]: {module.files.source}")
+            if (edited := module.files.edited_source()) is None:
+                module.files.write_source(source_of(module.members)[0])
+            else:
+                self._tell("warning", f"{module.files.source} was edited, and is compiled as it stands")
+            module.files.remove_modules()
+            jobs.append((module, module.members if edited is None else edited))
+        for (module, content), result in zip(jobs, self._build_all(jobs), strict=True):
+            if isinstance(result, Failure) and not isinstance(content, bytes) and content[1:]:
+                # One that fails must not take the others with it.
+                alone = zip(content, self._build_all([(module, [dispatch]) for dispatch in content]), strict=True)
+                module.compiled = {dispatch: binary for dispatch, binary in alone if isinstance(binary, Failure)}
+                if rest := [dispatch for dispatch in content if dispatch not in module.compiled]:
+                    (result,) = self._build_all([(module, rest)])
+            self._keep(module, result)
+
+    def _compile_line(self, module: _Module) -> str:
+        printing = ["--mlir-print-ir-after-all"] * self._options.print_ir
+        return shlex.join([*self._compile_command(module, module.files.modules[0]), *printing])
+
+    def _keep(self, module: _Module, result: Binary | Failure) -> None:
+        files, log = module.files, [self._compile_line(module)]
+        if isinstance(result, Binary):
+            for path in files.modules:
+                write_whole(path, read_whole(result.path))
+        for dispatch in module.chosen:
+            if isinstance(binary := module.compiled.get(dispatch, result), Failure):
+                self.failed = True
+                log.append(f"# {dispatch.name}: {binary.reason}")
+                self._tell("warning", f"{dispatch.name} did not compile: {binary.reason}")
+            else:
+                kernels = tuple(
+                    kernel for kernel in binary.kernels if kernel.name.startswith(f"{dispatch.name}_dispatch")
+                )
+                binary = replace(binary, function=dispatch.name, kernels=kernels)
+            module.compiled[dispatch] = binary
+        if self._options.print_ir:
+            command = [self._session.compiler.toolchain.compiler, *self._compile_command(module, "/dev/null")[1:]]
+            command += ["--mlir-print-ir-after-all", "--mlir-disable-threading"]
+            dump = files.folder / f"print_ir_after_all_{files.stem}.mlir"
+            with hostlock.busy():
+                Child(command, self._session.settings.timeout_s, log=dump).wait()
+            self._tell("step", f"[IR after each pass]: {dump}")
+        if self._options.save_commands:
+            write_whole(files.commands, "".join(f"{line}\n" for line in log))
+
+    def resources(self) -> Iterator[tuple[str, Row]]:
+        """Of each compiled dispatch, for CUDA and ROCm."""
+        for module in self._modules:
+            for dispatch in module.chosen:
+                if isinstance(binary := module.compiled.get(dispatch), Binary) and binary.kernels:
+                    yield dispatch.name, resource_fields(binary)
+
+    def check_memory(self) -> None:
+        if self._options.verify:
+            gather(
+                [module.files.operation.problem for module in self._modules], None, self._session.settings, runs=True
+            )
+
+    def profile(self) -> Iterator[Row]:
+        """A row for each dispatch, as soon as its operation is done."""
+        for module in self._modules:
+            commands = {dispatch: self._run_commands(module, dispatch) for dispatch in module.chosen}
+            for command in (command for lines in commands.values() for command in lines):
+                self._tell("step" if self._options.dry_run else "detail", command)
+            if self._options.dry_run:
+                continue
+            rows = self._measure(module)
+            self.failed |= any(row["status"] in FAILED for row in rows.values())
+            if self._options.save_commands:
+                answers = {dispatch: _remark(row) for dispatch, row in rows.items()}
+                lines = "".join(f"{line}\n" for d in rows for line in (*commands[d], answers[d]))
+                write_whole(module.files.commands, read_whole(module.files.commands) + lines.encode())
+            yield from (self._labels(module, dispatch) | row for dispatch, row in rows.items())
+
+    def _labels(self, module: _Module, dispatch: Dispatch) -> Row:
+        operation = dispatch.operation
+        return {
+            "name": dispatch.name,
+            "kind": operation.kind,
+            "operation": operation.name,
+            "bytes": module.program.size_bytes,
+            "flops": module.program.flops,
+            "arguments": operation.arguments(),
+            "config": dispatch.configuration,
+            "tile": dispatch.tile,
+            "core": dispatch.core,
+            "instruction": dispatch.instruction,
+        }
+
+    def _measure(self, module: _Module) -> dict[Dispatch, Row]:
+        session, options = self._session, self._options
+        scenario, timeout_s = module.files.operation.problem.scenario(), session.settings.timeout_s
+        if not options.verify:
+            ones = tuple(np.ones(type.shape, type.dtype.numpy) for type in module.program.arguments)
+            scenario = replace(scenario, cases=lambda: [Case("ones", ones, None)])
+        verifier, verdicts = session.executor.verifier(scenario), {}
+        for dispatch in module.chosen:
+            assert isinstance(dispatch.build, Build)
+            build = replace(dispatch.build, flags=module.flags, launches=module.launches)
+            verdicts[dispatch] = verifier.judge(build, module.compiled[dispatch], timeout_s)
+        if options.verify and isinstance(verifier, LocalVerifier):
+            _save_references(module, verifier.cases[-1])
+        timings = {
+            d: verifier.timing(verdict) for d, verdict in verdicts.items() if verdict.binary and options.benchmark
+        }
+        verifier.race(
+            list(timings.values()),
+            lambda active: active if len(active[0].blocks) < options.repetitions else [],
+            timeout_s,
+        )
+        rows = {dispatch: outcome(verdict, timings.get(dispatch)) for dispatch, verdict in verdicts.items()}
+        for dispatch, timing in timings.items():
+            if not timing.failure:
+                rows[dispatch]["median_ns"] = median(median(block.samples_ns) for block in timing.blocks)
+        return rows
+
+
+def _remark(row: Row) -> str:
+    return "# " + "; ".join(
+        filter(None, (row["status"], row["reason"], row["median_ns"] and format_ns(row["median_ns"])))
+    )
+
+
+def _save_references(module: _Module, case: Case) -> None:
+    """For IREE's own tools. They are never read back, so none can be stale."""
+    assert case.expected
+    expected = case.expected[0].values.astype(module.program.results[0].dtype.numpy)
+    for name, array in zip(_REFERENCES, (*case.inputs, expected), strict=True):
+        np.save(content := io.BytesIO(), array)
+        write_whole(make_folder(module.files.references) / name, content.getvalue())

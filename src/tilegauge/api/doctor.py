@@ -1,0 +1,134 @@
+"""Tries each part of the installation, and says what would mend those that do not work."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tilegauge import __version__
+from tilegauge.compiler.build import Failure
+from tilegauge.compiler.install import INSTALL, find_toolchain, untried
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import this_machine
+from tilegauge.core.settings import DRIVERS, Settings
+from tilegauge.core.units import format_bytes
+from tilegauge.frontends.ops.matmul import Matmul
+from tilegauge.runtime import hostlock
+from tilegauge.tuning.session import open_session
+
+_TORQ = "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
+_RUN_CURES = {
+    "cpu": INSTALL,
+    "vulkan": "sudo apt-get install libvulkan1 mesa-vulkan-drivers",
+    "cuda": "sudo apt-get install nvidia-driver  # on a machine with an NVIDIA GPU",
+    "rocm": "sudo amdgpu-install --usecase=hip  # on a machine with an AMD GPU",
+    "torq": f"{_TORQ} && tilegauge doctor --python ~/torq/bin/python",
+}
+_CMAKE_BACKENDS = {"cpu": "LLVM_CPU", "vulkan": "VULKAN_SPIRV", "cuda": "CUDA", "rocm": "ROCM"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+    cure: str = ""  # a command, where it is not ok
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _software(settings: Settings) -> Iterator[Check]:
+    host = this_machine()
+    yield Check("tilegauge", True, f"{__version__}, on Python {platform.python_version()}")
+    caches = ", ".join(map(format_bytes, (host.l1_bytes, host.l2_bytes, host.l3_bytes)))
+    yield Check("CPU", True, f"{host.cpu}; {host.cores} cores; caches of {caches}; {host.system}")
+    release = None
+    try:
+        toolchain = find_toolchain(settings.bin_dir)
+        yield Check("IREE compiler", True, f"{untried(toolchain.version) or toolchain.version} ({toolchain.compiler})")
+        release = re.match(r"\d+\.\d+\.", toolchain.version)
+    except TilegaugeError as error:
+        yield Check("IREE compiler", False, str(error).partition(";")[0], INSTALL)
+    if settings.bin_dir:
+        yield Check("IREE runtime", True, f"the programs in {settings.bin_dir}")
+    elif not (runtime := _version("iree-base-runtime")):
+        yield Check("IREE runtime", False, "it is not installed", INSTALL)
+    elif release and not runtime.startswith(release[0]):
+        cure = f"pip install 'iree-base-runtime=={release[0]}*'"
+        yield Check("IREE runtime", False, f"{runtime}, which is not the compiler's release", cure)
+    else:
+        yield Check("IREE runtime", True, runtime)
+    existing = next(folder for folder in (settings.cache, *settings.cache.parents) if folder.exists())
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        yield Check("cache", True, str(settings.cache))
+    else:
+        yield Check("cache", False, f"cannot write to {settings.cache}", "export TILEGAUGE_CACHE_DIR=$(mktemp -d)")
+
+
+def _attempt(settings: Settings, runs: bool) -> tuple[bool, str]:
+    """Compiles a small matmul, and with `runs` also checks its answers."""
+    scenario = Matmul(m=32, n=32, k=32, dtype="i8" if settings.target == "torq" else "f32").scenario()
+    try:
+        with open_session(settings, runs) as session:
+            space = session.space(scenario)
+            build = space.build(space.stock()[0])
+            with hostlock.busy():
+                binary = session.compiler.compile([build], settings.timeout_s)[build]
+            if isinstance(binary, Failure) or not runs:
+                return not isinstance(binary, Failure), getattr(binary, "reason", f"for {session.target.name}")
+            verdict = session.executor.verifier(scenario).judge(build, binary, settings.timeout_s)
+            device = "the simulator" if session.machine.get("simulated") else session.machine.get("device")
+            return verdict.status == "ok", verdict.reason or f"on {device or settings.driver}"
+    except TilegaugeError as error:
+        return False, str(error).rpartition("; ")[0] or str(error)
+
+
+def _target(settings: Settings) -> Iterator[Check]:
+    target = settings.target
+    compiles, detail = _attempt(settings, runs=False)
+    cure = _RUN_CURES[target] if target == "torq" else INSTALL
+    if settings.bin_dir:
+        cure = f"cmake -DIREE_TARGET_BACKEND_{_CMAKE_BACKENDS[target]}=ON . && cmake --build .  # in that build"
+    yield Check(f"{target}: compile", compiles, detail, "" if compiles else cure)
+    runs, detail = _attempt(settings, runs=True) if compiles else (False, "there is nothing to run")
+    yield Check(f"{target}: run", runs, detail, "" if runs else _RUN_CURES[target] if compiles else cure)
+
+
+def _extras() -> Iterator[Check]:
+    packages = defaultdict(list)
+    for requirement in (metadata.requires("tilegauge") or ()) if _version("tilegauge") else ():
+        if (found := re.match(r"([\w.-]+).*extra == .(\w+)", requirement)) and found[2] not in ("all", "dev"):
+            packages[found[2]].append(found[1])
+    for extra, names in packages.items():
+        if missing := [name for name in names if not _version(name)]:
+            yield Check(f"extra {extra}", False, f"it lacks {', '.join(missing)}", f"pip install {' '.join(missing)}")
+        else:
+            yield Check(f"extra {extra}", True, ", ".join(f"{name} {_version(name)}" for name in names))
+
+
+def examine(settings: Settings) -> Iterator[Check]:
+    """`settings.python` is Torq's interpreter. A cache of its own makes sure that each target really compiles."""
+    yield from _software(settings)
+    with TemporaryDirectory() as scratch:
+        for target in DRIVERS:
+            own = replace(settings, iree_bin_dir=None) if target == "torq" else replace(settings, python=None)
+            yield from _target(replace(own, target=target, cache_dir=Path(scratch)))
+    if ptxas := shutil.which("ptxas"):
+        yield Check("ptxas", True, ptxas)
+    else:
+        cure = "conda install -c conda-forge cuda-nvcc-tools"
+        yield Check("ptxas", False, "without it, CUDA's registers and spills are not reported", cure)
+    yield from _extras()

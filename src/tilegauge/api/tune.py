@@ -1,0 +1,123 @@
+"""Searches for the fastest build of each problem within a budget, and delivers it."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilegauge.api.lanes import in_lanes
+from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
+from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
+from tilegauge.core.progress import Listener
+from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
+from tilegauge.core.units import parse_seconds
+from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.problems import Problem, Problems, gather
+from tilegauge.records.result import Interrupted, Result, Row, load
+from tilegauge.tuning.call import parameter_file
+from tilegauge.tuning.cluster_session import open_sessions
+from tilegauge.tuning.session import Session
+from tilegauge.tuning.tune_job import (
+    KERNEL_BUDGET_S,
+    TuneJob,
+    TuneRequest,
+)
+
+
+def tune(
+    problems: Problems,
+    *,
+    budget: float | str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    filter: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    parameters: Sequence[str | os.PathLike[str]] | None = None,
+    on_progress: Listener | None = None,
+    **options: Any,
+) -> Result:
+    """Gives a row for each problem, with the winner timed afresh against IREE's default.
+
+    `budget` is the wall time for each problem, in seconds or as `30s` or `10m`; by default 30s for a kernel and 5m for
+    a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
+    the winner. `dims` and `parameters` are as for `profile`, and so are `function`, `inputs`, `expected_outputs`,
+    `rtol` and `atol`, which go to each model file. The rest is as for `bench`.
+    """
+    started = time.monotonic()
+    of_files = {name: value for name in FUNCTION_OPTIONS if (value := options.pop(name, None)) is not None}
+    settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
+    if settings.target == "torq":
+        raise TilegaugeError("Torq's compiler takes no tile sizes, so there is nothing to tune; use `bench`")
+    has_spec = any(flag.startswith((SPEC_FLAG, LIBRARY_FLAG)) for flag in settings.compile_flags)
+    if repeats_dispatches(settings.compile_flags) or has_spec:
+        raise TilegaugeError(
+            f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
+        )
+    gathered = gather(problems, filter, settings, runs=True, models=True)
+    gathered = [replace(problem, **of_files) if isinstance(problem, Mlir) else problem for problem in gathered]
+    has_onnx = any(isinstance(problem, Mlir) and problem.is_onnx for problem in gathered)
+    if (has_onnx or parameters) and settings.target != "cpu":
+        raise TilegaugeError(f"whole models are tuned for the CPU only; on {settings.target}, `profile` takes them")
+    if dims and not has_onnx:
+        raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
+    request = TuneRequest(
+        given_s, dims or {}, [parameter_file(text) for text in parameters or ()], options.get("timeout")
+    )
+    budget_s = given_s or KERNEL_BUDGET_S
+    folder = None if output is None else make_folder(Path(output))
+    if folder and (folder / RESULT_FILE).exists() and not _is_ours(folder):
+        raise TilegaugeError(f"{folder / RESULT_FILE} is not a result of `tune`; move it, or choose another folder")
+    with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:
+        done: dict[int, Row] = {}
+        names, saving = list(_folder_names(gathered)), threading.Lock()
+
+        def work(session: Session, number: int) -> Iterator[Row]:
+            # The first problems pay for the start.
+            begun = started if number < len(sessions) else time.monotonic()
+            job = TuneJob(session, gathered[number], begun, request, on_progress, number, len(gathered))
+            for row in job.run(folder and folder / names[number]):
+                # Saved as each problem ends, so that a run which is killed still describes its folder.
+                with saving:
+                    done[number] = row
+                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
+                    _save(folder, so_far, finished=len(done) == len(gathered))
+                yield row
+
+        try:
+            return sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
+        except Interrupted as stop:
+            if stop.result.results:
+                _save(folder, stop.result, finished=False)
+            raise
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return load(folder).kind == "tune"
+    except TilegaugeError:
+        return False
+
+
+def _save(folder: Path | None, result: Result, finished: bool) -> None:
+    if folder:
+        write_whole(folder / RESULT_FILE, replace(result, interrupted=not finished).to_json())
+
+
+def _folder_names(problems: Sequence[Problem]) -> Iterator[str]:
+    """A name is the user's text: it must not lead out of the folder, or onto another's, on any file system."""
+    taken = {RESULT_FILE}
+    for problem in problems:
+        safe = re.sub(r"[^\w .,+=@()-]", "_", problem.name).encode()[:200].decode(errors="ignore")
+        name = stem = re.sub(r"^[.-]|[. ]$", "_", safe)
+        number = 1
+        while name.casefold() in taken:
+            name = f"{stem}_{(number := number + 1)}"
+        taken.add(name.casefold())
+        yield name

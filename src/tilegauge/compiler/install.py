@@ -1,0 +1,113 @@
+"""Finds IREE's compiler, and puts its failures into one line."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from tilegauge.compiler.build import Failure
+from tilegauge.compiler.process import Child, describe_exit, run, run_together
+from tilegauge.core.digest import digest
+from tilegauge.core.errors import TilegaugeError
+
+# Before 3.12 the compiler cannot read our tuning specs, and the runtime records no capture.
+OLDEST_RELEASE, NEWEST_TRIED = (3, 12), (3, 14)
+_RELEASES = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_RELEASE, NEWEST_TRIED))
+INSTALL = "pip install --upgrade iree-base-compiler iree-base-runtime"
+INSTALL_HINT = f"run `{INSTALL}`"
+_REASON_LIMIT = 200
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: str
+    version: str
+    identity: str  # tells two builds of one version apart
+
+
+def tool_in(folder: Path, name: str) -> str:
+    """A program of the user's own build."""
+    if path := shutil.which(str(folder / name)):
+        return path
+    raise TilegaugeError(f"{folder} has no {name}; give --iree-bin-dir the `tools` folder of a build that has it")
+
+
+def _compiler_path() -> str:
+    # The same search as IREE's own Python tools. The wheel's native binary starts 0.4 s sooner than pip's launcher.
+    folders = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]
+    if (root := find_spec("iree")) and root.submodule_search_locations:
+        folders += [f"{location}/compiler/_mlir_libs" for location in root.submodule_search_locations]
+    if path := shutil.which("iree-compile", path=os.pathsep.join(folders)):
+        return os.path.abspath(path)
+    raise TilegaugeError(f"iree-compile is not installed; {INSTALL_HINT}")
+
+
+def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
+    compiler = tool_in(bin_dir, "iree-compile") if bin_dir else _compiler_path()
+    cure = "check --iree-bin-dir" if bin_dir else INSTALL_HINT
+    child = run([compiler, "--version"], 60)
+    if failure := compile_failure(child):
+        raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {cure}")
+    found = re.search(r"compiler version (\d+\.\d+\S*)", child.output)
+    if found and _release(found[1]) < OLDEST_RELEASE:
+        raise TilegaugeError(f"IREE {found[1]} is too old, as tilegauge works with {_RELEASES}; {cure}")
+    # A build from source reports no version, and changes with every rebuild.
+    stamp = None if found and not bin_dir else build_stamp(Path(compiler))
+    return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Empty for a build that does not say."""
+    return tuple(map(int, found.groups())) if (found := re.match(r"(\d+)\.(\d+)", version)) else ()
+
+
+def untried(version: str) -> str | None:
+    """A warning, if the compiler is newer than any that we know."""
+    if _release(version) <= NEWEST_TRIED:
+        return None
+    return f"IREE {version} is newer than those tried, {_RELEASES}; answers are checked, but tiles may not compile"
+
+
+def try_flags(toolchain: Toolchain, *flag_sets: Sequence[str]) -> list[Child]:
+    """For each set, a compile of nothing. It prints the targets that the flags stand for."""
+    ask = ["--compile-to=preprocessing", os.devnull]
+    return run_together([([toolchain.compiler, *flags, *ask], None) for flags in flag_sets], 60)
+
+
+def runtime_version() -> str:
+    try:
+        return metadata.version("iree-base-runtime")
+    except metadata.PackageNotFoundError:
+        raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
+
+
+def build_stamp(compiler: Path) -> int:
+    """In a build tree the program is a stub, and a rebuild changes only the library beside it."""
+    libraries = compiler.resolve().parent.glob("../lib*/libIREECompiler*")
+    return max(path.stat().st_mtime_ns for path in (compiler, *filter(Path.exists, libraries)))
+
+
+def compile_failure(child: Child) -> Failure | None:
+    if child.status and (full := re.search("No space left on device|Disk quota exceeded", child.output)):
+        # Not a fault of the build, and must not be remembered as one.
+        raise TilegaugeError(f"the compiler cannot write its files: {full[0].lower()}; free some, or use --cache-dir")
+    if child.timed_out:
+        return Failure("timed_out", f"the compiler did not finish in {child.timeout_s:.3g} s")
+    # Some errors, such as an unknown preprocessing pass, leave the exit status at 0.
+    error = re.search(r"^(?:(?:\S*/)?([^/\n]*?):(\d+):\d+: |\S+: |LLVM )?(?:error|ERROR): (.+)", child.output, re.M)
+    if child.status == 0 and not error:
+        return None
+    if child.status < 0:
+        text = f"the compiler {describe_exit(child.status)}" + (f": {error[3]}" if error else "")
+    elif error:
+        text = f"line {error[2]}: {error[3]}" if error[2] and error[2] != "0" else error[3]
+    else:
+        text = child.output.strip().partition("\n")[0] or f"the compiler {describe_exit(child.status)}"
+    text = " ".join(text.replace(f"{child.program}: ", "").split())
+    return Failure("compile_failed", text if len(text) <= _REASON_LIMIT else text[: _REASON_LIMIT - 3] + "...")

@@ -1,1 +1,0 @@
-"""Compiles, verifies and times candidates, and remembers the trials."""

@@ -1,0 +1,1 @@
+"""Lists of problems, as spreadsheets and other tools write them."""

@@ -1,0 +1,1 @@
+"""Generated ops: their source, inputs, reference answers and cost."""

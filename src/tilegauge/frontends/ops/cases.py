@@ -1,0 +1,112 @@
+"""The two sets of inputs that every generated kernel must get right, with their answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.types import F32
+
+Reference: TypeAlias = Callable[[Array, Array], Array]
+Shapes: TypeAlias = Sequence[tuple[int, ...]]
+
+# Products of such integers already overflow the 11 bits of f16, so too narrow an accumulator shows.
+LARGEST_SMALL_INTEGER = 63
+# In a sum of n random terms, the roundings add up like a random walk: their standard deviation is about
+# 0.3 * roundoff * sqrt(n) * (the size of the partial sums). This allows twenty times that.
+ROUNDING_MARGIN = 6.0
+# Winograd's transforms work in quarters, and their sums can be this many times those of the plain convolution.
+WINOGRAD_GROWTH = 36
+GELU_SLOPE = 1.13
+ERF_ERROR = 16 * F32.roundoff  # compilers approximate erf by polynomials
+
+
+def exact_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
+    """Integers so small, and so few, that no order of summation can round. The answer must match bit for bit."""
+    rng = np.random.default_rng(1)
+    limit = 2**loops.result.dtype.precision_bits - 1
+    if loops.windowed:
+        limit = min(limit, 2**F32.precision_bits // WINOGRAD_GROWTH)
+    largest_bias = min(limit // 8, LARGEST_SMALL_INTEGER)
+    limit -= largest_bias
+    largest = max(1, min(math.isqrt(limit // loops.depth), LARGEST_SMALL_INTEGER))
+    terms = min(loops.depth, limit // largest**2)
+    # Sums lean one standard deviation to the positive, so that a relu hides only a few of them.
+    positive = (1 + min(terms**-0.25, 0.85)) / 2
+
+    def integers(shape: tuple[int, ...], high: int) -> Array:
+        signs = np.where(rng.random(shape, np.float32) < positive, np.int8(1), np.int8(-1))
+        signs *= rng.integers(1, high + 1, shape, np.int8)
+        return signs
+
+    lhs, rhs = (integers(shape, largest) for shape in shapes[:2])
+    if terms < loops.depth:
+        # The larger operand has more rows to spread its gaps over, so every term still counts in some sum.
+        thin_lhs = not loops.lhs.windowed and lhs.size > rhs.size
+        array, operand = (lhs, loops.lhs) if thin_lhs else (rhs, loops.rhs)
+        array *= _kept_terms(loops, operand, terms, rng).reshape(array.shape)
+    bias = integers((loops.bias.type.elements,), largest_bias) if loops.bias else None
+    return _case("exact integers", loops, lhs, rhs, bias, reference, rounding=0.0)
+
+
+def _kept_terms(loops: Loops, operand: Operand, terms: int, rng: np.random.Generator) -> Array:
+    """A mask over the operand that leaves exactly `terms` of the terms of each sum."""
+    summed = tuple(axis.extent if axis.loop in loops.reductions else 1 for axis in operand.axes)
+    rows = tuple(1 if axis.loop in loops.reductions else axis.extent for axis in operand.axes)
+    position = rng.permutation(loops.depth).reshape(summed) + terms * np.arange(math.prod(rows)).reshape(rows)
+    return position % loops.depth < terms
+
+
+def random_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
+    """Reals in [-1, 1), within a bound from the accumulator's type and the sum's length; or large integers, exactly."""
+    rng = np.random.default_rng(2)
+    dtype = loops.lhs.dtype
+
+    def values(shape: tuple[int, ...]) -> Array:
+        if dtype.is_float:
+            return 2 * rng.random(shape, np.float32) - 1
+        high = 2**dtype.precision_bits if dtype.size_bytes == 1 else max(2, math.isqrt(2**30 // loops.depth))
+        return rng.integers(-high, high, shape, dtype.numpy)
+
+    lhs, rhs = values(shapes[0]), values(shapes[1])
+    bias = values((loops.bias.type.elements,)) if loops.bias else None
+    rounding = ROUNDING_MARGIN * loops.result.dtype.roundoff * math.sqrt(loops.depth)
+    return _case("random values", loops, lhs, rhs, bias, reference, rounding)
+
+
+def _case(
+    name: str, loops: Loops, lhs: Array, rhs: Array, bias: Array | None, reference: Reference, rounding: float
+) -> Case:
+    dtype = loops.result.dtype
+    inputs = [lhs.astype(loops.lhs.dtype.numpy), rhs.astype(loops.rhs.dtype.numpy)]
+    total = np.ascontiguousarray(reference(*(array.astype(np.float64) for array in inputs)))
+    shape, total = total.shape, total.reshape(loops.result.type.shape)
+    tolerance: Array | float = 0.0
+    if rounding:
+        tolerance = rounding * (math.sqrt(loops.depth) / 3 + np.abs(total))
+    if not dtype.is_float:
+        total = total.astype(np.int64).astype(dtype.numpy)  # integers wrap around, here and in the epilogue
+    for step in loops.epilogue:
+        if step == "bias":
+            assert bias is not None and loops.bias
+            inputs.append(bias.astype(dtype.numpy))
+            along = [axis.extent if axis.loop in loops.bias.loops else 1 for axis in loops.result.axes]
+            total = total + inputs[-1].astype(total.dtype).reshape(along)
+        elif step == "relu":
+            total = np.maximum(total, 0)
+        else:
+            tolerance = GELU_SLOPE * tolerance + ERF_ERROR * (1 + np.abs(total))
+            erf = np.fromiter(map(math.erf, (total * math.sqrt(0.5)).flat), np.float64, total.size)
+            total = 0.5 * total * (1 + erf.reshape(total.shape))
+        if isinstance(tolerance, np.ndarray):
+            tolerance += 3 * dtype.roundoff * np.abs(total)
+    if isinstance(tolerance, np.ndarray):
+        expected = Expected(total.astype(np.float32).reshape(shape), tolerance.astype(np.float32).reshape(shape))
+    else:
+        expected = Expected(total.astype(dtype.numpy).reshape(shape), 0.0)
+    return Case(name, tuple(inputs), (expected,))

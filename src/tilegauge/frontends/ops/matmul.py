@@ -1,0 +1,68 @@
+"""Matrix multiplication."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.frontends.ops.generated import Generated, described, required
+from tilegauge.ir.emit import indexing_map
+from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.types import DTYPES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Generated):
+    """MxK (KxM if `trans_a`) times KxN (NxK if `trans_b`), under a batch dimension when `batch` is over 1."""
+
+    op: ClassVar[str] = "matmul"
+
+    m: int = required("rows of the result")
+    n: int = required("columns of the result")
+    k: int = required("length of each sum")
+    batch: int = described("number of independent products or images (default 1)", 1)
+    trans_a: int = described("1 if the left operand is KxM (default 0)", 0, low=0, high=1)
+    trans_b: int = described("1 if the right operand is NxK (default 0)", 0, low=0, high=1)
+
+    def _shape_name(self) -> str:
+        sizes = [self.batch] * (self.batch != 1) + [self.m, self.n, self.k]
+        transposes = f"_{'t' if self.trans_a else 'n'}{'t' if self.trans_b else 'n'}"
+        return "x".join(map(str, sizes)) + ("" if transposes == "_nn" else transposes)
+
+    def _loops(self) -> tuple[Loops, tuple[str, ...]]:
+        batch = "b" if self.batch > 1 else ""
+        extents = {**dict.fromkeys(batch, self.batch), "m": self.m, "n": self.n, "k": self.k}
+        lhs = Operand.over(DTYPES[self.dtype], extents, batch + ("km" if self.trans_a else "mk"))
+        rhs = Operand.over(DTYPES[self.dtype], extents, batch + ("nk" if self.trans_b else "kn"))
+        return Loops(extents, lhs, rhs, Operand.over(DTYPES[self.result_dtype], extents, batch + "mn")), ("n",)
+
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        loops = self.loops()
+        return loops.lhs.type.shape, loops.rhs.type.shape, loops.result.type.shape
+
+    def _named_op(self) -> str:
+        op = "linalg.batch_matmul" if self.batch > 1 else "linalg.matmul"
+        if not (self.trans_a or self.trans_b):
+            return op
+        loops = self.loops()
+        maps = (indexing_map(loops.extents, operand) for operand in (loops.lhs, loops.rhs, loops.result))
+        return f"{op} indexing_maps = [{', '.join(maps)}]"
+
+    def reference(self, lhs: Array, rhs: Array) -> Array:
+        product: Array = (lhs.mT if self.trans_a else lhs) @ (rhs.mT if self.trans_b else rhs)
+        return product
+
+    @property
+    def peer_needs_onnx(self) -> bool:
+        """NumPy would take a pass over the result for each step of an epilogue, which no user would accept."""
+        return bool(self.steps)
+
+    def _peer(self, case: Case) -> Peer:
+        if not self.peer_needs_onnx:
+            return Peer("numpy", case, transposed=(bool(self.trans_a), bool(self.trans_b)))
+        from tilegauge.frontends.ops.onnx_peer import onnx_peer
+
+        lhs, rhs, *bias = case.inputs
+        inputs = (lhs.mT if self.trans_a else lhs, rhs.mT if self.trans_b else rhs, *bias)
+        return onnx_peer("MatMul", {}, self.steps, replace(case, inputs=inputs))

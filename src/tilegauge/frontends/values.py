@@ -1,0 +1,59 @@
+"""Inputs and expected outputs, as IREE's tools spell them: `@x.npy`, `2x4xf32=1`, `4xbf16=@x.bin`, `i32=3`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tilegauge.core.cases import Array
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole
+from tilegauge.core.machine import usable_memory_bytes
+from tilegauge.core.units import format_bytes
+from tilegauge.ir.types import DTYPES, DType, TensorType
+from tilegauge.ir.values import parse_type
+
+
+def parse_value(text: str, declared: DType | None = None) -> Array:
+    """`declared` gives a type to a bare number, and to the untyped items that NumPy saves for bf16."""
+    if text.startswith("@"):
+        return _load_npy(Path(text[1:]), declared)
+    spelling, equals, content = text.partition("=")
+    parsed = parse_type(spelling.strip())
+    if parsed is None and declared and not equals:
+        parsed, content = ((), declared), text
+    if parsed is None or None in parsed[0]:
+        raise TilegaugeError(f"cannot read the value {text!r}; write @file.npy, 2x4xf32=1 or 4xbf16=@file.bin")
+    type = TensorType(tuple(size or 0 for size in parsed[0]), parsed[1])
+    if type.size_bytes > usable_memory_bytes():
+        raise TilegaugeError(f"the value {spelling} is too large for this machine's memory")
+    if content.startswith("@"):
+        data = read_whole(Path(content[1:]), limit_bytes=2 * type.size_bytes + (1 << 20))
+        if len(data) != type.size_bytes:
+            raise TilegaugeError(f"{content[1:]} holds {len(data)} bytes, and {spelling} needs {type.size_bytes}")
+        return np.frombuffer(data, type.dtype.numpy).reshape(type.shape)
+    try:
+        words = re.findall(r"[^\s,\[\]]+", content) or ["0"]
+        numbers = np.array([float(word) if type.dtype.is_float else int(word) for word in words], type.dtype.numpy)
+        return np.full(type.shape, numbers[0]) if numbers.size == 1 else numbers.reshape(type.shape)
+    except (ValueError, OverflowError) as error:
+        raise TilegaugeError(f"{text!r} needs one {type.dtype} value, or {type.elements} of them") from error
+
+
+def _load_npy(path: Path, declared: DType | None) -> Array:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except OSError as error:
+        raise TilegaugeError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, EOFError) as error:
+        raise TilegaugeError(f"{path} is not a .npy file; give a raw file with its type, as 4xf32=@{path}") from error
+    if isinstance(array, np.ndarray):
+        if array.nbytes > usable_memory_bytes() // 2:
+            raise TilegaugeError(f"{path} holds {format_bytes(array.nbytes)}, too much for this machine's memory")
+        if array.dtype.kind == "V" and array.dtype.itemsize == 2 and declared in (None, DTYPES["bf16"]):
+            return np.array(array, order="C").view(DTYPES["bf16"].numpy)
+        if any(dtype.numpy_name == array.dtype.name for dtype in DTYPES.values()):
+            return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    raise TilegaugeError(f"{path} does not hold one array of real numbers or integers")

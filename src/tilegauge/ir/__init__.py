@@ -1,0 +1,1 @@
+"""Reads MLIR through IREE's bindings, and writes it as text."""

@@ -1,0 +1,151 @@
+"""The loops of a multiply-accumulate op: all that ops and targets know of each other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from tilegauge.ir.types import DType, TensorType
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dimension of an operand. Its index is the sum of `loop * step` over `terms`, less `pad`."""
+
+    extent: int
+    terms: tuple[tuple[str, int], ...]
+    pad: int = 0  # zeros on each side, not counted in `extent`
+
+    def reach(self, extents: Mapping[str, int]) -> int:
+        """How much of the padded axis the loops cover. A stride may leave its end unread."""
+        return 1 + sum(step * (extents[loop] - 1) for loop, step in self.terms)
+
+    @property
+    def loop(self) -> str | None:
+        """The loop that is this axis' index, unless the axis is a sliding window."""
+        return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 and not self.pad else None
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: DType
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def over(cls, dtype: DType, extents: Mapping[str, int], loops: Iterable[str]) -> Operand:
+        """An operand with one axis for each of `loops`."""
+        return cls(dtype, tuple(Axis(extents[loop], ((loop, 1),)) for loop in loops))
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(tuple(axis.extent for axis in self.axes), self.dtype)
+
+    @property
+    def loops(self) -> tuple[str, ...]:
+        return tuple(loop for axis in self.axes for loop, _ in axis.terms)
+
+    @property
+    def windowed(self) -> bool:
+        return any(axis.loop is None for axis in self.axes)
+
+    def step(self, loop: str) -> int:
+        """How far one iteration of `loop` moves along its axis; 0 if it does not index this operand."""
+        return next((step for axis in self.axes for name, step in axis.terms if name == loop), 0)
+
+    def contiguous_along(self, loop: str) -> bool:
+        return bool(self.axes) and (loop, 1) in self.axes[-1].terms
+
+    def with_padding_applied(self) -> Operand:
+        return replace(self, axes=tuple(Axis(axis.extent + 2 * axis.pad, axis.terms) for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class Loops:
+    """`result = epilogue(sum(lhs * rhs))`, summed over the loops that do not index the result."""
+
+    extents: Mapping[str, int]  # outermost first
+    lhs: Operand
+    rhs: Operand
+    result: Operand
+    bias: Operand | None = None
+    epilogue: tuple[str, ...] = ()
+
+    @classmethod
+    def over(cls, dtype: DType, extents: Mapping[str, int], *orders: Iterable[str]) -> Loops:
+        """`orders` has the loops along the axes of each operand, and of the result."""
+        lhs, rhs, result = (Operand.over(dtype, extents, order) for order in orders)
+        return cls(extents, lhs, rhs, result)
+
+    @property
+    def parallel(self) -> tuple[str, ...]:
+        return self.result.loops
+
+    @property
+    def reductions(self) -> tuple[str, ...]:
+        return tuple(loop for loop in self.extents if loop not in self.parallel)
+
+    @property
+    def windowed(self) -> bool:
+        return self.lhs.windowed or self.rhs.windowed
+
+    @property
+    def depth(self) -> int:
+        """The number of products summed into each element of the result."""
+        return self.size(self.reductions)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.size(self.extents)
+
+    def size(self, loops: Iterable[str]) -> int:
+        return math.prod(self.extents[loop] for loop in loops)
+
+    def simplified(self, keep: str = "") -> Loops:
+        """The same work on the same memory, with loops of one iteration dropped, but for `keep`, and neighbours merged.
+
+        A 1x1 convolution comes out as a matmul, and a matmul with one column as a matrix-vector product.
+        """
+        units = {loop for loop, extent in self.extents.items() if extent == 1 and loop != keep}
+        for axis in (*self.lhs.axes, *self.rhs.axes):
+            rest = [(loop, step) for loop, step in axis.terms if loop not in units]
+            covered = axis.reach(self.extents) == axis.extent + 2 * axis.pad
+            if len(rest) <= 1 and all(step == 1 for _, step in rest) and not covered:
+                # Without its unit loops this axis would pass for a plain one, yet be longer than its loop.
+                units -= {loop for loop, _ in axis.terms}
+        loops = self._without(units)
+        while pair := next((pair for pair in pairwise(loops.extents) if loops._can_merge(*pair)), None):
+            outer, inner = pair
+            loops = replace(loops, extents={**loops.extents, inner: loops.size(pair)})._without({outer})
+        return loops
+
+    def _can_merge(self, outer: str, inner: str) -> bool:
+        operands = [self.lhs, self.rhs, self.result, *([self.bias] if self.bias else [])]
+        return all(
+            (outer, inner) in pairwise(axis.loop for axis in operand.axes)
+            for operand in operands
+            if {outer, inner} & set(operand.loops)
+        )
+
+    def _without(self, dropped: set[str]) -> Loops:
+        def strip(operand: Operand) -> Operand:
+            axes = []
+            for axis in operand.axes:
+                if axis.loop is not None:
+                    if axis.loop not in dropped:
+                        axes.append(replace(axis, extent=self.extents[axis.loop]))
+                    continue
+                window = replace(axis, terms=tuple(term for term in axis.terms if term[0] not in dropped))
+                if window.terms:
+                    axes.append(window)
+            return replace(operand, axes=tuple(axes))
+
+        return replace(
+            self,
+            extents={loop: extent for loop, extent in self.extents.items() if loop not in dropped},
+            lhs=strip(self.lhs),
+            rhs=strip(self.rhs),
+            result=strip(self.result),
+            bias=self.bias and strip(self.bias),
+        )

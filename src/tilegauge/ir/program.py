@@ -1,0 +1,27 @@
+"""What a target knows of the program that it compiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Program:
+    """A problem as a target sees it."""
+
+    source: str | Path  # MLIR that we generated, or the user's file
+    function: str
+    arguments: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    loops: Loops | None  # of the op worth tuning, if there is one
+    flops: int | None
+    match: str | None = None  # finds that op in the user's source, whose layout is not ours to change
+    kernels: int = 1  # that the compiler makes of the user's source
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.size_bytes for tensor in (*self.arguments, *self.results))

@@ -1,0 +1,47 @@
+"""Types as MLIR spells them, and random values of a type."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from tilegauge.core.cases import Array
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import usable_memory_bytes
+from tilegauge.core.units import format_bytes
+from tilegauge.ir.types import DTYPES, DType, TensorType
+
+
+def parse_type(text: str) -> tuple[tuple[int | None, ...], DType] | None:
+    """Reads `tensor<2x?xf32>`, `2x4xf32` or `f32`. A dynamic size is None."""
+    found = re.fullmatch(r"((?:(?:\d+|\?)x)*)s?(\w+)", text.removeprefix("tensor<").removesuffix(">"))
+    dtype = found and DTYPES.get("i64" if found[2] == "index" else found[2])
+    if not found or not dtype:
+        return None
+    return tuple(None if size == "?" else int(size) for size in found[1].split("x")[:-1]), dtype
+
+
+def static_type(text: str) -> TensorType | None:
+    """Of a tensor whose sizes are all known."""
+    found = re.fullmatch(r"tensor<((?:\d+x)*)(\w+)>", text)
+    if not found or found[2] not in DTYPES:
+        return None
+    return TensorType(tuple(map(int, found[1].split("x")[:-1])), DTYPES[found[2]])
+
+
+def declared_types(declaration: str) -> tuple[tuple[str, ...], tuple[str, ...]] | tuple[None, None]:
+    """The arguments' and results' types in a function's `iree.abi.declaration`, if it has one."""
+    if not (found := re.search(r"func @.*?\((.*)\) -> \((.*)\)", declaration)):
+        return None, None
+    arguments, results = (tuple(re.findall(r"%\S+: ([^\s,<]+(?:<[^ ]*>)?)", part)) for part in found.groups())
+    return arguments, results
+
+
+def random_array(type: TensorType, rng: np.random.Generator) -> Array:
+    if 8 * type.size_bytes > usable_memory_bytes():
+        raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
+    if type.dtype.is_float:
+        return np.asarray(2 * rng.random(type.shape, np.float32) - 1).astype(type.dtype.numpy)
+    # An integer may be an index, and IREE checks none: 0 and 1 are in range of any table worth indexing.
+    return np.asarray(rng.integers(0, 2, type.shape, np.int8)).astype(type.dtype.numpy)

@@ -1,0 +1,1 @@
+"""Verification, timing, statistics and the profiler."""

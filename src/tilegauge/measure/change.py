@@ -1,0 +1,117 @@
+"""How much longer B takes than A, how far that can be trusted, and the verdict. Errors are in logarithms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, pstdev
+
+from tilegauge.measure.stats import Estimate, deviations, median_estimate, persistence
+from tilegauge.records.result import Row
+
+RISK = 0.05  # that any row of a comparison misses its true ratio; each row gets an equal part of it
+SAME_WITHIN = 0.05
+
+# Where code and data land in memory moves a time by about this much, and no number of rounds averages it out.
+_PLACEMENT = 0.01
+_FINEST = 0.035  # the width of an interval that is mostly that
+# From one run to the next, as standard deviations: on the quietest machine, and on one that we know nothing of.
+_LEAST_NOISE = 0.025
+_UNKNOWN_NOISE = 0.16
+# Of the reference workload's own variation, what is left in a kernel's time once the drift is allowed for.
+_UNEXPLAINED = 0.5
+_STALL = 0.5  # a reference further than this from its median met a stall, whose length says nothing more
+# Waking the runtime's threads costs some microseconds more in one process than in the next.
+_WAKE_UP_NS = 2500
+
+
+@dataclass(frozen=True)
+class Change:
+    ratio: Estimate  # B's time over A's
+    own_error: float  # averages out over rows
+    shared_error: float  # does not
+    drift: float = 1.0  # the reference workload's time beside B, over its time beside A
+
+
+def _around(ratio: float, drift: float, margin: float) -> Estimate:
+    """A kernel may follow the machine's drift in full or not at all, so the interval holds both readings."""
+    low, high = sorted((ratio, ratio / drift))
+    return Estimate(ratio, low / math.exp(margin), high * math.exp(margin))
+
+
+def in_turns(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
+    """From the rounds of an alternation."""
+    ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
+    found = median_estimate(ratios, risk, persistence(ratios))
+    error = math.log(found.high / found.low) / 2 / deviations(risk)
+    ratio = Estimate(found.value, found.low / (1 + _PLACEMENT), found.high * (1 + _PLACEMENT))
+    return Change(ratio, error, _PLACEMENT / deviations(RISK))
+
+
+def settled(ratio: Estimate, threshold: float) -> bool:
+    """Whether more rounds would add little. It asks for precision, so stopping here favours no verdict."""
+    width = ratio.high / ratio.low - 1
+    clear = not ratio.low <= 1 + threshold <= ratio.high and verdict(ratio, threshold) != "cannot tell"
+    return width <= _FINEST or (clear and width <= 2 * SAME_WITHIN)
+
+
+def _reference(row: Row) -> list[float]:
+    return [time_ns for time_ns in row.get("reference_ns", ()) if time_ns]
+
+
+def run_noise(rows: Sequence[Row]) -> float | None:
+    """How much the reference workload varied over a run, if the run timed it often enough to tell."""
+    logs = [math.log(time_ns) for row in rows for time_ns in _reference(row)]
+    if len(logs) < 3:
+        return None
+    middle = median(logs)
+    return max(_LEAST_NOISE, _UNEXPLAINED * pstdev([max(-_STALL, min(log - middle, _STALL)) for log in logs]))
+
+
+def noise_between(a: Sequence[Row], b: Sequence[Row]) -> float | None:
+    """The noisier run speaks for both, since a short one may have met nothing but a calm spell."""
+    noises = run_noise(a), run_noise(b)
+    return None if noises[0] is None or noises[1] is None else max(noises[0], noises[1])
+
+
+def _sampling_error(row: Row) -> float:
+    if len(samples := [sample for sample in row["samples_ns"] if sample]) < 2:
+        return 0.0
+    found = median_estimate(samples)
+    return math.log(found.high / found.low) / 2 / deviations(0.05)
+
+
+def between_runs(a: Row, b: Row, noise: float | None, risk: float, whole_calls: bool) -> Change:
+    """From two rows that were timed at different times. `noise` is that of one run's median, where it is known."""
+    ratio = b["median_ns"] / a["median_ns"]
+    if ratio == 1 and a["samples_ns"] == b["samples_ns"] and len(a["samples_ns"]) > 1:
+        return Change(Estimate(1.0, 1.0, 1.0), 0.0, 0.0)  # one measurement, seen twice
+    before, after = _reference(a), _reference(b)
+    drift = median(after) / median(before) if before and after else 1.0
+    wake_ups = [min(1.0, _WAKE_UP_NS / row["median_ns"]) for row in (a, b) if whole_calls]
+    own = math.hypot(_sampling_error(a), _sampling_error(b))
+    shared = math.hypot(math.sqrt(2) * (_UNKNOWN_NOISE if noise is None else noise), *wake_ups)
+    return Change(_around(ratio, drift, deviations(risk) * math.hypot(own, shared)), own, shared, drift)
+
+
+def overall(changes: Sequence[Change]) -> Estimate:
+    """The geometric mean."""
+    if len(changes) == 1:
+        return changes[0].ratio
+    ratio = math.exp(fmean(math.log(change.ratio.value) for change in changes))
+    drift = math.exp(fmean(math.log(change.drift) for change in changes))
+    own = math.hypot(*(change.own_error for change in changes)) / len(changes)
+    return _around(ratio, drift, deviations(RISK) * math.hypot(own, fmean(c.shared_error for c in changes)))
+
+
+def verdict(ratio: Estimate, threshold: float) -> str:
+    """A lenient threshold makes more of what is unproven the same, but hides no change that is proven."""
+    band = 1 + (threshold if ratio.low <= 1 <= ratio.high else min(threshold, SAME_WITHIN))
+    if 1 / band <= ratio.low and ratio.high <= band:
+        return "same"
+    return "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else "cannot tell"
+
+
+def regressed(ratio: Estimate, threshold: float) -> bool:
+    return ratio.low > 1 and ratio.value > 1 + threshold

@@ -1,0 +1,204 @@
+"""Times subjects in turns, and holds the rules for when to stop."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, Protocol
+
+from tilegauge.compiler.build import Failure
+from tilegauge.core.cases import Case
+from tilegauge.measure.reference import Reference
+from tilegauge.measure.stats import Estimate, median_estimate, paired_ratio, quantile
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.device import Block, Subject
+from tilegauge.runtime.worker.runtime import wait_until_idle
+
+# A turn is long enough to settle into, and short next to the drift of a shared machine.
+TURN_NS = 6_000_000
+# A longer call is not slowed by what the subject before it left in the caches.
+WARM_UP_BELOW_NS = 10_000_000
+
+STEADY_WITHIN = 0.02
+STEADY_ROUNDS = 6  # the fewest that give a paired ratio its 95% interval
+STEADY_SAMPLES = 10
+STEADY_LIMIT_NS = 250_000_000
+FEWEST_ROUNDS = 3
+MOST_ROUNDS = 400
+_MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
+
+
+@dataclass(eq=False)
+class Turns:
+    """One subject's turns."""
+
+    blocks: list[Block] = field(default_factory=list, kw_only=True)
+    reference_ns: list[int] = field(default_factory=list, kw_only=True)  # of the reference workload, between turns
+
+    @property
+    def samples_ns(self) -> list[int]:
+        return [sample for block in self.blocks for sample in block.samples_ns]
+
+    @property
+    def median_ns(self) -> float:
+        return median(self.samples_ns)
+
+    @property
+    def undisturbed_ns(self) -> float:
+        """Interference only ever adds time, so over a few samples the low end ranks better than the median."""
+        return quantile(self.samples_ns, 0.2)
+
+    @property
+    def steady(self) -> bool:
+        samples = self.samples_ns
+        estimate = median_estimate(samples)
+        return len(samples) >= STEADY_SAMPLES and estimate.high - estimate.low <= 2 * STEADY_WITHIN * estimate.value
+
+    @property
+    def cores_used(self) -> float:
+        return sum(block.cpu_ns for block in self.blocks) / sum(self.samples_ns)
+
+    def speed_against(self, other: Turns) -> Estimate:
+        """How many times as fast as `other`, from the rounds that both took part in."""
+        theirs, ours = ([median(block.samples_ns) for block in timing.blocks] for timing in (other, self))
+        return paired_ratio(theirs, ours)
+
+
+@dataclass(eq=False)
+class Timing(Turns):
+    subject: Subject
+    case: Case
+    call_ns: float  # roughly, from its verification
+    failure: Failure | None = None
+
+
+def progress_of(timing: Timing) -> dict[str, Any]:
+    """What a race has made of it, for `take_over` on the machine that asked for the race."""
+    return {name: value for name, value in vars(timing).items() if name not in ("subject", "case")}
+
+
+def take_over(timings: Sequence[Timing], progress: Sequence[dict[str, Any]] | Failure) -> None:
+    for number, timing in enumerate(timings):
+        vars(timing).update({"failure": progress} if isinstance(progress, Failure) else progress[number])
+
+
+class Measurer(Protocol):
+    def measure(self, subject: Subject, case: Case, duration_ns: int, warm_up: bool, timeout_s: float) -> Block: ...
+
+
+_SKEW_S = ContextVar("skew_s", default=0.0)
+
+
+def _now() -> float:
+    return time.monotonic() + _SKEW_S.get()
+
+
+@contextmanager
+def clock_at(now: float) -> Iterator[None]:
+    """A rule's deadline is by the clock of the machine that made the rule, which now reads `now`."""
+    token = _SKEW_S.set(now - time.monotonic())
+    try:
+        yield
+    finally:
+        _SKEW_S.reset(token)
+
+
+def model_is_timed(turns: Turns) -> bool:
+    """Once its median is steady; or, if it never is, after the more time the fewer calls that makes."""
+    spent_s, calls = sum(turns.samples_ns) / 1e9, len(turns.samples_ns)
+    return any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS) or (
+        spent_s > 0.4 and turns.steady
+    )
+
+
+# Given the subjects still standing, returns those that get another turn.
+StopCriterion = Callable[[Sequence[Timing]], Sequence[Timing]]
+
+
+@contextmanager
+def beside_reference(threads: int) -> Iterator[Callable[[Sequence[Turns]], None]]:
+    """Gives a function to call after a round, which times the reference workload for those who took part.
+
+    With 0 threads it does nothing: the reference runs on this host's CPU, and says nothing of another device.
+    """
+    if not threads:
+        yield lambda _: None
+        return
+    with closing(Reference(threads)) as reference:
+
+        def note(subjects: Sequence[Turns]) -> None:
+            time_ns = reference.measure()
+            for turns in subjects:
+                turns.reference_ns.append(time_ns)
+
+        yield note
+
+
+def alternate(
+    device: Measurer, timings: Sequence[Timing], rule: StopCriterion, timeout_s: float, reference_threads: int = 0
+) -> None:
+    """Fills in `timings`. The order changes from round to round, so that none always follows the same neighbour."""
+    shuffler = random.Random(0)
+    active = [timing for timing in timings if not timing.failure]
+    with hostlock.alone(), beside_reference(reference_threads) as time_reference:
+        wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
+        while active:
+            for timing in shuffler.sample(active, len(active)):
+                warm_up = timing.call_ns < WARM_UP_BELOW_NS
+                try:
+                    timing.blocks.append(device.measure(timing.subject, timing.case, TURN_NS, warm_up, timeout_s))
+                    timing.call_ns = min(timing.blocks[-1].samples_ns)
+                except WorkerLost as lost:
+                    timing.failure = lost.failure
+            active = [timing for timing in active if not timing.failure]
+            time_reference(active)
+            active = list(rule(active)) if active and len(active[0].blocks) < MOST_ROUNDS else []
+
+
+def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:
+    """Each subject runs until its median is known to 2%, or its time is up. `references` stay while any other does."""
+
+    def done(timing: Timing) -> bool:
+        rounds = len(timing.blocks)
+        spent_ns = max(sum(timing.samples_ns), rounds * TURN_NS)  # a cold turn goes mostly on emptying the caches
+        if rounds < STEADY_ROUNDS:
+            return rounds >= FEWEST_ROUNDS and spent_ns > 8 * STEADY_LIMIT_NS
+        return timing.steady or spent_ns > STEADY_LIMIT_NS
+
+    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+        going = {timing for timing in active if not done(timing)}
+        return [timing for timing in active if timing in going or (going and timing in references)]
+
+    return rule
+
+
+def until(deadline: float, fewest_rounds: int = FEWEST_ROUNDS) -> StopCriterion:
+    """All run for as many whole rounds as fit before the monotonic clock reaches `deadline`."""
+    last = _now()
+
+    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+        nonlocal last
+        round_s, last = _now() - last, _now()
+        return active if len(active[0].blocks) < fewest_rounds or last + round_s < deadline else []
+
+    return rule
+
+
+def knockout(margins: Sequence[float], deadline: float, references: Sequence[Timing] = ()) -> StopCriterion:
+    """After round `i`, those over `margins[i]` times the fastest are out. `references` stay while any other does."""
+
+    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+        rounds = len(active[0].blocks)
+        if rounds > len(margins) or _now() > deadline:
+            return []
+        limit_ns = margins[rounds - 1] * min(timing.undisturbed_ns for timing in active)
+        going = [timing for timing in active if timing in references or timing.undisturbed_ns <= limit_ns]
+        return going if any(timing not in references for timing in going) else []
+
+    return rule

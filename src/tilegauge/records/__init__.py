@@ -1,0 +1,1 @@
+"""The typed results, and their files."""

@@ -1,0 +1,67 @@
+"""Starts the worker in an interpreter that has none of our files, such as one at the far end of ssh.
+
+A shell may or may not stand between us and that interpreter, so no argument could be quoted to suit both. The code goes
+to its interactive prompt instead, as one line.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+ARGUMENTS = ("-q", "-i")
+GREETING = b"tilegauge worker: "
+# Commands that lead to another machine, or into a container, do not pass our environment on.
+NEARBY = {"TILEGAUGE_DRIVER": os.urandom(8).hex()}
+
+_PACKAGE = Path(__file__).parents[1]
+# Each after those that it imports.
+_SENT = (
+    "core.machine",
+    "runtime.worker.runtime",
+    "runtime.worker.kernels",
+    "runtime.worker.model",
+    "runtime.worker.shelf",
+    "runtime.worker.serve",
+)
+_PROGRAM = """
+import dataclasses, json, os, platform, sys, traceback, types
+try:
+    sys.path[:] = [folder for folder in sys.path if folder]
+    os.environ.update(variables)
+    for name, source in sources.items():
+        sys.modules[name] = types.ModuleType(name)
+        exec(compile(source, name, "exec"), vars(sys.modules[name]))
+    from tilegauge.core.machine import cpu_info, this_machine
+    from tilegauge.runtime.worker.serve import serve
+    facts = {"remote": any(os.environ.get(name) != value for name, value in nearby.items())}
+    facts["machine"] = dataclasses.asdict(this_machine())
+    facts["cpuinfo"] = cpu_info()
+    print("\\n" + greeting + json.dumps(facts), flush=True)
+    serve(job, remote=facts["remote"])
+except BaseException:
+    traceback.print_exc()
+    os._exit(1)
+sys.exit()
+"""
+
+
+@cache
+def _sources() -> dict[str, str]:
+    return {f"tilegauge.{name}": (_PACKAGE / f"{name.replace('.', '/')}.py").read_text() for name in _SENT}
+
+
+def own_command(job: str) -> list[str]:
+    """For our own interpreter, which may have found this package through a path that its script set."""
+    start = (
+        "import sys; sys.path.append(sys.argv[1]); from tilegauge.runtime.worker.serve import serve; serve(sys.argv[2])"
+    )
+    return [sys.executable, "-c", start, str(_PACKAGE.parent), job]
+
+
+def first_line(job: str, variables: Mapping[str, str]) -> bytes:
+    given = {"job": job, "variables": dict(variables), "sources": _sources(), "nearby": NEARBY}
+    return f"exec({_PROGRAM!a}, {given | {'greeting': GREETING.decode()}!a})\n".encode()

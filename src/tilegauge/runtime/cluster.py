@@ -1,0 +1,238 @@
+"""The driver's end of a Dask cluster: its workers, and tasks that come to an end whatever happens to those."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.settings import Settings
+from tilegauge.runtime import worker_state
+from tilegauge.runtime.local_cluster import local_cluster
+from tilegauge.runtime.transfer import send, shelf_name
+
+COMPILE, DEVICE = "compile", "device"  # the workers' resources
+_CONNECT_S = 5
+_WAKE_S = 0.2
+_LOOK_S = 1.0
+RETURN_S = 20.0  # for a lost worker to be started again
+
+
+class WorkerGone(Exception):
+    """The worker that a task was meant for has left, or the task has been on too many that died."""
+
+
+@dataclass(eq=False)
+class Task:
+    action: bytes
+    files: Sequence[Path]
+    resource: str
+    worker: str | None
+    future: Any = None
+
+
+class Cluster:
+    """Several threads may use it at once."""
+
+    def __init__(self, address: str, bin_dir: Path | None) -> None:
+        import dask
+        from distributed import Client
+
+        self.address, self._bin_dir, self._run = address, bin_dir, os.urandom(8).hex()
+        self._releases = worker_state.releases(bin_dir)
+        self._sending: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._news: dict[int, threading.Event] = defaultdict(threading.Event)  # for the thread that submitted
+        self._interrupted: set[int] = set()
+        self._seen: tuple[float, dict[str, Any]] = 0.0, {}
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # each fault gets one line of ours
+        try:
+            with dask.config.set({"distributed.comm.timeouts.connect": f"{_CONNECT_S}s"}):
+                self._client = Client(address, timeout=_CONNECT_S, set_as_default=False)
+        except (OSError, ValueError, RuntimeError, TypeError) as error:
+            cause = str(error).partition("\n")[0][:150]
+            raise TilegaugeError(f"no Dask scheduler answers at {address} ({cause}); check --cluster") from error
+
+    def close(self) -> None:
+        with suppress(TilegaugeError), self._talking():
+            self._client.run(worker_state.end_run, self._run, on_error="ignore", callback_timeout=_CONNECT_S)
+        with suppress(Exception):
+            self._client.close(timeout=2)
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        lost = TilegaugeError(
+            f"lost the scheduler at {self.address}; what was finished is kept, and the same command carries on"
+        )
+        if self._client.status != "running":
+            raise lost
+        try:
+            yield
+        except (OSError, CancelledError, RuntimeError, AttributeError) as error:
+            time.sleep(_WAKE_S)  # the client learns it a moment after the call that failed
+            if self._client.status != "running":
+                raise lost from error
+            raise
+
+    def workers(self, resource: str, fresh: bool = False) -> dict[str, Mapping[str, Any]]:
+        """Those that offer it, by address."""
+        if fresh or time.monotonic() - self._seen[0] > _LOOK_S:
+            with self._talking():
+                found = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=RETURN_S)
+            self._seen = time.monotonic(), found["workers"]
+        return {address: facts for address, facts in sorted(self._seen[1].items()) if facts["resources"].get(resource)}
+
+    def require(self, resources: Sequence[str], wait_s: float) -> None:
+        """That there are workers for each, and that all have our releases."""
+        deadline = time.monotonic() + wait_s
+        while absent := [resource for resource in resources if not self.workers(resource, fresh=True)]:
+            if time.monotonic() > deadline:
+                example = f'dask worker {self.address} --resources "{absent[0]}=1"'
+                raise TilegaugeError(f"no worker offers the resource {absent[0]!r}; start one with: {example}")
+            time.sleep(_WAKE_S)
+        names = {address: facts["name"] for resource in resources for address, facts in self.workers(resource).items()}
+        bin_dir = self._bin_dir
+
+        def releases() -> Any:  # by value, so that a worker without tilegauge can say so
+            from tilegauge.runtime.worker_state import releases
+
+            return releases(bin_dir)
+
+        with self._talking():
+            replies = self._client.run(releases, workers=list(names), on_error="return")
+        for address, reply in replies.items():
+            if isinstance(reply, BaseException):
+                raise TilegaugeError(f"the worker {names[address]} cannot take part ({reply}); install tilegauge there")
+            worker_state.check_releases(str(names[address]), reply, self._releases)
+
+    def submit(
+        self,
+        action: Callable[[worker_state.TaskContext], Any],
+        resource: str,
+        files: Sequence[Path] = (),
+        worker: str | None = None,
+    ) -> Task:
+        import cloudpickle
+
+        task = Task(cloudpickle.dumps(action), files, resource, worker)
+        self._submit(task, worker)
+        return task
+
+    def _submit(self, task: Task, preferred: str | None) -> None:
+        files = {str(path): shelf_name(path) for path in task.files}
+        # A measurement takes all that its worker offers, so that nothing else measures beside it.
+        facts = self.workers(DEVICE).get(task.worker or "") if task.resource == DEVICE else None
+        with self._talking():
+            task.future = self._client.submit(
+                worker_state.perform,
+                self._run,
+                task.action,
+                files,
+                self._bin_dir,
+                self._releases,
+                pure=False,
+                resources={task.resource: facts["resources"][DEVICE] if facts else 1},
+                workers=preferred and [preferred],
+                allow_other_workers=bool(preferred and not task.worker),
+            )
+            news = self._news[threading.get_ident()]
+            task.future.add_done_callback(lambda _: news.set())
+
+    def _send(self, files: Sequence[Path], address: str) -> None:
+        def ask(op: str, blobs: Sequence[bytes], fields: Mapping[str, Any]) -> dict[str, Any]:
+            reply: dict[str, Any] = self._client.run(
+                worker_state.ask_shelf, self._run, op, blobs, fields, workers=[address]
+            )[address]
+            return reply
+
+        try:
+            with self._sending[address], self._talking():
+                send(files, ask)
+        except (OSError, LookupError) as error:
+            time.sleep(_LOOK_S)
+            if any(address in self.workers(resource, fresh=True) for resource in (COMPILE, DEVICE)):
+                raise TilegaugeError(f"cannot send files to the worker at {address} ({error})") from error
+
+    def interrupt(self, threads: Collection[int]) -> None:
+        """Each of them gets a KeyboardInterrupt when it next waits."""
+        self._interrupted.update(threads)
+
+    def finished(self, tasks: Collection[Task], deadline: float, on_poll: Callable[[], None]) -> Iterator[Task]:
+        """Each as it ends, until the monotonic clock reaches `deadline`. The rest are then given up."""
+        waiting, had_workers, news = list(tasks), time.monotonic(), self._news[threading.get_ident()]
+        try:
+            while waiting and (left_s := deadline - time.monotonic()) > 0:
+                if threading.get_ident() in self._interrupted:
+                    self._interrupted.discard(threading.get_ident())
+                    raise KeyboardInterrupt
+                news.wait(min(_WAKE_S, left_s))
+                news.clear()
+                on_poll()
+                for task in list(waiting):
+                    if self._ended(task):
+                        waiting.remove(task)
+                        yield task
+                if not waiting or self.workers(resource := waiting[0].resource):
+                    had_workers = time.monotonic()
+                elif time.monotonic() - had_workers > RETURN_S:
+                    raise TilegaugeError(f"no worker with the resource {resource!r} is left; what was finished is kept")
+        finally:
+            for task in waiting:
+                task.future.release()
+
+    def _ended(self, task: Task) -> bool:
+        with self._talking():
+            status = task.future.status
+        if status == "finished":
+            with self._talking(), suppress(TimeoutError):  # the worker that holds the result may just have died
+                reply = task.future.result(RETURN_S if not task.worker else _CONNECT_S)
+                if not isinstance(reply, worker_state.Lacking):
+                    task.future = _Reply(reply)
+                    return True
+                self._send(task.files, reply.address)
+                self._submit(task, reply.address)
+        elif status == "cancelled":
+            time.sleep(_WAKE_S)
+            self._submit(task, task.worker)
+        # Dask would wait for ever for the one worker that may run it.
+        return status == "error" or bool(task.worker and task.worker not in self.workers(task.resource))
+
+    def result(self, task: Task) -> Any:
+        """Of one that has ended. Raises what its action raised, or WorkerGone."""
+        from distributed import KilledWorker
+
+        if isinstance(task.future, _Reply):
+            return pickle.loads(task.future.data)
+        with self._talking():
+            error = task.future.exception() if task.future.status == "error" else None
+        task.future.release()
+        raise WorkerGone if error is None or isinstance(error, KilledWorker) else error
+
+
+@dataclass(frozen=True)
+class _Reply:
+    data: bytes
+
+
+@contextmanager
+def open_cluster(settings: Settings, runs: bool) -> Iterator[Cluster]:
+    assert settings.cluster
+    if not find_spec("distributed"):
+        raise TilegaugeError('--cluster needs the "cluster" extra; run `pip install dask distributed`')
+    with ExitStack() as stack:
+        own = settings.cluster == "local"
+        address = stack.enter_context(local_cluster(settings.compile_jobs)) if own else settings.cluster
+        cluster = Cluster(address, settings.bin_dir)
+        stack.callback(cluster.close)
+        cluster.require([COMPILE, *[DEVICE] * runs], wait_s=60 if own else 2)
+        yield cluster

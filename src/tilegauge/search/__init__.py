@@ -1,1 +1,0 @@
-"""Strategies, which propose configurations and hear scores."""

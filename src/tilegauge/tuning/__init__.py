@@ -1,0 +1,1 @@
+"""The tuner: its search, its budget, and the database of its trials."""

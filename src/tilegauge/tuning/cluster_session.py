@@ -1,0 +1,116 @@
+"""Sessions on a Dask cluster: one for each lane of work, all for the same kind of machine."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.compiler import Compiler
+from tilegauge.compiler.eviction import STORE, using
+from tilegauge.compiler.install import find_toolchain
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import last_cache_bytes
+from tilegauge.core.settings import Settings
+from tilegauge.measure.cluster_lane import ClusterExecutor
+from tilegauge.runtime.cluster import COMPILE, DEVICE, Cluster, WorkerGone, open_cluster
+from tilegauge.runtime.worker_state import TaskContext
+from tilegauge.targets.cpu.elsewhere import spelled_out
+from tilegauge.targets.cpu.target import Cpu
+from tilegauge.tuning.session import Session, Target, open_session, target_identity
+from tilegauge.tuning.store import TrialStore
+
+
+@dataclass(frozen=True)
+class _Device:
+    """What a worker found when it opened a session of its own."""
+
+    host: str
+    threads: int
+    target: Target
+    machine: dict[str, Any]  # without its host's name, so that like machines share their trials
+
+    @property
+    def kind(self) -> str:
+        return json.dumps([self.machine, self.threads], sort_keys=True)
+
+
+def _device_here(settings: Settings, runs: bool) -> _Device:
+    with open_session(replace(settings, cluster=None), runs) as session:
+        target = spelled_out(session.target) if isinstance(session.target, Cpu) else session.target
+        return _Device(session.machine["host"], session.settings.threads, target, session.machine)
+
+
+def _describe(settings: Settings, runs: bool, visit: TaskContext) -> _Device:
+    device = _device_here(replace(settings, cache_dir=visit.station.shelf.folder), runs)
+    return replace(device, machine=device.machine | {"host": "cluster"})
+
+
+class _Devices:
+    def __init__(self, cluster: Cluster, settings: Settings, runs: bool) -> None:
+        self._cluster, self._describe = cluster, partial(_describe, settings, runs)
+        self._known: dict[str, _Device] = {}
+
+    def present(self) -> dict[str, _Device]:
+        cluster, workers = self._cluster, self._cluster.workers(DEVICE, fresh=True)
+        tasks = {cluster.submit(self._describe, DEVICE, worker=new): new for new in workers.keys() - self._known.keys()}
+        for task in cluster.finished(tasks, math.inf, lambda: None):
+            try:
+                self._known[tasks[task]] = cluster.result(task)
+            except WorkerGone:
+                continue
+            except TilegaugeError as error:
+                raise TilegaugeError(f"the worker {workers[tasks[task]]['name']}: {error}") from error
+        return {address: self._known[address] for address in workers if address in self._known}
+
+    def like(self, kind: str) -> dict[str, str]:
+        """Each one's name for rows, by its address."""
+        present, workers = self.present(), self._cluster.workers(DEVICE)
+        alike = [address for address, device in present.items() if device.kind == kind and address in workers]
+        return {address: f"{present[address].host} ({workers[address]['name']})" for address in alike}
+
+
+@contextmanager
+def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) -> Iterator[list[Session]]:
+    """One, unless there is a cluster. Then at most `most`, which share its compile jobs."""
+    if not settings.cluster:
+        with open_session(settings, runs) as session:
+            yield [session]
+        return
+    if settings.target == "torq":
+        raise TilegaugeError("Torq's compiler is not on a cluster's workers; leave out --cluster")
+    with using(settings.cache), ExitStack() as stack:
+        cluster = stack.enter_context(open_cluster(settings, runs))
+        devices = _Devices(cluster, settings, runs)
+        if present := devices.present():
+            # Times from unlike machines do not compare, so the most numerous kind does all the measuring.
+            ((kind, _),) = Counter(device.kind for device in present.values()).most_common(1)
+            chosen, names = next(device for device in present.values() if device.kind == kind), devices.like(kind)
+        elif runs:
+            raise TilegaugeError("the workers that own a device died as they opened it")
+        else:
+            chosen, names = _device_here(settings, runs), {"": ""}
+        workers = ([*names] * per_device)[:most]
+        slots = sum(facts["resources"][COMPILE] for facts in cluster.workers(COMPILE).values())
+        settings = replace(settings, threads=chosen.threads, compile_jobs=math.ceil(slots / len(workers)))
+        cache, store = (
+            BuildCache(settings.cache),
+            stack.enter_context(closing(TrialStore(settings.cache / STORE))),
+        )
+        compiler = Compiler(
+            find_toolchain(settings.bin_dir), cache, target_identity(chosen.target), settings.compile_jobs
+        )
+        cache_bytes = last_cache_bytes(chosen.machine)
+        like = partial(devices.like, chosen.kind)
+        lanes = [
+            ClusterExecutor(cluster, compiler, settings, cache_bytes, worker, names[worker], like) for worker in workers
+        ]
+        yield [
+            Session(settings, chosen.machine, chosen.target, cache, compiler, lane, store, cluster) for lane in lanes
+        ]

@@ -1,0 +1,74 @@
+"""What a kernel's row gains on a target other than the CPU."""
+
+from __future__ import annotations
+
+from tilegauge.compiler.build import Binary, Failure
+from tilegauge.compiler.gpu_code import assembled
+from tilegauge.core.settings import split_command
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.measure.verifier import LocalVerifier, Verifier
+from tilegauge.records.result import FAILED, Row
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.runner import Runtime
+from tilegauge.targets.gpu.target import Gpu
+from tilegauge.tuning.breakdown import invocations_for, record_capture
+from tilegauge.tuning.session import Session
+
+_MOST_RECORDED = 10  # invocations
+
+
+def device_fields(
+    session: Session, scenario: Scenario, verifier: Verifier, binary: Binary | Failure | None, row: Row
+) -> Row:
+    fields: Row = {}
+    if "simulated" in session.machine:
+        fields["simulated"] = session.machine["simulated"]
+    if isinstance(binary, Binary):
+        fields |= resource_fields(binary)
+        if binary.launches > 1:
+            fields["launches"] = binary.launches
+        if session.settings.target == "vulkan" and row["median_ns"] and isinstance(verifier, LocalVerifier):
+            fields |= _device_time(session, binary, verifier, row["median_ns"])
+    if row["status"] in FAILED and (note := missing_types(session, scenario)):
+        fields["note"] = note
+    return fields
+
+
+def resource_fields(binary: Binary) -> Row:
+    """The most that any of its kernels takes."""
+    if not binary.kernels:
+        return {}
+    with hostlock.busy():
+        kernels, reason = assembled(binary)
+    names = ("workgroup_threads", "registers", "spill_bytes", "shared_bytes", "matrix_instructions")
+    fields: Row = {
+        name: max((v for k in kernels if (v := getattr(k, name)) is not None), default=None) for name in names
+    }
+    # The threads are those of the product, not of a copy beside it.
+    product = max(
+        kernels, key=lambda k: (k.matrix_instructions, k.shared_bytes, "matmul" in k.name or "conv" in k.name)
+    )
+    fields["workgroup_threads"] = product.workgroup_threads
+    return fields | ({"note": f"Registers and spills are unknown: {reason}."} if reason else {})
+
+
+def missing_types(session: Session, scenario: Scenario) -> str | None:
+    gpu, program = session.target, scenario.program
+    if not isinstance(gpu, Gpu):
+        return None
+    dtypes = {tensor.dtype for tensor in (*program.arguments, *program.results)}
+    if names := sorted(dtype.name for dtype in dtypes if 8 * dtype.size_bytes not in gpu.storage_bits):
+        return f"{gpu.name} has no {' or '.join(names)}, and IREE's emulation is unsound. Try --arch host."
+    return None
+
+
+def _device_time(session: Session, binary: Binary, verifier: LocalVerifier, median_ns: float) -> Row:
+    """From the device's timestamps, in a run of its own whose first call is left out."""
+    settings, case = session.settings, verifier.cases[-1]
+    runtime = Runtime(settings.driver, settings.threads, split_command(settings.python))
+    started = verifier.device.describe()
+    invocations = min(_MOST_RECORDED, invocations_for(median_ns * binary.launches))
+    recorded = record_capture(binary.path, binary.function, case, runtime, started, invocations, settings.timeout_s)
+    if not recorded.get("kernels") or recorded["dropped_records"]:
+        return {}
+    return {"device_ns": round(sum(kernel["total_ns"] for kernel in recorded["kernels"]) / binary.launches)}
