@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
+
+Shape: TypeAlias = tuple[int | None, ...]  # None is a size that stays open
 
 
 @dataclass(frozen=True)
 class DType:
     name: str
     numpy_name: str
-    size_bytes: int
+    bits: int
     precision_bits: int  # every integer up to 2 ** precision_bits is held exactly
+
+    @property
+    def size_bytes(self) -> int:
+        """The size of an element in an array of NumPy's, which gives each at least a byte."""
+        return math.ceil(self.bits / 8)
 
     @property
     def is_float(self) -> bool:
@@ -30,7 +37,7 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         import numpy as np
 
-        if self.name == "bf16":
+        if not hasattr(np, self.numpy_name):
             import ml_dtypes  # noqa: F401  # teaches NumPy the name; it is slow to import
         return np.dtype(self.numpy_name)
 
@@ -41,16 +48,23 @@ class DType:
 DTYPES = {
     dtype.name: dtype
     for dtype in (
-        DType("f64", "float64", 8, 53),
-        DType("f32", "float32", 4, 24),
-        DType("f16", "float16", 2, 11),
-        DType("bf16", "bfloat16", 2, 8),
+        DType("f64", "float64", 64, 53),
+        DType("f32", "float32", 32, 24),
+        DType("f16", "float16", 16, 11),
+        DType("bf16", "bfloat16", 16, 8),
+        DType("f8E4M3FN", "float8_e4m3fn", 8, 4),
+        DType("f8E4M3FNUZ", "float8_e4m3fnuz", 8, 4),
+        DType("f8E5M2", "float8_e5m2", 8, 3),
+        DType("f8E5M2FNUZ", "float8_e5m2fnuz", 8, 3),
+        DType("f4E2M1FN", "float4_e2m1fn", 4, 2),
         DType("i1", "bool", 1, 0),
-        *(DType(f"i{bits}", f"int{bits}", bits // 8, bits - 1) for bits in (8, 16, 32, 64)),
-        *(DType(f"ui{bits}", f"uint{bits}", bits // 8, bits) for bits in (8, 16, 32, 64)),
+        *(DType(f"i{bits}", f"int{bits}", bits, bits - 1) for bits in (2, 4, 8, 16, 32, 64)),
+        *(DType(f"ui{bits}", f"uint{bits}", bits, bits) for bits in (2, 4, 8, 16, 32, 64)),
     )
 }
 F32 = DTYPES["f32"]
+# The types that a function's arguments and results may have. The others are only found inside a module.
+ARRAY_DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.bits > 8 or name in ("i1", "i8", "ui8")}
 
 
 def dtype_of(array: np.ndarray[Any, Any]) -> DType:

@@ -1,0 +1,296 @@
+"""Typed views of MLIR's ops, values, types and attributes, over IREE's Python bindings.
+
+The bindings take a while to load, so they are imported when the first text is parsed.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole
+from tilegauge.ir.types import DTYPES, DType, Shape, TensorType
+
+
+@cache
+def bindings(module: str = "ir") -> Any:
+    return importlib.import_module(f"iree.compiler.{module}")
+
+
+def parse(source: str | bytes | Path) -> Op:
+    """Returns the module op of MLIR text or bytecode. Whatever is reached from it keeps the module alive."""
+    ir = bindings()
+    try:
+        module = ir.Module.parse(read_whole(source) if isinstance(source, Path) else source, ir.Context())
+    except ir.MLIRError as error:
+        first = next((diagnostic.message for diagnostic in error.error_diagnostics), error.message)
+        raise TilegaugeError(f"cannot read {source if isinstance(source, Path) else 'the MLIR'}: {first}") from None
+    return Op(module.operation, module)
+
+
+@dataclass(frozen=True)
+class Type:
+    """`str` gives MLIR's spelling."""
+
+    raw: Any
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.raw, bindings().RankedTensorType)
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes of a tensor, memref or vector, with None for an open one. A scalar has none."""
+        return tuple(size if size >= 0 else None for size in getattr(self.raw, "shape", ()))
+
+    @property
+    def dtype(self) -> DType | None:
+        """The type of the elements, or of the scalar itself. It is None for one that is not in `DTYPES`."""
+        name = str(getattr(self.raw, "element_type", self.raw))
+        return DTYPES.get("i64" if name == "index" else name.removeprefix("s"))
+
+    @property
+    def static(self) -> TensorType | None:
+        """The type, if it is a tensor without an encoding whose sizes are all known."""
+        known = tuple(size for size in self.shape if size is not None)
+        if not self.is_tensor or self.raw.encoding is not None or known != self.shape or self.dtype is None:
+            return None
+        return TensorType(known, self.dtype)
+
+    def __str__(self) -> str:
+        return str(self.raw)
+
+
+@dataclass(frozen=True)
+class Index:
+    """A linear result of an affine map: `constant` plus the sum of `loop * step` over `terms`."""
+
+    terms: tuple[tuple[int, int], ...]
+    constant: int = 0
+
+    @property
+    def loop(self) -> int | None:
+        """The loop that this index is, if it is no more than one loop."""
+        is_plain = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant
+        return self.terms[0][0] if is_plain else None
+
+
+@dataclass(frozen=True)
+class AffineMap:
+    """`str` gives MLIR's spelling."""
+
+    loop_count: int
+    indices: tuple[Index | None, ...]  # None for one that is not linear
+    text: str
+
+    @property
+    def loops(self) -> tuple[int | None, ...]:
+        """For each axis, the loop that is its index, or None where the index is anything else."""
+        return tuple(index.loop if index else None for index in self.indices)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _index(expression: Any) -> Index | None:
+    ir = bindings()
+    if isinstance(expression, ir.AffineDimExpr):
+        return Index(((expression.position, 1),))
+    if isinstance(expression, ir.AffineConstantExpr):
+        return Index((), expression.value)
+    if not isinstance(expression, (ir.AffineAddExpr, ir.AffineMulExpr)):
+        return None
+    left, right = _index(expression.lhs), _index(expression.rhs)
+    if left is None or right is None:
+        return None
+    if isinstance(expression, ir.AffineAddExpr):
+        return Index(left.terms + right.terms, left.constant + right.constant)
+    # MLIR keeps the constant factor of a product on the right.
+    return Index(tuple((loop, step * right.constant) for loop, step in left.terms), left.constant * right.constant)
+
+
+@dataclass(frozen=True)
+class Place:
+    """One part of a location: a line of a file, or a name, such as that of an ONNX node."""
+
+    name: str
+    line: int | None = None
+
+
+def _places(location: Any) -> Iterator[Place]:
+    def is_a(kind: str, class_name: str) -> bool:
+        # Earlier releases have one class of location, with a test for each kind.
+        test = getattr(location, f"is_a_{kind}", None)
+        return bool(test()) if test else isinstance(location, getattr(bindings(), class_name))
+
+    if is_a("file", "FileLineColLoc"):
+        yield Place(location.filename, location.start_line)
+    elif is_a("name", "NameLoc"):
+        yield Place(location.name_str)
+        yield from _places(location.child_loc)
+    elif is_a("callsite", "CallSiteLoc"):
+        yield from _places(location.callee)
+        yield from _places(location.caller)
+    elif is_a("fused", "FusedLoc"):
+        for part in location.locations:
+            yield from _places(part)
+
+
+@dataclass(frozen=True)
+class Value:
+    """An op's result or a block's argument."""
+
+    raw: Any
+    _module: Any = field(compare=False, repr=False)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.raw.type)
+
+    @property
+    def producer(self) -> Op | None:
+        """The op whose result this is. A block's argument has none."""
+        owner = getattr(self.raw.owner, "operation", None)
+        return None if owner is None else Op(owner, self._module)
+
+    @property
+    def users(self) -> list[Op]:
+        """An op is listed once for each operand of its own that is this value."""
+        return [Op(use.owner.operation, self._module) for use in self.raw.uses]
+
+    @property
+    def argument_number(self) -> int | None:
+        return None if self.producer else int(bindings().BlockArgument(self.raw).arg_number)
+
+    @property
+    def result_number(self) -> int | None:
+        return int(bindings().OpResult(self.raw).result_number) if self.producer else None
+
+
+@dataclass(frozen=True)
+class Op:
+    """Two views of one op are equal. The getters of attributes give None, or nothing, for one that is absent."""
+
+    raw: Any
+    _module: Any = field(compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        return str(self.raw.name)
+
+    @property
+    def symbol(self) -> str:
+        """The name that the op defines, without its @. It is empty for an op that defines none."""
+        return self.string("sym_name") or ""
+
+    @property
+    def operands(self) -> list[Value]:
+        return [Value(value, self._module) for value in self.raw.operands]
+
+    @property
+    def results(self) -> list[Value]:
+        return [Value(value, self._module) for value in self.raw.results]
+
+    @property
+    def parent(self) -> Op | None:
+        parent = self.raw.parent
+        return None if parent is None else Op(parent.operation, self._module)
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The arguments of the op's first block."""
+        return [Value(value, self._module) for block in self._blocks[:1] for value in block.arguments]
+
+    @property
+    def body(self) -> list[Op]:
+        """The ops directly inside this one, in order."""
+        return [Op(op.operation, self._module) for block in self._blocks for op in block.operations]
+
+    @property
+    def _blocks(self) -> list[Any]:
+        return [block for region in self.raw.regions for block in region.blocks]
+
+    def walk(self, *names: str) -> Iterator[Op]:
+        """Yields the ops at any depth inside this one, outer before inner. With `names`, only those so named."""
+        for op in self.body:
+            if not names or op.name in names:
+                yield op
+            yield from op.walk(*names)
+
+    def symbols(self, *names: str) -> dict[str, Op]:
+        """The ops with one of `names` that are directly inside this one, by their symbols."""
+        return {op.symbol: op for op in self.body if op.name in names}
+
+    @property
+    def places(self) -> list[Place]:
+        """The parts of the op's location, with a callee before its callers."""
+        return list(_places(self.raw.location))
+
+    def has(self, attribute: str) -> bool:
+        return attribute in self.raw.attributes
+
+    def raw_attribute(self, name: str) -> Any:
+        return self.raw.attributes[name] if self.has(name) else None
+
+    def attribute(self, name: str) -> str | None:
+        """The attribute as MLIR spells it."""
+        return str(self.raw.attributes[name]) if self.has(name) else None
+
+    def string(self, name: str) -> str | None:
+        """The text of a string, or the name in a reference to one symbol."""
+        return str(self.raw.attributes[name].value) if self.has(name) else None
+
+    def integer(self, name: str) -> int | None:
+        return int(self.raw.attributes[name].value) if self.has(name) else None
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        """The items of an array, or of dense elements."""
+        return tuple(int(getattr(item, "value", item)) for item in self.raw.attributes[name]) if self.has(name) else ()
+
+    def number(self, name: str) -> float | None:
+        """The value of a scalar, or of dense elements that are all the same. It is None for any other attribute."""
+        ir, attribute = bindings(), self.raw_attribute(name)
+        if isinstance(attribute, ir.DenseElementsAttr) and attribute.is_splat:
+            attribute = attribute.get_splat_value()
+        return attribute.value if isinstance(attribute, (ir.FloatAttr, ir.IntegerAttr, ir.BoolAttr)) else None
+
+    @property
+    def entry_point(self) -> tuple[str, str]:
+        """The executable that a dispatch op calls, and the function within it."""
+        path = self.raw.attributes["entry_points"][0].value
+        return path[0], path[-1]
+
+    @property
+    def indexing_maps(self) -> list[AffineMap]:
+        """A map for each operand of a structured linalg op. Any other op has none."""
+        if not self.name.startswith("linalg.") or not len(self.raw.regions):
+            return []
+        maps = bindings("dialects.linalg").get_indexing_maps(self.raw) or ()
+        return [AffineMap(map.value.n_dims, tuple(_index(i) for i in map.value.results), str(map)) for map in maps]
+
+    @property
+    def extents(self) -> tuple[int | None, ...]:
+        """How often each loop of a structured op runs, with None where its operands' types do not say."""
+        maps, known = self.indexing_maps, {}
+        for value, map in zip(self.operands, maps, strict=False):
+            known |= {loop: size for loop, size in zip(map.loops, value.type.shape, strict=False) if size is not None}
+        return tuple(known.get(loop) for loop in range(maps[0].loop_count)) if maps else ()
+
+    @property
+    def iterator_kinds(self) -> tuple[str, ...]:
+        """Either "parallel" or "reduction" for each loop of a structured op."""
+        if self.has("iterator_types"):
+            kinds = self.raw.attributes["iterator_types"]
+            return tuple("parallel" if "parallel" in str(kind) else "reduction" for kind in kinds)
+        maps = self.indexing_maps
+        loops = range(maps[0].loop_count if maps else 0)
+        return tuple("parallel" if loop in maps[-1].loops else "reduction" for loop in loops)
+
+    def text(self, generic: bool = False) -> str:
+        """The op as MLIR text that needs none of its module's aliases."""
+        return str(self.raw.get_asm(use_local_scope=True, print_generic_op_form=generic))
