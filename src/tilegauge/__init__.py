@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilegauge.core.notebook import ShownInNotebooks as _ShownInNotebooks
 from tilegauge.core.version import VERSION
 
 if TYPE_CHECKING:
@@ -56,6 +57,15 @@ _HOMES = {
     "profile": "api.profile",
     "tune": "api.tune",
 }
+
+
+def _draw_html(record: Any) -> str:
+    from tilegauge.report.notebook import record_html
+
+    return record_html(record)
+
+
+_ShownInNotebooks.draw_html = _draw_html
 
 
 def __getattr__(name: str) -> Any:

@@ -188,7 +188,7 @@ def test_markdown_fits_a_comment_and_mentions_nobody(cli):
         (lambda text: "[1]", "is damaged"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "needs a newer tilegauge"),
         (lambda text: text.replace('"flops": 10000000', '"flops": NaN'), "results[0].flops is not a number"),
-        (lambda text: text.replace('"samples_ns": [', '"samples_ns": ["1", '), "samples_ns is not a list of times"),
+        (lambda text: text.replace('"samples_ns": [', '"samples_ns": ["1", '), "samples_ns[0] is not a number"),
         (lambda text: text.replace('"name"', '"title"'), "results[0].name is missing"),
     ],
 )

@@ -61,7 +61,7 @@ def check(
             row: Row = {"name": path.resolve().name, "path": os.fspath(model or source), "median_ns": None}
             tell = partial(on_progress or (lambda _: None), progress)
             rows.append(row | {"samples_ns": []} | _verdict(toolchain, path, source, settings, tell))
-    return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
+    return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)  # type: ignore[arg-type]
 
 
 def _delivered(folder: Path) -> list[Path]:

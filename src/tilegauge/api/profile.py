@@ -81,7 +81,7 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
             stack.enter_context(connected(python))
         job = _Profile(path, request, settings, tell)
         row = {"name": path.stem, "path": os.fspath(model), **job.run()}
-    return Result("profile", job.machine, job.settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])
+    return Result("profile", job.machine, job.settings.recorded() | {"runtime_flags": list(job.runtime.flags)}, [row])  # type: ignore[arg-type]
 
 
 class _Profile:

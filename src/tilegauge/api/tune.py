@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.api.lanes import in_lanes
+from tilegauge.api.options import TuneOptions, refuse_unknown
 from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
@@ -48,9 +49,11 @@ def tune(
     `budget` is the wall time for each problem, in seconds or as `30s` or `10m`; by default 30s for a kernel and 5m for
     a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
     the winner. `dims` and `parameters` are as for `profile`, and so are `function`, `inputs`, `expected_outputs`,
-    `rtol` and `atol`, which go to each model file. The rest is as for `bench`.
+    `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for `bench`.
     """
     started = time.monotonic()
+    refuse_unknown("tune", options, TuneOptions)
+    tags = dict(options.get("tags") or {})
     of_files = {name: value for name in FUNCTION_OPTIONS if (value := options.pop(name, None)) is not None}
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
     if settings.target == "torq":
@@ -87,12 +90,14 @@ def tune(
                 with saving:
                     done[number] = row
                     so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
-                    _save(folder, so_far, finished=len(done) == len(gathered))
+                    _save(folder, replace(so_far, tags=tags), finished=len(done) == len(gathered))
                 yield row
 
         try:
-            return sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
+            result = sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
+            return replace(result, tags=tags)
         except Interrupted as stop:
+            stop.result = replace(stop.result, tags=tags)
             if stop.result.results:
                 _save(folder, stop.result, finished=False)
             raise

@@ -58,7 +58,7 @@ def capture_result(source: Capture | str | os.PathLike[str], query: Query | None
         settings["path"] = os.fspath(source)
     if workers := int(capture["command_region_events"]["worker_count"].max(initial=0)):
         settings["threads"] = workers
-    return Result("capture", {}, settings, rows, summary=summary)
+    return Result("capture", {}, settings, rows, summary=summary)  # type: ignore[arg-type]
 
 
 def _kernel_rows(names: list[str], kernel: Array, durations: Array) -> list[Row]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 
 import numpy as np
 
@@ -17,10 +16,11 @@ from tilegauge.capture.dispatches import Dispatches, hottest_first, kernel_total
 from tilegauge.capture.events import DEVICE, KERNEL, QUEUE, kernel_keys, read_table
 from tilegauge.capture.query import Query
 from tilegauge.capture.samples import counter_values, metric_values
+from tilegauge.core.notebook import ShownInNotebooks
 
 
 @dataclass(frozen=True, eq=False)
-class Capture(Mapping[str, Table]):
+class Capture(ShownInNotebooks, Mapping[str, Table]):
     """Tables by name. A table is a dictionary of equally long, one-dimensional NumPy arrays.
 
     `complete` is false if the run was killed or the file cut short. `dropped_records` counts what IREE lost
@@ -43,10 +43,6 @@ class Capture(Mapping[str, Table]):
 
     def __len__(self) -> int:
         return len(self._tables)
-
-    def _repr_html_(self) -> str:
-        # Notebooks look for this method on the record itself, though drawing belongs to a layer above.
-        return str(import_module("tilegauge.report.notebook").capture_html(self))
 
 
 def _flat(table: Table) -> Table:

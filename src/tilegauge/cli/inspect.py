@@ -182,7 +182,7 @@ def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> Non
         bundle = Bundle(path)
         lines = "".join(import_module(f"tilegauge.capture.reports.{verb}").jsonl(bundle, query)).split("\n")
         rows = [json.loads(line) for line in lines if line]
-        result = Result("capture", {}, {}, rows, summary={"warnings": bundle.warnings}, tags=tags)
+        result = Result("capture", {}, {}, rows, summary={"warnings": list(bundle.warnings)}, tags=tags)
     if args.output in ("", "-"):
         show_all([(path, result)], form)
         return

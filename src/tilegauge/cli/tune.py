@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from tilegauge.cli.arguments import kernel_parser, parse
@@ -39,12 +38,10 @@ def main(argv: list[str]) -> int:
     folder = args.output or _DEFAULT_FOLDER
     if not args.output and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
-    options |= {"dims": dict(args.dims), "parameters": args.parameters}
+    options |= {"dims": dict(args.dims), "parameters": args.parameters, "tags": outputs.tags}
     result = run_workflow(
         lambda listener: tune(problems, budget=args.budget, output=folder, on_progress=listener, **options)
     )
-    if outputs.tags:
-        outputs = replace(outputs, paths=[*outputs.paths, folder / RESULT_FILE])
     save_and_show(result, outputs, args.format)
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from platformdirs import user_cache_path
 
@@ -15,11 +15,21 @@ from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.machine import Machine, usable_cores
 from tilegauge.core.units import parse_seconds
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
+
 MAX_THREADS = 64  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
 MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")  # how to call and check the user's own
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "torq": "torq"}  # by target
+
+
+def from_options(cls: type[T], options: Mapping[str, object]) -> T:
+    """Builds a dataclass from the options that name its fields. None stands for a field's default."""
+    return cls(**{spec.name: options[spec.name] for spec in fields(cls) if options.get(spec.name) is not None})
 
 
 @dataclass(frozen=True)
@@ -58,13 +68,12 @@ class Settings:
         parse_seconds(self.timeout, "timeout")
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> Settings:
-        """None stands for an option's default."""
-        given = {name: value for name, value in options.items() if value is not None}
-        return cls(**given, threads_given="threads" in given)
+    def of(cls, options: Mapping[str, object]) -> Settings:
+        """Takes its own fields from a verb's options."""
+        return from_options(cls, {**options, "threads_given": options.get("threads") is not None})
 
     @classmethod
-    def for_models(cls, options: dict[str, Any]) -> Settings:
+    def for_models(cls, options: Mapping[str, object]) -> Settings:
         return cls.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
 
     def on(self, machine: Machine) -> Settings:

@@ -4,53 +4,61 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+import msgspec
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
-from tilegauge.records.schema import first_fault
+from tilegauge.core.notebook import ShownInNotebooks
+from tilegauge.records.fields import Status as Status
+from tilegauge.records.rows import ROW_TYPES, BaseRow
+from tilegauge.records.run import MachineRecord, SettingsRecord, Summary
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
 FORMAT = 1
 _LARGEST_BYTES = 512 << 20
 
-Status: TypeAlias = Literal["ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out"]
 FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out"})
 Row: TypeAlias = dict[str, Any]
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # A plain `Result` is of any kind, as one from a file is. Python has such defaults only from 3.13.
+    R = typing_extensions.TypeVar("R", bound=BaseRow, covariant=True, default=Any)
+else:
+    R = TypeVar("R")
+
 
 @dataclass(frozen=True)
-class Result:
+class Result(ShownInNotebooks, Generic[R]):
     """What a run measured. `results` holds a dictionary for each row, with the keys of the JSON file.
 
     `summary` holds what a comparison found over all its rows, and `tags` the user's own labels for the run.
     """
 
     kind: str
-    machine: dict[str, Any]
-    settings: dict[str, Any]
-    results: list[Row] = field(default_factory=list)
+    machine: MachineRecord
+    settings: SettingsRecord
+    results: list[R] = field(default_factory=list)
     interrupted: bool = False
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: Summary = field(default_factory=Summary)
     tags: dict[str, str] = field(default_factory=dict)
 
     @property
-    def failed(self) -> list[Row]:
+    def failed(self) -> list[R]:
         """The rows that were wrong, did not compile, crashed or timed out."""
         return [row for row in self.results if row["status"] in FAILED]
 
     @property
-    def regressions(self) -> list[Row]:
+    def regressions(self) -> list[Any]:
         """What a comparison found slower or larger past its threshold, or no longer working."""
-        return [row for row in (*self.results, self.summary.get("memory", {})) if row.get("regression")]
-
-    def _repr_html_(self) -> str:
-        # Notebooks look for this method on the record itself, though drawing belongs to a layer above.
-        html: str = import_module("tilegauge.report.notebook").result_html(self)
-        return html
+        rows: list[Any] = [*self.results, self.summary.get("memory", {})]
+        return [row for row in rows if row.get("regression")]
 
     def to_json(self) -> str:
         left_out = {"results", *(key for key in ("summary", "tags") if not getattr(self, key))}
@@ -76,12 +84,37 @@ def load(path: str | os.PathLike[str]) -> Result:
         data = json.loads(read_whole(file, _LARGEST_BYTES))
         if data["format"] > FORMAT:
             raise TilegaugeError(f"{file} has format {data['format']}, which needs a newer tilegauge")
-        if fault := first_fault(data):
-            raise TilegaugeError(f"{file} is damaged: {fault}")
-        optional = {key: data[key] for key in ("interrupted", "summary", "tags") if key in data}
+        data.setdefault("settings", {})
+        # This only checks. msgspec's copy would lack the keys that a later release has added.
+        msgspec.convert(data, Result[ROW_TYPES.get(data.get("kind"), BaseRow)])  # type: ignore[misc]
         for row in data["results"]:
-            for key, absent in (("reason", ""), ("median_ns", None), ("samples_ns", list[int]())):
-                row.setdefault(key, absent)
-        return Result(data["kind"], data["machine"], data.get("settings", {}), data["results"], **optional)
+            row.setdefault("reason", "")
+            row.setdefault("median_ns", None)
+            row.setdefault("samples_ns", [])
+    except msgspec.ValidationError as error:
+        raise TilegaugeError(f"{file} is damaged: {_fault(error)}") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error
+    return Result(**{key: value for key, value in data.items() if key in Result.__dataclass_fields__})
+
+
+_TYPE_WORDS = {
+    "float": "a number from 0 up",
+    "int": "a whole number from 0 up",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "an object",
+}
+
+
+def _fault(error: msgspec.ValidationError) -> str:
+    """Puts msgspec's complaint in the words of JSON, with the place first."""
+    complaint, _, path = str(error).partition(" - at `$.")
+    place = path.removesuffix("`")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", complaint):
+        return f"{place}.{missing[1]} is missing".removeprefix(".")
+    expected = re.match(r"Expected `(\w+)", complaint)
+    if expected and expected[1] in _TYPE_WORDS:
+        return f"{place} is not {_TYPE_WORDS[expected[1]]}"
+    return f"{place} has an unknown value"

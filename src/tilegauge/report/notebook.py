@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import html
-from typing import TYPE_CHECKING
 
+from tilegauge.capture.overview import capture_result
+from tilegauge.capture.tables import Capture
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.tables import Table
 from tilegauge.report.view import cautions, view_of
-
-if TYPE_CHECKING:
-    from tilegauge.capture.tables import Capture
 
 _MOST_ROWS = 60
 
@@ -32,15 +30,10 @@ def _table(title: str, table: Table) -> str:
     return f"<table>{_element('caption', title)}<thead>{head}</thead><tbody>{body}</tbody></table>{notes}"
 
 
-def result_html(result: Result) -> str:
+def record_html(record: Result | Capture) -> str:
+    result = capture_result(record) if isinstance(record, Capture) else record
     view = view_of(result)
     parts = [_element("h4", view.finding), *(_element("p", text) for text in (*view.details, *cautions(result)))]
     parts += [_table(title, table) for title, table in view.tables]
     # Without these classes, a notebook would typeset whatever stands between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def capture_html(capture: Capture) -> str:
-    from tilegauge.capture.overview import capture_result
-
-    return result_html(capture_result(capture))

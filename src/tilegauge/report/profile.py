@@ -97,7 +97,7 @@ def kernel_table(row: Row, most: int) -> Table:
 def profile_text(result: Result) -> Text:
     (row,) = result.results
     where = "Torq's simulator, whose times say nothing of an NPU's" if row.get("simulated") else row["device"]
-    threads = f", {plural(result.settings['threads'], 'thread')}" * (row["device"] == "local-task")
+    threads = f", {plural(result.settings['threads'], 'thread')}" * (row["device"] == "local-task")  # type: ignore[arg-type]
     text = Text()
     text.append(printable(f"{row['path']}: {row.get('function', 'not run')} on {where}{threads}"), "bold")
     text.append("\n" + "".join(f"\n{label:<13}{printable(fact)}" for label, fact in profile_facts(row)))

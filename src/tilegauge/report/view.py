@@ -66,7 +66,7 @@ def circumstances(result: Result) -> list[str]:
         machine.get("cpu"),
         machine.get("arch"),
         settings.get("target") != "cpu" and settings.get("target"),
-        settings.get("threads") and plural(settings["threads"], "thread"),
+        settings.get("threads") and plural(settings["threads"], "thread"),  # type: ignore[arg-type]
         versions and f"IREE {', runtime '.join(versions)}",
         settings.get("cold") and "cold caches",
         *(settings.get("compile_flags") or ()),

@@ -101,8 +101,8 @@ class Session:
             for row in rows:
                 finished.append(row)
         except KeyboardInterrupt:
-            raise Interrupted(Result(kind, self.machine, settings, finished, interrupted=True)) from None
-        return Result(kind, self.machine, settings, finished)
+            raise Interrupted(Result(kind, self.machine, settings, finished, interrupted=True)) from None  # type: ignore[arg-type]
+        return Result(kind, self.machine, settings, finished)  # type: ignore[arg-type]
 
 
 def describe_machine(host: Machine, **software: Any) -> dict[str, Any]:

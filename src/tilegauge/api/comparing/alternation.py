@@ -125,8 +125,13 @@ class Alternation:
         if self._simulated:
             warnings.append("it ran on a simulator, whose times say nothing of the hardware's")
         summary = summarise(self._rows, self._changes, self._threshold, warnings)
-        result = Result(
-            "compare", machine | b.facts, recorded | terms | settings.recorded(), self._rows, interrupted, summary
+        result = Result(  # type: ignore[type-var]
+            "compare",
+            machine | b.facts,  # type: ignore[arg-type]
+            recorded | terms | settings.recorded(),  # type: ignore[arg-type]
+            self._rows,
+            interrupted,
+            summary,  # type: ignore[arg-type]
         )
         if interrupted:
             raise Interrupted(result)

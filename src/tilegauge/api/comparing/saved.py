@@ -96,4 +96,4 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> 
     labels = {key: os.fspath(side) for key, side in (("a", a), ("b", b)) if isinstance(side, str | os.PathLike)}
     settings = {"method": "saved", "a": "A", "b": "B", **labels, "threshold": threshold}
     settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}
-    return Result("compare", after.machine, settings, rows, summary=summary)
+    return Result("compare", after.machine, settings, rows, summary=summary)  # type: ignore[arg-type]

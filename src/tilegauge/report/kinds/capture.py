@@ -93,9 +93,9 @@ def charts(result: Result) -> Iterator[Chart | None]:
     yield draw.ranked_kernels(result.results)
     if timeline := summary.get("timeline"):
         calls = sum(row["calls"] for row in result.results)
-        yield _dispatches(timeline, calls)
+        yield _dispatches(timeline, calls)  # type: ignore[arg-type]
         if len(timeline["edges"]) > _FEWEST_STRETCHES:
-            yield _whole_run(timeline)
+            yield _whole_run(timeline)  # type: ignore[arg-type]
     peak = summary.get("device_peak_bytes")
     caption = "On the device; in a long run, the peak of each stretch."
     if peak is None:

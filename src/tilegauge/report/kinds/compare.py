@@ -96,10 +96,10 @@ def _details(result: Result) -> Iterator[str]:
     settings, summary, rows = result.settings, result.summary, result.results
     yield f"A is {settings['a']}, and B is {settings['b']}. A ratio over 1 means that B takes longer."
     if sum(bool(row.get("ratio")) for row in rows) > 1:
-        yield f"Geometric mean: {summary['ratio']:.2f}x ({_interval(summary)}), {summary['verdict']}."
+        yield f"Geometric mean: {summary['ratio']:.2f}x ({_interval(summary)}), {summary['verdict']}."  # type: ignore[arg-type]
     for key in ("stopped_verifying", "appeared", "vanished"):
         if names := summary.get(key):
-            yield f"{key.replace('_', ' ').capitalize()}: {few(list(dict.fromkeys(names)))}."
+            yield f"{key.replace('_', ' ').capitalize()}: {few(list(dict.fromkeys(names)))}."  # type: ignore[call-overload]
     for row in [row for row in rows if row.get("kernels") and row["verdict"] in ("slower", "faster")][:3]:
         top, whole_ns = _kernel_rows(row)[0], row["base_median_ns"] * (row["ratio"] - 1)
         if top["change_ns"] * whole_ns > 0:
@@ -147,7 +147,7 @@ def _memory_table(result: Result) -> Table:
             "name": f"{row['name']}: {where}",
             "before": before,
             "after": after,
-            "ratio": after / before if before else None,
+            "ratio": after / before if before else None,  # type: ignore[operator]
         }
         for row in (*result.results, result.summary.get("memory", {}))
         for key, where in _PEAKS.items()
@@ -174,7 +174,7 @@ def view(result: Result) -> View:
     figures = []
     if summary.get("ratio"):
         name = "B over A" if len(rows) == 1 else "B over A, geometric mean"
-        figures.append(Figure(name, f"{summary['ratio']:.2f}x", f"interval {_interval(summary)}"))
+        figures.append(Figure(name, f"{summary['ratio']:.2f}x", f"interval {_interval(summary)}"))  # type: ignore[arg-type]
     if len(rows) > 1:
         figures += [
             Figure(str(word).capitalize(), f"{n:,}") for word, n in Counter(r["verdict"] for r in shown).items()

@@ -1,0 +1,102 @@
+"""The keyword options of the verbs. They have the names of the flags, and None stands for an option's default."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from tilegauge.core.errors import suggestion
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+class ToolchainOptions(TypedDict, total=False):
+    timeout: float | str | None
+    iree_bin_dir: FilePath | None
+    cache_dir: FilePath | None
+
+
+class BenchOptions(ToolchainOptions, total=False):
+    """How to compile and time. `Settings.of` reads them."""
+
+    target: str | None
+    arch: str | None
+    threads: int | None
+    compile_jobs: int | None
+    compile_flags: Sequence[str] | None
+    peer: bool | None
+    cold: bool | None
+    fresh: bool | None
+    python: str | None
+    launches: int | None
+    cluster: str | None
+
+
+class FunctionOptions(TypedDict, total=False):
+    """Which function of the user's file to call, and how to check its answers."""
+
+    function: str | None
+    expected_outputs: Sequence[Any] | None
+    rtol: float | None
+    atol: float | None
+
+
+class InputOptions(TypedDict, total=False):
+    """A model's inputs and their sizes. An input is an array, or text as on the command line."""
+
+    inputs: Sequence[Any] | None
+    cases: Sequence[FilePath] | None
+    dims: Mapping[str, int] | None
+
+
+class ModelOptions(FunctionOptions, InputOptions, total=False):
+    parameters: Sequence[FilePath] | None
+
+
+class RuntimeOptions(TypedDict, total=False):
+    """Where and how a model is called."""
+
+    device: str | None
+    repeat: int | None
+    warmup: bool | None
+    device_io: bool | None
+    feed_back: Sequence[tuple[int | str, int | str]] | None
+    tda: str | None
+    runtime_flags: Sequence[str] | None
+    capture: FilePath | None
+
+
+class SideOptions(TypedDict, total=False):
+    """How the two sides of a comparison differ."""
+
+    flags_a: str | Sequence[str] | None
+    flags_b: str | Sequence[str] | None
+    iree_a: FilePath | None
+    iree_b: FilePath | None
+    python_a: str | Sequence[str] | None
+    python_b: str | Sequence[str] | None
+
+
+class TuneOptions(BenchOptions, ModelOptions, total=False):
+    tags: Mapping[str, str] | None
+
+
+class ProfileOptions(BenchOptions, ModelOptions, RuntimeOptions):
+    pass
+
+
+class CompareOptions(ProfileOptions, SideOptions, total=False):
+    filter: str | None
+
+
+class CheckOptions(ToolchainOptions, InputOptions):
+    pass
+
+
+def refuse_unknown(verb: str, options: Mapping[str, object], known: type) -> None:
+    """Raises the TypeError that Python would, had the verb named each key of `known` as a parameter."""
+    names = known.__annotations__
+    for name, value in options.items():
+        if name not in names and value is not None:
+            raise TypeError(f"{verb}() got an unexpected keyword argument {name!r}{suggestion(name, names)}")
