@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from needs import require
 
 from tilegauge.cli.main import main
 
@@ -15,10 +16,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of sample data beside the checkout. CI must have it; elsewhere its tests skip."""
+    """The folder of sample data beside the checkout."""
     folder = Path(__file__).resolve().parents[2] / "shared"
-    if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the sample data in ../shared")
+    require(folder.is_dir(), "the sample data in ../shared")
     return folder
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from kernels import sources
 from tuning.test_tune_model import network
 
-from tilegauge.cli.flags import Parser
+from tilegauge.cli.parser import Parser
 
 ROOT = Path(__file__).parents[1]
 ONES = ") -> tensor<16x64xf32> {\n  %b = arith.constant dense<1.0> : tensor<64x64xf32>"

@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from needs import require
 
 import tilegauge
 from kernels.test_faults import needs_proc, processes_in, start, stored_trials, wait_for
@@ -111,8 +112,8 @@ def test_kills_at_random_points(cli, own_cache, tmp_path, verb):
 def test_a_full_or_read_only_disk(mount, message):
     """A small file system of its own, in a mount namespace that ends with the command."""
     enter = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
-    if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs unshare, and leave to use it")
+    allowed = shutil.which("unshare") and subprocess.run([*enter, "true"], capture_output=True).returncode == 0
+    require(allowed, "unshare, and leave to use it")
     Path("disk").mkdir()
     script = f'mount -t tmpfs -o {mount} none disk && exec "$@"'
     command = [sys.executable, "-m", "tilegauge", *f"{ONE} 8 --configs 8 --cache-dir disk".split()]

@@ -1,11 +1,11 @@
 """`profile` through Torq's own runtime, on its simulator."""
 
-import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from needs import require
 
 import tilegauge
 from tilegauge import Matmul
@@ -18,8 +18,7 @@ SOURCE = Matmul(m=32, n=64, k=48, dtype="i8").scenario().program.source
 @pytest.fixture(scope="module")
 def python():
     path = Path(__file__).resolve().parents[2] / "build" / "torq" / "bin" / "python"
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Torq; run `.ci/torq-env build/torq`")
+    require(path.exists(), "Torq; run `.ci/torq-env build/torq`")
     assert subprocess.run([path, "-I", "-c", "import tilegauge"], capture_output=True).returncode != 0
     return str(path)
 

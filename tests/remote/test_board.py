@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from kernels import sources
+from needs import require
 from tuning.modules import two_layers
 
 import tilegauge
@@ -64,8 +65,7 @@ class Board:
 @pytest.fixture(scope="module")
 def board(tmp_path_factory):
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-    if not sshd:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs sshd (Debian's openssh-server)")
+    require(sshd, "sshd (Debian's openssh-server)")
     folder, port = tmp_path_factory.mktemp("board"), free_port()
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
     ours, theirs = Path(sysconfig.get_path("purelib")), next(folder.glob("env/lib/*/site-packages"))

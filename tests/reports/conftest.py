@@ -1,10 +1,10 @@
-import os
 import shutil
 import subprocess
 from contextlib import chdir
 
 import pytest
 from kernels import sources
+from needs import require
 
 from tilegauge.cli.main import main
 from tilegauge.compiler.install import find_toolchain
@@ -63,9 +63,9 @@ def measured(tmp_path_factory, common_cache):
 
 @pytest.fixture(scope="module")
 def browser():
-    """Debian's Chromium. CI must have it; elsewhere its tests skip."""
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+    """Debian's Chromium."""
+    chromium = shutil.which("chromium")
+    require(chromium, "chromium on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

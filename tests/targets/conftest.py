@@ -1,19 +1,14 @@
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from needs import require
 
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.runtime.worker.runtime import bindings
 
 RUNTIME = Path(bindings().__file__).parent
-
-
-def require(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 @pytest.fixture(scope="session")

@@ -222,6 +222,6 @@ def test_an_edited_source_is_what_runs(run):
 def test_every_old_flag_is_taken_and_tested(shared):
     options = (shared / "replaces" / "dispatch-profiler-options.txt").read_text()
     flags = set(re.findall(r'"(--?[a-z][a-z-]*)",', options))
-    assert len(flags) > 30 and flags <= set(_parser()._option_string_actions)
+    assert len(flags) > 30 and flags <= _parser().flags
     tested = Path(__file__).read_text()
     assert [flag for flag in flags if flag not in tested and not flag.endswith(("wmma", "mma-sync"))] == []

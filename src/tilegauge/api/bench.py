@@ -7,9 +7,10 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 from tilegauge.api.lanes import in_lanes
+from tilegauge.api.options import BenchOptions, refuse_unknown
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import BATCH_SIZE
 from tilegauge.compiler.recipe import write_recipe
@@ -22,6 +23,7 @@ from tilegauge.measure.rows import outcome, peer_fields, problem_fields, ratio_f
 from tilegauge.measure.timing import until_steady
 from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.result import Result, Row
+from tilegauge.records.rows import BenchRow
 from tilegauge.runtime.commands import program, run_flags
 from tilegauge.targets.space import Config, walk
 from tilegauge.tuning.cluster_session import open_sessions
@@ -39,8 +41,8 @@ def bench(
     compile_only: bool = False,
     filter: str | None = None,
     on_progress: Listener | None = None,
-    **options: Any,
-) -> Result:
+    **options: Unpack[BenchOptions],
+) -> Result[BenchRow]:
     """Gives a row for each problem in the compiler's own configuration, or in each of `configs` distinct ones.
 
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
@@ -48,6 +50,7 @@ def bench(
     `iree_bin_dir`, `launches` and `cluster`. Raises TilegaugeError on bad input, and Interrupted, which holds the
     finished rows, on Ctrl-C.
     """
+    refuse_unknown("bench", options, BenchOptions)
     settings, count = Settings.of(options), _count(configs)
     gathered = gather(problems, filter, settings, runs=not compile_only)
     # A second lane compiles while the first has the device.
@@ -57,9 +60,9 @@ def bench(
 
 
 def commands(
-    problems: Problems, *, configs: int | Literal["default"], compile_only: bool, filter: str | None, **options: Any
+    problems: Problems, configs: int | str, compile_only: bool, filter: str | None, options: BenchOptions
 ) -> Iterator[str]:
-    """Shell lines that build and time each configuration with IREE's own tools. Writes the files that they name."""
+    """Yields shell lines that build and time each configuration with IREE's tools, and writes the files they name."""
     settings, count = Settings.of(options), _count(configs)
     gathered = gather(problems, filter, settings, runs=False)
     with open_session(settings, runs=False) as session:
@@ -76,7 +79,8 @@ def commands(
                 steps = [["cd", str(folder)], [program("iree-compile", settings), *flags, *source]]
                 if not compile_only:
                     inputs = [f"--input={type.spelling}=1" for type in scenario.program.arguments]
-                    inputs += [f"--batch_size={build.launches}"] * (build.launches > 1)
+                    if build.launches > 1:
+                        inputs.append(f"--batch_size={build.launches}")
                     tool = program("iree-benchmark-module", settings)
                     steps.append([tool, *run_flags(build.function, settings), *inputs])
                 yield f"# {problem.name!r}: {config}"

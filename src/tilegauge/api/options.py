@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypedDict
 from tilegauge.core.errors import suggestion
 
 FilePath: TypeAlias = str | os.PathLike[str]
+NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir")
 
 
 class ToolchainOptions(TypedDict, total=False):
@@ -34,23 +35,21 @@ class BenchOptions(ToolchainOptions, total=False):
 
 
 class FunctionOptions(TypedDict, total=False):
-    """Which function of the user's file to call, and how to check its answers."""
+    """Which function of the user's file to call, on what, and how to check its answers."""
 
     function: str | None
+    inputs: Sequence[Any] | None  # each an array, or text as on the command line
     expected_outputs: Sequence[Any] | None
     rtol: float | None
     atol: float | None
 
 
-class InputOptions(TypedDict, total=False):
-    """A model's inputs and their sizes. An input is an array, or text as on the command line."""
-
-    inputs: Sequence[Any] | None
+class SizeOptions(TypedDict, total=False):
     cases: Sequence[FilePath] | None
     dims: Mapping[str, int] | None
 
 
-class ModelOptions(FunctionOptions, InputOptions, total=False):
+class ModelOptions(FunctionOptions, SizeOptions, total=False):
     parameters: Sequence[FilePath] | None
 
 
@@ -90,8 +89,8 @@ class CompareOptions(ProfileOptions, SideOptions, total=False):
     filter: str | None
 
 
-class CheckOptions(ToolchainOptions, InputOptions):
-    pass
+class CheckOptions(ToolchainOptions, SizeOptions, total=False):
+    inputs: Sequence[Any] | None
 
 
 def refuse_unknown(verb: str, options: Mapping[str, object], known: type) -> None:

@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
-from tilegauge.cli.arguments import kernel_parser, parse
+from tilegauge.cli.arguments import OPERANDS, add_problem_flags, bench_options, problems_of
+from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
-    parser = kernel_parser("bench", "Compiles, verifies and times kernels. Exits 1 if one is wrong or fails.")
-    group = parser.add_argument_group("bench")
-    add = group.add_argument
+    parser = Parser("bench", OPERANDS, "Compiles, verifies and times kernels. Exits 1 if one is wrong or fails.")
+    add_problem_flags(parser, targets="cpu|vulkan|cuda|rocm|torq")
+    add = parser.group("bench")
     add("--configs", default="default", metavar="default|N", help="the compiler's choice, or N distinct configurations")
     add("--compile-only", action="store_true", help="stop after compiling")
     add("--dry-run", action="store_true", help="print the commands that would build and time each configuration")
-    add_output_flag(group)
-    args, problems, options = parse(parser, argv)
-    options |= {
-        "configs": int(args.configs) if args.configs.isdecimal() else args.configs,
-        "compile_only": args.compile_only,
-    }
+    add_output_flag(add)
+    args = parser.parse(argv)
+    problems, options = problems_of(parser, args), bench_options(args)
+    configs = int(args.configs) if args.configs.isdecimal() else args.configs
 
     from tilegauge.api.bench import bench, commands
     from tilegauge.cli.output import exit_status, run_workflow, save_and_show
 
     if args.dry_run:
-        for line in commands(problems, **options):
+        for line in commands(problems, configs, args.compile_only, args.filter, options):
             print(line)
         return 0
     outputs = Outputs.of(args, args.sources)
-    result = run_workflow(lambda listener: bench(problems, on_progress=listener, **options))
+    result = run_workflow(
+        lambda listener: bench(
+            problems,
+            configs=configs,
+            compile_only=args.compile_only,
+            filter=args.filter,
+            on_progress=listener,
+            **options,
+        )
+    )
     save_and_show(result, outputs, args.format)
     return exit_status(result)

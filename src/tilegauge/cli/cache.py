@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 
 from tilegauge.api.cache import describe_cache
-from tilegauge.cli.flags import Parser, add_cache_flag
+from tilegauge.cli.flags import add_cache_flag
+from tilegauge.cli.parser import Parser
 from tilegauge.compiler.eviction import LIMIT_VARIABLE, clear
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes, printable
@@ -14,10 +15,10 @@ from tilegauge.core.units import format_bytes, printable
 def main(argv: list[str]) -> int:
     parser = Parser("cache", "[show | clear]", "Says what the cache holds, or empties it.")
     parser.epilog = f"${LIMIT_VARIABLE}, such as 500M, sets its limit."
-    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
-    parser.add_argument("--trials", action="store_true", help="also clear the trials, from which searches carry on")
-    parser.add_argument("--format", choices=("text", "json"), default="text", help="of standard output")
-    add_cache_flag(parser)
+    parser.add("action", nargs="?", choices=("show", "clear"), default="show")
+    parser.add("--trials", action="store_true", help="also clear the trials, from which searches carry on")
+    parser.add("--format", choices=("text", "json"), default="text", help="of standard output")
+    add_cache_flag(parser.add)
     args = parser.parse(argv)
     root = Settings(cache_dir=args.cache_dir).cache
     freed = clear(root, args.trials) if args.action == "clear" and root.exists() else 0
@@ -29,10 +30,8 @@ def main(argv: list[str]) -> int:
         print(f"Freed {format_bytes(freed)}.")
     print(printable(f"{root}: {format_bytes(facts['size_bytes'])} of at most {format_bytes(facts['limit_bytes'])}"))
     for name, part in facts["parts"].items():
-        count = (
-            "beside that, and never trimmed"
-            if name == "trials"
-            else f"{part['entries']:,} {'entry' if part['entries'] == 1 else 'entries'}"
-        )
+        count = f"{part['entries']:,} {'entry' if part['entries'] == 1 else 'entries'}"
+        if name == "trials":
+            count = "beside that, and never trimmed"
         print(f"  {name:<12}{format_bytes(part['size_bytes']):>10}  {count}")
     return 0

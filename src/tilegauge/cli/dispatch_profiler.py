@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from tilegauge.cli.flags import Parser, add_toolchain_flags
+from tilegauge.api.options import BenchOptions
+from tilegauge.cli.flags import add_toolchain_flags, toolchain_options
+from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import check_outputs
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import MAX_LAUNCHES, Settings
@@ -44,11 +45,11 @@ def _parser() -> Parser:
     description = "IREE's old dispatch_profiler, with its flags, names and files. Each step also does those before it."
     parser = Parser("dispatch-profiler", f"({' | '.join(_STEPS)})", description)
     parser.allow_abbrev = True  # its own README wrote --dispatch
-    parser.add_argument("step", choices=_STEPS, metavar="STEP", help=", ".join(_STEPS))
-    on: dict[str, Any] = {"action": "store_true"}
+    parser.add("step", choices=_STEPS, metavar="STEP", help=", ".join(_STEPS))
+    on = {"action": "store_true"}
 
-    add_toolchain_flags(group := parser.add_argument_group("every step"))
-    add = group.add_argument
+    add = parser.group("every step")
+    add_toolchain_flags(add)
     add("--build-dir", type=Path, metavar="DIR", help="the same as --iree-bin-dir DIR/tools")
     add("--generated-dir", type=Path, default=Path(), metavar="DIR", help="where `generated` lies (default: here)")
     add("--operation-kind", "--op-kind", choices=("matmul", "conv2d", "all"), default="all", help="(default: all)")
@@ -60,48 +61,29 @@ def _parser() -> Parser:
     add("--verbose", **on, help="also show commands, refused tiles, and registers and shared memory")
     add("--dry-run", **on, help="show the commands, and write and run nothing")
 
-    add = parser.add_argument_group("compiling").add_argument
-    devices = ("cuda", "vulkan", "cpu", "rocm")
-    add(
-        "--iree-hal-target-backends", "--device", dest="device", choices=devices, default="cuda", help="(default: cuda)"
-    )
+    add = parser.group("compiling")
+    devices, help = ("cuda", "vulkan", "cpu", "rocm"), "(default: cuda)"
+    add("--iree-hal-target-backends", "--device", dest="device", choices=devices, default="cuda", help=help)
     add("--iree-hal-cuda-llvm-target-arch", "--cuda-arch", dest="cuda_arch", default="sm_80", help="(default: sm_80)")
     add("--arch", metavar="NAME", help="the architecture, for any device (default: this machine's, but for cuda)")
-    add(
-        "--iree-hal-benchmark-dispatch-repeat-count",
-        "--batch-size",
-        dest="batch_size",
-        type=int,
-        metavar="N",
-        help="launches of a dispatch in one timed call (default: 100; fewer for large problems without a GPU)",
-    )
-    add(
-        "--iree-flow-split-matmul-reduction",
-        "--split-k-slices",
-        dest="slices",
-        type=_sizes,
-        default=[],
-        metavar="N",
-        help="cut the sums of every matmul without a batch into N slices",
-    )
-    add(
-        "--iree-codegen-llvmgpu-use-mma-sync",
-        "--use-mma-sync",
-        dest="mma_sync",
-        **on,
-        help="always so, where it can be",
-    )
+    names = "--iree-hal-benchmark-dispatch-repeat-count", "--batch-size"
+    help = "launches of a dispatch in one timed call (default: 100; fewer for large problems without a GPU)"
+    add(*names, dest="batch_size", type=int, metavar="N", help=help)
+    names = "--iree-flow-split-matmul-reduction", "--split-k-slices"
+    help = "cut the reduction of every matmul without a batch into N slices"
+    add(*names, dest="slices", type=_sizes, default=[], metavar="N", help=help)
+    help = "always so, where it can be"
+    add("--iree-codegen-llvmgpu-use-mma-sync", "--use-mma-sync", dest="mma_sync", **on, help=help)
     add("--iree-codegen-llvmgpu-use-wmma", "--use-wmma", dest="wmma", **on, help="IREE no longer has it")
-    add(
-        "--mlir-print-ir-after-all", "--print-ir-after-all", dest="print_ir", **on, help="into a file beside the source"
-    )
+    help = "into a file beside the source"
+    add("--mlir-print-ir-after-all", "--print-ir-after-all", dest="print_ir", **on, help=help)
     add("--num-cpu", "-j", type=int, default=-1, metavar="N", help="parallel compiles (default: one for each core)")
     add("--force-compile", **on, help="compile even what is in the cache")
     add("--timeout", default="10m", metavar="TIME", help="the limit for one compile or one call (default 10m)")
 
-    add = parser.add_argument_group("profile").add_argument
+    add = parser.group("profile")
     add("--compile-only", **on, help="stop after compiling")
-    switch: dict[str, Any] = {"type": _switch, "default": True, "metavar": "true|false"}
+    switch = {"type": _switch, "default": True, "metavar": "true|false"}
     add("--verification-enabled", **switch, help="check the answers (default: true)")
     add("--verification-providers", choices=("numpy",), default="numpy", help="of the right answers")
     add("--profiling-enabled", "--benchmark", **switch, help="time the dispatches (default: true)")
@@ -124,15 +106,16 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    return Settings.of(
-        {
-            "target": args.device,
-            "arch": args.arch or (args.cuda_arch if args.device == "cuda" else "host"),
-            "compile_jobs": args.num_cpu if args.num_cpu > 0 else None,
-            "iree_bin_dir": args.iree_bin_dir or (args.build_dir and args.build_dir / "tools"),
-            **{name: getattr(args, name) for name in ("compile_flags", "timeout", "cache_dir")},
-        }
-    )
+    options: BenchOptions = {
+        **toolchain_options(args),
+        "target": args.device,
+        "arch": args.arch or (args.cuda_arch if args.device == "cuda" else "host"),
+        "compile_jobs": args.num_cpu if args.num_cpu > 0 else None,
+        "compile_flags": args.compile_flags,
+    }
+    if args.build_dir and not args.iree_bin_dir:
+        options["iree_bin_dir"] = args.build_dir / "tools"
+    return Settings.of(options)
 
 
 def main(argv: list[str]) -> int:
@@ -147,31 +130,38 @@ def main(argv: list[str]) -> int:
     from tilegauge.report.dispatch_profiler import CsvReport, block_text
     from tilegauge.tuning.session import open_session
 
-    def tell(level: str, text: str) -> None:
+    def log(level: str, text: str) -> None:
         if level == "warning":
             note(f"warning: {text}")
         elif level == "step" or args.verbose:
             print(printable(text), flush=True)
 
     if args.wmma:
-        tell("warning", "IREE no longer has wmma; --use-wmma has no effect, and tensor cores are used through mma.sync")
+        log("warning", "IREE no longer has wmma; --use-wmma has no effect, and tensor cores are used through mma.sync")
     if args.mma_sync:
-        tell("warning", "IREE no longer has a flag for mma.sync; it is used wherever the types and the card allow")
+        log("warning", "IREE no longer has a flag for mma.sync; it is used wherever the types and the card allow")
     patterns = [pattern.strip() for pattern in args.dispatches.split(",") if pattern.strip()]
     sizes = args.problem_m, args.problem_n, args.problem_k
     selection = Selection(args.operation_kind, patterns, args.default_config, *sizes, args.slices)
     options = Options(
-        *(args.generated_dir, args.batch_size, args.dry_run, args.force_compile, args.print_ir),
-        *(args.verification_enabled, args.profiling_enabled, args.benchmark_repetitions, args.save_cmds),
+        generated_dir=args.generated_dir,
+        batch_size=args.batch_size,
+        dry_run=args.dry_run,
+        force_compile=args.force_compile,
+        print_ir=args.print_ir,
+        verify=args.verification_enabled,
+        benchmark=args.profiling_enabled,
+        repetitions=args.benchmark_repetitions,
+        save_commands=args.save_cmds,
     )
     measures = args.step == "profile" and not args.compile_only and (options.verify or options.benchmark)
     runs = measures and not args.dry_run
     report = CsvReport(Path(args.output), args.tags, args.append) if args.output and runs else None
     if args.output and not runs:
-        tell("warning", f"nothing is run, so {args.output} is not written")
+        log("warning", f"nothing is run, so {args.output} is not written")
 
     with open_session(_settings(args), runs) as session:
-        steps = Steps(session, selection, options, tell, generates=args.step == "generate")
+        steps = Steps(session, selection, options, log, generates=args.step == "generate")
         if args.step == "generate":
             steps.generate()
             return 0
@@ -179,13 +169,13 @@ def main(argv: list[str]) -> int:
             steps.check_memory()
         steps.compile()
         for name, resources in steps.resources() if args.verbose else ():
-            tell("detail", f"{name}: {', '.join(f'{key}={value}' for key, value in resources.items())}")
+            log("detail", f"{name}: {', '.join(f'{key}={value}' for key, value in resources.items())}")
         for row in steps.profile() if measures else ():
             if report:
                 report.add(row)
             print(block_text(row), flush=True)
             if row["status"] in FAILED - {"compile_failed"}:
-                tell("warning", f"{row['name']}: {row['status']}: {row['reason']}")
+                log("warning", f"{row['name']}: {row['status']}: {row['reason']}")
     if report:
-        tell("step", f"Wrote {args.output}")
+        log("step", f"Wrote {args.output}")
     return EXIT_FINDING if steps.failed else 0

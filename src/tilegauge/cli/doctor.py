@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 
-from tilegauge.cli.flags import Parser, add_toolchain_flags
+from tilegauge.cli.flags import add_toolchain_flags
 from tilegauge.cli.main import EXIT_USAGE
+from tilegauge.cli.parser import Parser
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import printable
 
@@ -16,9 +17,9 @@ _ESSENTIAL = ("cache", "cpu: run")
 def main(argv: list[str]) -> int:
     parser = Parser("doctor", "", "Says what works here, and how to mend the rest. Exits 2 if not even the CPU does.")
     parser.epilog = None
-    add_toolchain_flags(parser)
-    parser.add_argument("--python", metavar="COMMAND", help="the interpreter of Torq's environment")
-    parser.add_argument("--format", choices=("text", "json"), default="text", help="of standard output")
+    add_toolchain_flags(parser.add)
+    parser.add("--python", metavar="COMMAND", help="the interpreter of Torq's environment")
+    parser.add("--format", choices=("text", "json"), default="text", help="of standard output")
     args = parser.parse_own(argv)
     settings = Settings(python=args.python, iree_bin_dir=args.iree_bin_dir, cache_dir=args.cache_dir)
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import NamedTuple
 
-from tilegauge.cli.flags import Parser
+from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.units import printable
 
@@ -51,7 +51,7 @@ def _parser() -> Parser:
     )
     parser.epilog = "verbs:\n" + "".join(f"  {name:<12}{verb.summary}\n" for name, verb in _VERBS.items())
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    add = parser.add_argument
+    add = parser.add
     add("words", nargs="*", help=argparse.SUPPRESS)
     add("--format", help="text (the default), jsonl, csv or html; for export, ireeperf-jsonl (the default) or perfetto")
     add("--filter", default="*", metavar="PATTERN", help="only names that match; * and ? are wildcards")

@@ -21,7 +21,7 @@ from tilegauge.compiler.install import untried
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.units import printable
-from tilegauge.records.result import Interrupted, Result
+from tilegauge.records.result import Interrupted, R, Result
 from tilegauge.report.files import Named, reading, rendered, write_results
 from tilegauge.report.tables import warnings
 from tilegauge.report.text import result_text
@@ -34,9 +34,13 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+def print_text(text: Text, stderr: bool = False) -> None:
+    Console(soft_wrap=True, highlight=False, stderr=stderr).print(text)
+
+
 @contextmanager
 def _progress() -> Iterator[Listener]:
-    """A bar on a terminal, and elsewhere a line now and then. No thread draws it, since that would disturb timing."""
+    """Draws a bar on a terminal, and else a line now and then. It uses no thread, which would disturb timing."""
     console = Console(stderr=True)
     live = console.is_terminal and not console.is_dumb_terminal
     columns = BarColumn(20), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
@@ -62,15 +66,15 @@ def _progress() -> Iterator[Listener]:
         yield listen
 
 
-def run_workflow(workflow: Callable[[Listener], Result], resumes: bool = True) -> Result:
-    """After Ctrl-C or a plain `kill`, the result holds what was finished."""
+def run_workflow(workflow: Callable[[Listener], Result[R]], resumes: bool = True) -> Result[R]:
+    """Runs a verb and shows its progress. After Ctrl-C or a plain `kill`, the result holds what was finished."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main_thread else None
     try:
         with _progress() as listener:
             result = workflow(listener)
     except Interrupted as stop:
-        note("tilegauge: interrupted" + "; the same command carries on from here" * resumes)
+        note("tilegauge: interrupted" + ("; the same command carries on from here" if resumes else ""))
         return stop.result
     finally:
         if before is not None:
@@ -88,8 +92,11 @@ def show_all(results: Sequence[Named], format: str) -> None:
     for number, (name, result) in enumerate(results):
         with reading(name):
             if format == "text" and (result.results or result.kind == "capture"):
-                heading = Text("\n" * bool(number) + f"{printable(name)}\n" if results[1:] else "", "bold")
-                Console(soft_wrap=True, highlight=False).print(Text.assemble(heading, result_text(result)))
+                if number:
+                    print()
+                if len(results) > 1:
+                    print_text(Text(printable(name), "bold"))
+                print_text(result_text(result))
             sys.stdout.flush()
             for warning in warnings(result):
                 note(f"warning: {warning}")
@@ -104,7 +111,7 @@ def tagged(result: Result, outputs: Outputs) -> Result:
 
 
 def save(results: Sequence[Named], outputs: Outputs) -> None:
-    """One file that cannot be written does not cost the others."""
+    """Writes every file that can be written, and then raises the first error."""
     errors = []
     for path in outputs.paths:
         try:
@@ -116,7 +123,7 @@ def save(results: Sequence[Named], outputs: Outputs) -> None:
 
 
 def save_and_show(result: Result, outputs: Outputs, format: str) -> None:
-    """If a file cannot be written, the result is still shown."""
+    """Writes the files and prints the result, even if a file cannot be written."""
     result = tagged(result, outputs)
     try:
         if result.results:

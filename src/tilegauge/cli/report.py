@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from tilegauge.cli.flags import Parser
+from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("report", "RESULT...", "Shows saved results or captures: as one page, or as text, CSV or Markdown.")
     parser.epilog = None
-    add = parser.add_argument
-    add(
-        "sources", nargs="+", metavar="RESULT", help="a .json result, a folder that tune wrote, or an .ireeprof capture"
-    )
+    add = parser.add
+    help = "a .json result, a folder that tune wrote, or an .ireeprof capture"
+    add("sources", nargs="+", metavar="RESULT", help=help)
     add("--format", choices=("text", "json", "csv", "markdown"), help="of standard output (default: text, without -o)")
-    add_output_flag(parser, "write a .html page, or a .md, .csv or .json file")
+    add_output_flag(add, "write a .html page, or a .md, .csv or .json file")
     args = parser.parse_own(argv)
     outputs = Outputs.of(args, args.sources)
 

@@ -8,32 +8,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from tilegauge.cli.parser import Add
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
 
 
-def add_tag_flags(group: Any) -> None:
-    group.add_argument(
-        "--tag",
-        "--tags",
-        dest="tags",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="labels the run; in CSV, a leading column",
-    )
-    group.add_argument("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
-
-
-def add_output_flag(group: Any, help: str = "also write a .json, .csv, .md or .html file") -> None:
-    group.add_argument("-o", "--output", type=Path, action="append", default=[], metavar="PATH", help=help)
-    add_tag_flags(group)
+def add_output_flag(add: Add, help: str = "also write a .json, .csv, .md or .html file") -> None:
+    add("-o", "--output", type=Path, action="append", default=[], metavar="PATH", help=help)
+    help = "labels the run; in CSV, a leading column"
+    add("--tag", "--tags", dest="tags", action="append", default=[], metavar="NAME=VALUE", help=help)
+    add("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
 
 
 def parse_tags(texts: Sequence[str]) -> dict[str, str]:
-    """`NAME=VALUE`, or dispatch_profiler's `NAME:VALUE,NAME:VALUE`. A comma that starts no pair is part of a value."""
+    """Reads `NAME=VALUE`, or dispatch_profiler's `NAME:VALUE,NAME:VALUE`. A comma that starts no pair is text."""
     tags = {}
     for text in texts:
         mark = found[0] if (found := re.search("[=:]", text)) else "="
@@ -53,7 +42,7 @@ class Outputs:
 
     @classmethod
     def of(cls, args: argparse.Namespace, sources: Sequence[str], paths: Sequence[Path] | None = None) -> Outputs:
-        """Checked now, so that no run is lost for want of a place to put it. `paths` stand in for those of -o."""
+        """Checks the files at once, so that no run is lost for want of a place. `paths` stand in for those of -o."""
         chosen = args.output if paths is None else paths
         outputs = cls(list({path.resolve(): path for path in chosen}.values()), parse_tags(args.tags), args.append)
         check_outputs(outputs.paths, sources)
@@ -68,7 +57,7 @@ class Outputs:
 
 
 def folder_and_outputs(args: argparse.Namespace, sources: Sequence[str]) -> tuple[Path | None, Outputs]:
-    """For a verb whose -o names a folder, and may name files too, also inside that folder."""
+    """Splits the paths of -o into the folder for the winners and the result files, which may lie inside it."""
     files = [path for path in args.output if path.suffix.lower() in FORMATS and not path.is_dir()]
     folder = next((path for path in reversed(args.output) if path not in files), None)
     if folder and any(path.parent == folder for path in files):

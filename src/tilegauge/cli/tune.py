@@ -5,8 +5,10 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from tilegauge.cli.arguments import kernel_parser, parse
-from tilegauge.cli.model_flags import add_model_flags
+from tilegauge.api.options import TuneOptions
+from tilegauge.cli.arguments import OPERANDS, add_problem_flags, bench_options, problems_of
+from tilegauge.cli.model_flags import add_model_flags, model_options
+from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import add_output_flag, folder_and_outputs
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE
@@ -14,37 +16,44 @@ from tilegauge.core.files import RESULT_FILE
 _DEFAULT_FOLDER = Path("tuned")
 
 
+def _parser() -> Parser:
+    description = "Searches for the fastest build of each kernel or model, checks it, and writes it to a folder."
+    parser = Parser("tune", OPERANDS, description)
+    add_problem_flags(parser)
+    add = parser.group("tune")
+    help = "the most wall time for each problem, the final check included (default: 30s for a kernel, 5m for a model)"
+    add("--budget", metavar="TIME", help=help)
+    add("-v", "--verbose", action="store_true", help="also show where the tuning time went")
+    add_output_flag(add, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file")
+    add_model_flags(parser.group("a whole model"))
+    return parser
+
+
 def main(argv: list[str]) -> int:
-    parser = kernel_parser(
-        "tune",
-        "Searches for the fastest build of each kernel or model, checks it, and writes it to a folder.",
-    )
-    add = (group := parser.add_argument_group("tune")).add_argument
-    add(
-        "--budget",
-        metavar="TIME",
-        help="wall time for each problem, the final check included (default: 30s for a kernel, 5m for a model)",
-    )
-    add_output_flag(
-        group, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file"
-    )
-    add_model_flags(parser.add_argument_group("a whole model"))
-    args, problems, options = parse(parser, argv)
-    args.output, outputs = folder_and_outputs(args, args.sources)
+    parser = _parser()
+    args = parser.parse(argv)
+    problems = problems_of(parser, args)
+    chosen, outputs = folder_and_outputs(args, args.sources)
+    options: TuneOptions = {**bench_options(args), **model_options(args), "tags": outputs.tags}
 
     from tilegauge.api.tune import tune
-    from tilegauge.cli.output import exit_status, note, run_workflow, save_and_show
+    from tilegauge.cli.output import exit_status, note, print_text, run_workflow, save_and_show
+    from tilegauge.report.tuned_model import time_spent_text
 
-    folder = args.output or _DEFAULT_FOLDER
-    if not args.output and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
+    folder = chosen or _DEFAULT_FOLDER
+    if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
-    options |= {"dims": dict(args.dims), "parameters": args.parameters, "tags": outputs.tags}
     result = run_workflow(
-        lambda listener: tune(problems, budget=args.budget, output=folder, on_progress=listener, **options)
+        lambda listener: tune(
+            problems, budget=args.budget, output=folder, filter=args.filter, on_progress=listener, **options
+        )
     )
+    for row in result.results:
+        if args.verbose and row.get("time_spent"):
+            print_text(time_spent_text(row), stderr=True)
     save_and_show(result, outputs, args.format)
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name
         rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"
-        note(f"Wrote {folder}. To rebuild {'a' if delivered[1:] else 'the'} winner with IREE alone: {rebuild}")
+        note(f"Wrote {folder}. To rebuild {'a' if len(delivered) > 1 else 'the'} winner with IREE alone: {rebuild}")
     return exit_status(result)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import fcntl
 import io
@@ -15,7 +14,8 @@ from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, replacing
-from tilegauge.records.result import Result, Row
+from tilegauge.core.text import decode
+from tilegauge.records.result import Result
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
 _OURS = {"status", "type"}  # every file of rows has one of these columns, and a list of problems has neither
@@ -37,10 +37,10 @@ class Sheet:
     lines: list[list[str]] = field(default_factory=list)
     delimiter: str = ","
     line_end: str = "\n"
-    marked: bool = False  # with a byte order mark
+    marked: bool = False  # a file that was not plain UTF-8 gets a byte order mark, so that spreadsheets read it right
 
-    def add(self, rows: Sequence[Row], tags: Mapping[str, str]) -> Sheet:
-        """Cells go under their column's name. A new column goes last, and is empty in the lines before."""
+    def add(self, rows: Sequence[Mapping[str, object]], tags: Mapping[str, str]) -> Sheet:
+        """Adds the rows, with each cell under its column. A new column goes last, and is empty in earlier lines."""
         nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
         found = dict.fromkeys(key for row in rows for key in row if key not in nested)
         labels = {f"tag_{key}" if key in found else key: value for key, value in tags.items()}
@@ -48,7 +48,7 @@ class Sheet:
         self.header += [title for title in keys if title not in self.header]
         self.lines = [line + [""] * (len(self.header) - len(line)) for line in self.lines]
         for row in rows:
-            values = row | labels
+            values = {**row, **labels}
             self.lines.append([cell_text(values.get(keys[title])) if title in keys else "" for title in self.header])
         return self
 
@@ -63,9 +63,9 @@ class Sheet:
 
 
 def read_sheet(path: Path) -> Sheet:
-    """Refuses a file under which more rows would be out of place."""
+    """Reads the file to append to. Refuses one under which more rows would be out of place."""
     data = read_whole(path) if path.is_file() else b""
-    text = data.decode("utf-8-sig", errors="surrogateescape")
+    text = decode(data, path)
     if not text.strip():
         return Sheet()
     first = text.lstrip("\r\n").partition("\n")[0]
@@ -80,7 +80,7 @@ def read_sheet(path: Path) -> Sheet:
     for number, line in enumerate(lines, 2):
         if len(line) > len(header):
             raise TilegaugeError(f"{refusal}: row {number} has more cells than the header; mend it first")
-    return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", data.startswith(codecs.BOM_UTF8))
+    return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", text.encode() != data)
 
 
 @contextmanager
@@ -108,4 +108,4 @@ def append_results(path: Path, results: Sequence[Result]) -> None:
         with replacing(path) as stream:
             if path.is_file():
                 os.fchmod(stream.fileno(), stat.S_IMODE(path.stat().st_mode))
-            stream.write(sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8", errors="surrogateescape"))
+            stream.write(sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8"))

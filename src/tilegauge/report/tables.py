@@ -113,6 +113,8 @@ def _row_notes(row: Row) -> list[str]:
         notes.append(f"{row['name']}: candidates left out: {counts} (see `trials` in the result file)")
     if "trials" in row and "rewrites" not in row and row.get("config") == "default" and row["status"] not in FAILED:
         notes.append(f"{row['name']}: nothing was clearly faster than IREE's default, so that is the winner")
+    if row.get("stopped"):
+        notes.append(f"{row['name']}: {row['stopped']}")
     return notes
 
 

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from tilegauge.core.units import format_ns, printable
 from tilegauge.records.result import Result, Row
+from tilegauge.records.rows import TuneRow
 from tilegauge.report.profile import KERNELS_SHOWN, nodes_text, rest_note
 from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.terminal import table_text
@@ -22,6 +23,11 @@ _COLUMNS = [
     Column("kernel", "kernel", numeric=False),
     Column("tiles", "config", numeric=False),
     Column("from", "nodes", nodes_text, numeric=False),
+]
+_STAGE_COLUMNS = [
+    Column("stage", "stage", numeric=False),
+    Column("seconds", "seconds", "{:.1f}".format),
+    Column("share", "share", "{:.0%}".format),
 ]
 
 
@@ -52,6 +58,14 @@ def tuned_model_text(row: Row) -> Text:
     text.append(printable(f"{row['name']}, by kernel") + "\n", "bold")
     text.append(table_text(table_of(_COLUMNS, kernels, list(_notes(row)))))
     return text
+
+
+def time_spent_text(row: TuneRow) -> Text:
+    """Returns a table of the stages of one problem's tuning, and the time that each took."""
+    total_s = sum(stage["seconds"] for stage in row["time_spent"])
+    stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row["time_spent"]]
+    heading = printable(f"{row['name']}, where the tuning time went")
+    return Text.assemble((heading, "bold"), "\n", table_text(table_of(_STAGE_COLUMNS, stages, [])), "\n")
 
 
 def check_text(result: Result) -> Text:

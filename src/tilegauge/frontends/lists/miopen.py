@@ -32,7 +32,7 @@ def is_command(line: str) -> bool:
 
 
 def read_line(line: str) -> Iterator[dict[str, Any]]:
-    """Nothing for a log's other lines, or for a backward pass. Faults are ValueErrors."""
+    """Yields the fields of a forward convolution, if the line has one. Raises ValueError if it is unsupported."""
     if not is_command(line) or not (found := _COMMAND.search(line.partition(" #")[0])):
         return
     given = dict(re.findall(r"(?:^|\s)--?([A-Za-z_]\w*)[\s=]+(\S+)", found[2]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.files import read_whole
+from tilegauge.core.text import decode
 from tilegauge.frontends.lists import benchdnn, miopen
 from tilegauge.frontends.lists.sheets import LONGEST_LINE, Cells, at_line, sheet_rows
 from tilegauge.frontends.ops.fields import MAX_PROBLEMS, OPS, cross, fields_of, missing_fields, parse_field
@@ -20,22 +20,12 @@ _LINES_SNIFFED = 1000
 LARGEST_LIST_BYTES = 64 << 20
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
 def read_list(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> list[Generated]:
-    """`sweeps` are fields given beside the file. They override its columns, and multiply its rows."""
-    lines = io.StringIO(_decode(read_whole(path, LARGEST_LIST_BYTES)), newline=None).readlines()
+    """Returns the file's problems. `sweeps` are fields given beside it, which override columns and multiply rows."""
+    lines = io.StringIO(decode(read_whole(path, LARGEST_LIST_BYTES), path), newline=None).readlines()
     rows, repeats = _rows(path, lines)
-    if len(rows) * max(math.prod(len(sweeps.get(name, [0])) for name in fields_of(op)) for op in OPS) > MAX_PROBLEMS:
+    per_row = max(math.prod(len(sweeps.get(name, [0])) for name in fields_of(op)) for op in OPS)
+    if len(rows) * per_row > MAX_PROBLEMS:
         raise TilegaugeError(f"{path} comes to more than {MAX_PROBLEMS:,} problems; split it")
     problems: list[Generated] = []
     for line, row in rows:
@@ -47,7 +37,7 @@ def read_list(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> list[Generated
 
 
 def _rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
-    """Each with its line; and whether the file is of a kind that names one problem many times."""
+    """Returns the rows with their line numbers, and whether this kind of file names one problem many times."""
     start = [line for line in lines[:_LINES_SNIFFED] if len(line) < LONGEST_LINE]
     read: Callable[[str], Iterable[dict[str, Any]]]
     if any(benchdnn.is_problem(word) for line in start if "," not in line for word in benchdnn.words(line)[-1:]):

@@ -34,17 +34,14 @@ def _column(cell: str) -> str:
 
 
 def _find_header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The line and delimiter that give the most known columns."""
-    options = [
-        (
-            number,
-            delimiter,
-            [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])],
-        )
-        for number, line in enumerate(lines[:_TITLE_LINES])
-        if not line.lstrip().startswith("#") and len(line) < LONGEST_LINE
-        for delimiter in ",;\t|"
-    ]
+    """Returns the line and the delimiter that give the most known columns, and those columns."""
+    options = []
+    for number, line in enumerate(lines[:_TITLE_LINES]):
+        if line.lstrip().startswith("#") or len(line) >= LONGEST_LINE:
+            continue
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            options.append((number, delimiter, [_column(cell) for cell in cells]))
     best = max(options, key=lambda option: len(_COLUMNS.intersection(option[2])), default=None)
     if best is None or not _COLUMNS.intersection(best[2]):
         raise TilegaugeError(f"{path} has no header such as `name,op,m,n,k`, and is no benchdnn or MIOpenDriver list")
@@ -54,7 +51,7 @@ def _find_header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]
 
 
 def sheet_rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
-    """And whether they are results, which name a problem once for each configuration."""
+    """Returns the rows, and whether they are results, which name a problem once for each configuration."""
     start, delimiter, header = _find_header(path, lines)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     of_old_tool, of_results = {"operation", "op_kind"} <= set(header), {"status", "median_ns"} <= set(header)
@@ -81,7 +78,7 @@ def sheet_rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
 
 
 def _from_old_tool(cells: Mapping[str, str], sizes: Mapping[str, str]) -> dict[str, str]:
-    """A row of dispatch_profiler's. An operand is its type, then `t` if it is row-major and `n` if column-major."""
+    """Reads a row of dispatch_profiler's, whose operands are a type and `t` (row-major) or `n` (column-major)."""
     operands = [cells.get(name, "").strip().lower() for name in ("lhs", "rhs", "result")]
     if bad := [cell for cell in operands if not re.fullmatch(r"\w+[tn]", cell)]:
         raise ValueError(f"an operand is written as f16t or f32n, not {bad[0]!r}")

@@ -1,0 +1,78 @@
+"""A verb's parser: it suggests what was meant, and sets aside the flags that are for the compiler."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
+
+from tilegauge.core.errors import TilegaugeError, one_of, suggestion
+
+Add: TypeAlias = Callable[..., None]  # adds a flag, and takes what argparse's `add_argument` takes
+
+_COMPILER_FLAGS = ("--iree-", "--mlir-", "--torq-")
+# Old spellings that scripts still have, and that IREE no longer takes.
+_RENAMED = {
+    "--iree-hal-cuda-llvm-target-arch": "--iree-cuda-target",
+    "--iree-hip-target": "--iree-rocm-target",
+    "--iree-flow-split-matmul-reduction": "--iree-dispatch-creation-split-matmul-reduction",
+}
+
+
+def _choice(choices: Collection[str], word: str) -> str:
+    if word not in choices:
+        raise argparse.ArgumentTypeError(f"it must be {one_of(word, choices)}")
+    return word
+
+
+class Parser(argparse.ArgumentParser):
+    """The arguments that `hidden` names are parsed, but left out of the help."""
+
+    def __init__(self, verb: str, operands: str, description: str, hidden: Collection[str] = ()) -> None:
+        super().__init__(
+            prog=f"tilegauge {verb}",
+            usage=" ".join(filter(None, ["tilegauge", verb, operands, "[flags]"])),
+            description=description,
+            epilog="Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value.",
+            allow_abbrev=False,
+        )
+        self.flags, self._hidden = {"-h", "--help"}, hidden
+        self.add: Add = partial(self._add, self.add_argument)
+
+    def group(self, title: str, description: str | None = None) -> Add:
+        """Starts a section of the help, and returns the function that adds flags to it."""
+        return partial(self._add, self.add_argument_group(title, description).add_argument)
+
+    def _add(self, add_argument: Callable[..., argparse.Action], *names: str, **spec: Any) -> None:
+        if "choices" in spec:
+            spec["type"] = partial(_choice, spec["choices"])
+        action = add_argument(*names, **spec)
+        self.flags.update(action.option_strings)
+        if action.dest in self._hidden:
+            action.help = argparse.SUPPRESS
+
+    def error(self, message: str) -> NoReturn:
+        raise TilegaugeError(f"{message} (see `{self.prog} --help`)")
+
+    def parse_own(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Parses a command line that may hold no flags for the compiler."""
+        args, unknown = self.parse_known_intermixed_args(argv)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            self.error(f"unknown flag {flags[0]}{suggestion(flags[0], self.flags)}")
+        if unknown:
+            self.error(f"unexpected {unknown[0]}")
+        return args
+
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Parses a command line. What is meant for the compiler comes back as `compile_flags`."""
+        own, compile_flags = [], []
+        for word in argv:
+            name, sign, value = word.partition("=")
+            if name.startswith(_COMPILER_FLAGS) and name not in self.flags:
+                compile_flags.append(_RENAMED.get(name, name) + sign + value)
+            else:
+                own.append(word)
+        args = self.parse_own(own)
+        args.compile_flags = compile_flags
+        return args
