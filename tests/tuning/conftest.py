@@ -1,26 +1,24 @@
-import math
 from pathlib import Path
 
 import pytest
 from kernels.conftest import session, short_search  # noqa: F401
 
 from tilegauge.compiler.build import Build, Failure
-from tilegauge.compiler.phases import compile_folders
-from tilegauge.compiler.recipe import write_recipe
+from tilegauge.core.files import copy_files
 from tilegauge.targets.cpu import plans
 from tilegauge.tuning.model import in_place, race
 
 
 @pytest.fixture
 def build(session):  # noqa: F811
-    """Compiles a file into the folder `name`, and gives the IR of its phases."""
+    """Compiles a file into the folder `name`, and gives its binary."""
 
     def compiled(name, source, flags=(), rules=(), rewrites=""):
-        folder, flags = Path(name).absolute(), (*session.cpu.flags, *flags)
-        arguments = write_recipe(Build(source, flags, tuple(rules), "main", rewrites=rewrites), folder)
-        phases = compile_folders(session.compiler.toolchain, {folder: arguments}, 1, 300, math.inf, lambda: None)
-        assert not isinstance(phases[folder], Failure), phases[folder]
-        return phases[folder]
+        build = Build(source, (*session.cpu.flags, *flags), tuple(rules), rewrites=rewrites, delivery=True)
+        binary = session.compiler.compile([build], 300)[build]
+        assert not isinstance(binary, Failure), binary
+        copy_files(binary.folder, Path(name))
+        return binary
 
     return compiled
 

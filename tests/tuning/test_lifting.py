@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tilegauge.compiler.proof import dropped_entries
 from tilegauge.core.cases import Case
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import Tolerance, input_values
@@ -39,8 +40,8 @@ def kinds():
 
 def statuses(session, phases, shapes, flags=()):
     """Of the default and the first seeds of each kernel, alone."""
-    lifted, found = lift_kernels(phases.flow, "main", shapes), {}
-    kernels = [kernel for kernel in phases.kernels.values() if is_tunable(kernel) and kernel.name in lifted]
+    lifted, found = lift_kernels(phases.phases["flow"].read_text(), "main", shapes), {}
+    kernels = [kernel for kernel in phases.dispatches.values() if is_tunable(kernel) and kernel.name in lifted]
     spaces = [
         KernelSpace(session.cpu, k, lifted[k.name].source, (*session.cpu.flags, *flags), lifted[k.name].dynamic_size)
         for k in kernels
@@ -90,25 +91,25 @@ def test_a_rule_matches_its_own_kernel_and_its_equals_alone(session, build):
         y = m.named("matmul", m.argument([rows, 8]), m.argument([8, 32]), m.filled([rows, 32]))
         m.results.append(m.elementwise(body, y, *[m.argument([rows, 32])] * (body == ADD)) if body else y)
     source = m.write("alike.mlir")
-    kernels = list(build("stock", source).kernels.values())
+    kernels = list(build("stock", source).dispatches.values())
     assert len({kernel.identity for kernel in kernels}) == len(kernels) == 4, "IREE itself merges the equal two"
-    assert len({kernel.kin for kernel in kernels}) == 1
+    assert len({kernel.shape_class for kernel in kernels}) == 1
 
     rule = KernelSpace(session.cpu, kernels[0], "", (), 0).rule(Tiles((6, 16, 0), (3, 16, 2)), "first")
-    tuned = build("ours", source, rules=[rule]).kernels.values()
-    assert [kernel.follows("first", rule.lowering_config) for kernel in tuned] == [True, False, False, False]
+    tuned = build("ours", source, rules=[rule]).dispatches.values()
+    assert [not dropped_entries([rule], [kernel]) for kernel in tuned] == [True, False, False, False]
     np.testing.assert_equal(outputs("ours/tuned.vmfb", m.inputs()), outputs("stock/tuned.vmfb", m.inputs()))
 
     # One more op in the epilogue's body makes it another kernel.
     *others, last = rule.patterns
     other = replace(rule, patterns=(*others, replace(last, body=last.body[:-1])))
-    assert not any(kernel.step for kernel in build("ours", source, rules=[other]).kernels.values())
+    assert not any(kernel.step for kernel in build("ours", source, rules=[other]).dispatches.values())
 
 
 def test_a_relatives_winner_becomes_a_seed_at_this_kernels_size(session, build):
     m = Module()
     m.results.append(m.named("matmul", m.argument([18, 8]), m.argument([8, 32]), m.filled([18, 32])))
-    (kernel,) = build("stock", m.write("one.mlir")).kernels.values()
+    (kernel,) = build("stock", m.write("one.mlir")).dispatches.values()
     space = KernelSpace(session.cpu, kernel, "", (), 0)
     assert Tiles((18, 8, 0), (9, 8, 8)) not in space.seeds()
     space.hint([Tiles((900, 8, 0), (9, 8, 16)).knobs()])

@@ -4,7 +4,6 @@ import numpy as np
 
 from tilegauge.compiler.rewrites import rewrites_text
 from tilegauge.ir.matching import find_matches
-from tilegauge.ir.origins import read_rewritten
 from tilegauge.targets.cpu.forms import forms
 from tilegauge.targets.cpu.plans import rewritten_plans
 from tuning.modules import ADD, RELU, Module, outputs
@@ -50,7 +49,7 @@ def zoo():
 def test_every_form_gives_the_exact_answer(session, build):
     module = zoo()
     source = module.write("zoo.mlir")
-    sites = find_matches(build("stock", source).abi)
+    sites = find_matches(build("stock", source).phases["abi"].read_text())
     assert [forms(site) for site in sites] == [
         ["winograd", "strips", "im2col"],
         ["packed"],
@@ -65,8 +64,8 @@ def test_every_form_gives_the_exact_answer(session, build):
     for plan in rewritten_plans(sites):
         rewrites = plan.rewrites(session.cpu, sites)
         phases = build("ours", source, plan.flags, rewrites=rewrites_text(rewrites))
-        assert set(read_rewritten(phases.flow)) == {rewrite.name for rewrite in rewrites}
-        assert not any("pack" in name.replace("unpack", "") for name in phases.kernels), "weights are packed once"
+        assert set(phases.rewritten) == {rewrite.name for rewrite in rewrites}
+        assert not any("pack" in name.replace("unpack", "") for name in phases.dispatches), "weights are packed once"
         for ours, theirs in zip(outputs("ours/tuned.vmfb", module.inputs()), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, err_msg=str(plan))
 
@@ -81,11 +80,9 @@ def test_a_rewrite_leaves_an_edited_op_alone(session, build):
         return m
 
     original = model().write("original.mlir")
-    sites = find_matches(build("stock", original).abi)
+    sites = find_matches(build("stock", original).phases["abi"].read_text())
     (plan,) = rewritten_plans(sites)
     parts = rewrites_text(plan.rewrites(session.cpu, sites))
-    assert read_rewritten(build("ours", original, plan.flags, rewrites=parts).flow)
+    assert build("ours", original, plan.flags, rewrites=parts).rewritten
     for edit in ({"low": 0}, {"outside": "1.0"}, {"start": "1.0"}, {"stride": 1}):
-        assert not read_rewritten(build("ours", model(**edit).write("edited.mlir"), plan.flags, rewrites=parts).flow), (
-            edit
-        )
+        assert not (build("ours", model(**edit).write("edited.mlir"), plan.flags, rewrites=parts).rewritten), edit

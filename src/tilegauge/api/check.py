@@ -2,65 +2,70 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from tilegauge.compiler.build import Failure
+from tilegauge.api.options import CheckOptions, refuse_unknown
+from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.eviction import using
-from tilegauge.compiler.install import Toolchain, find_toolchain
-from tilegauge.compiler.phases import compile_folders
-from tilegauge.compiler.recipe import MODULE, SOURCES
-from tilegauge.compiler.rewrites import read_rewrites
-from tilegauge.compiler.spec import dropped_rules, read_rules
+from tilegauge.compiler.install import find_toolchain
+from tilegauge.compiler.proof import dropped_entries, read_entries, read_rewrites
+from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import RESULT_FILE, read_whole, write_whole
+from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import this_machine
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.settings import Settings
 from tilegauge.ir.marks import REWRITES_FILE
-from tilegauge.ir.origins import read_rewritten
-from tilegauge.records.result import Result, Row, load
+from tilegauge.ir.ops import UnreadableIr
+from tilegauge.records.fields import Status
+from tilegauge.records.result import Result, load
+from tilegauge.records.rows import CheckRow
 from tilegauge.runtime import hostlock
 from tilegauge.tuning.model_file import SOURCE_SUFFIXES, open_model
 from tilegauge.tuning.session import describe_machine
 
-_FILES = ("flags.txt", "spec.mlir")
+_FILES = (FLAGS_FILE, SPEC_FILE)
 
 
 def check(
     folder: str | os.PathLike[str],
     model: str | os.PathLike[str] | None = None,
     *,
-    dims: Mapping[str, int] | None = None,
-    inputs: Sequence[Any] | None = None,
     on_progress: Listener | None = None,
-    **options: Any,
-) -> Result:
+    **options: Unpack[CheckOptions],
+) -> Result[CheckRow]:
     """Compiles `model`, or else the folder's own source, with the folder's flags and spec. Nothing is run.
 
     `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
-    model compiles with every rule in force. `options` are `timeout`, `iree_bin_dir` and `cache_dir`.
+    model compiles with every rewrite and spec entry in force.
     """
+    refuse_unknown("check", options, CheckOptions)
     settings = Settings.for_models(options)
     folders = _delivered(Path(folder))
     if model is not None:
         if Path(model).suffix.lower() not in SOURCE_SUFFIXES or not os.path.isfile(model):
             raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
-        if folders[1:] and len(folders := [path for path in folders if path.name == Path(model).stem]) != 1:
+        if len(folders) > 1:
+            folders = [path for path in folders if path.name == Path(model).stem]
+        if len(folders) != 1:
             raise TilegaugeError(f"{os.fspath(folder)} holds several winners; give the folder of that model's own")
-    toolchain, rows = find_toolchain(settings.bin_dir), list[Row]()
+    toolchain, rows = find_toolchain(settings.bin_dir), list[CheckRow]()
     with using(settings.cache):
+        compiler = Compiler(toolchain, BuildCache(settings.cache), target_identity="", jobs=1)
         for number, path in enumerate(folders):
-            source = _source(path, Path(model) if model else None, dims, inputs or (), settings)
-            progress = Progress(path.name, "compiling", number, len(folders))
-            row: Row = {"name": path.resolve().name, "path": os.fspath(model or source), "median_ns": None}
-            tell = partial(on_progress or (lambda _: None), progress)
-            rows.append(row | {"samples_ns": []} | _verdict(toolchain, path, source, settings, tell))
+            source = _source(path, Path(model) if model else None, options, settings)
+            report = partial(on_progress or (lambda _: None), Progress(path.name, "compiling", number, len(folders)))
+            build = Build(source, (), delivery=True, recipe=path)
+            with hostlock.busy():
+                binary = compiler.compile([build], settings.timeout_s, on_poll=report)[build]
+            rows.append(_row(path, os.fspath(model or source), binary))
+            if isinstance(binary, Binary):
+                compiler.discard(binary)
     return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)  # type: ignore[arg-type]
 
 
@@ -74,12 +79,12 @@ def _delivered(folder: Path) -> list[Path]:
     return found
 
 
-def _source(
-    folder: Path, model: Path | None, dims: Mapping[str, int] | None, inputs: Sequence[Any], settings: Settings
-) -> Path:
+def _source(folder: Path, model: Path | None, options: CheckOptions, settings: Settings) -> Path:
     if model:
-        sizes = dims or (_tuned_dims(folder) if model.suffix.lower() == ".onnx" and not inputs else {})
-        return open_model(model, sizes, inputs, settings).path
+        dims, inputs = options.get("dims") or {}, options.get("inputs") or ()
+        if model.suffix.lower() == ".onnx" and not dims and not inputs:
+            dims = _tuned_dims(folder)
+        return open_model(model, dims, inputs, settings).path
     if not (own := [folder / name for name in SOURCES if (folder / name).is_file()]):
         raise TilegaugeError(f"{folder} has no source; give the model too")
     return own[0]
@@ -91,24 +96,31 @@ def _tuned_dims(folder: Path) -> dict[str, int]:
     return next((dict(row.get("dims", {})) for row in rows if row.get("folder") == folder.resolve().name), {})
 
 
-def _verdict(toolchain: Toolchain, folder: Path, source: Path, settings: Settings, tell: Callable[[], None]) -> Row:
-    files = {name: read_whole(folder / name) for name in (*_FILES, REWRITES_FILE) if (folder / name).is_file()}
-    spec, swaps = (files.get(name, b"").decode(errors="replace") for name in ("spec.mlir", REWRITES_FILE))
-    rules, rewrites = read_rules(spec), read_rewrites(swaps)
-    row: Row = {"rules": len(rules) + len(rewrites), "stale_rules": []}
-    with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
-        for name, content in files.items():
-            write_whole(scratch / name, content)
-        linked = SOURCES[source.suffix.lower() == ".mlirbc"]
-        (scratch / linked).symlink_to(source.absolute())
-        arguments = {scratch: ["@flags.txt", linked, "-o", MODULE]}
-        phases = compile_folders(toolchain, arguments, 1, settings.timeout_s, math.inf, tell)[scratch]
-    if isinstance(phases, Failure):
-        return row | {"status": phases.status, "reason": phases.reason}
-    applied = read_rewritten(phases.flow)
-    stale = [f"{name} ({op})" for name, op in rewrites.items() if name not in applied]
-    stale += [rule.step for rule in dropped_rules(rules, [phases.configured])]
-    if not stale:
-        return row | {"status": "compiled", "reason": ""}
-    reason = f"{len(stale)} of {row['rules']} rules no longer match; tune again"
-    return row | {"status": "compile_failed", "reason": reason, "stale_rules": stale}
+def _row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:
+    try:
+        entries = read_entries(read_whole(folder / SPEC_FILE))
+        rewrites = read_rewrites(read_whole(folder / REWRITES_FILE)) if (folder / REWRITES_FILE).is_file() else {}
+    except UnreadableIr:
+        if isinstance(binary, Binary):
+            raise
+        entries, rewrites = [], {}  # the compiler's own reason says more
+    status: Status = "compiled"
+    count, reason, stale = len(entries) + len(rewrites), "", []
+    if isinstance(binary, Failure):
+        status, reason = binary.status, binary.reason
+    else:
+        stale = [f"{name} ({op})" for name, op in rewrites.items() if name not in binary.rewritten]
+        if entries:
+            stale += dropped_entries(entries, binary.dispatches.values())
+    if stale:
+        status, reason = "compile_failed", f"{len(stale)} of {count} rules no longer match; tune again"
+    return {
+        "name": folder.resolve().name,
+        "path": model,
+        "median_ns": None,
+        "samples_ns": [],
+        "rules": count,
+        "stale_rules": stale,
+        "status": status,
+        "reason": reason,
+    }

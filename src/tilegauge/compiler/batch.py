@@ -1,80 +1,149 @@
-"""Several builds as one module. Half of a small compile is start-up, and a batch pays for that once."""
+"""One run of the compiler: the files and flags that go in, and the binaries that come out.
+
+Generated builds share a run and a module, since half of a small compile is start-up.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.build import Binary, Build, Failure, Phase, SpecEntry
 from tilegauge.compiler.gpu_code import dump_flags, read_kernels
+from tilegauge.compiler.proof import dropped_entries
+from tilegauge.compiler.recipe import MODULE, SPEC_FILE, write_recipe
 from tilegauge.compiler.repeats import launch_flags
-from tilegauge.compiler.spec import dropped_rules, spec_flag, spec_option, spec_text
-from tilegauge.core.digest import digest
+from tilegauge.compiler.rewrites import REWRITE_FLAG
+from tilegauge.compiler.spec import spec_flag, spec_option, spec_text
+from tilegauge.core.digest import digest, file_digest
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
-from tilegauge.ir.marks import STEP_ATTRIBUTE
+from tilegauge.ir.configured import read_dispatches
+from tilegauge.ir.marks import REWRITES_FILE, STEP_ATTRIBUTE
+from tilegauge.ir.ops import Op, UnreadableIr, parse
+from tilegauge.ir.reading import WITHOUT_WEIGHTS, dispatch_calls
 
-# None of these changes a kernel's code. They save time, and keep scratch paths out of the module.
-# `--verify=false` would save more, but it turns some of IREE's compile errors into wrong kernels.
+# None of these changes a dispatch's code. They save time, and keep scratch paths out of the module.
+# `--verify=false` would save more, but it turns some of IREE's compile errors into wrong code.
 _QUICK_FLAGS = ("--iree-llvmcpu-debug-symbols=false", "--iree-vm-bytecode-module-strip-source-map")
-
-
-def _renamed(build: Build, name: str) -> Build:
-    """The build with a function and steps of its own, so that no rule meets another build's ops."""
-    assert isinstance(build.source, str)
-    marker = f'{STEP_ATTRIBUTE} = "'
-    source = build.source.replace(f"@{build.function}(", f"@{name}(").replace(marker, f"{marker}{name}_")
-    source = source.replace(f"@{build.function}_dispatch_", f"@{name}_dispatch_")  # of a lifted kernel
-    rules = tuple(replace(rule, step=f"{name}_{rule.step}") for rule in build.rules)
-    return replace(build, source=source, rules=rules, function=name)
-
-
-def _code_fingerprint(lowered: str, function: str) -> str | None:
-    """A hash of the LLVM code and workgroup counts of the kernels that `function` dispatches, without their names."""
-
-    def definition(kind: str, name: str) -> str:
-        start = re.search(rf"^  {kind} \w+ @{re.escape(name)}\b", lowered, re.MULTILINE)
-        return lowered[start.start() : lowered.find("\n  }", start.start())] if start else ""
-
-    names = re.findall(r"stream\.cmd\.dispatch @(\w+)::", definition(r"util\.func", function))
-    labels = rf'@\w+_dispatch_\w+|#\w+\b(?!\.)|{STEP_ATTRIBUTE} = "\w+"'
-    kernels = [re.sub(labels, "", definition(r"hal\.executable", name)) for name in names]
-    return digest(kernels) if kernels and all(kernels) else None
+_DROPPED = Failure("compile_failed", "IREE dropped the configuration, and used its own")
 
 
 class Batch:
-    """Generated builds with equal flags, or one build of a user's file."""
+    """Builds that can share a module and have equal flags, or one build of any other kind."""
 
-    def __init__(self, builds: Sequence[Build], folder: Path) -> None:
-        self._folder = folder
-        self._builds = [_renamed(build, f"build{i}") for i, build in enumerate(builds)] if builds[1:] else builds
-        self.module = folder / "module.vmfb"
+    def __init__(self, builds: Sequence[Build], folder: Path, abi: Path | None = None) -> None:
+        """`abi` is the one build's source as compiled to that phase, if the compile is to resume from there."""
+        self.builds, self._folder, self._abi = builds, folder, abi
+        self._named = [_renamed(build, f"build{i}") for i, build in enumerate(builds)] if builds[1:] else builds
+        self._module = folder / ("stage.mlirbc" if builds[0].stop_at else MODULE)
+        # Any other build runs where the user started us, since their flags may name files there.
+        self.working_folder = folder if builds[0].delivery else None
 
     def arguments(self) -> list[str]:
         """Writes the compiler's input files, and returns its arguments."""
-        source, flags = self._builds[0].source, [*_QUICK_FLAGS, *self._builds[0].flags]
-        flags += [*launch_flags(self._builds[0]), *dump_flags(self._builds[0], self._folder)]
-        if isinstance(source, str):
-            source = self._folder / "module.mlir"
-            write_whole(source, "\n".join(str(build.source) for build in self._builds))
-            flags = ["--mlir-disable-threading", *flags, f"--dump-compilation-phases-to={self._folder}"]
-        if rules := [rule for build in self._builds for rule in build.rules]:
-            write_whole(self._folder / "spec.mlir", spec_text(rules))
-            flags.append(spec_option(spec_flag(flags), self._folder / "spec.mlir"))
-            flags.append(f"--iree-hal-dump-executable-configurations-to={self._folder}")
-        return [*flags, str(source), "-o", str(self.module)]
+        first = self._named[0]
+        # Unlike the flags that dump single executables, these leave the module's bytes as they would be.
+        dumps = [f"--dump-compilation-phases-to={self._folder}"]
+        if not first.can_batch:
+            dumps += ["--mlir-print-debuginfo", *WITHOUT_WEIGHTS]
+        if first.delivery:
+            return [*dumps, *write_recipe(first, self._folder, link=True)]
 
-    def outcomes(self, module: Path) -> list[Binary | Failure]:
-        """What became of each build, once the compiler has succeeded and the module has moved to `module`."""
-        configured = [path.read_text(errors="replace") for path in self._folder.glob("configured_*.mlir")]
-        lowered = "".join(path.read_text() for path in self._folder.glob("*.executable-targets.mlir"))
-        outcomes: list[Binary | Failure] = []
-        for build in self._builds:
-            if dropped_rules(build.rules, configured):
-                outcomes.append(Failure("compile_failed", "IREE dropped the configuration, and used its own"))
-            else:
-                fingerprint = _code_fingerprint(lowered, build.function) or digest(module.stem, build.function)
-                kernels = read_kernels(self._folder, lowered, build)
-                outcomes.append(Binary(module, build.function, fingerprint, build.launches, kernels))
+        flags = [*_QUICK_FLAGS, *first.flags, *launch_flags(first), *dump_flags(first, self._folder)]
+        if entries := [entry for build in self._named for entry in build.rules]:
+            flags.append(spec_option(spec_flag(flags), self._write(SPEC_FILE, spec_text(entries))))
+        if first.rewrites:
+            flags.append(f"{REWRITE_FLAG}={self._write(REWRITES_FILE, first.rewrites)}")
+        if first.stop_at:
+            flags += [f"--compile-to={first.stop_at}", "--emit-mlir-bytecode"]
+        source = self._abi or first.source
+        if self._abi:
+            flags.append("--compile-from=abi")
+        if isinstance(source, str):
+            source = self._write("module.mlir", "\n".join(str(build.source) for build in self._named))
+            flags.insert(0, "--mlir-disable-threading")
+        return [*dumps, *flags, str(source), "-o", str(self._module)]
+
+    def _write(self, name: str, text: str) -> Path:
+        write_whole(self._folder / name, text)
+        return self._folder / name
+
+    def _dump(self, phase: str) -> Path | None:
+        return next(self._folder.glob(f"*.{phase}.mlir"), None)
+
+    def outcomes(self, compile_s: float) -> dict[Build, Binary | Failure]:
+        """What became of each build, once the compiler has succeeded. The binaries' files are still in the folder."""
+        if not self._module.is_file():
+            raise TilegaugeError("the compiler wrote no module; check the extra compiler flags")
+        module_digest, lowered, dropped = file_digest(self._module), self._lowered(), self._dropped()
+        kernels = read_kernels(self._folder, lowered)
+        outcomes: dict[Build, Binary | Failure] = {}
+        for build, named in zip(self.builds, self._named, strict=True):
+            own = [entry for entry in named.rules if entry.step in dropped]
+            # A kernel is nothing but its configuration. A model without one of its entries is still of use.
+            if not build.delivery and any(build.can_batch or isinstance(entry, SpecEntry) for entry in own):
+                outcomes[build] = _DROPPED
+                continue
+            binary = Binary(self._module, named.function, digest(module_digest, named.function), build.launches)
+            binary = replace(binary, kernels=tuple(kernels), compile_s=compile_s)
+            if not build.can_batch:
+                phases = {phase: path for phase in get_args(Phase) if (path := self._dump(phase))}
+                binary = replace(binary, phases=phases, dropped=dropped)
+            elif lowered:
+                binary = _narrowed(binary, lowered)
+            outcomes[build] = binary
         return outcomes
+
+    def _dropped(self) -> tuple[str, ...]:
+        entries = [entry for build in self._named for entry in build.rules]
+        configured = self._dump("executable-configurations")
+        if not entries or not configured:
+            return ()
+        return dropped_entries(entries, read_dispatches(parse(configured)).values())
+
+    def _lowered(self) -> Op | None:
+        """The module with its generated code, for the builds that need it and the compilers whose IR we can read."""
+        first, path = self.builds[0], self._dump("executable-targets")
+        if path and (first.can_batch or dump_flags(first, self._folder)):
+            with suppress(UnreadableIr):
+                return parse(path)
+        return None
+
+
+def _renamed(build: Build, name: str) -> Build:
+    """The build with symbols and steps of its own, so that nothing in it meets another build's."""
+    marker = f'{STEP_ATTRIBUTE} = "'
+    source = str(build.source).replace(f"@{build.function}(", f"@{name}(").replace(marker, f"{marker}{name}_")
+    source = source.replace(f"@{build.function}_dispatch_", f"@{name}_dispatch_")  # executables beside the function
+    entries = tuple(replace(entry, step=f"{name}_{entry.step}") for entry in build.rules)
+    return replace(build, source=source, rules=entries, function=name)
+
+
+def _narrowed(binary: Binary, lowered: Op) -> Binary:
+    """The binary with the fingerprint and GPU kernels of its own function, in place of the whole module's."""
+    functions, executables = lowered.symbols("util.func"), lowered.symbols("hal.executable")
+    calls = list(dispatch_calls(functions[binary.function], functions)) if binary.function in functions else []
+    if not calls:
+        return binary
+    code = [(_workload(call), _nameless_text(executables[call.entry_point[0]], call.entry_point[1])) for call in calls]
+    called = {call.entry_point[1] for call in calls}
+    kernels = tuple(kernel for kernel in binary.kernels if kernel.name in called)
+    return replace(binary, fingerprint=digest(code), kernels=kernels)
+
+
+def _workload(call: Op) -> list[float | None]:
+    """The numbers from which a dispatch works out how many workgroups it has."""
+    values = call.operands[: call.integers("operandSegmentSizes")[0]]
+    return [value.producer.number("value") if value.producer else None for value in values]
+
+
+def _nameless_text(executable: Op, entry_point: str) -> str:
+    """The executable's code and workgroup counts, without the names that tell its build from others."""
+    text = executable.text()
+    for name in sorted((entry_point, executable.symbol), key=len, reverse=True):
+        text = text.replace(name, "")
+    return text

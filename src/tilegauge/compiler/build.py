@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from tilegauge.compiler.gpu_kernel import GpuKernel
-from tilegauge.ir.dispatch import Pattern
+from tilegauge.ir.configured import read_dispatches
+from tilegauge.ir.dispatch import Dispatch, Pattern
+from tilegauge.ir.ops import Op, parse
+from tilegauge.ir.origins import Origin, read_origins, read_rewritten
 from tilegauge.records.result import Status
+
+Phase: TypeAlias = Literal["abi", "flow", "executable-configurations"]
 
 
 @dataclass(frozen=True)
@@ -16,13 +25,13 @@ class SpecEntry:
 
     step: str  # the op's `tilegauge.step` attribute; with `match`, the spec sets that attribute itself
     lowering_config: str
-    translation_info: str | None = None  # only the root op of a kernel has one
+    translation_info: str | None = None  # only the root op of a dispatch has one
     match: str | None = None  # a `transform.structured.match` clause, for an op in the user's own source
 
 
 @dataclass(frozen=True)
 class DispatchEntry:
-    """One entry of a model's spec: the tiles for a kernel whose ops are just these."""
+    """One entry of a model's spec: the tiles for a dispatch whose ops are just these."""
 
     step: str  # the spec gives the root op this `tilegauge.step` attribute
     lowering_config: str
@@ -30,7 +39,7 @@ class DispatchEntry:
     patterns: tuple[Pattern, ...]
     root: int
     other_configs: tuple[tuple[int, str], ...]  # lowering configurations, by the op's position
-    lifted: bool = False  # only for a kernel that has that attribute itself
+    lifted: bool = False  # only for a dispatch that has that attribute itself
 
 
 @dataclass(frozen=True)
@@ -39,8 +48,16 @@ class Build:
     flags: tuple[str, ...]
     rules: tuple[SpecEntry | DispatchEntry, ...] = ()
     function: str = "main"
-    launches: int = 1  # of each kernel in one call, so that a GPU's launch is a small part of what is timed
-    rewrites: str = ""  # a spec that acts on a model before its kernels are formed
+    launches: int = 1  # of each dispatch in one call, so that a GPU's launch is a small part of what is timed
+    rewrites: str = ""  # a spec that acts on a model before its dispatches are formed
+    stop_at: Phase | None = None  # the module is then the IR of that phase, as bytecode
+    delivery: bool = False  # it is built afresh in a folder of its own, by the command that the user will run
+    recipe: Path | None = None  # for a delivery: an earlier one's folder, whose flags and specs are taken as they are
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether it may share a module with other builds. Only a build that cannot keeps its IR."""
+        return isinstance(self.source, str) and not (self.rewrites or self.stop_at or self.delivery)
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,35 @@ class Binary:
     fingerprint: str  # equal for builds that came out as the same code
     launches: int = 1
     kernels: tuple[GpuKernel, ...] = ()  # for CUDA and ROCm
+    phases: Mapping[Phase, Path] = field(default_factory=dict, compare=False)  # files of IR without the weights
+    dropped: tuple[str, ...] = ()  # the steps of the spec entries that are not in force
+    compile_s: float = field(default=0.0, compare=False)  # what the compile took, even if that was in an earlier run
+    folder: Path | None = None  # of a delivery; it lasts until the binary is discarded or the run ends
+    claim: Path | None = field(default=None, compare=False)  # see `BuildCache.claim`
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *self.phases.values()]
+
+    def moved(self, places: Mapping[Path, Path]) -> Binary:
+        """Returns the binary as it is once each of its files has gone to its new place."""
+        return replace(self, path=places[self.path], phases={name: places[path] for name, path in self.phases.items()})
+
+    def ir(self, phase: Phase) -> Op:
+        return parse(self.phases[phase])
+
+    @cached_property
+    def dispatches(self) -> dict[str, Dispatch]:
+        return read_dispatches(self.ir("executable-configurations"))
+
+    @cached_property
+    def rewritten(self) -> dict[str, Counter[str]]:
+        """For each rewrite that took effect, how often it calls each dispatch."""
+        return read_rewritten(self.ir("flow"))
+
+    def origins(self, nodes: Collection[str] | None) -> dict[str, Origin]:
+        """The origin of each dispatch: among `nodes` for an ONNX model, and otherwise in lines of the source."""
+        return read_origins(self.ir("flow"), nodes)
 
 
 @dataclass(frozen=True)

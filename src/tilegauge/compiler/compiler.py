@@ -1,4 +1,4 @@
-"""Compiles builds in parallel, through the cache."""
+"""Compiles kernels and whole models in parallel, through the cache."""
 
 from __future__ import annotations
 
@@ -7,22 +7,36 @@ import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from dataclasses import astuple, replace
+from functools import lru_cache
 from pathlib import Path
 
 from tilegauge.compiler.batch import Batch
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.install import Toolchain, compile_failure
-from tilegauge.compiler.process import POLL_S, Child
+from tilegauge.compiler.process import Child
+from tilegauge.compiler.recipe import MODULE, write_recipe
 from tilegauge.compiler.repeats import launch_flags
 from tilegauge.core.digest import digest, file_digest
-from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.files import make_folder, remove_folder, write_whole
+from tilegauge.core.machine import usable_memory_bytes
 
 # Larger batches save little more, and one bad build has its whole batch compiled again.
 BATCH_SIZE = 8
 Limit = float | Callable[[Sequence[Build]], float]  # in seconds
+Outcomes = dict[Build, Binary | Failure]
+
+_PROGRESS_S = 0.05
+# The compiler holds several copies of the weights while it folds constants.
+_COMPILER_BYTES, _WEIGHT_COPIES = 400 << 20, 6
+_LEAST_ALLOWANCE_BYTES = 3 << 30
+# These flags act only after the abi phase, so builds that differ in nothing else share that phase's IR.
+_LATER_FLAGS = tuple(
+    f"--iree-{start}"
+    for start in ("preprocessing-", "global-opt-", "opt-const-", "opt-data-tiling", "dispatch-creation-", "llvmcpu-")
+)
 
 
 class Compiler:
@@ -34,28 +48,26 @@ class Compiler:
         self._target_identity = target_identity
 
     def key(self, build: Build) -> str:
-        source = build.source if isinstance(build.source, str) else file_digest(build.source)
+        """A hash of all that changes what the build comes out as."""
+        if build.stop_at == "abi":
+            early_flags = tuple(flag for flag in build.flags if not flag.startswith(_LATER_FLAGS))
+            build = Build(build.source, early_flags, function=build.function, stop_at="abi")
+        source = build.source if isinstance(build.source, str) else _content_digest(build.source)
         named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
-        files = [file_digest(Path(name)) for name in named if os.path.isfile(name)]
-        rules = [astuple(rule) for rule in build.rules]
+        files = [_content_digest(Path(name)) for name in named if os.path.isfile(name)]
+        entries = [astuple(entry) for entry in build.rules]
         flags = [*build.flags, *launch_flags(build)]
-        return digest(self.toolchain.identity, self._target_identity, source, flags, files, rules, build.function)
+        staging = [] if build.can_batch else [build.rewrites, build.stop_at]
+        identities = self.toolchain.identity, self._target_identity
+        return digest(*identities, source, flags, files, entries, build.function, *staging)
 
-    def cached(self, builds: Sequence[Build]) -> dict[Build, Binary | Failure]:
-        return {build: binary for build in builds if (binary := self._cache.find(self.key(build)))}
-
-    def adopt(
-        self, outcomes: Mapping[Build, Binary | Failure], modules: Mapping[Path, bytes]
-    ) -> dict[Build, Binary | Failure]:
-        """Takes what another machine compiled into the cache. `modules` are by their paths there."""
-        here = {}
-        with self._cache.scratch() as scratch:
-            for path, content in modules.items():
-                write_whole(scratch / path.name, content)
-                here[path] = self._cache.adopt(scratch / path.name)
-        return self._recorded(
-            {b: replace(o, path=here[o.path]) if isinstance(o, Binary) else o for b, o in outcomes.items()}
-        )
+    def jobs_for(self, build: Build) -> int:
+        """How many builds of this size may be compiled at once. Memory limits that for a large model."""
+        if isinstance(build.source, str):
+            return self.jobs
+        source_bytes, memory_bytes = build.source.stat().st_size, usable_memory_bytes()
+        allowance = min(memory_bytes, max(_LEAST_ALLOWANCE_BYTES, memory_bytes // 8))
+        return max(1, min(self.jobs, allowance // (_COMPILER_BYTES + _WEIGHT_COPIES * source_bytes)))
 
     def compile(
         self,
@@ -63,8 +75,8 @@ class Compiler:
         timeout_s: Limit,
         deadline: float = math.inf,
         on_poll: Callable[[], None] = lambda: None,
-    ) -> dict[Build, Binary | Failure]:
-        """Builds that are not finished when the monotonic clock reaches `deadline` are left out.
+    ) -> Outcomes:
+        """Compiles the builds in order. Those not finished when the monotonic clock reaches `deadline` are left out.
 
         `timeout_s` is for one run of the compiler, and may depend on the builds in it.
         """
@@ -72,50 +84,106 @@ class Compiler:
         waiting = deque(self.batches([build for build in dict.fromkeys(builds) if build not in done]))
         if not waiting:
             return done
-        running: dict[Child, tuple[list[Build], Batch]] = {}
+        jobs = min(self.jobs_for(members[0]) for members in waiting)
+        running: dict[Child, Batch] = {}
         with self._cache.scratch() as scratch:
             try:
                 while (waiting or running) and time.monotonic() < deadline:
-                    while waiting and len(running) < self.jobs:
+                    while waiting and len(running) < jobs:
                         members = waiting.popleft()
-                        batch = Batch(members, make_folder(scratch / os.urandom(4).hex()))
+                        batch = Batch(members, make_folder(scratch / os.urandom(4).hex()), self._abi_of(members[0]))
                         limit_s = timeout_s(members) if callable(timeout_s) else timeout_s
-                        running[Child([self.toolchain.compiler, *batch.arguments()], limit_s)] = members, batch
-                    time.sleep(POLL_S)
+                        command = [self.toolchain.compiler, *batch.arguments()]
+                        running[Child(command, limit_s, batch.working_folder)] = batch
+                    ended, _ = futures.wait([child.ended for child in running], _PROGRESS_S, futures.FIRST_COMPLETED)
                     on_poll()
-                    for child in [child for child in running if child.finished()]:
-                        members, batch = running.pop(child)
+                    for child in (future.result() for future in ended):
+                        batch = running.pop(child)
                         if (failure := compile_failure(child)) is None:
-                            done |= self._keep(members, batch)
-                        elif len(members) == 1:
-                            done[members[0]] = failure
+                            done |= self._keep(batch.outcomes(child.elapsed_s))
+                        elif len(batch.builds) == 1:
+                            done[batch.builds[0]] = failure
                         else:
-                            # A hang would cost its time limit again at every halving.
-                            size = 1 if child.timed_out else math.ceil(len(members) / 2)
-                            waiting.extend(members[start : start + size] for start in range(0, len(members), size))
+                            waiting.extend(_split(batch.builds, child.timed_out))
             finally:
                 for child in running:
                     child.stop()
         return done
 
-    def batches(self, builds: Sequence[Build]) -> list[list[Build]]:
+    def cached(self, builds: Sequence[Build]) -> Outcomes:
+        found = {build: self._cache.find(self.key(build)) for build in builds if not build.delivery}
+        return {build: self._claimed(build, binary) for build, binary in found.items() if binary}
+
+    def batches(self, builds: Sequence[Build]) -> list[Sequence[Build]]:
+        """Divides the builds among runs of the compiler."""
         groups: dict[object, list[Build]] = defaultdict(list)
         for build in builds:
-            groups[(build.flags, build.launches) if isinstance(build.source, str) else build].append(build)
-        batches = []
+            groups[(build.flags, build.launches) if build.can_batch else build].append(build)
+        batches: list[Sequence[Build]] = []
         for group in groups.values():
             # As many batches as keep every job busy to the end.
             count = min(len(group), self.jobs * math.ceil(len(group) / (self.jobs * BATCH_SIZE)))
             batches += [group[start::count] for start in range(count)]
         return batches
 
-    def _keep(self, members: Sequence[Build], batch: Batch) -> dict[Build, Binary | Failure]:
-        if not batch.module.is_file():
-            raise TilegaugeError("the compiler wrote no module; check the extra compiler flags")
-        return self._recorded(dict(zip(members, batch.outcomes(self._cache.adopt(batch.module)), strict=True)))
+    def adopt(self, outcomes: Outcomes, files: Mapping[Path, bytes]) -> Outcomes:
+        """Keeps what another machine compiled in one run. `files` are the binaries' files, by their paths there."""
+        with self._cache.scratch() as scratch:
+            here = {path: scratch / path.name for path in files}
+            for path, content in files.items():
+                write_whole(here[path], content)
+            moved = {b: o.moved(here) if isinstance(o, Binary) else o for b, o in outcomes.items()}
+            return self._keep(moved)
 
-    def _recorded(self, outcomes: dict[Build, Binary | Failure]) -> dict[Build, Binary | Failure]:
-        for build, outcome in outcomes.items():
-            if isinstance(outcome, Binary):
-                self._cache.record(self.key(build), outcome)
-        return outcomes
+    def discard(self, binary: Binary) -> None:
+        """Frees the disk of a model's module, which is as large as its weights. Its IR can still be read."""
+        if binary.folder:
+            remove_folder(binary.folder)
+        self._cache.release(binary)
+
+    def _abi_of(self, build: Build) -> Path | None:
+        """The build's source as an earlier build left it at the abi phase, if there was one."""
+        if build.can_batch or build.delivery:
+            return None
+        stage = self._cache.find(self.key(replace(build, stop_at="abi")))
+        return stage.path if stage else None
+
+    def _keep(self, outcomes: Outcomes) -> Outcomes:
+        """Moves the files of one run's binaries to where they will last: the cache, or a delivery's folder."""
+        places: dict[Path, Path] = {}
+        kept = dict(outcomes)
+        for build, binary in outcomes.items():
+            if isinstance(binary, Failure):
+                continue
+            folder = None
+            if build.delivery:
+                folder = self._cache.new_folder()
+                write_recipe(build, folder, link=True)
+                places[binary.path] = binary.path.replace(folder / MODULE)
+            for path in set(binary.files) - set(places):
+                places[path] = self._cache.adopt(path)
+            binary = replace(binary.moved(places), folder=folder, claim=None)
+            if not build.delivery:
+                self._cache.record(self.key(build), binary)
+            kept[build] = self._claimed(build, binary)
+        return kept
+
+    def _claimed(self, build: Build, binary: Binary) -> Binary:
+        return binary if build.can_batch or build.delivery else self._cache.claim(self.key(build), binary)
+
+
+def _split(builds: Sequence[Build], timed_out: bool) -> list[Sequence[Build]]:
+    """Halves a batch that failed, to find the build at fault. A hang would cost its time limit at every halving."""
+    size = 1 if timed_out else math.ceil(len(builds) / 2)
+    return [builds[start : start + size] for start in range(0, len(builds), size)]
+
+
+def _content_digest(path: Path) -> str:
+    """The file's hash. A model is large and is in many keys, so it is read again only once it has changed."""
+    facts = path.stat()
+    return _digest_at(path, facts.st_ino, facts.st_size, facts.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _digest_at(path: Path, *version: int) -> str:
+    return file_digest(path)

@@ -18,8 +18,9 @@ LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
 STORE = "trials.sqlite"
 SCRATCH_PREFIX = "run-"
 _DEFAULT_LIMIT = "10G"
-_FOLDERS = ("modules", "builds", "imports", "origins", "reproducers", "recipes", "tmp")
-_OURS = re.compile(rf"[0-9a-f]{{32}}(\.vmfb|\.json)?|[0-9a-f]{{12}}|{SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
+_FOLDERS = ("modules", "builds", "phases", "imports", "origins", "reproducers", "recipes", "tmp")
+_HASHED = r"[0-9a-f]{32}(\.vmfb|\.json|\.mlir|\.mlirbc)?"
+_OURS = re.compile(rf"{_HASHED}|[0-9a-f]{{12}}|{SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
 _TRIMMED_TO = 0.8  # of the limit, so that the next run need not trim again
 
 
@@ -31,7 +32,7 @@ class Entry:
 
     @property
     def is_scrap(self) -> bool:
-        """Left by a run that was killed."""
+        """Whether it was of use only to runs that have ended."""
         return self.path.parent.name == "tmp" or self.path.suffix == ".partial"
 
     def remove(self) -> None:
@@ -46,7 +47,7 @@ def limit_bytes() -> int:
 
 
 def entries(root: Path) -> list[Entry]:
-    """The least recently used first."""
+    """All that we keep in the cache, with the least recently used first."""
     found = []
     for folder in _FOLDERS:
         with suppress(OSError), os.scandir(root / folder) as listing:
@@ -81,7 +82,7 @@ def _locked(root: Path, mode: int) -> Iterator[bool]:
 
 @contextmanager
 def using(root: Path) -> Iterator[None]:
-    """The last run to end trims the cache."""
+    """Marks the cache as in use. The last run to end trims it."""
     limit = limit_bytes()
     # Not the root itself, which may also be where `--append` takes its lock.
     with _locked(root / "tmp", fcntl.LOCK_SH):
@@ -91,8 +92,10 @@ def using(root: Path) -> Iterator[None]:
         total = sum(entry.size_bytes for entry in found if not entry.is_scrap)
         excess = total - _TRIMMED_TO * limit if total > limit else 0
         for entry in found:
-            if entry.is_scrap or excess > 0:
-                excess -= entry.size_bytes * (not entry.is_scrap)
+            if entry.is_scrap:
+                entry.remove()
+            elif excess > 0:
+                excess -= entry.size_bytes
                 entry.remove()
 
 
@@ -101,7 +104,7 @@ def store_files(root: Path) -> list[Path]:
 
 
 def clear(root: Path, trials: bool) -> int:
-    """The bytes that it freed."""
+    """Empties the cache, and returns the bytes that this freed."""
     with _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
         if not alone:
             raise TilegaugeError(f"another run is using {root}; clear it when that has ended")

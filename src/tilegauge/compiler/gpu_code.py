@@ -16,45 +16,36 @@ from tilegauge.compiler.build import Binary, Build
 from tilegauge.compiler.gpu_kernel import GpuKernel
 from tilegauge.compiler.process import run
 from tilegauge.core.files import read_whole, write_whole
-from tilegauge.ir.reading import WITHOUT_WEIGHTS
+from tilegauge.ir.ops import Op
 
 _CUDA, _ROCM = "--iree-hal-target-device=cuda", "--iree-hal-target-device=hip"
 _VGPR_BYTES = 4
 
 
 def dump_flags(build: Build, folder: Path) -> list[str]:
-    """Those that leave in `folder` what `read_kernels` needs."""
-    flags = [f"--iree-hal-dump-executable-binaries-to={folder}"] * (_CUDA in build.flags)
-    flags += [f"--iree-hal-dump-executable-intermediates-to={folder}"] * (_ROCM in build.flags)
-    if _CUDA in build.flags and isinstance(build.source, Path):
-        # Shared memory is allocated at the launch, so only the lowered module has its size. Generated builds dump it.
-        flags += [f"--dump-compilation-phases-to={folder}", *WITHOUT_WEIGHTS]
-    return flags
+    """The flags that leave in `folder` what `read_kernels` needs. Only CUDA and ROCm have any."""
+    if _CUDA in build.flags:
+        return [f"--iree-hal-dump-executable-binaries-to={folder}"]
+    return [f"--iree-hal-dump-executable-intermediates-to={folder}"] if _ROCM in build.flags else []
 
 
-def read_kernels(folder: Path, lowered: str, build: Build) -> tuple[GpuKernel, ...]:
-    """Those of a generated build's function, which may share its module; or all those of a file."""
+def read_kernels(folder: Path, lowered: Op | None) -> list[GpuKernel]:
+    """All the kernels of a module. `lowered` is that module at `executable-targets`, if it could be read."""
     kernels = [kernel for path in sorted(folder.glob("*.ptx")) for kernel in _ptx_kernels(path.read_text(), lowered)]
-    kernels += [kernel for path in sorted(folder.glob("*.rocmasm")) for kernel in _amd_kernels(path.read_text())]
-    if not kernels or isinstance(build.source, Path):
-        return tuple(kernels)
-    body = lowered.partition(f"util.func public @{build.function}(")[2].partition("\n  }")[0]
-    return tuple(kernel for kernel in kernels if f"::@{kernel.name} " in body or f"::@{kernel.name}(" in body)
+    return kernels + [kernel for path in sorted(folder.glob("*.rocmasm")) for kernel in _amd_kernels(path.read_text())]
 
 
-def _ptx_kernels(ptx: str, lowered: str) -> Iterator[GpuKernel]:
-    exports = re.findall(
-        r"hal\.executable\.export public @([\w$]+).*?\n +\} (?:attributes )?([<{][^\n]*)", lowered, re.S
-    )
-    attributes = {name.replace("$", "_"): text for name, text in exports}
+def _ptx_kernels(ptx: str, lowered: Op | None) -> Iterator[GpuKernel]:
+    # Shared memory is allocated at the launch, so only the lowered module has its size.
+    exports = lowered.walk("hal.executable.export") if lowered else ()
+    shared_bytes = {op.symbol.replace("$", "_"): op.integer("workgroup_local_memory") for op in exports}
     for entry in ptx.split(".entry ")[1:]:
         name = entry.partition("(")[0]
         threads = re.search(r"\.(?:max|req)ntid ([\d, ]+)", entry)
-        shared = re.search(r"workgroup_local_memory = (\d+)", attributes.get(name.replace("$", "_"), ""))
         yield GpuKernel(
             name,
             math.prod(map(int, threads[1].split(","))) if threads else 0,
-            int(shared[1]) if shared else 0,
+            shared_bytes.get(name.replace("$", "_")) or 0,
             entry.count("mma.sync"),
         )
 

@@ -1,18 +1,19 @@
-"""What a user's module holds: its functions' signatures, and the loops of its kernels."""
+"""What a user's module holds: its functions' signatures, and the loops of its dispatches."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import run
+from tilegauge.ir.configured import pattern_of
 from tilegauge.ir.loops import Loops
-from tilegauge.ir.reading import WITHOUT_WEIGHTS, nested, product_loops, symbol
+from tilegauge.ir.ops import Op, parse
+from tilegauge.ir.reading import WITHOUT_WEIGHTS, contraction_loops, dispatch_calls
 from tilegauge.ir.transform import clause
 from tilegauge.ir.values import declared_types
 
@@ -37,58 +38,43 @@ class Signature:
 def outline(
     toolchain: Toolchain, source: Path, flags: Sequence[str], scratch: Path, timeout_s: float
 ) -> dict[str, Signature] | Failure:
-    """The public functions, as they stand once the compiler has formed and configured their kernels."""
+    """The public functions, as they stand once the compiler has formed and configured their dispatches."""
     output = scratch / "configured.mlir"
     stop = ["--compile-to=executable-configurations", *WITHOUT_WEIGHTS]
     child = run([toolchain.compiler, *flags, *stop, str(source), "-o", str(output)], timeout_s)
     if failure := compile_failure(child):
         return failure
-
-    from iree.compiler import ir
-
-    with ir.Context():
-        module = ir.Module.parse(output.read_text())  # its ops do not keep it alive
-        ops = [op.operation for op in module.body.operations]
-        kernels = {symbol(op): op for op in ops if op.name == "hal.executable"}
-        functions = {symbol(op): op for op in ops if op.name == "util.func"}
-        return {
-            name: _signature(op, functions, kernels)
-            for name, op in functions.items()
-            if "iree.abi.stub" in op.attributes and not name.endswith("$async")
-        }
+    module = parse(output)
+    executables, functions = module.symbols("hal.executable"), module.symbols("util.func")
+    return {
+        name: _signature(function, functions, executables)
+        for name, function in functions.items()
+        if function.has("iree.abi.stub") and not name.endswith("$async")
+    }
 
 
-def _dispatches(function: Any, functions: dict[str, Any]) -> Iterator[str]:
-    for op in nested(function):
-        if op.name == "stream.cmd.dispatch":
-            yield op.attributes["entry_points"][0].value[0]
-        elif op.name == "util.call" and (callee := op.attributes["callee"].value) in functions:
-            yield from _dispatches(functions[callee], {name: f for name, f in functions.items() if name != callee})
-
-
-def _signature(function: Any, functions: dict[str, Any], kernels: dict[str, Any]) -> Signature:
-    calls = Counter(_dispatches(function, functions))
-    found = (_contraction(kernels[name], count) for name, count in calls.items() if name in kernels)
-    contractions = tuple(contraction for contraction in found if contraction)
-    reflection = str(function.attributes["iree.reflection"]) if "iree.reflection" in function.attributes else ""
-    arguments, results = declared_types(reflection)
-    if arguments is None and (twin := functions.get(f"{symbol(function)}$async")) is not None:
+def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[str, Op]) -> Signature:
+    calls = Counter(call.entry_point[0] for call in dispatch_calls(function, functions))
+    found = [_contraction(executables[name], count) for name, count in calls.items() if name in executables]
+    arguments, results = declared_types(function.attribute("iree.reflection") or "")
+    twin = functions.get(f"{function.symbol}$async")
+    if arguments is None and twin:
         # A module from PyTorch or ONNX declares nothing, but the twin that does the work shows what it takes.
-        imports = [op for op in nested(twin) if op.name == "stream.tensor.import"]
-        types = {op.operands[0].arg_number: str(op.attributes["result_encoding"]) for op in imports}
-        if sorted(types) == list(range(len(function.regions[0].blocks[0].arguments))):
-            arguments = tuple(types[number] for number in sorted(types))
-    return Signature(arguments, results, contractions, len(calls))
+        imports = twin.walk("stream.tensor.import")
+        types = {op.operands[0].argument_number: str(op.attribute("result_encoding")) for op in imports}
+        numbers = range(len(function.arguments))
+        if types.keys() == set(numbers):
+            arguments = tuple(types[number] for number in numbers)
+    return Signature(arguments, results, tuple(filter(None, found)), len(calls))
 
 
-def _contraction(kernel: Any, calls: int) -> Contraction | None:
-    """The kernel's root op, if it multiplies and accumulates two operands of static shape."""
-    from iree.compiler.dialects import linalg
-
-    for op in nested(kernel):
-        config = str(op.attributes["lowering_config"]) if "lowering_config" in op.attributes else ""
+def _contraction(executable: Op, calls: int) -> Contraction | None:
+    """The executable's root op, if it multiplies and accumulates two operands of static shape."""
+    for op in executable.walk():
+        config = op.attribute("lowering_config") or ""
         is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V
-        if is_root and op.name.startswith("linalg.") and len(op.regions) and (loops := product_loops(op)):
-            maps = [("indexing_maps", str(linalg.get_indexing_maps(op)))] * (op.name == "linalg.generic")
-            return Contraction(loops, clause(op.name, maps, [value.type for value in op.operands]), calls)
+        if is_root and all(value.type.static for value in op.operands) and (loops := contraction_loops(op)):
+            pattern = pattern_of(op)
+            maps = [("indexing_maps", pattern.maps)] if pattern.maps else []
+            return Contraction(loops, clause(op.name, maps, pattern.operand_types), calls)
     return None

@@ -7,8 +7,10 @@ import resource
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -16,7 +18,7 @@ from typing import IO
 from tilegauge.core.errors import TilegaugeError
 
 _LOG_LIMIT_BYTES = 1 << 16  # IREE can print megabytes of IR after the line that matters
-POLL_S = 0.005
+_POLL_S = 0.005
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:
@@ -42,7 +44,9 @@ class Child:
     ) -> None:
         """`output` gets the start of what it prints. The file `log` gets all of it."""
         self._log: IO[bytes] = log.open("w+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
-        self._deadline = time.monotonic() + timeout_s
+        self._started = time.monotonic()
+        self.ended: futures.Future[Child] = futures.Future()
+        self.elapsed_s = 0.0
         self.program = command[0]
         self.timeout_s = timeout_s
         self.timed_out = False
@@ -59,6 +63,24 @@ class Child:
             limit_s = int(timeout_s * (os.cpu_count() or 1)) + 5
             with suppress(OSError, ValueError):
                 resource.prlimit(self._process.pid, resource.RLIMIT_CPU, (limit_s, limit_s))
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        timer = threading.Timer(min(self.timeout_s, threading.TIMEOUT_MAX), self._time_out)
+        timer.start()
+        self._process.wait()
+        timer.cancel()
+        self.elapsed_s = time.monotonic() - self._started
+        try:
+            with self._log:
+                self._log.seek(0)
+                self.output = self._log.read(_LOG_LIMIT_BYTES).decode(errors="replace")
+        finally:
+            self.ended.set_result(self)
+
+    def _time_out(self) -> None:
+        self.timed_out = True
+        kill_group(self._process)
 
     @property
     def status(self) -> int:
@@ -68,43 +90,30 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
-    def wait(self, on_poll: Callable[[], object] = lambda: None) -> Child:
+    def wait(self, on_poll: Callable[[], object] | None = None) -> Child:
+        """Waits for the end, and calls `on_poll` every few milliseconds until then. Ctrl-C ends the program."""
         try:
-            while not self.finished():
+            while not futures.wait([self.ended], _POLL_S if on_poll else None).done and on_poll:
                 on_poll()
-                time.sleep(POLL_S)
         finally:
             self.stop()
         return self
 
-    def finished(self) -> bool:
-        if self._process.poll() is None:
-            if time.monotonic() < self._deadline:
-                return False
-            self.timed_out = True
-        self.stop()
-        return True
-
     def stop(self) -> None:
         kill_group(self._process)
-        if not self._log.closed:
-            self._log.seek(0)
-            self.output = self._log.read(_LOG_LIMIT_BYTES).decode(errors="replace")
-            self._log.close()
+        self.ended.result()
 
 
 def run_together(commands: Sequence[tuple[Sequence[str], Path | None]], timeout_s: float) -> list[Child]:
-    """Each command comes with its working directory."""
+    """Runs each command in the working directory that comes with it, all at once, and waits for them."""
     children: list[Child] = []
     try:
         children.extend(Child(command, timeout_s, cwd) for command, cwd in commands)
-        while [child for child in children if not child.finished()]:
-            time.sleep(POLL_S)
+        return [child.wait() for child in children]
     finally:
         for child in children:
             child.stop()
-    return children
 
 
 def run(command: Sequence[str], timeout_s: float) -> Child:
-    return run_together([(command, None)], timeout_s)[0]
+    return Child(command, timeout_s).wait()

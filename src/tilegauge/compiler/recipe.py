@@ -8,30 +8,42 @@ from tilegauge.compiler.build import Build
 from tilegauge.compiler.repeats import launch_flags
 from tilegauge.compiler.rewrites import REWRITE_FLAG
 from tilegauge.compiler.spec import spec_flag, spec_text
-from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.core.files import copy_whole, make_folder, write_whole
 from tilegauge.ir.marks import REWRITES_FILE
 
 MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
+FLAGS_FILE, SPEC_FILE = "flags.txt", "spec.mlir"
 
 
 def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
     """Returns the arguments that compile it, when run in the folder. With `link`, the user's file is not copied."""
-    source = SOURCES[isinstance(build.source, Path) and build.source.suffix == ".mlirbc"]
+    is_bytecode = isinstance(build.source, Path) and build.source.suffix.lower() == ".mlirbc"
+    source = make_folder(folder) / SOURCES[is_bytecode]
+    if isinstance(build.source, str):
+        write_whole(source, build.source)
+    elif link:
+        source.symlink_to(build.source.absolute())
+    else:
+        copy_whole(build.source, source)
+    if build.recipe:
+        for name in (FLAGS_FILE, SPEC_FILE, REWRITES_FILE):
+            if (build.recipe / name).is_file():
+                copy_whole(build.recipe / name, folder / name)
+    else:
+        _write_flags_and_specs(build, folder)
+    return [f"@{FLAGS_FILE}", source.name, "-o", MODULE]
+
+
+def _write_flags_and_specs(build: Build, folder: Path) -> None:
     flags = [*build.flags, *launch_flags(build)]
     if not any(flag.startswith(spec_flag(flags)) for flag in flags):
-        flags.append(f"{spec_flag(flags)}=spec.mlir")
-    make_folder(folder)
+        flags.append(f"{spec_flag(flags)}={SPEC_FILE}")
     if build.rewrites:
         flags.append(f"{REWRITE_FLAG}={REWRITES_FILE}")
         write_whole(folder / REWRITES_FILE, build.rewrites)
-    if link:
-        (folder / source).symlink_to(build.source)
-    else:
-        write_whole(folder / source, build.source if isinstance(build.source, str) else read_whole(build.source))
-    write_whole(folder / "spec.mlir", spec_text(build.rules))
-    write_whole(folder / "flags.txt", "".join(f"{_quoted(flag)}\n" for flag in flags))
-    return ["@flags.txt", source, "-o", MODULE]
+    write_whole(folder / SPEC_FILE, spec_text(build.rules))
+    write_whole(folder / FLAGS_FILE, "".join(f"{_quoted(flag)}\n" for flag in flags))
 
 
 def _quoted(flag: str) -> str:

@@ -10,7 +10,7 @@ REPEAT_FLAG = "--iree-hal-benchmark-dispatch-repeat-count"
 
 
 def launch_flags(build: Build) -> list[str]:
-    return [f"{REPEAT_FLAG}={build.launches}"] * (build.launches > 1)
+    return [f"{REPEAT_FLAG}={build.launches}"] if build.launches > 1 else []
 
 
 def repeats_dispatches(flags: Sequence[str]) -> bool:

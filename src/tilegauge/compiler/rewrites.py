@@ -23,11 +23,6 @@ class Rewrite:
     source: str  # a function `@main` of the site's arguments
 
 
-def read_rewrites(spec: str) -> dict[str, str]:
-    """The names of the rewrites in a spec of ours, each with the op that it is for."""
-    return {name: op for op, name in re.findall(r"// (.*), as \w+\n *util\.func private @(\w+)\(", spec)}
-
-
 def rewrites_text(rewrites: Sequence[Rewrite]) -> str:
     if not rewrites:
         return ""

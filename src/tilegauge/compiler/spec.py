@@ -1,10 +1,9 @@
-"""Writes tuning specs, and checks that the compiler followed them."""
+"""Writes tuning specs."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tilegauge.compiler.build import DispatchEntry, SpecEntry
@@ -96,30 +95,6 @@ def _op_rules(rules: Sequence[SpecEntry]) -> str:
         "      attributes {iree_codegen.tuning_spec_entrypoint} {\n"
         f"{body}  }}\n"
     )
-
-
-def read_rules(spec: str) -> list[SpecEntry]:
-    """As much of each rule in a spec of ours as it takes to tell whether it is in force."""
-    whole = r"%(\w+)_compilation_info = .*\n *lowering_config = (.*),\n *translation_info = (.*)> -> "
-    part = r"%(\w+)_lowering_config = transform.param.constant (.*) -> "
-    return [SpecEntry(*found) for pattern in (whole, part) for found in re.findall(pattern, spec)]
-
-
-def dropped_rules(
-    rules: Iterable[SpecEntry | DispatchEntry], configured_kernels: Sequence[str]
-) -> list[SpecEntry | DispatchEntry]:
-    """The rules that are not in force in any of the kernels, given as the compiler dumped them once configured."""
-    return [rule for rule in rules if not any(_in_force(rule, kernel) for kernel in configured_kernels)]
-
-
-def _in_force(rule: SpecEntry | DispatchEntry, kernel: str) -> bool:
-    marker = step_attribute(rule.step)
-    op = next((line for line in kernel.splitlines() if marker in line and "func.func" not in line), None)
-    if op is None:
-        return False
-    aliases = dict(re.findall(r"^(#\w+) = (.+)$", kernel, re.MULTILINE))
-    op = re.sub(r"#\w+\b(?![.<])", lambda alias: aliases.get(alias[0], alias[0]), op)
-    return f"lowering_config = {rule.lowering_config}" in op and (rule.translation_info or "") in kernel
 
 
 def spec_option(flag: str, spec: Path) -> str:

@@ -1,72 +1,75 @@
-"""Reads the kernels of a module that has been compiled as far as `executable-configurations`."""
+"""Reads the dispatches of a module that has been compiled as far as `executable-configurations`."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from typing import Any
 
 from tilegauge.ir.dispatch import Dispatch, DispatchOp, Pattern
-from tilegauge.ir.marks import STEP_ATTRIBUTE
-from tilegauge.ir.reading import nested, product_loops, symbol
-from tilegauge.ir.values import parse_type
+from tilegauge.ir.marks import FLOPS_ATTRIBUTE, STEP_ATTRIBUTE
+from tilegauge.ir.ops import Op, parse_attribute
+from tilegauge.ir.reading import contraction_loops
 
-# These have tiles, and IREE adds no more of them after a spec has run.
-_TILED = re.compile(r"linalg\.(?!yield|index)|tensor\.pad|iree_linalg_ext\.(?!yield|index|map_)")
-
-
-def read_kernels(text: str) -> dict[str, Dispatch]:
-    from iree.compiler import ir
-
-    with ir.Context():
-        module = ir.Module.parse(text)  # its ops do not keep it alive
-        executables = (op.operation for op in module.body.operations if op.operation.name == "hal.executable")
-        functions = (op for executable in executables for op in nested(executable) if op.name == "func.func")
-        return {kernel.name: kernel for kernel in map(_kernel, functions) if kernel.ops}
+_TILED = ("linalg.", "tensor.pad", "iree_linalg_ext.")
+# The first four are parts of other ops, and IREE adds the last kind after a spec has run.
+_NOT_TILED = ("linalg.yield", "linalg.index", "iree_linalg_ext.yield", "iree_linalg_ext.index", "iree_linalg_ext.map_")
+_CPU_CONFIG = "#iree_cpu.lowering_config<"
 
 
-def _attribute(op: Any, name: str) -> str | None:
-    return str(op.attributes[name]) if name in op.attributes else None
+def read_dispatches(module: Op) -> dict[str, Dispatch]:
+    """The dispatches by name. One with nothing to tile is left out, unless it is ours."""
+    executables = module.symbols("hal.executable").values()
+    dispatches = [_dispatch(function) for executable in executables for function in executable.walk("func.func")]
+    return {dispatch.name: dispatch for dispatch in dispatches if dispatch.ops or dispatch.is_ours}
 
 
-def _kernel(function: Any) -> Dispatch:
-    tiled = [op for op in nested(function) if _TILED.match(op.name)]
-    ops = tuple(map(_op, tiled))
-    root = next((at for at, op in enumerate(ops) if "distribution" in op.levels), None)
-    step = next((op.attributes[STEP_ATTRIBUTE].value for op in tiled if STEP_ATTRIBUTE in op.attributes), None)
-    return Dispatch(symbol(function), ops, root, _attribute(function, "translation_info") or "", step)
+def _dispatch(function: Op) -> Dispatch:
+    translation_info = function.attribute("translation_info") or ""
+    if function.has(FLOPS_ATTRIBUTE):
+        return Dispatch(function.symbol, (), None, translation_info, None, is_ours=True)
+    ops = tuple(_op(op) for op in function.walk() if op.name.startswith(_TILED) and not op.name.startswith(_NOT_TILED))
+    root = next((position for position, op in enumerate(ops) if "distribution" in op.levels), None)
+    step = next((op.step for op in ops if op.step), None)
+    return Dispatch(function.symbol, ops, root, translation_info, step)
 
 
-def _op(op: Any) -> DispatchOp:
-    from iree.compiler.dialects import linalg
+def pattern_of(op: Op) -> Pattern:
+    types = tuple(str(value.type) for value in op.operands)
+    if op.name != "linalg.generic":
+        return Pattern(op.name, "", types, ())
+    body = Counter(inner.name for inner in op.walk())
+    return Pattern(op.name, op.attribute("indexing_maps") or "", types, tuple(sorted(body.items())))
 
-    maps = linalg.get_indexing_maps(op) if op.name.startswith("linalg.") and len(op.regions) else []
-    generic = op.name == "linalg.generic"
-    pattern = Pattern(
-        op.name,
-        str(maps) if generic else "",
-        tuple(str(value.type) for value in op.operands),
-        tuple(sorted(Counter(inner.name for inner in nested(op)).items())) if generic else (),
-    )
-    indices = [[str(index) for index in map.value.results] for map in maps]
-    loops = [f"d{number}" for number in range(maps[0].value.n_dims)] if indices else []
-    extents = {
-        index: extent
-        for value, row in zip(op.operands, indices, strict=False)
-        for index, extent in zip(row, getattr(value.type, "shape", ()), strict=False)
-        if extent >= 0
-    }
-    written = parse_type(pattern.operand_types[-1])
-    config = _attribute(op, "lowering_config")
-    levels = re.findall(r"(\w+) = \[([\d, ]*)\]", config or "")
+
+def _op(op: Op) -> DispatchOp:
+    maps, extents, config = op.indexing_maps, op.extents, op.attribute("lowering_config")
+    innermost = [map.loops[-1] for map in reversed(maps) if map.loops]
+    indices = [index for map in maps for index in map.indices if index]
     return DispatchOp(
-        pattern,
-        tuple(map(extents.get, loops)),
-        tuple(loop in indices[-1] for loop in loops),
-        tuple(dict.fromkeys(loops.index(row[-1]) for row in reversed(indices) if row and row[-1] in loops)),
-        any("+" in index for row in indices for index in row),
-        max(4, written[1].size_bytes) if written and written[1].is_float else written[1].size_bytes if written else 4,
-        config,
-        {level: tuple(map(int, re.findall(r"\d+", sizes))) for level, sizes in levels},
-        product_loops(op, dynamic=True) if indices else None,
+        pattern_of(op),
+        extents,
+        parallel=tuple(loop in maps[-1].loops for loop in range(len(extents))),
+        fastest=tuple(dict.fromkeys(loop for loop in innermost if loop is not None)),
+        slides=any(len(index.terms) + (index.constant > 0) > 1 for index in indices),
+        element_bytes=_element_bytes(op),
+        lowering_config=config,
+        levels=_levels(config or ""),
+        product=contraction_loops(op),
+        step=op.string(STEP_ATTRIBUTE),
     )
+
+
+def _element_bytes(op: Op) -> int:
+    """The size of the elements that the op computes with. The CPU widens small floats to f32."""
+    dtype = op.operands[-1].type.dtype
+    if dtype is None:
+        return 4
+    return max(4, dtype.size_bytes) if dtype.is_float else dtype.size_bytes
+
+
+def _levels(config: str) -> dict[str, tuple[int, ...]]:
+    if not config.startswith(_CPU_CONFIG):
+        return {}
+    # The bindings have no class for this attribute, but what stands between its brackets is a dictionary.
+    levels = parse_attribute("{" + config.removeprefix(_CPU_CONFIG).removesuffix(">") + "}")
+    fixed = [level for level in levels if all(hasattr(size, "value") for size in level.attr)]  # not scalable
+    return {level.name: tuple(size.value for size in level.attr) for level in fixed}

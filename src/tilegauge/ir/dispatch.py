@@ -1,4 +1,4 @@
-"""A model's kernel as the compiler has formed it: its ops, their loops, and the tiles that it chose for them."""
+"""A dispatch as the compiler has formed it: its ops, their loops, and the tiles that it chose for them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilegauge.core.digest import digest
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.types import Shape
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,15 @@ class Pattern:
 @dataclass(frozen=True)
 class DispatchOp:
     pattern: Pattern
-    extents: tuple[int | None, ...]  # None where it is dynamic; empty for an op that is not a nest of loops
+    extents: Shape  # empty for an op that is not a nest of loops
     parallel: tuple[bool, ...]
     fastest: tuple[int, ...]  # the loops along which some operand lies in memory, the result's first
     slides: bool  # it reads a window that moves with its result
     element_bytes: int
     lowering_config: str | None
-    levels: Mapping[str, tuple[int, ...]]  # that configuration's tile sizes
-    product: Loops | None  # if it multiplies and accumulates; a dynamic extent is negative
+    levels: Mapping[str, tuple[int, ...]]  # that configuration's tile sizes, on the CPU
+    product: Loops | None  # if it is a contraction
+    step: str | None = None  # the name by which a spec entry knows it
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Dispatch:
     ops: tuple[DispatchOp, ...]
     root: int | None  # the op whose loops are shared out among workgroups
     translation_info: str
-    step: str | None  # the rule that configured it
+    step: str | None  # the spec entry that configured it
+    is_ours: bool = False  # a rewrite wrote its code, so it lists no ops and takes no schedule
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:
@@ -50,14 +53,11 @@ class Dispatch:
 
     @property
     def identity(self) -> str:
-        """Kernels that share it are one to a spec, and are tuned once."""
-        return digest(repr(self.patterns))
+        """A hash that dispatches share when a spec cannot tell them apart, so that they are tuned once."""
+        return digest(self.name if self.is_ours else repr(self.patterns))
 
     @property
-    def kin(self) -> str:
-        """Shared by kernels whose root ops differ only in size."""
+    def shape_class(self) -> str:
+        """A hash that dispatches share when their root ops differ only in size."""
         root = self.ops[self.root or 0]
         return digest(root.pattern.name, root.pattern.maps, root.parallel, root.element_bytes, root.pattern.gathers)
-
-    def follows(self, step: str, lowering_config: str) -> bool:
-        return self.step == step and self.root is not None and self.ops[self.root].lowering_config == lowering_config

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tilegauge.ir.loops import Axis, Operand
 from tilegauge.ir.marks import LIFTED, step_attribute
-from tilegauge.ir.reading import nested, symbol
-from tilegauge.ir.types import TensorType
-from tilegauge.ir.values import parse_type, random_array, static_type
+from tilegauge.ir.types import DTYPES, TensorType
+from tilegauge.ir.values import parse_type, random_array
 
 _NAME = "main_dispatch_0"
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
@@ -162,3 +162,36 @@ def _affine(expression: Any, known: Mapping[str, int]) -> int:
             continue
         return _ARITHMETIC[kind.lower()](_affine(binary.lhs, known), _affine(binary.rhs, known))
     raise _Unknown
+
+
+def static_type(text: str) -> TensorType | None:
+    """Of a tensor whose sizes are all known."""
+    found = re.fullmatch(r"tensor<((?:\d+x)*)(\w+)>", text)
+    if not found or found[2] not in DTYPES:
+        return None
+    return TensorType(tuple(map(int, found[1].split("x")[:-1])), DTYPES[found[2]])
+
+
+def symbol(op: Any) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def nested(op: Any) -> Iterator[Any]:
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield inner.operation
+                yield from nested(inner.operation)
+
+
+def read_operand(type: str, map: str) -> Operand | None:
+    if not type.startswith("tensor<") or not (parsed := parse_type(type)):
+        return None
+    axes = []
+    indices = map.rpartition("-> (")[2].removesuffix(")>").split(", ")
+    for extent, index in zip(parsed[0], indices, strict=False):
+        terms = [re.fullmatch(r"(d\d+)(?: \* (\d+))?", term) for term in index.split(" + ")]
+        if not all(terms):
+            return None
+        axes.append(Axis(-1 if extent is None else extent, tuple((t[1], int(t[2] or 1)) for t in terms if t)))
+    return Operand(parsed[1], tuple(axes))

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import re
-
 STEP_ATTRIBUTE = "tilegauge.step"
 LIFTED = "lifted"  # the step of a dispatch that stands alone
+# A dispatch that we wrote ourselves states its work, since it has no linalg ops to read that from.
+FLOPS_ATTRIBUTE, BYTES_ATTRIBUTE = "tilegauge.flops", "tilegauge.bytes"
 REWRITES_FILE = "rewrites.mlir"
-REWRITE_MARK = "tilegauge.rewrite:"
+REWRITE_MARK = "tilegauge.rewrite:"  # with the rewrite's name after it, the location of an op that it wrote
 
 
 def step_attribute(step: str) -> str:
     return f'{STEP_ATTRIBUTE} = "{step}"'
-
-
-def marks(location: str) -> list[str]:
-    """The names of the rewrites that wrote an op."""
-    return re.findall(rf'"{REWRITE_MARK}(\w+)"', location)

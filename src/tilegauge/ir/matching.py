@@ -6,10 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilegauge.ir.lift import nested, read_operand, static_type, symbol
 from tilegauge.ir.loops import Axis, Loops, Operand
-from tilegauge.ir.reading import nested, read_operand, symbol
 from tilegauge.ir.types import TensorType
-from tilegauge.ir.values import static_type
 
 _WINDOWED = re.compile(
     r"linalg\.(?:(conv)_2d_(nchw|nhwc)_(fchw|hwcf|fhwc)|(depthwise)_conv_2d_(nchw|nhwc)_(chw|hwc)"

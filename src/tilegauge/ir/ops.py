@@ -14,7 +14,11 @@ from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
-from tilegauge.ir.types import DTYPES, DType, Shape, TensorType
+from tilegauge.ir.types import ELEMENT_TYPES, DType, Shape, TensorType
+
+
+class UnreadableIr(TilegaugeError):
+    """The text is not valid MLIR, or is that of a compiler whose ops the bindings do not know."""
 
 
 @cache
@@ -24,13 +28,31 @@ def bindings(module: str = "ir") -> Any:
 
 def parse(source: str | bytes | Path) -> Op:
     """Returns the module op of MLIR text or bytecode. Whatever is reached from it keeps the module alive."""
-    ir = bindings()
-    try:
-        module = ir.Module.parse(read_whole(source) if isinstance(source, Path) else source, ir.Context())
-    except ir.MLIRError as error:
-        first = next((diagnostic.message for diagnostic in error.error_diagnostics), error.message)
-        raise TilegaugeError(f"cannot read {source if isinstance(source, Path) else 'the MLIR'}: {first}") from None
+    content = read_whole(source) if isinstance(source, Path) else source
+    module = _parsed(bindings().Module, content, _new_context())
     return Op(module.operation, module)
+
+
+def parse_attribute(text: str) -> Any:
+    """Returns the bindings' own attribute. Two spellings of one attribute give the same `str`."""
+    return _parsed(bindings().Attribute, text, _attribute_context())
+
+
+def _new_context() -> Any:
+    context = bindings().Context()
+    context.enable_multithreading(False)  # its threads would outlive the reading, and could disturb a timing
+    return context
+
+
+_attribute_context = cache(_new_context)
+
+
+def _parsed(kind: Any, content: str | bytes, context: Any) -> Any:
+    try:
+        return kind.parse(content, context)
+    except bindings().MLIRError as error:
+        first = next((diagnostic.message for diagnostic in error.error_diagnostics), error.message)
+        raise UnreadableIr(f"the installed iree-base-compiler cannot read this MLIR: {first}") from None
 
 
 @dataclass(frozen=True)
@@ -50,9 +72,9 @@ class Type:
 
     @property
     def dtype(self) -> DType | None:
-        """The type of the elements, or of the scalar itself. It is None for one that is not in `DTYPES`."""
+        """The type of the elements, or of the scalar itself. It is None for one that is not in `ELEMENT_TYPES`."""
         name = str(getattr(self.raw, "element_type", self.raw))
-        return DTYPES.get("i64" if name == "index" else name.removeprefix("s"))
+        return ELEMENT_TYPES.get("i64" if name == "index" else name.removeprefix("s"))
 
     @property
     def static(self) -> TensorType | None:
@@ -276,7 +298,8 @@ class Op:
     @property
     def extents(self) -> tuple[int | None, ...]:
         """How often each loop of a structured op runs, with None where its operands' types do not say."""
-        maps, known = self.indexing_maps, {}
+        maps = self.indexing_maps
+        known: dict[int | None, int] = {}
         for value, map in zip(self.operands, maps, strict=False):
             known |= {loop: size for loop, size in zip(map.loops, value.type.shape, strict=False) if size is not None}
         return tuple(known.get(loop) for loop in range(maps[0].loop_count)) if maps else ()

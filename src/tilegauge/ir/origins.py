@@ -1,140 +1,128 @@
-"""Where each kernel comes from and what it costs, read from the module once its kernels have been formed."""
+"""Where each dispatch comes from and what it costs, read from a module that has been compiled as far as `flow`."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from tilegauge.ir.marks import REWRITES_FILE, marks
-from tilegauge.ir.reading import nested, symbol
+from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, REWRITE_MARK, REWRITES_FILE
+from tilegauge.ir.ops import Op, Type, Value
+from tilegauge.ir.types import Shape
 
-FLOW_FLAGS = ("--compile-to=flow", "--emit-mlir-bytecode")
-_ARITHMETIC = re.compile(r"math\.|arith\.(add|sub|mul|div|max|min|neg)")
+_ARITHMETIC = ("math.", *(f"arith.{name}" for name in ("add", "sub", "mul", "div", "max", "min", "neg")))
 _SOFTMAX_FLOPS = 5  # for each element: a maximum, a subtraction, an exponential, a sum and a division
 
 
-def read_origins(flow: Path | str, nodes: Collection[str] | None) -> dict[str, Any]:
-    """JSON with `kernels`, which maps names to `flops`, `bytes` and `nodes`, and `arguments`, each function's types.
+@dataclass(frozen=True)
+class Origin:
+    """The work of one call of a dispatch, with None for what cannot be counted, and its places in the source."""
 
-    `nodes` are the names of an ONNX model's nodes. Without them, kernels are traced to lines of the source.
+    flops: int | None
+    bytes: int | None
+    nodes: list[str]
+
+
+def read_origins(flow: Op, nodes: Collection[str] | None) -> dict[str, Origin]:
+    """The origin of each dispatch, by name.
+
+    `nodes` are the names of an ONNX model's nodes. Without them, dispatches are traced to lines of the source.
     """
-    from iree.compiler import ir
-
-    kernels: dict[str, dict[str, Any]] = {}
-    arguments = {}
-    with ir.Context():
-        module = ir.Module.parse(flow if isinstance(flow, str) else flow.read_bytes())
-        ops = [op.operation for op in module.body.operations]
-        for op in (inner for outer in ops if outer.name == "flow.executable" for inner in nested(outer)):
-            if op.name == "func.func":
-                kernels[symbol(op)] = {"flops": _flops(op), "bytes": _bytes(op), "nodes": []}
-        for function in (op for op in ops if op.name == "util.func"):
-            imports = [op for op in nested(function) if op.name == "hal.tensor.import"]
-            arguments[symbol(function)] = [str(op.results[0].type) for op in imports]
-            # Locations inside a shared kernel name only its first use. Each dispatch has its own.
-            for op in nested(function):
-                if op.name == "flow.dispatch" and (kernel := kernels.get(op.attributes["entry_points"][0].value[-1])):
-                    kernel["nodes"] = list(dict.fromkeys([*kernel["nodes"], *_places(str(op.location), nodes)]))
-    return {"kernels": kernels, "arguments": arguments}
+    # Locations inside a shared dispatch name only its first use. Each call has its own.
+    sources: dict[str, list[str]] = defaultdict(list)
+    for call in _calls(flow):
+        sources[call.entry_point[1]] += _sources(call, nodes)
+    executables = flow.symbols("flow.executable", "stream.executable").values()
+    return {
+        function.symbol: Origin(*_work(executable, function), list(dict.fromkeys(sources[function.symbol])))
+        for executable in executables
+        for function in executable.walk("func.func")
+    }
 
 
-def read_rewritten(flow: str) -> dict[str, dict[str, int]]:
-    """For each rewrite that took effect, how often it calls each kernel."""
-    from iree.compiler import ir
-
-    calls: dict[str, dict[str, int]] = {}
-    with ir.Context():
-        module = ir.Module.parse(flow)
-        ops = [op.operation for op in module.body.operations]
-        bodies = {symbol(op): op for op in ops if op.name == "flow.executable"}
-        for op in (inner for outer in ops if outer.name == "util.func" for inner in nested(outer)):
-            if op.name == "flow.dispatch":
-                executable, *_, kernel = op.attributes["entry_points"][0].value
-                # Where an op of the model's is fused in, the call has that op's location.
-                body = nested(bodies[executable]) if executable in bodies else ()
-                found = (name for part in chain([op], body) for name in marks(str(part.location)))
-                if name := next(found, None):
-                    counts = calls.setdefault(name, {})
-                    counts[kernel] = counts.get(kernel, 0) + 1
-    return calls
+def read_arguments(flow: Op) -> dict[str, list[str]]:
+    """The types of the tensors that each function takes, by its name."""
+    return {
+        name: [str(op.results[0].type) for op in function.walk("hal.tensor.import")]
+        for name, function in flow.symbols("util.func").items()
+    }
 
 
-def _places(location: str, nodes: Collection[str] | None) -> list[str]:
-    def text(escaped: str) -> str:
-        raw = re.sub(
-            rb"\\([0-9A-F]{2}|\\)", lambda m: m[1] if len(m[1]) == 1 else bytes.fromhex(m[1].decode()), escaped.encode()
-        )
-        return raw.decode(errors="replace")
+def read_rewritten(flow: Op) -> dict[str, Counter[str]]:
+    """For each rewrite that took effect, how often it calls each dispatch."""
+    executables = flow.symbols("flow.executable")
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for call in _calls(flow):
+        executable, dispatch = call.entry_point
+        # Where an op of the model's is fused in, the call has that op's location, and the mark is inside.
+        inside = executables[executable].walk() if executable in executables else ()
+        names = (place.name for op in chain([call], inside) for place in op.places)
+        if mark := next((name for name in names if name.startswith(REWRITE_MARK)), None):
+            counts[mark.removeprefix(REWRITE_MARK)][dispatch] += 1
+    return dict(counts)
 
-    found = [(text(name), line) for name, line in re.findall(r'"([^"]*)"(?::(\d+):)?', location)]
+
+def _calls(flow: Op) -> Iterator[Op]:
+    for function in flow.symbols("util.func").values():
+        yield from function.walk("flow.dispatch")
+
+
+def _sources(call: Op, nodes: Collection[str] | None) -> list[str]:
     if nodes is not None:
-        return [name for name, _ in found if name in nodes]
+        return [place.name for place in call.places if place.name in nodes]
     # What follows the first place is the chain of calls that led to it. A rewrite's own lines are not the user's.
-    found = [(name, line) for name, line in found if name != REWRITES_FILE and not marks(f'"{name}"')]
-    return [f"{Path(name).name}:{line}" if line else name for name, line in found[:1]]
+    for place in call.places:
+        if Path(place.name).name != REWRITES_FILE and not place.name.startswith(REWRITE_MARK):
+            return [place.name if place.line is None else f"{Path(place.name).name}:{place.line}"]
+    return []
 
 
-def _elements(type: Any) -> int | None:
-    shape = re.search(r"tensor<((?:[\d?]+x)*)[a-z]\w*[>,]", str(type))
-    return None if not shape or "?" in shape[1] else math.prod(map(int, shape[1].split("x")[:-1]))
+def _work(executable: Op, function: Op) -> tuple[int | None, int | None]:
+    if executable.name == "stream.executable":
+        return function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
+    return _total([_flops(op) for op in function.walk()]), _total([_bytes_moved(op) for op in function.walk()])
 
 
-def _size_bytes(type: Any, elements: int | None) -> int | None:
-    bits = re.search(r"[x<][a-z]+(\d+)\w*[>,]", str(type))
-    return None if elements is None else math.ceil(elements * (int(bits[1]) if bits else 64) / 8)
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
-def _iterations(op: Any) -> int | None:
-    from iree.compiler.dialects import linalg
-
-    maps = linalg.get_indexing_maps(op)
-    extents = {}
-    for value, map in zip(op.operands, maps, strict=False):
-        for index, extent in zip(map.value.results, getattr(value.type, "shape", ()), strict=False):
-            if re.fullmatch(r"d\d+", str(index)) and extent >= 0:
-                extents[str(index)] = extent
-    return math.prod(extents.values()) if len(extents) == maps[0].value.n_dims else None
+def _product(sizes: Shape) -> int | None:
+    return None if None in sizes else math.prod(size for size in sizes if size is not None)
 
 
-def _flops(kernel: Any) -> int | None:
-    """None for dynamic shapes, and for ops whose work cannot be read off their loops."""
-    total = 0
-    for op in nested(kernel):
-        if op.name == "linalg.softmax":
-            iterations, each = _elements(op.results[0].type), _SOFTMAX_FLOPS
-        elif op.name.startswith("linalg.") and len(op.regions):
-            each = sum(
-                bool(_ARITHMETIC.match(inner.name)) and str(inner.results[0].type) != "index" for inner in nested(op)
-            )
-            iterations = _iterations(op) if each else 0
-        elif op.name.startswith(("iree_linalg_ext.", "scf.")) and len(op.regions):
-            return None
-        else:
-            continue
-        if iterations is None:
-            return None
-        total += iterations * each
-    return total
+def _flops(op: Op) -> int | None:
+    """The op's arithmetic. It is None for open sizes, and where it cannot be read off the op's loops."""
+    if op.name == "linalg.softmax":
+        iterations, each = _product(op.results[0].type.shape), _SOFTMAX_FLOPS
+    elif op.indexing_maps:
+        each = sum(inner.name.startswith(_ARITHMETIC) and str(inner.results[0].type) != "index" for inner in op.walk())
+        iterations = _product(op.extents) if each else 0
+    else:
+        return None if op.name.startswith(("iree_linalg_ext.", "scf.")) and op.body else 0
+    return None if iterations is None else iterations * each
 
 
-def _bytes(kernel: Any) -> int | None:
-    sizes = []
-    for op in nested(kernel):
-        if op.name.endswith("dispatch.tensor.store"):
-            sizes.append(_size_bytes(op.operands[0].type, _elements(op.operands[0].type)))
-        elif op.name.endswith("dispatch.tensor.load"):
-            loaded, elements = op.results[0], _elements(op.results[0].type)
-            users = [use.owner.operation for use in loaded.uses]
-            if (
-                elements
-                and users
-                and all(user.name == "tensor.extract" and user.parent.name == "linalg.generic" for user in users)
-            ):
-                # A gather reads what it picks, not its whole table.
-                elements = min(elements, sum(_iterations(user.parent) or elements for user in users))
-            sizes.append(_size_bytes(loaded.type, elements))
-    return None if None in sizes else sum(size or 0 for size in sizes)
+def _bytes_moved(op: Op) -> int | None:
+    if op.name.endswith("dispatch.tensor.store"):
+        return _size_bytes(op.operands[0].type, _product(op.operands[0].type.shape))
+    if op.name.endswith("dispatch.tensor.load"):
+        return _size_bytes(op.results[0].type, _elements_read(op.results[0]))
+    return 0
+
+
+def _elements_read(tensor: Value) -> int | None:
+    """All of a tensor's elements, except that a gather reads only what it picks from its table."""
+    elements = _product(tensor.type.shape)
+    gathers = [user.parent for user in tensor.users if user.name == "tensor.extract"]
+    picks = [_product(gather.extents) for gather in gathers if gather and gather.name == "linalg.generic"]
+    if not elements or not picks or len(picks) < len(tensor.users):
+        return elements
+    return min(elements, sum(count or elements for count in picks))
+
+
+def _size_bytes(type: Type, elements: int | None) -> int | None:
+    return None if elements is None else math.ceil(elements * (type.dtype.bits if type.dtype else 64) / 8)

@@ -45,7 +45,7 @@ class DType:
         return self.name
 
 
-DTYPES = {
+ELEMENT_TYPES = {
     dtype.name: dtype
     for dtype in (
         DType("f64", "float64", 64, 53),
@@ -62,9 +62,9 @@ DTYPES = {
         *(DType(f"ui{bits}", f"uint{bits}", bits, bits) for bits in (2, 4, 8, 16, 32, 64)),
     )
 }
-F32 = DTYPES["f32"]
 # The types that a function's arguments and results may have. The others are only found inside a module.
-ARRAY_DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.bits > 8 or name in ("i1", "i8", "ui8")}
+DTYPES = {name: dtype for name, dtype in ELEMENT_TYPES.items() if dtype.bits > 8 or name in ("i1", "i8", "ui8")}
+F32 = DTYPES["f32"]
 
 
 def dtype_of(array: np.ndarray[Any, Any]) -> DType:

@@ -1,4 +1,4 @@
-"""Types as MLIR spells them, and random values of a type."""
+"""Types as users and compiled modules spell them, and random values of a type."""
 
 from __future__ import annotations
 
@@ -10,24 +10,16 @@ from tilegauge.core.cases import Array
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
-from tilegauge.ir.types import DTYPES, DType, TensorType
+from tilegauge.ir.types import DTYPES, DType, Shape, TensorType
 
 
-def parse_type(text: str) -> tuple[tuple[int | None, ...], DType] | None:
-    """Reads `tensor<2x?xf32>`, `2x4xf32` or `f32`. A dynamic size is None."""
+def parse_type(text: str) -> tuple[Shape, DType] | None:
+    """Reads `tensor<2x?xf32>`, `2x4xf32` or `f32`. An open size is None."""
     found = re.fullmatch(r"((?:(?:\d+|\?)x)*)s?(\w+)", text.removeprefix("tensor<").removesuffix(">"))
     dtype = found and DTYPES.get("i64" if found[2] == "index" else found[2])
     if not found or not dtype:
         return None
     return tuple(None if size == "?" else int(size) for size in found[1].split("x")[:-1]), dtype
-
-
-def static_type(text: str) -> TensorType | None:
-    """Of a tensor whose sizes are all known."""
-    found = re.fullmatch(r"tensor<((?:\d+x)*)(\w+)>", text)
-    if not found or found[2] not in DTYPES:
-        return None
-    return TensorType(tuple(map(int, found[1].split("x")[:-1])), DTYPES[found[2]])
 
 
 def declared_types(declaration: str) -> tuple[tuple[str, ...], tuple[str, ...]] | tuple[None, None]:

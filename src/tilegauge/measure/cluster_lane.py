@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import Compiler, Limit
-from tilegauge.compiler.phases import Phases
 from tilegauge.core.cases import Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, read_whole, write_whole
@@ -26,7 +25,7 @@ from tilegauge.measure.timing import StopCriterion, Timing, clock_at, progress_o
 from tilegauge.measure.verifier import LocalVerifier, Verdict, Verifier
 from tilegauge.records.result import Row
 from tilegauge.runtime.cluster import DEVICE, RETURN_S, Cluster, WorkerGone
-from tilegauge.runtime.cluster_compiles import KILLS_WORKERS, compile_builds, compile_models, files_of, located
+from tilegauge.runtime.cluster_compiles import KILLS_WORKERS, compile_builds, files_of, located
 from tilegauge.runtime.device import Device, open_device
 from tilegauge.runtime.worker_state import TaskContext
 
@@ -56,16 +55,6 @@ class ClusterExecutor:
         on_poll: Callable[[], None] = no_listener,
     ) -> dict[Build, Binary | Failure]:
         return compile_builds(self.cluster, self.compiler, self.settings.bin_dir, builds, timeout_s, deadline, on_poll)
-
-    def compile_folders(
-        self,
-        arguments: Mapping[Path, Sequence[str]],
-        jobs: int,
-        timeout_s: float,
-        deadline: float,
-        on_poll: Callable[[], None],
-    ) -> dict[Path, Phases | Failure]:
-        return compile_models(self.cluster, self.settings.bin_dir, arguments, timeout_s, deadline, on_poll)
 
     def verifier(self, scenario: Scenario) -> Verifier:
         self.verifiers.add(verifier := RemoteVerifier(self, scenario))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeAlias, TypeVar
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import Compiler, Limit
-from tilegauge.compiler.phases import Phases, compile_folders
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.verifier import LocalVerifier, Verifier
@@ -35,17 +34,6 @@ class Executor(Protocol):
         on_poll: Callable[[], None] = no_listener,
     ) -> dict[Build, Binary | Failure]:
         """As `Compiler.compile`. The binaries end up in our cache."""
-        ...
-
-    def compile_folders(
-        self,
-        arguments: Mapping[Path, Sequence[str]],
-        jobs: int,
-        timeout_s: float,
-        deadline: float,
-        on_poll: Callable[[], None],
-    ) -> dict[Path, Phases | Failure]:
-        """As the function of that name. Each module ends up in its folder."""
         ...
 
     def verifier(self, scenario: Scenario) -> Verifier: ...
@@ -74,17 +62,6 @@ class LocalExecutor:
     ) -> dict[Build, Binary | Failure]:
         with hostlock.busy():
             return self.compiler.compile(builds, timeout_s, deadline, on_poll)
-
-    def compile_folders(
-        self,
-        arguments: Mapping[Path, Sequence[str]],
-        jobs: int,
-        timeout_s: float,
-        deadline: float,
-        on_poll: Callable[[], None],
-    ) -> dict[Path, Phases | Failure]:
-        with hostlock.busy():
-            return compile_folders(self.compiler.toolchain, arguments, jobs, timeout_s, deadline, on_poll)
 
     def verifier(self, scenario: Scenario) -> Verifier:
         return LocalVerifier(scenario, self.device, self.settings)

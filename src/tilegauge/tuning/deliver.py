@@ -8,17 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilegauge.compiler.build import Binary, Failure
-from tilegauge.compiler.install import compile_failure
-from tilegauge.compiler.process import run_together
-from tilegauge.compiler.recipe import MODULE, write_recipe
-from tilegauge.core.digest import file_digest
 from tilegauge.core.files import copy_files
 from tilegauge.measure.rows import outcome, peer_fields, ratio_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Row
-from tilegauge.runtime import hostlock
 from tilegauge.targets.space import Config
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.session import Session
@@ -58,31 +53,21 @@ class Delivery:
         """A winner that fails now is struck, and the next takes its place. A `deadline` of 0 asks for haste."""
         search = self._search
         while config := search.best():
-            with self._session.cache.scratch() as scratch:
-                if row := self._attempt(config, scratch, folder, deadline):
-                    return row
+            if row := self._attempt(config, folder, deadline):
+                return row
         return {"config": str(search.default), **outcome(search.verdicts[search.default]), **NO_GAIN}
 
-    def _rebuild(self, configs: Sequence[Config], scratch: Path) -> dict[Config, Binary | Failure]:
+    def _rebuild(self, configs: Sequence[Config]) -> dict[Config, Binary | Failure]:
         """With the very command that the user will run."""
-        builds = [replace(self._search.space.build(config), launches=1) for config in configs]
-        recipes = [scratch / str(number) for number in range(len(configs))]
-        compiler = self._session.compiler.toolchain.compiler
-        commands = [
-            ([compiler, *write_recipe(build, recipe)], recipe) for build, recipe in zip(builds, recipes, strict=True)
-        ]
-        with hostlock.busy():
-            children = run_together(commands, self._session.settings.timeout_s)
-        return {
-            config: compile_failure(child) or Binary(recipe / MODULE, build.function, file_digest(recipe / MODULE))
-            for config, build, recipe, child in zip(configs, builds, recipes, children, strict=True)
-        }
+        builds = {config: replace(self._search.space.build(config), launches=1, delivery=True) for config in configs}
+        compiled = self._session.executor.compile(list(builds.values()), self._session.settings.timeout_s)
+        return {config: compiled[build] for config, build in builds.items()}
 
-    def _attempt(self, config: Config, scratch: Path, folder: Path | None, deadline: float) -> Row | None:
+    def _attempt(self, config: Config, folder: Path | None, deadline: float) -> Row | None:
         search, verifier, timeout_s = self._search, self._search.verifier, self._session.settings.timeout_s
         default = search.verdicts[search.default]
         against_default = config != search.default and default.binary
-        rebuilt = self._rebuild([config, search.default] if against_default else [config], scratch)
+        rebuilt = self._rebuild([config, search.default] if against_default else [config])
 
         def judged(config: Config) -> Verdict:
             verdict = verifier.judge(search.space.build(config), rebuilt[config], timeout_s)

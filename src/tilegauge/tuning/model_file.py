@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +12,7 @@ from typing import Any
 from tilegauge.compiler.build import Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.install import compile_failure, find_toolchain
-from tilegauge.compiler.process import run
+from tilegauge.compiler.install import find_toolchain
 from tilegauge.core.cases import Array
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
@@ -23,7 +21,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.onnx_import import Graph, Port, fixed_sizes, import_model, read_graph
 from tilegauge.frontends.problems import MLIR_SUFFIXES
 from tilegauge.frontends.signature import input_values
-from tilegauge.ir.origins import FLOW_FLAGS, read_origins
+from tilegauge.ir.origins import read_arguments, read_origins
 from tilegauge.runtime import hostlock
 from tilegauge.targets.torq import detect_torq
 from tilegauge.tuning.session import open_session
@@ -86,17 +84,12 @@ def compile_model(model: Model, settings: Settings, tell: Callable[[], None]) ->
         binary = session.compiler.compile([build], settings.timeout_s, on_poll=tell)[build]
         if isinstance(binary, Failure):
             return binary
-        saved = make_folder(settings.cache / "origins") / f"{session.compiler.key(build)}.json"
-        try:
-            origins = json.loads(saved.read_bytes())
-        except (OSError, ValueError):
-            with session.cache.scratch() as scratch:
-                command = [session.compiler.toolchain.compiler, *build.flags, *FLOW_FLAGS, str(model.path)]
-                if failure := compile_failure(run([*command, "-o", str(scratch / "flow.mlirbc")], settings.timeout_s)):
-                    return failure
-                origins = read_origins(scratch / "flow.mlirbc", model.graph.nodes if model.graph else None)
-            write_whole(saved, json.dumps(origins))
-        return replace(model, path=binary.path, machine=session.machine, **origins)
+        flow = binary.ir("flow")
+        origins = read_origins(flow, model.graph.nodes if model.graph else None)
+        kernels = {name: vars(origin) for name, origin in origins.items()}
+        return replace(
+            model, path=binary.path, machine=session.machine, kernels=kernels, arguments=read_arguments(flow)
+        )
 
 
 def compile_for_torq(model: Model, settings: Settings, runtime: Mapping[str, Any]) -> Model | Failure:

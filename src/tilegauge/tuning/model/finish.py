@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tilegauge.core.files import copy_files
 from tilegauge.ir.marks import REWRITES_FILE
-from tilegauge.ir.origins import read_origins
 from tilegauge.measure.rows import outcome, peer_fields, ratio_fields, with_rates
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
@@ -103,10 +102,10 @@ def _contents(
 ) -> Row:
     """What the winner is made of, and what was left out of it."""
     assert winner.phases
-    origins = read_origins(winner.phases.flow, workshop.subject.nodes)["kernels"]
+    origins = {name: vars(origin) for name, origin in winner.phases.origins(workshop.subject.nodes).items()}
     kernels = []
     for row in with_origins(workshop.profile(winner), origins, roofs={}, cache_bytes=0):
-        identity = kernel.identity if (kernel := winner.phases.kernels.get(row["name"])) else ""
+        identity = kernel.identity if (kernel := winner.phases.dispatches.get(row["name"])) else ""
         choice, job = winner.choices.get(identity), race.jobs.get(winner.plan, {}).get(identity)
         gain = gains.get(identity) if choice else 1.0
         row |= {"config": str(tiles_of(winner, identity)), "rule": choice and choice.rule.step}

@@ -71,7 +71,7 @@ class Trial:
         assert candidate.phases
         totals_ns: dict[str, float] = defaultdict(float)
         for row in self._workshop.profile(candidate):
-            if kernel := candidate.phases.kernels.get(row["name"]):
+            if kernel := candidate.phases.dispatches.get(row["name"]):
                 totals_ns[kernel.identity] += row["total_ns"]
         for identity, total_ns in totals_ns.items():
             self._times_ns[identity][tiles_of(candidate, identity)].append(total_ns)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.units import format_ns
-from tilegauge.ir.origins import read_origins
 from tilegauge.measure.rows import outcome, problem_fields
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Row
@@ -135,7 +134,7 @@ class ModelJob:
         if not (base := race.best_to_tune) or not base.phases:
             return None
         jobs, dropped = race.jobs[base.plan], race.dropped.setdefault(base.plan, [])
-        schedule = self._schedule(workshop, race, base.phases.elapsed_s, end)
+        schedule = self._schedule(workshop, race, base.phases.compile_s, end)
         earlier = self._records.get(_WINNERS, {})
         earlier = earlier if earlier.get("plan") == base.plan.knobs() else {}
         # A run that was stopped may have left trials that were never tried in place.
@@ -173,5 +172,5 @@ class ModelJob:
 
     def _profile(self, workshop: Workshop, base: Candidate) -> Sequence[Row]:
         assert base.phases
-        origins = read_origins(base.phases.flow, self._subject.nodes)["kernels"]
+        origins = {name: vars(origin) for name, origin in base.phases.origins(self._subject.nodes).items()}
         return with_origins(workshop.profile(base), origins, workshop.roofs(), self._session.cache_bytes)

@@ -51,7 +51,7 @@ class KernelJob:
         self._scenario = Scenario(
             program, identity, {}, partial(_cases, f"{name} {identity[:6]}", program), expect=_expect
         )
-        self._relatives = self._session.scope("relatives", replace(self._scenario, identity=kernel.kin))
+        self._relatives = self._session.scope("relatives", replace(self._scenario, identity=kernel.shape_class))
 
     def choice(self, tiles: Tiles) -> Choice:
         return Choice(tiles, self.space.rule(tiles, self.name))
@@ -127,9 +127,9 @@ def kernel_jobs(workshop: Workshop, candidate: Candidate) -> dict[str, KernelJob
     """By identity, for each kernel that can be lifted and tiled."""
     assert candidate.phases
     shapes = [array.shape for array in workshop.subject.cases[0].inputs]
-    lifted = lift_kernels(candidate.phases.flow, workshop.subject.function, shapes)
+    lifted = lift_kernels(candidate.phases.phases["flow"].read_text(), workshop.subject.function, shapes)
     jobs: dict[str, KernelJob] = {}
-    for kernel in candidate.phases.kernels.values():
+    for kernel in candidate.phases.dispatches.values():
         if kernel.identity not in jobs and kernel.name in lifted and is_tunable(kernel):
             name = re.sub(r"[^A-Za-z0-9_]", "_", f"dispatch_{kernel.name.partition('_dispatch_')[2]}")[:80]
             name += f"_{len(jobs)}" * any(job.name == name for job in jobs.values())
@@ -157,7 +157,7 @@ def share_out(jobs: Mapping[str, KernelJob], base: Candidate, profile: Sequence[
     assert base.phases
     times_ns, floors_ns = dict.fromkeys(jobs, 0.0), dict.fromkeys(jobs, 0.0)
     for row in profile:
-        if (kernel := base.phases.kernels.get(row["name"])) and kernel.identity in jobs:
+        if (kernel := base.phases.dispatches.get(row["name"])) and kernel.identity in jobs:
             times_ns[kernel.identity] += row["total_ns"]
             floors_ns[kernel.identity] += row["total_ns"] * row.get("roof_percent", 0) / 100
     whole_ns = sum(row["total_ns"] for row in profile)

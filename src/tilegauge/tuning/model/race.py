@@ -6,8 +6,8 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Final
 
-from tilegauge.ir.origins import read_rewritten
 from tilegauge.measure.timing import knockout
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Row
@@ -22,7 +22,7 @@ _MARGINS = (2.5, 1.8, 1.5, 1.3, 1.2, 1.2, 1.15)
 _WAVE_PER_JOB = 2
 _BUILDS_TO_TUNE = 4  # the time of so many goes on trying kernels in place, and on a search worth that
 _PROFILE_ROUNDS = 3
-_SURVEY = "executable-configurations"
+_SURVEY: Final = "executable-configurations"
 _GUESSED = "first guesses"
 _OUTCOME = "the race's outcome"  # a record of the store, beside the trials
 
@@ -119,7 +119,7 @@ class Race:
         candidate = repaired(self._workshop, candidate, self.jobs.get(candidate.plan, {}), deadline, dropped)
         if candidate.binary and candidate.phases and any(candidate.plan.forms):
             wanted = {rewrite_name(number) for number, form in enumerate(candidate.plan.forms) if form}
-            if missing := sorted(wanted - read_rewritten(candidate.phases.flow).keys()):
+            if missing := sorted(wanted - candidate.phases.rewritten.keys()):
                 candidate.verdict = Verdict("compile_failed", f"IREE did not apply {', '.join(missing)}")
         return candidate
 
@@ -162,12 +162,12 @@ class Race:
         rivals = [candidate for candidate in self._ranked() if any(candidate.plan.forms)]
         if len(rivals) < 2 or time.monotonic() + 2 * self._workshop.build_s > deadline:
             return []
-        calls = {rival: read_rewritten(rival.phases.flow) for rival in rivals if rival.phases}
+        calls = {rival: rival.phases.rewritten for rival in rivals if rival.phases}
         times_ns: list[dict[str, float]] = [{} for _ in self._workshop.sites]
         for rival in rivals * _PROFILE_ROUNDS:
             medians = {row["name"]: row["median_ns"] for row in self._workshop.profile(rival)}
             for number, form in enumerate(rival.plan.forms):
-                kernels = calls[rival].get(rewrite_name(number), {})
+                kernels: Mapping[str, int] = calls[rival].get(rewrite_name(number), {})
                 time_ns = sum(count * medians.get(name, 0) for name, count in kernels.items())
                 times_ns[number][form] = min(time_ns, times_ns[number].get(form, math.inf))
         plan = replace(rivals[0].plan, forms=tuple(min(forms, key=forms.__getitem__) for forms in times_ns))

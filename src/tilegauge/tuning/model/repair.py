@@ -54,12 +54,4 @@ def repaired(
 def _not_in_force(candidate: Candidate) -> list[str]:
     """A rule is in force when it has configured the kernels that it was made for, and no other."""
     assert candidate.phases
-    kernels = candidate.phases.kernels.values()
-
-    def in_force(identity: str, choice: Choice) -> bool:
-        own = [kernel for kernel in kernels if kernel.identity == identity]
-        return bool(own) and own == [
-            kernel for kernel in kernels if kernel.follows(choice.rule.step, choice.rule.lowering_config)
-        ]
-
-    return [identity for identity, choice in candidate.choices.items() if not in_force(identity, choice)]
+    return [identity for identity, choice in candidate.choices.items() if choice.rule.step in candidate.phases.dropped]

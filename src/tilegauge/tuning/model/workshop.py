@@ -10,13 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilegauge.compiler.build import Binary, Build, DispatchEntry, Failure
-from tilegauge.compiler.phases import Phases
-from tilegauge.compiler.recipe import MODULE, write_recipe
+from tilegauge.compiler.build import Binary, Build, DispatchEntry, Failure, Phase
 from tilegauge.compiler.rewrites import REWRITE_FLAG, rewrites_text
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.files import remove_folder
-from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import plural
 from tilegauge.ir.matching import Match, find_matches
 from tilegauge.measure.executor import Locate
@@ -34,9 +31,6 @@ from tilegauge.tuning.session import Session
 
 T = TypeVar("T")
 
-# The compiler holds several copies of the weights while it folds constants.
-_COMPILER_BYTES, _COMPILER_COPIES = 400 << 20, 6
-_LEAST_ALLOWANCE_BYTES = 3 << 30
 _PATIENCE, _LEAST_PATIENCE_S = 10, 5.0  # times the untuned build's call, or the longest compile
 _LEAST_COMPILE_LIMIT_S = 60.0
 
@@ -54,9 +48,9 @@ class Candidate:
     plan: Plan
     choices: Mapping[str, Choice] = field(default_factory=dict)  # by the kernel's identity
     label: str = ""
-    stop_at: str = ""  # a phase, for one that is only compiled to be looked at
+    stop_at: Phase | None = None  # a phase, for one that is only compiled to be looked at
     folder: Path | None = None
-    phases: Phases | None = None
+    phases: Binary | None = None
     verdict: Verdict | None = None  # None: there was no time for it
 
     @property
@@ -87,16 +81,13 @@ class Workshop:
         self._rig = Rig(
             runtime, subject.function, subject.cases, session.settings.timeout_s, subject.onnx, subject.input_names
         )
-        needs = _COMPILER_BYTES + _COMPILER_COPIES * subject.source.stat().st_size
-        allowance = min(usable_memory_bytes(), max(_LEAST_ALLOWANCE_BYTES, usable_memory_bytes() // 8))
-        self.jobs = session.compiler.jobs if session.cluster else max(1, min(session.compiler.jobs, allowance // needs))
+        self.jobs = session.compiler.jobs if session.cluster else session.compiler.jobs_for(Build(subject.source, ()))
         self.sites: Sequence[Match] = ()
         self.build_s = 0.0  # the longest so far, with its check
         self.check_s = 0.0  # the latest
         self.peer_reason = ""
         self._peer_ns = 0
         self._started: dict[str, Any] = {}
-        self._count = 0
 
     def look(self) -> Failure | str:
         """Finds the ops that have other forms, and asks ONNX Runtime for its answers. Gives the module's IR."""
@@ -106,7 +97,7 @@ class Workshop:
             return Failure(look.verdict.status, look.verdict.reason)
         # IREE takes one such spec, and the user's own comes first.
         if not any(flag.startswith(REWRITE_FLAG) for flag in self.session.cpu.flags):
-            self.sites = find_matches(look.phases.abi)
+            self.sites = find_matches(look.phases.phases["abi"].read_text())
         if self.subject.onnx:
             self.tell("asking ONNX Runtime for its answers")
             try:
@@ -114,7 +105,7 @@ class Workshop:
                     self.answers.add(ONNX_RUNTIME, [self._peer_outputs(case) for case in self.subject.cases])
             except WorkerLost as lost:
                 self.peer_reason = str(lost)
-        return look.phases.abi
+        return look.phases.phases["abi"].read_text()
 
     def _peer_outputs(self, case: Case) -> list[Array]:
         """From this machine, wherever the model runs."""
@@ -141,26 +132,19 @@ class Workshop:
 
     def build(self, candidates: Sequence[Candidate], deadline: float) -> None:
         """Compiles each with the user's own command, and checks it. Those that the deadline cuts off get no verdict."""
-        arguments = {}
-        for candidate in candidates:
-            self._count += 1
-            candidate.folder = self._scratch / str(self._count)
-            stop = [f"--compile-to={candidate.stop_at}"] * bool(candidate.stop_at)
-            arguments[candidate.folder] = [*write_recipe(self.recipe(candidate), candidate.folder, link=True), *stop]
+        builds = [replace(self.recipe(c), stop_at=c.stop_at, delivery=not c.stop_at) for c in candidates]
         # One compile that hangs must not take the whole budget.
         limit_s = max(_LEAST_COMPILE_LIMIT_S, _PATIENCE * self.build_s) if self.check_s else math.inf
         limit_s, tell = min(limit_s, self.session.settings.timeout_s), partial(self.tell, "compiling the model")
-        compiled = self.session.executor.compile_folders(arguments, self.jobs, limit_s, deadline, tell)
-        for candidate, folder in zip(candidates, arguments, strict=True):
-            if isinstance(outcome := compiled.get(folder), Failure):
+        compiled = self.session.executor.compile(builds, limit_s, deadline, tell)
+        for candidate, build in zip(candidates, builds, strict=True):
+            if isinstance(outcome := compiled.get(build), Failure):
                 candidate.verdict = Verdict(outcome.status, outcome.reason)
             elif outcome:
-                started, candidate.phases = time.monotonic(), outcome
-                candidate.verdict = (
-                    Verdict("compiled") if candidate.stop_at else self._judge(candidate, folder / MODULE)
-                )
+                started, candidate.phases, candidate.folder = time.monotonic(), outcome, outcome.folder
+                candidate.verdict = Verdict("compiled") if candidate.stop_at else self._judge(candidate, outcome.path)
                 self.check_s = self.check_s if candidate.stop_at else time.monotonic() - started
-                self.build_s = max(self.build_s, outcome.elapsed_s + self.check_s)
+                self.build_s = max(self.build_s, outcome.compile_s + self.check_s)
             if not candidate.binary:
                 self.discard(candidate)
 
