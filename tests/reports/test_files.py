@@ -83,6 +83,49 @@ def test_appending_follows_a_file_that_a_spreadsheet_saved(cli):
     )
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_appending_to_a_file_in_another_encoding_keeps_old_and_new_names(encoding):
+    Path("log.csv").write_text("name,status\nété,ok\n", encoding=encoding)
+    append_results(Path("log.csv"), [result([row("层")])])
+    assert [line["name"] for line in read("log.csv")] == ["été", "层"]
+
+
+def test_keys_of_a_later_release_survive_a_load():
+    path = save("a.json", [model("net", {"k": 1e6}, later={"x": [1]})], "profile", socket=2)
+    opened = tilegauge.load(path)
+    assert (opened.results[0]["later"], opened.machine["socket"]) == ({"x": [1]}, 2)
+
+
+def test_tune_says_why_it_stopped_and_when_verbose_where_its_time_went(cli, monkeypatch):
+    stages = [{"stage": "compiling", "seconds": 30.0}, {"stage": "timing", "seconds": 10.0}]
+    tuned = tuned_model("net") | {"stopped": "More search no longer paid.", "time_spent": stages}
+    tuned |= {"rewrites": [{"rule": "rewrite_3", "op": "matmul", "form": "packed"}], "checked_against": "reference"}
+    tuned |= {"stock_config": "data_tiling", "stock_speedup_low": 1.5, "stock_speedup_high": 1.7}
+    tuned["kernels"][0]["name"] = "rewrite_3_packed_196x256x1024"
+    monkeypatch.setattr("tilegauge.api.tune.tune", lambda *_, **__: tilegauge.Result("tune", {}, {}, [tuned]))
+    quiet, verbose = (cli(f"tune matmul --m 4 --n 4 --k 4 {flag}") for flag in ("", "-v"))
+    assert "net: More search no longer paid." in quiet.out and " rewrite_3_packed_196x256x1024" in quiet.out
+    assert verbose.out == quiet.out and "compiling" not in quiet.err
+    assert re.search(r"compiling +30.0 +75%\ntiming +10.0 +25%", verbose.err)
+
+
+@pytest.mark.parametrize("verb", ["bench", "tune", "profile", "compare"])
+def test_an_unknown_option_is_named(verb):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'thread'; did you mean threads"):
+        getattr(tilegauge, verb)("model.mlir", thread=2)
+
+
+def test_tags_are_in_the_folder_before_the_run_ends():
+    def stop_at_the_second(progress):
+        if progress.problem == "second":
+            raise SystemExit
+
+    problems = [tilegauge.Matmul(m=16, n=24, k=32, name=name) for name in ("first", "second")]
+    with pytest.raises(SystemExit):
+        tilegauge.tune(problems, budget="1s", output="tuned", tags={"by": "me"}, on_progress=stop_at_the_second)
+    assert tilegauge.load("tuned").tags == {"by": "me"}
+
+
 def test_appends_at_the_same_time_lose_no_row():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: append_results(Path("log.csv"), [result([row(f"r{n}")], **{f"t{n}": "1"})]), range(24)))

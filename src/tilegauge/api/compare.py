@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeGuard, Unpack, cast
 
+from tilegauge.api.options import (
+    NOT_IN_ALTERNATION,
+    CompareOptions,
+    FilePath,
+    FunctionOptions,
+    SideOptions,
+    SizeOptions,
+    refuse_unknown,
+)
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener
-from tilegauge.core.settings import FUNCTION_OPTIONS
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.records.result import Result
+from tilegauge.records.rows import CompareRow
 
 if TYPE_CHECKING:
     from tilegauge.api.comparing.saved import Saved
     from tilegauge.frontends.problems import Problems
 
-SIDE_OPTIONS = ("flags_a", "flags_b", "iree_a", "iree_b", "python_a", "python_b")
-NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir")
-_FOR_MODELS = ("dims", "feed_back", *FUNCTION_OPTIONS)
+_FOR_MODELS = ("feed_back", *SizeOptions.__annotations__, *FunctionOptions.__annotations__)
 _MODEL_SUFFIXES = (".vmfb", ".mlir", ".mlirbc", ".onnx")
 
 
-def is_model(source: object) -> bool:
+def is_model(source: object) -> TypeGuard[FilePath]:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _MODEL_SUFFIXES
 
 
@@ -34,8 +41,8 @@ def compare(
     noise: float | str | None = None,
     budget: float | str | None = None,
     on_progress: Listener | None = None,
-    **options: Any,
-) -> Result:
+    **options: Unpack[CompareOptions],
+) -> Result[CompareRow]:
     """Gives a row for each thing that A or B measured, with B's time over A's, an interval and a verdict.
 
     Two results or captures, or their paths, are compared as they were saved; `noise` then says by how much this
@@ -44,30 +51,32 @@ def compare(
     `iree_a`, `iree_b`, `python_a` or `python_b`. Other `options` are as for `bench` and `profile`.
     The result's `regressions` are what got worse past `threshold`. Raises TilegaugeError on bad input.
     """
+    refuse_unknown("compare", options, CompareOptions)
     limit = parse_share(threshold, "threshold")
     given = [name for name, value in options.items() if value not in (None, False, [], (), {})]
-    if b is not None and not (is_model(a) or is_model(b)):
+    if b is not None and not is_model(a) and not is_model(b):
         from tilegauge.api.comparing.saved import compare_saved
 
-        if unused := [name for name in given if name != "cache_dir"] + ["budget"] * (budget is not None):
-            what = unused[0].replace("_", "-")
+        unused = [name.replace("_", "-") for name in given if name != "cache_dir"]
+        if unused or budget is not None:
+            what = unused[0] if unused else "budget"
             raise TilegaugeError(f"saved runs are compared as they are; `{what}` is for what is run in alternation")
-        return compare_saved(a, b, limit, None if noise is None else parse_share(noise, "noise"))  # type: ignore[arg-type]
+        return compare_saved(cast("Saved", a), b, limit, None if noise is None else parse_share(noise, "noise"))
 
     if b is not None and not (is_model(a) and is_model(b)):
         raise TilegaugeError("compare two saved runs, or two models; `tilegauge profile -o` saves a model's run")
-    if b is None and not any(options.get(name) is not None for name in SIDE_OPTIONS):
+    if b is None and all(options.get(name) is None for name in SideOptions.__annotations__):
         raise TilegaugeError("give two things to compare, or one with --flags-b or --iree-b to say how B differs")
     if noise is not None:
         raise TilegaugeError("`noise` is for saved runs; an alternation measures its own")
-    if unused := [name for name in given if name in (*NOT_IN_ALTERNATION, *(() if is_model(a) else _FOR_MODELS))]:
-        raise TilegaugeError(
-            f"this comparison takes no `{unused[0].replace('_', '-')}`; see `tilegauge compare --help`"
-        )
+    refused = NOT_IN_ALTERNATION if is_model(a) else (*NOT_IN_ALTERNATION, *_FOR_MODELS)
+    if unused := [name.replace("_", "-") for name in given if name in refused]:
+        raise TilegaugeError(f"this comparison takes no `{unused[0]}`; see `tilegauge compare --help`")
 
     from tilegauge.api.comparing.alternation import Alternation
 
-    alternation = Alternation(limit, parse_seconds("10s" if budget is None else budget, "budget"), on_progress, options)
+    budget_s = parse_seconds("10s" if budget is None else budget, "budget")
+    alternation = Alternation(limit, budget_s, on_progress, dict(options))
     if is_model(a):
-        return alternation.of_models(a, b or a)  # type: ignore[arg-type]
-    return alternation.of_problems(a)  # type: ignore[arg-type]
+        return alternation.of_models(a, b if is_model(b) else a)
+    return alternation.of_problems(cast("Problems", a))

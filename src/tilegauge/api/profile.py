@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilegauge.api.advice import next_steps
+from tilegauge.api.options import ProfileOptions, refuse_unknown
 from tilegauge.compiler.build import Failure
 from tilegauge.compiler.eviction import using
 from tilegauge.compiler.module import driver_for, lacks_avx
@@ -59,6 +60,7 @@ def profile(model: str | os.PathLike[str], *, on_progress: Listener | None = Non
     `target`, `arch`, `compile_flags`, `peer`, `timeout`, `iree_bin_dir` and `cache_dir`. Raises
     TilegaugeError on bad input.
     """
+    refuse_unknown("profile", options, ProfileOptions)
     request = Request.take(options)
     settings = Settings.for_models(options)
     path = Path(model).absolute()

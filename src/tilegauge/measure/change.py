@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from statistics import fmean, median, pstdev
 
 from tilegauge.measure.stats import Estimate, deviations, median_estimate, persistence
-from tilegauge.records.result import Row
+from tilegauge.records.fields import Outcome
+from tilegauge.records.rows import time_ns
 
 RISK = 0.05  # that any row of a comparison misses its true ratio; each row gets an equal part of it
 SAME_WITHIN = 0.05
@@ -56,40 +57,40 @@ def settled(ratio: Estimate, threshold: float) -> bool:
     return width <= _FINEST or (clear and width <= 2 * SAME_WITHIN)
 
 
-def _reference(row: Row) -> list[float]:
-    return [time_ns for time_ns in row.get("reference_ns", ()) if time_ns]
+def _reference(row: Outcome) -> list[float]:
+    return [ns for ns in row.get("reference_ns", ()) if ns]
 
 
-def run_noise(rows: Sequence[Row]) -> float | None:
+def run_noise(rows: Sequence[Outcome]) -> float | None:
     """How much the reference workload varied over a run, if the run timed it often enough to tell."""
-    logs = [math.log(time_ns) for row in rows for time_ns in _reference(row)]
+    logs = [math.log(ns) for row in rows for ns in _reference(row)]
     if len(logs) < 3:
         return None
     middle = median(logs)
     return max(_LEAST_NOISE, _UNEXPLAINED * pstdev([max(-_STALL, min(log - middle, _STALL)) for log in logs]))
 
 
-def noise_between(a: Sequence[Row], b: Sequence[Row]) -> float | None:
+def noise_between(a: Sequence[Outcome], b: Sequence[Outcome]) -> float | None:
     """The noisier run speaks for both, since a short one may have met nothing but a calm spell."""
     noises = run_noise(a), run_noise(b)
     return None if noises[0] is None or noises[1] is None else max(noises[0], noises[1])
 
 
-def _sampling_error(row: Row) -> float:
+def _sampling_error(row: Outcome) -> float:
     if len(samples := [sample for sample in row["samples_ns"] if sample]) < 2:
         return 0.0
     found = median_estimate(samples)
     return math.log(found.high / found.low) / 2 / deviations(0.05)
 
 
-def between_runs(a: Row, b: Row, noise: float | None, risk: float, whole_calls: bool) -> Change:
+def between_runs(a: Outcome, b: Outcome, noise: float | None, risk: float, whole_calls: bool) -> Change:
     """From two rows that were timed at different times. `noise` is that of one run's median, where it is known."""
-    ratio = b["median_ns"] / a["median_ns"]
+    ratio = time_ns(b) / time_ns(a)
     if ratio == 1 and a["samples_ns"] == b["samples_ns"] and len(a["samples_ns"]) > 1:
         return Change(Estimate(1.0, 1.0, 1.0), 0.0, 0.0)  # one measurement, seen twice
     before, after = _reference(a), _reference(b)
     drift = median(after) / median(before) if before and after else 1.0
-    wake_ups = [min(1.0, _WAKE_UP_NS / row["median_ns"]) for row in (a, b) if whole_calls]
+    wake_ups = [min(1.0, _WAKE_UP_NS / time_ns(row)) for row in (a, b) if whole_calls]
     own = math.hypot(_sampling_error(a), _sampling_error(b))
     shared = math.hypot(math.sqrt(2) * (_UNKNOWN_NOISE if noise is None else noise), *wake_ups)
     return Change(_around(ratio, drift, deviations(risk) * math.hypot(own, shared)), own, shared, drift)

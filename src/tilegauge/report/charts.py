@@ -7,10 +7,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilegauge.core.units import format_ns, printable
-from tilegauge.records.result import Row
+from tilegauge.records.fields import DispatchRow
+from tilegauge.records.rows import BenchRow
 
 Trace: TypeAlias = dict[str, Any]
 SERIES = 10  # colours in the style sheet; the last is grey
@@ -29,17 +30,17 @@ class Chart:
 
 
 def text(*lines: str) -> str:
-    """plotly.js reads tags, links among them, in any label."""
+    """Escapes and joins lines for plotly.js, which reads tags, links among them, in any label."""
     return "<br>".join(html.escape(printable(line), quote=False).replace("%{", "%&#123;") for line in lines)
 
 
 def _short(name: str) -> str:
-    """All the kernels of a function start alike."""
+    """Cuts off the start of a dispatch's name, which all those of one function share."""
     return re.sub(r"^\S*?_dispatch_(\d+)_", r"#\1 ", name)
 
 
 def label(name: str) -> str:
-    """Names differ at either end, so a long one loses its middle."""
+    """Fits a name to a chart. Names differ at either end, so a long one loses its middle."""
     half = _LABEL_LENGTH // 2
     if len(name) > _LABEL_LENGTH:
         name = _short(name)
@@ -51,7 +52,7 @@ def colour(number: int) -> str:
 
 
 def time_unit(times_ns: Sequence[float]) -> tuple[str, float]:
-    """The unit that suits the longest, and the nanoseconds in it."""
+    """Returns the unit that suits the longest time, and the nanoseconds in it."""
     longest = max(times_ns, default=0)
     return next(((unit, size) for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)) if longest >= size), ("ns", 1))
 
@@ -61,9 +62,11 @@ def axis(title: str, **more: Any) -> dict[str, Any]:
 
 
 def log_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
-    """With ticks at 1, 2 and 5 written out; plotly's own show a bare `2` for 200."""
+    """Returns a logarithmic axis with ticks at 1, 2 and 5 written out; plotly's own show a bare `2` for 200."""
     low, high = math.log10(min(values)) - 0.15, math.log10(max(values)) + 0.15
-    steps = (1,) if high - low > 3 else (1, 2, 5) if high - low > 0.9 else (1, 1.5, 2, 3, 4, 5, 7)
+    steps: Sequence[float] = (1, 1.5, 2, 3, 4, 5, 7)
+    if high - low > 0.9:
+        steps = (1,) if high - low > 3 else (1, 2, 5)
     ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
     sizes = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
     names = [next((f"{tick / size:g}{unit}" for unit, size in sizes if tick >= size), f"{tick:g}") for tick in ticks]
@@ -71,7 +74,7 @@ def log_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
 
 
 def names_axis(names: Sequence[str]) -> dict[str, Any]:
-    """Rows go by position, from the top, so that two whose labels are cut to the same text stay apart."""
+    """Returns an axis of names. Rows go by position, so two whose labels are cut to the same text stay apart."""
     if any(len(name) > _LABEL_LENGTH for name in names):
         names = list(map(_short, names))
     ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(label, names))}
@@ -94,7 +97,7 @@ def line(x: Sequence[float], y: Sequence[float], name: str, paint: str, **style:
 
 
 def bars(values: Sequence[float | None], shown: Sequence[str], names: Sequence[str], paint: Any, **more: Any) -> Trace:
-    """Horizontal, for `names_axis`."""
+    """Returns horizontal bars, to go with `names_axis`."""
     data = {"x": list(values), "y": list(range(len(values))), "text": list(shown), "marker": {"color": paint}}
     hover = {"hovertext": [text(*pair) for pair in zip(names, shown, strict=True)], "hoverinfo": "text"}
     outside = {"textposition": "outside", "cliponaxis": False, "constraintext": "none"}
@@ -102,12 +105,12 @@ def bars(values: Sequence[float | None], shown: Sequence[str], names: Sequence[s
 
 
 def bars_axis(title: str, values: Sequence[float | None], **more: Any) -> dict[str, Any]:
-    """With room for the text at the end of the longest."""
+    """Returns an axis with room for the text at the end of the longest bar."""
     return axis(title, range=[0, 1.22 * max(filter(None, values), default=1)], **more)
 
 
 def guide(along: str, value: float, paint: str = "$muted", dash: str = "dot", name: str = "") -> dict[str, Any]:
-    """A line across the chart, where `along` (x or y) has that value."""
+    """Returns a line across the chart, where `along` (x or y) has that value."""
     other = "y" if along == "x" else "x"
     place = {f"{along}0": value, f"{along}1": value, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
     legend = {"showlegend": True, "name": name} if name else {}
@@ -118,7 +121,7 @@ def some_of(shown: int, total: int, which: str) -> str:
     return f" The {shown} {which} of {total:,}; the table has all." if total > shown else ""
 
 
-def ranked_kernels(kernels: Sequence[Row]) -> Chart | None:
+def ranked_kernels(kernels: Sequence[DispatchRow]) -> Chart | None:
     top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])[:12]
     if not top:
         return None
@@ -137,7 +140,7 @@ def ranked_kernels(kernels: Sequence[Row]) -> Chart | None:
 def before_and_after(
     title: str, caption: str, names: Sequence[str], series: Mapping[str, Sequence[float | None]]
 ) -> Chart | None:
-    """Times in nanoseconds. The last series is the one that matters."""
+    """Draws grouped bars of times in nanoseconds, with the stress on the last series."""
     known = [time_ns for times in series.values() for time_ns in times if time_ns]
     if not known:
         return None
@@ -151,22 +154,34 @@ def before_and_after(
     return Chart(title, caption, traces, layout, 30 + rows_height(len(names), 12 + 16 * len(series)), wide=True)
 
 
-def roofline(caption: str, rows: Sequence[Row], gflops: float, slopes: Mapping[str, float]) -> Chart | None:
-    """`slopes` are bandwidths in GB/s. A kernel with a share is drawn to that size."""
-    rows = [row for row in rows if row.get("flops") and row.get("bytes") and row.get("gflops")]
-    if not rows or not gflops or not all(slopes.values()):
+class Dot(NamedTuple):
+    """A kernel on a roofline chart. One with a share of the time is drawn to that size."""
+
+    name: str
+    flops_per_byte: float
+    gflops: float
+    share: float | None
+
+    @classmethod
+    def of(cls, row: BenchRow | DispatchRow, share: float | None = None) -> Dot | None:
+        flops, size, gflops = row.get("flops"), row.get("bytes"), row.get("gflops")
+        return cls(row["name"], flops / size, gflops, share) if flops and size and gflops else None
+
+
+def roofline(caption: str, kernels: Sequence[Dot | None], gflops: float, slopes: Mapping[str, float]) -> Chart | None:
+    """Draws the kernels under a roof of `gflops`, and of the bandwidths `slopes`, in GB/s."""
+    dots = [dot for dot in kernels if dot]
+    if not dots or not gflops or not all(slopes.values()):
         return None
-    x, y = [row["flops"] / row["bytes"] for row in rows], [row["gflops"] for row in rows]
+    x, y = [dot.flops_per_byte for dot in dots], [dot.gflops for dot in dots]
     knees = [gflops / gbps for gbps in slopes.values()]
     left, right = min(*x, *knees) / 2, max(*x, *knees) * 2
     traces = [
         line([left / 2, knee, right * 2], [left / 2 * gbps, gflops, gflops], name, "$muted", dash=dash)
         for (name, gbps), knee, dash in zip(slopes.items(), knees, ("solid", "dot"), strict=False)
     ]
-    hover = [
-        text(row["name"], f"{row['gflops']:.3g} GFLOP/s, {at:.3g} FLOP/byte") for row, at in zip(rows, x, strict=True)
-    ]
-    sizes = {"size": [7 + 22 * math.sqrt(min(1, row.get("share") or 0)) for row in rows]} if "share" in rows[0] else {}
+    hover = [text(dot.name, f"{dot.gflops:.3g} GFLOP/s, {dot.flops_per_byte:.3g} FLOP/byte") for dot in dots]
+    sizes = {} if dots[0].share is None else {"size": [7 + 22 * math.sqrt(min(1, dot.share or 0)) for dot in dots]}
     traces.append(points(x, y, hover, colour(0), marker={"opacity": 0.75, **sizes}, showlegend=False))
     layout = {"xaxis": log_axis("FLOPs a byte", [left, right]), "yaxis": log_axis("GFLOP/s", [*y, gflops, gflops / 4])}
     return Chart("Roofline", caption, traces, layout | {"showlegend": True})
@@ -175,7 +190,7 @@ def roofline(caption: str, rows: Sequence[Row], gflops: float, slopes: Mapping[s
 def memory_over_time(
     caption: str, readings: Sequence[Sequence[float]], names: Sequence[str], levels: Mapping[str, float | None]
 ) -> Chart | None:
-    """A reading is a time, and then bytes for each of `names`."""
+    """Draws readings, each of which is a time, and then bytes for each of `names`."""
     readings = [reading for reading in readings if len(reading) > len(names)]
     if not readings:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import io
 import textwrap
@@ -10,7 +11,8 @@ from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
-from tilegauge.records.result import FAILED, Row
+from tilegauge.records.result import FAILED
+from tilegauge.records.rows import OldToolRow
 from tilegauge.report.csv_file import cell_text
 
 _PROVIDER = "IREE Codegen"
@@ -23,18 +25,18 @@ COLUMNS = (
 _LABEL_WIDTH = 14
 
 
-def _verification(row: Row) -> str:
+def _verification(row: OldToolRow) -> str:
     return "FAILED" if row["status"] in FAILED else "SUCCESS" if row["status"] == "ok" else "Not verified"
 
 
-def _figures(row: Row) -> tuple[str, str] | None:
-    """Milliseconds and GFLOP/s."""
+def _figures(row: OldToolRow) -> tuple[str, str] | None:
+    """Returns the milliseconds and the GFLOP/s as text, if the row was timed."""
     if not (time_ns := row["median_ns"]):
         return None
     return f"{time_ns / 1e6:.6f}".rstrip("0").removesuffix("."), f"{row['flops'] / time_ns:.2f}"
 
 
-def block_text(row: Row) -> str:
+def block_text(row: OldToolRow) -> str:
     arguments = " ".join(f"--{name}={value}" for name, value in row["arguments"].items())
     runtime, gflops = _figures(row) or ("Not profiled",) * 2
     fields = {
@@ -65,22 +67,19 @@ class CsvReport:
             raise TilegaugeError(f"--tags: {clash[0]} is a column already; choose another key")
         self._header = _line([*tags, *COLUMNS])
         content = read_whole(path) if append and path.is_file() else b""
-        if content.strip() and not content.removeprefix(b"\xef\xbb\xbf").startswith(
-            (self._header, self._header.replace(b"\r\n", b"\n"))
-        ):
+        plain = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        if content.strip() and not plain.startswith(self._header.replace(b"\r\n", b"\n")):
             raise TilegaugeError(
                 f"cannot append to {path}: its columns differ; give the same --tags keys, or a new file"
             )
         self._fresh |= not content.strip()
         self._gap = b"" if self._fresh or content.endswith(b"\n") else b"\r\n"
 
-    def add(self, row: Row) -> None:
-        classes = (
-            ["Default"] * 3
-            if row["tile"] == "default"
-            else [row[key] or "N/A" for key in ("tile", "core", "instruction")]
-        )
-        cells = [*self._tags.values(), _PROVIDER, *(row[key] for key in ("kind", "operation", "bytes", "flops"))]
+    def add(self, row: OldToolRow) -> None:
+        classes = [name or "N/A" for name in (row["tile"], row["core"], row["instruction"])]
+        if row["tile"] == "default":
+            classes = ["Default"] * 3
+        cells = [*self._tags.values(), _PROVIDER, row["kind"], row["operation"], row["bytes"], row["flops"]]
         cells += [*row["arguments"].values(), *classes, _verification(row), *(_figures(row) or ("", "Not run"))]
         if self._fresh:
             write_whole(self._path, self._header)

@@ -19,7 +19,7 @@ Named: TypeAlias = tuple[str, Result]  # the name of the file that it was read f
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """`load` checks the type of each value, but only using a result shows that it lacks one that the rest imply."""
+    """Reports a damaged file. `load` checks each value's type, but only use shows that a value is missing."""
     try:
         yield
     except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:

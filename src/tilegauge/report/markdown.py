@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
+from tilegauge.report.by_kind import view_of
 from tilegauge.report.tables import Table, tone_of
-from tilegauge.report.view import cautions, circumstances, view_of
+from tilegauge.report.view import cautions, circumstances
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_ROWS = 150
@@ -18,7 +19,7 @@ _JOINER = "&#8288;"  # shows as nothing
 
 
 def escaped(text: str) -> str:
-    """No markup, and none of what GitHub makes of plain text: links, mentions, references and emoji."""
+    """Escapes markup, and what GitHub makes of plain text: links, mentions, references and emoji."""
     text = printable(text).strip().replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )", r"\\\g<0>", text)
     return re.sub(r"(?<=[@#])(?=\w)|(?<=:)(?=//|[\w\\+-]+:)|(?<=www)(?=\.)", _JOINER, text)
@@ -43,11 +44,9 @@ def result_markdown(result: Result) -> str:
         if number and len(table.cells) > _FOLDED_OVER:
             body = f"<details><summary>{len(table.cells):,} rows</summary>\n\n{body}\n\n</details>"
         # The last notes speak of the whole table.
-        notes = (
-            table.notes
-            if len(table.notes) <= _MOST_NOTES
-            else [*table.notes[: _MOST_NOTES - 4], "…", *table.notes[-3:]]
-        )
+        notes = table.notes
+        if len(notes) > _MOST_NOTES:
+            notes = [*notes[: _MOST_NOTES - 4], "…", *notes[-3:]]
         blocks += [f"**{escaped(title)}**" if number else "", body, "\n".join(f"- {escaped(note)}" for note in notes)]
     blocks.append(escaped(" · ".join(circumstances(result))))
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -8,8 +8,9 @@ from tilegauge.capture.overview import capture_result
 from tilegauge.capture.tables import Capture
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
+from tilegauge.report.by_kind import view_of
 from tilegauge.report.tables import Table
-from tilegauge.report.view import cautions, view_of
+from tilegauge.report.view import cautions
 
 _MOST_ROWS = 60
 

@@ -15,9 +15,10 @@ from typing import NamedTuple
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
+from tilegauge.report.by_kind import charts_of, view_of
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Table, tone_of
-from tilegauge.report.view import View, cautions, charts_of, circumstances, view_of
+from tilegauge.report.view import View, cautions, circumstances
 
 _TEMPLATES = resources.files("tilegauge.report") / "templates"
 
@@ -40,7 +41,7 @@ def section_of(result: Result, name: str = "") -> Section:
 
 
 def _without_gaps(charts: Sequence[Chart]) -> list[Chart]:
-    """Narrow charts stand in pairs, and one that finds no partner takes the whole width."""
+    """Widens each narrow chart that finds no partner to stand beside."""
     laid: list[Chart] = []
     waiting = False
     for chart, following in zip(charts, [*charts[1:], None], strict=False):
@@ -51,7 +52,7 @@ def _without_gaps(charts: Sequence[Chart]) -> list[Chart]:
 
 
 def _lines(table: Table) -> Iterator[list[tuple[str, str, object]]]:
-    """Each cell's text, its class, and the number to sort it by."""
+    """Yields each cell's text, its class, and the number to sort it by."""
     for cells, row in zip(table.cells, table.rows, strict=True):
         yield [
             (cell, "n", row.get(column.order or column.key)) if column.numeric else (cell, tone_of(column, cell), None)

@@ -12,7 +12,7 @@ _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
 
 
 def table_text(table: Table) -> Text:
-    """Nothing is cut short or folded to fit a width, so a line can be searched, and a figure is never lost."""
+    """Draws a table. Nothing is cut short or folded, so a line can be searched, and a figure is never lost."""
     lines = [[column.title for column in table.columns], *([printable(cell) for cell in row] for row in table.cells)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     text = Text()

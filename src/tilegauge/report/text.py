@@ -8,11 +8,11 @@ from rich.text import Text
 
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
+from tilegauge.report.by_kind import view_of
 from tilegauge.report.profile import profile_text
 from tilegauge.report.tables import result_table
 from tilegauge.report.terminal import table_text
 from tilegauge.report.tuned_model import check_text, tuned_model_text
-from tilegauge.report.view import view_of
 
 _MOST_KERNELS = 8
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tilegauge.core.units import format_ns, printable
-from tilegauge.records.result import Result, Row
-from tilegauge.records.rows import TuneRow
+from tilegauge.records.result import Result
+from tilegauge.records.rows import CheckRow, TuneRow
 from tilegauge.report.profile import KERNELS_SHOWN, nodes_text, rest_note
 from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.terminal import table_text
@@ -31,33 +31,35 @@ _STAGE_COLUMNS = [
 ]
 
 
-def _notes(row: Row) -> Iterator[str]:
-    if rest := row["kernels"][KERNELS_SHOWN:]:
+def _notes(row: TuneRow) -> Iterator[str]:
+    kernels = row.get("kernels", [])
+    if rest := kernels[KERNELS_SHOWN:]:
         yield rest_note(rest, "result.json")
-    if any(kernel["rule"] for kernel in row["kernels"]):
+    has_spec_entries = any(kernel.get("rule") for kernel in kernels)
+    if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels):
         yield "Before is the same kernel with IREE's own tiles."
-    for dropped in row["dropped_rules"]:
+    for dropped in row.get("dropped_rules", ()):
         yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
     if row["status"] == "ok":
         yield f"Its answers agree with {row['checked_against']}."
-    if not row["rewrites"] and not any(kernel["rule"] for kernel in row["kernels"]):
+    stock_ns = row.get("stock_median_ns")
+    if not row["rewrites"] and not has_spec_entries:
         yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
-    elif row.get("stock_speedup"):
+    elif stock_ns and row.get("stock_speedup"):
         yield (
-            "The best stock flags ({stock_config}) take {time}; this is {stock_speedup:.2f}x as fast "
-            "({stock_speedup_low:.2f}-{stock_speedup_high:.2f}).".format(time=format_ns(row["stock_median_ns"]), **row)
+            f"The best stock flags ({row['stock_config']}) take {format_ns(stock_ns)}; this is "
+            f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})."
         )
 
 
-def tuned_model_text(row: Row) -> Text:
+def tuned_model_text(row: TuneRow) -> Text:
+    # IREE starts the names of a function's dispatches alike. Those of our rewrites have no such start.
     kernels = [
-        kernel | {"kernel": kernel["name"].partition("_dispatch_")[2] or kernel["name"]}
-        for kernel in row["kernels"][:KERNELS_SHOWN]
+        {**kernel, "kernel": kernel["name"].partition("_dispatch_")[2] or kernel["name"]}
+        for kernel in row.get("kernels", [])[:KERNELS_SHOWN]
     ]
-    text = Text()
-    text.append(printable(f"{row['name']}, by kernel") + "\n", "bold")
-    text.append(table_text(table_of(_COLUMNS, kernels, list(_notes(row)))))
-    return text
+    heading = printable(f"{row['name']}, by kernel")
+    return Text.assemble((heading, "bold"), "\n", table_text(table_of(_COLUMNS, kernels, list(_notes(row)))))
 
 
 def time_spent_text(row: TuneRow) -> Text:
@@ -68,7 +70,7 @@ def time_spent_text(row: TuneRow) -> Text:
     return Text.assemble((heading, "bold"), "\n", table_text(table_of(_STAGE_COLUMNS, stages, [])), "\n")
 
 
-def check_text(result: Result) -> Text:
+def check_text(result: Result[CheckRow]) -> Text:
     lines = []
     for row in result.results:
         count = f"all {row['rules']} rules are in force" if row["rules"] else "it compiles, and has no rules"

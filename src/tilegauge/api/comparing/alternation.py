@@ -124,14 +124,14 @@ class Alternation:
             warnings.append("both sides ran on this machine; an alternation makes no use of a cluster")
         if self._simulated:
             warnings.append("it ran on a simulator, whose times say nothing of the hardware's")
-        summary = summarise(self._rows, self._changes, self._threshold, warnings)
+        summary = summarise(self._rows, self._changes, self._threshold, warnings)  # type: ignore[arg-type]
         result = Result(  # type: ignore[type-var]
             "compare",
             machine | b.facts,  # type: ignore[arg-type]
             recorded | terms | settings.recorded(),  # type: ignore[arg-type]
             self._rows,
             interrupted,
-            summary,  # type: ignore[arg-type]
+            summary,
         )
         if interrupted:
             raise Interrupted(result)
@@ -243,7 +243,7 @@ class Alternation:
         rows = [entry.row(known or bool(a.outputs and b.outputs)) for entry in entries]
         if not change:
             rows = [row | {"median_ns": None, "samples_ns": []} for row in rows]
-            return compared_row(rows[0], rows[1], None, self._threshold)
+            return compared_row(rows[0], rows[1], None, self._threshold)  # type: ignore[arg-type, return-value]
         if whole_model:
             self._tell(b.name, "recording the kernels", 0.9)
             rows = [
@@ -252,7 +252,7 @@ class Alternation:
         self._changes.append(change)
         assert b.contender
         rounds = {"rounds": len(b.contender.blocks), "crowded": fmean(b.contender.crowded) >= 0.5}
-        return compared_row(rows[0], rows[1], change, self._threshold) | rounds
+        return compared_row(rows[0], rows[1], change, self._threshold) | rounds  # type: ignore[arg-type]
 
 
 def _given(calls: list[Call], _functions: object) -> list[Call]:

@@ -4,105 +4,140 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tilegauge.api.comparing.matching import match_kernels
 from tilegauge.measure.change import Change, overall, regressed, verdict
-from tilegauge.measure.rows import ratio_fields
-from tilegauge.records.result import FAILED, Row
+from tilegauge.measure.stats import Estimate
+from tilegauge.records.fields import DispatchChange, DispatchRow, MemoryChange, MemoryFields, RatioFields
+from tilegauge.records.result import FAILED
+from tilegauge.records.rows import CompareRow, SideRow, time_ns
+from tilegauge.records.run import Summary
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.
-_MEMORY_SLACK_BYTES = {"peak_rss_bytes": 2 << 20, "device_peak_bytes": 64 << 10}
+_PROCESS_SLACK_BYTES, _DEVICE_SLACK_BYTES = 2 << 20, 64 << 10
 _MOSTLY_KERNELS = 0.6  # of a call's time
+_NOT_TIMED: RatioFields = {"ratio": None, "ratio_low": None, "ratio_high": None, "verdict": "not timed"}
 _DIFFERENCES = {
-    "machine": ("cpu", "cores", "system", "host", "arch", "device"),
-    "threads": ("threads",),
-    "toolchain": ("iree_compiler", "iree_runtime", "compile_flags", "runtime_flags"),
-    "method": ("kind", "target", "cold"),
+    "the machine differs": ("cpu", "cores", "system", "host", "arch", "device"),
+    "the threads differ": ("threads",),
+    "the toolchain differs": ("iree_compiler", "iree_runtime", "compile_flags", "runtime_flags"),
+    "the method differs": ("kind", "target", "cold"),
 }
 
 
-def is_timed(row: Row | None) -> bool:
+def is_timed(row: SideRow | None) -> bool:
     return bool(row and row["median_ns"] and row["status"] not in FAILED)
 
 
-def compared_row(a: Row | None, b: Row | None, change: Change | None, threshold: float) -> Row:
-    """The usual keys describe B, and those that start with `base_` describe A."""
-    known = b or a or {}
-    row: Row = {"name": known["name"], **{key: known[key] for key in ("op", "config") if known.get(key)}}
-    row |= {"status": known["status"], "reason": known["reason"], "base_status": a and a["status"]}
-    row |= {"base_median_ns": a and a["median_ns"], "median_ns": b and b["median_ns"]}
-    row |= {"samples_ns": b["samples_ns"] if b else [], "ratio": None, "ratio_low": None, "ratio_high": None}
+def _judged(ratio: Estimate, threshold: float) -> RatioFields:
+    value, low, high = (float(f"{number:.4g}") for number in (ratio.value, ratio.low, ratio.high))
+    return {"ratio": value, "ratio_low": low, "ratio_high": high, "verdict": verdict(ratio, threshold)}
+
+
+def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
+    known = b or a
+    assert known
+    row: CompareRow = {"name": known["name"], "status": known["status"], "reason": known["reason"]}
+    if known.get("op"):
+        row["op"] = known["op"]
+    if known.get("config"):
+        row["config"] = known["config"]
+    row |= {"base_status": a["status"] if a else None, "base_median_ns": a["median_ns"] if a else None}
+    row |= {"median_ns": b["median_ns"] if b else None, "samples_ns": b["samples_ns"] if b else []}
+    if a and a["name"] != known["name"]:
+        row["base_name"] = a["name"]
+    if a and a.get("config") and a["config"] != known.get("config"):
+        row["base_config"] = a["config"]
+    return {**row, **_NOT_TIMED, "regression": False}
+
+
+def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, threshold: float) -> CompareRow:
+    """Joins the rows of A and B, of which one may be missing. There is a `change` if both were timed."""
+    row = _side_by_side(a, b)
     if not (a and b):
-        return row | {"verdict": "vanished" if a else "appeared", "regression": False}
-    row |= {f"base_{key}": a[key] for key in ("name", "config") if a.get(key) and a[key] != b.get(key)}
-    if not change:
-        broke, mended = (one["status"] in FAILED and other["status"] not in FAILED for one, other in ((b, a), (a, b)))
-        outcome = "stopped verifying" if broke else "mended" if mended else "not timed"
-        return row | {"verdict": outcome, "regression": broke, "base_reason": a["reason"]}
-    row |= ratio_fields("ratio", change.ratio) | {"verdict": verdict(change.ratio, threshold)}
-    if change.drift != 1:
-        row["drift_ratio"] = float(f"{change.drift:.4g}")
-    memory = compared_memory(a, b, threshold)
-    row |= memory | {"regression": regressed(change.ratio, threshold) or memory.get("regression", False)}
-    if a.get("kernels") and b.get("kernels"):
-        row["kernels"] = _kernels(a, b, change.ratio.value)
+        row["verdict"] = "vanished" if a else "appeared"
+    elif not change:
+        row["base_reason"] = a["reason"]
+        if b["status"] in FAILED and a["status"] not in FAILED:
+            row |= {"verdict": "stopped verifying", "regression": True}
+        elif a["status"] in FAILED and b["status"] not in FAILED:
+            row["verdict"] = "mended"
+    else:
+        row.update(_judged(change.ratio, threshold))
+        if change.drift != 1:
+            row["drift_ratio"] = float(f"{change.drift:.4g}")
+        row.update(compared_memory(a, b, threshold))
+        row["regression"] |= regressed(change.ratio, threshold)
+        if a.get("kernels") and b.get("kernels"):
+            row["kernels"] = _kernel_changes(a, b, change.ratio.value)
     return row
 
 
 def _growth(before: float, after: float, slack_bytes: float, threshold: float) -> str:
-    moved = abs(after - before) > max(slack_bytes, threshold * before)
-    return "same" if not moved else "larger" if after > before else "smaller"
+    if abs(after - before) <= max(slack_bytes, threshold * before):
+        return "same"
+    return "larger" if after > before else "smaller"
 
 
-def compared_memory(a: Mapping[str, Any], b: Mapping[str, Any], threshold: float) -> Row:
-    row: Row = {}
+def compared_memory(a: MemoryFields, b: MemoryFields, threshold: float) -> MemoryChange:
+    """Compares the peaks that both sides know. The worst of their verdicts stands for all."""
+    change: MemoryChange = {}
     verdicts = set()
-    for key, slack in _MEMORY_SLACK_BYTES.items():
-        if (before := a.get(key)) is None or (after := b.get(key)) is None:
-            continue
-        row |= {f"base_{key}": before, key: after}
-        found = _growth(before, after, slack, threshold)
-        if key == "device_peak_bytes" and found != "same":
-            # A call may start before the last one's buffers are back, so chance alone can double the pools' part.
-            pools = [side.get("pool_peak_bytes") or 0 for side in (a, b)]
-            by_chance = max(-min(pools), min(pools[1] - pools[0], min(pools)))
-            found = found if found == _growth(before, after - by_chance, slack, threshold) else "cannot tell"
-        verdicts.add(found)
-    worst = next((word for word in ("larger", "cannot tell", "smaller", "same") if word in verdicts), None)
-    return row | {"memory_verdict": worst, "regression": worst == "larger"} if worst else {}
+    before, after = a.get("peak_rss_bytes"), b.get("peak_rss_bytes")
+    if before is not None and after is not None:
+        change |= {"base_peak_rss_bytes": before, "peak_rss_bytes": after}
+        verdicts.add(_growth(before, after, _PROCESS_SLACK_BYTES, threshold))
+    before, after = a.get("device_peak_bytes"), b.get("device_peak_bytes")
+    if before is not None and after is not None:
+        change |= {"base_device_peak_bytes": before, "device_peak_bytes": after}
+        # A call may start before the last one's buffers are back, so chance alone can double the pools' part.
+        pools = a.get("pool_peak_bytes", 0), b.get("pool_peak_bytes", 0)
+        by_chance = max(-min(pools), min(pools[1] - pools[0], min(pools)))
+        found = _growth(before, after, _DEVICE_SLACK_BYTES, threshold)
+        without_chance = _growth(before, after - by_chance, _DEVICE_SLACK_BYTES, threshold)
+        verdicts.add(found if found in ("same", without_chance) else "cannot tell")
+    if verdicts:
+        worst = min(verdicts, key=("larger", "cannot tell", "smaller", "same").index)
+        change |= {"memory_verdict": worst, "regression": worst == "larger"}
+    return change
 
 
-def _kernel_ns(kernel: Row | None) -> float:
-    """In one call of the model."""
-    return float(kernel.get("total_ns") or (kernel.get("median_ns") or 0) * (kernel.get("calls") or 1)) if kernel else 0
+def _calls(kernel: DispatchRow | None) -> float:
+    return kernel.get("calls") or 1 if kernel else 0
 
 
-def _kernels(a: Row, b: Row, ratio: float) -> list[Row]:
-    """Those that changed most come first.
+def _total_ns(kernel: DispatchRow | None) -> float:
+    """Returns a kernel's time in one call of the model."""
+    return kernel.get("total_ns") or kernel.get("median_ns", 0) * _calls(kernel) if kernel else 0
+
+
+def _kernel_changes(a: SideRow, b: SideRow, ratio: float) -> list[DispatchChange]:
+    """Pairs the kernels of two models, with those that changed most first.
 
     Kernels are recorded in a run of their own, when the machine had another speed. Their shares hold all the same,
     so each side's kernels are scaled to add up to its time. Not so where most of a call is spent outside them.
     """
-    totals = [sum(map(_kernel_ns, side["kernels"])) for side in (a, b)]
-    scales = [1.0, 1.0]
-    if all(total > _MOSTLY_KERNELS * side["median_ns"] for total, side in zip(totals, (a, b), strict=True)):
-        scales = [a["median_ns"] / totals[0], a["median_ns"] * ratio / totals[1]]
+    total_a, total_b = (sum(map(_total_ns, side["kernels"])) for side in (a, b))
+    scale_a = scale_b = 1.0
+    if total_a > _MOSTLY_KERNELS * time_ns(a) and total_b > _MOSTLY_KERNELS * time_ns(b):
+        scale_a, scale_b = time_ns(a) / total_a, time_ns(a) * ratio / total_b
     rows = []
     for before, after in match_kernels(a["kernels"], b["kernels"]):
-        known = after or before or {}
-        row = {"name": known["name"], "base_name": before and before["name"]}
-        for prefix, kernel, scale in (("base_", before, scales[0]), ("", after, scales[1])):
-            row[f"{prefix}calls"] = kernel.get("calls") or 1 if kernel else 0
-            row[f"{prefix}total_ns"] = round(_kernel_ns(kernel) * scale)
-        rows.append(row | ({"nodes": known["nodes"]} if known.get("nodes") else {}))
+        known = after or before
+        assert known
+        row: DispatchChange = {"name": known["name"], "base_name": before["name"] if before else None}
+        row |= {"base_calls": _calls(before), "base_total_ns": round(_total_ns(before) * scale_a)}
+        row |= {"calls": _calls(after), "total_ns": round(_total_ns(after) * scale_b)}
+        if known.get("nodes"):
+            row["nodes"] = known["nodes"]
+        rows.append(row)
     return sorted(rows, key=lambda row: -abs(row["total_ns"] - row["base_total_ns"]))
 
 
-def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
-    """What else than the work may explain a change. Each side is its machine and its settings in one."""
+def differences(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:
+    """Warns of what, other than the work, may explain a change. Each side is its machine and its settings in one."""
 
-    def shown(value: Any) -> str:
+    def shown(value: object) -> str:
         return (" ".join(map(str, value)) if isinstance(value, list) else str(value)) or "none"
 
     warnings = []
@@ -113,20 +148,20 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
             "another host" if key == "host" else f"{key} {shown(a[key])} in A, {shown(b[key])} in B" for key in changed
         ]
         if facts:
-            warnings.append(f"the {topic} differ{'s' * (topic != 'threads')}: {'; '.join(facts)}")
+            warnings.append(f"{topic}: {'; '.join(facts)}")
     return warnings
 
 
-def summarise(rows: Sequence[Row], changes: Sequence[Change], threshold: float, warnings: Sequence[str]) -> Row:
+def summarise(
+    rows: Sequence[CompareRow], changes: Sequence[Change], threshold: float, warnings: Sequence[str]
+) -> Summary:
     def names(wanted: str) -> list[str]:
         return [row["name"] for row in rows if row["verdict"] == wanted]
 
-    summary: Row = {"ratio": None, "ratio_low": None, "ratio_high": None, "verdict": "not timed"}
-    if changes:
-        mean = overall(changes)
-        summary = ratio_fields("ratio", mean) | {"verdict": verdict(mean, threshold)}
     unchecked = [row["name"] for row in rows if (row["base_status"], row["status"]) == ("ok", "unverified")]
-    return summary | {
+    mean = _judged(overall(changes), threshold) if changes else _NOT_TIMED
+    return {
+        **mean,
         "verdicts": dict(Counter(row["verdict"] for row in rows)),
         "appeared": names("appeared"),
         "vanished": names("vanished"),

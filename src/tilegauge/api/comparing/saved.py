@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilegauge.api.comparing.matching import Pair, match_kernels, match_rows
 from tilegauge.api.comparing.rows import compared_memory, compared_row, differences, is_timed, summarise
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.measure.change import RISK, between_runs, noise_between
 from tilegauge.records.result import Result, load
+from tilegauge.records.rows import CompareRow, SideRow
+from tilegauge.records.run import SettingsRecord
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture
@@ -43,7 +45,7 @@ def open_saved(source: Saved) -> Result:
     return capture_result(source)
 
 
-def _pairs(a: Result, b: Result) -> list[Pair]:
+def _pairs(a: Result[SideRow], b: Result[SideRow]) -> list[Pair[SideRow]]:
     if (a.kind == "capture") != (b.kind == "capture"):
         raise TilegaugeError("a capture times kernels and a result times calls; compare two of one or of the other")
     if a.kind == "capture":
@@ -54,8 +56,8 @@ def _pairs(a: Result, b: Result) -> list[Pair]:
     return match_rows(a.results, b.results)
 
 
-def _warnings(a: Result, b: Result, pairs: Sequence[Pair]) -> Iterator[str]:
-    def circumstances(result: Result) -> dict[str, Any]:
+def _warnings(a: Result[SideRow], b: Result[SideRow], pairs: Sequence[Pair[SideRow]]) -> Iterator[str]:
+    def circumstances(result: Result[SideRow]) -> dict[str, object]:
         device = {"device": result.results[0].get("device")} if result.results else {}
         return {**device, **result.settings, **result.machine, "kind": result.kind, "arch": result.machine.get("arch")}
 
@@ -70,12 +72,21 @@ def _warnings(a: Result, b: Result, pairs: Sequence[Pair]) -> Iterator[str]:
     matched = [(before, after) for before, after in pairs if before and after]
     if not matched:
         yield "the two runs have no row in common"
-    if other := [y["name"] for x, y in matched if any(x.get(key) and y.get(key) and x[key] != y[key] for key in _WORK)]:
-        yield f"the work differs under one name: {', '.join(other[:3])}{' and more' * bool(other[3:])}"
+    if other := [after["name"] for before, after in matched if _other_work(before, after)]:
+        yield f"the work differs under one name: {', '.join(other[:3])}{' and more' if len(other) > 3 else ''}"
 
 
-def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> Result:
-    before, after = open_saved(a), open_saved(b)
+def _other_work(a: SideRow, b: SideRow) -> bool:
+    return any(a.get(key) and b.get(key) and a.get(key) != b.get(key) for key in _WORK)
+
+
+def _label(side: Saved, letter: str) -> str:
+    return os.fspath(side) if isinstance(side, str | os.PathLike) else letter
+
+
+def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> Result[CompareRow]:
+    before: Result[SideRow] = open_saved(a)
+    after: Result[SideRow] = open_saved(b)
     pairs = _pairs(before, after)
     basis = "given"
     if noise is None:
@@ -90,10 +101,10 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> 
     summary = summarise(rows, list(filter(None, changes)), threshold, list(_warnings(before, after, pairs)))
     if after.kind == "capture":
         for row, (x, y) in zip(rows, pairs, strict=True):
-            row |= {"base_calls": x and x.get("calls"), "calls": y and y.get("calls"), "share": y and y.get("share")}
+            row["base_calls"] = x.get("calls") if x else None
+            row |= {"calls": y.get("calls") if y else None, "share": y.get("share") if y else None}
         if memory := compared_memory(before.summary, after.summary, threshold):
             summary["memory"] = {"name": "the capture", **memory}
-    labels = {key: os.fspath(side) for key, side in (("a", a), ("b", b)) if isinstance(side, str | os.PathLike)}
-    settings = {"method": "saved", "a": "A", "b": "B", **labels, "threshold": threshold}
+    settings: SettingsRecord = {"method": "saved", "a": _label(a, "A"), "b": _label(b, "B"), "threshold": threshold}
     settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}
-    return Result("compare", after.machine, settings, rows, summary=summary)  # type: ignore[arg-type]
+    return Result("compare", after.machine, settings, rows, summary=summary)

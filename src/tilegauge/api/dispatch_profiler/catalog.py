@@ -6,7 +6,9 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from tilegauge.compiler.build import Build
 from tilegauge.core.errors import TilegaugeError
@@ -14,7 +16,6 @@ from tilegauge.frontends.ops.conv2d import Conv2d
 from tilegauge.frontends.ops.fields import MAX_PROBLEMS
 from tilegauge.frontends.ops.matmul import Matmul
 from tilegauge.ir.program import Program
-from tilegauge.records.result import Row
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.targets.gpu.target import Gpu
@@ -38,6 +39,7 @@ _TILES = {
         *((128, 64, 32, 3), (128, 64, 16, 5), (64, 64, 32, 3), (64, 64, 16, 10)),
     ),
 }
+_Size = Annotated[int, Meta(gt=0)]
 _SEEDS = 2  # beside the default, on targets for which the old tool had no tiles
 
 
@@ -48,13 +50,13 @@ class Selection:
     kind: str = "all"
     patterns: Sequence[str] = ()
     default_config: bool = False
-    m: Sequence[int] = ()
-    n: Sequence[int] = ()
-    k: Sequence[int] = ()
-    slices: Sequence[int] = ()
+    m: Sequence[_Size] = ()
+    n: Sequence[_Size] = ()
+    k: Sequence[_Size] = ()
+    slices: Sequence[_Size] = ()
 
     def may_take(self, operation: Operation) -> bool:
-        """Saves working out an operation's tiles, where every pattern names another's kind, shape or types."""
+        """Is false where every pattern names another kind, shape or type, which saves working out the tiles."""
 
         def rules_out(part: str) -> bool:
             head = part.partition("_tile_")[0]
@@ -84,7 +86,7 @@ class Operation:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """M, N and K; for a convolution, those of the matmul that does its work for one image."""
+        """Returns M, N and K; for a convolution, those of the matmul that does its work for one image."""
         p = self.problem
         if isinstance(p, Matmul):
             return p.m, p.n, p.k
@@ -94,12 +96,12 @@ class Operation:
     def name(self) -> str:
         p = self.problem
         if isinstance(p, Matmul):
-            shape = "x".join(map(str, [p.batch] * (p.batch > 1) + list(self.sizes)))
+            shape = "x".join(map(str, (p.batch, *self.sizes) if p.batch > 1 else self.sizes))
         else:
             shape = f"{p.batch}x{p.in_h}x{p.in_w}x{p.in_c}_{p.kernel_h}x{p.kernel_w}x{p.out_c}_s{p.stride_h}_p{p.pad_h}"
         return f"{self.kind}_{shape}_{p.dtype}t_{p.dtype}t_{p.result_dtype}t"
 
-    def arguments(self) -> Row:
+    def arguments(self) -> dict[str, int | str]:
         p = self.problem
         return {
             "batch_count": p.batch,
@@ -135,7 +137,7 @@ class Dispatch:
 
 
 def operations(selections: Sequence[Selection]) -> list[Operation]:
-    """The built-in ones, and those that any of `selections` adds. The last to give slices has its way."""
+    """Returns the built-in operations, and those that `selections` add. The last to give slices has its way."""
     shapes = list(_MATMULS)
     for asked in (s for s in selections if s.m or s.n or s.k):
         sizes = [side or [_MISSING_SIZE] for side in (asked.m, asked.n, asked.k)]
@@ -147,10 +149,10 @@ def operations(selections: Sequence[Selection]) -> list[Operation]:
     for dtype, result_dtype in _TYPES:
         types: dict[str, Any] = {"dtype": dtype, "result_dtype": result_dtype}
         for (m, n, k), count in itertools.product(shapes, slices or [1]):
-            found.append(Operation("matmul", Matmul(m=m, n=n, k=k, **types), count * (count > 1)))
+            found.append(Operation("matmul", Matmul(m=m, n=n, k=k, **types), count if count > 1 else 0))
         if dtype == result_dtype:
             deep = Matmul(m=128, n=128, k=12288, **types)
-            found += [Operation("matmul_splitk", deep, count * (count > 1)) for count in slices or _SLICES]
+            found += [Operation("matmul_splitk", deep, count if count > 1 else 0) for count in slices or _SLICES]
             found.append(Operation("batch_matmul", Matmul(batch=16, m=512, n=64, k=512, **types)))
         for batch, side, in_c, out_c, kernel, stride in _CONVOLUTIONS:
             window: dict[str, Any] = {"kernel_h": kernel, "stride_h": stride, "pad_h": kernel // 2}
@@ -160,7 +162,7 @@ def operations(selections: Sequence[Selection]) -> list[Operation]:
 
 
 def dispatches(session: Session, operation: Operation, default_config: bool) -> list[Dispatch]:
-    """With those that are refused. The default stands in where no tile fits."""
+    """Returns an operation's dispatches, the refused ones included. The default stands in where no tile fits."""
     scenario, target = operation.problem.scenario(), session.target
     found: list[Dispatch] = []
     if isinstance(target, Gpu) and target.target == "cuda":
@@ -169,16 +171,16 @@ def dispatches(session: Session, operation: Operation, default_config: bool) -> 
         default_config = True
         if not operation.slices:
             space = session.space(scenario)
+            seeds = ((config, space.build(config)) for config in space.seeds())
             # They share a module, so they must share its flags.
-            seeds = (
-                (config, build) for config in space.seeds() if (build := space.build(config)).flags == target.flags
-            )
-            for config, build in itertools.islice(seeds, _SEEDS):
+            fitting = ((config, build) for config, build in seeds if build.flags == target.flags)
+            for config, build in itertools.islice(fitting, _SEEDS):
                 found.append(Dispatch(operation, build, re.sub(r"\W+", "_", str(config))))
     if default_config or not any(isinstance(dispatch.build, Build) for dispatch in found):
         found.append(Dispatch(operation, Build(scenario.program.source, target.flags)))
-    if operation.slices and (k := operation.sizes[2]) % operation.slices:
-        # IREE would leave the sums whole without a word.
+    k = operation.sizes[2]
+    if operation.slices and k % operation.slices:
+        # IREE would leave the reduction whole without a word.
         return [replace(dispatch, build=f"{operation.slices} slices do not divide K, {k}") for dispatch in found]
     return found
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from tilegauge.api.dispatch_profiler.catalog import Dispatch, Operation, Selection
 from tilegauge.compiler.build import Build, SpecEntry
 from tilegauge.core.digest import digest
@@ -23,28 +25,25 @@ def write_manifest(root: Path, selection: Selection) -> None:
 
 
 def read_manifest(root: Path) -> Selection | None:
-    """What `generate` was asked for. The dispatches follow from that and from the device, which may since differ."""
+    """Returns what `generate` was asked for. The dispatches follow from that and from today's device."""
     if not (path := root / _MANIFEST).exists():
         return None
     try:
-        selection = Selection(**json.loads(read_whole(path)))
-        sizes = [*selection.m, *selection.n, *selection.k, *selection.slices]
-        if all(isinstance(size, int) and size > 0 for size in sizes) and all(map(str.isprintable, selection.patterns)):
-            return selection
-    except (ValueError, TypeError, RecursionError):
-        pass
-    raise TilegaugeError(f"{path} is damaged; run `generate` again")
+        return msgspec.json.decode(read_whole(path), type=Selection)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise TilegaugeError(f"{path} is damaged; run `generate` again") from error
 
 
 def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...]]:
-    """The tiles stand in the source, so that iree-compile needs no other file. The rules serve to check on them."""
+    """Returns a source that holds the tiles itself, and the spec entries by which to check that they took effect."""
     functions, rules = [], []
     for dispatch in dispatches:
         assert isinstance(dispatch.build, Build) and isinstance(dispatch.build.source, str)
         text = dispatch.build.source.replace("@main(", f"@{dispatch.name}(")
         for rule in dispatch.build.rules:
             assert isinstance(rule, SpecEntry)
-            rules.append(own := replace(rule, step=f"{dispatch.configuration}_{rule.step}"))
+            own = replace(rule, step=f"{dispatch.configuration}_{rule.step}")
+            rules.append(own)
             tiles = f"lowering_config = {rule.lowering_config}"
             if rule.translation_info:
                 both = f"\n          {tiles},\n          translation_info = {rule.translation_info}"
@@ -57,7 +56,7 @@ def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...
 
 @dataclass(frozen=True)
 class Files:
-    """One operation's. Split-K ones of one name share a folder."""
+    """The paths of one operation's files. Split-K operations of one name share a folder."""
 
     root: Path
     operation: Operation
@@ -68,7 +67,8 @@ class Files:
 
     @property
     def stem(self) -> str:
-        return self.operation.name + f"_split_k_slice_{self.operation.slices}" * bool(self.operation.slices)
+        name, slices = self.operation.name, self.operation.slices
+        return f"{name}_split_k_slice_{slices}" if slices else name
 
     @property
     def source(self) -> Path:
@@ -90,7 +90,8 @@ class Files:
     def edited_source(self) -> bytes | None:
         if not self.source.exists():
             return None
-        first, _, body = (content := read_whole(self.source)).decode(errors="replace").partition("\n")
+        content = read_whole(self.source)
+        first, _, body = content.decode(errors="replace").partition("\n")
         return None if first == _MARK + digest(body) else content
 
     def write_source(self, text: str) -> None:

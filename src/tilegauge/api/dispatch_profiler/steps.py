@@ -1,11 +1,11 @@
-"""Generates, compiles and profiles dispatches, and tells a listener of each thing as it happens."""
+"""Generates, compiles and profiles dispatches, and logs each thing as it happens."""
 
 from __future__ import annotations
 
 import io
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -26,7 +26,9 @@ from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
 from tilegauge.measure.rows import outcome
 from tilegauge.measure.verifier import LocalVerifier
-from tilegauge.records.result import FAILED, Row
+from tilegauge.records.fields import Outcome
+from tilegauge.records.result import FAILED
+from tilegauge.records.rows import OldToolRow
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.commands import program as tool
 from tilegauge.targets.gpu.target import Gpu
@@ -34,7 +36,7 @@ from tilegauge.targets.launches import launches_for
 from tilegauge.tuning.device_rows import resource_fields
 from tilegauge.tuning.session import Session
 
-Tell = Callable[[Literal["step", "detail", "warning"], str], None]
+Log = Callable[[Literal["step", "detail", "warning"], str], None]
 _BATCH_SIZE = 100
 # As shares of a fast card's. At these speeds a hundred launches of a large problem would take many minutes.
 _CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001
@@ -70,17 +72,17 @@ class _Module:
 class Steps:
     """`generates` starts afresh. The other steps work on what the last `generate` left, or else on the built-ins."""
 
-    def __init__(self, session: Session, selection: Selection, options: Options, tell: Tell, generates: bool) -> None:
-        self._session, self._selection, self._options, self._tell = session, selection, options, tell
+    def __init__(self, session: Session, selection: Selection, options: Options, log: Log, generates: bool) -> None:
+        self._session, self._selection, self._options, self._log = session, selection, options, log
         self._root = options.generated_dir / "generated"
         self.failed = False
         self._modules = list(self._plan(None if generates else read_manifest(self._root)))
         if not self._modules:
-            cure = "`generate` lists them" if generates else "`generate` with the same flags lists and adds them"
+            hint = "`generate` lists them" if generates else "`generate` with the same flags lists and adds them"
             raise TilegaugeError(
-                f"no dispatch for {session.settings.target} matches --dispatches and --op-kind; {cure}"
+                f"no dispatch for {session.settings.target} matches --dispatches and --op-kind; {hint}"
             )
-        self._tell_of_lost_settings()
+        self._warn_of_lost_settings()
 
     def _plan(self, generated: Selection | None) -> Iterator[_Module]:
         asked, refused = self._selection, defaultdict[str, list[str]](list)
@@ -96,14 +98,14 @@ class Steps:
             members = [dispatch for dispatch in found if isinstance(dispatch.build, Build)]
             if chosen := list(filter(asked.takes, members)):
                 program = operation.problem.scenario().program
-                split = [f"{SPLIT_K_FLAG}={operation.slices}"] * bool(operation.slices)
+                split = [f"{SPLIT_K_FLAG}={operation.slices}"] if operation.slices else []
                 flags = (*self._session.target.flags, *split)
                 yield _Module(Files(self._root, operation), program, flags, self._launches(program), members, chosen)
         for reason, names in refused.items():
-            others = f" and {len(names) - 1} more" * bool(names[1:])
-            self._tell("warning", f"left out {names[0]}{others}: {reason}")
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            self._log("warning", f"left out {names[0]}{others}: {reason}")
             for name in names[1:]:
-                self._tell("detail", f"left out {name}: {reason}")
+                self._log("detail", f"left out {name}: {reason}")
 
     def _launches(self, program: Program) -> int:
         target = self._session.target
@@ -111,19 +113,19 @@ class Steps:
             return self._options.batch_size or _BATCH_SIZE
         return launches_for(program, _SOFTWARE_GPU_SPEED if isinstance(target, Gpu) else _CPU_SPEED)
 
-    def _tell_of_lost_settings(self) -> None:
+    def _warn_of_lost_settings(self) -> None:
         tiled = [dispatch for module in self._modules for dispatch in module.chosen if dispatch.core]
         if tiled:
-            self._tell("warning", "IREE no longer has pipeline stages on CUDA; they stay in the names, with no effect")
+            self._log("warning", "IREE no longer has pipeline stages on CUDA; they stay in the names, with no effect")
         if types := sorted({dispatch.operation.problem.dtype for dispatch in tiled if dispatch.core == "simt"}):
             lack = f"IREE has no tensor-core instruction for {' or '.join(types)} on {self._session.target.name}"
-            self._tell("warning", f"{lack}; those tiles use plain threads, and their names end in simt_ffma")
+            self._log("warning", f"{lack}; those tiles use plain threads, and their names end in simt_ffma")
 
     def generate(self) -> None:
         for module in self._modules:
-            self._tell("step", f"[Generating]: {module.files.source}")
+            self._log("step", f"[Generating]: {module.files.source}")
             for dispatch in module.members:
-                self._tell("step", f"    {dispatch.configuration}")
+                self._log("step", f"    {dispatch.configuration}")
             if not self._options.dry_run:
                 module.files.write_source(source_of(module.members)[0])
         if not self._options.dry_run:
@@ -134,7 +136,7 @@ class Steps:
         return [tool("iree-compile", self._session.settings), str(module.files.source), *flags, "-o", str(output)]
 
     def _run_commands(self, module: _Module, dispatch: Dispatch) -> list[str]:
-        """What IREE's own tools would be given for the same check and the same timing."""
+        """Returns the commands with which IREE's own tools would make the same check and the same timing."""
         settings, options = self._session.settings, self._options
         call = [f"--module={module.files.modules[0]}", f"--device={settings.driver}", f"--function={dispatch.name}"]
         commands = []
@@ -149,7 +151,7 @@ class Steps:
         return list(map(shlex.join, commands))
 
     def _build_all(self, jobs: Sequence[tuple[_Module, Sequence[Dispatch] | bytes]]) -> list[Binary | Failure]:
-        """From private copies, so that another run in the same folder cannot change a source under the compiler."""
+        """Compiles private copies, so that another run in the same folder cannot change a source meanwhile."""
         session, builds = self._session, []
         with session.cache.scratch() as scratch, hostlock.busy():
             for number, (module, content) in enumerate(jobs):
@@ -164,14 +166,14 @@ class Steps:
     def compile(self) -> None:
         options, jobs = self._options, list[tuple[_Module, Sequence[Dispatch] | bytes]]()
         for module in self._modules:
-            self._tell("step" if options.dry_run else "detail", self._compile_line(module))
+            self._log("step" if options.dry_run else "detail", self._compile_line(module))
             if options.dry_run:
                 continue
-            self._tell("step", f"[Compiling]: {module.files.source}")
+            self._log("step", f"[Compiling]: {module.files.source}")
             if (edited := module.files.edited_source()) is None:
                 module.files.write_source(source_of(module.members)[0])
             else:
-                self._tell("warning", f"{module.files.source} was edited, and is compiled as it stands")
+                self._log("warning", f"{module.files.source} was edited, and is compiled as it stands")
             module.files.remove_modules()
             jobs.append((module, module.members if edited is None else edited))
         for (module, content), result in zip(jobs, self._build_all(jobs), strict=True):
@@ -184,7 +186,7 @@ class Steps:
             self._keep(module, result)
 
     def _compile_line(self, module: _Module) -> str:
-        printing = ["--mlir-print-ir-after-all"] * self._options.print_ir
+        printing = ["--mlir-print-ir-after-all"] if self._options.print_ir else []
         return shlex.join([*self._compile_command(module, module.files.modules[0]), *printing])
 
     def _keep(self, module: _Module, result: Binary | Failure) -> None:
@@ -196,7 +198,7 @@ class Steps:
             if isinstance(binary := module.compiled.get(dispatch, result), Failure):
                 self.failed = True
                 log.append(f"# {dispatch.name}: {binary.reason}")
-                self._tell("warning", f"{dispatch.name} did not compile: {binary.reason}")
+                self._log("warning", f"{dispatch.name} did not compile: {binary.reason}")
             else:
                 kernels = tuple(
                     kernel for kernel in binary.kernels if kernel.name.startswith(f"{dispatch.name}_dispatch")
@@ -209,12 +211,12 @@ class Steps:
             dump = files.folder / f"print_ir_after_all_{files.stem}.mlir"
             with hostlock.busy():
                 Child(command, self._session.settings.timeout_s, log=dump).wait()
-            self._tell("step", f"[IR after each pass]: {dump}")
+            self._log("step", f"[IR after each pass]: {dump}")
         if self._options.save_commands:
             write_whole(files.commands, "".join(f"{line}\n" for line in log))
 
-    def resources(self) -> Iterator[tuple[str, Row]]:
-        """Of each compiled dispatch, for CUDA and ROCm."""
+    def resources(self) -> Iterator[tuple[str, Mapping[str, object]]]:
+        """Yields the registers and the memory that each compiled dispatch takes, on CUDA and ROCm."""
         for module in self._modules:
             for dispatch in module.chosen:
                 if isinstance(binary := module.compiled.get(dispatch), Binary) and binary.kernels:
@@ -226,12 +228,12 @@ class Steps:
                 [module.files.operation.problem for module in self._modules], None, self._session.settings, runs=True
             )
 
-    def profile(self) -> Iterator[Row]:
-        """A row for each dispatch, as soon as its operation is done."""
+    def profile(self) -> Iterator[OldToolRow]:
+        """Yields a row for each dispatch, as soon as its operation is done."""
         for module in self._modules:
             commands = {dispatch: self._run_commands(module, dispatch) for dispatch in module.chosen}
             for command in (command for lines in commands.values() for command in lines):
-                self._tell("step" if self._options.dry_run else "detail", command)
+                self._log("step" if self._options.dry_run else "detail", command)
             if self._options.dry_run:
                 continue
             rows = self._measure(module)
@@ -240,16 +242,17 @@ class Steps:
                 answers = {dispatch: _remark(row) for dispatch, row in rows.items()}
                 lines = "".join(f"{line}\n" for d in rows for line in (*commands[d], answers[d]))
                 write_whole(module.files.commands, read_whole(module.files.commands) + lines.encode())
-            yield from (self._labels(module, dispatch) | row for dispatch, row in rows.items())
+            yield from (self._row(module, dispatch, row) for dispatch, row in rows.items())
 
-    def _labels(self, module: _Module, dispatch: Dispatch) -> Row:
+    def _row(self, module: _Module, dispatch: Dispatch, measured: Outcome) -> OldToolRow:
         operation = dispatch.operation
         return {
+            **measured,
             "name": dispatch.name,
             "kind": operation.kind,
             "operation": operation.name,
-            "bytes": module.program.size_bytes,
-            "flops": module.program.flops,
+            "bytes": module.program.size_bytes or 0,
+            "flops": module.program.flops or 0,
             "arguments": operation.arguments(),
             "config": dispatch.configuration,
             "tile": dispatch.tile,
@@ -257,7 +260,7 @@ class Steps:
             "instruction": dispatch.instruction,
         }
 
-    def _measure(self, module: _Module) -> dict[Dispatch, Row]:
+    def _measure(self, module: _Module) -> dict[Dispatch, Outcome]:
         session, options = self._session, self._options
         scenario, timeout_s = module.files.operation.problem.scenario(), session.settings.timeout_s
         if not options.verify:
@@ -282,17 +285,16 @@ class Steps:
         for dispatch, timing in timings.items():
             if not timing.failure:
                 rows[dispatch]["median_ns"] = median(median(block.samples_ns) for block in timing.blocks)
-        return rows
+        return rows  # type: ignore[return-value]
 
 
-def _remark(row: Row) -> str:
-    return "# " + "; ".join(
-        filter(None, (row["status"], row["reason"], row["median_ns"] and format_ns(row["median_ns"])))
-    )
+def _remark(row: Outcome) -> str:
+    time = format_ns(row["median_ns"]) if row["median_ns"] else ""
+    return "# " + "; ".join(filter(None, (row["status"], row["reason"], time)))
 
 
 def _save_references(module: _Module, case: Case) -> None:
-    """For IREE's own tools. They are never read back, so none can be stale."""
+    """Writes the inputs and the answer for IREE's own tools. We never read them back, so none can be stale."""
     assert case.expected
     expected = case.expected[0].values.astype(module.program.results[0].dtype.numpy)
     for name, array in zip(_REFERENCES, (*case.inputs, expected), strict=True):

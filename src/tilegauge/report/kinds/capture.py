@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.records.result import Result
+from tilegauge.records.rows import CaptureRow
+from tilegauge.records.run import Timeline
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, table_of
@@ -22,7 +23,7 @@ _COLUMNS = [
 ]
 
 
-def view(result: Result) -> View:
+def view(result: Result[CaptureRow]) -> View:
     rows, summary = result.results, result.summary
     details, figures = list(summary.get("next_steps", ())), []
     if peak := summary.get("device_peak_bytes"):
@@ -40,17 +41,16 @@ def view(result: Result) -> View:
     return View("Capture", finding, "", [], figures, [("Kernels", table_of(_COLUMNS, rows, details))])
 
 
-def _whole_run(timeline: dict[str, Any]) -> Chart:
+def _whole_run(timeline: Timeline) -> Chart:
     edges = timeline["edges"]
     unit, size = draw.time_unit(edges)
-    traces = [
-        draw.line(
-            [edge / size for edge in edges], [100 * part for part in (*busy, busy[-1])], "", paint, shape="hv", width=0
+    times, traces = [edge / size for edge in edges], []
+    for number, (name, busy) in enumerate(zip(timeline["lanes"], timeline["busy"], strict=True)):
+        paint = draw.colour(number)
+        steps = draw.line(times, [100 * part for part in (*busy, busy[-1])], "", paint, shape="hv", width=0)
+        traces.append(
+            steps | {"name": draw.label(name), "stackgroup": "all", "fillcolor": paint, "hoverinfo": "y+name"}
         )
-        | {"name": draw.label(name), "stackgroup": "all", "fillcolor": paint, "hoverinfo": "y+name"}
-        for number, (name, busy) in enumerate(zip(timeline["lanes"], timeline["busy"], strict=True))
-        for paint in [draw.colour(number)]
-    ]
     layout = {
         "xaxis": draw.axis(f"time ({unit})"),
         "yaxis": draw.axis("time in kernels", ticksuffix="%", hoverformat=".1f"),
@@ -60,7 +60,7 @@ def _whole_run(timeline: dict[str, Any]) -> Chart:
     return Chart("Timeline of the whole run", caption, traces, layout | legend, 400, wide=True)
 
 
-def _dispatches(timeline: dict[str, Any], calls: int) -> Chart:
+def _dispatches(timeline: Timeline, calls: int) -> Chart:
     spans, lanes = timeline["spans"], timeline["lanes"]
     middle = max(0, (len(spans) - _FIRST_IN_VIEW) // 2)
     in_view = spans[middle : middle + _FIRST_IN_VIEW]
@@ -88,14 +88,14 @@ def _dispatches(timeline: dict[str, Any], calls: int) -> Chart:
     return Chart("Timeline of dispatches", caption, traces, layout, draw.rows_height(len(lanes), 28), wide=True)
 
 
-def charts(result: Result) -> Iterator[Chart | None]:
+def charts(result: Result[CaptureRow]) -> Iterator[Chart | None]:
     summary = result.summary
-    yield draw.ranked_kernels(result.results)
+    yield draw.ranked_kernels([{"name": row["name"], "share": row["share"]} for row in result.results])
     if timeline := summary.get("timeline"):
         calls = sum(row["calls"] for row in result.results)
-        yield _dispatches(timeline, calls)  # type: ignore[arg-type]
+        yield _dispatches(timeline, calls)
         if len(timeline["edges"]) > _FEWEST_STRETCHES:
-            yield _whole_run(timeline)  # type: ignore[arg-type]
+            yield _whole_run(timeline)
     peak = summary.get("device_peak_bytes")
     caption = "On the device; in a long run, the peak of each stretch."
     if peak is None:

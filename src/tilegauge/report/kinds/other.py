@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns, plural
 from tilegauge.records.result import Result
+from tilegauge.records.rows import BaseRow
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, table_of
 from tilegauge.report.view import View
@@ -19,12 +20,12 @@ _COLUMNS = [
 ]
 
 
-def view(result: Result) -> View:
+def view(result: Result[BaseRow]) -> View:
     rows, failed = result.results, result.failed
     finding = f"{len(failed) or 'None'} of {plural(len(rows), 'row')} failed"
-    table = table_of(_COLUMNS, [row | {"reason": row.get("reason") or None} for row in rows], [])
+    table = table_of(_COLUMNS, [{**row, "reason": row.get("reason") or None} for row in rows], [])
     return View(result.kind.capitalize(), finding, "bad" if failed else "", tables=[("Rows", table)])
 
 
-def charts(result: Result) -> Iterator[Chart | None]:
+def charts(result: Result[BaseRow]) -> Iterator[Chart | None]:
     yield from ()

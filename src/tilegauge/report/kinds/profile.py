@@ -7,7 +7,8 @@ from itertools import accumulate
 
 from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.measure.stats import quantile
-from tilegauge.records.result import FAILED, Result, Row
+from tilegauge.records.result import FAILED, Result
+from tilegauge.records.rows import ProfileRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
@@ -19,7 +20,7 @@ _FACT_COLUMNS = [Column("what", "what", numeric=False), Column("measured", "fact
 _HISTOGRAM_BINS = 50
 
 
-def view(result: Result) -> View:
+def view(result: Result[ProfileRow]) -> View:
     row = result.results[0]
     facts = [
         {"what": what.strip() if what[0] != " " else f"Memory, {what.strip()}", "fact": fact}
@@ -42,8 +43,8 @@ def view(result: Result) -> View:
         details.insert(0, "It ran on Torq's simulator, whose times say nothing of an NPU's.")
     checked = f"agree with {row.get('checked_against')}" if row["status"] == "ok" else ""
     figures = [Figure("Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}"), *peer_figure([row])]
-    if row.get("peak_rss_bytes"):
-        figures.append(Figure("Peak memory", format_bytes(row["peak_rss_bytes"]), "of the whole process"))
+    if peak := row.get("peak_rss_bytes"):
+        figures.append(Figure("Peak memory", format_bytes(peak), "of the whole process"))
     figures += [
         Figure("CPU", f"{row['cpu_percent']:.0f}%", "100% is one core"),
         Figure("Answers", row["status"], checked),
@@ -51,31 +52,33 @@ def view(result: Result) -> View:
     return View("Profile", finding, "bad" if row["status"] in FAILED else "", details, figures, tables)
 
 
-def _latency(row: Row) -> Chart | None:
+def _latency(row: ProfileRow) -> Chart | None:
     if not (samples := row["samples_ns"]):
         return None
     # A few stalls would squeeze all other calls into one bar.
-    limit = max(quantile(samples, 0.99), 1.5 * row["median_ns"])
-    unit, size = draw.time_unit([row["median_ns"]])
+    limit = max(quantile(samples, 0.99), 1.5 * time_ns(row))
+    unit, size = draw.time_unit([time_ns(row)])
     shown = [sample / size for sample in samples if sample <= limit]
-    beyond = f" {plural(len(samples) - len(shown), 'slower one')} left out, of up to {format_ns(max(samples))}."
     bins = {
         "type": "histogram",
         "x": shown,
         "nbinsx": min(_HISTOGRAM_BINS, 8 + len(shown) // 4),
         "marker": {"color": draw.colour(0)},
     }
-    marks = [draw.guide("x", row["median_ns"] / size, "$text", "solid", "median")]
-    marks += [draw.guide("x", row["p90_ns"] / size, name="p90")] if row.get("p90_ns") else []
+    marks = [draw.guide("x", time_ns(row) / size, "$text", "solid", "median")]
+    if row.get("p90_ns"):
+        marks.append(draw.guide("x", row["p90_ns"] / size, name="p90"))
     layout = {"xaxis": draw.axis(f"one call ({unit})"), "yaxis": draw.axis("calls"), "shapes": marks, "bargap": 0.08}
-    caption = f"{plural(len(samples), 'timed call')}." + beyond * (len(shown) < len(samples))
+    caption = f"{plural(len(samples), 'timed call')}."
+    if len(shown) < len(samples):
+        caption += f" {plural(len(samples) - len(shown), 'slower one')} left out, of up to {format_ns(max(samples))}."
     return Chart("Latency distribution", caption, [bins | {"showlegend": False}], layout | {"showlegend": True})
 
 
-def _calls(row: Row) -> Chart | None:
+def _calls(row: ProfileRow) -> Chart | None:
     if len(samples := row["samples_ns"]) < 2:
         return None
-    unit, size = draw.time_unit([row["median_ns"]])
+    unit, size = draw.time_unit([time_ns(row)])
     dots = draw.points(
         range(1, len(samples) + 1), [ns / size for ns in samples], list(map(format_ns, samples)), draw.colour(0)
     )
@@ -83,15 +86,17 @@ def _calls(row: Row) -> Chart | None:
     return Chart("Calls in order", "Steps and slopes are the machine's drift.", [dots], layout)
 
 
-def _memory(row: Row) -> Chart | None:
-    """A run without a series of readings has only their summary."""
+def _memory(row: ProfileRow) -> Chart | None:
+    """Draws the memory over time, or bars of its summary for a run that has no series of readings."""
     caption = "The whole process, read every millisecond during some more calls."
     readings = row.get("memory_series_bytes", ())
-    marks = {"peak": row.get("peak_rss_bytes"), "interpreter alone": row.get("interpreter_rss_bytes")}
+    peak, interpreter = row.get("peak_rss_bytes"), row.get("interpreter_rss_bytes")
+    marks = {"peak": peak, "interpreter alone": interpreter}
     if chart := draw.memory_over_time(caption, readings, ("resident", "anonymous"), marks):
         return chart
-    keys = {"interpreter alone": "interpreter_rss_bytes", "average": "avg_rss_bytes", "peak": "peak_rss_bytes"}
-    if not (known := {name: row[key] for name, key in keys.items() if row.get(key)}):
+    levels = {"interpreter alone": interpreter, "average": row.get("avg_rss_bytes"), "peak": peak}
+    known = {name: level for name, level in levels.items() if level}
+    if not known:
         return None
     names, sizes = list(known), [size / 2**20 for size in known.values()]
     trace = draw.bars(sizes, list(map(format_bytes, known.values())), names, draw.colour(0))
@@ -99,16 +104,15 @@ def _memory(row: Row) -> Chart | None:
     return Chart("Memory", "Resident, of the whole process.", [trace], layout)
 
 
-def charts(result: Result) -> Iterator[Chart | None]:
+def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
     row = result.results[0]
     if not row["median_ns"]:
         return
     yield draw.ranked_kernels(row.get("kernels", ()))
     if roofs := row.get("roofs"):
-        slopes = {
-            f"{where} {format_rate(roofs[f'{where}_gbps'])} GB/s": roofs[f"{where}_gbps"]
-            for where in ("memory", "cache")
-        }
+        bandwidths = {"memory": roofs["memory_gbps"], "cache": roofs["cache_gbps"]}
+        slopes = {f"{where} {format_rate(gbps)} GB/s": gbps for where, gbps in bandwidths.items()}
+        dots = [draw.Dot.of(kernel, kernel.get("share")) for kernel in row["kernels"]]
         caption = f"Dots are kernels, sized by their share. The roof is {format_rate(roofs['gflops'])} GFLOP/s."
-        yield draw.roofline(caption, row["kernels"], roofs["gflops"], slopes)
+        yield draw.roofline(caption, dots, roofs["gflops"], slopes)
     yield from (_latency(row), _calls(row), _memory(row))

@@ -7,7 +7,9 @@ from itertools import accumulate
 from statistics import geometric_mean
 
 from tilegauge.core.units import format_ns, plural
-from tilegauge.records.result import Result, Row
+from tilegauge.records.fields import DispatchRow
+from tilegauge.records.result import Result
+from tilegauge.records.rows import TuneRow
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
@@ -33,77 +35,96 @@ _TRIAL_COLUMNS = [
 ]
 
 
-def _kernel_table(row: Row) -> Table:
-    def gain(kernel: Row) -> Row:
+def _kernel_table(row: TuneRow) -> Table:
+    def speedup(kernel: DispatchRow) -> float | None:
         before, after = kernel.get("default_median_ns"), kernel.get("median_ns")
-        return {"speedup": before / after} if before and after else {}
+        return before / after if before and after else None
 
-    return table_of(_KERNEL_COLUMNS, [kernel | gain(kernel) for kernel in row["kernels"]], ["Times are of one call."])
+    kernels = [{**kernel, "speedup": speedup(kernel)} for kernel in row["kernels"]]
+    return table_of(_KERNEL_COLUMNS, kernels, ["Times are of one call."])
 
 
-def view(result: Result) -> View:
-    rows, failed = result.results, result.failed
-    gained, only = [row for row in rows if row.get("speedup")], rows[0] if len(rows) == 1 else None
-    figures, finding, tone = [], "Nothing was clearly faster than IREE's default", ""
-    if gained:
-        mean = geometric_mean(row["speedup"] for row in gained)
+def _trial_table(row: TuneRow) -> Table:
+    trials = [{"number": n, **trial, "reason": trial.get("reason") or None} for n, trial in enumerate(row["trials"], 1)]
+    return table_of(_TRIAL_COLUMNS, trials, ["A rating is for ranking only."])
+
+
+def _figures(rows: Sequence[TuneRow], speedups: Sequence[float]) -> Iterator[Figure]:
+    first, alone = rows[0], len(rows) == 1
+    if speedups:
         detail = "geometric mean"
-        if only and only.get("speedup_low") and only.get("speedup_high"):
-            detail = f"95% range {only['speedup_low']:.2f} to {only['speedup_high']:.2f}"
-        figures.append(Figure("Over IREE's default", f"{mean:.2f}x", detail))
-        if mean > 1:
-            subject = f"{only['name']} runs" if only else f"{plural(len(gained), 'problem')} typically run"
-            finding, tone = f"Tuned, {subject} {mean:.2f} times as fast", "good"
-    if only and only["median_ns"] and only.get("default_median_ns"):
-        figures.append(Figure("One call", format_ns(only["median_ns"]), f"was {format_ns(only['default_median_ns'])}"))
+        if alone and first.get("speedup_low") and first.get("speedup_high"):
+            detail = f"95% range {first['speedup_low']:.2f} to {first['speedup_high']:.2f}"
+        yield Figure("Over IREE's default", f"{geometric_mean(speedups):.2f}x", detail)
+    before_ns, after_ns = first.get("default_median_ns"), first["median_ns"]
+    if alone and before_ns and after_ns:
+        yield Figure("One call", format_ns(after_ns), f"was {format_ns(before_ns)}")
     if stock := [row["stock_speedup"] for row in rows if row.get("stock_speedup")]:
-        figures.append(Figure("Over the best stock flags", f"{geometric_mean(stock):.2f}x"))
-    figures += [*peer_figure(rows), Figure("Builds tried", f"{sum(row.get('candidates') or 0 for row in rows):,}")]
-    details = [f"The winner: {only['config']}"] if only and tone and only.get("config") else []
+        yield Figure("Over the best stock flags", f"{geometric_mean(stock):.2f}x")
+    yield from peer_figure(rows)
+    yield Figure("Builds tried", f"{sum(row.get('candidates', 0) for row in rows):,}")
+
+
+def view(result: Result[TuneRow]) -> View:
+    rows, failed = result.results, result.failed
+    only = rows[0] if len(rows) == 1 else None
+    speedups = [speedup for row in rows if (speedup := row.get("speedup"))]
+    finding, tone, details = "Nothing was clearly faster than IREE's default", "", []
+    if speedups and geometric_mean(speedups) > 1:
+        subject = f"{only['name']} runs" if only else f"{plural(len(speedups), 'problem')} typically run"
+        finding, tone = f"Tuned, {subject} {geometric_mean(speedups):.2f} times as fast", "good"
+        if only and only.get("config"):
+            details = [f"The winner: {only['config']}"]
     if failed:
-        details = [f"Failed: {few([row['name'] for row in failed])}.", *[f"{finding}."] * bool(gained)]
+        details = [f"Failed: {few([row['name'] for row in failed])}."]
+        if speedups:
+            details.append(f"{finding}.")
         finding, tone = f"{len(failed):,} of {plural(len(rows), 'problem')} could not be tuned", "bad"
     tables = [("Winners", result_table(result))]
     tables += [(f"Kernels of {row['name']}", _kernel_table(row)) for row in rows if row.get("kernels")]
     if only and only.get("trials"):
-        trials = [
-            {"number": n, **trial, "reason": trial.get("reason") or None} for n, trial in enumerate(only["trials"], 1)
-        ]
-        tables.append(("Builds tried", table_of(_TRIAL_COLUMNS, trials, ["A rating is for ranking only."])))
-    return View("Tuning", finding, tone, details, figures, tables)
+        tables.append(("Builds tried", _trial_table(only)))
+    return View("Tuning", finding, tone, details, list(_figures(rows, speedups)), tables)
 
 
-def _gains(rows: Sequence[Row]) -> Chart | None:
+def _gains(rows: Sequence[TuneRow]) -> Chart | None:
     timed = [row for row in rows if row["median_ns"]]
     shown = sorted(timed, key=lambda row: -(row.get("default_median_ns") or 0))[: draw.MOST_BARS]
-    keys = {"IREE's default": "default_median_ns", "best stock flags": "stock_median_ns", "tuned": "median_ns"}
-    series = {name: [row.get(key) for row in shown] for name, key in keys.items() if any(row.get(key) for row in shown)}
+    series = {
+        "IREE's default": [row.get("default_median_ns") for row in shown],
+        "best stock flags": [row.get("stock_median_ns") for row in shown],
+        "tuned": [row["median_ns"] for row in shown],
+    }
+    known = {name: times for name, times in series.items() if any(times)}
     caption = "One call, timed in turns after the search." + draw.some_of(len(shown), len(timed), "slowest")
-    return draw.before_and_after("Before and after", caption, [row["name"] for row in shown], series)
+    return draw.before_and_after("Before and after", caption, [row["name"] for row in shown], known)
 
 
-def _kernel_gains(row: Row) -> Chart | None:
-    def total(kernel: Row, key: str) -> float:
-        return float((kernel.get(key) or 0) * (kernel.get("calls") or 1))
+def _kernel_gains(row: TuneRow) -> Chart | None:
+    def before(kernel: DispatchRow) -> float:
+        return (kernel.get("default_median_ns") or 0) * kernel.get("calls", 1)
 
-    keys = {"before": "default_median_ns", "after": "median_ns"}
-    shown = sorted(row["kernels"], key=lambda kernel: -max(total(kernel, key) for key in keys.values()))[:12]
+    def after(kernel: DispatchRow) -> float:
+        return kernel.get("median_ns", 0) * kernel.get("calls", 1)
+
+    shown = sorted(row["kernels"], key=lambda kernel: -max(before(kernel), after(kernel)))[:12]
     return draw.before_and_after(
         f"Kernels of {row['name']}, before and after",
         "All of a kernel's calls in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "hottest"),
         [kernel["name"] for kernel in shown],
-        {name: [total(kernel, key) or None for kernel in shown] for name, key in keys.items()},
+        {"before": [before(kernel) or None for kernel in shown], "after": [after(kernel) or None for kernel in shown]},
     )
 
 
-def _progress(rows: Sequence[Row]) -> Chart | None:
+def _progress(rows: Sequence[TuneRow]) -> Chart | None:
     searches = [row for row in rows if any(trial.get("rated_ns") for trial in row.get("trials", ()))]
-    traces = []
-    for number, row in enumerate(shown := searches[:_MOST_SEARCHES]):
-        rated = [(place, trial) for place, trial in enumerate(row["trials"], 1) if trial.get("rated_ns")]
-        first = next((trial for _, trial in rated if trial.get("config") == "default"), rated[0][1])
-        x, y = [place for place, _ in rated], [first["rated_ns"] / trial["rated_ns"] for _, trial in rated]
-        hover = [draw.text(row["name"], str(trial.get("config")), format_ns(trial["rated_ns"])) for _, trial in rated]
+    shown, traces = searches[:_MOST_SEARCHES], []
+    for number, row in enumerate(shown):
+        configs = {place: str(trial.get("config")) for place, trial in enumerate(row["trials"], 1)}
+        rated = {place: ns for place, trial in enumerate(row["trials"], 1) if (ns := trial.get("rated_ns"))}
+        default = next((place for place in rated if configs[place] == "default"), min(rated))
+        x, y = list(rated), [rated[default] / ns for ns in rated.values()]
+        hover = [draw.text(row["name"], configs[place], format_ns(ns)) for place, ns in rated.items()]
         paint, group = draw.colour(number), {"legendgroup": str(number)}
         traces.append(draw.points(x, y, hover, paint, marker={"opacity": 0.45}, showlegend=False, **group))
         name = "best so far" if len(shown) == 1 else row["name"][:40]
@@ -119,7 +140,7 @@ def _progress(rows: Sequence[Row]) -> Chart | None:
     return Chart("The search's progress", caption, traces, layout | layout_marks, wide=True)
 
 
-def charts(result: Result) -> Iterator[Chart | None]:
+def charts(result: Result[TuneRow]) -> Iterator[Chart | None]:
     yield _gains(result.results)
     yield from [_kernel_gains(row) for row in result.results if row.get("kernels")][:_MOST_SEARCHES]
     yield _progress(result.results)
