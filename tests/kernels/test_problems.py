@@ -64,6 +64,8 @@ def test_signatures(problem, signature):
         (CLEAN.replace("64", "6.40E+01") + "Total,,72,36,18,,1\n").encode(),
         CLEAN.replace("\n", "\r\n").replace(",", ";").encode(),
         CLEAN.replace(",", "\t").encode(),
+        f"```csv\n{CLEAN}```\n".encode(),
+        CLEAN.replace("64", "\uff16\uff14").replace("first layer", "first\xa0layer").encode(),
         f"Our layers\n\n# sizes from the paper\n{CLEAN},,,,,,\n\n# end\n".encode(),
         "Name, M, N, K, DType, Trans B, by\nfirst layer,64.0,32,16,Float16,yes,x\nété,8,4,2,int8,NO,\n".encode(),
     ],
@@ -77,7 +79,7 @@ def test_lists_as_people_save_them(data):
     ("text", "message"),
     [
         ("m,n,k\n1,2,3\n4,five,6\n", "list.csv, line 3: column n: 'five' is not a whole number"),
-        ("m;n;k\n1.024;2;3\n", "line 2: column m: '1.024'"),
+        ("m;n;k\n1.024;2;3\n", "line 2: column m: '1.024' is not a whole number; leave out the separators"),
         ("m,n,k\n1.02E+03,2,3\n", "line 2: column m"),
         ("m,n,k\n1,024,2,3\n", "line 2: 4 cells under a header of 3"),
         ("op,m,n\nmatmul,1,2\n", "line 2: matmul needs k"),

@@ -83,8 +83,8 @@ def _verb_and_path(words: list[str]) -> tuple[str, str]:
     if not words or (len(words) == 1 and words[0] in _VERBS and not os.path.exists(words[0])):
         raise TilegaugeError("give the path of a capture: tilegauge inspect [VERB] CAPTURE")
     if len(words) > 1 and words[0] not in _VERBS:
-        cure = suggestion(words[0], _VERBS) or f"; choose from {', '.join(_VERBS)}"
-        raise TilegaugeError(f"{words[0]!r} is not a verb of inspect{cure}")
+        hint = suggestion(words[0], _VERBS) or f"; choose from {', '.join(_VERBS)}"
+        raise TilegaugeError(f"{words[0]!r} is not a verb of inspect{hint}")
     if len(words) > 2:
         raise TilegaugeError("inspect reads one capture at a time")
     return words[0] if len(words) == 2 else "explain", words[-1]

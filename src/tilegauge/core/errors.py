@@ -9,7 +9,7 @@ class TilegaugeError(Exception):
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """For the end of a message."""
+    """Returns "; did you mean ...?" for the end of a message, or nothing if no choice is close."""
     return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, list(choices), n=1))
 
 

@@ -50,7 +50,7 @@ def copy_whole(source: Path, path: Path) -> None:
 
 
 def copy_files(source: Path, folder: Path) -> None:
-    """Files of the same names are replaced, and whatever else the user keeps there is left alone."""
+    """Copies a folder's files over any of the same names, and leaves alone whatever else the user keeps there."""
     for file in sorted(source.iterdir()):
         copy_whole(file, make_folder(folder) / file.name)
 
@@ -64,7 +64,7 @@ def make_folder(path: Path) -> Path:
 
 
 def remove_folder(path: Path) -> None:
-    """As much of it as can be removed."""
+    """Removes as much of a folder as can be removed."""
     try:
         shutil.rmtree(path, ignore_errors=True)
     except OSError as error:
@@ -79,7 +79,7 @@ def read_whole(path: Path, limit_bytes: int | None = None) -> bytes:
                 return stream.read()
             # A pipe or a device has no size to look at first.
             too_large = os.fstat(stream.fileno()).st_size > limit_bytes
-            data = b"" if too_large else stream.read() if path.is_file() else stream.read(limit_bytes + 1)
+            data = b"" if too_large else stream.read(-1 if path.is_file() else limit_bytes + 1)
     except OSError as error:
         raise TilegaugeError(f"cannot read {path}: {error.strerror}") from error
     if too_large or len(data) > limit_bytes:

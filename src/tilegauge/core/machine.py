@@ -27,7 +27,7 @@ class Machine:
 
 
 def last_cache_bytes(machine: Mapping[str, Any]) -> int:
-    """Of a Machine's fields, as a result has them."""
+    """Returns the size of the largest cache, from a result's `machine`."""
     return int(max(machine["l2_bytes"], machine["l3_bytes"]))
 
 
@@ -63,7 +63,7 @@ def this_machine() -> Machine:
 
 
 def cpu_info() -> str:
-    """Each line of /proc/cpuinfo once."""
+    """Returns /proc/cpuinfo without its repeated lines."""
     return "\n".join(dict.fromkeys(_read("/proc/cpuinfo").splitlines()))
 
 

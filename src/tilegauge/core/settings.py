@@ -1,4 +1,4 @@
-"""The options that `bench` and `tune` share."""
+"""The options that all verbs share, once they are checked and have their defaults."""
 
 from __future__ import annotations
 
@@ -77,6 +77,7 @@ class Settings:
         return cls.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
 
     def on(self, machine: Machine) -> Settings:
+        """Returns the settings for the machine that measures, whose cores give the default number of threads."""
         return self if self.threads_given else replace(self, threads=min(machine.cores, MAX_THREADS))
 
     @property
@@ -102,7 +103,7 @@ class Settings:
         return None if self.python else self.bin_dir
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that change what is measured."""
+        """Returns the settings that change what is measured."""
         # Left out when unset, so that trials stored before these existed are still found.
         optional = {
             "python": self.python,
@@ -120,7 +121,7 @@ class Settings:
 
 
 def split_words(text: str | Sequence[str] | None, what: str) -> list[str]:
-    """As a shell would, unless they come as a list already."""
+    """Splits text into words as a shell would. A list of words is taken as it is."""
     try:
         return shlex.split(text) if isinstance(text, str) else list(text or ())
     except ValueError as error:

@@ -9,7 +9,9 @@ from tilegauge.core.errors import TilegaugeError
 
 
 def _three_digits(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 99.95 else f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
+    if abs(value) >= 99.95:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
 
 
 def format_ns(ns: float) -> str:
@@ -64,4 +66,5 @@ def parse_share(value: float | str, what: str) -> float:
 
 
 def plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('ch') else 's'}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{amount:,} {noun}{'' if amount == 1 else ending}"

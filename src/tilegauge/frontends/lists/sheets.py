@@ -61,7 +61,7 @@ def sheet_rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
             if (cells := next(reader, None)) is None:
                 break
             line = start + 1 + reader.line_num
-            if lines[line - 1].lstrip().startswith("#") or [_column(cell) for cell in cells] == header:
+            if lines[line - 1].lstrip().startswith(("#", "```")) or [_column(cell) for cell in cells] == header:
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(f"{len(cells)} cells under a header of {len(header)}")

@@ -25,6 +25,7 @@ _SPELLINGS = {
     **dict.fromkeys(("int8", "s8"), "i8"),
     **dict.fromkeys(("int32", "s32"), "i32"),
 }
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type ASCII
 _SWITCHES = {**dict.fromkeys(("true", "yes", "y", "t"), 1), **dict.fromkeys(("false", "no", "n", "f"), 0)}
 
 
@@ -37,27 +38,29 @@ def missing_fields(op: str, given: Mapping[str, Any]) -> list[str]:
 
 
 def parse_field(name: str, text: str) -> Any:
-    """One value. Raises ValueError with the reason."""
-    word = "".join(text.lower().split())
+    """Reads one value of a field. Raises ValueError with the reason."""
     if name == "name":
-        return text.strip()
+        return text.strip().replace("\N{NO-BREAK SPACE}", " ")
+    plain = text.translate(_FULL_WIDTH).strip().lower()
+    word = "".join(plain.split())
     if FIELDS[name].metadata.get("text"):
         return _SPELLINGS.get(word, word)
     if FIELDS[name].metadata.get("high") == 1 and word in _SWITCHES:
         return _SWITCHES[word]
-    # A spreadsheet's 1.024E+03 has every digit. Its 1.02E+03 has lost one.
-    if (exact := re.fullmatch(r"([1-9])[.,]?([0-9]*)e\+?([0-9]{1,2})", word)) and len(exact[2].rstrip("0")) <= int(
-        exact[3]
-    ) <= len(exact[2]):
-        return int(exact[1] + exact[2][: int(exact[3])])
+    if scientific := re.fullmatch(r"([1-9])[.,]?([0-9]*)e\+?([0-9]{1,2})", word):
+        first, decimals, exponent = scientific[1], scientific[2], int(scientific[3])
+        # A spreadsheet's 1.024E+03 has every digit. Its 1.02E+03 has lost one.
+        if len(decimals.rstrip("0")) <= exponent <= len(decimals):
+            return int(first + decimals[:exponent])
     # 1.000 could be one or a thousand, so only one or two zeros may follow a point.
-    if not (found := re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]00?)?", text.strip())):
-        raise ValueError(f"{text.strip()!r} is not a whole number")
-    return int(found[1])
+    if whole := re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]00?)?", plain):
+        return int(whole[1])
+    grouped = re.fullmatch(r"[0-9]{1,3}([.,'\s][0-9]{3})+", plain)
+    raise ValueError(f"{text.strip()!r} is not a whole number{'; leave out the separators' if grouped else ''}")
 
 
 def parse_sweep(name: str, text: str) -> list[Any]:
-    """Values between commas, each of which may be `start:end`, `start:end:step` or `start:end:*factor`."""
+    """Reads values between commas, each of which may be `start:end`, `start:end:step` or `start:end:*factor`."""
     if name == "name":
         return [text]
     values: list[Any] = []
@@ -78,7 +81,7 @@ def parse_sweep(name: str, text: str) -> list[Any]:
 
 
 def cross(op: str, given: Mapping[str, Any], sweeps: Mapping[str, Sequence[Any]]) -> list[Generated]:
-    """A problem for each combination of the op's fields among `sweeps`, which override `given`."""
+    """Returns a problem for each combination of the op's fields among `sweeps`, which override `given`."""
     own = {name: values for name, values in sweeps.items() if name in fields_of(op)}
     if math.prod(map(len, own.values())) > MAX_PROBLEMS:
         raise TilegaugeError(f"the sweep has more than {MAX_PROBLEMS:,} problems; split it")
