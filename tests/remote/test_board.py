@@ -27,7 +27,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import board as boards
 from tilegauge.runtime.transfer import send
 from tilegauge.runtime.worker.shelf import FileStore
-from tilegauge.targets.cpu.elsewhere import board_flags
+from tilegauge.targets.cpu.cross_flags import board_flags
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24)]
 PI_5 = "Features\t: fp asimd asimdhp asimddp\nCPU implementer\t: 0x41\nCPU part\t: 0xd0b\n"

@@ -56,7 +56,7 @@ def bench(
     # A second lane compiles while the first has the device.
     with open_sessions(settings, not compile_only, per_device=2, most=len(gathered)) as sessions:
         rows = _rows(sessions, gathered, count, compile_only, _Tally(len(gathered), on_progress))
-        return sessions[0].collect("bench", rows, configs=configs, compile_only=compile_only)
+        return sessions[0].collect("bench", rows, configs=configs, compile_only=compile_only)  # type: ignore[arg-type]
 
 
 def commands(

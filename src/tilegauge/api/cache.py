@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from tilegauge.compiler.eviction import entries, limit_bytes, store_files
 
 
-def describe_cache(root: Path) -> dict[str, Any]:
-    parts: dict[str, dict[str, int]] = {}
+class CachePart(TypedDict):
+    entries: int
+    size_bytes: int
+
+
+class CacheFacts(TypedDict):
+    path: str
+    size_bytes: int
+    limit_bytes: int
+    parts: dict[str, CachePart]
+    freed_bytes: NotRequired[int]
+
+
+def describe_cache(root: Path) -> CacheFacts:
+    parts: dict[str, CachePart] = {}
     sizes = [(entry.path.parent.name, entry.size_bytes) for entry in entries(root)]
     for name, size_bytes in [*sizes, *(("trials", path.stat().st_size) for path in store_files(root))]:
         part = parts.setdefault(name, {"entries": 0, "size_bytes": 0})

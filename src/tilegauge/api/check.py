@@ -66,7 +66,7 @@ def check(
             rows.append(_row(path, os.fspath(model or source), binary))
             if isinstance(binary, Binary):
                 compiler.discard(binary)
-    return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)  # type: ignore[arg-type]
+    return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
 
 
 def _delivered(folder: Path) -> list[Path]:

@@ -18,21 +18,11 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import INSTALL, find_toolchain, untried
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
-from tilegauge.core.settings import DRIVERS, Settings
+from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends.ops.matmul import Matmul
-from tilegauge.runtime import hostlock
+from tilegauge.targets.registry import TARGETS
 from tilegauge.tuning.session import open_session
-
-_TORQ = "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
-_RUN_CURES = {
-    "cpu": INSTALL,
-    "vulkan": "sudo apt-get install libvulkan1 mesa-vulkan-drivers",
-    "cuda": "sudo apt-get install nvidia-driver  # on a machine with an NVIDIA GPU",
-    "rocm": "sudo amdgpu-install --usecase=hip  # on a machine with an AMD GPU",
-    "torq": f"{_TORQ} && tilegauge doctor --python ~/torq/bin/python",
-}
-_CMAKE_BACKENDS = {"cpu": "LLVM_CPU", "vulkan": "VULKAN_SPIRV", "cuda": "CUDA", "rocm": "ROCM"}
 
 
 @dataclass(frozen=True)
@@ -80,15 +70,16 @@ def _software(settings: Settings) -> Iterator[Check]:
 
 def _attempt(settings: Settings, runs: bool) -> tuple[bool, str]:
     """Compiles a small matmul, and with `runs` also checks its answers."""
-    scenario = Matmul(m=32, n=32, k=32, dtype="i8" if settings.target == "torq" else "f32").scenario()
+    scenario = Matmul(m=32, n=32, k=32, dtype=TARGETS[settings.target].native_dtype).scenario()
     try:
         with open_session(settings, runs) as session:
             space = session.space(scenario)
             build = space.build(space.stock()[0])
-            with hostlock.busy():
-                binary = session.compiler.compile([build], settings.timeout_s)[build]
-            if isinstance(binary, Failure) or not runs:
-                return not isinstance(binary, Failure), getattr(binary, "reason", f"for {session.target.name}")
+            binary = session.executor.compile([build], settings.timeout_s)[build]
+            if isinstance(binary, Failure):
+                return False, binary.reason
+            if not runs:
+                return True, f"for {session.target.name}"
             verdict = session.executor.verifier(scenario).judge(build, binary, settings.timeout_s)
             device = "the simulator" if session.machine.get("simulated") else session.machine.get("device")
             return verdict.status == "ok", verdict.reason or f"on {device or settings.driver}"
@@ -97,14 +88,18 @@ def _attempt(settings: Settings, runs: bool) -> tuple[bool, str]:
 
 
 def _target(settings: Settings) -> Iterator[Check]:
-    target = settings.target
+    target, kind = settings.target, TARGETS[settings.target]
     compiles, detail = _attempt(settings, runs=False)
-    cure = _RUN_CURES[target] if target == "torq" else INSTALL
-    if settings.bin_dir:
-        cure = f"cmake -DIREE_TARGET_BACKEND_{_CMAKE_BACKENDS[target]}=ON . && cmake --build .  # in that build"
-    yield Check(f"{target}: compile", compiles, detail, "" if compiles else cure)
-    runs, detail = _attempt(settings, runs=True) if compiles else (False, "there is nothing to run")
-    yield Check(f"{target}: run", runs, detail, "" if runs else _RUN_CURES[target] if compiles else cure)
+    if not compiles:
+        hint = kind.install_hint if kind.has_own_compiler else INSTALL
+        if settings.bin_dir:
+            hint = f"cmake -DIREE_TARGET_BACKEND_{kind.cmake_backend}=ON . && cmake --build .  # in that build"
+        yield Check(f"{target}: compile", False, detail, hint)
+        yield Check(f"{target}: run", False, "there is nothing to run", hint)
+        return
+    yield Check(f"{target}: compile", True, detail)
+    runs, detail = _attempt(settings, runs=True)
+    yield Check(f"{target}: run", runs, detail, "" if runs else kind.install_hint)
 
 
 def _extras() -> Iterator[Check]:
@@ -120,11 +115,11 @@ def _extras() -> Iterator[Check]:
 
 
 def examine(settings: Settings) -> Iterator[Check]:
-    """`settings.python` is Torq's interpreter. A cache of its own makes sure that each target really compiles."""
+    """Yields each check as it is made. `settings.python` is for a target with a compiler of its own."""
     yield from _software(settings)
-    with TemporaryDirectory() as scratch:
-        for target in DRIVERS:
-            own = replace(settings, iree_bin_dir=None) if target == "torq" else replace(settings, python=None)
+    with TemporaryDirectory() as scratch:  # an empty cache, so that each target really compiles
+        for target, kind in TARGETS.items():
+            own = replace(settings, iree_bin_dir=None) if kind.has_own_compiler else replace(settings, python=None)
             yield from _target(replace(own, target=target, cache_dir=Path(scratch)))
     if ptxas := shutil.which("ptxas"):
         yield Check("ptxas", True, ptxas)

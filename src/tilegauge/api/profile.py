@@ -34,6 +34,7 @@ from tilegauge.measure.stats import quantile, spread, thinned
 from tilegauge.measure.timing import Turns, beside_reference, model_is_timed
 from tilegauge.measure.verify import describe_mismatch
 from tilegauge.records.result import Result, Row
+from tilegauge.records.run import MachineRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.board import connected, is_remote, machine_of
 from tilegauge.runtime.client import WorkerLost
@@ -91,7 +92,7 @@ class _Profile:
         self._path, self._request, self.settings, self._tell = path, request, settings, tell
         self._is_source = path.suffix.lower() in SOURCE_SUFFIXES
         self._tolerance = Tolerance(request.rtol, request.atol)
-        self.machine: dict[str, Any] = {}
+        self.machine: MachineRecord = {}
         self._refuse_what_cannot_work()
         device = request.device or (None if settings.target == "cpu" else settings.driver)
         detected = "local-task" if self._is_source else driver_for(path)
@@ -131,7 +132,7 @@ class _Profile:
             model = self._compiled(source, started)
             if isinstance(model, Failure):
                 return row | {"status": model.status, "reason": model.reason}
-            self.machine = {**model.machine, **self.machine}
+            self.machine = {**model.machine, **self.machine}  # type: ignore[typeddict-item]
             call = Call.of(model, runner.read(model.path), request)
             row |= {"function": call.function, "simulated": started["simulated"], "device_io": request.device_io}
             row["inputs"] = "given" if request.inputs or not call.case.inputs else "made up"

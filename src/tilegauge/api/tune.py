@@ -23,6 +23,7 @@ from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather
 from tilegauge.records.result import Interrupted, Result, Row, load
+from tilegauge.targets.registry import TARGETS
 from tilegauge.tuning.call import parameter_file
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.session import Session
@@ -56,8 +57,10 @@ def tune(
     tags = dict(options.get("tags") or {})
     of_files = {name: value for name in FUNCTION_OPTIONS if (value := options.pop(name, None)) is not None}
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
-    if settings.target == "torq":
-        raise TilegaugeError("Torq's compiler takes no tile sizes, so there is nothing to tune; use `bench`")
+    if not TARGETS[settings.target].takes_tiles:
+        raise TilegaugeError(
+            f"{settings.target.capitalize()}'s compiler takes no tile sizes, so there is nothing to tune; use `bench`"
+        )
     has_spec = any(flag.startswith((SPEC_FLAG, LIBRARY_FLAG)) for flag in settings.compile_flags)
     if repeats_dispatches(settings.compile_flags) or has_spec:
         raise TilegaugeError(
@@ -66,7 +69,7 @@ def tune(
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = [replace(problem, **of_files) if isinstance(problem, Mlir) else problem for problem in gathered]
     has_onnx = any(isinstance(problem, Mlir) and problem.is_onnx for problem in gathered)
-    if (has_onnx or parameters) and settings.target != "cpu":
+    if (has_onnx or parameters) and not TARGETS[settings.target].tunes_models:
         raise TilegaugeError(f"whole models are tuned for the CPU only; on {settings.target}, `profile` takes them")
     if dims and not has_onnx:
         raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
@@ -89,12 +92,12 @@ def tune(
                 # Saved as each problem ends, so that a run which is killed still describes its folder.
                 with saving:
                     done[number] = row
-                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
+                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)  # type: ignore[type-var]
                     _save(folder, replace(so_far, tags=tags), finished=len(done) == len(gathered))
                 yield row
 
         try:
-            result = sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
+            result = sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)  # type: ignore[type-var]
             return replace(result, tags=tags)
         except Interrupted as stop:
             stop.result = replace(stop.result, tags=tags)

@@ -39,7 +39,8 @@ class Batch:
         """`abi` is the one build's source as compiled to that phase, if the compile is to resume from there."""
         self.builds, self._folder, self._abi = builds, folder, abi
         self._named = [_renamed(build, f"build{i}") for i, build in enumerate(builds)] if builds[1:] else builds
-        self._module = folder / ("stage.mlirbc" if builds[0].stop_at else MODULE)
+        suffix = ".mlirbc" if builds[0].stop_at else ".vmfb"
+        self._module = folder / (MODULE if builds[0].delivery else f"module{suffix}")
         # Any other build runs where the user started us, since their flags may name files there.
         self.working_folder = folder if builds[0].delivery else None
 

@@ -50,13 +50,13 @@ def _compiler_path() -> str:
 
 def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
     compiler = tool_in(bin_dir, "iree-compile") if bin_dir else _compiler_path()
-    cure = "check --iree-bin-dir" if bin_dir else INSTALL_HINT
+    hint = "check --iree-bin-dir" if bin_dir else INSTALL_HINT
     child = run([compiler, "--version"], 60)
     if failure := compile_failure(child):
-        raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {cure}")
+        raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {hint}")
     found = re.search(r"compiler version (\d+\.\d+\S*)", child.output)
     if found and _release(found[1]) < OLDEST_RELEASE:
-        raise TilegaugeError(f"IREE {found[1]} is too old, as tilegauge works with {_RELEASES}; {cure}")
+        raise TilegaugeError(f"IREE {found[1]} is too old, as tilegauge works with {_RELEASES}; {hint}")
     # A build from source reports no version, and changes with every rebuild.
     stamp = None if found and not bin_dir else build_stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))

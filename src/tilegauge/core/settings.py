@@ -57,7 +57,7 @@ class Settings:
             raise TilegaugeError(f"launches must be between 1 and {MAX_LAUNCHES}, not {self.launches}")
         if self.iree_bin_dir is not None and not os.path.isdir(self.iree_bin_dir):
             raise TilegaugeError(f"--iree-bin-dir: there is no folder {os.fspath(self.iree_bin_dir)}")
-        if self.cold and (self.target != "cpu" or self.tools or (self.launches or 1) > 1):
+        if self.cold and (not self.on_cpu or self.tools or (self.launches or 1) > 1):
             raise TilegaugeError("--cold works only on the CPU, and without --iree-bin-dir or --launches")
         if not 1 <= self.threads <= MAX_THREADS:
             raise TilegaugeError(f"threads must be between 1 and {MAX_THREADS}, not {self.threads}")
@@ -92,6 +92,11 @@ class Settings:
     @property
     def driver(self) -> str:
         return DRIVERS[self.target]
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether modules run on the host's own cores, so that its threads and caches matter."""
+        return self.driver.startswith("local")
 
     @property
     def bin_dir(self) -> Path | None:

@@ -13,12 +13,23 @@ from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.ir.program import Program
+from tilegauge.records.run import MachineRecord
+from tilegauge.targets.target import TargetKind
 
 
 @dataclass(frozen=True)
 class Torq:
     flags: tuple[str, ...]
     name: str  # of the chip
+    simulated: bool
+    speed: float = 0.05
+
+    @property
+    def identity(self) -> str:
+        return self.name
+
+    def facts(self) -> MachineRecord:
+        return {"arch": self.name, "simulated": self.simulated}
 
 
 def detect_torq(settings: Settings, runtime: Mapping[str, Any]) -> tuple[Toolchain, Torq]:
@@ -28,9 +39,11 @@ def detect_torq(settings: Settings, runtime: Mapping[str, Any]) -> tuple[Toolcha
         raise TilegaugeError(f"{program} is missing; install torq-compiler there")
     toolchain = Toolchain(str(program), runtime["version"], digest(str(program), program.stat().st_mtime_ns))
     # The simulator runs a model's CPU parts on this machine, not on the board's ARM cores.
-    flags = ["--torq-target-host-triple=native"] * runtime["simulated"]
-    flags += [f"--torq-hw={settings.arch}"] * bool(settings.arch)
-    return toolchain, Torq(tuple(dict.fromkeys([*flags, *settings.compile_flags])), settings.arch or "default")
+    flags = ["--torq-target-host-triple=native"] if runtime["simulated"] else []
+    if settings.arch:
+        flags.append(f"--torq-hw={settings.arch}")
+    distinct = tuple(dict.fromkeys([*flags, *settings.compile_flags]))
+    return toolchain, Torq(distinct, settings.arch or "default", runtime["simulated"])
 
 
 @dataclass(frozen=True)
@@ -63,3 +76,13 @@ class TorqSpace:
 
     def restore(self, knobs: Mapping[str, Any]) -> _Default:
         return _Default()
+
+
+TORQ = TargetKind(
+    lambda settings, host: detect_torq(settings, host.runtime),
+    TorqSpace,
+    "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
+    " && tilegauge doctor --python ~/torq/bin/python",
+    takes_tiles=False,
+    native_dtype="i8",
+)

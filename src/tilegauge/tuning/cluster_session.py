@@ -1,4 +1,4 @@
-"""Sessions on a Dask cluster: one for each lane of work, all for the same kind of machine."""
+"""Sessions on a Dask cluster: one for each cluster executor, all for the same kind of machine."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
@@ -19,11 +18,12 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import last_cache_bytes
 from tilegauge.core.settings import Settings
 from tilegauge.measure.cluster_lane import ClusterExecutor
+from tilegauge.records.run import MachineRecord
 from tilegauge.runtime.cluster import COMPILE, DEVICE, Cluster, WorkerGone, open_cluster
 from tilegauge.runtime.worker_state import TaskContext
-from tilegauge.targets.cpu.elsewhere import spelled_out
-from tilegauge.targets.cpu.target import Cpu
-from tilegauge.tuning.session import Session, Target, open_session, target_identity
+from tilegauge.targets.registry import TARGETS
+from tilegauge.targets.target import Target
+from tilegauge.tuning.session import Session, open_session
 from tilegauge.tuning.store import TrialStore
 
 
@@ -34,7 +34,7 @@ class _Device:
     host: str
     threads: int
     target: Target
-    machine: dict[str, Any]  # without its host's name, so that like machines share their trials
+    machine: MachineRecord  # without its host's name, so that like machines share their trials
 
     @property
     def kind(self) -> str:
@@ -43,7 +43,7 @@ class _Device:
 
 def _device_here(settings: Settings, runs: bool) -> _Device:
     with open_session(replace(settings, cluster=None), runs) as session:
-        target = spelled_out(session.target) if isinstance(session.target, Cpu) else session.target
+        target = session.kind.with_cross_flags(session.target)
         return _Device(session.machine["host"], session.settings.threads, target, session.machine)
 
 
@@ -70,7 +70,7 @@ class _Devices:
         return {address: self._known[address] for address in workers if address in self._known}
 
     def like(self, kind: str) -> dict[str, str]:
-        """Each one's name for rows, by its address."""
+        """The workers of that kind: each one's name for rows, by its address."""
         present, workers = self.present(), self._cluster.workers(DEVICE)
         alike = [address for address, device in present.items() if device.kind == kind and address in workers]
         return {address: f"{present[address].host} ({workers[address]['name']})" for address in alike}
@@ -78,13 +78,15 @@ class _Devices:
 
 @contextmanager
 def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) -> Iterator[list[Session]]:
-    """One, unless there is a cluster. Then at most `most`, which share its compile jobs."""
+    """Opens one session; or, on a cluster, at most `most`, which share its compile jobs."""
     if not settings.cluster:
         with open_session(settings, runs) as session:
             yield [session]
         return
-    if settings.target == "torq":
-        raise TilegaugeError("Torq's compiler is not on a cluster's workers; leave out --cluster")
+    if TARGETS[settings.target].has_own_compiler:
+        raise TilegaugeError(
+            f"{settings.target.capitalize()}'s compiler is not on a cluster's workers; leave out --cluster"
+        )
     with using(settings.cache), ExitStack() as stack:
         cluster = stack.enter_context(open_cluster(settings, runs))
         devices = _Devices(cluster, settings, runs)
@@ -99,13 +101,9 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         workers = ([*names] * per_device)[:most]
         slots = sum(facts["resources"][COMPILE] for facts in cluster.workers(COMPILE).values())
         settings = replace(settings, threads=chosen.threads, compile_jobs=math.ceil(slots / len(workers)))
-        cache, store = (
-            BuildCache(settings.cache),
-            stack.enter_context(closing(TrialStore(settings.cache / STORE))),
-        )
-        compiler = Compiler(
-            find_toolchain(settings.bin_dir), cache, target_identity(chosen.target), settings.compile_jobs
-        )
+        cache = BuildCache(settings.cache)
+        store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
+        compiler = Compiler(find_toolchain(settings.bin_dir), cache, chosen.target.identity, settings.compile_jobs)
         cache_bytes = last_cache_bytes(chosen.machine)
         like = partial(devices.like, chosen.kind)
         lanes = [

@@ -10,7 +10,6 @@ from tilegauge.measure.verifier import LocalVerifier, Verifier
 from tilegauge.records.result import FAILED, Row
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.runner import Runtime
-from tilegauge.targets.gpu.target import Gpu
 from tilegauge.tuning.breakdown import invocations_for, record_capture
 from tilegauge.tuning.session import Session
 
@@ -27,9 +26,9 @@ def device_fields(
         fields |= resource_fields(binary)
         if binary.launches > 1:
             fields["launches"] = binary.launches
-        if session.settings.target == "vulkan" and row["median_ns"] and isinstance(verifier, LocalVerifier):
+        if session.kind.has_timestamps and row["median_ns"] and isinstance(verifier, LocalVerifier):
             fields |= _device_time(session, binary, verifier, row["median_ns"])
-    if row["status"] in FAILED and (note := missing_types(session, scenario)):
+    if row["status"] in FAILED and (note := session.kind.failure_note(session.target, scenario.program)):
         fields["note"] = note
     return fields
 
@@ -50,16 +49,6 @@ def resource_fields(binary: Binary) -> Row:
     )
     fields["workgroup_threads"] = product.workgroup_threads
     return fields | ({"note": f"Registers and spills are unknown: {reason}."} if reason else {})
-
-
-def missing_types(session: Session, scenario: Scenario) -> str | None:
-    gpu, program = session.target, scenario.program
-    if not isinstance(gpu, Gpu):
-        return None
-    dtypes = {tensor.dtype for tensor in (*program.arguments, *program.results)}
-    if names := sorted(dtype.name for dtype in dtypes if 8 * dtype.size_bytes not in gpu.storage_bits):
-        return f"{gpu.name} has no {' or '.join(names)}, and IREE's emulation is unsound. Try --arch host."
-    return None
 
 
 def _device_time(session: Session, binary: Binary, verifier: LocalVerifier, median_ns: float) -> Row:

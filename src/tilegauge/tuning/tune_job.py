@@ -79,11 +79,7 @@ class TuneJob:
             yield from self._model(patient, problem, of_onnx(problem, request.dims, patient.settings), folder)
         elif isinstance(scenario := patient.scenario(problem), Failure):
             yield unprepared_row(problem, scenario) | NO_GAIN | {"candidates": 0}
-        elif (
-            isinstance(problem, Mlir)
-            and patient.settings.target == "cpu"
-            and (_is_model(scenario) or request.parameters)
-        ):
+        elif isinstance(problem, Mlir) and patient.kind.tunes_models and (_is_model(scenario) or request.parameters):
             yield from self._model(patient, problem, of_mlir(problem, scenario), folder)
         else:
             yield from self._kernel(scenario, folder)

@@ -33,6 +33,7 @@ from tilegauge.measure.rows import KEPT_SAMPLES
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.verify import describe_mismatch
 from tilegauge.records.result import Interrupted, Result, Row
+from tilegauge.records.run import MachineRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.runner import Runner, Runtime
@@ -104,7 +105,7 @@ class Alternation:
             return self._collect(self._model_rows(settings, paths), describe_machine(this_machine()), settings, names)
 
     def _collect(
-        self, rows: Iterator[Row], machine: dict[str, Any], settings: Settings, names: Sequence[str | None]
+        self, rows: Iterator[Row], machine: MachineRecord, settings: Settings, names: Sequence[str | None]
     ) -> Result:
         interrupted = False
         try:

@@ -31,15 +31,12 @@ from tilegauge.records.result import FAILED
 from tilegauge.records.rows import OldToolRow
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.commands import program as tool
-from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.launches import launches_for
 from tilegauge.tuning.device_rows import resource_fields
 from tilegauge.tuning.session import Session
 
 Log = Callable[[Literal["step", "detail", "warning"], str], None]
-_BATCH_SIZE = 100
-# As shares of a fast card's. At these speeds a hundred launches of a large problem would take many minutes.
-_CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001
+_BATCH_SIZE = 100  # on a real card; elsewhere so many launches of a large problem would take many minutes
 _REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")
 
 
@@ -109,9 +106,9 @@ class Steps:
 
     def _launches(self, program: Program) -> int:
         target = self._session.target
-        if self._options.batch_size or (isinstance(target, Gpu) and not target.is_software):
+        if self._options.batch_size or target.speed >= 1:
             return self._options.batch_size or _BATCH_SIZE
-        return launches_for(program, _SOFTWARE_GPU_SPEED if isinstance(target, Gpu) else _CPU_SPEED)
+        return launches_for(program, target.speed)
 
     def _warn_of_lost_settings(self) -> None:
         tiled = [dispatch for module in self._modules for dispatch in module.chosen if dispatch.core]

@@ -10,6 +10,7 @@ from tilegauge.compiler.process import Child
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.ir.types import DTYPES, DType
+from tilegauge.records.run import MachineRecord
 from tilegauge.targets.gpu import archs
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
@@ -42,6 +43,18 @@ class Gpu:
     storage_bits: frozenset[int]
     cores: int  # that run workgroups side by side; a guess, unless IREE knows the product
     is_software: bool  # the device is a CPU, as lavapipe is
+    device: str = ""  # the card's own name, if there is one
+
+    @property
+    def identity(self) -> str:
+        return self.name
+
+    @property
+    def speed(self) -> float:
+        return 0.001 if self.is_software else 1.0
+
+    def facts(self) -> MachineRecord:
+        return {"arch": self.name, "device": self.device or None}
 
     @property
     def is_spirv(self) -> bool:
@@ -85,6 +98,7 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str) -> Gpu:
             raise TilegaugeError(f"IREE does not take a compiler flag: {failure.reason}")
         raise TilegaugeError(_refusal(toolchain, target, arch))
 
+    # The bindings give no storage widths, and the compiler may be of another release than they are.
     def numbers(key: str) -> list[int]:
         found = re.search(rf"\b{key} = (\[[^]]*\]|[\w|]+)", child.output)
         return list(map(int, re.findall(r"\d+", found[1]))) if found else []
@@ -111,4 +125,5 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str) -> Gpu:
         frozenset(numbers("storage")),
         settings.threads if is_software else next(iter(numbers("wgp_count")), _USUAL_CORES),
         is_software,
+        device.partition("\n")[0],
     )

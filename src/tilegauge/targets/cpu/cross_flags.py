@@ -37,11 +37,12 @@ _ARM_CORES = {
 
 def _flags(triple: str, name: str, features: Iterable[str]) -> tuple[str, ...]:
     listed = ",".join(f"+{feature}" for feature in features)
-    return (f"{_TRIPLE_FLAG}={triple}", f"{CPU_FLAG}={name}", *[f"{_FEATURES_FLAG}={listed}"] * bool(listed))
+    flags = f"{_TRIPLE_FLAG}={triple}", f"{CPU_FLAG}={name}"
+    return (*flags, f"{_FEATURES_FLAG}={listed}") if listed else flags
 
 
 def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
-    """From `uname` and /proc/cpuinfo, for a machine with no compiler to ask. Only what all its cores have is used."""
+    """The flags for a machine with no compiler to ask, from `uname` and the features that all its cores list."""
 
     def values(key: str) -> set[str]:
         return set(re.findall(rf"^{key}\s*: *(.*)$", cpuinfo, re.MULTILINE))
@@ -69,7 +70,7 @@ def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
 
 
 def spelled_out(cpu: Cpu) -> Cpu:
-    """What `host` stood for where this CPU was detected."""
+    """The CPU with flags that say what `host` stood for where it was detected."""
     flags = [
         part
         for flag in cpu.flags

@@ -1,0 +1,74 @@
+"""What the rest of tilegauge knows of a target. Each package here gives one `TargetKind` to the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from tilegauge.compiler.install import Toolchain
+from tilegauge.core.machine import Machine
+from tilegauge.core.settings import Settings
+from tilegauge.ir.program import Program
+from tilegauge.records.run import MachineRecord
+from tilegauge.targets.space import Space
+
+
+class Target(Protocol):
+    """One architecture, as the compiler and the device describe it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The compiler's flags for it, with the user's own."""
+
+    @property
+    def identity(self) -> str:
+        """What the flags leave unsaid, such as the meaning of `host`. It is part of each cache key."""
+
+    @property
+    def speed(self) -> float:
+        """A rough guess at its speed, as a share of a fast GPU's."""
+
+    def facts(self) -> MachineRecord:
+        """What a result says of it."""
+
+
+T = TypeVar("T", bound=Target)
+
+
+@dataclass(frozen=True)
+class Host:
+    """The machine that will run the modules."""
+
+    machine: Machine
+    runtime: Mapping[str, Any]  # what the runtime there says of itself and its device, if it was asked
+    cpuinfo: str | None = None  # of a machine other than this one
+
+
+@dataclass(frozen=True)
+class TargetKind(Generic[T]):
+    """All that one value of `--target` stands for. Its driver is named in `core.settings.DRIVERS`."""
+
+    detect: Callable[[Settings, Host], tuple[Toolchain, T]]
+    space: Callable[[T, Program], Space]
+    install_hint: str  # the command that `doctor` gives when nothing runs
+    cmake_backend: str = ""  # its name in IREE's build options; without one, it has a compiler of its own
+    # Whether `detect` wants to hear from the device even when nothing will be run.
+    asks_device: Callable[[Settings], bool] = lambda settings: False
+    # The same target, with flags that mean the same on any machine.
+    with_cross_flags: Callable[[T], T] = lambda target: target
+    # A known cause of the program's failure on the target.
+    failure_note: Callable[[T, Program], str | None] = lambda target, program: None
+    repeats_launches: bool = False  # a launch takes as long as a small kernel, so each call makes many
+    has_timestamps: bool = False  # a kernel's row gets the device's own time too
+    takes_tiles: bool = True
+    tunes_models: bool = False
+    native_dtype: str = "f32"  # a type that the device itself computes with
+
+    @property
+    def has_own_compiler(self) -> bool:
+        """Whether its compiler comes with its runtime, and prints IR that our bindings cannot read."""
+        return not self.cmake_backend
