@@ -1,5 +1,6 @@
 """The search and its statistics, on made-up timings."""
 
+import itertools
 import math
 import random
 import time
@@ -9,27 +10,22 @@ import pytest
 from kernels.test_layouts import AVX2
 from tilegauge import Matmul
 from tilegauge.measure.stats import median_estimate
-from tilegauge.measure.timing import Timing, alternate, knockout, until_steady
-from tilegauge.runtime.device import Block
+from tilegauge.measure.timing import Timing, knockout, take_turns, until_steady
+from tilegauge.runtime.backend import Block
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.tuning.nearby import propose
 from tilegauge.tuning.ratings import Rating, Ratings
 
 
-class Replay:
-    """A device whose subjects are functions from the number of the turn to a time."""
-
-    def __init__(self):
-        self.turns = 0
-
-    def measure(self, subject, case, duration_ns, warm_up, timeout_s):
-        self.turns += 1
-        return Block([round(subject(self.turns)) for _ in range(5)], 0)
-
-
 def race(subjects, rule):
-    timings = [Timing(subject, None, 0) for subject in subjects]
-    alternate(Replay(), timings, rule, 1)
+    """Each subject is a function from the number of the turn to a time."""
+
+    def turn(timing):
+        number = next(numbers)
+        return Block([round(timing.executable(number)) for _ in range(5)], 0)
+
+    timings, numbers = [Timing(subject, 0) for subject in subjects], itertools.count(1)
+    take_turns(timings, turn, rule)
     return timings
 
 

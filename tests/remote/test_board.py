@@ -26,7 +26,7 @@ from tilegauge.compiler.process import kill_group
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import board as boards
 from tilegauge.runtime.transfer import send
-from tilegauge.runtime.worker.shelf import FileStore
+from tilegauge.runtime.worker.file_store import FileStore
 from tilegauge.targets.cpu.cross_flags import board_flags
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24)]

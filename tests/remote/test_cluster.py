@@ -114,7 +114,7 @@ def test_two_measurements_on_one_device_never_overlap(pair):
     """Not even those of two drivers, though each worker has threads to spare."""
     naps, settings = [], Settings(cluster=pair.address)
     with open_sessions(settings, True, 2, 4) as ours, open_sessions(settings, True, 2, 4) as theirs:
-        measure = [lambda s=s: naps.append(s.executor.on_device(_nap, [])) for s in (*ours, *theirs)]
+        measure = [lambda s=s: naps.append(s.executor.run_task(_nap, [])) for s in (*ours, *theirs)]
         for thread in (threads := [threading.Thread(target=target) for target in measure]):
             thread.start()
         for thread in threads:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tilegauge.cli.dispatch_profiler import _parser
-from tilegauge.runtime.device import Device
+from tilegauge.runtime.runner import Runner
 
 SIZES = "--problem-m=8 --problem-n=16 --problem-k=32"
 TINY = "matmul_8x16x32_f32t_f32t_f32t"
@@ -136,8 +136,10 @@ def test_the_switches_of_profile(run, monkeypatch):
     def block(flags):
         return dict(re.findall(r"^(\S+) +: (.*)", run(f"profile {ONE} {flags}").out, re.MULTILINE))
 
-    measures, measure = [], Device.measure
-    monkeypatch.setattr(Device, "measure", lambda *arguments: measures.append(arguments[1]) or measure(*arguments))
+    measures, measure = [], Runner.measure
+    monkeypatch.setattr(
+        Runner, "measure", lambda *arguments: measures.append(arguments[1].executable) or measure(*arguments)
+    )
     unverified = block("--verification-enabled=false --benchmark-repetitions=2")
     assert unverified["Verification"] == "Not verified" and float(unverified["Runtime(ms)"]) > 0
     assert [binary.launches for binary in measures] == [100, 100] and not Path("generated/reference_cache").exists()

@@ -57,19 +57,19 @@ def test_every_layout_gives_the_right_answer():
 
 def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
     with open_session(Settings(target="vulkan", launches=4)) as session:
-        space, device = session.space(scenario := SMALL.scenario()), session.executor.device
+        space, runner = session.space(scenario := SMALL.scenario()), session.executor.runner
         (binary,) = session.compiler.compile([space.build(space.stock()[0])], 120).values()
-        replies, request = [], device._request
+        replies, request = [], runner._worker._request
 
         def spy(op, *arguments, **fields):
             replies.append((op, reply := request(op, *arguments, **fields)))
             return reply
 
-        monkeypatch.setattr(device, "_request", spy)
+        monkeypatch.setattr(runner._worker, "_request", spy)
         for _ in range(2):
-            block = device.measure(binary, scenario.cases()[-1], 0, warm_up=False, timeout_s=60)
+            block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, timeout_s=60)
     assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]
-    assert block.samples_ns == [round(replies[-1][1][0]["samples_ns"][0] / 4)]
+    assert block.samples_ns == [round(replies[-1][1][0]["block"]["samples_ns"][0] / 4)]
 
 
 def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, monkeypatch):

@@ -33,5 +33,4 @@ def brief(monkeypatch, short_search):  # noqa: F811
     monkeypatch.setattr("tilegauge.tuning.model.job._MOST_PLACES", 1)
     monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 0.15)
     monkeypatch.setattr("tilegauge.tuning.model.finish._LONGEST_TIMING_S", 0.1)
-    monkeypatch.setattr("tilegauge.tuning.model.rig._TURN_NS", 1_000_000)
-    monkeypatch.setattr("tilegauge.tuning.model.workshop.Workshop.roofs", lambda _: {})
+    monkeypatch.setattr("tilegauge.measure.verifier._MODEL_TURN_NS", 1_000_000)

@@ -9,7 +9,7 @@ import pytest
 from tilegauge.compiler.proof import dropped_entries
 from tilegauge.core.cases import Case
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.signature import Tolerance, input_values
+from tilegauge.frontends.signature import input_values
 from tilegauge.ir.lift import lift_kernels
 from tilegauge.ir.program import Program
 from tilegauge.targets.cpu.kernel_space import DEFAULT, KernelSpace, Tiles, is_tunable
@@ -52,9 +52,7 @@ def statuses(session, phases, shapes, flags=()):
         types = lifted[kernel.name].arguments
         case = Case(kernel.name, tuple(input_values([str(type) for type in types], ())), None)
         program = Program("", "main", types, (), None, None)
-        scenario = Scenario(
-            program, kernel.name, {}, [case].copy, expect=lambda x: Tolerance(None, None).around(x, 1e-4)
-        )
+        scenario = Scenario(program, kernel.name, {}, [case].copy)
         verifier = session.executor.verifier(scenario)
         verdicts = [verifier.judge(build, compiled[build], 30, is_default=not build.rules) for build in group]
         found[kernel.ops[kernel.root].pattern.name, kernel.name] = [verdict.status for verdict in verdicts]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns
-from tilegauge.records.result import Row
+from tilegauge.records.fields import DispatchRow
+from tilegauge.records.rows import ProfileRow
 
 _THREADS_MATTER_NS = 1_000_000
 _ONE_CORE_PERCENT = 115
@@ -13,8 +14,8 @@ _WORTH_TUNING_SHARE = 0.04  # of the model's time, that a kernel would save at a
 _REACHABLE_PERCENT = 80  # of the roof
 
 
-def next_steps(row: Row, threads: int, generic_cpu: bool) -> Iterator[str]:
-    kernels = row["kernels"]
+def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str]:
+    kernels, median_ns, cpu_percent = row["kernels"], row["median_ns"] or 0, row["cpu_percent"] or 0
     if generic_cpu:
         yield (
             "The module has no AVX code, so it was built for a generic CPU. "
@@ -23,12 +24,12 @@ def next_steps(row: Row, threads: int, generic_cpu: bool) -> Iterator[str]:
     if (
         row["device"].startswith("local")
         and threads > 1
-        and row["median_ns"] > _THREADS_MATTER_NS
-        and row["cpu_percent"] < _ONE_CORE_PERCENT
+        and median_ns > _THREADS_MATTER_NS
+        and cpu_percent < _ONE_CORE_PERCENT
     ):
-        cure = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
-        yield f"Only one thread ran ({row['cpu_percent']:.0f}% CPU, with {threads} threads). " + (
-            "Use -d local-task." if row["device"] == "local-sync" else cure
+        hint = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
+        yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). " + (
+            "Use -d local-task." if row["device"] == "local-sync" else hint
         )
     if row.get("dropped_records"):
         yield (
@@ -38,12 +39,12 @@ def next_steps(row: Row, threads: int, generic_cpu: bool) -> Iterator[str]:
     if on_host := [kernel["name"] for kernel in kernels if kernel.get("uses_host_cpu")]:
         yield f"These kernels fall back from the NPU to the CPU: {', '.join(on_host[:3])}. Check their types and ops."
 
-    def saving(kernel: Row) -> float:
+    def saving(kernel: DispatchRow) -> float:
         return float(kernel["share"] * (1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT))
 
     worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
-    if worth and not generic_cpu and row["median_ns"] > _THREADS_MATTER_NS / 5:
-        gain_ns = sum(map(saving, worth)) * row["median_ns"]
+    if worth and not generic_cpu and median_ns > _THREADS_MATTER_NS / 5:
+        gain_ns = sum(map(saving, worth)) * median_ns
         yield (
             f"Worth tuning: {', '.join(kernel['name'] for kernel in worth)}. At {_REACHABLE_PERCENT}% of the roof "
             f"that would save about {format_ns(gain_ns)} a call. "

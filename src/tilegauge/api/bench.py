@@ -67,7 +67,7 @@ def commands(
     gathered = gather(problems, filter, settings, runs=False)
     with open_session(settings, runs=False) as session:
         for problem in gathered:
-            scenario = session.scenario(problem, runs=not compile_only)
+            scenario = session.kernel_scenario(problem, runs=not compile_only)
             if isinstance(scenario, Failure):
                 raise TilegaugeError(f"{problem.name}: {scenario.reason}")
             space = session.space(scenario)
@@ -138,7 +138,7 @@ class _Sweep:
 
     def rows(self, problems: Sequence[Problem]) -> Iterator[Row]:
         session = self._session
-        group = [(problem, session.scenario(problem, not self._compile_only)) for problem in problems]
+        group = [(problem, session.kernel_scenario(problem, not self._compile_only)) for problem in problems]
         spaces = [session.space(scenario) for _, scenario in group if isinstance(scenario, Scenario)]
         first = [s.build(config) for s in spaces for config in itertools.islice(walk(s), min(self._count, self._wave))]
         compiled = self._compile(problems[0].name, first)
@@ -210,7 +210,7 @@ class _Sweep:
             for config, build in builds.items()
         }
         timings = {config: verifier.timing(verdict) for config, verdict in verdicts.items() if verdict.binary}
-        base = next((timing for timing in timings.values() if timing.subject == default.binary), None)
+        base = next((timing for timing in timings.values() if timing.executable == default.binary), None)
         if timings and default.binary and not base:
             base = verifier.timing(default)
         peer = verifier.peer_timing() if timings else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -19,14 +20,16 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import this_machine
 from tilegauge.core.progress import Listener, Progress
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import Settings, from_options
+from tilegauge.frontends.file_scenario import import_file
+from tilegauge.frontends.formats import is_source, needs_import
+from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.records.fields import Status
 from tilegauge.records.result import Result, load
 from tilegauge.records.rows import CheckRow
 from tilegauge.runtime import hostlock
-from tilegauge.tuning.model_file import SOURCE_SUFFIXES, open_model
 from tilegauge.tuning.session import describe_machine
 
 _FILES = (FLAGS_FILE, SPEC_FILE)
@@ -48,7 +51,7 @@ def check(
     settings = Settings.for_models(options)
     folders = _delivered(Path(folder))
     if model is not None:
-        if Path(model).suffix.lower() not in SOURCE_SUFFIXES or not os.path.isfile(model):
+        if not is_source(Path(model)) or not os.path.isfile(model):
             raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
         if len(folders) > 1:
             folders = [path for path in folders if path.name == Path(model).stem]
@@ -81,10 +84,10 @@ def _delivered(folder: Path) -> list[Path]:
 
 def _source(folder: Path, model: Path | None, options: CheckOptions, settings: Settings) -> Path:
     if model:
-        dims, inputs = options.get("dims") or {}, options.get("inputs") or ()
-        if model.suffix.lower() == ".onnx" and not dims and not inputs:
-            dims = _tuned_dims(folder)
-        return open_model(model, dims, inputs, settings).path
+        problem = from_options(Mlir, {**options, "path": model})
+        if needs_import(model) and not (problem.dims or problem.inputs or problem.cases):
+            problem = replace(problem, dims=_tuned_dims(folder))
+        return import_file(problem, settings).source
     if not (own := [folder / name for name in SOURCES if (folder / name).is_file()]):
         raise TilegaugeError(f"{folder} has no source; give the model too")
     return own[0]

@@ -18,6 +18,7 @@ from tilegauge.api.options import (
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.progress import Listener
 from tilegauge.core.units import parse_seconds, parse_share
+from tilegauge.frontends.formats import SOURCE_SUFFIXES
 from tilegauge.records.result import Result
 from tilegauge.records.rows import CompareRow
 
@@ -26,11 +27,10 @@ if TYPE_CHECKING:
     from tilegauge.frontends.problems import Problems
 
 _FOR_MODELS = ("feed_back", *SizeOptions.__annotations__, *FunctionOptions.__annotations__)
-_MODEL_SUFFIXES = (".vmfb", ".mlir", ".mlirbc", ".onnx")
 
 
 def is_model(source: object) -> TypeGuard[FilePath]:
-    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _MODEL_SUFFIXES
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".vmfb", *SOURCE_SUFFIXES)
 
 
 def compare(
@@ -76,7 +76,7 @@ def compare(
     from tilegauge.api.comparing.alternation import Alternation
 
     budget_s = parse_seconds("10s" if budget is None else budget, "budget")
-    alternation = Alternation(limit, budget_s, on_progress, dict(options))
+    alternation = Alternation(limit, budget_s, on_progress, options)
     if is_model(a):
         return alternation.of_models(a, b if is_model(b) else a)
     return alternation.of_problems(cast("Problems", a))

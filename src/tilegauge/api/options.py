@@ -45,7 +45,7 @@ class FunctionOptions(TypedDict, total=False):
 
 
 class SizeOptions(TypedDict, total=False):
-    cases: Sequence[FilePath] | None
+    cases: Sequence[FilePath | Mapping[str, Any]] | None
     dims: Mapping[str, int] | None
 
 

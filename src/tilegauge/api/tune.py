@@ -18,13 +18,11 @@ from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
 from tilegauge.core.progress import Listener
-from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
+from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
-from tilegauge.frontends.mlir_file import Mlir
-from tilegauge.frontends.problems import Problem, Problems, gather
+from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.records.result import Interrupted, Result, Row, load
 from tilegauge.targets.registry import TARGETS
-from tilegauge.tuning.call import parameter_file
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.session import Session
 from tilegauge.tuning.tune_job import (
@@ -55,7 +53,6 @@ def tune(
     started = time.monotonic()
     refuse_unknown("tune", options, TuneOptions)
     tags = dict(options.get("tags") or {})
-    of_files = {name: value for name in FUNCTION_OPTIONS if (value := options.pop(name, None)) is not None}
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
     if not TARGETS[settings.target].takes_tiles:
         raise TilegaugeError(
@@ -67,15 +64,10 @@ def tune(
             f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
         )
     gathered = gather(problems, filter, settings, runs=True, models=True)
-    gathered = [replace(problem, **of_files) if isinstance(problem, Mlir) else problem for problem in gathered]
-    has_onnx = any(isinstance(problem, Mlir) and problem.is_onnx for problem in gathered)
-    if (has_onnx or parameters) and not TARGETS[settings.target].tunes_models:
-        raise TilegaugeError(f"whole models are tuned for the CPU only; on {settings.target}, `profile` takes them")
-    if dims and not has_onnx:
-        raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
-    request = TuneRequest(
-        given_s, dims or {}, [parameter_file(text) for text in parameters or ()], options.get("timeout")
+    gathered = with_file_options(
+        gathered, {**options, "dims": dims, "parameters": parameters}, TARGETS[settings.target].tunes_models
     )
+    request = TuneRequest(given_s, options.get("timeout"))
     budget_s = given_s or KERNEL_BUDGET_S
     folder = None if output is None else make_folder(Path(output))
     if folder and (folder / RESULT_FILE).exists() and not _is_ours(folder):

@@ -15,7 +15,7 @@ from tilegauge.ir.loops import Loops
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.reading import WITHOUT_WEIGHTS, contraction_loops, dispatch_calls
 from tilegauge.ir.transform import clause
-from tilegauge.ir.values import declared_types
+from tilegauge.ir.values import declared_names, declared_types
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Signature:
     results: tuple[str, ...] | None
     contractions: tuple[Contraction, ...]
     kernels: int
+    input_names: tuple[str, ...] = ()  # where they are declared
+    output_names: tuple[str, ...] = ()
 
 
 def outline(
@@ -56,7 +58,8 @@ def outline(
 def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[str, Op]) -> Signature:
     calls = Counter(call.entry_point[0] for call in dispatch_calls(function, functions))
     found = [_contraction(executables[name], count) for name, count in calls.items() if name in executables]
-    arguments, results = declared_types(function.attribute("iree.reflection") or "")
+    reflection = function.attribute("iree.reflection") or ""
+    arguments, results = declared_types(reflection)
     twin = functions.get(f"{function.symbol}$async")
     if arguments is None and twin:
         # A module from PyTorch or ONNX declares nothing, but the twin that does the work shows what it takes.
@@ -65,7 +68,7 @@ def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[s
         numbers = range(len(function.arguments))
         if types.keys() == set(numbers):
             arguments = tuple(types[number] for number in numbers)
-    return Signature(arguments, results, tuple(filter(None, found)), len(calls))
+    return Signature(arguments, results, tuple(filter(None, found)), len(calls), declared_names(reflection))
 
 
 def _contraction(executable: Op, calls: int) -> Contraction | None:

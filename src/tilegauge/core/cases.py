@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -17,21 +18,22 @@ class Expected:
     tolerance: Array | float  # absolute; 0 asks for equality
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     """Inputs, and the answer that they must give."""
 
     name: str
     inputs: tuple[Array, ...]
-    expected: tuple[Expected, ...] | None  # None: whatever the default build gives
+    expected: tuple[Expected, ...] | None  # None: whatever the framework or the default build gives
     scalars: frozenset[int] = frozenset()  # positions of inputs that are passed as numbers, not as tensors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Peer:
-    """The same work for a vendor library."""
+    """The same work for a vendor library, or for the framework that a model came from."""
 
     label: str
-    case: Case  # in the library's own layout
-    onnx_model: bytes | None = None  # None: NumPy's matmul of the two inputs
+    case: Case | None = None  # in the library's own layout; None where it takes the scenario's cases
+    model: bytes | Path | None = None  # one op or a whole file for ONNX Runtime; None for NumPy's matmul
     transposed: tuple[bool, bool] = (False, False)
+    input_names: tuple[str, ...] = ()  # of a whole file

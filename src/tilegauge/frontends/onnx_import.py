@@ -3,39 +3,23 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tilegauge.compiler.process import describe_exit, run
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.cases import Peer
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.frontends.importer import FUNCTION, Graph, Port
 from tilegauge.ir.types import DTYPES
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
-FUNCTION = "main"
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output of the graph."""
-
-    name: str
-    dtype: str | None  # None for what is not a tensor of a type that we know
-    sizes: tuple[int | str, ...]  # a name for a size that is left open; it may be empty
-
-
-@dataclass(frozen=True)
-class Graph:
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    nodes: frozenset[str]
-    weight_files: tuple[Path, ...]
 
 
 def _load(path: Path) -> Any:
-    """Without external weights. Every node gets a name, so that kernels can be traced to it."""
+    """Without external weights. Every node gets a name, so that dispatches can be traced to it."""
     import onnx
 
     model = onnx.load(path, load_external_data=False)
@@ -49,7 +33,7 @@ def _inputs(model: Any) -> list[Any]:
     return [value for value in model.graph.input if value.name not in constants]
 
 
-def read_graph(path: Path) -> Graph:
+def _read_graph(path: Path) -> Graph:
     if not find_spec("onnx"):
         raise TilegaugeError('ONNX models need the "onnx" extra; run `pip install onnx onnxruntime`')
     import onnx
@@ -77,28 +61,27 @@ def read_graph(path: Path) -> Graph:
     if missing := [file for file in files if not file.is_file()]:
         raise TilegaugeError(f"{path} keeps its weights in {missing[0]}, which is missing; put it beside the model")
     names = frozenset(node.name for node in model.graph.node)
-    return Graph(tuple(map(port, _inputs(model))), tuple(map(port, model.graph.output)), names, files)
+    inputs, outputs = tuple(map(port, _inputs(model))), tuple(map(port, model.graph.output))
+    framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs))
+    return Graph(inputs, outputs, names, files, framework, metadata.version("onnx"))
 
 
-def fixed_sizes(graph: Graph, dims: Mapping[str, int]) -> list[tuple[int | None, ...]]:
-    """Each input's shape under `dims`. A size that is still open is None."""
-    names = sorted({size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size})
-    if unknown := sorted(set(dims) - set(names)):
-        raise TilegaugeError(
-            f"the model has no size named {unknown[0]!r}; its open sizes are: {', '.join(names) or 'none'}"
-            + suggestion(unknown[0], names)
-        )
-    return [tuple(size if isinstance(size, int) else dims.get(size) for size in port.sizes) for port in graph.inputs]
+class OnnxImporter:
+    suffixes: tuple[str, ...] = (".onnx",)
 
+    def read(self, path: Path) -> Graph:
+        return _read_graph(path)
 
-def import_model(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
-    spelled = ["x".join(map(str, shape)) for shape in shapes]
-    child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), *spelled], timeout_s)
-    if child.timed_out:
-        raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
-    if child.status:
-        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
-        raise TilegaugeError(f"cannot import {path} ({cause}); export it with opset {OPSET} or newer, and standard ops")
+    def write_mlir(self, path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
+        spelled = ["x".join(map(str, shape)) for shape in shapes]
+        child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), *spelled], timeout_s)
+        if child.timed_out:
+            raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
+        if child.status:
+            cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
+            raise TilegaugeError(
+                f"cannot import {path} ({cause}); export it with opset {OPSET} or newer, and standard ops"
+            )
 
 
 def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import format_bytes
+from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.lists.reader import read_list
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.ops.generated import Generated
@@ -20,8 +21,6 @@ from tilegauge.frontends.ops.generated import Generated
 Problem: TypeAlias = Generated | Mlir
 Source: TypeAlias = Problem | str | os.PathLike[str]
 Problems: TypeAlias = Source | Iterable[Source]
-
-MLIR_SUFFIXES = (".mlir", ".mlirbc")
 
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:
@@ -32,7 +31,7 @@ def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Probl
         )
     if path.suffix.lower() in (".xlsx", ".json"):
         raise TilegaugeError(f"{path}: give a .csv list of problems, or a .mlir or .mlirbc file")
-    return [Mlir(path)] if path.suffix.lower() in (*MLIR_SUFFIXES, ".onnx") else read_list(path, sweeps)
+    return [Mlir(path)] if is_source(path) else read_list(path, sweeps)
 
 
 def gather(
@@ -45,8 +44,11 @@ def gather(
         problems += [source] if isinstance(source, Generated | Mlir) else read_file(Path(source), {})
     if not problems:
         raise TilegaugeError("no problems were given")
-    if not models and (model := next((p for p in problems if isinstance(p, Mlir) and p.is_onnx), None)):
-        raise TilegaugeError(f"{os.fspath(model.path)} is a whole model, which `tilegauge profile` and `tune` take")
+    for problem in problems:
+        if not models and isinstance(problem, Mlir) and needs_import(problem.source):
+            raise TilegaugeError(
+                f"{os.fspath(problem.path)} is a whole model, which `tilegauge profile` and `tune` take"
+            )
     problems = _named_apart(problems)
     if pattern is not None:
         problems = [
@@ -65,6 +67,27 @@ def gather(
             if settings.peer:
                 problem.check_peer()
     return problems
+
+
+def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], takes_models: bool) -> list[Problem]:
+    """Gives each file the options of `tune` that say how to call it. `dims` goes to those whose sizes have names."""
+    given = {
+        name: options[name] for name in (*FUNCTION_OPTIONS, "cases", "parameters") if options.get(name) is not None
+    }
+    files = [problem for problem in problems if isinstance(problem, Mlir)]
+    has_imports = any(needs_import(file.source) for file in files)
+    if (has_imports or given.get("parameters")) and not takes_models:
+        raise TilegaugeError("whole models are tuned for the CPU only; on this target, `profile` takes them")
+    if options.get("dims") and not has_imports:
+        raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
+    if given.get("cases") and not files:
+        raise TilegaugeError("--case is for a model or a .mlir file; a generated op brings its own inputs")
+
+    def completed(file: Mlir) -> Mlir:
+        dims = options.get("dims") if needs_import(file.source) else None
+        return replace(file, **given, dims=dims or file.dims)
+
+    return [completed(problem) if isinstance(problem, Mlir) else problem for problem in problems]
 
 
 def _named_apart(problems: Sequence[Problem]) -> list[Problem]:

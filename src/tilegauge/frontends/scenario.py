@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-from tilegauge.core.cases import Array, Case, Expected, Peer
+from tilegauge.core.cases import Case, Peer
+from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
+from tilegauge.records.fields import ProblemFields
+from tilegauge.runtime.backend import Callee, Executable, ParameterFile
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,20 @@ class Scenario:
 
     program: Program
     identity: str  # changes with whatever changes the work or its check, but not with the name
-    facts: dict[str, Any]  # goes into each of the problem's rows
-    cases: Callable[[], Sequence[Case]]  # the last one is also timed
-    peer: Callable[[], Peer] | None = None
-    expect: Callable[[Array], Expected] | None = None  # for a case whose answer comes from the default build
+    facts: ProblemFields  # goes into each of the problem's rows
+    cases: Callable[[], Sequence[Case]]  # all are checked
+    peer: Callable[[], Peer] | None = None  # a vendor library, for a generated op
+    tolerance: Tolerance = field(default_factory=Tolerance)  # around answers that the cases do not bring
+    is_model: bool = False  # rather than one kernel
+    framework: Peer | None = None  # an imported model's own runtime, which is its reference and its peer
+    nodes: frozenset[str] | None = None  # the names of an imported model's nodes
+    parameters: tuple[ParameterFile, ...] = ()
+    fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes
+    device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
+
+    def timed(self, cases: Sequence[Case]) -> Sequence[Case]:
+        """The user's cases are timed with equal weight. Of our own the last is, and the others only check."""
+        return cases if self.facts.get("inputs") == "given" else cases[-1:]
+
+    def callee(self, executable: Executable) -> Callee:
+        return Callee(executable, self.parameters, self.fed_back, self.device_io, self.is_model)

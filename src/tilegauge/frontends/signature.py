@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilegauge.core.cases import Array, Expected
+from tilegauge.compiler.outline import Signature
+from tilegauge.core.cases import Array
 from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.frontends.case_files import NamedInputs, positional_names
+from tilegauge.frontends.importer import Graph, Port
 from tilegauge.frontends.values import parse_value
-from tilegauge.ir.types import DType, TensorType, dtype_of
-from tilegauge.ir.values import parse_type, random_array
-
-# However long the sums, a tolerance past this share of a typical output would let real faults through.
-LOOSEST_TOLERANCE = 0.1
-_F32_SHARE = 1e-4
-_HALF_ROUNDOFFS = 40
+from tilegauge.ir.types import DType, Shape, TensorType
+from tilegauge.ir.values import parse_type, random_arrays
 
 
 def is_scalar(type: str) -> bool:
@@ -42,30 +39,39 @@ def input_values(types: Sequence[str] | None, given: Sequence[Any], seed: int = 
         raise TilegaugeError(
             f"the function takes {len(types)} inputs ({', '.join(types)}), and --input gives {len(given)}"
         )
-    rng = np.random.default_rng(seed)
-    arrays = []
+    if given:
+        return [_checked(f"input {index}", type, _value(given[index], type)) for index, type in enumerate(types)]
+    tensors = []
     for index, type in enumerate(types):
-        if not (declared := parse_type(type)):
-            raise TilegaugeError(f"input {index} has the type {type}, which is not supported")
-        if given:
-            arrays.append(_checked(index, type, _value(given[index], type), *declared))
-        elif None in declared[0]:
+        shape, dtype = _declared(f"input {index}", type)
+        if None in shape:
             raise TilegaugeError(f"input {index} is {type}; give its size with --input, such as --input=8x4xf32=1")
-        else:
-            arrays.append(random_array(TensorType(tuple(size or 0 for size in declared[0]), declared[1]), rng))
-    return arrays
+        tensors.append(TensorType(tuple(size or 0 for size in shape), dtype))
+    return list(random_arrays(tensors, seed))
 
 
-def _checked(index: int, type: str, array: Array, shape: Sequence[int | None], dtype: DType) -> Array:
+def _declared(label: str, type: str) -> tuple[Shape, DType]:
+    if not (declared := parse_type(type)):
+        raise TilegaugeError(f"{label} has the type {type}, which is not supported")
+    return declared
+
+
+def _shapes_agree(ours: Shape, theirs: Shape) -> bool:
+    return len(ours) == len(theirs) and all(None in (a, b) or a == b for a, b in zip(ours, theirs, strict=True))
+
+
+def _described(array: Array) -> str:
+    return f"{array.dtype.name} of shape {list(array.shape)}"
+
+
+def _checked(label: str, type: str, array: Array) -> Array:
+    shape, dtype = _declared(label, type)
     if is_scalar(type) and array.ndim == 0:
         return array.astype(dtype.numpy)
-    fits = array.ndim == len(shape) and all(
-        size in (None, given) for size, given in zip(shape, array.shape, strict=True)
-    )
     # MLIR's integers have no sign, so either kind of the right width will do.
     same_bits = array.dtype.kind in "iu" and dtype.numpy.kind in "iu" and array.itemsize == dtype.size_bytes
-    if not fits or not (same_bits or array.dtype == dtype.numpy):
-        raise TilegaugeError(f"input {index} must be {type}, and is {array.dtype.name} of shape {list(array.shape)}")
+    if not _shapes_agree(shape, array.shape) or not (same_bits or array.dtype == dtype.numpy):
+        raise TilegaugeError(f"{label} must be {type}, and is {_described(array)}")
     return array.view(dtype.numpy)
 
 
@@ -75,37 +81,88 @@ def expected_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[A
     return [_value(value, types[index] if types else None) for index, value in enumerate(given)]
 
 
-def coarsest_roundoff(values: Array, types: Sequence[str] | None) -> float:
-    """A float64 golden file for an f32 function is no reason to ask for more than f32 can give."""
-    return max([dtype_of(values).roundoff, *(found[1].roundoff for found in map(parse_type, types or ()) if found)])
+def case_values(signature: Signature, cases: Sequence[NamedInputs]) -> list[list[Array]]:
+    """Each case's inputs in the function's order, checked against its types. All cases must have the same shapes."""
+    types = signature.arguments
+    names = signature.input_names or positional_names(len(cases[0].arrays if types is None else types))
+    values: list[list[Array]] = []
+    for case in cases:
+        arrays = case.in_order(names)
+        for index, type in enumerate(types or ()):
+            arrays[index] = _checked(f"{case.label}: {names[index]}", type, arrays[index])
+        for name, array, first in zip(names, arrays, values[0] if values else arrays, strict=True):
+            if (array.shape, array.dtype) != (first.shape, first.dtype):
+                raise TilegaugeError(
+                    f"{name} is {_described(array)} in {case.label}, and {_described(first)} in {cases[0].label}; "
+                    "all cases must have the same sizes"
+                )
+        values.append(arrays)
+    return values
 
 
-def model_share(arrays: Sequence[Array], types: Sequence[str] | None) -> float:
-    """A model rounds at every layer. Two right implementations differ by about this share of a typical output."""
-    return max(_F32_SHARE, _HALF_ROUNDOFFS * max(coarsest_roundoff(array, types) for array in arrays))
+def graph_signature(graph: Graph, dims: Mapping[str, int]) -> Signature:
+    """With the open sizes of its inputs that `dims` names fixed."""
+    names = sorted({size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size})
+    if unknown := sorted(set(dims) - set(names)):
+        raise TilegaugeError(
+            f"the model has no size named {unknown[0]!r}; its open sizes are: {', '.join(names) or 'none'}"
+            + suggestion(unknown[0], names)
+        )
+    return Signature(
+        tuple(_port_type(port, dims) for port in graph.inputs),
+        tuple(_port_type(port, {}) for port in graph.outputs),
+        (),
+        0,
+        input_names=tuple(port.name for port in graph.inputs),
+        output_names=tuple(port.name for port in graph.outputs),
+    )
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """The user's own, where either part is given."""
+def _port_type(port: Port, dims: Mapping[str, int]) -> str:
+    sizes = [str(size if isinstance(size, int) else dims.get(size, "?")) for size in port.sizes]
+    return f"tensor<{'x'.join([*sizes, port.dtype or 'unknown'])}>"
 
-    rtol: float | None
-    atol: float | None
 
-    def __post_init__(self) -> None:
-        if not all(0 <= value < math.inf for value in (self.rtol or 0, self.atol or 0)):
-            raise TilegaugeError("rtol and atol must be 0 or more")
+def refuse_open_sizes(graph: Graph, dims: Mapping[str, int], file_name: str) -> None:
+    unset = [size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size not in dims]
+    if "" in unset:
+        raise TilegaugeError(f"{file_name} leaves sizes open; give each input with --input, or all with --case")
+    if unset:
+        flags = " ".join(f"--dim {name}=N" for name in dict.fromkeys(unset))
+        raise TilegaugeError(f"{file_name} leaves sizes open; add {flags}, or give inputs with --case")
 
-    def around(self, values: Array, share: float) -> Expected:
-        """By default integers must be equal, and a float within `share` of its own size plus the typical one."""
-        own = self.rtol is not None or self.atol is not None
-        if not own and values.dtype.kind in "iub":
-            return Expected(values, 0.0)
-        size = np.nan_to_num(np.abs(values.astype(np.float64)), posinf=0)
-        if own:
-            return Expected(values, (self.atol or 0) + (self.rtol or 0) * size)
-        typical = math.sqrt(np.mean(size**2)) if size.size else 0.0
-        return Expected(values, min(share, LOOSEST_TOLERANCE) * (size + typical))
+
+def fed_back_positions(
+    signature: Signature, input_count: int, pairs: Sequence[tuple[int | str, int | str]]
+) -> tuple[tuple[int, int], ...]:
+    """Each pair is an output and an input, by position or by name."""
+    arguments, results = signature.arguments, signature.results
+    positions = []
+    for output, input in pairs:
+        source = _position("output", output, signature.output_names, math.inf if results is None else len(results))
+        target = _position("input", input, signature.input_names, input_count)
+        if arguments and results and not _fits(results[source], arguments[target]):
+            raise TilegaugeError(
+                f"output {output} ({results[source]}) does not fit input {input} ({arguments[target]})"
+            )
+        positions.append((source, target))
+    return tuple(positions)
+
+
+def _position(kind: str, wanted: int | str, names: Sequence[str], count: float) -> int:
+    if wanted in names:
+        return names.index(wanted)
+    if not str(wanted).isdecimal() or int(wanted) >= count:
+        known = f", or one of: {', '.join(names)}" if names else ""
+        raise TilegaugeError(f"--feed-back: there is no {kind} {wanted}; give its position, from 0{known}")
+    return int(wanted)
+
+
+def _fits(result: str, argument: str) -> bool:
+    ours, theirs = parse_type(result), parse_type(argument)
+    if not ours or not theirs:
+        return result == argument
+    return ours[1] == theirs[1] and _shapes_agree(ours[0], theirs[0])
 
 
 def choose_function(names: Sequence[str], wanted: str | None) -> str:

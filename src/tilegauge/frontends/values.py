@@ -49,11 +49,17 @@ def _load_npy(path: Path, declared: DType | None) -> Array:
         raise TilegaugeError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, EOFError) as error:
         raise TilegaugeError(f"{path} is not a .npy file; give a raw file with its type, as 4xf32=@{path}") from error
-    if isinstance(array, np.ndarray):
-        if array.nbytes > usable_memory_bytes() // 2:
-            raise TilegaugeError(f"{path} holds {format_bytes(array.nbytes)}, too much for this machine's memory")
-        if array.dtype.kind == "V" and array.dtype.itemsize == 2 and declared in (None, DTYPES["bf16"]):
-            return np.array(array, order="C").view(DTYPES["bf16"].numpy)
-        if any(dtype.numpy_name == array.dtype.name for dtype in DTYPES.values()):
-            return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    raise TilegaugeError(f"{path} does not hold one array of real numbers or integers")
+    if not isinstance(array, np.ndarray):
+        raise TilegaugeError(f"{path} does not hold one array of real numbers or integers")
+    if array.nbytes > usable_memory_bytes() // 2:
+        raise TilegaugeError(f"{path} holds {format_bytes(array.nbytes)}, too much for this machine's memory")
+    return as_input(array, str(path), declared)
+
+
+def as_input(array: Array, label: str, declared: DType | None = None) -> Array:
+    """A copy in this machine's byte order. NumPy saves bf16 as untyped items of two bytes."""
+    if array.dtype.kind == "V" and array.dtype.itemsize == 2 and declared in (None, DTYPES["bf16"]):
+        return np.array(array, order="C").view(DTYPES["bf16"].numpy)
+    if any(dtype.numpy_name == array.dtype.name for dtype in DTYPES.values()):
+        return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    raise TilegaugeError(f"{label} does not hold one array of real numbers or integers")

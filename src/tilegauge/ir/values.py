@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,6 +29,16 @@ def declared_types(declaration: str) -> tuple[tuple[str, ...], tuple[str, ...]] 
         return None, None
     arguments, results = (tuple(re.findall(r"%\S+: ([^\s,<]+(?:<[^ ]*>)?)", part)) for part in found.groups())
     return arguments, results
+
+
+def declared_names(declaration: str) -> tuple[str, ...]:
+    """The arguments' names in such a declaration."""
+    return tuple(re.findall(r"%(\S+): ", declaration.partition(") -> (")[0]))
+
+
+def random_arrays(types: Sequence[TensorType], seed: int) -> tuple[Array, ...]:
+    rng = np.random.default_rng(seed)
+    return tuple(random_array(type, rng) for type in types)
 
 
 def random_array(type: TensorType, rng: np.random.Generator) -> Array:

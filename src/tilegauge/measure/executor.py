@@ -1,24 +1,21 @@
-"""Where work is done. Workflows ask an executor, and so are the same on this machine and on a cluster."""
+"""Where work is done. The verbs ask an executor, and so are the same on this machine and on a cluster."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import Compiler, Limit
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.measure.answers import framework_answers
 from tilegauge.measure.verifier import LocalVerifier, Verifier
 from tilegauge.records.result import Row
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.device import Device
-
-T = TypeVar("T")
-Locate: TypeAlias = Callable[[Path], Path]  # from a file's path here to its path beside the device
+from tilegauge.runtime.runner import Runner
 
 
 def no_listener() -> None:
@@ -38,10 +35,6 @@ class Executor(Protocol):
 
     def verifier(self, scenario: Scenario) -> Verifier: ...
 
-    def on_device(self, action: Callable[[Locate], T], files: Sequence[Path]) -> T | Failure:
-        """Calls it on the device's host, with the device to itself. It fails only by killing that host."""
-        ...
-
     def provenance(self) -> Row:
         """What a row that was just measured says of its machine."""
         ...
@@ -50,7 +43,7 @@ class Executor(Protocol):
 @dataclass(frozen=True)
 class LocalExecutor:
     compiler: Compiler
-    device: Device
+    runner: Runner
     settings: Settings
 
     def compile(
@@ -64,10 +57,8 @@ class LocalExecutor:
             return self.compiler.compile(builds, timeout_s, deadline, on_poll)
 
     def verifier(self, scenario: Scenario) -> Verifier:
-        return LocalVerifier(scenario, self.device, self.settings)
-
-    def on_device(self, action: Callable[[Locate], T], files: Sequence[Path]) -> T | Failure:
-        return action(lambda path: path)
+        answers = framework_answers(scenario, self.settings.threads, self.settings.timeout_s)
+        return LocalVerifier(scenario, self.runner, self.settings, answers)
 
     def provenance(self) -> Row:
         return {}

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from tilegauge.compiler.build import Failure
+import psutil
+
+from tilegauge.core.cases import Case
 from tilegauge.measure.change import Change, in_turns, settled
 from tilegauge.measure.stats import fewest_for, quantile
-from tilegauge.measure.timing import TURN_NS, Turns
+from tilegauge.measure.timing import TURN_NS, Turns, take_turns
+from tilegauge.records.fields import MemoryFields
 from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Block, Callee, Runtime
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.runner import Runner, Runtime
+from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
 
 # A process can be lucky with its memory or its cores for as long as it lives, so both are replaced now and then.
@@ -33,24 +35,10 @@ _CROWDED_CORES = 0.5
 @dataclass(eq=False)
 class Arm(Turns):
     runtime: Runtime
-    module: Path
-    set_up: Callable[[Runner], object]  # gives the inputs, and loads the function
-    failure: Failure | None = None
-    memory: list[dict[str, Any]] = field(default_factory=list)  # from each sitting
+    callee: Callee
+    cases: Sequence[Case]
+    memory: list[MemoryFields] = field(default_factory=list)  # from each sitting
     crowded: list[bool] = field(default_factory=list)  # likewise: whether other programs held cores that it needed
-
-    @contextmanager
-    def keeping_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except WorkerLost as lost:
-            self.failure = lost.failure
-            raise
-
-    def seat(self, runner: Runner) -> None:
-        runner.start()
-        runner.read(self.module)
-        self.set_up(runner)
 
     @property
     def turn_ns(self) -> list[float]:
@@ -66,16 +54,14 @@ class Terms:
     watch_memory: bool
 
 
-def duel(a: Arm, b: Arm, terms: Terms, tell: Callable[[float], None]) -> Change | None:
+def compare_in_turns(a: Arm, b: Arm, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
     """None if one of them failed. The budget gives way to the fewest rounds that an interval needs."""
-    shuffler, spent_s, sittings = random.Random(0), 0.0, 0
-    fewest = -(-fewest_for(terms.risk) // _FEWEST_SITTINGS)
+    spent_s, sittings = 0.0, 0
     while True:
-        tell(min(1.0, spent_s / terms.budget_s))
+        on_progress(min(1.0, spent_s / terms.budget_s))
         left_s = (terms.budget_s - spent_s) / max(1, _FEWEST_SITTINGS - sittings)
-        try:
-            spent_s += _sitting([a, b][:: 1 if sittings % 2 else -1], terms, fewest, left_s, shuffler)
-        except WorkerLost:
+        spent_s += _sitting([a, b] if sittings % 2 else [b, a], terms, left_s)
+        if a.failure or b.failure:
             return None
         sittings += 1
         change = in_turns(a.turn_ns, b.turn_ns, terms.risk)
@@ -84,38 +70,50 @@ def duel(a: Arm, b: Arm, terms: Terms, tell: Callable[[float], None]) -> Change 
 
 
 def _others_busy_s() -> float:
-    """The CPU time of every process on this host but our own; nothing where the system does not say."""
-    try:
-        with open("/proc/stat") as counts:
-            user, nice, system = map(int, counts.readline().split()[1:4])
-    except (OSError, ValueError):
-        return 0.0
-    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - time.process_time()
+    """The CPU time of every process on this host but our own."""
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system) - time.process_time()
 
 
-def _sitting(pair: Sequence[Arm], terms: Terms, fewest: int, left_s: float, shuffler: random.Random) -> float:
+def _sitting(pair: Sequence[Arm], terms: Terms, left_s: float) -> float:
     """Returns the seconds that it took, not counting the wait for the host."""
     with hostlock.alone(), ExitStack() as stack:
         wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
         started = time.monotonic()
-        runners = {one: stack.enter_context(closing(Runner(one.runtime, terms.timeout_s))) for one in pair}
-        for one, runner in runners.items():
-            with one.keeping_failure():
-                one.seat(runner)
-                runner.measure(TURN_NS)
+        runners = {arm: stack.enter_context(Runner(arm.runtime)) for arm in pair}
+
+        def turn(arm: Arm) -> Block:
+            return runners[arm].measure(arm.callee, arm.cases, TURN_NS, terms.timeout_s)
+
+        def watch_memory(arm: Arm) -> None:
+            arm.memory.append(runners[arm].memory(arm.callee, arm.cases, terms.timeout_s))
+
+        _for_each(pair, turn)  # it loads the module, and is not counted
         start_s = time.monotonic() - started
         end = started + min(left_s, start_s + max(_SITTING_S, _SITTING_OVER_START * start_s))
-        rounds, first, busy_s, began = 0, len(pair[0].blocks), _others_busy_s(), time.monotonic()
-        while rounds < fewest or time.monotonic() < end:
-            for one in shuffler.sample(pair, len(pair)):
-                with one.keeping_failure():
-                    one.blocks.append(runners[one].measure(TURN_NS))
-            rounds += 1
-        ours_s = sum(block.cpu_ns for one in pair for block in one.blocks[first:]) / 1e9
-        taken = (_others_busy_s() - busy_s - ours_s) / (time.monotonic() - began)
-        for one, runner in runners.items():
-            one.crowded.append(taken > max(0, (os.cpu_count() or 1) - one.runtime.threads) + _CROWDED_CORES)
-            if terms.watch_memory and len(one.memory) < _FEWEST_SITTINGS:
-                with one.keeping_failure():
-                    one.memory.append(runner.memory())
+        first = len(pair[0].blocks)
+        fewest = first + math.ceil(fewest_for(terms.risk) / _FEWEST_SITTINGS)
+
+        def both_go_on(active: Sequence[Arm]) -> Sequence[Arm]:
+            is_early = len(active[0].blocks) < fewest or time.monotonic() < end
+            return active if is_early and len(active) == len(pair) else []
+
+        busy_s, began = _others_busy_s(), time.monotonic()
+        take_turns(pair, turn, both_go_on, most_rounds=math.inf)
+        ours_s = sum(block.cpu_ns for arm in pair for block in arm.blocks[first:]) / 1e9
+        cores_taken = (_others_busy_s() - busy_s - ours_s) / (time.monotonic() - began)
+        for arm in pair:
+            spare_cores = max(0, (os.cpu_count() or 1) - arm.runtime.threads)
+            arm.crowded.append(cores_taken > spare_cores + _CROWDED_CORES)
+        if terms.watch_memory and len(pair[0].memory) < _FEWEST_SITTINGS:
+            _for_each(pair, watch_memory)
         return time.monotonic() - started
+
+
+def _for_each(arms: Sequence[Arm], action: Callable[[Arm], object]) -> None:
+    for arm in arms:
+        try:
+            if not arm.failure:
+                action(arm)
+        except WorkerLost as lost:
+            arm.failure = lost.failure

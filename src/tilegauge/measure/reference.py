@@ -7,17 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tilegauge.core.settings import Settings
-
 # Saved runs are compared by this work's time, so it must never change. BLAS keeps a matmul this small on one thread.
 _SIZE = 48
 _PRODUCTS = 64
 _TURN_NS = 3_000_000
-
-
-def cpu_threads(settings: Settings) -> int:
-    """The reference's threads: none where the work runs on another kind of device."""
-    return settings.threads if settings.target == "cpu" else 0
 
 
 class Reference:

@@ -30,7 +30,7 @@ def problem_fields(name: str, scenario: Scenario) -> Row:
 
 
 def outcome(verdict: Verdict, timing: Timing | None = None) -> Row:
-    """A subject that failed while it was timed keeps none of its samples."""
+    """An executable that failed while it was timed keeps none of its samples."""
     failure = timing and timing.failure
     row: Row = {
         "status": (failure or verdict).status,
@@ -43,12 +43,14 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> Row:
     if timing and timing.blocks and not failure:
         samples = thinned(timing.samples_ns, KEPT_SAMPLES)
         row |= {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
-        row |= {"steady": timing.steady, "cores_used": round(timing.cores_used, 2)} | reference_fields(timing)
+        row |= {"steady": timing.steady, "cores_used": round(timing.cores_used, 2)}
+        if timing.reference_ns:
+            row["reference_ns"] = kept_references(timing)
     return row
 
 
-def reference_fields(turns: Turns) -> Row:
-    return {"reference_ns": thinned(turns.reference_ns, _KEPT_REFERENCES)} if turns.reference_ns else {}
+def kept_references(turns: Turns) -> list[float]:
+    return list(thinned(turns.reference_ns, _KEPT_REFERENCES))
 
 
 def with_rates(row: Row) -> Row:
@@ -65,8 +67,8 @@ def ratio_fields(key: str, ratio: Estimate, scale: int = 1) -> dict[str, Any]:
 def peer_fields(timing: Timing, peer: Timing | None) -> Row:
     if peer is None or timing.failure:
         return {}
-    assert isinstance(peer.subject, Peer)
+    assert isinstance(peer.executable, Peer)
     if peer.failure:
-        return {"peer": peer.subject.label, "peer_reason": peer.failure.reason}
+        return {"peer": peer.executable.label, "peer_reason": peer.failure.reason}
     ratio = ratio_fields("peer_percent", timing.speed_against(peer), scale=100)
-    return {"peer": peer.subject.label, "peer_median_ns": peer.median_ns, **ratio}
+    return {"peer": peer.executable.label, "peer_median_ns": peer.median_ns, **ratio}

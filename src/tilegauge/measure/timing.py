@@ -1,29 +1,24 @@
-"""Times subjects in turns, and holds the rules for when to stop."""
+"""Times executables in turns, and holds the criteria for when to stop."""
 
 from __future__ import annotations
 
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any, Protocol
+from typing import TypeVar
 
 from tilegauge.compiler.build import Failure
-from tilegauge.core.cases import Case
 from tilegauge.measure.reference import Reference
 from tilegauge.measure.stats import Estimate, median_estimate, paired_ratio, quantile
-from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.device import Block, Subject
-from tilegauge.runtime.worker.runtime import wait_until_idle
 
 # A turn is long enough to settle into, and short next to the drift of a shared machine.
 TURN_NS = 6_000_000
-# A longer call is not slowed by what the subject before it left in the caches.
-WARM_UP_BELOW_NS = 10_000_000
 
 STEADY_WITHIN = 0.02
 STEADY_ROUNDS = 6  # the fewest that give a paired ratio its 95% interval
@@ -36,10 +31,11 @@ _MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds
 
 @dataclass(eq=False)
 class Turns:
-    """One subject's turns."""
+    """One executable's turns."""
 
     blocks: list[Block] = field(default_factory=list, kw_only=True)
     reference_ns: list[int] = field(default_factory=list, kw_only=True)  # of the reference workload, between turns
+    failure: Failure | None = field(default=None, kw_only=True)
 
     @property
     def samples_ns(self) -> list[int]:
@@ -72,25 +68,13 @@ class Turns:
 
 @dataclass(eq=False)
 class Timing(Turns):
-    subject: Subject
-    case: Case
-    call_ns: float  # roughly, from its verification
-    failure: Failure | None = None
+    executable: Executable
+    call_ns: float  # roughly, from its check or its last turn
 
 
-def progress_of(timing: Timing) -> dict[str, Any]:
-    """What a race has made of it, for `take_over` on the machine that asked for the race."""
-    return {name: value for name, value in vars(timing).items() if name not in ("subject", "case")}
-
-
-def take_over(timings: Sequence[Timing], progress: Sequence[dict[str, Any]] | Failure) -> None:
-    for number, timing in enumerate(timings):
-        vars(timing).update({"failure": progress} if isinstance(progress, Failure) else progress[number])
-
-
-class Measurer(Protocol):
-    def measure(self, subject: Subject, case: Case, duration_ns: int, warm_up: bool, timeout_s: float) -> Block: ...
-
+T = TypeVar("T", bound=Turns)
+# Given those still standing, returns those that get another turn.
+StopCriterion = Callable[[Sequence[Timing]], Sequence[Timing]]
 
 _SKEW_S = ContextVar("skew_s", default=0.0)
 
@@ -101,7 +85,7 @@ def _now() -> float:
 
 @contextmanager
 def clock_at(now: float) -> Iterator[None]:
-    """A rule's deadline is by the clock of the machine that made the rule, which now reads `now`."""
+    """A criterion's deadline is by the clock of the machine that made it, which now reads `now`."""
     token = _SKEW_S.set(now - time.monotonic())
     try:
         yield
@@ -117,52 +101,38 @@ def model_is_timed(turns: Turns) -> bool:
     )
 
 
-# Given the subjects still standing, returns those that get another turn.
-StopCriterion = Callable[[Sequence[Timing]], Sequence[Timing]]
-
-
-@contextmanager
-def beside_reference(threads: int) -> Iterator[Callable[[Sequence[Turns]], None]]:
-    """Gives a function to call after a round, which times the reference workload for those who took part.
-
-    With 0 threads it does nothing: the reference runs on this host's CPU, and says nothing of another device.
-    """
-    if not threads:
-        yield lambda _: None
-        return
-    with closing(Reference(threads)) as reference:
-
-        def note(subjects: Sequence[Turns]) -> None:
-            time_ns = reference.measure()
-            for turns in subjects:
-                turns.reference_ns.append(time_ns)
-
-        yield note
-
-
-def alternate(
-    device: Measurer, timings: Sequence[Timing], rule: StopCriterion, timeout_s: float, reference_threads: int = 0
+def take_turns(
+    arms: Sequence[T],
+    turn: Callable[[T], Block],
+    criterion: Callable[[Sequence[T]], Sequence[T]],
+    reference_threads: int = 0,
+    most_rounds: float = MOST_ROUNDS,
 ) -> None:
-    """Fills in `timings`. The order changes from round to round, so that none always follows the same neighbour."""
+    """Gives each arm a turn in every round, until `criterion` leaves none. One whose turn fails drops out.
+
+    The order changes from round to round, so that none always follows the same neighbour. With `reference_threads`,
+    the reference workload is timed after each round. The caller holds `hostlock.alone()`.
+    """
     shuffler = random.Random(0)
-    active = [timing for timing in timings if not timing.failure]
-    with hostlock.alone(), beside_reference(reference_threads) as time_reference:
-        wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
+    active = [arm for arm in arms if not arm.failure]
+    with ExitStack() as stack:
+        reference = stack.enter_context(closing(Reference(reference_threads))) if reference_threads else None
         while active:
-            for timing in shuffler.sample(active, len(active)):
-                warm_up = timing.call_ns < WARM_UP_BELOW_NS
+            for arm in shuffler.sample(active, len(active)):
                 try:
-                    timing.blocks.append(device.measure(timing.subject, timing.case, TURN_NS, warm_up, timeout_s))
-                    timing.call_ns = min(timing.blocks[-1].samples_ns)
+                    arm.blocks.append(turn(arm))
                 except WorkerLost as lost:
-                    timing.failure = lost.failure
-            active = [timing for timing in active if not timing.failure]
-            time_reference(active)
-            active = list(rule(active)) if active and len(active[0].blocks) < MOST_ROUNDS else []
+                    arm.failure = lost.failure
+            active = [arm for arm in active if not arm.failure]
+            if reference:
+                time_ns = reference.measure()
+                for arm in active:
+                    arm.reference_ns.append(time_ns)
+            active = list(criterion(active)) if active and len(active[0].blocks) < most_rounds else []
 
 
 def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:
-    """Each subject runs until its median is known to 2%, or its time is up. `references` stay while any other does."""
+    """Each runs until its median is known to 2%, or its time is up. `references` stay while any other does."""
 
     def done(timing: Timing) -> bool:
         rounds = len(timing.blocks)
@@ -171,29 +141,29 @@ def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:
             return rounds >= FEWEST_ROUNDS and spent_ns > 8 * STEADY_LIMIT_NS
         return timing.steady or spent_ns > STEADY_LIMIT_NS
 
-    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+    def criterion(active: Sequence[Timing]) -> Sequence[Timing]:
         going = {timing for timing in active if not done(timing)}
         return [timing for timing in active if timing in going or (going and timing in references)]
 
-    return rule
+    return criterion
 
 
 def until(deadline: float, fewest_rounds: int = FEWEST_ROUNDS) -> StopCriterion:
     """All run for as many whole rounds as fit before the monotonic clock reaches `deadline`."""
     last = _now()
 
-    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+    def criterion(active: Sequence[Timing]) -> Sequence[Timing]:
         nonlocal last
         round_s, last = _now() - last, _now()
         return active if len(active[0].blocks) < fewest_rounds or last + round_s < deadline else []
 
-    return rule
+    return criterion
 
 
 def knockout(margins: Sequence[float], deadline: float, references: Sequence[Timing] = ()) -> StopCriterion:
     """After round `i`, those over `margins[i]` times the fastest are out. `references` stay while any other does."""
 
-    def rule(active: Sequence[Timing]) -> Sequence[Timing]:
+    def criterion(active: Sequence[Timing]) -> Sequence[Timing]:
         rounds = len(active[0].blocks)
         if rounds > len(margins) or _now() > deadline:
             return []
@@ -201,4 +171,4 @@ def knockout(margins: Sequence[float], deadline: float, references: Sequence[Tim
         going = [timing for timing in active if timing in references or timing.undisturbed_ns <= limit_ns]
         return going if any(timing not in references for timing in going) else []
 
-    return rule
+    return criterion

@@ -1,27 +1,35 @@
-"""Takes one problem's builds as far as a verdict on their answers."""
+"""Takes one scenario's builds to a verdict on their answers, and then times and profiles those very binaries."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
-from tilegauge.core.cases import Array, Case
+from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.reference import cpu_threads
+from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, checked_against
 from tilegauge.measure.reproducer import write_reproducer
-from tilegauge.measure.timing import StopCriterion, Timing, alternate
-from tilegauge.measure.verify import describe_mismatch
-from tilegauge.records.result import Status
+from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
+from tilegauge.measure.verify import any_finite, describe_mismatch
+from tilegauge.records.fields import Status
 from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.device import Device
+from tilegauge.runtime.recording import DispatchTime, calls_to_record
+from tilegauge.runtime.runner import Runner
+from tilegauge.runtime.worker.runtime import wait_until_idle
+
+_MODEL_TURN_NS = 40_000_000
+# A turn starts with another build's data in the caches. A call longer than this makes up for that by itself.
+_WARM_UP_BELOW_NS, _MODEL_WARM_UP_BELOW_NS = 10_000_000, 150_000_000
+_MOST_RECORDED_ON_GPU = 10  # calls
 
 
 @dataclass(frozen=True)
@@ -34,104 +42,209 @@ class Verdict:
 
 
 class Verifier(Protocol):
-    """An Evaluator, here or on a cluster's worker."""
+    """Works here or on a cluster's worker. A module stays loaded from its check until it is released.
 
-    def judge(
-        self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False
-    ) -> Verdict: ...
+    Its file must stay too, since it is loaded again if another module kills the process.
+    """
 
-    def timing(self, verdict: Verdict) -> Timing: ...
+    @property
+    def checked_against(self) -> str:
+        """The sources of the answers so far."""
+        ...
 
-    def peer_timing(self) -> Timing | None: ...
+    @property
+    def peer_reason(self) -> str:
+        """Why an imported model's framework gave no answers, if it gave none."""
+        ...
+
+    def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
+        """Runs it on every case. The default build comes first, since its outputs become answers for the others."""
+        ...
+
+    def timing(self, verdict: Verdict) -> Timing:
+        """An empty one, for `race` to fill in."""
+        ...
+
+    def peer_timing(self) -> Timing | None:
+        """None unless a peer was asked for, and there is one."""
+        ...
 
     def race(
-        self, timings: Sequence[Timing], rule: StopCriterion, timeout_s: float, with_reference: bool = False
-    ) -> None: ...
+        self, timings: Sequence[Timing], criterion: StopCriterion, timeout_s: float, with_reference: bool = False
+    ) -> None:
+        """Times them in turns. `with_reference` also times the reference workload between rounds."""
+        ...
+
+    def profile(self, verdict: Verdict) -> list[DispatchTime]:
+        """The slowest first. Empty where the runtime records nothing."""
+        ...
 
     def release_all_but(self, verdicts: Sequence[Verdict]) -> None: ...
 
 
 class LocalVerifier:
-    def __init__(self, scenario: Scenario, device: Device, settings: Settings) -> None:
-        self._scenario, self._device, self._settings = scenario, device, settings
-        device.keep_only([])
+    """A runner keeps the modules of one model and of one kernel. A new verifier takes the place of the last."""
 
-    @property
-    def device(self) -> Device:
-        return self._device
+    def __init__(self, scenario: Scenario, runner: Runner, settings: Settings, answers: Answers) -> None:
+        self._scenario, self._runner, self._settings = scenario, runner, settings
+        self.answers = answers
+        self._loaded: set[Executable | Case] = set()
+        self._keep_loaded()
+
+    def _keep_loaded(self) -> None:
+        self._runner.keep_only(self._loaded, owner="model" if self._scenario.is_model else "kernel")
 
     @cached_property
-    def cases(self) -> list[Case]:
+    def cases(self) -> Sequence[Case]:
         with hostlock.busy():
-            return list(self._scenario.cases())
+            return self._scenario.cases()
+
+    @property
+    def checked_against(self) -> str:
+        return checked_against(self._scenario, self.answers)
+
+    @property
+    def peer_reason(self) -> str:
+        return self.answers.peer_reason
 
     def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
-        """Runs the very binary that will be timed. Where no answer is given, the default build's becomes it."""
         if isinstance(compiled, Failure):
             return Verdict(compiled.status, compiled.reason)
-        verdict = Verdict("ok", binary=compiled)
-        for position, case in enumerate(self.cases):
+        if self._scenario.is_model:
+            self._load_afresh(compiled, is_default)
+        self._loaded.update([compiled, *self.cases])
+        outputs, times_ns = [], {}
+        for case in self.cases:
             try:
-                with hostlock.busy():
-                    outputs, call_ns = self._device.call(compiled, case, timeout_s)
-                    if self._device.is_gpu and len(self.cases) == 1:
-                        _, call_ns = self._device.call(compiled, case, timeout_s)  # the first compiled its shaders
+                values, times_ns[case] = self._call(compiled, case, timeout_s)
             except WorkerLost as lost:
-                crashed = lost.failure.status == "crashed"
-                return Verdict(
-                    lost.failure.status,
-                    str(lost),
-                    reproducer=self._keep(build, case, [], str(lost)) if crashed else None,
-                )
-            verdict = replace(verdict, call_ns=call_ns)
-            if repeats_dispatches(build.flags):
-                return replace(
-                    verdict, status="unverified", reason=f"{REPEAT_FLAG} changes the answer of a right kernel"
-                )
-            if case.expected is None:
-                reason = "no --expected-output, and the default build gave no answer"
-                if is_default and self._scenario.expect:
-                    self.cases[position] = replace(case, expected=tuple(map(self._scenario.expect, outputs)))
-                    reason = "no --expected-output; other builds are checked against this one"
-                verdict = replace(verdict, status="unverified", reason=reason)
-            elif mismatch := describe_mismatch(outputs, case.expected):
-                self._device.close()  # it may have written over the inputs too
-                reason = f"on {case.name}, {mismatch}"
-                return Verdict("wrong", reason, reproducer=self._keep(build, case, outputs, reason))
-        return verdict
+                reproducer = self._reproducer(build, case, [], str(lost)) if lost.failure.status == "crashed" else None
+                return Verdict(lost.failure.status, str(lost), reproducer=reproducer)
+            outputs.append(values)
+        call_ns = min(times_ns.values()) if self._scenario.is_model else times_ns[self.cases[-1]]
+        if repeats_dispatches(build.flags):
+            return Verdict("unverified", f"{REPEAT_FLAG} changes the answer of a right kernel", compiled, call_ns)
+        return self._verdict(build, outputs, is_default, Verdict("ok", "", compiled, call_ns))
 
-    def _keep(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path:
+    def _load_afresh(self, binary: Binary, is_default: bool) -> None:
+        """A model may have state, so each check starts from the same."""
+        self._loaded.discard(binary)
+        self._keep_loaded()
+        if is_default:
+            cases = self.cases
+            with hostlock.busy():
+                self._runner.load(self._scenario.callee(binary), cases)  # raises, since then no build would load
+
+    def _call(self, executable: Executable, case: Case, timeout_s: float) -> tuple[list[Array], int]:
+        callee = self._scenario.callee(executable)
+        with hostlock.busy():
+            outputs, block = self._runner.call(callee, case, timeout_s)
+            if self._runner.runtime.is_gpu and len(self.cases) == 1:
+                _, block = self._runner.call(callee, case, timeout_s)  # the first compiled its shaders
+        return outputs, block.samples_ns[0]
+
+    def _verdict(self, build: Build, outputs: Outputs, is_default: bool, passed: Verdict) -> Verdict:
+        scenario = self._scenario
+        if is_default:
+            self.answers = self.answers.calibrated(scenario, outputs)
+        for number, (case, values) in enumerate(zip(self.cases, outputs, strict=True)):
+            if reason := self.answers.mismatch(scenario, number, case, values):
+                self._runner.restart()  # it may have written over anything
+                return Verdict(
+                    "wrong", reason, reproducer=self._reproducer(build, self._answered(number), values, reason)
+                )
+
+        is_given = self.cases[0].expected is not None
+        source = DEFAULT_BUILD if is_default else STOCK_BUILD
+        is_checked = is_given or any(known != source or not is_default for known in self.answers.by_source)
+        is_stock_model = scenario.is_model and not build.rules and not build.rewrites
+        if is_checked:
+            if is_default and scenario.is_model:
+                self.answers = self.answers.adding(source, outputs)
+            if is_given or any(map(any_finite, outputs)):
+                return passed
+            reason = "no output holds a finite number"
+        elif is_default or is_stock_model:
+            self.answers = self.answers.adding(source, outputs)
+            reason = "no --expected-output; other builds are checked against this one"
+        else:
+            reason = "no --expected-output, and the default build gave no answer"
+        return replace(passed, status="unverified", reason=reason)
+
+    def _answered(self, number: int) -> Case:
+        """The case of that number, with the answer that the default build gave if it brings none."""
+        case = self.cases[number]
+        if case.expected or self._scenario.is_model:
+            return case
+        known = self.answers.by_source[DEFAULT_BUILD][number]
+        return replace(case, expected=tuple(map(self._scenario.tolerance.around, known)))
+
+    def _reproducer(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path | None:
+        """A model gets none, since each would hold a copy of its weights."""
+        if self._scenario.is_model:
+            return None
         folder = self._settings.cache / "reproducers" / digest(self._scenario.identity, repr(build))[:12]
         write_reproducer(folder, build, case, outputs, reason, self._settings)
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:
         assert verdict.binary
-        return Timing(verdict.binary, self.cases[-1], verdict.call_ns)
+        return Timing(verdict.binary, verdict.call_ns)
 
-    def race(
-        self, timings: Sequence[Timing], rule: StopCriterion, timeout_s: float, with_reference: bool = False
-    ) -> None:
-        threads = cpu_threads(self._settings) if with_reference and not self._device.is_remote else 0
-        alternate(self._device, timings, rule, timeout_s, threads)
+    def _timed_cases(self, executable: Executable) -> Sequence[Case]:
+        if isinstance(executable, Peer) and executable.case:
+            return [executable.case]
+        return self._scenario.timed(self.cases)
 
     @cached_property
     def _peer(self) -> Timing | None:
-        if not (self._settings.peer and self._scenario.peer):
-            return None
+        """A library is held to the same check as we are."""
+        scenario = self._scenario
         with hostlock.busy():
-            peer = self._scenario.peer()
-            try:
-                outputs, call_ns = self._device.call(peer, peer.case, self._settings.timeout_s)
-            except WorkerLost as lost:
-                return Timing(peer, peer.case, 0, failure=lost.failure)
-        mismatch = describe_mismatch(outputs, peer.case.expected or ())
-        return Timing(peer, peer.case, call_ns, failure=Failure("wrong", mismatch) if mismatch else None)
+            peer = scenario.peer() if scenario.peer else scenario.framework
+        if not peer or self.peer_reason:
+            return None
+        case = self._timed_cases(peer)[0]
+        self._loaded.update([peer, case])
+        try:
+            outputs, call_ns = self._call(peer, case, self._settings.timeout_s)
+        except WorkerLost as lost:
+            return Timing(peer, 0, failure=lost.failure)
+        mismatch = describe_mismatch(outputs, case.expected or ()) if peer.case else None
+        return Timing(peer, call_ns, failure=Failure("wrong", mismatch) if mismatch else None)
 
     def peer_timing(self) -> Timing | None:
-        """None unless a peer was asked for. It is held to the same check as we are."""
-        return self._peer and replace(self._peer, blocks=[])
+        if self._settings.peer and self._peer:
+            return replace(self._peer, blocks=[], reference_ns=[])
+        return None
+
+    def race(
+        self, timings: Sequence[Timing], criterion: StopCriterion, timeout_s: float, with_reference: bool = False
+    ) -> None:
+        self._loaded.update([*self.cases, *(timing.executable for timing in timings)])
+        reference_threads = self._runner.runtime.reference_threads if with_reference else 0
+        with hostlock.alone():
+            wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
+            take_turns(timings, partial(self._turn, timeout_s), criterion, reference_threads)
+
+    def _turn(self, timeout_s: float, timing: Timing) -> Block:
+        is_model, cases = self._scenario.is_model, self._timed_cases(timing.executable)
+        warm_up = timing.call_ns < (_MODEL_WARM_UP_BELOW_NS if is_model else _WARM_UP_BELOW_NS)
+        callee = self._scenario.callee(timing.executable)
+        block = self._runner.measure(callee, cases, _MODEL_TURN_NS if is_model else TURN_NS, timeout_s, warm_up)
+        timing.call_ns = min(block.samples_ns)
+        return block
+
+    def profile(self, verdict: Verdict) -> list[DispatchTime]:
+        assert verdict.binary
+        is_gpu, calls = self._runner.runtime.is_gpu, calls_to_record(verdict.call_ns, fewest=1)
+        if is_gpu:
+            calls = min(calls, _MOST_RECORDED_ON_GPU)
+        case = self._timed_cases(verdict.binary)[0]
+        recording = self._runner.profile(self._scenario.callee(verdict.binary), case, calls, self._settings.timeout_s)
+        return [] if is_gpu and recording.dropped_records else recording.dispatches
 
     def release_all_but(self, verdicts: Sequence[Verdict]) -> None:
-        peer = [self._peer.subject, self._peer.case] if self._peer else []
-        self._device.keep_only([*self.cases, *peer, *(verdict.binary for verdict in verdicts if verdict.binary)])
+        kept = {verdict.binary for verdict in verdicts}
+        self._loaded = {item for item in self._loaded if item in kept or not isinstance(item, Binary)}
+        self._keep_loaded()

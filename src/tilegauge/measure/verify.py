@@ -24,6 +24,11 @@ def wrong_elements(output: Array, expected: Expected) -> Array:
     return wrong
 
 
+def any_finite(outputs: Sequence[Array]) -> bool:
+    """Outputs that agree on nothing but NaN and infinity prove nothing."""
+    return any(np.isfinite(output).any() for output in outputs)
+
+
 def describe_mismatch(outputs: Sequence[Array], expected: Sequence[Expected]) -> str | None:
     if len(outputs) != len(expected):
         return f"{len(outputs)} outputs, where {len(expected)} were expected"

@@ -46,8 +46,8 @@ class Board:
                 self._facts = self._worker.greeting()
             except WorkerLost as lost:
                 self._worker = None
-                cure = "check --python: it must start Python 3.10 or newer, with NumPy, and ask for no password"
-                raise TilegaugeError(f"{shlex.join(self._python)} does not run our worker ({lost}); {cure}") from lost
+                hint = "check --python: it must start Python 3.10 or newer, with NumPy, and ask for no password"
+                raise TilegaugeError(f"{shlex.join(self._python)} does not run our worker ({lost}); {hint}") from lost
         return self._facts
 
     def _request(

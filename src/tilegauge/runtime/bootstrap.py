@@ -22,9 +22,10 @@ _PACKAGE = Path(__file__).parents[1]
 _SENT = (
     "core.machine",
     "runtime.worker.runtime",
-    "runtime.worker.kernels",
-    "runtime.worker.model",
-    "runtime.worker.shelf",
+    "runtime.worker.peers",
+    "runtime.worker.probes",
+    "runtime.worker.calls",
+    "runtime.worker.file_store",
     "runtime.worker.serve",
 )
 _PROGRAM = """

@@ -22,6 +22,7 @@ from tilegauge.runtime import bootstrap
 _CHUNK_BYTES = 1 << 20
 _GREETING_S = 60
 _SSH_FAILED = 255
+_WRONG_CPU = "; was it compiled for another CPU?"
 
 
 class WorkerLost(Exception):
@@ -38,7 +39,7 @@ class Disconnected(TilegaugeError):
 
 class WorkerProcess:
     def __init__(self, job: str, threads: int, python: Sequence[str] | None = None) -> None:
-        """`job` is `kernels`, `model` or `files`. `python` is the command for an interpreter other than ours."""
+        """`job` is `calls` or `files`. `python` is the command for an interpreter other than ours."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
         blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": str(threads)}
@@ -154,8 +155,8 @@ class WorkerProcess:
         if self._facts.get("remote"):
             # ssh ends the same way whether the program or the connection died, so the worker says when it crashes.
             if fault := re.search(r"Fatal Python error: (.*)", log):
-                cure = "; was it compiled for another CPU?" * fault[1].startswith("Illegal")
-                return WorkerLost(Failure("crashed", f"the worker died ({fault[1].strip().lower()}){cure}"))
+                hint = _WRONG_CPU if fault[1].startswith("Illegal") else ""
+                return WorkerLost(Failure("crashed", f"the worker died ({fault[1].strip().lower()}){hint}"))
             if status < 0 or status == _SSH_FAILED:
                 cause = one_line(last_words) or "it was cut, or the board ran out of memory"
                 raise Disconnected(
@@ -163,7 +164,7 @@ class WorkerProcess:
                 )
         detail = f": {one_line(last_words)}" if last_words and (status > 0 or status == -signal.SIGABRT) else ""
         if status == -signal.SIGILL:
-            detail = "; was it compiled for another CPU?"
+            detail = _WRONG_CPU
         return WorkerLost(Failure("crashed", f"the worker {describe_exit(status)}{detail}"))
 
 

@@ -13,8 +13,14 @@ from tilegauge.ir.types import TensorType, dtype_of
 
 def run_flags(function: str, settings: Settings) -> list[str]:
     """For iree-run-module and iree-benchmark-module, in a recipe's folder."""
-    threads = [f"--task_topology_group_count={settings.threads}"] * (settings.target == "cpu")
+    threads = [f"--task_topology_group_count={settings.threads}"] if settings.target == "cpu" else []
     return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
+
+
+def module_flags(module: str, function: str, driver: str) -> list[str]:
+    # The programs cannot call an importer's asynchronous twin. The plain function runs the same dispatches.
+    plain = function.removesuffix("$async")
+    return [f"--module={module}", "--module_mode=mmap", f"--device={driver}", f"--function={plain}"]
 
 
 def program(name: str, settings: Settings) -> str:

@@ -1,237 +1,132 @@
-"""Runs one whole model in a worker of its own, whose memory is then the model's."""
+"""The one way to run a module or a peer: here or on a board, in the worker or with IREE's programs."""
 
 from __future__ import annotations
 
-import re
-import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-from tilegauge.core.cases import Array, Case
-from tilegauge.core.errors import TilegaugeError
-from tilegauge.runtime.board import connected, is_remote
-from tilegauge.runtime.client import WorkerLost, WorkerProcess
-from tilegauge.runtime.device import Block, decode_values, encode_values
-from tilegauge.runtime.tools import Tools
-
-_SETUP_TIMEOUT_S = 600
-_SHORTEST_RUN_NS = 200_000_000  # of a tool, which has to load the model each time
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """Where and how a module runs."""
-
-    driver: str
-    threads: int
-    python: Sequence[str] | None = None
-    flags: Sequence[str] = ()
-    torq_allocator: str = "dmabuf"
-    parameters: Sequence[tuple[str, str]] = ()  # scope and path
-    tools: Path | None = None  # a folder of IREE's programs, which then run the module; see `open_runner`
-
-    @property
-    def parameter_flags(self) -> list[str]:
-        return [f"--parameters={f'{scope}=' if scope else ''}{path}" for scope, path in self.parameters]
-
-    @property
-    def reference_threads(self) -> int:
-        """The reference workload runs on this machine's CPU, and says nothing of another device."""
-        return self.threads if self.driver.startswith("local") and not is_remote(self.python) else 0
-
-    def for_libraries(self, threads: int | None = None) -> Runtime:
-        """For NumPy and ONNX Runtime on the same machine. On this one, they are ours."""
-        return Runtime("", threads or self.threads, self.python if is_remote(self.python) else None)
-
-    def placed(self, *paths: Path) -> list[str]:
-        """Where the interpreter finds these files. They stay there while some `connected` block is open."""
-        if not self.python:
-            return list(map(str, paths))
-        with connected(self.python) as board:
-            return board.put(*paths)
-
-    def with_parameters_placed(self) -> Runtime:
-        places = self.placed(*(Path(path) for _, path in self.parameters))
-        return replace(self, parameters=[(scope, at) for (scope, _), at in zip(self.parameters, places, strict=True)])
+from tilegauge.compiler.build import Binary
+from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.records.fields import MemoryFields, Roofs
+from tilegauge.runtime.backend import Backend, Block, Callee, Executable, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.board import connected
+from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.hints import device_error, module_error
+from tilegauge.runtime.recording import Recording, record
+from tilegauge.runtime.tools import ToolBackend
+from tilegauge.runtime.worker_backend import WorkerBackend
 
 
 class Runner:
-    """Faults in setting up are TilegaugeErrors. A model that dies, hangs or fails as it runs raises WorkerLost."""
+    """Loads, calls, times and profiles. What it has loaded stays until `keep_only` lets it go.
 
-    def __init__(self, runtime: Runtime, timeout_s: float) -> None:
-        self._runtime, self._timeout_s = runtime, timeout_s
-        self._worker = WorkerProcess("model", runtime.threads, runtime.python)
+    `describe`, `exports` and `load` raise a TilegaugeError that says what to do. The methods that make calls load what
+    they need themselves, and raise WorkerLost if it dies, hangs or fails. The runner can be used again after that.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._worker = WorkerBackend(runtime)
+        self._modules: Backend = ToolBackend(runtime, runtime.tools) if runtime.tools else self._worker
+        # A model's framework gets a process of its own, so that its memory is not counted as the model's.
+        self._libraries: WorkerBackend | None = None
+        self._facts: RuntimeFacts | None = None
+        self._kept: dict[str, Collection[Executable | Case]] = {}
         self._connection = ExitStack()
         if runtime.python:
             self._connection.enter_context(connected(runtime.python))
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def launch(self) -> None:
+        """Returns at once, so that the worker can import its libraries while something else goes on."""
+        if not self.runtime.tools:
+            self._worker.launch()
+
+    def restart(self) -> None:
+        """Gives up all that is loaded, with whatever a faulty module may have done to the process."""
         self._worker.close()
+        self._modules.close()
+
+    def close(self) -> None:
+        self.restart()
+        if self._libraries:
+            self._libraries.close()
         self._connection.close()
 
-    @contextmanager
-    def _setting_up(self) -> Iterator[None]:
+    def describe(self) -> RuntimeFacts:
         try:
-            yield
+            self._facts = self._facts or self._modules.describe()
         except WorkerLost as lost:
-            raise TilegaugeError(self._explained(str(lost))) from lost
+            raise device_error(self.runtime, str(lost)) from lost
+        return self._facts
 
-    def _set_up(self, op: str, **fields: Any) -> dict[str, Any]:
-        with self._setting_up():
-            return self._worker.request(op, _SETUP_TIMEOUT_S, **fields)[0]
+    def exports(self, module: Path) -> dict[str, Export]:
+        self.describe()
+        try:
+            return self._modules.exports(module)
+        except WorkerLost as lost:
+            raise module_error(self.runtime, str(lost)) from lost
 
-    def _explained(self, reason: str) -> str:
-        driver = self._runtime.driver
-        torq_cure = "give --python the interpreter of an environment that has torq-runtime"
-        cures = {
-            r"version mismatch|required module features|signature mismatch|import .* not (registered|found)": (
-                "the module was compiled by another release of IREE than this runtime; compile it again, or give "
-                "--python an interpreter whose iree-base-runtime (or torq-runtime) is of the compiler's release"
-            ),
-            r"io_parameters|no provider registered|no parameter found": (
-                "the module needs its parameters; give --parameters SCOPE=FILE.irpa, under the scope that it names"
-            ),
-            r"no driver of that name": f"this runtime has no driver {driver!r}; "
-            + (torq_cure if driver == "torq" else "choose another with -d"),
-            r"UNAVAILABLE|loader library not found|no Vulkan|finds no such device": (
-                f"there is no {driver!r} device here; `tilegauge doctor` says what it needs"
-            ),
-            r"No module named|GLIBC": "that interpreter needs NumPy, and an IREE or Torq runtime that loads here",
-            r"not found or unavailable|INCOMPATIBLE": (
-                f"the module has no code for the device {driver!r}; leave out -d, or compile it for that device"
-            ),
-            r"FlatBuffer|[Zz][Ii][Pp] ": "the module is damaged or cut short; compile or copy it again",
-            r"Unsupported TorqHw": "there is no such Torq hardware here; leave out --torq_hw_type for the simulator",
-            r"flag '": "the runtime does not take one of --runtime-flags",
-        }
-        cure = next((cure for pattern, cure in cures.items() if re.search(pattern, reason)), None)
-        return f"{cure} ({reason})" if cure else f"cannot set up the model on {driver!r}: {reason}"
+    def _library_worker(self) -> WorkerBackend:
+        self._libraries = self._libraries or WorkerBackend(self.runtime.for_libraries())
+        return self._libraries
 
-    def start(self) -> dict[str, Any]:
-        """The runtime's `version`, its `tools` and `scripts` folders, the `flags` in force, and `simulated`.
+    def _backend(self, callee: Callee) -> Backend:
+        if isinstance(callee.executable, Peer):
+            return self._library_worker() if callee.is_model else self._worker
+        self.describe()  # a missing device is no fault of the module's
+        return self._modules
 
-        `device` has a GPU's name on its first line, and then what the driver says of it.
+    def load(self, callee: Callee, cases: Sequence[Case]) -> int:
+        """Returns the nanoseconds that it took."""
+        try:
+            return self._backend(callee).load(callee, cases)
+        except WorkerLost as lost:
+            raise module_error(self.runtime, str(lost)) from lost
+
+    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
+        """The outputs of one call, and its time."""
+        return self._backend(callee).call(callee, case, timeout_s)
+
+    def measure(
+        self,
+        callee: Callee,
+        cases: Sequence[Case],
+        duration_ns: int,
+        timeout_s: float,
+        warm_up: bool = False,
+        most: int | None = None,
+    ) -> Block:
+        """Times calls for about `duration_ns`, as many on each case, and at most `most`. None is a first call.
+
+        Each sample is for one launch of the executable's dispatches.
         """
-        runtime = self._runtime
-        return self._set_up(
-            "open_device",
-            driver=runtime.driver,
-            threads=runtime.threads,
-            flags=list(runtime.flags),
-            torq_allocator=runtime.torq_allocator,
-        )
+        block = self._backend(callee).measure(callee, cases, duration_ns, timeout_s, warm_up, most)
+        launches = callee.executable.launches if isinstance(callee.executable, Binary) else 1
+        samples_ns = [max(1, round(sample / launches)) for sample in block.samples_ns]
+        return Block(samples_ns, block.cpu_ns // launches, block.npu_ns)
 
-    def read(self, module: Path) -> dict[str, dict[str, str]]:
-        """The reflection data of each function."""
-        functions: dict[str, dict[str, str]] = self._set_up("read_module", path=self._runtime.placed(module)[0])[
-            "functions"
-        ]
-        return functions
-
-    def give(
-        self, inputs: Sequence[Array], scalars: Collection[int], resident: bool, fed_back: Sequence[tuple[int, int]]
-    ) -> None:
-        values, blobs = encode_values(inputs, scalars)
-        self._set_up("set_inputs", blobs=blobs, values=values, resident=resident, fed_back=fed_back)
-
-    def load(self, function: str) -> int:
-        """The time that loading took."""
-        parameters = self._runtime.with_parameters_placed().parameters
-        return int(self._set_up("load_model", function=function, parameters=parameters)["load_ns"])
-
-    def load_onnx(self, model: Path, names: Sequence[str], inputs: Sequence[Array]) -> None:
-        values, blobs = encode_values(inputs, ())
-        fields = {
-            "path": self._runtime.placed(model)[0],
-            "names": names,
-            "values": values,
-            "threads": self._runtime.threads,
-        }
-        self._worker.request("load_onnx", _SETUP_TIMEOUT_S, blobs, **fields)
-
-    def first_call(self) -> tuple[list[Array], Block]:
-        reply, blobs = self._worker.request("first_call", self._timeout_s)
-        return decode_values(reply["values"], blobs), Block(reply["samples_ns"], reply["cpu_ns"], reply["npu_ns"])
-
-    def measure(self, duration_ns: int, most: int | None = None) -> Block:
-        """At least one call, and at most `most`."""
-        reply, _ = self._worker.request(
-            "time_model", self._timeout_s + duration_ns / 1e9, duration_ns=duration_ns, most=most
-        )
-        return Block(reply["samples_ns"], reply["cpu_ns"], reply["npu_ns"])
-
-    def memory(self) -> dict[str, int | None]:
+    def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         """Makes further calls while it watches, so it comes after the timing."""
-        reply, _ = self._worker.request("watch_memory", self._timeout_s + 1)
-        return {key: value for key, value in reply.items() if key.endswith("_bytes")}
+        return self._backend(callee).memory(callee, cases, timeout_s)
 
-    def roofs(self, cache_bytes: int) -> dict[str, float]:
-        reply, _ = self._worker.request("measure_roofs", _SETUP_TIMEOUT_S, cache_bytes=cache_bytes)
-        return {key: float(f"{reply[key]:.3g}") for key in ("gflops", "cache_gbps", "memory_gbps")}
+    def profile(self, callee: Callee, case: Case, calls: int, timeout_s: float, keep: Path | None = None) -> Recording:
+        """The time of each dispatch, over `calls` calls in a process of their own. `keep` gets the capture."""
+        return record(self.runtime, self.describe(), callee, case, calls, timeout_s, keep)
 
-    def finish(self) -> None:
-        """Torq writes its trace only as the process exits."""
-        self._worker.finish(self._timeout_s)
+    def roofs(self) -> Roofs:
+        return self._library_worker().roofs()
 
-
-class ToolRunner(Runner):
-    """Runs the model with the programs of the user's own build. It has no worker, and so no peer and no roofs."""
-
-    def __init__(self, runtime: Runtime, timeout_s: float) -> None:
-        assert runtime.tools
-        self._runtime, self._timeout_s = runtime, timeout_s
-        self._tools = Tools(runtime.tools, runtime.driver, runtime.threads, [*runtime.flags, *runtime.parameter_flags])
-
-    def close(self) -> None:
-        self._tools.close()
-
-    finish = close
-
-    def start(self) -> dict[str, Any]:
-        with self._setting_up():
-            facts = self._tools.describe()
-        return facts | {"flags": [flag for flag in facts["flags"] if flag not in self._runtime.parameter_flags]}
-
-    def read(self, module: Path) -> dict[str, dict[str, str]]:
-        self._module = module
-        with self._setting_up():
-            return self._tools.functions(module)
-
-    def give(
-        self, inputs: Sequence[Array], scalars: Collection[int], resident: bool, fed_back: Sequence[tuple[int, int]]
-    ) -> None:
-        if fed_back or not resident:
-            raise TilegaugeError(
-                "--feed-back and --no-device-io need Python bindings; give --python those of the build"
-            )
-        self._tools.close()
-        self._case = Case("inputs", tuple(inputs), None, frozenset(scalars))
-
-    def load(self, function: str) -> int:
-        """The time includes the tool's own start."""
-        self._target, start = (self._module, function, self._case), time.perf_counter_ns()
-        with self._setting_up():
-            self._tools.load(*self._target)
-        return time.perf_counter_ns() - start
-
-    def first_call(self) -> tuple[list[Array], Block]:
-        first = Block(*self._tools.time(*self._target, 1, False, self._timeout_s))
-        return self._tools.outputs(*self._target, self._timeout_s), first
-
-    def _timed(self, duration_ns: int, most: int | None, watch: bool) -> Block:
-        calls = self._tools.calls_in(max(duration_ns, _SHORTEST_RUN_NS), *self._target[:2])
-        return Block(*self._tools.time(*self._target, min(calls, most or calls), True, self._timeout_s, watch))
-
-    def measure(self, duration_ns: int, most: int | None = None) -> Block:
-        return self._timed(duration_ns, most, watch=False)
-
-    def memory(self) -> dict[str, int | None]:
-        self._timed(0, None, watch=True)
-        return {"peak_rss_bytes": self._tools.peak_rss_bytes or None, "device_peak_bytes": None}
-
-
-def open_runner(runtime: Runtime, timeout_s: float) -> Runner:
-    return (ToolRunner if runtime.tools else Runner)(runtime, timeout_s)
+    def keep_only(self, items: Collection[Executable | Case], owner: str) -> None:
+        """Unloads all that no owner needs. `items` is what this one does, and may grow afterwards."""
+        self._kept[owner] = items
+        needed = [item for kept in self._kept.values() for item in kept]
+        for backend in filter(None, (self._worker, self._modules, self._libraries)):
+            backend.keep_only(needed)

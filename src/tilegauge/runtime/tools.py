@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from tempfile import TemporaryDirectory, mkdtemp
 
 import numpy as np
+import psutil
 
-from tilegauge.compiler.build import Failure
+from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.install import tool_in
 from tilegauge.compiler.process import Child, describe_exit
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, read_whole
+from tilegauge.core.files import read_whole, remove_folder
 from tilegauge.ir.types import DTYPES
+from tilegauge.records.fields import MemoryFields
+from tilegauge.runtime.backend import (
+    SETUP_TIMEOUT_S,
+    SHADER_COMPILE_S,
+    Block,
+    Callee,
+    Export,
+    Runtime,
+    RuntimeFacts,
+    parameter_flags,
+)
 from tilegauge.runtime.board import Finished
 from tilegauge.runtime.client import WorkerLost, one_line
-from tilegauge.runtime.commands import input_flags
+from tilegauge.runtime.commands import input_flags, module_flags
 
-_SETUP_TIMEOUT_S = 300
-_MOST_CALLS = 500  # in one run of the tool
+_START_S = 5  # allowed for a program to start and to load the module
+_MOST_CALLS = 500  # in one run of a program
+_SHORTEST_MODEL_RUN_NS = 200_000_000  # since each run has to load the model
 _UNITS_NS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 
 
@@ -34,52 +47,44 @@ def cause_of(child: Child | Finished) -> str:
     return one_line(next(lines, f"{Path(child.program).name} {describe_exit(child.status)}"))
 
 
-def _peak_rss_bytes(pid: int | str) -> int:
-    """Of the process or of a child of it, since the program may be a launcher."""
-    peaks = [0]
-    with suppress(OSError):
-        peaks += [int(kb) << 10 for kb in re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())]
-        peaks += map(_peak_rss_bytes, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-    return max(peaks)
+class ToolBackend:
+    """A Backend that starts one of IREE's programs for each request."""
 
-
-class Tools:
-    """Each call is a process of its own. One that fails raises WorkerLost. Cases are known by name."""
-
-    def __init__(self, folder: Path, driver: str, threads: int, flags: Sequence[str] = ()) -> None:
-        self._folder, self._driver = folder, driver
-        self._flags = [f"--task_topology_group_count={threads}", *flags]
+    def __init__(self, runtime: Runtime, folder: Path) -> None:
+        self._runtime, self._folder = runtime, folder
+        self._flags = [f"--task_topology_group_count={runtime.threads}", *runtime.flags]
         self._scratch: TemporaryDirectory[str] | None = None
-        self._inputs: dict[str, tuple[Path, list[str]]] = {}
-        self._call_ns: dict[tuple[Path, str], int] = {}
-        self.peak_rss_bytes = 0
-
-    @property
-    def _run(self) -> str:
-        return tool_in(self._folder, "iree-run-module")
-
-    @property
-    def _benchmark(self) -> str:
-        return tool_in(self._folder, "iree-benchmark-module")
+        self._inputs: dict[Case, tuple[Path, list[str]]] = {}  # the folder that holds them, and the flags
+        self._call_ns: dict[Callee, int] = {}
+        self._peak_rss_bytes = 0
 
     def close(self) -> None:
-        """Forgets the cases. It can still be used."""
         if self._scratch:
             self._scratch.cleanup()
         self._scratch = None
         self._inputs.clear()
 
+    def keep_only(self, items: Collection[object]) -> None:
+        for case in self._inputs.keys() - set(items):
+            remove_folder(self._inputs.pop(case)[0])
+
     def _work(self) -> Path:
         self._scratch = self._scratch or TemporaryDirectory()
         return Path(self._scratch.name)
 
-    def _child(self, command: Sequence[str], timeout_s: float, cwd: Path | None = None, watch: bool = False) -> str:
-        """All that it printed."""
-        child = Child(command, timeout_s, cwd, log := self._work() / "log")
+    def _run(
+        self, tool: str, flags: Sequence[str], timeout_s: float, cwd: Path | None = None, watch: bool = False
+    ) -> str:
+        """Returns all that the program printed. With `watch`, its memory is sampled as it runs."""
+        log = self._work() / "log"
+        child = Child([tool_in(self._folder, tool), *flags], timeout_s, cwd, log)
 
         def note_memory() -> None:
             if watch:
-                self.peak_rss_bytes = max(self.peak_rss_bytes, _peak_rss_bytes(child.pid))
+                with suppress(psutil.Error):
+                    process = psutil.Process(child.pid)  # it may be a launcher, whose child does the work
+                    sizes = (each.memory_info().rss for each in (process, *process.children(recursive=True)))
+                    self._peak_rss_bytes = max(self._peak_rss_bytes, *sizes)
 
         child.wait(note_memory)
         if child.timed_out:
@@ -88,51 +93,70 @@ class Tools:
             raise WorkerLost(Failure("crashed", cause_of(child)))
         return log.read_text(errors="replace")
 
-    def describe(self) -> dict[str, Any]:
-        """As the worker describes its runtime."""
-        listing = self._child([self._run, f"--dump_devices={self._driver.partition('://')[0]}"], _SETUP_TIMEOUT_S)
+    def describe(self) -> RuntimeFacts:
+        driver = self._runtime.driver
+        listing = self._run("iree-run-module", [f"--dump_devices={driver.partition('://')[0]}"], SETUP_TIMEOUT_S)
         if not (devices := listing.split("# --device=")[1:]):
             raise WorkerLost(Failure("crashed", "it finds no such device"))
         _, name, _, details = [*devices[0].split("\n", 3), "", "", ""][:4]
-        device = "" if self._driver.startswith("local") else f"{name.strip('# ')}\n{details}"
-        folder, stamp = str(self._folder), Path(self._run).stat().st_mtime_ns
-        facts = {"version": f"{folder} ({stamp:x})", "tools": folder, "scripts": folder, "flags": self._flags}
-        return {**facts, "simulated": False, "device": device}
-
-    def functions(self, module: Path) -> dict[str, dict[str, str]]:
-        """The reflection data of each."""
-        dump = self._child([tool_in(self._folder, "iree-dump-module"), str(module)], _SETUP_TIMEOUT_S)
-        exports = dump.partition("Exported Functions:")[2].partition("\n\n")[0]
-        found = re.findall(r"^ +\[ *\d+\] ([^(\n]+)\((.*)((?:\n {8}\S.*)*)", exports, re.MULTILINE)
+        stamp = Path(tool_in(self._folder, "iree-run-module")).stat().st_mtime_ns
         return {
-            name: {**dict(re.findall(r"^ +(\S+): (.*)", data, re.MULTILINE)), "repr": "(0v_" * rest.startswith(")")}
-            for name, rest, data in found
-            if not name.startswith("__")
+            "version": f"{self._folder} ({stamp:x})",
+            "tools": str(self._folder),
+            "scripts": str(self._folder),
+            "flags": self._flags,
+            "simulated": False,
+            "device": "" if driver.startswith("local") else f"{name.strip('# ')}\n{details}",
         }
 
-    def _calling(self, module: Path, function: str, case: Case) -> tuple[list[str], Path]:
-        if case.name not in self._inputs:
-            folder = make_folder(self._work() / str(len(self._inputs)))
-            self._inputs[case.name] = folder, input_flags(folder, case)
-        folder, inputs = self._inputs[case.name]
-        # The tools cannot call an importer's asynchronous twin. The plain function runs the same kernels.
-        flags = [f"--module={module}", f"--device={self._driver}", f"--function={function.removesuffix('$async')}"]
-        return [*flags, "--module_mode=mmap", *inputs, *self._flags], folder
+    def exports(self, module: Path) -> dict[str, Export]:
+        dump = self._run("iree-dump-module", [str(module)], SETUP_TIMEOUT_S)
+        listing = dump.partition("Exported Functions:")[2].partition("\n\n")[0]
+        exports = {}
+        for name, arguments, data in re.findall(r"^ +\[ *\d+\] ([^(\n]+)\((.*)((?:\n {8}\S.*)*)", listing, re.M):
+            if not name.startswith("__"):
+                declaration = data.partition("iree.abi.declaration: ")[2].partition("\n")[0]
+                exports[name] = Export(declaration, takes_nothing=arguments.startswith(")"))
+        return exports
 
-    def load(self, module: Path, function: str, case: Case) -> None:
-        flags, folder = self._calling(module, function, case)
-        self._child([self._benchmark, *flags, "--benchmark_list_tests"], _SETUP_TIMEOUT_S, folder)
+    def _calling(self, callee: Callee, case: Case) -> tuple[list[str], Path]:
+        """The flags that make this call, and the folder in which to run the program."""
+        assert isinstance(callee.executable, Binary)
+        if callee.fed_back or not callee.device_io:
+            raise TilegaugeError(
+                "--feed-back and --no-device-io need Python bindings; give --python those of the build"
+            )
+        if case not in self._inputs:
+            folder = Path(mkdtemp(dir=self._work()))
+            self._inputs[case] = folder, input_flags(folder, case)
+        folder, inputs = self._inputs[case]
+        flags = module_flags(str(callee.executable.path), callee.executable.function, self._runtime.driver)
+        return [*flags, *inputs, *self._flags, *parameter_flags(callee.parameters)], folder
 
-    def outputs(self, module: Path, function: str, case: Case, timeout_s: float) -> list[Array]:
+    def _with_start(self, timeout_s: float) -> float:
+        return timeout_s + _START_S + (SHADER_COMPILE_S if self._runtime.is_gpu else 0)
+
+    def load(self, callee: Callee, cases: Sequence[Case]) -> int:
+        """The time includes the program's own start."""
+        flags, folder = self._calling(callee, cases[0])
+        start = time.perf_counter_ns()
+        self._run("iree-benchmark-module", [*flags, "--benchmark_list_tests"], SETUP_TIMEOUT_S, folder)
+        return time.perf_counter_ns() - start
+
+    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
+        outputs = self._outputs(callee, case, self._with_start(timeout_s))
+        return outputs, self._time(callee, case, 1, timeout_s, warm_up=self._runtime.is_gpu)
+
+    def _outputs(self, callee: Callee, case: Case, timeout_s: float) -> list[Array]:
         """A first run prints the results' types, and a second writes their bytes: IREE's .npy files have no bf16."""
-        flags, folder = self._calling(module, function, case)
-        printed = self._child([self._run, *flags, "--output_max_element_count=0"], timeout_s, folder)
+        flags, folder = self._calling(callee, case)
+        printed = self._run("iree-run-module", [*flags, "--output_max_element_count=0"], timeout_s, folder)
         results = re.findall(r"^result\[\d+\]: (hal\.buffer_view\n)?((?:\d+x)*)s?(\w+)=(\S*)", printed, re.MULTILINE)
         files = [folder / f"output{index}.bin" for index in range(len(results))]
         wanted = [
             f"--output=@{file.name}" if result[0] else "--output=" for file, result in zip(files, results, strict=True)
         ]
-        self._child([self._run, *flags, *wanted], timeout_s, folder)
+        self._run("iree-run-module", [*flags, *wanted], timeout_s, folder)
         arrays = []
         for file, (is_tensor, sizes, dtype, number) in zip(files, results, strict=True):
             if dtype not in DTYPES:
@@ -141,21 +165,39 @@ class Tools:
             arrays.append(data.astype(DTYPES[dtype].numpy).reshape([int(size) for size in sizes.split("x")[:-1]]))
         return arrays
 
-    def calls_in(self, duration_ns: int, module: Path, function: str) -> int:
-        return max(1, min(_MOST_CALLS, duration_ns // self._call_ns.get((module, function), duration_ns or 1)))
+    def measure(
+        self, callee: Callee, cases: Sequence[Case], duration_ns: int, timeout_s: float, warm_up: bool, most: int | None
+    ) -> Block:
+        """Every process starts cold, so there is always a warm-up."""
+        calls = self._calls_in(duration_ns, callee)
+        each = -(-min(calls, most or calls) // len(cases))
+        blocks = [self._time(callee, case, each, timeout_s) for case in cases]
+        samples_ns = [sample for block in blocks for sample in block.samples_ns]
+        return Block(samples_ns, sum(block.cpu_ns for block in blocks))
 
-    def time(
-        self, module: Path, function: str, case: Case, calls: int, warm_up: bool, timeout_s: float, watch: bool = False
-    ) -> tuple[list[int], int]:
-        """The wall time of each call, and their CPU time together."""
-        flags, folder = self._calling(module, function, case)
-        flags += ["--benchmark_min_time=1x", f"--benchmark_repetitions={calls + warm_up}", "--benchmark_out=times.json"]
-        self._child([self._benchmark, *flags], timeout_s * (1 + warm_up), folder, watch)
+    def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
+        self._time(callee, cases[0], self._calls_in(0, callee), timeout_s, watch=True)
+        return {"peak_rss_bytes": self._peak_rss_bytes or None, "device_peak_bytes": None}
+
+    def _calls_in(self, duration_ns: int, callee: Callee) -> int:
+        if callee not in self._call_ns:
+            return 1
+        if callee.is_model:
+            duration_ns = max(duration_ns, _SHORTEST_MODEL_RUN_NS)
+        return max(1, min(_MOST_CALLS, duration_ns // self._call_ns[callee]))
+
+    def _time(
+        self, callee: Callee, case: Case, calls: int, timeout_s: float, warm_up: bool = True, watch: bool = False
+    ) -> Block:
+        flags, folder = self._calling(callee, case)
+        unused = 1 if warm_up else 0
+        flags += ["--benchmark_min_time=1x", f"--benchmark_repetitions={calls + unused}", "--benchmark_out=times.json"]
+        self._run("iree-benchmark-module", flags, self._with_start(timeout_s) * (1 + unused), folder, watch)
         try:
             records = json.loads(read_whole(folder / "times.json"))["benchmarks"]
-            runs = [record for record in records if record["run_type"] == "iteration"][warm_up:]
+            runs = [record for record in records if record["run_type"] == "iteration"][unused:]
             wall, cpu = ([round(r[key] * _UNITS_NS[r["time_unit"]]) for r in runs] for key in ("real_time", "cpu_time"))
-            self._call_ns[module, function] = max(1, min(wall))
+            self._call_ns[callee] = max(1, min(wall))
         except (ValueError, LookupError) as error:
             raise WorkerLost(Failure("crashed", "iree-benchmark-module reported no times")) from error
-        return wall, sum(cpu)
+        return Block(wall, sum(cpu))

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tilegauge.compiler.install import Toolchain, find_toolchain, runtime_version
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.runtime.worker.shelf import FileStore
+from tilegauge.runtime.worker.file_store import FileStore
 
 T = TypeVar("T")
 

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.gpu_code import assembled
-from tilegauge.core.settings import split_command
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.verifier import LocalVerifier, Verifier
+from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.result import FAILED, Row
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.runner import Runtime
-from tilegauge.tuning.breakdown import invocations_for, record_capture
 from tilegauge.tuning.session import Session
-
-_MOST_RECORDED = 10  # invocations
 
 
 def device_fields(
@@ -26,8 +21,8 @@ def device_fields(
         fields |= resource_fields(binary)
         if binary.launches > 1:
             fields["launches"] = binary.launches
-        if session.kind.has_timestamps and row["median_ns"] and isinstance(verifier, LocalVerifier):
-            fields |= _device_time(session, binary, verifier, row["median_ns"])
+        if session.kind.has_timestamps and row["median_ns"]:
+            fields |= _device_time(verifier, binary, row["median_ns"])
     if row["status"] in FAILED and (note := session.kind.failure_note(session.target, scenario.program)):
         fields["note"] = note
     return fields
@@ -51,13 +46,9 @@ def resource_fields(binary: Binary) -> Row:
     return fields | ({"note": f"Registers and spills are unknown: {reason}."} if reason else {})
 
 
-def _device_time(session: Session, binary: Binary, verifier: LocalVerifier, median_ns: float) -> Row:
+def _device_time(verifier: Verifier, binary: Binary, median_ns: float) -> Row:
     """From the device's timestamps, in a run of its own whose first call is left out."""
-    settings, case = session.settings, verifier.cases[-1]
-    runtime = Runtime(settings.driver, settings.threads, split_command(settings.python))
-    started = verifier.device.describe()
-    invocations = min(_MOST_RECORDED, invocations_for(median_ns * binary.launches))
-    recorded = record_capture(binary.path, binary.function, case, runtime, started, invocations, settings.timeout_s)
-    if not recorded.get("kernels") or recorded["dropped_records"]:
-        return {}
-    return {"device_ns": round(sum(kernel["total_ns"] for kernel in recorded["kernels"]) / binary.launches)}
+    dispatches = verifier.profile(Verdict("ok", binary=binary, call_ns=round(median_ns * binary.launches)))
+    return (
+        {"device_ns": round(sum(dispatch.total_ns for dispatch in dispatches) / binary.launches)} if dispatches else {}
+    )

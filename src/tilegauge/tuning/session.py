@@ -18,6 +18,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import Machine, last_cache_bytes
 from tilegauge.core.settings import Settings, split_command
 from tilegauge.core.version import VERSION
+from tilegauge.frontends.file_scenario import as_model, file_scenario, import_file, is_one_kernel
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
@@ -26,9 +27,10 @@ from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.rows import BaseRow
 from tilegauge.records.run import MachineRecord, SettingsRecord
 from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.board import connected, machine_of
 from tilegauge.runtime.cluster import Cluster
-from tilegauge.runtime.device import Device, open_device
+from tilegauge.runtime.runner import Runner
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.launches import Launched, launches_for
 from tilegauge.targets.registry import TARGETS
@@ -64,11 +66,22 @@ class Session:
     def cache_bytes(self) -> int:
         return last_cache_bytes(self.machine)
 
-    def scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:
+    def scenario(self, problem: Problem) -> Scenario | Failure:
+        """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
+        scenario = self.kernel_scenario(problem)
+        if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.tunes_models:
+            return scenario if is_one_kernel(scenario) else as_model(scenario)
+        return scenario
+
+    def kernel_scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:
+        """Takes any problem for one kernel, as `bench` does. With `runs` false the inputs need not be known."""
         if not isinstance(problem, Mlir):
             return problem.scenario()
         if (self.settings.launches or 1) > 1:
             raise TilegaugeError(f"{problem.name}: --launches is for generated problems; yours may add to its output")
+        imported = import_file(problem, self.settings)
+        if imported.functions:
+            return file_scenario(imported, imported.functions)
         toolchain, flags = self.compiler.toolchain, self.target.flags
         if self.kind.has_own_compiler:
             # Such a compiler prints ops that only it can read. Signatures and loops are the same on any target.
@@ -78,7 +91,7 @@ class Session:
             )
         with self.cache.scratch() as scratch, hostlock.busy():
             functions = outline(toolchain, problem.source, flags, scratch, self.settings.timeout_s)
-        return functions if isinstance(functions, Failure) else problem.scenario(functions, runs)
+        return functions if isinstance(functions, Failure) else file_scenario(imported, functions, runs)
 
     def space(self, scenario: Scenario) -> Space:
         program, launches = scenario.program, self.settings.launches or 1
@@ -108,14 +121,14 @@ def describe_machine(machine: Machine, **facts: Unpack[MachineRecord]) -> Machin
     return cast(MachineRecord, {**asdict(machine), **facts, "tilegauge": VERSION})
 
 
-def _runtime(settings: Settings, device: Device, runs: bool) -> Mapping[str, Any]:
+def _runtime(settings: Settings, runner: Runner, runs: bool) -> Mapping[str, Any]:
     """What the device says of itself. It is asked only where that matters, since the worker takes a while to start."""
     kind, is_our_runtime = TARGETS[settings.target], not (settings.python or settings.tools)
     if kind.has_own_compiler or (runs and not (settings.on_cpu and is_our_runtime)):
-        return device.describe()
+        return runner.describe()
     if kind.asks_device(settings):
         with suppress(TilegaugeError):  # compiling needs no card, but suits one that is there
-            return device.describe()
+            return runner.describe()
     return {}
 
 
@@ -127,14 +140,14 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
         host = machine_of(python)
         settings = settings.on(host)
         cpuinfo = found["cpuinfo"] if found.get("remote") else None
-        device = stack.enter_context(closing(open_device(settings, last_cache_bytes(vars(host)))))
-        if runs and not settings.tools:
-            device.launch()
-        cache, runtime = BuildCache(settings.cache), _runtime(settings, device, runs)
+        runner = stack.enter_context(Runner(Runtime.of(settings, last_cache_bytes(vars(host)))))
+        if runs:
+            runner.launch()
+        cache, runtime = BuildCache(settings.cache), _runtime(settings, runner, runs)
         toolchain, target = TARGETS[settings.target].detect(settings, Host(host, runtime, cpuinfo))
         facts = target.facts()
         facts.update({"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()})
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
         compiler = Compiler(toolchain, cache, target.identity, settings.compile_jobs)
-        executor = LocalExecutor(compiler, device, settings)
+        executor = LocalExecutor(compiler, runner, settings)
         yield Session(settings, describe_machine(host, **facts), target, cache, compiler, executor, store)

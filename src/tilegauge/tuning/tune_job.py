@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.progress import Listener, Progress
-from tilegauge.core.settings import MODEL_TIMEOUT, split_command
+from tilegauge.core.settings import MODEL_TIMEOUT
 from tilegauge.core.units import format_ns
-from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import problem_fields, unprepared_row, with_rates
 from tilegauge.records.result import Row
-from tilegauge.runtime.runner import Runtime
 from tilegauge.tuning.deliver import NO_GAIN, Delivery
 from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.model.job import SPENT, ModelJob
-from tilegauge.tuning.model.subject import Answers, Subject, of_mlir, of_onnx
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.session import Session
 
@@ -32,15 +29,7 @@ _LONGEST_PLAYOFF_S = 10.0
 @dataclass(frozen=True)
 class TuneRequest:
     budget_s: float | None
-    dims: Mapping[str, int]
-    parameters: Sequence[tuple[str, str]]
     timeout: float | str | None
-
-
-def _is_model(scenario: Scenario) -> bool:
-    """A file that holds one product of its arguments has nothing to gain from the work on a whole model."""
-    program = scenario.program
-    return isinstance(program.source, Path) and not (program.kernels == 1 and program.loops and program.arguments[1:])
 
 
 class TuneJob:
@@ -75,23 +64,13 @@ class TuneJob:
         patient = replace(
             self._session, settings=replace(self._session.settings, timeout=request.timeout or MODEL_TIMEOUT)
         )
-        if isinstance(problem, Mlir) and problem.is_onnx:
-            yield from self._model(patient, problem, of_onnx(problem, request.dims, patient.settings), folder)
-        elif isinstance(scenario := patient.scenario(problem), Failure):
+        if isinstance(scenario := patient.scenario(problem), Failure):
             yield unprepared_row(problem, scenario) | NO_GAIN | {"candidates": 0}
-        elif isinstance(problem, Mlir) and patient.kind.tunes_models and (_is_model(scenario) or request.parameters):
-            yield from self._model(patient, problem, of_mlir(problem, scenario), folder)
+        elif scenario.is_model:
+            self._budget_s = request.budget_s or _MODEL_BUDGET_S
+            yield from ModelJob(patient, scenario, self._started, self._budget_s, self._tell).run(problem.name, folder)
         else:
             yield from self._kernel(scenario, folder)
-
-    def _model(self, session: Session, problem: Mlir, subject: Subject, folder: Path | None) -> Iterator[Row]:
-        self._budget_s = self._request.budget_s or _MODEL_BUDGET_S
-        answers = Answers(subject, own_tolerance=(problem.rtol, problem.atol) != (None, None))
-        settings = session.settings
-        python, parameters = split_command(settings.python), self._request.parameters
-        runtime = Runtime(settings.driver, settings.threads, python, parameters=parameters, tools=settings.tools)
-        job = ModelJob(session, subject, answers, runtime, self._started, self._budget_s, self._tell)
-        yield from job.run(problem.name, folder)
 
     def _kernel(self, scenario: Scenario, folder: Path | None) -> Iterator[Row]:
         session, store = self._session, self._session.store

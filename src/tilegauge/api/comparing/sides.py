@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,9 +31,8 @@ class Side:
     facts: dict[str, Any]  # its toolchain, as that becomes known
 
     @classmethod
-    def of(cls, letter: str, options: dict[str, Any]) -> Side:
-        """Takes its own options out of `options`."""
-        flags, iree, python = (options.pop(f"{name}_{letter}", None) for name in ("flags", "iree", "python"))
+    def of(cls, letter: str, options: Mapping[str, Any]) -> Side:
+        flags, iree, python = (options.get(f"{name}_{letter}") for name in ("flags", "iree", "python"))
         flags, iree = split_words(flags, f"--flags-{letter}"), Path(iree) if iree else None
         if iree and not iree.exists():
             raise TilegaugeError(f"--iree-{letter}: there is no {iree}")

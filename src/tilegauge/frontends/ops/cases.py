@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.frontends.tolerance import ROUNDING_MARGIN
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.types import F32
 
@@ -17,9 +18,6 @@ Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 # Products of such integers already overflow the 11 bits of f16, so too narrow an accumulator shows.
 LARGEST_SMALL_INTEGER = 63
-# In a sum of n random terms, the roundings add up like a random walk: their standard deviation is about
-# 0.3 * roundoff * sqrt(n) * (the size of the partial sums). This allows twenty times that.
-ROUNDING_MARGIN = 6.0
 # Winograd's transforms work in quarters, and their sums can be this many times those of the plain convolution.
 WINOGRAD_GROWTH = 36
 GELU_SLOPE = 1.13

@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.util import find_spec
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
@@ -16,6 +16,7 @@ from tilegauge.ir.contraction import plain_source
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import DTYPES, TensorType
+from tilegauge.records.fields import ProblemFields
 
 RESULT_DTYPES = {"f32": ("f32",), "f16": ("f16", "f32"), "bf16": ("bf16", "f32"), "i8": ("i32", "i8"), "i32": ("i32",)}
 EPILOGUES = ("bias", "relu", "gelu")
@@ -123,11 +124,11 @@ class Generated(ABC):
     def steps(self) -> tuple[str, ...]:
         return () if self.epilogue == "none" else tuple(self.epilogue.split("+"))
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> ProblemFields:
         values = asdict(self)
         shared = {spec.name: values.pop(spec.name) for spec in fields(Generated)}
         del shared["name"]
-        return {"op": self.op, **values, **shared}
+        return cast(ProblemFields, {"op": self.op, **values, **shared})
 
     def loops(self) -> Loops:
         loops, channels = self._loops()
@@ -153,7 +154,7 @@ class Generated(ABC):
         returned = TensorType(result, loops.result.dtype)
         source = plain_source(loops, arguments, returned, self._named_op())
         program = Program(source, "main", tuple(arguments), (returned,), loops, loops.flops)
-        facts = {**self.fields(), "checked_against": "reference"}
+        facts: ProblemFields = {**self.fields(), "checked_against": "reference"}
         return Scenario(program, digest(self.fields()), facts, self._cases, self._float_peer)
 
     def _cases(self) -> list[Case]:
@@ -168,4 +169,4 @@ class Generated(ABC):
         twin = replace(self, dtype="f32", result_dtype="f32")
         peer = twin._peer(random_case(twin.loops(), twin.shapes(), twin.reference))
         label = peer.label if self.dtype == "f32" else f"{peer.label} f32"
-        return replace(peer, label=label, case=replace(peer.case, name="the peer's inputs"))
+        return replace(peer, label=label)

@@ -19,7 +19,7 @@ def onnx_peer(op: str, attributes: Mapping[str, Any], epilogue: Sequence[str], c
     activations, *constants = case.inputs
     nodes = [helper.make_node(op, ["input", "weights"], ["product"], **attributes)]
     for step in epilogue:
-        inputs = [nodes[-1].output[0], *["bias"] * (step == "bias")]
+        inputs = [nodes[-1].output[0], "bias"] if step == "bias" else [nodes[-1].output[0]]
         nodes.append(helper.make_node(_EPILOGUE_OPS[step], inputs, [f"after_{step}"]))
     nodes[-1].output[0] = "output"
     graph = helper.make_graph(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 Call = Callable[[], Any]
+Value = dict[str, Any]  # a `number`, or the `dtype` and `shape` of an array whose bytes travel beside it
 Reply = tuple[dict[str, Any], list[Any]]
 
 ELEMENT_TYPES = {
@@ -48,33 +48,17 @@ def bindings() -> Any:
     return native
 
 
-def as_array(value: dict[str, Any], blob: bytes) -> Any:
+def as_array(value: Value, blob: bytes) -> Any:
     return np.frombuffer(blob, NUMPY_NAMES[value["dtype"]]).reshape(value["shape"])
 
 
-def onnx_session(model: bytes | str, threads: int) -> Any:
-    import onnxruntime
+class HalDevice:
+    """An open device. An item is a number, or a buffer view on the device."""
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def memory_now() -> dict[str, int]:
-    """Linux's figures for this process, in bytes: VmRSS, RssAnon, and the high-water mark VmHWM."""
-    try:
-        with open("/proc/self/status") as status:
-            return {name: int(size) << 10 for name, size in re.findall(r"^(\w+):\s+(\d+) kB", status.read(), re.M)}
-    except OSError:
-        return {"VmHWM": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)}
-
-
-class Worker:
-    def open_device(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> Reply:
+    def __init__(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> None:
         folder, drivers = os.path.dirname(bindings().__file__), bindings().HalDriver.query()
         if driver.partition("://")[0] not in drivers:
             raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
-        self.interpreter = memory_now()
         own = [f"--task_topology_group_count={threads}", f"--task_topology_max_group_count={threads}"]
         if driver == "torq":
             # Asked for hardware that is not there, the runtime aborts.
@@ -88,8 +72,26 @@ class Worker:
             name for name in os.listdir(f"{folder}/../..") if re.match(r"(iree_base|torq)_runtime-.*-info", name)
         )
         version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
-        facts = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable), "flags": flags}
-        return {**facts, "simulated": hardware_types[-1:] == ["sim"], "device": self._description(driver)}, []
+        self.facts = {
+            "version": version,
+            "tools": folder,
+            "scripts": os.path.dirname(sys.executable),
+            "flags": flags,
+            "simulated": hardware_types[-1:] == ["sim"],
+            "device": self._description(driver),
+        }
+
+    def context(self, module: Any, parameters: list[list[str]]) -> Any:
+        """Runs the module's initializers. `parameters` holds the scope and the path of each file."""
+        indices: dict[str, Any] = {}
+        for scope, path in parameters:
+            indices.setdefault(scope, self.rt.ParameterIndex()).load(path)
+        providers = [index.create_provider(scope=scope) for scope, index in indices.items()]
+        modules = [self.rt.create_io_parameters_module(self.instance, *providers)] if providers else []
+        return self.rt.VmContext(self.instance, modules=[*modules, self.hal, module])
+
+    def new_fence(self) -> Any:
+        return self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
 
     def _open(self, driver: str, flags: Sequence[str]) -> None:
         rt = self.rt = bindings()
@@ -116,17 +118,17 @@ class Worker:
         )
 
     def _copy(self, source: Any, target: Any) -> None:
-        done = self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
+        done = self.new_fence()
         self.device.queue_copy(source, target, self.rt.HalFence(0), done)
         done.wait()
 
-    def _clear(self, buffer: Any, size_bytes: int) -> None:
+    def clear(self, buffer: Any, size_bytes: int) -> None:
         zeros = self._staging(size_bytes) if self.is_gpu else buffer
         zeros.fill_zero(0, size_bytes)
         if self.is_gpu:
             self._copy(zeros, buffer)
 
-    def _upload(self, value: dict[str, Any], blob: bytes) -> Any:
+    def upload(self, value: Value, blob: bytes) -> Any:
         if "number" in value:
             return value["number"]
         rt = self.rt
@@ -136,7 +138,7 @@ class Worker:
         )
         return rt.HalBufferView(buffer, value["shape"], getattr(rt.HalElementType, ELEMENT_TYPES[value["dtype"]]))
 
-    def _list(self, items: Sequence[Any]) -> Any:
+    def argument_list(self, items: Sequence[Any]) -> Any:
         arguments = self.rt.VmVariantList(len(items) + 2)
         for item in items:
             if isinstance(item, float):
@@ -147,11 +149,11 @@ class Worker:
                 arguments.push_ref(item)
         return arguments
 
-    def _items(self, results: Any) -> list[Any]:
+    def items(self, results: Any) -> list[Any]:
         items = (results.get_variant(index) for index in range(len(results)))
         return [item if isinstance(item, int | float) else item.deref(self.rt.HalBufferView) for item in items]
 
-    def _download(self, item: Any) -> tuple[dict[str, Any], Any]:
+    def download(self, item: Any) -> tuple[Value, Any]:
         """The bytes are the device's own, and last as long as the item."""
         if isinstance(item, int | float):
             return {"number": item}, b""

@@ -15,12 +15,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-from tilegauge.runtime.worker.kernels import KernelWorker
-from tilegauge.runtime.worker.model import ModelWorker
-from tilegauge.runtime.worker.runtime import Worker
-from tilegauge.runtime.worker.shelf import FileStore
+from tilegauge.runtime.worker.calls import Worker
+from tilegauge.runtime.worker.file_store import FileStore
 
-JOBS: dict[str, Callable[[], object]] = {"kernels": KernelWorker, "model": ModelWorker, "files": FileStore}
+JOBS: dict[str, Callable[[], object]] = {"calls": Worker, "files": FileStore}
 
 GRACE_S = 3.0  # for an orderly exit, in which Torq writes its trace
 
@@ -50,7 +48,7 @@ def end_with_parent() -> None:
 def serve(job: str, remote: bool = False) -> None:
     worker = JOBS[job]()
     clean_up = getattr(worker, "close", lambda: None)
-    if isinstance(worker, Worker):  # a shelf must live to remove its files
+    if isinstance(worker, Worker):  # a file store must live to remove its files
         end_with_parent()
     if remote:
         faulthandler.enable()

@@ -13,11 +13,9 @@ from tilegauge.measure.rows import outcome, peer_fields, ratio_fields, with_rate
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
 from tilegauge.records.result import Row
-from tilegauge.tuning.breakdown import with_origins
 from tilegauge.tuning.deliver import CLEARLY_FASTER, NO_GAIN
 from tilegauge.tuning.model.in_place import tiles_of
 from tilegauge.tuning.model.race import Race
-from tilegauge.tuning.model.subject import ONNX_RUNTIME
 from tilegauge.tuning.model.workshop import Candidate, Workshop
 
 _TIMING_SHARE, _LONGEST_TIMING_S = 0.05, 25.0
@@ -48,7 +46,7 @@ def deliver(
 ) -> Row:
     """Each of the default, the best stock flags and `tuned` wins only if it is clearly faster than those before it."""
     ladder = [c for c in dict.fromkeys([race.default, race.best_stock, tuned]) if c and c.binary]
-    with_peer = workshop.session.settings.peer and ONNX_RUNTIME in workshop.answers.sources
+    with_peer = workshop.verifier.peer_timing() is not None
     timings: dict[Candidate, Timing] = {}
     peer = None
     if ladder:
@@ -57,9 +55,9 @@ def deliver(
         raced = workshop.race(ladder, lambda _: until(deadline, rounds), with_peer)
         timings = {candidate: timing for candidate, timing in zip(ladder, raced, strict=False) if not timing.failure}
         peer = raced[-1] if with_peer else None
-    row: Row = {"checked_against": " and ".join(workshop.answers.sources)}
-    if workshop.peer_reason:
-        row |= {"peer": ONNX_RUNTIME, "peer_reason": workshop.peer_reason}
+    row: Row = {"checked_against": workshop.verifier.checked_against}
+    if workshop.verifier.peer_reason:
+        row |= {"peer": "onnxruntime", "peer_reason": workshop.verifier.peer_reason}
     if not timings:
         assert race.default.verdict
         return row | outcome(race.default.verdict) | NO_GAIN
@@ -102,9 +100,8 @@ def _contents(
 ) -> Row:
     """What the winner is made of, and what was left out of it."""
     assert winner.phases
-    origins = {name: vars(origin) for name, origin in winner.phases.origins(workshop.subject.nodes).items()}
     kernels = []
-    for row in with_origins(workshop.profile(winner), origins, roofs={}, cache_bytes=0):
+    for row in workshop.profile(winner):
         identity = kernel.identity if (kernel := winner.phases.dispatches.get(row["name"])) else ""
         choice, job = winner.choices.get(identity), race.jobs.get(winner.plan, {}).get(identity)
         gain = gains.get(identity) if choice else 1.0
@@ -113,7 +110,7 @@ def _contents(
         kernels.append(row | {"candidates": len(job.search.trials()) if job and job.searched else 0})
     rewrites = winner.plan.rewrites(workshop.session.cpu, workshop.sites)
     flops = sum(row["calls"] * row.get("flops", 0) for row in kernels) or None
-    rates = with_rates({"median_ns": time_ns, "flops": flops, "bytes": workshop.subject.scenario.program.size_bytes})
+    rates = with_rates({"median_ns": time_ns, "flops": flops, "bytes": workshop.scenario.program.size_bytes})
     return rates | {
         "kernels": kernels,
         "rewrites": [{"rule": rewrite.name, "op": str(rewrite.site), "form": rewrite.form} for rewrite in rewrites],

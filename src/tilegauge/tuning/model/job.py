@@ -10,18 +10,16 @@ from pathlib import Path
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.units import format_ns
+from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, problem_fields
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Row
-from tilegauge.runtime.runner import Runtime
-from tilegauge.tuning.breakdown import with_origins
 from tilegauge.tuning.deliver import NO_GAIN
 from tilegauge.tuning.model.finish import deliver, timing_s
 from tilegauge.tuning.model.in_place import Trial
 from tilegauge.tuning.model.kernels import share_out
 from tilegauge.tuning.model.race import Race
 from tilegauge.tuning.model.repair import repaired
-from tilegauge.tuning.model.subject import Answers, Subject
 from tilegauge.tuning.model.workshop import Candidate, Workshop
 from tilegauge.tuning.session import Session
 
@@ -46,16 +44,14 @@ class ModelJob:
     def __init__(
         self,
         session: Session,
-        subject: Subject,
-        answers: Answers,
-        runtime: Runtime,
+        scenario: Scenario,
         started: float,
         budget_s: float,
         tell: Callable[[str], None],
     ) -> None:
-        self._session, self._subject, self._answers, self._runtime = session, subject, answers, runtime
+        self._session, self._scenario = session, scenario
         self._started, self._budget_s, self._listener = started, budget_s, tell
-        self._scope = session.scope("tune model", subject.scenario, runtime.parameters)
+        self._scope = session.scope("tune model", scenario)
         if session.settings.fresh:
             session.store.forget(self._scope)
         self._records = session.store.read(self._scope)
@@ -81,10 +77,10 @@ class ModelJob:
 
     def run(self, name: str, folder: Path | None) -> Iterator[Row]:
         """Yields the model's row. After Ctrl-C that is the best so far, and the interrupt is raised again."""
-        row = problem_fields(name, self._subject.scenario) | {"config": "default", "candidates": 0} | NO_GAIN
+        row = problem_fields(name, self._scenario) | {"config": "default", "candidates": 0} | NO_GAIN
         row["budget_s"] = self._budget_s
-        with self._session.cache.scratch() as scratch:
-            workshop = Workshop(self._session, self._subject, self._runtime, self._answers, scratch, self._tell)
+        with self._session.cache.scratch():
+            workshop = Workshop(self._session, self._scenario, self._tell)
             if isinstance(module := workshop.look(), Failure):
                 yield row | outcome(Verdict(module.status, module.reason))
                 return
@@ -171,6 +167,4 @@ class ModelJob:
         return tuned
 
     def _profile(self, workshop: Workshop, base: Candidate) -> Sequence[Row]:
-        assert base.phases
-        origins = {name: vars(origin) for name, origin in base.phases.origins(self._subject.nodes).items()}
-        return with_origins(workshop.profile(base), origins, workshop.roofs(), self._session.cache_bytes)
+        return workshop.profile(base)

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.core.cases import Case
 from tilegauge.core.digest import digest
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.signature import Tolerance, input_values, model_share
+from tilegauge.frontends.signature import input_values
 from tilegauge.ir.dispatch import Dispatch
 from tilegauge.ir.lift import Lifted, lift_kernels
 from tilegauge.ir.program import Program
@@ -33,10 +33,6 @@ def _cases(name: str, program: Program) -> list[Case]:
     return [Case(f"made-up inputs of {name}", tuple(input_values(list(map(str, program.arguments)), ())), None)]
 
 
-def _expect(values: Array) -> Expected:
-    return Tolerance(None, None).around(values, model_share([values], None))
-
-
 class KernelJob:
     """One kernel, which stands for all that are equal to it."""
 
@@ -48,9 +44,7 @@ class KernelJob:
         self._started = False
         program = Program(lifted.source, "main", lifted.arguments, (), None, None)
         identity = digest(lifted.source, [type.spelling for type in lifted.arguments], flags)
-        self._scenario = Scenario(
-            program, identity, {}, partial(_cases, f"{name} {identity[:6]}", program), expect=_expect
-        )
+        self._scenario = Scenario(program, identity, {}, partial(_cases, f"{name} {identity[:6]}", program))
         self._relatives = self._session.scope("relatives", replace(self._scenario, identity=kernel.shape_class))
 
     def choice(self, tiles: Tiles) -> Choice:
@@ -126,8 +120,8 @@ class KernelJob:
 def kernel_jobs(workshop: Workshop, candidate: Candidate) -> dict[str, KernelJob]:
     """By identity, for each kernel that can be lifted and tiled."""
     assert candidate.phases
-    shapes = [array.shape for array in workshop.subject.cases[0].inputs]
-    lifted = lift_kernels(candidate.phases.phases["flow"].read_text(), workshop.subject.function, shapes)
+    shapes = [type.shape for type in workshop.scenario.program.arguments]
+    lifted = lift_kernels(candidate.phases.phases["flow"].read_text(), workshop.scenario.program.function, shapes)
     jobs: dict[str, KernelJob] = {}
     for kernel in candidate.phases.dispatches.values():
         if kernel.identity not in jobs and kernel.name in lifted and is_tunable(kernel):

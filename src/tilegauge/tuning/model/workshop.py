@@ -8,28 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 from tilegauge.compiler.build import Binary, Build, DispatchEntry, Failure, Phase
 from tilegauge.compiler.rewrites import REWRITE_FLAG, rewrites_text
-from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.files import remove_folder
 from tilegauge.core.units import plural
+from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.matching import Match, find_matches
-from tilegauge.measure.executor import Locate
-from tilegauge.measure.timing import StopCriterion, Timing, take_over
+from tilegauge.measure.breakdown import dispatch_rows
+from tilegauge.measure.timing import StopCriterion, Timing
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Row
-from tilegauge.runtime import hostlock
-from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.runner import Runtime
 from tilegauge.targets.cpu.kernel_space import Tiles
 from tilegauge.targets.cpu.plans import DEFAULT_PLAN, Plan
-from tilegauge.tuning.model.rig import Rig
-from tilegauge.tuning.model.subject import DEFAULT_BUILD, ONNX_RUNTIME, Answers, Subject
 from tilegauge.tuning.session import Session
-
-T = TypeVar("T")
 
 _PATIENCE, _LEAST_PATIENCE_S = 10, 5.0  # times the untuned build's call, or the longest compile
 _LEAST_COMPILE_LIMIT_S = 60.0
@@ -67,30 +59,20 @@ class Candidate:
 
 
 class Workshop:
-    def __init__(
-        self,
-        session: Session,
-        subject: Subject,
-        runtime: Runtime,
-        answers: Answers,
-        scratch: Path,
-        tell: Callable[[str], None],
-    ) -> None:
-        self.session, self.subject, self.answers, self.tell = session, subject, answers, tell
-        self._scratch = scratch
-        self._rig = Rig(
-            runtime, subject.function, subject.cases, session.settings.timeout_s, subject.onnx, subject.input_names
+    def __init__(self, session: Session, scenario: Scenario, tell: Callable[[str], None]) -> None:
+        self.session, self.scenario, self.tell = session, scenario, tell
+        self.verifier = session.executor.verifier(scenario)
+        self._call_limit_s = session.settings.timeout_s
+        self._kept: list[Candidate] = []
+        self.jobs = (
+            session.compiler.jobs if session.cluster else session.compiler.jobs_for(Build(scenario.program.source, ()))
         )
-        self.jobs = session.compiler.jobs if session.cluster else session.compiler.jobs_for(Build(subject.source, ()))
         self.sites: Sequence[Match] = ()
         self.build_s = 0.0  # the longest so far, with its check
         self.check_s = 0.0  # the latest
-        self.peer_reason = ""
-        self._peer_ns = 0
-        self._started: dict[str, Any] = {}
 
     def look(self) -> Failure | str:
-        """Finds the ops that have other forms, and asks ONNX Runtime for its answers. Gives the module's IR."""
+        """Finds the ops that have other forms. Gives the module's IR."""
         self.build([look := Candidate(DEFAULT_PLAN, stop_at="abi")], math.inf)
         if not look.phases:
             assert look.verdict
@@ -98,21 +80,7 @@ class Workshop:
         # IREE takes one such spec, and the user's own comes first.
         if not any(flag.startswith(REWRITE_FLAG) for flag in self.session.cpu.flags):
             self.sites = find_matches(look.phases.phases["abi"].read_text())
-        if self.subject.onnx:
-            self.tell("asking ONNX Runtime for its answers")
-            try:
-                with hostlock.busy():
-                    self.answers.add(ONNX_RUNTIME, [self._peer_outputs(case) for case in self.subject.cases])
-            except WorkerLost as lost:
-                self.peer_reason = str(lost)
         return look.phases.phases["abi"].read_text()
-
-    def _peer_outputs(self, case: Case) -> list[Array]:
-        """From this machine, wherever the model runs."""
-        with self._rig.peer(case, Runtime("", self._rig.runtime.threads), lambda path: path) as runner:
-            outputs, block = runner.first_call()
-        self._peer_ns = block.samples_ns[0]
-        return outputs
 
     def flags(self, plan: Plan) -> tuple[str, ...]:
         """One that the user gave stands, and the plan's own of that name is left out."""
@@ -123,10 +91,10 @@ class Workshop:
         rewrites = candidate.plan.rewrites(self.session.cpu, self.sites)
         rules = tuple(choice.rule for choice in candidate.choices.values())
         return Build(
-            self.subject.source,
+            self.scenario.program.source,
             self.flags(candidate.plan),
             rules,
-            self.subject.function,
+            self.scenario.program.function,
             rewrites=rewrites_text(rewrites),
         )
 
@@ -142,7 +110,7 @@ class Workshop:
                 candidate.verdict = Verdict(outcome.status, outcome.reason)
             elif outcome:
                 started, candidate.phases, candidate.folder = time.monotonic(), outcome, outcome.folder
-                candidate.verdict = Verdict("compiled") if candidate.stop_at else self._judge(candidate, outcome.path)
+                candidate.verdict = Verdict("compiled") if candidate.stop_at else self._judge(candidate, outcome)
                 self.check_s = self.check_s if candidate.stop_at else time.monotonic() - started
                 self.build_s = max(self.build_s, outcome.compile_s + self.check_s)
             if not candidate.binary:
@@ -153,46 +121,26 @@ class Workshop:
         if candidate.folder:
             remove_folder(candidate.folder)
         candidate.folder = None
+        self.verifier.release_all_but([kept.verdict for kept in self._kept if kept.folder and kept.verdict])
 
-    def _on_device(self, action: Callable[[Locate], T], *files: Path) -> T | Failure:
-        return self.session.executor.on_device(action, [*files, *self._rig.files])
-
-    def _judge(self, candidate: Candidate, module: Path) -> Verdict:
+    def _judge(self, candidate: Candidate, binary: Binary) -> Verdict:
         self.tell("checking the model's answers")
-        binary, answers = Binary(module, self.subject.function, ""), self.answers
+        self._kept.append(candidate)
         untuned = candidate.is_stock and candidate.plan == DEFAULT_PLAN
-        if isinstance(calls := self._on_device(partial(self._rig.answers, module, untuned), module), Failure):
-            return Verdict(calls.status, calls.reason)
-        outputs, call_ns = [values for values, _ in calls], min(time_ns for _, time_ns in calls)
-        if untuned:
-            answers.calibrate(outputs)
-            patience_s = max(_LEAST_PATIENCE_S, _PATIENCE * calls[0][1] / 1e9)
-            self._rig = replace(self._rig, patience_s=min(self._rig.patience_s, patience_s))
-        if mismatch := next(filter(None, map(answers.mismatch, range(len(outputs)), outputs)), None):
-            return Verdict("wrong", mismatch)
-        anchored = bool(answers.sources)
-        if untuned or not anchored:
-            answers.add(DEFAULT_BUILD if untuned else f"the {candidate.plan} build", outputs)
-        if not anchored:
-            return Verdict(
-                "unverified", "no --expected-output; other builds are checked against this one", binary, call_ns
-            )
-        return Verdict("ok", "", binary, call_ns)
+        verdict = self.verifier.judge(self.recipe(candidate), binary, self._call_limit_s, untuned)
+        if untuned and verdict.binary:
+            self._call_limit_s = min(self._call_limit_s, max(_LEAST_PATIENCE_S, _PATIENCE * verdict.call_ns / 1e9))
+        return verdict
 
     def race(
         self, candidates: Sequence[Candidate], rule: Callable[[Sequence[Timing]], StopCriterion], peer: bool = False
     ) -> list[Timing]:
         """A timing for each, and with `peer` one more for ONNX Runtime."""
         self.tell("timing the model")
-        case, timings, files = self.subject.cases[0], [], []
-        for candidate in candidates:
-            assert candidate.verdict and candidate.binary
-            timings.append(Timing(candidate.binary, case, candidate.verdict.call_ns))
-            files.append(candidate.binary.path)
-        if peer and self.subject.onnx:
-            timings.append(Timing(Peer(ONNX_RUNTIME, case), case, self._peer_ns))
-            files.append(self.subject.onnx)
-        take_over(timings, self._on_device(partial(self._rig.race, timings, rule(timings)), *files))
+        timings = [self.verifier.timing(candidate.verdict) for candidate in candidates if candidate.verdict]
+        if peer and (peer_timing := self.verifier.peer_timing()):
+            timings.append(peer_timing)
+        self.verifier.race(timings, rule(timings), self._call_limit_s, with_reference=True)
         for candidate, timing in zip(candidates, timings, strict=False):
             if timing.failure:
                 candidate.verdict = Verdict(timing.failure.status, timing.failure.reason)
@@ -200,14 +148,7 @@ class Workshop:
 
     def profile(self, candidate: Candidate) -> list[Row]:
         """Hottest first. Empty where the runtime records nothing."""
-        assert candidate.verdict and candidate.binary
+        assert candidate.verdict and candidate.phases
         self.tell("profiling the model")
-        if isinstance(started := self._started or self._on_device(self._rig.describe), Failure):
-            return []
-        self._started, module = started, candidate.binary.path
-        kernels = self._on_device(partial(self._rig.profile, module, candidate.verdict.call_ns, started), module)
-        return [] if isinstance(kernels, Failure) else kernels
-
-    def roofs(self) -> dict[str, float]:
-        roofs = self._on_device(partial(self._rig.roofs, self.session.cache_bytes))
-        return {} if isinstance(roofs, Failure) else roofs
+        origins = candidate.phases.origins(self.scenario.nodes)
+        return [dict(row) for row in dispatch_rows(self.verifier.profile(candidate.verdict), origins)]

@@ -1,0 +1,81 @@
+"""Compiles a model for `profile` and `compare`, and reads its scenario from the module."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tilegauge.api.options import ProfileOptions
+from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.compiler import Compiler
+from tilegauge.compiler.outline import Signature
+from tilegauge.core.settings import Settings, from_options
+from tilegauge.frontends.file_scenario import Imported, file_scenario
+from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.origins import Origin, read_arguments, read_origins
+from tilegauge.ir.values import declared_names, declared_types
+from tilegauge.records.run import MachineRecord
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts
+from tilegauge.runtime.runner import Runner
+from tilegauge.targets.torq import detect_torq
+from tilegauge.tuning.session import open_session
+
+
+@dataclass(frozen=True)
+class Module:
+    """A compiled model. Each field but `path` is filled in where we compiled it ourselves."""
+
+    path: Path
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    arguments: Mapping[str, Sequence[str]] = field(default_factory=dict)  # their types, by function
+    machine: MachineRecord = field(default_factory=MachineRecord)
+
+
+def model_problem(model: str | os.PathLike[str], options: ProfileOptions) -> Mlir:
+    return from_options(Mlir, {**options, "path": model})
+
+
+def model_runtime(options: ProfileOptions, usual_driver: str, threads: int, python: Sequence[str] | None) -> Runtime:
+    """The model gets a process of its own, so that the process' memory is the model's."""
+    driver, flags = options.get("device") or usual_driver, options.get("runtime_flags") or ()
+    return Runtime(driver, threads, python, flags, options.get("tda") or Runtime.torq_allocator, dedicated=True)
+
+
+def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple[Scenario, Callee]:
+    functions = {}
+    for name, export in runner.exports(module.path).items():
+        arguments, results = declared_types(export.declaration)
+        # A module from PyTorch or ONNX declares nothing, but its source shows what it takes.
+        if not arguments and (types := module.arguments.get(f"{name.removesuffix('$async')}$async")):
+            arguments = tuple(types)
+        elif export.takes_nothing:
+            arguments = ()
+        functions[name] = Signature(arguments, results, (), 0, declared_names(export.declaration))
+    scenario = replace(file_scenario(imported, functions), is_model=True)
+    return scenario, scenario.callee(Binary(module.path, scenario.program.function, ""))
+
+
+def compile_model(imported: Imported, settings: Settings, on_poll: Callable[[], None]) -> Module | Failure:
+    """For the CPU or a GPU."""
+    with open_session(settings, runs=False) as session, hostlock.busy():
+        build = Build(imported.source, session.target.flags)
+        binary = session.compiler.compile([build], settings.timeout_s, on_poll=on_poll)[build]
+        if isinstance(binary, Failure):
+            return binary
+        flow = binary.ir("flow")
+        origins = read_origins(flow, imported.graph.nodes if imported.graph else None)
+        return Module(binary.path, origins, read_arguments(flow), session.machine)
+
+
+def compile_for_torq(imported: Imported, settings: Settings, runtime: RuntimeFacts) -> Module | Failure:
+    """With the compiler of the environment that will run it."""
+    toolchain, torq = detect_torq(settings, runtime)
+    build = Build(imported.source, torq.flags)
+    with hostlock.busy():
+        binary = Compiler(toolchain, BuildCache(settings.cache), "torq", 1).compile([build], settings.timeout_s)[build]
+    return binary if isinstance(binary, Failure) else Module(binary.path)

@@ -1,0 +1,45 @@
+"""What it takes to add a model format. `formats.py` lists those that there are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tilegauge.core.cases import Peer
+
+FUNCTION = "main"  # of every import
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model."""
+
+    name: str
+    dtype: str | None  # None for what is not a tensor of a type that we know
+    sizes: tuple[int | str, ...]  # a name for a size that is left open; it may be empty
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What a model's file says of it, before it is imported."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: frozenset[str]  # the names that the import leaves in its locations
+    weight_files: tuple[Path, ...]
+    framework: Peer  # gives the reference answers, and is timed as the peer
+    importer_release: str  # imports are cached by it
+
+
+class Importer(Protocol):
+    suffixes: tuple[str, ...]
+
+    def read(self, path: Path) -> Graph | None:
+        """None for a file that the compiler takes as it is. Only the compiler then knows its signature."""
+        ...
+
+    def write_mlir(self, path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
+        """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function."""
+        ...

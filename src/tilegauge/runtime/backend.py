@@ -1,0 +1,135 @@
+"""What a runner is asked and what it answers, and the interface of the two backends that do its work."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias, TypedDict
+
+from tilegauge.compiler.build import Binary
+from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.core.settings import Settings, split_command
+from tilegauge.records.fields import MemoryFields
+from tilegauge.runtime.board import connected, is_remote
+from tilegauge.runtime.worker.runtime import GPU_DRIVERS
+
+Executable: TypeAlias = Binary | Peer
+
+SETUP_TIMEOUT_S = 600
+SHADER_COMPILE_S = 20  # a GPU's driver compiles a module's shaders during its first call
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how modules run."""
+
+    driver: str
+    threads: int
+    python: Sequence[str] | None = None  # the command for an interpreter other than ours
+    flags: Sequence[str] = ()
+    torq_allocator: str = "dmabuf"
+    tools: Path | None = None  # a folder of IREE's programs, which then run modules in place of the worker
+    cache_bytes: int = 0  # of the last level, for cold timing and for the roofs
+    cold: bool = False
+    dedicated: bool = False  # the process holds one module and no spare copies, so that its memory is the model's
+
+    @classmethod
+    def of(cls, settings: Settings, cache_bytes: int) -> Runtime:
+        tools = None if settings.target == "torq" else settings.tools
+        python = split_command(settings.python)
+        return cls(settings.driver, settings.threads, python, tools=tools, cache_bytes=cache_bytes, cold=settings.cold)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.driver.startswith(GPU_DRIVERS)
+
+    @property
+    def reference_threads(self) -> int:
+        """The reference workload runs on this machine's CPU, and says nothing of another device."""
+        return self.threads if self.driver.startswith("local") and not is_remote(self.python) else 0
+
+    def for_libraries(self) -> Runtime:
+        """For NumPy and ONNX Runtime on the same machine. On this one, they are ours."""
+        return Runtime("", self.threads, self.python if is_remote(self.python) else None, cache_bytes=self.cache_bytes)
+
+    def placed(self, *paths: Path) -> list[str]:
+        """Where the interpreter finds these files. They stay there while some `connected` block is open."""
+        if not self.python:
+            return list(map(str, paths))
+        with connected(self.python) as board:
+            return board.put(*paths)
+
+
+class ParameterFile(NamedTuple):
+    scope: str
+    path: str
+
+
+def parameter_flags(parameters: Sequence[ParameterFile]) -> list[str]:
+    return [f"--parameters={scope}={path}" if scope else f"--parameters={path}" for scope, path in parameters]
+
+
+@dataclass(frozen=True)
+class Callee:
+    """An executable, and how it is called."""
+
+    executable: Executable
+    parameters: tuple[ParameterFile, ...] = ()
+    fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes
+    device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
+    is_model: bool = False
+
+    def placed(self, runtime: Runtime) -> tuple[str, list[ParameterFile]]:
+        """The module and the parameters, as that runtime's interpreter finds them."""
+        assert isinstance(self.executable, Binary)
+        module, *paths = runtime.placed(self.executable.path, *(Path(file.path) for file in self.parameters))
+        return module, [file._replace(path=path) for file, path in zip(self.parameters, paths, strict=True)]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Calls timed back to back."""
+
+    samples_ns: list[int]
+    cpu_ns: int
+    npu_ns: int | None = None
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a compiled module says of one of its functions."""
+
+    declaration: str  # empty for a module from ONNX or PyTorch
+    takes_nothing: bool
+
+
+class RuntimeFacts(TypedDict):
+    version: str
+    tools: str  # the folder of IREE's programs
+    scripts: str  # the folder of the interpreter
+    flags: list[str]  # those in force
+    simulated: bool
+    device: str  # a GPU's name on the first line, and then what its driver says of it
+
+
+class Backend(Protocol):
+    """The methods of `Runner`, which describes them. Here any that fails raises WorkerLost."""
+
+    def describe(self) -> RuntimeFacts: ...
+
+    def exports(self, module: Path) -> dict[str, Export]: ...
+
+    def load(self, callee: Callee, cases: Sequence[Case]) -> int: ...
+
+    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]: ...
+
+    def measure(
+        self, callee: Callee, cases: Sequence[Case], duration_ns: int, timeout_s: float, warm_up: bool, most: int | None
+    ) -> Block: ...
+
+    def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields: ...
+
+    def keep_only(self, items: Collection[object]) -> None: ...
+
+    def close(self) -> None: ...

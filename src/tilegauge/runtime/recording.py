@@ -1,0 +1,129 @@
+"""Splits a module's time among its dispatches, in a process of its own so that recording disturbs no timing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tilegauge.capture.invocations import captured_kernels, pool_peak_bytes, torq_kernels
+from tilegauge.capture.tables import read_capture
+from tilegauge.compiler.build import Binary
+from tilegauge.compiler.process import Child, run_together
+from tilegauge.core.cases import Case
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import copy_whole
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts, parameter_flags
+from tilegauge.runtime.board import Finished, connected, is_remote
+from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.commands import input_flags, module_flags
+from tilegauge.runtime.tools import cause_of
+from tilegauge.runtime.worker_backend import WorkerBackend
+
+_FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
+_GPU_FAMILIES = "dispatch-events,device-queue-events"
+_RECORDED_NS = 200_000_000
+_MOST_CALLS = 100
+
+
+@dataclass(frozen=True)
+class DispatchTime:
+    name: str
+    calls: int  # in one call of the module
+    median_ns: float  # of one of those
+    total_ns: float  # of them all
+    share: float  # of the time of all dispatches
+    threads_used: float | None = None
+    npu_share: float | None = None  # on Torq, the part of its time that went on waiting for the NPU
+    uses_host_cpu: bool | None = None  # on Torq
+
+
+@dataclass(frozen=True)
+class Recording:
+    dispatches: list[DispatchTime] = field(default_factory=list)  # the slowest first
+    reason: str = ""  # why there are none
+    dropped_records: int | None = None
+    pool_peak_bytes: int | None = None
+
+
+def calls_to_record(call_ns: float, fewest: int) -> int:
+    """As many as take about 0.2 s, and at least `fewest` unless they are slow."""
+    return max(fewest if call_ns < 1e9 else 1, min(_MOST_CALLS, round(_RECORDED_NS / max(1, call_ns))))
+
+
+def record(
+    runtime: Runtime, facts: RuntimeFacts, callee: Callee, case: Case, calls: int, timeout_s: float, keep: Path | None
+) -> Recording:
+    """A warm-up comes before the `calls`. `keep` gets the capture, or Torq's trace."""
+    with TemporaryDirectory() as scratch:
+        if runtime.driver == "torq":
+            file = Path(scratch, "torq.csv")
+            recording = _trace_on_torq(runtime, callee, case, calls + 1, timeout_s, file)
+        else:
+            file = Path(scratch, "run.ireeprof")
+            recording = _capture(runtime, facts, callee, case, calls + 1, timeout_s, file)
+        if keep and file.exists():
+            copy_whole(file, keep)
+    return recording
+
+
+def _run_beside(runtime: Runtime, command: Sequence[str], folder: Path, timeout_s: float) -> Child | Finished:
+    if runtime.python and is_remote(runtime.python):
+        with connected(runtime.python) as board:
+            return board.run(command, folder, timeout_s)
+    return run_together([(command, folder)], timeout_s)[0]
+
+
+def _capture(
+    runtime: Runtime, facts: RuntimeFacts, callee: Callee, case: Case, calls: int, timeout_s: float, file: Path
+) -> Recording:
+    """Python cannot capture, so IREE's benchmark program does, from the same installation as the worker's runtime.
+
+    It serves GPUs too, whose dispatches are then timed by the device's own clock.
+    """
+    assert isinstance(callee.executable, Binary)
+    module, parameters = callee.placed(runtime)
+    command = [
+        str(Path(facts["tools"], "iree-benchmark-module")),
+        *module_flags(module, callee.executable.function, runtime.driver),
+        *input_flags(file.parent, case),
+        *facts["flags"],
+        *parameter_flags(parameters),
+        f"--benchmark_min_time={calls}x",
+        f"--device_profiling_mode={_GPU_FAMILIES if runtime.is_gpu else _FAMILIES}",
+        f"--device_profiling_output={file.name}",
+    ]
+    # IREE holds 4,096 events between flushes, and by default flushes only between calls.
+    for flush in ([], ["--device_profiling_flush_interval_ms=1"]):
+        file.unlink(missing_ok=True)
+        with hostlock.alone():
+            child = _run_beside(runtime, [*command, *flush], file.parent, timeout_s * calls)
+        if child.status:
+            file.unlink(missing_ok=True)
+            return Recording(reason=f"this runtime recorded no capture ({cause_of(child)})")
+        capture = read_capture(file)
+        if not capture.dropped_records:
+            break
+    dispatches = [DispatchTime(**row) for row in captured_kernels(capture, calls)]
+    reason = "this device gives no timestamps" if runtime.is_gpu and not dispatches else ""
+    return Recording(dispatches, reason, capture.dropped_records, pool_peak_bytes(capture))
+
+
+def _trace_on_torq(runtime: Runtime, callee: Callee, case: Case, calls: int, timeout_s: float, file: Path) -> Recording:
+    try:
+        with ExitStack() as stack:
+            board = stack.enter_context(connected(runtime.python or ())) if is_remote(runtime.python) else None
+            flags = [*runtime.flags, f"--torq_profile_host={board.place(file.name) if board else file}"]
+            worker = stack.enter_context(closing(WorkerBackend(replace(runtime, flags=flags))))
+            stack.enter_context(hostlock.alone())
+            for _ in range(calls):
+                worker.call(callee, case, timeout_s)
+            worker.launch().finish(timeout_s)  # Torq writes its trace only as the process exits
+            if board:
+                board.take(file.name, file)
+        return Recording([DispatchTime(**row) for row in torq_kernels(file, calls)])
+    except (WorkerLost, TilegaugeError, OSError) as error:
+        return Recording(reason=f"Torq wrote no trace ({error})")
