@@ -178,9 +178,9 @@ def test_csv_is_tagged_appended_and_never_lost(run):
 
 def test_binaries_follow_their_flags_and_each_is_compiled_once(run, own_build):
     def compiles(flags, *where):
-        before = len(own_build.calls("iree-compile", "tuned.vmfb"))
+        before = len(own_build.calls("iree-compile", "module.vmfb"))
         assert run(f"compile {ONE} {flags}", *(where or ["--iree-bin-dir", own_build.folder])).status == 0
-        return len(own_build.calls("iree-compile", "tuned.vmfb")) - before, (
+        return len(own_build.calls("iree-compile", "module.vmfb")) - before, (
             FOLDER / f"{TINY}_profile.vmfb"
         ).read_bytes()
 
