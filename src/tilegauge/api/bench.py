@@ -144,10 +144,10 @@ class _Sweep:
         compiled = self._compile(problems[0].name, first)
         for problem, scenario in group:
             if isinstance(scenario, Failure):
-                yield unprepared_row(problem, scenario)
+                yield unprepared_row(problem, scenario)  # type: ignore[misc]
             else:
                 fields = problem_fields(problem.name, scenario)
-                yield from (with_rates(fields | row) for row in self._problem(problem.name, scenario, compiled))
+                yield from (with_rates(fields | row) for row in self._problem(problem.name, scenario, compiled))  # type: ignore[type-var]
             self._tally.done, self._part = self._tally.done + 1, 0.0
 
     def _problem(self, name: str, scenario: Scenario, compiled: dict[Build, Binary | Failure]) -> Iterator[Row]:
@@ -180,7 +180,7 @@ class _Sweep:
                 default = verifier.judge(build, compiled[build], settings.timeout_s, is_default=True)
             rows = self._measure(name, verifier, fresh, compiled, default)
             for config, row in rows.items():
-                row |= device_fields(session, scenario, verifier, compiled[fresh[config]], row)
+                row |= device_fields(session, scenario, verifier, compiled[fresh[config]], row)  # type: ignore[arg-type]
                 session.store.write(scope, session.compiler.key(fresh[config]), row)
             self._part += len(wave) / self._count * (left > 0)
             yield from rows.values()

@@ -6,23 +6,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from tilegauge.records.result import Row
 from tilegauge.tuning.session import Session
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass
-class _Outcome:
-    rows: list[Row] = field(default_factory=list)
+class _Outcome(Generic[R]):
+    rows: list[R] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
 
 
-def in_lanes(
-    sessions: Sequence[Session], items: Sequence[T], work: Callable[[Session, T], Iterable[Row]]
-) -> Iterator[Row]:
+def in_lanes(sessions: Sequence[Session], items: Sequence[T], work: Callable[[Session, T], Iterable[R]]) -> Iterator[R]:
     """Each item's rows, in the items' order. After Ctrl-C, all that were finished, and then the interrupt."""
     if len(sessions) == 1 or len(items) == 1:
         for item in items:
@@ -30,7 +28,7 @@ def in_lanes(
         return
     # Each lane starts on an item of its own, so that a short run is spread over the devices too.
     waiting = deque(range(len(sessions), len(items)))
-    outcomes, errors = [_Outcome() for _ in items], list[BaseException]()
+    outcomes, errors = [_Outcome[R]() for _ in items], list[BaseException]()
 
     def lane(session: Session, number: int) -> None:
         while not errors:

@@ -38,7 +38,7 @@ from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import GIVEN, Outputs
 from tilegauge.measure.breakdown import breakdown, with_pools
-from tilegauge.measure.rows import kept_references, peer_fields
+from tilegauge.measure.rows import KEPT_REFERENCES, peer_fields
 from tilegauge.measure.stats import quantile, spread, thinned
 from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
 from tilegauge.measure.verify import describe_mismatch
@@ -215,7 +215,7 @@ class _Profile:
             "first_call_ns": first_calls[0].samples_ns[0],
             "calls": len(samples),
             "median_ns": turns.median_ns,
-            "samples_ns": list(thinned(samples, _KEPT_SAMPLES)),
+            "samples_ns": thinned(samples, _KEPT_SAMPLES),
             "mean_ns": round(fmean(samples)),
             "p90_ns": round(quantile(samples, 0.9)),
             "p99_ns": round(quantile(samples, 0.99)),
@@ -225,7 +225,7 @@ class _Profile:
             "npu_percent": round(100 * sum(npu_ns) / sum(samples), 1) if npu_ns else None,
         }
         if turns.reference_ns:
-            row["reference_ns"] = kept_references(turns)
+            row["reference_ns"] = thinned(turns.reference_ns, KEPT_REFERENCES)
         return outputs
 
     def _check(self, runner: Runner, scenario: Scenario, callee: Callee, outputs: Outputs, row: ProfileRow) -> None:
@@ -272,7 +272,7 @@ class _Profile:
                 peer.failure = lost.failure
         if timing.failure:
             raise WorkerLost(timing.failure)
-        return outputs, cast(PeerFields, peer_fields(timing, peer))
+        return outputs, peer_fields(timing, peer)
 
     def _breakdown(self, module: Module, recording: Recording) -> Breakdown:
         runtime = self.runtime

@@ -19,7 +19,7 @@ from tilegauge.measure.executor import no_listener
 from tilegauge.measure.remote_verifier import RemoteVerifier, Verifiers
 from tilegauge.measure.timing import clock_at
 from tilegauge.measure.verifier import Verifier
-from tilegauge.records.result import Row
+from tilegauge.records.fields import DeviceFields
 from tilegauge.runtime.cluster import DEVICE, RETURN_S, Cluster, WorkerGone
 from tilegauge.runtime.cluster_compiles import KILLS_WORKERS, compile_builds
 from tilegauge.runtime.worker_state import TaskContext
@@ -54,7 +54,7 @@ class ClusterExecutor:
     def verifier(self, scenario: Scenario) -> Verifier:
         return RemoteVerifier(self._verifiers, self.run_task, scenario)
 
-    def provenance(self) -> Row:
+    def provenance(self) -> DeviceFields:
         return {"machine": self.name}
 
     def run_task(self, action: Callable[[TaskContext], T], files: Sequence[Path]) -> T | Failure:

@@ -13,7 +13,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import framework_answers
 from tilegauge.measure.verifier import LocalVerifier, Verifier
-from tilegauge.records.result import Row
+from tilegauge.records.fields import DeviceFields
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.runner import Runner
 
@@ -35,7 +35,7 @@ class Executor(Protocol):
 
     def verifier(self, scenario: Scenario) -> Verifier: ...
 
-    def provenance(self) -> Row:
+    def provenance(self) -> DeviceFields:
         """What a row that was just measured says of its machine."""
         ...
 
@@ -60,5 +60,5 @@ class LocalExecutor:
         answers = framework_answers(scenario, self.settings.threads, self.settings.timeout_s)
         return LocalVerifier(scenario, self.runner, self.settings, answers)
 
-    def provenance(self) -> Row:
+    def provenance(self) -> DeviceFields:
         return {}

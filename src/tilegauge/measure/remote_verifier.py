@@ -60,12 +60,12 @@ class _Request:
 
     def __call__(self, work: Work[T], context: TaskContext) -> tuple[T] | None:
         """None if the worker does not know the verifier."""
-        settings = replace(self.settings, cache_dir=context.station.shelf.folder)
+        settings = replace(self.settings, cache_dir=context.folder)
 
         def opened(stack: ExitStack) -> _OnWorker:
             return _OnWorker(stack.enter_context(Runner(Runtime.of(settings, self.cache_bytes))))
 
-        state = context.station.kept(self.executor, opened)
+        state = context.state.kept(self.executor, opened)
         state.verifiers = {key: kept for key, kept in state.verifiers.items() if key in self.alive}
         if self.verifier not in state.verifiers:
             if not self.introduction:

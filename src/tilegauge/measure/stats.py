@@ -64,6 +64,6 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return median_estimate([top / bottom for top, bottom in zip(numerators, denominators, strict=False)])
 
 
-def thinned(values: Sequence[int], count: int) -> list[int]:
+def thinned(values: Sequence[float], count: int) -> list[float]:
     """At most `count` of the values, evenly spaced in time."""
     return list(values[:: max(1, math.ceil(len(values) / count))])

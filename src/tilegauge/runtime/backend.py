@@ -1,16 +1,15 @@
-"""What a runner is asked and what it answers, and the interface of the two backends that do its work."""
+"""What a runner and its two backends are asked, and what they answer."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import NamedTuple, TypeAlias, TypedDict
 
 from tilegauge.compiler.build import Binary
-from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.core.cases import Peer
 from tilegauge.core.settings import Settings, split_command
-from tilegauge.records.fields import MemoryFields
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.worker.runtime import GPU_DRIVERS
 
@@ -111,25 +110,3 @@ class RuntimeFacts(TypedDict):
     flags: list[str]  # those in force
     simulated: bool
     device: str  # a GPU's name on the first line, and then what its driver says of it
-
-
-class Backend(Protocol):
-    """The methods of `Runner`, which describes them. Here any that fails raises WorkerLost."""
-
-    def describe(self) -> RuntimeFacts: ...
-
-    def exports(self, module: Path) -> dict[str, Export]: ...
-
-    def load(self, callee: Callee, cases: Sequence[Case]) -> int: ...
-
-    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]: ...
-
-    def measure(
-        self, callee: Callee, cases: Sequence[Case], duration_ns: int, timeout_s: float, warm_up: bool, most: int | None
-    ) -> Block: ...
-
-    def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields: ...
-
-    def keep_only(self, items: Collection[object]) -> None: ...
-
-    def close(self) -> None: ...

@@ -20,7 +20,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.runtime import worker_state
 from tilegauge.runtime.local_cluster import local_cluster
-from tilegauge.runtime.transfer import send, shelf_name
+from tilegauge.runtime.transfer import send, stored_name
 
 COMPILE, DEVICE = "compile", "device"  # the workers' resources
 _CONNECT_S = 5
@@ -129,7 +129,7 @@ class Cluster:
         return task
 
     def _submit(self, task: Task, preferred: str | None) -> None:
-        files = {str(path): shelf_name(path) for path in task.files}
+        files = {str(path): stored_name(path) for path in task.files}
         # A measurement takes all that its worker offers, so that nothing else measures beside it.
         facts = self.workers(DEVICE).get(task.worker or "") if task.resource == DEVICE else None
         with self._talking():
@@ -151,7 +151,7 @@ class Cluster:
     def _send(self, files: Sequence[Path], address: str) -> None:
         def ask(op: str, blobs: Sequence[bytes], fields: Mapping[str, Any]) -> dict[str, Any]:
             reply: dict[str, Any] = self._client.run(
-                worker_state.ask_shelf, self._run, op, blobs, fields, workers=[address]
+                worker_state.ask_store, self._run, op, blobs, fields, workers=[address]
             )[address]
             return reply
 

@@ -19,8 +19,8 @@ from tilegauge.runtime.worker_state import TaskContext, toolchain_here
 KILLS_WORKERS = Failure("crashed", "each worker that took it on died")
 
 
-def located(build: Build, visit: TaskContext) -> Build:
-    return build if isinstance(build.source, str) else replace(build, source=visit.locate(build.source))
+def located(build: Build, context: TaskContext) -> Build:
+    return build if isinstance(build.source, str) else replace(build, source=context.locate(build.source))
 
 
 def files_of(builds: Sequence[Build]) -> list[Path]:
@@ -28,11 +28,11 @@ def files_of(builds: Sequence[Build]) -> list[Path]:
 
 
 def _compile(
-    builds: Sequence[Build], limit_s: float, bin_dir: Path | None, visit: TaskContext
+    builds: Sequence[Build], limit_s: float, bin_dir: Path | None, context: TaskContext
 ) -> tuple[list[Binary | Failure], dict[Path, bytes]]:
     """Runs on a worker. Returns what became of each build, and the content of the binaries' files."""
-    with TemporaryDirectory(dir=visit.station.shelf.folder) as scratch, hostlock.busy():
-        here = [located(build, visit) for build in builds]
+    with TemporaryDirectory(dir=context.folder) as scratch, hostlock.busy():
+        here = [located(build, context) for build in builds]
         done = Compiler(toolchain_here(bin_dir), BuildCache(Path(scratch)), "", 1).compile(here, limit_s)
         files = {path for outcome in done.values() if isinstance(outcome, Binary) for path in outcome.files}
         return [done[build] for build in here], {path: read_whole(path) for path in files}

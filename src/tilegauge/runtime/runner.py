@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.records.fields import MemoryFields, Roofs
-from tilegauge.runtime.backend import Backend, Block, Callee, Executable, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.board import connected
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.hints import device_error, module_error
 from tilegauge.runtime.recording import Recording, record
 from tilegauge.runtime.tools import ToolBackend
 from tilegauge.runtime.worker_backend import WorkerBackend
+
+# Each has the methods of `Runner`, and raises WorkerLost from any that fails.
+Backend: TypeAlias = WorkerBackend | ToolBackend
 
 
 class Runner:

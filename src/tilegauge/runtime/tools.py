@@ -48,7 +48,7 @@ def cause_of(child: Child | Finished) -> str:
 
 
 class ToolBackend:
-    """A Backend that starts one of IREE's programs for each request."""
+    """Starts one of IREE's programs for each request."""
 
     def __init__(self, runtime: Runtime, folder: Path) -> None:
         self._runtime, self._folder = runtime, folder

@@ -1,4 +1,4 @@
-"""Puts files on another machine's shelf, and sends only the chunks that it lacks."""
+"""Puts files in another machine's file store, and sends only the chunks that it lacks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from tilegauge.core.digest import file_digest
 
-# Calls a method of the shelf, with blobs and fields, and gives the fields of its reply.
+# Calls a method of the file store, with blobs and fields, and gives the fields of its reply.
 Ask = Callable[[str, Sequence[bytes], Mapping[str, Any]], dict[str, Any]]
 
 _ALIGNMENT = 64  # of the weights in a module, so a cut falls on the same bytes wherever they have moved
@@ -23,7 +23,7 @@ _SHORTEST_BYTES, _LONGEST_BYTES = 16 << 10, 4 << 20
 _MESSAGE_BYTES = 16 << 20
 
 
-def shelf_name(path: Path) -> str:
+def stored_name(path: Path) -> str:
     facts = path.stat()
     return _digest(path, facts.st_ino, facts.st_size, facts.st_mtime_ns) + path.suffix
 
@@ -47,7 +47,7 @@ def _cuts(data: bytes | mmap.mmap) -> list[int]:
 
 def send(paths: Sequence[Path], ask: Ask) -> list[str]:
     """Where each file then is."""
-    names = {shelf_name(path): path for path in paths}
+    names = {stored_name(path): path for path in paths}
     reply = ask("missing", (), {"names": list(names)})
     for name in reply["names"]:
         with names[name].open("rb") as stream:
@@ -62,4 +62,4 @@ def send(paths: Sequence[Path], ask: Ask) -> list[str]:
                 ask("append", blobs, {"name": name, "chunks": chunks[first:number], "last": False})
                 first, blobs = number, []
         ask("append", blobs, {"name": name, "chunks": chunks[first:], "last": True})
-    return [f"{reply['folder']}/{shelf_name(path)}" for path in paths]
+    return [f"{reply['folder']}/{stored_name(path)}" for path in paths]

@@ -47,7 +47,7 @@ def _held_as(item: object) -> object:
 
 
 class WorkerBackend:
-    """A Backend that keeps what it has loaded."""
+    """Keeps what it has loaded, from one request to the next."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

@@ -1,4 +1,4 @@
-"""What a run keeps on a Dask worker between its tasks: the files that were sent, and whatever its lanes have open."""
+"""What a run keeps on a Dask worker between its tasks: the files that were sent, and what its executors have open."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _DASK_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS")
 
 class WorkerState:
     def __init__(self, run: str, parent: str) -> None:
-        self.shelf, self.lock = FileStore(parent), threading.Lock()
+        self.store, self.lock = FileStore(parent), threading.Lock()
         self._run, self._tasks = run, 0
         self._kept: dict[object, Any] = {}
         self._stack = ExitStack()
@@ -54,18 +54,22 @@ class WorkerState:
         if self._timer:
             self._timer.cancel()
         self._stack.close()
-        self.shelf.close()
+        self.store.close()
 
 
 @dataclass(frozen=True)
 class TaskContext:
     """What a task is given."""
 
-    station: WorkerState
+    state: WorkerState
     files: Mapping[str, str]  # by the path that the driver knows
 
+    @property
+    def folder(self) -> str:
+        return self.state.store.folder
+
     def locate(self, path: Path) -> Path:
-        return Path(self.station.shelf.path(self.files[str(path)]))
+        return Path(self.state.store.path(self.files[str(path)]))
 
 
 @dataclass(frozen=True)
@@ -75,31 +79,31 @@ class Lacking:
     address: str
 
 
-_STATIONS: dict[str, WorkerState] = {}
-_STATIONS_LOCK = threading.Lock()
+_STATES: dict[str, WorkerState] = {}
+_STATES_LOCK = threading.Lock()
 
 
-def _station(run: str, worker: Any) -> WorkerState:
-    with _STATIONS_LOCK:
-        if run not in _STATIONS:
+def _state_of(run: str, worker: Any) -> WorkerState:
+    with _STATES_LOCK:
+        if run not in _STATES:
             for name in _DASK_VARIABLES:
                 os.environ.pop(name, None)
-            _STATIONS[run] = WorkerState(run, worker.local_directory)
-            _STATIONS[run].count_task(0)
-        return _STATIONS[run]
+            _STATES[run] = WorkerState(run, worker.local_directory)
+            _STATES[run].count_task(0)
+        return _STATES[run]
 
 
 def end_run(run: str) -> None:
-    with _STATIONS_LOCK:
-        station = _STATIONS.pop(run, None)
-    if station:
-        station.close()
+    with _STATES_LOCK:
+        state = _STATES.pop(run, None)
+    if state:
+        state.close()
 
 
-def ask_shelf(run: str, op: str, blobs: Sequence[bytes], fields: Mapping[str, Any], dask_worker: Any) -> Any:
-    station = _station(run, dask_worker)
-    with station.lock:
-        return getattr(station.shelf, op)(*blobs, **fields)[0]
+def ask_store(run: str, op: str, blobs: Sequence[bytes], fields: Mapping[str, Any], dask_worker: Any) -> Any:
+    state = _state_of(run, dask_worker)
+    with state.lock:
+        return getattr(state.store, op)(*blobs, **fields)[0]
 
 
 @cache
@@ -132,12 +136,12 @@ def perform(
 
     worker = get_worker()
     check_releases(str(worker.name), releases(bin_dir), expected)  # it may have joined since the run began
-    station = _station(run, worker)
-    with station.lock:
-        if files and station.shelf.missing(list(files.values()))[0]["names"]:
+    state = _state_of(run, worker)
+    with state.lock:
+        if files and state.store.missing(list(files.values()))[0]["names"]:
             return Lacking(worker.address)
-    station.count_task(1)
+    state.count_task(1)
     try:
-        return pickle.dumps(pickle.loads(action)(TaskContext(station, files)))
+        return pickle.dumps(pickle.loads(action)(TaskContext(state, files)))
     finally:
-        station.count_task(-1)
+        state.count_task(-1)

@@ -47,8 +47,8 @@ def _device_here(settings: Settings, runs: bool) -> _Device:
         return _Device(session.machine["host"], session.settings.threads, target, session.machine)
 
 
-def _describe(settings: Settings, runs: bool, visit: TaskContext) -> _Device:
-    device = _device_here(replace(settings, cache_dir=visit.station.shelf.folder), runs)
+def _describe(settings: Settings, runs: bool, context: TaskContext) -> _Device:
+    device = _device_here(replace(settings, cache_dir=context.folder), runs)
     return replace(device, machine=device.machine | {"host": "cluster"})
 
 

@@ -6,15 +6,16 @@ from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.verifier import Verdict, Verifier
-from tilegauge.records.result import FAILED, Row
+from tilegauge.records.fields import DeviceFields, Outcome
+from tilegauge.records.result import FAILED
 from tilegauge.runtime import hostlock
 from tilegauge.tuning.session import Session
 
 
 def device_fields(
-    session: Session, scenario: Scenario, verifier: Verifier, binary: Binary | Failure | None, row: Row
-) -> Row:
-    fields: Row = {}
+    session: Session, scenario: Scenario, verifier: Verifier, binary: Binary | Failure | None, row: Outcome
+) -> DeviceFields:
+    fields: DeviceFields = {}
     if "simulated" in session.machine:
         fields["simulated"] = session.machine["simulated"]
     if isinstance(binary, Binary):
@@ -28,27 +29,26 @@ def device_fields(
     return fields
 
 
-def resource_fields(binary: Binary) -> Row:
-    """The most that any of its kernels takes."""
+def resource_fields(binary: Binary) -> DeviceFields:
+    """The most that any of its GPU kernels takes."""
     if not binary.kernels:
         return {}
     with hostlock.busy():
         kernels, reason = assembled(binary)
-    names = ("workgroup_threads", "registers", "spill_bytes", "shared_bytes", "matrix_instructions")
-    fields: Row = {
-        name: max((v for k in kernels if (v := getattr(k, name)) is not None), default=None) for name in names
-    }
-    # The threads are those of the product, not of a copy beside it.
-    product = max(
-        kernels, key=lambda k: (k.matrix_instructions, k.shared_bytes, "matmul" in k.name or "conv" in k.name)
-    )
-    fields["workgroup_threads"] = product.workgroup_threads
-    return fields | ({"note": f"Registers and spills are unknown: {reason}."} if reason else {})
+    fields: DeviceFields = {}
+    for name in ("registers", "spill_bytes", "shared_bytes", "matrix_instructions"):
+        counts = [getattr(kernel, name) for kernel in kernels]
+        fields[name] = max((count for count in counts if count is not None), default=None)
+    # The threads are those of the contraction, not of a copy beside it.
+    main = max(kernels, key=lambda k: (k.matrix_instructions, k.shared_bytes, "matmul" in k.name or "conv" in k.name))
+    fields["workgroup_threads"] = main.workgroup_threads
+    if reason:
+        fields["note"] = f"Registers and spills are unknown: {reason}."
+    return fields
 
 
-def _device_time(verifier: Verifier, binary: Binary, median_ns: float) -> Row:
+def _device_time(verifier: Verifier, binary: Binary, median_ns: float) -> DeviceFields:
     """From the device's timestamps, in a run of its own whose first call is left out."""
     dispatches = verifier.profile(Verdict("ok", binary=binary, call_ns=round(median_ns * binary.launches)))
-    return (
-        {"device_ns": round(sum(dispatch.total_ns for dispatch in dispatches) / binary.launches)} if dispatches else {}
-    )
+    total_ns = sum(dispatch.total_ns for dispatch in dispatches)
+    return {"device_ns": round(total_ns / binary.launches)} if dispatches else {}

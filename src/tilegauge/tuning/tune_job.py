@@ -101,10 +101,10 @@ class TuneJob:
             self._tell("delivering the best so far; Ctrl-C again gives up")
             winner, interrupted = delivery.deliver(folder, deadline=0), True
         row = problem_fields(self._problem.name, scenario) | winner
-        if verdict := search.verdicts.get(search.space.restore(row["knobs"]) if "knobs" in row else search.default):
-            row |= device_fields(session, scenario, search.verifier, verdict.binary, row)
+        if verdict := search.verdicts.get(search.space.restore(row["knobs"]) if "knobs" in row else search.default):  # type: ignore[arg-type]
+            row |= device_fields(session, scenario, search.verifier, verdict.binary, row)  # type: ignore[arg-type]
         trials = search.trials()
         row |= {"candidates": len(trials), "resumed_candidates": resumed, "trials": trials}
-        yield with_rates(row | {"elapsed_s": round(time.monotonic() - self._started, 2)})
+        yield with_rates(row | {"elapsed_s": round(time.monotonic() - self._started, 2)})  # type: ignore[type-var]
         if interrupted:
             raise KeyboardInterrupt

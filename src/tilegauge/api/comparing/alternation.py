@@ -248,7 +248,7 @@ class Alternation:
         if not (change and a.arm and b.arm):
             return compared_row(rows[0], rows[1], None, self._threshold)
         for number, arm in enumerate((a.arm, b.arm)):
-            rows[number] |= {"median_ns": arm.median_ns, "samples_ns": list(thinned(arm.samples_ns, KEPT_SAMPLES))}
+            rows[number] |= {"median_ns": arm.median_ns, "samples_ns": thinned(arm.samples_ns, KEPT_SAMPLES)}
             if whole_model:
                 self._report(b.name, "recording the kernels", 0.9)
                 rows[number] = _with_memory_and_dispatches(rows[number], arm, settings.timeout_s)

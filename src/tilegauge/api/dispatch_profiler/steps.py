@@ -282,7 +282,7 @@ class Steps:
         for dispatch, timing in timings.items():
             if not timing.failure:
                 rows[dispatch]["median_ns"] = median(median(block.samples_ns) for block in timing.blocks)
-        return rows  # type: ignore[return-value]
+        return rows
 
 
 def _remark(row: Outcome) -> str:

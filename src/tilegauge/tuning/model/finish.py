@@ -110,7 +110,7 @@ def _contents(
         kernels.append(row | {"candidates": len(job.search.trials()) if job and job.searched else 0})
     rewrites = winner.plan.rewrites(workshop.session.cpu, workshop.sites)
     flops = sum(row["calls"] * row.get("flops", 0) for row in kernels) or None
-    rates = with_rates({"median_ns": time_ns, "flops": flops, "bytes": workshop.scenario.program.size_bytes})
+    rates = with_rates({"median_ns": time_ns, "flops": flops, "bytes": workshop.scenario.program.size_bytes})  # type: ignore[type-var]
     return rates | {
         "kernels": kernels,
         "rewrites": [{"rule": rewrite.name, "op": str(rewrite.site), "form": rewrite.form} for rewrite in rewrites],
