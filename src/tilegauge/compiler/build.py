@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from tilegauge.compiler.gpu_kernel import GpuKernel
 from tilegauge.ir.configured import read_dispatches
 from tilegauge.ir.dispatch import Dispatch, Pattern
 from tilegauge.ir.ops import Op, parse
@@ -58,6 +57,18 @@ class Build:
     def can_batch(self) -> bool:
         """Whether it may share a module with other builds. Only a build that cannot keeps its IR."""
         return isinstance(self.source, str) and not (self.rewrites or self.stop_at or self.delivery)
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    """What one GPU kernel's generated code asks of the device."""
+
+    name: str
+    workgroup_threads: int
+    shared_bytes: int
+    matrix_instructions: int  # mma.sync, MFMA or WMMA, as often as they stand in the code
+    registers: int | None = None  # of one thread; PTX has none until it is assembled
+    spill_bytes: int | None = None
 
 
 @dataclass(frozen=True)

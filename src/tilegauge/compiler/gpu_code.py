@@ -12,8 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilegauge.compiler.build import Binary, Build
-from tilegauge.compiler.gpu_kernel import GpuKernel
+from tilegauge.compiler.build import Binary, Build, GpuKernel
 from tilegauge.compiler.process import run
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.ir.ops import Op

@@ -32,7 +32,7 @@ class Toolchain:
 
 
 def tool_in(folder: Path, name: str) -> str:
-    """A program of the user's own build."""
+    """The path of a program in the user's own build."""
     if path := shutil.which(str(folder / name)):
         return path
     raise TilegaugeError(f"{folder} has no {name}; give --iree-bin-dir the `tools` folder of a build that has it")
@@ -63,7 +63,7 @@ def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """Empty for a build that does not say."""
+    """The major and minor numbers of a version. A build from source has none."""
     return tuple(map(int, found.groups())) if (found := re.match(r"(\d+)\.(\d+)", version)) else ()
 
 
@@ -75,7 +75,7 @@ def untried(version: str) -> str | None:
 
 
 def try_flags(toolchain: Toolchain, *flag_sets: Sequence[str]) -> list[Child]:
-    """For each set, a compile of nothing. It prints the targets that the flags stand for."""
+    """Compiles an empty module with each set of flags. Each compile prints the targets that the flags stand for."""
     ask = ["--compile-to=preprocessing", os.devnull]
     return run_together([([toolchain.compiler, *flags, *ask], None) for flags in flag_sets], 60)
 
@@ -88,7 +88,7 @@ def runtime_version() -> str:
 
 
 def build_stamp(compiler: Path) -> int:
-    """In a build tree the program is a stub, and a rebuild changes only the library beside it."""
+    """When the compiler was built. In a build tree the program is a stub, and only the library beside it changes."""
     libraries = compiler.resolve().parent.glob("../lib*/libIREECompiler*")
     return max(path.stat().st_mtime_ns for path in (compiler, *filter(Path.exists, libraries)))
 

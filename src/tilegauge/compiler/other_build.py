@@ -30,7 +30,7 @@ def compiler_of(root: Path) -> Toolchain:
 
 
 def interpreter_of(root: Path) -> str | None:
-    """That of a virtual environment which has IREE's runtime."""
+    """The interpreter at `root`, if that is a virtual environment with IREE's runtime."""
     for folder in _folders(root):
         if (folder / "python").is_file() and any(folder.glob("../lib/python*/site-packages/iree/runtime")):
             return str(folder.absolute() / "python")

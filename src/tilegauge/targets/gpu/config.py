@@ -28,7 +28,7 @@ class GpuConfig:
 
     @property
     def layout(self) -> str:
-        return "+".join(filter(None, (self.windows, self.form, "split_k" * bool(self.slices))))
+        return "+".join(filter(None, (self.windows, self.form, "split_k" if self.slices else "")))
 
     def knobs(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value}
@@ -38,5 +38,10 @@ class GpuConfig:
             return self.layout
         words = [self.layout, f"{self.tile_m}x{self.tile_n}x{self.tile_k}"]
         words.append(f"{'subgroup' if self.instruction else 'thread'}={self.part_m}x{self.part_n}")
-        words += ["_".join(self.instruction.lower().split("_")[-3:-1])] * bool(self.instruction)
-        return " ".join(words + [f"slices={self.slices}"] * bool(self.slices) + ["prefetch"] * self.prefetch)
+        if self.instruction:
+            words.append("_".join(self.instruction.lower().split("_")[-3:-1]))
+        if self.slices:
+            words.append(f"slices={self.slices}")
+        if self.prefetch:
+            words.append("prefetch")
+        return " ".join(words)

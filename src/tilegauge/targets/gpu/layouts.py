@@ -1,4 +1,4 @@
-"""Writes a problem's function for a GPU: the copies before its product, the product, and the sums after it."""
+"""Writes a problem's function for a GPU: the copies before its contraction, the contraction, and the sums after it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _is_transposed(loops: Loops) -> bool:
 
 
 def product_loops(given: Loops, windows: str, slices: int) -> Loops:
-    """The loops of the kernel that gets tiled."""
+    """The loops of the dispatch that gets tiled."""
     loops = _unsplit(given, windows)
     if _is_transposed(loops):
         loops = replace(loops, lhs=loops.rhs, rhs=loops.lhs)
@@ -37,7 +37,7 @@ def product_loops(given: Loops, windows: str, slices: int) -> Loops:
 
 
 def _enlarged(fn: Function, value: Value, type: TensorType) -> Value:
-    """With zeros after the end of each dimension."""
+    """The value grown to `type`, with zeros after the end of each dimension."""
     if type == value.type:
         return value
     rank, zeros = len(type.shape), fn.zeros(type)

@@ -32,8 +32,9 @@ def cycles(tiling: Tiling) -> float:
     lanes_used = min(1.0, tiling.threads / gpu.subgroup)
     total = each * math.prod(tiling.padded.values()) / (busy_cores * lanes_used)
 
-    copied = [loops.lhs.type.size_bytes] * (config.windows == "im2col")
-    copied += [loops.result.type.size_bytes] * bool(config.slices)
+    copied = [loops.lhs.type.size_bytes] if config.windows == "im2col" else []
+    if config.slices:
+        copied.append(loops.result.type.size_bytes)
     if gpu.is_spirv and tiling.is_ragged:
         copied += [operand.type.size_bytes for operand in (loops.lhs, loops.rhs, loops.result)]
     return total + sum(_LAUNCH_CYCLES + 2 * size_bytes / (_GLOBAL_BYTES * gpu.cores) for size_bytes in copied)

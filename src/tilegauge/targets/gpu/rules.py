@@ -1,4 +1,4 @@
-"""A tiling as attributes, spelled as IREE prints them: the proof that they took effect looks for this text."""
+"""A tiling as the attributes of a spec entry."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _sizes(loops: Iterable[str], sizes: Mapping[str, int]) -> list[int]:
 
 
 def _levels(tiling: Tiling) -> tuple[dict[str, int], dict[str, int]]:
-    """A workgroup's tiles along the parallel loops, and along the summed ones."""
+    """A workgroup's tiles along the parallel loops, and along the reductions."""
     parallel = {loop: tiling.tiles[loop] for loop in tiling.loops.parallel}
     return parallel, {loop: size for loop, size in tiling.tiles.items() if loop not in parallel}
 
@@ -41,7 +41,7 @@ def _llvm(tiling: Tiling) -> tuple[str, str]:
         fields["promote_operands"] = [0, 1]
         if tiling.is_ragged:
             fields["padding"] = _sizes(loops, tiling.tiles)
-    entries = ["convert_acc_gemm"] * (bool(instruction) and tiling.gpu.target == "cuda")
+    entries = ["convert_acc_gemm"] if instruction and tiling.gpu.target == "cuda" else []
     entries += [f"{name} = {value}" for name, value in sorted(fields.items())]
     options = (
         f"prefetch_num_stages = {2 * config.prefetch}, no_reduce_shared_memory_bank_conflicts = false, "

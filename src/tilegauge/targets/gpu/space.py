@@ -58,10 +58,12 @@ class GpuSpace:
             return []
         ways = [""]
         if plain.windowed and set(plain.parallel) - set(plain.lhs.loops):  # a depthwise convolution is no matmul
-            ways += ["igemm"] * (not self._gpu.is_spirv and _sums_are_contiguous(plain))
+            if not self._gpu.is_spirv and _reductions_are_contiguous(plain):
+                ways.append("igemm")
             if not self._in_place:
                 copy = self._product(GpuConfig("simt", "im2col"))
-                ways += ["im2col"] * (max(copy.lhs.type.size_bytes, copy.rhs.type.size_bytes) <= _LARGEST_COPY_BYTES)
+                if max(copy.lhs.type.size_bytes, copy.rhs.type.size_bytes) <= _LARGEST_COPY_BYTES:
+                    ways.append("im2col")
         return [family for windows in ways for family in self._forms(windows)]
 
     def _forms(self, windows: str) -> Iterator[GpuConfig]:
@@ -123,7 +125,7 @@ class GpuSpace:
         return [GpuConfig("default")]
 
     def _family_seeds(self, family: GpuConfig) -> list[tuple[float, GpuConfig]]:
-        """The best by the model, one for each size of tile."""
+        """The family's best configurations by the cost model, one for each size of tile, with their costs."""
         choices, simt = self.choices(family), not family.instruction
         if simt:
             choices |= {name: choices[name][-3:] for name in ("part_m", "part_n") if family.form == "shared"}
@@ -199,6 +201,6 @@ class GpuSpace:
         return Build(write_source(program, config.windows, config.slices, tiling.accumulator, extents), flags, rules)
 
 
-def _sums_are_contiguous(loops: Loops) -> bool:
-    """Whether the filter's summed axes lie together, in which case IREE makes one loop of them."""
+def _reductions_are_contiguous(loops: Loops) -> bool:
+    """Whether the filter's reduction axes lie together, in which case IREE makes one loop of them."""
     return "".join("s" if loop in loops.reductions else " " for loop in loops.rhs.loops).strip().isalpha()

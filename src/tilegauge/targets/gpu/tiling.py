@@ -1,4 +1,4 @@
-"""A configuration laid over a product's loops: its tiles, what they take of the device, and whether they fit."""
+"""A configuration laid over a contraction's loops: its tiles, what they take of the device, and whether they fit."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Tiling:
 
     @cached_property
     def extents(self) -> Mapping[str, int]:
-        """Of the loops that IREE tiles. For `igemm`, all the summed ones are one."""
+        """The extents of the loops that IREE tiles. For `igemm`, all the reductions are one loop."""
         loops = self.loops
         if self.config.windows == "igemm":
             return {**{loop: loops.extents[loop] for loop in loops.parallel}, "terms": loops.depth}
@@ -79,7 +79,7 @@ class Tiling:
 
     @property
     def summed(self) -> str:
-        """The loop that `tile_k` is of."""
+        """The reduction that `tile_k` tiles."""
         return [loop for loop in self.extents if loop not in self.loops.parallel][-1]
 
     @cached_property
@@ -103,12 +103,12 @@ class Tiling:
 
     @property
     def tiles(self) -> Mapping[str, int]:
-        """A workgroup's, along each loop."""
+        """A workgroup's tile size along each loop."""
         return self._spread[0]
 
     @property
     def parts(self) -> Mapping[str, int]:
-        """A thread's or a subgroup's, along each parallel loop."""
+        """A thread's or a subgroup's tile size along each parallel loop."""
         return self._spread[1]
 
     @cached_property
@@ -138,7 +138,7 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        """An estimate, for which each tile is taken to lie the way round that needs more padding."""
+        """An estimate of the shared memory, with each tile lying the way round that needs more padding."""
         config, padding = self.config, _BANK_PADDING_BYTES * (2 if self.gpu.is_spirv else 1)
 
         def held(rows: int, columns: int, dtype: DType) -> int:
