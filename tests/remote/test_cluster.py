@@ -17,6 +17,7 @@ from tuning.modules import two_layers
 
 import tilegauge
 from remote.conftest import essentials, free_port, wait_for
+from tilegauge.compiler.build import Build
 from tilegauge.compiler.process import kill_group
 from tilegauge.core.settings import Settings
 from tilegauge.runtime.cluster import COMPILE
@@ -110,6 +111,17 @@ def _overlaps(naps):
 
 
 @pytest.mark.idle
+def test_a_model_compiled_on_a_worker_has_its_ir_and_its_folder_here(pair, own_cache):
+    source = sources.write("own.mlir", sources.matmul())
+    with open_sessions(Settings(cluster=pair.address), False, 1, 1) as (session,):
+        builds = [Build(Path(source).absolute(), session.target.flags, delivery=kind) for kind in (False, True)]
+        cached, delivered = map(session.executor.compile(builds, 120).get, builds)
+        assert cached.dispatches.keys() == delivered.dispatches.keys() != set()
+        assert session.compiler.cached(builds) == {builds[0]: cached}
+        assert delivered.path.read_bytes() == session.compiler.compile(builds, 120)[builds[1]].path.read_bytes()
+        assert (delivered.folder / "flags.txt").is_file()
+
+
 def test_two_measurements_on_one_device_never_overlap(pair):
     """Not even those of two drivers, though each worker has threads to spare."""
     naps, settings = [], Settings(cluster=pair.address)

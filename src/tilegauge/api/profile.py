@@ -125,7 +125,7 @@ class _Profile:
         self.settings = settings.on(self._host)
         self.machine: MachineRecord = {}
         detected = "local-task" if is_source(path) else driver_for(path)
-        driver = detected if settings.target == "cpu" else settings.driver
+        driver = detected if settings.on_cpu else settings.driver
         runtime = model_runtime(options, driver, self.settings.threads, python)
         self.runtime = replace(runtime, tools=settings.tools, cache_bytes=last_cache_bytes(vars(self._host)))
 

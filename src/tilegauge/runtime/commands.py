@@ -13,7 +13,7 @@ from tilegauge.ir.types import TensorType, dtype_of
 
 def run_flags(function: str, settings: Settings) -> list[str]:
     """For iree-run-module and iree-benchmark-module, in a recipe's folder."""
-    threads = [f"--task_topology_group_count={settings.threads}"] if settings.target == "cpu" else []
+    threads = [f"--task_topology_group_count={settings.threads}"] if settings.on_cpu else []
     return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
 
 

@@ -191,7 +191,7 @@ class Alternation:
         problem, module = model_problem(path, self._options), Module(path)
         if not is_source(path):
             imported = import_file(replace(problem, dims={}), settings)  # they may be for the other side
-        elif settings.target != "cpu":
+        elif not settings.on_cpu:
             raise TilegaugeError(f"for {settings.target}, compile {path.name} first, and give the .vmfb")
         else:
             on_poll = partial(self._report, path.stem, "compiling")
