@@ -70,7 +70,7 @@ def gather(
 
 
 def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], takes_models: bool) -> list[Problem]:
-    """Gives each file the options of `tune` that say how to call it. `dims` goes to those whose sizes have names."""
+    """Gives each file the options that say how to call it. `dims` goes to those whose sizes have names."""
     given = {
         name: options[name] for name in (*FUNCTION_OPTIONS, "cases", "parameters") if options.get(name) is not None
     }

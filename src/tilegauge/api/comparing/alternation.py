@@ -26,7 +26,7 @@ from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source
-from tilegauge.frontends.problems import Problem, Problems, gather
+from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.measure.answers import Outputs
@@ -86,6 +86,7 @@ class Alternation:
     def of_problems(self, problems: Problems) -> Result[CompareRow]:
         settings = replace(Settings.of(self._options), python=None)  # each side has its own
         gathered = gather(problems, self._options.get("filter"), settings, runs=True)
+        gathered = with_file_options(gathered, {"parameters": self._options.get("parameters")}, takes_models=True)
         self._total = len(gathered)
         with open_session(settings, runs=False) as session:
             return self._collect(self._problem_rows(session, gathered), session.machine, settings, (None, None))
