@@ -89,10 +89,10 @@ def test_every_case_is_timed():
 
 def test_check_imports_at_the_sizes_of_the_case(cli):
     def status(batch):
-        np.savez("image.npz", image=np.ones((batch, 16, 10, 10), np.float32))
+        np.savez("image.npz", image=np.ones((batch, 16, 14, 14), np.float32))
         return cli("check --case image.npz", RELEASED / "folder" / "net", RELEASED / "net.onnx").status
 
-    assert (status(2), status(5)) == (0, 1)
+    assert (status(4), status(2)) == (0, 1)
 
 
 @pytest.mark.parametrize(

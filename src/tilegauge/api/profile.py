@@ -36,12 +36,11 @@ from tilegauge.core.settings import DRIVERS, Settings, split_command
 from tilegauge.frontends.file_scenario import Imported, import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import GIVEN, Outputs
+from tilegauge.measure.answers import GIVEN, Outputs, first_mismatch
 from tilegauge.measure.breakdown import breakdown, with_pools
 from tilegauge.measure.rows import KEPT_REFERENCES, peer_fields
 from tilegauge.measure.stats import quantile, spread, thinned
 from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
-from tilegauge.measure.verify import describe_mismatch
 from tilegauge.records.fields import Breakdown, PeerFields
 from tilegauge.records.result import Result
 from tilegauge.records.rows import ProfileRow
@@ -56,7 +55,6 @@ from tilegauge.tuning.session import describe_machine
 
 _TURN_NS = 50_000_000
 _KEPT_SAMPLES = 2000
-_FEWEST_RECORDED = 5  # calls
 _PEER_ROUNDS, _SLOW_PEER_ROUNDS = 9, 3
 _HINTS = {
     "crashed": "IREE checks no index, so first check the inputs, such as token ids past the vocabulary",
@@ -163,7 +161,7 @@ class _Profile:
                 return row | {"status": lost.failure.status, "reason": f"{lost}; {_HINTS[lost.failure.status]}"}
             runner.restart()  # recording loads the model a second time
             self._report("recording the kernels", 0.85)
-            calls, capture = calls_to_record(row["median_ns"] or 0, _FEWEST_RECORDED), self._options.get("capture")
+            calls, capture = calls_to_record(row["median_ns"] or 0), self._options.get("capture")
             recording = runner.profile(callee, cases[0], calls, timeout_s, Path(capture) if capture else None)
         row = {**row, **with_pools(memory, recording), **self._breakdown(module, recording)}
         is_here = self.runtime.driver.startswith("local") and not is_remote(self.runtime.python)
@@ -247,8 +245,10 @@ class _Profile:
                 row["reason"] += ", and the outputs hold NaN or infinity"
         else:
             row["checked_against"] = " and ".join(answers)
-            if mismatch := _first_mismatch(scenario, outputs, answers):
-                row |= {"status": "wrong", "reason": mismatch}
+            for source, known in answers.items():
+                if mismatch := first_mismatch(scenario, outputs, known, source):
+                    row |= {"status": "wrong", "reason": mismatch}
+                    break
 
     def _peer(self, runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Case]) -> tuple[Outputs, PeerFields]:
         """The peer's outputs, which are none if it failed, and its time beside ours."""
@@ -285,14 +285,3 @@ class _Profile:
         rates = [row.get("gflops") or 0 for row in breakdown(recording, module.origins)["kernels"]]
         roofs["gflops"] = round(max(roofs["gflops"], *rates), 1)
         return breakdown(recording, module.origins, roofs, runtime.cache_bytes)
-
-
-def _first_mismatch(scenario: Scenario, outputs: Outputs, answers: dict[str, Outputs]) -> str | None:
-    cases = scenario.cases()
-    for source, known in answers.items():
-        for case, ours, theirs in zip(cases, outputs, known, strict=True):
-            tolerance = scenario.tolerance.for_outputs([*ours, *theirs])
-            if mismatch := describe_mismatch(ours, list(map(tolerance.around, theirs))):
-                which = f"on {case.name}, " if len(cases) > 1 else ""
-                return f"{which}against {source}, {mismatch}"
-    return None

@@ -69,6 +69,16 @@ def _share_of_tolerance(output: Array, values: Array, tolerance: Tolerance) -> f
     return float(np.nan_to_num(share, nan=0, posinf=math.inf).max())
 
 
+def first_mismatch(scenario: Scenario, outputs: Outputs, answers: Outputs, source: str) -> str | None:
+    """For a single run that is held to `source`, with no default build to show the model's own rounding."""
+    for case, ours, theirs in zip(scenario.cases(), outputs, answers, strict=True):
+        tolerance = scenario.tolerance.for_outputs([*ours, *theirs]) if scenario.is_model else scenario.tolerance
+        if mismatch := describe_mismatch(ours, list(map(tolerance.around, theirs))):
+            which = f"on {case.name}, " if len(outputs) > 1 else ""
+            return f"{which}against {source}, {mismatch}"
+    return None
+
+
 def framework_answers(scenario: Scenario, threads: int, timeout_s: float) -> Answers:
     """They come from this machine, wherever the builds run. The framework's process then ends, and frees its memory."""
     if not scenario.framework:

@@ -49,7 +49,7 @@ class Recording:
     pool_peak_bytes: int | None = None
 
 
-def calls_to_record(call_ns: float, fewest: int) -> int:
+def calls_to_record(call_ns: float, fewest: int = 5) -> int:
     """As many as take about 0.2 s, and at least `fewest` unless they are slow."""
     return max(fewest if call_ns < 1e9 else 1, min(_MOST_CALLS, round(_RECORDED_NS / max(1, call_ns))))
 

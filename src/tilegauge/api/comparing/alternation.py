@@ -28,8 +28,7 @@ from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.measure.answers import Outputs
+from tilegauge.measure.answers import Outputs, first_mismatch
 from tilegauge.measure.breakdown import breakdown, with_pools
 from tilegauge.measure.change import RISK, Change
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns
@@ -46,8 +45,6 @@ from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import Recording, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, describe_machine, open_session
-
-_FEWEST_RECORDED = 5  # calls
 
 
 @dataclass
@@ -166,7 +163,7 @@ class Alternation:
         a, b = entries
         known = cases[-1].expected is not None
         if not known:
-            _hold_to_a(a, b, scenario.tolerance)
+            _hold_to_a(a, b)
         row = self._timed(a, b, settings, known)
         row = {**row, **scenario.facts, "flops": scenario.program.flops}
         if not known:
@@ -177,8 +174,7 @@ class Alternation:
         a, b = (self._model_entry(side, path, settings) for side, path in zip(self._sides, paths, strict=True))
         if a.scenario and b.scenario and a.scenario.program.arguments != b.scenario.program.arguments:
             raise TilegaugeError(f"{paths[0].name} and {paths[1].name} take different inputs, so do different work")
-        if a.scenario and a.outputs:
-            _hold_to_a(a, b, a.scenario.tolerance.for_outputs(a.outputs[0]))
+        _hold_to_a(a, b)
         known = bool(self._options.get("expected_outputs"))
         row = self._timed(a, b, settings, known, whole_model=True)
         row |= {"op": "model", "checked_against": "expected output and each other" if known else "each other"}
@@ -258,20 +254,15 @@ class Alternation:
         return row | {"rounds": len(b.arm.blocks), "crowded": fmean(b.arm.crowded) >= 0.5}
 
 
-def _hold_to_a(a: _Entry, b: _Entry, tolerance: Tolerance) -> None:
-    if not (a.arm and b.arm):
-        return
-    for case, ours, theirs in zip(b.arm.cases, b.outputs, a.outputs, strict=True):
-        if mismatch := describe_mismatch(ours, list(map(tolerance.around, theirs))):
-            which = f"on {case.name}, " if len(b.outputs) > 1 else ""
-            b.failure = Failure("wrong", f"{which}against A, {mismatch}")
-            return
+def _hold_to_a(a: _Entry, b: _Entry) -> None:
+    if a.scenario and a.arm and b.arm and (mismatch := first_mismatch(a.scenario, b.outputs, a.outputs, "A")):
+        b.failure = Failure("wrong", mismatch)
 
 
 def _with_memory_and_dispatches(row: SideRow, arm: Arm, timeout_s: float) -> SideRow:
     recording = Recording()
     with suppress(TilegaugeError), Runner(arm.runtime) as runner:  # the times hold without their explanation
-        calls = calls_to_record(arm.median_ns, _FEWEST_RECORDED)
+        calls = calls_to_record(arm.median_ns)
         recording = runner.profile(arm.callee, arm.cases[0], calls, timeout_s)
     memory: MemoryFields = {
         "peak_rss_bytes": min(filter(None, (reading["peak_rss_bytes"] for reading in arm.memory)), default=None),
