@@ -7,7 +7,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 from tilegauge.api.lanes import in_lanes
 from tilegauge.api.options import BenchOptions, refuse_unknown
@@ -22,16 +22,22 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
 from tilegauge.measure.timing import until_steady
 from tilegauge.measure.verifier import Verdict, Verifier
-from tilegauge.records.result import Result, Row
+from tilegauge.records.fields import DeviceFields, Outcome, PeerFields, SpeedupFields
+from tilegauge.records.result import Result
 from tilegauge.records.rows import BenchRow
 from tilegauge.runtime.commands import program, run_flags
-from tilegauge.targets.space import Config, walk
+from tilegauge.targets.space import Config, Space, walk
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.session import Session, open_session
 
 # One more at a time would leave the other compile jobs idle; and no wave should take long to interrupt.
 _MOST_AT_ONCE = 64
+_Compiled = dict[Build, Binary | Failure]
+
+
+class _Measured(Outcome, PeerFields, SpeedupFields, DeviceFields):
+    """The part of a row that comes from running its build."""
 
 
 def bench(
@@ -56,7 +62,7 @@ def bench(
     # A second lane compiles while the first has the device.
     with open_sessions(settings, not compile_only, per_device=2, most=len(gathered)) as sessions:
         rows = _rows(sessions, gathered, count, compile_only, _Tally(len(gathered), on_progress))
-        return sessions[0].collect("bench", rows, configs=configs, compile_only=compile_only)  # type: ignore[arg-type]
+        return sessions[0].collect("bench", rows, configs=configs, compile_only=compile_only)
 
 
 def commands(
@@ -109,8 +115,8 @@ def _wave(session: Session) -> int:
 
 def _rows(
     sessions: Sequence[Session], problems: Sequence[Problem], count: int, compile_only: bool, tally: _Tally
-) -> Iterator[Row]:
-    """Finished rows wait in the store until the whole sweep is done, so only an interrupted one is resumed."""
+) -> Iterator[BenchRow]:
+    """Yields all rows. They stay in the store until the sweep is done, so only an interrupted sweep is resumed."""
     # Small problems fill one wave of compiles between them, but leave some for the other lanes.
     together = max(1, min(_wave(sessions[0]) // count, math.ceil(len(problems) / len(sessions))))
     groups = [problems[start : start + together] for start in range(0, len(problems), together)]
@@ -126,17 +132,17 @@ class _Sweep:
         self._session, self._count, self._compile_only, self._tally = session, count, compile_only, tally
         self._wave, self._part = _wave(session), 0.0
 
-    def _tell(self, name: str, activity: str) -> None:
+    def _report(self, name: str, activity: str) -> None:
         if self._tally.listener:
             self._tally.listener(Progress(name, activity, self._tally.done + self._part, self._tally.total))
 
-    def _compile(self, name: str, builds: Sequence[Build]) -> dict[Build, Binary | Failure]:
+    def _compile(self, name: str, builds: Sequence[Build]) -> _Compiled:
         session = self._session
         return session.executor.compile(
-            builds, session.settings.timeout_s, on_poll=lambda: self._tell(name, "compiling")
+            builds, session.settings.timeout_s, on_poll=lambda: self._report(name, "compiling")
         )
 
-    def rows(self, problems: Sequence[Problem]) -> Iterator[Row]:
+    def rows(self, problems: Sequence[Problem]) -> Iterator[BenchRow]:
         session = self._session
         group = [(problem, session.kernel_scenario(problem, not self._compile_only)) for problem in problems]
         spaces = [session.space(scenario) for _, scenario in group if isinstance(scenario, Scenario)]
@@ -144,69 +150,68 @@ class _Sweep:
         compiled = self._compile(problems[0].name, first)
         for problem, scenario in group:
             if isinstance(scenario, Failure):
-                yield unprepared_row(problem, scenario)  # type: ignore[misc]
+                yield unprepared_row(problem, scenario)
             else:
-                fields = problem_fields(problem.name, scenario)
-                yield from (with_rates(fields | row) for row in self._problem(problem.name, scenario, compiled))  # type: ignore[type-var]
+                yield from map(with_rates, self._problem(problem.name, scenario, compiled))
             self._tally.done, self._part = self._tally.done + 1, 0.0
 
-    def _problem(self, name: str, scenario: Scenario, compiled: dict[Build, Binary | Failure]) -> Iterator[Row]:
+    def _waves(self, name: str, space: Space, compiled: _Compiled) -> Iterator[dict[Config, Build]]:
+        """Compiles configurations a wave at a time, until enough of them have given distinct binaries."""
+        configs, fingerprints, left = walk(space), set(), self._count
+        while wave := {config: space.build(config) for config in itertools.islice(configs, min(left, self._wave))}:
+            compiled |= self._compile(name, [build for build in wave.values() if build not in compiled])
+            distinct = {}
+            for config, build in wave.items():
+                binary = compiled[build]
+                if isinstance(binary, Binary):
+                    if binary.fingerprint in fingerprints:
+                        continue
+                    fingerprints.add(binary.fingerprint)
+                distinct[config] = build
+            yield distinct
+            left -= len(distinct)
+            self._part = 1 - left / self._count
+
+    def _problem(self, name: str, scenario: Scenario, compiled: _Compiled) -> Iterator[BenchRow]:
         session, settings = self._session, self._session.settings
-        space = session.space(scenario)
+        space, start = session.space(scenario), problem_fields(name, scenario)
         scope = session.scope("bench", scenario, name, settings.peer, settings.timeout_s, self._compile_only)
         self._tally.scopes.append(scope)
         stored = {} if settings.fresh else session.store.read(scope)
         verifier = session.executor.verifier(scenario)
-        configs, seen, left = walk(space), set(), self._count
         default: Verdict | None = None
-        while left and (
-            wave := {config: space.build(config) for config in itertools.islice(configs, min(left, self._wave))}
-        ):
-            compiled |= self._compile(name, [build for build in wave.values() if build not in compiled])
+        for wave in self._waves(name, space, compiled):
             fresh: dict[Config, Build] = {}
             for config, build in wave.items():
-                binary = compiled[build]
-                if isinstance(binary, Binary) and binary.fingerprint in seen:
-                    continue
-                seen.add(binary.fingerprint if isinstance(binary, Binary) else None)
-                left -= 1
                 if record := stored.get(session.compiler.key(build)):
-                    yield record | {"resumed": True}
+                    yield {**start, **cast(BenchRow, record), "resumed": True}
                 else:
                     fresh[config] = build
-            if fresh and not default and not self._compile_only:
-                self._tell(name, "verifying")
-                build = space.build(space.stock()[0])
-                default = verifier.judge(build, compiled[build], settings.timeout_s, is_default=True)
-            rows = self._measure(name, verifier, fresh, compiled, default)
-            for config, row in rows.items():
-                row |= device_fields(session, scenario, verifier, compiled[fresh[config]], row)  # type: ignore[arg-type]
-                session.store.write(scope, session.compiler.key(fresh[config]), row)
-            self._part += len(wave) / self._count * (left > 0)
-            yield from rows.values()
+            if not fresh:
+                continue
+            if self._compile_only:
+                outcomes = {config: _compile_outcome(compiled[build]) for config, build in fresh.items()}
+            else:
+                if default is None:
+                    self._report(name, "verifying")
+                    build = space.build(space.stock()[0])
+                    default = verifier.judge(build, compiled[build], settings.timeout_s, is_default=True)
+                outcomes = self._measure(name, verifier, fresh, compiled, default)
+            rows: list[BenchRow] = []
+            for config, build in fresh.items():
+                row: BenchRow = {**start, "config": str(config), "knobs": config.knobs(), **outcomes[config]}
+                row.update(device_fields(session, scenario, verifier, compiled[build], row))
+                session.store.write(scope, session.compiler.key(build), dict(row))
+                rows.append(row)
+            yield from rows
 
     def _measure(
-        self,
-        name: str,
-        verifier: Verifier,
-        builds: dict[Config, Build],
-        compiled: dict[Build, Binary | Failure],
-        default: Verdict | None,
-    ) -> dict[Config, Row]:
-        """The default takes its turns in every wave, so that speed-ups hold across the waves."""
-        settings = self._session.settings
-        labels = {config: {"config": str(config), "knobs": config.knobs()} for config in builds}
-        if default is None or not builds:
-            results = {config: compiled[build] for config, build in builds.items()}
-            return {
-                config: labels[config]
-                | outcome(Verdict("compiled") if isinstance(result, Binary) else Verdict(result.status, result.reason))
-                for config, result in results.items()
-            }
+        self, name: str, verifier: Verifier, builds: dict[Config, Build], compiled: _Compiled, default: Verdict
+    ) -> dict[Config, _Measured]:
+        """Verifies and times one wave. The default is timed in each, so that speed-ups hold across the waves."""
+        timeout_s = self._session.settings.timeout_s
         verdicts = {
-            config: default
-            if config.layout == "default"
-            else verifier.judge(build, compiled[build], settings.timeout_s)
+            config: default if config.layout == "default" else verifier.judge(build, compiled[build], timeout_s)
             for config, build in builds.items()
         }
         timings = {config: verifier.timing(verdict) for config, verdict in verdicts.items() if verdict.binary}
@@ -215,17 +220,22 @@ class _Sweep:
             base = verifier.timing(default)
         peer = verifier.peer_timing() if timings else None
         references = [timing for timing in (base, peer) if timing]
-        self._tell(name, "timing")
+        self._report(name, "timing")
         entrants = list(dict.fromkeys([*timings.values(), *references]))
-        verifier.race(entrants, until_steady(references), settings.timeout_s, with_reference=True)
+        verifier.race(entrants, until_steady(references), timeout_s, with_reference=True)
         verifier.release_all_but([default])
 
-        rows = {}
+        outcomes = {}
         for config, verdict in verdicts.items():
-            rows[config] = labels[config] | outcome(verdict, timing := timings.get(config))
-            rows[config] |= self._session.executor.provenance()
+            timing = timings.get(config)
+            measured: _Measured = {**outcome(verdict, timing), **self._session.executor.provenance()}
             if timing and not timing.failure:
-                rows[config] |= peer_fields(timing, peer)
+                measured.update(peer_fields(timing, peer))
                 if self._count > 1 and base and not base.failure:
-                    rows[config] |= ratio_fields("speedup", timing.speed_against(base))
-        return rows
+                    measured.update(ratio_fields("speedup", timing.speed_against(base)))
+            outcomes[config] = measured
+        return outcomes
+
+
+def _compile_outcome(result: Binary | Failure) -> _Measured:
+    return {**outcome(Verdict("compiled") if isinstance(result, Binary) else Verdict(result.status, result.reason))}

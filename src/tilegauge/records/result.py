@@ -14,7 +14,6 @@ import msgspec
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.notebook import ShownInNotebooks
-from tilegauge.records.fields import Status as Status
 from tilegauge.records.rows import ROW_TYPES, BaseRow
 from tilegauge.records.run import MachineRecord, SettingsRecord, Summary
 

@@ -140,8 +140,8 @@ def operations(selections: Sequence[Selection]) -> list[Operation]:
     """Returns the built-in operations, and those that `selections` add. The last to give slices has its way."""
     shapes = list(_MATMULS)
     for asked in (s for s in selections if s.m or s.n or s.k):
-        sizes = [side or [_MISSING_SIZE] for side in (asked.m, asked.n, asked.k)]
-        shapes += itertools.islice(itertools.product(*sizes), MAX_PROBLEMS)  # type: ignore[arg-type]
+        ms, ns, ks = (side or [_MISSING_SIZE] for side in (asked.m, asked.n, asked.k))
+        shapes += itertools.islice(itertools.product(ms, ns, ks), MAX_PROBLEMS)
     if len(shapes) * len(_TYPES) > MAX_PROBLEMS:
         raise TilegaugeError(f"the sweep has more than {MAX_PROBLEMS:,} problems; split it")
     slices = next((s.slices for s in reversed(selections) if s.slices), ())
