@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 
 import tilegauge
-from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.plans import Plan
 from tilegauge.tuning.store import TrialStore
 
 HERE = Path(__file__).parent
@@ -35,10 +33,20 @@ def test_a_trial_store_opens_whole(path):
     with closing(TrialStore(copy)) as store:
         read = {(scope, name): record for scope, _ in written for name, record in store.read(scope).items()}
     assert read == written
-    kernels = [record for record in read.values() if "form" in record.get("knobs", {})]
-    assert kernels and all(str(CpuConfig(**record["knobs"])) == record["config"] for record in kernels)
-    (outcome,) = (record for (_, name), record in read.items() if name == "the race's outcome")
-    assert Plan.restore(outcome["stock"]).knobs() == outcome["stock"]
+    assert any("form" in record.get("knobs", {}) for record in read.values())
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/trials.sqlite")), ids=lambda path: path.parent.name)
+def test_a_new_search_leaves_the_stored_trials_as_they_are(cli, own_cache, path):
+    def rows():
+        with closing(sqlite3.connect(own_cache / "trials.sqlite")) as raw:
+            return set(raw.execute("SELECT * FROM trials"))
+
+    own_cache.mkdir()
+    shutil.copy(path, own_cache)
+    before = rows()
+    assert cli("tune matmul --m 32 --n 32 --k 16 --budget 1s").status == 0
+    assert before < rows()
 
 
 @pytest.mark.parametrize("folder", sorted(HERE.glob("*/folder")), ids=lambda path: path.parent.name)

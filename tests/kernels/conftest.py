@@ -45,6 +45,6 @@ def short_search(monkeypatch):
     def three_seeds(space, times_ns, tried, count):
         return [config for config in space.seeds()[:3] if config not in tried][:count]
 
-    monkeypatch.setattr("tilegauge.tuning.search.propose", three_seeds)
-    monkeypatch.setattr("tilegauge.tuning.tune_job._LONGEST_PLAYOFF_S", 0.2)
+    monkeypatch.setattr("tilegauge.tuning.nearby.propose", three_seeds)
+    monkeypatch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.2)
     monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.2)

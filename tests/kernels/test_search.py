@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from kernels.test_layouts import AVX2
+from kernels.test_rewrites import AVX2
 from tilegauge import Matmul
 from tilegauge.measure.stats import median_estimate
 from tilegauge.measure.timing import Timing, knockout, take_turns, until_steady
@@ -66,14 +66,14 @@ def test_the_search_walks_from_the_seeds_to_an_optimum_that_none_of_them_is():
     space = CpuSpace(AVX2, Matmul(m=768, n=1024, k=512).scenario().program)
 
     def cost(config):
-        distance = abs(math.log2(config.unroll / 16)) + abs(math.log2(config.workgroup_columns / 256))
-        return 1 + 0.1 * distance + 0.3 * (config.layout != "packed_both")
+        distance = abs(math.log2(config.unroll / 8)) + abs(math.log2(config.workgroup_columns / 256))
+        return 1 + 0.1 * distance + 0.3 * (config.layout != "plain")
 
     times = {}
     for _ in range(8):
         wave = propose(space, times, times, 10)
-        assert len(set(wave)) == 10 and not set(wave) & set(times)
-        assert times or wave == space.seeds()[:10]
+        assert len(set(wave)) == (10 if times else len(space.seeds())) and not set(wave) & set(times)
+        assert times or wave[: len(space.seeds())] == space.seeds()
         times |= {config: cost(config) for config in wave}
     assert min(map(cost, space.seeds())) > 1.25 and min(times.values()) < 1.11
 

@@ -42,7 +42,7 @@ def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
     folder = Path("out", row["folder"])
     assert folder.resolve().parent == Path("out").resolve()
     assert sorted(file.name for file in folder.iterdir()) == ["flags.txt", "source.mlir", "spec.mlir", "tuned.vmfb"]
-    assert "lowering_config" in (folder / "spec.mlir").read_text()
+    assert "flow.dispatch" in (folder / "source.mlir").read_text()
     delivered = (folder / "tuned.vmfb").read_bytes()
     rebuilt = subprocess.run(
         ["iree-compile", "@flags.txt", "source.mlir", "-o", "tuned.vmfb"],
@@ -75,7 +75,7 @@ def test_the_default_wins_unless_it_is_clearly_beaten(seeds_win):
 def test_failing_candidates_are_routine(cli, wrap_compiler, short_search):
     wrap_compiler(
         "if '--iree-opt-data-tiling' in args: os.kill(os.getpid(), signal.SIGSEGV)\n"
-        "if 'tilegauge.step' in source: open(path, 'w').write(source.replace('arith.mulf', 'arith.subf'))"
+        "if 'stream.executable' in source: open(path, 'w').write(source.replace('dense<0.0>', 'dense<1.0>'))"
     )
     outcome = cli("tune matmul --m 48 --n 64 --k 32 --budget 10m --format json")
     (row,) = outcome.rows
@@ -100,8 +100,8 @@ def test_a_folder_that_is_not_ours_is_left_alone(cli):
 def test_a_winner_that_fails_its_final_check_gives_way(wrap_compiler, seeds_win):
     seeds_win(2.0, 1.5, 2.5)
     wrap_compiler(
-        "if '@flags.txt' in args and 'tilegauge.step' in source:\n"
-        "    open(path, 'w').write(source.replace('arith.mulf', 'arith.subf'))"
+        "if '@flags.txt' in args and 'stream.executable' in source:\n"
+        "    open(path, 'w').write(source.replace('dense<0.0>', 'dense<1.0>'))"
     )
     (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="10m", output="out").results
     assert row["status"] == "ok" and row["config"] in ("default", "data_tiling")
@@ -109,8 +109,8 @@ def test_a_winner_that_fails_its_final_check_gives_way(wrap_compiler, seeds_win)
 
 
 def test_a_compile_that_hangs_does_not_take_the_budget(wrap_compiler, short_search):
-    wrap_compiler("if '--iree-opt-level=O3' in args: time.sleep(600)")
+    wrap_compiler("if '--iree-opt-data-tiling' in args and '--iree-opt-level=O3' not in args: time.sleep(600)")
     (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="45s").results
     statuses = {trial["config"]: trial["status"] for trial in row["trials"]}
-    assert statuses.pop("o3_data_tiling_im2col") == "timed_out"
+    assert statuses.pop("data_tiling") == "timed_out"
     assert row["status"] == "ok" and list(statuses.values()) == ["ok"] * 5

@@ -121,7 +121,7 @@ def test_bench_compiles_here_for_the_boards_cpu_and_measures_there(board, cli):
 
 
 def test_profile_and_tune(board, brief, monkeypatch):
-    monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 1)
+    monkeypatch.setattr("tilegauge.tuning.selection._LEAST_SHARE", 1)
     model = two_layers().write("model.mlir")
     (row,) = tilegauge.profile(model, python=board.python, repeat=3, capture="run.ireeprof").results
     assert (

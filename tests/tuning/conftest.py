@@ -1,36 +1,35 @@
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 from kernels.conftest import session, short_search  # noqa: F401
 
-from tilegauge.compiler.build import Build, Failure
-from tilegauge.core.files import copy_files
-from tilegauge.targets.cpu import plans
-from tilegauge.tuning.model import in_place, race
+from tilegauge import Mlir
+from tilegauge.compiler.build import Failure
+
+
+@pytest.fixture
+def plans(session):  # noqa: F811
+    """Gives the builds of a file."""
+    return lambda path, **options: session.space(session.scenario(Mlir(path, **options)))
 
 
 @pytest.fixture
 def build(session):  # noqa: F811
-    """Compiles a file into the folder `name`, and gives its binary."""
+    """Compiles a plan, with any changes to its build."""
 
-    def compiled(name, source, flags=(), rules=(), rewrites=""):
-        build = Build(source, (*session.cpu.flags, *flags), tuple(rules), rewrites=rewrites, delivery=True)
-        binary = session.compiler.compile([build], 300)[build]
+    def compiled(space, plan, **changes):
+        (binary,) = session.compiler.compile([replace(space.build(plan), **changes)], 300).values()
         assert not isinstance(binary, Failure), binary
-        copy_files(binary.folder, Path(name))
         return binary
 
     return compiled
 
 
 @pytest.fixture
-def brief(monkeypatch, short_search):  # noqa: F811
+def brief(monkeypatch):
     """The search ends by itself after a few builds, so a test can give a budget that no slow machine runs out of."""
-    monkeypatch.setattr(race, "stock_plans", lambda convolves: plans.stock_plans(convolves)[:1])
-    monkeypatch.setattr(race, "_MARGINS", (100,))
-    monkeypatch.setattr(race, "_PROFILE_ROUNDS", 1)
-    monkeypatch.setattr(in_place, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.tuning.model.job._MOST_PLACES", 1)
-    monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 0.15)
-    monkeypatch.setattr("tilegauge.tuning.model.finish._LONGEST_TIMING_S", 0.1)
+    monkeypatch.setattr("tilegauge.tuning.tuner._IDLE_WAVES", 2)
+    monkeypatch.setattr("tilegauge.tuning.tuner._LEAST_GAIN", 100)
+    monkeypatch.setattr("tilegauge.tuning.selection._PROFILE_ROUNDS", 1)
+    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
     monkeypatch.setattr("tilegauge.measure.verifier._MODEL_TURN_NS", 1_000_000)

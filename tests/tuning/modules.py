@@ -56,6 +56,17 @@ class Module:
         operands = f"ins({lhs[0]}, {rhs[0]} : {lhs[1]}, {rhs[1]}) outs({out[0]} : {out[1]})"
         return self.op(f"linalg.{name} {steps if stride else ''} {operands} -> {out[1]}", out[1])
 
+    def expanded(self, value, groups, shape):
+        text = f"tensor.expand_shape {value[0]} {groups} output_shape {shape} : {value[1]} into {tensor(shape)}"
+        return self.op(text, tensor(shape))
+
+    def transposed(self, value, order):
+        sizes = value[1][7:].split("x")
+        empty, type = self.empty([sizes[axis] for axis in order])
+        return self.op(
+            f"linalg.transpose ins({value[0]} : {value[1]}) outs({empty} : {type}) permutation = {order}", type
+        )
+
     def elementwise(self, body, *values):
         """`body` makes %r from %x0, %x1 and so on."""
         type = values[0][1]
@@ -66,7 +77,8 @@ class Module:
         elements = ", ".join(f"%x{at}: f32" for at in range(len(values) + 1))
         head = f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} ins({ins})"
         block = f"{{\n^bb0({elements}):\n{body}\nlinalg.yield %r : f32\n}}"
-        return self.op(f"{head} outs({values[0][0]} : {type}) {block} -> {type}", type)
+        empty, _ = self.op(f"tensor.empty() : {type}", type)
+        return self.op(f"{head} outs({empty} : {type}) {block} -> {type}", type)
 
     def write(self, path):
         arguments = ", ".join(f"%a{at}: {tensor(*type)}" for at, type in enumerate(self.arguments))

@@ -12,8 +12,10 @@ from onnx import TensorProto, helper, numpy_helper
 import tilegauge
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import Turns
-from tilegauge.targets.cpu import forms, kernel_space
-from tilegauge.tuning.model import in_place, race
+from tilegauge.targets.cpu.schedules import ScheduleSpace
+from tilegauge.targets.cpu.space import MatchSpace
+from tilegauge.tuning.search import Search
+from tilegauge.tuning.selection import InModelSelection
 from tuning.modules import ADD, Module, outputs, stock_compile, two_layers
 
 pytestmark = pytest.mark.usefixtures("brief")
@@ -44,10 +46,33 @@ def network(path, filters=32, seed=0, batch="batch"):
 @pytest.fixture
 def ours_win(monkeypatch):
     """A model this small is all noise, so the timings are told who is faster. All else is real."""
-    time_ns = race.Race.time_ns
-    monkeypatch.setattr(race.Race, "time_ns", lambda self, c: time_ns(self, c) * (1 if any(c.plan.forms) else 1000))
+    time_ns = Search.time_ns
+    monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
     monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(2.0, 1.9, 2.1))
-    monkeypatch.setattr(in_place, "_HELPS", 0)
+
+    part_ns = InModelSelection.part_ns
+
+    def slow_without_a_schedule(self, part, config):
+        time_ns = part_ns(self, part, config)
+        return time_ns and time_ns * (1 if config else 1000)
+
+    monkeypatch.setattr(InModelSelection, "part_ns", slow_without_a_schedule)
+    monkeypatch.setattr("tilegauge.tuning.selection._LEAST_SHARE", 0)
+
+
+@pytest.mark.idle
+def test_on_the_real_clock_a_rewrite_is_delivered(cli):
+    """IREE's own code for a small channels-first convolution is several times slower, far past any noise."""
+    image = np.random.default_rng(0).normal(size=(16, 16, 10, 10)).astype(np.float32)
+    np.savez("photos.npz", image=image)
+    outcome = cli(f"tune {network('net.onnx', filters=64)} --case photos.npz --budget 10m --verbose -o out")
+    (row,) = tilegauge.load("out").results
+    assert (outcome.status, row["status"], row["inputs"], row["dims"]) == (0, "ok", "given", {"batch": 16})
+    assert any(rewrite["op"].startswith("conv_2d") for rewrite in row["rewrites"])
+    assert Path("out/net/rewrites.mlir").exists()
+    assert row["stopped"].startswith("More search no longer pays") and row["stopped"] in outcome.out
+    assert sum(stage["seconds"] for stage in row["time_spent"]) == pytest.approx(row["elapsed_s"], abs=0.1)
+    assert "where the tuning time went" in outcome.err and row["first_config"] in {t["config"] for t in row["trials"]}
 
 
 def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ours_win):
@@ -56,10 +81,12 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
     (row,) = tilegauge.load("out").results
     assert (outcome.status, row["status"], row["checked_against"]) == (0, "ok", "onnxruntime and default build")
     assert row["config"].startswith("rewritten") and row["peer"] == "onnxruntime" and row["stock_median_ns"] > 0
-    assert {"default", "data_tiling+im2col"} < {trial["config"] for trial in row["trials"]}
+    assert {"default", "o3+data_tiling+im2col"} < {trial["config"] for trial in row["trials"]}
     assert {rewrite["op"].split()[0] for rewrite in row["rewrites"]} == {"conv_2d_nchw_fchw", "matmul"}
     tuned = [kernel for kernel in row["kernels"] if kernel["rule"]]
-    assert tuned and all(kernel["default_median_ns"] and kernel["config"] != "default" for kernel in tuned)
+    scheduled = [kernel for kernel in tuned if kernel["rule"].startswith("dispatch_")]
+    assert scheduled and all(kernel["default_median_ns"] for kernel in scheduled)
+    assert all(kernel["config"] != "default" for kernel in tuned)
     assert any(kernel["candidates"] for kernel in row["kernels"])
     assert {NAME, "classifier"} <= {node for kernel in row["kernels"] for node in kernel["nodes"]}
     assert "before" in outcome.out and "The best stock flags" in outcome.out
@@ -82,7 +109,9 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
     assert retrained.status == 0 and "rules are in force" in retrained.out
     widened = cli(f"check out/my {network('wide.onnx', filters=48)} --format json")
     stale = widened.rows[0]["stale_rules"]
-    assert widened.status == 1 and {kernel["rule"] for kernel in tuned if "matmul" in kernel["name"]} <= set(stale)
+    assert widened.status == 1 and {kernel["rule"] for kernel in scheduled if "reduction" in kernel["name"]} < set(
+        stale
+    )
     assert any("conv_2d_nchw_fchw 2x16x10x10xf32 32x16x3x3xf32" in rule for rule in stale)
 
     # A finished search is not done again.
@@ -107,48 +136,59 @@ def test_where_nothing_is_faster_stock_flags_are_delivered(cli, monkeypatch):
     assert broken.status == 1 and "iree-a-flag-that-was-removed" in broken.out
 
 
-def test_a_rewrite_that_changes_the_answer_is_never_delivered(monkeypatch, ours_win):
-    write = forms.FormWriter.write
-    monkeypatch.setattr(forms.FormWriter, "write", lambda *args: write(*args).replace("arith.addf", "arith.subf"))
-    model = two_layers()
-    (row,) = tilegauge.tune(model.write("m.mlir"), budget="1h", output="out", fresh=True).results
-    (wrong,) = [trial for trial in row["trials"] if trial["status"] == "wrong"]
-    assert wrong["config"].startswith("rewritten") and "against default build" in wrong["reason"]
-    assert row["status"] == "ok" and not row["rewrites"]
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (("arith.maximumf", "arith.minimumf"), "wrong: "),
+        (("pipeline<Default>", "pipeline<NoSuch>"), "compile_failed: "),
+        (("tilegauge.rewrite:", "nobody:"), "IREE did not apply it"),
+    ],
+    ids=["wrong", "does not compile", "not in force"],
+)
+def test_a_rewrite_that_fails_is_dropped_alone(cli, monkeypatch, ours_win, fault, reason):
+    swap = MatchSpace.swap
 
+    def spoiled(self, config, name):
+        made = swap(self, config, name)
+        return replace(made, source=made.source.replace(*fault)) if name == "rewrite_0" else made
 
-def test_rules_that_fail_are_dropped_and_named(cli, monkeypatch, ours_win):
-    """One fails on its own, and one only in the model."""
-    rule = kernel_space.KernelSpace.rule
-
-    def spoiled(self, config, step):
-        made = rule(self, config, step)
-        first = "tensor<24x16xf32>" in str(made.patterns)
-        broken = replace(made, translation_info=made.translation_info.replace("DoubleTiling", "NoSuch"))
-        return broken if first or step != "lifted" else made
-
-    monkeypatch.setattr(kernel_space.KernelSpace, "rule", spoiled)
-    monkeypatch.setattr("tilegauge.tuning.model.kernels._LEAST_SHARE", 1)
+    monkeypatch.setattr(MatchSpace, "swap", spoiled)
     model = two_layers()
     outcome = cli(f"tune {model.write('m.mlir')} --budget 1h --fresh -o out")
     (row,) = tilegauge.load("out").results
-    reasons = {dropped["rule"].split("_")[1]: dropped["reason"] for dropped in row["dropped_rules"]}
-    assert reasons["0"].startswith("compile_failed") and reasons["1"].startswith("in the model, compile_failed")
-    assert outcome.status == 0 and "Dropped dispatch_0" in outcome.out and row["rewrites"]
+    assert (outcome.status, row["status"], [rewrite["rule"] for rewrite in row["rewrites"]]) == (0, "ok", ["rewrite_1"])
+    assert {dropped["rule"] for dropped in row["dropped_rules"]} == {"rewrite_0"} and "Dropped rewrite_0" in outcome.out
+    assert row["dropped_rules"][0]["reason"].startswith(reason)
     stock_compile(*Path("out/m/flags.txt").read_text().split()[:3], "m.mlir", "-o", "stock.vmfb")
     np.testing.assert_equal(outputs("out/m/tuned.vmfb", model.inputs()), outputs("stock.vmfb", model.inputs()))
+    assert cli("check out").status == 0
 
 
-def test_a_rule_that_does_not_help_in_the_model_is_dropped(monkeypatch, ours_win):
-    monkeypatch.setattr(in_place, "_HELPS", 1000)
-    (row,) = tilegauge.tune(two_layers().write("m.mlir"), budget="1h", fresh=True).results
-    assert not any(kernel["rule"] for kernel in row["kernels"])
-    assert [dropped["reason"].split(":")[0] for dropped in row["dropped_rules"]] == ["it did not help in the model"] * 2
+def with_a_transposition():
+    model = two_layers()
+    model.results.append(model.transposed(model.argument([64, 48]), [1, 0]))
+    return model.write("m.mlir")
+
+
+def test_a_schedule_that_fails_is_dropped_and_named(monkeypatch, ours_win):
+    entry = ScheduleSpace.entry
+    monkeypatch.setattr(ScheduleSpace, "entry", lambda *args: replace(entry(*args), translation_info="#no.such"))
+    (row,) = tilegauge.tune(with_a_transposition(), budget="1h", fresh=True).results
+    assert len(row["rewrites"]) == 2 and row["dropped_rules"]
+    for dropped in row["dropped_rules"]:
+        assert dropped["rule"].startswith("dispatch_0_transpose") and dropped["reason"].startswith("compile_failed")
+
+
+def test_a_schedule_that_does_not_help_in_the_model_is_left_out(monkeypatch, ours_win):
+    monkeypatch.setattr("tilegauge.tuning.selection._HELPS", 1e9)
+    (row,) = tilegauge.tune(with_a_transposition(), budget="1h", fresh=True).results
+    (kernel,) = [kernel for kernel in row["kernels"] if "transpose" in kernel["name"]]
+    assert kernel["candidates"] and (kernel["rule"], kernel["config"]) == (None, "default")
 
 
 def test_ctrl_c_delivers_the_best_so_far_and_a_rerun_carries_on(own_cache):
     def interrupt(progress):
-        if "dispatch_" in progress.activity and "best so far" in progress.activity and not seen:
+        if progress.activity.startswith("compiling") and "so far" in progress.activity and not seen:
             seen.append(progress)
             raise KeyboardInterrupt
 

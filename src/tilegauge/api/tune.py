@@ -6,10 +6,10 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from tilegauge.api.lanes import in_lanes
 from tilegauge.api.options import TuneOptions, refuse_unknown
@@ -17,19 +17,17 @@ from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
-from tilegauge.core.progress import Listener
+from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
-from tilegauge.records.result import Interrupted, Result, Row, load
+from tilegauge.records.result import Interrupted, Result, load
+from tilegauge.records.rows import TuneRow
 from tilegauge.targets.registry import TARGETS
+from tilegauge.tuning.budget import KERNEL_BUDGET_S, Budget
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.session import Session
-from tilegauge.tuning.tune_job import (
-    KERNEL_BUDGET_S,
-    TuneJob,
-    TuneRequest,
-)
+from tilegauge.tuning.tuner import tune_problem
 
 
 def tune(
@@ -38,11 +36,9 @@ def tune(
     budget: float | str | None = None,
     output: str | os.PathLike[str] | None = None,
     filter: str | None = None,
-    dims: Mapping[str, int] | None = None,
-    parameters: Sequence[str | os.PathLike[str]] | None = None,
     on_progress: Listener | None = None,
-    **options: Any,
-) -> Result:
+    **options: Unpack[TuneOptions],
+) -> Result[TuneRow]:
     """Gives a row for each problem, with the winner timed afresh against IREE's default.
 
     `budget` is the wall time for each problem, in seconds or as `30s` or `10m`; by default 30s for a kernel and 5m for
@@ -64,32 +60,36 @@ def tune(
             f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
         )
     gathered = gather(problems, filter, settings, runs=True, models=True)
-    gathered = with_file_options(
-        gathered, {**options, "dims": dims, "parameters": parameters}, TARGETS[settings.target].tunes_models
-    )
-    request = TuneRequest(given_s, options.get("timeout"))
+    gathered = with_file_options(gathered, options, TARGETS[settings.target].tunes_models)
     budget_s = given_s or KERNEL_BUDGET_S
     folder = None if output is None else make_folder(Path(output))
     if folder and (folder / RESULT_FILE).exists() and not _is_ours(folder):
         raise TilegaugeError(f"{folder / RESULT_FILE} is not a result of `tune`; move it, or choose another folder")
     with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:
-        done: dict[int, Row] = {}
+        done: dict[int, TuneRow] = {}
         names, saving = list(_folder_names(gathered)), threading.Lock()
 
-        def work(session: Session, number: int) -> Iterator[Row]:
+        def work(session: Session, number: int) -> Iterator[TuneRow]:
+            problem = gathered[number]
+
+            def report_progress(activity: str, share: float) -> None:
+                if on_progress:
+                    on_progress(Progress(problem.name, activity, number + share, len(gathered)))
+
             # The first problems pay for the start.
-            begun = started if number < len(sessions) else time.monotonic()
-            job = TuneJob(session, gathered[number], begun, request, on_progress, number, len(gathered))
-            for row in job.run(folder and folder / names[number]):
+            budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report_progress)
+            for row in tune_problem(
+                session, problem, budget, options.get("timeout"), folder and folder / names[number]
+            ):
                 # Saved as each problem ends, so that a run which is killed still describes its folder.
                 with saving:
                     done[number] = row
-                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)  # type: ignore[type-var]
+                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
                     _save(folder, replace(so_far, tags=tags), finished=len(done) == len(gathered))
                 yield row
 
         try:
-            result = sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)  # type: ignore[type-var]
+            result = sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
             return replace(result, tags=tags)
         except Interrupted as stop:
             stop.result = replace(stop.result, tags=tags)
@@ -105,7 +105,7 @@ def _is_ours(folder: Path) -> bool:
         return False
 
 
-def _save(folder: Path | None, result: Result, finished: bool) -> None:
+def _save(folder: Path | None, result: Result[TuneRow], finished: bool) -> None:
     if folder:
         write_whole(folder / RESULT_FILE, replace(result, interrupted=not finished).to_json())
 

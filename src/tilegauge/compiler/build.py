@@ -38,7 +38,6 @@ class DispatchEntry:
     patterns: tuple[Pattern, ...]
     root: int
     other_configs: tuple[tuple[int, str], ...]  # lowering configurations, by the op's position
-    lifted: bool = False  # only for a dispatch that has that attribute itself
 
 
 @dataclass(frozen=True)

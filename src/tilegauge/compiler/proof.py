@@ -24,7 +24,7 @@ def _in_force(entry: SpecEntry | DispatchEntry, dispatches: Collection[Dispatch]
         if any(op.step == entry.step and op.lowering_config == config for op in dispatch.ops)
         and pipeline in (None, dispatch.translation_info)
     ]
-    if configured and isinstance(entry, DispatchEntry) and not entry.lifted:
+    if configured and isinstance(entry, DispatchEntry):
         # A model's entry must have configured all the dispatches that it was made for, and no other.
         return configured == [dispatch for dispatch in dispatches if dispatch.patterns == entry.patterns]
     return bool(configured)

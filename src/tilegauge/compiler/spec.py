@@ -9,15 +9,14 @@ from pathlib import Path
 from tilegauge.compiler.build import DispatchEntry, SpecEntry
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.ir.marks import STEP_ATTRIBUTE, step_attribute
-from tilegauge.ir.transform import OP, PARAM, Script, clause, module_text
+from tilegauge.ir.transform import Script, clause, module_text
 
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
 LIBRARY_FLAG = "--iree-codegen-transform-dialect-library"
-_BATCH_PASS = "iree-codegen-insert-batch-dim-for-batchless-conv"
 # IREE runs these after the spec. They rebuild ops, which loses their configurations, so a model's spec runs them first.
 _REBUILDING_PASSES = (
     "iree-codegen-rematerialize-parallel-ops",
-    _BATCH_PASS,
+    "iree-codegen-insert-batch-dim-for-batchless-conv",
     "iree-llvmcpu-expand-f16-op-to-f32",
     "iree-convert-accgemm-to-gemm",
 )
@@ -29,72 +28,43 @@ def spec_flag(flags: Sequence[str]) -> str:
     return LIBRARY_FLAG if ignored else SPEC_FLAG
 
 
-def spec_text(rules: Sequence[SpecEntry | DispatchEntry]) -> str:
-    """All rules go into one sequence. With more, IREE verifies them in parallel under a lock, and can deadlock."""
-    of_kernels = [rule for rule in rules if isinstance(rule, DispatchEntry)]
-    if not of_kernels:
-        return module_text([_op_rules([rule for rule in rules if isinstance(rule, SpecEntry)])])
-    main, kernel = Script(), "%kernel"
-    for name in _REBUILDING_PASSES:
-        kernel = main.run_pass(name, kernel)
-    for rule in of_kernels:
-        with main.attempt(kernel, rule.step) as function:
-            _kernel_rule(main, function, rule)
-    return module_text([main.text("__kernel_config", "%kernel", kernel, "iree_codegen.tuning_spec_entrypoint")])
+def spec_text(entries: Sequence[SpecEntry | DispatchEntry]) -> str:
+    """All entries go into one sequence. With more, IREE verifies them in parallel under a lock, and can deadlock."""
+    script, dispatch = Script(), "%dispatch"
+    if any(isinstance(entry, DispatchEntry) for entry in entries):
+        for name in _REBUILDING_PASSES:
+            dispatch = script.run_pass(name, dispatch)
+    for entry in entries:
+        if isinstance(entry, DispatchEntry):
+            with script.attempt(dispatch, entry.step) as function:
+                _dispatch_entry(script, function, entry)
+        else:
+            op = script.find(entry.match or f"attributes {{{step_attribute(entry.step)}}}", dispatch)
+            _configure(script, op, entry)
+    return module_text([script.text("__kernel_config", "%dispatch", dispatch, "iree_codegen.tuning_spec_entrypoint")])
 
 
-def _compilation_info(rule: SpecEntry | DispatchEntry) -> str:
-    return (
-        f"#iree_codegen.compilation_info<\n      lowering_config = {rule.lowering_config},"
-        f"\n      translation_info = {rule.translation_info}>"
-    )
+def _configure(script: Script, op: str, entry: SpecEntry | DispatchEntry) -> None:
+    both = f"lowering_config = {entry.lowering_config},\n      translation_info = {entry.translation_info}"
+    script.annotate(op, STEP_ATTRIBUTE, f'"{entry.step}"')
+    script.annotate(op, "compilation_info", f"#iree_codegen.compilation_info<\n      {both}>")
 
 
-def _kernel_rule(script: Script, kernel: str, rule: DispatchEntry) -> None:
-    if rule.lifted:
-        script.one(clause("func.func", [(STEP_ATTRIBUTE, f'"{rule.step}"')]), kernel)
-    script.require(found := script.find("interface{TilingInterface}", kernel), len(rule.patterns))
-    ops = script.split(found, len(rule.patterns))
-    for op, pattern in zip(ops, rule.patterns, strict=True):
-        script.one(
-            clause(pattern.name, [("indexing_maps", pattern.maps)] * bool(pattern.maps), pattern.operand_types), op
-        )
+def _dispatch_entry(script: Script, function: str, entry: DispatchEntry) -> None:
+    """Configures the dispatch if it has just the entry's ops, with just their bodies."""
+    found = script.find("interface{TilingInterface}", function)
+    script.require(found, len(entry.patterns))
+    ops = script.split(found, len(entry.patterns))
+    for op, pattern in zip(ops, entry.patterns, strict=True):
+        maps = [("indexing_maps", pattern.maps)] if pattern.maps else []
+        script.one(clause(pattern.name, maps, pattern.operand_types), op)
         for name, count in pattern.body:
             script.require(script.find(clause(name), op), count)
         if pattern.body:
             script.require(script.find("", op), 1 + sum(count for _, count in pattern.body))
-    script.annotate(ops[rule.root], STEP_ATTRIBUTE, f'"{rule.step}"')
-    script.annotate(ops[rule.root], "compilation_info", _compilation_info(rule), f"%{rule.step}_compilation_info")
-    for position, config in rule.other_configs:
+    _configure(script, ops[entry.root], entry)
+    for position, config in entry.other_configs:
         script.annotate(ops[position], "lowering_config", config)
-
-
-def _op_rules(rules: Sequence[SpecEntry]) -> str:
-    lines = []
-    kernel, use = "%kernel", "readonly"
-    if any(rule.match and "iree_cpu" in rule.lowering_config for rule in rules):
-        # IREE would run this pass after the spec, rebuild a convolution of batch 1, and lose its configuration.
-        kernel, use = "%batched", "consumed"
-        lines.append(f'{kernel} = transform.apply_registered_pass "{_BATCH_PASS}" to %kernel : ({OP}) -> {OP}')
-    for rule in rules:
-        op = f"%{rule.step}"
-        match = rule.match or f"attributes {{{step_attribute(rule.step)}}}"
-        lines += ["", f"{op} = transform.structured.match {match} in {kernel} : ({OP}) -> {OP}"]
-        annotations = {STEP_ATTRIBUTE: f'"{rule.step}"'} if rule.match else {}
-        if rule.translation_info:
-            annotations["compilation_info"] = _compilation_info(rule)
-        else:
-            annotations["lowering_config"] = rule.lowering_config
-        for name, value in annotations.items():
-            param = f"{op}_{name.rpartition('.')[2]}"
-            lines.append(f"{param} = transform.param.constant {value} -> {PARAM}")
-            lines.append(f'transform.annotate {op} "{name}" = {param} : {OP}, {PARAM}')
-    body = "".join(f"    {line}\n" if line else "\n" for line in [*lines, f"transform.yield {kernel} : {OP}"])
-    return (
-        f"  transform.named_sequence @__kernel_config(%kernel: {OP} {{transform.{use}}}) -> {OP}\n"
-        "      attributes {iree_codegen.tuning_spec_entrypoint} {\n"
-        f"{body}  }}\n"
-    )
 
 
 def spec_option(flag: str, spec: Path) -> str:

@@ -23,11 +23,11 @@ def accumulate(fn: Function, loops: Loops, lhs: Value, rhs: Value, start: Value,
     return fn.generic("product", list(loops.extents), operands, body, step)
 
 
-def needs_finish(loops: Loops, accumulator: DType) -> bool:
+def _needs_finish(loops: Loops, accumulator: DType) -> bool:
     return bool(loops.epilogue) or accumulator != loops.result.dtype
 
 
-def finish_element(fn: Function, loops: Loops, value: str, accumulator: DType, bias: str | None) -> str:
+def _finish_element(fn: Function, loops: Loops, value: str, accumulator: DType, bias: str | None) -> str:
     """Applies the epilogue to one sum, and rounds it to the result's type."""
     dtype, stored = F32 if accumulator.is_float else accumulator, loops.result.dtype
     add, mul = (partial(fn.arithmetic, op, dtype=dtype) for op in ("add", "mul"))
@@ -45,20 +45,17 @@ def finish_element(fn: Function, loops: Loops, value: str, accumulator: DType, b
     return fn.convert(value, dtype, stored)
 
 
-def finish(fn: Function, loops: Loops, total: Value, bias: Value | None, step: str | None = None) -> Value:
-    if not needs_finish(loops, total.type.dtype):
+def finish(fn: Function, loops: Loops, total: Value, bias: Value | None) -> Value:
+    if not _needs_finish(loops, total.type.dtype):
         return total
     operands = [(bias, loops.bias)] if bias and loops.bias else []
     position = len(operands)
-    operands.append((total, loops.result))
-    # An epilogue that is tiled on its own must reuse the sum's memory, or the sum would go on the stack.
-    if step is None or total.type.dtype != loops.result.dtype:
-        operands.append((fn.empty(loops.result.type), loops.result))
+    operands += [(total, loops.result), (fn.empty(loops.result.type), loops.result)]
 
     def body(*elements: str) -> str:
-        return finish_element(fn, loops, elements[position], total.type.dtype, elements[0] if position else None)
+        return _finish_element(fn, loops, elements[position], total.type.dtype, elements[0] if position else None)
 
-    return fn.generic("finished", loops.parallel, operands, body, step)
+    return fn.generic("finished", loops.parallel, operands, body)
 
 
 def plain_source(loops: Loops, arguments: Sequence[TensorType], result: TensorType, named_op: str | None) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilegauge.core.digest import digest
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.types import Shape
 
@@ -18,10 +17,6 @@ class Pattern:
     maps: str  # of a linalg.generic
     operand_types: tuple[str, ...]
     body: tuple[tuple[str, int], ...]  # of a linalg.generic: how many ops of each name
-
-    @property
-    def gathers(self) -> bool:
-        return "tensor.extract" in dict(self.body)
 
 
 @dataclass(frozen=True)
@@ -50,14 +45,3 @@ class Dispatch:
     @property
     def patterns(self) -> tuple[Pattern, ...]:
         return tuple(op.pattern for op in self.ops)
-
-    @property
-    def identity(self) -> str:
-        """A hash that dispatches share when a spec cannot tell them apart, so that they are tuned once."""
-        return digest(self.name if self.is_ours else repr(self.patterns))
-
-    @property
-    def shape_class(self) -> str:
-        """A hash that dispatches share when their root ops differ only in size."""
-        root = self.ops[self.root or 0]
-        return digest(root.pattern.name, root.pattern.maps, root.parallel, root.element_bytes, root.pattern.gathers)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from tilegauge.ir.executable import Executable
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.marks import step_attribute
+from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, REWRITE_MARK, step_attribute
 from tilegauge.ir.types import DType, TensorType
 
 
@@ -50,19 +52,40 @@ def _grouping(fine: Sequence[int], coarse: Sequence[int]) -> str:
 
 
 class Function:
-    """The function `@main`, written an op at a time. A `step` marks an op for a rule of the tuning spec."""
+    """A function, written an op at a time. A `step` marks an op for an entry of the tuning spec.
 
-    def __init__(self, arguments: Sequence[TensorType]) -> None:
-        self.arguments = [
-            Value(f"%{name}", type) for name, type in zip(("lhs", "rhs", "bias"), arguments, strict=False)
-        ]
+    `@main` is a whole program. Any other is a rewrite, which a model calls.
+    """
+
+    def __init__(self, arguments: Sequence[TensorType], name: str = "main") -> None:
+        self._name = name
         self._lines: list[str] = []
+        self.executables: dict[str, str] = {}  # by name
         self._depth = 1
-        self._uses = Counter(argument.name[1:] for argument in self.arguments)
+        self._uses = Counter[str]()
+        stems = itertools.chain(("lhs", "rhs"), itertools.repeat("bias" if name == "main" else "input"))
+        self.arguments = [Value(self._fresh(stem), type) for stem, type in zip(stems, arguments, strict=False)]
 
     def text(self, result: Value) -> str:
-        head = f"func.func @main({', '.join(f'{value.name}: {value.type}' for value in self.arguments)})"
-        return "\n".join([f"{head} -> {result.type} {{", *self._lines, f"  return {result}", "}", ""])
+        op, end = ("func.func", "return") if self._name == "main" else ("util.func private", "util.return")
+        head = f"{op} @{self._name}({', '.join(f'{value.name}: {value.type}' for value in self.arguments)})"
+        return "\n".join(
+            [*self.executables.values(), f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
+        )
+
+    def dispatch(self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0) -> list[Value]:
+        """Calls an executable that we wrote. `stem` is the end of its name in a profile."""
+        name, location = f"main_dispatch_{len(self.executables)}_{stem}", ""
+        if self._name != "main":
+            # The location lasts through the compile, and is the proof that the rewrite took effect.
+            name, location = f"{self._name}_{stem}", f' loc("{REWRITE_MARK}{self._name}")'
+        size_bytes = sum(type.size_bytes for type in (code.results[0], *(value.type for value in operands)))
+        self.executables[name] = code.text(name, {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: size_bytes})
+        results = [Value(self._fresh("result"), type) for type in code.results]
+        call = f"flow.dispatch @{name}::@{name}({', '.join(value.name for value in operands)})"
+        takes, gives = (", ".join(str(value.type) for value in values) for values in (operands, results))
+        self._write(f"{', '.join(value.name for value in results)} = {call} : ({takes}) -> ({gives}){location}")
+        return results
 
     def _fresh(self, stem: str) -> str:
         self._uses[stem] += 1
@@ -84,12 +107,6 @@ class Function:
         literal = repr(float(value)) if dtype and dtype.is_float else int(value)
         return self.scalar("constant" if value else "zero", f"arith.constant {literal} : {dtype or 'index'}")
 
-    def table(self, rows: Sequence[Sequence[float]], dtype: DType) -> Value:
-        type = TensorType((len(rows), len(rows[0])), dtype)
-        return self._tensor(
-            "table", f"arith.constant dense<{_list(_list(map(float, row)) for row in rows)}> : {type}", type
-        )
-
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:
             return scalar
@@ -98,20 +115,15 @@ class Function:
         return self.scalar("converted", f"arith.{op} {scalar} : {source} to {target}")
 
     def arithmetic(self, op: str, left: str, right: str, dtype: DType) -> str:
-        """`op` is `add` or `mul`, or for floats `maximum`."""
+        """`op` is `add` or `mul`."""
         return self.scalar(op, f"arith.{op}{'f' if dtype.is_float else 'i'} {left}, {right} : {dtype}")
-
-    def index(self, op: str, left: str, right: str) -> str:
-        return self.scalar("at", f"arith.{op} {left}, {right} : index")
 
     def empty(self, type: TensorType) -> Value:
         return self._tensor("empty", f"tensor.empty() : {type}", type)
 
-    def zeros(self, type: TensorType, step: str | None = None) -> Value:
+    def zeros(self, type: TensorType) -> Value:
         zero, empty = self.constant(0, type.dtype), self.empty(type)
-        return self._tensor(
-            "zeros", f"linalg.fill{_step(step)} ins({zero} : {type.dtype}) outs({empty}) -> {type}", type
-        )
+        return self._tensor("zeros", f"linalg.fill ins({zero} : {type.dtype}) outs({empty}) -> {type}", type)
 
     def regroup(self, value: Value, shape: Sequence[int]) -> Value:
         """Splits dimensions or joins them, in the ops that importers use, so that IREE may move it about."""
@@ -129,12 +141,12 @@ class Function:
         type = TensorType(tuple(shape), value.type.dtype)
         return value if type == value.type else self._tensor("view", f"flow.tensor.reshape {value} -> {type}", type)
 
-    def slice(self, value: Value, shape: Sequence[int], last_start: int = 0) -> Value:
-        """Starts at the beginning of every dimension but the last."""
+    def slice(self, value: Value, shape: Sequence[int]) -> Value:
+        """Returns the beginning of every dimension."""
         type = TensorType(tuple(shape), value.type.dtype)
         if type == value.type:
             return value
-        where = f"{_list([*[0] * len(shape[1:]), last_start])} {_list(shape)} {_list([1] * len(shape))}"
+        where = f"{_list([0] * len(shape))} {_list(shape)} {_list([1] * len(shape))}"
         return self._tensor("slice", f"tensor.extract_slice {value.name}{where} : {value.type} to {type}", type)
 
     def pad(self, value: Value, operand: Operand) -> Value:
@@ -149,43 +161,12 @@ class Function:
         self._write(f"}} : {value.type} to {type}")
         return padded
 
-    def pack(self, value: Value, order: Sequence[int], axis: int, tile: int, step: str | None = None) -> Value:
-        """Reorders the axes, and moves tiles of `axis` innermost. The last tile is filled with zeros."""
-        outer = [-(-extent // tile) if index == axis else extent for index, extent in enumerate(value.type.shape)]
-        type = TensorType((*(outer[index] for index in order), tile), value.type.dtype)
-        padding = ""
-        if value.type.shape[axis] % tile:
-            padding = f" padding_value({self.constant(0, type.dtype)} : {type.dtype})"
-        layout = f"outer_dims_perm = {_list(order)} inner_dims_pos = [{axis}] inner_tiles = [{tile}]"
-        into = f"into {self.empty(type).name}{_step(step)} : {value.type} -> {type}"
-        return self._tensor("packed", f"linalg.pack {value.name}{padding} {layout} {into}", type)
-
-    def unpack(self, value: Value, shape: Sequence[int], tiles: Mapping[int, int]) -> Value:
-        type = TensorType(tuple(shape), value.type.dtype)
-        layout = f"inner_dims_pos = {_list(tiles)} inner_tiles = {_list(tiles.values())}"
-        into = f"into {self.empty(type).name} : {value.type} -> {type}"
-        return self._tensor("unpacked", f"linalg.unpack {value.name} {layout} {into}", type)
-
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):
             return value
         type = TensorType(tuple(value.type.shape[index] for index in order), value.type.dtype)
         op = f"linalg.transpose ins({value}) outs({self.empty(type)}) permutation = {_list(order)}"
         return self._tensor("transposed", op, type)
-
-    def move_channels_last(self, image: Value) -> Value:
-        """As a pack, which cancels against the unpack of `move_channels_first`."""
-        images, channels, *plane = image.type.shape
-        type = TensorType((images, 1, *plane, channels), image.type.dtype)
-        into = f"into {self.empty(type).name} : {image.type} -> {type}"
-        op = f"linalg.pack {image.name} inner_dims_pos = [1] inner_tiles = [{channels}] {into}"
-        return self.regroup(self._tensor("image", op, type), (images, *plane, channels))
-
-    def move_channels_first(self, image: Value) -> Value:
-        images, *plane, channels = image.type.shape
-        return self.unpack(
-            self.regroup(image, (images, 1, *plane, channels)), (images, channels, *plane), {1: channels}
-        )
 
     def named(self, op: str, lhs: Value, rhs: Value, out: Value) -> Value:
         operands = f"ins({lhs.name}, {rhs.name} : {lhs.type}, {rhs.type}) outs({out})"
@@ -215,7 +196,7 @@ class Function:
         self._write(f"}} -> {out.type}")
         return result
 
-    def kernel(self, stem: str, body: Callable[[], Value]) -> Value:
+    def region(self, stem: str, body: Callable[[], Value]) -> Value:
         """Makes the ops of `body` one dispatch, which IREE neither splits nor fuses with another."""
         header = len(self._lines)
         self._depth += 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 STEP_ATTRIBUTE = "tilegauge.step"
-LIFTED = "lifted"  # the step of a dispatch that stands alone
 # A dispatch that we wrote ourselves states its work, since it has no linalg ops to read that from.
 FLOPS_ATTRIBUTE, BYTES_ATTRIBUTE = "tilegauge.flops", "tilegauge.bytes"
 REWRITES_FILE = "rewrites.mlir"

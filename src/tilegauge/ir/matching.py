@@ -1,180 +1,309 @@
-"""The ops of a model that could be laid out otherwise: products with constant weights, and pooling."""
+"""Finds the ops that rewrites take: contractions and pooling, each with the views before it and its epilogue."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilegauge.ir.lift import nested, read_operand, static_type, symbol
+from tilegauge.core.digest import digest
+from tilegauge.ir.access import Access, View, row_major
+from tilegauge.ir.epilogue import Epilogue, Input, Step, append_body, is_elementwise
 from tilegauge.ir.loops import Axis, Loops, Operand
-from tilegauge.ir.types import TensorType
+from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.subgraph import Subgraph, captured
+from tilegauge.ir.types import DTYPES, TensorType
 
-_WINDOWED = re.compile(
-    r"linalg\.(?:(conv)_2d_(nchw|nhwc)_(fchw|hwcf|fhwc)|(depthwise)_conv_2d_(nchw|nhwc)_(chw|hwc)"
-    r"|(pooling)_(nchw|nhwc)_(max|sum))"
-)
-_MATMULS = ("linalg.matmul", "linalg.batch_matmul")
-_OWN_ATTRIBUTES = ("strides", "dilations", "indexing_maps")
-
-
-@dataclass(frozen=True)
-class Padding:
-    """A `tensor.pad` of the image's height and width, in front of the op."""
-
-    source: TensorType
-    low: tuple[int, ...]
-    high: tuple[int, ...]
-    value: str  # a typed literal
+_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+_WIDENING = ("arith.extf", "arith.extsi")
+_POOLING = ("arith.addf", "arith.maximumf")
+_PURE = ("arith.", "tensor.", "linalg.", "flow.tensor.constant")
 
 
 @dataclass(frozen=True)
 class Match:
-    """All ops that are equal in these fields get the same treatment."""
+    """Stands for all the places in a module that have the same subgraph."""
 
     op: str
-    attributes: tuple[tuple[str, str], ...]
-    types: tuple[TensorType, ...]  # of the two operands and the result
-    kind: str  # matmul, conv, depthwise, max or sum
-    image_layout: str = ""  # nchw or nhwc
-    filter_layout: str = ""
-    steps: tuple[int, ...] = ()  # the strides, then the dilations
-    maps: tuple[str, ...] = ()  # of a matmul
-    padding: Padding | None = None
-    fill: str | None = None  # a typed literal that the result starts from
-    bias: bool = False  # it starts from a broadcast along the channels; with neither, from any tensor
+    loops: Loops  # a windowed operand's extents leave out its padding, and `pad` is that in front
+    combiner: str  # the `arith` op that reduces
+    lhs: Input
+    rhs: Input | None  # pooling has no weights
+    result: Access
+    epilogue: Epilogue
+    arguments: tuple[TensorType, ...]
+    result_type: TensorType
+    outside: str | None  # what padding holds, as a typed literal
+    constant_weights: bool
+    subgraph: Subgraph
+    nodes: tuple[str, ...]  # the names in its ops' locations, such as those of ONNX nodes
+    count: int = 1
 
     @property
-    def arguments(self) -> tuple[TensorType, ...]:
-        """Of a function that does the op's work, from before the padding."""
-        lhs, rhs, result = self.types
-        start = replace(result, shape=(self.loops.result.type.shape[-1],)) if self.bias else result
-        return (self.padding.source if self.padding else lhs, rhs, *[start] * (self.fill is None))
-
-    @property
-    def loops(self) -> Loops:
-        """With channels last and filters as height, width, input, output. `pad` is that in front of an axis."""
-        lhs, rhs, result = self.types
-        if self.kind == "matmul":
-            operands = [read_operand(str(type), map) for type, map in zip(self.types, self.maps, strict=True)]
-            left, right, out = (operand for operand in operands if operand)
-            return Loops({str(axis.loop): axis.extent for axis in (*out.axes, *left.axes)}, left, right, out)
-        image = dict(zip(self.image_layout, (self.padding.source if self.padding else lhs).shape, strict=True))
-        low = dict(zip(self.image_layout, self.padding.low if self.padding else (0,) * 4, strict=True))
-        filters, made = (
-            dict(zip(self.filter_layout, rhs.shape, strict=True)),
-            dict(zip(self.image_layout, result.shape, strict=True)),
-        )
-        channel = "c" if self.kind == "conv" else "f"
-        extents = {"b": made["n"], "h": made["h"], "w": made["w"], "f": made["c"], "y": filters["h"], "x": filters["w"]}
-        extents[channel] = image["c"]
-        stride_h, stride_w, dilation_h, dilation_w = self.steps
-        axes = (
-            Axis(image["n"], (("b", 1),)),
-            Axis(image["h"], (("h", stride_h), ("y", dilation_h)), low["h"]),
-            Axis(image["w"], (("w", stride_w), ("x", dilation_w)), low["w"]),
-            Axis(image["c"], ((channel, 1),)),
-        )
-        taps = {"conv": "yxcf", "depthwise": "yxf"}.get(self.kind, "yx")
-        return Loops(
-            extents,
-            Operand(lhs.dtype, axes),
-            Operand.over(rhs.dtype, extents, taps),
-            Operand.over(result.dtype, extents, "bhwf"),
-        )
+    def identity(self) -> str:
+        return digest(repr(self.subgraph))
 
     def __str__(self) -> str:
-        strides = f" stride {self.steps[0]}x{self.steps[1]}" if max(self.steps[:2], default=1) > 1 else ""
-        return f"{self.op.removeprefix('linalg.')} {self.arguments[0].spelling} {self.types[1].spelling}{strides}"
+        operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"
+        strides = [axis.terms[0][1] for axis in self.loops.lhs.axes if len(axis.terms) > 1]
+        stride = f" stride {'x'.join(map(str, strides))}" if max(strides, default=1) > 1 else ""
+        return f"{self.op.removeprefix('linalg.')} {operands}{stride}"
 
 
-def find_matches(text: str) -> list[Match]:
-    """Those of floats and of static shape, in the order of their first use. `text` is compiled as far as `abi`."""
-    from iree.compiler import ir
-
-    with ir.Context():
-        module = ir.Module.parse(text)
-        tops = [op.operation for op in module.body.operations]
-        frozen = {symbol(op) for op in tops if op.name == "util.global" and "is_mutable" not in op.attributes}
-        sites = []
-        for function in (op for op in tops if op.name == "util.func"):
-            constants: set[Any] = set()
-            for op in (inner.operation for block in function.regions[0].blocks for inner in block.operations):
-                if _is_constant(op, constants, frozen):
-                    constants.update(op.results)
-                elif site := _site(op, constants):
-                    sites.append(site)
-        return list(dict.fromkeys(sites))
+def find_matches(module: Op) -> list[Match]:
+    """Returns the matches of static shape, in the order of their first use. The module must be in linalg."""
+    frozen = {op.symbol for op in module.body if op.name == "util.global" and not op.has("is_mutable")}
+    matches: dict[Subgraph, Match] = {}
+    for function in (op for op in module.body if op.name in ("util.func", "func.func")):
+        for match in _function_matches(function, frozen):
+            if known := matches.get(match.subgraph):
+                # A script cannot tell constant weights from others, so one place without them decides for all.
+                constant = known.constant_weights and match.constant_weights
+                match = replace(
+                    known, constant_weights=constant, nodes=known.nodes + match.nodes, count=known.count + 1
+                )
+            matches[match.subgraph] = match
+    return list(matches.values())
 
 
-def _is_constant(op: Any, constants: set[Any], frozen: set[str]) -> bool:
-    if op.name == "util.global.load":
-        return op.attributes["global"].value in frozen
-    pure = op.name.startswith(("arith.", "tensor.", "linalg.", "flow.tensor.constant"))
-    read = [*op.operands, *(inner.operands[0] for inner in nested(op) if inner.name == "tensor.extract")]
-    return pure and all(value in constants for value in read)
+def _function_matches(function: Op, frozen: set[str]) -> Iterator[Match]:
+    order = {op: position for position, op in enumerate(function.body)}
+    constants: set[Value] = set()
+    claimed: set[Op] = set()
+    for op in order:
+        is_frozen = op.name == "util.global.load" and op.string("global") in frozen
+        if is_frozen or (op.name.startswith(_PURE) and constants.issuperset([*op.operands, *captured(op)])):
+            constants.update(op.results)
+        elif (combiner := _combiner(op)) and (loops := _loops(op)):
+            builder = _Builder(op, loops, order, claimed)
+            match = builder.match(combiner, op.operands[1] in constants)
+            claimed.update(builder.chain)
+            yield match
 
 
-def _producer(value: Any, name: str) -> Any:
-    owner = getattr(value.owner, "operation", None)  # a block has none
-    return owner if owner is not None and owner.name == name else None
-
-
-def _literal(value: Any) -> str | None:
-    constant = _producer(value, "arith.constant")
-    return None if constant is None else str(constant.attributes["value"])
-
-
-def is_zero(literal: str) -> bool:
-    return bool(re.match(r"-?0\.0+e\+00 ", literal))
-
-
-def _numbers(attribute: Any) -> tuple[int, ...]:
-    return tuple(int(number) for number in attribute)
-
-
-def _site(op: Any, constants: set[Any]) -> Match | None:
-    from iree.compiler.dialects import linalg
-
-    windowed = _WINDOWED.fullmatch(op.name)
-    if not windowed and op.name not in _MATMULS:
+def _combiner(op: Op) -> str | None:
+    """Returns the op that reduces, if `op` is a contraction or a pooling."""
+    if len(op.operands) != 3 or len(op.results) != 1 or not op.indexing_maps or len(op.body) < 2:
         return None
-    types = tuple(type for value in op.operands if (type := static_type(str(value.type))) and type.dtype.is_float)
-    if len(types) != 3 or not all(type.elements for type in types) or op.operands[1] not in constants:
+    lhs, rhs, total = op.arguments
+    *_, last, terminator = op.body
+    if terminator.operands != last.results or len(last.operands) != 2 or total not in last.operands:
         return None
-    attributes = tuple((name, str(op.attributes[name])) for name in _OWN_ATTRIBUTES if name in op.attributes)
-    if windowed:
-        kind, image, filters = (part for part in windowed.groups() if part)
-        if not {"strides", "dilations"} <= dict(attributes).keys():
+
+    def source(value: Value) -> Value:
+        return value.producer.operands[0] if value.producer and value.producer.name in _WIDENING else value
+
+    term = last.operands[1 - last.operands.index(total)]
+    if source(term) == lhs and last.name in _POOLING and op.name.startswith("linalg.pooling"):
+        return last.name
+    product = term.producer
+    if product and (product.name, last.name) in (("arith.mulf", "arith.addf"), ("arith.muli", "arith.addi")):
+        return last.name if set(map(source, product.operands)) == {lhs, rhs} else None
+    return None
+
+
+def _loops(op: Op) -> Loops | None:
+    """Returns the loops of an op of static shape whose result has one axis for each parallel loop."""
+    operands = []
+    for value, map in zip(op.operands, op.indexing_maps, strict=True):
+        type, indices = value.type.static, [index for index in map.indices if index and not index.constant]
+        if not type or not type.elements or len(indices) < len(map.indices):
             return None
-        steps = (*_numbers(op.attributes["strides"]), *_numbers(op.attributes["dilations"]))
-        kind, filters = (filters, "hw") if kind == "pooling" else (kind, filters)
-        site = Match(op.name, attributes, types, kind, image, filters, steps)
-    else:
-        site = Match(op.name, attributes, types, "matmul", maps=tuple(map(str, linalg.get_indexing_maps(op))))
-    pools = site.kind in ("max", "sum")
-
-    fill, broadcast = (_producer(op.operands[2], name) for name in ("linalg.fill", "linalg.broadcast"))
-    if fill is not None and (value := _literal(fill.operands[0])) and (pools or is_zero(value)):
-        site = replace(site, fill=value)
-    elif pools:
+        if type.dtype.name not in DTYPES or type.dtype.bits < 8:
+            return None
+        terms = [tuple((f"d{loop}", step) for loop, step in index.terms) for index in indices]
+        operands.append(Operand(type.dtype, tuple(Axis(*axis) for axis in zip(type.shape, terms, strict=True))))
+    lhs, rhs, result = operands
+    steps = [step for axis in lhs.axes for _, step in axis.terms]
+    if None in op.extents or rhs.windowed or result.windowed or min(steps, default=1) < 1:
         return None
-    elif broadcast is not None and windowed:
-        site = replace(site, bias=_numbers(broadcast.attributes["dimensions"]) == bias_dimensions(site))
-    padding = _padding(_producer(op.operands[0], "tensor.pad"), site.image_layout) if windowed else None
-    return replace(site, padding=padding) if padding and (pools or is_zero(padding.value)) else site
+    return Loops({f"d{loop}": extent or 0 for loop, extent in enumerate(op.extents)}, lhs, rhs, result)
 
 
-def bias_dimensions(site: Match) -> tuple[int, ...]:
-    return tuple(at for at, name in enumerate(site.image_layout) if name != "c")
+def _shape(value: Value) -> tuple[int, ...]:
+    return tuple(size or 0 for size in value.type.shape)
 
 
-def _padding(pad: Any, layout: str) -> Padding | None:
-    if pad is None or not (source := static_type(str(pad.operands[0].type))):
+def _view(op: Op) -> View | None:
+    """Returns where the elements of an op's result lie in its first operand, if the op only moves them."""
+    if not op.operands or not op.operands[0].type.static or not op.results[0].type.static:
         return None
-    low, high = _numbers(pad.attributes["static_low"]), _numbers(pad.attributes["static_high"])
-    value = _literal(list(nested(pad))[-1].operands[0])
-    in_plane = all(
-        min(pair) >= 0 if name in "hw" else pair == [0, 0] for name, *pair in zip(layout, low, high, strict=True)
-    )
-    return Padding(source, low, high, value) if value and in_plane else None
+    source = _shape(op.operands[0])
+    if op.name in _RESHAPES:
+        return View(row_major(_shape(op.results[0])))
+    if op.name == "tensor.extract_slice" and len(op.operands) == 1 and len(source) == len(_shape(op.results[0])):
+        steps, starts, distances = op.integers("static_strides"), op.integers("static_offsets"), row_major(source)
+        strides = [step * distance for step, distance in zip(steps, distances, strict=True)]
+        offset = sum(start * distance for start, distance in zip(starts, distances, strict=True))
+        return View(strides, offset) if min(strides) > 0 else None
+    maps = op.indexing_maps
+    if len(maps) != 2 or len(op.body) != 1 or op.body[0].operands != op.arguments[:1]:
+        return None
+    view, written = View.of(maps[0], source), maps[1].loops
+    if view is None or set(written) != set(range(maps[1].loop_count)):
+        return None
+    return View([view.strides[loop or 0] for loop in written], view.offset)
+
+
+def _literal(value: Value) -> str | None:
+    constant = value.producer
+    return constant.attribute("value") if constant and constant.name == "arith.constant" else None
+
+
+def _comes_from_reduction(value: Value) -> bool:
+    """Says whether the value may be part of another match's epilogue."""
+    op = value.producer
+    if op is None or len(value.users) > 1:
+        return False
+    return bool(_combiner(op)) or (is_elementwise(op) and any(map(_comes_from_reduction, op.operands[:-1])))
+
+
+class _Builder:
+    """Grows one match from its op: back through the views of its operands, and on through its epilogue."""
+
+    def __init__(self, op: Op, loops: Loops, order: dict[Op, int], claimed: set[Op]) -> None:
+        self._op, self._loops, self._order, self._claimed = op, loops, order, claimed
+        self.chain = [op]
+        self._shared: list[Op] = []
+        self._inputs: list[tuple[Op, int]] = []
+        self._steps: list[Step | Input] = []
+        # For each result of the chain: its position among the steps, and how the loops walk it.
+        self._values: dict[Value, tuple[int, Access]] = {}
+
+    def match(self, combiner: str, constant_weights: bool) -> Match:
+        op = self._op
+        lhs, outside = self._image() if self._loops.windowed else (self._input(op, 0, Access.of(self._loops.lhs)), None)
+        rhs = self._input(op, 1, Access.of(self._loops.rhs)) if op.arguments[1].users else None
+        self._values[op.results[0]] = self._start(combiner), Access.of(self._loops.result)
+        self._grow()
+        result = self.chain[-1].results[0]
+        types = [value.type.static for value in (result, *(user.operands[at] for user, at in self._inputs))]
+        result_type, *arguments = (type for type in types if type)
+        return Match(
+            op=op.name,
+            loops=self._loops,
+            combiner=combiner,
+            lhs=lhs,
+            rhs=rhs,
+            result=self._values[result][1],
+            epilogue=tuple(self._steps),
+            arguments=tuple(arguments),
+            result_type=result_type,
+            outside=outside,
+            constant_weights=constant_weights,
+            subgraph=Subgraph.of(self.chain, self._shared, self._inputs),
+            nodes=tuple(place.name for member in self.chain for place in member.places if place.line is None),
+        )
+
+    def _input(self, user: Op, operand: int, access: Access, views: bool = True) -> Input:
+        """Makes an operand an argument. With `views`, that is the furthest tensor that has its elements."""
+        value = user.operands[operand]
+        while views and (producer := value.producer) and producer not in self._claimed and (view := _view(producer)):
+            behind = access.through(self._loops.extents, _shape(value), view)
+            if behind is None:
+                break
+            self._shared.append(producer)
+            user, operand, access, value = producer, 0, behind, producer.operands[0]
+        self._inputs.append((user, operand))
+        assert value.type.dtype
+        return Input(len(self._inputs) - 1, value.type.dtype, access)
+
+    def _image(self) -> tuple[Input, str | None]:
+        """Takes the windowed operand from before its padding, and returns it with the padding's value."""
+        user, outside = self._op, None
+        low = (0,) * len(self._loops.lhs.axes)
+        trim = user.operands[0].producer
+        if trim and trim.name == "tensor.extract_slice" and _view(trim) == View(row_major(_shape(trim.operands[0]))):
+            self._shared.append(user := trim)
+        pad = user.operands[0].producer
+        if pad and pad.name == "tensor.pad" and len(pad.operands) == 1 and pad.operands[0].type.static:
+            widths = zip(self._loops.lhs.axes, pad.integers("static_low"), pad.integers("static_high"), strict=True)
+            on_windows = all(min(pair) >= 0 if axis.loop is None else pair == [0, 0] for axis, *pair in widths)
+            if on_windows and (outside := _literal(pad.body[-1].operands[0])):
+                self._shared.append(user := pad)
+                low = pad.integers("static_low")
+        sizes = zip(self._loops.lhs.axes, _shape(user.operands[0]), low, strict=True)
+        image = replace(self._loops.lhs, axes=tuple(Axis(extent, axis.terms, pad) for axis, extent, pad in sizes))
+        self._loops = replace(self._loops, lhs=image)
+        return self._input(user, 0, Access.of(image), views=False), outside
+
+    def _start(self, combiner: str) -> int:
+        """Adds the step that takes in what the op's result starts from, and returns the result's position."""
+        fill, dtype = self._op.operands[2].producer, self._loops.result.dtype
+        constant = fill.operands[0].producer if fill and fill.name == "linalg.fill" else None
+        if fill and constant and constant.name == "arith.constant" and constant.results[0].type.dtype == dtype:
+            self._shared += [fill, constant]
+            if constant.number("value") == 0 and combiner != "arith.maximumf":
+                return 0
+            self._steps.append(Step(constant.name, (), constant.attributes, dtype))
+        else:
+            self._steps.append(self._input(self._op, 2, Access.of(self._loops.result)))
+        self._steps.append(Step(combiner, (0, 1), {}, dtype))
+        return 2
+
+    def _grow(self) -> None:
+        """Takes the users in order while it can, and then goes back to where only the last result was used outside."""
+        lists: tuple[list[Any], ...] = (self.chain, self._shared, self._inputs, self._steps)
+        kept = [len(items) for items in lists]
+        while users := [user for value in self._values for user in value.users if user not in self.chain]:
+            if not all(user in self._order for user in users):
+                break
+            user = min(users, key=self._order.__getitem__)
+            if user in self._claimed or not self._take(user):
+                break
+            self.chain.append(user)
+            is_closed = all(other in self.chain for op in self.chain[:-1] for other in op.results[0].users)
+            if is_closed and user.name not in _RESHAPES and self._values[user.results[0]][0] == len(self._steps):
+                kept = [len(items) for items in lists]
+        for items, length in zip(lists, kept, strict=True):
+            del items[length:]
+
+    def _take(self, op: Op) -> bool:
+        """Adds a user of the chain to the epilogue, if it can be part of one."""
+        if len(op.results) != 1 or not all(value.type.static for value in (*op.operands, *op.results)):
+            return False
+        if op.name in _RESHAPES:
+            self._values[op.results[0]] = self._values[op.operands[0]]
+            return True
+        if not op.indexing_maps or op.operands[-1] in self._values:
+            return False
+        if op.name == "linalg.transpose":
+            return self._take_transposition(op)
+        return is_elementwise(op) and self._take_elementwise(op)
+
+    def _take_transposition(self, op: Op) -> bool:
+        """The result can be stored where it is going, as long as its vectors stay whole."""
+        position, access = self._values[op.operands[0]]
+        order, distances = op.integers("permutation"), row_major(_shape(op.results[0]))
+        view = View([distances[order.index(axis)] for axis in range(len(order))])
+        moved = access.through(self._loops.extents, _shape(op.operands[0]), view)
+        if moved is None or self._loops.windowed or order[-1] != len(order) - 1:
+            return False
+        self._values[op.results[0]] = position, moved
+        return True
+
+    def _take_elementwise(self, op: Op) -> bool:
+        extents, shape = self._loops.extents, _shape(op.results[0])
+        *inputs, _ = op.operands
+        first = next(at for at, value in enumerate(inputs) if value in self._values)
+        if any(map(_comes_from_reduction, inputs[:first])):
+            return False  # of two matches that meet in one op, that of the earlier operand takes it
+        if op.indexing_maps[-1].loops != tuple(range(len(shape))):
+            return False
+        own = self._values[inputs[first]][1]
+        positions = []
+        for at, (value, indexing) in enumerate(zip(inputs, op.indexing_maps, strict=False)):
+            view = View.of(indexing, _shape(value))
+            access = view and own.through(extents, shape, view)
+            if not access or str(value.type.dtype) not in DTYPES:
+                return False
+            if value in self._values:
+                position, known = self._values[value]
+                if _shape(value) != shape or access != known.through(extents, shape, View(row_major(shape))):
+                    return False
+            else:
+                self._steps.append(self._input(op, at, access))
+                position = len(self._steps)
+            positions.append(position)
+        self._values[op.results[0]] = append_body(op, positions, self._steps), own
+        return True

@@ -253,6 +253,12 @@ class Op:
         """The parts of the op's location, with a callee before its callers."""
         return list(_places(self.raw.location))
 
+    @property
+    def attributes(self) -> dict[str, str]:
+        """Every attribute as MLIR spells it, by name."""
+        listed = (self.raw.attributes[at] for at in range(len(self.raw.attributes)))
+        return {item.name: str(item.attr) for item in listed}
+
     def has(self, attribute: str) -> bool:
         return attribute in self.raw.attributes
 

@@ -39,8 +39,8 @@ class Script:
         self.require(found := self.find(clause, within), 1)
         return found
 
-    def producer(self, op: str, operand: int, clause: str) -> str:
-        return self.one(clause, self.let(f"get_producer_of_operand {op}[{operand}] : ({OP}) -> {OP}"))
+    def producer(self, op: str, operand: int) -> str:
+        return self.let(f"get_producer_of_operand {op}[{operand}] : ({OP}) -> {OP}")
 
     def operand(self, op: str, operand: int) -> str:
         return self.let(f"get_operand {op}[{operand}] : ({OP}) -> {VALUE}")
@@ -50,8 +50,8 @@ class Script:
         self.let(f"split_handle {ops} : ({OP}) -> ({', '.join([OP] * count)})", ", ".join(names))
         return names
 
-    def annotate(self, op: str, name: str, value: str, called: str = "") -> None:
-        param = self.let(f"param.constant {value} -> {PARAM}", called)
+    def annotate(self, op: str, name: str, value: str) -> None:
+        param = self.let(f"param.constant {value} -> {PARAM}")
         self.write(f'transform.annotate {op} "{name}" = {param} : {OP}, {PARAM}')
 
     def run_pass(self, name: str, target: str) -> str:
@@ -79,11 +79,14 @@ class Script:
             yield op
 
     def text(self, name: str, argument: str, result: str = "", attributes: str = "") -> str:
-        head = (
-            f"  transform.named_sequence @{name}({argument}: {OP} {{transform.consumed}}){f' -> {OP}' * bool(result)}"
-        )
-        end = f"    transform.yield {result} : {OP}" if result else "    transform.yield"
-        return "\n".join([f"{head}{f' attributes {{{attributes}}}' * bool(attributes)} {{", *self._lines, end, "  }\n"])
+        """Returns the named sequence. It uses up its argument, unless that is also its result."""
+        use = "readonly" if result == argument else "consumed"
+        head, end = f"  transform.named_sequence @{name}({argument}: {OP} {{transform.{use}}})", "    transform.yield"
+        if result:
+            head, end = f"{head} -> {OP}", f"{end} {result} : {OP}"
+        if attributes:
+            head += f" attributes {{{attributes}}}"
+        return "\n".join([f"{head} {{", *self._lines, end, "  }\n"])
 
 
 def clause(name: str, attributes: Sequence[tuple[str, str]] = (), operand_types: Sequence[object] = ()) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilegauge.compiler.build import Build
 from tilegauge.ir.program import Program
-from tilegauge.targets.space import Config, Space
+from tilegauge.targets.space import Config, Knobs, Space
 
 _MOST = 100
 # What a fast card does in about two milliseconds, next to which a call's tens of microseconds are small.
@@ -41,5 +41,5 @@ class Launched:
     def build(self, config: Any) -> Build:
         return replace(self.space.build(config), launches=self.launches)
 
-    def restore(self, knobs: Mapping[str, Any]) -> Config:
+    def restore(self, knobs: Knobs) -> Config:
         return self.space.restore(knobs)

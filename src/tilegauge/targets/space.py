@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from tilegauge.compiler.build import Build
+
+Knobs: TypeAlias = dict[str, Any]  # a configuration as JSON; each kind has keys of its own
 
 
 class Config(Hashable, Protocol):
     """`str` gives the name shown to users."""
 
     @property
-    def layout(self) -> str: ...
+    def layout(self) -> str:
+        """What it has in common with the configurations that differ from it only in sizes."""
 
-    def knobs(self) -> dict[str, Any]:
-        """JSON that `Space.restore` takes."""
-        ...
+    def knobs(self) -> Knobs: ...
 
 
-class Space(Protocol):
-    def stock(self) -> Sequence[Any]:
-        """What IREE's own flags give, with the default first."""
-        ...
+class Choices(Protocol):
+    """The configurations of a whole problem, or of one part of a model."""
 
     def seeds(self) -> Sequence[Any]:
-        """Configurations derived from the machine, the most promising first."""
-        ...
+        """Returns configurations derived from the machine, the most promising first."""
 
     def neighbours(self, config: Any) -> Sequence[Any]:
-        """Configurations one change away."""
-        ...
+        """Returns the configurations that are one change away."""
+
+    def restore(self, knobs: Knobs) -> Config:
+        """Returns the configuration that has these knobs."""
+
+
+class Space(Choices, Protocol):
+    """Choices that can each be built."""
+
+    def stock(self) -> Sequence[Any]:
+        """Returns IREE's default, and then the sets of its own flags that can win, the likeliest first."""
 
     def build(self, config: Any) -> Build: ...
 
-    def restore(self, knobs: Mapping[str, Any]) -> Config: ...
-
 
 def walk(space: Space) -> Iterator[Config]:
-    """Every configuration once: stock, then seeds, then outwards from the seeds."""
-    queue = list(dict.fromkeys([*space.stock(), *space.seeds()]))
-    seen = set(queue)
-    for position, config in enumerate(queue):
-        yield config
-        if position + 1 == len(queue):
-            found = dict.fromkeys(near for known in queue for near in space.neighbours(known) if near not in seen)
-            seen.update(found)
-            queue.extend(found)
+    """Yields every configuration once: stock, then seeds, then outwards from the seeds."""
+    yield from space.stock()
+    wave = list(dict.fromkeys(space.seeds()))
+    seen = {*space.stock(), *wave}
+    while wave:
+        yield from wave
+        wave = list(dict.fromkeys(near for known in wave for near in space.neighbours(known) if near not in seen))
+        seen.update(wave)

@@ -9,8 +9,10 @@ from typing import Any, Generic, Protocol, TypeVar
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.machine import Machine
 from tilegauge.core.settings import Settings
+from tilegauge.ir.ops import Op
 from tilegauge.ir.program import Program
 from tilegauge.records.run import MachineRecord
+from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Space
 
 
@@ -65,8 +67,13 @@ class TargetKind(Generic[T]):
     repeats_launches: bool = False  # a launch takes as long as a small kernel, so each call makes many
     has_timestamps: bool = False  # a kernel's row gets the device's own time too
     takes_tiles: bool = True
-    tunes_models: bool = False
+    # The builds of a file, given its IR in linalg. Without this, only a file's largest contraction gets tiles.
+    plan_space: Callable[[T, Program, Op | None], PlanSpace] | None = None
     native_dtype: str = "f32"  # a type that the device itself computes with
+
+    @property
+    def tunes_models(self) -> bool:
+        return self.plan_space is not None
 
     @property
     def has_own_compiler(self) -> bool:

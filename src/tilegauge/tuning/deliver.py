@@ -2,120 +2,174 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegauge.compiler.build import Binary, Failure
 from tilegauge.core.files import copy_files
+from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.measure.rows import outcome, peer_fields, ratio_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.result import Row
+from tilegauge.records.rows import TuneRow
+from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.search import Search
-from tilegauge.tuning.session import Session
 
-NO_GAIN: Row = {"default_median_ns": None, "speedup": None}
 _TIMING_SHARE = 0.05  # of the budget
-_LONGEST_TIMING_S = 5.0
+_LONGEST_TIMING_S = 10.0
 _OVERTIME_SHARE = 0.07
 _ROUNDS_WANTED = 10
-_SLOW_ROUND_S = 0.3  # from here on, fewer rounds than an interval needs are better than a broken budget
-# The whole interval must lie above this, or the default is delivered.
+_SLOW_ROUND_SHARE = 0.03  # of the budget; from here on, fewer rounds than an interval needs are better than overtime
+_MODEL_TURN_S = 0.06
+# The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
+_SAME = Estimate(1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Winner:
+    config: Config
+    verdict: Verdict  # on the binary that is delivered
+    timings: dict[Config, Timing]  # its own, and those of the builds that it is held against
 
 
 class Delivery:
-    def __init__(self, session: Session, search: Search, budget_s: float) -> None:
-        self._session, self._search, self._budget_s = session, search, budget_s
-        self._usual_s = min(_TIMING_SHARE * budget_s, _LONGEST_TIMING_S)
-        self._peer_s = self._usual_s if session.settings.peer else 0.0
+    def __init__(self, search: Search) -> None:
+        self._search, self._budget = search, search.budget
+        self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
+        self._peer_s = self._usual_s if search.session.settings.peer else 0.0
+
+    def _baselines(self) -> list[Config]:
+        """Returns the builds that the winner must beat, the simplest first."""
+        search = self._search
+        configs = [search.default, search.best_stock() if search.scenario.is_model else None]
+        return [config for config in dict.fromkeys(configs) if config and search.verdicts[config].binary]
 
     def _round_s(self) -> float:
         search = self._search
-        calls_ns = [search.verdicts[config].call_ns for config in {search.default, search.best()} if config]
-        return sum(max(call_ns, 2 * TURN_NS) for call_ns in calls_ns) / 1e9
+        configs = [config for config in (*self._baselines(), search.first, search.best()) if config in search.verdicts]
+        calls_s = [search.verdicts[config].call_ns / 1e9 for config in configs if config]
+        if search.scenario.is_model:
+            return sum(_MODEL_TURN_S + 1.5 * call_s for call_s in calls_s)
+        return sum(max(call_s, 2 * TURN_NS / 1e9) for call_s in calls_s)
 
     def _timing_s(self) -> float:
-        """For the winner against the default, and as much again if there is a peer."""
         round_s = self._round_s()
-        wanted_s = max(self._usual_s, min(_ROUNDS_WANTED * round_s, 0.3 * self._budget_s), FEWEST_ROUNDS * round_s)
-        return wanted_s + self._peer_s
+        wanted_s = min(_ROUNDS_WANTED * round_s, 0.1 * self._budget.total_s)
+        return max(self._usual_s, wanted_s, FEWEST_ROUNDS * round_s) + self._peer_s
 
     def needs_s(self) -> float:
-        """The time to set aside. A tuned build has more kernels to compile than the default has."""
-        return max(1.3 * self._search.compile_s, min(2.0, 0.1 * self._budget_s)) + self._round_s() + self._timing_s()
+        """Returns the time to set aside for all of it."""
+        compile_s = max(self._search.compile_s, min(2.0, 0.08 * self._budget.total_s))
+        return compile_s + self._round_s() + self._timing_s()
 
-    def deliver(self, folder: Path | None, deadline: float) -> Row:
-        """A winner that fails now is struck, and the next takes its place. A `deadline` of 0 asks for haste."""
+    def choose(self, leader: Config | None, deadline: float) -> Winner | None:
+        """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""
         search = self._search
-        while config := search.best():
-            if row := self._attempt(config, folder, deadline):
-                return row
-        return {"config": str(search.default), **outcome(search.verdicts[search.default]), **NO_GAIN}
+        config = leader if leader not in search.verdicts or search.verdicts[leader].binary else search.best()
+        while config:
+            if winner := self._attempt(config, deadline):
+                return winner
+            config = search.best()
+        return None
 
-    def _rebuild(self, configs: Sequence[Config]) -> dict[Config, Binary | Failure]:
-        """With the very command that the user will run."""
-        builds = {config: replace(self._search.space.build(config), launches=1, delivery=True) for config in configs}
-        compiled = self._session.executor.compile(list(builds.values()), self._session.settings.timeout_s)
-        return {config: compiled[build] for config, build in builds.items()}
+    def _rebuilt(self, config: Config) -> Verdict:
+        """Builds it with the very command that the user will run, and checks that binary."""
+        search, space, limit_s = self._search, self._search.space, self._search.session.settings.timeout_s
+        build = replace(space.build(config), launches=1, delivery=True)
+        with self._budget.stage("building the winner"):
+            compiled = search.session.executor.compile([build], limit_s, math.inf, self._budget.report_progress)[build]
+        if isinstance(compiled, Binary) and isinstance(space, PlanSpace) and isinstance(config, Plan):
+            idle = space.not_in_force(config, compiled)
+            compiled = Failure("compile_failed", f"IREE did not apply {', '.join(idle)}") if idle else compiled
+        with self._budget.stage("verifying"):
+            verdict = search.verifier.judge(build, compiled, limit_s)
+        earlier = search.verdicts.get(config)
+        if verdict.binary and earlier and earlier.status == "unverified":
+            return replace(verdict, status=earlier.status, reason=earlier.reason)  # it cannot vouch for itself
+        return verdict
 
-    def _attempt(self, config: Config, folder: Path | None, deadline: float) -> Row | None:
-        search, verifier, timeout_s = self._search, self._search.verifier, self._session.settings.timeout_s
-        default = search.verdicts[search.default]
-        against_default = config != search.default and default.binary
-        rebuilt = self._rebuild([config, search.default] if against_default else [config])
-
-        def judged(config: Config) -> Verdict:
-            verdict = verifier.judge(search.space.build(config), rebuilt[config], timeout_s)
-            # The default build cannot vouch for itself.
-            return (
-                replace(verdict, status=default.status, reason=default.reason)
-                if verdict.binary and config == search.default
-                else verdict
-            )
-
-        if not (verdict := judged(config)).binary:
+    def _attempt(self, config: Config, deadline: float) -> Winner | None:
+        search = self._search
+        verdict = self._rebuilt(config)
+        if not verdict.binary:
             search.reject(config, verdict)
             return None
         # What is delivered launches its kernels once. Its twin, which repeats them as the default does, is timed.
         timed = search.verdicts[config] if search.space.build(config).launches > 1 else verdict
-        timing, base = verifier.timing(timed), verifier.timing(default) if against_default else None
-        deadline = min(deadline, time.monotonic() + 1.5 * self._timing_s())
-        self._time([timing, base], deadline - self._peer_s)
-        if deadline > 0 and base and not (base.failure or timing.failure):
-            so_far = timing.speed_against(base)
-            if so_far.low <= CLEARLY_FASTER < so_far.high:
-                # One noisy spell should not cost the user a real gain.
-                self._time([timing, base], time.monotonic() + min(_OVERTIME_SHARE * self._budget_s, _LONGEST_TIMING_S))
-        if timing.failure:
-            search.reject(config, Verdict(timing.failure.status, timing.failure.reason))
+        baselines = self._baselines()
+        if config in baselines:
+            baselines = baselines[: baselines.index(config)]
+        others = [other for other in (*baselines, search.first) if other and other != config]
+        timings = {other: search.verdicts[other] for other in others if other in search.verdicts} | {config: timed}
+        raced = self._race({c: v for c, v in timings.items() if v.binary}, config, baselines, deadline)
+        if failure := raced[config].failure:
+            search.reject(config, Verdict(failure.status, failure.reason))
             return None
 
-        gain = NO_GAIN
-        if base and not base.failure:
-            speedup = timing.speed_against(base)
-            gain = {"default_median_ns": base.median_ns, **ratio_fields("speedup", speedup)}
-            if speedup.low <= CLEARLY_FASTER and (fallback := judged(search.default)).binary:
-                config, verdict, timing = search.default, fallback, base
-                timed = default if timed.binary and timed.binary.launches > 1 else fallback
-        row = {"config": str(config), "knobs": config.knobs(), **outcome(verdict, timing)}
-        if config == search.default:
-            gain = {"default_median_ns": row["median_ns"], **ratio_fields("speedup", Estimate(1.0, 1.0, 1.0))}
-        if folder and verdict.binary:
-            copy_files(verdict.binary.path.parent, folder)
-            row["folder"] = folder.name
-        # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
-        if peer := verifier.peer_timing():
-            self._time([timing := verifier.timing(timed), peer], deadline)
-        return row | self._session.executor.provenance() | gain | peer_fields(timing, peer)
+        raced = {other: timing for other, timing in raced.items() if not timing.failure}
+        best, *ladder = (other for other in (*baselines, config) if other in raced)
+        for other in ladder:
+            if raced[other].speed_against(raced[best]).low > CLEARLY_FASTER:
+                best = other
+        if best != config and (simpler := self._rebuilt(best)).binary:
+            return Winner(best, simpler, raced)
+        return Winner(config, verdict, raced)
 
-    def _time(self, timings: Sequence[Timing | None], deadline: float) -> None:
-        rounds = STEADY_ROUNDS if self._round_s() < _SLOW_ROUND_S else FEWEST_ROUNDS
-        entrants = [timing for timing in timings if timing]
-        self._search.verifier.race(
-            entrants, until(deadline, rounds), self._session.settings.timeout_s, with_reference=True
-        )
+    def _race(
+        self, verdicts: dict[Config, Verdict], config: Config, baselines: Sequence[Config], deadline: float
+    ) -> dict[Config, Timing]:
+        timings = {other: self._search.verifier.timing(verdict) for other, verdict in verdicts.items()}
+        self._time(list(timings.values()), min(deadline, time.monotonic() + 1.5 * self._timing_s()) - self._peer_s)
+        if deadline > 0 and baselines and not any(timing.failure for timing in timings.values()):
+            so_far = timings[config].speed_against(timings[baselines[-1]])
+            if so_far.low <= CLEARLY_FASTER < so_far.high:
+                # One noisy spell should not cost the user a real gain.
+                overtime_s = min(_OVERTIME_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
+                self._time([timings[config], timings[baselines[-1]]], time.monotonic() + overtime_s)
+        return timings
+
+    def _time(self, timings: Sequence[Timing], deadline: float) -> None:
+        is_slow = self._round_s() > max(0.3, _SLOW_ROUND_SHARE * self._budget.total_s)
+        criterion = until(deadline, FEWEST_ROUNDS if is_slow else STEADY_ROUNDS)
+        with self._budget.stage("timing the winner"):
+            self._search.verifier.race(timings, criterion, self._search.session.settings.timeout_s, with_reference=True)
+
+    def hand_over(self, winner: Winner, folder: Path | None, row: TuneRow, deadline: float) -> None:
+        """Copies the winner's files to `folder`, and adds its times to the row."""
+        search, config, timing = self._search, winner.config, winner.timings[winner.config]
+        assert winner.verdict.binary and winner.verdict.binary.folder
+        row.update(outcome(winner.verdict, timing))
+        row.update({"config": str(config), "knobs": config.knobs()})
+        if folder:
+            if not search.space.build(config).rewrites:
+                (folder / REWRITES_FILE).unlink(missing_ok=True)
+            copy_files(winner.verdict.binary.folder, folder)
+            row["folder"] = folder.name
+
+        def speedup(other: Config) -> Estimate:
+            return _SAME if other == config else timing.speed_against(winner.timings[other])
+
+        def median_ns(other: Config) -> float | None:
+            return row["median_ns"] if other == config else winner.timings[other].median_ns
+
+        if search.default in winner.timings:
+            row["default_median_ns"] = median_ns(search.default)
+            row.update(ratio_fields("speedup", speedup(search.default)))
+        stock = config if config in search.stock else search.best_stock()
+        if search.scenario.is_model and stock in winner.timings:
+            row.update({"stock_config": str(stock), "stock_median_ns": median_ns(stock)})
+            row.update(ratio_fields("stock_speedup", speedup(stock)))
+        if search.first in winner.timings:
+            row["first_config"] = str(search.first)
+            row["first_build_speedup"] = round(1 / speedup(search.first).value, 3)
+        # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
+        if peer := search.verifier.peer_timing():
+            again = replace(timing, blocks=[], reference_ns=[])
+            self._time([again, peer], min(deadline, time.monotonic() + 1.5 * self._peer_s))
+            row.update(peer_fields(again, peer))

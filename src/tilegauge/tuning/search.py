@@ -1,238 +1,275 @@
-"""The one loop of tuning: propose, compile, verify, race, remember."""
+"""What is done with each candidate, for kernels and models alike: compile, verify, race, remember."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-from tilegauge.compiler.build import Binary, Build
+from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, knockout, until
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.result import Row
-from tilegauge.targets.space import Config, Space
-from tilegauge.tuning.nearby import propose
+from tilegauge.records.fields import Status, Trial
+from tilegauge.targets.space import Config, Knobs, Space
+from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.ratings import Rating, Ratings
 from tilegauge.tuning.session import Session
 
 # How far behind the fastest a candidate may be after each round of a race, and still get another.
 _MARGINS = (3.0, 2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.2, 1.15, 1.15, 1.1)
+_MODEL_MARGINS = (2.0, 1.5)  # a model's builds are told apart by their profiles
 _LEADERS = 2  # who run in every race
 _FINALISTS = 5
 _CONTENDER_WITHIN = 1.3  # times the best
-_WAVE_PER_JOB = 5
-_LARGEST_WAVE = 40
 # A call that takes this many times the fastest one has no chance, and may never return.
-_PATIENCE = 10
-_LEAST_PATIENCE_S = 2.0
+_CALL_LIMIT_FACTOR = 10
+_LEAST_CALL_LIMIT_S = 2.0
 _LEAST_COMPILE_LIMIT_S = 5.0
 _DUPLICATE = Verdict("compiled", "the same code as another")
+
+
+@dataclass(frozen=True)
+class StoredTrial:
+    config: str
+    knobs: Knobs
+    build: str  # the compiler's key
+    fingerprint: str | None
+    status: Status
+    reason: str
+    rated_ns: int | None
+    rounds: int
+    reproducer: str | None = None
 
 
 class Search:
     """One problem's trials. Each goes to the store as it ends, and a new Search carries on from there."""
 
-    def __init__(
-        self,
-        session: Session,
-        scenario: Scenario,
-        scope: str,
-        budget_s: float,
-        tell: Callable[[str], None],
-        space: Space | None = None,
-    ) -> None:
-        self._budget_s = budget_s
-        self._session, self._scope, self._tell = session, scope, tell
-        self.space = space or session.space(scenario)
+    def __init__(self, session: Session, scenario: Scenario, space: Space, scope: str, budget: Budget) -> None:
+        self.session, self.scenario, self.space, self.scope, self.budget = session, scenario, space, scope, budget
         self.verifier = session.executor.verifier(scenario)
-        self.default: Config = self.space.stock()[0]
+        self.stock: Sequence[Config] = space.stock()
+        self.default = self.stock[0]
+        self.first: Config | None = next(iter(space.seeds()), None)
         self.ratings: Ratings[Config] = Ratings()
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
-        self.compile_s = 0.0  # of one build alone
-        self._seeds = set(self.space.seeds())
-        self._pace_s = 0.0  # for each candidate of a wave
-        self._trials: dict[Config, Row] = {}
+        self.tried: dict[Config, StoredTrial] = {}
+        self.compile_s = 0.0  # of the first builds, side by side
         self._fingerprints: dict[str, Config] = {}
 
-    def restore(self, records: Iterable[Row]) -> None:
-        for record in records:
-            config = self.space.restore(record["knobs"])
-            # A time limit comes from the budget and the hour's load, so it is not held against a later run.
-            if record["status"] != "timed_out" and record["build"] == self._key(config):
-                self._trials[config] = record
-                if record["fingerprint"] and record["status"] != _DUPLICATE.status:
-                    self._fingerprints.setdefault(record["fingerprint"], config)
-                if record["rounds"]:
-                    self.ratings.of[config] = Rating(record["rated_ns"], record["rounds"])
-
-    def _key(self, config: Config) -> str:
-        return self._session.compiler.key(self.space.build(config))
-
-    def trials(self) -> list[Row]:
-        """In the order that they were tried. Identical binaries count once."""
-        return [
-            {key: trial[key] for key in ("config", "status", "reason", "rated_ns", "reproducer") if key in trial}
-            for trial in self._trials.values()
-            if trial["status"] != _DUPLICATE.status
-        ]
+    @property
+    def jobs(self) -> int:
+        """How many of this problem's builds are compiled at once."""
+        compiler = self.session.compiler
+        return compiler.jobs if self.session.cluster else compiler.jobs_for(self.space.build(self.default))
 
     def start(self) -> None:
-        """Whatever the budget, brings in the default, which all else is measured against, and any earlier leaders."""
+        """Whatever the budget, brings in the default, which all else is checked against, and the first build."""
+        opening = [config for config in (self.default, self.first) if config]
         started = time.monotonic()
-        stock = [config for config in self.space.stock() if config == self.default or config not in self._trials]
-        self.compile_s = self._admit(stock[: self._session.compiler.jobs], math.inf)
-        self._pace_s = (time.monotonic() - started) / self._session.compiler.jobs
-        self._admit([config for config in self.ratings.ranking()[:_FINALISTS] if config not in self.verdicts], math.inf)
+        compiled = self._compile(list(dict.fromkeys([*opening, *self.stock]))[: max(2, self.jobs)], math.inf)
+        self.compile_s = max(time.monotonic() - started, *(getattr(o, "compile_s", 0) for o in compiled.values()))
+        self._verify(self.default, compiled.pop(self.default))
+        for config in self.stock[1:]:
+            # Only a stock build may give the answers that ours are held to.
+            if not self.verifier.checked_against:
+                self.admit([config], math.inf)
+        for config, outcome in compiled.items():
+            if config not in self.tried:
+                self._verify(config, outcome)
 
-    def wave(self, aim: float, deadline: float) -> bool:
-        """Tries as many more as should fit before `aim`. False when there was no time, or nothing left to try."""
-        started, jobs = time.monotonic(), self._session.compiler.jobs
-        count = min(_WAVE_PER_JOB * jobs, _LARGEST_WAVE, int((aim - started) / self._pace_s))
-        stock = self.space.stock()
-        if self._trials.keys() <= set(stock) and started + self.compile_s < deadline:
-            count = max(count, min(jobs, _LARGEST_WAVE))  # however short the budget, the first seed is the best bet
-        if count < min(jobs, _LARGEST_WAVE):
-            return False
-        configs = [config for config in stock if config not in self._trials][: max(1, count - 1)]
-        times_ns = {config: rating.time_ns for config, rating in self.ratings.of.items()}
-        configs += propose(self.space, times_ns, self._trials, count - len(configs))
-        if configs:
-            self._admit(configs, deadline)
-            self._rate_newcomers(deadline)
-            self._pace_s = (time.monotonic() - started) / len(configs)
-        return bool(configs)
+    def restore(self, records: Iterable[Mapping[str, Any]]) -> int:
+        """Takes in the trials of earlier runs, brings back their leaders, and returns how many trials there were."""
+        count = 0
+        for record in records:
+            with suppress(KeyError, TypeError):  # a trial that does not fit this space has not been made
+                trial = StoredTrial(**record)
+                config = self.space.restore(trial.knobs)
+                has_failed_now = config in self.verdicts and not self.verdicts[config].binary
+                # A time limit comes from the budget and the hour's load, so it is not held against a later run.
+                if trial.status != "timed_out" and trial.build == self._key(config):
+                    count += trial.status != _DUPLICATE.status
+                    if not has_failed_now:
+                        self._restore(config, trial)
+        leaders = self.ratings.ranking()[: 1 if self.scenario.is_model else _FINALISTS]
+        leaders += [config for config in self.ratings.ranking() if config in self.stock][:1]
+        self.admit([config for config in dict.fromkeys(leaders) if config not in self.verdicts], math.inf)
+        return count
+
+    def _restore(self, config: Config, trial: StoredTrial) -> None:
+        self.tried[config] = trial
+        if trial.fingerprint and trial.status != _DUPLICATE.status:
+            self._fingerprints.setdefault(trial.fingerprint, config)
+        if trial.rounds and trial.rated_ns:
+            self.ratings.of[config] = Rating(trial.rated_ns, trial.rounds)
+
+    def trials(self) -> list[Trial]:
+        """Returns them in the order that they were tried. Identical binaries count once."""
+        rows: list[Trial] = []
+        for trial in self.tried.values():
+            if trial.status != _DUPLICATE.status:
+                rows.append({"config": trial.config, "status": trial.status, "reason": trial.reason})
+                rows[-1]["rated_ns"] = trial.rated_ns
+                if trial.reproducer:
+                    rows[-1]["reproducer"] = trial.reproducer
+        return rows
+
+    def admit(self, configs: Sequence[Config], deadline: float) -> None:
+        """Compiles and verifies. What the deadline cuts off is as if never tried."""
+        for config, outcome in self._compile(configs, deadline).items():
+            # Quick ones are worth checking even late, since their compile has been paid for.
+            if time.monotonic() + self._fastest_call_s() < deadline + 0.3:
+                self._verify(config, outcome)
+
+    def rate_newcomers(self, deadline: float) -> None:
+        """Races those that have passed their check, but have no rating yet, with the leaders."""
+        if not (newcomers := self._newcomers()):
+            return
+        is_model = self.scenario.is_model
+        known = self._ranked()[:1] if is_model else self._contenders(_LEADERS, rivals=1)
+        margins = _MODEL_MARGINS if is_model else _MARGINS
+        timings = self._race([*known, *newcomers], lambda arms: knockout(margins, deadline, arms[: len(known)]))
+        self.ratings.update({config: Rating(t.undisturbed_ns, len(t.blocks)) for config, t in timings.items()})
+        for config in timings:
+            self._record(config)
 
     def playoff(self, deadline: float) -> None:
         """Times the best few at length, by the median, since that is what the user will see."""
-        self._rate_newcomers(deadline)
         finalists = self._contenders(_FINALISTS - 2, rivals=2)
         round_s = sum(max(self.verdicts[config].call_ns, TURN_NS) for config in finalists) / 1e9
-        if len(finalists) > 1 and time.monotonic() + 6 * round_s < deadline:
-            timings = self._race(finalists, lambda _: until(deadline))
-            speeds = {c: timing.speed_against(next(iter(timings.values()))).value for c, timing in timings.items()}
-            # This is the longest and fairest race, so it settles the order; earlier ones only set the scale.
-            best_ns = min(rating.time_ns for rating in self.ratings.of.values()) if speeds else 0
-            for config, speed in speeds.items():
-                self.ratings.of[config] = replace(
-                    self.ratings.of[config], time_ns=best_ns * max(speeds.values()) / speed
-                )
-                self._record(config)
+        if len(finalists) < 2 or time.monotonic() + 6 * round_s >= deadline:
+            return
+        timings = self._race(finalists, lambda _: until(deadline))
+        speeds = {
+            config: timing.speed_against(next(iter(timings.values()))).value for config, timing in timings.items()
+        }
+        # This is the longest and fairest race, so it settles the order; earlier ones only set the scale.
+        best_ns = min((rating.time_ns for rating in self.ratings.of.values()), default=0)
+        for config, speed in speeds.items():
+            self.ratings.of[config] = replace(self.ratings.of[config], time_ns=best_ns * max(speeds.values()) / speed)
+            self._record(config)
 
-    def check(self, config: Config) -> Verdict | None:
-        """Compiles and verifies it, whatever the time. None if it is the same code as another."""
-        if config not in self.verdicts:
-            self._admit([config], math.inf)
-        return self.verdicts.get(config)
+    def release(self) -> None:
+        """Lets go of the builds that are out of the running. A model's are as large as its weights."""
+        if not self.scenario.is_model:
+            self.verifier.release_all_but([self.verdicts[config] for config in self._contenders(_FINALISTS, rivals=2)])
+            return
+        self.verifier.release_all_but([])
+        kept = (self.default, self.first, self.best(), self.best_stock(), self.best_of_ours())
+        for config in self._ranked():
+            if config not in kept and (binary := self.verdicts.pop(config).binary):
+                self.session.compiler.discard(binary)
 
     def best(self) -> Config | None:
-        return next(
-            (config for config in [*self.ratings.ranking(), *self._newcomers()] if config in self.verdicts), None
-        )
+        return next(iter([*self._ranked(), *self._newcomers()]), None)
+
+    def best_stock(self) -> Config | None:
+        return next((config for config in [*self._ranked(), *self._newcomers()] if config in self.stock), None)
+
+    def best_of_ours(self) -> Config | None:
+        return next((config for config in self._ranked() if config not in self.stock), None)
+
+    def time_ns(self, config: Config | None) -> float:
+        return self.ratings.of[config].time_ns if config in self.ratings.of else math.inf
 
     def reject(self, config: Config, verdict: Verdict) -> None:
         self.verdicts[config] = verdict
         self.ratings.of.pop(config, None)
         self._record(config)
 
+    def call_limit_s(self, call_s: float) -> float:
+        return min(self.session.settings.timeout_s, max(_LEAST_CALL_LIMIT_S, _CALL_LIMIT_FACTOR * call_s))
+
+    def _ranked(self) -> list[Config]:
+        """Returns the rated configurations whose binaries are at hand, the fastest first."""
+        return [config for config in self.ratings.ranking() if config in self.verdicts]
+
     def _newcomers(self) -> list[Config]:
         return [config for config, verdict in self.verdicts.items() if verdict.binary and config not in self.ratings.of]
 
     def _contenders(self, leaders: int, rivals: int) -> list[Config]:
-        """The fastest few, then the best of other layouts, which one unlucky race should not put out for good.
+        """Returns the fastest few, then the best of other layouts, which one unlucky race should not put out for good.
 
         The best seed stays in too. Leaders are partly chosen by luck, and without it a run of luck could lead anywhere.
         """
-        ranked, rated = [config for config in self.ratings.ranking() if config in self.verdicts], self.ratings.of
-        close = [config for config in ranked if rated[config].time_ns < _CONTENDER_WITHIN * rated[ranked[0]].time_ns]
+        ranked = self._ranked()
+        close = [config for config in ranked if self.time_ns(config) < _CONTENDER_WITHIN * self.time_ns(ranked[0])]
         chosen = close[:leaders]
         for config in close[leaders:]:
             if len(chosen) < leaders + rivals and all(config.layout != other.layout for other in chosen):
                 chosen.append(config)
-        seed = next((config for config in ranked if config in self._seeds), None)
-        return chosen if seed is None or seed in chosen else [*chosen, seed]
+        seeds = self.space.seeds()
+        return list(dict.fromkeys([*chosen, *[config for config in ranked if config in seeds][:1]]))
 
-    def _patience_s(self, call_ns: int) -> float:
-        return min(self._session.settings.timeout_s, max(_LEAST_PATIENCE_S, _PATIENCE * call_ns / 1e9))
+    def _fastest_call_s(self) -> float:
+        return min((verdict.call_ns for verdict in self.verdicts.values() if verdict.binary), default=0) / 1e9
+
+    def _key(self, config: Config) -> str:
+        return self.session.compiler.key(self.space.build(config))
 
     def _compile_limit_s(self, batch: Sequence[Build]) -> float:
-        """One compile that hangs must not take the whole budget. Only the default's is waited for in full."""
-        limit_s = self._session.settings.timeout_s
-        if self.space.build(self.default) in batch:
+        """One compile that hangs must not take the whole budget. Only the opening ones are waited for in full."""
+        limit_s = self.session.settings.timeout_s
+        if self.space.build(self.default) in batch or (self.scenario.is_model and not self.compile_s):
             return limit_s
-        alone_s = max(_LEAST_COMPILE_LIMIT_S, self._budget_s / 6, 5 * self.compile_s)
+        alone_s = max(_LEAST_COMPILE_LIMIT_S, self.budget.total_s / 6, 5 * self.compile_s)
         return min(limit_s, alone_s * (3 + len(batch)) / 4)
 
-    def _admit(self, configs: Sequence[Config], deadline: float) -> float:
-        """Compiles and verifies, and returns the compile's time. What the deadline cuts off is as if never tried."""
-        builds, limit_s = {config: self.space.build(config) for config in configs}, self._session.settings.timeout_s
-        started = time.monotonic()
-        compiled = self._session.executor.compile(
-            list(builds.values()), self._compile_limit_s, deadline, lambda: self._tell("compiling")
-        )
-        compile_s = time.monotonic() - started
-        for config, build in builds.items():
-            calls_ns = [verdict.call_ns for verdict in self.verdicts.values() if verdict.binary]
-            # Quick ones are worth checking even late, since their compile has been paid for.
-            if build not in compiled or time.monotonic() + min(calls_ns, default=0) / 1e8 > deadline + 0.3:
-                continue
-            self._tell("verifying")
-            binary = compiled[build]
-            fingerprint = binary.fingerprint if isinstance(binary, Binary) else None
-            if fingerprint and self._fingerprints.setdefault(fingerprint, config) != config:
-                self._record(config, _DUPLICATE, fingerprint)
-                continue
-            patience_s = self._patience_s(min(calls_ns)) if calls_ns else limit_s
-            verdict = self.verifier.judge(build, binary, patience_s, is_default=config == self.default)
-            if verdict.status == "unverified" and config != self.default:
-                verdict = replace(verdict, binary=None)
-            self.verdicts[config] = verdict
-            if not verdict.binary:
-                self.ratings.of.pop(config, None)
-            self._record(config, verdict, fingerprint)
-        return compile_s
+    def _compile(self, configs: Sequence[Config], deadline: float) -> dict[Config, Binary | Failure]:
+        with self.budget.stage("compiling"):
+            builds = {config: self.space.build(config) for config in configs}
+            executor, report = self.session.executor, self.budget.report_progress
+            compiled = executor.compile(list(builds.values()), self._compile_limit_s, deadline, report)
+        return {config: compiled[build] for config, build in builds.items() if build in compiled}
 
-    def _rate_newcomers(self, deadline: float) -> None:
-        if not (newcomers := self._newcomers()):
+    def _verify(self, config: Config, outcome: Binary | Failure) -> None:
+        fingerprint = outcome.fingerprint if isinstance(outcome, Binary) else None
+        if fingerprint and self._fingerprints.setdefault(fingerprint, config) != config:
+            self._record(config, _DUPLICATE, fingerprint)
             return
-        known = self._contenders(_LEADERS, rivals=1)
-        timings = self._race(
-            [*known, *newcomers], lambda entrants: knockout(_MARGINS, deadline, entrants[: len(known)])
-        )
-        self.ratings.update({config: Rating(t.undisturbed_ns, len(t.blocks)) for config, t in timings.items()})
-        for config in timings:
-            self._record(config)
-        self.verifier.release_all_but([self.verdicts[config] for config in self._contenders(_FINALISTS, rivals=2)])
+        is_default, fastest_s = config == self.default, self._fastest_call_s()
+        limit_s = self.call_limit_s(fastest_s) if fastest_s else self.session.settings.timeout_s
+        with self.budget.stage("verifying"):
+            verdict = self.verifier.judge(self.space.build(config), outcome, limit_s, is_default)
+        if verdict.status == "unverified" and config not in self.stock:
+            verdict = replace(verdict, binary=None)
+        self.verdicts[config] = verdict
+        if not verdict.binary:
+            self.ratings.of.pop(config, None)
+            if isinstance(outcome, Binary) and self.scenario.is_model:
+                self.session.compiler.discard(outcome)
+        self._record(config, verdict, fingerprint)
 
     def _race(
-        self, configs: Sequence[Config], rule: Callable[[Sequence[Timing]], StopCriterion]
+        self, configs: Sequence[Config], criterion: Callable[[Sequence[Timing]], StopCriterion]
     ) -> dict[Config, Timing]:
-        """The timings of those that came through."""
-        self._tell("timing")
+        """Returns the timings of those that came through."""
         timings = {config: self.verifier.timing(self.verdicts[config]) for config in configs}
-        entrants = list(timings.values())
-        patience_s = self._patience_s(max(self.verdicts[config].call_ns for config in configs))
-        self.verifier.race(entrants, rule(entrants), patience_s)
+        arms = list(timings.values())
+        limit_s = self.call_limit_s(max(self.verdicts[config].call_ns for config in configs) / 1e9)
+        with self.budget.stage("timing"):
+            self.verifier.race(arms, criterion(arms), limit_s)
         for config, timing in timings.items():
             if timing.failure:
                 self.reject(config, Verdict(timing.failure.status, timing.failure.reason))
         return {config: timing for config, timing in timings.items() if not timing.failure}
 
     def _record(self, config: Config, verdict: Verdict | None = None, fingerprint: str | None = None) -> None:
-        verdict, rating = verdict or self.verdicts[config], self.ratings.of.get(config)
-        before = self._trials.get(config) or {"build": self._key(config), "fingerprint": fingerprint}
-        trial = before | {
-            "config": str(config),
-            "knobs": config.knobs(),
-            "status": verdict.status,
-            "reason": verdict.reason,
-            "rated_ns": rating and round(rating.time_ns),
-            "rounds": rating.rounds if rating else 0,
-        }
-        if verdict.reproducer:
-            trial["reproducer"] = str(verdict.reproducer)
-        self._trials[config] = trial
+        verdict, rating, before = verdict or self.verdicts[config], self.ratings.of.get(config), self.tried.get(config)
+        self.tried[config] = StoredTrial(
+            config=str(config),
+            knobs=config.knobs(),
+            build=before.build if before else self._key(config),
+            fingerprint=before.fingerprint if before else fingerprint,
+            status=verdict.status,
+            reason=verdict.reason,
+            rated_ns=round(rating.time_ns) if rating else None,
+            rounds=rating.rounds if rating else 0,
+            reproducer=str(verdict.reproducer) if verdict.reproducer else None,
+        )
         # One that passed its check is finished only once it has been timed.
         if rating or not verdict.binary:
-            self._session.store.write(self._scope, str(config), trial)
+            self.session.store.write(self.scope, str(config), asdict(self.tried[config]))

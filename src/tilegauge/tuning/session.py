@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, TypeVar, Unpack, cast
 
-from tilegauge.compiler.build import Failure
+from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.eviction import STORE, using
@@ -31,7 +32,6 @@ from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.board import connected, machine_of
 from tilegauge.runtime.cluster import Cluster
 from tilegauge.runtime.runner import Runner
-from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.launches import Launched, launches_for
 from tilegauge.targets.registry import TARGETS
 from tilegauge.targets.space import Space
@@ -55,16 +55,6 @@ class Session:
     @property
     def kind(self) -> TargetKind[Any]:
         return TARGETS[self.settings.target]
-
-    @property
-    def cpu(self) -> Cpu:
-        if not isinstance(self.target, Cpu):
-            raise TilegaugeError(f"this works only on the CPU, not with --target {self.settings.target}")
-        return self.target
-
-    @property
-    def cache_bytes(self) -> int:
-        return last_cache_bytes(self.machine)
 
     def scenario(self, problem: Problem) -> Scenario | Failure:
         """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
@@ -95,6 +85,13 @@ class Session:
 
     def space(self, scenario: Scenario) -> Space:
         program, launches = scenario.program, self.settings.launches or 1
+        if self.kind.plan_space and isinstance(program.source, Path):
+            # The builds of the file resume from this stage, so its import to linalg is done once.
+            stage = Build(program.source, self.target.flags, function=program.function, stop_at="abi")
+            imported = self.executor.compile([stage], self.settings.timeout_s)[stage]
+            return self.kind.plan_space(
+                self.target, program, imported.ir("abi") if isinstance(imported, Binary) else None
+            )
         if not self.settings.launches and self.kind.repeats_launches and isinstance(program.source, str):
             launches = launches_for(program)
         space = self.kind.space(self.target, program)

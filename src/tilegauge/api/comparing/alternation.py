@@ -195,7 +195,7 @@ class Alternation:
             on_poll()
             imported = import_file(problem, settings)
             with open_session(settings, runs=False) as session:
-                (binary,) = side.compile(session, [Build(imported.source, session.cpu.flags)], on_poll)
+                (binary,) = side.compile(session, [Build(imported.source, session.target.flags)], on_poll)
             if isinstance(binary, Failure):
                 return _Entry(path.stem, binary)
             module = Module(binary.path)

@@ -1,60 +1,48 @@
-"""One point of the CPU's space."""
+"""One point of the CPU's space: a rewrite for an op, with the schedule of the dispatch that it writes."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
-DATA_TILING = "--iree-opt-data-tiling"
-IM2COL = "--iree-global-opt-use-im2col-for-convs"
-O3 = "--iree-opt-level=O3"
-STOCK_FLAGS = {
-    "default": (),
-    "data_tiling": (DATA_TILING,),
-    "o3_data_tiling_im2col": (O3, DATA_TILING, IM2COL),
-}
+from tilegauge.targets.space import Knobs
 
 
 @dataclass(frozen=True)
 class CpuConfig:
     """Columns are the iterations of the loop that lies along the vectors. Rows are those of the other parallel loops.
 
-    `form` is a name in STOCK_FLAGS, which leaves the tiles to IREE, or one of ours:
-
-    - plain: the operands are read where they lie.
-    - direct: a convolution through IREE's own convolution pipeline.
-    - packed: the operand that is read in vectors is first copied into panels one register tile wide.
-    - packed_both: the other operand too.
-    - split_k: the sums are cut into slices that run in parallel, and added up afterwards.
-    - dot: each lane of a vector keeps a sum of its own, for operands that both lie along the sums.
+    `form` names a rewrite, or else a set of stock flags, which has no other field.
     """
 
     form: str
-    windows: str = ""  # `im2col` or `winograd` first turn a convolution into a matmul
-    along: str = ""  # the loop that lies along the vectors
+    along: str = ""  # n or m for a contraction's columns or rows, k for its reduction, c for channels
     vector_rows: int = 0
-    vector_columns: int = 0
-    unroll: int = 0
-    cache_columns: int = 0  # 0: not tiled
-    cache_depth: int = 0  # 0: not tiled
+    vector_columns: int = 0  # also the width of a panel
+    unroll: int = 1
     workgroup_rows: int = 0
     workgroup_columns: int = 0
+    cache_rows: int = 0  # 0: not tiled
+    cache_depth: int = 0  # 0: not tiled
     slices: int = 0
+    prefetch: bool = False
 
     @property
     def layout(self) -> str:
-        return f"{self.windows}+{self.form}" if self.windows else self.form
+        return self.form
 
-    def knobs(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value}
+    def knobs(self) -> Knobs:
+        return {name: value for name, value in asdict(self).items() if value} if self.along else {"form": self.form}
 
     def __str__(self) -> str:
         if not self.along:
-            return self.layout
+            return self.form
         words = [
-            self.layout,
+            self.form,
             f"{self.along}:{self.vector_rows}x{self.vector_columns}x{self.unroll}",
             f"wg={self.workgroup_rows}x{self.workgroup_columns}",
         ]
-        optional = {"nc": self.cache_columns, "kc": self.cache_depth, "slices": self.slices}
-        return " ".join(words + [f"{name}={value}" for name, value in optional.items() if value])
+        optional = {"mc": self.cache_rows, "kc": self.cache_depth, "slices": self.slices}
+        words += [f"{name}={value}" for name, value in optional.items() if value]
+        if self.prefetch:
+            words.append("prefetch")
+        return " ".join(words)

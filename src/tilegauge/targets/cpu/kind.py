@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilegauge.compiler.install import INSTALL, Toolchain, find_toolchain
 from tilegauge.core.settings import Settings
 from tilegauge.targets.cpu.cross_flags import board_flags, spelled_out
-from tilegauge.targets.cpu.space import CpuSpace
+from tilegauge.targets.cpu.space import CpuSpace, plan_space
 from tilegauge.targets.cpu.target import Cpu, detect_cpu
 from tilegauge.targets.target import Host, TargetKind
 
@@ -16,4 +16,4 @@ def _detect(settings: Settings, host: Host) -> tuple[Toolchain, Cpu]:
     return toolchain, detect_cpu(toolchain, settings, host.machine, board)
 
 
-CPU = TargetKind(_detect, CpuSpace, INSTALL, "LLVM_CPU", with_cross_flags=spelled_out, tunes_models=True)
+CPU = TargetKind(_detect, CpuSpace, INSTALL, "LLVM_CPU", with_cross_flags=spelled_out, plan_space=plan_space)

@@ -1,58 +1,168 @@
-"""Turns a configuration's tile sizes into the rules of a tuning spec."""
+"""Chooses a contraction's tiles from the machine, by a rough model of a core. Measurement has the last word."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from tilegauge.compiler.build import SpecEntry
-from tilegauge.ir.loops import Loops
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.nest import Nest
-from tilegauge.targets.cpu.pipelines import lowering_config, own_pipeline, stock_pipeline
 from tilegauge.targets.cpu.target import Cpu
 
-PRODUCT, FILL, FINISH = "product", "fill", "finish"
+# True of most cores since 2013, within a factor of two.
+_FMAS_PER_CYCLE = 2
+_LOADS_PER_CYCLE = 2
+_FMA_LATENCY = 4
+CACHE_BYTES_PER_CYCLE = 16  # from the last-level cache
+COPIED_BYTES_PER_CYCLE = 8
+_MEMORY_BYTES_PER_CYCLE = 6
+_WORKGROUP_CYCLES = 500
+# A core that is held up keeps the others waiting for part of its last workgroup.
+_STRAGGLING = 0.1
+_REGISTER_TILES_TRIED = 6
+_FMAS_IN_A_LOOP = 48  # unrolling past so many gains nothing, and takes longer to compile
+_MOST_UNROLL = 8
+_GROUP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
+
+Rated = tuple[float, CpuConfig]  # a configuration after the cycles that it should take
 
 
-def inner(loop: str) -> str:
-    """The name of the loop within one packed tile of `loop`."""
-    return f"{loop}_in"
+def round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
 
 
-def product_rules(cpu: Cpu, config: CpuConfig, nest: Nest, tiled: Loops, finishes: bool) -> list[SpecEntry]:
-    """`tiled` is the op as written: the nest's loops, of which packing may have cut some in two."""
-    vector = dict.fromkeys(nest.loops.parallel, 1) | {nest.along: config.vector_columns}
-    if nest.across:
-        vector[nest.across] = config.vector_rows
-    workgroup = nest.workgroup(config.workgroup_rows, config.workgroup_columns)
-    cache = {nest.along: config.cache_columns} if config.cache_columns else None
-    for loop in nest.loops.parallel:
-        if size := tiled.extents.get(inner(loop)):
-            vector |= {loop: 1, inner(loop): size}
-            for tiles in (workgroup, cache or {}):
-                if loop in tiles:
-                    tiles[loop] = -(-tiles[loop] // size)
-
-    # IREE's convolution pipeline can unroll a filter's width, where ours needs a loop that indexes no window.
-    unrolled = nest.unrolled or tiled.reductions[-1] if tiled.reductions else ""
-    levels = lowering_config(
-        list(tiled.extents),
-        distribution=workgroup,
-        cache_parallel=cache,
-        cache_reduction={tiled.reductions[0]: config.cache_depth} if config.cache_depth else None,
-        vector_common_parallel=vector,
-        vector_reduction=dict.fromkeys(tiled.reductions, 1) | {unrolled: config.unroll},
-    )
-    fold = tiled.windowed or nest.elementwise
-    if config.form == "direct":
-        pipeline = stock_pipeline("ConvTileAndDecomposeExpert")
-    elif fold or config.cache_depth:
-        pipeline = own_pipeline(cpu, bool(cache), bool(config.cache_depth), fold)
-    else:
-        pipeline = stock_pipeline("DoubleTilingExpert")
-    apart = [FILL, *[FINISH] * finishes] if config.cache_depth else []
-    return [SpecEntry(PRODUCT, levels, pipeline), *(_vector_rule(step, tiled, vector) for step in apart)]
+def even_tile(extent: int, wanted: int, step: int) -> int:
+    """Returns a multiple of `step` near `wanted` that cuts `extent` into parts as even as can be."""
+    parts = max(1, round(extent / max(wanted, step)))
+    return round_up(math.ceil(extent / parts), step)
 
 
-def _vector_rule(step: str, tiled: Loops, vector: Mapping[str, int]) -> SpecEntry:
-    return SpecEntry(step, lowering_config(tiled.parallel, vector_common_parallel=vector))
+@dataclass(frozen=True)
+class Tiler:
+    """Tiles `batches` products of `rows` by `depth` and `depth` by `columns` elements."""
+
+    cpu: Cpu
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    element_bytes: int
+    innermost: int  # the extent of the loop that is unrolled
+    block_step: int  # a block of the reduction is a multiple of this many steps; 0 if it cannot have blocks
+    most_rows: int
+    wide_is_constant: bool
+    wide_copy_cycles: float = 0.0  # that each row of workgroups spends on preparing the wide operand
+    tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
+
+    @property
+    def _lanes(self) -> int:
+        return self.cpu.vector_bytes // self.element_bytes
+
+    def _step_cycles(self, rows: int, columns: int) -> float:
+        """Returns the cycles of one step of the reduction, over all rows and columns."""
+
+        def pieces(extent: int, tile: int) -> list[tuple[int, int]]:
+            return [(count, size) for count, size in ((extent // tile, tile), (1, extent % tile)) if count and size]
+
+        total = 0.0
+        for many, tall in pieces(self.rows, rows):
+            for more, wide in pieces(self.columns, columns):
+                vectors = math.ceil(wide / self._lanes)
+                busiest = max(tall * vectors / _FMAS_PER_CYCLE, (tall + vectors) / _LOADS_PER_CYCLE, _FMA_LATENCY)
+                # The last terms stand for the loop's upkeep and for cache misses, and favour the squarer tile.
+                total += many * more * (busiest + 0.25 + (tall + vectors) / 16)
+        return total
+
+    @cached_property
+    def register_tiles(self) -> list[tuple[int, int]]:
+        """The rows and columns that fit the registers, the fastest first."""
+        tiles = [
+            (rows, vectors * self._lanes)
+            for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1)
+            for rows in range(1, min(self.rows, self.most_rows) + 1)
+            if rows * vectors + (vectors if rows > 1 else 1) + 1 <= self.cpu.registers
+        ]
+
+        def cycles(tile: tuple[int, int]) -> float:
+            return self.cycles(self._shared_out(CpuConfig("", "", *tile))[0])
+
+        return sorted(
+            sorted(tiles, key=lambda tile: self._step_cycles(*tile))[: 2 * _REGISTER_TILES_TRIED], key=cycles
+        )[:_REGISTER_TILES_TRIED]
+
+    def cycles(self, config: CpuConfig) -> float:
+        """Returns how long the dispatch should take on all threads."""
+        rows, columns = min(config.workgroup_rows, self.rows), min(config.workgroup_columns, self.columns)
+        row_groups, column_groups = math.ceil(self.rows / rows), math.ceil(self.columns / columns)
+        wide_bytes = self.batches * self.depth * self.columns * self.element_bytes
+        tall_bytes = self.batches * self.depth * self.rows * self.element_bytes
+        # A workgroup's rows are read once if they stay in its cache, and otherwise again for each panel.
+        stay = rows * ((config.cache_depth or self.depth) + columns) * self.element_bytes <= self.cpu.l2_bytes * 0.75
+        tall_reads = column_groups if stay else math.ceil(self.columns / config.vector_columns)
+        work = self.batches * self.depth * self._step_cycles(config.vector_rows, config.vector_columns)
+        if self.wide_is_constant:
+            work = max(work, wide_bytes / _MEMORY_BYTES_PER_CYCLE)
+        work += (tall_bytes * tall_reads + wide_bytes * row_groups) / CACHE_BYTES_PER_CYCLE / 2
+        work += self.wide_copy_cycles * row_groups + self.tall_copy_cycles * column_groups
+        each = work * rows * columns / (self.batches * self.rows * self.columns) + _WORKGROUP_CYCLES
+        turns = math.ceil(self.batches * row_groups * column_groups / self.cpu.threads)
+        return each * (turns + (_STRAGGLING if self.cpu.threads > 1 else 0))
+
+    def _shared_out(self, config: CpuConfig) -> list[CpuConfig]:
+        """Returns the register tile under each way of cutting the work into workgroups, the fastest first."""
+        panel_row_bytes = config.vector_columns * self.element_bytes
+        # A panel and the next, which is being fetched, share the L2 cache with the rows.
+        fitting = self.cpu.l2_bytes // 4 // panel_row_bytes
+        block = even_tile(self.depth, fitting, self.block_step or 1) if self.depth > 1.5 * fitting else 0
+        vectors = config.vector_rows * config.vector_columns // self._lanes
+        config = self.fitted(replace(config, cache_depth=block, unroll=math.ceil(_FMAS_IN_A_LOOP / vectors)))
+        heights = {round_up(math.ceil(self.rows / count), config.vector_rows) for count in _GROUP_COUNTS}
+        widths = {round_up(math.ceil(self.columns / count), config.vector_columns) for count in _GROUP_COUNTS}
+        ways = [
+            replace(config, workgroup_rows=rows, workgroup_columns=columns) for rows in heights for columns in widths
+        ]
+        return sorted(ways, key=self.cycles)
+
+    def seeds(self, template: CpuConfig) -> list[Rated]:
+        """Returns the best few register tiles, each shared out in the best way."""
+        wide_bytes = self.batches * self.depth * self.columns * self.element_bytes
+        template = replace(template, prefetch=self.wide_is_constant or wide_bytes > self.cpu.l2_bytes // 2)
+        tiles = [replace(template, vector_rows=rows, vector_columns=columns) for rows, columns in self.register_tiles]
+        configs = [self._shared_out(tile)[0] for tile in tiles[:3]]
+        return [(self.cycles(config), config) for config in configs]
+
+    def fitted(self, config: CpuConfig) -> CpuConfig:
+        """Returns the nearest configuration whose tiles nest. Requests that mean the same come out equal."""
+        wanted = min(max(config.unroll, 1), _MOST_UNROLL)
+        unroll = max(size for size in range(1, wanted + 1) if self.innermost % size == 0)
+        block = 0
+        if config.cache_depth and self.block_step:
+            block = even_tile(self.depth, config.cache_depth, math.lcm(self.block_step, unroll))
+        return replace(
+            config,
+            unroll=unroll,
+            cache_depth=block if block < self.depth else 0,
+            workgroup_rows=even_tile(self.rows, config.workgroup_rows, config.vector_rows),
+            workgroup_columns=even_tile(self.columns, config.workgroup_columns, config.vector_columns),
+        )
+
+    def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
+        return [near for near in dict.fromkeys(map(self.fitted, self._moves(config))) if near != config]
+
+    def _moves(self, config: CpuConfig) -> Iterator[CpuConfig]:
+        """Yields the changes that tend to matter most first."""
+        rows, columns, depth = config.workgroup_rows, config.workgroup_columns, config.cache_depth
+        tiles = [replace(config, vector_rows=tall, vector_columns=wide) for tall, wide in self.register_tiles]
+        yield replace(config, workgroup_rows=rows // 2, workgroup_columns=columns * 2)
+        yield replace(config, workgroup_rows=rows * 2, workgroup_columns=columns // 2)
+        yield from (self._shared_out(tile)[0] for tile in tiles[:3])
+        yield replace(config, prefetch=not config.prefetch)
+        in_l1 = self.cpu.l1_bytes // 2 // (config.vector_columns * self.element_bytes)
+        yield from (replace(config, cache_depth=size) for size in ((depth // 2, depth * 2) if depth else (2 * in_l1,)))
+        for factor in (2, 1 / 2):
+            yield replace(config, workgroup_rows=round(rows / factor))
+            yield replace(config, workgroup_columns=round(columns / factor))
+        yield from (self._shared_out(tile)[0] for tile in tiles[3:])
+        yield from (replace(config, unroll=size) for size in (config.unroll * 2, config.unroll // 2))
+        yield replace(config, cache_depth=0 if depth else self.depth // 2)

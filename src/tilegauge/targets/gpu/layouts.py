@@ -58,7 +58,7 @@ def _operands(fn: Function, given: Loops, windows: str) -> tuple[Value, Value]:
             operands = [(read, simple.lhs), (fn.empty(columns.type), columns)]
             return fn.generic("columns", columns.loops, operands, lambda element, _: element)
 
-        lhs = fn.kernel("columns", copy)
+        lhs = fn.region("columns", copy)
     return (fn.arguments[1], lhs) if _is_transposed(loops) else (lhs, fn.arguments[1])
 
 
@@ -82,9 +82,9 @@ def write_source(program: Program, windows: str, slices: int, dtype: DType, exte
         return accumulate(fn, tiled, lhs, rhs, fn.zeros(replace(tiled.result.type, dtype=dtype)), PRODUCT)
 
     if tiled is loops and not slices:
-        result = fn.kernel("result", lambda: finish(fn, whole, product(), bias))
+        result = fn.region("result", lambda: finish(fn, whole, product(), bias))
     else:
-        total = fn.slice(fn.kernel("partial", product), loops.result.type.shape)
+        total = fn.slice(fn.region("partial", product), loops.result.type.shape)
         if slices:
             sums = [(total, loops.result), (fn.zeros(replace(whole.result.type, dtype=dtype)), whole.result)]
             total = fn.generic("total", loops.parallel, sums, lambda x, y: fn.arithmetic("add", x, y, dtype))

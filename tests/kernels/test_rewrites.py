@@ -1,4 +1,4 @@
-"""Every layout that the space offers compiles, takes effect and gives the right answer."""
+"""Every rewrite that the CPU offers for a kernel compiles, and gives the right answer."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tilegauge
 from tilegauge import Conv2d, Matmul
-from tilegauge.compiler.build import Binary, Failure
+from tilegauge.compiler.build import Failure
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.ops.generated import RESULT_DTYPES
 from tilegauge.targets.cpu.space import CpuSpace
@@ -21,57 +21,53 @@ NEON = replace(AVX2, triple="aarch64", features=frozenset({"neon"}), vector_byte
 
 
 def one_of_each(space):
-    """The first seed of each layout, and the cache levels of the first two."""
+    """The first seed of each rewrite, and the likeliest once more with each optional part of its schedule."""
     firsts = list({(config.layout, config.along): config for config in reversed(space.seeds())}.values())
-    nearby = [near for config in firsts[-2:] for near in space.neighbours(config)]
-    levels = [
-        next((near for near in nearby if getattr(near, level)), None) for level in ("cache_depth", "cache_columns")
-    ]
-    return [space.stock()[0], *firsts, *filter(None, levels)]
+    nearby = space.neighbours(space.seeds()[0])
+    options = [next((near for near in nearby if getattr(near, knob)), None) for knob in ("cache_depth", "prefetch")]
+    return [*firsts, *filter(None, options)]
+
+
+def failures(session, problem, configs):
+    scenario = problem.scenario()
+    space, verifier = session.space(scenario), session.executor.verifier(scenario)
+    builds = {config: space.build(config) for config in configs}
+    compiled = session.compiler.compile(list(builds.values()), 120)
+    verdicts = {str(config): verifier.judge(build, compiled[build], 60) for config, build in builds.items()}
+    return {name: verdict.reason for name, verdict in verdicts.items() if verdict.status != "ok"}
 
 
 @pytest.mark.parametrize(
     ("problem", "layouts"),
     [
-        (Matmul(m=37, n=50, k=300, epilogue="bias+gelu"), "plain packed packed_both"),
-        (Matmul(m=36, n=128, k=600, batch=2, trans_a=1, epilogue="relu+bias"), "plain packed packed_both"),
-        (Matmul(m=70, n=1, k=333, epilogue="bias"), "dot packed"),
-        (Matmul(m=3, n=100, k=512, trans_b=1, dtype="f16", epilogue="relu"), "dot packed packed_both"),
+        (Matmul(m=37, n=50, k=300, epilogue="bias+gelu"), "plain packed"),
+        (Matmul(m=36, n=128, k=600, batch=2, trans_a=1, epilogue="relu+bias"), "plain packed"),
+        (Matmul(m=29, n=70, k=4099, trans_b=1, epilogue="bias+gelu"), "packed"),
+        (Matmul(m=70, n=1, k=333, epilogue="bias"), "dot"),
+        (Matmul(m=50, n=2, k=40, trans_a=1), "plain packed"),
+        (Matmul(m=3, n=100, k=512, trans_b=1, dtype="f16", epilogue="relu"), "dot packed"),
         (Matmul(m=4, n=24, k=4096, dtype="bf16"), "plain split_k packed"),
         (Matmul(m=1, n=1, k=100, dtype="i32"), "dot"),
         (Matmul(m=20, n=33, k=1, dtype="i8"), "plain"),
-        (
-            Conv2d(in_h=13, in_c=5, out_c=20, kernel_h=3, pad_h=1, epilogue="bias+relu"),
-            "direct plain packed im2col+packed winograd+plain winograd+packed",
-        ),
-        (
-            Conv2d(batch=2, in_h=13, in_c=8, out_c=32, kernel_h=3, pad_h=1, stride_h=2, dtype="i8"),
-            "direct im2col+data_tiling",
-        ),
+        (Conv2d(in_h=13, in_c=21, out_c=20, kernel_h=3, pad_h=1, epilogue="bias+relu"), "plain packed winograd"),
+        (Conv2d(batch=2, in_h=13, in_c=8, out_c=32, kernel_h=3, pad_h=1, stride_h=2, dtype="i8"), "plain packed"),
         (
             Conv2d(
                 in_h=18, in_c=6, out_c=8, kernel_h=3, pad_h=2, dilation_h=2, groups=2, layout="nchw", epilogue="bias"
             ),
-            "plain im2col+plain",
+            "packed",
         ),
-        (Conv2d(in_h=14, in_c=24, out_c=24, groups=24, kernel_h=3, pad_h=1, dtype="f16"), "direct plain"),
-        (Conv2d(in_h=14, in_c=24, out_c=24, groups=24, kernel_h=3, pad_h=1, stride_h=2, layout="nchw"), "im2col+plain"),
-        (Conv2d(in_h=4, in_c=4, out_c=8, groups=4, kernel_h=3, stride_h=2), "im2col+plain"),
-        (
-            Conv2d(in_h=7, in_c=16, out_c=16, kernel_h=1, stride_h=2, pad_h=3, dtype="bf16", result_dtype="f32"),
-            "direct im2col+plain",
-        ),
+        (Conv2d(in_h=14, in_c=24, out_c=24, groups=24, kernel_h=3, pad_h=1, dtype="f16"), "stencil"),
+        (Conv2d(in_h=14, in_c=24, out_c=24, groups=24, kernel_h=3, pad_h=1, stride_h=2, layout="nchw"), "stencil"),
+        (Conv2d(in_h=4, in_c=4, out_c=8, groups=4, kernel_h=3, stride_h=2), "packed"),
+        (Conv2d(in_h=7, in_c=16, out_c=16, kernel_h=1, stride_h=2, pad_h=3, dtype="bf16", result_dtype="f32"), "plain"),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_each_layout_verifies(session, problem, layouts):
-    scenario = problem.scenario()
-    space, verifier = session.space(scenario), session.executor.verifier(scenario)
-    builds = {config: space.build(config) for config in one_of_each(space)}
-    assert set(layouts.split()) <= {config.layout for config in builds}
-    compiled = session.compiler.compile(list(builds.values()), 120)
-    verdicts = {str(config): verifier.judge(build, compiled[build], 60) for config, build in builds.items()}
-    assert {name: verdict.reason for name, verdict in verdicts.items() if verdict.status != "ok"} == {}
+def test_each_rewrite_verifies(session, problem, layouts):
+    configs = one_of_each(session.space(problem.scenario()))
+    assert set(layouts.split()) <= {config.layout for config in configs}
+    assert failures(session, problem, configs) == {}
 
 
 def test_every_type_and_epilogue_verifies_by_default():
@@ -101,25 +97,12 @@ def test_seeds_compile_for_other_cpus(options):
     assert [outcome for outcome in compiled.values() if isinstance(outcome, Failure)] == []
 
 
-def test_a_configuration_that_iree_drops_is_noticed(session):
-    """IREE rebuilds a convolution that has no batch loop, and says nothing of the configuration that it loses."""
-    problem = Conv2d(in_h=14, in_c=16, out_c=32, kernel_h=3)
-    program = problem.scenario().program
-    space = session.space(problem.scenario())
-    kept = space.build(next(config for config in space.seeds() if config.layout == "direct"))
-    tagged = program.source.replace("hwcf {", 'hwcf {tilegauge.step = "product", ')
-    dropped = replace(kept, source=tagged)
-    compiled = session.compiler.compile([kept, dropped], 120)
-    assert isinstance(compiled[kept], Binary)
-    assert compiled[dropped] == Failure("compile_failed", "IREE dropped the configuration, and used its own")
-
-
 @pytest.mark.parametrize(("cpu", "lanes"), [(AVX2, 8), (AVX512, 16), (NEON, 4)])
 def test_the_first_seed_fills_the_registers(cpu, lanes):
     first = CpuSpace(cpu, Matmul(m=840, n=1024, k=512).scenario().program).seeds()[0]
     accumulators = first.vector_rows * first.vector_columns // lanes
     assert first.vector_columns % lanes == 0 and 0.6 * cpu.registers <= accumulators < cpu.registers
-    assert min(first.workgroup_columns, first.workgroup_rows) * 512 * 4 <= cpu.l2_bytes
+    assert first.vector_columns * (first.cache_depth or 512) * 4 <= cpu.l2_bytes / 2, "a panel stays in the cache"
 
 
 sizes = st.one_of(st.integers(1, 9), st.integers(1, 3000))
@@ -156,4 +139,5 @@ def test_any_problem_has_a_sound_space(problem, cpu):
         for config in (seed, *space.neighbours(seed)[:3]):
             assert space.restore(config.knobs()) == config
             assert config.workgroup_rows >= 1 and config.workgroup_columns >= 1 and config.unroll >= 1
-        assert space.build(seed).rules
+        assert "flow.dispatch" in space.build(seed).source
+    assert space.seeds()

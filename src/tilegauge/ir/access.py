@@ -1,0 +1,94 @@
+"""How a nest of loops walks through memory, and how that changes behind a transposition, a slice or a broadcast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilegauge.ir.loops import Operand
+from tilegauge.ir.ops import AffineMap
+
+
+def row_major(shape: Sequence[int]) -> list[int]:
+    """Returns the distance in elements between neighbours along each axis."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element at `offset`, plus each loop's counter times its stride. A loop that is not listed stays put."""
+
+    strides: Mapping[str, int]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, operand: Operand) -> Access:
+        """Returns the access to an operand that lies in row-major order, without its padding."""
+        strides: dict[str, int] = {}
+        for axis, distance in zip(operand.axes, row_major(operand.type.shape), strict=True):
+            for loop, step in axis.terms:
+                strides[loop] = strides.get(loop, 0) + step * distance
+        return cls(strides)
+
+    @classmethod
+    def dense(cls, extents: Mapping[str, int]) -> Access:
+        """Returns the access to a buffer that has one axis for each loop, in the order given."""
+        return cls(dict(zip(extents, row_major(list(extents.values())), strict=True)))
+
+    def stride(self, loop: str) -> int:
+        return self.strides.get(loop, 0)
+
+    def runs(self, extents: Mapping[str, int]) -> list[tuple[int, int]]:
+        """Returns the extent and stride of each stretch of neighbouring loops that walks like one, outermost first."""
+        return _runs((extent, self.stride(loop)) for loop, extent in extents.items())
+
+    def through(self, extents: Mapping[str, int], shape: Sequence[int], view: View) -> Access | None:
+        """Follows an access to a tensor of `shape` into the memory of which that tensor is a view.
+
+        It gives None where a loop would not keep one stride there, as when it crosses two axes that lie apart.
+        """
+        runs = _runs(zip(shape, view.strides, strict=True))
+        moving = {loop: stride for loop, stride in self.strides.items() if stride and extents[loop] > 1}
+        strides: dict[str, int] = {}
+        offset = view.offset
+        for (size, stride), distance in zip(runs, row_major([size for size, _ in runs]), strict=True):
+            steps = {loop: own // distance for loop, own in moving.items() if own % distance == 0}
+            steps = {loop: step for loop, step in steps.items() if step < size}
+            first = self.offset // distance % size
+            if first + sum(step * (extents[loop] - 1) for loop, step in steps.items()) >= size:
+                return None
+            strides |= {loop: step * stride for loop, step in steps.items()}
+            offset += first * stride
+        return Access(strides, offset) if strides.keys() == moving.keys() else None
+
+
+@dataclass(frozen=True)
+class View:
+    """Where the elements of a tensor lie in another: the stride there of each of its axes, and the first's offset."""
+
+    strides: Sequence[int]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, map: AffineMap, shape: Sequence[int]) -> View | None:
+        """Returns where an op's loops find their elements in an operand of `shape`, unless its map is not linear."""
+        strides, offset = [0] * map.loop_count, 0
+        for index, distance in zip(map.indices, row_major(shape), strict=True):
+            if index is None or any(step < 0 for _, step in index.terms):
+                return None
+            offset += index.constant * distance
+            for loop, step in index.terms:
+                strides[loop] += step * distance
+        return cls(strides, offset)
+
+
+def _runs(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for extent, stride in axes:
+        if extent == 1:
+            continue
+        if runs and runs[-1][1] == extent * stride:
+            extent *= runs.pop()[0]
+        runs.append((extent, stride))
+    return runs

@@ -1,0 +1,308 @@
+"""Writes a whole dispatch for the CPU, in `scf`, `memref` and `vector` ops, which IREE only has to lower."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tilegauge.ir.access import Access
+from tilegauge.ir.types import DTYPES, DType, TensorType
+
+_FOLDED = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divui": operator.floordiv}
+_FOLDED |= {"remui": operator.mod, "minui": min}
+_LOWER_ONLY = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+
+
+@dataclass(frozen=True)
+class Counter:
+    """An index that is known only at run time. Arithmetic on it is unsigned, and writes its ops."""
+
+    name: str
+    code: Executable = field(repr=False)
+
+    def __add__(self, other: Index) -> Index:
+        return self if other == 0 else self.code.index("addi", self, other)
+
+    def __sub__(self, other: Index) -> Index:
+        return self if other == 0 else self.code.index("subi", self, other)
+
+    def __rsub__(self, other: int) -> Index:
+        return self.code.index("subi", other, self)
+
+    def __mul__(self, other: Index) -> Index:
+        return 0 if other == 0 else self if other == 1 else self.code.index("muli", self, other)
+
+    def __floordiv__(self, other: int) -> Index:
+        return self if other == 1 else self.code.index("divui", self, other)
+
+    def __mod__(self, other: int) -> Index:
+        return 0 if other == 1 else self.code.index("remui", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Index: TypeAlias = int | Counter
+
+
+@dataclass(frozen=True)
+class Vector:
+    name: str
+    lanes: int
+    dtype: DType
+
+    @property
+    def type(self) -> str:
+        return f"vector<{self.lanes}x{self.dtype}>"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An operand or result of the dispatch, as one row of elements."""
+
+    name: str
+    elements: int
+    dtype: DType
+
+    @property
+    def stored(self) -> DType:
+        return DTYPES["i8"] if self.dtype.name == "i1" else self.dtype
+
+    @property
+    def type(self) -> str:
+        return f"memref<{self.elements}x{self.stored}>"
+
+
+def offset(access: Access, extents: Mapping[str, int], position: Index) -> Index:
+    """Returns how far the loops in `extents` have moved through a buffer, after `position` iterations of them all."""
+    total: Index = 0
+    runs = access.runs(extents)
+    inner = 1
+    for number, (extent, stride) in reversed(list(enumerate(runs))):
+        if stride:
+            counter = position // inner
+            total += (counter % extent if number else counter) * stride
+        inner *= extent
+    return total
+
+
+def position_of(counters: Mapping[str, Index], access: Access) -> Index:
+    """Returns how far loops with these counters have moved through a buffer."""
+    total: Index = 0
+    for loop, counter in counters.items():
+        total += counter * access.stride(loop)
+    return total
+
+
+class Executable:
+    """One function, which each of `workgroups` runs with its own `workgroup` number."""
+
+    def __init__(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], workgroups: int) -> None:
+        self.results, self._workgroups = outputs, workgroups
+        self._lines: list[str] = []
+        self._count = 0
+        self._scopes: list[dict[str, str]] = [{}]  # the pure ops of each open region, so that none is written twice
+        buffers = [Buffer(f"%buffer{at}", type.elements, type.dtype) for at, type in enumerate([*inputs, *outputs])]
+        self.inputs, self.outputs = buffers[: len(inputs)], buffers[len(inputs) :]
+        for at, buffer in enumerate(buffers):
+            start = self._name(0)
+            self.write(
+                f"{buffer.name} = stream.binding.subspan %binding{at}[{start}] : !stream.binding -> {buffer.type}"
+            )
+        self.workgroup: Index = 0
+        if workgroups > 1:
+            self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
+
+    def text(self, name: str, attributes: Mapping[str, int]) -> str:
+        bindings = ", ".join(f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs)))
+        facts = "".join(f"{key} = {value} : i64, " for key, value in attributes.items())
+        lines = [
+            f"stream.executable private @{name} {{",
+            f"  stream.executable.export public @{name} workgroups() -> (index, index, index) {{",
+            f"    %count = arith.constant {self._workgroups} : index",
+            "    %one = arith.constant 1 : index",
+            "    stream.return %count, %one, %one : index, index, index",
+            "  }",
+            "  builtin.module {",
+            f"    func.func @{name}({bindings}) attributes {{{facts}{_LOWER_ONLY}}} {{",
+            *(f"    {line}" for line in self._lines),
+            "      return",
+            "    }",
+            "  }",
+            "}\n",
+        ]
+        return "\n".join(lines)
+
+    def write(self, line: str) -> None:
+        self._lines.append("  " * len(self._scopes) + line)
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"%{self._count}"
+
+    def let(self, op: str) -> str:
+        self.write(f"{(name := self._fresh())} = {op}")
+        return name
+
+    def pure(self, op: str) -> str:
+        for scope in self._scopes:
+            if op in scope:
+                return scope[op]
+        self._scopes[-1][op] = self.let(op)
+        return self._scopes[-1][op]
+
+    def _name(self, index: Index) -> str:
+        return self.pure(f"arith.constant {index} : index") if isinstance(index, int) else index.name
+
+    def index(self, op: str, left: Index, right: Index) -> Index:
+        if isinstance(left, int) and isinstance(right, int):
+            return int(_FOLDED[op](left, right))
+        return Counter(self.pure(f"arith.{op} {self._name(left)}, {self._name(right)} : index"), self)
+
+    def least(self, left: Index, right: Index) -> Index:
+        return self.index("minui", left, right)
+
+    def below(self, left: Index, right: Index) -> bool | str:
+        """Returns a condition. A `left` that has gone below zero counts as very large."""
+        if isinstance(left, int) and isinstance(right, int):
+            return 0 <= left < right
+        return self.pure(f"arith.cmpi ult, {self._name(left)}, {self._name(right)} : index")
+
+    def both(self, one: bool | str, other: bool | str) -> bool | str:
+        if isinstance(one, bool) or isinstance(other, bool):
+            return one and other if other is not True else one
+        return self.pure(f"arith.andi {one}, {other} : i1")
+
+    @contextmanager
+    def _region(self, head: str) -> Iterator[None]:
+        self.write(f"{head} {{")
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.write("}")
+
+    @contextmanager
+    def loop(self, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
+        """Opens a loop, and gives its counter. One that is known to run once is not written."""
+        if isinstance(start, int) and isinstance(end, int) and start < end <= start + step:
+            yield start
+            return
+        counter = Counter(self._fresh(), self)
+        with self._region(f"scf.for {counter.name} = {self._name(start)} to {self._name(end)} step {self._name(step)}"):
+            yield counter
+
+    def fold(
+        self, bounds: tuple[Index, Index, int], values: Sequence[Vector], body: Callable[..., Sequence[Vector]]
+    ) -> list[Vector]:
+        """Writes a loop that carries vectors. `body` takes the counter and the vectors, and returns the next ones."""
+        start, end, step = map(self._name, bounds)
+        counter, results = Counter(self._fresh(), self), self._fresh()
+        carried = [Vector(self._fresh(), value.lanes, value.dtype) for value in values]
+        types = ", ".join(value.type for value in values)
+        firsts = ", ".join(f"{inner.name} = {value.name}" for inner, value in zip(carried, values, strict=True))
+        loop = f"scf.for {counter.name} = {start} to {end} step {step} iter_args({firsts}) -> ({types})"
+        with self._region(f"{results}:{len(values)} = {loop}"):
+            self.write(f"scf.yield {', '.join(value.name for value in body(counter, carried))} : {types}")
+        return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
+
+    def branch(self, condition: bool | str, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        """Writes what `then` writes under the condition, and what `otherwise` writes under its opposite."""
+        if isinstance(condition, bool):
+            (then if condition else otherwise)()
+            return
+        with self._region(f"scf.if {condition}"):
+            then()
+        with self._region("else"):
+            otherwise()
+
+    def piece(self, start: Index, extent: int, size: int, body: Callable[[int], None]) -> None:
+        """Writes `body` for the piece of `extent` that begins at `start`: of `size`, or shorter if it is the last."""
+        whole, rest = extent - extent % size, extent % size
+        is_whole = self.below(start, whole) if whole and rest else not rest
+        self.branch(is_whole, lambda: body(size), lambda: body(rest))
+
+    def constant(self, literal: str, lanes: int, dtype: DType) -> Vector:
+        """`literal` is as MLIR spells a scalar, with or without its type."""
+        number = literal.partition(" : ")[0]
+        return Vector(self.pure(f"arith.constant dense<{number}> : vector<{lanes}x{dtype}>"), lanes, dtype)
+
+    def zeros(self, lanes: int, dtype: DType) -> Vector:
+        return self.constant("0.0" if dtype.is_float else "0", lanes, dtype)
+
+    def apply(
+        self, op: str, *operands: Vector, dtype: DType | None = None, attributes: Mapping[str, str] | None = None
+    ) -> Vector:
+        """Writes an elementwise op. Its result has the last operand's type, unless `dtype` is given."""
+        result = Vector("", operands[0].lanes, dtype or operands[-1].dtype)
+        listed = ", ".join(f"{name} = {value}" for name, value in (attributes or {}).items())
+        names, types = ", ".join(vector.name for vector in operands), ", ".join(vector.type for vector in operands)
+        return Vector(
+            self.pure(f'"{op}"({names}) {{{listed}}} : ({types}) -> {result.type}'), result.lanes, result.dtype
+        )
+
+    def multiply_add(self, left: Vector, right: Vector, total: Vector) -> Vector:
+        if total.dtype.is_float:
+            name = self.let(f"vector.fma {left.name}, {right.name}, {total.name} : {total.type}")
+            return Vector(name, total.lanes, total.dtype)
+        return self.apply("arith.addi", self.apply("arith.muli", left, right), total)
+
+    def convert(self, vector: Vector, dtype: DType) -> Vector:
+        if vector.dtype == dtype:
+            return vector
+        widen, narrow = ("extf", "truncf") if dtype.is_float else ("extsi", "trunci")
+        return self.apply(f"arith.{widen if dtype.bits > vector.dtype.bits else narrow}", vector, dtype=dtype)
+
+    def select(self, condition: bool | str, then: Vector, otherwise: Vector) -> Vector:
+        if isinstance(condition, bool):
+            return then if condition else otherwise
+        name = self.pure(f"arith.select {condition}, {then.name}, {otherwise.name} : {then.type}")
+        return Vector(name, then.lanes, then.dtype)
+
+    def shuffle(self, left: Vector, right: Vector, lanes: Sequence[int]) -> Vector:
+        name = self.pure(f"vector.shuffle {left.name}, {right.name} {list(lanes)} : {left.type}, {right.type}")
+        return Vector(name, len(lanes), left.dtype)
+
+    def _mask(self, lanes: int, count: int) -> str:
+        return self.pure(f"vector.constant_mask [{count}] : vector<{lanes}xi1>")
+
+    def load(self, buffer: Buffer, at: Index, lanes: int, count: int | None = None, stride: int = 1) -> Vector:
+        """Reads `count` elements that lie `stride` apart, and fills the other lanes with zeros. Stride 0 broadcasts."""
+        count = lanes if count is None else count
+        read = self.pure if buffer in self.inputs else self.let
+        type, dtype = f"vector<{lanes}x{buffer.stored}>", buffer.stored
+        if stride == 0:
+            element = read(f"memref.load {buffer.name}[{self._name(at)}] : {buffer.type}")
+            name = self.pure(f"vector.broadcast {element} : {dtype} to {type}")
+        elif stride != 1:
+            name = self.zeros(lanes, dtype).name
+            for lane in range(count):
+                element = read(f"memref.load {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+                name = self.pure(f"vector.insert {element}, {name} [{lane}] : {dtype} into {type}")
+        elif count == lanes:
+            name = read(f"vector.load {buffer.name}[{self._name(at)}] : {buffer.type}, {type}")
+        else:
+            operands = f"{buffer.name}[{self._name(at)}], {self._mask(lanes, count)}, {self.zeros(lanes, dtype).name}"
+            name = read(f"vector.maskedload {operands} : {buffer.type}, vector<{lanes}xi1>, {type} into {type}")
+        return self.convert(Vector(name, lanes, dtype), buffer.dtype)
+
+    def store(self, vector: Vector, buffer: Buffer, at: Index, count: int | None = None, stride: int = 1) -> None:
+        """Writes the first `count` lanes, `stride` apart, in the buffer's type."""
+        count = vector.lanes if count is None else count
+        if vector.dtype.name == "i1":
+            vector = self.apply("arith.extui", vector, dtype=buffer.stored)
+        vector = self.convert(vector, buffer.stored)
+        if stride != 1:
+            for lane in range(count):
+                element = self.pure(f"vector.extract {vector.name}[{lane}] : {vector.dtype} from {vector.type}")
+                self.write(f"memref.store {element}, {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+            return
+        if count < vector.lanes:
+            # Several short stores, since a masked one takes dozens of cycles on some cores.
+            vector = self.shuffle(vector, vector, range(count))
+        self.write(f"vector.store {vector.name}, {buffer.name}[{self._name(at)}] : {buffer.type}, {vector.type}")
+
+    def prefetch(self, buffer: Buffer, at: Index) -> None:
+        """Asks for a line in the L2 cache. A position past the buffer's end does no harm."""
+        self.write(f"memref.prefetch {buffer.name}[{self._name(at)}], read, locality<2>, data : {buffer.type}")

@@ -1,0 +1,116 @@
+"""A few connected ops of a module, described so exactly that a transform script finds them again, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.transform import OP, VALUE, Script, clause
+
+
+@dataclass(frozen=True)
+class Node:
+    """One op. MLIR's own matcher compares it whole, but cannot follow a body that uses a constant from outside.
+
+    Such an op has a `header` for all but its body, and its `pattern` is that of the value that the body yields.
+    """
+
+    name: str
+    pattern: str
+    header: str | None
+    producers: tuple[tuple[int, int], ...]  # an operand's position, and the node that gives it
+    users: int | None  # how many it must have; None if others may share it
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """The first node gives the result, and each of the others comes after one of its users."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[tuple[int, int], ...]  # for each, a node and the position of its operand
+    result_type: str
+
+    @classmethod
+    def of(cls, chain: Sequence[Op], shared: Collection[Op], inputs: Sequence[tuple[Op, int]]) -> Subgraph:
+        """`chain` has the ops that only the subgraph uses, in order. `shared` has those that feed them."""
+        ops = [chain[-1]]
+        for op in ops:
+            producers = dict.fromkeys(value.producer for value in op.operands)
+            ops += [found for found in producers if found and found not in ops and (found in chain or found in shared)]
+        nodes = []
+        for op in ops:
+            edges = [(at, value.producer) for at, value in enumerate(op.operands)]
+            numbered = tuple((at, ops.index(producer)) for at, producer in edges if producer and producer in ops)
+            users = len(op.results[0].users) if op in chain[:-1] else None
+            nodes.append(Node(op.name, *_description(op), numbered, users))
+        return cls(tuple(nodes), tuple((ops.index(op), at) for op, at in inputs), str(chain[-1].results[0].type))
+
+    @property
+    def roots(self) -> str:
+        """The clause that finds the ops at which the subgraph may end."""
+        return f"{clause(self.nodes[0].name)} filter_result_type = {self.result_type}"
+
+    def require(self, script: Script, root: str) -> list[str]:
+        """Writes checks that stop the script unless the subgraph ends at `root`. Returns its inputs' handles."""
+        handles = {0: root}
+        for number, node in enumerate(self.nodes):
+            op = compared = handles[number]
+            if node.header:
+                script.one(node.header, op)
+                terminator = script.one(clause(f"{node.name.partition('.')[0]}.yield"), op)
+                compared = script.producer(terminator, 0)
+            dag = f"iree.match.cast_compatible_dag_from_root {compared} {{ {node.pattern} }}"
+            script.let(f"{dag} : ({OP}) -> ({VALUE}, {VALUE})", f"%ins{number}, %outs{number}")
+            if node.users is not None:
+                script.require(script.let(f"get_consumers_of_result {op}[0] : ({OP}) -> {OP}"), node.users)
+            for operand, producer in node.producers:
+                found = script.producer(op, operand)
+                if producer in handles:
+                    script.require(script.let(f"merge_handles deduplicate {found}, {handles[producer]} : {OP}"), 1)
+                handles.setdefault(producer, found)
+        return [script.operand(handles[number], operand) for number, operand in self.inputs]
+
+
+def captured(op: Op) -> list[Value]:
+    """Returns the values from outside that the op's body uses."""
+    own = {*op.arguments, *(result for inner in op.body for result in inner.results)}
+    return list(dict.fromkeys(value for inner in op.body for value in inner.operands if value not in own))
+
+
+def _description(op: Op) -> tuple[str, str | None]:
+    """Returns a node's pattern and header."""
+    if not (constants := captured(op)):
+        names = [f"%x{at}" for at in range(len(op.operands))]
+        return f"{_block(op.operands, names)} %y = {_generic_form(op, names, {})}", None
+    used = [argument for argument in op.arguments if argument.users]
+    known = {argument: f"%x{at}" for at, argument in enumerate(used)}
+    body = [*(value.producer for value in constants if value.producer), *op.body[:-1]]
+    header = clause(op.name, list(op.attributes.items()), [value.type for value in op.operands])
+    return f"{_block(used, list(known.values()))} {_lines(body, known)}", header
+
+
+def _block(arguments: Sequence[Value], names: Sequence[str]) -> str:
+    return f"^bb0({', '.join(f'{name}: {value.type}' for name, value in zip(names, arguments, strict=True))}):"
+
+
+def _lines(ops: Sequence[Op], known: dict[Value, str]) -> str:
+    lines = []
+    for op in ops:
+        text = _generic_form(op, [known[value] for value in op.operands], known)
+        for result in op.results:
+            known[result] = f"%v{len(known)}"
+            text = f"{known[result]} = {text}"
+        lines.append(text)
+    return " ".join(lines)
+
+
+def _generic_form(op: Op, operands: Sequence[str], known: dict[Value, str]) -> str:
+    region = ""
+    if op.body:
+        names = [f"%e{at}" for at in range(len(op.arguments))]
+        known |= dict(zip(op.arguments, names, strict=True))
+        region = f" ({{ {_block(op.arguments, names)} {_lines(op.body, known)} }})"
+    attributes = ", ".join(f"{name} = {value}" for name, value in op.attributes.items())
+    takes, gives = (", ".join(str(value.type) for value in values) for values in (op.operands, op.results))
+    return f'"{op.name}"({", ".join(operands)}){region} {{{attributes}}} : ({takes}) -> ({gives})'

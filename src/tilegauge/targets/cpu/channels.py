@@ -1,0 +1,71 @@
+"""Runs an op on channels-first images with the channels last, where they lie along the vectors.
+
+The rewrite transposes on the way in and out. Between two rewrites the transpositions cancel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilegauge.ir.access import Access
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.epilogue import Input, Step
+from tilegauge.ir.loops import Operand
+from tilegauge.ir.matching import Match
+
+_FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies
+
+
+class ChannelsLast:
+    """`match` is the op as the rewrite sees it."""
+
+    def __init__(self, given: Match) -> None:
+        self.match = self._given = given
+        self._moved: dict[int, Operand] = {}  # the arguments that are transposed, with their own axes
+        loops, image = given.loops, given.loops.lhs
+        self._spatial = {loop for axis in image.axes if axis.loop is None for loop, _ in axis.terms}
+        result = self._reordered(loops.result)
+        if result == loops.result:
+            return
+        channels = [axis.loop for axis in image.axes[1:] if axis.loop]
+        if not set(channels) <= set(loops.reductions) or loops.size(channels) >= _FEW_CHANNELS:
+            self._moved[given.lhs.argument] = image
+            image = self._reordered(image)
+        self.match = replace(
+            given,
+            loops=replace(loops, lhs=image, result=result),
+            lhs=replace(given.lhs, access=Access.of(image)),
+            result=Access.of(result),
+            epilogue=tuple(map(self._step, given.epilogue)),
+            result_type=replace(result.type, dtype=given.result_type.dtype),
+        )
+
+    def _order(self, operand: Operand) -> list[int]:
+        """Returns the axes' positions with the batch first, then the spatial axes, then the channels."""
+        is_spatial = [any(loop in self._spatial for loop, _ in axis.terms) for axis in operand.axes]
+        return sorted(range(len(is_spatial)), key=lambda at: at > 0 and not is_spatial[at])
+
+    def _reordered(self, operand: Operand) -> Operand:
+        return replace(operand, axes=tuple(operand.axes[at] for at in self._order(operand)))
+
+    def _step(self, step: Step | Input) -> Step | Input:
+        """An input that lies as the result does, such as a residual, is transposed too."""
+        result = self._given.loops.result
+        if not isinstance(step, Input) or self._given.arguments[step.argument].elements != result.type.elements:
+            return step
+        if step.access.runs({loop: self._given.loops.extents[loop] for loop in result.loops}) != [
+            (result.type.elements, 1)
+        ]:
+            return step
+        self._moved[step.argument] = result
+        return replace(step, access=Access.of(self._reordered(result)))
+
+    def arguments(self, fn: Function) -> list[Value]:
+        values = list(fn.arguments)
+        for at, operand in self._moved.items():
+            values[at] = fn.transpose(fn.reshape(values[at], operand.type.shape), self._order(operand))
+        return values
+
+    def restored(self, fn: Function, result: Value) -> Value:
+        order = self._order(self._given.loops.result)
+        return fn.transpose(result, [order.index(axis) for axis in range(len(order))])

@@ -1,0 +1,54 @@
+"""Takes vectors of sums through a match's epilogue, and stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tilegauge.ir.access import Access
+from tilegauge.ir.emit import Value
+from tilegauge.ir.epilogue import Input
+from tilegauge.ir.executable import Executable, Index, Vector
+from tilegauge.ir.matching import Match
+
+# Gives how far the loops have moved through a buffer at a vector's first lane.
+Position: TypeAlias = Callable[[Access], Index]
+
+
+def epilogue_values(match: Match, arguments: Sequence[Value]) -> list[Value]:
+    """Returns what the epilogue reads. A dispatch takes these as its last operands."""
+    return [arguments[step.argument] for step in match.epilogue if isinstance(step, Input)]
+
+
+class Finisher:
+    """The vectors lie along the loop `along`, and go to the dispatch's first result."""
+
+    def __init__(self, code: Executable, match: Match, along: str) -> None:
+        self._code, self._match, self._along = code, match, along
+        arguments = [step.argument for step in match.epilogue if isinstance(step, Input)]
+        self._buffers = dict(zip(reversed(arguments), reversed(code.inputs), strict=False))
+
+    def finish(self, sums: Vector, position: Position, count: int) -> None:
+        """Only the first `count` lanes hold results."""
+        code, lanes = self._code, sums.lanes
+        values = [code.convert(sums, self._match.loops.result.dtype)]
+        for step in self._match.epilogue:
+            if isinstance(step, Input):
+                at, stride = position(step.access) + step.access.offset, step.access.stride(self._along)
+                values.append(code.load(self._buffers[step.argument], at, lanes, count, stride))
+            elif step.name == "arith.constant":
+                values.append(code.constant(step.attributes["value"], lanes, step.dtype))
+            else:
+                operands = [values[operand] for operand in step.operands]
+                values.append(code.apply(step.name, *operands, dtype=step.dtype, attributes=step.attributes))
+        self.store(values[-1], position, count)
+
+    def store(self, vector: Vector, position: Position, count: int) -> None:
+        """Puts the vector in the result as it is."""
+        result = self._match.result
+        self._code.store(vector, self._code.outputs[0], position(result), count, result.stride(self._along) or 1)
+
+    def load(self, position: Position, lanes: int, count: int) -> Vector:
+        """Reads back what `store` put there."""
+        result = self._match.result
+        return self._code.load(self._code.outputs[0], position(result), lanes, count, result.stride(self._along) or 1)

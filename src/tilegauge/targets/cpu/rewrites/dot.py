@@ -1,0 +1,104 @@
+"""A matrix-vector product, or nearly: each lane keeps a sum of its own, and the lanes are added up at the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.executable import Executable, Index, Vector, offset
+from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.copies import share
+from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
+from tilegauge.targets.cpu.microkernel import spans
+from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.tiling import CACHE_BYTES_PER_CYCLE, Rated, even_tile
+
+_TILES = ((4, 2), (2, 4), (8, 1), (1, 8), (4, 1), (1, 4))  # results, and vectors for each
+_FINISH_CYCLES = 12
+
+
+class Dot(Rewrite):
+    """Its rows are all the elements of the result."""
+
+    name = "dot"
+
+    @property
+    def _results(self) -> dict[str, int]:
+        """The parallel loops. The shortest is innermost, so that the larger operand is read from memory once."""
+        loops = self.match.loops
+        return {loop: loops.extents[loop] for loop in sorted(loops.parallel, key=lambda loop: -loops.extents[loop])}
+
+    def seeds(self) -> list[Rated]:
+        match, loops = self.match, self.match.loops
+        if match.rhs is None or loops.windowed or loops.depth < self.lanes:
+            return []
+        depth = {loop: loops.extents[loop] for loop in loops.reductions}
+        if any(operand.access.runs(depth) != [(loops.depth, 1)] for operand in (match.lhs, match.rhs)):
+            return []
+        count = loops.size(loops.parallel)
+        largest_bytes = max(loops.lhs.type.size_bytes, loops.rhs.type.size_bytes)
+        cycles = count * (loops.depth / self.lanes + _FINISH_CYCLES) + largest_bytes / CACHE_BYTES_PER_CYCLE / 2
+        start = CpuConfig(self.name, "k", workgroup_rows=share(count, self.cpu), workgroup_columns=1)
+        return [(cycles / self.cpu.threads, config) for config in self._tiles(start)[:3]]
+
+    def _tiles(self, config: CpuConfig) -> list[CpuConfig]:
+        count, most = math.prod(self._results.values()), self.match.loops.depth // self.lanes
+        tiles = dict.fromkeys((min(rows, count), min(vectors, most) * self.lanes) for rows, vectors in _TILES)
+        return [
+            replace(
+                config,
+                vector_rows=rows,
+                vector_columns=columns,
+                workgroup_rows=even_tile(count, config.workgroup_rows, rows),
+            )
+            for rows, columns in tiles
+        ]
+
+    def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
+        count, rows = math.prod(self._results.values()), config.workgroup_rows
+        sizes = (even_tile(count, size, config.vector_rows) for size in (4 * rows, rows // 4, 2 * rows, rows // 2))
+        moves = [*(replace(config, workgroup_rows=size) for size in sizes), *self._tiles(config)]
+        return [near for near in dict.fromkeys(moves) if near != config]
+
+    def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+        match, count = self.match, math.prod(self._results.values())
+        assert match.rhs
+        operands = [arguments[match.lhs.argument], arguments[match.rhs.argument], *epilogue_values(match, arguments)]
+        code = Executable([value.type for value in operands], [match.result_type], -(-count // config.workgroup_rows))
+        first = code.workgroup * config.workgroup_rows
+        with code.loop(first, code.least(first + config.workgroup_rows, count), config.vector_rows) as row:
+            code.piece(row, count, config.vector_rows, partial(self._tile, code, config.vector_columns, row))
+        return fn.dispatch(f"dot_{count}x{match.loops.depth}", code, operands, match.loops.flops)[0]
+
+    def _tile(self, code: Executable, width: int, first_row: Index, rows: int) -> None:
+        match, lanes, depth = self.match, self.lanes, self.match.loops.depth
+        assert match.rhs
+        accesses, vectors = (match.lhs.access, match.rhs.access), width // lanes
+        positions = [partial(offset, extents=self._results, position=first_row + row) for row in range(rows)]
+
+        def step(at: Index, sums: Sequence[Vector], length: int = width) -> list[Vector]:
+            sums = list(sums)
+            for row, position in enumerate(positions):
+                for number, (first, count) in enumerate(spans(length, lanes), row * vectors):
+                    left, right = (
+                        code.convert(
+                            code.load(buffer, position(own) + own.offset + at + first, lanes, count), self.dtype
+                        )
+                        for buffer, own in zip(code.inputs, accesses, strict=False)
+                    )
+                    sums[number] = code.multiply_add(left, right, sums[number])
+            return sums
+
+        whole = depth - depth % width
+        sums = step(
+            whole, code.fold((0, whole, width), [code.zeros(lanes, self.dtype)] * rows * vectors, step), depth % width
+        )
+        add, finisher = partial(code.apply, match.combiner), Finisher(code, match, along="")
+        for row, position in enumerate(positions):
+            total = reduce(add, sums[row * vectors : (row + 1) * vectors])
+            while (half := total.lanes // 2) > 0:
+                total = add(code.shuffle(total, total, range(half)), code.shuffle(total, total, range(half, 2 * half)))
+            finisher.finish(total, position, 1)

@@ -1,0 +1,262 @@
+"""Winograd's F(2x2, 3x3): 16 multiplications for each 2x2 tile of output, where the plain convolution takes 36.
+
+Its transforms only add, subtract and halve, so small integers still come out exact. The larger variants, which
+divide by 3, would not pass the exact check. A workgroup transforms a block of tiles, multiplies and transforms back
+while the block is in its cache. Its rows are tiles.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.executable import Executable, Index, Vector, position_of
+from tilegauge.ir.types import TensorType
+from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.copies import in_vectors
+from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
+from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, spans
+from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.tiling import Rated, Tiler, even_tile
+
+_POINTS = 16
+_FEWEST_CHANNELS = 16
+_TRANSFORM_CYCLES = 40  # for one vector of a tile
+Line = Callable[[Executable, Sequence[Vector]], list[Vector]]  # a transform along one dimension
+
+
+def _image_line(code: Executable, x: Sequence[Vector]) -> list[Vector]:
+    add, subtract = partial(code.apply, "arith.addf"), partial(code.apply, "arith.subf")
+    return [subtract(x[0], x[2]), add(x[1], x[2]), subtract(x[2], x[1]), subtract(x[1], x[3])]
+
+
+def _filter_line(code: Executable, x: Sequence[Vector]) -> list[Vector]:
+    half, ends = code.constant("0.5", x[0].lanes, x[0].dtype), code.apply("arith.addf", x[0], x[2])
+    middle = [code.apply("arith.mulf", code.apply(op, ends, x[1]), half) for op in ("arith.addf", "arith.subf")]
+    return [x[0], *middle, x[2]]
+
+
+def _result_line(code: Executable, x: Sequence[Vector]) -> list[Vector]:
+    add, subtract = partial(code.apply, "arith.addf"), partial(code.apply, "arith.subf")
+    return [add(x[0], add(x[1], x[2])), subtract(x[1], add(x[2], x[3]))]
+
+
+def _transformed(code: Executable, line: Line, square: Sequence[Sequence[Vector]]) -> list[Vector]:
+    """Applies the transform along both dimensions, and returns the elements row by row."""
+    columns = [line(code, column) for column in zip(*(line(code, row) for row in square), strict=True)]
+    return [element for row in zip(*columns, strict=True) for element in row]
+
+
+class Winograd(Rewrite):
+    name = "winograd"
+
+    def _applies(self) -> bool:
+        """It takes dense 2-D convolutions of floats, with 3x3 filters and neither stride nor dilation."""
+        loops = self.match.loops
+        if [len(axis.terms) for axis in loops.lhs.axes] != [1, 2, 2, 1] or not self.match.rhs:
+            return False
+        windows = [[(loops.extents[loop], step) for loop, step in axis.terms] for axis in loops.lhs.axes[1:3]]
+        is_3x3 = all(pixels[1] == 1 and taps == (3, 1) for pixels, taps in windows)
+        is_dense = len(loops.parallel) == 4 and len(loops.reductions) == 3 and loops.depth >= 9 * _FEWEST_CHANNELS
+        is_ordered = tuple(axis.terms[0][0] for axis in loops.lhs.axes[:3]) == loops.parallel[:3]
+        return is_3x3 and is_dense and is_ordered and self.dtype.is_float
+
+    @cached_property
+    def _grid(self) -> tuple[int, int, int]:
+        """The numbers of images, and of tiles down and across each."""
+        images, height, width, _ = self.match.loops.result.type.shape
+        return images, math.ceil(height / 2), math.ceil(width / 2)
+
+    @cached_property
+    def _tiler(self) -> Tiler:
+        tiles, loops = math.prod(self._grid), self.match.loops
+        channels, filters = loops.lhs.type.shape[-1], loops.result.type.shape[-1]
+        return Tiler(
+            self.cpu,
+            1,
+            tiles,
+            filters,
+            _POINTS * channels,
+            element_bytes=self.dtype.size_bytes,
+            innermost=channels,
+            block_step=0,
+            most_rows=8,
+            wide_is_constant=self.match.constant_weights,
+            tall_copy_cycles=tiles * channels / self.lanes * _TRANSFORM_CYCLES,
+        )
+
+    def _blocked(self, config: CpuConfig, rows: int) -> CpuConfig:
+        return replace(config, cache_rows=even_tile(config.workgroup_rows, rows, config.vector_rows))
+
+    def seeds(self) -> list[Rated]:
+        if not self._applies():
+            return []
+        tiler = self._tiler
+        vectors = tiler.rows * tiler.columns / self.lanes
+        if not self.match.constant_weights:
+            vectors += 4 * tiler.depth / _POINTS * tiler.columns / self.lanes
+        seeds = []
+        for cycles, config in tiler.seeds(CpuConfig(self.name, "n")):
+            # Each block reads all of the workgroup's weights, so one that must fetch them takes more tiles.
+            row_bytes = (tiler.depth + _POINTS * config.vector_columns) * self.dtype.size_bytes
+            weights_stay = tiler.depth * config.workgroup_columns * self.dtype.size_bytes <= self.cpu.l2_bytes // 2
+            rows = self.cpu.l2_bytes // 4 // row_bytes if weights_stay else max(48, self.cpu.l2_bytes // 2 // row_bytes)
+            seeds.append((cycles + vectors * _TRANSFORM_CYCLES / self.cpu.threads, self._blocked(config, rows)))
+        return seeds
+
+    def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
+        moves = [self._blocked(near, config.cache_rows) for near in self._tiler.neighbours(config)]
+        moves[1:1] = [self._blocked(config, rows) for rows in (config.cache_rows * 2, config.cache_rows // 2)]
+        return [near for near in dict.fromkeys(moves) if near != config]
+
+    def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+        match, tiler, width = self.match, self._tiler, config.vector_columns
+        assert match.rhs
+        filters = self._filter_panels(fn, arguments[match.rhs.argument], width)
+        operands = [arguments[match.lhs.argument], filters, *epilogue_values(match, arguments)]
+        column_groups = math.ceil(tiler.columns / config.workgroup_columns)
+        workgroups = math.ceil(tiler.rows / config.workgroup_rows) * column_groups
+        # Each point has a plane of tiles. One more vector keeps the planes in different sets of the cache.
+        planes = [config.cache_rows * length + self.lanes for length in (tiler.innermost, width)]
+        scratch = [TensorType((workgroups, _POINTS, plane), self.dtype) for plane in planes]
+        code = Executable([value.type for value in operands], [match.result_type, *scratch], workgroups)
+
+        first_row = code.workgroup // column_groups * config.workgroup_rows
+        end_row = code.least(first_row + config.workgroup_rows, tiler.rows)
+        first_column = code.workgroup % column_groups * config.workgroup_columns
+        with code.loop(first_row, end_row, config.cache_rows) as first:
+            block = _Block(self, code, config, first, code.least(first + config.cache_rows, end_row), planes)
+            block.transform_image()
+            with code.loop(
+                first_column, code.least(first_column + config.workgroup_columns, tiler.columns), width
+            ) as at:
+                code.piece(at, tiler.columns, width, partial(block.panel, at))
+        return fn.dispatch(
+            f"winograd_{tiler.rows}x{tiler.columns}x{tiler.innermost}", code, operands, match.loops.flops
+        )[0]
+
+    def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
+        """Transforms the filters into a panel for each point and group of columns."""
+        loops, channels, columns = self.match.loops, self._tiler.innermost, self._tiler.columns
+        assert self.match.rhs
+        access, count = self.match.rhs.access, math.ceil(columns / width)
+        down, right, deep = (access.stride(axis.terms[-1][0]) for axis in loops.lhs.axes[1:])
+        across = access.stride(loops.parallel[-1])
+        code = Executable([filters.type], [TensorType((count, _POINTS, channels, width), self.dtype)], count)
+        first = code.workgroup * width
+
+        def store(channel: Index, column: Index, points: Sequence[Vector]) -> None:
+            for point, vector in enumerate(points):
+                row = (code.workgroup * _POINTS + point) * channels + channel
+                code.store(vector, code.outputs[0], row * width + column)
+
+        def transform(channel: Index, column: Index, count: int) -> None:
+            start = channel * deep + (first + column) * across + access.offset
+            taps = [
+                [code.convert(code.load(code.inputs[0], at, self.lanes, count, across), self.dtype) for at in row]
+                for row in ([start + y * down + x * right for x in range(3)] for y in range(3))
+            ]
+            store(channel, column, _transformed(code, _filter_line, taps))
+
+        def panel(columns: int) -> None:
+            with code.loop(0, channels) as channel:
+                in_vectors(code, columns, self.lanes, partial(transform, channel))
+                for column, _ in spans(width, self.lanes)[math.ceil(columns / self.lanes) :]:
+                    store(channel, column, [code.zeros(self.lanes, self.dtype)] * _POINTS)
+
+        code.piece(first, columns, width, panel)
+        return fn.dispatch(f"winograd_filters_{channels}x{columns}", code, [filters])[0]
+
+
+class _Block:
+    """The tiles from `first` to `end`, which go through the workgroup's two scratch buffers."""
+
+    def __init__(
+        self, rewrite: Winograd, code: Executable, config: CpuConfig, first: Index, end: Index, planes: Sequence[int]
+    ) -> None:
+        self._rewrite, self._match, self._lanes = rewrite, rewrite.match, rewrite.lanes
+        self._code, self._config, self._first, self._end, self._planes = code, config, first, end, planes
+        self._channels = self._match.loops.lhs.type.shape[-1]
+
+    def _corner(self, tile: Index) -> tuple[Index, Index, Index]:
+        """Returns the tile's image, and its first row and column of output."""
+        _, down, across = self._rewrite._grid
+        return tile // (down * across), tile // across % down * 2, tile % across * 2
+
+    def _scratch(self, which: int, point: Index, tile: Index) -> Index:
+        """Returns a tile's place among the transformed image's (0) or the products (1)."""
+        length = self._config.vector_columns if which else self._channels
+        row = tile - self._first
+        return (self._code.workgroup * _POINTS + point) * self._planes[which] + row * length
+
+    def transform_image(self) -> None:
+        code, match = self._code, self._match
+        _, rows, columns, _ = match.loops.lhs.axes
+        outside = code.constant(match.outside or "0.0", self._lanes, match.lhs.dtype)
+        with code.loop(self._first, self._end) as tile:
+            image, top, left = self._corner(tile)
+
+            def pixel(y: Index, x: Index, channel: Index, count: int) -> Vector:
+                inside = code.both(code.below(y, rows.extent), code.below(x, columns.extent))
+                row = image * rows.extent + code.least(y, rows.extent - 1)
+                at = (row * columns.extent + code.least(x, columns.extent - 1)) * self._channels + channel
+                vector = code.select(inside, code.load(code.inputs[0], at, self._lanes, count), outside)
+                return code.convert(vector, self._rewrite.dtype)
+
+            def transform(channel: Index, count: int) -> None:
+                ys, xs = [top + y - rows.pad for y in range(4)], [left + x - columns.pad for x in range(4)]
+                square = [[pixel(y, x, channel, count) for x in xs] for y in ys]
+                for point, vector in enumerate(_transformed(code, _image_line, square)):
+                    code.store(vector, code.outputs[1], self._scratch(0, point, tile) + channel, count)
+
+            in_vectors(code, self._channels, self._lanes, transform)
+
+    def panel(self, column: Index, columns: int) -> None:
+        """Multiplies the block by one panel at each point, and transforms the products into the result."""
+        code, config, channels, width = self._code, self._config, self._channels, self._config.vector_columns
+        with code.loop(0, _POINTS) as point:
+            start = (column // width * _POINTS + point) * channels * width
+            steps = config.cache_rows // config.vector_rows * channels
+            ahead = Prefetch(code.inputs[1], start + channels * width, 1, channels * width, 0, steps)
+            kernel = MicroKernel(
+                code,
+                [Level(channels, 1, width)],
+                self._lanes,
+                self._rewrite.dtype,
+                config.unroll,
+                code.outputs[1],
+                Panel(code.inputs[1], start, columns, is_padded=True),
+                ahead if config.prefetch else None,
+            )
+            with code.loop(self._first, self._end, config.vector_rows) as tile:
+                tiles = math.prod(self._rewrite._grid)
+                code.piece(tile, tiles, config.vector_rows, partial(self._multiply, kernel, point, tile))
+        with code.loop(self._first, self._end) as tile:
+            in_vectors(code, columns, self._lanes, partial(self._transform_result, tile, column))
+
+    def _multiply(self, kernel: MicroKernel, point: Index, tile: Index, rows: int) -> None:
+        code = self._code
+        done = (tile - self._first) // self._config.vector_rows * self._channels
+        sums = kernel.run([self._scratch(0, point, tile + row) for row in range(rows)], (0, self._channels), done)
+        cells = itertools.product(range(rows), spans(kernel.panel.columns, self._lanes))
+        for vector, (row, (first, _)) in zip(sums, cells, strict=True):
+            code.store(vector, code.outputs[2], self._scratch(1, point, tile + row) + first)
+
+    def _transform_result(self, tile: Index, column: Index, within: Index, count: int) -> None:
+        code, loops = self._code, self._match.loops
+        _, height, width, _ = loops.result.type.shape
+        finisher = Finisher(code, self._match, loops.parallel[-1])
+        points = [code.load(code.outputs[2], self._scratch(1, at, tile) + within, self._lanes) for at in range(_POINTS)]
+        pixels = _transformed(code, _result_line, [points[row : row + 4] for row in range(0, _POINTS, 4)])
+        image, top, left = self._corner(tile)
+        for vector, (y, x) in zip(pixels, itertools.product(range(2), range(2)), strict=True):
+            counters = dict(zip(loops.parallel, (image, top + y, left + x, column + within), strict=True))
+            # An odd size leaves half of the last tile outside the result.
+            fits_down = not (y and height % 2) or code.below(top + y, height)
+            fits_across = not (x and width % 2) or code.below(left + x, width)
+            finish = partial(finisher.finish, vector, partial(position_of, counters), count)
+            code.branch(code.both(fits_down, fits_across), finish, lambda: None)

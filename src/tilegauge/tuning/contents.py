@@ -1,0 +1,39 @@
+"""What a tuned model's row says of the winner's parts."""
+
+from __future__ import annotations
+
+from tilegauge.measure.breakdown import dispatch_rows
+from tilegauge.records.rows import TuneRow
+from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.tuning.deliver import Winner
+from tilegauge.tuning.search import Search
+from tilegauge.tuning.selection import InModelSelection
+
+
+def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InModelSelection, winner: Winner) -> None:
+    plan, binary, nodes = winner.config, winner.verdict.binary, search.scenario.nodes
+    assert isinstance(plan, Plan) and binary
+    chosen = dict(plan.choices)
+    with search.budget.stage("profiling"):
+        profile = search.verifier.profile(winner.verdict)
+    parts = {name: part for part, calls in space.calls(binary, {}).items() for name in calls}
+    row["kernels"] = dispatch_rows(profile, binary.origins(nodes))
+    for dispatch in row["kernels"]:
+        part = parts.get(dispatch["name"], "")
+        config = chosen.get(part)
+        before_ns, after_ns = selection.part_ns(part, None), selection.part_ns(part, config)
+        dispatch.update({"config": str(config or "default"), "rule": part if config else None})
+        dispatch["candidates"] = len(selection.tried(part))
+        dispatch["default_median_ns"] = None if config else dispatch["median_ns"]
+        if before_ns and after_ns:
+            dispatch["default_median_ns"] = round(dispatch["median_ns"] * before_ns / after_ns)
+        if nodes and part in space.rewrites:
+            dispatch["nodes"] = [name for name in dict.fromkeys(space.rewrites[part].match.nodes) if name in nodes]
+    row["flops"] = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"]) or None
+    row["flags"] = list(space.build(plan).flags)
+    row["rewrites"] = [
+        {"rule": name, "op": str(part.match), "form": chosen[name].layout}
+        for name, part in space.rewrites.items()
+        if name in chosen
+    ]
+    row["dropped_rules"] = selection.dropped

@@ -1,0 +1,139 @@
+"""A model's matches: each rewrite gives IREE's own answer, exactly, and touches only what it was made for."""
+
+import numpy as np
+import pytest
+
+from tuning.modules import ADD, RELU, Module, outputs
+
+LOWEST = "0xFF800000"
+BY_CHANNEL = "%i = linalg.index 1 : index\n%n = arith.index_cast %i : index to i32\n%f = arith.sitofp %n : i32 to f32\n"
+TRANSPOSED = (
+    "matmul indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, "
+    "affine_map<(m, n, k) -> (m, n)>]"
+)
+
+
+def zoo():
+    m = Module()
+    # Channels first, with a residual, an odd size, and an op between that counts along the channels.
+    x = m.argument([2, 16, 5, 13])
+    y = m.padded(x, [0, 0, 1, 1], [0, 0, 1, 1])
+    y = m.named("conv_2d_nchw_fchw", y, m.weights([16, 16, 3, 3]), m.biased([2, 16, 5, 13], 1), stride=1)
+    y = m.elementwise(BY_CHANNEL + "%r = arith.addf %x0, %f : f32", m.elementwise(RELU, m.elementwise(ADD, y, x)))
+    y = m.named("conv_2d_nchw_fchw", y, m.weights([40, 16, 1, 1]), m.filled([2, 40, 5, 13]), stride=1)
+    y = m.padded(y, [0, 0, 0, 0], [0, 0, 1, 1])
+    y = m.named("depthwise_conv_2d_nchw_chw", y, m.weights([40, 3, 3]), m.biased([2, 40, 2, 6], 1), stride=2)
+    y = m.padded(y, [0, 0, 1, 1], [0, 0, 2, 1], LOWEST)
+    m.results.append(m.named("pooling_nchw_max", y, m.empty([3, 3]), m.filled([2, 40, 2, 3], LOWEST), stride=2))
+    # Channels last: dilated and strided, starting from a tensor; a shortcut; a padding that is not zero.
+    x, start = m.argument([1, 9, 29, 3]), m.argument([1, 3, 13, 32])
+    m.results.append(m.named("conv_2d_nhwc_fhwc", x, m.weights([32, 3, 3, 3]), start, stride=2, dilation=2))
+    m.results.append(m.named("conv_2d_nhwc_hwcf", x, m.weights([1, 1, 3, 5]), m.filled([1, 5, 15, 5]), stride=2))
+    y = m.padded(x, [0, 1, 0, 0], [0, 0, 1, 0], "1.0")
+    m.results.append(m.named("pooling_nhwc_sum", y, m.empty([2, 2]), m.filled([1, 5, 15, 3], "2.0"), stride=2))
+    y = m.named("depthwise_conv_2d_nhwc_hwc", y, m.weights([2, 2, 3]), m.filled([1, 9, 29, 3]), stride=1)
+    m.results.append(y)
+    # Matmuls: ragged and transposed, one row, batched, in halves.
+    m.results.append(m.named(TRANSPOSED, m.argument([7, 20]), m.weights([37, 20]), m.argument([7, 37])))
+    m.results.append(m.named("matmul", m.argument([1, 20]), m.weights([20, 48]), m.filled([1, 48])))
+    half = m.argument([3, 4, 8], "f16"), m.weights([3, 8, 32], "f16"), m.filled([3, 4, 32], dtype="f16")
+    m.results.append(m.named("batch_matmul", *half))
+    # Its weights are not constant.
+    m.results.append(m.named("matmul", m.argument([4, 8]), m.argument([8, 64]), m.filled([4, 64])))
+    return m
+
+
+def attention():
+    """Heads are cut out of a projection and turned, and the scores' epilogue uses one value twice."""
+    m = Module()
+    x = m.named("matmul", m.argument([10, 8]), m.weights([8, 72]), m.filled([10, 72]))
+
+    def heads(start, order):
+        part = m.op(
+            f"tensor.extract_slice {x[0]}[0, {start}] [10, 36] [1, 1] : {x[1]} to tensor<10x36xf32>",
+            "tensor<10x36xf32>",
+        )
+        return m.transposed(m.expanded(part, "[[0], [1, 2]]", [10, 2, 18]), order)
+
+    scores = m.named("batch_matmul", heads(0, [1, 0, 2]), heads(36, [1, 2, 0]), m.filled([2, 10, 10]))
+    gated = m.elementwise("%r = arith.subf %x0, %x1 : f32", m.elementwise(RELU, scores), scores)
+    mixed = m.named("batch_matmul", gated, heads(36, [1, 0, 2]), m.filled([2, 10, 18]))
+    m.results.append(m.transposed(mixed, [1, 0, 2]))
+    return m
+
+
+def layouts(space):
+    return [{config.layout for config in part.seeds()} for part in space.rewrites.values()]
+
+
+def test_every_rewrite_gives_the_exact_answer(plans, build):
+    module = zoo()
+    space = plans(module.write("zoo.mlir"))
+    wanted = ["winograd packed", "packed", "stencil", "stencil", "packed", "packed", "stencil", "stencil"]
+    wanted += ["packed", "packed", "packed", "plain"]
+    assert [set(names.split()) - found for names, found in zip(wanted, layouts(space), strict=True)] == [set()] * 12
+    expected = outputs(build(space, space.stock()[0]).path, module.inputs())
+    assert all(np.count_nonzero(values) > values.size / 2 for values in expected)
+    for plan in space.seeds()[:3]:
+        binary = build(space, plan)
+        assert space.not_in_force(plan, binary) == []
+        assert not any("panels" in name or "filters" in name for name in binary.dispatches), "weights are packed once"
+        for ours, theirs in zip(outputs(binary.path, module.inputs()), expected, strict=True):
+            np.testing.assert_array_equal(ours, theirs, err_msg=str(plan))
+
+
+def test_views_and_epilogues_become_part_of_the_dispatch(plans, build):
+    module = attention()
+    space = plans(module.write("attention.mlir"))
+    ours, stock = build(space, space.seeds()[0]), build(space, space.stock()[0])
+    assert [dispatch.is_ours for dispatch in ours.dispatches.values()] == [True] * 3
+    np.testing.assert_equal(outputs(ours.path, module.inputs()), outputs(stock.path, module.inputs()))
+
+
+def test_a_value_that_others_use_ends_the_epilogue(plans, build):
+    m = Module()
+    for is_shared in (False, True):
+        y = m.named("matmul", m.argument([5, 8]), m.weights([8, 20]), m.filled([5, 20]))
+        m.results += [m.elementwise(RELU, y), y] if is_shared else [m.elementwise(RELU, y)]
+    space = plans(m.write("shared.mlir"))
+    binary = build(space, space.seeds()[0])
+    assert [bool(part.match.epilogue) for part in space.rewrites.values()] == [True, False]
+    assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1]
+    np.testing.assert_equal(outputs(binary.path, m.inputs()), outputs(build(space, space.stock()[0]).path, m.inputs()))
+
+
+def test_weights_are_packed_ahead_only_where_all_are_constant(plans):
+    m = Module()
+    for weights in (m.weights([8, 20]), m.argument([8, 20])):
+        m.results.append(m.named("matmul", m.argument([5, 8]), weights, m.filled([5, 20])))
+    ((_, part),) = plans(m.write("twins.mlir")).rewrites.items()
+    assert (part.match.count, part.match.constant_weights) == (2, False)
+
+
+def convolution(low=1, outside="0.0", start="0.0", stride=2, floor="0.0", last="%x0, %x1", swapped=False):
+    m = Module()
+    x = m.padded(m.argument([1, 3, 3, 4]), [0, low, 1, 0], [0, 2 - low, 1, 0], outside)
+    y = m.named("conv_2d_nhwc_hwcf", x, m.weights([3, 3, 4, 8]), m.filled([1, 2, 2, 8], start), stride)
+    pair = [m.elementwise(RELU.replace("0.0", floor), y), y]
+    m.results.append(m.elementwise(f"%r = arith.subf {last} : f32", *(reversed(pair) if swapped else pair)))
+    return m
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {},
+        {"low": 0},
+        {"outside": "1.0"},
+        {"start": "1.0"},
+        {"stride": 1},
+        {"floor": "1.0"},
+        {"last": "%x1, %x0"},
+        {"swapped": True},
+    ],
+    ids=str,
+)
+def test_a_rewrite_leaves_an_edited_op_alone(plans, build, edit):
+    space = plans(convolution().write("original.mlir"))
+    binary = build(space, space.seeds()[0], source=convolution(**edit).write("edited.mlir"))
+    assert list(binary.rewritten) == ([] if edit else ["rewrite_0"])
