@@ -1,7 +1,5 @@
 """The next step that a profile's evidence gives, if it gives one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns

@@ -1,7 +1,5 @@
 """Compiles, verifies and times kernels."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import shlex

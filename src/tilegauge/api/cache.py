@@ -1,7 +1,5 @@
 """What the cache holds."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NotRequired, TypedDict
 

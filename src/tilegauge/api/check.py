@@ -1,7 +1,5 @@
 """Says whether the folders that `tune` delivered still apply, to a model as it is now and to this IREE."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from functools import partial

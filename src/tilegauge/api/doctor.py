@@ -1,7 +1,5 @@
 """Tries each part of the installation, and says what would mend those that do not work."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

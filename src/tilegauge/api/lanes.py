@@ -1,7 +1,5 @@
 """Works through a run's problems: in order on one machine, and side by side on a cluster's devices."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Compiles a model for `profile` and `compare`, and reads its scenario from the module."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

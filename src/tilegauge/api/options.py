@@ -1,7 +1,5 @@
 """The keyword options of the verbs. They have the names of the flags, and None stands for an option's default."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict

@@ -1,7 +1,5 @@
 """Times a whole model, watches its memory, and says where its time goes."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Sequence

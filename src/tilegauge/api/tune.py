@@ -1,7 +1,5 @@
 """Searches for the fastest build of each problem within a budget, and delivers it."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading

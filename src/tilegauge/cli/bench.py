@@ -1,7 +1,5 @@
 """tilegauge bench"""
 
-from __future__ import annotations
-
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, bench_options, problems_of
 from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import Outputs, add_output_flag

@@ -1,7 +1,5 @@
 """tilegauge cache"""
 
-from __future__ import annotations
-
 import json
 
 from tilegauge.api.cache import describe_cache

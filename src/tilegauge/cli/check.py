@@ -1,7 +1,5 @@
 """tilegauge check"""
 
-from __future__ import annotations
-
 from tilegauge.api.options import CheckOptions
 from tilegauge.cli.flags import add_format_flag, add_toolchain_flags, toolchain_options
 from tilegauge.cli.model_flags import add_size_flags

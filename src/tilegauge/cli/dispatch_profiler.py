@@ -1,7 +1,5 @@
 """tilegauge dispatch-profiler"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """`tilegauge inspect`: reports on an .ireeprof capture, with the arguments of iree-profile."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import os

@@ -1,7 +1,5 @@
 """Picks the verb, and turns errors into a message and an exit status."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

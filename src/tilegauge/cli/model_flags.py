@@ -1,7 +1,5 @@
 """The flags that say how a model file is to be read, called and checked."""
 
-from __future__ import annotations
-
 from argparse import ArgumentTypeError, Namespace
 
 from tilegauge.api.options import FunctionOptions, ModelOptions

@@ -1,7 +1,5 @@
 """Progress on standard error, and a result on standard output."""
 
-from __future__ import annotations
-
 import signal
 import sys
 import threading

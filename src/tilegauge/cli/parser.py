@@ -1,7 +1,5 @@
 """A verb's parser: it suggests what was meant, and sets aside the flags that are for the compiler."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Collection, Sequence
 from functools import partial

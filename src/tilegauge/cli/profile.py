@@ -1,7 +1,5 @@
 """tilegauge profile"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

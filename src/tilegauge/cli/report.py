@@ -1,7 +1,5 @@
 """tilegauge report"""
 
-from __future__ import annotations
-
 from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import Outputs, add_output_flag
 

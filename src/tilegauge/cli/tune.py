@@ -1,7 +1,5 @@
 """tilegauge tune"""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 

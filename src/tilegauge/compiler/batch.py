@@ -3,8 +3,6 @@
 Generated builds share a run and a module, since half of a small compile is start-up.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Compiled modules on disk, found by the hash of all that went into them."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterator

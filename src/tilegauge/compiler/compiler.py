@@ -1,7 +1,5 @@
 """Compiles kernels and whole models in parallel, through the cache."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

@@ -1,7 +1,5 @@
 """Keeps the cache within its limit. Nothing is removed while any run is using it, nor anything that we did not name."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re

@@ -1,7 +1,5 @@
 """What the PTX or AMD assembly says of each kernel."""
 
-from __future__ import annotations
-
 import math
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Finds IREE's compiler, and puts its failures into one line."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """What can be told from a compiled module's bytes, without loading it."""
 
-from __future__ import annotations
-
 import zipfile
 from pathlib import Path
 

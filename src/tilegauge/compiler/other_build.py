@@ -1,7 +1,5 @@
 """Finds the compiler and the runtime of an IREE that is not the one installed with us. Any release will do."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

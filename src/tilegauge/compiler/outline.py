@@ -1,7 +1,5 @@
 """What a user's module holds: its functions' signatures, and the loops of its dispatches."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

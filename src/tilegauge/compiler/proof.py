@@ -1,7 +1,5 @@
 """Proves that spec entries took effect, since IREE drops some without a word, and reads delivered specs back."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 
 from tilegauge.compiler.build import DispatchEntry, SpecEntry

@@ -1,7 +1,5 @@
 """A build as a folder, from which stock iree-compile makes the module without tilegauge."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from tilegauge.compiler.build import Build

@@ -1,7 +1,5 @@
 """IREE's flag that has each kernel launched many times in one call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tilegauge.compiler.build import Build

@@ -1,7 +1,5 @@
 """Writes a model's other spec, which runs before dispatches are formed, and swaps subgraphs for functions."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Keys for the caches."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from pathlib import Path

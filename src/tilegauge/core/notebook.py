@@ -1,7 +1,5 @@
 """Lets notebooks show a record, without the record's layer importing the layer that draws."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import ClassVar
 

@@ -1,7 +1,5 @@
 """How a running workflow tells its caller where it stands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias

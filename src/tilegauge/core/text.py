@@ -1,7 +1,5 @@
 """Turns the bytes of a user's text file into text."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from charset_normalizer import from_bytes

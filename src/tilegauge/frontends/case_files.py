@@ -1,7 +1,5 @@
 """The user's cases: each is one call's inputs by name, in an .npz file or a mapping."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Mapping, Sequence

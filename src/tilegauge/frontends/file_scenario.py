@@ -1,7 +1,5 @@
 """From the user's file to its scenario, in two steps. Between them the compiler or the runtime tells its functions."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

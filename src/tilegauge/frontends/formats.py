@@ -1,7 +1,5 @@
 """The formats that a model's source may have."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

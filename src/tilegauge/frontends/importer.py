@@ -1,7 +1,5 @@
 """What it takes to add a model format. `formats.py` lists those that there are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A function in the user's own file, and how to call it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field

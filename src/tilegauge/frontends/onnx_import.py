@@ -1,7 +1,5 @@
 """ONNX to MLIR in one step. Run as a script, this file does the import, away from our own process."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from importlib import metadata

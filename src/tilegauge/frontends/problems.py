@@ -1,7 +1,5 @@
 """Gathers a run's problems, and refuses those that cannot be run before any work starts."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace

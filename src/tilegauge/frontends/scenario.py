@@ -1,7 +1,5 @@
 """The calls that matter: what `tune`, `profile`, `compare` and `check` run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 

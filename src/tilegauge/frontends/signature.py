@@ -1,7 +1,5 @@
 """Inputs and expected outputs for a function that the user brings, from the types that it declares."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

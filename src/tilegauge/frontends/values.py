@@ -1,7 +1,5 @@
 """Inputs and expected outputs, as IREE's tools spell them: `@x.npy`, `2x4xf32=1`, `4xbf16=@x.bin`, `i32=3`."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

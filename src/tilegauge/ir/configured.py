@@ -1,7 +1,5 @@
 """Reads the dispatches of a module that has been compiled as far as `executable-configurations`."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from tilegauge.ir.dispatch import Dispatch, DispatchOp, Pattern

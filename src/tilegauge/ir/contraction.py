@@ -1,7 +1,5 @@
 """The MLIR for a set of loops: the product, its epilogue, and the plain function around them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

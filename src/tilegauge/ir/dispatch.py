@@ -1,7 +1,5 @@
 """A dispatch as the compiler has formed it: its ops, their loops, and the tiles that it chose for them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Writes MLIR functions out of linalg and tensor ops. Nothing that a user typed ever reaches this text."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """The elementwise work that follows an op, as scalar steps that a dispatch of ours repeats on its vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What we leave in the IR, to find an op again once the compiler has worked on it."""
 
-from __future__ import annotations
-
 STEP_ATTRIBUTE = "tilegauge.step"
 # A dispatch that we wrote ourselves states its work, since it has no linalg ops to read that from.
 FLOPS_ATTRIBUTE, BYTES_ATTRIBUTE = "tilegauge.flops", "tilegauge.bytes"

@@ -1,7 +1,5 @@
 """Finds the ops that rewrites take: contractions and pooling, each with the views before it and its epilogue."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any

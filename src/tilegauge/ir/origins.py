@@ -1,7 +1,5 @@
 """Where each dispatch comes from and what it costs, read from a module that has been compiled as far as `flow`."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator

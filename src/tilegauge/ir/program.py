@@ -1,7 +1,5 @@
 """What a target knows of the program that it compiles."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What several readers need of a module: the loops of a contraction, and the dispatches that a function makes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from tilegauge.ir.loops import Axis, Loops, Operand

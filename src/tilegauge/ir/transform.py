@@ -1,7 +1,5 @@
 """Writes sequences in MLIR's transform dialect. One that meets something unexpected stops, and changes nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 

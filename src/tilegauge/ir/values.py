@@ -1,7 +1,5 @@
 """Types as users and compiled modules spell them, and random values of a type."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

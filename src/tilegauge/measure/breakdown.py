@@ -1,7 +1,5 @@
 """A profile's dispatches as rows, with what the source says of each."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import cast
 

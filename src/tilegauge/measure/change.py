@@ -1,7 +1,5 @@
 """How much longer B takes than A, how far that can be trusted, and the verdict. Errors are in logarithms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A cluster's executor. It measures on one worker's device, and moves to a like one if that worker is lost."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Where work is done. The verbs ask an executor, and so are the same on this machine and on a cluster."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

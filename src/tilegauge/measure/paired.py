@@ -1,7 +1,5 @@
 """Times two modules in turns, each in a process of its own, until their ratio is known."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

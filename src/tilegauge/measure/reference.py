@@ -1,7 +1,5 @@
 """A fixed piece of work that no compiler under test has touched. Its time tells how fast the machine is just now."""
 
-from __future__ import annotations
-
 import time
 from concurrent.futures import ThreadPoolExecutor
 

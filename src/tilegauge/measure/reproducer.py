@@ -1,7 +1,5 @@
 """Keeps what shows a wrong or crashing kernel with IREE's own tools."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Verdicts and timings as the rows of a result."""
 
-from __future__ import annotations
-
 from copy import copy
 from statistics import median
 from typing import Any, TypeVar

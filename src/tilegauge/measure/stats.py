@@ -1,7 +1,5 @@
 """Order statistics. Times are skewed and often have two modes, so nothing here assumes a distribution."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Takes one scenario's builds to a verdict on their answers, and then times and profiles those very binaries."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial

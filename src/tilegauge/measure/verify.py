@@ -1,7 +1,5 @@
 """Compares outputs with the expected answer, and says where and by how much they differ."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
@@ -22,7 +22,6 @@ FORMAT = 1
 _LARGEST_BYTES = 512 << 20
 
 FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out"})
-Row: TypeAlias = dict[str, Any]
 
 if TYPE_CHECKING:
     import typing_extensions

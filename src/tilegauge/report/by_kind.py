@@ -1,7 +1,5 @@
 """Hands a result to the module that knows its kind."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Protocol
 

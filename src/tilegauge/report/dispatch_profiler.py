@@ -1,7 +1,5 @@
 """A dispatch's result as the old dispatch_profiler showed it: a block on the console, and a line of CSV."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import io

@@ -1,7 +1,5 @@
 """Writes results in the format that a file's name asks for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A result as Markdown, for a pull request."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A result as plain HTML tables, which a notebook styles itself. It needs no extra."""
 
-from __future__ import annotations
-
 import html
 
 from tilegauge.capture.overview import capture_result

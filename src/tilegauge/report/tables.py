@@ -1,7 +1,5 @@
 """Results as tables of text, whatever they are then drawn with."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Draws a table for a terminal, or for a pipe."""
 
-from __future__ import annotations
-
 from rich.cells import cell_len
 from rich.text import Text
 

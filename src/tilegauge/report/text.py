@@ -1,7 +1,5 @@
 """Any result as text for a terminal."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from rich.text import Text

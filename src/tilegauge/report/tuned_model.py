@@ -1,7 +1,5 @@
 """A tuned model's kernels, and the check of a delivered folder, as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from rich.text import Text

@@ -1,7 +1,5 @@
 """What there is to say about a result, whatever it is then drawn with."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

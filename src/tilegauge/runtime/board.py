@@ -1,7 +1,5 @@
 """The files on a machine that `--python` reaches. One connection keeps them for all workers there."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """One worker process, and the conversation with it."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The driver's end of a Dask cluster: its workers, and tasks that come to an end whatever happens to those."""
 
-from __future__ import annotations
-
 import logging
 import os
 import pickle

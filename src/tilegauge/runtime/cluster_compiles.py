@@ -1,7 +1,5 @@
 """Compiles on whichever of a cluster's workers are free."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The command lines of IREE's programs that run a module."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from tilegauge.compiler.recipe import MODULE

@@ -1,7 +1,5 @@
 """Turns the runtime's complaints about a device or a module into errors that say what to do next."""
 
-from __future__ import annotations
-
 import re
 
 from tilegauge.compiler.install import INSTALL_HINT

@@ -1,7 +1,5 @@
 """Keeps compiling and timing apart among all tilegauge processes on this host."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import tempfile

@@ -3,8 +3,6 @@
 They are Dask's own programs. `LocalCluster` would start its processes by running the user's script again.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Splits a module's time among its dispatches, in a process of its own so that recording disturbs no timing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace

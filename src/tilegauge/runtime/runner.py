@@ -1,7 +1,5 @@
 """The one way to run a module or a peer: here or on a board, in the worker or with IREE's programs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Runs modules with the programs of the user's own IREE build, which seldom has Python bindings."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

@@ -1,7 +1,5 @@
 """Puts files in another machine's file store, and sends only the chunks that it lacks."""
 
-from __future__ import annotations
-
 import hashlib
 import mmap
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs modules and peers in the worker, which is restarted and refilled whenever a candidate kills it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import count

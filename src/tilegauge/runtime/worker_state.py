@@ -1,7 +1,5 @@
 """What a run keeps on a Dask worker between its tasks: the files that were sent, and what its executors have open."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import threading

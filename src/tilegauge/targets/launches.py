@@ -1,7 +1,5 @@
 """Has each kernel launched many times in one call, where a launch would otherwise take as long as the kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

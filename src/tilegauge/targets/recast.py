@@ -1,7 +1,5 @@
 """Other loops that give the same product, on any target: wider sums, copied windows, and sums cut into parts."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tilegauge.ir.loops import Loops, Operand

@@ -1,7 +1,5 @@
 """The targets, by the names that `--target` takes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tilegauge.targets.cpu.kind import CPU

@@ -1,7 +1,5 @@
 """The configurations of one problem on one target, as a search sees them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 

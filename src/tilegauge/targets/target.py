@@ -1,7 +1,5 @@
 """What the rest of tilegauge knows of a target. Each package here gives one `TargetKind` to the registry."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar

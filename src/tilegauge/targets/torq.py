@@ -1,7 +1,5 @@
 """Synaptics' Torq NPU. Its compiler takes no tile sizes, so its space is the default alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """One problem's wall time: how much is left, where it went, and what the caller is told meanwhile."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator

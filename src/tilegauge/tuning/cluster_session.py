@@ -1,7 +1,5 @@
 """Sessions on a Dask cluster: one for each cluster executor, all for the same kind of machine."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """What a tuned model's row says of the winner's parts."""
 
-from __future__ import annotations
-
 from tilegauge.measure.breakdown import dispatch_rows
 from tilegauge.records.rows import TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace

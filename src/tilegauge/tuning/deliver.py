@@ -1,7 +1,5 @@
 """The end of a search: rebuild the winner as the user will, check that binary, time it afresh, and hand it over."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

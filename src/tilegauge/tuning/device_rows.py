@@ -1,7 +1,5 @@
 """What a kernel's row gains on a target other than the CPU."""
 
-from __future__ import annotations
-
 from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.frontends.scenario import Scenario

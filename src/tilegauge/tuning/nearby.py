@@ -1,7 +1,5 @@
 """The strategy for a kernel: start from the seeds, and then search near the best."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 

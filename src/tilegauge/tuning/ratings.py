@@ -1,7 +1,5 @@
 """Times that stay comparable from one race to the next, while the machine drifts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass

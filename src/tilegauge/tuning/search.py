@@ -1,7 +1,5 @@
 """What is done with each candidate, for kernels and models alike: compile, verify, race, remember."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@ A model's parts do not disturb each other's code, so one build tries another con
 among its real neighbours and with the real weights. A profile then gives each part's own time.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections import defaultdict

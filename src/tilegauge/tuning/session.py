@@ -1,7 +1,5 @@
 """What a run holds open: the compiler, the worker and the trial store."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass

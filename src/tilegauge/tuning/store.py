@@ -1,7 +1,5 @@
 """Finished trials, kept so that a run can resume."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 import threading

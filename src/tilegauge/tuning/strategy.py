@@ -1,7 +1,5 @@
 """What decides which candidates come next. The tuner owns the budget, and the search their checks and timing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Tunes one problem, a kernel or a whole model: the first build, waves of candidates, and the delivery."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Compares two modules, or two builds of the same problems, by running them in turns."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Finds which row of one run is which row of another."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence

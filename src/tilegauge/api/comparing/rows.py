@@ -1,7 +1,5 @@
 """The rows and the summary of a comparison, however its times were taken."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 

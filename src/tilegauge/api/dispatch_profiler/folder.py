@@ -1,7 +1,5 @@
 """The `generated` folder: its manifest, and for each operation a source with a function for each dispatch."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace

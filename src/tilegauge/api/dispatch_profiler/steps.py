@@ -1,7 +1,5 @@
 """Generates, compiles and profiles dispatches, and logs each thing as it happens."""
 
-from __future__ import annotations
-
 import io
 import shlex
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Reads the matmul and convolution lines of oneDNN's benchdnn."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

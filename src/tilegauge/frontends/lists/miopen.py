@@ -1,7 +1,5 @@
 """Reads MIOpenDriver's convolution commands, as typed or as MIOpen logs them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads a list of problems: a CSV file as spreadsheets and people save it, or another tool's list."""
 
-from __future__ import annotations
-
 import io
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Reads the rows of a CSV file as spreadsheets and people save it, and as we and dispatch_profiler write it."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence

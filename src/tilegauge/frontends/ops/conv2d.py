@@ -1,7 +1,5 @@
 """Two-dimensional convolution."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar
 

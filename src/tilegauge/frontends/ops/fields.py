@@ -1,7 +1,5 @@
 """The one vocabulary of flags, CSV columns and JSON keys, and how its text is read."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

@@ -1,7 +1,5 @@
 """What the ops whose source we write have in common: types, epilogue, and the way to a scenario."""
 
-from __future__ import annotations
-
 import operator
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields, replace

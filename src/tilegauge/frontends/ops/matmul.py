@@ -1,7 +1,5 @@
 """Matrix multiplication."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import ClassVar
 

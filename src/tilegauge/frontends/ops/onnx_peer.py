@@ -1,7 +1,5 @@
 """An op and its epilogue as an ONNX model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A sweep: what failed, how fast the rest is, and how that goes with size."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean

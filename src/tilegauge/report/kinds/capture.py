@@ -1,7 +1,5 @@
 """A capture: its kernels, and when they ran."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilegauge.core.units import format_bytes, format_ns, plural

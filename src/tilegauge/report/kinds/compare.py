@@ -1,7 +1,5 @@
 """A comparison: whether anything got worse, by how much, and why."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence

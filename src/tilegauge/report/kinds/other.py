@@ -1,7 +1,5 @@
 """A kind of result that has no page of its own: what every row has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns, plural

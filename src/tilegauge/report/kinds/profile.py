@@ -1,7 +1,5 @@
 """A model: how long a call takes, where that goes, and its memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import accumulate
 

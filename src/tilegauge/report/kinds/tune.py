@@ -1,7 +1,5 @@
 """A search: what it gained, and how it got there."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from statistics import geometric_mean

@@ -3,8 +3,6 @@
 The rewrite transposes on the way in and out. Between two rewrites the transpositions cancel.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tilegauge.ir.access import Access

@@ -1,7 +1,5 @@
 """One point of the CPU's space: a rewrite for an op, with the schedule of the dispatch that it writes."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 
 from tilegauge.targets.space import Knobs

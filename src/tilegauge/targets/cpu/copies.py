@@ -1,7 +1,5 @@
 """The copies that come before a contraction: an image with its padding, and an operand in panels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Flags for another machine's CPU, where `host` would mean this one's."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import replace

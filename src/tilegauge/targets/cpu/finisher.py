@@ -1,7 +1,5 @@
 """Takes vectors of sums through a match's epilogue, and stores them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """The CPU's entry in the registry of targets."""
 
-from __future__ import annotations
-
 from tilegauge.compiler.install import INSTALL, Toolchain, find_toolchain
 from tilegauge.core.settings import Settings
 from tilegauge.targets.cpu.cross_flags import board_flags, spelled_out

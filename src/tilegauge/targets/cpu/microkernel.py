@@ -1,7 +1,5 @@
 """The inner loop of a contraction: a tile of sums that stays in registers while the reduction runs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The CPU's configurations: those of one match, of a generated kernel, which is one match alone, and of a file."""
 
-from __future__ import annotations
-
 from functools import cached_property, partial
 
 from tilegauge.compiler.build import Build

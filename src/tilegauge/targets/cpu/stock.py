@@ -1,7 +1,5 @@
 """IREE's own flags for speed, in the sets that can win."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tilegauge.ir.ops import Op

@@ -1,7 +1,5 @@
 """What the compiler and the system say about the CPU that we compile for."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

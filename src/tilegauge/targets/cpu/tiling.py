@@ -1,7 +1,5 @@
 """Chooses a contraction's tiles from the machine, by a rough model of a core. Measurement has the last word."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

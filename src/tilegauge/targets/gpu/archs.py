@@ -1,7 +1,5 @@
 """Names of GPU architectures, and which of them suits a card."""
 
-from __future__ import annotations
-
 import re
 
 ARCH_FLAGS = {"vulkan": "--iree-vulkan-target", "cuda": "--iree-cuda-target", "rocm": "--iree-rocm-target"}

@@ -1,7 +1,5 @@
 """One point of a GPU's space."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from typing import Any
 

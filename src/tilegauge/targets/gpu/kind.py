@@ -1,7 +1,5 @@
 """The GPUs' entries in the registry of targets."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tilegauge.compiler.install import Toolchain, find_toolchain

@@ -1,7 +1,5 @@
 """Writes a problem's function for a GPU: the copies before its contraction, the contraction, and the sums after it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

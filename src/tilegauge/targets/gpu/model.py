@@ -1,7 +1,5 @@
 """A rough time for a tiling. It only orders the first candidates; measurements decide."""
 
-from __future__ import annotations
-
 import math
 
 from tilegauge.targets.gpu.tiling import Tiling

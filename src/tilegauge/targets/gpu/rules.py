@@ -1,7 +1,5 @@
 """A tiling as the attributes of a spec entry."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from tilegauge.compiler.build import SpecEntry

@@ -1,7 +1,5 @@
 """A GPU's configurations for one program: which forms apply, their sizes, what to try first, and their builds."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping

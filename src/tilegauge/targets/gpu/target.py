@@ -1,7 +1,5 @@
 """What the compiler says about the GPU that we compile for."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

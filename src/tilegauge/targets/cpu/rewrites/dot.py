@@ -1,7 +1,5 @@
 """A matrix-vector product, or nearly: each lane keeps a sum of its own, and the lanes are added up at the end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ Constant weights are packed once, by the compiler. Otherwise each workgroup pack
 convolution needs no copy of its windows, since each row of a tile has its own place in the padded image.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tilegauge.ir.emit import Function, Value

@@ -1,7 +1,5 @@
 """A contraction that reads both operands where they lie. It saves a copy where few rows share the wide operand."""
 
-from __future__ import annotations
-
 from tilegauge.targets.cpu.contraction import Contraction
 from tilegauge.targets.cpu.rewrites.packed import Packed
 

@@ -1,7 +1,5 @@
 """Cuts a long reduction into slices that run in parallel, for a result too small to keep the threads busy."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 There is no padded copy. The ends of a row have code of their own, which leaves out the taps in the padding.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

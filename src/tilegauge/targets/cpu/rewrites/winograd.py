@@ -5,8 +5,6 @@ divide by 3, would not pass the exact check. A workgroup transforms a block of t
 while the block is in its cache. Its rows are tiles.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
