@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns
-from tilegauge.records.fields import DispatchRow
-from tilegauge.records.rows import ProfileRow
+from tilegauge.records.schema import DispatchRow, ProfileRow
 
 _THREADS_MATTER_NS = 1_000_000
 _ONE_CORE_PERCENT = 115

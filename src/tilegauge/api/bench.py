@@ -20,9 +20,8 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
 from tilegauge.measure.timing import until_steady
 from tilegauge.measure.verifier import Verdict, Verifier
-from tilegauge.records.fields import DeviceFields, Outcome, PeerFields, SpeedupFields
 from tilegauge.records.result import Result
-from tilegauge.records.rows import BenchRow
+from tilegauge.records.schema import BenchRow, DeviceFields, Outcome, PeerFields, SpeedupFields
 from tilegauge.runtime.commands import program, run_flags
 from tilegauge.targets.space import Config, Space, walk
 from tilegauge.tuning.cluster_session import open_sessions

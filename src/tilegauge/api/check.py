@@ -24,9 +24,8 @@ from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
-from tilegauge.records.fields import Status
 from tilegauge.records.result import Result, load
-from tilegauge.records.rows import CheckRow
+from tilegauge.records.schema import CheckRow, Status
 from tilegauge.runtime import hostlock
 from tilegauge.tuning.session import describe_machine
 

@@ -20,7 +20,7 @@ from tilegauge.core.progress import Listener
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import SOURCE_SUFFIXES
 from tilegauge.records.result import Result
-from tilegauge.records.rows import CompareRow
+from tilegauge.records.schema import CompareRow
 
 if TYPE_CHECKING:
     from tilegauge.api.comparing.saved import Saved

@@ -16,7 +16,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin, read_arguments, read_origins
 from tilegauge.ir.values import declared_names, declared_types
-from tilegauge.records.run import MachineRecord
+from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts
 from tilegauge.runtime.runner import Runner

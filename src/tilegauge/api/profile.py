@@ -39,10 +39,8 @@ from tilegauge.measure.breakdown import breakdown, with_pools
 from tilegauge.measure.rows import KEPT_REFERENCES, peer_fields
 from tilegauge.measure.stats import quantile, spread, thinned
 from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
-from tilegauge.records.fields import Breakdown, PeerFields
 from tilegauge.records.result import Result
-from tilegauge.records.rows import ProfileRow
-from tilegauge.records.run import MachineRecord, SettingsRecord
+from tilegauge.records.schema import Breakdown, MachineRecord, PeerFields, ProfileRow, SettingsRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee
 from tilegauge.runtime.board import connected, is_remote, machine_of

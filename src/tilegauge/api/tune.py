@@ -20,7 +20,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.records.result import Interrupted, Result, load
-from tilegauge.records.rows import TuneRow
+from tilegauge.records.schema import TuneRow
 from tilegauge.targets.registry import TARGETS
 from tilegauge.tuning.budget import KERNEL_BUDGET_S, Budget
 from tilegauge.tuning.cluster_session import open_sessions

@@ -15,10 +15,8 @@ from tilegauge.capture.query import Query
 from tilegauge.capture.reports import explain
 from tilegauge.capture.tables import Capture, read_capture
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.records.fields import MemoryFields
 from tilegauge.records.result import Result
-from tilegauge.records.rows import CaptureRow
-from tilegauge.records.run import SettingsRecord, Summary, Timeline
+from tilegauge.records.schema import CaptureRow, MemoryFields, SettingsRecord, Summary, Timeline
 
 _KEPT_SAMPLES = 100
 _LANES = 9  # the hottest kernels; the rest share one more

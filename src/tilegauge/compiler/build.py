@@ -13,7 +13,7 @@ from tilegauge.ir.configured import read_dispatches
 from tilegauge.ir.dispatch import Dispatch, Pattern
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.origins import Origin, read_origins, read_rewritten
-from tilegauge.records.fields import Status
+from tilegauge.records.schema import Status
 
 Phase: TypeAlias = Literal["abi", "flow", "executable-configurations"]
 

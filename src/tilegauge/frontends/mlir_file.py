@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.case_files import CaseSource
 from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.records.fields import ProblemFields
+from tilegauge.records.schema import ProblemFields
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tilegauge.core.cases import Case, Peer
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
-from tilegauge.records.fields import ProblemFields
+from tilegauge.records.schema import ProblemFields
 from tilegauge.runtime.backend import Callee, Executable, ParameterFile
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from tilegauge.ir.origins import Origin
-from tilegauge.records.fields import Breakdown, DispatchRow, MemoryFields, Roofs
+from tilegauge.records.schema import Breakdown, DispatchRow, MemoryFields, Roofs
 from tilegauge.runtime.recording import DispatchTime, Recording
 
 

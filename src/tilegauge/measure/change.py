@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median, pstdev
 
 from tilegauge.measure.stats import Estimate, deviations, median_estimate, persistence
-from tilegauge.records.fields import Outcome
-from tilegauge.records.rows import time_ns
+from tilegauge.records.schema import Outcome, time_ns
 
 RISK = 0.05  # that any row of a comparison misses its true ratio; each row gets an equal part of it
 SAME_WITHIN = 0.05

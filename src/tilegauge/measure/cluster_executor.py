@@ -17,7 +17,7 @@ from tilegauge.measure.executor import no_listener
 from tilegauge.measure.remote_verifier import RemoteVerifier, Verifiers
 from tilegauge.measure.timing import clock_at
 from tilegauge.measure.verifier import Verifier
-from tilegauge.records.fields import DeviceFields
+from tilegauge.records.schema import DeviceFields
 from tilegauge.runtime.cluster import DEVICE, RETURN_S, Cluster, WorkerGone
 from tilegauge.runtime.cluster_compiles import KILLS_WORKERS, compile_builds
 from tilegauge.runtime.worker_state import TaskContext

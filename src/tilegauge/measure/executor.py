@@ -11,7 +11,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import framework_answers
 from tilegauge.measure.verifier import LocalVerifier, Verifier
-from tilegauge.records.fields import DeviceFields
+from tilegauge.records.schema import DeviceFields
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.runner import Runner
 

@@ -13,7 +13,7 @@ from tilegauge.core.cases import Case
 from tilegauge.measure.change import Change, in_turns, settled
 from tilegauge.measure.stats import fewest_for, quantile
 from tilegauge.measure.timing import TURN_NS, Turns, take_turns
-from tilegauge.records.fields import MemoryFields
+from tilegauge.records.schema import MemoryFields
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, Runtime
 from tilegauge.runtime.client import WorkerLost

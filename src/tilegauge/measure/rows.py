@@ -11,8 +11,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.stats import Estimate, spread, thinned
 from tilegauge.measure.timing import Timing
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.fields import Outcome, PeerFields, WorkFields
-from tilegauge.records.rows import BenchRow
+from tilegauge.records.schema import BenchRow, Outcome, PeerFields, WorkFields
 
 KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
 KEPT_REFERENCES = 20

@@ -16,7 +16,7 @@ from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outpu
 from tilegauge.measure.reproducer import write_reproducer
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.measure.verify import any_finite, describe_mismatch
-from tilegauge.records.fields import Status
+from tilegauge.records.schema import Status
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost

@@ -14,8 +14,7 @@ import msgspec
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.notebook import ShownInNotebooks
-from tilegauge.records.rows import ROW_TYPES, BaseRow
-from tilegauge.records.run import MachineRecord, SettingsRecord, Summary
+from tilegauge.records.schema import ROW_TYPES, BaseRow, MachineRecord, SettingsRecord, Summary
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
 FORMAT = 1

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tilegauge.core.units import format_ns, printable
-from tilegauge.records.fields import DispatchRow
-from tilegauge.records.rows import BenchRow
+from tilegauge.records.schema import BenchRow, DispatchRow
 
 Trace: TypeAlias = dict[str, Any]
 SERIES = 10  # colours in the style sheet; the last is grey

@@ -10,7 +10,7 @@ from pathlib import Path
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.records.result import FAILED
-from tilegauge.records.rows import OldToolRow
+from tilegauge.records.schema import OldToolRow
 from tilegauge.report.csv_file import cell_text
 
 _PROVIDER = "IREE Codegen"

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tilegauge.core.units import format_bytes, format_ns, plural, printable
-from tilegauge.records.fields import DispatchRow
 from tilegauge.records.result import Result
-from tilegauge.records.rows import ProfileRow
+from tilegauge.records.schema import DispatchRow, ProfileRow
 from tilegauge.report.tables import Column, Table, format_rate, table_of
 from tilegauge.report.terminal import table_text
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from tilegauge.core.units import format_bytes, format_ns
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.rows import TuneRow, time_ns
+from tilegauge.records.schema import TuneRow, time_ns
 
 Cells: TypeAlias = Mapping[str, object]  # a record, perhaps with more keys that were made for showing
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from tilegauge.core.units import format_ns, printable
 from tilegauge.records.result import Result
-from tilegauge.records.rows import CheckRow, TuneRow
+from tilegauge.records.schema import CheckRow, TuneRow
 from tilegauge.report.profile import KERNELS_SHOWN, nodes_text, rest_note
 from tilegauge.report.tables import Column, format_rate, table_of
 from tilegauge.report.terminal import table_text

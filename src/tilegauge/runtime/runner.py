@@ -7,7 +7,7 @@ from typing import Self, TypeAlias
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.records.fields import MemoryFields, Roofs
+from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.board import connected
 from tilegauge.runtime.client import WorkerLost

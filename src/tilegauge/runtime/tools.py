@@ -18,7 +18,7 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, remove_folder
 from tilegauge.ir.types import DTYPES
-from tilegauge.records.fields import MemoryFields
+from tilegauge.records.schema import MemoryFields
 from tilegauge.runtime.backend import (
     SETUP_TIMEOUT_S,
     SHADER_COMPILE_S,

@@ -11,7 +11,7 @@ import numpy as np
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.ir.types import DTYPES, dtype_of
-from tilegauge.records.fields import MemoryFields, Roofs
+from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import (
     SETUP_TIMEOUT_S,
     SHADER_COMPILE_S,

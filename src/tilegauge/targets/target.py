@@ -9,7 +9,7 @@ from tilegauge.core.machine import Machine
 from tilegauge.core.settings import Settings
 from tilegauge.ir.ops import Op
 from tilegauge.ir.program import Program
-from tilegauge.records.run import MachineRecord
+from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Space
 

@@ -11,7 +11,7 @@ from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.ir.program import Program
-from tilegauge.records.run import MachineRecord
+from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.target import TargetKind
 
 

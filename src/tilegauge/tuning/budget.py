@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tilegauge.records.fields import StageTime
+from tilegauge.records.schema import StageTime
 
 KERNEL_BUDGET_S, MODEL_BUDGET_S = 30.0, 300.0
 

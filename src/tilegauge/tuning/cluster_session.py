@@ -16,7 +16,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import last_cache_bytes
 from tilegauge.core.settings import Settings
 from tilegauge.measure.cluster_executor import ClusterExecutor
-from tilegauge.records.run import MachineRecord
+from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime.cluster import COMPILE, DEVICE, Cluster, WorkerGone, open_cluster
 from tilegauge.runtime.worker_state import TaskContext
 from tilegauge.targets.registry import TARGETS

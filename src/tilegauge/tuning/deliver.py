@@ -13,7 +13,7 @@ from tilegauge.measure.rows import outcome, peer_fields, ratio_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.rows import TuneRow
+from tilegauge.records.schema import TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.search import Search

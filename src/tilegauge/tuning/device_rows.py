@@ -4,8 +4,8 @@ from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.verifier import Verdict, Verifier
-from tilegauge.records.fields import DeviceFields, Outcome
 from tilegauge.records.result import FAILED
+from tilegauge.records.schema import DeviceFields, Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.tuning.session import Session
 

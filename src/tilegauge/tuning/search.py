@@ -11,7 +11,7 @@ from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, knockout, until
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.fields import Status, Trial
+from tilegauge.records.schema import Status, Trial
 from tilegauge.targets.space import Config, Knobs, Space
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.ratings import Rating, Ratings

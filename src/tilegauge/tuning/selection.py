@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any
 
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.fields import DroppedRule
+from tilegauge.records.schema import DroppedRule
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.nearby import propose

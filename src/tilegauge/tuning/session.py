@@ -23,8 +23,7 @@ from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.executor import Executor, LocalExecutor
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.rows import BaseRow
-from tilegauge.records.run import MachineRecord, SettingsRecord
+from tilegauge.records.schema import BaseRow, MachineRecord, SettingsRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.board import connected, machine_of

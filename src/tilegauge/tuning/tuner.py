@@ -12,7 +12,7 @@ from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, problem_fields, unprepared_row, with_rates
-from tilegauge.records.rows import TuneRow
+from tilegauge.records.schema import TuneRow
 from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import MODEL_BUDGET_S, Budget

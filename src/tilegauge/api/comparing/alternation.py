@@ -33,10 +33,8 @@ from tilegauge.measure.paired import Arm, Terms, compare_in_turns
 from tilegauge.measure.rows import KEPT_SAMPLES
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.verify import any_finite, describe_mismatch
-from tilegauge.records.fields import MemoryFields
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.rows import CompareRow, SideRow
-from tilegauge.records.run import MachineRecord, SettingsRecord
+from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
 from tilegauge.runtime.client import WorkerLost

@@ -5,8 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
-from tilegauge.records.fields import DispatchRow
-from tilegauge.records.rows import SideRow
+from tilegauge.records.schema import DispatchRow, SideRow
 
 T = TypeVar("T", SideRow, DispatchRow)
 Pair: TypeAlias = tuple[T | None, T | None]

@@ -6,10 +6,18 @@ from collections.abc import Mapping, Sequence
 from tilegauge.api.comparing.matching import match_kernels
 from tilegauge.measure.change import Change, overall, regressed, verdict
 from tilegauge.measure.stats import Estimate
-from tilegauge.records.fields import DispatchChange, DispatchRow, MemoryChange, MemoryFields, RatioFields
 from tilegauge.records.result import FAILED
-from tilegauge.records.rows import CompareRow, SideRow, time_ns
-from tilegauge.records.run import Summary
+from tilegauge.records.schema import (
+    CompareRow,
+    DispatchChange,
+    DispatchRow,
+    MemoryChange,
+    MemoryFields,
+    RatioFields,
+    SideRow,
+    Summary,
+    time_ns,
+)
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.
 _PROCESS_SLACK_BYTES, _DEVICE_SLACK_BYTES = 2 << 20, 64 << 10

@@ -12,8 +12,7 @@ from tilegauge.api.comparing.rows import compared_memory, compared_row, differen
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.measure.change import RISK, between_runs, noise_between
 from tilegauge.records.result import Result, load
-from tilegauge.records.rows import CompareRow, SideRow
-from tilegauge.records.run import SettingsRecord
+from tilegauge.records.schema import CompareRow, SettingsRecord, SideRow
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture

@@ -24,9 +24,8 @@ from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
 from tilegauge.measure.rows import outcome
 from tilegauge.measure.verifier import LocalVerifier
-from tilegauge.records.fields import Outcome
 from tilegauge.records.result import FAILED
-from tilegauge.records.rows import OldToolRow
+from tilegauge.records.schema import OldToolRow, Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.commands import program as tool
 from tilegauge.targets.launches import launches_for

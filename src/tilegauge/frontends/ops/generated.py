@@ -14,7 +14,7 @@ from tilegauge.ir.contraction import plain_source
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import DTYPES, TensorType
-from tilegauge.records.fields import ProblemFields
+from tilegauge.records.schema import ProblemFields
 
 RESULT_DTYPES = {"f32": ("f32",), "f16": ("f16", "f32"), "bf16": ("bf16", "f32"), "i8": ("i32", "i8"), "i32": ("i32",)}
 EPILOGUES = ("bias", "relu", "gelu")

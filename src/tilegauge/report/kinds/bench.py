@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from tilegauge.core.units import format_ns, plural
-from tilegauge.records.fields import PeerFields
 from tilegauge.records.result import Result
-from tilegauge.records.rows import BenchRow, time_ns
+from tilegauge.records.schema import BenchRow, PeerFields, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Cells, few, format_rate, result_table

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.records.result import Result
-from tilegauge.records.rows import CaptureRow
-from tilegauge.records.run import Timeline
+from tilegauge.records.schema import CaptureRow, Timeline
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, table_of

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.measure.stats import Estimate
-from tilegauge.records.fields import DispatchChange, MemoryChange, RatioFields
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.rows import CompareRow, time_ns
+from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, RatioFields, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Cells, Column, Table, few, table_of

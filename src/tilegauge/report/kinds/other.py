@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns, plural
 from tilegauge.records.result import Result
-from tilegauge.records.rows import BaseRow
+from tilegauge.records.schema import BaseRow
 from tilegauge.report.charts import Chart
 from tilegauge.report.tables import Column, table_of
 from tilegauge.report.view import View

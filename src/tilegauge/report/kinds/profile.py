@@ -6,7 +6,7 @@ from itertools import accumulate
 from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.measure.stats import quantile
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.rows import ProfileRow, time_ns
+from tilegauge.records.schema import ProfileRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure

@@ -5,9 +5,8 @@ from itertools import accumulate
 from statistics import geometric_mean
 
 from tilegauge.core.units import format_ns, plural
-from tilegauge.records.fields import DispatchRow
 from tilegauge.records.result import Result
-from tilegauge.records.rows import TuneRow
+from tilegauge.records.schema import DispatchRow, TuneRow
 from tilegauge.report import charts as draw
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure

@@ -9,7 +9,7 @@ from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import Machine
 from tilegauge.core.settings import Settings
-from tilegauge.records.run import MachineRecord
+from tilegauge.records.schema import MachineRecord
 
 CPU_FLAG = "--iree-llvmcpu-target-cpu"
 _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")

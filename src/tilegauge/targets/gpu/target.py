@@ -8,7 +8,7 @@ from tilegauge.compiler.process import Child
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.ir.types import DTYPES, DType
-from tilegauge.records.run import MachineRecord
+from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.gpu import archs
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.

@@ -1,4 +1,7 @@
-"""The groups of keys that several kinds of row share, and the records that lie inside rows.
+"""The types of all that a result holds. They are plain dictionaries, with the keys of the JSON file.
+
+First come the groups of keys that several kinds of row share and the records that lie inside rows, then the rows, and
+last what a result says of the run as a whole.
 
 docs/results.md says what each key means. A key may be absent unless it is marked `Required`. msgspec reads these
 annotations to check a file as it is loaded, so they must be evaluated at run time.
@@ -214,3 +217,196 @@ class DroppedRule(TypedDict):
 class StageTime(TypedDict):
     stage: str
     seconds: Amount
+
+
+class BaseRow(Outcome, total=False):
+    """What every kind of row has."""
+
+    name: Required[str]
+
+
+class BenchRow(BaseRow, ProblemFields, WorkFields, ConfigFields, SpeedupFields, PeerFields, DeviceFields, total=False):
+    resumed: bool
+
+
+class TuneRow(BenchRow, Breakdown, total=False):
+    default_median_ns: Amount | None
+    candidates: Count
+    resumed_candidates: Count
+    trials: list[Trial]
+    folder: str
+    budget_s: Amount
+    elapsed_s: Amount
+    stopped: str  # one sentence on why the search ended
+    time_spent: list[StageTime]
+    first_config: str | None
+    first_build_speedup: Amount | None  # the first build's speed over the winner's
+    # For a model:
+    flags: list[str]
+    stock_config: str | None
+    stock_median_ns: Amount | None
+    stock_speedup: Amount
+    stock_speedup_low: Amount
+    stock_speedup_high: Amount
+    rewrites: list[AppliedRewrite]
+    dropped_rules: list[DroppedRule]
+
+
+class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown, total=False):
+    device: str
+    simulated: bool
+    device_io: bool
+    load_ns: Amount
+    first_call_ns: Amount
+    calls: Count
+    mean_ns: Amount
+    p90_ns: Amount
+    p99_ns: Amount
+    cpu_percent: Amount | None
+    npu_percent: Amount | None
+    next_steps: list[str]
+
+
+class CheckRow(BaseRow, total=False):
+    path: str
+    rules: Count
+    stale_rules: list[str]
+
+
+class CaptureRow(BaseRow, total=False):
+    """One dispatch, over all its calls in a capture."""
+
+    calls: Count
+    total_ns: Amount
+    share: Amount
+    p90_ns: Amount
+    p99_ns: Amount
+    max_ns: Amount
+
+
+class SideRow(BaseRow, ProblemFields, WorkFields, ConfigFields, MemoryFields, Breakdown, total=False):
+    """What a comparison reads from the row of A or of B, whichever verb measured it."""
+
+    device: str
+    simulated: bool
+    candidates: Count
+    calls: Count
+    share: Amount
+
+
+class CompareRow(BaseRow, ProblemFields, WorkFields, ConfigFields, RatioFields, total=False):
+    """The usual keys describe B, and those that start with `base_` describe A."""
+
+    regression: bool
+    base_name: str
+    base_config: str | None
+    base_status: Status | None
+    base_reason: str
+    base_median_ns: Amount | None
+    drift_ratio: Amount
+    rounds: Count
+    crowded: bool
+    # For models:
+    kernels: list[DispatchChange]
+    base_peak_rss_bytes: Amount
+    peak_rss_bytes: Amount
+    base_device_peak_bytes: Amount
+    device_peak_bytes: Amount
+    memory_verdict: str
+    # For captures:
+    base_calls: Count | None
+    calls: Count | None
+    share: Amount | None
+
+
+class OldToolRow(BaseRow, total=False):
+    """One dispatch, in the terms of IREE's dispatch_profiler. It is shown and written as CSV, but never as JSON."""
+
+    kind: str
+    operation: str
+    arguments: dict[str, int | str]
+    bytes: int
+    flops: int
+    config: str
+    tile: str
+    core: str
+    instruction: str
+
+
+def time_ns(row: Outcome) -> float:
+    """Returns the row's median time, or 0 if it was not timed."""
+    return row["median_ns"] or 0
+
+
+ROW_TYPES: dict[str, type] = {
+    "bench": BenchRow,
+    "tune": TuneRow,
+    "profile": ProfileRow,
+    "check": CheckRow,
+    "capture": CaptureRow,
+    "compare": CompareRow,
+}
+
+
+class MachineRecord(TypedDict, total=False):
+    host: str
+    system: str
+    cpu: str
+    cores: Count
+    l1_bytes: Count
+    l2_bytes: Count
+    l3_bytes: Count
+    arch: str
+    arch_features: str
+    vector_bytes: Count
+    device: str | None
+    simulated: bool
+    iree_compiler: str
+    iree_runtime: str
+    tilegauge: str
+
+
+class SettingsRecord(TypedDict, total=False):
+    target: str
+    arch: str | None
+    threads: Count | None
+    cold: bool
+    compile_flags: list[str]
+    runtime_flags: list[str]
+    python: str
+    iree_bin_dir: str
+    launches: Count
+    configs: Count | str
+    compile_only: bool
+    budget_s: Amount
+    path: str  # of a capture
+    # For a comparison:
+    method: str  # `saved` or `alternation`
+    a: str
+    b: str
+    threshold: Amount
+    noise: Amount | None
+    noise_from: str
+
+
+class Timeline(TypedDict):
+    """When a capture's dispatches ran."""
+
+    lanes: list[str]
+    edges: list[float]  # of equal stretches of time
+    busy: list[list[float]]  # each lane's part of each stretch
+    spans: list[list[int]]  # the lane, start and duration of single dispatches
+
+
+class Summary(RatioFields, MemoryFields, total=False):
+    warnings: list[str]
+    # For a comparison:
+    verdicts: dict[str, Count]
+    appeared: list[str]
+    vanished: list[str]
+    stopped_verifying: list[str]
+    memory: MemoryChange
+    # For a capture:
+    timed_on: str
+    timeline: Timeline
+    next_steps: list[str]
