@@ -1,17 +1,16 @@
 """The flags of the verbs that take problems, and the problems and options that they name."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tilegauge.api.options import BenchOptions
-from tilegauge.cli.flags import add_common_flags, common_options
-from tilegauge.cli.model_flags import add_function_flags, function_options
+from tilegauge.api.options import FunctionOptions
+from tilegauge.cli.flags import add_common_flags, add_function_flags, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.settings import from_options
+from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
 
 if TYPE_CHECKING:
@@ -48,23 +47,12 @@ def add_problem_flags(parser: Parser, targets: str = "cpu|vulkan|cuda|rocm") -> 
     add("--fresh", action="store_true", help="do not carry on from an earlier run's trials")
 
 
-def bench_options(args: Namespace) -> BenchOptions:
-    return {
-        **common_options(args),
-        "compile_jobs": args.compile_jobs,
-        "launches": args.launches,
-        "cluster": args.cluster,
-        "cold": args.cold,
-        "fresh": args.fresh,
-    }
-
-
 def field_flags(args: Namespace) -> dict[str, str]:
-    """The text of each field of an op that was given as a flag."""
+    """Returns the text of each field of an op that was given as a flag."""
     return {name: text for name in FIELDS if (text := getattr(args, name)) is not None}
 
 
-def problems_of(parser: Parser, args: Namespace) -> list[Problem]:
+def problems_of(parser: Parser, args: Namespace) -> "list[Problem]":
     from tilegauge.frontends.mlir_file import Mlir
     from tilegauge.frontends.problems import read_file
 
@@ -76,7 +64,7 @@ def problems_of(parser: Parser, args: Namespace) -> list[Problem]:
             sweeps[name] = parse_sweep(name, text)
         except ValueError as error:
             raise TilegaugeError(f"{flag_of(name)}: {error}") from None
-    for_files: dict[str, Any] = {name: value for name, value in function_options(args).items() if value is not None}
+    for_files = {name: value for name, value in options_of(args, FunctionOptions).items() if value is not None}
 
     problems: list[Problem] = []
     for source in args.sources:
@@ -84,12 +72,12 @@ def problems_of(parser: Parser, args: Namespace) -> list[Problem]:
             if missing := missing_fields(source, sweeps):
                 raise TilegaugeError(f"{source} needs {', '.join(map(flag_of, missing))}")
             problems += cross(source, {}, sweeps)
-        elif os.path.exists(source):
-            for problem in read_file(Path(source), sweeps):
-                own = isinstance(problem, Mlir)
-                problems.append(Mlir(source, name=args.name or "", **for_files) if own else problem)
-        else:
+        elif not os.path.exists(source):
             raise TilegaugeError(f"{source} is neither a file nor an op{suggestion(source, list(OPS))}")
+        elif is_source(Path(source)):
+            problems.append(from_options(Mlir, {**for_files, "path": source, "name": args.name}))
+        else:
+            problems += read_file(Path(source), sweeps)
 
     ops = {problem.op for problem in problems}
     used = {"name", *(name for op in ops if op in OPS for name in fields_of(op))}

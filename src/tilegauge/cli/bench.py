@@ -1,6 +1,10 @@
 """tilegauge bench"""
 
-from tilegauge.cli.arguments import OPERANDS, add_problem_flags, bench_options, problems_of
+from functools import partial
+
+from tilegauge.api.options import BenchOptions
+from tilegauge.cli.arguments import OPERANDS, add_problem_flags, problems_of
+from tilegauge.cli.flags import options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import Outputs, add_output_flag
 
@@ -14,26 +18,16 @@ def main(argv: list[str]) -> int:
     add("--dry-run", action="store_true", help="print the commands that would build and time each configuration")
     add_output_flag(add)
     args = parser.parse(argv)
-    problems, options = problems_of(parser, args), bench_options(args)
+    problems, options = problems_of(parser, args), options_of(args, BenchOptions)
     configs = int(args.configs) if args.configs.isdecimal() else args.configs
 
     from tilegauge.api.bench import bench, commands
-    from tilegauge.cli.output import exit_status, run_workflow, save_and_show
+    from tilegauge.cli.output import finish, run_workflow
 
     if args.dry_run:
         for line in commands(problems, configs, args.compile_only, args.filter, options):
             print(line)
         return 0
     outputs = Outputs.of(args, args.sources)
-    result = run_workflow(
-        lambda listener: bench(
-            problems,
-            configs=configs,
-            compile_only=args.compile_only,
-            filter=args.filter,
-            on_progress=listener,
-            **options,
-        )
-    )
-    save_and_show(result, outputs, args.format)
-    return exit_status(result)
+    workflow = partial(bench, problems, configs=configs, compile_only=args.compile_only, filter=args.filter, **options)
+    return finish(run_workflow(workflow), outputs, args.format)

@@ -1,17 +1,18 @@
 """tilegauge check"""
 
+from functools import partial
+
 from tilegauge.api.options import CheckOptions
-from tilegauge.cli.flags import add_format_flag, add_toolchain_flags, toolchain_options
-from tilegauge.cli.model_flags import add_size_flags
+from tilegauge.cli.flags import add_format_flag, add_size_flags, add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
+from tilegauge.cli.result_flags import Outputs
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        "check",
-        "FOLDER [MODEL]",
-        "Says whether what `tune` delivered still applies to a model and to this IREE. Exits 1 if it does not.",
+    description = (
+        "Says whether what `tune` delivered still applies to a model and to this IREE. Exits 1 if it does not."
     )
+    parser = Parser("check", "FOLDER [MODEL]", purpose)
     parser.epilog = None
     add = parser.add
     add("folder", metavar="FOLDER", help="a winner's folder, or the one that holds several")
@@ -24,12 +25,9 @@ def main(argv: list[str]) -> int:
     args = parser.parse(argv)
     if args.compile_flags:
         parser.error(f"the folder's flags.txt has the compiler's flags, so {args.compile_flags[0]} has no place here")
-    options: CheckOptions = {"cases": args.cases, "dims": dict(args.dims), "inputs": args.inputs}
-    options.update(toolchain_options(args))
 
     from tilegauge.api.check import check
-    from tilegauge.cli.output import exit_status, run_workflow, show
+    from tilegauge.cli.output import finish, run_workflow
 
-    result = run_workflow(lambda listener: check(args.folder, args.model, on_progress=listener, **options))
-    show(result, args.format)
-    return exit_status(result)
+    result = run_workflow(partial(check, args.folder, args.model, **options_of(args, CheckOptions)))
+    return finish(result, Outputs(), args.format)

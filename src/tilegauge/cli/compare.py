@@ -1,14 +1,10 @@
 """tilegauge compare"""
 
-import os
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from functools import partial
 
-from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, SideOptions
-from tilegauge.cli.arguments import OPERANDS, add_problem_flags, bench_options, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import split_runtime_flags
-from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
-from tilegauge.cli.model_flags import add_feed_back_flag, add_model_flags, function_options, model_options
+from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
+from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
+from tilegauge.cli.flags import add_feed_back_flag, add_model_flags, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import Outputs, add_output_flag
 from tilegauge.frontends.ops.fields import OPS
@@ -43,59 +39,27 @@ def _parser() -> Parser:
     return parser
 
 
-def _joined(argv: Sequence[str]) -> Iterator[str]:
-    """Joins --flags-a and --flags-b to their values, which look like flags and would be taken for some."""
-    words = iter(argv)
-    for word in words:
-        yield f"{word}={next(words, '')}" if word in ("--flags-a", "--flags-b") else word
-
-
-def _side_options(args: Namespace) -> SideOptions:
-    return {
-        "flags_a": args.flags_a,
-        "flags_b": args.flags_b,
-        "iree_a": args.iree_a,
-        "iree_b": args.iree_b,
-        "python_a": args.python_a,
-        "python_b": args.python_b,
-    }
-
-
 def main(argv: list[str]) -> int:
-    argv, runtime_flags = split_runtime_flags(argv)
     parser = _parser()
-    args = parser.parse(list(_joined(argv)))
+    args = parser.parse(argv)
 
     from tilegauge.api.compare import compare, is_model
-    from tilegauge.cli.output import run_workflow, save_and_show
+    from tilegauge.cli.output import finish, run_workflow
 
-    sources, sides = args.sources, _side_options(args)
-    options: CompareOptions = {**sides, **bench_options(args), **model_options(args)}
-    options |= {"device": args.device, "feed_back": args.feed_back}
-    options["runtime_flags"] = [*args.runtime_flags, *runtime_flags]
-    sides_differ = any(value is not None for value in sides.values())
+    sources = args.sources
+    sides_differ = any(value is not None for value in options_of(args, SideOptions).values())
     has_list = any(source in OPS or source.lower().endswith(".csv") for source in sources)
     if sides_differ and (has_list or len(sources) > 2):
         a, b = problems_of(parser, args), None
-        options["filter"] = args.filter
+        for name in FunctionOptions.__annotations__:
+            delattr(args, name)  # the problems carry these now
     elif len(sources) == 2 or (len(sources) == 1 and (is_model(sources[0]) or not sides_differ)):
         stray = next(iter(field_flags(args)), None if args.filter is None else "filter")
         if stray:
             parser.error(f"{flag_of(stray)} is for an op or a .csv list, with --flags-b or --iree-b")
         a, b = sources[0], sources[1] if len(sources) == 2 else None
-        options.update(function_options(args))
     else:
         parser.error(_GIVE)
-    outputs = Outputs.of(args, [source for source in sources if os.path.exists(source)])
-
-    result = run_workflow(
-        lambda listener: compare(
-            a, b, threshold=args.threshold, noise=args.noise, budget=args.budget, on_progress=listener, **options
-        ),
-        resumes=False,
-    )
-    save_and_show(result, outputs, args.format)
-    if result.interrupted:
-        return EXIT_INTERRUPTED
-    broken = result.settings["method"] == "alternation" and result.failed
-    return EXIT_FINDING if result.regressions or broken else 0
+    outputs, options = Outputs.of(args, sources), options_of(args, CompareOptions)
+    workflow = partial(compare, a, b, threshold=args.threshold, noise=args.noise, budget=args.budget, **options)
+    return finish(run_workflow(workflow, resumes=False), outputs, args.format)

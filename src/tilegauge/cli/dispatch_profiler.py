@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from tilegauge.api.options import BenchOptions
-from tilegauge.cli.flags import add_toolchain_flags, toolchain_options
+from tilegauge.api.options import BenchOptions, ToolchainOptions
+from tilegauge.cli.flags import add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import check_outputs
+from tilegauge.cli.result_flags import check_writable
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import MAX_LAUNCHES, Settings
 from tilegauge.core.units import printable
@@ -100,12 +100,13 @@ def _check(args: argparse.Namespace) -> None:
     ):
         if value is not None and not 1 <= value <= most:
             raise TilegaugeError(f"{flag} must be between 1 and {most}, not {value}")
-    check_outputs([], [], also=[Path(args.output)] if args.output else [])
+    if args.output:
+        check_writable(Path(args.output))
 
 
 def _settings(args: argparse.Namespace) -> Settings:
     options: BenchOptions = {
-        **toolchain_options(args),
+        **options_of(args, ToolchainOptions),
         "target": args.device,
         "arch": args.arch or (args.cuda_arch if args.device == "cuda" else "host"),
         "compile_jobs": args.num_cpu if args.num_cpu > 0 else None,

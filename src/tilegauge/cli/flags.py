@@ -1,20 +1,19 @@
-"""The flags that mean the same on every verb, and the options that they become."""
+"""The flags that several verbs share, and the options that they become."""
 
-from __future__ import annotations
-
-from argparse import Namespace
-from typing import TYPE_CHECKING
+from argparse import ArgumentTypeError, Namespace
+from typing import TypeVar, cast
 
 from tilegauge.cli.parser import Add
 
-if TYPE_CHECKING:
-    from tilegauge.api.options import BenchOptions, ToolchainOptions
+T = TypeVar("T")
 
 
-def split_runtime_flags(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Splits a command line into our part, and all that follows --runtime-flags."""
-    end = argv.index("--runtime-flags") if "--runtime-flags" in argv else len(argv)
-    return argv[:end], argv[end + 1 :]
+def options_of(args: Namespace, kind: type[T]) -> T:
+    """Returns the options of that kind which the verb has flags for. A flag's `dest` is the name of its option."""
+    options = {name: value for name, value in vars(args).items() if name in kind.__annotations__}
+    if "dims" in options:
+        options["dims"] = dict(options["dims"])
+    return cast(T, options)
 
 
 def add_cache_flag(add: Add) -> None:
@@ -43,17 +42,43 @@ def add_common_flags(add: Add, targets: str, peer: str, timeout: str) -> None:
     add_format_flag(add)
 
 
-def toolchain_options(args: Namespace) -> ToolchainOptions:
-    return {"timeout": args.timeout, "iree_bin_dir": args.iree_bin_dir, "cache_dir": args.cache_dir}
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise ArgumentTypeError(f"write NAME=N, not {text!r}")
+    return name, int(size)
 
 
-def common_options(args: Namespace) -> BenchOptions:
-    return {
-        "target": args.target,
-        "arch": args.arch,
-        "threads": args.threads,
-        "peer": args.peer,
-        "python": args.python,
-        "compile_flags": args.compile_flags,
-        **toolchain_options(args),
-    }
+def _feed(text: str) -> tuple[str, str]:
+    output, _, input = text.partition("=")
+    if not output or not input:
+        raise ArgumentTypeError(f"write OUTPUT=INPUT, such as 1=2, not {text!r}")
+    return output, input
+
+
+def add_function_flags(add: Add) -> None:
+    add("--function", metavar="NAME", help="the function to call (default: main, or the only one)")
+    help = "@x.npy, 2x4xf32=1 or 4xbf16=@x.bin, for each argument (default: random)"
+    add("--input", dest="inputs", action="append", metavar="VALUE", help=help)
+    help = "likewise, for each result"
+    add("--expected-output", "--expected_output", dest="expected_outputs", action="append", metavar="VALUE", help=help)
+    add("--rtol", type=float, metavar="X", help="relative tolerance (default: follows from the types)")
+    add("--atol", type=float, metavar="X", help="absolute tolerance")
+
+
+def add_size_flags(add: Add) -> None:
+    help = "one call's inputs, by name; may be repeated"
+    add("--case", dest="cases", action="append", metavar="FILE.npz", help=help)
+    help = "fixes an open size of an ONNX model"
+    add("--dim", dest="dims", type=_dim, action="append", default=[], metavar="NAME=N", help=help)
+
+
+def add_model_flags(add: Add) -> None:
+    add_size_flags(add)
+    help = "an .irpa, .safetensors or .gguf file that the module reads"
+    add("--parameters", action="append", metavar="[SCOPE=]FILE", help=help)
+
+
+def add_feed_back_flag(add: Add) -> None:
+    help = "keeps an output on the device as the next call's input; by position or ONNX name"
+    add("--feed-back", type=_feed, action="append", metavar="OUTPUT=INPUT", help=help)

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from tilegauge.cli.parser import Parser
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.errors import TilegaugeError, explained, suggestion
 from tilegauge.core.units import printable
 
 
@@ -44,9 +44,8 @@ _NO_ATT = (
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        "inspect", "[VERB] CAPTURE", "Reports on a capture that an IREE tool wrote with --device_profiling_output."
-    )
+    description = "Reports on a capture that an IREE tool wrote with --device_profiling_output."
+    parser = Parser("inspect", "[VERB] CAPTURE", description)
     parser.epilog = "verbs:\n" + "".join(f"  {name:<12}{verb.summary}\n" for name, verb in _VERBS.items())
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add
@@ -56,7 +55,7 @@ def _parser() -> Parser:
     add("--id", type=int, default=-1, help="only this id; what it names depends on the verb")
     add("--dispatch_events", action="store_true", help="with --format=jsonl: a row for each dispatch")
     add("--counter_samples", action="store_true", help="with --format=jsonl: a row for each counter in each sample")
-    add("-o", "--output", default="-", metavar="FILE", help="write here; .csv and .html choose the format")
+    add("-o", "--output", default="", metavar="FILE", help="write here; .csv and .html choose the format")
     add("--tag", "--tags", dest="tags", action="append", default=[], metavar="NAME=VALUE", help="a leading CSV column")
     add("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
     # The rest of iree-profile's flags: one prints its usage guide, and the other serves `att` alone.
@@ -102,14 +101,13 @@ def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
             raise TilegaugeError(f"`{name}` does not take --{flag}; it is for {', '.join(takers)}")
         if flag in _SWITCHES and form not in ("jsonl", "csv"):
             raise TilegaugeError(f"--{flag} needs --format=jsonl or --format=csv")
-    if (args.tags and form not in ("csv", "html")) or (args.append and (form != "csv" or args.output in ("", "-"))):
+    if (args.tags and form not in ("csv", "html")) or (args.append and (form != "csv" or not args.output)):
         raise TilegaugeError("--tag and --append are for a CSV file; name one with -o FILE.csv")
     if form == "html" and given["id"]:
         raise TilegaugeError("a page shows the whole capture, so takes no --id")
-    if args.output in ("", "-"):
-        if form == "perfetto" and sys.stdout.isatty():
-            raise TilegaugeError("a Perfetto trace is binary; add --output=FILE")
-    elif os.path.exists(args.output) and os.path.exists(path) and os.path.samefile(args.output, path):
+    if form == "perfetto" and not args.output and sys.stdout.isatty():
+        raise TilegaugeError("a Perfetto trace is binary; add --output=FILE")
+    if os.path.exists(args.output) and os.path.exists(path) and os.path.samefile(args.output, path):
         raise TilegaugeError("--output names the capture itself; choose another file")
 
 
@@ -133,7 +131,7 @@ def _lean_imports() -> Iterator[None]:
 
 
 def _write(pieces: Iterable[str | bytes], output: str) -> None:
-    if output not in ("", "-"):
+    if output:
         # Imported here: pathlib takes a noticeable part of a short report's time.
         from pathlib import Path
 
@@ -142,26 +140,18 @@ def _write(pieces: Iterable[str | bytes], output: str) -> None:
         with replacing(Path(output)) as stream:
             stream.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
         return
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
+    with explained("cannot write the report"):
         for piece in pieces:
             if isinstance(piece, bytes):
                 sys.stdout.buffer.write(piece)
             else:
-                sys.stdout.write(
-                    piece if piece.isascii() else piece.encode(encoding, "backslashreplace").decode(encoding)
-                )
+                sys.stdout.write(piece)
         sys.stdout.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise TilegaugeError(f"cannot write the report: {error.strerror or error}") from error
 
 
 def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> None:
     """A page, and the CSV of `explain` and `dispatch`, hold the kernels. Any other CSV has the rows of the JSONL."""
     import json
-    from dataclasses import replace
     from pathlib import Path
 
     from tilegauge.capture.bundle import Bundle
@@ -170,25 +160,21 @@ def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> Non
     from tilegauge.cli.output import show_all
     from tilegauge.cli.result_flags import parse_tags
     from tilegauge.records.result import Result
-    from tilegauge.report.csv_file import append_results
-    from tilegauge.report.files import rendered
+    from tilegauge.report.files import write_results
 
     tags, query = parse_tags(args.tags), Query(args.filter, args.id, args.dispatch_events or args.counter_samples)
     if form == "html" or (verb in ("explain", "dispatch") and not query.each_event and query.id < 0):
-        result = replace(capture_result(path, query), tags=tags)
+        result = capture_result(path, query).tagged(tags)
     else:
         bundle = Bundle(path)
         lines = "".join(import_module(f"tilegauge.capture.reports.{verb}").jsonl(bundle, query)).split("\n")
         rows = [json.loads(line) for line in lines if line]
         result = Result("capture", {}, {}, rows, summary={"warnings": list(bundle.warnings)}, tags=tags)
-    if args.output in ("", "-"):
-        show_all([(path, result)], form)
-        return
-    _warn(result.summary["warnings"])
-    if args.append:
-        append_results(Path(args.output), [result])
+    if args.output:
+        _warn(result.summary["warnings"])
+        write_results(Path(args.output), [(path, result)], form, args.append)
     else:
-        _write([rendered([(path, result)], form)], args.output)
+        show_all([(path, result)], form)
 
 
 def _warn(warnings: Iterable[str]) -> None:
@@ -198,6 +184,8 @@ def _warn(warnings: Iterable[str]) -> None:
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_own(list(_plain_switches(argv)))
+    if args.output == "-":
+        args.output = ""
     verb, path = _verb_and_path(args.words)
     suffix = args.output.rpartition(".")[2].lower() if "." in args.output else ""
     form = args.format or (suffix if suffix in _AS_RESULT and verb != "export" else _VERBS[verb].formats[0])

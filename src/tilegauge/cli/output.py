@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -17,6 +16,7 @@ from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.result_flags import Outputs
 from tilegauge.compiler.install import untried
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import FORMATS
 from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
@@ -52,25 +52,23 @@ def _progress() -> Iterator[Listener]:
             nonlocal last
             if time.monotonic() - last < (_REDRAW_S if live else _LOG_LINE_S):
                 return
-            last = time.monotonic()
+            last, done, total = time.monotonic(), progress.problems_done, progress.problems
             text = printable(f"{progress.problem}: {progress.activity}")
             if live:
-                bar.update(
-                    task, completed=progress.problems_done, total=progress.problems, description=text, refresh=True
-                )
+                bar.update(task, completed=done, total=total, description=text, refresh=True)
             else:
-                note(f"[{progress.problems_done / progress.problems:4.0%}] {text}")
+                note(f"[{done / total:4.0%}] {text}")
 
         yield listen
 
 
-def run_workflow(workflow: Callable[[Listener], Result[R]], resumes: bool = True) -> Result[R]:
+def run_workflow(workflow: Callable[..., Result[R]], resumes: bool = True) -> Result[R]:
     """Runs a verb and shows its progress. After Ctrl-C or a plain `kill`, the result holds what was finished."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main_thread else None
     try:
         with _progress() as listener:
-            result = workflow(listener)
+            result = workflow(on_progress=listener)
     except Interrupted as stop:
         note("tilegauge: interrupted" + ("; the same command carries on from here" if resumes else ""))
         return stop.result
@@ -100,35 +98,28 @@ def show_all(results: Sequence[Named], format: str) -> None:
                 note(f"warning: {warning}")
 
 
-def show(result: Result, format: str) -> None:
-    show_all([("", result)], format)
-
-
-def tagged(result: Result, outputs: Outputs) -> Result:
-    return replace(result, tags={**result.tags, **outputs.tags})
-
-
 def save(results: Sequence[Named], outputs: Outputs) -> None:
     """Writes every file that can be written, and then raises the first error."""
     errors = []
     for path in outputs.paths:
         try:
-            write_results(path, results, outputs.append)
+            write_results(path, results, FORMATS[path.suffix.lower()], outputs.append)
         except TilegaugeError as error:
             errors.append(error)
     if errors:
         raise errors[0]
 
 
-def save_and_show(result: Result, outputs: Outputs, format: str) -> None:
-    """Writes the files and prints the result, even if a file cannot be written."""
-    result = tagged(result, outputs)
+def finish(result: Result, outputs: Outputs, format: str) -> int:
+    """Writes the files, prints the result even if a file cannot be written, and returns the exit status."""
+    results = [("", result.tagged(outputs.tags))]
     try:
         if result.results:
-            save([("", result)], outputs)
+            save(results, outputs)
     finally:
-        show(result, format)
-
-
-def exit_status(result: Result) -> int:
-    return EXIT_INTERRUPTED if result.interrupted else EXIT_FINDING if result.failed else 0
+        show_all(results, format)
+    if result.interrupted:
+        return EXIT_INTERRUPTED
+    # Between saved runs, only a failure that is new counts, and that is a regression.
+    failed = result.failed and result.settings.get("method") != "saved"
+    return EXIT_FINDING if failed or result.regressions else 0

@@ -10,6 +10,7 @@ from tilegauge.core.errors import TilegaugeError, one_of, suggestion
 Add: TypeAlias = Callable[..., None]  # adds a flag, and takes what argparse's `add_argument` takes
 
 _COMPILER_FLAGS = ("--iree-", "--mlir-", "--torq-")
+_TAKE_FLAGS = ("--flags-a", "--flags-b")  # their values look like flags, and argparse would take them for some
 # Old spellings that scripts still have, and that IREE no longer takes.
 _RENAMED = {
     "--iree-hal-cuda-llvm-target-arch": "--iree-cuda-target",
@@ -63,14 +64,18 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
-        """Parses a command line. What is meant for the compiler comes back as `compile_flags`."""
-        own, compile_flags = [], []
-        for word in argv:
+        """Parses a command line, with the compiler's part as `compile_flags` and the runtime's as `runtime_flags`."""
+        own, compile_flags, words = [], [], iter(argv)
+        for word in words:
+            if word == "--runtime-flags" and word in self.flags:
+                break
             name, sign, value = word.partition("=")
             if name.startswith(_COMPILER_FLAGS) and name not in self.flags:
                 compile_flags.append(_RENAMED.get(name, name) + sign + value)
+            elif word in _TAKE_FLAGS and word in self.flags:
+                own.append(f"{word}={next(words, '')}")
             else:
                 own.append(word)
         args = self.parse_own(own)
-        args.compile_flags = compile_flags
+        args.compile_flags, args.runtime_flags = compile_flags, [*getattr(args, "runtime_flags", ()), *words]
         return args

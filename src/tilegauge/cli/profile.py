@@ -1,19 +1,13 @@
 """tilegauge profile"""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from tilegauge.api.options import ProfileOptions
-from tilegauge.cli.flags import add_common_flags, common_options, split_runtime_flags
-from tilegauge.cli.model_flags import (
-    add_feed_back_flag,
-    add_function_flags,
-    add_model_flags,
-    function_options,
-    model_options,
-)
+from tilegauge.cli.flags import add_common_flags, add_feed_back_flag, add_function_flags, add_model_flags, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import Outputs, add_output_flag, check_outputs
+from tilegauge.cli.result_flags import Outputs, add_output_flag, check_writable
 
 
 def _parser() -> Parser:
@@ -41,27 +35,13 @@ def _parser() -> Parser:
 
 
 def main(argv: list[str]) -> int:
-    argv, runtime_flags = split_runtime_flags(argv)
     args = _parser().parse(argv)
     outputs = Outputs.of(args, [args.model])
-    check_outputs([], [args.model], also=[args.capture] if args.capture else [])
-    options: ProfileOptions = {
-        **common_options(args),
-        **model_options(args),
-        **function_options(args),
-        "device": args.device,
-        "repeat": args.repeat,
-        "warmup": args.warmup,
-        "device_io": args.device_io,
-        "feed_back": args.feed_back,
-        "tda": args.tda,
-        "runtime_flags": [*args.runtime_flags, *runtime_flags],
-        "capture": args.capture,
-    }
+    if args.capture:
+        check_writable(args.capture, [args.model])
 
     from tilegauge.api.profile import profile
-    from tilegauge.cli.output import exit_status, run_workflow, save_and_show
+    from tilegauge.cli.output import finish, run_workflow
 
-    result = run_workflow(lambda listener: profile(args.model, on_progress=listener, **options))
-    save_and_show(result, outputs, args.format)
-    return exit_status(result)
+    result = run_workflow(partial(profile, args.model, **options_of(args, ProfileOptions)))
+    return finish(result, outputs, args.format)

@@ -16,9 +16,9 @@ def main(argv: list[str]) -> int:
     outputs = Outputs.of(args, args.sources)
 
     from tilegauge.api.comparing.saved import open_saved
-    from tilegauge.cli.output import note, save, show_all, tagged
+    from tilegauge.cli.output import note, save, show_all
 
-    results = [(source, tagged(open_saved(source), outputs)) for source in args.sources]
+    results = [(source, open_saved(source).tagged(outputs.tags)) for source in args.sources]
     save(results, outputs)
     if args.format or not outputs.paths:
         show_all(results, args.format or "text")

@@ -1,17 +1,16 @@
 """The flags that say where a result goes."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from tilegauge.cli.parser import Add
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
+from tilegauge.core.files import FORMATS, RESULT_FILE
 
 
 def add_output_flag(add: Add, help: str = "also write a .json, .csv, .md or .html file") -> None:
@@ -41,11 +40,18 @@ class Outputs:
     append: bool = False
 
     @classmethod
-    def of(cls, args: argparse.Namespace, sources: Sequence[str], paths: Sequence[Path] | None = None) -> Outputs:
+    def of(cls, args: argparse.Namespace, sources: Sequence[str], paths: Sequence[Path] | None = None) -> Self:
         """Checks the files at once, so that no run is lost for want of a place. `paths` stand in for those of -o."""
         chosen = args.output if paths is None else paths
         outputs = cls(list({path.resolve(): path for path in chosen}.values()), parse_tags(args.tags), args.append)
-        check_outputs(outputs.paths, sources)
+        for path in outputs.paths:
+            if path.suffix.lower() not in FORMATS:
+                raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
+            if path.suffix.lower() == ".html":
+                from tilegauge.report.page import check_installed
+
+                check_installed()
+            check_writable(path, sources)
         if outputs.append:
             from tilegauge.report.csv_file import read_sheet
 
@@ -56,27 +62,10 @@ class Outputs:
         return outputs
 
 
-def folder_and_outputs(args: argparse.Namespace, sources: Sequence[str]) -> tuple[Path | None, Outputs]:
-    """Splits the paths of -o into the folder for the winners and the result files, which may lie inside it."""
-    files = [path for path in args.output if path.suffix.lower() in FORMATS and not path.is_dir()]
-    folder = next((path for path in reversed(args.output) if path not in files), None)
-    if folder and any(path.parent == folder for path in files):
-        make_folder(folder)
-    return folder, Outputs.of(args, sources, files)
-
-
-def check_outputs(results: Sequence[Path], sources: Sequence[str], also: Sequence[Path] = ()) -> None:
+def check_writable(path: Path, sources: Sequence[str] = ()) -> None:
     """Finds out now, and not after an hour's work, that a file cannot be written."""
-    for path in results:
-        if path.suffix.lower() not in FORMATS:
-            raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
-        if path.suffix.lower() == ".html":
-            from tilegauge.report.page import check_installed
-
-            check_installed()
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise TilegaugeError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
     inputs = [os.path.join(source, RESULT_FILE) if os.path.isdir(source) else source for source in sources]
-    for path in (*results, *also):
-        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise TilegaugeError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
-            raise TilegaugeError(f"writing {path} would overwrite what is being measured")
+    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
+        raise TilegaugeError(f"writing {path} would overwrite what is being measured")

@@ -1,15 +1,16 @@
 """tilegauge tune"""
 
 import shlex
+from functools import partial
 from pathlib import Path
 
 from tilegauge.api.options import TuneOptions
-from tilegauge.cli.arguments import OPERANDS, add_problem_flags, bench_options, problems_of
-from tilegauge.cli.model_flags import add_model_flags, model_options
+from tilegauge.cli.arguments import OPERANDS, add_problem_flags, problems_of
+from tilegauge.cli.flags import add_model_flags, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import add_output_flag, folder_and_outputs
+from tilegauge.cli.result_flags import Outputs, add_output_flag
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import RESULT_FILE
+from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
 
 _DEFAULT_FOLDER = Path("tuned")
 
@@ -31,27 +32,28 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse(argv)
     problems = problems_of(parser, args)
-    chosen, outputs = folder_and_outputs(args, args.sources)
-    options: TuneOptions = {**bench_options(args), **model_options(args), "tags": outputs.tags}
+    # -o names both the folder for the winners and the result files, which may lie inside it.
+    files = [path for path in args.output if path.suffix.lower() in FORMATS and not path.is_dir()]
+    chosen = next((path for path in reversed(args.output) if path not in files), None)
+    if chosen and any(path.parent == chosen for path in files):
+        make_folder(chosen)
+    outputs = Outputs.of(args, args.sources, files)
+    options = options_of(args, TuneOptions) | {"tags": outputs.tags}
 
     from tilegauge.api.tune import tune
-    from tilegauge.cli.output import exit_status, note, print_text, run_workflow, save_and_show
+    from tilegauge.cli.output import finish, note, print_text, run_workflow
     from tilegauge.report.tuned_model import time_spent_text
 
     folder = chosen or _DEFAULT_FOLDER
     if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
-    result = run_workflow(
-        lambda listener: tune(
-            problems, budget=args.budget, output=folder, filter=args.filter, on_progress=listener, **options
-        )
-    )
+    result = run_workflow(partial(tune, problems, budget=args.budget, output=folder, filter=args.filter, **options))
     for row in result.results:
         if args.verbose and row.get("time_spent"):
             print_text(time_spent_text(row), stderr=True)
-    save_and_show(result, outputs, args.format)
+    status = finish(result, outputs, args.format)
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name
         rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"
         note(f"Wrote {folder}. To rebuild {'a' if len(delivered) > 1 else 'the'} winner with IREE alone: {rebuild}")
-    return exit_status(result)
+    return status

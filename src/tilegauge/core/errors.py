@@ -1,11 +1,23 @@
 """The errors that reach a user."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TilegaugeError(Exception):
     """Bad usage, bad input or a broken installation. The message is short and says what to do next."""
+
+
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Turns an OSError into a TilegaugeError that starts with `failure`. A closed pipe is no error of the user's."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise TilegaugeError(f"{failure}: {error.strerror or error}") from error
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

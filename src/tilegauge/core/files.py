@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.units import format_bytes
 
 RESULT_FILE = "result.json"  # in a folder that `tune` wrote
@@ -17,7 +17,7 @@ FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}  
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yields a stream whose content replaces `path` once the block ends without an error."""
-    try:
+    with explained(f"cannot write {path}"):
         if path.exists() and not path.is_file():
             # A pipe or a device, such as /dev/stdout, cannot be renamed over.
             with path.open("wb") as stream:
@@ -31,10 +31,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise TilegaugeError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
@@ -54,10 +50,8 @@ def copy_files(source: Path, folder: Path) -> None:
 
 
 def make_folder(path: Path) -> Path:
-    try:
+    with explained(f"cannot create the folder {path}"):
         path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise TilegaugeError(f"cannot create the folder {path}: {error.strerror}") from error
     return path
 
 
@@ -71,15 +65,12 @@ def remove_folder(path: Path) -> None:
 
 
 def read_whole(path: Path, limit_bytes: int | None = None) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            if limit_bytes is None:
-                return stream.read()
-            # A pipe or a device has no size to look at first.
-            too_large = os.fstat(stream.fileno()).st_size > limit_bytes
-            data = b"" if too_large else stream.read(-1 if path.is_file() else limit_bytes + 1)
-    except OSError as error:
-        raise TilegaugeError(f"cannot read {path}: {error.strerror}") from error
+    with explained(f"cannot read {path}"), path.open("rb") as stream:
+        if limit_bytes is None:
+            return stream.read()
+        # A pipe or a device has no size to look at first.
+        too_large = os.fstat(stream.fileno()).st_size > limit_bytes
+        data = b"" if too_large else stream.read(-1 if path.is_file() else limit_bytes + 1)
     if too_large or len(data) > limit_bytes:
         raise TilegaugeError(f"{path} is larger than the {format_bytes(limit_bytes)} that such a file may have")
     return data

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import msgspec
 
@@ -56,6 +57,10 @@ class Result(ShownInNotebooks, Generic[R]):
         """What a comparison found slower or larger past its threshold, or no longer working."""
         rows: list[Any] = [*self.results, self.summary.get("memory", {})]
         return [row for row in rows if row.get("regression")]
+
+    def tagged(self, tags: Mapping[str, str]) -> Self:
+        """Returns a copy that has these tags too."""
+        return replace(self, tags={**self.tags, **tags})
 
     def to_json(self) -> str:
         left_out = {"results", *(key for key in ("summary", "tags") if not getattr(self, key))}

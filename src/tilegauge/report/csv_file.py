@@ -1,18 +1,16 @@
 """Rows as CSV, in a new file or under those that a file already has."""
 
-from __future__ import annotations
-
 import csv
 import fcntl
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import read_whole, replacing
 from tilegauge.core.text import decode
 from tilegauge.records.result import Result
@@ -39,7 +37,7 @@ class Sheet:
     line_end: str = "\n"
     marked: bool = False  # a file that was not plain UTF-8 gets a byte order mark, so that spreadsheets read it right
 
-    def add(self, rows: Sequence[Mapping[str, object]], tags: Mapping[str, str]) -> Sheet:
+    def add(self, rows: Sequence[Mapping[str, object]], tags: Mapping[str, str]) -> None:
         """Adds the rows, with each cell under its column. A new column goes last, and is empty in earlier lines."""
         nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
         found = dict.fromkeys(key for row in rows for key in row if key not in nested)
@@ -50,7 +48,6 @@ class Sheet:
         for row in rows:
             values = {**row, **labels}
             self.lines.append([cell_text(values.get(keys[title])) if title in keys else "" for title in self.header])
-        return self
 
     def text(self) -> str:
         return "".join(self._line(cells) + self.line_end for cells in (self.header, *self.lines))
@@ -83,25 +80,15 @@ def read_sheet(path: Path) -> Sheet:
     return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", text.encode() != data)
 
 
-@contextmanager
-def _one_at_a_time(path: Path) -> Iterator[None]:
-    # The folder is locked, since the file itself is about to be replaced by another.
-    try:
-        descriptor = os.open(path.resolve().parent, os.O_RDONLY)
-    except OSError as error:
-        raise TilegaugeError(f"cannot write {path}: {error.strerror}") from error
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def append_results(path: Path, results: Sequence[Result]) -> None:
-    """The file is written anew and then takes the old one's place, so a full disk or a kill loses nothing."""
+    """Writes the file anew and then puts it in the old one's place, so that a full disk or a kill loses nothing."""
     if not any(result.results for result in results):
         return
-    with _one_at_a_time(path):
+    with explained(f"cannot write {path}"), ExitStack() as stack:
+        # The folder is locked, since the file itself is about to be replaced by another.
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        fcntl.flock(folder, fcntl.LOCK_EX)
         sheet = read_sheet(path)
         for result in results:
             sheet.add(result.results, result.tags)

@@ -1,4 +1,4 @@
-"""Writes results in the format that a file's name asks for."""
+"""Writes results as JSON, CSV, Markdown or HTML."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import FORMATS, write_whole
+from tilegauge.core.files import write_whole
 from tilegauge.records.result import Result
 from tilegauge.report.csv_file import Sheet, append_results
 from tilegauge.report.markdown import result_markdown
@@ -48,8 +48,7 @@ def rendered(results: Sequence[Named], format: str) -> str:
     return sheet.text() if format == "csv" else "\n".join(documents)
 
 
-def write_results(path: Path, results: Sequence[Named], append: bool = False) -> None:
-    format = FORMATS[path.suffix.lower()]
+def write_results(path: Path, results: Sequence[Named], format: str, append: bool) -> None:
     if append and format == "csv":
         append_results(path, [result for _, result in results])
     else:
