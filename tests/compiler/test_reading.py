@@ -36,7 +36,7 @@ def test_loops_and_types_of_any_width():
     image, filters, *_ = (value.type for value in op.operands)
     assert (image.shape, image.dtype.bits, image.static) == ((None, 9, 4), 8, None)
     assert (filters.static.spelling, filters.dtype.bits) == ("3x4x8xi4", 4)
-    assert op.extents == (None, 4, 8, 3, 4) and op.iterator_kinds.count("reduction") == 2
+    assert op.extents == (None, 4, 8, 3, 4) and op.reductions == [3, 4]
     assert op.indexing_maps[0].indices[1] == Index(((1, 2), (3, 1)))
     assert op.indexing_maps[2].indices[1:] == (Index(((1, 1),), 1), None)
     assert op.indexing_maps[2].loops == (0, None, None)

@@ -19,10 +19,9 @@ from tilegauge.compiler.spec import spec_flag, spec_option, spec_text
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
-from tilegauge.ir.configured import read_dispatches
+from tilegauge.ir.dispatch import dispatch_calls, read_dispatches
 from tilegauge.ir.marks import REWRITES_FILE, STEP_ATTRIBUTE
-from tilegauge.ir.ops import Op, UnreadableIr, parse
-from tilegauge.ir.reading import WITHOUT_WEIGHTS, dispatch_calls
+from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, UnreadableIr, parse
 
 # None of these changes a dispatch's code. They save time, and keep scratch paths out of the module.
 # `--verify=false` would save more, but it turns some of IREE's compile errors into wrong code.

@@ -9,8 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from tilegauge.ir.configured import read_dispatches
-from tilegauge.ir.dispatch import Dispatch, Pattern
+from tilegauge.ir.dispatch import Dispatch, Pattern, read_dispatches
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.origins import Origin, read_origins, read_rewritten
 from tilegauge.records.schema import Status

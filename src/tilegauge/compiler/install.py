@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tilegauge.compiler.build import Failure
-from tilegauge.compiler.process import Child, describe_exit, run, run_together
+from tilegauge.compiler.process import Child, describe_exit, run
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 
@@ -47,17 +47,44 @@ def _compiler_path() -> str:
 
 
 def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
-    compiler = tool_in(bin_dir, "iree-compile") if bin_dir else _compiler_path()
+    """Returns the installed compiler, or the one in `bin_dir`."""
     hint = "check --iree-bin-dir" if bin_dir else INSTALL_HINT
+    toolchain = _described(tool_in(bin_dir, "iree-compile") if bin_dir else _compiler_path(), hint, not bin_dir)
+    if toolchain.version != "unknown" and _release(toolchain.version) < OLDEST_RELEASE:
+        raise TilegaugeError(f"IREE {toolchain.version} is too old, as tilegauge works with {_RELEASES}; {hint}")
+    return toolchain
+
+
+def _described(compiler: str, hint: str, is_installed: bool) -> Toolchain:
     child = run([compiler, "--version"], 60)
     if failure := compile_failure(child):
         raise TilegaugeError(f"{compiler} does not run ({failure.reason}); {hint}")
     found = re.search(r"compiler version (\d+\.\d+\S*)", child.output)
-    if found and _release(found[1]) < OLDEST_RELEASE:
-        raise TilegaugeError(f"IREE {found[1]} is too old, as tilegauge works with {_RELEASES}; {hint}")
     # A build from source reports no version, and changes with every rebuild.
-    stamp = None if found and not bin_dir else build_stamp(Path(compiler))
+    stamp = None if found and is_installed else _build_stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
+
+
+def _program_folders(root: Path) -> list[Path]:
+    """Where a virtual environment, an installation and a build tree keep their programs."""
+    root = root.absolute()
+    return [root.parent] if root.is_file() else [root, root / "bin", root / "tools"]
+
+
+def compiler_of(root: Path) -> Toolchain:
+    """Returns the compiler of another IREE than the one installed with us. Any release will do."""
+    hint = "give a virtual environment or a build folder that has"
+    if path := shutil.which("iree-compile", path=os.pathsep.join(map(str, _program_folders(root)))):
+        return _described(path, f"{hint} one that does", is_installed=False)
+    raise TilegaugeError(f"{root} has no iree-compile; {hint}")
+
+
+def interpreter_of(root: Path) -> str | None:
+    """Returns the interpreter at `root`, if that is a virtual environment with IREE's runtime."""
+    for folder in _program_folders(root):
+        if (folder / "python").is_file() and any(folder.glob("../lib/python*/site-packages/iree/runtime")):
+            return str(folder / "python")
+    return None
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -72,10 +99,9 @@ def untried(version: str) -> str | None:
     return f"IREE {version} is newer than those tried, {_RELEASES}; answers are checked, but tiles may not compile"
 
 
-def try_flags(toolchain: Toolchain, *flag_sets: Sequence[str]) -> list[Child]:
-    """Compiles an empty module with each set of flags. Each compile prints the targets that the flags stand for."""
-    ask = ["--compile-to=preprocessing", os.devnull]
-    return run_together([([toolchain.compiler, *flags, *ask], None) for flags in flag_sets], 60)
+def try_flags(toolchain: Toolchain, flags: Sequence[str]) -> Child:
+    """Compiles an empty module, which prints the targets that the flags stand for."""
+    return run([toolchain.compiler, *flags, "--compile-to=preprocessing", os.devnull], 60)
 
 
 def runtime_version() -> str:
@@ -85,7 +111,7 @@ def runtime_version() -> str:
         raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
 
 
-def build_stamp(compiler: Path) -> int:
+def _build_stamp(compiler: Path) -> int:
     """When the compiler was built. In a build tree the program is a stub, and only the library beside it changes."""
     libraries = compiler.resolve().parent.glob("../lib*/libIREECompiler*")
     return max(path.stat().st_mtime_ns for path in (compiler, *filter(Path.exists, libraries)))

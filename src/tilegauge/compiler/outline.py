@@ -8,11 +8,9 @@ from pathlib import Path
 from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import run
-from tilegauge.ir.configured import pattern_of
-from tilegauge.ir.loops import Loops
-from tilegauge.ir.ops import Op, parse
-from tilegauge.ir.reading import WITHOUT_WEIGHTS, contraction_loops, dispatch_calls
-from tilegauge.ir.transform import clause
+from tilegauge.ir.dispatch import dispatch_calls, pattern_of
+from tilegauge.ir.loops import Loops, is_contraction, read_loops
+from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, parse
 from tilegauge.ir.values import declared_names, declared_types
 
 
@@ -74,8 +72,7 @@ def _contraction(executable: Op, calls: int) -> Contraction | None:
     for op in executable.walk():
         config = op.attribute("lowering_config") or ""
         is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V
-        if is_root and all(value.type.static for value in op.operands) and (loops := contraction_loops(op)):
-            pattern = pattern_of(op)
-            maps = [("indexing_maps", pattern.maps)] if pattern.maps else []
-            return Contraction(loops, clause(op.name, maps, pattern.operand_types), calls)
+        loops = read_loops(op) if is_root and is_contraction(op) else None
+        if loops and all(axis.terms for axis in (*loops.lhs.axes, *loops.rhs.axes, *loops.result.axes)):
+            return Contraction(loops, pattern_of(op).clause, calls)
     return None

@@ -42,7 +42,7 @@ class Child:
     def __init__(
         self, command: Sequence[str], timeout_s: float, cwd: Path | None = None, log: Path | None = None
     ) -> None:
-        """`output` gets the start of what it prints. The file `log` gets all of it."""
+        """Once it has ended, `output` has the start of what it printed. The file `log` gets all of it."""
         self._log: IO[bytes] = log.open("w+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
         self._started = time.monotonic()
         self.ended: futures.Future[Child] = futures.Future()
@@ -50,7 +50,7 @@ class Child:
         self.program = command[0]
         self.timeout_s = timeout_s
         self.timed_out = False
-        self.output = ""
+        self.status, self.output = 0, ""
         try:
             self._process = subprocess.Popen(
                 command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True
@@ -58,17 +58,18 @@ class Child:
         except OSError as error:
             self._log.close()
             raise TilegaugeError(f"cannot run {command[0]}: {error.strerror}") from error
+        self.pid = self._process.pid
         if hasattr(resource, "prlimit"):
             # If we are killed outright, a compiler that spins still ends.
             limit_s = int(timeout_s * (os.cpu_count() or 1)) + 5
             with suppress(OSError, ValueError):
-                resource.prlimit(self._process.pid, resource.RLIMIT_CPU, (limit_s, limit_s))
+                resource.prlimit(self.pid, resource.RLIMIT_CPU, (limit_s, limit_s))
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         timer = threading.Timer(min(self.timeout_s, threading.TIMEOUT_MAX), self._time_out)
         timer.start()
-        self._process.wait()
+        self.status = self._process.wait()
         timer.cancel()
         self.elapsed_s = time.monotonic() - self._started
         try:
@@ -81,14 +82,6 @@ class Child:
     def _time_out(self) -> None:
         self.timed_out = True
         kill_group(self._process)
-
-    @property
-    def status(self) -> int:
-        return self._process.returncode
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     def wait(self, on_poll: Callable[[], object] | None = None) -> Child:
         """Waits for the end, and calls `on_poll` every few milliseconds until then. Ctrl-C ends the program."""
@@ -104,16 +97,5 @@ class Child:
         self.ended.result()
 
 
-def run_together(commands: Sequence[tuple[Sequence[str], Path | None]], timeout_s: float) -> list[Child]:
-    """Runs each command in the working directory that comes with it, all at once, and waits for them."""
-    children: list[Child] = []
-    try:
-        children.extend(Child(command, timeout_s, cwd) for command, cwd in commands)
-        return [child.wait() for child in children]
-    finally:
-        for child in children:
-            child.stop()
-
-
-def run(command: Sequence[str], timeout_s: float) -> Child:
-    return Child(command, timeout_s).wait()
+def run(command: Sequence[str], timeout_s: float, cwd: Path | None = None) -> Child:
+    return Child(command, timeout_s, cwd).wait()

@@ -54,8 +54,7 @@ def _dispatch_entry(script: Script, function: str, entry: DispatchEntry) -> None
     script.require(found, len(entry.patterns))
     ops = script.split(found, len(entry.patterns))
     for op, pattern in zip(ops, entry.patterns, strict=True):
-        maps = [("indexing_maps", pattern.maps)] if pattern.maps else []
-        script.one(clause(pattern.name, maps, pattern.operand_types), op)
+        script.one(pattern.clause, op)
         for name, count in pattern.body:
             script.require(script.find(clause(name), op), count)
         if pattern.body:

@@ -1,10 +1,19 @@
 """A dispatch as the compiler has formed it: its ops, their loops, and the tiles that it chose for them."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tilegauge.ir.loops import Loops
+from tilegauge.ir.loops import is_contraction
+from tilegauge.ir.marks import FLOPS_ATTRIBUTE, STEP_ATTRIBUTE
+from tilegauge.ir.ops import Op, parse_attribute
+from tilegauge.ir.transform import clause
 from tilegauge.ir.types import Shape
+
+_TILED = ("linalg.", "tensor.pad", "iree_linalg_ext.")
+# The first four are parts of other ops, and IREE adds the last kind after a spec has run.
+_NOT_TILED = ("linalg.yield", "linalg.index", "iree_linalg_ext.yield", "iree_linalg_ext.index", "iree_linalg_ext.map_")
+_CPU_CONFIG = "#iree_cpu.lowering_config<"
 
 
 @dataclass(frozen=True)
@@ -15,6 +24,11 @@ class Pattern:
     maps: str  # of a linalg.generic
     operand_types: tuple[str, ...]
     body: tuple[tuple[str, int], ...]  # of a linalg.generic: how many ops of each name
+
+    @property
+    def clause(self) -> str:
+        """The `transform.structured.match` clause that finds ops of this name, maps and types."""
+        return clause(self.name, [("indexing_maps", self.maps)] if self.maps else [], self.operand_types)
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,7 @@ class DispatchOp:
     element_bytes: int
     lowering_config: str | None
     levels: Mapping[str, tuple[int, ...]]  # that configuration's tile sizes, on the CPU
-    product: Loops | None  # if it is a contraction
+    is_contraction: bool
     step: str | None = None  # the name by which a spec entry knows it
 
 
@@ -43,3 +57,76 @@ class Dispatch:
     @property
     def patterns(self) -> tuple[Pattern, ...]:
         return tuple(op.pattern for op in self.ops)
+
+
+def read_dispatches(module: Op) -> dict[str, Dispatch]:
+    """Returns the dispatches of a module that has been compiled as far as `executable-configurations`, by name.
+
+    One with nothing to tile is left out, unless it is ours.
+    """
+    executables = module.symbols("hal.executable").values()
+    dispatches = [_dispatch(function) for executable in executables for function in executable.walk("func.func")]
+    return {dispatch.name: dispatch for dispatch in dispatches if dispatch.ops or dispatch.is_ours}
+
+
+def _dispatch(function: Op) -> Dispatch:
+    translation_info = function.attribute("translation_info") or ""
+    if function.has(FLOPS_ATTRIBUTE):
+        return Dispatch(function.symbol, (), None, translation_info, None, is_ours=True)
+    ops = tuple(_op(op) for op in function.walk() if op.name.startswith(_TILED) and not op.name.startswith(_NOT_TILED))
+    root = next((position for position, op in enumerate(ops) if "distribution" in op.levels), None)
+    step = next((op.step for op in ops if op.step), None)
+    return Dispatch(function.symbol, ops, root, translation_info, step)
+
+
+def pattern_of(op: Op) -> Pattern:
+    types = tuple(str(value.type) for value in op.operands)
+    if op.name != "linalg.generic":
+        return Pattern(op.name, "", types, ())
+    body = Counter(inner.name for inner in op.walk())
+    return Pattern(op.name, op.attribute("indexing_maps") or "", types, tuple(sorted(body.items())))
+
+
+def _op(op: Op) -> DispatchOp:
+    maps, extents, config = op.indexing_maps, op.extents, op.attribute("lowering_config")
+    innermost = [map.loops[-1] for map in reversed(maps) if map.loops]
+    indices = [index for map in maps for index in map.indices if index]
+    return DispatchOp(
+        pattern_of(op),
+        extents,
+        parallel=tuple(loop not in op.reductions for loop in range(len(extents))),
+        fastest=tuple(dict.fromkeys(loop for loop in innermost if loop is not None)),
+        slides=any(len(index.terms) + (index.constant > 0) > 1 for index in indices),
+        element_bytes=_element_bytes(op),
+        lowering_config=config,
+        levels=_levels(config or ""),
+        is_contraction=is_contraction(op),
+        step=op.string(STEP_ATTRIBUTE),
+    )
+
+
+def _element_bytes(op: Op) -> int:
+    """The size of the elements that the op computes with. The CPU widens small floats to f32."""
+    dtype = op.operands[-1].type.dtype
+    if dtype is None:
+        return 4
+    return max(4, dtype.size_bytes) if dtype.is_float else dtype.size_bytes
+
+
+def _levels(config: str) -> dict[str, tuple[int, ...]]:
+    if not config.startswith(_CPU_CONFIG):
+        return {}
+    # The bindings have no class for this attribute, but what stands between its brackets is a dictionary.
+    levels = parse_attribute("{" + config.removeprefix(_CPU_CONFIG).removesuffix(">") + "}")
+    fixed = [level for level in levels if all(hasattr(size, "value") for size in level.attr)]  # not scalable
+    return {level.name: tuple(size.value for size in level.attr) for level in fixed}
+
+
+def dispatch_calls(function: Op, functions: Mapping[str, Op]) -> Iterator[Op]:
+    """Yields the `stream.cmd.dispatch` ops of a function, and of those among `functions` that it calls."""
+    for op in function.walk("stream.cmd.dispatch", "util.call"):
+        if op.name == "stream.cmd.dispatch":
+            yield op
+        elif (callee := op.string("callee") or "") in functions:
+            others = {name: other for name, other in functions.items() if name != callee}  # it may call itself
+            yield from dispatch_calls(functions[callee], others)

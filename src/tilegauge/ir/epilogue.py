@@ -39,7 +39,7 @@ def is_costly(epilogue: Epilogue) -> bool:
 
 def is_elementwise(op: Op) -> bool:
     """Says whether the op is a `linalg.generic` with one result whose body `append_body` can take."""
-    if op.name != "linalg.generic" or len(op.results) != 1 or "reduction" in op.iterator_kinds:
+    if op.name != "linalg.generic" or len(op.results) != 1 or op.reductions:
         return False
     constants = [value.producer for value in captured(op)]
     if not all(constant and constant.name == "arith.constant" for constant in constants):

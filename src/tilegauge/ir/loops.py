@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.ops import Op
+from tilegauge.ir.types import DTYPES, F32, DType, TensorType
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,6 @@ class Operand:
     def windowed(self) -> bool:
         return any(axis.loop is None for axis in self.axes)
 
-    def step(self, loop: str) -> int:
-        """How far one iteration of `loop` moves along its axis; 0 if it does not index this operand."""
-        return next((step for axis in self.axes for name, step in axis.terms if name == loop), 0)
-
-    def contiguous_along(self, loop: str) -> bool:
-        return bool(self.axes) and (loop, 1) in self.axes[-1].terms
-
     def with_padding_applied(self) -> Operand:
         return replace(self, axes=tuple(Axis(axis.extent + 2 * axis.pad, axis.terms) for axis in self.axes))
 
@@ -71,12 +65,6 @@ class Loops:
     result: Operand
     bias: Operand | None = None
     epilogue: tuple[str, ...] = ()
-
-    @classmethod
-    def over(cls, dtype: DType, extents: Mapping[str, int], *orders: Iterable[str]) -> Loops:
-        """`orders` has the loops along the axes of each operand, and of the result."""
-        lhs, rhs, result = (Operand.over(dtype, extents, order) for order in orders)
-        return cls(extents, lhs, rhs, result)
 
     @property
     def parallel(self) -> tuple[str, ...]:
@@ -99,15 +87,21 @@ class Loops:
     def flops(self) -> int:
         return 2 * self.size(self.extents)
 
+    @property
+    def accumulator(self) -> DType:
+        """The type to add up in. For 16-bit floats, f32 is both quicker and closer to the true answer."""
+        dtype = self.result.dtype
+        return F32 if dtype.is_float and dtype.size_bytes < F32.size_bytes else dtype
+
     def size(self, loops: Iterable[str]) -> int:
         return math.prod(self.extents[loop] for loop in loops)
 
-    def simplified(self, keep: str = "") -> Loops:
-        """The same work on the same memory, with loops of one iteration dropped, but for `keep`, and neighbours merged.
+    def simplified(self) -> Loops:
+        """The same work on the same memory, with loops of one iteration dropped and neighbours merged.
 
         A 1x1 convolution comes out as a matmul, and a matmul with one column as a matrix-vector product.
         """
-        units = {loop for loop, extent in self.extents.items() if extent == 1 and loop != keep}
+        units = {loop for loop, extent in self.extents.items() if extent == 1}
         for axis in (*self.lhs.axes, *self.rhs.axes):
             rest = [(loop, step) for loop, step in axis.terms if loop not in units]
             covered = axis.reach(self.extents) == axis.extent + 2 * axis.pad
@@ -149,3 +143,24 @@ class Loops:
             result=strip(self.result),
             bias=self.bias and strip(self.bias),
         )
+
+
+def is_contraction(op: Op) -> bool:
+    """Says whether a linalg op multiplies two operands and accumulates the products."""
+    return len(op.indexing_maps) == 3 and bool(op.reductions) and any(op.walk("arith.mulf", "arith.muli"))
+
+
+def read_loops(op: Op) -> Loops | None:
+    """Returns the loops of a linalg op with two inputs, if its shapes are static and it walks forwards through them."""
+    operands = []
+    for value, map in zip(op.operands, op.indexing_maps, strict=True):
+        type, indices = value.type.static, [index for index in map.indices if index and not index.constant]
+        if not type or not type.elements or type.dtype.name not in DTYPES or len(indices) < len(map.indices):
+            return None
+        if any(step < 1 for index in indices for _, step in index.terms):
+            return None
+        terms = [tuple((f"d{loop}", step) for loop, step in index.terms) for index in indices]
+        operands.append(Operand(type.dtype, tuple(Axis(*axis) for axis in zip(type.shape, terms, strict=True))))
+    lhs, rhs, result = operands
+    extents = {f"d{loop}": extent for loop, extent in enumerate(op.extents) if extent}
+    return Loops(extents, lhs, rhs, result) if len(extents) == len(op.extents) else None

@@ -7,7 +7,7 @@ from typing import Any
 from tilegauge.core.digest import digest
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.epilogue import Epilogue, Input, Step, append_body, is_elementwise
-from tilegauge.ir.loops import Axis, Loops, Operand
+from tilegauge.ir.loops import Axis, Loops, read_loops
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.subgraph import Subgraph, captured
 from tilegauge.ir.types import DTYPES, TensorType
@@ -102,20 +102,10 @@ def _combiner(op: Op) -> str | None:
 
 def _loops(op: Op) -> Loops | None:
     """Returns the loops of an op of static shape whose result has one axis for each parallel loop."""
-    operands = []
-    for value, map in zip(op.operands, op.indexing_maps, strict=True):
-        type, indices = value.type.static, [index for index in map.indices if index and not index.constant]
-        if not type or not type.elements or len(indices) < len(map.indices):
-            return None
-        if type.dtype.name not in DTYPES or type.dtype.bits < 8:
-            return None
-        terms = [tuple((f"d{loop}", step) for loop, step in index.terms) for index in indices]
-        operands.append(Operand(type.dtype, tuple(Axis(*axis) for axis in zip(type.shape, terms, strict=True))))
-    lhs, rhs, result = operands
-    steps = [step for axis in lhs.axes for _, step in axis.terms]
-    if None in op.extents or rhs.windowed or result.windowed or min(steps, default=1) < 1:
+    loops = read_loops(op)
+    if not loops or loops.rhs.windowed or loops.result.windowed:
         return None
-    return Loops({f"d{loop}": extent or 0 for loop, extent in enumerate(op.extents)}, lhs, rhs, result)
+    return loops if min(operand.dtype.bits for operand in (loops.lhs, loops.rhs, loops.result)) >= 8 else None
 
 
 def _shape(value: Value) -> tuple[int, ...]:

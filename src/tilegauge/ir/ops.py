@@ -16,6 +16,9 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.ir.types import ELEMENT_TYPES, DType, Shape, TensorType
 
+# With these flags the compiler prints IR that is quick to read.
+WITHOUT_WEIGHTS = ("--mlir-elide-elementsattrs-if-larger=64", "--mlir-elide-resource-strings-if-larger=64")
+
 
 class UnreadableIr(TilegaugeError):
     """The text is not valid MLIR, or is that of a compiler whose ops the bindings do not know."""
@@ -62,10 +65,6 @@ class Type:
     raw: Any
 
     @property
-    def is_tensor(self) -> bool:
-        return isinstance(self.raw, bindings().RankedTensorType)
-
-    @property
     def shape(self) -> Shape:
         """The sizes of a tensor, memref or vector, with None for an open one. A scalar has none."""
         return tuple(size if size >= 0 else None for size in getattr(self.raw, "shape", ()))
@@ -80,9 +79,8 @@ class Type:
     def static(self) -> TensorType | None:
         """The type, if it is a tensor without an encoding whose sizes are all known."""
         known = tuple(size for size in self.shape if size is not None)
-        if not self.is_tensor or self.raw.encoding is not None or known != self.shape or self.dtype is None:
-            return None
-        return TensorType(known, self.dtype)
+        is_plain_tensor = isinstance(self.raw, bindings().RankedTensorType) and self.raw.encoding is None
+        return TensorType(known, self.dtype) if is_plain_tensor and known == self.shape and self.dtype else None
 
     def __str__(self) -> str:
         return str(self.raw)
@@ -104,19 +102,13 @@ class Index:
 
 @dataclass(frozen=True)
 class AffineMap:
-    """`str` gives MLIR's spelling."""
-
     loop_count: int
     indices: tuple[Index | None, ...]  # None for one that is not linear
-    text: str
 
     @property
     def loops(self) -> tuple[int | None, ...]:
         """For each axis, the loop that is its index, or None where the index is anything else."""
         return tuple(index.loop if index else None for index in self.indices)
-
-    def __str__(self) -> str:
-        return self.text
 
 
 def _index(expression: Any) -> Index | None:
@@ -188,10 +180,6 @@ class Value:
     @property
     def argument_number(self) -> int | None:
         return None if self.producer else int(bindings().BlockArgument(self.raw).arg_number)
-
-    @property
-    def result_number(self) -> int | None:
-        return int(bindings().OpResult(self.raw).result_number) if self.producer else None
 
 
 @dataclass(frozen=True)
@@ -299,7 +287,7 @@ class Op:
         if not self.name.startswith("linalg.") or not len(self.raw.regions):
             return []
         maps = bindings("dialects.linalg").get_indexing_maps(self.raw) or ()
-        return [AffineMap(map.value.n_dims, tuple(_index(i) for i in map.value.results), str(map)) for map in maps]
+        return [AffineMap(map.value.n_dims, tuple(_index(i) for i in map.value.results)) for map in maps]
 
     @property
     def extents(self) -> tuple[int | None, ...]:
@@ -311,15 +299,11 @@ class Op:
         return tuple(known.get(loop) for loop in range(maps[0].loop_count)) if maps else ()
 
     @property
-    def iterator_kinds(self) -> tuple[str, ...]:
-        """Either "parallel" or "reduction" for each loop of a structured op."""
-        if self.has("iterator_types"):
-            kinds = self.raw.attributes["iterator_types"]
-            return tuple("parallel" if "parallel" in str(kind) else "reduction" for kind in kinds)
+    def reductions(self) -> list[int]:
+        """The loops of a structured op that are not an axis of its result."""
         maps = self.indexing_maps
-        loops = range(maps[0].loop_count if maps else 0)
-        return tuple("parallel" if loop in maps[-1].loops else "reduction" for loop in loops)
+        return [loop for loop in range(maps[-1].loop_count) if loop not in maps[-1].loops] if maps else []
 
-    def text(self, generic: bool = False) -> str:
+    def text(self) -> str:
         """The op as MLIR text that needs none of its module's aliases."""
-        return str(self.raw.get_asm(use_local_scope=True, print_generic_op_form=generic))
+        return str(self.raw.get_asm(use_local_scope=True))

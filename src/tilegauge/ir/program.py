@@ -19,6 +19,7 @@ class Program:
     flops: int | None
     match: str | None = None  # finds that op in the user's source, whose layout is not ours to change
     kernels: int = 1  # that the compiler makes of the user's source
+    launches: int = 1  # of each dispatch in one call; ours start each reduction from zero, so the answer is the same
 
     @property
     def size_bytes(self) -> int:

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from tilegauge.capture.invocations import captured_kernels, pool_peak_bytes, torq_kernels
 from tilegauge.capture.tables import read_capture
 from tilegauge.compiler.build import Binary
-from tilegauge.compiler.process import Child, run_together
+from tilegauge.compiler.process import Child, run
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import copy_whole
@@ -72,7 +72,7 @@ def _run_beside(runtime: Runtime, command: Sequence[str], folder: Path, timeout_
     if runtime.python and is_remote(runtime.python):
         with connected(runtime.python) as board:
             return board.run(command, folder, timeout_s)
-    return run_together([(command, folder)], timeout_s)[0]
+    return run(command, timeout_s, folder)
 
 
 def _capture(

@@ -1,4 +1,4 @@
-"""What the rest of tilegauge knows of a target. Each package here gives one `TargetKind` to the registry."""
+"""What the rest of tilegauge knows of a target. The registry has one `TargetKind` for each."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +12,10 @@ from tilegauge.ir.program import Program
 from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Space
+
+_MOST_LAUNCHES = 100
+# What a fast card does in about two milliseconds, next to which a call's tens of microseconds are small.
+_ENOUGH_FLOPS, _ENOUGH_BYTES = 200e9, 2e9
 
 
 class Target(Protocol):
@@ -27,10 +31,6 @@ class Target(Protocol):
     @property
     def identity(self) -> str:
         """What the flags leave unsaid, such as the meaning of `host`. It is part of each cache key."""
-
-    @property
-    def speed(self) -> float:
-        """A rough guess at its speed, as a share of a fast GPU's."""
 
     def facts(self) -> MachineRecord:
         """What a result says of it."""
@@ -77,3 +77,9 @@ class TargetKind(Generic[T]):
     def has_own_compiler(self) -> bool:
         """Whether its compiler comes with its runtime, and prints IR that our bindings cannot read."""
         return not self.cmake_backend
+
+
+def launches_for(program: Program, speed: float = 1.0) -> int:
+    """Returns how many launches make a call long enough to time. `speed` is the device's share of a fast card's."""
+    share = max((program.flops or 0) / _ENOUGH_FLOPS, program.size_bytes / _ENOUGH_BYTES)
+    return max(1, min(_MOST_LAUNCHES, int(speed / share)))

@@ -12,7 +12,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.ir.program import Program
 from tilegauge.records.schema import MachineRecord
-from tilegauge.targets.target import TargetKind
+from tilegauge.targets.gpu.config import GpuConfig
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,6 @@ class Torq:
     flags: tuple[str, ...]
     name: str  # of the chip
     simulated: bool
-    speed: float = 0.05
 
     @property
     def identity(self) -> str:
@@ -45,42 +44,25 @@ def detect_torq(settings: Settings, runtime: Mapping[str, Any]) -> tuple[Toolcha
 
 
 @dataclass(frozen=True)
-class _Default:
-    layout: str = "default"
-
-    def knobs(self) -> dict[str, Any]:
-        return {"form": self.layout}
-
-    def __str__(self) -> str:
-        return self.layout
-
-
-@dataclass(frozen=True)
 class TorqSpace:
+    """Holds one configuration, which is that of a GPU without tiles."""
+
     torq: Torq
     program: Program
 
-    def stock(self) -> Sequence[_Default]:
-        return [_Default()]
+    def stock(self) -> Sequence[GpuConfig]:
+        return [GpuConfig("default")]
 
-    def seeds(self) -> Sequence[_Default]:
+    def seeds(self) -> Sequence[GpuConfig]:
         return []
 
-    def neighbours(self, config: _Default) -> Sequence[_Default]:
+    def neighbours(self, config: GpuConfig) -> Sequence[GpuConfig]:
         return []
 
-    def build(self, config: _Default) -> Build:
-        return Build(self.program.source, self.torq.flags, function=self.program.function)
+    def build(self, config: GpuConfig) -> Build:
+        return Build(
+            self.program.source, self.torq.flags, function=self.program.function, launches=self.program.launches
+        )
 
-    def restore(self, knobs: Mapping[str, Any]) -> _Default:
-        return _Default()
-
-
-TORQ = TargetKind(
-    lambda settings, host: detect_torq(settings, host.runtime),
-    TorqSpace,
-    "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
-    " && tilegauge doctor --python ~/torq/bin/python",
-    takes_tiles=False,
-    native_dtype="i8",
-)
+    def restore(self, knobs: Mapping[str, Any]) -> GpuConfig:
+        return GpuConfig("default")

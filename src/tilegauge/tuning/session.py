@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, Unpack, cast
 
@@ -29,10 +29,9 @@ from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.board import connected, machine_of
 from tilegauge.runtime.cluster import Cluster
 from tilegauge.runtime.runner import Runner
-from tilegauge.targets.launches import Launched, launches_for
 from tilegauge.targets.registry import TARGETS
 from tilegauge.targets.space import Space
-from tilegauge.targets.target import Host, Target, TargetKind
+from tilegauge.targets.target import Host, Target, TargetKind, launches_for
 from tilegauge.tuning.store import TrialStore
 
 R = TypeVar("R", bound=BaseRow)
@@ -81,18 +80,14 @@ class Session:
         return functions if isinstance(functions, Failure) else file_scenario(imported, functions, runs)
 
     def space(self, scenario: Scenario) -> Space:
-        program, launches = scenario.program, self.settings.launches or 1
-        if self.kind.plan_space and isinstance(program.source, Path):
+        program, kind = scenario.program, self.kind
+        if kind.plan_space and isinstance(program.source, Path):
             # The builds of the file resume from this stage, so its import to linalg is done once.
             stage = Build(program.source, self.target.flags, function=program.function, stop_at="abi")
             imported = self.executor.compile([stage], self.settings.timeout_s)[stage]
-            return self.kind.plan_space(
-                self.target, program, imported.ir("abi") if isinstance(imported, Binary) else None
-            )
-        if not self.settings.launches and self.kind.repeats_launches and isinstance(program.source, str):
-            launches = launches_for(program)
-        space = self.kind.space(self.target, program)
-        return Launched(space, launches) if launches > 1 else space
+            return kind.plan_space(self.target, program, imported.ir("abi") if isinstance(imported, Binary) else None)
+        usual_launches = launches_for(program) if kind.repeats_launches and isinstance(program.source, str) else 1
+        return kind.space(self.target, replace(program, launches=self.settings.launches or usual_launches))
 
     def scope(self, verb: str, scenario: Scenario, *options: object) -> str:
         """Names a problem's part of the trial store."""

@@ -12,8 +12,7 @@ from typing import Any
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.install import Toolchain, compile_failure, try_flags
-from tilegauge.compiler.other_build import compiler_of, interpreter_of
+from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
 from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
@@ -61,7 +60,7 @@ class Side:
         with hostlock.busy():
             if own and self.flags and "iree_compiler" not in self.facts:
                 # A misspelt flag is bad usage, and must not pass for a regression in every row.
-                (child,) = try_flags(compiler.toolchain, own[0].flags)
+                child = try_flags(compiler.toolchain, own[0].flags)
                 if failure := compile_failure(child):
                     raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")
             self.facts["iree_compiler"] = compiler.toolchain.version

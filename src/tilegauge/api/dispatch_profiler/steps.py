@@ -28,12 +28,14 @@ from tilegauge.records.result import FAILED
 from tilegauge.records.schema import OldToolRow, Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.commands import program as tool
-from tilegauge.targets.launches import launches_for
+from tilegauge.targets.gpu.target import Gpu
+from tilegauge.targets.target import launches_for
 from tilegauge.tuning.device_rows import resource_fields
 from tilegauge.tuning.session import Session
 
 Log = Callable[[Literal["step", "detail", "warning"], str], None]
 _BATCH_SIZE = 100  # on a real card; elsewhere so many launches of a large problem would take many minutes
+_CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001  # roughly, as shares of a fast card's
 _REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")
 
 
@@ -103,9 +105,11 @@ class Steps:
 
     def _launches(self, program: Program) -> int:
         target = self._session.target
-        if self._options.batch_size or target.speed >= 1:
-            return self._options.batch_size or _BATCH_SIZE
-        return launches_for(program, target.speed)
+        if self._options.batch_size:
+            return self._options.batch_size
+        if not isinstance(target, Gpu):
+            return launches_for(program, _CPU_SPEED)
+        return launches_for(program, _SOFTWARE_GPU_SPEED) if target.is_software else _BATCH_SIZE
 
     def _warn_of_lost_settings(self) -> None:
         tiled = [dispatch for module in self._modules for dispatch in module.chosen if dispatch.core]

@@ -18,7 +18,6 @@ from tilegauge.targets.cpu.copies import PanelCopy
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
 from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, levels_of, spans
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.targets.recast import accumulator
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Contraction:
 
     @property
     def dtype(self) -> DType:
-        return accumulator(self.match.loops)
+        return self.match.loops.accumulator
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

@@ -1,12 +1,11 @@
 """Flags for another machine's CPU, where `host` would mean this one's."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.targets.cpu.target import CPU_FLAG, Cpu
 
+CPU_FLAG = "--iree-llvmcpu-target-cpu"
 _TRIPLE_FLAG, _FEATURES_FLAG = "--iree-llvmcpu-target-triple", "--iree-llvmcpu-target-cpu-features"
 # Linux's names for what each level adds.
 _X86_LEVELS = {
@@ -33,10 +32,10 @@ _ARM_CORES = {
 }
 
 
-def _flags(triple: str, name: str, features: Iterable[str]) -> tuple[str, ...]:
-    listed = ",".join(f"+{feature}" for feature in features)
+def named_flags(triple: str, name: str, features: Sequence[str] = ()) -> tuple[str, ...]:
+    """Returns the flags that spell a CPU out. Each feature starts with + or -."""
     flags = f"{_TRIPLE_FLAG}={triple}", f"{CPU_FLAG}={name}"
-    return (*flags, f"{_FEATURES_FLAG}={listed}") if listed else flags
+    return (*flags, f"{_FEATURES_FLAG}={','.join(features)}") if features else flags
 
 
 def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
@@ -59,23 +58,11 @@ def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
         name = _ARM_CORES.get(min(parts), "generic") if len(parts) == 1 else "generic"
         triple, features = "aarch64-unknown-linux-gnu", _ARM_FEATURES
     elif named:
-        return (f"{_TRIPLE_FLAG}={kind}-unknown-linux-gnu", f"{CPU_FLAG}={arch}")
+        return named_flags(f"{kind}-unknown-linux-gnu", str(arch))
     else:
         raise TilegaugeError(
             f"the board is {system}; name its CPU with --arch, and add any --iree-llvmcpu- flags it needs"
         )
-    return _flags(triple, str(arch), ()) if named else _flags(triple, name, (features[f] for f in features if f in has))
-
-
-def spelled_out(cpu: Cpu) -> Cpu:
-    """The CPU with flags that say what `host` stood for where it was detected."""
-    flags = [
-        part
-        for flag in cpu.flags
-        for part in (_flags(cpu.triple, cpu.name, ()) if flag == f"{CPU_FLAG}=host" else [flag])
-    ]
-    if flags != list(cpu.flags):
-        # A virtual machine may hide features that the name implies.
-        signed = [*(f"+{name}" for name in sorted(cpu.features)), *(f"-{name}" for name in sorted(cpu.lacks))]
-        flags.insert(flags.index(f"{CPU_FLAG}={cpu.name}") + 1, f"{_FEATURES_FLAG}={','.join(signed)}")
-    return replace(cpu, flags=tuple(flags))
+    if named:
+        return named_flags(triple, str(arch))
+    return named_flags(triple, name, [f"+{llvm}" for linux, llvm in features.items() if linux in has])

@@ -60,7 +60,7 @@ class ScheduleSpace:
         """Returns vector tiles, the likeliest first. Other pipelines than the usual have theirs fixed by the layout."""
         if _PIPELINE not in self.dispatch.translation_info or self._root.slides:
             return []
-        tiles = self._register_tiles() if self._root.product else self._plain_tiles()
+        tiles = self._register_tiles() if self._root.is_contraction else self._plain_tiles()
         sizes = (tuple(min(tile.get(at, 1), extent) for at, extent in enumerate(self._extents)) for tile in tiles)
         return list(dict.fromkeys(sizes))
 
@@ -90,7 +90,7 @@ class ScheduleSpace:
         """Cuts the parallel loops, outermost first, until there are about `wanted` workgroups."""
         sizes = list(self._extents)
         # A contraction's panel of columns stays in the cache while its rows go by.
-        for loop in reversed(self._parallel) if self._root.product else self._parallel:
+        for loop in reversed(self._parallel) if self._root.is_contraction else self._parallel:
             count = math.prod(math.ceil(self._extents[other] / sizes[other]) for other in self._parallel)
             sizes[loop] = max(self._steps(vector)[loop], math.ceil(sizes[loop] / math.ceil(wanted / count)))
         return self._fitted(Schedule(tuple(sizes), vector))
@@ -129,7 +129,7 @@ class ScheduleSpace:
         return [near for near in fitted if near != config and self._fits_registers(near.vector)]
 
     def _fits_registers(self, vector: Sizes) -> bool:
-        if not self._root.product:
+        if not self._root.is_contraction:
             return math.prod(vector) <= _MOST_VECTORS * self._lanes
         sums = math.prod(size for loop, size in enumerate(vector) if loop in self._parallel)
         return sums <= self._cpu.registers * self._lanes and math.prod(vector) <= 16 * sums
@@ -150,7 +150,7 @@ class ScheduleSpace:
                 )
             others = [self._like_root(op, config.vector) for op in dispatch.ops]
             sizes = zip(root.extents, config.vector, strict=True)
-            peels = root.product or any(extent is None or extent % size for extent, size in sizes)
+            peels = root.is_contraction or any(extent is None or extent % size for extent, size in sizes)
             options = ", {enable_loop_peeling}" if peels else ""
             pipeline = f"#iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<{_PIPELINE}>{options}>"
         listed = tuple((at, text) for at, text in enumerate(others) if text and at != self._at)

@@ -88,8 +88,9 @@ class CpuSpace:
         program = self._program
         if config.form in KERNEL_STOCK:
             flags = with_stock_flags(self._cpu, KERNEL_STOCK[config.form])
-            return Build(program.source, flags, function=program.function)
-        return Build(self._match.write(Function(program.arguments), config, program.results[0]), self._cpu.flags)
+            return Build(program.source, flags, function=program.function, launches=program.launches)
+        source = self._match.write(Function(program.arguments), config, program.results[0])
+        return Build(source, self._cpu.flags, launches=program.launches)
 
 
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:

@@ -8,7 +8,6 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import DType, TensorType
-from tilegauge.targets.recast import with_sum_split, with_windows_copied
 
 PRODUCT = "product"
 
@@ -17,8 +16,34 @@ def _padded(given: Loops) -> Loops:
     return replace(given, lhs=given.lhs.with_padding_applied()).simplified()
 
 
+def _with_windows_copied(loops: Loops) -> Loops:
+    """im2col: the left operand gets an axis for each of its loops. Its innermost stays the one nearest in memory."""
+    parallel = [loop for loop in loops.parallel if loop in loops.lhs.loops]
+    if loops.parallel and (last := loops.parallel[-1]) in dict(loops.lhs.axes[-1].terms):
+        unwindowed = {axis.loop for axis in loops.lhs.axes}
+        order = [*(loop for loop in parallel if loop != last and loop in unwindowed), *loops.reductions, *parallel]
+    else:
+        order = [*(loop for loop in parallel if loop in loops.rhs.loops), *parallel, *loops.reductions]
+    return replace(loops, lhs=Operand.over(loops.lhs.dtype, loops.extents, dict.fromkeys(order)))
+
+
+def _with_reduction_split(loops: Loops, slices: int) -> Loops:
+    """The one reduction becomes two loops, of which the outer is parallel and has `slices` iterations."""
+    (reduction,) = loops.reductions
+    parallel = {"slice": slices, **{loop: loops.extents[loop] for loop in loops.parallel}}
+    extents = {**parallel, reduction: loops.depth // slices}
+
+    def split(operand: Operand) -> Operand:
+        order = list(operand.loops)
+        if reduction in order:
+            order.insert(order.index(reduction), "slice")
+        return Operand.over(operand.dtype, extents, order)
+
+    return Loops(extents, split(loops.lhs), split(loops.rhs), Operand.over(loops.accumulator, extents, parallel))
+
+
 def _unsplit(given: Loops, windows: str) -> Loops:
-    return with_windows_copied(_padded(given)).simplified() if windows == "im2col" else _padded(given)
+    return _with_windows_copied(_padded(given)).simplified() if windows == "im2col" else _padded(given)
 
 
 def _is_transposed(loops: Loops) -> bool:
@@ -31,7 +56,7 @@ def product_loops(given: Loops, windows: str, slices: int) -> Loops:
     loops = _unsplit(given, windows)
     if _is_transposed(loops):
         loops = replace(loops, lhs=loops.rhs, rhs=loops.lhs)
-    return with_sum_split(loops, slices, lanes=False) if slices else loops
+    return _with_reduction_split(loops, slices) if slices else loops
 
 
 def _enlarged(fn: Function, value: Value, type: TensorType) -> Value:
@@ -48,7 +73,7 @@ def _operands(fn: Function, given: Loops, windows: str) -> tuple[Value, Value]:
     simple, loops = _padded(given), _unsplit(given, windows)
     lhs = fn.reshape(fn.pad(fn.reshape(fn.arguments[0], given.lhs.type.shape), given.lhs), simple.lhs.type.shape)
     if windows == "im2col":
-        image, columns = lhs, with_windows_copied(simple).lhs
+        image, columns = lhs, _with_windows_copied(simple).lhs
 
         def copy() -> Value:
             # A stride may leave the image's end unread, and linalg wants an operand no larger than its loops cover.

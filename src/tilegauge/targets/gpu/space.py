@@ -16,7 +16,6 @@ from tilegauge.targets.gpu.model import cycles
 from tilegauge.targets.gpu.rules import product_rule
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.gpu.tiling import Sides, Tiling
-from tilegauge.targets.recast import accumulator
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors
@@ -75,7 +74,7 @@ class GpuSpace:
             return
         if not (self._gpu.is_spirv and loops.lhs.dtype.size_bytes == 1):  # IREE fails to pack bytes into words there
             yield shared
-        totals = {loops.result.dtype} if self._in_place else {loops.result.dtype, accumulator(loops)}
+        totals = {loops.result.dtype} if self._in_place else {loops.result.dtype, loops.accumulator}
         for instruction in self._gpu.instructions:
             if instruction.operand == loops.lhs.dtype == loops.rhs.dtype and instruction.accumulator in totals:
                 yield GpuConfig("mma", windows, instruction.name, prefetch=self._gpu.target == "rocm")
@@ -188,15 +187,15 @@ class GpuSpace:
         return GpuConfig(**knobs)
 
     def build(self, config: GpuConfig) -> Build:
-        program, flags = self._program, self._gpu.flags
+        program = self._program
+        build = Build(program.source, self._gpu.flags, function=program.function, launches=program.launches)
         if config.form == "default":
-            return Build(program.source, flags, function=program.function)
-        tiling = self.tiling(config)
-        rules = (product_rule(tiling, program.match),)
-        if self._in_place:
-            return Build(program.source, flags, rules, program.function)
-        extents = tiling.padded if self._gpu.is_spirv else tiling.loops.extents
-        return Build(write_source(program, config.windows, config.slices, tiling.accumulator, extents), flags, rules)
+            return build
+        tiling, source = self.tiling(config), program.source
+        if not self._in_place:
+            extents = tiling.padded if self._gpu.is_spirv else tiling.loops.extents
+            source = write_source(program, config.windows, config.slices, tiling.accumulator, extents)
+        return replace(build, source=source, rules=(product_rule(tiling, program.match),))
 
 
 def _reductions_are_contiguous(loops: Loops) -> bool:

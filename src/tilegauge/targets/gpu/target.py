@@ -1,15 +1,18 @@
 """What the compiler says about the GPU that we compile for."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tilegauge.compiler.install import Toolchain, compile_failure, try_flags
+from tilegauge.compiler.install import Toolchain, compile_failure, find_toolchain, try_flags
 from tilegauge.compiler.process import Child
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, Settings
+from tilegauge.ir.program import Program
 from tilegauge.ir.types import DTYPES, DType
 from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.gpu import archs
+from tilegauge.targets.target import Host
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
 _FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA|WMMAR[34]"}
@@ -47,16 +50,19 @@ class Gpu:
     def identity(self) -> str:
         return self.name
 
-    @property
-    def speed(self) -> float:
-        return 0.001 if self.is_software else 1.0
-
     def facts(self) -> MachineRecord:
         return {"arch": self.name, "device": self.device or None}
 
     @property
     def is_spirv(self) -> bool:
         return self.target == "vulkan"
+
+    def missing_types(self, program: Program) -> str | None:
+        """Returns a note if the program takes or gives a type that this GPU cannot store."""
+        dtypes = {tensor.dtype for tensor in (*program.arguments, *program.results)}
+        if names := sorted(dtype.name for dtype in dtypes if 8 * dtype.size_bytes not in self.storage_bits):
+            return f"{self.name} has no {' or '.join(names)}, and IREE's emulation is unsound. Try --arch host."
+        return None
 
 
 def _flags(target: str, arch: str) -> tuple[str, ...]:
@@ -70,7 +76,8 @@ def _knows(child: Child) -> bool:
 
 def _refusal(toolchain: Toolchain, target: str, arch: str) -> str:
     names = archs.CANDIDATES[target]
-    answers = try_flags(toolchain, *(_flags(target, name) for name in names))
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda name: try_flags(toolchain, _flags(target, name)), names))
     taken = [name for name, child in zip(names, answers, strict=True) if _knows(child)]
     if not taken:
         return f"this build of IREE cannot compile for {target}: {answers[0].output.strip().splitlines()[:1]}"
@@ -81,8 +88,8 @@ def _refusal(toolchain: Toolchain, target: str, arch: str) -> str:
     return text
 
 
-def detect_gpu(toolchain: Toolchain, settings: Settings, device: str) -> Gpu:
-    """`device` describes the card, if there is one."""
+def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
+    toolchain, device = find_toolchain(settings.bin_dir), host.runtime.get("device", "")
     target, arch_flag = settings.target, f"{archs.ARCH_FLAGS[settings.target]}="
     named = [flag.removeprefix(arch_flag) for flag in settings.compile_flags if flag.startswith(arch_flag)]
     arch = named[-1] if named else settings.arch or (archs.USUAL[target] if target == "vulkan" else "host")
@@ -90,9 +97,9 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str) -> Gpu:
         arch = archs.for_device(target, device)
     own = _flags(target, arch)
     flags = (*own, *(flag for flag in settings.compile_flags if not flag.startswith(arch_flag) and flag not in own))
-    (child,) = try_flags(toolchain, flags)
+    child = try_flags(toolchain, flags)
     if not _knows(child):
-        if (failure := compile_failure(child)) and flags != own and _knows(try_flags(toolchain, own)[0]):
+        if (failure := compile_failure(child)) and flags != own and _knows(try_flags(toolchain, own)):
             raise TilegaugeError(f"IREE does not take a compiler flag: {failure.reason}")
         raise TilegaugeError(_refusal(toolchain, target, arch))
 
@@ -111,7 +118,7 @@ def detect_gpu(toolchain: Toolchain, settings: Settings, device: str) -> Gpu:
     if target == "cuda" and int(re.sub(r"\D", "", name) or 0) < 80:
         instructions = ()  # IREE lists Ampere's, which LLVM then cannot select
     is_software = "type: cpu" in device
-    return Gpu(
+    return toolchain, Gpu(
         target,
         flags,
         name,

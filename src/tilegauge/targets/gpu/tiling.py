@@ -11,7 +11,6 @@ from tilegauge.ir.loops import Loops
 from tilegauge.ir.types import DType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu, Instruction
-from tilegauge.targets.recast import accumulator
 
 _BANK_PADDING_BYTES = 8  # that IREE adds to each row in shared memory; 16 for SPIR-V
 _LOAD_BYTES = 16
@@ -67,7 +66,7 @@ class Tiling:
     def accumulator(self) -> DType:
         if self.instruction:
             return self.instruction.accumulator
-        return self.loops.result.dtype if self.in_place else accumulator(self.loops)
+        return self.loops.result.dtype if self.in_place else self.loops.accumulator
 
     @cached_property
     def extents(self) -> Mapping[str, int]:

@@ -9,7 +9,6 @@ from tilegauge.ir.matching import Match
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
-from tilegauge.targets.recast import accumulator
 
 
 class Rewrite(ABC):
@@ -19,7 +18,7 @@ class Rewrite(ABC):
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         self.cpu, self.match = cpu, match
-        self.dtype = accumulator(match.loops)
+        self.dtype = match.loops.accumulator
         self.lanes = cpu.vector_bytes // self.dtype.size_bytes
 
     @abstractmethod

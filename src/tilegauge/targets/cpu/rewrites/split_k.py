@@ -15,7 +15,8 @@ from tilegauge.targets.cpu.rewrites.plain import Plain
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated
-from tilegauge.targets.recast import SLICE
+
+SLICE = "slice"  # the loop over the parts of the reduction
 
 _MOST_SLICES = 32
 _SHORTEST_SLICE = 128
