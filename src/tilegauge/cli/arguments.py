@@ -10,7 +10,6 @@ from tilegauge.cli.flags import add_common_flags, add_function_flags, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.settings import from_options
-from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
 
 if TYPE_CHECKING:
@@ -53,6 +52,7 @@ def field_flags(args: Namespace) -> dict[str, str]:
 
 
 def problems_of(parser: Parser, args: Namespace) -> "list[Problem]":
+    from tilegauge.frontends.formats import is_source
     from tilegauge.frontends.mlir_file import Mlir
     from tilegauge.frontends.problems import read_file
 

@@ -9,9 +9,7 @@ from tilegauge.cli.result_flags import Outputs
 
 
 def main(argv: list[str]) -> int:
-    description = (
-        "Says whether what `tune` delivered still applies to a model and to this IREE. Exits 1 if it does not."
-    )
+    purpose = "Says whether what `tune` delivered still applies to a model and to this IREE. Exits 1 if it does not."
     parser = Parser("check", "FOLDER [MODEL]", purpose)
     parser.epilog = None
     add = parser.add
