@@ -14,7 +14,7 @@ import pytest
 
 import tilegauge
 from tilegauge import Matmul, TilegaugeError
-from tilegauge.report.tables import warnings
+from tilegauge.report.view import warnings
 
 SMALL = "bench matmul --m 24 --n 32 --k 40"
 

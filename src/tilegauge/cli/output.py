@@ -21,8 +21,8 @@ from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
 from tilegauge.report.files import Named, reading, rendered, write_results
-from tilegauge.report.tables import warnings
 from tilegauge.report.text import result_text
+from tilegauge.report.view import warnings
 
 _REDRAW_S = 0.15
 _LOG_LINE_S = 5.0

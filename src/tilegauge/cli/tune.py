@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
 
     from tilegauge.api.tune import tune
     from tilegauge.cli.output import finish, note, print_text, run_workflow
-    from tilegauge.report.tuned_model import time_spent_text
+    from tilegauge.report.text import time_spent_text
 
     folder = chosen or _DEFAULT_FOLDER
     if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from tilegauge.core.errors import TilegaugeError
 
@@ -17,6 +18,14 @@ def format_ns(ns: float) -> str:
         if abs(ns) >= size * 0.9995:
             return f"{_three_digits(ns / size)} {unit}"
     return f"{ns:.0f} ns"
+
+
+def format_change_ns(change_ns: float) -> str:
+    return f"{'+' if change_ns > 0 else ''}{format_ns(change_ns)}"
+
+
+def format_rate(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
 
 def format_bytes(count: float) -> str:
@@ -66,3 +75,8 @@ def parse_share(value: float | str, what: str) -> float:
 def plural(amount: int, noun: str) -> str:
     ending = "es" if noun.endswith("ch") else "s"
     return f"{amount:,} {noun}{'' if amount == 1 else ending}"
+
+
+def few(names: Sequence[str], most: int = 3) -> str:
+    """Lists the first names, and says how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -1,17 +1,18 @@
-"""Hands a result to the module that knows its kind."""
+"""Hands a result to the module that knows its kind. Any other kind shows what every row has."""
 
 from collections.abc import Iterator
 from typing import Protocol
 
+from tilegauge.core.units import plural
 from tilegauge.records.result import Result
+from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.kinds import bench, capture, compare, other, profile, tune
-from tilegauge.report.view import View
+from tilegauge.report.kinds import bench, capture, compare, profile, tune
+from tilegauge.report.view import View, table_of
 
 
 class Kind(Protocol):
     def view(self, result: Result) -> View: ...
-
     def charts(self, result: Result) -> Iterator[Chart | None]: ...
 
 
@@ -19,10 +20,14 @@ _KINDS: dict[str, Kind] = {"bench": bench, "tune": tune, "profile": profile, "ca
 
 
 def view_of(result: Result) -> View:
-    if result.results or result.kind == "capture":
-        return _KINDS.get(result.kind, other).view(result)
-    return View(result.kind.capitalize(), "Nothing was measured", "unsure")
+    title, rows, failed = result.kind.capitalize(), result.results, result.failed
+    if not rows and result.kind != "capture":
+        return View(title, "Nothing was measured", "unsure")
+    if result.kind in _KINDS:
+        return _KINDS[result.kind].view(result)
+    finding = f"{len(failed) or 'None'} of {plural(len(rows), 'row')} failed"
+    return View(title, finding, "bad" if failed else "", tables=[table_of("Rows", columns.ANY_KIND, rows)])
 
 
 def charts_of(result: Result) -> list[Chart]:
-    return list(filter(None, _KINDS.get(result.kind, other).charts(result))) if result.results else []
+    return list(filter(None, _KINDS[result.kind].charts(result))) if result.results and result.kind in _KINDS else []

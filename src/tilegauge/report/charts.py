@@ -1,18 +1,17 @@
 """Charts as the plain data that plotly.js takes. A colour is a name from the page's style sheet, after a `$`."""
 
-from __future__ import annotations
-
 import html
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from tilegauge.core.units import format_ns, printable
 from tilegauge.records.schema import BenchRow, DispatchRow
 
 Trace: TypeAlias = dict[str, Any]
+Part: TypeAlias = dict[str, Any]  # of a layout, such as an axis or a guide line
 SERIES = 10  # colours in the style sheet; the last is grey
 MOST_BARS = 20
 _LABEL_LENGTH = 48
@@ -56,11 +55,11 @@ def time_unit(times_ns: Sequence[float]) -> tuple[str, float]:
     return next(((unit, size) for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)) if longest >= size), ("ns", 1))
 
 
-def axis(title: str, **more: Any) -> dict[str, Any]:
+def axis(title: str, **more: Any) -> Part:
     return {"title": {"text": title}, **more}
 
 
-def log_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
+def log_axis(title: str, values: Sequence[float]) -> Part:
     """Returns a logarithmic axis with ticks at 1, 2 and 5 written out; plotly's own show a bare `2` for 200."""
     low, high = math.log10(min(values)) - 0.15, math.log10(max(values)) + 0.15
     steps: Sequence[float] = (1, 1.5, 2, 3, 4, 5, 7)
@@ -72,7 +71,7 @@ def log_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
     return axis(title, type="log", range=[low, high], tickvals=ticks, ticktext=names)
 
 
-def names_axis(names: Sequence[str]) -> dict[str, Any]:
+def names_axis(names: Sequence[str]) -> Part:
     """Returns an axis of names. Rows go by position, so two whose labels are cut to the same text stay apart."""
     if any(len(name) > _LABEL_LENGTH for name in names):
         names = list(map(_short, names))
@@ -103,12 +102,12 @@ def bars(values: Sequence[float | None], shown: Sequence[str], names: Sequence[s
     return {"type": "bar", "orientation": "h", **data, **hover, **outside, **more}
 
 
-def bars_axis(title: str, values: Sequence[float | None], **more: Any) -> dict[str, Any]:
+def bars_axis(title: str, values: Sequence[float | None], **more: Any) -> Part:
     """Returns an axis with room for the text at the end of the longest bar."""
     return axis(title, range=[0, 1.22 * max(filter(None, values), default=1)], **more)
 
 
-def guide(along: str, value: float, paint: str = "$muted", dash: str = "dot", name: str = "") -> dict[str, Any]:
+def guide(along: str, value: float, paint: str = "$muted", dash: str = "dot", name: str = "") -> Part:
     """Returns a line across the chart, where `along` (x or y) has that value."""
     other = "y" if along == "x" else "x"
     place = {f"{along}0": value, f"{along}1": value, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
@@ -120,20 +119,22 @@ def some_of(shown: int, total: int, which: str) -> str:
     return f" The {shown} {which} of {total:,}; the table has all." if total > shown else ""
 
 
+def by_name(title: str, caption: str, names: Sequence[str], trace: Trace, across: Part, *guides: Part) -> Chart:
+    """Returns a wide chart with a row for each name. `across` is its other axis."""
+    layout = {"xaxis": across, "yaxis": names_axis(names), **({"shapes": guides} if guides else {})}
+    return Chart(title, caption, [trace], layout, rows_height(len(names)), wide=True)
+
+
 def ranked_kernels(kernels: Sequence[DispatchRow]) -> Chart | None:
     top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])[:12]
     if not top:
         return None
     names = [f"{kernel['name']} · {kernel['nodes'][0]}" if kernel.get("nodes") else kernel["name"] for kernel in top]
     shares = [100 * kernel["share"] for kernel in top]
-    return Chart(
-        "Where the time goes",
-        "Each kernel's share of the time in all kernels." + some_of(len(top), len(kernels), "hottest"),
-        [bars(shares, [f"{share:.1f}%" for share in shares], names, colour(0))],
-        {"xaxis": bars_axis("share of kernel time", shares, ticksuffix="%"), "yaxis": names_axis(names)},
-        rows_height(len(top)),
-        wide=True,
-    )
+    caption = "Each kernel's share of the time in all kernels." + some_of(len(top), len(kernels), "hottest")
+    trace = bars(shares, [f"{share:.1f}%" for share in shares], names, colour(0))
+    across = bars_axis("share of kernel time", shares, ticksuffix="%")
+    return by_name("Where the time goes", caption, names, trace, across)
 
 
 def before_and_after(
@@ -153,34 +154,27 @@ def before_and_after(
     return Chart(title, caption, traces, layout, 30 + rows_height(len(names), 12 + 16 * len(series)), wide=True)
 
 
-class Dot(NamedTuple):
-    """A kernel on a roofline chart. One with a share of the time is drawn to that size."""
-
-    name: str
-    flops_per_byte: float
-    gflops: float
-    share: float | None
-
-    @classmethod
-    def of(cls, row: BenchRow | DispatchRow, share: float | None = None) -> Dot | None:
-        flops, size, gflops = row.get("flops"), row.get("bytes"), row.get("gflops")
-        return cls(row["name"], flops / size, gflops, share) if flops and size and gflops else None
-
-
-def roofline(caption: str, kernels: Sequence[Dot | None], gflops: float, slopes: Mapping[str, float]) -> Chart | None:
-    """Draws the kernels under a roof of `gflops`, and of the bandwidths `slopes`, in GB/s."""
-    dots = [dot for dot in kernels if dot]
-    if not dots or not gflops or not all(slopes.values()):
+def roofline(
+    caption: str, rows: Sequence[BenchRow | DispatchRow], gflops: float, slopes: Mapping[str, float]
+) -> Chart | None:
+    """Draws the rows under a roof of `gflops`, and of the bandwidths `slopes`, in GB/s. A dot's size is its share."""
+    x, y, hover, shares = [], [], [], list[Any]()
+    for row in rows:
+        flops, size_bytes, rate = row.get("flops"), row.get("bytes"), row.get("gflops")
+        if flops and size_bytes and rate:
+            x.append(flops / size_bytes)
+            y.append(rate)
+            hover.append(text(row["name"], f"{rate:.3g} GFLOP/s, {x[-1]:.3g} FLOP/byte"))
+            shares.append(row.get("share"))
+    if not x or not gflops or not all(slopes.values()):
         return None
-    x, y = [dot.flops_per_byte for dot in dots], [dot.gflops for dot in dots]
     knees = [gflops / gbps for gbps in slopes.values()]
     left, right = min(*x, *knees) / 2, max(*x, *knees) * 2
     traces = [
         line([left / 2, knee, right * 2], [left / 2 * gbps, gflops, gflops], name, "$muted", dash=dash)
         for (name, gbps), knee, dash in zip(slopes.items(), knees, ("solid", "dot"), strict=False)
     ]
-    hover = [text(dot.name, f"{dot.gflops:.3g} GFLOP/s, {dot.flops_per_byte:.3g} FLOP/byte") for dot in dots]
-    sizes = {} if dots[0].share is None else {"size": [7 + 22 * math.sqrt(min(1, dot.share or 0)) for dot in dots]}
+    sizes = {} if shares[0] is None else {"size": [7 + 22 * math.sqrt(min(1, share or 0)) for share in shares]}
     traces.append(points(x, y, hover, colour(0), marker={"opacity": 0.75, **sizes}, showlegend=False))
     layout = {"xaxis": log_axis("FLOPs a byte", [left, right]), "yaxis": log_axis("GFLOP/s", [*y, gflops, gflops / 4])}
     return Chart("Roofline", caption, traces, layout | {"showlegend": True})

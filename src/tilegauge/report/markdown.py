@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.by_kind import view_of
-from tilegauge.report.tables import Table, tone_of
-from tilegauge.report.view import cautions, circumstances
+from tilegauge.report.view import Table, cautions, circumstances, tone_of
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_ROWS = 150
@@ -37,7 +36,7 @@ def result_markdown(result: Result) -> str:
     view = view_of(result)
     blocks = [f"### {escaped(view.finding)}", "\n".join(f"- {escaped(detail)}" for detail in view.details)]
     blocks += [f"> {escaped(caution)}" for caution in cautions(result)]
-    for number, (title, table) in enumerate(view.tables):
+    for number, table in enumerate(view.tables):
         body = "\n".join(_table(table))
         if number and len(table.cells) > _FOLDED_OVER:
             body = f"<details><summary>{len(table.cells):,} rows</summary>\n\n{body}\n\n</details>"
@@ -45,6 +44,7 @@ def result_markdown(result: Result) -> str:
         notes = table.notes
         if len(notes) > _MOST_NOTES:
             notes = [*notes[: _MOST_NOTES - 4], "…", *notes[-3:]]
-        blocks += [f"**{escaped(title)}**" if number else "", body, "\n".join(f"- {escaped(note)}" for note in notes)]
+        title = f"**{escaped(table.title)}**" if number else ""
+        blocks += [title, body, "\n".join(f"- {escaped(note)}" for note in notes)]
     blocks.append(escaped(" · ".join(circumstances(result))))
     return "\n\n".join(filter(None, blocks)) + "\n"

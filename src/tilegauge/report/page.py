@@ -15,8 +15,7 @@ from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.by_kind import charts_of, view_of
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Table, tone_of
-from tilegauge.report.view import View, cautions, circumstances
+from tilegauge.report.view import Table, View, cautions, circumstances, tone_of
 
 _TEMPLATES = resources.files("tilegauge.report") / "templates"
 

@@ -1,36 +1,128 @@
-"""Any result as text for a terminal."""
+"""Any result as text for a terminal, or for a pipe."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from rich.cells import cell_len
 from rich.text import Text
 
-from tilegauge.core.units import printable
+from tilegauge.core.units import format_ns, plural, printable
 from tilegauge.records.result import Result
+from tilegauge.records.schema import CheckRow, ProfileRow, TuneRow
+from tilegauge.report import columns
 from tilegauge.report.by_kind import view_of
-from tilegauge.report.profile import profile_text
-from tilegauge.report.tables import result_table
-from tilegauge.report.terminal import table_text
-from tilegauge.report.tuned_model import check_text, tuned_model_text
+from tilegauge.report.kinds.bench import result_table
+from tilegauge.report.kinds.profile import kernel_table, profile_facts, rest_note
+from tilegauge.report.view import Table, table_of, tone_of
 
-_MOST_KERNELS = 8
+_STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
+_MOST_KERNELS = 12
+_MOST_CHANGES = 8
 
 
 def result_text(result: Result) -> Text:
     if result.kind == "profile":
-        return profile_text(result)
+        return _profile_text(result)
     if result.kind == "check":
-        return check_text(result)
+        return _check_text(result)
     if result.kind in ("bench", "tune"):
-        models = [tuned_model_text(row) for row in result.results if "rewrites" in row]
-        return Text("\n\n").join([*models, table_text(result_table(result))])
+        models = [_tuned_model_text(row) for row in result.results if "rewrites" in row]
+        return Text("\n\n").join([*models, _table_text(result_table(result))])
     view = view_of(result)
     parts = []
-    for number, (_, table) in enumerate(view.tables):
-        if number and (rest := table.cells[_MOST_KERNELS:]):
+    for number, table in enumerate(view.tables):
+        if number and (rest := table.cells[_MOST_CHANGES:]):
             notes = [f"{len(rest):,} more changed less; the JSON has all.", *table.notes]
-            table = replace(table, cells=table.cells[:_MOST_KERNELS], notes=notes)
-        parts.append(table_text(table))
+            table = replace(table, cells=table.cells[:_MOST_CHANGES], notes=notes)
+        parts.append(_table_text(table))
     # In a terminal, the last lines are the ones in view.
     closing = Text("".join(f"{printable(detail)}\n" for detail in view.details))
     closing.append(printable(f"{view.finding}."), "bold red" if view.tone == "bad" else "bold")
     return Text("\n\n").join([*parts, closing])
+
+
+def _table_text(table: Table) -> Text:
+    """Draws a table. Nothing is cut short or folded, so a line can be searched, and a figure is never lost."""
+    lines = [[column.title for column in table.columns], *([printable(cell) for cell in row] for row in table.cells)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    text = Text()
+    for number, line in enumerate(lines):
+        for column, cell, width in zip(table.columns, line, widths, strict=True):
+            gap = " " * (width - cell_len(cell))
+            style = "bold" if number == 0 else _STYLES.get(tone_of(column, cell), "")
+            text.append(f"{gap}{cell}  " if column.numeric else f"{cell}{gap}  ", style)
+        text.rstrip()
+        text.append("\n")
+    if table.notes:
+        text.append("".join(f"\n{printable(note)}" for note in table.notes))
+    text.rstrip()
+    return text
+
+
+def _titled(table: Table) -> Text:
+    return Text.assemble((printable(table.title), "bold"), "\n", _table_text(table))
+
+
+def _profile_text(result: Result[ProfileRow]) -> Text:
+    (row,) = result.results
+    where = "Torq's simulator, whose times say nothing of an NPU's" if row.get("simulated") else row["device"]
+    threads = result.settings.get("threads")
+    if threads and row["device"] == "local-task":
+        where += f", {plural(threads, 'thread')}"
+    text = Text()
+    text.append(printable(f"{row['path']}: {row.get('function', 'not run')} on {where}"), "bold")
+    text.append("\n" + "".join(f"\n{label:<13}{printable(fact)}" for label, fact in profile_facts(row)))
+    if row["kernels"]:
+        text.append("\n\n")
+        text.append(_table_text(kernel_table(row, _MOST_KERNELS)))
+    if row.get("next_steps"):
+        text.append("\n\nNext", "bold")
+        text.append("".join(f"\n- {printable(step)}" for step in row["next_steps"]))
+    return text
+
+
+def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
+    kernels = row.get("kernels", [])
+    if rest := kernels[_MOST_KERNELS:]:
+        yield rest_note(rest, "result.json")
+    has_spec_entries = any(kernel.get("rule") for kernel in kernels)
+    if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels):
+        yield "Before is the same kernel with IREE's own tiles."
+    for dropped in row.get("dropped_rules", ()):
+        yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
+    if row["status"] == "ok":
+        yield f"Its answers agree with {row['checked_against']}."
+    stock_ns = row.get("stock_median_ns")
+    if not row["rewrites"] and not has_spec_entries:
+        yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
+    elif stock_ns and row.get("stock_speedup"):
+        yield (
+            f"The best stock flags ({row['stock_config']}) take {format_ns(stock_ns)}; this is "
+            f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})."
+        )
+
+
+def _tuned_model_text(row: TuneRow) -> Text:
+    # IREE starts the names of a function's dispatches alike. Those of our rewrites have no such start.
+    kernels = [
+        {**kernel, "name": kernel["name"].partition("_dispatch_")[2] or kernel["name"]}
+        for kernel in row.get("kernels", [])[:_MOST_KERNELS]
+    ]
+    title = f"{row['name']}, by kernel"
+    return _titled(table_of(title, columns.TUNED_DISPATCHES_IN_TERMINAL, kernels, _tuned_model_notes(row)))
+
+
+def time_spent_text(row: TuneRow) -> Text:
+    """Returns a table of the stages of one problem's tuning, and the time that each took."""
+    total_s = sum(stage["seconds"] for stage in row["time_spent"])
+    stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row["time_spent"]]
+    return _titled(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages)) + "\n"
+
+
+def _check_text(result: Result[CheckRow]) -> Text:
+    lines = []
+    for row in result.results:
+        count = f"all {row['rules']} rules are in force" if row["rules"] else "it compiles, and has no rules"
+        lines.append(f"{row['name']}: {row['reason'] or count}")
+        lines += [f"  {rule}" for rule in row["stale_rules"]]
+    return Text("\n".join(map(printable, lines)))

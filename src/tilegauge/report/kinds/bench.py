@@ -1,20 +1,74 @@
 """A sweep: what failed, how fast the rest is, and how that goes with size."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
-from tilegauge.core.units import format_ns, plural
-from tilegauge.records.result import Result
-from tilegauge.records.schema import BenchRow, PeerFields, time_ns
+from tilegauge.core.units import few, format_ns, format_rate, plural
+from tilegauge.records.result import FAILED, Result
+from tilegauge.records.schema import BenchRow, PeerFields, TuneRow, time_ns
 from tilegauge.report import charts as draw
+from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Cells, few, format_rate, result_table
-from tilegauge.report.view import Figure, View
+from tilegauge.report.view import Cells, Figure, Table, View, table_of
 
 _SIZES = ("m", "n", "k", "batch", "in_h", "in_w", "in_c", "out_c", "kernel_h", "kernel_w", "groups")
 _VARIANTS = ("op", "dtype", "result_dtype", "epilogue", "layout", "trans_a", "trans_b", "stride_h", "dilation_h")
 _MOST_SERIES = 8
+
+
+def result_table(result: Result) -> Table:
+    """Returns the main table of a result of `bench` or `tune`."""
+    rows: list[TuneRow] = result.results  # which has every key of a BenchRow
+    notes = [*(note for row in rows for note in _row_notes(row)), *_closing_notes(rows)]
+    title, chosen = ("Winners", columns.TUNE) if result.kind == "tune" else ("Kernels", columns.BENCH)
+    return table_of(title, chosen, [{**row, "range": _range(row)} for row in rows], notes)
+
+
+def _range(row: TuneRow) -> str | None:
+    low, high = row.get("speedup_low"), row.get("speedup_high")
+    return f"{low:.2f}-{high:.2f}" if low != high else None
+
+
+def _row_notes(row: TuneRow) -> Iterator[str]:
+    name = row["name"]
+    if row["reason"]:
+        yield f"{name} ({row.get('config', 'default')}): {row['status']}: {row['reason']}"
+    if "reproducer" in row:
+        yield f"  to reproduce it: {row['reproducer']}/run.sh"
+    if "peer_reason" in row:
+        yield f"{name}: {row['peer']} was not timed: {row['peer_reason']}"
+    if failed := Counter(trial["status"] for trial in row.get("trials", ()) if trial["status"] in FAILED):
+        counts = ", ".join(f"{count} {status}" for status, count in failed.items())
+        yield f"{name}: candidates left out: {counts} (see `trials` in the result file)"
+    is_tuned_kernel = "trials" in row and "rewrites" not in row
+    if is_tuned_kernel and row.get("config") == "default" and row["status"] not in FAILED:
+        yield f"{name}: nothing was clearly faster than IREE's default, so that is the winner"
+    if row.get("stopped"):
+        yield f"{name}: {row['stopped']}"
+
+
+def _closing_notes(rows: Sequence[TuneRow]) -> Iterator[str]:
+    def names(wanted: Callable[[TuneRow], object]) -> str:
+        return few(list(dict.fromkeys(row["name"] for row in rows if wanted(row))))
+
+    if any(row.get("simulated") and row["median_ns"] for row in rows):
+        yield "These times are from Torq's simulator, and say nothing of an NPU's."
+    yield from dict.fromkeys(row["note"] for row in rows if "note" in row)
+    if random := names(lambda row: row.get("inputs") == "made up"):
+        yield f"The inputs were made up for {random}; --input gives real ones."
+    if unanchored := names(lambda row: row.get("checked_against") == "default build" and row["status"] == "ok"):
+        yield f"Checked against the default build, not against a known answer: {unanchored}."
+    if resumed := names(lambda row: row.get("resumed") or row.get("resumed_candidates")):
+        yield f"Carried on from an earlier run: {resumed}. --fresh starts over."
+    if len({row["name"] for row in rows}) < len(rows):
+        return  # a mean over one problem's configurations says nothing
+    speedups = [speedup for row in rows if (speedup := row.get("speedup"))]
+    if len(speedups) > 1:
+        yield f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x."
+    percents = [row["peer_percent"] for row in rows if row.get("peer_percent")]
+    if len(percents) > 1:
+        yield f"Geometric mean share of the peer's speed: {geometric_mean(percents):.0f}%."
 
 
 def peer_figure(rows: Sequence[PeerFields]) -> list[Figure]:
@@ -69,7 +123,7 @@ def view(result: Result[BenchRow]) -> View:
         details = [f"Failed: {few(list(dict.fromkeys(row['name'] for row in failed)))}."]
         finding = f"{len(failed):,} of {plural(len(rows), 'kernel')} failed"
     tone = "bad" if failed else "good" if verified == len(rows) else ""
-    return View("Sweep", finding, tone, details, figures + peer, [("Kernels", result_table(result))])
+    return View("Sweep", finding, tone, details, figures + peer, [result_table(result)])
 
 
 def _varying(rows: Sequence[Cells], keys: Sequence[str]) -> list[str]:
@@ -143,14 +197,9 @@ def _configurations(rows: Sequence[BenchRow]) -> Chart | None:
     names = [f"{row['name']}: {row.get('config')}" if several else str(row.get("config")) for row in top]
     gains = list(map(_speedup, top))
     paints = ["$muted" if row.get("config") == "default" else draw.colour(0) for row in top]
-    return Chart(
-        "Configurations",
-        "Speed-up over IREE's default, timed in turns with it." + draw.some_of(len(top), len(raced), "best"),
-        [draw.bars(gains, [f"{gain:.2f}x" for gain in gains], names, paints)],
-        {"xaxis": draw.bars_axis("speed-up", gains), "yaxis": draw.names_axis(names), "shapes": [draw.guide("x", 1)]},
-        draw.rows_height(len(top)),
-        wide=True,
-    )
+    caption = "Speed-up over IREE's default, timed in turns with it." + draw.some_of(len(top), len(raced), "best")
+    bars = draw.bars(gains, [f"{gain:.2f}x" for gain in gains], names, paints)
+    return draw.by_name("Configurations", caption, names, bars, draw.bars_axis("speed-up", gains), draw.guide("x", 1))
 
 
 def _latencies(rows: Sequence[BenchRow]) -> Chart | None:
@@ -160,14 +209,10 @@ def _latencies(rows: Sequence[BenchRow]) -> Chart | None:
     unit, size = draw.time_unit(list(map(time_ns, shown)))
     x, y = zip(*((ns / size, place) for place, row in enumerate(shown) for ns in row["samples_ns"] if ns), strict=True)
     style = {"marker": {"color": draw.colour(0), "size": 3}, "line": {"color": draw.colour(0), "width": 1.5}}
-    return Chart(
-        "Latency distribution",
-        "A box holds half of the calls." + draw.some_of(len(shown), len(sampled), "slowest"),
-        [{"type": "box", "orientation": "h", "x": x, "y": y, "hoverinfo": "skip", **style}],
-        {"xaxis": draw.log_axis(f"one call ({unit})", x), "yaxis": draw.names_axis([row["name"] for row in shown])},
-        draw.rows_height(len(shown), 24),
-        wide=True,
-    )
+    boxes = {"type": "box", "orientation": "h", "x": x, "y": y, "hoverinfo": "skip", **style}
+    caption = "A box holds half of the calls." + draw.some_of(len(shown), len(sampled), "slowest")
+    layout = {"xaxis": draw.log_axis(f"one call ({unit})", x), "yaxis": draw.names_axis([row["name"] for row in shown])}
+    return Chart("Latency distribution", caption, [boxes], layout, draw.rows_height(len(shown), 24), wide=True)
 
 
 def charts(result: Result[BenchRow]) -> Iterator[Chart | None]:
@@ -178,6 +223,6 @@ def charts(result: Result[BenchRow]) -> Iterator[Chart | None]:
         gflops, gbps = max(map(_gflops, best)), max(row.get("gbps") or 0 for row in best)
         caption = "The roof is the best that this sweep reached, not the machine's limit."
         slopes = {f"{format_rate(gflops)} GFLOP/s, {format_rate(gbps)} GB/s": gbps}
-        yield draw.roofline(caption, [draw.Dot.of(row) for row in best], gflops, slopes)
+        yield draw.roofline(caption, best, gflops, slopes)
     yield _configurations(timed)
     yield _latencies(best)

@@ -6,18 +6,12 @@ from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CaptureRow, Timeline
 from tilegauge.report import charts as draw
+from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Column, table_of
-from tilegauge.report.view import Figure, View
+from tilegauge.report.view import Figure, View, table_of
 
 _FIRST_IN_VIEW = 100  # dispatches
 _FEWEST_STRETCHES = 10
-_COLUMNS = [
-    Column("kernel", "name", numeric=False),
-    Column("share", "share", "{:.1%}".format),
-    Column("calls", "calls", "{:,}".format),
-    *(Column(name, f"{name}_ns", format_ns) for name in ("total", "median", "p90", "p99", "max")),
-]
 
 
 def view(result: Result[CaptureRow]) -> View:
@@ -35,7 +29,7 @@ def view(result: Result[CaptureRow]) -> View:
     ]
     finding = f"{rows[0]['name']} takes {rows[0]['share']:.0%} of the kernel time"
     details = [detail for detail in details if not detail.startswith(f"{rows[0]['name']} takes ")]
-    return View("Capture", finding, "", [], figures, [("Kernels", table_of(_COLUMNS, rows, details))])
+    return View("Capture", finding, "", [], figures, [table_of("Kernels", columns.CAPTURE, rows, details)])
 
 
 def _whole_run(timeline: Timeline) -> Chart:
@@ -45,16 +39,12 @@ def _whole_run(timeline: Timeline) -> Chart:
     for number, (name, busy) in enumerate(zip(timeline["lanes"], timeline["busy"], strict=True)):
         paint = draw.colour(number)
         steps = draw.line(times, [100 * part for part in (*busy, busy[-1])], "", paint, shape="hv", width=0)
-        traces.append(
-            steps | {"name": draw.label(name), "stackgroup": "all", "fillcolor": paint, "hoverinfo": "y+name"}
-        )
-    layout = {
-        "xaxis": draw.axis(f"time ({unit})"),
-        "yaxis": draw.axis("time in kernels", ticksuffix="%", hoverformat=".1f"),
-    }
+        steps |= {"name": draw.label(name), "stackgroup": "all", "fillcolor": paint, "hoverinfo": "y+name"}
+        traces.append(steps)
+    up = draw.axis("time in kernels", ticksuffix="%", hoverformat=".1f")
+    layout = {"xaxis": draw.axis(f"time ({unit})"), "yaxis": up, "showlegend": True, "legend": {"traceorder": "normal"}}
     caption = f"The part of each {format_ns(edges[1] - edges[0])} in which a kernel ran."
-    legend = {"showlegend": True, "legend": {"traceorder": "normal"}}
-    return Chart("Timeline of the whole run", caption, traces, layout | legend, 400, wide=True)
+    return Chart("Timeline of the whole run", caption, traces, layout, 400, wide=True)
 
 
 def _dispatches(timeline: Timeline, calls: int) -> Chart:
@@ -65,16 +55,12 @@ def _dispatches(timeline: Timeline, calls: int) -> Chart:
     unit, size = draw.time_unit([last - first])
     traces = []
     for number, name in enumerate(lanes):
-        own = [(start - first, duration) for lane, start, duration in spans if lane == number]
-        paint = draw.colour(number)
-        places = {
-            "base": [start / size for start, _ in own],
-            "x": [ns / size for _, ns in own],
-            "y": [number] * len(own),
-        }
-        hover = {"hovertext": [format_ns(ns) for _, ns in own], "hoverinfo": "text+name", "name": draw.label(name)}
+        starts = [(start - first) / size for lane, start, _ in spans if lane == number]
+        durations_ns = [duration for lane, _, duration in spans if lane == number]
+        places = {"base": starts, "x": [ns / size for ns in durations_ns], "y": [number] * len(starts)}
+        hover = {"hovertext": list(map(format_ns, durations_ns)), "hoverinfo": "text+name", "name": draw.label(name)}
         # The outline keeps a dispatch visible that is narrower than a pixel.
-        marker = {"color": paint, "line": {"color": paint, "width": 1}}
+        marker = {"color": draw.colour(number), "line": {"color": draw.colour(number), "width": 1}}
         traces.append({"type": "bar", "orientation": "h", "width": 0.7, "marker": marker, **places, **hover})
     span = (last - first) / size
     across = draw.axis(f"{unit} from {format_ns(first)} into the capture", range=[-0.01 * span, 1.01 * span])

@@ -4,48 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tilegauge.core.units import format_bytes, format_ns, plural
+from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, plural
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, RatioFields, time_ns
 from tilegauge.report import charts as draw
+from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.tables import Cells, Column, Table, few, table_of
-from tilegauge.report.view import Figure, View
+from tilegauge.report.view import Cells, Figure, Table, View, table_of
 
 _PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}
 _MOST_RATIOS = 30
 _MOST_KERNELS = 10
-
-
-def _signed_ns(change_ns: float) -> str:
-    return f"{'+' if change_ns > 0 else ''}{format_ns(change_ns)}"
-
-
-_RATIO = Column("B/A", "ratio", "{:.2f}x".format)
-_COLUMNS = [
-    Column("name", "label", numeric=False),
-    Column("A", "base_median_ns", format_ns),
-    Column("B", "median_ns", format_ns),
-    _RATIO,
-    Column("interval", "interval", order="ratio_low"),
-    Column("verdict", "verdict", numeric=False),
-    Column("gate", "gate", numeric=False),
-]
-_KERNEL_COLUMNS = [
-    Column("kernel", "name", numeric=False),
-    Column("calls", "call_counts", order="calls"),
-    Column("A", "base_total_ns", format_ns),
-    Column("B", "total_ns", format_ns),
-    Column("change", "change_ns", _signed_ns),
-    Column("of A's time", "part", "{:+.1%}".format),
-]
-_MEMORY_COLUMNS = [
-    Column("peak memory", "name", numeric=False),
-    Column("A", "before", format_bytes),
-    Column("B", "after", format_bytes),
-    _RATIO,
-]
 
 
 def _label(row: CompareRow) -> str:
@@ -122,17 +92,15 @@ def _details(result: Result[CompareRow]) -> Iterator[str]:
     yield f"A is {settings['a']}, and B is {settings['b']}. A ratio over 1 means that B takes longer."
     if sum(bool(row.get("ratio")) for row in rows) > 1:
         yield f"Geometric mean: {summary['ratio']:.2f}x ({_interval(summary)}), {summary['verdict']}."
-    for title, names in (
-        ("Stopped verifying", summary.get("stopped_verifying")),
-        ("Appeared", summary.get("appeared")),
-        ("Vanished", summary.get("vanished")),
-    ):
+    changed = summary.get("stopped_verifying"), summary.get("appeared"), summary.get("vanished")
+    for title, names in zip(("Stopped verifying", "Appeared", "Vanished"), changed, strict=True):
         if names:
             yield f"{title}: {few(list(dict.fromkeys(names)))}."
     for row in [row for row in rows if row.get("kernels") and row["verdict"] in ("slower", "faster")][:3]:
         top, whole_ns = row["kernels"][0], (row["base_median_ns"] or 0) * (_ratio(row).value - 1)
         if _change_ns(top) * whole_ns > 0:
-            yield f"{top['name']} changed most: {_signed_ns(_change_ns(top))} of {_signed_ns(whole_ns)} a call."
+            part, whole = format_change_ns(_change_ns(top)), format_change_ns(whole_ns)
+            yield f"{top['name']} changed most: {part} of {whole} a call."
 
 
 def _notes(result: Result[CompareRow]) -> Iterator[str]:
@@ -167,7 +135,7 @@ def _kernel_table(row: CompareRow) -> Table:
         part = _change_ns(kernel) / (row["base_median_ns"] or math.inf)
         kernels.append({**kernel, "change_ns": _change_ns(kernel), "part": part, "call_counts": counts})
     caveat = "Kernels are recorded in a run of their own: they explain a change, and prove none."
-    return table_of(_KERNEL_COLUMNS, kernels, [caveat])
+    return table_of(f"Kernels of {row['name']}", columns.COMPARED_DISPATCHES, kernels, [caveat])
 
 
 def _memory_table(result: Result[CompareRow]) -> Table:
@@ -183,7 +151,7 @@ def _memory_table(result: Result[CompareRow]) -> Table:
                 lines.append({"name": f"{row['name']}: {where}", "before": before, "after": after, "ratio": ratio})
     unsure = any(row.get("memory_verdict") == "cannot tell" for row in rows)
     notes = ["A device's pools can vary by that much from run to run."] if unsure else []
-    return table_of(_MEMORY_COLUMNS, lines, notes)
+    return table_of("Peak memory", columns.COMPARED_MEMORY, lines, notes)
 
 
 def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Iterator[Figure]:
@@ -204,15 +172,15 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
 def view(result: Result[CompareRow]) -> View:
     rows = sorted(result.results, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
     shown = [{**row, "label": _label(row), "interval": _interval(row), "gate": _gate(row, result)} for row in rows]
-    tables = [("Rows", table_of(_COLUMNS, shown, list(_notes(result))))]
-    tables += [(f"Kernels of {row['name']}", _kernel_table(row)) for row in result.results if row.get("kernels")]
+    tables = [table_of("Rows", columns.COMPARE, shown, _notes(result))]
+    tables += [_kernel_table(row) for row in result.results if row.get("kernels")]
     memory = _memory_table(result)
     if memory.cells:
-        tables.append(("Peak memory", memory))
+        tables.append(memory)
     return View("Comparison", *_finding(result), list(_details(result)), list(_figures(result, rows)), tables)
 
 
-def _ratio_axis(rows: Sequence[CompareRow], threshold: float) -> dict[str, object]:
+def _ratio_axis(rows: Sequence[CompareRow], threshold: float) -> draw.Part:
     ends = [1 / (1 + threshold), 1 + threshold, *(end for r in map(_ratio, rows) for end in (r.low, r.high))]
     low, high = math.log10(min(ends)), math.log10(max(ends))
     if high - low > 0.9:
@@ -250,18 +218,11 @@ def _explanation(row: CompareRow) -> Chart:
     paints = ["$bad" if change > 0 else "$good" for change in changes]
     room = 0.15 * (max(0, *changes) - min(0, *changes)) or 1
     reach = [(min(0, *changes) - room) / size, (max(0, *changes) + room) / size]
-    return Chart(
-        f"Which kernels of {row['name']} explain the change",
-        "B's time less A's, in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "largest"),
-        [draw.bars([change / size for change in changes], list(map(_signed_ns, changes)), names, paints)],
-        {
-            "xaxis": draw.axis(f"change ({unit})", range=reach),
-            "yaxis": draw.names_axis(names),
-            "shapes": [draw.guide("x", 0, dash="solid")],
-        },
-        draw.rows_height(len(shown)),
-        wide=True,
-    )
+    title = f"Which kernels of {row['name']} explain the change"
+    caption = "B's time less A's, in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "largest")
+    bars = draw.bars([change / size for change in changes], list(map(format_change_ns, changes)), names, paints)
+    across = draw.axis(f"change ({unit})", range=reach)
+    return draw.by_name(title, caption, names, bars, across, draw.guide("x", 0, dash="solid"))
 
 
 def charts(result: Result[CompareRow]) -> Iterator[Chart | None]:

@@ -3,19 +3,80 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from tilegauge.core.units import format_bytes, format_ns, plural
+from tilegauge.core.units import format_bytes, format_ns, format_rate, plural
 from tilegauge.measure.stats import quantile
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.schema import ProfileRow, time_ns
+from tilegauge.records.schema import DispatchRow, ProfileRow, time_ns
 from tilegauge.report import charts as draw
+from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
-from tilegauge.report.profile import kernel_table, profile_facts
-from tilegauge.report.tables import Column, format_rate, table_of
-from tilegauge.report.view import Figure, View
+from tilegauge.report.view import Figure, Table, View, table_of
 
-_FACT_COLUMNS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
 _HISTOGRAM_BINS = 50
+
+
+def _memory_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
+    resident = row.get("peak_rss_bytes"), row.get("avg_rss_bytes"), row.get("interpreter_rss_bytes")
+    anonymous = row.get("peak_anon_bytes"), row.get("avg_anon_bytes"), row.get("interpreter_anon_bytes")
+    for label, sizes in (("Memory", resident), ("  anonymous", anonymous)):
+        named = zip(("peak", "average", "the interpreter's share"), sizes, strict=True)
+        if known := [f"{name} {format_bytes(size)}" for name, size in named if size is not None]:
+            yield label, ", ".join(known)
+    if (peak := row.get("device_peak_bytes")) is not None:
+        yield "  device", f"peak {format_bytes(peak)}"
+
+
+def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
+    checked = f"agrees with {row['checked_against']}" if row["status"] == "ok" else row["reason"]
+    yield "Answers", f"{row['status']}: {checked}"
+    if row.get("inputs") == "made up":
+        yield "Inputs", "made up from the signature; --input gives real ones"
+    if row["median_ns"] is None:
+        return
+    yield "Start", f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"
+    calls = plural(row["calls"], "call") + ("" if row["steady"] else ", not steady")
+    times_ns = {"median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
+    times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
+    yield "Time", f"{times}, spread ±{row['spread']:.0%} ({calls})"
+    if "peer_median_ns" in row:
+        interval = f"{row['peer_percent_low']:.0f}% to {row['peer_percent_high']:.0f}%"
+        share = f"{row['peer_percent']:.0f}% of its speed ({interval})"
+        yield "Peer", f"ONNX Runtime takes {format_ns(row['peer_median_ns'])}; IREE runs at {share}"
+    elif "peer_reason" in row:
+        yield "Peer", f"ONNX Runtime failed: {row['peer_reason']}"
+    yield from _memory_facts(row)
+    yield "CPU", f"{row['cpu_percent']:.0f}%, where 100% is one core"
+    if row["device"] == "torq":
+        yield "NPU", "there is no counter to read" if row["npu_percent"] is None else f"{row['npu_percent']:.0f}%"
+    if "kernels_reason" in row:
+        yield "Kernels", f"unknown: {row['kernels_reason']}"
+
+
+def rest_note(rest: list[DispatchRow], where: str) -> str:
+    share = sum(kernel["share"] for kernel in rest)
+    return f"{plural(len(rest), 'more kernel')} {'take' if rest[1:] else 'takes'} {share:.1%}; {where} has all."
+
+
+def _kernel_notes(row: ProfileRow, most: int) -> Iterator[str]:
+    kernels = row["kernels"]
+    if rest := kernels[most:]:
+        yield rest_note(rest, "the JSON")
+    total_ns = sum(kernel["total_ns"] for kernel in kernels)
+    total = f"The kernels add up to {format_ns(total_ns)} a call, in a run of their own"
+    traced = sum(kernel["share"] for kernel in kernels if kernel.get("nodes"))
+    yield f"{total}; {traced:.1%} of that is traced to the source." if traced else f"{total}."
+    if roofs := row.get("roofs"):
+        gflops, cache, memory = map(format_rate, (roofs["gflops"], roofs["cache_gbps"], roofs["memory_gbps"]))
+        yield f"Roofs: {gflops} GFLOP/s in f32; {cache} GB/s from cache, {memory} from memory."
+
+
+def kernel_table(row: ProfileRow, most: int) -> Table:
+    kernels = [
+        {**kernel, "roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
+        for kernel in row["kernels"][:most]
+    ]
+    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _kernel_notes(row, most))
 
 
 def view(result: Result[ProfileRow]) -> View:
@@ -24,12 +85,12 @@ def view(result: Result[ProfileRow]) -> View:
         {"what": what.strip() if what[0] != " " else f"Memory, {what.strip()}", "fact": fact}
         for what, fact in profile_facts(row)
     ]
-    tables = [("The run", table_of(_FACT_COLUMNS, facts, []))]
+    tables = [table_of("The run", columns.FACTS, facts)]
     if not row["median_ns"]:
         return View("Profile", f"{row['name']} did not run: {row['status']}", "bad", [row["reason"]], [], tables)
     finding, details = f"{row['name']} takes {format_ns(row['median_ns'])} a call", list(row.get("next_steps", ()))
     if kernels := row.get("kernels"):
-        tables.insert(0, ("Kernels", kernel_table(row, len(kernels))))
+        tables.insert(0, kernel_table(row, len(kernels)))
         if kernels[1:]:
             shares = list(accumulate(kernel["share"] for kernel in kernels))
             count = 1 + sum(share < 0.5 for share in shares[:-1])
@@ -43,10 +104,8 @@ def view(result: Result[ProfileRow]) -> View:
     figures = [Figure("Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}"), *peer_figure([row])]
     if peak := row.get("peak_rss_bytes"):
         figures.append(Figure("Peak memory", format_bytes(peak), "of the whole process"))
-    figures += [
-        Figure("CPU", f"{row['cpu_percent']:.0f}%", "100% is one core"),
-        Figure("Answers", row["status"], checked),
-    ]
+    figures.append(Figure("CPU", f"{row['cpu_percent']:.0f}%", "100% is one core"))
+    figures.append(Figure("Answers", row["status"], checked))
     return View("Profile", finding, "bad" if row["status"] in FAILED else "", details, figures, tables)
 
 
@@ -57,12 +116,8 @@ def _latency(row: ProfileRow) -> Chart | None:
     limit = max(quantile(samples, 0.99), 1.5 * time_ns(row))
     unit, size = draw.time_unit([time_ns(row)])
     shown = [sample / size for sample in samples if sample <= limit]
-    bins = {
-        "type": "histogram",
-        "x": shown,
-        "nbinsx": min(_HISTOGRAM_BINS, 8 + len(shown) // 4),
-        "marker": {"color": draw.colour(0)},
-    }
+    count = min(_HISTOGRAM_BINS, 8 + len(shown) // 4)
+    bins = {"type": "histogram", "x": shown, "nbinsx": count, "marker": {"color": draw.colour(0)}, "showlegend": False}
     marks = [draw.guide("x", time_ns(row) / size, "$text", "solid", "median")]
     if row.get("p90_ns"):
         marks.append(draw.guide("x", row["p90_ns"] / size, name="p90"))
@@ -70,16 +125,15 @@ def _latency(row: ProfileRow) -> Chart | None:
     caption = f"{plural(len(samples), 'timed call')}."
     if len(shown) < len(samples):
         caption += f" {plural(len(samples) - len(shown), 'slower one')} left out, of up to {format_ns(max(samples))}."
-    return Chart("Latency distribution", caption, [bins | {"showlegend": False}], layout | {"showlegend": True})
+    return Chart("Latency distribution", caption, [bins], layout | {"showlegend": True})
 
 
 def _calls(row: ProfileRow) -> Chart | None:
     if len(samples := row["samples_ns"]) < 2:
         return None
     unit, size = draw.time_unit([time_ns(row)])
-    dots = draw.points(
-        range(1, len(samples) + 1), [ns / size for ns in samples], list(map(format_ns, samples)), draw.colour(0)
-    )
+    numbers = range(1, len(samples) + 1)
+    dots = draw.points(numbers, [ns / size for ns in samples], list(map(format_ns, samples)), draw.colour(0))
     layout = {"xaxis": draw.axis("sample"), "yaxis": draw.axis(f"one call ({unit})", rangemode="tozero")}
     return Chart("Calls in order", "Steps and slopes are the machine's drift.", [dots], layout)
 
@@ -110,7 +164,6 @@ def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
     if roofs := row.get("roofs"):
         bandwidths = {"memory": roofs["memory_gbps"], "cache": roofs["cache_gbps"]}
         slopes = {f"{where} {format_rate(gbps)} GB/s": gbps for where, gbps in bandwidths.items()}
-        dots = [draw.Dot.of(kernel, kernel.get("share")) for kernel in row["kernels"]]
         caption = f"Dots are kernels, sized by their share. The roof is {format_rate(roofs['gflops'])} GFLOP/s."
-        yield draw.roofline(caption, dots, roofs["gflops"], slopes)
+        yield draw.roofline(caption, row["kernels"], roofs["gflops"], slopes)
     yield from (_latency(row), _calls(row), _memory(row))

@@ -4,46 +4,24 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from statistics import geometric_mean
 
-from tilegauge.core.units import format_ns, plural
+from tilegauge.core.units import few, format_ns, plural
 from tilegauge.records.result import Result
 from tilegauge.records.schema import DispatchRow, TuneRow
 from tilegauge.report import charts as draw
+from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.kinds.bench import peer_figure
-from tilegauge.report.tables import Column, Table, few, result_table, table_of
-from tilegauge.report.view import Figure, View
+from tilegauge.report.kinds.bench import peer_figure, result_table
+from tilegauge.report.view import Figure, Table, View, table_of
 
 _MOST_SEARCHES = 8
-_KERNEL_COLUMNS = [
-    Column("kernel", "name", numeric=False),
-    Column("share", "share", "{:.1%}".format),
-    Column("calls", "calls"),
-    Column("before", "default_median_ns", format_ns),
-    Column("after", "median_ns", format_ns),
-    Column("speed-up", "speedup", "{:.2f}x".format),
-    Column("config", "config", numeric=False),
-]
-_TRIAL_COLUMNS = [
-    Column("number", "number"),
-    Column("config", "config", numeric=False),
-    Column("verdict", "status", numeric=False),
-    Column("rated", "rated_ns", format_ns),
-    Column("reason", "reason", numeric=False),
-]
 
 
 def _kernel_table(row: TuneRow) -> Table:
-    def speedup(kernel: DispatchRow) -> float | None:
+    kernels = []
+    for kernel in row["kernels"]:
         before, after = kernel.get("default_median_ns"), kernel.get("median_ns")
-        return before / after if before and after else None
-
-    kernels = [{**kernel, "speedup": speedup(kernel)} for kernel in row["kernels"]]
-    return table_of(_KERNEL_COLUMNS, kernels, ["Times are of one call."])
-
-
-def _trial_table(row: TuneRow) -> Table:
-    trials = [{"number": n, **trial, "reason": trial.get("reason") or None} for n, trial in enumerate(row["trials"], 1)]
-    return table_of(_TRIAL_COLUMNS, trials, ["A rating is for ranking only."])
+        kernels.append({**kernel, "speedup": before / after if before and after else None})
+    return table_of(f"Kernels of {row['name']}", columns.TUNED_DISPATCHES, kernels, ["Times are of one call."])
 
 
 def _figures(rows: Sequence[TuneRow], speedups: Sequence[float]) -> Iterator[Figure]:
@@ -77,10 +55,10 @@ def view(result: Result[TuneRow]) -> View:
         if speedups:
             details.append(f"{finding}.")
         finding, tone = f"{len(failed):,} of {plural(len(rows), 'problem')} could not be tuned", "bad"
-    tables = [("Winners", result_table(result))]
-    tables += [(f"Kernels of {row['name']}", _kernel_table(row)) for row in rows if row.get("kernels")]
+    tables = [result_table(result), *(_kernel_table(row) for row in rows if row.get("kernels"))]
     if only and only.get("trials"):
-        tables.append(("Builds tried", _trial_table(only)))
+        trials = [{"number": number, **trial} for number, trial in enumerate(only["trials"], 1)]
+        tables.append(table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."]))
     return View("Tuning", finding, tone, details, list(_figures(rows, speedups)), tables)
 
 

@@ -1,0 +1,113 @@
+"""The columns of every table: which key each shows, under what title, and in what form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_rate
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    key: str
+    show: Callable[[Any], str] = str
+    numeric: bool = True
+    order: str = ""  # the key to sort by, where `key` holds text that was made from numbers
+
+
+_NAME = Column("name", "name", numeric=False)
+_PROBLEM = Column("problem", "name", numeric=False)
+_KERNEL = Column("kernel", "name", numeric=False)
+_NODES = Column("from", "nodes", lambda names: few(names, 1), numeric=False)
+_CONFIG = Column("config", "config", numeric=False)
+_VERDICT = Column("verdict", "status", numeric=False)
+_REASON = Column("reason", "reason", numeric=False)
+_SHARE = Column("share", "share", "{:.1%}".format)
+_CALLS = Column("calls", "calls")
+_TRIED = Column("tried", "candidates")
+_MEDIAN = Column("median", "median_ns", format_ns)
+_GFLOPS = Column("GFLOP/s", "gflops", format_rate)
+_SPEEDUP = Column("speed-up", "speedup", "{:.2f}x".format)
+_RATIO = Column("B/A", "ratio", "{:.2f}x".format)
+_BEFORE_AND_AFTER = [Column("before", "default_median_ns", format_ns), Column("after", "median_ns", format_ns)]
+_PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False)]
+
+ANY_KIND = [_NAME, _VERDICT, _MEDIAN, _SPEEDUP, _REASON]
+BENCH = [
+    _PROBLEM,
+    _CONFIG,
+    _VERDICT,
+    _MEDIAN,
+    Column("spread", "spread", "±{:.0%}".format),
+    _GFLOPS,
+    Column("GB/s", "gbps", format_rate),
+    _SPEEDUP,
+    *_PEER,
+    Column("on device", "device_ns", format_ns),
+    Column("threads", "workgroup_threads"),
+    Column("registers", "registers"),
+    Column("spills", "spill_bytes", format_bytes),
+    Column("shared", "shared_bytes", format_bytes),
+    Column("mma", "matrix_instructions"),
+]
+TUNE = [
+    _PROBLEM,
+    _VERDICT,
+    Column("default", "default_median_ns", format_ns),
+    Column("tuned", "median_ns", format_ns),
+    _SPEEDUP,
+    Column("95% range", "range", order="speedup_low"),
+    Column("over stock flags", "stock_speedup", "{:.2f}x".format),
+    _GFLOPS,
+    *_PEER,
+    _TRIED,
+    _CONFIG,
+]
+TRIALS = [Column("number", "number"), _CONFIG, _VERDICT, Column("rated", "rated_ns", format_ns), _REASON]
+TUNED_DISPATCHES = [_KERNEL, _SHARE, _CALLS, *_BEFORE_AND_AFTER, _SPEEDUP, _CONFIG]
+_TILES = Column("tiles", "config", numeric=False)
+TUNED_DISPATCHES_IN_TERMINAL = [_SHARE, _CALLS, *_BEFORE_AND_AFTER, _GFLOPS, _TRIED, _KERNEL, _TILES, _NODES]
+STAGES = [
+    Column("stage", "stage", numeric=False),
+    Column("seconds", "seconds", "{:.1f}".format),
+    Column("share", "share", "{:.0%}".format),
+]
+FACTS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
+PROFILED_DISPATCHES = [
+    _SHARE,
+    _CALLS,
+    Column("each", "median_ns", format_ns),
+    Column("threads", "threads_used", "{:.1f}".format),
+    Column("on NPU", "npu_share", "{:.0%}".format),
+    _GFLOPS,
+    Column("bytes", "bytes", format_bytes),
+    Column("of roof", "roof", order="roof_percent"),
+    _KERNEL,
+    _NODES,
+]
+_TIMES = [Column(name, f"{name}_ns", format_ns) for name in ("total", "median", "p90", "p99", "max")]
+CAPTURE = [_KERNEL, _SHARE, Column("calls", "calls", "{:,}".format), *_TIMES]
+COMPARE = [
+    Column("name", "label", numeric=False),
+    Column("A", "base_median_ns", format_ns),
+    Column("B", "median_ns", format_ns),
+    _RATIO,
+    Column("interval", "interval", order="ratio_low"),
+    Column("verdict", "verdict", numeric=False),
+    Column("gate", "gate", numeric=False),
+]
+COMPARED_DISPATCHES = [
+    _KERNEL,
+    Column("calls", "call_counts", order="calls"),
+    Column("A", "base_total_ns", format_ns),
+    Column("B", "total_ns", format_ns),
+    Column("change", "change_ns", format_change_ns),
+    Column("of A's time", "part", "{:+.1%}".format),
+]
+COMPARED_MEMORY = [
+    Column("peak memory", "name", numeric=False),
+    Column("A", "before", format_bytes),
+    Column("B", "after", format_bytes),
+    _RATIO,
+]
