@@ -28,7 +28,7 @@ class Check:
     name: str
     ok: bool
     detail: str
-    cure: str = ""  # a command, where it is not ok
+    cure: str = ""  # the command that mends it, under its released JSON key
 
 
 def _version(package: str) -> str | None:
@@ -55,8 +55,8 @@ def _software(settings: Settings) -> Iterator[Check]:
     elif not (runtime := _version("iree-base-runtime")):
         yield Check("IREE runtime", False, "it is not installed", INSTALL)
     elif release and not runtime.startswith(release[0]):
-        cure = f"pip install 'iree-base-runtime=={release[0]}*'"
-        yield Check("IREE runtime", False, f"{runtime}, which is not the compiler's release", cure)
+        hint = f"pip install 'iree-base-runtime=={release[0]}*'"
+        yield Check("IREE runtime", False, f"{runtime}, which is not the compiler's release", hint)
     else:
         yield Check("IREE runtime", True, runtime)
     existing = next(folder for folder in (settings.cache, *settings.cache.parents) if folder.exists())
@@ -122,6 +122,6 @@ def examine(settings: Settings) -> Iterator[Check]:
     if ptxas := shutil.which("ptxas"):
         yield Check("ptxas", True, ptxas)
     else:
-        cure = "conda install -c conda-forge cuda-nvcc-tools"
-        yield Check("ptxas", False, "without it, CUDA's registers and spills are not reported", cure)
+        hint = "conda install -c conda-forge cuda-nvcc-tools"
+        yield Check("ptxas", False, "without it, CUDA's registers and spills are not reported", hint)
     yield from _extras()

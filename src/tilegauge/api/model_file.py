@@ -9,13 +9,12 @@ from tilegauge.api.options import ProfileOptions
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.outline import Signature
+from tilegauge.compiler.outline import declared_signature
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.file_scenario import Imported, file_scenario
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin, read_arguments, read_origins
-from tilegauge.ir.values import declared_names, declared_types
 from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts
@@ -47,13 +46,12 @@ def model_runtime(options: ProfileOptions, usual_driver: str, threads: int, pyth
 def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple[Scenario, Callee]:
     functions = {}
     for name, export in runner.exports(module.path).items():
-        arguments, results = declared_types(export.declaration)
+        functions[name] = declared = declared_signature(export.declaration)
         # A module from PyTorch or ONNX declares nothing, but its source shows what it takes.
-        if not arguments and (types := module.arguments.get(f"{name.removesuffix('$async')}$async")):
-            arguments = tuple(types)
+        if not declared.arguments and (types := module.arguments.get(f"{name.removesuffix('$async')}$async")):
+            functions[name] = replace(declared, arguments=tuple(types))
         elif export.takes_nothing:
-            arguments = ()
-        functions[name] = Signature(arguments, results, (), 0, declared_names(export.declaration))
+            functions[name] = replace(declared, arguments=())
     scenario = replace(file_scenario(imported, functions), is_model=True)
     return scenario, scenario.callee(Binary(module.path, scenario.program.function, ""))
 

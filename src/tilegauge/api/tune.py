@@ -58,7 +58,7 @@ def tune(
             f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
         )
     gathered = gather(problems, filter, settings, runs=True, models=True)
-    gathered = with_file_options(gathered, options, TARGETS[settings.target].tunes_models)
+    gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
     budget_s = given_s or KERNEL_BUDGET_S
     folder = None if output is None else make_folder(Path(output))
     if folder and (folder / RESULT_FILE).exists() and not _is_ours(folder):

@@ -2,10 +2,9 @@
 
 import json
 
-from tilegauge.api.cache import describe_cache
 from tilegauge.cli.flags import add_cache_flag
 from tilegauge.cli.parser import Parser
-from tilegauge.compiler.eviction import LIMIT_VARIABLE, clear
+from tilegauge.compiler.eviction import LIMIT_VARIABLE, clear, limit_bytes, sizes_by_part
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes, printable
 
@@ -20,14 +19,16 @@ def main(argv: list[str]) -> int:
     args = parser.parse(argv)
     root = Settings(cache_dir=args.cache_dir).cache
     freed = clear(root, args.trials) if args.action == "clear" and root.exists() else 0
-    facts = describe_cache(root)
+    parts = {name: {"entries": len(sizes), "size_bytes": sum(sizes)} for name, sizes in sizes_by_part(root).items()}
+    total, limit = sum(part["size_bytes"] for name, part in parts.items() if name != "trials"), limit_bytes()
     if args.format == "json":
-        print(json.dumps(facts | {"freed_bytes": freed}))
+        facts = {"path": str(root), "size_bytes": total, "limit_bytes": limit, "parts": parts, "freed_bytes": freed}
+        print(json.dumps(facts))
         return 0
     if args.action == "clear":
         print(f"Freed {format_bytes(freed)}.")
-    print(printable(f"{root}: {format_bytes(facts['size_bytes'])} of at most {format_bytes(facts['limit_bytes'])}"))
-    for name, part in facts["parts"].items():
+    print(printable(f"{root}: {format_bytes(total)} of at most {format_bytes(limit)}"))
+    for name, part in parts.items():
         count = f"{part['entries']:,} {'entry' if part['entries'] == 1 else 'entries'}"
         if name == "trials":
             count = "beside that, and never trimmed"

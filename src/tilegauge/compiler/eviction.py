@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -53,9 +54,8 @@ def entries(root: Path) -> list[Entry]:
                 with suppress(OSError):  # another run may just have moved it
                     facts, path = item.stat(follow_symlinks=False), Path(item.path)
                     inner = path.rglob("*") if item.is_dir(follow_symlinks=False) else ()
-                    found.append(
-                        Entry(path, sum(file.lstat().st_size for file in inner) or facts.st_size, facts.st_mtime)
-                    )
+                    size_bytes = sum(file.lstat().st_size for file in inner) or facts.st_size
+                    found.append(Entry(path, size_bytes, facts.st_mtime))
     return sorted(found, key=lambda entry: entry.used)
 
 
@@ -97,8 +97,20 @@ def using(root: Path) -> Iterator[None]:
                 entry.remove()
 
 
-def store_files(root: Path) -> list[Path]:
-    return [path for suffix in ("", "-wal", "-shm") if (path := root / f"{STORE}{suffix}").is_file()]
+def _store_entries(root: Path) -> list[Entry]:
+    """The trial store's files, which are never trimmed."""
+    paths = [root / f"{STORE}{suffix}" for suffix in ("", "-wal", "-shm")]
+    return [Entry(path, path.stat().st_size, 0) for path in paths if path.is_file()]
+
+
+def sizes_by_part(root: Path) -> dict[str, list[int]]:
+    """Returns the size in bytes of each entry, by the name of its folder. The store's files are under "trials"."""
+    parts = defaultdict(list)
+    for entry in entries(root):
+        parts[entry.path.parent.name].append(entry.size_bytes)
+    for entry in _store_entries(root):
+        parts["trials"].append(entry.size_bytes)
+    return dict(sorted(parts.items()))
 
 
 def clear(root: Path, trials: bool) -> int:
@@ -106,7 +118,7 @@ def clear(root: Path, trials: bool) -> int:
     with _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
         if not alone:
             raise TilegaugeError(f"another run is using {root}; clear it when that has ended")
-        doomed = entries(root) + [Entry(path, path.stat().st_size, 0) for path in store_files(root) if trials]
+        doomed = entries(root) + (_store_entries(root) if trials else [])
         for entry in doomed:
             entry.remove()
         return sum(entry.size_bytes for entry in doomed)

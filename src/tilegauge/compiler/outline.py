@@ -1,8 +1,9 @@
 """What a user's module holds: its functions' signatures, and the loops of its dispatches."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegauge.compiler.build import Failure
@@ -11,7 +12,6 @@ from tilegauge.compiler.process import run
 from tilegauge.ir.dispatch import dispatch_calls, pattern_of
 from tilegauge.ir.loops import Loops, is_contraction, read_loops
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, parse
-from tilegauge.ir.values import declared_names, declared_types
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,20 @@ class Contraction:
 class Signature:
     """Types as MLIR spells them. Both are None where the module does not declare them."""
 
-    arguments: tuple[str, ...] | None
-    results: tuple[str, ...] | None
-    contractions: tuple[Contraction, ...]
-    kernels: int
+    arguments: tuple[str, ...] | None = None
+    results: tuple[str, ...] | None = None
+    contractions: tuple[Contraction, ...] = ()
+    kernels: int = 0
     input_names: tuple[str, ...] = ()  # where they are declared
     output_names: tuple[str, ...] = ()
+
+
+def declared_signature(declaration: str) -> Signature:
+    """Reads a function's `iree.abi.declaration`, if it has one."""
+    if not (found := re.search(r"func @.*?\((.*)\) -> \((.*)\)", declaration)):
+        return Signature()
+    arguments, results = (tuple(re.findall(r"%\S+: ([^\s,<]+(?:<[^ ]*>)?)", part)) for part in found.groups())
+    return Signature(arguments, results, input_names=tuple(re.findall(r"%(\S+): ", found[1])))
 
 
 def outline(
@@ -54,17 +62,16 @@ def outline(
 def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[str, Op]) -> Signature:
     calls = Counter(call.entry_point[0] for call in dispatch_calls(function, functions))
     found = [_contraction(executables[name], count) for name, count in calls.items() if name in executables]
-    reflection = function.attribute("iree.reflection") or ""
-    arguments, results = declared_types(reflection)
+    signature = declared_signature(function.attribute("iree.reflection") or "")
     twin = functions.get(f"{function.symbol}$async")
-    if arguments is None and twin:
+    if signature.arguments is None and twin:
         # A module from PyTorch or ONNX declares nothing, but the twin that does the work shows what it takes.
         imports = twin.walk("stream.tensor.import")
         types = {op.operands[0].argument_number: str(op.attribute("result_encoding")) for op in imports}
         numbers = range(len(function.arguments))
         if types.keys() == set(numbers):
-            arguments = tuple(types[number] for number in numbers)
-    return Signature(arguments, results, tuple(filter(None, found)), len(calls), declared_names(reflection))
+            signature = replace(signature, arguments=tuple(types[number] for number in numbers))
+    return replace(signature, contractions=tuple(filter(None, found)), kernels=len(calls))
 
 
 def _contraction(executable: Op, calls: int) -> Contraction | None:

@@ -80,3 +80,7 @@ def plural(amount: int, noun: str) -> str:
 def few(names: Sequence[str], most: int = 3) -> str:
     """Lists the first names, and says how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -29,9 +29,9 @@ from tilegauge.frontends.signature import (
     refuse_open_sizes,
 )
 from tilegauge.frontends.tolerance import Tolerance
+from tilegauge.frontends.values import random_arrays
 from tilegauge.ir.program import Program
-from tilegauge.ir.types import TensorType, dtype_of
-from tilegauge.ir.values import parse_type, random_arrays
+from tilegauge.ir.types import TensorType, dtype_of, parse_type
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import ParameterFile
 

@@ -11,9 +11,8 @@ from tilegauge.core.cases import Array
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.frontends.case_files import NamedInputs, positional_names
 from tilegauge.frontends.importer import Graph, Port
-from tilegauge.frontends.values import parse_value
-from tilegauge.ir.types import DType, Shape, TensorType
-from tilegauge.ir.values import parse_type, random_arrays
+from tilegauge.frontends.values import parse_value, random_arrays
+from tilegauge.ir.types import DType, Shape, TensorType, parse_type
 
 
 def is_scalar(type: str) -> bool:
@@ -109,8 +108,6 @@ def graph_signature(graph: Graph, dims: Mapping[str, int]) -> Signature:
     return Signature(
         tuple(_port_type(port, dims) for port in graph.inputs),
         tuple(_port_type(port, {}) for port in graph.outputs),
-        (),
-        0,
         input_names=tuple(port.name for port in graph.inputs),
         output_names=tuple(port.name for port in graph.outputs),
     )

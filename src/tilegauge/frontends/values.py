@@ -1,6 +1,7 @@
 """Inputs and expected outputs, as IREE's tools spell them: `@x.npy`, `2x4xf32=1`, `4xbf16=@x.bin`, `i32=3`."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
-from tilegauge.ir.types import DTYPES, DType, TensorType
-from tilegauge.ir.values import parse_type
+from tilegauge.ir.types import DTYPES, DType, TensorType, parse_type
 
 
 def parse_value(text: str, declared: DType | None = None) -> Array:
@@ -61,3 +61,16 @@ def as_input(array: Array, label: str, declared: DType | None = None) -> Array:
     if any(dtype.numpy_name == array.dtype.name for dtype in DTYPES.values()):
         return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     raise TilegaugeError(f"{label} does not hold one array of real numbers or integers")
+
+
+def random_arrays(types: Sequence[TensorType], seed: int) -> tuple[Array, ...]:
+    rng, arrays = np.random.default_rng(seed), []
+    for type in types:
+        if 8 * type.size_bytes > usable_memory_bytes():
+            raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
+        if type.dtype.is_float:
+            arrays.append(np.asarray(2 * rng.random(type.shape, np.float32) - 1).astype(type.dtype.numpy))
+        else:
+            # An integer may be an index, and IREE checks none: 0 and 1 are in range of any table worth indexing.
+            arrays.append(np.asarray(rng.integers(0, 2, type.shape, np.int8)).astype(type.dtype.numpy))
+    return tuple(arrays)

@@ -21,19 +21,14 @@ def accumulate(fn: Function, loops: Loops, lhs: Value, rhs: Value, start: Value,
     return fn.generic("product", list(loops.extents), operands, body, step)
 
 
-def _needs_finish(loops: Loops, accumulator: DType) -> bool:
-    return bool(loops.epilogue) or accumulator != loops.result.dtype
-
-
-def _finish_element(fn: Function, loops: Loops, value: str, accumulator: DType, bias: str | None) -> str:
-    """Applies the epilogue to one sum, and rounds it to the result's type."""
+def _finish_element(fn: Function, loops: Loops, accumulator: DType, *elements: str) -> str:
+    *bias, value, _ = elements
     dtype, stored = F32 if accumulator.is_float else accumulator, loops.result.dtype
     add, mul = (partial(fn.arithmetic, op, dtype=dtype) for op in ("add", "mul"))
     value = fn.convert(value, accumulator, dtype)
     for name in loops.epilogue:
         if name == "bias":
-            assert bias
-            value = add(value, fn.convert(bias, stored, dtype))
+            value = add(value, fn.convert(bias[0], stored, dtype))
         elif name == "relu":
             op = "maximumf" if dtype.is_float else "maxsi"
             value = fn.scalar("relu", f"arith.{op} {value}, {fn.constant(0, dtype)} : {dtype}")
@@ -44,16 +39,13 @@ def _finish_element(fn: Function, loops: Loops, value: str, accumulator: DType, 
 
 
 def finish(fn: Function, loops: Loops, total: Value, bias: Value | None) -> Value:
-    if not _needs_finish(loops, total.type.dtype):
+    """Applies the epilogue to the sums, and rounds them to the result's type."""
+    if not loops.epilogue and total.type.dtype == loops.result.dtype:
         return total
-    operands = [(bias, loops.bias)] if bias and loops.bias else []
-    position = len(operands)
-    operands += [(total, loops.result), (fn.empty(loops.result.type), loops.result)]
-
-    def body(*elements: str) -> str:
-        return _finish_element(fn, loops, elements[position], total.type.dtype, elements[0] if position else None)
-
-    return fn.generic("finished", loops.parallel, operands, body)
+    operands = [(total, loops.result), (fn.empty(loops.result.type), loops.result)]
+    if bias and loops.bias:
+        operands.insert(0, (bias, loops.bias))
+    return fn.generic("finished", loops.parallel, operands, partial(_finish_element, fn, loops, total.type.dtype))
 
 
 def plain_source(loops: Loops, arguments: Sequence[TensorType], result: TensorType, named_op: str | None) -> str:

@@ -8,7 +8,6 @@ from tilegauge.ir.loops import is_contraction
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, STEP_ATTRIBUTE
 from tilegauge.ir.ops import Op, parse_attribute
 from tilegauge.ir.transform import clause
-from tilegauge.ir.types import Shape
 
 _TILED = ("linalg.", "tensor.pad", "iree_linalg_ext.")
 # The first four are parts of other ops, and IREE adds the last kind after a spec has run.
@@ -31,54 +30,6 @@ class Pattern:
         return clause(self.name, [("indexing_maps", self.maps)] if self.maps else [], self.operand_types)
 
 
-@dataclass(frozen=True)
-class DispatchOp:
-    pattern: Pattern
-    extents: Shape  # empty for an op that is not a nest of loops
-    parallel: tuple[bool, ...]
-    fastest: tuple[int, ...]  # the loops along which some operand lies in memory, the result's first
-    slides: bool  # it reads a window that moves with its result
-    element_bytes: int
-    lowering_config: str | None
-    levels: Mapping[str, tuple[int, ...]]  # that configuration's tile sizes, on the CPU
-    is_contraction: bool
-    step: str | None = None  # the name by which a spec entry knows it
-
-
-@dataclass(frozen=True)
-class Dispatch:
-    name: str  # as in a profile
-    ops: tuple[DispatchOp, ...]
-    root: int | None  # the op whose loops are shared out among workgroups
-    translation_info: str
-    step: str | None  # the spec entry that configured it
-    is_ours: bool = False  # a rewrite wrote its code, so it lists no ops and takes no schedule
-
-    @property
-    def patterns(self) -> tuple[Pattern, ...]:
-        return tuple(op.pattern for op in self.ops)
-
-
-def read_dispatches(module: Op) -> dict[str, Dispatch]:
-    """Returns the dispatches of a module that has been compiled as far as `executable-configurations`, by name.
-
-    One with nothing to tile is left out, unless it is ours.
-    """
-    executables = module.symbols("hal.executable").values()
-    dispatches = [_dispatch(function) for executable in executables for function in executable.walk("func.func")]
-    return {dispatch.name: dispatch for dispatch in dispatches if dispatch.ops or dispatch.is_ours}
-
-
-def _dispatch(function: Op) -> Dispatch:
-    translation_info = function.attribute("translation_info") or ""
-    if function.has(FLOPS_ATTRIBUTE):
-        return Dispatch(function.symbol, (), None, translation_info, None, is_ours=True)
-    ops = tuple(_op(op) for op in function.walk() if op.name.startswith(_TILED) and not op.name.startswith(_NOT_TILED))
-    root = next((position for position, op in enumerate(ops) if "distribution" in op.levels), None)
-    step = next((op.step for op in ops if op.step), None)
-    return Dispatch(function.symbol, ops, root, translation_info, step)
-
-
 def pattern_of(op: Op) -> Pattern:
     types = tuple(str(value.type) for value in op.operands)
     if op.name != "linalg.generic":
@@ -87,22 +38,50 @@ def pattern_of(op: Op) -> Pattern:
     return Pattern(op.name, op.attribute("indexing_maps") or "", types, tuple(sorted(body.items())))
 
 
-def _op(op: Op) -> DispatchOp:
-    maps, extents, config = op.indexing_maps, op.extents, op.attribute("lowering_config")
-    innermost = [map.loops[-1] for map in reversed(maps) if map.loops]
-    indices = [index for map in maps for index in map.indices if index]
-    return DispatchOp(
-        pattern_of(op),
-        extents,
-        parallel=tuple(loop not in op.reductions for loop in range(len(extents))),
-        fastest=tuple(dict.fromkeys(loop for loop in innermost if loop is not None)),
-        slides=any(len(index.terms) + (index.constant > 0) > 1 for index in indices),
-        element_bytes=_element_bytes(op),
-        lowering_config=config,
-        levels=_levels(config or ""),
-        is_contraction=is_contraction(op),
-        step=op.string(STEP_ATTRIBUTE),
-    )
+class DispatchOp:
+    """An op that can be tiled. Its loops are known by their position."""
+
+    def __init__(self, op: Op) -> None:
+        maps = op.indexing_maps
+        self.pattern = pattern_of(op)
+        self.step = op.string(STEP_ATTRIBUTE)  # the name by which a spec entry knows it
+        self.is_contraction = is_contraction(op)
+        self.element_bytes = _element_bytes(op)
+        self.extents = op.extents  # empty for an op that is not a nest of loops
+        self.parallel = tuple(loop in maps[-1].loops for loop in range(len(self.extents)))
+        # The loops along which some operand lies in memory, the result's first.
+        innermost = [map.loops[-1] for map in reversed(maps) if map.loops]
+        self.fastest = tuple(dict.fromkeys(loop for loop in innermost if loop is not None))
+        # Whether it reads a window that moves with its result.
+        indices = [index for map in maps for index in map.indices if index]
+        self.slides = any(len(index.terms) + (index.constant > 0) > 1 for index in indices)
+        self.lowering_config = op.attribute("lowering_config")
+        self.levels = _levels(self.lowering_config or "")  # that configuration's tile sizes, on the CPU
+
+
+class Dispatch:
+    def __init__(self, function: Op) -> None:
+        self.name = function.symbol  # as in a profile
+        self.translation_info = function.attribute("translation_info") or ""
+        self.is_ours = function.has(FLOPS_ATTRIBUTE)  # a rewrite wrote its code, so it lists no ops
+        inside = () if self.is_ours else function.walk()
+        self.ops = [
+            DispatchOp(op) for op in inside if op.name.startswith(_TILED) and not op.name.startswith(_NOT_TILED)
+        ]
+        self.patterns = tuple(op.pattern for op in self.ops)
+        # The root is the op whose loops are shared out among workgroups.
+        self.root = next((position for position, op in enumerate(self.ops) if "distribution" in op.levels), None)
+        self.step = next((op.step for op in self.ops if op.step), None)  # the spec entry that configured it
+
+
+def read_dispatches(module: Op) -> dict[str, Dispatch]:
+    """Returns the dispatches of a module that has been compiled as far as `executable-configurations`, by name.
+
+    One with nothing to tile is left out, unless it is ours.
+    """
+    executables = module.symbols("hal.executable").values()
+    dispatches = [Dispatch(function) for executable in executables for function in executable.walk("func.func")]
+    return {dispatch.name: dispatch for dispatch in dispatches if dispatch.ops or dispatch.is_ours}
 
 
 def _element_bytes(op: Op) -> int:

@@ -25,10 +25,6 @@ def _list(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
-def _step(step: str | None) -> str:
-    return f" {{{step_attribute(step)}}}" if step else ""
-
-
 def indexing_map(loops: Iterable[str], operand: Operand) -> str:
     indices = (
         " + ".join(loop if step == 1 else f"{loop} * {step}" for loop, step in axis.terms) for axis in operand.axes
@@ -185,7 +181,8 @@ class Function:
         self._write(f"    indexing_maps = {_list(indexing_map(loops, operand) for _, operand in operands)},")
         self._write(f"    iterator_types = {kinds}}}")
         reads = f"ins({', '.join(v.name for v, _ in ins)} : {', '.join(str(v.type) for v, _ in ins)}) " if ins else ""
-        self._write(f"    {reads}outs({out}){' attrs =' + _step(step) if step else ''} {{")
+        mark = f" attrs = {{{step_attribute(step)}}}" if step else ""
+        self._write(f"    {reads}outs({out}){mark} {{")
         elements = {self._fresh("x"): value.type.dtype for value, _ in operands}
         self._write(f"^bb0({', '.join(f'{name}: {dtype}' for name, dtype in elements.items())}):")
         self._depth += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -91,3 +92,12 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"tensor<{self.spelling}>"
+
+
+def parse_type(text: str) -> tuple[Shape, DType] | None:
+    """Reads `tensor<2x?xf32>`, `2x4xf32` or `f32`. An open size is None."""
+    found = re.fullmatch(r"((?:(?:\d+|\?)x)*)s?(\w+)", text.removeprefix("tensor<").removesuffix(">"))
+    dtype = found and DTYPES.get("i64" if found[2] == "index" else found[2])
+    if not found or not dtype:
+        return None
+    return tuple(None if size == "?" else int(size) for size in found[1].split("x")[:-1]), dtype

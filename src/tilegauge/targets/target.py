@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.machine import Machine
@@ -18,22 +18,16 @@ _MOST_LAUNCHES = 100
 _ENOUGH_FLOPS, _ENOUGH_BYTES = 200e9, 2e9
 
 
-class Target(Protocol):
+@dataclass(frozen=True)
+class Target:
     """One architecture, as the compiler and the device describe it."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        """The compiler's flags for it, with the user's own."""
-
-    @property
-    def identity(self) -> str:
-        """What the flags leave unsaid, such as the meaning of `host`. It is part of each cache key."""
+    flags: tuple[str, ...]  # the compiler's flags for it, with the user's own
+    name: str
 
     def facts(self) -> MachineRecord:
-        """What a result says of it."""
+        """Returns what a result says of it. Its `arch_features` stand for what flags such as `host` leave unsaid."""
+        return {"arch": self.name}
 
 
 T = TypeVar("T", bound=Target)
@@ -68,10 +62,6 @@ class TargetKind(Generic[T]):
     # The builds of a file, given its IR in linalg. Without this, only a file's largest contraction gets tiles.
     plan_space: Callable[[T, Program, Op | None], PlanSpace] | None = None
     native_dtype: str = "f32"  # a type that the device itself computes with
-
-    @property
-    def tunes_models(self) -> bool:
-        return self.plan_space is not None
 
     @property
     def has_own_compiler(self) -> bool:

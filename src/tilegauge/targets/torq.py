@@ -13,17 +13,12 @@ from tilegauge.core.settings import Settings
 from tilegauge.ir.program import Program
 from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.targets.target import Target
 
 
 @dataclass(frozen=True)
-class Torq:
-    flags: tuple[str, ...]
-    name: str  # of the chip
+class Torq(Target):
     simulated: bool
-
-    @property
-    def identity(self) -> str:
-        return self.name
 
     def facts(self) -> MachineRecord:
         return {"arch": self.name, "simulated": self.simulated}

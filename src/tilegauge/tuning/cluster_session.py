@@ -101,7 +101,8 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         settings = replace(settings, threads=chosen.threads, compile_jobs=math.ceil(slots / len(workers)))
         cache = BuildCache(settings.cache)
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
-        compiler = Compiler(find_toolchain(settings.bin_dir), cache, chosen.target.identity, settings.compile_jobs)
+        toolchain = find_toolchain(settings.bin_dir)
+        compiler = Compiler(toolchain, cache, chosen.machine.get("arch_features", ""), settings.compile_jobs)
         cache_bytes = last_cache_bytes(chosen.machine)
         like = partial(devices.like, chosen.kind)
         lanes = [

@@ -55,7 +55,7 @@ class Session:
     def scenario(self, problem: Problem) -> Scenario | Failure:
         """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
         scenario = self.kernel_scenario(problem)
-        if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.tunes_models:
+        if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.plan_space:
             return scenario if is_one_kernel(scenario) else as_model(scenario)
         return scenario
 
@@ -137,6 +137,6 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
         facts = target.facts()
         facts.update({"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()})
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
-        compiler = Compiler(toolchain, cache, target.identity, settings.compile_jobs)
+        compiler = Compiler(toolchain, cache, facts.get("arch_features", ""), settings.compile_jobs)
         executor = LocalExecutor(compiler, runner, settings)
         yield Session(settings, describe_machine(host, **facts), target, cache, compiler, executor, store)

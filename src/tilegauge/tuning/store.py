@@ -18,7 +18,7 @@ class TrialStore:
     the settings, so a record is never seen where any of those differ."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()  # the lanes of a cluster share it
+        self._path, self._lock = path, threading.Lock()  # the sessions of a cluster share it
         self._connection: sqlite3.Connection | None = None
         if (version := self._execute("PRAGMA user_version")[0][0]) > FORMAT:
             raise TilegaugeError(
@@ -43,8 +43,8 @@ class TrialStore:
                 return self._connection.execute(statement, parameters).fetchall()
         except sqlite3.Error as error:
             damaged = getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-            cure = "`tilegauge cache clear --trials` starts anew" if damaged else "check that disk, or use --cache-dir"
-            raise TilegaugeError(f"cannot use {self._path} ({error}); {cure}") from error
+            hint = "`tilegauge cache clear --trials` starts anew" if damaged else "check that disk, or use --cache-dir"
+            raise TilegaugeError(f"cannot use {self._path} ({error}); {hint}") from error
 
     def close(self) -> None:
         if self._connection:

@@ -188,7 +188,7 @@ def dispatches(session: Session, operation: Operation, default_config: bool) -> 
 def _old_tiles(gpu: Gpu, program: Program, operation: Operation) -> Iterator[Dispatch]:
     space, problem, (rows, columns, depth) = GpuSpace(gpu, program), operation.problem, operation.sizes
     families = [family for family in space.families if family.form != "simt" and family.windows != "im2col"]
-    exact = [f for f in families if f.instruction and space.tiling(f).accumulator.name == problem.result_dtype]
+    exact = [f for f in families if f.instruction and space.family(f).accumulator.name == problem.result_dtype]
     family = next(iter(exact or families), GpuConfig("shared"))
     for m, n, k, stages in _TILES[problem.dtype]:
         # A warp took half of each side, up to 64 elements.

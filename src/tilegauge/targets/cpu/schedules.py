@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.compiler.build import DispatchEntry
+from tilegauge.core.units import round_up
 from tilegauge.ir.dispatch import Dispatch, DispatchOp
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.targets.cpu.tiling import round_up
 from tilegauge.targets.space import Knobs
 
 Sizes = tuple[int, ...]

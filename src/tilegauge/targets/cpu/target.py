@@ -10,15 +10,15 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.cpu.cross_flags import CPU_FLAG, board_flags, named_flags
-from tilegauge.targets.target import Host
+from tilegauge.targets.target import Host, Target
 
 _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 
 
 @dataclass(frozen=True)
-class Cpu:
-    flags: tuple[str, ...]
-    name: str  # LLVM's
+class Cpu(Target):
+    """Its name is LLVM's."""
+
     triple: str
     features: frozenset[str]
     vector_bytes: int
@@ -27,12 +27,9 @@ class Cpu:
     threads: int
     lacks: frozenset[str] = frozenset()  # features that were found missing
 
-    @property
-    def identity(self) -> str:
-        return digest(self.name, self.triple, sorted(self.features))
-
     def facts(self) -> MachineRecord:
-        return {"arch": self.name, "arch_features": self.identity[:8], "vector_bytes": self.vector_bytes}
+        features = digest(self.name, self.triple, sorted(self.features))[:8]
+        return {"arch": self.name, "arch_features": features, "vector_bytes": self.vector_bytes}
 
     @property
     def registers(self) -> int:

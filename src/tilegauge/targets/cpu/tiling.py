@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tilegauge.core.units import round_up
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 
@@ -24,10 +25,6 @@ _MOST_UNROLL = 8
 _GROUP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
 
 Rated = tuple[float, CpuConfig]  # a configuration after the cycles that it should take
-
-
-def round_up(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
 
 
 def even_tile(extent: int, wanted: int, step: int) -> int:

@@ -23,13 +23,13 @@ def _levels(tiling: Tiling) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def _llvm(tiling: Tiling) -> tuple[str, str]:
-    config, loops, sides = tiling.config, list(tiling.extents), tiling.sides
+    config, loops = tiling.config, list(tiling.extents)
     workgroup, reduction = _levels(tiling)
     fields: dict[str, object] = {"workgroup": _sizes(loops, workgroup)}
     if instruction := tiling.instruction:
         # These two levels count instructions, not elements.
-        granules = {sides.rows[0]: instruction.m, sides.columns[0]: instruction.n}
-        subgroup = {loop: tiling.parts[loop] // granules.get(loop, 1) for loop in (*sides.rows, *sides.columns)}
+        granules = {tiling.rows[0]: instruction.m, tiling.columns[0]: instruction.n}
+        subgroup = {loop: tiling.parts[loop] // granules.get(loop, 1) for loop in (*tiling.rows, *tiling.columns)}
         reduction[tiling.summed] //= instruction.k
         fields |= {"mma_kind": f"#iree_gpu.mma_layout<{instruction.name}>", "subgroup": _sizes(loops, subgroup)}
     else:
@@ -52,7 +52,7 @@ def _llvm(tiling: Tiling) -> tuple[str, str]:
 
 
 def _spirv(tiling: Tiling) -> tuple[str, str]:
-    loops, sides = list(tiling.extents), tiling.sides
+    loops = list(tiling.extents)
     workgroup, reduction = _levels(tiling)
     parallel = loops[: max(map(loops.index, workgroup)) + 1]
     # Threads have three dimensions. An outer loop is already down to one iteration.
@@ -60,7 +60,7 @@ def _spirv(tiling: Tiling) -> tuple[str, str]:
     levels = [_sizes(parallel, workgroup), _sizes(parallel, parts), _sizes(loops, reduction)]
     pipeline, options = "BaseVectorize", ""
     if instruction := tiling.instruction:
-        native = {sides.rows[0]: instruction.m, sides.columns[0]: instruction.n, tiling.summed: instruction.k}
+        native = {tiling.rows[0]: instruction.m, tiling.columns[0]: instruction.n, tiling.summed: instruction.k}
         levels.append([native.get(loop, 1) for loop in loops])
         pipeline = "CooperativeMatrixVectorize"
         options = f" subgroup_size = {tiling.gpu.subgroup}, {{pipeline_depth = 0 : i64, store_stage = 0 : i64}}"

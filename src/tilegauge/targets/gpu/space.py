@@ -15,7 +15,7 @@ from tilegauge.targets.gpu.layouts import product_loops, write_source
 from tilegauge.targets.gpu.model import cycles
 from tilegauge.targets.gpu.rules import product_rule
 from tilegauge.targets.gpu.target import Gpu
-from tilegauge.targets.gpu.tiling import Sides, Tiling
+from tilegauge.targets.gpu.tiling import Family, Tiling
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors
@@ -43,6 +43,9 @@ class GpuSpace:
             self._loops[key] = given if self._in_place else product_loops(given, *key)
         return self._loops[key]
 
+    def family(self, config: GpuConfig) -> Family:
+        return Family(self._gpu, self._product(config), config, self._in_place)
+
     def tiling(self, config: GpuConfig) -> Tiling:
         return Tiling(self._gpu, self._product(config), config, self._in_place)
 
@@ -67,7 +70,7 @@ class GpuSpace:
         loops = self._product(shared := GpuConfig("shared", windows))
         if windows != "igemm":
             yield GpuConfig("simt", windows)
-        sides = Sides.of(self._gpu, loops, shared)
+        sides = self.family(shared)
         if not (sides.rows and sides.columns) or (loops.windowed and windows != "igemm"):
             return
         if self._gpu.is_spirv and (*sides.rows, *sides.columns) != loops.parallel[-2:]:
@@ -95,9 +98,9 @@ class GpuSpace:
 
     def choices(self, config: GpuConfig) -> dict[str, list[Any]]:
         """The values, in order, that each knob takes in this family. Not all their combinations fit."""
-        tiling = self.tiling(config)
-        sides, (m, n, k) = tiling.sides, tiling.granules
-        sizes = [tiling.loops.size(sides.rows), tiling.loops.size(sides.columns), tiling.extents[tiling.summed]]
+        family = self.family(config)
+        m, n, k = family.granules
+        sizes = [family.loops.size(family.rows), family.loops.size(family.columns), family.extents[family.summed]]
         # SPIR-V has no ragged tiles, so there a divisor of any kind may save padding the operands.
         divides = self._gpu.is_spirv and config.form == "simt"
 
@@ -107,7 +110,7 @@ class GpuSpace:
             return sorted(steps | {step for step in range(least, most + 1) if odd and size % step == 0})
 
         staged = 1 if config.form == "simt" else 8
-        largest_part = 128 if tiling.instruction else 8
+        largest_part = 128 if family.instruction else 8
         return {
             "tile_m": ladder(sizes[0], max(m, staged), 256, divides),
             "tile_n": ladder(sizes[1], max(n, staged), 256, divides),
@@ -115,7 +118,7 @@ class GpuSpace:
             "part_m": ladder(sizes[0], m, largest_part, divides),
             "part_n": ladder(sizes[1], n, largest_part),
             "slices": self._slices(config),
-            "prefetch": [False, True] if self._gpu.target == "rocm" and tiling.instruction else [False],
+            "prefetch": [False, True] if self._gpu.target == "rocm" and family.instruction else [False],
         }
 
     def stock(self) -> list[GpuConfig]:
@@ -127,7 +130,7 @@ class GpuSpace:
         if simt:
             choices |= {name: choices[name][-3:] for name in ("part_m", "part_n") if family.form == "shared"}
         choices["tile_k"] = [size for size in choices["tile_k"] if size <= (16 if simt else 64)]
-        extent = self.tiling(family).extents[self.tiling(family).summed]
+        extent = self.family(family).extents[self.family(family).summed]
         dividing = [size for size in choices["tile_k"] if extent % size == 0]
         depths = dict.fromkeys([*choices["tile_k"][-2:], *dividing[-1:]])
         best: dict[tuple[int, int], tuple[float, GpuConfig]] = {}

@@ -12,7 +12,7 @@ from tilegauge.ir.program import Program
 from tilegauge.ir.types import DTYPES, DType
 from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.gpu import archs
-from tilegauge.targets.target import Host
+from tilegauge.targets.target import Host, Target
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
 _FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA|WMMAR[34]"}
@@ -32,10 +32,8 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Gpu:
-    target: str
-    flags: tuple[str, ...]
-    name: str  # of the architecture
+class Gpu(Target):
+    target: str  # as `--target` names it
     subgroup: int
     max_threads: int
     max_sizes: tuple[int, ...]  # of a workgroup, along x, y and z
@@ -45,10 +43,6 @@ class Gpu:
     cores: int  # that run workgroups side by side; a guess, unless IREE knows the product
     is_software: bool  # the device is a CPU, as lavapipe is
     device: str = ""  # the card's own name, if there is one
-
-    @property
-    def identity(self) -> str:
-        return self.name
 
     def facts(self) -> MachineRecord:
         return {"arch": self.name, "device": self.device or None}
@@ -119,9 +113,9 @@ def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
         instructions = ()  # IREE lists Ampere's, which LLVM then cannot select
     is_software = "type: cpu" in device
     return toolchain, Gpu(
-        target,
         flags,
         name,
+        target,
         numbers("subgroup_size_choices")[0],
         numbers("max_thread_count_per_workgroup")[0],
         tuple(numbers("max_workgroup_sizes")),

@@ -1,16 +1,12 @@
 """A configuration laid over a contraction's loops: its tiles, what they take of the device, and whether they fit."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
+from tilegauge.core.units import round_up
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.types import DType
 from tilegauge.targets.gpu.config import GpuConfig
-from tilegauge.targets.gpu.target import Gpu, Instruction
+from tilegauge.targets.gpu.target import Gpu
 
 _BANK_PADDING_BYTES = 8  # that IREE adds to each row in shared memory; 16 for SPIR-V
 _LOAD_BYTES = 16
@@ -19,121 +15,69 @@ _MOST_SUMS = 128  # in one thread's registers; more would spill
 _MOST_UNROLLED = {"mma": 256, "simt": 512, "shared": 2048}
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+class Family:
+    """What follows from a configuration's form, whatever its sizes."""
 
-
-@dataclass(frozen=True)
-class Sides:
-    """The loops along which a tile has its rows and its columns, innermost first."""
-
-    rows: tuple[str, ...]
-    columns: tuple[str, ...]
-
-    @classmethod
-    def of(cls, gpu: Gpu, loops: Loops, config: GpuConfig) -> Sides:
-        inwards = loops.parallel[::-1]
-        left = tuple(loop for loop in inwards if loop not in loops.rhs.loops)
-        right = tuple(loop for loop in inwards if loop not in loops.lhs.loops)
-        if config.form == "simt":
-            rows = [loop for loop in inwards[1:3] if loop in left or loop in right] or list(inwards[1:2])
-            return cls(tuple(rows[: 1 if gpu.is_spirv else 2]), inwards[:1])
-        if config.windows == "igemm" and inwards[0] in left:
-            left, right = right, left  # as IREE does, when the channels come first
-        return cls(left[:1], right[:1]) if gpu.is_spirv else cls(left[:2], right[:2])
-
-
-@dataclass(frozen=True)
-class Tiling:
-    gpu: Gpu
-    loops: Loops
-    config: GpuConfig
-    in_place: bool  # the op is the user's own, so its operands and its accumulator stay as they are
-
-    @cached_property
-    def sides(self) -> Sides:
-        return Sides.of(self.gpu, self.loops, self.config)
-
-    @cached_property
-    def instruction(self) -> Instruction | None:
-        return next((known for known in self.gpu.instructions if known.name == self.config.instruction), None)
-
-    @property
-    def granules(self) -> tuple[int, int, int]:
-        return (self.instruction.m, self.instruction.n, self.instruction.k) if self.instruction else (1, 1, 1)
-
-    @property
-    def accumulator(self) -> DType:
+    def __init__(self, gpu: Gpu, loops: Loops, config: GpuConfig, in_place: bool) -> None:
+        """With `in_place` the op is the user's own, so its operands and its accumulator stay as they are."""
+        self.gpu, self.loops, self.config, self.in_place = gpu, loops, config, in_place
+        self.rows, self.columns = self._sides()
+        self.granules = 1, 1, 1
+        self.accumulator = loops.result.dtype if in_place else loops.accumulator
+        self.instruction = next((known for known in gpu.instructions if known.name == config.instruction), None)
         if self.instruction:
-            return self.instruction.accumulator
-        return self.loops.result.dtype if self.in_place else self.loops.accumulator
+            self.granules = self.instruction.m, self.instruction.n, self.instruction.k
+            self.accumulator = self.instruction.accumulator
 
-    @cached_property
-    def extents(self) -> Mapping[str, int]:
-        """The extents of the loops that IREE tiles. For `igemm`, all the reductions are one loop."""
-        loops = self.loops
-        if self.config.windows == "igemm":
-            return {**{loop: loops.extents[loop] for loop in loops.parallel}, "terms": loops.depth}
-        return loops.extents
+        self.extents = loops.extents  # of the loops that IREE tiles
+        if config.windows == "igemm":  # all the reductions are one loop
+            self.extents = {**{loop: loops.extents[loop] for loop in loops.parallel}, "terms": loops.depth}
+        self.summed = [loop for loop in self.extents if loop not in loops.parallel][-1]  # the loop that `tile_k` tiles
 
-    @property
-    def summed(self) -> str:
-        """The reduction that `tile_k` tiles."""
-        return [loop for loop in self.extents if loop not in self.loops.parallel][-1]
+    def _sides(self) -> tuple[list[str], list[str]]:
+        """Returns the loops along which a tile has its rows, and those of its columns, innermost first."""
+        inwards, most = list(reversed(self.loops.parallel)), 1 if self.gpu.is_spirv else 2
+        left = [loop for loop in inwards if loop not in self.loops.rhs.loops]
+        right = [loop for loop in inwards if loop not in self.loops.lhs.loops]
+        if self.config.form == "simt":
+            rows = [loop for loop in inwards[1:3] if loop in left or loop in right] or inwards[1:2]
+            return rows[:most], inwards[:1]
+        if self.config.windows == "igemm" and inwards[0] in left:
+            left, right = right, left  # as IREE does, when the channels come first
+        return left[:most], right[:most]
 
-    @cached_property
-    def _spread(self) -> tuple[dict[str, int], dict[str, int]]:
-        config, tiles, parts = self.config, dict.fromkeys(self.extents, 1), dict.fromkeys(self.loops.parallel, 1)
-        tiles[self.summed] = config.tile_k
-        for side, tile, part, granule in (
-            (self.sides.rows, config.tile_m, config.part_m, self.granules[0]),
-            (self.sides.columns, config.tile_n, config.part_n, self.granules[1]),
-        ):
-            if side[1:]:
-                # An image's rows are short, so a tile takes several, in the shape that needs the least padding.
-                width, height = (self.extents[loop] for loop in side)
-                widths = [size for size in range(tile, 0, -granule) if tile % size == 0]
-                wide = min(widths, key=lambda size: round_up(width, size) * round_up(height, tile // size))
-                tiles[side[1]], parts[side[1]] = tile // wide, part // math.gcd(part, wide)
-                tile, part = wide, math.gcd(part, wide)
-            if side:
-                tiles[side[0]], parts[side[0]] = tile, part
-        return tiles, parts
 
-    @property
-    def tiles(self) -> Mapping[str, int]:
-        """A workgroup's tile size along each loop."""
-        return self._spread[0]
+class Tiling(Family):
+    """A family with the sizes of one configuration."""
 
-    @property
-    def parts(self) -> Mapping[str, int]:
-        """A thread's or a subgroup's tile size along each parallel loop."""
-        return self._spread[1]
+    def __init__(self, gpu: Gpu, loops: Loops, config: GpuConfig, in_place: bool) -> None:
+        super().__init__(gpu, loops, config, in_place)
+        self.tiles = dict.fromkeys(self.extents, 1) | {self.summed: config.tile_k}  # a workgroup's, along each loop
+        self.parts = dict.fromkeys(loops.parallel, 1)  # the tile of a thread, or of a subgroup
+        self._spread(self.rows, config.tile_m, config.part_m, self.granules[0])
+        self._spread(self.columns, config.tile_n, config.part_n, self.granules[1])
 
-    @cached_property
-    def padded(self) -> Mapping[str, int]:
-        return {loop: round_up(extent, self.tiles[loop]) for loop, extent in self.extents.items()}
+        self.padded = {loop: round_up(extent, self.tiles[loop]) for loop, extent in self.extents.items()}
+        self.is_ragged = self.padded != self.extents
+        self.workgroups = math.prod(self.padded[loop] // self.tiles[loop] for loop in loops.parallel)
+        self._part_threads = gpu.subgroup if self.instruction else 1
+        self.threads = (config.tile_m // config.part_m) * (config.tile_n // config.part_n) * self._part_threads
+        self.workgroup_size = [self.threads, 1, 1]
+        if gpu.is_spirv:
+            x, y, z, *_ = [*(self.tiles[loop] // self.parts[loop] for loop in reversed(loops.parallel)), 1, 1]
+            self.workgroup_size = [x * self._part_threads, y, z]
 
-    @property
-    def is_ragged(self) -> bool:
-        return self.padded != self.extents
-
-    @property
-    def workgroups(self) -> int:
-        return math.prod(self.padded[loop] // self.tiles[loop] for loop in self.loops.parallel)
-
-    @property
-    def threads(self) -> int:
-        config = self.config
-        parts = config.tile_m // config.part_m * (config.tile_n // config.part_n)
-        return parts * (self.gpu.subgroup if self.instruction else 1)
-
-    @property
-    def workgroup_size(self) -> list[int]:
-        if not self.gpu.is_spirv:
-            return [self.threads, 1, 1]
-        sizes = [*(self.tiles[loop] // self.parts[loop] for loop in self.loops.parallel[::-1]), 1, 1][:3]
-        return [sizes[0] * (self.gpu.subgroup if self.instruction else 1), *sizes[1:]]
+    def _spread(self, side: list[str], tile: int, part: int, granule: int) -> None:
+        """Shares one side of the tile, and of its parts, among that side's loops."""
+        if len(side) > 1:
+            # An image's rows are short, so a tile takes several, in the shape that needs the least padding.
+            width, height = (self.extents[loop] for loop in side)
+            widths = [size for size in range(tile, 0, -granule) if tile % size == 0]
+            wide = min(widths, key=lambda size: round_up(width, size) * round_up(height, tile // size))
+            self.tiles[side[1]], self.parts[side[1]] = tile // wide, part // math.gcd(part, wide)
+            tile, part = wide, math.gcd(part, wide)
+        if side:
+            self.tiles[side[0]], self.parts[side[0]] = tile, part
 
     @property
     def shared_bytes(self) -> int:
@@ -168,7 +112,7 @@ class Tiling:
             return f"its {self.threads} threads are not whole subgroups of {gpu.subgroup}"
         if self.shared_bytes > gpu.shared_bytes:
             return f"it needs {self.shared_bytes} bytes of shared memory, and {gpu.name} has {gpu.shared_bytes}"
-        sums = config.part_m * config.part_n // (gpu.subgroup if self.instruction else 1)
+        sums = config.part_m * config.part_n // self._part_threads
         if sums > _MOST_SUMS:
             return f"each thread would hold {sums} sums in registers"
         steps = config.part_m * config.part_n * config.tile_k // (m * n * k)
