@@ -8,7 +8,7 @@ from tilegauge.cli.flags import add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.cli.result_flags import check_writable
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.settings import MAX_LAUNCHES, Settings
+from tilegauge.core.settings import MAX_LAUNCHES, Settings, from_options
 from tilegauge.core.units import printable
 from tilegauge.frontends.ops.fields import parse_sweep
 
@@ -82,9 +82,9 @@ def _parser() -> Parser:
     add = parser.group("profile")
     add("--compile-only", **on, help="stop after compiling")
     switch = {"type": _switch, "default": True, "metavar": "true|false"}
-    add("--verification-enabled", **switch, help="check the answers (default: true)")
+    add("--verification-enabled", dest="verify", **switch, help="check the answers (default: true)")
     add("--verification-providers", choices=("numpy",), default="numpy", help="of the right answers")
-    add("--profiling-enabled", "--benchmark", **switch, help="time the dispatches (default: true)")
+    add("--profiling-enabled", "--benchmark", dest="benchmark", **switch, help="time the dispatches (default: true)")
     add("--benchmark-repetitions", type=int, default=5, metavar="N", help="timings, whose median is shown (default 5)")
     add("--output", default="", metavar="FILE", help="also write CSV")
     add("--append", **on, help="add to that file")
@@ -142,17 +142,7 @@ def main(argv: list[str]) -> int:
     patterns = [pattern.strip() for pattern in args.dispatches.split(",") if pattern.strip()]
     sizes = args.problem_m, args.problem_n, args.problem_k
     selection = Selection(args.operation_kind, patterns, args.default_config, *sizes, args.slices)
-    options = Options(
-        generated_dir=args.generated_dir,
-        batch_size=args.batch_size,
-        dry_run=args.dry_run,
-        force_compile=args.force_compile,
-        print_ir=args.print_ir,
-        verify=args.verification_enabled,
-        benchmark=args.profiling_enabled,
-        repetitions=args.benchmark_repetitions,
-        save_commands=args.save_cmds,
-    )
+    options = from_options(Options, vars(args))
     measures = args.step == "profile" and not args.compile_only and (options.verify or options.benchmark)
     runs = measures and not args.dry_run
     report = CsvReport(Path(args.output), args.tags, args.append) if args.output and runs else None
@@ -167,8 +157,6 @@ def main(argv: list[str]) -> int:
         if runs:
             steps.check_memory()
         steps.compile()
-        for name, resources in steps.resources() if args.verbose else ():
-            log("detail", f"{name}: {', '.join(f'{key}={value}' for key, value in resources.items())}")
         for row in steps.profile() if measures else ():
             if report:
                 report.add(row)

@@ -42,10 +42,15 @@ def spec_text(entries: Sequence[SpecEntry | DispatchEntry]) -> str:
     return module_text([script.text("__kernel_config", "%dispatch", dispatch, "iree_codegen.tuning_spec_entrypoint")])
 
 
-def _configure(script: Script, op: str, entry: SpecEntry | DispatchEntry) -> None:
+def compilation_info(entry: SpecEntry | DispatchEntry) -> str:
+    """Returns the attribute that gives a dispatch's root op the entry's tiles and pipeline."""
     both = f"lowering_config = {entry.lowering_config},\n      translation_info = {entry.translation_info}"
+    return f"#iree_codegen.compilation_info<\n      {both}>"
+
+
+def _configure(script: Script, op: str, entry: SpecEntry | DispatchEntry) -> None:
     script.annotate(op, STEP_ATTRIBUTE, f'"{entry.step}"')
-    script.annotate(op, "compilation_info", f"#iree_codegen.compilation_info<\n      {both}>")
+    script.annotate(op, "compilation_info", compilation_info(entry))
 
 
 def _dispatch_entry(script: Script, function: str, entry: DispatchEntry) -> None:

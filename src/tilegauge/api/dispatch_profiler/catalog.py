@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import fnmatch
+import glob
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -15,13 +18,14 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.ops.conv2d import Conv2d
 from tilegauge.frontends.ops.fields import MAX_PROBLEMS
 from tilegauge.frontends.ops.matmul import Matmul
+from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.program import Program
+from tilegauge.records.schema import OldToolRow, Outcome
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.tuning.session import Session
 
-SPLIT_K_FLAG = "--iree-dispatch-creation-split-matmul-reduction"
 _MATMULS = ((256, 512, 128), (2560, 2560, 2560), (3456, 1024, 2048))
 _MISSING_SIZE = 256
 _SLICES = (2, 4, 16, 18)
@@ -67,15 +71,10 @@ class Selection:
         return not self.patterns or not all(any(map(rules_out, pattern.split("*"))) for pattern in self.patterns)
 
     def takes(self, dispatch: Dispatch) -> bool:
-        def matches(pattern: str, name: str) -> bool:
-            for part in pattern.split("*"):
-                if (start := name.find(part)) < 0:
-                    return False
-                name = name[start + len(part) :]
-            return True
-
-        names = dispatch.name, dispatch.former_name
-        return not self.patterns or any(matches(pattern, name) for pattern in self.patterns for name in names)
+        # Tiles that had tensor cores and have lost them still answer to the name that scripts know.
+        names = dispatch.name, dispatch.name.replace("_simt_ffma", "_tensorcore_mmasync")
+        globs = ["*".join(map(glob.escape, f"*{pattern}*".split("*"))) for pattern in self.patterns]
+        return not globs or any(fnmatch.filter(names, pattern) for pattern in globs)
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,10 @@ class Operation:
     kind: str  # matmul, batch_matmul, matmul_splitk or conv2d
     problem: Matmul | Conv2d
     slices: int = 0
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        return self.problem.scenario()
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -130,10 +133,21 @@ class Dispatch:
     def name(self) -> str:
         return f"{self.operation.name}_{self.configuration}"
 
-    @property
-    def former_name(self) -> str:
-        """Tiles that had tensor cores and have lost them still answer to the name that scripts know."""
-        return self.name.replace("_simt_ffma", "_tensorcore_mmasync")
+    def row(self, measured: Outcome) -> OldToolRow:
+        operation, program = self.operation, self.operation.scenario.program
+        return {
+            **measured,
+            "name": self.name,
+            "kind": operation.kind,
+            "operation": operation.name,
+            "bytes": program.size_bytes,
+            "flops": program.flops or 0,
+            "arguments": operation.arguments(),
+            "config": self.configuration,
+            "tile": self.tile,
+            "core": self.core,
+            "instruction": self.instruction,
+        }
 
 
 def operations(selections: Sequence[Selection]) -> list[Operation]:
@@ -163,7 +177,7 @@ def operations(selections: Sequence[Selection]) -> list[Operation]:
 
 def dispatches(session: Session, operation: Operation, default_config: bool) -> list[Dispatch]:
     """Returns an operation's dispatches, the refused ones included. The default stands in where no tile fits."""
-    scenario, target = operation.problem.scenario(), session.target
+    scenario, target = operation.scenario, session.target
     found: list[Dispatch] = []
     if isinstance(target, Gpu) and target.target == "cuda":
         found += _old_tiles(target, scenario.program, operation)
@@ -171,11 +185,8 @@ def dispatches(session: Session, operation: Operation, default_config: bool) -> 
         default_config = True
         if not operation.slices:
             space = session.space(scenario)
-            seeds = ((config, space.build(config)) for config in space.seeds())
-            # They share a module, so they must share its flags.
-            fitting = ((config, build) for config, build in seeds if build.flags == target.flags)
-            for config, build in itertools.islice(fitting, _SEEDS):
-                found.append(Dispatch(operation, build, re.sub(r"\W+", "_", str(config))))
+            for config in space.seeds()[:_SEEDS]:
+                found.append(Dispatch(operation, space.build(config), re.sub(r"\W+", "_", str(config))))
     if default_config or not any(isinstance(dispatch.build, Build) for dispatch in found):
         found.append(Dispatch(operation, Build(scenario.program.source, target.flags)))
     k = operation.sizes[2]

@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import msgspec
 
 from tilegauge.api.dispatch_profiler.catalog import Dispatch, Operation, Selection
-from tilegauge.compiler.build import Build, SpecEntry
+from tilegauge.compiler.build import Binary, Build, Failure, SpecEntry
+from tilegauge.compiler.repeats import launch_flags
+from tilegauge.compiler.spec import compilation_info
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, read_whole, write_whole
 from tilegauge.ir.marks import step_attribute
 
+_SPLIT_K_FLAG = "--iree-dispatch-creation-split-matmul-reduction"
 _MANIFEST = "manifest.json"
 _MARK = "// Written by tilegauge. Once edited, it is compiled as it stands until the next `generate`. "
 
@@ -43,48 +46,40 @@ def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...
             assert isinstance(rule, SpecEntry)
             own = replace(rule, step=f"{dispatch.configuration}_{rule.step}")
             rules.append(own)
-            tiles = f"lowering_config = {rule.lowering_config}"
-            if rule.translation_info:
-                both = f"\n          {tiles},\n          translation_info = {rule.translation_info}"
-                tiles = f"compilation_info = #iree_codegen.compilation_info<{both}>"
+            tiles = f"compilation_info = {compilation_info(rule)}"
             text = text.replace(step_attribute(rule.step), f"{step_attribute(own.step)}, {tiles}")
         functions.append(text)
     body = "\n".join(functions)
     return f"{_MARK}{digest(body)}\n{body}", tuple(rules)
 
 
-@dataclass(frozen=True)
-class Files:
-    """The paths of one operation's files. Split-K operations of one name share a folder."""
+class Module:
+    """One operation's dispatches, which are compiled together, and their files."""
 
-    root: Path
-    operation: Operation
-
-    @property
-    def folder(self) -> Path:
-        return self.root / "linalg" / self.operation.kind / self.operation.name
-
-    @property
-    def stem(self) -> str:
-        name, slices = self.operation.name, self.operation.slices
-        return f"{name}_split_k_slice_{slices}" if slices else name
-
-    @property
-    def source(self) -> Path:
-        return self.folder / f"{self.stem}.mlir"
-
-    @property
-    def modules(self) -> tuple[Path, Path]:
-        """The same bytes under both of the old names: what is timed is what was verified."""
-        return self.folder / f"{self.stem}_profile.vmfb", self.folder / f"{self.stem}_verify.vmfb"
-
-    @property
-    def commands(self) -> Path:
-        return self.folder / f"{self.stem}_commands.txt"
-
-    @property
-    def references(self) -> Path:
-        return self.root / "reference_cache" / self.operation.name
+    def __init__(
+        self,
+        root: Path,
+        operation: Operation,
+        flags: Sequence[str],
+        launches: int,
+        members: Sequence[Dispatch],
+        chosen: Sequence[Dispatch],
+    ) -> None:
+        """`chosen` are those of the members that this command's own flags select."""
+        self.operation, self.launches, self.members, self.chosen = operation, launches, members, chosen
+        self.program = operation.scenario.program
+        self.compiled: dict[Dispatch, Binary | Failure] = {}
+        self.flags, self.stem = tuple(flags), operation.name
+        if operation.slices:  # split operations of one name share a folder
+            self.flags += (f"{_SPLIT_K_FLAG}={operation.slices}",)
+            self.stem += f"_split_k_slice_{operation.slices}"
+        self.folder = root / "linalg" / operation.kind / operation.name
+        self.source = self.folder / f"{self.stem}.mlir"
+        # The same bytes under both of the old names: what is timed is what was verified.
+        self.binaries = self.folder / f"{self.stem}_profile.vmfb", self.folder / f"{self.stem}_verify.vmfb"
+        self.commands = self.folder / f"{self.stem}_commands.txt"
+        self.references = root / "reference_cache" / operation.name
+        self.arguments = [str(self.source), *self.flags, *launch_flags(Build("", (), launches=launches))]
 
     def edited_source(self) -> bytes | None:
         if not self.source.exists():
@@ -93,15 +88,15 @@ class Files:
         first, _, body = content.decode(errors="replace").partition("\n")
         return None if first == _MARK + digest(body) else content
 
-    def write_source(self, text: str) -> None:
+    def write_source(self) -> None:
+        text, _ = source_of(self.members)
         make_folder(self.folder)
         if not self.source.exists() or read_whole(self.source) != text.encode():
-            self.remove_modules()
+            self.remove_binaries()
             write_whole(self.source, text)
         if not (whole := self.folder / f"{self.operation.name}.mlir").exists():
-            plain = self.operation.problem.scenario().program.source
-            write_whole(whole, source_of([Dispatch(self.operation, Build(plain, ()))])[0])
+            write_whole(whole, source_of([Dispatch(self.operation, Build(self.program.source, ()))])[0])
 
-    def remove_modules(self) -> None:
-        for module in self.modules:
-            module.unlink(missing_ok=True)
+    def remove_binaries(self) -> None:
+        for path in self.binaries:
+            path.unlink(missing_ok=True)

@@ -1,21 +1,21 @@
 """Generates, compiles and profiles dispatches, and logs each thing as it happens."""
 
 import io
+import os
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Literal
 
 import numpy as np
 
-from tilegauge.api.dispatch_profiler.catalog import SPLIT_K_FLAG, Dispatch, Selection, dispatches, operations
-from tilegauge.api.dispatch_profiler.folder import Files, read_manifest, source_of, write_manifest
+from tilegauge.api.dispatch_profiler.catalog import Dispatch, Selection, dispatches, operations
+from tilegauge.api.dispatch_profiler.folder import Module, read_manifest, source_of, write_manifest
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.process import Child
-from tilegauge.compiler.repeats import launch_flags
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, read_whole, write_whole
@@ -36,11 +36,14 @@ from tilegauge.tuning.session import Session
 Log = Callable[[Literal["step", "detail", "warning"], str], None]
 _BATCH_SIZE = 100  # on a real card; elsewhere so many launches of a large problem would take many minutes
 _CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001  # roughly, as shares of a fast card's
+_PRINT_FLAG = "--mlir-print-ir-after-all"
 _REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")
 
 
 @dataclass(frozen=True)
 class Options:
+    """The flags that say how the steps work, under their own names."""
+
     generated_dir: Path = Path()
     batch_size: int | None = None
     dry_run: bool = False
@@ -48,21 +51,9 @@ class Options:
     print_ir: bool = False
     verify: bool = True
     benchmark: bool = True
-    repetitions: int = 5
-    save_commands: bool = False
-
-
-@dataclass
-class _Module:
-    """One operation's dispatches, which are compiled together."""
-
-    files: Files
-    program: Program
-    flags: tuple[str, ...]
-    launches: int
-    members: list[Dispatch]
-    chosen: list[Dispatch]  # by this command's own flags
-    compiled: dict[Dispatch, Binary | Failure] = field(default_factory=dict)
+    benchmark_repetitions: int = 5
+    save_cmds: bool = False
+    verbose: bool = False
 
 
 class Steps:
@@ -80,7 +71,7 @@ class Steps:
             )
         self._warn_of_lost_settings()
 
-    def _plan(self, generated: Selection | None) -> Iterator[_Module]:
+    def _plan(self, generated: Selection | None) -> Iterator[Module]:
         asked, refused = self._selection, defaultdict[str, list[str]](list)
         selections = [generated, asked] if generated else [asked]
         for operation in operations(selections):
@@ -93,10 +84,8 @@ class Steps:
                     refused[dispatch.build].append(dispatch.name)
             members = [dispatch for dispatch in found if isinstance(dispatch.build, Build)]
             if chosen := list(filter(asked.takes, members)):
-                program = operation.problem.scenario().program
-                split = [f"{SPLIT_K_FLAG}={operation.slices}"] if operation.slices else []
-                flags = (*self._session.target.flags, *split)
-                yield _Module(Files(self._root, operation), program, flags, self._launches(program), members, chosen)
+                launches = self._launches(operation.scenario.program)
+                yield Module(self._root, operation, self._session.target.flags, launches, members, chosen)
         for reason, names in refused.items():
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             self._log("warning", f"left out {names[0]}{others}: {reason}")
@@ -121,34 +110,35 @@ class Steps:
 
     def generate(self) -> None:
         for module in self._modules:
-            self._log("step", f"[Generating]: {module.files.source}")
+            self._log("step", f"[Generating]: {module.source}")
             for dispatch in module.members:
                 self._log("step", f"    {dispatch.configuration}")
             if not self._options.dry_run:
-                module.files.write_source(source_of(module.members)[0])
+                module.write_source()
         if not self._options.dry_run:
             write_manifest(self._root, self._selection)
 
-    def _compile_command(self, module: _Module, output: str | Path) -> list[str]:
-        flags = [*module.flags, *launch_flags(Build("", (), launches=module.launches))]
-        return [tool("iree-compile", self._session.settings), str(module.files.source), *flags, "-o", str(output)]
+    def _compile_line(self, module: Module) -> str:
+        """Returns the command with which IREE's own compiler would build the same module."""
+        command = [tool("iree-compile", self._session.settings), *module.arguments, "-o", str(module.binaries[0])]
+        return shlex.join([*command, _PRINT_FLAG] if self._options.print_ir else command)
 
-    def _run_commands(self, module: _Module, dispatch: Dispatch) -> list[str]:
+    def _run_commands(self, module: Module, dispatch: Dispatch) -> list[str]:
         """Returns the commands with which IREE's own tools would make the same check and the same timing."""
         settings, options = self._session.settings, self._options
-        call = [f"--module={module.files.modules[0]}", f"--device={settings.driver}", f"--function={dispatch.name}"]
+        call = [f"--module={module.binaries[0]}", f"--device={settings.driver}", f"--function={dispatch.name}"]
         commands = []
         if options.verify:
-            lhs, rhs, expected = (module.files.references / name for name in _REFERENCES)
+            lhs, rhs, expected = (module.references / name for name in _REFERENCES)
             data = [f"--input=@{lhs}", f"--input=@{rhs}", f"--expected_output=@{expected}"]
             commands.append([tool("iree-run-module", settings), *call, *data])
         if options.benchmark:
             data = [f"--input={type.spelling}=1" for type in module.program.arguments]
-            counts = [f"--batch_size={module.launches}", f"--benchmark_repetitions={options.repetitions}"]
+            counts = [f"--batch_size={module.launches}", f"--benchmark_repetitions={options.benchmark_repetitions}"]
             commands.append([tool("iree-benchmark-module", settings), *call, *data, *counts])
         return list(map(shlex.join, commands))
 
-    def _build_all(self, jobs: Sequence[tuple[_Module, Sequence[Dispatch] | bytes]]) -> list[Binary | Failure]:
+    def _build_all(self, jobs: Sequence[tuple[Module, Sequence[Dispatch] | bytes]]) -> list[Binary | Failure]:
         """Compiles private copies, so that another run in the same folder cannot change a source meanwhile."""
         session, builds = self._session, []
         with session.cache.scratch() as scratch, hostlock.busy():
@@ -162,17 +152,17 @@ class Steps:
         return [compiled[build] for build in builds]
 
     def compile(self) -> None:
-        options, jobs = self._options, list[tuple[_Module, Sequence[Dispatch] | bytes]]()
+        options, jobs = self._options, list[tuple[Module, Sequence[Dispatch] | bytes]]()
         for module in self._modules:
             self._log("step" if options.dry_run else "detail", self._compile_line(module))
             if options.dry_run:
                 continue
-            self._log("step", f"[Compiling]: {module.files.source}")
-            if (edited := module.files.edited_source()) is None:
-                module.files.write_source(source_of(module.members)[0])
+            self._log("step", f"[Compiling]: {module.source}")
+            if (edited := module.edited_source()) is None:
+                module.write_source()
             else:
-                self._log("warning", f"{module.files.source} was edited, and is compiled as it stands")
-            module.files.remove_modules()
+                self._log("warning", f"{module.source} was edited, and is compiled as it stands")
+            module.remove_binaries()
             jobs.append((module, module.members if edited is None else edited))
         for (module, content), result in zip(jobs, self._build_all(jobs), strict=True):
             if isinstance(result, Failure) and not isinstance(content, bytes) and content[1:]:
@@ -183,14 +173,10 @@ class Steps:
                     (result,) = self._build_all([(module, rest)])
             self._keep(module, result)
 
-    def _compile_line(self, module: _Module) -> str:
-        printing = ["--mlir-print-ir-after-all"] if self._options.print_ir else []
-        return shlex.join([*self._compile_command(module, module.files.modules[0]), *printing])
-
-    def _keep(self, module: _Module, result: Binary | Failure) -> None:
-        files, log = module.files, [self._compile_line(module)]
+    def _keep(self, module: Module, result: Binary | Failure) -> None:
+        log = [self._compile_line(module)]
         if isinstance(result, Binary):
-            for path in files.modules:
+            for path in module.binaries:
                 write_whole(path, read_whole(result.path))
         for dispatch in module.chosen:
             if isinstance(binary := module.compiled.get(dispatch, result), Failure):
@@ -198,33 +184,26 @@ class Steps:
                 log.append(f"# {dispatch.name}: {binary.reason}")
                 self._log("warning", f"{dispatch.name} did not compile: {binary.reason}")
             else:
-                kernels = tuple(
-                    kernel for kernel in binary.kernels if kernel.name.startswith(f"{dispatch.name}_dispatch")
-                )
+                kernels = tuple(own for own in binary.kernels if own.name.startswith(f"{dispatch.name}_dispatch"))
                 binary = replace(binary, function=dispatch.name, kernels=kernels)
+                if kernels and self._options.verbose:  # counting registers takes a run of ptxas
+                    resources = ", ".join(f"{key}={value}" for key, value in resource_fields(binary).items())
+                    self._log("detail", f"{dispatch.name}: {resources}")
             module.compiled[dispatch] = binary
         if self._options.print_ir:
-            command = [self._session.compiler.toolchain.compiler, *self._compile_command(module, "/dev/null")[1:]]
-            command += ["--mlir-print-ir-after-all", "--mlir-disable-threading"]
-            dump = files.folder / f"print_ir_after_all_{files.stem}.mlir"
+            compiler = self._session.compiler.toolchain.compiler
+            command = [compiler, *module.arguments, "-o", os.devnull, _PRINT_FLAG, "--mlir-disable-threading"]
+            dump = module.folder / f"print_ir_after_all_{module.stem}.mlir"
             with hostlock.busy():
                 Child(command, self._session.settings.timeout_s, log=dump).wait()
             self._log("step", f"[IR after each pass]: {dump}")
-        if self._options.save_commands:
-            write_whole(files.commands, "".join(f"{line}\n" for line in log))
-
-    def resources(self) -> Iterator[tuple[str, Mapping[str, object]]]:
-        """Yields the registers and the memory that each compiled dispatch takes, on CUDA and ROCm."""
-        for module in self._modules:
-            for dispatch in module.chosen:
-                if isinstance(binary := module.compiled.get(dispatch), Binary) and binary.kernels:
-                    yield dispatch.name, resource_fields(binary)
+        if self._options.save_cmds:
+            write_whole(module.commands, "".join(f"{line}\n" for line in log))
 
     def check_memory(self) -> None:
+        problems = [module.operation.problem for module in self._modules]
         if self._options.verify:
-            gather(
-                [module.files.operation.problem for module in self._modules], None, self._session.settings, runs=True
-            )
+            gather(problems, None, self._session.settings, runs=True)
 
     def profile(self) -> Iterator[OldToolRow]:
         """Yields a row for each dispatch, as soon as its operation is done."""
@@ -236,31 +215,15 @@ class Steps:
                 continue
             rows = self._measure(module)
             self.failed |= any(row["status"] in FAILED for row in rows.values())
-            if self._options.save_commands:
+            if self._options.save_cmds:
                 answers = {dispatch: _remark(row) for dispatch, row in rows.items()}
                 lines = "".join(f"{line}\n" for d in rows for line in (*commands[d], answers[d]))
-                write_whole(module.files.commands, read_whole(module.files.commands) + lines.encode())
-            yield from (self._row(module, dispatch, row) for dispatch, row in rows.items())
+                write_whole(module.commands, read_whole(module.commands) + lines.encode())
+            yield from (dispatch.row(measured) for dispatch, measured in rows.items())
 
-    def _row(self, module: _Module, dispatch: Dispatch, measured: Outcome) -> OldToolRow:
-        operation = dispatch.operation
-        return {
-            **measured,
-            "name": dispatch.name,
-            "kind": operation.kind,
-            "operation": operation.name,
-            "bytes": module.program.size_bytes or 0,
-            "flops": module.program.flops or 0,
-            "arguments": operation.arguments(),
-            "config": dispatch.configuration,
-            "tile": dispatch.tile,
-            "core": dispatch.core,
-            "instruction": dispatch.instruction,
-        }
-
-    def _measure(self, module: _Module) -> dict[Dispatch, Outcome]:
+    def _measure(self, module: Module) -> dict[Dispatch, Outcome]:
         session, options = self._session, self._options
-        scenario, timeout_s = module.files.operation.problem.scenario(), session.settings.timeout_s
+        scenario, timeout_s = module.operation.scenario, session.settings.timeout_s
         if not options.verify:
             ones = tuple(np.ones(type.shape, type.dtype.numpy) for type in module.program.arguments)
             scenario = replace(scenario, cases=lambda: [Case("ones", ones, None)])
@@ -271,12 +234,11 @@ class Steps:
             verdicts[dispatch] = verifier.judge(build, module.compiled[dispatch], timeout_s)
         if options.verify and isinstance(verifier, LocalVerifier):
             _save_references(module, verifier.cases[-1])
-        timings = {
-            d: verifier.timing(verdict) for d, verdict in verdicts.items() if verdict.binary and options.benchmark
-        }
+        timed = [dispatch for dispatch in module.chosen if verdicts[dispatch].binary and options.benchmark]
+        timings = {dispatch: verifier.timing(verdicts[dispatch]) for dispatch in timed}
         verifier.race(
             list(timings.values()),
-            lambda active: active if len(active[0].blocks) < options.repetitions else [],
+            lambda active: active if len(active[0].blocks) < options.benchmark_repetitions else [],
             timeout_s,
         )
         rows = {dispatch: outcome(verdict, timings.get(dispatch)) for dispatch, verdict in verdicts.items()}
@@ -291,10 +253,10 @@ def _remark(row: Outcome) -> str:
     return "# " + "; ".join(filter(None, (row["status"], row["reason"], time)))
 
 
-def _save_references(module: _Module, case: Case) -> None:
+def _save_references(module: Module, case: Case) -> None:
     """Writes the inputs and the answer for IREE's own tools. We never read them back, so none can be stale."""
     assert case.expected
     expected = case.expected[0].values.astype(module.program.results[0].dtype.numpy)
     for name, array in zip(_REFERENCES, (*case.inputs, expected), strict=True):
         np.save(content := io.BytesIO(), array)
-        write_whole(make_folder(module.files.references) / name, content.getvalue())
+        write_whole(make_folder(module.references) / name, content.getvalue())
