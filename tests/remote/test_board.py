@@ -25,7 +25,7 @@ from remote.conftest import essentials, free_port, is_running, wait_for
 from tilegauge.compiler.process import kill_group
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import board as boards
-from tilegauge.runtime.transfer import send
+from tilegauge.runtime.transfer import send, stored_name
 from tilegauge.runtime.worker.file_store import FileStore
 from tilegauge.targets.cpu.cross_flags import board_flags
 
@@ -196,11 +196,12 @@ def test_only_what_every_core_has_is_used():
 def test_weights_travel_once_wherever_they_lie_in_a_module():
     weights, sent = np.random.default_rng(0).bytes(8 << 20), []
 
-    def ask(op, blobs, fields):
-        sent.extend(map(len, blobs))
-        return getattr(shelf, op)(*blobs, **fields)[0]
+    def ask(op, **arguments):
+        if op == "append":
+            sent.extend(len(content) for _, content in arguments["chunks"])
+        return getattr(store, op)(**arguments)
 
-    with closing(FileStore(".")) as shelf:
+    with closing(FileStore(".")) as store:
         for name, code, least, most in (
             ("a", b"a" * 640, 8 << 20, 9 << 20),
             ("b", b"b" * 6400, 1, 2 << 20),
@@ -209,5 +210,6 @@ def test_weights_travel_once_wherever_they_lie_in_a_module():
             if code:
                 Path(name).write_bytes(code + weights)
             sent.clear()
-            (there,) = send([Path(name)], ask)
+            send([Path(name)], ask)
+            (there,) = store.locate([stored_name(Path(name))])
             assert Path(there).read_bytes() == Path(name).read_bytes() and least <= sum(sent) <= most

@@ -134,9 +134,9 @@ def test_two_measurements_on_one_device_never_overlap(pair):
         assert len(naps) == 8 and len({nap[0] for nap in naps}) == 2 and not _overlaps(naps)
 
         # The same check sees a compile beside a measurement, which only the host's lock keeps apart.
-        cluster, lane = ours[0].cluster, ours[0].executor
-        tasks = [cluster.submit(_nap, resource, worker=lane.worker) for resource in (COMPILE, "device")]
-        assert _overlaps([cluster.result(task) for task in cluster.finished(tasks, float("inf"), lambda: None)])
+        cluster, executor = ours[0].cluster, ours[0].executor
+        tasks = [cluster.submit(_nap, resource, worker=executor.worker) for resource in (COMPILE, "device")]
+        assert _overlaps([cluster.result(task) for task in cluster.finished(tasks)])
 
 
 def test_tuning_kernels_side_by_side_and_a_model(pair, brief, own_cache, stock_tools):
@@ -173,7 +173,7 @@ def test_losing_a_worker_loses_no_row_and_losing_the_scheduler_no_finished_one(d
     assert [row["status"] for row in rows] == ["ok"] * 6 and 2 <= sum("resumed" in row for row in rows) < 6
 
 
-def test_ctrl_c_stops_every_lane_and_keeps_the_finished_rows(pair, own_cache):
+def test_ctrl_c_stops_every_executor_and_keeps_the_finished_rows(pair, own_cache):
     def listen(progress):
         if progress.problems_done >= 1 and once.acquire(blocking=False):
             _thread.interrupt_main()
@@ -182,7 +182,7 @@ def test_ctrl_c_stops_every_lane_and_keeps_the_finished_rows(pair, own_cache):
     with pytest.raises(tilegauge.Interrupted) as stop:
         tilegauge.bench(PROBLEMS, cluster=pair.address, on_progress=listen)
     assert {row["status"] for row in stop.value.result.results} == {"ok"}
-    assert not [thread for thread in set(threading.enumerate()) - before if "lane" in thread.name]
+    assert not [thread for thread in set(threading.enumerate()) - before if "cluster executor" in thread.name]
 
 
 def test_a_task_that_keeps_killing_workers_becomes_a_row(dask, wrap_compiler):

@@ -69,7 +69,7 @@ def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
         for _ in range(2):
             block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, timeout_s=60)
     assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]
-    assert block.samples_ns == [round(replies[-1][1][0]["block"]["samples_ns"][0] / 4)]
+    assert block.samples_ns == [round(replies[-1][1]["samples_ns"][0] / 4)]
 
 
 def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, monkeypatch):

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Unpack, cast
 
-from tilegauge.api.lanes import in_lanes
 from tilegauge.api.options import BenchOptions, refuse_unknown
+from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import BATCH_SIZE
 from tilegauge.compiler.recipe import write_recipe
@@ -117,7 +117,7 @@ def _rows(
     # Small problems fill one wave of compiles between them, but leave some for the other lanes.
     together = max(1, min(_wave(sessions[0]) // count, math.ceil(len(problems) / len(sessions))))
     groups = [problems[start : start + together] for start in range(0, len(problems), together)]
-    yield from in_lanes(
+    yield from side_by_side(
         sessions, groups, lambda session, group: _Sweep(session, count, compile_only, tally).rows(group)
     )
     for scope in tally.scopes:

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from tilegauge.api.lanes import in_lanes
 from tilegauge.api.options import TuneOptions, refuse_unknown
+from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
@@ -87,7 +87,7 @@ def tune(
                 yield row
 
         try:
-            result = sessions[0].collect("tune", in_lanes(sessions, range(len(gathered)), work), budget_s=budget_s)
+            result = sessions[0].collect("tune", side_by_side(sessions, range(len(gathered)), work), budget_s=budget_s)
             return replace(result, tags=tags)
         except Interrupted as stop:
             stop.result = replace(stop.result, tags=tags)

@@ -14,7 +14,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.case_files import NamedInputs, read_cases
-from tilegauge.frontends.formats import importer_for
+from tilegauge.frontends.formats import IMPORTERS, needs_import
 from tilegauge.frontends.importer import FUNCTION, Graph
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
@@ -58,11 +58,11 @@ class Imported:
 def import_file(problem: Mlir, settings: Settings) -> Imported:
     parameters = tuple(map(_parameter_file, problem.parameters))
     imported = Imported(problem, problem.source, read_cases(problem.cases), parameters)
-    graph = importer_for(problem.source).read(problem.source)
-    if not graph:
+    if not needs_import(problem.source):
         if problem.dims:
             raise TilegaugeError("--dim is for ONNX models, whose sizes have names; here, give sizes with --input")
         return imported
+    graph = IMPORTERS[problem.source.suffix.lower()].read_graph(problem.source)
     signature = graph_signature(graph, problem.dims)
     if not (problem.inputs or problem.cases):
         refuse_open_sizes(graph, problem.dims, problem.source.name)
@@ -75,7 +75,7 @@ def _parameter_file(text: str | os.PathLike[str]) -> ParameterFile:
     scope, _, path = ("", "", os.fspath(text)) if os.path.isfile(text) else os.fspath(text).rpartition("=")
     if not os.path.isfile(path):
         raise TilegaugeError(f"cannot read the parameters in {path}: no such file")
-    return ParameterFile(scope, os.path.abspath(path))
+    return ParameterFile(scope, Path(os.path.abspath(path)))
 
 
 def _cached_import(path: Path, graph: Graph, shapes: Sequence[Sequence[int]], settings: Settings) -> Path:
@@ -85,7 +85,7 @@ def _cached_import(path: Path, graph: Graph, shapes: Sequence[Sequence[int]], se
     proof = source.with_name("digest")
     if not (source.is_file() and proof.is_file() and proof.read_bytes() == file_digest(source).encode()):
         with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
-            importer_for(path).write_mlir(path, shapes, scratch / source.name, settings.timeout_s)
+            IMPORTERS[path.suffix.lower()].write_mlir(path, shapes, scratch / source.name, settings.timeout_s)
             os.replace(scratch / source.name, source)
             write_whole(proof, file_digest(source))
     os.utime(source.parent)
@@ -128,9 +128,10 @@ def file_scenario(imported: Imported, functions: Mapping[str, Signature], runs: 
 
     arrays = [*(array for case in cases for array in case.inputs), *expected]
     data = [digest(array.shape, array.dtype.name, array.tobytes()) for array in arrays]
+    parameters = [(scope, str(path)) for scope, path in imported.parameters]
     return Scenario(
         _program(imported.source, function, signature, inputs),
-        digest(file_digest(imported.source), function, data, problem.rtol, problem.atol, *imported.parameters),
+        digest(file_digest(imported.source), function, data, problem.rtol, problem.atol, *parameters),
         facts,
         cases.copy,
         tolerance=tolerance,

@@ -32,11 +32,9 @@ class Graph:
 
 
 class Importer(Protocol):
-    suffixes: tuple[str, ...]
+    """A module with these two functions."""
 
-    def read(self, path: Path) -> Graph | None:
-        """None for a file that the compiler takes as it is. Only the compiler then knows its signature."""
-        ...
+    def read_graph(self, path: Path) -> Graph: ...
 
     def write_mlir(self, path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
         """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function."""

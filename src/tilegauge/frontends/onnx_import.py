@@ -1,5 +1,6 @@
 """ONNX to MLIR in one step. Run as a script, this file does the import, away from our own process."""
 
+import json
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -31,7 +32,7 @@ def _inputs(model: Any) -> list[Any]:
     return [value for value in model.graph.input if value.name not in constants]
 
 
-def _read_graph(path: Path) -> Graph:
+def read_graph(path: Path) -> Graph:
     if not find_spec("onnx"):
         raise TilegaugeError('ONNX models need the "onnx" extra; run `pip install onnx onnxruntime`')
     import onnx
@@ -64,22 +65,13 @@ def _read_graph(path: Path) -> Graph:
     return Graph(inputs, outputs, names, files, framework, metadata.version("onnx"))
 
 
-class OnnxImporter:
-    suffixes: tuple[str, ...] = (".onnx",)
-
-    def read(self, path: Path) -> Graph:
-        return _read_graph(path)
-
-    def write_mlir(self, path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
-        spelled = ["x".join(map(str, shape)) for shape in shapes]
-        child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), *spelled], timeout_s)
-        if child.timed_out:
-            raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
-        if child.status:
-            cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
-            raise TilegaugeError(
-                f"cannot import {path} ({cause}); export it with opset {OPSET} or newer, and standard ops"
-            )
+def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
+    child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), json.dumps(shapes)], timeout_s)
+    if child.timed_out:
+        raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
+    if child.status:
+        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
+        raise TilegaugeError(f"cannot import {path} ({cause}); export it with opset {OPSET} or newer, and standard ops")
 
 
 def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
@@ -119,10 +111,6 @@ def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
 
 if __name__ == "__main__":
     try:
-        _main(
-            Path(sys.argv[1]),
-            Path(sys.argv[2]),
-            [[int(size) for size in shape.split("x") if size] for shape in sys.argv[3:]],
-        )
+        _main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]))
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))

@@ -24,7 +24,7 @@ def _value(value: Any, type: str | None) -> Array:
     return np.asarray(parse_value(value, declared and declared[1]) if isinstance(value, str) else value, order="C")
 
 
-def input_values(types: Sequence[str] | None, given: Sequence[Any], seed: int = 0) -> list[Array]:
+def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:
     """`given`, checked against the types; or, where none are given, seeded values of those types."""
     if types is None:
         if not given:
@@ -44,7 +44,7 @@ def input_values(types: Sequence[str] | None, given: Sequence[Any], seed: int = 
         if None in shape:
             raise TilegaugeError(f"input {index} is {type}; give its size with --input, such as --input=8x4xf32=1")
         tensors.append(TensorType(tuple(size or 0 for size in shape), dtype))
-    return list(random_arrays(tensors, seed))
+    return list(random_arrays(tensors, seed=0))
 
 
 def _declared(label: str, type: str) -> tuple[Shape, DType]:

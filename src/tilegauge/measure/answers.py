@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.types import dtype_of
@@ -79,22 +80,14 @@ def first_mismatch(scenario: Scenario, outputs: Outputs, answers: Outputs, sourc
     return None
 
 
-def framework_answers(scenario: Scenario, threads: int, timeout_s: float) -> Answers:
+def framework_answers(scenario: Scenario, settings: Settings) -> Answers:
     """They come from this machine, wherever the builds run. The framework's process then ends, and frees its memory."""
     if not scenario.framework:
         return Answers()
     callee = scenario.callee(scenario.framework)
     try:
-        with Runner(Runtime("", threads)) as runner, hostlock.busy():
-            outputs = [runner.call(callee, case, timeout_s)[0] for case in scenario.cases()]
+        with Runner(Runtime("", settings.threads)) as runner, hostlock.busy():
+            outputs = [runner.call(callee, case, settings.timeout_s)[0] for case in scenario.cases()]
     except WorkerLost as lost:
         return Answers(peer_reason=str(lost))
     return Answers({scenario.framework.label: outputs})
-
-
-def checked_against(scenario: Scenario, answers: Answers) -> str:
-    """The sources of the answers so far, as a row names them."""
-    if not scenario.is_model:
-        return scenario.facts.get("checked_against", DEFAULT_BUILD)
-    given = [GIVEN] if scenario.cases()[0].expected else []
-    return " and ".join([*given, *answers.by_source])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from statistics import median
@@ -83,14 +83,9 @@ def _now() -> float:
     return time.monotonic() + _SKEW_S.get()
 
 
-@contextmanager
-def clock_at(now: float) -> Iterator[None]:
-    """A criterion's deadline is by the clock of the machine that made it, which now reads `now`."""
-    token = _SKEW_S.set(now - time.monotonic())
-    try:
-        yield
-    finally:
-        _SKEW_S.reset(token)
+def set_clock(now: float) -> None:
+    """Has this thread's criteria go by the clock of the machine that made them, which reads `now`."""
+    _SKEW_S.set(now - time.monotonic())
 
 
 def model_is_timed(turns: Turns) -> bool:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
@@ -12,7 +11,7 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, checked_against
+from tilegauge.measure.answers import DEFAULT_BUILD, GIVEN, STOCK_BUILD, Answers, Outputs, framework_answers
 from tilegauge.measure.reproducer import write_reproducer
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.measure.verify import any_finite, describe_mismatch
@@ -39,53 +38,16 @@ class Verdict:
     reproducer: Path | None = None
 
 
-class Verifier(Protocol):
-    """Works here or on a cluster's worker. A module stays loaded from its check until it is released.
+class Verifier:
+    """A module stays loaded from its check until it is released.
 
-    Its file must stay too, since it is loaded again if another module kills the process.
+    Its file must stay too, since it is loaded again if another module kills the process. A runner keeps the modules of
+    one model and of one kernel, and a new verifier takes the place of the last.
     """
 
-    @property
-    def checked_against(self) -> str:
-        """The sources of the answers so far."""
-        ...
-
-    @property
-    def peer_reason(self) -> str:
-        """Why an imported model's framework gave no answers, if it gave none."""
-        ...
-
-    def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
-        """Runs it on every case. The default build comes first, since its outputs become answers for the others."""
-        ...
-
-    def timing(self, verdict: Verdict) -> Timing:
-        """An empty one, for `race` to fill in."""
-        ...
-
-    def peer_timing(self) -> Timing | None:
-        """None unless a peer was asked for, and there is one."""
-        ...
-
-    def race(
-        self, timings: Sequence[Timing], criterion: StopCriterion, timeout_s: float, with_reference: bool = False
-    ) -> None:
-        """Times them in turns. `with_reference` also times the reference workload between rounds."""
-        ...
-
-    def profile(self, verdict: Verdict) -> list[DispatchTime]:
-        """The slowest first. Empty where the runtime records nothing."""
-        ...
-
-    def release_all_but(self, verdicts: Sequence[Verdict]) -> None: ...
-
-
-class LocalVerifier:
-    """A runner keeps the modules of one model and of one kernel. A new verifier takes the place of the last."""
-
-    def __init__(self, scenario: Scenario, runner: Runner, settings: Settings, answers: Answers) -> None:
+    def __init__(self, scenario: Scenario, runner: Runner, settings: Settings, answers: Answers | None = None) -> None:
         self._scenario, self._runner, self._settings = scenario, runner, settings
-        self.answers = answers
+        self.answers = answers or framework_answers(scenario, settings)
         self._loaded: set[Executable | Case] = set()
         self._keep_loaded()
 
@@ -99,13 +61,19 @@ class LocalVerifier:
 
     @property
     def checked_against(self) -> str:
-        return checked_against(self._scenario, self.answers)
+        """The sources of the answers so far, as a row names them."""
+        if not self._scenario.is_model:
+            return self._scenario.facts.get("checked_against", DEFAULT_BUILD)
+        given = [GIVEN] if self._scenario.cases()[0].expected else []
+        return " and ".join([*given, *self.answers.by_source])
 
     @property
     def peer_reason(self) -> str:
+        """Why an imported model's framework gave no answers, if it gave none."""
         return self.answers.peer_reason
 
     def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
+        """Runs it on every case. The default build comes first, since its outputs become answers for the others."""
         if isinstance(compiled, Failure):
             return Verdict(compiled.status, compiled.reason)
         if self._scenario.is_model:
@@ -186,6 +154,7 @@ class LocalVerifier:
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:
+        """Returns an empty one, for `race` to fill in."""
         assert verdict.binary
         return Timing(verdict.binary, verdict.call_ns)
 
@@ -212,28 +181,35 @@ class LocalVerifier:
         return Timing(peer, call_ns, failure=Failure("wrong", mismatch) if mismatch else None)
 
     def peer_timing(self) -> Timing | None:
-        if self._settings.peer and self._peer:
-            return replace(self._peer, blocks=[], reference_ns=[])
+        """Returns None unless a peer was asked for, and there is one. It only names the peer, whose data is large."""
+        if self._settings.peer and self._peer and isinstance(peer := self._peer.executable, Peer):
+            return Timing(Peer(peer.label), self._peer.call_ns, failure=self._peer.failure)
         return None
 
     def race(
         self, timings: Sequence[Timing], criterion: StopCriterion, timeout_s: float, with_reference: bool = False
     ) -> None:
-        self._loaded.update([*self.cases, *(timing.executable for timing in timings)])
-        reference_threads = self._runner.runtime.reference_threads if with_reference else 0
+        """Times them in turns. `with_reference` also times the reference workload between rounds."""
+        executables = {timing: timing.executable for timing in timings}
+        for timing in timings:
+            if isinstance(timing.executable, Peer) and self._peer:
+                executables[timing] = self._peer.executable
+        self._loaded.update([*self.cases, *executables.values()])
+        is_model = self._scenario.is_model
+
+        def turn(timing: Timing) -> Block:
+            callee, cases = self._scenario.callee(executables[timing]), self._timed_cases(executables[timing])
+            warm_up = timing.call_ns < (_MODEL_WARM_UP_BELOW_NS if is_model else _WARM_UP_BELOW_NS)
+            block = self._runner.measure(callee, cases, _MODEL_TURN_NS if is_model else TURN_NS, timeout_s, warm_up)
+            timing.call_ns = min(block.samples_ns)
+            return block
+
         with hostlock.alone():
             wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
-            take_turns(timings, partial(self._turn, timeout_s), criterion, reference_threads)
-
-    def _turn(self, timeout_s: float, timing: Timing) -> Block:
-        is_model, cases = self._scenario.is_model, self._timed_cases(timing.executable)
-        warm_up = timing.call_ns < (_MODEL_WARM_UP_BELOW_NS if is_model else _WARM_UP_BELOW_NS)
-        callee = self._scenario.callee(timing.executable)
-        block = self._runner.measure(callee, cases, _MODEL_TURN_NS if is_model else TURN_NS, timeout_s, warm_up)
-        timing.call_ns = min(block.samples_ns)
-        return block
+            take_turns(timings, turn, criterion, self._runner.runtime.reference_threads if with_reference else 0)
 
     def profile(self, verdict: Verdict) -> list[DispatchTime]:
+        """Returns the dispatches, the slowest first, or none where the runtime records nothing."""
         assert verdict.binary
         is_gpu, calls = self._runner.runtime.is_gpu, calls_to_record(verdict.call_ns, fewest=1)
         if is_gpu:

@@ -48,25 +48,15 @@ class Runtime:
         """The reference workload runs on this machine's CPU, and says nothing of another device."""
         return self.threads if self.driver.startswith("local") and not is_remote(self.python) else 0
 
-    def for_libraries(self) -> Runtime:
-        """For NumPy and ONNX Runtime on the same machine. On this one, they are ours."""
-        return Runtime("", self.threads, self.python if is_remote(self.python) else None, cache_bytes=self.cache_bytes)
-
     def placed(self, *paths: Path) -> list[str]:
         """Where the interpreter finds these files. They stay there while some `connected` block is open."""
-        if not self.python:
-            return list(map(str, paths))
         with connected(self.python) as board:
             return board.put(*paths)
 
 
 class ParameterFile(NamedTuple):
     scope: str
-    path: str
-
-
-def parameter_flags(parameters: Sequence[ParameterFile]) -> list[str]:
-    return [f"--parameters={scope}={path}" if scope else f"--parameters={path}" for scope, path in parameters]
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -79,11 +69,11 @@ class Callee:
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
     is_model: bool = False
 
-    def placed(self, runtime: Runtime) -> tuple[str, list[ParameterFile]]:
-        """The module and the parameters, as that runtime's interpreter finds them."""
+    def placed(self, runtime: Runtime) -> tuple[str, list[tuple[str, str]]]:
+        """The module's path, and each parameter file's scope and path, as that runtime's interpreter finds them."""
         assert isinstance(self.executable, Binary)
-        module, *paths = runtime.placed(self.executable.path, *(Path(file.path) for file in self.parameters))
-        return module, [file._replace(path=path) for file, path in zip(self.parameters, paths, strict=True)]
+        module, *paths = runtime.placed(self.executable.path, *(file.path for file in self.parameters))
+        return module, [(file.scope, path) for file, path in zip(self.parameters, paths, strict=True)]
 
 
 @dataclass(frozen=True)

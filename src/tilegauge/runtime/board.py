@@ -1,97 +1,92 @@
-"""The files on a machine that `--python` reaches. One connection keeps them for all workers there."""
+"""The machine on which `--python` runs: this one, or a board. One connection keeps the files of all workers there."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tilegauge.compiler.process import run
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.machine import Machine, this_machine
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
-from tilegauge.runtime.transfer import send
+from tilegauge.runtime.transfer import send, stored_name
 
 _TIMEOUT_S = 600
 
 
-@dataclass(frozen=True)
-class Finished:
-    program: str
-    status: int
-    output: str
-
-
 class Board:
-    def __init__(self, python: Sequence[str]) -> None:
+    """Without `python`, or with an interpreter on this machine, files are read where they lie."""
+
+    def __init__(self, python: Sequence[str] | None) -> None:
         self._python = python
         self._worker: WorkerProcess | None = None
-        self._facts: dict[str, Any] = {}
         self.users = 0
 
     def close(self) -> None:
         if self._worker:
             self._worker.finish(5)  # it removes its files as it ends
-        self._worker = None
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """`remote`, the fields of its `machine`, and for a remote one its `cpuinfo`."""
+        if not self._python:
+            return {"remote": False, "machine": vars(this_machine())}
+        worker = WorkerProcess("files", self._python)
+        try:
+            facts = worker.greeting()
+        except WorkerLost as lost:
+            hint = "check --python: it must start Python 3.10 or newer, with NumPy, and ask for no password"
+            raise TilegaugeError(f"{shlex.join(self._python)} does not run our worker ({lost}); {hint}") from lost
+        self._worker = worker
+        return facts
 
     @property
-    def facts(self) -> dict[str, Any]:
-        """`remote`, the fields of its `machine`, and its `cpuinfo`."""
-        if not self._facts:
-            self._worker = WorkerProcess("files", 1, self._python)
-            try:
-                self._facts = self._worker.greeting()
-            except WorkerLost as lost:
-                self._worker = None
-                hint = "check --python: it must start Python 3.10 or newer, with NumPy, and ask for no password"
-                raise TilegaugeError(f"{shlex.join(self._python)} does not run our worker ({lost}); {hint}") from lost
-        return self._facts
+    def is_remote(self) -> bool:
+        return bool(self._python and self.facts["remote"])
 
-    def _request(
-        self, op: str, blobs: Sequence[bytes], fields: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], list[bytearray]]:
-        self._worker = self._worker or WorkerProcess("files", 1, self._python)
+    def ask(self, op: str, **arguments: Any) -> Any:
+        """Calls a method of the board's FileStore."""
+        self._worker = self._worker or WorkerProcess("files", self._python)
         try:
-            return self._worker.request(op, _TIMEOUT_S + fields.get("limit_s", 0), blobs, **fields)
+            return self._worker.request(op, _TIMEOUT_S + arguments.get("limit_s", 0), **arguments)
         except BaseException as error:
             self._worker = None
             if isinstance(error, WorkerLost):
-                raise TilegaugeError(
-                    f"cannot keep files on the board ({error}); check its free space and TMPDIR"
-                ) from error
+                hint = "check its free space and TMPDIR"
+                raise TilegaugeError(f"cannot keep files on the board ({error}); {hint}") from error
             raise
 
-    def _ask(self, op: str, blobs: Sequence[bytes], fields: Mapping[str, Any]) -> dict[str, Any]:
-        return self._request(op, blobs, fields)[0]
-
     def put(self, *paths: Path) -> list[str]:
-        """Where the files then are. An interpreter on this machine reads them where they lie."""
-        return send(paths, self._ask) if self.facts["remote"] else list(map(str, paths))
+        """Returns where the files then are."""
+        if not self.is_remote:
+            return list(map(str, paths))
+        send(paths, self.ask)
+        return list(self.ask("locate", names=list(map(stored_name, paths))))
 
-    def place(self, name: str) -> str:
-        """A path on the board for a file that `take` will fetch."""
-        return f"{self._ask('missing', (), {'names': []})['folder']}/{name}"
-
-    def take(self, name: str, path: Path) -> None:
-        write_whole(path, bytes(self._request("take", (), {"name": name})[1][0]))
-
-    def run(self, command: Sequence[str], folder: Path, timeout_s: float) -> Finished:
-        """As if in `folder`: the program sees its files, and those that it adds come back."""
-        files = sorted(path for path in folder.iterdir() if path.is_file())
-        fields = {"command": list(command), "names": [path.name for path in files], "limit_s": timeout_s}
-        reply, blobs = self._request("run", list(map(read_whole, files)), fields)
-        for name, blob in zip(reply["names"], blobs, strict=True):
-            write_whole(folder / Path(name).name, bytes(blob))
-        return Finished(command[0], reply["status"], reply["output"])
+    def run(self, command: Sequence[str], folder: Path, timeout_s: float) -> tuple[int, str]:
+        """Runs a program as if in `folder`, where the files that it adds end up. Returns its status and its output."""
+        if not self.is_remote:
+            child = run(command, timeout_s, folder)
+            return child.status, child.output
+        files = {path.name: read_whole(path) for path in folder.iterdir() if path.is_file()}
+        status, output, added = self.ask("run", command=list(command), files=files, limit_s=timeout_s)
+        for name, content in added.items():
+            write_whole(folder / Path(name).name, content)
+        return status, output
 
 
 _OPEN: dict[tuple[str, ...], Board] = {}
 
 
 @contextmanager
-def connected(python: Sequence[str]) -> Iterator[Board]:
+def connected(python: Sequence[str] | None) -> Iterator[Board]:
     """Connects when first used, and lasts until the outermost block ends."""
+    if not python:
+        yield Board(None)
+        return
     board = _OPEN.setdefault(tuple(python), Board(python))
     board.users += 1
     try:
@@ -103,15 +98,11 @@ def connected(python: Sequence[str]) -> Iterator[Board]:
 
 
 def is_remote(python: Sequence[str] | None) -> bool:
-    if not python:
-        return False
     with connected(python) as board:
-        return bool(board.facts["remote"])
+        return board.is_remote
 
 
 def machine_of(python: Sequence[str] | None) -> Machine:
     """The one on which that interpreter runs."""
-    if not python:
-        return this_machine()
     with connected(python) as board:
         return Machine(**board.facts["machine"])

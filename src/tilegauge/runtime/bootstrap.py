@@ -4,12 +4,10 @@ A shell may or may not stand between us and that interpreter, so no argument cou
 to its interactive prompt instead, as one line.
 """
 
-from __future__ import annotations
-
+import json
 import os
 import sys
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 
 ARGUMENTS = ("-q", "-i")
@@ -29,7 +27,7 @@ _SENT = (
     "runtime.worker.serve",
 )
 _PROGRAM = """
-import dataclasses, json, os, platform, sys, traceback, types
+import dataclasses, json, os, sys, traceback, types
 try:
     sys.path[:] = [folder for folder in sys.path if folder]
     os.environ.update(variables)
@@ -42,7 +40,7 @@ try:
     facts["machine"] = dataclasses.asdict(this_machine())
     facts["cpuinfo"] = cpu_info()
     print("\\n" + greeting + json.dumps(facts), flush=True)
-    serve(job, remote=facts["remote"])
+    serve(job, options, remote=facts["remote"])
 except BaseException:
     traceback.print_exc()
     os._exit(1)
@@ -50,19 +48,14 @@ sys.exit()
 """
 
 
-@cache
-def _sources() -> dict[str, str]:
-    return {f"tilegauge.{name}": (_PACKAGE / f"{name.replace('.', '/')}.py").read_text() for name in _SENT}
-
-
-def own_command(job: str) -> list[str]:
+def own_command(job: str, options: Mapping[str, object]) -> list[str]:
     """For our own interpreter, which may have found this package through a path that its script set."""
-    start = (
-        "import sys; sys.path.append(sys.argv[1]); from tilegauge.runtime.worker.serve import serve; serve(sys.argv[2])"
-    )
-    return [sys.executable, "-c", start, str(_PACKAGE.parent), job]
+    start = "import json, sys; sys.path.append(sys.argv[1]); from tilegauge.runtime.worker.serve import serve; "
+    start += "serve(sys.argv[2], json.loads(sys.argv[3]))"
+    return [sys.executable, "-c", start, str(_PACKAGE.parent), job, json.dumps(options)]
 
 
-def first_line(job: str, variables: Mapping[str, str]) -> bytes:
-    given = {"job": job, "variables": dict(variables), "sources": _sources(), "nearby": NEARBY}
+def first_line(job: str, options: Mapping[str, object], variables: Mapping[str, str]) -> bytes:
+    sources = {f"tilegauge.{name}": (_PACKAGE / f"{name.replace('.', '/')}.py").read_text() for name in _SENT}
+    given = {"job": job, "options": options, "variables": variables, "sources": sources, "nearby": NEARBY}
     return f"exec({_PROGRAM!a}, {given | {'greeting': GREETING.decode()}!a})\n".encode()

@@ -8,14 +8,15 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tilegauge.compiler.build import Failure
 from tilegauge.compiler.process import describe_exit, kill_group
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import bootstrap
+from tilegauge.runtime.worker.serve import decode, encode
 
 _CHUNK_BYTES = 1 << 20
 _GREETING_S = 60
@@ -31,19 +32,16 @@ class WorkerLost(Exception):
         self.failure = failure
 
 
-class Disconnected(TilegaugeError):
-    """The way to another machine broke, which says nothing of what was running there."""
-
-
 class WorkerProcess:
-    def __init__(self, job: str, threads: int, python: Sequence[str] | None = None) -> None:
-        """`job` is `calls` or `files`. `python` is the command for an interpreter other than ours."""
+    def __init__(self, job: str, python: Sequence[str] | None, **options: object) -> None:
+        """`job` is `files`, or `calls` with its `options`. `python` starts an interpreter other than ours."""
+        threads = str(options.get("threads", 1))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
-        blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": str(threads)}
+        blas = {"OPENBLAS_NUM_THREADS": threads, "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": threads}
         try:
             self._process = subprocess.Popen(
-                [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job),
+                [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job, options),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -59,20 +57,16 @@ class WorkerProcess:
         os.set_blocking(self._to, False)
         self._unread = bytearray()
         self._deadline = self._timeout_s = 0.0
-        self._first_line = bootstrap.first_line(job, blas) if python else b""
+        self._first_line = bootstrap.first_line(job, options, blas) if python else b""
         self._facts: dict[str, Any] = {}
 
     def greeting(self) -> dict[str, Any]:
         """What another interpreter says of its machine. Whatever a login prints before that is passed over."""
         if self._first_line:
-            self._timeout_s, self._deadline = _GREETING_S, time.monotonic() + _GREETING_S
-            try:
+            with self._exchange(_GREETING_S):
                 self._write(self._first_line)
                 while not (line := self._line()).startswith(bootstrap.GREETING):
                     continue
-            except BaseException:
-                self.close()
-                raise
             self._first_line, self._facts = b"", json.loads(line.removeprefix(bootstrap.GREETING))
         return self._facts
 
@@ -95,22 +89,26 @@ class WorkerProcess:
             self._process.wait(timeout_s)
         self.close()
 
-    def request(
-        self, op: str, timeout_s: float, blobs: Sequence[bytes] = (), **fields: Any
-    ) -> tuple[dict[str, Any], list[bytearray]]:
+    def request(self, op: str, timeout_s: float, /, **arguments: Any) -> Any:
+        """Calls the job's method of that name, and returns its result."""
         self.greeting()
-        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
-        try:
-            header = json.dumps({"op": op, **fields, "sizes": [len(blob) for blob in blobs]}).encode() + b"\n"
-            for data in (header, *blobs):
+        with self._exchange(timeout_s):
+            for data in encode({"op": op, **arguments}):
                 self._write(data)
+            line = self._line()
             try:
-                reply: dict[str, Any] = json.loads(line := self._line())
+                reply = decode(line, self._take)
             except ValueError:
                 raise WorkerLost(Failure("crashed", f"the worker said {bytes(line[:80])!r}")) from None
             if "error" in reply:
                 raise WorkerLost(Failure("crashed", one_line(reply["error"])))
-            return reply, [self._take(size) for size in reply["sizes"]]
+            return reply["result"]
+
+    @contextmanager
+    def _exchange(self, timeout_s: float) -> Iterator[None]:
+        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+        try:
+            yield
         except BaseException:
             # After Ctrl-C too: half a message would be left in the pipe.
             self.close()
@@ -157,7 +155,8 @@ class WorkerProcess:
                 return WorkerLost(Failure("crashed", f"the worker died ({fault[1].strip().lower()}){hint}"))
             if status < 0 or status == _SSH_FAILED:
                 cause = one_line(last_words) or "it was cut, or the board ran out of memory"
-                raise Disconnected(
+                # This says nothing of what was running there, so it is no WorkerLost.
+                raise TilegaugeError(
                     f"lost the connection ({cause}); what was finished is kept, and the same command carries on"
                 )
         detail = f": {one_line(last_words)}" if last_words and (status > 0 or status == -signal.SIGABRT) else ""

@@ -1,6 +1,8 @@
 """The driver's end of a Dask cluster: its workers, and tasks that come to an end whatever happens to those."""
 
+import io
 import logging
+import math
 import os
 import pickle
 import threading
@@ -19,6 +21,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.runtime import worker_state
 from tilegauge.runtime.local_cluster import local_cluster
 from tilegauge.runtime.transfer import send, stored_name
+from tilegauge.runtime.worker_state import WorkerState
 
 COMPILE, DEVICE = "compile", "device"  # the workers' resources
 _CONNECT_S = 5
@@ -38,6 +41,7 @@ class Task:
     resource: str
     worker: str | None
     future: Any = None
+    reply: bytes = b""
 
 
 class Cluster:
@@ -51,7 +55,7 @@ class Cluster:
         self._releases = worker_state.releases(bin_dir)
         self._sending: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._news: dict[int, threading.Event] = defaultdict(threading.Event)  # for the thread that submitted
-        self._interrupted: set[int] = set()
+        self._interrupted: set[threading.Thread] = set()
         self._seen: tuple[float, dict[str, Any]] = 0.0, {}
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # each fault gets one line of ours
         try:
@@ -114,30 +118,33 @@ class Cluster:
             worker_state.check_releases(str(names[address]), reply, self._releases)
 
     def submit(
-        self,
-        action: Callable[[worker_state.TaskContext], Any],
-        resource: str,
-        files: Sequence[Path] = (),
-        worker: str | None = None,
+        self, action: Callable[[WorkerState], Any], resource: str, files: Sequence[Path] = (), worker: str | None = None
     ) -> Task:
+        """Wherever the action holds the path of one of `files`, it finds that of the worker's copy instead."""
         import cloudpickle
 
-        task = Task(cloudpickle.dumps(action), files, resource, worker)
+        run = self._run
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, item: object) -> Any:
+                if isinstance(item, Path) and item in files:
+                    return worker_state.stored_path, (run, stored_name(item))
+                return super().reducer_override(item)
+
+        pickled = io.BytesIO()
+        Pickler(pickled).dump(action)
+        task = Task(pickled.getvalue(), files, resource, worker)
         self._submit(task, worker)
         return task
 
     def _submit(self, task: Task, preferred: str | None) -> None:
-        files = {str(path): stored_name(path) for path in task.files}
+        arguments = self._run, task.action, list(map(stored_name, task.files)), self._bin_dir, self._releases
         # A measurement takes all that its worker offers, so that nothing else measures beside it.
         facts = self.workers(DEVICE).get(task.worker or "") if task.resource == DEVICE else None
         with self._talking():
             task.future = self._client.submit(
                 worker_state.perform,
-                self._run,
-                task.action,
-                files,
-                self._bin_dir,
-                self._releases,
+                *arguments,
                 pure=False,
                 resources={task.resource: facts["resources"][DEVICE] if facts else 1},
                 workers=preferred and [preferred],
@@ -147,11 +154,8 @@ class Cluster:
             task.future.add_done_callback(lambda _: news.set())
 
     def _send(self, files: Sequence[Path], address: str) -> None:
-        def ask(op: str, blobs: Sequence[bytes], fields: Mapping[str, Any]) -> dict[str, Any]:
-            reply: dict[str, Any] = self._client.run(
-                worker_state.ask_store, self._run, op, blobs, fields, workers=[address]
-            )[address]
-            return reply
+        def ask(op: str, **arguments: Any) -> Any:
+            return self._client.run(worker_state.ask_store, self._run, op, arguments, workers=[address])[address]
 
         try:
             with self._sending[address], self._talking():
@@ -161,17 +165,19 @@ class Cluster:
             if any(address in self.workers(resource, fresh=True) for resource in (COMPILE, DEVICE)):
                 raise TilegaugeError(f"cannot send files to the worker at {address} ({error})") from error
 
-    def interrupt(self, threads: Collection[int]) -> None:
+    def interrupt_other_threads(self) -> None:
         """Each of them gets a KeyboardInterrupt when it next waits."""
-        self._interrupted.update(threads)
+        self._interrupted = set(threading.enumerate()) - {threading.current_thread()}
 
-    def finished(self, tasks: Collection[Task], deadline: float, on_poll: Callable[[], None]) -> Iterator[Task]:
+    def finished(
+        self, tasks: Collection[Task], deadline: float = math.inf, on_poll: Callable[[], None] = lambda: None
+    ) -> Iterator[Task]:
         """Each as it ends, until the monotonic clock reaches `deadline`. The rest are then given up."""
         waiting, had_workers, news = list(tasks), time.monotonic(), self._news[threading.get_ident()]
         try:
             while waiting and (left_s := deadline - time.monotonic()) > 0:
-                if threading.get_ident() in self._interrupted:
-                    self._interrupted.discard(threading.get_ident())
+                if threading.current_thread() in self._interrupted:
+                    self._interrupted.discard(threading.current_thread())
                     raise KeyboardInterrupt
                 news.wait(min(_WAKE_S, left_s))
                 news.clear()
@@ -195,7 +201,7 @@ class Cluster:
             with self._talking(), suppress(TimeoutError):  # the worker that holds the result may just have died
                 reply = task.future.result(RETURN_S if not task.worker else _CONNECT_S)
                 if not isinstance(reply, worker_state.Lacking):
-                    task.future = _Reply(reply)
+                    task.reply, task.future = reply, None
                     return True
                 self._send(task.files, reply.address)
                 self._submit(task, reply.address)
@@ -209,17 +215,12 @@ class Cluster:
         """Of one that has ended. Raises what its action raised, or WorkerGone."""
         from distributed import KilledWorker
 
-        if isinstance(task.future, _Reply):
-            return pickle.loads(task.future.data)
+        if task.reply:
+            return pickle.loads(task.reply)
         with self._talking():
             error = task.future.exception() if task.future.status == "error" else None
         task.future.release()
         raise WorkerGone if error is None or isinstance(error, KilledWorker) else error
-
-
-@dataclass(frozen=True)
-class _Reply:
-    data: bytes
 
 
 @contextmanager
@@ -232,5 +233,5 @@ def open_cluster(settings: Settings, runs: bool) -> Iterator[Cluster]:
         address = stack.enter_context(local_cluster(settings.compile_jobs)) if own else settings.cluster
         cluster = Cluster(address, settings.bin_dir)
         stack.callback(cluster.close)
-        cluster.require([COMPILE, *[DEVICE] * runs], wait_s=60 if own else 2)
+        cluster.require([COMPILE, DEVICE] if runs else [COMPILE], wait_s=60 if own else 2)
         yield cluster

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from tilegauge.compiler.build import Binary
 from tilegauge.compiler.recipe import MODULE
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.files import write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.ir.types import TensorType, dtype_of
+from tilegauge.runtime.backend import Callee, Runtime
 
 
 def run_flags(function: str, settings: Settings) -> list[str]:
@@ -15,10 +17,14 @@ def run_flags(function: str, settings: Settings) -> list[str]:
     return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
 
 
-def module_flags(module: str, function: str, driver: str) -> list[str]:
+def module_flags(callee: Callee, runtime: Runtime) -> list[str]:
+    """For the same programs, on the machine of that runtime."""
+    assert isinstance(callee.executable, Binary)
+    module, parameters = callee.placed(runtime)
     # The programs cannot call an importer's asynchronous twin. The plain function runs the same dispatches.
-    plain = function.removesuffix("$async")
-    return [f"--module={module}", "--module_mode=mmap", f"--device={driver}", f"--function={plain}"]
+    function = callee.executable.function.removesuffix("$async")
+    flags = [f"--module={module}", "--module_mode=mmap", f"--device={runtime.driver}", f"--function={function}"]
+    return flags + [f"--parameters={scope}={path}" if scope else f"--parameters={path}" for scope, path in parameters]
 
 
 def program(name: str, settings: Settings) -> str:

@@ -1,26 +1,24 @@
 """Splits a module's time among its dispatches, in a process of its own so that recording disturbs no timing."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tilegauge.capture.invocations import captured_kernels, pool_peak_bytes, torq_kernels
 from tilegauge.capture.tables import read_capture
-from tilegauge.compiler.build import Binary
-from tilegauge.compiler.process import Child, run
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import copy_whole
+from tilegauge.core.files import copy_whole, write_whole
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts, parameter_flags
-from tilegauge.runtime.board import Finished, connected, is_remote
+from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts
+from tilegauge.runtime.board import connected
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.commands import input_flags, module_flags
 from tilegauge.runtime.tools import cause_of
 from tilegauge.runtime.worker_backend import WorkerBackend
 
+_PROGRAM = "iree-benchmark-module"
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
 _GPU_FAMILIES = "dispatch-events,device-queue-events"
 _RECORDED_NS = 200_000_000
@@ -68,13 +66,6 @@ def record(
     return recording
 
 
-def _run_beside(runtime: Runtime, command: Sequence[str], folder: Path, timeout_s: float) -> Child | Finished:
-    if runtime.python and is_remote(runtime.python):
-        with connected(runtime.python) as board:
-            return board.run(command, folder, timeout_s)
-    return run(command, timeout_s, folder)
-
-
 def _capture(
     runtime: Runtime, facts: RuntimeFacts, callee: Callee, case: Case, calls: int, timeout_s: float, file: Path
 ) -> Recording:
@@ -82,14 +73,11 @@ def _capture(
 
     It serves GPUs too, whose dispatches are then timed by the device's own clock.
     """
-    assert isinstance(callee.executable, Binary)
-    module, parameters = callee.placed(runtime)
     command = [
-        str(Path(facts["tools"], "iree-benchmark-module")),
-        *module_flags(module, callee.executable.function, runtime.driver),
+        str(Path(facts["tools"], _PROGRAM)),
+        *module_flags(callee, runtime),
         *input_flags(file.parent, case),
         *facts["flags"],
-        *parameter_flags(parameters),
         f"--benchmark_min_time={calls}x",
         f"--device_profiling_mode={_GPU_FAMILIES if runtime.is_gpu else _FAMILIES}",
         f"--device_profiling_output={file.name}",
@@ -97,11 +85,11 @@ def _capture(
     # IREE holds 4,096 events between flushes, and by default flushes only between calls.
     for flush in ([], ["--device_profiling_flush_interval_ms=1"]):
         file.unlink(missing_ok=True)
-        with hostlock.alone():
-            child = _run_beside(runtime, [*command, *flush], file.parent, timeout_s * calls)
-        if child.status:
+        with connected(runtime.python) as board, hostlock.alone():
+            status, output = board.run([*command, *flush], file.parent, timeout_s * calls)
+        if status:
             file.unlink(missing_ok=True)
-            return Recording(reason=f"this runtime recorded no capture ({cause_of(child)})")
+            return Recording(reason=f"this runtime recorded no capture ({cause_of(_PROGRAM, status, output)})")
         capture = read_capture(file)
         if not capture.dropped_records:
             break
@@ -112,16 +100,15 @@ def _capture(
 
 def _trace_on_torq(runtime: Runtime, callee: Callee, case: Case, calls: int, timeout_s: float, file: Path) -> Recording:
     try:
-        with ExitStack() as stack:
-            board = stack.enter_context(connected(runtime.python or ())) if is_remote(runtime.python) else None
-            flags = [*runtime.flags, f"--torq_profile_host={board.place(file.name) if board else file}"]
-            worker = stack.enter_context(closing(WorkerBackend(replace(runtime, flags=flags))))
-            stack.enter_context(hostlock.alone())
-            for _ in range(calls):
-                worker.call(callee, case, timeout_s)
-            worker.launch().finish(timeout_s)  # Torq writes its trace only as the process exits
-            if board:
-                board.take(file.name, file)
+        with connected(runtime.python) as board:
+            (trace,) = board.ask("locate", names=[file.name]) if board.is_remote else [file]
+            flags = [*runtime.flags, f"--torq_profile_host={trace}"]
+            with closing(WorkerBackend(replace(runtime, flags=flags))) as worker, hostlock.alone():
+                for _ in range(calls):
+                    worker.call(callee, case, timeout_s)
+                worker.launch().finish(timeout_s)  # Torq writes its trace only as the process exits
+            if board.is_remote:
+                write_whole(file, board.ask("take", name=file.name))
         return Recording([DispatchTime(**row) for row in torq_kernels(file, calls)])
     except (WorkerLost, TilegaugeError, OSError) as error:
         return Recording(reason=f"Torq wrote no trace ({error})")

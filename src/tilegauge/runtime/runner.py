@@ -1,15 +1,16 @@
 """The one way to run a module or a peer: here or on a board, in the worker or with IREE's programs."""
 
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts
-from tilegauge.runtime.board import connected
+from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.hints import device_error, module_error
 from tilegauge.runtime.recording import Recording, record
@@ -20,7 +21,7 @@ from tilegauge.runtime.worker_backend import WorkerBackend
 Backend: TypeAlias = WorkerBackend | ToolBackend
 
 
-class Runner:
+class Runner(ExitStack):
     """Loads, calls, times and profiles. What it has loaded stays until `keep_only` lets it go.
 
     `describe`, `exports` and `load` raise a TilegaugeError that says what to do. The methods that make calls load what
@@ -28,22 +29,15 @@ class Runner:
     """
 
     def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
         self.runtime = runtime
         self._worker = WorkerBackend(runtime)
         self._modules: Backend = ToolBackend(runtime, runtime.tools) if runtime.tools else self._worker
-        # A model's framework gets a process of its own, so that its memory is not counted as the model's.
-        self._libraries: WorkerBackend | None = None
+        self._backends = {self._worker, self._modules}
         self._facts: RuntimeFacts | None = None
         self._kept: dict[str, Collection[Executable | Case]] = {}
-        self._connection = ExitStack()
-        if runtime.python:
-            self._connection.enter_context(connected(runtime.python))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        self.enter_context(connected(runtime.python))
+        self.callback(self.restart)
 
     def launch(self) -> None:
         """Returns at once, so that the worker can import its libraries while something else goes on."""
@@ -54,12 +48,6 @@ class Runner:
         """Gives up all that is loaded, with whatever a faulty module may have done to the process."""
         self._worker.close()
         self._modules.close()
-
-    def close(self) -> None:
-        self.restart()
-        if self._libraries:
-            self._libraries.close()
-        self._connection.close()
 
     def describe(self) -> RuntimeFacts:
         try:
@@ -75,13 +63,17 @@ class Runner:
         except WorkerLost as lost:
             raise module_error(self.runtime, str(lost)) from lost
 
-    def _library_worker(self) -> WorkerBackend:
-        self._libraries = self._libraries or WorkerBackend(self.runtime.for_libraries())
-        return self._libraries
+    @cached_property
+    def _libraries(self) -> WorkerBackend:
+        """A model's framework gets a process of its own, so that its memory is not counted as the model's."""
+        python = self.runtime.python if is_remote(self.runtime.python) else None  # on this machine, they are ours
+        worker = WorkerBackend(Runtime("", self.runtime.threads, python, cache_bytes=self.runtime.cache_bytes))
+        self._backends.add(worker)
+        return self.enter_context(closing(worker))
 
     def _backend(self, callee: Callee) -> Backend:
         if isinstance(callee.executable, Peer):
-            return self._library_worker() if callee.is_model else self._worker
+            return self._libraries if callee.is_model else self._worker
         self.describe()  # a missing device is no fault of the module's
         return self._modules
 
@@ -123,11 +115,11 @@ class Runner:
         return record(self.runtime, self.describe(), callee, case, calls, timeout_s, keep)
 
     def roofs(self) -> Roofs:
-        return self._library_worker().roofs()
+        return self._libraries.roofs()
 
     def keep_only(self, items: Collection[Executable | Case], owner: str) -> None:
         """Unloads all that no owner needs. `items` is what this one does, and may grow afterwards."""
         self._kept[owner] = items
         needed = [item for kept in self._kept.values() for item in kept]
-        for backend in filter(None, (self._worker, self._modules, self._libraries)):
+        for backend in self._backends:
             backend.keep_only(needed)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 import numpy as np
 import psutil
 
-from tilegauge.compiler.build import Binary, Failure
+from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import tool_in
 from tilegauge.compiler.process import Child, describe_exit
 from tilegauge.core.cases import Array, Case
@@ -19,17 +19,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, remove_folder
 from tilegauge.ir.types import DTYPES
 from tilegauge.records.schema import MemoryFields
-from tilegauge.runtime.backend import (
-    SETUP_TIMEOUT_S,
-    SHADER_COMPILE_S,
-    Block,
-    Callee,
-    Export,
-    Runtime,
-    RuntimeFacts,
-    parameter_flags,
-)
-from tilegauge.runtime.board import Finished
+from tilegauge.runtime.backend import SETUP_TIMEOUT_S, SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import WorkerLost, one_line
 from tilegauge.runtime.commands import input_flags, module_flags
 
@@ -39,10 +29,10 @@ _SHORTEST_MODEL_RUN_NS = 200_000_000  # since each run has to load the model
 _UNITS_NS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 
 
-def cause_of(child: Child | Finished) -> str:
+def cause_of(tool: str, status: int, output: str) -> str:
     """The line of a failed tool's output that says why."""
-    lines = (line for line in child.output.splitlines() if "; " in line or "rror" in line)
-    return one_line(next(lines, f"{Path(child.program).name} {describe_exit(child.status)}"))
+    lines = (line for line in output.splitlines() if "; " in line or "rror" in line)
+    return one_line(next(lines, f"{tool} {describe_exit(status)}"))
 
 
 class ToolBackend:
@@ -78,17 +68,16 @@ class ToolBackend:
         child = Child([tool_in(self._folder, tool), *flags], timeout_s, cwd, log)
 
         def note_memory() -> None:
-            if watch:
-                with suppress(psutil.Error):
-                    process = psutil.Process(child.pid)  # it may be a launcher, whose child does the work
-                    sizes = (each.memory_info().rss for each in (process, *process.children(recursive=True)))
-                    self._peak_rss_bytes = max(self._peak_rss_bytes, *sizes)
+            with suppress(psutil.Error):
+                process = psutil.Process(child.pid)  # it may be a launcher, whose child does the work
+                sizes = (each.memory_info().rss for each in (process, *process.children(recursive=True)))
+                self._peak_rss_bytes = max(self._peak_rss_bytes, *sizes)
 
-        child.wait(note_memory)
+        child.wait(note_memory if watch else None)
         if child.timed_out:
             raise WorkerLost(Failure("timed_out", f"a call did not return in {timeout_s:.3g} s"))
         if child.status:
-            raise WorkerLost(Failure("crashed", cause_of(child)))
+            raise WorkerLost(Failure("crashed", cause_of(tool, child.status, child.output)))
         return log.read_text(errors="replace")
 
     def describe(self) -> RuntimeFacts:
@@ -119,7 +108,6 @@ class ToolBackend:
 
     def _calling(self, callee: Callee, case: Case) -> tuple[list[str], Path]:
         """The flags that make this call, and the folder in which to run the program."""
-        assert isinstance(callee.executable, Binary)
         if callee.fed_back or not callee.device_io:
             raise TilegaugeError(
                 "--feed-back and --no-device-io need Python bindings; give --python those of the build"
@@ -128,8 +116,7 @@ class ToolBackend:
             folder = Path(mkdtemp(dir=self._work()))
             self._inputs[case] = folder, input_flags(folder, case)
         folder, inputs = self._inputs[case]
-        flags = module_flags(str(callee.executable.path), callee.executable.function, self._runtime.driver)
-        return [*flags, *inputs, *self._flags, *parameter_flags(callee.parameters)], folder
+        return [*module_flags(callee, self._runtime), *inputs, *self._flags], folder
 
     def _with_start(self, timeout_s: float) -> float:
         return timeout_s + _START_S + (SHADER_COMPILE_S if self._runtime.is_gpu else 0)

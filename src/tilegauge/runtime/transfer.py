@@ -2,7 +2,7 @@
 
 import hashlib
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -11,9 +11,6 @@ from typing import Any
 import numpy as np
 
 from tilegauge.core.digest import file_digest
-
-# Calls a method of the file store, with blobs and fields, and gives the fields of its reply.
-Ask = Callable[[str, Sequence[bytes], Mapping[str, Any]], dict[str, Any]]
 
 _ALIGNMENT = 64  # of the weights in a module, so a cut falls on the same bytes wherever they have moved
 _CUT_BITS = 12  # one place in 4,096: chunks of about 256 KiB
@@ -43,21 +40,18 @@ def _cuts(data: bytes | mmap.mmap) -> list[int]:
     return cuts
 
 
-def send(paths: Sequence[Path], ask: Ask) -> list[str]:
-    """Where each file then is."""
+def send(paths: Sequence[Path], ask: Callable[..., Any]) -> None:
+    """`ask` calls a method of the file store by its name. Each file is then there under its `stored_name`."""
     names = {stored_name(path): path for path in paths}
-    reply = ask("missing", (), {"names": list(names)})
-    for name in reply["names"]:
+    for name in ask("missing", names=list(names)):
         with names[name].open("rb") as stream:
             data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if names[name].stat().st_size else b""
         spans = list(pairwise(_cuts(data)))
-        chunks = [hashlib.sha256(data[start:end]).hexdigest()[:32] for start, end in spans]
-        lacking = set(ask("begin", (), {"name": name, "chunks": chunks})["chunks"])
-        first, blobs = 0, []
-        for number, (start, end) in enumerate(spans, 1):
-            blobs.append(data[start:end] if chunks[number - 1] in lacking else b"")
-            if sum(map(len, blobs)) > _MESSAGE_BYTES:
-                ask("append", blobs, {"name": name, "chunks": chunks[first:number], "last": False})
-                first, blobs = number, []
-        ask("append", blobs, {"name": name, "chunks": chunks[first:], "last": True})
-    return [f"{reply['folder']}/{stored_name(path)}" for path in paths]
+        hashes = [hashlib.sha256(data[start:end]).hexdigest()[:32] for start, end in spans]
+        lacking, chunks = set(ask("begin", name=name, chunks=hashes)), []
+        for chunk, (start, end) in zip(hashes, spans, strict=True):
+            chunks.append((chunk, data[start:end] if chunk in lacking else b""))
+            if sum(len(content) for _, content in chunks) > _MESSAGE_BYTES:
+                ask("append", name=name, chunks=chunks, last=False)
+                chunks = []
+        ask("append", name=name, chunks=chunks, last=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.ir.types import DTYPES, dtype_of
+from tilegauge.ir.types import DTYPES
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import (
     SETUP_TIMEOUT_S,
@@ -23,20 +23,13 @@ from tilegauge.runtime.backend import (
 )
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
 from tilegauge.runtime.worker.calls import Target
-from tilegauge.runtime.worker.runtime import Value
+from tilegauge.runtime.worker.runtime import Value, as_value
 
 
-def _encoded(case: Case) -> list[Value]:
-    return [
-        {"number": array.item()} if index in case.scalars else {"dtype": dtype_of(array).name, "shape": array.shape}
-        for index, array in enumerate(case.inputs)
-    ]
-
-
-def _decoded(value: Value, blob: bytearray) -> Array:
-    if "number" in value:
-        return np.array(value["number"])
-    return np.frombuffer(blob, DTYPES[value["dtype"]].numpy).reshape(value["shape"])
+def _decoded(value: Value) -> Array:
+    if isinstance(value, dict):
+        return np.frombuffer(value["data"], DTYPES[value["dtype"]].numpy).reshape(value["shape"])
+    return np.array(value)
 
 
 def _held_as(item: object) -> object:
@@ -50,81 +43,64 @@ class WorkerBackend:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._process: WorkerProcess | None = None
-        self._configured = False
         self._facts: RuntimeFacts | None = None
         self._keys: dict[object, str] = {}  # of the cases, modules and peers that the worker holds
         self._numbers = count()
         self._called: set[Binary | Peer] = set()
 
     def launch(self) -> WorkerProcess:
-        self._process = self._process or WorkerProcess("calls", self._runtime.threads, self._runtime.python)
+        options = {name: getattr(self._runtime, name) for name in ("threads", "cache_bytes", "cold", "dedicated")}
+        self._process = self._process or WorkerProcess("calls", self._runtime.python, **options)
         return self._process
 
     def close(self) -> None:
         if self._process:
             self._process.close()
-        self._process, self._configured, self._facts = None, False, None
-        self._keys, self._called = {}, set()
+        self._process, self._facts, self._keys, self._called = None, None, {}, set()
 
-    def _request(
-        self, op: str, timeout_s: float, blobs: Sequence[bytes] = (), **fields: Any
-    ) -> tuple[dict[str, Any], list[bytearray]]:
+    def _request(self, op: str, timeout_s: float = SETUP_TIMEOUT_S, **arguments: Any) -> Any:
         try:
-            if not self._configured:
-                options = {
-                    name: getattr(self._runtime, name) for name in ("threads", "cache_bytes", "cold", "dedicated")
-                }
-                self.launch().request("configure", SETUP_TIMEOUT_S, **options)
-                self._configured = True
-            return self.launch().request(op, timeout_s, blobs, **fields)
+            return self.launch().request(op, timeout_s, **arguments)
         except BaseException:
             self.close()
             raise
 
-    def _set_up(self, op: str, blobs: Sequence[bytes] = (), **fields: Any) -> dict[str, Any]:
-        return self._request(op, SETUP_TIMEOUT_S, blobs, **fields)[0]
-
     def describe(self) -> RuntimeFacts:
-        if not self._facts:
-            runtime = self._runtime
-            reply = self._set_up(
-                "open_device", driver=runtime.driver, flags=list(runtime.flags), torq_allocator=runtime.torq_allocator
-            )
-            self._facts = cast(RuntimeFacts, reply["facts"])
+        runtime = self._runtime
+        self._facts = self._facts or self._request(
+            "open_device", driver=runtime.driver, flags=list(runtime.flags), torq_allocator=runtime.torq_allocator
+        )
         return self._facts
 
     def exports(self, module: Path) -> dict[str, Export]:
         self.describe()
-        reply = self._set_up("exports", path=self._runtime.placed(module)[0])
-        return {name: Export(*fields) for name, fields in reply["exports"].items()}
+        exports = self._request("exports", path=self._runtime.placed(module)[0])
+        return {name: Export(*fields) for name, fields in exports.items()}
 
-    def _new_key(self, item: object) -> str:
+    def _hold(self, op: str, item: object, **arguments: Any) -> Any:
+        """Gives the worker a case, a module or a peer, under a new key."""
         key = self._keys[_held_as(item)] = str(next(self._numbers))
-        return key
+        return self._request(op, key=key, **arguments)
 
     def load(self, callee: Callee, cases: Sequence[Case]) -> int:
+        """Returns the nanoseconds that a module took to load, if this loaded one."""
         executable = callee.executable
         if isinstance(executable, Binary):
             self.describe()
         upload_only = self._runtime.dedicated and callee.device_io and isinstance(executable, Binary)
         for case in cases:
             if case not in self._keys:
-                blobs = [array.tobytes() for array in case.inputs]
-                self._set_up("put", blobs, key=self._new_key(case), values=_encoded(case), upload_only=upload_only)
+                values = [x.item() if index in case.scalars else as_value(x) for index, x in enumerate(case.inputs)]
+                self._hold("put", case, values=values, upload_only=upload_only)
         if _held_as(executable) in self._keys:
             return 0
-        if isinstance(executable, Peer):
-            return int(self._load_peer(executable)["load_ns"])
-        path, parameters = callee.placed(self._runtime)
-        return int(self._set_up("load", key=self._new_key(executable), path=path, parameters=parameters)["load_ns"])
-
-    def _load_peer(self, peer: Peer) -> dict[str, Any]:
-        path = self._runtime.placed(peer.model)[0] if isinstance(peer.model, Path) else ""
-        blobs = [peer.model if isinstance(peer.model, bytes) else b""]
-        key = self._new_key(peer)
-        return self._set_up(
-            "load_peer", blobs, key=key, path=path, input_names=peer.input_names, transposed=peer.transposed
-        )
+        if isinstance(executable, Binary):
+            path, parameters = callee.placed(self._runtime)
+            return int(self._hold("load", executable, path=path, parameters=parameters))
+        peer = executable
+        model = self._runtime.placed(peer.model)[0] if isinstance(peer.model, Path) else peer.model
+        self._hold("load_peer", peer, model=model, input_names=peer.input_names, transposed=peer.transposed)
+        return 0
 
     def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
         self.load(callee, cases)
@@ -132,16 +108,16 @@ class WorkerBackend:
             "key": self._keys[_held_as(callee.executable)],
             "function": callee.executable.function if isinstance(callee.executable, Binary) else "",
             "cases": [self._keys[case] for case in cases],
-            "fed_back": list(map(list, callee.fed_back)),
+            "fed_back": callee.fed_back,
             "device_io": callee.device_io,
         }
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         if self._runtime.is_gpu and callee.executable not in self._called:
             timeout_s += SHADER_COMPILE_S
-        reply, blobs = self._request("call", timeout_s, target=self._target(callee, [case]))
+        values, block = self._request("call", timeout_s, target=self._target(callee, [case]))
         self._called.add(callee.executable)
-        return list(map(_decoded, reply["values"], blobs)), Block(**reply["block"])
+        return list(map(_decoded, values)), Block(**block)
 
     def measure(
         self, callee: Callee, cases: Sequence[Case], duration_ns: int, timeout_s: float, warm_up: bool, most: int | None
@@ -150,21 +126,18 @@ class WorkerBackend:
             self.call(callee, cases[0], timeout_s)  # a first call pages in the weights, and compiles shaders
         timeout_s = timeout_s * len(cases) + duration_ns / 1e9
         target = self._target(callee, cases)
-        reply, _ = self._request(
-            "measure", timeout_s, target=target, duration_ns=duration_ns, warm_up=warm_up, most=most
-        )
-        return Block(**reply["block"])
+        block = self._request("measure", timeout_s, target=target, duration_ns=duration_ns, warm_up=warm_up, most=most)
+        return Block(**block)
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
-        reply, _ = self._request("memory", timeout_s + 1, target=self._target(callee, cases))
-        return cast(MemoryFields, reply["memory"])
+        return cast(MemoryFields, self._request("memory", timeout_s + 1, target=self._target(callee, cases)))
 
     def roofs(self) -> Roofs:
-        return cast(Roofs, self._set_up("roofs")["roofs"])
+        return cast(Roofs, self._request("roofs"))
 
     def keep_only(self, items: Collection[object]) -> None:
         stale = [self._keys.pop(item) for item in self._keys.keys() - set(map(_held_as, items))]
         self._called = {executable for executable in self._called if _held_as(executable) in self._keys}
         if stale:
             with suppress(WorkerLost):
-                self._set_up("drop", keys=stale)
+                self._request("drop", keys=stale)

@@ -15,10 +15,10 @@ from tilegauge.compiler.install import find_toolchain
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import last_cache_bytes
 from tilegauge.core.settings import Settings
-from tilegauge.measure.cluster_executor import ClusterExecutor
+from tilegauge.measure.executor import ClusterExecutor
 from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime.cluster import COMPILE, DEVICE, Cluster, WorkerGone, open_cluster
-from tilegauge.runtime.worker_state import TaskContext
+from tilegauge.runtime.worker_state import WorkerState
 from tilegauge.targets.registry import TARGETS
 from tilegauge.targets.target import Target
 from tilegauge.tuning.session import Session, open_session
@@ -45,8 +45,8 @@ def _device_here(settings: Settings, runs: bool) -> _Device:
         return _Device(session.machine["host"], session.settings.threads, target, session.machine)
 
 
-def _describe(settings: Settings, runs: bool, context: TaskContext) -> _Device:
-    device = _device_here(replace(settings, cache_dir=context.folder), runs)
+def _describe(settings: Settings, runs: bool, state: WorkerState) -> _Device:
+    device = _device_here(replace(settings, cache_dir=state.store.folder), runs)
     return replace(device, machine=device.machine | {"host": "cluster"})
 
 
@@ -58,7 +58,7 @@ class _Devices:
     def present(self) -> dict[str, _Device]:
         cluster, workers = self._cluster, self._cluster.workers(DEVICE, fresh=True)
         tasks = {cluster.submit(self._describe, DEVICE, worker=new): new for new in workers.keys() - self._known.keys()}
-        for task in cluster.finished(tasks, math.inf, lambda: None):
+        for task in cluster.finished(tasks):
             try:
                 self._known[tasks[task]] = cluster.result(task)
             except WorkerGone:

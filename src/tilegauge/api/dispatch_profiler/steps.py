@@ -23,7 +23,6 @@ from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
 from tilegauge.measure.rows import outcome
-from tilegauge.measure.verifier import LocalVerifier
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import OldToolRow, Outcome
 from tilegauge.runtime import hostlock
@@ -232,7 +231,7 @@ class Steps:
             assert isinstance(dispatch.build, Build)
             build = replace(dispatch.build, flags=module.flags, launches=module.launches)
             verdicts[dispatch] = verifier.judge(build, module.compiled[dispatch], timeout_s)
-        if options.verify and isinstance(verifier, LocalVerifier):
+        if options.verify:
             _save_references(module, verifier.cases[-1])
         timed = [dispatch for dispatch in module.chosen if verdicts[dispatch].binary and options.benchmark]
         timings = {dispatch: verifier.timing(verdicts[dispatch]) for dispatch in timed}

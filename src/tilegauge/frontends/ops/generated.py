@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn, cast
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError, one_of, suggestion
+from tilegauge.frontends.ops.cases import exact_case, random_case
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.contraction import plain_source
 from tilegauge.ir.loops import Loops, Operand
@@ -156,14 +157,10 @@ class Generated(ABC):
         return Scenario(program, digest(self.fields()), facts, self._cases, self._float_peer)
 
     def _cases(self) -> list[Case]:
-        from tilegauge.frontends.ops.cases import exact_case, random_case
-
         return [make(self.loops(), self.shapes(), self.reference) for make in (exact_case, random_case)]
 
     def _float_peer(self) -> Peer:
         """Vendor libraries for CPUs compute in f32, so that is the work that stands for every type."""
-        from tilegauge.frontends.ops.cases import random_case
-
         twin = replace(self, dtype="f32", result_dtype="f32")
         peer = twin._peer(random_case(twin.loops(), twin.shapes(), twin.reference))
         label = peer.label if self.dtype == "f32" else f"{peer.label} f32"

@@ -1,9 +1,7 @@
 """The job that loads, calls and times modules and their peers."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import cycle
 from typing import Any, TypedDict
@@ -12,19 +10,9 @@ import numpy as np
 
 from tilegauge.runtime.worker.peers import numpy_matmul, onnx_model, onnx_op, onnx_session
 from tilegauge.runtime.worker.probes import forget_memory_peak, measure_roofs, memory_now, npu_busy_ns, watch_memory
-from tilegauge.runtime.worker.runtime import (
-    NUMPY_NAMES,
-    Call,
-    HalDevice,
-    Reply,
-    Value,
-    as_array,
-    bindings,
-    wait_until_idle,
-)
+from tilegauge.runtime.worker.runtime import Call, HalDevice, Value, as_array, as_value, bindings, wait_until_idle
 
 _MOST_COLD_COPIES = 2048
-_DTYPE_OF_NUMPY = {name: dtype for dtype, name in NUMPY_NAMES.items()}
 
 
 class Target(TypedDict):
@@ -33,7 +21,7 @@ class Target(TypedDict):
     key: str  # of the module or the peer
     function: str
     cases: list[str]  # the keys of their inputs
-    fed_back: list[list[int]]  # pairs of an output and the input that it becomes
+    fed_back: Sequence[Sequence[int]]  # pairs of an output and the input that it becomes
     device_io: bool  # otherwise each call copies its inputs to the device, and its outputs back
 
 
@@ -59,10 +47,10 @@ def time_calls(calls: Iterator[Call], duration_ns: int, most: int | None = None,
 class Worker:
     """Holds inputs, modules and peers under the keys that the client gives them. Each public method is a request."""
 
-    def __init__(self) -> None:
-        self._inputs: dict[str, tuple[list[Value], list[bytes]]] = {}
-        self._modules: dict[str, Any] = {}
-        self._contexts: dict[str, Any] = {}
+    def __init__(self, threads: int, cache_bytes: int, cold: bool, dedicated: bool) -> None:
+        self._threads, self._cache_bytes, self._cold, self._dedicated = threads, cache_bytes, cold, dedicated
+        self._inputs: dict[str, list[Value]] = {}
+        self._modules: dict[str, tuple[Any, Any]] = {}  # each with its context
         self._peers: dict[str, partial[Call]] = {}
         # By the case, each with the copies that cold timing needs. All modules share a case's arguments.
         self._arguments: dict[str, list[list[Any]]] = {}
@@ -70,57 +58,49 @@ class Worker:
         self._cold_turn = 0
         self._evictor: Any = None
 
-    def configure(self, threads: int, cache_bytes: int, cold: bool, dedicated: bool) -> Reply:
-        self._threads, self._cache_bytes, self._cold, self._dedicated = threads, cache_bytes, cold, dedicated
-        return {}, []
-
-    def open_device(self, driver: str, flags: list[str], torq_allocator: str) -> Reply:
+    def open_device(self, driver: str, flags: list[str], torq_allocator: str) -> dict[str, Any]:
         bindings()  # their memory counts as the interpreter's
         self._interpreter_memory = memory_now()
         self._device = HalDevice(driver, self._threads, flags, torq_allocator)
-        return {"facts": self._device.facts}, []
+        return self._device.facts
 
-    def put(self, *blobs: bytes, key: str, values: list[Value], upload_only: bool) -> Reply:
+    def put(self, key: str, values: list[Value], upload_only: bool) -> None:
         """With `upload_only` the device gets the one copy, so that the process' memory is the model's."""
         if upload_only:
-            self._arguments[key] = [list(map(self._device.upload, values, blobs))]
-        self._inputs[key] = values, [] if upload_only else list(blobs)
-        return {}, []
+            self._arguments[key] = [list(map(self._device.upload, values))]
+        self._inputs[key] = [] if upload_only else values
 
-    def exports(self, path: str) -> Reply:
+    def exports(self, path: str) -> dict[str, tuple[str, bool]]:
         module = self._device.rt.VmModule.mmap(self._device.instance, path)
         functions = [module.lookup_function(name) for name in module.function_names if not name.startswith("__")]
         # The calling convention, which tells of a function without arguments, shows only in the repr.
-        exports = {f.name: [f.reflection.get("iree.abi.declaration", ""), "(0v_" in repr(f)] for f in functions}
-        return {"exports": exports}, []
+        return {f.name: (f.reflection.get("iree.abi.declaration", ""), "(0v_" in repr(f)) for f in functions}
 
-    def load(self, key: str, path: str, parameters: list[list[str]]) -> Reply:
+    def load(self, key: str, path: str, parameters: list[list[str]]) -> int:
+        """Returns the nanoseconds that it took."""
         forget_memory_peak()  # it holds the inputs as they arrived
         start = time.perf_counter_ns()
-        self._modules[key] = self._device.rt.VmModule.mmap(self._device.instance, path)
-        self._contexts[key] = self._device.context(self._modules[key], parameters)
-        return {"load_ns": time.perf_counter_ns() - start}, []
+        module = self._device.rt.VmModule.mmap(self._device.instance, path)
+        self._modules[key] = module, self._device.context(module, parameters)
+        return time.perf_counter_ns() - start
 
-    def load_peer(self, model: bytes, key: str, path: str, input_names: list[str], transposed: list[bool]) -> Reply:
-        """ONNX Runtime takes the model at `path`, or the one in `model`. Without either, the peer is NumPy's matmul."""
-        start = time.perf_counter_ns()
-        if path:
-            self._peers[key] = partial(onnx_model, onnx_session(path, self._threads), input_names)
+    def load_peer(self, key: str, model: str | bytes | None, input_names: list[str], transposed: list[bool]) -> None:
+        """`model` is the path of a whole ONNX model, or the content of one op's. Without it, NumPy multiplies."""
+        if isinstance(model, str):
+            self._peers[key] = partial(onnx_model, onnx_session(model, self._threads), input_names)
         elif model:
             self._peers[key] = partial(onnx_op, onnx_session(model, self._threads))
         else:
             self._peers[key] = partial(numpy_matmul, transposed)
-        return {"load_ns": time.perf_counter_ns() - start}, []
 
-    def drop(self, keys: list[str]) -> Reply:
+    def drop(self, keys: list[str]) -> None:
         for key in keys:
-            for table in (self._inputs, self._arguments, self._contexts, self._modules, self._peers):
+            for table in (self._inputs, self._arguments, self._modules, self._peers):
                 table.pop(key, None)
         self._peer_calls = {pair: calls for pair, calls in self._peer_calls.items() if not set(pair) & set(keys)}
-        return {}, []
 
-    def call(self, target: Target) -> Reply:
-        """Calls it once on its first case, and returns the outputs."""
+    def call(self, target: Target) -> tuple[list[Value], dict[str, Any]]:
+        """Calls it once on its first case, and returns the outputs and the time."""
         case, results = target["cases"][0], []
         is_peer = target["key"] in self._peers
         # A shared process must keep each check from what others left, and a function may write over an argument.
@@ -130,46 +110,47 @@ class Worker:
         (call,) = self._calls(target, case, copies=1)
         block = time_calls(iter([lambda: results.append(call())]), 0, most=1)
         if is_peer:
-            outputs = [({"dtype": _DTYPE_OF_NUMPY[x.dtype.name], "shape": x.shape}, x.tobytes()) for x in results[0]]
             wait_until_idle()
-        else:
-            items = self._device.items(results[0])
-            outputs = list(map(self._device.download, items))
+            return list(map(as_value, results[0])), block
+        items = self._device.items(results[0])
+        outputs = list(map(self._device.download, items))
         if isolated:
-            outputs = [(value, bytes(data)) for value, data in outputs]
             # The next call may get this memory. A dispatch that skips a tile must not find the right answer there.
-            for item, (_, data) in zip(items, outputs, strict=True):
-                if data:
-                    self._device.clear(item.get_buffer(), len(data))
+            arrays = [(item, output) for item, output in zip(items, outputs, strict=True) if isinstance(output, dict)]
+            for _, output in arrays:
+                output["data"] = bytes(output["data"])
+            for item, output in arrays:
+                if output["data"]:
+                    self._device.clear(item.get_buffer(), len(output["data"]))
             del self._arguments[case]
-        return {"block": block, "values": [value for value, _ in outputs]}, [data for _, data in outputs]
+        return outputs, block
 
-    def measure(self, target: Target, duration_ns: int, warm_up: bool, most: int | None) -> Reply:
+    def measure(self, target: Target, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
         calls = self._rotation(target)
         if warm_up:
             next(calls)()
         block = time_calls(calls, duration_ns, most, len(target["cases"]))
         if target["key"] in self._peers:
             wait_until_idle()
-        return {"block": block}, []
+        return block
 
-    def memory(self, target: Target) -> Reply:
+    def memory(self, target: Target) -> dict[str, Any]:
         memory = watch_memory(partial(time_calls, self._rotation(target), 50_000_000), self._interpreter_memory)
         allocator = self._device.device.allocator
         counts = allocator.statistics if allocator.has_statistics else {}
         # Some allocators, such as Torq's dmabuf one, count nothing.
         device_bytes = counts.get("host_bytes_peak", 0) + counts.get("device_bytes_peak", 0)
-        return {"memory": {**memory, "device_peak_bytes": device_bytes or None}}, []
+        return {**memory, "device_peak_bytes": device_bytes or None}
 
-    def roofs(self) -> Reply:
-        roofs = measure_roofs(self._cache_bytes, lambda call: min(time_calls(cycle([call]), 40_000_000)["samples_ns"]))
-        return {"roofs": roofs}, []
+    def roofs(self) -> dict[str, float]:
+        return measure_roofs(self._cache_bytes, lambda call: min(time_calls(cycle([call]), 40_000_000)["samples_ns"]))
 
     def _rotation(self, target: Target) -> Iterator[Call]:
         """The calls to time, without end: one case after another."""
         if not self._cold:
             return cycle([self._calls(target, case, copies=1)[0] for case in target["cases"]])
-        size_bytes = sum(len(blob) for case in target["cases"] for blob in self._inputs[case][1])
+        values = [value for case in target["cases"] for value in self._inputs[case]]
+        size_bytes = sum(len(value["data"]) for value in values if isinstance(value, dict))
         copies = min(_MOST_COLD_COPIES, 1 + 2 * self._cache_bytes // max(1, size_bytes))
         by_case = [self._calls(target, case, copies) for case in target["cases"]]
         return self._cold_rotation([call for calls in zip(*by_case, strict=True) for call in calls])
@@ -186,22 +167,22 @@ class Worker:
 
     def _calls(self, target: Target, case: str, copies: int) -> list[Call]:
         """One call for each copy of the case's inputs."""
-        values, blobs = self._inputs[case]
+        values = self._inputs[case]
         if prepare := self._peers.get(target["key"]):
             if prepare.func is not numpy_matmul:
                 copies = 1  # ONNX Runtime keeps its own copy of the weights, which only eviction makes cold
             calls = self._peer_calls.setdefault((target["key"], case), [])
             while len(calls) < copies:
-                calls.append(prepare([array.copy() for array in map(as_array, values, blobs)]))
+                calls.append(prepare([as_array(value).copy() for value in values]))
             return calls[:copies]
         arguments = self._arguments.setdefault(case, [])
         while len(arguments) < copies:
-            arguments.append(list(map(self._device.upload, values, blobs)))
+            arguments.append(list(map(self._device.upload, values)))
         return [self._module_call(target, case, items) for items in arguments[:copies]]
 
     def _module_call(self, target: Target, case: str, items: list[Any]) -> Call:
-        device, context = self._device, self._contexts[target["key"]]
-        entry = self._modules[target["key"]].lookup_function(target["function"])
+        device, (module, context) = self._device, self._modules[target["key"]]
+        entry = module.lookup_function(target["function"])
         new_list = device.rt.VmVariantList
 
         def invoke(arguments: Any) -> Any:
@@ -214,24 +195,25 @@ class Worker:
         if target["device_io"] and not target["fed_back"] and not fenced:
             return partial(invoke, device.argument_list(items))
 
-        values, blobs = self._inputs[case]
+        values = self._inputs[case]
         fed_outputs = {output for output, _ in target["fed_back"]}
         fed_inputs = {input for _, input in target["fed_back"]}
         copied_in = [] if target["device_io"] else [index for index in range(len(items)) if index not in fed_inputs]
 
         def call() -> Any:
             for index in copied_in:
-                items[index] = device.upload(values[index], blobs[index])
+                items[index] = device.upload(values[index])
             done = device.new_fence() if fenced else None
             results = invoke(device.argument_list([*items, device.rt.HalFence(0), done] if done else items))
             if done:
                 done.wait()  # the call itself returns before the work starts
             outputs = device.items(results)
-            for output, input in target["fed_back"]:
-                items[input] = outputs[output]
+            for source, input in target["fed_back"]:
+                items[input] = outputs[source]
             if not target["device_io"]:
                 for index in set(range(len(outputs))) - fed_outputs:
-                    bytes(device.download(outputs[index])[1])
+                    if isinstance(output := device.download(outputs[index]), dict):
+                        bytes(output["data"])
             return results
 
         return call

@@ -1,7 +1,5 @@
 """The libraries that our modules are timed against. Each function prepares one call, which gives a list of arrays."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

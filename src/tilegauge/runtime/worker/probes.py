@@ -1,7 +1,5 @@
 """What the worker reads of its own process and machine: memory, the NPU's busy time, and the roofs."""
 
-from __future__ import annotations
-
 import re
 import resource
 import sys

@@ -1,7 +1,5 @@
 """IREE's runtime, and the way of values into it and out."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
@@ -12,8 +10,7 @@ from typing import Any
 import numpy as np
 
 Call = Callable[[], Any]
-Value = dict[str, Any]  # a `number`, or the `dtype` and `shape` of an array whose bytes travel beside it
-Reply = tuple[dict[str, Any], list[Any]]
+Value = Any  # a number, or a dictionary of an array's `dtype`, `shape` and `data`
 
 ELEMENT_TYPES = {
     "f64": "FLOAT_64",
@@ -48,15 +45,21 @@ def bindings() -> Any:
     return native
 
 
-def as_array(value: Value, blob: bytes) -> Any:
-    return np.frombuffer(blob, NUMPY_NAMES[value["dtype"]]).reshape(value["shape"])
+def as_array(value: Value) -> Any:
+    return np.frombuffer(value["data"], NUMPY_NAMES[value["dtype"]]).reshape(value["shape"])
+
+
+def as_value(array: Any) -> Value:
+    dtype = next(dtype for dtype, name in NUMPY_NAMES.items() if name == array.dtype.name)
+    return {"dtype": dtype, "shape": array.shape, "data": array.tobytes()}
 
 
 class HalDevice:
     """An open device. An item is a number, or a buffer view on the device."""
 
     def __init__(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> None:
-        folder, drivers = os.path.dirname(bindings().__file__), bindings().HalDriver.query()
+        rt = self.rt = bindings()
+        folder, drivers = os.path.dirname(rt.__file__), rt.HalDriver.query()
         if driver.partition("://")[0] not in drivers:
             raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
         own = [f"--task_topology_group_count={threads}", f"--task_topology_max_group_count={threads}"]
@@ -66,7 +69,13 @@ class HalDevice:
             own += [f"--torq_hw_type={hardware}", f"--torq_device_allocator={torq_allocator}"]
         else:
             flags = [flag for flag in flags if not flag.startswith("--torq_")]
-        self._open(driver, flags := own + flags)
+        flags = own + flags
+        rt.parse_flags(*flags)
+        self.instance = rt.VmInstance()
+        self.driver = rt.get_cached_hal_driver(driver)
+        self.device = self.driver.create_device_by_uri(driver)
+        self.hal = rt.create_hal_module(self.instance, self.device)
+        self.is_gpu = driver.startswith(GPU_DRIVERS)
         hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
         releases = (
             name for name in os.listdir(f"{folder}/../..") if re.match(r"(iree_base|torq)_runtime-.*-info", name)
@@ -92,15 +101,6 @@ class HalDevice:
 
     def new_fence(self) -> Any:
         return self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
-
-    def _open(self, driver: str, flags: Sequence[str]) -> None:
-        rt = self.rt = bindings()
-        rt.parse_flags(*flags)
-        self.instance = rt.VmInstance()
-        self.driver = rt.get_cached_hal_driver(driver)
-        self.device = self.driver.create_device_by_uri(driver)
-        self.hal = rt.create_hal_module(self.instance, self.device)
-        self.is_gpu = driver.startswith(GPU_DRIVERS)
 
     def _description(self, driver: str) -> str:
         """A GPU's name on the first line, and then what its driver says of it."""
@@ -128,13 +128,13 @@ class HalDevice:
         if self.is_gpu:
             self._copy(zeros, buffer)
 
-    def upload(self, value: Value, blob: bytes) -> Any:
-        if "number" in value:
-            return value["number"]
+    def upload(self, value: Value) -> Any:
+        if isinstance(value, int | float):
+            return value
         rt = self.rt
         # Raw bytes, because the bindings know no bf16.
         buffer = self.device.allocator.allocate_buffer_copy(
-            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.device, np.frombuffer(blob, np.uint8)
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.device, np.frombuffer(value["data"], np.uint8)
         )
         return rt.HalBufferView(buffer, value["shape"], getattr(rt.HalElementType, ELEMENT_TYPES[value["dtype"]]))
 
@@ -153,10 +153,10 @@ class HalDevice:
         items = (results.get_variant(index) for index in range(len(results)))
         return [item if isinstance(item, int | float) else item.deref(self.rt.HalBufferView) for item in items]
 
-    def download(self, item: Any) -> tuple[Value, Any]:
+    def download(self, item: Any) -> Value:
         """The bytes are the device's own, and last as long as the item."""
         if isinstance(item, int | float):
-            return {"number": item}, b""
+            return item
         element_type = self.rt.HalElementType(item.element_type).name.replace("SINT", "INT")
         dtype = DTYPE_OF_ELEMENT.get(element_type)
         if dtype is None:
@@ -165,4 +165,4 @@ class HalDevice:
         if self.is_gpu and item.byte_length:
             self._copy(item.get_buffer(), memory := self._staging(item.get_buffer().byte_length()))
         data = memory.map().asarray([item.byte_length], np.dtype(np.uint8)) if item.byte_length else b""
-        return {"dtype": dtype, "shape": item.shape}, data
+        return {"dtype": dtype, "shape": item.shape, "data": data}

@@ -1,7 +1,5 @@
 """The worker's end of the conversation."""
 
-from __future__ import annotations
-
 import ctypes
 import faulthandler
 import gc
@@ -12,22 +10,31 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 from tilegauge.runtime.worker.calls import Worker
 from tilegauge.runtime.worker.file_store import FileStore
 
-JOBS: dict[str, Callable[[], object]] = {"calls": Worker, "files": FileStore}
+_GRACE_S = 3.0  # for an orderly exit, in which Torq writes its trace
+_BLOB = "/bytes"
 
-GRACE_S = 3.0  # for an orderly exit, in which Torq writes its trace
+
+def encode(message: dict[str, Any]) -> list[bytes]:
+    """Returns one line of JSON, and then the message's byte strings. The line holds only the length of each."""
+    blobs = []
+
+    def set_aside(blob: bytes) -> dict[str, int]:
+        blobs.append(blob)
+        return {_BLOB: len(blob)}
+
+    line = json.dumps(message, default=set_aside).encode() + b"\n"
+    return [line, *blobs]
 
 
-def send(stream: IO[bytes], header: dict[str, Any], blobs: Sequence[bytes] = ()) -> None:
-    stream.write(json.dumps({**header, "sizes": [len(blob) for blob in blobs]}).encode() + b"\n")
-    for blob in blobs:
-        stream.write(blob)
-    stream.flush()
+def decode(line: bytes | bytearray, read: Callable[[int], object]) -> Any:
+    """Returns the message that starts with `line`. `read` takes so many of the bytes that follow it."""
+    return json.loads(line, object_hook=lambda item: read(item[_BLOB]) if _BLOB in item else item)
 
 
 def end_with_connection(clean_up: Callable[[], None]) -> None:
@@ -35,7 +42,7 @@ def end_with_connection(clean_up: Callable[[], None]) -> None:
     closed = select.poll()
     closed.register(0, getattr(select, "POLLRDHUP", 0))  # a hang-up is reported unasked
     closed.poll()
-    time.sleep(GRACE_S)
+    time.sleep(_GRACE_S)
     clean_up()
     os._exit(1)
 
@@ -45,8 +52,8 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
-def serve(job: str, remote: bool = False) -> None:
-    worker = JOBS[job]()
+def serve(job: str, options: dict[str, Any], remote: bool = False) -> None:
+    worker = Worker(**options) if job == "calls" else FileStore()
     clean_up = getattr(worker, "close", lambda: None)
     if isinstance(worker, Worker):  # a file store must live to remove its files
         end_with_parent()
@@ -58,13 +65,15 @@ def serve(job: str, remote: bool = False) -> None:
     gc.disable()  # a collection would land in some sample
     try:
         while line := requests.readline():
-            request = json.loads(line)
-            blobs = [requests.read(size) for size in request.pop("sizes")]
+            request = decode(line, requests.read)
             try:
-                send(replies, *getattr(worker, request.pop("op"))(*blobs, **request))
-                del blobs
+                reply = {"result": getattr(worker, request.pop("op"))(**request)}
             except Exception as error:
-                send(replies, {"error": f"{error}" or type(error).__name__})
+                reply = {"error": f"{error}" or type(error).__name__}
+            replies.writelines(encode(reply))
+            replies.flush()
+            if "error" in reply:
                 break
+            del request, reply  # their arrays would count as the model's memory
     finally:
         clean_up()
