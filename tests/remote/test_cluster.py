@@ -40,7 +40,7 @@ class Dask:
         env = {
             **os.environ,
             "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "1",
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, tilegauge.__file__)),
         }
         with (self._folder / f"{name}.log").open("w") as log:
             command = [sys.executable, "-m", "dask", program, *LOOPBACK, *arguments]
