@@ -122,11 +122,11 @@ def main(argv: list[str]) -> int:
     _check(args)
 
     from tilegauge.api.dispatch_profiler.catalog import Selection
+    from tilegauge.api.dispatch_profiler.report import CsvReport, block_text
     from tilegauge.api.dispatch_profiler.steps import Options, Steps
     from tilegauge.cli.main import EXIT_FINDING
     from tilegauge.cli.output import note
     from tilegauge.records.result import FAILED
-    from tilegauge.report.dispatch_profiler import CsvReport, block_text
     from tilegauge.tuning.session import open_session
 
     def log(level: str, text: str) -> None:
@@ -157,12 +157,12 @@ def main(argv: list[str]) -> int:
         if runs:
             steps.check_memory()
         steps.compile()
-        for row in steps.profile() if measures else ():
+        for dispatch, row in steps.profile() if measures else ():
             if report:
-                report.add(row)
-            print(block_text(row), flush=True)
+                report.add(dispatch, row)
+            print(block_text(dispatch, row), flush=True)
             if row["status"] in FAILED - {"compile_failed"}:
-                log("warning", f"{row['name']}: {row['status']}: {row['reason']}")
+                log("warning", f"{dispatch.name}: {row['status']}: {row['reason']}")
     if report:
         log("step", f"Wrote {args.output}")
     return EXIT_FINDING if steps.failed else 0

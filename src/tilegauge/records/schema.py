@@ -319,20 +319,6 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, ConfigFields, RatioFields, 
     share: Amount | None
 
 
-class OldToolRow(BaseRow, total=False):
-    """One dispatch, in the terms of IREE's dispatch_profiler. It is shown and written as CSV, but never as JSON."""
-
-    kind: str
-    operation: str
-    arguments: dict[str, int | str]
-    bytes: int
-    flops: int
-    config: str
-    tile: str
-    core: str
-    instruction: str
-
-
 def time_ns(row: Outcome) -> float:
     """Returns the row's median time, or 0 if it was not timed."""
     return row["median_ns"] or 0

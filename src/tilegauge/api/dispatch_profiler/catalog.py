@@ -20,7 +20,6 @@ from tilegauge.frontends.ops.fields import MAX_PROBLEMS
 from tilegauge.frontends.ops.matmul import Matmul
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.program import Program
-from tilegauge.records.schema import OldToolRow, Outcome
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.targets.gpu.target import Gpu
@@ -132,22 +131,6 @@ class Dispatch:
     @property
     def name(self) -> str:
         return f"{self.operation.name}_{self.configuration}"
-
-    def row(self, measured: Outcome) -> OldToolRow:
-        operation, program = self.operation, self.operation.scenario.program
-        return {
-            **measured,
-            "name": self.name,
-            "kind": operation.kind,
-            "operation": operation.name,
-            "bytes": program.size_bytes,
-            "flops": program.flops or 0,
-            "arguments": operation.arguments(),
-            "config": self.configuration,
-            "tile": self.tile,
-            "core": self.core,
-            "instruction": self.instruction,
-        }
 
 
 def operations(selections: Sequence[Selection]) -> list[Operation]:

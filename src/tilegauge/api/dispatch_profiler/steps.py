@@ -24,7 +24,7 @@ from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
 from tilegauge.measure.rows import outcome
 from tilegauge.records.result import FAILED
-from tilegauge.records.schema import OldToolRow, Outcome
+from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.commands import program as tool
 from tilegauge.targets.gpu.target import Gpu
@@ -204,8 +204,8 @@ class Steps:
         if self._options.verify:
             gather(problems, None, self._session.settings, runs=True)
 
-    def profile(self) -> Iterator[OldToolRow]:
-        """Yields a row for each dispatch, as soon as its operation is done."""
+    def profile(self) -> Iterator[tuple[Dispatch, Outcome]]:
+        """Yields each dispatch with its outcome, as soon as its operation is done."""
         for module in self._modules:
             commands = {dispatch: self._run_commands(module, dispatch) for dispatch in module.chosen}
             for command in (command for lines in commands.values() for command in lines):
@@ -218,7 +218,7 @@ class Steps:
                 answers = {dispatch: _remark(row) for dispatch, row in rows.items()}
                 lines = "".join(f"{line}\n" for d in rows for line in (*commands[d], answers[d]))
                 write_whole(module.commands, read_whole(module.commands) + lines.encode())
-            yield from (dispatch.row(measured) for dispatch, measured in rows.items())
+            yield from rows.items()
 
     def _measure(self, module: Module) -> dict[Dispatch, Outcome]:
         session, options = self._session, self._options

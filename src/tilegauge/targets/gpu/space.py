@@ -11,9 +11,9 @@ from tilegauge.compiler.build import Build
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.program import Program
 from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.targets.gpu.entry import product_entry
 from tilegauge.targets.gpu.layouts import product_loops, write_source
 from tilegauge.targets.gpu.model import cycles
-from tilegauge.targets.gpu.rules import product_rule
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.gpu.tiling import Family, Tiling
 
@@ -198,7 +198,7 @@ class GpuSpace:
         if not self._in_place:
             extents = tiling.padded if self._gpu.is_spirv else tiling.loops.extents
             source = write_source(program, config.windows, config.slices, tiling.accumulator, extents)
-        return replace(build, source=source, rules=(product_rule(tiling, program.match),))
+        return replace(build, source=source, rules=(product_entry(tiling, program.match),))
 
 
 def _reductions_are_contiguous(loops: Loops) -> bool:

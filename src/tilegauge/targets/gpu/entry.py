@@ -7,7 +7,7 @@ from tilegauge.targets.gpu.layouts import PRODUCT
 from tilegauge.targets.gpu.tiling import Tiling
 
 
-def product_rule(tiling: Tiling, match: str | None) -> SpecEntry:
+def product_entry(tiling: Tiling, match: str | None) -> SpecEntry:
     config, translation = (_spirv if tiling.gpu.is_spirv else _llvm)(tiling)
     return SpecEntry(PRODUCT, config, f"#iree_codegen.translation_info<{translation}>", match)
 

@@ -7,10 +7,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tilegauge.api.dispatch_profiler.catalog import Dispatch
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.records.result import FAILED
-from tilegauge.records.schema import OldToolRow
+from tilegauge.records.schema import Outcome
 from tilegauge.report.csv_file import cell_text
 
 _PROVIDER = "IREE Codegen"
@@ -23,26 +24,28 @@ COLUMNS = (
 _LABEL_WIDTH = 14
 
 
-def _verification(row: OldToolRow) -> str:
+def _verification(row: Outcome) -> str:
     return "FAILED" if row["status"] in FAILED else "SUCCESS" if row["status"] == "ok" else "Not verified"
 
 
-def _figures(row: OldToolRow) -> tuple[str, str] | None:
+def _figures(dispatch: Dispatch, row: Outcome) -> tuple[str, str] | None:
     """Returns the milliseconds and the GFLOP/s as text, if the row was timed."""
     if not (time_ns := row["median_ns"]):
         return None
-    return f"{time_ns / 1e6:.6f}".rstrip("0").removesuffix("."), f"{row['flops'] / time_ns:.2f}"
+    flops = dispatch.operation.problem.loops().flops
+    return f"{time_ns / 1e6:.6f}".rstrip("0").removesuffix("."), f"{flops / time_ns:.2f}"
 
 
-def block_text(row: OldToolRow) -> str:
-    arguments = " ".join(f"--{name}={value}" for name, value in row["arguments"].items())
-    runtime, gflops = _figures(row) or ("Not profiled",) * 2
+def block_text(dispatch: Dispatch, row: Outcome) -> str:
+    operation = dispatch.operation
+    arguments = " ".join(f"--{name}={value}" for name, value in operation.arguments().items())
+    runtime, gflops = _figures(dispatch, row) or ("Not profiled",) * 2
     fields = {
-        "Dispatch": row["name"],
+        "Dispatch": dispatch.name,
         "Provider": _PROVIDER,
-        "OpKind": f"OperationKind.{_KINDS[row['kind']]}",
-        "Operation": row["operation"],
-        "Configuration": row["config"],
+        "OpKind": f"OperationKind.{_KINDS[operation.kind]}",
+        "Operation": operation.name,
+        "Configuration": dispatch.configuration,
         "Arguments": f"\n{'':{_LABEL_WIDTH + 2}}".join(textwrap.wrap(arguments, 80, break_on_hyphens=False)),
         "Verification": _verification(row),
         "Runtime(ms)": runtime,
@@ -73,12 +76,14 @@ class CsvReport:
         self._fresh |= not content.strip()
         self._gap = b"" if self._fresh or content.endswith(b"\n") else b"\r\n"
 
-    def add(self, row: OldToolRow) -> None:
-        classes = [name or "N/A" for name in (row["tile"], row["core"], row["instruction"])]
-        if row["tile"] == "default":
+    def add(self, dispatch: Dispatch, row: Outcome) -> None:
+        operation, program = dispatch.operation, dispatch.operation.scenario.program
+        classes = [name or "N/A" for name in (dispatch.tile, dispatch.core, dispatch.instruction)]
+        if dispatch.tile == "default":
             classes = ["Default"] * 3
-        cells = [*self._tags.values(), _PROVIDER, row["kind"], row["operation"], row["bytes"], row["flops"]]
-        cells += [*row["arguments"].values(), *classes, _verification(row), *(_figures(row) or ("", "Not run"))]
+        cells = [*self._tags.values(), _PROVIDER, operation.kind, operation.name, program.size_bytes, program.flops]
+        cells += [*operation.arguments().values(), *classes, _verification(row)]
+        cells += _figures(dispatch, row) or ("", "Not run")
         if self._fresh:
             write_whole(self._path, self._header)
         try:
