@@ -46,7 +46,7 @@ def limit_bytes() -> int:
 
 
 def entries(root: Path) -> list[Entry]:
-    """All that we keep in the cache, with the least recently used first."""
+    """Returns all that we keep in the cache, with the least recently used first."""
     found = []
     for folder in _FOLDERS:
         with suppress(OSError), os.scandir(root / folder) as listing:
@@ -98,7 +98,7 @@ def using(root: Path) -> Iterator[None]:
 
 
 def _store_entries(root: Path) -> list[Entry]:
-    """The trial store's files, which are never trimmed."""
+    """Returns the trial store's files, which are never trimmed."""
     paths = [root / f"{STORE}{suffix}" for suffix in ("", "-wal", "-shm")]
     return [Entry(path, path.stat().st_size, 0) for path in paths if path.is_file()]
 

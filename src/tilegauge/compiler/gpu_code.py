@@ -20,14 +20,14 @@ _VGPR_BYTES = 4
 
 
 def dump_flags(build: Build, folder: Path) -> list[str]:
-    """The flags that leave in `folder` what `read_kernels` needs. Only CUDA and ROCm have any."""
+    """Returns the flags that leave in `folder` what `read_kernels` needs. Only CUDA and ROCm have any."""
     if _CUDA in build.flags:
         return [f"--iree-hal-dump-executable-binaries-to={folder}"]
     return [f"--iree-hal-dump-executable-intermediates-to={folder}"] if _ROCM in build.flags else []
 
 
 def read_kernels(folder: Path, lowered: Op | None) -> list[GpuKernel]:
-    """All the kernels of a module. `lowered` is that module at `executable-targets`, if it could be read."""
+    """Returns all the kernels of a module. `lowered` is that module at `executable-targets`, if it could be read."""
     kernels = [kernel for path in sorted(folder.glob("*.ptx")) for kernel in _ptx_kernels(path.read_text(), lowered)]
     return kernels + [kernel for path in sorted(folder.glob("*.rocmasm")) for kernel in _amd_kernels(path.read_text())]
 
@@ -63,7 +63,7 @@ def _amd_kernels(assembly: str) -> Iterator[GpuKernel]:
 
 
 def assembled(binary: Binary) -> tuple[list[GpuKernel], str]:
-    """Its kernels with their registers and spills; and, where PTX could not be assembled to learn those, why not."""
+    """Returns the kernels with their registers and spills, and the reason if PTX could not be assembled for those."""
     if all(kernel.registers is not None for kernel in binary.kernels):
         return list(binary.kernels), ""
     if not (ptxas := shutil.which("ptxas")):

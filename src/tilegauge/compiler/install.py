@@ -30,7 +30,7 @@ class Toolchain:
 
 
 def tool_in(folder: Path, name: str) -> str:
-    """The path of a program in the user's own build."""
+    """Returns the path of a program in the user's own build."""
     if path := shutil.which(str(folder / name)):
         return path
     raise TilegaugeError(f"{folder} has no {name}; give --iree-bin-dir the `tools` folder of a build that has it")
@@ -66,7 +66,7 @@ def _described(compiler: str, hint: str, is_installed: bool) -> Toolchain:
 
 
 def _program_folders(root: Path) -> list[Path]:
-    """Where a virtual environment, an installation and a build tree keep their programs."""
+    """Returns where a virtual environment, an installation and a build tree keep their programs."""
     root = root.absolute()
     return [root.parent] if root.is_file() else [root, root / "bin", root / "tools"]
 
@@ -88,12 +88,12 @@ def interpreter_of(root: Path) -> str | None:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """The major and minor numbers of a version. A build from source has none."""
+    """Returns the major and minor numbers of a version. A build from source has none."""
     return tuple(map(int, found.groups())) if (found := re.match(r"(\d+)\.(\d+)", version)) else ()
 
 
 def untried(version: str) -> str | None:
-    """A warning, if the compiler is newer than any that we know."""
+    """Returns a warning, if the compiler is newer than any that we know."""
     if _release(version) <= NEWEST_TRIED:
         return None
     return f"IREE {version} is newer than those tried, {_RELEASES}; answers are checked, but tiles may not compile"
@@ -112,7 +112,7 @@ def runtime_version() -> str:
 
 
 def _build_stamp(compiler: Path) -> int:
-    """When the compiler was built. In a build tree the program is a stub, and only the library beside it changes."""
+    """Returns when the compiler was built. In a build tree the program is a stub, and only its library changes."""
     libraries = compiler.resolve().parent.glob("../lib*/libIREECompiler*")
     return max(path.stat().st_mtime_ns for path in (compiler, *filter(Path.exists, libraries)))
 

@@ -24,7 +24,7 @@ def driver_for(module: Path) -> str:
 
 
 def lacks_avx(module: Path) -> bool:
-    """Whether it holds x86 code, and none of it uses AVX. A module does not record the CPU that it was built for."""
+    """Says whether it holds x86 code of which none uses AVX. A module does not record the CPU it was built for."""
     try:
         with zipfile.ZipFile(module) as archive:
             libraries = [archive.read(name) for name in archive.namelist() if name.endswith(".so")]

@@ -44,7 +44,7 @@ def declared_signature(declaration: str) -> Signature:
 def outline(
     toolchain: Toolchain, source: Path, flags: Sequence[str], scratch: Path, timeout_s: float
 ) -> dict[str, Signature] | Failure:
-    """The public functions, as they stand once the compiler has formed and configured their dispatches."""
+    """Returns the public functions, as they stand once the compiler has formed and configured their dispatches."""
     output = scratch / "configured.mlir"
     stop = ["--compile-to=executable-configurations", *WITHOUT_WEIGHTS]
     child = run([toolchain.compiler, *flags, *stop, str(source), "-o", str(output)], timeout_s)
@@ -75,7 +75,7 @@ def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[s
 
 
 def _contraction(executable: Op, calls: int) -> Contraction | None:
-    """The executable's root op, if it multiplies and accumulates two operands of static shape."""
+    """Returns the executable's root op, if it multiplies and accumulates two operands of static shape."""
     for op in executable.walk():
         config = op.attribute("lowering_config") or ""
         is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V

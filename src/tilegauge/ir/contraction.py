@@ -49,7 +49,7 @@ def finish(fn: Function, loops: Loops, total: Value, bias: Value | None) -> Valu
 
 
 def plain_source(loops: Loops, arguments: Sequence[TensorType], result: TensorType, named_op: str | None) -> str:
-    """The function as a model importer would write it, with every choice left to the compiler."""
+    """Returns the function as a model importer would write it, with every choice left to the compiler."""
     fn = Function(arguments)
     lhs = fn.pad(fn.regroup(fn.arguments[0], loops.lhs.type.shape), loops.lhs)
     if any(

@@ -85,7 +85,7 @@ def read_dispatches(module: Op) -> dict[str, Dispatch]:
 
 
 def _element_bytes(op: Op) -> int:
-    """The size of the elements that the op computes with. The CPU widens small floats to f32."""
+    """Returns the size of the elements that the op computes with. The CPU widens small floats to f32."""
     dtype = op.operands[-1].type.dtype
     if dtype is None:
         return 4

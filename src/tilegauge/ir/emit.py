@@ -33,7 +33,7 @@ def indexing_map(loops: Iterable[str], operand: Operand) -> str:
 
 
 def _grouping(fine: Sequence[int], coarse: Sequence[int]) -> str:
-    """Which dimensions of `fine` make up each dimension of `coarse`."""
+    """Returns which dimensions of `fine` make up each dimension of `coarse`."""
     groups: list[list[int]] = []
     start = 0
     for position, extent in enumerate(coarse):
@@ -97,7 +97,7 @@ class Function:
         return Value(self.scalar(stem, op), type)
 
     def constant(self, value: float, dtype: DType | None = None) -> str:
-        """An `index` unless `dtype` is given."""
+        """Writes a constant, which is an `index` unless `dtype` is given."""
         literal = repr(float(value)) if dtype and dtype.is_float else int(value)
         return self.scalar("constant" if value else "zero", f"arith.constant {literal} : {dtype or 'index'}")
 
@@ -131,7 +131,7 @@ class Function:
         return self._tensor("view", f"{op} : {value.type} into {type}", type)
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
-        """Any view of the same memory. IREE leaves it where it is."""
+        """Returns any view of the same memory. IREE leaves it where it is."""
         type = TensorType(tuple(shape), value.type.dtype)
         return value if type == value.type else self._tensor("view", f"flow.tensor.reshape {value} -> {type}", type)
 

@@ -20,7 +20,7 @@ class Axis:
     pad: int = 0  # zeros on each side, not counted in `extent`
 
     def reach(self, extents: Mapping[str, int]) -> int:
-        """How much of the padded axis the loops cover. A stride may leave its end unread."""
+        """Returns how much of the padded axis the loops cover. A stride may leave its end unread."""
         return 1 + sum(step * (extents[loop] - 1) for loop, step in self.terms)
 
     @property
@@ -36,7 +36,7 @@ class Operand:
 
     @classmethod
     def over(cls, dtype: DType, extents: Mapping[str, int], loops: Iterable[str]) -> Operand:
-        """An operand with one axis for each of `loops`."""
+        """Returns an operand with one axis for each of `loops`."""
         return cls(dtype, tuple(Axis(extents[loop], ((loop, 1),)) for loop in loops))
 
     @property
@@ -97,7 +97,7 @@ class Loops:
         return math.prod(self.extents[loop] for loop in loops)
 
     def simplified(self) -> Loops:
-        """The same work on the same memory, with loops of one iteration dropped and neighbours merged.
+        """Returns the same work on the same memory, with loops of one iteration dropped and neighbours merged.
 
         A 1x1 convolution comes out as a matmul, and a matmul with one column as a matrix-vector product.
         """

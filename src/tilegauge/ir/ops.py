@@ -233,7 +233,7 @@ class Op:
             yield from op.walk(*names)
 
     def symbols(self, *names: str) -> dict[str, Op]:
-        """The ops with one of `names` that are directly inside this one, by their symbols."""
+        """Returns the ops with one of `names` that are directly inside this one, by their symbols."""
         return {op.symbol: op for op in self.body if op.name in names}
 
     @property
@@ -254,22 +254,22 @@ class Op:
         return self.raw.attributes[name] if self.has(name) else None
 
     def attribute(self, name: str) -> str | None:
-        """The attribute as MLIR spells it."""
+        """Returns the attribute as MLIR spells it."""
         return str(self.raw.attributes[name]) if self.has(name) else None
 
     def string(self, name: str) -> str | None:
-        """The text of a string, or the name in a reference to one symbol."""
+        """Returns the text of a string, or the name in a reference to one symbol."""
         return str(self.raw.attributes[name].value) if self.has(name) else None
 
     def integer(self, name: str) -> int | None:
         return int(self.raw.attributes[name].value) if self.has(name) else None
 
     def integers(self, name: str) -> tuple[int, ...]:
-        """The items of an array, or of dense elements."""
+        """Returns the items of an array, or of dense elements."""
         return tuple(int(getattr(item, "value", item)) for item in self.raw.attributes[name]) if self.has(name) else ()
 
     def number(self, name: str) -> float | None:
-        """The value of a scalar, or of dense elements that are all the same. It is None for any other attribute."""
+        """Returns the value of a scalar, or of dense elements that are all the same. Any other attribute has none."""
         ir, attribute = bindings(), self.raw_attribute(name)
         if isinstance(attribute, ir.DenseElementsAttr) and attribute.is_splat:
             attribute = attribute.get_splat_value()
@@ -305,5 +305,5 @@ class Op:
         return [loop for loop in range(maps[-1].loop_count) if loop not in maps[-1].loops] if maps else []
 
     def text(self) -> str:
-        """The op as MLIR text that needs none of its module's aliases."""
+        """Returns the op as MLIR text that needs none of its module's aliases."""
         return str(self.raw.get_asm(use_local_scope=True))

@@ -25,7 +25,7 @@ class Origin:
 
 
 def read_origins(flow: Op, nodes: Collection[str] | None) -> dict[str, Origin]:
-    """The origin of each dispatch, by name.
+    """Returns the origin of each dispatch, by name.
 
     `nodes` are the names of an ONNX model's nodes. Without them, dispatches are traced to lines of the source.
     """
@@ -42,7 +42,7 @@ def read_origins(flow: Op, nodes: Collection[str] | None) -> dict[str, Origin]:
 
 
 def read_arguments(flow: Op) -> dict[str, list[str]]:
-    """The types of the tensors that each function takes, by its name."""
+    """Returns the types of the tensors that each function takes, by its name."""
     return {
         name: [str(op.results[0].type) for op in function.walk("hal.tensor.import")]
         for name, function in flow.symbols("util.func").items()
@@ -50,7 +50,7 @@ def read_arguments(flow: Op) -> dict[str, list[str]]:
 
 
 def read_rewritten(flow: Op) -> dict[str, Counter[str]]:
-    """For each rewrite that took effect, how often it calls each dispatch."""
+    """Returns, for each rewrite that took effect, how often it calls each dispatch."""
     executables = flow.symbols("flow.executable")
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for call in _calls(flow):
@@ -93,7 +93,7 @@ def _product(sizes: Shape) -> int | None:
 
 
 def _flops(op: Op) -> int | None:
-    """The op's arithmetic. It is None for open sizes, and where it cannot be read off the op's loops."""
+    """Returns the op's arithmetic. It is None for open sizes, and where it cannot be read off the op's loops."""
     if op.name == "linalg.softmax":
         iterations, each = _product(op.results[0].type.shape), _SOFTMAX_FLOPS
     elif op.indexing_maps:
@@ -113,7 +113,7 @@ def _bytes_moved(op: Op) -> int | None:
 
 
 def _elements_read(tensor: Value) -> int | None:
-    """All of a tensor's elements, except that a gather reads only what it picks from its table."""
+    """Returns all of a tensor's elements, except that a gather reads only what it picks from its table."""
     elements = _product(tensor.type.shape)
     gathers = [user.parent for user in tensor.users if user.name == "tensor.extract"]
     picks = [_product(gather.extents) for gather in gathers if gather and gather.name == "linalg.generic"]

@@ -25,7 +25,7 @@ class Script:
         return name
 
     def find(self, clause: str, within: str) -> str:
-        """`within` itself is among the ops that are looked at."""
+        """Returns the ops that the clause matches. `within` itself is among those that are looked at."""
         return self.let(f"structured.match {clause} in {within} : ({OP}) -> {OP}")
 
     def require(self, ops: str, count: int) -> None:
@@ -88,7 +88,7 @@ class Script:
 
 
 def clause(name: str, attributes: Sequence[tuple[str, str]] = (), operand_types: Sequence[object] = ()) -> str:
-    """For `transform.structured.match`."""
+    """Returns the part of a `transform.structured.match` that says which ops it finds."""
     text = f'ops{{["{name}"]}}'
     if attributes:
         text += f" attributes {{{', '.join(f'{key} = {value}' for key, value in attributes)}}}"

@@ -28,7 +28,7 @@ def device_fields(
 
 
 def resource_fields(binary: Binary) -> DeviceFields:
-    """The most that any of its GPU kernels takes."""
+    """Returns the most that any of the binary's GPU kernels takes."""
     if not binary.kernels:
         return {}
     with hostlock.busy():
@@ -46,7 +46,7 @@ def resource_fields(binary: Binary) -> DeviceFields:
 
 
 def _device_time(verifier: Verifier, binary: Binary, median_ns: float) -> DeviceFields:
-    """From the device's timestamps, in a run of its own whose first call is left out."""
+    """Reads the time from the device's timestamps, in a run of its own whose first call is left out."""
     dispatches = verifier.profile(Verdict("ok", binary=binary, call_ns=round(median_ns * binary.launches)))
     total_ns = sum(dispatch.total_ns for dispatch in dispatches)
     return {"device_ns": round(total_ns / binary.launches)} if dispatches else {}

@@ -71,10 +71,8 @@ class Session:
         toolchain, flags = self.compiler.toolchain, self.target.flags
         if self.kind.has_own_compiler:
             # Such a compiler prints ops that only it can read. Signatures and loops are the same on any target.
-            toolchain, flags = (
-                find_toolchain(),
-                ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"),
-            )
+            toolchain = find_toolchain()
+            flags = ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host")
         with self.cache.scratch() as scratch, hostlock.busy():
             functions = outline(toolchain, problem.source, flags, scratch, self.settings.timeout_s)
         return functions if isinstance(functions, Failure) else file_scenario(imported, functions, runs)
@@ -111,7 +109,7 @@ def describe_machine(machine: Machine, **facts: Unpack[MachineRecord]) -> Machin
 
 
 def _runtime(settings: Settings, runner: Runner, runs: bool) -> Mapping[str, Any]:
-    """What the device says of itself. It is asked only where that matters, since the worker takes a while to start."""
+    """Asks the device about itself, but only where that matters, since the worker takes a while to start."""
     kind, is_our_runtime = TARGETS[settings.target], not (settings.python or settings.tools)
     if kind.has_own_compiler or (runs and not (settings.on_cpu and is_our_runtime)):
         return runner.describe()

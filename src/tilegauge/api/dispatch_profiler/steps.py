@@ -33,7 +33,7 @@ from tilegauge.tuning.device_rows import resource_fields
 from tilegauge.tuning.session import Session
 
 Log = Callable[[Literal["step", "detail", "warning"], str], None]
-_BATCH_SIZE = 100  # on a real card; elsewhere so many launches of a large problem would take many minutes
+_BATCH_SIZE = 100  # on a real card; without one, so many launches of a large problem would take many minutes
 _CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001  # roughly, as shares of a fast card's
 _PRINT_FLAG = "--mlir-print-ir-after-all"
 _REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")

@@ -39,7 +39,7 @@ def named_flags(triple: str, name: str, features: Sequence[str] = ()) -> tuple[s
 
 
 def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
-    """The flags for a machine with no compiler to ask, from `uname` and the features that all its cores list."""
+    """Returns the flags for a machine with no compiler to ask, from `uname` and the features of all its cores."""
 
     def values(key: str) -> set[str]:
         return set(re.findall(rf"^{key}\s*: *(.*)$", cpuinfo, re.MULTILINE))

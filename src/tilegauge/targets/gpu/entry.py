@@ -17,7 +17,7 @@ def _sizes(loops: Iterable[str], sizes: Mapping[str, int]) -> list[int]:
 
 
 def _levels(tiling: Tiling) -> tuple[dict[str, int], dict[str, int]]:
-    """A workgroup's tiles along the parallel loops, and along the reductions."""
+    """Returns a workgroup's tiles along the parallel loops, and along the reductions."""
     parallel = {loop: tiling.tiles[loop] for loop in tiling.loops.parallel}
     return parallel, {loop: size for loop, size in tiling.tiles.items() if loop not in parallel}
 

@@ -28,7 +28,7 @@ def _with_windows_copied(loops: Loops) -> Loops:
 
 
 def _with_reduction_split(loops: Loops, slices: int) -> Loops:
-    """The one reduction becomes two loops, of which the outer is parallel and has `slices` iterations."""
+    """Makes two loops of the one reduction, of which the outer is parallel and has `slices` iterations."""
     (reduction,) = loops.reductions
     parallel = {"slice": slices, **{loop: loops.extents[loop] for loop in loops.parallel}}
     extents = {**parallel, reduction: loops.depth // slices}
@@ -52,7 +52,7 @@ def _is_transposed(loops: Loops) -> bool:
 
 
 def product_loops(given: Loops, windows: str, slices: int) -> Loops:
-    """The loops of the dispatch that gets tiled."""
+    """Returns the loops of the dispatch that gets tiled."""
     loops = _unsplit(given, windows)
     if _is_transposed(loops):
         loops = replace(loops, lhs=loops.rhs, rhs=loops.lhs)
@@ -60,7 +60,7 @@ def product_loops(given: Loops, windows: str, slices: int) -> Loops:
 
 
 def _enlarged(fn: Function, value: Value, type: TensorType) -> Value:
-    """The value grown to `type`, with zeros after the end of each dimension."""
+    """Returns the value grown to `type`, with zeros after the end of each dimension."""
     if type == value.type:
         return value
     rank, zeros = len(type.shape), fn.zeros(type)

@@ -97,10 +97,10 @@ class GpuSpace:
         ]
 
     def choices(self, config: GpuConfig) -> dict[str, list[Any]]:
-        """The values, in order, that each knob takes in this family. Not all their combinations fit."""
+        """Returns the values, in order, that each knob takes in this family. Not all their combinations fit."""
         family = self.family(config)
         m, n, k = family.granules
-        sizes = [family.loops.size(family.rows), family.loops.size(family.columns), family.extents[family.summed]]
+        sizes = [family.loops.size(family.rows), family.loops.size(family.columns), family.depth]
         # SPIR-V has no ragged tiles, so there a divisor of any kind may save padding the operands.
         divides = self._gpu.is_spirv and config.form == "simt"
 
@@ -125,12 +125,12 @@ class GpuSpace:
         return [GpuConfig("default")]
 
     def _family_seeds(self, family: GpuConfig) -> list[tuple[float, GpuConfig]]:
-        """The family's best configurations by the cost model, one for each size of tile, with their costs."""
+        """Returns the family's best configurations by the cost model, one for each size of tile, with their costs."""
         choices, simt = self.choices(family), not family.instruction
         if simt:
             choices |= {name: choices[name][-3:] for name in ("part_m", "part_n") if family.form == "shared"}
         choices["tile_k"] = [size for size in choices["tile_k"] if size <= (16 if simt else 64)]
-        extent = self.family(family).extents[self.family(family).summed]
+        extent = self.family(family).depth
         dividing = [size for size in choices["tile_k"] if extent % size == 0]
         depths = dict.fromkeys([*choices["tile_k"][-2:], *dividing[-1:]])
         best: dict[tuple[int, int], tuple[float, GpuConfig]] = {}
@@ -202,5 +202,5 @@ class GpuSpace:
 
 
 def _reductions_are_contiguous(loops: Loops) -> bool:
-    """Whether the filter's reduction axes lie together, in which case IREE makes one loop of them."""
+    """Says whether the filter's reduction axes lie together, in which case IREE makes one loop of them."""
     return "".join("s" if loop in loops.reductions else " " for loop in loops.rhs.loops).strip().isalpha()

@@ -33,6 +33,7 @@ class Family:
         if config.windows == "igemm":  # all the reductions are one loop
             self.extents = {**{loop: loops.extents[loop] for loop in loops.parallel}, "terms": loops.depth}
         self.summed = [loop for loop in self.extents if loop not in loops.parallel][-1]  # the loop that `tile_k` tiles
+        self.depth = self.extents[self.summed]
 
     def _sides(self) -> tuple[list[str], list[str]]:
         """Returns the loops along which a tile has its rows, and those of its columns, innermost first."""
@@ -97,7 +98,7 @@ class Tiling(Family):
         return total + (held(config.tile_m, config.tile_n, self.accumulator) if stages_result else 0)
 
     def misfit(self) -> str | None:
-        """Why it cannot be built. IREE itself compiles some such configurations into wrong kernels."""
+        """Returns why it cannot be built. IREE itself compiles some such configurations into wrong kernels."""
         gpu, config = self.gpu, self.config
         m, n, k = self.granules
         if config.instruction and not self.instruction:
