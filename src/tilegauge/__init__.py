@@ -11,11 +11,11 @@ from tilegauge.core.version import VERSION
 if TYPE_CHECKING:
     from tilegauge.api.bench import bench
     from tilegauge.api.compare import compare
+    from tilegauge.api.options import Progress
     from tilegauge.api.profile import profile
     from tilegauge.api.tune import tune
     from tilegauge.capture.tables import Capture, read_capture
     from tilegauge.core.errors import TilegaugeError
-    from tilegauge.core.progress import Progress
     from tilegauge.frontends.mlir_file import Mlir
     from tilegauge.frontends.ops.conv2d import Conv2d
     from tilegauge.frontends.ops.matmul import Matmul
@@ -45,7 +45,7 @@ _HOMES = {
     "Capture": "capture.tables",
     "read_capture": "capture.tables",
     "TilegaugeError": "core.errors",
-    "Progress": "core.progress",
+    "Progress": "api.options",
     "Interrupted": "records.result",
     "Result": "records.result",
     "load": "records.result",

@@ -18,16 +18,12 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str
             "The module has no AVX code, so it was built for a generic CPU. "
             "Compile it with --iree-llvmcpu-target-cpu=host, which often makes it several times faster."
         )
-    if (
-        row["device"].startswith("local")
-        and threads > 1
-        and median_ns > _THREADS_MATTER_NS
-        and cpu_percent < _ONE_CORE_PERCENT
-    ):
+    could_use_more = row["device"].startswith("local") and threads > 1 and median_ns > _THREADS_MATTER_NS
+    if could_use_more and cpu_percent < _ONE_CORE_PERCENT:
         hint = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
-        yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). " + (
-            "Use -d local-task." if row["device"] == "local-sync" else hint
-        )
+        if row["device"] == "local-sync":
+            hint = "Use -d local-task."
+        yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). {hint}"
     if row.get("dropped_records"):
         yield (
             f"IREE dropped {row['dropped_records']:,} records, so calls and shares may be too low. "
@@ -44,6 +40,5 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str
         gain_ns = sum(map(saving, worth)) * median_ns
         yield (
             f"Worth tuning: {', '.join(kernel['name'] for kernel in worth)}. At {_REACHABLE_PERCENT}% of the roof "
-            f"that would save about {format_ns(gain_ns)} a call. "
-            "Run `tilegauge tune` on the model."
+            f"that would save about {format_ns(gain_ns)} a call. Run `tilegauge tune` on the model."
         )

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from tilegauge.api.options import CheckOptions, refuse_unknown
+from tilegauge.api.options import CheckOptions, Listener, Progress, refuse_unknown
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
@@ -17,7 +17,6 @@ from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import this_machine
-from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import

@@ -6,30 +6,22 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard, Unpack, cast
 
-from tilegauge.api.options import (
-    NOT_IN_ALTERNATION,
-    CompareOptions,
-    FilePath,
-    FunctionOptions,
-    SideOptions,
-    SizeOptions,
-    refuse_unknown,
-)
+from tilegauge.api.comparing.saved import Saved, compare_saved
+from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, Listener, SideOptions, refuse_unknown
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.progress import Listener
+from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import SOURCE_SUFFIXES
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CompareRow
 
 if TYPE_CHECKING:
-    from tilegauge.api.comparing.saved import Saved
     from tilegauge.frontends.problems import Problems
 
-_FOR_MODELS = ("feed_back", *SizeOptions.__annotations__, *FunctionOptions.__annotations__)
+_FOR_MODELS = ("feed_back", "cases", "dims", *FUNCTION_OPTIONS)
 
 
-def is_model(source: object) -> TypeGuard[FilePath]:
+def is_model(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".vmfb", *SOURCE_SUFFIXES)
 
 
@@ -55,8 +47,6 @@ def compare(
     limit = parse_share(threshold, "threshold")
     given = [name for name, value in options.items() if value not in (None, False, [], (), {})]
     if b is not None and not is_model(a) and not is_model(b):
-        from tilegauge.api.comparing.saved import compare_saved
-
         unused = [name.replace("_", "-") for name in given if name != "cache_dir"]
         if unused or budget is not None:
             what = unused[0] if unused else "budget"
@@ -76,7 +66,8 @@ def compare(
     from tilegauge.api.comparing.alternation import Alternation
 
     budget_s = parse_seconds("10s" if budget is None else budget, "budget")
-    alternation = Alternation(limit, budget_s, on_progress, options)
+    settings = Settings.for_models(options) if is_model(a) else Settings.of(options)
+    alternation = Alternation(options, settings, limit, budget_s, on_progress)
     if is_model(a):
         return alternation.of_models(a, b if is_model(b) else a)
     return alternation.of_problems(cast("Problems", a))

@@ -12,12 +12,13 @@ from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.outline import declared_signature
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.file_scenario import Imported, file_scenario
+from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin, read_arguments, read_origins
 from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts
+from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.runner import Runner
 from tilegauge.targets.torq import detect_torq
 from tilegauge.tuning.session import open_session
@@ -38,7 +39,7 @@ def model_problem(model: str | os.PathLike[str], options: ProfileOptions) -> Mli
 
 
 def model_runtime(options: ProfileOptions, usual_driver: str, threads: int, python: Sequence[str] | None) -> Runtime:
-    """The model gets a process of its own, so that the process' memory is the model's."""
+    """Returns a runtime that gives the model a process of its own, so that the process' memory is the model's."""
     driver, flags = options.get("device") or usual_driver, options.get("runtime_flags") or ()
     return Runtime(driver, threads, python, flags, options.get("tda") or Runtime.torq_allocator, dedicated=True)
 
@@ -56,8 +57,16 @@ def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple
     return scenario, scenario.callee(Binary(module.path, scenario.program.function, ""))
 
 
-def compile_model(imported: Imported, settings: Settings, on_poll: Callable[[], None]) -> Module | Failure:
-    """For the CPU or a GPU."""
+def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]) -> Module | Failure:
+    """Returns the module for the runner's device, which it compiles unless the file is compiled already."""
+    if not is_source(imported.source):
+        return Module(imported.source)
+    if runner.runtime.driver == "torq":
+        toolchain, torq = detect_torq(settings, runner.describe())  # of the environment that will run the module
+        compiler, build = Compiler(toolchain, BuildCache(settings.cache), "torq", 1), Build(imported.source, torq.flags)
+        with hostlock.busy():
+            binary = compiler.compile([build], settings.timeout_s)[build]
+        return binary if isinstance(binary, Failure) else Module(binary.path)
     with open_session(settings, runs=False) as session, hostlock.busy():
         build = Build(imported.source, session.target.flags)
         binary = session.compiler.compile([build], settings.timeout_s, on_poll=on_poll)[build]
@@ -66,12 +75,3 @@ def compile_model(imported: Imported, settings: Settings, on_poll: Callable[[], 
         flow = binary.ir("flow")
         origins = read_origins(flow, imported.graph.nodes if imported.graph else None)
         return Module(binary.path, origins, read_arguments(flow), session.machine)
-
-
-def compile_for_torq(imported: Imported, settings: Settings, runtime: RuntimeFacts) -> Module | Failure:
-    """With the compiler of the environment that will run it."""
-    toolchain, torq = detect_torq(settings, runtime)
-    build = Build(imported.source, torq.flags)
-    with hostlock.busy():
-        binary = Compiler(toolchain, BuildCache(settings.cache), "torq", 1).compile([build], settings.timeout_s)[build]
-    return binary if isinstance(binary, Failure) else Module(binary.path)

@@ -1,13 +1,27 @@
 """The keyword options of the verbs. They have the names of the flags, and None stands for an option's default."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
 from tilegauge.core.errors import suggestion
 
 FilePath: TypeAlias = str | os.PathLike[str]
 NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a running verb reports to its `on_progress`."""
+
+    problem: str
+    activity: str
+    problems_done: float  # with a fraction for the problem at hand
+    problems: int
+
+
+Listener: TypeAlias = Callable[[Progress], None]
 
 
 class ToolchainOptions(TypedDict, total=False):
@@ -51,8 +65,8 @@ class ModelOptions(FunctionOptions, SizeOptions, total=False):
     parameters: Sequence[FilePath] | None
 
 
-class RuntimeOptions(TypedDict, total=False):
-    """Where and how a model is called."""
+class ProfileOptions(BenchOptions, ModelOptions, total=False):
+    """Adds where and how a model is called."""
 
     device: str | None
     repeat: int | None
@@ -77,10 +91,6 @@ class SideOptions(TypedDict, total=False):
 
 class TuneOptions(BenchOptions, ModelOptions, total=False):
     tags: Mapping[str, str] | None
-
-
-class ProfileOptions(BenchOptions, ModelOptions, RuntimeOptions):
-    pass
 
 
 class CompareOptions(ProfileOptions, SideOptions, total=False):

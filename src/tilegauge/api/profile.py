@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
@@ -13,15 +13,8 @@ from typing import Unpack, cast
 import numpy as np
 
 from tilegauge.api.advice import next_steps
-from tilegauge.api.model_file import (
-    Module,
-    compile_for_torq,
-    compile_model,
-    model_problem,
-    model_runtime,
-    module_scenario,
-)
-from tilegauge.api.options import ProfileOptions, refuse_unknown
+from tilegauge.api.model_file import Module, model_problem, model_runtime, module_of, module_scenario
+from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
 from tilegauge.compiler.build import Failure
 from tilegauge.compiler.eviction import using
 from tilegauge.compiler.module import driver_for, lacks_avx
@@ -29,10 +22,10 @@ from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
-from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.settings import DRIVERS, Settings, split_command
-from tilegauge.frontends.file_scenario import Imported, import_file
+from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
+from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import GIVEN, Outputs, first_mismatch
 from tilegauge.measure.breakdown import breakdown, with_pools
@@ -40,7 +33,7 @@ from tilegauge.measure.rows import KEPT_REFERENCES, peer_fields
 from tilegauge.measure.stats import quantile, spread, thinned
 from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
 from tilegauge.records.result import Result
-from tilegauge.records.schema import Breakdown, MachineRecord, PeerFields, ProfileRow, SettingsRecord
+from tilegauge.records.schema import Breakdown, PeerFields, ProfileRow, SettingsRecord, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee
 from tilegauge.runtime.board import connected, is_remote, machine_of
@@ -73,18 +66,13 @@ def profile(
     if named_target and not options.get("target"):
         settings = replace(settings, target=named_target)
     _refuse_what_cannot_work(path, options, settings)
-
-    def report(activity: str, done: float) -> None:
-        if on_progress:
-            on_progress(Progress(path.stem, activity, done, 1))
-
-    python = split_command(settings.python)
+    problem, python = model_problem(model, options), split_command(settings.python)
     with ExitStack() as stack:
         if is_source(path):
             stack.enter_context(using(settings.cache))
         if python:
             stack.enter_context(connected(python))
-        job = _Profile(model, options, settings, report)
+        job = _Profile(problem, options, settings, on_progress)
         row = job.run()
     recorded = cast(SettingsRecord, replace(job.settings, python=None).recorded())
     return Result("profile", job.machine, recorded | {"runtime_flags": list(job.runtime.flags)}, [row])
@@ -93,8 +81,6 @@ def profile(
 def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Settings) -> None:
     if settings.cluster:
         raise TilegaugeError("a profile is of one machine, so takes no cluster; `python` reaches another")
-    if not path.is_file():
-        raise TilegaugeError(f"cannot read {path}: no such file")
     if (repeat := options.get("repeat")) is not None and repeat < 1:
         raise TilegaugeError(f"repeat must be 1 or more, not {repeat}")
     if not is_source(path) and (settings.compile_flags or settings.arch):
@@ -106,46 +92,38 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
 
 
 class _Profile:
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        options: ProfileOptions,
-        settings: Settings,
-        report: Callable[[str, float], None],
-    ) -> None:
-        self._problem, self._options, self._report = model_problem(model, options), options, report
-        python, path = split_command(settings.python), self._problem.source
-        self._host = machine_of(python)
-        self.settings = settings.on(self._host)
-        self.machine: MachineRecord = {}
+    def __init__(self, problem: Mlir, options: ProfileOptions, settings: Settings, listener: Listener | None) -> None:
+        self._problem, self._options, self._listener = problem, options, listener
+        python, path = split_command(settings.python), problem.source
+        host = machine_of(python)
+        self.settings, self.machine = settings.on(host), describe_machine(host)
         detected = "local-task" if is_source(path) else driver_for(path)
         driver = detected if settings.on_cpu else settings.driver
         runtime = model_runtime(options, driver, self.settings.threads, python)
-        self.runtime = replace(runtime, tools=settings.tools, cache_bytes=last_cache_bytes(vars(self._host)))
+        self.runtime = replace(runtime, tools=settings.tools, cache_bytes=last_cache_bytes(self.machine))
+
+    def _report(self, activity: str, done: float) -> None:
+        if self._listener:
+            self._listener(Progress(self._problem.name, activity, done, 1))
 
     def run(self) -> ProfileRow:
-        row: ProfileRow = {
-            "name": self._problem.name,
-            "path": os.fspath(self._problem.path),
-            "status": "ok",
-            "reason": "",
-            "median_ns": None,
-            "samples_ns": [],
-            "peak_rss_bytes": None,
-            "cpu_percent": None,
-            "kernels": [],
-            "device": self.runtime.driver,
-        }
+        row: ProfileRow = {"name": self._problem.name, "path": os.fspath(self._problem.path), **untimed("ok")}
+        row |= {"peak_rss_bytes": None, "cpu_percent": None, "kernels": [], "device": self.runtime.driver}
         with Runner(self.runtime) as runner:
             runner.launch()
             self._report("reading the model", 0)
             imported = import_file(self._problem, self.settings)
-            module = self._compiled(imported, runner)
+            facts = runner.describe()
+            self.machine["iree_runtime"] = facts["version"]
+            if facts["device"]:
+                self.machine["device"] = facts["device"].partition("\n")[0]
+            module = module_of(imported, self.settings, runner, lambda: self._report("compiling", 0.2))
             if isinstance(module, Failure):
                 return row | {"status": module.status, "reason": module.reason}
+            self.machine = module.machine | self.machine
             scenario, callee = module_scenario(imported, module, runner)
             row["function"], row["inputs"] = scenario.program.function, scenario.facts["inputs"]
-            row["simulated"], row["device_io"] = runner.describe()["simulated"], scenario.device_io
+            row["simulated"], row["device_io"] = facts["simulated"], scenario.device_io
             cases, timeout_s = scenario.cases(), self.settings.timeout_s
             try:
                 self._report("timing", 0.6)
@@ -164,24 +142,6 @@ class _Profile:
         is_generic = is_here and host_has_avx() and lacks_avx(module.path)
         row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic))
         return row
-
-    def _compiled(self, imported: Imported, runner: Runner) -> Module | Failure:
-        """Also describes the machine."""
-        facts = runner.describe()
-        module: Module | Failure
-        if not is_source(self._problem.source):
-            module = Module(imported.source)
-        elif self.runtime.driver == "torq":
-            module = compile_for_torq(imported, self.settings, facts)
-        else:
-            module = compile_model(imported, self.settings, lambda: self._report("compiling", 0.2))
-        compiled_on = module.machine if isinstance(module, Module) else {}
-        self.machine = cast(
-            MachineRecord, {**compiled_on, **describe_machine(self._host, iree_runtime=facts["version"])}
-        )
-        if facts["device"]:
-            self.machine["device"] = facts["device"].partition("\n")[0]
-        return module
 
     def _time(self, runner: Runner, callee: Callee, cases: Sequence[Case], row: ProfileRow) -> Outputs:
         """Adds the times to `row`, and returns the outputs of each case's first call."""
@@ -247,7 +207,7 @@ class _Profile:
                     break
 
     def _peer(self, runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Case]) -> tuple[Outputs, PeerFields]:
-        """The peer's outputs, which are none if it failed, and its time beside ours."""
+        """Returns the peer's outputs, which are none if it failed, and its time beside ours."""
         timeout_s, outputs = self.settings.timeout_s, []
         timing, peer = Timing(ours.executable, 0), Timing(theirs.executable, 0)
 

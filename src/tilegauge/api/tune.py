@@ -1,5 +1,6 @@
 """Searches for the fastest build of each problem within a budget, and delivers it."""
 
+import itertools
 import os
 import re
 import threading
@@ -9,13 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from tilegauge.api.options import TuneOptions, refuse_unknown
+from tilegauge.api.options import Listener, Progress, TuneOptions, refuse_unknown
 from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
-from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
@@ -76,21 +76,20 @@ def tune(
 
             # The first problems pay for the start.
             budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report_progress)
-            for row in tune_problem(
-                session, problem, budget, options.get("timeout"), folder and folder / names[number]
-            ):
+            destination = folder and folder / names[number]
+            for row in tune_problem(session, problem, budget, options.get("timeout"), destination):
                 # Saved as each problem ends, so that a run which is killed still describes its folder.
                 with saving:
                     done[number] = row
                     so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
-                    _save(folder, replace(so_far, tags=tags), finished=len(done) == len(gathered))
+                    _save(folder, so_far.tagged(tags), finished=len(done) == len(gathered))
                 yield row
 
         try:
             result = sessions[0].collect("tune", side_by_side(sessions, range(len(gathered)), work), budget_s=budget_s)
-            return replace(result, tags=tags)
+            return result.tagged(tags)
         except Interrupted as stop:
-            stop.result = replace(stop.result, tags=tags)
+            stop.result = stop.result.tagged(tags)
             if stop.result.results:
                 _save(folder, stop.result, finished=False)
             raise
@@ -114,8 +113,8 @@ def _folder_names(problems: Sequence[Problem]) -> Iterator[str]:
     for problem in problems:
         safe = re.sub(r"[^\w .,+=@()-]", "_", problem.name).encode()[:200].decode(errors="ignore")
         name = stem = re.sub(r"^[.-]|[. ]$", "_", safe)
-        number = 1
+        numbers = itertools.count(2)
         while name.casefold() in taken:
-            name = f"{stem}_{(number := number + 1)}"
+            name = f"{stem}_{next(numbers)}"
         taken.add(name.casefold())
         yield name

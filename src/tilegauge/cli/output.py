@@ -12,12 +12,12 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as Bar
 from rich.text import Text
 
+from tilegauge.api.options import Listener, Progress
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.result_flags import Outputs
 from tilegauge.compiler.install import untried
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS
-from tilegauge.core.progress import Listener, Progress
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
 from tilegauge.report.files import Named, reading, rendered, write_results

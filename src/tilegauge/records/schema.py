@@ -32,7 +32,7 @@ class Outcome(TypedDict, total=False):
 
 
 class ProblemFields(TypedDict, total=False):
-    """What was run: a generated op's fields, or a file's path and function."""
+    """What was run: a generated op's fields, or a file's path and function; and its configuration."""
 
     op: str
     path: str
@@ -40,6 +40,8 @@ class ProblemFields(TypedDict, total=False):
     inputs: str  # `given` or `made up`
     dims: dict[str, int]
     checked_against: str
+    config: str | None
+    knobs: dict[str, Any]  # each schedule space has its own
     m: int
     n: int
     k: int
@@ -72,14 +74,6 @@ class WorkFields(TypedDict, total=False):
     bytes: Amount | None
     gflops: Amount | None
     gbps: Amount | None
-
-
-class SpeedupFields(TypedDict, total=False):
-    """The speed-up over IREE's default, with its 95% interval."""
-
-    speedup: Amount | None
-    speedup_low: Amount
-    speedup_high: Amount
 
 
 class RatioFields(TypedDict, total=False):
@@ -187,11 +181,6 @@ class Breakdown(TypedDict, total=False):
     roofs: Roofs
 
 
-class ConfigFields(TypedDict, total=False):
-    config: str | None
-    knobs: dict[str, Any]  # each schedule space has its own
-
-
 class Trial(TypedDict, total=False):
     """One candidate of a search."""
 
@@ -225,7 +214,10 @@ class BaseRow(Outcome, total=False):
     name: Required[str]
 
 
-class BenchRow(BaseRow, ProblemFields, WorkFields, ConfigFields, SpeedupFields, PeerFields, DeviceFields, total=False):
+class BenchRow(BaseRow, ProblemFields, WorkFields, PeerFields, DeviceFields, total=False):
+    speedup: Amount | None  # over IREE's default, with its 95% interval
+    speedup_low: Amount
+    speedup_high: Amount
     resumed: bool
 
 
@@ -284,7 +276,7 @@ class CaptureRow(BaseRow, total=False):
     max_ns: Amount
 
 
-class SideRow(BaseRow, ProblemFields, WorkFields, ConfigFields, MemoryFields, Breakdown, total=False):
+class SideRow(BaseRow, ProblemFields, WorkFields, MemoryFields, Breakdown, total=False):
     """What a comparison reads from the row of A or of B, whichever verb measured it."""
 
     device: str
@@ -294,7 +286,7 @@ class SideRow(BaseRow, ProblemFields, WorkFields, ConfigFields, MemoryFields, Br
     share: Amount
 
 
-class CompareRow(BaseRow, ProblemFields, WorkFields, ConfigFields, RatioFields, total=False):
+class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):
     """The usual keys describe B, and those that start with `base_` describe A."""
 
     regression: bool
@@ -319,11 +311,6 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, ConfigFields, RatioFields, 
     share: Amount | None
 
 
-def time_ns(row: Outcome) -> float:
-    """Returns the row's median time, or 0 if it was not timed."""
-    return row["median_ns"] or 0
-
-
 ROW_TYPES: dict[str, type] = {
     "bench": BenchRow,
     "tune": TuneRow,
@@ -332,6 +319,15 @@ ROW_TYPES: dict[str, type] = {
     "capture": CaptureRow,
     "compare": CompareRow,
 }
+
+
+def untimed(status: Status, reason: str = "") -> Outcome:
+    return {"status": status, "reason": reason, "median_ns": None, "samples_ns": []}
+
+
+def time_ns(row: Outcome) -> float:
+    """Returns the row's median time, or 0 if it was not timed."""
+    return row["median_ns"] or 0
 
 
 class MachineRecord(TypedDict, total=False):

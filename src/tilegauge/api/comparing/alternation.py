@@ -1,29 +1,32 @@
 """Compares two modules, or two builds of the same problems, by running them in turns."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
-from typing import cast
+from typing import Any, Self, cast
 
 from tilegauge.api.comparing.rows import compared_row, differences, summarise
-from tilegauge.api.comparing.sides import Side
 from tilegauge.api.model_file import Module, model_problem, model_runtime, module_scenario
-from tilegauge.api.options import CompareOptions
+from tilegauge.api.options import CompareOptions, Listener, Progress
 from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.compiler.compiler import BATCH_SIZE
+from tilegauge.compiler.compiler import BATCH_SIZE, Compiler
 from tilegauge.compiler.eviction import using
+from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
 from tilegauge.compiler.module import driver_for
+from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.core.cases import Case
+from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
-from tilegauge.core.progress import Listener, Progress
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import Settings, split_words
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source
+from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Outputs, first_mismatch
@@ -34,13 +37,64 @@ from tilegauge.measure.rows import KEPT_SAMPLES
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.verify import any_finite, describe_mismatch
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow
+from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import Recording, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, describe_machine, open_session
+
+_CROWDED = "other programs kept the cores busy, which can hide a change; run it again when they are done"
+
+
+@dataclass
+class _Side:
+    """How one side is compiled, and what runs it."""
+
+    letter: str
+    flags: list[str]
+    iree: Path | None
+    python: list[str]
+    facts: MachineRecord  # its toolchain, as that becomes known
+
+    @classmethod
+    def of(cls, letter: str, options: Mapping[str, Any]) -> Self:
+        flags, iree, python = (options.get(f"{name}_{letter}") for name in ("flags", "iree", "python"))
+        flags, iree = split_words(flags, f"--flags-{letter}"), Path(iree) if iree else None
+        if iree and not iree.exists():
+            raise TilegaugeError(f"--iree-{letter}: there is no {iree}")
+        if repeats_dispatches([*flags, *(options.get("compile_flags") or ())]):
+            raise TilegaugeError(f"compare checks every answer, so takes no {REPEAT_FLAG}")
+        own = iree and interpreter_of(iree)
+        command = split_words(python, f"--python-{letter}") or (
+            [own] if own else split_words(options.get("python"), "--python")
+        )
+        return cls(letter, flags, iree, command, {})
+
+    def label(self, model: str, other: Self) -> str:
+        python = shlex.join(self.python) if self.python != other.python else ""
+        own = " ".join(filter(None, [os.fspath(self.iree) if self.iree else python, *self.flags]))
+        return " with ".join(filter(None, [model, own])) or "IREE's defaults"
+
+    @cached_property
+    def _toolchain(self) -> Toolchain | None:
+        return compiler_of(self.iree) if self.iree else None
+
+    def compile(self, session: Session, builds: Sequence[Build], on_poll: Callable[[], None]) -> list[Binary | Failure]:
+        compiler, settings = session.compiler, session.settings
+        if self._toolchain:
+            compiler = Compiler(self._toolchain, session.cache, digest(session.machine), settings.compile_jobs)
+        own = [replace(build, flags=(*build.flags, *self.flags)) for build in builds]
+        with hostlock.busy():
+            if own and self.flags and "iree_compiler" not in self.facts:
+                # A misspelt flag is bad usage, and must not pass for a regression in every row.
+                child = try_flags(compiler.toolchain, own[0].flags)
+                if failure := compile_failure(child):
+                    raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")
+            self.facts["iree_compiler"] = compiler.toolchain.version
+            compiled = compiler.compile(own, settings.timeout_s, on_poll=on_poll)
+        return [compiled[build] for build in own]
 
 
 @dataclass
@@ -55,18 +109,19 @@ class _Entry:
 
     def row(self, checked: bool) -> SideRow:
         failure = self.failure or (self.arm and self.arm.failure)
-        row: SideRow = {"name": self.name, "status": "ok", "reason": "", "median_ns": None, "samples_ns": []}
         if failure:
-            return row | {"status": failure.status, "reason": failure.reason}
+            return {"name": self.name, **untimed(failure.status, failure.reason)}
         if not checked:
-            row |= {"status": "unverified", "reason": "the other side gave no answer to check against"}
-        return row
+            return {"name": self.name, **untimed("unverified", "the other side gave no answer to check against")}
+        return {"name": self.name, **untimed("ok")}
 
 
 class Alternation:
-    def __init__(self, threshold: float, budget_s: float, listener: Listener | None, options: CompareOptions) -> None:
-        self._sides = Side.of("a", options), Side.of("b", options)
-        self._options = options
+    def __init__(
+        self, options: CompareOptions, settings: Settings, threshold: float, budget_s: float, listener: Listener | None
+    ) -> None:
+        self._sides = _Side.of("a", options), _Side.of("b", options)
+        self._options, self._settings = options, replace(settings, python=None)  # each side has its own interpreter
         self._threshold, self._budget_s, self._listener = threshold, budget_s, listener
         self._rows: list[CompareRow] = []
         self._changes: list[Change] = []
@@ -77,30 +132,26 @@ class Alternation:
             self._listener(Progress(name, activity, len(self._rows) + part, self._total))
 
     def of_problems(self, problems: Problems) -> Result[CompareRow]:
-        settings = replace(Settings.of(self._options), python=None)  # each side has its own
-        gathered = gather(problems, self._options.get("filter"), settings, runs=True)
+        gathered = gather(problems, self._options.get("filter"), self._settings, runs=True)
         gathered = with_file_options(gathered, {"parameters": self._options.get("parameters")}, takes_models=True)
         self._total = len(gathered)
-        with open_session(settings, runs=False) as session:
-            return self._collect(self._problem_rows(session, gathered), session.machine, settings, (None, None))
+        with open_session(self._settings, runs=False) as session:
+            return self._collect(self._problem_rows(session, gathered), session.machine)
 
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result[CompareRow]:
-        settings = replace(Settings.for_models(self._options), python=None)
-        paths = Path(a).absolute(), Path(b).absolute()
+        models = model_problem(a, self._options), model_problem(b, self._options)
+        paths = [model.source for model in models]
         for side, path in zip(self._sides, paths, strict=True):
-            if not path.is_file():
-                raise TilegaugeError(f"cannot read {path}: no such file")
             needs_compiler = side.flags or (side.iree and not side.python)
             if needs_compiler and not is_source(path):
                 raise TilegaugeError(f"{path.name} is compiled already; another compiler or its flags need its source")
-        if (settings.compile_flags or settings.arch) and not any(map(is_source, paths)):
+        if (self._settings.compile_flags or self._settings.arch) and not any(map(is_source, paths)):
             raise TilegaugeError("both modules are compiled already; compiler flags and --arch need their source")
-        names = os.fspath(a), os.fspath(b)
-        with using(settings.cache):
-            return self._collect(self._model_rows(settings, paths), describe_machine(this_machine()), settings, names)
+        with using(self._settings.cache):
+            return self._collect(self._model_rows(models), describe_machine(this_machine()), os.fspath(a), os.fspath(b))
 
     def _collect(
-        self, rows: Iterator[CompareRow], machine: Mapping[str, object], settings: Settings, names: Sequence[str | None]
+        self, rows: Iterator[CompareRow], machine: MachineRecord, model_a: str = "", model_b: str = ""
     ) -> Result[CompareRow]:
         interrupted = False
         try:
@@ -109,21 +160,18 @@ class Alternation:
         except KeyboardInterrupt:
             interrupted = True
         a, b = self._sides
-        recorded = cast(SettingsRecord, settings.recorded())
-        recorded |= {"method": "alternation", "a": a.label(names[0], b), "b": b.label(names[1], a)}
+        recorded = cast(SettingsRecord, self._settings.recorded())
+        recorded |= {"method": "alternation", "a": a.label(model_a, b), "b": b.label(model_b, a)}
         recorded |= {"threshold": self._threshold, "budget_s": self._budget_s}
         warnings = differences(a.facts, b.facts)
         if any(row.get("crowded") for row in self._rows):
-            warnings.append(
-                "other programs kept the cores busy, which can hide a change; run it again when they are done"
-            )
-        if settings.cluster:
+            warnings.append(_CROWDED)
+        if self._settings.cluster:
             warnings.append("both sides ran on this machine; an alternation makes no use of a cluster")
         if self._simulated:
             warnings.append("it ran on a simulator, whose times say nothing of the hardware's")
         summary = summarise(self._rows, self._changes, self._threshold, warnings)
-        described = cast(MachineRecord, {**machine, **b.facts})
-        result = Result("compare", described, recorded, self._rows, interrupted, summary)
+        result = Result("compare", machine | b.facts, recorded, self._rows, interrupted, summary)
         if interrupted:
             raise Interrupted(result)
         return result
@@ -138,13 +186,11 @@ class Alternation:
             compiled = [iter(side.compile(session, builds, on_poll)) for side in self._sides]
             for name, scenario in group:
                 if isinstance(scenario, Failure):
-                    yield self._timed(_Entry(name, scenario), _Entry(name, scenario), session.settings, known=False)
+                    yield self._timed(_Entry(name, scenario), _Entry(name, scenario), known=False)
                 else:
-                    yield self._problem_row(name, scenario, [next(each) for each in compiled], session.settings)
+                    yield self._problem_row(name, scenario, [next(each) for each in compiled])
 
-    def _problem_row(
-        self, name: str, scenario: Scenario, binaries: Sequence[Binary | Failure], settings: Settings
-    ) -> CompareRow:
+    def _problem_row(self, name: str, scenario: Scenario, binaries: Sequence[Binary | Failure]) -> CompareRow:
         self._report(name, "verifying")
         with hostlock.busy():
             cases = scenario.cases()
@@ -153,26 +199,25 @@ class Alternation:
             if isinstance(binary, Failure):
                 entries.append(_Entry(name, binary))
                 continue
-            with self._runner(side, binary.path, settings) as runner:
-                callee = scenario.callee(binary)
-                entries.append(self._checked(name, side, runner, scenario, callee, cases, settings.timeout_s))
+            with self._runner(side, binary.path) as runner:
+                entries.append(self._checked(name, side, runner, scenario, scenario.callee(binary), cases))
         a, b = entries
         known = cases[-1].expected is not None
         if not known:
             _hold_to_a(a, b)
-        row = self._timed(a, b, settings, known)
-        row = {**row, **scenario.facts, "flops": scenario.program.flops}
+        row: CompareRow = {**self._timed(a, b, known), **scenario.facts, "flops": scenario.program.flops}
         if not known:
             row["checked_against"] = "each other"
         return row
 
-    def _model_rows(self, settings: Settings, paths: Sequence[Path]) -> Iterator[CompareRow]:
-        a, b = (self._model_entry(side, path, settings) for side, path in zip(self._sides, paths, strict=True))
+    def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
+        a, b = map(self._model_entry, self._sides, models)
         if a.scenario and b.scenario and a.scenario.program.arguments != b.scenario.program.arguments:
-            raise TilegaugeError(f"{paths[0].name} and {paths[1].name} take different inputs, so do different work")
+            names = " and ".join(model.source.name for model in models)
+            raise TilegaugeError(f"{names} take different inputs, so do different work")
         _hold_to_a(a, b)
         known = bool(self._options.get("expected_outputs"))
-        row = self._timed(a, b, settings, known, whole_model=True)
+        row = self._timed(a, b, known, whole_model=True)
         row |= {"op": "model", "checked_against": "expected output and each other" if known else "each other"}
         if b.scenario:
             row["inputs"] = b.scenario.facts["inputs"]
@@ -180,8 +225,8 @@ class Alternation:
             row |= {"status": "unverified", "base_status": "unverified", "reason": "no output holds a finite number"}
         yield row
 
-    def _model_entry(self, side: Side, path: Path, settings: Settings) -> _Entry:
-        problem, module = model_problem(path, self._options), Module(path)
+    def _model_entry(self, side: _Side, problem: Mlir) -> _Entry:
+        settings, path, module = self._settings, problem.source, Module(problem.source)
         if not is_source(path):
             imported = import_file(replace(problem, dims={}), settings)  # they may be for the other side
         elif not settings.on_cpu:
@@ -195,27 +240,20 @@ class Alternation:
             if isinstance(binary, Failure):
                 return _Entry(path.stem, binary)
             module = Module(binary.path)
-        with self._runner(side, module.path, settings) as runner:
+        with self._runner(side, module.path) as runner:
             scenario, callee = module_scenario(imported, module, runner)
             cases = list(scenario.cases())
             if expected := cases[0].expected:
                 values = [one.values for one in expected]
                 expected = tuple(map(scenario.tolerance.for_outputs(values).around, values))
                 cases = [replace(cases[0], name="the inputs", expected=expected)]
-            return self._checked(path.stem, side, runner, scenario, callee, cases, settings.timeout_s)
+            return self._checked(path.stem, side, runner, scenario, callee, cases)
 
-    def _runner(self, side: Side, module: Path, settings: Settings) -> Runner:
-        return Runner(model_runtime(self._options, driver_for(module), settings.threads, side.python or None))
+    def _runner(self, side: _Side, module: Path) -> Runner:
+        return Runner(model_runtime(self._options, driver_for(module), self._settings.threads, side.python or None))
 
     def _checked(
-        self,
-        name: str,
-        side: Side,
-        runner: Runner,
-        scenario: Scenario,
-        callee: Callee,
-        cases: Sequence[Case],
-        timeout_s: float,
+        self, name: str, side: _Side, runner: Runner, scenario: Scenario, callee: Callee, cases: Sequence[Case]
     ) -> _Entry:
         """Runs the very module that will be timed on each case."""
         facts, outputs = runner.describe(), []
@@ -225,17 +263,17 @@ class Alternation:
             runner.load(callee, cases)
             for case in cases:
                 try:
-                    outputs.append(runner.call(callee, case, timeout_s)[0])
+                    outputs.append(runner.call(callee, case, self._settings.timeout_s)[0])
                 except WorkerLost as lost:
                     return _Entry(name, lost.failure, scenario)
                 if case.expected and (mismatch := describe_mismatch(outputs[-1], case.expected)):
                     return _Entry(name, Failure("wrong", f"on {case.name}, {mismatch}"), scenario, outputs=outputs)
         return _Entry(name, None, scenario, Arm(runner.runtime, callee, scenario.timed(cases)), outputs)
 
-    def _timed(self, a: _Entry, b: _Entry, settings: Settings, known: bool, whole_model: bool = False) -> CompareRow:
+    def _timed(self, a: _Entry, b: _Entry, known: bool, whole_model: bool = False) -> CompareRow:
         change = None
         if a.arm and b.arm and not b.failure:
-            terms = Terms(self._threshold, RISK / self._total, self._budget_s, settings.timeout_s, whole_model)
+            terms = Terms(self._threshold, RISK / self._total, self._budget_s, self._settings.timeout_s, whole_model)
             change = compare_in_turns(a.arm, b.arm, terms, lambda part: self._report(b.name, "timing", 0.9 * part))
         rows = [entry.row(known or bool(a.outputs and b.outputs)) for entry in (a, b)]
         if not (change and a.arm and b.arm):
@@ -244,7 +282,7 @@ class Alternation:
             rows[number] |= {"median_ns": arm.median_ns, "samples_ns": thinned(arm.samples_ns, KEPT_SAMPLES)}
             if whole_model:
                 self._report(b.name, "recording the kernels", 0.9)
-                rows[number] = _with_memory_and_dispatches(rows[number], arm, settings.timeout_s)
+                rows[number] = _with_memory_and_dispatches(rows[number], arm, self._settings.timeout_s)
         self._changes.append(change)
         row = compared_row(rows[0], rows[1], change, self._threshold)
         return row | {"rounds": len(b.arm.blocks), "crowded": fmean(b.arm.crowded) >= 0.5}

@@ -1,14 +1,15 @@
-"""Finds which row of one run is which row of another."""
+"""Pairs the rows, or the kernels, of one run with those of another."""
 
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
-from tilegauge.records.schema import DispatchRow, SideRow
+from tilegauge.records.schema import DispatchChange, DispatchRow, SideRow, time_ns
 
 T = TypeVar("T", SideRow, DispatchRow)
 Pair: TypeAlias = tuple[T | None, T | None]
+_MOSTLY_KERNELS = 0.6  # of a call's time
 
 
 def _paired(a: Sequence[T], b: Sequence[T], *keys: Callable[[T], Hashable | None]) -> list[Pair[T]]:
@@ -54,3 +55,35 @@ def match_kernels(a: Sequence[T], b: Sequence[T]) -> list[Pair[T]]:
     order = {id(kernel): place for place, kernel in enumerate((*b, *a))}
     pairs = _paired(numbered(a), numbered(b), lambda kernel: kernel["name"], unnumbered)
     return sorted(pairs, key=lambda pair: order[id(pair[1] or pair[0])])
+
+
+def _calls(kernel: DispatchRow | None) -> float:
+    return kernel.get("calls") or 1 if kernel else 0
+
+
+def _total_ns(kernel: DispatchRow | None) -> float:
+    """Returns a kernel's time in one call of the model."""
+    return kernel.get("total_ns") or kernel.get("median_ns", 0) * _calls(kernel) if kernel else 0
+
+
+def kernel_changes(a: SideRow, b: SideRow, ratio: float) -> list[DispatchChange]:
+    """Pairs the kernels of two models, with those that changed most first.
+
+    Kernels are recorded in a run of their own, when the machine had another speed. Their shares hold all the same,
+    so each side's kernels are scaled to add up to its time. Not so where most of a call is spent outside them.
+    """
+    total_a, total_b = (sum(map(_total_ns, side["kernels"])) for side in (a, b))
+    scale_a = scale_b = 1.0
+    if total_a > _MOSTLY_KERNELS * time_ns(a) and total_b > _MOSTLY_KERNELS * time_ns(b):
+        scale_a, scale_b = time_ns(a) / total_a, time_ns(a) * ratio / total_b
+    rows = []
+    for before, after in match_kernels(a["kernels"], b["kernels"]):
+        known = after or before
+        assert known
+        row: DispatchChange = {"name": known["name"], "base_name": before["name"] if before else None}
+        row |= {"base_calls": _calls(before), "base_total_ns": round(_total_ns(before) * scale_a)}
+        row |= {"calls": _calls(after), "total_ns": round(_total_ns(after) * scale_b)}
+        if known.get("nodes"):
+            row["nodes"] = known["nodes"]
+        rows.append(row)
+    return sorted(rows, key=lambda row: -abs(row["total_ns"] - row["base_total_ns"]))

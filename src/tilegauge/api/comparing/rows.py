@@ -3,25 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilegauge.api.comparing.matching import match_kernels
+from tilegauge.api.comparing.matching import kernel_changes
 from tilegauge.measure.change import Change, overall, regressed, verdict
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED
-from tilegauge.records.schema import (
-    CompareRow,
-    DispatchChange,
-    DispatchRow,
-    MemoryChange,
-    MemoryFields,
-    RatioFields,
-    SideRow,
-    Summary,
-    time_ns,
-)
+from tilegauge.records.schema import CompareRow, MemoryChange, MemoryFields, RatioFields, SideRow, Summary
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.
 _PROCESS_SLACK_BYTES, _DEVICE_SLACK_BYTES = 2 << 20, 64 << 10
-_MOSTLY_KERNELS = 0.6  # of a call's time
 _NOT_TIMED: RatioFields = {"ratio": None, "ratio_low": None, "ratio_high": None, "verdict": "not timed"}
 _DIFFERENCES = {
     "the machine differs": ("cpu", "cores", "system", "host", "arch", "device"),
@@ -75,7 +64,7 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
         row.update(compared_memory(a, b, threshold))
         row["regression"] |= regressed(change.ratio, threshold)
         if a.get("kernels") and b.get("kernels"):
-            row["kernels"] = _kernel_changes(a, b, change.ratio.value)
+            row["kernels"] = kernel_changes(a, b, change.ratio.value)
     return row
 
 
@@ -106,38 +95,6 @@ def compared_memory(a: MemoryFields, b: MemoryFields, threshold: float) -> Memor
         worst = min(verdicts, key=("larger", "cannot tell", "smaller", "same").index)
         change |= {"memory_verdict": worst, "regression": worst == "larger"}
     return change
-
-
-def _calls(kernel: DispatchRow | None) -> float:
-    return kernel.get("calls") or 1 if kernel else 0
-
-
-def _total_ns(kernel: DispatchRow | None) -> float:
-    """Returns a kernel's time in one call of the model."""
-    return kernel.get("total_ns") or kernel.get("median_ns", 0) * _calls(kernel) if kernel else 0
-
-
-def _kernel_changes(a: SideRow, b: SideRow, ratio: float) -> list[DispatchChange]:
-    """Pairs the kernels of two models, with those that changed most first.
-
-    Kernels are recorded in a run of their own, when the machine had another speed. Their shares hold all the same,
-    so each side's kernels are scaled to add up to its time. Not so where most of a call is spent outside them.
-    """
-    total_a, total_b = (sum(map(_total_ns, side["kernels"])) for side in (a, b))
-    scale_a = scale_b = 1.0
-    if total_a > _MOSTLY_KERNELS * time_ns(a) and total_b > _MOSTLY_KERNELS * time_ns(b):
-        scale_a, scale_b = time_ns(a) / total_a, time_ns(a) * ratio / total_b
-    rows = []
-    for before, after in match_kernels(a["kernels"], b["kernels"]):
-        known = after or before
-        assert known
-        row: DispatchChange = {"name": known["name"], "base_name": before["name"] if before else None}
-        row |= {"base_calls": _calls(before), "base_total_ns": round(_total_ns(before) * scale_a)}
-        row |= {"calls": _calls(after), "total_ns": round(_total_ns(after) * scale_b)}
-        if known.get("nodes"):
-            row["nodes"] = known["nodes"]
-        rows.append(row)
-    return sorted(rows, key=lambda row: -abs(row["total_ns"] - row["base_total_ns"]))
 
 
 def differences(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:

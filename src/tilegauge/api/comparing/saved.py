@@ -1,7 +1,5 @@
 """Opens what was measured earlier, a result file or a capture, and compares two such."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tilegauge.api.comparing.matching import Pair, match_kernels, match_rows
 from tilegauge.api.comparing.rows import compared_memory, compared_row, differences, is_timed, summarise
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.measure.change import RISK, between_runs, noise_between
 from tilegauge.records.result import Result, load
 from tilegauge.records.schema import CompareRow, SettingsRecord, SideRow
@@ -23,13 +21,10 @@ _WORK = ("op", "flops", "dtype", "result_dtype", "epilogue", "function")
 
 
 def _is_capture(path: Path) -> bool:
-    if path.suffix.lower() == ".json" or not path.is_file():
+    if path.suffix.lower() in (".json", ".ireeprof") or not path.is_file():
         return path.suffix.lower() == ".ireeprof"
-    try:
-        with path.open("rb") as stream:
-            return path.suffix.lower() == ".ireeprof" or stream.read(len(_CAPTURE_MAGIC)) == _CAPTURE_MAGIC
-    except OSError:
-        return False  # `load` says why
+    with explained(f"cannot read {path}"), path.open("rb") as stream:
+        return stream.read(len(_CAPTURE_MAGIC)) == _CAPTURE_MAGIC
 
 
 def open_saved(source: Saved) -> Result:
