@@ -22,7 +22,7 @@ from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
-from tilegauge.core.settings import DRIVERS, Settings, split_command
+from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
@@ -66,12 +66,12 @@ def profile(
     if named_target and not options.get("target"):
         settings = replace(settings, target=named_target)
     _refuse_what_cannot_work(path, options, settings)
-    problem, python = model_problem(model, options), split_command(settings.python)
+    problem = model_problem(model, options)
     with ExitStack() as stack:
         if is_source(path):
             stack.enter_context(using(settings.cache))
-        if python:
-            stack.enter_context(connected(python))
+        if settings.interpreter:
+            stack.enter_context(connected(settings.interpreter))
         job = _Profile(problem, options, settings, on_progress)
         row = job.run()
     recorded = cast(SettingsRecord, replace(job.settings, python=None).recorded())
@@ -94,7 +94,7 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
 class _Profile:
     def __init__(self, problem: Mlir, options: ProfileOptions, settings: Settings, listener: Listener | None) -> None:
         self._problem, self._options, self._listener = problem, options, listener
-        python, path = split_command(settings.python), problem.source
+        python, path = settings.interpreter, problem.source
         host = machine_of(python)
         self.settings, self.machine = settings.on(host), describe_machine(host)
         detected = "local-task" if is_source(path) else driver_for(path)

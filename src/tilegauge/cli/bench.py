@@ -4,9 +4,8 @@ from functools import partial
 
 from tilegauge.api.options import BenchOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, problems_of
-from tilegauge.cli.flags import options_of
+from tilegauge.cli.flags import add_output_flag, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
@@ -22,12 +21,12 @@ def main(argv: list[str]) -> int:
     configs = int(args.configs) if args.configs.isdecimal() else args.configs
 
     from tilegauge.api.bench import bench, commands
-    from tilegauge.cli.output import finish, run_workflow
+    from tilegauge.cli.output import Outputs, run_workflow
 
     if args.dry_run:
         for line in commands(problems, configs, args.compile_only, args.filter, options):
             print(line)
         return 0
-    outputs = Outputs.of(args, args.sources)
+    outputs = Outputs(args, args.sources)
     workflow = partial(bench, problems, configs=configs, compile_only=args.compile_only, filter=args.filter, **options)
-    return finish(run_workflow(workflow), outputs, args.format)
+    return outputs.finish(run_workflow(workflow))

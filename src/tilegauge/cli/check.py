@@ -5,7 +5,6 @@ from functools import partial
 from tilegauge.api.options import CheckOptions
 from tilegauge.cli.flags import add_format_flag, add_size_flags, add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import Outputs
 
 
 def main(argv: list[str]) -> int:
@@ -25,7 +24,8 @@ def main(argv: list[str]) -> int:
         parser.error(f"the folder's flags.txt has the compiler's flags, so {args.compile_flags[0]} has no place here")
 
     from tilegauge.api.check import check
-    from tilegauge.cli.output import finish, run_workflow
+    from tilegauge.cli.output import exit_status, run_workflow, show_all
 
     result = run_workflow(partial(check, args.folder, args.model, **options_of(args, CheckOptions)))
-    return finish(result, Outputs(), args.format)
+    show_all([("", result)], args.format)
+    return exit_status(result)

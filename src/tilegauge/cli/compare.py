@@ -4,9 +4,8 @@ from functools import partial
 
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import add_feed_back_flag, add_model_flags, options_of
+from tilegauge.cli.flags import add_feed_back_flag, add_model_flags, add_output_flag, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import Outputs, add_output_flag
 from tilegauge.frontends.ops.fields import OPS
 
 _USAGE = """tilegauge compare A.json B.json [flags]            saved results, folders of tune, or captures
@@ -16,7 +15,7 @@ _USAGE = """tilegauge compare A.json B.json [flags]            saved results, fo
 _GIVE = "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
 
 
-def _parser() -> Parser:
+def main(argv: list[str]) -> int:
     description = "Says what got faster or slower from A to B. Exits 1 on a regression."
     parser = Parser("compare", OPERANDS, description, hidden=(*NOT_IN_ALTERNATION, "cluster", "fresh", "sources"))
     parser.usage = _USAGE
@@ -36,15 +35,10 @@ def _parser() -> Parser:
     add_feed_back_flag(add)
     add("-d", "--iree-device", dest="device", metavar="DRIVER", help="default: from the module")
     add("--runtime-flags", nargs="*", default=[], metavar="FLAG", help="all that follows goes to both runtimes")
-    return parser
-
-
-def main(argv: list[str]) -> int:
-    parser = _parser()
     args = parser.parse(argv)
 
     from tilegauge.api.compare import compare, is_model
-    from tilegauge.cli.output import finish, run_workflow
+    from tilegauge.cli.output import Outputs, run_workflow
 
     sources = args.sources
     sides_differ = any(value is not None for value in options_of(args, SideOptions).values())
@@ -60,6 +54,6 @@ def main(argv: list[str]) -> int:
         a, b = sources[0], sources[1] if len(sources) == 2 else None
     else:
         parser.error(_GIVE)
-    outputs, options = Outputs.of(args, sources), options_of(args, CompareOptions)
+    outputs, options = Outputs(args, sources), options_of(args, CompareOptions)
     workflow = partial(compare, a, b, threshold=args.threshold, noise=args.noise, budget=args.budget, **options)
-    return finish(run_workflow(workflow, resumes=False), outputs, args.format)
+    return outputs.finish(run_workflow(workflow, resumes=False))

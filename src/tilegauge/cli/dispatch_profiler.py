@@ -6,8 +6,8 @@ from pathlib import Path
 from tilegauge.api.options import BenchOptions, ToolchainOptions
 from tilegauge.cli.flags import add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import check_writable
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import check_writable
 from tilegauge.core.settings import MAX_LAUNCHES, Settings, from_options
 from tilegauge.core.units import printable
 from tilegauge.frontends.ops.fields import parse_sweep

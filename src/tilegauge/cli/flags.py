@@ -1,9 +1,13 @@
 """The flags that several verbs share, and the options that they become."""
 
+import re
 from argparse import ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TypeVar, cast
 
 from tilegauge.cli.parser import Add
+from tilegauge.core.errors import TilegaugeError
 
 T = TypeVar("T")
 
@@ -82,3 +86,23 @@ def add_model_flags(add: Add) -> None:
 def add_feed_back_flag(add: Add) -> None:
     help = "keeps an output on the device as the next call's input; by position or ONNX name"
     add("--feed-back", type=_feed, action="append", metavar="OUTPUT=INPUT", help=help)
+
+
+def add_output_flag(add: Add, help: str = "also write a .json, .csv, .md or .html file") -> None:
+    add("-o", "--output", type=Path, action="append", default=[], metavar="PATH", help=help)
+    help = "labels the run; in CSV, a leading column"
+    add("--tag", "--tags", dest="tags", action="append", default=[], metavar="NAME=VALUE", help=help)
+    add("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
+
+
+def parse_tags(texts: Sequence[str]) -> dict[str, str]:
+    """Reads `NAME=VALUE`, or dispatch_profiler's `NAME:VALUE,NAME:VALUE`. A comma that starts no pair is text."""
+    tags = {}
+    for text in texts:
+        mark = found[0] if (found := re.search("[=:]", text)) else "="
+        for pair in re.split(rf",(?=\w[\w .-]*{mark})", text):
+            name, marked, value = pair.partition(mark)
+            if not (marked and name.strip()):
+                raise TilegaugeError(f"--tag: write NAME=VALUE, not {pair!r}")
+            tags[name.strip()] = value
+    return tags

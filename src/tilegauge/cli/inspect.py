@@ -157,8 +157,8 @@ def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> Non
     from tilegauge.capture.bundle import Bundle
     from tilegauge.capture.overview import capture_result
     from tilegauge.capture.query import Query
+    from tilegauge.cli.flags import parse_tags
     from tilegauge.cli.output import show_all
-    from tilegauge.cli.result_flags import parse_tags
     from tilegauge.records.result import Result
     from tilegauge.report.files import write_results
 

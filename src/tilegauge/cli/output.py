@@ -1,11 +1,13 @@
-"""Progress on standard error, and a result on standard output."""
+"""Progress on standard error, and a result on standard output and in files."""
 
 import signal
 import sys
 import threading
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -13,14 +15,16 @@ from rich.progress import Progress as Bar
 from rich.text import Text
 
 from tilegauge.api.options import Listener, Progress
+from tilegauge.cli.flags import parse_tags
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
-from tilegauge.cli.result_flags import Outputs
 from tilegauge.compiler.install import untried
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import FORMATS
+from tilegauge.core.files import FORMATS, check_writable
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
+from tilegauge.report.csv_file import read_sheet
 from tilegauge.report.files import Named, reading, rendered, write_results
+from tilegauge.report.page import check_installed
 from tilegauge.report.text import result_text
 from tilegauge.report.view import warnings
 
@@ -43,22 +47,21 @@ def _progress() -> Iterator[Listener]:
     live = console.is_terminal and not console.is_dumb_terminal
     columns = BarColumn(20), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     last = 0.0 if live else time.monotonic()
-    with Bar(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not live, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("starting")
+    bar = Bar(*columns, console=console, auto_refresh=False, transient=True, disable=not live, redirect_stdout=False)
+    task = bar.add_task("starting")
 
-        def listen(progress: Progress) -> None:
-            nonlocal last
-            if time.monotonic() - last < (_REDRAW_S if live else _LOG_LINE_S):
-                return
-            last, done, total = time.monotonic(), progress.problems_done, progress.problems
-            text = printable(f"{progress.problem}: {progress.activity}")
-            if live:
-                bar.update(task, completed=done, total=total, description=text, refresh=True)
-            else:
-                note(f"[{done / total:4.0%}] {text}")
+    def listen(progress: Progress) -> None:
+        nonlocal last
+        if time.monotonic() - last < (_REDRAW_S if live else _LOG_LINE_S):
+            return
+        last, done, total = time.monotonic(), progress.problems_done, progress.problems
+        text = printable(f"{progress.problem}: {progress.activity}")
+        if live:
+            bar.update(task, completed=done, total=total, description=text, refresh=True)
+        else:
+            note(f"[{done / total:4.0%}] {text}")
 
+    with bar:
         yield listen
 
 
@@ -98,26 +101,47 @@ def show_all(results: Sequence[Named], format: str) -> None:
                 note(f"warning: {warning}")
 
 
-def save(results: Sequence[Named], outputs: Outputs) -> None:
-    """Writes every file that can be written, and then raises the first error."""
-    errors = []
-    for path in outputs.paths:
+class Outputs:
+    """Where a verb's result goes. The files are checked at once, so that no run is lost for want of a place."""
+
+    def __init__(self, args: Namespace, sources: Sequence[str]) -> None:
+        self.paths: list[Path] = list({path.resolve(): path for path in args.output}.values())
+        self.tags, self._append, self._format = parse_tags(args.tags), args.append, args.format
+        for path in self.paths:
+            if path.suffix.lower() not in FORMATS:
+                raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
+            if path.suffix.lower() == ".html":
+                check_installed()
+            check_writable(path, sources)
+        if self._append:
+            if not (sheets := [path for path in self.paths if path.suffix.lower() == ".csv"]):
+                raise TilegaugeError("--append adds rows to a CSV file; name one with -o FILE.csv")
+            for path in sheets:
+                read_sheet(path)
+
+    def save(self, results: Sequence[Named]) -> None:
+        """Writes every file that can be written, and then raises the first error."""
+        errors = []
+        for path in self.paths:
+            try:
+                write_results(path, results, FORMATS[path.suffix.lower()], self._append)
+            except TilegaugeError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def finish(self, result: Result) -> int:
+        """Writes the files, prints the result even if a file cannot be written, and returns the exit status."""
+        results = [("", result.tagged(self.tags))]
         try:
-            write_results(path, results, FORMATS[path.suffix.lower()], outputs.append)
-        except TilegaugeError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
+            if result.results:
+                self.save(results)
+        finally:
+            show_all(results, self._format)
+        return exit_status(result)
 
 
-def finish(result: Result, outputs: Outputs, format: str) -> int:
-    """Writes the files, prints the result even if a file cannot be written, and returns the exit status."""
-    results = [("", result.tagged(outputs.tags))]
-    try:
-        if result.results:
-            save(results, outputs)
-    finally:
-        show_all(results, format)
+def exit_status(result: Result) -> int:
     if result.interrupted:
         return EXIT_INTERRUPTED
     # Between saved runs, only a failure that is new counts, and that is a regression.

@@ -1,7 +1,7 @@
 """tilegauge report"""
 
+from tilegauge.cli.flags import add_output_flag
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import Outputs, add_output_flag
 
 
 def main(argv: list[str]) -> int:
@@ -13,13 +13,13 @@ def main(argv: list[str]) -> int:
     add("--format", choices=("text", "json", "csv", "markdown"), help="of standard output (default: text, without -o)")
     add_output_flag(add, "write a .html page, or a .md, .csv or .json file")
     args = parser.parse_own(argv)
-    outputs = Outputs.of(args, args.sources)
 
     from tilegauge.api.comparing.saved import open_saved
-    from tilegauge.cli.output import note, save, show_all
+    from tilegauge.cli.output import Outputs, note, show_all
 
+    outputs = Outputs(args, args.sources)
     results = [(source, open_saved(source).tagged(outputs.tags)) for source in args.sources]
-    save(results, outputs)
+    outputs.save(results)
     if args.format or not outputs.paths:
         show_all(results, args.format or "text")
     if outputs.paths:

@@ -6,16 +6,15 @@ from pathlib import Path
 
 from tilegauge.api.options import TuneOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, problems_of
-from tilegauge.cli.flags import add_model_flags, options_of
+from tilegauge.cli.flags import add_model_flags, add_output_flag, options_of
 from tilegauge.cli.parser import Parser
-from tilegauge.cli.result_flags import Outputs, add_output_flag
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
 
 _DEFAULT_FOLDER = Path("tuned")
 
 
-def _parser() -> Parser:
+def main(argv: list[str]) -> int:
     description = "Searches for the fastest build of each kernel or model, checks it, and writes it to a folder."
     parser = Parser("tune", OPERANDS, description)
     add_problem_flags(parser)
@@ -25,25 +24,21 @@ def _parser() -> Parser:
     add("-v", "--verbose", action="store_true", help="also show where the tuning time went")
     add_output_flag(add, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file")
     add_model_flags(parser.group("a whole model"))
-    return parser
-
-
-def main(argv: list[str]) -> int:
-    parser = _parser()
     args = parser.parse(argv)
     problems = problems_of(parser, args)
+
+    from tilegauge.api.tune import tune
+    from tilegauge.cli.output import Outputs, note, print_text, run_workflow
+    from tilegauge.report.text import time_spent_text
+
     # -o names both the folder for the winners and the result files, which may lie inside it.
     files = [path for path in args.output if path.suffix.lower() in FORMATS and not path.is_dir()]
     chosen = next((path for path in reversed(args.output) if path not in files), None)
     if chosen and any(path.parent == chosen for path in files):
         make_folder(chosen)
-    outputs = Outputs.of(args, args.sources, files)
+    args.output = files
+    outputs = Outputs(args, args.sources)
     options = options_of(args, TuneOptions) | {"tags": outputs.tags}
-
-    from tilegauge.api.tune import tune
-    from tilegauge.cli.output import finish, note, print_text, run_workflow
-    from tilegauge.report.text import time_spent_text
-
     folder = chosen or _DEFAULT_FOLDER
     if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
@@ -51,7 +46,7 @@ def main(argv: list[str]) -> int:
     for row in result.results:
         if args.verbose and row.get("time_spent"):
             print_text(time_spent_text(row), stderr=True)
-    status = finish(result, outputs, args.format)
+    status = outputs.finish(result)
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name
         rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"

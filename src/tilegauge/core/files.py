@@ -1,8 +1,8 @@
-"""Writing a file whole or not at all."""
+"""Reads files, and writes them whole or not at all. A failure is an error that names the file."""
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +12,7 @@ from tilegauge.core.units import format_bytes
 
 RESULT_FILE = "result.json"  # in a folder that `tune` wrote
 FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}  # of result files
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 @contextmanager
@@ -49,6 +50,15 @@ def copy_files(source: Path, folder: Path) -> None:
         copy_whole(file, make_folder(folder) / file.name)
 
 
+def check_writable(path: Path, sources: Sequence[str] = ()) -> None:
+    """Finds out now, and not after an hour's work, that a file cannot be written."""
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise TilegaugeError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
+    inputs = [os.path.join(source, RESULT_FILE) if os.path.isdir(source) else source for source in sources]
+    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
+        raise TilegaugeError(f"writing {path} would overwrite what is being measured")
+
+
 def make_folder(path: Path) -> Path:
     with explained(f"cannot create the folder {path}"):
         path.mkdir(parents=True, exist_ok=True)
@@ -74,3 +84,14 @@ def read_whole(path: Path, limit_bytes: int | None = None) -> bytes:
     if too_large or len(data) > limit_bytes:
         raise TilegaugeError(f"{path} is larger than the {format_bytes(limit_bytes)} that such a file may have")
     return data
+
+
+def decode(data: bytes, path: Path) -> str:
+    """Returns the text without its byte order mark. `path` names the file in an error."""
+    from charset_normalizer import from_bytes  # slow to import, and most runs read no text
+
+    # A table is mostly digits and punctuation, which the default threshold takes for a wrong decoding.
+    best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10.0).best()
+    if best is None:
+        raise TilegaugeError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
+    return str(best)

@@ -1,13 +1,12 @@
 """The options that all verbs share, once they are checked and have their defaults."""
 
-from __future__ import annotations
-
+import inspect
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from platformdirs import user_cache_path
 
@@ -15,10 +14,7 @@ from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.machine import Machine, usable_cores
 from tilegauge.core.units import parse_seconds
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-T = TypeVar("T", bound="DataclassInstance")
+T = TypeVar("T")
 
 MAX_THREADS = 64  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
@@ -29,7 +25,7 @@ DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip
 
 def from_options(cls: type[T], options: Mapping[str, object]) -> T:
     """Builds a dataclass from the options that name its fields. None stands for a field's default."""
-    return cls(**{spec.name: options[spec.name] for spec in fields(cls) if options.get(spec.name) is not None})
+    return cls(**{name: options[name] for name in inspect.signature(cls).parameters if options.get(name) is not None})
 
 
 @dataclass(frozen=True)
@@ -68,15 +64,15 @@ class Settings:
         parse_seconds(self.timeout, "timeout")
 
     @classmethod
-    def of(cls, options: Mapping[str, object]) -> Settings:
+    def of(cls, options: Mapping[str, object]) -> Self:
         """Takes its own fields from a verb's options."""
         return from_options(cls, {**options, "threads_given": options.get("threads") is not None})
 
     @classmethod
-    def for_models(cls, options: Mapping[str, object]) -> Settings:
+    def for_models(cls, options: Mapping[str, object]) -> Self:
         return cls.of({**options, "timeout": options.get("timeout") or MODEL_TIMEOUT})
 
-    def on(self, machine: Machine) -> Settings:
+    def on(self, machine: Machine) -> Self:
         """Returns the settings for the machine that measures, whose cores give the default number of threads."""
         return self if self.threads_given else replace(self, threads=min(machine.cores, MAX_THREADS))
 
@@ -99,6 +95,10 @@ class Settings:
         return self.driver.startswith("local")
 
     @property
+    def interpreter(self) -> list[str] | None:
+        return split_words(self.python, "--python") or None
+
+    @property
     def bin_dir(self) -> Path | None:
         return None if self.iree_bin_dir is None else Path(self.iree_bin_dir).absolute()
 
@@ -109,12 +109,9 @@ class Settings:
 
     def recorded(self) -> dict[str, Any]:
         """Returns the settings that change what is measured."""
+        bin_dir = self.bin_dir and str(self.bin_dir)
         # Left out when unset, so that trials stored before these existed are still found.
-        optional = {
-            "python": self.python,
-            "iree_bin_dir": self.bin_dir and str(self.bin_dir),
-            "launches": self.launches,
-        }
+        optional = {"python": self.python, "iree_bin_dir": bin_dir, "launches": self.launches}
         return {
             "target": self.target,
             "arch": self.arch,
@@ -131,7 +128,3 @@ def split_words(text: str | Sequence[str] | None, what: str) -> list[str]:
         return shlex.split(text) if isinstance(text, str) else list(text or ())
     except ValueError as error:
         raise TilegaugeError(f"{what}: {str(error).lower()} in {text!r}") from None
-
-
-def split_command(command: str | None) -> list[str] | None:
-    return split_words(command, "--python") or None

@@ -1,7 +1,5 @@
 """The record that every verb produces, and its JSON file."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError, explained
-from tilegauge.core.files import read_whole, replacing
-from tilegauge.core.text import decode
+from tilegauge.core.files import decode, read_whole, replacing
 from tilegauge.records.result import Result
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")

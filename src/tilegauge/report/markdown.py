@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.by_kind import view_of
-from tilegauge.report.view import Table, cautions, circumstances, tone_of
+from tilegauge.report.view import Table, cautions, circumstances
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_ROWS = 150
@@ -23,12 +23,11 @@ def escaped(text: str) -> str:
 
 
 def _table(table: Table) -> Iterator[str]:
-    yield f"| {' | '.join(column.title for column in table.columns)} |"
-    yield f"|{'|'.join('--:' if column.numeric else '---' for column in table.columns)}|"
-    for cells in table.cells[:_MOST_ROWS]:
-        pairs = zip(table.columns, cells, strict=True)
-        yield f"| {' | '.join(f'**{cell}**' if tone_of(c, cell) == 'bad' else escaped(cell) for c, cell in pairs)} |"
-    if left_out := len(table.cells[_MOST_ROWS:]):
+    yield f"| {' | '.join(cell.text for cell in table.header)} |"
+    yield f"|{'|'.join('--:' if cell.numeric else '---' for cell in table.header)}|"
+    for cells in table.lines[:_MOST_ROWS]:
+        yield f"| {' | '.join(f'**{cell.text}**' if cell.tone == 'bad' else escaped(cell.text) for cell in cells)} |"
+    if left_out := len(table.lines[_MOST_ROWS:]):
         yield f"\n{left_out:,} more rows are left out; the JSON, CSV and HTML have all."
 
 
@@ -38,8 +37,8 @@ def result_markdown(result: Result) -> str:
     blocks += [f"> {escaped(caution)}" for caution in cautions(result)]
     for number, table in enumerate(view.tables):
         body = "\n".join(_table(table))
-        if number and len(table.cells) > _FOLDED_OVER:
-            body = f"<details><summary>{len(table.cells):,} rows</summary>\n\n{body}\n\n</details>"
+        if number and len(table.lines) > _FOLDED_OVER:
+            body = f"<details><summary>{len(table.lines):,} rows</summary>\n\n{body}\n\n</details>"
         # The last notes speak of the whole table.
         notes = table.notes
         if len(notes) > _MOST_NOTES:

@@ -17,15 +17,14 @@ def _element(tag: str, text: str, numeric: bool = False) -> str:
 
 
 def _table(table: Table) -> str:
-    def line(tag: str, cells: list[str]) -> str:
-        pairs = zip(table.columns, cells, strict=True)
-        return f"<tr>{''.join(_element(tag, cell, column.numeric) for column, cell in pairs)}</tr>"
-
-    head = line("th", [column.title for column in table.columns])
-    body = "".join(line("td", cells) for cells in table.cells[:_MOST_ROWS])
-    rest = [f"{len(table.cells) - _MOST_ROWS:,} more rows are left out."] if table.cells[_MOST_ROWS:] else []
+    head = "".join(_element("th", cell.text, cell.numeric) for cell in table.header)
+    lines = ("".join(_element("td", cell.text, cell.numeric) for cell in cells) for cells in table.lines[:_MOST_ROWS])
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    rest = [f"{len(table.lines) - _MOST_ROWS:,} more rows are left out."] if table.lines[_MOST_ROWS:] else []
     notes = "".join(_element("p", note) for note in (*rest, *table.notes[:_MOST_ROWS]))
-    return f"<table>{_element('caption', table.title)}<thead>{head}</thead><tbody>{body}</tbody></table>{notes}"
+    return (
+        f"<table>{_element('caption', table.title)}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{notes}"
+    )
 
 
 def record_html(record: Result | Capture) -> str:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
 from importlib.util import find_spec
@@ -15,7 +15,7 @@ from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.by_kind import charts_of, view_of
 from tilegauge.report.charts import Chart
-from tilegauge.report.view import Table, View, cautions, circumstances, tone_of
+from tilegauge.report.view import View, cautions, circumstances
 
 _TEMPLATES = resources.files("tilegauge.report") / "templates"
 
@@ -48,15 +48,6 @@ def _without_gaps(charts: Sequence[Chart]) -> list[Chart]:
     return laid
 
 
-def _lines(table: Table) -> Iterator[list[tuple[str, str, object]]]:
-    """Yields each cell's text, its class, and the number to sort it by."""
-    for cells, row in zip(table.cells, table.rows, strict=True):
-        yield [
-            (cell, "n", row.get(column.order or column.key)) if column.numeric else (cell, tone_of(column, cell), None)
-            for column, cell in zip(table.columns, cells, strict=True)
-        ]
-
-
 def _plotly_script() -> str:
     # Read as a file: importing the package takes longer than all the rest.
     spec = find_spec("plotly")
@@ -82,15 +73,10 @@ def page_html(sections: Sequence[Section]) -> str:
     def read(name: str) -> str:
         return (_TEMPLATES / name).read_text(encoding="utf-8")
 
-    scripts = [_plotly_script() if any(section.charts for section in sections) else "", read("page.js")]
+    has_charts = any(section.charts for section in sections)
+    scripts = [Markup(_plotly_script() if has_charts else ""), Markup(read("page.js"))]
     # The page's policy lets these two scripts run and nothing else, and lets nothing be fetched.
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
     environment = jinja2.Environment(autoescape=True, finalize=shown, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(read("page.html")).render(
-        sections=sections,
-        style=Markup(read("page.css")),
-        scripts=list(map(Markup, scripts)),
-        hashes=hashes,
-        chart_json=chart_json,
-        lines=_lines,
-    )
+    page, style = environment.from_string(read("page.html")), Markup(read("page.css"))
+    return page.render(sections=sections, style=style, scripts=scripts, hashes=hashes, chart_json=chart_json)

@@ -1,7 +1,6 @@
 """Any result as text for a terminal, or for a pipe."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -13,7 +12,7 @@ from tilegauge.report import columns
 from tilegauge.report.by_kind import view_of
 from tilegauge.report.kinds.bench import result_table
 from tilegauge.report.kinds.profile import kernel_table, profile_facts, rest_note
-from tilegauge.report.view import Table, table_of, tone_of
+from tilegauge.report.view import Table, table_of
 
 _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
 _MOST_KERNELS = 12
@@ -31,9 +30,9 @@ def result_text(result: Result) -> Text:
     view = view_of(result)
     parts = []
     for number, table in enumerate(view.tables):
-        if number and (rest := table.cells[_MOST_CHANGES:]):
+        if number and (rest := table.lines[_MOST_CHANGES:]):
             notes = [f"{len(rest):,} more changed less; the JSON has all.", *table.notes]
-            table = replace(table, cells=table.cells[:_MOST_CHANGES], notes=notes)
+            table = table._replace(lines=table.lines[:_MOST_CHANGES], notes=notes)
         parts.append(_table_text(table))
     # In a terminal, the last lines are the ones in view.
     closing = Text("".join(f"{printable(detail)}\n" for detail in view.details))
@@ -43,18 +42,18 @@ def result_text(result: Result) -> Text:
 
 def _table_text(table: Table) -> Text:
     """Draws a table. Nothing is cut short or folded, so a line can be searched, and a figure is never lost."""
-    lines = [[column.title for column in table.columns], *([printable(cell) for cell in row] for row in table.cells)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines = [table.header, *table.lines]
+    widths = [max(cell_len(printable(cell.text)) for cell in column) for column in zip(*lines, strict=True)]
     text = Text()
-    for number, line in enumerate(lines):
-        for column, cell, width in zip(table.columns, line, widths, strict=True):
-            gap = " " * (width - cell_len(cell))
-            style = "bold" if number == 0 else _STYLES.get(tone_of(column, cell), "")
-            text.append(f"{gap}{cell}  " if column.numeric else f"{cell}{gap}  ", style)
+    for line in lines:
+        for cell, width in zip(line, widths, strict=True):
+            shown = printable(cell.text)
+            gap = " " * (width - cell_len(shown))
+            style = "bold" if line is table.header else _STYLES.get(cell.tone, "")
+            text.append(f"{gap}{shown}  " if cell.numeric else f"{shown}{gap}  ", style)
         text.rstrip()
         text.append("\n")
-    if table.notes:
-        text.append("".join(f"\n{printable(note)}" for note in table.notes))
+    text.append("".join(f"\n{printable(note)}" for note in table.notes))
     text.rstrip()
     return text
 
@@ -69,16 +68,14 @@ def _profile_text(result: Result[ProfileRow]) -> Text:
     threads = result.settings.get("threads")
     if threads and row["device"] == "local-task":
         where += f", {plural(threads, 'thread')}"
-    text = Text()
-    text.append(printable(f"{row['path']}: {row.get('function', 'not run')} on {where}"), "bold")
-    text.append("\n" + "".join(f"\n{label:<13}{printable(fact)}" for label, fact in profile_facts(row)))
+    heading = printable(f"{row['path']}: {row.get('function', 'not run')} on {where}")
+    facts = "\n".join(f"{label:<13}{printable(fact)}" for label, fact in profile_facts(row))
+    parts = [Text(heading, "bold"), Text(facts)]
     if row["kernels"]:
-        text.append("\n\n")
-        text.append(_table_text(kernel_table(row, _MOST_KERNELS)))
+        parts.append(_table_text(kernel_table(row, _MOST_KERNELS)))
     if row.get("next_steps"):
-        text.append("\n\nNext", "bold")
-        text.append("".join(f"\n- {printable(step)}" for step in row["next_steps"]))
-    return text
+        parts.append(Text.assemble(("Next", "bold"), *(f"\n- {printable(step)}" for step in row["next_steps"])))
+    return Text("\n\n").join(parts)
 
 
 def _tuned_model_notes(row: TuneRow) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """What there is to say about a result, whatever it is then drawn with."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tilegauge.core.units import plural
@@ -9,7 +8,7 @@ from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import time_ns
 from tilegauge.report.columns import Column
 
-Cells: TypeAlias = Mapping[str, object]  # a record, perhaps with more keys that were made for showing
+Values: TypeAlias = Mapping[str, object]  # a record, perhaps with more keys that were made for showing
 
 # Under this, waking a second thread takes a good part of the call, and one busy core is no fault.
 _THREADS_MATTER_NS = 1_000_000
@@ -20,13 +19,18 @@ _TONES = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
+class Cell(NamedTuple):
+    text: str
+    numeric: bool = False
+    tone: str = ""  # of a verdict: good, unsure or bad
+    order: object = None  # the number to sort by
+
+
+class Table(NamedTuple):
     title: str
-    columns: list[Column]
-    cells: list[list[str]]
+    header: list[Cell]
+    lines: list[list[Cell]]
     notes: list[str]
-    rows: Sequence[Cells]  # what the cells were made from
 
 
 class Figure(NamedTuple):
@@ -35,26 +39,27 @@ class Figure(NamedTuple):
     detail: str = ""
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     title: str
     finding: str
     tone: str = ""  # good, unsure or bad
-    details: list[str] = field(default_factory=list)
-    figures: list[Figure] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    details: Sequence[str] = ()
+    figures: Sequence[Figure] = ()
+    tables: Sequence[Table] = ()
 
 
-def table_of(title: str, columns: Sequence[Column], rows: Sequence[Cells], notes: Iterable[str] = ()) -> Table:
+def _cell(column: Column, row: Values) -> Cell:
+    text = "" if row.get(column.key) is None else column.show(row[column.key])
+    if column.numeric:
+        return Cell(text, numeric=True, order=row.get(column.order or column.key))
+    return Cell(text, tone=_TONES.get(text, "") if column.key in ("status", "verdict") else "")
+
+
+def table_of(title: str, columns: Sequence[Column], rows: Sequence[Values], notes: Iterable[str] = ()) -> Table:
     """Lays the rows out under the columns, leaving out any column that no row fills."""
     filled = [column for column in columns if any(row.get(column.key) not in (None, "") for row in rows)]
-    cells = [["" if row.get(c.key) is None else c.show(row[c.key]) for c in filled] for row in rows]
-    return Table(title, filled, cells, list(notes), rows)
-
-
-def tone_of(column: Column, cell: str) -> str:
-    """Returns `good`, `unsure`, `bad`, or an empty string for a cell that is no verdict."""
-    return _TONES.get(cell, "") if column.key in ("status", "verdict") else ""
+    header = [Cell(column.title, column.numeric) for column in filled]
+    return Table(title, header, [[_cell(column, row) for column in filled] for row in rows], list(notes))
 
 
 def warnings(result: Result) -> list[str]:

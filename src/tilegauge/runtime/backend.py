@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias, TypedDict
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Peer
-from tilegauge.core.settings import Settings, split_command
+from tilegauge.core.settings import Settings
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.worker.runtime import GPU_DRIVERS
 
@@ -36,7 +36,7 @@ class Runtime:
     @classmethod
     def of(cls, settings: Settings, cache_bytes: int) -> Runtime:
         tools = None if settings.target == "torq" else settings.tools
-        python = split_command(settings.python)
+        python = settings.interpreter
         return cls(settings.driver, settings.threads, python, tools=tools, cache_bytes=cache_bytes, cold=settings.cold)
 
     @property

@@ -15,7 +15,7 @@ from tilegauge.compiler.outline import outline
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import Machine, last_cache_bytes
-from tilegauge.core.settings import Settings, split_command
+from tilegauge.core.settings import Settings
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.file_scenario import as_model, file_scenario, import_file, is_one_kernel
 from tilegauge.frontends.mlir_file import Mlir
@@ -122,7 +122,7 @@ def _runtime(settings: Settings, runner: Runner, runs: bool) -> Mapping[str, Any
 @contextmanager
 def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
     with using(settings.cache), ExitStack() as stack:
-        python = split_command(settings.python)
+        python = settings.interpreter
         found = stack.enter_context(connected(python)).facts if python else {}
         host = machine_of(python)
         settings = settings.on(host)

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError, suggestion
-from tilegauge.core.files import read_whole
-from tilegauge.core.text import decode
+from tilegauge.core.files import decode, read_whole
 from tilegauge.frontends.lists import benchdnn, miopen
 from tilegauge.frontends.lists.sheets import LONGEST_LINE, Cells, at_line, sheet_rows
 from tilegauge.frontends.ops.fields import MAX_PROBLEMS, OPS, cross, fields_of, missing_fields, parse_field

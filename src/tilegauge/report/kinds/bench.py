@@ -10,7 +10,7 @@ from tilegauge.records.schema import BenchRow, PeerFields, TuneRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.view import Cells, Figure, Table, View, table_of
+from tilegauge.report.view import Figure, Table, Values, View, table_of
 
 _SIZES = ("m", "n", "k", "batch", "in_h", "in_w", "in_c", "out_c", "kernel_h", "kernel_w", "groups")
 _VARIANTS = ("op", "dtype", "result_dtype", "epilogue", "layout", "trans_a", "trans_b", "stride_h", "dilation_h")
@@ -86,7 +86,7 @@ def _speedup(row: BenchRow) -> float:
     return row.get("speedup") or 0
 
 
-def _size(row: Cells, key: str) -> float:
+def _size(row: Values, key: str) -> float:
     """Returns one of a problem's sizes, or 0 if it has none of that name."""
     size = row.get(key)
     return size if isinstance(size, int | float) else 0
@@ -126,7 +126,7 @@ def view(result: Result[BenchRow]) -> View:
     return View("Sweep", finding, tone, details, figures + peer, [result_table(result)])
 
 
-def _varying(rows: Sequence[Cells], keys: Sequence[str]) -> list[str]:
+def _varying(rows: Sequence[Values], keys: Sequence[str]) -> list[str]:
     """Returns the keys whose values differ, but for those that only follow an earlier one, as a width the height."""
 
     def distinct(*together: str) -> int:

@@ -11,7 +11,7 @@ from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, R
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.view import Cells, Figure, Table, View, table_of
+from tilegauge.report.view import Figure, Table, Values, View, table_of
 
 _PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}
 _MOST_RATIOS = 30
@@ -140,7 +140,7 @@ def _kernel_table(row: CompareRow) -> Table:
 
 def _memory_table(result: Result[CompareRow]) -> Table:
     rows: list[CompareRow | MemoryChange] = [*result.results, result.summary.get("memory", {})]
-    lines: list[Cells] = []
+    lines: list[Values] = []
     for row in rows:
         for where, before, after in (
             ("process", row.get("base_peak_rss_bytes"), row.get("peak_rss_bytes")),
@@ -175,7 +175,7 @@ def view(result: Result[CompareRow]) -> View:
     tables = [table_of("Rows", columns.COMPARE, shown, _notes(result))]
     tables += [_kernel_table(row) for row in result.results if row.get("kernels")]
     memory = _memory_table(result)
-    if memory.cells:
+    if memory.lines:
         tables.append(memory)
     return View("Comparison", *_finding(result), list(_details(result)), list(_figures(result, rows)), tables)
 
