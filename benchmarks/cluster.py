@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tilegauge
 from tilegauge.compiler.process import kill_group
-from tilegauge.runtime.local_cluster import LOOPBACK, QUIET
+from tilegauge.runtime.cluster import LOOPBACK, QUIET
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=512, k=128) for m in (192, 224, 256, 288)]
 CONFIGS = 16

@@ -20,8 +20,7 @@ from remote.conftest import essentials, free_port, wait_for
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.process import kill_group
 from tilegauge.core.settings import Settings
-from tilegauge.runtime.cluster import COMPILE
-from tilegauge.runtime.local_cluster import LOOPBACK
+from tilegauge.runtime.cluster import COMPILE, LOOPBACK
 from tilegauge.tuning.cluster_session import open_sessions
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24, 30, 36)]

@@ -59,13 +59,13 @@ def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
     with open_session(Settings(target="vulkan", launches=4)) as session:
         space, runner = session.space(scenario := SMALL.scenario()), session.executor.runner
         (binary,) = session.compiler.compile([space.build(space.stock()[0])], 120).values()
-        replies, request = [], runner._worker._request
+        replies, request = [], runner._worker().request
 
         def spy(op, *arguments, **fields):
             replies.append((op, reply := request(op, *arguments, **fields)))
             return reply
 
-        monkeypatch.setattr(runner._worker, "_request", spy)
+        monkeypatch.setattr(runner._worker(), "request", spy)
         for _ in range(2):
             block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, timeout_s=60)
     assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]

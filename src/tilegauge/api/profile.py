@@ -28,8 +28,7 @@ from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import GIVEN, Outputs, first_mismatch
-from tilegauge.measure.breakdown import breakdown, with_pools
-from tilegauge.measure.rows import KEPT_REFERENCES, peer_fields
+from tilegauge.measure.rows import KEPT_REFERENCES, breakdown, peer_fields, with_pools
 from tilegauge.measure.stats import quantile, spread, thinned
 from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
 from tilegauge.records.result import Result

@@ -13,7 +13,6 @@ from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
-from tilegauge.frontends.case_files import NamedInputs, read_cases
 from tilegauge.frontends.formats import IMPORTERS, needs_import
 from tilegauge.frontends.importer import FUNCTION, Graph
 from tilegauge.frontends.mlir_file import Mlir
@@ -29,7 +28,7 @@ from tilegauge.frontends.signature import (
     refuse_open_sizes,
 )
 from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.frontends.values import random_arrays
+from tilegauge.frontends.values import NamedInputs, random_arrays, read_cases
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import TensorType, dtype_of, parse_type
 from tilegauge.runtime import hostlock

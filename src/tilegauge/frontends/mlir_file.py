@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.frontends.case_files import CaseSource
 from tilegauge.frontends.tolerance import Tolerance
+from tilegauge.frontends.values import CaseSource
 from tilegauge.records.schema import ProblemFields
 
 

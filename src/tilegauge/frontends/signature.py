@@ -9,9 +9,8 @@ import numpy as np
 from tilegauge.compiler.outline import Signature
 from tilegauge.core.cases import Array
 from tilegauge.core.errors import TilegaugeError, suggestion
-from tilegauge.frontends.case_files import NamedInputs, positional_names
 from tilegauge.frontends.importer import Graph, Port
-from tilegauge.frontends.values import parse_value, random_arrays
+from tilegauge.frontends.values import NamedInputs, parse_value, positional_names, random_arrays
 from tilegauge.ir.types import DType, Shape, TensorType, parse_type
 
 

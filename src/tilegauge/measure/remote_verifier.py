@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -23,35 +23,6 @@ from tilegauge.runtime.worker_state import WorkerState
 
 # A verdict, its reproducer's files, and the answers if this build changed them.
 _Judged = tuple[Verdict, dict[str, bytes], Answers | None]
-
-
-@dataclass(frozen=True)
-class _Request:
-    """A call of the verifier that the worker keeps. Like its runner, the worker holds one model and one kernel."""
-
-    executor: str
-    verifier: str
-    is_model: bool
-    keep: Sequence[Verdict] | None
-    now: float  # by the driver's clock
-    method: Callable[..., Any]
-    arguments: Sequence[object]
-    introduction: tuple[Scenario, Runtime, Settings, Answers] | None = None  # all that it takes to make the verifier
-
-    def __call__(self, state: WorkerState) -> tuple[Any] | None:
-        """Returns None if the worker does not know the verifier."""
-        set_clock(self.now)
-        key, verifier = state.verifiers.get((self.executor, self.is_model), ("", None))
-        if key != self.verifier:
-            if not self.introduction:
-                return None
-            scenario, runtime, settings, answers = self.introduction
-            runner = state.runners[self.executor] = state.runners.get(self.executor) or Runner(runtime)
-            verifier = Verifier(scenario, runner, replace(settings, cache_dir=state.store.folder), answers)
-            state.verifiers[self.executor, self.is_model] = self.verifier, verifier
-        elif self.keep is not None:
-            verifier.release_all_but(self.keep)
-        return (self.method(verifier, *self.arguments),)
 
 
 def _judge(verifier: Verifier, *arguments: Any) -> _Judged:
@@ -74,7 +45,7 @@ class RemoteVerifier(Verifier):
     ) -> None:
         self._scenario, self._runtime, self._settings, self._run_task = scenario, runtime, settings, run_task
         self.answers = framework_answers(scenario, settings)
-        self._request = partial(_Request, executor, os.urandom(8).hex(), scenario.is_model)
+        self._executor, self._key = executor, os.urandom(8).hex()
         self._introduced = False
         self._keep: Sequence[Verdict] | None = None
 
@@ -85,11 +56,28 @@ class RemoteVerifier(Verifier):
         if scenario.framework and self._settings.peer:
             files.append(scenario.framework.model)
         paths = [file for file in files if isinstance(file, Path)]
-        request = self._request(self._keep, time.monotonic(), method, arguments)
-        reply = self._run_task(request, paths) if self._introduced else None
+        executor, key, is_model, keep, now = self._executor, self._key, scenario.is_model, self._keep, time.monotonic()
+
+        def on_worker(
+            introduction: tuple[Scenario, Runtime, Settings, Answers] | None, state: WorkerState
+        ) -> tuple[Any] | None:
+            """Returns None if the worker does not know the verifier. It keeps one of a model and one of a kernel."""
+            set_clock(now)
+            known, verifier = state.verifiers.get((executor, is_model), ("", None))
+            if known != key:
+                if not introduction:
+                    return None
+                scenario, runtime, settings, answers = introduction
+                runner = state.runners[executor] = state.runners.get(executor) or Runner(runtime)
+                verifier = Verifier(scenario, runner, replace(settings, cache_dir=state.store.folder), answers)
+                state.verifiers[executor, is_model] = key, verifier
+            elif keep is not None:
+                verifier.release_all_but(keep)
+            return (method(verifier, *arguments),)
+
+        reply = self._run_task(partial(on_worker, None), paths) if self._introduced else None
         if reply is None:
-            introduction = scenario, self._runtime, self._settings, self.answers
-            reply = self._run_task(replace(request, introduction=introduction), paths)
+            reply = self._run_task(partial(on_worker, (scenario, self._runtime, self._settings, self.answers)), paths)
         self._introduced, self._keep = True, None
         return reply if isinstance(reply, Failure) else reply[0]
 

@@ -1,17 +1,29 @@
-"""Verdicts and timings as the rows of a result."""
+"""Verdicts, timings and profiles as the rows of a result."""
 
+from collections.abc import Mapping, Sequence
 from copy import copy
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Peer
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.origins import Origin
 from tilegauge.measure.stats import Estimate, spread, thinned
 from tilegauge.measure.timing import Timing
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.schema import BenchRow, Outcome, PeerFields, WorkFields
+from tilegauge.records.schema import (
+    BenchRow,
+    Breakdown,
+    DispatchRow,
+    MemoryFields,
+    Outcome,
+    PeerFields,
+    Roofs,
+    WorkFields,
+)
+from tilegauge.runtime.recording import DispatchTime, Recording
 
 KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
 KEPT_REFERENCES = 20
@@ -73,3 +85,46 @@ def peer_fields(timing: Timing, peer: Timing | None) -> PeerFields:
         return {"peer": peer.executable.label, "peer_reason": peer.failure.reason}
     ratio: PeerFields = ratio_fields("peer_percent", timing.speed_against(peer), scale=100)
     return {"peer": peer.executable.label, "peer_median_ns": peer.median_ns, **ratio}
+
+
+def dispatch_rows(
+    dispatches: Sequence[DispatchTime], origins: Mapping[str, Origin], roofs: Roofs | None = None, cache_bytes: int = 0
+) -> list[DispatchRow]:
+    """With `roofs`, a row also says how near its dispatch comes to the lower of the two."""
+    rows = []
+    for dispatch in dispatches:
+        known = vars(dispatch) | (vars(origins[dispatch.name]) if dispatch.name in origins else {})
+        row = cast(DispatchRow, {key: value for key, value in known.items() if value is not None})
+        flops, size_bytes = row.get("flops"), row.get("bytes")
+        if flops is not None and size_bytes is not None and dispatch.median_ns:
+            row["gflops"] = float(f"{flops / dispatch.median_ns:.4g}")
+            if roofs:
+                gbps = roofs["cache_gbps"] if size_bytes <= cache_bytes / 2 else roofs["memory_gbps"]
+                compute_ns, memory_ns = flops / roofs["gflops"], size_bytes / gbps
+                row["bound"] = "compute" if compute_ns >= memory_ns else "memory"
+                row["roof_percent"] = round(100 * max(compute_ns, memory_ns) / dispatch.median_ns, 1)
+        rows.append(row)
+    return rows
+
+
+def breakdown(
+    recording: Recording, origins: Mapping[str, Origin], roofs: Roofs | None = None, cache_bytes: int = 0
+) -> Breakdown:
+    fields: Breakdown = {"kernels": dispatch_rows(recording.dispatches, origins, roofs, cache_bytes)}
+    if recording.reason:
+        fields["kernels_reason"] = recording.reason
+    if recording.dropped_records is not None:
+        fields["dropped_records"] = recording.dropped_records
+    if roofs:
+        fields["roofs"] = roofs
+    return fields
+
+
+def with_pools(memory: MemoryFields, recording: Recording) -> MemoryFields:
+    """Adds the device's pools to its peak, since the allocator's own count leaves them out."""
+    memory = memory.copy()
+    if recording.pool_peak_bytes is not None:
+        memory["pool_peak_bytes"] = recording.pool_peak_bytes
+        if (peak := memory.get("device_peak_bytes")) is not None:
+            memory["device_peak_bytes"] = peak + recording.pool_peak_bytes
+    return memory

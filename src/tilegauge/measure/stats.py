@@ -57,11 +57,6 @@ def median_estimate(values: Sequence[float], risk: float = 0.05, persistence: fl
     return Estimate(median(ordered), ordered[outside], ordered[count - 1 - outside])
 
 
-def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
-    """The ratio of two things that were timed in turns. Drift cancels within each pair."""
-    return median_estimate([top / bottom for top, bottom in zip(numerators, denominators, strict=False)])
-
-
 def thinned(values: Sequence[float], count: int) -> list[float]:
     """At most `count` of the values, evenly spaced in time."""
     return list(values[:: max(1, math.ceil(len(values) / count))])

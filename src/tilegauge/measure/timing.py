@@ -5,15 +5,17 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from statistics import median
 from typing import TypeVar
 
+import numpy as np
+
 from tilegauge.compiler.build import Failure
-from tilegauge.measure.reference import Reference
-from tilegauge.measure.stats import Estimate, median_estimate, paired_ratio, quantile
+from tilegauge.core.cases import Array
+from tilegauge.measure.stats import Estimate, median_estimate, quantile
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
 
@@ -27,6 +29,9 @@ STEADY_LIMIT_NS = 250_000_000
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 400
 _MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
+# Saved runs are compared by the reference workload's time, so it must never change.
+_REFERENCE_SHAPE = (64, 48, 48)  # BLAS keeps a matmul this small on one thread
+_REFERENCE_TURN_NS = 3_000_000
 
 
 @dataclass(eq=False)
@@ -61,9 +66,9 @@ class Turns:
         return sum(block.cpu_ns for block in self.blocks) / sum(self.samples_ns)
 
     def speed_against(self, other: Turns) -> Estimate:
-        """How many times as fast as `other`, from the rounds that both took part in."""
-        theirs, ours = ([median(block.samples_ns) for block in timing.blocks] for timing in (other, self))
-        return paired_ratio(theirs, ours)
+        """How many times as fast as `other`, from the rounds that both took part in. Drift cancels within each."""
+        rounds = zip(other.blocks, self.blocks, strict=False)
+        return median_estimate([median(theirs.samples_ns) / median(ours.samples_ns) for theirs, ours in rounds])
 
 
 @dataclass(eq=False)
@@ -96,6 +101,24 @@ def model_is_timed(turns: Turns) -> bool:
     )
 
 
+def _reference_ns(pool: ThreadPoolExecutor, results: Sequence[Array]) -> int:
+    """Times a fixed piece of work that no compiler under test has touched, on one thread for each of `results`.
+
+    That shows how fast the machine is just now. It goes by the wall clock, so a core that others hold shows too.
+    """
+    matrix, start = np.ones(_REFERENCE_SHAPE[1:], np.float32), time.perf_counter_ns()
+
+    def work(result: Array) -> int:
+        count = 0
+        while time.perf_counter_ns() - start < _REFERENCE_TURN_NS:
+            np.matmul(np.broadcast_to(matrix, result.shape), matrix, out=result)
+            count += 1
+        return count
+
+    pieces = sum(pool.map(work, results))
+    return round((time.perf_counter_ns() - start) * len(results) / max(1, pieces))
+
+
 def take_turns(
     arms: Sequence[T],
     turn: Callable[[T], Block],
@@ -110,8 +133,8 @@ def take_turns(
     """
     shuffler = random.Random(0)
     active = [arm for arm in arms if not arm.failure]
-    with ExitStack() as stack:
-        reference = stack.enter_context(closing(Reference(reference_threads))) if reference_threads else None
+    results = [np.ones(_REFERENCE_SHAPE, np.float32) for _ in range(reference_threads)]
+    with ThreadPoolExecutor(reference_threads or 1) as pool:
         while active:
             for arm in shuffler.sample(active, len(active)):
                 try:
@@ -119,8 +142,8 @@ def take_turns(
                 except WorkerLost as lost:
                     arm.failure = lost.failure
             active = [arm for arm in active if not arm.failure]
-            if reference:
-                time_ns = reference.measure()
+            if reference_threads:
+                time_ns = _reference_ns(pool, results)
                 for arm in active:
                     arm.reference_ns.append(time_ns)
             active = list(criterion(active)) if active and len(active[0].blocks) < most_rounds else []

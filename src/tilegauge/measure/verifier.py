@@ -11,14 +11,22 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import DEFAULT_BUILD, GIVEN, STOCK_BUILD, Answers, Outputs, framework_answers
-from tilegauge.measure.reproducer import write_reproducer
+from tilegauge.measure.answers import (
+    DEFAULT_BUILD,
+    GIVEN,
+    STOCK_BUILD,
+    Answers,
+    Outputs,
+    any_finite,
+    describe_mismatch,
+    framework_answers,
+)
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
-from tilegauge.measure.verify import any_finite, describe_mismatch
 from tilegauge.records.schema import Status
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle

@@ -15,7 +15,6 @@ from tilegauge.runtime.worker.runtime import GPU_DRIVERS
 
 Executable: TypeAlias = Binary | Peer
 
-SETUP_TIMEOUT_S = 600
 SHADER_COMPILE_S = 20  # a GPU's driver compiles a module's shaders during its first call
 
 

@@ -11,10 +11,8 @@ from tilegauge.compiler.process import run
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
 from tilegauge.core.machine import Machine, this_machine
-from tilegauge.runtime.client import WorkerLost, WorkerProcess
+from tilegauge.runtime.client import SETUP_TIMEOUT_S, WorkerLost, WorkerProcess
 from tilegauge.runtime.transfer import send, stored_name
-
-_TIMEOUT_S = 600
 
 
 class Board:
@@ -34,14 +32,12 @@ class Board:
         """`remote`, the fields of its `machine`, and for a remote one its `cpuinfo`."""
         if not self._python:
             return {"remote": False, "machine": vars(this_machine())}
-        worker = WorkerProcess("files", self._python)
+        self._worker = WorkerProcess("files", self._python)
         try:
-            facts = worker.greeting()
+            return self._worker.greeting()
         except WorkerLost as lost:
             hint = "check --python: it must start Python 3.10 or newer, with NumPy, and ask for no password"
             raise TilegaugeError(f"{shlex.join(self._python)} does not run our worker ({lost}); {hint}") from lost
-        self._worker = worker
-        return facts
 
     @property
     def is_remote(self) -> bool:
@@ -49,15 +45,12 @@ class Board:
 
     def ask(self, op: str, **arguments: Any) -> Any:
         """Calls a method of the board's FileStore."""
-        self._worker = self._worker or WorkerProcess("files", self._python)
+        if not self._worker or self._worker.is_closed:
+            self._worker = WorkerProcess("files", self._python)
         try:
-            return self._worker.request(op, _TIMEOUT_S + arguments.get("limit_s", 0), **arguments)
-        except BaseException as error:
-            self._worker = None
-            if isinstance(error, WorkerLost):
-                hint = "check its free space and TMPDIR"
-                raise TilegaugeError(f"cannot keep files on the board ({error}); {hint}") from error
-            raise
+            return self._worker.request(op, SETUP_TIMEOUT_S + arguments.get("limit_s", 0), **arguments)
+        except WorkerLost as lost:
+            raise TilegaugeError(f"cannot keep files on the board ({lost}); check its free space and TMPDIR") from lost
 
     def put(self, *paths: Path) -> list[str]:
         """Returns where the files then are."""

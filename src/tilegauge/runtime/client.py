@@ -18,6 +18,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import bootstrap
 from tilegauge.runtime.worker.serve import decode, encode
 
+SETUP_TIMEOUT_S = 600
 _CHUNK_BYTES = 1 << 20
 _GREETING_S = 60
 _SSH_FAILED = 255
@@ -75,6 +76,10 @@ class WorkerProcess:
             self._fill()
         return self._take(end + 1)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._log.closed
+
     def close(self) -> None:
         kill_group(self._process)
         for stream in (self._process.stdin, self._process.stdout, self._log):
@@ -89,7 +94,7 @@ class WorkerProcess:
             self._process.wait(timeout_s)
         self.close()
 
-    def request(self, op: str, timeout_s: float, /, **arguments: Any) -> Any:
+    def request(self, op: str, timeout_s: float = SETUP_TIMEOUT_S, /, **arguments: Any) -> Any:
         """Calls the job's method of that name, and returns its result."""
         self.greeting()
         with self._exchange(timeout_s):

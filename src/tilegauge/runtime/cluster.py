@@ -1,10 +1,13 @@
 """The driver's end of a Dask cluster: its workers, and tasks that come to an end whatever happens to those."""
 
 import io
+import json
 import logging
 import math
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -14,13 +17,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from tilegauge.compiler.process import kill_group
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.runtime import worker_state
-from tilegauge.runtime.local_cluster import local_cluster
 from tilegauge.runtime.transfer import send, stored_name
+from tilegauge.runtime.worker.serve import end_with_parent
 from tilegauge.runtime.worker_state import WorkerState
 
 COMPILE, DEVICE = "compile", "device"  # the workers' resources
@@ -28,6 +33,10 @@ _CONNECT_S = 5
 _WAKE_S = 0.2
 _LOOK_S = 1.0
 RETURN_S = 20.0  # for a lost worker to be started again
+# With no host named, Dask finds its own address by way of a public one, and serves HTTP on every interface.
+LOOPBACK = ("--host=127.0.0.1", "--protocol=tcp", "--no-dashboard", "--dashboard-address=127.0.0.1:0")
+QUIET = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}  # its sampling thread would disturb timing
+_START_S = 60
 
 
 class WorkerGone(Exception):
@@ -200,11 +209,11 @@ class Cluster:
         if status == "finished":
             with self._talking(), suppress(TimeoutError):  # the worker that holds the result may just have died
                 reply = task.future.result(RETURN_S if not task.worker else _CONNECT_S)
-                if not isinstance(reply, worker_state.Lacking):
+                if isinstance(reply, bytes):
                     task.reply, task.future = reply, None
                     return True
-                self._send(task.files, reply.address)
-                self._submit(task, reply.address)
+                self._send(task.files, reply)
+                self._submit(task, reply)
         elif status == "cancelled":
             time.sleep(_WAKE_S)
             self._submit(task, task.worker)
@@ -224,13 +233,51 @@ class Cluster:
 
 
 @contextmanager
+def _local_cluster(compile_jobs: int) -> Iterator[str]:
+    """Starts a scheduler and one worker, on loopback, that end with us. Gives the scheduler's address.
+
+    They are Dask's own programs. `LocalCluster` would start its processes by running the user's script again.
+    """
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
+        log, address_file = Path(scratch, "log"), Path(scratch, "scheduler.json")
+
+        def start(program: str, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
+            with log.open("ab") as stream:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"distributed.cli.dask_{program}", *LOOPBACK, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=stream,
+                    stderr=stream,
+                    env={**os.environ, **QUIET, "DASK_TEMPORARY_DIRECTORY": scratch},
+                    start_new_session=True,
+                    preexec_fn=end_with_parent,
+                )
+            stack.callback(kill_group, process)
+            return process
+
+        scheduler = start("scheduler", ["--port=0", f"--scheduler-file={address_file}"])
+        resources = f"--resources=compile={compile_jobs},device=1"
+        threads = f"--nthreads={compile_jobs + 1}"
+        start("worker", [f"--scheduler-file={address_file}", "--name=local", resources, threads, "--memory-limit=0"])
+        address, deadline = None, time.monotonic() + _START_S
+        while not address:
+            if scheduler.poll() is not None or time.monotonic() > deadline:
+                last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+                raise TilegaugeError(f"the local cluster did not start ({last_words})")
+            time.sleep(0.05)
+            with suppress(OSError, ValueError):
+                address = json.loads(address_file.read_bytes())["address"]
+        yield address
+
+
+@contextmanager
 def open_cluster(settings: Settings, runs: bool) -> Iterator[Cluster]:
     assert settings.cluster
     if not find_spec("distributed"):
         raise TilegaugeError('--cluster needs the "cluster" extra; run `pip install dask distributed`')
     with ExitStack() as stack:
         own = settings.cluster == "local"
-        address = stack.enter_context(local_cluster(settings.compile_jobs)) if own else settings.cluster
+        address = stack.enter_context(_local_cluster(settings.compile_jobs)) if own else settings.cluster
         cluster = Cluster(address, settings.bin_dir)
         stack.callback(cluster.close)
         cluster.require([COMPILE, DEVICE] if runs else [COMPILE], wait_s=60 if own else 2)

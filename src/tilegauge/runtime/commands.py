@@ -1,9 +1,13 @@
-"""The command lines of IREE's programs that run a module."""
+"""The command lines of IREE's programs that run a module, and a script of them that reproduces a kernel's fault."""
 
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-from tilegauge.compiler.build import Binary
-from tilegauge.compiler.recipe import MODULE
+import numpy as np
+
+from tilegauge.compiler.build import Binary, Build
+from tilegauge.compiler.recipe import MODULE, write_recipe
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.files import write_whole
 from tilegauge.core.settings import Settings
@@ -33,7 +37,7 @@ def program(name: str, settings: Settings) -> str:
     return str(settings.bin_dir / name) if settings.bin_dir else name
 
 
-def saved_value(folder: Path, name: str, array: Array) -> str:
+def _saved_value(folder: Path, name: str, array: Array) -> str:
     # Raw files, because IREE reads no bf16 from a .npy file.
     write_whole(folder / f"{name}.bin", array.tobytes())
     return f"{TensorType(array.shape, dtype_of(array)).spelling}=@{name}.bin"
@@ -42,6 +46,27 @@ def saved_value(folder: Path, name: str, array: Array) -> str:
 def input_flags(folder: Path, case: Case) -> list[str]:
     """Saves the inputs in `folder`, where the tool must then run."""
     return [
-        f"--input={array.item() if index in case.scalars else saved_value(folder, f'input{index}', array)}"
+        f"--input={array.item() if index in case.scalars else _saved_value(folder, f'input{index}', array)}"
         for index, array in enumerate(case.inputs)
     ]
+
+
+def write_reproducer(
+    folder: Path, build: Build, case: Case, outputs: Sequence[Array], reason: str, settings: Settings
+) -> None:
+    """`outputs` is what the kernel gave: nothing, if it crashed."""
+    compile_arguments = write_recipe(build, folder)
+    flags = run_flags(build.function, settings) + input_flags(folder, case)
+    for index, (output, expected) in enumerate(zip(outputs, case.expected or (), strict=False)):
+        _saved_value(folder, f"actual{index}", output)
+        flags.append(
+            f"--expected_output={_saved_value(folder, f'expected{index}', expected.values.astype(output.dtype))}"
+        )
+        if dtype_of(output).is_float:
+            flags.append(f"--expected_{dtype_of(output)}_threshold={float(np.max(expected.tolerance, initial=0)):.3g}")
+    steps = {"iree-compile": compile_arguments, "iree-run-module": flags}
+    commands = [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
+    write_whole(
+        folder / "run.sh", "\n".join(["#!/bin/sh", f"# {reason}", "set -e", 'cd "$(dirname "$0")"', *commands, ""])
+    )
+    (folder / "run.sh").chmod(0o755)

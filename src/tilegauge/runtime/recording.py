@@ -106,7 +106,7 @@ def _trace_on_torq(runtime: Runtime, callee: Callee, case: Case, calls: int, tim
             with closing(WorkerBackend(replace(runtime, flags=flags))) as worker, hostlock.alone():
                 for _ in range(calls):
                     worker.call(callee, case, timeout_s)
-                worker.launch().finish(timeout_s)  # Torq writes its trace only as the process exits
+                worker.finish(timeout_s)  # Torq writes its trace only as the process exits
             if board.is_remote:
                 write_whole(file, board.ask("take", name=file.name))
         return Recording([DispatchTime(**row) for row in torq_kernels(file, calls)])

@@ -1,24 +1,49 @@
 """The one way to run a module or a peer: here or on a board, in the worker or with IREE's programs."""
 
+import re
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing
-from functools import cached_property
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
 from tilegauge.compiler.build import Binary
+from tilegauge.compiler.install import INSTALL_HINT
 from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.hints import device_error, module_error
 from tilegauge.runtime.recording import Recording, record
 from tilegauge.runtime.tools import ToolBackend
 from tilegauge.runtime.worker_backend import WorkerBackend
 
 # Each has the methods of `Runner`, and raises WorkerLost from any that fails.
 Backend: TypeAlias = WorkerBackend | ToolBackend
+_DEVICE_HINTS = {
+    "vulkan": "install a Vulkan driver (Debian's mesa-vulkan-drivers needs no GPU), or use `bench --compile-only`",
+    "cuda": "it needs an NVIDIA GPU and its driver, and without them only `bench --compile-only` works",
+    "hip": "it needs an AMD GPU and ROCm, and without them only `bench --compile-only` works",
+    "torq": "give --python the interpreter of an environment that has torq-runtime and torq-compiler",
+}
+_FLAG_HINTS = {
+    r"Unsupported TorqHw": "there is no such Torq hardware here; leave out --torq_hw_type for the simulator",
+    r"flag '": "the runtime does not take one of --runtime-flags",
+}
+_MODULE_HINTS = {
+    r"version mismatch|required module features|signature mismatch|import .* not (registered|found)": (
+        "the module was compiled by another release of IREE than this runtime; compile it again, or give "
+        "--python an interpreter whose iree-base-runtime (or torq-runtime) is of the compiler's release"
+    ),
+    r"io_parameters|no provider registered|no parameter found": (
+        "the module needs its parameters; give --parameters SCOPE=FILE.irpa, under the scope that it names"
+    ),
+    r"not found or unavailable|INCOMPATIBLE": (
+        "the module has no code for this device; leave out -d, or compile it for that device"
+    ),
+    r"FlatBuffer|[Zz][Ii][Pp] ": "the module is damaged or cut short; compile or copy it again",
+}
 
 
 class Runner(ExitStack):
@@ -31,9 +56,10 @@ class Runner(ExitStack):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self.runtime = runtime
-        self._worker = WorkerBackend(runtime)
-        self._modules: Backend = ToolBackend(runtime, runtime.tools) if runtime.tools else self._worker
-        self._backends = {self._worker, self._modules}
+        self._workers: dict[bool, WorkerBackend] = {}  # by whether it is the one for libraries
+        self._tools = None
+        if runtime.tools:
+            self._tools = ToolBackend(runtime, runtime.tools, Path(self.enter_context(TemporaryDirectory())))
         self._facts: RuntimeFacts | None = None
         self._kept: dict[str, Collection[Executable | Case]] = {}
         self.enter_context(connected(runtime.python))
@@ -41,48 +67,53 @@ class Runner(ExitStack):
 
     def launch(self) -> None:
         """Returns at once, so that the worker can import its libraries while something else goes on."""
-        if not self.runtime.tools:
-            self._worker.launch()
+        self._modules()
 
     def restart(self) -> None:
         """Gives up all that is loaded, with whatever a faulty module may have done to the process."""
-        self._worker.close()
-        self._modules.close()
+        for worker in self._workers.values():
+            worker.close()
 
     def describe(self) -> RuntimeFacts:
         try:
-            self._facts = self._facts or self._modules.describe()
+            self._facts = self._facts or self._modules().describe()
         except WorkerLost as lost:
-            raise device_error(self.runtime, str(lost)) from lost
+            raise _device_error(self.runtime, str(lost)) from lost
         return self._facts
 
     def exports(self, module: Path) -> dict[str, Export]:
         self.describe()
         try:
-            return self._modules.exports(module)
+            return self._modules().exports(module)
         except WorkerLost as lost:
-            raise module_error(self.runtime, str(lost)) from lost
+            raise _module_error(self.runtime, str(lost)) from lost
 
-    @cached_property
-    def _libraries(self) -> WorkerBackend:
-        """A model's framework gets a process of its own, so that its memory is not counted as the model's."""
-        python = self.runtime.python if is_remote(self.runtime.python) else None  # on this machine, they are ours
-        worker = WorkerBackend(Runtime("", self.runtime.threads, python, cache_bytes=self.runtime.cache_bytes))
-        self._backends.add(worker)
-        return self.enter_context(closing(worker))
+    def _worker(self, for_libraries: bool = False) -> WorkerBackend:
+        """Starts one where there is none, or where a candidate has killed it."""
+        if for_libraries not in self._workers or self._workers[for_libraries].is_closed:
+            runtime = self.runtime
+            if for_libraries:
+                python = runtime.python if is_remote(runtime.python) else None  # on this machine, they are ours
+                runtime = Runtime("", runtime.threads, python, cache_bytes=runtime.cache_bytes)
+            self._workers[for_libraries] = WorkerBackend(runtime)
+        return self._workers[for_libraries]
+
+    def _modules(self) -> Backend:
+        return self._tools or self._worker()
 
     def _backend(self, callee: Callee) -> Backend:
         if isinstance(callee.executable, Peer):
-            return self._libraries if callee.is_model else self._worker
+            # A model's framework gets a process of its own, so that its memory is not counted as the model's.
+            return self._worker(for_libraries=callee.is_model)
         self.describe()  # a missing device is no fault of the module's
-        return self._modules
+        return self._modules()
 
     def load(self, callee: Callee, cases: Sequence[Case]) -> int:
         """Returns the nanoseconds that it took."""
         try:
             return self._backend(callee).load(callee, cases)
         except WorkerLost as lost:
-            raise module_error(self.runtime, str(lost)) from lost
+            raise _module_error(self.runtime, str(lost)) from lost
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         """The outputs of one call, and its time."""
@@ -115,11 +146,36 @@ class Runner(ExitStack):
         return record(self.runtime, self.describe(), callee, case, calls, timeout_s, keep)
 
     def roofs(self) -> Roofs:
-        return self._libraries.roofs()
+        return self._worker(for_libraries=True).roofs()
 
     def keep_only(self, items: Collection[Executable | Case], owner: str) -> None:
         """Unloads all that no owner needs. `items` is what this one does, and may grow afterwards."""
         self._kept[owner] = items
         needed = [item for kept in self._kept.values() for item in kept]
-        for backend in self._backends:
-            backend.keep_only(needed)
+        for worker in self._workers.values():
+            worker.keep_only(needed)
+
+
+def _matching(hints: dict[str, str], reason: str) -> str | None:
+    return next((hint for pattern, hint in hints.items() if re.search(pattern, reason)), None)
+
+
+def _device_error(runtime: Runtime, reason: str) -> TilegaugeError:
+    """For a runtime that does not start, or cannot open its device."""
+    driver = runtime.driver.partition("://")[0]
+    if hint := _matching(_FLAG_HINTS, reason):
+        return TilegaugeError(f"{hint} ({reason})")
+    if driver in _DEVICE_HINTS:
+        return TilegaugeError(f"there is no {runtime.driver} device ({reason}); {_DEVICE_HINTS[driver]}")
+    if "no driver of that name" in reason:
+        return TilegaugeError(f"this runtime has no driver {driver!r}; choose another with -d ({reason})")
+    if runtime.tools:
+        return TilegaugeError(f"that build opens no {driver} device ({reason}); check --iree-bin-dir")
+    hint = "check --python: it needs NumPy, and an IREE runtime that loads there" if runtime.python else INSTALL_HINT
+    return TilegaugeError(f"IREE's runtime does not start ({reason}); {hint}")
+
+
+def _module_error(runtime: Runtime, reason: str) -> TilegaugeError:
+    """For a module that does not load."""
+    hint = _matching(_MODULE_HINTS | _FLAG_HINTS, reason)
+    return TilegaugeError(f"{hint} ({reason})" if hint else f"cannot set up the model on {runtime.driver!r}: {reason}")

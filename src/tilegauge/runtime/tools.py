@@ -3,10 +3,9 @@
 import json
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
 
 import numpy as np
 import psutil
@@ -16,11 +15,11 @@ from tilegauge.compiler.install import tool_in
 from tilegauge.compiler.process import Child, describe_exit
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import read_whole, remove_folder
+from tilegauge.core.files import read_whole
 from tilegauge.ir.types import DTYPES
 from tilegauge.records.schema import MemoryFields
-from tilegauge.runtime.backend import SETUP_TIMEOUT_S, SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
-from tilegauge.runtime.client import WorkerLost, one_line
+from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.client import SETUP_TIMEOUT_S, WorkerLost, one_line
 from tilegauge.runtime.commands import input_flags, module_flags
 
 _START_S = 5  # allowed for a program to start and to load the module
@@ -36,36 +35,19 @@ def cause_of(tool: str, status: int, output: str) -> str:
 
 
 class ToolBackend:
-    """Starts one of IREE's programs for each request."""
+    """Starts one of IREE's programs for each request. They run in `scratch`, which holds the last case's inputs."""
 
-    def __init__(self, runtime: Runtime, folder: Path) -> None:
-        self._runtime, self._folder = runtime, folder
+    def __init__(self, runtime: Runtime, folder: Path, scratch: Path) -> None:
+        self._runtime, self._folder, self._scratch = runtime, folder, scratch
         self._flags = [f"--task_topology_group_count={runtime.threads}", *runtime.flags]
-        self._scratch: TemporaryDirectory[str] | None = None
-        self._inputs: dict[Case, tuple[Path, list[str]]] = {}  # the folder that holds them, and the flags
+        self._inputs: tuple[Case, list[str]] | None = None  # that case, and the flags that name its files
         self._call_ns: dict[Callee, int] = {}
         self._peak_rss_bytes = 0
 
-    def close(self) -> None:
-        if self._scratch:
-            self._scratch.cleanup()
-        self._scratch = None
-        self._inputs.clear()
-
-    def keep_only(self, items: Collection[object]) -> None:
-        for case in self._inputs.keys() - set(items):
-            remove_folder(self._inputs.pop(case)[0])
-
-    def _work(self) -> Path:
-        self._scratch = self._scratch or TemporaryDirectory()
-        return Path(self._scratch.name)
-
-    def _run(
-        self, tool: str, flags: Sequence[str], timeout_s: float, cwd: Path | None = None, watch: bool = False
-    ) -> str:
+    def _run(self, tool: str, flags: Sequence[str], timeout_s: float, watch: bool = False) -> str:
         """Returns all that the program printed. With `watch`, its memory is sampled as it runs."""
-        log = self._work() / "log"
-        child = Child([tool_in(self._folder, tool), *flags], timeout_s, cwd, log)
+        log = self._scratch / "log"
+        child = Child([tool_in(self._folder, tool), *flags], timeout_s, self._scratch, log)
 
         def note_memory() -> None:
             with suppress(psutil.Error):
@@ -97,7 +79,7 @@ class ToolBackend:
         }
 
     def exports(self, module: Path) -> dict[str, Export]:
-        dump = self._run("iree-dump-module", [str(module)], SETUP_TIMEOUT_S)
+        dump = self._run("iree-dump-module", [str(module.absolute())], SETUP_TIMEOUT_S)
         listing = dump.partition("Exported Functions:")[2].partition("\n\n")[0]
         exports = {}
         for name, arguments, data in re.findall(r"^ +\[ *\d+\] ([^(\n]+)\((.*)((?:\n {8}\S.*)*)", listing, re.M):
@@ -106,26 +88,25 @@ class ToolBackend:
                 exports[name] = Export(declaration, takes_nothing=arguments.startswith(")"))
         return exports
 
-    def _calling(self, callee: Callee, case: Case) -> tuple[list[str], Path]:
-        """The flags that make this call, and the folder in which to run the program."""
+    def _calling(self, callee: Callee, case: Case) -> list[str]:
+        """Returns the flags that make this call."""
         if callee.fed_back or not callee.device_io:
             raise TilegaugeError(
                 "--feed-back and --no-device-io need Python bindings; give --python those of the build"
             )
-        if case not in self._inputs:
-            folder = Path(mkdtemp(dir=self._work()))
-            self._inputs[case] = folder, input_flags(folder, case)
-        folder, inputs = self._inputs[case]
-        return [*module_flags(callee, self._runtime), *inputs, *self._flags], folder
+        if not self._inputs or self._inputs[0] is not case:
+            self._inputs = None  # after Ctrl-C, the files would be of neither case
+            self._inputs = case, input_flags(self._scratch, case)
+        return [*module_flags(callee, self._runtime), *self._inputs[1], *self._flags]
 
     def _with_start(self, timeout_s: float) -> float:
         return timeout_s + _START_S + (SHADER_COMPILE_S if self._runtime.is_gpu else 0)
 
     def load(self, callee: Callee, cases: Sequence[Case]) -> int:
         """The time includes the program's own start."""
-        flags, folder = self._calling(callee, cases[0])
+        flags = self._calling(callee, cases[0])
         start = time.perf_counter_ns()
-        self._run("iree-benchmark-module", [*flags, "--benchmark_list_tests"], SETUP_TIMEOUT_S, folder)
+        self._run("iree-benchmark-module", [*flags, "--benchmark_list_tests"], SETUP_TIMEOUT_S)
         return time.perf_counter_ns() - start
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
@@ -134,14 +115,14 @@ class ToolBackend:
 
     def _outputs(self, callee: Callee, case: Case, timeout_s: float) -> list[Array]:
         """A first run prints the results' types, and a second writes their bytes: IREE's .npy files have no bf16."""
-        flags, folder = self._calling(callee, case)
-        printed = self._run("iree-run-module", [*flags, "--output_max_element_count=0"], timeout_s, folder)
+        flags = self._calling(callee, case)
+        printed = self._run("iree-run-module", [*flags, "--output_max_element_count=0"], timeout_s)
         results = re.findall(r"^result\[\d+\]: (hal\.buffer_view\n)?((?:\d+x)*)s?(\w+)=(\S*)", printed, re.MULTILINE)
-        files = [folder / f"output{index}.bin" for index in range(len(results))]
+        files = [self._scratch / f"output{index}.bin" for index in range(len(results))]
         wanted = [
             f"--output=@{file.name}" if result[0] else "--output=" for file, result in zip(files, results, strict=True)
         ]
-        self._run("iree-run-module", [*flags, *wanted], timeout_s, folder)
+        self._run("iree-run-module", [*flags, *wanted], timeout_s)
         arrays = []
         for file, (is_tensor, sizes, dtype, number) in zip(files, results, strict=True):
             if dtype not in DTYPES:
@@ -174,12 +155,12 @@ class ToolBackend:
     def _time(
         self, callee: Callee, case: Case, calls: int, timeout_s: float, warm_up: bool = True, watch: bool = False
     ) -> Block:
-        flags, folder = self._calling(callee, case)
+        flags = self._calling(callee, case)
         unused = 1 if warm_up else 0
         flags += ["--benchmark_min_time=1x", f"--benchmark_repetitions={calls + unused}", "--benchmark_out=times.json"]
-        self._run("iree-benchmark-module", flags, self._with_start(timeout_s) * (1 + unused), folder, watch)
+        self._run("iree-benchmark-module", flags, self._with_start(timeout_s) * (1 + unused), watch)
         try:
-            records = json.loads(read_whole(folder / "times.json"))["benchmarks"]
+            records = json.loads(read_whole(self._scratch / "times.json"))["benchmarks"]
             runs = [record for record in records if record["run_type"] == "iteration"][unused:]
             wall, cpu = ([round(r[key] * _UNITS_NS[r["time_unit"]]) for r in runs] for key in ("real_time", "cpu_time"))
             self._call_ns[callee] = max(1, min(wall))

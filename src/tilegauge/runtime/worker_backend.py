@@ -1,4 +1,4 @@
-"""Runs modules and peers in the worker, which is restarted and refilled whenever a candidate kills it."""
+"""Runs modules and peers in the worker."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -12,15 +12,7 @@ from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.ir.types import DTYPES
 from tilegauge.records.schema import MemoryFields, Roofs
-from tilegauge.runtime.backend import (
-    SETUP_TIMEOUT_S,
-    SHADER_COMPILE_S,
-    Block,
-    Callee,
-    Export,
-    Runtime,
-    RuntimeFacts,
-)
+from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
 from tilegauge.runtime.worker.calls import Target
 from tilegauge.runtime.worker.runtime import Value, as_value
@@ -37,50 +29,34 @@ def _held_as(item: object) -> object:
     return item.path if isinstance(item, Binary) else item
 
 
-class WorkerBackend:
-    """Keeps what it has loaded, from one request to the next."""
+class WorkerBackend(WorkerProcess):
+    """Keeps what it has loaded, from one request to the next. A request that fails closes it."""
 
     def __init__(self, runtime: Runtime) -> None:
+        options = {name: getattr(runtime, name) for name in ("threads", "cache_bytes", "cold", "dedicated")}
+        super().__init__("calls", runtime.python, **options)
         self._runtime = runtime
-        self._process: WorkerProcess | None = None
-        self._facts: RuntimeFacts | None = None
+        self._device: RuntimeFacts | None = None
         self._keys: dict[object, str] = {}  # of the cases, modules and peers that the worker holds
         self._numbers = count()
         self._called: set[Binary | Peer] = set()
 
-    def launch(self) -> WorkerProcess:
-        options = {name: getattr(self._runtime, name) for name in ("threads", "cache_bytes", "cold", "dedicated")}
-        self._process = self._process or WorkerProcess("calls", self._runtime.python, **options)
-        return self._process
-
-    def close(self) -> None:
-        if self._process:
-            self._process.close()
-        self._process, self._facts, self._keys, self._called = None, None, {}, set()
-
-    def _request(self, op: str, timeout_s: float = SETUP_TIMEOUT_S, **arguments: Any) -> Any:
-        try:
-            return self.launch().request(op, timeout_s, **arguments)
-        except BaseException:
-            self.close()
-            raise
-
     def describe(self) -> RuntimeFacts:
         runtime = self._runtime
-        self._facts = self._facts or self._request(
+        self._device = self._device or self.request(
             "open_device", driver=runtime.driver, flags=list(runtime.flags), torq_allocator=runtime.torq_allocator
         )
-        return self._facts
+        return self._device
 
     def exports(self, module: Path) -> dict[str, Export]:
         self.describe()
-        exports = self._request("exports", path=self._runtime.placed(module)[0])
+        exports = self.request("exports", path=self._runtime.placed(module)[0])
         return {name: Export(*fields) for name, fields in exports.items()}
 
     def _hold(self, op: str, item: object, **arguments: Any) -> Any:
         """Gives the worker a case, a module or a peer, under a new key."""
         key = self._keys[_held_as(item)] = str(next(self._numbers))
-        return self._request(op, key=key, **arguments)
+        return self.request(op, key=key, **arguments)
 
     def load(self, callee: Callee, cases: Sequence[Case]) -> int:
         """Returns the nanoseconds that a module took to load, if this loaded one."""
@@ -115,7 +91,7 @@ class WorkerBackend:
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         if self._runtime.is_gpu and callee.executable not in self._called:
             timeout_s += SHADER_COMPILE_S
-        values, block = self._request("call", timeout_s, target=self._target(callee, [case]))
+        values, block = self.request("call", timeout_s, target=self._target(callee, [case]))
         self._called.add(callee.executable)
         return list(map(_decoded, values)), Block(**block)
 
@@ -126,18 +102,18 @@ class WorkerBackend:
             self.call(callee, cases[0], timeout_s)  # a first call pages in the weights, and compiles shaders
         timeout_s = timeout_s * len(cases) + duration_ns / 1e9
         target = self._target(callee, cases)
-        block = self._request("measure", timeout_s, target=target, duration_ns=duration_ns, warm_up=warm_up, most=most)
+        block = self.request("measure", timeout_s, target=target, duration_ns=duration_ns, warm_up=warm_up, most=most)
         return Block(**block)
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
-        return cast(MemoryFields, self._request("memory", timeout_s + 1, target=self._target(callee, cases)))
+        return cast(MemoryFields, self.request("memory", timeout_s + 1, target=self._target(callee, cases)))
 
     def roofs(self) -> Roofs:
-        return cast(Roofs, self._request("roofs"))
+        return cast(Roofs, self.request("roofs"))
 
     def keep_only(self, items: Collection[object]) -> None:
         stale = [self._keys.pop(item) for item in self._keys.keys() - set(map(_held_as, items))]
         self._called = {executable for executable in self._called if _held_as(executable) in self._keys}
-        if stale:
+        if stale and not self.is_closed:
             with suppress(WorkerLost):
-                self._request("drop", keys=stale)
+                self.request("drop", keys=stale)

@@ -4,7 +4,6 @@ import os
 import pickle
 import threading
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,13 +51,6 @@ class WorkerState:
         self.store.close()
 
 
-@dataclass(frozen=True)
-class Lacking:
-    """The reply of a worker that needs the task's files first."""
-
-    address: str
-
-
 _STATES: dict[str, WorkerState] = {}
 _STATES_LOCK = threading.Lock()
 
@@ -102,13 +94,16 @@ def check_releases(name: str, theirs: Mapping[str, str], ours: Mapping[str, str]
 
 
 def perform(run: str, action: bytes, files: Collection[str], bin_dir: Path | None, expected: Mapping[str, str]) -> Any:
-    """Every task. The action comes as one pickle, so that Dask does not take apart what it refers to."""
+    """Every task. Returns the pickled result, or the worker's address if it needs the files first.
+
+    The action comes as one pickle, so that Dask does not take apart what it refers to.
+    """
     from distributed import get_worker
 
     worker = get_worker()
     check_releases(str(worker.name), releases(bin_dir), expected)  # it may have joined since the run began
     if files and ask_store(run, "missing", {"names": files}, worker):
-        return Lacking(worker.address)
+        return worker.address
     state = _state_of(run, worker)
     state.count_task(1)
     try:

@@ -1,6 +1,6 @@
 """What a tuned model's row says of the winner's parts."""
 
-from tilegauge.measure.breakdown import dispatch_rows
+from tilegauge.measure.rows import dispatch_rows
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.tuning.deliver import Winner

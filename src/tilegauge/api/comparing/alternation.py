@@ -29,13 +29,11 @@ from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import Outputs, first_mismatch
-from tilegauge.measure.breakdown import breakdown, with_pools
+from tilegauge.measure.answers import Outputs, any_finite, describe_mismatch, first_mismatch
 from tilegauge.measure.change import RISK, Change
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns
-from tilegauge.measure.rows import KEPT_SAMPLES
+from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, with_pools
 from tilegauge.measure.stats import thinned
-from tilegauge.measure.verify import any_finite, describe_mismatch
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, untimed
 from tilegauge.runtime import hostlock

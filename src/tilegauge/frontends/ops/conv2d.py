@@ -33,11 +33,10 @@ class Conv2d(Generated):
     groups: int = described("channel groups; equal to in_c for depthwise (default 1)", 1)
     layout: str = described("nhwc (default) or nchw", "nhwc", text=True)
 
-    def _complete(self) -> None:
+    def __post_init__(self) -> None:
         for stem in ("in", "kernel", "stride", "pad", "dilation"):
             self._default(f"{stem}_w", getattr(self, f"{stem}_h"))
-
-    def _check(self) -> None:
+        super().__post_init__()
         if self.layout not in ("nhwc", "nchw"):
             self._refuse(f"layout must be nhwc or nchw, not {self.layout!r}")
         if self.in_c % self.groups or self.out_c % self.groups:
@@ -63,7 +62,11 @@ class Conv2d(Generated):
             pair = dict.fromkeys([getattr(self, f"{stem}_h"), getattr(self, f"{stem}_w")])
             if list(pair) != [usual]:
                 parts.append(stem[0] + "x".join(map(str, pair)))
-        return "_".join(parts + [f"g{self.groups}"] * (self.groups != 1) + ["nchw"] * (self.layout == "nchw"))
+        if self.groups != 1:
+            parts.append(f"g{self.groups}")
+        if self.layout == "nchw":
+            parts.append("nchw")
+        return "_".join(parts)
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         group_c = self.in_c // self.groups

@@ -64,18 +64,11 @@ class Generated(ABC):
     @abstractmethod
     def _peer(self, case: Case) -> Peer: ...
 
-    def _complete(self) -> None:  # noqa: B027
-        """Fills in the op's own defaults."""
-
-    def _check(self) -> None:  # noqa: B027
-        """Refuses sizes that do not go together."""
-
     @property
     def peer_needs_onnx(self) -> bool:
         return True
 
     def __post_init__(self) -> None:
-        self._complete()
         self._default("result_dtype", RESULT_DTYPES.get(self.dtype, ("",))[0])
         self._set("epilogue", self.epilogue or "none")
         for spec in fields(self):
@@ -93,7 +86,6 @@ class Generated(ABC):
             )
         if "gelu" in self.steps and not DTYPES[self.dtype].is_float:
             self._refuse(f"gelu needs a floating-point type, not {self.dtype}")
-        self._check()
         self._set("name", self.name or self.own_name())
 
     def _set(self, name: str, value: Any) -> None:

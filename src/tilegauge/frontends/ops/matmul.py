@@ -24,7 +24,7 @@ class Matmul(Generated):
     trans_b: int = described("1 if the right operand is NxK (default 0)", 0, low=0, high=1)
 
     def _shape_name(self) -> str:
-        sizes = [self.batch] * (self.batch != 1) + [self.m, self.n, self.k]
+        sizes = [self.m, self.n, self.k] if self.batch == 1 else [self.batch, self.m, self.n, self.k]
         transposes = f"_{'t' if self.trans_a else 'n'}{'t' if self.trans_b else 'n'}"
         return "x".join(map(str, sizes)) + ("" if transposes == "_nn" else transposes)
 
