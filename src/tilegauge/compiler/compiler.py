@@ -7,7 +7,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import astuple, replace
-from functools import lru_cache
 from pathlib import Path
 
 from tilegauge.compiler.batch import Batch
@@ -17,7 +16,7 @@ from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import Child
 from tilegauge.compiler.recipe import MODULE, write_recipe
 from tilegauge.compiler.repeats import launch_flags
-from tilegauge.core.digest import digest, file_digest
+from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.files import make_folder, remove_folder, write_whole
 from tilegauge.core.machine import usable_memory_bytes
 
@@ -50,9 +49,9 @@ class Compiler:
         if build.stop_at == "abi":
             early_flags = tuple(flag for flag in build.flags if not flag.startswith(_LATER_FLAGS))
             build = Build(build.source, early_flags, function=build.function, stop_at="abi")
-        source = build.source if isinstance(build.source, str) else _content_digest(build.source)
+        source = build.source if isinstance(build.source, str) else content_digest(build.source)
         named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
-        files = [_content_digest(Path(name)) for name in named if os.path.isfile(name)]
+        files = [content_digest(Path(name)) for name in named if os.path.isfile(name)]
         entries = [astuple(entry) for entry in build.rules]
         flags = [*build.flags, *launch_flags(build)]
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
@@ -174,14 +173,3 @@ def _split(builds: Sequence[Build], timed_out: bool) -> list[Sequence[Build]]:
     """Halves a batch that failed, to find the build at fault. A hang would cost its time limit at every halving."""
     size = 1 if timed_out else math.ceil(len(builds) / 2)
     return [builds[start : start + size] for start in range(0, len(builds), size)]
-
-
-def _content_digest(path: Path) -> str:
-    """The file's hash. A model is large and is in many keys, so it is read again only once it has changed."""
-    facts = path.stat()
-    return _digest_at(path, facts.st_ino, facts.st_size, facts.st_ctime_ns)
-
-
-@lru_cache(maxsize=256)
-def _digest_at(path: Path, *version: int) -> str:
-    return file_digest(path)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import lru_cache
 from pathlib import Path
 
 
@@ -18,3 +19,14 @@ def digest(*parts: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+
+
+def content_digest(path: Path) -> str:
+    """The file's hash. A model is large and is in many keys, so it is read again only once it has changed."""
+    facts = path.stat()
+    return _digest_at(path, facts.st_ino, facts.st_size, facts.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _digest_at(path: Path, *version: int) -> str:
+    return file_digest(path)

@@ -50,7 +50,7 @@ class Imported:
 
     @property
     def functions(self) -> dict[str, Signature]:
-        """Those that are known without the compiler."""
+        """The functions whose signatures are known without the compiler."""
         return {FUNCTION: graph_signature(self.graph, self.problem.dims)} if self.graph else {}
 
 
@@ -92,7 +92,7 @@ def _cached_import(path: Path, graph: Graph, shapes: Sequence[Sequence[int]], se
 
 
 def _cases(imported: Imported, signature: Signature) -> list[Case]:
-    """Without their answers."""
+    """Returns the cases, as yet without their answers."""
     problem = imported.problem
     scalars = frozenset(index for index, type in enumerate(signature.arguments or ()) if is_scalar(type))
     if imported.given:

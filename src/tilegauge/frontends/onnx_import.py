@@ -18,7 +18,7 @@ OPSET = 17  # IREE imports older models quietly, and then fails to compile some 
 
 
 def _load(path: Path) -> Any:
-    """Without external weights. Every node gets a name, so that dispatches can be traced to it."""
+    """Reads the model without its external weights, and names every node so that dispatches can be traced to it."""
     import onnx
 
     model = onnx.load(path, load_external_data=False)

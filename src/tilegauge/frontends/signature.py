@@ -97,7 +97,7 @@ def case_values(signature: Signature, cases: Sequence[NamedInputs]) -> list[list
 
 
 def graph_signature(graph: Graph, dims: Mapping[str, int]) -> Signature:
-    """With the open sizes of its inputs that `dims` names fixed."""
+    """Returns the graph's signature, with the open sizes that `dims` names fixed in its inputs."""
     names = sorted({size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size})
     if unknown := sorted(set(dims) - set(names)):
         raise TilegaugeError(
@@ -160,7 +160,7 @@ def _fits(result: str, argument: str) -> bool:
 
 
 def choose_function(names: Sequence[str], wanted: str | None) -> str:
-    """The one asked for; or `main`; or the only one, not counting the asynchronous twins that importers add."""
+    """Returns the function asked for; or the only one, not counting importers' asynchronous twins; or `main`."""
     plain = [name for name in names if name.removesuffix("$async") == name or name.removesuffix("$async") not in names]
     function = wanted or (plain[0] if len(plain) == 1 else "main")
     if function not in names:

@@ -29,7 +29,7 @@ _MOST_WIDENING = 10
 
 @dataclass(frozen=True)
 class Answers:
-    """Those that the cases do not bring themselves."""
+    """The answers that the cases do not bring themselves."""
 
     by_source: Mapping[str, Outputs] = field(default_factory=dict)
     widening: float = 1.0  # of the scenario's tolerance
@@ -70,7 +70,7 @@ def _share_of_tolerance(output: Array, values: Array, tolerance: Tolerance) -> f
 
 
 def first_mismatch(scenario: Scenario, outputs: Outputs, answers: Outputs, source: str) -> str | None:
-    """For a single run that is held to `source`, with no default build to show the model's own rounding."""
+    """Holds a single run to `source`, where no default build shows the model's own rounding."""
     for case, ours, theirs in zip(scenario.cases(), outputs, answers, strict=True):
         tolerance = scenario.tolerance.for_outputs([*ours, *theirs]) if scenario.is_model else scenario.tolerance
         if mismatch := describe_mismatch(ours, list(map(tolerance.around, theirs))):
@@ -80,7 +80,7 @@ def first_mismatch(scenario: Scenario, outputs: Outputs, answers: Outputs, sourc
 
 
 def framework_answers(scenario: Scenario, settings: Settings) -> Answers:
-    """They come from this machine, wherever the builds run. The framework's process then ends, and frees its memory."""
+    """Runs the framework on this machine, wherever the builds run. Its process then ends, and frees its memory."""
     if not scenario.framework:
         return Answers()
     callee = scenario.callee(scenario.framework)

@@ -39,7 +39,7 @@ def _around(ratio: float, drift: float, margin: float) -> Estimate:
 
 
 def in_turns(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
-    """From the rounds of an alternation."""
+    """Estimates the change from the rounds of an alternation."""
     ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
     found = median_estimate(ratios, risk, persistence(ratios))
     error = math.log(found.high / found.low) / 2 / deviations(risk)
@@ -81,7 +81,7 @@ def _sampling_error(row: Outcome) -> float:
 
 
 def between_runs(a: Outcome, b: Outcome, noise: float | None, risk: float, whole_calls: bool) -> Change:
-    """From two rows that were timed at different times. `noise` is that of one run's median, where it is known."""
+    """Estimates the change between rows of two runs. `noise` is that of one run's median, where it is known."""
     ratio = time_ns(b) / time_ns(a)
     if ratio == 1 and a["samples_ns"] == b["samples_ns"] and len(a["samples_ns"]) > 1:
         return Change(Estimate(1.0, 1.0, 1.0), 0.0, 0.0)  # one measurement, seen twice
@@ -94,7 +94,7 @@ def between_runs(a: Outcome, b: Outcome, noise: float | None, risk: float, whole
 
 
 def overall(changes: Sequence[Change]) -> Estimate:
-    """The geometric mean."""
+    """Returns the geometric mean of the ratios."""
     if len(changes) == 1:
         return changes[0].ratio
     ratio = math.exp(fmean(math.log(change.ratio.value) for change in changes))

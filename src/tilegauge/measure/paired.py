@@ -53,7 +53,7 @@ class Terms:
 
 
 def compare_in_turns(a: Arm, b: Arm, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
-    """None if one of them failed. The budget gives way to the fewest rounds that an interval needs."""
+    """Returns B's change from A, or None if one failed. The budget gives way to the rounds that an interval needs."""
     spent_s, sittings = 0.0, 0
     while True:
         on_progress(min(1.0, spent_s / terms.budget_s))

@@ -120,5 +120,5 @@ class RemoteVerifier(Verifier):
         return [] if isinstance(dispatches, Failure) else dispatches
 
     def release_all_but(self, verdicts: Sequence[Verdict]) -> None:
-        """It happens with the next task, since it is not worth one of its own."""
+        """Leaves the release to the next task, since it is not worth one of its own."""
         self._keep = list(verdicts)

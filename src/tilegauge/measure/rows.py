@@ -33,7 +33,7 @@ R = TypeVar("R", bound=BenchRow)
 
 
 def unprepared_row(problem: Problem, failure: Failure) -> BenchRow:
-    """For a file that the compiler could not even read."""
+    """Returns the row of a file that the compiler could not even read."""
     verdict = Verdict(failure.status, failure.reason)
     return {"name": problem.name, **problem.fields(), "config": "default", "flops": None, **outcome(verdict)}
 

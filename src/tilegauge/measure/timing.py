@@ -94,7 +94,7 @@ def set_clock(now: float) -> None:
 
 
 def model_is_timed(turns: Turns) -> bool:
-    """Once its median is steady; or, if it never is, after the more time the fewer calls that makes."""
+    """Whether its median is steady, or it has had enough time. The slower a call, the fewer are asked for."""
     spent_s, calls = sum(turns.samples_ns) / 1e9, len(turns.samples_ns)
     return any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS) or (
         spent_s > 0.4 and turns.steady

@@ -47,7 +47,7 @@ class Verdict:
 
 
 class Verifier:
-    """A module stays loaded from its check until it is released.
+    """Checks, times and profiles builds. A module stays loaded from its check until it is released.
 
     Its file must stay too, since it is loaded again if another module kills the process. A runner keeps the modules of
     one model and of one kernel, and a new verifier takes the place of the last.
@@ -101,7 +101,7 @@ class Verifier:
         return self._verdict(build, outputs, is_default, Verdict("ok", "", compiled, call_ns))
 
     def _load_afresh(self, binary: Binary, is_default: bool) -> None:
-        """A model may have state, so each check starts from the same."""
+        """Unloads the module, since a model may have state, and each check must start from the same."""
         self._loaded.discard(binary)
         self._keep_loaded()
         if is_default:
@@ -154,7 +154,7 @@ class Verifier:
         return replace(case, expected=tuple(map(self._scenario.tolerance.around, known)))
 
     def _reproducer(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path | None:
-        """A model gets none, since each would hold a copy of its weights."""
+        """Writes a kernel's reproducer. A model gets none, since each would hold a copy of its weights."""
         if self._scenario.is_model:
             return None
         folder = self._settings.cache / "reproducers" / digest(self._scenario.identity, repr(build))[:12]
@@ -173,7 +173,7 @@ class Verifier:
 
     @cached_property
     def _peer(self) -> Timing | None:
-        """A library is held to the same check as we are."""
+        """The peer and the time of its first call. A library is held to the same check as we are."""
         scenario = self._scenario
         with hostlock.busy():
             peer = scenario.peer() if scenario.peer else scenario.framework

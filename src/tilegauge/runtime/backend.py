@@ -48,7 +48,7 @@ class Runtime:
         return self.threads if self.driver.startswith("local") and not is_remote(self.python) else 0
 
     def placed(self, *paths: Path) -> list[str]:
-        """Where the interpreter finds these files. They stay there while some `connected` block is open."""
+        """Returns where the interpreter finds these files. They stay there while some `connected` block is open."""
         with connected(self.python) as board:
             return board.put(*paths)
 

@@ -96,6 +96,6 @@ def is_remote(python: Sequence[str] | None) -> bool:
 
 
 def machine_of(python: Sequence[str] | None) -> Machine:
-    """The one on which that interpreter runs."""
+    """Describes the machine on which that interpreter runs."""
     with connected(python) as board:
         return Machine(**board.facts["machine"])

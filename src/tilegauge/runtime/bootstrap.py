@@ -49,7 +49,7 @@ sys.exit()
 
 
 def own_command(job: str, options: Mapping[str, object]) -> list[str]:
-    """For our own interpreter, which may have found this package through a path that its script set."""
+    """Starts the worker in our interpreter, which may have found this package through a path that its script set."""
     start = "import json, sys; sys.path.append(sys.argv[1]); from tilegauge.runtime.worker.serve import serve; "
     start += "serve(sys.argv[2], json.loads(sys.argv[3]))"
     return [sys.executable, "-c", start, str(_PACKAGE.parent), job, json.dumps(options)]

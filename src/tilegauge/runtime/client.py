@@ -3,13 +3,13 @@
 import json
 import os
 import re
-import selectors
 import signal
+import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from tilegauge.compiler.build import Failure
@@ -19,7 +19,7 @@ from tilegauge.runtime import bootstrap
 from tilegauge.runtime.worker.serve import decode, encode
 
 SETUP_TIMEOUT_S = 600
-_CHUNK_BYTES = 1 << 20
+_LONGEST_TIMEOUT_S = 2e6  # that a socket takes
 _GREETING_S = 60
 _SSH_FAILED = 255
 _WRONG_CPU = "; was it compiled for another CPU?"
@@ -40,41 +40,39 @@ class WorkerProcess:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
         blas = {"OPENBLAS_NUM_THREADS": threads, "OPENBLAS_THREAD_TIMEOUT": "24", "MKL_NUM_THREADS": threads}
+        # Unlike pipes, a socket reads and writes with a timeout.
+        self._socket, theirs = socket.socketpair()
+        self._replies = self._socket.makefile("rb")
+        theirs.setblocking(True)
         try:
             self._process = subprocess.Popen(
                 [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job, options),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 stderr=self._log,
                 # A safe path keeps the user's working folder off the module path.
                 env={**os.environ, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"},
                 start_new_session=True,
             )
         except OSError as error:
-            self._log.close()
+            self._close_streams()
             raise TilegaugeError(f"cannot run {error.filename}: {error.strerror}; check --python") from error
-        assert self._process.stdin and self._process.stdout
-        self._to, self._from = self._process.stdin.fileno(), self._process.stdout.fileno()
-        os.set_blocking(self._to, False)
-        self._unread = bytearray()
-        self._deadline = self._timeout_s = 0.0
+        finally:
+            theirs.close()
         self._first_line = bootstrap.first_line(job, options, blas) if python else b""
         self._facts: dict[str, Any] = {}
 
     def greeting(self) -> dict[str, Any]:
-        """What another interpreter says of its machine. Whatever a login prints before that is passed over."""
+        """Returns what another interpreter says of its machine. Whatever a login prints first is passed over."""
         if self._first_line:
+            deadline = time.monotonic() + _GREETING_S
             with self._exchange(_GREETING_S):
-                self._write(self._first_line)
-                while not (line := self._line()).startswith(bootstrap.GREETING):
-                    continue
+                self._socket.sendall(self._first_line)
+                while not (line := self._read()).startswith(bootstrap.GREETING):
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
             self._first_line, self._facts = b"", json.loads(line.removeprefix(bootstrap.GREETING))
         return self._facts
-
-    def _line(self) -> bytearray:
-        while (end := self._unread.find(b"\n")) < 0:
-            self._fill()
-        return self._take(end + 1)
 
     @property
     def is_closed(self) -> bool:
@@ -82,15 +80,16 @@ class WorkerProcess:
 
     def close(self) -> None:
         kill_group(self._process)
-        for stream in (self._process.stdin, self._process.stdout, self._log):
-            if stream:
-                stream.close()
+        self._close_streams()
+
+    def _close_streams(self) -> None:
+        for stream in (self._replies, self._socket, self._log):
+            stream.close()
 
     def finish(self, timeout_s: float) -> None:
         """Lets it exit by itself, so that its libraries write out what they hold."""
-        assert self._process.stdin
-        self._process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._socket.shutdown(socket.SHUT_WR)
             self._process.wait(timeout_s)
         self.close()
 
@@ -99,54 +98,37 @@ class WorkerProcess:
         self.greeting()
         with self._exchange(timeout_s):
             for data in encode({"op": op, **arguments}):
-                self._write(data)
-            line = self._line()
+                self._socket.sendall(data)
+            line = self._read()
             try:
-                reply = decode(line, self._take)
+                reply = decode(line, self._read)
             except ValueError:
-                raise WorkerLost(Failure("crashed", f"the worker said {bytes(line[:80])!r}")) from None
+                raise WorkerLost(Failure("crashed", f"the worker said {line[:80]!r}")) from None
             if "error" in reply:
                 raise WorkerLost(Failure("crashed", one_line(reply["error"])))
             return reply["result"]
 
     @contextmanager
     def _exchange(self, timeout_s: float) -> Iterator[None]:
-        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
-        try:
-            yield
-        except BaseException:
-            # After Ctrl-C too: half a message would be left in the pipe.
-            self.close()
-            raise
-
-    def _wait(self, descriptor: int, event: int) -> None:
-        with selectors.DefaultSelector() as selector:
-            selector.register(descriptor, event)
-            if not selector.select(max(0.0, self._deadline - time.monotonic())):
-                raise WorkerLost(Failure("timed_out", f"a call did not return in {self._timeout_s:.3g} s"))
-
-    def _write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
+        """Ends the worker on any fault, and after Ctrl-C too: half a message would be left between us."""
+        with ExitStack() as on_fault:
+            on_fault.callback(self.close)
+            self._socket.settimeout(min(timeout_s, _LONGEST_TIMEOUT_S))
             try:
-                rest = rest[os.write(self._to, rest[:_CHUNK_BYTES]) :]
-            except BlockingIOError:
-                self._wait(self._to, selectors.EVENT_WRITE)
-            except BrokenPipeError:
+                yield
+            except TimeoutError:
+                raise WorkerLost(Failure("timed_out", f"a call did not return in {timeout_s:.3g} s")) from None
+            except (ConnectionError, EOFError):
                 raise self._death() from None
+            on_fault.pop_all()
 
-    def _fill(self) -> None:
-        self._wait(self._from, selectors.EVENT_READ)
-        if not (data := os.read(self._from, _CHUNK_BYTES)):
-            raise self._death()
-        self._unread += data
-
-    def _take(self, size: int) -> bytearray:
-        while len(self._unread) < size:
-            self._fill()
-        taken, self._unread = self._unread, self._unread[size:]
-        del taken[size:]
-        return taken
+    def _read(self, size: int | None = None) -> bytes:
+        """Returns so many bytes, or by default one line."""
+        data = self._replies.readline() if size is None else self._replies.read(size)
+        is_whole = data.endswith(b"\n") if size is None else len(data) == size
+        if not is_whole:
+            raise EOFError
+        return data
 
     def _death(self) -> WorkerLost:
         status = self._process.wait()

@@ -96,7 +96,7 @@ class Cluster:
             raise
 
     def workers(self, resource: str, fresh: bool = False) -> dict[str, Mapping[str, Any]]:
-        """Those that offer it, by address."""
+        """Returns the workers that offer the resource, by address."""
         if fresh or time.monotonic() - self._seen[0] > _LOOK_S:
             with self._talking():
                 found = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=RETURN_S)
@@ -104,7 +104,7 @@ class Cluster:
         return {address: facts for address, facts in sorted(self._seen[1].items()) if facts["resources"].get(resource)}
 
     def require(self, resources: Sequence[str], wait_s: float) -> None:
-        """That there are workers for each, and that all have our releases."""
+        """Waits for a worker with each resource, and checks that all have our releases."""
         deadline = time.monotonic() + wait_s
         while absent := [resource for resource in resources if not self.workers(resource, fresh=True)]:
             if time.monotonic() > deadline:
@@ -175,13 +175,13 @@ class Cluster:
                 raise TilegaugeError(f"cannot send files to the worker at {address} ({error})") from error
 
     def interrupt_other_threads(self) -> None:
-        """Each of them gets a KeyboardInterrupt when it next waits."""
+        """Has every other thread raise KeyboardInterrupt when it next waits for a task."""
         self._interrupted = set(threading.enumerate()) - {threading.current_thread()}
 
     def finished(
         self, tasks: Collection[Task], deadline: float = math.inf, on_poll: Callable[[], None] = lambda: None
     ) -> Iterator[Task]:
-        """Each as it ends, until the monotonic clock reaches `deadline`. The rest are then given up."""
+        """Yields each task as it ends, until the monotonic clock reaches `deadline`. The rest are then given up."""
         waiting, had_workers, news = list(tasks), time.monotonic(), self._news[threading.get_ident()]
         try:
             while waiting and (left_s := deadline - time.monotonic()) > 0:
@@ -221,7 +221,7 @@ class Cluster:
         return status == "error" or bool(task.worker and task.worker not in self.workers(task.resource))
 
     def result(self, task: Task) -> Any:
-        """Of one that has ended. Raises what its action raised, or WorkerGone."""
+        """Returns what an ended task's action returned. Raises what it raised, or WorkerGone."""
         from distributed import KilledWorker
 
         if task.reply:

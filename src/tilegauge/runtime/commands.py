@@ -16,13 +16,13 @@ from tilegauge.runtime.backend import Callee, Runtime
 
 
 def run_flags(function: str, settings: Settings) -> list[str]:
-    """For iree-run-module and iree-benchmark-module, in a recipe's folder."""
+    """Returns the flags that have iree-run-module or iree-benchmark-module call a function in a recipe's folder."""
     threads = [f"--task_topology_group_count={settings.threads}"] if settings.on_cpu else []
     return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
 
 
 def module_flags(callee: Callee, runtime: Runtime) -> list[str]:
-    """For the same programs, on the machine of that runtime."""
+    """Returns the flags that have IREE's programs load the callee on that runtime's machine."""
     assert isinstance(callee.executable, Binary)
     module, parameters = callee.placed(runtime)
     # The programs cannot call an importer's asynchronous twin. The plain function runs the same dispatches.

@@ -34,10 +34,10 @@ def _turn(mode: int) -> Iterator[None]:
 
 
 def busy() -> AbstractContextManager[None]:
-    """For work that loads the CPU and does not mind company."""
+    """Shares the host with other work that loads the CPU, and keeps timing out."""
     return _turn(fcntl.LOCK_SH)
 
 
 def alone() -> AbstractContextManager[None]:
-    """For timing."""
+    """Takes the whole host, for timing."""
     return _turn(fcntl.LOCK_EX)

@@ -46,14 +46,14 @@ class Recording:
 
 
 def calls_to_record(call_ns: float, fewest: int = 5) -> int:
-    """As many as take about 0.2 s, and at least `fewest` unless they are slow."""
+    """Returns as many calls as take about 0.2 s, and at least `fewest` unless they are slow."""
     return max(fewest if call_ns < 1e9 else 1, min(_MOST_CALLS, round(_RECORDED_NS / max(1, call_ns))))
 
 
 def record(
     runtime: Runtime, facts: RuntimeFacts, callee: Callee, case: Case, calls: int, timeout_s: float, keep: Path | None
 ) -> Recording:
-    """A warm-up comes before the `calls`. `keep` gets the capture, or Torq's trace."""
+    """Records `calls` calls, after a warm-up. `keep` gets the capture, or Torq's trace."""
     with TemporaryDirectory() as scratch:
         if runtime.driver == "torq":
             file = Path(scratch, "torq.csv")

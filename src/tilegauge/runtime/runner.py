@@ -116,7 +116,7 @@ class Runner(ExitStack):
             raise _module_error(self.runtime, str(lost)) from lost
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
-        """The outputs of one call, and its time."""
+        """Returns the outputs of one call, and its time."""
         return self._backend(callee).call(callee, case, timeout_s)
 
     def measure(
@@ -128,7 +128,7 @@ class Runner(ExitStack):
         warm_up: bool = False,
         most: int | None = None,
     ) -> Block:
-        """Times calls for about `duration_ns`, as many on each case, and at most `most`. None is a first call.
+        """Times calls for about `duration_ns`, as many on each case, and at most `most`. No first call counts.
 
         Each sample is for one launch of the executable's dispatches.
         """
@@ -142,7 +142,7 @@ class Runner(ExitStack):
         return self._backend(callee).memory(callee, cases, timeout_s)
 
     def profile(self, callee: Callee, case: Case, calls: int, timeout_s: float, keep: Path | None = None) -> Recording:
-        """The time of each dispatch, over `calls` calls in a process of their own. `keep` gets the capture."""
+        """Times each dispatch, over `calls` calls in a process of their own. `keep` gets the capture."""
         return record(self.runtime, self.describe(), callee, case, calls, timeout_s, keep)
 
     def roofs(self) -> Roofs:
@@ -161,7 +161,7 @@ def _matching(hints: dict[str, str], reason: str) -> str | None:
 
 
 def _device_error(runtime: Runtime, reason: str) -> TilegaugeError:
-    """For a runtime that does not start, or cannot open its device."""
+    """Says what to do about a runtime that does not start, or cannot open its device."""
     driver = runtime.driver.partition("://")[0]
     if hint := _matching(_FLAG_HINTS, reason):
         return TilegaugeError(f"{hint} ({reason})")
@@ -176,6 +176,6 @@ def _device_error(runtime: Runtime, reason: str) -> TilegaugeError:
 
 
 def _module_error(runtime: Runtime, reason: str) -> TilegaugeError:
-    """For a module that does not load."""
+    """Says what to do about a module that does not load."""
     hint = _matching(_MODULE_HINTS | _FLAG_HINTS, reason)
     return TilegaugeError(f"{hint} ({reason})" if hint else f"cannot set up the model on {runtime.driver!r}: {reason}")

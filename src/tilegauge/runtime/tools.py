@@ -103,7 +103,7 @@ class ToolBackend:
         return timeout_s + _START_S + (SHADER_COMPILE_S if self._runtime.is_gpu else 0)
 
     def load(self, callee: Callee, cases: Sequence[Case]) -> int:
-        """The time includes the program's own start."""
+        """Returns the nanoseconds that loading takes, with the program's own start."""
         flags = self._calling(callee, cases[0])
         start = time.perf_counter_ns()
         self._run("iree-benchmark-module", [*flags, "--benchmark_list_tests"], SETUP_TIMEOUT_S)

@@ -3,14 +3,13 @@
 import hashlib
 import mmap
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tilegauge.core.digest import file_digest
+from tilegauge.core.digest import content_digest
 
 _ALIGNMENT = 64  # of the weights in a module, so a cut falls on the same bytes wherever they have moved
 _CUT_BITS = 12  # one place in 4,096: chunks of about 256 KiB
@@ -19,17 +18,11 @@ _MESSAGE_BYTES = 16 << 20
 
 
 def stored_name(path: Path) -> str:
-    facts = path.stat()
-    return _digest(path, facts.st_ino, facts.st_size, facts.st_mtime_ns) + path.suffix
-
-
-@lru_cache(maxsize=256)
-def _digest(path: Path, *unchanged: int) -> str:
-    return file_digest(path)
+    return content_digest(path) + path.suffix
 
 
 def _cuts(data: bytes | mmap.mmap) -> list[int]:
-    """Chosen by the content, so that what is inserted before a chunk does not change it."""
+    """Returns where chunks end. The content decides, so that what is inserted before a chunk does not change it."""
     words = np.frombuffer(data, np.uint64, len(data) // 8)[:: _ALIGNMENT // 8]
     marked = np.flatnonzero((words * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _CUT_BITS) == 1) * _ALIGNMENT
     cuts = [0]

@@ -23,7 +23,7 @@ toolchain_here = cache(find_toolchain)
 
 
 class WorkerState:
-    """Each task is given it."""
+    """What one run holds on this worker. Each of its tasks is called with it."""
 
     def __init__(self, run: str, parent: str) -> None:
         self.store, self.lock = FileStore(parent), threading.Lock()
@@ -94,7 +94,7 @@ def check_releases(name: str, theirs: Mapping[str, str], ours: Mapping[str, str]
 
 
 def perform(run: str, action: bytes, files: Collection[str], bin_dir: Path | None, expected: Mapping[str, str]) -> Any:
-    """Every task. Returns the pickled result, or the worker's address if it needs the files first.
+    """Runs a task. Returns the pickled result, or the worker's address if it needs the files first.
 
     The action comes as one pickle, so that Dask does not take apart what it refers to.
     """

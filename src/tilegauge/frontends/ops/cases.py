@@ -1,5 +1,7 @@
 """The two sets of inputs that every generated kernel must get right, with their answers."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

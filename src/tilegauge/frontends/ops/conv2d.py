@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from tilegauge.core.cases import Array, Case, Expected, Peer
 from tilegauge.frontends.ops.generated import Generated, described, required
 from tilegauge.ir.loops import Axis, Loops, Operand
@@ -120,6 +118,8 @@ class Conv2d(Generated):
         return f"linalg.{op} {{dilations = {dilations}, strides = {strides}}}"
 
     def reference(self, lhs: Array, rhs: Array) -> Array:
+        import numpy as np
+
         if self.layout == "nchw":
             lhs, rhs = lhs.transpose(0, 2, 3, 1), rhs.transpose(2, 3, 1, 0)
         image = np.pad(lhs, [(0, 0), (self.pad_h,) * 2, (self.pad_w,) * 2, (0, 0)])
@@ -137,6 +137,8 @@ class Conv2d(Generated):
 
     def _peer(self, case: Case) -> Peer:
         """ONNX Runtime gets its own layout, NCHW, with the transposes left out of its time."""
+        import numpy as np
+
         from tilegauge.frontends.ops.onnx_peer import onnx_peer
 
         assert case.expected

@@ -4,18 +4,19 @@ import operator
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.util import find_spec
-from typing import Any, ClassVar, NoReturn, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError, one_of, suggestion
-from tilegauge.frontends.ops.cases import exact_case, random_case
-from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.contraction import plain_source
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import DTYPES, TensorType
 from tilegauge.records.schema import ProblemFields
+
+if TYPE_CHECKING:  # `--help` reads the fields, and must not wait for NumPy
+    from tilegauge.frontends.scenario import Scenario
 
 RESULT_DTYPES = {"f32": ("f32",), "f16": ("f16", "f32"), "bf16": ("bf16", "f32"), "i8": ("i32", "i8"), "i32": ("i32",)}
 EPILOGUES = ("bias", "relu", "gelu")
@@ -47,11 +48,11 @@ class Generated(ABC):
 
     @abstractmethod
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-        """Of the two operands and the result, as `main` takes and returns them."""
+        """The shapes of the two operands and the result, as `main` takes and returns them."""
 
     @abstractmethod
     def _loops(self) -> tuple[Loops, tuple[str, ...]]:
-        """The loops of the product alone, and those along which a bias runs."""
+        """The loops of the contraction alone, and those along which a bias runs."""
 
     @abstractmethod
     def _named_op(self) -> str | None:
@@ -59,7 +60,7 @@ class Generated(ABC):
 
     @abstractmethod
     def reference(self, lhs: Array, rhs: Array) -> Array:
-        """The product in float64, by means that share nothing with the loops."""
+        """The contraction in float64, by means that share nothing with the loops."""
 
     @abstractmethod
     def _peer(self, case: Case) -> Peer: ...
@@ -136,7 +137,9 @@ class Generated(ABC):
         if self.peer_needs_onnx and not (find_spec("onnx") and find_spec("onnxruntime")):
             self._refuse('its peer is ONNX Runtime; run `pip install onnx onnxruntime`, or install the "onnx" extra')
 
-    def scenario(self) -> Scenario:
+    def scenario(self) -> "Scenario":
+        from tilegauge.frontends.scenario import Scenario
+
         loops = self.loops()
         lhs, rhs, result = self.shapes()
         arguments = [TensorType(lhs, loops.lhs.dtype), TensorType(rhs, loops.rhs.dtype)]
@@ -149,10 +152,14 @@ class Generated(ABC):
         return Scenario(program, digest(self.fields()), facts, self._cases, self._float_peer)
 
     def _cases(self) -> list[Case]:
+        from tilegauge.frontends.ops.cases import exact_case, random_case
+
         return [make(self.loops(), self.shapes(), self.reference) for make in (exact_case, random_case)]
 
     def _float_peer(self) -> Peer:
         """Vendor libraries for CPUs compute in f32, so that is the work that stands for every type."""
+        from tilegauge.frontends.ops.cases import random_case
+
         twin = replace(self, dtype="f32", result_dtype="f32")
         peer = twin._peer(random_case(twin.loops(), twin.shapes(), twin.reference))
         label = peer.label if self.dtype == "f32" else f"{peer.label} f32"

@@ -36,7 +36,7 @@ class FileStore:
         return [str(self._path(name)) for name in names]
 
     def missing(self, names: list[str]) -> list[str]:
-        """Those that are here count as used. Others go, the oldest first, if they take much room."""
+        """Returns the files that must be sent. Files not named go, the least recently used first, if room is short."""
         for name in names:
             if name in self._files:
                 self._files[name] = self._files.pop(name)

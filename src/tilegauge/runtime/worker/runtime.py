@@ -154,7 +154,7 @@ class HalDevice:
         return [item if isinstance(item, int | float) else item.deref(self.rt.HalBufferView) for item in items]
 
     def download(self, item: Any) -> Value:
-        """The bytes are the device's own, and last as long as the item."""
+        """Returns the item as a value. Its bytes are the device's own, and last as long as the item."""
         if isinstance(item, int | float):
             return item
         element_type = self.rt.HalElementType(item.element_type).name.replace("SINT", "INT")

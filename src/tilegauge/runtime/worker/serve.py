@@ -32,7 +32,7 @@ def encode(message: dict[str, Any]) -> list[bytes]:
     return [line, *blobs]
 
 
-def decode(line: bytes | bytearray, read: Callable[[int], object]) -> Any:
+def decode(line: bytes, read: Callable[[int], object]) -> Any:
     """Returns the message that starts with `line`. `read` takes so many of the bytes that follow it."""
     return json.loads(line, object_hook=lambda item: read(item[_BLOB]) if _BLOB in item else item)
 
