@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard, Unpack, cast
+from typing import TypeGuard, Unpack, cast
 
 from tilegauge.api.comparing.saved import Saved, compare_saved
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, Listener, SideOptions, refuse_unknown
@@ -12,11 +12,9 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import SOURCE_SUFFIXES
+from tilegauge.frontends.problems import Problems
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CompareRow
-
-if TYPE_CHECKING:
-    from tilegauge.frontends.problems import Problems
 
 _FOR_MODELS = ("feed_back", "cases", "dims", *FUNCTION_OPTIONS)
 

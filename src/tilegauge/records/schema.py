@@ -276,14 +276,8 @@ class CaptureRow(BaseRow, total=False):
     max_ns: Amount
 
 
-class SideRow(BaseRow, ProblemFields, WorkFields, MemoryFields, Breakdown, total=False):
-    """What a comparison reads from the row of A or of B, whichever verb measured it."""
-
-    device: str
-    simulated: bool
-    candidates: Count
-    calls: Count
-    share: Amount
+class SideRow(TuneRow, ProfileRow, CaptureRow):
+    """The row of A or of B in a comparison, whichever verb measured it."""
 
 
 class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):

@@ -125,7 +125,7 @@ def by_name(title: str, caption: str, names: Sequence[str], trace: Trace, across
     return Chart(title, caption, [trace], layout, rows_height(len(names)), wide=True)
 
 
-def ranked_kernels(kernels: Sequence[DispatchRow]) -> Chart | None:
+def ranked_dispatches(kernels: Sequence[DispatchRow]) -> Chart | None:
     top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])[:12]
     if not top:
         return None

@@ -11,11 +11,11 @@ from tilegauge.records.schema import CheckRow, ProfileRow, TuneRow
 from tilegauge.report import columns
 from tilegauge.report.by_kind import view_of
 from tilegauge.report.kinds.bench import result_table
-from tilegauge.report.kinds.profile import kernel_table, profile_facts, rest_note
+from tilegauge.report.kinds.profile import dispatch_table, profile_facts, rest_note
 from tilegauge.report.view import Table, table_of
 
 _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
-_MOST_KERNELS = 12
+_MOST_DISPATCHES = 12
 _MOST_CHANGES = 8
 
 
@@ -72,7 +72,7 @@ def _profile_text(result: Result[ProfileRow]) -> Text:
     facts = "\n".join(f"{label:<13}{printable(fact)}" for label, fact in profile_facts(row))
     parts = [Text(heading, "bold"), Text(facts)]
     if row["kernels"]:
-        parts.append(_table_text(kernel_table(row, _MOST_KERNELS)))
+        parts.append(_table_text(dispatch_table(row, _MOST_DISPATCHES)))
     if row.get("next_steps"):
         parts.append(Text.assemble(("Next", "bold"), *(f"\n- {printable(step)}" for step in row["next_steps"])))
     return Text("\n\n").join(parts)
@@ -80,7 +80,7 @@ def _profile_text(result: Result[ProfileRow]) -> Text:
 
 def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     kernels = row.get("kernels", [])
-    if rest := kernels[_MOST_KERNELS:]:
+    if rest := kernels[_MOST_DISPATCHES:]:
         yield rest_note(rest, "result.json")
     has_spec_entries = any(kernel.get("rule") for kernel in kernels)
     if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels):
@@ -103,7 +103,7 @@ def _tuned_model_text(row: TuneRow) -> Text:
     # IREE starts the names of a function's dispatches alike. Those of our rewrites have no such start.
     kernels = [
         {**kernel, "name": kernel["name"].partition("_dispatch_")[2] or kernel["name"]}
-        for kernel in row.get("kernels", [])[:_MOST_KERNELS]
+        for kernel in row.get("kernels", [])[:_MOST_DISPATCHES]
     ]
     title = f"{row['name']}, by kernel"
     return _titled(table_of(title, columns.TUNED_DISPATCHES_IN_TERMINAL, kernels, _tuned_model_notes(row)))

@@ -65,9 +65,9 @@ class _Side:
         if repeats_dispatches([*flags, *(options.get("compile_flags") or ())]):
             raise TilegaugeError(f"compare checks every answer, so takes no {REPEAT_FLAG}")
         own = iree and interpreter_of(iree)
-        command = split_words(python, f"--python-{letter}") or (
-            [own] if own else split_words(options.get("python"), "--python")
-        )
+        command = split_words(python, f"--python-{letter}")
+        if not command:
+            command = [own] if own else split_words(options.get("python"), "--python")
         return cls(letter, flags, iree, command, {})
 
     def label(self, model: str, other: Self) -> str:
@@ -201,12 +201,11 @@ class Alternation:
                 entries.append(self._checked(name, side, runner, scenario, scenario.callee(binary), cases))
         a, b = entries
         known = cases[-1].expected is not None
+        facts = scenario.facts
         if not known:
             _hold_to_a(a, b)
-        row: CompareRow = {**self._timed(a, b, known), **scenario.facts, "flops": scenario.program.flops}
-        if not known:
-            row["checked_against"] = "each other"
-        return row
+            facts = facts | {"checked_against": "each other"}
+        return {**self._timed(a, b, known), **facts, "flops": scenario.program.flops}
 
     def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
         a, b = map(self._model_entry, self._sides, models)

@@ -9,7 +9,7 @@ from tilegauge.records.schema import DispatchChange, DispatchRow, SideRow, time_
 
 T = TypeVar("T", SideRow, DispatchRow)
 Pair: TypeAlias = tuple[T | None, T | None]
-_MOSTLY_KERNELS = 0.6  # of a call's time
+_MOSTLY_DISPATCHES = 0.6  # of a call's time
 
 
 def _paired(a: Sequence[T], b: Sequence[T], *keys: Callable[[T], Hashable | None]) -> list[Pair[T]]:
@@ -42,7 +42,7 @@ def match_rows(a: Sequence[SideRow], b: Sequence[SideRow]) -> list[Pair[SideRow]
     return _paired(a, b, lambda row: (row["name"], row.get("config")), winner_or_default, unconfigured)
 
 
-def match_kernels(a: Sequence[T], b: Sequence[T]) -> list[Pair[T]]:
+def match_dispatches(a: Sequence[T], b: Sequence[T]) -> list[Pair[T]]:
     """Pairs kernels by name, and the rest without their numbers, which one dispatch more or fewer shifts."""
 
     def numbered(kernels: Sequence[T]) -> list[T]:
@@ -66,7 +66,7 @@ def _total_ns(kernel: DispatchRow | None) -> float:
     return kernel.get("total_ns") or kernel.get("median_ns", 0) * _calls(kernel) if kernel else 0
 
 
-def kernel_changes(a: SideRow, b: SideRow, ratio: float) -> list[DispatchChange]:
+def dispatch_changes(a: SideRow, b: SideRow, ratio: float) -> list[DispatchChange]:
     """Pairs the kernels of two models, with those that changed most first.
 
     Kernels are recorded in a run of their own, when the machine had another speed. Their shares hold all the same,
@@ -74,10 +74,10 @@ def kernel_changes(a: SideRow, b: SideRow, ratio: float) -> list[DispatchChange]
     """
     total_a, total_b = (sum(map(_total_ns, side["kernels"])) for side in (a, b))
     scale_a = scale_b = 1.0
-    if total_a > _MOSTLY_KERNELS * time_ns(a) and total_b > _MOSTLY_KERNELS * time_ns(b):
+    if total_a > _MOSTLY_DISPATCHES * time_ns(a) and total_b > _MOSTLY_DISPATCHES * time_ns(b):
         scale_a, scale_b = time_ns(a) / total_a, time_ns(a) * ratio / total_b
     rows = []
-    for before, after in match_kernels(a["kernels"], b["kernels"]):
+    for before, after in match_dispatches(a["kernels"], b["kernels"]):
         known = after or before
         assert known
         row: DispatchChange = {"name": known["name"], "base_name": before["name"] if before else None}

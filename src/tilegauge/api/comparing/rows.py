@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilegauge.api.comparing.matching import kernel_changes
+from tilegauge.api.comparing.matching import dispatch_changes
 from tilegauge.measure.change import Change, overall, regressed, verdict
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED
@@ -64,7 +64,7 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
         row.update(compared_memory(a, b, threshold))
         row["regression"] |= regressed(change.ratio, threshold)
         if a.get("kernels") and b.get("kernels"):
-            row["kernels"] = kernel_changes(a, b, change.ratio.value)
+            row["kernels"] = dispatch_changes(a, b, change.ratio.value)
     return row
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilegauge.api.comparing.matching import Pair, match_kernels, match_rows
+from tilegauge.api.comparing.matching import Pair, match_dispatches, match_rows
 from tilegauge.api.comparing.rows import compared_memory, compared_row, differences, is_timed, summarise
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.measure.change import RISK, between_runs, noise_between
@@ -43,7 +43,7 @@ def _pairs(a: Result[SideRow], b: Result[SideRow]) -> list[Pair[SideRow]]:
     if (a.kind == "capture") != (b.kind == "capture"):
         raise TilegaugeError("a capture times kernels and a result times calls; compare two of one or of the other")
     if a.kind == "capture":
-        return match_kernels(a.results, b.results)
+        return match_dispatches(a.results, b.results)
     models = [row for row in (*a.results, *b.results) if "kernels" in row]
     if len(a.results) == len(b.results) == 1 and len(models) == 2:
         return [(a.results[0], b.results[0])]  # a model is named after its file, and two files have two names

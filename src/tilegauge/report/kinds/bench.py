@@ -72,10 +72,11 @@ def _closing_notes(rows: Sequence[TuneRow]) -> Iterator[str]:
 
 
 def peer_figure(rows: Sequence[PeerFields]) -> list[Figure]:
-    if not (raced := [row for row in rows if row.get("peer_percent")]):
+    """Returns one figure, or none if no row was timed beside a peer."""
+    if not (timed := [row for row in rows if row.get("peer_percent")]):
         return []
-    peers = " and ".join(dict.fromkeys(str(row.get("peer")) for row in raced))
-    return [Figure("Of the peer's speed", f"{geometric_mean(row['peer_percent'] for row in raced):.0f}%", peers)]
+    peers = " and ".join(dict.fromkeys(str(row.get("peer")) for row in timed))
+    return [Figure("Of the peer's speed", f"{geometric_mean(row['peer_percent'] for row in timed):.0f}%", peers)]
 
 
 def _gflops(row: BenchRow) -> float:
@@ -190,14 +191,14 @@ def _speed_against_size(best: Sequence[BenchRow]) -> Chart | None:
 
 
 def _configurations(rows: Sequence[BenchRow]) -> Chart | None:
-    raced = sorted((row for row in rows if row.get("speedup")), key=lambda row: -_speedup(row))
-    if not (top := raced[: draw.MOST_BARS]):
+    ranked = sorted((row for row in rows if row.get("speedup")), key=lambda row: -_speedup(row))
+    if not (top := ranked[: draw.MOST_BARS]):
         return None
-    several = len({row["name"] for row in raced}) > 1
+    several = len({row["name"] for row in ranked}) > 1
     names = [f"{row['name']}: {row.get('config')}" if several else str(row.get("config")) for row in top]
     gains = list(map(_speedup, top))
     paints = ["$muted" if row.get("config") == "default" else draw.colour(0) for row in top]
-    caption = "Speed-up over IREE's default, timed in turns with it." + draw.some_of(len(top), len(raced), "best")
+    caption = "Speed-up over IREE's default, timed in turns with it." + draw.some_of(len(top), len(ranked), "best")
     bars = draw.bars(gains, [f"{gain:.2f}x" for gain in gains], names, paints)
     return draw.by_name("Configurations", caption, names, bars, draw.bars_axis("speed-up", gains), draw.guide("x", 1))
 

@@ -73,7 +73,7 @@ def _dispatches(timeline: Timeline, calls: int) -> Chart:
 
 def charts(result: Result[CaptureRow]) -> Iterator[Chart | None]:
     summary = result.summary
-    yield draw.ranked_kernels([{"name": row["name"], "share": row["share"]} for row in result.results])
+    yield draw.ranked_dispatches([{"name": row["name"], "share": row["share"]} for row in result.results])
     if timeline := summary.get("timeline"):
         calls = sum(row["calls"] for row in result.results)
         yield _dispatches(timeline, calls)

@@ -15,7 +15,7 @@ from tilegauge.report.view import Figure, Table, Values, View, table_of
 
 _PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}
 _MOST_RATIOS = 30
-_MOST_KERNELS = 10
+_MOST_DISPATCHES = 10
 
 
 def _label(row: CompareRow) -> str:
@@ -47,7 +47,7 @@ def _gate(row: CompareRow, result: Result[CompareRow]) -> str | None:
     return "memory regression" if row.get("memory_verdict") == "larger" and not _too_slow(row, result) else "regression"
 
 
-def _subject(found: Sequence[CompareRow], result: Result[CompareRow]) -> str:
+def _which_rows(found: Sequence[CompareRow], result: Result[CompareRow]) -> str:
     return found[0]["name"] if len(found) == 1 else f"{len(found):,} of {plural(len(result.results), 'row')}"
 
 
@@ -55,17 +55,17 @@ def _what_regressed(result: Result[CompareRow], limit: str) -> str:
     worse: list[CompareRow] = result.regressions
     parts = []
     if broken := [row for row in worse if row.get("verdict") == "stopped verifying"]:
-        parts.append(f"{_subject(broken, result)} stopped verifying")
+        parts.append(f"{_which_rows(broken, result)} stopped verifying")
     slower = [row for row in worse if _too_slow(row, result)]
     if len(slower) > 1:
-        parts.append(f"{_subject(slower, result)} take over {limit} longer")
+        parts.append(f"{_which_rows(slower, result)} take over {limit} longer")
     elif slower:
         ratio = _ratio(slower[0]).value
         more = f"{ratio - 1:.0%} longer" if ratio < 1.5 else f"{ratio:.1f} times as long"
         parts.append(f"{slower[0]['name']} takes {more}")
     if larger := [row for row in worse if row.get("memory_verdict") == "larger"]:
-        parts.append(f"the peak memory of {_subject(larger, result)} grew by over {limit}")
-    return "; ".join(parts) or _subject(worse, result)
+        parts.append(f"the peak memory of {_which_rows(larger, result)} grew by over {limit}")
+    return "; ".join(parts) or _which_rows(worse, result)
 
 
 def _finding(result: Result[CompareRow]) -> tuple[str, str]:
@@ -75,7 +75,7 @@ def _finding(result: Result[CompareRow]) -> tuple[str, str]:
     gain = ""
     if faster := [row for row in timed if row["verdict"] == "faster"]:
         how = "are faster" if len(faster) > 1 else f"is {1 / _ratio(faster[0]).value:.2f} times as fast"
-        gain = f"{_subject(faster, result)} {how}"
+        gain = f"{_which_rows(faster, result)} {how}"
     if result.regressions:
         though = f", though {gain}" if len(faster) == len(rows) else ""
         return f"Regression: {_what_regressed(result, limit)}{though}", "bad"
@@ -128,7 +128,7 @@ def _notes(result: Result[CompareRow]) -> Iterator[str]:
             yield "To tell small changes apart, compare two .vmfb files, or use --flags-b or --iree-b."
 
 
-def _kernel_table(row: CompareRow) -> Table:
+def _dispatch_table(row: CompareRow) -> Table:
     kernels = []
     for kernel in row["kernels"]:
         counts = " → ".join(map(str, dict.fromkeys([kernel["base_calls"], kernel["calls"]])))
@@ -173,7 +173,7 @@ def view(result: Result[CompareRow]) -> View:
     rows = sorted(result.results, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
     shown = [{**row, "label": _label(row), "interval": _interval(row), "gate": _gate(row, result)} for row in rows]
     tables = [table_of("Rows", columns.COMPARE, shown, _notes(result))]
-    tables += [_kernel_table(row) for row in result.results if row.get("kernels")]
+    tables += [_dispatch_table(row) for row in result.results if row.get("kernels")]
     memory = _memory_table(result)
     if memory.lines:
         tables.append(memory)
@@ -212,7 +212,7 @@ def _ratios(title: str, caption: str, rows: Sequence[CompareRow], threshold: flo
 
 
 def _explanation(row: CompareRow) -> Chart:
-    shown = row["kernels"][:_MOST_KERNELS]
+    shown = row["kernels"][:_MOST_DISPATCHES]
     names, changes = [kernel["name"] for kernel in shown], list(map(_change_ns, shown))
     unit, size = draw.time_unit(list(map(abs, changes)))
     paints = ["$bad" if change > 0 else "$good" for change in changes]

@@ -58,7 +58,7 @@ def rest_note(rest: list[DispatchRow], where: str) -> str:
     return f"{plural(len(rest), 'more kernel')} {'take' if rest[1:] else 'takes'} {share:.1%}; {where} has all."
 
 
-def _kernel_notes(row: ProfileRow, most: int) -> Iterator[str]:
+def _dispatch_notes(row: ProfileRow, most: int) -> Iterator[str]:
     kernels = row["kernels"]
     if rest := kernels[most:]:
         yield rest_note(rest, "the JSON")
@@ -71,12 +71,12 @@ def _kernel_notes(row: ProfileRow, most: int) -> Iterator[str]:
         yield f"Roofs: {gflops} GFLOP/s in f32; {cache} GB/s from cache, {memory} from memory."
 
 
-def kernel_table(row: ProfileRow, most: int) -> Table:
+def dispatch_table(row: ProfileRow, most: int) -> Table:
     kernels = [
         {**kernel, "roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
         for kernel in row["kernels"][:most]
     ]
-    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _kernel_notes(row, most))
+    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row, most))
 
 
 def view(result: Result[ProfileRow]) -> View:
@@ -90,7 +90,7 @@ def view(result: Result[ProfileRow]) -> View:
         return View("Profile", f"{row['name']} did not run: {row['status']}", "bad", [row["reason"]], [], tables)
     finding, details = f"{row['name']} takes {format_ns(row['median_ns'])} a call", list(row.get("next_steps", ()))
     if kernels := row.get("kernels"):
-        tables.insert(0, kernel_table(row, len(kernels)))
+        tables.insert(0, dispatch_table(row, len(kernels)))
         if kernels[1:]:
             shares = list(accumulate(kernel["share"] for kernel in kernels))
             count = 1 + sum(share < 0.5 for share in shares[:-1])
@@ -160,7 +160,7 @@ def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
     row = result.results[0]
     if not row["median_ns"]:
         return
-    yield draw.ranked_kernels(row.get("kernels", ()))
+    yield draw.ranked_dispatches(row.get("kernels", ()))
     if roofs := row.get("roofs"):
         bandwidths = {"memory": roofs["memory_gbps"], "cache": roofs["cache_gbps"]}
         slopes = {f"{where} {format_rate(gbps)} GB/s": gbps for where, gbps in bandwidths.items()}

@@ -16,7 +16,7 @@ from tilegauge.report.view import Figure, Table, View, table_of
 _MOST_SEARCHES = 8
 
 
-def _kernel_table(row: TuneRow) -> Table:
+def _dispatch_table(row: TuneRow) -> Table:
     kernels = []
     for kernel in row["kernels"]:
         before, after = kernel.get("default_median_ns"), kernel.get("median_ns")
@@ -46,8 +46,8 @@ def view(result: Result[TuneRow]) -> View:
     speedups = [speedup for row in rows if (speedup := row.get("speedup"))]
     finding, tone, details = "Nothing was clearly faster than IREE's default", "", []
     if speedups and geometric_mean(speedups) > 1:
-        subject = f"{only['name']} runs" if only else f"{plural(len(speedups), 'problem')} typically run"
-        finding, tone = f"Tuned, {subject} {geometric_mean(speedups):.2f} times as fast", "good"
+        who_runs = f"{only['name']} runs" if only else f"{plural(len(speedups), 'problem')} typically run"
+        finding, tone = f"Tuned, {who_runs} {geometric_mean(speedups):.2f} times as fast", "good"
         if only and only.get("config"):
             details = [f"The winner: {only['config']}"]
     if failed:
@@ -55,7 +55,7 @@ def view(result: Result[TuneRow]) -> View:
         if speedups:
             details.append(f"{finding}.")
         finding, tone = f"{len(failed):,} of {plural(len(rows), 'problem')} could not be tuned", "bad"
-    tables = [result_table(result), *(_kernel_table(row) for row in rows if row.get("kernels"))]
+    tables = [result_table(result), *(_dispatch_table(row) for row in rows if row.get("kernels"))]
     if only and only.get("trials"):
         trials = [{"number": number, **trial} for number, trial in enumerate(only["trials"], 1)]
         tables.append(table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."]))
@@ -75,7 +75,7 @@ def _gains(rows: Sequence[TuneRow]) -> Chart | None:
     return draw.before_and_after("Before and after", caption, [row["name"] for row in shown], known)
 
 
-def _kernel_gains(row: TuneRow) -> Chart | None:
+def _dispatch_gains(row: TuneRow) -> Chart | None:
     def before(kernel: DispatchRow) -> float:
         return (kernel.get("default_median_ns") or 0) * kernel.get("calls", 1)
 
@@ -117,5 +117,5 @@ def _progress(rows: Sequence[TuneRow]) -> Chart | None:
 
 def charts(result: Result[TuneRow]) -> Iterator[Chart | None]:
     yield _gains(result.results)
-    yield from [_kernel_gains(row) for row in result.results if row.get("kernels")][:_MOST_SEARCHES]
+    yield from [_dispatch_gains(row) for row in result.results if row.get("kernels")][:_MOST_SEARCHES]
     yield _progress(result.results)
