@@ -1,5 +1,4 @@
 PYTHON ?= python3
-PROBLEMS ?= ../shared/shapes/benchmark.csv
 BIN := .venv/bin
 
 .PHONY: demo bytecode test lint bench
@@ -23,8 +22,8 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bytecode
-	$(BIN)/python benchmarks/kernels.py $(PROBLEMS)
+bench: bytecode .venv/bench.stamp
+	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/overheads.py
@@ -42,4 +41,9 @@ $(BIN)/pip:
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Without its dependencies, OpenVINO has no telemetry. It needs only NumPy.
+.venv/bench.stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet --no-deps openvino
 	touch $@

@@ -49,6 +49,18 @@ def onnx_session(model):
     return onnxruntime.InferenceSession(model, options)
 
 
+def openvino_call(model, feed):
+    """Held to f32, since it would otherwise multiply in bf16 on a CPU that can."""
+    import openvino
+
+    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in feed.items()})
+    request = core.compile_model(graph, "CPU", options).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)
+
+
 def turn(call, duration_s):
     """The median of one turn, after a warm-up call. Waits until no library's threads spin any more."""
     call()

@@ -67,7 +67,7 @@ def main():
         pairs = [[sweep(*each, compile_only=True)[0] for each in (one, two)] for _ in range(ROUNDS)]
         (alone_s, driver_s, scheduler_s), (both_s, _, _) = (sweep(*each, compile_only=False) for each in (one, two))
     low, middle, high = sorted(single / double for single, double in pairs)
-    print(f"Compiling only, two workers against one: {middle:.2f} ({low:.2f} to {high:.2f}; target 1.6)")
+    print(f"Compiling only, two workers against one: {middle:.2f} ({low:.2f} to {high:.2f})")
     print(f"Verifying and timing too, on one host: {alone_s / both_s:.2f}")
     print(f"For each verified, timed candidate: {1e3 * alone_s:.0f} ms of a worker")
     print(f"  and {1e3 * driver_s:.1f} ms of the driver's CPU, {1e3 * scheduler_s:.1f} ms of the scheduler's")

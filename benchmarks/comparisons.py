@@ -70,7 +70,7 @@ def with_rows(run, change):
 def report_saved(runs):
     # Half the benchmark lies between the two runs of a pair, and each run is once A and once B.
     pairs = [(run, runs[(number + len(runs) // 2) % len(runs)]) for number, run in enumerate(runs)]
-    print(f"Saved runs, false regressions: {tally([tilegauge.compare(*pair) for pair in pairs])}; target: at most 1")
+    print(f"Saved runs, false regressions: {tally([tilegauge.compare(*pair) for pair in pairs])}")
     print(f"  over every ordered pair: {tally([tilegauge.compare(*pair) for pair in itertools.permutations(runs, 2)])}")
     ratios = [[y["median_ns"] / x["median_ns"] for x, y in zip(a.results, b.results, strict=True)] for a, b in pairs]
     print(f"  by the medians alone: {sum(max(row) > 1.05 for row in ratios)}; the largest ratio: {np.max(ratios):.2f}")
@@ -104,9 +104,9 @@ def verdicts(folder, threads):
     rows = [row for result in (*runs, *identical, *slowed) for row in result.results]
     assert all(row["status"] == "ok" for row in rows)
     report_saved(runs)
-    for title, results, target in (("false regressions", identical, "at most 1"), ("10% caught", slowed, "18")):
+    for title, results in (("false regressions", identical), ("10% caught", slowed)):
         ratios = [result.summary["ratio"] for result in results]
-        print(f"Alternation, {title}: {tally(results)}; target: {target}")
+        print(f"Alternation, {title}: {tally(results)}")
         print(f"  ratios from {min(ratios):.3f} to {max(ratios):.3f}, median {statistics.median(ratios):.3f}")
     print(f"  one comparison takes {statistics.median(seconds):.1f} s, and at most {max(seconds):.1f} s")
     return runs
@@ -137,7 +137,7 @@ def pages(folder):
             page.locator("th.n").first.click()
             page.wait_for_selector("th[aria-sort]")
             made, drawn, ordered = np.diff([*times, time.monotonic()])
-            size = f"{path.stat().st_size / 1e6:.1f} MB (target: under 15)"
+            size = f"{path.stat().st_size / 1e6:.1f} MB"
             print(
                 f"Page for {title}: {size}; written in {made:.1f} s, drawn in {drawn:.1f} s, sorted in {ordered:.2f} s"
             )

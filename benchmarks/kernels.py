@@ -2,6 +2,9 @@
 
 Tunes a list of problems through the command line from a cold cache, rebuilds each winner with stock iree-compile,
 and times it afresh. The timing here shares no code with tilegauge's own.
+
+The sizes in problems.csv are layers of real networks, as listed by DeepBench (db_*), iree-kernel-benchmark (unet_*,
+llama13b_*) and oneDNN's benchdnn (the rest).
 """
 
 import argparse
@@ -29,6 +32,7 @@ STOCK = {
         "--iree-global-opt-use-im2col-for-convs",
     ],
 }
+PROBLEMS = Path(__file__).with_name("problems.csv")
 TURN_S = 0.03
 
 
@@ -71,15 +75,15 @@ def measure(problem, row, folder):
         "peer": ratios["peer"],
         "default": ratios["none"],
         "stock": min(ratios[name] for name in STOCK if name in ratios),
-        "layout": row["config"].split()[0],
+        "rewrite": row["config"].split()[0],
         "elapsed_s": row["elapsed_s"],
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems", type=Path, help="a .csv list of f32 problems")
-    parser.add_argument("--budget", type=int, default=30, help="seconds for each problem")
+    parser.add_argument("problems", type=Path, nargs="?", default=PROBLEMS, help="a .csv list of f32 problems")
+    parser.add_argument("--budget", type=int, default=10, help="seconds for each problem")
     parser.add_argument("--filter", default="*")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/tuned"))
     args = parser.parse_args()
@@ -95,13 +99,13 @@ def main():
     problems = {problem.name: problem for problem in read_list(args.problems, {})}
 
     print(f"{result['machine']}\n")
-    print("| Problem | Tuned ms | Of the peer's speed | Times the default | Times the best stock flags | Layout |")
+    print("| Problem | Tuned ms | Of the peer's speed | Times the default | Times the best stock flags | Rewrite |")
     print("|---|--:|--:|--:|--:|---|")
     rows = []
     for row in result["results"]:
         rows.append(measure(problems[row["name"]], row, args.output))
         print(
-            "| {name} | {ms:.2f} | {peer:.2f} | {default:.2f} | {stock:.2f} | {layout} |".format(**rows[-1]), flush=True
+            "| {name} | {ms:.2f} | {peer:.2f} | {default:.2f} | {stock:.2f} | {rewrite} |".format(**rows[-1]), flush=True
         )
 
     def mean(key, op=None):
@@ -109,11 +113,11 @@ def main():
         return statistics.geometric_mean(values) if values else float("nan")
 
     longest_s = max(row["elapsed_s"] for row in rows)
-    print(f"\nMatmuls, of OpenBLAS's speed: {mean('peer', 'matmul'):.2f} (target 0.9)")
-    print(f"Convolutions, of ONNX Runtime's speed: {mean('peer', 'conv2d'):.2f} (target 0.8)")
+    print(f"\nMatmuls, of OpenBLAS's speed: {mean('peer', 'matmul'):.2f}")
+    print(f"Convolutions, of ONNX Runtime's speed: {mean('peer', 'conv2d'):.2f}")
     print(f"Times the default: {mean('default'):.2f}")
     print(
-        f"Times the best stock flags: {mean('stock'):.2f} (target 1.3); least {min(row['stock'] for row in rows):.2f}"
+        f"Times the best stock flags: {mean('stock'):.2f}; least {min(row['stock'] for row in rows):.2f}"
     )
     print(f"Budget used: {wall_s / len(rows) / args.budget:.1%} in all, {longest_s / args.budget:.1%} at most")
 

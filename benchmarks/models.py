@@ -1,4 +1,4 @@
-"""How fast tuned models are, against ONNX Runtime and against IREE's stock flags.
+"""How fast tuned models are, against ONNX Runtime, OpenVINO and IREE's stock flags.
 
 Tunes each network through the command line from a cold cache, rebuilds the winner with stock iree-compile, checks it on
 inputs that the tuning never saw, and times it afresh.
@@ -6,19 +6,21 @@ inputs that the tuning never saw, and times it afresh.
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session
+from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session, openvino_call
 
 # isort: split
 import networks
 import numpy as np
+import psutil
 
 DT, IM2COL = "--iree-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs"
 EARLY_DT = "--iree-opt-experimental-early-data-tiling"
@@ -30,86 +32,113 @@ IMAGE_STOCK = {
     "O3 + data tiling + im2col": f"{O3} {DT} {IM2COL}",
     "O3 + data tiling + im2col + channels last": f"{O3} {DT} {IM2COL} {NHWC}",
 }
-RNG = np.random.default_rng(7)
-TOKENS = RNG.integers(1000, 30000, (1, networks.TOKENS))
-IMAGE = RNG.standard_normal((1, 3, 224, 224), np.float32)
-NETWORKS = {
-    "minilm": ([TOKENS, np.ones_like(TOKENS), np.zeros_like(TOKENS)], TEXT_STOCK),
-    "resnet18": ([IMAGE], IMAGE_STOCK),
-    "mobilenet_v2": ([IMAGE], IMAGE_STOCK),
-    "distilgpt2": ([TOKENS], TEXT_STOCK),
-}
-DIMS = {"minilm": ["--dim=batch_size=1", f"--dim=sequence_length={networks.TOKENS}"]}
 TURN_S = 0.1
 
 
-def tree_rss_bytes(pid):
-    """Of a process and all below it. Pages that they share count once for each."""
-    with suppress(OSError, TypeError):
-        own = int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
-        return own + sum(map(tree_rss_bytes, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
-    return 0
+def image(rng):
+    return {"image": rng.standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def prompt(rng):
+    return {"input_ids": rng.integers(1000, 30000, (1, networks.TOKENS))}
+
+
+def sentence(rng):
+    ones = np.ones((1, networks.TOKENS), np.int64)
+    return {**prompt(rng), "attention_mask": ones, "token_type_ids": 0 * ones}
+
+
+@dataclass(frozen=True)
+class Network:
+    inputs: Callable  # from a random generator, by name and in the model's order
+    stock: dict[str, str]
+    budget_s: int = 120
+
+
+NETWORKS = {
+    "minilm": Network(sentence, TEXT_STOCK),
+    "resnet18": Network(image, IMAGE_STOCK),
+    "mobilenet_v2": Network(image, IMAGE_STOCK),
+    "resnet50": Network(image, IMAGE_STOCK),
+    "distilgpt2": Network(prompt, TEXT_STOCK, budget_s=300),
+}
+
+
+def tree_rss_bytes(process):
+    """Returns the memory of a process and all below it. Pages that they share count once for each."""
+    total = 0
+    with suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += member.memory_info().rss
+    return total
 
 
 def tune(name, budget_s, folder):
-    """The wall time and the peak memory."""
-    with tempfile.TemporaryDirectory() as cache:
-        flags = [f"--budget={budget_s}s", f"--threads={THREADS}", f"--cache-dir={cache}", *DIMS.get(name, [])]
-        command, started, peak = [BIN / "tilegauge", "tune", getattr(networks, name)(), *flags], time.monotonic(), 0
-        with subprocess.Popen([*command, "-o", folder], stdout=sys.stderr) as process:
+    """Returns the wall time and the peak memory."""
+    model = getattr(networks, name)()
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(f"{scratch}/case.npz", **NETWORKS[name].inputs(np.random.default_rng(1)))
+        flags = [f"--case={scratch}/case.npz", f"--budget={budget_s}s", f"--threads={THREADS}", "--verbose"]
+        command = [BIN / "tilegauge", "tune", model, *flags, f"--cache-dir={scratch}/cache", "-o", folder]
+        started, peak = time.monotonic(), 0
+        with psutil.Popen(command, stdout=sys.stderr) as process:
             while process.poll() is None:
-                peak = max(peak, tree_rss_bytes(process.pid))
-                time.sleep(0.1)
+                peak = max(peak, tree_rss_bytes(process))
+                time.sleep(0.2)
         if process.returncode:
             sys.exit(f"tuning {name} failed")
         return time.monotonic() - started, peak
 
 
-def measure(name, folder):
-    (inputs, stock), here = NETWORKS[name], folder / name
+def measure(name, folder, with_stock):
+    """Returns the cells of the network's row that come from timing."""
+    network, model, here = NETWORKS[name], getattr(networks, name)(), folder / name
     (row,) = json.loads((folder / "result.json").read_text())["results"]
-    session = onnx_session(getattr(networks, name)())
-    feed = {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}
+    session, feed = onnx_session(model), network.inputs(np.random.default_rng(2))
     (answer,) = session.run(None, feed)
 
     def built(module, *flags):
         command = [BIN / "iree-compile", *flags, "source.mlirbc", "-o", module]
         subprocess.run(command, cwd=here, check=True, capture_output=True)
-        call, output = iree_call(here / module, inputs)
+        call, output = iree_call(here / module, feed.values())
         np.testing.assert_allclose(output, answer, rtol=1e-3, atol=1e-3 * answer.std())
         (here / module).unlink()
         return call
 
     calls = {"tuned": built("again.vmfb", "@flags.txt"), "peer": lambda: session.run(None, feed)}
-    for label, flags in stock.items():
-        with suppress(subprocess.CalledProcessError):  # some sets do not compile some models
-            calls[label] = built("stock.vmfb", *HOST, *flags.split())
+    calls["openvino"] = openvino_call(model, feed)
     times, ratios = alternate(calls, TURN_S)
-    default = built("stock.vmfb", *HOST)
-    _, against_default = alternate({"tuned": calls["tuned"], "default": default}, TURN_S, rounds=7)
-    best = min(stock.keys() & ratios.keys(), key=ratios.get)
-    return (
-        f"{1e3 * times['tuned']:.1f} | {1e3 * times['peer']:.1f} | {ratios['peer']:.2f} | "
-        f"{against_default['default']:.2f} | {ratios[best]:.2f} ({best}) | "
-        f"{row['stock_speedup']:.2f} ({row['stock_config']})"
-    )
+    cells = [f"{1e3 * time_s:.1f}" for time_s in times.values()]
+    cells += [f"{ratios['peer']:.2f}", f"{ratios['openvino']:.2f}"]
+
+    stock = {}
+    for label, flags in network.stock.items() if with_stock else ():
+        with suppress(subprocess.CalledProcessError):  # some sets do not compile some models
+            stock[label] = built("stock.vmfb", *HOST, *flags.split())
+    _, ratios = alternate({"tuned": calls["tuned"], **stock}, TURN_S, rounds=9)
+    best = min(stock, key=ratios.get, default=None)
+    return [*cells, f"{ratios[best]:.2f} ({best})" if best else "", f"{row['first_build_speedup']:.2f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=list(NETWORKS), help=", ".join(NETWORKS))
-    parser.add_argument("--budget", type=int, default=600, help="seconds for each network")
+    parser.add_argument("--budget", type=int, help="seconds for each network, in place of its own")
+    parser.add_argument("--no-stock", action="store_true", help="leave out the builds with stock flags")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/tuned-models"))
     args = parser.parse_args()
 
     print(
-        "| Network | Tuned ms | ONNX Runtime ms | Of its speed | Times the default | Times the best stock flags "
-        "| The same, by `tune` | Budget used | Peak GB |\n|---|--:|--:|--:|--:|---|---|--:|--:|"
+        "| Network | Tuned ms | ONNX Runtime ms | OpenVINO ms | Of ONNX Runtime's speed | Of OpenVINO's "
+        "| Times the best stock flags | First build, of the tuned speed | Seconds of budget | Peak GB |\n"
+        "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|"
     )
     for name in args.networks:
-        wall_s, peak = tune(name, args.budget, args.output / name)
-        figures = measure(name, args.output / name)
-        print(f"| {name} | {figures} | {wall_s / args.budget:.0%} | {peak / 1e9:.1f} |", flush=True)
+        budget_s = args.budget or NETWORKS[name].budget_s
+        wall_s, peak = tune(name, budget_s, args.output / name)
+        cells = [name, *measure(name, args.output / name, not args.no_stock)]
+        print(f"| {' | '.join(cells)} | {wall_s:.0f} of {budget_s} | {peak / 1e9:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

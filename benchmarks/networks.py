@@ -78,6 +78,39 @@ def resnet18():
     return graph.save(path, "image", TensorProto.FLOAT, [1, 3, 224, 224], [1, 1000])
 
 
+def resnet50():
+    """Microsoft's weights, with the batch norms folded into them as PyTorch's exporter does."""
+    path = FOLDER / "resnet50.onnx"
+    if path.exists():
+        return path
+    weights = load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors"))
+    graph = Graph(weights)
+    node = graph.node
+
+    def conv(layer, x, stride=1, relu=True):
+        filters = weights[f"{layer}.convolution.weight"]
+        parts = ("weight", "bias", "running_mean", "running_var")
+        gain, shift, mean, variance = (weights[f"{layer}.normalization.{part}"] for part in parts)
+        scale, size = gain / np.sqrt(variance + 1e-5), filters.shape[-1]
+        window = {"strides": [stride] * 2, "pads": [size // 2] * 4, "kernel_shape": [size] * 2}
+        x = node("Conv", layer, [x, filters * scale[:, None, None, None], shift - mean * scale], **window)
+        return node("Relu", f"{layer}.activation", [x]) if relu else x
+
+    x = conv("resnet.embedder.embedder", "image", stride=2)
+    x = node("MaxPool", "resnet.embedder.pooler", [x], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for index in range(blocks):
+            block, stride = f"resnet.encoder.stages.{stage}.layers.{index}", 2 if stage and not index else 1
+            y = conv(f"{block}.layer.1", conv(f"{block}.layer.0", x), stride)
+            y = conv(f"{block}.layer.2", y, relu=False)
+            if index == 0:
+                x = conv(f"{block}.shortcut", x, stride, relu=False)
+            x = node("Relu", f"{block}.activation", [node("Add", f"{block}.add", [y, x])])
+    x = node("Flatten", "flatten", [node("GlobalAveragePool", "resnet.pooler", [x])])
+    node("Gemm", "classifier", [x, "classifier.1.weight", "classifier.1.bias"], transB=1)
+    return graph.save(path, "image", TensorProto.FLOAT, [1, 3, 224, 224], [1, 1000])
+
+
 def mobilenet_v2():
     """The layers of the paper's table 2, with batch norms folded. The weights are seeded, and not trained."""
     path = FOLDER / "mobilenet_v2.onnx"

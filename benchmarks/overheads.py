@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from iree.compiler.tools.binaries import find_tool
 
 BIN = Path(sys.executable).parent
@@ -97,14 +99,13 @@ def bench(folder, *arguments):
 
 def watch(pid, peaks):
     """The kernel's high-water mark, in MiB, for the driver, the worker and the largest compiler."""
-    try:
-        for process in [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]:
-            command = Path(f"/proc/{process}/cmdline").read_text()
-            role = "driver" if process == pid else "worker" if "tilegauge.runtime.worker" in command else "compiler"
-            mark = Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()
+    with suppress(OSError, psutil.Error):  # it ended between two reads
+        driver = psutil.Process(pid)
+        for process in [driver, *driver.children()]:
+            is_worker = "tilegauge.runtime.worker" in " ".join(process.cmdline())
+            role = "driver" if process == driver else "worker" if is_worker else "compiler"
+            mark = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
             peaks[role] = max(peaks.get(role, 0), int(mark[0]) // 1024 if mark else 0)
-    except OSError:
-        pass  # it ended between two reads
 
 
 def main():
@@ -118,11 +119,11 @@ def main():
             pairs.append((old_recipe_s(folder), seconds / len(rows)))
         old_s, new_s = map(statistics.median, zip(*pairs, strict=True))
         ratio = statistics.median(old / new for old, new in pairs)
-        print(f"One configuration: {new_s:.2f} s; the old recipe: {old_s:.2f} s; {ratio:.1f} times less (target 8)")
+        print(f"One configuration: {new_s:.2f} s; the old recipe: {old_s:.2f} s; {ratio:.1f} times less")
 
         small, large = (bench(folder, "--m", f"32:{32 + 8 * count}:8", "--n", 64, "--k", 64)[2] for count in (24, 240))
         growth = max(large[role] / small[role] for role in small)
-        print(f"Peak MiB for 24 problems: {small}; for 240: {large}; at most {growth:.2f} times (target 1.5)")
+        print(f"Peak MiB for 24 problems: {small}; for 240: {large}; at most {growth:.2f} times")
 
     started = time.monotonic()
     imports = subprocess.run(

@@ -62,11 +62,11 @@ def agreement(problem, folder):
     alone = [profile(module, *inputs, "-j1")["cpu_percent"] for _ in range(10)]
     print(
         f"{problem.name}, {statistics.median(row['median_ns'] for row in rows) / 1e6:.2f} ms: "
-        f"{statistics.median(ratios):.3f} of iree-benchmark-module (target: within 5%); "
-        f"kernels sum to {statistics.median(sums):.3f} of it (within 10%); "
-        f"CPU {min(cpu):.0f}% to {max(cpu):.0f}% over ten runs (within 15 points), "
+        f"{statistics.median(ratios):.3f} of iree-benchmark-module; "
+        f"kernels sum to {statistics.median(sums):.3f} of it; "
+        f"CPU {min(cpu):.0f}% to {max(cpu):.0f}% over ten runs, "
         f"and {min(alone):.0f}% to {max(alone):.0f}% with one thread; "
-        f"a run takes {statistics.median(row['wall_s'] for row in rows):.2f} s (under 2)",
+        f"a run takes {statistics.median(row['wall_s'] for row in rows):.2f} s",
         flush=True,
     )
 
@@ -92,7 +92,7 @@ def main():
             traced = sum(kernel["share"] for kernel in row["kernels"] if kernel.get("nodes"))
             total = sum(kernel["total_ns"] for kernel in row["kernels"]) / row["median_ns"]
             print(
-                f"{row['name']}: {row['status']}, {traced:.1%} traced to named nodes (target 90%); "
+                f"{row['name']}: {row['status']}, {traced:.1%} traced to named nodes; "
                 f"kernels sum to {total:.2f} of the median; {row['wall_s']:.0f} s from a cold cache"
             )
 
