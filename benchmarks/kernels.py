@@ -105,7 +105,8 @@ def main():
     for row in result["results"]:
         rows.append(measure(problems[row["name"]], row, args.output))
         print(
-            "| {name} | {ms:.2f} | {peer:.2f} | {default:.2f} | {stock:.2f} | {rewrite} |".format(**rows[-1]), flush=True
+            "| {name} | {ms:.2f} | {peer:.2f} | {default:.2f} | {stock:.2f} | {rewrite} |".format(**rows[-1]),
+            flush=True,
         )
 
     def mean(key, op=None):
@@ -116,9 +117,7 @@ def main():
     print(f"\nMatmuls, of OpenBLAS's speed: {mean('peer', 'matmul'):.2f}")
     print(f"Convolutions, of ONNX Runtime's speed: {mean('peer', 'conv2d'):.2f}")
     print(f"Times the default: {mean('default'):.2f}")
-    print(
-        f"Times the best stock flags: {mean('stock'):.2f}; least {min(row['stock'] for row in rows):.2f}"
-    )
+    print(f"Times the best stock flags: {mean('stock'):.2f}; least {min(row['stock'] for row in rows):.2f}")
     print(f"Budget used: {wall_s / len(rows) / args.budget:.1%} in all, {longest_s / args.budget:.1%} at most")
 
 

@@ -60,7 +60,9 @@ class Access:
                 return None
             strides |= {loop: step * stride for loop, step in steps.items()}
             offset += first * stride
-        return Access(strides, offset) if strides.keys() == moving.keys() else None
+        if strides.keys() != moving.keys():
+            return None
+        return Access({loop: stride for loop, stride in strides.items() if stride}, offset)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,10 @@ class Step:
     dtype: DType
 
 
+class RowReduction(Step):
+    """Combines its operand's values along the last loop, from the literal `attributes["start"]` on."""
+
+
 # Position 0 is the op's own result, which the first item cannot be. The last position is what is stored.
 Epilogue = tuple[Step | Input, ...]
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
@@ -263,6 +264,14 @@ class Executable:
     def shuffle(self, left: Vector, right: Vector, lanes: Sequence[int]) -> Vector:
         name = self.pure(f"vector.shuffle {left.name}, {right.name} {list(lanes)} : {left.type}, {right.type}")
         return Vector(name, len(lanes), left.dtype)
+
+    def across(self, combiner: str, vectors: Sequence[Vector]) -> Vector:
+        """Combines all lanes of all the vectors, and returns the outcome in each lane."""
+        total = reduce(partial(self.apply, combiner), vectors)
+        for bit in reversed(range(total.lanes.bit_length() - 1)):
+            swapped = self.shuffle(total, total, [lane ^ (1 << bit) for lane in range(total.lanes)])
+            total = self.apply(combiner, total, swapped)
+        return total
 
     def _mask(self, lanes: int, count: int) -> str:
         return self.pure(f"vector.constant_mask [{count}] : vector<{lanes}xi1>")

@@ -1,13 +1,17 @@
-"""Finds the ops that rewrites take: contractions and pooling, each with the views before it and its epilogue."""
+"""Finds the ops that rewrites take, each with the views before it and its epilogue.
 
+They are contractions, pooling, and row reductions: a softmax or a norm, whose whole work is an epilogue of its input.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilegauge.core.digest import digest
 from tilegauge.ir.access import Access, View, row_major
-from tilegauge.ir.epilogue import Epilogue, Input, Step, append_body, is_elementwise
-from tilegauge.ir.loops import Axis, Loops, read_loops
+from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step, append_body, is_elementwise
+from tilegauge.ir.loops import Axis, Loops, Operand, read_loops
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.subgraph import Subgraph, captured
 from tilegauge.ir.types import DTYPES, TensorType
@@ -15,6 +19,7 @@ from tilegauge.ir.types import DTYPES, TensorType
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
 _WIDENING = ("arith.extf", "arith.extsi")
 _POOLING = ("arith.addf", "arith.maximumf")
+ROWS = "row_reduction"  # the `op` of such a match
 _PURE = ("arith.", "tensor.", "linalg.", "flow.tensor.constant")
 
 
@@ -77,6 +82,11 @@ def _function_matches(function: Op, frozen: set[str]) -> Iterator[Match]:
             match = builder.match(combiner, op.operands[1] in constants)
             claimed.update(builder.chain)
             yield match
+        elif op not in claimed and (loops := _row_loops(op)):
+            builder = _Builder(op, loops, order, claimed)
+            if rows := builder.rows_match():
+                claimed.update(builder.chain)
+                yield rows
 
 
 def _combiner(op: Op) -> str | None:
@@ -106,6 +116,34 @@ def _loops(op: Op) -> Loops | None:
     if not loops or loops.rhs.windowed or loops.result.windowed:
         return None
     return loops if min(operand.dtype.bits for operand in (loops.lhs, loops.rhs, loops.result)) >= 8 else None
+
+
+def _row_loops(op: Op) -> Loops | None:
+    """Returns the loops over its one input, if the op takes the sum or the maximum along that input's last axis."""
+    if op.name != "linalg.generic" or len(op.operands) != len(op.results) + 1:
+        return None
+    type, (read, written, *_) = op.operands[0].type.static, op.indexing_maps
+    axes = tuple(range(read.loop_count))
+    if not type or not type.elements or not axes or read.loops != axes or op.reductions != [axes[-1]]:
+        return None
+    last, start = op.body[-1].operands[0].producer, _fill(op.operands[1])
+    if not last or not start or set(last.operands) != set(op.arguments[:2]) or written.loops[: axes[-1]] != axes[:-1]:
+        return None
+    if last.name != "arith.maximumf" and (last.name != "arith.addf" or start[1].number("value") != 0):
+        return None
+    extents = {f"d{axis}": extent for axis, extent in enumerate(type.shape)}
+    whole = Operand.over(type.dtype, extents, extents)
+    is_taken = type.dtype.name in DTYPES and type.shape[-1] > 1
+    return Loops(extents, whole, replace(whole, axes=whole.axes[:-1]), whole) if is_taken else None
+
+
+def _fill(value: Value) -> tuple[Op, Op] | None:
+    """Returns the op that fills the tensor and the constant that it fills in, if there are such."""
+    fill = value.producer
+    constant = fill.operands[0].producer if fill and fill.name == "linalg.fill" else None
+    if fill and constant and constant.name == "arith.constant" and constant.results[0].type.dtype == value.type.dtype:
+        return fill, constant
+    return None
 
 
 def _shape(value: Value) -> tuple[int, ...]:
@@ -152,6 +190,7 @@ class _Builder:
     def __init__(self, op: Op, loops: Loops, order: dict[Op, int], claimed: set[Op]) -> None:
         self._op, self._loops, self._order, self._claimed = op, loops, order, claimed
         self.chain = [op]
+        self._is_rows = False
         self._shared: list[Op] = []
         self._inputs: list[tuple[Op, int]] = []
         self._steps: list[Step | Input] = []
@@ -164,11 +203,30 @@ class _Builder:
         rhs = self._input(op, 1, Access.of(self._loops.rhs)) if op.arguments[1].users else None
         self._values[op.results[0]] = self._start(combiner), Access.of(self._loops.result)
         self._grow()
+        return self._finished(op.name, combiner, lhs, rhs, outside, constant_weights)
+
+    def rows_match(self) -> Match | None:
+        """Returns None unless the reduction leads back to a value for each element, as it does in a norm."""
+        self._is_rows = True
+        lhs = self._input(self._op, 0, Access.of(self._loops.lhs))
+        self._add_reduction(self._op, 0)
+        self._grow()
+        return self._finished(ROWS, "", lhs) if self.chain[1:] else None
+
+    def _finished(
+        self,
+        op: str,
+        combiner: str,
+        lhs: Input,
+        rhs: Input | None = None,
+        outside: str | None = None,
+        constant_weights: bool = False,
+    ) -> Match:
         result = self.chain[-1].results[0]
         types = [value.type.static for value in (result, *(user.operands[at] for user, at in self._inputs))]
         result_type, *arguments = (type for type in types if type)
         return Match(
-            op=op.name,
+            op=op,
             loops=self._loops,
             combiner=combiner,
             lhs=lhs,
@@ -217,10 +275,10 @@ class _Builder:
 
     def _start(self, combiner: str) -> int:
         """Adds the step that takes in what the op's result starts from, and returns the result's position."""
-        fill, dtype = self._op.operands[2].producer, self._loops.result.dtype
-        constant = fill.operands[0].producer if fill and fill.name == "linalg.fill" else None
-        if fill and constant and constant.name == "arith.constant" and constant.results[0].type.dtype == dtype:
-            self._shared += [fill, constant]
+        dtype = self._loops.result.dtype
+        if filled := _fill(self._op.operands[2]):
+            self._shared += filled
+            constant = filled[1]
             if constant.number("value") == 0 and combiner != "arith.maximumf":
                 return 0
             self._steps.append(Step(constant.name, (), constant.attributes, dtype))
@@ -228,6 +286,14 @@ class _Builder:
             self._steps.append(self._input(self._op, 2, Access.of(self._loops.result)))
         self._steps.append(Step(combiner, (0, 1), {}, dtype))
         return 2
+
+    def _add_reduction(self, op: Op, position: int) -> None:
+        combiner, filled = op.body[-1].operands[0].producer, _fill(op.operands[1])
+        dtype = op.results[0].type.dtype
+        assert combiner and filled and dtype
+        self._shared += filled
+        self._steps.append(RowReduction(combiner.name, (position,), {"start": filled[1].attributes["value"]}, dtype))
+        self._values[op.results[0]] = len(self._steps), Access.of(self._loops.rhs)
 
     def _grow(self) -> None:
         """Takes the users in order while it can, and then goes back to where only the last result was used outside."""
@@ -241,7 +307,13 @@ class _Builder:
                 break
             self.chain.append(user)
             is_closed = all(other in self.chain for op in self.chain[:-1] for other in op.results[0].users)
-            if is_closed and user.name not in _RESHAPES and self._values[user.results[0]][0] == len(self._steps):
+            is_whole = math.prod(_shape(user.results[0])) == self._loops.result.type.elements
+            if (
+                is_closed
+                and is_whole
+                and user.name not in _RESHAPES
+                and self._values[user.results[0]][0] == len(self._steps)
+            ):
                 kept = [len(items) for items in lists]
         for items, length in zip(lists, kept, strict=True):
             del items[length:]
@@ -255,6 +327,11 @@ class _Builder:
             return True
         if not op.indexing_maps or op.operands[-1] in self._values:
             return False
+        if self._is_rows and (loops := _row_loops(op)):
+            position, access = self._values[op.operands[0]]
+            self._add_reduction(op, position)
+            is_alike = loops.lhs.type.shape[-1] == self._loops.lhs.type.shape[-1]
+            return is_alike and access.runs(self._loops.extents) == [(self._loops.lhs.type.elements, 1)]
         if op.name == "linalg.transpose":
             return self._take_transposition(op)
         return is_elementwise(op) and self._take_elementwise(op)
@@ -279,6 +356,11 @@ class _Builder:
         if op.indexing_maps[-1].loops != tuple(range(len(shape))):
             return False
         own = self._values[inputs[first]][1]
+        if _shape(inputs[first]) != shape:
+            # Only a row's value may be broadcast, and only along its row.
+            if not self._is_rows or math.prod(shape) != self._loops.result.type.elements:
+                return False
+            own = Access.of(self._loops.result)
         positions = []
         for at, (value, indexing) in enumerate(zip(inputs, op.indexing_maps, strict=False)):
             view = View.of(indexing, _shape(value))
@@ -287,7 +369,7 @@ class _Builder:
                 return False
             if value in self._values:
                 position, known = self._values[value]
-                if _shape(value) != shape or access != known.through(extents, shape, View(row_major(shape))):
+                if access != known.through(extents, _shape(value), View(row_major(_shape(value)))):
                     return False
             else:
                 self._steps.append(self._input(op, at, access))

@@ -82,7 +82,7 @@ def _description(op: Op) -> tuple[str, str | None]:
     """Returns a node's pattern and header."""
     if not (constants := captured(op)):
         names = [f"%x{at}" for at in range(len(op.operands))]
-        return f"{_block(op.operands, names)} %y = {_generic_form(op, names, {})}", None
+        return f"{_block(op.operands, names)} %y:{len(op.results)} = {_generic_form(op, names, {})}", None
     used = [argument for argument in op.arguments if argument.users]
     known = {argument: f"%x{at}" for at, argument in enumerate(used)}
     body = [*(value.producer for value in constants if value.producer), *op.body[:-1]]

@@ -28,18 +28,23 @@ class Finisher:
 
     def finish(self, sums: Vector, position: Position, count: int) -> None:
         """Only the first `count` lanes hold results."""
-        code, lanes = self._code, sums.lanes
-        values = [code.convert(sums, self._match.loops.result.dtype)]
-        for step in self._match.epilogue:
-            if isinstance(step, Input):
-                at, stride = position(step.access) + step.access.offset, step.access.stride(self._along)
-                values.append(code.load(self._buffers[step.argument], at, lanes, count, stride))
-            elif step.name == "arith.constant":
-                values.append(code.constant(step.attributes["value"], lanes, step.dtype))
-            else:
-                operands = [values[operand] for operand in step.operands]
-                values.append(code.apply(step.name, *operands, dtype=step.dtype, attributes=step.attributes))
-        self.store(values[-1], position, count)
+        known = {0: self._code.convert(sums, self._match.loops.result.dtype)}
+        self.store(self.value(len(self._match.epilogue), known, position, count), position, count)
+
+    def value(self, wanted: int, known: dict[int, Vector], position: Position, count: int) -> Vector:
+        """Returns the epilogue's value at `wanted`. It adds that to `known`, with those that it is made from."""
+        if wanted in known:
+            return known[wanted]
+        code, lanes, step = self._code, known[0].lanes, self._match.epilogue[wanted - 1]
+        if isinstance(step, Input):
+            at, stride = position(step.access) + step.access.offset, step.access.stride(self._along)
+            known[wanted] = code.load(self._buffers[step.argument], at, lanes, count, stride)
+        elif step.name == "arith.constant":
+            known[wanted] = code.constant(step.attributes["value"], lanes, step.dtype)
+        else:
+            operands = [self.value(operand, known, position, count) for operand in step.operands]
+            known[wanted] = code.apply(step.name, *operands, dtype=step.dtype, attributes=step.attributes)
+        return known[wanted]
 
     def store(self, vector: Vector, position: Position, count: int) -> None:
         """Puts the vector in the result as it is."""

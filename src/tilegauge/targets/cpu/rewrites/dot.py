@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index, Vector, offset
@@ -94,9 +94,7 @@ class Dot(Rewrite):
         sums = step(
             whole, code.fold((0, whole, width), [code.zeros(lanes, self.dtype)] * rows * vectors, step), depth % width
         )
-        add, finisher = partial(code.apply, match.combiner), Finisher(code, match, along="")
+        finisher = Finisher(code, match, along="")
         for row, position in enumerate(positions):
-            total = reduce(add, sums[row * vectors : (row + 1) * vectors])
-            while (half := total.lanes // 2) > 0:
-                total = add(code.shuffle(total, total, range(half)), code.shuffle(total, total, range(half, 2 * half)))
-            finisher.finish(total, position, 1)
+            total = code.across(match.combiner, sums[row * vectors : (row + 1) * vectors])
+            finisher.finish(code.shuffle(total, total, [0]), position, 1)

@@ -40,7 +40,7 @@ class Stencil(Rewrite):
     def seeds(self) -> list[Rated]:
         match, loops = self.match, self.match.loops
         is_channel = bool(loops.lhs.axes) and loops.lhs.axes[-1].loop == self._along
-        if not is_channel or loops.depth > _MOST_TAPS or (match.rhs and not loops.windowed):
+        if not is_channel or not loops.reductions or loops.depth > _MOST_TAPS or (match.rhs and not loops.windowed):
             return []
         count = math.prod(self._rows.values())
         cycles = count * self._width * math.ceil(self._channels / self.lanes) * (loops.depth + 2) / self.cpu.threads
