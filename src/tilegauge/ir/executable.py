@@ -89,6 +89,11 @@ def offset(access: Access, extents: Mapping[str, int], position: Index) -> Index
     return total
 
 
+def counters_of(extents: Mapping[str, int], position: Index) -> dict[str, Index]:
+    """Returns each loop's counter, after `position` iterations of them all."""
+    return {loop: offset(Access({loop: 1}), extents, position) for loop in extents}
+
+
 def position_of(counters: Mapping[str, Index], access: Access) -> Index:
     """Returns how far loops with these counters have moved through a buffer."""
     total: Index = 0
@@ -217,6 +222,23 @@ class Executable:
             then()
         with self._region("else"):
             otherwise()
+
+    def choose(
+        self, condition: bool | str, then: Callable[[], list[Vector]], otherwise: Callable[[], list[Vector]]
+    ) -> list[Vector]:
+        """Writes a branch whose arms return vectors of the same types."""
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        results, start = self._fresh(), len(self._lines)
+        for head, arm in (("", then), ("else", otherwise)):
+            with self._region(head):
+                values = arm()
+                types = ", ".join(value.type for value in values)
+                self.write(f"scf.yield {', '.join(value.name for value in values)} : {types}")
+        self._lines[start] = self._lines[start].replace(
+            " {", f"{results}:{len(values)} = scf.if {condition} -> ({types}) {{"
+        )
+        return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
 
     def piece(self, start: Index, extent: int, size: int, body: Callable[[int], None]) -> None:
         """Writes `body` for the piece of `extent` that begins at `start`: of `size`, or shorter if it is the last."""

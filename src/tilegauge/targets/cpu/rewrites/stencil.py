@@ -1,6 +1,6 @@
-"""A depthwise convolution or a pooling: each output comes from its taps in one step, in vectors along the channels.
+"""A depthwise convolution or a pooling, in vectors along the channels, a row of taps at a time.
 
-There is no padded copy. The ends of a row have code of their own, which leaves out the taps in the padding.
+There is no padded copy. The ends of a row have code of their own, which knows the taps in the padding.
 """
 
 import itertools
@@ -11,18 +11,20 @@ from functools import partial
 
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Vector, offset, position_of
+from tilegauge.ir.executable import Executable, Index, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis
 from tilegauge.ir.matching import Match
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.contraction import Contraction, constant_panels
 from tilegauge.targets.cpu.copies import in_vectors, share
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated, even_tile
 
-_MOST_TAPS = 64
-_MOST_UNROLLED_TAPS = 72  # over the pixels of one tile
+_MOST_TAPS = 32  # along a row; they are unrolled
+_MOST_PIXELS = 8
+_LOWEST = {32: "0xFF800000", 64: "0xFFF0000000000000"}  # minus infinity, by the number of bits
 
 
 class Stencil(Rewrite):
@@ -36,28 +38,36 @@ class Stencil(Rewrite):
         *outer, self._across, self._along = ("", "", *loops.parallel)
         self._rows = {loop: loops.extents[loop] for loop in outer if loop}
         self._width, self._channels = loops.extents.get(self._across, 1), loops.extents.get(self._along, 1)
+        # The image's axis along a row, if it has one, and the taps on it and on the other axes.
+        self._axis = next((axis for axis in loops.lhs.axes if self._across in dict(axis.terms)), Axis(1, ()))
+        self._taps = {loop: loops.extents[loop] for loop in loops.reductions if loop in dict(self._axis.terms)}
+        self._tap_rows = {loop: loops.extents[loop] for loop in loops.reductions if loop not in self._taps}
 
     def seeds(self) -> list[Rated]:
         match, loops = self.match, self.match.loops
         is_channel = bool(loops.lhs.axes) and loops.lhs.axes[-1].loop == self._along
-        if not is_channel or not loops.reductions or loops.depth > _MOST_TAPS or (match.rhs and not loops.windowed):
+        if not is_channel or not loops.reductions or len(self._taps) > 1 or loops.size(self._taps) > _MOST_TAPS:
+            return []
+        if match.rhs and not (loops.windowed and set(loops.rhs.loops) == {self._along, *loops.reductions}):
             return []
         count = math.prod(self._rows.values())
         cycles = count * self._width * math.ceil(self._channels / self.lanes) * (loops.depth + 2) / self.cpu.threads
-        pixels = max(1, min(4, self._width, _MOST_UNROLLED_TAPS // loops.depth))
-        config = CpuConfig(self.name, "c", pixels, self.lanes, 1, share(count, self.cpu), self._channels)
-        return [(cycles, config)]
+        pixels = math.ceil(self._width / math.ceil(self._width / _MOST_PIXELS))
+        return [(cycles, CpuConfig(self.name, "c", pixels, self.lanes, 1, share(count, self.cpu), self._channels))]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         count, rows = math.prod(self._rows.values()), config.workgroup_rows
-        most = min(self._width, _MOST_UNROLLED_TAPS // self.match.loops.depth)
-        moves = [replace(config, vector_rows=pixels) for pixels in (7, 2, 4, 8, 1) if pixels <= most]
+        moves = [replace(config, vector_rows=min(pixels, self._width)) for pixels in (4, 14, 2)]
         moves[1:1] = [replace(config, workgroup_rows=even_tile(count, size, 1)) for size in (4 * rows, rows // 2)]
         return [near for near in dict.fromkeys(moves) if near != config]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, count = self.match, math.prod(self._rows.values())
-        operands = [arguments[operand.argument] for operand in (match.lhs, match.rhs) if operand]
+        operands = [arguments[match.lhs.argument]]
+        if match.rhs:
+            depth = {**self._tap_rows, **self._taps}
+            weights = Contraction(match, match.lhs, match.rhs, self._along, batch={}, rows={}, depth=depth)
+            operands.append(constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument]))
         operands += epilogue_values(match, arguments)
         code = Executable([value.type for value in operands], [match.result_type], -(-count // config.workgroup_rows))
         first, pixels = code.workgroup * config.workgroup_rows, config.vector_rows
@@ -78,56 +88,64 @@ class Stencil(Rewrite):
 
     def _inner_tiles(self, pixels: int) -> list[int]:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
-        starts = range(0, self._width - pixels + 1, pixels)
-        axes = [axis for axis in self.match.loops.lhs.axes if self._across in dict(axis.terms)]
+        last_tap = self.match.loops.size(self._taps) - 1
+        return [
+            start
+            for start in range(0, self._width - pixels + 1, pixels)
+            if self._column(start, 0, 0) in range(self._axis.extent)
+            and self._column(start, pixels - 1, last_tap) in range(self._axis.extent)
+        ]
 
-        def is_inside(axis: Axis, start: int) -> bool:
-            end = axis.reach({**self.match.loops.extents, self._across: start + pixels})
-            return start * dict(axis.terms)[self._across] >= axis.pad and end - axis.pad <= axis.extent
+    def _column(self, first: Index, pixel: int, tap: int) -> Index:
+        """Returns the column that a tile's pixel reads at a tap. Equal ones are spelled alike, and so load once."""
+        steps = dict(self._axis.terms)
+        stride, dilation = steps.get(self._across, 0), sum(steps[loop] for loop in self._taps)
+        return first * stride + (pixel * stride + tap * dilation - self._axis.pad)
 
-        return [start for start in starts if all(is_inside(axis, start) for axis in axes)]
-
-    def _tile(self, code: Executable, row: Index, first: Index, pixels: int, channel: Index, count: int) -> None:
-        match, loops = self.match, self.match.loops
-        finisher = Finisher(code, match, self._along)
-        outer = {loop: offset(Access({loop: 1}), self._rows, row) for loop in self._rows}
-        for number in range(pixels):
-            counters = {**outer, self._across: first + number, self._along: channel}
-            total: Vector | None = None
-            for taps in itertools.product(*(range(loops.extents[loop]) for loop in loops.reductions)):
-                tap = dict(zip(loops.reductions, taps, strict=True))
-                term = self._pixel(code, {**counters, self._across: first}, {self._across: number, **tap}, count)
-                if match.rhs:
-                    access = match.rhs.access
-                    at = position_of({**counters, **tap}, access) + access.offset
-                    weight = code.load(code.inputs[1], at, self.lanes, count, access.stride(self._along))
-                    start = total or code.zeros(self.lanes, self.dtype)
-                    total = code.multiply_add(term, code.convert(weight, self.dtype), start)
-                else:
-                    total = code.apply(match.combiner, total, term) if total else term
-            assert total
-            finisher.finish(total, partial(position_of, counters), count)
-
-    def _pixel(self, code: Executable, counters: Mapping[str, Index], steps: Mapping[str, int], count: int) -> Vector:
-        """Loads the image at `steps` on from `counters`. Equal places are spelled alike, and so are loaded once."""
+    def _image_row(self, code: Executable, counters: Mapping[str, Index]) -> tuple[Index, bool | str]:
+        """Returns where a row of taps starts in the image, and the condition that it is not in the padding."""
         image, extents = self.match.loops.lhs, self.match.loops.extents
         at: Index = 0
         inside: bool | str = True
         for axis, distance in zip(image.axes, row_major(image.type.shape), strict=True):
-            shift = sum(step * steps.get(loop, 0) for loop, step in axis.terms) - axis.pad
-            position = position_of(counters, Access(dict(axis.terms))) + shift
-            furthest = shift + sum(step * (extents[loop] - 1) for loop, step in axis.terms if loop in counters)
-            is_inner_tile = self._across in dict(axis.terms) and not isinstance(position, int)
-            if not is_inner_tile and (shift < 0 or furthest >= axis.extent):
-                inside = code.both(inside, code.below(position, axis.extent))
-                position = code.least(position, axis.extent - 1)
-            at += position * distance
-        if inside is True:
-            return code.convert(code.load(code.inputs[0], at, self.lanes, count), self.dtype)
-        outside = code.constant(self.match.outside or "0", self.lanes, image.dtype)
-        pixel = (
-            outside
-            if inside is False
-            else code.select(inside, code.load(code.inputs[0], at, self.lanes, count), outside)
-        )
-        return code.convert(pixel, self.dtype)
+            if axis is not self._axis:
+                position = position_of(counters, Access(dict(axis.terms))) - axis.pad
+                at += position * distance
+                if axis.pad or axis.reach(extents) > axis.extent:
+                    inside = code.both(inside, code.below(position, axis.extent))
+        return at, inside
+
+    def _tile(self, code: Executable, row: Index, first: Index, pixels: int, channel: Index, count: int) -> None:
+        match, lanes, image = self.match, self.lanes, self.match.loops.lhs
+        taps = match.loops.size(self._taps)
+        distance = dict(zip(image.axes, row_major(image.type.shape), strict=True)).get(self._axis, 0)
+        outside = code.constant(match.outside or ("0.0" if image.dtype.is_float else "0"), lanes, image.dtype)
+        counters = {**counters_of(self._rows, row), self._along: channel}
+
+        def add_row(tap_row: Index, totals: Sequence[Vector], start: Index | None) -> list[Vector]:
+            """`start` is None for a row in the padding."""
+            totals = list(totals)
+            for tap, pixel in itertools.product(range(taps), range(pixels)):
+                column, term = self._column(first, pixel, tap), outside
+                if start is not None and (not isinstance(column, int) or 0 <= column < self._axis.extent):
+                    term = code.load(code.inputs[0], start + column * distance, lanes, count)
+                term = code.convert(term, self.dtype)
+                if match.rhs:
+                    at = channel * match.loops.depth + (tap_row * taps + tap) * lanes
+                    totals[pixel] = code.multiply_add(term, code.load(code.inputs[1], at, lanes), totals[pixel])
+                else:
+                    totals[pixel] = code.apply(match.combiner, totals[pixel], term)
+            return totals
+
+        def step(tap_row: Index, totals: Sequence[Vector]) -> list[Vector]:
+            start, inside = self._image_row(code, {**counters, **counters_of(self._tap_rows, tap_row)})
+            return code.choose(
+                inside, partial(add_row, tap_row, totals, start), partial(add_row, tap_row, totals, None)
+            )
+
+        empty = code.zeros(lanes, self.dtype)
+        if match.combiner == "arith.maximumf":
+            empty = code.constant(_LOWEST[self.dtype.bits], lanes, self.dtype)
+        finisher = Finisher(code, match, self._along)
+        for pixel, total in enumerate(code.fold((0, match.loops.size(self._tap_rows), 1), [empty] * pixels, step)):
+            finisher.finish(total, partial(position_of, {**counters, self._across: first + pixel}), count)
