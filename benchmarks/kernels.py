@@ -45,10 +45,10 @@ def checked_call(path, case):
 def peer_call(peer):
     """Each library at its best: a preallocated result, and for ONNX Runtime constant weights in its own layout."""
     output = np.empty_like(peer.case.expected[0].values, order="C")
-    if peer.onnx_model is None:
+    if peer.model is None:
         lhs, rhs = (array.mT if flip else array for array, flip in zip(peer.case.inputs, peer.transposed, strict=True))
         return lambda: np.matmul(lhs, rhs, out=output)
-    session = onnx_session(peer.onnx_model)
+    session = onnx_session(peer.model)
     binding, image = session.io_binding(), np.ascontiguousarray(peer.case.inputs[0])
     binding.bind_cpu_input("input", image)
     binding.bind_output("output", "cpu", 0, np.float32, output.shape, output.ctypes.data)

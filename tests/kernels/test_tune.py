@@ -26,7 +26,13 @@ def seeds_win(monkeypatch, short_search):
         self.of = {config: Rating(1e3 if config.along else 1e6, rating.rounds) for config, rating in self.of.items()}
 
     monkeypatch.setattr(Ratings, "update", handicapped)
-    return lambda *ratio: monkeypatch.setattr(Timing, "speed_against", lambda self, other: Estimate(*ratio))
+
+    def final_ratio(*ratio, undisturbed=None):
+        monkeypatch.setattr(Timing, "speed_against", lambda self, other: Estimate(*ratio))
+        monkeypatch.setattr(Timing, "undisturbed_speed_against", lambda self, other: Estimate(*undisturbed or ratio))
+
+    monkeypatch.setattr("tilegauge.tuning.search.Search.playoff", lambda self, deadline: None)
+    return final_ratio
 
 
 def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
@@ -70,6 +76,12 @@ def test_the_default_wins_unless_it_is_clearly_beaten(seeds_win):
     (row,) = tilegauge.tune(problem, budget="10m", output="out", fresh=True).results
     assert (row["config"], row["speedup"], row["default_median_ns"]) == ("default", 1.0, row["median_ns"])
     assert Path("out", row["folder"], "source.mlir").read_text() == problem.scenario().program.source
+
+
+def test_a_gain_that_stalls_hide_from_the_medians_is_still_delivered(seeds_win):
+    seeds_win(1.2, 0.98, 1.4, undisturbed=(1.3, 1.25, 1.35))
+    (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="10m", output="out", fresh=True).results
+    assert row["config"] != "default" and row["speedup"] == 1.2
 
 
 def test_failing_candidates_are_routine(cli, wrap_compiler, short_search):

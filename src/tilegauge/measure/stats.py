@@ -50,11 +50,17 @@ def persistence(values: Sequence[float]) -> float:
 
 def median_estimate(values: Sequence[float], risk: float = 0.05, persistence: float = 1.0) -> Estimate:
     """The median with the sign test's interval. Under `fewest_for(risk)` values it is their range, and covers less."""
-    ordered = sorted(values)
-    count = len(ordered)
+    return quantile_estimate(values, 0.5, risk, persistence)
+
+
+def quantile_estimate(
+    values: Sequence[float], fraction: float, risk: float = 0.05, persistence: float = 1.0
+) -> Estimate:
+    ordered, last = sorted(values), len(values) - 1
     # The normal approximation, with the continuity correction; it never errs on the narrow side by a whole rank.
-    outside = max(0, math.floor((count - 1) / 2 - deviations(risk) / 2 * math.sqrt(count * persistence)))
-    return Estimate(median(ordered), ordered[outside], ordered[count - 1 - outside])
+    ranks = deviations(risk) * math.sqrt(len(values) * persistence * fraction * (1 - fraction))
+    below, above = (max(0, math.floor(last * share - ranks)) for share in (fraction, 1 - fraction))
+    return Estimate(quantile(ordered, fraction), ordered[below], ordered[last - above])
 
 
 def thinned(values: Sequence[float], count: int) -> list[float]:

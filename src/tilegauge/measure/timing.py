@@ -15,7 +15,7 @@ import numpy as np
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array
-from tilegauge.measure.stats import Estimate, median_estimate, quantile
+from tilegauge.measure.stats import Estimate, median_estimate, quantile, quantile_estimate
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
 
@@ -28,6 +28,7 @@ STEADY_SAMPLES = 10
 STEADY_LIMIT_NS = 250_000_000
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 400
+_UNDISTURBED = 0.2  # the share of calls that interference spares, even on a busy machine
 _MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
 # Saved runs are compared by the reference workload's time, so it must never change.
 _REFERENCE_SHAPE = (64, 48, 48)  # BLAS keeps a matmul this small on one thread
@@ -53,7 +54,7 @@ class Turns:
     @property
     def undisturbed_ns(self) -> float:
         """Interference only ever adds time, so over a few samples the low end ranks better than the median."""
-        return quantile(self.samples_ns, 0.2)
+        return quantile(self.samples_ns, _UNDISTURBED)
 
     @property
     def steady(self) -> bool:
@@ -69,6 +70,11 @@ class Turns:
         """How many times as fast as `other`, from the rounds that both took part in. Drift cancels within each."""
         rounds = zip(other.blocks, self.blocks, strict=False)
         return median_estimate([median(theirs.samples_ns) / median(ours.samples_ns) for theirs, ours in rounds])
+
+    def undisturbed_speed_against(self, other: Turns) -> Estimate:
+        """How many times as fast its quickest calls are as those of `other`."""
+        ours, theirs = (quantile_estimate(turns.samples_ns, _UNDISTURBED) for turns in (self, other))
+        return Estimate(theirs.value / ours.value, theirs.low / ours.high, theirs.high / ours.low)
 
 
 @dataclass(eq=False)

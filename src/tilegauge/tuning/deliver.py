@@ -18,7 +18,7 @@ from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.search import Search
 
-_TIMING_SHARE = 0.05  # of the budget
+_TIMING_SHARE = 0.1  # of the budget
 _LONGEST_TIMING_S = 10.0
 _OVERTIME_SHARE = 0.07
 _ROUNDS_WANTED = 10
@@ -36,11 +36,18 @@ class Winner:
     timings: dict[Config, Timing]  # its own, and those of the builds that it is held against
 
 
+def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
+    """Where stalls hit up to half of all calls, medians cannot tell, but the calls that escaped them still can."""
+    ratios = ours.speed_against(theirs), ours.undisturbed_speed_against(theirs)
+    return any(ratio.low > CLEARLY_FASTER for ratio in ratios)
+
+
 class Delivery:
     def __init__(self, search: Search) -> None:
         self._search, self._budget = search, search.budget
         self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
-        self._peer_s = self._usual_s if search.session.settings.peer else 0.0
+        self._peer_s = self._usual_s / 2 if search.session.settings.peer else 0.0
+        self._first = search.first if search.scenario.is_model else None  # is timed too, to show what the search won
 
     def _baselines(self) -> list[Config]:
         """Returns the builds that the winner must beat, the simplest first."""
@@ -50,7 +57,7 @@ class Delivery:
 
     def _round_s(self) -> float:
         search = self._search
-        configs = [config for config in (*self._baselines(), search.first, search.best()) if config in search.verdicts]
+        configs = [config for config in (*self._baselines(), self._first, search.best()) if config in search.verdicts]
         calls_s = [search.verdicts[config].call_ns / 1e9 for config in configs if config]
         if search.scenario.is_model:
             return sum(_MODEL_TURN_S + 1.5 * call_s for call_s in calls_s)
@@ -103,7 +110,7 @@ class Delivery:
         baselines = self._baselines()
         if config in baselines:
             baselines = baselines[: baselines.index(config)]
-        others = [other for other in (*baselines, search.first) if other and other != config]
+        others = [other for other in (*baselines, self._first) if other and other != config]
         timings = {other: search.verdicts[other] for other in others if other in search.verdicts} | {config: timed}
         raced = self._race({c: v for c, v in timings.items() if v.binary}, config, baselines, deadline)
         if failure := raced[config].failure:
@@ -113,7 +120,7 @@ class Delivery:
         raced = {other: timing for other, timing in raced.items() if not timing.failure}
         best, *ladder = (other for other in (*baselines, config) if other in raced)
         for other in ladder:
-            if raced[other].speed_against(raced[best]).low > CLEARLY_FASTER:
+            if _is_clearly_faster(raced[other], raced[best]):
                 best = other
         if best != config and (simpler := self._rebuilt(best)).binary:
             return Winner(best, simpler, raced)
@@ -125,11 +132,11 @@ class Delivery:
         timings = {other: self._search.verifier.timing(verdict) for other, verdict in verdicts.items()}
         self._time(list(timings.values()), min(deadline, time.monotonic() + 1.5 * self._timing_s()) - self._peer_s)
         if deadline > 0 and baselines and not any(timing.failure for timing in timings.values()):
-            so_far = timings[config].speed_against(timings[baselines[-1]])
-            if so_far.low <= CLEARLY_FASTER < so_far.high:
+            pair = timings[config], timings[baselines[-1]]
+            if pair[0].speed_against(pair[1]).high > CLEARLY_FASTER and not _is_clearly_faster(*pair):
                 # One noisy spell should not cost the user a real gain.
                 overtime_s = min(_OVERTIME_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
-                self._time([timings[config], timings[baselines[-1]]], time.monotonic() + overtime_s)
+                self._time(pair, time.monotonic() + overtime_s)
         return timings
 
     def _time(self, timings: Sequence[Timing], deadline: float) -> None:
@@ -163,9 +170,9 @@ class Delivery:
         if search.scenario.is_model and stock in winner.timings:
             row.update({"stock_config": str(stock), "stock_median_ns": median_ns(stock)})
             row.update(ratio_fields("stock_speedup", speedup(stock)))
-        if search.first in winner.timings:
-            row["first_config"] = str(search.first)
-            row["first_build_speedup"] = round(1 / speedup(search.first).value, 3)
+        if self._first in winner.timings:
+            row["first_config"] = str(self._first)
+            row["first_build_speedup"] = round(1 / speedup(self._first).value, 3)
         # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
         if peer := search.verifier.peer_timing():
             again = replace(timing, blocks=[], reference_ns=[])

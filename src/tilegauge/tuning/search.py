@@ -135,19 +135,18 @@ class Search:
             self._record(config)
 
     def playoff(self, deadline: float) -> None:
-        """Times the best few at length, by the median, since that is what the user will see."""
+        """Times the best few at length."""
         finalists = self._contenders(_FINALISTS - 2, rivals=2)
         round_s = sum(max(self.verdicts[config].call_ns, TURN_NS) for config in finalists) / 1e9
         if len(finalists) < 2 or time.monotonic() + 6 * round_s >= deadline:
             return
         timings = self._race(finalists, lambda _: until(deadline))
-        speeds = {
-            config: timing.speed_against(next(iter(timings.values()))).value for config, timing in timings.items()
-        }
+        fastest_ns = min((timing.undisturbed_ns for timing in timings.values()), default=1)
         # This is the longest and fairest race, so it settles the order; earlier ones only set the scale.
         best_ns = min((rating.time_ns for rating in self.ratings.of.values()), default=0)
-        for config, speed in speeds.items():
-            self.ratings.of[config] = replace(self.ratings.of[config], time_ns=best_ns * max(speeds.values()) / speed)
+        for config, timing in timings.items():
+            time_ns = best_ns * timing.undisturbed_ns / fastest_ns
+            self.ratings.of[config] = replace(self.ratings.of[config], time_ns=time_ns)
             self._record(config)
 
     def release(self) -> None:

@@ -14,7 +14,7 @@ _FMAS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 CACHE_BYTES_PER_CYCLE = 16  # from the last-level cache
-COPIED_BYTES_PER_CYCLE = 8
+COPIED_BYTES_PER_CYCLE = 16
 _MEMORY_BYTES_PER_CYCLE = 6
 _WORKGROUP_CYCLES = 500
 # A core that is held up keeps the others waiting for part of its last workgroup.
@@ -22,6 +22,7 @@ _STRAGGLING = 0.1
 _REGISTER_TILES_TRIED = 6
 _FMAS_IN_A_LOOP = 48  # unrolling past so many gains nothing, and takes longer to compile
 _MOST_UNROLL = 8
+_WAITING_ROWS = 256  # a panel that serves more rows is fetched too seldom for a prefetch to pay
 _GROUP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
 
 Rated = tuple[float, CpuConfig]  # a configuration after the cycles that it should take
@@ -47,6 +48,7 @@ class Tiler:
     block_step: int  # a block of the reduction is a multiple of this many steps; 0 if it cannot have blocks
     most_rows: int
     wide_is_constant: bool
+    copies_panels: bool = False  # each workgroup, into memory of its own
     wide_copy_cycles: float = 0.0  # that each row of workgroups spends on preparing the wide operand
     tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
 
@@ -65,8 +67,8 @@ class Tiler:
             for more, wide in pieces(self.columns, columns):
                 vectors = math.ceil(wide / self._lanes)
                 busiest = max(tall * vectors / _FMAS_PER_CYCLE, (tall + vectors) / _LOADS_PER_CYCLE, _FMA_LATENCY)
-                # The last terms stand for the loop's upkeep and for cache misses, and favour the squarer tile.
-                total += many * more * (busiest + 0.25 + (tall + vectors) / 16)
+                # The last terms stand for the loop's upkeep, and for the panel's way from the L2 cache.
+                total += many * more * (busiest + 0.25 + tall / 8 + vectors / 4)
         return total
 
     @cached_property
@@ -98,9 +100,12 @@ class Tiler:
         work = self.batches * self.depth * self._step_cycles(config.vector_rows, config.vector_columns)
         if self.wide_is_constant:
             work = max(work, wide_bytes / _MEMORY_BYTES_PER_CYCLE)
-        work += (tall_bytes * tall_reads + wide_bytes * row_groups) / CACHE_BYTES_PER_CYCLE / 2
+        work += (tall_bytes * tall_reads + wide_bytes * row_groups / 2) / CACHE_BYTES_PER_CYCLE
         work += self.wide_copy_cycles * row_groups + self.tall_copy_cycles * column_groups
         each = work * rows * columns / (self.batches * self.rows * self.columns) + _WORKGROUP_CYCLES
+        if self.copies_panels:
+            panel_bytes = (config.cache_depth or self.depth) * config.vector_columns * self.element_bytes
+            each += panel_bytes / _MEMORY_BYTES_PER_CYCLE
         turns = math.ceil(self.batches * row_groups * column_groups / self.cpu.threads)
         return each * (turns + (_STRAGGLING if self.cpu.threads > 1 else 0))
 
@@ -122,9 +127,10 @@ class Tiler:
     def seeds(self, template: CpuConfig) -> list[Rated]:
         """Returns the best few register tiles, each shared out in the best way."""
         wide_bytes = self.batches * self.depth * self.columns * self.element_bytes
-        template = replace(template, prefetch=self.wide_is_constant or wide_bytes > self.cpu.l2_bytes // 2)
+        is_far = self.wide_is_constant or wide_bytes > self.cpu.l2_bytes // 2
         tiles = [replace(template, vector_rows=rows, vector_columns=columns) for rows, columns in self.register_tiles]
         configs = [self._shared_out(tile)[0] for tile in tiles[:3]]
+        configs = [replace(config, prefetch=is_far and config.workgroup_rows < _WAITING_ROWS) for config in configs]
         return [(self.cycles(config), config) for config in configs]
 
     def fitted(self, config: CpuConfig) -> CpuConfig:
@@ -133,7 +139,7 @@ class Tiler:
         unroll = max(size for size in range(1, wanted + 1) if self.innermost % size == 0)
         block = 0
         if config.cache_depth and self.block_step:
-            block = even_tile(self.depth, config.cache_depth, math.lcm(self.block_step, unroll))
+            block = even_tile(self.depth, config.cache_depth, math.lcm(self.block_step, self._lanes, unroll))
         return replace(
             config,
             unroll=unroll,

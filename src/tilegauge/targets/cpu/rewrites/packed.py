@@ -17,7 +17,7 @@ from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated, Tiler
 
 # Rows that each need an address register, or that fall into one set of the L1 cache, must be few.
 _FEW_ROWS, _MANY_ROWS = 8, 14
-_ALIASING_BYTES = 1024
+ALIASING_BYTES = 1024
 _SCATTER_CYCLES = 1.5  # for each element that is loaded or stored alone
 
 
@@ -44,7 +44,7 @@ class Packed(Rewrite):
         batches, _, columns, depth = contraction.sizes
         if self.panels(contraction) == "constant":
             return 0.0
-        passes = 1 if contraction.wide.access.stride(contraction.along) == 1 else 2
+        passes = 1 if contraction.wide.access.stride(contraction.along) == 1 else 3
         return passes * batches * columns * depth * self.dtype.size_bytes / COPIED_BYTES_PER_CYCLE
 
     def _tiler(self, contraction: Contraction) -> Tiler:
@@ -52,7 +52,7 @@ class Packed(Rewrite):
         strides = [
             stride * contraction.tall.dtype.size_bytes for _, stride in contraction.tall.access.runs(contraction.rows)
         ]
-        is_crowded = len(strides) > 1 or any(stride % _ALIASING_BYTES == 0 for stride in strides)
+        is_crowded = len(strides) > 1 or any(stride % ALIASING_BYTES == 0 for stride in strides)
         return Tiler(
             self.cpu,
             *contraction.sizes,
@@ -61,6 +61,7 @@ class Packed(Rewrite):
             block_step=contraction.sizes[3] // levels[0].extent if contraction.keeps_partial_sums else 0,
             most_rows=_FEW_ROWS if is_crowded else _MANY_ROWS,
             wide_is_constant=self.match.constant_weights and contraction.wide is self.match.rhs,
+            copies_panels=self.panels(contraction) == "copied",
             wide_copy_cycles=self.wide_cycles(contraction),
         )
 

@@ -1,9 +1,10 @@
 """A contraction that reads both operands where they lie. It saves a copy where few rows share the wide operand."""
 
 from tilegauge.targets.cpu.contraction import Contraction
-from tilegauge.targets.cpu.rewrites.packed import Packed
+from tilegauge.targets.cpu.rewrites.packed import ALIASING_BYTES, Packed
 
-_SLOWED = 0.1  # of the multiplications' time, by vectors that lie far apart and crowd a few sets of the cache
+# What a step of the reduction loses to vectors that lie far apart, and more where they crowd a few sets of the cache.
+_SCATTERED_CYCLES, _CROWDED_CYCLES = 3, 8  # for each vector
 
 
 class Plain(Packed):
@@ -18,8 +19,10 @@ class Plain(Packed):
 
     def wide_cycles(self, contraction: Contraction) -> float:
         batches, rows, columns, depth = contraction.sizes
-        multiplying = batches * rows * columns * depth / (2 * self.lanes)
-        if contraction.wide.dtype != self.dtype:
-            return multiplying / 2  # it widens in the inner loop
-        is_compact = columns <= 4 * self.lanes or columns * depth * self.dtype.size_bytes <= self.cpu.l1_bytes
-        return 0.0 if is_compact else _SLOWED * multiplying
+        vectors, wide = batches * columns * depth / self.lanes, contraction.wide
+        if wide.dtype != self.dtype:
+            return vectors * rows / 4  # it widens in the inner loop
+        if columns <= 4 * self.lanes or columns * depth * self.dtype.size_bytes <= self.cpu.l1_bytes:
+            return 0.0
+        strides = [stride * wide.dtype.size_bytes for _, stride in wide.access.runs(contraction.depth)]
+        return vectors * (_CROWDED_CYCLES if strides and strides[-1] % ALIASING_BYTES == 0 else _SCATTERED_CYCLES)
