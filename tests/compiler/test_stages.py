@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from kernels.conftest import session, wrap_compiler  # noqa: F401
 
-from tilegauge.compiler.build import Build, DispatchEntry
+from tilegauge.compiler.build import Build, SpecEntry
 from tilegauge.core.files import copy_files
 from tilegauge.core.settings import Settings
 from tilegauge.ir.origins import Origin
@@ -84,7 +84,7 @@ def test_a_models_dropped_entry_is_reported(session):  # noqa: F811
     stock = Build(RELEASED / "source.mlirbc", session.target.flags, stop_at="executable-configurations")
     dispatch = next(found for found in compiled(session, stock).dispatches.values() if "conv" in found.name)
     config = dispatch.ops[dispatch.root].lowering_config
-    kept = DispatchEntry("kept", config, dispatch.translation_info, dispatch.patterns, dispatch.root, ())
+    kept = SpecEntry("kept", config, dispatch.translation_info, patterns=dispatch.patterns, root=dispatch.root)
     lost = replace(kept, step="lost", patterns=dispatch.patterns * 2)
     assert compiled(session, replace(stock, rules=(kept, lost))).dropped == ("lost",)
 

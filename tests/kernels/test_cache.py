@@ -16,7 +16,7 @@ from needs import require
 
 import tilegauge
 from kernels.test_faults import needs_proc, processes_in, start, stored_trials, wait_for
-from tilegauge.compiler.eviction import using
+from tilegauge.compiler.cache import using
 
 ONE = "bench matmul --n 8 --k 8 --format json --m"
 

@@ -76,7 +76,7 @@ def test_ctrl_c_while_a_folder_is_removed_is_still_ctrl_c(session, monkeypatch):
         raise KeyboardInterrupt
 
     close = os.close
-    with pytest.raises(KeyboardInterrupt), session.cache.scratch():
+    with pytest.raises(KeyboardInterrupt), session.compiler.cache.scratch():
         monkeypatch.setattr(os, "close", close_and_interrupt)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilegauge.compiler.proof import dropped_entries
+from tilegauge.compiler.spec import dropped_entries
 from tilegauge.targets.cpu.schedules import Schedule
 from tilegauge.targets.plans import Plan
 from tuning.modules import ADD, RELU, Module, outputs

@@ -8,12 +8,12 @@ from typing import Unpack
 
 from tilegauge.api.options import CheckOptions, Listener, Progress, refuse_unknown
 from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.cache import BuildCache, using
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.eviction import using
 from tilegauge.compiler.install import find_toolchain
-from tilegauge.compiler.proof import dropped_entries, read_entries, read_rewrites
 from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE
+from tilegauge.compiler.rewrites import read_rewrites
+from tilegauge.compiler.spec import dropped_entries, read_entries
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import this_machine

@@ -15,10 +15,9 @@ import numpy as np
 from tilegauge.api.advice import next_steps
 from tilegauge.api.model_file import Module, model_problem, model_runtime, module_of, module_scenario
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
-from tilegauge.compiler.build import Failure
-from tilegauge.compiler.eviction import using
+from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
+from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import driver_for, lacks_avx
-from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes

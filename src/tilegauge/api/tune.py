@@ -12,7 +12,7 @@ from typing import Unpack
 
 from tilegauge.api.options import Listener, Progress, TuneOptions, refuse_unknown
 from tilegauge.api.side_by_side import side_by_side
-from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
+from tilegauge.compiler.build import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, make_folder, write_whole

@@ -4,7 +4,7 @@ import json
 
 from tilegauge.cli.flags import add_cache_flag
 from tilegauge.cli.parser import Parser
-from tilegauge.compiler.eviction import LIMIT_VARIABLE, clear, limit_bytes, sizes_by_part
+from tilegauge.compiler.cache import LIMIT_VARIABLE, clear, limit_bytes, sizes_by_part
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes, printable
 

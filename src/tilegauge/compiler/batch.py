@@ -9,13 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from tilegauge.compiler.build import Binary, Build, Failure, Phase, SpecEntry
+from tilegauge.compiler.build import Binary, Build, Failure, Phase
 from tilegauge.compiler.gpu_code import dump_flags, read_kernels
-from tilegauge.compiler.proof import dropped_entries
 from tilegauge.compiler.recipe import MODULE, SPEC_FILE, write_recipe
-from tilegauge.compiler.repeats import launch_flags
 from tilegauge.compiler.rewrites import REWRITE_FLAG
-from tilegauge.compiler.spec import spec_flag, spec_option, spec_text
+from tilegauge.compiler.spec import dropped_entries, spec_flag, spec_option, spec_text
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
@@ -51,7 +49,7 @@ class Batch:
         if first.delivery:
             return [*dumps, *write_recipe(first, self._folder, link=True)]
 
-        flags = [*_QUICK_FLAGS, *first.flags, *launch_flags(first), *dump_flags(first, self._folder)]
+        flags = [*_QUICK_FLAGS, *first.all_flags, *dump_flags(first, self._folder)]
         if entries := [entry for build in self._named for entry in build.rules]:
             flags.append(spec_option(spec_flag(flags), self._write(SPEC_FILE, spec_text(entries))))
         if first.rewrites:
@@ -83,7 +81,7 @@ class Batch:
         for build, named in zip(self.builds, self._named, strict=True):
             own = [entry for entry in named.rules if entry.step in dropped]
             # A kernel is nothing but its configuration. A model without one of its entries is still of use.
-            if not build.delivery and any(build.can_batch or isinstance(entry, SpecEntry) for entry in own):
+            if not build.delivery and any(build.can_batch or not entry.patterns for entry in own):
                 outcomes[build] = _DROPPED
                 continue
             binary = Binary(self._module, named.function, digest(module_digest, named.function), build.launches)

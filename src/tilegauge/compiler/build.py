@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,41 +15,41 @@ from tilegauge.ir.origins import Origin, read_origins, read_rewritten
 from tilegauge.records.schema import Status
 
 Phase: TypeAlias = Literal["abi", "flow", "executable-configurations"]
+REPEAT_FLAG = "--iree-hal-benchmark-dispatch-repeat-count"
 
 
 @dataclass(frozen=True)
 class SpecEntry:
-    """One entry of a tuning spec: the tile sizes for one op."""
+    """One entry of a tuning spec: the tile sizes for one op, which then has `step` as its `tilegauge.step` attribute.
 
-    step: str  # the op's `tilegauge.step` attribute; with `match`, the spec sets that attribute itself
+    The op is found by `match` or by `patterns`. Without either, the source has given it that attribute.
+    """
+
+    step: str
     lowering_config: str
     translation_info: str | None = None  # only the root op of a dispatch has one
     match: str | None = None  # a `transform.structured.match` clause, for an op in the user's own source
-
-
-@dataclass(frozen=True)
-class DispatchEntry:
-    """One entry of a model's spec: the tiles for a dispatch whose ops are just these."""
-
-    step: str  # the spec gives the root op this `tilegauge.step` attribute
-    lowering_config: str
-    translation_info: str
-    patterns: tuple[Pattern, ...]
-    root: int
-    other_configs: tuple[tuple[int, str], ...]  # lowering configurations, by the op's position
+    patterns: tuple[Pattern, ...] = ()  # all the ops of a model's dispatch
+    root: int = 0  # the op's position among those
+    other_configs: tuple[tuple[int, str], ...] = ()  # the others' lowering configurations, by position
 
 
 @dataclass(frozen=True)
 class Build:
     source: str | Path  # MLIR that we generated, or the user's file
     flags: tuple[str, ...]
-    rules: tuple[SpecEntry | DispatchEntry, ...] = ()
+    rules: tuple[SpecEntry, ...] = ()
     function: str = "main"
     launches: int = 1  # of each dispatch in one call, so that a GPU's launch is a small part of what is timed
     rewrites: str = ""  # a spec that acts on a model before its dispatches are formed
     stop_at: Phase | None = None  # the module is then the IR of that phase, as bytecode
     delivery: bool = False  # it is built afresh in a folder of its own, by the command that the user will run
     recipe: Path | None = None  # for a delivery: an earlier one's folder, whose flags and specs are taken as they are
+
+    @property
+    def all_flags(self) -> list[str]:
+        """Its flags, with the one that repeats the launches."""
+        return [*self.flags, f"{REPEAT_FLAG}={self.launches}"] if self.launches > 1 else list(self.flags)
 
     @property
     def can_batch(self) -> bool:
@@ -111,3 +111,8 @@ class Binary:
 class Failure:
     status: Status
     reason: str  # one line
+
+
+def repeats_dispatches(flags: Sequence[str]) -> bool:
+    """A kernel that adds to its output gives another answer when it is run twice, however right it is."""
+    return any(flag.startswith(REPEAT_FLAG) and not flag.endswith("=1") for flag in flags)

@@ -1,19 +1,34 @@
-"""Compiled modules on disk, found by the hash of all that went into them."""
+"""Compiled modules on disk, found by the hash of all that went into them.
 
+The cache is kept within its limit. Nothing is removed while any run is using it, nor anything that we did not name.
+"""
+
+import fcntl
 import os
+import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from tilegauge.compiler.build import Binary
-from tilegauge.compiler.eviction import SCRATCH_PREFIX
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, remove_folder, write_whole
+from tilegauge.core.units import parse_bytes
+
+LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
+STORE = "trials.sqlite"
+_SCRATCH_PREFIX = "run-"
+_DEFAULT_LIMIT = "10G"
+_FOLDERS = ("modules", "builds", "phases", "imports", "origins", "reproducers", "recipes", "tmp")
+_HASHED = r"[0-9a-f]{32}(\.vmfb|\.json|\.mlir|\.mlirbc)?"
+_OURS = re.compile(rf"{_HASHED}|[0-9a-f]{{12}}|{_SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
+_TRIMMED_TO = 0.8  # of the limit, so that the next run need not trim again
 
 
 class BuildCache:
@@ -26,7 +41,7 @@ class BuildCache:
     def new_folder(self) -> Path:
         """Makes a folder that lasts until the last run ends. A module moves from it into the cache by a rename."""
         try:
-            return Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self._scratch))
+            return Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=self._scratch))
         except OSError as error:
             raise TilegaugeError(f"cannot write to {self._scratch}: {error.strerror}") from error
 
@@ -75,3 +90,104 @@ class BuildCache:
                 binary.claim.unlink()
                 binary.claim.parent.rmdir()
                 binary.path.unlink()
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size_bytes: int
+    used: float
+
+    @property
+    def is_scrap(self) -> bool:
+        """Whether it was of use only to runs that have ended."""
+        return self.path.parent.name == "tmp" or self.path.suffix == ".partial"
+
+    def remove(self) -> None:
+        if self.path.is_dir() and not self.path.is_symlink():
+            remove_folder(self.path)
+        else:
+            self.path.unlink(missing_ok=True)
+
+
+def limit_bytes() -> int:
+    return parse_bytes(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT, LIMIT_VARIABLE)
+
+
+def entries(root: Path) -> list[Entry]:
+    """Returns all that we keep in the cache, with the least recently used first."""
+    found = []
+    for folder in _FOLDERS:
+        with suppress(OSError), os.scandir(root / folder) as listing:
+            for item in filter(lambda item: _OURS.fullmatch(item.name), listing):
+                with suppress(OSError):  # another run may just have moved it
+                    facts, path = item.stat(follow_symlinks=False), Path(item.path)
+                    inner = path.rglob("*") if item.is_dir(follow_symlinks=False) else ()
+                    size_bytes = sum(file.lstat().st_size for file in inner) or facts.st_size
+                    found.append(Entry(path, size_bytes, facts.st_mtime))
+    return sorted(found, key=lambda entry: entry.used)
+
+
+@contextmanager
+def _locked(root: Path, mode: int) -> Iterator[bool]:
+    try:
+        descriptor = os.open(make_folder(root), os.O_RDONLY)
+    except OSError as error:
+        raise TilegaugeError(
+            f"cannot use the cache {root}: {error.strerror}; choose another with --cache-dir"
+        ) from error
+    try:
+        try:
+            fcntl.flock(descriptor, mode)
+            held = True
+        except OSError:  # taken, or on a file system without locks
+            held = False
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def using(root: Path) -> Iterator[None]:
+    """Marks the cache as in use. The last run to end trims it."""
+    limit = limit_bytes()
+    # Not the root itself, which may also be where `--append` takes its lock.
+    with _locked(root / "tmp", fcntl.LOCK_SH):
+        yield
+    with suppress(OSError), _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+        found = entries(root) if alone else []
+        total = sum(entry.size_bytes for entry in found if not entry.is_scrap)
+        excess = total - _TRIMMED_TO * limit if total > limit else 0
+        for entry in found:
+            if entry.is_scrap:
+                entry.remove()
+            elif excess > 0:
+                excess -= entry.size_bytes
+                entry.remove()
+
+
+def _store_entries(root: Path) -> list[Entry]:
+    """Returns the trial store's files, which are never trimmed."""
+    paths = [root / f"{STORE}{suffix}" for suffix in ("", "-wal", "-shm")]
+    return [Entry(path, path.stat().st_size, 0) for path in paths if path.is_file()]
+
+
+def sizes_by_part(root: Path) -> dict[str, list[int]]:
+    """Returns the size in bytes of each entry, by the name of its folder. The store's files are under "trials"."""
+    parts = defaultdict(list)
+    for entry in entries(root):
+        parts[entry.path.parent.name].append(entry.size_bytes)
+    for entry in _store_entries(root):
+        parts["trials"].append(entry.size_bytes)
+    return dict(sorted(parts.items()))
+
+
+def clear(root: Path, trials: bool) -> int:
+    """Empties the cache, and returns the bytes that this freed."""
+    with _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+        if not alone:
+            raise TilegaugeError(f"another run is using {root}; clear it when that has ended")
+        doomed = entries(root) + (_store_entries(root) if trials else [])
+        for entry in doomed:
+            entry.remove()
+        return sum(entry.size_bytes for entry in doomed)

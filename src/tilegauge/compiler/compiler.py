@@ -15,7 +15,6 @@ from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import Child
 from tilegauge.compiler.recipe import MODULE, write_recipe
-from tilegauge.compiler.repeats import launch_flags
 from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.files import make_folder, remove_folder, write_whole
 from tilegauge.core.machine import usable_memory_bytes
@@ -41,11 +40,11 @@ class Compiler:
         """`target_identity` says what flags such as `host` stand for, since machines may share a cache."""
         self.toolchain = toolchain
         self.jobs = jobs
-        self._cache = cache
+        self.cache = cache
         self._target_identity = target_identity
 
     def key(self, build: Build) -> str:
-        """A hash of all that changes what the build comes out as."""
+        """Returns a hash of all that changes what the build comes out as."""
         if build.stop_at == "abi":
             early_flags = tuple(flag for flag in build.flags if not flag.startswith(_LATER_FLAGS))
             build = Build(build.source, early_flags, function=build.function, stop_at="abi")
@@ -53,13 +52,12 @@ class Compiler:
         named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
         files = [content_digest(Path(name)) for name in named if os.path.isfile(name)]
         entries = [astuple(entry) for entry in build.rules]
-        flags = [*build.flags, *launch_flags(build)]
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
         identities = self.toolchain.identity, self._target_identity
-        return digest(*identities, source, flags, files, entries, build.function, *staging)
+        return digest(*identities, source, build.all_flags, files, entries, build.function, *staging)
 
     def jobs_for(self, build: Build) -> int:
-        """How many builds of this size may be compiled at once. Memory limits that for a large model."""
+        """Returns how many builds of this size may be compiled at once. Memory limits that for a large model."""
         if isinstance(build.source, str):
             return self.jobs
         source_bytes, memory_bytes = build.source.stat().st_size, usable_memory_bytes()
@@ -83,7 +81,7 @@ class Compiler:
             return done
         jobs = min(self.jobs_for(members[0]) for members in waiting)
         running: dict[Child, Batch] = {}
-        with self._cache.scratch() as scratch:
+        with self.cache.scratch() as scratch:
             try:
                 while (waiting or running) and time.monotonic() < deadline:
                     while waiting and len(running) < jobs:
@@ -108,7 +106,7 @@ class Compiler:
         return done
 
     def cached(self, builds: Sequence[Build]) -> Outcomes:
-        found = {build: self._cache.find(self.key(build)) for build in builds if not build.delivery}
+        found = {build: self.cache.find(self.key(build)) for build in builds if not build.delivery}
         return {build: self._claimed(build, binary) for build, binary in found.items() if binary}
 
     def batches(self, builds: Sequence[Build]) -> list[Sequence[Build]]:
@@ -125,7 +123,7 @@ class Compiler:
 
     def adopt(self, outcomes: Outcomes, files: Mapping[Path, bytes]) -> Outcomes:
         """Keeps what another machine compiled in one run. `files` are the binaries' files, by their paths there."""
-        with self._cache.scratch() as scratch:
+        with self.cache.scratch() as scratch:
             here = {path: scratch / path.name for path in files}
             for path, content in files.items():
                 write_whole(here[path], content)
@@ -136,13 +134,13 @@ class Compiler:
         """Frees the disk of a model's module, which is as large as its weights. Its IR can still be read."""
         if binary.folder:
             remove_folder(binary.folder)
-        self._cache.release(binary)
+        self.cache.release(binary)
 
     def _abi_of(self, build: Build) -> Path | None:
-        """The build's source as an earlier build left it at the abi phase, if there was one."""
+        """Returns the build's source as an earlier build left it at the abi phase, if there was one."""
         if build.can_batch or build.delivery:
             return None
-        stage = self._cache.find(self.key(replace(build, stop_at="abi")))
+        stage = self.cache.find(self.key(replace(build, stop_at="abi")))
         return stage.path if stage else None
 
     def _keep(self, outcomes: Outcomes) -> Outcomes:
@@ -154,19 +152,19 @@ class Compiler:
                 continue
             folder = None
             if build.delivery:
-                folder = self._cache.new_folder()
+                folder = self.cache.new_folder()
                 write_recipe(build, folder, link=True)
                 places[binary.path] = binary.path.replace(folder / MODULE)
             for path in set(binary.files) - set(places):
-                places[path] = self._cache.adopt(path)
+                places[path] = self.cache.adopt(path)
             binary = replace(binary.moved(places), folder=folder, claim=None)
             if not build.delivery:
-                self._cache.record(self.key(build), binary)
+                self.cache.record(self.key(build), binary)
             kept[build] = self._claimed(build, binary)
         return kept
 
     def _claimed(self, build: Build, binary: Binary) -> Binary:
-        return binary if build.can_batch or build.delivery else self._cache.claim(self.key(build), binary)
+        return binary if build.can_batch or build.delivery else self.cache.claim(self.key(build), binary)
 
 
 def _split(builds: Sequence[Build], timed_out: bool) -> list[Sequence[Build]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilegauge.ir.matching import Match
+from tilegauge.ir.ops import parse
 from tilegauge.ir.transform import OP, VALUE, Script, clause, module_text
 
 REWRITE_FLAG = "--iree-preprocessing-transform-spec-filename"
@@ -51,3 +52,16 @@ def _swap(script: Script, root: str, swap: Swap) -> None:
     script.let(
         f"util.cast_and_call {function}({inputs}) -> {output} after {root} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}"
     )
+
+
+def read_rewrites(spec: bytes) -> dict[str, str]:
+    """The rewrites in a preprocessing spec of ours, by name, each with a description of the op that it is for."""
+    lines = spec.decode(errors="replace").split("\n")
+    rewrites = {}
+    for name, function in parse(spec).symbols("util.func").items():
+        if name.removeprefix("rewrite_").isdigit():
+            # The line above the function is a comment: "// OP, as REWRITE".
+            line = next((place.line for place in function.places if place.line), 1)
+            comment = "".join(lines[line - 2 : line - 1]).partition("//")[2].strip()
+            rewrites[name] = comment.rpartition(", as ")[0] or comment
+    return rewrites

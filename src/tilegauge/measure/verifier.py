@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
+from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings

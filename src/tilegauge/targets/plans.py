@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tilegauge.compiler.build import Binary, Build, DispatchEntry
+from tilegauge.compiler.build import Binary, Build, SpecEntry
 from tilegauge.compiler.rewrites import Swap, rewrites_text
 from tilegauge.core.digest import digest
 from tilegauge.core.units import plural
@@ -30,7 +30,7 @@ class RewriteChoices(Choices, Protocol):
 class ScheduleChoices(Choices, Protocol):
     dispatch: Dispatch
 
-    def entry(self, config: Any, step: str) -> DispatchEntry: ...
+    def entry(self, config: Any, step: str) -> SpecEntry: ...
 
 
 @dataclass(frozen=True)

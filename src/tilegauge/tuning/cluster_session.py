@@ -8,9 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.cache import STORE, BuildCache, using
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.eviction import STORE, using
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import last_cache_bytes
@@ -99,15 +98,13 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
         workers = ([*names] * per_device)[:most]
         slots = sum(facts["resources"][COMPILE] for facts in cluster.workers(COMPILE).values())
         settings = replace(settings, threads=chosen.threads, compile_jobs=math.ceil(slots / len(workers)))
-        cache = BuildCache(settings.cache)
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
-        toolchain = find_toolchain(settings.bin_dir)
+        toolchain, cache = find_toolchain(settings.bin_dir), BuildCache(settings.cache)
         compiler = Compiler(toolchain, cache, chosen.machine.get("arch_features", ""), settings.compile_jobs)
         cache_bytes = last_cache_bytes(chosen.machine)
         like = partial(devices.like, chosen.kind)
-        lanes = [
-            ClusterExecutor(cluster, compiler, settings, cache_bytes, worker, names[worker], like) for worker in workers
-        ]
-        yield [
-            Session(settings, chosen.machine, chosen.target, cache, compiler, lane, store, cluster) for lane in lanes
-        ]
+        sessions = []
+        for worker in workers:
+            executor = ClusterExecutor(cluster, compiler, settings, cache_bytes, worker, names[worker], like)
+            sessions.append(Session(settings, chosen.machine, chosen.target, compiler, executor, store, cluster))
+        yield sessions

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack, cast
 
 from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.cache import STORE, BuildCache, using
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.eviction import STORE, using
 from tilegauge.compiler.install import find_toolchain, runtime_version
 from tilegauge.compiler.outline import outline
 from tilegauge.core.digest import digest
@@ -42,7 +41,6 @@ class Session:
     settings: Settings
     machine: MachineRecord
     target: Target
-    cache: BuildCache
     compiler: Compiler
     executor: Executor
     store: TrialStore
@@ -73,7 +71,7 @@ class Session:
             # Such a compiler prints ops that only it can read. Signatures and loops are the same on any target.
             toolchain = find_toolchain()
             flags = ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host")
-        with self.cache.scratch() as scratch, hostlock.busy():
+        with self.compiler.cache.scratch() as scratch, hostlock.busy():
             functions = outline(toolchain, problem.source, flags, scratch, self.settings.timeout_s)
         return functions if isinstance(functions, Failure) else file_scenario(imported, functions, runs)
 
@@ -137,4 +135,4 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
         compiler = Compiler(toolchain, cache, facts.get("arch_features", ""), settings.compile_jobs)
         executor = LocalExecutor(compiler, runner, settings)
-        yield Session(settings, describe_machine(host, **facts), target, cache, compiler, executor, store)
+        yield Session(settings, describe_machine(host, **facts), target, compiler, executor, store)

@@ -13,12 +13,11 @@ from typing import Any, Self, cast
 from tilegauge.api.comparing.rows import compared_row, differences, summarise
 from tilegauge.api.model_file import Module, model_problem, model_runtime, module_scenario
 from tilegauge.api.options import CompareOptions, Listener, Progress
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
+from tilegauge.compiler.cache import using
 from tilegauge.compiler.compiler import BATCH_SIZE, Compiler
-from tilegauge.compiler.eviction import using
 from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
 from tilegauge.compiler.module import driver_for
-from tilegauge.compiler.repeats import REPEAT_FLAG, repeats_dispatches
 from tilegauge.core.cases import Case
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
@@ -82,7 +81,7 @@ class _Side:
     def compile(self, session: Session, builds: Sequence[Build], on_poll: Callable[[], None]) -> list[Binary | Failure]:
         compiler, settings = session.compiler, session.settings
         if self._toolchain:
-            compiler = Compiler(self._toolchain, session.cache, digest(session.machine), settings.compile_jobs)
+            compiler = Compiler(self._toolchain, session.compiler.cache, digest(session.machine), settings.compile_jobs)
         own = [replace(build, flags=(*build.flags, *self.flags)) for build in builds]
         with hostlock.busy():
             if own and self.flags and "iree_compiler" not in self.facts:

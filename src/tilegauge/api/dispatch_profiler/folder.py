@@ -9,7 +9,6 @@ import msgspec
 
 from tilegauge.api.dispatch_profiler.catalog import Dispatch, Operation, Selection
 from tilegauge.compiler.build import Binary, Build, Failure, SpecEntry
-from tilegauge.compiler.repeats import launch_flags
 from tilegauge.compiler.spec import compilation_info
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
@@ -43,7 +42,6 @@ def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...
         text = dispatch.build.source.replace("@main(", f"@{dispatch.name}(")
         text = text.replace("@main_dispatch_", f"@{dispatch.name}_dispatch_")  # executables beside the function
         for rule in dispatch.build.rules:
-            assert isinstance(rule, SpecEntry)
             own = replace(rule, step=f"{dispatch.configuration}_{rule.step}")
             rules.append(own)
             tiles = f"compilation_info = {compilation_info(rule)}"
@@ -79,7 +77,7 @@ class Module:
         self.binaries = self.folder / f"{self.stem}_profile.vmfb", self.folder / f"{self.stem}_verify.vmfb"
         self.commands = self.folder / f"{self.stem}_commands.txt"
         self.references = root / "reference_cache" / operation.name
-        self.arguments = [str(self.source), *self.flags, *launch_flags(Build("", (), launches=launches))]
+        self.arguments = [str(self.source), *Build(self.source, self.flags, launches=launches).all_flags]
 
     def edited_source(self) -> bytes | None:
         if not self.source.exists():

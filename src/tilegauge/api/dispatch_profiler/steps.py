@@ -140,13 +140,13 @@ class Steps:
     def _build_all(self, jobs: Sequence[tuple[Module, Sequence[Dispatch] | bytes]]) -> list[Binary | Failure]:
         """Compiles private copies, so that another run in the same folder cannot change a source meanwhile."""
         session, builds = self._session, []
-        with session.cache.scratch() as scratch, hostlock.busy():
+        with session.compiler.cache.scratch() as scratch, hostlock.busy():
             for number, (module, content) in enumerate(jobs):
                 text, rules = (content, ()) if isinstance(content, bytes) else source_of(content)
                 write_whole(source := scratch / f"{number}.mlir", text)
                 builds.append(Build(source, module.flags, rules, launches=module.launches))
                 if self._options.force_compile:
-                    session.cache.forget(session.compiler.key(builds[-1]))
+                    session.compiler.cache.forget(session.compiler.key(builds[-1]))
             compiled = session.compiler.compile(builds, session.settings.timeout_s)
         return [compiled[build] for build in builds]
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilegauge.compiler.build import DispatchEntry
+from tilegauge.compiler.build import SpecEntry
 from tilegauge.core.units import round_up
 from tilegauge.ir.dispatch import Dispatch, DispatchOp
 from tilegauge.targets.cpu.target import Cpu
@@ -137,7 +137,7 @@ class ScheduleSpace:
     def restore(self, knobs: Knobs) -> Schedule:
         return Schedule(tuple(knobs["workgroup"]), tuple(knobs["vector"]))
 
-    def entry(self, config: Schedule, step: str) -> DispatchEntry:
+    def entry(self, config: Schedule, step: str) -> SpecEntry:
         dispatch, root, pipeline = self.dispatch, self._root, self.dispatch.translation_info
         levels = {level: sizes for level, sizes in root.levels.items() if level != "cache_parallel"}
         others = [op.lowering_config for op in dispatch.ops]
@@ -155,7 +155,7 @@ class ScheduleSpace:
             pipeline = f"#iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<{_PIPELINE}>{options}>"
         listed = tuple((at, text) for at, text in enumerate(others) if text and at != self._at)
         tiles = _lowering_config({**levels, "distribution": config.workgroup})
-        return DispatchEntry(step, tiles, pipeline, dispatch.patterns, self._at, listed)
+        return SpecEntry(step, tiles, pipeline, patterns=dispatch.patterns, root=self._at, other_configs=listed)
 
     def _like_root(self, op: DispatchOp, vector: Sizes) -> str | None:
         """The other passes of a softmax or a norm, over the same loops, get the root's sizes at their own levels."""
