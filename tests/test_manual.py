@@ -9,6 +9,7 @@ import numpy as np
 from kernels import sources
 from tuning.test_tune_model import network
 
+import tilegauge
 from tilegauge.cli.parser import Parser
 
 ROOT = Path(__file__).parents[1]
@@ -87,3 +88,12 @@ def test_every_link_leads_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert not anchor or anchor in anchors, (page.name, file, anchor)
+
+
+def test_the_example_of_a_rewrite(monkeypatch):
+    example = {}
+    exec(blocks("docs/architecture.md", "python")[0], example)
+    monkeypatch.setattr("tilegauge.targets.cpu.space.REWRITES", [example["RowByRow"]])
+    problem = tilegauge.Matmul(m=9, n=21, k=33, trans_b=1, dtype="f16", epilogue="bias+relu")
+    ours = [row for row in tilegauge.bench(problem, configs=5).results if row["config"].startswith("row_by_row")]
+    assert len(ours) > 1 and {row["status"] for row in ours} == {"ok"}

@@ -15,6 +15,7 @@ import pytest
 import tilegauge
 from tilegauge import Matmul, TilegaugeError
 from tilegauge.report.view import warnings
+from tilegauge.targets.cpu.stock import KERNEL_STOCK
 
 SMALL = "bench matmul --m 24 --n 32 --k 40"
 
@@ -58,8 +59,12 @@ def test_configs_are_distinct_binaries(cli):
     rows = cli(f"{SMALL} --configs 7 --format json").rows
     assert len({row["config"] for row in rows}) == 7 and rows[0]["config"] == "default"
     assert all(row["status"] == "ok" and row["speedup_low"] <= row["speedup"] <= row["speedup_high"] for row in rows)
-    # On a matmul the im2col flag does nothing, so that flag set repeats another's code.
-    assert "o3_data_tiling_im2col" not in {row["config"] for row in rows}
+
+
+def test_configs_that_come_out_as_the_same_code_count_once(cli, monkeypatch):
+    monkeypatch.setitem(KERNEL_STOCK, "im2col_alone", ["im2col"])  # which does nothing to a matmul
+    configs = [row["config"] for row in cli(f"{SMALL} --configs 5 --compile-only --format json").rows]
+    assert len(configs) == 5 and "im2col_alone" not in configs
 
 
 def test_compiles_are_cached_by_content(cli, wrap_compiler, own_cache):

@@ -34,16 +34,14 @@ def test_against_a_golden_file(cli):
     assert cli(f"{line} @spoiled.npy --atol 0.02", "my model.mlir").status == 0
 
 
-@pytest.mark.parametrize(
-    ("source", "layout"), [(sources.matmul(), "plain"), (sources.CONVOLUTION, "direct")], ids=["matmul", "conv"]
-)
-def test_without_one_the_default_build_is_the_answer(cli, source, layout):
+@pytest.mark.parametrize("source", [sources.matmul(), sources.CONVOLUTION], ids=["matmul", "conv"])
+def test_without_one_the_default_build_is_the_answer(cli, source):
     outcome = cli("bench --configs 5 -o out.json", sources.write("own.mlir", source))
     default, *others = tilegauge.load("out.json").results
     assert outcome.status == 0 and "Checked against the default build" in outcome.out and "made up" in outcome.out
     assert default["status"] == "unverified" and default["median_ns"]
     assert [(row["status"], row["checked_against"]) for row in others] == [("ok", "default build")] * 4
-    assert others[-1]["config"].startswith(layout)
+    assert others[-1]["config"].startswith("rewritten")
 
 
 def test_dynamic_sizes_scalars_and_several_results(cli):

@@ -64,7 +64,8 @@ def failures(session, problem, configs):
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_each_rewrite_verifies(session, problem, layouts):
+def test_each_rewrite_verifies(session, monkeypatch, problem, layouts):
+    monkeypatch.setattr("tilegauge.targets.cpu.space._HOPELESS", 1e9)  # which are hopeless depends on the CPU
     configs = one_of_each(session.space(problem.scenario()))
     assert set(layouts.split()) <= {config.layout for config in configs}
     assert failures(session, problem, configs) == {}

@@ -9,7 +9,7 @@ import pytest
 
 from kernels.test_rewrites import AVX2
 from tilegauge import Matmul
-from tilegauge.measure.stats import median_estimate
+from tilegauge.measure.stats import estimate
 from tilegauge.measure.timing import Timing, knockout, take_turns, until_steady
 from tilegauge.runtime.backend import Block
 from tilegauge.targets.cpu.space import CpuSpace
@@ -51,7 +51,7 @@ def test_clear_losers_leave_a_race_early():
 @pytest.mark.parametrize("count", [6, 10, 30])
 def test_the_interval_covers_the_median_19_times_in_20(count):
     noise = random.Random(count)
-    estimates = [median_estimate([noise.lognormvariate(0, 1) for _ in range(count)]) for _ in range(2000)]
+    estimates = [estimate([noise.lognormvariate(0, 1) for _ in range(count)]) for _ in range(2000)]
     assert 0.945 <= sum(estimate.low <= 1 <= estimate.high for estimate in estimates) / 2000 < 0.9995
 
 

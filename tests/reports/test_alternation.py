@@ -44,7 +44,7 @@ def test_two_modules_give_a_verdict_its_kernel_and_their_memory(cli, modules):
 def test_modules_whose_outputs_differ_are_not_timed(modules):
     (row,) = tilegauge.compare(*modules, inputs=["96x96xf32=1", "96x96xf32=0.02"], threads=1).regressions
     assert (row["status"], row["verdict"], row["ratio"]) == ("wrong", "stopped verifying", None)
-    assert row["reason"].startswith("against A, 9216 of 9216 values are wrong")
+    assert row["reason"].startswith("on given inputs, against A, 9216 of 9216 values are wrong")
 
 
 def test_modules_that_agree_on_a_wrong_answer_fail(cli, modules):

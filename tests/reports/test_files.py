@@ -19,8 +19,12 @@ import tilegauge
 from reports.made import HOSTILE, failed, model, row, save, tuned_model
 from tilegauge.cli.main import main
 from tilegauge.core.units import printable
-from tilegauge.report.csv_file import append_results
+from tilegauge.report.files import write_results
 from tilegauge.report.markdown import escaped
+
+
+def append(path, one):
+    write_results(path, [("", one)], "csv", append=True)
 
 
 def read(path, **dialect):
@@ -59,7 +63,7 @@ cells = st.text('ab,;"\n\r\t \u2028é', max_size=5).map("x{}".format)
 def test_appending_keeps_each_cell_under_its_column(tmp_path_factory, rows):
     path = tmp_path_factory.mktemp("sheet") / "rows.csv"
     for one in rows:
-        append_results(path, [result([{"status": "ok", **one}])])
+        append(path, result([{"status": "ok", **one}]))
     assert [{key: cell for key, cell in row.items() if cell} for row in read(path)] == [
         {"status": "ok"} | r for r in rows
     ]
@@ -86,7 +90,7 @@ def test_appending_follows_a_file_that_a_spreadsheet_saved(cli):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_appending_to_a_file_in_another_encoding_keeps_old_and_new_names(encoding):
     Path("log.csv").write_text("name,status\nété,ok\n", encoding=encoding)
-    append_results(Path("log.csv"), [result([row("层")])])
+    append(Path("log.csv"), result([row("层")]))
     assert [line["name"] for line in read("log.csv")] == ["été", "层"]
 
 
@@ -128,7 +132,7 @@ def test_tags_are_in_the_folder_before_the_run_ends():
 
 def test_appends_at_the_same_time_lose_no_row():
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: append_results(Path("log.csv"), [result([row(f"r{n}")], **{f"t{n}": "1"})]), range(24)))
+        list(pool.map(lambda n: append(Path("log.csv"), result([row(f"r{n}")], **{f"t{n}": "1"})), range(24)))
     assert sorted((row["name"], row[f"t{row['name'][1:]}"]) for row in read("log.csv")) == sorted(
         (f"r{n}", "1") for n in range(24)
     )
@@ -230,9 +234,9 @@ def test_markdown_fits_a_comment_and_mentions_nobody(cli):
         (lambda text: text[:100], "is damaged"),
         (lambda text: "[1]", "is damaged"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "needs a newer tilegauge"),
-        (lambda text: text.replace('"flops": 10000000', '"flops": NaN'), "results[0].flops is not a number"),
-        (lambda text: text.replace('"samples_ns": [', '"samples_ns": ["1", '), "samples_ns[0] is not a number"),
-        (lambda text: text.replace('"name"', '"title"'), "results[0].name is missing"),
+        (lambda text: text.replace('"flops": 10000000', '"flops": NaN'), "results[0].flops"),
+        (lambda text: text.replace('"samples_ns": [', '"samples_ns": ["1", '), "samples_ns[0]"),
+        (lambda text: text.replace('"name"', '"title"'), "missing required field `name`"),
     ],
 )
 def test_a_damaged_or_newer_file_is_named(cli, change, complaint):

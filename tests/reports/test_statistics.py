@@ -11,7 +11,7 @@ import tilegauge
 from reports import made
 from tilegauge.core.units import parse_share
 from tilegauge.measure.change import in_turns, regressed, settled, verdict
-from tilegauge.measure.stats import Estimate, fewest_for, median_estimate
+from tilegauge.measure.stats import Estimate, estimate, fewest_for
 
 
 def rounds(rng, count, ratio):
@@ -43,7 +43,7 @@ def test_rounds_that_come_in_spells_count_for_less():
 @given(st.integers(1, 300), st.sampled_from([0.05, 0.01, 1e-3, 1e-5]))
 def test_the_sign_interval_misses_no_more_often_than_it_says(more, risk):
     count = fewest_for(risk) + more - 1
-    outside = median_estimate(range(count), risk).low
+    outside = estimate(range(count), risk).low
     assert 2 * sum(math.comb(count, below) for below in range(outside + 1)) / 2**count <= 1.05 * risk
 
 
@@ -84,3 +84,10 @@ def test_a_lenient_threshold_hides_no_proven_change():
 
 def test_a_threshold_may_be_written_in_three_ways():
     assert [parse_share(text, "it") for text in ("5%", "5", 0.05, "0.5%", 0)] == [0.05, 0.05, 0.05, 0.005, 0]
+
+
+def test_a_quantile_s_interval_holds_the_true_one_as_often_as_it_says():
+    rng = random.Random(0)
+    found = [estimate([rng.random() for _ in range(100)], fraction=0.2) for _ in range(400)]
+    assert 0.94 <= sum(one.low <= 0.2 <= one.high for one in found) / 400 < 1
+    assert max(one.high - one.low for one in found) < 0.35

@@ -67,7 +67,7 @@ def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
 
         monkeypatch.setattr(runner._worker(), "request", spy)
         for _ in range(2):
-            block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, timeout_s=60)
+            block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, 60)
     assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]
     assert block.samples_ns == [round(replies[-1][1]["samples_ns"][0] / 4)]
 

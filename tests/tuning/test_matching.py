@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graphs import normal, onnx_answers, save_onnx
 
 from tuning.modules import ADD, RELU, Module, outputs
 
@@ -137,3 +138,25 @@ def test_a_rewrite_leaves_an_edited_op_alone(plans, build, edit):
     space = plans(convolution().write("original.mlir"))
     binary = build(space, space.seeds()[0], source=convolution(**edit).write("edited.mlir"))
     assert list(binary.rewritten) == ([] if edit else ["rewrite_0"])
+
+
+def test_a_softmax_and_a_norm_are_one_dispatch_each(plans, build):
+    """Rows of 37 and of 5 end in part of a vector. The last mean is spread down the columns, so IREE keeps it."""
+    path = save_onnx(
+        """g (float[6,37] x, float[2,3,5] y, float[8,8] z) => (float[6,37] a, float[2,3,5] b, float[8,8] c) {
+            a = LayerNormalization(x, gain, shift)
+            b = Softmax(y)
+            sums = ReduceMean<axes=[1], keepdims=0>(z)
+            c = Sub(z, sums)
+        }""",
+        gain=normal(37),
+        shift=normal(37),
+    )
+    space, inputs = plans(path), [normal(6, 37), 30 * normal(2, 3, 5), normal(8, 8)]
+    assert layouts(space) == [{"rows"}] * 2
+    first = space.seeds()[0]
+    for plan in (first, space.neighbours(first)[-1]):
+        binary = build(space, plan)
+        assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1]
+        for ours, theirs in zip(outputs(binary.path, inputs), onnx_answers(path, inputs), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)

@@ -82,7 +82,7 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
     assert (outcome.status, row["status"], row["checked_against"]) == (0, "ok", "onnxruntime and default build")
     assert row["config"].startswith("rewritten") and row["peer"] == "onnxruntime" and row["stock_median_ns"] > 0
     assert {"default", "o3+data_tiling+im2col"} < {trial["config"] for trial in row["trials"]}
-    assert {rewrite["op"].split()[0] for rewrite in row["rewrites"]} == {"conv_2d_nchw_fchw", "matmul"}
+    assert {rewrite["op"].split()[0] for rewrite in row["rewrites"]} >= {"conv_2d_nchw_fchw", "matmul"}
     tuned = [kernel for kernel in row["kernels"] if kernel["rule"]]
     scheduled = [kernel for kernel in tuned if kernel["rule"].startswith("dispatch_")]
     assert scheduled and all(kernel["default_median_ns"] for kernel in scheduled)

@@ -14,10 +14,8 @@ _REACHABLE_PERCENT = 80  # of the roof
 def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str]:
     kernels, median_ns, cpu_percent = row["kernels"], row["median_ns"] or 0, row["cpu_percent"] or 0
     if generic_cpu:
-        yield (
-            "The module has no AVX code, so it was built for a generic CPU. "
-            "Compile it with --iree-llvmcpu-target-cpu=host, which often makes it several times faster."
-        )
+        hint = "Compile it with --iree-llvmcpu-target-cpu=host, which often makes it several times faster."
+        yield f"The module has no AVX code, so it was built for a generic CPU. {hint}"
     could_use_more = row["device"].startswith("local") and threads > 1 and median_ns > _THREADS_MATTER_NS
     if could_use_more and cpu_percent < _ONE_CORE_PERCENT:
         hint = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
@@ -25,10 +23,8 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str
             hint = "Use -d local-task."
         yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). {hint}"
     if row.get("dropped_records"):
-        yield (
-            f"IREE dropped {row['dropped_records']:,} records, so calls and shares may be too low. "
-            "Profile a run with fewer dispatches."
-        )
+        hint = "Profile a run with fewer dispatches."
+        yield f"IREE dropped {row['dropped_records']:,} records, so calls and shares may be too low. {hint}"
     if on_host := [kernel["name"] for kernel in kernels if kernel.get("uses_host_cpu")]:
         yield f"These kernels fall back from the NPU to the CPU: {', '.join(on_host[:3])}. Check their types and ops."
 

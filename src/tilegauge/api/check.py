@@ -24,7 +24,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.records.result import Result, load
-from tilegauge.records.schema import CheckRow, Status
+from tilegauge.records.schema import CheckRow, Status, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.tuning.session import describe_machine
 
@@ -113,13 +113,5 @@ def _row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:
             stale += dropped_entries(entries, binary.dispatches.values())
     if stale:
         status, reason = "compile_failed", f"{len(stale)} of {count} rules no longer match; tune again"
-    return {
-        "name": folder.resolve().name,
-        "path": model,
-        "median_ns": None,
-        "samples_ns": [],
-        "rules": count,
-        "stale_rules": stale,
-        "status": status,
-        "reason": reason,
-    }
+    row: CheckRow = {"name": folder.resolve().name, "path": model, **untimed(status, reason)}
+    return row | {"rules": count, "stale_rules": stale}

@@ -11,7 +11,7 @@ from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.outline import declared_signature
 from tilegauge.core.settings import Settings, from_options
-from tilegauge.frontends.file_scenario import Imported, file_scenario
+from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
 from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
@@ -53,7 +53,7 @@ def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple
             functions[name] = replace(declared, arguments=tuple(types))
         elif export.takes_nothing:
             functions[name] = replace(declared, arguments=())
-    scenario = replace(file_scenario(imported, functions), is_model=True)
+    scenario = as_model(file_scenario(imported, functions), more_cases=False)
     return scenario, scenario.callee(Binary(module.path, scenario.program.function, ""))
 
 

@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Unpack, cast
 
-import numpy as np
-
 from tilegauge.api.advice import next_steps
 from tilegauge.api.model_file import Module, model_problem, model_runtime, module_of, module_scenario
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
@@ -26,9 +24,9 @@ from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import GIVEN, Outputs, first_mismatch
-from tilegauge.measure.rows import KEPT_REFERENCES, breakdown, peer_fields, with_pools
-from tilegauge.measure.stats import quantile, spread, thinned
+from tilegauge.measure.answers import Answers, Check, Outputs
+from tilegauge.measure.rows import breakdown, peer_fields, sample_fields, with_pools
+from tilegauge.measure.stats import quantile
 from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
 from tilegauge.records.result import Result
 from tilegauge.records.schema import Breakdown, PeerFields, ProfileRow, SettingsRecord, untimed
@@ -148,14 +146,14 @@ class _Profile:
         outputs, first_calls = zip(*(runner.call(callee, case, timeout_s) for case in cases), strict=True)
         turns = Turns(blocks=list(first_calls[:repeat]) if self._options.get("warmup") is False else [])
 
-        def calls_left() -> int | None:
-            return repeat - sum(len(block.samples_ns) for block in turns.blocks) if repeat else None
+        def calls_left() -> int:
+            return repeat - sum(len(block.samples_ns) for block in turns.blocks) if repeat else 0
 
         def turn(_: Turns) -> Block:
             return runner.measure(callee, cases, _TURN_NS, timeout_s, most=calls_left())
 
         def unfinished(active: Sequence[Turns]) -> Sequence[Turns]:
-            is_finished = (calls_left() or 0) <= 0 if repeat else model_is_timed(turns)
+            is_finished = calls_left() <= 0 if repeat else model_is_timed(turns)
             return [] if is_finished else active
 
         take_turns(unfinished([turns]), turn, unfinished, self.runtime.reference_threads, most_rounds=math.inf)
@@ -163,46 +161,27 @@ class _Profile:
             raise WorkerLost(turns.failure)
         samples = turns.samples_ns
         npu_ns = [block.npu_ns for block in turns.blocks if block.npu_ns is not None]
-        row |= {
-            "first_call_ns": first_calls[0].samples_ns[0],
-            "calls": len(samples),
-            "median_ns": turns.median_ns,
-            "samples_ns": thinned(samples, _KEPT_SAMPLES),
-            "mean_ns": round(fmean(samples)),
-            "p90_ns": round(quantile(samples, 0.9)),
-            "p99_ns": round(quantile(samples, 0.99)),
-            "spread": round(spread(samples), 4),
-            "steady": turns.steady,
-            "cpu_percent": round(100 * turns.cores_used, 1),
-            "npu_percent": round(100 * sum(npu_ns) / sum(samples), 1) if npu_ns else None,
-        }
-        if turns.reference_ns:
-            row["reference_ns"] = thinned(turns.reference_ns, KEPT_REFERENCES)
+        row |= {"first_call_ns": first_calls[0].samples_ns[0], "calls": len(samples), "mean_ns": round(fmean(samples))}
+        row |= {**sample_fields(turns, _KEPT_SAMPLES), "median_ns": turns.median_ns}
+        row |= {"p90_ns": round(quantile(samples, 0.9)), "p99_ns": round(quantile(samples, 0.99))}
+        row["cpu_percent"] = round(100 * row.pop("cores_used"), 1)
+        row["npu_percent"] = round(100 * sum(npu_ns) / sum(samples), 1) if npu_ns else None
         return outputs
 
     def _check(self, runner: Runner, scenario: Scenario, callee: Callee, outputs: Outputs, row: ProfileRow) -> None:
         """Adds the verdict to `row`, and the peer's time."""
-        answers: dict[str, Outputs] = {}
-        if expected := scenario.cases()[0].expected:
-            answers[GIVEN] = [[one.values for one in expected]]
+        answers, cases = Answers(), scenario.cases()
         if self.settings.peer and scenario.framework:
             self._report("timing ONNX Runtime", 0.7)
-            theirs, fields = self._peer(runner, callee, scenario.callee(scenario.framework), scenario.cases())
+            theirs, fields = self._peer(runner, callee, scenario.callee(scenario.framework), cases)
             row |= {**fields}
-            if theirs:
-                answers[scenario.framework.label] = theirs
+            answers = answers.adding(scenario.framework.label, theirs) if theirs else answers
+        check = answers.check(scenario, cases, outputs)
         if repeats_dispatches(self.settings.compile_flags):
-            row |= {"status": "unverified", "reason": f"{REPEAT_FLAG} changes the answer of a right model"}
-        elif not answers:
-            row |= {"status": "unverified", "reason": "nothing was given to check against"}
-            if not all(np.isfinite(output).all() for of_case in outputs for output in of_case):
-                row["reason"] += ", and the outputs hold NaN or infinity"
-        else:
-            row["checked_against"] = " and ".join(answers)
-            for source, known in answers.items():
-                if mismatch := first_mismatch(scenario, outputs, known, source):
-                    row |= {"status": "wrong", "reason": mismatch}
-                    break
+            check = Check("unverified", f"{REPEAT_FLAG} changes the answer of a right model")
+        elif answers.sources(cases):
+            row["checked_against"] = answers.sources(cases)
+        row |= {"status": check.status, "reason": check.reason}
 
     def _peer(self, runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Case]) -> tuple[Outputs, PeerFields]:
         """Returns the peer's outputs, which are none if it failed, and its time beside ours."""

@@ -49,14 +49,10 @@ def tune(
     tags = dict(options.get("tags") or {})
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
     if not TARGETS[settings.target].takes_tiles:
-        raise TilegaugeError(
-            f"{settings.target.capitalize()}'s compiler takes no tile sizes, so there is nothing to tune; use `bench`"
-        )
+        raise TilegaugeError(f"{settings.target.title()}'s compiler takes no tile sizes: nothing to tune; use `bench`")
     has_spec = any(flag.startswith((SPEC_FLAG, LIBRARY_FLAG)) for flag in settings.compile_flags)
     if repeats_dispatches(settings.compile_flags) or has_spec:
-        raise TilegaugeError(
-            f"tune writes its own spec and checks every answer, so takes no {SPEC_FLAG} or {REPEAT_FLAG}"
-        )
+        raise TilegaugeError(f"tune writes its own spec and checks every answer: no {SPEC_FLAG} or {REPEAT_FLAG}")
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
     budget_s = given_s or KERNEL_BUDGET_S

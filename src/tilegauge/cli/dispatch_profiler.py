@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tilegauge.api.options import BenchOptions, ToolchainOptions
+from tilegauge.api.options import BenchOptions
 from tilegauge.cli.flags import add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError
@@ -105,13 +105,9 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    options: BenchOptions = {
-        **options_of(args, ToolchainOptions),
-        "target": args.device,
-        "arch": args.arch or (args.cuda_arch if args.device == "cuda" else "host"),
-        "compile_jobs": args.num_cpu if args.num_cpu > 0 else None,
-        "compile_flags": args.compile_flags,
-    }
+    options: BenchOptions = {**options_of(args, BenchOptions), "target": args.device}
+    options["arch"] = args.arch or (args.cuda_arch if args.device == "cuda" else "host")
+    options["compile_jobs"] = args.num_cpu if args.num_cpu > 0 else None
     if args.build_dir and not args.iree_bin_dir:
         options["iree_bin_dir"] = args.build_dir / "tools"
     return Settings.of(options)

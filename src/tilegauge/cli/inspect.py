@@ -90,9 +90,8 @@ def _verb_and_path(words: list[str]) -> tuple[str, str]:
 def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
     verb = _VERBS[name]
     if form not in verb.formats:
-        raise TilegaugeError(
-            f"`{name}` has no format {form!r}; choose {' or '.join(verb.formats)}{suggestion(form, verb.formats)}"
-        )
+        choices = " or ".join(verb.formats) + suggestion(form, verb.formats)
+        raise TilegaugeError(f"`{name}` has no format {form!r}; choose {choices}")
     given = {"filter": args.filter not in ("", "*"), "id": args.id >= 0}
     given |= {flag: getattr(args, flag) for flag in ("dispatch_events", "counter_samples", "rocm_library_path")}
     for flag in (flag for flag, value in given.items() if value):

@@ -34,15 +34,11 @@ EXIT_CLOSED_PIPE = 141
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tilegauge",
-        usage="tilegauge [--version] VERB ...",
-        description="Finds where an IREE program spends its time, makes it faster, and checks its answers.",
-        epilog="verbs:\n"
-        + "".join(f"  {verb:<19}{summary}\n" for verb, summary in VERBS.items())
-        + "\n`tilegauge VERB --help` lists a verb's flags.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argparse.ArgumentParser("tilegauge", "tilegauge [--version] VERB ...")
+    parser.description = "Finds where an IREE program spends its time, makes it faster, and checks its answers."
+    verbs = "".join(f"  {verb:<19}{summary}\n" for verb, summary in VERBS.items())
+    parser.epilog = f"verbs:\n{verbs}\n`tilegauge VERB --help` lists a verb's flags."
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--version", action="version", version=f"tilegauge {__version__}")
     parser.add_argument("verb", choices=VERBS, metavar="VERB", help=argparse.SUPPRESS)
     return parser

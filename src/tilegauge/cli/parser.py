@@ -29,13 +29,9 @@ class Parser(argparse.ArgumentParser):
     """The arguments that `hidden` names are parsed, but left out of the help."""
 
     def __init__(self, verb: str, operands: str, description: str, hidden: Collection[str] = ()) -> None:
-        super().__init__(
-            prog=f"tilegauge {verb}",
-            usage=" ".join(filter(None, ["tilegauge", verb, operands, "[flags]"])),
-            description=description,
-            epilog="Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value.",
-            allow_abbrev=False,
-        )
+        usage = " ".join(filter(None, ["tilegauge", verb, operands, "[flags]"]))
+        epilog = "Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value."
+        super().__init__(f"tilegauge {verb}", usage, description, epilog, allow_abbrev=False)
         self.flags, self._hidden = {"-h", "--help"}, hidden
         self.add: Add = partial(self._add, self.add_argument)
 

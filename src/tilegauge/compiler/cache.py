@@ -3,13 +3,12 @@
 The cache is kept within its limit. Nothing is removed while any run is using it, nor anything that we did not name.
 """
 
-import fcntl
 import os
 import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,8 +16,8 @@ import msgspec
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.digest import file_digest
-from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, remove_folder, write_whole
+from tilegauge.core.errors import TilegaugeError, explained
+from tilegauge.core.files import locked, make_folder, remove_folder, write_whole
 from tilegauge.core.units import parse_bytes
 
 LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
@@ -40,10 +39,8 @@ class BuildCache:
 
     def new_folder(self) -> Path:
         """Makes a folder that lasts until the last run ends. A module moves from it into the cache by a rename."""
-        try:
+        with explained(f"cannot write to {self._scratch}"):
             return Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=self._scratch))
-        except OSError as error:
-            raise TilegaugeError(f"cannot write to {self._scratch}: {error.strerror}") from error
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -128,34 +125,21 @@ def entries(root: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.used)
 
 
-@contextmanager
-def _locked(root: Path, mode: int) -> Iterator[bool]:
-    try:
-        descriptor = os.open(make_folder(root), os.O_RDONLY)
-    except OSError as error:
-        raise TilegaugeError(
-            f"cannot use the cache {root}: {error.strerror}; choose another with --cache-dir"
-        ) from error
-    try:
-        try:
-            fcntl.flock(descriptor, mode)
-            held = True
-        except OSError:  # taken, or on a file system without locks
-            held = False
-        yield held
-    finally:
-        os.close(descriptor)
+def _lock_folder(root: Path) -> Path:
+    """Returns the folder whose lock stands for the cache's. The root itself may be where `--append` takes its lock."""
+    return make_folder(root / "tmp").resolve()
 
 
 @contextmanager
 def using(root: Path) -> Iterator[None]:
     """Marks the cache as in use. The last run to end trims it."""
     limit = limit_bytes()
-    # Not the root itself, which may also be where `--append` takes its lock.
-    with _locked(root / "tmp", fcntl.LOCK_SH):
+    with ExitStack() as stack:
+        with explained(f"cannot use the cache {root}", "choose another with --cache-dir"):
+            stack.enter_context(locked(_lock_folder(root), shared=True))
         yield
-    with suppress(OSError), _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
-        found = entries(root) if alone else []
+    with suppress(OSError), locked(_lock_folder(root), wait=False):
+        found = entries(root)
         total = sum(entry.size_bytes for entry in found if not entry.is_scrap)
         excess = total - _TRIMMED_TO * limit if total > limit else 0
         for entry in found:
@@ -184,10 +168,9 @@ def sizes_by_part(root: Path) -> dict[str, list[int]]:
 
 def clear(root: Path, trials: bool) -> int:
     """Empties the cache, and returns the bytes that this freed."""
-    with _locked(root / "tmp", fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
-        if not alone:
-            raise TilegaugeError(f"another run is using {root}; clear it when that has ended")
+    with suppress(BlockingIOError), locked(_lock_folder(root), wait=False):
         doomed = entries(root) + (_store_entries(root) if trials else [])
         for entry in doomed:
             entry.remove()
         return sum(entry.size_bytes for entry in doomed)
+    raise TilegaugeError(f"another run is using {root}; clear it when that has ended")

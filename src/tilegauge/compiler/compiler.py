@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from tilegauge.core.machine import usable_memory_bytes
 # Larger batches save little more, and one bad build has its whole batch compiled again.
 BATCH_SIZE = 8
 Limit = float | Callable[[Sequence[Build]], float]  # in seconds
+Poll = Callable[[], None]
 Outcomes = dict[Build, Binary | Failure]
 
 _PROGRESS_S = 0.05
@@ -29,10 +31,7 @@ _PROGRESS_S = 0.05
 _COMPILER_BYTES, _WEIGHT_COPIES = 400 << 20, 6
 _LEAST_ALLOWANCE_BYTES = 3 << 30
 # These flags act only after the abi phase, so builds that differ in nothing else share that phase's IR.
-_LATER_FLAGS = tuple(
-    f"--iree-{start}"
-    for start in ("preprocessing-", "global-opt-", "opt-const-", "opt-data-tiling", "dispatch-creation-", "llvmcpu-")
-)
+_LATER_FLAGS = re.compile("--iree-(preprocessing-|global-opt-|opt-const-|opt-data-tiling|dispatch-creation-|llvmcpu-)")
 
 
 class Compiler:
@@ -46,7 +45,7 @@ class Compiler:
     def key(self, build: Build) -> str:
         """Returns a hash of all that changes what the build comes out as."""
         if build.stop_at == "abi":
-            early_flags = tuple(flag for flag in build.flags if not flag.startswith(_LATER_FLAGS))
+            early_flags = tuple(flag for flag in build.flags if not _LATER_FLAGS.match(flag))
             build = Build(build.source, early_flags, function=build.function, stop_at="abi")
         source = build.source if isinstance(build.source, str) else content_digest(build.source)
         named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
@@ -65,11 +64,7 @@ class Compiler:
         return max(1, min(self.jobs, allowance // (_COMPILER_BYTES + _WEIGHT_COPIES * source_bytes)))
 
     def compile(
-        self,
-        builds: Sequence[Build],
-        timeout_s: Limit,
-        deadline: float = math.inf,
-        on_poll: Callable[[], None] = lambda: None,
+        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
     ) -> Outcomes:
         """Compiles the builds in order. Those not finished when the monotonic clock reaches `deadline` are left out.
 

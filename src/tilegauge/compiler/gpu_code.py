@@ -39,12 +39,8 @@ def _ptx_kernels(ptx: str, lowered: Op | None) -> Iterator[GpuKernel]:
     for entry in ptx.split(".entry ")[1:]:
         name = entry.partition("(")[0]
         threads = re.search(r"\.(?:max|req)ntid ([\d, ]+)", entry)
-        yield GpuKernel(
-            name,
-            math.prod(map(int, threads[1].split(","))) if threads else 0,
-            shared_bytes.get(name.replace("$", "_")) or 0,
-            entry.count("mma.sync"),
-        )
+        count = math.prod(map(int, threads[1].split(","))) if threads else 0
+        yield GpuKernel(name, count, shared_bytes.get(name.replace("$", "_")) or 0, entry.count("mma.sync"))
 
 
 def _amd_kernels(assembly: str) -> Iterator[GpuKernel]:
@@ -52,14 +48,10 @@ def _amd_kernels(assembly: str) -> Iterator[GpuKernel]:
     for entry in re.split(r"^  - ", metadata, flags=re.MULTILINE):
         if "name" in (found := dict(re.findall(r"^    \.(\w+): +(\S+)$", entry, re.MULTILINE))):
             body = code.partition(f"\n{found['name']}:")[2].partition(".Lfunc_end")[0]
-            yield GpuKernel(
-                found["name"],
-                int(found["max_flat_workgroup_size"]),
-                int(found["group_segment_fixed_size"]),
-                len(re.findall(r"\bv_(?:mfma|wmma)", body)),
-                int(found["vgpr_count"]),
-                _VGPR_BYTES * int(found["vgpr_spill_count"]),
-            )
+            threads, shared_bytes = int(found["max_flat_workgroup_size"]), int(found["group_segment_fixed_size"])
+            registers, spill_bytes = int(found["vgpr_count"]), _VGPR_BYTES * int(found["vgpr_spill_count"])
+            products = len(re.findall(r"\bv_(?:mfma|wmma)", body))
+            yield GpuKernel(found["name"], threads, shared_bytes, products, registers, spill_bytes)
 
 
 def assembled(binary: Binary) -> tuple[list[GpuKernel], str]:

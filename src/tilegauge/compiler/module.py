@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, explained
 
 _HEAD_BYTES = 16 << 20  # names come before the weights
 _DRIVERS = {b"torq-fb": "torq", b"vulkan-spirv-fb": "vulkan", b"cuda-nvptx-fb": "cuda", b"rocm-hsaco-fb": "hip"}
@@ -13,11 +13,8 @@ _X86_64 = 62  # in an ELF header
 
 
 def driver_for(module: Path) -> str:
-    try:
-        with module.open("rb") as stream:
-            head = stream.read(_HEAD_BYTES)
-    except OSError as error:
-        raise TilegaugeError(f"cannot read {module}: {error.strerror}") from error
+    with explained(f"cannot read {module}"), module.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
     if b"IREE" not in head[:512]:
         raise TilegaugeError(f"{module} is not a compiled IREE module; give a .vmfb, .mlir, .mlirbc or .onnx file")
     return next((driver for format, driver in _DRIVERS.items() if format in head), "local-task")

@@ -52,11 +52,8 @@ def outline(
         return failure
     module = parse(output)
     executables, functions = module.symbols("hal.executable"), module.symbols("util.func")
-    return {
-        name: _signature(function, functions, executables)
-        for name, function in functions.items()
-        if function.has("iree.abi.stub") and not name.endswith("$async")
-    }
+    public = [name for name, op in functions.items() if op.has("iree.abi.stub") and not name.endswith("$async")]
+    return {name: _signature(functions[name], functions, executables) for name in public}
 
 
 def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[str, Op]) -> Signature:

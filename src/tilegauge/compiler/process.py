@@ -13,12 +13,18 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tilegauge.core.errors import TilegaugeError
 
 _LOG_LIMIT_BYTES = 1 << 16  # IREE can print megabytes of IR after the line that matters
 _POLL_S = 0.005
+
+
+def start(command: Sequence[str], log: IO[bytes], **options: Any) -> subprocess.Popen[bytes]:
+    """Starts a program that prints to `log`. Its own session keeps the terminal's Ctrl-C for us to handle."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    return subprocess.Popen(command, start_new_session=True, **{**streams, **options})
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:
@@ -37,7 +43,7 @@ def describe_exit(status: int) -> str:
 
 
 class Child:
-    """A running program with a time limit. Its own session keeps the terminal's Ctrl-C for us to handle."""
+    """A running program with a time limit."""
 
     def __init__(
         self, command: Sequence[str], timeout_s: float, cwd: Path | None = None, log: Path | None = None
@@ -52,9 +58,7 @@ class Child:
         self.timed_out = False
         self.status, self.output = 0, ""
         try:
-            self._process = subprocess.Popen(
-                command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True
-            )
+            self._process = start(command, self._log, cwd=cwd)
         except OSError as error:
             self._log.close()
             raise TilegaugeError(f"cannot run {command[0]}: {error.strerror}") from error

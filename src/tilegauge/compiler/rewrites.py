@@ -49,9 +49,8 @@ def _swap(script: Script, root: str, swap: Swap) -> None:
         script.let(f"util.import_symbol @{symbol} into {module} if undefined : ({OP}) -> {OP}")
         for symbol in (*swap.executables, swap.name)
     )
-    script.let(
-        f"util.cast_and_call {function}({inputs}) -> {output} after {root} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}"
-    )
+    call = f"util.cast_and_call {function}({inputs}) -> {output} after {root}"
+    script.let(f"{call} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}")
 
 
 def read_rewrites(spec: bytes) -> dict[str, str]:

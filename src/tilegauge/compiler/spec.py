@@ -88,12 +88,8 @@ def dropped_entries(entries: Iterable[SpecEntry], dispatches: Collection[Dispatc
 def _in_force(entry: SpecEntry, dispatches: Collection[Dispatch]) -> bool:
     config = str(parse_attribute(entry.lowering_config))
     pipeline = entry.translation_info and str(parse_attribute(entry.translation_info))
-    configured = [
-        dispatch
-        for dispatch in dispatches
-        if any(op.step == entry.step and op.lowering_config == config for op in dispatch.ops)
-        and pipeline in (None, dispatch.translation_info)
-    ]
+    marked = [one for one in dispatches if any((op.step, op.lowering_config) == (entry.step, config) for op in one.ops)]
+    configured = [dispatch for dispatch in marked if pipeline in (None, dispatch.translation_info)]
     if configured and entry.patterns:
         # A model's entry must have configured all the dispatches that it was made for, and no other.
         return configured == [dispatch for dispatch in dispatches if dispatch.patterns == entry.patterns]

@@ -10,14 +10,14 @@ class TilegaugeError(Exception):
 
 
 @contextmanager
-def explained(failure: str) -> Iterator[None]:
+def explained(failure: str, hint: str = "") -> Iterator[None]:
     """Turns an OSError into a TilegaugeError that starts with `failure`. A closed pipe is no error of the user's."""
     try:
         yield
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise TilegaugeError(f"{failure}: {error.strerror or error}") from error
+        raise TilegaugeError(f"{failure}: {error.strerror or error}{hint and f'; {hint}'}") from error
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

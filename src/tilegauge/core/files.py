@@ -1,5 +1,6 @@
 """Reads files, and writes them whole or not at all. A failure is an error that names the file."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,17 @@ def check_writable(path: Path, sources: Sequence[str] = ()) -> None:
     inputs = [os.path.join(source, RESULT_FILE) if os.path.isdir(source) else source for source in sources]
     if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
         raise TilegaugeError(f"writing {path} would overwrite what is being measured")
+
+
+@contextmanager
+def locked(path: Path, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Holds a lock on a file or a folder, which other processes see. Without `wait`, it raises BlockingIOError."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)  # reading is enough to lock another user's file
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def make_folder(path: Path) -> Path:

@@ -51,15 +51,8 @@ def this_machine() -> Machine:
         if size and _read(folder / "type").strip() != "Instruction":
             caches[int(_read(folder / "level"))] = int(size[1]) << 10
     model = re.search(r"^model name\s*: (.+)", _read("/proc/cpuinfo"), re.MULTILINE)
-    return Machine(
-        host=platform.node(),
-        system=f"{platform.system()} {platform.machine()}",
-        cpu=model[1] if model else platform.machine(),
-        cores=usable_cores(),
-        l1_bytes=caches[1],
-        l2_bytes=caches[2],
-        l3_bytes=caches[3],
-    )
+    system, cpu = f"{platform.system()} {platform.machine()}", model[1] if model else platform.machine()
+    return Machine(platform.node(), system, cpu, usable_cores(), caches[1], caches[2], caches[3])
 
 
 def cpu_info() -> str:

@@ -112,14 +112,8 @@ class Settings:
         bin_dir = self.bin_dir and str(self.bin_dir)
         # Left out when unset, so that trials stored before these existed are still found.
         optional = {"python": self.python, "iree_bin_dir": bin_dir, "launches": self.launches}
-        return {
-            "target": self.target,
-            "arch": self.arch,
-            "threads": self.threads,
-            "cold": self.cold,
-            "compile_flags": list(self.compile_flags),
-            **{name: value for name, value in optional.items() if value},
-        }
+        always = {"target": self.target, "arch": self.arch, "threads": self.threads, "cold": self.cold}
+        return always | {"compile_flags": list(self.compile_flags)} | {k: v for k, v in optional.items() if v}
 
 
 def split_words(text: str | Sequence[str] | None, what: str) -> list[str]:

@@ -13,20 +13,11 @@ from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
+from tilegauge.frontends import signature as signatures
 from tilegauge.frontends.formats import IMPORTERS, needs_import
 from tilegauge.frontends.importer import FUNCTION, Graph
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.signature import (
-    case_values,
-    choose_function,
-    expected_values,
-    fed_back_positions,
-    graph_signature,
-    input_values,
-    is_scalar,
-    refuse_open_sizes,
-)
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.frontends.values import NamedInputs, random_arrays, read_cases
 from tilegauge.ir.program import Program
@@ -51,7 +42,7 @@ class Imported:
     @property
     def functions(self) -> dict[str, Signature]:
         """The functions whose signatures are known without the compiler."""
-        return {FUNCTION: graph_signature(self.graph, self.problem.dims)} if self.graph else {}
+        return {FUNCTION: signatures.graph_signature(self.graph, self.problem.dims)} if self.graph else {}
 
 
 def import_file(problem: Mlir, settings: Settings) -> Imported:
@@ -62,9 +53,9 @@ def import_file(problem: Mlir, settings: Settings) -> Imported:
             raise TilegaugeError("--dim is for ONNX models, whose sizes have names; here, give sizes with --input")
         return imported
     graph = IMPORTERS[problem.source.suffix.lower()].read_graph(problem.source)
-    signature = graph_signature(graph, problem.dims)
+    signature = signatures.graph_signature(graph, problem.dims)
     if not (problem.inputs or problem.cases):
-        refuse_open_sizes(graph, problem.dims, problem.source.name)
+        signatures.refuse_open_sizes(graph, problem.dims, problem.source.name)
     cases = _cases(imported, signature)
     source = _cached_import(problem.source, graph, [array.shape for array in cases[0].inputs], settings)
     return replace(imported, source=source, graph=graph, cases=cases)
@@ -94,11 +85,11 @@ def _cached_import(path: Path, graph: Graph, shapes: Sequence[Sequence[int]], se
 def _cases(imported: Imported, signature: Signature) -> list[Case]:
     """Returns the cases, as yet without their answers."""
     problem = imported.problem
-    scalars = frozenset(index for index, type in enumerate(signature.arguments or ()) if is_scalar(type))
+    scalars = frozenset(index for index, type in enumerate(signature.arguments or ()) if signatures.is_scalar(type))
     if imported.given:
-        pairs = zip(imported.given, case_values(signature, imported.given), strict=True)
+        pairs = zip(imported.given, signatures.case_values(signature, imported.given), strict=True)
         return [Case(given.label, tuple(inputs), None, scalars) for given, inputs in pairs]
-    inputs = input_values(signature.arguments, problem.inputs)
+    inputs = signatures.input_values(signature.arguments, problem.inputs)
     return [Case("given inputs" if problem.inputs or not inputs else "made up inputs", tuple(inputs), None, scalars)]
 
 
@@ -106,11 +97,11 @@ def file_scenario(imported: Imported, functions: Mapping[str, Signature], runs: 
     """With `runs` false it is only compiled, so the inputs need not be known."""
     problem, graph = imported.problem, imported.graph
     try:
-        function = choose_function(list(functions), problem.function)
+        function = signatures.choose_function(list(functions), problem.function)
         signature = imported.functions[FUNCTION] if graph else functions[function]
         cases = imported.cases or (_cases(imported, signature) if runs else [Case("no inputs", (), None)])
-        expected = expected_values(signature.results, problem.expected_outputs)
-        fed_back = fed_back_positions(signature, len(cases[0].inputs), problem.feed_back)
+        expected = signatures.expected_values(signature.results, problem.expected_outputs)
+        fed_back = signatures.fed_back_positions(signature, len(cases[0].inputs), problem.feed_back)
     except TilegaugeError as error:
         raise TilegaugeError(f"{problem.name}: {error}") from None
     tolerance = _tolerance(problem, signature, is_imported=bool(graph))
@@ -143,9 +134,7 @@ def file_scenario(imported: Imported, functions: Mapping[str, Signature], runs: 
 
 
 def _named_sizes(graph: Graph, inputs: Sequence[Array]) -> dict[str, int]:
-    pairs = (
-        pair for port, x in zip(graph.inputs, inputs, strict=True) for pair in zip(port.sizes, x.shape, strict=False)
-    )
+    pairs = (pair for at, port in enumerate(graph.inputs) for pair in zip(port.sizes, inputs[at].shape, strict=False))
     return {name: size for name, size in pairs if isinstance(name, str) and name}
 
 
@@ -157,23 +146,17 @@ def _result_types(signature: Signature) -> list[TensorType]:
 def _tolerance(problem: Mlir, signature: Signature, is_imported: bool) -> Tolerance:
     roundoff = max((type.dtype.roundoff for type in _result_types(signature)), default=0.0)
     if is_imported:
-        return Tolerance(problem.rtol, problem.atol, result_roundoff=roundoff)
+        return Tolerance(problem.rtol, problem.atol, roundoff, result_roundoff=roundoff)
     variance = sum(op.calls * op.loops.depth * op.loops.result.dtype.roundoff**2 for op in signature.contractions)
     return Tolerance(problem.rtol, problem.atol, None, reduction_variance=variance, result_roundoff=roundoff)
 
 
 def _program(source: Path, function: str, signature: Signature, inputs: Sequence[Array]) -> Program:
     largest = max(signature.contractions, key=lambda op: op.calls * op.loops.flops, default=None)
-    return Program(
-        source,
-        function,
-        tuple(TensorType(array.shape, dtype_of(array)) for array in inputs),
-        tuple(_result_types(signature)),
-        largest.loops if largest else None,
-        sum(op.calls * op.loops.flops for op in signature.contractions) or None,
-        largest.match if largest else None,
-        signature.kernels,
-    )
+    flops = sum(op.calls * op.loops.flops for op in signature.contractions) or None
+    arguments = tuple(TensorType(array.shape, dtype_of(array)) for array in inputs)
+    loops, match = (largest.loops, largest.match) if largest else (None, None)
+    return Program(source, function, arguments, tuple(_result_types(signature)), loops, flops, match, signature.kernels)
 
 
 def is_one_kernel(scenario: Scenario) -> bool:
@@ -182,13 +165,13 @@ def is_one_kernel(scenario: Scenario) -> bool:
     return bool(program.kernels == 1 and program.loops and len(program.arguments) > 1 and not scenario.parameters)
 
 
-def as_model(scenario: Scenario) -> Scenario:
-    """Gives it the tolerance of a model, and more random cases: one can miss a fault, as when it skips a branch."""
-    tolerance = replace(scenario.tolerance, model_roundoff=0.0)
+def as_model(scenario: Scenario, more_cases: bool) -> Scenario:
+    """Gives it the tolerance of a model. One random case can miss a fault, as when it skips a branch."""
+    tolerance = replace(scenario.tolerance, model_roundoff=scenario.tolerance.result_roundoff)
     cases = list(scenario.cases())
     if expected := cases[0].expected:
         cases = [replace(cases[0], expected=tuple(tolerance.around(one.values) for one in expected))]
-    elif scenario.facts["inputs"] == "made up":
+    elif more_cases and scenario.facts["inputs"] == "made up":
         others = [random_arrays(scenario.program.arguments, seed) for seed in range(1, _RANDOM_CASES)]
         cases = [*(replace(cases[0], inputs=inputs) for inputs in others), cases[0]]
     return replace(scenario, cases=cases.copy, tolerance=tolerance, is_model=True)

@@ -49,10 +49,7 @@ def read_graph(path: Path) -> Graph:
         tensor = value.type.tensor_type
         numpy_name = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
         dtype = next((dtype.name for dtype in DTYPES.values() if dtype.numpy_name == numpy_name), None)
-        sizes = (
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
-            for dim in tensor.shape.dim
-        )
+        sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)
         return Port(value.name, dtype, tuple(sizes))
 
     entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)

@@ -23,10 +23,8 @@ Problems: TypeAlias = Source | Iterable[Source]
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:
     if path.suffix.lower() == ".vmfb":
-        raise TilegaugeError(
-            f"{path} is compiled already, and other builds need its source: give the .onnx, .mlir or .mlirbc file. "
-            "`tilegauge profile` takes it as it is"
-        )
+        hint = "give the .onnx, .mlir or .mlirbc file. `tilegauge profile` takes it as it is"
+        raise TilegaugeError(f"{path} is compiled already, and other builds need its source: {hint}")
     if path.suffix.lower() in (".xlsx", ".json"):
         raise TilegaugeError(f"{path}: give a .csv list of problems, or a .mlir or .mlirbc file")
     return [Mlir(path)] if is_source(path) else read_list(path, sweeps)
@@ -44,16 +42,11 @@ def gather(
         raise TilegaugeError("no problems were given")
     for problem in problems:
         if not models and isinstance(problem, Mlir) and needs_import(problem.source):
-            raise TilegaugeError(
-                f"{os.fspath(problem.path)} is a whole model, which `tilegauge profile` and `tune` take"
-            )
+            raise TilegaugeError(f"{problem.path} is a whole model, which `tilegauge profile` and `tune` take")
     problems = _named_apart(problems)
     if pattern is not None:
-        problems = [
-            p
-            for p in problems
-            if any(fnmatchcase(p.name, f"*{part}*") or part in p.name for part in pattern.split(","))
-        ]
+        parts = pattern.split(",")
+        problems = [p for p in problems if any(fnmatchcase(p.name, f"*{part}*") or part in p.name for part in parts)]
         if not problems:
             raise TilegaugeError(f"no problem's name matches {pattern!r}")
     usable = usable_memory_bytes()
@@ -69,9 +62,7 @@ def gather(
 
 def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], takes_models: bool) -> list[Problem]:
     """Gives each file the options that say how to call it. `dims` goes to those whose sizes have names."""
-    given = {
-        name: options[name] for name in (*FUNCTION_OPTIONS, "cases", "parameters") if options.get(name) is not None
-    }
+    given = {key: options[key] for key in (*FUNCTION_OPTIONS, "cases", "parameters") if options.get(key) is not None}
     files = [problem for problem in problems if isinstance(problem, Mlir)]
     has_imports = any(needs_import(file.source) for file in files)
     if (has_imports or given.get("parameters")) and not takes_models:

@@ -27,14 +27,10 @@ def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Arra
     """`given`, checked against the types; or, where none are given, seeded values of those types."""
     if types is None:
         if not given:
-            raise TilegaugeError(
-                "the module does not declare its arguments; give each with --input, such as 1x128xi64=1"
-            )
+            raise TilegaugeError("the module does not declare its arguments; give each, as in --input 1x128xi64=1")
         return [_value(value, None) for value in given]
     if given and len(given) != len(types):
-        raise TilegaugeError(
-            f"the function takes {len(types)} inputs ({', '.join(types)}), and --input gives {len(given)}"
-        )
+        raise TilegaugeError(f"it takes {len(types)} inputs ({', '.join(types)}), and --input gives {len(given)}")
     if given:
         return [_checked(f"input {index}", type, _value(given[index], type)) for index, type in enumerate(types)]
     tensors = []
@@ -88,10 +84,8 @@ def case_values(signature: Signature, cases: Sequence[NamedInputs]) -> list[list
             arrays[index] = _checked(f"{case.label}: {names[index]}", type, arrays[index])
         for name, array, first in zip(names, arrays, values[0] if values else arrays, strict=True):
             if (array.shape, array.dtype) != (first.shape, first.dtype):
-                raise TilegaugeError(
-                    f"{name} is {_described(array)} in {case.label}, and {_described(first)} in {cases[0].label}; "
-                    "all cases must have the same sizes"
-                )
+                both = f"{_described(array)} in {case.label}, and {_described(first)} in {cases[0].label}"
+                raise TilegaugeError(f"{name} is {both}; all cases must have the same sizes")
         values.append(arrays)
     return values
 
@@ -100,16 +94,11 @@ def graph_signature(graph: Graph, dims: Mapping[str, int]) -> Signature:
     """Returns the graph's signature, with the open sizes that `dims` names fixed in its inputs."""
     names = sorted({size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size})
     if unknown := sorted(set(dims) - set(names)):
-        raise TilegaugeError(
-            f"the model has no size named {unknown[0]!r}; its open sizes are: {', '.join(names) or 'none'}"
-            + suggestion(unknown[0], names)
-        )
-    return Signature(
-        tuple(_port_type(port, dims) for port in graph.inputs),
-        tuple(_port_type(port, {}) for port in graph.outputs),
-        input_names=tuple(port.name for port in graph.inputs),
-        output_names=tuple(port.name for port in graph.outputs),
-    )
+        known = f"its open sizes are: {', '.join(names) or 'none'}{suggestion(unknown[0], names)}"
+        raise TilegaugeError(f"the model has no size named {unknown[0]!r}; {known}")
+    arguments = {port.name: _port_type(port, dims) for port in graph.inputs}
+    results, result_names = tuple(_port_type(port, {}) for port in graph.outputs), [p.name for p in graph.outputs]
+    return Signature(tuple(arguments.values()), results, input_names=tuple(arguments), output_names=tuple(result_names))
 
 
 def _port_type(port: Port, dims: Mapping[str, int]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,11 +43,6 @@ class Tolerance:
     @property
     def is_given(self) -> bool:
         return self.rtol is not None or self.atol is not None
-
-    def for_outputs(self, arrays: Sequence[Array]) -> Tolerance:
-        """The bound of any model alone, for the coarsest type among the results and these arrays."""
-        roundoff = max([self.result_roundoff, *(dtype_of(array).roundoff for array in arrays)])
-        return Tolerance(self.rtol, self.atol, model_roundoff=roundoff)
 
     def around(self, values: Array) -> Expected:
         """By default integers must be equal, and a float within a share of its own size plus the typical one."""

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from tilegauge.core.cases import Array
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.errors import TilegaugeError, explained, suggestion
 from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
@@ -54,9 +54,8 @@ def parse_value(text: str, declared: DType | None = None) -> Array:
 
 def _load_npy(path: Path, declared: DType | None) -> Array:
     try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except OSError as error:
-        raise TilegaugeError(f"cannot read {path}: {error.strerror}") from error
+        with explained(f"cannot read {path}"):
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise TilegaugeError(f"{path} is not a .npy file; give a raw file with its type, as 4xf32=@{path}") from error
     if not isinstance(array, np.ndarray):
@@ -128,17 +127,17 @@ def read_cases(sources: Sequence[CaseSource]) -> list[NamedInputs]:
 
 def _load_npz(path: str) -> Mapping[str, Any]:
     try:
-        with open(path, "rb") as stream, NpzFile(stream, allow_pickle=False) as archive:
+        with (
+            explained(f"cannot read {path}"),
+            open(path, "rb") as stream,
+            NpzFile(stream, allow_pickle=False) as archive,
+        ):
             assert archive.zip
             size_bytes = sum(member.file_size for member in archive.zip.infolist())
             if size_bytes > usable_memory_bytes() // 2:
                 raise TilegaugeError(f"{path} holds {format_bytes(size_bytes)}, too much for this machine's memory")
             return dict(archive)
-    except OSError as error:
-        raise TilegaugeError(f"cannot read {path}: {error.strerror or error}") from error
     except (BadZipFile, ValueError, EOFError, MemoryError, RuntimeError, zlib.error) as error:
         if "allow_pickle" in str(error):
-            raise TilegaugeError(
-                f"{path} holds pickled objects, which are not loaded; save arrays of numbers"
-            ) from error
+            raise TilegaugeError(f"{path} holds pickled objects, which are not loaded; save plain arrays") from error
         raise TilegaugeError(f"{path} is not an .npz file, or is cut short; write it with numpy.savez") from error

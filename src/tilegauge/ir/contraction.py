@@ -52,10 +52,8 @@ def plain_source(loops: Loops, arguments: Sequence[TensorType], result: TensorTy
     """Returns the function as a model importer would write it, with every choice left to the compiler."""
     fn = Function(arguments)
     lhs = fn.pad(fn.regroup(fn.arguments[0], loops.lhs.type.shape), loops.lhs)
-    if any(
-        len(axis.terms) > 1 and any(loops.extents[loop] == 1 for loop, step in axis.terms if step > 1)
-        for axis in loops.lhs.axes
-    ):
+    strided = [loop for axis in loops.lhs.axes if len(axis.terms) > 1 for loop, step in axis.terms if step > 1]
+    if any(loops.extents[loop] == 1 for loop in strided):
         # IREE fails on a strided window that has a single position, unless the unread end is cut off.
         lhs = fn.slice(lhs, [axis.reach(loops.extents) for axis in loops.lhs.axes])
     rhs = fn.regroup(fn.arguments[1], loops.rhs.type.shape)

@@ -65,9 +65,8 @@ class Dispatch:
         self.translation_info = function.attribute("translation_info") or ""
         self.is_ours = function.has(FLOPS_ATTRIBUTE)  # a rewrite wrote its code, so it lists no ops
         inside = () if self.is_ours else function.walk()
-        self.ops = [
-            DispatchOp(op) for op in inside if op.name.startswith(_TILED) and not op.name.startswith(_NOT_TILED)
-        ]
+        tiled = [op for op in inside if op.name.startswith(_TILED) and not op.name.startswith(_NOT_TILED)]
+        self.ops = list(map(DispatchOp, tiled))
         self.patterns = tuple(op.pattern for op in self.ops)
         # The root is the op whose loops are shared out among workgroups.
         self.root = next((position for position, op in enumerate(self.ops) if "distribution" in op.levels), None)

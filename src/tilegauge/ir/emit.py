@@ -21,15 +21,17 @@ class Value:
         return f"{self.name} : {self.type}"
 
 
+Indexed = Sequence[tuple[Value, Operand]]  # values, and how loops index them
+Body = Callable[..., str]  # takes an element of each operand, and returns the output's new one
+
+
 def _list(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
 def indexing_map(loops: Iterable[str], operand: Operand) -> str:
-    indices = (
-        " + ".join(loop if step == 1 else f"{loop} * {step}" for loop, step in axis.terms) for axis in operand.axes
-    )
-    return f"affine_map<({', '.join(loops)}) -> ({', '.join(indices)})>"
+    terms = [[loop if step == 1 else f"{loop} * {step}" for loop, step in axis.terms] for axis in operand.axes]
+    return f"affine_map<({', '.join(loops)}) -> ({', '.join(map(' + '.join, terms))})>"
 
 
 def _grouping(fine: Sequence[int], coarse: Sequence[int]) -> str:
@@ -63,9 +65,8 @@ class Function:
     def text(self, result: Value) -> str:
         op, end = ("func.func", "return") if self._name == "main" else ("util.func private", "util.return")
         head = f"{op} @{self._name}({', '.join(f'{value.name}: {value.type}' for value in self.arguments)})"
-        return "\n".join(
-            [*self.executables.values(), f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
-        )
+        function = [f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
+        return "\n".join([*self.executables.values(), *function])
 
     def dispatch(self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0) -> list[Value]:
         """Calls an executable that we wrote. `stem` is the end of its name in a profile."""
@@ -166,15 +167,8 @@ class Function:
         operands = f"ins({lhs.name}, {rhs.name} : {lhs.type}, {rhs.type}) outs({out})"
         return self._tensor("product", f"{op} {operands} -> {out.type}", out.type)
 
-    def generic(
-        self,
-        stem: str,
-        loops: Sequence[str],
-        operands: Sequence[tuple[Value, Operand]],
-        body: Callable[..., str],
-        step: str | None = None,
-    ) -> Value:
-        """The last operand is the output. `body` takes an element of each operand, and returns the new one."""
+    def generic(self, stem: str, loops: Sequence[str], operands: Indexed, body: Body, step: str | None = None) -> Value:
+        """Writes a `linalg.generic`, whose last operand is its output."""
         *ins, (out, written) = operands
         kinds = _list('"parallel"' if loop in written.loops else '"reduction"' for loop in loops)
         result = self._tensor(stem, "linalg.generic {", out.type)

@@ -52,10 +52,8 @@ def is_elementwise(op: Op) -> bool:
     if op.arguments[-1].users or (constants and len(op.arguments) > 2):
         return False
     steps = [*(constant for constant in constants if constant), *op.body[:-1]]
-    return all(
-        step.name.startswith(("arith.", "math.")) and [str(r.type) in DTYPES for r in step.results] == [True]
-        for step in steps
-    )
+    is_scalar = all(len(step.results) == 1 and str(step.results[0].type) in DTYPES for step in steps)
+    return is_scalar and all(step.name.startswith(("arith.", "math.")) for step in steps)
 
 
 def append_body(op: Op, arguments: list[int], steps: list[Step | Input]) -> int:

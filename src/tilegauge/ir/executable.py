@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from string import Template
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
@@ -15,6 +16,19 @@ from tilegauge.ir.types import DTYPES, DType, TensorType
 _FOLDED = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divui": operator.floordiv}
 _FOLDED |= {"remui": operator.mod, "minui": min}
 _LOWER_ONLY = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+_TEXT = Template("""stream.executable private @$name {
+  stream.executable.export public @$name workgroups() -> (index, index, index) {
+    %count = arith.constant $count : index
+    %one = arith.constant 1 : index
+    stream.return %count, %one, %one : index, index, index
+  }
+  builtin.module {
+    func.func @$name($bindings) attributes {$facts} {
+$body      return
+    }
+  }
+}
+""")
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,9 @@ class Vector:
     @property
     def type(self) -> str:
         return f"vector<{self.lanes}x{self.dtype}>"
+
+
+Arm: TypeAlias = Callable[[], list[Vector] | None]  # of a branch; both return the same types
 
 
 @dataclass(frozen=True)
@@ -113,10 +130,8 @@ class Executable:
         buffers = [Buffer(f"%buffer{at}", type.elements, type.dtype) for at, type in enumerate([*inputs, *outputs])]
         self.inputs, self.outputs = buffers[: len(inputs)], buffers[len(inputs) :]
         for at, buffer in enumerate(buffers):
-            start = self._name(0)
-            self.write(
-                f"{buffer.name} = stream.binding.subspan %binding{at}[{start}] : !stream.binding -> {buffer.type}"
-            )
+            subspan = f"stream.binding.subspan %binding{at}[{self._name(0)}]"
+            self.write(f"{buffer.name} = {subspan} : !stream.binding -> {buffer.type}")
         self.workgroup: Index = 0
         if workgroups > 1:
             self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
@@ -124,22 +139,8 @@ class Executable:
     def text(self, name: str, attributes: Mapping[str, int]) -> str:
         bindings = ", ".join(f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs)))
         facts = "".join(f"{key} = {value} : i64, " for key, value in attributes.items())
-        lines = [
-            f"stream.executable private @{name} {{",
-            f"  stream.executable.export public @{name} workgroups() -> (index, index, index) {{",
-            f"    %count = arith.constant {self._workgroups} : index",
-            "    %one = arith.constant 1 : index",
-            "    stream.return %count, %one, %one : index, index, index",
-            "  }",
-            "  builtin.module {",
-            f"    func.func @{name}({bindings}) attributes {{{facts}{_LOWER_ONLY}}} {{",
-            *(f"    {line}" for line in self._lines),
-            "      return",
-            "    }",
-            "  }",
-            "}\n",
-        ]
-        return "\n".join(lines)
+        body, all_attributes = "".join(f"    {line}\n" for line in self._lines), facts + _LOWER_ONLY
+        return _TEXT.substitute(name=name, count=self._workgroups, bindings=bindings, facts=all_attributes, body=body)
 
     def write(self, line: str) -> None:
         self._lines.append("  " * len(self._scopes) + line)
@@ -213,31 +214,20 @@ class Executable:
             self.write(f"scf.yield {', '.join(value.name for value in body(counter, carried))} : {types}")
         return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
 
-    def branch(self, condition: bool | str, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    def branch(self, condition: bool | str, then: Arm, otherwise: Arm = lambda: None) -> list[Vector]:
         """Writes what `then` writes under the condition, and what `otherwise` writes under its opposite."""
         if isinstance(condition, bool):
-            (then if condition else otherwise)()
-            return
-        with self._region(f"scf.if {condition}"):
-            then()
-        with self._region("else"):
-            otherwise()
-
-    def choose(
-        self, condition: bool | str, then: Callable[[], list[Vector]], otherwise: Callable[[], list[Vector]]
-    ) -> list[Vector]:
-        """Writes a branch whose arms return vectors of the same types."""
-        if isinstance(condition, bool):
-            return then() if condition else otherwise()
-        results, start = self._fresh(), len(self._lines)
-        for head, arm in (("", then), ("else", otherwise)):
+            return (then() if condition else otherwise()) or []
+        results, start, opening = self._fresh(), len(self._lines), f"scf.if {condition}"
+        for head in (opening, "else"):
             with self._region(head):
-                values = arm()
-                types = ", ".join(value.type for value in values)
-                self.write(f"scf.yield {', '.join(value.name for value in values)} : {types}")
-        self._lines[start] = self._lines[start].replace(
-            " {", f"{results}:{len(values)} = scf.if {condition} -> ({types}) {{"
-        )
+                if values := (then() if head == opening else otherwise()) or []:
+                    types = ", ".join(value.type for value in values)
+                    self.write(f"scf.yield {', '.join(value.name for value in values)} : {types}")
+        if values:
+            self._lines[start] = self._lines[start].replace(
+                opening, f"{results}:{len(values)} = {opening} -> ({types})"
+            )
         return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
 
     def piece(self, start: Index, extent: int, size: int, body: Callable[[int], None]) -> None:
@@ -261,9 +251,7 @@ class Executable:
         result = Vector("", operands[0].lanes, dtype or operands[-1].dtype)
         listed = ", ".join(f"{name} = {value}" for name, value in (attributes or {}).items())
         names, types = ", ".join(vector.name for vector in operands), ", ".join(vector.type for vector in operands)
-        return Vector(
-            self.pure(f'"{op}"({names}) {{{listed}}} : ({types}) -> {result.type}'), result.lanes, result.dtype
-        )
+        return replace(result, name=self.pure(f'"{op}"({names}) {{{listed}}} : ({types}) -> {result.type}'))
 
     def multiply_add(self, left: Vector, right: Vector, total: Vector) -> Vector:
         if total.dtype.is_float:

@@ -116,11 +116,8 @@ class Loops:
 
     def _can_merge(self, outer: str, inner: str) -> bool:
         operands = [self.lhs, self.rhs, self.result, *([self.bias] if self.bias else [])]
-        return all(
-            (outer, inner) in pairwise(axis.loop for axis in operand.axes)
-            for operand in operands
-            if {outer, inner} & set(operand.loops)
-        )
+        involved = [operand for operand in operands if {outer, inner} & set(operand.loops)]
+        return all((outer, inner) in pairwise(axis.loop for axis in operand.axes) for operand in involved)
 
     def _without(self, dropped: set[str]) -> Loops:
         def strip(operand: Operand) -> Operand:
@@ -135,14 +132,9 @@ class Loops:
                     axes.append(window)
             return replace(operand, axes=tuple(axes))
 
-        return replace(
-            self,
-            extents={loop: extent for loop, extent in self.extents.items() if loop not in dropped},
-            lhs=strip(self.lhs),
-            rhs=strip(self.rhs),
-            result=strip(self.result),
-            bias=self.bias and strip(self.bias),
-        )
+        extents = {loop: extent for loop, extent in self.extents.items() if loop not in dropped}
+        lhs, rhs, result = map(strip, (self.lhs, self.rhs, self.result))
+        return Loops(extents, lhs, rhs, result, self.bias and strip(self.bias), self.epilogue)
 
 
 def is_contraction(op: Op) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilegauge.core.digest import digest
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step, append_body, is_elementwise
 from tilegauge.ir.loops import Axis, Loops, Operand, read_loops
@@ -29,22 +28,18 @@ class Match:
 
     op: str
     loops: Loops  # a windowed operand's extents leave out its padding, and `pad` is that in front
-    combiner: str  # the `arith` op that reduces
     lhs: Input
-    rhs: Input | None  # pooling has no weights
     result: Access
     epilogue: Epilogue
     arguments: tuple[TensorType, ...]
     result_type: TensorType
-    outside: str | None  # what padding holds, as a typed literal
-    constant_weights: bool
     subgraph: Subgraph
     nodes: tuple[str, ...]  # the names in its ops' locations, such as those of ONNX nodes
+    combiner: str = ""  # the `arith` op that reduces
+    rhs: Input | None = None  # pooling has no weights
+    outside: str | None = None  # what padding holds, as a typed literal
+    constant_weights: bool = False
     count: int = 1
-
-    @property
-    def identity(self) -> str:
-        return digest(repr(self.subgraph))
 
     def __str__(self) -> str:
         operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"
@@ -62,9 +57,8 @@ def find_matches(module: Op) -> list[Match]:
             if known := matches.get(match.subgraph):
                 # A script cannot tell constant weights from others, so one place without them decides for all.
                 constant = known.constant_weights and match.constant_weights
-                match = replace(
-                    known, constant_weights=constant, nodes=known.nodes + match.nodes, count=known.count + 1
-                )
+                nodes = known.nodes + match.nodes
+                match = replace(known, constant_weights=constant, nodes=nodes, count=known.count + 1)
             matches[match.subgraph] = match
     return list(matches.values())
 
@@ -203,7 +197,8 @@ class _Builder:
         rhs = self._input(op, 1, Access.of(self._loops.rhs)) if op.arguments[1].users else None
         self._values[op.results[0]] = self._start(combiner), Access.of(self._loops.result)
         self._grow()
-        return self._finished(op.name, combiner, lhs, rhs, outside, constant_weights)
+        match = self._finished(op.name, lhs)
+        return replace(match, combiner=combiner, rhs=rhs, outside=outside, constant_weights=constant_weights)
 
     def rows_match(self) -> Match | None:
         """Returns None unless the reduction leads back to a value for each element, as it does in a norm."""
@@ -211,35 +206,16 @@ class _Builder:
         lhs = self._input(self._op, 0, Access.of(self._loops.lhs))
         self._add_reduction(self._op, 0)
         self._grow()
-        return self._finished(ROWS, "", lhs) if self.chain[1:] else None
+        return self._finished(ROWS, lhs) if self.chain[1:] else None
 
-    def _finished(
-        self,
-        op: str,
-        combiner: str,
-        lhs: Input,
-        rhs: Input | None = None,
-        outside: str | None = None,
-        constant_weights: bool = False,
-    ) -> Match:
+    def _finished(self, op: str, lhs: Input) -> Match:
         result = self.chain[-1].results[0]
         types = [value.type.static for value in (result, *(user.operands[at] for user, at in self._inputs))]
         result_type, *arguments = (type for type in types if type)
-        return Match(
-            op=op,
-            loops=self._loops,
-            combiner=combiner,
-            lhs=lhs,
-            rhs=rhs,
-            result=self._values[result][1],
-            epilogue=tuple(self._steps),
-            arguments=tuple(arguments),
-            result_type=result_type,
-            outside=outside,
-            constant_weights=constant_weights,
-            subgraph=Subgraph.of(self.chain, self._shared, self._inputs),
-            nodes=tuple(place.name for member in self.chain for place in member.places if place.line is None),
-        )
+        access, epilogue = self._values[result][1], tuple(self._steps)
+        subgraph = Subgraph.of(self.chain, self._shared, self._inputs)
+        nodes = tuple(place.name for member in self.chain for place in member.places if place.line is None)
+        return Match(op, self._loops, lhs, access, epilogue, tuple(arguments), result_type, subgraph, nodes)
 
     def _input(self, user: Op, operand: int, access: Access, views: bool = True) -> Input:
         """Makes an operand an argument. With `views`, that is the furthest tensor that has its elements."""
@@ -308,12 +284,8 @@ class _Builder:
             self.chain.append(user)
             is_closed = all(other in self.chain for op in self.chain[:-1] for other in op.results[0].users)
             is_whole = math.prod(_shape(user.results[0])) == self._loops.result.type.elements
-            if (
-                is_closed
-                and is_whole
-                and user.name not in _RESHAPES
-                and self._values[user.results[0]][0] == len(self._steps)
-            ):
+            is_computed = user.name not in _RESHAPES and self._values[user.results[0]][0] == len(self._steps)
+            if is_closed and is_whole and is_computed:
                 kept = [len(items) for items in lists]
         for items, length in zip(lists, kept, strict=True):
             del items[length:]

@@ -34,11 +34,8 @@ def read_origins(flow: Op, nodes: Collection[str] | None) -> dict[str, Origin]:
     for call in _calls(flow):
         sources[call.entry_point[1]] += _sources(call, nodes)
     executables = flow.symbols("flow.executable", "stream.executable").values()
-    return {
-        function.symbol: Origin(*_work(executable, function), list(dict.fromkeys(sources[function.symbol])))
-        for executable in executables
-        for function in executable.walk("func.func")
-    }
+    functions = [(executable, function) for executable in executables for function in executable.walk("func.func")]
+    return {f.symbol: Origin(*_work(home, f), list(dict.fromkeys(sources[f.symbol]))) for home, f in functions}
 
 
 def read_arguments(flow: Op) -> dict[str, list[str]]:

@@ -46,23 +46,17 @@ class DType:
         return self.name
 
 
-ELEMENT_TYPES = {
-    dtype.name: dtype
-    for dtype in (
-        DType("f64", "float64", 64, 53),
-        DType("f32", "float32", 32, 24),
-        DType("f16", "float16", 16, 11),
-        DType("bf16", "bfloat16", 16, 8),
-        DType("f8E4M3FN", "float8_e4m3fn", 8, 4),
-        DType("f8E4M3FNUZ", "float8_e4m3fnuz", 8, 4),
-        DType("f8E5M2", "float8_e5m2", 8, 3),
-        DType("f8E5M2FNUZ", "float8_e5m2fnuz", 8, 3),
-        DType("f4E2M1FN", "float4_e2m1fn", 4, 2),
-        DType("i1", "bool", 1, 0),
-        *(DType(f"i{bits}", f"int{bits}", bits, bits - 1) for bits in (2, 4, 8, 16, 32, 64)),
-        *(DType(f"ui{bits}", f"uint{bits}", bits, bits) for bits in (2, 4, 8, 16, 32, 64)),
-    )
-}
+_KNOWN = (
+    *(DType(f"f{bits}", f"float{bits}", bits, precision) for bits, precision in ((64, 53), (32, 24), (16, 11))),
+    DType("bf16", "bfloat16", 16, 8),
+    *(DType(f"f8{kind}", f"float8_{kind.lower()}", 8, 4) for kind in ("E4M3FN", "E4M3FNUZ")),
+    *(DType(f"f8{kind}", f"float8_{kind.lower()}", 8, 3) for kind in ("E5M2", "E5M2FNUZ")),
+    DType("f4E2M1FN", "float4_e2m1fn", 4, 2),
+    DType("i1", "bool", 1, 0),
+    *(DType(f"i{bits}", f"int{bits}", bits, bits - 1) for bits in (2, 4, 8, 16, 32, 64)),
+    *(DType(f"ui{bits}", f"uint{bits}", bits, bits) for bits in (2, 4, 8, 16, 32, 64)),
+)
+ELEMENT_TYPES = {dtype.name: dtype for dtype in _KNOWN}
 # The types that a function's arguments and results may have. The others are only found inside a module.
 DTYPES = {name: dtype for name, dtype in ELEMENT_TYPES.items() if dtype.bits > 8 or name in ("i1", "i8", "ui8")}
 F32 = DTYPES["f32"]

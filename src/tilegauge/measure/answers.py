@@ -14,6 +14,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.types import dtype_of
+from tilegauge.records.schema import Status
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.client import WorkerLost
@@ -25,6 +26,13 @@ GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock
 # What the default build and the framework disagree by is this model's own rounding, which any order of sums has.
 _OWN_ROUNDING_MARGIN = 4
 _MOST_WIDENING = 10
+
+
+@dataclass(frozen=True)
+class Check:
+    status: Status
+    reason: str = ""
+    case: int = 0  # the first that was wrong
 
 
 @dataclass(frozen=True)
@@ -48,17 +56,27 @@ class Answers:
                 worst = max(worst, _share_of_tolerance(output, values, scenario.tolerance))
         return replace(self, widening=min(max(1.0, _OWN_ROUNDING_MARGIN * worst), _MOST_WIDENING))
 
-    def mismatch(self, scenario: Scenario, number: int, case: Case, outputs: Sequence[Array]) -> str | None:
-        """What is wrong with the outputs for the case of that number, if anything is."""
-        wanted: dict[str, Sequence[Expected]] = {f"the {GIVEN}": case.expected} if case.expected else {}
-        for source, known in self.by_source.items():
-            usual = map(scenario.tolerance.around, known[number])
-            wanted[source] = [Expected(one.values, one.tolerance * self.widening) for one in usual]
-        for source, expected in wanted.items():
-            if found := describe_mismatch(outputs, expected):
-                against = f" against {source}," if scenario.is_model else ""
-                return f"on {case.name},{against} {found}"
-        return None
+    def sources(self, cases: Sequence[Case]) -> str:
+        return " and ".join([*([GIVEN] if cases[0].expected else []), *self.by_source])
+
+    def check(self, scenario: Scenario, cases: Sequence[Case], outputs: Outputs) -> Check:
+        """Holds the outputs of each case to every answer that there is."""
+        for number, (case, values) in enumerate(zip(cases, outputs, strict=True)):
+            wanted: dict[str, Sequence[Expected]] = {GIVEN: case.expected} if case.expected else {}
+            for source, known in self.by_source.items():
+                usual = map(scenario.tolerance.around, known[number])
+                wanted[source] = [Expected(one.values, one.tolerance * self.widening) for one in usual]
+            for source, expected in wanted.items():
+                if found := describe_mismatch(values, expected):
+                    against = f" against {source}," if scenario.is_model else ""
+                    return Check("wrong", f"on {case.name},{against} {found}", number)
+        finite = [np.isfinite(output) for values in outputs for output in values]
+        if not self.sources(cases):
+            doubt = "" if all(map(np.all, finite)) else ", and the outputs hold NaN or infinity"
+            return Check("unverified", f"nothing was given to check against{doubt}")
+        if not cases[0].expected and not any(map(np.any, finite)):
+            return Check("unverified", "no output holds a finite number")
+        return Check("ok")
 
 
 def _share_of_tolerance(output: Array, values: Array, tolerance: Tolerance) -> float:
@@ -67,16 +85,6 @@ def _share_of_tolerance(output: Array, values: Array, tolerance: Tolerance) -> f
     with np.errstate(all="ignore"):
         share = np.abs(output.astype(np.float64) - values) / tolerance.around(values).tolerance
     return float(np.nan_to_num(share, nan=0, posinf=math.inf).max())
-
-
-def first_mismatch(scenario: Scenario, outputs: Outputs, answers: Outputs, source: str) -> str | None:
-    """Holds a single run to `source`, where no default build shows the model's own rounding."""
-    for case, ours, theirs in zip(scenario.cases(), outputs, answers, strict=True):
-        tolerance = scenario.tolerance.for_outputs([*ours, *theirs]) if scenario.is_model else scenario.tolerance
-        if mismatch := describe_mismatch(ours, list(map(tolerance.around, theirs))):
-            which = f"on {case.name}, " if len(outputs) > 1 else ""
-            return f"{which}against {source}, {mismatch}"
-    return None
 
 
 def framework_answers(scenario: Scenario, settings: Settings) -> Answers:
@@ -105,11 +113,6 @@ def wrong_elements(output: Array, expected: Expected) -> Array:
         # An infinity or a NaN is right where the same is expected.
         wrong = wrong & ~((output == wanted) | ((output != output) & (wanted != wanted)))
     return wrong
-
-
-def any_finite(outputs: Sequence[Array]) -> bool:
-    """Outputs that agree on nothing but NaN and infinity prove nothing."""
-    return any(np.isfinite(output).any() for output in outputs)
 
 
 def describe_mismatch(outputs: Sequence[Array], expected: Sequence[Expected]) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, pstdev
 
-from tilegauge.measure.stats import Estimate, deviations, median_estimate, persistence
+from tilegauge.measure.stats import Estimate, deviations, estimate, persistence
 from tilegauge.records.schema import Outcome, time_ns
 
 RISK = 0.05  # that any row of a comparison misses its true ratio; each row gets an equal part of it
@@ -41,7 +41,7 @@ def _around(ratio: float, drift: float, margin: float) -> Estimate:
 def in_turns(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
     """Estimates the change from the rounds of an alternation."""
     ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
-    found = median_estimate(ratios, risk, persistence(ratios))
+    found = estimate(ratios, risk, persistence(ratios))
     error = math.log(found.high / found.low) / 2 / deviations(risk)
     ratio = Estimate(found.value, found.low / (1 + _PLACEMENT), found.high * (1 + _PLACEMENT))
     return Change(ratio, error, _PLACEMENT / deviations(RISK))
@@ -76,7 +76,7 @@ def noise_between(a: Sequence[Outcome], b: Sequence[Outcome]) -> float | None:
 def _sampling_error(row: Outcome) -> float:
     if len(samples := [sample for sample in row["samples_ns"] if sample]) < 2:
         return 0.0
-    found = median_estimate(samples)
+    found = estimate(samples)
     return math.log(found.high / found.low) / 2 / deviations(0.05)
 
 

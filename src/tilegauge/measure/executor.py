@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.compiler import Compiler, Limit, Outcomes
+from tilegauge.compiler.compiler import Compiler, Limit, Outcomes, Poll
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings
@@ -39,11 +39,7 @@ class LocalExecutor:
     settings: Settings
 
     def compile(
-        self,
-        builds: Sequence[Build],
-        timeout_s: Limit,
-        deadline: float = math.inf,
-        on_poll: Callable[[], None] = lambda: None,
+        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
     ) -> Outcomes:
         with hostlock.busy():
             return self.compiler.compile(builds, timeout_s, deadline, on_poll)
@@ -70,11 +66,7 @@ class ClusterExecutor:
     key: str = field(default_factory=lambda: os.urandom(8).hex())  # names its runner on the worker
 
     def compile(
-        self,
-        builds: Sequence[Build],
-        timeout_s: Limit,
-        deadline: float = math.inf,
-        on_poll: Callable[[], None] = lambda: None,
+        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
     ) -> Outcomes:
         """Does what `Compiler.compile` does. The binaries end up in this machine's cache."""
         done = self.compiler.cached(builds)

@@ -11,57 +11,53 @@ from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin
 from tilegauge.measure.stats import Estimate, spread, thinned
-from tilegauge.measure.timing import Timing
+from tilegauge.measure.timing import Timing, Turns
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.schema import (
-    BenchRow,
-    Breakdown,
-    DispatchRow,
-    MemoryFields,
-    Outcome,
-    PeerFields,
-    Roofs,
-    WorkFields,
-)
+from tilegauge.records import schema
 from tilegauge.runtime.recording import DispatchTime, Recording
 
 KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
-KEPT_REFERENCES = 20
+_KEPT_REFERENCES = 20
 
 
-R = TypeVar("R", bound=BenchRow)
+R = TypeVar("R", bound=schema.BenchRow)
 
 
-def unprepared_row(problem: Problem, failure: Failure) -> BenchRow:
+def unprepared_row(problem: Problem, failure: Failure) -> schema.BenchRow:
     """Returns the row of a file that the compiler could not even read."""
     verdict = Verdict(failure.status, failure.reason)
     return {"name": problem.name, **problem.fields(), "config": "default", "flops": None, **outcome(verdict)}
 
 
-def problem_fields(name: str, scenario: Scenario) -> BenchRow:
+def problem_fields(name: str, scenario: Scenario) -> schema.BenchRow:
     """The start of a row, which is unverified until an outcome is added."""
-    work: WorkFields = {"flops": scenario.program.flops, "bytes": scenario.program.size_bytes}
+    work: schema.WorkFields = {"flops": scenario.program.flops, "bytes": scenario.program.size_bytes}
     return {"name": name, **scenario.facts, **work, "status": "unverified"}
 
 
-def outcome(verdict: Verdict, timing: Timing | None = None) -> Outcome:
+def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
     """An executable that failed while it was timed keeps none of its samples."""
     failure = timing.failure if timing else None
     final = failure or verdict
-    fields: Outcome = {"status": final.status, "reason": final.reason, "median_ns": None, "samples_ns": []}
+    fields = schema.untimed(final.status, final.reason)
     if verdict.reproducer:
         fields["reproducer"] = str(verdict.reproducer)
     if timing and timing.blocks and not failure:
-        samples = thinned(timing.samples_ns, KEPT_SAMPLES)
-        fields |= {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
-        fields |= {"steady": timing.steady, "cores_used": round(timing.cores_used, 2)}
-        if timing.reference_ns:
-            fields["reference_ns"] = thinned(timing.reference_ns, KEPT_REFERENCES)
+        fields |= {**sample_fields(timing, KEPT_SAMPLES)}
+    return fields
+
+
+def sample_fields(turns: Turns, most: int) -> schema.Times:
+    samples = thinned(turns.samples_ns, most)
+    fields: schema.Times = {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
+    fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3)}
+    if turns.reference_ns:
+        fields["reference_ns"] = thinned(turns.reference_ns, _KEPT_REFERENCES)
     return fields
 
 
 def with_rates(row: R) -> R:
-    work: WorkFields = row
+    work: schema.WorkFields = row
     row = copy(row)
     if time_ns := row["median_ns"]:
         if flops := work.get("flops"):
@@ -77,24 +73,27 @@ def ratio_fields(key: str, ratio: Estimate, scale: int = 1) -> Any:
     return {name: float(f"{scale * value:.4g}") for name, value in values.items()}
 
 
-def peer_fields(timing: Timing, peer: Timing | None) -> PeerFields:
+def peer_fields(timing: Timing, peer: Timing | None) -> schema.PeerFields:
     if peer is None or timing.failure:
         return {}
     assert isinstance(peer.executable, Peer)
     if peer.failure:
         return {"peer": peer.executable.label, "peer_reason": peer.failure.reason}
-    ratio: PeerFields = ratio_fields("peer_percent", timing.speed_against(peer), scale=100)
+    ratio: schema.PeerFields = ratio_fields("peer_percent", timing.speed_against(peer), scale=100)
     return {"peer": peer.executable.label, "peer_median_ns": peer.median_ns, **ratio}
 
 
 def dispatch_rows(
-    dispatches: Sequence[DispatchTime], origins: Mapping[str, Origin], roofs: Roofs | None = None, cache_bytes: int = 0
-) -> list[DispatchRow]:
+    dispatches: Sequence[DispatchTime],
+    origins: Mapping[str, Origin],
+    roofs: schema.Roofs | None = None,
+    cache_bytes: int = 0,
+) -> list[schema.DispatchRow]:
     """With `roofs`, a row also says how near its dispatch comes to the lower of the two."""
     rows = []
     for dispatch in dispatches:
         known = vars(dispatch) | (vars(origins[dispatch.name]) if dispatch.name in origins else {})
-        row = cast(DispatchRow, {key: value for key, value in known.items() if value is not None})
+        row = cast(schema.DispatchRow, {key: value for key, value in known.items() if value is not None})
         flops, size_bytes = row.get("flops"), row.get("bytes")
         if flops is not None and size_bytes is not None and dispatch.median_ns:
             row["gflops"] = float(f"{flops / dispatch.median_ns:.4g}")
@@ -108,9 +107,9 @@ def dispatch_rows(
 
 
 def breakdown(
-    recording: Recording, origins: Mapping[str, Origin], roofs: Roofs | None = None, cache_bytes: int = 0
-) -> Breakdown:
-    fields: Breakdown = {"kernels": dispatch_rows(recording.dispatches, origins, roofs, cache_bytes)}
+    recording: Recording, origins: Mapping[str, Origin], roofs: schema.Roofs | None = None, cache_bytes: int = 0
+) -> schema.Breakdown:
+    fields: schema.Breakdown = {"kernels": dispatch_rows(recording.dispatches, origins, roofs, cache_bytes)}
     if recording.reason:
         fields["kernels_reason"] = recording.reason
     if recording.dropped_records is not None:
@@ -120,7 +119,7 @@ def breakdown(
     return fields
 
 
-def with_pools(memory: MemoryFields, recording: Recording) -> MemoryFields:
+def with_pools(memory: schema.MemoryFields, recording: Recording) -> schema.MemoryFields:
     """Adds the device's pools to its peak, since the allocator's own count leaves them out."""
     memory = memory.copy()
     if recording.pool_peak_bytes is not None:

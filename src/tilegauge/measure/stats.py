@@ -48,14 +48,8 @@ def persistence(values: Sequence[float]) -> float:
     return worth
 
 
-def median_estimate(values: Sequence[float], risk: float = 0.05, persistence: float = 1.0) -> Estimate:
-    """The median with the sign test's interval. Under `fewest_for(risk)` values it is their range, and covers less."""
-    return quantile_estimate(values, 0.5, risk, persistence)
-
-
-def quantile_estimate(
-    values: Sequence[float], fraction: float, risk: float = 0.05, persistence: float = 1.0
-) -> Estimate:
+def estimate(values: Sequence[float], risk: float = 0.05, persistence: float = 1.0, fraction: float = 0.5) -> Estimate:
+    """A quantile with the sign test's interval. Under `fewest_for(risk)` values it is their range, and covers less."""
     ordered, last = sorted(values), len(values) - 1
     # The normal approximation, with the continuity correction; it never errs on the narrow side by a whole rank.
     ranks = deviations(risk) * math.sqrt(len(values) * persistence * fraction * (1 - fraction))

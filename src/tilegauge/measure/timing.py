@@ -15,7 +15,7 @@ import numpy as np
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array
-from tilegauge.measure.stats import Estimate, median_estimate, quantile, quantile_estimate
+from tilegauge.measure.stats import Estimate, estimate, quantile
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
 
@@ -58,9 +58,8 @@ class Turns:
 
     @property
     def steady(self) -> bool:
-        samples = self.samples_ns
-        estimate = median_estimate(samples)
-        return len(samples) >= STEADY_SAMPLES and estimate.high - estimate.low <= 2 * STEADY_WITHIN * estimate.value
+        middle = estimate(self.samples_ns)
+        return len(self.samples_ns) >= STEADY_SAMPLES and middle.high - middle.low <= 2 * STEADY_WITHIN * middle.value
 
     @property
     def cores_used(self) -> float:
@@ -69,11 +68,11 @@ class Turns:
     def speed_against(self, other: Turns) -> Estimate:
         """How many times as fast as `other`, from the rounds that both took part in. Drift cancels within each."""
         rounds = zip(other.blocks, self.blocks, strict=False)
-        return median_estimate([median(theirs.samples_ns) / median(ours.samples_ns) for theirs, ours in rounds])
+        return estimate([median(theirs.samples_ns) / median(ours.samples_ns) for theirs, ours in rounds])
 
     def undisturbed_speed_against(self, other: Turns) -> Estimate:
         """How many times as fast its quickest calls are as those of `other`."""
-        ours, theirs = (quantile_estimate(turns.samples_ns, _UNDISTURBED) for turns in (self, other))
+        ours, theirs = (estimate(turns.samples_ns, fraction=_UNDISTURBED) for turns in (self, other))
         return Estimate(theirs.value / ours.value, theirs.low / ours.high, theirs.high / ours.low)
 
 
@@ -102,9 +101,8 @@ def set_clock(now: float) -> None:
 def model_is_timed(turns: Turns) -> bool:
     """Whether its median is steady, or it has had enough time. The slower a call, the fewer are asked for."""
     spent_s, calls = sum(turns.samples_ns) / 1e9, len(turns.samples_ns)
-    return any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS) or (
-        spent_s > 0.4 and turns.steady
-    )
+    has_had_enough = any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS)
+    return has_had_enough or (spent_s > 0.4 and turns.steady)
 
 
 def _reference_ns(pool: ThreadPoolExecutor, results: Sequence[Array]) -> int:

@@ -10,16 +10,7 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import (
-    DEFAULT_BUILD,
-    GIVEN,
-    STOCK_BUILD,
-    Answers,
-    Outputs,
-    any_finite,
-    describe_mismatch,
-    framework_answers,
-)
+from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, describe_mismatch, framework_answers
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.records.schema import Status
 from tilegauge.runtime import hostlock
@@ -69,10 +60,8 @@ class Verifier:
     @property
     def checked_against(self) -> str:
         """The sources of the answers so far, as a row names them."""
-        if not self._scenario.is_model:
-            return self._scenario.facts.get("checked_against", DEFAULT_BUILD)
-        given = [GIVEN] if self._scenario.cases()[0].expected else []
-        return " and ".join([*given, *self.answers.by_source])
+        scenario = self._scenario
+        return self.answers.sources(scenario.cases()) if scenario.is_model else scenario.facts["checked_against"]
 
     @property
     def peer_reason(self) -> str:
@@ -117,32 +106,21 @@ class Verifier:
         return outputs, block.samples_ns[0]
 
     def _verdict(self, build: Build, outputs: Outputs, is_default: bool, passed: Verdict) -> Verdict:
-        scenario = self._scenario
+        scenario, is_first = self._scenario, not self.answers.sources(self.cases)
         if is_default:
             self.answers = self.answers.calibrated(scenario, outputs)
-        for number, (case, values) in enumerate(zip(self.cases, outputs, strict=True)):
-            if reason := self.answers.mismatch(scenario, number, case, values):
-                self._runner.restart()  # it may have written over anything
-                return Verdict(
-                    "wrong", reason, reproducer=self._reproducer(build, self._answered(number), values, reason)
-                )
-
-        is_given = self.cases[0].expected is not None
-        source = DEFAULT_BUILD if is_default else STOCK_BUILD
-        is_checked = is_given or any(known != source or not is_default for known in self.answers.by_source)
+        check = self.answers.check(scenario, self.cases, outputs)
+        if check.status == "wrong":
+            self._runner.restart()  # it may have written over anything
+            reproducer = self._reproducer(build, self._answered(check.case), outputs[check.case], check.reason)
+            return Verdict("wrong", check.reason, reproducer=reproducer)
         is_stock_model = scenario.is_model and not build.rules and not build.rewrites
-        if is_checked:
-            if is_default and scenario.is_model:
-                self.answers = self.answers.adding(source, outputs)
-            if is_given or any(map(any_finite, outputs)):
-                return passed
-            reason = "no output holds a finite number"
-        elif is_default or is_stock_model:
-            self.answers = self.answers.adding(source, outputs)
-            reason = "no --expected-output; other builds are checked against this one"
-        else:
-            reason = "no --expected-output, and the default build gave no answer"
-        return replace(passed, status="unverified", reason=reason)
+        if (is_first and is_stock_model) or (is_default and (is_first or scenario.is_model)):
+            self.answers = self.answers.adding(DEFAULT_BUILD if is_default else STOCK_BUILD, outputs)
+        if is_first:
+            role = "other builds are checked against this one" if self.answers.by_source else "the default build failed"
+            check = replace(check, reason=f"no --expected-output; {role}")
+        return replace(passed, status=check.status, reason=check.reason)
 
     def _answered(self, number: int) -> Case:
         """The case of that number, with the answer that the default build gave if it brings none."""

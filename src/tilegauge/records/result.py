@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -92,29 +91,7 @@ def load(path: str | os.PathLike[str]) -> Result:
             row.setdefault("median_ns", None)
             row.setdefault("samples_ns", [])
     except msgspec.ValidationError as error:
-        raise TilegaugeError(f"{file} is damaged: {_fault(error)}") from error
+        raise TilegaugeError(f"{file} is damaged: {error}") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error
     return Result(**{key: value for key, value in data.items() if key in Result.__dataclass_fields__})
-
-
-_TYPE_WORDS = {
-    "float": "a number from 0 up",
-    "int": "a whole number from 0 up",
-    "str": "text",
-    "bool": "true or false",
-    "array": "a list",
-    "object": "an object",
-}
-
-
-def _fault(error: msgspec.ValidationError) -> str:
-    """Puts msgspec's complaint in the words of JSON, with the place first."""
-    complaint, _, path = str(error).partition(" - at `$.")
-    place = path.removesuffix("`")
-    if missing := re.fullmatch(r"Object missing required field `(\w+)`", complaint):
-        return f"{place}.{missing[1]} is missing".removeprefix(".")
-    expected = re.match(r"Expected `(\w+)", complaint)
-    if expected and expected[1] in _TYPE_WORDS:
-        return f"{place} is not {_TYPE_WORDS[expected[1]]}"
-    return f"{place} has an unknown value"

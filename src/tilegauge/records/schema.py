@@ -17,17 +17,20 @@ Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Status: TypeAlias = Literal["ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out"]
 
 
-class Outcome(TypedDict, total=False):
-    """The verdict on a module's answers, and its times."""
-
-    status: Required[Status]
-    reason: str
+class Times(TypedDict, total=False):
     median_ns: Amount | None
     samples_ns: list[Amount]
     reference_ns: list[Amount]
     spread: Amount
     steady: bool
     cores_used: Amount
+
+
+class Outcome(Times, total=False):
+    """The verdict on a module's answers, and its times."""
+
+    status: Required[Status]
+    reason: str
     reproducer: str
 
 
@@ -305,14 +308,8 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):
     share: Amount | None
 
 
-ROW_TYPES: dict[str, type] = {
-    "bench": BenchRow,
-    "tune": TuneRow,
-    "profile": ProfileRow,
-    "check": CheckRow,
-    "capture": CaptureRow,
-    "compare": CompareRow,
-}
+ROW_TYPES: dict[str, type] = {"bench": BenchRow, "tune": TuneRow, "profile": ProfileRow, "check": CheckRow}
+ROW_TYPES |= {"capture": CaptureRow, "compare": CompareRow}
 
 
 def untimed(status: Status, reason: str = "") -> Outcome:

@@ -34,16 +34,9 @@ _BEFORE_AND_AFTER = [Column("before", "default_median_ns", format_ns), Column("a
 _PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False)]
 
 ANY_KIND = [_NAME, _VERDICT, _MEDIAN, _SPEEDUP, _REASON]
+_SPREAD, _GBPS = Column("spread", "spread", "±{:.0%}".format), Column("GB/s", "gbps", format_rate)
 BENCH = [
-    _PROBLEM,
-    _CONFIG,
-    _VERDICT,
-    _MEDIAN,
-    Column("spread", "spread", "±{:.0%}".format),
-    _GFLOPS,
-    Column("GB/s", "gbps", format_rate),
-    _SPEEDUP,
-    *_PEER,
+    *(_PROBLEM, _CONFIG, _VERDICT, _MEDIAN, _SPREAD, _GFLOPS, _GBPS, _SPEEDUP, *_PEER),
     Column("on device", "device_ns", format_ns),
     Column("threads", "workgroup_threads"),
     Column("registers", "registers"),
@@ -51,41 +44,20 @@ BENCH = [
     Column("shared", "shared_bytes", format_bytes),
     Column("mma", "matrix_instructions"),
 ]
-TUNE = [
-    _PROBLEM,
-    _VERDICT,
-    Column("default", "default_median_ns", format_ns),
-    Column("tuned", "median_ns", format_ns),
-    _SPEEDUP,
-    Column("95% range", "range", order="speedup_low"),
-    Column("over stock flags", "stock_speedup", "{:.2f}x".format),
-    _GFLOPS,
-    *_PEER,
-    _TRIED,
-    _CONFIG,
-]
+_TUNED_TIMES = [Column("default", "default_median_ns", format_ns), Column("tuned", "median_ns", format_ns)]
+_RANGE = Column("95% range", "range", order="speedup_low")
+_OVER_STOCK = Column("over stock flags", "stock_speedup", "{:.2f}x".format)
+TUNE = [_PROBLEM, _VERDICT, *_TUNED_TIMES, _SPEEDUP, _RANGE, _OVER_STOCK, _GFLOPS, *_PEER, _TRIED, _CONFIG]
 TRIALS = [Column("number", "number"), _CONFIG, _VERDICT, Column("rated", "rated_ns", format_ns), _REASON]
 TUNED_DISPATCHES = [_KERNEL, _SHARE, _CALLS, *_BEFORE_AND_AFTER, _SPEEDUP, _CONFIG]
 _TILES = Column("tiles", "config", numeric=False)
 TUNED_DISPATCHES_IN_TERMINAL = [_SHARE, _CALLS, *_BEFORE_AND_AFTER, _GFLOPS, _TRIED, _KERNEL, _TILES, _NODES]
-STAGES = [
-    Column("stage", "stage", numeric=False),
-    Column("seconds", "seconds", "{:.1f}".format),
-    Column("share", "share", "{:.0%}".format),
-]
+STAGES = [Column("stage", "stage", numeric=False), Column("seconds", "seconds", "{:.1f}".format), _SHARE]
 FACTS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
-PROFILED_DISPATCHES = [
-    _SHARE,
-    _CALLS,
-    Column("each", "median_ns", format_ns),
-    Column("threads", "threads_used", "{:.1f}".format),
-    Column("on NPU", "npu_share", "{:.0%}".format),
-    _GFLOPS,
-    Column("bytes", "bytes", format_bytes),
-    Column("of roof", "roof", order="roof_percent"),
-    _KERNEL,
-    _NODES,
-]
+_EACH, _BYTES = Column("each", "median_ns", format_ns), Column("bytes", "bytes", format_bytes)
+_LOAD = [Column("threads", "threads_used", "{:.1f}".format), Column("on NPU", "npu_share", "{:.0%}".format)]
+_ROOF = Column("of roof", "roof", order="roof_percent")
+PROFILED_DISPATCHES = [_SHARE, _CALLS, _EACH, *_LOAD, _GFLOPS, _BYTES, _ROOF, _KERNEL, _NODES]
 _TIMES = [Column(name, f"{name}_ns", format_ns) for name in ("total", "median", "p90", "p99", "max")]
 CAPTURE = [_KERNEL, _SHARE, Column("calls", "calls", "{:,}".format), *_TIMES]
 COMPARE = [
@@ -105,9 +77,5 @@ COMPARED_DISPATCHES = [
     Column("change", "change_ns", format_change_ns),
     Column("of A's time", "part", "{:+.1%}".format),
 ]
-COMPARED_MEMORY = [
-    Column("peak memory", "name", numeric=False),
-    Column("A", "before", format_bytes),
-    Column("B", "after", format_bytes),
-    _RATIO,
-]
+_PEAKS = [Column("A", "before", format_bytes), Column("B", "after", format_bytes)]
+COMPARED_MEMORY = [Column("peak memory", "name", numeric=False), *_PEAKS, _RATIO]

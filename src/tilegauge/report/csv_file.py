@@ -1,21 +1,19 @@
 """Rows as CSV, in a new file or under those that a file already has."""
 
 import csv
-import fcntl
 import io
 import os
 import stat
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError, explained
-from tilegauge.core.files import decode, read_whole, replacing
-from tilegauge.records.result import Result
+from tilegauge.core.files import decode, locked, read_whole, replacing
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
-_OURS = {"status", "type"}  # every file of rows has one of these columns, and a list of problems has neither
+_OURS = {"status", "type", "Verification"}  # every file of rows has one of these columns, and no list of problems
 
 
 def cell_text(value: object) -> str:
@@ -79,18 +77,13 @@ def read_sheet(path: Path) -> Sheet:
     return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", text.encode() != data)
 
 
-def append_results(path: Path, results: Sequence[Result]) -> None:
-    """Writes the file anew and then puts it in the old one's place, so that a full disk or a kill loses nothing."""
-    if not any(result.results for result in results):
-        return
-    with explained(f"cannot write {path}"), ExitStack() as stack:
-        # The folder is locked, since the file itself is about to be replaced by another.
-        folder = os.open(path.resolve().parent, os.O_RDONLY)
-        stack.callback(os.close, folder)
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        sheet = read_sheet(path)
-        for result in results:
-            sheet.add(result.results, result.tags)
+@contextmanager
+def editing(path: Path, append: bool) -> Iterator[Sheet]:
+    """Yields the file's sheet, or a new one, which then takes the file's place: a full disk or a kill loses nothing."""
+    # The folder is locked, since the file itself is about to be replaced by another.
+    with explained(f"cannot write {path}"), locked(path.resolve().parent):
+        sheet = read_sheet(path) if append else Sheet()
+        yield sheet
         with replacing(path) as stream:
             if path.is_file():
                 os.fchmod(stream.fileno(), stat.S_IMODE(path.stat().st_mode))

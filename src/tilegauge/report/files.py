@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
 from tilegauge.records.result import Result
-from tilegauge.report.csv_file import Sheet, append_results
+from tilegauge.report.csv_file import Sheet, editing
 from tilegauge.report.markdown import result_markdown
 from tilegauge.report.page import page_html, section_of
 
@@ -49,7 +49,9 @@ def rendered(results: Sequence[Named], format: str) -> str:
 
 
 def write_results(path: Path, results: Sequence[Named], format: str, append: bool) -> None:
-    if append and format == "csv":
-        append_results(path, [result for _, result in results])
-    else:
+    if not append or format != "csv":
         write_whole(path, rendered(results, format))
+    elif any(result.results for _, result in results):
+        with editing(path, append) as sheet:
+            for _, result in results:
+                sheet.add(result.results, result.tags)

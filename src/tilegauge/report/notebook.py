@@ -22,9 +22,8 @@ def _table(table: Table) -> str:
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     rest = [f"{len(table.lines) - _MOST_ROWS:,} more rows are left out."] if table.lines[_MOST_ROWS:] else []
     notes = "".join(_element("p", note) for note in (*rest, *table.notes[:_MOST_ROWS]))
-    return (
-        f"<table>{_element('caption', table.title)}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{notes}"
-    )
+    caption = _element("caption", table.title)
+    return f"<table>{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{notes}"
 
 
 def record_html(record: Result | Capture) -> str:

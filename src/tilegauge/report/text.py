@@ -93,10 +93,8 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     if not row["rewrites"] and not has_spec_entries:
         yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
     elif stock_ns and row.get("stock_speedup"):
-        yield (
-            f"The best stock flags ({row['stock_config']}) take {format_ns(stock_ns)}; this is "
-            f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})."
-        )
+        gain = f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})"
+        yield f"The best stock flags ({row['stock_config']}) take {format_ns(stock_ns)}; this is {gain}."
 
 
 def _tuned_model_text(row: TuneRow) -> Text:

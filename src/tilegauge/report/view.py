@@ -85,14 +85,12 @@ def circumstances(result: Result) -> list[str]:
     machine, settings = result.machine, result.settings
     versions = dict.fromkeys(filter(None, (machine.get("iree_compiler"), machine.get("iree_runtime"))))
     threads = settings.get("threads")
-    facts = [
+    facts: list[object] = [
         machine.get("cpu"),
         machine.get("arch"),
         settings.get("target") != "cpu" and settings.get("target"),
-        threads and plural(threads, "thread"),
-        versions and f"IREE {', runtime '.join(versions)}",
-        settings.get("cold") and "cold caches",
-        *(settings.get("compile_flags") or ()),
-        *(f"{key}={value}" for key, value in result.tags.items()),
     ]
+    facts += [threads and plural(threads, "thread"), versions and f"IREE {', runtime '.join(versions)}"]
+    facts += [settings.get("cold") and "cold caches", *(settings.get("compile_flags") or ())]
+    facts += [f"{key}={value}" for key, value in result.tags.items()]
     return [str(fact) for fact in facts if fact]

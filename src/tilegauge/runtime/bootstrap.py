@@ -17,15 +17,8 @@ NEARBY = {"TILEGAUGE_DRIVER": os.urandom(8).hex()}
 
 _PACKAGE = Path(__file__).parents[1]
 # Each after those that it imports.
-_SENT = (
-    "core.machine",
-    "runtime.worker.runtime",
-    "runtime.worker.peers",
-    "runtime.worker.probes",
-    "runtime.worker.calls",
-    "runtime.worker.file_store",
-    "runtime.worker.serve",
-)
+_WORKER = ("runtime", "peers", "probes", "calls", "file_store", "serve")
+_SENT = ("core.machine", *(f"runtime.worker.{name}" for name in _WORKER))
 _PROGRAM = """
 import dataclasses, json, os, sys, traceback, types
 try:

@@ -13,11 +13,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from tilegauge.compiler.build import Failure
-from tilegauge.compiler.process import describe_exit, kill_group
+from tilegauge.compiler.process import describe_exit, kill_group, start
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import bootstrap
 from tilegauge.runtime.worker.serve import decode, encode
 
+RESUMES = "what was finished is kept, and the same command carries on"
 SETUP_TIMEOUT_S = 600
 _LONGEST_TIMEOUT_S = 2e6  # that a socket takes
 _GREETING_S = 60
@@ -44,16 +45,11 @@ class WorkerProcess:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         theirs.setblocking(True)
+        command = [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job, options)
+        # A safe path keeps the user's working folder off the module path.
+        env, end = {**os.environ, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"}, theirs.fileno()
         try:
-            self._process = subprocess.Popen(
-                [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job, options),
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=self._log,
-                # A safe path keeps the user's working folder off the module path.
-                env={**os.environ, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"},
-                start_new_session=True,
-            )
+            self._process = start(command, self._log, stdin=end, stdout=end, env=env)
         except OSError as error:
             self._close_streams()
             raise TilegaugeError(f"cannot run {error.filename}: {error.strerror}; check --python") from error
@@ -143,9 +139,7 @@ class WorkerProcess:
             if status < 0 or status == _SSH_FAILED:
                 cause = one_line(last_words) or "it was cut, or the board ran out of memory"
                 # This says nothing of what was running there, so it is no WorkerLost.
-                raise TilegaugeError(
-                    f"lost the connection ({cause}); what was finished is kept, and the same command carries on"
-                )
+                raise TilegaugeError(f"lost the connection ({cause}); {RESUMES}")
         detail = f": {one_line(last_words)}" if last_words and (status > 0 or status == -signal.SIGABRT) else ""
         if status == -signal.SIGILL:
             detail = _WRONG_CPU

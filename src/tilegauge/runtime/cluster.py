@@ -20,13 +20,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilegauge.compiler.process import kill_group
+from tilegauge.compiler.process import kill_group, start
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.runtime import worker_state
+from tilegauge.runtime.client import RESUMES
 from tilegauge.runtime.transfer import send, stored_name
 from tilegauge.runtime.worker.serve import end_with_parent
-from tilegauge.runtime.worker_state import WorkerState
+from tilegauge.runtime.worker_state import WorkerState, perform
 
 COMPILE, DEVICE = "compile", "device"  # the workers' resources
 _CONNECT_S = 5
@@ -82,9 +83,7 @@ class Cluster:
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
-        lost = TilegaugeError(
-            f"lost the scheduler at {self.address}; what was finished is kept, and the same command carries on"
-        )
+        lost = TilegaugeError(f"lost the scheduler at {self.address}; {RESUMES}")
         if self._client.status != "running":
             raise lost
         try:
@@ -150,15 +149,10 @@ class Cluster:
         arguments = self._run, task.action, list(map(stored_name, task.files)), self._bin_dir, self._releases
         # A measurement takes all that its worker offers, so that nothing else measures beside it.
         facts = self.workers(DEVICE).get(task.worker or "") if task.resource == DEVICE else None
+        resources = {task.resource: facts["resources"][DEVICE] if facts else 1}
+        where = {"workers": preferred and [preferred], "allow_other_workers": bool(preferred and not task.worker)}
         with self._talking():
-            task.future = self._client.submit(
-                worker_state.perform,
-                *arguments,
-                pure=False,
-                resources={task.resource: facts["resources"][DEVICE] if facts else 1},
-                workers=preferred and [preferred],
-                allow_other_workers=bool(preferred and not task.worker),
-            )
+            task.future = self._client.submit(perform, *arguments, pure=False, resources=resources, **where)
             news = self._news[threading.get_ident()]
             task.future.add_done_callback(lambda _: news.set())
 
@@ -241,24 +235,18 @@ def _local_cluster(compile_jobs: int) -> Iterator[str]:
     with TemporaryDirectory() as scratch, ExitStack() as stack:
         log, address_file = Path(scratch, "log"), Path(scratch, "scheduler.json")
 
-        def start(program: str, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
+        file_flag = f"--scheduler-file={address_file}"
+        env = {**os.environ, **QUIET, "DASK_TEMPORARY_DIRECTORY": scratch}
+
+        def start_dask(program: str, *arguments: str) -> subprocess.Popen[bytes]:
+            command = [sys.executable, "-P", "-m", f"distributed.cli.dask_{program}", *LOOPBACK, file_flag]
             with log.open("ab") as stream:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"distributed.cli.dask_{program}", *LOOPBACK, *arguments],
-                    stdin=subprocess.DEVNULL,
-                    stdout=stream,
-                    stderr=stream,
-                    env={**os.environ, **QUIET, "DASK_TEMPORARY_DIRECTORY": scratch},
-                    start_new_session=True,
-                    preexec_fn=end_with_parent,
-                )
+                process = start([*command, *arguments], stream, env=env, preexec_fn=end_with_parent)
             stack.callback(kill_group, process)
             return process
 
-        scheduler = start("scheduler", ["--port=0", f"--scheduler-file={address_file}"])
-        resources = f"--resources=compile={compile_jobs},device=1"
-        threads = f"--nthreads={compile_jobs + 1}"
-        start("worker", [f"--scheduler-file={address_file}", "--name=local", resources, threads, "--memory-limit=0"])
+        scheduler, resources = start_dask("scheduler", "--port=0"), f"--resources=compile={compile_jobs},device=1"
+        start_dask("worker", "--name=local", resources, f"--nthreads={compile_jobs + 1}", "--memory-limit=0")
         address, deadline = None, time.monotonic() + _START_S
         while not address:
             if scheduler.poll() is not None or time.monotonic() > deadline:

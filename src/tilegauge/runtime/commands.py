@@ -59,14 +59,12 @@ def write_reproducer(
     flags = run_flags(build.function, settings) + input_flags(folder, case)
     for index, (output, expected) in enumerate(zip(outputs, case.expected or (), strict=False)):
         _saved_value(folder, f"actual{index}", output)
-        flags.append(
-            f"--expected_output={_saved_value(folder, f'expected{index}', expected.values.astype(output.dtype))}"
-        )
+        value = _saved_value(folder, f"expected{index}", expected.values.astype(output.dtype))
+        flags.append(f"--expected_output={value}")
         if dtype_of(output).is_float:
             flags.append(f"--expected_{dtype_of(output)}_threshold={float(np.max(expected.tolerance, initial=0)):.3g}")
     steps = {"iree-compile": compile_arguments, "iree-run-module": flags}
     commands = [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
-    write_whole(
-        folder / "run.sh", "\n".join(["#!/bin/sh", f"# {reason}", "set -e", 'cd "$(dirname "$0")"', *commands, ""])
-    )
+    script = ["#!/bin/sh", f"# {reason}", "set -e", 'cd "$(dirname "$0")"', *commands, ""]
+    write_whole(folder / "run.sh", "\n".join(script))
     (folder / "run.sh").chmod(0o755)

@@ -73,15 +73,9 @@ def _capture(
 
     It serves GPUs too, whose dispatches are then timed by the device's own clock.
     """
-    command = [
-        str(Path(facts["tools"], _PROGRAM)),
-        *module_flags(callee, runtime),
-        *input_flags(file.parent, case),
-        *facts["flags"],
-        f"--benchmark_min_time={calls}x",
-        f"--device_profiling_mode={_GPU_FAMILIES if runtime.is_gpu else _FAMILIES}",
-        f"--device_profiling_output={file.name}",
-    ]
+    command = [str(Path(facts["tools"], _PROGRAM)), *module_flags(callee, runtime), *input_flags(file.parent, case)]
+    command += [*facts["flags"], f"--benchmark_min_time={calls}x", f"--device_profiling_output={file.name}"]
+    command.append(f"--device_profiling_mode={_GPU_FAMILIES if runtime.is_gpu else _FAMILIES}")
     # IREE holds 4,096 events between flushes, and by default flushes only between calls.
     for flush in ([], ["--device_profiling_flush_interval_ms=1"]):
         file.unlink(missing_ok=True)

@@ -120,19 +120,13 @@ class Runner(ExitStack):
         return self._backend(callee).call(callee, case, timeout_s)
 
     def measure(
-        self,
-        callee: Callee,
-        cases: Sequence[Case],
-        duration_ns: int,
-        timeout_s: float,
-        warm_up: bool = False,
-        most: int | None = None,
+        self, callee: Callee, cases: Sequence[Case], turn_ns: int, limit_s: float, warm_up: bool = False, most: int = 0
     ) -> Block:
-        """Times calls for about `duration_ns`, as many on each case, and at most `most`. No first call counts.
+        """Times calls for about `turn_ns`, as many on each case, and at most `most` if given. No first call counts.
 
         Each sample is for one launch of the executable's dispatches.
         """
-        block = self._backend(callee).measure(callee, cases, duration_ns, timeout_s, warm_up, most)
+        block = self._backend(callee).measure(callee, cases, turn_ns, limit_s, warm_up, most or None)
         launches = callee.executable.launches if isinstance(callee.executable, Binary) else 1
         samples_ns = [max(1, round(sample / launches)) for sample in block.samples_ns]
         return Block(samples_ns, block.cpu_ns // launches, block.npu_ns)

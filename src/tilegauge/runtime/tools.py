@@ -69,14 +69,9 @@ class ToolBackend:
             raise WorkerLost(Failure("crashed", "it finds no such device"))
         _, name, _, details = [*devices[0].split("\n", 3), "", "", ""][:4]
         stamp = Path(tool_in(self._folder, "iree-run-module")).stat().st_mtime_ns
-        return {
-            "version": f"{self._folder} ({stamp:x})",
-            "tools": str(self._folder),
-            "scripts": str(self._folder),
-            "flags": self._flags,
-            "simulated": False,
-            "device": "" if driver.startswith("local") else f"{name.strip('# ')}\n{details}",
-        }
+        folder, device = str(self._folder), "" if driver.startswith("local") else f"{name.strip('# ')}\n{details}"
+        version, flags = f"{folder} ({stamp:x})", self._flags
+        return RuntimeFacts(version=version, tools=folder, scripts=folder, flags=flags, simulated=False, device=device)
 
     def exports(self, module: Path) -> dict[str, Export]:
         dump = self._run("iree-dump-module", [str(module.absolute())], SETUP_TIMEOUT_S)
@@ -91,9 +86,7 @@ class ToolBackend:
     def _calling(self, callee: Callee, case: Case) -> list[str]:
         """Returns the flags that make this call."""
         if callee.fed_back or not callee.device_io:
-            raise TilegaugeError(
-                "--feed-back and --no-device-io need Python bindings; give --python those of the build"
-            )
+            raise TilegaugeError("--feed-back and --no-device-io need Python bindings; give --python the build's")
         if not self._inputs or self._inputs[0] is not case:
             self._inputs = None  # after Ctrl-C, the files would be of neither case
             self._inputs = case, input_flags(self._scratch, case)
@@ -119,9 +112,7 @@ class ToolBackend:
         printed = self._run("iree-run-module", [*flags, "--output_max_element_count=0"], timeout_s)
         results = re.findall(r"^result\[\d+\]: (hal\.buffer_view\n)?((?:\d+x)*)s?(\w+)=(\S*)", printed, re.MULTILINE)
         files = [self._scratch / f"output{index}.bin" for index in range(len(results))]
-        wanted = [
-            f"--output=@{file.name}" if result[0] else "--output=" for file, result in zip(files, results, strict=True)
-        ]
+        wanted = [f"--output=@{files[at].name}" if result[0] else "--output=" for at, result in enumerate(results)]
         self._run("iree-run-module", [*flags, *wanted], timeout_s)
         arrays = []
         for file, (is_tensor, sizes, dtype, number) in zip(files, results, strict=True):

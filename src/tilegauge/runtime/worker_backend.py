@@ -80,13 +80,9 @@ class WorkerBackend(WorkerProcess):
 
     def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
         self.load(callee, cases)
-        return {
-            "key": self._keys[_held_as(callee.executable)],
-            "function": callee.executable.function if isinstance(callee.executable, Binary) else "",
-            "cases": [self._keys[case] for case in cases],
-            "fed_back": callee.fed_back,
-            "device_io": callee.device_io,
-        }
+        key, keys = self._keys[_held_as(callee.executable)], [self._keys[case] for case in cases]
+        function = callee.executable.function if isinstance(callee.executable, Binary) else ""
+        return Target(key=key, function=function, cases=keys, fed_back=callee.fed_back, device_io=callee.device_io)
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         if self._runtime.is_gpu and callee.executable not in self._called:

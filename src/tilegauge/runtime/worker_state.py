@@ -88,9 +88,7 @@ def releases(bin_dir: Path | None) -> dict[str, str]:
 def check_releases(name: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
     for part, release in ours.items():
         if theirs[part] != release:
-            raise TilegaugeError(
-                f"the worker {name} has {part} {theirs[part]}, and this machine has {release}; make them equal"
-            )
+            raise TilegaugeError(f"the worker {name} has {part} {theirs[part]}, and we have {release}; make them equal")
 
 
 def perform(run: str, action: bytes, files: Collection[str], bin_dir: Path | None, expected: Mapping[str, str]) -> Any:

@@ -96,9 +96,7 @@ class PlanSpace:
             self.schedules[f"{name}_{len(self.schedules)}" if name in self.schedules else name] = choices
 
     def _part_of(self, dispatch: Dispatch) -> str | None:
-        return next(
-            (name for name, part in self.schedules.items() if part.dispatch.patterns == dispatch.patterns), None
-        )
+        return {part.dispatch.patterns: name for name, part in self.schedules.items()}.get(dispatch.patterns)
 
     def calls(self, binary: Binary, profiled: Mapping[str, float]) -> dict[str, Mapping[str, float]]:
         """Returns how often each part calls each dispatch, given all the calls of each in a profile."""
@@ -124,9 +122,8 @@ class PlanSpace:
 
     def neighbours(self, config: Plan) -> list[Plan]:
         chosen = dict(config.choices)
-        return [
-            Plan.of({**chosen, name: near}) for name in chosen for near in self.parts[name].neighbours(chosen[name])
-        ]
+        moves = [{name: near} for name in chosen for near in self.parts[name].neighbours(chosen[name])]
+        return [Plan.of(chosen | move) for move in moves]
 
     def restore(self, knobs: Knobs) -> Plan:
         """Raises KeyError if the plan has a part that has not been discovered."""

@@ -1,10 +1,11 @@
 """The configurations of one problem on one target, as a search sees them."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tilegauge.compiler.build import Build
 
+C = TypeVar("C")
 Knobs: TypeAlias = dict[str, Any]  # a configuration as JSON; each kind has keys of its own
 
 
@@ -38,6 +39,13 @@ class Space(Choices, Protocol):
         """Returns IREE's default, and then the sets of its own flags that can win, the likeliest first."""
 
     def build(self, config: Any) -> Build: ...
+
+
+def mixed(families: Iterable[Iterable[tuple[float, C]]], penalty: float) -> list[tuple[float, C]]:
+    """Ranks seeds by their cost. Each further one of a family counts as `penalty` slower, to give others their turn."""
+    ranked = [enumerate(sorted(family, key=lambda seed: seed[0])) for family in families]
+    seeds = [(cost * (1 + penalty * place), config) for family in ranked for place, (cost, config) in family]
+    return sorted(seeds, key=lambda seed: seed[0])
 
 
 def walk(space: Space) -> Iterator[Config]:

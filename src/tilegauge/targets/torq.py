@@ -1,18 +1,15 @@
 """Synaptics' Torq NPU. Its compiler takes no tile sizes, so its space is the default alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilegauge.compiler.build import Build
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
-from tilegauge.ir.program import Program
 from tilegauge.records.schema import MachineRecord
-from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.target import Target
 
 
@@ -36,28 +33,3 @@ def detect_torq(settings: Settings, runtime: Mapping[str, Any]) -> tuple[Toolcha
         flags.append(f"--torq-hw={settings.arch}")
     distinct = tuple(dict.fromkeys([*flags, *settings.compile_flags]))
     return toolchain, Torq(distinct, settings.arch or "default", runtime["simulated"])
-
-
-@dataclass(frozen=True)
-class TorqSpace:
-    """Holds one configuration, which is that of a GPU without tiles."""
-
-    torq: Torq
-    program: Program
-
-    def stock(self) -> Sequence[GpuConfig]:
-        return [GpuConfig("default")]
-
-    def seeds(self) -> Sequence[GpuConfig]:
-        return []
-
-    def neighbours(self, config: GpuConfig) -> Sequence[GpuConfig]:
-        return []
-
-    def build(self, config: GpuConfig) -> Build:
-        return Build(
-            self.program.source, self.torq.flags, function=self.program.function, launches=self.program.launches
-        )
-
-    def restore(self, knobs: Mapping[str, Any]) -> GpuConfig:
-        return GpuConfig("default")

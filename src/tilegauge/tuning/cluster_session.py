@@ -81,9 +81,7 @@ def open_sessions(settings: Settings, runs: bool, per_device: int, most: int) ->
             yield [session]
         return
     if TARGETS[settings.target].has_own_compiler:
-        raise TilegaugeError(
-            f"{settings.target.capitalize()}'s compiler is not on a cluster's workers; leave out --cluster"
-        )
+        raise TilegaugeError(f"{settings.target.title()}'s compiler is not on a cluster's workers; leave out --cluster")
     with using(settings.cache), ExitStack() as stack:
         cluster = stack.enter_context(open_cluster(settings, runs))
         devices = _Devices(cluster, settings, runs)

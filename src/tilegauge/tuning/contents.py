@@ -29,9 +29,6 @@ def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InMo
             dispatch["nodes"] = [name for name in dict.fromkeys(space.rewrites[part].match.nodes) if name in nodes]
     row["flops"] = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"]) or None
     row["flags"] = list(space.build(plan).flags)
-    row["rewrites"] = [
-        {"rule": name, "op": str(part.match), "form": chosen[name].layout}
-        for name, part in space.rewrites.items()
-        if name in chosen
-    ]
+    matches = {name: part.match for name, part in space.rewrites.items() if name in chosen}
+    row["rewrites"] = [{"rule": name, "op": str(match), "form": chosen[name].layout} for name, match in matches.items()]
     row["dropped_rules"] = selection.dropped

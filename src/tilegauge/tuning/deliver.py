@@ -27,6 +27,8 @@ _MODEL_TURN_S = 0.06
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
 _SAME = Estimate(1.0, 1.0, 1.0)
+Verdicts = dict[Config, Verdict]
+Timings = dict[Config, Timing]
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,7 @@ class Delivery:
             return Winner(best, simpler, raced)
         return Winner(config, verdict, raced)
 
-    def _race(
-        self, verdicts: dict[Config, Verdict], config: Config, baselines: Sequence[Config], deadline: float
-    ) -> dict[Config, Timing]:
+    def _race(self, verdicts: Verdicts, config: Config, baselines: Sequence[Config], deadline: float) -> Timings:
         timings = {other: self._search.verifier.timing(verdict) for other, verdict in verdicts.items()}
         self._time(list(timings.values()), min(deadline, time.monotonic() + 1.5 * self._timing_s()) - self._peer_s)
         if deadline > 0 and baselines and not any(timing.failure for timing in timings.values()):

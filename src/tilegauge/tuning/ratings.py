@@ -1,11 +1,10 @@
 """Times that stay comparable from one race to the next, while the machine drifts."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-T = TypeVar("T", bound=Hashable)
+from tilegauge.targets.space import Config
 
 
 @dataclass(frozen=True)
@@ -14,13 +13,13 @@ class Rating:
     rounds: int  # of timing behind it
 
 
-class Ratings(Generic[T]):
+class Ratings:
     """Those in a race that were rated before show how far the machine has drifted, and the rest are set by them."""
 
     def __init__(self) -> None:
-        self.of: dict[T, Rating] = {}
+        self.of: dict[Config, Rating] = {}
 
-    def update(self, race: Mapping[T, Rating]) -> None:
+    def update(self, race: Mapping[Config, Rating]) -> None:
         known = [(now, self.of[item]) for item, now in race.items() if item in self.of]
         weights = [min(now.rounds, before.rounds) for now, before in known]
         drifts = [math.log(now.time_ns / before.time_ns) for now, before in known]
@@ -31,6 +30,6 @@ class Ratings(Generic[T]):
             total = before.rounds * math.log(before.time_ns) + now.rounds * (math.log(now.time_ns) - drift)
             self.of[item] = Rating(math.exp(total / rounds), rounds)
 
-    def ranking(self) -> list[T]:
+    def ranking(self) -> list[Config]:
         """The fastest first."""
         return sorted(self.of, key=lambda item: self.of[item].time_ns)

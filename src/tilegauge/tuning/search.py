@@ -36,10 +36,10 @@ class StoredTrial:
     knobs: Knobs
     build: str  # the compiler's key
     fingerprint: str | None
-    status: Status
-    reason: str
-    rated_ns: int | None
-    rounds: int
+    status: Status = "compiled"
+    reason: str = ""
+    rated_ns: int | None = None
+    rounds: int = 0
     reproducer: str | None = None
 
 
@@ -52,7 +52,7 @@ class Search:
         self.stock: Sequence[Config] = space.stock()
         self.default = self.stock[0]
         self.first: Config | None = next(iter(space.seeds()), None)
-        self.ratings: Ratings[Config] = Ratings()
+        self.ratings = Ratings()
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
         self.tried: dict[Config, StoredTrial] = {}
         self.compile_s = 0.0  # of the first builds, side by side
@@ -240,9 +240,7 @@ class Search:
                 self.session.compiler.discard(outcome)
         self._record(config, verdict, fingerprint)
 
-    def _race(
-        self, configs: Sequence[Config], criterion: Callable[[Sequence[Timing]], StopCriterion]
-    ) -> dict[Config, Timing]:
+    def _race(self, configs: Sequence[Config], criterion: Callable[..., StopCriterion]) -> dict[Config, Timing]:
         """Returns the timings of those that came through."""
         timings = {config: self.verifier.timing(self.verdicts[config]) for config in configs}
         arms = list(timings.values())
@@ -256,17 +254,10 @@ class Search:
 
     def _record(self, config: Config, verdict: Verdict | None = None, fingerprint: str | None = None) -> None:
         verdict, rating, before = verdict or self.verdicts[config], self.ratings.of.get(config), self.tried.get(config)
-        self.tried[config] = StoredTrial(
-            config=str(config),
-            knobs=config.knobs(),
-            build=before.build if before else self._key(config),
-            fingerprint=before.fingerprint if before else fingerprint,
-            status=verdict.status,
-            reason=verdict.reason,
-            rated_ns=round(rating.time_ns) if rating else None,
-            rounds=rating.rounds if rating else 0,
-            reproducer=str(verdict.reproducer) if verdict.reproducer else None,
-        )
+        known = before or StoredTrial(str(config), config.knobs(), self._key(config), fingerprint)
+        trial = replace(known, status=verdict.status, reason=verdict.reason, rounds=rating.rounds if rating else 0)
+        reproducer = str(verdict.reproducer) if verdict.reproducer else None
+        self.tried[config] = replace(trial, rated_ns=round(rating.time_ns) if rating else None, reproducer=reproducer)
         # One that passed its check is finished only once it has been timed.
         if rating or not verdict.binary:
             self.session.store.write(self.scope, str(config), asdict(self.tried[config]))

@@ -194,13 +194,9 @@ class InModelSelection:
                 self._best |= {part: fastest} if fastest else {}
 
     def _save(self) -> None:
+        best = set(self._best.items())
         choices = [
-            [
-                part,
-                config and config.knobs(),
-                self._samples_ns[part, config],
-                bool(config) and self._best.get(part) == config,
-            ]
+            [part, config and config.knobs(), self._samples_ns[part, config], (part, config) in best]
             for part, config in {*self._sound, *self._samples_ns}
         ]
         record = {"choices": choices, "refused": sorted(self._refused), "dropped": self.dropped}

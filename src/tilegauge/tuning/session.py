@@ -54,7 +54,7 @@ class Session:
         """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
         scenario = self.kernel_scenario(problem)
         if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.plan_space:
-            return scenario if is_one_kernel(scenario) else as_model(scenario)
+            return scenario if is_one_kernel(scenario) else as_model(scenario, more_cases=True)
         return scenario
 
     def kernel_scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilegauge.core.errors import TilegaugeError
 
 # Raise this only with a migration: stores of every earlier format must keep opening.
 FORMAT = 1
+_connect = partial(sqlite3.connect, timeout=60, isolation_level=None, check_same_thread=False)
 
 
 class TrialStore:
@@ -21,25 +23,19 @@ class TrialStore:
         self._path, self._lock = path, threading.Lock()  # the sessions of a cluster share it
         self._connection: sqlite3.Connection | None = None
         if (version := self._execute("PRAGMA user_version")[0][0]) > FORMAT:
-            raise TilegaugeError(
-                f"{path} has format {version}, which needs a newer tilegauge; or use another --cache-dir"
-            )
+            raise TilegaugeError(f"{path} has format {version}, which needs a newer tilegauge or another --cache-dir")
         # With a write-ahead log, a kill cannot damage the file even though we never wait for the disk.
         self._execute("PRAGMA journal_mode = WAL")
         self._execute("PRAGMA synchronous = NORMAL")
         if version == 0:
-            self._execute(
-                "CREATE TABLE IF NOT EXISTS trials "
-                "(scope TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (scope, name))"
-            )
+            columns = "scope TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (scope, name)"
+            self._execute(f"CREATE TABLE IF NOT EXISTS trials ({columns})")
             self._execute(f"PRAGMA user_version = {FORMAT}")
 
     def _execute(self, statement: str, *parameters: str) -> list[Any]:
         try:
             with self._lock:
-                self._connection = self._connection or sqlite3.connect(
-                    self._path, timeout=60, isolation_level=None, check_same_thread=False
-                )
+                self._connection = self._connection or _connect(self._path)
                 return self._connection.execute(statement, parameters).fetchall()
         except sqlite3.Error as error:
             damaged = getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -59,12 +55,8 @@ class TrialStore:
         return records
 
     def write(self, scope: str, name: str, record: dict[str, Any]) -> None:
-        self._execute(
-            "INSERT INTO trials VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record",
-            scope,
-            name,
-            json.dumps(record),
-        )
+        upsert = "INSERT INTO trials VALUES (?, ?, ?) ON CONFLICT (scope, name) DO UPDATE SET record = excluded.record"
+        self._execute(upsert, scope, name, json.dumps(record))
 
     def forget(self, scope: str) -> None:
         self._execute("DELETE FROM trials WHERE scope = ?", scope)

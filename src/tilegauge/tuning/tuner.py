@@ -140,7 +140,7 @@ class Tuner:
                 leaders.append(strategy.leader())
                 if self._has_converged(leaders):
                     stopped = (
-                        f"More search no longer pays: the last {_IDLE_WAVES} waves gained under {_LEAST_GAIN:.0%}."
+                        f"More search no longer pays: {_IDLE_WAVES} waves in a row gained under {_LEAST_GAIN:.0%}."
                     )
             else:
                 stopped = "There was nothing left to try."

@@ -28,7 +28,7 @@ from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import Outputs, any_finite, describe_mismatch, first_mismatch
+from tilegauge.measure.answers import Answers, Check, Outputs
 from tilegauge.measure.change import RISK, Change
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns
 from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, with_pools
@@ -43,6 +43,7 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, describe_machine, open_session
 
 _CROWDED = "other programs kept the cores busy, which can hide a change; run it again when they are done"
+_ALONE = Check("unverified", "the other side gave no answer to check against")
 
 
 @dataclass
@@ -103,14 +104,11 @@ class _Entry:
     scenario: Scenario | None = None
     arm: Arm | None = None  # once it has passed its check
     outputs: Outputs = ()
+    check: Check = _ALONE
 
-    def row(self, checked: bool) -> SideRow:
-        failure = self.failure or (self.arm and self.arm.failure)
-        if failure:
-            return {"name": self.name, **untimed(failure.status, failure.reason)}
-        if not checked:
-            return {"name": self.name, **untimed("unverified", "the other side gave no answer to check against")}
-        return {"name": self.name, **untimed("ok")}
+    def row(self) -> SideRow:
+        verdict = self.failure or (self.arm and self.arm.failure) or self.check
+        return {"name": self.name, **untimed(verdict.status, verdict.reason)}
 
 
 class Alternation:
@@ -183,7 +181,7 @@ class Alternation:
             compiled = [iter(side.compile(session, builds, on_poll)) for side in self._sides]
             for name, scenario in group:
                 if isinstance(scenario, Failure):
-                    yield self._timed(_Entry(name, scenario), _Entry(name, scenario), known=False)
+                    yield self._timed(_Entry(name, scenario), _Entry(name, scenario))
                 else:
                     yield self._problem_row(name, scenario, [next(each) for each in compiled])
 
@@ -198,13 +196,11 @@ class Alternation:
                 continue
             with self._runner(side, binary.path) as runner:
                 entries.append(self._checked(name, side, runner, scenario, scenario.callee(binary), cases))
-        a, b = entries
-        known = cases[-1].expected is not None
         facts = scenario.facts
-        if not known:
-            _hold_to_a(a, b)
+        if cases[-1].expected is None:
+            _hold_to_a(*entries)
             facts = facts | {"checked_against": "each other"}
-        return {**self._timed(a, b, known), **facts, "flops": scenario.program.flops}
+        return {**self._timed(entries[0], entries[1]), **facts, "flops": scenario.program.flops}
 
     def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
         a, b = map(self._model_entry, self._sides, models)
@@ -213,12 +209,10 @@ class Alternation:
             raise TilegaugeError(f"{names} take different inputs, so do different work")
         _hold_to_a(a, b)
         known = bool(self._options.get("expected_outputs"))
-        row = self._timed(a, b, known, whole_model=True)
+        row = self._timed(a, b, whole_model=True)
         row |= {"op": "model", "checked_against": "expected output and each other" if known else "each other"}
         if b.scenario:
             row["inputs"] = b.scenario.facts["inputs"]
-        if row["status"] == "ok" and not known and not any(map(any_finite, b.outputs)):
-            row |= {"status": "unverified", "base_status": "unverified", "reason": "no output holds a finite number"}
         yield row
 
     def _model_entry(self, side: _Side, problem: Mlir) -> _Entry:
@@ -238,12 +232,7 @@ class Alternation:
             module = Module(binary.path)
         with self._runner(side, module.path) as runner:
             scenario, callee = module_scenario(imported, module, runner)
-            cases = list(scenario.cases())
-            if expected := cases[0].expected:
-                values = [one.values for one in expected]
-                expected = tuple(map(scenario.tolerance.for_outputs(values).around, values))
-                cases = [replace(cases[0], name="the inputs", expected=expected)]
-            return self._checked(path.stem, side, runner, scenario, callee, cases)
+            return self._checked(path.stem, side, runner, scenario, callee, scenario.cases())
 
     def _runner(self, side: _Side, module: Path) -> Runner:
         return Runner(model_runtime(self._options, driver_for(module), self._settings.threads, side.python or None))
@@ -252,26 +241,25 @@ class Alternation:
         self, name: str, side: _Side, runner: Runner, scenario: Scenario, callee: Callee, cases: Sequence[Case]
     ) -> _Entry:
         """Runs the very module that will be timed on each case."""
-        facts, outputs = runner.describe(), []
+        facts = runner.describe()
         self._simulated |= facts["simulated"]
         side.facts |= {"iree_runtime": facts["version"], "device": runner.runtime.driver}
         with hostlock.busy():
             runner.load(callee, cases)
-            for case in cases:
-                try:
-                    outputs.append(runner.call(callee, case, self._settings.timeout_s)[0])
-                except WorkerLost as lost:
-                    return _Entry(name, lost.failure, scenario)
-                if case.expected and (mismatch := describe_mismatch(outputs[-1], case.expected)):
-                    return _Entry(name, Failure("wrong", f"on {case.name}, {mismatch}"), scenario, outputs=outputs)
-        return _Entry(name, None, scenario, Arm(runner.runtime, callee, scenario.timed(cases)), outputs)
+            try:
+                outputs = [runner.call(callee, case, self._settings.timeout_s)[0] for case in cases]
+            except WorkerLost as lost:
+                return _Entry(name, lost.failure, scenario)
+        check = Answers().check(scenario, cases, outputs) if cases[0].expected else _ALONE
+        arm = None if check.status == "wrong" else Arm(runner.runtime, callee, scenario.timed(cases))
+        return _Entry(name, None, scenario, arm, outputs, check)
 
-    def _timed(self, a: _Entry, b: _Entry, known: bool, whole_model: bool = False) -> CompareRow:
+    def _timed(self, a: _Entry, b: _Entry, whole_model: bool = False) -> CompareRow:
         change = None
-        if a.arm and b.arm and not b.failure:
+        if a.arm and b.arm and b.check.status != "wrong":
             terms = Terms(self._threshold, RISK / self._total, self._budget_s, self._settings.timeout_s, whole_model)
             change = compare_in_turns(a.arm, b.arm, terms, lambda part: self._report(b.name, "timing", 0.9 * part))
-        rows = [entry.row(known or bool(a.outputs and b.outputs)) for entry in (a, b)]
+        rows = [a.row(), b.row()]
         if not (change and a.arm and b.arm):
             return compared_row(rows[0], rows[1], None, self._threshold)
         for number, arm in enumerate((a.arm, b.arm)):
@@ -285,8 +273,9 @@ class Alternation:
 
 
 def _hold_to_a(a: _Entry, b: _Entry) -> None:
-    if a.scenario and a.arm and b.arm and (mismatch := first_mismatch(a.scenario, b.outputs, a.outputs, "A")):
-        b.failure = Failure("wrong", mismatch)
+    if a.scenario and a.arm and b.arm:
+        b.check = Answers({"A": a.outputs}).check(a.scenario, a.scenario.cases(), b.outputs)
+        a.check = Check("ok") if b.check.status == "wrong" else b.check
 
 
 def _with_memory_and_dispatches(row: SideRow, arm: Arm, timeout_s: float) -> SideRow:

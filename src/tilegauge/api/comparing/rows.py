@@ -107,9 +107,7 @@ def differences(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:
     for topic, keys in _DIFFERENCES.items():
         changed = [key for key in keys if None not in (a.get(key), b.get(key)) and a[key] != b[key]]
         # A page gets passed around, and a host's name is nobody else's business.
-        facts = [
-            "another host" if key == "host" else f"{key} {shown(a[key])} in A, {shown(b[key])} in B" for key in changed
-        ]
+        facts = ["another host" if k == "host" else f"{k} {shown(a[k])} in A, {shown(b[k])} in B" for k in changed]
         if facts:
             warnings.append(f"{topic}: {'; '.join(facts)}")
     return warnings
@@ -123,11 +121,6 @@ def summarise(
 
     unchecked = [row["name"] for row in rows if (row["base_status"], row["status"]) == ("ok", "unverified")]
     mean = _judged(overall(changes), threshold) if changes else _NOT_TIMED
-    return {
-        **mean,
-        "verdicts": dict(Counter(row["verdict"] for row in rows)),
-        "appeared": names("appeared"),
-        "vanished": names("vanished"),
-        "stopped_verifying": names("stopped verifying") + unchecked,
-        "warnings": list(warnings),
-    }
+    summary: Summary = {**mean, "verdicts": dict(Counter(row["verdict"] for row in rows)), "warnings": list(warnings)}
+    summary |= {"appeared": names("appeared"), "vanished": names("vanished")}
+    return summary | {"stopped_verifying": names("stopped verifying") + unchecked}

@@ -105,15 +105,9 @@ class Operation:
 
     def arguments(self) -> dict[str, int | str]:
         p = self.problem
-        return {
-            "batch_count": p.batch,
-            **dict(zip("mnk", self.sizes, strict=True)),
-            "lhs": f"{p.dtype}t",
-            "rhs": f"{p.dtype}t",
-            "result": f"{p.result_dtype}t",
-            "split_k_mode": "parallel" if self.slices else "N/A",
-            "split_k_slices": self.slices or "N/A",
-        }
+        types = {"lhs": f"{p.dtype}t", "rhs": f"{p.dtype}t", "result": f"{p.result_dtype}t"}
+        split = {"split_k_mode": "parallel" if self.slices else "N/A", "split_k_slices": str(self.slices or "N/A")}
+        return {"batch_count": p.batch, **dict(zip("mnk", self.sizes, strict=True)), **types, **split}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -51,23 +51,22 @@ def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...
     return f"{_MARK}{digest(body)}\n{body}", tuple(rules)
 
 
+@dataclass
 class Module:
     """One operation's dispatches, which are compiled together, and their files."""
 
-    def __init__(
-        self,
-        root: Path,
-        operation: Operation,
-        flags: Sequence[str],
-        launches: int,
-        members: Sequence[Dispatch],
-        chosen: Sequence[Dispatch],
-    ) -> None:
-        """`chosen` are those of the members that this command's own flags select."""
-        self.operation, self.launches, self.members, self.chosen = operation, launches, members, chosen
+    root: Path
+    operation: Operation
+    flags: tuple[str, ...]
+    launches: int
+    members: Sequence[Dispatch]
+    chosen: Sequence[Dispatch]  # the members that this command's own flags select
+
+    def __post_init__(self) -> None:
+        root, operation, launches = self.root, self.operation, self.launches
         self.program = operation.scenario.program
         self.compiled: dict[Dispatch, Binary | Failure] = {}
-        self.flags, self.stem = tuple(flags), operation.name
+        self.stem = operation.name
         if operation.slices:  # split operations of one name share a folder
             self.flags += (f"{_SPLIT_K_FLAG}={operation.slices}",)
             self.stem += f"_split_k_slice_{operation.slices}"

@@ -1,18 +1,14 @@
 """A dispatch's result as the old dispatch_profiler showed it: a block on the console, and a line of CSV."""
 
-import codecs
-import csv
-import io
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from tilegauge.api.dispatch_profiler.catalog import Dispatch
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import read_whole, write_whole
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import Outcome
-from tilegauge.report.csv_file import cell_text
+from tilegauge.report.csv_file import cell_text, editing, read_sheet
 
 _PROVIDER = "IREE Codegen"
 _KINDS = {"matmul": "Matmul", "batch_matmul": "BatchMatmul", "matmul_splitk": "SplitkMatmul", "conv2d": "Conv2d"}
@@ -54,41 +50,25 @@ def block_text(dispatch: Dispatch, row: Outcome) -> str:
     return "\n".join(["-" * 64, *(f"{label:<{_LABEL_WIDTH}}: {value}" for label, value in fields.items())])
 
 
-def _line(cells: Sequence[object]) -> bytes:
-    csv.writer(text := io.StringIO()).writerow(map(cell_text, cells))
-    return text.getvalue().encode(errors="backslashreplace")
-
-
 class CsvReport:
     """Each row is in the file as soon as it is known. Until the first one, an old file is left as it was."""
 
     def __init__(self, path: Path, tags: Mapping[str, str], append: bool) -> None:
-        self._path, self._tags, self._fresh = path, tags, not append
         if clash := [key for key in tags if key in COLUMNS]:
             raise TilegaugeError(f"--tags: {clash[0]} is a column already; choose another key")
-        self._header = _line([*tags, *COLUMNS])
-        content = read_whole(path) if append and path.is_file() else b""
-        plain = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-        if content.strip() and not plain.startswith(self._header.replace(b"\r\n", b"\n")):
-            raise TilegaugeError(
-                f"cannot append to {path}: its columns differ; give the same --tags keys, or a new file"
-            )
-        self._fresh |= not content.strip()
-        self._gap = b"" if self._fresh or content.endswith(b"\n") else b"\r\n"
+        self._path, self._tags, self._append = path, tags, append
+        if append and read_sheet(path).header not in ([], [*map(cell_text, tags), *COLUMNS]):
+            raise TilegaugeError(f"cannot append to {path}: its columns differ; give the same --tags keys")
 
     def add(self, dispatch: Dispatch, row: Outcome) -> None:
         operation, program = dispatch.operation, dispatch.operation.scenario.program
         classes = [name or "N/A" for name in (dispatch.tile, dispatch.core, dispatch.instruction)]
         if dispatch.tile == "default":
             classes = ["Default"] * 3
-        cells = [*self._tags.values(), _PROVIDER, operation.kind, operation.name, program.size_bytes, program.flops]
+        cells = [_PROVIDER, operation.kind, operation.name, program.size_bytes, program.flops]
         cells += [*operation.arguments().values(), *classes, _verification(row)]
         cells += _figures(dispatch, row) or ("", "Not run")
-        if self._fresh:
-            write_whole(self._path, self._header)
-        try:
-            with self._path.open("ab") as stream:
-                stream.write(self._gap + _line(cells))
-        except OSError as error:
-            raise TilegaugeError(f"cannot write {self._path}: {error.strerror}") from error
-        self._fresh, self._gap = False, b""
+        with editing(self._path, self._append) as sheet:
+            sheet.line_end = sheet.line_end if sheet.header else "\r\n"
+            sheet.add([dict(zip(COLUMNS, cells, strict=True))], self._tags)
+        self._append = True

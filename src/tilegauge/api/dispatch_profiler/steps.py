@@ -23,6 +23,7 @@ from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
 from tilegauge.measure.rows import outcome
+from tilegauge.measure.timing import until
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
@@ -235,11 +236,7 @@ class Steps:
             _save_references(module, verifier.cases[-1])
         timed = [dispatch for dispatch in module.chosen if verdicts[dispatch].binary and options.benchmark]
         timings = {dispatch: verifier.timing(verdicts[dispatch]) for dispatch in timed}
-        verifier.race(
-            list(timings.values()),
-            lambda active: active if len(active[0].blocks) < options.benchmark_repetitions else [],
-            timeout_s,
-        )
+        verifier.race(list(timings.values()), until(0, options.benchmark_repetitions), timeout_s)
         rows = {dispatch: outcome(verdict, timings.get(dispatch)) for dispatch, verdict in verdicts.items()}
         for dispatch, timing in timings.items():
             if not timing.failure:

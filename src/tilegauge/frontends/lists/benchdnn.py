@@ -49,9 +49,7 @@ class Reader:
         elif name == "batch":
             raise ValueError(f"--batch names another file; give {value} itself")
         elif name not in _HARMLESS:
-            raise ValueError(
-                f"--{name}={value} has no counterpart here; leave it out, and use our flags, such as --dtype"
-            )
+            raise ValueError(f"--{name}={value} has no counterpart here; leave it out, and use flags such as --dtype")
 
     def _types(self) -> Fields:
         types = self._options.get("dt", "f32").split(":")

@@ -8,6 +8,9 @@ from tilegauge.frontends.ops.generated import Generated, described, required
 from tilegauge.ir.loops import Axis, Loops, Operand
 from tilegauge.ir.types import DTYPES
 
+# Of the loops, and of the axes of the image, the filters and the result.
+_ORDERS = {"nchw": ("bgfhwcyx", "bgchw", "gfcyx", "bgfhw"), "nhwc": ("bhwgfyxc", "bhwgc", "yxcgf", "bhwgf")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conv2d(Generated):
@@ -68,40 +71,28 @@ class Conv2d(Generated):
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         group_c = self.in_c // self.groups
+        image, result = (self.in_h, self.in_w), (self.out_h, self.out_w)
         if self.layout == "nchw":
-            return (
-                (self.batch, self.in_c, self.in_h, self.in_w),
-                (self.out_c, group_c, self.kernel_h, self.kernel_w),
-                (self.batch, self.out_c, self.out_h, self.out_w),
-            )
-        return (
-            (self.batch, self.in_h, self.in_w, self.in_c),
-            (self.kernel_h, self.kernel_w, group_c, self.out_c),
-            (self.batch, self.out_h, self.out_w, self.out_c),
-        )
+            filters = self.out_c, group_c, self.kernel_h, self.kernel_w
+            return (self.batch, self.in_c, *image), filters, (self.batch, self.out_c, *result)
+        filters = self.kernel_h, self.kernel_w, group_c, self.out_c
+        return (self.batch, *image, self.in_c), filters, (self.batch, *result, self.out_c)
 
     def _loops(self) -> tuple[Loops, tuple[str, ...]]:
         # b: image; h, w: output pixel; y, x: filter tap; g: group; c, f: input and output channel in the group.
         sizes = {"b": self.batch, "h": self.out_h, "w": self.out_w, "y": self.kernel_h, "x": self.kernel_w}
         sizes |= {"g": self.groups, "c": self.in_c // self.groups, "f": self.out_c // self.groups}
         absent = "cf" if self._depthwise else "g" if self.groups == 1 else ""
-        orders = (
-            ("bgfhwcyx", "bgchw", "gfcyx", "bgfhw")
-            if self.layout == "nchw"
-            else ("bhwgfyxc", "bhwgc", "yxcgf", "bhwgf")
-        )
+        orders = _ORDERS[self.layout]
         order, image, filters, result = ([loop for loop in loops if loop not in absent] for loops in orders)
         windows = {
             "h": Axis(self.in_h, (("h", self.stride_h), ("y", self.dilation_h)), self.pad_h),
             "w": Axis(self.in_w, (("w", self.stride_w), ("x", self.dilation_w)), self.pad_w),
         }
         dtype = DTYPES[self.dtype]
-        loops = Loops(
-            {loop: sizes[loop] for loop in order},
-            Operand(dtype, tuple(windows.get(loop) or Axis(sizes[loop], ((loop, 1),)) for loop in image)),
-            Operand.over(dtype, sizes, filters),
-            Operand.over(DTYPES[self.result_dtype], sizes, result),
-        )
+        lhs = Operand(dtype, tuple(windows.get(loop) or Axis(sizes[loop], ((loop, 1),)) for loop in image))
+        rhs, total = Operand.over(dtype, sizes, filters), Operand.over(DTYPES[self.result_dtype], sizes, result)
+        loops = Loops({loop: sizes[loop] for loop in order}, lhs, rhs, total)
         return loops, tuple(loop for loop in "gf" if loop not in absent)
 
     def _named_op(self) -> str | None:
@@ -129,9 +120,7 @@ class Conv2d(Generated):
             under_tap = image[:, y * self.dilation_h :: self.stride_h, x * self.dilation_w :: self.stride_w]
             pixels = under_tap[:, : self.out_h, : self.out_w].reshape(-1, self.groups, group_c)
             weights = rhs[y, x].reshape(group_c, self.groups, group_f)
-            total += (
-                pixels * weights if group_c == 1 else (pixels.swapaxes(0, 1) @ weights.swapaxes(0, 1)).swapaxes(0, 1)
-            )
+            total += pixels * weights if group_c == 1 else np.stack(pixels.swapaxes(0, 1) @ weights.swapaxes(0, 1), 1)
         result = total.reshape(self.batch, self.out_h, self.out_w, self.out_c)
         return result.transpose(0, 3, 1, 2) if self.layout == "nchw" else result
 
@@ -147,11 +136,7 @@ class Conv2d(Generated):
         if self.layout == "nhwc":
             image, filters = image.transpose(0, 3, 1, 2), filters.transpose(3, 2, 0, 1)
             expected = Expected(*(np.transpose(array, (0, 3, 1, 2)) for array in (expected.values, expected.tolerance)))
-        attributes = {
-            "strides": [self.stride_h, self.stride_w],
-            "dilations": [self.dilation_h, self.dilation_w],
-            "pads": [self.pad_h, self.pad_w] * 2,
-            "group": self.groups,
-        }
+        steps = {"strides": [self.stride_h, self.stride_w], "dilations": [self.dilation_h, self.dilation_w]}
+        attributes = {**steps, "pads": [self.pad_h, self.pad_w] * 2, "group": self.groups}
         inputs = (image, filters, *(vector.reshape(-1, 1, 1) for vector in bias))
         return onnx_peer("Conv", attributes, self.steps, Case(case.name, inputs, (expected,)))

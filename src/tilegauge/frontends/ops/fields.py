@@ -83,9 +83,7 @@ def cross(op: str, given: Mapping[str, Any], sweeps: Mapping[str, Sequence[Any]]
     own = {name: values for name, values in sweeps.items() if name in fields_of(op)}
     if math.prod(map(len, own.values())) > MAX_PROBLEMS:
         raise TilegaugeError(f"the sweep has more than {MAX_PROBLEMS:,} problems; split it")
-    problems = [
-        OPS[op](**{**given, **dict(zip(own, values, strict=True))}) for values in itertools.product(*own.values())
-    ]
+    problems = [OPS[op](**{**given, **dict(zip(own, each, strict=True))}) for each in itertools.product(*own.values())]
     if len(problems) > 1 and ("name" in own or "name" in given):
         problems = [replace(problem, name=f"{problem.name}_{problem.own_name()}") for problem in problems]
     return problems

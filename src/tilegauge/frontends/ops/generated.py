@@ -82,9 +82,8 @@ class Generated(ABC):
             self._refuse(f"the result_dtype of {self.dtype} must be {allowed}, not {self.result_dtype!r}")
         if not set(self.steps) <= set(EPILOGUES) or len(set(self.steps)) < len(self.steps):
             meant = next((suggestion(step, EPILOGUES) for step in self.steps if step not in EPILOGUES), "")
-            self._refuse(
-                f"epilogue must be none, or bias, relu and gelu joined by +, each once; not {self.epilogue!r}{meant}"
-            )
+            form = "none, or bias, relu and gelu joined by +, each once"
+            self._refuse(f"epilogue must be {form}; not {self.epilogue!r}{meant}")
         if "gelu" in self.steps and not DTYPES[self.dtype].is_float:
             self._refuse(f"gelu needs a floating-point type, not {self.dtype}")
         self._set("name", self.name or self.own_name())

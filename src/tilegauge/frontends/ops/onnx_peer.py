@@ -20,12 +20,9 @@ def onnx_peer(op: str, attributes: Mapping[str, Any], epilogue: Sequence[str], c
         inputs = [nodes[-1].output[0], "bias"] if step == "bias" else [nodes[-1].output[0]]
         nodes.append(helper.make_node(_EPILOGUE_OPS[step], inputs, [f"after_{step}"]))
     nodes[-1].output[0] = "output"
-    graph = helper.make_graph(
-        nodes,
-        "peer",
-        [helper.make_tensor_value_info("input", TensorProto.FLOAT, activations.shape)],
-        [helper.make_tensor_value_info("output", TensorProto.FLOAT, case.expected[0].values.shape)],
-        [numpy_helper.from_array(array, name) for name, array in zip(("weights", "bias"), constants, strict=False)],
-    )
+    input = helper.make_tensor_value_info("input", TensorProto.FLOAT, activations.shape)
+    output = helper.make_tensor_value_info("output", TensorProto.FLOAT, case.expected[0].values.shape)
+    named = [numpy_helper.from_array(array, name) for name, array in zip(("weights", "bias"), constants, strict=False)]
+    graph = helper.make_graph(nodes, "peer", [input], [output], named)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     return Peer("onnxruntime", replace(case, inputs=(activations,)), model.SerializeToString())

@@ -65,11 +65,9 @@ def view(result: Result[TuneRow]) -> View:
 def _gains(rows: Sequence[TuneRow]) -> Chart | None:
     timed = [row for row in rows if row["median_ns"]]
     shown = sorted(timed, key=lambda row: -(row.get("default_median_ns") or 0))[: draw.MOST_BARS]
-    series = {
-        "IREE's default": [row.get("default_median_ns") for row in shown],
-        "best stock flags": [row.get("stock_median_ns") for row in shown],
-        "tuned": [row["median_ns"] for row in shown],
-    }
+    before = {"IREE's default": [row.get("default_median_ns") for row in shown]}
+    before["best stock flags"] = [row.get("stock_median_ns") for row in shown]
+    series = before | {"tuned": [row["median_ns"] for row in shown]}
     known = {name: times for name, times in series.items() if any(times)}
     caption = "One call, timed in turns after the search." + draw.some_of(len(shown), len(timed), "slowest")
     return draw.before_and_after("Before and after", caption, [row["name"] for row in shown], known)
@@ -83,12 +81,10 @@ def _dispatch_gains(row: TuneRow) -> Chart | None:
         return kernel.get("median_ns", 0) * kernel.get("calls", 1)
 
     shown = sorted(row["kernels"], key=lambda kernel: -max(before(kernel), after(kernel)))[:12]
-    return draw.before_and_after(
-        f"Kernels of {row['name']}, before and after",
-        "All of a kernel's calls in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "hottest"),
-        [kernel["name"] for kernel in shown],
-        {"before": [before(kernel) or None for kernel in shown], "after": [after(kernel) or None for kernel in shown]},
-    )
+    caption = "A kernel's calls in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "hottest")
+    series = {"before": [before(one) or None for one in shown], "after": [after(one) or None for one in shown]}
+    title = f"Kernels of {row['name']}, before and after"
+    return draw.before_and_after(title, caption, [kernel["name"] for kernel in shown], series)
 
 
 def _progress(rows: Sequence[TuneRow]) -> Chart | None:

@@ -13,9 +13,7 @@ Call = Callable[[], Any]
 Value = Any  # a number, or a dictionary of an array's `dtype`, `shape` and `data`
 
 ELEMENT_TYPES = {
-    "f64": "FLOAT_64",
-    "f32": "FLOAT_32",
-    "f16": "FLOAT_16",
+    **{f"f{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
     "bf16": "BFLOAT_16",
     "i1": "BOOL_8",
     **{f"i{bits}": f"INT_{bits}" for bits in (8, 16, 32, 64)},
@@ -77,18 +75,10 @@ class HalDevice:
         self.hal = rt.create_hal_module(self.instance, self.device)
         self.is_gpu = driver.startswith(GPU_DRIVERS)
         hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
-        releases = (
-            name for name in os.listdir(f"{folder}/../..") if re.match(r"(iree_base|torq)_runtime-.*-info", name)
-        )
+        releases = filter(re.compile(r"(iree_base|torq)_runtime-.*-info").match, os.listdir(f"{folder}/../.."))
         version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
-        self.facts = {
-            "version": version,
-            "tools": folder,
-            "scripts": os.path.dirname(sys.executable),
-            "flags": flags,
-            "simulated": hardware_types[-1:] == ["sim"],
-            "device": self._description(driver),
-        }
+        self.facts: dict[str, Any] = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable)}
+        self.facts |= {"flags": flags, "simulated": hardware_types[-1:] == ["sim"], "device": self._description(driver)}
 
     def context(self, module: Any, parameters: list[list[str]]) -> Any:
         """Runs the module's initializers. `parameters` holds the scope and the path of each file."""
@@ -112,10 +102,9 @@ class HalDevice:
 
     def _staging(self, size_bytes: int) -> Any:
         """Host memory that a GPU can copy to and from. Its own cannot be mapped."""
-        kind, usage = self.rt.MemoryType, self.rt.BufferUsage
-        return self.device.allocator.allocate_buffer(
-            int(kind.HOST_LOCAL) | int(kind.DEVICE_VISIBLE), int(usage.TRANSFER) | int(usage.MAPPING_SCOPED), size_bytes
-        )
+        kind = int(self.rt.MemoryType.HOST_LOCAL) | int(self.rt.MemoryType.DEVICE_VISIBLE)
+        usage = int(self.rt.BufferUsage.TRANSFER) | int(self.rt.BufferUsage.MAPPING_SCOPED)
+        return self.device.allocator.allocate_buffer(kind, usage, size_bytes)
 
     def _copy(self, source: Any, target: Any) -> None:
         done = self.new_fence()
@@ -131,11 +120,9 @@ class HalDevice:
     def upload(self, value: Value) -> Any:
         if isinstance(value, int | float):
             return value
-        rt = self.rt
-        # Raw bytes, because the bindings know no bf16.
-        buffer = self.device.allocator.allocate_buffer_copy(
-            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.device, np.frombuffer(value["data"], np.uint8)
-        )
+        rt, data = self.rt, np.frombuffer(value["data"], np.uint8)  # raw bytes, because the bindings know no bf16
+        kind, usage = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+        buffer = self.device.allocator.allocate_buffer_copy(kind, usage, self.device, data)
         return rt.HalBufferView(buffer, value["shape"], getattr(rt.HalElementType, ELEMENT_TYPES[value["dtype"]]))
 
     def argument_list(self, items: Sequence[Any]) -> Any:

@@ -29,14 +29,13 @@ class ChannelsLast:
         if not set(channels) <= set(loops.reductions) or loops.size(channels) >= _FEW_CHANNELS:
             self._moved[given.lhs.argument] = image
             image = self._reordered(image)
-        self.match = replace(
-            given,
-            loops=replace(loops, lhs=image, result=result),
-            lhs=replace(given.lhs, access=Access.of(image)),
-            result=Access.of(result),
-            epilogue=tuple(map(self._step, given.epilogue)),
-            result_type=replace(result.type, dtype=given.result_type.dtype),
+        epilogue, result_type = (
+            tuple(map(self._step, given.epilogue)),
+            replace(result.type, dtype=given.result_type.dtype),
         )
+        match = replace(given, result=Access.of(result), result_type=result_type)
+        match = replace(match, loops=replace(loops, lhs=image, result=result), epilogue=epilogue)
+        self.match = replace(match, lhs=replace(given.lhs, access=Access.of(image)))
 
     def _order(self, operand: Operand) -> list[int]:
         """Returns the axes' positions with the batch first, then the spatial axes, then the channels."""
@@ -51,9 +50,8 @@ class ChannelsLast:
         result = self._given.loops.result
         if not isinstance(step, Input) or self._given.arguments[step.argument].elements != result.type.elements:
             return step
-        if step.access.runs({loop: self._given.loops.extents[loop] for loop in result.loops}) != [
-            (result.type.elements, 1)
-        ]:
+        extents = {loop: self._given.loops.extents[loop] for loop in result.loops}
+        if step.access.runs(extents) != [(result.type.elements, 1)]:
             return step
         self._moved[step.argument] = result
         return replace(step, access=Access.of(self._reordered(result)))

@@ -34,11 +34,8 @@ class CpuConfig:
     def __str__(self) -> str:
         if not self.along:
             return self.form
-        words = [
-            self.form,
-            f"{self.along}:{self.vector_rows}x{self.vector_columns}x{self.unroll}",
-            f"wg={self.workgroup_rows}x{self.workgroup_columns}",
-        ]
+        tile = f"{self.along}:{self.vector_rows}x{self.vector_columns}x{self.unroll}"
+        words = [self.form, tile, f"wg={self.workgroup_rows}x{self.workgroup_columns}"]
         optional = {"mc": self.cache_rows, "kc": self.cache_depth, "slices": self.slices}
         words += [f"{name}={value}" for name, value in optional.items() if value]
         if self.prefetch:

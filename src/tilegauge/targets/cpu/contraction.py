@@ -10,13 +10,13 @@ from functools import partial
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input, is_costly
-from tilegauge.ir.executable import Executable, Index, Vector, offset
+from tilegauge.ir.executable import Executable, Index, offset
 from tilegauge.ir.matching import Match
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import PanelCopy
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
-from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, levels_of, spans
+from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, Sums, levels_of, spans
 from tilegauge.targets.cpu.target import Cpu
 
 
@@ -132,10 +132,8 @@ class ContractionWriter:
         self._end_row = code.least(self._first_row + config.workgroup_rows, self._rows)
         self._first_column = code.workgroup % column_groups * config.workgroup_columns
         end_column = code.least(self._first_column + config.workgroup_columns, self._columns)
-        with (
-            code.loop(0, self._depth, self._block) as step,
-            code.loop(self._first_column, end_column, config.vector_columns) as column,
-        ):
+        columns = code.loop(self._first_column, end_column, config.vector_columns)
+        with code.loop(0, self._depth, self._block) as step, columns as column:
             code.piece(column, self._columns, config.vector_columns, partial(self._panel, step, column))
         name = f"{config.form}_{'x'.join(str(size) for size in contraction.sizes if size > 1) or 1}"
         return fn.dispatch(name, code, operands, match.loops.flops)[0]
@@ -177,15 +175,12 @@ class ContractionWriter:
         if self._panels == "copied":
             width, access, scratch = config.vector_columns, contraction.wide.access, code.outputs[1]
             own = code.workgroup * self._block * width
-            copy = PanelCopy(
-                code, panel.buffer, access, contraction.along, contraction.depth, scratch, width, self._lanes
-            )
+            source = panel.buffer, access, contraction.along, contraction.depth
+            copy = PanelCopy(code, *source, scratch, width, self._lanes)
             code.piece(step, self._depth, self._block, partial(copy.write, panel.start, own, columns, step))
             panel = replace(panel, buffer=scratch, start=(own - step * width))
-        prefetch = self._prefetch(step, column)
-        kernel = MicroKernel(
-            code, self._levels, self._lanes, contraction.dtype, config.unroll, code.inputs[0], panel, prefetch
-        )
+        panel = replace(panel, prefetch=self._prefetch(step, column))
+        kernel = MicroKernel(code, self._levels, self._lanes, contraction.dtype, config.unroll, code.inputs[0], panel)
         with code.loop(self._first_row, self._end_row, config.vector_rows) as row:
             code.piece(row, self._rows, config.vector_rows, partial(self._tile, kernel, step, row, column))
             if self._finishes_late and contraction.match.epilogue:
@@ -201,12 +196,9 @@ class ContractionWriter:
 
     def _tile(self, kernel: MicroKernel, step: Index, row: Index, column: Index, rows: int) -> None:
         code, finisher, tall = self._code, self._finisher, self._contraction.tall.access
-        cells = [
-            (self._position(row + number, column + first), count)
-            for number in range(rows)
-            for first, count in spans(kernel.panel.columns, self._lanes)
-        ]
-        sums: list[Vector] | None = None
+        vectors = spans(kernel.panel.columns, self._lanes)
+        cells = [(self._position(row + at, column + first), count) for at in range(rows) for first, count in vectors]
+        sums: Sums = ()
         if self._block < self._depth:
             is_first, zeros = code.below(step, 1), code.zeros(self._lanes, kernel.dtype)
             sums = [code.select(is_first, zeros, finisher.load(at, self._lanes, count)) for at, count in cells]

@@ -17,19 +17,8 @@ _X86_LEVELS = {
 _X86_FEATURES = {"avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16", "avx512_fp16": "avx512fp16"}
 _ARM_FEATURES = {"asimdhp": "fullfp16", "asimdfhm": "fp16fml", "asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 # Arm's own cores, by part number. The name orders instructions to suit the core.
-_ARM_CORES = {
-    "0xd03": "cortex-a53",
-    "0xd04": "cortex-a35",
-    "0xd05": "cortex-a55",
-    "0xd07": "cortex-a57",
-    "0xd08": "cortex-a72",
-    "0xd09": "cortex-a73",
-    "0xd0a": "cortex-a75",
-    "0xd0b": "cortex-a76",
-    "0xd0c": "neoverse-n1",
-    "0xd0d": "cortex-a77",
-    "0xd41": "cortex-a78",
-}
+_CORTEX = {0xD03: 53, 0xD04: 35, 0xD05: 55, 0xD07: 57, 0xD08: 72, 0xD09: 73, 0xD0A: 75, 0xD0B: 76, 0xD0D: 77, 0xD41: 78}
+_ARM_CORES = {hex(part): f"cortex-a{number}" for part, number in _CORTEX.items()} | {"0xd0c": "neoverse-n1"}
 
 
 def named_flags(triple: str, name: str, features: Sequence[str] = ()) -> tuple[str, ...]:
@@ -60,9 +49,7 @@ def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:
     elif named:
         return named_flags(f"{kind}-unknown-linux-gnu", str(arch))
     else:
-        raise TilegaugeError(
-            f"the board is {system}; name its CPU with --arch, and add any --iree-llvmcpu- flags it needs"
-        )
+        raise TilegaugeError(f"the board is {system}; name its CPU with --arch, and add its --iree-llvmcpu- flags")
     if named:
         return named_flags(triple, str(arch))
     return named_flags(triple, name, [f"+{llvm}" for linux, llvm in features.items() if linux in has])

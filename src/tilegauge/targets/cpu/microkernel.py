@@ -5,12 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
 from tilegauge.ir.executable import Buffer, Executable, Index, Vector
 from tilegauge.ir.types import DType
 
 LINE_BYTES = 64
 _FIXED_POINT = 1024
+
+Rows = Sequence[Index]  # where each starts in the tall operand
+Sums = Sequence[Vector]  # row by row
+Bounds = tuple[Index, Index]
 
 
 def spans(columns: int, lanes: int) -> list[tuple[int, int]]:
@@ -39,16 +44,6 @@ def levels_of(depth: Mapping[str, int], tall: Access, wide: Access) -> list[Leve
 
 
 @dataclass(frozen=True)
-class Panel:
-    """The columns of the wide operand that one tile reads."""
-
-    buffer: Buffer
-    start: Index
-    columns: int
-    is_padded: bool  # to whole vectors
-
-
-@dataclass(frozen=True)
 class Prefetch:
     """The panel that comes next, as equal runs of memory. It is fetched bit by bit over `steps` of the reduction."""
 
@@ -71,6 +66,17 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Panel:
+    """The columns of the wide operand that one tile reads."""
+
+    buffer: Buffer
+    start: Index
+    columns: int
+    is_padded: bool  # to whole vectors
+    prefetch: Prefetch | None = None
+
+
+@dataclass(frozen=True)
 class MicroKernel:
     """Each step loads a row of the panel in vectors, and multiplies them by one element of each tall row."""
 
@@ -81,53 +87,33 @@ class MicroKernel:
     unroll: int
     tall: Buffer
     panel: Panel
-    prefetch: Prefetch | None
 
-    def run(
-        self,
-        rows: Sequence[Index],
-        bounds: tuple[Index, Index],
-        first_step: Index,
-        sums: Sequence[Vector] | None = None,
-    ) -> list[Vector]:
-        """Returns the sums, row by row, of the tall rows that start at `rows`.
-
-        `bounds` are those of the outermost loop. `first_step` is where the prefetch stands when that loop is at 0.
-        """
+    def run(self, rows: Rows, bounds: Bounds, first_step: Index, sums: Sums = ()) -> Sums:
+        """`bounds` are those of the outermost loop. `first_step` is where the prefetch stands when that is at 0."""
         count = len(rows) * len(spans(self.panel.columns, self.lanes))
         start = sums or [self.code.zeros(self.lanes, self.dtype)] * count
         return self._loop(0, bounds, rows, self.panel.start, first_step, start)
 
-    def _loop(
-        self,
-        depth: int,
-        bounds: tuple[Index, Index],
-        rows: Sequence[Index],
-        wide: Index,
-        step: Index,
-        sums: Sequence[Vector],
-    ) -> list[Vector]:
+    def _loop(self, depth: int, bounds: Bounds, rows: Rows, wide: Index, step: Index, sums: Sums) -> Sums:
         level, inner = self.levels[depth], self.levels[depth + 1 :]
 
-        def body(counter: Index, sums: Sequence[Vector]) -> Sequence[Vector]:
+        def body(counter: Index, sums: Sums) -> Sums:
             moved, at = [row + counter * level.tall for row in rows], wide + counter * level.wide
             now = step + counter * math.prod(other.extent for other in inner)
             if inner:
                 return self._loop(depth + 1, (0, inner[0].extent), moved, at, now, sums)
-            if self.prefetch:
-                self.prefetch.write(self.code, now, self.unroll)
+            if self.panel.prefetch:
+                self.panel.prefetch.write(self.code, now, self.unroll)
             for ahead in range(self.unroll):
                 sums = self._step([row + ahead * level.tall for row in moved], at + ahead * level.wide, sums)
             return sums
 
         return self.code.fold((*bounds, 1 if inner else self.unroll), sums, body)
 
-    def _step(self, rows: Sequence[Index], wide: Index, sums: Sequence[Vector]) -> list[Vector]:
+    def _step(self, rows: Rows, wide: Index, sums: Sums) -> Sums:
         code, panel, widen = self.code, self.panel, partial(self.code.convert, dtype=self.dtype)
-        vectors = [
-            widen(code.load(panel.buffer, wide + first, self.lanes, None if panel.is_padded else count))
-            for first, count in spans(panel.columns, self.lanes)
-        ]
+        columns = spans(round_up(panel.columns, self.lanes) if panel.is_padded else panel.columns, self.lanes)
+        vectors = [widen(code.load(panel.buffer, wide + first, self.lanes, count)) for first, count in columns]
         updated: list[Vector] = []
         for row in rows:
             element = widen(code.load(self.tall, row, self.lanes, stride=0))

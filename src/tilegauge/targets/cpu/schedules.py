@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -69,9 +70,8 @@ class ScheduleSpace:
         summed = {len(self._extents) - 1: 4} if not self._root.parallel[-1] else {}
         across = max(others[-2:], key=self._extents.__getitem__, default=along)
         # IREE's vectors run several times slower unless their width is a power of two.
-        for rows, vectors in (
-            ((6, 2), (4, 2), (8, 1)) if self._cpu.registers < 32 else ((8, 2), (6, 4), (4, 4), (12, 2))
-        ):
+        tiles = ((6, 2), (4, 2), (8, 1)) if self._cpu.registers < 32 else ((8, 2), (6, 4), (4, 4), (12, 2))
+        for rows, vectors in tiles:
             yield {**summed, across: rows, along: vectors * self._lanes}
 
     def _plain_tiles(self) -> Iterator[dict[int, int]]:
@@ -145,9 +145,7 @@ class ScheduleSpace:
             parallel = tuple(size if loop in self._parallel else 0 for loop, size in enumerate(config.vector))
             levels = {"vector_common_parallel": parallel}
             if parallel != config.vector:
-                levels["vector_reduction"] = tuple(
-                    size - own for size, own in zip(config.vector, parallel, strict=True)
-                )
+                levels["vector_reduction"] = tuple(map(operator.sub, config.vector, parallel))
             others = [self._like_root(op, config.vector) for op in dispatch.ops]
             sizes = zip(root.extents, config.vector, strict=True)
             peels = root.is_contraction or any(extent is None or extent % size for extent, size in sizes)
@@ -161,13 +159,8 @@ class ScheduleSpace:
         """The other passes of a softmax or a norm, over the same loops, get the root's sizes at their own levels."""
         if op.extents != self._root.extents or not op.levels or all(self._root.parallel):
             return None
-        levels = {level: sizes for level, sizes in op.levels.items() if level.startswith("vector")}
-        return _lowering_config(
-            {
-                level: [size if own else 0 for size, own in zip(vector, sizes, strict=True)]
-                for level, sizes in levels.items()
-            }
-        )
+        levels = {level: zip(vector, own, strict=True) for level, own in op.levels.items() if "vector" in level}
+        return _lowering_config({level: [size if own else 0 for size, own in pairs] for level, pairs in levels.items()})
 
 
 def _lowering_config(levels: Mapping[str, Sequence[int]]) -> str:

@@ -16,9 +16,8 @@ from tilegauge.targets.cpu.schedules import schedules_of
 from tilegauge.targets.cpu.stock import KERNEL_STOCK, model_stock, with_stock_flags
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.plans import PlanSpace
-from tilegauge.targets.space import Knobs
+from tilegauge.targets.space import Knobs, mixed
 
-# Each further seed of a rewrite counts as this much slower, so that the other rewrites get their turn.
 _REPEAT_PENALTY = 0.12
 _HOPELESS = 3.0  # times the cycles of the best seed
 
@@ -33,19 +32,15 @@ class MatchSpace:
 
     @cached_property
     def _seeds(self) -> list[CpuConfig]:
-        ranked = [
-            (cycles * (1 + _REPEAT_PENALTY * place), config)
-            for rewrite in self._rewrites.values()
-            for place, (cycles, config) in enumerate(sorted(rewrite.seeds(), key=lambda seed: seed[0]))
-        ]
-        ranked.sort(key=lambda seed: seed[0])
+        ranked = mixed((rewrite.seeds() for rewrite in self._rewrites.values()), _REPEAT_PENALTY)
         return [config for cycles, config in ranked if cycles <= _HOPELESS * ranked[0][0]]
 
     def seeds(self) -> list[CpuConfig]:
         return self._seeds
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        return self._rewrites[config.form].neighbours(config) if config.along else []
+        moves = self._rewrites[config.form].neighbours(config) if config.along else []
+        return [near for near in dict.fromkeys(moves) if near != config]
 
     def restore(self, knobs: Knobs) -> CpuConfig:
         return CpuConfig(**knobs)

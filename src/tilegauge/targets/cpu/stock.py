@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilegauge.ir.ops import Op
 from tilegauge.targets.cpu.target import Cpu
 
+_TO_CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
 FLAGS = {
     "default": (),
     # At O3 IREE fuses more than fits its usual limit, and then refuses to compile.
@@ -13,17 +14,11 @@ FLAGS = {
     "early_data_tiling": ("--iree-opt-experimental-early-data-tiling",),
     "ukernels": ("--iree-llvmcpu-enable-ukernels=all",),
     "im2col": ("--iree-global-opt-use-im2col-for-convs",),
-    "channels_last": (
-        "--iree-preprocessing-pass-pipeline=builtin.module(iree-preprocessing-convert-conv-to-channels-last)",
-    ),
+    "channels_last": (f"--iree-preprocessing-pass-pipeline=builtin.module({_TO_CHANNELS_LAST})",),
     # Winograd's filters are larger than those that they are made from, and would be made anew in each call.
     "rewritten": ("--iree-opt-const-expr-max-size-increase-threshold=1073741824",),
 }
-KERNEL_STOCK = {
-    "default": ("default",),
-    "data_tiling": ("data_tiling",),
-    "o3_data_tiling_im2col": ("o3", "data_tiling", "im2col"),
-}
+KERNEL_STOCK = {"_".join(names): names for names in (["default"], ["data_tiling"], ["o3", "data_tiling", "im2col"])}
 
 
 def with_stock_flags(cpu: Cpu, options: Sequence[str]) -> tuple[str, ...]:

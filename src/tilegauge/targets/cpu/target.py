@@ -62,15 +62,8 @@ def detect_cpu(settings: Settings, host: Host) -> tuple[Toolchain, Cpu]:
     # The bindings do not open a target attribute, and the compiler may be of another release than they are.
     found = dict(re.findall(r'\b(cpu|cpu_features|native_vector_size|target_triple) = "?([^" ]*)', child.output))
     # A later word on a feature overrides an earlier one.
-    features = {word[1:]: word[0] for word in found.get("cpu_features", "").split(",") if word}
-    return toolchain, Cpu(
-        flags,
-        found.get("cpu", ""),
-        found.get("target_triple", ""),
-        frozenset(name for name, sign in features.items() if sign == "+"),
-        int(found.get("native_vector_size", 16)),
-        host.machine.l1_bytes,
-        host.machine.l2_bytes,
-        settings.threads,
-        frozenset(name for name, sign in features.items() if sign == "-"),
-    )
+    signs = {word[1:]: word[0] for word in found.get("cpu_features", "").split(",") if word}
+    has, lacks = (frozenset(name for name in signs if signs[name] == sign) for sign in "+-")
+    name, triple, machine = found.get("cpu", ""), found.get("target_triple", ""), host.machine
+    sizes = int(found.get("native_vector_size", 16)), machine.l1_bytes, machine.l2_bytes
+    return toolchain, Cpu(flags, name, triple, has, *sizes, settings.threads, lacks)

@@ -45,9 +45,9 @@ class Tiler:
     depth: int
     element_bytes: int
     innermost: int  # the extent of the loop that is unrolled
-    block_step: int  # a block of the reduction is a multiple of this many steps; 0 if it cannot have blocks
     most_rows: int
-    wide_is_constant: bool
+    block_step: int = 0  # a block of the reduction is a multiple of this many steps; 0 if it cannot have blocks
+    wide_is_constant: bool = False
     copies_panels: bool = False  # each workgroup, into memory of its own
     wide_copy_cycles: float = 0.0  # that each row of workgroups spends on preparing the wide operand
     tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
@@ -84,9 +84,8 @@ class Tiler:
         def cycles(tile: tuple[int, int]) -> float:
             return self.cycles(self._shared_out(CpuConfig("", "", *tile))[0])
 
-        return sorted(
-            sorted(tiles, key=lambda tile: self._step_cycles(*tile))[: 2 * _REGISTER_TILES_TRIED], key=cycles
-        )[:_REGISTER_TILES_TRIED]
+        tiles.sort(key=lambda tile: self._step_cycles(*tile))
+        return sorted(tiles[: 2 * _REGISTER_TILES_TRIED], key=cycles)[:_REGISTER_TILES_TRIED]
 
     def cycles(self, config: CpuConfig) -> float:
         """Returns how long the dispatch should take on all threads."""
@@ -119,9 +118,7 @@ class Tiler:
         config = self.fitted(replace(config, cache_depth=block, unroll=math.ceil(_FMAS_IN_A_LOOP / vectors)))
         heights = {round_up(math.ceil(self.rows / count), config.vector_rows) for count in _GROUP_COUNTS}
         widths = {round_up(math.ceil(self.columns / count), config.vector_columns) for count in _GROUP_COUNTS}
-        ways = [
-            replace(config, workgroup_rows=rows, workgroup_columns=columns) for rows in heights for columns in widths
-        ]
+        ways = [replace(config, workgroup_rows=tall, workgroup_columns=wide) for tall in heights for wide in widths]
         return sorted(ways, key=self.cycles)
 
     def seeds(self, template: CpuConfig) -> list[Rated]:
@@ -140,16 +137,13 @@ class Tiler:
         block = 0
         if config.cache_depth and self.block_step:
             block = even_tile(self.depth, config.cache_depth, math.lcm(self.block_step, self._lanes, unroll))
-        return replace(
-            config,
-            unroll=unroll,
-            cache_depth=block if block < self.depth else 0,
-            workgroup_rows=even_tile(self.rows, config.workgroup_rows, config.vector_rows),
-            workgroup_columns=even_tile(self.columns, config.workgroup_columns, config.vector_columns),
-        )
+        rows = even_tile(self.rows, config.workgroup_rows, config.vector_rows)
+        columns = even_tile(self.columns, config.workgroup_columns, config.vector_columns)
+        block = block if block < self.depth else 0
+        return replace(config, unroll=unroll, cache_depth=block, workgroup_rows=rows, workgroup_columns=columns)
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        return [near for near in dict.fromkeys(map(self.fitted, self._moves(config))) if near != config]
+        return list(map(self.fitted, self._moves(config)))
 
     def _moves(self, config: CpuConfig) -> Iterator[CpuConfig]:
         """Yields the changes that tend to matter most first."""

@@ -6,16 +6,14 @@ ARCH_FLAGS = {"vulkan": "--iree-vulkan-target", "cuda": "--iree-cuda-target", "r
 # Vulkan's is IREE's own default, which every driver runs.
 USUAL = {"vulkan": "vp_android_baseline_2022", "cuda": "sm_80", "rocm": "gfx942"}
 # IREE cannot list what it takes, so these are put to it when a name is refused.
+_GFX = ("908", "90a", 942, 950, 1010, 1030, 1100, 1101, 1102, 1103, 1150, 1151, 1200, 1201, 1250)
 CANDIDATES = {
     "vulkan": (
         *(USUAL["vulkan"], "llvmpipe", "adreno", "valhall4", "arm5gen", "videocore_vii"),
         *("rdna1", "rdna2", "rdna3", "rdna4", "pascal", "volta", "turing", "ampere", "ada"),
     ),
     "cuda": tuple(f"sm_{number}" for number in (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120, 121)),
-    "rocm": tuple(
-        f"gfx{number}"
-        for number in ("908", "90a", 942, 950, 1010, 1030, 1100, 1101, 1102, 1103, 1150, 1151, 1200, 1201, 1250)
-    ),
+    "rocm": tuple(f"gfx{number}" for number in _GFX),
 }
 # IREE gives these the A100's figure, and a kernel that took it at its word would not launch.
 SHARED_BYTES = {"sm_86": 99 << 10}

@@ -93,12 +93,9 @@ def write_source(program: Program, windows: str, slices: int, dtype: DType, exte
     if extents != loops.extents:
         operands = (Operand.over(o.dtype, extents, o.loops) for o in (loops.lhs, loops.rhs, loops.result))
         tiled = Loops(extents, *operands)  # type: ignore[arg-type]
-    lhs, rhs = (
-        _enlarged(fn, fn.reshape(value, operand.type.shape), larger.type)
-        for value, operand, larger in zip(
-            _operands(fn, program.loops, windows), (loops.lhs, loops.rhs), (tiled.lhs, tiled.rhs), strict=True
-        )
-    )
+    lhs, rhs = _operands(fn, program.loops, windows)
+    lhs = _enlarged(fn, fn.reshape(lhs, loops.lhs.type.shape), tiled.lhs.type)
+    rhs = _enlarged(fn, fn.reshape(rhs, loops.rhs.type.shape), tiled.rhs.type)
     bias = fn.reshape(fn.arguments[2], whole.bias.type.shape) if whole.bias else None
 
     def product() -> Value:

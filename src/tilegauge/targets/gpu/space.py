@@ -16,6 +16,8 @@ from tilegauge.targets.gpu.layouts import product_loops, write_source
 from tilegauge.targets.gpu.model import cycles
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.gpu.tiling import Family, Tiling
+from tilegauge.targets.space import mixed
+from tilegauge.targets.target import Target
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors
@@ -23,16 +25,37 @@ _SLICES = (2, 3, 4, 8, 16, 32)
 _SHORTEST_SLICE = 64
 _LARGEST_COPY_BYTES = 1 << 30
 _SEEDS_OF_A_FAMILY = 4
-# Each further seed of a family counts as this much slower, so that other families get their turn.
 _REPEAT_PENALTY = 0.25
 
 
-class GpuSpace:
+class DefaultSpace:
+    """The compiler's own configuration alone, for a target that takes no tile sizes."""
+
+    def __init__(self, target: Target, program: Program) -> None:
+        self._flags, self._program = target.flags, program
+
+    def stock(self) -> list[GpuConfig]:
+        return [GpuConfig("default")]
+
+    def seeds(self) -> list[GpuConfig]:
+        return []
+
+    def neighbours(self, config: GpuConfig) -> list[GpuConfig]:
+        return []
+
+    def restore(self, knobs: Mapping[str, Any]) -> GpuConfig:
+        return GpuConfig(**knobs)
+
+    def build(self, config: GpuConfig) -> Build:
+        return Build(self._program.source, self._flags, (), self._program.function, self._program.launches)
+
+
+class GpuSpace(DefaultSpace):
     """A family is a configuration without its sizes."""
 
     def __init__(self, gpu: Gpu, program: Program) -> None:
-        self._gpu, self._program = gpu, program
-        self._in_place = program.match is not None
+        super().__init__(gpu, program)
+        self._gpu, self._in_place = gpu, program.match is not None
         self._loops: dict[tuple[str, int], Loops] = {}
         self._neighbours: dict[GpuConfig, list[GpuConfig]] = {}
 
@@ -88,13 +111,8 @@ class GpuSpace:
             return [0]
         if self._gpu.is_spirv and family.instruction:
             return [0]  # IREE finds no cooperative matrices in a sliced operand
-        return [0] + [
-            count
-            for count in _SLICES
-            if loops.depth % count == 0
-            and loops.depth // count >= _SHORTEST_SLICE
-            and 4 * count * loops.result.type.elements <= _LARGEST_COPY_BYTES
-        ]
+        most = min(loops.depth // _SHORTEST_SLICE, _LARGEST_COPY_BYTES // (4 * loops.result.type.elements))
+        return [0, *(count for count in _SLICES if loops.depth % count == 0 and count <= most)]
 
     def choices(self, config: GpuConfig) -> dict[str, list[Any]]:
         """Returns the values, in order, that each knob takes in this family. Not all their combinations fit."""
@@ -121,9 +139,6 @@ class GpuSpace:
             "prefetch": [False, True] if self._gpu.target == "rocm" and family.instruction else [False],
         }
 
-    def stock(self) -> list[GpuConfig]:
-        return [GpuConfig("default")]
-
     def _family_seeds(self, family: GpuConfig) -> list[tuple[float, GpuConfig]]:
         """Returns the family's best configurations by the cost model, one for each size of tile, with their costs."""
         choices, simt = self.choices(family), not family.instruction
@@ -145,23 +160,16 @@ class GpuSpace:
                     best[m, n] = time, config
         ranked = sorted(best.values(), key=lambda pair: pair[0])
         # Slices let large tiles fill the device, so they are tried on more than the best.
-        split = [
-            (cycles(tiling), tiling.config)
-            for _, config in ranked[: 4 * _SEEDS_OF_A_FAMILY]
-            for count in choices["slices"][1:]
-            if not (tiling := self.tiling(replace(config, slices=count))).misfit()
-        ]
-        split.sort(key=lambda pair: pair[0])
-        return sorted([*ranked[:_SEEDS_OF_A_FAMILY], *split[:1]], key=lambda pair: pair[0])
+        bests = [config for _, config in ranked[: 4 * _SEEDS_OF_A_FAMILY]]
+        sliced = [self.tiling(replace(config, slices=count)) for config in bests for count in choices["slices"][1:]]
+        split = sorted(
+            ((cycles(tiling), tiling.config) for tiling in sliced if not tiling.misfit()), key=lambda p: p[0]
+        )
+        return [*ranked[:_SEEDS_OF_A_FAMILY], *split[:1]]
 
     @cached_property
     def _seeds(self) -> list[GpuConfig]:
-        ranked = [
-            (time * (1 + _REPEAT_PENALTY * position), config)
-            for family in self.families
-            for position, (time, config) in enumerate(self._family_seeds(family))
-        ]
-        return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
+        return [config for _, config in mixed(map(self._family_seeds, self.families), _REPEAT_PENALTY)]
 
     def seeds(self) -> list[GpuConfig]:
         return self._seeds
@@ -186,12 +194,8 @@ class GpuSpace:
             for value in [*[v for v in values if v < now][-1:], *[v for v in values if v > now][:1]]:
                 yield replace(config, **{name: value})
 
-    def restore(self, knobs: Mapping[str, Any]) -> GpuConfig:
-        return GpuConfig(**knobs)
-
     def build(self, config: GpuConfig) -> Build:
-        program = self._program
-        build = Build(program.source, self._gpu.flags, function=program.function, launches=program.launches)
+        program, build = self._program, super().build(config)
         if config.form == "default":
             return build
         tiling, source = self.tiling(config), program.source

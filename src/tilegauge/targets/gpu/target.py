@@ -112,17 +112,8 @@ def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
     if target == "cuda" and int(re.sub(r"\D", "", name) or 0) < 80:
         instructions = ()  # IREE lists Ampere's, which LLVM then cannot select
     is_software = "type: cpu" in device
-    return toolchain, Gpu(
-        flags,
-        name,
-        target,
-        numbers("subgroup_size_choices")[0],
-        numbers("max_thread_count_per_workgroup")[0],
-        tuple(numbers("max_workgroup_sizes")),
-        archs.SHARED_BYTES.get(name) or numbers("max_workgroup_memory_bytes")[0],
-        instructions,
-        frozenset(numbers("storage")),
-        settings.threads if is_software else next(iter(numbers("wgp_count")), _USUAL_CORES),
-        is_software,
-        device.partition("\n")[0],
-    )
+    threads = numbers("subgroup_size_choices")[0], numbers("max_thread_count_per_workgroup")[0]
+    shared_bytes = archs.SHARED_BYTES.get(name) or numbers("max_workgroup_memory_bytes")[0]
+    limits = *threads, tuple(numbers("max_workgroup_sizes")), shared_bytes, instructions, frozenset(numbers("storage"))
+    cores = settings.threads if is_software else next(iter(numbers("wgp_count")), _USUAL_CORES)
+    return toolchain, Gpu(flags, name, target, *limits, cores, is_software, device.partition("\n")[0])

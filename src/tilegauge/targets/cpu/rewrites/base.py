@@ -1,10 +1,12 @@
 """What a rewrite is."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
 from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.executable import Executable, Index
 from tilegauge.ir.matching import Match
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
@@ -27,8 +29,14 @@ class Rewrite(ABC):
 
     @abstractmethod
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        """Returns the configurations that are one change away, the most promising first."""
+        """Returns the configurations that are one change away, the most promising first. Repeats do no harm."""
 
     @abstractmethod
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         """Writes the dispatches that compute the match from its arguments, and returns the result."""
+
+    def executable(self, operands: Sequence[Value], rows: int, config: CpuConfig) -> tuple[Executable, Index, Index]:
+        """Starts a dispatch whose workgroups share out `rows`. Returns it with a workgroup's first row and its end."""
+        each = config.workgroup_rows
+        code = Executable([value.type for value in operands], [self.match.result_type], math.ceil(rows / each))
+        return code, code.workgroup * each, code.least(code.workgroup * each + each, rows)

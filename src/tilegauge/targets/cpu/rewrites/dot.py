@@ -45,29 +45,20 @@ class Dot(Rewrite):
     def _tiles(self, config: CpuConfig) -> list[CpuConfig]:
         count, most = math.prod(self._results.values()), self.match.loops.depth // self.lanes
         tiles = dict.fromkeys((min(rows, count), min(vectors, most) * self.lanes) for rows, vectors in _TILES)
-        return [
-            replace(
-                config,
-                vector_rows=rows,
-                vector_columns=columns,
-                workgroup_rows=even_tile(count, config.workgroup_rows, rows),
-            )
-            for rows, columns in tiles
-        ]
+        shaped = [replace(config, vector_rows=rows, vector_columns=columns) for rows, columns in tiles]
+        return [replace(c, workgroup_rows=even_tile(count, c.workgroup_rows, c.vector_rows)) for c in shaped]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         count, rows = math.prod(self._results.values()), config.workgroup_rows
         sizes = (even_tile(count, size, config.vector_rows) for size in (4 * rows, rows // 4, 2 * rows, rows // 2))
-        moves = [*(replace(config, workgroup_rows=size) for size in sizes), *self._tiles(config)]
-        return [near for near in dict.fromkeys(moves) if near != config]
+        return [*(replace(config, workgroup_rows=size) for size in sizes), *self._tiles(config)]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, count = self.match, math.prod(self._results.values())
         assert match.rhs
         operands = [arguments[match.lhs.argument], arguments[match.rhs.argument], *epilogue_values(match, arguments)]
-        code = Executable([value.type for value in operands], [match.result_type], -(-count // config.workgroup_rows))
-        first = code.workgroup * config.workgroup_rows
-        with code.loop(first, code.least(first + config.workgroup_rows, count), config.vector_rows) as row:
+        code, first, end = self.executable(operands, count, config)
+        with code.loop(first, end, config.vector_rows) as row:
             code.piece(row, count, config.vector_rows, partial(self._tile, code, config.vector_columns, row))
         return fn.dispatch(f"dot_{count}x{match.loops.depth}", code, operands, match.loops.flops)[0]
 
@@ -81,19 +72,15 @@ class Dot(Rewrite):
             sums = list(sums)
             for row, position in enumerate(positions):
                 for number, (first, count) in enumerate(spans(length, lanes), row * vectors):
-                    left, right = (
-                        code.convert(
-                            code.load(buffer, position(own) + own.offset + at + first, lanes, count), self.dtype
-                        )
-                        for buffer, own in zip(code.inputs, accesses, strict=False)
-                    )
+                    starts = [position(own) + own.offset + at + first for own in accesses]
+                    left, right = (code.load(code.inputs[side], starts[side], lanes, count) for side in (0, 1))
+                    left, right = code.convert(left, self.dtype), code.convert(right, self.dtype)
                     sums[number] = code.multiply_add(left, right, sums[number])
             return sums
 
         whole = depth - depth % width
-        sums = step(
-            whole, code.fold((0, whole, width), [code.zeros(lanes, self.dtype)] * rows * vectors, step), depth % width
-        )
+        sums = code.fold((0, whole, width), [code.zeros(lanes, self.dtype)] * rows * vectors, step)
+        sums = step(whole, sums, depth % width)
         finisher = Finisher(code, match, along="")
         for row, position in enumerate(positions):
             total = code.across(match.combiner, sums[row * vectors : (row + 1) * vectors])

@@ -49,9 +49,8 @@ class Packed(Rewrite):
 
     def _tiler(self, contraction: Contraction) -> Tiler:
         levels = contraction.levels(0 if self.panels(contraction) == "in place" else self.lanes)
-        strides = [
-            stride * contraction.tall.dtype.size_bytes for _, stride in contraction.tall.access.runs(contraction.rows)
-        ]
+        tall = contraction.tall
+        strides = [stride * tall.dtype.size_bytes for _, stride in tall.access.runs(contraction.rows)]
         is_crowded = len(strides) > 1 or any(stride % ALIASING_BYTES == 0 for stride in strides)
         return Tiler(
             self.cpu,
@@ -70,9 +69,7 @@ class Packed(Rewrite):
         for side, contraction in self._contractions.items():
             scattered = self.match.result_type.elements if self.match.result.stride(contraction.along) > 1 else 0
             extra = scattered * _SCATTER_CYCLES / self.cpu.threads
-            seeds += [
-                (cycles + extra, config) for cycles, config in self._tilers[side].seeds(CpuConfig(self.name, side))
-            ]
+            seeds += [(cycles + extra, seed) for cycles, seed in self._tilers[side].seeds(CpuConfig(self.name, side))]
         return seeds
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:

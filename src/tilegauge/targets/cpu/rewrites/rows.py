@@ -41,15 +41,13 @@ class Rows(Rewrite):
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         rows = config.workgroup_rows
         moves = [replace(config, workgroup_rows=even_tile(self._shape[0], size, 1)) for size in (4 * rows, rows // 2)]
-        moves.append(replace(config, vector_columns=self.lanes * 2))
-        return [near for near in dict.fromkeys(moves) if near != config]
+        return [*moves, replace(config, vector_columns=self.lanes * 2)]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, (rows, columns) = self.match, self._shape
         operands = [arguments[match.lhs.argument], *epilogue_values(match, arguments)]
-        code = Executable([value.type for value in operands], [match.result_type], -(-rows // config.workgroup_rows))
-        first = code.workgroup * config.workgroup_rows
-        with code.loop(first, code.least(first + config.workgroup_rows, rows)) as number:
+        code, first, end = self.executable(operands, rows, config)
+        with code.loop(first, end) as number:
             row = _Row(self, code, number)
             for position, step in enumerate(match.epilogue, 1):
                 if isinstance(step, RowReduction):

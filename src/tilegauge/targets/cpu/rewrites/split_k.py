@@ -51,24 +51,17 @@ class SplitK(Rewrite):
             return replace(operand, access=replace(operand.access, strides=strides))
 
         assert match.rhs
+        sliced = replace(match, loops=replace(loops, extents=extents, result=partial), epilogue=())
         return replace(
-            match,
-            loops=replace(loops, extents=extents, result=partial),
-            lhs=cut(match.lhs),
-            rhs=cut(match.rhs),
-            result=Access.of(partial),
-            result_type=partial.type,
-            epilogue=(),
+            sliced, lhs=cut(match.lhs), rhs=cut(match.rhs), result=Access.of(partial), result_type=partial.type
         )
-
-    def _ours(self, config: CpuConfig) -> CpuConfig:
-        return replace(config, form=self.name, slices=self._slices)
 
     def seeds(self) -> list[Rated]:
         if not self._slices:
             return []
         adding = 2 * self._products.match.result_type.size_bytes / COPIED_BYTES_PER_CYCLE + _SECOND_DISPATCH_CYCLES
-        return [(cycles + adding, self._ours(config)) for cycles, config in self._products.seeds()]
+        seeds = self._products.seeds()
+        return [(cycles + adding, replace(seed, form=self.name, slices=self._slices)) for cycles, seed in seeds]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         return self._products.neighbours(config)

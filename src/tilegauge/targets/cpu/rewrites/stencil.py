@@ -58,8 +58,8 @@ class Stencil(Rewrite):
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         count, rows = math.prod(self._rows.values()), config.workgroup_rows
         moves = [replace(config, vector_rows=min(pixels, self._width)) for pixels in (4, 14, 2)]
-        moves[1:1] = [replace(config, workgroup_rows=even_tile(count, size, 1)) for size in (4 * rows, rows // 2)]
-        return [near for near in dict.fromkeys(moves) if near != config]
+        shared = [replace(config, workgroup_rows=even_tile(count, size, 1)) for size in (4 * rows, rows // 2)]
+        return [moves[0], *shared, *moves[1:]]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, count = self.match, math.prod(self._rows.values())
@@ -69,14 +69,13 @@ class Stencil(Rewrite):
             weights = Contraction(match, match.lhs, match.rhs, self._along, batch={}, rows={}, depth=depth)
             operands.append(constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument]))
         operands += epilogue_values(match, arguments)
-        code = Executable([value.type for value in operands], [match.result_type], -(-count // config.workgroup_rows))
-        first, pixels = code.workgroup * config.workgroup_rows, config.vector_rows
+        (code, first, end), pixels = self.executable(operands, count, config), config.vector_rows
         inner = self._inner_tiles(pixels)
 
         def tile(row: Index, pixel: Index, pixels: int) -> None:
             in_vectors(code, self._channels, self.lanes, partial(self._tile, code, row, pixel, pixels))
 
-        with code.loop(first, code.least(first + config.workgroup_rows, count)) as row:
+        with code.loop(first, end) as row:
             for start in range(0, self._width, pixels):
                 if start not in inner:
                     tile(row, start, min(pixels, self._width - start))
@@ -89,11 +88,9 @@ class Stencil(Rewrite):
     def _inner_tiles(self, pixels: int) -> list[int]:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
         last_tap = self.match.loops.size(self._taps) - 1
+        starts, inside = range(0, self._width - pixels + 1, pixels), range(self._axis.extent)
         return [
-            start
-            for start in range(0, self._width - pixels + 1, pixels)
-            if self._column(start, 0, 0) in range(self._axis.extent)
-            and self._column(start, pixels - 1, last_tap) in range(self._axis.extent)
+            at for at in starts if self._column(at, 0, 0) in inside and self._column(at, pixels - 1, last_tap) in inside
         ]
 
     def _column(self, first: Index, pixel: int, tap: int) -> Index:
@@ -139,9 +136,7 @@ class Stencil(Rewrite):
 
         def step(tap_row: Index, totals: Sequence[Vector]) -> list[Vector]:
             start, inside = self._image_row(code, {**counters, **counters_of(self._tap_rows, tap_row)})
-            return code.choose(
-                inside, partial(add_row, tap_row, totals, start), partial(add_row, tap_row, totals, None)
-            )
+            return code.branch(inside, *(partial(add_row, tap_row, totals, at) for at in (start, None)))
 
         empty = code.zeros(lanes, self.dtype)
         if match.combiner == "arith.maximumf":

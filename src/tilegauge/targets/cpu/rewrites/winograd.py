@@ -73,19 +73,10 @@ class Winograd(Rewrite):
     def _tiler(self) -> Tiler:
         tiles, loops = math.prod(self._grid), self.match.loops
         channels, filters = loops.lhs.type.shape[-1], loops.result.type.shape[-1]
-        return Tiler(
-            self.cpu,
-            1,
-            tiles,
-            filters,
-            _POINTS * channels,
-            element_bytes=self.dtype.size_bytes,
-            innermost=channels,
-            block_step=0,
-            most_rows=8,
-            wide_is_constant=self.match.constant_weights,
-            tall_copy_cycles=tiles * channels / self.lanes * _TRANSFORM_CYCLES,
-        )
+        sizes = 1, tiles, filters, _POINTS * channels
+        tiler = Tiler(self.cpu, *sizes, self.dtype.size_bytes, innermost=channels, most_rows=8)
+        transforms = tiles * channels / self.lanes * _TRANSFORM_CYCLES
+        return replace(tiler, wide_is_constant=self.match.constant_weights, tall_copy_cycles=transforms)
 
     def _blocked(self, config: CpuConfig, rows: int) -> CpuConfig:
         return replace(config, cache_rows=even_tile(config.workgroup_rows, rows, config.vector_rows))
@@ -108,8 +99,8 @@ class Winograd(Rewrite):
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         moves = [self._blocked(near, config.cache_rows) for near in self._tiler.neighbours(config)]
-        moves[1:1] = [self._blocked(config, rows) for rows in (config.cache_rows * 2, config.cache_rows // 2)]
-        return [near for near in dict.fromkeys(moves) if near != config]
+        blocks = [self._blocked(config, rows) for rows in (config.cache_rows * 2, config.cache_rows // 2)]
+        return [*moves[:1], *blocks, *moves[1:]]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, tiler, width = self.match, self._tiler, config.vector_columns
@@ -126,16 +117,14 @@ class Winograd(Rewrite):
         first_row = code.workgroup // column_groups * config.workgroup_rows
         end_row = code.least(first_row + config.workgroup_rows, tiler.rows)
         first_column = code.workgroup % column_groups * config.workgroup_columns
+        end_column = code.least(first_column + config.workgroup_columns, tiler.columns)
         with code.loop(first_row, end_row, config.cache_rows) as first:
             block = _Block(self, code, config, first, code.least(first + config.cache_rows, end_row), planes)
             block.transform_image()
-            with code.loop(
-                first_column, code.least(first_column + config.workgroup_columns, tiler.columns), width
-            ) as at:
+            with code.loop(first_column, end_column, width) as at:
                 code.piece(at, tiler.columns, width, partial(block.panel, at))
-        return fn.dispatch(
-            f"winograd_{tiler.rows}x{tiler.columns}x{tiler.innermost}", code, operands, match.loops.flops
-        )[0]
+        name = f"winograd_{tiler.rows}x{tiler.columns}x{tiler.innermost}"
+        return fn.dispatch(name, code, operands, match.loops.flops)[0]
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
         """Transforms the filters into a panel for each point and group of columns."""
@@ -154,10 +143,8 @@ class Winograd(Rewrite):
 
         def transform(channel: Index, column: Index, count: int) -> None:
             start = channel * deep + (first + column) * across + access.offset
-            taps = [
-                [code.convert(code.load(code.inputs[0], at, self.lanes, count, across), self.dtype) for at in row]
-                for row in ([start + y * down + x * right for x in range(3)] for y in range(3))
-            ]
+            load = partial(code.load, code.inputs[0], lanes=self.lanes, count=count, stride=across)
+            taps = [[code.convert(load(start + y * down + x * right), self.dtype) for x in range(3)] for y in range(3)]
             store(channel, column, _transformed(code, _filter_line, taps))
 
         def panel(columns: int) -> None:
@@ -220,16 +207,9 @@ class _Block:
             start = (column // width * _POINTS + point) * channels * width
             steps = config.cache_rows // config.vector_rows * channels
             ahead = Prefetch(code.inputs[1], start + channels * width, 1, channels * width, 0, steps)
-            kernel = MicroKernel(
-                code,
-                [Level(channels, 1, width)],
-                self._lanes,
-                self._rewrite.dtype,
-                config.unroll,
-                code.outputs[1],
-                Panel(code.inputs[1], start, columns, is_padded=True),
-                ahead if config.prefetch else None,
-            )
+            panel = Panel(code.inputs[1], start, columns, is_padded=True, prefetch=ahead if config.prefetch else None)
+            levels, dtype = [Level(channels, 1, width)], self._rewrite.dtype
+            kernel = MicroKernel(code, levels, self._lanes, dtype, config.unroll, code.outputs[1], panel)
             with code.loop(self._first, self._end, config.vector_rows) as tile:
                 tiles = math.prod(self._rewrite._grid)
                 code.piece(tile, tiles, config.vector_rows, partial(self._multiply, kernel, point, tile))
@@ -257,4 +237,4 @@ class _Block:
             fits_down = not (y and height % 2) or code.below(top + y, height)
             fits_across = not (x and width % 2) or code.below(left + x, width)
             finish = partial(finisher.finish, vector, partial(position_of, counters), count)
-            code.branch(code.both(fits_down, fits_across), finish, lambda: None)
+            code.branch(code.both(fits_down, fits_across), finish)

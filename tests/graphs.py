@@ -1,0 +1,30 @@
+"""Small ONNX models, from ONNX's text form."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+
+def normal(*shape, dtype=np.float32):
+    """The same values for the same shape."""
+    return np.random.default_rng(zlib.crc32(repr(shape).encode())).standard_normal(shape).astype(dtype)
+
+
+def onnx_model(text, opset=17, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    return model
+
+
+def save_onnx(text, path="model.onnx", opset=17, **weights):
+    onnx.save(onnx_model(text, opset, **weights), path)
+    return Path(path)
+
+
+def onnx_answers(path, inputs):
+    session = onnxruntime.InferenceSession(path)
+    return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})
