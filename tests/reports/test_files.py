@@ -110,7 +110,7 @@ def test_tune_says_why_it_stopped_and_when_verbose_where_its_time_went(cli, monk
     quiet, verbose = (cli(f"tune matmul --m 4 --n 4 --k 4 {flag}") for flag in ("", "-v"))
     assert "net: More search no longer paid." in quiet.out and " rewrite_3_packed_196x256x1024" in quiet.out
     assert verbose.out == quiet.out and "compiling" not in quiet.err
-    assert re.search(r"compiling +30.0 +75%\ntiming +10.0 +25%", verbose.err)
+    assert re.search(r"compiling +30.0 +75.0%\ntiming +10.0 +25.0%", verbose.err)
 
 
 @pytest.mark.parametrize("verb", ["bench", "tune", "profile", "compare"])

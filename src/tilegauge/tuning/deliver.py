@@ -26,6 +26,7 @@ _SLOW_ROUND_SHARE = 0.03  # of the budget; from here on, fewer rounds than an in
 _MODEL_TURN_S = 0.06
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
+_FAR_FASTER = 1.08  # the same for the quickest calls, whose interval does not allow for drift
 _SAME = Estimate(1.0, 1.0, 1.0)
 Verdicts = dict[Config, Verdict]
 Timings = dict[Config, Timing]
@@ -40,8 +41,7 @@ class Winner:
 
 def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
     """Where stalls hit up to half of all calls, medians cannot tell, but the calls that escaped them still can."""
-    ratios = ours.speed_against(theirs), ours.undisturbed_speed_against(theirs)
-    return any(ratio.low > CLEARLY_FASTER for ratio in ratios)
+    return ours.speed_against(theirs).low > CLEARLY_FASTER or ours.undisturbed_speed_against(theirs).low > _FAR_FASTER
 
 
 class Delivery:
