@@ -25,6 +25,7 @@ lint: .venv/dev.stamp
 bench: bytecode .venv/bench.stamp
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/profiles.py

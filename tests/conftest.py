@@ -9,6 +9,7 @@ from hypothesis import settings
 from needs import require
 
 from tilegauge.cli.main import main
+from tilegauge.runtime.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,6 +41,23 @@ def isolated(common_cache, tmp_path, monkeypatch):
     """Tests share binaries, which saves compiles, and never touch the user's cache."""
     monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def calm_host(request, monkeypatch):
+    """Tests run side by side, so the host is always busy. Only the `idle` ones get to see its load."""
+    if not request.node.get_closest_marker("idle"):
+        monkeypatch.setattr("tilegauge.measure.host_load._others_busy_s", lambda: 0.0)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """For tests of verdicts, where a profile's times do not matter."""
+    monkeypatch.setattr("tilegauge.api.experiments._PEER_ROUNDS", 1)
+    monkeypatch.setattr("tilegauge.api.experiments._PEER_TURN_NS", 1)
+    monkeypatch.setattr("tilegauge.api.profile.model_is_timed", lambda turns: bool(turns.blocks))
+    monkeypatch.setattr("tilegauge.api.profile._TURN_NS", 1)
+    monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_a_module_stays_loaded_from_its_check_until_it_is_released(session, buil
     scenario, build, binary = built("exp")
     verifier = session.executor.verifier(scenario)
     verdict = verifier.judge(build, binary, 60, is_default=True)
-    assert (verdict.status, len(scenario.cases()), verifier.checked_against) == ("unverified", 3, "default build")
+    assert (verdict.status, len(scenario.cases()), verifier.checked_against) == ("unverified", 4, "default build")
 
     session.executor.verifier(Matmul(m=4, n=4, k=4).scenario()).release_all_but([])
     verifier.race([timing := verifier.timing(verdict)], until(0, 1), 60)
@@ -68,4 +68,4 @@ def test_agreeing_on_nothing_but_nan_proves_nothing(session, built):  # noqa: F8
     verifier = session.executor.verifier(session.scenario(Mlir("sqrt.mlir", inputs=["64xf32=-1"])))
     verifier.judge(build, binary, 60, is_default=True)
     verdict = verifier.judge(build, binary, 60)
-    assert (verdict.status, verdict.reason) == ("unverified", "no output holds a finite number")
+    assert verdict.status == "unverified" and verdict.reason.startswith("the output holds no finite number")

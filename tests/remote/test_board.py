@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from graphs import normal, onnx_model
 from kernels import sources
 from needs import require
 from tuning.modules import two_layers
@@ -70,7 +72,7 @@ def board(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
     ours, theirs = Path(sysconfig.get_path("purelib")), next(folder.glob("env/lib/*/site-packages"))
     (theirs / "iree").mkdir()
-    for pattern in ("numpy*", "iree/_runtime*", "iree/runtime", "iree_base_runtime*"):
+    for pattern in ("numpy*", "onnxruntime*", "iree/_runtime*", "iree/runtime", "iree_base_runtime*"):
         for path in ours.glob(pattern):
             (theirs / path.relative_to(ours)).symlink_to(path)
     for key in ("host", "user"):
@@ -213,3 +215,10 @@ def test_weights_travel_once_wherever_they_lie_in_a_module():
             send([Path(name)], ask)
             (there,) = store.locate([stored_name(Path(name))])
             assert Path(there).read_bytes() == Path(name).read_bytes() and least <= sum(sent) <= most
+
+
+def test_the_peer_on_a_board_gets_the_models_external_weights(board, quick):
+    model = onnx_model("g (float[8,64] x) => (float[8,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="model.data")
+    (row,) = tilegauge.profile("model.onnx", python=board.python, peer=True).results
+    assert (row["status"], row["checked_against"]) == ("ok", "onnxruntime") and row["peer_median_ns"]

@@ -51,12 +51,13 @@ class Dask:
                 start_new_session=True,
             )
 
-    def add(self, *names, resources="compile=1,device=1", nanny=False):
+    def add(self, *names, resources="compile=1,device=1", nanny=False, memory=0):
         for name in names:
             options = [
                 f"--name={name}",
                 f"--resources={resources}",
                 "--nthreads=3",
+                f"--memory-limit={memory}",
                 "--nanny" if nanny else "--no-nanny",
             ]
             self._start(name, "worker", self.address, *options)
@@ -219,3 +220,18 @@ def test_a_local_cluster_starts_and_ends_with_the_run(stock_tools):
             return False
 
     wait_for(lambda: not any(map(marked, Path("/proc").glob("[0-9]*/environ"))), 10)
+
+
+def test_a_worker_with_too_little_memory_is_named_and_never_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilegauge.runtime.cluster.RETURN_S", 2)
+    dask = Dask(tmp_path)
+    try:
+        dask.add("small", memory="600MB")
+        with pytest.raises(tilegauge.TilegaugeError, match=r"small may use .* --memory-limit 0"):
+            tilegauge.bench(tilegauge.Matmul(m=4096, n=4096, k=8), cluster=dask.address)
+        dask.kill("small")
+        dask.add("full", memory="30MB")  # less than it needs for itself, so Dask pauses it
+        with pytest.raises(tilegauge.TilegaugeError, match=r"paused the worker full .* --memory-limit 0"):
+            tilegauge.bench(PROBLEMS[0], cluster=dask.address)
+    finally:
+        dask.kill()

@@ -103,12 +103,18 @@ def test_a_value_that_others_use_ends_the_epilogue(plans, build):
     np.testing.assert_equal(outputs(binary.path, m.inputs()), outputs(build(space, space.stock()[0]).path, m.inputs()))
 
 
-def test_weights_are_packed_ahead_only_where_all_are_constant(plans):
+@pytest.mark.parametrize("constant", [0, 1])
+def test_of_two_alike_only_the_one_with_constant_weights_is_packed_ahead(plans, build, constant):
     m = Module()
-    for weights in (m.weights([8, 20]), m.argument([8, 20])):
+    for at in range(2):
+        weights = m.weights([8, 20]) if at == constant else m.argument([8, 20])
         m.results.append(m.named("matmul", m.argument([5, 8]), weights, m.filled([5, 20])))
-    ((_, part),) = plans(m.write("twins.mlir")).rewrites.items()
-    assert (part.match.count, part.match.constant_weights) == (2, False)
+    space = plans(m.write("twins.mlir"))
+    assert [part.match.constant_weights for part in space.rewrites.values()] == [constant == 0, constant == 1]
+    binary = build(space, space.seeds()[0])
+    assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1]
+    assert not any("panels" in name for name in binary.dispatches)
+    np.testing.assert_equal(outputs(binary.path, m.inputs()), outputs(build(space, space.stock()[0]).path, m.inputs()))
 
 
 def convolution(low=1, outside="0.0", start="0.0", stride=2, floor="0.0", last="%x0, %x1", swapped=False):

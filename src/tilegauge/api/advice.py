@@ -3,24 +3,37 @@
 from collections.abc import Iterator
 
 from tilegauge.core.units import format_ns
+from tilegauge.measure.stats import Estimate
 from tilegauge.records.schema import DispatchRow, ProfileRow
 
-_THREADS_MATTER_NS = 1_000_000
+THREADS_MATTER_NS = 1_000_000
 _ONE_CORE_PERCENT = 115
 _WORTH_TUNING_SHARE = 0.04  # of the model's time, that a kernel would save at a reachable speed
 _REACHABLE_PERCENT = 80  # of the roof
+_CLEAR_GAIN = 1.1
+_CALL_COST_NS = 200_000  # more time than this outside the kernels is not just the cost of a call
 
 
-def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str]:
+def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estimate | None) -> Iterator[str]:
+    """`threaded` is how many times as fast the model ran on local-task, if that was tried."""
     kernels, median_ns, cpu_percent = row["kernels"], row["median_ns"] or 0, row["cpu_percent"] or 0
     if generic_cpu:
         hint = "Compile it with --iree-llvmcpu-target-cpu=host, which often makes it several times faster."
         yield f"The module has no AVX code, so it was built for a generic CPU. {hint}"
-    could_use_more = row["device"].startswith("local") and threads > 1 and median_ns > _THREADS_MATTER_NS
-    if could_use_more and cpu_percent < _ONE_CORE_PERCENT:
+    if threaded and threaded.low > _CLEAR_GAIN:
+        yield f"Use -d local-task: on {threads} threads it ran {threaded.value:.1f} times as fast."
+    in_kernels_ns = min(median_ns, sum(kernel["total_ns"] for kernel in kernels))
+    is_known = bool(kernels) and not row["crowded"] and not row.get("dropped_records")
+    is_mostly_between = is_known and median_ns - in_kernels_ns > max(2 * in_kernels_ns, _CALL_COST_NS)
+    if is_mostly_between:
+        calls = sum(kernel["calls"] for kernel in kernels)
+        yield (
+            f"{format_ns(median_ns - in_kernels_ns)} of each call passes between its {calls:,.0f} dispatches, and only "
+            f"{format_ns(in_kernels_ns)} in them. Look for a loop or a branch that reads a tensor, and so waits for it."
+        )
+    could_use_more = row["device"].startswith("local-task") and threads > 1 and median_ns > THREADS_MATTER_NS
+    if could_use_more and cpu_percent < _ONE_CORE_PERCENT and not row["crowded"] and not is_mostly_between:
         hint = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
-        if row["device"] == "local-sync":
-            hint = "Use -d local-task."
         yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). {hint}"
     if row.get("dropped_records"):
         hint = "Profile a run with fewer dispatches."
@@ -29,10 +42,13 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool) -> Iterator[str
         yield f"These kernels fall back from the NPU to the CPU: {', '.join(on_host[:3])}. Check their types and ops."
 
     def saving(kernel: DispatchRow) -> float:
-        return float(kernel["share"] * (1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT))
+        """Returns a share of the call's time."""
+        return float(
+            kernel["share"] * in_kernels_ns / median_ns * (1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT)
+        )
 
     worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
-    if worth and not generic_cpu and median_ns > _THREADS_MATTER_NS / 5:
+    if worth and not generic_cpu and median_ns > THREADS_MATTER_NS / 5:
         gain_ns = sum(map(saving, worth)) * median_ns
         yield (
             f"Worth tuning: {', '.join(kernel['name'] for kernel in worth)}. At {_REACHABLE_PERCENT}% of the roof "

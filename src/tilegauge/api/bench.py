@@ -207,6 +207,7 @@ class _Sweep:
         for row, verdict, timing in zip(rows, verdicts, timings, strict=True):
             row.update(outcome(verdict, timing))
             row.update(session.executor.provenance())
+            row["checked_against"] = verifier.checked_against or row["checked_against"]
             if timing and not timing.failure:
                 row.update(peer_fields(timing, peer))
                 if self.count > 1 and base and not base.failure:

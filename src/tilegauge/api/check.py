@@ -70,7 +70,7 @@ def check(
 
 def _delivered(folder: Path) -> list[Path]:
     def is_one(path: Path) -> bool:
-        return all((path / name).is_file() for name in _FILES)
+        return not path.name.endswith(".partial") and all((path / name).is_file() for name in _FILES)
 
     found = [folder] if is_one(folder) else sorted(filter(is_one, folder.iterdir())) if folder.is_dir() else []
     if not found:

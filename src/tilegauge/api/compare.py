@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import TypeGuard, Unpack, cast
 
 from tilegauge.api.comparing.saved import Saved, compare_saved
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, Listener, SideOptions, refuse_unknown
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import SOURCE_SUFFIXES
@@ -43,6 +44,8 @@ def compare(
     """
     refuse_unknown("compare", options, CompareOptions)
     limit = parse_share(threshold, "threshold")
+    if isinstance(threshold, str) and "%" not in threshold and 0.1 < float(threshold) < 1:
+        warnings.warn(f"a threshold of {threshold} means {limit:.0%}; did you mean {threshold}%?", TilegaugeWarning, 2)
     given = [name for name, value in options.items() if value not in (None, False, [], (), {})]
     if b is not None and not is_model(a) and not is_model(b):
         unused = [name.replace("_", "-") for name in given if name != "cache_dir"]

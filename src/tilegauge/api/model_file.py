@@ -1,7 +1,7 @@
 """Compiles a model for `profile` and `compare`, and reads its scenario from the module."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
 from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.origins import Origin, read_arguments, read_origins
+from tilegauge.ir.ops import Op
 from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime
@@ -29,8 +29,8 @@ class Module:
     """A compiled model. Each field but `path` is filled in where we compiled it ourselves."""
 
     path: Path
-    origins: Mapping[str, Origin] = field(default_factory=dict)
-    arguments: Mapping[str, Sequence[str]] = field(default_factory=dict)  # their types, by function
+    binary: Binary | None = None
+    linalg: Op | None = None  # its source at the `abi` phase
     machine: MachineRecord = field(default_factory=MachineRecord)
 
 
@@ -48,12 +48,9 @@ def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple
     functions = {}
     for name, export in runner.exports(module.path).items():
         functions[name] = declared = declared_signature(export.declaration)
-        # A module from PyTorch or ONNX declares nothing, but its source shows what it takes.
-        if not declared.arguments and (types := module.arguments.get(f"{name.removesuffix('$async')}$async")):
-            functions[name] = replace(declared, arguments=tuple(types))
-        elif export.takes_nothing:
+        if declared.arguments is None and export.takes_nothing:
             functions[name] = replace(declared, arguments=())
-    scenario = as_model(file_scenario(imported, functions), more_cases=False)
+    scenario = as_model(file_scenario(imported, functions, module.linalg))
     return scenario, scenario.callee(Binary(module.path, scenario.program.function, ""))
 
 
@@ -67,11 +64,10 @@ def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: C
         with hostlock.busy():
             binary = compiler.compile([build], settings.timeout_s)[build]
         return binary if isinstance(binary, Failure) else Module(binary.path)
-    with open_session(settings, runs=False) as session, hostlock.busy():
-        build = Build(imported.source, session.target.flags)
-        binary = session.compiler.compile([build], settings.timeout_s, on_poll=on_poll)[build]
-        if isinstance(binary, Failure):
-            return binary
-        flow = binary.ir("flow")
-        origins = read_origins(flow, imported.graph.nodes if imported.graph else None)
-        return Module(binary.path, origins, read_arguments(flow), session.machine)
+    with open_session(settings, runs=False) as session:
+        on_poll()
+        if isinstance(linalg := session.linalg(imported.source, imported.flags), Failure):
+            return linalg
+        build = Build(imported.source, (*session.target.flags, *imported.flags))
+        binary = session.executor.compile([build], settings.timeout_s, on_poll=on_poll)[build]
+        return binary if isinstance(binary, Failure) else Module(binary.path, binary, linalg, session.machine)

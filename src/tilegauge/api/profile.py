@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
@@ -10,13 +10,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Unpack, cast
 
-from tilegauge.api.advice import next_steps
-from tilegauge.api.model_file import Module, model_problem, model_runtime, module_of, module_scenario
+from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
+from tilegauge.api.experiments import beside_peer, crashes_on_an_index, speed_on_local_task
+from tilegauge.api.model_file import model_problem, model_runtime, module_of, module_scenario
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import driver_for, lacks_avx
-from tilegauge.core.cases import Case
+from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.settings import DRIVERS, Settings
@@ -24,12 +25,14 @@ from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import Answers, Check, Outputs
-from tilegauge.measure.rows import breakdown, peer_fields, sample_fields, with_pools
+from tilegauge.ir.origins import Origin
+from tilegauge.measure.answers import Answers, Check, Outputs, framework_answers
+from tilegauge.measure.host_load import watching_load
+from tilegauge.measure.rows import breakdown, error_fields, sample_fields, with_pools
 from tilegauge.measure.stats import quantile
-from tilegauge.measure.timing import Timing, Turns, model_is_timed, take_turns
+from tilegauge.measure.timing import Turns, model_is_timed, take_turns
 from tilegauge.records.result import Result
-from tilegauge.records.schema import Breakdown, PeerFields, ProfileRow, SettingsRecord, untimed
+from tilegauge.records.schema import ProfileRow, SettingsRecord, time_ns, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee
 from tilegauge.runtime.board import connected, is_remote, machine_of
@@ -40,11 +43,8 @@ from tilegauge.tuning.session import describe_machine
 
 _TURN_NS = 50_000_000
 _KEPT_SAMPLES = 2000
-_PEER_ROUNDS, _SLOW_PEER_ROUNDS = 9, 3
-_HINTS = {
-    "crashed": "IREE checks no index, so first check the inputs, such as token ids past the vocabulary",
-    "timed_out": "raise --timeout if the model is merely slow, or check the inputs that end its loops",
-}
+_INDEX_HINT = "it runs with its integer inputs at 0, so check those: IREE checks no index, such as a token id"
+_TIMEOUT_HINT = "raise --timeout if the model is merely slow, or check the inputs that end its loops"
 
 
 def profile(
@@ -120,24 +120,36 @@ class _Profile:
             scenario, callee = module_scenario(imported, module, runner)
             row["function"], row["inputs"] = scenario.program.function, scenario.facts["inputs"]
             row["simulated"], row["device_io"] = facts["simulated"], scenario.device_io
-            cases, timeout_s = scenario.cases(), self.settings.timeout_s
+            cases, timeout_s = scenario.timed(scenario.cases()), self.settings.timeout_s
             try:
                 self._report("timing", 0.6)
                 with hostlock.alone():
-                    outputs = self._time(runner, callee, cases, row)
+                    outputs = dict(zip(cases, self._time(runner, callee, cases, row), strict=True))
                     memory = runner.memory(callee, cases, timeout_s)
                 self._check(runner, scenario, callee, outputs, row)
             except WorkerLost as lost:
-                return row | {"status": lost.failure.status, "reason": f"{lost}; {_HINTS[lost.failure.status]}"}
+                return row | {"status": lost.failure.status, "reason": self._explained(lost, runner, callee, cases)}
+            is_worth_threads = self.settings.threads > 1 and time_ns(row) > THREADS_MATTER_NS
+            threaded = None
+            if self.runtime.driver == "local-sync" and is_worth_threads and not row["crowded"]:
+                threaded = speed_on_local_task(runner, callee, cases, timeout_s)
             runner.restart()  # recording loads the model a second time
             self._report("recording the kernels", 0.85)
-            calls, capture = calls_to_record(row["median_ns"] or 0), self._options.get("capture")
+            calls, capture = calls_to_record(time_ns(row)), self._options.get("capture")
             recording = runner.profile(callee, cases[0], calls, timeout_s, Path(capture) if capture else None)
-        row = {**row, **with_pools(memory, recording), **self._breakdown(module, recording)}
+        row = {**row, **with_pools(memory, recording)}
+        origins = module.binary.origins(scenario.nodes, scenario.usage) if module.binary else {}
+        self._add_breakdown(row, origins, recording)
         is_here = self.runtime.driver.startswith("local") and not is_remote(self.runtime.python)
         is_generic = is_here and host_has_avx() and lacks_avx(module.path)
-        row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic))
+        row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic, threaded))
         return row
+
+    def _explained(self, lost: WorkerLost, runner: Runner, callee: Callee, cases: Sequence[Case]) -> str:
+        if lost.failure.status == "timed_out":
+            return f"{lost}; {_TIMEOUT_HINT}"
+        is_index = crashes_on_an_index(runner, callee, cases, self.settings.timeout_s)
+        return f"{lost}; {_INDEX_HINT}" if is_index else str(lost)
 
     def _time(self, runner: Runner, callee: Callee, cases: Sequence[Case], row: ProfileRow) -> Outputs:
         """Adds the times to `row`, and returns the outputs of each case's first call."""
@@ -156,7 +168,7 @@ class _Profile:
             is_finished = calls_left() <= 0 if repeat else model_is_timed(turns)
             return [] if is_finished else active
 
-        take_turns(unfinished([turns]), turn, unfinished, self.runtime.reference_threads, most_rounds=math.inf)
+        take_turns(unfinished([turns]), turn, unfinished, self.runtime.host_threads, True, most_rounds=math.inf)
         if turns.failure:
             raise WorkerLost(turns.failure)
         samples = turns.samples_ns
@@ -168,53 +180,42 @@ class _Profile:
         row["npu_percent"] = round(100 * sum(npu_ns) / sum(samples), 1) if npu_ns else None
         return outputs
 
-    def _check(self, runner: Runner, scenario: Scenario, callee: Callee, outputs: Outputs, row: ProfileRow) -> None:
-        """Adds the verdict to `row`, and the peer's time."""
-        answers, cases = Answers(), scenario.cases()
+    def _check(
+        self, runner: Runner, scenario: Scenario, callee: Callee, known: Mapping[Case, Sequence[Array]], row: ProfileRow
+    ) -> None:
+        """Adds the verdict to `row`, and the peer's time. `known` has the outputs of the cases that were timed."""
+        answers, cases, timeout_s = Answers(), list(known), self.settings.timeout_s
         if self.settings.peer and scenario.framework:
             self._report("timing ONNX Runtime", 0.7)
-            theirs, fields = self._peer(runner, callee, scenario.callee(scenario.framework), cases)
-            row |= {**fields}
-            answers = answers.adding(scenario.framework.label, theirs) if theirs else answers
+            answers = framework_answers(scenario, runner, timeout_s)
+            if answers.peer_reason:
+                row |= {"peer": scenario.framework.label, "peer_reason": answers.peer_reason}
+            else:
+                row |= {**beside_peer(runner, callee, scenario.callee(scenario.framework), cases, timeout_s)}
+                cases = answers.kept(scenario.cases())
+        with hostlock.busy():
+            outputs = [known[case] if case in known else runner.outputs(callee, case, timeout_s) for case in cases]
         check = answers.check(scenario, cases, outputs)
         if repeats_dispatches(self.settings.compile_flags):
             check = Check("unverified", f"{REPEAT_FLAG} changes the answer of a right model")
         elif answers.sources(cases):
             row["checked_against"] = answers.sources(cases)
         row |= {"status": check.status, "reason": check.reason}
+        if check.deviation:
+            row |= {**error_fields(check.deviation)}
 
-    def _peer(self, runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Case]) -> tuple[Outputs, PeerFields]:
-        """Returns the peer's outputs, which are none if it failed, and its time beside ours."""
-        timeout_s, outputs = self.settings.timeout_s, []
-        timing, peer = Timing(ours.executable, 0), Timing(theirs.executable, 0)
-
-        def turn(arm: Timing) -> Block:
-            return runner.measure(theirs if arm is peer else ours, cases, 2 * _TURN_NS, timeout_s)
-
-        def unfinished(active: Sequence[Timing]) -> Sequence[Timing]:
-            if timing.failure or peer.failure:
-                return []
-            rounds = _SLOW_PEER_ROUNDS if peer.median_ns > 1e9 else _PEER_ROUNDS
-            return active if len(peer.blocks) < rounds else []
-
-        with hostlock.alone():
-            try:
-                outputs = [runner.call(theirs, case, timeout_s)[0] for case in cases]
-                take_turns([timing, peer], turn, unfinished)
-            except WorkerLost as lost:
-                peer.failure = lost.failure
-        if timing.failure:
-            raise WorkerLost(timing.failure)
-        return outputs, peer_fields(timing, peer)
-
-    def _breakdown(self, module: Module, recording: Recording) -> Breakdown:
+    def _add_breakdown(self, row: ProfileRow, origins: Mapping[str, Origin], recording: Recording) -> None:
         runtime = self.runtime
-        if not (module.origins and recording.dispatches and runtime.driver.startswith("local")):
-            return breakdown(recording, module.origins)  # the CPU's roofs say nothing of a GPU
+        row |= {**breakdown(recording, origins)}
+        # The CPU's roofs say nothing of a GPU, and on a busy host they cannot be measured.
+        if not (origins and recording.dispatches and runtime.driver.startswith("local")) or row["crowded"]:
+            return
         threads = 1 if runtime.driver == "local-sync" else runtime.threads
-        with Runner(replace(runtime, threads=threads)) as runner, hostlock.alone():
+        watching = watching_load(min(threads, runtime.host_threads))
+        with Runner(replace(runtime, threads=threads)) as runner, hostlock.alone(), watching as load:
             roofs = runner.roofs()
-        # No dispatch runs above the roof, so a faster one shows that BLAS met a slow spell.
-        rates = [row.get("gflops") or 0 for row in breakdown(recording, module.origins)["kernels"]]
-        roofs["gflops"] = round(max(roofs["gflops"], *rates), 1)
-        return breakdown(recording, module.origins, roofs, runtime.cache_bytes)
+        row["crowded"] = load.is_crowded
+        if not load.is_crowded:
+            # No dispatch runs above the roof, so a faster one shows that BLAS met a slow spell.
+            roofs["gflops"] = round(max(roofs["gflops"], *(kernel.get("gflops") or 0 for kernel in row["kernels"])), 1)
+            row |= {**breakdown(recording, origins, roofs, runtime.cache_bytes)}

@@ -1,11 +1,9 @@
 """Searches for the fastest build of each problem within a budget, and delivers it."""
 
-import itertools
 import os
-import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -15,16 +13,16 @@ from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.build import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import RESULT_FILE, make_folder, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
-from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
-from tilegauge.records.result import Interrupted, Result, load
+from tilegauge.frontends.problems import Problems, gather, with_file_options
+from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.registry import TARGETS
 from tilegauge.tuning.budget import KERNEL_BUDGET_S, Budget
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.session import Session
+from tilegauge.tuning.tuned_folder import TunedFolder
 from tilegauge.tuning.tuner import tune_problem
 
 
@@ -56,12 +54,11 @@ def tune(
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
     budget_s = given_s or KERNEL_BUDGET_S
-    folder = None if output is None else make_folder(Path(output))
-    if folder and (folder / RESULT_FILE).exists() and not _is_ours(folder):
-        raise TilegaugeError(f"{folder / RESULT_FILE} is not a result of `tune`; move it, or choose another folder")
+    folder = None if output is None else TunedFolder(Path(output), [problem.name for problem in gathered])
+
     with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:
-        done: dict[int, TuneRow] = {}
-        names, saving = list(_folder_names(gathered)), threading.Lock()
+        done: set[int] = set()
+        saving = threading.Lock()
 
         def work(session: Session, number: int) -> Iterator[TuneRow]:
             problem = gathered[number]
@@ -72,45 +69,20 @@ def tune(
 
             # The first problems pay for the start.
             budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report_progress)
-            destination = folder and folder / names[number]
-            for row in tune_problem(session, problem, budget, options.get("timeout"), destination):
-                # Saved as each problem ends, so that a run which is killed still describes its folder.
-                with saving:
-                    done[number] = row
-                    so_far = session.collect("tune", map(done.__getitem__, sorted(done)), budget_s=budget_s)
-                    _save(folder, so_far.tagged(tags), finished=len(done) == len(gathered))
-                yield row
+            tuned = tune_problem(session, problem, budget, options.get("timeout"))
+            # Saved as each problem ends, so that a run which is killed still describes its folder.
+            with saving:
+                done.update([] if tuned.is_interrupted else [number])
+                run = session.collect("tune", list[TuneRow](), budget_s=budget_s).tagged(tags)
+                run = replace(run, interrupted=len(done) < len(gathered))
+                row = folder.save(run, tuned.row, tuned.files, not tuned.is_interrupted) if folder else tuned.row
+            yield row
+            if tuned.is_interrupted:
+                raise KeyboardInterrupt
 
         try:
             result = sessions[0].collect("tune", side_by_side(sessions, range(len(gathered)), work), budget_s=budget_s)
             return result.tagged(tags)
         except Interrupted as stop:
             stop.result = stop.result.tagged(tags)
-            if stop.result.results:
-                _save(folder, stop.result, finished=False)
             raise
-
-
-def _is_ours(folder: Path) -> bool:
-    try:
-        return load(folder).kind == "tune"
-    except TilegaugeError:
-        return False
-
-
-def _save(folder: Path | None, result: Result[TuneRow], finished: bool) -> None:
-    if folder:
-        write_whole(folder / RESULT_FILE, replace(result, interrupted=not finished).to_json())
-
-
-def _folder_names(problems: Sequence[Problem]) -> Iterator[str]:
-    """A name is the user's text: it must not lead out of the folder, or onto another's, on any file system."""
-    taken = {RESULT_FILE}
-    for problem in problems:
-        safe = re.sub(r"[^\w .,+=@()-]", "_", problem.name).encode()[:200].decode(errors="ignore")
-        name = stem = re.sub(r"^[.-]|[. ]$", "_", safe)
-        numbers = itertools.count(2)
-        while name.casefold() in taken:
-            name = f"{stem}_{next(numbers)}"
-        taken.add(name.casefold())
-        yield name

@@ -4,12 +4,13 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 from tilegauge import __version__
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, suggestion
 from tilegauge.core.units import printable
 
 # Each verb is a module of this package with `main(argv) -> int`, imported only when it is used.
@@ -44,6 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+
 def main(argv: Sequence[str]) -> int:
     try:
         if argv and argv[0] not in VERBS and not argv[0].startswith("-"):
@@ -51,7 +56,9 @@ def main(argv: Sequence[str]) -> int:
         if argv and argv[0].startswith("-") and not any(flag.startswith(argv[0]) for flag in _FLAGS):
             raise TilegaugeError(f"unknown flag {argv[0]}{suggestion(argv[0], _FLAGS) or '; a verb comes first'}")
         verb = _parser().parse_args(argv[:1] or ["--help"]).verb
-        status: int = import_module(f"tilegauge.cli.{verb.replace('-', '_')}").main(list(argv[1:]))
+        with warnings.catch_warnings(action="default", category=TilegaugeWarning):
+            warnings.showwarning = _show_warning
+            status: int = import_module(f"tilegauge.cli.{verb.replace('-', '_')}").main(list(argv[1:]))
         sys.stdout.flush()
         return status
     except SystemExit as stop:  # argparse ends --help and usage errors this way

@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 from tilegauge.ir.dispatch import Dispatch, Pattern, read_dispatches
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.origins import Origin, read_origins, read_rewritten
+from tilegauge.ir.usage import Usage
 from tilegauge.records.schema import Status
 
 Phase: TypeAlias = Literal["abi", "flow", "executable-configurations"]
@@ -102,9 +103,9 @@ class Binary:
         """For each rewrite that took effect, how often it calls each dispatch."""
         return read_rewritten(self.ir("flow"))
 
-    def origins(self, nodes: Collection[str] | None) -> dict[str, Origin]:
+    def origins(self, nodes: Collection[str] | None, usage: Usage | None) -> dict[str, Origin]:
         """The origin of each dispatch: among `nodes` for an ONNX model, and otherwise in lines of the source."""
-        return read_origins(self.ir("flow"), nodes)
+        return read_origins(self.ir("flow"), nodes, usage.dilutions if usage else {})
 
 
 @dataclass(frozen=True)

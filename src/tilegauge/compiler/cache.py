@@ -125,9 +125,11 @@ def entries(root: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.used)
 
 
-def _lock_folder(root: Path) -> Path:
-    """Returns the folder whose lock stands for the cache's. The root itself may be where `--append` takes its lock."""
-    return make_folder(root / "tmp").resolve()
+def _lock_file(root: Path) -> Path:
+    """A file, since the lock of a folder does not reach other machines that share it."""
+    path = make_folder(root).resolve() / "lock"
+    path.touch()
+    return path
 
 
 @contextmanager
@@ -136,9 +138,9 @@ def using(root: Path) -> Iterator[None]:
     limit = limit_bytes()
     with ExitStack() as stack:
         with explained(f"cannot use the cache {root}", "choose another with --cache-dir"):
-            stack.enter_context(locked(_lock_folder(root), shared=True))
+            stack.enter_context(locked(_lock_file(root), shared=True))
         yield
-    with suppress(OSError), locked(_lock_folder(root), wait=False):
+    with suppress(OSError), locked(_lock_file(root), wait=False):
         found = entries(root)
         total = sum(entry.size_bytes for entry in found if not entry.is_scrap)
         excess = total - _TRIMMED_TO * limit if total > limit else 0
@@ -152,7 +154,7 @@ def using(root: Path) -> Iterator[None]:
 
 def _store_entries(root: Path) -> list[Entry]:
     """Returns the trial store's files, which are never trimmed."""
-    paths = [root / f"{STORE}{suffix}" for suffix in ("", "-wal", "-shm")]
+    paths = [root / f"{STORE}{suffix}" for suffix in ("", "-journal", "-wal", "-shm")]
     return [Entry(path, path.stat().st_size, 0) for path in paths if path.is_file()]
 
 
@@ -168,7 +170,7 @@ def sizes_by_part(root: Path) -> dict[str, list[int]]:
 
 def clear(root: Path, trials: bool) -> int:
     """Empties the cache, and returns the bytes that this freed."""
-    with suppress(BlockingIOError), locked(_lock_folder(root), wait=False):
+    with suppress(BlockingIOError), locked(_lock_file(root), wait=False):
         doomed = entries(root) + (_store_entries(root) if trials else [])
         for entry in doomed:
             entry.remove()

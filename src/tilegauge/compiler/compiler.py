@@ -1,5 +1,6 @@
 """Compiles kernels and whole models in parallel, through the cache."""
 
+import functools
 import math
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from tilegauge.compiler.batch import Batch
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.flag_files import linked_objects, named_files_digest
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import Child
 from tilegauge.compiler.recipe import MODULE, write_recipe
@@ -41,15 +43,17 @@ class Compiler:
         self.jobs = jobs
         self.cache = cache
         self._target_identity = target_identity
+        self._named_files = functools.cache(named_files_digest)  # as they are at their first use in this run
 
     def key(self, build: Build) -> str:
         """Returns a hash of all that changes what the build comes out as."""
         if build.stop_at == "abi":
             early_flags = tuple(flag for flag in build.flags if not _LATER_FLAGS.match(flag))
-            build = Build(build.source, early_flags, function=build.function, stop_at="abi")
-        source = build.source if isinstance(build.source, str) else content_digest(build.source)
-        named = [flag.partition("=")[2] if "=" in flag else flag.removeprefix("@") for flag in build.flags]
-        files = [content_digest(Path(name)) for name in named if os.path.isfile(name)]
+            build = Build(build.source, early_flags, stop_at="abi")
+        source = [build.source] if isinstance(build.source, str) else [content_digest(build.source)]
+        if isinstance(build.source, Path):
+            source += map(content_digest, linked_objects(build.source, source[0]))
+        files = self._named_files(build.flags)
         entries = [astuple(entry) for entry in build.rules]
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
         identities = self.toolchain.identity, self._target_identity

@@ -11,7 +11,7 @@ from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import run
 from tilegauge.ir.dispatch import dispatch_calls, pattern_of
 from tilegauge.ir.loops import Loops, is_contraction, read_loops
-from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, parse
+from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, Place, parse
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Contraction:
     loops: Loops
     match: str  # a `transform.structured.match` clause that finds the op
     calls: int
+    places: tuple[Place, ...]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def outline(
 ) -> dict[str, Signature] | Failure:
     """Returns the public functions, as they stand once the compiler has formed and configured their dispatches."""
     output = scratch / "configured.mlir"
-    stop = ["--compile-to=executable-configurations", *WITHOUT_WEIGHTS]
+    stop = ["--compile-to=executable-configurations", "--mlir-print-debuginfo", *WITHOUT_WEIGHTS]
     child = run([toolchain.compiler, *flags, *stop, str(source), "-o", str(output)], timeout_s)
     if failure := compile_failure(child):
         return failure
@@ -60,14 +61,6 @@ def _signature(function: Op, functions: Mapping[str, Op], executables: Mapping[s
     calls = Counter(call.entry_point[0] for call in dispatch_calls(function, functions))
     found = [_contraction(executables[name], count) for name, count in calls.items() if name in executables]
     signature = declared_signature(function.attribute("iree.reflection") or "")
-    twin = functions.get(f"{function.symbol}$async")
-    if signature.arguments is None and twin:
-        # A module from PyTorch or ONNX declares nothing, but the twin that does the work shows what it takes.
-        imports = twin.walk("stream.tensor.import")
-        types = {op.operands[0].argument_number: str(op.attribute("result_encoding")) for op in imports}
-        numbers = range(len(function.arguments))
-        if types.keys() == set(numbers):
-            signature = replace(signature, arguments=tuple(types[number] for number in numbers))
     return replace(signature, contractions=tuple(filter(None, found)), kernels=len(calls))
 
 
@@ -78,5 +71,5 @@ def _contraction(executable: Op, calls: int) -> Contraction | None:
         is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V
         loops = read_loops(op) if is_root and is_contraction(op) else None
         if loops and all(axis.terms for axis in (*loops.lhs.axes, *loops.rhs.axes, *loops.result.axes)):
-            return Contraction(loops, pattern_of(op).clause, calls)
+            return Contraction(loops, pattern_of(op).clause, calls, tuple(op.places))
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import signal
 import subprocess
 import tempfile
@@ -63,6 +62,8 @@ class Child:
             self._log.close()
             raise TilegaugeError(f"cannot run {command[0]}: {error.strerror}") from error
         self.pid = self._process.pid
+        import resource  # Windows has none
+
         if hasattr(resource, "prlimit"):
             # If we are killed outright, a compiler that spins still ends.
             limit_s = int(timeout_s * (os.cpu_count() or 1)) + 5

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tilegauge.compiler.build import Build
+from tilegauge.compiler.flag_files import with_absolute_paths
 from tilegauge.compiler.rewrites import REWRITE_FLAG
 from tilegauge.compiler.spec import spec_flag, spec_text
 from tilegauge.core.files import copy_whole, make_folder, write_whole
@@ -33,7 +34,7 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
 
 
 def _write_flags_and_specs(build: Build, folder: Path) -> None:
-    flags = build.all_flags
+    flags = list(map(with_absolute_paths, build.all_flags))
     if not any(flag.startswith(spec_flag(flags)) for flag in flags):
         flags.append(f"{spec_flag(flags)}={SPEC_FILE}")
     if build.rewrites:

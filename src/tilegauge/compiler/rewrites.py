@@ -24,8 +24,8 @@ def rewrites_text(swaps: Sequence[Swap]) -> str:
     if not swaps:
         return ""
     script, module = Script(), "%module"
-    # A subgraph may be part of a larger one, which must have its turn first.
-    for swap in sorted(swaps, key=lambda swap: -len(swap.match.subgraph.nodes)):
+    # A subgraph may be part of a larger one, or of one that asks for constant weights. Those have their turn first.
+    for swap in sorted(swaps, key=lambda swap: (-len(swap.match.subgraph.nodes), not swap.match.constant_weights)):
         with script.attempt(script.find(swap.match.subgraph.roots, module), swap.name) as root:
             _swap(script, root, swap)
         # The ops that were swapped must be gone before a smaller subgraph finds them.

@@ -15,7 +15,9 @@ Array: TypeAlias = "np.ndarray[Any, Any]"
 @dataclass(frozen=True)
 class Expected:
     values: Array
-    tolerance: Array | float  # absolute; 0 asks for equality
+    tolerance: Array | float  # absolute; 0 asks for equality, and infinity leaves an element out
+    norm: float = 0.0  # an output also passes if its error's norm is within this share of the values' norm
+    is_unstable: bool = False  # right answers differ widely here, so a mismatch proves nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,3 +39,5 @@ class Peer:
     model: bytes | Path | None = None  # one op or a whole file for ONNX Runtime; None for NumPy's matmul
     transposed: tuple[bool, bool] = (False, False)
     input_names: tuple[str, ...] = ()  # of a whole file
+    weights: tuple[tuple[str, Path], ...] = ()  # the files that it names, each with that name
+    is_optimized: bool = True  # otherwise its nodes run one by one, and so round in other places

@@ -27,3 +27,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def one_of(word: object, choices: Collection[str]) -> str:
     return f"one of {', '.join(choices)}, not {word!r}{suggestion(str(word), choices)}"
+
+
+class TilegaugeWarning(UserWarning):
+    """Some input was left out or changed, and the run goes on."""

@@ -1,6 +1,5 @@
 """Reads files, and writes them whole or not at all. A failure is an error that names the file."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -45,12 +44,6 @@ def copy_whole(source: Path, path: Path) -> None:
         shutil.copyfileobj(original, stream)
 
 
-def copy_files(source: Path, folder: Path) -> None:
-    """Copies a folder's files over any of the same names, and leaves alone whatever else the user keeps there."""
-    for file in sorted(source.iterdir()):
-        copy_whole(file, make_folder(folder) / file.name)
-
-
 def check_writable(path: Path, sources: Sequence[str] = ()) -> None:
     """Finds out now, and not after an hour's work, that a file cannot be written."""
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
@@ -60,10 +53,22 @@ def check_writable(path: Path, sources: Sequence[str] = ()) -> None:
         raise TilegaugeError(f"writing {path} would overwrite what is being measured")
 
 
+def require_posix() -> None:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        raise TilegaugeError("this needs Linux, or WSL; here, `inspect`, `report` and saved `compare` work") from None
+
+
 @contextmanager
 def locked(path: Path, shared: bool = False, wait: bool = True) -> Iterator[None]:
     """Holds a lock on a file or a folder, which other processes see. Without `wait`, it raises BlockingIOError."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)  # reading is enough to lock another user's file
+    require_posix()
+    import fcntl
+
+    # Reading is enough to lock a folder, or another user's file. NFS locks a file only if it is open for writing.
+    access = os.O_RDWR if path.is_file() and os.access(path, os.W_OK) else os.O_RDONLY
+    descriptor = os.open(path, access | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         yield

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import re
-import resource
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,45 @@ def _read(path: str | Path) -> str:
         return ""
 
 
+def _cgroup_values(controller: str, name: str) -> list[list[str]]:
+    """Returns the words of a file in this process' control group and in each above it, since all their limits hold."""
+    values = []
+    for line in _read("/proc/self/cgroup").splitlines() or [f"0:{controller}:/"]:
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            folders = [Path(group.lstrip("/")), *Path(group.lstrip("/")).parents]
+            values += [_read(Path("/sys/fs/cgroup", controller, folder, name)).split() for folder in folders]
+    return list(filter(None, values))
+
+
+def _cpu_quotas() -> list[float]:
+    """Returns the cores' worth of time that each control group allows, in version 2 and in version 1."""
+    quotas, periods = (_cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    pairs = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in zip(quotas, periods, strict=False))]
+    return [int(pair[0]) / int(pair[-1]) for pair in pairs if pair[0].isdigit()]
+
+
+def allowed_cpus() -> Collection[int]:
+    """The logical CPUs that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+
+
 def usable_cores() -> int:
-    """Physical cores that this process may run on. Sibling threads share the arithmetic units, so count once."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    """Physical cores that this process may keep busy. Sibling threads share the arithmetic units, so count once."""
+    cores = {_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed_cpus()}
+    return min([len(cores), *(max(1, math.floor(quota)) for quota in _cpu_quotas())])
+
+
+def thread_flags(threads: int, runtime_flags: Sequence[str] = ()) -> list[str]:
+    """Returns the flags that give IREE's runtime that many threads.
+
+    As in a deployment, it pins one to each core of a NUMA node, and follows the user's own flags on which cores.
+    More threads than that take a count, which unpins them and overrides such flags.
+    """
+    nodes = max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))))
+    is_chosen = any(flag.startswith("--task_topology_") for flag in runtime_flags)
+    count = [] if is_chosen or threads <= usable_cores() // nodes else [f"--task_topology_group_count={threads}"]
+    return [*count, f"--task_topology_max_group_count={threads}"]
 
 
 def this_machine() -> Machine:
@@ -66,12 +101,13 @@ def host_has_avx() -> bool:
 
 def usable_memory_bytes() -> int:
     """The least of free memory, the container's limit and this process' own limit."""
+    import resource  # Windows has none
+
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     if available := re.search(r"^MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"), re.MULTILINE):
         limits.append(int(available[1]) << 10)
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if (text := _read(path).strip()).isdigit():
-            limits.append(int(text))
+    groups = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
+    limits += [int(words[0]) for words in groups if words[0].isdigit()]
     if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(own)
     return min(limits)

@@ -11,12 +11,13 @@ from typing import Any, Self, TypeVar
 from platformdirs import user_cache_path
 
 from tilegauge.core.errors import TilegaugeError, one_of
+from tilegauge.core.files import require_posix
 from tilegauge.core.machine import Machine, usable_cores
 from tilegauge.core.units import parse_seconds
 
 T = TypeVar("T")
 
-MAX_THREADS = 64  # IREE's limit for one task executor
+MAX_THREADS = 256  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
 MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")  # how to call and check the user's own
@@ -47,6 +48,7 @@ class Settings:
     threads_given: bool = True  # otherwise they follow the cores of the machine that measures
 
     def __post_init__(self) -> None:
+        require_posix()
         if self.target not in DRIVERS:
             raise TilegaugeError(f"target must be {one_of(self.target, DRIVERS)}")
         if self.launches is not None and not 1 <= self.launches <= MAX_LAUNCHES:

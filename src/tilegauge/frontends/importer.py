@@ -26,7 +26,6 @@ class Graph:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     nodes: frozenset[str]  # the names that the import leaves in its locations
-    weight_files: tuple[Path, ...]
     framework: Peer  # gives the reference answers, and is timed as the peer
     importer_release: str  # imports are cached by it
 

@@ -11,8 +11,10 @@ from typing import Any
 from tilegauge.compiler.process import describe_exit, run
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.version import VERSION
 from tilegauge.frontends.importer import FUNCTION, Graph, Port
-from tilegauge.ir.types import DTYPES
+from tilegauge.frontends.onnx_weights import load_weights, weight_files
+from tilegauge.ir.types import IO_TYPES
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
 
@@ -32,9 +34,17 @@ def _inputs(model: Any) -> list[Any]:
     return [value for value in model.graph.input if value.name not in constants]
 
 
-def read_graph(path: Path) -> Graph:
+def _dims(value: Any) -> Any:
+    return value.type.tensor_type.shape.dim
+
+
+def require_onnx() -> None:
     if not find_spec("onnx"):
-        raise TilegaugeError('ONNX models need the "onnx" extra; run `pip install onnx onnxruntime`')
+        raise TilegaugeError('ONNX files need the "onnx" extra; run `pip install onnx onnxruntime`')
+
+
+def read_graph(path: Path) -> Graph:
+    require_onnx()
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -48,18 +58,15 @@ def read_graph(path: Path) -> Graph:
     def port(value: Any) -> Port:
         tensor = value.type.tensor_type
         numpy_name = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-        dtype = next((dtype.name for dtype in DTYPES.values() if dtype.numpy_name == numpy_name), None)
+        dtype = next((dtype.name for dtype in IO_TYPES.values() if dtype.numpy_name == numpy_name), None)
         sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)
         return Port(value.name, dtype, tuple(sizes))
 
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    files = tuple(sorted({path.parent / entry.value for entry in entries if entry.key == "location"}))
-    if missing := [file for file in files if not file.is_file()]:
-        raise TilegaugeError(f"{path} keeps its weights in {missing[0]}, which is missing; put it beside the model")
+    weights = tuple(sorted(weight_files(model, path).items()))
     names = frozenset(node.name for node in model.graph.node)
     inputs, outputs = tuple(map(port, _inputs(model))), tuple(map(port, model.graph.output))
-    framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs))
-    return Graph(inputs, outputs, names, files, framework, metadata.version("onnx"))
+    framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs), weights=weights)
+    return Graph(inputs, outputs, names, framework, f"{metadata.version('onnx')} {VERSION}")
 
 
 def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
@@ -77,25 +84,25 @@ def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
     from iree.compiler.extras import onnx_importer
 
     model = _load(path)
+    declared = [[dim.dim_value for dim in _dims(value)] for value in model.graph.output]
+    was_fixed = all(dim.dim_value > 0 for value in _inputs(model) for dim in _dims(value))
     for value, shape in zip(_inputs(model), shapes, strict=True):
-        for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
+        for dim, size in zip(_dims(value), shape, strict=False):
             dim.dim_value = size
-    # Sizes that were worked out for the open model would stand in the way of the fixed ones.
+    # Sizes that the exporter worked out may be those of its own example, and would stand in the way of the true ones.
     del model.graph.value_info[:]
-    for dim in (dim for value in model.graph.output for dim in value.type.tensor_type.shape.dim):
-        if dim.dim_value <= 0:
-            dim.Clear()
+    for dim in (dim for value in model.graph.output for dim in _dims(value)):
+        dim.Clear()
     # Shape inference reads small constants. The large ones come last, since protobuf holds no more than 2 GB.
-    external = [tensor for tensor in model.graph.initializer if onnx.external_data_helper.uses_external_data(tensor)]
-    for tensor in external:
-        if len(tensor.dims) <= 1:
-            onnx.external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
-            tensor.data_location = onnx.TensorProto.DEFAULT
-            del tensor.external_data[:]
+    load_weights(model, path, most_axes=1)
     if any(opset.domain in ("", "ai.onnx") and opset.version < OPSET for opset in model.opset_import):
         model = onnx.version_converter.convert_version(model, OPSET)
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    onnx.load_external_data_for_model(model, str(path.parent))
+    for value, sizes in zip(model.graph.output, declared, strict=True):
+        for dim, size in zip(_dims(value), sizes, strict=False):
+            if was_fixed and size > 0 and not dim.HasField("dim_value"):
+                dim.dim_value = size
+    load_weights(model, path)
     model.graph.name = FUNCTION
 
     # IREE's own import tool prints without locations, which are what carries the nodes' names.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tilegauge.core.cases import Case, Peer
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
+from tilegauge.ir.usage import Usage
 from tilegauge.records.schema import ProblemFields
 from tilegauge.runtime.backend import Callee, Executable, ParameterFile
 
@@ -20,12 +21,17 @@ class Scenario:
     cases: Callable[[], Sequence[Case]]  # all are checked
     peer: Callable[[], Peer] | None = None  # a vendor library, for a generated op
     tolerance: Tolerance = field(default_factory=Tolerance)  # around answers that the cases do not bring
+    usage: Usage | None = None  # None where the source is not at hand
     is_model: bool = False  # rather than one kernel
     framework: Peer | None = None  # an imported model's own runtime, which is its reference and its peer
     nodes: frozenset[str] | None = None  # the names of an imported model's nodes
     parameters: tuple[ParameterFile, ...] = ()
     fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
+
+    @property
+    def is_random(self) -> bool:
+        return self.facts.get("inputs") == "made up"
 
     def timed(self, cases: Sequence[Case]) -> Sequence[Case]:
         """The user's cases are timed with equal weight. Of our own the last is, and the others only check."""

@@ -1,6 +1,7 @@
 """Inputs and expected outputs for a function that the user brings, from the types that it declares."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,38 +9,43 @@ import numpy as np
 
 from tilegauge.compiler.outline import Signature
 from tilegauge.core.cases import Array
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, suggestion
 from tilegauge.frontends.importer import Graph, Port
-from tilegauge.frontends.values import NamedInputs, parse_value, positional_names, random_arrays
-from tilegauge.ir.types import DType, Shape, TensorType, parse_type
+from tilegauge.frontends.values import NamedInputs, as_input, parse_value, positional_names
+from tilegauge.ir.types import DType, Shape, TensorType, dtype_of, parse_type
 
 
 def is_scalar(type: str) -> bool:
-    return "<" not in type
+    return not type.startswith(("tensor<", "!"))
 
 
 def _value(value: Any, type: str | None) -> Array:
     declared = parse_type(type) if type else None
-    return np.asarray(parse_value(value, declared and declared[1]) if isinstance(value, str) else value, order="C")
+    if isinstance(value, str):
+        return np.asarray(parse_value(value, declared and declared[1]), order="C")
+    return as_input(np.asarray(value), "a value")
 
 
 def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:
-    """`given`, checked against the types; or, where none are given, seeded values of those types."""
+    """Returns the given values, checked against the types if those are known."""
     if types is None:
-        if not given:
-            raise TilegaugeError("the module does not declare its arguments; give each, as in --input 1x128xi64=1")
         return [_value(value, None) for value in given]
-    if given and len(given) != len(types):
+    if len(given) != len(types):
         raise TilegaugeError(f"it takes {len(types)} inputs ({', '.join(types)}), and --input gives {len(given)}")
-    if given:
-        return [_checked(f"input {index}", type, _value(given[index], type)) for index, type in enumerate(types)]
+    return [_checked(f"input {index}", type, _value(given[index], type)) for index, type in enumerate(types)]
+
+
+def fixed_types(types: Sequence[str] | None) -> list[TensorType]:
+    """Returns the types that random inputs must have."""
+    if types is None:
+        raise TilegaugeError("the module does not declare its arguments; give each, as in --input 1x128xi64=1")
     tensors = []
     for index, type in enumerate(types):
         shape, dtype = _declared(f"input {index}", type)
         if None in shape:
             raise TilegaugeError(f"input {index} is {type}; give its size with --input, such as --input=8x4xf32=1")
         tensors.append(TensorType(tuple(size or 0 for size in shape), dtype))
-    return list(random_arrays(tensors, seed=0))
+    return tensors
 
 
 def _declared(label: str, type: str) -> tuple[Shape, DType]:
@@ -60,11 +66,27 @@ def _checked(label: str, type: str, array: Array) -> Array:
     shape, dtype = _declared(label, type)
     if is_scalar(type) and array.ndim == 0:
         return array.astype(dtype.numpy)
+    given = dtype_of(array)
     # MLIR's integers have no sign, so either kind of the right width will do.
-    same_bits = array.dtype.kind in "iu" and dtype.numpy.kind in "iu" and array.itemsize == dtype.size_bytes
-    if not _shapes_agree(shape, array.shape) or not (same_bits or array.dtype == dtype.numpy):
+    is_same = given == dtype or (given.bits == dtype.bits and not given.roundoff and not dtype.roundoff)
+    if not _shapes_agree(shape, array.shape) or not (is_same or _converts(array, dtype)):
         raise TilegaugeError(f"{label} must be {type}, and is {_described(array)}")
-    return array.view(dtype.numpy)
+    if is_same:
+        return array.view(dtype.numpy)
+    warnings.warn(f"{label} is {array.dtype.name}, and was converted to {dtype.numpy_name}", TilegaugeWarning, 2)
+    return array.astype(dtype.numpy)
+
+
+def _converts(array: Array, dtype: DType) -> bool:
+    """Says whether the array becomes that type with no loss but for the rounding of floats."""
+    given = dtype_of(array)
+    if (given.is_float, given.is_complex) != (dtype.is_float, dtype.is_complex):
+        return False
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy)
+    if dtype.roundoff:
+        return np.array_equal(np.isfinite(converted), np.isfinite(array))
+    return np.array_equal(converted.astype(float), array.astype(float))
 
 
 def expected_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Array]:

@@ -4,12 +4,14 @@ A value is spelled as IREE's tools take it: `@x.npy`, `2x4xf32=1`, `4xbf16=@x.bi
 by name, in an .npz file or a mapping.
 """
 
+import math
 import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, TypeAlias
 from zipfile import BadZipFile
 
@@ -21,7 +23,9 @@ from tilegauge.core.errors import TilegaugeError, explained, suggestion
 from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
-from tilegauge.ir.types import DTYPES, DType, TensorType, parse_type
+from tilegauge.frontends.onnx_import import require_onnx
+from tilegauge.ir.types import DTYPES, IO_TYPES, DType, TensorType, parse_type
+from tilegauge.runtime.worker.runtime import as_array
 
 CaseSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -29,7 +33,8 @@ CaseSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 def parse_value(text: str, declared: DType | None = None) -> Array:
     """`declared` gives a type to a bare number, and to the untyped items that NumPy saves for bf16."""
     if text.startswith("@"):
-        return _load_npy(Path(text[1:]), declared)
+        path = Path(text[1:])
+        return _load_pb(path) if path.suffix.lower() == ".pb" else _load_npy(path, declared)
     spelling, equals, content = text.partition("=")
     parsed = parse_type(spelling.strip())
     if parsed is None and declared and not equals:
@@ -41,12 +46,15 @@ def parse_value(text: str, declared: DType | None = None) -> Array:
         raise TilegaugeError(f"the value {spelling} is too large for this machine's memory")
     if content.startswith("@"):
         data = read_whole(Path(content[1:]), limit_bytes=2 * type.size_bytes + (1 << 20))
-        if len(data) != type.size_bytes:
-            raise TilegaugeError(f"{content[1:]} holds {len(data)} bytes, and {spelling} needs {type.size_bytes}")
-        return np.frombuffer(data, type.dtype.numpy).reshape(type.shape)
+        needed = math.ceil(type.elements * type.dtype.bits / 8) if type.dtype.bits == 4 else type.size_bytes
+        if len(data) not in (needed, type.size_bytes):
+            raise TilegaugeError(f"{content[1:]} holds {len(data)} bytes, and {spelling} needs {needed}")
+        array: Array = as_array({"dtype": type.dtype.numpy_name, "shape": type.shape, "data": data}, type.dtype.numpy)
+        return array
     try:
         words = re.findall(r"[^\s,\[\]]+", content) or ["0"]
-        numbers = np.array([float(word) if type.dtype.is_float else int(word) for word in words], type.dtype.numpy)
+        number = complex if type.dtype.is_complex else float if type.dtype.is_float else int
+        numbers = np.array(list(map(number, words)), type.dtype.numpy)
         return np.full(type.shape, numbers[0]) if numbers.size == 1 else numbers.reshape(type.shape)
     except (ValueError, OverflowError) as error:
         raise TilegaugeError(f"{text!r} needs one {type.dtype} value, or {type.elements} of them") from error
@@ -56,35 +64,38 @@ def _load_npy(path: Path, declared: DType | None) -> Array:
     try:
         with explained(f"cannot read {path}"):
             array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise TilegaugeError(f"{path} is not a .npy file; give a raw file with its type, as 4xf32=@{path}") from error
+    except (ValueError, EOFError, BadZipFile, TokenError, SyntaxError) as error:
+        hint = f"give an .npz with --case, and a raw file with its type, as 4xf32=@{path}"
+        raise TilegaugeError(f"{path} is not a .npy file, or is cut short; {hint}") from error
     if not isinstance(array, np.ndarray):
-        raise TilegaugeError(f"{path} does not hold one array of real numbers or integers")
+        raise TilegaugeError(f"{path} does not hold one array of numbers")
     if array.nbytes > usable_memory_bytes() // 2:
         raise TilegaugeError(f"{path} holds {format_bytes(array.nbytes)}, too much for this machine's memory")
-    return _as_input(array, str(path), declared)
+    return as_input(array, str(path), declared)
 
 
-def _as_input(array: Array, label: str, declared: DType | None = None) -> Array:
+def _load_pb(path: Path) -> Array:
+    """Reads a TensorProto, as in ONNX's own test data."""
+    require_onnx()
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = onnx.TensorProto.FromString(read_whole(path, usable_memory_bytes() // 2))
+        if tensor.external_data:
+            raise ValueError
+        return as_input(onnx.numpy_helper.to_array(tensor), str(path))
+    except (DecodeError, ValueError, TypeError, KeyError) as error:
+        raise TilegaugeError(f"{path} does not hold one whole ONNX tensor") from error
+
+
+def as_input(array: Array, label: str, declared: DType | None = None) -> Array:
     """A copy in this machine's byte order. NumPy saves bf16 as untyped items of two bytes."""
     if array.dtype.kind == "V" and array.dtype.itemsize == 2 and declared in (None, DTYPES["bf16"]):
         return np.array(array, order="C").view(DTYPES["bf16"].numpy)
-    if any(dtype.numpy_name == array.dtype.name for dtype in DTYPES.values()):
+    if any(dtype.numpy_name == array.dtype.name for dtype in IO_TYPES.values()):
         return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    raise TilegaugeError(f"{label} does not hold one array of real numbers or integers")
-
-
-def random_arrays(types: Sequence[TensorType], seed: int) -> tuple[Array, ...]:
-    rng, arrays = np.random.default_rng(seed), []
-    for type in types:
-        if 8 * type.size_bytes > usable_memory_bytes():
-            raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
-        if type.dtype.is_float:
-            arrays.append(np.asarray(2 * rng.random(type.shape, np.float32) - 1).astype(type.dtype.numpy))
-        else:
-            # An integer may be an index, and IREE checks none: 0 and 1 are in range of any table worth indexing.
-            arrays.append(np.asarray(rng.integers(0, 2, type.shape, np.int8)).astype(type.dtype.numpy))
-    return tuple(arrays)
+    raise TilegaugeError(f"{label} does not hold one array of numbers")
 
 
 @dataclass(frozen=True)
@@ -120,7 +131,7 @@ def read_cases(sources: Sequence[CaseSource]) -> list[NamedInputs]:
             label, values = os.fspath(source), _load_npz(os.fspath(source))
         else:
             raise TilegaugeError(f"a case is an .npz file or a mapping of names to arrays, not {type(source).__name__}")
-        arrays = {str(name): _as_input(np.asarray(value), f"{label}: {name}") for name, value in values.items()}
+        arrays = {str(name): as_input(np.asarray(value), f"{label}: {name}") for name, value in values.items()}
         cases.append(NamedInputs(label, arrays))
     return cases
 
@@ -137,7 +148,7 @@ def _load_npz(path: str) -> Mapping[str, Any]:
             if size_bytes > usable_memory_bytes() // 2:
                 raise TilegaugeError(f"{path} holds {format_bytes(size_bytes)}, too much for this machine's memory")
             return dict(archive)
-    except (BadZipFile, ValueError, EOFError, MemoryError, RuntimeError, zlib.error) as error:
+    except (BadZipFile, ValueError, EOFError, MemoryError, RuntimeError, TokenError, SyntaxError, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise TilegaugeError(f"{path} holds pickled objects, which are not loaded; save plain arrays") from error
         raise TilegaugeError(f"{path} is not an .npz file, or is cut short; write it with numpy.savez") from error

@@ -156,3 +156,14 @@ def read_loops(op: Op) -> Loops | None:
     lhs, rhs, result = operands
     extents = {f"d{loop}": extent for loop, extent in enumerate(op.extents) if extent}
     return Loops(extents, lhs, rhs, result) if len(extents) == len(op.extents) else None
+
+
+def dilution(op: Op) -> int:
+    """Returns how many times its own work a contraction does, where zeros were put between its input's elements.
+
+    Importers write a transposed convolution that way. For any other op it is 1.
+    """
+    spread = op.operands[0].producer if op.name.startswith("linalg.") and op.operands else None
+    if not spread or spread.name != "tensor.insert_slice" or not is_contraction(op):
+        return 1
+    return max(1, math.prod(spread.integers("static_strides")))

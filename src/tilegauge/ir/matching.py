@@ -10,9 +10,9 @@ from typing import Any
 
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step, append_body, is_elementwise
-from tilegauge.ir.loops import Axis, Loops, Operand, read_loops
+from tilegauge.ir.loops import Axis, Loops, Operand, dilution, read_loops
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.subgraph import Subgraph, captured
+from tilegauge.ir.subgraph import Subgraph, captured, function_text, way_to_constant
 from tilegauge.ir.types import DTYPES, TensorType
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
@@ -35,11 +35,18 @@ class Match:
     result_type: TensorType
     subgraph: Subgraph
     nodes: tuple[str, ...]  # the names in its ops' locations, such as those of ONNX nodes
+    source: str  # its ops as a program of their own
     combiner: str = ""  # the `arith` op that reduces
     rhs: Input | None = None  # pooling has no weights
     outside: str | None = None  # what padding holds, as a typed literal
     constant_weights: bool = False
+    dilution: int = 1  # see the function of that name
     count: int = 1
+
+    @property
+    def flops(self) -> int:
+        """The op's own work, however a rewrite does it."""
+        return self.loops.flops // self.dilution // (1 if self.rhs else 2)
 
     def __str__(self) -> str:
         operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"
@@ -55,10 +62,7 @@ def find_matches(module: Op) -> list[Match]:
     for function in (op for op in module.body if op.name in ("util.func", "func.func")):
         for match in _function_matches(function, frozen):
             if known := matches.get(match.subgraph):
-                # A script cannot tell constant weights from others, so one place without them decides for all.
-                constant = known.constant_weights and match.constant_weights
-                nodes = known.nodes + match.nodes
-                match = replace(known, constant_weights=constant, nodes=nodes, count=known.count + 1)
+                match = replace(known, nodes=known.nodes + match.nodes, count=known.count + 1)
             matches[match.subgraph] = match
     return list(matches.values())
 
@@ -197,8 +201,11 @@ class _Builder:
         rhs = self._input(op, 1, Access.of(self._loops.rhs)) if op.arguments[1].users else None
         self._values[op.results[0]] = self._start(combiner), Access.of(self._loops.result)
         self._grow()
-        match = self._finished(op.name, lhs)
-        return replace(match, combiner=combiner, rhs=rhs, outside=outside, constant_weights=constant_weights)
+        match = replace(self._finished(op.name, lhs), combiner=combiner, rhs=rhs, outside=outside)
+        if rhs and constant_weights:
+            subgraph = replace(match.subgraph, weights=way_to_constant(*self._inputs[rhs.argument]))
+            match = replace(match, subgraph=subgraph, constant_weights=True)
+        return replace(match, dilution=dilution(op))
 
     def rows_match(self) -> Match | None:
         """Returns None unless the reduction leads back to a value for each element, as it does in a norm."""
@@ -214,8 +221,10 @@ class _Builder:
         result_type, *arguments = (type for type in types if type)
         access, epilogue = self._values[result][1], tuple(self._steps)
         subgraph = Subgraph.of(self.chain, self._shared, self._inputs)
+        members = sorted({*self.chain, *self._shared}, key=lambda member: self._order.get(member, -1))
+        source = function_text(members, self._inputs)
         nodes = tuple(place.name for member in self.chain for place in member.places if place.line is None)
-        return Match(op, self._loops, lhs, access, epilogue, tuple(arguments), result_type, subgraph, nodes)
+        return Match(op, self._loops, lhs, access, epilogue, tuple(arguments), result_type, subgraph, nodes, source)
 
     def _input(self, user: Op, operand: int, access: Access, views: bool = True) -> Input:
         """Makes an operand an argument. With `views`, that is the furthest tensor that has its elements."""

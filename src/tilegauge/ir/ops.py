@@ -217,6 +217,11 @@ class Op:
         return [Value(value, self._module) for block in self._blocks[:1] for value in block.arguments]
 
     @property
+    def block_arguments(self) -> list[Value]:
+        """The arguments of all the op's blocks."""
+        return [Value(value, self._module) for block in self._blocks for value in block.arguments]
+
+    @property
     def body(self) -> list[Op]:
         """The ops directly inside this one, in order."""
         return [Op(op.operation, self._module) for block in self._blocks for op in block.operations]

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from tilegauge.ir.loops import is_contraction
 from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, REWRITE_MARK, REWRITES_FILE
-from tilegauge.ir.ops import Op, Type, Value
+from tilegauge.ir.ops import Op, Place, Type, Value
 from tilegauge.ir.types import Shape
 
 _ARITHMETIC = ("math.", *(f"arith.{name}" for name in ("add", "sub", "mul", "div", "max", "min", "neg")))
@@ -24,10 +25,11 @@ class Origin:
     nodes: list[str]
 
 
-def read_origins(flow: Op, nodes: Collection[str] | None) -> dict[str, Origin]:
+def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Place, int]) -> dict[str, Origin]:
     """Returns the origin of each dispatch, by name.
 
     `nodes` are the names of an ONNX model's nodes. Without them, dispatches are traced to lines of the source.
+    `dilutions` are those of `Usage`.
     """
     # Locations inside a shared dispatch name only its first use. Each call has its own.
     sources: dict[str, list[str]] = defaultdict(list)
@@ -35,15 +37,13 @@ def read_origins(flow: Op, nodes: Collection[str] | None) -> dict[str, Origin]:
         sources[call.entry_point[1]] += _sources(call, nodes)
     executables = flow.symbols("flow.executable", "stream.executable").values()
     functions = [(executable, function) for executable in executables for function in executable.walk("func.func")]
-    return {f.symbol: Origin(*_work(home, f), list(dict.fromkeys(sources[f.symbol]))) for home, f in functions}
+    work = {function.symbol: _work(executable, function, dilutions) for executable, function in functions}
+    return {name: Origin(*counts, list(dict.fromkeys(sources[name]))) for name, counts in work.items()}
 
 
-def read_arguments(flow: Op) -> dict[str, list[str]]:
-    """Returns the types of the tensors that each function takes, by its name."""
-    return {
-        name: [str(op.results[0].type) for op in function.walk("hal.tensor.import")]
-        for name, function in flow.symbols("util.func").items()
-    }
+def own_flops(flops: int, places: Iterable[Place], dilutions: Mapping[Place, int]) -> int:
+    """Takes the products of inserted zeros out of the count of a contraction, which is known by its places."""
+    return flops // max((dilutions.get(place, 1) for place in places), default=1)
 
 
 def read_rewritten(flow: Op) -> dict[str, Counter[str]]:
@@ -75,10 +75,11 @@ def _sources(call: Op, nodes: Collection[str] | None) -> list[str]:
     return []
 
 
-def _work(executable: Op, function: Op) -> tuple[int | None, int | None]:
+def _work(executable: Op, function: Op, dilutions: Mapping[Place, int]) -> tuple[int | None, int | None]:
     if executable.name == "stream.executable":
         return function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
-    return _total([_flops(op) for op in function.walk()]), _total([_bytes_moved(op) for op in function.walk()])
+    flops = [_flops(op, dilutions) for op in function.walk()]
+    return _total(flops), _total([_bytes_moved(op) for op in function.walk()])
 
 
 def _total(counts: list[int | None]) -> int | None:
@@ -89,7 +90,7 @@ def _product(sizes: Shape) -> int | None:
     return None if None in sizes else math.prod(size for size in sizes if size is not None)
 
 
-def _flops(op: Op) -> int | None:
+def _flops(op: Op, dilutions: Mapping[Place, int]) -> int | None:
     """Returns the op's arithmetic. It is None for open sizes, and where it cannot be read off the op's loops."""
     if op.name == "linalg.softmax":
         iterations, each = _product(op.results[0].type.shape), _SOFTMAX_FLOPS
@@ -98,6 +99,8 @@ def _flops(op: Op) -> int | None:
         iterations = _product(op.extents) if each else 0
     else:
         return None if op.name.startswith(("iree_linalg_ext.", "scf.")) and op.body else 0
+    if iterations and dilutions and is_contraction(op):
+        return own_flops(iterations * each, op.places, dilutions)
     return None if iterations is None else iterations * each
 
 

@@ -21,6 +21,8 @@ class Program:
     kernels: int = 1  # that the compiler makes of the user's source
     launches: int = 1  # of each dispatch in one call; ours start each reduction from zero, so the answer is the same
 
+    flags: tuple[str, ...] = ()  # that the compiler needs for this source, on any target
+
     @property
     def size_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in (*self.arguments, *self.results))

@@ -30,6 +30,8 @@ class Subgraph:
     nodes: tuple[Node, ...]
     inputs: tuple[tuple[int, int], ...]  # for each, a node and the position of its operand
     result_type: str
+    # For constant weights, the way from their user to a constant: each step's operand, and its producer's name.
+    weights: tuple[tuple[int, str], ...] = ()
 
     @classmethod
     def of(cls, chain: Sequence[Op], shared: Collection[Op], inputs: Sequence[tuple[Op, int]]) -> Subgraph:
@@ -69,7 +71,39 @@ class Subgraph:
                 if producer in handles:
                     script.require(script.let(f"merge_handles deduplicate {found}, {handles[producer]} : {OP}"), 1)
                 handles.setdefault(producer, found)
+        source = handles[self.inputs[1][0]] if self.weights else ""
+        for operand, name in self.weights:
+            source = script.producer(source, operand)
+            script.write(f'transform.match.operation_name {source} ["{name}"] : {OP}')
         return [script.operand(handles[number], operand) for number, operand in self.inputs]
+
+
+def way_to_constant(user: Op, operand: int) -> tuple[tuple[int, str], ...]:
+    """Follows a constant operand back through the first operands of the ops that work it out."""
+    producer = user.operands[operand].producer
+    assert producer
+    return ((operand, producer.name), *(way_to_constant(producer, 0) if producer.operands else ()))
+
+
+def function_text(ops: Sequence[Op], inputs: Sequence[tuple[Op, int]]) -> str:
+    """Writes the ops as a program of their own, which takes `inputs` and returns the last op's result."""
+    arguments = {use: f"%a{number}" for number, use in enumerate(inputs)}
+    known: dict[Value, str] = {}
+    lines = []
+    for op in ops:
+        constants = [value.producer for value in captured(op) if value.producer and value not in known]
+        lines.append(_lines(constants, known))
+        for at, value in enumerate(op.operands):
+            if (op, at) not in arguments and value not in known:  # only its shape counts
+                known[value] = f"%v{len(known)}"
+                lines.append(f"{known[value]} = tensor.empty() : {value.type}")
+        text = _generic_form(op, [arguments.get((op, at)) or known[x] for at, x in enumerate(op.operands)], known)
+        known[op.results[0]] = f"%r{len(lines)}"
+        lines.append(f"{known[op.results[0]]} = {text}")
+    takes = ", ".join(f"{name}: {op.operands[at].type}" for (op, at), name in arguments.items())
+    result = ops[-1].results[0]
+    head, end = f"func.func @main({takes}) -> {result.type} {{", f"return {known[result]} : {result.type}"
+    return "\n  ".join([head, *filter(None, lines), end]) + "\n}\n"
 
 
 def captured(op: Op) -> list[Value]:

@@ -30,17 +30,17 @@ class DType:
         return "float" in self.numpy_name
 
     @property
+    def is_complex(self) -> bool:
+        return "complex" in self.numpy_name
+
+    @property
     def roundoff(self) -> float:
         """The largest relative error of one rounding."""
-        return 2.0**-self.precision_bits if self.is_float else 0.0
+        return 2.0**-self.precision_bits if self.is_float or self.is_complex else 0.0
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import numpy as np
-
-        if not hasattr(np, self.numpy_name):
-            import ml_dtypes  # noqa: F401  # teaches NumPy the name; it is slow to import
-        return np.dtype(self.numpy_name)
+        return numpy_dtype(self.numpy_name)
 
     def __str__(self) -> str:
         return self.name
@@ -52,18 +52,31 @@ _KNOWN = (
     *(DType(f"f8{kind}", f"float8_{kind.lower()}", 8, 4) for kind in ("E4M3FN", "E4M3FNUZ")),
     *(DType(f"f8{kind}", f"float8_{kind.lower()}", 8, 3) for kind in ("E5M2", "E5M2FNUZ")),
     DType("f4E2M1FN", "float4_e2m1fn", 4, 2),
+    DType("complex<f32>", "complex64", 64, 24),
+    DType("complex<f64>", "complex128", 128, 53),
     DType("i1", "bool", 1, 0),
     *(DType(f"i{bits}", f"int{bits}", bits, bits - 1) for bits in (2, 4, 8, 16, 32, 64)),
     *(DType(f"ui{bits}", f"uint{bits}", bits, bits) for bits in (2, 4, 8, 16, 32, 64)),
 )
 ELEMENT_TYPES = {dtype.name: dtype for dtype in _KNOWN}
 # The types that a function's arguments and results may have. The others are only found inside a module.
-DTYPES = {name: dtype for name, dtype in ELEMENT_TYPES.items() if dtype.bits > 8 or name in ("i1", "i8", "ui8")}
+IO_TYPES = {name: dtype for name, dtype in ELEMENT_TYPES.items() if name not in ("i2", "ui2", "f4E2M1FN")}
+# The types that our own code computes with.
+DTYPES = {name: dtype for name, dtype in IO_TYPES.items() if re.fullmatch(r"i1|u?i8|(b?f|u?i)(16|32|64)", name)}
 F32 = DTYPES["f32"]
+_OTHER_NAMES = {"index": "i64", "cf32": "complex<f32>", "cf64": "complex<f64>"}  # the last two in IREE's tools
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
+    if not hasattr(np, name):
+        import ml_dtypes  # noqa: F401  # teaches NumPy the name; it is slow to import
+    return np.dtype(name)
 
 
 def dtype_of(array: np.ndarray[Any, Any]) -> DType:
-    return next(dtype for dtype in DTYPES.values() if dtype.numpy_name == array.dtype.name)
+    return next(dtype for dtype in IO_TYPES.values() if dtype.numpy_name == array.dtype.name)
 
 
 @dataclass(frozen=True)
@@ -82,16 +95,17 @@ class TensorType:
     @property
     def spelling(self) -> str:
         """As IREE's tools write it: `2x4xf32`."""
-        return "x".join([*map(str, self.shape), self.dtype.name])
+        return "x".join([*map(str, self.shape), re.sub(r"complex<(.*)>", r"c\1", self.dtype.name)])
 
     def __str__(self) -> str:
-        return f"tensor<{self.spelling}>"
+        return f"tensor<{'x'.join([*map(str, self.shape), self.dtype.name])}>"
 
 
 def parse_type(text: str) -> tuple[Shape, DType] | None:
     """Reads `tensor<2x?xf32>`, `2x4xf32` or `f32`. An open size is None."""
-    found = re.fullmatch(r"((?:(?:\d+|\?)x)*)s?(\w+)", text.removeprefix("tensor<").removesuffix(">"))
-    dtype = found and DTYPES.get("i64" if found[2] == "index" else found[2])
+    inner = text.removeprefix("tensor<")
+    found = re.fullmatch(r"((?:(?:\d+|\?)x)*)s?([\w<>]+)", inner if inner == text else inner.removesuffix(">"))
+    dtype = found and IO_TYPES.get(_OTHER_NAMES.get(found[2], found[2]))
     if not found or not dtype:
         return None
     return tuple(None if size == "?" else int(size) for size in found[1].split("x")[:-1]), dtype

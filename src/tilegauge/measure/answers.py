@@ -1,31 +1,31 @@
-"""The answers that every build of a scenario must give, where they came from, and how outputs differ from them."""
+"""The answers that every build of a scenario must give, and the one judgement of outputs that all verbs share."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from tilegauge.core.cases import Array, Case, Expected
-from tilegauge.core.settings import Settings
+from tilegauge.frontends.random_inputs import nudged_cases
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.tolerance import Tolerance
+from tilegauge.frontends.tolerance import widened
 from tilegauge.ir.types import dtype_of
+from tilegauge.measure.deviation import Deviation, deviations
 from tilegauge.records.schema import Status
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.runner import Runner
 
 Outputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
+Call: TypeAlias = Callable[[Case], Sequence[Array]]  # raises WorkerLost
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
-# What the default build and the framework disagree by is this model's own rounding, which any order of sums has.
-_OWN_ROUNDING_MARGIN = 4
-_MOST_WIDENING = 10
 
 
 @dataclass(frozen=True)
@@ -33,112 +33,145 @@ class Check:
     status: Status
     reason: str = ""
     case: int = 0  # the first that was wrong
+    deviation: Deviation | None = None  # the one that came nearest to its bound, or passed it
+    is_evidence: bool = False  # it passed, and at least some outputs could have failed
 
 
 @dataclass(frozen=True)
 class Answers:
     """The answers that the cases do not bring themselves."""
 
-    by_source: Mapping[str, Outputs] = field(default_factory=dict)
-    widening: float = 1.0  # of the scenario's tolerance
-    peer_reason: str = ""  # why the framework gave none
+    by_source: Mapping[str, Sequence[Sequence[Expected]]] = field(default_factory=dict)  # for each case that is kept
+    left_out: frozenset[int] = frozenset()  # the random cases for which the framework has no answer worth checking
+    peer_reason: str = ""  # why the framework gave none at all
 
-    def adding(self, source: str, outputs: Outputs) -> Answers:
-        return replace(self, by_source={**self.by_source, source: outputs})
+    def kept(self, cases: Sequence[Case]) -> list[Case]:
+        return [case for number, case in enumerate(cases) if number not in self.left_out]
 
-    def calibrated(self, scenario: Scenario, outputs: Outputs) -> Answers:
-        """Given the default build's outputs, makes room for as much rounding as they show, within a limit."""
-        if scenario.tolerance.is_given or not scenario.framework or self.peer_reason:
-            return self
-        worst = 0.0
-        for ours, theirs in zip(outputs, self.by_source[scenario.framework.label], strict=True):
-            for output, values in zip(ours, theirs, strict=False):
-                worst = max(worst, _share_of_tolerance(output, values, scenario.tolerance))
-        return replace(self, widening=min(max(1.0, _OWN_ROUNDING_MARGIN * worst), _MOST_WIDENING))
+    def adding(self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: Outputs, call: Call) -> Answers:
+        """Takes a reference's outputs as answers. The first reference sets the bounds, for which it is called again."""
+        if first := next(iter(self.by_source.values()), None):
+            pairs = (zip(known, values, strict=True) for known, values in zip(first, outputs, strict=True))
+            answers = [[_with_bounds_of(one, values) for one, values in pair] for pair in pairs]
+        else:
+            answers = [_bounded(scenario, case, values, call) for case, values in zip(cases, outputs, strict=True)]
+        return replace(self, by_source={**self.by_source, source: answers})
 
     def sources(self, cases: Sequence[Case]) -> str:
         return " and ".join([*([GIVEN] if cases[0].expected else []), *self.by_source])
 
     def check(self, scenario: Scenario, cases: Sequence[Case], outputs: Outputs) -> Check:
-        """Holds the outputs of each case to every answer that there is."""
-        for number, (case, values) in enumerate(zip(cases, outputs, strict=True)):
-            wanted: dict[str, Sequence[Expected]] = {GIVEN: case.expected} if case.expected else {}
-            for source, known in self.by_source.items():
-                usual = map(scenario.tolerance.around, known[number])
-                wanted[source] = [Expected(one.values, one.tolerance * self.widening) for one in usual]
-            for source, expected in wanted.items():
-                if found := describe_mismatch(values, expected):
-                    against = f" against {source}," if scenario.is_model else ""
-                    return Check("wrong", f"on {case.name},{against} {found}", number)
-        finite = [np.isfinite(output) for values in outputs for output in values]
+        """Holds the outputs of each case to every answer that there is. `ok` means that this could have failed."""
         if not self.sources(cases):
-            doubt = "" if all(map(np.all, finite)) else ", and the outputs hold NaN or infinity"
+            is_finite = all(np.isfinite(output).all() for values in outputs for output in values)
+            doubt = "" if is_finite else ", and the outputs hold NaN or infinity"
             return Check("unverified", f"nothing was given to check against{doubt}")
-        if not cases[0].expected and not any(map(np.any, finite)):
-            return Check("unverified", "no output holds a finite number")
-        return Check("ok")
+        passed: list[Deviation] = []
+        met: dict[int, list[Array]] = defaultdict(list)  # for each output, the answers that it has given
+        for number, case in enumerate(cases):
+            wanted = {source: known[number] for source, known in self.by_source.items()}
+            values = _with_declared_signs(scenario, outputs[number])
+            for source, expected in ({GIVEN: case.expected} | wanted if case.expected else wanted).items():
+                found = deviations(values, expected)
+                for at, one in enumerate(found):
+                    if not one.mismatch:
+                        passed.append(one)
+                        met[at] += [expected[at].values] if source == next(iter(wanted), GIVEN) else []
+                    elif len(found) != len(expected) or not expected[at].is_unstable:
+                        against = f" against {source}," if scenario.is_model else ""
+                        return Check("wrong", f"on {case.name},{against} {one.mismatch}", number, one)
+
+        # The same number throughout is an answer where the user says so, or where the inputs are as plain.
+        must_vary = not cases[0].expected and not all(_is_constant([x]) for case in cases for x in case.inputs)
+        usage, count = scenario.usage, len(outputs[0])
+        faults = {at: _why_no_evidence(met[at], must_vary) for at in range(count)}
+        is_evidence = not all(faults.values())
+        worst = max(passed, key=lambda one: (one.share, one.bound), default=None)
+        for at, fault in faults.items():
+            is_excused = not outputs[0][at].size or (usage and at in usage.constant_results)
+            if fault and not (is_evidence and is_excused):
+                which = f"output {at}" if count > 1 else "the output"
+                step = "give real inputs with --case" if scenario.is_random else "give inputs on which it varies"
+                reason = f"{which} {fault}, so a fault would not show; {step}"
+                return Check("unverified", reason, deviation=worst, is_evidence=is_evidence)
+        if not count:
+            return Check("unverified", "the function returns nothing to check")
+        return Check("ok", deviation=worst, is_evidence=True)
 
 
-def _share_of_tolerance(output: Array, values: Array, tolerance: Tolerance) -> float:
-    if output.shape != values.shape or not output.size or not dtype_of(values).is_float:
-        return 0.0
-    with np.errstate(all="ignore"):
-        share = np.abs(output.astype(np.float64) - values) / tolerance.around(values).tolerance
-    return float(np.nan_to_num(share, nan=0, posinf=math.inf).max())
+def _with_declared_signs(scenario: Scenario, outputs: Sequence[Array]) -> list[Array]:
+    """The compiler's integers have no sign."""
+    declared = [type.dtype for type in scenario.program.results]
+    return [
+        output.view(declared[at].numpy)
+        if len(declared) == len(outputs) and declared[at].name == f"u{dtype_of(output)}"
+        else output
+        for at, output in enumerate(outputs)
+    ]
 
 
-def framework_answers(scenario: Scenario, settings: Settings) -> Answers:
-    """Runs the framework on this machine, wherever the builds run. Its process then ends, and frees its memory."""
+def _finite_ends(arrays: Iterable[Array]) -> set[complex]:
+    """Returns the least and the greatest finite value of each array."""
+    finite = (wide[np.isfinite(wide)] for wide in map(widened, arrays))
+    return {end.item() for values in finite if values.size for end in (values.min(), values.max())}
+
+
+def _is_constant(arrays: Sequence[Array]) -> bool:
+    return len(_finite_ends(arrays)) <= 1
+
+
+def _why_no_evidence(answers: Sequence[Array], must_vary: bool) -> str:
+    """Says why giving these answers proves nothing, if it does not."""
+    ends: set[complex] = set()
+    for answer in reversed(answers):
+        ends |= _finite_ends([answer])
+        if len(ends) > 1:
+            return ""
+    if not answers:
+        return "differs widely between right runs"
+    if not ends:
+        return "holds no finite number"
+    is_one_number = sum(answer.size for answer in answers) == 1
+    return f"is {ends.pop():g} throughout" if ends == {0} or (must_vary and not is_one_number) else ""
+
+
+def _with_bounds_of(expected: Expected, values: Array) -> Expected:
+    """Returns a second reference's answer. It has passed as the first one's, unless that is unstable."""
+    is_alike = values.dtype == expected.values.dtype or values.itemsize != expected.values.itemsize
+    return replace(expected, values=values if is_alike else values.view(expected.values.dtype))
+
+
+def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], call: Call, *others: Call) -> list[Expected]:
+    """Sets bounds around a reference's outputs, from its twins: `call` on nudged inputs, and `others` on the same."""
+    twins, nudge = [], scenario.tolerance.nudge
+    runs = [partial(call, twin) for twin in nudged_cases(case, nudge, scenario.usage)] if nudge else []
+    for run in [*runs, *(partial(other, case) for other in others if nudge)]:
+        with suppress(WorkerLost):
+            twins.append(_with_declared_signs(scenario, run()))
+    values = _with_declared_signs(scenario, outputs)
+    return [
+        scenario.tolerance.around(x, [twin[at] for twin in twins], scenario.is_random) for at, x in enumerate(values)
+    ]
+
+
+def framework_answers(scenario: Scenario, runner: Runner, timeout_s: float) -> Answers:
+    """Runs an imported model in its own framework, and again without the framework's optimizations."""
     if not scenario.framework:
         return Answers()
-    callee = scenario.callee(scenario.framework)
-    try:
-        with Runner(Runtime("", settings.threads)) as runner, hostlock.busy():
-            outputs = [runner.call(callee, case, settings.timeout_s)[0] for case in scenario.cases()]
-    except WorkerLost as lost:
-        return Answers(peer_reason=str(lost))
-    return Answers({scenario.framework.label: outputs})
-
-
-def wrong_elements(output: Array, expected: Expected) -> Array:
-    wanted = expected.values
-    if np.ndim(expected.tolerance) == 0 and expected.tolerance == 0:
-        wrong = np.asarray(output != wanted)
-    else:
-        working = np.float32 if output.dtype == wanted.dtype == np.float32 else np.float64
-        with np.errstate(invalid="ignore", over="ignore"):
-            error = output.astype(working, copy=False) - wanted.astype(working, copy=False)
-            wrong = np.asarray(~(np.abs(error) <= expected.tolerance))
-    if wrong.any():
-        # An infinity or a NaN is right where the same is expected.
-        wrong = wrong & ~((output == wanted) | ((output != output) & (wanted != wanted)))
-    return wrong
-
-
-def describe_mismatch(outputs: Sequence[Array], expected: Sequence[Expected]) -> str | None:
-    if len(outputs) != len(expected):
-        return f"{len(outputs)} outputs, where {len(expected)} were expected"
-    for number, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        which = f"output {number}: " if len(outputs) > 1 else ""
-        if output.shape != wanted.values.shape:
-            return f"{which}the shape is {list(output.shape)}, not {list(wanted.values.shape)}"
-        wrong = wrong_elements(output, wanted)
-        if wrong.any():
-            return which + _describe(output, wanted, wrong)
-    return None
-
-
-def _describe(output: Array, expected: Expected, wrong: Array) -> str:
-    with np.errstate(invalid="ignore"):
-        error = np.abs(output.astype(np.float64) - expected.values.astype(np.float64))
-    worst = np.unravel_index(np.argmax(np.where(wrong, np.nan_to_num(error, nan=np.inf), -1)), wrong.shape)
-    box = []
-    for axis in range(wrong.ndim):
-        hits = np.flatnonzero(wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis)))
-        box.append(f"{hits[0]}:{hits[-1] + 1}")
-    allowed = float(np.broadcast_to(expected.tolerance, wrong.shape)[worst])
-    return (
-        f"{np.count_nonzero(wrong)} of {wrong.size} values are wrong, within [{', '.join(box)}]; "
-        f"{[int(index) for index in worst]} is {float(output[worst]):.8g}, not {float(expected.values[worst]):.8g} "
-        f"(off by {float(error[worst]):.3g}, {allowed:.2g} allowed)"
-    )
+    callees = map(scenario.callee, (scenario.framework, replace(scenario.framework, is_optimized=False)))
+    call, plainly = (partial(runner.outputs, callee, timeout_s=timeout_s) for callee in callees)
+    cases, answers, left_out = scenario.cases(), [], set()
+    with hostlock.busy():
+        for number, case in enumerate(cases):
+            is_optional = case not in scenario.timed(cases)
+            try:
+                outputs = call(case)
+            except WorkerLost as lost:
+                if not is_optional:
+                    return Answers(peer_reason=str(lost))
+                outputs = []
+            if is_optional and not _finite_ends(outputs):
+                left_out.add(number)
+            else:
+                answers.append(_bounded(scenario, case, outputs, call, plainly))
+    return Answers({scenario.framework.label: answers}, frozenset(left_out))

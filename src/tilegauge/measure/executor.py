@@ -29,6 +29,7 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker_state import WorkerState, toolchain_here
 
 _MOST_DEATHS = 3
+_CHECK_COPIES = 10  # of a problem's inputs and outputs: its cases, and their answers in float64
 _KILLS_WORKERS = Failure("crashed", "each worker that took it on died")
 
 
@@ -91,6 +92,7 @@ class ClusterExecutor:
         return done
 
     def verifier(self, scenario: Scenario) -> Verifier:
+        self.cluster.check_memory(self.worker, _CHECK_COPIES * scenario.program.size_bytes)
         runtime = Runtime.of(self.settings, self.cache_bytes)
         return RemoteVerifier(scenario, runtime, self.settings, self.key, self.run_task)
 

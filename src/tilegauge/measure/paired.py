@@ -1,13 +1,10 @@
 """Times two modules in turns, each in a process of its own, until their ratio is known."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-
-import psutil
 
 from tilegauge.core.cases import Case
 from tilegauge.measure.change import Change, in_turns, settled
@@ -26,8 +23,6 @@ _SITTING_S = 0.4
 _SITTING_OVER_START = 4
 # Interference only ever adds time, so the fast end of a turn repeats far better than its median.
 _FAST_END = 0.1
-# On a shared core, a call ends when the scheduler next gives it a slice, which can round two times to the same.
-_CROWDED_CORES = 0.5
 
 
 @dataclass(eq=False)
@@ -36,7 +31,6 @@ class Arm(Turns):
     callee: Callee
     cases: Sequence[Case]
     memory: list[MemoryFields] = field(default_factory=list)  # from each sitting
-    crowded: list[bool] = field(default_factory=list)  # likewise: whether other programs held cores that it needed
 
     @property
     def turn_ns(self) -> list[float]:
@@ -67,12 +61,6 @@ def compare_in_turns(a: Arm, b: Arm, terms: Terms, on_progress: Callable[[float]
             return change
 
 
-def _others_busy_s() -> float:
-    """The CPU time of every process on this host but our own."""
-    times = psutil.cpu_times()
-    return float(times.user + times.nice + times.system) - time.process_time()
-
-
 def _sitting(pair: Sequence[Arm], terms: Terms, left_s: float) -> float:
     """Returns the seconds that it took, not counting the wait for the host."""
     with hostlock.alone(), ExitStack() as stack:
@@ -96,13 +84,7 @@ def _sitting(pair: Sequence[Arm], terms: Terms, left_s: float) -> float:
             is_early = len(active[0].blocks) < fewest or time.monotonic() < end
             return active if is_early and len(active) == len(pair) else []
 
-        busy_s, began = _others_busy_s(), time.monotonic()
-        take_turns(pair, turn, both_go_on, most_rounds=math.inf)
-        ours_s = sum(block.cpu_ns for arm in pair for block in arm.blocks[first:]) / 1e9
-        cores_taken = (_others_busy_s() - busy_s - ours_s) / (time.monotonic() - began)
-        for arm in pair:
-            spare_cores = max(0, (os.cpu_count() or 1) - arm.runtime.threads)
-            arm.crowded.append(cores_taken > spare_cores + _CROWDED_CORES)
+        take_turns(pair, turn, both_go_on, pair[0].runtime.host_threads, most_rounds=math.inf)
         if terms.watch_memory and len(pair[0].memory) < _FEWEST_SITTINGS:
             _for_each(pair, watch_memory)
         return time.monotonic() - started

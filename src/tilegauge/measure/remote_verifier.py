@@ -13,9 +13,9 @@ from tilegauge.core.cases import Peer
 from tilegauge.core.files import make_folder, read_whole, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import Answers, framework_answers
+from tilegauge.measure.answers import Answers
 from tilegauge.measure.timing import StopCriterion, Timing, set_clock
-from tilegauge.measure.verifier import Verdict, Verifier
+from tilegauge.measure.verifier import Verdict, Verifier, own_answers
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.recording import DispatchTime
 from tilegauge.runtime.runner import Runner
@@ -44,7 +44,7 @@ class RemoteVerifier(Verifier):
         self, scenario: Scenario, runtime: Runtime, settings: Settings, executor: str, run_task: Callable[..., Any]
     ) -> None:
         self._scenario, self._runtime, self._settings, self._run_task = scenario, runtime, settings, run_task
-        self.answers = framework_answers(scenario, settings)
+        self.answers = own_answers(scenario, settings)
         self._executor, self._key = executor, os.urandom(8).hex()
         self._introduced = False
         self._keep: Sequence[Verdict] | None = None
@@ -54,7 +54,7 @@ class RemoteVerifier(Verifier):
         scenario, kept = self._scenario, [verdict.binary for verdict in self._keep or ()]
         files = [*files, *(binary.path for binary in kept if binary), *(file.path for file in scenario.parameters)]
         if scenario.framework and self._settings.peer:
-            files.append(scenario.framework.model)
+            files += [scenario.framework.model, *(file for _, file in scenario.framework.weights)]
         paths = [file for file in files if isinstance(file, Path)]
         executor, key, is_model, keep, now = self._executor, self._key, scenario.is_model, self._keep, time.monotonic()
 

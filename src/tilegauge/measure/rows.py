@@ -10,6 +10,7 @@ from tilegauge.core.cases import Peer
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin
+from tilegauge.measure.deviation import Deviation
 from tilegauge.measure.stats import Estimate, spread, thinned
 from tilegauge.measure.timing import Timing, Turns
 from tilegauge.measure.verifier import Verdict
@@ -42,15 +43,22 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
     fields = schema.untimed(final.status, final.reason)
     if verdict.reproducer:
         fields["reproducer"] = str(verdict.reproducer)
+    if verdict.deviation and not failure:
+        fields |= {**error_fields(verdict.deviation)}
     if timing and timing.blocks and not failure:
         fields |= {**sample_fields(timing, KEPT_SAMPLES)}
     return fields
 
 
+def error_fields(found: Deviation) -> schema.Error:
+    error = float(f"{found.error:.3g}") if found.error < 1e30 else None
+    return {"error": error, "error_bound": float(f"{min(found.bound, 1e29):.3g}"), "error_kind": found.kind}
+
+
 def sample_fields(turns: Turns, most: int) -> schema.Times:
     samples = thinned(turns.samples_ns, most)
     fields: schema.Times = {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
-    fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3)}
+    fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3), "crowded": turns.is_crowded}
     if turns.reference_ns:
         fields["reference_ns"] = thinned(turns.reference_ns, _KEPT_REFERENCES)
     return fields
@@ -80,6 +88,9 @@ def peer_fields(timing: Timing, peer: Timing | None) -> schema.PeerFields:
     if peer.failure:
         return {"peer": peer.executable.label, "peer_reason": peer.failure.reason}
     ratio: schema.PeerFields = ratio_fields("peer_percent", timing.speed_against(peer), scale=100)
+    if peer.is_crowded:
+        # A library whose threads spin loses far more to a busy host than IREE does.
+        ratio = {"peer_percent": None, "peer_percent_low": None, "peer_percent_high": None, "crowded": True}
     return {"peer": peer.executable.label, "peer_median_ns": peer.median_ns, **ratio}
 
 

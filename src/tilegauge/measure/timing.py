@@ -15,6 +15,7 @@ import numpy as np
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array
+from tilegauge.measure.host_load import watching_load
 from tilegauge.measure.stats import Estimate, estimate, quantile
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
@@ -42,6 +43,11 @@ class Turns:
     blocks: list[Block] = field(default_factory=list, kw_only=True)
     reference_ns: list[int] = field(default_factory=list, kw_only=True)  # of the reference workload, between turns
     failure: Failure | None = field(default=None, kw_only=True)
+    crowded_turns: int = field(default=0, kw_only=True)  # taken while other programs held cores that it needed
+
+    @property
+    def is_crowded(self) -> bool:
+        return 2 * self.crowded_turns >= len(self.blocks) > 0
 
     @property
     def samples_ns(self) -> list[int]:
@@ -127,18 +133,21 @@ def take_turns(
     arms: Sequence[T],
     turn: Callable[[T], Block],
     criterion: Callable[[Sequence[T]], Sequence[T]],
-    reference_threads: int = 0,
+    threads: int = 0,
+    with_reference: bool = False,
     most_rounds: float = MOST_ROUNDS,
 ) -> None:
     """Gives each arm a turn in every round, until `criterion` leaves none. One whose turn fails drops out.
 
-    The order changes from round to round, so that none always follows the same neighbour. With `reference_threads`,
-    the reference workload is timed after each round. The caller holds `hostlock.alone()`.
+    The order changes from round to round, so that none always follows the same neighbour. `threads` are those that
+    the arms need of this machine. `with_reference` times the reference workload on them after each round. The caller
+    holds `hostlock.alone()`.
     """
     shuffler = random.Random(0)
     active = [arm for arm in arms if not arm.failure]
-    results = [np.ones(_REFERENCE_SHAPE, np.float32) for _ in range(reference_threads)]
-    with ThreadPoolExecutor(reference_threads or 1) as pool:
+    results = [np.ones(_REFERENCE_SHAPE, np.float32) for _ in range(threads if with_reference else 0)]
+    earlier = [len(arm.blocks) for arm in arms]
+    with watching_load(threads) as load, ThreadPoolExecutor(len(results) or 1) as pool:
         while active:
             for arm in shuffler.sample(active, len(active)):
                 try:
@@ -146,11 +155,13 @@ def take_turns(
                 except WorkerLost as lost:
                     arm.failure = lost.failure
             active = [arm for arm in active if not arm.failure]
-            if reference_threads:
+            if results:
                 time_ns = _reference_ns(pool, results)
                 for arm in active:
                     arm.reference_ns.append(time_ns)
             active = list(criterion(active)) if active and len(active[0].blocks) < most_rounds else []
+    for arm, count in zip(arms, earlier, strict=True):
+        arm.crowded_turns += len(arm.blocks) - count if load.is_crowded else 0
 
 
 def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
@@ -10,11 +10,12 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, describe_mismatch, framework_answers
+from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, framework_answers
+from tilegauge.measure.deviation import Deviation, describe_mismatch
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.records.schema import Status
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Executable
+from tilegauge.runtime.backend import Block, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
@@ -34,6 +35,14 @@ class Verdict:
     binary: Binary | None = None  # only where it may be timed
     call_ns: int = 0
     reproducer: Path | None = None
+    deviation: Deviation | None = None
+    is_evidence: bool = False  # see `Check`
+
+
+def own_answers(scenario: Scenario, settings: Settings) -> Answers:
+    """Runs the framework on this machine, wherever the builds run. Its process then ends, and frees its memory."""
+    with Runner(Runtime("", settings.threads)) as runner:
+        return framework_answers(scenario, runner, settings.timeout_s)
 
 
 class Verifier:
@@ -45,7 +54,7 @@ class Verifier:
 
     def __init__(self, scenario: Scenario, runner: Runner, settings: Settings, answers: Answers | None = None) -> None:
         self._scenario, self._runner, self._settings = scenario, runner, settings
-        self.answers = answers or framework_answers(scenario, settings)
+        self.answers = answers or own_answers(scenario, settings)
         self._loaded: set[Executable | Case] = set()
         self._keep_loaded()
 
@@ -55,13 +64,13 @@ class Verifier:
     @cached_property
     def cases(self) -> Sequence[Case]:
         with hostlock.busy():
-            return self._scenario.cases()
+            return self.answers.kept(self._scenario.cases())
 
     @property
     def checked_against(self) -> str:
         """The sources of the answers so far, as a row names them."""
-        scenario = self._scenario
-        return self.answers.sources(scenario.cases()) if scenario.is_model else scenario.facts["checked_against"]
+        stated = self._scenario.facts["checked_against"]
+        return stated if stated == "reference" else self.answers.sources(self._scenario.cases())
 
     @property
     def peer_reason(self) -> str:
@@ -86,7 +95,7 @@ class Verifier:
         call_ns = min(times_ns.values()) if self._scenario.is_model else times_ns[self.cases[-1]]
         if repeats_dispatches(build.flags):
             return Verdict("unverified", f"{REPEAT_FLAG} changes the answer of a right kernel", compiled, call_ns)
-        return self._verdict(build, outputs, is_default, Verdict("ok", "", compiled, call_ns))
+        return replace(self._verdict(build, compiled, outputs, is_default), call_ns=call_ns)
 
     def _load_afresh(self, binary: Binary, is_default: bool) -> None:
         """Unloads the module, since a model may have state, and each check must start from the same."""
@@ -105,30 +114,30 @@ class Verifier:
                 _, block = self._runner.call(callee, case, timeout_s)  # the first compiled its shaders
         return outputs, block.samples_ns[0]
 
-    def _verdict(self, build: Build, outputs: Outputs, is_default: bool, passed: Verdict) -> Verdict:
+    def _verdict(self, build: Build, binary: Binary, outputs: Outputs, is_default: bool) -> Verdict:
         scenario, is_first = self._scenario, not self.answers.sources(self.cases)
-        if is_default:
-            self.answers = self.answers.calibrated(scenario, outputs)
         check = self.answers.check(scenario, self.cases, outputs)
         if check.status == "wrong":
             self._runner.restart()  # it may have written over anything
             reproducer = self._reproducer(build, self._answered(check.case), outputs[check.case], check.reason)
-            return Verdict("wrong", check.reason, reproducer=reproducer)
-        is_stock_model = scenario.is_model and not build.rules and not build.rewrites
-        if (is_first and is_stock_model) or (is_default and (is_first or scenario.is_model)):
-            self.answers = self.answers.adding(DEFAULT_BUILD if is_default else STOCK_BUILD, outputs)
+            return Verdict("wrong", check.reason, reproducer=reproducer, deviation=check.deviation)
+        is_stock = not build.rules and not build.rewrites  # nothing of ours is ever the reference
+        if is_stock and (is_first or (is_default and scenario.is_model)):
+            call = partial(self._runner.outputs, scenario.callee(binary), timeout_s=self._settings.timeout_s)
+            source, cases = DEFAULT_BUILD if is_default else STOCK_BUILD, self.cases
+            with hostlock.busy():
+                self.answers = self.answers.adding(source, scenario, cases, outputs, call)
         if is_first:
-            role = "other builds are checked against this one" if self.answers.by_source else "the default build failed"
+            role = "other builds are checked against this one" if is_stock else "no stock build gave an answer"
             check = replace(check, reason=f"no --expected-output; {role}")
-        return replace(passed, status=check.status, reason=check.reason)
+        return Verdict(check.status, check.reason, binary, deviation=check.deviation, is_evidence=check.is_evidence)
 
     def _answered(self, number: int) -> Case:
-        """The case of that number, with the answer that the default build gave if it brings none."""
+        """The case of that number, with the reference's answer if it brings none."""
         case = self.cases[number]
-        if case.expected or self._scenario.is_model:
+        if case.expected:
             return case
-        known = self.answers.by_source[DEFAULT_BUILD][number]
-        return replace(case, expected=tuple(map(self._scenario.tolerance.around, known)))
+        return replace(case, expected=tuple(next(iter(self.answers.by_source.values()))[number]))
 
     def _reproducer(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path | None:
         """Writes a kernel's reproducer. A model gets none, since each would hold a copy of its weights."""
@@ -191,7 +200,7 @@ class Verifier:
 
         with hostlock.alone():
             wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
-            take_turns(timings, turn, criterion, self._runner.runtime.reference_threads if with_reference else 0)
+            take_turns(timings, turn, criterion, self._runner.runtime.host_threads, with_reference)
 
     def profile(self, verdict: Verdict) -> list[DispatchTime]:
         """Returns the dispatches, the slowest first, or none where the runtime records nothing."""

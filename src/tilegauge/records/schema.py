@@ -24,9 +24,18 @@ class Times(TypedDict, total=False):
     spread: Amount
     steady: bool
     cores_used: Amount
+    crowded: bool
 
 
-class Outcome(Times, total=False):
+class Error(TypedDict, total=False):
+    """How far the outputs were from the answers."""
+
+    error: Amount | None
+    error_bound: Amount
+    error_kind: str
+
+
+class Outcome(Times, Error, total=False):
     """The verdict on a module's answers, and its times."""
 
     status: Required[Status]
@@ -91,10 +100,11 @@ class RatioFields(TypedDict, total=False):
 class PeerFields(TypedDict, total=False):
     peer: str
     peer_median_ns: Amount
-    peer_percent: Amount
-    peer_percent_low: Amount
-    peer_percent_high: Amount
+    peer_percent: Amount | None
+    peer_percent_low: Amount | None
+    peer_percent_high: Amount | None
     peer_reason: str
+    crowded: bool
 
 
 class DeviceFields(TypedDict, total=False):
@@ -230,6 +240,8 @@ class TuneRow(BenchRow, Breakdown, total=False):
     resumed_candidates: Count
     trials: list[Trial]
     folder: str
+    file_digests: list[str]  # of the files that were delivered, to tell them from the user's own
+    run: dict[str, Any]  # its own run's `machine`, `settings` and `tags`, where those of the file are a later run's
     budget_s: Amount
     elapsed_s: Amount
     stopped: str  # one sentence on why the search ended
@@ -294,7 +306,6 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):
     base_median_ns: Amount | None
     drift_ratio: Amount
     rounds: Count
-    crowded: bool
     # For models:
     kernels: list[DispatchChange]
     base_peak_rss_bytes: Amount

@@ -90,11 +90,16 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     if row["status"] == "ok":
         yield f"Its answers agree with {row['checked_against']}."
     stock_ns = row.get("stock_median_ns")
-    if not row["rewrites"] and not has_spec_entries:
+    ours = [trial for trial in row.get("trials", ()) if trial["config"].startswith("rewritten")]
+    if not row["rewrites"] and not has_spec_entries and ours and all(trial["status"] != "ok" for trial in ours):
+        yield f"No build of ours passed ({ours[0]['reason']}), so stock flags ({row['config']}) are delivered."
+    elif not row["rewrites"] and not has_spec_entries and not ours:
+        yield f"Only stock flags were tried, and the best ({row['config']}) are delivered."
+    elif not row["rewrites"] and not has_spec_entries:
         yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
     elif stock_ns and row.get("stock_speedup"):
         gain = f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})"
-        yield f"The best stock flags ({row['stock_config']}) take {format_ns(stock_ns)}; this is {gain}."
+        yield f"The best stock flags tried ({row['stock_config']}) take {format_ns(stock_ns)}; this is {gain}."
 
 
 def _tuned_model_text(row: TuneRow) -> Text:

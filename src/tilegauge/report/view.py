@@ -12,6 +12,10 @@ Values: TypeAlias = Mapping[str, object]  # a record, perhaps with more keys tha
 
 # Under this, waking a second thread takes a good part of the call, and one busy core is no fault.
 _THREADS_MATTER_NS = 1_000_000
+_CROWDED = (
+    "the host is busy: other programs held the cores, so times are too long, and shares of a roof or of a peer's speed "
+    "are withheld; run it again when they are done"
+)
 _TONES = {
     **dict.fromkeys(("ok", "faster", "smaller", "mended"), "good"),
     **dict.fromkeys(("unverified", "cannot tell", "vanished"), "unsure"),
@@ -65,6 +69,8 @@ def table_of(title: str, columns: Sequence[Column], rows: Sequence[Values], note
 def warnings(result: Result) -> list[str]:
     if result.summary:
         return list(result.summary.get("warnings", ()))
+    if any(row.get("crowded") for row in result.results):
+        return [_CROWDED]
     threads = result.settings.get("threads") or 1
     long = [row for row in result.results if time_ns(row) > _THREADS_MATTER_NS]
     idle = [row for row in long if row.get("cores_used", threads) < 1.15]

@@ -43,8 +43,8 @@ class Runtime:
         return self.driver.startswith(GPU_DRIVERS)
 
     @property
-    def reference_threads(self) -> int:
-        """The reference workload runs on this machine's CPU, and says nothing of another device."""
+    def host_threads(self) -> int:
+        """How many of this machine's cores the modules need: none, if they run on another machine or device."""
         return self.threads if self.driver.startswith("local") and not is_remote(self.python) else 0
 
     def placed(self, *paths: Path) -> list[str]:

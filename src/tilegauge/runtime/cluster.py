@@ -23,6 +23,7 @@ from typing import Any
 from tilegauge.compiler.process import kill_group, start
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
+from tilegauge.core.units import format_bytes
 from tilegauge.runtime import worker_state
 from tilegauge.runtime.client import RESUMES
 from tilegauge.runtime.transfer import send, stored_name
@@ -38,6 +39,9 @@ RETURN_S = 20.0  # for a lost worker to be started again
 LOOPBACK = ("--host=127.0.0.1", "--protocol=tcp", "--no-dashboard", "--dashboard-address=127.0.0.1:0")
 QUIET = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}  # its sampling thread would disturb timing
 _START_S = 60
+_PAUSE_SHARE = 0.8  # of its memory limit, at which Dask pauses a worker
+_WORKER_BYTES = 200 << 20  # that it needs for itself
+_LIMIT_HINT = "start it with --memory-limit 0"
 
 
 class WorkerGone(Exception):
@@ -101,6 +105,18 @@ class Cluster:
                 found = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=RETURN_S)
             self._seen = time.monotonic(), found["workers"]
         return {address: facts for address, facts in sorted(self._seen[1].items()) if facts["resources"].get(resource)}
+
+    def check_memory(self, address: str, needed_bytes: int) -> None:
+        """Dask pauses a worker that nears its limit, and then kills it, which would pass for a crash of the kernel."""
+        facts = self.workers(DEVICE).get(address, {})
+        if 0 < _PAUSE_SHARE * (facts.get("memory_limit") or 0) < needed_bytes + _WORKER_BYTES:
+            limit, needed = format_bytes(facts["memory_limit"]), format_bytes(needed_bytes + _WORKER_BYTES)
+            raise TilegaugeError(f"the worker {facts['name']} may use {limit}, and this needs {needed}; {_LIMIT_HINT}")
+
+    def _paused(self, task: Task) -> list[str]:
+        """Returns the names of the workers that could take the task, if Dask has paused them all."""
+        workers = [facts for at, facts in self.workers(task.resource).items() if task.worker in (None, at)]
+        return [str(facts["name"]) for facts in workers] if all(f.get("status") == "paused" for f in workers) else []
 
     def require(self, resources: Sequence[str], wait_s: float) -> None:
         """Waits for a worker with each resource, and checks that all have our releases."""
@@ -189,9 +205,12 @@ class Cluster:
                     if self._ended(task):
                         waiting.remove(task)
                         yield task
-                if not waiting or self.workers(resource := waiting[0].resource):
+                if not waiting or (self.workers(waiting[0].resource) and not self._paused(waiting[0])):
                     had_workers = time.monotonic()
                 elif time.monotonic() - had_workers > RETURN_S:
+                    if paused := self._paused(waiting[0]):
+                        raise TilegaugeError(f"Dask has paused the worker {paused[0]} for its memory; {_LIMIT_HINT}")
+                    resource = waiting[0].resource
                     raise TilegaugeError(f"no worker with the resource {resource!r} is left; what was finished is kept")
         finally:
             for task in waiting:

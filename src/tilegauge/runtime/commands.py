@@ -10,14 +10,16 @@ from tilegauge.compiler.build import Binary, Build
 from tilegauge.compiler.recipe import MODULE, write_recipe
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.files import write_whole
+from tilegauge.core.machine import thread_flags
 from tilegauge.core.settings import Settings
 from tilegauge.ir.types import TensorType, dtype_of
 from tilegauge.runtime.backend import Callee, Runtime
+from tilegauge.runtime.worker.runtime import as_value
 
 
 def run_flags(function: str, settings: Settings) -> list[str]:
     """Returns the flags that have iree-run-module or iree-benchmark-module call a function in a recipe's folder."""
-    threads = [f"--task_topology_group_count={settings.threads}"] if settings.on_cpu else []
+    threads = thread_flags(settings.threads) if settings.on_cpu else []
     return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
 
 
@@ -39,7 +41,7 @@ def program(name: str, settings: Settings) -> str:
 
 def _saved_value(folder: Path, name: str, array: Array) -> str:
     # Raw files, because IREE reads no bf16 from a .npy file.
-    write_whole(folder / f"{name}.bin", array.tobytes())
+    write_whole(folder / f"{name}.bin", as_value(array)["data"])
     return f"{TensorType(array.shape, dtype_of(array)).spelling}=@{name}.bin"
 
 
@@ -61,8 +63,9 @@ def write_reproducer(
         _saved_value(folder, f"actual{index}", output)
         value = _saved_value(folder, f"expected{index}", expected.values.astype(output.dtype))
         flags.append(f"--expected_output={value}")
-        if dtype_of(output).is_float:
-            flags.append(f"--expected_{dtype_of(output)}_threshold={float(np.max(expected.tolerance, initial=0)):.3g}")
+        if dtype_of(output).name in ("f16", "bf16", "f32", "f64"):
+            widest = np.max(expected.tolerance, initial=0, where=np.isfinite(expected.tolerance))
+            flags.append(f"--expected_{dtype_of(output)}_threshold={widest:.3g}")
     steps = {"iree-compile": compile_arguments, "iree-run-module": flags}
     commands = [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
     script = ["#!/bin/sh", f"# {reason}", "set -e", 'cd "$(dirname "$0")"', *commands, ""]

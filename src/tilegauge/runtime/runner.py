@@ -119,6 +119,9 @@ class Runner(ExitStack):
         """Returns the outputs of one call, and its time."""
         return self._backend(callee).call(callee, case, timeout_s)
 
+    def outputs(self, callee: Callee, case: Case, timeout_s: float) -> list[Array]:
+        return self.call(callee, case, timeout_s)[0]
+
     def measure(
         self, callee: Callee, cases: Sequence[Case], turn_ns: int, limit_s: float, warm_up: bool = False, most: int = 0
     ) -> Block:

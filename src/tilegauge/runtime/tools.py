@@ -16,11 +16,13 @@ from tilegauge.compiler.process import Child, describe_exit
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
-from tilegauge.ir.types import DTYPES
+from tilegauge.core.machine import thread_flags
+from tilegauge.ir.types import parse_type
 from tilegauge.records.schema import MemoryFields
 from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import SETUP_TIMEOUT_S, WorkerLost, one_line
 from tilegauge.runtime.commands import input_flags, module_flags
+from tilegauge.runtime.worker.runtime import as_array
 
 _START_S = 5  # allowed for a program to start and to load the module
 _MOST_CALLS = 500  # in one run of a program
@@ -39,7 +41,7 @@ class ToolBackend:
 
     def __init__(self, runtime: Runtime, folder: Path, scratch: Path) -> None:
         self._runtime, self._folder, self._scratch = runtime, folder, scratch
-        self._flags = [f"--task_topology_group_count={runtime.threads}", *runtime.flags]
+        self._flags = [*thread_flags(runtime.threads, runtime.flags), *runtime.flags]
         self._inputs: tuple[Case, list[str]] | None = None  # that case, and the flags that name its files
         self._call_ns: dict[Callee, int] = {}
         self._peak_rss_bytes = 0
@@ -115,11 +117,12 @@ class ToolBackend:
         wanted = [f"--output=@{files[at].name}" if result[0] else "--output=" for at, result in enumerate(results)]
         self._run("iree-run-module", [*flags, *wanted], timeout_s)
         arrays = []
-        for file, (is_tensor, sizes, dtype, number) in zip(files, results, strict=True):
-            if dtype not in DTYPES:
-                raise TilegaugeError(f"outputs of type {dtype} are not supported")
-            data = np.frombuffer(read_whole(file), DTYPES[dtype].numpy) if is_tensor else np.array(float(number))
-            arrays.append(data.astype(DTYPES[dtype].numpy).reshape([int(size) for size in sizes.split("x")[:-1]]))
+        for file, (is_tensor, sizes, name, number) in zip(files, results, strict=True):
+            if not (type := parse_type(sizes + name)):
+                raise TilegaugeError(f"outputs of type {name} are not supported")
+            shape, dtype = type
+            value = {"dtype": dtype.numpy_name, "shape": shape, "data": read_whole(file) if is_tensor else None}
+            arrays.append(as_array(value, dtype.numpy) if is_tensor else np.array(float(number)).astype(dtype.numpy))
         return arrays
 
     def measure(

@@ -10,18 +10,19 @@ import numpy as np
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.ir.types import DTYPES
+from tilegauge.ir.types import numpy_dtype
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
 from tilegauge.runtime.worker.calls import Target
-from tilegauge.runtime.worker.runtime import Value, as_value
+from tilegauge.runtime.worker.runtime import Value, as_array, as_value
 
 
 def _decoded(value: Value) -> Array:
-    if isinstance(value, dict):
-        return np.frombuffer(value["data"], DTYPES[value["dtype"]].numpy).reshape(value["shape"])
-    return np.array(value)
+    if not isinstance(value, dict):
+        return np.array(value)
+    array: Array = as_array(value, numpy_dtype(value["dtype"]))
+    return array
 
 
 def _held_as(item: object) -> object:
@@ -73,10 +74,18 @@ class WorkerBackend(WorkerProcess):
         if isinstance(executable, Binary):
             path, parameters = callee.placed(self._runtime)
             return int(self._hold("load", executable, path=path, parameters=parameters))
-        peer = executable
-        model = self._runtime.placed(peer.model)[0] if isinstance(peer.model, Path) else peer.model
-        self._hold("load_peer", peer, model=model, input_names=peer.input_names, transposed=peer.transposed)
+        self._load_peer(executable)
         return 0
+
+    def _load_peer(self, peer: Peer) -> None:
+        if not isinstance(peer.model, Path):
+            self._hold("load_op", peer, model=peer.model, transposed=peer.transposed)
+            return
+        path, *files = self._runtime.placed(peer.model, *(file for _, file in peer.weights))
+        weights = {name: file for (name, _), file in zip(peer.weights, files, strict=True)}
+        self._hold(
+            "load_model", peer, path=path, weights=weights, inputs=peer.input_names, is_optimized=peer.is_optimized
+        )
 
     def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
         self.load(callee, cases)

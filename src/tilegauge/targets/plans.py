@@ -26,6 +26,9 @@ class RewriteChoices(Choices, Protocol):
 
     def swap(self, config: Any, name: str) -> Swap: ...
 
+    def alone(self, config: Any) -> Build:
+        """Returns the match as a program of its own: rewritten, or for None as IREE compiles it."""
+
 
 class ScheduleChoices(Choices, Protocol):
     dispatch: Dispatch

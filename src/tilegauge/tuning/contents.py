@@ -15,7 +15,7 @@ def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InMo
     with search.budget.stage("profiling"):
         profile = search.verifier.profile(winner.verdict)
     parts = {name: part for part, calls in space.calls(binary, {}).items() for name in calls}
-    row["kernels"] = dispatch_rows(profile, binary.origins(nodes))
+    row["kernels"] = dispatch_rows(profile, binary.origins(nodes, search.scenario.usage))
     for dispatch in row["kernels"]:
         part = parts.get(dispatch["name"], "")
         config = chosen.get(part)

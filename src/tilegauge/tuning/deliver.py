@@ -1,14 +1,11 @@
-"""The end of a search: rebuild the winner as the user will, check that binary, time it afresh, and hand it over."""
+"""The end of a search: rebuild the winner as the user will, check that binary, and time it afresh."""
 
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tilegauge.compiler.build import Binary, Failure
-from tilegauge.core.files import copy_files
-from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.measure.rows import outcome, peer_fields, ratio_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
@@ -16,6 +13,7 @@ from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
+from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.search import Search
 
 _TIMING_SHARE = 0.1  # of the budget
@@ -24,6 +22,7 @@ _OVERTIME_SHARE = 0.07
 _ROUNDS_WANTED = 10
 _SLOW_ROUND_SHARE = 0.03  # of the budget; from here on, fewer rounds than an interval needs are better than overtime
 _MODEL_TURN_S = 0.06
+_CHECK_SHARE = 0.7  # of a model's compile: the time that checking each of its rewrites takes
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
 _FAR_FASTER = 1.08  # the same for the quickest calls, whose interval does not allow for drift
@@ -45,8 +44,8 @@ def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
 
 
 class Delivery:
-    def __init__(self, search: Search) -> None:
-        self._search, self._budget = search, search.budget
+    def __init__(self, search: Search, rewrite_check: RewriteCheck) -> None:
+        self._search, self._budget, self._rewrite_check = search, search.budget, rewrite_check
         self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
         self._peer_s = self._usual_s / 2 if search.session.settings.peer else 0.0
         self._first = search.first if search.scenario.is_model else None  # is timed too, to show what the search won
@@ -73,7 +72,8 @@ class Delivery:
     def needs_s(self) -> float:
         """Returns the time to set aside for all of it."""
         compile_s = max(self._search.compile_s, min(2.0, 0.08 * self._budget.total_s))
-        return compile_s + self._round_s() + self._timing_s()
+        has_rewrites = isinstance(self._search.space, PlanSpace) and self._search.space.rewrites
+        return compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + self._round_s() + self._timing_s()
 
     def choose(self, leader: Config | None, deadline: float) -> Winner | None:
         """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""
@@ -88,6 +88,8 @@ class Delivery:
     def _rebuilt(self, config: Config) -> Verdict:
         """Builds it with the very command that the user will run, and checks that binary."""
         search, space, limit_s = self._search, self._search.space, self._search.session.settings.timeout_s
+        if faults := self._rewrite_check.faults(config):
+            return Verdict("wrong", ": ".join(next(iter(faults.items()))))
         build = replace(space.build(config), launches=1, delivery=True)
         with self._budget.stage("building the winner"):
             compiled = search.session.executor.compile([build], limit_s, math.inf, self._budget.report_progress)[build]
@@ -97,7 +99,7 @@ class Delivery:
         with self._budget.stage("verifying"):
             verdict = search.verifier.judge(build, compiled, limit_s)
         earlier = search.verdicts.get(config)
-        if verdict.binary and earlier and earlier.status == "unverified":
+        if verdict.status == "ok" and earlier and earlier.status == "unverified":
             return replace(verdict, status=earlier.status, reason=earlier.reason)  # it cannot vouch for itself
         return verdict
 
@@ -145,17 +147,11 @@ class Delivery:
         with self._budget.stage("timing the winner"):
             self._search.verifier.race(timings, criterion, self._search.session.settings.timeout_s, with_reference=True)
 
-    def hand_over(self, winner: Winner, folder: Path | None, row: TuneRow, deadline: float) -> None:
-        """Copies the winner's files to `folder`, and adds its times to the row."""
+    def describe(self, winner: Winner, row: TuneRow, deadline: float) -> None:
+        """Adds the winner and its times to the row."""
         search, config, timing = self._search, winner.config, winner.timings[winner.config]
-        assert winner.verdict.binary and winner.verdict.binary.folder
         row.update(outcome(winner.verdict, timing))
         row.update({"config": str(config), "knobs": config.knobs()})
-        if folder:
-            if not search.space.build(config).rewrites:
-                (folder / REWRITES_FILE).unlink(missing_ok=True)
-            copy_files(winner.verdict.binary.folder, folder)
-            row["folder"] = folder.name
 
         def speedup(other: Config) -> Estimate:
             return _SAME if other == config else timing.speed_against(winner.timings[other])
@@ -175,6 +171,6 @@ class Delivery:
             row["first_build_speedup"] = round(1 / speedup(self._first).value, 3)
         # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
         if peer := search.verifier.peer_timing():
-            again = replace(timing, blocks=[], reference_ns=[])
+            again = replace(timing, blocks=[], reference_ns=[], crowded_turns=0)
             self._time([again, peer], min(deadline, time.monotonic() + 1.5 * self._peer_s))
             row.update(peer_fields(again, peer))

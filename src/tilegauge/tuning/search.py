@@ -1,6 +1,7 @@
 """What is done with each candidate, for kernels and models alike: compile, verify, race, remember."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -71,9 +72,12 @@ class Search:
         compiled = self._compile(list(dict.fromkeys([*opening, *self.stock]))[: max(2, self.jobs)], math.inf)
         self.compile_s = max(time.monotonic() - started, *(getattr(o, "compile_s", 0) for o in compiled.values()))
         self._verify(self.default, compiled.pop(self.default))
+        for config in [config for config, outcome in compiled.items() if isinstance(outcome, Failure)]:
+            self._verify(config, compiled.pop(config))
         for config in self.stock[1:]:
             # Only a stock build may give the answers that ours are held to.
-            if not self.verifier.checked_against:
+            is_hopeless = not compiled and self.fails_alike()
+            if not self.verifier.checked_against and config not in self.tried and not is_hopeless:
                 self.admit([config], math.inf)
         for config, outcome in compiled.items():
             if config not in self.tried:
@@ -169,6 +173,11 @@ class Search:
     def best_of_ours(self) -> Config | None:
         return next((config for config in self._ranked() if config not in self.stock), None)
 
+    def fails_alike(self) -> bool:
+        """Says whether several builds have been tried, and all failed in one way. The fault is then the model's."""
+        faults = {(v.status, re.sub(r"[-+]?\d[\d.e+-]*|nan|inf", "", v.reason)) for v in self.verdicts.values()}
+        return len(self.tried) > 1 and len(faults) == 1 and not self.best()
+
     def time_ns(self, config: Config | None) -> float:
         return self.ratings.of[config].time_ns if config in self.ratings.of else math.inf
 
@@ -231,7 +240,7 @@ class Search:
         limit_s = self.call_limit_s(fastest_s) if fastest_s else self.session.settings.timeout_s
         with self.budget.stage("verifying"):
             verdict = self.verifier.judge(self.space.build(config), outcome, limit_s, is_default)
-        if verdict.status == "unverified" and config not in self.stock:
+        if not verdict.is_evidence and config not in self.stock:
             verdict = replace(verdict, binary=None)
         self.verdicts[config] = verdict
         if not verdict.binary:

@@ -145,6 +145,14 @@ class InModelSelection:
         elif suspects:
             self._suspects += [dict(suspects[: len(suspects) // 2]), dict(suspects[len(suspects) // 2 :])]
 
+    def drop_rewrites(self, plan: Plan, faults: Mapping[str, str]) -> None:
+        """Gives up those of the plan's rewrites that failed alone. Each part's next best takes its place."""
+        for part, config in plan.choices:
+            if part in faults:
+                self._drop(part, config, faults[part])
+        self._choose()
+        self._save()
+
     def _drop(self, part: str, config: Config, reason: str) -> None:
         """Other sizes of the same layout would most likely fail too, and each failure costs several builds."""
         self._refused.add((part, config.layout))

@@ -1,16 +1,16 @@
 """What a run holds open: the compiler, the worker and the trial store."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import STORE, BuildCache, using
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.install import find_toolchain, runtime_version
-from tilegauge.compiler.outline import outline
+from tilegauge.compiler.outline import Signature, outline
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import Machine, last_cache_bytes
@@ -20,6 +20,7 @@ from tilegauge.frontends.file_scenario import as_model, file_scenario, import_fi
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.ops import Op
 from tilegauge.measure.executor import Executor, LocalExecutor
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import BaseRow, MachineRecord, SettingsRecord
@@ -54,7 +55,7 @@ class Session:
         """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
         scenario = self.kernel_scenario(problem)
         if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.plan_space:
-            return scenario if is_one_kernel(scenario) else as_model(scenario, more_cases=True)
+            return scenario if is_one_kernel(scenario) else as_model(scenario)
         return scenario
 
     def kernel_scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:
@@ -64,26 +65,43 @@ class Session:
         if (self.settings.launches or 1) > 1:
             raise TilegaugeError(f"{problem.name}: --launches is for generated problems; yours may add to its output")
         imported = import_file(problem, self.settings)
-        if imported.functions:
-            return file_scenario(imported, imported.functions)
-        toolchain, flags = self.compiler.toolchain, self.target.flags
-        if self.kind.has_own_compiler:
-            # Such a compiler prints ops that only it can read. Signatures and loops are the same on any target.
-            toolchain = find_toolchain()
-            flags = ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host")
-        with self.compiler.cache.scratch() as scratch, hostlock.busy():
-            functions = outline(toolchain, problem.source, flags, scratch, self.settings.timeout_s)
-        return functions if isinstance(functions, Failure) else file_scenario(imported, functions, runs)
+        reader = self._with_flags(imported.flags)._reader()
+        functions: Mapping[str, Signature] | Failure = imported.declared
+        if not imported.graph:
+            with self.compiler.cache.scratch() as scratch, hostlock.busy():
+                toolchain, flags = reader.compiler.toolchain, reader.target.flags
+                functions = outline(toolchain, imported.source, flags, scratch, self.settings.timeout_s)
+        if isinstance(functions, Failure):
+            return functions
+        linalg = reader.linalg(imported.source, ()) if runs else None
+        return linalg if isinstance(linalg, Failure) else file_scenario(imported, functions, linalg, runs)
+
+    def _with_flags(self, flags: Sequence[str]) -> Self:
+        return replace(self, target=replace(self.target, flags=(*self.target.flags, *flags)))
+
+    def _reader(self) -> Self:
+        """Returns a session whose compiler's IR we can read. Signatures and loops are the same on any target."""
+        if not self.kind.has_own_compiler:
+            return self
+        flags = ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host")
+        compiler = Compiler(find_toolchain(), self.compiler.cache, "", 1)
+        executor = replace(self.executor, compiler=compiler)
+        return replace(self, target=Target(flags, "host"), compiler=compiler, executor=executor)
+
+    def linalg(self, source: Path, flags: Sequence[str]) -> Op | Failure:
+        """Compiles a file as far as `abi`. Its builds resume from that stage, so its import to linalg is done once."""
+        stage = Build(source, (*self.target.flags, *flags), stop_at="abi")
+        binary = self.executor.compile([stage], self.settings.timeout_s)[stage]
+        return binary.ir("abi") if isinstance(binary, Binary) else binary
 
     def space(self, scenario: Scenario) -> Space:
         program, kind = scenario.program, self.kind
+        target = self._with_flags(program.flags).target
         if kind.plan_space and isinstance(program.source, Path):
-            # The builds of the file resume from this stage, so its import to linalg is done once.
-            stage = Build(program.source, self.target.flags, function=program.function, stop_at="abi")
-            imported = self.executor.compile([stage], self.settings.timeout_s)[stage]
-            return kind.plan_space(self.target, program, imported.ir("abi") if isinstance(imported, Binary) else None)
+            linalg = self.linalg(program.source, program.flags)
+            return kind.plan_space(target, program, None if isinstance(linalg, Failure) else linalg)
         usual_launches = launches_for(program) if kind.repeats_launches and isinstance(program.source, str) else 1
-        return kind.space(self.target, replace(program, launches=self.settings.launches or usual_launches))
+        return kind.space(target, replace(program, launches=self.settings.launches or usual_launches))
 
     def scope(self, verb: str, scenario: Scenario, *options: object) -> str:
         """Names a problem's part of the trial store."""

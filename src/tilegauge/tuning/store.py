@@ -24,9 +24,10 @@ class TrialStore:
         self._connection: sqlite3.Connection | None = None
         if (version := self._execute("PRAGMA user_version")[0][0]) > FORMAT:
             raise TilegaugeError(f"{path} has format {version}, which needs a newer tilegauge or another --cache-dir")
-        # With a write-ahead log, a kill cannot damage the file even though we never wait for the disk.
-        self._execute("PRAGMA journal_mode = WAL")
-        self._execute("PRAGMA synchronous = NORMAL")
+        # A write-ahead log needs memory that all users share, which machines on a network file system do not have.
+        # The journal keeps a kill from damaging the file, even though we never wait for the disk.
+        self._execute("PRAGMA journal_mode = DELETE")
+        self._execute("PRAGMA synchronous = OFF")
         if version == 0:
             columns = "scope TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (scope, name)"
             self._execute(f"CREATE TABLE IF NOT EXISTS trials ({columns})")

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegauge.compiler.build import Failure
@@ -13,13 +12,14 @@ from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, problem_fields, unprepared_row, with_rates
 from tilegauge.records.schema import TuneRow
-from tilegauge.targets.plans import PlanSpace
+from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import MODEL_BUDGET_S, Budget
 from tilegauge.tuning.contents import add_contents
 from tilegauge.tuning.deliver import Delivery
 from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.nearby import Nearby
+from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.selection import RECORD, InModelSelection
 from tilegauge.tuning.session import Session
@@ -34,20 +34,24 @@ _IDLE_WAVES, _LEAST_GAIN = 5, 0.01
 _STOCK_SPREAD = 1.25
 
 
-def tune_problem(
-    session: Session, problem: Problem, budget: Budget, timeout: float | str | None, folder: Path | None
-) -> Iterator[TuneRow]:
-    """Yields the problem's row. After Ctrl-C that is the best so far, and the interrupt is raised again."""
+@dataclass(frozen=True)
+class Tuned:
+    row: TuneRow
+    files: Path | None = None  # the winner's folder, which lasts until the run ends
+    is_interrupted: bool = False
+
+
+def tune_problem(session: Session, problem: Problem, budget: Budget, timeout: float | str | None) -> Tuned:
+    """After Ctrl-C the outcome is the best so far. If there is none yet, the interrupt is raised again."""
     for_models = replace(session, settings=replace(session.settings, timeout=timeout or MODEL_TIMEOUT))
     with budget.stage("importing"):
         scenario = for_models.scenario(problem)
     if isinstance(scenario, Failure):
-        yield {**unprepared_row(problem, scenario), "default_median_ns": None, "speedup": None, "candidates": 0}
-        return
+        return Tuned({**unprepared_row(problem, scenario), "default_median_ns": None, "speedup": None, "candidates": 0})
     if scenario.is_model:
         session, budget.default_s = for_models, MODEL_BUDGET_S
     with budget.stage("planning"):
-        yield from Tuner(session, scenario, budget).run(problem.name, folder)
+        return Tuner(session, scenario, budget).run(problem.name)
 
 
 class Tuner:
@@ -59,11 +63,12 @@ class Tuner:
         self._records = session.store.read(scope)
         budget.earlier_s = self._records.pop(_SPENT, {"seconds": 0.0})["seconds"]
         self._search = Search(session, scenario, session.space(scenario), scope, budget)
-        self._delivery = Delivery(self._search)
+        self._rewrite_check = RewriteCheck(self._search)
+        self._delivery = Delivery(self._search, self._rewrite_check)
         self._strategy: Strategy = Nearby(self._search)
         self._resumed = 0
 
-    def run(self, name: str, folder: Path | None) -> Iterator[TuneRow]:
+    def run(self, name: str) -> Tuned:
         search, budget = self._search, self._budget
         deadline = budget.started + 0.99 * budget.total_s
         try:
@@ -82,23 +87,23 @@ class Tuner:
         row.update({"config": "default", "default_median_ns": None, "speedup": None, "stopped": stopped})
         if winner:
             row.pop("reproducer", None)
-            self._delivery.hand_over(winner, folder, row, deadline)
+            self._delivery.describe(winner, row, deadline)
             row.update(self._session.executor.provenance())
         if winner and isinstance(self._strategy, InModelSelection) and isinstance(search.space, PlanSpace):
             add_contents(row, search, search.space, self._strategy, winner)
         timed = search.verdicts.get(winner.config if winner else search.default)
         row.update(device_fields(self._session, self._scenario, search.verifier, timed.binary if timed else None, row))
         if self._scenario.is_model:
-            row.update({"budget_s": budget.total_s, "checked_against": search.verifier.checked_against})
+            row["budget_s"] = budget.total_s
+        row["checked_against"] = search.verifier.checked_against
         if search.verifier.peer_reason and self._scenario.framework:
             row.update({"peer": self._scenario.framework.label, "peer_reason": search.verifier.peer_reason})
         trials = search.trials()
         row.update({"candidates": len(trials), "resumed_candidates": self._resumed, "trials": trials})
         row.update({"time_spent": budget.time_spent(), "elapsed_s": round(budget.elapsed_s, 2)})
         search.verifier.release_all_but([])
-        yield with_rates(row)
-        if deadline == 0:
-            raise KeyboardInterrupt
+        binary = winner.verdict.binary if winner else None
+        return Tuned(with_rates(row), binary.folder if binary else None, is_interrupted=deadline == 0)
 
     def _start(self) -> None:
         search, parts = self._search, self._records.pop(RECORD, {})
@@ -131,8 +136,10 @@ class Tuner:
         while not stopped:
             started, end = time.monotonic(), budget.end - self._delivery.needs_s()
             count = min(strategy.wave_size, int((end - playoff_s - started) / max(pace_s, 0.01)))
-            if count < min(search.jobs, strategy.wave_size):
-                stopped = "The budget ended the search, so a larger one may find more."
+            if search.fails_alike():
+                stopped = "Every build failed in the same way, so no more were tried."
+            elif count < min(search.jobs, strategy.wave_size):
+                stopped = self._out_of_budget(len(leaders) - 1, pace_s * strategy.wave_size)
             elif configs := self._wave(count):
                 search.admit(configs, end + playoff_s / 4)
                 self._learn(configs, end)
@@ -147,6 +154,17 @@ class Tuner:
         if playoff_s:
             search.playoff(min(budget.end - self._delivery.needs_s(), time.monotonic() + 2 * playoff_s))
         return stopped
+
+    def _out_of_budget(self, waves: int, wave_s: float) -> str:
+        """Says what was not tried, and what budget would do."""
+        search, budget = self._search, self._budget
+        if waves > 1 or self._resumed:
+            return "The budget ended the search, so a larger one may find more."
+        has_ours = any(verdict.binary for config, verdict in search.verdicts.items() if config not in search.stock)
+        untried = ["most tiles" if has_ours or not search.first else "the rewrites one by one"]
+        untried += [f"the stock flags {config}" for config in search.stock if config not in search.tried][:1]
+        enough_s = max(budget.total_s, budget.elapsed_s + self._delivery.needs_s()) + _IDLE_WAVES * wave_s
+        return f"The budget ended before {' and '.join(untried)} were tried; --budget {enough_s:.0f}s would try them."
 
     def _wave(self, count: int) -> list[Config]:
         search = self._search
@@ -166,4 +184,12 @@ class Tuner:
         """A model's best parts are put together only now, and are worth a build unless stock flags are far ahead."""
         search = self._search
         is_behind = search.time_ns(search.best_of_ours()) > _STOCK_SPREAD * search.time_ns(search.best_stock())
-        return search.best() if is_behind or not search.best() else self._strategy.leader()
+        if is_behind or not search.best():
+            return search.best()
+        strategy, leader = self._strategy, self._strategy.leader()
+        while isinstance(strategy, InModelSelection) and isinstance(leader, Plan):
+            if not (faults := self._rewrite_check.faults(leader)):
+                break
+            strategy.drop_rewrites(leader, faults)
+            leader = strategy.leader()
+        return leader

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Self, cast
 
 from tilegauge.api.comparing.rows import compared_row, differences, summarise
@@ -31,7 +30,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers, Check, Outputs
 from tilegauge.measure.change import RISK, Change
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns
-from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, with_pools
+from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, error_fields, with_pools
 from tilegauge.measure.stats import thinned
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, untimed
@@ -104,11 +103,13 @@ class _Entry:
     scenario: Scenario | None = None
     arm: Arm | None = None  # once it has passed its check
     outputs: Outputs = ()
+    answers: Answers | None = None  # from A's outputs, for B to be held to
     check: Check = _ALONE
 
     def row(self) -> SideRow:
         verdict = self.failure or (self.arm and self.arm.failure) or self.check
-        return {"name": self.name, **untimed(verdict.status, verdict.reason)}
+        row: SideRow = {"name": self.name, **untimed(verdict.status, verdict.reason)}
+        return {**row, **error_fields(self.check.deviation)} if self.check.deviation else row
 
 
 class Alternation:
@@ -203,7 +204,8 @@ class Alternation:
         return {**self._timed(entries[0], entries[1]), **facts, "flops": scenario.program.flops}
 
     def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
-        a, b = map(self._model_entry, self._sides, models)
+        a = self._model_entry(self._sides[0], models[0])
+        b = self._model_entry(self._sides[1], models[1], a.scenario)
         if a.scenario and b.scenario and a.scenario.program.arguments != b.scenario.program.arguments:
             names = " and ".join(model.source.name for model in models)
             raise TilegaugeError(f"{names} take different inputs, so do different work")
@@ -215,7 +217,8 @@ class Alternation:
             row["inputs"] = b.scenario.facts["inputs"]
         yield row
 
-    def _model_entry(self, side: _Side, problem: Mlir) -> _Entry:
+    def _model_entry(self, side: _Side, problem: Mlir, other: Scenario | None = None) -> _Entry:
+        """With `other`, the scenario of A, it takes the same inputs where it can."""
         settings, path, module = self._settings, problem.source, Module(problem.source)
         if not is_source(path):
             imported = import_file(replace(problem, dims={}), settings)  # they may be for the other side
@@ -226,12 +229,16 @@ class Alternation:
             on_poll()
             imported = import_file(problem, settings)
             with open_session(settings, runs=False) as session:
-                (binary,) = side.compile(session, [Build(imported.source, session.target.flags)], on_poll)
+                linalg = session.linalg(imported.source, imported.flags)
+                build = Build(imported.source, (*session.target.flags, *imported.flags))
+                (binary,) = side.compile(session, [build], on_poll)
             if isinstance(binary, Failure):
                 return _Entry(path.stem, binary)
-            module = Module(binary.path)
+            module = Module(binary.path, linalg=None if isinstance(linalg, Failure) else linalg)
         with self._runner(side, module.path) as runner:
             scenario, callee = module_scenario(imported, module, runner)
+            if other and other.program.arguments == scenario.program.arguments:
+                scenario = replace(scenario, cases=other.cases)
             return self._checked(path.stem, side, runner, scenario, callee, scenario.cases())
 
     def _runner(self, side: _Side, module: Path) -> Runner:
@@ -246,13 +253,16 @@ class Alternation:
         side.facts |= {"iree_runtime": facts["version"], "device": runner.runtime.driver}
         with hostlock.busy():
             runner.load(callee, cases)
+            call = partial(runner.outputs, callee, timeout_s=self._settings.timeout_s)
             try:
-                outputs = [runner.call(callee, case, self._settings.timeout_s)[0] for case in cases]
+                outputs = list(map(call, cases))
             except WorkerLost as lost:
                 return _Entry(name, lost.failure, scenario)
+            is_reference = side.letter == "a" and (scenario.is_model or not cases[0].expected)
+            answers = Answers().adding("A", scenario, cases, outputs, call) if is_reference else None
         check = Answers().check(scenario, cases, outputs) if cases[0].expected else _ALONE
         arm = None if check.status == "wrong" else Arm(runner.runtime, callee, scenario.timed(cases))
-        return _Entry(name, None, scenario, arm, outputs, check)
+        return _Entry(name, None, scenario, arm, outputs, answers, check)
 
     def _timed(self, a: _Entry, b: _Entry, whole_model: bool = False) -> CompareRow:
         change = None
@@ -269,12 +279,12 @@ class Alternation:
                 rows[number] = _with_memory_and_dispatches(rows[number], arm, self._settings.timeout_s)
         self._changes.append(change)
         row = compared_row(rows[0], rows[1], change, self._threshold)
-        return row | {"rounds": len(b.arm.blocks), "crowded": fmean(b.arm.crowded) >= 0.5}
+        return row | {"rounds": len(b.arm.blocks), "crowded": b.arm.is_crowded}
 
 
 def _hold_to_a(a: _Entry, b: _Entry) -> None:
-    if a.scenario and a.arm and b.arm:
-        b.check = Answers({"A": a.outputs}).check(a.scenario, a.scenario.cases(), b.outputs)
+    if a.scenario and a.answers and a.arm and b.arm:
+        b.check = a.answers.check(a.scenario, a.scenario.cases(), b.outputs)
         a.check = Check("ok") if b.check.status == "wrong" else b.check
 
 

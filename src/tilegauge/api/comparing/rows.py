@@ -33,6 +33,8 @@ def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
     known = b or a
     assert known
     row: CompareRow = {"name": known["name"], "status": known["status"], "reason": known["reason"]}
+    if "error_kind" in known:
+        row |= {"error": known["error"], "error_bound": known["error_bound"], "error_kind": known["error_kind"]}
     if known.get("op"):
         row["op"] = known["op"]
     if known.get("config"):

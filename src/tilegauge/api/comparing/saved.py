@@ -59,6 +59,8 @@ def _warnings(a: Result[SideRow], b: Result[SideRow], pairs: Sequence[Pair[SideR
     for label, result in (("A", a), ("B", b)):
         if result.interrupted:
             yield f"{label} was interrupted, so it may lack rows"
+        if any(row.get("crowded") for row in result.results):
+            yield f"{label} was timed while other programs kept the cores busy"
         if any(row.get("simulated") for row in result.results):
             yield f"{label} ran on a simulator, whose times say nothing of the hardware's"
         if result.kind == "capture":

@@ -214,6 +214,8 @@ class Steps:
             if self._options.dry_run:
                 continue
             rows = self._measure(module)
+            if any(row.get("crowded") for row in rows.values()):
+                self._log("warning", f"other programs kept the cores busy, so the times of {module.stem} are too long")
             self.failed |= any(row["status"] in FAILED for row in rows.values())
             if self._options.save_cmds:
                 answers = {dispatch: _remark(row) for dispatch, row in rows.items()}

@@ -1,8 +1,11 @@
 """Reads the matmul and convolution lines of oneDNN's benchdnn."""
 
 import re
+import string
 from collections.abc import Iterator
 from typing import Any
+
+from tilegauge.frontends.lists.unsupported import Unsupported
 
 Fields = dict[str, Any]
 
@@ -28,33 +31,44 @@ class Reader:
 
     def __init__(self) -> None:
         self._options: dict[str, str] = {}
+        self._unknown: dict[str, str] = {}  # the options in force that would change the work
 
-    def __call__(self, line: str) -> Iterator[Fields]:
+    def __call__(self, line: str) -> Iterator[Fields | Unsupported]:
         for word in words(line):
             if word.startswith("--"):
                 self._set(*word[2:].lower().partition("=")[::2])
             elif found := _MATMUL.fullmatch(word) or _CONV.fullmatch(word):
                 if self._options.get("dir", "fwd").startswith("fwd"):
-                    fields = self._matmul(found) if found.re is _MATMUL else self._conv(found["keys"].lower())
-                    name = found["quoted"] or found["bare"]
-                    yield fields | self._types() | ({"name": name} if name else {})
+                    yield self._problem(found)
             elif not word.endswith("benchdnn"):
                 raise ValueError(f"{word[:60]!r} is neither a benchdnn matmul nor a convolution")
 
+    def _problem(self, found: re.Match[str]) -> Fields | Unsupported:
+        name = found["quoted"] or found["bare"]
+        try:
+            if self._unknown:
+                raise NotImplementedError(f"--{'='.join(min(self._unknown.items()))} has no counterpart here")
+            fields = self._matmul(found) if found.re is _MATMUL else self._conv(found["keys"].lower())
+            return fields | self._types() | ({"name": name} if name else {})
+        except NotImplementedError as lack:
+            return Unsupported(f"{name}: {lack}" if name else str(lack))
+
     def _set(self, name: str, value: str) -> None:
+        self._unknown.pop(name, None)
         if name == "reset":
             self._options.clear()
+            self._unknown.clear()
         elif name in ("dt", "mb", "dir", "stag", "wtag") and "," not in value:
             self._options[name] = value
         elif name == "batch":
             raise ValueError(f"--batch names another file; give {value} itself")
-        elif name not in _HARMLESS:
-            raise ValueError(f"--{name}={value} has no counterpart here; leave it out, and use flags such as --dtype")
+        elif name not in _HARMLESS and value:
+            self._unknown[name] = value
 
     def _types(self) -> Fields:
         types = self._options.get("dt", "f32").split(":")
         if len(set(types[:2])) > 1 and not set(types[:2]) <= {"u8", "s8"}:
-            raise ValueError(f"both operands must have one type, not {':'.join(types[:2])}")
+            raise NotImplementedError(f"both operands must have one type, not {':'.join(types[:2])}")
         fields = {"dtype": types[0].replace("u8", "s8")}
         fields |= {"result_dtype": types[2]} if types[2:] and types[0] not in ("u8", "s8") else {}
         return fields | ({"epilogue": "bias"} if self._options.get("dir") == "fwd_b" else {})
@@ -69,14 +83,13 @@ class Reader:
             if ours != theirs and 1 not in (ours, theirs):
                 raise ValueError(f"the batch sizes of {found['a']} and {found['b']} do not broadcast")
             batch, m, n = (batch * ours, m, n) if ours == theirs else (batch, m * ours, n * theirs)
-        tags = (self._options.get(name, "any") for name in ("stag", "wtag"))
-        trans_a, trans_b = (int(tag not in ("any", "abx") and tag[-2:-1] > tag[-1:]) for tag in tags)
+        trans_a, trans_b = (_is_transposed(self._options.get(name, "any"), len(left) + 2) for name in ("stag", "wtag"))
         return {"op": "matmul", "batch": batch, "m": m, "n": n, "k": k, "trans_a": trans_a, "trans_b": trans_b}
 
     def _conv(self, keys: str) -> Fields:
         given = {key: int(value) for key, value in re.findall(_KEY, keys)}
         if any(given.get(key, 1) > 1 for key in ("id", "od", "kd")):
-            raise ValueError("a convolution in three dimensions is not supported")
+            raise NotImplementedError("a convolution in three dimensions is not supported")
         if missing := [key for key in ("ic", "oc") if key not in given]:
             raise ValueError(f"a convolution needs {' and '.join(missing)}")
         height, width = ({key[0]: value for key, value in given.items() if key[1:] == axis} for axis in "hw")
@@ -88,6 +101,15 @@ class Reader:
         for axis, sizes in axes.items():
             fields |= {f"{name}_{axis}": size for name, size in _window(sizes, axis).items()}
         return fields
+
+
+def _is_transposed(tag: str, rank: int) -> int:
+    """A tag lists a matrix's axes, a for the first, from the outermost in memory. An x stands for those not named."""
+    axes = string.ascii_lowercase[:rank]
+    order = axes if tag == "any" else tag.replace("x", "".join(axis for axis in axes if axis not in tag))
+    if order not in (axes, axes[:-2] + axes[-1] + axes[-2]):
+        raise NotImplementedError(f"the layout {tag} is not supported for {rank} axes")
+    return int(order != axes)
 
 
 def _window(sizes: dict[str, int], axis: str) -> dict[str, int]:

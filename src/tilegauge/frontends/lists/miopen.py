@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tilegauge.frontends.lists.unsupported import Unsupported
+
 _COMMAND = re.compile(r"(?:^|\s)conv(fp16|bfp16|int8|\w*)\s+(-.*)")
 _DTYPES = {"": "f32", "fp16": "f16", "bfp16": "bf16", "int8": "i8"}
 # Each field's short flag, long flag and default there.
@@ -29,8 +31,8 @@ def is_command(line: str) -> bool:
     return not line.lstrip().startswith("#") and bool(_COMMAND.search(line))
 
 
-def read_line(line: str) -> Iterator[dict[str, Any]]:
-    """Yields the fields of a forward convolution, if the line has one. Raises ValueError if it is unsupported."""
+def read_line(line: str) -> Iterator[dict[str, Any] | Unsupported]:
+    """Yields the fields of a forward convolution, if the line has one."""
     if not is_command(line) or not (found := _COMMAND.search(line.partition(" #")[0])):
         return
     given = dict(re.findall(r"(?:^|\s)--?([A-Za-z_]\w*)[\s=]+(\S+)", found[2]))
@@ -38,14 +40,17 @@ def read_line(line: str) -> Iterator[dict[str, Any]]:
     def value(short: str, long: str, default: object) -> str:
         return str(given.get(short, given.get(long, default)))
 
-    if found[1] not in _DTYPES:
-        raise ValueError(f"conv{found[1]} has a type that is not supported")
     if value("F", "forw", 0) not in ("0", "1", "3", "5", "7"):  # a mask of directions; 0 is all of them
         return
-    if value("_", "spatial_dim", 2) != "2" or value("m", "mode", "conv") != "conv":
-        raise ValueError("only a plain convolution in two dimensions is supported")
-    if value("z", "pad_mode", "default") != "default":
-        raise ValueError("--pad_mode is not supported; give the padding with -p and -q")
-    fields = {"op": "conv2d", "dtype": _DTYPES[found[1]], "layout": value("I", "in_layout", "nchw")}
-    fields |= {"epilogue": "bias"} if value("b", "bias", 0) != "0" else {}
-    yield fields | {name: value(*flag) for name, flag in _FLAGS.items()}
+    if found[1] not in _DTYPES:
+        yield Unsupported(f"conv{found[1]} has a type that is not supported")
+    elif value("_", "spatial_dim", 2) != "2":
+        yield Unsupported("a convolution in three dimensions is not supported")
+    elif value("m", "mode", "conv") != "conv":
+        yield Unsupported(f"a transposed convolution (-m {value('m', 'mode', '')}) is not supported")
+    elif value("z", "pad_mode", "default") != "default":
+        yield Unsupported("--pad_mode is not supported; give the padding with -p and -q")
+    else:
+        fields = {"op": "conv2d", "dtype": _DTYPES[found[1]], "layout": value("I", "in_layout", "nchw")}
+        fields |= {"epilogue": "bias"} if value("b", "bias", 0) != "0" else {}
+        yield fields | {name: value(*flag) for name, flag in _FLAGS.items()}

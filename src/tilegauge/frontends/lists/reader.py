@@ -4,16 +4,18 @@ import csv
 import io
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tilegauge.core.errors import TilegaugeError, suggestion
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, one_of, suggestion
 from tilegauge.core.files import decode, read_whole
 from tilegauge.frontends.lists import benchdnn, miopen
+from tilegauge.frontends.lists.unsupported import Unsupported
 from tilegauge.frontends.ops.fields import FIELDS, MAX_PROBLEMS, OPS, cross, fields_of, missing_fields, parse_field
-from tilegauge.frontends.ops.generated import Generated
+from tilegauge.frontends.ops.generated import RESULT_DTYPES, Generated
 
 _LINES_SNIFFED = 1000
 LARGEST_LIST_BYTES = 64 << 20
@@ -24,7 +26,9 @@ _OLD_CONVOLUTION = re.compile(
     r"conv2d_\d+x(?P<in_h>\d+)x(?P<in_w>\d+)x(?P<in_c>\d+)_(?P<kernel_h>\d+)x(?P<kernel_w>\d+)x(?P<out_c>\d+)"
     r"_s(?P<stride_h>\d+)_p(?P<pad_h>\d+)"
 )
-Cells = tuple[int, dict[str, str]]  # a line's number, and the text of its fields
+_TYPE_NAME = re.compile(r"(b?f|fp|tf|float|[sui]|u?int)\d\w*|double|bool")
+
+Cells = tuple[int, dict[str, str] | Unsupported]  # a line's number, and the text of its fields
 
 
 def read_list(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> list[Generated]:
@@ -35,18 +39,25 @@ def read_list(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> list[Generated
     if len(rows) * per_row > MAX_PROBLEMS:
         raise TilegaugeError(f"{path} comes to more than {MAX_PROBLEMS:,} problems; split it")
     problems: list[Generated] = []
+    skipped = []
     for line, row in rows:
         with _at_line(path, line):
-            problems += _problems(row, sweeps)
+            found = row if isinstance(row, Unsupported) else _problems(row, sweeps)
+        if isinstance(found, Unsupported):
+            skipped.append(f"{path}, line {line}: {found.reason}")
+        else:
+            problems += found
     if not problems:
-        raise TilegaugeError(f"{path} lists no problems")
+        raise TilegaugeError(skipped[0] if skipped else f"{path} lists no problems")
+    for reason in skipped:
+        warnings.warn(f"skipped {reason}", TilegaugeWarning, 2)
     return list(dict.fromkeys(problems)) if repeats else problems
 
 
 def _rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
     """Returns the rows with their line numbers, and whether this kind of file names one problem many times."""
     start = [line for line in lines[:_LINES_SNIFFED] if len(line) < _LONGEST_LINE]
-    read: Callable[[str], Iterable[dict[str, Any]]]
+    read: Callable[[str], Iterable[dict[str, Any] | Unsupported]]
     if any(benchdnn.is_problem(word) for line in start if "," not in line for word in benchdnn.words(line)[-1:]):
         read = benchdnn.Reader()
     elif any(miopen.is_command(line) and ("MIOpen" in line or "," not in line) for line in lines if "conv" in line):
@@ -58,14 +69,18 @@ def _rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
         if len(rows) > MAX_PROBLEMS:
             break
         with _at_line(path, number):
-            rows += [(number, {name: str(value) for name, value in fields.items()}) for fields in read(line)]
+            for row in read(line):
+                rows.append((number, row if isinstance(row, Unsupported) else {k: str(v) for k, v in row.items()}))
     return rows, read is miopen.read_line
 
 
-def _problems(row: dict[str, str], sweeps: Mapping[str, Sequence[Any]]) -> list[Generated]:
+def _problems(row: dict[str, str], sweeps: Mapping[str, Sequence[Any]]) -> list[Generated] | Unsupported:
     op = row.pop("op", "").strip().lower() or min(OPS, key=lambda op: len(set(row) - set(fields_of(op))))
     if op not in OPS:
-        raise ValueError(f"op must be {' or '.join(OPS)}, not {op!r}{suggestion(op, OPS)}")
+        reason, meant = f"op must be {' or '.join(OPS)}, not {op!r}", suggestion(op, OPS)
+        if meant and not re.fullmatch(r"conv\dd", op):
+            raise ValueError(reason + meant)
+        return Unsupported(reason)
     given = {}
     for name, cell in row.items():
         if name in fields_of(op):
@@ -73,6 +88,9 @@ def _problems(row: dict[str, str], sweeps: Mapping[str, Sequence[Any]]) -> list[
                 given[name] = parse_field(name, cell)
             except ValueError as error:
                 raise ValueError(f"column {name}: {error}") from None
+    dtype = "f32" if "dtype" in sweeps else given.get("dtype", "f32")
+    if dtype not in RESULT_DTYPES and _TYPE_NAME.fullmatch(dtype):
+        return Unsupported(f"dtype must be {one_of(dtype, RESULT_DTYPES)}")
     if missing := missing_fields(op, {**given, **sweeps}):
         raise ValueError(f"{op} needs {', '.join(missing)}")
     return cross(op, given, sweeps)

@@ -135,7 +135,10 @@ class Conv2d(Generated):
         expected = case.expected[0]
         if self.layout == "nhwc":
             image, filters = image.transpose(0, 3, 1, 2), filters.transpose(3, 2, 0, 1)
-            expected = Expected(*(np.transpose(array, (0, 3, 1, 2)) for array in (expected.values, expected.tolerance)))
+            values = np.transpose(expected.values, (0, 3, 1, 2))
+            expected = Expected(
+                values, np.broadcast_to(expected.tolerance, expected.values.shape).transpose(0, 3, 1, 2)
+            )
         steps = {"strides": [self.stride_h, self.stride_w], "dilations": [self.dilation_h, self.dilation_w]}
         attributes = {**steps, "pads": [self.pad_h, self.pad_w] * 2, "group": self.groups}
         inputs = (image, filters, *(vector.reshape(-1, 1, 1) for vector in bias))

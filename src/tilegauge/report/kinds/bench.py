@@ -66,7 +66,7 @@ def _closing_notes(rows: Sequence[TuneRow]) -> Iterator[str]:
     speedups = [speedup for row in rows if (speedup := row.get("speedup"))]
     if len(speedups) > 1:
         yield f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x."
-    percents = [row["peer_percent"] for row in rows if row.get("peer_percent")]
+    percents = [percent for row in rows if (percent := row.get("peer_percent"))]
     if len(percents) > 1:
         yield f"Geometric mean share of the peer's speed: {geometric_mean(percents):.0f}%."
 
@@ -76,7 +76,8 @@ def peer_figure(rows: Sequence[PeerFields]) -> list[Figure]:
     if not (timed := [row for row in rows if row.get("peer_percent")]):
         return []
     peers = " and ".join(dict.fromkeys(str(row.get("peer")) for row in timed))
-    return [Figure("Of the peer's speed", f"{geometric_mean(row['peer_percent'] for row in timed):.0f}%", peers)]
+    mean = geometric_mean(row["peer_percent"] or 0 for row in timed)
+    return [Figure("Of the peer's speed", f"{mean:.0f}%", peers)]
 
 
 def _gflops(row: BenchRow) -> float:
@@ -177,7 +178,7 @@ def _speed_against_size(best: Sequence[BenchRow]) -> Chart | None:
         hover = [draw.text(r["name"], f"{format_rate(_gflops(r))} GFLOP/s, {format_ns(time_ns(r))}") for r in members]
         x, y = [_size(row, along) for row in members], list(map(_gflops, members))
         traces.append(draw.points(x, y, hover, paint, name=draw.label(name), mode=mode, line={"color": paint}))
-        if with_peer := [row for row in members if row.get("peer_median_ns")]:
+        if with_peer := [row for row in members if row.get("peer_percent")]:
             traces.append(_peer_trace(with_peer, along, f"{name}: " if len(groups) > 1 else "", paint, mode))
     values = sorted({_size(row, along) for row in rows})
     across = draw.log_axis("FLOPs in one call" if along == "flops" else along, values)

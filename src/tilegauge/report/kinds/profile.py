@@ -29,9 +29,12 @@ def _memory_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
 
 def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     checked = f"agrees with {row['checked_against']}" if row["status"] == "ok" else row["reason"]
+    if row["status"] == "ok" and row.get("error_bound"):
+        form = "{:.2%} in the norm" if row["error_kind"] == "norm" else "{:.2g}"
+        checked += f" (off by {form.format(row['error'])}; {form.format(row['error_bound'])} allowed)"
     yield "Answers", f"{row['status']}: {checked}"
     if row.get("inputs") == "made up":
-        yield "Inputs", "made up from the signature; --input gives real ones"
+        yield "Inputs", "made up from the signature; --case or --input gives real ones"
     if row["median_ns"] is None:
         return
     yield "Start", f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"
@@ -39,7 +42,9 @@ def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     times_ns = {"median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
     times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
     yield "Time", f"{times}, spread ±{row['spread']:.0%} ({calls})"
-    if "peer_median_ns" in row:
+    if "peer_median_ns" in row and row["peer_percent"] is None:
+        yield "Peer", "ONNX Runtime ran, but the host was too busy for a fair race"
+    elif "peer_median_ns" in row:
         interval = f"{row['peer_percent_low']:.0f}% to {row['peer_percent_high']:.0f}%"
         share = f"{row['peer_percent']:.0f}% of its speed ({interval})"
         yield "Peer", f"ONNX Runtime takes {format_ns(row['peer_median_ns'])}; IREE runs at {share}"

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from tilegauge.runtime.worker.peers import numpy_matmul, onnx_model, onnx_op, onnx_session
+from tilegauge.runtime.worker.peers import beside_its_weights, numpy_matmul, onnx_model, onnx_op, onnx_session
 from tilegauge.runtime.worker.probes import forget_memory_peak, measure_roofs, memory_now, npu_busy_ns, watch_memory
 from tilegauge.runtime.worker.runtime import Call, HalDevice, Value, as_array, as_value, bindings, wait_until_idle
 
@@ -71,7 +71,7 @@ class Worker:
         self._inputs[key] = [] if upload_only else values
 
     def exports(self, path: str) -> dict[str, tuple[str, bool]]:
-        module = self._device.rt.VmModule.mmap(self._device.instance, path)
+        module = self._device.module(path)
         functions = [module.lookup_function(name) for name in module.function_names if not name.startswith("__")]
         # The calling convention, which tells of a function without arguments, shows only in the repr.
         return {f.name: (f.reflection.get("iree.abi.declaration", ""), "(0v_" in repr(f)) for f in functions}
@@ -80,18 +80,21 @@ class Worker:
         """Returns the nanoseconds that it took."""
         forget_memory_peak()  # it holds the inputs as they arrived
         start = time.perf_counter_ns()
-        module = self._device.rt.VmModule.mmap(self._device.instance, path)
+        module = self._device.module(path)
         self._modules[key] = module, self._device.context(module, parameters)
         return time.perf_counter_ns() - start
 
-    def load_peer(self, key: str, model: str | bytes | None, input_names: list[str], transposed: list[bool]) -> None:
-        """`model` is the path of a whole ONNX model, or the content of one op's. Without it, NumPy multiplies."""
-        if isinstance(model, str):
-            self._peers[key] = partial(onnx_model, onnx_session(model, self._threads), input_names)
-        elif model:
+    def load_op(self, key: str, model: bytes | None, transposed: list[bool]) -> None:
+        """`model` is one op for ONNX Runtime. Without it, NumPy multiplies."""
+        if model:
             self._peers[key] = partial(onnx_op, onnx_session(model, self._threads))
         else:
             self._peers[key] = partial(numpy_matmul, transposed)
+
+    def load_model(self, key: str, path: str, weights: dict[str, str], inputs: list[str], is_optimized: bool) -> None:
+        """`weights` has the path of each file that the ONNX model names."""
+        with beside_its_weights(path, weights) as arranged:
+            self._peers[key] = partial(onnx_model, onnx_session(arranged, self._threads, is_optimized), inputs)
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:

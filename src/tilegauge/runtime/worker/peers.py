@@ -1,6 +1,11 @@
 """The libraries that our modules are timed against. Each function prepares one call, which gives a list of arrays."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -8,11 +13,27 @@ import numpy as np
 from tilegauge.runtime.worker.runtime import Call
 
 
-def onnx_session(model: bytes | str, threads: int) -> Any:
+@contextmanager
+def beside_its_weights(path: str, weights: dict[str, str]) -> Iterator[str]:
+    """Yields the model's path, in a folder where its weights have their names. A file store names them by hash."""
+    folder = Path(path).parent
+    if all((folder / name).exists() and (folder / name).samefile(file) for name, file in weights.items()):
+        yield path
+        return
+    with TemporaryDirectory(dir=folder) as scratch:
+        for name, file in {Path(path).name: path, **weights}.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, Path(scratch, name))
+        yield str(Path(scratch, Path(path).name))
+
+
+def onnx_session(model: bytes | str, threads: int, is_optimized: bool = True) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if not is_optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

@@ -1,7 +1,6 @@
 """What the worker reads of its own process and machine: memory, the NPU's busy time, and the roofs."""
 
 import re
-import resource
 import sys
 import threading
 import time
@@ -32,6 +31,8 @@ def memory_now() -> dict[str, int]:
         with open("/proc/self/status") as status:
             return {name: int(size) << 10 for name, size in re.findall(r"^(\w+):\s+(\d+) kB", status.read(), re.M)}
     except OSError:
+        import resource  # Windows has none
+
         return {"VmHWM": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)}
 
 

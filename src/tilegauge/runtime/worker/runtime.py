@@ -1,5 +1,7 @@
 """IREE's runtime, and the way of values into it and out."""
 
+import math
+import mmap
 import os
 import re
 import sys
@@ -9,18 +11,22 @@ from typing import Any
 
 import numpy as np
 
+from tilegauge.core.machine import thread_flags
+
 Call = Callable[[], Any]
 Value = Any  # a number, or a dictionary of an array's `dtype`, `shape` and `data`
 
+_SMALL_FLOATS = ("E4M3_FN", "E4M3_FNUZ", "E5M2", "E5M2_FNUZ")
+# NumPy's name for each type, and the runtime's.
 ELEMENT_TYPES = {
-    **{f"f{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
-    "bf16": "BFLOAT_16",
-    "i1": "BOOL_8",
-    **{f"i{bits}": f"INT_{bits}" for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": f"UINT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
+    **{f"float8_{kind.replace('_', '').lower()}": f"FLOAT_8_{kind}" for kind in _SMALL_FLOATS},
+    **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},
+    **{f"{kind}{bits}": f"{kind.upper()}_{bits}" for kind in ("int", "uint") for bits in (4, 8, 16, 32, 64)},
+    "bfloat16": "BFLOAT_16",
+    "bool": "BOOL_8",
 }
 DTYPE_OF_ELEMENT = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
-NUMPY_NAMES = {dtype: name.lower().replace("_", "") for dtype, name in ELEMENT_TYPES.items()} | {"i1": "bool"}
 GPU_DRIVERS = ("vulkan", "cuda", "hip")
 TORQ_DEVICE = "/sys/class/misc/torq"
 
@@ -43,13 +49,21 @@ def bindings() -> Any:
     return native
 
 
-def as_array(value: Value) -> Any:
-    return np.frombuffer(value["data"], NUMPY_NAMES[value["dtype"]]).reshape(value["shape"])
+def as_array(value: Value, dtype: Any = None) -> Any:
+    """The reverse of `as_value`. A type that is not NumPy's own must be given as `dtype`."""
+    data = np.frombuffer(value["data"], np.uint8)
+    if value["dtype"].endswith("int4"):
+        data = np.stack([data & 15, data >> 4], axis=-1).ravel()[: math.prod(value["shape"])]
+    return data.view(dtype or value["dtype"]).reshape(value["shape"])
 
 
 def as_value(array: Any) -> Value:
-    dtype = next(dtype for dtype, name in NUMPY_NAMES.items() if name == array.dtype.name)
-    return {"dtype": dtype, "shape": array.shape, "data": array.tobytes()}
+    """Four-bit integers lie two to a byte, the first in its low half. IREE's tools still want a byte for each."""
+    data = array.tobytes()
+    if array.dtype.name.endswith("int4"):
+        halves = np.frombuffer(data + bytes(len(data) % 2), np.uint8) & 15
+        data = (halves[0::2] | halves[1::2] << 4).tobytes().ljust(len(data), b"\0")
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
 
 
 class HalDevice:
@@ -60,7 +74,7 @@ class HalDevice:
         folder, drivers = os.path.dirname(rt.__file__), rt.HalDriver.query()
         if driver.partition("://")[0] not in drivers:
             raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
-        own = [f"--task_topology_group_count={threads}", f"--task_topology_max_group_count={threads}"]
+        own = thread_flags(threads, flags)
         if driver == "torq":
             # Asked for hardware that is not there, the runtime aborts.
             hardware = "astra_machina" if os.path.exists(TORQ_DEVICE) else "sim"
@@ -79,6 +93,12 @@ class HalDevice:
         version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
         self.facts: dict[str, Any] = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable)}
         self.facts |= {"flags": flags, "simulated": hardware_types[-1:] == ["sim"], "device": self._description(driver)}
+
+    def module(self, path: str) -> Any:
+        """Maps a module into memory. The runtime's own way to do that opens the file for writing."""
+        with open(path, "rb") as stream:
+            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return self.rt.VmModule.wrap_buffer(self.instance, mapping)
 
     def context(self, module: Any, parameters: list[list[str]]) -> Any:
         """Runs the module's initializers. `parameters` holds the scope and the path of each file."""
@@ -148,8 +168,9 @@ class HalDevice:
         dtype = DTYPE_OF_ELEMENT.get(element_type)
         if dtype is None:
             raise TypeError(f"outputs of type {element_type} are not supported")
-        memory = item
+        memory = item.get_buffer() if dtype.endswith("int4") else item
         if self.is_gpu and item.byte_length:
             self._copy(item.get_buffer(), memory := self._staging(item.get_buffer().byte_length()))
-        data = memory.map().asarray([item.byte_length], np.dtype(np.uint8)) if item.byte_length else b""
+        size = -(-item.byte_length // 2) if dtype.endswith("int4") else item.byte_length
+        data = memory.map().asarray([size], np.dtype(np.uint8)) if size else b""
         return {"dtype": dtype, "shape": item.shape, "data": data}

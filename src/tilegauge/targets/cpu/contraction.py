@@ -136,7 +136,7 @@ class ContractionWriter:
         with code.loop(0, self._depth, self._block) as step, columns as column:
             code.piece(column, self._columns, config.vector_columns, partial(self._panel, step, column))
         name = f"{config.form}_{'x'.join(str(size) for size in contraction.sizes if size > 1) or 1}"
-        return fn.dispatch(name, code, operands, match.loops.flops)[0]
+        return fn.dispatch(name, code, operands, match.flops)[0]
 
     def _wide_at(self, step: Index, column: Index) -> Index:
         """Returns where a panel's block starts, in the dispatch's wide operand."""

@@ -26,7 +26,7 @@ class MatchSpace:
     """Every rewrite that applies to a match, under each of its schedules."""
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
-        self.match = match
+        self.match, self._flags = match, cpu.flags
         self._channels = ChannelsLast(match)
         self._rewrites = {rewrite.name: rewrite(cpu, self._channels.match) for rewrite in REWRITES}
 
@@ -49,6 +49,11 @@ class MatchSpace:
         """Fills a function that takes the match's arguments, and returns its text."""
         value = self._rewrites[config.form].emit(fn, self._channels.arguments(fn), config)
         return fn.text(fn.reshape(self._channels.restored(fn, value), result.shape))
+
+    def alone(self, config: CpuConfig | None) -> Build:
+        match = self.match
+        source = self.write(Function(match.arguments), config, match.result_type) if config else match.source
+        return Build(source, self._flags)
 
     def swap(self, config: CpuConfig, name: str) -> Swap:
         fn = Function(self.match.arguments, name)

@@ -60,7 +60,7 @@ class Dot(Rewrite):
         code, first, end = self.executable(operands, count, config)
         with code.loop(first, end, config.vector_rows) as row:
             code.piece(row, count, config.vector_rows, partial(self._tile, code, config.vector_columns, row))
-        return fn.dispatch(f"dot_{count}x{match.loops.depth}", code, operands, match.loops.flops)[0]
+        return fn.dispatch(f"dot_{count}x{match.loops.depth}", code, operands, match.flops)[0]
 
     def _tile(self, code: Executable, width: int, first_row: Index, rows: int) -> None:
         match, lanes, depth = self.match, self.lanes, self.match.loops.depth

@@ -82,8 +82,7 @@ class Stencil(Rewrite):
                 elif start == inner[0]:
                     with code.loop(start, inner[-1] + 1, pixels) as pixel:
                         tile(row, pixel, pixels)
-        flops = match.loops.flops if match.rhs else match.loops.flops // 2
-        return fn.dispatch(f"stencil_{match.loops.result.type.spelling}", code, operands, flops)[0]
+        return fn.dispatch(f"stencil_{match.loops.result.type.spelling}", code, operands, match.flops)[0]
 
     def _inner_tiles(self, pixels: int) -> list[int]:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""

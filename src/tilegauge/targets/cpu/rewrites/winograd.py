@@ -124,7 +124,7 @@ class Winograd(Rewrite):
             with code.loop(first_column, end_column, width) as at:
                 code.piece(at, tiler.columns, width, partial(block.panel, at))
         name = f"winograd_{tiler.rows}x{tiler.columns}x{tiler.innermost}"
-        return fn.dispatch(name, code, operands, match.loops.flops)[0]
+        return fn.dispatch(name, code, operands, match.flops)[0]
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
         """Transforms the filters into a panel for each point and group of columns."""

@@ -1,0 +1,40 @@
+"""The types that a source's functions take and give, as its author declared them."""
+
+import re
+from typing import NamedTuple
+
+from tilegauge.ir.ops import Op, Value
+
+_TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
+
+
+class Interface(NamedTuple):
+    """Types are spelled as MLIR's own tensors and scalars are."""
+
+    arguments: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+def read_interfaces(module: Op) -> dict[str, Interface]:
+    """Returns each function's interface, by name. One with a type that cannot be told is left out."""
+    functions, interfaces = module.symbols("func.func", "util.func"), {}
+    for name, function in functions.items():
+        # In a module that IREE has begun to lower, it is the asynchronous twin that shows the types.
+        body = functions.get(f"{name}$async", function)
+        arguments = tuple(_argument_type(value) for value in body.arguments if str(value.type) != "!hal.fence")
+        results = tuple(_spelled(str(type)) for type in function.raw_attribute("function_type").value.results)
+        if body.body and not any(type.startswith("!") for type in arguments):
+            interfaces[name] = Interface(arguments, results)
+    return interfaces
+
+
+def _argument_type(value: Value) -> str:
+    imports = [user for user in value.users if user.name == "hal.tensor.import"]
+    return _spelled(str(imports[0].results[0].type if imports else value.type))
+
+
+def _spelled(type: str) -> str:
+    # The bindings have no classes for PyTorch's types.
+    if found := re.fullmatch(r"!torch\.v?tensor<\[(.*)\], ?(.*)>", type):
+        return f"tensor<{'x'.join([*filter(None, found[1].split(',')), found[2]])}>"
+    return _TORCH_SCALARS.get(type, type)

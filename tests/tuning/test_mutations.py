@@ -1,0 +1,145 @@
+"""Faults planted in the rewrites and their micro-kernels. Each must be caught, and cost only its own rewrite."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from kernels import sources
+
+from tilegauge import Mlir
+from tilegauge.ir.access import Access
+from tilegauge.ir.executable import Executable, Vector
+from tilegauge.targets.cpu.finisher import Finisher
+from tilegauge.targets.cpu.space import MatchSpace
+from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.rewrite_check import RewriteCheck
+from tilegauge.tuning.search import Search
+from tilegauge.tuning.tuner import tune_problem
+
+# A convolution less an offset for each channel (a bias, or a zero point's share), then a mean over all its pixels.
+MODEL = """!image = tensor<1x{size}x{size}x{channels}x{operand}>
+!filters = tensor<3x3x{channels}x{filters}x{operand}>
+!sums = tensor<1x{out}x{out}x{filters}x{total}>
+#all = affine_map<(b, h, w, f) -> (b, h, w, f)>
+#channel = affine_map<(b, h, w, f) -> (f)>
+func.func @main(%x: !image, %w: !filters, %offsets: tensor<{filters}x{total}>) -> tensor<{filters}xf32> {{
+  %zero = arith.constant {zero} : {total}
+  %empty = tensor.empty() : !sums
+  %start = linalg.fill ins(%zero : {total}) outs(%empty : !sums) -> !sums
+  %sums = linalg.conv_2d_nhwc_hwcf ins(%x, %w : !image, !filters) outs(%start : !sums) -> !sums
+  %y = linalg.generic {{indexing_maps = [#all, #channel, #all], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}}
+      ins(%sums, %offsets : !sums, tensor<{filters}x{total}>) outs(%empty : !sums) {{
+    ^bb0(%sum: {total}, %offset: {total}, %out: {total}):
+      %less = arith.sub{kind} %sum, %offset : {total}
+      linalg.yield %less : {total}
+  }} -> !sums
+  %zeros = arith.constant dense<0.0> : tensor<{filters}xf32>
+  %pooled = linalg.generic {{indexing_maps = [#all, #channel], iterator_types = ["reduction", "reduction", "reduction", "parallel"]}}
+      ins(%y : !sums) outs(%zeros : tensor<{filters}xf32>) {{
+    ^bb0(%value: {total}, %so_far: f32):
+      %real = {to_float}
+      %size = math.absf %real : f32
+      %more = arith.addf %size, %so_far : f32
+      linalg.yield %more : f32
+  }} -> tensor<{filters}xf32>
+  return %pooled : tensor<{filters}xf32>
+}}"""  # noqa: E501
+TYPES = {
+    "f32": ("f32", "f32", "arith.negf %value : f32"),
+    "f16": ("f16", "f16", "arith.extf %value : f16 to f32"),
+    "int8": ("i8", "i32", "arith.sitofp %value : i32 to f32"),
+}
+
+
+def model(name, seed):
+    rng, (operand, total, to_float) = random.Random(f"{name}{seed}"), TYPES[name]
+    size, kind = rng.randrange(21, 40, 2), "i" if name == "int8" else "f"
+    sizes = {"size": size, "out": size - 2, "channels": rng.randint(16, 24), "filters": rng.randrange(17, 32, 2)}
+    types = {"operand": operand, "total": total, "kind": kind, "zero": "0" if kind == "i" else "0.0"}
+    return sources.write("model.mlir", MODEL.format(**sizes, **types, to_float=to_float))
+
+
+def skip_an_edge_tile(patch):
+    """The last pixel's last, partial vector is lost."""
+    store = Finisher.store
+
+    def mutated(self, vector, position, count):
+        code, result = self._code, self._match.result
+        is_inside = count == vector.lanes or code.below(position(result) + count, self._match.result_type.elements)
+        store(self, code.select(is_inside, vector, code.zeros(vector.lanes, vector.dtype)), position, count)
+
+    patch.setattr(Finisher, "store", mutated)
+
+
+def drop_a_sign(patch):
+    multiply_add = Executable.multiply_add
+
+    def mutated(self, left, right, total):
+        return multiply_add(self, left, self.apply(f"math.abs{'f' if right.dtype.is_float else 'i'}", right), total)
+
+    patch.setattr(Executable, "multiply_add", mutated)
+
+
+def drop_the_zero_point(patch):
+    finish = Finisher.finish
+
+    def mutated(self, sums, position, count):
+        bare = Finisher(self._code, replace(self._match, epilogue=()), self._along)
+        finish(bare, sums, position, count)
+
+    patch.setattr(Finisher, "finish", mutated)
+
+
+def saturate_the_sums(patch):
+    multiply_add = Executable.multiply_add
+
+    def mutated(self, left, right, total) -> Vector:
+        op, limit = ("minimumf", "24.0") if total.dtype.is_float else ("minsi", "32767")
+        ceiling = self.constant(limit, total.lanes, total.dtype)
+        return self.apply(f"arith.{op}", multiply_add(self, left, right, total), ceiling)
+
+    patch.setattr(Executable, "multiply_add", mutated)
+
+
+def swap_two_axes(patch):
+    """The result is stored with its rows for columns. The mean over all pixels cannot tell."""
+    start = MatchSpace.__init__
+
+    def mutated(self, cpu, match):
+        _, h, w, _ = match.loops.parallel
+        strides = {**match.result.strides, h: match.result.stride(w), w: match.result.stride(h)}
+        start(self, cpu, replace(match, result=Access(strides)))
+
+    patch.setattr(MatchSpace, "__init__", mutated)
+
+
+MUTATIONS = [skip_an_edge_tile, drop_a_sign, drop_the_zero_point, saturate_the_sums, swap_two_axes]
+
+
+def faults_of_each_rewrite(session, path):
+    scenario = session.scenario(Mlir(path))
+    space = session.space(scenario)
+    check = RewriteCheck(Search(session, scenario, space, "mutations", Budget(0, 1e6, lambda *_: None)))
+    plans = {plan.layout: plan for plan in reversed(space.seeds())}
+    return {layout: check.faults(plan).get("rewrite_0", "") for layout, plan in plans.items()}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_fault_is_caught_in_each_rewrite(session, name):
+    for seed, mutation in enumerate(MUTATIONS):
+        path = model(name, seed % 2)
+        if seed < 2:
+            assert set(faults_of_each_rewrite(session, path).values()) == {""}
+        with pytest.MonkeyPatch.context() as patch:
+            mutation(patch)
+            faults = faults_of_each_rewrite(session, path)
+        assert faults and all(fault.startswith("wrong: alone") for fault in faults.values()), (mutation, faults)
+
+
+def test_a_fault_that_the_whole_model_cannot_show_is_not_delivered(session, brief, monkeypatch):
+    swap_two_axes(monkeypatch)
+    time_ns = Search.time_ns
+    monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
+    row = tune_problem(session, Mlir(model("f32", 0)), Budget(0, 1e9, lambda *_: None), None).row
+    assert any(trial["status"] == "ok" and "packed" in trial["config"] for trial in row["trials"])
+    assert row["rewrites"] == [] and row["dropped_rules"][0]["reason"].startswith("wrong: alone")
