@@ -115,15 +115,17 @@ def as_a_user(monkeypatch):
     folder.chmod(0o777)
     monkeypatch.chdir(folder)
     env = {**os.environ, "HOME": str(folder), "TILEGAUGE_CACHE_DIR": "cache", "TILEGAUGE_LOCK_DIR": str(folder)}
-    user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+    prefix = []
+    if os.geteuid() == 0:
+        require(shutil.which("setpriv"), "setpriv on PATH")
+        # The interpreter may lie in root's home, so the user may read everything. Writing is as for any other user.
+        prefix = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups".split()
+        prefix += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 
     def run(line):
-        command = [sys.executable, "-m", "tilegauge", *line.split()]
-        return subprocess.run(command, env=env, capture_output=True, text=True, **user)
+        command = [*prefix, sys.executable, "-m", "tilegauge", *line.split()]
+        return subprocess.run(command, env=env, capture_output=True, text=True)
 
-    require(
-        subprocess.run(["test", "-r", tilegauge.__file__], **user).returncode == 0, "a checkout that others can read"
-    )
     yield run
     subprocess.run(["chmod", "-R", "u+w", folder], check=False)
     shutil.rmtree(folder)
@@ -219,7 +221,7 @@ def test_threads_are_pinned_as_in_a_deployment_and_the_users_topology_stands(thr
 
 def test_on_windows_saved_files_open_and_the_rest_is_refused_in_a_line():
     def run(line):
-        start = "import sys; sys.modules.update(fcntl=None, resource=None); from tilegauge.cli.main import run; run()"
+        start = "import sys; sys.modules.update(fcntl=None); from tilegauge.cli.main import run; run()"
         return subprocess.run([sys.executable, "-c", start, *line.split()], capture_output=True, text=True)
 
     saved = FORMATS / "bench.json"

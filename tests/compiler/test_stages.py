@@ -1,5 +1,6 @@
 """Whole models through the one compiler: its stages, what it keeps of them, and deliveries."""
 
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,6 @@ import pytest
 from kernels.conftest import session, wrap_compiler  # noqa: F401
 
 from tilegauge.compiler.build import Build, SpecEntry
-from tilegauge.core.files import copy_files
 from tilegauge.core.settings import Settings
 from tilegauge.ir.origins import Origin
 from tilegauge.tuning.session import open_session
@@ -70,7 +70,7 @@ def test_a_build_resumes_from_the_abi_stage_and_still_has_its_rewrites(wrap_comp
 
 def test_our_own_dispatches_are_read_and_batched(session, own):  # noqa: F811
     binary = compiled(session, Build(own, session.target.flags))
-    assert binary.origins({"Scale"}) == {"main_dispatch_0_scale": Origin(8, 64, ["Scale"])}
+    assert binary.origins({"Scale"}, None) == {"main_dispatch_0_scale": Origin(8, 64, ["Scale"])}
     assert binary.rewritten == {"rewrite_0": {"main_dispatch_0_scale": 1}}
     assert binary.dispatches["main_dispatch_0_scale"].is_ours
 
@@ -91,7 +91,7 @@ def test_a_models_dropped_entry_is_reported(session):  # noqa: F811
 
 def test_a_delivery_is_what_stock_iree_rebuilds(session, own, stock_tools):  # noqa: F811
     binary = compiled(session, Build(own, session.target.flags, delivery=True))
-    copy_files(binary.folder, out := Path("out"))
+    shutil.copytree(binary.folder, out := Path("out"))
     assert {path.name for path in out.iterdir()} == {"flags.txt", "source.mlir", "spec.mlir", "tuned.vmfb"}
     subprocess.run(
         ["iree-compile", "@flags.txt", "source.mlir", "-o", "again.vmfb"], cwd=out, env=stock_tools, check=True

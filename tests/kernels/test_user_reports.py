@@ -11,7 +11,7 @@ import pytest
 import tilegauge
 from kernels import sources
 from tilegauge import Matmul, Mlir
-from tilegauge.measure.answers import describe_mismatch
+from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.targets.space import walk
 
 

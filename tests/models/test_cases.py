@@ -101,8 +101,8 @@ def test_check_imports_at_the_sizes_of_the_case(cli):
         ("misspelt.npz", "there is no input 'lfet'; the inputs are: left, right/é; did you mean left?"),
         ("lacking.npz", "lacking.npz lacks the input 'right/é'"),
         ("wide.npz", "wide.npz: left must be tensor<?x4xf32>, and is float32 of shape [3, 5]"),
-        ("doubles.npz", "and is float64 of shape [3, 4]"),
-        ("words.npz", "words.npz: left does not hold one array of real numbers"),
+        ("integers.npz", "and is int64 of shape [3, 4]"),
+        ("words.npz", "words.npz: left does not hold one array of numbers"),
         ("good.npz --case short.npz", "[2, 4] in short.npz, and float32 of shape [3, 4] in good.npz"),
         ("cut.npz", "cut.npz is not an .npz file, or is cut short"),
         ("plain.npy", "plain.npy is not an .npz file"),
@@ -116,7 +116,7 @@ def test_mistakes_get_the_cause_and_the_next_step(cli, model, flags, message):
     np.savez("misspelt.npz", **{"lfet": ONES, "right/é": ONES})
     np.savez("lacking.npz", left=ONES)
     saved("wide.npz", left=np.ones((3, 5), np.float32))
-    saved("doubles.npz", left=ONES.astype(float))
+    saved("integers.npz", left=ONES.astype(int))
     saved("words.npz", left=np.array(["one"]))
     saved("short.npz", ONES[:2], ONES[:2])
     saved("objects.npz", left=np.array([{}]))

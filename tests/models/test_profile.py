@@ -143,7 +143,7 @@ def test_outputs_are_fed_back(device_io):
     module = compiled(CHASE)
     assert tilegauge.profile(module, **options).results[0]["status"] == "unverified"
     (row,) = tilegauge.profile(module, feed_back=[(0, 0)], **options).results
-    assert row["status"] == "crashed" and "died on SIG" in row["reason"] and "check the inputs" in row["reason"]
+    assert row["status"] == "crashed" and "died on SIG" in row["reason"] and "IREE checks no index" in row["reason"]
 
 
 def test_dynamic_shapes_are_profiled_at_the_given_size(cli):
@@ -169,16 +169,14 @@ def test_a_build_for_a_generic_cpu_is_pointed_out(cli, cpu):
 
 def test_next_steps_need_their_evidence():
     kernels = [{"name": "near", "share": 0.5, "roof_percent": 85}, {"name": "far", "share": 0.5, "roof_percent": 20}]
-    row = {"device": "local-task", "median_ns": 8e6, "cpu_percent": 190, "kernels": kernels[:1]}
-    assert list(next_steps(row, 2, generic_cpu=False)) == []
-    assert list(next_steps(row | {"cpu_percent": 100}, 1, generic_cpu=False)) == []
-    idle, dropped, slow = next_steps(row | {"cpu_percent": 100, "dropped_records": 5, "kernels": kernels}, 2, False)
-    assert (
-        "Only one thread" in idle
-        and "dropped 5 records" in dropped
-        and "Worth tuning: far." in slow
-        and "3.00 ms" in slow
-    )
+    kernels = [kernel | {"total_ns": 4e6, "calls": 1} for kernel in kernels]
+    row = {"device": "local-task", "median_ns": 8e6, "cpu_percent": 190, "kernels": kernels[:1], "crowded": False}
+    assert list(next_steps(row, 2, False, None)) == []
+    assert list(next_steps(row | {"cpu_percent": 100}, 1, False, None)) == []
+    row |= {"cpu_percent": 100, "dropped_records": 5, "kernels": kernels}
+    idle, dropped, slow = next_steps(row, 2, False, None)
+    assert "Only one thread" in idle and "dropped 5 records" in dropped
+    assert "Worth tuning: far." in slow and "3.00 ms" in slow
 
 
 def test_a_model_that_hangs_or_does_not_compile_is_a_finding(cli):

@@ -53,6 +53,7 @@ def measured(tmp_path_factory, common_cache):
         patch.setattr("tilegauge.tuning.nearby.propose", lambda *_: [])  # the stock flag sets make a short search
         patch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.1)
         patch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
+        patch.setattr("tilegauge.measure.host_load._others_busy_s", lambda: 0.0)
         sources.write("net.mlir", sources.matmul())
         for kind, line in lines.items():
             assert main(f"{line} -o {kind}.json -o {kind}.html -o all.csv --append --tag verb={kind}".split()) == 0

@@ -84,7 +84,7 @@ def test_each_side_runs_in_its_own_interpreter(cli, modules):
 
 def test_a_crowded_host_draws_a_warning(cli, monkeypatch):
     readings = iter(range(0, 10**9, 10**4))
-    monkeypatch.setattr("tilegauge.measure.paired._others_busy_s", lambda: next(readings))
+    monkeypatch.setattr("tilegauge.measure.host_load._others_busy_s", lambda: next(readings))
     outcome = cli(f"compare matmul --m 16 --n 24 --k 32 --flags-b= {QUICK} --threshold 10000%")
     assert outcome.rows[0]["crowded"] and "other programs kept the cores busy" in outcome.err
 

@@ -94,7 +94,7 @@ def saturate_the_sums(patch):
     multiply_add = Executable.multiply_add
 
     def mutated(self, left, right, total) -> Vector:
-        op, limit = ("minimumf", "24.0") if total.dtype.is_float else ("minsi", "32767")
+        op, limit = ("minimumf", "4.0") if total.dtype.is_float else ("minsi", "32767")
         ceiling = self.constant(limit, total.lanes, total.dtype)
         return self.apply(f"arith.{op}", multiply_add(self, left, right, total), ceiling)
 
@@ -141,5 +141,5 @@ def test_a_fault_that_the_whole_model_cannot_show_is_not_delivered(session, brie
     time_ns = Search.time_ns
     monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
     row = tune_problem(session, Mlir(model("f32", 0)), Budget(0, 1e9, lambda *_: None), None).row
-    assert any(trial["status"] == "ok" and "packed" in trial["config"] for trial in row["trials"])
+    assert any(trial["status"] == "ok" and "rewritten" in trial["config"] for trial in row["trials"])
     assert row["rewrites"] == [] and row["dropped_rules"][0]["reason"].startswith("wrong: alone")

@@ -108,6 +108,8 @@ class _Tracer:
             self.links.update(zip(op.arguments, given, strict=False))
             self._trace(body)
             return self._of(body[-1].operands)
+        if op.name == "hal.tensor.barrier":
+            return list(given)
         links = self._result(op, given)
         # The second pass takes what one iteration of a loop leaves to the next.
         for _ in range(2 if body else 0):

@@ -176,7 +176,7 @@ class Search:
     def fails_alike(self) -> bool:
         """Says whether several builds have been tried, and all failed in one way. The fault is then the model's."""
         faults = {(v.status, re.sub(r"[-+]?\d[\d.e+-]*|nan|inf", "", v.reason)) for v in self.verdicts.values()}
-        return len(self.tried) > 1 and len(faults) == 1 and not self.best()
+        return len(self.tried) > 1 and len(faults) == 1 and not any(v.binary for v in self.verdicts.values())
 
     def time_ns(self, config: Config | None) -> float:
         return self.ratings.of[config].time_ns if config in self.ratings.of else math.inf
