@@ -98,7 +98,7 @@ def test_15930_long_bf16_sums_are_still_checked_exactly():
 def test_12608_made_up_indices_stay_in_range(cli, session):
     problem = Mlir(sources.write("gather.mlir", sources.GATHER))
     indices = session.scenario(problem).cases()[0].inputs[1]
-    assert set(indices) == {0, 1}
+    assert set(indices) == set(range(10))
     outcome = cli("bench gather.mlir")
     assert outcome.status == 0 and "The inputs were made up" in outcome.out
 

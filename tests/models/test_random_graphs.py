@@ -17,4 +17,4 @@ def test_no_graph_ends_in_a_traceback_or_an_undeserved_ok(quick, tmp_path, seed)
 def test_the_second_opinion_can_object(quick, monkeypatch):
     """Stock IREE takes unsigned bytes for signed in this graph."""
     monkeypatch.setattr(Answers, "check", lambda *_: Check("ok"))
-    assert judge(0, Path())[3]
+    assert judge(4, Path())[3]
