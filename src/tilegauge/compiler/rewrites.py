@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 from tilegauge.ir.ops import parse
 from tilegauge.ir.transform import OP, VALUE, Script, clause, module_text
 

@@ -17,6 +17,7 @@ from tilegauge.frontends.onnx_weights import load_weights, weight_files
 from tilegauge.ir.types import IO_TYPES
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
+_REVISION = 2  # of what the import writes; a cached import of another revision is not used
 
 
 def _load(path: Path) -> Any:
@@ -66,7 +67,7 @@ def read_graph(path: Path) -> Graph:
     names = frozenset(node.name for node in model.graph.node)
     inputs, outputs = tuple(map(port, _inputs(model))), tuple(map(port, model.graph.output))
     framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs), weights=weights)
-    return Graph(inputs, outputs, names, framework, f"{metadata.version('onnx')} {VERSION}")
+    return Graph(inputs, outputs, names, framework, f"{metadata.version('onnx')} {VERSION} {_REVISION}")
 
 
 def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
@@ -83,6 +84,9 @@ def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
     from iree.compiler import ir
     from iree.compiler.extras import onnx_importer
 
+    from tilegauge.frontends.onnx_qoperators import expand_qoperators
+    from tilegauge.frontends.onnx_quantization import expand_quantization
+
     model = _load(path)
     declared = [[dim.dim_value for dim in _dims(value)] for value in model.graph.output]
     was_fixed = all(dim.dim_value > 0 for value in _inputs(model) for dim in _dims(value))
@@ -97,7 +101,11 @@ def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
     load_weights(model, path, most_axes=1)
     if any(opset.domain in ("", "ai.onnx") and opset.version < OPSET for opset in model.opset_import):
         model = onnx.version_converter.convert_version(model, OPSET)
+    expand_qoperators(model.graph)
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=OPSET)
+    if expand_quantization(model.graph, opset):
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     for value, sizes in zip(model.graph.output, declared, strict=True):
         for dim, size in zip(_dims(value), sizes, strict=False):
             if was_fixed and size > 0 and not dim.HasField("dim_value"):

@@ -10,12 +10,25 @@ from tilegauge.ir.types import DTYPES, DType
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """Bytes that stand for `scale * (byte - zero_point)`. Those two are positions in the epilogue, or 0 for none.
+
+    A contraction sums the products of the differences, in i32, and its epilogue applies the scales.
+    """
+
+    is_signed: bool = True
+    zero_point: int = 0  # an i32
+    scale: int = 0  # an f32
+
+
+@dataclass(frozen=True)
 class Input:
     """One of a match's arguments, and how the match's loops read it."""
 
     argument: int
     dtype: DType
     access: Access
+    encoding: Encoding | None = None  # None for numbers that stand for themselves, signed bytes among them
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,24 @@ Epilogue = tuple[Step | Input, ...]
 
 def is_costly(epilogue: Epilogue) -> bool:
     """Says whether it has a function such as erf, which takes dozens of instructions and most of the registers."""
-    return any(isinstance(step, Step) and step.name.startswith("math.") for step in epilogue)
+    names = {step.name for step in epilogue if isinstance(step, Step)} - {"math.roundeven"}
+    return any(name.startswith("math.") for name in names)
+
+
+def is_continuous(step: Step) -> bool:
+    """Says whether it gives floats that change little where its operands change little."""
+    is_rounding = step.name.startswith(("math.round", "math.floor", "math.ceil", "math.trunc", "arith.rem"))
+    return not step.operands or (step.dtype.is_float and not is_rounding)
+
+
+def is_shared(epilogue: Epilogue, position: int, loop: str) -> bool:
+    """Says whether the value at that position is the same all along the loop, which is a row's in a row reduction."""
+    if not position:
+        return False
+    step = epilogue[position - 1]
+    if isinstance(step, Input):
+        return not step.access.stride(loop)
+    return isinstance(step, RowReduction) or all(is_shared(epilogue, operand, loop) for operand in step.operands)
 
 
 def is_elementwise(op: Op) -> bool:
@@ -49,11 +79,17 @@ def is_elementwise(op: Op) -> bool:
     if not all(constant and constant.name == "arith.constant" for constant in constants):
         return False
     # In a body that uses outside constants, a script cannot tell one argument from another.
-    if op.arguments[-1].users or (constants and len(op.arguments) > 2):
+    if op.arguments[-1].users or (constants and len(op.arguments) > 2 and not _requantizes_by_channel(op)):
         return False
     steps = [*(constant for constant in constants if constant), *op.body[:-1]]
     is_scalar = all(len(step.results) == 1 and str(step.results[0].type) in DTYPES for step in steps)
     return is_scalar and all(step.name.startswith(("arith.", "math.")) for step in steps)
+
+
+def _requantizes_by_channel(op: Op) -> bool:
+    """Says whether the op makes bytes of sums, by a table or two. Such inputs could not change places."""
+    ranks = sorted(len(value.type.shape) for value in op.operands[:-1])
+    return str(op.results[0].type.dtype) == "i8" and ranks[-2] <= 1 < ranks[-1]
 
 
 def append_body(op: Op, arguments: list[int], steps: list[Step | Input]) -> int:

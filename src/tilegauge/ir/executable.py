@@ -6,16 +6,17 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from string import Template
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.types import DTYPES, DType, TensorType
+from tilegauge.ir.types import DTYPES, I32, DType, TensorType
 
 _FOLDED = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divui": operator.floordiv}
 _FOLDED |= {"remui": operator.mod, "minui": min}
 _LOWER_ONLY = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+_ALLOCA = "<{alignment = 64 : i64, operandSegmentSizes = array<i32: 0, 0>}>"
 _TEXT = Template("""stream.executable private @$name {
   stream.executable.export public @$name workgroups() -> (index, index, index) {
     %count = arith.constant $count : index
@@ -142,6 +143,11 @@ class Executable:
         body, all_attributes = "".join(f"    {line}\n" for line in self._lines), facts + _LOWER_ONLY
         return _TEXT.substitute(name=name, count=self._workgroups, bindings=bindings, facts=all_attributes, body=body)
 
+    def scratch(self, elements: int, dtype: DType) -> Buffer:
+        """Returns a small buffer on the stack. No loop or branch may be open."""
+        buffer = Buffer("", elements, dtype)
+        return replace(buffer, name=self.let(f'"memref.alloca"() {_ALLOCA} : () -> {buffer.type}'))
+
     def write(self, line: str) -> None:
         self._lines.append("  " * len(self._scopes) + line)
 
@@ -259,11 +265,34 @@ class Executable:
             return Vector(name, total.lanes, total.dtype)
         return self.apply("arith.addi", self.apply("arith.muli", left, right), total)
 
-    def convert(self, vector: Vector, dtype: DType) -> Vector:
+    def convert(self, vector: Vector, dtype: DType, is_signed: bool = True) -> Vector:
+        """`is_signed` is said of the vector, if it holds integers."""
         if vector.dtype == dtype:
             return vector
-        widen, narrow = ("extf", "truncf") if dtype.is_float else ("extsi", "trunci")
+        if dtype.is_float and not vector.dtype.is_float:
+            return self.apply("arith.sitofp", self.convert(vector, I32, is_signed), dtype=dtype)
+        if vector.dtype.is_float and not dtype.is_float:
+            return self.convert(self.apply("arith.fptosi", vector, dtype=I32), dtype)
+        widen, narrow = ("extf", "truncf") if dtype.is_float else ("extsi" if is_signed else "extui", "trunci")
         return self.apply(f"arith.{widen if dtype.bits > vector.dtype.bits else narrow}", vector, dtype=dtype)
+
+    def compare(self, predicate: str, left: Vector, right: Vector) -> Vector:
+        name = self.pure(f"arith.cmpf {predicate}, {left.name}, {right.name} : {left.type}")
+        return Vector(name, left.lanes, DTYPES["i1"])
+
+    def bitcast(self, vector: Vector, dtype: DType) -> Vector:
+        """Returns the same bits as lanes of another type."""
+        result = Vector("", vector.lanes * vector.dtype.bits // dtype.bits, dtype)
+        if dtype == vector.dtype:
+            return vector
+        return replace(result, name=self.pure(f"llvm.bitcast {vector.name} : {vector.type} to {result.type}"))
+
+    def intrinsic(self, name: str, result: Vector, *operands: Vector) -> Vector:
+        """Calls an intrinsic of LLVM's, whose result has the type of `result`."""
+        names, types = ", ".join(vector.name for vector in operands), ", ".join(vector.type for vector in operands)
+        return replace(
+            result, name=self.let(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {result.type}')
+        )
 
     def select(self, condition: bool | str, then: Vector, otherwise: Vector) -> Vector:
         if isinstance(condition, bool):
@@ -275,12 +304,12 @@ class Executable:
         name = self.pure(f"vector.shuffle {left.name}, {right.name} {list(lanes)} : {left.type}, {right.type}")
         return Vector(name, len(lanes), left.dtype)
 
-    def across(self, combiner: str, vectors: Sequence[Vector]) -> Vector:
+    def across(self, combine: Callable[[Vector, Vector], Vector], vectors: Sequence[Vector]) -> Vector:
         """Combines all lanes of all the vectors, and returns the outcome in each lane."""
-        total = reduce(partial(self.apply, combiner), vectors)
+        total = reduce(combine, vectors)
         for bit in reversed(range(total.lanes.bit_length() - 1)):
             swapped = self.shuffle(total, total, [lane ^ (1 << bit) for lane in range(total.lanes)])
-            total = self.apply(combiner, total, swapped)
+            total = combine(total, swapped)
         return total
 
     def _mask(self, lanes: int, count: int) -> str:
@@ -295,16 +324,22 @@ class Executable:
             element = read(f"memref.load {buffer.name}[{self._name(at)}] : {buffer.type}")
             name = self.pure(f"vector.broadcast {element} : {dtype} to {type}")
         elif stride != 1:
-            name = self.zeros(lanes, dtype).name
-            for lane in range(count):
-                element = read(f"memref.load {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
-                name = self.pure(f"vector.insert {element}, {name} [{lane}] : {dtype} into {type}")
+            return self.gather(buffer, at, lanes, count, stride)
         elif count == lanes:
             name = read(f"vector.load {buffer.name}[{self._name(at)}] : {buffer.type}, {type}")
         else:
             operands = f"{buffer.name}[{self._name(at)}], {self._mask(lanes, count)}, {self.zeros(lanes, dtype).name}"
             name = read(f"vector.maskedload {operands} : {buffer.type}, vector<{lanes}xi1>, {type} into {type}")
         return self.convert(Vector(name, lanes, dtype), buffer.dtype)
+
+    def gather(self, buffer: Buffer, at: Index, lanes: int, count: int, stride: int) -> Vector:
+        """Reads `count` elements one by one, and fills the other lanes with zeros."""
+        read, vector = self.pure if buffer in self.inputs else self.let, self.zeros(lanes, buffer.stored)
+        for lane in range(count):
+            element = read(f"memref.load {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+            insert = f"vector.insert {element}, {vector.name} [{lane}] : {vector.dtype} into {vector.type}"
+            vector = replace(vector, name=self.pure(insert))
+        return self.convert(vector, buffer.dtype)
 
     def store(self, vector: Vector, buffer: Buffer, at: Index, count: int | None = None, stride: int = 1) -> None:
         """Writes the first `count` lanes, `stride` apart, in the buffer's type."""

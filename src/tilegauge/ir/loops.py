@@ -108,10 +108,10 @@ class Loops:
             if len(rest) <= 1 and all(step == 1 for _, step in rest) and not covered:
                 # Without its unit loops this axis would pass for a plain one, yet be longer than its loop.
                 units -= {loop for loop, _ in axis.terms}
-        loops = self._without(units)
+        loops = self.without(units)
         while pair := next((pair for pair in pairwise(loops.extents) if loops._can_merge(*pair)), None):
             outer, inner = pair
-            loops = replace(loops, extents={**loops.extents, inner: loops.size(pair)})._without({outer})
+            loops = replace(loops, extents={**loops.extents, inner: loops.size(pair)}).without({outer})
         return loops
 
     def _can_merge(self, outer: str, inner: str) -> bool:
@@ -119,7 +119,7 @@ class Loops:
         involved = [operand for operand in operands if {outer, inner} & set(operand.loops)]
         return all((outer, inner) in pairwise(axis.loop for axis in operand.axes) for operand in involved)
 
-    def _without(self, dropped: set[str]) -> Loops:
+    def without(self, dropped: set[str]) -> Loops:
         def strip(operand: Operand) -> Operand:
             axes = []
             for axis in operand.axes:
@@ -143,9 +143,10 @@ def is_contraction(op: Op) -> bool:
 
 
 def read_loops(op: Op) -> Loops | None:
-    """Returns the loops of a linalg op with two inputs, if its shapes are static and it walks forwards through them."""
+    """Returns the loops over a linalg op's first two inputs, if the shapes are static and the loops walk forwards."""
     operands = []
-    for value, map in zip(op.operands, op.indexing_maps, strict=True):
+    pairs = list(zip(op.operands, op.indexing_maps, strict=True))
+    for value, map in (*pairs[:2], pairs[-1]):
         type, indices = value.type.static, [index for index in map.indices if index and not index.constant]
         if not type or not type.elements or type.dtype.name not in DTYPES or len(indices) < len(map.indices):
             return None

@@ -98,8 +98,8 @@ def function_text(ops: Sequence[Op], inputs: Sequence[tuple[Op, int]]) -> str:
                 known[value] = f"%v{len(known)}"
                 lines.append(f"{known[value]} = tensor.empty() : {value.type}")
         text = _generic_form(op, [arguments.get((op, at)) or known[x] for at, x in enumerate(op.operands)], known)
-        known[op.results[0]] = f"%r{len(lines)}"
-        lines.append(f"{known[op.results[0]]} = {text}")
+        known[op.results[0]] = f"%r{len(lines)}#0"
+        lines.append(f"%r{len(lines)}:{len(op.results)} = {text}")
     takes = ", ".join(f"{name}: {op.operands[at].type}" for (op, at), name in arguments.items())
     result = ops[-1].results[0]
     head, end = f"func.func @main({takes}) -> {result.type} {{", f"return {known[result]} : {result.type}"

@@ -63,7 +63,7 @@ ELEMENT_TYPES = {dtype.name: dtype for dtype in _KNOWN}
 IO_TYPES = {name: dtype for name, dtype in ELEMENT_TYPES.items() if name not in ("i2", "ui2", "f4E2M1FN")}
 # The types that our own code computes with.
 DTYPES = {name: dtype for name, dtype in IO_TYPES.items() if re.fullmatch(r"i1|u?i8|(b?f|u?i)(16|32|64)", name)}
-F32 = DTYPES["f32"]
+F32, BF16, I32, I16, I8, U8 = (DTYPES[name] for name in ("f32", "bf16", "i32", "i16", "i8", "ui8"))
 _OTHER_NAMES = {"index": "i64", "cf32": "complex<f32>", "cf64": "complex<f64>"}  # the last two in IREE's tools
 
 

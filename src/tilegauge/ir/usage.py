@@ -79,6 +79,15 @@ def _is_zero(value: Value) -> bool:
     return bool(value.producer and value.producer.name == "arith.constant" and value.producer.number("value") == 0)
 
 
+def _is_clamped(value: Value, owner: Op | None) -> bool:
+    """`owner` is the op in whose body the value is used. Rounding after the clamp does no harm."""
+    number, op = value.argument_number, value.producer
+    if op:
+        return op.name in _CLAMPS or (op.name in _QUANTIZING and _is_clamped(op.operands[0], owner))
+    source = owner.operands[number].producer if owner and number is not None and owner.indexing_maps else None
+    return bool(source and source.name == "linalg.generic" and _is_clamped(source.body[-1].operands[0], source))
+
+
 class _Tracer:
     def __init__(self, function: Op) -> None:
         arguments = [value for value in function.arguments if str(value.type) != "!hal.fence"]
@@ -152,7 +161,7 @@ class _Tracer:
             self._limit(given[1], range(dtype.bits))
         elif op.name in _TO_INTEGER:
             # A float that its integer type cannot hold has no defined value there.
-            if not ((producer := op.operands[0].producer) and producer.name in _CLAMPS):
+            if not _is_clamped(op.operands[0], op.parent):
                 self._limit(given[0], SAFE_RANGE)
         elif not op.name.startswith(("arith.", "affine.", "linalg.yield", "scf.yield", "util.return")):
             for links, value in zip(given, op.operands, strict=True):

@@ -13,7 +13,7 @@ from tilegauge.compiler.rewrites import Swap, rewrites_text
 from tilegauge.core.digest import digest
 from tilegauge.core.units import plural
 from tilegauge.ir.dispatch import Dispatch
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 from tilegauge.ir.program import Program
 from tilegauge.targets.space import Choices, Config, Knobs
 

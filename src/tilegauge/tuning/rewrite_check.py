@@ -13,7 +13,7 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.digest import digest
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.ir.matching import ROWS, Match
+from tilegauge.ir.match import ROWS, Match
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import F32
 from tilegauge.records.schema import ProblemFields

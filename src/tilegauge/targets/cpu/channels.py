@@ -9,9 +9,9 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input, Step
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 
-_FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies
+_FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies, unless its bytes go in groups
 
 
 class ChannelsLast:
@@ -26,7 +26,8 @@ class ChannelsLast:
         if result == loops.result:
             return
         channels = [axis.loop for axis in image.axes[1:] if axis.loop]
-        if not set(channels) <= set(loops.reductions) or loops.size(channels) >= _FEW_CHANNELS:
+        is_few = set(channels) <= set(loops.reductions) and loops.size(channels) < _FEW_CHANNELS
+        if not is_few or image.dtype.bits == 8:
             self._moved[given.lhs.argument] = image
             image = self._reordered(image)
         epilogue, result_type = (

@@ -9,9 +9,9 @@ from functools import partial
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input, is_costly
+from tilegauge.ir.epilogue import Encoding, Input, is_costly
 from tilegauge.ir.executable import Executable, Index, offset
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import PanelCopy
@@ -65,6 +65,14 @@ class Contraction:
         return batches, rows, self.match.loops.extents[self.along], depth
 
     @property
+    def spelling(self) -> str:
+        return "x".join(str(size) for size in self.sizes if size > 1) or "1"
+
+    @property
+    def has_constant_panels(self) -> bool:
+        return self.match.constant_weights and self.wide is self.match.rhs
+
+    @property
     def keeps_partial_sums(self) -> bool:
         """Says whether the result's own memory can hold the sums before they are finished."""
         return self.match.result_type.dtype == self.dtype
@@ -75,13 +83,18 @@ class Contraction:
         return levels_of(self.depth, self.tall.access, panel if packed_width else self.wide.access)
 
 
-def constant_panels(fn: Function, cpu: Cpu, contraction: Contraction, width: int, weights: Value) -> Value:
+def constant_panels(
+    fn: Function, cpu: Cpu, contraction: Contraction, width: int, weights: Value, dtype: DType
+) -> Value:
     """Packs all the weights. They are constant, so the compiler runs this dispatch, and keeps only its result."""
     batches, _, columns, depth = contraction.sizes
     count, access = math.ceil(columns / width), contraction.wide.access
-    lanes = cpu.vector_bytes // contraction.dtype.size_bytes
-    code = Executable([weights.type], [TensorType((batches, count, depth, width), contraction.dtype)], batches * count)
-    copy = PanelCopy(code, code.inputs[0], access, contraction.along, contraction.depth, code.outputs[0], width, lanes)
+    lanes = cpu.vector_bytes // dtype.size_bytes
+    code = Executable([weights.type], [TensorType((batches, count, depth, width), dtype)], batches * count)
+    is_signed = (contraction.wide.encoding or Encoding()).is_signed
+    copy = PanelCopy(
+        code, code.inputs[0], access, contraction.along, contraction.depth, code.outputs[0], width, lanes, is_signed
+    )
     column = code.workgroup % count * width
     source = offset(access, contraction.batch, code.workgroup // count) + column * access.stride(contraction.along)
 
@@ -89,11 +102,49 @@ def constant_panels(fn: Function, cpu: Cpu, contraction: Contraction, width: int
         if columns < width:
             # No tile reads these, but the module's bytes must not depend on what the compiler's memory held.
             with code.loop(0, depth * width, lanes) as at:
-                code.store(code.zeros(lanes, contraction.dtype), code.outputs[0], code.workgroup * depth * width + at)
+                code.store(code.zeros(lanes, dtype), code.outputs[0], code.workgroup * depth * width + at)
         copy.write(source + access.offset, code.workgroup * depth * width, columns, 0, depth)
 
     code.piece(column, columns, width, panel)
     return fn.dispatch(f"panels_{depth}x{columns}", code, [weights])[0]
+
+
+class Workgroup:
+    """Starts a contraction's dispatch, and says which batch, rows and columns a workgroup of it takes."""
+
+    def __init__(
+        self, contraction: Contraction, config: CpuConfig, operands: Sequence[Value], scratch: TensorType | None = None
+    ) -> None:
+        """Each workgroup gets a `scratch` of its own, in the dispatch's second result."""
+        self._contraction = contraction
+        batches, rows, columns, _ = contraction.sizes
+        row_groups, column_groups = (
+            math.ceil(rows / config.workgroup_rows),
+            math.ceil(columns / config.workgroup_columns),
+        )
+        count, results = batches * row_groups * column_groups, [contraction.match.result_type]
+        if scratch:
+            results.append(replace(scratch, shape=(count, *scratch.shape)))
+        self.code = code = Executable([value.type for value in operands], results, count)
+        self.batch = code.workgroup // (row_groups * column_groups)
+        self.first_row = code.workgroup // column_groups % row_groups * config.workgroup_rows
+        self.end_row = code.least(self.first_row + config.workgroup_rows, rows)
+        self.first_column = code.workgroup % column_groups * config.workgroup_columns
+        self.end_column = code.least(self.first_column + config.workgroup_columns, columns)
+
+    def position(self, row: Index, column: Index) -> Position:
+        contraction = self._contraction
+
+        def position(access: Access) -> Index:
+            outer = offset(access, contraction.batch, self.batch) + offset(access, contraction.rows, row)
+            return outer + column * access.stride(contraction.along)
+
+        return position
+
+    def row_starts(self, row: Index, count: int) -> list[Index]:
+        """Returns where so many rows start in the tall operand."""
+        access = self._contraction.tall.access
+        return [self.position(row + number, 0)(access) + access.offset for number in range(count)]
 
 
 class ContractionWriter:
@@ -106,7 +157,7 @@ class ContractionWriter:
     def __init__(self, cpu: Cpu, contraction: Contraction, config: CpuConfig, panels: str) -> None:
         self._contraction, self._config, self._panels = contraction, config, panels
         self._lanes = cpu.vector_bytes // contraction.dtype.size_bytes
-        self._batches, self._rows, self._columns, self._depth = contraction.sizes
+        _, self._rows, self._columns, self._depth = contraction.sizes
         self._levels = contraction.levels(0 if panels == "in place" else config.vector_columns)
         self._block = config.cache_depth or self._depth
         self._inner = self._depth // self._levels[0].extent  # steps in one iteration of the outermost loop
@@ -116,36 +167,25 @@ class ContractionWriter:
 
     def write(self, fn: Function, arguments: Sequence[Value]) -> Value:
         contraction, config, match = self._contraction, self._config, self._contraction.match
-        row_groups = math.ceil(self._rows / config.workgroup_rows)
-        column_groups = math.ceil(self._columns / config.workgroup_columns)
-        workgroups = self._batches * row_groups * column_groups
         operands = [arguments[contraction.tall.argument], arguments[contraction.wide.argument]]
         operands += epilogue_values(match, arguments)
-        results = [match.result_type]
-        if self._panels == "copied":
-            results.append(TensorType((workgroups, self._block, config.vector_columns), contraction.dtype))
-        self._code = code = Executable([value.type for value in operands], results, workgroups)
+        copy = TensorType((self._block, config.vector_columns), contraction.dtype) if self._panels == "copied" else None
+        self._group = group = Workgroup(contraction, config, operands, copy)
+        self._code = code = group.code
         self._finisher = Finisher(code, match, contraction.along)
-
-        self._batch = code.workgroup // (row_groups * column_groups)
-        self._first_row = code.workgroup // column_groups % row_groups * config.workgroup_rows
-        self._end_row = code.least(self._first_row + config.workgroup_rows, self._rows)
-        self._first_column = code.workgroup % column_groups * config.workgroup_columns
-        end_column = code.least(self._first_column + config.workgroup_columns, self._columns)
-        columns = code.loop(self._first_column, end_column, config.vector_columns)
+        columns = code.loop(group.first_column, group.end_column, config.vector_columns)
         with code.loop(0, self._depth, self._block) as step, columns as column:
             code.piece(column, self._columns, config.vector_columns, partial(self._panel, step, column))
-        name = f"{config.form}_{'x'.join(str(size) for size in contraction.sizes if size > 1) or 1}"
-        return fn.dispatch(name, code, operands, match.flops)[0]
+        return fn.dispatch(f"{config.form}_{contraction.spelling}", code, operands, match.flops)[0]
 
     def _wide_at(self, step: Index, column: Index) -> Index:
         """Returns where a panel's block starts, in the dispatch's wide operand."""
         contraction, width = self._contraction, self._config.vector_columns
         if self._panels == "constant":
-            panel = self._batch * math.ceil(self._columns / width) + column // width
+            panel = self._group.batch * math.ceil(self._columns / width) + column // width
             return (panel * self._depth + step) * width
         access = contraction.wide.access
-        moved = offset(access, contraction.batch, self._batch) + offset(access, contraction.depth, step)
+        moved = offset(access, contraction.batch, self._group.batch) + offset(access, contraction.depth, step)
         return moved + column * access.stride(contraction.along) + access.offset
 
     def _prefetch(self, step: Index, column: Index) -> Prefetch | None:
@@ -155,8 +195,8 @@ class ContractionWriter:
         start = self._wide_at(step, column + width)
         if self._block < self._depth:
             # After the workgroup's last panel comes its first again, in the next block.
-            ahead, span = column - self._first_column + width, config.workgroup_columns
-            start = self._wide_at(step + ahead // span * self._block, self._first_column + ahead % span)
+            ahead, span = column - self._group.first_column + width, config.workgroup_columns
+            start = self._wide_at(step + ahead // span * self._block, self._group.first_column + ahead % span)
         across, down = access.stride(self._contraction.along), access.runs(self._contraction.depth)
         if self._panels == "constant":
             runs = 1, self._block * width, 0
@@ -181,30 +221,25 @@ class ContractionWriter:
             panel = replace(panel, buffer=scratch, start=(own - step * width))
         panel = replace(panel, prefetch=self._prefetch(step, column))
         kernel = MicroKernel(code, self._levels, self._lanes, contraction.dtype, config.unroll, code.inputs[0], panel)
-        with code.loop(self._first_row, self._end_row, config.vector_rows) as row:
+        with code.loop(self._group.first_row, self._group.end_row, config.vector_rows) as row:
             code.piece(row, self._rows, config.vector_rows, partial(self._tile, kernel, step, row, column))
             if self._finishes_late and contraction.match.epilogue:
                 is_not_last = code.below(step + self._block, self._depth)
                 code.branch(is_not_last, lambda: None, partial(self._finish_late, row, column, columns))
 
-    def _position(self, row: Index, column: Index) -> Position:
-        def position(access: Access) -> Index:
-            outer = offset(access, self._contraction.batch, self._batch) + offset(access, self._contraction.rows, row)
-            return outer + column * access.stride(self._contraction.along)
-
-        return position
-
     def _tile(self, kernel: MicroKernel, step: Index, row: Index, column: Index, rows: int) -> None:
-        code, finisher, tall = self._code, self._finisher, self._contraction.tall.access
+        code, finisher = self._code, self._finisher
         vectors = spans(kernel.panel.columns, self._lanes)
-        cells = [(self._position(row + at, column + first), count) for at in range(rows) for first, count in vectors]
+        cells = [
+            (self._group.position(row + at, column + first), count) for at in range(rows) for first, count in vectors
+        ]
         sums: Sums = ()
         if self._block < self._depth:
             is_first, zeros = code.below(step, 1), code.zeros(self._lanes, kernel.dtype)
             sums = [code.select(is_first, zeros, finisher.load(at, self._lanes, count)) for at, count in cells]
-        starts = [self._position(row + number, 0)(tall) + tall.offset for number in range(rows)]
+        starts = self._group.row_starts(row, rows)
         bounds = step // self._inner, code.least(step + self._block, self._depth) // self._inner
-        tiles_done = (row - self._first_row) // self._config.vector_rows
+        tiles_done = (row - self._group.first_row) // self._config.vector_rows
         sums = kernel.run(starts, bounds, (tiles_done * self._block - step), sums)
         for vector, (position, count) in zip(sums, cells, strict=True):
             (finisher.store if self._finishes_late else finisher.finish)(vector, position, count)
@@ -213,5 +248,5 @@ class ContractionWriter:
         code = self._code
         with code.loop(first_row, code.least(first_row + self._config.vector_rows, self._rows)) as row:
             for first, count in spans(columns, self._lanes):
-                position = self._position(row, column + first)
+                position = self._group.position(row, column + first)
                 self._finisher.finish(self._finisher.load(position, self._lanes, count), position, count)

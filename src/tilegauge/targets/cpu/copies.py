@@ -1,18 +1,23 @@
-"""The copies that come before a contraction: an image with its padding, and an operand in panels."""
+"""The copies that come before a contraction: an image with its padding, an operand in another type or in panels."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Buffer, Executable, Index, Vector, offset
 from tilegauge.ir.loops import Axis, Loops
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
+from tilegauge.ir.types import DType
+from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
+from tilegauge.targets.cpu.recoding import Recoding
 from tilegauge.targets.cpu.target import Cpu
 
 _WORKGROUPS_PER_THREAD = 4
+_LEAST_COPIED = 4096  # elements that are worth a workgroup
 
 
 def share(count: int, cpu: Cpu) -> int:
@@ -40,23 +45,64 @@ def with_padding_applied(match: Match) -> Match:
     return replace(match, loops=replace(loops, lhs=image), lhs=replace(match.lhs, access=Access.of(image)))
 
 
-def padded_image(fn: Function, cpu: Cpu, match: Match, image: Value) -> Value:
-    """Copies the image into its padding, a row of its last spatial axis at a time."""
-    padded = with_padding_applied(match).loops
+def recoded(fn: Function, cpu: Cpu, operand: Value, recoding: Recoding) -> Value:
+    """Returns the operand with its elements in another type."""
+    if not recoding.is_needed:
+        return operand
+    count, lanes = operand.type.elements, cpu.vector_bytes // recoding.stored.size_bytes
+    each = round_up(max(share(count, cpu), _LEAST_COPIED), lanes)
+    code = Executable([operand.type], [replace(operand.type, dtype=recoding.stored)], math.ceil(count / each))
+    first = code.workgroup * each
+
+    def copy(at: Index, count: int) -> None:
+        vector = recoding.apply(code, code.load(code.inputs[0], first + at, lanes, count))
+        code.store(vector, code.outputs[0], first + at, count)
+
+    code.piece(first, count, each, lambda length: in_vectors(code, length, lanes, copy))
+    return fn.dispatch(f"recode_{operand.type.spelling}", code, [operand])[0]
+
+
+def padded_image(
+    fn: Function, cpu: Cpu, match: Match, arguments: Sequence[Value], target: DType | None = None
+) -> Value:
+    """Copies the image into its padding, a row of its last spatial axis at a time. `target` is a type to recode to."""
+    padded, image = with_padding_applied(match).loops, arguments[match.lhs.argument]
+    recoding = Recoding.of(match.lhs, target) if target else Recoding(image.type.dtype, image.type.dtype)
     if padded is match.loops:
-        return image
+        return recoded(fn, cpu, image, recoding)
     last = max(at for at, axis in enumerate(match.loops.lhs.axes) if axis.loop is None)
     rows = math.prod(padded.lhs.type.shape[:last])
-    each = share(rows, cpu)
-    code = Executable([image.type], [padded.lhs.type], math.ceil(rows / each))
+    each, dtype = share(rows, cpu), recoding.stored if target else image.type.dtype
+    zero_point = match.lhs.encoding.zero_point if match.lhs.encoding and not match.outside else 0
+    up_to_zero_point = replace(match, epilogue=match.epilogue[:zero_point])
+    operands = [image, *epilogue_values(up_to_zero_point, arguments)]
+    code = Executable(
+        [value.type for value in operands], [replace(padded.lhs.type, dtype=dtype)], math.ceil(rows / each)
+    )
+    lanes = cpu.vector_bytes // dtype.size_bytes
+    if zero_point:
+        outside = Finisher(code, up_to_zero_point, "").parameter(zero_point, lanes, lambda _: 0, lanes)
+        outside = code.convert(outside, match.lhs.dtype)
+    else:
+        outside = code.constant(match.outside or ("0.0" if match.lhs.dtype.is_float else "0"), lanes, match.lhs.dtype)
     first = code.workgroup * each
     with code.loop(first, code.least(first + each, rows)) as row:
-        _pad_row(code, match, padded, last, row, cpu.vector_bytes // image.type.dtype.size_bytes)
-    return fn.dispatch(f"pad_{padded.lhs.type.spelling}", code, [image])[0]
+        _pad_row(
+            code, match, padded, last, row, outside, partial(recoding.apply, code) if target else lambda same: same
+        )
+    return fn.dispatch(f"pad_{padded.lhs.type.spelling}", code, operands)[0]
 
 
-def _pad_row(code: Executable, match: Match, padded: Loops, last: int, row: Index, lanes: int) -> None:
-    axes, shape = match.loops.lhs.axes, padded.lhs.type.shape
+def _pad_row(
+    code: Executable,
+    match: Match,
+    padded: Loops,
+    last: int,
+    row: Index,
+    outside: Vector,
+    recode: Callable[[Vector], Vector],
+) -> None:
+    axes, shape, lanes = match.loops.lhs.axes, padded.lhs.type.shape, outside.lanes
     distances = row_major(match.loops.lhs.type.shape)
     length, pixel = math.prod(shape[last:]), distances[last]
     before = min(length, axes[last].pad * pixel)
@@ -69,11 +115,11 @@ def _pad_row(code: Executable, match: Match, padded: Loops, last: int, row: Inde
         source += position * distance
 
     def fill(start: int, count: int) -> None:
-        outside = code.constant(match.outside or "0", lanes, match.lhs.dtype)
-        in_vectors(code, count, lanes, lambda at, n: code.store(outside, code.outputs[0], row * length + start + at, n))
+        vector = recode(outside)
+        in_vectors(code, count, lanes, lambda at, n: code.store(vector, code.outputs[0], row * length + start + at, n))
 
     def copy(at: Index, count: int) -> None:
-        vector = code.load(code.inputs[0], source + at, lanes, count)
+        vector = recode(code.load(code.inputs[0], source + at, lanes, count))
         code.store(vector, code.outputs[0], row * length + before + at, count)
 
     def image_row() -> None:
@@ -96,6 +142,7 @@ class PanelCopy:
     target: Buffer
     width: int
     lanes: int
+    is_signed: bool = True
 
     def write(self, source: Index, target: Index, columns: int, first: Index, steps: int) -> None:
         """Copies `steps` rows from row `first` on. The last vector of each is filled up with zeros."""
@@ -110,7 +157,7 @@ class PanelCopy:
                     rows = [code.load(self.source, start + lane * stride, lanes) for lane in range(count)]
                     rows += [code.zeros(lanes, self.source.dtype)] * (lanes - count)
                     for number, row in enumerate(_transposed(code, rows)):
-                        code.store(row, self.target, target + (step + number) * self.width + column)
+                        code.store(self._widened(row), self.target, target + (step + number) * self.width + column)
 
             in_vectors(code, columns, lanes, squares)
         if done < steps:
@@ -119,9 +166,12 @@ class PanelCopy:
 
                 def copy(column: Index, count: int) -> None:
                     vector = code.load(self.source, start + column * stride, lanes, count, stride)
-                    code.store(vector, self.target, target + step * self.width + column)
+                    code.store(self._widened(vector), self.target, target + step * self.width + column)
 
                 in_vectors(code, columns, lanes, copy)
+
+    def _widened(self, vector: Vector) -> Vector:
+        return self.code.convert(vector, self.target.dtype, self.is_signed)
 
 
 def _transposed(code: Executable, rows: list[Vector]) -> list[Vector]:

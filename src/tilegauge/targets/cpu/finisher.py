@@ -1,13 +1,15 @@
 """Takes vectors of sums through a match's epilogue, and stores them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Value
-from tilegauge.ir.epilogue import Input
+from tilegauge.ir.epilogue import Input, Step, is_continuous, is_shared
 from tilegauge.ir.executable import Executable, Index, Vector
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
+from tilegauge.ir.types import F32
+from tilegauge.targets.cpu import functions
 
 # Gives how far the loops have moved through a buffer at a vector's first lane.
 Position: TypeAlias = Callable[[Access], Index]
@@ -31,6 +33,16 @@ class Finisher:
         known = {0: self._code.convert(sums, self._match.loops.result.dtype)}
         self.store(self.value(len(self._match.epilogue), known, position, count), position, count)
 
+    def parameter(self, wanted: int, lanes: int, position: Position, count: int) -> Vector:
+        """Returns a value of the epilogue that does not come from the sums, such as a zero point."""
+        return self.value(wanted, {0: Vector("", lanes, self._match.loops.result.dtype)}, position, count)
+
+    def load_ahead(self, loops: Collection[str], lanes: int, position: Position, count: int) -> None:
+        """Reads the inputs that stay the same along the loops. A loop over those that follows reads them no more."""
+        for wanted, step in enumerate(self._match.epilogue, 1):
+            if isinstance(step, Input) and not any(map(step.access.stride, loops)):
+                self.parameter(wanted, lanes, position, count)
+
     def value(self, wanted: int, known: dict[int, Vector], position: Position, count: int) -> Vector:
         """Returns the epilogue's value at `wanted`. It adds that to `known`, with those that it is made from."""
         if wanted in known:
@@ -43,8 +55,18 @@ class Finisher:
             known[wanted] = code.constant(step.attributes["value"], lanes, step.dtype)
         else:
             operands = [self.value(operand, known, position, count) for operand in step.operands]
-            known[wanted] = code.apply(step.name, *operands, dtype=step.dtype, attributes=step.attributes)
+            if step.name == "arith.divf" and step.dtype == F32 and self._may_invert(step.operands[1]):
+                known[wanted] = functions.times_reciprocal(code, *operands)
+            else:
+                known[wanted] = functions.apply(
+                    code, step.name, *operands, dtype=step.dtype, attributes=step.attributes
+                )
         return known[wanted]
+
+    def _may_invert(self, divisor: int) -> bool:
+        """Says whether a division by that value may round twice. Before a floor or a cast, that could cost a step."""
+        steps = [step for step in self._match.epilogue if isinstance(step, Step)]
+        return is_shared(self._match.epilogue, divisor, self._along) and all(map(is_continuous, steps))
 
     def store(self, vector: Vector, position: Position, count: int) -> None:
         """Puts the vector in the result as it is."""

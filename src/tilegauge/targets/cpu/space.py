@@ -5,7 +5,8 @@ from functools import cached_property, partial
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.rewrites import REWRITE_FLAG, Swap
 from tilegauge.ir.emit import Function
-from tilegauge.ir.matching import Match, find_matches
+from tilegauge.ir.match import Match
+from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import TensorType
@@ -28,7 +29,8 @@ class MatchSpace:
     def __init__(self, cpu: Cpu, match: Match) -> None:
         self.match, self._flags = match, cpu.flags
         self._channels = ChannelsLast(match)
-        self._rewrites = {rewrite.name: rewrite(cpu, self._channels.match) for rewrite in REWRITES}
+        rewrites = [rewrite for rewrite in REWRITES if rewrite.decodes or not match.is_encoded]
+        self._rewrites = {rewrite.name: rewrite(cpu, self._channels.match) for rewrite in rewrites}
 
     @cached_property
     def _seeds(self) -> list[CpuConfig]:

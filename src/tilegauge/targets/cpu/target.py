@@ -26,6 +26,7 @@ class Cpu(Target):
     l2_bytes: int
     threads: int
     lacks: frozenset[str] = frozenset()  # features that were found missing
+    allows_bf16: bool = False  # for the products of a program in f32
 
     def facts(self) -> MachineRecord:
         features = digest(self.name, self.triple, sorted(self.features))[:8]

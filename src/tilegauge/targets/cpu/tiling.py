@@ -51,6 +51,8 @@ class Tiler:
     copies_panels: bool = False  # each workgroup, into memory of its own
     wide_copy_cycles: float = 0.0  # that each row of workgroups spends on preparing the wide operand
     tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
+    rows_at_once: int = 1  # that one instruction takes; the wide operand then needs so many times the registers
+    spare_registers: int = 0
 
     @property
     def _lanes(self) -> int:
@@ -65,11 +67,15 @@ class Tiler:
         total = 0.0
         for many, tall in pieces(self.rows, rows):
             for more, wide in pieces(self.columns, columns):
-                vectors = math.ceil(wide / self._lanes)
+                vectors, tall = math.ceil(wide / self._lanes), round_up(tall, self.rows_at_once)
                 busiest = max(tall * vectors / _FMAS_PER_CYCLE, (tall + vectors) / _LOADS_PER_CYCLE, _FMA_LATENCY)
                 # The last terms stand for the loop's upkeep, and for the panel's way from the L2 cache.
                 total += many * more * (busiest + 0.25 + tall / 8 + vectors / 4)
         return total
+
+    def _registers(self, rows: int, vectors: int) -> int:
+        wide = vectors * self.rows_at_once if rows > self.rows_at_once else 1
+        return round_up(rows, self.rows_at_once) * vectors + wide + 1 + self.spare_registers
 
     @cached_property
     def register_tiles(self) -> list[tuple[int, int]]:
@@ -78,7 +84,7 @@ class Tiler:
             (rows, vectors * self._lanes)
             for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1)
             for rows in range(1, min(self.rows, self.most_rows) + 1)
-            if rows * vectors + (vectors if rows > 1 else 1) + 1 <= self.cpu.registers
+            if self._registers(rows, vectors) <= self.cpu.registers
         ]
 
         def cycles(tile: tuple[int, int]) -> float:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
@@ -17,6 +17,7 @@ class Rewrite(ABC):
     """One way to compute a match, with the schedules that it can take. Images have their channels last."""
 
     name: ClassVar[str]  # the `form` of its configurations
+    decodes: ClassVar[bool] = False  # whether it takes operands that have an `Encoding`
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         self.cpu, self.match = cpu, match

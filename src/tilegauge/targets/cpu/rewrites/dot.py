@@ -83,5 +83,5 @@ class Dot(Rewrite):
         sums = step(whole, sums, depth % width)
         finisher = Finisher(code, match, along="")
         for row, position in enumerate(positions):
-            total = code.across(match.combiner, sums[row * vectors : (row + 1) * vectors])
+            total = code.across(partial(code.apply, match.combiner), sums[row * vectors : (row + 1) * vectors])
             finisher.finish(code.shuffle(total, total, [0]), position, 1)

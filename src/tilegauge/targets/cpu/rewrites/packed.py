@@ -7,7 +7,7 @@ convolution needs no copy of its windows, since each row of a tile has its own p
 from collections.abc import Sequence
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, ContractionWriter, constant_panels
 from tilegauge.targets.cpu.copies import padded_image, with_padding_applied
@@ -19,6 +19,20 @@ from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated, Tiler
 _FEW_ROWS, _MANY_ROWS = 8, 14
 ALIASING_BYTES = 1024
 _SCATTER_CYCLES = 1.5  # for each element that is loaded or stored alone
+
+
+def most_rows(contraction: Contraction) -> int:
+    """Returns how many rows a register tile may have."""
+    tall = contraction.tall
+    strides = [stride * tall.dtype.size_bytes for _, stride in tall.access.runs(contraction.rows)]
+    is_crowded = len(strides) > 1 or any(stride % ALIASING_BYTES == 0 for stride in strides)
+    return _FEW_ROWS if is_crowded else _MANY_ROWS
+
+
+def scatter_cycles(contraction: Contraction) -> float:
+    """Returns what it costs that a vector of results does not lie in one piece, if it does not."""
+    match = contraction.match
+    return match.result_type.elements * _SCATTER_CYCLES if match.result.stride(contraction.along) > 1 else 0.0
 
 
 class Packed(Rewrite):
@@ -37,7 +51,7 @@ class Packed(Rewrite):
 
     def panels(self, contraction: Contraction) -> str:
         """Says where the micro-kernel finds its panels, in the words of `ContractionWriter`."""
-        return "constant" if self.match.constant_weights and contraction.wide is self.match.rhs else "copied"
+        return "constant" if contraction.has_constant_panels else "copied"
 
     def wide_cycles(self, contraction: Contraction) -> float:
         """Returns what one pass over the wide operand costs beyond the reading of panels."""
@@ -49,17 +63,14 @@ class Packed(Rewrite):
 
     def _tiler(self, contraction: Contraction) -> Tiler:
         levels = contraction.levels(0 if self.panels(contraction) == "in place" else self.lanes)
-        tall = contraction.tall
-        strides = [stride * tall.dtype.size_bytes for _, stride in tall.access.runs(contraction.rows)]
-        is_crowded = len(strides) > 1 or any(stride % ALIASING_BYTES == 0 for stride in strides)
         return Tiler(
             self.cpu,
             *contraction.sizes,
             element_bytes=self.dtype.size_bytes,
             innermost=levels[-1].extent,
             block_step=contraction.sizes[3] // levels[0].extent if contraction.keeps_partial_sums else 0,
-            most_rows=_FEW_ROWS if is_crowded else _MANY_ROWS,
-            wide_is_constant=self.match.constant_weights and contraction.wide is self.match.rhs,
+            most_rows=most_rows(contraction),
+            wide_is_constant=contraction.has_constant_panels,
             copies_panels=self.panels(contraction) == "copied",
             wide_copy_cycles=self.wide_cycles(contraction),
         )
@@ -67,8 +78,7 @@ class Packed(Rewrite):
     def seeds(self) -> list[Rated]:
         seeds = []
         for side, contraction in self._contractions.items():
-            scattered = self.match.result_type.elements if self.match.result.stride(contraction.along) > 1 else 0
-            extra = scattered * _SCATTER_CYCLES / self.cpu.threads
+            extra = scatter_cycles(contraction) / self.cpu.threads
             seeds += [(cycles + extra, seed) for cycles, seed in self._tilers[side].seeds(CpuConfig(self.name, side))]
         return seeds
 
@@ -78,7 +88,7 @@ class Packed(Rewrite):
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         contraction, values = self._contractions[config.along], list(arguments)
         image, wide, panels = self.match.lhs.argument, contraction.wide.argument, self.panels(contraction)
-        values[image] = padded_image(fn, self.cpu, self.match, values[image])
+        values[image] = padded_image(fn, self.cpu, self.match, arguments)
         if panels == "constant":
-            values[wide] = constant_panels(fn, self.cpu, contraction, config.vector_columns, values[wide])
+            values[wide] = constant_panels(fn, self.cpu, contraction, config.vector_columns, values[wide], self.dtype)
         return ContractionWriter(self.cpu, contraction, config, panels).write(fn, values)

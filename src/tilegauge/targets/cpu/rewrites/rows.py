@@ -1,13 +1,15 @@
-"""A softmax or a norm in one dispatch: a pass along the row for each reduction, and one more for the result."""
+"""A softmax, a norm or a row's maximum in one dispatch: a pass along the row for each reduction, and one more for the result."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input, RowReduction, Step
 from tilegauge.ir.executable import Executable, Index, Vector, offset
-from tilegauge.ir.matching import ROWS
+from tilegauge.ir.match import ROWS
+from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import in_vectors, share
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
@@ -52,7 +54,7 @@ class Rows(Rewrite):
             for position, step in enumerate(match.epilogue, 1):
                 if isinstance(step, RowReduction):
                     row.reduce(position, step, config.vector_columns)
-            in_vectors(code, columns, self.lanes, row.finish)
+            in_vectors(code, columns if match.result_type.elements > rows else 1, self.lanes, row.finish)
         return fn.dispatch(f"rows_{rows}x{columns}", code, operands, rows * columns * len(match.epilogue))[0]
 
 
@@ -83,7 +85,8 @@ class _Row:
         code, lanes, epilogue, (term,) = self._code, self._lanes, self._match.epilogue, step.operands
         start = code.constant(step.attributes["start"], lanes, step.dtype)
         is_used_later = any(isinstance(later, Step) and term in later.operands for later in epilogue[position:])
-        keeps = term > 0 and is_used_later and step.dtype == self._match.result_type.dtype
+        has_room = step.dtype == self._match.result_type.dtype and self._match.result.stride(self._along) > 0
+        keeps, reduce = term > 0 and is_used_later and has_room, partial(functions.apply, code, step.name)
 
         def combine(column: Index, totals: Sequence[Vector], length: int = width) -> list[Vector]:
             totals = list(totals)
@@ -93,12 +96,12 @@ class _Row:
                     self._finisher.store(value, self._position(column + first), count)
                 if count < lanes:
                     value = code.shuffle(value, start, [*range(count), *range(lanes + count, 2 * lanes)])
-                totals[number] = code.apply(step.name, totals[number], value)
+                totals[number] = reduce(totals[number], value)
             return totals
 
         whole = self._columns - self._columns % width
         totals = code.fold((0, whole, width), [start] * (width // lanes), combine)
-        self._reduced[position] = code.across(step.name, combine(whole, totals, self._columns % width))
+        self._reduced[position] = code.across(reduce, combine(whole, totals, self._columns % width))
         if keeps:
             self._kept = term
 

@@ -7,7 +7,7 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
 from tilegauge.ir.loops import Loops, Operand
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import Packed

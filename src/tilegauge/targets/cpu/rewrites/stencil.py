@@ -11,9 +11,12 @@ from functools import partial
 
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.epilogue import Encoding, Input
 from tilegauge.ir.executable import Executable, Index, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis
-from tilegauge.ir.matching import Match
+from tilegauge.ir.match import Match
+from tilegauge.ir.types import F32, I8
+from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, constant_panels
 from tilegauge.targets.cpu.copies import in_vectors, share
@@ -25,16 +28,21 @@ from tilegauge.targets.cpu.tiling import Rated, even_tile
 _MOST_TAPS = 32  # along a row; they are unrolled
 _MOST_PIXELS = 8
 _LOWEST = {32: "0xFF800000", 64: "0xFFF0000000000000"}  # minus infinity, by the number of bits
+_MOST_EXACT_TAPS = 2**F32.precision_bits // 255**2  # products of bytes whose sum an f32 holds
 
 
 class Stencil(Rewrite):
     """A tile is `vector_rows` neighbouring pixels, which share their loads. A workgroup takes whole rows of pixels."""
 
     name = "stencil"
+    decodes = True
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         super().__init__(cpu, match)
         loops = match.loops
+        if match.rhs and match.lhs.dtype == match.rhs.dtype == I8 and loops.depth <= _MOST_EXACT_TAPS:
+            # Few CPUs multiply and add 32-bit integers as fast as floats.
+            self.dtype, self.lanes = F32, cpu.vector_bytes // F32.size_bytes
         *outer, self._across, self._along = ("", "", *loops.parallel)
         self._rows = {loop: loops.extents[loop] for loop in outer if loop}
         self._width, self._channels = loops.extents.get(self._across, 1), loops.extents.get(self._along, 1)
@@ -67,7 +75,9 @@ class Stencil(Rewrite):
         if match.rhs:
             depth = {**self._tap_rows, **self._taps}
             weights = Contraction(match, match.lhs, match.rhs, self._along, batch={}, rows={}, depth=depth)
-            operands.append(constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument]))
+            operands.append(
+                constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument], self.dtype)
+            )
         operands += epilogue_values(match, arguments)
         (code, first, end), pixels = self.executable(operands, count, config), config.vector_rows
         inner = self._inner_tiles(pixels)
@@ -115,8 +125,25 @@ class Stencil(Rewrite):
         match, lanes, image = self.match, self.lanes, self.match.loops.lhs
         taps = match.loops.size(self._taps)
         distance = dict(zip(image.axes, row_major(image.type.shape), strict=True)).get(self._axis, 0)
-        outside = code.constant(match.outside or ("0.0" if image.dtype.is_float else "0"), lanes, image.dtype)
         counters = {**counters_of(self._rows, row), self._along: channel}
+        finisher = Finisher(code, match, self._along)
+
+        def decoded(vector: Vector, operand: Input, pixel: int = 0) -> Vector:
+            encoding = operand.encoding or Encoding()
+            vector = code.convert(vector, self.dtype, encoding.is_signed)
+            position = partial(position_of, {**counters, self._across: first + pixel})
+            if encoding.zero_point:
+                zero_point = code.convert(finisher.parameter(encoding.zero_point, lanes, position, count), self.dtype)
+                vector = code.apply("arith.subf" if self.dtype.is_float else "arith.subi", vector, zero_point)
+            if encoding.scale and not match.rhs:
+                vector = code.apply("arith.mulf", vector, finisher.parameter(encoding.scale, lanes, position, count))
+            return vector
+
+        outside = code.zeros(lanes, self.dtype)
+        if match.outside and match.lhs.encoding and not match.rhs:
+            outside = code.constant(match.outside, lanes, self.dtype)  # the padding came after the decoding
+        elif match.outside:
+            outside = decoded(code.constant(match.outside, lanes, image.dtype), match.lhs)
 
         def add_row(tap_row: Index, totals: Sequence[Vector], start: Index | None) -> list[Vector]:
             """`start` is None for a row in the padding."""
@@ -124,13 +151,13 @@ class Stencil(Rewrite):
             for tap, pixel in itertools.product(range(taps), range(pixels)):
                 column, term = self._column(first, pixel, tap), outside
                 if start is not None and (not isinstance(column, int) or 0 <= column < self._axis.extent):
-                    term = code.load(code.inputs[0], start + column * distance, lanes, count)
-                term = code.convert(term, self.dtype)
+                    term = decoded(code.load(code.inputs[0], start + column * distance, lanes, count), match.lhs, pixel)
                 if match.rhs:
                     at = channel * match.loops.depth + (tap_row * taps + tap) * lanes
-                    totals[pixel] = code.multiply_add(term, code.load(code.inputs[1], at, lanes), totals[pixel])
+                    weight = decoded(code.load(code.inputs[1], at, lanes), match.rhs)
+                    totals[pixel] = code.multiply_add(term, weight, totals[pixel])
                 else:
-                    totals[pixel] = code.apply(match.combiner, totals[pixel], term)
+                    totals[pixel] = functions.apply(code, match.combiner, totals[pixel], term)
             return totals
 
         def step(tap_row: Index, totals: Sequence[Vector]) -> list[Vector]:
@@ -140,6 +167,7 @@ class Stencil(Rewrite):
         empty = code.zeros(lanes, self.dtype)
         if match.combiner == "arith.maximumf":
             empty = code.constant(_LOWEST[self.dtype.bits], lanes, self.dtype)
-        finisher = Finisher(code, match, self._along)
+        elif match.combiner == "arith.maxsi":
+            empty = code.constant(str(-(2**self.dtype.precision_bits)), lanes, self.dtype)
         for pixel, total in enumerate(code.fold((0, match.loops.size(self._tap_rows), 1), [empty] * pixels, step)):
             finisher.finish(total, partial(position_of, {**counters, self._across: first + pixel}), count)

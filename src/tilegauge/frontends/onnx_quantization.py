@@ -1,0 +1,169 @@
+"""Writes ONNX's 8-bit quantization in plain arithmetic, which `ir/quantized.py` recognises in linalg.
+
+IREE's own lowering of these ops reads scales back to the host, or leaves ops that no rewrite can look into. Here scales
+and zero points stay tensors, so that layers which differ only in those share a rewrite.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tilegauge.frontends.onnx_editor import Editor, Operand, attributes_of, inputs_of
+
+_BYTES = ("uint8", "int8")
+_ZERO, _ONE, _LEVELS = np.float32(0), np.float32(1), np.float32(255)
+_AXES_AS_INPUT = 18  # the opset from which reductions take their axes so
+
+
+def expand_quantization(graph: Any, opset: int) -> bool:
+    """Says whether the graph had any. Its types and shapes must have been inferred."""
+    expander = _Expander(graph, opset)
+    expansions = {
+        "QuantizeLinear": expander.quantize,
+        "DequantizeLinear": expander.dequantize,
+        "DynamicQuantizeLinear": expander.quantize_dynamically,
+        "MatMulInteger": expander.matmul,
+        "ConvInteger": expander.conv,
+        "MaxPool": expander.pool,
+    }
+    return expander.editor.expand(expansions)
+
+
+class _Expander:
+    def __init__(self, graph: Any, opset: int) -> None:
+        self.editor, self._opset = Editor(graph), opset
+        self._producers = {name: node for node in graph.node for name in node.output}
+        self._users: dict[str, list[Any]] = defaultdict(list)
+        self._dequantized: set[str] = set()  # the values that come from a DequantizeLinear, however indirectly
+        for node in graph.node:
+            for name in node.input:
+                self._users[name].append(node)
+            if node.op_type == "DequantizeLinear" or self._dequantized.intersection(node.input):
+                self._dequantized.update(node.output)
+        self._unsigned: dict[str, str] = {}  # for signed bytes, the same plus 128
+
+    def _is_taken(self, node: Any, quantized: str) -> bool:
+        """Says whether a QuantizeLinear or its inverse has scales in f32, for the whole tensor or along one axis."""
+        editor, attributes = self.editor, attributes_of(node)
+        scale, has_rank = editor.shape(node.input[1]), editor.shape(quantized) is not None
+        types = {editor.dtype(name) for name in (node.input[0], node.input[1], node.output[0]) if name != quantized}
+        is_laid_out = scale is not None and (math.prod(scale) == 1 or (len(scale) == 1 and has_rank))
+        return is_laid_out and types <= {"float32", ""} and not attributes.get("block_size")
+
+    def _along(self, name: str, trailing: int) -> Operand:
+        """Returns a scale or a zero point as a scalar, or else shaped for an axis that so many others follow."""
+        constant, shape = self.editor.constant(name), self.editor.shape(name)
+        wanted = () if shape is not None and math.prod(shape) == 1 else (-1, *[1] * trailing)
+        if constant is not None:
+            return constant.reshape(wanted)
+        return (
+            name
+            if shape == () or (wanted and not trailing)
+            else self.editor.add("Reshape", name, np.array(wanted, np.int64))
+        )
+
+    def _parameters(self, node: Any, quantized: str) -> tuple[Operand, Operand]:
+        """Returns the scale and the zero point, which is an empty name if there is none."""
+        _, scale, zero_point = inputs_of(node, 3)
+        rank = len(self.editor.shape(quantized) or ()) or 1
+        trailing = rank - 1 - attributes_of(node).get("axis", 1) % rank
+        return self._along(scale, trailing), zero_point and self._along(zero_point, trailing)
+
+    def _centred(self, quantized: str, zero_point: Operand, dtype: str) -> str:
+        value = self.editor.cast(quantized, dtype)
+        return value if _is_zero(zero_point) else self.editor.add("Sub", value, self.editor.cast(zero_point, dtype))
+
+    def _saturated(self, value: str, dtype: str) -> str:
+        """IREE converts a float to a signed integer, whatever the type, so the way to a byte leads through int32."""
+        editor, limits = self.editor, np.iinfo(dtype)
+        clipped = editor.add("Clip", value, np.float32(limits.min), np.float32(limits.max))
+        return editor.cast(editor.cast(clipped, "int32"), dtype)
+
+    def quantize(self, node: Any) -> list[Operand] | None:
+        editor, (value, _, zero_name), (output,) = self.editor, inputs_of(node, 3), node.output
+        dtype = editor.dtype(zero_name or output) or "uint8"
+        if dtype not in _BYTES or not self._is_taken(node, output):
+            return None
+        scale, zero_point = self._parameters(node, output)
+        if dtype == "uint8" or isinstance(zero_point, str):
+            return [self._bytes(value, scale, zero_point, dtype)]
+        # Most CPUs multiply unsigned activations. The signed ones are dropped unless something else reads them.
+        self._unsigned[output] = self._bytes(value, scale, _plus_128(zero_point), "uint8")
+        return [editor.cast(editor.add("Sub", editor.cast(self._unsigned[output], "int32"), np.int32(128)), dtype)]
+
+    def _bytes(self, value: str, scale: Operand, zero_point: Operand, dtype: str) -> str:
+        editor, producer = self.editor, self._producers.get(value)
+        if producer and producer.op_type == "Concat" and np.ndim(scale) == 0 and not isinstance(scale, str):
+            # Each part is then quantized by the dispatch that makes it, and only bytes are copied.
+            parts = [self._bytes(part, scale, zero_point, dtype) for part in producer.input]
+            return editor.add("Concat", *parts, **attributes_of(producer))
+        if value in self._dequantized and not isinstance(scale, str):
+            value = editor.add("Mul", value, _ONE / np.asarray(scale))  # as the integer kernels of other runtimes do
+        else:
+            value = editor.add("Div", value, scale)
+        value = editor.add("Round", value)
+        if not _is_zero(zero_point):
+            value = editor.add("Add", value, editor.cast(zero_point, "float32"))
+        return self._saturated(value, dtype)
+
+    def dequantize(self, node: Any) -> list[Operand] | None:
+        editor, quantized = self.editor, node.input[0]
+        dtype = editor.dtype(quantized) or editor.dtype(inputs_of(node, 3)[2])
+        if dtype not in (*_BYTES, "int32") or not self._is_taken(node, quantized):
+            return None
+        scale, zero_point = self._parameters(node, quantized)
+        bias = editor.constant(quantized) if dtype == "int32" else None
+        if bias is not None and not isinstance(scale, str) and _is_zero(zero_point):
+            return [bias.astype(np.float32) * np.asarray(scale)]
+        if quantized in self._unsigned and not isinstance(zero_point, str):
+            quantized, zero_point = self._unsigned[quantized], _plus_128(zero_point)
+        return [editor.add("Mul", self._centred(quantized, zero_point, "float32"), scale)]
+
+    def quantize_dynamically(self, node: Any) -> list[Operand]:
+        editor, (value,) = self.editor, node.input
+        least, most = self._extreme("Min", value), self._extreme("Max", value)
+        step = editor.add("Div", editor.add("Sub", most, least), _LEVELS)
+        scale = editor.add("Where", editor.add("Equal", most, least), _ONE, step)
+        zero_point = self._saturated(editor.add("Round", editor.add("Div", editor.add("Neg", least), scale)), "uint8")
+        return [self._bytes(value, scale, zero_point, "uint8"), scale, zero_point]
+
+    def _extreme(self, op: str, value: str) -> str:
+        """Returns the least or the greatest of the elements and 0. Each row is reduced first, which threads share."""
+        editor = self.editor
+        last = {"axes": [-1]} if self._opset < _AXES_AS_INPUT else {}
+        rows = editor.add(f"Reduce{op}", value, *([] if last else [np.array([-1], np.int64)]), keepdims=0, **last)
+        return editor.add(f"Reduce{op}", editor.add(op, rows, _ZERO), keepdims=0)
+
+    def matmul(self, node: Any) -> list[Operand] | None:
+        a, b, a_zero, b_zero = inputs_of(node, 4)
+        zero_points: list[Operand] = [a_zero, b_zero]
+        for at, name in enumerate((a_zero, b_zero)):
+            if name and len(self.editor.shape(name) or ()) <= 1:
+                zero_points[at] = self._along(name, trailing=1 - at)
+        return [
+            self.editor.add(
+                "MatMul", self._centred(a, zero_points[0], "int32"), self._centred(b, zero_points[1], "int32")
+            )
+        ]
+
+    def conv(self, node: Any) -> list[Operand] | None:
+        return None
+
+    def pool(self, node: Any) -> list[Operand] | None:
+        """IREE would compare unsigned bytes as signed ones."""
+        editor, dtype = self.editor, self.editor.dtype(node.input[0])
+        if dtype not in _BYTES or len(node.output) > 1:
+            return None
+        return [
+            self._saturated(editor.add("MaxPool", editor.cast(node.input[0], "float32"), **attributes_of(node)), dtype)
+        ]
+
+
+def _is_zero(zero_point: Operand) -> bool:
+    return not zero_point if isinstance(zero_point, str) else not np.any(zero_point)
+
+
+def _plus_128(zero_point: Any) -> Any:
+    return (np.asarray(zero_point, np.int32) + 128).astype(np.uint8)

@@ -1,0 +1,48 @@
+"""What a rewrite replaces: an op with the views before it and its epilogue."""
+
+from dataclasses import dataclass
+
+from tilegauge.ir.access import Access
+from tilegauge.ir.epilogue import Epilogue, Input
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.subgraph import Subgraph
+from tilegauge.ir.types import TensorType
+
+ROWS = "row_reduction"  # the `op` of a softmax or a norm
+
+
+@dataclass(frozen=True)
+class Match:
+    """Stands for all the places in a module that have the same subgraph."""
+
+    op: str
+    loops: Loops  # a windowed operand's extents leave out its padding, and `pad` is that in front
+    lhs: Input
+    result: Access
+    epilogue: Epilogue
+    arguments: tuple[TensorType, ...]
+    result_type: TensorType
+    subgraph: Subgraph
+    nodes: tuple[str, ...]  # the names in its ops' locations, such as those of ONNX nodes
+    source: str  # its ops as a program of their own
+    combiner: str = ""  # the `arith` op that reduces
+    rhs: Input | None = None  # pooling has no weights
+    outside: str | None = None  # what padding holds, as a typed literal; None for an encoding's zero point
+    constant_weights: bool = False
+    dilution: int = 1  # see the function of that name
+    count: int = 1
+
+    @property
+    def flops(self) -> int:
+        """The op's own work, however a rewrite does it."""
+        return self.loops.flops // self.dilution // (1 if self.rhs else 2)
+
+    @property
+    def is_encoded(self) -> bool:
+        return any(operand and operand.encoding for operand in (self.lhs, self.rhs))
+
+    def __str__(self) -> str:
+        operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"
+        strides = [axis.terms[0][1] for axis in self.loops.lhs.axes if len(axis.terms) > 1]
+        stride = f" stride {'x'.join(map(str, strides))}" if max(strides, default=1) > 1 else ""
+        return f"{self.op.removeprefix('linalg.')} {operands}{stride}"

@@ -1,0 +1,80 @@
+"""How a match's loops read a tensor, followed back through the ops that only move or map its elements."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from tilegauge.ir.access import Access, View, row_major
+from tilegauge.ir.epilogue import is_elementwise
+from tilegauge.ir.ops import Op, Value
+
+RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+
+
+def shape_of(value: Value) -> tuple[int, ...]:
+    return tuple(size or 0 for size in value.type.shape)
+
+
+def holds_bytes(value: Value) -> bool:
+    return str(value.type.dtype) == "i8"
+
+
+def view_of(op: Op) -> View | None:
+    """Returns where the elements of an op's result lie in its first operand, if the op only moves them."""
+    if not op.operands or not op.operands[0].type.static or not op.results[0].type.static:
+        return None
+    source = shape_of(op.operands[0])
+    if op.name in RESHAPES:
+        return View(row_major(shape_of(op.results[0])))
+    if op.name == "tensor.extract_slice" and len(op.operands) == 1 and len(source) == len(shape_of(op.results[0])):
+        steps, starts, distances = op.integers("static_strides"), op.integers("static_offsets"), row_major(source)
+        strides = [step * distance for step, distance in zip(steps, distances, strict=True)]
+        offset = sum(start * distance for start, distance in zip(starts, distances, strict=True))
+        return View(strides, offset) if min(strides) > 0 else None
+    maps = op.indexing_maps
+    if len(maps) != 2 or len(op.body) != 1 or op.body[0].operands != op.arguments[:1]:
+        return None
+    view, written = View.of(maps[0], source), maps[1].loops
+    if view is None or set(written) != set(range(maps[1].loop_count)):
+        return None
+    return View([view.strides[loop or 0] for loop in written], view.offset)
+
+
+@dataclass(frozen=True)
+class Read:
+    """An operand of `user`, walked by loops of these `extents`."""
+
+    user: Op
+    operand: int
+    access: Access
+    extents: Mapping[str, int]
+    passed: tuple[Op, ...] = ()  # the ops between the match's own and this operand
+    takes_views: bool = True  # an image under a window must lie in memory as its axes say
+
+    @property
+    def value(self) -> Value:
+        return self.user.operands[self.operand]
+
+    def behind_views(self, claimed: Collection[Op]) -> Read:
+        """Returns the read of the furthest tensor that has the same elements. It passes no op in `claimed`."""
+        producer = self.value.producer
+        view = view_of(producer) if producer and producer not in claimed and self.takes_views else None
+        access = view and self.access.through(self.extents, shape_of(self.value), view)
+        if not producer or not access:
+            return self
+        return Read(producer, 0, access, self.extents, (*self.passed, producer)).behind_views(claimed)
+
+    def of_producer(self, claimed: Collection[Op]) -> list[Read]:
+        """Returns the reads of the inputs of the elementwise op that gives the tensor; none if there is no such op."""
+        op, shape = self.value.producer, shape_of(self.value)
+        if not op or op in claimed or not is_elementwise(op) or op.indexing_maps[-1].loops != tuple(range(len(shape))):
+            return []
+        reads = []
+        for at, (value, indexing) in enumerate(zip(op.operands[:-1], op.indexing_maps, strict=False)):
+            view = View.of(indexing, shape_of(value)) if value.type.static else None
+            access = view and self.access.through(self.extents, shape, view)
+            if not access:
+                return []
+            reads.append(replace(self, user=op, operand=at, access=access, passed=(*self.passed, op)))
+        return reads

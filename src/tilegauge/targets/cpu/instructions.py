@@ -1,0 +1,75 @@
+"""The instructions that multiply narrow numbers, and add several products to each lane of wide sums at once.
+
+None of them saturates. AVX2's `vpmaddubsw` would, so bytes are widened to 16 bits there.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tilegauge.ir.executable import Executable, Vector
+from tilegauge.ir.types import BF16, I8, I16, U8, DType
+from tilegauge.targets.cpu.target import Cpu
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    """Adds `group` products to each sum. `write` takes the tall operand, the wide one and the sums."""
+
+    name: str
+    tall: DType
+    wide: DType
+    group: int
+    write: Callable[[Executable, Vector, Vector, Vector], Vector]
+    rows: int = 1  # with 2, a vector of sums is a square: two columns of one row, then the same of the next
+    spare_registers: int = 0
+    cost: float = 1.0  # of one step on one vector of sums, in floating-point multiply-adds
+
+
+def _accumulating(intrinsic: str, code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
+    if sums.dtype.is_float:
+        tall, wide = code.bitcast(tall, BF16), code.bitcast(wide, BF16)
+    return code.intrinsic(intrinsic, sums, sums, tall, wide)
+
+
+def _then_adding(intrinsic: str, code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
+    return code.apply("arith.addi", code.intrinsic(intrinsic, sums, tall, wide), sums)
+
+
+def _widening(code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
+    return code.multiply_add(code.convert(tall, sums.dtype), code.convert(wide, sums.dtype), sums)
+
+
+_PORTABLE = DotInstruction("portable", I16, I16, 1, _widening, spare_registers=1)
+# The feature that each needs, by the size of a vector in bytes.
+_VPMADDWD = {64: ("avx512bw", "avx512.pmaddw.d.512"), 32: ("avx2", "avx2.pmadd.wd"), 16: ("sse2", "sse2.pmadd.wd")}
+
+
+def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
+    """Returns the CPU's best instruction for bytes. `is_signed` is said of the tall operand."""
+    has, size = cpu.features, cpu.vector_bytes
+    if cpu.triple.startswith("x86") and size in _VPMADDWD:
+        if "avx512vnni" in has or ("avxvnni" in has and size <= 32):
+            return DotInstruction("vpdpbusd", U8, I8, 4, partial(_accumulating, f"x86.avx512.vpdpbusd.{8 * size}"))
+        if _VPMADDWD[size][0] in has:
+            write = partial(_then_adding, f"x86.{_VPMADDWD[size][1]}")
+            return DotInstruction("vpmaddwd", I16, I16, 2, write, spare_registers=1, cost=1.2)
+    if _is_neon(cpu) and "i8mm" in has:
+        name, tall = ("smmla", I8) if is_signed else ("usmmla", U8)
+        return DotInstruction(name, tall, I8, 8, partial(_accumulating, f"aarch64.neon.{name}"), rows=2)
+    if _is_neon(cpu) and "dotprod" in has:
+        return DotInstruction("sdot", I8, I8, 4, partial(_accumulating, "aarch64.neon.sdot"))
+    return _PORTABLE
+
+
+def bf16_instruction(cpu: Cpu) -> DotInstruction | None:
+    if "avx512bf16" in cpu.features and cpu.vector_bytes in (16, 32, 64):
+        intrinsic = f"x86.avx512bf16.dpbf16ps.{8 * cpu.vector_bytes}"
+        return DotInstruction("vdpbf16ps", BF16, BF16, 2, partial(_accumulating, intrinsic))
+    if _is_neon(cpu) and "bf16" in cpu.features:
+        return DotInstruction("bfmmla", BF16, BF16, 4, partial(_accumulating, "aarch64.neon.bfmmla"), rows=2)
+    return None
+
+
+def _is_neon(cpu: Cpu) -> bool:
+    return cpu.triple.startswith(("aarch64", "arm64")) and cpu.vector_bytes == 16
