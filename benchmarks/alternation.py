@@ -49,11 +49,11 @@ def onnx_session(model):
     return onnxruntime.InferenceSession(model, options)
 
 
-def openvino_call(model, feed):
-    """Held to f32, since it would otherwise multiply in bf16 on a CPU that can."""
+def openvino_call(model, feed, precision="f32"):
+    """The precision is stated, since it would otherwise multiply in bf16 on a CPU that can."""
     import openvino
 
-    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
+    options = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
     core = openvino.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(array.shape) for name, array in feed.items()})

@@ -24,6 +24,7 @@ import psutil
 
 DT, IM2COL = "--iree-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs"
 EARLY_DT = "--iree-opt-experimental-early-data-tiling"
+UKERNELS = "--iree-llvmcpu-enable-ukernels=all"
 O3 = "--iree-opt-level=O3 --iree-llvmcpu-stack-allocation-limit=131072"
 NHWC = "--iree-preprocessing-pass-pipeline=builtin.module(iree-preprocessing-convert-conv-to-channels-last)"
 TEXT_STOCK = {"data tiling": DT, "early data tiling": EARLY_DT, "O3 + data tiling": f"{O3} {DT}"}
@@ -37,6 +38,10 @@ TURN_S = 0.1
 
 def image(rng):
     return {"image": rng.standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def photograph(rng):
+    return {"image": networks.photograph(rng)}
 
 
 def prompt(rng):
@@ -53,6 +58,8 @@ class Network:
     inputs: Callable  # from a random generator, by name and in the model's order
     stock: dict[str, str]
     budget_s: int = 120
+    exact: str = ""  # for a network in int8 or bf16, the one in f32 that it stands for
+    precision: str = "f32"
 
 
 NETWORKS = {
@@ -61,7 +68,16 @@ NETWORKS = {
     "mobilenet_v2": Network(image, IMAGE_STOCK),
     "resnet50": Network(image, IMAGE_STOCK),
     "distilgpt2": Network(prompt, TEXT_STOCK, budget_s=300),
+    "minilm_int8": Network(sentence, TEXT_STOCK | {"ukernels": f"{DT} {UKERNELS}"}, 180, exact="minilm"),
+    "resnet50_int8": Network(photograph, IMAGE_STOCK, 180, exact="resnet50"),
+    "mobilenet_v2_int8": Network(photograph, IMAGE_STOCK, 180, exact="mobilenet_v2"),
+    "minilm_bf16": Network(sentence, TEXT_STOCK, 180, exact="minilm", precision="bf16"),
 }
+ERROR_INPUTS = 8
+
+
+def model_of(name):
+    return getattr(networks, name.removesuffix("_bf16"))()
 
 
 def tree_rss_bytes(process):
@@ -76,10 +92,11 @@ def tree_rss_bytes(process):
 
 def tune(name, budget_s, folder):
     """Returns the wall time and the peak memory."""
-    model = getattr(networks, name)()
+    model = model_of(name)
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(f"{scratch}/case.npz", **NETWORKS[name].inputs(np.random.default_rng(1)))
         flags = [f"--case={scratch}/case.npz", f"--budget={budget_s}s", f"--threads={THREADS}", "--verbose"]
+        flags.append(f"--precision={NETWORKS[name].precision}")
         command = [BIN / "tilegauge", "tune", model, *flags, f"--cache-dir={scratch}/cache", "-o", folder]
         started, peak = time.monotonic(), 0
         with psutil.Popen(command, stdout=sys.stderr) as process:
@@ -91,9 +108,19 @@ def tune(name, budget_s, folder):
         return time.monotonic() - started, peak
 
 
+def errors(network, module, session):
+    """Returns how far our outputs and ONNX Runtime's lie from those of the network in f32, in the norm."""
+    exact, outputs = onnx_session(model_of(network.exact)), []
+    for seed in range(ERROR_INPUTS):
+        feed = network.inputs(np.random.default_rng(2 + seed))
+        outputs.append([exact.run(None, feed)[0], iree_call(module, feed.values())[1], session.run(None, feed)[0]])
+    wanted, ours, theirs = np.moveaxis(outputs, 1, 0)
+    return ", ".join(f"{np.linalg.norm(got - wanted) / np.linalg.norm(wanted):.2%}" for got in (ours, theirs))
+
+
 def measure(name, folder, with_stock):
     """Returns the cells of the network's row that come from timing."""
-    network, model, here = NETWORKS[name], getattr(networks, name)(), folder / name
+    network, model, here = NETWORKS[name], model_of(name), folder / model_of(name).stem
     (row,) = json.loads((folder / "result.json").read_text())["results"]
     session, feed = onnx_session(model), network.inputs(np.random.default_rng(2))
     (answer,) = session.run(None, feed)
@@ -102,21 +129,28 @@ def measure(name, folder, with_stock):
         command = [BIN / "iree-compile", *flags, "source.mlirbc", "-o", module]
         subprocess.run(command, cwd=here, check=True, capture_output=True)
         call, output = iree_call(here / module, feed.values())
-        np.testing.assert_allclose(output, answer, rtol=1e-3, atol=1e-3 * answer.std())
-        (here / module).unlink()
+        if not network.exact:
+            np.testing.assert_allclose(output, answer, rtol=1e-3, atol=1e-3 * answer.std())
         return call
 
     calls = {"tuned": built("again.vmfb", "@flags.txt"), "peer": lambda: session.run(None, feed)}
-    calls["openvino"] = openvino_call(model, feed)
+    calls["openvino"] = openvino_call(model, feed, network.precision)
     times, ratios = alternate(calls, TURN_S)
     cells = [f"{1e3 * time_s:.1f}" for time_s in times.values()]
     cells += [f"{ratios['peer']:.2f}", f"{ratios['openvino']:.2f}"]
+    cells.append(errors(network, here / "again.vmfb", session) if network.exact else "")
+    in_f32 = folder.parent / network.exact / network.exact / "tuned.vmfb"
+    if network.precision == "bf16" and in_f32.exists():
+        _, ratios = alternate({"tuned": calls["tuned"], "f32": iree_call(in_f32, feed.values())[0]}, TURN_S)
+        cells[0] += f" ({ratios['f32']:.2f} times our f32)"
 
     stock = {}
     for label, flags in network.stock.items() if with_stock else ():
         with suppress(subprocess.CalledProcessError):  # some sets do not compile some models
             stock[label] = built("stock.vmfb", *HOST, *flags.split())
     _, ratios = alternate({"tuned": calls["tuned"], **stock}, TURN_S, rounds=9)
+    for module in ("again.vmfb", "stock.vmfb"):
+        (here / module).unlink(missing_ok=True)
     best = min(stock, key=ratios.get, default=None)
     return [*cells, f"{ratios[best]:.2f} ({best})" if best else "", f"{row['first_build_speedup']:.2f}"]
 
@@ -131,8 +165,8 @@ def main():
 
     print(
         "| Network | Tuned ms | ONNX Runtime ms | OpenVINO ms | Of ONNX Runtime's speed | Of OpenVINO's "
-        "| Times the best stock flags | First build, of the tuned speed | Seconds of budget | Peak GB |\n"
-        "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|"
+        "| Our error, and ONNX Runtime's | Times the best stock flags | First build, of the tuned speed | Seconds of budget | Peak GB |\n"
+        "|---|--:|--:|--:|--:|--:|--:|---|--:|--:|--:|"
     )
     for name in args.networks:
         budget_s = args.budget or NETWORKS[name].budget_s

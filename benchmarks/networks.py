@@ -40,12 +40,52 @@ class Graph:
         return path
 
 
-def minilm():
-    path = FOLDER / "minilm.onnx"
+def published(name, file):
+    path = FOLDER / f"{name}.onnx"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
+        path.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file)).read_bytes())
     return path
+
+
+def minilm():
+    return published("minilm", "onnx/model.onnx")
+
+
+def minilm_int8():
+    """As it is published: dynamic quantization, with weights of seven bits."""
+    return published("minilm_int8", "onnx/model_quantized.onnx")
+
+
+def photograph(rng):
+    """Smooth and normalised, as a photograph is."""
+    coarse, places = rng.standard_normal((1, 3, 15, 15)), np.linspace(0, 14, 224)
+    blend = np.maximum(0, 1 - np.abs(places[:, None] - np.arange(15)))
+    return (1.5 * blend @ coarse @ blend.T).astype(np.float32)
+
+
+def quantized(name, source):
+    """By ONNX Runtime's static quantizer: QDQ, unsigned activations, and signed weights with a scale for each channel."""
+    from onnxruntime import quantization
+
+    class Images(quantization.CalibrationDataReader):
+        left = ({"image": photograph(np.random.default_rng([seed, 1]))} for seed in range(8))
+
+        def get_next(self):
+            return next(self.left, None)
+
+    path, unsigned = FOLDER / f"{name}.onnx", quantization.QuantType.QUInt8
+    if not path.exists():
+        quantization.quantize_static(source(), path, Images(), activation_type=unsigned, per_channel=True)
+    return path
+
+
+def resnet50_int8():
+    return quantized("resnet50_int8", resnet50)
+
+
+def mobilenet_v2_int8():
+    return quantized("mobilenet_v2_int8", mobilenet_v2)
 
 
 def resnet18():

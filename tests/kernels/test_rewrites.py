@@ -29,7 +29,7 @@ def one_of_each(space):
 
 
 def failures(session, problem, configs):
-    scenario = problem.scenario()
+    scenario = session.scenario(problem)
     space, verifier = session.space(scenario), session.executor.verifier(scenario)
     builds = {config: space.build(config) for config in configs}
     compiled = session.compiler.compile(list(builds.values()), 120)
@@ -77,7 +77,7 @@ def test_every_type_and_epilogue_verifies_by_default():
         for result in results:
             shared = {"dtype": dtype, "result_dtype": result}
             problems.append(Matmul(m=9, n=20, k=700, epilogue="bias+relu", **shared))
-            last = "bias" if dtype.startswith("i") else "bias+gelu"
+            last = "bias" if dtype[0] in "iu" else "bias+gelu"
             problems.append(Conv2d(in_h=6, in_c=8, out_c=8, kernel_h=3, pad_h=1, epilogue=last, **shared))
     assert {row["name"]: row["reason"] for row in tilegauge.bench(problems).results if row["status"] != "ok"} == {}
 

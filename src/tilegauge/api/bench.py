@@ -46,8 +46,8 @@ def bench(
 
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
     `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh`, `cache_dir`, `python`,
-    `iree_bin_dir`, `launches` and `cluster`. Raises TilegaugeError on bad input, and Interrupted, which holds the
-    finished rows, on Ctrl-C.
+    `iree_bin_dir`, `launches`, `cluster` and `precision`. Raises TilegaugeError on bad input, and Interrupted, which
+    holds the finished rows, on Ctrl-C.
     """
     refuse_unknown("bench", options, BenchOptions)
     settings, count = Settings.of(options), _count(configs)

@@ -20,6 +20,7 @@ from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.runner import Runner
+from tilegauge.targets.target import Target
 from tilegauge.targets.torq import detect_torq
 from tilegauge.tuning.session import open_session
 
@@ -32,6 +33,7 @@ class Module:
     binary: Binary | None = None
     linalg: Op | None = None  # its source at the `abi` phase
     machine: MachineRecord = field(default_factory=MachineRecord)
+    target: Target | None = None
 
 
 def model_problem(model: str | os.PathLike[str], options: ProfileOptions) -> Mlir:
@@ -70,4 +72,6 @@ def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: C
             return linalg
         build = Build(imported.source, (*session.target.flags, *imported.flags))
         binary = session.executor.compile([build], settings.timeout_s, on_poll=on_poll)[build]
-        return binary if isinstance(binary, Failure) else Module(binary.path, binary, linalg, session.machine)
+        if isinstance(binary, Failure):
+            return binary
+        return Module(binary.path, binary, linalg, session.machine, session.target)

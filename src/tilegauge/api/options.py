@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypedDict
 from tilegauge.core.errors import suggestion
 
 FilePath: TypeAlias = str | os.PathLike[str]
-NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir")
+NOT_IN_ALTERNATION = ("peer", "cold", "launches", "iree_bin_dir", "precision")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class BenchOptions(ToolchainOptions, total=False):
     python: str | None
     launches: int | None
     cluster: str | None
+    precision: str | None
 
 
 class FunctionOptions(TypedDict, total=False):

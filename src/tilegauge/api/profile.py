@@ -39,6 +39,9 @@ from tilegauge.runtime.board import connected, is_remote, machine_of
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import Recording, calls_to_record
 from tilegauge.runtime.runner import Runner
+from tilegauge.targets.cpu.instructions import byte_speed
+from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.target import Target
 from tilegauge.tuning.session import describe_machine
 
 _TURN_NS = 50_000_000
@@ -77,6 +80,8 @@ def profile(
 def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Settings) -> None:
     if settings.cluster:
         raise TilegaugeError("a profile is of one machine, so takes no cluster; `python` reaches another")
+    if settings.precision != "f32":
+        raise TilegaugeError("a profile is of the model as IREE compiles it; precision is for `tune` and `bench`")
     if (repeat := options.get("repeat")) is not None and repeat < 1:
         raise TilegaugeError(f"repeat must be 1 or more, not {repeat}")
     if not is_source(path) and (settings.compile_flags or settings.arch):
@@ -139,7 +144,7 @@ class _Profile:
             recording = runner.profile(callee, cases[0], calls, timeout_s, Path(capture) if capture else None)
         row = {**row, **with_pools(memory, recording)}
         origins = module.binary.origins(scenario.nodes, scenario.usage) if module.binary else {}
-        self._add_breakdown(row, origins, recording)
+        self._add_breakdown(row, origins, recording, module.target)
         is_here = self.runtime.driver.startswith("local") and not is_remote(self.runtime.python)
         is_generic = is_here and host_has_avx() and lacks_avx(module.path)
         row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic, threaded))
@@ -204,7 +209,9 @@ class _Profile:
         if check.deviation:
             row |= {**error_fields(check.deviation)}
 
-    def _add_breakdown(self, row: ProfileRow, origins: Mapping[str, Origin], recording: Recording) -> None:
+    def _add_breakdown(
+        self, row: ProfileRow, origins: Mapping[str, Origin], recording: Recording, target: Target | None
+    ) -> None:
         runtime = self.runtime
         row |= {**breakdown(recording, origins)}
         # The CPU's roofs say nothing of a GPU, and on a busy host they cannot be measured.
@@ -216,6 +223,9 @@ class _Profile:
             roofs = runner.roofs()
         row["crowded"] = load.is_crowded
         if not load.is_crowded:
-            # No dispatch runs above the roof, so a faster one shows that BLAS met a slow spell.
-            roofs["gflops"] = round(max(roofs["gflops"], *(kernel.get("gflops") or 0 for kernel in row["kernels"])), 1)
+            # No dispatch runs above its roof, so a faster one shows that BLAS met a slow spell.
+            rates = [(kernel.get("gflops") or 0, kernel.get("integer")) for kernel in row["kernels"]]
+            roofs["gflops"] = round(max([roofs["gflops"], *(rate for rate, integer in rates if not integer)]), 1)
+            if isinstance(target, Cpu) and (of_integers := [rate for rate, integer in rates if integer]):
+                roofs["integer_gops"] = round(max(roofs["gflops"] * byte_speed(target), *of_integers), 1)
             row |= {**breakdown(recording, origins, roofs, runtime.cache_bytes)}

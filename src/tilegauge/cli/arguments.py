@@ -42,6 +42,7 @@ def add_problem_flags(parser: Parser, targets: str = "cpu|vulkan|cuda|rocm") -> 
     help = "of each kernel in a timed call (default: up to 100 on cuda and rocm)"
     add("--launches", type=int, metavar="N", help=help)
     add("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers compile and measure, or `local`")
+    add("--precision", metavar="f32|bf16", help="bf16 lets our rewrites round the operands of products (default f32)")
     add("--cold", action="store_true", help="time with the operands out of the caches")
     add("--fresh", action="store_true", help="do not carry on from an earlier run's trials")
 

@@ -21,6 +21,7 @@ MAX_THREADS = 256  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
 MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")  # how to call and check the user's own
+PRECISIONS = ("f32", "bf16")
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "torq": "torq"}  # by target
 
 
@@ -45,12 +46,15 @@ class Settings:
     iree_bin_dir: str | os.PathLike[str] | None = None
     launches: int | None = None  # of each kernel in one timed call; by default the target chooses
     cluster: str | None = None  # a Dask scheduler's address, or `local`
+    precision: str = "f32"  # the coarsest type that a program's products in f32 may be made in
     threads_given: bool = True  # otherwise they follow the cores of the machine that measures
 
     def __post_init__(self) -> None:
         require_posix()
         if self.target not in DRIVERS:
             raise TilegaugeError(f"target must be {one_of(self.target, DRIVERS)}")
+        if self.precision not in PRECISIONS:
+            raise TilegaugeError(f"precision must be {one_of(self.precision, PRECISIONS)}")
         if self.launches is not None and not 1 <= self.launches <= MAX_LAUNCHES:
             raise TilegaugeError(f"launches must be between 1 and {MAX_LAUNCHES}, not {self.launches}")
         if self.iree_bin_dir is not None and not os.path.isdir(self.iree_bin_dir):
@@ -114,6 +118,7 @@ class Settings:
         bin_dir = self.bin_dir and str(self.bin_dir)
         # Left out when unset, so that trials stored before these existed are still found.
         optional = {"python": self.python, "iree_bin_dir": bin_dir, "launches": self.launches}
+        optional["precision"] = None if self.precision == "f32" else self.precision
         always = {"target": self.target, "arch": self.arch, "threads": self.threads, "cold": self.cold}
         return always | {"compile_flags": list(self.compile_flags)} | {k: v for k, v in optional.items() if v}
 

@@ -100,7 +100,7 @@ class _Expander:
             parts = [self._bytes(part, scale, zero_point, dtype) for part in producer.input]
             return editor.add("Concat", *parts, **attributes_of(producer))
         if value in self._dequantized and not isinstance(scale, str):
-            value = editor.add("Mul", value, _ONE / np.asarray(scale))  # as the integer kernels of other runtimes do
+            value = editor.add("Mul", value, np.reciprocal(scale))  # as the integer kernels of other runtimes do
         else:
             value = editor.add("Div", value, scale)
         value = editor.add("Round", value)
@@ -136,20 +136,22 @@ class _Expander:
         rows = editor.add(f"Reduce{op}", value, *([] if last else [np.array([-1], np.int64)]), keepdims=0, **last)
         return editor.add(f"Reduce{op}", editor.add(op, rows, _ZERO), keepdims=0)
 
-    def matmul(self, node: Any) -> list[Operand] | None:
-        a, b, a_zero, b_zero = inputs_of(node, 4)
-        zero_points: list[Operand] = [a_zero, b_zero]
-        for at, name in enumerate((a_zero, b_zero)):
-            if name and len(self.editor.shape(name) or ()) <= 1:
-                zero_points[at] = self._along(name, trailing=1 - at)
-        return [
-            self.editor.add(
-                "MatMul", self._centred(a, zero_points[0], "int32"), self._centred(b, zero_points[1], "int32")
-            )
-        ]
+    def matmul(self, node: Any) -> list[Operand]:
+        return [self.editor.add("MatMul", *self._factors(node, trailing=(1, 0)))]
 
-    def conv(self, node: Any) -> list[Operand] | None:
-        return None
+    def conv(self, node: Any) -> list[Operand]:
+        filter_axes = len(self.editor.shape(node.input[1]) or ())
+        return [self.editor.add("Conv", *self._factors(node, trailing=(0, filter_axes - 1)), **attributes_of(node))]
+
+    def _factors(self, node: Any, trailing: tuple[int, int]) -> list[str]:
+        """Returns an integer op's operands in int32, less their zero points. `trailing` is as for `_along`."""
+        factors = []
+        for at, name in enumerate(inputs_of(node, 4)[2:]):
+            is_vector = name and len(self.editor.shape(name) or ()) <= 1
+            factors.append(
+                self._centred(node.input[at], self._along(name, trailing[at]) if is_vector else name, "int32")
+            )
+        return factors
 
     def pool(self, node: Any) -> list[Operand] | None:
         """IREE would compare unsigned bytes as signed ones."""

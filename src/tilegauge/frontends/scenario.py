@@ -1,14 +1,20 @@
 """The calls that matter: what `tune`, `profile`, `compare` and `check` run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from tilegauge.core.cases import Case, Peer
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
+from tilegauge.ir.types import F32
 from tilegauge.ir.usage import Usage
 from tilegauge.records.schema import ProblemFields
 from tilegauge.runtime.backend import Callee, Executable, ParameterFile
+
+# Of an output's norm, with products in bf16. One contraction is off by about 0.2%, and a deep network by up to 2%.
+_KERNEL_NORM, _MODEL_NORM = 0.01, 0.05
 
 
 @dataclass(frozen=True)
@@ -39,3 +45,22 @@ class Scenario:
 
     def callee(self, executable: Executable) -> Callee:
         return Callee(executable, self.parameters, self.fed_back, self.device_io, self.is_model)
+
+
+def in_bf16(scenario: Scenario) -> Scenario:
+    """Returns the scenario with bounds that allow for products in bf16, unless the user has set the bounds."""
+    is_generated = isinstance(scenario.program.source, str)
+    if scenario.tolerance.is_given or (is_generated and scenario.program.arguments[0].dtype != F32):
+        return scenario
+    norm = _KERNEL_NORM if is_generated else _MODEL_NORM
+
+    def loosened(case: Case) -> Case:
+        """An answer that must be met exactly stays so."""
+        expected = [
+            replace(one, norm=max(one.norm, norm)) if np.any(one.tolerance) else one for one in case.expected or ()
+        ]
+        return replace(case, expected=tuple(expected) or None)
+
+    return replace(
+        scenario, cases=lambda: list(map(loosened, scenario.cases())), tolerance=replace(scenario.tolerance, norm=norm)
+    )

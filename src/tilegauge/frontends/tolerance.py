@@ -23,6 +23,7 @@ _UNCOUNTED_ROUNDINGS = 64
 _TWIN_MARGIN = 3  # a right answer may be this many times as far off as the furthest twin
 _MOST_WIDENING = 10
 _QUANTIZED_NUDGE = 1e-3  # enough to move some values by a step, as another order of the sums would
+_NORM_IN_NUDGES = 20
 _LEAST_QUANTIZED_NORM = 2e-3  # half a step of eight bits
 _UNMEASURED_QUANTIZED_NORM = 0.1  # where no twin differs: a few times what deep int8 networks show
 
@@ -49,6 +50,7 @@ class Tolerance:
     reduction_variance: float | None = None
     is_quantized: bool = False
     is_exact: bool = False  # its inputs are such that no sum rounds, so twins have nothing to show
+    norm: float = 0.0  # an output also passes within this share of its norm
 
     def __post_init__(self) -> None:
         if not all(0 <= value < math.inf for value in (self.rtol or 0, self.atol or 0)):
@@ -65,7 +67,7 @@ class Tolerance:
             return 0.0
         roundoff = self.roundoff or F32.roundoff
         roundings = _UNCOUNTED_ROUNDINGS if roundoff <= F32.roundoff else 2
-        return max(roundings * roundoff, _QUANTIZED_NUDGE if self.is_quantized else 0.0)
+        return max(roundings * roundoff, _QUANTIZED_NUDGE if self.is_quantized else 0.0, self.norm / _NORM_IN_NUDGES)
 
     def around(self, values: Array, twins: Sequence[Array] = (), is_random: bool = False) -> Expected:
         """By default integers must be equal, and a float within a share of its own size plus the typical one.
@@ -98,7 +100,9 @@ class Tolerance:
         if self.is_quantized:
             is_measured = spread > 0 or len(twins) > 1
             bound = max(_TWIN_MARGIN * spread, _LEAST_QUANTIZED_NORM) if is_measured else _UNMEASURED_QUANTIZED_NORM
-            return Expected(values, tolerance, bound)
+            return Expected(values, tolerance, max(bound, self.norm))
+        if self.norm:
+            return Expected(values, tolerance, max(_TWIN_MARGIN * spread, self.norm))
         if _TWIN_MARGIN * worst > _MOST_WIDENING or (spread and not share):
             return Expected(values, tolerance, _TWIN_MARGIN * spread)  # it has steps, as a floor or an argmax has
         return Expected(values, tolerance * max(1.0, _TWIN_MARGIN * float(worst)))

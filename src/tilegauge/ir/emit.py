@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilegauge.ir.executable import Executable
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, REWRITE_MARK, step_attribute
+from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK, step_attribute
 from tilegauge.ir.types import DType, TensorType
 
 
@@ -58,24 +58,29 @@ class Function:
         self._lines: list[str] = []
         self.executables: dict[str, str] = {}  # by name
         self._depth = 1
+        self._embedded: list[Value] = []
         self._uses = Counter[str]()
         stems = itertools.chain(("lhs", "rhs"), itertools.repeat("bias" if name == "main" else "input"))
         self.arguments = [Value(self._fresh(stem), type) for stem, type in zip(stems, arguments, strict=False)]
 
     def text(self, result: Value) -> str:
         op, end = ("func.func", "return") if self._name == "main" else ("util.func private", "util.return")
-        head = f"{op} @{self._name}({', '.join(f'{value.name}: {value.type}' for value in self.arguments)})"
+        taken = (f"{value.name}: {value.type}" for value in self.arguments if value not in self._embedded)
+        head = f"{op} @{self._name}({', '.join(taken)})"
         function = [f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
         return "\n".join([*self.executables.values(), *function])
 
-    def dispatch(self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0) -> list[Value]:
+    def dispatch(
+        self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0, is_integer: bool = False
+    ) -> list[Value]:
         """Calls an executable that we wrote. `stem` is the end of its name in a profile."""
         name, location = f"main_dispatch_{len(self.executables)}_{stem}", ""
         if self._name != "main":
             # The location lasts through the compile, and is the proof that the rewrite took effect.
             name, location = f"{self._name}_{stem}", f' loc("{REWRITE_MARK}{self._name}")'
         size_bytes = sum(type.size_bytes for type in (code.results[0], *(value.type for value in operands)))
-        self.executables[name] = code.text(name, {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: size_bytes})
+        facts = {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: size_bytes}
+        self.executables[name] = code.text(name, facts | ({INTEGER_ATTRIBUTE: 1} if is_integer else {}))
         results = [Value(self._fresh("result"), type) for type in code.results]
         call = f"flow.dispatch @{name}::@{name}({', '.join(value.name for value in operands)})"
         takes, gives = (", ".join(str(value.type) for value in values) for values in (operands, results))
@@ -102,6 +107,12 @@ class Function:
         literal = repr(float(value)) if dtype and dtype.is_float else int(value)
         return self.scalar("constant" if value else "zero", f"arith.constant {literal} : {dtype or 'index'}")
 
+    def embed(self, position: int, data: bytes) -> None:
+        """Turns one of the arguments into a constant with these elements."""
+        argument = self.arguments[position]
+        self._embedded.append(argument)
+        self._write(f'{argument.name} = arith.constant dense<"0x{data.hex()}"> : {argument.type}')
+
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:
             return scalar
@@ -110,7 +121,7 @@ class Function:
         return self.scalar("converted", f"arith.{op} {scalar} : {source} to {target}")
 
     def arithmetic(self, op: str, left: str, right: str, dtype: DType) -> str:
-        """`op` is `add` or `mul`."""
+        """`op` is `add`, `sub` or `mul`."""
         return self.scalar(op, f"arith.{op}{'f' if dtype.is_float else 'i'} {left}, {right} : {dtype}")
 
     def empty(self, type: TensorType) -> Value:
@@ -144,12 +155,12 @@ class Function:
         where = f"{_list([0] * len(shape))} {_list(shape)} {_list([1] * len(shape))}"
         return self._tensor("slice", f"tensor.extract_slice {value.name}{where} : {value.type} to {type}", type)
 
-    def pad(self, value: Value, operand: Operand) -> Value:
+    def pad(self, value: Value, operand: Operand, outside: int = 0) -> Value:
         """Applies the padding of the operand's axes."""
         type = operand.with_padding_applied().type
         if type == value.type:
             return value
-        zero, widths = self.constant(0, type.dtype), _list(axis.pad for axis in operand.axes)
+        zero, widths = self.constant(outside, type.dtype), _list(axis.pad for axis in operand.axes)
         padded = self._tensor("padded", f"tensor.pad {value.name} low{widths} high{widths} {{", type)
         self._write(f"^bb0({', '.join(self._fresh('i') + ': index' for _ in type.shape)}):")
         self._write(f"  tensor.yield {zero} : {type.dtype}")

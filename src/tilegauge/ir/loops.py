@@ -56,6 +56,17 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """How a generated op reads and writes bytes. Its weights are always signed."""
+
+    is_signed: bool  # the left operand, and a requantized result
+    zero_point: int
+    weight_zero_point: int
+    result_zero_point: int
+    scales: Operand | None  # of a result that is requantized: one for each channel
+
+
+@dataclass(frozen=True)
 class Loops:
     """`result = epilogue(sum(lhs * rhs))`, summed over the loops that do not index the result."""
 
@@ -65,6 +76,7 @@ class Loops:
     result: Operand
     bias: Operand | None = None
     epilogue: tuple[str, ...] = ()
+    quantization: Quantization | None = None
 
     @property
     def parallel(self) -> tuple[str, ...]:

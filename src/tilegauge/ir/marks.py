@@ -3,6 +3,7 @@
 STEP_ATTRIBUTE = "tilegauge.step"
 # A dispatch that we wrote ourselves states its work, since it has no linalg ops to read that from.
 FLOPS_ATTRIBUTE, BYTES_ATTRIBUTE = "tilegauge.flops", "tilegauge.bytes"
+INTEGER_ATTRIBUTE = "tilegauge.integer"  # on one whose products are of integers
 REWRITES_FILE = "rewrites.mlir"
 REWRITE_MARK = "tilegauge.rewrite:"  # with the rewrite's name after it, the location of an op that it wrote
 

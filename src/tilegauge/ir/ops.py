@@ -280,6 +280,13 @@ class Op:
             attribute = attribute.get_splat_value()
         return attribute.value if isinstance(attribute, (ir.FloatAttr, ir.IntegerAttr, ir.BoolAttr)) else None
 
+    def numbers(self, name: str) -> set[float]:
+        """Returns the distinct values of a scalar or of dense elements; none where the elements have been left out."""
+        ir, attribute, number = bindings(), self.raw_attribute(name), self.number(name)
+        if number is not None:
+            return {number}
+        return set(attribute) if isinstance(attribute, (ir.DenseIntElementsAttr, ir.DenseFPElementsAttr)) else set()
+
     @property
     def entry_point(self) -> tuple[str, str]:
         """The executable that a dispatch op calls, and the function within it."""

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from tilegauge.ir.loops import is_contraction
-from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, REWRITE_MARK, REWRITES_FILE
+from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK, REWRITES_FILE
 from tilegauge.ir.ops import Op, Place, Type, Value
 from tilegauge.ir.types import Shape
 
@@ -23,6 +23,7 @@ class Origin:
     flops: int | None
     bytes: int | None
     nodes: list[str]
+    integer: bool = False  # it has a contraction of integers
 
 
 def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Place, int]) -> dict[str, Origin]:
@@ -37,8 +38,14 @@ def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Pla
         sources[call.entry_point[1]] += _sources(call, nodes)
     executables = flow.symbols("flow.executable", "stream.executable").values()
     functions = [(executable, function) for executable in executables for function in executable.walk("func.func")]
-    work = {function.symbol: _work(executable, function, dilutions) for executable, function in functions}
-    return {name: Origin(*counts, list(dict.fromkeys(sources[name]))) for name, counts in work.items()}
+    return {
+        function.symbol: Origin(
+            *_work(executable, function, dilutions),
+            list(dict.fromkeys(sources[function.symbol])),
+            _is_integer(function),
+        )
+        for executable, function in functions
+    }
 
 
 def own_flops(flops: int, places: Iterable[Place], dilutions: Mapping[Place, int]) -> int:
@@ -80,6 +87,11 @@ def _work(executable: Op, function: Op, dilutions: Mapping[Place, int]) -> tuple
         return function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
     flops = [_flops(op, dilutions) for op in function.walk()]
     return _total(flops), _total([_bytes_moved(op) for op in function.walk()])
+
+
+def _is_integer(function: Op) -> bool:
+    contractions = (op for op in function.walk() if is_contraction(op))
+    return function.has(INTEGER_ATTRIBUTE) or any(not any(op.walk("arith.mulf")) for op in contractions)
 
 
 def _total(counts: list[int | None]) -> int | None:

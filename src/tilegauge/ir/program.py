@@ -8,6 +8,12 @@ from tilegauge.ir.types import TensorType
 
 
 @dataclass(frozen=True)
+class Weights:
+    type: TensorType
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Program:
     """A problem as a target sees it."""
 
@@ -20,9 +26,10 @@ class Program:
     match: str | None = None  # finds that op in the user's source, whose layout is not ours to change
     kernels: int = 1  # that the compiler makes of the user's source
     launches: int = 1  # of each dispatch in one call; ours start each reduction from zero, so the answer is the same
-
+    weights: Weights | None = None  # a generated op's right operand, where that is a constant and no argument
     flags: tuple[str, ...] = ()  # that the compiler needs for this source, on any target
 
     @property
     def size_bytes(self) -> int:
-        return sum(tensor.size_bytes for tensor in (*self.arguments, *self.results))
+        constant_bytes = len(self.weights.data) if self.weights else 0
+        return sum(tensor.size_bytes for tensor in (*self.arguments, *self.results)) + constant_bytes

@@ -76,7 +76,7 @@ class Scalar:
 class Decoding:
     byte: Read
     is_signed: bool
-    zero_point: Scalar | None  # a byte of the same sign, or a whole number that such a byte can hold
+    zero_point: Scalar | None  # a byte of the same sign, or a constant of whole numbers that such a byte can hold
     scale: Scalar | None  # in f32
     passed: tuple[Op, ...]
 
@@ -90,9 +90,7 @@ def decoding(term: Scalar) -> Decoding | None:
     """Returns how the term comes from a byte, if it does."""
     if str(term.value.type) not in ("f32", "i32", "i64"):
         return None
-    scale: Scalar | None = None
-    zero_point: Scalar | None = None
-    term = term.computed()
+    term, scale, zero_point = term.computed(), None, None
     if term.name == "arith.mulf":
         term, scale = term.operand(0), term.operand(1)
         if not scale.read and not scale.constant:
@@ -103,19 +101,19 @@ def decoding(term: Scalar) -> Decoding | None:
     byte, is_signed = term.byte(), term.name in _SIGNED
     if not byte or not byte.read:
         return None
-    if zero_point:
-        zero_point = _in_range(zero_point, is_signed)
-        if not zero_point:
-            return None
-    passed = tuple(op for scalar in (byte, zero_point, scale) if scalar for op in scalar.passed)
-    if zero_point and zero_point.constant and not zero_point.constant.number("value"):
+    held = _in_range(zero_point, is_signed) if zero_point else None
+    if zero_point and not held:
+        return None
+    passed = tuple(op for scalar in (byte, held, scale) if scalar for op in scalar.passed)
+    if held and held.constant and not held.constant.number("value"):
         # The op that gives the zero is then part of the match, so that one with another zero point is not taken.
-        zero_point, passed = None, (*passed, *([zero_point.constant] if zero_point.read else []))
-    return Decoding(byte.read, is_signed, zero_point, scale, passed)
+        return Decoding(byte.read, is_signed, None, scale, (*passed, held.constant) if held.read else passed)
+    return Decoding(byte.read, is_signed, held, scale, passed)
 
 
 def _in_range(zero_point: Scalar, is_signed: bool) -> Scalar | None:
     if byte := zero_point.byte():
         return byte if (zero_point.name in _SIGNED) == is_signed else None
-    number = zero_point.constant.number("value") if zero_point.constant else None
-    return zero_point if number in (range(-128, 128) if is_signed else range(256)) else None
+    source = (zero_point.read.value if zero_point.read else zero_point.value).producer
+    numbers = source.numbers("value") if source and source.name == "arith.constant" else set()
+    return zero_point if numbers and numbers <= set(range(-128, 128) if is_signed else range(256)) else None

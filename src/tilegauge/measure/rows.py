@@ -110,7 +110,8 @@ def dispatch_rows(
             row["gflops"] = float(f"{flops / dispatch.median_ns:.4g}")
             if roofs:
                 gbps = roofs["cache_gbps"] if size_bytes <= cache_bytes / 2 else roofs["memory_gbps"]
-                compute_ns, memory_ns = flops / roofs["gflops"], size_bytes / gbps
+                peak = roofs.get("integer_gops", roofs["gflops"]) if row.get("integer") else roofs["gflops"]
+                compute_ns, memory_ns = flops / peak, size_bytes / gbps
                 row["bound"] = "compute" if compute_ns >= memory_ns else "memory"
                 row["roof_percent"] = round(100 * max(compute_ns, memory_ns) / dispatch.median_ns, 1)
         rows.append(row)

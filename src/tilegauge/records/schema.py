@@ -7,7 +7,7 @@ docs/results.md says what each key means. A key may be absent unless it is marke
 annotations to check a file as it is loaded, so they must be evaluated at run time.
 """
 
-from typing import Annotated, Any, Literal, Required, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, Required, TypeAlias, TypedDict
 
 from msgspec import Meta
 
@@ -76,6 +76,10 @@ class ProblemFields(TypedDict, total=False):
     layout: str
     dtype: str
     result_dtype: str
+    zero_point: int
+    weight_zero_point: int
+    result_zero_point: int
+    constant_weights: int
     epilogue: str
 
 
@@ -158,6 +162,7 @@ class DispatchRow(WorkFields, total=False):
     nodes: list[str]
     roof_percent: Amount
     bound: str
+    integer: bool  # its products are of integers
     npu_share: Amount
     uses_host_cpu: bool
     # In a tuned model:
@@ -183,6 +188,7 @@ class Roofs(TypedDict):
     gflops: Amount
     cache_gbps: Amount
     memory_gbps: Amount
+    integer_gops: NotRequired[Amount]
 
 
 class Breakdown(TypedDict, total=False):
@@ -360,6 +366,7 @@ class SettingsRecord(TypedDict, total=False):
     python: str
     iree_bin_dir: str
     launches: Count
+    precision: str
     configs: Count | str
     compile_only: bool
     budget_s: Amount

@@ -11,7 +11,7 @@ from tilegauge.records.schema import CheckRow, ProfileRow, TuneRow
 from tilegauge.report import columns
 from tilegauge.report.by_kind import view_of
 from tilegauge.report.kinds.bench import result_table
-from tilegauge.report.kinds.profile import dispatch_table, profile_facts, rest_note
+from tilegauge.report.kinds.profile import dispatch_table, error_note, profile_facts, rest_note
 from tilegauge.report.view import Table, table_of
 
 _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
@@ -88,7 +88,7 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     for dropped in row.get("dropped_rules", ()):
         yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
     if row["status"] == "ok":
-        yield f"Its answers agree with {row['checked_against']}."
+        yield f"Its answers agree with {row['checked_against']}{error_note(row)}."
     stock_ns = row.get("stock_median_ns")
     ours = [trial for trial in row.get("trials", ()) if trial["config"].startswith("rewritten")]
     if not row["rewrites"] and not has_spec_entries and ours and all(trial["status"] != "ok" for trial in ours):

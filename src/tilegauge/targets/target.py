@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.machine import Machine
@@ -28,6 +28,10 @@ class Target:
     def facts(self) -> MachineRecord:
         """Returns what a result says of it. Its `arch_features` stand for what flags such as `host` leave unsaid."""
         return {"arch": self.name}
+
+    def with_bf16(self) -> Self | None:
+        """Returns the target with leave to round f32 operands to bf16, or None if that would gain nothing on it."""
+        return None
 
 
 T = TypeVar("T", bound=Target)

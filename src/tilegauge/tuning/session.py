@@ -1,5 +1,6 @@
 """What a run holds open: the compiler, the worker and the trial store."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -12,14 +13,14 @@ from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.install import find_toolchain, runtime_version
 from tilegauge.compiler.outline import Signature, outline
 from tilegauge.core.digest import digest
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.machine import Machine, last_cache_bytes
 from tilegauge.core.settings import Settings
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.file_scenario import as_model, file_scenario, import_file, is_one_kernel
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
-from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.ops import Op
 from tilegauge.measure.executor import Executor, LocalExecutor
 from tilegauge.records.result import Interrupted, Result
@@ -60,8 +61,10 @@ class Session:
 
     def kernel_scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:
         """Takes any problem for one kernel, as `bench` does. With `runs` false the inputs need not be known."""
-        if not isinstance(problem, Mlir):
-            return problem.scenario()
+        scenario = self._file_scenario(problem, runs) if isinstance(problem, Mlir) else problem.scenario()
+        return in_bf16(scenario) if isinstance(scenario, Scenario) and self.settings.precision == "bf16" else scenario
+
+    def _file_scenario(self, problem: Mlir, runs: bool) -> Scenario | Failure:
         if (self.settings.launches or 1) > 1:
             raise TilegaugeError(f"{problem.name}: --launches is for generated problems; yours may add to its output")
         imported = import_file(problem, self.settings)
@@ -148,6 +151,11 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
             runner.launch()
         cache, runtime = BuildCache(settings.cache), _runtime(settings, runner, runs)
         toolchain, target = TARGETS[settings.target].detect(settings, Host(host, runtime, cpuinfo))
+        if settings.precision == "bf16" and not target.with_bf16():
+            lacking = f"{target.name} has no instructions for it" if settings.on_cpu else "it is for CPUs"
+            warnings.warn(f"--precision bf16 has no effect: {lacking}", TilegaugeWarning, stacklevel=1)
+            settings = replace(settings, precision="f32")
+        target = (settings.precision == "bf16" and target.with_bf16()) or target
         facts = target.facts()
         facts.update({"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()})
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Saved: TypeAlias = "Result | Capture | str | os.PathLike[str]"
 _CAPTURE_MAGIC = b"IRPF"
-_WORK = ("op", "flops", "dtype", "result_dtype", "epilogue", "function")
+_WORK = ("op", "flops", "dtype", "result_dtype", "epilogue", "constant_weights", "function")
 
 
 def _is_capture(path: Path) -> bool:

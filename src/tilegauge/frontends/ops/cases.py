@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from dataclasses import replace
 
 import numpy as np
 
 from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.frontends.ops.quantized_cases import Reference, Shapes, quantized_cases, random_bytes
 from tilegauge.frontends.tolerance import ROUNDING_MARGIN
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.types import F32
-
-Reference: TypeAlias = Callable[[Array, Array], Array]
-Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 # Products of such integers already overflow the 11 bits of f16, so too narrow an accumulator shows.
 LARGEST_SMALL_INTEGER = 63
@@ -24,8 +21,38 @@ GELU_SLOPE = 1.13
 ERF_ERROR = 16 * F32.roundoff  # compilers approximate erf by polynomials
 
 
-def exact_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
+def cases_of(loops: Loops, shapes: Shapes, reference: Reference, has_constant_weights: bool) -> list[Case]:
+    """The last is the one that is timed."""
+    weights = constant_weights(loops, shapes) if has_constant_weights else None
+    if loops.quantization:
+        cases = quantized_cases(loops, shapes, reference, weights)
+    else:
+        cases = [make(loops, shapes, reference, weights) for make in (exact_case, random_case)]
+    return cases if weights is None else [replace(case, inputs=case.inputs[:1] + case.inputs[2:]) for case in cases]
+
+
+def constant_weights(loops: Loops, shapes: Shapes) -> Array:
+    """Returns weights that suit both cases: any bytes, or else those of the exact case, brought below 1 if floats."""
+    if loops.rhs.dtype.bits == 8:
+        return random_bytes(np.random.default_rng(3), shapes[1], is_signed=True)
+    _, weights, _, largest = _exact_operands(loops, shapes)
+    return (weights / _weight_divisor(loops, largest)).astype(loops.rhs.dtype.numpy)
+
+
+def _weight_divisor(loops: Loops, largest: int) -> int:
+    return 1 << (largest - 1).bit_length() if loops.rhs.dtype.is_float else 1
+
+
+def exact_case(loops: Loops, shapes: Shapes, reference: Reference, weights: Array | None = None) -> Case:
     """Integers so small, and so few, that no order of summation can round. The answer must match bit for bit."""
+    lhs, rhs, bias, largest = _exact_operands(loops, shapes)
+    if weights is not None:
+        lhs, rhs = lhs.astype(np.int32) * _weight_divisor(loops, largest), weights
+    return _case("exact integers", loops, lhs, rhs, bias, reference, rounding=0.0)
+
+
+def _exact_operands(loops: Loops, shapes: Shapes) -> tuple[Array, Array, Array | None, int]:
+    """Returns the two operands, the bias, and the largest size of an operand's element."""
     rng = np.random.default_rng(1)
     limit = 2**loops.result.dtype.precision_bits - 1
     if loops.windowed:
@@ -49,7 +76,7 @@ def exact_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
         array, operand = (lhs, loops.lhs) if thin_lhs else (rhs, loops.rhs)
         array *= _kept_terms(loops, operand, terms, rng).reshape(array.shape)
     bias = integers((loops.bias.type.elements,), largest_bias) if loops.bias else None
-    return _case("exact integers", loops, lhs, rhs, bias, reference, rounding=0.0)
+    return lhs, rhs, bias, largest
 
 
 def _kept_terms(loops: Loops, operand: Operand, terms: int, rng: np.random.Generator) -> Array:
@@ -60,7 +87,7 @@ def _kept_terms(loops: Loops, operand: Operand, terms: int, rng: np.random.Gener
     return position % loops.depth < terms
 
 
-def random_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
+def random_case(loops: Loops, shapes: Shapes, reference: Reference, weights: Array | None = None) -> Case:
     """Reals in [-1, 1), within a bound from the accumulator's type and the sum's length; or large integers, exactly."""
     rng = np.random.default_rng(2)
     dtype = loops.lhs.dtype
@@ -71,7 +98,7 @@ def random_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
         high = 2**dtype.precision_bits if dtype.size_bytes == 1 else max(2, math.isqrt(2**30 // loops.depth))
         return rng.integers(-high, high, shape, dtype.numpy)
 
-    lhs, rhs = values(shapes[0]), values(shapes[1])
+    lhs, rhs = values(shapes[0]), values(shapes[1]) if weights is None else weights
     bias = values((loops.bias.type.elements,)) if loops.bias else None
     rounding = ROUNDING_MARGIN * loops.result.dtype.roundoff * math.sqrt(loops.depth)
     return _case("random values", loops, lhs, rhs, bias, reference, rounding)

@@ -6,7 +6,6 @@ from typing import ClassVar
 from tilegauge.core.cases import Array, Case, Expected, Peer
 from tilegauge.frontends.ops.generated import Generated, described, required
 from tilegauge.ir.loops import Axis, Loops, Operand
-from tilegauge.ir.types import DTYPES
 
 # Of the loops, and of the axes of the image, the filters and the result.
 _ORDERS = {"nchw": ("bgfhwcyx", "bgchw", "gfcyx", "bgfhw"), "nhwc": ("bhwgfyxc", "bhwgc", "yxcgf", "bhwgf")}
@@ -89,9 +88,9 @@ class Conv2d(Generated):
             "h": Axis(self.in_h, (("h", self.stride_h), ("y", self.dilation_h)), self.pad_h),
             "w": Axis(self.in_w, (("w", self.stride_w), ("x", self.dilation_w)), self.pad_w),
         }
-        dtype = DTYPES[self.dtype]
+        dtype = self.operand_dtype
         lhs = Operand(dtype, tuple(windows.get(loop) or Axis(sizes[loop], ((loop, 1),)) for loop in image))
-        rhs, total = Operand.over(dtype, sizes, filters), Operand.over(DTYPES[self.result_dtype], sizes, result)
+        rhs, total = Operand.over(dtype, sizes, filters), Operand.over(self.sum_dtype, sizes, result)
         loops = Loops({loop: sizes[loop] for loop in order}, lhs, rhs, total)
         return loops, tuple(loop for loop in "gf" if loop not in absent)
 
@@ -125,21 +124,24 @@ class Conv2d(Generated):
         return result.transpose(0, 3, 1, 2) if self.layout == "nchw" else result
 
     def _peer(self, case: Case) -> Peer:
-        """ONNX Runtime gets its own layout, NCHW, with the transposes left out of its time."""
+        """ONNX Runtime gets its own layout, with the transposes left out of its time: NCHW, or NHWC for bytes."""
         import numpy as np
 
-        from tilegauge.frontends.ops.onnx_peer import onnx_peer
+        from tilegauge.frontends.ops.onnx_peer import integer_peer, onnx_peer
 
         assert case.expected
-        image, filters, *bias = case.inputs
-        expected = case.expected[0]
+        (image, filters, *vectors), (expected,) = case.inputs, case.expected
+        layout = "nchw" if self.dtype == "f32" else "nhwc"
+        order = [self.layout.index(axis) for axis in layout]
+        tolerance = np.broadcast_to(expected.tolerance, expected.values.shape)
+        image, expected = image.transpose(order), Expected(expected.values.transpose(order), tolerance.transpose(order))
         if self.layout == "nhwc":
-            image, filters = image.transpose(0, 3, 1, 2), filters.transpose(3, 2, 0, 1)
-            values = np.transpose(expected.values, (0, 3, 1, 2))
-            expected = Expected(
-                values, np.broadcast_to(expected.tolerance, expected.values.shape).transpose(0, 3, 1, 2)
-            )
+            filters = filters.transpose(3, 2, 0, 1)
         steps = {"strides": [self.stride_h, self.stride_w], "dilations": [self.dilation_h, self.dilation_w]}
         attributes = {**steps, "pads": [self.pad_h, self.pad_w] * 2, "group": self.groups}
-        inputs = (image, filters, *(vector.reshape(-1, 1, 1) for vector in bias))
+        if self.dtype != "f32":
+            return integer_peer(
+                "Conv", attributes, self.loops(), Case(case.name, (image, filters, *vectors), (expected,))
+            )
+        inputs = (image, filters, *(vector.reshape(-1, 1, 1) for vector in vectors))
         return onnx_peer("Conv", attributes, self.steps, Case(case.name, inputs, (expected,)))

@@ -21,6 +21,7 @@ _SPELLINGS = {
     **dict.fromkeys(("float16", "fp16", "half"), "f16"),
     **dict.fromkeys(("bfloat16", "bfp16"), "bf16"),
     **dict.fromkeys(("int8", "s8"), "i8"),
+    **dict.fromkeys(("uint8", "ui8"), "u8"),
     **dict.fromkeys(("int32", "s32"), "i32"),
 }
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type ASCII

@@ -7,7 +7,6 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.frontends.ops.generated import Generated, described, required
 from tilegauge.ir.emit import indexing_map
 from tilegauge.ir.loops import Loops, Operand
-from tilegauge.ir.types import DTYPES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +30,9 @@ class Matmul(Generated):
     def _loops(self) -> tuple[Loops, tuple[str, ...]]:
         batch = "b" if self.batch > 1 else ""
         extents = {**dict.fromkeys(batch, self.batch), "m": self.m, "n": self.n, "k": self.k}
-        lhs = Operand.over(DTYPES[self.dtype], extents, batch + ("km" if self.trans_a else "mk"))
-        rhs = Operand.over(DTYPES[self.dtype], extents, batch + ("nk" if self.trans_b else "kn"))
-        return Loops(extents, lhs, rhs, Operand.over(DTYPES[self.result_dtype], extents, batch + "mn")), ("n",)
+        lhs = Operand.over(self.operand_dtype, extents, batch + ("km" if self.trans_a else "mk"))
+        rhs = Operand.over(self.operand_dtype, extents, batch + ("nk" if self.trans_b else "kn"))
+        return Loops(extents, lhs, rhs, Operand.over(self.sum_dtype, extents, batch + "mn")), ("n",)
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         loops = self.loops()
@@ -57,10 +56,12 @@ class Matmul(Generated):
         return bool(self.steps)
 
     def _peer(self, case: Case) -> Peer:
-        if not self.peer_needs_onnx:
+        if self.dtype == "f32" and not self.peer_needs_onnx:
             return Peer("numpy", case, transposed=(bool(self.trans_a), bool(self.trans_b)))
-        from tilegauge.frontends.ops.onnx_peer import onnx_peer
+        from tilegauge.frontends.ops.onnx_peer import integer_peer, onnx_peer
 
         lhs, rhs, *bias = case.inputs
         inputs = (lhs.mT if self.trans_a else lhs, rhs.mT if self.trans_b else rhs, *bias)
+        if self.dtype != "f32":
+            return integer_peer("MatMul", {}, self.loops(), replace(case, inputs=inputs))
         return onnx_peer("MatMul", {}, self.steps, replace(case, inputs=inputs))

@@ -13,7 +13,8 @@ from tilegauge.report.charts import Chart
 from tilegauge.report.view import Figure, Table, Values, View, table_of
 
 _SIZES = ("m", "n", "k", "batch", "in_h", "in_w", "in_c", "out_c", "kernel_h", "kernel_w", "groups")
-_VARIANTS = ("op", "dtype", "result_dtype", "epilogue", "layout", "trans_a", "trans_b", "stride_h", "dilation_h")
+_VARIANTS = ["op", "dtype", "result_dtype", "epilogue", "layout", "trans_a", "trans_b", "stride_h", "dilation_h"]
+_VARIANTS += ["zero_point", "weight_zero_point", "constant_weights"]
 _MOST_SERIES = 8
 
 
@@ -44,6 +45,8 @@ def _row_notes(row: TuneRow) -> Iterator[str]:
     is_tuned_kernel = "trials" in row and "rewrites" not in row
     if is_tuned_kernel and row.get("config") == "default" and row["status"] not in FAILED:
         yield f"{name}: nothing was clearly faster than IREE's default, so that is the winner"
+    if row["status"] == "ok" and "rewrites" not in row and row.get("error_kind") == "norm":
+        yield f"{name} ({row.get('config', 'default')}): off by {row['error']:.2%} in the norm"
     if row.get("stopped"):
         yield f"{name}: {row['stopped']}"
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 from tilegauge.core.units import format_bytes, format_ns, format_rate, plural
 from tilegauge.measure.stats import quantile
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.schema import DispatchRow, ProfileRow, time_ns
+from tilegauge.records.schema import DispatchRow, Error, ProfileRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
@@ -27,11 +27,16 @@ def _memory_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
         yield "  device", f"peak {format_bytes(peak)}"
 
 
+def error_note(row: Error) -> str:
+    """Returns the error that was measured and its bound, in brackets; nothing where the answer had to be exact."""
+    if not row.get("error_bound"):
+        return ""
+    form = "{:.2%} in the norm" if row["error_kind"] == "norm" else "{:.2g}"
+    return f" (off by {form.format(row['error'])}; {form.format(row['error_bound'])} allowed)"
+
+
 def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
-    checked = f"agrees with {row['checked_against']}" if row["status"] == "ok" else row["reason"]
-    if row["status"] == "ok" and row.get("error_bound"):
-        form = "{:.2%} in the norm" if row["error_kind"] == "norm" else "{:.2g}"
-        checked += f" (off by {form.format(row['error'])}; {form.format(row['error_bound'])} allowed)"
+    checked = f"agrees with {row['checked_against']}{error_note(row)}" if row["status"] == "ok" else row["reason"]
     yield "Answers", f"{row['status']}: {checked}"
     if row.get("inputs") == "made up":
         yield "Inputs", "made up from the signature; --case or --input gives real ones"
@@ -73,7 +78,8 @@ def _dispatch_notes(row: ProfileRow, most: int) -> Iterator[str]:
     yield f"{total}; {traced:.1%} of that is traced to the source." if traced else f"{total}."
     if roofs := row.get("roofs"):
         gflops, cache, memory = map(format_rate, (roofs["gflops"], roofs["cache_gbps"], roofs["memory_gbps"]))
-        yield f"Roofs: {gflops} GFLOP/s in f32; {cache} GB/s from cache, {memory} from memory."
+        integers = f" and {format_rate(roofs['integer_gops'])} in int8" if "integer_gops" in roofs else ""
+        yield f"Roofs: {gflops} GFLOP/s in f32{integers}; {cache} GB/s from cache, {memory} from memory."
 
 
 def dispatch_table(row: ProfileRow, most: int) -> Table:
@@ -170,5 +176,7 @@ def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
         bandwidths = {"memory": roofs["memory_gbps"], "cache": roofs["cache_gbps"]}
         slopes = {f"{where} {format_rate(gbps)} GB/s": gbps for where, gbps in bandwidths.items()}
         caption = f"Dots are kernels, sized by their share. The roof is {format_rate(roofs['gflops'])} GFLOP/s."
-        yield draw.roofline(caption, row["kernels"], roofs["gflops"], slopes)
+        if "integer_gops" in roofs:
+            caption += f" The one drawn is that for integers, {format_rate(roofs['integer_gops'])}."
+        yield draw.roofline(caption, row["kernels"], roofs.get("integer_gops", roofs["gflops"]), slopes)
     yield from (_latency(row), _calls(row), _memory(row))

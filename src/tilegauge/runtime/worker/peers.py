@@ -46,7 +46,7 @@ def onnx_op(session: Any, arrays: list[Any]) -> Call:
     (output,) = session.run(None, {"input": arrays[0]})
     binding = session.io_binding()
     binding.bind_cpu_input("input", arrays[0])
-    binding.bind_output("output", "cpu", 0, np.float32, output.shape, output.ctypes.data)
+    binding.bind_output("output", "cpu", 0, output.dtype, output.shape, output.ctypes.data)
 
     def run(keep_alive: Any = arrays) -> Any:
         session.run_with_iobinding(binding)

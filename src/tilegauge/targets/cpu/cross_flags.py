@@ -14,7 +14,12 @@ _X86_LEVELS = {
     "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
 }
 # Linux's name, and LLVM's.
-_X86_FEATURES = {"avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16", "avx512_fp16": "avx512fp16"}
+_X86_FEATURES = {
+    "avx512_vnni": "avx512vnni",
+    "avx_vnni": "avxvnni",
+    "avx512_bf16": "avx512bf16",
+    "avx512_fp16": "avx512fp16",
+}
 _ARM_FEATURES = {"asimdhp": "fullfp16", "asimdfhm": "fp16fml", "asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 # Arm's own cores, by part number. The name orders instructions to suit the core.
 _CORTEX = {0xD03: 53, 0xD04: 35, 0xD05: 55, 0xD07: 57, 0xD08: 72, 0xD09: 73, 0xD0A: 75, 0xD0B: 76, 0xD0D: 77, 0xD41: 78}

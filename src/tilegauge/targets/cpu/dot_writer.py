@@ -50,7 +50,8 @@ class DotWriter:
                 code.piece(row, self._rows, config.vector_rows, partial(self._sum_rows, row))
         with code.loop(group.first_column, group.end_column, config.vector_columns) as column:
             code.piece(column, self._columns, config.vector_columns, partial(self._panel, column))
-        return fn.dispatch(f"{instruction.name}_{contraction.spelling}", code, operands, contraction.match.flops)[0]
+        name, flops = f"{instruction.name}_{contraction.spelling}", contraction.match.flops
+        return fn.dispatch(name, code, operands, flops, is_integer=self._sums.dtype == I32)[0]
 
     def _row_sum_at(self, row: Index) -> Index:
         return self._code.workgroup * self._config.workgroup_rows + (row - self._group.first_row)

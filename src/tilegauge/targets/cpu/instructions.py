@@ -54,22 +54,24 @@ def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
         if _VPMADDWD[size][0] in has:
             write = partial(_then_adding, f"x86.{_VPMADDWD[size][1]}")
             return DotInstruction("vpmaddwd", I16, I16, 2, write, spare_registers=1, cost=1.2)
-    if _is_neon(cpu) and "i8mm" in has:
+    if cpu.is_neon and "i8mm" in has:
         name, tall = ("smmla", I8) if is_signed else ("usmmla", U8)
         return DotInstruction(name, tall, I8, 8, partial(_accumulating, f"aarch64.neon.{name}"), rows=2)
-    if _is_neon(cpu) and "dotprod" in has:
+    if cpu.is_neon and "dotprod" in has:
         return DotInstruction("sdot", I8, I8, 4, partial(_accumulating, "aarch64.neon.sdot"))
     return _PORTABLE
 
 
+def byte_speed(cpu: Cpu) -> float:
+    """Returns how many products of bytes the CPU can add up in the time of one in f32."""
+    instruction = byte_instruction(cpu, is_signed=False)
+    return instruction.group / instruction.cost
+
+
 def bf16_instruction(cpu: Cpu) -> DotInstruction | None:
-    if "avx512bf16" in cpu.features and cpu.vector_bytes in (16, 32, 64):
-        intrinsic = f"x86.avx512bf16.dpbf16ps.{8 * cpu.vector_bytes}"
-        return DotInstruction("vdpbf16ps", BF16, BF16, 2, partial(_accumulating, intrinsic))
-    if _is_neon(cpu) and "bf16" in cpu.features:
-        return DotInstruction("bfmmla", BF16, BF16, 4, partial(_accumulating, "aarch64.neon.bfmmla"), rows=2)
-    return None
-
-
-def _is_neon(cpu: Cpu) -> bool:
-    return cpu.triple.startswith(("aarch64", "arm64")) and cpu.vector_bytes == 16
+    if not cpu.multiplies_bf16:
+        return None
+    if cpu.is_neon:
+        return DotInstruction("bfmmla", BF16, BF16, 4, partial(_accumulating, "aarch64.neon.bfmmla"), rows=2, cost=1.5)
+    intrinsic = f"x86.avx512bf16.dpbf16ps.{8 * cpu.vector_bytes}"
+    return DotInstruction("vdpbf16ps", BF16, BF16, 2, partial(_accumulating, intrinsic))

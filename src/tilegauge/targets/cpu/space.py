@@ -4,6 +4,7 @@ from functools import cached_property, partial
 
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.rewrites import REWRITE_FLAG, Swap
+from tilegauge.ir.contraction import main_function
 from tilegauge.ir.emit import Function
 from tilegauge.ir.match import Match
 from tilegauge.ir.matching import find_matches
@@ -16,7 +17,7 @@ from tilegauge.targets.cpu.rewrites import REWRITES
 from tilegauge.targets.cpu.schedules import schedules_of
 from tilegauge.targets.cpu.stock import KERNEL_STOCK, model_stock, with_stock_flags
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.targets.plans import PlanSpace
+from tilegauge.targets.plans import REWRITTEN, PlanSpace
 from tilegauge.targets.space import Knobs, mixed
 
 _REPEAT_PENALTY = 0.12
@@ -91,8 +92,9 @@ class CpuSpace:
         if config.form in KERNEL_STOCK:
             flags = with_stock_flags(self._cpu, KERNEL_STOCK[config.form])
             return Build(program.source, flags, function=program.function, launches=program.launches)
-        source = self._match.write(Function(program.arguments), config, program.results[0])
-        return Build(source, self._cpu.flags, launches=program.launches)
+        source = self._match.write(main_function(program.arguments, program.weights), config, program.results[0])
+        flags = with_stock_flags(self._cpu, [REWRITTEN] if program.weights else [])
+        return Build(source, flags, launches=program.launches)
 
 
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:

@@ -15,7 +15,7 @@ FLAGS = {
     "ukernels": ("--iree-llvmcpu-enable-ukernels=all",),
     "im2col": ("--iree-global-opt-use-im2col-for-convs",),
     "channels_last": (f"--iree-preprocessing-pass-pipeline=builtin.module({_TO_CHANNELS_LAST})",),
-    # Winograd's filters are larger than those that they are made from, and would be made anew in each call.
+    # Packed weights can be larger than those that they are made from, and would be made anew in each call.
     "rewritten": ("--iree-opt-const-expr-max-size-increase-threshold=1073741824",),
 }
 KERNEL_STOCK = {"_".join(names): names for names in (["default"], ["data_tiling"], ["o3", "data_tiling", "im2col"])}

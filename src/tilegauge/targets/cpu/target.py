@@ -37,6 +37,17 @@ class Cpu(Target):
         """The number of vector registers."""
         return 16 if self.triple.startswith("x86") and "avx512f" not in self.features else 32
 
+    @property
+    def is_neon(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64")) and self.vector_bytes == 16
+
+    @property
+    def multiplies_bf16(self) -> bool:
+        return "bf16" in self.features if self.is_neon else "avx512bf16" in self.features
+
+    def with_bf16(self) -> Self | None:
+        return replace(self, allows_bf16=True) if self.multiplies_bf16 else None
+
     def with_cross_flags(self) -> Self:
         """Returns the CPU with flags that say what `host` stood for where it was detected."""
         # A virtual machine may hide features that the name implies.

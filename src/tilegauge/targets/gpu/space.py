@@ -74,7 +74,7 @@ class GpuSpace(DefaultSpace):
 
     @cached_property
     def families(self) -> list[GpuConfig]:
-        if not self._program.loops:
+        if not self._program.loops or self._program.loops.quantization or self._program.weights:
             return []
         plain = self._product(GpuConfig("simt"))
         if not (plain.parallel and plain.reductions):

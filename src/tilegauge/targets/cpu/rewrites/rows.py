@@ -1,4 +1,4 @@
-"""A softmax, a norm or a row's maximum in one dispatch: a pass along the row for each reduction, and one more for the result."""
+"""A softmax, a norm or a row's extreme in one dispatch: a pass along the row for each reduction, then the result."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,0 +1,128 @@
+"""Inputs for one match, on which no sum rounds, whatever its order, and its epilogue is neither flat nor clipped."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from tilegauge.core.cases import Array, Case
+from tilegauge.core.digest import digest
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.tolerance import Tolerance
+from tilegauge.ir.epilogue import Input, Step, is_continuous, is_costly
+from tilegauge.ir.match import ROWS, Match
+from tilegauge.ir.program import Program
+from tilegauge.ir.types import F32, TensorType
+from tilegauge.records.schema import ProblemFields
+
+_LARGEST = 4  # of the integers that an f32 operand holds; coarser types get -1, 0 and 1
+_TYPICAL_BITS = 5  # of a sum that has been scaled for a byte
+_MULTIPLIER_BITS = 30  # of a scale in fixed point
+_FEW_STEPS = 3e-3  # of the norm of bytes of which a few have been rounded the other way
+_CASTS = ("arith.ext", "arith.trunc", "arith.sitofp", "arith.uitofp", "arith.fptosi")
+
+
+def exact_scenario(match: Match) -> Scenario:
+    steps = [step for step in match.epilogue if isinstance(step, Step)]
+    makes_bytes = any(step.dtype.bits == 8 and step.operands for step in steps)
+    roundoff = max(value.dtype.roundoff for value in (match.loops.result, *match.epilogue))
+    roundings = len(match.epilogue) + (match.loops.lhs.type.shape[-1] if match.op == ROWS else 0)
+    norm = _FEW_STEPS if not all(map(is_continuous, steps)) and _must_round(match) else 0.0
+    tolerance = Tolerance(
+        roundoff=roundoff, is_model=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
+    )
+    if match.is_encoded or makes_bytes:
+        cases = [_QuantizedCase(match, 3).case("small integers"), _QuantizedCase(match, 8).case("bytes of every size")]
+    else:
+        cases = [_plain_case(match, "small integers", False), _plain_case(match, "scaled integers", True)]
+    program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, match.flops)
+    facts: ProblemFields = {"checked_against": "default build", "inputs": "made up"}
+    return Scenario(program, digest(match.source), facts, cases.copy, tolerance=tolerance)
+
+
+def _must_round(match: Match) -> bool:
+    """Says whether right builds differ in the last place on any inputs, as they do where a scale is no argument."""
+    scales = [operand.encoding.scale for operand in (match.lhs, match.rhs) if operand and operand.encoding]
+    has_literal_scale = any(scale and isinstance(match.epilogue[scale - 1], Step) for scale in scales)
+    return match.op == ROWS or is_costly(match.epilogue) or has_literal_scale
+
+
+def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
+    """With `is_scaled`, a power of two brings the sums near 1, where an epilogue such as a sigmoid is not flat."""
+    rng, arrays = np.random.default_rng(is_scaled), list[Array]()
+    operands = {match.lhs.argument, match.rhs.argument if match.rhs else None}
+    largest = _LARGEST if match.loops.result.dtype.roundoff <= F32.roundoff else 1
+    for at, type in enumerate(match.arguments):
+        if type.dtype.bits == 1:
+            values: Array = rng.integers(0, 2, type.shape)
+        elif not type.dtype.is_float:
+            # The scaled case has the largest sums that bytes can give, which shows one that saturates.
+            values = rng.integers(64 if is_scaled else -128, 128, type.shape) | (0 if at in operands else 1)
+        elif is_scaled and match.op == ROWS and at in operands:
+            values = rng.standard_normal(type.shape, np.float32)  # the extremes of long rows of integers are all alike
+        else:
+            values = rng.integers(-largest, largest + 1, type.shape, np.int8).astype(np.float32)
+            if is_scaled and at not in operands:
+                values = (1 + np.abs(values)) / 4  # such as a variance, or a divisor
+            elif is_scaled and at == match.lhs.argument and match.rhs:
+                values /= 2 ** round(math.log2(largest * math.sqrt(match.loops.depth)))
+        arrays.append(np.asarray(values).astype(type.dtype.numpy))
+    return Case(name, tuple(arrays), None)
+
+
+class _QuantizedCase:
+    """Operands of so many `bits` lie around their zero points. Scales are powers of two; the first fits the sums."""
+
+    def __init__(self, match: Match, bits: int) -> None:
+        self._match, self._rng = match, np.random.default_rng(bits)
+        self._half = 2 ** (bits - 1) if match.lhs.dtype.bits == 8 else _LARGEST
+        typical = self._half / math.sqrt(3)
+        typical = typical**2 * math.sqrt(match.loops.depth) if match.rhs else typical
+        self._excess_bits = round(math.log2(typical)) - _TYPICAL_BITS
+        self._scales = 0
+
+    def case(self, name: str) -> Case:
+        match, values = self._match, dict[int, Array]()
+        for operand in filter(None, (match.lhs, match.rhs)):
+            middle = 128 if operand.encoding and not operand.encoding.is_signed else 0
+            values[operand.argument] = self._around(middle, self._half, operand)
+            if operand.encoding and (zero_point := self._source(operand.encoding.zero_point)):
+                values[zero_point.argument] = self._around(middle, 1 + self._half // 16, zero_point) | 1
+        for step in match.epilogue:
+            if isinstance(step, Input) and step.argument not in values:
+                values[step.argument] = self._parameter(step, match.arguments[step.argument])
+        arrays = (np.asarray(values[at]).astype(type.dtype.numpy) for at, type in enumerate(match.arguments))
+        return Case(name, tuple(arrays), None)
+
+    def _around(self, middle: int, half: int, operand: Input) -> Array:
+        return self._rng.integers(middle - half, middle + half, self._match.arguments[operand.argument].shape, np.int16)
+
+    def _source(self, position: int) -> Input | None:
+        """Returns the input that the epilogue's value is, but for its type."""
+        step = self._match.epilogue[position - 1] if position else None
+        if isinstance(step, Step):
+            return self._source(step.operands[0]) if step.name.startswith(_CASTS) else None
+        return step
+
+    def _is_operand(self, input: Input, ops: Collection[str], sides: Collection[int] = (0, 1)) -> bool:
+        steps = [step for step in self._match.epilogue if isinstance(step, Step) and step.name in ops]
+        return any(self._source(step.operands[side]) is input for step in steps for side in sides)
+
+    def _parameter(self, input: Input, type: TensorType) -> Array:
+        rng, match = self._rng, self._match
+        if self._is_operand(input, ("arith.shli", "arith.shrsi", "arith.shrui"), sides=[1]):
+            return _MULTIPLIER_BITS + self._excess_bits + rng.integers(0, 2, type.shape)
+        if type.dtype.bits == 32 and self._is_operand(input, ["arith.muli"]):
+            return rng.integers(2**_MULTIPLIER_BITS, 2 ** (_MULTIPLIER_BITS + 1), type.shape)
+        is_divisor = self._is_operand(input, ["arith.divf"], sides=[1])
+        is_pooling_scale = match.lhs.encoding and self._source(match.lhs.encoding.scale) is input
+        if type.dtype.is_float and (is_divisor or is_pooling_scale or self._is_operand(input, ["arith.mulf"])):
+            self._scales += 1
+            # Later ones take turns to halve and to double.
+            bits = -self._excess_bits if self._scales == 1 else self._scales % 2 * 2 - 1
+            powers = np.full(type.shape, bits) + rng.integers(0, 2, type.shape) * (type.elements > 1)
+            return np.asarray(np.exp2(-powers if is_divisor else powers))
+        if type.dtype.bits == 1:
+            return rng.integers(0, 2, type.shape)
+        is_residual = type.dtype.bits == 8 and type.elements == match.result_type.elements
+        return rng.integers(-8, 64, type.shape) if is_residual else rng.integers(1, 32, type.shape)
