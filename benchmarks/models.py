@@ -165,7 +165,8 @@ def main():
 
     print(
         "| Network | Tuned ms | ONNX Runtime ms | OpenVINO ms | Of ONNX Runtime's speed | Of OpenVINO's "
-        "| Our error, and ONNX Runtime's | Times the best stock flags | First build, of the tuned speed | Seconds of budget | Peak GB |\n"
+        "| Our error, and ONNX Runtime's | Times the best stock flags "
+        "| First build, of the tuned speed | Seconds of budget | Peak GB |\n"
         "|---|--:|--:|--:|--:|--:|--:|---|--:|--:|--:|"
     )
     for name in args.networks:

@@ -65,7 +65,7 @@ def photograph(rng):
 
 
 def quantized(name, source):
-    """By ONNX Runtime's static quantizer: QDQ, unsigned activations, and signed weights with a scale for each channel."""
+    """By ONNX Runtime's quantizer: static QDQ, unsigned activations, signed weights with a scale for each channel."""
     from onnxruntime import quantization
 
     class Images(quantization.CalibrationDataReader):

@@ -97,6 +97,19 @@ def test_sums_of_bytes_are_exact(name):
     assert faults(FOR_BYTES[name].settings(runs=True), problems, "int8", rng) == {}
 
 
+@pytest.mark.parametrize("name", ["avx512", "avx2"])
+def test_vpmaddubsw_is_exact_on_weights_that_would_saturate_it(name, monkeypatch):
+    rng = random.Random(name)
+    problems = [
+        Matmul(m=13, n=n, k=k, constant_weights=1, **quantization(rng)) for n, k in ((1, 4), (3, 400), (70, 64))
+    ]
+    problems += [Conv2d(in_h=7, in_c=12, out_c=21, kernel_h=3, pad_h=1, constant_weights=1, **quantization(rng))]
+    settings = FOR_BYTES[name].settings(runs=True)
+    assert faults(settings, problems, "int8_split", rng) == {}
+    monkeypatch.setattr("tilegauge.targets.cpu.split_panels._SAFE_SUM", 131)
+    assert faults(settings, [Matmul(m=13, n=70, k=400, dtype="u8", constant_weights=1)], "int8_split", rng)
+
+
 @pytest.mark.parametrize("name", FOR_BF16)
 def test_sums_of_small_integers_in_bf16_are_exact(name):
     rng = random.Random(name)
@@ -116,7 +129,7 @@ def test_depthwise_convolutions_of_bytes_are_exact():
 
 
 @pytest.mark.parametrize("name", [*FOR_BYTES, *FOR_BF16])
-def test_the_assembly_has_the_instruction_and_none_that_saturates(name):
+def test_the_assembly_has_the_instruction_and_for_unknown_weights_none_that_saturates(name):
     processor, dump = (FOR_BYTES | FOR_BF16)[name], f"--iree-hal-dump-executable-intermediates-to={Path.cwd()}"
     wanted, precision = processor.instructions.split(" "), "bf16" if name in FOR_BF16 else "f32"
     with open_session(processor.settings(runs=False, flags=[dump], precision=precision), runs=False) as session:

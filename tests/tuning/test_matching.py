@@ -1,5 +1,7 @@
 """A model's matches: each rewrite gives IREE's own answer, exactly, and touches only what it was made for."""
 
+import math
+
 import numpy as np
 import pytest
 from graphs import normal, onnx_answers, save_onnx
@@ -147,7 +149,7 @@ def test_a_rewrite_leaves_an_edited_op_alone(plans, build, edit):
 
 
 def test_a_softmax_and_a_norm_are_one_dispatch_each(plans, build):
-    """Rows of 37 and of 5 end in part of a vector. The last mean is spread down the columns, so IREE keeps it."""
+    """Rows of 37 and of 5 end in part of a vector. The last mean is spread down the columns, so it stands alone."""
     path = save_onnx(
         """g (float[6,37] x, float[2,3,5] y, float[8,8] z) => (float[6,37] a, float[2,3,5] b, float[8,8] c) {
             a = LayerNormalization(x, gain, shift)
@@ -159,10 +161,23 @@ def test_a_softmax_and_a_norm_are_one_dispatch_each(plans, build):
         shift=normal(37),
     )
     space, inputs = plans(path), [normal(6, 37), 30 * normal(2, 3, 5), normal(8, 8)]
-    assert layouts(space) == [{"rows"}] * 2
+    assert layouts(space) == [{"rows"}] * 3
     first = space.seeds()[0]
     for plan in (first, space.neighbours(first)[-1]):
         binary = build(space, plan)
-        assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1]
+        assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1, 1]
         for ours, theirs in zip(outputs(binary.path, inputs), onnx_answers(path, inputs), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("op", "reference", "bound"), [("exp", np.exp, 4e-7), ("erf", np.vectorize(math.erf), 5e-7)])
+def test_our_own_functions_are_close_over_their_whole_range(plans, build, op, reference, bound):
+    special = [0, 1e-20, -1e-20, 88.7, 88.8, 1e30, -1e30, np.inf, -np.inf, np.nan]
+    x = np.float32([*np.linspace(-86, 88, 4001), *np.linspace(-4.5, 4.5, 4001), *special])[:, None]
+    m = Module()
+    y = m.named("matmul", m.argument(list(x.shape)), m.argument([1, 1]), m.filled(list(x.shape)))
+    m.results.append(m.elementwise(f"%r = math.{op} %x0 : f32", y))
+    space = plans(m.write("function.mlir"))
+    (ours,) = outputs(build(space, space.seeds()[0]).path, [x, np.ones((1, 1), np.float32)])
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(ours, reference(x.astype(float)).astype(np.float32), rtol=bound)

@@ -3,12 +3,17 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from graphs import normal, save_onnx
 from kernels import sources
 
 from tilegauge import Mlir
 from tilegauge.ir.access import Access
 from tilegauge.ir.executable import Executable, Vector
+from tilegauge.ir.types import I32
+from tilegauge.targets.cpu.dot_kernel import DotKernel
+from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.finisher import Finisher
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.tuning.budget import Budget
@@ -78,6 +83,14 @@ def drop_a_sign(patch):
         return multiply_add(self, left, self.apply(f"math.abs{'f' if right.dtype.is_float else 'i'}", right), total)
 
     patch.setattr(Executable, "multiply_add", mutated)
+    group = DotKernel._group
+
+    def of_seven_bits(self, members, at):
+        elements = self.code.bitcast(group(self, members, at), self.panels.recoding.stored)
+        masked = self.code.apply("arith.andi", elements, self.code.constant("127", elements.lanes, elements.dtype))
+        return self.code.bitcast(masked, group(self, members, at).dtype)
+
+    patch.setattr(DotKernel, "_group", of_seven_bits)
 
 
 def drop_the_zero_point(patch):
@@ -99,6 +112,13 @@ def saturate_the_sums(patch):
         return self.apply(f"arith.{op}", multiply_add(self, left, right, total), ceiling)
 
     patch.setattr(Executable, "multiply_add", mutated)
+    step = DotKernel._step
+
+    def in_16_bits(self, *arguments):
+        totals = step(self, *arguments)
+        return [self.code.apply("arith.minsi", x, self.code.constant("32767", x.lanes, x.dtype)) for x in totals]
+
+    patch.setattr(DotKernel, "_step", in_16_bits)
 
 
 def swap_two_axes(patch):
@@ -130,6 +150,36 @@ def test_each_fault_is_caught_in_each_rewrite(session, name):
         path = model(name, seed % 2)
         if seed < 2:
             assert set(faults_of_each_rewrite(session, path).values()) == {""}
+        with pytest.MonkeyPatch.context() as patch:
+            mutation(patch)
+            faults = faults_of_each_rewrite(session, path)
+        assert faults and all(fault.startswith("wrong: alone") for fault in faults.values()), (mutation, faults)
+
+
+def forget_the_column_sums(patch):
+    patch.setattr(DotPanels, "column_sums", lambda _, code, panel, first, lanes: code.zeros(lanes, I32))
+
+
+def forget_the_row_sums(patch):
+    patch.setattr("tilegauge.targets.cpu.dot_writer.needs_row_sums", lambda _: False)
+
+
+def pad_with_zeros(patch):
+    """The byte that stands for zero is the zero point."""
+    start = MatchSpace.__init__
+    patch.setattr(MatchSpace, "__init__", lambda self, cpu, match: start(self, cpu, replace(match, outside="0")))
+
+
+def test_each_fault_is_caught_behind_a_requantization(session):
+    text = """g (uint8[1,12,9,9] x) => (uint8[1,21,9,9] y) {
+        y = QLinearConv<pads=[1,1,1,1]>(x, scale, zero, filters, scales, some, coarse, zero)
+    }"""
+    constants = {"scale": np.float32(0.02), "scales": abs(normal(21)) / 100, "coarse": np.float32(0.3)}
+    filters = (normal(21, 12, 3, 3) * 20).astype(np.int8)
+    path = save_onnx(text, **constants, filters=filters, zero=np.uint8(120), some=np.int8(3))
+    assert set(faults_of_each_rewrite(session, path).values()) == {""}
+    mutations = [skip_an_edge_tile, drop_a_sign, saturate_the_sums, forget_the_column_sums, forget_the_row_sums]
+    for mutation in [*mutations, pad_with_zeros]:
         with pytest.MonkeyPatch.context() as patch:
             mutation(patch)
             faults = faults_of_each_rewrite(session, path)

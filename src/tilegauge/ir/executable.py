@@ -174,6 +174,16 @@ class Executable:
             return int(_FOLDED[op](left, right))
         return Counter(self.pure(f"arith.{op} {self._name(left)}, {self._name(right)} : index"), self)
 
+    def as_index(self, vector: Vector) -> Index:
+        """Returns the first lane of a vector of integers."""
+        lane = self.pure(f"vector.extract {vector.name}[0] : {vector.dtype} from {vector.type}")
+        return Counter(self.pure(f"arith.index_castui {lane} : {vector.dtype} to index"), self)
+
+    def as_vector(self, index: Index) -> Vector:
+        """Returns one lane of i32."""
+        number = self.pure(f"arith.index_castui {self._name(index)} : index to i32")
+        return Vector(self.pure(f"vector.broadcast {number} : i32 to vector<1xi32>"), 1, I32)
+
     def least(self, left: Index, right: Index) -> Index:
         return self.index("minui", left, right)
 

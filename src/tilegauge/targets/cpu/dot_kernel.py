@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilegauge.ir.executable import Buffer, Executable, Index, Vector
@@ -31,7 +31,15 @@ class DotKernel:
         code, instruction = self.code, self.panels.instruction
         filled = [*rows, *[rows[-1]] * (-len(rows) % instruction.rows)]
         zeros = code.zeros(self.panels.lanes, F32 if instruction.wide.is_float else I32)
-        sums = self._loop(0, filled, 0, first_step, [zeros] * len(filled) * self.vectors)
+        sums = list(self._loop(0, filled, 0, first_step, [zeros] * len(filled) * self.vectors))
+
+        def one_more(tall: Index, wide: Index, sums: Sums) -> Sums:
+            return replace(self, vectors=1)._step([row + tall for row in filled], wide, 0, instruction.group, sums)
+
+        if self.panel is not None:
+            for vector in range(self.vectors):
+                own = slice(vector, None, self.vectors)
+                sums[own] = self.panels.add_remainders(code, self.panel, vector, sums[own], one_more)
         if instruction.rows == 1:
             return [list(sums[row * self.vectors :][: self.vectors]) for row in range(len(rows))]
         halves = ([0, 1, 4, 5], [2, 3, 6, 7])  # of two squares side by side

@@ -1,9 +1,10 @@
 """The wide operand as a dot-product instruction reads it: each column's elements in groups, side by side."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TypeAlias
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index, Vector, offset
@@ -11,8 +12,11 @@ from tilegauge.ir.types import I32, TensorType
 from tilegauge.targets.cpu.contraction import Contraction
 from tilegauge.targets.cpu.copies import in_vectors
 from tilegauge.targets.cpu.instructions import DotInstruction
-from tilegauge.targets.cpu.microkernel import Level
+from tilegauge.targets.cpu.microkernel import Level, Sums
 from tilegauge.targets.cpu.recoding import Recoding
+
+# One step of a micro-kernel on one vector. It takes the places in the tall rows and in the panel, and the sums.
+Step: TypeAlias = Callable[[Index, Index, Sums], Sums]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class DotPanels:
         return math.prod(level.extent for level in self.levels[:-1])
 
     @property
+    def steps(self) -> int:
+        return self.runs * self.groups
+
+    @property
     def row_length(self) -> int:
         return self.width * self.instruction.group
 
@@ -56,8 +64,13 @@ class DotPanels:
         return 0 if self.instruction.wide.is_float else I32.bits // self.instruction.wide.bits
 
     @property
+    def used_length(self) -> int:
+        """The elements that every tile reads."""
+        return self.steps * self.row_length + self.width * self._sum_length
+
+    @property
     def length(self) -> int:
-        return self.runs * self.groups * self.row_length + self.width * self._sum_length
+        return self.used_length
 
     @property
     def count(self) -> int:
@@ -69,7 +82,7 @@ class DotPanels:
 
     def column_sums(self, code: Executable, panel: Index, first: Index, lanes: int) -> Vector:
         """Reads the sums of the panel's columns from `first` on. The panels are the dispatch's second operand."""
-        at = panel + self.runs * self.groups * self.row_length + first * self._sum_length
+        at = panel + self.steps * self.row_length + first * self._sum_length
         return code.bitcast(code.load(code.inputs[1], at, lanes * self._sum_length), I32)
 
     def pack(self, fn: Function, operand: Value) -> Value:
@@ -82,7 +95,8 @@ class DotPanels:
         source = offset(access, contraction.batch, code.workgroup // self.count) + first * stride + access.offset
 
         def panel(columns: int) -> None:
-            if columns < self.width:
+            if columns < self.width or self.length > self.used_length:
+                # The module's bytes must not depend on what the compiler's memory held.
                 clear = partial(code.store, code.zeros(self.lanes, result.dtype), code.outputs[0])
                 in_vectors(code, self.length, self.lanes, lambda at, n: clear(code.workgroup * self.length + at, n))
             # Constants are packed once, so for them the shortest code is best.
@@ -90,7 +104,15 @@ class DotPanels:
             in_vectors(code, columns, lanes, partial(self._pack_columns, code, source, lanes))
 
         code.piece(first, columns, self.width, panel)
+        self.complete(code)
         return fn.dispatch(f"panels_{depth}x{columns}", code, [operand])[0]
+
+    def complete(self, code: Executable) -> None:
+        """Writes what is left to do once a workgroup has packed its panel."""
+
+    def add_remainders(self, code: Executable, panel: Index, vector: int, sums: Sums, step: Step) -> Sums:
+        """Adds what the panel's rows leave out to a tile's sums for one vector of its columns."""
+        return sums
 
     def _pack_columns(self, code: Executable, source: Index, lanes: int, column: Index, count: int) -> None:
         contraction, access, size = self.contraction, self.contraction.wide.access, self.instruction.group
@@ -114,7 +136,7 @@ class DotPanels:
 
         (sums,) = code.fold((0, self.runs, 1), [code.zeros(lanes, I32)], pack_run)
         if self._sum_length:
-            at = panel + self.runs * self.groups * self.row_length + column * self._sum_length
+            at = panel + self.steps * self.row_length + column * self._sum_length
             code.store(code.bitcast(sums, self.recoding.stored), code.outputs[0], at, count * self._sum_length)
 
 

@@ -63,11 +63,11 @@ class DotWriter:
 
     def _panel(self, column: Index, columns: int) -> None:
         code, config, group, panels = self._code, self._config, self._group, self._panels
-        start, steps = panels.start(group.batch, column), panels.runs * panels.groups
+        start, steps = panels.start(group.batch, column), panels.steps
         prefetch = None
         if config.prefetch:
             tiles = math.ceil(config.workgroup_rows / config.vector_rows)
-            prefetch = Prefetch(code.inputs[1], start + panels.length, 1, panels.length, 0, tiles * steps)
+            prefetch = Prefetch(code.inputs[1], start + panels.length, 1, panels.used_length, 0, tiles * steps)
         kernel = DotKernel(
             code, panels, config.unroll, code.inputs[0], start, math.ceil(columns / panels.lanes), prefetch
         )

@@ -1,6 +1,6 @@
 """The instructions that multiply narrow numbers, and add several products to each lane of wide sums at once.
 
-None of them saturates. AVX2's `vpmaddubsw` would, so bytes are widened to 16 bits there.
+Only `vpmaddubsw` can saturate, and it needs `SplitPanels`.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,11 @@ def _then_adding(intrinsic: str, code: Executable, tall: Vector, wide: Vector, s
     return code.apply("arith.addi", code.intrinsic(intrinsic, sums, tall, wide), sums)
 
 
+def _in_pairs(intrinsics: tuple[str, str], code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
+    ones = code.constant("1", 2 * sums.lanes, I16)
+    return _then_adding(intrinsics[1], code, code.intrinsic(intrinsics[0], ones, tall, wide), ones, sums)
+
+
 def _widening(code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
     return code.multiply_add(code.convert(tall, sums.dtype), code.convert(wide, sums.dtype), sums)
 
@@ -43,6 +48,12 @@ def _widening(code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vec
 _PORTABLE = DotInstruction("portable", I16, I16, 1, _widening, spare_registers=1)
 # The feature that each needs, by the size of a vector in bytes.
 _VPMADDWD = {64: ("avx512bw", "avx512.pmaddw.d.512"), 32: ("avx2", "avx2.pmadd.wd"), 16: ("sse2", "sse2.pmadd.wd")}
+
+_VPMADDUBSW = {
+    64: ("avx512bw", "avx512.pmaddubs.w.512"),
+    32: ("avx2", "avx2.pmadd.ub.sw"),
+    16: ("ssse3", "ssse3.pmadd.ub.sw.128"),
+}
 
 
 def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
@@ -53,7 +64,7 @@ def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
             return DotInstruction("vpdpbusd", U8, I8, 4, partial(_accumulating, f"x86.avx512.vpdpbusd.{8 * size}"))
         if _VPMADDWD[size][0] in has:
             write = partial(_then_adding, f"x86.{_VPMADDWD[size][1]}")
-            return DotInstruction("vpmaddwd", I16, I16, 2, write, spare_registers=1, cost=1.2)
+            return DotInstruction("vpmaddwd", I16, I16, 2, write, spare_registers=1, cost=1.35)
     if cpu.is_neon and "i8mm" in has:
         name, tall = ("smmla", I8) if is_signed else ("usmmla", U8)
         return DotInstruction(name, tall, I8, 8, partial(_accumulating, f"aarch64.neon.{name}"), rows=2)
@@ -62,9 +73,20 @@ def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
     return _PORTABLE
 
 
+def saturating_instruction(cpu: Cpu) -> DotInstruction | None:
+    """Returns `vpmaddubsw`, on a CPU where that beats the best exact instruction."""
+    if (
+        byte_instruction(cpu, is_signed=False).name != "vpmaddwd"
+        or _VPMADDUBSW[cpu.vector_bytes][0] not in cpu.features
+    ):
+        return None
+    intrinsics = f"x86.{_VPMADDUBSW[cpu.vector_bytes][1]}", f"x86.{_VPMADDWD[cpu.vector_bytes][1]}"
+    return DotInstruction("vpmaddubsw", U8, I8, 4, partial(_in_pairs, intrinsics), spare_registers=2, cost=2.1)
+
+
 def byte_speed(cpu: Cpu) -> float:
     """Returns how many products of bytes the CPU can add up in the time of one in f32."""
-    instruction = byte_instruction(cpu, is_signed=False)
+    instruction = saturating_instruction(cpu) or byte_instruction(cpu, is_signed=False)
     return instruction.group / instruction.cost
 
 

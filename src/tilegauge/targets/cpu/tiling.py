@@ -121,7 +121,9 @@ class Tiler:
         fitting = self.cpu.l2_bytes // 4 // panel_row_bytes
         block = even_tile(self.depth, fitting, self.block_step or 1) if self.depth > 1.5 * fitting else 0
         vectors = config.vector_rows * config.vector_columns // self._lanes
-        config = self.fitted(replace(config, cache_depth=block, unroll=math.ceil(_FMAS_IN_A_LOOP / vectors)))
+        # An instruction with temporaries makes a longer loop, and spills sooner when it is unrolled.
+        unroll = math.ceil(_FMAS_IN_A_LOOP / vectors / (1 + self.spare_registers))
+        config = self.fitted(replace(config, cache_depth=block, unroll=unroll))
         heights = {round_up(math.ceil(self.rows / count), config.vector_rows) for count in _GROUP_COUNTS}
         widths = {round_up(math.ceil(self.columns / count), config.vector_columns) for count in _GROUP_COUNTS}
         ways = [replace(config, workgroup_rows=tall, workgroup_columns=wide) for tall in heights for wide in widths]

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding
@@ -14,10 +15,16 @@ from tilegauge.targets.cpu.copies import padded_image, recoded, with_padding_app
 from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.dot_writer import DotWriter, needs_row_sums
 from tilegauge.targets.cpu.finisher import epilogue_values
-from tilegauge.targets.cpu.instructions import DotInstruction, bf16_instruction, byte_instruction
+from tilegauge.targets.cpu.instructions import (
+    DotInstruction,
+    bf16_instruction,
+    byte_instruction,
+    saturating_instruction,
+)
 from tilegauge.targets.cpu.recoding import Recoding
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import most_rows, scatter_cycles
+from tilegauge.targets.cpu.split_panels import SplitPanels
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated, Tiler
 
@@ -26,6 +33,8 @@ _PACKING_CYCLES = 1.0, 0.1  # for an element that is moved alone, and for one th
 
 class Narrow(Rewrite):
     """The wide operand is packed in `DotPanels`. The tall one is read where it lies, if it has the right type."""
+
+    panels: ClassVar[type[DotPanels]] = DotPanels
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         super().__init__(cpu, match)
@@ -36,7 +45,7 @@ class Narrow(Rewrite):
             if not contraction or (side == "m" and contraction.sizes[1] >= 2 * self.lanes):
                 continue
             if instruction := self.instruction(contraction):
-                self._panels[side] = DotPanels(contraction, instruction, self.lanes, self.lanes)
+                self._panels[side] = self.panels(contraction, instruction, self.lanes, self.lanes)
         self._tilers = {side: self._tiler(panels) for side, panels in self._panels.items()}
 
     @abstractmethod
@@ -46,7 +55,7 @@ class Narrow(Rewrite):
     def _tiler(self, panels: DotPanels) -> Tiler:
         contraction, instruction = panels.contraction, panels.instruction
         batches, rows, columns, _ = contraction.sizes
-        steps = panels.runs * panels.groups
+        steps = panels.steps
         return Tiler(
             self.cpu,
             batches,
@@ -105,6 +114,22 @@ class Int8(Narrow):
         if {contraction.tall.dtype, contraction.wide.dtype} != {I8} or result.is_float or result.bits > I32.bits:
             return None
         return byte_instruction(self.cpu, (contraction.tall.encoding or Encoding()).is_signed)
+
+
+class Int8Split(Int8):
+    """For an x86 without VNNI. It is the faster unless many weights are large, which only a timing shows."""
+
+    name = "int8_split"
+    panels = SplitPanels
+
+    def instruction(self, contraction: Contraction) -> DotInstruction | None:
+        instruction, innermost = saturating_instruction(self.cpu), contraction.levels(1)[-1]
+        is_in_groups = instruction and innermost.tall == 1 and innermost.extent % instruction.group == 0
+        return (
+            instruction
+            if is_in_groups and contraction.has_constant_panels and super().instruction(contraction)
+            else None
+        )
 
 
 class Bf16(Narrow):
