@@ -69,7 +69,7 @@ class Reader:
         types = self._options.get("dt", "f32").split(":")
         if len(set(types[:2])) > 1 and not set(types[:2]) <= {"u8", "s8"}:
             raise NotImplementedError(f"both operands must have one type, not {':'.join(types[:2])}")
-        fields = {"dtype": types[0]}
+        fields = {"dtype": types[0].replace("u8", "s8")}
         fields |= {"result_dtype": types[2]} if types[2:] and types[0] not in ("u8", "s8") else {}
         return fields | ({"epilogue": "bias"} if self._options.get("dir") == "fwd_b" else {})
 
