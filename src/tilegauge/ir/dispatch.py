@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilegauge.ir.loops import is_contraction
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, STEP_ATTRIBUTE
-from tilegauge.ir.ops import Op, parse_attribute
+from tilegauge.ir.ops import ATTENTION_OPS, Op, parse_attribute
 from tilegauge.ir.transform import clause
 
 _TILED = ("linalg.", "tensor.pad", "iree_linalg_ext.")
@@ -42,12 +42,12 @@ class DispatchOp:
     """An op that can be tiled. Its loops are known by their position."""
 
     def __init__(self, op: Op) -> None:
-        maps = op.indexing_maps
+        maps = [] if op.name in ATTENTION_OPS else op.indexing_maps
         self.pattern = pattern_of(op)
         self.step = op.string(STEP_ATTRIBUTE)  # the name by which a spec entry knows it
         self.is_contraction = is_contraction(op)
         self.element_bytes = _element_bytes(op)
-        self.extents = op.extents  # empty for an op that is not a nest of loops
+        self.extents = op.extents if maps else ()  # empty for an op that is not a nest of loops
         self.parallel = tuple(loop in maps[-1].loops for loop in range(len(self.extents)))
         # The loops along which some operand lies in memory, the result's first.
         innermost = [map.loops[-1] for map in reversed(maps) if map.loops]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilegauge.ir.access import Access
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.subgraph import captured
-from tilegauge.ir.types import DTYPES, DType
+from tilegauge.ir.types import DTYPES, I64, DType
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,17 @@ class RowReduction(Step):
     """Combines its operand's values along the last loop, from the literal `attributes["start"]` on."""
 
 
+@dataclass(frozen=True)
+class Count(Step):
+    """An element's index along one axis: the position that `access` gives, as a number."""
+
+    access: Access
+
+    @classmethod
+    def of(cls, access: Access) -> "Count":
+        return cls("linalg.index", (), {}, I64, access)
+
+
 # Position 0 is the op's own result, which the first item cannot be. The last position is what is stored.
 Epilogue = tuple[Step | Input, ...]
 
@@ -56,9 +67,8 @@ def is_costly(epilogue: Epilogue) -> bool:
 
 
 def is_continuous(step: Step) -> bool:
-    """Says whether it gives floats that change little where its operands change little."""
-    is_rounding = step.name.startswith(("math.round", "math.floor", "math.ceil", "math.trunc", "arith.rem"))
-    return not step.operands or (step.dtype.is_float and not is_rounding)
+    """Says whether it is no rounding to a whole number, which could turn the least error into a step."""
+    return not step.name.startswith(("math.round", "math.floor", "math.ceil", "math.trunc", "arith.remf", "arith.fpto"))
 
 
 def is_shared(epilogue: Epilogue, position: int, loop: str) -> bool:
@@ -66,7 +76,7 @@ def is_shared(epilogue: Epilogue, position: int, loop: str) -> bool:
     if not position:
         return False
     step = epilogue[position - 1]
-    if isinstance(step, Input):
+    if isinstance(step, Input | Count):
         return not step.access.stride(loop)
     return isinstance(step, RowReduction) or all(is_shared(epilogue, operand, loop) for operand in step.operands)
 
@@ -81,9 +91,12 @@ def is_elementwise(op: Op) -> bool:
     # In a body that uses outside constants, a script cannot tell one argument from another.
     if op.arguments[-1].users or (constants and len(op.arguments) > 2 and not _requantizes_by_channel(op)):
         return False
+    # Nor can it find one that also counts its elements, unless that has no inputs.
+    if constants and len(op.arguments) > 1 and any(op.walk("linalg.index")):
+        return False
     steps = [*(constant for constant in constants if constant), *op.body[:-1]]
-    is_scalar = all(len(step.results) == 1 and str(step.results[0].type) in DTYPES for step in steps)
-    return is_scalar and all(step.name.startswith(("arith.", "math.")) for step in steps)
+    is_scalar = all(len(step.results) == 1 and str(step.results[0].type) in (*DTYPES, "index") for step in steps)
+    return is_scalar and all(step.name.startswith(("arith.", "math.", "linalg.index")) for step in steps)
 
 
 def _requantizes_by_channel(op: Op) -> bool:
@@ -92,12 +105,26 @@ def _requantizes_by_channel(op: Op) -> bool:
     return str(op.results[0].type.dtype) == "i8" and ranks[-2] <= 1 < ranks[-1]
 
 
-def append_body(op: Op, arguments: list[int], steps: list[Step | Input]) -> int:
-    """Adds an elementwise op's body to `steps`, given the positions of its inputs. Returns that of its result."""
+def append_body(op: Op, arguments: list[int], steps: list[Step | Input], counts: Mapping[int, Count | None]) -> int:
+    """Adds an elementwise op's body to `steps`, and returns the position of its result.
+
+    `arguments` are the positions of its inputs, and `counts` stand for its loops' counters. An index becomes an i64.
+    """
     positions: dict[Value, int] = dict(zip(op.arguments, arguments, strict=False))
     *body, terminator = op.body
     for inner in [*(value.producer for value in captured(op) if value.producer), *body]:
-        dtype = DTYPES[str(inner.results[0].type)]
-        steps.append(Step(inner.name, tuple(positions[value] for value in inner.operands), inner.attributes, dtype))
+        name, dtype = inner.name, inner.results[0].type.dtype
+        assert dtype
+        if name.startswith("arith.index_cast"):
+            widening = "arith.extui" if name.endswith("ui") else "arith.extsi"
+            name = (
+                "arith.bitcast"
+                if inner.operands[0].type.dtype == dtype
+                else widening
+                if dtype == I64
+                else "arith.trunci"
+            )
+        count = counts[inner.integer("dim") or 0] if name == "linalg.index" else None
+        steps.append(count or Step(name, tuple(positions[value] for value in inner.operands), inner.attributes, dtype))
         positions[inner.results[0]] = len(steps)
     return positions[terminator.operands[0]]

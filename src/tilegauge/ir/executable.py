@@ -11,7 +11,7 @@ from string import Template
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.types import DTYPES, I32, DType, TensorType
+from tilegauge.ir.types import DTYPES, I32, I64, DType, TensorType
 
 _FOLDED = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divui": operator.floordiv}
 _FOLDED |= {"remui": operator.mod, "minui": min}
@@ -183,6 +183,12 @@ class Executable:
         """Returns one lane of i32."""
         number = self.pure(f"arith.index_castui {self._name(index)} : index to i32")
         return Vector(self.pure(f"vector.broadcast {number} : i32 to vector<1xi32>"), 1, I32)
+
+    def counting(self, first: Index, step: int, lanes: int) -> Vector:
+        """Returns `first`, `first + step` and so on, in i64."""
+        number = self.pure(f"arith.index_castui {self._name(first)} : index to i64")
+        firsts = Vector(self.pure(f"vector.broadcast {number} : i64 to vector<{lanes}xi64>"), lanes, I64)
+        return self.apply("arith.addi", firsts, self.constant(str([lane * step for lane in range(lanes)]), lanes, I64))
 
     def least(self, left: Index, right: Index) -> Index:
         return self.index("minui", left, right)

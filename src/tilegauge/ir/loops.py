@@ -18,6 +18,7 @@ class Axis:
     extent: int
     terms: tuple[tuple[str, int], ...]
     pad: int = 0  # zeros on each side, not counted in `extent`
+    spread: int = 1  # how far apart the elements lie, with zeros between, as under a transposed convolution
 
     def reach(self, extents: Mapping[str, int]) -> int:
         """Returns how much of the padded axis the loops cover. A stride may leave its end unread."""

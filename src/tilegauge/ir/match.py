@@ -1,14 +1,18 @@
 """What a rewrite replaces: an op with the views before it and its epilogue."""
 
+import math
 from dataclasses import dataclass
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.epilogue import Epilogue, Input
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.ops import Place
 from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
 ROWS = "row_reduction"  # the `op` of a softmax or a norm
+ATTENTION = "attention"
+PASSED_ON = -1  # the `argument` of an input that is the result of the stage before
 
 
 @dataclass(frozen=True)
@@ -23,23 +27,35 @@ class Match:
     arguments: tuple[TensorType, ...]
     result_type: TensorType
     subgraph: Subgraph
-    nodes: tuple[str, ...]  # the names in its ops' locations, such as those of ONNX nodes
+    places: tuple[Place, ...]  # of its ops
     source: str  # its ops as a program of their own
+    argument_numbers: tuple[int | None, ...]  # which of the function's arguments each of its own is, if it is one
     combiner: str = ""  # the `arith` op that reduces
     rhs: Input | None = None  # pooling has no weights
     outside: str | None = None  # what padding holds, as a typed literal; None for an encoding's zero point
     constant_weights: bool = False
-    dilution: int = 1  # see the function of that name
+    # An attention is its second contraction, with these two before it: the scores, and the work along their rows.
+    stages: tuple["Match", ...] = ()
     count: int = 1
 
     @property
     def flops(self) -> int:
         """The op's own work, however a rewrite does it."""
-        return self.loops.flops // self.dilution // (1 if self.rhs else 2)
+        spread = math.prod(axis.spread for axis in self.loops.lhs.axes)
+        return self.loops.flops // spread // (1 if self.rhs else 2) + (self.stages[0].flops if self.stages else 0)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The names in its ops' locations, such as those of ONNX nodes."""
+        return [place.name for place in self.places if place.line is None]
 
     @property
     def is_encoded(self) -> bool:
         return any(operand and operand.encoding for operand in (self.lhs, self.rhs))
+
+    @property
+    def is_transposed(self) -> bool:
+        return any(axis.spread > 1 for axis in self.loops.lhs.axes)
 
     def __str__(self) -> str:
         operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"

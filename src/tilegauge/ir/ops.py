@@ -18,6 +18,7 @@ from tilegauge.ir.types import ELEMENT_TYPES, DType, Shape, TensorType
 
 # With these flags the compiler prints IR that is quick to read.
 WITHOUT_WEIGHTS = ("--mlir-elide-elementsattrs-if-larger=64", "--mlir-elide-resource-strings-if-larger=64")
+ATTENTION_OPS = ("iree_linalg_ext.attention", "iree_linalg_ext.online_attention")
 
 
 class UnreadableIr(TilegaugeError):
@@ -295,10 +296,13 @@ class Op:
 
     @property
     def indexing_maps(self) -> list[AffineMap]:
-        """A map for each operand of a structured linalg op. Any other op has none."""
-        if not self.name.startswith("linalg.") or not len(self.raw.regions):
+        """A map for each operand of a structured linalg op, or of an attention. Any other op has none."""
+        if self.name in ATTENTION_OPS:
+            maps = self.raw.attributes["indexing_maps"]
+        elif self.name.startswith("linalg.") and len(self.raw.regions):
+            maps = bindings("dialects.linalg").get_indexing_maps(self.raw) or ()
+        else:
             return []
-        maps = bindings("dialects.linalg").get_indexing_maps(self.raw) or ()
         return [AffineMap(map.value.n_dims, tuple(_index(i) for i in map.value.results)) for map in maps]
 
     @property

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilegauge.ir.loops import is_contraction
 from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK, REWRITES_FILE
-from tilegauge.ir.ops import Op, Place, Type, Value
+from tilegauge.ir.ops import ATTENTION_OPS, Op, Place, Type, Value
 from tilegauge.ir.types import Shape
 
 _ARITHMETIC = ("math.", *(f"arith.{name}" for name in ("add", "sub", "mul", "div", "max", "min", "neg")))
@@ -106,6 +106,14 @@ def _flops(op: Op, dilutions: Mapping[Place, int]) -> int | None:
     """Returns the op's arithmetic. It is None for open sizes, and where it cannot be read off the op's loops."""
     if op.name == "linalg.softmax":
         iterations, each = _product(op.results[0].type.shape), _SOFTMAX_FLOPS
+    elif op.name in ATTENTION_OPS:
+        queries, keys, values = (set(map.loops) for map in op.indexing_maps[:3])
+        extents = dict(enumerate(op.extents))
+        counts = [
+            _product(tuple(extents[loop or 0] for loop in loops))
+            for loops in (queries | keys, (queries - keys) | values)
+        ]
+        iterations, each = _total(counts), 2
     elif op.indexing_maps:
         each = sum(inner.name.startswith(_ARITHMETIC) and str(inner.results[0].type) != "index" for inner in op.walk())
         iterations = _product(op.extents) if each else 0

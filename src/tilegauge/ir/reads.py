@@ -20,6 +20,12 @@ def holds_bytes(value: Value) -> bool:
     return str(value.type.dtype) == "i8"
 
 
+def constant_of(value: Value) -> Op | None:
+    """Returns the op that gives the value, if that is one number throughout."""
+    op = value.producer
+    return op if op and op.name == "arith.constant" and op.number("value") is not None else None
+
+
 def view_of(op: Op) -> View | None:
     """Returns where the elements of an op's result lie in its first operand, if the op only moves them."""
     if not op.operands or not op.operands[0].type.static or not op.results[0].type.static:

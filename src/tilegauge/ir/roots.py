@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from tilegauge.ir.loops import Loops, Operand, read_loops
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.types import DTYPES
+from tilegauge.ir.splitting import split_extents, split_operand, splits_of
+from tilegauge.ir.types import DTYPES, TensorType
 
 _WIDENING = ("arith.extf", "arith.extsi")
 MAXIMA = ("arith.maximumf", "arith.maxsi", "arith.maxui")
@@ -52,6 +53,11 @@ def loops_of(op: Op) -> Loops | None:
     loops = read_loops(op)
     if not loops or loops.rhs.windowed or loops.result.windowed:
         return None
+    if not loops.windowed and len(op.operands) == 3:
+        operands = loops.lhs, loops.rhs, loops.result
+        splits = splits_of(list(zip(operands, (*op.operands[:2], op.results[0]), strict=True)))
+        lhs, rhs, result = (split_operand(operand, splits) for operand in operands)
+        loops = Loops(split_extents(loops.extents.items(), splits), lhs, rhs, result)
     if op.name.startswith("linalg.depthwise_conv") and loops.parallel[-1] not in loops.lhs.loops:
         # It has so many filters for each channel. Where that is one, the channels are the innermost loop.
         loops = loops.without({loop for loop in loops.parallel[-1:] if loops.extents[loop] == 1})
@@ -60,6 +66,9 @@ def loops_of(op: Op) -> Loops | None:
 
 def row_loops(op: Op) -> Loops | None:
     """Returns the loops over its one input, if the op takes the sum or an extreme along that input's last axis."""
+    if op.name == "linalg.softmax":
+        type = op.operands[0].type.static
+        return _along_rows(type) if type and op.integer("dimension") == len(type.shape) - 1 else None
     if op.name != "linalg.generic" or len(op.operands) != len(op.results) + 1:
         return None
     type, (read, written, *_) = op.operands[0].type.static, op.indexing_maps
@@ -73,6 +82,10 @@ def row_loops(op: Op) -> Loops | None:
         last.name != "arith.addf" or start[1].number("value") != 0
     ):
         return None
+    return _along_rows(type)
+
+
+def _along_rows(type: TensorType) -> Loops | None:
     extents = {f"d{axis}": extent for axis, extent in enumerate(type.shape)}
     whole = Operand.over(type.dtype, extents, extents)
     is_taken = type.dtype.name in DTYPES and type.shape[-1] > 1

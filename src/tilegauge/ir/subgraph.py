@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.transform import OP, VALUE, Script, clause
@@ -21,6 +22,8 @@ class Node:
     header: str | None
     producers: tuple[tuple[int, int], ...]  # an operand's position, and the node that gives it
     users: int | None  # how many it must have; None if others may share it
+    # A pattern cannot hold `linalg.index`. For a body with that: the way from its yield to each op, and its clause.
+    steps: tuple[tuple[tuple[int, ...], str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Subgraph:
             edges = [(at, value.producer) for at, value in enumerate(op.operands)]
             numbered = tuple((at, ops.index(producer)) for at, producer in edges if producer and producer in ops)
             users = len(op.results[0].users) if op in chain[:-1] else None
-            nodes.append(Node(op.name, *_description(op), numbered, users))
+            nodes.append(Node(op.name, *_description(op), numbered, users, _steps(op)))
         return cls(tuple(nodes), tuple((ops.index(op), at) for op, at in inputs), str(chain[-1].results[0].type))
 
     @property
@@ -62,8 +65,11 @@ class Subgraph:
                 script.one(node.header, op)
                 terminator = script.one(clause(f"{node.name.partition('.')[0]}.yield"), op)
                 compared = script.producer(terminator, 0)
-            dag = f"iree.match.cast_compatible_dag_from_root {compared} {{ {node.pattern} }}"
-            script.let(f"{dag} : ({OP}) -> ({VALUE}, {VALUE})", f"%ins{number}, %outs{number}")
+            for way, wanted in node.steps:
+                script.one(wanted, reduce(script.producer, way, compared))
+            if not node.steps:
+                dag = f"iree.match.cast_compatible_dag_from_root {compared} {{ {node.pattern} }}"
+                script.let(f"{dag} : ({OP}) -> ({VALUE}, {VALUE})", f"%ins{number}, %outs{number}")
             if node.users is not None:
                 script.require(script.let(f"get_consumers_of_result {op}[0] : ({OP}) -> {OP}"), node.users)
             for operand, producer in node.producers:
@@ -110,6 +116,16 @@ def captured(op: Op) -> list[Value]:
     """Returns the values from outside that the op's body uses."""
     own = {*op.arguments, *(result for inner in op.body for result in inner.results)}
     return list(dict.fromkeys(value for inner in op.body for value in inner.operands if value not in own))
+
+
+def _steps(op: Op) -> tuple[tuple[tuple[int, ...], str], ...]:
+    def walk(value: Value, way: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], str]]:
+        if step := value.producer:
+            yield way, clause(step.name, list(step.attributes.items()))
+            for at, operand in enumerate(step.operands):
+                yield from walk(operand, (*way, at))
+
+    return tuple(walk(op.body[-1].operands[0], ())) if captured(op) and any(op.walk("linalg.index")) else ()
 
 
 def _description(op: Op) -> tuple[str, str | None]:

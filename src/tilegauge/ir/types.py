@@ -39,6 +39,11 @@ class DType:
         return 2.0**-self.precision_bits if self.is_float or self.is_complex else 0.0
 
     @property
+    def minus_infinity(self) -> str:
+        """As MLIR spells it, for a float."""
+        return f"0x{(1 << self.bits) - (1 << self.precision_bits - 1):X}"
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         return numpy_dtype(self.numpy_name)
 
@@ -63,7 +68,7 @@ ELEMENT_TYPES = {dtype.name: dtype for dtype in _KNOWN}
 IO_TYPES = {name: dtype for name, dtype in ELEMENT_TYPES.items() if name not in ("i2", "ui2", "f4E2M1FN")}
 # The types that our own code computes with.
 DTYPES = {name: dtype for name, dtype in IO_TYPES.items() if re.fullmatch(r"i1|u?i8|(b?f|u?i)(16|32|64)", name)}
-F32, BF16, I32, I16, I8, U8 = (DTYPES[name] for name in ("f32", "bf16", "i32", "i16", "i8", "ui8"))
+F32, BF16, I64, I32, I16, I8, U8 = (DTYPES[name] for name in ("f32", "bf16", "i64", "i32", "i16", "i8", "ui8"))
 _OTHER_NAMES = {"index": "i64", "cf32": "complex<f32>", "cf64": "complex<f64>"}  # the last two in IREE's tools
 
 

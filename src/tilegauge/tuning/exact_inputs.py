@@ -10,7 +10,7 @@ from tilegauge.core.digest import digest
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.epilogue import Input, Step, is_continuous, is_costly
-from tilegauge.ir.match import ROWS, Match
+from tilegauge.ir.match import ATTENTION, ROWS, Match
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import F32, TensorType
 from tilegauge.records.schema import ProblemFields
@@ -23,15 +23,18 @@ _CASTS = ("arith.ext", "arith.trunc", "arith.sitofp", "arith.uitofp", "arith.fpt
 
 
 def exact_scenario(match: Match) -> Scenario:
-    steps = [step for step in match.epilogue if isinstance(step, Step)]
+    stages = (*match.stages, match)
+    steps = [step for stage in stages for step in stage.epilogue if isinstance(step, Step)]
     makes_bytes = any(step.dtype.bits == 8 and step.operands for step in steps)
-    roundoff = max(value.dtype.roundoff for value in (match.loops.result, *match.epilogue))
-    roundings = len(match.epilogue) + (match.loops.lhs.type.shape[-1] if match.op == ROWS else 0)
+    roundoff = max([match.loops.result.dtype.roundoff, *(step.dtype.roundoff for step in steps)])
+    roundings = len(steps) + sum(stage.loops.lhs.type.shape[-1] for stage in stages if stage.op == ROWS)
     norm = _FEW_STEPS if not all(map(is_continuous, steps)) and _must_round(match) else 0.0
     tolerance = Tolerance(
         roundoff=roundoff, is_model=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
     )
-    if match.is_encoded or makes_bytes:
+    if match.stages:
+        cases = [_attention_case(match)]
+    elif match.is_encoded or makes_bytes:
         cases = [_QuantizedCase(match, 3).case("small integers"), _QuantizedCase(match, 8).case("bytes of every size")]
     else:
         cases = [_plain_case(match, "small integers", False), _plain_case(match, "scaled integers", True)]
@@ -44,7 +47,7 @@ def _must_round(match: Match) -> bool:
     """Says whether right builds differ in the last place on any inputs, as they do where a scale is no argument."""
     scales = [operand.encoding.scale for operand in (match.lhs, match.rhs) if operand and operand.encoding]
     has_literal_scale = any(scale and isinstance(match.epilogue[scale - 1], Step) for scale in scales)
-    return match.op == ROWS or is_costly(match.epilogue) or has_literal_scale
+    return match.op in (ROWS, ATTENTION) or is_costly(match.epilogue) or has_literal_scale
 
 
 def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
@@ -68,6 +71,22 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
                 values /= 2 ** round(math.log2(largest * math.sqrt(match.loops.depth)))
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
     return Case(name, tuple(arrays), None)
+
+
+def _attention_case(match: Match) -> Case:
+    """The scores are exact and near 1, so that every key counts. Most of a mask of booleans is true."""
+    rng, scores, arrays = np.random.default_rng(0), match.stages[0], list[Array]()
+    for at, type in enumerate(match.arguments):
+        if type.dtype.bits == 1:
+            values: Array = rng.random(type.shape) < 0.75
+        elif type.dtype.is_float and type.elements == 1:
+            values = np.full(type.shape, rng.choice([0.5, 1]))
+        else:
+            values = rng.integers(-1 if type.dtype.is_float else 0, 2, type.shape, np.int8).astype(np.float32)
+        if at == scores.lhs.argument:
+            values /= 2 ** round(math.log2(math.sqrt(scores.loops.depth) / 2))
+        arrays.append(np.asarray(values).astype(type.dtype.numpy))
+    return Case("small integers", tuple(arrays), None)
 
 
 class _QuantizedCase:

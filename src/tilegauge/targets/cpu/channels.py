@@ -3,6 +3,8 @@
 The rewrite transposes on the way in and out. Between two rewrites the transpositions cancel.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access
@@ -57,12 +59,28 @@ class ChannelsLast:
         self._moved[step.argument] = result
         return replace(step, access=Access.of(self._reordered(result)))
 
-    def arguments(self, fn: Function) -> list[Value]:
-        values = list(fn.arguments)
+    def _merged(self, operand: Operand) -> tuple[list[int], list[int]]:
+        """Returns its shape with the groups and their channels as one axis, and the order that puts that axis last.
+
+        Transpositions cancel only if they are of the same shape.
+        """
+        order, shape = self._order(operand), operand.type.shape
+        if order == sorted(order):
+            return list(shape), order
+        channels = order[1] - 1
+        merged = [shape[0], math.prod(shape[1 : 1 + channels]), *shape[1 + channels :]]
+        return merged, [0, *range(2, len(merged)), 1]
+
+    def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
+        values = list(given)
         for at, operand in self._moved.items():
-            values[at] = fn.transpose(fn.reshape(values[at], operand.type.shape), self._order(operand))
+            shape, order = self._merged(operand)
+            values[at] = fn.transpose(fn.reshape(values[at], shape), order)
         return values
 
     def restored(self, fn: Function, result: Value) -> Value:
-        order = self._order(self._given.loops.result)
+        shape, order = self._merged(self._given.loops.result)
+        if order == sorted(order):
+            return result
+        result = fn.reshape(result, [shape[axis] for axis in order])
         return fn.transpose(result, [order.index(axis) for axis in range(len(order))])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -84,15 +85,15 @@ class Contraction:
 
 
 def constant_panels(
-    fn: Function, cpu: Cpu, contraction: Contraction, width: int, weights: Value, dtype: DType
+    fn: Function, cpu: Cpu, contraction: Contraction, width: int, weights: Value, dtype: DType, stem: str = "panels"
 ) -> Value:
-    """Packs all the weights. They are constant, so the compiler runs this dispatch, and keeps only its result."""
+    """Packs all of the wide operand. Where that is constant, the compiler runs this dispatch and keeps its result."""
     batches, _, columns, depth = contraction.sizes
     count, access = math.ceil(columns / width), contraction.wide.access
     lanes = cpu.vector_bytes // dtype.size_bytes
     code = Executable([weights.type], [TensorType((batches, count, depth, width), dtype)], batches * count)
     is_signed = (contraction.wide.encoding or Encoding()).is_signed
-    copy = PanelCopy(
+    panel_copy = PanelCopy(
         code, code.inputs[0], access, contraction.along, contraction.depth, code.outputs[0], width, lanes, is_signed
     )
     column = code.workgroup % count * width
@@ -103,10 +104,10 @@ def constant_panels(
             # No tile reads these, but the module's bytes must not depend on what the compiler's memory held.
             with code.loop(0, depth * width, lanes) as at:
                 code.store(code.zeros(lanes, dtype), code.outputs[0], code.workgroup * depth * width + at)
-        copy.write(source + access.offset, code.workgroup * depth * width, columns, 0, depth)
+        panel_copy.write(source + access.offset, code.workgroup * depth * width, columns, 0, depth)
 
     code.piece(column, columns, width, panel)
-    return fn.dispatch(f"panels_{depth}x{columns}", code, [weights])[0]
+    return fn.dispatch(f"{stem}_{depth}x{columns}", code, [weights])[0]
 
 
 class Workgroup:
@@ -131,6 +132,12 @@ class Workgroup:
         self.end_row = code.least(self.first_row + config.workgroup_rows, rows)
         self.first_column = code.workgroup % column_groups * config.workgroup_columns
         self.end_column = code.least(self.first_column + config.workgroup_columns, columns)
+
+    def over(self, contraction: Contraction) -> Workgroup:
+        """Returns the same batch and rows, of another contraction that has as many."""
+        other = copy(self)
+        other._contraction = contraction
+        return other
 
     def position(self, row: Index, column: Index) -> Position:
         contraction = self._contraction
@@ -169,8 +176,10 @@ class ContractionWriter:
         contraction, config, match = self._contraction, self._config, self._contraction.match
         operands = [arguments[contraction.tall.argument], arguments[contraction.wide.argument]]
         operands += epilogue_values(match, arguments)
-        copy = TensorType((self._block, config.vector_columns), contraction.dtype) if self._panels == "copied" else None
-        self._group = group = Workgroup(contraction, config, operands, copy)
+        scratch = (
+            TensorType((self._block, config.vector_columns), contraction.dtype) if self._panels == "copied" else None
+        )
+        self._group = group = Workgroup(contraction, config, operands, scratch)
         self._code = code = group.code
         self._finisher = Finisher(code, match, contraction.along)
         columns = code.loop(group.first_column, group.end_column, config.vector_columns)
@@ -216,8 +225,8 @@ class ContractionWriter:
             width, access, scratch = config.vector_columns, contraction.wide.access, code.outputs[1]
             own = code.workgroup * self._block * width
             source = panel.buffer, access, contraction.along, contraction.depth
-            copy = PanelCopy(code, *source, scratch, width, self._lanes)
-            code.piece(step, self._depth, self._block, partial(copy.write, panel.start, own, columns, step))
+            panel_copy = PanelCopy(code, *source, scratch, width, self._lanes)
+            code.piece(step, self._depth, self._block, partial(panel_copy.write, panel.start, own, columns, step))
             panel = replace(panel, buffer=scratch, start=(own - step * width))
         panel = replace(panel, prefetch=self._prefetch(step, column))
         kernel = MicroKernel(code, self._levels, self._lanes, contraction.dtype, config.unroll, code.inputs[0], panel)

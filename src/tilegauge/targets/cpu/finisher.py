@@ -1,13 +1,13 @@
 """Takes vectors of sums through a match's epilogue, and stores them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Value
-from tilegauge.ir.epilogue import Input, Step, is_continuous, is_shared
-from tilegauge.ir.executable import Executable, Index, Vector
-from tilegauge.ir.match import Match
+from tilegauge.ir.epilogue import Count, Input, Step, is_continuous, is_shared
+from tilegauge.ir.executable import Buffer, Executable, Index, Vector
+from tilegauge.ir.match import PASSED_ON, Match
 from tilegauge.ir.types import F32
 from tilegauge.targets.cpu import functions
 
@@ -15,18 +15,31 @@ from tilegauge.targets.cpu import functions
 Position: TypeAlias = Callable[[Access], Index]
 
 
+def epilogue_arguments(match: Match) -> list[int]:
+    return [step.argument for step in match.epilogue if isinstance(step, Input) and step.argument != PASSED_ON]
+
+
 def epilogue_values(match: Match, arguments: Sequence[Value]) -> list[Value]:
     """Returns what the epilogue reads. A dispatch takes these as its last operands."""
-    return [arguments[step.argument] for step in match.epilogue if isinstance(step, Input)]
+    return [arguments[number] for number in epilogue_arguments(match)]
 
 
 class Finisher:
-    """The vectors lie along the loop `along`, and go to the dispatch's first result."""
+    """The vectors lie along the loop `along`. Unless `result` is given, they go to the dispatch's first result.
 
-    def __init__(self, code: Executable, match: Match, along: str) -> None:
-        self._code, self._match, self._along = code, match, along
-        arguments = [step.argument for step in match.epilogue if isinstance(step, Input)]
-        self._buffers = dict(zip(reversed(arguments), reversed(code.inputs), strict=False))
+    `buffers` has those of the match's arguments, by their numbers, where they are not the dispatch's last operands.
+    """
+
+    def __init__(
+        self,
+        code: Executable,
+        match: Match,
+        along: str,
+        buffers: Mapping[int, Buffer] | None = None,
+        result: Buffer | None = None,
+    ) -> None:
+        self._code, self._match, self._along, self.result = code, match, along, result or code.outputs[0]
+        self._buffers = buffers or dict(zip(reversed(epilogue_arguments(match)), reversed(code.inputs), strict=False))
 
     def finish(self, sums: Vector, position: Position, count: int) -> None:
         """Only the first `count` lanes hold results."""
@@ -48,7 +61,12 @@ class Finisher:
         if wanted in known:
             return known[wanted]
         code, lanes, step = self._code, known[0].lanes, self._match.epilogue[wanted - 1]
-        if isinstance(step, Input):
+        if isinstance(step, Count):
+            first, stride = position(step.access) + step.access.offset, step.access.stride(self._along)
+            known[wanted] = code.counting(first, stride, lanes)
+        elif isinstance(step, Input) and step.argument == PASSED_ON:
+            known[wanted] = known[0]
+        elif isinstance(step, Input):
             at, stride = position(step.access) + step.access.offset, step.access.stride(self._along)
             known[wanted] = code.load(self._buffers[step.argument], at, lanes, count, stride)
         elif step.name == "arith.constant":
@@ -71,9 +89,9 @@ class Finisher:
     def store(self, vector: Vector, position: Position, count: int) -> None:
         """Puts the vector in the result as it is."""
         result = self._match.result
-        self._code.store(vector, self._code.outputs[0], position(result), count, result.stride(self._along) or 1)
+        self._code.store(vector, self.result, position(result), count, result.stride(self._along) or 1)
 
     def load(self, position: Position, lanes: int, count: int) -> Vector:
         """Reads back what `store` put there."""
         result = self._match.result
-        return self._code.load(self._code.outputs[0], position(result), lanes, count, result.stride(self._along) or 1)
+        return self._code.load(self.result, position(result), lanes, count, result.stride(self._along) or 1)

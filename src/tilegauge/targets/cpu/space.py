@@ -1,11 +1,12 @@
 """The CPU's configurations: those of one match, of a generated kernel, which is one match alone, and of a file."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.rewrites import REWRITE_FLAG, Swap
 from tilegauge.ir.contraction import main_function
-from tilegauge.ir.emit import Function
+from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.match import Match
 from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op, parse
@@ -30,7 +31,7 @@ class MatchSpace:
     def __init__(self, cpu: Cpu, match: Match) -> None:
         self.match, self._flags = match, cpu.flags
         self._channels = ChannelsLast(match)
-        rewrites = [rewrite for rewrite in REWRITES if rewrite.decodes or not match.is_encoded]
+        rewrites = [rewrite for rewrite in REWRITES if rewrite.takes(match)]
         self._rewrites = {rewrite.name: rewrite(cpu, self._channels.match) for rewrite in rewrites}
 
     @cached_property
@@ -48,9 +49,9 @@ class MatchSpace:
     def restore(self, knobs: Knobs) -> CpuConfig:
         return CpuConfig(**knobs)
 
-    def write(self, fn: Function, config: CpuConfig, result: TensorType) -> str:
-        """Fills a function that takes the match's arguments, and returns its text."""
-        value = self._rewrites[config.form].emit(fn, self._channels.arguments(fn), config)
+    def write(self, fn: Function, config: CpuConfig, result: TensorType, arguments: Sequence[Value] = ()) -> str:
+        """Fills a function, and returns its text. The match's `arguments` are by default the function's own."""
+        value = self._rewrites[config.form].emit(fn, self._channels.arguments(fn, arguments or fn.arguments), config)
         return fn.text(fn.reshape(self._channels.restored(fn, value), result.shape))
 
     def alone(self, config: CpuConfig | None) -> Build:
@@ -92,7 +93,10 @@ class CpuSpace:
         if config.form in KERNEL_STOCK:
             flags = with_stock_flags(self._cpu, KERNEL_STOCK[config.form])
             return Build(program.source, flags, function=program.function, launches=program.launches)
-        source = self._match.write(main_function(program.arguments, program.weights), config, program.results[0])
+        fn, numbers = main_function(program.arguments, program.weights), self._match.match.argument_numbers
+        # A contraction's arguments are in the function's order, whatever lies between.
+        arguments = [] if None in numbers else [fn.arguments[number or 0] for number in numbers]
+        source = self._match.write(fn, config, program.results[0], arguments)
         flags = with_stock_flags(self._cpu, [REWRITTEN] if program.weights else [])
         return Build(source, flags, launches=program.launches)
 

@@ -17,12 +17,16 @@ class Rewrite(ABC):
     """One way to compute a match, with the schedules that it can take. Images have their channels last."""
 
     name: ClassVar[str]  # the `form` of its configurations
-    decodes: ClassVar[bool] = False  # whether it takes operands that have an `Encoding`
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         self.cpu, self.match = cpu, match
         self.dtype = match.loops.accumulator
         self.lanes = cpu.vector_bytes // self.dtype.size_bytes
+
+    @classmethod
+    def takes(cls, match: Match) -> bool:
+        """Says whether the match is of a kind that the rewrite knows. Most know only one op on plain operands."""
+        return not (match.is_encoded or match.is_transposed or match.stages)
 
     @abstractmethod
     def seeds(self) -> list[Rated]:

@@ -107,7 +107,10 @@ class Int8(Narrow):
     """Every sum is exact."""
 
     name = "int8"
-    decodes = True
+
+    @classmethod
+    def takes(cls, match: Match) -> bool:
+        return match.is_encoded or super().takes(match)
 
     def instruction(self, contraction: Contraction) -> DotInstruction | None:
         result = self.match.loops.result.dtype

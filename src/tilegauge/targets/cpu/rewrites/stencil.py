@@ -27,7 +27,6 @@ from tilegauge.targets.cpu.tiling import Rated, even_tile
 
 _MOST_TAPS = 32  # along a row; they are unrolled
 _MOST_PIXELS = 8
-_LOWEST = {32: "0xFF800000", 64: "0xFFF0000000000000"}  # minus infinity, by the number of bits
 _MOST_EXACT_TAPS = 2**F32.precision_bits // 255**2  # products of bytes whose sum an f32 holds
 
 
@@ -35,7 +34,10 @@ class Stencil(Rewrite):
     """A tile is `vector_rows` neighbouring pixels, which share their loads. A workgroup takes whole rows of pixels."""
 
     name = "stencil"
-    decodes = True
+
+    @classmethod
+    def takes(cls, match: Match) -> bool:
+        return match.is_encoded or super().takes(match)
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         super().__init__(cpu, match)
@@ -166,7 +168,7 @@ class Stencil(Rewrite):
 
         empty = code.zeros(lanes, self.dtype)
         if match.combiner == "arith.maximumf":
-            empty = code.constant(_LOWEST[self.dtype.bits], lanes, self.dtype)
+            empty = code.constant(self.dtype.minus_infinity, lanes, self.dtype)
         elif match.combiner == "arith.maxsi":
             empty = code.constant(str(-(2**self.dtype.precision_bits)), lanes, self.dtype)
         for pixel, total in enumerate(code.fold((0, match.loops.size(self._tap_rows), 1), [empty] * pixels, step)):

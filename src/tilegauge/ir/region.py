@@ -1,0 +1,38 @@
+"""The ops of a module that a match stands for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilegauge.ir.access import Access
+from tilegauge.ir.epilogue import Epilogue, Input
+from tilegauge.ir.loops import Loops
+from tilegauge.ir.match import Match
+from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.subgraph import Subgraph, function_text
+
+
+@dataclass
+class Region:
+    chain: list[Op]  # the ops that only the match uses, in order
+    shared: list[Op] = field(default_factory=list)  # the ops that feed those, and that others may use too
+    inputs: list[tuple[Op, int]] = field(default_factory=list)  # for each argument, the op and operand that read it
+
+    @property
+    def values(self) -> list[Value]:
+        return [user.operands[at] for user, at in self.inputs]
+
+    @property
+    def result(self) -> Value:
+        return self.chain[-1].results[0]
+
+    def match(
+        self, order: Mapping[Op, int], op: str, loops: Loops, lhs: Input, result: Access, epilogue: Epilogue
+    ) -> Match:
+        """`order` has the function's ops by position."""
+        result_type, *arguments = filter(None, (value.type.static for value in (self.result, *self.values)))
+        subgraph = Subgraph.of(self.chain, self.shared, self.inputs)
+        members = sorted({*self.chain, *self.shared}, key=lambda member: order.get(member, -1))
+        source = function_text(members, self.inputs)
+        places = tuple(place for member in self.chain for place in member.places)
+        numbers = tuple(value.argument_number for value in self.values)
+        return Match(op, loops, lhs, result, epilogue, tuple(arguments), result_type, subgraph, places, source, numbers)

@@ -1,0 +1,197 @@
+"""Attention in one dispatch, a block of queries at a time. The scores of a block never leave the cache.
+
+The keys and the values are first packed in panels. The work along each row is the source's own, so any mask, bias or
+cap applies as it was written.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from tilegauge.core.units import round_up
+from tilegauge.ir.access import Access
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.executable import Buffer, Executable, Index, offset
+from tilegauge.ir.match import ATTENTION, Match
+from tilegauge.ir.types import TensorType
+from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.contraction import Contraction, Workgroup, constant_panels
+from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_arguments
+from tilegauge.targets.cpu.microkernel import MicroKernel, Panel, spans
+from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.row_passes import RowPasses
+from tilegauge.targets.cpu.tiling import Rated, even_tile
+
+_TILES = ((6, 4), (8, 3), (12, 2), (4, 4), (6, 2), (4, 3), (4, 2))  # rows, and vectors of columns
+_WORKGROUPS_PER_THREAD = 4
+_MOST_BLOCK_TILES = 8
+_UNROLL = 2
+_SOFTMAX_ROWS = 4
+
+
+class Attention(Rewrite):
+    """A workgroup takes `workgroup_rows` queries of one head, in blocks of `cache_rows`."""
+
+    name = "attention"
+
+    @classmethod
+    def takes(cls, match: Match) -> bool:
+        return match.op == ATTENTION
+
+    @cached_property
+    def contractions(self) -> tuple[Contraction, Contraction]:
+        """That of the scores, and that of the values."""
+        scores, mix = Contraction.of(self.match.stages[0], "n"), Contraction.of(self.match, "n")
+        assert scores and mix
+        return scores, mix
+
+    def _fitted(self, config: CpuConfig) -> CpuConfig:
+        queries = self.contractions[0].sizes[1]
+        each = even_tile(queries, config.workgroup_rows, config.vector_rows)
+        return replace(config, workgroup_rows=each, cache_rows=even_tile(each, config.cache_rows, config.vector_rows))
+
+    @cached_property
+    def _tiles(self) -> list[tuple[int, int]]:
+        """Those that fit the registers, the one that leaves the fewest of them idle first."""
+        (_, queries, keys, _), columns = self.contractions[0].sizes, self.contractions[1].sizes[2]
+
+        def cycles(tile: tuple[int, int]) -> float:
+            def of(extent: int) -> float:
+                vectors = [len(spans(count, self.lanes)) for _, count in spans(extent, tile[1])]
+                return sum(max(tile[0] * count, 10) + (tile[0] + count) / 4 for count in vectors) / extent
+
+            return (of(keys) + of(columns)) * math.ceil(queries / tile[0])
+
+        fitting = [(rows, count * self.lanes) for rows, count in _TILES if (rows + 1) * count < self.cpu.registers]
+        return sorted(fitting, key=cycles)
+
+    def seeds(self) -> list[Rated]:
+        batches, queries, keys, _ = self.contractions[0].sizes
+        # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
+        each = math.ceil(queries / math.ceil(_WORKGROUPS_PER_THREAD * self.cpu.threads / batches))
+        fitting = self.cpu.l2_bytes // 6 // (keys * self.dtype.size_bytes)
+        configs = [
+            CpuConfig(self.name, "n", rows, columns, _UNROLL, each, keys, min(fitting, _MOST_BLOCK_TILES * rows))
+            for rows, columns in self._tiles[:2]
+        ]
+        return [(self.match.flops / self.lanes / self.cpu.threads, self._fitted(config)) for config in configs]
+
+    def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
+        moves = [replace(config, cache_rows=rows) for rows in (config.cache_rows // 2, config.cache_rows * 2)]
+        moves += [
+            replace(config, workgroup_rows=rows) for rows in (config.workgroup_rows // 2, config.workgroup_rows * 2)
+        ]
+        moves += [replace(config, vector_rows=rows, vector_columns=columns) for rows, columns in self._tiles[:4]]
+        return list(map(self._fitted, [*moves, replace(config, unroll=2 * _UNROLL)]))
+
+    def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+        panels = [
+            constant_panels(fn, self.cpu, one, self.width(one, config), arguments[one.wide.argument], self.dtype, stem)
+            for one, stem in zip(self.contractions, ("keys", "values"), strict=True)
+        ]
+        stages = (*self.match.stages, self.match)
+        numbers = list(dict.fromkeys([stages[0].lhs.argument, *(n for one in stages for n in epilogue_arguments(one))]))
+        operands = [*panels, *(arguments[number] for number in numbers)]
+        writer = _Writer(self, config, operands, numbers)
+        return fn.dispatch(f"attention_{self.contractions[0].spelling}", writer.write(), operands, self.match.flops)[0]
+
+    def width(self, contraction: Contraction, config: CpuConfig) -> int:
+        """Returns that of the contraction's panels."""
+        return min(config.vector_columns, round_up(contraction.sizes[2], self.lanes))
+
+
+class _Writer:
+    def __init__(
+        self, rewrite: Attention, config: CpuConfig, operands: Sequence[Value], numbers: Sequence[int]
+    ) -> None:
+        """The operands are the two kinds of panels, and then the match's arguments of these numbers."""
+        self._rewrite, self._config, self._lanes = rewrite, config, rewrite.lanes
+        scores, self._mix = rewrite.contractions
+        _, self._queries, self._keys, _ = scores.sizes
+        # A row of scores ends at a cache line, and the next starts in another set of the cache.
+        self._pitch = (math.ceil(self._keys / self._lanes) | 1) * self._lanes
+        block = TensorType((config.cache_rows, self._pitch), scores.match.result_type.dtype)
+        self._group = Workgroup(self._mix, replace(config, workgroup_columns=self._mix.sizes[2]), operands, block)
+        self._code = self._group.code
+        self._buffers = dict(zip(numbers, self._code.inputs[2:], strict=True))
+        # An access of their own tells the scores from any other tensor that lies as they would.
+        self._scores = replace(scores, match=replace(scores.match, result=Access({scores.along: 1})))
+
+    def write(self) -> Executable:
+        code, config, group = self._code, self._config, self._group
+        with code.loop(group.first_row, group.end_row, config.cache_rows) as self._first:
+            self._end = code.least(self._first + config.cache_rows, group.end_row)
+            self._products(self._scores, code.inputs[0], self._buffers[self._scores.tall.argument], code.outputs[1])
+            self._along_rows(self._rewrite.match.stages[1])
+            self._products(self._mix, code.inputs[1], code.outputs[1], code.outputs[0])
+        return code
+
+    def _scores_at(self, row: Index) -> Index:
+        return (self._code.workgroup * self._config.cache_rows + (row - self._first)) * self._pitch
+
+    def _products(self, contraction: Contraction, panels: Buffer, tall: Buffer, result: Buffer) -> None:
+        code, config, group = self._code, self._config, self._group.over(contraction)
+        (_, _, columns, depth), width = contraction.sizes, self._rewrite.width(contraction, config)
+        finisher, levels = (
+            Finisher(code, contraction.match, contraction.along, self._buffers, result),
+            contraction.levels(width),
+        )
+        unroll = math.gcd(config.unroll, levels[-1].extent)
+
+        def position(row: Index, column: Index) -> Position:
+            if contraction is self._mix:
+                return group.position(row, column)
+            scores = contraction.match.result
+            return lambda access: (
+                self._scores_at(row) + column if access is scores else group.position(row, column)(access)
+            )
+
+        def tile(kernel: MicroKernel, row: Index, column: Index, rows: int) -> None:
+            starts = group.row_starts(row, rows)
+            if contraction is self._mix:
+                starts = [self._scores_at(row + number) for number in range(rows)]
+            cells = [
+                (row + at, column + first, n)
+                for at in range(rows)
+                for first, n in spans(kernel.panel.columns, self._lanes)
+            ]
+            for sums, (own_row, own_column, count) in zip(
+                kernel.run(starts, (0, levels[0].extent), 0), cells, strict=True
+            ):
+                finisher.finish(sums, position(own_row, own_column), count)
+
+        def panel(column: Index, count: int) -> None:
+            start = (group.batch * math.ceil(columns / width) + column // width) * depth * width
+            kernel = MicroKernel(
+                code, levels, self._lanes, contraction.dtype, unroll, tall, Panel(panels, start, count, True)
+            )
+            with code.loop(self._first, self._end, config.vector_rows) as row:
+                code.piece(row, self._queries, config.vector_rows, partial(tile, kernel, row, column))
+
+        with code.loop(0, columns, width) as column:
+            code.piece(column, columns, width, partial(panel, column))
+
+    def _along_rows(self, match: Match) -> None:
+        code, (*outer, (along, _)) = self._code, match.loops.extents.items()
+        scores = Access({along: 1})
+        match = replace(match, lhs=replace(match.lhs, access=scores), result=scores)
+        finisher = Finisher(code, match, along, self._buffers, code.outputs[1])
+        passes = RowPasses(code, match, finisher, code.outputs[1], self._lanes)
+        together = max(size for size in range(1, _SOFTMAX_ROWS + 1) if self._config.vector_rows % size == 0)
+
+        def position(row: Index, column: Index) -> Position:
+            def of(access: Access) -> Index:
+                if access is scores:
+                    return self._scores_at(row) + column
+                return offset(access, dict(outer), self._group.batch * self._queries + row) + column * access.stride(
+                    along
+                )
+
+            return of
+
+        def tile(row: Index, count: int) -> None:
+            passes.write([partial(position, row + number) for number in range(count)], self._lanes)
+
+        with code.loop(self._first, self._end, together) as row:
+            code.piece(row, self._queries, together, partial(tile, row))
