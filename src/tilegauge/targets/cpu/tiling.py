@@ -19,6 +19,7 @@ _MEMORY_BYTES_PER_CYCLE = 6
 _WORKGROUP_CYCLES = 500
 # A core that is held up keeps the others waiting for part of its last workgroup.
 _STRAGGLING = 0.1
+_RESERVED = 8  # workgroups that a thread of IREE's takes at once, if there are so many for each
 _REGISTER_TILES_TRIED = 6
 _FMAS_IN_A_LOOP = 48  # unrolling past so many gains nothing, and takes longer to compile
 _MOST_UNROLL = 8
@@ -32,6 +33,15 @@ def even_tile(extent: int, wanted: int, step: int) -> int:
     """Returns a multiple of `step` near `wanted` that cuts `extent` into parts as even as can be."""
     parts = max(1, round(extent / max(wanted, step)))
     return round_up(math.ceil(extent / parts), step)
+
+
+def turns(workgroups: int, threads: int) -> float:
+    """Returns how long a dispatch takes, in the time of one workgroup."""
+    if threads == 1:
+        return workgroups
+    taken = _RESERVED if workgroups >= _RESERVED * threads else 1
+    rounds, rest = divmod(workgroups, taken * threads)
+    return rounds * taken + min(rest, taken) + _STRAGGLING * taken
 
 
 @dataclass(frozen=True)
@@ -111,8 +121,7 @@ class Tiler:
         if self.copies_panels:
             panel_bytes = (config.cache_depth or self.depth) * config.vector_columns * self.element_bytes
             each += panel_bytes / _MEMORY_BYTES_PER_CYCLE
-        turns = math.ceil(self.batches * row_groups * column_groups / self.cpu.threads)
-        return each * (turns + (_STRAGGLING if self.cpu.threads > 1 else 0))
+        return each * turns(self.batches * row_groups * column_groups, self.cpu.threads)
 
     def _shared_out(self, config: CpuConfig) -> list[CpuConfig]:
         """Returns the register tile under each way of cutting the work into workgroups, the fastest first."""

@@ -21,10 +21,12 @@ from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_argument
 from tilegauge.targets.cpu.microkernel import MicroKernel, Panel, spans
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
-from tilegauge.targets.cpu.tiling import Rated, even_tile
+from tilegauge.targets.cpu.tiling import Rated, even_tile, turns
 
 _TILES = ((6, 4), (8, 3), (12, 2), (4, 4), (6, 2), (4, 3), (4, 2))  # rows, and vectors of columns
 _WORKGROUPS_PER_THREAD = 4
+_FEWEST_QUERIES = 16  # in a workgroup
+_START_QUERIES = 8  # the time that a workgroup takes to fetch its keys and values
 _MOST_BLOCK_TILES = 8
 _UNROLL = 2
 _SOFTMAX_ROWS = 4
@@ -69,7 +71,9 @@ class Attention(Rewrite):
     def seeds(self) -> list[Rated]:
         batches, queries, keys, _ = self.contractions[0].sizes
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
-        each = math.ceil(queries / math.ceil(_WORKGROUPS_PER_THREAD * self.cpu.threads / batches))
+        threads = self.cpu.threads
+        counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
+        each = math.ceil(queries / min(counts, key=lambda n: turns(batches * n, threads) * (queries / n + _START_QUERIES)))
         fitting = self.cpu.l2_bytes // 6 // (keys * self.dtype.size_bytes)
         configs = [
             CpuConfig(self.name, "n", rows, columns, _UNROLL, each, keys, min(fitting, _MOST_BLOCK_TILES * rows))
