@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tilegauge.frontends import onnx_import
 from tilegauge.frontends.importer import Importer
+from tilegauge.frontends.onnx import importer as onnx_importer
 
-IMPORTERS: dict[str, Importer] = {".onnx": onnx_import}
+IMPORTERS: dict[str, Importer] = {".onnx": onnx_importer}
 SOURCE_SUFFIXES = (".mlir", ".mlirbc", *IMPORTERS)
 
 

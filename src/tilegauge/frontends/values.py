@@ -23,7 +23,7 @@ from tilegauge.core.errors import TilegaugeError, explained, suggestion
 from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
-from tilegauge.frontends.onnx_import import require_onnx
+from tilegauge.frontends.onnx.importer import require_onnx
 from tilegauge.ir.types import DTYPES, IO_TYPES, DType, TensorType, parse_type
 from tilegauge.runtime.worker.runtime import as_array
 

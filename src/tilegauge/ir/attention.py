@@ -66,6 +66,8 @@ def _is_attention(scores: Match, rows: Match, mix: Match) -> bool:
     """Says whether all three see the scores as the same rows, one after another, with those of a batch together."""
     if rows.op != ROWS or rows.result_type.elements != rows.loops.lhs.type.elements or not (scores.rhs and mix.rhs):
         return False
+    if scores.constant_weights or mix.constant_weights:
+        return False  # these are dense layers around a norm, which have better rewrites of their own
     if any(one.loops.windowed or one.is_encoded or one.loops.accumulator != F32 for one in (scores, rows, mix)):
         return False
     if len(mix.loops.reductions) != 1 or rows.result_type.dtype != rows.lhs.dtype or not scores.loops.parallel:

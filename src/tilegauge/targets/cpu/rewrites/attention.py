@@ -73,7 +73,9 @@ class Attention(Rewrite):
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
         threads = self.cpu.threads
         counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
-        each = math.ceil(queries / min(counts, key=lambda n: turns(batches * n, threads) * (queries / n + _START_QUERIES)))
+        each = math.ceil(
+            queries / min(counts, key=lambda n: turns(batches * n, threads) * (queries / n + _START_QUERIES))
+        )
         fitting = self.cpu.l2_bytes // 6 // (keys * self.dtype.size_bytes)
         configs = [
             CpuConfig(self.name, "n", rows, columns, _UNROLL, each, keys, min(fitting, _MOST_BLOCK_TILES * rows))

@@ -4,23 +4,21 @@ IREE's own lowering of these ops reads scales back to the host, or leaves ops th
 and zero points stay tensors, so that layers which differ only in those share a rewrite.
 """
 
-import math
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx_editor import Editor, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import Editor, Operand, attributes_of, inputs_of
 
 _BYTES = ("uint8", "int8")
+_NIBBLES = ("uint4", "int4")
 _ZERO, _ONE, _LEVELS = np.float32(0), np.float32(1), np.float32(255)
-_AXES_AS_INPUT = 18  # the opset from which reductions take their axes so
 
 
-def expand_quantization(graph: Any, opset: int) -> bool:
-    """Says whether the graph had any. Its types and shapes must have been inferred."""
-    expander = _Expander(graph, opset)
-    expansions = {
+def expand_quantization(model: Any) -> None:
+    """The model's types must have been inferred."""
+    expander = _Expander(Editor(model))
+    methods = {
         "QuantizeLinear": expander.quantize,
         "DequantizeLinear": expander.dequantize,
         "DynamicQuantizeLinear": expander.quantize_dynamically,
@@ -28,18 +26,14 @@ def expand_quantization(graph: Any, opset: int) -> bool:
         "ConvInteger": expander.conv,
         "MaxPool": expander.pool,
     }
-    return expander.editor.expand(expansions)
+    expander.editor.expand({op: lambda _, node: methods[node.op_type](node) for op in methods})
 
 
 class _Expander:
-    def __init__(self, graph: Any, opset: int) -> None:
-        self.editor, self._opset = Editor(graph), opset
-        self._producers = {name: node for node in graph.node for name in node.output}
-        self._users: dict[str, list[Any]] = defaultdict(list)
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
         self._dequantized: set[str] = set()  # the values that come from a DequantizeLinear, however indirectly
-        for node in graph.node:
-            for name in node.input:
-                self._users[name].append(node)
+        for node in editor.nodes:
             if node.op_type == "DequantizeLinear" or self._dequantized.intersection(node.input):
                 self._dequantized.update(node.output)
         self._unsigned: dict[str, str] = {}  # for signed bytes, the same plus 128
@@ -49,13 +43,13 @@ class _Expander:
         editor, attributes = self.editor, attributes_of(node)
         scale, has_rank = editor.shape(node.input[1]), editor.shape(quantized) is not None
         types = {editor.dtype(name) for name in (node.input[0], node.input[1], node.output[0]) if name != quantized}
-        is_laid_out = scale is not None and (math.prod(scale) == 1 or (len(scale) == 1 and has_rank))
+        is_laid_out = scale is not None and (scale in ((), (1,)) or (len(scale) == 1 and has_rank))
         return is_laid_out and types <= {"float32", ""} and not attributes.get("block_size")
 
     def _along(self, name: str, trailing: int) -> Operand:
         """Returns a scale or a zero point as a scalar, or else shaped for an axis that so many others follow."""
         constant, shape = self.editor.constant(name), self.editor.shape(name)
-        wanted = () if shape is not None and math.prod(shape) == 1 else (-1, *[1] * trailing)
+        wanted = () if shape in ((), (1,)) else (-1, *[1] * trailing)
         if constant is not None:
             return constant.reshape(wanted)
         return (
@@ -94,7 +88,7 @@ class _Expander:
         return [editor.cast(editor.add("Sub", editor.cast(self._unsigned[output], "int32"), np.int32(128)), dtype)]
 
     def _bytes(self, value: str, scale: Operand, zero_point: Operand, dtype: str) -> str:
-        editor, producer = self.editor, self._producers.get(value)
+        editor, producer = self.editor, self.editor.producers.get(value)
         if producer and producer.op_type == "Concat" and np.ndim(scale) == 0 and not isinstance(scale, str):
             # Each part is then quantized by the dispatch that makes it, and only bytes are copied.
             parts = [self._bytes(part, scale, zero_point, dtype) for part in producer.input]
@@ -111,6 +105,8 @@ class _Expander:
     def dequantize(self, node: Any) -> list[Operand] | None:
         editor, quantized = self.editor, node.input[0]
         dtype = editor.dtype(quantized) or editor.dtype(inputs_of(node, 3)[2])
+        if dtype in _NIBBLES or (dtype in _BYTES and attributes_of(node).get("block_size")):
+            return self._dequantize_blocks(node)
         if dtype not in (*_BYTES, "int32") or not self._is_taken(node, quantized):
             return None
         scale, zero_point = self._parameters(node, quantized)
@@ -120,6 +116,26 @@ class _Expander:
         if quantized in self._unsigned and not isinstance(zero_point, str):
             quantized, zero_point = self._unsigned[quantized], _plus_128(zero_point)
         return [editor.add("Mul", self._centred(quantized, zero_point, "float32"), scale)]
+
+    def _dequantize_blocks(self, node: Any) -> list[Operand] | None:
+        """Takes weights of four bits, which become bytes, and weights that have a scale for each block."""
+        editor, attributes, (name, scale, zero_name) = self.editor, attributes_of(node), inputs_of(node, 3)
+        weights, zero_point = editor.constant(name), editor.constant(zero_name)
+        if weights is None or (zero_name and zero_point is None) or not editor.are_static(scale):
+            return None
+        axis, size = attributes.get("axis", 1) % max(1, weights.ndim), attributes.get("block_size")
+        centred = weights.astype(np.int16)
+        if zero_point is not None:
+            spread = zero_point.repeat(size, axis).take(range(weights.shape[axis]), axis) if size else zero_point
+            centred -= spread.astype(np.int16).reshape(spread.shape if size else (-1, *[1] * (weights.ndim - 1 - axis)))
+        values = editor.cast(
+            centred.astype(np.int8) if weights.dtype.name in _NIBBLES else centred, editor.dtype(scale)
+        )
+        if not size:
+            return [editor.add("Mul", values, self._along(scale, weights.ndim - 1 - axis))]
+        return [
+            editor.add("Mul", values, editor.add("Gather", scale, np.arange(weights.shape[axis]) // size, axis=axis))
+        ]
 
     def quantize_dynamically(self, node: Any) -> list[Operand]:
         editor, (value,) = self.editor, node.input
@@ -132,14 +148,14 @@ class _Expander:
     def _extreme(self, op: str, value: str) -> str:
         """Returns the least or the greatest of the elements and 0. Each row is reduced first, which threads share."""
         editor = self.editor
-        last = {"axes": [-1]} if self._opset < _AXES_AS_INPUT else {}
-        rows = editor.add(f"Reduce{op}", value, *([] if last else [np.array([-1], np.int64)]), keepdims=0, **last)
+        rows = editor.reduce_rows(f"Reduce{op}", value, keepdims=0)
         return editor.add(f"Reduce{op}", editor.add(op, rows, _ZERO), keepdims=0)
 
     def matmul(self, node: Any) -> list[Operand]:
         return [self.editor.add("MatMul", *self._factors(node, trailing=(1, 0)))]
 
     def conv(self, node: Any) -> list[Operand]:
+        """ONNX has no Conv of integers, but IREE has."""
         filter_axes = len(self.editor.shape(node.input[1]) or ())
         return [self.editor.add("Conv", *self._factors(node, trailing=(0, filter_axes - 1)), **attributes_of(node))]
 

@@ -5,24 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx_editor import Editor, Expansion, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, attributes_of, inputs_of
 
 # Each takes an operand, its scale and its zero point, and then the result's scale and zero point.
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool", "AveragePool")
-
-
-def expand_qoperators(graph: Any) -> bool:
-    """Says whether the graph had any."""
-    editor = Editor(graph)
-    expansions: dict[str, Expansion] = {f"QLinear{op}": partial(_unary, editor, op) for op in _UNARY}
-    expansions |= {f"QLinear{op}": partial(_binary, editor, op) for op in ("Add", "Mul")}
-    others = {"QLinearConv": _conv, "QLinearMatMul": _matmul, "QGemm": _gemm, "QLinearConcat": _concat}
-    others |= {
-        "QLinearWhere": _where,
-        "DynamicQuantizeMatMul": _dynamic_matmul,
-        "MatMulIntegerToFloat": _matmul_to_float,
-    }
-    return editor.expand(expansions | {op: partial(expansion, editor) for op, expansion in others.items()})
 
 
 def _real(editor: Editor, operand: str, scale: str, zero_point: str = "", axis: int = 1) -> str:
@@ -42,7 +28,7 @@ def _bias(editor: Editor, bias: str, scale: str, weight_scale: str) -> str:
     return _real(editor, bias, editor.named(scales[0] * scales[1]), axis=-1)
 
 
-def _unary(editor: Editor, op: str, node: Any) -> list[Operand] | None:
+def _unary(op: str, editor: Editor, node: Any) -> list[Operand] | None:
     x, scale, zero_point, *result = inputs_of(node, 5)
     attributes = attributes_of(node)
     if attributes.pop("channels_last", 0):
@@ -57,7 +43,7 @@ def _unary(editor: Editor, op: str, node: Any) -> list[Operand] | None:
     return _quantized(editor, value, result[0], result[1], zero_point or x)
 
 
-def _binary(editor: Editor, op: str, node: Any) -> list[Operand]:
+def _binary(op: str, editor: Editor, node: Any) -> list[Operand]:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = inputs_of(node, 8)
     value = editor.add(op, _real(editor, a, a_scale, a_zero), _real(editor, b, b_scale, b_zero))
     return _quantized(editor, value, scale, zero_point, a_zero or a)
@@ -115,3 +101,16 @@ def _dynamic_matmul(editor: Editor, node: Any) -> list[Operand]:
 def _matmul_to_float(editor: Editor, node: Any) -> list[Operand]:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = inputs_of(node, 7)
     return _scaled_product(editor, [a, b, a_zero, b_zero], (a_scale, b_scale), bias)
+
+
+QOPERATORS: dict[str, Expansion] = {
+    **{f"QLinear{op}": partial(_unary, op) for op in _UNARY},
+    **{f"QLinear{op}": partial(_binary, op) for op in ("Add", "Mul")},
+    "QLinearConv": _conv,
+    "QLinearMatMul": _matmul,
+    "QGemm": _gemm,
+    "QLinearConcat": _concat,
+    "QLinearWhere": _where,
+    "DynamicQuantizeMatMul": _dynamic_matmul,
+    "MatMulIntegerToFloat": _matmul_to_float,
+}

@@ -40,11 +40,11 @@ def weight_files(model: Any, path: Path) -> dict[str, Path]:
     return files
 
 
-def load_weights(model: Any, path: Path, most_axes: float = math.inf) -> None:
-    """Moves the external tensors into the model."""
+def load_weights(model: Any, path: Path, most_elements: float = math.inf) -> None:
+    """Moves the external tensors into the model: all vectors, and the others of up to so many elements."""
     files = weight_files(model, path)
     for tensor in _external_tensors(model):
-        if len(tensor.dims) <= most_axes:
+        if len(tensor.dims) <= 1 or math.prod(tensor.dims) <= most_elements:
             entries = _entries(tensor)
             with files[entries["location"]].open("rb") as stream:
                 stream.seek(int(entries.get("offset", 0)))

@@ -1,0 +1,92 @@
+"""ONNX to MLIR in one step. Run as a script, this file does the import, away from our own process."""
+
+import json
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tilegauge.compiler.process import describe_exit, run
+from tilegauge.core.cases import Peer
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.version import VERSION
+from tilegauge.frontends.importer import FUNCTION, Graph, Port
+from tilegauge.frontends.onnx.weights import weight_files
+from tilegauge.ir.types import IO_TYPES
+
+_REVISION = 3  # of what the import writes; a cached import of another revision is not used
+
+
+def require_onnx() -> None:
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise TilegaugeError('ONNX files need the "onnx" extra; run `pip install onnx onnxruntime onnxscript`')
+
+
+def read_graph(path: Path) -> Graph:
+    require_onnx()
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from tilegauge.frontends.onnx.editor import all_graphs
+    from tilegauge.frontends.onnx.prepare import inputs_of_model, read_model
+
+    try:
+        model = read_model(path)
+    except DecodeError:
+        model = None
+    if model is None or not model.graph.output:
+        raise TilegaugeError(f"{path} is not an ONNX model, or is damaged")
+
+    def port(value: Any) -> Port:
+        tensor = value.type.tensor_type
+        numpy_name = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        dtype = next((dtype.name for dtype in IO_TYPES.values() if dtype.numpy_name == numpy_name), None)
+        sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)
+        return Port(value.name, dtype, tuple(sizes))
+
+    weights = tuple(sorted(weight_files(model, path).items()))
+    names = frozenset(node.name for graph in all_graphs(model.graph) for node in graph.node)
+    inputs, outputs = tuple(map(port, inputs_of_model(model))), tuple(map(port, model.graph.output))
+    framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs), weights=weights)
+    return Graph(
+        inputs,
+        outputs,
+        names,
+        framework,
+        f"{metadata.version('onnx')} {metadata.version('onnxscript')} {VERSION} {_REVISION}",
+    )
+
+
+def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
+    child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), json.dumps(shapes)], timeout_s)
+    if child.timed_out:
+        raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
+    if child.status:
+        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
+        raise TilegaugeError(f"cannot import {path} ({cause}); export it with opset 17 or newer, and standard ops")
+
+
+def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
+    from iree.compiler import ir
+    from iree.compiler.extras import onnx_importer
+
+    from tilegauge.frontends.onnx.prepare import prepared
+
+    model = prepared(path, shapes)
+    model.graph.name = FUNCTION
+
+    # IREE's own import tool prints without locations, which are what carries the nodes' names.
+    info = onnx_importer.ModelInfo(model)
+    module = info.create_module(context=ir.Context())
+    onnx_importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
+    with output.open("wb") as stream:
+        module.operation.write_bytecode(stream)
+
+
+if __name__ == "__main__":
+    try:
+        _main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]))
+    except Exception as error:
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
