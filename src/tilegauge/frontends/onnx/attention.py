@@ -158,7 +158,7 @@ def _multi_head_attention(editor: Editor, node: Any) -> list[Operand] | None:
 
 
 def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
-    """The new keys go to their positions in the cache. That grows by them, unless the model says that it keeps its size."""
+    """The new keys go to their positions in the cache. That grows by them, unless the model says otherwise."""
     attributes, (q, k, v, past_keys, past_values, last, _, cosines, sines) = attributes_of(node), inputs_of(node, 9)
     if not editor.are_static(*node.input) or any(node.input[9:]) or attributes.get("smooth_softmax", 0) > 0:
         return None

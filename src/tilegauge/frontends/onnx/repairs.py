@@ -81,6 +81,18 @@ def _pad(editor: Editor, node: Any) -> list[Operand] | None:
     return [x]
 
 
+def _range(editor: Editor, node: Any) -> list[Operand] | None:
+    """IREE works out an open length in floats, and then fails on convolutions of that length."""
+    (start, limit, step), dtype = node.input, editor.dtype(node.input[0])
+    if editor.are_static(*node.output) or not dtype:
+        return None
+    span, stride = (editor.cast(value, "float32") for value in (editor.add("Sub", limit, start), step))
+    count = editor.cast(editor.add("Relu", editor.add("Ceil", editor.add("Div", span, stride))), "int64")
+    ones = editor.add("Expand", np.int32(1), editor.reshape(count, 1))
+    numbers = editor.cast(editor.add("Sub", editor.add("CumSum", ones, np.int64(0)), np.int32(1)), dtype)
+    return [editor.add("Add", editor.add("Mul", numbers, step), start)]
+
+
 def _resize(editor: Editor, node: Any) -> list[Operand] | None:
     """With antialiasing, each axis is multiplied by a matrix of weights."""
     attributes, (x, _, scales_name, sizes_name) = attributes_of(node), inputs_of(node, 4)
@@ -119,5 +131,6 @@ REPAIRS: dict[str, Expansion] = {
     **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
     "Cast": _cast,
     "Pad": _pad,
+    "Range": _range,
     "Resize": _resize,
 }
