@@ -9,6 +9,7 @@ from hypothesis import settings
 from needs import require
 
 from tilegauge.cli.main import main
+from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -92,3 +93,10 @@ def cli(capsys):
 def stock_tools():
     """An environment whose PATH has IREE's own programs."""
     return {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.fixture
+def unrepaired(own_cache, monkeypatch):
+    """ONNX models are imported without the repairs, which leaves IREE's own faults for a check to find."""
+    monkeypatch.setattr("tilegauge.frontends.onnx.prepare.REPAIRS", {})
+    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, _: importer._main(path, output, shapes))

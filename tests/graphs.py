@@ -15,7 +15,8 @@ def normal(*shape, dtype=np.float32):
 
 
 def onnx_model(text, opset=17, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
+    more = "".join(f', "{domain}": 1' for domain in ("com.microsoft", "local") if f"{domain}." in text)
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{more}]>\n{text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
     return model
 

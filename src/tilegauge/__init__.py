@@ -17,20 +17,27 @@ if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture, read_capture
     from tilegauge.core.errors import TilegaugeError
     from tilegauge.frontends.mlir_file import Mlir
-    from tilegauge.frontends.ops.conv2d import Conv2d
+    from tilegauge.frontends.ops.attention import Attention
+    from tilegauge.frontends.ops.convolution import Conv1d, Conv2d, Conv3d
     from tilegauge.frontends.ops.matmul import Matmul
+    from tilegauge.frontends.ops.row_ops import LayerNorm, Softmax
     from tilegauge.records.result import Interrupted, Result, load
 
 __version__ = VERSION
 
 __all__ = [
+    "Attention",
     "Capture",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
     "Interrupted",
+    "LayerNorm",
     "Matmul",
     "Mlir",
     "Progress",
     "Result",
+    "Softmax",
     "TilegaugeError",
     "bench",
     "compare",
@@ -49,7 +56,9 @@ _HOMES = {
     "Interrupted": "records.result",
     "Result": "records.result",
     "load": "records.result",
-    "Conv2d": "frontends.ops.conv2d",
+    **dict.fromkeys(("Conv1d", "Conv2d", "Conv3d"), "frontends.ops.convolution"),
+    **dict.fromkeys(("LayerNorm", "Softmax"), "frontends.ops.row_ops"),
+    "Attention": "frontends.ops.attention",
     "Matmul": "frontends.ops.matmul",
     "Mlir": "frontends.mlir_file",
     "bench": "api.bench",

@@ -10,7 +10,7 @@ import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.compiler.build import Failure
 from tilegauge.core.settings import Settings
-from tilegauge.frontends.ops.generated import RESULT_DTYPES
+from tilegauge.frontends.ops.product import RESULT_DTYPES
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.tuning.session import open_session

@@ -14,7 +14,7 @@ def test_no_graph_ends_in_a_traceback_or_an_undeserved_ok(quick, tmp_path, seed)
     assert not is_undeserved and (status == "ok") != bool(reason), (ops, status, reason)
 
 
-def test_the_second_opinion_can_object(quick, monkeypatch):
+def test_the_second_opinion_can_object(quick, unrepaired, monkeypatch):
     """Stock IREE takes unsigned bytes for signed in this graph."""
     monkeypatch.setattr(Answers, "check", lambda *_: Check("ok"))
     assert judge(4, Path())[3]

@@ -56,7 +56,7 @@ def tuned(path, **options):
 
 
 @pytest.mark.parametrize("name", HIDDEN_FAULTS)
-def test_a_fault_that_plain_random_inputs_hide_is_found(name):
+def test_a_fault_that_plain_random_inputs_hide_is_found(unrepaired, name):
     text, weights = HIDDEN_FAULTS[name]
     path = save_onnx(text, opset=19, **weights)
     assert profiled(path)["status"] == "wrong"

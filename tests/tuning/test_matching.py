@@ -5,7 +5,9 @@ import math
 import numpy as np
 import pytest
 from graphs import normal, onnx_answers, save_onnx
+from kernels import sources
 
+import tilegauge
 from tuning.modules import ADD, RELU, Module, outputs
 
 LOWEST = "0xFF800000"
@@ -181,3 +183,51 @@ def test_our_own_functions_are_close_over_their_whole_range(plans, build, op, re
     (ours,) = outputs(build(space, space.seeds()[0]).path, [x, np.ones((1, 1), np.float32)])
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(ours, reference(x.astype(float)).astype(np.float32), rtol=bound)
+
+
+EXPORTED_ATTENTION = """g (float[2,10,24] q, float[2,13,24] k, float[2,1,1,13] mask) => (float[2,10,3,8] y) {
+    qs = Reshape(q, heads)  ks = Reshape(k, heads)
+    qt = Transpose<perm=[0,2,1,3]>(qs)  kt = Transpose<perm=[0,2,3,1]>(ks)  vt = Transpose<perm=[0,2,1,3]>(ks)
+    a = Mul(qt, scale)  b = Mul(kt, scale)  s = MatMul(a, b)  m = Add(s, mask)
+    p = Softmax(m)  bad = IsNaN(p)  w = Where(bad, zero, p)  o = MatMul(w, vt)  y = Transpose<perm=[0,2,1,3]>(o)
+}"""
+
+
+def test_attention_as_exporters_write_it_is_one_dispatch(plans, build):
+    """The second batch's keys are all hidden."""
+    path = save_onnx(EXPORTED_ATTENTION, heads=np.int64([2, -1, 3, 8]), scale=np.float32(0.6), zero=np.float32(0))
+    mask = np.float32([[0] * 9 + [-np.inf] * 4, [-np.inf] * 13]).reshape(2, 1, 1, 13)
+    space, inputs = plans(path), [normal(2, 10, 24), normal(2, 13, 24), mask]
+    binary = build(space, space.seeds()[0])
+    assert [name.split("_")[2] for name in binary.dispatches] == ["attention"]
+    np.testing.assert_allclose(outputs(binary.path, inputs)[0], onnx_answers(path, inputs)[0], atol=1e-5)
+
+
+def test_attention_whose_weights_are_an_output_stays_apart(plans):
+    text = EXPORTED_ATTENTION.replace("] y) {", "] y, float[2,3,10,13] w) {")
+    space = plans(save_onnx(text, heads=np.int64([2, -1, 3, 8]), scale=np.float32(0.6), zero=np.float32(0)))
+    assert len(space.rewrites) == 3 and "attention" not in set.union(*layouts(space))
+
+
+TORCH_ATTENTION = """!t = !torch.vtensor<[1,4,24,16],f32>
+func.func @main(%q: !t, %k: !t, %v: !t) -> !t {
+  %none = torch.constant.none
+  %p = torch.constant.float 0.0
+  %no = torch.constant.bool false
+  %causal = torch.constant.bool true
+  %o = torch.aten.scaled_dot_product_attention %q, %k, %v, %none, %p, %causal, %none, %no
+      : !t, !t, !t, !torch.none, !torch.float, !torch.bool, !torch.none, !torch.bool -> !t
+  return %o : !t
+}"""
+
+
+def test_irees_own_attention_op_needs_no_stored_mask(plans, build, quick):
+    space, inputs = (
+        plans(path := sources.write("sdpa.mlir", TORCH_ATTENTION)),
+        [normal(1, 4, 24, 16) * n for n in (1, -2, 3)],
+    )
+    (part,), binary = space.rewrites.values(), build(space, space.seeds()[0])
+    assert len(part.match.arguments) == 3 and list(binary.rewritten) == ["rewrite_0"]
+    stock = outputs(build(space, space.stock()[0]).path, inputs)[0]
+    np.testing.assert_allclose(outputs(binary.path, inputs)[0], stock, atol=1e-4)
+    assert 4 * 4 * 24 * 24 * 16 in [kernel.get("flops") for kernel in tilegauge.profile(path).results[0]["kernels"]]

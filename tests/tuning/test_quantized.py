@@ -144,7 +144,6 @@ def test_the_import_of_the_other_quantized_ops(plans, build):
     model = onnx_model(
         text, 18, **scalars, scales=np.exp2(-np.arange(6, dtype=np.float32)), signed=some_bytes(np.int8, 6)
     )
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     onnx.save(model, "model.onnx")
     space, x = plans(Path("model.onnx")), np.round(normal(1, 4, 6, 6) * 128) / 64
     for plan in (space.stock()[0], space.seeds()[0]):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from tilegauge.core.units import format_ns
+from tilegauge.core.units import few, format_ns
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.schema import DispatchRow, ProfileRow
 
 THREADS_MATTER_NS = 1_000_000
 _ONE_CORE_PERCENT = 115
 _WORTH_TUNING_SHARE = 0.04  # of the model's time, that a kernel would save at a reachable speed
+_HOT_SHARE = 0.1
 _REACHABLE_PERCENT = 80  # of the roof
 _CLEAR_GAIN = 1.1
 _CALL_COST_NS = 200_000  # more time than this outside the kernels is not just the cost of a call
@@ -48,7 +49,12 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estim
         )
 
     worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
-    if worth and not generic_cpu and median_ns > THREADS_MATTER_NS / 5:
+    if generic_cpu or median_ns <= THREADS_MATTER_NS / 5:
+        return
+    if untaken := [kernel for kernel in kernels if kernel.get("has_rewrite") is False and kernel["share"] > _HOT_SHARE]:
+        named = (f"{kernel['name']} ({few(kernel['nodes'])})" for kernel in untaken[:3])
+        yield f"No faster form is known for {', '.join(named)}, so `tune` can only try other flags and tiles there."
+    if worth:
         gain_ns = sum(map(saving, worth)) * median_ns
         yield (
             f"Worth tuning: {', '.join(kernel['name'] for kernel in worth)}. At {_REACHABLE_PERCENT}% of the roof "

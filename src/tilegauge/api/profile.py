@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
@@ -25,14 +25,17 @@ from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.origins import Origin
+from tilegauge.ir.matching import find_matches
+from tilegauge.ir.ops import Op
+from tilegauge.ir.origins import Origin, source_names
 from tilegauge.measure.answers import Answers, Check, Outputs, framework_answers
 from tilegauge.measure.host_load import watching_load
-from tilegauge.measure.rows import breakdown, error_fields, sample_fields, with_pools
+from tilegauge.measure.rows import breakdown, error_fields, outcome, sample_fields, with_pools
 from tilegauge.measure.stats import quantile
 from tilegauge.measure.timing import Turns, model_is_timed, take_turns
+from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
-from tilegauge.records.schema import ProfileRow, SettingsRecord, time_ns, untimed
+from tilegauge.records.schema import DispatchRow, ProfileRow, SettingsRecord, time_ns, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee
 from tilegauge.runtime.board import connected, is_remote, machine_of
@@ -40,6 +43,7 @@ from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import Recording, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.targets.cpu.instructions import byte_speed
+from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.target import Target
 from tilegauge.tuning.session import describe_machine
@@ -92,6 +96,14 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
         raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')
 
 
+def _mark_rewrites(kernels: Sequence[DispatchRow], cpu: Cpu, linalg: Op, nodes: Collection[str] | None) -> None:
+    matches = (match for match in find_matches(linalg) if MatchSpace(cpu, match).seeds())
+    taken = {name for match in matches for place in match.places for name in source_names([place], nodes)}
+    for kernel in kernels:
+        if kernel.get("nodes"):
+            kernel["has_rewrite"] = not taken.isdisjoint(kernel["nodes"])
+
+
 class _Profile:
     def __init__(self, problem: Mlir, options: ProfileOptions, settings: Settings, listener: Listener | None) -> None:
         self._problem, self._options, self._listener = problem, options, listener
@@ -120,7 +132,8 @@ class _Profile:
                 self.machine["device"] = facts["device"].partition("\n")[0]
             module = module_of(imported, self.settings, runner, lambda: self._report("compiling", 0.2))
             if isinstance(module, Failure):
-                return row | {"status": module.status, "reason": module.reason}
+                failure = imported.diagnosed(module, self.settings)
+                return row | {**outcome(Verdict(failure.status, failure.reason, reproducer=failure.reproducer))}
             self.machine = module.machine | self.machine
             scenario, callee = module_scenario(imported, module, runner)
             row["function"], row["inputs"] = scenario.program.function, scenario.facts["inputs"]
@@ -145,8 +158,10 @@ class _Profile:
         row = {**row, **with_pools(memory, recording)}
         origins = module.binary.origins(scenario.nodes, scenario.usage) if module.binary else {}
         self._add_breakdown(row, origins, recording, module.target)
+        if isinstance(module.target, Cpu) and module.linalg:
+            _mark_rewrites(row["kernels"], module.target, module.linalg, scenario.nodes)
         is_here = self.runtime.driver.startswith("local") and not is_remote(self.runtime.python)
-        is_generic = is_here and host_has_avx() and lacks_avx(module.path)
+        is_generic = is_here and not module.binary and host_has_avx() and lacks_avx(module.path)
         row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic, threaded))
         return row
 

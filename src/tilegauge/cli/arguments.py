@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilegauge.api.options import FunctionOptions
 from tilegauge.cli.flags import add_common_flags, add_function_flags, options_of
-from tilegauge.cli.parser import Parser
+from tilegauge.cli.parser import Add, Parser
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.core.settings import from_options
 from tilegauge.frontends.ops.fields import FIELDS, OPS, cross, fields_of, missing_fields, parse_sweep
@@ -15,7 +15,7 @@ from tilegauge.frontends.ops.fields import FIELDS, OPS, cross, fields_of, missin
 if TYPE_CHECKING:
     from tilegauge.frontends.problems import Problem
 
-OPERANDS = f"({' | '.join(OPS)} | FILE...)"
+OPERANDS = "(OP | FILE...)"
 
 
 def flag_of(name: str) -> str:
@@ -23,13 +23,19 @@ def flag_of(name: str) -> str:
 
 
 def add_problem_flags(parser: Parser, targets: str = "cpu|vulkan|cuda|rocm") -> None:
-    parser.add("sources", nargs="*", metavar="OP | FILE", help="an op, a .csv list of problems, or a .mlir file")
+    parser.add(
+        "sources", nargs="*", metavar="OP | FILE", help=f"{', '.join(OPS)}; a .csv list of problems; or a .mlir file"
+    )
     sweeps = "Each takes a value, a list (a,b) or a range (start:end:step or start:end:*factor, end left out)."
-    groups = {op: parser.group(op) for op in OPS}
-    shared = parser.group("both ops", f"{sweeps} Beside a .csv file they override its columns.")
+    groups: dict[str, Add] = {}
     for name, spec in FIELDS.items():
         owners = [op for op in OPS if name in fields_of(op)]
-        add = shared if len(owners) > 1 else groups[owners[0]]
+        title = "any op" if len(owners) == len(OPS) else ", ".join(owners)
+        if title not in groups:
+            groups[title] = parser.group(
+                title, None if groups else f"{sweeps} Beside a .csv file they override its columns."
+            )
+        add = groups[title]
         switch = {"nargs": "?", "const": "1"} if spec.metadata.get("high") == 1 else {}
         add(flag_of(name), metavar="TEXT" if spec.metadata.get("text") else "N", help=spec.metadata["help"], **switch)
 

@@ -112,6 +112,8 @@ class Binary:
 class Failure:
     status: Status
     reason: str  # one line
+    log: str = field(default="", compare=False, repr=False)  # all that the compiler said
+    reproducer: Path | None = None
 
 
 def repeats_dispatches(flags: Sequence[str]) -> bool:

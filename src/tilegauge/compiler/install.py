@@ -134,4 +134,6 @@ def compile_failure(child: Child) -> Failure | None:
     else:
         text = child.output.strip().partition("\n")[0] or f"the compiler {describe_exit(child.status)}"
     text = " ".join(text.replace(f"{child.program}: ", "").split())
-    return Failure("compile_failed", text if len(text) <= _REASON_LIMIT else text[: _REASON_LIMIT - 3] + "...")
+    return Failure(
+        "compile_failed", text if len(text) <= _REASON_LIMIT else text[: _REASON_LIMIT - 3] + "...", child.output
+    )

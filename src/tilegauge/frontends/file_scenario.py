@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilegauge.compiler.build import Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.compiler.outline import Signature
@@ -14,6 +15,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends import signature as signatures
+from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.importer import FUNCTION, Graph
 from tilegauge.frontends.mlir_file import Mlir
@@ -44,6 +46,12 @@ class Imported:
     declared: Mapping[str, Signature]  # the functions, as far as the file itself tells
     flags: tuple[str, ...]  # that the compiler needs for it
     graph: Graph | None = None
+    shapes: Sequence[Sequence[int]] = ()  # of the graph's inputs, as it was imported
+
+    def diagnosed(self, failure: Failure, settings: Settings) -> Failure:
+        if not self.graph:
+            return failure
+        return diagnosed(failure, self.problem.source, self.shapes, self.graph.nodes, settings)
 
 
 def import_file(problem: Mlir, settings: Settings) -> Imported:
@@ -61,7 +69,7 @@ def import_file(problem: Mlir, settings: Settings) -> Imported:
     else:
         signatures.refuse_open_sizes(graph, problem.dims, path.name)
         shapes = [type.shape for type in signatures.fixed_types(signature.arguments)]
-    return replace(imported, source=_cached_import(path, graph, shapes, settings))
+    return replace(imported, source=_cached_import(path, graph, shapes, settings), shapes=shapes)
 
 
 def _declared_in(source: Path) -> dict[str, Signature]:

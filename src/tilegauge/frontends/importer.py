@@ -31,10 +31,16 @@ class Graph:
 
 
 class Importer(Protocol):
-    """A module with these two functions."""
+    """A module with these functions."""
 
     def read_graph(self, path: Path) -> Graph: ...
 
     def write_mlir(self, path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
         """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function."""
+        ...
+
+    def cut_out(
+        self, path: Path, shapes: Sequence[Sequence[int]], node: str, folder: Path, timeout_s: float
+    ) -> str | None:
+        """Writes one node into the folder as a model of its own. Returns its op and attributes, unless it fails."""
         ...

@@ -36,7 +36,7 @@ def gather(
     problems: list[Problem] = []
     for source in [sources] if isinstance(sources, Generated | Mlir | str | os.PathLike) else sources:
         if not isinstance(source, Generated | Mlir | str | os.PathLike):
-            raise TilegaugeError(f"a problem is a Matmul, a Conv2d, an Mlir or a path, not {type(source).__name__}")
+            raise TilegaugeError(f"a problem is an op such as a Matmul, an Mlir or a path, not {type(source).__name__}")
         problems += [source] if isinstance(source, Generated | Mlir) else read_file(Path(source), {})
     if not problems:
         raise TilegaugeError("no problems were given")

@@ -54,6 +54,10 @@ def _fused(scores: Found, rows: Found, mix: Found, order: Mapping[Op, int]) -> F
     first, along, last = (renumbered(*stage) for stage in (scores, rows, mix))
     if not _is_attention(first, along, last):
         return None
+    *outer, _ = first.loops.parallel
+    assert first.rhs
+    if first.loops.size(loop for loop in outer if not first.rhs.access.stride(loop)) < _FEWEST_QUERIES:
+        return None
     match = region.match(order, ATTENTION, last.loops, last.lhs, last.result, last.epilogue)
     return replace(match, combiner=last.combiner, rhs=last.rhs, stages=(first, along)), region
 
@@ -86,7 +90,6 @@ def _is_attention(scores: Match, rows: Match, mix: Match) -> bool:
     others = [step for step in (mix.rhs, *mix.epilogue) if isinstance(step, Input)]
     return (
         shapes[0] == shapes[1]
-        and shapes[0][1] >= _FEWEST_QUERIES
         and shapes[0][2] == rows.loops.lhs.type.shape[-1]
         and not scores.lhs.access.stride(scores.loops.parallel[-1])
         and not mix.lhs.access.stride(mix.loops.parallel[-1])

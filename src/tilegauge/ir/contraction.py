@@ -90,7 +90,11 @@ def plain_source(fn: Function, loops: Loops, result: TensorType, named_op: str |
     """Returns the function as a model importer would write it, with every choice left to the compiler."""
     quantization = loops.quantization
     outside = (quantization.zero_point + 128) % 256 - 128 if quantization else 0
-    lhs = fn.pad(fn.regroup(fn.arguments[0], loops.lhs.type.shape), loops.lhs, outside)
+    lhs = fn.regroup(fn.arguments[0], loops.lhs.type.shape)
+    if loops.lhs.spread > 1:
+        lhs = fn.spread(lhs, loops.lhs, [axis.reach(loops.extents) for axis in loops.lhs.axes])
+    else:
+        lhs = fn.pad(lhs, loops.lhs, outside)
     strided = [loop for axis in loops.lhs.axes if len(axis.terms) > 1 for loop, step in axis.terms if step > 1]
     if any(loops.extents[loop] == 1 for loop in strided):
         # IREE fails on a strided window that has a single position, unless the unread end is cut off.

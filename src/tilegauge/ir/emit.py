@@ -142,6 +142,10 @@ class Function:
             op = f"tensor.expand_shape {value.name} {_grouping(shape, value.type.shape)} output_shape {_list(shape)}"
         return self._tensor("view", f"{op} : {value.type} into {type}", type)
 
+    def flattened(self, value: Value, shape: Sequence[int]) -> Value:
+        """Regroups in two steps, by way of one dimension, which suits any two shapes."""
+        return self.regroup(self.regroup(value, [value.type.elements]), shape)
+
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         """Returns any view of the same memory. IREE leaves it where it is."""
         type = TensorType(tuple(shape), value.type.dtype)
@@ -166,6 +170,33 @@ class Function:
         self._write(f"  tensor.yield {zero} : {type.dtype}")
         self._write(f"}} : {value.type} to {type}")
         return padded
+
+    def spread(self, value: Value, operand: Operand, shape: Sequence[int]) -> Value:
+        """Puts the elements into zeros of that shape, as far in and as far apart as the operand's axes say."""
+        zeros, axes = self.zeros(TensorType(tuple(shape), value.type.dtype)), operand.axes
+        where = f"{_list(axis.pad for axis in axes)} {_list(value.type.shape)} {_list(axis.spread for axis in axes)}"
+        op = f"tensor.insert_slice {value.name} into {zeros.name}{where} : {value.type} into {zeros.type}"
+        return self._tensor("spread", op, zeros.type)
+
+    def attention(self, loops: Sequence[str], operands: Indexed, scale: float) -> Value:
+        """Writes IREE's own op. Its operands are the queries, keys and values, perhaps a mask, and the output."""
+        *ins, (out, _) = operands
+        maps, dtype = [indexing_map(loops, operand) for _, operand in operands], out.type.dtype
+        names, types = [value.name for value, _ in ins], [str(value.type) for value, _ in ins]
+        for items, item in (
+            (maps, indexing_map(loops, Operand(dtype, ()))),
+            (names, self.constant(scale, dtype)),
+            (types, str(dtype)),
+        ):
+            items.insert(3, item)
+        taken, score = ", ".join([*names, out.name]), self._fresh("score")
+        body = f"{{ ^bb0({score}: f32): iree_linalg_ext.yield {score} : f32 }}"
+        op = f'"iree_linalg_ext.attention"({taken}) <{{indexing_maps = {_list(maps)}}}> ({body})'
+        return self._tensor("attention", f"{op} : ({', '.join(types)}, {out.type}) -> {out.type}", out.type)
+
+    def softmax(self, value: Value) -> Value:
+        op = f"linalg.softmax dimension({len(value.type.shape) - 1}) ins({value}) outs({self.empty(value.type)})"
+        return self._tensor("softmax", f"{op} -> {value.type}", value.type)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):

@@ -9,7 +9,7 @@ from tilegauge.ir.epilogue import Count, Input, RowReduction, Step, append_body,
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.match import ROWS, Match
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import RESHAPES, Read, constant_of, holds_bytes, shape_of
+from tilegauge.ir.reads import RESHAPES, Read, constant_of, holds_bytes, shape_of, view_of
 from tilegauge.ir.region import Region
 from tilegauge.ir.roots import fill_of, reduction_of, row_loops
 from tilegauge.ir.types import DTYPES, DType
@@ -70,10 +70,23 @@ class Growth:
     def rows_match(self) -> Match | None:
         """Returns None unless elementwise work follows, which gives a value for each element or for each row."""
         (op,), self._is_rows = self.region.chain, True
-        lhs = self.input(self.read(op, 0, Access.of(self.loops.lhs)))
+        read = self.read(op, 0, Access.of(self.loops.lhs))
         if op.name == "linalg.softmax":
+            lhs = self.input(read)
             return self.grown(ROWS, lhs, self.add_softmax(lhs.dtype))
-        self._add_reduction(op, 0)
+        # What is reduced may be worked out from the row itself, as the squares of an RMS norm are.
+        sources = (
+            read.of_producer(self._claimed)
+            if len(read.value.users) == 1 and not view_of(read.value.producer or op)
+            else []
+        )
+        is_alike = all(one.access.stride(self.loops.parallel[-1]) <= 1 for one in sources)
+        is_whole = bool(sources) and sources[0].access.runs(read.extents) == read.access.runs(read.extents)
+        is_mapped = is_whole and is_alike and not any(sources[0].user.walk("linalg.index"))
+        lhs, position = self.input(sources[0] if is_mapped else read), 0
+        if is_mapped:
+            position = append_body(sources[0].user, [0, *map(self.operand, sources[1:])], self.steps, {})
+        self._add_reduction(op, position)
         match = self.grown(ROWS, lhs, len(self.steps))
         return match if self.region.chain[1:] else None
 

@@ -52,6 +52,11 @@ class Operand:
     def windowed(self) -> bool:
         return any(axis.loop is None for axis in self.axes)
 
+    @property
+    def spread(self) -> int:
+        """How many positions there are for each element. All but one hold an inserted zero."""
+        return math.prod(axis.spread for axis in self.axes)
+
     def with_padding_applied(self) -> Operand:
         return replace(self, axes=tuple(Axis(axis.extent + 2 * axis.pad, axis.terms) for axis in self.axes))
 

@@ -1,6 +1,5 @@
 """What a rewrite replaces: an op with the views before it and its epilogue."""
 
-import math
 from dataclasses import dataclass
 
 from tilegauge.ir.access import Access
@@ -41,8 +40,9 @@ class Match:
     @property
     def flops(self) -> int:
         """The op's own work, however a rewrite does it."""
-        spread = math.prod(axis.spread for axis in self.loops.lhs.axes)
-        return self.loops.flops // spread // (1 if self.rhs else 2) + (self.stages[0].flops if self.stages else 0)
+        return self.loops.flops // self.loops.lhs.spread // (1 if self.rhs else 2) + (
+            self.stages[0].flops if self.stages else 0
+        )
 
     @property
     def nodes(self) -> list[str]:
@@ -55,7 +55,7 @@ class Match:
 
     @property
     def is_transposed(self) -> bool:
-        return any(axis.spread > 1 for axis in self.loops.lhs.axes)
+        return self.loops.lhs.spread > 1
 
     def __str__(self) -> str:
         operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"

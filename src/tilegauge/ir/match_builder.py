@@ -94,8 +94,7 @@ class MatchBuilder(Growth):
             image, extents = found[0], reads[0].extents
             is_dense = image.byte.access.runs(extents) == reads[0].access.runs(extents) and not image.byte.access.offset
             is_whole = shape_of(image.byte.value) == shape_of(reads[0].value)
-            is_spread = any(axis.spread > 1 for axis in loops.lhs.axes)
-            if is_spread or not (is_dense and is_whole and image.is_even_along(extents)):
+            if loops.lhs.spread > 1 or not (is_dense and is_whole and image.is_even_along(extents)):
                 return []
         if len(terms) == 1:
             return found if loops.result.dtype == F32 else []

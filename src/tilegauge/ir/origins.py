@@ -13,7 +13,7 @@ from tilegauge.ir.ops import ATTENTION_OPS, Op, Place, Type, Value
 from tilegauge.ir.types import Shape
 
 _ARITHMETIC = ("math.", *(f"arith.{name}" for name in ("add", "sub", "mul", "div", "max", "min", "neg")))
-_SOFTMAX_FLOPS = 5  # for each element: a maximum, a subtraction, an exponential, a sum and a division
+SOFTMAX_FLOPS = 5  # for each element: a maximum, a subtraction, an exponential, a sum and a division
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Pla
     # Locations inside a shared dispatch name only its first use. Each call has its own.
     sources: dict[str, list[str]] = defaultdict(list)
     for call in _calls(flow):
-        sources[call.entry_point[1]] += _sources(call, nodes)
+        sources[call.entry_point[1]] += source_names(call.places, nodes)
     executables = flow.symbols("flow.executable", "stream.executable").values()
     functions = [(executable, function) for executable in executables for function in executable.walk("func.func")]
     return {
@@ -72,11 +72,12 @@ def _calls(flow: Op) -> Iterator[Op]:
         yield from function.walk("flow.dispatch")
 
 
-def _sources(call: Op, nodes: Collection[str] | None) -> list[str]:
+def source_names(places: Iterable[Place], nodes: Collection[str] | None) -> list[str]:
+    """Returns the names of an op's nodes, or without `nodes` its line in the source."""
     if nodes is not None:
-        return [place.name for place in call.places if place.name in nodes]
+        return [place.name for place in places if place.name in nodes]
     # What follows the first place is the chain of calls that led to it. A rewrite's own lines are not the user's.
-    for place in call.places:
+    for place in places:
         if Path(place.name).name != REWRITES_FILE and not place.name.startswith(REWRITE_MARK):
             return [place.name if place.line is None else f"{Path(place.name).name}:{place.line}"]
     return []
@@ -105,7 +106,7 @@ def _product(sizes: Shape) -> int | None:
 def _flops(op: Op, dilutions: Mapping[Place, int]) -> int | None:
     """Returns the op's arithmetic. It is None for open sizes, and where it cannot be read off the op's loops."""
     if op.name == "linalg.softmax":
-        iterations, each = _product(op.results[0].type.shape), _SOFTMAX_FLOPS
+        iterations, each = _product(op.results[0].type.shape), SOFTMAX_FLOPS
     elif op.name in ATTENTION_OPS:
         queries, keys, values = (set(map.loops) for map in op.indexing_maps[:3])
         extents = dict(enumerate(op.extents))

@@ -39,7 +39,11 @@ def splits_of(operands: Sequence[tuple[Operand, Value]]) -> Splits:
 
 
 def _earlier_shapes(value: Value) -> Iterator[tuple[int, ...]]:
-    while (op := value.producer) and op.name in RESHAPES and op.operands[0].type.static:
+    """A transposition of the last two axes, as of an attention's keys, leaves the others where they are."""
+    while (op := value.producer) and op.operands and op.operands[0].type.static:
+        outer = op.integers("permutation")[:-2]
+        if op.name not in RESHAPES and not (op.name == "linalg.transpose" and outer == tuple(range(len(outer)))):
+            return
         yield shape_of(value := op.operands[0])
 
 

@@ -26,7 +26,7 @@ R = TypeVar("R", bound=schema.BenchRow)
 
 def unprepared_row(problem: Problem, failure: Failure) -> schema.BenchRow:
     """Returns the row of a file that the compiler could not even read."""
-    verdict = Verdict(failure.status, failure.reason)
+    verdict = Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
     return {"name": problem.name, **problem.fields(), "config": "default", "flops": None, **outcome(verdict)}
 
 

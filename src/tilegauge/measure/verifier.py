@@ -9,6 +9,7 @@ from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeat
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
+from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, framework_answers
 from tilegauge.measure.deviation import Deviation, describe_mismatch
@@ -80,7 +81,8 @@ class Verifier:
     def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
         """Runs it on every case. The default build comes first, since its outputs become answers for the others."""
         if isinstance(compiled, Failure):
-            return Verdict(compiled.status, compiled.reason)
+            failure = self._diagnosed(compiled) if is_default else compiled
+            return Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
         if self._scenario.is_model:
             self._load_afresh(compiled, is_default)
         self._loaded.update([compiled, *self.cases])
@@ -96,6 +98,13 @@ class Verifier:
         if repeats_dispatches(build.flags):
             return Verdict("unverified", f"{REPEAT_FLAG} changes the answer of a right kernel", compiled, call_ns)
         return replace(self._verdict(build, compiled, outputs, is_default), call_ns=call_ns)
+
+    def _diagnosed(self, failure: Failure) -> Failure:
+        scenario = self._scenario
+        if not (scenario.framework and isinstance(model := scenario.framework.model, Path)):
+            return failure
+        shapes = [type.shape for type in scenario.program.arguments]
+        return diagnosed(failure, model, shapes, scenario.nodes or (), self._settings)
 
     def _load_afresh(self, binary: Binary, is_default: bool) -> None:
         """Unloads the module, since a model may have state, and each check must start from the same."""

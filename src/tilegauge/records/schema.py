@@ -73,6 +73,24 @@ class ProblemFields(TypedDict, total=False):
     dilation_h: int
     dilation_w: int
     groups: int
+    in_d: int
+    kernel_d: int
+    stride_d: int
+    pad_d: int
+    dilation_d: int
+    transposed: int
+    output_pad_d: int
+    output_pad_h: int
+    output_pad_w: int
+    heads: int
+    kv_heads: int
+    seq: int
+    kv_seq: int
+    head_dim: int
+    causal: int
+    rows: int
+    cols: int
+    rms: int
     layout: str
     dtype: str
     result_dtype: str
@@ -162,6 +180,7 @@ class DispatchRow(WorkFields, total=False):
     nodes: list[str]
     roof_percent: Amount
     bound: str
+    has_rewrite: bool  # `tune` has one for at least one of its `nodes`
     integer: bool  # its products are of integers
     npu_share: Amount
     uses_host_cpu: bool

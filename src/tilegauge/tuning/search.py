@@ -176,6 +176,8 @@ class Search:
     def fails_alike(self) -> bool:
         """Says whether several builds have been tried, and all failed in one way. The fault is then the model's."""
         faults = {(v.status, re.sub(r"[-+]?\d[\d.e+-]*|nan|inf", "", v.reason)) for v in self.verdicts.values()}
+        if {status for status, _ in faults} == {"compile_failed"} and any(v.reproducer for v in self.verdicts.values()):
+            faults = {min(faults)}  # the default's reason names the node, and so reads unlike the others'
         return len(self.tried) > 1 and len(faults) == 1 and not any(v.binary for v in self.verdicts.values())
 
     def time_ns(self, config: Config | None) -> float:

@@ -77,7 +77,9 @@ class Session:
         if isinstance(functions, Failure):
             return functions
         linalg = reader.linalg(imported.source, ()) if runs else None
-        return linalg if isinstance(linalg, Failure) else file_scenario(imported, functions, linalg, runs)
+        if isinstance(linalg, Failure):
+            return imported.diagnosed(linalg, self.settings)
+        return file_scenario(imported, functions, linalg, runs)
 
     def _with_flags(self, flags: Sequence[str]) -> Self:
         return replace(self, target=replace(self.target, flags=(*self.target.flags, *flags)))

@@ -15,7 +15,7 @@ from msgspec import Meta
 
 from tilegauge.compiler.build import Build
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.frontends.ops.conv2d import Conv2d
+from tilegauge.frontends.ops.convolution import Conv2d
 from tilegauge.frontends.ops.fields import MAX_PROBLEMS
 from tilegauge.frontends.ops.matmul import Matmul
 from tilegauge.frontends.scenario import Scenario

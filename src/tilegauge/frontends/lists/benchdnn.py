@@ -15,7 +15,7 @@ _KEY = r"(g|mb|[io]c|[iokspd][dhw])(-?\d+)"
 _CONV = re.compile(rf"(?P<keys>(?:_?{_KEY}){{3,}}){_NAME}", re.IGNORECASE)
 _WORD = re.compile(r'(?:[^\s"#]|"[^"]*")+|#.*')
 # These change how benchdnn runs, and not what it computes.
-_HARMLESS = ("conv", "matmul", "mode", "engine", "skip-impl", "alg", "dtag", "max-ms-per-prb", "fix-times-per-prb")
+_HARMLESS = ("matmul", "mode", "engine", "skip-impl", "alg", "dtag", "max-ms-per-prb", "fix-times-per-prb")
 
 
 def words(line: str) -> list[str]:
@@ -32,6 +32,7 @@ class Reader:
     def __init__(self) -> None:
         self._options: dict[str, str] = {}
         self._unknown: dict[str, str] = {}  # the options in force that would change the work
+        self._is_transposed = False
 
     def __call__(self, line: str) -> Iterator[Fields | Unsupported]:
         for word in words(line):
@@ -60,6 +61,8 @@ class Reader:
             self._unknown.clear()
         elif name in ("dt", "mb", "dir", "stag", "wtag") and "," not in value:
             self._options[name] = value
+        elif name in ("conv", "deconv"):
+            self._is_transposed = name == "deconv"
         elif name == "batch":
             raise ValueError(f"--batch names another file; give {value} itself")
         elif name not in _HARMLESS and value:
@@ -88,18 +91,24 @@ class Reader:
 
     def _conv(self, keys: str) -> Fields:
         given = {key: int(value) for key, value in re.findall(_KEY, keys)}
-        if any(given.get(key, 1) > 1 for key in ("id", "od", "kd")):
-            raise NotImplementedError("a convolution in three dimensions is not supported")
         if missing := [key for key in ("ic", "oc") if key not in given]:
             raise ValueError(f"a convolution needs {' and '.join(missing)}")
-        height, width = ({key[0]: value for key, value in given.items() if key[1:] == axis} for axis in "hw")
-        # A missing width copies the height. Without a height, it is one-dimensional.
-        axes = {"h": height or {"i": 1, "k": 1}, "w": width or height}
-        fields: Fields = {"op": "conv2d", "in_c": given["ic"], "out_c": given["oc"], "groups": given.get("g", 1)}
+        depth, height, width = ({key[0]: value for key, value in given.items() if key[1:] == axis} for axis in "dhw")
+        # A missing width copies the height, and that the depth. With only a width, it is one-dimensional.
+        axes = {"h": height or ({} if width else depth) or {"i": 1, "k": 1}, "w": width or height or depth}
+        axes |= {"d": depth} if any(depth.get(key, 1) > 1 for key in "iok") else {}
+        fields: Fields = {
+            "op": f"conv{len(axes)}d",
+            "in_c": given["ic"],
+            "out_c": given["oc"],
+            "groups": given.get("g", 1),
+        }
+        fields |= {"transposed": 1} if self._is_transposed else {}
         fields["batch"] = int(self._options.get("mb", 0)) or given.get("mb", 2)
-        fields["layout"] = "nchw" if self._options.get("stag") in ("abx", "abcd", "nchw") else "nhwc"
+        fields["layout"] = "nchw" if self._options.get("stag") in ("abx", "abcd", "abcde", "nchw", "ncdhw") else "nhwc"
         for axis, sizes in axes.items():
-            fields |= {f"{name}_{axis}": size for name, size in _window(sizes, axis).items()}
+            window = _window(sizes, axis, self._is_transposed)
+            fields |= {f"{name}_{axis}": size for name, size in window.items()}
         return fields
 
 
@@ -112,11 +121,26 @@ def _is_transposed(tag: str, rank: int) -> int:
     return int(order != axes)
 
 
-def _window(sizes: dict[str, int], axis: str) -> dict[str, int]:
+def _window(sizes: dict[str, int], axis: str, is_transposed: bool) -> dict[str, int]:
     if not {"i", "k"} <= sizes.keys() or sizes.get("s", 1) < 1:
         raise ValueError(f"a convolution needs i{axis} and k{axis}, and a stride of 1 or more")
     size, stride, dilation = sizes["i"], sizes.get("s", 1), sizes.get("d", 0) + 1  # benchdnn counts the gaps
     span, pad = (sizes["k"] - 1) * dilation + 1, sizes.get("p", 0)
+    if is_transposed:
+        whole = (size - 1) * stride + span
+        outputs = sizes.get("o", whole - 2 * pad)
+        pad = max(0, -((outputs - whole) // 2))
+        extra = outputs - whole + 2 * pad
+        if extra >= stride:
+            raise NotImplementedError(f"a transposed convolution with uneven padding along {axis} is not supported")
+        return {
+            "in": size,
+            "kernel": sizes["k"],
+            "stride": stride,
+            "pad": pad,
+            "dilation": dilation,
+            "output_pad": extra,
+        }
     if "o" in sizes:
         reach = (sizes["o"] - 1) * stride + span
         # Ours pads both sides alike. Where benchdnn does not, the output keeps its size, and so the work does.

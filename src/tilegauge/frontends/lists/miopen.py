@@ -25,6 +25,14 @@ _FLAGS = {
     "dilation_w": ("j", "dilation_w", 1),
     "groups": ("g", "group_count", 1),
 }
+_DEPTH_FLAGS = {
+    "in_d": ("!", "in_d", 32),
+    "kernel_d": ("@", "fil_d", 3),
+    "pad_d": ("$", "pad_d", 0),
+    "stride_d": ("#", "conv_stride_d", 1),
+    "dilation_d": ("^", "dilation_d", 1),
+}
+_OUTPUT_PADS = {"h": "Y", "w": "X", "d": "%"}
 
 
 def is_command(line: str) -> bool:
@@ -35,7 +43,7 @@ def read_line(line: str) -> Iterator[dict[str, Any] | Unsupported]:
     """Yields the fields of a forward convolution, if the line has one."""
     if not is_command(line) or not (found := _COMMAND.search(line.partition(" #")[0])):
         return
-    given = dict(re.findall(r"(?:^|\s)--?([A-Za-z_]\w*)[\s=]+(\S+)", found[2]))
+    given = dict(re.findall(r"(?:^|\s)--?([A-Za-z_]\w*|[!@$#^%])[\s=]+(\S+)", found[2]))
 
     def value(short: str, long: str, default: object) -> str:
         return str(given.get(short, given.get(long, default)))
@@ -44,13 +52,20 @@ def read_line(line: str) -> Iterator[dict[str, Any] | Unsupported]:
         return
     if found[1] not in _DTYPES:
         yield Unsupported(f"conv{found[1]} has a type that is not supported")
-    elif value("_", "spatial_dim", 2) != "2":
-        yield Unsupported("a convolution in three dimensions is not supported")
-    elif value("m", "mode", "conv") != "conv":
-        yield Unsupported(f"a transposed convolution (-m {value('m', 'mode', '')}) is not supported")
     elif value("z", "pad_mode", "default") != "default":
         yield Unsupported("--pad_mode is not supported; give the padding with -p and -q")
     else:
-        fields = {"op": "conv2d", "dtype": _DTYPES[found[1]], "layout": value("I", "in_layout", "nchw")}
+        is_3d = value("_", "spatial_dim", 2) == "3"
+        fields = {
+            "op": "conv3d" if is_3d else "conv2d",
+            "dtype": _DTYPES[found[1]],
+            "layout": value("I", "in_layout", "nchw"),
+        }
         fields |= {"epilogue": "bias"} if value("b", "bias", 0) != "0" else {}
-        yield fields | {name: value(*flag) for name, flag in _FLAGS.items()}
+        if value("m", "mode", "conv") == "trans":
+            pads = {
+                f"output_pad_{axis}": value(short, f"trans_output_pad_{axis}", 0)
+                for axis, short in _OUTPUT_PADS.items()
+            }
+            fields |= {"transposed": "1", **pads}
+        yield fields | {name: value(*flag) for name, flag in (_FLAGS | _DEPTH_FLAGS if is_3d else _FLAGS).items()}

@@ -15,7 +15,8 @@ from tilegauge.core.files import decode, read_whole
 from tilegauge.frontends.lists import benchdnn, miopen
 from tilegauge.frontends.lists.unsupported import Unsupported
 from tilegauge.frontends.ops.fields import FIELDS, MAX_PROBLEMS, OPS, cross, fields_of, missing_fields, parse_field
-from tilegauge.frontends.ops.generated import RESULT_DTYPES, Generated
+from tilegauge.frontends.ops.generated import Generated
+from tilegauge.frontends.ops.product import RESULT_DTYPES
 
 _LINES_SNIFFED = 1000
 LARGEST_LIST_BYTES = 64 << 20
@@ -77,8 +78,8 @@ def _rows(path: Path, lines: Sequence[str]) -> tuple[list[Cells], bool]:
 def _problems(row: dict[str, str], sweeps: Mapping[str, Sequence[Any]]) -> list[Generated] | Unsupported:
     op = row.pop("op", "").strip().lower() or min(OPS, key=lambda op: len(set(row) - set(fields_of(op))))
     if op not in OPS:
-        reason, meant = f"op must be {' or '.join(OPS)}, not {op!r}", suggestion(op, OPS)
-        if meant and not re.fullmatch(r"conv\dd", op):
+        reason, meant = f"op must be one of {', '.join(OPS)}, not {op!r}", suggestion(op, OPS)
+        if meant:
             raise ValueError(reason + meant)
         return Unsupported(reason)
     given = {}

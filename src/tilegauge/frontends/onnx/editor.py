@@ -151,6 +151,8 @@ class Editor:
 
     def _write(self, node: Any) -> None:
         self._written.append(node)
+        if node.op_type == "Loop":
+            self._note_carried_types(node)
         inputs = [name for name in node.input if name]
         if self.are_static(*node.output) or node.domain not in ("", "ai.onnx") or not self._types.keys() >= set(inputs):
             return
@@ -160,6 +162,13 @@ class Editor:
             schema, types = onnx.defs.get_schema(node.op_type, self.opset), {name: self._types[name] for name in inputs}
             inferred = {} if subgraphs(node) else onnx.shape_inference.infer_node_outputs(schema, node, types, small)
             self._types |= {name: type for name, type in inferred.items() if type.tensor_type.HasField("shape")}
+
+    def _note_carried_types(self, loop: Any) -> None:
+        """ONNX infers no shape for what a loop carries, even where the body says that it stays the same."""
+        (body,) = subgraphs(loop)
+        for start, end, output in zip(loop.input[2:], body.output[1:], loop.output, strict=False):
+            if self.are_static(start) and self.shape(start) == self.shape(end.name):
+                self._types[output] = self._types[start]
 
     def expand(self, expansions: Mapping[str, Expansion]) -> bool:
         """Replaces nodes by the names of their ops. Says whether any was."""

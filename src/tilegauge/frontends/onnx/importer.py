@@ -16,7 +16,7 @@ from tilegauge.frontends.importer import FUNCTION, Graph, Port
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
 
-_REVISION = 3  # of what the import writes; a cached import of another revision is not used
+_REVISION = 4  # of what the import writes; a cached import of another revision is not used
 
 
 def require_onnx() -> None:
@@ -66,6 +66,12 @@ def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeou
     if child.status:
         cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
         raise TilegaugeError(f"cannot import {path} ({cause}); export it with opset 17 or newer, and standard ops")
+
+
+def cut_out(path: Path, shapes: Sequence[Sequence[int]], node: str, folder: Path, timeout_s: float) -> str | None:
+    arguments = str(path), json.dumps(shapes), node, str(folder / "node.onnx")
+    child = run([sys.executable, "-P", "-m", "tilegauge.frontends.onnx.reproducer", *arguments], timeout_s)
+    return None if child.status or child.timed_out else child.output.strip().rpartition("\n")[2]
 
 
 def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:

@@ -40,6 +40,7 @@ def inputs_of_model(model: Any) -> list[Any]:
 def prepared(path: Path, shapes: Sequence[Sequence[int]]) -> Any:
     """Returns the model with these shapes for its inputs, and with all its weights."""
     model = read_model(path)
+    declared = _declared_sizes(model)
     _fix_sizes(model, shapes)
     # Shapes come from small constants. The large ones come last, since protobuf writes no more than 2 GB.
     load_weights(model, path, _FOLDED_ELEMENTS)
@@ -55,7 +56,20 @@ def prepared(path: Path, shapes: Sequence[Sequence[int]]) -> Any:
     load_weights(model, path)
     Editor(model).expand(REPAIRS)
     expand_quantization(model)
+    for value, sizes in zip(model.graph.output, declared, strict=False):
+        for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
+            if size > 0 and not dim.HasField("dim_value"):
+                dim.dim_value = size
     return model
+
+
+def _declared_sizes(model: Any) -> list[list[int]]:
+    """Returns the sizes that the model states for each output; none if any of an input is open."""
+    inputs, outputs = (
+        [[dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in values]
+        for values in (inputs_of_model(model), model.graph.output)
+    )
+    return outputs if all(size > 0 for sizes in inputs for size in sizes) else []
 
 
 def _fix_sizes(model: Any, shapes: Sequence[Sequence[int]]) -> None:

@@ -8,12 +8,16 @@ from dataclasses import MISSING, Field, fields, replace
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.frontends.ops.conv2d import Conv2d
+from tilegauge.frontends.ops.attention import Attention
+from tilegauge.frontends.ops.convolution import Conv1d, Conv2d, Conv3d
 from tilegauge.frontends.ops.generated import Generated
 from tilegauge.frontends.ops.matmul import Matmul
+from tilegauge.frontends.ops.row_ops import LayerNorm, Softmax
 
-OPS: dict[str, type[Generated]] = {op.op: op for op in (Matmul, Conv2d)}
-FIELDS: dict[str, Field[Any]] = {spec.name: spec for op in OPS.values() for spec in fields(op)}
+OPS: dict[str, type[Generated]] = {op.op: op for op in (Matmul, Conv2d, Conv1d, Conv3d, Attention, Softmax, LayerNorm)}
+FIELDS: dict[str, Field[Any]] = {}
+for _op in OPS.values():
+    FIELDS |= {spec.name: spec for spec in fields(_op) if spec.name not in FIELDS}
 MAX_PROBLEMS = 100_000
 
 _SPELLINGS = {
@@ -21,6 +25,8 @@ _SPELLINGS = {
     **dict.fromkeys(("float16", "fp16", "half"), "f16"),
     **dict.fromkeys(("bfloat16", "bfp16"), "bf16"),
     **dict.fromkeys(("int8", "s8"), "i8"),
+    **dict.fromkeys(("nwc", "ndhwc"), "nhwc"),
+    **dict.fromkeys(("ncw", "ncdhw"), "nchw"),
     **dict.fromkeys(("uint8", "ui8"), "u8"),
     **dict.fromkeys(("int32", "s32"), "i32"),
 }

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.frontends.ops.generated import Generated, described, required
+from tilegauge.frontends.ops.generated import described, required
+from tilegauge.frontends.ops.product import Product
 from tilegauge.ir.emit import indexing_map
 from tilegauge.ir.loops import Loops, Operand
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(Generated):
+class Matmul(Product):
     """MxK (KxM if `trans_a`) times KxN (NxK if `trans_b`), under a batch dimension when `batch` is over 1."""
 
     op: ClassVar[str] = "matmul"
@@ -53,7 +54,7 @@ class Matmul(Generated):
     @property
     def peer_needs_onnx(self) -> bool:
         """NumPy would take a pass over the result for each step of an epilogue, which no user would accept."""
-        return bool(self.steps)
+        return bool(self.steps or self.loops().quantization)
 
     def _peer(self, case: Case) -> Peer:
         if self.dtype == "f32" and not self.peer_needs_onnx:

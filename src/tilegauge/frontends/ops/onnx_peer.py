@@ -11,6 +11,7 @@ from tilegauge.core.cases import Case, Peer
 from tilegauge.frontends.ops.quantized_cases import PLAIN
 from tilegauge.ir.loops import Loops
 
+_INPUTS = ("input", "second", "third")
 _EPILOGUE_OPS = {"bias": "Add", "relu": "Relu", "gelu": "Gelu"}
 
 
@@ -47,7 +48,7 @@ def integer_peer(op: str, attributes: Mapping[str, Any], loops: Loops, case: Cas
     takes_bias = steps[:1] == ["bias"] and (is_conv or weights.ndim == 2)
     is_fused = bool(quantization.scales) and ("bias" not in steps or takes_bias)
     if is_conv:
-        add("Transpose", perm=[0, 3, 1, 2])
+        add("Transpose", perm=[0, weights.ndim - 1, *range(1, weights.ndim - 1)])
     operands, result = ["one", "zero", "weights", "scales", "weight_zero"], ["one", "result_zero"]
     if not is_fused:
         add(f"{op}Integer", "weights", "zero", "weight_zero", **attributes)
@@ -56,7 +57,7 @@ def integer_peer(op: str, attributes: Mapping[str, Any], loops: Loops, case: Cas
     else:
         add(f"QLinear{op}", *operands, *result, *["bias"] * takes_bias, **attributes)
     if is_conv:
-        add("Transpose", perm=[0, 2, 3, 1])
+        add("Transpose", perm=[0, *range(2, weights.ndim), 1])
     if is_fused and "relu" in steps and quantization.result_zero_point > np.iinfo(activations.dtype).min:
         add("Clip", "result_zero")
     if loops.result.dtype.bits == 8:
@@ -71,16 +72,23 @@ def integer_peer(op: str, attributes: Mapping[str, Any], loops: Loops, case: Cas
     return _peer(nodes, constants, case)
 
 
-def _peer(nodes: Sequence[Any], constants: Mapping[str, Any], case: Case) -> Peer:
+def node_peer(op: str, attributes: Mapping[str, Any], case: Case, variables: int) -> Peer:
+    """One node of opset 23. Its inputs after the first `variables` are constants."""
+    names = [*_INPUTS[:variables], *(f"constant_{at}" for at in range(variables, len(case.inputs)))]
+    constants = dict(zip(names[variables:], case.inputs[variables:], strict=True))
+    return _peer([helper.make_node(op, names, ["output"], **attributes)], constants, case, variables, opset=23)
+
+
+def _peer(nodes: Sequence[Any], constants: Mapping[str, Any], case: Case, variables: int = 1, opset: int = 20) -> Peer:
     assert case.expected
     nodes[-1].output[0] = "output"
-    input, output = (
+    *inputs, output = (
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        for name, array in (("input", case.inputs[0]), ("output", case.expected[0].values))
+        for name, array in (*zip(_INPUTS[:variables], case.inputs, strict=False), ("output", case.expected[0].values))
     )
     used = {name for node in nodes for name in node.input}
     named = [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items() if name in used]
-    graph = helper.make_graph(nodes, "peer", [input], [output], named)
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph(nodes, "peer", inputs, [output], named)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
-    return Peer("onnxruntime", replace(case, inputs=case.inputs[:1]), model.SerializeToString())
+    return Peer("onnxruntime", replace(case, inputs=case.inputs[:variables]), model.SerializeToString())

@@ -12,9 +12,10 @@ from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.view import Figure, Table, Values, View, table_of
 
-_SIZES = ("m", "n", "k", "batch", "in_h", "in_w", "in_c", "out_c", "kernel_h", "kernel_w", "groups")
+_SIZES = ["m", "n", "k", "batch", "in_h", "in_w", "in_d", "in_c", "out_c", "kernel_h", "kernel_w", "groups"]
+_SIZES += ["heads", "seq", "kv_seq", "head_dim", "rows", "cols"]
 _VARIANTS = ["op", "dtype", "result_dtype", "epilogue", "layout", "trans_a", "trans_b", "stride_h", "dilation_h"]
-_VARIANTS += ["zero_point", "weight_zero_point", "constant_weights"]
+_VARIANTS += ["zero_point", "weight_zero_point", "constant_weights", "transposed", "causal", "rms"]
 _MOST_SERIES = 8
 
 
@@ -35,7 +36,7 @@ def _row_notes(row: TuneRow) -> Iterator[str]:
     name = row["name"]
     if row["reason"]:
         yield f"{name} ({row.get('config', 'default')}): {row['status']}: {row['reason']}"
-    if "reproducer" in row:
+    if "reproducer" in row and row["status"] != "compile_failed":
         yield f"  to reproduce it: {row['reproducer']}/run.sh"
     if "peer_reason" in row:
         yield f"{name}: {row['peer']} was not timed: {row['peer_reason']}"
@@ -139,7 +140,7 @@ def _varying(rows: Sequence[Values], keys: Sequence[str]) -> list[str]:
 
     found: list[str] = []
     for key in keys:
-        may_follow = key.endswith("_w") or key == "result_dtype"
+        may_follow = key.endswith(("_w", "_d")) or key in ("result_dtype", "kv_seq")
         follows = may_follow and any(distinct(lead, key) == distinct(lead) for lead in found)
         if distinct(key) > 1 and not follows:
             found.append(key)

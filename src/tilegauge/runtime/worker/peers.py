@@ -43,9 +43,10 @@ def onnx_model(session: Any, names: list[str], arrays: list[Any]) -> Call:
 
 def onnx_op(session: Any, arrays: list[Any]) -> Call:
     """The output is bound beforehand, so that a small op's time is not that of allocating it."""
-    (output,) = session.run(None, {"input": arrays[0]})
-    binding = session.io_binding()
-    binding.bind_cpu_input("input", arrays[0])
+    inputs = {port.name: array for port, array in zip(session.get_inputs(), arrays, strict=True)}
+    (output,), binding = session.run(None, inputs), session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
     binding.bind_output("output", "cpu", 0, output.dtype, output.shape, output.ctypes.data)
 
     def run(keep_alive: Any = arrays) -> Any:

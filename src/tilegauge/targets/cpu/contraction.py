@@ -85,7 +85,7 @@ class Contraction:
 
 
 def constant_panels(
-    fn: Function, cpu: Cpu, contraction: Contraction, width: int, weights: Value, dtype: DType, stem: str = "panels"
+    fn: Function, cpu: Cpu, contraction: Contraction, width: int, weights: Value, dtype: DType
 ) -> Value:
     """Packs all of the wide operand. Where that is constant, the compiler runs this dispatch and keeps its result."""
     batches, _, columns, depth = contraction.sizes
@@ -107,16 +107,16 @@ def constant_panels(
         panel_copy.write(source + access.offset, code.workgroup * depth * width, columns, 0, depth)
 
     code.piece(column, columns, width, panel)
-    return fn.dispatch(f"{stem}_{depth}x{columns}", code, [weights])[0]
+    return fn.dispatch(f"panels_{depth}x{columns}", code, [weights])[0]
 
 
 class Workgroup:
     """Starts a contraction's dispatch, and says which batch, rows and columns a workgroup of it takes."""
 
     def __init__(
-        self, contraction: Contraction, config: CpuConfig, operands: Sequence[Value], scratch: TensorType | None = None
+        self, contraction: Contraction, config: CpuConfig, operands: Sequence[Value], scratch: Sequence[TensorType] = ()
     ) -> None:
-        """Each workgroup gets a `scratch` of its own, in the dispatch's second result."""
+        """Each workgroup gets its own of each `scratch`, in the dispatch's further results."""
         self._contraction = contraction
         batches, rows, columns, _ = contraction.sizes
         row_groups, column_groups = (
@@ -124,8 +124,7 @@ class Workgroup:
             math.ceil(columns / config.workgroup_columns),
         )
         count, results = batches * row_groups * column_groups, [contraction.match.result_type]
-        if scratch:
-            results.append(replace(scratch, shape=(count, *scratch.shape)))
+        results += [replace(type, shape=(count, *type.shape)) for type in scratch]
         self.code = code = Executable([value.type for value in operands], results, count)
         self.batch = code.workgroup // (row_groups * column_groups)
         self.first_row = code.workgroup // column_groups % row_groups * config.workgroup_rows
@@ -176,9 +175,7 @@ class ContractionWriter:
         contraction, config, match = self._contraction, self._config, self._contraction.match
         operands = [arguments[contraction.tall.argument], arguments[contraction.wide.argument]]
         operands += epilogue_values(match, arguments)
-        scratch = (
-            TensorType((self._block, config.vector_columns), contraction.dtype) if self._panels == "copied" else None
-        )
+        scratch = [TensorType((self._block, config.vector_columns), contraction.dtype)] * (self._panels == "copied")
         self._group = group = Workgroup(contraction, config, operands, scratch)
         self._code = code = group.code
         self._finisher = Finisher(code, match, contraction.along)

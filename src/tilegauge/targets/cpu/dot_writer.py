@@ -40,7 +40,7 @@ class DotWriter:
     def write(self, fn: Function, operands: Sequence[Value]) -> Value:
         """The operands are the tall one in the instruction's type, the panels, and what the epilogue reads."""
         contraction, config, instruction = self._contraction, self._config, self._panels.instruction
-        row_sums = TensorType((config.workgroup_rows,), I32) if needs_row_sums(self._panels) else None
+        row_sums = [TensorType((config.workgroup_rows,), I32)] if needs_row_sums(self._panels) else []
         self._group = group = Workgroup(contraction, config, operands, row_sums)
         self._code = code = group.code
         self._finisher = Finisher(code, contraction.match, contraction.along)

@@ -80,7 +80,9 @@ class CpuSpace:
         return [CpuConfig(name) for name in KERNEL_STOCK]
 
     def seeds(self) -> list[CpuConfig]:
-        return self._match.seeds()
+        loops = self._program.loops
+        # Under a dilated filter, the match starts after the image has been spread out, and so is not the whole op.
+        return [] if loops and loops.lhs.spread != self._match.match.loops.lhs.spread else self._match.seeds()
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         return self._match.neighbours(config)

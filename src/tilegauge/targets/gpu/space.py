@@ -74,7 +74,8 @@ class GpuSpace(DefaultSpace):
 
     @cached_property
     def families(self) -> list[GpuConfig]:
-        if not self._program.loops or self._program.loops.quantization or self._program.weights:
+        loops = self._program.loops
+        if not loops or loops.quantization or loops.lhs.spread > 1 or self._program.weights:
             return []
         plain = self._product(GpuConfig("simt"))
         if not (plain.parallel and plain.reductions):

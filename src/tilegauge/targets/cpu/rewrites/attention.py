@@ -1,6 +1,6 @@
 """Attention in one dispatch, a block of queries at a time. The scores of a block never leave the cache.
 
-The keys and the values are first packed in panels. The work along each row is the source's own, so any mask, bias or
+A workgroup first packs its keys and values in panels. The work along each row is the source's own, so any mask, bias or
 cap applies as it was written.
 """
 
@@ -16,7 +16,8 @@ from tilegauge.ir.executable import Buffer, Executable, Index, offset
 from tilegauge.ir.match import ATTENTION, Match
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.contraction import Contraction, Workgroup, constant_panels
+from tilegauge.targets.cpu.contraction import Contraction, Workgroup
+from tilegauge.targets.cpu.copies import PanelCopy
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_arguments
 from tilegauge.targets.cpu.microkernel import MicroKernel, Panel, spans
 from tilegauge.targets.cpu.rewrites.base import Rewrite
@@ -26,7 +27,7 @@ from tilegauge.targets.cpu.tiling import Rated, even_tile, turns
 _TILES = ((6, 4), (8, 3), (12, 2), (4, 4), (6, 2), (4, 3), (4, 2))  # rows, and vectors of columns
 _WORKGROUPS_PER_THREAD = 4
 _FEWEST_QUERIES = 16  # in a workgroup
-_START_QUERIES = 8  # the time that a workgroup takes to fetch its keys and values
+_START_QUERIES = 12  # the time that a workgroup takes to pack its keys and values
 _MOST_BLOCK_TILES = 8
 _UNROLL = 2
 _SOFTMAX_ROWS = 4
@@ -92,15 +93,12 @@ class Attention(Rewrite):
         return list(map(self._fitted, [*moves, replace(config, unroll=2 * _UNROLL)]))
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        panels = [
-            constant_panels(fn, self.cpu, one, self.width(one, config), arguments[one.wide.argument], self.dtype, stem)
-            for one, stem in zip(self.contractions, ("keys", "values"), strict=True)
-        ]
         stages = (*self.match.stages, self.match)
-        numbers = list(dict.fromkeys([stages[0].lhs.argument, *(n for one in stages for n in epilogue_arguments(one))]))
-        operands = [*panels, *(arguments[number] for number in numbers)]
-        writer = _Writer(self, config, operands, numbers)
-        return fn.dispatch(f"attention_{self.contractions[0].spelling}", writer.write(), operands, self.match.flops)[0]
+        numbers = [stages[0].lhs.argument, *(one.wide.argument for one in self.contractions)]
+        numbers = list(dict.fromkeys([*numbers, *(number for stage in stages for number in epilogue_arguments(stage))]))
+        operands = [arguments[number] for number in numbers]
+        code = _Writer(self, config, operands, numbers).write()
+        return fn.dispatch(f"attention_{self.contractions[0].spelling}", code, operands, self.match.flops)[0]
 
     def width(self, contraction: Contraction, config: CpuConfig) -> int:
         """Returns that of the contraction's panels."""
@@ -111,32 +109,55 @@ class _Writer:
     def __init__(
         self, rewrite: Attention, config: CpuConfig, operands: Sequence[Value], numbers: Sequence[int]
     ) -> None:
-        """The operands are the two kinds of panels, and then the match's arguments of these numbers."""
+        """The operands are the match's arguments of these numbers."""
         self._rewrite, self._config, self._lanes = rewrite, config, rewrite.lanes
         scores, self._mix = rewrite.contractions
         _, self._queries, self._keys, _ = scores.sizes
         # A row of scores ends at a cache line, and the next starts in another set of the cache.
         self._pitch = (math.ceil(self._keys / self._lanes) | 1) * self._lanes
         block = TensorType((config.cache_rows, self._pitch), scores.match.result_type.dtype)
-        self._group = Workgroup(self._mix, replace(config, workgroup_columns=self._mix.sizes[2]), operands, block)
+        widths = [rewrite.width(one, config) for one in rewrite.contractions]
+        panels = [
+            TensorType((one.sizes[3], round_up(one.sizes[2], width)), rewrite.dtype)
+            for one, width in zip(rewrite.contractions, widths, strict=True)
+        ]
+        whole_rows = replace(config, workgroup_columns=self._mix.sizes[2])
+        self._group = Workgroup(self._mix, whole_rows, operands, [block, *panels])
         self._code = self._group.code
-        self._buffers = dict(zip(numbers, self._code.inputs[2:], strict=True))
+        self._buffers = dict(zip(numbers, self._code.inputs, strict=True))
         # An access of their own tells the scores from any other tensor that lies as they would.
         self._scores = replace(scores, match=replace(scores.match, result=Access({scores.along: 1})))
 
     def write(self) -> Executable:
         code, config, group = self._code, self._config, self._group
+        result, scores, keys, values = code.outputs
+        panels = self._panels(self._scores, keys), self._panels(self._mix, values)
         with code.loop(group.first_row, group.end_row, config.cache_rows) as self._first:
             self._end = code.least(self._first + config.cache_rows, group.end_row)
-            self._products(self._scores, code.inputs[0], self._buffers[self._scores.tall.argument], code.outputs[1])
+            self._products(self._scores, panels[0], self._buffers[self._scores.tall.argument], scores)
             self._along_rows(self._rewrite.match.stages[1])
-            self._products(self._mix, code.inputs[1], code.outputs[1], code.outputs[0])
+            self._products(self._mix, panels[1], scores, result)
         return code
+
+    def _panels(self, contraction: Contraction, scratch: Buffer) -> Panel:
+        """Returns the first panel of the head's keys or values, which it packs unless they lie as one already."""
+        code, (_, _, columns, depth), access = self._code, contraction.sizes, contraction.wide.access
+        source, width = self._buffers[contraction.wide.argument], self._rewrite.width(contraction, self._config)
+        start = offset(access, contraction.batch, self._group.batch) + access.offset
+        is_dense = access.runs({**contraction.depth, contraction.along: columns}) == [(depth * columns, 1)]
+        if is_dense and columns == width and source.dtype == scratch.dtype:
+            return Panel(source, start, width, is_padded=True)
+        own = code.workgroup * depth * round_up(columns, width)
+        copy = PanelCopy(code, source, access, contraction.along, contraction.depth, scratch, width, self._lanes)
+        with code.loop(0, columns, width) as column:
+            places = start + column * access.stride(contraction.along), own + column * depth
+            code.piece(column, columns, width, lambda count: copy.write(*places, count, 0, depth))
+        return Panel(scratch, own, width, is_padded=True)
 
     def _scores_at(self, row: Index) -> Index:
         return (self._code.workgroup * self._config.cache_rows + (row - self._first)) * self._pitch
 
-    def _products(self, contraction: Contraction, panels: Buffer, tall: Buffer, result: Buffer) -> None:
+    def _products(self, contraction: Contraction, panels: Panel, tall: Buffer, result: Buffer) -> None:
         code, config, group = self._code, self._config, self._group.over(contraction)
         (_, _, columns, depth), width = contraction.sizes, self._rewrite.width(contraction, config)
         finisher, levels = (
@@ -168,10 +189,8 @@ class _Writer:
                 finisher.finish(sums, position(own_row, own_column), count)
 
         def panel(column: Index, count: int) -> None:
-            start = (group.batch * math.ceil(columns / width) + column // width) * depth * width
-            kernel = MicroKernel(
-                code, levels, self._lanes, contraction.dtype, unroll, tall, Panel(panels, start, count, True)
-            )
+            own = replace(panels, start=panels.start + column * depth, columns=count)
+            kernel = MicroKernel(code, levels, self._lanes, contraction.dtype, unroll, tall, own)
             with code.loop(self._first, self._end, config.vector_rows) as row:
                 code.piece(row, self._queries, config.vector_rows, partial(tile, kernel, row, column))
 
