@@ -44,6 +44,15 @@ def photograph(rng):
     return {"image": networks.photograph(rng)}
 
 
+def normal(name, *shape):
+    return lambda rng: {name: rng.standard_normal(shape, np.float32)}
+
+
+def phonemes(rng):
+    """The noise scales are 0, so that the speech is the same in every run."""
+    return {"input": rng.integers(3, 60, (1, 50)), "input_lengths": np.array([50]), "scales": np.float32([0, 1, 0])}
+
+
 def prompt(rng):
     return {"input_ids": rng.integers(1000, 30000, (1, networks.TOKENS))}
 
@@ -68,6 +77,10 @@ NETWORKS = {
     "mobilenet_v2": Network(image, IMAGE_STOCK),
     "resnet50": Network(image, IMAGE_STOCK),
     "distilgpt2": Network(prompt, TEXT_STOCK, budget_s=300),
+    "whisper_tiny_encoder": Network(normal("features", 1, 80, 3000), TEXT_STOCK, 180),
+    "dinov2_small": Network(image, TEXT_STOCK, 180),
+    "wav2vec2": Network(normal("sound", 1, 32000), TEXT_STOCK, 180),
+    "piper": Network(phonemes, {}, 180),
     "minilm_int8": Network(sentence, TEXT_STOCK | {"ukernels": f"{DT} {UKERNELS}"}, 180, exact="minilm"),
     "resnet50_int8": Network(photograph, IMAGE_STOCK, 180, exact="resnet50"),
     "mobilenet_v2_int8": Network(photograph, IMAGE_STOCK, 180, exact="mobilenet_v2"),

@@ -1,8 +1,10 @@
 """The public models that the benchmarks run, as ONNX files. Their weights come from huggingface.co.
 
-Those that are not published as ONNX are written here, in the ops that an exporter uses, so that PyTorch is not needed.
+Those that are not published as ONNX are written here, in the ops that an exporter uses, or exported by `exported.py`.
 """
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,11 +42,11 @@ class Graph:
         return path
 
 
-def published(name, file):
+def published(name, file, repository="Xenova/all-MiniLM-L6-v2"):
     path = FOLDER / f"{name}.onnx"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file)).read_bytes())
+        path.write_bytes(Path(hf_hub_download(repository, file)).read_bytes())
     return path
 
 
@@ -55,6 +57,31 @@ def minilm():
 def minilm_int8():
     """As it is published: dynamic quantization, with weights of seven bits."""
     return published("minilm_int8", "onnx/model_quantized.onnx")
+
+
+def exported(name):
+    path = FOLDER / f"{name}.onnx"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        subprocess.run([sys.executable, Path(__file__).with_name("exported.py"), name, path], check=True)
+    return path
+
+
+def whisper_tiny_encoder():
+    return exported("whisper_tiny_encoder")
+
+
+def dinov2_small():
+    return exported("dinov2_small")
+
+
+def wav2vec2():
+    return exported("wav2vec2")
+
+
+def piper():
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return published("piper", voice, repository="rhasspy/piper-voices")
 
 
 def photograph(rng):

@@ -84,8 +84,8 @@ MIOPEN = "./bin/MIOpenDriver conv -n 1 -c 8 -H 16 -W 16 -k 8 -y 3 -x 3 -m {} -F 
 @pytest.mark.parametrize(
     ("text", "skipped"),
     [
-        ('mb1ic16ih14oc16oh14kh3ph1n"flat"\nmb1ic8id6ih6oc8od4oh4kd3kh3n"volume"\n', "line 2: volume"),
-        (MIOPEN.format("trans") + MIOPEN.format("conv"), "line 1: a transposed"),
+        ('mb1ic16ih14oc16oh14kh3ph1n"flat"\n--deconv ic8ih4oc8oh11kh2sh2n"uneven"\n', "line 2: uneven"),
+        (MIOPEN.format("conv -z same") + MIOPEN.format("conv"), "line 1: --pad_mode"),
         ("--attr-post-ops=sum 8x4:4x8\n--reset 8x16:16x4\n", "line 1: --attr-post-ops"),
         ("--dt=f8_e4m3 8x4:4x8\n--dt=f32 8x16:16x4\n", "line 1: dtype"),
         ("op,m,n,k\nmatmul,8,8,8\npooling,8,8,8\n", "line 3: op must be"),

@@ -33,7 +33,7 @@ def test_a_sweep_gives_a_table_and_files(cli):
         assert row["flops"] == 2 * row["m"] * 24 * 32 and row["name"] in outcome.out
         assert row["median_ns"] == statistics.median(row["samples_ns"]) and len(row["samples_ns"]) >= 6
         assert row["gflops"] == pytest.approx(row["flops"] / row["median_ns"], rel=1e-3)
-        assert row["peer"] == {"f32": "numpy", "i8": "numpy f32"}[row["dtype"]]
+        assert row["peer"] == {"f32": "numpy", "i8": "onnxruntime"}[row["dtype"]]
         assert row["peer_percent_low"] <= row["peer_percent"] <= row["peer_percent_high"]
     assert tilegauge.load("out.json").results == rows
     assert [row["name"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == [

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import tilegauge
 from tilegauge import Conv2d, Matmul, TilegaugeError
 from tilegauge.frontends.lists.reader import read_list
 from tilegauge.records.result import Result
@@ -78,11 +79,11 @@ def test_our_own_csv():
         ("4x8:8x16\n2x4x8:3x8x16\n", "line 2: the batch sizes"),
         ("4x8:8x16\nhello\n", "line 2: 'hello' is neither"),
         ("--attr-post-ops=relu\n4x8:8x16\n", "line 2: --attr-post-ops=relu has no counterpart"),
-        ("ic8id4ih4oc8kd3kh3\n", "three dimensions"),
+        ("--deconv ic8ih4oc8oh11kh2sh2\n", "uneven padding"),
         ("ic8oc8ih4\n", "needs ih and kh"),
         ("conv -n 1 -c 3 -F 2\n", "lists no problems"),
         ("conv -n one\n", "line 1: column batch: 'one' is not a whole number"),
-        ("conv -n 1 -m trans\n", "line 1: a transposed convolution"),
+        ("conv -n 1 -z same\n", "line 1: --pad_mode"),
         ("op,m,n,k\nmatmull,1,2,3\n", "did you mean matmul"),
         ("m,n,k,dtype\n1,2,3,f23\n", "did you mean f32"),
     ],
@@ -90,3 +91,14 @@ def test_our_own_csv():
 def test_faults_name_their_line(text, message):
     with pytest.raises(TilegaugeError, match=message):
         read(text)
+
+
+def test_rows_in_three_dimensions_and_transposed_ones():
+    cube = tilegauge.Conv3d(in_h=6, in_c=8, out_c=4, kernel_h=3)
+    up = tilegauge.Conv2d(in_h=4, in_c=8, out_c=4, kernel_h=3, stride_h=2, pad_h=1, output_pad_h=1, transposed=1)
+    assert read("mb1ic8id6oc4kd3\n--deconv mb1ic8ih4oc4oh8kh3sh2ph1\n") == [cube, up]
+    commands = [
+        "conv -n 1 -c 8 -k 4 -! 6 -H 6 -W 6 --fil_d 3 -y 3 -x 3 --spatial_dim 3 --in_layout NDHWC",
+        "conv -n 1 -c 8 -k 4 -H 4 -W 4 -y 3 -x 3 -u 2 -v 2 -p 1 -q 1 -Y 1 -X 1 -m trans -I NHWC",
+    ]
+    assert read("".join(f"MIOpenDriver {command}\n" for command in commands)) == [cube, up]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.cases import Expected
-from tilegauge.frontends.ops.generated import RESULT_DTYPES
+from tilegauge.frontends.ops.product import RESULT_DTYPES
 from tilegauge.measure.deviation import describe_mismatch
 
 TYPES = [(dtype, result) for dtype, results in RESULT_DTYPES.items() for result in results]

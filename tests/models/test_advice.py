@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-import numpy as np
 import pytest
 from graphs import normal, save_onnx
 from kernels import sources
@@ -68,9 +67,9 @@ def test_a_model_whose_every_build_fails_alike_is_given_up_at_once(wrap_compiler
 
 
 def test_a_model_that_does_not_even_import_costs_one_compile():
-    text = 'g (float[1,2,8,8] x) => (float[1,2,4,4] y) { y = Resize<mode="linear", antialias=1>(x, , s) }'
-    (row,) = tilegauge.tune(save_onnx(text, opset=19, s=np.float32([1, 1, 0.5, 0.5])), budget="1h").results
-    assert (row["status"], row["candidates"]) == ("compile_failed", 0) and "Resize" in row["reason"]
+    text = "g (float[1,2,8,8] x) => (float[1,2,4,4] y) { y = com.microsoft.Unheard(x) }"
+    (row,) = tilegauge.tune(save_onnx(text), budget="1h").results
+    assert (row["status"], row["candidates"]) == ("compile_failed", 0) and "Unheard" in row["reason"]
 
 
 def test_the_default_build_as_winner_is_as_fast_as_stock_flags(brief, monkeypatch):  # noqa: F811

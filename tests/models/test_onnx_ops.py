@@ -25,7 +25,7 @@ GRAPHS = {
         """y1 = Attention<is_causal=1>(q, k, v)
         y2, y3, y4 = Attention<scale=0.2>(q, k, v, added, past, past)
         y5 = Attention<q_num_heads=4, kv_num_heads=4, softcap=2.0>(x, other, other)
-        y6 = Attention(q, k, v, seen)""",
+        y6 = Attention(q, v, k, seen)""",
         {"seen": np.tri(9, k=2, dtype=bool)},
     ),
     "microsoft attention": (

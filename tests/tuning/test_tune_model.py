@@ -139,7 +139,7 @@ def test_where_nothing_is_faster_stock_flags_are_delivered(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (("arith.maximumf", "arith.minimumf"), "wrong: "),
+        (("arith.cmpf ogt", "arith.cmpf olt"), "wrong: "),
         (("pipeline<Default>", "pipeline<NoSuch>"), "compile_failed: "),
         (("tilegauge.rewrite:", "nobody:"), "IREE did not apply it"),
     ],

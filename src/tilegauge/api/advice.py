@@ -48,10 +48,13 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estim
             kernel["share"] * in_kernels_ns / median_ns * (1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT)
         )
 
+    def is_hot(kernel: DispatchRow) -> bool:
+        return kernel["total_ns"] > _HOT_SHARE * median_ns
+
     worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
     if generic_cpu or median_ns <= THREADS_MATTER_NS / 5:
         return
-    if untaken := [kernel for kernel in kernels if kernel.get("has_rewrite") is False and kernel["share"] > _HOT_SHARE]:
+    if untaken := [kernel for kernel in kernels if kernel.get("has_rewrite") is False and is_hot(kernel)]:
         named = (f"{kernel['name']} ({few(kernel['nodes'])})" for kernel in untaken[:3])
         yield f"No faster form is known for {', '.join(named)}, so `tune` can only try other flags and tiles there."
     if worth:

@@ -36,10 +36,13 @@ class Match:
     # An attention is its second contraction, with these two before it: the scores, and the work along their rows.
     stages: tuple["Match", ...] = ()
     count: int = 1
+    stated_flops: int | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
 
     @property
     def flops(self) -> int:
         """The op's own work, however a rewrite does it."""
+        if self.stated_flops is not None:
+            return self.stated_flops
         return self.loops.flops // self.loops.lhs.spread // (1 if self.rhs else 2) + (
             self.stages[0].flops if self.stages else 0
         )

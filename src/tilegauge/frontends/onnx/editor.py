@@ -163,6 +163,12 @@ class Editor:
             inferred = {} if subgraphs(node) else onnx.shape_inference.infer_node_outputs(schema, node, types, small)
             self._types |= {name: type for name, type in inferred.items() if type.tensor_type.HasField("shape")}
 
+    def _alias(self, name: str, value: str) -> None:
+        """Gives the value an output's name. If its own type could not be inferred, it is that output's."""
+        if name in self._types:
+            self._types.setdefault(value, self._types[name])
+        self._write(helper.make_node("Identity", [value], [name], self._node_name))
+
     def _note_carried_types(self, loop: Any) -> None:
         """ONNX infers no shape for what a loop carries, even where the body says that it stays the same."""
         (body,) = subgraphs(loop)
@@ -186,7 +192,7 @@ class Editor:
             is_changed = True
             for name, output in zip(node.output, outputs, strict=False):
                 if name:
-                    self._write(helper.make_node("Identity", [self.named(output)], [name], node.name))
+                    self._alias(name, self.named(output))
         ports = {value.name for value in (*graph.input, *graph.output)}
         made = [name for node in written for name in node.output if name in self._types]
         for value in graph.output:

@@ -16,7 +16,7 @@ from tilegauge.frontends.importer import FUNCTION, Graph, Port
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
 
-_REVISION = 4  # of what the import writes; a cached import of another revision is not used
+_REVISION = 5  # of what the import writes; a cached import of another revision is not used
 
 
 def require_onnx() -> None:

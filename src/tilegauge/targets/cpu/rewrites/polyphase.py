@@ -64,7 +64,7 @@ class Polyphase(Rewrite):
         sums = Operand.over(self.dtype, extents, order)
         phases = replace(match, loops=Loops(extents, replace(loops.lhs, axes=axes), weights, sums), epilogue=())
         rhs = Input(match.rhs.argument, self.dtype, Access.of(weights))
-        return replace(phases, rhs=rhs, result=Access.of(sums), result_type=sums.type)
+        return replace(phases, rhs=rhs, result=Access.of(sums), result_type=sums.type, stated_flops=match.flops)
 
     def seeds(self) -> list[Rated]:
         return [(cycles, replace(seed, form=self.name)) for cycles, seed in self._products.seeds()]
@@ -88,7 +88,7 @@ class Polyphase(Rewrite):
             extents, Operand(self.dtype, tuple(axes)), Operand.over(self.dtype, extents, [_ONCE]), match.loops.result
         )
         lhs = Input(match.lhs.argument, self.dtype, Access.of(loops.lhs))
-        finish = Stencil(self.cpu, replace(match, loops=loops, lhs=lhs, rhs=None, outside=None))
+        finish = Stencil(self.cpu, replace(match, loops=loops, lhs=lhs, rhs=None, outside=None, stated_flops=0))
         return finish.emit(fn, values, finish.seeds()[0][1])
 
     def _weights(self, fn: Function, weights: Value) -> Value:
