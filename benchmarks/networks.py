@@ -63,7 +63,8 @@ def exported(name):
     path = FOLDER / f"{name}.onnx"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        subprocess.run([sys.executable, Path(__file__).with_name("exported.py"), name, path], check=True)
+        script = Path(__file__).with_name("exported.py")  # -P, or transformers would import our kernels.py
+        subprocess.run([sys.executable, "-P", script, name, path], check=True)
     return path
 
 

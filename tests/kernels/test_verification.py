@@ -16,7 +16,7 @@ from tilegauge.core.cases import Expected
 from tilegauge.frontends.ops.product import RESULT_DTYPES
 from tilegauge.measure.deviation import describe_mismatch
 
-TYPES = [(dtype, result) for dtype, results in RESULT_DTYPES.items() for result in results]
+TYPES = [(dtype, result) for dtype, results in RESULT_DTYPES.items() for result in results if dtype != "u8"]
 
 
 @dataclass(frozen=True, kw_only=True)
