@@ -31,7 +31,8 @@ def other_build(code):
 @pytest.mark.idle
 def test_two_modules_give_a_verdict_its_kernel_and_their_memory(cli, modules):
     np.save("identity.npy", np.eye(96, dtype=np.float32))
-    outcome = cli(f"compare {QUICK} --input 96x96xf32=2 --input @identity.npy -o c.json", *modules)
+    np.save("x.npy", np.random.default_rng(0).standard_normal((96, 96), np.float32))
+    outcome = cli(f"compare {QUICK} --input @x.npy --input @identity.npy -o c.json", *modules)
     (row,) = outcome.rows
     assert (outcome.status, row["status"], row["verdict"], row["checked_against"]) == (1, "ok", "slower", "each other")
     assert row["ratio_low"] <= row["ratio"] <= row["ratio_high"] and row["rounds"] >= 6
