@@ -1,5 +1,6 @@
 """Advice and summaries follow from evidence."""
 
+import json
 import re
 import subprocess
 import sys
@@ -158,9 +159,13 @@ def test_every_verb_notices_a_busy_host(cli):
     with ExitStack() as stack:
         for _ in range(3 * len(allowed_cpus())):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-        outcomes = [cli(f"{line} --format json") for line in lines]
+        # In a process of its own, or the loops would be its children, whose time counts as its own.
+        command = [sys.executable, "-m", "tilegauge"]
+        outcomes = [
+            subprocess.run([*command, *line.split(), "--format=json"], capture_output=True, text=True) for line in lines
+        ]
     for outcome in outcomes:
-        (row,) = outcome.rows
-        assert row["crowded"] and "busy" in outcome.err and row.get("peer_percent") is None
-        assert "only one" not in (outcome.out + outcome.err).lower() and "roof_percent" not in outcome.out
+        (row,) = json.loads(outcome.stdout)["results"]
+        assert row["crowded"] and "busy" in outcome.stderr and row.get("peer_percent") is None
+        assert "only one" not in (outcome.stdout + outcome.stderr).lower() and "roof_percent" not in outcome.stdout
     assert not cli(f"bench {kernel} --format json").rows[0]["crowded"]
