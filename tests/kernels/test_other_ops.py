@@ -69,7 +69,7 @@ def test_the_memory_of_attention_grows_with_the_tokens_alone(session, causal):
     def size_bytes(tokens):
         space = session.space(Attention(heads=4, seq=tokens, head_dim=64, causal=causal).scenario())
         calls = parse(space.build(space.seeds()[0]).source).walk("flow.dispatch")
-        return sum(value.type.static.size_bytes for call in calls for value in (*call.operands, *call.results))
+        return sum(value.type.tensor.size_bytes for call in calls for value in (*call.operands, *call.results))
 
     assert size_bytes(8192) < 10 * size_bytes(1024) < 4 * 8192**2 * 4
 

@@ -11,7 +11,7 @@ from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache, using
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.install import find_toolchain
-from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE
+from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE, WEIGHTS_FILE
 from tilegauge.compiler.rewrites import read_rewrites
 from tilegauge.compiler.spec import dropped_entries, read_entries
 from tilegauge.core.errors import TilegaugeError
@@ -21,6 +21,7 @@ from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.open_sizes import Dims
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.records.result import Result, load
@@ -59,7 +60,8 @@ def check(
         for number, path in enumerate(folders):
             source = _source(path, Path(model) if model else None, options, settings)
             report = partial(on_progress or (lambda _: None), Progress(path.name, "compiling", number, len(folders)))
-            build = Build(source, (), delivery=True, recipe=path)
+            weights = source.with_name(WEIGHTS_FILE)
+            build = Build(source, (), delivery=True, weights=weights if weights.is_file() else None, recipe=path)
             with hostlock.busy():
                 binary = compiler.compile([build], settings.timeout_s, on_poll=report)[build]
             rows.append(_row(path, os.fspath(model or source), binary))
@@ -89,10 +91,11 @@ def _source(folder: Path, model: Path | None, options: CheckOptions, settings: S
     return own[0]
 
 
-def _tuned_dims(folder: Path) -> dict[str, int]:
+def _tuned_dims(folder: Path) -> Dims:
     parent = folder.resolve().parent
     rows = load(parent).results if (parent / RESULT_FILE).is_file() else []
-    return next((dict(row.get("dims", {})) for row in rows if row.get("folder") == folder.resolve().name), {})
+    own = (row for row in rows if row.get("folder") == folder.resolve().name)
+    return next(({**row.get("dims", {}), **row.get("open_dims", {})} for row in own), {})
 
 
 def _row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:

@@ -7,10 +7,8 @@ import numpy as np
 
 from tilegauge.core.cases import Case
 from tilegauge.ir.types import dtype_of
-from tilegauge.measure.rows import peer_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, take_turns, until
-from tilegauge.records.schema import PeerFields
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee
 from tilegauge.runtime.client import WorkerLost
@@ -20,7 +18,9 @@ _PEER_TURN_NS, _DRIVER_TURN_NS = 100_000_000, 30_000_000
 _PEER_ROUNDS = 9
 
 
-def beside_peer(runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Case], timeout_s: float) -> PeerFields:
+def beside_peer(
+    runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Case], timeout_s: float
+) -> tuple[Timing, Timing]:
     """Times the model in turns with its framework."""
     timing, peer = Timing(ours.executable, 0), Timing(theirs.executable, 0)
 
@@ -36,7 +36,7 @@ def beside_peer(runner: Runner, ours: Callee, theirs: Callee, cases: Sequence[Ca
         take_turns([timing, peer], turn, unfinished, runner.runtime.host_threads)
     if timing.failure:
         raise WorkerLost(timing.failure)
-    return peer_fields(timing, peer)
+    return timing, peer
 
 
 def speed_on_local_task(runner: Runner, callee: Callee, cases: Sequence[Case], timeout_s: float) -> Estimate | None:

@@ -59,11 +59,12 @@ class FunctionOptions(TypedDict, total=False):
 
 class SizeOptions(TypedDict, total=False):
     cases: Sequence[FilePath | Mapping[str, Any]] | None
-    dims: Mapping[str, int] | None
+    dims: Mapping[str, int | Sequence[int]] | None  # a size with a list stays open
 
 
 class ModelOptions(FunctionOptions, SizeOptions, total=False):
     parameters: Sequence[FilePath] | None
+    feed_back: Sequence[tuple[int | str, int | str]] | None
 
 
 class ProfileOptions(BenchOptions, ModelOptions, total=False):
@@ -73,7 +74,6 @@ class ProfileOptions(BenchOptions, ModelOptions, total=False):
     repeat: int | None
     warmup: bool | None
     device_io: bool | None
-    feed_back: Sequence[tuple[int | str, int | str]] | None
     tda: str | None
     runtime_flags: Sequence[str] | None
     capture: FilePath | None

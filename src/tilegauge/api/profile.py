@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
@@ -29,15 +29,24 @@ from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op
 from tilegauge.ir.origins import Origin, source_names
 from tilegauge.measure.answers import Answers, Check, Outputs, framework_answers
+from tilegauge.measure.generation import time_generation
 from tilegauge.measure.host_load import watching_load
-from tilegauge.measure.rows import breakdown, error_fields, outcome, sample_fields, with_pools
+from tilegauge.measure.rows import (
+    add_peer_by_case,
+    breakdown,
+    error_fields,
+    outcome,
+    peer_fields,
+    sample_fields,
+    with_pools,
+)
 from tilegauge.measure.stats import quantile
 from tilegauge.measure.timing import Turns, model_is_timed, take_turns
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
 from tilegauge.records.schema import DispatchRow, ProfileRow, SettingsRecord, time_ns, untimed
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Callee
+from tilegauge.runtime.backend import Block, Callee, joined
 from tilegauge.runtime.board import connected, is_remote, machine_of
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import Recording, calls_to_record
@@ -96,8 +105,9 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
         raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')
 
 
-def _mark_rewrites(kernels: Sequence[DispatchRow], cpu: Cpu, linalg: Op, nodes: Collection[str] | None) -> None:
-    matches = (match for match in find_matches(linalg) if MatchSpace(cpu, match).seeds())
+def _mark_rewrites(kernels: Sequence[DispatchRow], cpu: Cpu, linalg: Op, scenario: Scenario) -> None:
+    found, nodes = find_matches(linalg, scenario.program.function, scenario.program.timed_shapes), scenario.nodes
+    matches = (match for match in found if MatchSpace(cpu, match).seeds())
     taken = {name for match in matches for place in match.places for name in source_names([place], nodes)}
     for kernel in kernels:
         if kernel.get("nodes"):
@@ -138,6 +148,8 @@ class _Profile:
             scenario, callee = module_scenario(imported, module, runner)
             row["function"], row["inputs"] = scenario.program.function, scenario.facts["inputs"]
             row["simulated"], row["device_io"] = facts["simulated"], scenario.device_io
+            if "open_dims" in scenario.facts:
+                row["open_dims"] = scenario.facts["open_dims"]
             cases, timeout_s = scenario.timed(scenario.cases()), self.settings.timeout_s
             try:
                 self._report("timing", 0.6)
@@ -145,6 +157,10 @@ class _Profile:
                     outputs = dict(zip(cases, self._time(runner, callee, cases, row), strict=True))
                     memory = runner.memory(callee, cases, timeout_s)
                 self._check(runner, scenario, callee, outputs, row)
+                if scenario.decoder:
+                    self._report("generating", 0.8)
+                    peer = scenario.framework if "peer_median_ns" in row else None
+                    row["generation"] = time_generation(runner, scenario, callee.executable, peer, timeout_s)
             except WorkerLost as lost:
                 return row | {"status": lost.failure.status, "reason": self._explained(lost, runner, callee, cases)}
             is_worth_threads = self.settings.threads > 1 and time_ns(row) > THREADS_MATTER_NS
@@ -154,12 +170,12 @@ class _Profile:
             runner.restart()  # recording loads the model a second time
             self._report("recording the kernels", 0.85)
             calls, capture = calls_to_record(time_ns(row)), self._options.get("capture")
-            recording = runner.profile(callee, cases[0], calls, timeout_s, Path(capture) if capture else None)
+            recording = runner.profile(callee, cases, calls, timeout_s, Path(capture) if capture else None)
         row = {**row, **with_pools(memory, recording)}
         origins = module.binary.origins(scenario.nodes, scenario.usage) if module.binary else {}
         self._add_breakdown(row, origins, recording, module.target)
         if isinstance(module.target, Cpu) and module.linalg:
-            _mark_rewrites(row["kernels"], module.target, module.linalg, scenario.nodes)
+            _mark_rewrites(row["kernels"], module.target, module.linalg, scenario)
         is_here = self.runtime.driver.startswith("local") and not is_remote(self.runtime.python)
         is_generic = is_here and not module.binary and host_has_avx() and lacks_avx(module.path)
         row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic, threaded))
@@ -176,7 +192,10 @@ class _Profile:
         repeat, timeout_s = self._options.get("repeat"), self.settings.timeout_s
         row["load_ns"] = runner.load(callee, cases)
         outputs, first_calls = zip(*(runner.call(callee, case, timeout_s) for case in cases), strict=True)
-        turns = Turns(blocks=list(first_calls[:repeat]) if self._options.get("warmup") is False else [])
+        counts_first = self._options.get("warmup") is False
+        turns = Turns(blocks=list(first_calls[:repeat]) if counts_first else [])
+        if counts_first and len({case.shapes for case in cases}) > 1:
+            turns.blocks = [joined(cases, first_calls)]
 
         def calls_left() -> int:
             return repeat - sum(len(block.samples_ns) for block in turns.blocks) if repeat else 0
@@ -197,7 +216,7 @@ class _Profile:
         row |= {**sample_fields(turns, _KEPT_SAMPLES), "median_ns": turns.median_ns}
         row |= {"p90_ns": round(quantile(samples, 0.9)), "p99_ns": round(quantile(samples, 0.99))}
         row["cpu_percent"] = round(100 * row.pop("cores_used"), 1)
-        row["npu_percent"] = round(100 * sum(npu_ns) / sum(samples), 1) if npu_ns else None
+        row["npu_percent"] = round(100 * sum(npu_ns) / turns.spent_ns, 1) if npu_ns else None
         return outputs
 
     def _check(
@@ -211,7 +230,9 @@ class _Profile:
             if answers.peer_reason:
                 row |= {"peer": scenario.framework.label, "peer_reason": answers.peer_reason}
             else:
-                row |= {**beside_peer(runner, callee, scenario.callee(scenario.framework), cases, timeout_s)}
+                timing, peer = beside_peer(runner, callee, scenario.callee(scenario.framework), cases, timeout_s)
+                row |= {**peer_fields(timing, peer)}
+                add_peer_by_case(row, timing, peer)
                 cases = answers.kept(scenario.cases())
         with hostlock.busy():
             outputs = [known[case] if case in known else runner.outputs(callee, case, timeout_s) for case in cases]

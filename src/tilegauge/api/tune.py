@@ -39,8 +39,9 @@ def tune(
 
     `budget` is the wall time for each problem, in seconds or as `30s` or `10m`; by default 30s for a kernel and 5m for
     a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
-    the winner. `dims` and `parameters` are as for `profile`, and so are `function`, `inputs`, `expected_outputs`,
-    `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for `bench`.
+    the winner. `cases`, `dims`, `feed_back` and `parameters` are as for `profile`, and so are `function`, `inputs`,
+    `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for
+    `bench`.
     """
     started = time.monotonic()
     refuse_unknown("tune", options, TuneOptions)

@@ -4,7 +4,7 @@ from functools import partial
 
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import add_feed_back_flag, add_model_flags, add_output_flag, options_of
+from tilegauge.cli.flags import add_model_flags, add_output_flag, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.frontends.ops.fields import OPS
 
@@ -32,7 +32,6 @@ def main(argv: list[str]) -> int:
     add_problem_flags(parser)
     add = parser.group("models")
     add_model_flags(add)
-    add_feed_back_flag(add)
     add("-d", "--iree-device", dest="device", metavar="DRIVER", help="default: from the module")
     add("--runtime-flags", nargs="*", default=[], metavar="FLAG", help="all that follows goes to both runtimes")
     args = parser.parse(argv)

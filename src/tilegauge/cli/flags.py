@@ -46,11 +46,12 @@ def add_common_flags(add: Add, targets: str, peer: str, timeout: str) -> None:
     add_format_flag(add)
 
 
-def _dim(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal():
-        raise ArgumentTypeError(f"write NAME=N, not {text!r}")
-    return name, int(size)
+def _dim(text: str) -> tuple[str, int | list[int]]:
+    name, _, listed = text.rpartition("=")
+    sizes = [size.strip() for size in listed.split(",")]
+    if not name or not all(map(str.isdecimal, sizes)):
+        raise ArgumentTypeError(f"write NAME=N, or NAME=N,N,... for a size that stays open, not {text!r}")
+    return name, list(map(int, sizes)) if sizes[1:] else int(sizes[0])
 
 
 def _feed(text: str) -> tuple[str, str]:
@@ -73,18 +74,15 @@ def add_function_flags(add: Add) -> None:
 def add_size_flags(add: Add) -> None:
     help = "one call's inputs, by name; may be repeated"
     add("--case", dest="cases", action="append", metavar="FILE.npz", help=help)
-    help = "fixes an open size of an ONNX model"
-    add("--dim", dest="dims", type=_dim, action="append", default=[], metavar="NAME=N", help=help)
+    help = "sets a size of an ONNX model; with a list it stays open, and each value is timed"
+    add("--dim", dest="dims", type=_dim, action="append", default=[], metavar="NAME=N[,N...]", help=help)
 
 
 def add_model_flags(add: Add) -> None:
     add_size_flags(add)
     help = "an .irpa, .safetensors or .gguf file that the module reads"
     add("--parameters", action="append", metavar="[SCOPE=]FILE", help=help)
-
-
-def add_feed_back_flag(add: Add) -> None:
-    help = "keeps an output on the device as the next call's input; by position or ONNX name"
+    help = "an output that is the next call's input, by position or ONNX name; a decoder's cache is paired without it"
     add("--feed-back", type=_feed, action="append", metavar="OUTPUT=INPUT", help=help)
 
 

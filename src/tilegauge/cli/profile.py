@@ -16,7 +16,6 @@ def main(argv: list[str]) -> int:
     add = parser.group("the model")
     flags.add_function_flags(add)
     flags.add_model_flags(add)
-    flags.add_feed_back_flag(add)
     add = parser.group("running")
     help = "local-task, local-sync, vulkan, cuda, hip or torq (default: from the module)"
     add("-d", "--iree-device", dest="device", metavar="DRIVER", help=help)

@@ -45,6 +45,7 @@ class Build:
     rewrites: str = ""  # a spec that acts on a model before its dispatches are formed
     stop_at: Phase | None = None  # the module is then the IR of that phase, as bytecode
     delivery: bool = False  # it is built afresh in a folder of its own, by the command that the user will run
+    weights: Path | None = None  # the source's parameters, which only a delivery holds
     recipe: Path | None = None  # for a delivery: an earlier one's folder, whose flags and specs are taken as they are
 
     @property

@@ -11,6 +11,9 @@ from tilegauge.ir.marks import REWRITES_FILE
 
 MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
+WEIGHTS_FILE, WEIGHTS_SCOPE = "weights.irpa", "model"  # of a large import
+_IMPORT_FLAG = "--iree-parameter-import"
+_MOST_EMBEDDED_BYTES = 2 << 30  # a module with more reads its weights from their file as it loads
 FLAGS_FILE, SPEC_FILE = "flags.txt", "spec.mlir"
 
 
@@ -24,6 +27,10 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
         source.symlink_to(build.source.absolute())
     else:
         copy_whole(build.source, source)
+    if build.weights and link:
+        (folder / WEIGHTS_FILE).symlink_to(build.weights.absolute())
+    elif build.weights:
+        copy_whole(build.weights, folder / WEIGHTS_FILE)
     if build.recipe:
         for name in (FLAGS_FILE, SPEC_FILE, REWRITES_FILE):
             if (build.recipe / name).is_file():
@@ -40,6 +47,11 @@ def _write_flags_and_specs(build: Build, folder: Path) -> None:
     if build.rewrites:
         flags.append(f"{REWRITE_FLAG}={REWRITES_FILE}")
         write_whole(folder / REWRITES_FILE, build.rewrites)
+    if build.weights and build.weights.stat().st_size <= _MOST_EMBEDDED_BYTES:
+        flags += [
+            f"{_IMPORT_FLAG}={WEIGHTS_SCOPE}={WEIGHTS_FILE}",
+            f"{_IMPORT_FLAG}-maximum-size={_MOST_EMBEDDED_BYTES}",
+        ]
     write_whole(folder / SPEC_FILE, spec_text(build.rules))
     write_whole(folder / FLAGS_FILE, "".join(f"{_quoted(flag)}\n" for flag in flags))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilegauge.ir.match import Match
+from tilegauge.ir.open_shapes import RESOLVING_PASSES
 from tilegauge.ir.ops import parse
 from tilegauge.ir.transform import OP, VALUE, Script, clause, module_text
 
@@ -24,13 +25,15 @@ def rewrites_text(swaps: Sequence[Swap]) -> str:
     if not swaps:
         return ""
     script, module = Script(), "%module"
+    for name in RESOLVING_PASSES if swaps[0].match.is_traced else ():
+        module = script.run_pass(name, module)
     # A subgraph may be part of a larger one, or of one that asks for constant weights. Those have their turn first.
     for swap in sorted(swaps, key=lambda swap: (-len(swap.match.subgraph.nodes), not swap.match.constant_weights)):
         with script.attempt(script.find(swap.match.subgraph.roots, module), swap.name) as root:
             _swap(script, root, swap)
         # The ops that were swapped must be gone before a smaller subgraph finds them.
         script.write(f"transform.apply_dce to {script.find(clause('util.func'), module)} : {OP}")
-    for name in ("inline", "canonicalize"):
+    for name in ("inline", *((*RESOLVING_PASSES, "cse") if swaps[0].match.is_traced else ["canonicalize"])):
         module = script.run_pass(name, module)
     functions = [textwrap.indent(_described(swap), "  ") for swap in swaps]
     return module_text([*functions, script.text("__transform_main", "%module")])

@@ -28,6 +28,12 @@ class Case:
     inputs: tuple[Array, ...]
     expected: tuple[Expected, ...] | None  # None: whatever the framework or the default build gives
     scalars: frozenset[int] = frozenset()  # positions of inputs that are passed as numbers, not as tensors
+    only_checks: bool = False  # it is never timed
+    dims: tuple[tuple[str, int], ...] = ()  # the values that it gives the open sizes
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(array.shape for array in self.inputs)
 
 
 @dataclass(frozen=True, eq=False)

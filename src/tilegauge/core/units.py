@@ -83,4 +83,4 @@ def few(names: Sequence[str], most: int = 3) -> str:
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple

@@ -11,13 +11,14 @@ from tilegauge.core.digest import digest
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.formats import IMPORTERS
+from tilegauge.frontends.importer import Sizes
 
 _CAUSE_LENGTH = 120
 _WAY_OUT = "Export the model with other ops in that node's place, or run the node outside the model"
 
 
 def diagnosed(
-    failure: Failure, model: Path, shapes: Sequence[Sequence[int]], nodes: Collection[str], settings: Settings
+    failure: Failure, model: Path, shapes: Sequence[Sizes], nodes: Collection[str], settings: Settings
 ) -> Failure:
     """`shapes` are those of the model's inputs, and `nodes` the names of its nodes."""
     if failure.status != "compile_failed" or not failure.log:

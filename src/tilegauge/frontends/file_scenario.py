@@ -6,32 +6,47 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegauge.compiler.build import Failure
-from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.install import find_toolchain
 from tilegauge.compiler.outline import Signature
+from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
 from tilegauge.core.cases import Array, Case
-from tilegauge.core.digest import content_digest, digest, file_digest
+from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.settings import Settings
+from tilegauge.core.units import format_bytes
 from tilegauge.frontends import signature as signatures
+from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
-from tilegauge.frontends.importer import FUNCTION, Graph
+from tilegauge.frontends.import_cache import cached_import
+from tilegauge.frontends.importer import FUNCTION, Graph, Sizes
 from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.open_sizes import (
+    Axis,
+    dims_by_case,
+    listed,
+    open_axes,
+    resized,
+    shapes_of,
+    spelled_dims,
+    with_dims,
+    with_names,
+)
 from tilegauge.frontends.random_inputs import random_cases
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
 from tilegauge.ir.interface import read_interfaces
+from tilegauge.ir.open_shapes import Shapes
 from tilegauge.ir.ops import Op, UnreadableIr, parse
 from tilegauge.ir.origins import own_flops
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import TensorType, dtype_of, parse_type
 from tilegauge.ir.usage import Usage, read_usage
-from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import ParameterFile
 
+_COPIES_TO_RUN, COPIES_TO_TUNE = 3, 5
+_ROUNDED_NORM = 0.1  # a few times what deep models show whose activations are rounded to bytes by one side alone
 _KEEP_F64 = "--iree-input-demote-f64-to-f32"
 
 
@@ -46,7 +61,11 @@ class Imported:
     declared: Mapping[str, Signature]  # the functions, as far as the file itself tells
     flags: tuple[str, ...]  # that the compiler needs for it
     graph: Graph | None = None
-    shapes: Sequence[Sequence[int]] = ()  # of the graph's inputs, as it was imported
+    shapes: Sequence[Sizes] = ()  # of the graph's inputs, as it was imported
+    cases: Sequence[Shapes] = ()  # the shapes of the graph's inputs in each that is timed
+    open_axes: Sequence[Axis] = ()
+    decoder: Decoder | None = None
+    weights: Path | None = None  # the parameter file that the import made
 
     def diagnosed(self, failure: Failure, settings: Settings) -> Failure:
         if not self.graph:
@@ -54,22 +73,55 @@ class Imported:
         return diagnosed(failure, self.problem.source, self.shapes, self.graph.nodes, settings)
 
 
-def import_file(problem: Mlir, settings: Settings) -> Imported:
+def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN) -> Imported:
+    """`copies` is the memory that the caller will need, in times the size of a model's weights."""
     given, parameters, path = read_cases(problem.cases), tuple(map(_parameter_file, problem.parameters)), problem.source
     if not needs_import(path):
         if problem.dims:
             raise TilegaugeError("--dim is for ONNX models, whose sizes have names; here, give sizes with --input")
         declared = _declared_in(path) if is_source(path) else {}
         return Imported(problem, path, given, parameters, declared, _flags(declared.values(), settings))
+    _refuse_too_large([path], copies)
     graph = IMPORTERS[path.suffix.lower()].read_graph(path)
-    signature = signatures.graph_signature(graph, problem.dims)
-    imported = Imported(problem, path, given, parameters, {FUNCTION: signature}, _flags([signature], settings), graph)
-    if cases := _given_cases(imported, signature):
-        shapes = [array.shape for array in cases[0].inputs]
-    else:
-        signatures.refuse_open_sizes(graph, problem.dims, path.name)
-        shapes = [type.shape for type in signatures.fixed_types(signature.arguments)]
-    return replace(imported, source=_cached_import(path, graph, shapes, settings), shapes=shapes)
+    _refuse_too_large([path, *(file for _, file in graph.framework.weights)], copies)
+    imported = _with_sizes(Imported(problem, path, given, parameters, {}, (), graph), graph)
+    source = cached_import(path, graph, imported.shapes, settings)
+    imported = replace(imported, source=source, flags=_flags(imported.declared.values(), settings))
+    if (weights := source.with_name(WEIGHTS_FILE)).exists():
+        return replace(imported, weights=weights, parameters=(*parameters, ParameterFile(WEIGHTS_SCOPE, weights)))
+    return imported
+
+
+def _refuse_too_large(files: Sequence[Path], copies: int) -> None:
+    size_bytes, usable = sum(file.stat().st_size for file in files), usable_memory_bytes()
+    if copies * size_bytes > usable:
+        sizes = f"about {format_bytes(copies * size_bytes)} of memory, and {format_bytes(usable)} is free"
+        raise TilegaugeError(f"{files[0].name} has {format_bytes(size_bytes)} of weights, for which this needs {sizes}")
+
+
+def _with_sizes(imported: Imported, graph: Graph) -> Imported:
+    """Works out the shapes of the cases, and which sizes stay open."""
+    problem, dims = imported.problem, imported.problem.dims
+    dims_by_case(graph, dims)
+    fixed = {name: size for name, size in dims.items() if not isinstance(size, Sequence)}
+    signature = signatures.graph_signature(graph, fixed)
+    try:
+        fed_back = signatures.fed_back_positions(signature, len(graph.inputs), problem.feed_back)
+    except TilegaugeError as error:
+        raise TilegaugeError(f"{problem.name}: {error}") from None
+    decoder, cases = Decoder.of(graph, fed_back), [case.shapes for case in _given_cases(imported, signature)]
+    if decoder and (not cases or listed(dims).keys() & decoder.lengths):
+        dims = decoder.completed_dims(dims)
+    if not cases or listed(dims):
+        like = cases[0] if cases else None
+        wanted = (shapes_of(graph, own, problem.source.name, like) for own in dims_by_case(graph, dims))
+        cases += [shapes for shapes in wanted if shapes not in cases]
+    is_fed_back = decoder and set(decoder.cache) & set(fed_back)
+    axes = open_axes(graph, cases, [*listed(dims), *(decoder.lengths if decoder and is_fed_back else ())])
+    if decoder and not {decoder.past, decoder.total or decoder.past} <= {axis.name for axis in axes}:
+        decoder = None
+    imported = replace(imported, declared={FUNCTION: signature}, shapes=with_names(cases[0], axes))
+    return replace(imported, cases=cases, open_axes=axes, decoder=decoder)
 
 
 def _declared_in(source: Path) -> dict[str, Signature]:
@@ -94,21 +146,6 @@ def _parameter_file(text: str | os.PathLike[str]) -> ParameterFile:
     if not os.path.isfile(path):
         raise TilegaugeError(f"cannot read the parameters in {path}: no such file")
     return ParameterFile(scope, Path(os.path.abspath(path)))
-
-
-def _cached_import(path: Path, graph: Graph, shapes: Sequence[Sequence[int]], settings: Settings) -> Path:
-    releases = [graph.importer_release, find_toolchain().identity]
-    files = [path, *(file for _, file in graph.framework.weights)]
-    key = digest(list(map(file_digest, files)), shapes, releases)
-    source = make_folder(settings.cache / "imports" / key) / "model.mlirbc"
-    proof = source.with_name("digest")
-    if not (source.is_file() and proof.is_file() and proof.read_bytes() == file_digest(source).encode()):
-        with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
-            IMPORTERS[path.suffix.lower()].write_mlir(path, shapes, scratch / source.name, settings.timeout_s)
-            os.replace(scratch / source.name, source)
-            write_whole(proof, file_digest(source))
-    os.utime(source.parent)
-    return source
 
 
 def _given_cases(imported: Imported, signature: Signature) -> list[Case]:
@@ -142,7 +179,10 @@ def file_scenario(
         function = signatures.choose_function(list(functions), problem.function)
         signature, usage = _signature(imported, functions, function), read_usage(linalg, function) if linalg else None
         given = _given_cases(imported, signature) if runs else [Case("no inputs", (), None)]
-        cases = given or random_cases(signatures.fixed_types(signature.arguments), usage)
+        cases = _cases(imported, signature, given, usage)
+        axes = imported.open_axes if graph else _open_axes(signature, cases)
+        cases = [with_dims(case, axes) for case in cases]
+        cases = [replace(case, name=case.name or spelled_dims(case)) for case in cases]
         expected = signatures.expected_values(signature.results, problem.expected_outputs)
         fed_back = signatures.fed_back_positions(signature, len(cases[0].inputs), problem.feed_back)
     except TilegaugeError as error:
@@ -150,7 +190,9 @@ def file_scenario(
     tolerance, inputs = _tolerance(problem, signature, usage, is_imported=bool(graph)), cases[-1].inputs
     scalars = frozenset(at for at, type in enumerate(signature.arguments or ()) if signatures.is_scalar(type))
     answer = tuple(map(tolerance.around, expected)) or None
-    cases = [replace(case, expected=answer, scalars=scalars) for case in (cases[-1:] if expected else cases)]
+    cases = [
+        replace(case, expected=answer, scalars=scalars) for case in (given[:1] or cases[-1:] if expected else cases)
+    ]
 
     facts = problem.fields()
     facts["function"] = function
@@ -158,12 +200,18 @@ def file_scenario(
     facts["checked_against"] = "expected output" if expected else "default build"
     if graph:
         facts["op"] = "model"
-        facts["dims"] = _named_sizes(graph, inputs)
+        named = _named_sizes(graph, inputs)
+        facts["dims"] = {name: size for name, size in named.items() if all(name != axis.name for axis in axes)}
+    timed = tuple(case.shapes for case in cases if not case.only_checks)
+    if axes:
+        facts["open_dims"] = {axis.name: list(axis.values(timed)) for axis in axes}
+    program = _program(imported.source, function, signature, inputs, usage)
+    decoder = imported.decoder
     arrays = [*(array for case in cases for array in case.inputs), *expected]
     data = [digest(array.shape, array.dtype.name, array.tobytes()) for array in arrays]
     parameters = [(scope, content_digest(path)) for scope, path in imported.parameters]
     return Scenario(
-        replace(_program(imported.source, function, signature, inputs, usage), flags=imported.flags),
+        replace(program, flags=imported.flags, timed_shapes=timed if axes else (), weights_file=imported.weights),
         digest(content_digest(imported.source), function, data, problem.rtol, problem.atol, *parameters),
         facts,
         cases.copy,
@@ -172,9 +220,35 @@ def file_scenario(
         framework=graph.framework if graph else None,
         nodes=graph.nodes if graph else None,
         parameters=imported.parameters,
-        fed_back=fed_back,
+        fed_back=tuple(pair for pair in fed_back if not decoder or pair not in decoder.cache),
+        open_axes=tuple(axes),
+        decoder=decoder,
         device_io=problem.device_io,
     )
+
+
+def _cases(imported: Imported, signature: Signature, given: Sequence[Case], usage: Usage | None) -> list[Case]:
+    """Adds a case for each of the sizes that no given one has. Only the last of random ones has every kind."""
+    if given:
+        missing = [shapes for shapes in imported.cases if all(shapes != case.shapes for case in given)]
+        made = [resized(given, shapes) for shapes in missing]
+    elif imported.graph:
+        made = []
+        for shapes in imported.cases:
+            kinds = random_cases(signatures.fixed_types(signature.arguments, shapes), usage)
+            timed = replace(kinds[-1], name="") if imported.open_axes else kinds[-1]
+            made += [*(kinds[:-1] if shapes == imported.cases[-1] else ()), timed]
+    else:
+        made = random_cases(signatures.fixed_types(signature.arguments), usage)
+    return [*given, *(map(imported.decoder.in_order, made) if imported.decoder else made)]
+
+
+def _open_axes(signature: Signature, cases: Sequence[Case]) -> list[Axis]:
+    """Returns those that a function declares open, or that differ between the cases."""
+    known, declared = [case.shapes for case in cases], [parse_type(type) for type in signature.arguments or ()]
+    axes = (Axis(at, n, f"{at}:{n}") for at, shape in enumerate(known[0]) for n in range(len(shape)))
+    marked = {(at, n) for at, type in enumerate(declared) if type for n, size in enumerate(type[0]) if size is None}
+    return [axis for axis in axes if axis[:2] in marked or len(set(axis.values(known))) > 1]
 
 
 def _named_sizes(graph: Graph, inputs: Sequence[Array]) -> dict[str, int]:
@@ -190,6 +264,8 @@ def _result_types(signature: Signature) -> list[TensorType]:
 def _tolerance(problem: Mlir, signature: Signature, usage: Usage | None, is_imported: bool) -> Tolerance:
     roundoff = max([usage.roundoff if usage else 0.0, *(type.dtype.roundoff for type in _result_types(signature))])
     tolerance = Tolerance(problem.rtol, problem.atol, roundoff, is_quantized=bool(usage and usage.is_quantized))
+    if usage and usage.may_round:
+        tolerance = replace(tolerance, is_quantized=True, norm=_ROUNDED_NORM)
     if is_imported:
         return tolerance
     variance = sum(op.calls * op.loops.depth * op.loops.result.dtype.roundoff**2 for op in signature.contractions)

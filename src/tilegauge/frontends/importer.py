@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tilegauge.core.cases import Peer
 
 FUNCTION = "main"  # of every import
+LARGE_BYTES = 128 << 20  # of weights; from here on they go to a parameter file
+Sizes: TypeAlias = Sequence[int | str]  # of an input; a name for one that stays open
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,13 @@ class Importer(Protocol):
 
     def read_graph(self, path: Path) -> Graph: ...
 
-    def write_mlir(self, path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
-        """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function."""
+    def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
+        """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function.
+
+        A large model's weights go to `WEIGHTS_FILE` beside it.
+        """
         ...
 
-    def cut_out(
-        self, path: Path, shapes: Sequence[Sequence[int]], node: str, folder: Path, timeout_s: float
-    ) -> str | None:
+    def cut_out(self, path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
         """Writes one node into the folder as a model of its own. Returns its op and attributes, unless it fails."""
         ...

@@ -32,7 +32,7 @@ class Mlir:
     name: str = ""
     _: KW_ONLY
     cases: Sequence[CaseSource] = ()
-    dims: Mapping[str, int] = field(default_factory=dict, hash=False)
+    dims: Mapping[str, int | Sequence[int]] = field(default_factory=dict, hash=False)
     parameters: Sequence[str | os.PathLike[str]] = ()
     feed_back: Sequence[tuple[int | str, int | str]] = ()
     device_io: bool = True

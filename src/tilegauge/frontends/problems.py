@@ -62,7 +62,11 @@ def gather(
 
 def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], takes_models: bool) -> list[Problem]:
     """Gives each file the options that say how to call it. `dims` goes to those whose sizes have names."""
-    given = {key: options[key] for key in (*FUNCTION_OPTIONS, "cases", "parameters") if options.get(key) is not None}
+    given = {
+        key: options[key]
+        for key in (*FUNCTION_OPTIONS, "cases", "parameters", "feed_back")
+        if options.get(key) is not None
+    }
     files = [problem for problem in problems if isinstance(problem, Mlir)]
     has_imports = any(needs_import(file.source) for file in files)
     if (has_imports or given.get("parameters")) and not takes_models:

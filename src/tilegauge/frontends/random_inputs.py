@@ -51,7 +51,7 @@ def random_cases(types: Sequence[TensorType], usage: Usage | None) -> list[Case]
         if (has_floats or kind.scales[0] == 1) and (has_wide_integers or not kind.spans_wide_integers):
             rng = np.random.default_rng(seed)
             arrays = (_array(rng, type, limit, kind, is_coarse) for type, limit in zip(types, limits, strict=True))
-            cases.append(Case(kind.name, tuple(arrays), None))
+            cases.append(Case(kind.name, tuple(arrays), None, only_checks=seed > 0))
     return cases
 
 
@@ -88,6 +88,8 @@ def nudged_cases(case: Case, share: float, usage: Usage | None) -> list[Case]:
     rng, moved = np.random.default_rng(0), dict[int, tuple[Array, Array]]()
     for at, array in enumerate(case.inputs):
         dtype = dtype_of(array)
+        if not array.size:
+            continue
         if dtype.roundoff:
             step = array * np.where(rng.random(array.shape) < 0.5, 1.0, -1.0) * max(share, 2 * dtype.roundoff)
             moved[at] = np.asarray(array + step).astype(array.dtype), np.asarray(array - step).astype(array.dtype)

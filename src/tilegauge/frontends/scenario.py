@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tilegauge.core.cases import Case, Peer
+from tilegauge.frontends.decoder import Decoder
+from tilegauge.frontends.open_sizes import Axis
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import F32
@@ -32,7 +34,9 @@ class Scenario:
     framework: Peer | None = None  # an imported model's own runtime, which is its reference and its peer
     nodes: frozenset[str] | None = None  # the names of an imported model's nodes
     parameters: tuple[ParameterFile, ...] = ()
-    fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes
+    fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes; not a decoder's
+    open_axes: tuple[Axis, ...] = ()
+    decoder: Decoder | None = None  # where the cache of one has an open length
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
 
     @property
@@ -40,8 +44,8 @@ class Scenario:
         return self.facts.get("inputs") == "made up"
 
     def timed(self, cases: Sequence[Case]) -> Sequence[Case]:
-        """The user's cases are timed with equal weight. Of our own the last is, and the others only check."""
-        return cases if self.facts.get("inputs") == "given" else cases[-1:]
+        """A file's cases say whether they are timed. Of a generated op's the last is, and the others only check."""
+        return [case for case in cases if not case.only_checks] if "inputs" in self.facts else cases[-1:]
 
     def callee(self, executable: Executable) -> Callee:
         return Callee(executable, self.parameters, self.fed_back, self.device_io, self.is_model)

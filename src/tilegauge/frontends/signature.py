@@ -35,13 +35,14 @@ def input_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[Arra
     return [_checked(f"input {index}", type, _value(given[index], type)) for index, type in enumerate(types)]
 
 
-def fixed_types(types: Sequence[str] | None) -> list[TensorType]:
-    """Returns the types that random inputs must have."""
+def fixed_types(types: Sequence[str] | None, shapes: Sequence[Shape] = ()) -> list[TensorType]:
+    """Returns the types that random inputs must have. `shapes` take the place of the declared ones."""
     if types is None:
         raise TilegaugeError("the module does not declare its arguments; give each, as in --input 1x128xi64=1")
     tensors = []
     for index, type in enumerate(types):
         shape, dtype = _declared(f"input {index}", type)
+        shape = shapes[index] if shapes else shape
         if None in shape:
             raise TilegaugeError(f"input {index} is {type}; give its size with --input, such as --input=8x4xf32=1")
         tensors.append(TensorType(tuple(size or 0 for size in shape), dtype))
@@ -96,7 +97,7 @@ def expected_values(types: Sequence[str] | None, given: Sequence[Any]) -> list[A
 
 
 def case_values(signature: Signature, cases: Sequence[NamedInputs]) -> list[list[Array]]:
-    """Each case's inputs in the function's order, checked against its types. All cases must have the same shapes."""
+    """Each case's inputs in the function's order, checked against its types. Only sizes may differ between cases."""
     types = signature.arguments
     names = signature.input_names or positional_names(len(cases[0].arrays if types is None else types))
     values: list[list[Array]] = []
@@ -105,19 +106,15 @@ def case_values(signature: Signature, cases: Sequence[NamedInputs]) -> list[list
         for index, type in enumerate(types or ()):
             arrays[index] = _checked(f"{case.label}: {names[index]}", type, arrays[index])
         for name, array, first in zip(names, arrays, values[0] if values else arrays, strict=True):
-            if (array.shape, array.dtype) != (first.shape, first.dtype):
+            if (array.ndim, array.dtype) != (first.ndim, first.dtype):
                 both = f"{_described(array)} in {case.label}, and {_described(first)} in {cases[0].label}"
-                raise TilegaugeError(f"{name} is {both}; all cases must have the same sizes")
+                raise TilegaugeError(f"{name} is {both}; only sizes may differ between cases")
         values.append(arrays)
     return values
 
 
 def graph_signature(graph: Graph, dims: Mapping[str, int]) -> Signature:
     """Returns the graph's signature, with the open sizes that `dims` names fixed in its inputs."""
-    names = sorted({size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size})
-    if unknown := sorted(set(dims) - set(names)):
-        known = f"its open sizes are: {', '.join(names) or 'none'}{suggestion(unknown[0], names)}"
-        raise TilegaugeError(f"the model has no size named {unknown[0]!r}; {known}")
     arguments = {port.name: _port_type(port, dims) for port in graph.inputs}
     results, result_names = tuple(_port_type(port, {}) for port in graph.outputs), [p.name for p in graph.outputs]
     return Signature(tuple(arguments.values()), results, input_names=tuple(arguments), output_names=tuple(result_names))
@@ -126,15 +123,6 @@ def graph_signature(graph: Graph, dims: Mapping[str, int]) -> Signature:
 def _port_type(port: Port, dims: Mapping[str, int]) -> str:
     sizes = [str(size if isinstance(size, int) else dims.get(size, "?")) for size in port.sizes]
     return f"tensor<{'x'.join([*sizes, port.dtype or 'unknown'])}>"
-
-
-def refuse_open_sizes(graph: Graph, dims: Mapping[str, int], file_name: str) -> None:
-    unset = [size for port in graph.inputs for size in port.sizes if isinstance(size, str) and size not in dims]
-    if "" in unset:
-        raise TilegaugeError(f"{file_name} leaves sizes open; give each input with --input, or all with --case")
-    if unset:
-        flags = " ".join(f"--dim {name}=N" for name in dict.fromkeys(unset))
-        raise TilegaugeError(f"{file_name} leaves sizes open; add {flags}, or give inputs with --case")
 
 
 def fed_back_positions(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.ops import AffineMap
+from tilegauge.ir.sizes import is_never_negative, is_open
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
@@ -54,9 +55,10 @@ class Access:
         offset = view.offset
         for (size, stride), distance in zip(runs, row_major([size for size, _ in runs]), strict=True):
             steps = {loop: own // distance for loop, own in moving.items() if own % distance == 0}
-            steps = {loop: step for loop, step in steps.items() if step < size}
-            first = self.offset // distance % size
-            if first + sum(step * (extents[loop] - 1) for loop, step in steps.items()) >= size:
+            steps = {loop: step for loop, step in steps.items() if step % size and (is_open(size) or step < size)}
+            first = _digit(self.offset, distance, size)
+            reach = sum(step * (extents[loop] - 1) for loop, step in steps.items())
+            if first is None or not _is_below(first + reach, size):
                 return None
             strides |= {loop: step * stride for loop, step in steps.items()}
             offset += first * stride
@@ -83,6 +85,20 @@ class View:
             for loop, step in index.terms:
                 strides[loop] += step * distance
         return cls(strides, offset)
+
+
+def _is_below(number: int, size: int) -> bool:
+    """A tensor with a size of 0 is never read, so that value does not count."""
+    return is_never_negative(size - number - 1, floor=1)
+
+
+def _digit(offset: int, distance: int, size: int) -> int | None:
+    """Returns an element's index along one axis, unless open sizes make that hard to tell."""
+    if not is_open(offset, distance, size):
+        return offset // distance % size
+    if _is_below(offset, distance) or offset % (distance * size) == 0:
+        return 0
+    return offset // distance if offset % distance == 0 and _is_below(offset // distance, size) else None
 
 
 def _runs(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

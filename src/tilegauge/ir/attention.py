@@ -14,6 +14,7 @@ from tilegauge.ir.match import ATTENTION, PASSED_ON, ROWS, Match
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reads import constant_of
 from tilegauge.ir.region import Region
+from tilegauge.ir.sizes import is_open
 from tilegauge.ir.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.types import DTYPES, F32, TensorType
 
@@ -21,7 +22,7 @@ Found = tuple[Match, Region]
 _FEWEST_QUERIES = 8  # with fewer, packing the keys and values costs more than the scores' way through memory
 
 
-def with_attention(found: Sequence[Found], order: Mapping[Op, int]) -> Iterator[Found]:
+def with_attention(found: Sequence[Found]) -> Iterator[Found]:
     """Yields the matches, with each three that make up an attention as one."""
     makers = {region.result: (match, region) for match, region in found}
     fused: dict[Value, Found | None] = {}  # by the result of each of the three; the last one's has the attention
@@ -29,12 +30,12 @@ def with_attention(found: Sequence[Found], order: Mapping[Op, int]) -> Iterator[
         rows = makers.get(mix[1].values[mix[0].lhs.argument])
         scores = rows and makers.get(rows[1].values[rows[0].lhs.argument])
         is_free = rows and scores and not fused.keys() & {rows[1].result, scores[1].result}
-        if rows and scores and is_free and (attention := _fused(scores, rows, mix, order)):
+        if rows and scores and is_free and (attention := _fused(scores, rows, mix)):
             fused |= {scores[1].result: None, rows[1].result: None, mix[1].result: attention}
     yield from filter(None, (fused.get(region.result, (match, region)) for match, region in found))
 
 
-def _fused(scores: Found, rows: Found, mix: Found, order: Mapping[Op, int]) -> Found | None:
+def _fused(scores: Found, rows: Found, mix: Found) -> Found | None:
     regions = scores[1], rows[1], mix[1]
     between = {scores[1].result, rows[1].result}
     region = Region([op for one in regions for op in one.chain], [op for one in regions for op in one.shared])
@@ -56,9 +57,10 @@ def _fused(scores: Found, rows: Found, mix: Found, order: Mapping[Op, int]) -> F
         return None
     *outer, _ = first.loops.parallel
     assert first.rhs
-    if first.loops.size(loop for loop in outer if not first.rhs.access.stride(loop)) < _FEWEST_QUERIES:
+    queries = first.loops.size(loop for loop in outer if not first.rhs.access.stride(loop))
+    if queries < _FEWEST_QUERIES and not is_open(queries):
         return None
-    match = region.match(order, ATTENTION, last.loops, last.lhs, last.result, last.epilogue)
+    match = region.match(ATTENTION, last.loops, last.lhs, last.result, last.epilogue)
     return replace(match, combiner=last.combiner, rhs=last.rhs, stages=(first, along)), region
 
 
@@ -100,12 +102,12 @@ def _is_attention(scores: Match, rows: Match, mix: Match) -> bool:
 
 
 def attention_op(op: Op, order: Mapping[Op, int], claimed: set[Op]) -> Found | None:
-    """Returns the match of `iree_linalg_ext.attention`, if its shapes are static and it does not change its scores."""
+    """Returns the match of `iree_linalg_ext.attention`, if its shapes are known and it does not change its scores."""
     scale, maps = constant_of(op.operands[3]), op.indexing_maps
     tensors = [at for at in range(len(op.operands)) if at != 3]
-    is_static = all(op.operands[at].type.static and None not in maps[at].loops for at in tensors)
+    is_known = all(op.operands[at].type.tensor and None not in maps[at].loops for at in tensors)
     is_plain = op.body[0].operands == op.arguments and set(op.attributes) <= {"indexing_maps", "operandSegmentSizes"}
-    if not (scale and is_static and is_plain) or any(str(op.operands[at].type.dtype) not in DTYPES for at in tensors):
+    if not (scale and is_known and is_plain) or any(str(op.operands[at].type.dtype) not in DTYPES for at in tensors):
         return None
     whole = {f"d{loop}": extent or 0 for loop, extent in enumerate(op.extents)}
     types = [op.operands[at].type.dtype or F32 for at in tensors]

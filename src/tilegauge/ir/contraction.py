@@ -7,6 +7,7 @@ from functools import partial
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.marks import step_attribute
 from tilegauge.ir.program import Weights
 from tilegauge.ir.types import F32, I8, I32, DType, TensorType
 
@@ -28,7 +29,7 @@ def accumulate(fn: Function, loops: Loops, lhs: Value, rhs: Value, start: Value,
         return fn.arithmetic("add", total, fn.arithmetic("mul", left, right, dtype), dtype)
 
     operands = [(lhs, loops.lhs), (rhs, loops.rhs), (start, loops.result)]
-    return fn.generic("product", list(loops.extents), operands, body, step)
+    return fn.generic("product", list(loops.extents), operands, body, step_attribute(step) if step else "")
 
 
 def _finish_element(fn: Function, loops: Loops, accumulator: DType, *elements: str) -> str:

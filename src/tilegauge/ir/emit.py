@@ -2,13 +2,15 @@
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tilegauge.ir.executable import Executable
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK, step_attribute
+from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
+from tilegauge.ir.sizes import Symbol, is_open, size_of, tells, written
 from tilegauge.ir.types import DType, TensorType
 
 
@@ -40,7 +42,7 @@ def _grouping(fine: Sequence[int], coarse: Sequence[int]) -> str:
     start = 0
     for position, extent in enumerate(coarse):
         end = len(fine) if position == len(coarse) - 1 else start + 1
-        while math.prod(fine[start:end]) < extent:
+        while math.prod(fine[start:end]) != extent and end < len(fine):
             end += 1
         groups.append(list(range(start, end)))
         start = end
@@ -48,7 +50,7 @@ def _grouping(fine: Sequence[int], coarse: Sequence[int]) -> str:
 
 
 class Function:
-    """A function, written an op at a time. A `step` marks an op for an entry of the tuning spec.
+    """A function, written an op at a time.
 
     `@main` is a whole program. Any other is a rewrite, which a model calls.
     """
@@ -60,6 +62,7 @@ class Function:
         self._depth = 1
         self._embedded: list[Value] = []
         self._uses = Counter[str]()
+        self._sizes: dict[str, str] = {}  # the ops that work open sizes out, so that none is written twice
         stems = itertools.chain(("lhs", "rhs"), itertools.repeat("bias" if name == "main" else "input"))
         self.arguments = [Value(self._fresh(stem), type) for stem, type in zip(stems, arguments, strict=False)]
 
@@ -82,21 +85,50 @@ class Function:
         facts = {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: size_bytes}
         self.executables[name] = code.text(name, facts | ({INTEGER_ATTRIBUTE: 1} if is_integer else {}))
         results = [Value(self._fresh("result"), type) for type in code.results]
-        call = f"flow.dispatch @{name}::@{name}({', '.join(value.name for value in operands)})"
-        takes, gives = (", ".join(str(value.type) for value in values) for values in (operands, results))
-        self._write(f"{', '.join(value.name for value in results)} = {call} : ({takes}) -> ({gives}){location}")
+        workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
+        symbols = [self.size(size_of(symbol)) for symbol in code.symbols]
+        call = f"flow.dispatch @{name}::@{name}{workload}({', '.join([*(value.name for value in operands), *symbols])})"
+        takes = ", ".join([*(self._sized(value.type) for value in operands), *["index"] * len(symbols)])
+        gives = ", ".join(self._sized(value.type) for value in results)
+        self.write(f"{', '.join(value.name for value in results)} = {call} : ({takes}) -> ({gives}){location}")
         return results
+
+    def size(self, size: int) -> str:
+        """Returns the name of a size as an `index`. An open one is worked out from the sizes of the arguments."""
+        return written(size, self._pure, self._symbol)
+
+    def _pure(self, op: str) -> str:
+        if op not in self._sizes:
+            self._sizes[op] = self.scalar("size", op)
+        return self._sizes[op]
+
+    def _symbol(self, symbol: Symbol) -> str:
+        axes = ((value, axis, size) for value in self.arguments for axis, size in enumerate(value.type.shape))
+        value, axis, size = next(one for one in axes if tells(one[2], symbol))
+        dim = self._pure(f"tensor.dim {value.name}, {self.size(axis)} : {value.type}")
+        times = size // size_of(symbol)
+        return dim if times == 1 else self._pure(f"arith.divui {dim}, {self.size(times)} : index")
+
+    def _open_sizes(self, type: TensorType) -> str:
+        return ", ".join(self.size(size) for size in type.shape if is_open(size))
+
+    def _sized(self, type: TensorType) -> str:
+        """Spells a type as the `flow` dialect does, with its open sizes after it."""
+        return f"{type}{{{self._open_sizes(type)}}}" if is_open(*type.shape) else str(type)
+
+    def _mixed(self, sizes: Iterable[int]) -> str:
+        return _list(self.size(size) if is_open(size) else size for size in sizes)
 
     def _fresh(self, stem: str) -> str:
         self._uses[stem] += 1
         return f"%{stem}" if self._uses[stem] == 1 else f"%{stem}_{self._uses[stem]}"
 
-    def _write(self, line: str) -> None:
+    def write(self, line: str) -> None:
         self._lines.append("  " * self._depth + line)
 
     def scalar(self, stem: str, op: str) -> str:
         name = self._fresh(stem)
-        self._write(f"{name} = {op}")
+        self.write(f"{name} = {op}")
         return name
 
     def _tensor(self, stem: str, op: str, type: TensorType) -> Value:
@@ -111,7 +143,12 @@ class Function:
         """Turns one of the arguments into a constant with these elements."""
         argument = self.arguments[position]
         self._embedded.append(argument)
-        self._write(f'{argument.name} = arith.constant dense<"0x{data.hex()}"> : {argument.type}')
+        self.write(f'{argument.name} = arith.constant dense<"0x{data.hex()}"> : {argument.type}')
+
+    def parameter(self, scope: str, name: str, type: TensorType) -> Value:
+        return self._tensor(
+            "weights", f'flow.tensor.constant #flow.parameter.named<"{scope}"::"{name}"> : {type}', type
+        )
 
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:
@@ -125,7 +162,11 @@ class Function:
         return self.scalar(op, f"arith.{op}{'f' if dtype.is_float else 'i'} {left}, {right} : {dtype}")
 
     def empty(self, type: TensorType) -> Value:
-        return self._tensor("empty", f"tensor.empty() : {type}", type)
+        return self._tensor("empty", f"tensor.empty({self._open_sizes(type)}) : {type}", type)
+
+    def from_sizes(self, sizes: Sequence[int], type: TensorType) -> Value:
+        elements = [self._pure(f"arith.index_cast {self.size(size)} : index to {type.dtype}") for size in sizes]
+        return self._tensor("sizes", f"tensor.from_elements {', '.join(elements)} : {type}", type)
 
     def zeros(self, type: TensorType) -> Value:
         zero, empty = self.constant(0, type.dtype), self.empty(type)
@@ -139,24 +180,48 @@ class Function:
         if len(shape) < len(value.type.shape):
             op = f"tensor.collapse_shape {value.name} {_grouping(value.type.shape, shape)}"
         else:
-            op = f"tensor.expand_shape {value.name} {_grouping(shape, value.type.shape)} output_shape {_list(shape)}"
+            groups = _grouping(shape, value.type.shape)
+            op = f"tensor.expand_shape {value.name} {groups} output_shape {self._mixed(shape)}"
         return self._tensor("view", f"{op} : {value.type} into {type}", type)
 
     def flattened(self, value: Value, shape: Sequence[int]) -> Value:
-        """Regroups in two steps, by way of one dimension, which suits any two shapes."""
-        return self.regroup(self.regroup(value, [value.type.elements]), shape)
+        """Regroups in two steps, by way of the dimensions that both shapes have in common, which suits any two."""
+        ends, others = (list(itertools.accumulate(sizes, operator.mul)) for sizes in (value.type.shape, shape))
+        if ends[-1] != others[-1]:  # they are equal at run time
+            flat = self.regroup(value, ends[-1:])
+            return self.regroup(self.cast(flat, others[-1:]), shape)
+        shared = dict.fromkeys([1, *(end for end in ends if end in others)])
+        common = [end // start for start, end in itertools.pairwise(shared)] or [1]
+        return self.regroup(self.regroup(value, common), shape)
+
+    def cast(self, value: Value, shape: Sequence[int]) -> Value:
+        """Returns the tensor under other sizes, which must come out the same at run time."""
+        type = TensorType(tuple(shape), value.type.dtype)
+        if str(type) == str(value.type):
+            return Value(value.name, type)
+        return self._tensor("view", f"tensor.cast {value} to {type}", type)
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         """Returns any view of the same memory. IREE leaves it where it is."""
         type = TensorType(tuple(shape), value.type.dtype)
-        return value if type == value.type else self._tensor("view", f"flow.tensor.reshape {value} -> {type}", type)
+        if type == value.type:
+            return value
+        op = f"flow.tensor.reshape {value.name} : {self._sized(value.type)} -> {self._sized(type)}"
+        return self._tensor("view", op, type)
 
-    def slice(self, value: Value, shape: Sequence[int]) -> Value:
-        """Returns the beginning of every dimension."""
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        """Returns the same bits as elements of another type. The last dimension changes to suit."""
+        *outer, last = value.type.shape
+        type = TensorType((*outer, last * value.type.dtype.bits // dtype.bits), dtype)
+        op = f"flow.tensor.bitcast {value.name} : {self._sized(value.type)} -> {self._sized(type)}"
+        return value if type == value.type else self._tensor("bits", op, type)
+
+    def slice(self, value: Value, shape: Sequence[int], starts: Sequence[int] = (), steps: Sequence[int] = ()) -> Value:
+        """By default it returns the beginning of every dimension."""
         type = TensorType(tuple(shape), value.type.dtype)
         if type == value.type:
             return value
-        where = f"{_list([0] * len(shape))} {_list(shape)} {_list([1] * len(shape))}"
+        where = " ".join(map(self._mixed, (starts or [0] * len(shape), shape, steps or [1] * len(shape))))
         return self._tensor("slice", f"tensor.extract_slice {value.name}{where} : {value.type} to {type}", type)
 
     def pad(self, value: Value, operand: Operand, outside: int = 0) -> Value:
@@ -166,9 +231,9 @@ class Function:
             return value
         zero, widths = self.constant(outside, type.dtype), _list(axis.pad for axis in operand.axes)
         padded = self._tensor("padded", f"tensor.pad {value.name} low{widths} high{widths} {{", type)
-        self._write(f"^bb0({', '.join(self._fresh('i') + ': index' for _ in type.shape)}):")
-        self._write(f"  tensor.yield {zero} : {type.dtype}")
-        self._write(f"}} : {value.type} to {type}")
+        self.write(f"^bb0({', '.join(self._fresh('i') + ': index' for _ in type.shape)}):")
+        self.write(f"  tensor.yield {zero} : {type.dtype}")
+        self.write(f"}} : {value.type} to {type}")
         return padded
 
     def spread(self, value: Value, operand: Operand, shape: Sequence[int]) -> Value:
@@ -209,22 +274,22 @@ class Function:
         operands = f"ins({lhs.name}, {rhs.name} : {lhs.type}, {rhs.type}) outs({out})"
         return self._tensor("product", f"{op} {operands} -> {out.type}", out.type)
 
-    def generic(self, stem: str, loops: Sequence[str], operands: Indexed, body: Body, step: str | None = None) -> Value:
+    def generic(self, stem: str, loops: Sequence[str], operands: Indexed, body: Body, attribute: str = "") -> Value:
         """Writes a `linalg.generic`, whose last operand is its output."""
         *ins, (out, written) = operands
         kinds = _list('"parallel"' if loop in written.loops else '"reduction"' for loop in loops)
         result = self._tensor(stem, "linalg.generic {", out.type)
-        self._write(f"    indexing_maps = {_list(indexing_map(loops, operand) for _, operand in operands)},")
-        self._write(f"    iterator_types = {kinds}}}")
+        self.write(f"    indexing_maps = {_list(indexing_map(loops, operand) for _, operand in operands)},")
+        self.write(f"    iterator_types = {kinds}}}")
         reads = f"ins({', '.join(v.name for v, _ in ins)} : {', '.join(str(v.type) for v, _ in ins)}) " if ins else ""
-        mark = f" attrs = {{{step_attribute(step)}}}" if step else ""
-        self._write(f"    {reads}outs({out}){mark} {{")
+        mark = f" attrs = {{{attribute}}}" if attribute else ""
+        self.write(f"    {reads}outs({out}){mark} {{")
         elements = {self._fresh("x"): value.type.dtype for value, _ in operands}
-        self._write(f"^bb0({', '.join(f'{name}: {dtype}' for name, dtype in elements.items())}):")
+        self.write(f"^bb0({', '.join(f'{name}: {dtype}' for name, dtype in elements.items())}):")
         self._depth += 1
-        self._write(f"linalg.yield {body(*elements)} : {out.type.dtype}")
+        self.write(f"linalg.yield {body(*elements)} : {out.type.dtype}")
         self._depth -= 1
-        self._write(f"}} -> {out.type}")
+        self.write(f"}} -> {out.type}")
         return result
 
     def region(self, stem: str, body: Callable[[], Value]) -> Value:
@@ -232,9 +297,9 @@ class Function:
         header = len(self._lines)
         self._depth += 1
         inner = body()
-        self._write(f"flow.return {inner}")
+        self.write(f"flow.return {inner}")
         self._depth -= 1
         result = self._tensor(stem, f"flow.dispatch.region -> ({inner.type}) {{", inner.type)
         self._lines.insert(header, self._lines.pop())
-        self._write("}")
+        self.write("}")
         return result

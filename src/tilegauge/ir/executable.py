@@ -6,20 +6,23 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from string import Template
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
+from tilegauge.ir.marks import OPEN_COUNT
+from tilegauge.ir.sizes import Symbol, is_open, least, most, written
 from tilegauge.ir.types import DTYPES, I32, I64, DType, TensorType
 
-_FOLDED = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divui": operator.floordiv}
-_FOLDED |= {"remui": operator.mod, "minui": min}
+_FOLDED: dict[str, Callable[[int, int], int]] = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
+_FOLDED |= {"divui": operator.floordiv, "remui": operator.mod, "minui": least, "maxsi": most}
 _LOWER_ONLY = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+_BIT = DTYPES["i1"]
 _ALLOCA = "<{alignment = 64 : i64, operandSegmentSizes = array<i32: 0, 0>}>"
 _TEXT = Template("""stream.executable private @$name {
-  stream.executable.export public @$name workgroups() -> (index, index, index) {
-    %count = arith.constant $count : index
+  stream.executable.export public @$name workgroups($workload) -> (index, index, index) {
+    $count
     %one = arith.constant 1 : index
     stream.return %count, %one, %one : index, index, index
   }
@@ -43,7 +46,7 @@ class Counter:
         return self if other == 0 else self.code.index("addi", self, other)
 
     def __sub__(self, other: Index) -> Index:
-        return self if other == 0 else self.code.index("subi", self, other)
+        return self if other == 0 else 0 if other == self else self.code.index("subi", self, other)
 
     def __rsub__(self, other: int) -> Index:
         return self.code.index("subi", other, self)
@@ -51,16 +54,37 @@ class Counter:
     def __mul__(self, other: Index) -> Index:
         return 0 if other == 0 else self if other == 1 else self.code.index("muli", self, other)
 
-    def __floordiv__(self, other: int) -> Index:
+    def __floordiv__(self, other: Index) -> Index:
         return self if other == 1 else self.code.index("divui", self, other)
 
-    def __mod__(self, other: int) -> Index:
+    def __mod__(self, other: Index) -> Index:
         return 0 if other == 1 else self.code.index("remui", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
 
 Index: TypeAlias = int | Counter
+
+
+class Ragged(int):
+    """How many elements the last piece of an open size has. As a number, it is the most that it can have."""
+
+    count: Index
+
+    @classmethod
+    def of(cls, most: int, count: Index) -> Ragged:
+        ragged = cls(most)
+        ragged.count = count
+        return ragged
+
+
+def count_of(length: int) -> Index:
+    return length.count if isinstance(length, Ragged) else length
+
+
+def is_fixed(*indices: Index) -> bool:
+    """Says whether all are known now."""
+    return all(isinstance(index, int) and not isinstance(index, Ragged) and not is_open(index) for index in indices)
 
 
 @dataclass(frozen=True)
@@ -91,7 +115,7 @@ class Buffer:
 
     @property
     def type(self) -> str:
-        return f"memref<{self.elements}x{self.stored}>"
+        return f"memref<{'?' if is_open(self.elements) else self.elements}x{self.stored}>"
 
 
 def offset(access: Access, extents: Mapping[str, int], position: Index) -> Index:
@@ -124,7 +148,8 @@ class Executable:
     """One function, which each of `workgroups` runs with its own `workgroup` number."""
 
     def __init__(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], workgroups: int) -> None:
-        self.results, self._workgroups = outputs, workgroups
+        self.results, self.workgroups = outputs, workgroups
+        self.symbols: list[Symbol] = []  # those that its code uses; a call passes them after the operands
         self._lines: list[str] = []
         self._count = 0
         self._scopes: list[dict[str, str]] = [{}]  # the pure ops of each open region, so that none is written twice
@@ -132,16 +157,23 @@ class Executable:
         self.inputs, self.outputs = buffers[: len(inputs)], buffers[len(inputs) :]
         for at, buffer in enumerate(buffers):
             subspan = f"stream.binding.subspan %binding{at}[{self._name(0)}]"
-            self.write(f"{buffer.name} = {subspan} : !stream.binding -> {buffer.type}")
+            size = f"{{{self._name(buffer.elements)}}}" if is_open(buffer.elements) else ""
+            self.write(f"{buffer.name} = {subspan} : !stream.binding -> {buffer.type}{size}")
         self.workgroup: Index = 0
-        if workgroups > 1:
+        if workgroups != 1:
             self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
 
     def text(self, name: str, attributes: Mapping[str, int]) -> str:
-        bindings = ", ".join(f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs)))
-        facts = "".join(f"{key} = {value} : i64, " for key, value in attributes.items())
-        body, all_attributes = "".join(f"    {line}\n" for line in self._lines), facts + _LOWER_ONLY
-        return _TEXT.substitute(name=name, count=self._workgroups, bindings=bindings, facts=all_attributes, body=body)
+        bindings = [f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs))]
+        bindings[len(self.inputs) : len(self.inputs)] = [f"%{symbol}: index" for symbol in self.symbols]
+        facts = "".join(
+            f"{key} = {OPEN_COUNT if is_open(value) else value} : i64, " for key, value in attributes.items()
+        )
+        fields = {"workload": "", "count": f"%count = arith.constant {self.workgroups} : index"}
+        if is_open(self.workgroups):
+            fields = {"workload": "%count: index", "count": ""}
+        body = "".join(f"    {line}\n" for line in self._lines)
+        return _TEXT.substitute(fields, name=name, bindings=", ".join(bindings), facts=facts + _LOWER_ONLY, body=body)
 
     def scratch(self, elements: int, dtype: DType) -> Buffer:
         """Returns a small buffer on the stack. No loop or branch may be open."""
@@ -167,11 +199,15 @@ class Executable:
         return self._scopes[-1][op]
 
     def _name(self, index: Index) -> str:
-        return self.pure(f"arith.constant {index} : index") if isinstance(index, int) else index.name
+        return written(index, self.pure, self._symbol) if isinstance(index, int) else index.name
+
+    def _symbol(self, symbol: Symbol) -> str:
+        self.symbols += [] if symbol in self.symbols else [symbol]
+        return f"%{symbol}"
 
     def index(self, op: str, left: Index, right: Index) -> Index:
         if isinstance(left, int) and isinstance(right, int):
-            return int(_FOLDED[op](left, right))
+            return _FOLDED[op](left, right)
         return Counter(self.pure(f"arith.{op} {self._name(left)}, {self._name(right)} : index"), self)
 
     def as_index(self, vector: Vector) -> Index:
@@ -179,23 +215,28 @@ class Executable:
         lane = self.pure(f"vector.extract {vector.name}[0] : {vector.dtype} from {vector.type}")
         return Counter(self.pure(f"arith.index_castui {lane} : {vector.dtype} to index"), self)
 
-    def as_vector(self, index: Index) -> Vector:
-        """Returns one lane of i32."""
+    def as_vector(self, index: Index, lanes: int = 1) -> Vector:
+        """Returns it in each lane of i32."""
         number = self.pure(f"arith.index_castui {self._name(index)} : index to i32")
-        return Vector(self.pure(f"vector.broadcast {number} : i32 to vector<1xi32>"), 1, I32)
+        return Vector(self.pure(f"vector.broadcast {number} : i32 to vector<{lanes}xi32>"), lanes, I32)
 
     def counting(self, first: Index, step: int, lanes: int) -> Vector:
         """Returns `first`, `first + step` and so on, in i64."""
         number = self.pure(f"arith.index_castui {self._name(first)} : index to i64")
         firsts = Vector(self.pure(f"vector.broadcast {number} : i64 to vector<{lanes}xi64>"), lanes, I64)
-        return self.apply("arith.addi", firsts, self.constant(str([lane * step for lane in range(lanes)]), lanes, I64))
+        steps = self.convert(self.as_vector(step, lanes), I64)
+        return self.multiply_add(steps, self.constant(str(list(range(lanes))), lanes, I64), firsts)
 
     def least(self, left: Index, right: Index) -> Index:
+        """A `left` that has gone below zero counts as very large, unless both are sizes."""
         return self.index("minui", left, right)
+
+    def most(self, left: Index, right: Index) -> Index:
+        return self.index("maxsi", left, right)
 
     def below(self, left: Index, right: Index) -> bool | str:
         """Returns a condition. A `left` that has gone below zero counts as very large."""
-        if isinstance(left, int) and isinstance(right, int):
+        if isinstance(left, int) and isinstance(right, int) and (left == right or is_fixed(left, right)):
             return 0 <= left < right
         return self.pure(f"arith.cmpi ult, {self._name(left)}, {self._name(right)} : index")
 
@@ -215,7 +256,8 @@ class Executable:
     @contextmanager
     def loop(self, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
         """Opens a loop, and gives its counter. One that is known to run once is not written."""
-        if isinstance(start, int) and isinstance(end, int) and start < end <= start + step:
+        are_fixed = isinstance(start, int) and isinstance(end, int) and is_fixed(start, end, step)
+        if (start, end) == (0, step) or (are_fixed and start < end <= start + step):  # type: ignore[operator]
             yield start
             return
         counter = Counter(self._fresh(), self)
@@ -235,6 +277,15 @@ class Executable:
         with self._region(f"{results}:{len(values)} = {loop}"):
             self.write(f"scf.yield {', '.join(value.name for value in body(counter, carried))} : {types}")
         return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
+
+    def fold_in_pieces(
+        self, length: int, size: int, values: Sequence[Vector], body: Callable[..., list[Vector]]
+    ) -> list[Vector]:
+        """Is `fold` over a run of elements. After the vectors, `body` takes the length of the piece."""
+        rest = length % size
+        totals = self.fold((0, length - rest, size), values, lambda at, carried: body(at, carried, size))
+        tail = partial(body, length - rest, totals, Ragged.of(size, rest) if is_open(rest) else rest)
+        return self.branch(self.below(0, rest), tail, lambda: totals)
 
     def branch(self, condition: bool | str, then: Arm, otherwise: Arm = lambda: None) -> list[Vector]:
         """Writes what `then` writes under the condition, and what `otherwise` writes under its opposite."""
@@ -256,7 +307,38 @@ class Executable:
         """Writes `body` for the piece of `extent` that begins at `start`: of `size`, or shorter if it is the last."""
         whole, rest = extent - extent % size, extent % size
         is_whole = self.below(start, whole) if whole and rest else not rest
-        self.branch(is_whole, lambda: body(size), lambda: body(rest))
+        self.branch(is_whole, lambda: body(size), lambda: body(Ragged.of(size, rest) if is_open(rest) else rest))
+
+    def tile(self, start: Index, extent: int, size: int, body: Callable[[Index, int], None]) -> None:
+        """Is `piece` for a body that is unrolled, and takes where it starts. An open tail goes in powers of two."""
+        rest = extent % size
+
+        def tail() -> None:
+            for part in reversed([1 << bit for bit in range((size - 1).bit_length())]):
+                done = start + rest // (2 * part) * (2 * part)
+                self.branch(self.below(0, rest // part % 2), partial(body, done, part))
+
+        if is_open(rest):
+            self.branch(self.below(start, extent - rest), partial(body, start, size), tail)
+        else:
+            self.piece(start, extent, size, partial(body, start))
+
+    def spans(self, length: int, lanes: int) -> list[tuple[int, int]]:
+        """Cuts a piece into vectors, and returns the first element of each with the number that it holds."""
+        whole = [(first, min(lanes, length - first)) for first in range(0, length, lanes)]
+        if not isinstance(length, Ragged):
+            return whole
+        return [(first, Ragged.of(n, self.least(self.most(length.count - first, 0), n))) for first, n in whole]
+
+    def in_vectors(self, length: int, lanes: int, body: Callable[[Index, int], None]) -> None:
+        """Writes `body` for each vector of a run of elements. It gets the vector's position, and how many it holds."""
+        count = count_of(length)
+        rest = count % lanes
+        if (whole := count - rest) != 0:
+            with self.loop(0, whole, lanes) as at:
+                body(at, lanes)
+        tail = rest if isinstance(rest, int) and is_fixed(rest) else Ragged.of(lanes, rest)
+        self.branch(self.below(0, rest), partial(body, whole, tail))
 
     def constant(self, literal: str, lanes: int, dtype: DType) -> Vector:
         """`literal` is as MLIR spells a scalar, with or without its type."""
@@ -294,7 +376,7 @@ class Executable:
 
     def compare(self, predicate: str, left: Vector, right: Vector) -> Vector:
         name = self.pure(f"arith.cmpf {predicate}, {left.name}, {right.name} : {left.type}")
-        return Vector(name, left.lanes, DTYPES["i1"])
+        return Vector(name, left.lanes, _BIT)
 
     def bitcast(self, vector: Vector, dtype: DType) -> Vector:
         """Returns the same bits as lanes of another type."""
@@ -328,7 +410,18 @@ class Executable:
             total = combine(total, swapped)
         return total
 
+    def first_lanes(self, vector: Vector, count: int, others: Vector) -> Vector:
+        """Returns so many lanes of the vector, and after them those of `others`."""
+        if isinstance(count, Ragged):
+            return self.apply(
+                "arith.select", Vector(self._mask(vector.lanes, count), vector.lanes, _BIT), vector, others
+            )
+        lanes = [*range(count), *range(vector.lanes + count, 2 * vector.lanes)]
+        return self.shuffle(vector, others, lanes) if count < vector.lanes else vector
+
     def _mask(self, lanes: int, count: int) -> str:
+        if isinstance(count, Ragged):
+            return self.pure(f"vector.create_mask {self._name(count.count)} : vector<{lanes}xi1>")
         return self.pure(f"vector.constant_mask [{count}] : vector<{lanes}xi1>")
 
     def load(self, buffer: Buffer, at: Index, lanes: int, count: int | None = None, stride: int = 1) -> Vector:
@@ -341,7 +434,7 @@ class Executable:
             name = self.pure(f"vector.broadcast {element} : {dtype} to {type}")
         elif stride != 1:
             return self.gather(buffer, at, lanes, count, stride)
-        elif count == lanes:
+        elif count == lanes and is_fixed(count):
             name = read(f"vector.load {buffer.name}[{self._name(at)}] : {buffer.type}, {type}")
         else:
             operands = f"{buffer.name}[{self._name(at)}], {self._mask(lanes, count)}, {self.zeros(lanes, dtype).name}"
@@ -351,11 +444,23 @@ class Executable:
     def gather(self, buffer: Buffer, at: Index, lanes: int, count: int, stride: int) -> Vector:
         """Reads `count` elements one by one, and fills the other lanes with zeros."""
         read, vector = self.pure if buffer in self.inputs else self.let, self.zeros(lanes, buffer.stored)
-        for lane in range(count):
+
+        def with_element(lane: Index, vectors: Sequence[Vector]) -> list[Vector]:
             element = read(f"memref.load {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
-            insert = f"vector.insert {element}, {vector.name} [{lane}] : {vector.dtype} into {vector.type}"
-            vector = replace(vector, name=self.pure(insert))
+            insert = (
+                f"vector.insert {element}, {vectors[0].name} [{self._lane(lane)}] : {vector.dtype} into {vector.type}"
+            )
+            return [replace(vector, name=self.pure(insert))]
+
+        if isinstance(count, Ragged):
+            (vector,) = self.fold((0, count.count, 1), [vector], with_element)
+        else:
+            for lane in range(count):
+                (vector,) = with_element(lane, [vector])
         return self.convert(vector, buffer.dtype)
+
+    def _lane(self, lane: Index) -> str:
+        return str(lane) if isinstance(lane, int) else lane.name
 
     def store(self, vector: Vector, buffer: Buffer, at: Index, count: int | None = None, stride: int = 1) -> None:
         """Writes the first `count` lanes, `stride` apart, in the buffer's type."""
@@ -363,10 +468,22 @@ class Executable:
         if vector.dtype.name == "i1":
             vector = self.apply("arith.extui", vector, dtype=buffer.stored)
         vector = self.convert(vector, buffer.stored)
+
+        def put(lane: Index) -> None:
+            element = self.pure(f"vector.extract {vector.name}[{self._lane(lane)}] : {vector.dtype} from {vector.type}")
+            self.write(f"memref.store {element}, {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+
+        if isinstance(count, Ragged) and stride != 1:
+            with self.loop(0, count.count) as counter:
+                put(counter)
+            return
+        if isinstance(count, Ragged):
+            operands = f"{buffer.name}[{self._name(at)}], {self._mask(vector.lanes, count)}, {vector.name}"
+            self.write(f"vector.maskedstore {operands} : {buffer.type}, vector<{vector.lanes}xi1>, {vector.type}")
+            return
         if stride != 1:
             for lane in range(count):
-                element = self.pure(f"vector.extract {vector.name}[{lane}] : {vector.dtype} from {vector.type}")
-                self.write(f"memref.store {element}, {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+                put(lane)
             return
         if count < vector.lanes:
             # Several short stores, since a masked one takes dozens of cycles on some cores.

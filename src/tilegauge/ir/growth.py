@@ -65,7 +65,7 @@ class Growth:
         self._values.setdefault(self.region.result, (position, Access.of(self.loops.result)))
         self._grow()
         access = self._values[self.region.result][1]
-        return self.region.match(self._order, op, self.loops, lhs, access, tuple(self.steps))
+        return self.region.match(op, self.loops, lhs, access, tuple(self.steps))
 
     def rows_match(self) -> Match | None:
         """Returns None unless elementwise work follows, which gives a value for each element or for each row."""
@@ -137,7 +137,8 @@ class Growth:
 
     def _take(self, op: Op) -> bool:
         """Adds a user of the chain to the epilogue, if it can be part of one."""
-        if len(op.results) != 1 or not all(value.type.static for value in (*op.operands, *op.results)):
+        tensors = op.operands[:1] if op.name in RESHAPES else op.operands
+        if len(op.results) != 1 or not all(value.type.tensor for value in (*tensors, *op.results)):
             return False
         if op.name in RESHAPES:
             self._values[op.results[0]] = self._values[op.operands[0]]

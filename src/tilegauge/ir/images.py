@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.loops import Axis, Operand
 from tilegauge.ir.ops import Op
-from tilegauge.ir.reads import RESHAPES, Read, constant_of, shape_of, view_of
+from tilegauge.ir.reads import RESHAPES, Read, constant_of, has_fixed_places, shape_of, view_of
 from tilegauge.ir.roots import fill_of
 
 
@@ -26,7 +26,7 @@ def image_of(op: Op, operand: Operand) -> Image:
         axes = tuple(replace(axis, extent=size) for axis, size in zip(axes, _source_shape(source), strict=True))
     # A grouped convolution splits its channels after the padding.
     reshape = passed[-1].operands[0].producer
-    is_regrouped = bool(reshape and reshape.name in RESHAPES and reshape.operands[0].type.static)
+    is_regrouped = bool(reshape and reshape.name in RESHAPES and reshape.operands[0].type.tensor)
     padding = reshape.operands[0].producer if reshape and is_regrouped else reshape
     found = _unpadded(padding, axes) if padding else None
     if not padding or not found:
@@ -47,10 +47,10 @@ def _read(passed: list[Op]) -> Read:
 
 def _unpadded(op: Op, axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], Op, tuple[Op, ...]] | None:
     """If the op pads the windows' axes, returns the axes before it, the constant, and the other ops that it needs."""
-    if not op.operands or not op.operands[0].type.static or not op.results[0].type.static:
+    if not op.operands or not op.operands[0].type.tensor or not op.results[0].type.tensor:
         return None
     inner, outer = _source_shape(op), shape_of(op.results[0])
-    filled = fill_of(op.operands[1]) if op.name == "tensor.insert_slice" and len(op.operands) == 2 else None
+    filled = fill_of(op.operands[1]) if op.name == "tensor.insert_slice" and has_fixed_places(op) else None
     if op.name == "tensor.pad" and len(op.operands) == 1 and min(op.integers("static_high")) >= 0:
         outside, starts, steps = constant_of(op.body[-1].operands[0]), op.integers("static_low"), (1,) * len(inner)
     elif filled and filled[1].number("value") == 0 and len(inner) == len(outer):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from tilegauge.ir.ops import Op
+from tilegauge.ir.sizes import is_never_negative
 from tilegauge.ir.types import DTYPES, F32, DType, TensorType
 
 
@@ -19,10 +20,15 @@ class Axis:
     terms: tuple[tuple[str, int], ...]
     pad: int = 0  # zeros on each side, not counted in `extent`
     spread: int = 1  # how far apart the elements lie, with zeros between, as under a transposed convolution
+    holds_all: bool = field(default=False, compare=False)  # no loop reads past its end, whatever the open sizes
 
     def reach(self, extents: Mapping[str, int]) -> int:
         """Returns how much of the padded axis the loops cover. A stride may leave its end unread."""
         return 1 + sum(step * (extents[loop] - 1) for loop, step in self.terms)
+
+    def reads_padding(self, extents: Mapping[str, int]) -> bool:
+        """Says whether the loops may read outside the axis, on either side."""
+        return bool(self.pad) or not (self.holds_all or is_never_negative(self.extent - self.reach(extents)))
 
     @property
     def loop(self) -> str | None:
@@ -161,17 +167,19 @@ def is_contraction(op: Op) -> bool:
 
 
 def read_loops(op: Op) -> Loops | None:
-    """Returns the loops over a linalg op's first two inputs, if the shapes are static and the loops walk forwards."""
+    """Returns the loops over a linalg op's first two inputs, if the shapes are known and the loops walk forwards."""
     operands = []
     pairs = list(zip(op.operands, op.indexing_maps, strict=True))
     for value, map in (*pairs[:2], pairs[-1]):
-        type, indices = value.type.static, [index for index in map.indices if index and not index.constant]
+        type, indices = value.type.tensor, [index for index in map.indices if index and not index.constant]
         if not type or not type.elements or type.dtype.name not in DTYPES or len(indices) < len(map.indices):
             return None
         if any(step < 1 for index in indices for _, step in index.terms):
             return None
         terms = [tuple((f"d{loop}", step) for loop, step in index.terms) for index in indices]
-        operands.append(Operand(type.dtype, tuple(Axis(*axis) for axis in zip(type.shape, terms, strict=True))))
+        operands.append(
+            Operand(type.dtype, tuple(Axis(*axis, holds_all=True) for axis in zip(type.shape, terms, strict=True)))
+        )
     lhs, rhs, result = operands
     extents = {f"d{loop}": extent for loop, extent in enumerate(op.extents) if extent}
     return Loops(extents, lhs, rhs, result) if len(extents) == len(op.extents) else None

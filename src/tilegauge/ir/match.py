@@ -6,12 +6,25 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.epilogue import Epilogue, Input
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.ops import Place
+from tilegauge.ir.sizes import sampled, with_sizes
 from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
 ROWS = "row_reduction"  # the `op` of a softmax or a norm
 ATTENTION = "attention"
 PASSED_ON = -1  # the `argument` of an input that is the result of the stage before
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Weights that stand for `scale * (code - zero_point)`, where those two stay the same along the innermost loop.
+
+    The match's right operand has the unsigned codes, and its argument holds them packed in bytes.
+    """
+
+    scale: Input
+    zero_point: Input  # in unsigned bytes
+    may_round: bool  # the left operand, to int8 with a scale for each block
 
 
 @dataclass(frozen=True)
@@ -33,9 +46,11 @@ class Match:
     rhs: Input | None = None  # pooling has no weights
     outside: str | None = None  # what padding holds, as a typed literal; None for an encoding's zero point
     constant_weights: bool = False
+    blocks: Blocks | None = None
     # An attention is its second contraction, with these two before it: the scores, and the work along their rows.
     stages: tuple["Match", ...] = ()
     count: int = 1
+    is_traced: bool = False  # it was found after `RESOLVING_PASSES`
     stated_flops: int | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
 
     @property
@@ -48,13 +63,22 @@ class Match:
         )
 
     @property
+    def sizes(self) -> list[int]:
+        """Those of all its arguments."""
+        return [size for type in self.arguments for size in type.shape]
+
+    def in_case(self, case: int) -> "Match":
+        """Returns it with the open sizes of the case of that number. Its source stays open."""
+        return with_sizes(self, lambda size: sampled(size, case))
+
+    @property
     def nodes(self) -> list[str]:
         """The names in its ops' locations, such as those of ONNX nodes."""
         return [place.name for place in self.places if place.line is None]
 
     @property
     def is_encoded(self) -> bool:
-        return any(operand and operand.encoding for operand in (self.lhs, self.rhs))
+        return bool(self.blocks) or any(operand and operand.encoding for operand in (self.lhs, self.rhs))
 
     @property
     def is_transposed(self) -> bool:

@@ -1,15 +1,16 @@
 """Builds the match of a contraction or a pooling: back through the views and the decoding of its operands."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access, View
 from tilegauge.ir.epilogue import Encoding, Input, Step
 from tilegauge.ir.growth import Growth, literal
 from tilegauge.ir.images import image_of
-from tilegauge.ir.match import Match
-from tilegauge.ir.ops import Op
+from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
+from tilegauge.ir.match import Blocks, Match
+from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.quantized import Decoding, Scalar, decoding
 from tilegauge.ir.reads import Read, holds_bytes, shape_of
 from tilegauge.ir.roots import MAXIMA, Reduction, fill_of
@@ -24,25 +25,58 @@ class MatchBuilder(Growth):
     def _op(self) -> Op:
         return self.region.chain[0]
 
-    def match(self, reduction: Reduction, constant_weights: bool) -> Match | None:
+    def match(self, reduction: Reduction, constants: Collection[Value]) -> Match | None:
         op = self._op
         reads, outside = self._reads()
+        # Weights that are spread over an open batch are no constant, but are a view of one.
+        constant_weights = bool(reads) and reads[1].behind_views(self._claimed).value in constants
         decodings = self._decodings(reduction, reads, outside)
         if not reads or not (decodings or reduction.is_plain):
             return None
+        blocks = None
         if decodings:
             operands, position = self._decoded(decodings)
+        elif constant_weights and (weights := self._in_blocks(reduction, reads)):
+            operands, position = [self.input(reads[0]), self._codes(weights.byte)], 0
+            blocks = self._blocks(weights)
         else:
             operands, position = self._unscaled(reads[: len(reduction.terms)], constant_weights)
         lhs, rhs = operands[0], operands[1] if operands[1:] else None
         match = self.grown(op.name, lhs, self._start(reduction.combiner, position))
         is_zero_point = bool(rhs and lhs.encoding and not holds_bytes(op.operands[0]))
         padding = outside.attribute("value") if outside and not is_zero_point else None
-        match = replace(match, combiner=reduction.combiner, rhs=rhs, outside=padding)
+        match = replace(match, combiner=reduction.combiner, rhs=rhs, outside=padding, blocks=blocks)
         if rhs and constant_weights:
             subgraph = replace(match.subgraph, weights=way_to_constant(*self.region.inputs[rhs.argument]))
             match = replace(match, subgraph=subgraph, constant_weights=True)
         return match
+
+    def _in_blocks(self, reduction: Reduction, reads: Sequence[Read]) -> Decoding | None:
+        """Returns how the weights come from unsigned codes, if they have a scale for each block of the reduction."""
+        loops = self.loops
+        is_plain = reduction.is_plain and loops.lhs.dtype == loops.result.dtype == F32 and not loops.windowed
+        if not is_plain or len(reduction.terms) != 2 or len(loops.reductions) != 2:
+            return None
+        found = decoding(Scalar(reduction.terms[1], self._op, reads, self._claimed))
+        if not found or found.is_signed or not found.is_even_along(loops.reductions[1:]):
+            return None
+        source, tables = found.byte.value.producer, [one and one.read for one in (found.scale, found.zero_point)]
+        is_cast = source and source.name == "flow.tensor.bitcast" and holds_bytes(source.operands[0])
+        has_tables = all(tables) and found.zero_point and holds_bytes(found.zero_point.value)
+        return found if has_tables and (is_cast or holds_bytes(found.byte.value)) else None
+
+    def _codes(self, read: Read) -> Input:
+        source, dtype = read.value.producer, read.value.type.dtype
+        if holds_bytes(read.value):
+            return self.input(read)
+        assert source and dtype
+        packed = replace(read, user=source, operand=0, passed=(*read.passed, source), takes_views=False)
+        return replace(self.input(packed), dtype=dtype, access=read.access)
+
+    def _blocks(self, weights: Decoding) -> Blocks:
+        self.region.shared += weights.passed
+        scale, zero_point = (self.input(one.read) for one in (weights.scale, weights.zero_point) if one and one.read)
+        return Blocks(scale, zero_point, self._op.has(MAY_ROUND_ATTRIBUTE))
 
     def _unscaled(self, reads: Sequence[Read], constant_weights: bool) -> tuple[list[Input], int]:
         """Makes arguments of the operands. A number that scales one, as in an attention, scales the sums instead.
@@ -86,7 +120,9 @@ class MatchBuilder(Growth):
         """Returns how each term comes from a byte. It is all of them or none, and none for plain signed bytes."""
         loops, terms = self.loops, reduction.terms
         decodings = [decoding(Scalar(term, self._op, reads, self._claimed)) for term in terms] if reads else []
-        found = [one for one in decodings if one and one.is_even_along(loops.reductions)]
+        found = [
+            one for one in decodings if one and one.is_even_along(loops.reductions) and holds_bytes(one.byte.value)
+        ]
         are_bytes = [holds_bytes(read.value) for read in reads[: len(terms)]]
         if len(found) < len(terms) or (reduction.is_plain and all(are_bytes)):
             return []
@@ -123,7 +159,7 @@ class MatchBuilder(Growth):
         return operands, position
 
     def _parameter(self, scalar: Scalar) -> int:
-        if scalar.read and scalar.read.value.type.static:
+        if scalar.read and scalar.read.value.type.tensor:
             step = self.input(scalar.read)
             is_single = not scalar.read.takes_views  # an image's has been found to be one number
             return self.add(replace(step, access=Access({}, scalar.read.access.offset)) if is_single else step)

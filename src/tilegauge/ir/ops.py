@@ -6,7 +6,7 @@ The bindings take a while to load, so they are imported when the first text is p
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -34,7 +34,7 @@ def parse(source: str | bytes | Path) -> Op:
     """Returns the module op of MLIR text or bytecode. Whatever is reached from it keeps the module alive."""
     content = read_whole(source) if isinstance(source, Path) else source
     module = _parsed(bindings().Module, content, _new_context())
-    return Op(module.operation, module)
+    return Op(module.operation, _Module(module))
 
 
 def parse_attribute(text: str) -> Any:
@@ -60,10 +60,17 @@ def _parsed(kind: Any, content: str | bytes, context: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class _Module:
+    raw: Any
+    open_shapes: dict[Any, tuple[int, ...]] = field(default_factory=dict)  # by the bindings' own values
+
+
+@dataclass(frozen=True)
 class Type:
     """`str` gives MLIR's spelling."""
 
     raw: Any
+    open_shape: tuple[int, ...] | None = field(default=None, compare=False)  # with open sizes, if they were traced
 
     @property
     def shape(self) -> Shape:
@@ -77,11 +84,11 @@ class Type:
         return ELEMENT_TYPES.get("i64" if name == "index" else name.removeprefix("s"))
 
     @property
-    def static(self) -> TensorType | None:
-        """The type, if it is a tensor without an encoding whose sizes are all known."""
-        known = tuple(size for size in self.shape if size is not None)
-        is_plain_tensor = isinstance(self.raw, bindings().RankedTensorType) and self.raw.encoding is None
-        return TensorType(known, self.dtype) if is_plain_tensor and known == self.shape and self.dtype else None
+    def tensor(self) -> TensorType | None:
+        """The type, if it is a tensor without an encoding whose sizes are all fixed or traced."""
+        known = self.open_shape or tuple(size for size in self.shape if size is not None)
+        is_plain = isinstance(self.raw, bindings().RankedTensorType) and self.raw.encoding is None
+        return TensorType(known, self.dtype) if is_plain and len(known) == len(self.shape) and self.dtype else None
 
     def __str__(self) -> str:
         return str(self.raw)
@@ -161,11 +168,15 @@ class Value:
     """An op's result or a block's argument."""
 
     raw: Any
-    _module: Any = field(compare=False, repr=False)
+    _module: _Module = field(compare=False, repr=False)
 
     @property
     def type(self) -> Type:
-        return Type(self.raw.type)
+        shapes = self._module.open_shapes
+        return Type(self.raw.type, shapes.get(self.raw) if shapes else None)
+
+    def note_open_shape(self, shape: tuple[int, ...]) -> None:
+        self._module.open_shapes[self.raw] = shape
 
     @property
     def producer(self) -> Op | None:
@@ -188,7 +199,7 @@ class Op:
     """Two views of one op are equal. The getters of attributes give None, or nothing, for one that is absent."""
 
     raw: Any
-    _module: Any = field(compare=False, repr=False)
+    _module: _Module = field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -311,7 +322,8 @@ class Op:
         maps = self.indexing_maps
         known: dict[int | None, int] = {}
         for value, map in zip(self.operands, maps, strict=False):
-            known |= {loop: size for loop, size in zip(map.loops, value.type.shape, strict=False) if size is not None}
+            sizes = zip(map.loops, value.type.open_shape or value.type.shape, strict=False)
+            known |= {loop: size for loop, size in sizes if size is not None}
         return tuple(known.get(loop) for loop in range(maps[0].loop_count)) if maps else ()
 
     @property
@@ -319,6 +331,11 @@ class Op:
         """The loops of a structured op that are not an axis of its result."""
         maps = self.indexing_maps
         return [loop for loop in range(maps[-1].loop_count) if loop not in maps[-1].loops] if maps else []
+
+    def run_passes(self, names: Sequence[str]) -> None:
+        """Changes the module. No view of an op inside it may be used afterwards."""
+        pipeline = f"builtin.module({','.join(names)})"
+        bindings("passmanager").PassManager.parse(pipeline, self.raw.context).run(self.raw)
 
     def text(self) -> str:
         """Returns the op as MLIR text that needs none of its module's aliases."""

@@ -8,7 +8,14 @@ from itertools import chain
 from pathlib import Path
 
 from tilegauge.ir.loops import is_contraction
-from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK, REWRITES_FILE
+from tilegauge.ir.marks import (
+    BYTES_ATTRIBUTE,
+    FLOPS_ATTRIBUTE,
+    INTEGER_ATTRIBUTE,
+    OPEN_COUNT,
+    REWRITE_MARK,
+    REWRITES_FILE,
+)
 from tilegauge.ir.ops import ATTENTION_OPS, Op, Place, Type, Value
 from tilegauge.ir.types import Shape
 
@@ -85,7 +92,8 @@ def source_names(places: Iterable[Place], nodes: Collection[str] | None) -> list
 
 def _work(executable: Op, function: Op, dilutions: Mapping[Place, int]) -> tuple[int | None, int | None]:
     if executable.name == "stream.executable":
-        return function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
+        work, size_bytes = function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
+        return (None, None) if OPEN_COUNT in (work, size_bytes) else (work, size_bytes)
     flops = [_flops(op, dilutions) for op in function.walk()]
     return _total(flops), _total([_bytes_moved(op) for op in function.walk()])
 

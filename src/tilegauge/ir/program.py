@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.open_shapes import Shapes
 from tilegauge.ir.types import TensorType
 
 
@@ -28,6 +29,9 @@ class Program:
     launches: int = 1  # of each dispatch in one call; ours start each reduction from zero, so the answer is the same
     weights: Weights | None = None  # a generated op's right operand, where that is a constant and no argument
     flags: tuple[str, ...] = ()  # that the compiler needs for this source, on any target
+    weights_file: Path | None = None  # the parameters of a large import
+    timed_shapes: tuple[Shapes, ...] = ()  # of the arguments, in each case that is timed
+    probe_shapes: tuple[Shapes, ...] = ()  # in the cases of other sizes, which are only checked
 
     @property
     def size_bytes(self) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import Read, holds_bytes
+from tilegauge.ir.reads import Read, holds_codes
 
 _SIGNED, _UNSIGNED = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 
@@ -45,7 +45,7 @@ class Scalar:
         """The ops that make it what it is. A number that is given as an operand of its own is one."""
         if not self.read:
             return self.reads[0].passed
-        return (*self.read.passed, *([self.constant] if self.constant and not self.read.value.type.static else []))
+        return (*self.read.passed, *([self.constant] if self.constant and not self.read.value.type.tensor else []))
 
     def operand(self, number: int) -> Scalar:
         assert self.value.producer
@@ -62,14 +62,14 @@ class Scalar:
     def before_widening(self) -> Scalar:
         """Goes back through the conversions that lose nothing, up to the one that takes a byte."""
         scalar = self.computed()
-        if scalar.name in _SIGNED and not holds_bytes(scalar.operand(0).value):
+        if scalar.name in _SIGNED and not holds_codes(scalar.operand(0).value):
             return scalar.operand(0).before_widening()
         return scalar
 
     def byte(self) -> Scalar | None:
         """Returns the element of a tensor of bytes that this value widens, if it does."""
         source = self.operand(0) if self.name in _SIGNED + _UNSIGNED else None
-        return source if source and source.read and holds_bytes(source.value) else None
+        return source if source and source.read and holds_codes(source.value) else None
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,16 @@ RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    return tuple(size or 0 for size in value.type.shape)
+    return value.type.open_shape or tuple(size or 0 for size in value.type.shape)
 
 
 def holds_bytes(value: Value) -> bool:
     return str(value.type.dtype) == "i8"
+
+
+def holds_codes(value: Value) -> bool:
+    """Says whether its elements are integers of at most a byte."""
+    return str(value.type.dtype) in ("i2", "i4", "i8")
 
 
 def constant_of(value: Value) -> Op | None:
@@ -26,14 +31,19 @@ def constant_of(value: Value) -> Op | None:
     return op if op and op.name == "arith.constant" and op.number("value") is not None else None
 
 
+def has_fixed_places(op: Op) -> bool:
+    """Says whether a slice has offsets and strides that are no operands."""
+    return min(*op.integers("static_offsets"), *op.integers("static_strides")) >= 0
+
+
 def view_of(op: Op) -> View | None:
     """Returns where the elements of an op's result lie in its first operand, if the op only moves them."""
-    if not op.operands or not op.operands[0].type.static or not op.results[0].type.static:
+    if not op.operands or not op.operands[0].type.tensor or not op.results[0].type.tensor:
         return None
     source = shape_of(op.operands[0])
     if op.name in RESHAPES:
         return View(row_major(shape_of(op.results[0])))
-    if op.name == "tensor.extract_slice" and len(op.operands) == 1 and len(source) == len(shape_of(op.results[0])):
+    if op.name == "tensor.extract_slice" and has_fixed_places(op) and len(source) == len(shape_of(op.results[0])):
         steps, starts, distances = op.integers("static_strides"), op.integers("static_offsets"), row_major(source)
         strides = [step * distance for step, distance in zip(steps, distances, strict=True)]
         offset = sum(start * distance for start, distance in zip(starts, distances, strict=True))
@@ -78,7 +88,7 @@ class Read:
             return []
         reads = []
         for at, (value, indexing) in enumerate(zip(op.operands[:-1], op.indexing_maps, strict=False)):
-            view = View.of(indexing, shape_of(value)) if value.type.static else None
+            view = View.of(indexing, shape_of(value)) if value.type.tensor else None
             access = view and self.access.through(self.extents, shape, view)
             if not access:
                 return []

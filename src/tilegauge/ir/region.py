@@ -8,7 +8,7 @@ from tilegauge.ir.epilogue import Epilogue, Input
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.match import Match
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.subgraph import Subgraph, function_text
+from tilegauge.ir.subgraph import Subgraph
 
 
 @dataclass
@@ -25,14 +25,14 @@ class Region:
     def result(self) -> Value:
         return self.chain[-1].results[0]
 
-    def match(
-        self, order: Mapping[Op, int], op: str, loops: Loops, lhs: Input, result: Access, epilogue: Epilogue
-    ) -> Match:
+    def members(self, order: Mapping[Op, int]) -> list[Op]:
         """`order` has the function's ops by position."""
-        result_type, *arguments = filter(None, (value.type.static for value in (self.result, *self.values)))
+        return sorted({*self.chain, *self.shared}, key=lambda member: order.get(member, -1))
+
+    def match(self, op: str, loops: Loops, lhs: Input, result: Access, epilogue: Epilogue) -> Match:
+        """Returns it without its source."""
+        result_type, *arguments = filter(None, (value.type.tensor for value in (self.result, *self.values)))
         subgraph = Subgraph.of(self.chain, self.shared, self.inputs)
-        members = sorted({*self.chain, *self.shared}, key=lambda member: order.get(member, -1))
-        source = function_text(members, self.inputs)
         places = tuple(place for member in self.chain for place in member.places)
         numbers = tuple(value.argument_number for value in self.values)
-        return Match(op, loops, lhs, result, epilogue, tuple(arguments), result_type, subgraph, places, source, numbers)
+        return Match(op, loops, lhs, result, epilogue, tuple(arguments), result_type, subgraph, places, "", numbers)

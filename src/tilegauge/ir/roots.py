@@ -49,7 +49,7 @@ def _first_source(value: Value) -> Value:
 
 
 def loops_of(op: Op) -> Loops | None:
-    """Returns the loops of an op of static shape whose result has one axis for each parallel loop."""
+    """Returns the loops of an op of known shape whose result has one axis for each parallel loop."""
     loops = read_loops(op)
     if not loops or loops.rhs.windowed or loops.result.windowed:
         return None
@@ -67,11 +67,11 @@ def loops_of(op: Op) -> Loops | None:
 def row_loops(op: Op) -> Loops | None:
     """Returns the loops over its one input, if the op takes the sum or an extreme along that input's last axis."""
     if op.name == "linalg.softmax":
-        type = op.operands[0].type.static
+        type = op.operands[0].type.tensor
         return _along_rows(type) if type and op.integer("dimension") == len(type.shape) - 1 else None
     if op.name != "linalg.generic" or len(op.operands) != len(op.results) + 1:
         return None
-    type, (read, written, *_) = op.operands[0].type.static, op.indexing_maps
+    type, (read, written, *_) = op.operands[0].type.tensor, op.indexing_maps
     axes = tuple(range(read.loop_count))
     if not type or not type.elements or not axes or read.loops != axes or op.reductions != [axes[-1]]:
         return None

@@ -40,7 +40,7 @@ def splits_of(operands: Sequence[tuple[Operand, Value]]) -> Splits:
 
 def _earlier_shapes(value: Value) -> Iterator[tuple[int, ...]]:
     """A transposition of the last two axes, as of an attention's keys, leaves the others where they are."""
-    while (op := value.producer) and op.operands and op.operands[0].type.static:
+    while (op := value.producer) and op.operands and op.operands[0].type.tensor:
         outer = op.integers("permutation")[:-2]
         if op.name not in RESHAPES and not (op.name == "linalg.transpose" and outer == tuple(range(len(outer)))):
             return
@@ -48,7 +48,7 @@ def _earlier_shapes(value: Value) -> Iterator[tuple[int, ...]]:
 
 
 def _later_shapes(value: Value) -> Iterator[tuple[int, ...]]:
-    while len(users := value.users) == 1 and users[0].name in RESHAPES and users[0].results[0].type.static:
+    while len(users := value.users) == 1 and users[0].name in RESHAPES and users[0].results[0].type.tensor:
         yield shape_of(value := users[0].results[0])
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from tilegauge.ir import emit
+from tilegauge.ir.emit import Function
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.transform import OP, VALUE, Script, clause
+from tilegauge.ir.types import TensorType
 
 
 @dataclass(frozen=True)
@@ -91,25 +94,30 @@ def way_to_constant(user: Op, operand: int) -> tuple[tuple[int, str], ...]:
     return ((operand, producer.name), *(way_to_constant(producer, 0) if producer.operands else ()))
 
 
-def function_text(ops: Sequence[Op], inputs: Sequence[tuple[Op, int]]) -> str:
+def function_text(ops: Sequence[Op], inputs: Sequence[tuple[Op, int]], type_of: Callable[[Value], TensorType]) -> str:
     """Writes the ops as a program of their own, which takes `inputs` and returns the last op's result."""
-    arguments = {use: f"%a{number}" for number, use in enumerate(inputs)}
+    fn = Function([type_of(op.operands[at]) for op, at in inputs])
+    arguments = {use: argument.name for use, argument in zip(inputs, fn.arguments, strict=True)}
     known: dict[Value, str] = {}
-    lines = []
-    for op in ops:
+    for number, op in enumerate(ops):
         constants = [value.producer for value in captured(op) if value.producer and value not in known]
-        lines.append(_lines(constants, known))
+        fn.write(_lines(constants, known))
+        operands = []
         for at, value in enumerate(op.operands):
-            if (op, at) not in arguments and value not in known:  # only its shape counts
-                known[value] = f"%v{len(known)}"
-                lines.append(f"{known[value]} = tensor.empty() : {value.type}")
-        text = _generic_form(op, [arguments.get((op, at)) or known[x] for at, x in enumerate(op.operands)], known)
-        known[op.results[0]] = f"%r{len(lines)}#0"
-        lines.append(f"%r{len(lines)}:{len(op.results)} = {text}")
-    takes = ", ".join(f"{name}: {op.operands[at].type}" for (op, at), name in arguments.items())
-    result = ops[-1].results[0]
-    head, end = f"func.func @main({takes}) -> {result.type} {{", f"return {known[result]} : {result.type}"
-    return "\n  ".join([head, *filter(None, lines), end]) + "\n}\n"
+            if (op, at) in arguments or value in known:
+                operands.append(arguments.get((op, at)) or known[value])
+            elif value.type.tensor:  # only its shape counts
+                operands.append(fn.empty(type_of(value)).name)
+            else:  # the open sizes of the result come last
+                operands.append(fn.size(_open_sizes(op, type_of)[at - len(op.operands)]))
+        fn.write(f"%r{number}:{len(op.results)} = {_generic_form(op, operands, known)}")
+        known[op.results[0]] = f"%r{number}#0"
+    return fn.text(emit.Value(known[ops[-1].results[0]], type_of(ops[-1].results[0])))
+
+
+def _open_sizes(op: Op, type_of: Callable[[Value], TensorType]) -> list[int]:
+    sized = op.operands[0] if op.name == "tensor.insert_slice" else op.results[0]
+    return [size for size, own in zip(type_of(sized).shape, sized.type.shape, strict=True) if own is None]
 
 
 def captured(op: Op) -> list[Value]:

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tilegauge.ir.sizes import spelled
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -86,7 +88,7 @@ def dtype_of(array: np.ndarray[Any, Any]) -> DType:
 
 @dataclass(frozen=True)
 class TensorType:
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # any of them may be an `OpenSize`
     dtype: DType
 
     @property
@@ -100,10 +102,15 @@ class TensorType:
     @property
     def spelling(self) -> str:
         """As IREE's tools write it: `2x4xf32`."""
-        return "x".join([*map(str, self.shape), re.sub(r"complex<(.*)>", r"c\1", self.dtype.name)])
+        return "x".join([*spelled(self.shape), re.sub(r"complex<(.*)>", r"c\1", self.dtype.name)])
+
+    @property
+    def name(self) -> str:
+        """As in the name of a dispatch."""
+        return self.spelling.replace("?", "D")
 
     def __str__(self) -> str:
-        return f"tensor<{'x'.join([*map(str, self.shape), self.dtype.name])}>"
+        return f"tensor<{'x'.join([*spelled(self.shape), self.dtype.name])}>"
 
 
 def parse_type(text: str) -> tuple[Shape, DType] | None:

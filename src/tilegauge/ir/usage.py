@@ -1,10 +1,11 @@
 """How a function uses its arguments. That decides which random inputs suit it, and how far right answers may differ."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from tilegauge.ir.loops import dilution
+from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
 from tilegauge.ir.ops import Op, Place, Value
 
 SAFE_RANGE = range(2)  # 0 and 1 index any table worth indexing, and end any loop soon
@@ -13,6 +14,7 @@ _COPIES = (
     *("hal.tensor.import", "tensor.expand_shape", "tensor.collapse_shape", "tensor.extract_slice", "tensor.cast"),
     *("tensor.extract", "arith.extsi", "arith.extui", "arith.trunci", "arith.index_cast", "arith.index_castui"),
 )
+_CONSTANTS = ("arith.constant", "flow.tensor.constant", "util.global.load")
 _SIZES = ("tensor.dim", "hal.buffer_view.dim")
 _CONTROLS = {"scf.for": 3, "scf.if": 1, "scf.condition": 1, "scf.index_switch": 1}  # how many operands steer it
 _UNTRACED = ("util.call", "cf.br", "cf.cond_br", "cf.switch", "util.global.store")
@@ -33,6 +35,8 @@ class Usage:
     is_quantized: bool = False  # it rounds floats to a few levels, so the least difference can grow to a whole step
     constant_results: frozenset[int] = frozenset()  # that depend on no argument
     dilutions: Mapping[Place, int] = field(default_factory=dict)  # see `dilution`; by the op's place in the source
+    may_round: bool = False  # some products may round their activations to bytes
+    weight_bytes: int = 0  # of the constants that every call reads whole, as it does not read a table
 
 
 class _Link(IntEnum):
@@ -58,7 +62,14 @@ def read_usage(module: Op, name: str) -> Usage | None:
     returned = function.body[-1].operands
     constant = frozenset(at for at, value in enumerate(returned) if not tracer.links.get(value))
     diluted = {place: factor for op in function.body if (factor := dilution(op)) > 1 for place in op.places[:1]}
-    return Usage(tracer.asserted | tracer.ranges, tracer.roundoff, tracer.is_quantized, constant, diluted)
+    usage = Usage(tracer.asserted | tracer.ranges, tracer.roundoff, tracer.is_quantized, constant, diluted)
+    may_round = any(op.has(MAY_ROUND_ATTRIBUTE) for op in function.body)
+    return replace(usage, may_round=may_round, weight_bytes=sum(map(_bytes_read_whole, function.body)))
+
+
+def _bytes_read_whole(op: Op) -> int:
+    type = op.results[0].type.tensor if op.name in _CONSTANTS else None
+    return type.size_bytes if type and any(user.name != "tensor.extract" for user in op.results[0].users) else 0
 
 
 def _computed(sources: Iterable[Links]) -> Links:

@@ -78,6 +78,7 @@ class ClusterExecutor:
                 limit_s = timeout_s(batch) if callable(timeout_s) else timeout_s
                 action = partial(_compile_on_worker, batch, limit_s, self.settings.bin_dir)
                 sources = [build.source for build in batch if isinstance(build.source, Path)]
+                sources += [build.weights for build in batch if build.weights and build.delivery]
                 tasks[self.cluster.submit(action, COMPILE, sources)] = batch
             batches = []
             for task in self.cluster.finished(tasks, deadline, on_poll):

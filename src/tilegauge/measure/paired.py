@@ -32,9 +32,9 @@ class Arm(Turns):
     cases: Sequence[Case]
     memory: list[MemoryFields] = field(default_factory=list)  # from each sitting
 
-    @property
-    def turn_ns(self) -> list[float]:
-        return [quantile(block.samples_ns, _FAST_END) for block in self.blocks]
+
+def fast_ends_ns(turns: Turns) -> list[float]:
+    return [quantile(block.samples_ns, _FAST_END) for block in turns.blocks]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def compare_in_turns(a: Arm, b: Arm, terms: Terms, on_progress: Callable[[float]
         if a.failure or b.failure:
             return None
         sittings += 1
-        change = in_turns(a.turn_ns, b.turn_ns, terms.risk)
+        change = in_turns(fast_ends_ns(a), fast_ends_ns(b), terms.risk)
         if sittings >= _FEWEST_SITTINGS and (settled(change.ratio, terms.threshold) or spent_s >= terms.budget_s):
             return change
 

@@ -16,6 +16,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers
 from tilegauge.measure.timing import StopCriterion, Timing, set_clock
 from tilegauge.measure.verifier import Verdict, Verifier, own_answers
+from tilegauge.records.schema import Generation
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.recording import DispatchTime
 from tilegauge.runtime.runner import Runner
@@ -118,6 +119,11 @@ class RemoteVerifier(Verifier):
         assert verdict.binary
         dispatches = self._ask([verdict.binary.path], Verifier.profile, verdict)
         return [] if isinstance(dispatches, Failure) else dispatches
+
+    def generation(self, verdict: Verdict) -> Generation:
+        assert verdict.binary
+        generation = self._ask([verdict.binary.path], Verifier.generation, verdict)
+        return {"decoding": []} if isinstance(generation, Failure) else generation
 
     def release_all_but(self, verdicts: Sequence[Verdict]) -> None:
         """Leaves the release to the next task, since it is not worth one of its own."""

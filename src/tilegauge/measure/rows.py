@@ -61,7 +61,33 @@ def sample_fields(turns: Turns, most: int) -> schema.Times:
     fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3), "crowded": turns.is_crowded}
     if turns.reference_ns:
         fields["reference_ns"] = thinned(turns.reference_ns, _KEPT_REFERENCES)
+    if cases := case_rows(turns):
+        fields["cases"] = cases
     return fields
+
+
+def case_rows(turns: Turns) -> list[schema.CaseRow]:
+    return [
+        {
+            "name": case.name,
+            "dims": dict(case.dims),
+            "median_ns": own.median_ns,
+            "samples_ns": thinned(own.samples_ns, KEPT_SAMPLES),
+        }
+        for case, own in zip(turns.blocks[0].cases, turns.by_case, strict=True)
+    ]
+
+
+def add_default_by_case(row: schema.Times, timing: Turns, default: Turns) -> None:
+    for case, ours, theirs in zip(row.get("cases", ()), timing.by_case, default.by_case, strict=True):
+        case["default_median_ns"], case["speedup"] = theirs.median_ns, round(ours.speed_against(theirs).value, 3)
+
+
+def add_peer_by_case(row: schema.Times, timing: Turns, peer: Turns) -> None:
+    if not (timing.failure or peer.failure):
+        for case, ours, theirs in zip(row.get("cases", ()), timing.by_case, peer.by_case, strict=True):
+            case["peer_median_ns"] = theirs.median_ns
+            case["peer_percent"] = None if peer.is_crowded else round(100 * ours.speed_against(theirs).value, 1)
 
 
 def with_rates(row: R) -> R:

@@ -54,6 +54,16 @@ class Turns:
         return [sample for block in self.blocks for sample in block.samples_ns]
 
     @property
+    def spent_ns(self) -> int:
+        return sum(block.spent_ns for block in self.blocks)
+
+    @property
+    def by_case(self) -> list[Turns]:
+        """The turns of each case alone; none unless the cases differ in size."""
+        cases = zip(*(block.cases for block in self.blocks), strict=True)
+        return [Turns(blocks=[Block(one.samples_ns, 0) for one in own]) for own in cases]
+
+    @property
     def median_ns(self) -> float:
         return median(self.samples_ns)
 
@@ -69,7 +79,7 @@ class Turns:
 
     @property
     def cores_used(self) -> float:
-        return sum(block.cpu_ns for block in self.blocks) / sum(self.samples_ns)
+        return sum(block.cpu_ns for block in self.blocks) / self.spent_ns
 
     def speed_against(self, other: Turns) -> Estimate:
         """How many times as fast as `other`, from the rounds that both took part in. Drift cancels within each."""
@@ -106,7 +116,7 @@ def set_clock(now: float) -> None:
 
 def model_is_timed(turns: Turns) -> bool:
     """Whether its median is steady, or it has had enough time. The slower a call, the fewer are asked for."""
-    spent_s, calls = sum(turns.samples_ns) / 1e9, len(turns.samples_ns)
+    spent_s, calls = turns.spent_ns / 1e9, len(turns.samples_ns)
     has_had_enough = any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS)
     return has_had_enough or (spent_s > 0.4 and turns.steady)
 

@@ -13,10 +13,11 @@ from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, framework_answers
 from tilegauge.measure.deviation import Deviation, describe_mismatch
+from tilegauge.measure.generation import time_generation
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
-from tilegauge.records.schema import Status
+from tilegauge.records.schema import Generation, Status
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Executable, Runtime
+from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
@@ -91,13 +92,23 @@ class Verifier:
             try:
                 values, times_ns[case] = self._call(compiled, case, timeout_s)
             except WorkerLost as lost:
+                if is_default and not self.answers.by_source and case.shapes in self._scenario.program.probe_shapes:
+                    self._leave_out(case)  # the function is not defined for those sizes
+                    continue
                 reproducer = self._reproducer(build, case, [], str(lost)) if lost.failure.status == "crashed" else None
-                return Verdict(lost.failure.status, str(lost), reproducer=reproducer)
+                where = f"on {case.name}, " if case.dims else ""
+                return Verdict(lost.failure.status, f"{where}{lost}", reproducer=reproducer)
             outputs.append(values)
         call_ns = min(times_ns.values()) if self._scenario.is_model else times_ns[self.cases[-1]]
+        if self._scenario.open_axes:
+            call_ns = sum(times_ns[case] for case in self._scenario.timed(self.cases))
         if repeats_dispatches(build.flags):
             return Verdict("unverified", f"{REPEAT_FLAG} changes the answer of a right kernel", compiled, call_ns)
         return replace(self._verdict(build, compiled, outputs, is_default), call_ns=call_ns)
+
+    def _leave_out(self, case: Case) -> None:
+        self.answers = replace(self.answers, left_out=self.answers.left_out | {self._scenario.cases().index(case)})
+        del self.cases
 
     def _diagnosed(self, failure: Failure) -> Failure:
         scenario = self._scenario
@@ -115,8 +126,12 @@ class Verifier:
             with hostlock.busy():
                 self._runner.load(self._scenario.callee(binary), cases)  # raises, since then no build would load
 
+    def _checked(self, executable: Executable) -> Callee:
+        """Nothing is fed back in a check, so that every build starts from the case's own inputs."""
+        return replace(self._scenario.callee(executable), fed_back=())
+
     def _call(self, executable: Executable, case: Case, timeout_s: float) -> tuple[list[Array], int]:
-        callee = self._scenario.callee(executable)
+        callee = self._checked(executable)
         with hostlock.busy():
             outputs, block = self._runner.call(callee, case, timeout_s)
             if self._runner.runtime.is_gpu and len(self.cases) == 1:
@@ -132,7 +147,7 @@ class Verifier:
             return Verdict("wrong", check.reason, reproducer=reproducer, deviation=check.deviation)
         is_stock = not build.rules and not build.rewrites  # nothing of ours is ever the reference
         if is_stock and (is_first or (is_default and scenario.is_model)):
-            call = partial(self._runner.outputs, scenario.callee(binary), timeout_s=self._settings.timeout_s)
+            call = partial(self._runner.outputs, self._checked(binary), timeout_s=self._settings.timeout_s)
             source, cases = DEFAULT_BUILD if is_default else STOCK_BUILD, self.cases
             with hostlock.busy():
                 self.answers = self.answers.adding(source, scenario, cases, outputs, call)
@@ -217,9 +232,15 @@ class Verifier:
         is_gpu, calls = self._runner.runtime.is_gpu, calls_to_record(verdict.call_ns, fewest=1)
         if is_gpu:
             calls = min(calls, _MOST_RECORDED_ON_GPU)
-        case = self._timed_cases(verdict.binary)[0]
-        recording = self._runner.profile(self._scenario.callee(verdict.binary), case, calls, self._settings.timeout_s)
+        callee, cases = self._scenario.callee(verdict.binary), self._timed_cases(verdict.binary)
+        recording = self._runner.profile(callee, cases, calls, self._settings.timeout_s)
         return [] if is_gpu and recording.dropped_records else recording.dispatches
+
+    def generation(self, verdict: Verdict) -> Generation:
+        """Times a decoder's build, and its peer if one was asked for."""
+        assert verdict.binary
+        peer = self._peer.executable if self._settings.peer and self._peer and not self._peer.failure else None
+        return time_generation(self._runner, self._scenario, verdict.binary, peer, self._settings.timeout_s)
 
     def release_all_but(self, verdicts: Sequence[Verdict]) -> None:
         kept = {verdict.binary for verdict in verdicts}

@@ -17,7 +17,44 @@ Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Status: TypeAlias = Literal["ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out"]
 
 
+class CaseRow(TypedDict, total=False):
+    """One of several cases that differ in size. The keys mean what they do in its row."""
+
+    name: Required[str]
+    dims: dict[str, int]
+    median_ns: Amount
+    samples_ns: list[Amount]
+    default_median_ns: Amount
+    speedup: Amount
+    peer_median_ns: Amount
+    peer_percent: Amount | None
+    base_median_ns: Amount
+    ratio: Amount | None
+    ratio_low: Amount | None
+    ratio_high: Amount | None
+    verdict: str
+
+
+class DecodingRate(TypedDict, total=False):
+    cache_tokens: Required[Count]
+    tokens_per_s: Required[Amount]
+    gbps: Amount
+    bandwidth_percent: Amount
+    peer_tokens_per_s: Amount
+
+
+class Generation(TypedDict, total=False):
+    """How fast a decoder takes a prompt, and then gives tokens."""
+
+    prompt_tokens: Count
+    first_token_ns: Amount
+    peer_first_token_ns: Amount
+    memory_gbps: Amount
+    decoding: Required[list[DecodingRate]]
+
+
 class Times(TypedDict, total=False):
+    cases: list[CaseRow]
     median_ns: Amount | None
     samples_ns: list[Amount]
     reference_ns: list[Amount]
@@ -51,6 +88,7 @@ class ProblemFields(TypedDict, total=False):
     function: str | None
     inputs: str  # `given` or `made up`
     dims: dict[str, int]
+    open_dims: dict[str, list[int]]
     checked_against: str
     config: str | None
     knobs: dict[str, Any]  # each schedule space has its own
@@ -217,6 +255,7 @@ class Breakdown(TypedDict, total=False):
     kernels_reason: str
     dropped_records: Count
     roofs: Roofs
+    generation: Generation
 
 
 class Trial(TypedDict, total=False):
@@ -282,6 +321,7 @@ class TuneRow(BenchRow, Breakdown, total=False):
     stock_speedup_high: Amount
     rewrites: list[AppliedRewrite]
     dropped_rules: list[DroppedRule]
+    checked_dims: list[dict[str, int]]
 
 
 class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown, total=False):

@@ -69,6 +69,17 @@ COMPARE = [
     Column("verdict", "verdict", numeric=False),
     Column("gate", "gate", numeric=False),
 ]
+_CASE = [Column("case", "name", numeric=False), Column("sizes", "sizes", numeric=False)]
+_OF_PEER = [Column("peer", "peer_median_ns", format_ns), _PEER[0]]
+CASES = [*_CASE, _TUNED_TIMES[0], _MEDIAN, _SPEEDUP, *_OF_PEER]
+COMPARED_CASES = [*_CASE, *COMPARE[1:-1]]
+DECODING = [
+    Column("tokens in the cache", "cache_tokens"),
+    Column("tokens/s", "tokens_per_s", format_rate),
+    Column("peer's", "peer_tokens_per_s", format_rate),
+    _GBPS,
+    Column("of memory's", "bandwidth_percent", "{:.0f}%".format),
+]
 COMPARED_DISPATCHES = [
     _KERNEL,
     Column("calls", "call_counts", order="calls"),

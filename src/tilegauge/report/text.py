@@ -11,6 +11,7 @@ from tilegauge.records.schema import CheckRow, ProfileRow, TuneRow
 from tilegauge.report import columns
 from tilegauge.report.by_kind import view_of
 from tilegauge.report.kinds.bench import result_table
+from tilegauge.report.kinds.cases import case_tables, checked_note
 from tilegauge.report.kinds.profile import dispatch_table, error_note, profile_facts, rest_note
 from tilegauge.report.view import Table, table_of
 
@@ -26,11 +27,12 @@ def result_text(result: Result) -> Text:
         return _check_text(result)
     if result.kind in ("bench", "tune"):
         models = [_tuned_model_text(row) for row in result.results if "rewrites" in row]
-        return Text("\n\n").join([*models, _table_text(result_table(result))])
+        cases = [_titled(table) for row in result.results for table in case_tables(row)]
+        return Text("\n\n").join([*models, *cases, _table_text(result_table(result))])
     view = view_of(result)
     parts = []
     for number, table in enumerate(view.tables):
-        if number and (rest := table.lines[_MOST_CHANGES:]):
+        if number and not table.title.startswith("Cases") and (rest := table.lines[_MOST_CHANGES:]):
             notes = [f"{len(rest):,} more changed less; the JSON has all.", *table.notes]
             table = table._replace(lines=table.lines[:_MOST_CHANGES], notes=notes)
         parts.append(_table_text(table))
@@ -70,7 +72,7 @@ def _profile_text(result: Result[ProfileRow]) -> Text:
         where += f", {plural(threads, 'thread')}"
     heading = printable(f"{row['path']}: {row.get('function', 'not run')} on {where}")
     facts = "\n".join(f"{label:<13}{printable(fact)}" for label, fact in profile_facts(row))
-    parts = [Text(heading, "bold"), Text(facts)]
+    parts = [Text(heading, "bold"), Text(facts), *map(_table_text, case_tables(row))]
     if row["kernels"]:
         parts.append(_table_text(dispatch_table(row, _MOST_DISPATCHES)))
     if row.get("next_steps"):
@@ -89,6 +91,8 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
         yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
     if row["status"] == "ok":
         yield f"Its answers agree with {row['checked_against']}{error_note(row)}."
+    if "checked_dims" in row:
+        yield checked_note(row)
     stock_ns = row.get("stock_median_ns")
     ours = [trial for trial in row.get("trials", ()) if trial["config"].startswith("rewritten")]
     if not row["rewrites"] and not has_spec_entries and ours and all(trial["status"] != "ok" for trial in ours):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean, median
 from typing import NamedTuple, TypeAlias, TypedDict
 
 from tilegauge.compiler.build import Binary
-from tilegauge.core.cases import Peer
+from tilegauge.core.cases import Case, Peer
 from tilegauge.core.settings import Settings
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.worker.runtime import GPU_DRIVERS
@@ -75,13 +76,34 @@ class Callee:
         return module, [(file.scope, path) for file, path in zip(self.parameters, paths, strict=True)]
 
 
+class CaseSamples(NamedTuple):
+    name: str
+    dims: tuple[tuple[str, int], ...]
+    samples_ns: list[int]
+
+
 @dataclass(frozen=True)
 class Block:
-    """Calls timed back to back."""
+    """Calls timed back to back. Where cases differ in size, a sample is the geometric mean of one call of each."""
 
     samples_ns: list[int]
     cpu_ns: int
     npu_ns: int | None = None
+    cases: Sequence[CaseSamples] = ()  # where they differ in size
+
+    @property
+    def spent_ns(self) -> int:
+        return sum(sum(case.samples_ns) for case in self.cases) or sum(self.samples_ns)
+
+
+def joined(cases: Sequence[Case], blocks: Sequence[Block]) -> Block:
+    """Makes one block of those of cases that differ in size. It has as many samples as the slowest gave."""
+    count = min(len(block.samples_ns) for block in blocks)
+    parts = ([median(block.samples_ns[at::count]) for block in blocks] for at in range(count))
+    own = [CaseSamples(case.name, case.dims, block.samples_ns) for case, block in zip(cases, blocks, strict=True)]
+    npu_ns = [block.npu_ns for block in blocks if block.npu_ns is not None]
+    means_ns, cpu_ns = [round(geometric_mean(part)) for part in parts], sum(block.cpu_ns for block in blocks)
+    return Block(means_ns, cpu_ns, sum(npu_ns) if npu_ns else None, own)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Splits a module's time among its dispatches, in a process of its own so that recording disturbs no timing."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 
 from tilegauge.capture.invocations import captured_kernels, pool_peak_bytes, torq_kernels
@@ -43,6 +46,27 @@ class Recording:
     reason: str = ""  # why there are none
     dropped_records: int | None = None
     pool_peak_bytes: int | None = None
+
+
+def blended(recordings: Sequence[Recording]) -> Recording:
+    """Joins those of several cases. A dispatch gets the mean of its shares, of the totals' geometric mean."""
+    if len(recordings) == 1 or not all(one.dispatches for one in recordings):
+        return min(recordings, key=lambda one: len(one.dispatches))
+    whole_ns = geometric_mean(sum(dispatch.total_ns for dispatch in one.dispatches) or 1 for one in recordings)
+    by_name: dict[str, list[DispatchTime]] = defaultdict(list)
+    for dispatch in (dispatch for one in recordings for dispatch in one.dispatches):
+        by_name[dispatch.name].append(dispatch)
+    dispatches = []
+    for own in by_name.values():
+        share, longest = sum(one.share for one in own) / len(recordings), max(own, key=lambda one: one.total_ns)
+        # A median leaves out the stalls that a total holds.
+        typical = sum(one.share * one.median_ns / (one.total_ns or 1) for one in own) / len(recordings)
+        dispatches.append(
+            replace(longest, median_ns=round(typical * whole_ns), total_ns=round(share * whole_ns), share=share)
+        )
+    dropped, pools = ([getattr(one, key) for one in recordings] for key in ("dropped_records", "pool_peak_bytes"))
+    dispatches.sort(key=lambda dispatch: -dispatch.share)
+    return Recording(dispatches, "", None if None in dropped else sum(dropped), None if None in pools else max(pools))
 
 
 def calls_to_record(call_ns: float, fewest: int = 5) -> int:

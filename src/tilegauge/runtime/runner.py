@@ -12,10 +12,10 @@ from tilegauge.compiler.install import INSTALL_HINT
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import MemoryFields, Roofs
-from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts, joined
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.recording import Recording, record
+from tilegauge.runtime.recording import Recording, blended, record
 from tilegauge.runtime.tools import ToolBackend
 from tilegauge.runtime.worker_backend import WorkerBackend
 
@@ -125,22 +125,43 @@ class Runner(ExitStack):
     def measure(
         self, callee: Callee, cases: Sequence[Case], turn_ns: int, limit_s: float, warm_up: bool = False, most: int = 0
     ) -> Block:
-        """Times calls for about `turn_ns`, as many on each case, and at most `most` if given. No first call counts.
+        """Times calls of the cases for about `turn_ns`, and gives at most `most` samples. No first call counts.
 
         Each sample is for one launch of the executable's dispatches.
         """
+        if len({case.shapes for case in cases}) > 1:
+            each_ns = turn_ns // len(cases)
+            return joined(cases, [self.measure(callee, [case], each_ns, limit_s, warm_up, most) for case in cases])
         block = self._backend(callee).measure(callee, cases, turn_ns, limit_s, warm_up, most or None)
         launches = callee.executable.launches if isinstance(callee.executable, Binary) else 1
         samples_ns = [max(1, round(sample / launches)) for sample in block.samples_ns]
         return Block(samples_ns, block.cpu_ns // launches, block.npu_ns)
 
+    def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
+        """Times a call on each case in turn. What is fed back comes from the call before, and only `first` holds it.
+
+        IREE's programs cannot do that, and give no times.
+        """
+        backend = self._backend(callee)
+        return backend.generate(callee, first, later, timeout_s) if isinstance(backend, WorkerBackend) else []
+
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         """Makes further calls while it watches, so it comes after the timing."""
         return self._backend(callee).memory(callee, cases, timeout_s)
 
-    def profile(self, callee: Callee, case: Case, calls: int, timeout_s: float, keep: Path | None = None) -> Recording:
-        """Times each dispatch, over `calls` calls in a process of their own. `keep` gets the capture."""
-        return record(self.runtime, self.describe(), callee, case, calls, timeout_s, keep)
+    def profile(
+        self, callee: Callee, cases: Sequence[Case], calls: int, timeout_s: float, keep: Path | None = None
+    ) -> Recording:
+        """Times each dispatch, over `calls` calls of the first case of each size, in a process of their own.
+
+        `keep` gets the capture of the first case.
+        """
+        recordings: dict[object, Recording] = {}
+        for case in cases:
+            if case.shapes not in recordings:
+                kept = None if recordings else keep
+                recordings[case.shapes] = record(self.runtime, self.describe(), callee, case, calls, timeout_s, kept)
+        return blended(list(recordings.values()))
 
     def roofs(self) -> Roofs:
         return self._worker(for_libraries=True).roofs()

@@ -110,6 +110,12 @@ class WorkerBackend(WorkerProcess):
         block = self.request("measure", timeout_s, target=target, duration_ns=duration_ns, warm_up=warm_up, most=most)
         return Block(**block)
 
+    def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
+        fed = {input for _, input in callee.fed_back}
+        steps = [[None if at in fed else as_value(x) for at, x in enumerate(case.inputs)] for case in later]
+        arguments = {"target": self._target(callee, []), "steps": [list(map(as_value, first.inputs)), *steps]}
+        return cast(list[int], self.request("generate", timeout_s * (1 + len(later)), **arguments))
+
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         return cast(MemoryFields, self.request("memory", timeout_s + 1, target=self._target(callee, cases)))
 

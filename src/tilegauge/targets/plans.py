@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tilegauge.compiler.build import Binary, Build, SpecEntry
@@ -139,5 +139,6 @@ class PlanSpace:
             entries = [self.schedules[name].entry(own, name) for name, own in config.choices if name in self.schedules]
             source, function = self._program.source, self._program.function
             flags = self._flags(config.options)
-            self._builds[config] = Build(source, flags, tuple(entries), function, rewrites=rewrites_text(swaps))
+            build = Build(source, flags, tuple(entries), function, rewrites=rewrites_text(swaps))
+            self._builds[config] = replace(build, weights=self._program.weights_file)
         return self._builds[config]

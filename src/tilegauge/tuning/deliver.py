@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.compiler.build import Binary, Failure
-from tilegauge.measure.rows import outcome, peer_fields, ratio_fields
+from tilegauge.measure.generation import MOST_GENERATION_S
+from tilegauge.measure.rows import add_default_by_case, add_peer_by_case, outcome, peer_fields, ratio_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
@@ -73,7 +74,8 @@ class Delivery:
         """Returns the time to set aside for all of it."""
         compile_s = max(self._search.compile_s, min(2.0, 0.08 * self._budget.total_s))
         has_rewrites = isinstance(self._search.space, PlanSpace) and self._search.space.rewrites
-        return compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + self._round_s() + self._timing_s()
+        generation_s = MOST_GENERATION_S if self._search.scenario.decoder else 0.0
+        return compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + self._round_s() + self._timing_s() + generation_s
 
     def choose(self, leader: Config | None, deadline: float) -> Winner | None:
         """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""
@@ -162,6 +164,7 @@ class Delivery:
         if search.default in winner.timings:
             row["default_median_ns"] = median_ns(search.default)
             row.update(ratio_fields("speedup", speedup(search.default)))
+            add_default_by_case(row, timing, winner.timings[search.default])
         stock = config if config in search.stock else search.best_stock()
         if search.scenario.is_model and stock in winner.timings:
             row.update({"stock_config": str(stock), "stock_median_ns": median_ns(stock)})
@@ -174,3 +177,10 @@ class Delivery:
             again = replace(timing, blocks=[], reference_ns=[], crowded_turns=0)
             self._time([again, peer], min(deadline, time.monotonic() + 1.5 * self._peer_s))
             row.update(peer_fields(again, peer))
+            add_peer_by_case(row, again, peer)
+        if search.scenario.open_axes:
+            probes, cases = search.scenario.program.probe_shapes, search.verifier.answers.kept(search.scenario.cases())
+            row["checked_dims"] = [dict(case.dims) for case in cases if case.shapes in probes]
+        if search.scenario.decoder and deadline:
+            with self._budget.stage("timing the winner"):
+                row["generation"] = search.verifier.generation(winner.verdict)

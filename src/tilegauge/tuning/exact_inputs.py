@@ -1,7 +1,8 @@
 """Inputs for one match, on which no sum rounds, whatever its order, and its epilogue is neither flat nor clipped."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.epilogue import Input, Step, is_continuous, is_costly
 from tilegauge.ir.match import ATTENTION, ROWS, Match
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import case_counts, is_open
 from tilegauge.ir.types import F32, TensorType
 from tilegauge.records.schema import ProblemFields
 
@@ -27,20 +29,30 @@ def exact_scenario(match: Match) -> Scenario:
     steps = [step for stage in stages for step in stage.epilogue if isinstance(step, Step)]
     makes_bytes = any(step.dtype.bits == 8 and step.operands for step in steps)
     roundoff = max([match.loops.result.dtype.roundoff, *(step.dtype.roundoff for step in steps)])
-    roundings = len(steps) + sum(stage.loops.lhs.type.shape[-1] for stage in stages if stage.op == ROWS)
+    roundings = len(steps) + sum(int(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
     norm = _FEW_STEPS if not all(map(is_continuous, steps)) and _must_round(match) else 0.0
     tolerance = Tolerance(
         roundoff=roundoff, is_model=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
     )
-    if match.stages:
-        cases = [_attention_case(match)]
-    elif match.is_encoded or makes_bytes:
-        cases = [_QuantizedCase(match, 3).case("small integers"), _QuantizedCase(match, 8).case("bytes of every size")]
-    else:
-        cases = [_plain_case(match, "small integers", False), _plain_case(match, "scaled integers", True)]
+    timed, probes = case_counts(*match.sizes)
+    fixed = {tuple(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}
+    cases = []
+    for one in (one for sizes, one in fixed.items() if min(sizes, default=1) > 0 or len(fixed) == 1):
+        shapes = f" ({', '.join(type.spelling for type in one.arguments[:2])})" if is_open(*match.sizes) else ""
+        cases += [replace(case, name=case.name + shapes) for case in _cases(one, makes_bytes)]
     program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, match.flops)
     facts: ProblemFields = {"checked_against": "default build", "inputs": "made up"}
     return Scenario(program, digest(match.source), facts, cases.copy, tolerance=tolerance)
+
+
+def _cases(match: Match, makes_bytes: bool) -> list[Case]:
+    if match.stages:
+        return [_attention_case(match)]
+    if match.blocks:
+        return [_blocked_case(match)]
+    if match.is_encoded or makes_bytes:
+        return [_QuantizedCase(match, 3).case("small integers"), _QuantizedCase(match, 8).case("bytes of every size")]
+    return [_plain_case(match, "small integers", False), _plain_case(match, "scaled integers", True)]
 
 
 def _must_round(match: Match) -> bool:
@@ -71,6 +83,25 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
                 values /= 2 ** round(math.log2(largest * math.sqrt(match.loops.depth)))
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
     return Case(name, tuple(arrays), None)
+
+
+def _blocked_case(match: Match) -> Case:
+    """Each block of a row is whole numbers up to 127 times a power of two, which rounding to bytes leaves as it is."""
+    assert match.blocks and match.rhs
+    rng, arrays = np.random.default_rng(0), list(_plain_case(match, "", True).inputs)
+    codes, size = 2**match.rhs.dtype.bits, match.loops.extents[match.loops.reductions[-1]]
+    rows = rng.integers(-_LARGEST, _LARGEST + 1, arrays[match.lhs.argument].shape).reshape(-1, size)
+    rows[np.arange(len(rows)), rng.integers(0, size, len(rows))] = rng.choice([-127, 127], len(rows))
+    typical_bits = round(math.log2(127 * codes * math.sqrt(match.loops.depth / size)))
+    makers: dict[int, Callable[[tuple[int, ...]], Array]] = {
+        match.lhs.argument: lambda shape: (rows * np.exp2(rng.integers(0, 2, (len(rows), 1)))).reshape(shape),
+        match.rhs.argument: lambda shape: rng.integers(0, 256, shape, np.uint8),
+        match.blocks.scale.argument: lambda shape: np.exp2(rng.integers(0, 2, shape) - typical_bits),
+        match.blocks.zero_point.argument: lambda shape: rng.integers(1, codes, shape),
+    }
+    for at, make in makers.items():
+        arrays[at] = np.asarray(make(arrays[at].shape)).astype(arrays[at].dtype)
+    return Case("small integers", tuple(arrays), None)
 
 
 def _attention_case(match: Match) -> Case:
@@ -110,7 +141,10 @@ class _QuantizedCase:
         for step in match.epilogue:
             if isinstance(step, Input) and step.argument not in values:
                 values[step.argument] = self._parameter(step, match.arguments[step.argument])
-        arrays = (np.asarray(values[at]).astype(type.dtype.numpy) for at, type in enumerate(match.arguments))
+        arrays = (
+            np.asarray(values.get(at, np.zeros(type.shape))).astype(type.dtype.numpy)
+            for at, type in enumerate(match.arguments)
+        )
         return Case(name, tuple(arrays), None)
 
     def _around(self, middle: int, half: int, operand: Input) -> Array:

@@ -17,8 +17,9 @@ from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.machine import Machine, last_cache_bytes
 from tilegauge.core.settings import Settings
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.file_scenario import as_model, file_scenario, import_file, is_one_kernel
+from tilegauge.frontends.file_scenario import COPIES_TO_TUNE, as_model, file_scenario, import_file, is_one_kernel
 from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.probes import with_probes
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.ops import Op
@@ -56,8 +57,17 @@ class Session:
         """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
         scenario = self.kernel_scenario(problem)
         if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.plan_space:
-            return scenario if is_one_kernel(scenario) else as_model(scenario)
+            return scenario if is_one_kernel(scenario) else self._with_probes(as_model(scenario))
         return scenario
+
+    def _with_probes(self, scenario: Scenario) -> Scenario:
+        """What is fed back must keep its size, since each case is timed at its own."""
+        if not scenario.open_axes:
+            return scenario
+        growing = {axis.argument for axis in scenario.open_axes}
+        scenario = replace(scenario, fed_back=tuple(pair for pair in scenario.fed_back if pair[1] not in growing))
+        linalg = self.linalg(Path(scenario.program.source), scenario.program.flags)
+        return scenario if isinstance(linalg, Failure) else with_probes(scenario, linalg)
 
     def kernel_scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:
         """Takes any problem for one kernel, as `bench` does. With `runs` false the inputs need not be known."""
@@ -67,7 +77,7 @@ class Session:
     def _file_scenario(self, problem: Mlir, runs: bool) -> Scenario | Failure:
         if (self.settings.launches or 1) > 1:
             raise TilegaugeError(f"{problem.name}: --launches is for generated problems; yours may add to its output")
-        imported = import_file(problem, self.settings)
+        imported = import_file(problem, self.settings, COPIES_TO_TUNE)
         reader = self._with_flags(imported.flags)._reader()
         functions: Mapping[str, Signature] | Failure = imported.declared
         if not imported.graph:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, SOURCES, SPEC_FILE
+from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, SOURCES, SPEC_FILE, WEIGHTS_FILE
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import RESULT_FILE, locked, make_folder, remove_folder, replacing, write_whole
@@ -21,7 +21,7 @@ from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.records.result import Result, load
 from tilegauge.records.schema import TuneRow
 
-_OUR_NAMES = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, MODULE, *SOURCES)
+_OUR_NAMES = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, MODULE, WEIGHTS_FILE, *SOURCES)
 _STAGING = ".delivery.partial"
 _RENAME_EXCHANGE, _WORKING_FOLDER = 2, -100  # as Linux numbers them
 

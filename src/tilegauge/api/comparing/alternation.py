@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, cast
 
-from tilegauge.api.comparing.rows import compared_row, differences, summarise
+from tilegauge.api.comparing.rows import add_cases, compared_row, differences, summarise
 from tilegauge.api.model_file import Module, model_problem, model_runtime, module_scenario
 from tilegauge.api.options import CompareOptions, Listener, Progress
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
@@ -28,9 +28,9 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers, Check, Outputs
-from tilegauge.measure.change import RISK, Change
-from tilegauge.measure.paired import Arm, Terms, compare_in_turns
-from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, error_fields, with_pools
+from tilegauge.measure.change import RISK, Change, in_turns
+from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
+from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, case_rows, error_fields, with_pools
 from tilegauge.measure.stats import thinned
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, untimed
@@ -279,6 +279,10 @@ class Alternation:
                 rows[number] = _with_memory_and_dispatches(rows[number], arm, self._settings.timeout_s)
         self._changes.append(change)
         row = compared_row(rows[0], rows[1], change, self._threshold)
+        if cases := case_rows(b.arm):
+            pairs = zip(a.arm.by_case, b.arm.by_case, strict=True)
+            changes = [in_turns(fast_ends_ns(x), fast_ends_ns(y), RISK / len(cases)) for x, y in pairs]
+            add_cases(row, case_rows(a.arm), cases, changes, self._threshold)
         return row | {"rounds": len(b.arm.blocks), "crowded": b.arm.is_crowded}
 
 
@@ -292,7 +296,7 @@ def _with_memory_and_dispatches(row: SideRow, arm: Arm, timeout_s: float) -> Sid
     recording = Recording()
     with suppress(TilegaugeError), Runner(arm.runtime) as runner:  # the times hold without their explanation
         calls = calls_to_record(arm.median_ns)
-        recording = runner.profile(arm.callee, arm.cases[0], calls, timeout_s)
+        recording = runner.profile(arm.callee, arm.cases, calls, timeout_s)
     memory: MemoryFields = {
         "peak_rss_bytes": min(filter(None, (reading["peak_rss_bytes"] for reading in arm.memory)), default=None),
         "device_peak_bytes": min(filter(None, (reading["device_peak_bytes"] for reading in arm.memory)), default=None),

@@ -7,7 +7,7 @@ from tilegauge.api.comparing.matching import dispatch_changes
 from tilegauge.measure.change import Change, overall, regressed, verdict
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED
-from tilegauge.records.schema import CompareRow, MemoryChange, MemoryFields, RatioFields, SideRow, Summary
+from tilegauge.records.schema import CaseRow, CompareRow, MemoryChange, MemoryFields, RatioFields, SideRow, Summary
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.
 _PROCESS_SLACK_BYTES, _DEVICE_SLACK_BYTES = 2 << 20, 64 << 10
@@ -68,6 +68,17 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
         if a.get("kernels") and b.get("kernels"):
             row["kernels"] = dispatch_changes(a, b, change.ratio.value)
     return row
+
+
+def add_cases(
+    row: CompareRow, a: Sequence[CaseRow], b: Sequence[CaseRow], changes: Sequence[Change], threshold: float
+) -> None:
+    """A case that has become slower is a regression, whatever the others have gained."""
+    row["cases"] = []
+    for before, after, change in zip(a, b, changes, strict=True):
+        case: CaseRow = {"name": after["name"], "dims": after["dims"], "base_median_ns": before["median_ns"]}
+        row["cases"].append({**case, "median_ns": after["median_ns"], **_judged(change.ratio, threshold)})
+        row["regression"] |= regressed(change.ratio, threshold)
 
 
 def _growth(before: float, after: float, slack_bytes: float, threshold: float) -> str:

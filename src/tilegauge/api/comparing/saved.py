@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilegauge.api.comparing.matching import Pair, match_dispatches, match_rows
-from tilegauge.api.comparing.rows import compared_memory, compared_row, differences, is_timed, summarise
+from tilegauge.api.comparing.rows import add_cases, compared_memory, compared_row, differences, is_timed, summarise
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.measure.change import RISK, between_runs, noise_between
 from tilegauge.records.result import Result, load
-from tilegauge.records.schema import CompareRow, SettingsRecord, SideRow
+from tilegauge.records.schema import CaseRow, CompareRow, SettingsRecord, SideRow
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture
 
 Saved: TypeAlias = "Result | Capture | str | os.PathLike[str]"
 _CAPTURE_MAGIC = b"IRPF"
-_WORK = ("op", "flops", "dtype", "result_dtype", "epilogue", "constant_weights", "function")
+_WORK = ("op", "flops", "dtype", "result_dtype", "epilogue", "constant_weights", "function", "open_dims")
 
 
 def _is_capture(path: Path) -> bool:
@@ -76,6 +76,17 @@ def _other_work(a: SideRow, b: SideRow) -> bool:
     return any(a.get(key) and b.get(key) and a.get(key) != b.get(key) for key in _WORK)
 
 
+def _case_pairs(a: SideRow, b: SideRow) -> list[tuple[CaseRow, CaseRow]]:
+    """Cases are matched by their sizes, in order."""
+    earlier = {tuple(case["dims"].values()): case for case in a.get("cases", ())}
+    later = ((tuple(case["dims"].values()), case) for case in b.get("cases", ()))
+    return [(earlier[sizes], case) for sizes, case in later if sizes in earlier]
+
+
+def _as_row(row: SideRow, case: CaseRow) -> SideRow:
+    return row | {"median_ns": case["median_ns"], "samples_ns": case["samples_ns"]}
+
+
 def _label(side: Saved, letter: str) -> str:
     return os.fspath(side) if isinstance(side, str | os.PathLike) else letter
 
@@ -94,6 +105,11 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> 
         for x, y in pairs
     ]
     rows = [compared_row(x, y, change, threshold) for (x, y), change in zip(pairs, changes, strict=True)]
+    for row, (x, y), change in zip(rows, pairs, changes, strict=True):
+        if x and y and change and (cases := _case_pairs(x, y)):
+            sides = [(_as_row(x, own), _as_row(y, other)) for own, other in cases]
+            by_case = [between_runs(*pair, noise, risk / len(cases), whole_calls=True) for pair in sides]
+            add_cases(row, [pair[0] for pair in cases], [pair[1] for pair in cases], by_case, threshold)
     summary = summarise(rows, list(filter(None, changes)), threshold, list(_warnings(before, after, pairs)))
     if after.kind == "capture":
         for row, (x, y) in zip(rows, pairs, strict=True):

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of, integers
+from tilegauge.frontends.onnx.inference import attributes_of
 from tilegauge.frontends.onnx.rotary import rotated
+from tilegauge.ir.sizes import is_open
 
 _FILTER = -10000.0  # what Microsoft's ops add to the score of a padded key
 
@@ -46,15 +48,16 @@ def _for_each_head(editor: Editor, x: str, heads: int) -> str:
     if groups == heads:
         return x
     shared = editor.add(
-        "Expand", editor.reshape(x, batch, groups, 1, *rest), np.array([batch, groups, heads // groups, *rest])
+        "Expand", editor.reshape(x, batch, groups, 1, *rest), integers(batch, groups, heads // groups, *rest)
     )
     return editor.reshape(shared, batch, heads, *rest)
 
 
 def _causal(editor: Editor, heads: _Heads, first: int) -> str:
     """Returns which keys each query sees, where the first query has the position `first`."""
-    queries, keys = (np.arange(editor.sizes(x)[2], dtype=np.int32) for x in (heads.queries, heads.keys))
-    return editor.add("GreaterOrEqual", queries[:, None] + np.int32(first), keys)
+    queries, keys = (editor.count(editor.sizes(x)[2], "int32") for x in (heads.queries, heads.keys))
+    positions = editor.add("Add", editor.column(queries), editor.integer(first, "int32"))
+    return editor.add("GreaterOrEqual", positions, keys)
 
 
 def _attend(
@@ -83,9 +86,9 @@ def _padding(editor: Editor, mask: str, heads: _Heads, attributes: dict[str, Any
     """Returns what Microsoft's ops add for a mask of ones and zeros, or for one that has each row's length."""
     shape, keys = editor.sizes(mask), editor.sizes(heads.keys)[2]
     if len(shape) == 1:
-        is_key = editor.add("Less", np.arange(keys, dtype=np.int32), editor.reshape(mask, -1, 1, 1, 1))
+        is_key = editor.add("Less", editor.count(keys, "int32"), editor.reshape(mask, -1, 1, 1, 1))
     else:
-        is_key = editor.add("Greater", editor.reshape(mask, shape[0], 1, -1, keys), np.int32(0))
+        is_key = editor.add("Greater", editor.reshape(mask, shape[0], 1, -1, shape[-1]), np.int32(0))
     hidden = editor.number(attributes.get("mask_filter_value", _FILTER), heads.queries)
     return editor.add("Where", is_key, editor.number(0, heads.queries), hidden)
 
@@ -95,7 +98,7 @@ def _is_known_mask(editor: Editor, mask: str, batch: int) -> bool:
 
 
 def _attention(editor: Editor, node: Any) -> list[Operand] | None:
-    if not editor.are_static(*node.input):
+    if not editor.are_known(*node.input):
         return None
     if node.domain == MICROSOFT:
         return _projecting_attention(editor, node)
@@ -106,12 +109,12 @@ def _attention(editor: Editor, node: Any) -> list[Operand] | None:
     queries = _split(editor, q, attributes.get("q_num_heads", 0))
     heads = _Heads(queries, _after(editor, past_keys, k), _after(editor, past_values, v))
     keys = editor.sizes(heads.keys)[2]
-    if mask and 1 < (short := editor.sizes(mask)[-1]) < keys:
+    if mask and 1 < (short := editor.sizes(mask)[-1]) < keys and not is_open(short, keys):
         hidden = editor.number(0 if editor.dtype(mask) == "bool" else -math.inf, mask)
-        rest = editor.add("Expand", hidden, np.array([*editor.sizes(mask)[:-1], keys - short]))
+        rest = editor.add("Expand", hidden, integers(*editor.sizes(mask)[:-1], keys - short))
         mask = editor.add("Concat", mask, rest, axis=-1)
     masks = [mask, _causal(editor, heads, keys - editor.sizes(k)[2]) if attributes.get("is_causal") else ""]
-    masks += [editor.add("Less", np.arange(keys), editor.reshape(lengths, -1, 1, 1, 1))] if lengths else []
+    masks += [editor.add("Less", editor.count(keys), editor.reshape(lengths, -1, 1, 1, 1))] if lengths else []
     mixed = _attend(editor, heads, attributes, masks, may_hide_all=bool(mask or lengths))
     return [mixed if len(editor.sizes(q)) == 4 else _joined(editor, mixed), heads.keys, heads.values]
 
@@ -143,7 +146,7 @@ def _projecting_attention(editor: Editor, node: Any) -> list[Operand] | None:
 
 def _multi_head_attention(editor: Editor, node: Any) -> list[Operand] | None:
     attributes, (*parts, bias, mask, added, past_keys, past_values) = attributes_of(node), inputs_of(node, 8)
-    if not (all(parts) and editor.are_static(*node.input)) or any(node.input[8:]) or any(node.output[3:]):
+    if not (all(parts) and editor.are_known(*node.input)) or any(node.input[8:]) or any(node.output[3:]):
         return None
     if not _is_known_mask(editor, mask, editor.sizes(parts[0])[0]):
         return None
@@ -160,7 +163,7 @@ def _multi_head_attention(editor: Editor, node: Any) -> list[Operand] | None:
 def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
     """The new keys go to their positions in the cache. That grows by them, unless the model says otherwise."""
     attributes, (q, k, v, past_keys, past_values, last, _, cosines, sines) = attributes_of(node), inputs_of(node, 9)
-    if not editor.are_static(*node.input) or any(node.input[9:]) or attributes.get("smooth_softmax", 0) > 0:
+    if not editor.are_known(*node.input) or any(node.input[9:]) or attributes.get("smooth_softmax", 0) > 0:
         return None
     counts = attributes["num_heads"], attributes["kv_num_heads"], attributes["kv_num_heads"]
     if not k:
@@ -169,13 +172,14 @@ def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
     q, k, v = (_split(editor, x, count) for x, count in zip((q, k, v), counts, strict=True))
     tokens, held = editor.sizes(q)[2], editor.sizes(past_keys)[2] if past_keys else 0
     # A prompt starts at 0, and may be padded at its end.
-    first = editor.add("Max", editor.add("Sub", editor.reshape(last, -1, 1, 1, 1), np.int32(tokens - 1)), np.int32(0))
-    positions = editor.add("Add", first, np.arange(tokens, dtype=np.int32)[:, None])
+    first = editor.add("Sub", editor.reshape(last, -1, 1, 1, 1), editor.integer(tokens - 1, "int32"))
+    first = editor.add("Max", first, np.int32(0))
+    positions = editor.add("Add", first, editor.column(editor.count(tokens, "int32")))
     if attributes.get("do_rotary"):
         tables = [editor.add("Gather", table, editor.reshape(positions, -1, 1, tokens)) for table in (cosines, sines)]
         q, k = (rotated(editor, x, tables[0], tables[1], bool(attributes.get("rotary_interleaved"))) for x in (q, k))
     keeps_size = held and len(node.output) > 1 and editor.shape(node.output[1]) == editor.shape(past_keys)
-    places = np.arange(held if keeps_size else held + tokens, dtype=np.int32)
+    places = editor.named(editor.count(held if keeps_size else held + tokens, "int32"))
     keys, values = (_cached(editor, past, new, first, places) for past, new in ((past_keys, k), (past_values, v)))
     masks = [editor.add("GreaterOrEqual", positions, places)]
     if (window := attributes.get("local_window_size", -1)) > 0:
@@ -183,17 +187,19 @@ def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
     return [_joined(editor, _attend(editor, _Heads(q, keys, values), attributes, masks)), keys, values]
 
 
-def _cached(editor: Editor, past: str, new: str, first: str, places: Any) -> str:
+def _cached(editor: Editor, past: str, new: str, first: str, places: str) -> str:
     """Returns the cache with the new tokens from the position `first` on."""
-    (batch, heads, tokens, size), held = editor.sizes(new), editor.sizes(past)[2] if past else 0
+    tokens, held = editor.sizes(new)[2], editor.sizes(past)[2] if past else 0
     if not held:
         return new
-    if len(places) > held:
-        past = editor.add("Concat", past, np.zeros((batch, heads, len(places) - held, size), editor.dtype(new)), axis=2)
-    numbers = editor.add("Sub", places[:, None], first)
-    within = editor.add("Clip", numbers, np.int32(0), np.int32(tokens - 1))
+    if editor.sizes(places) != (held,):
+        past = editor.add(
+            "Concat", past, editor.add("Expand", editor.number(0, new), integers(*editor.sizes(new))), axis=2
+        )
+    numbers = editor.add("Sub", editor.column(places), first)
+    within = editor.add("Min", editor.add("Max", numbers, np.int32(0)), editor.integer(tokens - 1, "int32"))
     if tokens > 1:
-        spread = editor.add("Expand", editor.cast(within, "int64"), np.array(editor.sizes(past)))
+        spread = editor.add("Expand", editor.cast(within, "int64"), integers(*editor.sizes(past)))
         new = editor.add("GatherElements", new, spread, axis=2)
     return editor.add("Where", editor.add("Equal", numbers, within), new, past)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of, integers
+from tilegauge.frontends.onnx.inference import attributes_of
 
 _SKIP_EPSILON = 1e-12
 
@@ -51,12 +52,16 @@ def _skip_norm(editor: Editor, node: Any) -> list[Operand] | None:
 
 def _embed_norm(editor: Editor, node: Any) -> list[Operand] | None:
     ids, segments, words, places, kinds, gain, shift, mask, positions = inputs_of(node, 9)
-    if not editor.are_static(ids):
+    if not editor.are_known(ids):
         return None
     batch, tokens = editor.sizes(ids)
     placed = editor.add("Gather", places, positions) if positions else editor.slice(places, 0, 0, tokens)
     total = _sum(editor, editor.add("Gather", words, ids), placed, segments and editor.add("Gather", kinds, segments))
-    lengths = editor.add("ReduceSum", mask, np.array([1]), keepdims=0) if mask else np.zeros(batch, np.int32)
+    lengths = (
+        editor.add("ReduceSum", mask, np.array([1]), keepdims=0)
+        if mask
+        else editor.add("Expand", np.int32(0), integers(batch))
+    )
     epsilon = attributes_of(node).get("epsilon", _SKIP_EPSILON)
     return [editor.add("LayerNormalization", total, gain, shift, epsilon=epsilon), lengths, total]
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.compiler.process import describe_exit, run
+from tilegauge.compiler.recipe import WEIGHTS_FILE
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.importer import FUNCTION, Graph, Port
+from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
 
-_REVISION = 5  # of what the import writes; a cached import of another revision is not used
+_REVISION = 6  # of what the import writes; a cached import of another revision is not used
 
 
 def require_onnx() -> None:
@@ -29,7 +30,7 @@ def read_graph(path: Path) -> Graph:
     import onnx
     from google.protobuf.message import DecodeError
 
-    from tilegauge.frontends.onnx.editor import all_graphs
+    from tilegauge.frontends.onnx.inference import all_graphs
     from tilegauge.frontends.onnx.prepare import inputs_of_model, read_model
 
     try:
@@ -59,7 +60,7 @@ def read_graph(path: Path) -> Graph:
     )
 
 
-def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeout_s: float) -> None:
+def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
     child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), json.dumps(shapes)], timeout_s)
     if child.timed_out:
         raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
@@ -68,27 +69,20 @@ def write_mlir(path: Path, shapes: Sequence[Sequence[int]], output: Path, timeou
         raise TilegaugeError(f"cannot import {path} ({cause}); export it with opset 17 or newer, and standard ops")
 
 
-def cut_out(path: Path, shapes: Sequence[Sequence[int]], node: str, folder: Path, timeout_s: float) -> str | None:
+def cut_out(path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
     arguments = str(path), json.dumps(shapes), node, str(folder / "node.onnx")
     child = run([sys.executable, "-P", "-m", "tilegauge.frontends.onnx.reproducer", *arguments], timeout_s)
     return None if child.status or child.timed_out else child.output.strip().rpartition("\n")[2]
 
 
-def _main(path: Path, output: Path, shapes: Sequence[Sequence[int]]) -> None:
-    from iree.compiler import ir
-    from iree.compiler.extras import onnx_importer
-
+def _main(path: Path, output: Path, shapes: Sequence[Sizes]) -> None:
+    from tilegauge.frontends.onnx.parameters import move_to_file
     from tilegauge.frontends.onnx.prepare import prepared
+    from tilegauge.frontends.onnx.to_mlir import write_module
 
     model = prepared(path, shapes)
-    model.graph.name = FUNCTION
-
-    # IREE's own import tool prints without locations, which are what carries the nodes' names.
-    info = onnx_importer.ModelInfo(model)
-    module = info.create_module(context=ir.Context())
-    onnx_importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
-    with output.open("wb") as stream:
-        module.operation.write_bytecode(stream)
+    move_to_file(model, output.with_name(WEIGHTS_FILE), LARGE_BYTES)
+    write_module(model, output)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Makes an ONNX graph ready for IREE: its sizes fixed, functions inlined, shapes folded and hard ops written out."""
+"""Makes an ONNX graph ready for IREE: its sizes set, functions inlined, shapes folded and hard ops written out."""
 
 import math
 from collections.abc import Sequence
@@ -6,17 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import inliner, shape_inference
+from onnx import helper, inliner, shape_inference
 
+from tilegauge.frontends.importer import Sizes
 from tilegauge.frontends.onnx.attention import ATTENTION
-from tilegauge.frontends.onnx.editor import Editor, all_graphs
+from tilegauge.frontends.onnx.blocked import DEQUANTIZED_PRODUCTS, N_BITS
+from tilegauge.frontends.onnx.editor import EVERY_OP, OURS, Editor
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
+from tilegauge.frontends.onnx.inference import all_graphs, subgraphs
+from tilegauge.frontends.onnx.open_ops import OPEN_OPS
 from tilegauge.frontends.onnx.qoperators import QOPERATORS
 from tilegauge.frontends.onnx.quantization import expand_quantization
 from tilegauge.frontends.onnx.recurrences import RECURRENCES
 from tilegauge.frontends.onnx.repairs import REPAIRS
 from tilegauge.frontends.onnx.rotary import ROTARY
-from tilegauge.frontends.onnx.weights import load_weights
+from tilegauge.frontends.onnx.weights import load_weights, set_aside, weight_files
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
 _FOLDED_ELEMENTS = 8192  # IREE folds the larger constants itself
@@ -37,25 +41,35 @@ def inputs_of_model(model: Any) -> list[Any]:
     return [value for value in model.graph.input if value.name not in constants]
 
 
-def prepared(path: Path, shapes: Sequence[Sequence[int]]) -> Any:
+def prepared(path: Path, shapes: Sequence[Sizes]) -> Any:
     """Returns the model with these shapes for its inputs, and with all its weights."""
     model = read_model(path)
     declared = _declared_sizes(model)
     _fix_sizes(model, shapes)
     # Shapes come from small constants. The large ones come last, since protobuf writes no more than 2 GB.
-    load_weights(model, path, _FOLDED_ELEMENTS)
+    files, held = weight_files(model, path), set_aside(model, _FOLDED_ELEMENTS)
+    load_weights(model, files, held, _FOLDED_ELEMENTS)
     if model.functions:
         model = _inlined(model)
     if any(opset.domain in ("", "ai.onnx") and opset.version < OPSET for opset in model.opset_import):
         model = onnx.version_converter.convert_version(model, OPSET)
+    model.opset_import.append(helper.make_opsetid(OURS, 1))
+    if any(isinstance(size, str) for shape in shapes for size in shape):
+        Editor(model).expand({EVERY_OP: lambda editor, node: None})  # most of the arithmetic on shapes is fixed
+        _remove_unused(model.graph)
     # An op that is written out may give the shape that the next one needs.
     for _ in range(_MOST_ROUNDS):
         model = _folded(shape_inference.infer_shapes(model, data_prop=True))
-        if not Editor(model).expand(QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES):
+        if not Editor(model).expand(QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS):
             break
-    load_weights(model, path)
+    load_weights(model, files, held)
+    if Editor(model).expand(DEQUANTIZED_PRODUCTS):
+        _remove_unused(model.graph)
     Editor(model).expand(REPAIRS)
     expand_quantization(model)
+    if not (editor := Editor(model)).are_static(*editor.producers):
+        editor.expand(OPEN_OPS)
+        _remove_unused(model.graph)
     for value, sizes in zip(model.graph.output, declared, strict=False):
         for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
             if size > 0 and not dim.HasField("dim_value"):
@@ -72,7 +86,7 @@ def _declared_sizes(model: Any) -> list[list[int]]:
     return outputs if all(size > 0 for sizes in inputs for size in sizes) else []
 
 
-def _fix_sizes(model: Any, shapes: Sequence[Sequence[int]]) -> None:
+def _fix_sizes(model: Any, shapes: Sequence[Sizes]) -> None:
     """Sizes that the exporter worked out may be those of its own example, and would stand in the way of the true ones.
 
     They stay only where nothing else tells them: for the outputs of ops that are not ONNX's own.
@@ -80,8 +94,11 @@ def _fix_sizes(model: Any, shapes: Sequence[Sequence[int]]) -> None:
     graph, named, was_fixed = model.graph, {}, True
     for value, shape in zip(inputs_of_model(model), shapes, strict=True):
         for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
-            named[dim.dim_param], was_fixed = size, was_fixed and dim.dim_value > 0
-            dim.dim_value = size
+            was_fixed = was_fixed and dim.dim_value > 0
+            if isinstance(size, str):
+                dim.dim_param = size
+            else:
+                named[dim.dim_param], dim.dim_value = size, size
     foreign = {name for node in graph.node if node.domain not in ("", "ai.onnx") for name in node.output}
     kept = [value for value in graph.value_info if value.name in foreign]
     del graph.value_info[:]
@@ -92,6 +109,22 @@ def _fix_sizes(model: Any, shapes: Sequence[Sequence[int]]) -> None:
                 dim.dim_value = named[dim.dim_param]
             elif not (value.name in foreign and was_fixed and dim.dim_value > 0):
                 dim.Clear()
+
+
+def _remove_unused(graph: Any) -> None:
+    used, kept = {value.name for value in (*graph.input, *graph.output)}, []
+    for node in reversed(graph.node):
+        if used.intersection(node.output):
+            inner = [own for subgraph in subgraphs(node) for own in all_graphs(subgraph)]
+            used.update(node.input, (value.name for own in inner for value in own.output))
+            used.update(name for own in inner for other in own.node for name in other.input)
+            kept.append(node)
+    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in reversed(kept)]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    for at in reversed(range(len(graph.initializer))):
+        if graph.initializer[at].name not in used:
+            del graph.initializer[at]
 
 
 def _inlined(model: Any) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of
+from tilegauge.frontends.onnx.inference import attributes_of
 
 # Each takes an operand, its scale and its zero point, and then the result's scale and zero point.
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool", "AveragePool")

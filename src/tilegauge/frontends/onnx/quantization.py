@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx.editor import Editor, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import Editor, Operand, inputs_of
+from tilegauge.frontends.onnx.inference import attributes_of
 
 _BYTES = ("uint8", "int8")
 _NIBBLES = ("uint4", "int4")

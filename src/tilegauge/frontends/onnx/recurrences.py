@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, attributes_of, inputs_of, subgraphs
+from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of
+from tilegauge.frontends.onnx.inference import attributes_of, subgraphs
 
 _MOST_STEPS = 512  # the compiler takes about a second for twenty
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}

@@ -8,7 +8,8 @@ import numpy as np
 from onnx import helper
 
 from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, attributes_of, inputs_of, integers
+from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of, integers
+from tilegauge.frontends.onnx.inference import attributes_of
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
 _SIGN_MATTERS = "Div Mod Abs Sign Clip Min Max ReduceMin ReduceMax ReduceMean ArgMin ArgMax TopK"
@@ -84,7 +85,8 @@ def _pad(editor: Editor, node: Any) -> list[Operand] | None:
 def _range(editor: Editor, node: Any) -> list[Operand] | None:
     """IREE works out an open length in floats, and then fails on convolutions of that length."""
     (start, limit, step), dtype = node.input, editor.dtype(node.input[0])
-    if editor.are_static(*node.output) or not dtype:
+    is_counted = all(editor.elements(name) is not None for name in node.input)  # `open_ops` takes it
+    if editor.are_static(*node.output) or is_counted or not dtype:
         return None
     span, stride = (editor.cast(value, "float32") for value in (editor.add("Sub", limit, start), step))
     count = editor.cast(editor.add("Relu", editor.add("Ceil", editor.add("Div", span, stride))), "int64")

@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from tilegauge.frontends.onnx.editor import all_graphs, attributes_of
+from tilegauge.frontends.importer import Sizes
+from tilegauge.frontends.onnx.inference import all_graphs, attributes_of
 from tilegauge.frontends.onnx.prepare import prepared, read_model
 
 _SHOWN_LENGTH = 40  # of an attribute's value
 
 
-def _cut(path: Path, shapes: Sequence[Sequence[int]], name: str, output: Path) -> str:
+def _cut(path: Path, shapes: Sequence[Sizes], name: str, output: Path) -> str:
     """Writes the node as a model of its own, and returns its op with its attributes."""
     model = prepared(path, shapes)
     graphs = list(all_graphs(model.graph))

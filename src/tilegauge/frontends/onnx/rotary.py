@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, attributes_of, inputs_of
+from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of
+from tilegauge.frontends.onnx.inference import attributes_of
 
 
 def _quarter_turned(editor: Editor, pairs: str, axis: int) -> str:
@@ -29,12 +30,14 @@ def rotated(editor: Editor, x: str, cosines: str, sines: str, is_interleaved: bo
 def _rotary_embedding(editor: Editor, node: Any) -> list[Operand] | None:
     attributes, (x, *rest) = attributes_of(node), inputs_of(node, 4)
     positions, cosines, sines = rest if node.domain == MICROSOFT else (rest[2], *rest[:2])
-    if not editor.are_static(*node.input) or attributes.get("is_packed_batching"):
+    if not editor.are_known(*node.input) or attributes.get("is_packed_batching"):
         return None
     shape, half = editor.sizes(x), editor.sizes(cosines)[-1]
     has_heads = len(shape) == 4
     if node.domain == MICROSOFT and editor.sizes(positions) in ((), (1,)):
-        positions = editor.add("Add", positions, np.arange(shape[-2])[None])  # it was the first one's
+        positions = editor.add(
+            "Add", positions, editor.reshape(editor.count(shape[-2]), 1, -1)
+        )  # it was the first one's
     tables = [editor.add("Gather", table, positions) if positions else table for table in (cosines, sines)]
     cosines, sines = (editor.add("Unsqueeze", table, np.array([1 if has_heads else 2])) for table in tables)
     if not has_heads:
@@ -45,9 +48,10 @@ def _rotary_embedding(editor: Editor, node: Any) -> list[Operand] | None:
 def _rotate_half(editor: Editor, node: Any) -> list[Operand] | None:
     """Takes `Concat(-x[..., half:], x[..., :half])`, as exporters write it. IREE would copy both halves."""
     negation, *others = (editor.producers.get(name) for name in node.input)
-    if len(others) != 1 or not negation or negation.op_type != "Neg" or not editor.are_static(*node.output):
+    if len(others) != 1 or not negation or negation.op_type != "Neg" or not editor.are_known(*node.input):
         return None
-    slices, (*outer, size) = (editor.producers.get(negation.input[0]), others[0]), editor.sizes(node.output[0])
+    slices, (*outer, half) = (editor.producers.get(negation.input[0]), others[0]), editor.sizes(node.input[0])
+    size = 2 * half
     if any(not one or one.op_type != "Slice" for one in slices) or attributes_of(node)["axis"] not in (-1, len(outer)):
         return None
     (x, *same), starts = (
@@ -55,7 +59,7 @@ def _rotate_half(editor: Editor, node: Any) -> list[Operand] | None:
         [editor.constant(one.input[1]) for one in slices if one],
     )
     steps = [editor.constant(name) for one in slices if one for name in one.input[4:] if name]
-    are_halves = all(editor.shape(name) == (*outer, size / 2) for name in node.input)
+    are_halves = all(editor.shape(name) == (*outer, half) for name in node.input)
     if same or not are_halves or editor.shape(x) != (*outer, size) or not all(np.all(step == 1) for step in steps):
         return None
     if [None if start is None else start.tolist() for start in starts] != [[size // 2], [0]]:

@@ -1,7 +1,7 @@
 """The tensors that an ONNX model keeps in files of their own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,31 @@ def weight_files(model: Any, path: Path) -> dict[str, Path]:
     return files
 
 
-def load_weights(model: Any, path: Path, most_elements: float = math.inf) -> None:
+def set_aside(model: Any, most_elements: int) -> dict[str, bytes]:
+    """Takes the data out of the graph's larger initializers, which then pass for external. Returns it by name."""
+    held = {}
+    for tensor in model.graph.initializer:
+        if len(tensor.dims) > 1 and math.prod(tensor.dims) > most_elements and tensor.HasField("raw_data"):
+            held[tensor.name], tensor.data_location = tensor.raw_data, tensor.EXTERNAL
+            tensor.ClearField("raw_data")
+    return held
+
+
+def load_weights(
+    model: Any, files: Mapping[str, Path], held: dict[str, bytes], most_elements: float = math.inf
+) -> None:
     """Moves the external tensors into the model: all vectors, and the others of up to so many elements."""
-    files = weight_files(model, path)
     for tensor in _external_tensors(model):
         if len(tensor.dims) <= 1 or math.prod(tensor.dims) <= most_elements:
-            entries = _entries(tensor)
-            with files[entries["location"]].open("rb") as stream:
-                stream.seek(int(entries.get("offset", 0)))
-                tensor.raw_data = data = stream.read(length := int(entries.get("length", -1)))
-            if len(data) < length:
-                raise ValueError(f"{entries['location']} is cut short")
+            tensor.raw_data = held.pop(tensor.name) if tensor.name in held else _read(_entries(tensor), files)
             tensor.data_location = tensor.DEFAULT
             del tensor.external_data[:]
+
+
+def _read(entries: Mapping[str, str], files: Mapping[str, Path]) -> bytes:
+    with files[entries["location"]].open("rb") as stream:
+        stream.seek(int(entries.get("offset", 0)))
+        data = stream.read(length := int(entries.get("length", -1)))
+    if len(data) < length:
+        raise ValueError(f"{entries['location']} is cut short")
+    return data

@@ -11,6 +11,7 @@ from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, R
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
+from tilegauge.report.kinds.cases import MEAN_NOTE, with_sizes
 from tilegauge.report.view import Figure, Table, Values, View, table_of
 
 _PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}
@@ -128,6 +129,11 @@ def _notes(result: Result[CompareRow]) -> Iterator[str]:
             yield "To tell small changes apart, compare two .vmfb files, or use --flags-b or --iree-b."
 
 
+def _case_table(row: CompareRow) -> Table:
+    cases = [{**with_sizes(case), "interval": _interval(case)} for case in row["cases"]]
+    return table_of(f"Cases of {row['name']}", columns.COMPARED_CASES, cases, [MEAN_NOTE])
+
+
 def _dispatch_table(row: CompareRow) -> Table:
     kernels = []
     for kernel in row["kernels"]:
@@ -173,6 +179,7 @@ def view(result: Result[CompareRow]) -> View:
     rows = sorted(result.results, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
     shown = [{**row, "label": _label(row), "interval": _interval(row), "gate": _gate(row, result)} for row in rows]
     tables = [table_of("Rows", columns.COMPARE, shown, _notes(result))]
+    tables += [_case_table(row) for row in result.results if row.get("cases")]
     tables += [_dispatch_table(row) for row in result.results if row.get("kernels")]
     memory = _memory_table(result)
     if memory.lines:

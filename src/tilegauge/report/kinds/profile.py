@@ -11,6 +11,7 @@ from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
+from tilegauge.report.kinds.cases import case_tables
 from tilegauge.report.view import Figure, Table, View, table_of
 
 _HISTOGRAM_BINS = 50
@@ -96,7 +97,7 @@ def view(result: Result[ProfileRow]) -> View:
         {"what": what.strip() if what[0] != " " else f"Memory, {what.strip()}", "fact": fact}
         for what, fact in profile_facts(row)
     ]
-    tables = [table_of("The run", columns.FACTS, facts)]
+    tables = [*case_tables(row), table_of("The run", columns.FACTS, facts)]
     if not row["median_ns"]:
         return View("Profile", f"{row['name']} did not run: {row['status']}", "bad", [row["reason"]], [], tables)
     finding, details = f"{row['name']} takes {format_ns(row['median_ns'])} a call", list(row.get("next_steps", ()))

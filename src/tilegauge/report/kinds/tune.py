@@ -11,6 +11,7 @@ from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure, result_table
+from tilegauge.report.kinds.cases import case_tables
 from tilegauge.report.view import Figure, Table, View, table_of
 
 _MOST_SEARCHES = 8
@@ -55,7 +56,11 @@ def view(result: Result[TuneRow]) -> View:
         if speedups:
             details.append(f"{finding}.")
         finding, tone = f"{len(failed):,} of {plural(len(rows), 'problem')} could not be tuned", "bad"
-    tables = [result_table(result), *(_dispatch_table(row) for row in rows if row.get("kernels"))]
+    tables = [
+        result_table(result),
+        *(table for row in rows for table in case_tables(row)),
+        *(_dispatch_table(row) for row in rows if row.get("kernels")),
+    ]
     if only and only.get("trials"):
         trials = [{"number": number, **trial} for number, trial in enumerate(only["trials"], 1)]
         tables.append(table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."]))

@@ -137,6 +137,25 @@ class Worker:
             wait_until_idle()
         return block
 
+    def generate(self, target: Target, steps: list[list[Value | None]]) -> list[int]:
+        """Returns the time of each step, which includes handing over its inputs. One that is None is fed back."""
+        prepare, carried, samples = self._peers.get(target["key"]), dict[int, Any](), []
+        for values in steps:
+            start = time.perf_counter_ns()
+            hand_over = as_array if prepare else self._device.upload
+            items = [carried[at] if value is None else hand_over(value) for at, value in enumerate(values)]
+            if prepare:
+                outputs = prepare(items)()
+            else:
+                outputs = self._device.items(
+                    self._module_call({**target, "fed_back": (), "device_io": True}, [], items)()
+                )
+            carried = {input: outputs[output] for output, input in target["fed_back"]}
+            samples.append(time.perf_counter_ns() - start)
+        if prepare:
+            wait_until_idle()
+        return samples
+
     def memory(self, target: Target) -> dict[str, Any]:
         memory = watch_memory(partial(time_calls, self._rotation(target), 50_000_000), self._interpreter_memory)
         allocator = self._device.device.allocator
@@ -181,9 +200,9 @@ class Worker:
         arguments = self._arguments.setdefault(case, [])
         while len(arguments) < copies:
             arguments.append(list(map(self._device.upload, values)))
-        return [self._module_call(target, case, items) for items in arguments[:copies]]
+        return [self._module_call(target, values, items) for items in arguments[:copies]]
 
-    def _module_call(self, target: Target, case: str, items: list[Any]) -> Call:
+    def _module_call(self, target: Target, values: list[Value], items: list[Any]) -> Call:
         device, (module, context) = self._device, self._modules[target["key"]]
         entry = module.lookup_function(target["function"])
         new_list = device.rt.VmVariantList
@@ -198,7 +217,6 @@ class Worker:
         if target["device_io"] and not target["fed_back"] and not fenced:
             return partial(invoke, device.argument_list(items))
 
-        values = self._inputs[case]
         fed_outputs = {output for output, _ in target["fed_back"]}
         fed_inputs = {input for _, input in target["fed_back"]}
         copied_in = [] if target["device_io"] else [index for index in range(len(items)) if index not in fed_inputs]

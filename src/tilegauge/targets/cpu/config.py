@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+from tilegauge.ir.sizes import is_open
 from tilegauge.targets.space import Knobs
 
 
@@ -23,6 +24,12 @@ class CpuConfig:
     cache_depth: int = 0  # 0: not tiled
     slices: int = 0
     prefetch: bool = False
+
+    def __post_init__(self) -> None:
+        """A tile is fixed, even where it was cut to suit the typical value of an open size."""
+        for name, value in vars(self).items():
+            if is_open(value):
+                object.__setattr__(self, name, int(value))
 
     @property
     def layout(self) -> str:

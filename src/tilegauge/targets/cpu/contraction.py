@@ -8,16 +8,18 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding, Input, is_costly
 from tilegauge.ir.executable import Executable, Index, offset
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import ceil_div, is_open, least, name_of
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import PanelCopy
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
-from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, Sums, levels_of, spans
+from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, Sums, levels_of
 from tilegauge.targets.cpu.target import Cpu
 
 
@@ -67,7 +69,7 @@ class Contraction:
 
     @property
     def spelling(self) -> str:
-        return "x".join(str(size) for size in self.sizes if size > 1) or "1"
+        return name_of(size for size in self.sizes if size > 1) or "1"
 
     @property
     def has_constant_panels(self) -> bool:
@@ -89,7 +91,7 @@ def constant_panels(
 ) -> Value:
     """Packs all of the wide operand. Where that is constant, the compiler runs this dispatch and keeps its result."""
     batches, _, columns, depth = contraction.sizes
-    count, access = math.ceil(columns / width), contraction.wide.access
+    count, access = ceil_div(columns, width), contraction.wide.access
     lanes = cpu.vector_bytes // dtype.size_bytes
     code = Executable([weights.type], [TensorType((batches, count, depth, width), dtype)], batches * count)
     is_signed = (contraction.wide.encoding or Encoding()).is_signed
@@ -107,30 +109,39 @@ def constant_panels(
         panel_copy.write(source + access.offset, code.workgroup * depth * width, columns, 0, depth)
 
     code.piece(column, columns, width, panel)
-    return fn.dispatch(f"panels_{depth}x{columns}", code, [weights])[0]
+    return fn.dispatch(f"panels_{name_of([depth, columns])}", code, [weights])[0]
 
 
 class Workgroup:
     """Starts a contraction's dispatch, and says which batch, rows and columns a workgroup of it takes."""
 
     def __init__(
-        self, contraction: Contraction, config: CpuConfig, operands: Sequence[Value], scratch: Sequence[TensorType] = ()
+        self,
+        contraction: Contraction,
+        config: CpuConfig,
+        operands: Sequence[Value],
+        scratch: Sequence[TensorType] = (),
+        most_row_groups: int = 0,
     ) -> None:
-        """Each workgroup gets its own of each `scratch`, in the dispatch's further results."""
+        """Each workgroup gets its own of each `scratch`, in the dispatch's further results.
+
+        Open rows are shared out evenly. A workgroup has more than the configuration's only for `most_row_groups`.
+        """
         self._contraction = contraction
         batches, rows, columns, _ = contraction.sizes
-        row_groups, column_groups = (
-            math.ceil(rows / config.workgroup_rows),
-            math.ceil(columns / config.workgroup_columns),
-        )
+        height, width = config.workgroup_rows, config.workgroup_columns or columns
+        row_groups, column_groups = ceil_div(rows, height), ceil_div(columns, width)
+        if is_open(rows):
+            row_groups = least(row_groups, most_row_groups) if most_row_groups else row_groups
+            height = round_up(ceil_div(rows, row_groups), config.vector_rows)
         count, results = batches * row_groups * column_groups, [contraction.match.result_type]
         results += [replace(type, shape=(count, *type.shape)) for type in scratch]
         self.code = code = Executable([value.type for value in operands], results, count)
         self.batch = code.workgroup // (row_groups * column_groups)
-        self.first_row = code.workgroup // column_groups % row_groups * config.workgroup_rows
-        self.end_row = code.least(self.first_row + config.workgroup_rows, rows)
-        self.first_column = code.workgroup % column_groups * config.workgroup_columns
-        self.end_column = code.least(self.first_column + config.workgroup_columns, columns)
+        self.first_row = code.workgroup // column_groups % row_groups * height
+        self.end_row = code.least(self.first_row + height, rows)
+        self.first_column = code.workgroup % column_groups * width
+        self.end_column = code.least(self.first_column + width, columns)
 
     def over(self, contraction: Contraction) -> Workgroup:
         """Returns the same batch and rows, of another contraction that has as many."""
@@ -169,7 +180,7 @@ class ContractionWriter:
         self._inner = self._depth // self._levels[0].extent  # steps in one iteration of the outermost loop
         # The sums wait in the result's memory while more blocks are to come, or if the epilogue needs the registers.
         costly = is_costly(contraction.match.epilogue) and contraction.keeps_partial_sums
-        self._finishes_late = costly or self._block < self._depth
+        self._finishes_late = costly or self._block != self._depth
 
     def write(self, fn: Function, arguments: Sequence[Value]) -> Value:
         contraction, config, match = self._contraction, self._config, self._contraction.match
@@ -188,7 +199,7 @@ class ContractionWriter:
         """Returns where a panel's block starts, in the dispatch's wide operand."""
         contraction, width = self._contraction, self._config.vector_columns
         if self._panels == "constant":
-            panel = self._group.batch * math.ceil(self._columns / width) + column // width
+            panel = self._group.batch * ceil_div(self._columns, width) + column // width
             return (panel * self._depth + step) * width
         access = contraction.wide.access
         moved = offset(access, contraction.batch, self._group.batch) + offset(access, contraction.depth, step)
@@ -199,7 +210,7 @@ class ContractionWriter:
         if not config.prefetch:
             return None
         start = self._wide_at(step, column + width)
-        if self._block < self._depth:
+        if self._block != self._depth:
             # After the workgroup's last panel comes its first again, in the next block.
             ahead, span = column - self._group.first_column + width, config.workgroup_columns
             start = self._wide_at(step + ahead // span * self._block, self._group.first_column + ahead % span)
@@ -228,19 +239,19 @@ class ContractionWriter:
         panel = replace(panel, prefetch=self._prefetch(step, column))
         kernel = MicroKernel(code, self._levels, self._lanes, contraction.dtype, config.unroll, code.inputs[0], panel)
         with code.loop(self._group.first_row, self._group.end_row, config.vector_rows) as row:
-            code.piece(row, self._rows, config.vector_rows, partial(self._tile, kernel, step, row, column))
+            code.tile(row, self._rows, config.vector_rows, partial(self._tile, kernel, step, column))
             if self._finishes_late and contraction.match.epilogue:
                 is_not_last = code.below(step + self._block, self._depth)
                 code.branch(is_not_last, lambda: None, partial(self._finish_late, row, column, columns))
 
-    def _tile(self, kernel: MicroKernel, step: Index, row: Index, column: Index, rows: int) -> None:
+    def _tile(self, kernel: MicroKernel, step: Index, column: Index, row: Index, rows: int) -> None:
         code, finisher = self._code, self._finisher
-        vectors = spans(kernel.panel.columns, self._lanes)
+        vectors = code.spans(kernel.panel.columns, self._lanes)
         cells = [
             (self._group.position(row + at, column + first), count) for at in range(rows) for first, count in vectors
         ]
         sums: Sums = ()
-        if self._block < self._depth:
+        if self._block != self._depth:
             is_first, zeros = code.below(step, 1), code.zeros(self._lanes, kernel.dtype)
             sums = [code.select(is_first, zeros, finisher.load(at, self._lanes, count)) for at, count in cells]
         starts = self._group.row_starts(row, rows)
@@ -253,6 +264,6 @@ class ContractionWriter:
     def _finish_late(self, first_row: Index, column: Index, columns: int) -> None:
         code = self._code
         with code.loop(first_row, code.least(first_row + self._config.vector_rows, self._rows)) as row:
-            for first, count in spans(columns, self._lanes):
+            for first, count in code.spans(columns, self._lanes):
                 position = self._group.position(row, column + first)
                 self._finisher.finish(self._finisher.load(position, self._lanes, count), position, count)

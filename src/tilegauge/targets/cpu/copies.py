@@ -8,9 +8,10 @@ from functools import partial
 from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Buffer, Executable, Index, Vector, offset
+from tilegauge.ir.executable import Buffer, Executable, Index, Vector, count_of, offset
 from tilegauge.ir.loops import Axis, Loops
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import ceil_div, is_open, least
 from tilegauge.ir.types import DType
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.recoding import Recoding
@@ -25,23 +26,12 @@ def share(count: int, cpu: Cpu) -> int:
     return math.ceil(count / (_WORKGROUPS_PER_THREAD * cpu.threads))
 
 
-def in_vectors(code: Executable, length: int, lanes: int, body: Callable[[Index, int], None]) -> None:
-    """Writes `body` for each vector of a run of elements. It gets the vector's position, and how many it holds."""
-    whole = length - length % lanes
-    if whole:
-        with code.loop(0, whole, lanes) as at:
-            body(at, lanes)
-    if length % lanes:
-        body(whole, length % lanes)
-
-
 def with_padding_applied(match: Match) -> Match:
     """Returns the match as it is on the image that `padded_image` makes."""
     loops = match.loops
-    axes = [(axis, axis.reach(loops.extents)) for axis in loops.lhs.axes]
-    if not any(axis.pad or reach > axis.extent for axis, reach in axes):
+    if not any(axis.reads_padding(loops.extents) for axis in loops.lhs.axes):
         return match
-    image = replace(loops.lhs, axes=tuple(Axis(reach, axis.terms) for axis, reach in axes))
+    image = replace(loops.lhs, axes=tuple(Axis(axis.reach(loops.extents), axis.terms) for axis in loops.lhs.axes))
     return replace(match, loops=replace(loops, lhs=image), lhs=replace(match.lhs, access=Access.of(image)))
 
 
@@ -51,15 +41,15 @@ def recoded(fn: Function, cpu: Cpu, operand: Value, recoding: Recoding) -> Value
         return operand
     count, lanes = operand.type.elements, cpu.vector_bytes // recoding.stored.size_bytes
     each = round_up(max(share(count, cpu), _LEAST_COPIED), lanes)
-    code = Executable([operand.type], [replace(operand.type, dtype=recoding.stored)], math.ceil(count / each))
+    code = Executable([operand.type], [replace(operand.type, dtype=recoding.stored)], ceil_div(count, each))
     first = code.workgroup * each
 
     def copy(at: Index, count: int) -> None:
         vector = recoding.apply(code, code.load(code.inputs[0], first + at, lanes, count))
         code.store(vector, code.outputs[0], first + at, count)
 
-    code.piece(first, count, each, lambda length: in_vectors(code, length, lanes, copy))
-    return fn.dispatch(f"recode_{operand.type.spelling}", code, [operand])[0]
+    code.piece(first, count, each, lambda length: code.in_vectors(length, lanes, copy))
+    return fn.dispatch(f"recode_{operand.type.name}", code, [operand])[0]
 
 
 def padded_image(
@@ -76,9 +66,7 @@ def padded_image(
     zero_point = match.lhs.encoding.zero_point if match.lhs.encoding and not match.outside else 0
     up_to_zero_point = replace(match, epilogue=match.epilogue[:zero_point])
     operands = [image, *epilogue_values(up_to_zero_point, arguments)]
-    code = Executable(
-        [value.type for value in operands], [replace(padded.lhs.type, dtype=dtype)], math.ceil(rows / each)
-    )
+    code = Executable([value.type for value in operands], [replace(padded.lhs.type, dtype=dtype)], ceil_div(rows, each))
     lanes = cpu.vector_bytes // dtype.size_bytes
     if zero_point:
         outside = Finisher(code, up_to_zero_point, "").parameter(zero_point, lanes, lambda _: 0, lanes)
@@ -90,7 +78,7 @@ def padded_image(
         _pad_row(
             code, match, padded, last, row, outside, partial(recoding.apply, code) if target else lambda same: same
         )
-    return fn.dispatch(f"pad_{padded.lhs.type.spelling}", code, operands)[0]
+    return fn.dispatch(f"pad_{padded.lhs.type.name}", code, operands)[0]
 
 
 def _pad_row(
@@ -105,8 +93,8 @@ def _pad_row(
     axes, shape, lanes = match.loops.lhs.axes, padded.lhs.type.shape, outside.lanes
     distances = row_major(match.loops.lhs.type.shape)
     length, pixel = math.prod(shape[last:]), distances[last]
-    before = min(length, axes[last].pad * pixel)
-    copied = min(length - before, axes[last].extent * pixel)
+    before = least(length, axes[last].pad * pixel)
+    copied = least(length - before, axes[last].extent * pixel)
     source: Index = 0
     inside: bool | str = True
     for axis, extent, inner, distance in zip(axes, shape, row_major(shape[:last]), distances, strict=False):
@@ -116,7 +104,7 @@ def _pad_row(
 
     def fill(start: int, count: int) -> None:
         vector = recode(outside)
-        in_vectors(code, count, lanes, lambda at, n: code.store(vector, code.outputs[0], row * length + start + at, n))
+        code.in_vectors(count, lanes, lambda at, n: code.store(vector, code.outputs[0], row * length + start + at, n))
 
     def copy(at: Index, count: int) -> None:
         vector = recode(code.load(code.inputs[0], source + at, lanes, count))
@@ -124,7 +112,7 @@ def _pad_row(
 
     def image_row() -> None:
         fill(0, before)
-        in_vectors(code, copied, lanes, copy)
+        code.in_vectors(copied, lanes, copy)
         fill(before + copied, length - before - copied)
 
     code.branch(inside, image_row, partial(fill, 0, length))
@@ -148,19 +136,25 @@ class PanelCopy:
         """Copies `steps` rows from row `first` on. The last vector of each is filled up with zeros."""
         code, lanes, stride = self.code, self.lanes, self.access.stride(self.along)
         done = 0
-        if stride > 1 and [stride for _, stride in self.access.runs(self.depth)] == [1] and steps >= lanes:
+        if (
+            stride > 1
+            and [stride for _, stride in self.access.runs(self.depth)] == [1]
+            and (steps >= lanes or is_open(steps))
+        ):
             done = steps - steps % lanes
 
             def squares(column: Index, count: int) -> None:
                 with code.loop(0, done, lanes) as step:
                     start = source + column * stride + first + step
-                    rows = [code.load(self.source, start + lane * stride, lanes) for lane in range(count)]
+                    # Past the end of an open size the last column is repeated.
+                    places = [code.least(lane, count_of(count) - 1) * stride for lane in range(count)]
+                    rows = [code.load(self.source, start + place, lanes) for place in places]
                     rows += [code.zeros(lanes, self.source.dtype)] * (lanes - count)
                     for number, row in enumerate(_transposed(code, rows)):
                         code.store(self._widened(row), self.target, target + (step + number) * self.width + column)
 
-            in_vectors(code, columns, lanes, squares)
-        if done < steps:
+            code.in_vectors(columns, lanes, squares)
+        if done != steps:
             with code.loop(done, steps) as step:
                 start = source + offset(self.access, self.depth, first + step)
 
@@ -168,7 +162,7 @@ class PanelCopy:
                     vector = code.load(self.source, start + column * stride, lanes, count, stride)
                     code.store(self._widened(vector), self.target, target + step * self.width + column)
 
-                in_vectors(code, columns, lanes, copy)
+                code.in_vectors(columns, lanes, copy)
 
     def _widened(self, vector: Vector) -> Vector:
         return self.code.convert(vector, self.target.dtype, self.is_signed)

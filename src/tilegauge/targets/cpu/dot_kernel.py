@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.ir.executable import Buffer, Executable, Index, Vector
+from tilegauge.ir.executable import Buffer, Executable, Index, Ragged, Vector, is_fixed
+from tilegauge.ir.sizes import is_open
 from tilegauge.ir.types import DTYPES, F32, I32
 from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.microkernel import Prefetch, Rows, Sums
@@ -69,10 +70,10 @@ class DotKernel:
 
         if inner:
             return self.code.fold((0, level.extent, 1), sums, outer_body)
-        whole, rest = divmod(level.extent, size)
+        whole, rest = level.extent // size, level.extent % size
         if whole:
             sums = self.code.fold((0, whole, self.unroll), sums, groups)
-        return groups(whole, sums, 1, rest) if rest else sums
+        return groups(whole, sums, 1, Ragged.of(size, rest) if is_open(rest) else rest) if rest else sums
 
     def _step(self, rows: Rows, wide: Index, ahead: int, members: int, sums: Sums) -> Sums:
         code, instruction = self.code, self.panels.instruction
@@ -92,7 +93,7 @@ class DotKernel:
     def _group(self, members: int, at: Index) -> Vector:
         """Reads a group as one integer. What it lacks at the end of a run is zero."""
         code, size, stride = self.code, self.panels.instruction.group, self.panels.levels[-1].tall
-        if members == size and stride == 1:
+        if members == size and stride == 1 and is_fixed(members):
             elements = code.load(self.tall, at, size)
         else:
             elements = code.gather(self.tall, at, size, members, stride)

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index, Vector, offset
+from tilegauge.ir.sizes import ceil_div, name_of
 from tilegauge.ir.types import I32, TensorType
 from tilegauge.targets.cpu.contraction import Contraction
-from tilegauge.targets.cpu.copies import in_vectors
 from tilegauge.targets.cpu.instructions import DotInstruction
 from tilegauge.targets.cpu.microkernel import Level, Sums
 from tilegauge.targets.cpu.recoding import Recoding
@@ -43,8 +43,9 @@ class DotPanels:
 
     @property
     def groups(self) -> int:
-        """In one run of the innermost loop."""
-        return math.ceil(self.levels[-1].extent / self.instruction.group)
+        """In one run of the innermost loop. An open run ends in a group that is not full, and may be empty."""
+        extent, size = self.levels[-1].extent, self.instruction.group
+        return extent // size + bool(extent % size)
 
     @property
     def runs(self) -> int:
@@ -75,7 +76,7 @@ class DotPanels:
     @property
     def count(self) -> int:
         """In one batch."""
-        return math.ceil(self.contraction.sizes[2] / self.width)
+        return ceil_div(self.contraction.sizes[2], self.width)
 
     def start(self, batch: Index, column: Index) -> Index:
         return (batch * self.count + column // self.width) * self.length
@@ -95,17 +96,17 @@ class DotPanels:
         source = offset(access, contraction.batch, code.workgroup // self.count) + first * stride + access.offset
 
         def panel(columns: int) -> None:
-            if columns < self.width or self.length > self.used_length:
+            if columns < self.width or self.length != self.used_length:
                 # The module's bytes must not depend on what the compiler's memory held.
                 clear = partial(code.store, code.zeros(self.lanes, result.dtype), code.outputs[0])
-                in_vectors(code, self.length, self.lanes, lambda at, n: clear(code.workgroup * self.length + at, n))
+                code.in_vectors(self.length, self.lanes, lambda at, n: clear(code.workgroup * self.length + at, n))
             # Constants are packed once, so for them the shortest code is best.
             lanes = self.lanes if stride == 1 and not contraction.has_constant_panels else 1
-            in_vectors(code, columns, lanes, partial(self._pack_columns, code, source, lanes))
+            code.in_vectors(columns, lanes, partial(self._pack_columns, code, source, lanes))
 
         code.piece(first, columns, self.width, panel)
         self.complete(code)
-        return fn.dispatch(f"panels_{depth}x{columns}", code, [operand])[0]
+        return fn.dispatch(f"panels_{name_of([depth, columns])}", code, [operand])[0]
 
     def complete(self, code: Executable) -> None:
         """Writes what is left to do once a workgroup has packed its panel."""
@@ -120,11 +121,17 @@ class DotPanels:
         start = source + column * access.stride(contraction.along)
 
         def pack_group(run: Index, group: Index, sums: Sequence[Vector], members: int = size) -> list[Vector]:
-            places = [offset(access, contraction.depth, run * extent + group * size + at) for at in range(members)]
-            rows = [self.recoding.apply(code, code.load(code.inputs[0], start + at, lanes, count)) for at in places]
-            filled = rows + [code.zeros(lanes, self.recoding.stored)] * (size - members)
+
+            def member(at: int) -> list[Vector]:
+                place = offset(access, contraction.depth, run * extent + group * size + at)
+                return [self.recoding.apply(code, code.load(code.inputs[0], start + place, lanes, count))]
+
+            def zeros() -> list[Vector]:
+                return [code.zeros(lanes, self.recoding.stored)]
+
+            rows = [code.branch(code.below(at, members), partial(member, at), zeros)[0] for at in range(size)]
             target = panel + (run * self.groups + group) * self.row_length + column * size
-            code.store(_interleaved(code, filled), code.outputs[0], target, count * size)
+            code.store(_interleaved(code, rows), code.outputs[0], target, count * size)
             (total,) = sums
             for row in rows:
                 total = code.apply("arith.addi", code.convert(row, I32), total)

@@ -9,7 +9,7 @@ from functools import partial
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input, is_costly
-from tilegauge.ir.executable import Index, Vector
+from tilegauge.ir.executable import Index, Ragged, Vector
 from tilegauge.ir.types import F32, I32, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Workgroup
@@ -47,7 +47,7 @@ class DotWriter:
         self._sums = code.scratch(config.vector_rows * config.vector_columns, F32 if instruction.wide.is_float else I32)
         if row_sums:
             with code.loop(group.first_row, group.end_row, config.vector_rows) as row:
-                code.piece(row, self._rows, config.vector_rows, partial(self._sum_rows, row))
+                code.tile(row, self._rows, config.vector_rows, self._sum_rows)
         with code.loop(group.first_column, group.end_column, config.vector_columns) as column:
             code.piece(column, self._columns, config.vector_columns, partial(self._panel, column))
         name, flops = f"{instruction.name}_{contraction.spelling}", contraction.match.flops
@@ -72,20 +72,24 @@ class DotWriter:
             code, panels, config.unroll, code.inputs[0], start, math.ceil(columns / panels.lanes), prefetch
         )
 
-        def tile(row: Index, rows: int) -> None:
+        def tile(first: Index, row: Index, rows: int) -> None:
             tiles_done = (row - group.first_row) // config.vector_rows
             for number, vectors in enumerate(kernel.run(group.row_starts(row, rows), tiles_done * steps)):
                 for at, sums in enumerate(vectors):
-                    code.store(sums, self._sums, number * config.vector_columns + at * panels.lanes)
+                    code.store(sums, self._sums, (row - first + number) * config.vector_columns + at * panels.lanes)
 
         with code.loop(group.first_row, group.end_row, config.vector_rows) as row:
-            code.piece(row, self._rows, config.vector_rows, partial(tile, row))
+            code.tile(row, self._rows, config.vector_rows, partial(tile, row))
             for first, lanes, count in self._stretches(columns):
                 self._finish(start, row, column, first, lanes, count)
 
     def _stretches(self, columns: int) -> Iterator[tuple[Index, int, int]]:
         """Goes through a panel's columns. Gives the first of each stretch, its lanes, and how many hold results."""
         lanes, done = self._panels.lanes, 0
+        if isinstance(columns, Ragged):
+            with self._code.loop(0, columns.count, lanes) as first:
+                yield first, lanes, Ragged.of(lanes, self._code.least(columns.count - first, lanes))
+            return
         for size in (lanes,) if is_costly(self._contraction.match.epilogue) else (_VECTORS_AT_ONCE * lanes, lanes):
             if (end := columns - (columns - done) % size) > done:
                 with self._code.loop(done, end, size) as first:
@@ -122,7 +126,7 @@ class DotWriter:
 
         if needs_row_sums(self._panels):
             wide = zero_point(contraction.wide, self._panels.recoding)
-            column_sums = less(column_sums, wide, code.constant(str(self._depth), lanes, I32))
+            column_sums = less(column_sums, wide, code.as_vector(self._depth, lanes))
             sums = less(sums, wide, code.load(code.outputs[1], self._row_sum_at(row), lanes, stride=0))
         tall = zero_point(contraction.tall, Recoding.of(contraction.tall, self._panels.instruction.tall))
         return less(sums, tall, column_sums)

@@ -4,7 +4,7 @@ Only `vpmaddubsw` can saturate, and it needs `SplitPanels`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilegauge.ir.executable import Executable, Vector
@@ -82,6 +82,14 @@ def saturating_instruction(cpu: Cpu) -> DotInstruction | None:
         return None
     intrinsics = f"x86.{_VPMADDUBSW[cpu.vector_bytes][1]}", f"x86.{_VPMADDWD[cpu.vector_bytes][1]}"
     return DotInstruction("vpmaddubsw", U8, I8, 4, partial(_in_pairs, intrinsics), spare_registers=2, cost=2.1)
+
+
+def code_instruction(cpu: Cpu, bits: int) -> DotInstruction | None:
+    """Returns the best one whose tall operand takes codes of so many bits, and whose groups fill 32 bits."""
+    # Pairs of products with codes of under eight bits never saturate.
+    instruction = saturating_instruction(cpu) if bits < 8 else None
+    instruction = instruction or byte_instruction(replace(cpu, features=cpu.features - {"i8mm"}), is_signed=False)
+    return None if instruction is _PORTABLE else instruction
 
 
 def byte_speed(cpu: Cpu) -> float:

@@ -18,11 +18,6 @@ Sums = Sequence[Vector]  # row by row
 Bounds = tuple[Index, Index]
 
 
-def spans(columns: int, lanes: int) -> list[tuple[int, int]]:
-    """Cuts columns into vectors, and returns the first column of each with the number that it holds."""
-    return [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
-
-
 @dataclass(frozen=True)
 class Level:
     """One loop of the reduction, with its strides through the two operands."""
@@ -90,7 +85,7 @@ class MicroKernel:
 
     def run(self, rows: Rows, bounds: Bounds, first_step: Index, sums: Sums = ()) -> Sums:
         """`bounds` are those of the outermost loop. `first_step` is where the prefetch stands when that is at 0."""
-        count = len(rows) * len(spans(self.panel.columns, self.lanes))
+        count = len(rows) * len(self.code.spans(self.panel.columns, self.lanes))
         start = sums or [self.code.zeros(self.lanes, self.dtype)] * count
         return self._loop(0, bounds, rows, self.panel.start, first_step, start)
 
@@ -112,7 +107,7 @@ class MicroKernel:
 
     def _step(self, rows: Rows, wide: Index, sums: Sums) -> Sums:
         code, panel, widen = self.code, self.panel, partial(self.code.convert, dtype=self.dtype)
-        columns = spans(round_up(panel.columns, self.lanes) if panel.is_padded else panel.columns, self.lanes)
+        columns = code.spans(round_up(panel.columns, self.lanes) if panel.is_padded else panel.columns, self.lanes)
         vectors = [widen(code.load(panel.buffer, wide + first, self.lanes, count)) for first, count in columns]
         updated: list[Vector] = []
         for row in rows:

@@ -8,9 +8,7 @@ from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step
 from tilegauge.ir.executable import Buffer, Executable, Index, Vector
 from tilegauge.ir.match import PASSED_ON, Match
 from tilegauge.targets.cpu import functions
-from tilegauge.targets.cpu.copies import in_vectors
 from tilegauge.targets.cpu.finisher import Finisher, Position
-from tilegauge.targets.cpu.microkernel import spans
 
 Row: TypeAlias = Callable[[Index], Position]  # takes a column
 
@@ -29,9 +27,7 @@ class RowPasses:
         for position, step in enumerate(self._match.epilogue, 1):
             if isinstance(step, RowReduction):
                 self._reduce(position, step, width)
-        in_vectors(
-            self._code, self._columns if self._match.result.stride(self._along) else 1, self._lanes, self._finish
-        )
+        self._code.in_vectors(self._columns if self._match.result.stride(self._along) else 1, self._lanes, self._finish)
 
     def _value(self, wanted: int, row: int, column: Index, count: int) -> Vector:
         position, access = self._rows[row](column), self._match.lhs.access
@@ -61,21 +57,17 @@ class RowPasses:
         start = code.constant(step.attributes["start"], lanes, step.dtype)
         keeps, reduce = self._may_keep(position, step), partial(functions.apply, code, step.name)
 
-        def combine(column: Index, totals: Sequence[Vector], length: int = width) -> list[Vector]:
+        def combine(column: Index, totals: Sequence[Vector], length: int) -> list[Vector]:
             totals = list(totals)
             for row, place in enumerate(self._rows):
-                for number, (first, count) in enumerate(spans(length, lanes), row * vectors):
+                for number, (first, count) in enumerate(code.spans(length, lanes), row * vectors):
                     value = self._value(term, row, column + first, count)
                     if keeps:
                         self._finisher.store(value, place(column + first), count)
-                    if count < lanes:
-                        value = code.shuffle(value, start, [*range(count), *range(lanes + count, 2 * lanes)])
-                    totals[number] = reduce(totals[number], value)
+                    totals[number] = reduce(totals[number], code.first_lanes(value, count, start))
             return totals
 
-        whole = self._columns - self._columns % width
-        totals = code.fold((0, whole, width), [start] * vectors * len(self._rows), combine)
-        totals = combine(whole, totals, self._columns % width)
+        totals = code.fold_in_pieces(self._columns, width, [start] * vectors * len(self._rows), combine)
         for row, reduced in enumerate(self._reduced):
             reduced[position] = code.across(reduce, totals[row * vectors : (row + 1) * vectors])
         if keeps:

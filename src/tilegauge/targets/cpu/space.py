@@ -107,5 +107,6 @@ def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:
     """Returns the builds of a file. `module` is its IR in linalg, unless it does not compile that far."""
     # IREE takes one preprocessing spec, and the user's own comes first.
     takes_rewrites = not any(flag.startswith(REWRITE_FLAG) for flag in cpu.flags)
-    rewrites = [MatchSpace(cpu, match) for match in find_matches(module)] if module and takes_rewrites else []
+    cases = program.function, program.timed_shapes, program.probe_shapes
+    rewrites = [MatchSpace(cpu, match) for match in find_matches(module, *cases)] if module and takes_rewrites else []
     return PlanSpace(program, partial(with_stock_flags, cpu), model_stock(module), rewrites, partial(schedules_of, cpu))

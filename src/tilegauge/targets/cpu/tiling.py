@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import geometric_mean
 
 from tilegauge.core.units import round_up
+from tilegauge.ir.sizes import case_counts, is_open, sampled
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 
@@ -63,13 +65,30 @@ class Tiler:
     tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
     rows_at_once: int = 1  # that one instruction takes; the wide operand then needs so many times the registers
     spare_registers: int = 0
+    sums_each: int = 1  # the registers that each vector of a tile takes
 
     @property
     def _lanes(self) -> int:
         return self.cpu.vector_bytes // self.element_bytes
 
+    @cached_property
+    def _cases(self) -> list["Tiler"]:
+        """Itself at the sizes of each case that is timed; none if no size is open."""
+        sizes = self.batches, self.rows, self.columns, self.depth
+        cases = []
+        for case in range(case_counts(*sizes)[0] if is_open(*sizes) else 0):
+            batches, rows, columns, depth = (max(1, sampled(size, case)) for size in sizes)
+            share = batches * depth / (self.batches * self.depth)
+            wide = self.wide_copy_cycles * share * columns / self.columns
+            tall = self.tall_copy_cycles * share * rows / self.rows
+            fixed = replace(self, batches=batches, rows=rows, columns=columns, depth=depth)
+            cases.append(replace(fixed, wide_copy_cycles=wide, tall_copy_cycles=tall))
+        return cases
+
     def _step_cycles(self, rows: int, columns: int) -> float:
         """Returns the cycles of one step of the reduction, over all rows and columns."""
+        if self._cases:
+            return geometric_mean(case._step_cycles(rows, columns) for case in self._cases)
 
         def pieces(extent: int, tile: int) -> list[tuple[int, int]]:
             return [(count, size) for count, size in ((extent // tile, tile), (1, extent % tile)) if count and size]
@@ -85,7 +104,7 @@ class Tiler:
 
     def _registers(self, rows: int, vectors: int) -> int:
         wide = vectors * self.rows_at_once if rows > self.rows_at_once else 1
-        return round_up(rows, self.rows_at_once) * vectors + wide + 1 + self.spare_registers
+        return round_up(rows, self.rows_at_once) * vectors * self.sums_each + wide + 1 + self.spare_registers
 
     @cached_property
     def register_tiles(self) -> list[tuple[int, int]]:
@@ -104,7 +123,9 @@ class Tiler:
         return sorted(tiles[: 2 * _REGISTER_TILES_TRIED], key=cycles)[:_REGISTER_TILES_TRIED]
 
     def cycles(self, config: CpuConfig) -> float:
-        """Returns how long the dispatch should take on all threads."""
+        """Returns how long the dispatch should take on all threads. Each case counts alike, however short it is."""
+        if self._cases:
+            return geometric_mean(case.cycles(config) for case in self._cases)
         rows, columns = min(config.workgroup_rows, self.rows), min(config.workgroup_columns, self.columns)
         row_groups, column_groups = math.ceil(self.rows / rows), math.ceil(self.columns / columns)
         wide_bytes = self.batches * self.depth * self.columns * self.element_bytes

@@ -2,6 +2,7 @@
 
 from tilegauge.targets.cpu.rewrites.attention import Attention
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.rewrites.blocked import Blocked
 from tilegauge.targets.cpu.rewrites.dot import Dot
 from tilegauge.targets.cpu.rewrites.narrow import Bf16, Int8, Int8Split
 from tilegauge.targets.cpu.rewrites.packed import Packed
@@ -18,6 +19,7 @@ REWRITES: tuple[type[Rewrite], ...] = (
     Int8,
     Int8Split,
     Bf16,
+    Blocked,
     Winograd,
     Stencil,
     Dot,

@@ -14,12 +14,13 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Buffer, Executable, Index, offset
 from tilegauge.ir.match import ATTENTION, Match
+from tilegauge.ir.sizes import ceil_div, is_open
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, Workgroup
 from tilegauge.targets.cpu.copies import PanelCopy
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_arguments
-from tilegauge.targets.cpu.microkernel import MicroKernel, Panel, spans
+from tilegauge.targets.cpu.microkernel import MicroKernel, Panel
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
 from tilegauge.targets.cpu.tiling import Rated, even_tile, turns
@@ -61,7 +62,9 @@ class Attention(Rewrite):
 
         def cycles(tile: tuple[int, int]) -> float:
             def of(extent: int) -> float:
-                vectors = [len(spans(count, self.lanes)) for _, count in spans(extent, tile[1])]
+                vectors = [
+                    ceil_div(min(tile[1], int(extent) - first), self.lanes) for first in range(0, extent, tile[1])
+                ]
                 return sum(max(tile[0] * count, 10) + (tile[0] + count) / 4 for count in vectors) / extent
 
             return (of(keys) + of(columns)) * math.ceil(queries / tile[0])
@@ -70,7 +73,7 @@ class Attention(Rewrite):
         return sorted(fitting, key=cycles)
 
     def seeds(self) -> list[Rated]:
-        batches, queries, keys, _ = self.contractions[0].sizes
+        batches, queries, keys, _ = map(int, self.contractions[0].sizes)
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
         threads = self.cpu.threads
         counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
@@ -102,7 +105,8 @@ class Attention(Rewrite):
 
     def width(self, contraction: Contraction, config: CpuConfig) -> int:
         """Returns that of the contraction's panels."""
-        return min(config.vector_columns, round_up(contraction.sizes[2], self.lanes))
+        columns = contraction.sizes[2]
+        return config.vector_columns if is_open(columns) else min(config.vector_columns, round_up(columns, self.lanes))
 
 
 class _Writer:
@@ -114,15 +118,15 @@ class _Writer:
         scores, self._mix = rewrite.contractions
         _, self._queries, self._keys, _ = scores.sizes
         # A row of scores ends at a cache line, and the next starts in another set of the cache.
-        self._pitch = (math.ceil(self._keys / self._lanes) | 1) * self._lanes
+        self._pitch = (ceil_div(self._keys, self._lanes) // 2 * 2 + 1) * self._lanes
         block = TensorType((config.cache_rows, self._pitch), scores.match.result_type.dtype)
         widths = [rewrite.width(one, config) for one in rewrite.contractions]
         panels = [
             TensorType((one.sizes[3], round_up(one.sizes[2], width)), rewrite.dtype)
             for one, width in zip(rewrite.contractions, widths, strict=True)
         ]
-        whole_rows = replace(config, workgroup_columns=self._mix.sizes[2])
-        self._group = Workgroup(self._mix, whole_rows, operands, [block, *panels])
+        whole_rows, most_groups = replace(config, workgroup_columns=0), _WORKGROUPS_PER_THREAD * rewrite.cpu.threads
+        self._group = Workgroup(self._mix, whole_rows, operands, [block, *panels], most_groups)
         self._code = self._group.code
         self._buffers = dict(zip(numbers, self._code.inputs, strict=True))
         # An access of their own tells the scores from any other tensor that lies as they would.
@@ -164,7 +168,7 @@ class _Writer:
             Finisher(code, contraction.match, contraction.along, self._buffers, result),
             contraction.levels(width),
         )
-        unroll = math.gcd(config.unroll, levels[-1].extent)
+        unroll = max(size for size in range(1, config.unroll + 1) if levels[-1].extent % size == 0)
 
         def position(row: Index, column: Index) -> Position:
             if contraction is self._mix:
@@ -174,14 +178,14 @@ class _Writer:
                 self._scores_at(row) + column if access is scores else group.position(row, column)(access)
             )
 
-        def tile(kernel: MicroKernel, row: Index, column: Index, rows: int) -> None:
+        def tile(kernel: MicroKernel, column: Index, row: Index, rows: int) -> None:
             starts = group.row_starts(row, rows)
             if contraction is self._mix:
                 starts = [self._scores_at(row + number) for number in range(rows)]
             cells = [
                 (row + at, column + first, n)
                 for at in range(rows)
-                for first, n in spans(kernel.panel.columns, self._lanes)
+                for first, n in code.spans(kernel.panel.columns, self._lanes)
             ]
             for sums, (own_row, own_column, count) in zip(
                 kernel.run(starts, (0, levels[0].extent), 0), cells, strict=True
@@ -192,7 +196,7 @@ class _Writer:
             own = replace(panels, start=panels.start + column * depth, columns=count)
             kernel = MicroKernel(code, levels, self._lanes, contraction.dtype, unroll, tall, own)
             with code.loop(self._first, self._end, config.vector_rows) as row:
-                code.piece(row, self._queries, config.vector_rows, partial(tile, kernel, row, column))
+                code.tile(row, self._queries, config.vector_rows, partial(tile, kernel, column))
 
         with code.loop(0, columns, width) as column:
             code.piece(column, columns, width, partial(panel, column))
@@ -219,4 +223,4 @@ class _Writer:
             passes.write([partial(position, row + number) for number in range(count)], self._lanes)
 
         with code.loop(self._first, self._end, together) as row:
-            code.piece(row, self._queries, together, partial(tile, row))
+            code.tile(row, self._queries, together, tile)

@@ -1,6 +1,5 @@
 """What a rewrite is."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -8,6 +7,7 @@ from typing import ClassVar
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import ceil_div
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
@@ -43,5 +43,5 @@ class Rewrite(ABC):
     def executable(self, operands: Sequence[Value], rows: int, config: CpuConfig) -> tuple[Executable, Index, Index]:
         """Starts a dispatch whose workgroups share out `rows`. Returns it with a workgroup's first row and its end."""
         each = config.workgroup_rows
-        code = Executable([value.type for value in operands], [self.match.result_type], math.ceil(rows / each))
+        code = Executable([value.type for value in operands], [self.match.result_type], ceil_div(rows, each))
         return code, code.workgroup * each, code.least(code.workgroup * each + each, rows)

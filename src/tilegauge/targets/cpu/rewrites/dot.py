@@ -7,10 +7,10 @@ from functools import partial
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index, Vector, offset
+from tilegauge.ir.sizes import name_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
-from tilegauge.targets.cpu.microkernel import spans
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.tiling import CACHE_BYTES_PER_CYCLE, Rated, even_tile
 
@@ -43,7 +43,7 @@ class Dot(Rewrite):
         return [(cycles / self.cpu.threads, config) for config in self._tiles(start)[:3]]
 
     def _tiles(self, config: CpuConfig) -> list[CpuConfig]:
-        count, most = math.prod(self._results.values()), self.match.loops.depth // self.lanes
+        count, most = math.prod(self._results.values()), int(self.match.loops.depth) // self.lanes
         tiles = dict.fromkeys((min(rows, count), min(vectors, most) * self.lanes) for rows, vectors in _TILES)
         shaped = [replace(config, vector_rows=rows, vector_columns=columns) for rows, columns in tiles]
         return [replace(c, workgroup_rows=even_tile(count, c.workgroup_rows, c.vector_rows)) for c in shaped]
@@ -59,8 +59,8 @@ class Dot(Rewrite):
         operands = [arguments[match.lhs.argument], arguments[match.rhs.argument], *epilogue_values(match, arguments)]
         code, first, end = self.executable(operands, count, config)
         with code.loop(first, end, config.vector_rows) as row:
-            code.piece(row, count, config.vector_rows, partial(self._tile, code, config.vector_columns, row))
-        return fn.dispatch(f"dot_{count}x{match.loops.depth}", code, operands, match.flops)[0]
+            code.tile(row, count, config.vector_rows, partial(self._tile, code, config.vector_columns))
+        return fn.dispatch(f"dot_{name_of([count, match.loops.depth])}", code, operands, match.flops)[0]
 
     def _tile(self, code: Executable, width: int, first_row: Index, rows: int) -> None:
         match, lanes, depth = self.match, self.lanes, self.match.loops.depth
@@ -68,19 +68,17 @@ class Dot(Rewrite):
         accesses, vectors = (match.lhs.access, match.rhs.access), width // lanes
         positions = [partial(offset, extents=self._results, position=first_row + row) for row in range(rows)]
 
-        def step(at: Index, sums: Sequence[Vector], length: int = width) -> list[Vector]:
+        def step(at: Index, sums: Sequence[Vector], length: int) -> list[Vector]:
             sums = list(sums)
             for row, position in enumerate(positions):
-                for number, (first, count) in enumerate(spans(length, lanes), row * vectors):
+                for number, (first, count) in enumerate(code.spans(length, lanes), row * vectors):
                     starts = [position(own) + own.offset + at + first for own in accesses]
                     left, right = (code.load(code.inputs[side], starts[side], lanes, count) for side in (0, 1))
                     left, right = code.convert(left, self.dtype), code.convert(right, self.dtype)
                     sums[number] = code.multiply_add(left, right, sums[number])
             return sums
 
-        whole = depth - depth % width
-        sums = code.fold((0, whole, width), [code.zeros(lanes, self.dtype)] * rows * vectors, step)
-        sums = step(whole, sums, depth % width)
+        sums = code.fold_in_pieces(depth, width, [code.zeros(lanes, self.dtype)] * rows * vectors, step)
         finisher = Finisher(code, match, along="")
         for row, position in enumerate(positions):
             total = code.across(partial(code.apply, match.combiner), sums[row * vectors : (row + 1) * vectors])

@@ -8,6 +8,7 @@ from typing import ClassVar
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import most
 from tilegauge.ir.types import BF16, F32, I8, I32
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction
@@ -63,7 +64,7 @@ class Narrow(Rewrite):
             columns,
             steps,
             element_bytes=I32.size_bytes,
-            innermost=max(1, panels.levels[-1].extent // instruction.group),
+            innermost=most(1, panels.levels[-1].extent // instruction.group),
             most_rows=most_rows(contraction),
             wide_is_constant=contraction.has_constant_panels,
             tall_copy_cycles=batches * rows * steps * needs_row_sums(panels),
@@ -110,7 +111,7 @@ class Int8(Narrow):
 
     @classmethod
     def takes(cls, match: Match) -> bool:
-        return match.is_encoded or super().takes(match)
+        return (match.is_encoded and not match.blocks) or super().takes(match)
 
     def instruction(self, contraction: Contraction) -> DotInstruction | None:
         result = self.match.loops.result.dtype

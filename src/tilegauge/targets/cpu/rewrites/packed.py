@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import is_open
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, ContractionWriter, constant_panels
 from tilegauge.targets.cpu.copies import padded_image, with_padding_applied
@@ -63,12 +64,13 @@ class Packed(Rewrite):
 
     def _tiler(self, contraction: Contraction) -> Tiler:
         levels = contraction.levels(0 if self.panels(contraction) == "in place" else self.lanes)
+        depth = contraction.sizes[3]
         return Tiler(
             self.cpu,
             *contraction.sizes,
             element_bytes=self.dtype.size_bytes,
             innermost=levels[-1].extent,
-            block_step=contraction.sizes[3] // levels[0].extent if contraction.keeps_partial_sums else 0,
+            block_step=depth // levels[0].extent if contraction.keeps_partial_sums and not is_open(depth) else 0,
             most_rows=most_rows(contraction),
             wide_is_constant=contraction.has_constant_panels,
             copies_panels=self.panels(contraction) == "copied",

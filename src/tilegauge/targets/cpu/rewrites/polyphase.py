@@ -4,7 +4,6 @@ With a stride of s, every s-th output meets the same taps. So each of the s phas
 with those taps alone. One contraction computes all the phases, and a second dispatch cuts off the ends and finishes.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,8 +14,9 @@ from tilegauge.ir.epilogue import Input
 from tilegauge.ir.executable import Executable, Index, counters_of, position_of
 from tilegauge.ir.loops import Axis, Loops, Operand
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import ceil_div
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.copies import in_vectors, share
+from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import Packed
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
@@ -55,8 +55,8 @@ class Polyphase(Rewrite):
         assert match.rhs
         extents, order = dict(loops.extents), list(loops.parallel)
         for axis, (pixel, tap) in self._windows.items():
-            extents[pixel] = math.ceil((extents[pixel] + _late(axis)) / axis.spread)
-            extents[tap], extents[_phase(pixel)] = math.ceil(extents[tap] / axis.spread), axis.spread
+            extents[pixel] = ceil_div(extents[pixel] + _late(axis), axis.spread)
+            extents[tap], extents[_phase(pixel)] = ceil_div(extents[tap], axis.spread), axis.spread
             order.insert(order.index(pixel) + 1, _phase(pixel))
         axes = tuple(replace(axis, pad=axis.pad // axis.spread, spread=1) for axis in loops.lhs.axes)
         columns = [loop for loop in order if loop in loops.rhs.loops or loop not in loops.extents]
@@ -80,7 +80,7 @@ class Polyphase(Rewrite):
         sizes = dict(zip(sums.loops, sums.type.shape, strict=True))
         lates = {pixel: _late(axis) for axis, (pixel, _) in self._windows.items()}
         axes = [
-            Axis(sizes[loop] * sizes.get(_phase(loop), 1), ((loop, 1),), -lates.get(loop, 0))
+            Axis(sizes[loop] * sizes.get(_phase(loop), 1), ((loop, 1),), -lates.get(loop, 0), holds_all=True)
             for loop in match.loops.parallel
         ]
         extents = {loop: match.loops.extents[loop] for loop in match.loops.parallel} | {_ONCE: 1}
@@ -97,7 +97,7 @@ class Polyphase(Rewrite):
         *outer, (along, columns) = zip(sorted_taps.loops, sorted_taps.type.shape, strict=True)
         rows = sorted_taps.type.elements // columns
         each = share(rows, self.cpu)
-        code = Executable([weights.type], [sorted_taps.type], math.ceil(rows / each))
+        code = Executable([weights.type], [sorted_taps.type], ceil_div(rows, each))
         assert self.match.rhs
         access = self.match.rhs.access
         with code.loop(code.workgroup * each, code.least(code.workgroup * each + each, rows)) as row:
@@ -115,9 +115,9 @@ class Polyphase(Rewrite):
                 code.store(vector, code.outputs[0], row * columns + at, count)
 
             code.branch(
-                exists, *(partial(in_vectors, code, columns, self.lanes, partial(copy, arm)) for arm in (True, False))
+                exists, *(partial(code.in_vectors, columns, self.lanes, partial(copy, arm)) for arm in (True, False))
             )
-        return fn.dispatch(f"phases_{sorted_taps.type.spelling}", code, [weights])[0]
+        return fn.dispatch(f"phases_{sorted_taps.type.name}", code, [weights])[0]
 
 
 def _phase(pixel: str) -> str:

@@ -8,6 +8,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
 from tilegauge.ir.executable import Index, offset
 from tilegauge.ir.match import ROWS
+from tilegauge.ir.sizes import name_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
@@ -34,7 +35,7 @@ class Rows(Rewrite):
         inputs = [step for step in (match.lhs, *match.epilogue) if isinstance(step, Input)]
         if match.op != ROWS or any(step.access.stride(match.loops.parallel[-1]) > 1 for step in inputs):
             return []
-        rows, columns = self._shape
+        rows, columns = map(int, self._shape)
         together = min(rows, _VECTORS) if columns <= _SHORT_ROW * self.lanes else 1
         width = self.lanes * max(1, min(_VECTORS // together, columns // self.lanes))
         cycles = rows * columns / self.lanes * len(match.epilogue) / self.cpu.threads
@@ -62,5 +63,5 @@ class Rows(Rewrite):
             passes.write([partial(position, row + number) for number in range(count)], config.vector_columns)
 
         with code.loop(first, end, config.vector_rows) as row:
-            code.piece(row, rows, config.vector_rows, partial(tile, row))
-        return fn.dispatch(f"rows_{rows}x{columns}", code, operands, rows * columns * len(match.epilogue))[0]
+            code.tile(row, rows, config.vector_rows, tile)
+        return fn.dispatch(f"rows_{name_of(self._shape)}", code, operands, rows * columns * len(match.epilogue))[0]

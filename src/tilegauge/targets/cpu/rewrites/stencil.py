@@ -15,11 +15,12 @@ from tilegauge.ir.epilogue import Encoding, Input
 from tilegauge.ir.executable import Executable, Index, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import is_open, least, most
 from tilegauge.ir.types import F32, I8
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, constant_panels
-from tilegauge.targets.cpu.copies import in_vectors, share
+from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.target import Cpu
@@ -37,7 +38,7 @@ class Stencil(Rewrite):
 
     @classmethod
     def takes(cls, match: Match) -> bool:
-        return match.is_encoded or super().takes(match)
+        return (match.is_encoded and not match.blocks) or super().takes(match)
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         super().__init__(cpu, match)
@@ -57,6 +58,8 @@ class Stencil(Rewrite):
         match, loops = self.match, self.match.loops
         is_channel = bool(loops.lhs.axes) and loops.lhs.axes[-1].loop == self._along
         if not is_channel or not loops.reductions or len(self._taps) > 1 or loops.size(self._taps) > _MOST_TAPS:
+            return []
+        if is_open(loops.size(self._taps), *(loops.rhs.type.shape if match.rhs else ())):
             return []
         if match.rhs and not (loops.windowed and set(loops.rhs.loops) == {self._along, *loops.reductions}):
             return []
@@ -82,19 +85,35 @@ class Stencil(Rewrite):
             )
         operands += epilogue_values(match, arguments)
         (code, first, end), pixels = self.executable(operands, count, config), config.vector_rows
-        inner = self._inner_tiles(pixels)
-
-        def tile(row: Index, pixel: Index, pixels: int) -> None:
-            in_vectors(code, self._channels, self.lanes, partial(self._tile, code, row, pixel, pixels))
 
         with code.loop(first, end) as row:
-            for start in range(0, self._width, pixels):
-                if start not in inner:
-                    tile(row, start, min(pixels, self._width - start))
-                elif start == inner[0]:
-                    with code.loop(start, inner[-1] + 1, pixels) as pixel:
-                        tile(row, pixel, pixels)
-        return fn.dispatch(f"stencil_{match.loops.result.type.spelling}", code, operands, match.flops)[0]
+            (self._open_row if is_open(self._width, self._axis.extent) else self._fixed_row)(code, row, pixels)
+        return fn.dispatch(f"stencil_{match.loops.result.type.name}", code, operands, match.flops)[0]
+
+    def _pixels(self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool = False) -> None:
+        code.in_vectors(self._channels, self.lanes, partial(self._tile, code, row, first, pixels, is_at_edge))
+
+    def _fixed_row(self, code: Executable, row: Index, pixels: int) -> None:
+        inner = self._inner_tiles(pixels)
+        for start in range(0, self._width, pixels):
+            if start not in inner:
+                self._pixels(code, row, start, min(pixels, self._width - start), is_at_edge=True)
+            elif start == inner[0]:
+                with code.loop(start, inner[-1] + 1, pixels) as pixel:
+                    self._pixels(code, row, pixel, pixels)
+
+    def _open_row(self, code: Executable, row: Index, pixels: int) -> None:
+        """The pixels before and after the whole tiles go one by one, and test each tap."""
+        stride, last_tap = dict(self._axis.terms).get(self._across, 1), self.match.loops.size(self._taps) - 1
+        start = least(max(0, math.ceil(self._axis.pad / stride)), self._width)
+        room = self._axis.extent - self._column(0, 0, last_tap) + stride - 1
+        assert isinstance(room, int)
+        inner = most(least(room // stride, self._width) - start, 0) // pixels * pixels
+        with code.loop(start, start + inner, pixels) as pixel:
+            self._pixels(code, row, pixel, pixels)
+        with code.loop(0, self._width - inner) as number:
+            is_after = code.least(code.most(number - start + 1, 0), 1)
+            self._pixels(code, row, number + is_after * inner, 1, is_at_edge=True)
 
     def _inner_tiles(self, pixels: int) -> list[int]:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
@@ -119,11 +138,13 @@ class Stencil(Rewrite):
             if axis is not self._axis:
                 position = position_of(counters, Access(dict(axis.terms))) - axis.pad
                 at += position * distance
-                if axis.pad or axis.reach(extents) > axis.extent:
+                if axis.reads_padding(extents):
                     inside = code.both(inside, code.below(position, axis.extent))
         return at, inside
 
-    def _tile(self, code: Executable, row: Index, first: Index, pixels: int, channel: Index, count: int) -> None:
+    def _tile(
+        self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool, channel: Index, count: int
+    ) -> None:
         match, lanes, image = self.match, self.lanes, self.match.loops.lhs
         taps = match.loops.size(self._taps)
         distance = dict(zip(image.axes, row_major(image.type.shape), strict=True)).get(self._axis, 0)
@@ -147,13 +168,17 @@ class Stencil(Rewrite):
         elif match.outside:
             outside = decoded(code.constant(match.outside, lanes, image.dtype), match.lhs)
 
+        def read(start: Index, pixel: int, column: Index) -> Vector:
+            def inside() -> list[Vector]:
+                return [decoded(code.load(code.inputs[0], start + column * distance, lanes, count), match.lhs, pixel)]
+
+            return code.branch(not is_at_edge or code.below(column, self._axis.extent), inside, lambda: [outside])[0]
+
         def add_row(tap_row: Index, totals: Sequence[Vector], start: Index | None) -> list[Vector]:
             """`start` is None for a row in the padding."""
             totals = list(totals)
             for tap, pixel in itertools.product(range(taps), range(pixels)):
-                column, term = self._column(first, pixel, tap), outside
-                if start is not None and (not isinstance(column, int) or 0 <= column < self._axis.extent):
-                    term = decoded(code.load(code.inputs[0], start + column * distance, lanes, count), match.lhs, pixel)
+                term = outside if start is None else read(start, pixel, self._column(first, pixel, tap))
                 if match.rhs:
                     at = channel * match.loops.depth + (tap_row * taps + tap) * lanes
                     weight = decoded(code.load(code.inputs[1], at, lanes), match.rhs)

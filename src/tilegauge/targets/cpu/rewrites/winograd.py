@@ -13,11 +13,11 @@ from functools import cached_property, partial
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index, Vector, position_of
+from tilegauge.ir.sizes import ceil_div, is_open, name_of
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.copies import in_vectors
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
-from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch, spans
+from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.tiling import Rated, Tiler, even_tile
 
@@ -61,13 +61,13 @@ class Winograd(Rewrite):
         is_3x3 = all(pixels[1] == 1 and taps == (3, 1) for pixels, taps in windows)
         is_dense = len(loops.parallel) == 4 and len(loops.reductions) == 3 and loops.depth >= 9 * _FEWEST_CHANNELS
         is_ordered = tuple(axis.terms[0][0] for axis in loops.lhs.axes[:3]) == loops.parallel[:3]
-        return is_3x3 and is_dense and is_ordered and self.dtype.is_float
+        return is_3x3 and is_dense and is_ordered and self.dtype.is_float and not is_open(*loops.rhs.type.shape)
 
     @cached_property
     def _grid(self) -> tuple[int, int, int]:
         """The numbers of images, and of tiles down and across each."""
         images, height, width, _ = self.match.loops.result.type.shape
-        return images, math.ceil(height / 2), math.ceil(width / 2)
+        return images, ceil_div(height, 2), ceil_div(width, 2)
 
     @cached_property
     def _tiler(self) -> Tiler:
@@ -108,7 +108,7 @@ class Winograd(Rewrite):
         filters = self._filter_panels(fn, arguments[match.rhs.argument], width)
         operands = [arguments[match.lhs.argument], filters, *epilogue_values(match, arguments)]
         column_groups = math.ceil(tiler.columns / config.workgroup_columns)
-        workgroups = math.ceil(tiler.rows / config.workgroup_rows) * column_groups
+        workgroups = ceil_div(tiler.rows, config.workgroup_rows) * column_groups
         # Each point has a plane of tiles. One more vector keeps the planes in different sets of the cache.
         planes = [config.cache_rows * length + self.lanes for length in (tiler.innermost, width)]
         scratch = [TensorType((workgroups, _POINTS, plane), self.dtype) for plane in planes]
@@ -123,7 +123,7 @@ class Winograd(Rewrite):
             block.transform_image()
             with code.loop(first_column, end_column, width) as at:
                 code.piece(at, tiler.columns, width, partial(block.panel, at))
-        name = f"winograd_{tiler.rows}x{tiler.columns}x{tiler.innermost}"
+        name = f"winograd_{name_of([tiler.rows, tiler.columns, tiler.innermost])}"
         return fn.dispatch(name, code, operands, match.flops)[0]
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
@@ -149,8 +149,8 @@ class Winograd(Rewrite):
 
         def panel(columns: int) -> None:
             with code.loop(0, channels) as channel:
-                in_vectors(code, columns, self.lanes, partial(transform, channel))
-                for column, _ in spans(width, self.lanes)[math.ceil(columns / self.lanes) :]:
+                code.in_vectors(columns, self.lanes, partial(transform, channel))
+                for column, _ in code.spans(width, self.lanes)[math.ceil(columns / self.lanes) :]:
                     store(channel, column, [code.zeros(self.lanes, self.dtype)] * _POINTS)
 
         code.piece(first, columns, width, panel)
@@ -198,7 +198,7 @@ class _Block:
                 for point, vector in enumerate(_transformed(code, _image_line, square)):
                     code.store(vector, code.outputs[1], self._scratch(0, point, tile) + channel, count)
 
-            in_vectors(code, self._channels, self._lanes, transform)
+            code.in_vectors(self._channels, self._lanes, transform)
 
     def panel(self, column: Index, columns: int) -> None:
         """Multiplies the block by one panel at each point, and transforms the products into the result."""
@@ -212,15 +212,15 @@ class _Block:
             kernel = MicroKernel(code, levels, self._lanes, dtype, config.unroll, code.outputs[1], panel)
             with code.loop(self._first, self._end, config.vector_rows) as tile:
                 tiles = math.prod(self._rewrite._grid)
-                code.piece(tile, tiles, config.vector_rows, partial(self._multiply, kernel, point, tile))
+                code.tile(tile, tiles, config.vector_rows, partial(self._multiply, kernel, point))
         with code.loop(self._first, self._end) as tile:
-            in_vectors(code, columns, self._lanes, partial(self._transform_result, tile, column))
+            code.in_vectors(columns, self._lanes, partial(self._transform_result, tile, column))
 
     def _multiply(self, kernel: MicroKernel, point: Index, tile: Index, rows: int) -> None:
         code = self._code
         done = (tile - self._first) // self._config.vector_rows * self._channels
         sums = kernel.run([self._scratch(0, point, tile + row) for row in range(rows)], (0, self._channels), done)
-        cells = itertools.product(range(rows), spans(kernel.panel.columns, self._lanes))
+        cells = itertools.product(range(rows), code.spans(kernel.panel.columns, self._lanes))
         for vector, (row, (first, _)) in zip(sums, cells, strict=True):
             code.store(vector, code.outputs[2], self._scratch(1, point, tile + row) + first)
 
