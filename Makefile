@@ -25,6 +25,7 @@ lint: .venv/dev.stamp
 bench: bytecode .venv/bench.stamp
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/cluster.py
@@ -48,5 +49,5 @@ $(BIN)/pip:
 # Without its dependencies, OpenVINO has no telemetry. It needs only NumPy.
 .venv/bench.stamp: .venv/dev.stamp
 	$(BIN)/pip install --quiet --no-deps openvino
-	$(BIN)/pip install --quiet torch==2.13.0 transformers
+	$(BIN)/pip install --quiet torch==2.13.0 transformers gguf
 	touch $@

@@ -26,21 +26,40 @@ HOST = [
 ROUNDS = 21
 
 
+class Module:
+    """A compiled module's `main`, which takes and gives buffers on the device."""
+
+    def __init__(self, path):
+        self._config = config = rt.Config("local-task")
+        module = rt.VmModule.copy_buffer(config.vm_instance, path.read_bytes())
+        self._context = rt.VmContext(config.vm_instance, modules=[*config.default_vm_modules, module])
+        self._function = module.lookup_function("main")
+
+    def upload(self, array):
+        return rt.asdevicearray(self._config.device, array)._buffer_view
+
+    def download(self, results):
+        """Returns the first of a call's results."""
+        return rt.DeviceArray(self._config.device, results.get_as_object(0, rt.HalBufferView)).to_host().copy()
+
+    def bound(self, buffers):
+        arguments = rt.VmVariantList(3)
+        for buffer in buffers:
+            arguments.push_ref(buffer)
+
+        def call():
+            results = rt.VmVariantList(1)
+            self._context.invoke(self._function, arguments, results)
+            return results
+
+        return call
+
+
 def iree_call(path, inputs):
     """A call with the operands already on the device, and its first output."""
-    config = rt.Config("local-task")
-    module = rt.VmModule.copy_buffer(config.vm_instance, path.read_bytes())
-    context = rt.VmContext(config.vm_instance, modules=[*config.default_vm_modules, module])
-    function, arguments = module.lookup_function("main"), rt.VmVariantList(3)
-    for array in inputs:
-        arguments.push_ref(rt.asdevicearray(config.device, array)._buffer_view)
-
-    def call():
-        results = rt.VmVariantList(1)
-        context.invoke(function, arguments, results)
-        return results
-
-    return call, rt.DeviceArray(config.device, call().get_as_object(0, rt.HalBufferView)).to_host().copy()
+    module = Module(path)
+    call = module.bound(map(module.upload, inputs))
+    return call, module.download(call())
 
 
 def onnx_session(model):

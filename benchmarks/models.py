@@ -7,20 +7,17 @@ inputs that the tuning never saw, and times it afresh.
 import argparse
 import json
 import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session, openvino_call
+from alternation import BIN, HOST, alternate, iree_call, onnx_session, openvino_call
 
 # isort: split
 import networks
 import numpy as np
-import psutil
+from tuning_run import tuned
 
 DT, IM2COL = "--iree-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs"
 EARLY_DT = "--iree-opt-experimental-early-data-tiling"
@@ -94,32 +91,9 @@ def model_of(name):
     return getattr(networks, name.removesuffix("_bf16"))()
 
 
-def tree_rss_bytes(process):
-    """Returns the memory of a process and all below it. Pages that they share count once for each."""
-    total = 0
-    with suppress(psutil.Error):
-        for member in [process, *process.children(recursive=True)]:
-            with suppress(psutil.Error):
-                total += member.memory_info().rss
-    return total
-
-
 def tune(name, budget_s, folder):
-    """Returns the wall time and the peak memory."""
-    model = model_of(name)
-    with tempfile.TemporaryDirectory() as scratch:
-        np.savez(f"{scratch}/case.npz", **NETWORKS[name].inputs(np.random.default_rng(1)))
-        flags = [f"--case={scratch}/case.npz", f"--budget={budget_s}s", f"--threads={THREADS}", "--verbose"]
-        flags.append(f"--precision={NETWORKS[name].precision}")
-        command = [BIN / "tilegauge", "tune", model, *flags, f"--cache-dir={scratch}/cache", "-o", folder]
-        started, peak = time.monotonic(), 0
-        with psutil.Popen(command, stdout=sys.stderr) as process:
-            while process.poll() is None:
-                peak = max(peak, tree_rss_bytes(process))
-                time.sleep(0.2)
-        if process.returncode:
-            sys.exit(f"tuning {name} failed")
-        return time.monotonic() - started, peak
+    case = NETWORKS[name].inputs(np.random.default_rng(1))
+    return tuned(model_of(name), [case], budget_s, folder, f"--precision={NETWORKS[name].precision}")
 
 
 def errors(network, module, session):

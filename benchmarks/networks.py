@@ -59,8 +59,8 @@ def minilm_int8():
     return published("minilm_int8", "onnx/model_quantized.onnx")
 
 
-def exported(name):
-    path = FOLDER / f"{name}.onnx"
+def exported(name, suffix=".onnx"):
+    path = FOLDER / f"{name}{suffix}"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         script = Path(__file__).with_name("exported.py")  # -P, or transformers would import our kernels.py
@@ -254,3 +254,23 @@ def distilgpt2():
         x = node("Add", f"{block}.add2", [x, dense(f"{block}.mlp.c_proj", y)])
     node("MatMul", "lm_head", [norm("ln_f", x), node("Transpose", "tied", ["wte.weight"], perm=[1, 0])])
     return graph.save(path, "input_ids", TensorProto.INT64, [1, TOKENS], [1, TOKENS, 50257])
+
+
+def smollm2():
+    return exported("smollm2")
+
+
+def distilgpt2_cached():
+    return exported("distilgpt2_cached")
+
+
+def smollm2_int4():
+    """Blocks of 32 without zero points, and activations that may be rounded to int8."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    path = FOLDER / "smollm2_int4.onnx"
+    if not path.exists():
+        quantizer = MatMulNBitsQuantizer(str(smollm2()), block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(path), use_external_data_format=False)
+    return path

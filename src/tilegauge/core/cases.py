@@ -47,3 +47,5 @@ class Peer:
     input_names: tuple[str, ...] = ()  # of a whole file
     weights: tuple[tuple[str, Path], ...] = ()  # the files that it names, each with that name
     is_optimized: bool = True  # otherwise its nodes run one by one, and so round in other places
+    vectors: tuple[tuple[str, Array], ...] = ()  # a few of its constants, such as biases, by name
+    nudge: float = 0.0  # the share by which those are moved

@@ -25,6 +25,7 @@ _MOST_WIDENING = 10
 _QUANTIZED_NUDGE = 1e-3  # enough to move some values by a step, as another order of the sums would
 _NORM_IN_NUDGES = 20
 _LEAST_QUANTIZED_NORM = 2e-3  # half a step of eight bits
+_LOOSEST_QUANTIZED_NORM = 0.5  # one value that rounds the other way can move an int8 encoder's output by 0.15
 _UNMEASURED_QUANTIZED_NORM = 0.1  # where no twin differs: a few times what deep int8 networks show
 
 
@@ -95,12 +96,12 @@ class Tolerance:
             ]
             spread = max((np.nan_to_num(norm(error), nan=np.inf) for error in errors), default=0) / (norm(size) or 1)
             worst = max((np.nan_to_num(error / tolerance).max(initial=0) for error in errors if share), default=0)
-        if spread > _LOOSEST_SHARE:
+        if spread > (_LOOSEST_QUANTIZED_NORM / 2 if self.is_quantized else _LOOSEST_SHARE):
             return Expected(values, tolerance, is_unstable=True)
         if self.is_quantized:
             is_measured = spread > 0 or len(twins) > 1
             bound = max(_TWIN_MARGIN * spread, _LEAST_QUANTIZED_NORM) if is_measured else _UNMEASURED_QUANTIZED_NORM
-            return Expected(values, tolerance, max(bound, self.norm))
+            return Expected(values, tolerance, min(max(bound, self.norm), _LOOSEST_QUANTIZED_NORM))
         if self.norm:
             return Expected(values, tolerance, max(_TWIN_MARGIN * spread, self.norm))
         if _TWIN_MARGIN * worst > _MOST_WIDENING or (spread and not share):

@@ -59,6 +59,7 @@ class Function:
         self._name = name
         self._lines: list[str] = []
         self.executables: dict[str, str] = {}  # by name
+        self._globals: list[str] = []
         self._depth = 1
         self._embedded: list[Value] = []
         self._uses = Counter[str]()
@@ -71,7 +72,7 @@ class Function:
         taken = (f"{value.name}: {value.type}" for value in self.arguments if value not in self._embedded)
         head = f"{op} @{self._name}({', '.join(taken)})"
         function = [f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
-        return "\n".join([*self.executables.values(), *function])
+        return "\n".join([*self._globals, *self.executables.values(), *function])
 
     def dispatch(
         self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0, is_integer: bool = False
@@ -145,10 +146,11 @@ class Function:
         self._embedded.append(argument)
         self.write(f'{argument.name} = arith.constant dense<"0x{data.hex()}"> : {argument.type}')
 
-    def parameter(self, scope: str, name: str, type: TensorType) -> Value:
-        return self._tensor(
-            "weights", f'flow.tensor.constant #flow.parameter.named<"{scope}"::"{name}"> : {type}', type
-        )
+    def parameter(self, scope: str, key: str, type: TensorType) -> Value:
+        """Returns a tensor that the module reads from a parameter file."""
+        name = f"parameter_{key}"
+        self._globals.append(f'util.global private @{name} = #flow.parameter.named<"{scope}"::"{key}"> : {type}')
+        return self._tensor("weights", f"util.global.load immutable @{name} : {type}", type)
 
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:

@@ -30,24 +30,23 @@ class OwnSizes:
         """Returns None if a size cannot be told. The region gains an input for each that only a result's start has."""
         if not is_open(*self._sizes):
             return match
+        try:
+            match = with_sizes(match, self._basis.spelled)
+        except KeyError:
+            return None
         region = self._region
-        starts = [
-            (op, at)
-            for op in self._members
-            for at, value in enumerate(op.operands)
-            if value.producer and value.producer.name == "tensor.empty" and (op, at) not in region.inputs
-        ]
-        for symbol in symbols_of(*map(self._basis.spelled, self._sizes)):
+        operands = [(op, at, value) for op in self._members for at, value in enumerate(op.operands)]
+        starts = [(op, at) for op, at, value in operands if value.producer and value.producer.name == "tensor.empty"]
+        # The size of a padded image follows from the others, and nothing needs it.
+        needed = (value for _, _, value in operands if not (value.producer and value.producer.name == "tensor.pad"))
+        sizes = (self._basis.spelled(size) for value in needed for size in value.type.open_shape or ())
+        for symbol in symbols_of(*sizes, *match.loops.extents.values()):
             uses = (use for use in (*region.inputs, *starts) if use[0].operands[use[1]].type.tensor)
             use = next((use for use in uses if any(tells(n, symbol) for n in self._shape(*use))), None)
             if use is None:
                 return None
             region.inputs += [] if use in region.inputs else [use]
         subgraph = replace(Subgraph.of(region.chain, region.shared, region.inputs), weights=match.subgraph.weights)
-        try:
-            match = with_sizes(match, self._basis.spelled)
-        except KeyError:
-            return None
         return replace(match, arguments=tuple(map(self.type_of, region.values)), subgraph=subgraph)
 
     def _shape(self, op: Op, operand: int) -> list[int]:

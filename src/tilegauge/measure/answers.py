@@ -155,10 +155,14 @@ def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], call: Cal
 
 
 def framework_answers(scenario: Scenario, runner: Runner, timeout_s: float) -> Answers:
-    """Runs an imported model in its own framework, and again without the framework's optimizations."""
+    """Runs an imported model in its own framework, and again without the framework's optimizations.
+
+    That run of a quantized model has some constants nudged. Its inputs may be only ids, which cannot be.
+    """
     if not scenario.framework:
         return Answers()
-    callees = map(scenario.callee, (scenario.framework, replace(scenario.framework, is_optimized=False)))
+    nudge = scenario.tolerance.nudge if scenario.tolerance.is_quantized else 0.0
+    callees = map(scenario.callee, (scenario.framework, replace(scenario.framework, is_optimized=False, nudge=nudge)))
     call, plainly = (partial(runner.outputs, callee, timeout_s=timeout_s) for callee in callees)
     cases, answers, left_out = scenario.cases(), [], set()
     with hostlock.busy():

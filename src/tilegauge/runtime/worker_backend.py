@@ -83,9 +83,11 @@ class WorkerBackend(WorkerProcess):
             return
         path, *files = self._runtime.placed(peer.model, *(file for _, file in peer.weights))
         weights = {name: file for (name, _), file in zip(peer.weights, files, strict=True)}
-        self._hold(
-            "load_model", peer, path=path, weights=weights, inputs=peer.input_names, is_optimized=peer.is_optimized
-        )
+        signs = np.random.default_rng(0).choice
+        moved = {name: x * (1 + peer.nudge * signs([-1, 1], x.shape)) for name, x in peer.vectors if peer.nudge}
+        constants = {name: as_value(x.astype(np.float32)) for name, x in moved.items()}
+        options = {"inputs": peer.input_names, "is_optimized": peer.is_optimized, "constants": constants}
+        self._hold("load_model", peer, path=path, weights=weights, **options)
 
     def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
         self.load(callee, cases)

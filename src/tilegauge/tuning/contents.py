@@ -27,7 +27,8 @@ def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InMo
             dispatch["default_median_ns"] = round(dispatch["median_ns"] * before_ns / after_ns)
         if nodes and part in space.rewrites:
             dispatch["nodes"] = [name for name in dict.fromkeys(space.rewrites[part].match.nodes) if name in nodes]
-    row["flops"] = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"]) or None
+    flops = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"])
+    row["flops"] = flops if flops and not search.scenario.open_axes else None
     row["flags"] = list(space.build(plan).flags)
     matches = {name: part.match for name, part in space.rewrites.items() if name in chosen}
     row["rewrites"] = [{"rule": name, "op": str(match), "form": chosen[name].layout} for name, match in matches.items()]

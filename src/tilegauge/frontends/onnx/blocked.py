@@ -107,6 +107,8 @@ def _repacked(editor: Editor, name: str, is_transposed: bool) -> _Weights | None
     node = editor.producers.get(name)
     if node and node.op_type == "Transpose" and attributes_of(node).get("perm", [1, 0]) == [1, 0]:
         return _repacked(editor, node.input[0], not is_transposed)
+    if node and node.op_type == "Identity":
+        return _repacked(editor, node.input[0], is_transposed)
     if not node or node.op_type != "DequantizeLinear" or editor.dtype(node.input[0]) not in _BITS:
         return None
     attributes, dtype = attributes_of(node), editor.dtype(node.input[0])

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
 
 _REVISION = 6  # of what the import writes; a cached import of another revision is not used
+_VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 
 
 def require_onnx() -> None:
@@ -51,6 +53,9 @@ def read_graph(path: Path) -> Graph:
     names = frozenset(node.name for graph in all_graphs(model.graph) for node in graph.node)
     inputs, outputs = tuple(map(port, inputs_of_model(model))), tuple(map(port, model.graph.output))
     framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs), weights=weights)
+    tensors = (one for one in model.graph.initializer if one.data_type == one.FLOAT and not one.external_data)
+    vectors = [one for one in tensors if len(one.dims) == 1 and one.dims[0] >= _SHORTEST_VECTOR][:_VECTORS]
+    framework = replace(framework, vectors=tuple((one.name, onnx.numpy_helper.to_array(one)) for one in vectors))
     return Graph(
         inputs,
         outputs,

@@ -18,15 +18,15 @@ def write_module(model: Any, output: Path) -> None:
     info = onnx_importer.ModelInfo(model)
     module = info.create_module(context=ir.Context())
     functions: dict[str, Any] = {}  # by their sources
+    parsed: list[Any] = []  # the bindings lose an op once the module that it came from is gone
 
     def call(importer: Any, node: Any) -> bool:
         source = attributes_of(node)["source"]
         if source not in functions:
-            function = ir.Operation.parse(
-                source.replace(f"@{FUNCTION_NAME}(", f"@function_{len(functions)}("), context=module.context
-            )
-            module.body.append(function)
-            functions[source] = function
+            parsed.append(ir.Module.parse(source.replace(f"@{FUNCTION_NAME}(", f"@function_{len(functions)}(")))
+            for op in list(parsed[-1].body):
+                module.body.append(op)
+                functions[source] = op  # it comes last
         type = functions[source].attributes["function_type"].value
         inputs = zip(node.input, type.inputs, strict=True)
         arguments = [_op("torch_c.to_builtin_tensor", [importer._nv_map[name]], own) for name, own in inputs]

@@ -91,10 +91,19 @@ class Worker:
         else:
             self._peers[key] = partial(numpy_matmul, transposed)
 
-    def load_model(self, key: str, path: str, weights: dict[str, str], inputs: list[str], is_optimized: bool) -> None:
-        """`weights` has the path of each file that the ONNX model names."""
+    def load_model(
+        self,
+        key: str,
+        path: str,
+        weights: dict[str, str],
+        inputs: list[str],
+        is_optimized: bool,
+        constants: dict[str, Value],
+    ) -> None:
+        """`weights` has the path of each file that the ONNX model names. `constants` replace its own."""
+        arrays = {name: as_array(value) for name, value in constants.items()}
         with beside_its_weights(path, weights) as arranged:
-            self._peers[key] = partial(onnx_model, onnx_session(arranged, self._threads, is_optimized), inputs)
+            self._peers[key] = partial(onnx_model, onnx_session(arranged, self._threads, is_optimized, arrays), inputs)
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:

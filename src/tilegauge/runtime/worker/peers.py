@@ -27,14 +27,21 @@ def beside_its_weights(path: str, weights: dict[str, str]) -> Iterator[str]:
         yield str(Path(scratch, Path(path).name))
 
 
-def onnx_session(model: bytes | str, threads: int, is_optimized: bool = True) -> Any:
+def onnx_session(
+    model: bytes | str, threads: int, is_optimized: bool = True, constants: dict[str, Any] | None = None
+) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     if not is_optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session.constants = values  # it reads their memory, and does not keep them alive
+    return session
 
 
 def onnx_model(session: Any, names: list[str], arrays: list[Any]) -> Call:

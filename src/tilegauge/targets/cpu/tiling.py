@@ -65,6 +65,7 @@ class Tiler:
     tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
     rows_at_once: int = 1  # that one instruction takes; the wide operand then needs so many times the registers
     spare_registers: int = 0
+    unpacking: float = 0.0  # the instructions that each vector of the wide operand needs in a step
     sums_each: int = 1  # the registers that each vector of a tile takes
 
     @property
@@ -97,7 +98,11 @@ class Tiler:
         for many, tall in pieces(self.rows, rows):
             for more, wide in pieces(self.columns, columns):
                 vectors, tall = math.ceil(wide / self._lanes), round_up(tall, self.rows_at_once)
-                busiest = max(tall * vectors / _FMAS_PER_CYCLE, (tall + vectors) / _LOADS_PER_CYCLE, _FMA_LATENCY)
+                busiest = max(
+                    (tall + self.unpacking) * vectors / _FMAS_PER_CYCLE,
+                    (tall + vectors) / _LOADS_PER_CYCLE,
+                    _FMA_LATENCY,
+                )
                 # The last terms stand for the loop's upkeep, and for the panel's way from the L2 cache.
                 total += many * more * (busiest + 0.25 + tall / 8 + vectors / 4)
         return total

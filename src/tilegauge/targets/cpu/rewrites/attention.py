@@ -125,7 +125,11 @@ class _Writer:
             TensorType((one.sizes[3], round_up(one.sizes[2], width)), rewrite.dtype)
             for one, width in zip(rewrite.contractions, widths, strict=True)
         ]
-        whole_rows, most_groups = replace(config, workgroup_columns=0), _WORKGROUPS_PER_THREAD * rewrite.cpu.threads
+        # More queries than usual get no more workgroups, so the scratch memory grows only with the keys.
+        most_groups = max(
+            math.ceil(self._queries / config.workgroup_rows), math.ceil(rewrite.cpu.threads / scores.sizes[0])
+        )
+        whole_rows = replace(config, workgroup_columns=0)
         self._group = Workgroup(self._mix, whole_rows, operands, [block, *panels], most_groups)
         self._code = self._group.code
         self._buffers = dict(zip(numbers, self._code.inputs, strict=True))

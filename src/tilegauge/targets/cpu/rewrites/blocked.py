@@ -49,9 +49,9 @@ class Blocked(Rewrite):
             return None
         tiler = Tiler(self.cpu, 1, rows, columns, depth // panels.group, I32.size_bytes, panels.words, _MOST_ROWS)
         if not self._instruction:
-            return replace(tiler, spare_registers=4)
+            return replace(tiler, spare_registers=4, unpacking=4)
         rounding, spare = rows * panels.shape[0] * _ROUNDING_CYCLES, 1 + self._instruction.spare_registers
-        return replace(tiler, tall_copy_cycles=rounding, spare_registers=spare, sums_each=2)
+        return replace(tiler, tall_copy_cycles=rounding, spare_registers=spare, unpacking=2, sums_each=2)
 
     def seeds(self) -> list[Rated]:
         tiler = self._tiler()

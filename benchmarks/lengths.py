@@ -1,0 +1,165 @@
+"""How fast a module with open sizes is at lengths that its tuning never saw, against ONNX Runtime and llama.cpp.
+
+Each winner is rebuilt with stock iree-compile. llama.cpp is timed where `llama-bench` is on the PATH.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+from functools import partial
+from pathlib import Path
+
+from alternation import BIN, THREADS, Module, alternate, onnx_session, rt
+
+# isort: split
+import networks
+import numpy as np
+from tuning_run import tuned
+
+ENCODERS, DECODERS = ("minilm", "minilm_int8"), ("smollm2", "smollm2_int4", "distilgpt2_cached")
+TUNED_LENGTHS, TIMED_LENGTHS = (16, 128, 256), (5, 11, 23, 45, 77, 150, 210, 400)
+TUNED_PROMPT, TUNED_CACHE, PROMPT, GENERATED = 32, 128, 45, 64
+GGUF_TYPES = {"smollm2": "F32", "smollm2_int4": "Q4_0"}
+TURN_S, ROUNDS = 0.1, 9
+TEXT = "The harbour froze early that year, and the ferries stayed tied to the quay until the second week of March. "
+TOKENIZERS = {"minilm": "Xenova/all-MiniLM-L6-v2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+TOKENIZERS["distilgpt2"] = "distilbert/distilgpt2"
+
+
+def token_ids(name, count):
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZERS[name.partition("_")[0]], "tokenizer.json"))
+    tokenizer.no_truncation()
+    return np.array([tokenizer.encode(TEXT * 30).ids[:count]])
+
+
+def sentence(name, length):
+    ones = np.ones((1, length), np.int64)
+    return {"input_ids": token_ids(name, length), "attention_mask": ones, "token_type_ids": 0 * ones}
+
+
+def step(ids, past):
+    """Returns a decoder's inputs before its cache."""
+    total = past + ids.shape[1]
+    return [ids, np.ones((1, total), np.int64), np.arange(past, total)[None]]
+
+
+class Peer:
+    """A decoder in ONNX Runtime."""
+
+    def __init__(self, model):
+        self.session = onnx_session(model)
+        self.names = [port.name for port in self.session.get_inputs()]
+        shapes = ([size if isinstance(size, int) else 0 for size in port.shape] for port in self.session.get_inputs())
+        self.empty = [np.zeros(shape, np.float32) for shape in list(shapes)[3:]]
+
+    def feed(self, ids, past, cache):
+        return dict(zip(self.names, [*step(ids, past), *cache], strict=True))
+
+    def __call__(self, ids, past, cache):
+        logits, *cache = self.session.run(None, self.feed(ids, past, cache))
+        return logits, cache
+
+
+class Ours:
+    """The same in IREE, where the cache stays on the device."""
+
+    def __init__(self, module, peer):
+        self._module, self.empty = module, list(map(module.upload, peer.empty))
+
+    def __call__(self, ids, past, cache):
+        results = self._module.bound([*map(self._module.upload, step(ids, past)), *cache])()
+        cache = [results.get_as_object(at, rt.HalBufferView) for at in range(1, len(results))]
+        return self._module.download(results), cache
+
+
+def generate(decoder, logits, cache):
+    """Goes on greedily after the prompt."""
+    tokens = []
+    for past in range(PROMPT, PROMPT + GENERATED):
+        tokens.append(int(logits[0, -1].argmax()))
+        logits, cache = decoder(np.array([tokens[-1:]]), past, cache)
+    return tokens
+
+
+def llama_cpp(name):
+    """Returns its tokens a second on the prompt, and on the tokens after it."""
+    if name not in GGUF_TYPES or not shutil.which("llama-bench"):
+        return None
+    source, model = networks.exported("smollm2", ".gguf"), networks.FOLDER / f"{name}.{GGUF_TYPES[name]}.gguf"
+    if not model.exists():
+        subprocess.run(["llama-quantize", "--pure", source, model, GGUF_TYPES[name]], check=True, capture_output=True)
+
+    def rate(*flags):
+        command = ["llama-bench", "-m", model, "-t", str(THREADS), "-r", "3", "-o", "json", *map(str, flags)]
+        (run,) = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        return statistics.median(run["samples_ts"])
+
+    return rate("-p", PROMPT, "-n", 0), rate("-p", 0, "-n", GENERATED, "-d", PROMPT)
+
+
+def cases_of(name, model):
+    if name in ENCODERS:
+        return [sentence(name, length) for length in TUNED_LENGTHS]
+    peer, ids = Peer(model), token_ids(name, TUNED_CACHE + 1)
+    _, cache = peer(ids[:, :-1], 0, peer.empty)
+    return [peer.feed(ids[:, :TUNED_PROMPT], 0, peer.empty), peer.feed(ids[:, -1:], TUNED_CACHE, cache)]
+
+
+def encoder_cells(name, model, module):
+    session, ratios = onnx_session(model), []
+    for length in TIMED_LENGTHS:
+        feed = sentence(name, length)
+        ours, theirs = module.bound(map(module.upload, feed.values())), partial(session.run, None, feed)
+        error = np.linalg.norm(module.download(ours()) - theirs()[0]) / np.linalg.norm(theirs()[0])
+        assert error < (0.3 if name.endswith("int8") else 1e-4), (length, error)
+        ratios.append(alternate({"tuned": ours, "peer": theirs}, TURN_S, ROUNDS)[1]["peer"])
+    by_length = ", ".join(f"{length}: {ratio:.2f}" for length, ratio in zip(TIMED_LENGTHS, ratios, strict=True))
+    return f"{statistics.geometric_mean(ratios):.2f}", by_length
+
+
+def decoder_cells(name, model, module):
+    peer, ids = Peer(model), token_ids(name, PROMPT)
+    decoders = {"tuned": Ours(module, peer), "peer": peer}
+    prompts = {who: partial(decoder, ids, 0, decoder.empty) for who, decoder in decoders.items()}
+    runs = {who: partial(generate, decoder, *prompts[who]()) for who, decoder in decoders.items()}
+    same = sum(ours == theirs for ours, theirs in zip(runs["tuned"](), runs["peer"](), strict=True))
+    assert same == GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
+    rivals = [llama_cpp(name)]
+    (prompt_s, on_prompt), (run_s, on_run) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 5)
+    rivals.append(llama_cpp(name))
+    rates = [("ours", PROMPT / prompt_s["tuned"], GENERATED / run_s["tuned"])]
+    rates.append(("ONNX Runtime", PROMPT / prompt_s["peer"], GENERATED / run_s["peer"]))
+    rates += [("llama.cpp", *np.mean(rivals, axis=0))] if all(rivals) else []
+    details = [
+        f"prompt: {on_prompt['peer']:.2f}, decoding: {on_run['peer']:.2f}",
+        f"{same} of {GENERATED} tokens alike",
+    ]
+    details += [f"{who} {prompt:.0f} and {decoding:.0f} tokens/s" for who, prompt, decoding in rates]
+    return f"{statistics.geometric_mean([on_prompt['peer'], on_run['peer']]):.2f}", "; ".join(details)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", default=[*ENCODERS, *DECODERS], help=", ".join(ENCODERS + DECODERS))
+    parser.add_argument("-o", "--output", type=Path, default=Path("build/tuned-lengths"))
+    args = parser.parse_args()
+
+    print("| Network | Of ONNX Runtime's speed | Of which | Seconds of budget | Peak GB |\n|---|--:|---|--:|--:|")
+    for name in args.networks:
+        model, budget_s = getattr(networks, name)(), 180 if name in ENCODERS else 300
+        wall_s, peak = tuned(model, cases_of(name, model), budget_s, args.output / name)
+        here = args.output / name / model.stem
+        command = [BIN / "iree-compile", "@flags.txt", "source.mlirbc", "-o", "again.vmfb"]
+        subprocess.run(command, cwd=here, check=True, capture_output=True)
+        cells = (encoder_cells if name in ENCODERS else decoder_cells)(name, model, Module(here / "again.vmfb"))
+        (here / "again.vmfb").unlink()
+        print(f"| {name} | {' | '.join(cells)} | {wall_s:.0f} of {budget_s} | {peak / 1e9:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
