@@ -51,6 +51,17 @@ GRAPHS = {
         {**WAVES, "first": np.int64([2])},
         {"attention"},
     ),
+    "grouped queries": (
+        "float[a,b,64] q, float[a,b,32] k, float[a,2,c,16] past",
+        """cache = Shape(past)  held = Gather(cache, two)  shape = Shape(q)  tokens = Gather(shape, one)
+        total = Add(held, tokens)  all = Cast<to=6>(total)  less = Sub(all, narrow)
+        batch = Slice(shape, start, next)  last = Expand(less, batch)
+        y1, y2, y3 = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
+            q, k, k, past, past, last, all, cosines, sines)""",
+        {"cosines": np.cos(normal(200, 8)), "sines": np.sin(normal(200, 8)), "narrow": np.int32(1)}
+        | {"one": np.int64(1), "two": np.int64(2), "start": np.int64([0]), "next": np.int64([1])},
+        {"attention"},
+    ),
     "images": (
         "float[a,16,b,c] x",
         """u = Conv<pads=[1,1,1,1]>(x, w, bias)  v = Add(u, x)  y1 = Relu(v)
@@ -119,7 +130,8 @@ def test_a_rewrite_takes_any_size(plans, build, name):  # noqa: F811
         binary = build(space, plan)
         assert space.not_in_force(plan, binary) == []
         assert not any("matmul" in name or "conv" in name for name in binary.dispatches)
-        for sizes in OTHERS:
+        # ONNX Runtime takes several tokens after a cache only in a batch of one.
+        for sizes in [(1, *sizes[1:]) for sizes in OTHERS] if name == "grouped queries" else OTHERS:
             assert_agree_at(binary, peer, dict(zip(TUNED, sizes, strict=True)))
 
 

@@ -1,6 +1,7 @@
 """One module for every length, as a user gets it from `tune`, `profile`, `compare` and `check`."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -118,10 +119,10 @@ def test_dynamic_mlir_gets_rewrites_and_the_sizes_that_it_allows(ours_wins, assu
         np.testing.assert_allclose(outputs("tuned/product/tuned.vmfb", [a, b])[0], a @ b, atol=1e-4)
 
 
-def generated(call, count=12):
+def generated_by_onnx_runtime(path, count):
     case, tokens = decoder_case(5, 0), []
     for past in range(5, 5 + count):
-        logits, *cache = call(list(case.values()))
+        logits, *cache = onnx_answers(path, case.values())
         tokens.append(int(logits.argmax()))
         case = decoder_case(1, past) | {"input_ids": np.array([tokens[-1:]])}
         case |= dict(zip(list(case)[3:], cache, strict=True))
@@ -137,9 +138,12 @@ def test_a_decoder_is_paired_by_its_names_and_generates_the_same_tokens(ours_win
     own = [kernel for kernel in row["kernels"] if not kernel["name"].startswith("rewrite")]
     assert not any("Expand" in node for kernel in own for node in kernel["nodes"]), "grouped heads are not expanded"
     assert row["generation"]["decoding"][0]["peer_tokens_per_s"] > 0
-    module, wanted = rebuilt("tuned/decoder"), generated(lambda inputs: onnx_answers(path, inputs))
+    wanted, manual, (prompt, _, _, *empty) = generated_by_onnx_runtime(path, 64), {}, decoder_case(5, 0).values()
     assert len(set(wanted)) > 3
-    assert generated(lambda inputs: outputs(module, inputs)) == wanted
+    exec(
+        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/lengths.md").read_text(), re.S)[1], manual
+    )
+    assert manual["generate"](str(rebuilt("tuned/decoder")), prompt[0], empty, 64) == wanted
 
 
 def test_a_profile_of_a_decoder_needs_no_flags(cli, quick):
@@ -207,3 +211,14 @@ def test_a_model_past_the_memory_is_refused_with_the_figure(layers, monkeypatch)
     monkeypatch.setattr("tilegauge.frontends.file_scenario.usable_memory_bytes", lambda: 200_000)
     with pytest.raises(TilegaugeError, match=r"has 87\.\d KiB of weights, for which this needs about 43\d KiB"):
         tilegauge.tune(layers, dims={"batch": 1, "tokens": 9})
+
+
+def test_weights_past_what_a_module_holds_stay_in_their_file(cli, ours_wins, layers, own_cache, monkeypatch):
+    monkeypatch.setattr(importer, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, _: importer._main(path, output, shapes))
+    monkeypatch.setattr("tilegauge.compiler.recipe._MOST_EMBEDDED_BYTES", 1000)
+    assert "--parameters=model=tuned/model/weights.irpa" in cli("tune model.onnx --dim batch=1 --dim tokens=9").err
+    inputs, parameters = [normal(1, 9, 64)], ["model=tuned/model/weights.irpa"]
+    answers = onnx_answers(layers, inputs)
+    result = tilegauge.profile(rebuilt("tuned/model"), inputs=inputs, expected_outputs=answers, parameters=parameters)
+    assert result.results[0]["status"] == "ok"

@@ -29,6 +29,7 @@ def main(argv: list[str]) -> int:
 
     from tilegauge.api.tune import tune
     from tilegauge.cli.output import Outputs, note, print_text, run_workflow
+    from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE, reads_weights_file
     from tilegauge.report.text import time_spent_text
 
     # -o names both the folder for the winners and the result files, which may lie inside it.
@@ -51,4 +52,6 @@ def main(argv: list[str]) -> int:
         source = next(delivered[0].glob("source.mlir*")).name
         rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"
         note(f"Wrote {folder}. To rebuild {'a' if len(delivered) > 1 else 'the'} winner with IREE alone: {rebuild}")
+    for path in filter(reads_weights_file, delivered):
+        note(f"The module in {path} needs --parameters={WEIGHTS_SCOPE}={shlex.quote(str(path / WEIGHTS_FILE))}")
     return status

@@ -40,6 +40,11 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
     return [f"@{FLAGS_FILE}", source.name, "-o", MODULE]
 
 
+def reads_weights_file(folder: Path) -> bool:
+    """Says whether a delivery's weights are too large to be in its module."""
+    return (folder / WEIGHTS_FILE).is_file() and (folder / WEIGHTS_FILE).stat().st_size > _MOST_EMBEDDED_BYTES
+
+
 def _write_flags_and_specs(build: Build, folder: Path) -> None:
     flags = list(map(with_absolute_paths, build.all_flags))
     if not any(flag.startswith(spec_flag(flags)) for flag in flags):
@@ -47,7 +52,7 @@ def _write_flags_and_specs(build: Build, folder: Path) -> None:
     if build.rewrites:
         flags.append(f"{REWRITE_FLAG}={REWRITES_FILE}")
         write_whole(folder / REWRITES_FILE, build.rewrites)
-    if build.weights and build.weights.stat().st_size <= _MOST_EMBEDDED_BYTES:
+    if build.weights and not reads_weights_file(folder):
         flags += [
             f"{_IMPORT_FLAG}={WEIGHTS_SCOPE}={WEIGHTS_FILE}",
             f"{_IMPORT_FLAG}-maximum-size={_MOST_EMBEDDED_BYTES}",
