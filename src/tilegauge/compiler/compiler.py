@@ -65,7 +65,9 @@ class Compiler:
             return self.jobs
         source_bytes, memory_bytes = build.source.stat().st_size, usable_memory_bytes()
         allowance = min(memory_bytes, max(_LEAST_ALLOWANCE_BYTES, memory_bytes // 8))
-        return max(1, min(self.jobs, allowance // (_COMPILER_BYTES + _WEIGHT_COPIES * source_bytes)))
+        # Builds that are compiled together are then loaded together, and each packs the weights of a parameter file.
+        packed_bytes = build.weights.stat().st_size if build.weights and build.weights.exists() else 0
+        return max(1, min(self.jobs, allowance // (_COMPILER_BYTES + _WEIGHT_COPIES * source_bytes + packed_bytes)))
 
     def compile(
         self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None

@@ -28,6 +28,7 @@ _MODEL_TURN_NS = 40_000_000
 # A turn starts with another build's data in the caches. A call longer than this makes up for that by itself.
 _WARM_UP_BELOW_NS, _MODEL_WARM_UP_BELOW_NS = 10_000_000, 150_000_000
 _MOST_RECORDED_ON_GPU = 10  # calls
+_LARGE_MODEL_CALLS = 4  # times the usual; it takes seconds to load, and so is recorded once
 
 
 @dataclass(frozen=True)
@@ -232,6 +233,9 @@ class Verifier:
         is_gpu, calls = self._runner.runtime.is_gpu, calls_to_record(verdict.call_ns, fewest=1)
         if is_gpu:
             calls = min(calls, _MOST_RECORDED_ON_GPU)
+        if self._scenario.program.weights_file:
+            self.release_all_but([])  # the recording loads its own copy
+            calls *= _LARGE_MODEL_CALLS
         callee, cases = self._scenario.callee(verdict.binary), self._timed_cases(verdict.binary)
         recording = self._runner.profile(callee, cases, calls, self._settings.timeout_s)
         return [] if is_gpu and recording.dropped_records else recording.dispatches

@@ -128,6 +128,9 @@ class Delivery:
         for other in ladder:
             if _is_clearly_faster(raced[other], raced[best]):
                 best = other
+        # The parts were chosen one by one, and a noisy spell can lead that astray.
+        if self._first and self._first in raced and _is_clearly_faster(raced[self._first], raced[best]):
+            best = self._first
         if best != config and (simpler := self._rebuilt(best)).binary:
             return Winner(best, simpler, raced)
         return Winner(config, verdict, raced)

@@ -167,7 +167,7 @@ class InModelSelection:
     def _profile(self, plans: Sequence[Plan], deadline: float) -> None:
         """Profiles the builds in turns. The first is made of configurations whose times are known, if any are."""
         known_ns = {choice: median(samples_ns) for choice, samples_ns in self._samples_ns.items() if samples_ns}
-        for _ in range(_PROFILE_ROUNDS):
+        for _ in range(1 if self._search.scenario.program.weights_file else _PROFILE_ROUNDS):
             drift = 1.0
             for plan in plans:
                 times_ns = self._part_times_ns(plan)

@@ -87,6 +87,8 @@ class HalDevice:
         self.driver = rt.get_cached_hal_driver(driver)
         self.device = self.driver.create_device_by_uri(driver)
         self.hal = rt.create_hal_module(self.instance, self.device)
+        self._parameter_files: list[tuple[str, str, int]] = []
+        self._indices: dict[str, Any] = {}
         self.is_gpu = driver.startswith(GPU_DRIVERS)
         hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
         releases = filter(re.compile(r"(iree_base|torq)_runtime-.*-info").match, os.listdir(f"{folder}/../.."))
@@ -102,10 +104,13 @@ class HalDevice:
 
     def context(self, module: Any, parameters: list[list[str]]) -> Any:
         """Runs the module's initializers. `parameters` holds the scope and the path of each file."""
-        indices: dict[str, Any] = {}
-        for scope, path in parameters:
-            indices.setdefault(scope, self.rt.ParameterIndex()).load(path)
-        providers = [index.create_provider(scope=scope) for scope, index in indices.items()]
+        files = [(scope, path, os.stat(path).st_mtime_ns) for scope, path in parameters]
+        if files and files != self._parameter_files:  # the builds of a model share one mapping of them
+            indices: dict[str, Any] = {}
+            for scope, path, _ in files:
+                indices.setdefault(scope, self.rt.ParameterIndex()).load(path)
+            self._parameter_files, self._indices = files, indices
+        providers = [index.create_provider(scope=scope) for scope, index in self._indices.items() if files]
         modules = [self.rt.create_io_parameters_module(self.instance, *providers)] if providers else []
         return self.rt.VmContext(self.instance, modules=[*modules, self.hal, module])
 
