@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo bytecode test lint bench
+.PHONY: demo bytecode test lint bench bench-gpu
 
 # A 3x3 layer of ResNet-18.
 demo: .venv/demo.stamp
@@ -34,6 +34,10 @@ bench: bytecode .venv/bench.stamp
 	$(BIN)/python benchmarks/captures.py
 	$(BIN)/python benchmarks/comparisons.py
 	$(BIN)/python benchmarks/comparisons.py --pages
+
+# It installs nothing, since a machine with a card may have no network.
+bench-gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -34,8 +34,8 @@ def test_an_op_outlives_the_text_that_it_was_read_from():
 def test_loops_and_types_of_any_width():
     (op,) = parse(SOURCE).walk("linalg.generic")
     image, filters, *_ = (value.type for value in op.operands)
-    assert (image.shape, image.dtype.bits, image.static) == ((None, 9, 4), 8, None)
-    assert (filters.static.spelling, filters.dtype.bits) == ("3x4x8xi4", 4)
+    assert (image.shape, image.dtype.bits, image.tensor) == ((None, 9, 4), 8, None)
+    assert (filters.tensor.spelling, filters.dtype.bits) == ("3x4x8xi4", 4)
     assert op.extents == (None, 4, 8, 3, 4) and op.reductions == [3, 4]
     assert op.indexing_maps[0].indices[1] == Index(((1, 2), (3, 1)))
     assert op.indexing_maps[2].indices[1:] == (Index(((1, 1),), 1), None)

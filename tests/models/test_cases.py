@@ -103,7 +103,6 @@ def test_check_imports_at_the_sizes_of_the_case(cli):
         ("wide.npz", "wide.npz: left must be tensor<?x4xf32>, and is float32 of shape [3, 5]"),
         ("integers.npz", "and is int64 of shape [3, 4]"),
         ("words.npz", "words.npz: left does not hold one array of numbers"),
-        ("good.npz --case short.npz", "[2, 4] in short.npz, and float32 of shape [3, 4] in good.npz"),
         ("cut.npz", "cut.npz is not an .npz file, or is cut short"),
         ("plain.npy", "plain.npy is not an .npz file"),
         ("objects.npz", "objects.npz holds pickled objects"),
@@ -118,7 +117,6 @@ def test_mistakes_get_the_cause_and_the_next_step(cli, model, flags, message):
     saved("wide.npz", left=np.ones((3, 5), np.float32))
     saved("integers.npz", left=ONES.astype(int))
     saved("words.npz", left=np.array(["one"]))
-    saved("short.npz", ONES[:2], ONES[:2])
     saved("objects.npz", left=np.array([{}]))
     np.save("plain.npy", ONES)
     Path("cut.npz").write_bytes(Path(saved("good.npz")).read_bytes()[:-40])

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,18 @@ class OwnBuild:
 @pytest.fixture
 def own_build(tmp_path):
     return OwnBuild(tmp_path / "my iree" / "tools")
+
+
+@pytest.fixture
+def triton():
+    require(find_spec("triton"), "Triton; install the `triton` extra")
+
+
+@pytest.fixture
+def torch():
+    require(find_spec("torch"), "PyTorch")
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    monkeypatch.setattr("tilegauge.targets.gpu.target.triton_version", lambda: None)

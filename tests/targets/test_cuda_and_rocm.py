@@ -17,6 +17,7 @@ from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.tuning.session import open_session
 
+pytestmark = pytest.mark.usefixtures("without_triton")
 MIXED = {"dtype": "f16", "result_dtype": "f32"}
 MATMUL = Matmul(m=128, n=128, k=512, **MIXED)
 CONV = Conv2d(in_h=14, in_c=32, out_c=64, kernel_h=3, pad_h=1, epilogue="bias+relu", **MIXED)
@@ -145,9 +146,9 @@ def test_the_card_is_asked(cli, own_build, capability, arch):
 
 def test_refusals(cli, own_build):
     line = "bench matmul --m 8 --n 8 --k 8 --target"
-    hopper = cli(f"{line} cuda --compile-only --iree-hal-cuda-llvm-target-arch=sm_90")
-    taken = hopper.err.partition("it takes")[2]
-    assert hopper.status == 2 and "sm_86, sm_87" in taken and "sm_90" not in taken and "runs sm_80 code" in taken
+    unknown = cli(f"{line} cuda --compile-only --iree-hal-cuda-llvm-target-arch=sm_95")
+    assert unknown.status == 2 and "sm_86, sm_87" in unknown.err.partition("it takes")[2]
+    assert "--iree-cuda-target=sm_80 " in cli(f"{line} cuda --dry-run --arch h100").out
     assert "a compiler flag" in cli(f"{line} rocm --arch gfx942 --compile-only --iree-no-such-flag").err
     assert "target must be one of" in cli(f"{line} metal").err
     assert "only on the CPU" in cli(f"{line} cuda --cold").err

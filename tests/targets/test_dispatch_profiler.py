@@ -9,6 +9,7 @@ import pytest
 from tilegauge.cli.dispatch_profiler import _parser
 from tilegauge.runtime.runner import Runner
 
+pytestmark = pytest.mark.usefixtures("without_triton")
 SIZES = "--problem-m=8 --problem-n=16 --problem-k=32"
 TINY = "matmul_8x16x32_f32t_f32t_f32t"
 DEFAULT = f"{TINY}_tile_config_default"

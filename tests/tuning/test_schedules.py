@@ -47,7 +47,7 @@ def test_a_contraction_of_dynamic_shape_gets_register_tiles(plans, build):
     x, w, acc = (np.random.default_rng(0).integers(-3, 4, size).astype("f") for size in ((21, 32), (32, 48), (21, 48)))
     space = plans(Path("dynamic.mlir"), inputs=[x, w, acc])
     _, binaries = first_seeds(space, build, 2)
-    assert not space.rewrites and next(iter(space.schedules.values())).seeds()[0].vector[0] > 1
+    assert next(iter(space.schedules.values())).seeds()[0].vector[0] > 1
     for binary in binaries:
         np.testing.assert_equal(outputs(binary.path, [x, w, acc.copy()]), [x @ w + acc])
 

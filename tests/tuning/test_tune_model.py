@@ -48,7 +48,9 @@ def ours_win(monkeypatch):
     """A model this small is all noise, so the timings are told who is faster. All else is real."""
     time_ns = Search.time_ns
     monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
-    monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(2.0, 1.9, 2.1))
+    faster, slower = Estimate(2.0, 1.9, 2.1), Estimate(0.5, 0.4, 0.6)
+    monkeypatch.setattr(Turns, "speed_against", lambda self, _: faster if self.executable.folder else slower)
+    monkeypatch.setattr(Turns, "undisturbed_speed_against", Turns.speed_against)
 
     part_ns = InModelSelection.part_ns
 

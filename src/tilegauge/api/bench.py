@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -15,6 +15,7 @@ from tilegauge.compiler.compiler import BATCH_SIZE
 from tilegauge.compiler.recipe import write_recipe
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
+from tilegauge.frontends.ops.generated import Generated
 from tilegauge.frontends.problems import Problem, Problems, gather
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
@@ -46,8 +47,8 @@ def bench(
 
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
     `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh`, `cache_dir`, `python`,
-    `iree_bin_dir`, `launches`, `cluster` and `precision`. Raises TilegaugeError on bad input, and Interrupted, which
-    holds the finished rows, on Ctrl-C.
+    `iree_bin_dir`, `launches`, `cluster`, `precision` and `no_triton`. Raises TilegaugeError on bad input, and
+    Interrupted, which holds the finished rows, on Ctrl-C.
     """
     refuse_unknown("bench", options, BenchOptions)
     settings, count = Settings.of(options), _count(configs)
@@ -73,7 +74,11 @@ def commands(
             for config in islice(walk(space), count):
                 build = space.build(config)
                 folder = settings.cache / "recipes" / session.compiler.key(build)[:12]
-                source = write_recipe(build, folder)[1:]
+                linked = session.compiler.triton.linked([build], settings.timeout_s)[build]
+                if isinstance(linked, Failure):
+                    yield f"# {problem.name!r}: {config}: {linked.reason}"
+                    continue
+                source = write_recipe(linked, folder)[1:]
                 flags = shlex.split((folder / "flags.txt").read_text())
                 steps = [["cd", str(folder)], [program("iree-compile", settings), *flags, *source]]
                 if not compile_only:
@@ -115,7 +120,8 @@ class _Sweep:
         # Small problems fill one wave of compiles between them, but leave some for the other sessions.
         together = max(1, min(_wave_size(sessions[0]) // self.count, math.ceil(len(problems) / len(sessions))))
         groups = [problems[start : start + together] for start in range(0, len(problems), together)]
-        yield from side_by_side(sessions, groups, self._group)
+        pairs = list(zip(groups, [*groups[1:], ()], strict=True))
+        yield from side_by_side(sessions, pairs, lambda session, pair: self._group(session, *pair))
         for scope in self.scopes:
             sessions[0].store.forget(scope)
 
@@ -127,12 +133,17 @@ class _Sweep:
         on_poll = partial(self._report, name, "compiling")
         return session.executor.compile(builds, session.settings.timeout_s, on_poll=on_poll)
 
-    def _group(self, session: Session, problems: Sequence[Problem]) -> Iterator[BenchRow]:
-        group = [(problem, session.kernel_scenario(problem, not self.compile_only)) for problem in problems]
-        spaces = [session.space(scenario) for _, scenario in group if isinstance(scenario, Scenario)]
+    def _first_wave(self, session: Session, scenarios: Iterable[Scenario | Failure]) -> list[Build]:
+        spaces = [session.space(scenario) for scenario in scenarios if isinstance(scenario, Scenario)]
         most = min(self.count, _wave_size(session))
-        first = [space.build(config) for space in spaces for config in islice(walk(space), most)]
-        compiled = self._compile(session, problems[0].name, first)
+        return [space.build(config) for space in spaces for config in islice(walk(space), most)]
+
+    def _group(self, session: Session, problems: Sequence[Problem], upcoming: Sequence[Problem]) -> Iterator[BenchRow]:
+        group = [(problem, session.kernel_scenario(problem, not self.compile_only)) for problem in problems]
+        compiled = self._compile(session, problems[0].name, self._first_wave(session, (one for _, one in group)))
+        if ahead := session.executor.ahead:
+            generated = (session.kernel_scenario(problem) for problem in upcoming if isinstance(problem, Generated))
+            ahead.start(self._first_wave(session, generated), session.settings.timeout_s, math.inf)
         for problem, scenario in group:
             if isinstance(scenario, Failure):
                 yield unprepared_row(problem, scenario)
@@ -143,7 +154,12 @@ class _Sweep:
     def _waves(self, session: Session, name: str, space: Space, compiled: _Compiled) -> Iterator[dict[Config, Build]]:
         """Compiles configurations a wave at a time, until enough of them have given distinct binaries."""
         configs, fingerprints, left = walk(space), set(), self.count
-        while wave := {config: space.build(config) for config in islice(configs, min(left, _wave_size(session)))}:
+
+        def next_wave() -> dict[Config, Build]:
+            return {config: space.build(config) for config in islice(configs, min(left, _wave_size(session)))}
+
+        wave = next_wave()
+        while wave:
             compiled |= self._compile(session, name, [build for build in wave.values() if build not in compiled])
             distinct = {}
             for config, build in wave.items():
@@ -153,8 +169,10 @@ class _Sweep:
                         continue
                     fingerprints.add(binary.fingerprint)
                 distinct[config] = build
-            yield distinct
             left -= len(distinct)
+            if (wave := next_wave()) and (ahead := session.executor.ahead):
+                ahead.start(list(wave.values()), session.settings.timeout_s, math.inf)
+            yield distinct
             self.part_done = 1 - left / self.count
 
     def _problem(self, session: Session, name: str, scenario: Scenario, compiled: _Compiled) -> Iterator[BenchRow]:
@@ -186,7 +204,7 @@ class _Sweep:
                 self._report(name, "timing")
                 self._time(session, verifier, list(rows.values()), verdicts, default)
             for build, row in rows.items():
-                row.update(device_fields(session, scenario, verifier, compiled[build], row))
+                row.update(device_fields(session, scenario, compiled[build], row))
                 session.store.write(scope, session.compiler.key(build), dict(row))
             yield from rows.values()
 

@@ -53,7 +53,8 @@ def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple
         if declared.arguments is None and export.takes_nothing:
             functions[name] = replace(declared, arguments=())
     scenario = as_model(file_scenario(imported, functions, module.linalg))
-    return scenario, scenario.callee(Binary(module.path, scenario.program.function, ""))
+    binary = Binary(module.path, scenario.program.function, "")
+    return scenario, scenario.callee(replace(binary, benchmarks=module.binary.benchmarks if module.binary else ()))
 
 
 def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]) -> Module | Failure:
@@ -71,6 +72,9 @@ def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: C
         if isinstance(linalg := session.linalg(imported.source, imported.flags), Failure):
             return linalg
         build = Build(imported.source, (*session.target.flags, *imported.flags))
+        build = replace(
+            build, times_dispatches=not session.target.records_captures, function=imported.problem.function or "main"
+        )
         binary = session.executor.compile([build], settings.timeout_s, on_poll=on_poll)[build]
         if isinstance(binary, Failure):
             return binary

@@ -45,6 +45,7 @@ class BenchOptions(ToolchainOptions, total=False):
     launches: int | None
     cluster: str | None
     precision: str | None
+    no_triton: bool | None
 
 
 class FunctionOptions(TypedDict, total=False):

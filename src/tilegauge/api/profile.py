@@ -12,12 +12,13 @@ from typing import Unpack, cast
 
 from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
 from tilegauge.api.experiments import beside_peer, crashes_on_an_index, speed_on_local_task
+from tilegauge.api.gpu_roofs import gpu_roofs
 from tilegauge.api.model_file import model_problem, model_runtime, module_of, module_scenario
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import driver_for, lacks_avx
-from tilegauge.core.cases import Array, Case
+from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.settings import DRIVERS, Settings
@@ -31,6 +32,7 @@ from tilegauge.ir.origins import Origin, source_names
 from tilegauge.measure.answers import Answers, Check, Outputs, framework_answers
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.host_load import watching_load
+from tilegauge.measure.peers import peer_of
 from tilegauge.measure.rows import (
     add_peer_by_case,
     breakdown,
@@ -44,7 +46,7 @@ from tilegauge.measure.stats import quantile
 from tilegauge.measure.timing import Turns, model_is_timed, take_turns
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
-from tilegauge.records.schema import DispatchRow, ProfileRow, SettingsRecord, time_ns, untimed
+from tilegauge.records.schema import DispatchRow, ProfileRow, Roofs, SettingsRecord, time_ns, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, joined
 from tilegauge.runtime.board import connected, is_remote, machine_of
@@ -54,6 +56,7 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.targets.cpu.instructions import byte_speed
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.target import Target
 from tilegauge.tuning.session import describe_machine
 
@@ -117,6 +120,7 @@ def _mark_rewrites(kernels: Sequence[DispatchRow], cpu: Cpu, linalg: Op, scenari
 class _Profile:
     def __init__(self, problem: Mlir, options: ProfileOptions, settings: Settings, listener: Listener | None) -> None:
         self._problem, self._options, self._listener = problem, options, listener
+        self._peer: Peer | None = None
         python, path = settings.interpreter, problem.source
         host = machine_of(python)
         self.settings, self.machine = settings.on(host), describe_machine(host)
@@ -159,7 +163,7 @@ class _Profile:
                 self._check(runner, scenario, callee, outputs, row)
                 if scenario.decoder:
                     self._report("generating", 0.8)
-                    peer = scenario.framework if "peer_median_ns" in row else None
+                    peer = self._peer if "peer_median_ns" in row else None
                     row["generation"] = time_generation(runner, scenario, callee.executable, peer, timeout_s)
             except WorkerLost as lost:
                 return row | {"status": lost.failure.status, "reason": self._explained(lost, runner, callee, cases)}
@@ -230,7 +234,8 @@ class _Profile:
             if answers.peer_reason:
                 row |= {"peer": scenario.framework.label, "peer_reason": answers.peer_reason}
             else:
-                timing, peer = beside_peer(runner, callee, scenario.callee(scenario.framework), cases, timeout_s)
+                self._peer = peer_of(scenario, runner) or scenario.framework
+                timing, peer = beside_peer(runner, callee, scenario.callee(self._peer), cases, timeout_s)
                 row |= {**peer_fields(timing, peer)}
                 add_peer_by_case(row, timing, peer)
                 cases = answers.kept(scenario.cases())
@@ -250,7 +255,11 @@ class _Profile:
     ) -> None:
         runtime = self.runtime
         row |= {**breakdown(recording, origins)}
-        # The CPU's roofs say nothing of a GPU, and on a busy host they cannot be measured.
+        if origins and recording.dispatches and isinstance(target, Gpu):
+            self._report("measuring the roofs", 0.9)
+            if roofs := self._gpu_roofs(row["kernels"], target):
+                row |= {**breakdown(recording, origins, roofs, target.cache_bytes)}
+        # On a busy host the CPU's roofs cannot be measured.
         if not (origins and recording.dispatches and runtime.driver.startswith("local")) or row["crowded"]:
             return
         threads = 1 if runtime.driver == "local-sync" else runtime.threads
@@ -265,3 +274,11 @@ class _Profile:
             if isinstance(target, Cpu) and (of_integers := [rate for rate, integer in rates if integer]):
                 roofs["integer_gops"] = round(max(roofs["gflops"] * byte_speed(target), *of_integers), 1)
             row |= {**breakdown(recording, origins, roofs, runtime.cache_bytes)}
+
+    def _gpu_roofs(self, kernels: Sequence[DispatchRow], gpu: Gpu) -> Roofs | None:
+        rates: dict[str, float] = {}  # the best of the dispatches under each roof, which none of them runs above
+        for kernel in kernels:
+            roof = "integer_gops" if kernel.get("integer") else "half_gflops" if kernel.get("half") else "gflops"
+            rates[roof] = max(rates.get(roof, 0), kernel.get("gflops") or 0)
+        roofs = gpu_roofs(self.settings, gpu, rates.keys() - {"gflops"})
+        return roofs and cast(Roofs, {name: max(cast(float, rate), rates.get(name, 0)) for name, rate in roofs.items()})

@@ -41,14 +41,15 @@ def add_problem_flags(parser: Parser, targets: str = "cpu|vulkan|cuda|rocm") -> 
 
     add_function_flags(parser.group("your own MLIR"))
     add = parser.group("running")
-    add_common_flags(add, targets, peer="NumPy's BLAS or ONNX Runtime on the same work", timeout="120s")
+    add_common_flags(add, targets, peer="BLAS, ONNX Runtime, cuBLAS or cuDNN on the same work", timeout="120s")
     help = "only problems whose name contains one of these; commas between, * for anything"
     add("--filter", metavar="PATTERNS", help=help)
     add("--compile-jobs", type=int, metavar="N", help="parallel compiles (default: one for each core)")
-    help = "of each kernel in a timed call (default: up to 100 on cuda and rocm)"
+    help = "of each kernel in a timed call (default: up to 100 on a GPU)"
     add("--launches", type=int, metavar="N", help=help)
     add("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers compile and measure, or `local`")
     add("--precision", metavar="f32|bf16", help="bf16 lets our rewrites round the operands of products (default f32)")
+    add("--no-triton", action="store_true", help="on cuda, try only IREE's own code")
     add("--cold", action="store_true", help="time with the operands out of the caches")
     add("--fresh", action="store_true", help="do not carry on from an earlier run's trials")
 

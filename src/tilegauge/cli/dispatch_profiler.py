@@ -70,6 +70,7 @@ def _parser() -> Parser:
     names = "--iree-flow-split-matmul-reduction", "--split-k-slices"
     help = "cut the reduction of every matmul without a batch into N slices"
     add(*names, dest="slices", type=_sizes, default=[], metavar="N", help=help)
+    add("--no-triton", **on, help="on cuda, build the tiles with IREE's own code, which has no pipeline stages")
     help = "always so, where it can be"
     add("--iree-codegen-llvmgpu-use-mma-sync", "--use-mma-sync", dest="mma_sync", **on, help=help)
     add("--iree-codegen-llvmgpu-use-wmma", "--use-wmma", dest="wmma", **on, help="IREE no longer has it")

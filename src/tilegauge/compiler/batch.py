@@ -46,6 +46,8 @@ class Batch:
         dumps = [f"--dump-compilation-phases-to={self._folder}"]
         if not first.can_batch:
             dumps += ["--mlir-print-debuginfo", *WITHOUT_WEIGHTS]
+        if first.times_dispatches:
+            dumps.append(f"--iree-hal-dump-executable-benchmarks-to={self._folder}")
         if first.delivery:
             return [*dumps, *write_recipe(first, self._folder, link=True)]
 
@@ -88,7 +90,8 @@ class Batch:
             binary = replace(binary, kernels=tuple(kernels), compile_s=compile_s)
             if not build.can_batch:
                 phases = {phase: path for phase in get_args(Phase) if (path := self._dump(phase))}
-                binary = replace(binary, phases=phases, dropped=dropped)
+                sources = tuple(sorted(self._folder.glob("*_benchmark.mlir")))
+                binary = replace(binary, phases=phases, dropped=dropped, benchmark_sources=sources)
             elif lowered:
                 binary = _narrowed(binary, lowered)
             outcomes[build] = binary
@@ -114,7 +117,7 @@ def _renamed(build: Build, name: str) -> Build:
     """The build with symbols and steps of its own, so that nothing in it meets another build's."""
     marker = f'{STEP_ATTRIBUTE} = "'
     source = str(build.source).replace(f"@{build.function}(", f"@{name}(").replace(marker, f"{marker}{name}_")
-    source = source.replace(f"@{build.function}_dispatch_", f"@{name}_dispatch_")  # executables beside the function
+    source = source.replace(f"{build.function}_dispatch_", f"{name}_dispatch_")  # executables beside the function
     entries = tuple(replace(entry, step=f"{name}_{entry.step}") for entry in build.rules)
     return replace(build, source=source, rules=entries, function=name)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from tilegauge.ir.dispatch import Dispatch, Pattern, read_dispatches
+from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.origins import Origin, read_origins, read_rewritten
 from tilegauge.ir.usage import Usage
@@ -47,6 +48,9 @@ class Build:
     delivery: bool = False  # it is built afresh in a folder of its own, by the command that the user will run
     weights: Path | None = None  # the source's parameters, which only a delivery holds
     recipe: Path | None = None  # for a delivery: an earlier one's folder, whose flags and specs are taken as they are
+    triton_kernels: tuple[TritonKernel, ...] = ()  # whose PTX has yet to go into `source` or `rewrites`
+    twin_launches: int = 0  # of a second binary, whose time tells that of the device from the cost of a call
+    times_dispatches: bool = False  # each dispatch gets a module of its own, for a device that records no capture
 
     @property
     def all_flags(self) -> list[str]:
@@ -66,9 +70,18 @@ class GpuKernel:
     name: str
     workgroup_threads: int
     shared_bytes: int
-    matrix_instructions: int  # mma.sync, MFMA or WMMA, as often as they stand in the code
+    matrix_instructions: int  # mma.sync, wgmma, MFMA or WMMA, as often as they stand in the code
     registers: int | None = None  # of one thread; PTX has none until it is assembled
     spill_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class DispatchBenchmark:
+    """One of a model's dispatches alone. Its function launches it as often as its argument says."""
+
+    name: str
+    calls: int  # in one call of the model
+    binary: Binary | None  # IREE makes none for a dispatch with open sizes
 
 
 @dataclass(frozen=True)
@@ -83,14 +96,30 @@ class Binary:
     compile_s: float = field(default=0.0, compare=False)  # what the compile took, even if that was in an earlier run
     folder: Path | None = None  # of a delivery; it lasts until the binary is discarded or the run ends
     claim: Path | None = field(default=None, compare=False)  # see `BuildCache.claim`
+    twin: Binary | None = None  # the same kernels, launched another number of times
+    benchmark_sources: tuple[Path, ...] = field(default=(), compare=False)  # see `Build.times_dispatches`
+    benchmarks: tuple[DispatchBenchmark, ...] = field(default=(), compare=False)
 
     @property
     def files(self) -> list[Path]:
-        return [self.path, *self.phases.values()]
+        """Those that its own compile wrote."""
+        return [self.path, *self.phases.values(), *self.benchmark_sources]
+
+    @property
+    def modules(self) -> list[Path]:
+        """Those that are loaded to time it."""
+        return [self.path, self.twin.path] if self.twin else [self.path]
 
     def moved(self, places: Mapping[Path, Path]) -> Binary:
         """Returns the binary as it is once each of its files has gone to its new place."""
-        return replace(self, path=places[self.path], phases={name: places[path] for name, path in self.phases.items()})
+        phases, sources = {name: places[path] for name, path in self.phases.items()}, self.benchmark_sources
+        return replace(
+            self, path=places[self.path], phases=phases, benchmark_sources=tuple(map(places.__getitem__, sources))
+        )
+
+    def calling(self, function: str) -> Binary:
+        """Returns it for another function of the same module."""
+        return replace(self, function=function, twin=self.twin and self.twin.calling(function))
 
     def ir(self, phase: Phase) -> Op:
         return parse(self.phases[phase])
@@ -115,6 +144,15 @@ class Failure:
     reason: str  # one line
     log: str = field(default="", compare=False, repr=False)  # all that the compiler said
     reproducer: Path | None = None
+
+
+Outcomes: TypeAlias = dict[Build, Binary | Failure]
+Limit: TypeAlias = float | Callable[[Sequence[Build]], float]  # seconds for one run of the compiler on these builds
+Poll: TypeAlias = Callable[[], None]
+
+
+def seconds_for(limit: Limit, builds: Sequence[Build]) -> float:
+    return limit(builds) if callable(limit) else limit
 
 
 def repeats_dispatches(flags: Sequence[str]) -> bool:

@@ -24,7 +24,7 @@ LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
 STORE = "trials.sqlite"
 _SCRATCH_PREFIX = "run-"
 _DEFAULT_LIMIT = "10G"
-_FOLDERS = ("modules", "builds", "phases", "imports", "origins", "reproducers", "recipes", "tmp")
+_FOLDERS = ("modules", "builds", "phases", "ptx", "imports", "origins", "reproducers", "recipes", "tmp")
 _HASHED = r"[0-9a-f]{32}(\.vmfb|\.json|\.mlir|\.mlirbc)?"
 _OURS = re.compile(rf"{_HASHED}|[0-9a-f]{{12}}|{_SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
 _TRIMMED_TO = 0.8  # of the limit, so that the next run need not trim again
@@ -65,6 +65,10 @@ class BuildCache:
     def record(self, key: str, binary: Binary) -> None:
         encoded = msgspec.json.encode(binary, enc_hook=lambda path: str(path.relative_to(self._root)))
         write_whole(self._builds / f"{key}.json", encoded)
+
+    def ptx_path(self, key: str) -> Path:
+        """Returns where a compiled Triton kernel is kept."""
+        return make_folder(self._root / "ptx") / f"{key}.json"
 
     def forget(self, key: str) -> None:
         (self._builds / f"{key}.json").unlink(missing_ok=True)

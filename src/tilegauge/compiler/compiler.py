@@ -6,28 +6,26 @@ import os
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent import futures
 from dataclasses import astuple, replace
 from pathlib import Path
 
 from tilegauge.compiler.batch import Batch
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.build import Binary, Build, Failure, Limit, Outcomes, Poll, seconds_for
 from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.companions import Run, with_companions
 from tilegauge.compiler.flag_files import linked_objects, named_files_digest
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import Child
 from tilegauge.compiler.recipe import MODULE, write_recipe
+from tilegauge.compiler.triton import Triton
 from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.files import make_folder, remove_folder, write_whole
 from tilegauge.core.machine import usable_memory_bytes
 
 # Larger batches save little more, and one bad build has its whole batch compiled again.
 BATCH_SIZE = 8
-Limit = float | Callable[[Sequence[Build]], float]  # in seconds
-Poll = Callable[[], None]
-Outcomes = dict[Build, Binary | Failure]
-
 _PROGRESS_S = 0.05
 # The compiler holds several copies of the weights while it folds constants.
 _COMPILER_BYTES, _WEIGHT_COPIES = 400 << 20, 6
@@ -42,6 +40,7 @@ class Compiler:
         self.toolchain = toolchain
         self.jobs = jobs
         self.cache = cache
+        self.triton = Triton(cache, jobs)
         self._target_identity = target_identity
         self._named_files = functools.cache(named_files_digest)  # as they are at their first use in this run
 
@@ -56,6 +55,8 @@ class Compiler:
         files = self._named_files(build.flags)
         entries = [astuple(entry) for entry in build.rules]
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
+        if build.twin_launches or build.times_dispatches:
+            staging += [str(build.twin_launches), str(build.times_dispatches)]
         identities = self.toolchain.identity, self._target_identity
         return digest(*identities, source, build.all_flags, files, entries, build.function, *staging)
 
@@ -70,12 +71,28 @@ class Compiler:
         return max(1, min(self.jobs, allowance // (_COMPILER_BYTES + _WEIGHT_COPIES * source_bytes + packed_bytes)))
 
     def compile(
-        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
+        self,
+        builds: Sequence[Build],
+        timeout_s: Limit,
+        deadline: float = math.inf,
+        on_poll: Poll = lambda: None,
+        run: Run | None = None,
     ) -> Outcomes:
         """Compiles the builds in order. Those not finished when the monotonic clock reaches `deadline` are left out.
 
-        `timeout_s` is for one run of the compiler, and may depend on the builds in it.
+        `timeout_s` is for one run of the compiler, and may depend on the builds in it. `run` takes the place of
+        this machine's IREE.
         """
+        limit_s = seconds_for(timeout_s, builds)
+        linked = self.triton.linked(builds, limit_s, deadline, on_poll)
+        return with_companions(
+            linked, timeout_s, run or functools.partial(self.run, deadline=deadline, on_poll=on_poll)
+        )
+
+    def run(
+        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
+    ) -> Outcomes:
+        """Runs IREE on builds whose Triton kernels are in place, and makes no companions."""
         done = self.cached(builds)
         waiting = deque(self.batches([build for build in dict.fromkeys(builds) if build not in done]))
         if not waiting:
@@ -88,9 +105,8 @@ class Compiler:
                     while waiting and len(running) < jobs:
                         members = waiting.popleft()
                         batch = Batch(members, make_folder(scratch / os.urandom(4).hex()), self._abi_of(members[0]))
-                        limit_s = timeout_s(members) if callable(timeout_s) else timeout_s
                         command = [self.toolchain.compiler, *batch.arguments()]
-                        running[Child(command, limit_s, batch.working_folder)] = batch
+                        running[Child(command, seconds_for(timeout_s, members), batch.working_folder)] = batch
                     ended, _ = futures.wait([child.ended for child in running], _PROGRESS_S, futures.FIRST_COMPLETED)
                     on_poll()
                     for child in (future.result() for future in ended):
@@ -114,7 +130,9 @@ class Compiler:
         """Divides the builds among runs of the compiler."""
         groups: dict[object, list[Build]] = defaultdict(list)
         for build in builds:
-            groups[(build.flags, build.launches) if build.can_batch else build].append(build)
+            # Vulkan makes all of a module's pipelines as it loads, so one that a driver refuses would fail the others.
+            shares = build.can_batch and "--iree-hal-target-device=vulkan" not in build.flags
+            groups[(build.flags, build.launches) if shares else build].append(build)
         batches: list[Sequence[Build]] = []
         for group in groups.values():
             # As many batches as keep every job busy to the end.

@@ -40,7 +40,8 @@ def _ptx_kernels(ptx: str, lowered: Op | None) -> Iterator[GpuKernel]:
         name = entry.partition("(")[0]
         threads = re.search(r"\.(?:max|req)ntid ([\d, ]+)", entry)
         count = math.prod(map(int, threads[1].split(","))) if threads else 0
-        yield GpuKernel(name, count, shared_bytes.get(name.replace("$", "_")) or 0, entry.count("mma.sync"))
+        products = len(re.findall(r"\bmma\.sync|wgmma\.mma_async|tcgen05\.mma", entry))
+        yield GpuKernel(name, count, shared_bytes.get(name.replace("$", "_")) or 0, products)
 
 
 def _amd_kernels(assembly: str) -> Iterator[GpuKernel]:

@@ -10,7 +10,7 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import run
 from tilegauge.ir.dispatch import dispatch_calls, pattern_of
-from tilegauge.ir.loops import Loops, is_contraction, read_loops
+from tilegauge.ir.loops import Loops, read_contraction
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, Place, parse
 
 
@@ -69,7 +69,6 @@ def _contraction(executable: Op, calls: int) -> Contraction | None:
     for op in executable.walk():
         config = op.attribute("lowering_config") or ""
         is_root = any(level in config for level in ("distribution", "workgroup", "tile_sizes"))  # CPU, GPU, SPIR-V
-        loops = read_loops(op) if is_root and is_contraction(op) else None
-        if loops and all(axis.terms for axis in (*loops.lhs.axes, *loops.rhs.axes, *loops.result.axes)):
+        if is_root and (loops := read_contraction(op)):
             return Contraction(loops, pattern_of(op).clause, calls, tuple(op.places))
     return None

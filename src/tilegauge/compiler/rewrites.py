@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.match import Match
 from tilegauge.ir.open_shapes import RESOLVING_PASSES
 from tilegauge.ir.ops import parse
@@ -19,6 +20,7 @@ class Swap:
     form: str
     source: str  # the executables and the function
     executables: tuple[str, ...]
+    triton_kernels: tuple[TritonKernel, ...] = ()
 
 
 def rewrites_text(swaps: Sequence[Swap]) -> str:

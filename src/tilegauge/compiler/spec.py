@@ -13,7 +13,8 @@ from tilegauge.ir.transform import Script, clause, module_text
 
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
 LIBRARY_FLAG = "--iree-codegen-transform-dialect-library"
-# IREE runs these after the spec. They rebuild ops, which loses their configurations, so a model's spec runs them first.
+# For a CPU, IREE runs these after the spec. They rebuild ops, which loses their configurations, so a model's spec runs
+# them first.
 _REBUILDING_PASSES = (
     "iree-codegen-rematerialize-parallel-ops",
     "iree-codegen-insert-batch-dim-for-batchless-conv",
@@ -31,7 +32,7 @@ def spec_flag(flags: Sequence[str]) -> str:
 def spec_text(entries: Sequence[SpecEntry]) -> str:
     """All entries go into one sequence. With more, IREE verifies them in parallel under a lock, and can deadlock."""
     script, dispatch = Script(), "%dispatch"
-    if any(entry.patterns for entry in entries):
+    if any(entry.patterns and entry.lowering_config.startswith("#iree_cpu.") for entry in entries):
         for name in _REBUILDING_PASSES:
             dispatch = script.run_pass(name, dispatch)
     for entry in entries:

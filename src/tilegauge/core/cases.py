@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
+ON_CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,10 @@ class Peer:
     is_optimized: bool = True  # otherwise its nodes run one by one, and so round in other places
     vectors: tuple[tuple[str, Array], ...] = ()  # a few of its constants, such as biases, by name
     nudge: float = 0.0  # the share by which those are moved
+    provider: str = ON_CPU  # ONNX Runtime's, for a whole file
+    torch_op: str = ""  # names a function of the worker's `torch_ops`, which then runs on the GPU with `options`
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.torch_op) or self.provider != ON_CPU

@@ -47,6 +47,7 @@ class Settings:
     launches: int | None = None  # of each kernel in one timed call; by default the target chooses
     cluster: str | None = None  # a Dask scheduler's address, or `local`
     precision: str = "f32"  # the coarsest type that a program's products in f32 may be made in
+    no_triton: bool = False  # on CUDA, only IREE's own code is tried
     threads_given: bool = True  # otherwise they follow the cores of the machine that measures
 
     def __post_init__(self) -> None:
@@ -118,6 +119,7 @@ class Settings:
         bin_dir = self.bin_dir and str(self.bin_dir)
         # Left out when unset, so that trials stored before these existed are still found.
         optional = {"python": self.python, "iree_bin_dir": bin_dir, "launches": self.launches}
+        optional["no_triton"] = self.no_triton
         optional["precision"] = None if self.precision == "f32" else self.precision
         always = {"target": self.target, "arch": self.arch, "threads": self.threads, "cold": self.cold}
         return always | {"compile_flags": list(self.compile_flags)} | {k: v for k, v in optional.items() if v}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -55,7 +56,7 @@ def gather(
             if (needed := problem.memory_bytes()) > usable:
                 sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(usable)} is free"
                 raise TilegaugeError(f"{problem.name}: checking it needs {sizes}")
-            if settings.peer:
+            if settings.peer and not (settings.target in ("cuda", "rocm") and find_spec("torch")):
                 problem.check_peer()
     return problems
 
@@ -70,7 +71,7 @@ def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], t
     files = [problem for problem in problems if isinstance(problem, Mlir)]
     has_imports = any(needs_import(file.source) for file in files)
     if (has_imports or given.get("parameters")) and not takes_models:
-        raise TilegaugeError("whole models are tuned for the CPU only; on this target, `profile` takes them")
+        raise TilegaugeError("whole models are not tuned for this target; `profile` takes them")
     if options.get("dims") and not has_imports:
         raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
     if given.get("cases") and not files:

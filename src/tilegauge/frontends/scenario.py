@@ -38,6 +38,7 @@ class Scenario:
     open_axes: tuple[Axis, ...] = ()
     decoder: Decoder | None = None  # where the cache of one has an open length
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
+    gpu_peer: Callable[[], Peer | None] = lambda: None  # a generated op in PyTorch, if that has it
 
     @property
     def is_random(self) -> bool:

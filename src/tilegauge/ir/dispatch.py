@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tilegauge.ir.loops import is_contraction
+from tilegauge.ir.loops import is_contraction, read_contraction
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, STEP_ATTRIBUTE
 from tilegauge.ir.ops import ATTENTION_OPS, Op, parse_attribute
 from tilegauge.ir.transform import clause
@@ -46,6 +46,7 @@ class DispatchOp:
         self.pattern = pattern_of(op)
         self.step = op.string(STEP_ATTRIBUTE)  # the name by which a spec entry knows it
         self.is_contraction = is_contraction(op)
+        self.loops = read_contraction(op)
         self.element_bytes = _element_bytes(op)
         self.extents = op.extents if maps else ()  # empty for an op that is not a nest of loops
         self.parallel = tuple(loop in maps[-1].loops for loop in range(len(self.extents)))

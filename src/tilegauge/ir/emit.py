@@ -5,11 +5,12 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegauge.ir.executable import Executable
+from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
+from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, HALF_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
 from tilegauge.ir.sizes import Symbol, is_open, size_of, tells, written
 from tilegauge.ir.types import DType, TensorType
 
@@ -29,6 +30,10 @@ Body = Callable[..., str]  # takes an element of each operand, and returns the o
 
 def _list(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
+
+
+def _work(flops: int, tensors: Iterable[TensorType]) -> dict[str, int]:
+    return {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: sum(type.size_bytes for type in tensors)}
 
 
 def indexing_map(loops: Iterable[str], operand: Operand) -> str:
@@ -59,6 +64,7 @@ class Function:
         self._name = name
         self._lines: list[str] = []
         self.executables: dict[str, str] = {}  # by name
+        self.triton_kernels: list[TritonKernel] = []
         self._globals: list[str] = []
         self._depth = 1
         self._embedded: list[Value] = []
@@ -78,20 +84,47 @@ class Function:
         self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0, is_integer: bool = False
     ) -> list[Value]:
         """Calls an executable that we wrote. `stem` is the end of its name in a profile."""
-        name, location = f"main_dispatch_{len(self.executables)}_{stem}", ""
-        if self._name != "main":
-            # The location lasts through the compile, and is the proof that the rewrite took effect.
-            name, location = f"{self._name}_{stem}", f' loc("{REWRITE_MARK}{self._name}")'
-        size_bytes = sum(type.size_bytes for type in (code.results[0], *(value.type for value in operands)))
-        facts = {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: size_bytes}
+        name = self._dispatch_name(stem)
+        facts = _work(flops, [code.results[0], *(value.type for value in operands)])
         self.executables[name] = code.text(name, facts | ({INTEGER_ATTRIBUTE: 1} if is_integer else {}))
-        results = [Value(self._fresh("result"), type) for type in code.results]
         workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
-        symbols = [self.size(size_of(symbol)) for symbol in code.symbols]
-        call = f"flow.dispatch @{name}::@{name}{workload}({', '.join([*(value.name for value in operands), *symbols])})"
-        takes = ", ".join([*(self._sized(value.type) for value in operands), *["index"] * len(symbols)])
+        sizes = [(self.size(size_of(symbol)), "index") for symbol in code.symbols]
+        return self._call(name, workload, operands, sizes, code.results)
+
+    def launch(
+        self, stem: str, kernel: TritonKernel, programs: int, operands: Sequence[Value], result: TensorType, flops: int
+    ) -> Value:
+        """Calls so many programs of a Triton kernel. Any products are of the first operand's type."""
+        kernel, dtype = replace(kernel, name=self._dispatch_name(stem)), operands[0].type.dtype
+        facts = _work(flops, [result, *(value.type for value in operands)])
+        if flops and dtype.bits < 32:
+            facts[HALF_ATTRIBUTE if dtype.is_float else INTEGER_ATTRIBUTE] = 1
+        self.executables[kernel.name] = kernel.text(facts)
+        self.triton_kernels.append(kernel)
+        indices = [self.size(size_of(symbol)) for symbol in kernel.symbols]
+        sizes = [(self._pure(f"arith.index_cast {index} : index to i32"), "i32") for index in indices]
+        return self._call(kernel.name, f"[{self.size(programs)}]", operands, sizes, [result])[0]
+
+    def _dispatch_name(self, stem: str) -> str:
+        return f"main_dispatch_{len(self.executables)}_{stem}" if self._name == "main" else f"{self._name}_{stem}"
+
+    def _call(
+        self,
+        name: str,
+        workload: str,
+        operands: Sequence[Value],
+        sizes: Sequence[tuple[str, str]],
+        types: Sequence[TensorType],
+    ) -> list[Value]:
+        """`sizes` has the name and the type of each open size that the executable takes."""
+        # The location lasts through the compile, and is the proof that the rewrite took effect.
+        location = "" if self._name == "main" else f' loc("{REWRITE_MARK}{self._name}")'
+        results = [Value(self._fresh("result"), type) for type in types]
+        taken = [*((value.name, self._sized(value.type)) for value in operands), *sizes]
+        names, takes = (", ".join(parts) for parts in zip(*taken, strict=True))
         gives = ", ".join(self._sized(value.type) for value in results)
-        self.write(f"{', '.join(value.name for value in results)} = {call} : ({takes}) -> ({gives}){location}")
+        call = f"flow.dispatch @{name}::@{name}{workload}({names}) : ({takes}) -> ({gives})"
+        self.write(f"{', '.join(value.name for value in results)} = {call}{location}")
         return results
 
     def size(self, size: int) -> str:

@@ -185,6 +185,13 @@ def read_loops(op: Op) -> Loops | None:
     return Loops(extents, lhs, rhs, result) if len(extents) == len(op.extents) else None
 
 
+def read_contraction(op: Op) -> Loops | None:
+    """Returns the loops of a contraction of static shape, each of whose axes follows some loop."""
+    loops = read_loops(op) if is_contraction(op) else None
+    axes = (*loops.lhs.axes, *loops.rhs.axes, *loops.result.axes) if loops else ()
+    return loops if all(axis.terms for axis in axes) else None
+
+
 def dilution(op: Op) -> int:
     """Returns how many times its own work a contraction does, where zeros were put between its input's elements.
 

@@ -11,6 +11,7 @@ from tilegauge.ir.loops import is_contraction
 from tilegauge.ir.marks import (
     BYTES_ATTRIBUTE,
     FLOPS_ATTRIBUTE,
+    HALF_ATTRIBUTE,
     INTEGER_ATTRIBUTE,
     OPEN_COUNT,
     REWRITE_MARK,
@@ -31,6 +32,7 @@ class Origin:
     bytes: int | None
     nodes: list[str]
     integer: bool = False  # it has a contraction of integers
+    half: bool = False  # or one of 16-bit floats
 
 
 def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Place, int]) -> dict[str, Origin]:
@@ -43,13 +45,14 @@ def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Pla
     sources: dict[str, list[str]] = defaultdict(list)
     for call in _calls(flow):
         sources[call.entry_point[1]] += source_names(call.places, nodes)
-    executables = flow.symbols("flow.executable", "stream.executable").values()
-    functions = [(executable, function) for executable in executables for function in executable.walk("func.func")]
+    executables = flow.symbols("flow.executable", "stream.executable", "hal.executable.source").values()
+    functions = [(one, function) for one in executables for function in one.walk("func.func", "hal.executable.export")]
     return {
         function.symbol: Origin(
             *_work(executable, function, dilutions),
             list(dict.fromkeys(sources[function.symbol])),
             _is_integer(function),
+            _is_half(function),
         )
         for executable, function in functions
     }
@@ -91,7 +94,7 @@ def source_names(places: Iterable[Place], nodes: Collection[str] | None) -> list
 
 
 def _work(executable: Op, function: Op, dilutions: Mapping[Place, int]) -> tuple[int | None, int | None]:
-    if executable.name == "stream.executable":
+    if executable.name != "flow.executable":
         work, size_bytes = function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
         return (None, None) if OPEN_COUNT in (work, size_bytes) else (work, size_bytes)
     flops = [_flops(op, dilutions) for op in function.walk()]
@@ -101,6 +104,11 @@ def _work(executable: Op, function: Op, dilutions: Mapping[Place, int]) -> tuple
 def _is_integer(function: Op) -> bool:
     contractions = (op for op in function.walk() if is_contraction(op))
     return function.has(INTEGER_ATTRIBUTE) or any(not any(op.walk("arith.mulf")) for op in contractions)
+
+
+def _is_half(function: Op) -> bool:
+    products = (op for op in function.walk() if is_contraction(op) or op.name in ATTENTION_OPS)
+    return function.has(HALF_ATTRIBUTE) or any(str(op.operands[0].type.dtype) in ("f16", "bf16") for op in products)
 
 
 def _total(counts: list[int | None]) -> int | None:

@@ -12,13 +12,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.build import Binary, Build, Failure, Limit, Outcomes, Poll, seconds_for
 from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.compiler import Compiler, Limit, Outcomes, Poll
+from tilegauge.compiler.compiler import Compiler
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.measure.ahead import CompilesAhead
 from tilegauge.measure.remote_verifier import RemoteVerifier
 from tilegauge.measure.verifier import Verifier
 from tilegauge.records.schema import DeviceFields
@@ -38,12 +39,16 @@ class LocalExecutor:
     compiler: Compiler
     runner: Runner
     settings: Settings
+    ahead: CompilesAhead | None = None  # where the device leaves the host's cores free
 
     def compile(
         self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
     ) -> Outcomes:
+        done = self.ahead.take(builds, on_poll) if self.ahead else {}
         with hostlock.busy():
-            return self.compiler.compile(builds, timeout_s, deadline, on_poll)
+            return done | self.compiler.compile(
+                [one for one in builds if one not in done], timeout_s, deadline, on_poll
+            )
 
     def verifier(self, scenario: Scenario) -> Verifier:
         return Verifier(scenario, self.runner, self.settings)
@@ -65,18 +70,21 @@ class ClusterExecutor:
     name: str
     like_workers: Callable[[], Mapping[str, str]]  # each one's name for rows, by its address
     key: str = field(default_factory=lambda: os.urandom(8).hex())  # names its runner on the worker
+    ahead: CompilesAhead | None = None  # it has none, since other executors compile while this one measures
 
     def compile(
         self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
     ) -> Outcomes:
         """Does what `Compiler.compile` does. The binaries end up in this machine's cache."""
+        return self.compiler.compile(builds, timeout_s, deadline, on_poll, partial(self._run, deadline, on_poll))
+
+    def _run(self, deadline: float, on_poll: Poll, builds: Sequence[Build], timeout_s: Limit) -> Outcomes:
         done = self.compiler.cached(builds)
         batches = self.compiler.batches([build for build in dict.fromkeys(builds) if build not in done])
         while batches:
             tasks = {}
             for batch in batches:
-                limit_s = timeout_s(batch) if callable(timeout_s) else timeout_s
-                action = partial(_compile_on_worker, batch, limit_s, self.settings.bin_dir)
+                action = partial(_compile_on_worker, batch, seconds_for(timeout_s, batch), self.settings.bin_dir)
                 sources = [build.source for build in batch if isinstance(build.source, Path)]
                 sources += [build.weights for build in batch if build.weights and build.delivery]
                 tasks[self.cluster.submit(action, COMPILE, sources)] = batch
@@ -128,6 +136,6 @@ def _compile_on_worker(
 ) -> tuple[list[Binary | Failure], dict[Path, bytes]]:
     """Returns what became of each build, and the content of the binaries' files."""
     with TemporaryDirectory(dir=state.store.folder) as scratch, hostlock.busy():
-        done = Compiler(toolchain_here(bin_dir), BuildCache(Path(scratch)), "", 1).compile(builds, limit_s)
+        done = Compiler(toolchain_here(bin_dir), BuildCache(Path(scratch)), "", 1).run(builds, limit_s)
         files = {path for outcome in done.values() if isinstance(outcome, Binary) for path in outcome.files}
         return [done[build] for build in builds], {path: read_whole(path) for path in files}

@@ -53,7 +53,11 @@ class RemoteVerifier(Verifier):
     def _ask(self, files: Sequence[object], method: Callable[..., Any], *arguments: object) -> Any:
         """Returns what the method does, or a Failure. Those of `files` that are paths are sent to the worker."""
         scenario, kept = self._scenario, [verdict.binary for verdict in self._keep or ()]
-        files = [*files, *(binary.path for binary in kept if binary), *(file.path for file in scenario.parameters)]
+        files = [
+            *files,
+            *(path for binary in kept if binary for path in binary.modules),
+            *(file.path for file in scenario.parameters),
+        ]
         if scenario.framework and self._settings.peer:
             files += [scenario.framework.model, *(file for _, file in scenario.framework.weights)]
         paths = [file for file in files if isinstance(file, Path)]
@@ -87,7 +91,7 @@ class RemoteVerifier(Verifier):
             return Verdict(compiled.status, compiled.reason)
         if self._scenario.is_model:
             build = replace(build, source="")  # only a reproducer needs it
-        reply = self._ask([compiled.path, build.source], _judge, build, compiled, timeout_s, is_default)
+        reply = self._ask([*compiled.modules, build.source], _judge, build, compiled, timeout_s, is_default)
         if isinstance(reply, Failure):
             return Verdict(reply.status, reply.reason)
         verdict, files, answers = cast(_Judged, reply)
@@ -109,7 +113,8 @@ class RemoteVerifier(Verifier):
     ) -> None:
         if not timings:
             return
-        files = [timing.executable.path for timing in timings if isinstance(timing.executable, Binary)]
+        binaries = [timing.executable for timing in timings if isinstance(timing.executable, Binary)]
+        files = [path for binary in binaries for path in binary.modules]
         raced = self._ask(files, _race, timings, criterion, timeout_s, with_reference)
         for number, timing in enumerate(timings):
             filled_in = {"failure": raced} if isinstance(raced, Failure) else vars(raced[number])
@@ -117,7 +122,8 @@ class RemoteVerifier(Verifier):
 
     def profile(self, verdict: Verdict) -> list[DispatchTime]:
         assert verdict.binary
-        dispatches = self._ask([verdict.binary.path], Verifier.profile, verdict)
+        alone = [one.binary.path for one in verdict.binary.benchmarks if one.binary]
+        dispatches = self._ask([verdict.binary.path, *alone], Verifier.profile, verdict)
         return [] if isinstance(dispatches, Failure) else dispatches
 
     def generation(self, verdict: Verdict) -> Generation:

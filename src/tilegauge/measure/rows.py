@@ -59,6 +59,8 @@ def sample_fields(turns: Turns, most: int) -> schema.Times:
     samples = thinned(turns.samples_ns, most)
     fields: schema.Times = {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
     fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3), "crowded": turns.is_crowded}
+    if calls_ns := [block.call_ns for block in turns.blocks if block.call_ns is not None]:
+        fields |= {"device_ns": median(samples), "call_ns": median(calls_ns)}
     if turns.reference_ns:
         fields["reference_ns"] = thinned(turns.reference_ns, _KEPT_REFERENCES)
     if cases := case_rows(turns):
@@ -130,6 +132,7 @@ def dispatch_rows(
     rows = []
     for dispatch in dispatches:
         known = vars(dispatch) | (vars(origins[dispatch.name]) if dispatch.name in origins else {})
+        known["half"] = known.get("half") or None
         row = cast(schema.DispatchRow, {key: value for key, value in known.items() if value is not None})
         flops, size_bytes = row.get("flops"), row.get("bytes")
         if flops is not None and size_bytes is not None and dispatch.median_ns:
@@ -137,6 +140,7 @@ def dispatch_rows(
             if roofs:
                 gbps = roofs["cache_gbps"] if size_bytes <= cache_bytes / 2 else roofs["memory_gbps"]
                 peak = roofs.get("integer_gops", roofs["gflops"]) if row.get("integer") else roofs["gflops"]
+                peak = roofs.get("half_gflops", peak) if row.get("half") else peak
                 compute_ns, memory_ns = flops / peak, size_bytes / gbps
                 row["bound"] = "compute" if compute_ns >= memory_ns else "memory"
                 row["roof_percent"] = round(100 * max(compute_ns, memory_ns) / dispatch.median_ns, 1)

@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
+from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.triton import Triton
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
@@ -14,6 +16,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, framework_answers
 from tilegauge.measure.deviation import Deviation, describe_mismatch
 from tilegauge.measure.generation import time_generation
+from tilegauge.measure.peers import peer_of
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.records.schema import Generation, Status
 from tilegauge.runtime import hostlock
@@ -133,7 +136,7 @@ class Verifier:
 
     def _call(self, executable: Executable, case: Case, timeout_s: float) -> tuple[list[Array], int]:
         callee = self._checked(executable)
-        with hostlock.busy():
+        with self._runner.checking():
             outputs, block = self._runner.call(callee, case, timeout_s)
             if self._runner.runtime.is_gpu and len(self.cases) == 1:
                 _, block = self._runner.call(callee, case, timeout_s)  # the first compiled its shaders
@@ -169,7 +172,10 @@ class Verifier:
         if self._scenario.is_model:
             return None
         folder = self._settings.cache / "reproducers" / digest(self._scenario.identity, repr(build))[:12]
-        write_reproducer(folder, build, case, outputs, reason, self._settings)
+        linked = Triton(BuildCache(self._settings.cache), 1).linked([build], self._settings.timeout_s)[build]
+        if isinstance(linked, Failure):
+            return None
+        write_reproducer(folder, linked, case, outputs, reason, self._settings)
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:
@@ -185,9 +191,8 @@ class Verifier:
     @cached_property
     def _peer(self) -> Timing | None:
         """The peer and the time of its first call. A library is held to the same check as we are."""
-        scenario = self._scenario
         with hostlock.busy():
-            peer = scenario.peer() if scenario.peer else scenario.framework
+            peer = peer_of(self._scenario, self._runner)
         if not peer or self.peer_reason:
             return None
         case = self._timed_cases(peer)[0]
@@ -223,8 +228,10 @@ class Verifier:
             timing.call_ns = min(block.samples_ns)
             return block
 
-        with hostlock.alone():
-            wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
+        has_cpu_peer = any(isinstance(one, Peer) and not one.on_gpu for one in executables.values())
+        with hostlock.alone() if has_cpu_peer else self._runner.timing():
+            if has_cpu_peer or not self._runner.is_card:
+                wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
             take_turns(timings, turn, criterion, self._runner.runtime.host_threads, with_reference)
 
     def profile(self, verdict: Verdict) -> list[DispatchTime]:

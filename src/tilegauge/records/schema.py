@@ -57,6 +57,8 @@ class Times(TypedDict, total=False):
     cases: list[CaseRow]
     median_ns: Amount | None
     samples_ns: list[Amount]
+    device_ns: Amount
+    call_ns: Amount
     reference_ns: list[Amount]
     spread: Amount
     steady: bool
@@ -172,7 +174,6 @@ class DeviceFields(TypedDict, total=False):
 
     machine: str
     simulated: bool
-    device_ns: Amount
     launches: Count
     note: str
     workgroup_threads: Count | None
@@ -220,6 +221,7 @@ class DispatchRow(WorkFields, total=False):
     bound: str
     has_rewrite: bool  # `tune` has one for at least one of its `nodes`
     integer: bool  # its products are of integers
+    half: bool  # or of 16-bit floats
     npu_share: Amount
     uses_host_cpu: bool
     # In a tuned model:
@@ -246,6 +248,7 @@ class Roofs(TypedDict):
     cache_gbps: Amount
     memory_gbps: Amount
     integer_gops: NotRequired[Amount]
+    half_gflops: NotRequired[Amount]
 
 
 class Breakdown(TypedDict, total=False):
@@ -410,6 +413,7 @@ class MachineRecord(TypedDict, total=False):
     vector_bytes: Count
     device: str | None
     simulated: bool
+    triton: str
     iree_compiler: str
     iree_runtime: str
     tilegauge: str
@@ -426,6 +430,7 @@ class SettingsRecord(TypedDict, total=False):
     iree_bin_dir: str
     launches: Count
     precision: str
+    no_triton: bool
     configs: Count | str
     compile_only: bool
     budget_s: Amount

@@ -35,9 +35,10 @@ _PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "pe
 
 ANY_KIND = [_NAME, _VERDICT, _MEDIAN, _SPEEDUP, _REASON]
 _SPREAD, _GBPS = Column("spread", "spread", "±{:.0%}".format), Column("GB/s", "gbps", format_rate)
+_CALL = Column("a call adds", "call_ns", format_ns)
 BENCH = [
     *(_PROBLEM, _CONFIG, _VERDICT, _MEDIAN, _SPREAD, _GFLOPS, _GBPS, _SPEEDUP, *_PEER),
-    Column("on device", "device_ns", format_ns),
+    _CALL,
     Column("threads", "workgroup_threads"),
     Column("registers", "registers"),
     Column("spills", "spill_bytes", format_bytes),
@@ -47,7 +48,7 @@ BENCH = [
 _TUNED_TIMES = [Column("default", "default_median_ns", format_ns), Column("tuned", "median_ns", format_ns)]
 _RANGE = Column("95% range", "range", order="speedup_low")
 _OVER_STOCK = Column("over stock flags", "stock_speedup", "{:.2f}x".format)
-TUNE = [_PROBLEM, _VERDICT, *_TUNED_TIMES, _SPEEDUP, _RANGE, _OVER_STOCK, _GFLOPS, *_PEER, _TRIED, _CONFIG]
+TUNE = [_PROBLEM, _VERDICT, *_TUNED_TIMES, _SPEEDUP, _RANGE, _OVER_STOCK, _GFLOPS, _CALL, *_PEER, _TRIED, _CONFIG]
 TRIALS = [Column("number", "number"), _CONFIG, _VERDICT, Column("rated", "rated_ns", format_ns), _REASON]
 TUNED_DISPATCHES = [_KERNEL, _SHARE, _CALLS, *_BEFORE_AND_AFTER, _SPEEDUP, _CONFIG]
 _TILES = Column("tiles", "config", numeric=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,10 +91,24 @@ class Block:
     cpu_ns: int
     npu_ns: int | None = None
     cases: Sequence[CaseSamples] = ()  # where they differ in size
+    call_ns: int | None = None  # what a call costs beside the device's time, where the samples leave that out
 
     @property
     def spent_ns(self) -> int:
         return sum(sum(case.samples_ns) for case in self.cases) or sum(self.samples_ns)
+
+
+def on_device(many: Block, many_launches: int, few: Block, few_launches: int) -> Block:
+    """Returns the times of one launch, from calls of the same kernels that differ only in how often they launch them.
+
+    A call takes `call_ns + launches * sample`. Where a stall hides the difference, a sample is its upper bound.
+    """
+    few_ns, samples_ns = median(few.samples_ns), []
+    for many_ns in many.samples_ns:
+        each_ns = (many_ns - few_ns) / (many_launches - few_launches) if many_ns > few_ns else math.inf
+        samples_ns.append(max(1, round(min(each_ns, many_ns / many_launches))))
+    call_ns = max(0, round(few_ns - few_launches * median(samples_ns)))
+    return Block(samples_ns, many.cpu_ns // many_launches, call_ns=call_ns)
 
 
 def joined(cases: Sequence[Case], blocks: Sequence[Block]) -> Block:

@@ -33,6 +33,13 @@ def busy() -> AbstractContextManager[None]:
     return _turn(shared=True)
 
 
+@contextmanager
+def on_card() -> Iterator[None]:
+    """Takes the GPU, for a check or for timing. Compiles go on meanwhile."""
+    with busy(), locked(_lock_file("card")):
+        yield
+
+
 def alone() -> AbstractContextManager[None]:
     """Takes the whole host, for timing."""
     return _turn(shared=False)

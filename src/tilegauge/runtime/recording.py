@@ -43,7 +43,7 @@ class DispatchTime:
 @dataclass(frozen=True)
 class Recording:
     dispatches: list[DispatchTime] = field(default_factory=list)  # the slowest first
-    reason: str = ""  # why there are none
+    reason: str = ""  # why there are none, or which are missing
     dropped_records: int | None = None
     pool_peak_bytes: int | None = None
 
@@ -107,7 +107,8 @@ def _capture(
             status, output = board.run([*command, *flush], file.parent, timeout_s * calls)
         if status:
             file.unlink(missing_ok=True)
-            return Recording(reason=f"this runtime recorded no capture ({cause_of(_PROGRAM, status, output)})")
+            hint = "; given the model's source, each dispatch is timed alone" if runtime.is_gpu else ""
+            return Recording(reason=f"this runtime recorded no capture ({cause_of(_PROGRAM, status, output)}){hint}")
         capture = read_capture(file)
         if not capture.dropped_records:
             break

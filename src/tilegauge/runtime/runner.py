@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeAlias
@@ -12,9 +13,11 @@ from tilegauge.compiler.install import INSTALL_HINT
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import MemoryFields, Roofs
-from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts, joined
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts, joined, on_device
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.dispatches_alone import launch_ns, recording_of
 from tilegauge.runtime.recording import Recording, blended, record
 from tilegauge.runtime.tools import ToolBackend
 from tilegauge.runtime.worker_backend import WorkerBackend
@@ -62,6 +65,7 @@ class Runner(ExitStack):
             self._tools = ToolBackend(runtime, runtime.tools, Path(self.enter_context(TemporaryDirectory())))
         self._facts: RuntimeFacts | None = None
         self._kept: dict[str, Collection[Executable | Case]] = {}
+        self._alone_ns: dict[Binary, int | None] = {}  # builds of a model share most of their dispatches
         self.enter_context(connected(runtime.python))
         self.callback(self.restart)
 
@@ -80,6 +84,30 @@ class Runner(ExitStack):
         except WorkerLost as lost:
             raise _device_error(self.runtime, str(lost)) from lost
         return self._facts
+
+    @property
+    def is_card(self) -> bool:
+        """Whether the device is a GPU that leaves the host's cores free, as lavapipe does not."""
+        return self.runtime.is_gpu and "type: cpu" not in self.describe()["device"]
+
+    def checking(self) -> AbstractContextManager[None]:
+        """The lock to hold while modules are called for their answers."""
+        return hostlock.on_card() if self.is_card else hostlock.busy()
+
+    def timing(self) -> AbstractContextManager[None]:
+        """The lock to hold while modules are timed."""
+        return hostlock.on_card() if self.is_card else hostlock.alone()
+
+    def gpu_libraries(self) -> list[str]:
+        """Returns those of `torch` and ONNX Runtime's providers that run on the modules' own GPU."""
+        if not self.is_card:
+            return []
+        # Vulkan may drive another card than CUDA's first.
+        card = self.describe()["device"].partition("\n")[0] if self.runtime.driver.startswith("vulkan") else ""
+        try:
+            return self._worker(for_libraries=True).gpu_libraries(card)
+        except WorkerLost:
+            return []
 
     def exports(self, module: Path) -> dict[str, Export]:
         self.describe()
@@ -104,7 +132,7 @@ class Runner(ExitStack):
     def _backend(self, callee: Callee) -> Backend:
         if isinstance(callee.executable, Peer):
             # A model's framework gets a process of its own, so that its memory is not counted as the model's.
-            return self._worker(for_libraries=callee.is_model)
+            return self._worker(for_libraries=callee.is_model or callee.executable.on_gpu)
         self.describe()  # a missing device is no fault of the module's
         return self._modules()
 
@@ -127,12 +155,20 @@ class Runner(ExitStack):
     ) -> Block:
         """Times calls of the cases for about `turn_ns`, and gives at most `most` samples. No first call counts.
 
-        Each sample is for one launch of the executable's dispatches.
+        Each sample is for one launch of the executable's dispatches. With a twin, it is the device's time alone.
         """
         if len({case.shapes for case in cases}) > 1:
             each_ns = turn_ns // len(cases)
             return joined(cases, [self.measure(callee, [case], each_ns, limit_s, warm_up, most) for case in cases])
-        block = self._backend(callee).measure(callee, cases, turn_ns, limit_s, warm_up, most or None)
+
+        def timed(executable: Executable, duration_ns: int) -> Block:
+            own = replace(callee, executable=executable)
+            return self._backend(own).measure(own, cases, duration_ns, limit_s, warm_up, most or None)
+
+        if isinstance(callee.executable, Binary) and callee.executable.twin:
+            few, many = sorted([callee.executable, callee.executable.twin], key=lambda binary: binary.launches)
+            return on_device(timed(many, turn_ns), many.launches, timed(few, turn_ns // 2), few.launches)
+        block = timed(callee.executable, turn_ns)
         launches = callee.executable.launches if isinstance(callee.executable, Binary) else 1
         samples_ns = [max(1, round(sample / launches)) for sample in block.samples_ns]
         return Block(samples_ns, block.cpu_ns // launches, block.npu_ns)
@@ -156,12 +192,21 @@ class Runner(ExitStack):
 
         `keep` gets the capture of the first case.
         """
+        if isinstance(callee.executable, Binary) and (benchmarks := callee.executable.benchmarks) and not self._tools:
+            with self.timing():
+                return recording_of(benchmarks, [self._time_alone(one.binary, timeout_s) for one in benchmarks])
         recordings: dict[object, Recording] = {}
         for case in cases:
             if case.shapes not in recordings:
                 kept = None if recordings else keep
                 recordings[case.shapes] = record(self.runtime, self.describe(), callee, case, calls, timeout_s, kept)
         return blended(list(recordings.values()))
+
+    def _time_alone(self, binary: Binary | None, timeout_s: float) -> int | None:
+        if binary and binary not in self._alone_ns:
+            self._alone_ns[binary] = launch_ns(self._worker(), binary, timeout_s)
+            self.keep_only([], owner="dispatch")
+        return self._alone_ns[binary] if binary else None
 
     def roofs(self) -> Roofs:
         return self._worker(for_libraries=True).roofs()

@@ -77,7 +77,14 @@ class WorkerBackend(WorkerProcess):
         self._load_peer(executable)
         return 0
 
+    def gpu_libraries(self, card: str) -> list[str]:
+        return cast(list[str], self.request("gpu_libraries", card=card))
+
     def _load_peer(self, peer: Peer) -> None:
+        if peer.torch_op and peer.case:
+            values = list(map(as_value, peer.case.inputs))
+            self._hold("load_torch_op", peer, name=peer.torch_op, options=peer.options, values=values)
+            return
         if not isinstance(peer.model, Path):
             self._hold("load_op", peer, model=peer.model, transposed=peer.transposed)
             return
@@ -87,7 +94,7 @@ class WorkerBackend(WorkerProcess):
         moved = {name: x * (1 + peer.nudge * signs([-1, 1], x.shape)) for name, x in peer.vectors if peer.nudge}
         constants = {name: as_value(x.astype(np.float32)) for name, x in moved.items()}
         options = {"inputs": peer.input_names, "is_optimized": peer.is_optimized, "constants": constants}
-        self._hold("load_model", peer, path=path, weights=weights, **options)
+        self._hold("load_model", peer, path=path, weights=weights, provider=peer.provider, **options)
 
     def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
         self.load(callee, cases)
@@ -125,6 +132,7 @@ class WorkerBackend(WorkerProcess):
         return cast(Roofs, self.request("roofs"))
 
     def keep_only(self, items: Collection[object]) -> None:
+        items = [*items, *(item.twin for item in items if isinstance(item, Binary) and item.twin)]
         stale = [self._keys.pop(item) for item in self._keys.keys() - set(map(_held_as, items))]
         self._called = {executable for executable in self._called if _held_as(executable) in self._keys}
         if stale and not self.is_closed:

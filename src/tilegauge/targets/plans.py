@@ -9,25 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tilegauge.compiler.build import Binary, Build, SpecEntry
-from tilegauge.compiler.rewrites import Swap, rewrites_text
+from tilegauge.compiler.rewrites import rewrites_text
 from tilegauge.core.digest import digest
 from tilegauge.core.units import plural
 from tilegauge.ir.dispatch import Dispatch
-from tilegauge.ir.match import Match
 from tilegauge.ir.program import Program
+from tilegauge.targets.matches import MatchChoices
 from tilegauge.targets.space import Choices, Config, Knobs
+from tilegauge.targets.stock import with_stock_flags
 
 REWRITTEN = "rewritten"  # the flags of every plan that is not stock
 _SEEDS = 8
-
-
-class RewriteChoices(Choices, Protocol):
-    match: Match
-
-    def swap(self, config: Any, name: str) -> Swap: ...
-
-    def alone(self, config: Any) -> Build:
-        """Returns the match as a program of its own: rewritten, or for None as IREE compiles it."""
 
 
 class ScheduleChoices(Choices, Protocol):
@@ -74,12 +66,14 @@ class PlanSpace:
     def __init__(
         self,
         program: Program,
-        flags: Callable[[Sequence[str]], tuple[str, ...]],
+        flags: tuple[str, ...],
         stock: Sequence[tuple[str, ...]],
-        rewrites: Sequence[RewriteChoices],
+        rewrites: Sequence[MatchChoices],
         schedules: Callable[[Dispatch], ScheduleChoices | None],
+        times_dispatches: bool = False,
     ) -> None:
-        """`flags` spells out a plan's options. `schedules` gives a dispatch's choices, if it has any."""
+        """`flags` are the target's. `schedules` gives a dispatch's choices, if it has any. `Build` has the last."""
+        self._times_dispatches = times_dispatches
         self._program, self._flags, self._stock, self._schedules_of = program, flags, stock, schedules
         usable = [choices for choices in rewrites if choices.seeds()]
         self.rewrites = {f"rewrite_{number}": choices for number, choices in enumerate(usable)}
@@ -138,7 +132,8 @@ class PlanSpace:
             swaps = [self.rewrites[name].swap(own, name) for name, own in config.choices if name in self.rewrites]
             entries = [self.schedules[name].entry(own, name) for name, own in config.choices if name in self.schedules]
             source, function = self._program.source, self._program.function
-            flags = self._flags(config.options)
+            flags, kernels = with_stock_flags(self._flags, config.options), [k for s in swaps for k in s.triton_kernels]
             build = Build(source, flags, tuple(entries), function, rewrites=rewrites_text(swaps))
-            self._builds[config] = replace(build, weights=self._program.weights_file)
+            build = replace(build, weights=self._program.weights_file, triton_kernels=tuple(kernels))
+            self._builds[config] = replace(build, times_dispatches=self._times_dispatches)
         return self._builds[config]

@@ -6,16 +6,16 @@ from typing import Any
 from tilegauge.compiler.install import INSTALL
 from tilegauge.targets.cpu.space import CpuSpace, plan_space
 from tilegauge.targets.cpu.target import Cpu, detect_cpu
-from tilegauge.targets.gpu.space import DefaultSpace, GpuSpace
+from tilegauge.targets.gpu.space import DefaultSpace, GpuSpace, gpu_plan_space
 from tilegauge.targets.gpu.target import Gpu, detect_gpu
 from tilegauge.targets.target import TargetKind
 from tilegauge.targets.torq import detect_torq
 
-_gpu = partial(TargetKind, detect_gpu, GpuSpace, failure_note=Gpu.missing_types)
-_card = partial(_gpu, asks_device=lambda settings: settings.arch in (None, "host"), repeats_launches=True)
-
 _cpu = partial(TargetKind, detect_cpu, CpuSpace, with_cross_flags=Cpu.with_cross_flags, plan_space=plan_space)
-_vulkan = partial(_gpu, asks_device=lambda settings: True, has_timestamps=True)  # a CPU there wants other tiles
+_gpu = partial(TargetKind, detect_gpu, GpuSpace, file_space=GpuSpace, plan_space=gpu_plan_space)
+_gpu = partial(_gpu, failure_note=Gpu.missing_types, launches=Gpu.launches)
+_card = partial(_gpu, asks_device=lambda settings: settings.arch in (None, "host"))
+_vulkan = partial(_gpu, asks_device=lambda settings: True)  # a CPU there wants other tiles
 _torq = partial(TargetKind, lambda settings, host: detect_torq(settings, host.runtime), DefaultSpace)
 _TORQ_INSTALL = "python3.12 -m venv ~/torq && ~/torq/bin/pip install torq-compiler torq-runtime"
 

@@ -29,6 +29,11 @@ class Target:
         """Returns what a result says of it. Its `arch_features` stand for what flags such as `host` leave unsaid."""
         return {"arch": self.name}
 
+    @property
+    def records_captures(self) -> bool:
+        """Whether IREE's runtime can time each dispatch of a model as it runs."""
+        return True
+
     def with_bf16(self) -> Self | None:
         """Returns the target with leave to round f32 operands to bf16, or None if that would gain nothing on it."""
         return None
@@ -60,11 +65,12 @@ class TargetKind(Generic[T]):
     with_cross_flags: Callable[[T], T] = lambda target: target
     # A known cause of the program's failure on the target.
     failure_note: Callable[[T, Program], str | None] = lambda target, program: None
-    repeats_launches: bool = False  # a launch takes as long as a small kernel, so each call makes many
-    has_timestamps: bool = False  # a kernel's row gets the device's own time too
+    # How often a call must launch a kernel for the device's time to stand out from the call's cost; 0 if there is none.
+    launches: Callable[[T, Program], int] = lambda target, program: 0
     takes_tiles: bool = True
-    # The builds of a file, given its IR in linalg. Without this, only a file's largest contraction gets tiles.
+    # The builds of a file, given its IR in linalg; and of one that is a single kernel, if those are others.
     plan_space: Callable[[T, Program, Op | None], PlanSpace] | None = None
+    file_space: Callable[[T, Program, Op | None], Space] | None = None
     native_dtype: str = "f32"  # a type that the device itself computes with
 
     @property

@@ -92,7 +92,7 @@ class Delivery:
         search, space, limit_s = self._search, self._search.space, self._search.session.settings.timeout_s
         if faults := self._rewrite_check.faults(config):
             return Verdict("wrong", ": ".join(next(iter(faults.items()))))
-        build = replace(space.build(config), launches=1, delivery=True)
+        build = replace(space.build(config), launches=1, twin_launches=0, delivery=True)
         with self._budget.stage("building the winner"):
             compiled = search.session.executor.compile([build], limit_s, math.inf, self._budget.report_progress)[build]
         if isinstance(compiled, Binary) and isinstance(space, PlanSpace) and isinstance(config, Plan):
@@ -111,8 +111,9 @@ class Delivery:
         if not verdict.binary:
             search.reject(config, verdict)
             return None
-        # What is delivered launches its kernels once. Its twin, which repeats them as the default does, is timed.
-        timed = search.verdicts[config] if search.space.build(config).launches > 1 else verdict
+        # What is delivered launches its kernels once. The build that repeats them as the default does is timed.
+        build = search.space.build(config)
+        timed = search.verdicts[config] if build.launches > 1 or build.twin_launches else verdict
         baselines = self._baselines()
         if config in baselines:
             baselines = baselines[: baselines.index(config)]

@@ -3,16 +3,13 @@
 from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import DeviceFields, Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.tuning.session import Session
 
 
-def device_fields(
-    session: Session, scenario: Scenario, verifier: Verifier, binary: Binary | Failure | None, row: Outcome
-) -> DeviceFields:
+def device_fields(session: Session, scenario: Scenario, binary: Binary | Failure | None, row: Outcome) -> DeviceFields:
     fields: DeviceFields = {}
     if "simulated" in session.machine:
         fields["simulated"] = session.machine["simulated"]
@@ -20,8 +17,6 @@ def device_fields(
         fields |= resource_fields(binary)
         if binary.launches > 1:
             fields["launches"] = binary.launches
-        if session.kind.has_timestamps and row["median_ns"]:
-            fields |= _device_time(verifier, binary, row["median_ns"])
     if row["status"] in FAILED and (note := session.kind.failure_note(session.target, scenario.program)):
         fields["note"] = note
     return fields
@@ -43,10 +38,3 @@ def resource_fields(binary: Binary) -> DeviceFields:
     if reason:
         fields["note"] = f"Registers and spills are unknown: {reason}."
     return fields
-
-
-def _device_time(verifier: Verifier, binary: Binary, median_ns: float) -> DeviceFields:
-    """Reads the time from the device's timestamps, in a run of its own whose first call is left out."""
-    dispatches = verifier.profile(Verdict("ok", binary=binary, call_ns=round(median_ns * binary.launches)))
-    total_ns = sum(dispatch.total_ns for dispatch in dispatches)
-    return {"device_ns": round(total_ns / binary.launches)} if dispatches else {}

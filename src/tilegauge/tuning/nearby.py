@@ -56,7 +56,7 @@ class Nearby:
 
     def propose(self, count: int) -> list[Config]:
         times_ns = {config: rating.time_ns for config, rating in self._search.ratings.of.items()}
-        return propose(self._search.space, times_ns, self._search.tried, count)
+        return propose(self._search.space, times_ns, {*self._search.tried, *self._search.pending}, count)
 
     def observe(self, configs: Sequence[Config], deadline: float) -> None:
         """The race has rated them already."""

@@ -57,6 +57,8 @@ class Search:
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
         self.tried: dict[Config, StoredTrial] = {}
         self.compile_s = 0.0  # of the first builds, side by side
+        self.upcoming: Sequence[Config] = ()  # the next wave, if it is being compiled already
+        self.pending: Sequence[Config] = ()  # while that wave is proposed, the one that is about to be measured
         self._fingerprints: dict[str, Config] = {}
 
     @property
@@ -119,12 +121,27 @@ class Search:
                     rows[-1]["reproducer"] = trial.reproducer
         return rows
 
-    def admit(self, configs: Sequence[Config], deadline: float) -> None:
-        """Compiles and verifies. What the deadline cuts off is as if never tried."""
-        for config, outcome in self._compile(configs, deadline).items():
+    def admit(
+        self, configs: Sequence[Config], deadline: float, next_wave: Callable[[], Sequence[Config]] | None = None
+    ) -> None:
+        """Compiles and verifies. What the deadline cuts off is as if never tried.
+
+        Where the device leaves the host free, `next_wave` is asked now, and its builds are compiled meanwhile.
+        """
+        compiled = self._compile(configs, deadline)
+        if next_wave and (ahead := self.session.executor.ahead):
+            self.pending = configs
+            self.upcoming, self.pending = next_wave(), ()
+            ahead.start(list(map(self.space.build, self.upcoming)), self._compile_limit_s, deadline)
+        for config, outcome in compiled.items():
             # Quick ones are worth checking even late, since their compile has been paid for.
             if time.monotonic() + self._fastest_call_s() < deadline + 0.3:
                 self._verify(config, outcome)
+
+    def drop_upcoming(self) -> None:
+        self.upcoming = ()
+        if self.session.executor.ahead:
+            self.session.executor.ahead.drop()
 
     def rate_newcomers(self, deadline: float) -> None:
         """Races those that have passed their check, but have no rating yet, with the leaders."""

@@ -101,7 +101,8 @@ class InModelSelection:
 
     def _untried(self, part: str, count: int) -> list[Config]:
         choices = self._space.parts[part]
-        seen = {config for name, config in self._sound if name == part and config}
+        pending = (choice for plan in self._search.pending if isinstance(plan, Plan) for choice in plan.choices)
+        seen = {config for name, config in (*self._sound, *pending) if name == part and config}
         configs = propose(choices, self.tried(part), seen, count + len(choices.seeds()))
         return [config for config in configs if (part, config.layout) not in self._refused][:count]
 

@@ -23,6 +23,7 @@ from tilegauge.frontends.probes import with_probes
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.ops import Op
+from tilegauge.measure.ahead import CompilesAhead
 from tilegauge.measure.executor import Executor, LocalExecutor
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import BaseRow, MachineRecord, SettingsRecord
@@ -33,7 +34,7 @@ from tilegauge.runtime.cluster import Cluster
 from tilegauge.runtime.runner import Runner
 from tilegauge.targets.registry import TARGETS
 from tilegauge.targets.space import Space
-from tilegauge.targets.target import Host, Target, TargetKind, launches_for
+from tilegauge.targets.target import Host, Target, TargetKind
 from tilegauge.tuning.store import TrialStore
 
 R = TypeVar("R", bound=BaseRow)
@@ -54,7 +55,7 @@ class Session:
         return TARGETS[self.settings.target]
 
     def scenario(self, problem: Problem) -> Scenario | Failure:
-        """On the CPU, a file that holds more than one contraction of its arguments is a whole model."""
+        """A file that holds more than one contraction of its arguments is a whole model."""
         scenario = self.kernel_scenario(problem)
         if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.plan_space:
             return scenario if is_one_kernel(scenario) else self._with_probes(as_model(scenario))
@@ -112,11 +113,16 @@ class Session:
     def space(self, scenario: Scenario) -> Space:
         program, kind = scenario.program, self.kind
         target = self._with_flags(program.flags).target
+        if usual := kind.launches(target, program):
+            launches = self.settings.launches or (usual if isinstance(program.source, str) else 1)
+            program = replace(program, launches=launches, twin_launches=1 if launches > 1 else usual)
+        else:
+            program = replace(program, launches=self.settings.launches or 1)
         if kind.plan_space and isinstance(program.source, Path):
             linalg = self.linalg(program.source, program.flags)
-            return kind.plan_space(target, program, None if isinstance(linalg, Failure) else linalg)
-        usual_launches = launches_for(program) if kind.repeats_launches and isinstance(program.source, str) else 1
-        return kind.space(target, replace(program, launches=self.settings.launches or usual_launches))
+            space = kind.plan_space if scenario.is_model else kind.file_space or kind.plan_space
+            return space(target, program, None if isinstance(linalg, Failure) else linalg)
+        return kind.space(target, program)
 
     def scope(self, verb: str, scenario: Scenario, *options: object) -> str:
         """Names a problem's part of the trial store."""
@@ -172,5 +178,6 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
         facts.update({"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()})
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))
         compiler = Compiler(toolchain, cache, facts.get("arch_features", ""), settings.compile_jobs)
-        executor = LocalExecutor(compiler, runner, settings)
+        ahead = stack.enter_context(closing(CompilesAhead(compiler))) if runs and runner.is_card else None
+        executor = LocalExecutor(compiler, runner, settings, ahead)
         yield Session(settings, describe_machine(host, **facts), target, compiler, executor, store)

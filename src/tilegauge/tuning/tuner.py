@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tilegauge.compiler.build import Failure
@@ -77,6 +78,7 @@ class Tuner:
             self._save_time(max(budget.earlier_s, budget.total_s))
             winner = self._delivery.choose(self._leader(), deadline)
         except KeyboardInterrupt:
+            search.drop_upcoming()
             if search.best() is None:
                 raise
             budget.best_so_far = "; delivering the best so far, and Ctrl-C again gives up"
@@ -92,7 +94,7 @@ class Tuner:
         if winner and isinstance(self._strategy, InModelSelection) and isinstance(search.space, PlanSpace):
             add_contents(row, search, search.space, self._strategy, winner)
         timed = search.verdicts.get(winner.config if winner else search.default)
-        row.update(device_fields(self._session, self._scenario, search.verifier, timed.binary if timed else None, row))
+        row.update(device_fields(self._session, self._scenario, timed.binary if timed else None, row))
         if self._scenario.is_model:
             row["budget_s"] = budget.total_s
         row["checked_against"] = search.verifier.checked_against
@@ -140,8 +142,8 @@ class Tuner:
                 stopped = "Every build failed in the same way, so no more were tried."
             elif count < min(search.jobs, strategy.wave_size):
                 stopped = self._out_of_budget(len(leaders) - 1, pace_s * strategy.wave_size)
-            elif configs := self._wave(count):
-                search.admit(configs, end + playoff_s / 4)
+            elif configs := list(search.upcoming) or self._wave(count):
+                search.admit(configs, end + playoff_s / 4, partial(self._wave, count))
                 self._learn(configs, end)
                 pace_s = (time.monotonic() - started) / max(len(configs), search.jobs)
                 leaders.append(strategy.leader())
@@ -151,6 +153,7 @@ class Tuner:
                     )
             else:
                 stopped = "There was nothing left to try."
+        search.drop_upcoming()
         if playoff_s:
             search.playoff(min(budget.end - self._delivery.needs_s(), time.monotonic() + 2 * playoff_s))
         return stopped
@@ -168,7 +171,7 @@ class Tuner:
 
     def _wave(self, count: int) -> list[Config]:
         search = self._search
-        stock = [config for config in search.stock if config not in search.tried]
+        stock = [config for config in search.stock if config not in search.tried and config not in search.pending]
         has_rival = any(config in search.ratings.of for config in search.stock[1:])
         if has_rival and search.time_ns(search.best_stock()) > _STOCK_SPREAD * search.time_ns(search.best()):
             stock = []

@@ -117,6 +117,11 @@ class Dispatch:
     tile: str = "default"
     core: str = ""
     instruction: str = ""
+    is_triton: bool = False
+
+    @property
+    def provider(self) -> str:
+        return "Triton" if self.is_triton else "IREE Codegen"
 
     @property
     def configuration(self) -> str:
@@ -183,10 +188,16 @@ def _old_tiles(gpu: Gpu, program: Program, operation: Operation) -> Iterator[Dis
         parts = [min(64, side // 2) if family.instruction else min(8, side // 16) for side in (m, n)]
         config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=parts[0], part_n=parts[1])
         config = replace(config, slices=operation.slices)
+        classes = ("tensorcore", "mmasync") if family.instruction else ("simt", "ffma")
         build: Build | str
         if m > rows or n > columns or k * (operation.slices or 1) > depth:
             build = "the tile is larger than the problem"
+        elif space.triton:
+            warps = m * n // (min(64, m // 2) * min(64, n // 2))
+            config = GpuConfig(
+                "triton", tile_m=m, tile_n=n, tile_k=k, slices=operation.slices, warps=warps, stages=stages
+            )
+            build = space.triton.kernels[""].misfit(config) or space.build(config)
         else:
             build = space.tiling(config).misfit() or space.build(config)
-        classes = ("tensorcore", "mmasync") if family.instruction else ("simt", "ffma")
-        yield Dispatch(operation, build, f"{m}x{n}_{k}x{stages}", *classes)
+        yield Dispatch(operation, build, f"{m}x{n}_{k}x{stages}", *classes, is_triton=bool(space.triton))

@@ -40,7 +40,7 @@ def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...
     for dispatch in dispatches:
         assert isinstance(dispatch.build, Build) and isinstance(dispatch.build.source, str)
         text = dispatch.build.source.replace("@main(", f"@{dispatch.name}(")
-        text = text.replace("@main_dispatch_", f"@{dispatch.name}_dispatch_")  # executables beside the function
+        text = text.replace("main_dispatch_", f"{dispatch.name}_dispatch_")  # executables beside the function
         for rule in dispatch.build.rules:
             own = replace(rule, step=f"{dispatch.configuration}_{rule.step}")
             rules.append(own)

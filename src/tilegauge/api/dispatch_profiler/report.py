@@ -10,7 +10,6 @@ from tilegauge.records.result import FAILED
 from tilegauge.records.schema import Outcome
 from tilegauge.report.csv_file import cell_text, editing, read_sheet
 
-_PROVIDER = "IREE Codegen"
 _KINDS = {"matmul": "Matmul", "batch_matmul": "BatchMatmul", "matmul_splitk": "SplitkMatmul", "conv2d": "Conv2d"}
 COLUMNS = (
     *("Provider", "op_kind", "Operation", "bytes", "flops", "batch_count", "m", "n", "k", "lhs", "rhs", "result"),
@@ -38,7 +37,7 @@ def block_text(dispatch: Dispatch, row: Outcome) -> str:
     runtime, gflops = _figures(dispatch, row) or ("Not profiled",) * 2
     fields = {
         "Dispatch": dispatch.name,
-        "Provider": _PROVIDER,
+        "Provider": dispatch.provider,
         "OpKind": f"OperationKind.{_KINDS[operation.kind]}",
         "Operation": operation.name,
         "Configuration": dispatch.configuration,
@@ -65,7 +64,7 @@ class CsvReport:
         classes = [name or "N/A" for name in (dispatch.tile, dispatch.core, dispatch.instruction)]
         if dispatch.tile == "default":
             classes = ["Default"] * 3
-        cells = [_PROVIDER, operation.kind, operation.name, program.size_bytes, program.flops]
+        cells = [dispatch.provider, operation.kind, operation.name, program.size_bytes, program.flops]
         cells += [*operation.arguments().values(), *classes, _verification(row)]
         cells += _figures(dispatch, row) or ("", "Not run")
         with editing(self._path, self._append) as sheet:

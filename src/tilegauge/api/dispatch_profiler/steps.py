@@ -35,7 +35,7 @@ from tilegauge.tuning.session import Session
 
 Log = Callable[[Literal["step", "detail", "warning"], str], None]
 _BATCH_SIZE = 100  # on a real card; without one, so many launches of a large problem would take many minutes
-_CPU_SPEED, _SOFTWARE_GPU_SPEED = 0.05, 0.001  # roughly, as shares of a fast card's
+_CPU_SPEED = 0.05  # roughly, as a share of a fast card's
 _PRINT_FLAG = "--mlir-print-ir-after-all"
 _REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")
 
@@ -74,11 +74,14 @@ class Steps:
     def _plan(self, generated: Selection | None) -> Iterator[Module]:
         asked, refused = self._selection, defaultdict[str, list[str]](list)
         selections = [generated, asked] if generated else [asked]
+        with_default, planned = any(selection.default_config for selection in selections), {}
         for operation in operations(selections):
-            if not all(selection.may_take(operation) for selection in selections):
-                continue
-            found = dispatches(self._session, operation, any(selection.default_config for selection in selections))
-            found = [dispatch for dispatch in found if selections[0].takes(dispatch)]
+            if all(selection.may_take(operation) for selection in selections):
+                found = list(filter(selections[0].takes, dispatches(self._session, operation, with_default)))
+                planned[operation] = found if any(map(asked.takes, found)) else []
+        linked = self._linked([dispatch for found in planned.values() for dispatch in found])
+        for operation, own in planned.items():
+            found = [linked.get(dispatch, dispatch) for dispatch in own]
             for dispatch in filter(asked.takes, found):
                 if isinstance(dispatch.build, str):
                     refused[dispatch.build].append(dispatch.name)
@@ -92,18 +95,27 @@ class Steps:
             for name in names[1:]:
                 self._log("detail", f"left out {name}: {reason}")
 
+    def _linked(self, found: Sequence[Dispatch]) -> dict[Dispatch, Dispatch]:
+        """Returns Triton's dispatches with their PTX, which a source holds. A dry run writes no source."""
+        builds = {one: one.build for one in found if isinstance(one.build, Build) and not self._options.dry_run}
+        with hostlock.busy():
+            linked = self._session.compiler.triton.linked(list(builds.values()), self._session.settings.timeout_s)
+        outcomes = {dispatch: linked[build] for dispatch, build in builds.items()}
+        return {one: replace(one, build=own if isinstance(own, Build) else own.reason) for one, own in outcomes.items()}
+
     def _launches(self, program: Program) -> int:
         target = self._session.target
         if self._options.batch_size:
             return self._options.batch_size
         if not isinstance(target, Gpu):
             return launches_for(program, _CPU_SPEED)
-        return launches_for(program, _SOFTWARE_GPU_SPEED) if target.is_software else _BATCH_SIZE
+        return target.launches(program) if target.is_software else _BATCH_SIZE
 
     def _warn_of_lost_settings(self) -> None:
         tiled = [dispatch for module in self._modules for dispatch in module.chosen if dispatch.core]
-        if tiled:
-            self._log("warning", "IREE no longer has pipeline stages on CUDA; they stay in the names, with no effect")
+        if not all(dispatch.is_triton for dispatch in tiled):
+            lack = "IREE no longer has pipeline stages on CUDA; they stay in the names, with no effect without Triton"
+            self._log("warning", lack)
         if types := sorted({dispatch.operation.problem.dtype for dispatch in tiled if dispatch.core == "simt"}):
             lack = f"IREE has no tensor-core instruction for {' or '.join(types)} on {self._session.target.name}"
             self._log("warning", f"{lack}; those tiles use plain threads, and their names end in simt_ffma")
@@ -145,9 +157,11 @@ class Steps:
             for number, (module, content) in enumerate(jobs):
                 text, rules = (content, ()) if isinstance(content, bytes) else source_of(content)
                 write_whole(source := scratch / f"{number}.mlir", text)
-                builds.append(Build(source, module.flags, rules, launches=module.launches))
+                usual = session.kind.launches(session.target, module.program)
+                twin_launches = 1 if usual and module.launches > 1 else usual
+                builds.append(Build(source, module.flags, rules, launches=module.launches, twin_launches=twin_launches))
                 if self._options.force_compile:
-                    session.compiler.cache.forget(session.compiler.key(builds[-1]))
+                    session.compiler.cache.forget(session.compiler.key(replace(builds[-1], twin_launches=0)))
             compiled = session.compiler.compile(builds, session.settings.timeout_s)
         return [compiled[build] for build in builds]
 
@@ -185,7 +199,7 @@ class Steps:
                 self._log("warning", f"{dispatch.name} did not compile: {binary.reason}")
             else:
                 kernels = tuple(own for own in binary.kernels if own.name.startswith(f"{dispatch.name}_dispatch"))
-                binary = replace(binary, function=dispatch.name, kernels=kernels)
+                binary = replace(binary.calling(dispatch.name), kernels=kernels)
                 if kernels and self._options.verbose:  # counting registers takes a run of ptxas
                     resources = ", ".join(f"{key}={value}" for key, value in resource_fields(binary).items())
                     self._log("detail", f"{dispatch.name}: {resources}")

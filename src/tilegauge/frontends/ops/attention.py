@@ -85,6 +85,9 @@ class Attention(FloatOp):
                 result[image, head, rows] = weights @ values[image, head // group] / weights.sum(axis=1, keepdims=True)
         return result
 
+    def _torch_peer(self, case: Case) -> Peer:
+        return Peer("pytorch", case, torch_op="attention", options={"causal": bool(self.causal)})
+
     def _peer(self, case: Case) -> Peer:
         from tilegauge.frontends.ops.onnx_peer import node_peer
 

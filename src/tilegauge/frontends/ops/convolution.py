@@ -10,6 +10,7 @@ from tilegauge.ir.loops import Axis, Loops, Operand
 
 _TAPS = {"d": "z", "h": "y", "w": "x"}  # the loop over a filter's taps, for each loop over the output
 _STEMS = ("in", "kernel", "stride", "pad", "dilation", "output_pad")
+_TORCH_STEMS = {"stride": "stride", "padding": "pad", "dilation": "dilation"}
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,13 @@ class Convolution(Product):
             (slice(None), *(slice(margin, size - margin) for margin, size in zip(margins, sizes, strict=True)))
         ]
         return np.moveaxis(result, -1, 1) if self.layout == "nchw" else result
+
+    def _torch_peer(self, case: Case) -> Peer | None:
+        if self.transposed or self.dtype != self.result_dtype or not self.operand_dtype.is_float:
+            return None
+        window = {name: self._of_each_axis(stem) for name, stem in _TORCH_STEMS.items()}
+        options = {"channels_last": self.layout == "nhwc", "steps": self.steps, "groups": self.groups, **window}
+        return Peer("cudnn", case, torch_op="convolution", options=options)
 
     def _peer(self, case: Case) -> Peer:
         """ONNX Runtime gets its own layout, with the transposes left out of its time: NCHW, or NHWC for bytes."""

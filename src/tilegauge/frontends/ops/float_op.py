@@ -72,7 +72,7 @@ class FloatOp(Generated):
         fn = Function(self._types)
         program = Program(fn.text(self._write(fn)), "main", self._types, self._types[:1], None, self.flops)
         facts: ProblemFields = {**self.fields(), "checked_against": "reference"}
-        return Scenario(program, digest(self.fields()), facts, self._cases, self._float_peer)
+        return Scenario(program, digest(self.fields()), facts, self._cases, self._float_peer, gpu_peer=self._gpu_peer)
 
     def _cases(self) -> list[Case]:
         return [self._case("large values", self.harsh_scale), self._case("random values", 1)]
@@ -91,7 +91,11 @@ class FloatOp(Generated):
         tolerance = Tolerance(roundoff=dtype.roundoff, is_model=False, reduction_variance=variance)
         return Case(name, tuple(inputs), (tolerance.around(answer),))
 
+    def _gpu_peer(self) -> Peer | None:
+        return self._torch_peer(self._case("random values", 1))
+
     def _float_peer(self) -> Peer:
+        self.check_peer()
         twin = replace(self, dtype="f32")
         peer = twin._peer(twin._case("random values", 1))
         return peer if self.dtype == "f32" else replace(peer, label=f"{peer.label} f32")

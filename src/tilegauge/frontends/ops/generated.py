@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 
+from tilegauge.core.cases import Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import ProblemFields
 
@@ -49,6 +50,10 @@ class Generated(ABC):
     @abstractmethod
     def memory_bytes(self) -> int:
         """Roughly the most that a check holds: float64 references here, and two cases in both processes."""
+
+    @abstractmethod
+    def _torch_peer(self, case: Case) -> Peer | None:
+        """The op on a GPU, on the case's own inputs; None if PyTorch lacks it for these types."""
 
     @property
     def peer_needs_onnx(self) -> bool:

@@ -56,6 +56,15 @@ class Matmul(Product):
         """NumPy would take a pass over the result for each step of an epilogue, which no user would accept."""
         return bool(self.steps or self.loops().quantization)
 
+    def _torch_peer(self, case: Case) -> Peer | None:
+        if not self.operand_dtype.is_float:
+            # cuBLAS multiplies bytes only in single matrices of certain sizes.
+            is_taken = self.batch == 1 and self.m > 16 and self.n % 8 == self.k % 8 == 0
+            if (self.dtype, self.result_dtype) != ("i8", "i32") or not is_taken:
+                return None
+        options = {"transposed": [self.trans_a, self.trans_b], "result": self.sum_dtype.numpy_name, "steps": self.steps}
+        return Peer("cublas", case, torch_op="matmul", options=options)
+
     def _peer(self, case: Case) -> Peer:
         if self.dtype == "f32" and not self.peer_needs_onnx:
             return Peer("numpy", case, transposed=(bool(self.trans_a), bool(self.trans_b)))

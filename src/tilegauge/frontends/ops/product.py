@@ -147,12 +147,18 @@ class Product(Generated):
         )
         facts: ProblemFields = {**self.fields(), "checked_against": "reference"}
         peer = self._integer_peer if self.dtype in _BYTES and has_onnx() else self._float_peer
-        return Scenario(program, digest(self.fields()), facts, self._cases, peer)
+        return Scenario(program, digest(self.fields()), facts, self._cases, peer, gpu_peer=self._gpu_peer)
 
     def _cases(self) -> list[Case]:
         from tilegauge.frontends.ops.cases import cases_of
 
         return cases_of(self.loops(), self.shapes(), self.reference, bool(self.constant_weights))
+
+    def _gpu_peer(self) -> Peer | None:
+        from tilegauge.frontends.ops.cases import random_case
+
+        loops = self.loops()
+        return None if loops.quantization else self._torch_peer(random_case(loops, self.shapes(), self.reference))
 
     def _integer_peer(self) -> Peer:
         from tilegauge.frontends.ops.quantized_cases import peer_case
@@ -163,6 +169,7 @@ class Product(Generated):
         """Vendor libraries for CPUs compute in f32, so that is the work that stands for the other floats."""
         from tilegauge.frontends.ops.cases import random_case
 
+        self.check_peer()
         twin = replace(self, dtype="f32", result_dtype="f32")
         peer = twin._peer(random_case(twin.loops(), twin.shapes(), twin.reference))
         label = peer.label if self.dtype == "f32" else f"{peer.label} f32"

@@ -55,6 +55,9 @@ class Softmax(_RowOp):
         weights = np.exp(inputs[0] - inputs[0].max(axis=1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
+    def _torch_peer(self, case: Case) -> Peer:
+        return Peer("pytorch", case, torch_op="softmax")
+
     def _peer(self, case: Case) -> Peer:
         from tilegauge.frontends.ops.onnx_peer import node_peer
 
@@ -112,6 +115,9 @@ class LayerNorm(_RowOp):
         x = x if self.rms else x - x.mean(axis=1, keepdims=True)
         result: Array = x / ((x * x).mean(axis=1, keepdims=True) + _EPSILON) ** 0.5 * gain + sum(bias)
         return result
+
+    def _torch_peer(self, case: Case) -> Peer:
+        return Peer("pytorch", case, torch_op="norm", options={"epsilon": _EPSILON})
 
     def _peer(self, case: Case) -> Peer:
         from tilegauge.frontends.ops.onnx_peer import node_peer

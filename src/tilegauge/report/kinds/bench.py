@@ -72,7 +72,11 @@ def _closing_notes(rows: Sequence[TuneRow]) -> Iterator[str]:
         yield f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x."
     percents = [percent for row in rows if (percent := row.get("peer_percent"))]
     if len(percents) > 1:
-        yield f"Geometric mean share of the peer's speed: {geometric_mean(percents):.0f}%."
+        yield f"Geometric mean share of the {_peer_word(rows)}'s speed: {geometric_mean(percents):.0f}%."
+
+
+def _peer_word(rows: Sequence[PeerFields]) -> str:
+    return "CPU peer" if any(row.get("peer", "").endswith("(CPU)") for row in rows) else "peer"
 
 
 def peer_figure(rows: Sequence[PeerFields]) -> list[Figure]:
@@ -81,7 +85,7 @@ def peer_figure(rows: Sequence[PeerFields]) -> list[Figure]:
         return []
     peers = " and ".join(dict.fromkeys(str(row.get("peer")) for row in timed))
     mean = geometric_mean(row["peer_percent"] or 0 for row in timed)
-    return [Figure("Of the peer's speed", f"{mean:.0f}%", peers)]
+    return [Figure(f"Of the {_peer_word(timed)}'s speed", f"{mean:.0f}%", peers)]
 
 
 def _gflops(row: BenchRow) -> float:
@@ -121,7 +125,7 @@ def view(result: Result[BenchRow]) -> View:
     if len(best) == 1:
         finding = f"{best[0]['name']} takes {format_ns(time_ns(best[0]))}"
     if peer := peer_figure(best):
-        finding += f", {'typically ' if len(best) > 1 else ''}at {peer[0].value} of the peer's speed"
+        finding += f", {'typically ' if len(best) > 1 else ''}at {peer[0].value} of the {_peer_word(best)}'s speed"
     if gains := [_speedup(row) for row in best if row.get("speedup")]:
         figures.append(Figure("Best configuration", f"{geometric_mean(gains):.2f}x", "the default's speed"))
     details = []
@@ -159,7 +163,7 @@ def _series(rows: Sequence[BenchRow], keys: Sequence[str]) -> dict[str, list[Ben
 def _peer_trace(rows: Sequence[BenchRow], along: str, prefix: str, paint: str, mode: str) -> draw.Trace:
     x, y = [_size(row, along) for row in rows], [_size(row, "flops") / row["peer_median_ns"] for row in rows]
     hover = [draw.text(r["name"], f"{r['peer']}: {format_rate(at)} GFLOP/s") for r, at in zip(rows, y, strict=True)]
-    peer = "peer" if len({row["peer"] for row in rows}) > 1 else rows[0]["peer"]
+    peer = _peer_word(rows) if len({row["peer"] for row in rows}) > 1 else rows[0]["peer"]
     style = {"line": {"color": paint, "dash": "dot", "width": 1.5}, "marker": {"symbol": "diamond-open"}}
     return draw.points(x, y, hover, paint, name=draw.label(prefix + peer), mode=mode, **style)
 

@@ -48,14 +48,15 @@ def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     times_ns = {"median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
     times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
     yield "Time", f"{times}, spread ±{row['spread']:.0%} ({calls})"
+    peer = row.get("peer", "").replace("onnxruntime", "ONNX Runtime")
     if "peer_median_ns" in row and row["peer_percent"] is None:
-        yield "Peer", "ONNX Runtime ran, but the host was too busy for a fair race"
+        yield "Peer", f"{peer} ran, but the host was too busy for a fair race"
     elif "peer_median_ns" in row:
         interval = f"{row['peer_percent_low']:.0f}% to {row['peer_percent_high']:.0f}%"
         share = f"{row['peer_percent']:.0f}% of its speed ({interval})"
-        yield "Peer", f"ONNX Runtime takes {format_ns(row['peer_median_ns'])}; IREE runs at {share}"
+        yield "Peer", f"{peer} takes {format_ns(row['peer_median_ns'])}; IREE runs at {share}"
     elif "peer_reason" in row:
-        yield "Peer", f"ONNX Runtime failed: {row['peer_reason']}"
+        yield "Peer", f"{peer} failed: {row['peer_reason']}"
     yield from _memory_facts(row)
     yield "CPU", f"{row['cpu_percent']:.0f}%, where 100% is one core"
     if row["device"] == "torq":
@@ -80,7 +81,8 @@ def _dispatch_notes(row: ProfileRow, most: int) -> Iterator[str]:
     if roofs := row.get("roofs"):
         gflops, cache, memory = map(format_rate, (roofs["gflops"], roofs["cache_gbps"], roofs["memory_gbps"]))
         integers = f" and {format_rate(roofs['integer_gops'])} in int8" if "integer_gops" in roofs else ""
-        yield f"Roofs: {gflops} GFLOP/s in f32{integers}; {cache} GB/s from cache, {memory} from memory."
+        half = f", {format_rate(roofs['half_gflops'])} in f16" if "half_gflops" in roofs else ""
+        yield f"Roofs: {gflops} GFLOP/s in f32{half}{integers}; {cache} GB/s from cache, {memory} from memory."
 
 
 def dispatch_table(row: ProfileRow, most: int) -> Table:
@@ -177,7 +179,8 @@ def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
         bandwidths = {"memory": roofs["memory_gbps"], "cache": roofs["cache_gbps"]}
         slopes = {f"{where} {format_rate(gbps)} GB/s": gbps for where, gbps in bandwidths.items()}
         caption = f"Dots are kernels, sized by their share. The roof is {format_rate(roofs['gflops'])} GFLOP/s."
-        if "integer_gops" in roofs:
-            caption += f" The one drawn is that for integers, {format_rate(roofs['integer_gops'])}."
-        yield draw.roofline(caption, row["kernels"], roofs.get("integer_gops", roofs["gflops"]), slopes)
+        highest = max(roofs["gflops"], roofs.get("half_gflops", 0), roofs.get("integer_gops", 0))
+        if highest > roofs["gflops"]:
+            caption += f" The one drawn is that for narrow types, {format_rate(highest)}."
+        yield draw.roofline(caption, row["kernels"], highest, slopes)
     yield from (_latency(row), _calls(row), _memory(row))

@@ -2,15 +2,32 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any, TypedDict
 
 import numpy as np
 
-from tilegauge.runtime.worker.peers import beside_its_weights, numpy_matmul, onnx_model, onnx_op, onnx_session
-from tilegauge.runtime.worker.probes import forget_memory_peak, measure_roofs, memory_now, npu_busy_ns, watch_memory
+from tilegauge.runtime.worker.peers import (
+    beside_its_weights,
+    gpu_libraries,
+    numpy_matmul,
+    onnx_model,
+    onnx_model_on,
+    onnx_op,
+    onnx_session,
+)
+from tilegauge.runtime.worker.probes import (
+    DeviceMemory,
+    forget_memory_peak,
+    measure_roofs,
+    memory_now,
+    npu_busy_ns,
+    watch_memory,
+)
 from tilegauge.runtime.worker.runtime import Call, HalDevice, Value, as_array, as_value, bindings, wait_until_idle
+from tilegauge.runtime.worker.torch_ops import Replayed, downloaded, prepared
 
 _MOST_COLD_COPIES = 2048
 
@@ -52,6 +69,7 @@ class Worker:
         self._inputs: dict[str, list[Value]] = {}
         self._modules: dict[str, tuple[Any, Any]] = {}  # each with its context
         self._peers: dict[str, partial[Call]] = {}
+        self._torch_ops: dict[str, Replayed] = {}
         # By the case, each with the copies that cold timing needs. All modules share a case's arguments.
         self._arguments: dict[str, list[list[Any]]] = {}
         self._peer_calls: dict[tuple[str, str], list[Call]] = {}
@@ -62,7 +80,12 @@ class Worker:
         bindings()  # their memory counts as the interpreter's
         self._interpreter_memory = memory_now()
         self._device = HalDevice(driver, self._threads, flags, torq_allocator)
+        allocator = self._device.device.allocator
+        self._device_memory = DeviceMemory(lambda: allocator.statistics if allocator.has_statistics else {})
         return self._device.facts
+
+    def gpu_libraries(self, card: str) -> list[str]:
+        return gpu_libraries(card)
 
     def put(self, key: str, values: list[Value], upload_only: bool) -> None:
         """With `upload_only` the device gets the one copy, so that the process' memory is the model's."""
@@ -82,7 +105,11 @@ class Worker:
         start = time.perf_counter_ns()
         module = self._device.module(path)
         self._modules[key] = module, self._device.context(module, parameters)
+        self._device_memory.loaded()
         return time.perf_counter_ns() - start
+
+    def load_torch_op(self, key: str, name: str, options: dict[str, Any], values: list[Value]) -> None:
+        self._torch_ops[key] = Replayed(prepared(name, options, values))
 
     def load_op(self, key: str, model: bytes | None, transposed: list[bool]) -> None:
         """`model` is one op for ONNX Runtime. Without it, NumPy multiplies."""
@@ -99,20 +126,27 @@ class Worker:
         inputs: list[str],
         is_optimized: bool,
         constants: dict[str, Value],
+        provider: str,
     ) -> None:
         """`weights` has the path of each file that the ONNX model names. `constants` replace its own."""
         arrays = {name: as_array(value) for name, value in constants.items()}
         with beside_its_weights(path, weights) as arranged:
-            self._peers[key] = partial(onnx_model, onnx_session(arranged, self._threads, is_optimized, arrays), inputs)
+            session = onnx_session(arranged, self._threads, is_optimized, arrays, provider)
+        if provider.startswith("CPU"):
+            self._peers[key] = partial(onnx_model, session, inputs)
+        else:
+            self._peers[key] = partial(onnx_model_on, "cuda", session, inputs)
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:
-            for table in (self._inputs, self._arguments, self._modules, self._peers):
+            for table in (self._inputs, self._arguments, self._modules, self._peers, self._torch_ops):
                 table.pop(key, None)
         self._peer_calls = {pair: calls for pair, calls in self._peer_calls.items() if not set(pair) & set(keys)}
 
     def call(self, target: Target) -> tuple[list[Value], dict[str, Any]]:
         """Calls it once on its first case, and returns the outputs and the time."""
+        if op := self._torch_ops.get(target["key"]):
+            return [downloaded(op.call())], op.measure(0)
         case, results = target["cases"][0], []
         is_peer = target["key"] in self._peers
         # A shared process must keep each check from what others left, and a function may write over an argument.
@@ -120,10 +154,11 @@ class Worker:
         if isolated:
             self._arguments.pop(case, None)
         (call,) = self._calls(target, case, copies=1)
-        block = time_calls(iter([lambda: results.append(call())]), 0, most=1)
+        with nullcontext() if is_peer else self._device_memory.one_call():
+            block = time_calls(iter([lambda: results.append(call())]), 0, most=1)
         if is_peer:
             wait_until_idle()
-            return list(map(as_value, results[0])), block
+            return [as_value(x.numpy() if hasattr(x, "numpy") else x) for x in results[0]], block
         items = self._device.items(results[0])
         outputs = list(map(self._device.download, items))
         if isolated:
@@ -138,6 +173,8 @@ class Worker:
         return outputs, block
 
     def measure(self, target: Target, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
+        if op := self._torch_ops.get(target["key"]):
+            return op.measure(duration_ns)
         calls = self._rotation(target)
         if warm_up:
             next(calls)()
@@ -167,10 +204,8 @@ class Worker:
 
     def memory(self, target: Target) -> dict[str, Any]:
         memory = watch_memory(partial(time_calls, self._rotation(target), 50_000_000), self._interpreter_memory)
-        allocator = self._device.device.allocator
-        counts = allocator.statistics if allocator.has_statistics else {}
         # Some allocators, such as Torq's dmabuf one, count nothing.
-        device_bytes = counts.get("host_bytes_peak", 0) + counts.get("device_bytes_peak", 0)
+        device_bytes = self._device_memory.call_peak_bytes if self._device.is_gpu else self._device_memory.count("peak")
         return {**memory, "device_peak_bytes": device_bytes or None}
 
     def roofs(self) -> dict[str, float]:

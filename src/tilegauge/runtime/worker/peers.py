@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from tilegauge.runtime.worker.runtime import Call
+
+_ON_CUDA = "CUDAExecutionProvider"
 
 
 @contextmanager
@@ -28,7 +30,11 @@ def beside_its_weights(path: str, weights: dict[str, str]) -> Iterator[str]:
 
 
 def onnx_session(
-    model: bytes | str, threads: int, is_optimized: bool = True, constants: dict[str, Any] | None = None
+    model: bytes | str,
+    threads: int,
+    is_optimized: bool = True,
+    constants: dict[str, Any] | None = None,
+    provider: str = "CPUExecutionProvider",
 ) -> Any:
     import onnxruntime
 
@@ -39,13 +45,51 @@ def onnx_session(
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
     for name, value in values.items():
         options.add_initializer(name, value)
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    settings = {"use_tf32": 0} if provider == _ON_CUDA else {}
+    session = onnxruntime.InferenceSession(model, options, providers=[(provider, settings)])
+    if provider not in session.get_providers():
+        raise RuntimeError(f"ONNX Runtime cannot start its {provider}")
     session.constants = values  # it reads their memory, and does not keep them alive
     return session
 
 
 def onnx_model(session: Any, names: list[str], arrays: list[Any]) -> Call:
     return partial(session.run, None, dict(zip(names, arrays, strict=True)))
+
+
+def onnx_model_on(device: str, session: Any, names: list[str], arrays: list[Any]) -> Call:
+    """Inputs and outputs stay on the device, as ours do. A call gives ONNX Runtime's own values, and takes them too."""
+    from onnxruntime import OrtValue
+
+    binding = session.io_binding()
+    values = [x if isinstance(x, OrtValue) else OrtValue.ortvalue_from_numpy(x, device, 0) for x in arrays]
+    for name, value in zip(names, values, strict=True):
+        binding.bind_ortvalue_input(name, value)
+    for port in session.get_outputs():
+        binding.bind_output(port.name, device)
+
+    def run(keep_alive: Any = values) -> Any:
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return binding.get_outputs()
+
+    return run
+
+
+def gpu_libraries(card: str) -> list[str]:
+    """Returns those of `torch` and ONNX Runtime's providers that find a GPU, which must be `card` if that is given."""
+    found = []
+    with suppress(ImportError):
+        import torch
+
+        if torch.cuda.is_available() and card in ("", torch.cuda.get_device_name()):
+            found.append("torch")
+    with suppress(ImportError):
+        import onnxruntime
+
+        if _ON_CUDA in onnxruntime.get_available_providers() and (found or not card):
+            found.append(_ON_CUDA)
+    return found
 
 
 def onnx_op(session: Any, arrays: list[Any]) -> Call:

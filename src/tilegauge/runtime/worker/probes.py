@@ -4,8 +4,8 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -67,6 +67,32 @@ def watch_memory(work: Call, interpreter: dict[str, int]) -> dict[str, Any]:
         mapped = peak["VmRSS"] - peak["RssAnon"]
         memory["peak_anon_bytes"] = max(peak["VmHWM"] - mapped, *(reading["RssAnon"] for reading in readings))
     return {**memory, "memory_series_bytes": series[:: 1 + len(series) // _KEPT_READINGS]}
+
+
+class DeviceMemory:
+    """Follows the counts of IREE's allocator. On CUDA they miss what is freed, so its own peak is a sum over calls."""
+
+    def __init__(self, statistics: Callable[[], Mapping[str, int]]) -> None:
+        self._statistics = statistics
+        self._resident_bytes = self._load_peak_bytes = self._call_bytes = 0
+
+    def count(self, what: str) -> int:
+        """Returns the bytes that have been `allocated` or `freed` so far, or their `peak`."""
+        return sum(self._statistics().get(f"{where}_bytes_{what}", 0) for where in ("host", "device"))
+
+    def loaded(self) -> None:
+        self._resident_bytes, self._load_peak_bytes = self.count("allocated") - self.count("freed"), self.count("peak")
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        before = self.count("allocated")
+        yield
+        self._call_bytes = max(self._call_bytes, self.count("allocated") - before)
+
+    @property
+    def call_peak_bytes(self) -> int:
+        """The peak of loading the module and calling it once."""
+        return min(self.count("peak"), max(self._load_peak_bytes, self._resident_bytes + self._call_bytes))
 
 
 def measure_roofs(cache_bytes: int, fastest_ns: Callable[[Call], int]) -> dict[str, float]:

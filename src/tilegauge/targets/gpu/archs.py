@@ -17,6 +17,26 @@ CANDIDATES = {
 }
 # IREE gives these the A100's figure, and a kernel that took it at its word would not launch.
 SHARED_BYTES = {"sm_86": 99 << 10}
+_CAPABILITIES = {"h100": 90, "h200": 90, "hopper": 90, "b200": 100}
+_NEWER = (90, 100, 103)  # cards for which Triton has code of their own, and IREE has none
+_MOST_SHARED_BYTES = {80: 163 << 10, 87: 163 << 10, **dict.fromkeys(_NEWER, 227 << 10)}
+
+
+def newer_capability(arch: str) -> int | None:
+    """Returns that of an NVIDIA architecture that is too new for IREE, such as `sm_90` or `h100`."""
+    found = re.fullmatch(r"sm_(\d+)a?", arch)
+    capability = int(found[1]) if found else _CAPABILITIES.get(arch)
+    return capability if capability in _NEWER else None
+
+
+def most_shared_bytes(capability: int) -> int:
+    """Returns what an NVIDIA card gives one workgroup."""
+    return _MOST_SHARED_BYTES.get(capability, 99 << 10)
+
+
+def capability_of(description: str) -> int | None:
+    found = re.search(r"gpu-compute-capability: (\d+)\.(\d)", description)
+    return int(found[1] + found[2]) if found else None
 
 
 def for_cuda(capability: int) -> str:
@@ -29,8 +49,8 @@ def for_cuda(capability: int) -> str:
 
 def for_device(target: str, description: str) -> str:
     """`description` is what IREE's driver says of the device. Without one, the usual architecture."""
-    if capability := target == "cuda" and re.search(r"gpu-compute-capability: (\d+)\.(\d)", description):
-        return for_cuda(int(capability[1] + capability[2]))
+    if target == "cuda" and (capability := capability_of(description)):
+        return for_cuda(capability)
     if name := target == "rocm" and re.search(r"gpu-arch-name: (gfx\w+)", description):
         return name[1]
     if target != "vulkan":

@@ -11,10 +11,12 @@ class GpuConfig:
     - simt: each thread computes a part of the tile, from operands that it reads where they lie.
     - shared: the same, once the workgroup has copied the operands' tiles into shared memory.
     - mma: each subgroup computes a part with a matrix instruction, from shared memory.
+    - triton: Triton shares the tile out among `warps`, and has the loads of `stages` steps under way at once.
     """
 
     form: str
-    windows: str = ""  # `im2col` copies a convolution's windows out first; `igemm` gathers them tile by tile
+    # `im2col` copies a convolution's windows out, `igemm` gathers them tile by tile, and `nhwc` transposes images.
+    windows: str = ""
     instruction: str = ""
     tile_m: int = 0
     tile_n: int = 0
@@ -23,6 +25,8 @@ class GpuConfig:
     part_n: int = 0
     slices: int = 0  # of the sums, which run in parallel and are added up by a second kernel
     prefetch: bool = False  # the next tiles are loaded while these are multiplied
+    warps: int = 0
+    stages: int = 0
 
     @property
     def layout(self) -> str:
@@ -35,7 +39,10 @@ class GpuConfig:
         if not self.tile_m:
             return self.layout
         words = [self.layout, f"{self.tile_m}x{self.tile_n}x{self.tile_k}"]
-        words.append(f"{'subgroup' if self.instruction else 'thread'}={self.part_m}x{self.part_n}")
+        if self.warps:
+            words.append(f"warps={self.warps} stages={self.stages}")
+        else:
+            words.append(f"{'subgroup' if self.instruction else 'thread'}={self.part_m}x{self.part_n}")
         if self.instruction:
             words.append("_".join(self.instruction.lower().split("_")[-3:-1]))
         if self.slices:

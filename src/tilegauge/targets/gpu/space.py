@@ -1,38 +1,41 @@
-"""A GPU's configurations for one program: which forms apply, their sizes, what to try first, and their builds."""
+"""A GPU's builds: of a kernel, with IREE's own tiles or as Triton's kernel, and of a whole model."""
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import cycle
 
-from tilegauge.compiler.build import Build
-from tilegauge.ir.loops import Loops
+from tilegauge.compiler.build import Build, SpecEntry
+from tilegauge.compiler.rewrites import rewrites_text
+from tilegauge.ir.dispatch import Dispatch
+from tilegauge.ir.matching import find_matches
+from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.entry import product_entry
-from tilegauge.targets.gpu.layouts import product_loops, write_source
-from tilegauge.targets.gpu.model import cycles
+from tilegauge.targets.gpu.layouts import write_source
 from tilegauge.targets.gpu.target import Gpu
-from tilegauge.targets.gpu.tiling import Family, Tiling
-from tilegauge.targets.space import mixed
+from tilegauge.targets.gpu.tiles import TileSpace
+from tilegauge.targets.gpu.triton.space import TritonSpace
+from tilegauge.targets.matches import matches_of
+from tilegauge.targets.plans import REWRITTEN, PlanSpace
+from tilegauge.targets.space import Knobs
+from tilegauge.targets.stock import with_stock_flags
 from tilegauge.targets.target import Target
 
-_POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors
-_SLICES = (2, 3, 4, 8, 16, 32)
-_SHORTEST_SLICE = 64
-_LARGEST_COPY_BYTES = 1 << 30
-_SEEDS_OF_A_FAMILY = 4
-_REPEAT_PENALTY = 0.25
+_TRITON_TURNS = (True, False, True, False, False, True, False, False)  # among the seeds
+
+
+def _default_build(target: Target, program: Program) -> Build:
+    build = Build(program.source, target.flags, (), program.function, program.launches)
+    return replace(build, twin_launches=program.twin_launches)
 
 
 class DefaultSpace:
     """The compiler's own configuration alone, for a target that takes no tile sizes."""
 
     def __init__(self, target: Target, program: Program) -> None:
-        self._flags, self._program = target.flags, program
+        self._build = _default_build(target, program)
 
     def stock(self) -> list[GpuConfig]:
         return [GpuConfig("default")]
@@ -43,169 +46,94 @@ class DefaultSpace:
     def neighbours(self, config: GpuConfig) -> list[GpuConfig]:
         return []
 
-    def restore(self, knobs: Mapping[str, Any]) -> GpuConfig:
+    def restore(self, knobs: Knobs) -> GpuConfig:
         return GpuConfig(**knobs)
 
     def build(self, config: GpuConfig) -> Build:
-        return Build(self._program.source, self._flags, (), self._program.function, self._program.launches)
+        return self._build
 
 
-class GpuSpace(DefaultSpace):
-    """A family is a configuration without its sizes."""
+class GpuSpace(TileSpace):
+    """The builds of a generated kernel, or of a file's largest contraction. `module` is the file's IR in linalg."""
 
-    def __init__(self, gpu: Gpu, program: Program) -> None:
-        super().__init__(gpu, program)
-        self._gpu, self._in_place = gpu, program.match is not None
-        self._loops: dict[tuple[str, int], Loops] = {}
-        self._neighbours: dict[GpuConfig, list[GpuConfig]] = {}
-
-    def _product(self, config: GpuConfig) -> Loops:
-        given, key = self._program.loops, (config.windows, config.slices)
-        assert given
-        if key not in self._loops:
-            self._loops[key] = given if self._in_place else product_loops(given, *key)
-        return self._loops[key]
-
-    def family(self, config: GpuConfig) -> Family:
-        return Family(self._gpu, self._product(config), config, self._in_place)
-
-    def tiling(self, config: GpuConfig) -> Tiling:
-        return Tiling(self._gpu, self._product(config), config, self._in_place)
+    def __init__(self, gpu: Gpu, program: Program, module: Op | None = None) -> None:
+        super().__init__(gpu, None if program.weights else program.loops, in_place=program.match is not None)
+        self._program, self._module = program, module
 
     @cached_property
-    def families(self) -> list[GpuConfig]:
-        loops = self._program.loops
-        if not loops or loops.quantization or loops.lhs.spread > 1 or self._program.weights:
-            return []
-        plain = self._product(GpuConfig("simt"))
-        if not (plain.parallel and plain.reductions):
-            return []
-        ways = [""]
-        if plain.windowed and set(plain.parallel) - set(plain.lhs.loops):  # a depthwise convolution is no matmul
-            if not self._gpu.is_spirv and _reductions_are_contiguous(plain):
-                ways.append("igemm")
-            if not self._in_place:
-                copy = self._product(GpuConfig("simt", "im2col"))
-                if max(copy.lhs.type.size_bytes, copy.rhs.type.size_bytes) <= _LARGEST_COPY_BYTES:
-                    ways.append("im2col")
-        return [family for windows in ways for family in self._forms(windows)]
+    def triton(self) -> TritonSpace | None:
+        gpu, program = self._gpu, self._program
+        if not gpu.triton or (program.loops and program.loops.lhs.spread > 1):
+            return None
+        if isinstance(program.source, str):
+            matches = find_matches(parse(program.source))
+        else:
+            matches = matches_of(program, self._module, gpu.flags)
+        return TritonSpace(gpu, max(matches, key=lambda match: match.count * match.flops)) if matches else None
 
-    def _forms(self, windows: str) -> Iterator[GpuConfig]:
-        loops = self._product(shared := GpuConfig("shared", windows))
-        if windows != "igemm":
-            yield GpuConfig("simt", windows)
-        sides = self.family(shared)
-        if not (sides.rows and sides.columns) or (loops.windowed and windows != "igemm"):
-            return
-        if self._gpu.is_spirv and (*sides.rows, *sides.columns) != loops.parallel[-2:]:
-            return
-        if not (self._gpu.is_spirv and loops.lhs.dtype.size_bytes == 1):  # IREE fails to pack bytes into words there
-            yield shared
-        totals = {loops.result.dtype} if self._in_place else {loops.result.dtype, loops.accumulator}
-        for instruction in self._gpu.instructions:
-            if instruction.operand == loops.lhs.dtype == loops.rhs.dtype and instruction.accumulator in totals:
-                yield GpuConfig("mma", windows, instruction.name, prefetch=self._gpu.target == "rocm")
-
-    def _slices(self, family: GpuConfig) -> list[int]:
-        loops = self._product(replace(family, slices=0))
-        if self._in_place or loops.windowed or loops.reductions[1:]:
-            return [0]
-        if self._gpu.is_spirv and family.instruction:
-            return [0]  # IREE finds no cooperative matrices in a sliced operand
-        most = min(loops.depth // _SHORTEST_SLICE, _LARGEST_COPY_BYTES // (4 * loops.result.type.elements))
-        return [0, *(count for count in _SLICES if loops.depth % count == 0 and count <= most)]
-
-    def choices(self, config: GpuConfig) -> dict[str, list[Any]]:
-        """Returns the values, in order, that each knob takes in this family. Not all their combinations fit."""
-        family = self.family(config)
-        m, n, k = family.granules
-        sizes = [family.loops.size(family.rows), family.loops.size(family.columns), family.depth]
-        # SPIR-V has no ragged tiles, so there a divisor of any kind may save padding the operands.
-        divides = self._gpu.is_spirv and config.form == "simt"
-
-        def ladder(size: int, least: int, most: int, odd: bool = False) -> list[int]:
-            steps = {step for step in _POWERS if least <= step <= most and step < 2 * max(size, least)}
-            odd &= size % _ENOUGH_POWERS > 0
-            return sorted(steps | {step for step in range(least, most + 1) if odd and size % step == 0})
-
-        staged = 1 if config.form == "simt" else 8
-        largest_part = 128 if family.instruction else 8
-        return {
-            "tile_m": ladder(sizes[0], max(m, staged), 256, divides),
-            "tile_n": ladder(sizes[1], max(n, staged), 256, divides),
-            "tile_k": ladder(sizes[2], max(k, staged), 8 if config.form == "simt" else max(64, 8 * k)),
-            "part_m": ladder(sizes[0], m, largest_part, divides),
-            "part_n": ladder(sizes[1], n, largest_part),
-            "slices": self._slices(config),
-            "prefetch": [False, True] if self._gpu.target == "rocm" and family.instruction else [False],
-        }
-
-    def _family_seeds(self, family: GpuConfig) -> list[tuple[float, GpuConfig]]:
-        """Returns the family's best configurations by the cost model, one for each size of tile, with their costs."""
-        choices, simt = self.choices(family), not family.instruction
-        if simt:
-            choices |= {name: choices[name][-3:] for name in ("part_m", "part_n") if family.form == "shared"}
-        choices["tile_k"] = [size for size in choices["tile_k"] if size <= (16 if simt else 64)]
-        extent = self.family(family).depth
-        dividing = [size for size in choices["tile_k"] if extent % size == 0]
-        depths = dict.fromkeys([*choices["tile_k"][-2:], *dividing[-1:]])
-        best: dict[tuple[int, int], tuple[float, GpuConfig]] = {}
-        for m, n, part_m, part_n in itertools.product(*(choices[k] for k in ("tile_m", "tile_n", "part_m", "part_n"))):
-            parts = m // part_m * (n // part_n)
-            if m % part_m or n % part_n or parts > (min(256, self._gpu.max_threads) if simt else 8):
-                continue
-            for k in depths:
-                config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=part_m, part_n=part_n)
-                tiling = self.tiling(config)
-                if not tiling.misfit() and (time := cycles(tiling)) < best.get((m, n), (math.inf,))[0]:
-                    best[m, n] = time, config
-        ranked = sorted(best.values(), key=lambda pair: pair[0])
-        # Slices let large tiles fill the device, so they are tried on more than the best.
-        bests = [config for _, config in ranked[: 4 * _SEEDS_OF_A_FAMILY]]
-        sliced = [self.tiling(replace(config, slices=count)) for config in bests for count in choices["slices"][1:]]
-        split = sorted(
-            ((cycles(tiling), tiling.config) for tiling in sliced if not tiling.misfit()), key=lambda p: p[0]
-        )
-        return [*ranked[:_SEEDS_OF_A_FAMILY], *split[:1]]
+    def stock(self) -> list[GpuConfig]:
+        return [GpuConfig("default")]
 
     @cached_property
     def _seeds(self) -> list[GpuConfig]:
-        return [config for _, config in mixed(map(self._family_seeds, self.families), _REPEAT_PENALTY)]
+        """The two cost models do not compare, so their seeds take turns."""
+        waiting = {True: list(self.triton.seeds() if self.triton else ()), False: list(super().seeds())}
+        turns: Iterator[bool] = cycle(_TRITON_TURNS)
+        seeds = []
+        while all(waiting.values()):
+            seeds.append(waiting[next(turns)].pop(0))
+        return [*seeds, *waiting[True], *waiting[False]]
 
     def seeds(self) -> list[GpuConfig]:
         return self._seeds
 
     def neighbours(self, config: GpuConfig) -> list[GpuConfig]:
-        if config.tile_m and config not in self._neighbours:
-            near = {n: self.tiling(n) for n in self._moves(config)}
-            fitting = [n for n, tiling in near.items() if n != config and not tiling.misfit()]
-            self._neighbours[config] = sorted(fitting, key=lambda n: cycles(near[n]))
-        return self._neighbours.get(config, [])
-
-    def _moves(self, config: GpuConfig) -> Iterator[GpuConfig]:
-        choices = self.choices(config)
-        for name, values in choices.items():
-            now = getattr(config, name)
-            if part := {"tile_m": "part_m", "tile_n": "part_n"}.get(name):
-                # With its part, a tile changes size on the same threads.
-                for size in {now // 2, now * 2} & set(values):
-                    if (scaled := getattr(config, part) * size // now) in choices[part]:
-                        yield replace(config, **{name: size, part: scaled})
-                values = [value for value in values if value % getattr(config, part) == 0]
-            for value in [*[v for v in values if v < now][-1:], *[v for v in values if v > now][:1]]:
-                yield replace(config, **{name: value})
+        return self.triton.neighbours(config) if self.triton and config.warps else super().neighbours(config)
 
     def build(self, config: GpuConfig) -> Build:
-        program, build = self._program, super().build(config)
+        program, build = self._program, _default_build(self._gpu, self._program)
         if config.form == "default":
             return build
+        if self.triton and config.warps:
+            return self._with_triton(self.triton, config, build)
         tiling, source = self.tiling(config), program.source
         if not self._in_place:
             extents = tiling.padded if self._gpu.is_spirv else tiling.loops.extents
             source = write_source(program, config.windows, config.slices, tiling.accumulator, extents)
         return replace(build, source=source, rules=(product_entry(tiling, program.match),))
 
+    def _with_triton(self, triton: TritonSpace, config: GpuConfig, default: Build) -> Build:
+        if not isinstance(default.source, str):
+            swap = triton.swap(config, "rewrite_0")
+            return replace(default, rewrites=rewrites_text([swap]), triton_kernels=swap.triton_kernels)
+        own = triton.in_place_of(self._program, config)
+        flags = with_stock_flags(default.flags, [REWRITTEN] if self._program.weights else [])
+        return replace(default, source=own.source, flags=flags, triton_kernels=own.triton_kernels)
 
-def _reductions_are_contiguous(loops: Loops) -> bool:
-    """Says whether the filter's reduction axes lie together, in which case IREE makes one loop of them."""
-    return "".join("s" if loop in loops.reductions else " " for loop in loops.rhs.loops).strip().isalpha()
+
+class DispatchTiles(TileSpace):
+    """The tiles of a dispatch that IREE formed around one contraction."""
+
+    def __init__(self, gpu: Gpu, dispatch: Dispatch, root: int) -> None:
+        loops = dispatch.ops[root].loops
+        assert loops
+        after = tuple(op.pattern.name for op in dispatch.ops[root + 1 :])
+        super().__init__(gpu, replace(loops, epilogue=after), in_place=True)
+        self.dispatch, self._root = dispatch, root
+
+    def entry(self, config: GpuConfig, step: str) -> SpecEntry:
+        entry = product_entry(self.tiling(config), None)
+        return replace(entry, step=step, patterns=self.dispatch.patterns, root=self._root)
+
+
+def _tiles_of(gpu: Gpu, dispatch: Dispatch) -> DispatchTiles | None:
+    roots = [at for at, op in enumerate(dispatch.ops) if op.is_contraction]
+    return DispatchTiles(gpu, dispatch, roots[0]) if len(roots) == 1 and dispatch.ops[roots[0]].loops else None
+
+
+def gpu_plan_space(gpu: Gpu, program: Program, module: Op | None) -> PlanSpace:
+    """Returns the builds of a model. `module` is its IR in linalg, unless it does not compile that far."""
+    rewrites = [TritonSpace(gpu, match) for match in matches_of(program, module if gpu.triton else None, gpu.flags)]
+    has_convolutions = module and any(op.name.startswith("linalg.conv_") for op in module.walk())
+    stock = [("default",), *([("im2col",), ("channels_last",)] if has_convolutions else [("o3",)])]
+    return PlanSpace(program, gpu.flags, stock, rewrites, partial(_tiles_of, gpu), not gpu.records_captures)

@@ -2,21 +2,26 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegauge.compiler.install import Toolchain, compile_failure, find_toolchain, try_flags
 from tilegauge.compiler.process import Child
+from tilegauge.compiler.triton import triton_version
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, Settings
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import DTYPES, DType
 from tilegauge.records.schema import MachineRecord
 from tilegauge.targets.gpu import archs
-from tilegauge.targets.target import Host, Target
+from tilegauge.targets.target import Host, Target, launches_for
 
 # For each target, the matrix instructions that IREE 3.14 can lower. It lists WMMA for CUDA too, and then fails on it.
 _FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA|WMMAR[34]"}
-_USUAL_CORES = 80
+_USUAL_CORES = 108
+_USUAL_CACHE_BYTES, _SOFTWARE_CACHE_BYTES = 16 << 20, 512 << 10
+_OLDEST_FOR_TRITON = 80
+SOFTWARE_SPEED = 0.001  # of a driver that computes on the CPU, as a share of a fast card's
+_NARROW_SPEED = 10  # times as many launches of a kernel on 16-bit floats or bytes, which has matrix instructions
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class Instruction:
 
 
 @dataclass(frozen=True)
+class TritonCard:
+    """The card that Triton compiles for, which may be newer than the one that IREE is told of."""
+
+    capability: int
+    shared_bytes: int  # for one workgroup
+    cores: int
+
+
+@dataclass(frozen=True)
 class Gpu(Target):
     target: str  # as `--target` names it
     subgroup: int
@@ -43,9 +57,22 @@ class Gpu(Target):
     cores: int  # that run workgroups side by side; a guess, unless IREE knows the product
     is_software: bool  # the device is a CPU, as lavapipe is
     device: str = ""  # the card's own name, if there is one
+    cache_bytes: int = _USUAL_CACHE_BYTES  # of the last level
+    triton: TritonCard | None = None  # for CUDA, where Triton is installed and wanted
 
     def facts(self) -> MachineRecord:
-        return {"arch": self.name, "device": self.device or None}
+        facts: MachineRecord = {"arch": self.name, "device": self.device or None}
+        if self.triton:
+            facts["triton"] = f"{triton_version()} for sm_{self.triton.capability}"
+        return facts
+
+    @property
+    def records_captures(self) -> bool:
+        return self.is_spirv
+
+    def launches(self, program: Program) -> int:
+        is_narrow = all(type.dtype.bits < 32 for type in program.arguments[:1])
+        return max(2, launches_for(program, SOFTWARE_SPEED if self.is_software else _NARROW_SPEED if is_narrow else 1))
 
     @property
     def is_spirv(self) -> bool:
@@ -75,11 +102,13 @@ def _refusal(toolchain: Toolchain, target: str, arch: str) -> str:
     taken = [name for name, child in zip(names, answers, strict=True) if _knows(child)]
     if not taken:
         return f"this build of IREE cannot compile for {target}: {answers[0].output.strip().splitlines()[:1]}"
-    text = f"IREE does not take the {target} architecture {arch!r}; it takes {', '.join(taken)}"
-    number = re.fullmatch(r"sm_(\d+)[a-z]?", {"h100": "sm_90", "h200": "sm_90", "hopper": "sm_90"}.get(arch, arch))
-    if target == "cuda" and number and int(number[1]) > 80:
-        text += f". That card runs {archs.for_cuda(int(number[1]))} code"
-    return text
+    taken += ["sm_90", "sm_100"] if target == "cuda" else []
+    return f"IREE does not take the {target} architecture {arch!r}; it takes {', '.join(taken)}"
+
+
+def _described(device: str, key: str) -> int | None:
+    found = re.search(rf"{key}: (\d+)", device)
+    return int(found[1]) if found else None
 
 
 def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
@@ -87,8 +116,11 @@ def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
     target, arch_flag = settings.target, f"{archs.ARCH_FLAGS[settings.target]}="
     named = [flag.removeprefix(arch_flag) for flag in settings.compile_flags if flag.startswith(arch_flag)]
     arch = named[-1] if named else settings.arch or (archs.USUAL[target] if target == "vulkan" else "host")
+    capability = archs.capability_of(device) if arch == "host" else archs.newer_capability(arch)
     if arch == "host":
         arch = archs.for_device(target, device)
+    elif target == "cuda" and capability:
+        arch = archs.for_cuda(capability)
     own = _flags(target, arch)
     flags = (*own, *(flag for flag in settings.compile_flags if not flag.startswith(arch_flag) and flag not in own))
     child = try_flags(toolchain, flags)
@@ -115,5 +147,11 @@ def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
     threads = numbers("subgroup_size_choices")[0], numbers("max_thread_count_per_workgroup")[0]
     shared_bytes = archs.SHARED_BYTES.get(name) or numbers("max_workgroup_memory_bytes")[0]
     limits = *threads, tuple(numbers("max_workgroup_sizes")), shared_bytes, instructions, frozenset(numbers("storage"))
-    cores = settings.threads if is_software else next(iter(numbers("wgp_count")), _USUAL_CORES)
-    return toolchain, Gpu(flags, name, target, *limits, cores, is_software, device.partition("\n")[0])
+    cores = _described(device, "gpu-multiprocessor-count") or next(iter(numbers("wgp_count")), _USUAL_CORES)
+    gpu = Gpu(flags, name, target, *limits, cores, is_software, device.partition("\n")[0])
+    if is_software:
+        return toolchain, replace(gpu, cores=settings.threads, cache_bytes=_SOFTWARE_CACHE_BYTES)
+    capability = capability or int(re.sub(r"\D", "", name) or 0)
+    if target == "cuda" and capability >= _OLDEST_FOR_TRITON and triton_version() and not settings.no_triton:
+        gpu = replace(gpu, triton=TritonCard(capability, archs.most_shared_bytes(capability), cores))
+    return toolchain, replace(gpu, cache_bytes=_described(device, "memory-l2-cache-size") or gpu.cache_bytes)

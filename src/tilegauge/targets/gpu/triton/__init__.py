@@ -1,0 +1,1 @@
+"""Rewrites for CUDA, whose dispatches are Triton kernels."""

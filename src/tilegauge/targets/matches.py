@@ -1,0 +1,67 @@
+"""Where a match's rewrite goes: into a program of its own, a model's spec, or a generated kernel's source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from tilegauge.compiler.build import Build
+from tilegauge.compiler.rewrites import REWRITE_FLAG, Swap
+from tilegauge.ir.contraction import main_function
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.match import Match
+from tilegauge.ir.matching import find_matches
+from tilegauge.ir.ops import Op
+from tilegauge.ir.program import Program
+from tilegauge.ir.types import TensorType
+from tilegauge.targets.space import Config, Knobs
+
+
+def matches_of(program: Program, module: Op | None, flags: Sequence[str]) -> list[Match]:
+    """Returns those of a file. `module` is its IR in linalg, unless it does not compile that far."""
+    # IREE takes one preprocessing spec, and the user's own comes first.
+    if not module or any(flag.startswith(REWRITE_FLAG) for flag in flags):
+        return []
+    return find_matches(module, program.function, program.timed_shapes, program.probe_shapes)
+
+
+class MatchChoices(ABC):
+    """A target's rewrites of one match, under each of their schedules. It has the methods of `Choices`."""
+
+    def __init__(self, flags: tuple[str, ...], match: Match) -> None:
+        self.match, self._flags = match, flags
+
+    @abstractmethod
+    def seeds(self) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def neighbours(self, config: Any) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def restore(self, knobs: Knobs) -> Config: ...
+
+    @abstractmethod
+    def emit(self, fn: Function, arguments: Sequence[Value], config: Any) -> Value:
+        """Writes the dispatches that compute the match from its arguments, and returns the result."""
+
+    def write(self, fn: Function, config: Any, result: TensorType, arguments: Sequence[Value] = ()) -> str:
+        """Fills a function, and returns its text. The match's `arguments` are by default the function's own."""
+        return fn.text(fn.reshape(self.emit(fn, arguments or fn.arguments, config), result.shape))
+
+    def alone(self, config: Any) -> Build:
+        """Returns the match as a program of its own: rewritten, or for None as IREE compiles it."""
+        match, fn = self.match, Function(self.match.arguments)
+        source = self.write(fn, config, match.result_type) if config else match.source
+        return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
+
+    def in_place_of(self, program: Program, config: Any) -> Build:
+        """Returns the build of a generated kernel, all of which is this match."""
+        fn, numbers = main_function(program.arguments, program.weights), self.match.argument_numbers
+        # A contraction's arguments are in the function's order, whatever lies between.
+        arguments = [] if None in numbers else [fn.arguments[number or 0] for number in numbers]
+        source = self.write(fn, config, program.results[0], arguments)
+        return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
+
+    def swap(self, config: Any, name: str) -> Swap:
+        fn = Function(self.match.arguments, name)
+        source = self.write(fn, config, self.match.result_type)
+        return Swap(name, self.match, config.form, source, tuple(fn.executables), tuple(fn.triton_kernels))

@@ -1,0 +1,204 @@
+"""Triton's kernels without a card: their logic in its interpreter, and their PTX through IREE and ptxas."""
+
+import random
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from graphs import normal, save_onnx
+from targets.interpreter import interpreted
+
+from tilegauge import Attention, Conv1d, Conv2d, Matmul, Mlir
+from tilegauge.compiler.build import Binary
+from tilegauge.compiler.gpu_code import assembled
+from tilegauge.compiler.recipe import write_recipe
+from tilegauge.core.settings import Settings
+from tilegauge.measure.deviation import describe_mismatch
+from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.tuning.exact_inputs import exact_scenario
+from tilegauge.tuning.session import open_session
+
+pytestmark = pytest.mark.usefixtures("triton")
+REQUANTIZED = {"dtype": "u8", "epilogue": "bias+relu+requantize", "zero_point": 7, "result_zero_point": 3}
+PROBLEMS = [
+    Matmul(m=128, n=128, k=128, dtype="f16"),
+    Matmul(m=67, n=50, k=301, trans_b=1, epilogue="bias+gelu"),
+    Matmul(batch=3, m=65, n=40, k=96, trans_a=1, dtype="bf16", epilogue="bias+relu"),
+    Matmul(m=70, n=64, k=130, dtype="i8"),
+    Matmul(m=1, n=33, k=600, dtype="f16", result_dtype="f32"),
+    Matmul(m=66, n=24, k=40, weight_zero_point=-3, **REQUANTIZED),
+    Conv2d(batch=2, in_h=9, in_c=16, out_c=24, kernel_h=3, pad_h=1, dtype="f16", epilogue="bias+relu"),
+    Conv2d(in_h=17, in_c=10, out_c=16, kernel_h=3, stride_h=2, pad_h=2, dilation_h=2, layout="nchw"),
+    Conv2d(in_h=9, in_c=12, out_c=32, groups=2, kernel_h=3, pad_h=1, weight_zero_point=2, **REQUANTIZED),
+    Conv1d(in_w=70, in_c=8, out_c=16, kernel_w=5, dtype="bf16", result_dtype="f32"),
+    Attention(heads=2, seq=70, head_dim=64, dtype="f16"),
+    Attention(heads=4, kv_heads=2, seq=33, kv_seq=45, head_dim=24, causal=1),
+]
+each_problem = pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.name)
+
+
+def cuda(arch="sm_90", **options):
+    return open_session(Settings(target="cuda", arch=arch, **options), runs=False)
+
+
+def sampled(triton, count):
+    """The first seed, and then others that lie a few steps from any seed."""
+    rng, configs = random.Random(0), {triton.seeds()[0]: None}
+    while len(configs) < count:
+        config = rng.choice(triton.seeds())
+        for _ in range(3):
+            config = rng.choice(triton.neighbours(config))
+        configs[config] = None
+    return list(configs)
+
+
+def mismatch(problem, space, config, **options):
+    match, found = space.triton.match, []
+    for case in problem.scenario().cases():
+        numbers = range(len(case.inputs)) if None in match.argument_numbers else match.argument_numbers
+        result = interpreted(space.triton, config, [case.inputs[number] for number in numbers], **options)
+        found.append(describe_mismatch([result.reshape(case.expected[0].values.shape)], case.expected))
+    return next(filter(None, found), None)
+
+
+@each_problem
+def test_the_logic_is_exact_in_the_interpreter(problem, torch):
+    with cuda() as session:
+        space = session.space(problem.scenario())
+    for config in sampled(space.triton, 3):
+        assert mismatch(problem, space, config) is None, config
+
+
+def test_slices_and_groups_of_tiles_are_exact_too(torch):
+    problem = Matmul(batch=2, m=150, n=140, k=40, epilogue="bias")
+    config = GpuConfig("triton", tile_m=16, tile_n=16, tile_k=16, slices=2, warps=2, stages=2)
+    with cuda() as session:
+        assert mismatch(problem, session.space(problem.scenario()), config) is None
+
+
+@pytest.mark.parametrize(
+    ("number", "old", "new"),
+    [(1, "range(0, 301,", "range(0, 288,"), (6, ">= 0)", ">= 1)"), (8, "- 128", "- 127"), (11, "* decay", "* 1.0")],
+)
+def test_the_interpreter_shows_a_planted_fault(number, old, new, torch):
+    with cuda() as session:
+        space = session.space(PROBLEMS[number].scenario())
+    config = replace(space.triton.seeds()[0], tile_n=16, slices=0)
+    assert "wrong" in mismatch(PROBLEMS[number], space, config, edit=lambda source: source.replace(old, new))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_each_kernel_builds_with_iree_and_assembles(arch, ptxas):
+    with cuda(arch) as session:
+        spaces = [session.space(problem.scenario()) for problem in PROBLEMS]
+        chosen = [(space, sampled(space.triton, 2)[number % 2]) for number, space in enumerate(spaces)]
+        builds = [replace(space.build(config), launches=1, twin_launches=0) for space, config in chosen]
+        compiled = session.compiler.compile(builds, 300)
+    for problem, (_, config), build in zip(PROBLEMS, chosen, builds, strict=True):
+        binary = compiled[build]
+        assert isinstance(binary, Binary), (problem.name, config, binary)
+        kernels, reason = assembled(binary)
+        (kernel,) = (one for one in kernels if re.search("triton_(matmul|conv|attention)", one.name))
+        assert not reason and kernel.registers and kernel.workgroup_threads == 32 * config.warps
+        assert bool(kernel.matrix_instructions) == (problem.dtype != "f32"), (problem.name, config)
+    assert len({binary.fingerprint for binary in compiled.values()}) == len(builds)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "words"),
+    [
+        ("sm_80", "f16", [".target sm_80", "mma.sync.aligned.m16n8k16", "cp.async"]),
+        ("h100", "f16", [".target sm_90a", "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16", "cp.async"]),
+        ("sm_90", "f32", ["fma.rn.f32", "cp.async"]),
+    ],
+)
+def test_stock_iree_builds_a_recipe_with_the_cards_own_instructions(arch, dtype, words, stock_tools):
+    with cuda(arch) as session:
+        space = session.space(Matmul(m=4096, n=4096, k=1024, dtype=dtype).scenario())
+        build = replace(space.build(space.seeds()[0]), launches=1)
+        arguments = write_recipe(session.compiler.triton.linked([build], 120)[build], Path("recipe"))
+    subprocess.run(["iree-compile", *arguments], cwd="recipe", env=stock_tools, check=True)
+    module = Path("recipe/tuned.vmfb").read_bytes().decode(errors="replace")
+    assert all(word in module for word in words) and "tf32" not in module
+    # IREE passes the two operands and the result, and nothing else.
+    assert re.search(r"\.entry \w+\((.*?)\)", module, re.DOTALL)[1].count(".param") == 3
+
+
+def test_a_kernel_that_triton_refuses_or_the_card_cannot_hold_fails_alone():
+    with cuda("sm_86") as session:
+        space = session.space(Matmul(m=256, n=256, k=256, dtype="f16").scenario())
+        seed = space.seeds()[0]
+        configs = [replace(seed, tile_k=24), replace(seed, tile_m=128, tile_n=128, tile_k=128, stages=5), seed]
+        odd, large, good = map(session.compiler.compile(builds := list(map(space.build, configs)), 120).get, builds)
+    assert odd.reason.startswith("Triton: ") and "power of 2" in odd.reason
+    assert "shared memory, and sm_86 has 101376" in large.reason
+    assert (good.launches, good.twin.launches) == (100, 1)
+
+
+def test_irees_own_code_stays_in_the_race_and_can_have_it_alone(cli):
+    Path("own.mlir").write_text(PROBLEMS[0].scenario().program.source)
+    line = "bench own.mlir --target cuda --arch sm_90 --compile-only --configs 3 --format json"
+    rows = cli(line).rows
+    assert [(row["knobs"]["form"], row["status"]) for row in rows] == [
+        (f, "compiled") for f in ("default", "triton", "mma")
+    ]
+    assert "triton" not in {row["knobs"]["form"] for row in cli(f"{line} --no-triton").rows}
+
+
+def test_the_old_tools_stages_are_tritons(cli):
+    chosen = "--dispatches=matmul_256x512x128_f32t*128x128_32x"
+    outcome = cli(f"dispatch-profiler compile {chosen} --verbose")
+    three, four = map(int, re.findall(r"shared_bytes=(\d+)", outcome.out))
+    assert outcome.status == 0 and "stages" not in outcome.err and four - three == 2 * 128 * 32 * 4
+    assert "no effect" in cli(f"dispatch-profiler generate {chosen} --no-triton").err
+
+
+BLOCK = """
+block (float[2,length,32] x, float[2,1,1,length] mask, float[1,8,6,6] image)
+    => (float[2,length,32] y, float[1,16,6,6] z) {
+    heads = Constant <value = int64[4] {0, 0, 2, 16}> ()
+    flat = Constant <value = int64[3] {0, 0, 32}> ()
+    projected = MatMul (x, w)
+    split = Reshape (projected, heads)
+    q = Transpose <perm = [0, 2, 1, 3]> (split)
+    k = Transpose <perm = [0, 2, 3, 1]> (split)
+    scores = MatMul (q, k)
+    masked = Add (scores, mask)
+    weights = Softmax <axis = -1> (masked)
+    mixed = MatMul (weights, q)
+    back = Transpose <perm = [0, 2, 1, 3]> (mixed)
+    joined = Reshape (back, flat)
+    dense = MatMul (joined, w)
+    squashed = Tanh (dense)
+    y = Add (squashed, x)
+    features = Conv <pads = [1, 1, 1, 1]> (image, filters, bias)
+    z = Sigmoid (features)
+}
+"""
+
+
+def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch):
+    path = save_onnx(BLOCK, w=normal(32, 32) / 8, filters=normal(16, 8, 3, 3), bias=normal(16))
+    with cuda() as session:
+        space = session.space(session.scenario(Mlir(path, dims={"length": [9, 40]})))
+        (binary,) = session.compiler.compile([space.build(plan := space.seeds()[0])], 300).values()
+    assert isinstance(binary, Binary) and not space.not_in_force(plan, binary), binary
+    assert sorted(part.match.op for part in space.rewrites.values())[:2] == ["attention", "linalg.conv_2d_nchw_fchw"]
+    assert len(space.rewrites) == 4 and space.restore(plan.knobs()) == plan
+    origins = binary.origins(None, None)
+    assert [one.flops for name, one in origins.items() if "triton_conv" in name] == [2 * 36 * 16 * 72]
+    (alone,) = (one for one in binary.benchmarks if "triton_conv" in one.name)
+    assert alone.calls == 1 and alone.binary
+
+    with open_session(Settings()) as session:
+        for name, config in plan.choices:
+            part = space.rewrites[name]
+            scenario = exact_scenario(part.match)
+            verifier, stock = session.executor.verifier(scenario), replace(part.alone(None), flags=session.target.flags)
+            assert verifier.judge(stock, session.compiler.compile([stock], 120)[stock], 120, is_default=True).binary
+            numbers = {tuple(one.shape for one in part.match.in_case(n).arguments): n for n in range(6)}
+            outputs = [[interpreted(part, config, case.inputs, case=numbers[case.shapes])] for case in verifier.cases]
+            check = verifier.answers.check(scenario, verifier.cases, outputs)
+            assert (check.status, check.reason) == ("ok", ""), part.match
