@@ -59,6 +59,7 @@ def quick(monkeypatch):
     monkeypatch.setattr("tilegauge.api.profile.model_is_timed", lambda turns: bool(turns.blocks))
     monkeypatch.setattr("tilegauge.api.profile._TURN_NS", 1)
     monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
+    monkeypatch.setattr("tilegauge.api.profile.gpu_roofs", lambda *_: Runner.roofs(None))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 import threading
 from collections import defaultdict
 from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from graphs import normal, onnx_answers, save_onnx
 
 import tilegauge
 from tilegauge import Attention, Conv2d, LayerNorm, Matmul, Softmax
+from tilegauge.api.gpu_roofs import gpu_roofs
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import Settings
@@ -30,7 +32,9 @@ from tilegauge.runtime.worker_backend import WorkerBackend
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.targets.gpu.target import Gpu, detect_gpu
+from tilegauge.targets.space import walk
 from tilegauge.targets.target import Host
+from tilegauge.tuning.session import open_session
 
 NETWORK = """
 net (float[1,4,8,8] image) => (float[8,32] y) {
@@ -158,6 +162,14 @@ def test_without_a_capture_each_dispatch_is_timed_alone(lavapipe, cli, monkeypat
     assert all(one["median_ns"] > 0 and "roof_percent" in one for one in row["kernels"]) and row["roofs"]["gflops"] > 0
 
 
+def test_the_roofs_are_measured_once(lavapipe, own_cache, monkeypatch):
+    with open_session(settings := Settings(target="vulkan", arch="host"), runs=False) as session:
+        roofs = gpu_roofs(settings, session.target, [])
+    monkeypatch.setattr("tilegauge.api.gpu_roofs.bench", None)
+    assert set(roofs) == {"gflops", "cache_gbps", "memory_gbps"} and min(roofs.values()) > 0
+    assert gpu_roofs(settings, session.target, []) == roofs
+
+
 @pytest.mark.parametrize("records_captures", [True, False])
 def test_a_whole_model_is_tuned(lavapipe, cli, monkeypatch, records_captures):
     monkeypatch.setattr(Gpu, "records_captures", records_captures)
@@ -217,3 +229,26 @@ def test_the_first_eight_seeds_come_near_the_best_that_the_h200_ran(shared, targ
         times_ns = {config: row.get("device_ns", row["median_ns"]) for config, row in rows.items() if row["median_ns"]}
         first_ns = min(times_ns.get(seed, np.inf) for seed in space.seeds()[:8])
         assert first_ns <= 1.1 * min(times_ns.values()), (problem.name, list(map(str, space.seeds()[:8])))
+
+
+def test_what_failed_on_the_h200_is_no_longer_proposed(shared):
+    for problem, space, rows in recorded(shared, "vulkan"):
+        proposed = set(islice(walk(space), 200))
+        for config, row in rows.items():
+            # The others that crashed only shared a module with one of these.
+            if row["status"] in ("wrong", "compile_failed") or "F32" in config.instruction:
+                assert row["status"] != "ok" and config not in proposed, (problem.name, config)
+
+
+def test_vulkans_seeds_build_alone_and_multiply_only_what_a_driver_has():
+    with open_session(Settings(target="vulkan", arch="turing"), runs=False) as session:
+        space = session.space(Matmul(m=512, n=512, k=256, dtype="f16", epilogue="bias").scenario())
+        builds = [replace(space.build(seed), launches=1, twin_launches=0) for seed in space.seeds()[:3]]
+        modules = [binary.path.read_bytes() for binary in session.compiler.compile(builds, 120).values()]
+    assert len(set(modules)) == 3 and b"SPV_KHR_cooperative_matrix" in modules[0]
+    assert {family.instruction for family in space.families} == {"", "NV_WMMA_F16_16x16x16_F16"}
+
+
+def test_bytes_keep_their_signs_in_every_seed(lavapipe):
+    rows = tilegauge.bench(Matmul(m=16, n=40, k=192, dtype="i8"), target="vulkan", arch="host", configs=6).results
+    assert {row["status"] for row in rows} == {"ok"} and any("split_k" in row["config"] for row in rows)

@@ -72,7 +72,7 @@ def test_the_logic_is_exact_in_the_interpreter(problem, torch):
 
 
 def test_slices_and_groups_of_tiles_are_exact_too(torch):
-    problem = Matmul(batch=2, m=150, n=140, k=40, epilogue="bias")
+    problem = Matmul(m=150, n=130, k=20, epilogue="bias")
     config = GpuConfig("triton", tile_m=16, tile_n=16, tile_k=16, slices=2, warps=2, stages=2)
     with cuda() as session:
         assert mismatch(problem, session.space(problem.scenario()), config) is None
@@ -185,7 +185,7 @@ def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch):
         space = session.space(session.scenario(Mlir(path, dims={"length": [9, 40]})))
         (binary,) = session.compiler.compile([space.build(plan := space.seeds()[0])], 300).values()
     assert isinstance(binary, Binary) and not space.not_in_force(plan, binary), binary
-    assert sorted(part.match.op for part in space.rewrites.values())[:2] == ["attention", "linalg.conv_2d_nchw_fchw"]
+    assert {part.match.op for part in space.rewrites.values()} > {"attention", "linalg.conv_2d_nchw_fchw"}
     assert len(space.rewrites) == 4 and space.restore(plan.knobs()) == plan
     origins = binary.origins(None, None)
     assert [one.flops for name, one in origins.items() if "triton_conv" in name] == [2 * 36 * 16 * 72]

@@ -9,6 +9,7 @@ import pytest
 import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
+from tilegauge.runtime.backend import Block, on_device
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.tuning.session import open_session
 
@@ -68,8 +69,8 @@ def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
         monkeypatch.setattr(runner._worker(), "request", spy)
         for _ in range(2):
             block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, 60)
-    assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure", "measure"]
-    assert block.samples_ns == [round(replies[-1][1]["samples_ns"][0] / 4)]
+    assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure"] * 2 + ["measure"] * 2
+    assert block == on_device(Block(**replies[-2][1]), 4, Block(**replies[-1][1]), 1)
 
 
 def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, monkeypatch):
@@ -94,12 +95,12 @@ def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, 
     assert '"workgroup_size":[4,2,1]' in events and '"workgroup_count":[4,1,1]' in events
 
 
-def test_a_source_is_profiled_and_its_own_op_is_tiled(cli):
+def test_a_source_is_profiled_and_its_own_op_is_tiled(cli, quick):
     Path("m.mlir").write_text(SMALL.scenario().program.source)
     wrong = np.zeros((8, 16), np.float32)
     result = tilegauge.profile("m.mlir", target="vulkan", repeat=2, expected_outputs=[wrong])
     (row,) = result.results
-    assert row["status"] == "wrong" and "llvmpipe" in result.machine["device"] and "roofs" not in row
+    assert row["status"] == "wrong" and "llvmpipe" in result.machine["device"]
     assert row["kernels"][0]["flops"] == 2 * 8 * 16 * 8
     rows = cli("bench m.mlir --target vulkan --configs 2 --format json").rows
     assert [(row["status"], row["knobs"]["form"]) for row in rows] == [("unverified", "default"), ("ok", "simt")]

@@ -31,7 +31,9 @@ _UNMEASURED_QUANTIZED_NORM = 0.1  # where no twin differs: a few times what deep
 
 def widened(array: Array) -> Array:
     """Returns the array in a type that NumPy computes with, and that loses nothing that a tolerance could see."""
-    return array if array.dtype == np.float32 else array.astype(np.complex128 if array.dtype.kind == "c" else float)
+    if array.dtype == np.float32 or (array.itemsize <= 2 and array.dtype.kind in "fV"):
+        return array.astype(np.float32, copy=False)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else float)
 
 
 def norm(array: Array) -> float:

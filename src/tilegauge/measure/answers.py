@@ -26,6 +26,7 @@ Outputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
 Call: TypeAlias = Callable[[Case], Sequence[Array]]  # raises WorkerLost
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
+_GLANCE = 4096  # elements, which are mostly enough to show that an array is not constant
 
 
 @dataclass(frozen=True)
@@ -117,13 +118,13 @@ def _finite_ends(arrays: Iterable[Array]) -> set[complex]:
 
 
 def _is_constant(arrays: Sequence[Array]) -> bool:
-    return len(_finite_ends(arrays)) <= 1
+    return all(len(_finite_ends(own)) <= 1 for own in ([array.flat[:_GLANCE] for array in arrays], arrays))
 
 
 def _why_no_evidence(answers: Sequence[Array], must_vary: bool) -> str:
     """Says why giving these answers proves nothing, if it does not."""
     ends: set[complex] = set()
-    for answer in reversed(answers):
+    for answer in [*(one.flat[:_GLANCE] for one in answers[-1:]), *reversed(answers)]:
         ends |= _finite_ends([answer])
         if len(ends) > 1:
             return ""

@@ -48,6 +48,8 @@ def deviation(output: Array, expected: Expected) -> Deviation:
     ours, theirs = dtype_of(output), dtype_of(wanted)
     if ours.bits == theirs.bits and not ours.roundoff and not theirs.roundoff:
         output = output.view(wanted.dtype)  # the compiler's integers have no sign
+    if not expected.norm and output.dtype == wanted.dtype and output.tobytes() == wanted.tobytes():
+        return Deviation(0, float(np.nan_to_num(np.ravel(expected.tolerance)[0], posinf=0)))
     with np.errstate(all="ignore"):
         errors, bounds = _errors(output, expected), np.broadcast_to(expected.tolerance, output.shape)
         wrong = np.asarray(errors > bounds)

@@ -180,6 +180,7 @@ def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:
     def done(timing: Timing) -> bool:
         rounds = len(timing.blocks)
         spent_ns = max(sum(timing.samples_ns), rounds * TURN_NS)  # a cold turn goes mostly on emptying the caches
+        spent_ns = max(spent_ns, sum(block.elapsed_ns for block in timing.blocks))
         if rounds < STEADY_ROUNDS:
             return rounds >= FEWEST_ROUNDS and spent_ns > 8 * STEADY_LIMIT_NS
         return timing.steady or spent_ns > STEADY_LIMIT_NS

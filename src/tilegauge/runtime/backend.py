@@ -92,6 +92,7 @@ class Block:
     npu_ns: int | None = None
     cases: Sequence[CaseSamples] = ()  # where they differ in size
     call_ns: int | None = None  # what a call costs beside the device's time, where the samples leave that out
+    elapsed_ns: int = 0  # of the calls themselves, in that case
 
     @property
     def spent_ns(self) -> int:
@@ -108,7 +109,7 @@ def on_device(many: Block, many_launches: int, few: Block, few_launches: int) ->
         each_ns = (many_ns - few_ns) / (many_launches - few_launches) if many_ns > few_ns else math.inf
         samples_ns.append(max(1, round(min(each_ns, many_ns / many_launches))))
     call_ns = max(0, round(few_ns - few_launches * median(samples_ns)))
-    return Block(samples_ns, many.cpu_ns // many_launches, call_ns=call_ns)
+    return Block(samples_ns, many.cpu_ns // many_launches, call_ns=call_ns, elapsed_ns=many.spent_ns + few.spent_ns)
 
 
 def joined(cases: Sequence[Case], blocks: Sequence[Block]) -> Block:

@@ -2,7 +2,7 @@
 
 import math
 
-from tilegauge.targets.gpu.tiling import Tiling
+from tilegauge.targets.gpu.tiling import LOAD_BYTES, Tiling
 
 # For one core in one cycle, in round figures that hold within a factor of two on current cards.
 _THREAD_PRODUCTS = 64
@@ -26,7 +26,9 @@ def cycles(tiling: Tiling) -> float:
     # Each step along the sums costs a barrier, or at least a branch.
     each = (each + per_tile / _GLOBAL_BYTES) * (1 + (1 if config.form == "simt" else 8) / config.tile_k)
     threads = tiling.workgroups * tiling.threads
-    busy_cores = min(gpu.cores, tiling.workgroups, threads / _THREADS_TO_FILL)
+    # Rows that are not whole loads are read an element at a time, which takes more threads to keep a core busy.
+    is_aligned = all(operand.axes[-1].extent * size % LOAD_BYTES == 0 for operand in (loops.lhs, loops.rhs))
+    busy_cores = min(gpu.cores, tiling.workgroups, threads / _THREADS_TO_FILL / (1 if is_aligned else 2))
     lanes_used = min(1.0, tiling.threads / gpu.subgroup)
     total = each * math.prod(tiling.padded.values()) / (busy_cores * lanes_used)
 

@@ -20,7 +20,8 @@ _FAMILIES = {"cuda": "NV_MMA_SYNC", "rocm": "MFMA|WMMAR[34]", "vulkan": "NV_WMMA
 _USUAL_CORES = 108
 _USUAL_CACHE_BYTES, _SOFTWARE_CACHE_BYTES = 16 << 20, 512 << 10
 _OLDEST_FOR_TRITON = 80
-SOFTWARE_SPEED = 0.001  # of a driver that computes on the CPU, as a share of a fast card's
+_SOFTWARE_SPEED = 0.001  # of a driver that computes on the CPU, as a share of a fast card's
+_MOST_SOFTWARE_LAUNCHES = 8  # there, a launch costs about as much as a call
 _NARROW_SPEED = 10  # times as many launches of a kernel on 16-bit floats or bytes, which has matrix instructions
 
 
@@ -71,8 +72,10 @@ class Gpu(Target):
         return self.is_spirv
 
     def launches(self, program: Program) -> int:
+        if self.is_software:
+            return max(2, min(_MOST_SOFTWARE_LAUNCHES, launches_for(program, _SOFTWARE_SPEED)))
         is_narrow = all(type.dtype.bits < 32 for type in program.arguments[:1])
-        return max(2, launches_for(program, SOFTWARE_SPEED if self.is_software else _NARROW_SPEED if is_narrow else 1))
+        return max(2, launches_for(program, _NARROW_SPEED if is_narrow else 1))
 
     @property
     def is_spirv(self) -> bool:

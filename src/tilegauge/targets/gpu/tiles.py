@@ -20,6 +20,7 @@ _ENOUGH_POWERS = 32  # a multiple of this has no need of other divisors
 _SLICES = (2, 3, 4, 8, 16, 32)
 _SHORTEST_SLICE = 64
 _LARGEST_COPY_BYTES = 1 << 30
+_MOST_SUBGROUPS = 16  # in a seed
 _SEEDS_OF_A_FAMILY = 4
 _REPEAT_PENALTY = 0.25
 
@@ -79,6 +80,9 @@ class TileSpace:
         if not (self._gpu.is_spirv and loops.lhs.dtype.size_bytes == 1):  # IREE fails to pack bytes into words there
             yield shared
         totals = {loops.result.dtype} if self._in_place else {loops.result.dtype, loops.accumulator}
+        if self._gpu.is_spirv:
+            # For wider sums IREE converts the operands' cooperative matrices too, to a type that no driver multiplies.
+            totals &= {loops.lhs.dtype}
         for instruction in self._gpu.instructions:
             if instruction.operand == loops.lhs.dtype == loops.rhs.dtype and instruction.accumulator in totals:
                 yield GpuConfig("mma", windows, instruction.name, prefetch=self._gpu.target == "rocm")
@@ -129,7 +133,7 @@ class TileSpace:
         best: dict[tuple[int, int], tuple[float, GpuConfig]] = {}
         for m, n, part_m, part_n in itertools.product(*(choices[k] for k in ("tile_m", "tile_n", "part_m", "part_n"))):
             parts = m // part_m * (n // part_n)
-            if m % part_m or n % part_n or parts > (min(256, self._gpu.max_threads) if simt else 8):
+            if m % part_m or n % part_n or parts > (min(256, self._gpu.max_threads) if simt else _MOST_SUBGROUPS):
                 continue
             for k in depths:
                 config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=part_m, part_n=part_n)

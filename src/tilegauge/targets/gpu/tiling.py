@@ -9,7 +9,7 @@ from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu
 
 _BANK_PADDING_BYTES = 8  # that IREE adds to each row in shared memory; 16 for SPIR-V
-_LOAD_BYTES = 16
+LOAD_BYTES = 16
 _MOST_SUMS = 128  # in one thread's registers; more would spill
 # Multiplications in one step of the sums. Beyond these, IREE or the Vulkan driver takes many seconds to compile.
 _MOST_UNROLLED = {"mma": 256, "simt": 512, "shared": 2048}
@@ -125,12 +125,16 @@ class Tiling(Family):
         config = self.config
         if self.is_ragged and (self.in_place or self.loops.windowed):
             return "the tile does not divide the problem, whose operands cannot be padded"
+        if self.is_ragged and config.slices:
+            return "slices of padded operands give wrong sums on NVIDIA's driver"
+        if self.loops.lhs.dtype.size_bytes == 1 and max(config.tile_k, config.part_m, config.part_n) > 4:
+            return "IREE loses the signs of bytes that it loads more than four at a time"
         if math.prod(self.workgroup_size) != self.threads:
             return "a workgroup has only three dimensions"
         if config.form == "shared" and config.tile_n == config.part_n:
             return "IREE cannot map a tile that is one thread wide"
         if config.form != "simt":
-            load = _LOAD_BYTES // self.loops.lhs.dtype.size_bytes
+            load = LOAD_BYTES // self.loops.lhs.dtype.size_bytes
             sides = config.tile_m, config.tile_n
             if config.tile_k % load or any(s % load or s * config.tile_k % (load * self.threads) for s in sides):
                 return "the threads cannot share the copy to shared memory evenly"

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Epilogue, RowReduction, Step
-from tilegauge.ir.match import Match
+from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step
+from tilegauge.ir.match import PASSED_ON, Match
 from tilegauge.ir.sizes import ceil_div, is_open, name_of
 from tilegauge.ir.types import F32
 from tilegauge.targets.gpu.config import GpuConfig
@@ -38,7 +38,12 @@ def _softmax(epilogue: Epilogue) -> _Softmax | None:
 
     def operands(position: int, *names: str) -> tuple[int, ...]:
         step = epilogue[position - 1] if position else None
-        return step.operands if isinstance(step, Step) and step.name in names else (0, 0)
+        return tuple(map(first_of, step.operands)) if isinstance(step, Step) and step.name in names else (0, 0)
+
+    def first_of(position: int) -> int:
+        """The scores may be read a second time."""
+        step = epilogue[position - 1] if position else None
+        return 0 if isinstance(step, Input) and step.argument == PASSED_ON else position
 
     def unrounded(position: int) -> int:
         source = operands(position, "arith.extf", "arith.truncf")
@@ -58,7 +63,7 @@ def _softmax(epilogue: Epilogue) -> _Softmax | None:
     (peak, maximum), (total, sum_) = reductions.items()
     terms, divisor = operands(unrounded(len(epilogue)), "arith.divf")
     shifted = operands(operands(unrounded(terms), "math.exp")[0], "arith.subf")
-    is_softmax = shifted == (*maximum.operands, peak) and unrounded(sum_.operands[0]) == unrounded(terms)
+    is_softmax = shifted == (first_of(maximum.operands[0]), peak) and unrounded(sum_.operands[0]) == unrounded(terms)
     if not is_softmax or not is_made_of(divisor, total) or number_of(sum_.attributes["start"], sum_.dtype):
         return None
     return _Softmax(maximum.operands[0], number_of(maximum.attributes["start"], maximum.dtype), total, divisor)
