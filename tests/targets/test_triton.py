@@ -179,11 +179,14 @@ block (float[2,length,32] x, float[2,1,1,length] mask, float[1,8,6,6] image)
 """
 
 
-def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch):
+def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch, cli):
     path = save_onnx(BLOCK, w=normal(32, 32) / 8, filters=normal(16, 8, 3, 3), bias=normal(16))
     with cuda() as session:
         space = session.space(session.scenario(Mlir(path, dims={"length": [9, 40]})))
-        (binary,) = session.compiler.compile([space.build(plan := space.seeds()[0])], 300).values()
+        (binary,) = session.compiler.compile(
+            [replace(space.build(plan := space.seeds()[0]), delivery=True)], 300
+        ).values()
+        assert cli("check --format json", binary.folder).rows[0].items() >= {"status": "compiled", "rules": 4}.items()
     assert isinstance(binary, Binary) and not space.not_in_force(plan, binary), binary
     assert {part.match.op for part in space.rewrites.values()} > {"attention", "linalg.conv_2d_nchw_fchw"}
     assert len(space.rewrites) == 4 and space.restore(plan.knobs()) == plan

@@ -11,6 +11,7 @@ from tilegauge.targets.gpu.target import Gpu
 _BANK_PADDING_BYTES = 8  # that IREE adds to each row in shared memory; 16 for SPIR-V
 LOAD_BYTES = 16
 _MOST_SUMS = 128  # in one thread's registers; more would spill
+_REGISTERS, _OTHER_REGISTERS = 64 << 10, 32  # of a workgroup, and of a thread beside its sums
 # Multiplications in one step of the sums. Beyond these, IREE or the Vulkan driver takes many seconds to compile.
 _MOST_UNROLLED = {"mma": 256, "simt": 512, "shared": 2048}
 
@@ -116,6 +117,8 @@ class Tiling(Family):
         sums = config.part_m * config.part_n // self._part_threads
         if sums > _MOST_SUMS:
             return f"each thread would hold {sums} sums in registers"
+        if self.threads * (sums * self.accumulator.size_bytes // 4 + _OTHER_REGISTERS) > _REGISTERS:
+            return f"its {self.threads} threads would need more registers than a workgroup has"
         steps = config.part_m * config.part_n * config.tile_k // (m * n * k)
         if steps > _MOST_UNROLLED[config.form] // (2 if gpu.is_spirv else 1):
             return f"its inner loop would be unrolled to {steps} multiplications"
