@@ -10,6 +10,7 @@ from tilegauge.core.version import VERSION
 
 if TYPE_CHECKING:
     from tilegauge.api.bench import bench
+    from tilegauge.api.build import build
     from tilegauge.api.compare import compare
     from tilegauge.api.options import Progress
     from tilegauge.api.profile import profile
@@ -40,6 +41,7 @@ __all__ = [
     "Softmax",
     "TilegaugeError",
     "bench",
+    "build",
     "compare",
     "load",
     "profile",
@@ -62,6 +64,7 @@ _HOMES = {
     "Matmul": "frontends.ops.matmul",
     "Mlir": "frontends.mlir_file",
     "bench": "api.bench",
+    "build": "api.build",
     "compare": "api.compare",
     "profile": "api.profile",
     "tune": "api.tune",

@@ -11,42 +11,45 @@ from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache, using
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.install import find_toolchain
-from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE, WEIGHTS_FILE
+from tilegauge.compiler.module import driver_for
+from tilegauge.compiler.recipe import MODULE, SPEC_FILE, rebuild_of
 from tilegauge.compiler.rewrites import read_rewrites
 from tilegauge.compiler.spec import dropped_entries, read_entries
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import this_machine
-from tilegauge.core.settings import Settings, from_options
+from tilegauge.core.settings import DRIVERS, Settings, from_options
+from tilegauge.frontends.delivered import deliveries, source_in
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.open_sizes import Dims
-from tilegauge.ir.marks import REWRITES_FILE
+from tilegauge.ir.marks import FLOPS_ATTRIBUTE, REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
+from tilegauge.measure.rows import outcome
+from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result, load
 from tilegauge.records.schema import CheckRow, Status, untimed
 from tilegauge.runtime import hostlock
-from tilegauge.tuning.session import describe_machine
-
-_FILES = (FLAGS_FILE, SPEC_FILE)
+from tilegauge.tuning.session import describe_machine, open_session
 
 
 def check(
     folder: str | os.PathLike[str],
     model: str | os.PathLike[str] | None = None,
     *,
+    run: bool = False,
     on_progress: Listener | None = None,
     **options: Unpack[CheckOptions],
 ) -> Result[CheckRow]:
-    """Compiles `model`, or else the folder's own source, with the folder's flags and spec. Nothing is run.
+    """Compiles `model`, or else the folder's own source, with the folder's flags and spec.
 
     `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
-    model compiles with every rewrite and spec entry in force.
+    model compiles with every rewrite and spec entry in force. With `run`, its answers must be right too.
     """
     refuse_unknown("check", options, CheckOptions)
     settings = Settings.for_models(options)
-    folders = _delivered(Path(folder))
+    folders = deliveries(Path(folder))
     if model is not None:
         if not is_source(Path(model)) or not os.path.isfile(model):
             raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
@@ -58,37 +61,55 @@ def check(
     with using(settings.cache):
         compiler = Compiler(toolchain, BuildCache(settings.cache), target_identity="", jobs=1)
         for number, path in enumerate(folders):
-            source = _source(path, Path(model) if model else None, options, settings)
+            problem = problem_for(path, Path(model) if model else None, options)
+            source = import_file(problem, settings).source if model else problem.source
             report = partial(on_progress or (lambda _: None), Progress(path.name, "compiling", number, len(folders)))
-            weights = source.with_name(WEIGHTS_FILE)
-            build = Build(source, (), delivery=True, weights=weights if weights.is_file() else None, recipe=path)
+            build = rebuild_of(path, source)
             with hostlock.busy():
                 binary = compiler.compile([build], settings.timeout_s, on_poll=report)[build]
-            rows.append(_row(path, os.fspath(model or source), binary))
+            rows.append(rules_row(path, os.fspath(model or source), binary))
             if isinstance(binary, Binary):
+                if run and rows[-1]["status"] == "compiled":
+                    rows[-1].update(outcome(_answers(path, problem, binary, settings)))
                 compiler.discard(binary)
     return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
 
 
-def _delivered(folder: Path) -> list[Path]:
-    def is_one(path: Path) -> bool:
-        return not path.name.endswith(".partial") and all((path / name).is_file() for name in _FILES)
+def problem_for(folder: Path, model: Path | None, options: CheckOptions) -> Mlir:
+    """Returns the model at the sizes that the folder was tuned for, unless others are given; or else its own source."""
+    if not model:
+        own = {"path": source_in(folder), "name": folder.resolve().name, "is_delivered": True}
+        return from_options(Mlir, {**options, **own})
+    problem = from_options(Mlir, {**options, "path": model})
+    if needs_import(model) and not (problem.dims or problem.inputs or problem.cases):
+        return replace(problem, dims=_tuned_dims(folder))
+    return problem
 
-    found = [folder] if is_one(folder) else sorted(filter(is_one, folder.iterdir())) if folder.is_dir() else []
-    if not found:
-        raise TilegaugeError(f"{folder} is not a folder that `tilegauge tune` wrote: it has no {' and '.join(_FILES)}")
-    return found
+
+def _answers(folder: Path, problem: Mlir, rebuilt: Binary, settings: Settings) -> Verdict:
+    """Checks the folder's own module, or the one that its rules make of another model."""
+    if not problem.is_delivered:
+        return _verdict(problem, rebuilt.path, settings)
+    if FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
+        return Verdict("unverified", "its source is a kernel of ours, which cannot be its own reference")
+    return _verdict(problem, folder / MODULE, settings)
 
 
-def _source(folder: Path, model: Path | None, options: CheckOptions, settings: Settings) -> Path:
-    if model:
-        problem = from_options(Mlir, {**options, "path": model})
-        if needs_import(model) and not (problem.dims or problem.inputs or problem.cases):
-            problem = replace(problem, dims=_tuned_dims(folder))
-        return import_file(problem, settings).source
-    if not (own := [folder / name for name in SOURCES if (folder / name).is_file()]):
-        raise TilegaugeError(f"{folder} has no source; give the model too")
-    return own[0]
+def _verdict(problem: Mlir, module: Path, settings: Settings) -> Verdict:
+    """Holds a module to the answers of the model's framework and of IREE's default build."""
+    targets = {driver: target for target, driver in DRIVERS.items()}
+    target = targets[driver_for(module)]
+    with open_session(replace(settings, target=target, arch=None if target == "cpu" else "host")) as session:
+        scenario = session.scenario(problem)
+        if isinstance(scenario, Failure):
+            return Verdict(scenario.status, scenario.reason)
+        program, verifier = scenario.program, session.executor.verifier(scenario)
+        stock = Build(program.source, (*session.target.flags, *program.flags), function=program.function)
+        compiled = session.executor.compile([stock], settings.timeout_s)[stock]
+        reference = verifier.judge(stock, compiled, settings.timeout_s, is_default=True)
+        if not verifier.checked_against:
+            return Verdict("unverified", f"the default build gave no answers: {reference.reason}")
+        return verifier.judge(stock, Binary(module, program.function, ""), settings.timeout_s)
 
 
 def _tuned_dims(folder: Path) -> Dims:
@@ -98,7 +119,7 @@ def _tuned_dims(folder: Path) -> Dims:
     return next(({**row.get("dims", {}), **row.get("open_dims", {})} for row in own), {})
 
 
-def _row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:
+def rules_row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:
     try:
         entries = read_entries(read_whole(folder / SPEC_FILE))
         rewrites = read_rewrites(read_whole(folder / REWRITES_FILE)) if (folder / REWRITES_FILE).is_file() else {}

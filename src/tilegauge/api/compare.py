@@ -12,6 +12,7 @@ from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, Listener, 
 from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import parse_seconds, parse_share
+from tilegauge.frontends.delivered import is_delivery
 from tilegauge.frontends.formats import SOURCE_SUFFIXES
 from tilegauge.frontends.problems import Problems
 from tilegauge.records.result import Result
@@ -21,7 +22,9 @@ _FOR_MODELS = ("feed_back", "cases", "dims", *FUNCTION_OPTIONS)
 
 
 def is_model(source: object) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".vmfb", *SOURCE_SUFFIXES)
+    """A winner's own folder is a model. The folder above it, which holds the result, is a saved run."""
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    return path is not None and (path.suffix.lower() in (".vmfb", *SOURCE_SUFFIXES) or is_delivery(path))
 
 
 def compare(

@@ -9,8 +9,11 @@ from tilegauge.api.options import ProfileOptions
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
+from tilegauge.compiler.install import find_toolchain
 from tilegauge.compiler.outline import declared_signature
+from tilegauge.compiler.recipe import MODULE, rebuild_of
 from tilegauge.core.settings import Settings, from_options
+from tilegauge.frontends.delivered import one_delivery, read_manifest, source_in
 from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
 from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
@@ -37,7 +40,16 @@ class Module:
 
 
 def model_problem(model: str | os.PathLike[str], options: ProfileOptions) -> Mlir:
-    return from_options(Mlir, {**options, "path": model})
+    """A tuned folder stands for its module."""
+    if not os.path.isdir(model):
+        return from_options(Mlir, {**options, "path": model})
+    folder = one_delivery(Path(model))
+    return from_options(Mlir, {**options, "path": folder / MODULE, "name": folder.resolve().name, "is_delivered": True})
+
+
+def with_tuned_threads(settings: Settings, problem: Mlir) -> Settings:
+    manifest = read_manifest(problem.source.parent) if problem.is_delivered and not settings.threads_given else None
+    return replace(settings, threads=manifest.threads, threads_given=True) if manifest else settings
 
 
 def model_runtime(options: ProfileOptions, usual_driver: str, threads: int, python: Sequence[str] | None) -> Runtime:
@@ -59,6 +71,9 @@ def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple
 
 def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]) -> Module | Failure:
     """Returns the module for the runner's device, which it compiles unless the file is compiled already."""
+    if imported.problem.is_delivered:
+        on_poll()
+        return _delivered_module(imported, settings, runner)
     if not is_source(imported.source):
         return Module(imported.source)
     if runner.runtime.driver == "torq":
@@ -79,3 +94,17 @@ def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: C
         if isinstance(binary, Failure):
             return binary
         return Module(binary.path, binary, linalg, session.machine, session.target)
+
+
+def _delivered_module(imported: Imported, settings: Settings, runner: Runner) -> Module:
+    """It is the folder's own module that runs. A rebuild gives the IR that says where each dispatch comes from."""
+    folder = imported.source.parent
+    build = replace(rebuild_of(folder, source_in(folder)), function=imported.problem.function or "main")
+    build = replace(build, times_dispatches=runner.runtime.driver.startswith(("cuda", "hip")))
+    compiler = Compiler(find_toolchain(settings.bin_dir), BuildCache(settings.cache), "", settings.compile_jobs)
+    with hostlock.busy():
+        binary = compiler.compile([build], settings.timeout_s)[build]
+    if isinstance(binary, Failure):
+        return Module(imported.source)
+    compiler.discard(binary)
+    return Module(imported.source, binary, binary.ir("abi"))

@@ -103,6 +103,17 @@ class CheckOptions(ToolchainOptions, SizeOptions, total=False):
     inputs: Sequence[Any] | None
 
 
+class BuildOptions(CheckOptions, total=False):
+    target: str | None
+    arch: str | None
+    threads: int | None
+    compile_flags: Sequence[str] | None
+    precision: str | None
+    no_triton: bool | None
+    function: str | None
+    parameters: Sequence[FilePath] | None
+
+
 def refuse_unknown(verb: str, options: Mapping[str, object], known: type) -> None:
     """Raises the TypeError that Python would, had the verb named each key of `known` as a parameter."""
     names = known.__annotations__

@@ -13,7 +13,7 @@ from typing import Unpack, cast
 from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
 from tilegauge.api.experiments import beside_peer, crashes_on_an_index, speed_on_local_task
 from tilegauge.api.gpu_roofs import gpu_roofs
-from tilegauge.api.model_file import model_problem, model_runtime, module_of, module_scenario
+from tilegauge.api.model_file import model_problem, model_runtime, module_of, module_scenario, with_tuned_threads
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
@@ -69,7 +69,7 @@ _TIMEOUT_HINT = "raise --timeout if the model is merely slow, or check the input
 def profile(
     model: str | os.PathLike[str], *, on_progress: Listener | None = None, **options: Unpack[ProfileOptions]
 ) -> Result[ProfileRow]:
-    """Profiles a .vmfb, .mlir, .mlirbc or .onnx file, and gives a result with one row.
+    """Profiles a .vmfb, .mlir, .mlirbc, .onnx or .pt2 file, or a tuned folder, and gives a result with one row.
 
     `options` have the names of the command's flags. Raises TilegaugeError on bad input.
     """
@@ -82,8 +82,9 @@ def profile(
         settings = replace(settings, target=named_target)
     _refuse_what_cannot_work(path, options, settings)
     problem = model_problem(model, options)
+    settings = with_tuned_threads(settings, problem)
     with ExitStack() as stack:
-        if is_source(path):
+        if is_source(path) or problem.is_delivered:
             stack.enter_context(using(settings.cache))
         if settings.interpreter:
             stack.enter_context(connected(settings.interpreter))
@@ -103,8 +104,8 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
     if not is_source(path) and (settings.compile_flags or settings.arch):
         raise TilegaugeError(f"{path.name} is compiled already; compiler flags and --arch need its source")
     if settings.peer and not needs_import(path):
-        raise TilegaugeError("--peer runs the model in ONNX Runtime, so it needs the .onnx file")
-    if settings.peer and not find_spec("onnxruntime"):
+        raise TilegaugeError("--peer runs the model in its framework, so it needs the .onnx file or the .pt2 file")
+    if settings.peer and path.suffix.lower() == ".onnx" and not find_spec("onnxruntime"):
         raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')
 
 
@@ -229,7 +230,7 @@ class _Profile:
         """Adds the verdict to `row`, and the peer's time. `known` has the outputs of the cases that were timed."""
         answers, cases, timeout_s = Answers(), list(known), self.settings.timeout_s
         if self.settings.peer and scenario.framework:
-            self._report("timing ONNX Runtime", 0.7)
+            self._report("timing the framework", 0.7)
             answers = framework_answers(scenario, runner, timeout_s)
             if answers.peer_reason:
                 row |= {"peer": scenario.framework.label, "peer_reason": answers.peer_reason}

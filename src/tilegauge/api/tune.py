@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from tempfile import TemporaryDirectory
+from typing import Any, Unpack
 
 from tilegauge.api.options import Listener, Progress, TuneOptions, refuse_unknown
 from tilegauge.api.side_by_side import side_by_side
@@ -16,6 +17,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.problems import Problems, gather, with_file_options
+from tilegauge.frontends.pytorch.importer import exported
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.registry import TARGETS
@@ -29,6 +31,7 @@ from tilegauge.tuning.tuner import tune_problem
 def tune(
     problems: Problems,
     *,
+    example_inputs: Sequence[Any] | None = None,
     budget: float | str | None = None,
     output: str | os.PathLike[str] | None = None,
     filter: str | None = None,
@@ -41,8 +44,12 @@ def tune(
     a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
     the winner. `cases`, `dims`, `feed_back` and `parameters` are as for `profile`, and so are `function`, `inputs`,
     `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for
-    `bench`.
+    `bench`. With `example_inputs`, a tuple of tensors, `problems` is one `torch.nn.Module`.
     """
+    if example_inputs is not None:
+        with TemporaryDirectory() as scratch:
+            problem = exported(problems, example_inputs, Path(scratch))
+            return tune(problem, budget=budget, output=output, filter=filter, on_progress=on_progress, **options)
     started = time.monotonic()
     refuse_unknown("tune", options, TuneOptions)
     tags = dict(options.get("tags") or {})

@@ -14,6 +14,7 @@ def main(argv: list[str]) -> int:
     add = parser.add
     add("folder", metavar="FOLDER", help="a winner's folder, or the one that holds several")
     add("model", nargs="?", metavar="MODEL", help="the model as it is now (default: the folder's own source)")
+    add("--run", action="store_true", help="also run it, and check its answers")
     add_size_flags(add)
     add("--input", dest="inputs", action="append", metavar="VALUE", help="fixes an ONNX model's sizes, as --dim does")
     add("--timeout", metavar="TIME", help="the limit for one compile (default 10m)")
@@ -26,6 +27,6 @@ def main(argv: list[str]) -> int:
     from tilegauge.api.check import check
     from tilegauge.cli.output import exit_status, run_workflow, show_all
 
-    result = run_workflow(partial(check, args.folder, args.model, **options_of(args, CheckOptions)))
+    result = run_workflow(partial(check, args.folder, args.model, run=args.run, **options_of(args, CheckOptions)))
     show_all([("", result)], args.format)
     return exit_status(result)

@@ -17,6 +17,7 @@ from tilegauge.core.units import printable
 VERBS = {
     "bench": "compile, verify and time kernels",
     "tune": "search for the fastest build of a kernel or a whole model",
+    "build": "deliver a model for this or another machine, without measuring",
     "check": "say whether what tune delivered still applies",
     "profile": "time a whole model, and say where the time goes",
     "inspect": "report on an .ireeprof capture",

@@ -12,7 +12,7 @@ from tilegauge.core.files import check_writable
 
 def main(argv: list[str]) -> int:
     parser = Parser("profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.")
-    parser.add("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc or .onnx file")
+    parser.add("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc, .onnx or .pt2 file, or a tuned folder")
     add = parser.group("the model")
     flags.add_function_flags(add)
     flags.add_model_flags(add)
@@ -25,7 +25,9 @@ def main(argv: list[str]) -> int:
     add("--device-io", action=argparse.BooleanOptionalAction, default=True, help=help)
     help = "the allocator of Torq's buffers (default dmabuf); other devices ignore it"
     add("--tda", choices=("cpu", "dmabuf"), help=help)
-    flags.add_common_flags(add, "cpu|vulkan|cuda|rocm|torq", peer="ONNX Runtime, and check against it", timeout="10m")
+    flags.add_common_flags(
+        add, "cpu|vulkan|cuda|rocm|torq", peer="ONNX Runtime or PyTorch, and check against it", timeout="10m"
+    )
     add("--capture", type=Path, metavar="FILE", help="keep the capture, for `tilegauge inspect`; on Torq, its trace")
     flags.add_output_flag(add)
     help = "all that follows goes to the runtime, in order"

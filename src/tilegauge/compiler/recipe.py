@@ -40,6 +40,12 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
     return [f"@{FLAGS_FILE}", source.name, "-o", MODULE]
 
 
+def rebuild_of(folder: Path, source: Path) -> Build:
+    """Returns the build of a source with a delivered folder's flags and specs. Any weights lie beside that source."""
+    weights = source.with_name(WEIGHTS_FILE)
+    return Build(source, (), delivery=True, weights=weights if weights.is_file() else None, recipe=folder)
+
+
 def reads_weights_file(folder: Path) -> bool:
     """Says whether a delivery's weights are too large to be in its module."""
     return (folder / WEIGHTS_FILE).is_file() and (folder / WEIGHTS_FILE).stat().st_size > _MOST_EMBEDDED_BYTES

@@ -44,7 +44,7 @@ class Peer:
 
     label: str
     case: Case | None = None  # in the library's own layout; None where it takes the scenario's cases
-    model: bytes | Path | None = None  # one op or a whole file for ONNX Runtime; None for NumPy's matmul
+    model: bytes | Path | None = None  # one op for ONNX Runtime, or a model's file; None for NumPy's matmul
     transposed: tuple[bool, bool] = (False, False)
     input_names: tuple[str, ...] = ()  # of a whole file
     weights: tuple[tuple[str, Path], ...] = ()  # the files that it names, each with that name

@@ -16,6 +16,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends import signature as signatures
 from tilegauge.frontends.decoder import Decoder
+from tilegauge.frontends.delivered import read_manifest, source_in
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.import_cache import cached_import
@@ -68,7 +69,7 @@ class Imported:
     weights: Path | None = None  # the parameter file that the import made
 
     def diagnosed(self, failure: Failure, settings: Settings) -> Failure:
-        if not self.graph:
+        if not self.graph or self.graph.nodes is None:
             return failure
         return diagnosed(failure, self.problem.source, self.shapes, self.graph.nodes, settings)
 
@@ -76,20 +77,43 @@ class Imported:
 def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN) -> Imported:
     """`copies` is the memory that the caller will need, in times the size of a model's weights."""
     given, parameters, path = read_cases(problem.cases), tuple(map(_parameter_file, problem.parameters)), problem.source
+    if problem.is_delivered:
+        return _delivered(Imported(problem, path, given, parameters, {}, ()))
     if not needs_import(path):
         if problem.dims:
             raise TilegaugeError("--dim is for ONNX models, whose sizes have names; here, give sizes with --input")
         declared = _declared_in(path) if is_source(path) else {}
-        return Imported(problem, path, given, parameters, declared, _flags(declared.values(), settings))
+        return Imported(problem, path, given, parameters, declared, _flags(declared.values(), settings.compile_flags))
     _refuse_too_large([path], copies)
     graph = IMPORTERS[path.suffix.lower()].read_graph(path)
-    _refuse_too_large([path, *(file for _, file in graph.framework.weights)], copies)
+    _refuse_too_large([path, *graph.weight_files], copies)
     imported = _with_sizes(Imported(problem, path, given, parameters, {}, (), graph), graph)
     source = cached_import(path, graph, imported.shapes, settings)
-    imported = replace(imported, source=source, flags=_flags(imported.declared.values(), settings))
+    imported = replace(imported, source=source, flags=_flags(imported.declared.values(), settings.compile_flags))
     if (weights := source.with_name(WEIGHTS_FILE)).exists():
         return replace(imported, weights=weights, parameters=(*parameters, ParameterFile(WEIGHTS_SCOPE, weights)))
     return imported
+
+
+def _delivered(imported: Imported) -> Imported:
+    """A delivered folder's module or source has the names and the sizes that it was tuned with."""
+    problem, folder = imported.problem, imported.source.parent
+    manifest, weights = read_manifest(folder), folder / WEIGHTS_FILE
+    files = [ParameterFile(scope, folder / path) for scope, path in manifest.parameters] if manifest else []
+    if is_source(imported.source) and weights.is_file():
+        imported, files = replace(imported, weights=weights), [*files, ParameterFile(WEIGHTS_SCOPE, weights)]
+    imported = replace(imported, parameters=imported.parameters or tuple(dict.fromkeys(files)))
+    if manifest:
+        dims = problem.dims or ({} if problem.cases or problem.inputs else manifest.dims)
+        imported = replace(
+            imported, problem=replace(problem, dims=dims, function=problem.function or manifest.function)
+        )
+    if manifest and manifest.graph:
+        imported = _with_sizes(replace(imported, graph=manifest.graph), manifest.graph)
+        imported = replace(imported, declared={**imported.declared, manifest.function: imported.declared[FUNCTION]})
+    else:
+        imported = replace(imported, declared=_declared_in(source_in(folder)))
+    return replace(imported, flags=_flags(imported.declared.values(), ()))
 
 
 def _refuse_too_large(files: Sequence[Path], copies: int) -> None:
@@ -133,10 +157,10 @@ def _declared_in(source: Path) -> dict[str, Signature]:
     return {name: Signature(interface.arguments, interface.results) for name, interface in interfaces.items()}
 
 
-def _flags(functions: Iterable[Signature], settings: Settings) -> tuple[str, ...]:
+def _flags(functions: Iterable[Signature], given: Sequence[str]) -> tuple[str, ...]:
     """Left alone, IREE computes f64 in f32, and changes the function's signature to match."""
     types = [type for function in functions for type in (*(function.arguments or ()), *(function.results or ()))]
-    is_chosen = any(flag.startswith(_KEEP_F64) for flag in settings.compile_flags)
+    is_chosen = any(flag.startswith(_KEEP_F64) for flag in given)
     has_f64 = any("f64" in type and not signatures.is_scalar(type) for type in types)
     return (f"{_KEEP_F64}=false",) if has_f64 and not is_chosen else ()
 
@@ -224,6 +248,7 @@ def file_scenario(
         open_axes=tuple(axes),
         decoder=decoder,
         device_io=problem.device_io,
+        signature=signature,
     )
 
 

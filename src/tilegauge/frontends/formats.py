@@ -4,8 +4,9 @@ from pathlib import Path
 
 from tilegauge.frontends.importer import Importer
 from tilegauge.frontends.onnx import importer as onnx_importer
+from tilegauge.frontends.pytorch import importer as pytorch_importer
 
-IMPORTERS: dict[str, Importer] = {".onnx": onnx_importer}
+IMPORTERS: dict[str, Importer] = {".onnx": onnx_importer, ".pt2": pytorch_importer}
 SOURCE_SUFFIXES = (".mlir", ".mlirbc", *IMPORTERS)
 
 

@@ -18,7 +18,7 @@ from tilegauge.runtime import hostlock
 def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: Settings) -> Path:
     """Returns the file of MLIR. A large model's weights lie beside it."""
     releases = [graph.importer_release, find_toolchain().identity]
-    files = [path, *(file for _, file in graph.framework.weights)]
+    files = [path, *graph.weight_files]
     folder = make_folder(settings.cache / "imports" / digest(list(map(file_digest, files)), shapes, releases))
     source, proof = folder / "model.mlirbc", folder / "digest"
     parts = source, folder / WEIGHTS_FILE

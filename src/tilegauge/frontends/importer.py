@@ -23,13 +23,17 @@ class Port:
 
 @dataclass(frozen=True)
 class Graph:
-    """What a model's file says of it, before it is imported."""
+    """What a model's file says of it, before it is imported. A delivered folder has neither nodes nor a framework."""
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    nodes: frozenset[str]  # the names that the import leaves in its locations
-    framework: Peer  # gives the reference answers, and is timed as the peer
+    nodes: frozenset[str] | None  # the names that the import leaves in its locations
+    framework: Peer | None  # gives the reference answers, and is timed as the peer
     importer_release: str  # imports are cached by it
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return [file for _, file in self.framework.weights] if self.framework else []
 
 
 class Importer(Protocol):

@@ -36,6 +36,7 @@ class Mlir:
     parameters: Sequence[str | os.PathLike[str]] = ()
     feed_back: Sequence[tuple[int | str, int | str]] = ()
     device_io: bool = True
+    is_delivered: bool = False  # it is the module or the source in a tuned folder, whose manifest then applies
 
     def __post_init__(self) -> None:
         if not os.path.isfile(self.path) or not os.access(self.path, os.R_OK):

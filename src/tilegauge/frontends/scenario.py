@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tilegauge.compiler.outline import Signature
 from tilegauge.core.cases import Case, Peer
 from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.open_sizes import Axis
@@ -38,6 +39,7 @@ class Scenario:
     open_axes: tuple[Axis, ...] = ()
     decoder: Decoder | None = None  # where the cache of one has an open length
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
+    signature: Signature = field(default_factory=Signature)  # of a file's function, as it is declared
     gpu_peer: Callable[[], Peer | None] = lambda: None  # a generated op in PyTorch, if that has it
 
     @property

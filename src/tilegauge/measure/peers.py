@@ -14,7 +14,8 @@ def peer_of(scenario: Scenario, runner: Runner) -> Peer | None:
     driver, libraries = runner.runtime.driver, runner.gpu_libraries()
     if "torch" in libraries and (op := scenario.gpu_peer()):
         return replace(op, label=f"{'pytorch' if driver.startswith('hip') else op.label} (GPU)")
-    if _ON_CUDA in libraries and scenario.framework and not driver.startswith("hip"):
+    is_onnx = scenario.framework and scenario.framework.label == "onnxruntime"
+    if _ON_CUDA in libraries and scenario.framework and is_onnx and not driver.startswith("hip"):
         return replace(scenario.framework, label=f"{scenario.framework.label} (GPU)", provider=_ON_CUDA)
     peer = scenario.peer() if scenario.peer else scenario.framework
     return replace(peer, label=f"{peer.label} (CPU)") if peer and not driver.startswith("local") else peer

@@ -89,6 +89,9 @@ class WorkerBackend(WorkerProcess):
             self._hold("load_op", peer, model=peer.model, transposed=peer.transposed)
             return
         path, *files = self._runtime.placed(peer.model, *(file for _, file in peer.weights))
+        if peer.label.startswith("pytorch"):
+            self._hold("load_exported", peer, path=path)
+            return
         weights = {name: file for (name, _), file in zip(peer.weights, files, strict=True)}
         signs = np.random.default_rng(0).choice
         moved = {name: x * (1 + peer.nudge * signs([-1, 1], x.shape)) for name, x in peer.vectors if peer.nudge}

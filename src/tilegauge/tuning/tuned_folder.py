@@ -17,11 +17,12 @@ from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, SOURCES, SPEC_FILE, WE
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import RESULT_FILE, locked, make_folder, remove_folder, replacing, write_whole
+from tilegauge.frontends.delivered import LOADER_FILE, MANIFEST_FILE, read_manifest
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.records.result import Result, load
 from tilegauge.records.schema import TuneRow
 
-_OUR_NAMES = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, MODULE, WEIGHTS_FILE, *SOURCES)
+_OUR_NAMES = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, MODULE, WEIGHTS_FILE, MANIFEST_FILE, LOADER_FILE, *SOURCES)
 _STAGING = ".delivery.partial"
 _RENAME_EXCHANGE, _WORKING_FOLDER = 2, -100  # as Linux numbers them
 
@@ -120,10 +121,18 @@ def _is_ours(path: Path, row: TuneRow | None) -> bool:
     if row and "file_digests" in row:
         # The user may have built the module again, and it can be built once more.
         return path.name == MODULE or file_digest(path) in row["file_digests"]
+    if path.name in (MANIFEST_FILE, LOADER_FILE):
+        return all(map(Path.is_file, (folder / MANIFEST_FILE, folder / LOADER_FILE))) and _has_manifest(folder)
     is_whole = all((folder / name).is_file() for name in (FLAGS_FILE, SPEC_FILE, MODULE))
     if not is_whole or not any((folder / name).is_file() for name in SOURCES):
         return False
     return path.name != REWRITES_FILE or REWRITES_FILE.encode() in (folder / FLAGS_FILE).read_bytes()
+
+
+def _has_manifest(folder: Path) -> bool:
+    with suppress(TilegaugeError):
+        return bool(read_manifest(folder))
+    return False
 
 
 def _is_faster(row: TuneRow, before: TuneRow) -> bool:

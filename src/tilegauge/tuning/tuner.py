@@ -19,6 +19,7 @@ from tilegauge.tuning.budget import MODEL_BUDGET_S, Budget
 from tilegauge.tuning.contents import add_contents
 from tilegauge.tuning.deliver import Delivery
 from tilegauge.tuning.device_rows import device_fields
+from tilegauge.tuning.manifest import add_manifest
 from tilegauge.tuning.nearby import Nearby
 from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.search import Search
@@ -105,6 +106,8 @@ class Tuner:
         row.update({"time_spent": budget.time_spent(), "elapsed_s": round(budget.elapsed_s, 2)})
         search.verifier.release_all_but([])
         binary = winner.verdict.binary if winner else None
+        if binary:
+            add_manifest(self._session, self._scenario, binary)
         return Tuned(with_rates(row), binary.folder if binary else None, is_interrupted=deadline == 0)
 
     def _start(self) -> None:

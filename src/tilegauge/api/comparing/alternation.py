@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from tilegauge.api.comparing.rows import add_cases, compared_row, differences, summarise
-from tilegauge.api.model_file import Module, model_problem, model_runtime, module_scenario
+from tilegauge.api.model_file import Module, model_problem, model_runtime, module_scenario, with_tuned_threads
 from tilegauge.api.options import CompareOptions, Listener, Progress
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
@@ -137,6 +137,7 @@ class Alternation:
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result[CompareRow]:
         models = model_problem(a, self._options), model_problem(b, self._options)
         paths = [model.source for model in models]
+        self._settings = with_tuned_threads(with_tuned_threads(self._settings, models[1]), models[0])
         for side, path in zip(self._sides, paths, strict=True):
             needs_compiler = side.flags or (side.iree and not side.python)
             if needs_compiler and not is_source(path):
@@ -220,8 +221,8 @@ class Alternation:
     def _model_entry(self, side: _Side, problem: Mlir, other: Scenario | None = None) -> _Entry:
         """With `other`, the scenario of A, it takes the same inputs where it can."""
         settings, path, module = self._settings, problem.source, Module(problem.source)
-        if not is_source(path):
-            imported = import_file(replace(problem, dims={}), settings)  # they may be for the other side
+        if not is_source(path):  # a plain module has no names of sizes, so any that are given are for the other side
+            imported = import_file(problem if problem.is_delivered else replace(problem, dims={}), settings)
         elif not settings.on_cpu:
             raise TilegaugeError(f"for {settings.target}, compile {path.name} first, and give the .vmfb")
         else:
@@ -239,7 +240,7 @@ class Alternation:
             scenario, callee = module_scenario(imported, module, runner)
             if other and other.program.arguments == scenario.program.arguments:
                 scenario = replace(scenario, cases=other.cases)
-            return self._checked(path.stem, side, runner, scenario, callee, scenario.cases())
+            return self._checked(problem.name, side, runner, scenario, callee, scenario.cases())
 
     def _runner(self, side: _Side, module: Path) -> Runner:
         return Runner(model_runtime(self._options, driver_for(module), self._settings.threads, side.python or None))

@@ -48,7 +48,7 @@ def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     times_ns = {"median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
     times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
     yield "Time", f"{times}, spread ±{row['spread']:.0%} ({calls})"
-    peer = row.get("peer", "").replace("onnxruntime", "ONNX Runtime")
+    peer = row.get("peer", "").replace("onnxruntime", "ONNX Runtime").replace("pytorch", "PyTorch")
     if "peer_median_ns" in row and row["peer_percent"] is None:
         yield "Peer", f"{peer} ran, but the host was too busy for a fair race"
     elif "peer_median_ns" in row:

@@ -11,12 +11,14 @@ import numpy as np
 
 from tilegauge.runtime.worker.peers import (
     beside_its_weights,
+    exported_program,
     gpu_libraries,
     numpy_matmul,
     onnx_model,
     onnx_model_on,
     onnx_op,
     onnx_session,
+    torch_model,
 )
 from tilegauge.runtime.worker.probes import (
     DeviceMemory,
@@ -136,6 +138,9 @@ class Worker:
             self._peers[key] = partial(onnx_model, session, inputs)
         else:
             self._peers[key] = partial(onnx_model_on, "cuda", session, inputs)
+
+    def load_exported(self, key: str, path: str) -> None:
+        self._peers[key] = partial(torch_model, *exported_program(path, self._threads))
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:

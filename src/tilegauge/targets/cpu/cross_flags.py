@@ -24,12 +24,24 @@ _ARM_FEATURES = {"asimdhp": "fullfp16", "asimdfhm": "fp16fml", "asimddp": "dotpr
 # Arm's own cores, by part number. The name orders instructions to suit the core.
 _CORTEX = {0xD03: 53, 0xD04: 35, 0xD05: 55, 0xD07: 57, 0xD08: 72, 0xD09: 73, 0xD0A: 75, 0xD0B: 76, 0xD0D: 77, 0xD41: 78}
 _ARM_CORES = {hex(part): f"cortex-a{number}" for part, number in _CORTEX.items()} | {"0xd0c": "neoverse-n1"}
+# How LLVM's names of CPUs start.
+_FAMILIES = {
+    "aarch64": r"cortex-|neoverse-|apple-|ampere|a64fx|carmel|cobalt|exynos|grace|kryo|oryon|thunderx|tsv",
+    "x86_64": r"x86-64|znver|.*(lake|well|rapids|bridge|mont|forest)|nehalem|westmere",
+}
 
 
 def named_flags(triple: str, name: str, features: Sequence[str] = ()) -> tuple[str, ...]:
     """Returns the flags that spell a CPU out. Each feature starts with + or -."""
     flags = f"{_TRIPLE_FLAG}={triple}", f"{CPU_FLAG}={name}"
     return (*flags, f"{_FEATURES_FLAG}={','.join(features)}") if features else flags
+
+
+def foreign_flags(system: str, arch: str | None) -> tuple[str, ...]:
+    """Returns the flags for a CPU of the other family than this machine's, Arm or x86. Any other gets none."""
+    family = next((family for family, names in _FAMILIES.items() if re.match(names, arch or "")), None)
+    is_own = system.split()[-1].lower().replace("arm64", "aarch64") == family
+    return named_flags(f"{family}-unknown-linux-gnu", str(arch)) if family and not is_own else ()
 
 
 def board_flags(system: str, cpuinfo: str, arch: str | None) -> tuple[str, ...]:

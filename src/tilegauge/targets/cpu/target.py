@@ -9,7 +9,7 @@ from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.records.schema import MachineRecord
-from tilegauge.targets.cpu.cross_flags import CPU_FLAG, board_flags, named_flags
+from tilegauge.targets.cpu.cross_flags import CPU_FLAG, board_flags, foreign_flags, named_flags
 from tilegauge.targets.target import Host, Target
 
 _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
@@ -31,6 +31,11 @@ class Cpu(Target):
     def facts(self) -> MachineRecord:
         features = digest(self.name, self.triple, sorted(self.features))[:8]
         return {"arch": self.name, "arch_features": features, "vector_bytes": self.vector_bytes}
+
+    @property
+    def architecture(self) -> str:
+        """As `uname -m` names it."""
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
     @property
     def registers(self) -> int:
@@ -61,10 +66,14 @@ class Cpu(Target):
 def detect_cpu(settings: Settings, host: Host) -> tuple[Toolchain, Cpu]:
     """Asks the compiler, which alone knows what `host` or a CPU's name stands for."""
     cpu_flags = [f"{CPU_FLAG}={settings.arch or 'host'}"]
-    if host.cpuinfo is not None:
-        given = {flag.partition("=")[0] for flag in settings.compile_flags}
-        board = board_flags(host.machine.system, host.cpuinfo, settings.arch)
-        cpu_flags = [flag for flag in board if flag.partition("=")[0] not in given]
+    system, given = host.machine.system, {flag.partition("=")[0] for flag in settings.compile_flags}
+    named = (
+        foreign_flags(system, settings.arch)
+        if host.cpuinfo is None
+        else board_flags(system, host.cpuinfo, settings.arch)
+    )
+    if named:
+        cpu_flags = [flag for flag in named if flag.partition("=")[0] not in given]
     toolchain = find_toolchain(settings.bin_dir)
     flags = (*_DEVICE_FLAGS, *cpu_flags, *settings.compile_flags)
     child = try_flags(toolchain, flags)

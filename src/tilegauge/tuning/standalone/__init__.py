@@ -1,0 +1,1 @@
+"""Holds the file that each tuned folder gets a copy of."""

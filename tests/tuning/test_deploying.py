@@ -1,0 +1,149 @@
+"""From a delivered folder to its answers, without tilegauge."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from graphs import normal, onnx_answers, save_onnx
+from needs import require
+
+import tilegauge
+from tilegauge import Matmul
+
+ARM_BUILD = Path(__file__).parents[2] / "build/arm"
+NETWORK = """
+net (float[tokens,16] x, int64[tokens] "ids:0") => (float[tokens,24] y, bool[tokens,24] signs) {
+    zero = Constant <value = float {0}> ()
+    rows = Gather (table, "ids:0")
+    both = Add (x, rows)
+    product = MatMul (both, w)
+    y = Tanh (product)
+    picked = Gather (wide, "ids:0")
+    signs = Greater (picked, zero)
+}
+"""
+INPUTS = {"x": normal(5, 16), "ids:0": np.array([3, 0, 9, 1, 1])}
+CALL = """
+import sys
+sys.modules["tilegauge"] = None
+import model, numpy
+numpy.savez(sys.argv[2], **model.load()(**numpy.load(sys.argv[1])))
+"""
+
+
+def network(path="net.onnx", scale=1):
+    return save_onnx(NETWORK, path, table=normal(10, 16), w=normal(16, 24) / 4 * scale, wide=normal(10, 24))
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    root = tmp_path_factory.mktemp("built")
+    model = network(root / "net.onnx")
+    (row,) = tilegauge.build(model, output=root / "out", dims={"tokens": [4, 12]}, threads=1, cache_dir=root).results
+    assert (row["status"], row["median_ns"]) == ("compiled", None) and row["config"].startswith("rewritten")
+    return root / "out/net"
+
+
+@pytest.fixture
+def folder(built):
+    shutil.copytree(built.parent, "out")
+    return Path("out/net")
+
+
+def loader(folder):
+    return runpy.run_path(str(folder / "model.py"))
+
+
+def called(folder):
+    np.savez("inputs.npz", **INPUTS)
+    files = [Path(name).absolute() for name in ("inputs.npz", "outputs.npz")]
+    subprocess.run([sys.executable, "-c", CALL, *files], cwd=folder, check=True)
+    return dict(np.load("outputs.npz"))
+
+
+def assert_answers_of(model, outputs):
+    y, signs = onnx_answers(model, INPUTS.values())
+    np.testing.assert_allclose(outputs["y"], y, atol=1e-5)
+    np.testing.assert_array_equal(outputs["signs"], signs, strict=True)
+
+
+def test_a_folder_is_called_by_name_without_tilegauge(folder):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    ports = [(port["name"], port["dtype"], port["shape"]) for port in manifest["inputs"] + manifest["outputs"]]
+    assert ports[:3] == [("x", "float32", ["tokens", 16]), ("ids:0", "int64", ["tokens"]), ("y", "float32", [None, 24])]
+    assert (manifest["function"], manifest["threads"]) == ("main", 1) and manifest["iree"].startswith("3.")
+    assert_answers_of(network(), called(folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": normal(5, 15)}, r"x must be float32 of shape \[tokens=5, 16\], and is float32 of shape \[5, 15\]"),
+        ({"x": normal(4, 16)}, r"ids:0 must be int64 of shape \[tokens=4\]"),
+        ({"x": np.zeros((5, 16))}, "and is float64"),
+        ({"z": 1}, "the inputs are x, ids:0; not x, ids:0, z"),
+    ],
+)
+def test_wrong_inputs_are_refused(built, change, message):
+    with pytest.raises(ValueError, match=message):
+        loader(built)["load"]()(**INPUTS | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"cpu_features": ["avx512pf"]}, "needs a CPU with avx512pf"), ({"iree": "99.0.0"}, "from IREE 99.0.0")],
+)
+def test_a_machine_that_cannot_run_it_is_refused(folder, change, message):
+    manifest = folder / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(RuntimeError, match=message):
+        loader(folder)["load"]()
+
+
+def test_new_weights_keep_the_rules_and_run_is_what_tells_the_weights_apart(folder, cli):
+    (row,) = cli(f"build {folder} {network('next.onnx', scale=2)} -o again --format json").rows
+    assert row["config"] == "the folder's own"
+    assert Path("again/next/rewrites.mlir").read_bytes() == (folder / "rewrites.mlir").read_bytes()
+    assert_answers_of("next.onnx", called(Path("again/next")))
+    assert cli("check again next.onnx --run --format json").rows[0]["status"] == "ok"
+    shutil.copy("again/next/tuned.vmfb", folder)
+    outcome = cli(f"check {folder} --run")
+    assert outcome.status == 1 and "wrong" in outcome.out
+
+
+def test_a_folder_for_arm_is_right_under_qemu_and_refused_here(folder, cli):
+    require((ARM_BUILD / "release").exists(), "IREE's programs for aarch64; run `.ci/arm-env build/arm`")
+    assert cli(f"build {folder} --arch cortex-a76 -o pi").status == 0
+    manifest = json.loads(Path("pi/net/manifest.json").read_text())
+    assert manifest["inputs"] == json.loads((folder / "manifest.json").read_text())["inputs"]
+    assert "dotprod" in manifest["cpu_features"]
+    assert Path("pi/net/rewrites.mlir").read_bytes() != (folder / "rewrites.mlir").read_bytes()
+    with pytest.raises(RuntimeError, match="the module is for aarch64"):
+        loader(Path("pi/net"))["load"]()
+    for number, array in enumerate(INPUTS.values()):
+        np.save(f"{number}.npy", array)
+    files = ["--input=@0.npy", "--input=@1.npy", "--output=@y.npy", "--output=@signs.npy"]
+    subprocess.run([ARM_BUILD / "iree-run-module", "--module=pi/net/tuned.vmfb", "--function=main", *files], check=True)
+    assert_answers_of(network(), {name: np.load(f"{name}.npy") for name in ("y", "signs")})
+
+
+def test_a_folder_is_a_model_for_profile_and_compare(folder, cli, quick):
+    result = tilegauge.profile("out")
+    (row,) = result.results
+    assert (row["name"], row["open_dims"], result.settings["threads"]) == ("net", {"tokens": [4, 12]}, 1)
+    assert any(kernel["name"].startswith("rewrite_0") for kernel in row["kernels"])
+    np.savez("inputs.npz", **INPUTS)
+    (row,) = cli(f"compare {network()} {folder} --case inputs.npz --budget 0.1s --threshold 1000% --format json").rows
+    assert row["status"] == "ok" and row["ratio"] > 0
+
+
+def test_a_tuned_kernel_gets_a_loader_too(short_search):
+    (row,) = tilegauge.tune(Matmul(m=4, n=8, k=2, dtype="bf16"), budget="1s", output="out").results
+    lhs, rhs = np.ones((4, 2), "bfloat16"), np.full((2, 8), 3, "bfloat16")
+    outputs = loader(Path("out", row["folder"]))["load"]()(input0=lhs, input1=rhs)
+    np.testing.assert_array_equal(outputs["output0"], np.full((4, 8), 6, "bfloat16"), strict=True)
