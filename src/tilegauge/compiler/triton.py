@@ -72,8 +72,7 @@ class Triton:
         with self._cache.scratch() as scratch:
             sources = {_written(kernel, scratch): kernel for kernel in kernels}
             shares = [list(sources)[first :: self._jobs] for first in range(min(self._jobs, len(sources)))]
-            start = ["env", f"TRITON_CACHE_DIR={scratch}", "TRITON_DISABLE_LINE_INFO=1", "TRITON_INTERPRET=0"]
-            start += [sys.executable, "-P", str(_JOB)]
+            start = [sys.executable, "-P", str(_JOB)]
             running, compiled = dict[Child, list[Path]](), {}
             try:
                 for share in shares:

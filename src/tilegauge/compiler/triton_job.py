@@ -5,6 +5,7 @@ file there: `ptx` and `shared_bytes`, or an `error`.
 """
 
 import json
+import os
 import re
 import runpy
 import sys
@@ -44,6 +45,8 @@ def _compiled(source: Path, function: str, types: list[str], capability: int, wa
 
 
 def main() -> None:
+    scratch = str(Path(sys.argv[1]).parent)
+    os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1", TRITON_INTERPRET="0")
     for source in map(Path, sys.argv[1:]):
         try:
             outcome = _compiled(source, **json.loads(source.with_suffix(".options").read_text()))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import resources
 
 import msgspec
@@ -13,7 +14,8 @@ from tilegauge.frontends.delivered import LOADER_FILE, MANIFEST_FILE, Manifest, 
 from tilegauge.frontends.open_sizes import with_names
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import is_scalar
-from tilegauge.ir.types import DType, Shape, parse_type
+from tilegauge.ir.ops import Type, UnreadableIr
+from tilegauge.ir.types import DType, parse_type
 from tilegauge.runtime.worker.runtime import ELEMENT_TYPES
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.target import Target
@@ -38,18 +40,25 @@ def _inputs(scenario: Scenario) -> list[ManifestPort]:
     return [_port(name, type.dtype, None if is_scalar(own) else shape) for name, type, shape, own in ports]
 
 
-def _outputs(scenario: Scenario, binary: Binary) -> list[ManifestPort]:
+def _exported(binary: Binary, function: str) -> list[Type]:
+    """Returns the types of the tensors that the compiled function gives, where its IR can be read."""
+    with suppress(UnreadableIr, KeyError):
+        functions = binary.ir("abi").symbols("util.func")
+        body = functions.get(f"{function}$async") or functions[function]
+        return [op.operands[0].type for op in body.walk("hal.tensor.export")]
+    return []
+
+
+def _outputs(scenario: Scenario, exported: Sequence[Type]) -> list[ManifestPort]:
     """The compiled function knows the ranks, which an ONNX model need not declare. Only the source knows the signs."""
-    functions, name = binary.ir("abi").symbols("util.func"), scenario.program.function.removesuffix("$async")
-    body = functions.get(f"{name}$async") or functions[name]
-    exported = [op.operands[0].type for op in body.walk("hal.tensor.export")]
     declared = scenario.signature.results or [str(type) for type in scenario.program.results or exported]
-    names, ports = scenario.signature.output_names or [f"output{at}" for at in range(len(declared))], []
-    for name, spelled in zip(names, declared, strict=True):
-        shape: Shape | None = None if is_scalar(spelled) else exported.pop(0).shape
-        parsed = parse_type(spelled)
-        assert parsed
-        ports.append(_port(name, parsed[1], shape))
+    names, ports = scenario.signature.output_names, []
+    is_known = len(exported) == sum(not is_scalar(spelled) for spelled in declared)
+    shapes = (type.shape for type in exported if is_known)
+    for at, spelled in enumerate(declared):
+        if parsed := parse_type(spelled):
+            shape = None if is_scalar(spelled) else next(shapes, parsed[0])
+            ports.append(_port(names[at] if names else f"output{at}", parsed[1], shape))
     return ports
 
 
@@ -61,13 +70,13 @@ def cpu_features(target: Target) -> list[str]:
 
 def add_manifest(session: Session, scenario: Scenario, binary: Binary) -> None:
     assert binary.folder
-    target = session.target
+    target, function = session.target, scenario.program.function.removesuffix("$async")
     parameters = [(scope, str(path)) for scope, path in scenario.parameters if path != scenario.program.weights_file]
     parameters += [(WEIGHTS_SCOPE, WEIGHTS_FILE)] * reads_weights_file(binary.folder)
     manifest = Manifest(
         inputs=_inputs(scenario),
-        outputs=_outputs(scenario, binary),
-        function=scenario.program.function.removesuffix("$async"),
+        outputs=_outputs(scenario, _exported(binary, function)),
+        function=function,
         threads=session.settings.threads,
         cpu_features=cpu_features(target),
         iree=session.compiler.toolchain.version,
