@@ -47,7 +47,8 @@ def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
 
     folder = Path("out", row["folder"])
     assert folder.resolve().parent == Path("out").resolve()
-    assert sorted(file.name for file in folder.iterdir()) == ["flags.txt", "source.mlir", "spec.mlir", "tuned.vmfb"]
+    names = ["flags.txt", "manifest.json", "model.py", "source.mlir", "spec.mlir", "tuned.vmfb"]
+    assert sorted(file.name for file in folder.iterdir()) == names
     assert "flow.dispatch" in (folder / "source.mlir").read_text()
     delivered = (folder / "tuned.vmfb").read_bytes()
     rebuilt = subprocess.run(

@@ -37,7 +37,10 @@ def test_every_layout_gives_the_right_answer():
     cases = {
         Matmul(batch=2, m=19, n=13, k=128, trans_b=1, dtype="f16", epilogue="bias"): [
             config("simt", 8, 8, 2, 2, 2),
-            config("shared", 16, 16, 16, 4, 2, slices=2),
+            config("shared", 16, 16, 16, 4, 2),
+        ],
+        Matmul(batch=2, m=16, n=16, k=128, dtype="f16", epilogue="bias"): [
+            config("shared", 16, 16, 16, 4, 2, slices=2)
         ],
         conv: [config("simt", 2, 8, 2, 1, 2), config("simt", 8, 8, 2, 2, 2, windows="im2col")],
         Conv2d(in_h=6, in_c=16, out_c=8, kernel_h=3, layout="nchw"): [

@@ -96,6 +96,8 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
 
     folder = Path("out/my")
     assert {file.name for file in folder.iterdir()} == {
+        "manifest.json",
+        "model.py",
         "flags.txt",
         "source.mlirbc",
         "spec.mlir",
