@@ -10,7 +10,7 @@ from tilegauge.api.options import BuildOptions, Listener, Progress, refuse_unkno
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.recipe import FLAGS_FILE, rebuild_of
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.settings import DRIVERS, Settings, from_options
+from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
 from tilegauge.frontends.delivered import one_delivery, read_manifest
 from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
@@ -18,7 +18,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import problem_fields, unprepared_row
 from tilegauge.records.result import Result
 from tilegauge.records.schema import TuneRow, untimed
-from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.plans import if_in_force
 from tilegauge.tuning.manifest import add_manifest, cpu_features
 from tilegauge.tuning.session import Session, open_session
 from tilegauge.tuning.tuned_folder import TunedFolder
@@ -65,7 +65,7 @@ def _like(folder: Path, settings: Settings, options: BuildOptions) -> Settings:
     """Takes the folder's target and threads, where none are given."""
     if not (manifest := read_manifest(folder)):
         return settings
-    target = options.get("target") or next(name for name, driver in DRIVERS.items() if driver == manifest.driver)
+    target = options.get("target") or TARGETS[manifest.driver]
     arch = settings.arch or (manifest.arch if target != "cpu" and DRIVERS[target] == manifest.driver else None)
     threads = settings.threads if settings.threads_given else manifest.threads
     return replace(settings, target=target, arch=arch, threads=threads, threads_given=True)
@@ -97,12 +97,8 @@ def _built(session: Session, scenario: Scenario, name: str, tuned: Path | None) 
     if not binary:
         space = session.space(scenario)
         config = [*space.seeds(), *space.stock()][0]
-        binary = compiled(
-            replace(space.build(config), launches=1, twin_launches=0, times_dispatches=False, delivery=True)
-        )
-        if isinstance(binary, Binary) and isinstance(space, PlanSpace) and isinstance(config, Plan):
-            idle = space.not_in_force(config, binary)
-            binary = Failure("compile_failed", f"IREE did not apply {', '.join(idle)}") if idle else binary
+        untimed_build = replace(space.build(config).for_delivery(), times_dispatches=False)
+        binary = if_in_force(space, config, compiled(untimed_build))
         row.update({"config": str(config), "knobs": config.knobs()})
     if isinstance(binary, Failure):
         return row | {"status": binary.status, "reason": binary.reason}, None

@@ -18,7 +18,7 @@ from tilegauge.compiler.spec import dropped_entries, read_entries
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import this_machine
-from tilegauge.core.settings import DRIVERS, Settings, from_options
+from tilegauge.core.settings import TARGETS, Settings, from_options
 from tilegauge.frontends.delivered import deliveries, source_in
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
@@ -97,8 +97,7 @@ def _answers(folder: Path, problem: Mlir, rebuilt: Binary, settings: Settings) -
 
 def _verdict(problem: Mlir, module: Path, settings: Settings) -> Verdict:
     """Holds a module to the answers of the model's framework and of IREE's default build."""
-    targets = {driver: target for target, driver in DRIVERS.items()}
-    target = targets[driver_for(module)]
+    target = TARGETS[driver_for(module)]
     with open_session(replace(settings, target=target, arch=None if target == "cpu" else "host")) as session:
         scenario = session.scenario(problem)
         if isinstance(scenario, Failure):

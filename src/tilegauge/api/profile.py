@@ -21,7 +21,7 @@ from tilegauge.compiler.module import driver_for, lacks_avx
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
-from tilegauge.core.settings import DRIVERS, Settings
+from tilegauge.core.settings import TARGETS, Settings
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
@@ -76,8 +76,7 @@ def profile(
     refuse_unknown("profile", options, ProfileOptions)
     settings, path = Settings.for_models(options), Path(model).absolute()
     # A source is compiled for the device that is named.
-    targets = {driver: target for target, driver in DRIVERS.items()}
-    named_target = targets.get((options.get("device") or "").partition("://")[0])
+    named_target = TARGETS.get((options.get("device") or "").partition("://")[0])
     if named_target and not options.get("target"):
         settings = replace(settings, target=named_target)
     _refuse_what_cannot_work(path, options, settings)

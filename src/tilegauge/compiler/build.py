@@ -57,6 +57,10 @@ class Build:
         """Its flags, with the one that repeats the launches."""
         return [*self.flags, f"{REPEAT_FLAG}={self.launches}"] if self.launches > 1 else list(self.flags)
 
+    def for_delivery(self) -> Build:
+        """Returns it as the user will build it, with each kernel launched once."""
+        return replace(self, launches=1, twin_launches=0, delivery=True)
+
     @property
     def can_batch(self) -> bool:
         """Whether it may share a module with other builds. Only a build that cannot keeps its IR."""

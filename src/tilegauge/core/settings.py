@@ -23,6 +23,7 @@ MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a ke
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")  # how to call and check the user's own
 PRECISIONS = ("f32", "bf16")
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "torq": "torq"}  # by target
+TARGETS = {driver: target for target, driver in DRIVERS.items()}  # by driver
 
 
 def from_options(cls: type[T], options: Mapping[str, object]) -> T:

@@ -1,11 +1,14 @@
 """What it takes to add a model format. `formats.py` lists those that there are."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
+from tilegauge.compiler.process import describe_exit, run
 from tilegauge.core.cases import Peer
+from tilegauge.core.errors import TilegaugeError
 
 FUNCTION = "main"  # of every import
 LARGE_BYTES = 128 << 20  # of weights; from here on they go to a parameter file
@@ -51,3 +54,13 @@ class Importer(Protocol):
     def cut_out(self, path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
         """Writes one node into the folder as a model of its own. Returns its op and attributes, unless it fails."""
         ...
+
+
+def run_import(script: str, path: Path, arguments: Sequence[str], timeout_s: float, remedy: str) -> None:
+    """Runs the module named `script` on a model's file, away from our own process. Its last line says why it failed."""
+    child = run([sys.executable, "-P", "-m", script, str(path), *arguments], timeout_s)
+    if child.timed_out:
+        raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
+    if child.status:
+        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
+        raise TilegaugeError(f"cannot import {path} ({cause}); {remedy}")

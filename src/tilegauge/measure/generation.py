@@ -16,7 +16,7 @@ from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Executable
 from tilegauge.runtime.runner import Runner
 
-MOST_GENERATION_S = 8.0  # after so long no further round starts
+MOST_GENERATION_S = 8.0  # to set aside; no further round starts after half of it
 _LENGTHS, _STEPS, _ROUNDS = 4, 8, 5
 
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 from tilegauge.core.cases import Peer
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.runtime.runner import Runner
-
-_ON_CUDA = "CUDAExecutionProvider"
+from tilegauge.runtime.worker.peers import CUDA_PROVIDER
 
 
 def peer_of(scenario: Scenario, runner: Runner) -> Peer | None:
@@ -15,7 +14,7 @@ def peer_of(scenario: Scenario, runner: Runner) -> Peer | None:
     if "torch" in libraries and (op := scenario.gpu_peer()):
         return replace(op, label=f"{'pytorch' if driver.startswith('hip') else op.label} (GPU)")
     is_onnx = scenario.framework and scenario.framework.label == "onnxruntime"
-    if _ON_CUDA in libraries and scenario.framework and is_onnx and not driver.startswith("hip"):
-        return replace(scenario.framework, label=f"{scenario.framework.label} (GPU)", provider=_ON_CUDA)
+    if CUDA_PROVIDER in libraries and scenario.framework and is_onnx and not driver.startswith("hip"):
+        return replace(scenario.framework, label=f"{scenario.framework.label} (GPU)", provider=CUDA_PROVIDER)
     peer = scenario.peer() if scenario.peer else scenario.framework
     return replace(peer, label=f"{peer.label} (CPU)") if peer and not driver.startswith("local") else peer

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from tilegauge.compiler.build import Binary, Build, SpecEntry
+from tilegauge.compiler.build import Binary, Build, Failure, SpecEntry
 from tilegauge.compiler.rewrites import rewrites_text
 from tilegauge.core.digest import digest
 from tilegauge.core.units import plural
 from tilegauge.ir.dispatch import Dispatch
 from tilegauge.ir.program import Program
 from tilegauge.targets.matches import MatchChoices
-from tilegauge.targets.space import Choices, Config, Knobs
+from tilegauge.targets.space import Choices, Config, Knobs, Space
 from tilegauge.targets.stock import with_stock_flags
 
 REWRITTEN = "rewritten"  # the flags of every plan that is not stock
@@ -137,3 +137,11 @@ class PlanSpace:
             build = replace(build, weights=self._program.weights_file, triton_kernels=tuple(kernels))
             self._builds[config] = replace(build, times_dispatches=self._times_dispatches)
         return self._builds[config]
+
+
+def if_in_force(space: Space, config: Config, compiled: Binary | Failure) -> Binary | Failure:
+    """Turns a plan's binary into a failure if IREE left out any of the plan's choices."""
+    if not (isinstance(compiled, Binary) and isinstance(space, PlanSpace) and isinstance(config, Plan)):
+        return compiled
+    idle = space.not_in_force(config, compiled)
+    return Failure("compile_failed", f"IREE did not apply {', '.join(idle)}") if idle else compiled

@@ -5,14 +5,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilegauge.compiler.build import Binary, Failure
 from tilegauge.measure.generation import MOST_GENERATION_S
 from tilegauge.measure.rows import add_default_by_case, add_peer_by_case, outcome, peer_fields, ratio_fields
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import TuneRow
-from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.plans import PlanSpace, if_in_force
 from tilegauge.targets.space import Config
 from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.search import Search
@@ -92,12 +91,10 @@ class Delivery:
         search, space, limit_s = self._search, self._search.space, self._search.session.settings.timeout_s
         if faults := self._rewrite_check.faults(config):
             return Verdict("wrong", ": ".join(next(iter(faults.items()))))
-        build = replace(space.build(config), launches=1, twin_launches=0, delivery=True)
+        build = space.build(config).for_delivery()
         with self._budget.stage("building the winner"):
             compiled = search.session.executor.compile([build], limit_s, math.inf, self._budget.report_progress)[build]
-        if isinstance(compiled, Binary) and isinstance(space, PlanSpace) and isinstance(config, Plan):
-            idle = space.not_in_force(config, compiled)
-            compiled = Failure("compile_failed", f"IREE did not apply {', '.join(idle)}") if idle else compiled
+        compiled = if_in_force(space, config, compiled)
         with self._budget.stage("verifying"):
             verdict = search.verifier.judge(build, compiled, limit_s)
         earlier = search.verdicts.get(config)

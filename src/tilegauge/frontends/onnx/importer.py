@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tilegauge.compiler.process import describe_exit, run
+from tilegauge.compiler.process import run
 from tilegauge.compiler.recipe import WEIGHTS_FILE
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes
+from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes, run_import
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
 
@@ -66,12 +66,8 @@ def read_graph(path: Path) -> Graph:
 
 
 def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
-    child = run([sys.executable, "-P", "-m", __name__, str(path), str(output), json.dumps(shapes)], timeout_s)
-    if child.timed_out:
-        raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
-    if child.status:
-        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
-        raise TilegaugeError(f"cannot import {path} ({cause}); export it with opset 17 or newer, and standard ops")
+    remedy = "export it with opset 17 or newer, and standard ops"
+    run_import(__name__, path, [str(output), json.dumps(shapes)], timeout_s, remedy)
 
 
 def cut_out(path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:

@@ -1,7 +1,6 @@
 """PyTorch to MLIR, through the importer in IREE's own wheel."""
 
 import json
-import sys
 from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
@@ -9,11 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilegauge.compiler.process import describe_exit, run
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.importer import Graph, Port, Sizes
+from tilegauge.frontends.importer import Graph, Port, Sizes, run_import
 from tilegauge.frontends.mlir_file import Mlir
 
 _REVISION = 1  # of what the import writes; a cached import of another revision is not used
@@ -21,12 +19,8 @@ _READING_S = 600
 
 
 def _run_program(path: Path, arguments: Sequence[str], timeout_s: float) -> None:
-    child = run([sys.executable, "-P", "-m", "tilegauge.frontends.pytorch.program", str(path), *arguments], timeout_s)
-    if child.timed_out:
-        raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
-    if child.status:
-        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
-        raise TilegaugeError(f"cannot import {path} ({cause}); write it with torch.export.save, by this PyTorch")
+    remedy = "write it with torch.export.save, by this PyTorch"
+    run_import("tilegauge.frontends.pytorch.program", path, arguments, timeout_s, remedy)
 
 
 def read_graph(path: Path) -> Graph:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilegauge.runtime.worker.runtime import Call
 
-_ON_CUDA = "CUDAExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"  # of ONNX Runtime
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def onnx_session(
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
     for name, value in values.items():
         options.add_initializer(name, value)
-    settings = {"use_tf32": 0} if provider == _ON_CUDA else {}
+    settings = {"use_tf32": 0} if provider == CUDA_PROVIDER else {}
     session = onnxruntime.InferenceSession(model, options, providers=[(provider, settings)])
     if provider not in session.get_providers():
         raise RuntimeError(f"ONNX Runtime cannot start its {provider}")
@@ -87,8 +87,8 @@ def gpu_libraries(card: str) -> list[str]:
     with suppress(ImportError):
         import onnxruntime
 
-        if _ON_CUDA in onnxruntime.get_available_providers() and (found or not card):
-            found.append(_ON_CUDA)
+        if CUDA_PROVIDER in onnxruntime.get_available_providers() and (found or not card):
+            found.append(CUDA_PROVIDER)
     return found
 
 

@@ -1,6 +1,7 @@
 """One point of a GPU's space."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 
@@ -50,3 +51,10 @@ class GpuConfig:
         if self.prefetch:
             words.append("prefetch")
         return " ".join(words)
+
+
+def either_side(config: GpuConfig, knob: str, choices: Sequence[Any]) -> list[GpuConfig]:
+    """Returns it with the knob at the nearest of the ascending choices below its value, and then above, if any."""
+    now = getattr(config, knob)
+    below, above = [value for value in choices if value < now], [value for value in choices if value > now]
+    return [replace(config, **{knob: value}) for value in below[-1:] + above[:1]]

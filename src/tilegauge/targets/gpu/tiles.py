@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tilegauge.ir.loops import Loops
-from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.targets.gpu.config import GpuConfig, either_side
 from tilegauge.targets.gpu.layouts import product_loops
 from tilegauge.targets.gpu.model import cycles
 from tilegauge.targets.gpu.target import Gpu
@@ -173,8 +173,7 @@ class TileSpace:
                     if (scaled := getattr(config, part) * size // now) in choices[part]:
                         yield replace(config, **{name: size, part: scaled})
                 values = [value for value in values if value % getattr(config, part) == 0]
-            for value in [*[v for v in values if v < now][-1:], *[v for v in values if v > now][:1]]:
-                yield replace(config, **{name: value})
+            yield from either_side(config, name, values)
 
 
 def _reductions_are_contiguous(loops: Loops) -> bool:

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
 
 from tilegauge.ir.types import F32, DType
-from tilegauge.targets.gpu.config import GpuConfig
+from tilegauge.targets.gpu.config import GpuConfig, either_side
 from tilegauge.targets.gpu.target import TritonCard
 
 LEAST_TILE = 16  # that `tl.dot` takes
@@ -24,9 +23,7 @@ def tiles_up_to(extent: int, least: int, most: int) -> list[int]:
 def one_step_from(config: GpuConfig, choices: Mapping[str, Sequence[int]]) -> Iterator[GpuConfig]:
     """Yields it with each knob in turn at its next value, and at the one before."""
     for name, values in choices.items():
-        now = getattr(config, name)
-        for value in [*[one for one in values if one > now][:1], *[one for one in values if one < now][-1:]]:
-            yield replace(config, **{name: cast(Any, value)})
+        yield from reversed(either_side(config, name, values))
 
 
 def with_warps(config: GpuConfig, dtype: DType) -> GpuConfig:
