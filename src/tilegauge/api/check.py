@@ -52,7 +52,7 @@ def check(
     folders = deliveries(Path(folder))
     if model is not None:
         if not is_source(Path(model)) or not os.path.isfile(model):
-            raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .mlir or .mlirbc file that can be read")
+            raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .pt2, .mlir or .mlirbc file that can be read")
         if len(folders) > 1:
             folders = [path for path in folders if path.name == Path(model).stem]
         if len(folders) != 1:

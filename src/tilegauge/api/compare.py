@@ -40,7 +40,7 @@ def compare(
     """Gives a row for each thing that A or B measured, with B's time over A's, an interval and a verdict.
 
     Two results or captures, or their paths, are compared as they were saved; `noise` then says by how much this
-    machine's times vary from run to run. Two models (.vmfb, .mlir, .mlirbc, .onnx) are run in alternation, for up to
+    machine's times vary from run to run. Two models (.vmfb, or a source such as .onnx) run in alternation, for up to
     `budget` a row. So is `a` alone, a model or problems as for `bench`, under two builds: give `flags_a`, `flags_b`,
     `iree_a`, `iree_b`, `python_a` or `python_b`. Other `options` are as for `bench` and `profile`.
     The result's `regressions` are what got worse past `threshold`. Raises TilegaugeError on bad input.

@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     add("model", nargs="?", metavar="MODEL", help="the model as it is now (default: the folder's own source)")
     add("--run", action="store_true", help="also run it, and check its answers")
     add_size_flags(add)
-    add("--input", dest="inputs", action="append", metavar="VALUE", help="fixes an ONNX model's sizes, as --dim does")
+    add("--input", dest="inputs", action="append", metavar="VALUE", help="fixes a model's open sizes, as --dim does")
     add("--timeout", metavar="TIME", help="the limit for one compile (default 10m)")
     add_toolchain_flags(add)
     add_format_flag(add)

@@ -74,7 +74,7 @@ def add_function_flags(add: Add) -> None:
 def add_size_flags(add: Add) -> None:
     help = "one call's inputs, by name; may be repeated"
     add("--case", dest="cases", action="append", metavar="FILE.npz", help=help)
-    help = "sets a size of an ONNX model; with a list it stays open, and each value is timed"
+    help = "sets an open size of a model; with a list it stays open, and each value is timed"
     add("--dim", dest="dims", type=_dim, action="append", default=[], metavar="NAME=N[,N...]", help=help)
 
 
