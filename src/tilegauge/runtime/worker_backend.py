@@ -15,6 +15,7 @@ from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
 from tilegauge.runtime.worker.calls import Target
+from tilegauge.runtime.worker.frameworks import FRAMEWORKS
 from tilegauge.runtime.worker.runtime import Value, as_array, as_value
 
 
@@ -89,8 +90,8 @@ class WorkerBackend(WorkerProcess):
             self._hold("load_op", peer, model=peer.model, transposed=peer.transposed)
             return
         path, *files = self._runtime.placed(peer.model, *(file for _, file in peer.weights))
-        if peer.label.startswith("pytorch"):
-            self._hold("load_exported", peer, path=path)
+        if (framework := peer.label.partition(" ")[0]) in FRAMEWORKS:
+            self._hold("load_in_framework", peer, path=path, framework=framework, is_optimized=peer.is_optimized)
             return
         weights = {name: file for (name, _), file in zip(peer.weights, files, strict=True)}
         signs = np.random.default_rng(0).choice

@@ -9,16 +9,15 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from tilegauge.runtime.worker.frameworks import FRAMEWORKS
 from tilegauge.runtime.worker.peers import (
     beside_its_weights,
-    exported_program,
     gpu_libraries,
     numpy_matmul,
     onnx_model,
     onnx_model_on,
     onnx_op,
     onnx_session,
-    torch_model,
 )
 from tilegauge.runtime.worker.probes import (
     DeviceMemory,
@@ -139,8 +138,8 @@ class Worker:
         else:
             self._peers[key] = partial(onnx_model_on, "cuda", session, inputs)
 
-    def load_exported(self, key: str, path: str) -> None:
-        self._peers[key] = partial(torch_model, *exported_program(path, self._threads))
+    def load_in_framework(self, key: str, path: str, framework: str, is_optimized: bool) -> None:
+        self._peers[key] = partial(FRAMEWORKS[framework](path, self._threads, is_optimized))
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:

@@ -92,29 +92,6 @@ def gpu_libraries(card: str) -> list[str]:
     return found
 
 
-def exported_program(path: str, threads: int) -> tuple[Any, Any]:
-    """Returns a .pt2 file's module, and how its arguments are nested."""
-    import torch
-
-    torch.set_num_threads(threads)
-    with open(path, "rb") as stream:  # a file store names it by its hash
-        program = torch.export.load(stream)
-    return program.module(), program.call_spec.in_spec
-
-
-def torch_model(module: Any, nesting: Any, arrays: list[Any]) -> Call:
-    import torch
-    from torch.utils import _pytree as pytree
-
-    arguments, keywords = pytree.tree_unflatten(list(map(torch.from_numpy, arrays)), nesting)
-
-    def run() -> Any:
-        with torch.inference_mode():
-            return [output.detach() for output in pytree.tree_leaves(module(*arguments, **keywords))]
-
-    return run
-
-
 def onnx_op(session: Any, arrays: list[Any]) -> Call:
     """The output is bound beforehand, so that a small op's time is not that of allocating it."""
     inputs = {port.name: array for port, array in zip(session.get_inputs(), arrays, strict=True)}

@@ -1,0 +1,80 @@
+"""Runs a model's file in PyTorch, JAX or LiteRT, on the CPU. Each function loads one, for any number of calls."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tilegauge.runtime.worker.runtime import Call
+
+Prepare: TypeAlias = Callable[[list[Any]], Call]  # takes the inputs, and gives the call on them
+
+
+def pytorch(path: str, threads: int, is_optimized: bool) -> Prepare:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    torch.set_num_threads(threads)
+    with open(path, "rb") as stream:  # a file store names it by its hash
+        program = torch.export.load(stream)
+    module = program.module()
+
+    def prepare(arrays: list[Any]) -> Call:
+        arguments, keywords = pytree.tree_unflatten(list(map(torch.from_numpy, arrays)), program.call_spec.in_spec)
+
+        def run() -> Any:
+            with torch.inference_mode():
+                return [output.detach() for output in pytree.tree_leaves(module(*arguments, **keywords))]
+
+        return run
+
+    return prepare
+
+
+def jax(path: str, threads: int, is_optimized: bool) -> Prepare:
+    os.environ["PJRT_NPROC"] = str(threads)  # XLA reads it as it starts
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)  # or 64-bit inputs would be narrowed
+    exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
+    function = jax.jit(exported.call)
+
+    def prepare(arrays: list[Any]) -> Call:
+        arguments, keywords = exported.in_tree.unflatten(map(jax.device_put, arrays))
+        return lambda: jax.tree.leaves(jax.block_until_ready(function(*arguments, **keywords)))
+
+    return prepare
+
+
+def litert(path: str, threads: int, is_optimized: bool) -> Prepare:
+    """Unless `is_optimized`, LiteRT's built-in kernels run in place of XNNPACK's, and round in other ways."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    kernels = OpResolverType.AUTO if is_optimized else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(path, num_threads=threads, experimental_op_resolver_type=kernels)
+    inputs = [port["index"] for port in interpreter.get_input_details()]
+    outputs = [port["index"] for port in interpreter.get_output_details()]
+    allocated: list[tuple[int, ...]] | None = None
+
+    def prepare(arrays: list[Any]) -> Call:
+        shapes = [array.shape for array in arrays]
+
+        def run() -> Any:
+            nonlocal allocated
+            if allocated != shapes:
+                for index, shape in zip(inputs, shapes, strict=True):
+                    interpreter.resize_tensor_input(index, shape)
+                interpreter.allocate_tensors()
+                allocated = shapes
+            for index, array in zip(inputs, arrays, strict=True):
+                interpreter.set_tensor(index, array)
+            interpreter.invoke()
+            return list(map(interpreter.get_tensor, outputs))
+
+        return run
+
+    return prepare
+
+
+FRAMEWORKS = {"pytorch": pytorch, "jax": jax, "litert": litert}
