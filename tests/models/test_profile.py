@@ -202,7 +202,7 @@ def counter(tmp_path_factory):
         ("-d torq", "give --python the interpreter of an environment that has torq-runtime"),
         ("-d nonesuch", "has no driver 'nonesuch'; choose another with -d"),
         ("--python /nowhere/python", "cannot run /nowhere/python"),
-        ("--dim batch=1", "--dim is for ONNX models"),
+        ("--dim batch=1", "--dim is for a framework's model"),
         ("--peer", "it needs the .onnx file"),
         ("--iree-opt-level=O3", "is compiled already"),
         ("-r 0", "repeat must be 1 or more"),

@@ -217,5 +217,5 @@ def test_mistakes(cli):
     assert "need its source" in cli("tune m.vmfb").err
     assert "add --dim batch=N" in cli(f"tune {network('m.onnx')}").err
     assert "`tilegauge profile` and `tune` take" in cli("bench m.onnx").err
-    assert "--dim is for ONNX models" in cli(f"tune {two_layers().write('m.mlir')} --dim batch=1").err
+    assert "--dim is for a framework's model" in cli(f"tune {two_layers().write('m.mlir')} --dim batch=1").err
     assert "not a folder that `tilegauge tune` wrote" in cli("check nowhere").err

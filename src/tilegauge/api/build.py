@@ -12,7 +12,7 @@ from tilegauge.compiler.recipe import FLAGS_FILE, rebuild_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
 from tilegauge.frontends.delivered import one_delivery, read_manifest
-from tilegauge.frontends.formats import is_source
+from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import problem_fields, unprepared_row
@@ -42,8 +42,8 @@ def build(
     settings, tuned = Settings.for_models(options), one_delivery(Path(source)) if os.path.isdir(source) else None
     if model and not tuned:
         raise TilegaugeError(f"{os.fspath(source)} is no tuned folder; give one model, or a folder and then a model")
-    if (file := model or (None if tuned else source)) and not is_source(Path(file)):
-        raise TilegaugeError(f"{os.fspath(file)} is not an .onnx, .pt2, .mlir or .mlirbc file")
+    if file := model or (None if tuned else source):
+        require_source(Path(file))
     if tuned:
         problem, settings = problem_for(tuned, Path(model) if model else None, options), _like(tuned, settings, options)
     else:

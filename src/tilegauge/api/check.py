@@ -21,7 +21,7 @@ from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import TARGETS, Settings, from_options
 from tilegauge.frontends.delivered import deliveries, source_in
 from tilegauge.frontends.file_scenario import import_file
-from tilegauge.frontends.formats import is_source, needs_import
+from tilegauge.frontends.formats import needs_import, require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.open_sizes import Dims
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, REWRITES_FILE
@@ -51,8 +51,7 @@ def check(
     settings = Settings.for_models(options)
     folders = deliveries(Path(folder))
     if model is not None:
-        if not is_source(Path(model)) or not os.path.isfile(model):
-            raise TilegaugeError(f"{os.fspath(model)} is not an .onnx, .pt2, .mlir or .mlirbc file that can be read")
+        require_source(Path(model))
         if len(folders) > 1:
             folders = [path for path in folders if path.name == Path(model).stem]
         if len(folders) != 1:

@@ -17,7 +17,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.problems import Problems, gather, with_file_options
-from tilegauge.frontends.pytorch.importer import exported
+from tilegauge.frontends.examples import exported
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.registry import TARGETS
@@ -44,7 +44,7 @@ def tune(
     a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
     the winner. `cases`, `dims`, `feed_back` and `parameters` are as for `profile`, and so are `function`, `inputs`,
     `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for
-    `bench`. With `example_inputs`, a tuple of tensors, `problems` is one `torch.nn.Module`.
+    `bench`. With `example_inputs`, a tuple of arguments, `problems` is one `torch.nn.Module` or JAX function.
     """
     if example_inputs is not None:
         with TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.frontends.importer import Graph, Port
-from tilegauge.ir.types import IO_TYPES
+from tilegauge.ir.types import io_name
 
 MANIFEST_FILE, LOADER_FILE = "manifest.json", "model.py"
 _FILES = (FLAGS_FILE, SPEC_FILE)
@@ -40,11 +40,10 @@ class Manifest:
     @property
     def graph(self) -> Graph | None:
         """What it says of the model, unless that takes or gives a number that is no tensor."""
-        names = {dtype.numpy_name: dtype.name for dtype in IO_TYPES.values()}
         if any(port.shape is None for port in (*self.inputs, *self.outputs)):
             return None
         inputs, outputs = (
-            tuple(Port(p.name, names.get(p.dtype), tuple("" if n is None else n for n in p.shape or ())) for p in ports)
+            tuple(Port(p.name, io_name(p.dtype), tuple("" if n is None else n for n in p.shape or ())) for p in ports)
             for ports in (self.inputs, self.outputs)
         )
         return Graph(inputs, outputs, None, None, "")

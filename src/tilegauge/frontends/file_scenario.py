@@ -81,7 +81,7 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
         return _delivered(Imported(problem, path, given, parameters, {}, ()))
     if not needs_import(path):
         if problem.dims:
-            raise TilegaugeError("--dim is for ONNX models, whose sizes have names; here, give sizes with --input")
+            raise TilegaugeError("--dim is for a framework's model, whose sizes have names; here, use --input")
         declared = _declared_in(path) if is_source(path) else {}
         return Imported(problem, path, given, parameters, declared, _flags(declared.values(), settings.compile_flags))
     _refuse_too_large([path], copies)
@@ -127,6 +127,8 @@ def _with_sizes(imported: Imported, graph: Graph) -> Imported:
     """Works out the shapes of the cases, and which sizes stay open."""
     problem, dims = imported.problem, imported.problem.dims
     dims_by_case(graph, dims)
+    if not imported.given and not problem.inputs:
+        dims = {**graph.default_dims, **dims}
     fixed = {name: size for name, size in dims.items() if not isinstance(size, Sequence)}
     signature = signatures.graph_signature(graph, fixed)
     try:

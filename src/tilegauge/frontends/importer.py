@@ -1,8 +1,8 @@
 """What it takes to add a model format. `formats.py` lists those that there are."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -33,6 +33,7 @@ class Graph:
     nodes: frozenset[str] | None  # the names that the import leaves in its locations
     framework: Peer | None  # gives the reference answers, and is timed as the peer
     importer_release: str  # imports are cached by it
+    default_dims: Mapping[str, int] = field(default_factory=dict)  # for open sizes that the user gives no value
 
     @property
     def weight_files(self) -> list[Path]:

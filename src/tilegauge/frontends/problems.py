@@ -12,7 +12,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import format_bytes
-from tilegauge.frontends.formats import is_source, needs_import
+from tilegauge.frontends.formats import SOURCE_FILES, is_source, needs_import, refuse_other_model
 from tilegauge.frontends.lists.reader import read_list
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.ops.generated import Generated
@@ -24,8 +24,9 @@ Problems: TypeAlias = Source | Iterable[Source]
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:
     if path.suffix.lower() == ".vmfb":
-        hint = "give the .onnx, .mlir or .mlirbc file. `tilegauge profile` takes it as it is"
+        hint = f"give the {SOURCE_FILES} file. `tilegauge profile` takes it as it is"
         raise TilegaugeError(f"{path} is compiled already, and other builds need its source: {hint}")
+    refuse_other_model(path)
     if path.suffix.lower() in (".xlsx", ".json"):
         raise TilegaugeError(f"{path}: give a .csv list of problems, or a .mlir or .mlirbc file")
     return [Mlir(path)] if is_source(path) else read_list(path, sweeps)
@@ -73,7 +74,7 @@ def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], t
     if (has_imports or given.get("parameters")) and not takes_models:
         raise TilegaugeError("whole models are not tuned for this target; `profile` takes them")
     if options.get("dims") and not has_imports:
-        raise TilegaugeError("--dim is for ONNX models, whose sizes have names; for MLIR, give sizes with --input")
+        raise TilegaugeError("--dim is for a framework's model, whose sizes have names; for MLIR, use --input")
     if given.get("cases") and not files:
         raise TilegaugeError("--case is for a model or a .mlir file; a generated op brings its own inputs")
 

@@ -82,6 +82,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def io_name(numpy_name: str) -> str | None:
+    """Returns MLIR's name for one of NumPy's types, if a function may take it."""
+    return next((dtype.name for dtype in IO_TYPES.values() if dtype.numpy_name == numpy_name), None)
+
+
 def dtype_of(array: np.ndarray[Any, Any]) -> DType:
     return next(dtype for dtype in IO_TYPES.values() if dtype.numpy_name == array.dtype.name)
 

@@ -16,7 +16,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes, run_import
 from tilegauge.frontends.onnx.weights import weight_files
-from tilegauge.ir.types import IO_TYPES
+from tilegauge.ir.types import io_name
 
 _REVISION = 6  # of what the import writes; a cached import of another revision is not used
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
@@ -45,7 +45,7 @@ def read_graph(path: Path) -> Graph:
     def port(value: Any) -> Port:
         tensor = value.type.tensor_type
         numpy_name = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-        dtype = next((dtype.name for dtype in IO_TYPES.values() if dtype.numpy_name == numpy_name), None)
+        dtype = io_name(numpy_name)
         sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)
         return Port(value.name, dtype, tuple(sizes))
 

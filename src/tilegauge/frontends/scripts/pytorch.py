@@ -1,11 +1,5 @@
-"""Reads a .pt2 file, and writes it as MLIR. It is run as a script, so that PyTorch stays out of our own process.
+"""A program that `torch.export` saved, through the importer in IREE's own wheel."""
 
-python -m tilegauge.frontends.pytorch.program MODEL OUTPUT           writes its inputs, outputs and layers as JSON
-python -m tilegauge.frontends.pytorch.program MODEL OUTPUT SHAPES    writes it as MLIR, for these shapes
-"""
-
-import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +10,9 @@ from iree.compiler.extras.fx_importer import FxImporter
 from torch._decomp import get_decompositions
 from torch.utils import _pytree as pytree
 
-from tilegauge.frontends.importer import FUNCTION, Sizes
-from tilegauge.ir.types import IO_TYPES
+from tilegauge.frontends.importer import FUNCTION, Port, Sizes
+from tilegauge.frontends.scripted import Description, serve
+from tilegauge.ir.types import io_name
 
 # IREE does not take the first of these ops, and PyTorch writes it out by way of the second.
 _WRITTEN_OUT = ("_native_batch_norm_legit_no_training", "_native_batch_norm_legit")
@@ -37,23 +32,22 @@ def _layer(node: Any) -> str:
     return str(paths[-1] if paths and paths[-1] else node.name)
 
 
-def described(program: Any) -> dict[str, Any]:
+def described(program: Any) -> Description:
     """An open size is named after the first input and axis that have it, as in `x_0`."""
     inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
     symbols: dict[str, str] = {}
 
-    def port(name: str, value: Any, is_input: bool) -> list[Any]:
-        numpy_name = str(value.dtype).removeprefix("torch.")
+    def port(name: str, value: Any, is_input: bool) -> Port:
         for axis, size in enumerate(value.shape if is_input else ()):
             symbols.setdefault(str(size), f"{name}_{axis}")
         sizes = [size if isinstance(size, int) else symbols.get(str(size), "") for size in value.shape]
-        return [name, next((one.name for one in IO_TYPES.values() if one.numpy_name == numpy_name), None), sizes]
+        return Port(name, io_name(str(value.dtype).removeprefix("torch.")), tuple(sizes))
 
-    return {
-        "inputs": [port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)],
-        "outputs": [port(f"output{at}", value, False) for at, value in enumerate(_values(program, outputs))],
-        "nodes": sorted({_layer(node) for node in program.graph.nodes if node.op == "call_function"}),
-    }
+    return Description(
+        tuple(port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)),
+        tuple(port(f"output{at}", value, False) for at, value in enumerate(_values(program, outputs))),
+        frozenset(_layer(node) for node in program.graph.nodes if node.op == "call_function"),
+    )
 
 
 def _with_shapes(program: Any, shapes: Sequence[Sizes]) -> Any:
@@ -84,11 +78,4 @@ def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        loaded, written = torch.export.load(sys.argv[1]), Path(sys.argv[2])
-        if sys.argv[3:]:
-            write_module(loaded, json.loads(sys.argv[3]), written)
-        else:
-            written.write_text(json.dumps(described(loaded)))
-    except Exception as error:
-        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
+    serve(torch.export.load, described, write_module)

@@ -1,0 +1,83 @@
+"""Imports a format through a script, so that its framework stays out of our own process.
+
+The script's module passes its functions to `serve`, and `ScriptedImporter` runs it.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import msgspec
+
+from tilegauge.core.cases import Peer
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.version import VERSION
+from tilegauge.frontends.importer import Graph, Port, Sizes, run_import
+
+Model = TypeVar("Model")
+_READING_S = 600
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a script reads from a model's file."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: frozenset[str]
+    default_dims: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScriptedImporter:
+    script: str  # its module's name
+    framework: str  # as the worker's `FRAMEWORKS` names it
+    extra: str
+    packages: tuple[str, ...]  # of that extra
+    remedy: str  # for a file that cannot be imported
+    revision: int  # of what the import writes; a cached import of another revision is not used
+
+    def releases(self) -> list[str]:
+        """Returns that of each package, or says how to install them."""
+        try:
+            return list(map(metadata.version, self.packages))
+        except metadata.PackageNotFoundError:
+            command = f"pip install {' '.join(self.packages)}"
+            raise TilegaugeError(f'this model needs the "{self.extra}" extra; run `{command}`') from None
+
+    def read_graph(self, path: Path) -> Graph:
+        release = " ".join([*self.releases(), VERSION, str(self.revision)])
+        with TemporaryDirectory() as scratch:
+            run_import(self.script, path, ["describe", f"{scratch}/graph.json"], _READING_S, self.remedy)
+            found = msgspec.json.decode(Path(scratch, "graph.json").read_bytes(), type=Description)
+        framework = Peer(self.framework, model=path)
+        return Graph(found.inputs, found.outputs, found.nodes, framework, release, found.default_dims)
+
+    def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
+        run_import(self.script, path, ["import", str(output), json.dumps(shapes)], timeout_s, self.remedy)
+
+    def cut_out(self, path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
+        """A node of these formats is a layer, whose ops are not written alone."""
+        return None
+
+
+def serve(
+    load: Callable[[Path], Model],
+    describe: Callable[[Model], Description],
+    write_module: Callable[[Model, Sequence[Sizes], Path], None],
+) -> None:
+    """Is a script's whole command line: `MODEL describe OUTPUT`, or `MODEL import OUTPUT SHAPES`."""
+    path, job, output, *shapes = sys.argv[1:]
+    try:
+        if job == "describe":
+            Path(output).write_bytes(msgspec.json.encode(describe(load(Path(path)))))
+        else:
+            write_module(load(Path(path)), json.loads(shapes[0]), Path(output))
+    except Exception as error:
+        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+        sys.exit(" ".join(f"{kind}{error}".split()))

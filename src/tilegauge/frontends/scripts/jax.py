@@ -1,0 +1,108 @@
+"""A function that `jax.export` serialized. Its StableHLO is what IREE compiles."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from iree.compiler import ir
+from jax.extend.mlir import refine_polymorphic_shapes
+from jax.interpreters import mlir as jax_mlir
+
+from tilegauge.frontends.importer import Port, Sizes
+from tilegauge.frontends.scripted import Description, serve
+from tilegauge.ir.types import io_name
+
+_TRANSFORMATION = re.compile(r"\w+\(.*\)|call_exported")  # such as `jit(f)`, among the scopes of an op
+
+
+def load(path: Path) -> Any:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)  # or 64-bit inputs would be narrowed
+    return jax.export.deserialize(bytearray(path.read_bytes()))
+
+
+def _ops(op: Any) -> Iterator[Any]:
+    for inner in (inner for region in op.regions for block in region for inner in block):
+        yield inner
+        yield from _ops(inner)
+
+
+def _layer(location: Any) -> str | None:
+    """Returns an op's named scopes, such as Flax's modules. Without any, it is known by its primitive and its line."""
+    if not isinstance(location, ir.NameLoc) or "/" not in location.name_str:
+        return None
+    *scopes, primitive = location.name_str.split("/")
+    if named := [scope for scope in scopes if not _TRANSFORMATION.fullmatch(scope)]:
+        return "/".join(named)
+    line = re.search(r'([^"/]+)":(\d+):\d+', str(location))
+    return f"{primitive.removeprefix('jit(').removesuffix(')')}@{line[1]}:{line[2]}" if line else primitive
+
+
+def _parsed(text: str | bytes) -> Any:
+    return ir.Module.parse(text, ir.Context())
+
+
+def _spelled(key_path: str) -> str:
+    """Turns `params['dense'][0]` into `params.dense.0`."""
+    return ".".join(re.findall(r"[^\[\]'.]+", key_path))
+
+
+def _input_names(exported: Any, module: Any) -> list[str]:
+    """Only the locations of the module's arguments hold the names, and those that are never read have none."""
+    functions = {op.attributes["sym_name"].value: op for op in module.body if "sym_name" in op.attributes}
+    arguments = functions.get("_wrapped_jax_export_main", functions["main"]).regions[0].blocks[0].arguments
+    kept = zip(reversed(exported.module_kept_var_idx), reversed(list(arguments)), strict=False)
+    known = {at: _spelled(one.location.name_str) for at, one in kept if isinstance(one.location, ir.NameLoc)}
+    return [known.get(at, f"input{at}") for at in range(len(exported.in_avals))]
+
+
+def _output_names(exported: Any) -> list[str]:
+    """A dictionary's keys name the outputs; a tuple's positions are numbered."""
+    leaves = jax.tree.leaves_with_path(exported.out_tree.unflatten(exported.out_avals))
+    names = (_spelled(jax.tree_util.keystr(path)) for path, _ in leaves)
+    return [name if name and not name[0].isdigit() else f"output{at}" for at, name in enumerate(names)]
+
+
+def described(exported: Any) -> Description:
+    def port(name: str, declared: Any) -> Port:
+        sizes = (size if isinstance(size, int) else str(size) * str(size).isidentifier() for size in declared.shape)
+        return Port(name, io_name(declared.dtype.name), tuple(sizes))
+
+    module = _parsed(exported.mlir_module())
+    return Description(
+        tuple(map(port, _input_names(exported, module), exported.in_avals)),
+        tuple(map(port, _output_names(exported), exported.out_avals)),
+        frozenset(filter(None, (_layer(op.location) for op in _ops(module.operation)))),
+    )
+
+
+def _with_shapes(exported: Any, shapes: Sequence[Sizes]) -> str:
+    """Exports it again, for these shapes, and with the arguments that it never reads."""
+    scope, declared = jax.export.SymbolicScope(), []
+    names = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
+    for shape, own in zip(shapes, exported.in_avals, strict=True):
+        spelled = ",".join(f"n{names.index(size)}" if isinstance(size, str) else str(size) for size in shape)
+        declared.append(jax.ShapeDtypeStruct(jax.export.symbolic_shape(spelled, scope=scope), own.dtype))
+    arguments, keywords = exported.in_tree.unflatten(declared)
+    function = jax.jit(exported.call, keep_unused=True)
+    again = jax.export.export(function, platforms=exported.platforms[:1])(*arguments, **keywords)
+    if names:
+        return str(again.mlir_module())
+    refined = refine_polymorphic_shapes(again.mlir_module().encode(), validate_static_shapes=True)
+    with jax_mlir.make_ir_context():
+        return str(jax_mlir.ir.Module.parse(refined).operation.get_asm(enable_debug_info=True))
+
+
+def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
+    module = _parsed(_with_shapes(exported, shapes))
+    for op in _ops(module.operation):
+        if layer := _layer(op.location):
+            op.operation.location = ir.Location.name(layer, context=module.context)
+    with output.open("wb") as stream:
+        module.operation.write_bytecode(stream)
+
+
+if __name__ == "__main__":
+    serve(load, described, write_module)

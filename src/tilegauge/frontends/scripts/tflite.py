@@ -1,0 +1,100 @@
+"""A .tflite file's first subgraph, which Arm's converter writes in TOSA."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.tools import flatbuffer_utils
+from iree.compiler import ir
+from tosa_converter_for_tflite import TosaConverterDebugInfo, TosaConverterOutputFormat, tflite_flatbuffer_to_tosa_mlir
+
+from tilegauge.frontends.importer import FUNCTION, Port, Sizes
+from tilegauge.frontends.scripted import Description, serve
+from tilegauge.ir.types import io_name
+
+
+def load(path: Path) -> Any:
+    """Each op's result gets the op's name, which the converter puts into its locations."""
+    content = bytearray(path.read_bytes())
+    if content[4:8] != b"TFL3":
+        raise ValueError("it is not a TFLite model")
+    model = flatbuffer_utils.read_model_from_bytearray(content)
+    graph, counts = model.subgraphs[0], Counter[str]()
+    for op in graph.operators:
+        tensor = graph.tensors[op.outputs[0]] if len(op.outputs) else None
+        if tensor and op.outputs[0] not in graph.outputs:
+            # The result of fused ops has all their names, with semicolons between.
+            name = (tensor.name or b"").decode().partition(";")[0] or str(_op_name(model, op))
+            counts[name] += 1
+            tensor.name = (name if counts[name] == 1 else f"{name}#{counts[name]}").encode()
+    for signature in (one for one in model.signatureDefs or () if one.subgraphIndex == 0):
+        for port in (*signature.inputs, *signature.outputs):
+            graph.tensors[port.tensorIndex].name = port.name
+    model.signatureDefs, graph.name = None, FUNCTION.encode()
+    return model
+
+
+def _op_name(model: Any, op: Any) -> str | None:
+    name: str | None = flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)
+    return name
+
+
+def _declared_sizes(tensor: Any) -> list[int]:
+    """An open size is -1."""
+    return list(map(int, tensor.shapeSignature or tensor.shape or ()))
+
+
+def described(model: Any) -> Description:
+    """An open size is named after its input and axis, as in `image_0`. The file gives it a default."""
+    graph, defaults = model.subgraphs[0], {}
+
+    def port(index: int, is_input: bool) -> Port:
+        tensor, sizes = graph.tensors[index], list[int | str]()
+        name = (tensor.name or b"").decode() or f"tensor{index}"
+        for axis, size in enumerate(_declared_sizes(tensor)):
+            sizes.append(size if size >= 0 else f"{name}_{axis}" if is_input else "")
+            if is_input and size < 0:
+                defaults[f"{name}_{axis}"] = int(tensor.shape[axis])
+        return Port(name, io_name(flatbuffer_utils.type_to_name(tensor.type).lower()), tuple(sizes))
+
+    inputs, outputs = tuple(port(at, True) for at in graph.inputs), tuple(port(at, False) for at in graph.outputs)
+    nodes = frozenset((graph.tensors[at].name or b"").decode() for op in graph.operators for at in op.outputs[:1])
+    return Description(inputs, outputs, nodes - {""}, defaults)
+
+
+def _fix_sizes(model: Any, shapes: Sequence[Sizes]) -> None:
+    """Gives every tensor the shape that it has in a run of LiteRT. Some are known only once that has run."""
+    graph, content = model.subgraphs[0], bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+    for index, shape in zip(graph.inputs, shapes, strict=True):
+        interpreter.resize_tensor_input(index, shape)
+    interpreter.allocate_tensors()
+    for port in interpreter.get_input_details():
+        interpreter.set_tensor(port["index"], np.zeros(port["shape"], port["dtype"]))
+    interpreter.invoke()
+    for found in interpreter.get_tensor_details():
+        if found["index"] < len(graph.tensors) and -1 in _declared_sizes(tensor := graph.tensors[found["index"]]):
+            tensor.shape, tensor.shapeSignature = found["shape"].tolist(), None
+
+
+def write_module(model: Any, shapes: Sequence[Sizes], output: Path) -> None:
+    graph = model.subgraphs[0]
+    if any(isinstance(size, str) for shape in shapes for size in shape):
+        for index, shape in zip(graph.inputs, shapes, strict=True):
+            graph.tensors[index].shapeSignature = [-1 if isinstance(size, str) else size for size in shape]
+    elif any(-1 in _declared_sizes(tensor) for tensor in graph.tensors):
+        _fix_sizes(model, shapes)
+    os.chdir(output.parent)  # the file's name goes into every location
+    Path("model.tflite").write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    tflite_flatbuffer_to_tosa_mlir(
+        "model.tflite", output.name, TosaConverterOutputFormat.Bytecode, TosaConverterDebugInfo.Enable
+    )
+
+
+if __name__ == "__main__":
+    serve(load, described, write_module)
