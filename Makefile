@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo bytecode test lint bench bench-gpu
+.PHONY: demo bytecode frameworks test lint bench bench-gpu
 
 # A 3x3 layer of ResNet-18.
 demo: .venv/demo.stamp
@@ -11,6 +11,9 @@ demo: .venv/demo.stamp
 # Tests and benchmarks start tilegauge many times, and an editable install may have no bytecode.
 bytecode: .venv/dev.stamp
 	$(BIN)/python -m compileall -q src
+
+# Without these, their tests skip. Triton's interpreter takes PyTorch's tensors too.
+frameworks: .venv/frameworks.stamp
 
 test: bytecode
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not idle"
@@ -50,8 +53,12 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+.venv/frameworks.stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[jax,tflite]'
+	touch $@
+
 # Without its dependencies, OpenVINO has no telemetry. It needs only NumPy.
-.venv/bench.stamp: .venv/dev.stamp
+.venv/bench.stamp: .venv/frameworks.stamp
 	$(BIN)/pip install --quiet --no-deps openvino
-	$(BIN)/pip install --quiet torch==2.13.0 transformers gguf
+	$(BIN)/pip install --quiet transformers gguf
 	touch $@

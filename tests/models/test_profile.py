@@ -203,7 +203,7 @@ def counter(tmp_path_factory):
         ("-d nonesuch", "has no driver 'nonesuch'; choose another with -d"),
         ("--python /nowhere/python", "cannot run /nowhere/python"),
         ("--dim batch=1", "--dim is for a framework's model"),
-        ("--peer", "it needs the .onnx file"),
+        ("--peer", "it needs the .onnx, .pt2, .tflite or .jax file"),
         ("--iree-opt-level=O3", "is compiled already"),
         ("-r 0", "repeat must be 1 or more"),
         ("--runtime-flags --nonesuch=1", "does not take one of --runtime-flags"),

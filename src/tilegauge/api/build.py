@@ -12,7 +12,7 @@ from tilegauge.compiler.recipe import FLAGS_FILE, rebuild_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
 from tilegauge.frontends.delivered import one_delivery, read_manifest
-from tilegauge.frontends.formats import require_source
+from tilegauge.frontends.formats import refuse_other_model, require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import problem_fields, unprepared_row
@@ -39,6 +39,7 @@ def build(
     `target` than the folder's, the tiles are derived anew. The other options are as for `tune`.
     """
     refuse_unknown("build", options, BuildOptions)
+    refuse_other_model(Path(source))
     settings, tuned = Settings.for_models(options), one_delivery(Path(source)) if os.path.isdir(source) else None
     if model and not tuned:
         raise TilegaugeError(f"{os.fspath(source)} is no tuned folder; give one model, or a folder and then a model")

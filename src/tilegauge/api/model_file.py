@@ -15,7 +15,7 @@ from tilegauge.compiler.recipe import MODULE, rebuild_of
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import one_delivery, read_manifest, source_in
 from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
-from tilegauge.frontends.formats import is_source
+from tilegauge.frontends.formats import is_source, refuse_other_model
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import Op
@@ -41,6 +41,7 @@ class Module:
 
 def model_problem(model: str | os.PathLike[str], options: ProfileOptions) -> Mlir:
     """A tuned folder stands for its module."""
+    refuse_other_model(Path(model))
     if not os.path.isdir(model):
         return from_options(Mlir, {**options, "path": model})
     folder = one_delivery(Path(model))

@@ -22,8 +22,9 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.settings import TARGETS, Settings
+from tilegauge.core.units import either
 from tilegauge.frontends.file_scenario import import_file
-from tilegauge.frontends.formats import is_source, needs_import
+from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.matching import find_matches
@@ -69,7 +70,7 @@ _TIMEOUT_HINT = "raise --timeout if the model is merely slow, or check the input
 def profile(
     model: str | os.PathLike[str], *, on_progress: Listener | None = None, **options: Unpack[ProfileOptions]
 ) -> Result[ProfileRow]:
-    """Profiles a .vmfb, .mlir, .mlirbc, .onnx or .pt2 file, or a tuned folder, and gives a result with one row.
+    """Profiles a framework's model, MLIR, a compiled module or a tuned folder, and gives a result with one row.
 
     `options` have the names of the command's flags. Raises TilegaugeError on bad input.
     """
@@ -103,7 +104,7 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
     if not is_source(path) and (settings.compile_flags or settings.arch):
         raise TilegaugeError(f"{path.name} is compiled already; compiler flags and --arch need its source")
     if settings.peer and not needs_import(path):
-        raise TilegaugeError("--peer runs the model in its framework, so it needs the .onnx file or the .pt2 file")
+        raise TilegaugeError(f"--peer runs the model in its framework, so it needs the {either(IMPORTERS)} file")
     if settings.peer and path.suffix.lower() == ".onnx" and not find_spec("onnxruntime"):
         raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')
 

@@ -16,8 +16,8 @@ from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
-from tilegauge.frontends.problems import Problems, gather, with_file_options
 from tilegauge.frontends.examples import exported
+from tilegauge.frontends.problems import Problems, gather, with_file_options
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.registry import TARGETS

@@ -16,7 +16,7 @@ def driver_for(module: Path) -> str:
     with explained(f"cannot read {module}"), module.open("rb") as stream:
         head = stream.read(_HEAD_BYTES)
     if b"IREE" not in head[:512]:
-        raise TilegaugeError(f"{module} is not a compiled IREE module; give a .vmfb, .mlir, .mlirbc or .onnx file")
+        raise TilegaugeError(f"{module} is not a compiled IREE module; `tilegauge profile --help` lists what it takes")
     return next((driver for format, driver in _DRIVERS.items() if format in head), "local-task")
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilegauge.core.errors import TilegaugeError
 
@@ -80,6 +80,12 @@ def plural(amount: int, noun: str) -> str:
 def few(names: Sequence[str], most: int = 3) -> str:
     """Lists the first names, and says how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def either(choices: Iterable[str]) -> str:
+    """Lists them as `a, b or c`."""
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def round_up(size: int, multiple: int) -> int:

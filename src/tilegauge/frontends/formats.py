@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.units import either
 from tilegauge.frontends.importer import Importer
 from tilegauge.frontends.onnx import importer as onnx_importer
 from tilegauge.frontends.scripted import ScriptedImporter
@@ -33,7 +34,7 @@ TFLITE = ScriptedImporter(
 )
 IMPORTERS: dict[str, Importer] = {".onnx": onnx_importer, ".pt2": PYTORCH, ".tflite": TFLITE, ".jax": JAX}
 SOURCE_SUFFIXES = (*IMPORTERS, ".mlir", ".mlirbc")
-SOURCE_FILES = f"{', '.join(SOURCE_SUFFIXES[:-1])} or {SOURCE_SUFFIXES[-1]}"
+SOURCE_FILES = either(SOURCE_SUFFIXES)
 
 _FROM_PYTORCH = 'in Python, `torch.export.save(torch.export.export(module, example_inputs), "model.pt2")` writes one'
 _FROM_KERAS = 'in Python, `keras.saving.load_model(path).export("model.tflite", format="litert")` writes one'
