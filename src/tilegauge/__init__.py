@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilegauge.api.bench import bench
     from tilegauge.api.build import build
     from tilegauge.api.compare import compare
+    from tilegauge.api.extract import extract
     from tilegauge.api.options import Progress
     from tilegauge.api.profile import profile
     from tilegauge.api.tune import tune
@@ -43,6 +44,7 @@ __all__ = [
     "bench",
     "build",
     "compare",
+    "extract",
     "load",
     "profile",
     "read_capture",
@@ -66,6 +68,7 @@ _HOMES = {
     "bench": "api.bench",
     "build": "api.build",
     "compare": "api.compare",
+    "extract": "api.extract",
     "profile": "api.profile",
     "tune": "api.tune",
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Literal, Unpack, cast
+from typing import Literal, Self, Unpack, cast
 
 from tilegauge.api.options import BenchOptions, Listener, Progress, refuse_unknown
 from tilegauge.api.side_by_side import side_by_side
@@ -24,9 +24,11 @@ from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.result import Result
 from tilegauge.records.schema import BenchRow
 from tilegauge.runtime.commands import program, run_flags
+from tilegauge.targets.plans import if_in_force
 from tilegauge.targets.space import Config, Space, walk
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.device_rows import device_fields
+from tilegauge.tuning.named_configs import config_named
 from tilegauge.tuning.session import Session, open_session
 
 # One more at a time would leave the other compile jobs idle; and no wave should take long to interrupt.
@@ -38,6 +40,7 @@ def bench(
     problems: Problems,
     *,
     configs: int | Literal["default"] = "default",
+    config: str | Sequence[str] | None = None,
     compile_only: bool = False,
     filter: str | None = None,
     on_progress: Listener | None = None,
@@ -45,25 +48,31 @@ def bench(
 ) -> Result[BenchRow]:
     """Gives a row for each problem in the compiler's own configuration, or in each of `configs` distinct ones.
 
+    `config` names one or more instead, as results print them.
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
     `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh`, `cache_dir`, `python`,
     `iree_bin_dir`, `launches`, `cluster`, `precision` and `no_triton`. Raises TilegaugeError on bad input, and
     Interrupted, which holds the finished rows, on Ctrl-C.
     """
     refuse_unknown("bench", options, BenchOptions)
-    settings, count = Settings.of(options), _count(configs)
+    settings, chosen = Settings.of(options), _Chosen.of(configs, config)
     gathered = gather(problems, filter, settings, runs=not compile_only)
-    sweep = _Sweep(count, compile_only, len(gathered), on_progress)
+    sweep = _Sweep(chosen, compile_only, len(gathered), on_progress)
     # A second session compiles while the first has the device.
     with open_sessions(settings, not compile_only, per_device=2, most=len(gathered)) as sessions:
         return sessions[0].collect("bench", sweep.rows(sessions, gathered), configs=configs, compile_only=compile_only)
 
 
 def commands(
-    problems: Problems, configs: int | str, compile_only: bool, filter: str | None, options: BenchOptions
+    problems: Problems,
+    configs: int | str,
+    texts: Sequence[str],
+    compile_only: bool,
+    filter: str | None,
+    options: BenchOptions,
 ) -> Iterator[str]:
     """Yields shell lines that build and time each configuration with IREE's tools, and writes the files they name."""
-    settings, count = Settings.of(options), _count(configs)
+    settings, chosen = Settings.of(options), _Chosen.of(configs, texts)
     gathered = gather(problems, filter, settings, runs=False)
     with open_session(settings, runs=False) as session:
         for problem in gathered:
@@ -71,7 +80,7 @@ def commands(
             if isinstance(scenario, Failure):
                 raise TilegaugeError(f"{problem.name}: {scenario.reason}")
             space = session.space(scenario)
-            for config in islice(walk(space), count):
+            for config in islice(chosen.among(session, space, problem.name), chosen.count):
                 build = space.build(config)
                 folder = settings.cache / "recipes" / session.compiler.key(build)[:12]
                 linked = session.compiler.triton.linked([build], settings.timeout_s)[build]
@@ -91,12 +100,27 @@ def commands(
                 yield f"({' && '.join(map(shlex.join, steps))})"
 
 
-def _count(configs: int | str) -> int:
-    if configs == "default":
-        return 1
-    if not isinstance(configs, int) or configs < 1:
-        raise TilegaugeError(f"configs must be `default` or a number from 1 up, not {configs!r}")
-    return configs
+@dataclass(frozen=True)
+class _Chosen:
+    """Which configurations each problem gets: those that `texts` name, or else the first `count` distinct ones."""
+
+    count: int
+    texts: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, configs: int | str, config: str | Sequence[str] | None) -> Self:
+        if texts := [config] if isinstance(config, str) else config:
+            if configs != "default":
+                raise TilegaugeError("config and configs both choose the configurations; leave one out")
+            return cls(len(texts), texts)
+        if configs == "default":
+            return cls(1)
+        if not isinstance(configs, int) or configs < 1:
+            raise TilegaugeError(f"configs must be `default` or a number from 1 up, not {configs!r}")
+        return cls(configs)
+
+    def among(self, session: Session, space: Space, problem: str) -> Iterator[Config]:
+        return iter([config_named(session, space, text, problem) for text in self.texts]) if self.texts else walk(space)
 
 
 def _wave_size(session: Session) -> int:
@@ -107,7 +131,7 @@ def _wave_size(session: Session) -> int:
 class _Sweep:
     """One run of `bench`, which all its sessions share."""
 
-    count: int  # of configurations for each problem
+    chosen: _Chosen
     compile_only: bool
     problems: int
     listener: Listener | None
@@ -118,7 +142,7 @@ class _Sweep:
     def rows(self, sessions: Sequence[Session], problems: Sequence[Problem]) -> Iterator[BenchRow]:
         """Yields all rows. They stay in the store until the sweep is done, so only an interrupted sweep is resumed."""
         # Small problems fill one wave of compiles between them, but leave some for the other sessions.
-        together = max(1, min(_wave_size(sessions[0]) // self.count, math.ceil(len(problems) / len(sessions))))
+        together = max(1, min(_wave_size(sessions[0]) // self.chosen.count, math.ceil(len(problems) / len(sessions))))
         groups = [problems[start : start + together] for start in range(0, len(problems), together)]
         pairs = list(zip(groups, [*groups[1:], ()], strict=True))
         yield from side_by_side(sessions, pairs, lambda session, pair: self._group(session, *pair))
@@ -133,16 +157,19 @@ class _Sweep:
         on_poll = partial(self._report, name, "compiling")
         return session.executor.compile(builds, session.settings.timeout_s, on_poll=on_poll)
 
-    def _first_wave(self, session: Session, scenarios: Iterable[Scenario | Failure]) -> list[Build]:
-        spaces = [session.space(scenario) for scenario in scenarios if isinstance(scenario, Scenario)]
-        most = min(self.count, _wave_size(session))
-        return [space.build(config) for space in spaces for config in islice(walk(space), most)]
+    def _first_wave(self, session: Session, group: Iterable[tuple[Problem, Scenario | Failure]]) -> list[Build]:
+        most, builds = min(self.chosen.count, _wave_size(session)), list[Build]()
+        for problem, scenario in group:
+            if isinstance(scenario, Scenario):
+                space = session.space(scenario)
+                builds += map(space.build, islice(self.chosen.among(session, space, problem.name), most))
+        return builds
 
     def _group(self, session: Session, problems: Sequence[Problem], upcoming: Sequence[Problem]) -> Iterator[BenchRow]:
         group = [(problem, session.kernel_scenario(problem, not self.compile_only)) for problem in problems]
-        compiled = self._compile(session, problems[0].name, self._first_wave(session, (one for _, one in group)))
+        compiled = self._compile(session, problems[0].name, self._first_wave(session, group))
         if ahead := session.executor.ahead:
-            generated = (session.kernel_scenario(problem) for problem in upcoming if isinstance(problem, Generated))
+            generated = ((one, session.kernel_scenario(one)) for one in upcoming if isinstance(one, Generated))
             ahead.start(self._first_wave(session, generated), session.settings.timeout_s, math.inf)
         for problem, scenario in group:
             if isinstance(scenario, Failure):
@@ -153,7 +180,7 @@ class _Sweep:
 
     def _waves(self, session: Session, name: str, space: Space, compiled: _Compiled) -> Iterator[dict[Config, Build]]:
         """Compiles configurations a wave at a time, until enough of them have given distinct binaries."""
-        configs, fingerprints, left = walk(space), set(), self.count
+        configs, fingerprints, left = self.chosen.among(session, space, name), set(), self.chosen.count
 
         def next_wave() -> dict[Config, Build]:
             return {config: space.build(config) for config in islice(configs, min(left, _wave_size(session)))}
@@ -163,8 +190,8 @@ class _Sweep:
             compiled |= self._compile(session, name, [build for build in wave.values() if build not in compiled])
             distinct = {}
             for config, build in wave.items():
-                binary = compiled[build]
-                if isinstance(binary, Binary):
+                binary = compiled[build] = if_in_force(space, config, compiled[build])
+                if isinstance(binary, Binary) and not self.chosen.texts:
                     if binary.fingerprint in fingerprints:
                         continue
                     fingerprints.add(binary.fingerprint)
@@ -173,7 +200,7 @@ class _Sweep:
             if (wave := next_wave()) and (ahead := session.executor.ahead):
                 ahead.start(list(wave.values()), session.settings.timeout_s, math.inf)
             yield distinct
-            self.part_done = 1 - left / self.count
+            self.part_done = 1 - left / self.chosen.count
 
     def _problem(self, session: Session, name: str, scenario: Scenario, compiled: _Compiled) -> Iterator[BenchRow]:
         settings, space, start = session.settings, session.space(scenario), problem_fields(name, scenario)
@@ -228,7 +255,7 @@ class _Sweep:
             row["checked_against"] = verifier.checked_against or row["checked_against"]
             if timing and not timing.failure:
                 row.update(peer_fields(timing, peer))
-                if self.count > 1 and base and not base.failure:
+                if (self.chosen.count > 1 or self.chosen.texts) and base and not base.failure:
                     row.update(ratio_fields("speedup", timing.speed_against(base)))
 
 

@@ -46,7 +46,10 @@ def build(
     if file := model or (None if tuned else source):
         require_source(Path(file))
     if tuned:
-        problem, settings = problem_for(tuned, Path(model) if model else None, options), _like(tuned, settings, options)
+        problem, settings = (
+            problem_for(tuned, Path(model) if model else None, options),
+            like_folder(tuned, settings, options),
+        )
     else:
         problem = from_options(Mlir, {**options, "path": source})
     folder = TunedFolder(Path(output), [problem.name])
@@ -62,7 +65,7 @@ def build(
         return session.collect("tune", [folder.save(session.collect("tune", list[TuneRow]()), row, files, True)])
 
 
-def _like(folder: Path, settings: Settings, options: BuildOptions) -> Settings:
+def like_folder(folder: Path, settings: Settings, options: BuildOptions) -> Settings:
     """Takes the folder's target and threads, where none are given."""
     if not (manifest := read_manifest(folder)):
         return settings

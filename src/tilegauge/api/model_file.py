@@ -1,9 +1,10 @@
 """Compiles a model for `profile` and `compare`, and reads its scenario from the module."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tilegauge.api.options import ProfileOptions
 from tilegauge.compiler.build import Binary, Build, Failure
@@ -39,7 +40,7 @@ class Module:
     target: Target | None = None
 
 
-def model_problem(model: str | os.PathLike[str], options: ProfileOptions) -> Mlir:
+def model_problem(model: str | os.PathLike[str], options: Mapping[str, Any]) -> Mlir:
     """A tuned folder stands for its module."""
     refuse_other_model(Path(model))
     if not os.path.isdir(model):

@@ -114,6 +114,16 @@ class BuildOptions(CheckOptions, total=False):
     parameters: Sequence[FilePath] | None
 
 
+class ExtractOptions(ToolchainOptions, SizeOptions, total=False):
+    target: str | None
+    arch: str | None
+    threads: int | None
+    compile_flags: Sequence[str] | None
+    function: str | None
+    inputs: Sequence[Any] | None
+    parameters: Sequence[FilePath] | None
+
+
 def refuse_unknown(verb: str, options: Mapping[str, object], known: type) -> None:
     """Raises the TypeError that Python would, had the verb named each key of `known` as a parameter."""
     names = known.__annotations__

@@ -11,10 +11,11 @@ from statistics import fmean
 from typing import Unpack, cast
 
 from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
-from tilegauge.api.experiments import beside_peer, crashes_on_an_index, speed_on_local_task
+from tilegauge.api.experiments import beside_peer, crashes_on_an_index, peer_by_node, speed_on_local_task
 from tilegauge.api.gpu_roofs import gpu_roofs
 from tilegauge.api.model_file import model_problem, model_runtime, module_of, module_scenario, with_tuned_threads
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
+from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import driver_for, lacks_avx
@@ -29,10 +30,11 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op
-from tilegauge.ir.origins import Origin, source_names
+from tilegauge.ir.origins import Origin, nodes_by_call, source_names
 from tilegauge.measure.answers import Answers, Check, Outputs, framework_answers
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.host_load import watching_load
+from tilegauge.measure.node_times import node_rows, spans_of
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.rows import (
     add_peer_by_case,
@@ -90,6 +92,8 @@ def profile(
             stack.enter_context(connected(settings.interpreter))
         job = _Profile(problem, options, settings, on_progress)
         row = job.run()
+        if settings.peer:
+            row = with_wrong_node(row, problem, job.settings, job.runtime)
     recorded = cast(SettingsRecord, replace(job.settings, python=None).recorded())
     return Result("profile", job.machine, recorded | {"runtime_flags": list(job.runtime.flags)}, [row])
 
@@ -176,6 +180,12 @@ class _Profile:
             self._report("recording the kernels", 0.85)
             calls, capture = calls_to_record(time_ns(row)), self._options.get("capture")
             recording = runner.profile(callee, cases, calls, timeout_s, Path(capture) if capture else None)
+            if scenario.nodes and module.binary and recording.dispatches:
+                ours = spans_of(recording.dispatches, nodes_by_call(module.binary.ir("flow"), scenario.nodes))
+                peer, peers = self._peer, []
+                if peer and peer.label == "onnxruntime" and not peer.on_gpu and row.get("peer_percent"):
+                    peers = peer_by_node(runner, peer, cases, row["peer_median_ns"], timeout_s)
+                row["nodes"] = node_rows(scenario.nodes, list(ours), peers)
         row = {**row, **with_pools(memory, recording)}
         origins = module.binary.origins(scenario.nodes, scenario.usage) if module.binary else {}
         self._add_breakdown(row, origins, recording, module.target)

@@ -11,15 +11,18 @@ from typing import Any, Unpack
 
 from tilegauge.api.options import Listener, Progress, TuneOptions, refuse_unknown
 from tilegauge.api.side_by_side import side_by_side
+from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.examples import exported
+from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problems, gather, with_file_options
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
+from tilegauge.runtime.backend import Runtime
 from tilegauge.targets.registry import TARGETS
 from tilegauge.tuning.budget import KERNEL_BUDGET_S, Budget
 from tilegauge.tuning.cluster_session import open_sessions
@@ -78,6 +81,9 @@ def tune(
             # The first problems pay for the start.
             budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report_progress)
             tuned = tune_problem(session, problem, budget, options.get("timeout"))
+            if isinstance(problem, Mlir) and not session.cluster:
+                runtime = Runtime.of(session.settings, cache_bytes=0)
+                tuned = replace(tuned, row=with_wrong_node(tuned.row, problem, session.settings, runtime))
             # Saved as each problem ends, so that a run which is killed still describes its folder.
             with saving:
                 done.update([] if tuned.is_interrupted else [number])

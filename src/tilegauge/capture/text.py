@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -10,6 +9,8 @@ import numpy as np
 
 from tilegauge.capture.columns import Array, Table, row_count, take
 from tilegauge.capture.layout import ABSENT
+from tilegauge.core import terminal
+from tilegauge.core.kernel_names import short_names, with_short_names
 from tilegauge.core.units import format_ns, printable
 
 Format: TypeAlias = Callable[[Any], str]
@@ -19,6 +20,7 @@ LIST_ROWS = 20
 _WIDEST_PADDING = 60
 _LONGEST_NAME = 300
 _LINE_WIDTH = 110
+_MINOR = ("p90", "max", "tiles", "gaps", "frees", "p99", "pool waits", "longest gap", "total")  # the first to go first
 
 
 def name(value: str) -> str:
@@ -57,13 +59,19 @@ def spread_columns(rows: Mapping[str, Array], suffix: str = "", unit: Format = f
 
 
 def aligned(columns: Columns, limit: int | None = None) -> list[str]:
-    """A line of headings, and a line for each row."""
-    laid_out = []
+    """A line of headings, and a line for each row. In a terminal kernels have short names, and minor columns may go."""
+    laid_out, most = {}, terminal.width()
     for heading, (values, form) in columns.items():
-        cells = [heading, *map(form, values[:limit].tolist())]
+        shown = values[:limit].tolist()
+        if most and heading == "kernel":
+            shown = list(map(short_names(shown).get, shown))
+        cells = [heading, *map(form, shown)]
         width = min(max(map(len, cells)), _WIDEST_PADDING)
-        laid_out.append([cell.ljust(width) if form is name else cell.rjust(width) for cell in cells])
-    return [f"  {'  '.join(row).rstrip()}\n" for row in zip(*laid_out, strict=True)]
+        laid_out[heading] = [cell.ljust(width) if form is name else cell.rjust(width) for cell in cells]
+    for heading in _MINOR:
+        if most and sum(2 + len(cells[0]) for cells in laid_out.values()) > most:
+            laid_out.pop(heading, None)
+    return [f"  {'  '.join(row).rstrip()}\n" for row in zip(*laid_out.values(), strict=True)]
 
 
 def table(title: str, columns: Columns, limit: int | None = None) -> Iterator[str]:
@@ -77,14 +85,9 @@ def table(title: str, columns: Columns, limit: int | None = None) -> Iterator[st
 
 
 def paragraph(words: str, indent: str = "") -> str:
-    wrapped = textwrap.fill(
-        printable(words),
-        _LINE_WIDTH,
-        initial_indent=indent,
-        subsequent_indent=" " * len(indent),
-        break_on_hyphens=False,
-    )
-    return wrapped + "\n"
+    if most := terminal.width():
+        words = with_short_names(words, short_names(word for word in words.split() if "_dispatch_" in word))
+    return terminal.wrapped(words, most or _LINE_WIDTH, indent) + "\n"
 
 
 def notes(title: str, messages: list[str]) -> Iterator[str]:

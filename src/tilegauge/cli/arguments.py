@@ -22,10 +22,11 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def add_problem_flags(parser: Parser, targets: str = "cpu|vulkan|cuda|rocm") -> None:
-    parser.add(
-        "sources", nargs="*", metavar="OP | FILE", help=f"{', '.join(OPS)}; a .csv list of problems; or a .mlir file"
-    )
+def add_problem_flags(parser: Parser, files: str, targets: str = "cpu|vulkan|cuda|rocm") -> None:
+    """`files` says which the verb takes, beside lists."""
+    parser.add("sources", nargs="*", metavar="OP | FILE", help=f"{', '.join(OPS)}; a .csv list of problems; or {files}")
+    _add_running_flags(parser.group("running"), targets)
+    add_function_flags(parser.group("your own MLIR"))
     sweeps = "Each takes a value, a list (a,b) or a range (start:end:step or start:end:*factor, end left out)."
     groups: dict[str, Add] = {}
     for name, spec in FIELDS.items():
@@ -39,8 +40,8 @@ def add_problem_flags(parser: Parser, targets: str = "cpu|vulkan|cuda|rocm") -> 
         switch = {"nargs": "?", "const": "1"} if spec.metadata.get("high") == 1 else {}
         add(flag_of(name), metavar="TEXT" if spec.metadata.get("text") else "N", help=spec.metadata["help"], **switch)
 
-    add_function_flags(parser.group("your own MLIR"))
-    add = parser.group("running")
+
+def _add_running_flags(add: Add, targets: str) -> None:
     add_common_flags(add, targets, peer="BLAS, ONNX Runtime, cuBLAS or cuDNN on the same work", timeout="120s")
     help = "only problems whose name contains one of these; commas between, * for anything"
     add("--filter", metavar="PATTERNS", help=help)

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from tilegauge.api.options import BuildOptions
-from tilegauge.cli.flags import add_format_flag, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.flags import MODELS, add_format_flag, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 
 
@@ -13,7 +14,7 @@ def main(argv: list[str]) -> int:
     purpose = "Writes a folder like that of `tune`, for this machine or another, and measures nothing."
     parser = Parser("build", "(MODEL | FOLDER [MODEL])", purpose)
     add = parser.add
-    add("source", metavar="MODEL | FOLDER", help="an .onnx, .pt2, .mlir or .mlirbc file, or a tuned folder")
+    add("source", metavar="MODEL | FOLDER", help=f"{MODELS}, or a tuned folder")
     add("model", nargs="?", metavar="MODEL", help="after a folder: the same network with new weights")
     add("-o", "--output", type=Path, default=Path("built"), metavar="DIR", help="(default: built)")
     add("--arch", metavar="NAME", help="such as cortex-a76, x86-64-v3 or sm_90 (default: this machine's)")
@@ -30,11 +31,11 @@ def main(argv: list[str]) -> int:
     args = parser.parse(argv)
 
     from tilegauge.api.build import build
-    from tilegauge.cli.output import exit_status, note, run_workflow, show_all
+    from tilegauge.cli.output import exit_status, run_workflow, show_all
 
     result = run_workflow(partial(build, args.source, args.model, output=args.output, **options_of(args, BuildOptions)))
     show_all([("", result)], args.format)
     for row in (row for row in result.results if "folder" in row):
         folder = shlex.quote(str(args.output / row["folder"]))
-        note(f"Wrote {folder}, and ran nothing. Where it runs, `tilegauge check {folder} --run` checks its answers.")
+        note(f"Wrote {folder}, and ran nothing. To check its answers where it runs:", f"tilegauge check {folder} --run")
     return exit_status(result)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tilegauge.api.options import CheckOptions
-from tilegauge.cli.flags import add_format_flag, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.flags import MODELS, add_format_flag, add_size_flags, add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
 
 
@@ -13,7 +13,9 @@ def main(argv: list[str]) -> int:
     parser.epilog = None
     add = parser.add
     add("folder", metavar="FOLDER", help="a winner's folder, or the one that holds several")
-    add("model", nargs="?", metavar="MODEL", help="the model as it is now (default: the folder's own source)")
+    add(
+        "model", nargs="?", metavar="MODEL", help=f"the model as it is now: {MODELS} (default: the folder's own source)"
+    )
     add("--run", action="store_true", help="also run it, and check its answers")
     add_size_flags(add)
     add("--input", dest="inputs", action="append", metavar="VALUE", help="fixes a model's open sizes, as --dim does")

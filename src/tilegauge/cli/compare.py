@@ -4,20 +4,20 @@ from functools import partial
 
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import add_model_flags, add_output_flag, options_of
+from tilegauge.cli.flags import MODELS, add_model_flags, add_output_flag, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.frontends.ops.fields import OPS
 
-_USAGE = """tilegauge compare A.json B.json [flags]            saved results, folders of tune, or captures
-       tilegauge compare A.vmfb B.vmfb [flags]            two models, in alternation
-       tilegauge compare WORK --flags-b=FLAGS [flags]     an op, a .csv list or a model, built in two ways
-       tilegauge compare WORK --iree-b=DIR [flags]"""
+_USAGE = """tilegauge compare A.json B.json [flags]         saved results or captures
+       tilegauge compare A.vmfb B.vmfb [flags]         two models, in turns
+       tilegauge compare WORK --flags-b=FLAGS [flags]  built in two ways
+       tilegauge compare WORK --iree-b=DIR [flags]     built by two IREEs"""
 _GIVE = "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
 
 
 def main(argv: list[str]) -> int:
     description = "Says what got faster or slower from A to B. Exits 1 on a regression."
-    parser = Parser("compare", OPERANDS, description, hidden=(*NOT_IN_ALTERNATION, "cluster", "fresh", "sources"))
+    parser = Parser("compare", OPERANDS, description, hidden=(*NOT_IN_ALTERNATION, "cluster", "fresh"))
     parser.usage = _USAGE
     add = parser.group("compare")
     add("--threshold", default="5%", metavar="N%", help="how much slower or larger is a regression (default 5%%)")
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         add(f"--iree-{letter}", metavar="DIR", help=f"{side}'s IREE: a virtual environment or a build folder")
         add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
     add_output_flag(add)
-    add_problem_flags(parser)
+    add_problem_flags(parser, f"{MODELS}; a .vmfb file; a tuned folder; a .json result; an .ireeprof capture")
     add = parser.group("models")
     add_model_flags(add)
     add("-d", "--iree-device", dest="device", metavar="DRIVER", help="default: from the module")

@@ -122,7 +122,7 @@ def main(argv: list[str]) -> int:
     from tilegauge.api.dispatch_profiler.report import CsvReport, block_text
     from tilegauge.api.dispatch_profiler.steps import Options, Steps
     from tilegauge.cli.main import EXIT_FINDING
-    from tilegauge.cli.output import note
+    from tilegauge.cli.notes import note
     from tilegauge.records.result import FAILED
     from tilegauge.tuning.session import open_session
 

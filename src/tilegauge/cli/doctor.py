@@ -7,7 +7,7 @@ from tilegauge.cli.flags import add_toolchain_flags
 from tilegauge.cli.main import EXIT_USAGE
 from tilegauge.cli.parser import Parser
 from tilegauge.core.settings import Settings
-from tilegauge.core.units import printable
+from tilegauge.core.terminal import width, wrapped
 
 _ESSENTIAL = ("cache", "cpu: run")
 
@@ -27,9 +27,9 @@ def main(argv: list[str]) -> int:
     for check in examine(settings):
         checks.append(check)
         if args.format == "text":
-            print(f"{check.name:<17}{'ok' if check.ok else 'NO':<4}{printable(check.detail)}", flush=True)
+            print(wrapped(check.detail, width(), f"{check.name:<17}{'ok' if check.ok else 'NO':<4}"), flush=True)
             if check.cure and all(check.cure != earlier.cure for earlier in checks[-2:-1]):
-                print(f"{'':<21}to mend it: {check.cure}")
+                print(wrapped(f"to mend it: {check.cure}", width(), " " * 21))
     if args.format == "json":
         print(json.dumps({"checks": list(map(asdict, checks))}, indent=2))
     return 0 if all(check.ok for check in checks if check.name in _ESSENTIAL) else EXIT_USAGE

@@ -10,6 +10,7 @@ from tilegauge.cli.parser import Add
 from tilegauge.core.errors import TilegaugeError
 
 T = TypeVar("T")
+MODELS = "an .onnx, .pt2, .tflite, .jax, .mlir or .mlirbc file"
 
 
 def options_of(args: Namespace, kind: type[T]) -> T:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import NamedTuple
 
+from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError, explained, suggestion
-from tilegauge.core.units import printable
 
 
 class _Verb(NamedTuple):
@@ -47,7 +47,6 @@ def _parser() -> Parser:
     description = "Reports on a capture that an IREE tool wrote with --device_profiling_output."
     parser = Parser("inspect", "[VERB] CAPTURE", description)
     parser.epilog = "verbs:\n" + "".join(f"  {name:<12}{verb.summary}\n" for name, verb in _VERBS.items())
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add
     add("words", nargs="*", help=argparse.SUPPRESS)
     add("--format", help="text (the default), jsonl, csv or html; for export, ireeperf-jsonl (the default) or perfetto")
@@ -178,7 +177,7 @@ def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> Non
 
 def _warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"tilegauge: warning: {printable(warning)}", file=sys.stderr)
+        note(f"tilegauge: warning: {warning}")
 
 
 def main(argv: list[str]) -> int:

@@ -10,20 +10,21 @@ from importlib import import_module
 from typing import NoReturn
 
 from tilegauge import __version__
+from tilegauge.cli.notes import note
 from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, suggestion
-from tilegauge.core.units import printable
 
 # Each verb is a module of this package with `main(argv) -> int`, imported only when it is used.
 VERBS = {
-    "bench": "compile, verify and time kernels",
-    "tune": "search for the fastest build of a kernel or a whole model",
-    "build": "deliver a model for this or another machine, without measuring",
-    "check": "say whether what tune delivered still applies",
     "profile": "time a whole model, and say where the time goes",
+    "tune": "search for the fastest build of a kernel or a whole model",
+    "build": "deliver a model for any machine, without measuring",
+    "check": "say whether what tune delivered still applies",
+    "bench": "compile, verify and time kernels",
+    "extract": "write one kernel of a model as a reproducer",
     "inspect": "report on an .ireeprof capture",
-    "compare": "say what got faster or slower between two runs, modules or builds",
+    "compare": "say what got faster or slower between two runs or builds",
     "report": "show saved results as a page, a table or CSV",
-    "dispatch-profiler": "generate, compile and profile with the flags of IREE's old tool",
+    "dispatch-profiler": "generate, compile and profile as IREE's old tool did",
     "cache": "say what the cache holds, or clear it",
     "doctor": "say what works here, and how to mend the rest",
 }
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {printable(str(message))}", file=sys.stderr)
+    note(f"warning: {message}")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -65,10 +66,10 @@ def main(argv: Sequence[str]) -> int:
     except SystemExit as stop:  # argparse ends --help and usage errors this way
         return int(stop.code or 0)
     except TilegaugeError as error:
-        print(f"tilegauge: {printable(str(error))}", file=sys.stderr)
+        note(f"tilegauge: {error}")
         return EXIT_USAGE
     except KeyboardInterrupt:
-        print("tilegauge: interrupted", file=sys.stderr)
+        note("tilegauge: interrupted")
         return EXIT_INTERRUPTED
     except BrokenPipeError:
         # Python flushes standard output again at exit, and would report the closed pipe there.
@@ -76,10 +77,10 @@ def main(argv: Sequence[str]) -> int:
         return EXIT_CLOSED_PIPE
     except OSError as error:  # a full or read-only disk can show at any step
         where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
-        print(f"tilegauge: {printable(f'{where}{error.strerror or error}')}", file=sys.stderr)
+        note(f"tilegauge: {where}{error.strerror or error}")
         return EXIT_USAGE
     except MemoryError:
-        print("tilegauge: out of memory; try smaller problems, or fewer --compile-jobs", file=sys.stderr)
+        note("tilegauge: out of memory; try smaller problems, or fewer --compile-jobs")
         return EXIT_USAGE
 
 

@@ -17,7 +17,9 @@ from rich.text import Text
 from tilegauge.api.options import Listener, Progress
 from tilegauge.cli.flags import parse_tags
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
+from tilegauge.cli.notes import note
 from tilegauge.compiler.install import untried
+from tilegauge.core import terminal
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS, check_writable
 from tilegauge.core.units import printable
@@ -30,10 +32,6 @@ from tilegauge.report.view import warnings
 
 _REDRAW_S = 0.15
 _LOG_LINE_S = 5.0
-
-
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
 
 
 def print_text(text: Text, stderr: bool = False) -> None:
@@ -95,7 +93,7 @@ def show_all(results: Sequence[Named], format: str) -> None:
                     print()
                 if len(results) > 1:
                     print_text(Text(printable(name), "bold"))
-                print_text(result_text(result))
+                print_text(result_text(result, terminal.width()))
             sys.stdout.flush()
             for warning in warnings(result):
                 note(f"warning: {warning}")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 from tilegauge.core.errors import TilegaugeError, one_of, suggestion
+from tilegauge.core.terminal import wrapped
 
 Add: TypeAlias = Callable[..., None]  # adds a flag, and takes what argparse's `add_argument` takes
 
@@ -25,14 +26,26 @@ def _choice(choices: Collection[str], word: str) -> str:
     return word
 
 
-class Parser(argparse.ArgumentParser):
-    """The arguments that `hidden` names are parsed, but left out of the help."""
+class _Help(argparse.HelpFormatter):
+    """Breaks no word, not even at a hyphen. A paragraph that has lines of its own keeps them."""
 
-    def __init__(self, verb: str, operands: str, description: str, hidden: Collection[str] = ()) -> None:
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return wrapped(text, width).split("\n")
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return text if "\n" in text else wrapped(text, width, indent)
+
+
+class Parser(argparse.ArgumentParser):
+    """The help starts with the flags that `common` lists. Arguments that `hidden` names are parsed, but not shown."""
+
+    def __init__(
+        self, verb: str, operands: str, description: str, hidden: Collection[str] = (), common: Collection[str] = ()
+    ) -> None:
         usage = " ".join(filter(None, ["tilegauge", verb, operands, "[flags]"]))
         epilog = "Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value."
-        super().__init__(f"tilegauge {verb}", usage, description, epilog, allow_abbrev=False)
-        self.flags, self._hidden = {"-h", "--help"}, hidden
+        super().__init__(f"tilegauge {verb}", usage, description, epilog, formatter_class=_Help, allow_abbrev=False)
+        self.flags, self._hidden, self._common = {"-h", "--help"}, hidden, common
         self.add: Add = partial(self._add, self.add_argument)
 
     def group(self, title: str, description: str | None = None) -> Add:
@@ -42,7 +55,7 @@ class Parser(argparse.ArgumentParser):
     def _add(self, add_argument: Callable[..., argparse.Action], *names: str, **spec: Any) -> None:
         if "choices" in spec:
             spec["type"] = partial(_choice, spec["choices"])
-        action = add_argument(*names, **spec)
+        action = (self.add_argument if set(names) & set(self._common) else add_argument)(*names, **spec)
         self.flags.update(action.option_strings)
         if action.dest in self._hidden:
             action.help = argparse.SUPPRESS

@@ -9,10 +9,14 @@ from tilegauge.cli import flags
 from tilegauge.cli.parser import Parser
 from tilegauge.core.files import check_writable
 
+_COMMON = ("--case", "--dim", "--peer", "--threads", "--output", "--format")
+
 
 def main(argv: list[str]) -> int:
-    parser = Parser("profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.")
-    parser.add("model", metavar="MODEL", help="a .vmfb, .mlir, .mlirbc, .onnx or .pt2 file, or a tuned folder")
+    parser = Parser(
+        "profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.", common=_COMMON
+    )
+    parser.add("model", metavar="MODEL", help=f"{flags.MODELS}; a compiled .vmfb; or a tuned folder")
     add = parser.group("the model")
     flags.add_function_flags(add)
     flags.add_model_flags(add)
@@ -26,7 +30,10 @@ def main(argv: list[str]) -> int:
     help = "the allocator of Torq's buffers (default dmabuf); other devices ignore it"
     add("--tda", choices=("cpu", "dmabuf"), help=help)
     flags.add_common_flags(
-        add, "cpu|vulkan|cuda|rocm|torq", peer="ONNX Runtime or PyTorch, and check against it", timeout="10m"
+        add,
+        "cpu|vulkan|cuda|rocm|torq",
+        peer="the model's framework, and check against it; for ONNX, node by node",
+        timeout="10m",
     )
     add("--capture", type=Path, metavar="FILE", help="keep the capture, for `tilegauge inspect`; on Torq, its trace")
     flags.add_output_flag(add)

@@ -1,6 +1,7 @@
 """tilegauge report"""
 
 from tilegauge.cli.flags import add_output_flag
+from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 
 
@@ -15,7 +16,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_own(argv)
 
     from tilegauge.api.comparing.saved import open_saved
-    from tilegauge.cli.output import Outputs, note, show_all
+    from tilegauge.cli.output import Outputs, show_all
 
     outputs = Outputs(args, args.sources)
     results = [(source, open_saved(source).tagged(outputs.tags)) for source in args.sources]

@@ -6,29 +6,31 @@ from pathlib import Path
 
 from tilegauge.api.options import TuneOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, problems_of
-from tilegauge.cli.flags import add_model_flags, add_output_flag, options_of
+from tilegauge.cli.flags import MODELS, add_model_flags, add_output_flag, options_of
+from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
 
 _DEFAULT_FOLDER = Path("tuned")
+_COMMON = ("--budget", "--output", "--case", "--dim", "--peer", "--threads", "--target")
 
 
 def main(argv: list[str]) -> int:
     description = "Searches for the fastest build of each kernel or model, checks it, and writes it to a folder."
-    parser = Parser("tune", OPERANDS, description)
-    add_problem_flags(parser)
+    parser = Parser("tune", OPERANDS, description, common=_COMMON)
     add = parser.group("tune")
     help = "the most wall time for each problem, the final check included (default: 30s for a kernel, 5m for a model)"
     add("--budget", metavar="TIME", help=help)
     add("-v", "--verbose", action="store_true", help="also show where the tuning time went")
     add_output_flag(add, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file")
     add_model_flags(parser.group("a whole model"))
+    add_problem_flags(parser, MODELS)
     args = parser.parse(argv)
     problems = problems_of(parser, args)
 
     from tilegauge.api.tune import tune
-    from tilegauge.cli.output import Outputs, note, print_text, run_workflow
+    from tilegauge.cli.output import Outputs, print_text, run_workflow
     from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE, reads_weights_file
     from tilegauge.report.text import time_spent_text
 
@@ -51,7 +53,7 @@ def main(argv: list[str]) -> int:
     if delivered := [folder / row["folder"] for row in result.results if "folder" in row]:
         source = next(delivered[0].glob("source.mlir*")).name
         rebuild = f"cd {shlex.quote(str(delivered[0]))} && iree-compile @flags.txt {source} -o tuned.vmfb"
-        note(f"Wrote {folder}. To rebuild {'a' if len(delivered) > 1 else 'the'} winner with IREE alone: {rebuild}")
+        note(f"Wrote {folder}. To rebuild {'a' if len(delivered) > 1 else 'the'} winner with IREE alone:", rebuild)
     for path in filter(reads_weights_file, delivered):
         note(f"The module in {path} needs --parameters={WEIGHTS_SCOPE}={shlex.quote(str(path / WEIGHTS_FILE))}")
     return status

@@ -13,6 +13,7 @@ MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
 WEIGHTS_FILE, WEIGHTS_SCOPE = "weights.irpa", "model"  # of a large import
 _IMPORT_FLAG = "--iree-parameter-import"
+_BEFORE_DISPATCHES = (_IMPORT_FLAG, "--iree-preprocessing-")
 _MOST_EMBEDDED_BYTES = 2 << 30  # a module with more reads its weights from their file as it loads
 FLAGS_FILE, SPEC_FILE = "flags.txt", "spec.mlir"
 
@@ -38,6 +39,15 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
     else:
         _write_flags_and_specs(build, folder)
     return [f"@{FLAGS_FILE}", source.name, "-o", MODULE]
+
+
+def write_kernel_recipe(source: str, model: Path, folder: Path) -> list[str]:
+    """Writes the recipe of one kernel, with those flags and specs of the `model`'s recipe that act on a dispatch."""
+    flags = (model / FLAGS_FILE).read_text().splitlines(keepends=True)
+    write_whole(folder / FLAGS_FILE, "".join(flag for flag in flags if not flag.startswith(_BEFORE_DISPATCHES)))
+    write_whole(folder / SOURCES[0], source)
+    copy_whole(model / SPEC_FILE, folder / SPEC_FILE)
+    return [f"@{FLAGS_FILE}", SOURCES[0], "-o", MODULE]
 
 
 def rebuild_of(folder: Path, source: Path) -> Build:

@@ -25,12 +25,21 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Node:
+    """An ONNX node, a TFLite op, or a layer of PyTorch or JAX."""
+
+    op: str
+    producers: tuple[str, ...] = ()  # the nodes whose results it reads
+    is_folded: bool = False  # it reads only constants and shapes
+
+
+@dataclass(frozen=True)
 class Graph:
     """What a model's file says of it, before it is imported. A delivered folder has neither nodes nor a framework."""
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    nodes: frozenset[str] | None  # the names that the import leaves in its locations
+    nodes: Mapping[str, Node] | None  # in the order that they run, by the names that the import leaves in its locations
     framework: Peer | None  # gives the reference answers, and is timed as the peer
     importer_release: str  # imports are cached by it
     default_dims: Mapping[str, int] = field(default_factory=dict)  # for open sizes that the user gives no value

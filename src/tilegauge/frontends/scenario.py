@@ -1,6 +1,6 @@
 """The calls that matter: what `tune`, `profile`, `compare` and `check` run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from tilegauge.compiler.outline import Signature
 from tilegauge.core.cases import Case, Peer
 from tilegauge.frontends.decoder import Decoder
+from tilegauge.frontends.importer import Node
 from tilegauge.frontends.open_sizes import Axis
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
@@ -33,7 +34,7 @@ class Scenario:
     usage: Usage | None = None  # None where the source is not at hand
     is_model: bool = False  # rather than one kernel
     framework: Peer | None = None  # an imported model's own runtime, which is its reference and its peer
-    nodes: frozenset[str] | None = None  # the names of an imported model's nodes
+    nodes: Mapping[str, Node] | None = None  # of an imported model
     parameters: tuple[ParameterFile, ...] = ()
     fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes; not a decoder's
     open_axes: tuple[Axis, ...] = ()

@@ -17,7 +17,7 @@ import msgspec
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.importer import Graph, Port, Sizes, run_import
+from tilegauge.frontends.importer import Graph, Node, Port, Sizes, run_import
 
 Model = TypeVar("Model")
 _READING_S = 600
@@ -29,7 +29,7 @@ class Description:
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    nodes: frozenset[str]
+    nodes: Mapping[str, Node]
     default_dims: Mapping[str, int] = field(default_factory=dict)
 
 

@@ -41,21 +41,26 @@ def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Pla
     `nodes` are the names of an ONNX model's nodes. Without them, dispatches are traced to lines of the source.
     `dilutions` are those of `Usage`.
     """
-    # Locations inside a shared dispatch name only its first use. Each call has its own.
-    sources: dict[str, list[str]] = defaultdict(list)
-    for call in _calls(flow):
-        sources[call.entry_point[1]] += source_names(call.places, nodes)
+    sources = nodes_by_call(flow, nodes)
     executables = flow.symbols("flow.executable", "stream.executable", "hal.executable.source").values()
     functions = [(one, function) for one in executables for function in one.walk("func.func", "hal.executable.export")]
     return {
         function.symbol: Origin(
             *_work(executable, function, dilutions),
-            list(dict.fromkeys(sources[function.symbol])),
+            list(dict.fromkeys(chain(*sources.get(function.symbol, ())))),
             _is_integer(function),
             _is_half(function),
         )
         for executable, function in functions
     }
+
+
+def nodes_by_call(flow: Op, nodes: Collection[str] | None) -> dict[str, list[list[str]]]:
+    """Returns the nodes of each call of each dispatch. Locations inside a shared dispatch name only its first use."""
+    sources = defaultdict(list)
+    for call in _calls(flow):
+        sources[call.entry_point[1]].append(source_names(call.places, nodes))
+    return dict(sources)
 
 
 def own_flops(flops: int, places: Iterable[Place], dilutions: Mapping[Place, int]) -> int:

@@ -80,6 +80,7 @@ class Outcome(Times, Error, total=False):
     status: Required[Status]
     reason: str
     reproducer: str
+    first_wrong_node: str
 
 
 class ProblemFields(TypedDict, total=False):
@@ -231,6 +232,19 @@ class DispatchRow(WorkFields, total=False):
     default_median_ns: Amount | None
 
 
+class FusedNode(TypedDict):
+    name: str
+    op: str
+
+
+class NodeRow(FusedNode):
+    """One node of a model, with those that IREE or the peer has fused with it."""
+
+    median_ns: Amount  # in one call of the model
+    peer_ns: NotRequired[Amount]
+    fused: list[FusedNode]
+
+
 class DispatchChange(TypedDict, total=False):
     """One dispatch of a model in A and in B."""
 
@@ -339,6 +353,7 @@ class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown, to
     p99_ns: Amount
     cpu_percent: Amount | None
     npu_percent: Amount | None
+    nodes: list[NodeRow]
     next_steps: list[str]
 
 

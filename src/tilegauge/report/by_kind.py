@@ -8,6 +8,7 @@ from tilegauge.records.result import Result
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds import bench, capture, compare, profile, tune
+from tilegauge.report.short_names import shortened
 from tilegauge.report.view import View, table_of
 
 
@@ -24,10 +25,12 @@ def view_of(result: Result) -> View:
     if not rows and result.kind != "capture":
         return View(title, "Nothing was measured", "unsure")
     if result.kind in _KINDS:
-        return _KINDS[result.kind].view(result)
+        return _KINDS[result.kind].view(shortened(result))
     finding = f"{len(failed) or 'None'} of {plural(len(rows), 'row')} failed"
     return View(title, finding, "bad" if failed else "", tables=[table_of("Rows", columns.ANY_KIND, rows)])
 
 
 def charts_of(result: Result) -> list[Chart]:
-    return list(filter(None, _KINDS[result.kind].charts(result))) if result.results and result.kind in _KINDS else []
+    if not result.results or result.kind not in _KINDS:
+        return []
+    return list(filter(None, _KINDS[result.kind].charts(shortened(result))))

@@ -2,7 +2,6 @@
 
 import html
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -32,16 +31,9 @@ def text(*lines: str) -> str:
     return "<br>".join(html.escape(printable(line), quote=False).replace("%{", "%&#123;") for line in lines)
 
 
-def _short(name: str) -> str:
-    """Cuts off the start of a dispatch's name, which all those of one function share."""
-    return re.sub(r"^\S*?_dispatch_(\d+)_", r"#\1 ", name)
-
-
 def label(name: str) -> str:
     """Fits a name to a chart. Names differ at either end, so a long one loses its middle."""
     half = _LABEL_LENGTH // 2
-    if len(name) > _LABEL_LENGTH:
-        name = _short(name)
     return text(name if len(name) <= _LABEL_LENGTH else f"{name[: half - 1]}…{name[-half:]}")
 
 
@@ -73,8 +65,6 @@ def log_axis(title: str, values: Sequence[float]) -> Part:
 
 def names_axis(names: Sequence[str]) -> Part:
     """Returns an axis of names. Rows go by position, so two whose labels are cut to the same text stay apart."""
-    if any(len(name) > _LABEL_LENGTH for name in names):
-        names = list(map(_short, names))
     ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(label, names))}
     return {**ticks, "range": [len(names) - 0.4, -0.6], "showgrid": False, "fixedrange": True}
 

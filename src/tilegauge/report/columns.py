@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_rate
 
@@ -14,27 +14,31 @@ class Column:
     show: Callable[[Any], str] = str
     numeric: bool = True
     order: str = ""  # the key to sort by, where `key` holds text that was made from numbers
+    if_narrow: Literal["stay", "fold", "drop"] = "stay"  # to fold is to go to a line under its row
 
 
 _NAME = Column("name", "name", numeric=False)
 _PROBLEM = Column("problem", "name", numeric=False)
 _KERNEL = Column("kernel", "name", numeric=False)
-_NODES = Column("from", "nodes", lambda names: few(names, 1), numeric=False)
-_CONFIG = Column("config", "config", numeric=False)
+_NODES = Column("from", "nodes", lambda names: few(names, 1), numeric=False, if_narrow="fold")
+_CONFIG = Column("config", "config", numeric=False, if_narrow="fold")
 _VERDICT = Column("verdict", "status", numeric=False)
-_REASON = Column("reason", "reason", numeric=False)
+_REASON = Column("reason", "reason", numeric=False, if_narrow="fold")
 _SHARE = Column("share", "share", "{:.1%}".format)
 _CALLS = Column("calls", "calls")
-_TRIED = Column("tried", "candidates")
+_TRIED = Column("tried", "candidates", if_narrow="drop")
 _MEDIAN = Column("median", "median_ns", format_ns)
 _GFLOPS = Column("GFLOP/s", "gflops", format_rate)
 _SPEEDUP = Column("speed-up", "speedup", "{:.2f}x".format)
 _RATIO = Column("B/A", "ratio", "{:.2f}x".format)
 _BEFORE_AND_AFTER = [Column("before", "default_median_ns", format_ns), Column("after", "median_ns", format_ns)]
-_PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False)]
+_PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False, if_narrow="fold")]
 
 ANY_KIND = [_NAME, _VERDICT, _MEDIAN, _SPEEDUP, _REASON]
-_SPREAD, _GBPS = Column("spread", "spread", "±{:.0%}".format), Column("GB/s", "gbps", format_rate)
+_SPREAD, _GBPS = (
+    Column("spread", "spread", "±{:.0%}".format, if_narrow="drop"),
+    Column("GB/s", "gbps", format_rate, if_narrow="drop"),
+)
 _CALL = Column("a call adds", "call_ns", format_ns)
 BENCH = [
     *(_PROBLEM, _CONFIG, _VERDICT, _MEDIAN, _SPREAD, _GFLOPS, _GBPS, _SPEEDUP, *_PEER),
@@ -51,14 +55,23 @@ _OVER_STOCK = Column("over stock flags", "stock_speedup", "{:.2f}x".format)
 TUNE = [_PROBLEM, _VERDICT, *_TUNED_TIMES, _SPEEDUP, _RANGE, _OVER_STOCK, _GFLOPS, _CALL, *_PEER, _TRIED, _CONFIG]
 TRIALS = [Column("number", "number"), _CONFIG, _VERDICT, Column("rated", "rated_ns", format_ns), _REASON]
 TUNED_DISPATCHES = [_KERNEL, _SHARE, _CALLS, *_BEFORE_AND_AFTER, _SPEEDUP, _CONFIG]
-_TILES = Column("tiles", "config", numeric=False)
+_TILES = Column("tiles", "config", numeric=False, if_narrow="fold")
 TUNED_DISPATCHES_IN_TERMINAL = [_SHARE, _CALLS, *_BEFORE_AND_AFTER, _GFLOPS, _TRIED, _KERNEL, _TILES, _NODES]
 STAGES = [Column("stage", "stage", numeric=False), Column("seconds", "seconds", "{:.1f}".format), _SHARE]
 FACTS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
-_EACH, _BYTES = Column("each", "median_ns", format_ns), Column("bytes", "bytes", format_bytes)
-_LOAD = [Column("threads", "threads_used", "{:.1f}".format), Column("on NPU", "npu_share", "{:.0%}".format)]
+_EACH, _BYTES = Column("each", "median_ns", format_ns), Column("bytes", "bytes", format_bytes, if_narrow="drop")
+_LOAD = [
+    Column("threads", "threads_used", "{:.1f}".format, if_narrow="drop"),
+    Column("on NPU", "npu_share", "{:.0%}".format),
+]
 _ROOF = Column("of roof", "roof", order="roof_percent")
 PROFILED_DISPATCHES = [_SHARE, _CALLS, _EACH, *_LOAD, _GFLOPS, _BYTES, _ROOF, _KERNEL, _NODES]
+_NODE_TIMES = [Column("IREE", "median_ns", format_ns), Column("peer", "peer_ns", format_ns)]
+NODES = [
+    *(Column("loss", "loss_ns", format_change_ns), *_NODE_TIMES),
+    *(Column("op", "op", numeric=False), Column("node", "name", numeric=False)),
+    Column("fused", "fused", numeric=False, if_narrow="fold"),
+]
 _TIMES = [Column(name, f"{name}_ns", format_ns) for name in ("total", "median", "p90", "p99", "max")]
 CAPTURE = [_KERNEL, _SHARE, Column("calls", "calls", "{:,}".format), *_TIMES]
 COMPARE = [
@@ -70,7 +83,7 @@ COMPARE = [
     Column("verdict", "verdict", numeric=False),
     Column("gate", "gate", numeric=False),
 ]
-_CASE = [Column("case", "name", numeric=False), Column("sizes", "sizes", numeric=False)]
+_CASE = [Column("case", "name", numeric=False), Column("sizes", "sizes", numeric=False, if_narrow="fold")]
 _OF_PEER = [Column("peer", "peer_median_ns", format_ns), _PEER[0]]
 CASES = [*_CASE, _TUNED_TIMES[0], _MEDIAN, _SPEEDUP, *_OF_PEER]
 COMPARED_CASES = [*_CASE, *COMPARE[1:-1]]
@@ -87,7 +100,7 @@ COMPARED_DISPATCHES = [
     Column("A", "base_total_ns", format_ns),
     Column("B", "total_ns", format_ns),
     Column("change", "change_ns", format_change_ns),
-    Column("of A's time", "part", "{:+.1%}".format),
+    Column("of A's time", "part", "{:+.1%}".format, if_narrow="drop"),
 ]
 _PEAKS = [Column("A", "before", format_bytes), Column("B", "after", format_bytes)]
 COMPARED_MEMORY = [Column("peak memory", "name", numeric=False), *_PEAKS, _RATIO]

@@ -2,82 +2,83 @@
 
 from collections.abc import Iterator
 
-from rich.cells import cell_len
 from rich.text import Text
 
-from tilegauge.core.units import format_ns, plural, printable
+from tilegauge.core.terminal import wrapped
+from tilegauge.core.units import format_ns, plural
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CheckRow, ProfileRow, TuneRow
 from tilegauge.report import columns
 from tilegauge.report.by_kind import view_of
 from tilegauge.report.kinds.bench import result_table
 from tilegauge.report.kinds.cases import case_tables, checked_note
+from tilegauge.report.kinds.nodes import node_table
 from tilegauge.report.kinds.profile import dispatch_table, error_note, profile_facts, rest_note
-from tilegauge.report.view import Table, table_of
+from tilegauge.report.short_names import shortened
+from tilegauge.report.terminal_table import table_text
+from tilegauge.report.view import Table, View, table_of
 
-_STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red"}
 _MOST_DISPATCHES = 12
 _MOST_CHANGES = 8
 
 
-def result_text(result: Result) -> Text:
+def result_text(result: Result, width: int | None = None) -> Text:
+    """The result comes first, and then what explains it. With a `width`, the text is fitted to so many columns."""
     if result.kind == "profile":
-        return _profile_text(result)
-    if result.kind == "check":
-        return _check_text(result)
-    if result.kind in ("bench", "tune"):
-        models = [_tuned_model_text(row) for row in result.results if "rewrites" in row]
-        cases = [_titled(table) for row in result.results for table in case_tables(row)]
-        return Text("\n\n").join([*models, *cases, _table_text(result_table(result))])
-    view = view_of(result)
-    parts = []
+        parts = _profile_parts(shortened(result), width)
+    elif result.kind == "check":
+        return _check_text(result, width)
+    elif result.kind in ("bench", "tune"):
+        parts = _measured_parts(shortened(result), width)
+    else:
+        parts = _view_parts(view_of(result), width)
+    return Text("\n\n").join(parts)
+
+
+def _finding(view: View, width: int | None) -> Text:
+    return Text(wrapped(f"{view.finding}.", width), "bold red" if view.tone == "bad" else "bold")
+
+
+def _titled(table: Table, width: int | None) -> Text:
+    return Text.assemble((wrapped(table.title, width), "bold"), "\n", table_text(table, width))
+
+
+def _view_parts(view: View, width: int | None) -> Iterator[Text]:
+    yield Text.assemble(_finding(view, width), *(f"\n{wrapped(detail, width)}" for detail in view.details))
     for number, table in enumerate(view.tables):
         if number and not table.title.startswith("Cases") and (rest := table.lines[_MOST_CHANGES:]):
             notes = [f"{len(rest):,} more changed less; the JSON has all.", *table.notes]
             table = table._replace(lines=table.lines[:_MOST_CHANGES], notes=notes)
-        parts.append(_table_text(table))
-    # In a terminal, the last lines are the ones in view.
-    closing = Text("".join(f"{printable(detail)}\n" for detail in view.details))
-    closing.append(printable(f"{view.finding}."), "bold red" if view.tone == "bad" else "bold")
-    return Text("\n\n").join([*parts, closing])
+        yield table_text(table, width)
 
 
-def _table_text(table: Table) -> Text:
-    """Draws a table. Nothing is cut short or folded, so a line can be searched, and a figure is never lost."""
-    lines = [table.header, *table.lines]
-    widths = [max(cell_len(printable(cell.text)) for cell in column) for column in zip(*lines, strict=True)]
-    text = Text()
-    for line in lines:
-        for cell, width in zip(line, widths, strict=True):
-            shown = printable(cell.text)
-            gap = " " * (width - cell_len(shown))
-            style = "bold" if line is table.header else _STYLES.get(cell.tone, "")
-            text.append(f"{gap}{shown}  " if cell.numeric else f"{shown}{gap}  ", style)
-        text.rstrip()
-        text.append("\n")
-    text.append("".join(f"\n{printable(note)}" for note in table.notes))
-    text.rstrip()
-    return text
+def _measured_parts(result: Result[TuneRow], width: int | None) -> Iterator[Text]:
+    yield table_text(result_table(result), width)
+    for row in result.results:
+        yield from (_titled(table, width) for table in case_tables(row))
+        if "rewrites" in row:
+            kernels, notes = row.get("kernels", [])[:_MOST_DISPATCHES], _tuned_model_notes(row)
+            yield _titled(
+                table_of(f"{row['name']}, by kernel", columns.TUNED_DISPATCHES_IN_TERMINAL, kernels, notes), width
+            )
 
 
-def _titled(table: Table) -> Text:
-    return Text.assemble((printable(table.title), "bold"), "\n", _table_text(table))
-
-
-def _profile_text(result: Result[ProfileRow]) -> Text:
+def _profile_parts(result: Result[ProfileRow], width: int | None) -> Iterator[Text]:
     (row,) = result.results
     where = "Torq's simulator, whose times say nothing of an NPU's" if row.get("simulated") else row["device"]
     threads = result.settings.get("threads")
     if threads and row["device"] == "local-task":
         where += f", {plural(threads, 'thread')}"
-    heading = printable(f"{row['path']}: {row.get('function', 'not run')} on {where}")
-    facts = "\n".join(f"{label:<13}{printable(fact)}" for label, fact in profile_facts(row))
-    parts = [Text(heading, "bold"), Text(facts), *map(_table_text, case_tables(row))]
+    place = wrapped(f"{row['path']}: {row.get('function', 'not run')} on {where}", width)
+    yield Text.assemble(_finding(view_of(result), width), "\n", place)
+    yield Text("\n".join(wrapped(fact, width, f"{label:<13}") for label, fact in profile_facts(row)))
+    yield from (table_text(table, width) for table in case_tables(row))
+    if any("peer_ns" in node for node in row.get("nodes", ())):
+        yield table_text(node_table(row, _MOST_CHANGES), width)
     if row["kernels"]:
-        parts.append(_table_text(dispatch_table(row, _MOST_DISPATCHES)))
+        yield table_text(dispatch_table(row, _MOST_DISPATCHES), width)
     if row.get("next_steps"):
-        parts.append(Text.assemble(("Next", "bold"), *(f"\n- {printable(step)}" for step in row["next_steps"])))
-    return Text("\n\n").join(parts)
+        yield Text.assemble(("Next", "bold"), *(f"\n{wrapped(step, width, '- ')}" for step in row["next_steps"]))
 
 
 def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
@@ -106,27 +107,17 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
         yield f"The best stock flags tried ({row['stock_config']}) take {format_ns(stock_ns)}; this is {gain}."
 
 
-def _tuned_model_text(row: TuneRow) -> Text:
-    # IREE starts the names of a function's dispatches alike. Those of our rewrites have no such start.
-    kernels = [
-        {**kernel, "name": kernel["name"].partition("_dispatch_")[2] or kernel["name"]}
-        for kernel in row.get("kernels", [])[:_MOST_DISPATCHES]
-    ]
-    title = f"{row['name']}, by kernel"
-    return _titled(table_of(title, columns.TUNED_DISPATCHES_IN_TERMINAL, kernels, _tuned_model_notes(row)))
-
-
 def time_spent_text(row: TuneRow) -> Text:
     """Returns a table of the stages of one problem's tuning, and the time that each took."""
     total_s = sum(stage["seconds"] for stage in row["time_spent"])
     stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row["time_spent"]]
-    return _titled(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages)) + "\n"
+    return _titled(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages), None) + "\n"
 
 
-def _check_text(result: Result[CheckRow]) -> Text:
+def _check_text(result: Result[CheckRow], width: int | None) -> Text:
     lines = []
     for row in result.results:
         count = f"all {row['rules']} rules are in force" if row["rules"] else "it compiles, and has no rules"
-        lines.append(f"{row['name']}: {row['reason'] or count}")
-        lines += [f"  {rule}" for rule in row["stale_rules"]]
-    return Text("\n".join(map(printable, lines)))
+        lines.append(wrapped(f"{row['name']}: {row['reason'] or count}", width))
+        lines += [wrapped(rule, width, "  ") for rule in row["stale_rules"]]
+    return Text("\n".join(lines))

@@ -35,6 +35,7 @@ class Table(NamedTuple):
     header: list[Cell]
     lines: list[list[Cell]]
     notes: list[str]
+    columns: Sequence[Column]
 
 
 class Figure(NamedTuple):
@@ -63,7 +64,7 @@ def table_of(title: str, columns: Sequence[Column], rows: Sequence[Values], note
     """Lays the rows out under the columns, leaving out any column that no row fills."""
     filled = [column for column in columns if any(row.get(column.key) not in (None, "") for row in rows)]
     header = [Cell(column.title, column.numeric) for column in filled]
-    return Table(title, header, [[_cell(column, row) for column in filled] for row in rows], list(notes))
+    return Table(title, header, [[_cell(column, row) for column in filled] for row in rows], list(notes), filled)
 
 
 def warnings(result: Result) -> list[str]:

@@ -1,7 +1,7 @@
 """The command lines of IREE's programs that run a module, and a script of them that reproduces a kernel's fault."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.files import write_whole
 from tilegauge.core.machine import thread_flags
 from tilegauge.core.settings import Settings
+from tilegauge.core.units import printable
 from tilegauge.ir.types import TensorType, dtype_of
 from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.worker.runtime import as_value
@@ -39,7 +40,7 @@ def program(name: str, settings: Settings) -> str:
     return str(settings.bin_dir / name) if settings.bin_dir else name
 
 
-def _saved_value(folder: Path, name: str, array: Array) -> str:
+def saved_value(folder: Path, name: str, array: Array) -> str:
     # Raw files, because IREE reads no bf16 from a .npy file.
     write_whole(folder / f"{name}.bin", as_value(array)["data"])
     return f"{TensorType(array.shape, dtype_of(array)).spelling}=@{name}.bin"
@@ -48,7 +49,7 @@ def _saved_value(folder: Path, name: str, array: Array) -> str:
 def input_flags(folder: Path, case: Case) -> list[str]:
     """Saves the inputs in `folder`, where the tool must then run."""
     return [
-        f"--input={array.item() if index in case.scalars else _saved_value(folder, f'input{index}', array)}"
+        f"--input={array.item() if index in case.scalars else saved_value(folder, f'input{index}', array)}"
         for index, array in enumerate(case.inputs)
     ]
 
@@ -60,14 +61,18 @@ def write_reproducer(
     compile_arguments = write_recipe(build, folder)
     flags = run_flags(build.function, settings) + input_flags(folder, case)
     for index, (output, expected) in enumerate(zip(outputs, case.expected or (), strict=False)):
-        _saved_value(folder, f"actual{index}", output)
-        value = _saved_value(folder, f"expected{index}", expected.values.astype(output.dtype))
+        saved_value(folder, f"actual{index}", output)
+        value = saved_value(folder, f"expected{index}", expected.values.astype(output.dtype))
         flags.append(f"--expected_output={value}")
         if dtype_of(output).name in ("f16", "bf16", "f32", "f64"):
             widest = np.max(expected.tolerance, initial=0, where=np.isfinite(expected.tolerance))
             flags.append(f"--expected_{dtype_of(output)}_threshold={widest:.3g}")
-    steps = {"iree-compile": compile_arguments, "iree-run-module": flags}
+    write_script(folder, reason, {"iree-compile": compile_arguments, "iree-run-module": flags}, settings)
+
+
+def write_script(folder: Path, comment: str, steps: Mapping[str, Sequence[str]], settings: Settings) -> None:
+    """Writes `run.sh`, which runs each of IREE's programs with its arguments, in the folder."""
     commands = [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
-    script = ["#!/bin/sh", f"# {reason}", "set -e", 'cd "$(dirname "$0")"', *commands, ""]
+    script = ["#!/bin/sh", f"# {printable(comment)}", "set -e", 'cd "$(dirname "$0")"', *commands, ""]
     write_whole(folder / "run.sh", "\n".join(script))
     (folder / "run.sh").chmod(0o755)

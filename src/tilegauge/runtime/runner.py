@@ -181,6 +181,10 @@ class Runner(ExitStack):
         backend = self._backend(callee)
         return backend.generate(callee, first, later, timeout_s) if isinstance(backend, WorkerBackend) else []
 
+    def trace(self, callee: Callee, case: Case, timeout_s: float) -> dict[str, Array]:
+        """Makes one call, and returns the first tensor that the module traces under each key."""
+        return self._worker().trace(callee, case, timeout_s)
+
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         """Makes further calls while it watches, so it comes after the timing."""
         return self._backend(callee).memory(callee, cases, timeout_s)
@@ -207,6 +211,11 @@ class Runner(ExitStack):
             self._alone_ns[binary] = launch_ns(self._worker(), binary, timeout_s)
             self.keep_only([], owner="dispatch")
         return self._alone_ns[binary] if binary else None
+
+    def node_times(self, peer: Peer, case: Case, calls: int, timeout_s: float) -> tuple[bytes, dict[str, float]]:
+        """Returns an ONNX model's graph as ONNX Runtime optimizes it, and the nanoseconds of each of those nodes."""
+        with hostlock.alone():
+            return self._worker(for_libraries=True).node_times(peer, case, calls, timeout_s)
 
     def roofs(self) -> Roofs:
         return self._worker(for_libraries=True).roofs()

@@ -26,6 +26,10 @@ def _decoded(value: Value) -> Array:
     return array
 
 
+def _encoded(case: Case) -> list[Value]:
+    return [x.item() if index in case.scalars else as_value(x) for index, x in enumerate(case.inputs)]
+
+
 def _held_as(item: object) -> object:
     """The builds of one batch are functions of the same module, which is loaded once."""
     return item.path if isinstance(item, Binary) else item
@@ -68,8 +72,7 @@ class WorkerBackend(WorkerProcess):
         upload_only = self._runtime.dedicated and callee.device_io and isinstance(executable, Binary)
         for case in cases:
             if case not in self._keys:
-                values = [x.item() if index in case.scalars else as_value(x) for index, x in enumerate(case.inputs)]
-                self._hold("put", case, values=values, upload_only=upload_only)
+                self._hold("put", case, values=_encoded(case), upload_only=upload_only)
         if _held_as(executable) in self._keys:
             return 0
         if isinstance(executable, Binary):
@@ -89,16 +92,26 @@ class WorkerBackend(WorkerProcess):
         if not isinstance(peer.model, Path):
             self._hold("load_op", peer, model=peer.model, transposed=peer.transposed)
             return
-        path, *files = self._runtime.placed(peer.model, *(file for _, file in peer.weights))
+        path, weights = self._placed(peer.model, peer.weights)
         if (framework := peer.label.partition(" ")[0]) in FRAMEWORKS:
             self._hold("load_in_framework", peer, path=path, framework=framework, is_optimized=peer.is_optimized)
             return
-        weights = {name: file for (name, _), file in zip(peer.weights, files, strict=True)}
         signs = np.random.default_rng(0).choice
         moved = {name: x * (1 + peer.nudge * signs([-1, 1], x.shape)) for name, x in peer.vectors if peer.nudge}
         constants = {name: as_value(x.astype(np.float32)) for name, x in moved.items()}
         options = {"inputs": peer.input_names, "is_optimized": peer.is_optimized, "constants": constants}
         self._hold("load_model", peer, path=path, weights=weights, provider=peer.provider, **options)
+
+    def _placed(self, model: Path, weights: Sequence[tuple[str, Path]]) -> tuple[str, dict[str, str]]:
+        path, *files = self._runtime.placed(model, *(file for _, file in weights))
+        return path, {name: file for (name, _), file in zip(weights, files, strict=True)}
+
+    def node_times(self, peer: Peer, case: Case, calls: int, timeout_s: float) -> tuple[bytes, dict[str, float]]:
+        assert isinstance(peer.model, Path)
+        path, weights = self._placed(peer.model, peer.weights)
+        inputs = dict(zip(peer.input_names, map(as_value, case.inputs), strict=True))
+        graph, times_ns = self.request("node_times", timeout_s, path=path, weights=weights, inputs=inputs, calls=calls)
+        return bytes(graph), times_ns
 
     def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
         self.load(callee, cases)
@@ -128,6 +141,14 @@ class WorkerBackend(WorkerProcess):
         steps = [[None if at in fed else as_value(x) for at, x in enumerate(case.inputs)] for case in later]
         arguments = {"target": self._target(callee, []), "steps": [list(map(as_value, first.inputs)), *steps]}
         return cast(list[int], self.request("generate", timeout_s * (1 + len(later)), **arguments))
+
+    def trace(self, callee: Callee, case: Case, timeout_s: float) -> dict[str, Array]:
+        assert isinstance(callee.executable, Binary)
+        self.describe()
+        path, parameters = callee.placed(self._runtime)
+        call = {"function": callee.executable.function, "values": _encoded(case)}
+        traced = self.request("trace", timeout_s, path=path, parameters=parameters, **call)
+        return {key: _decoded(value) for key, value in traced.items()}
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         return cast(MemoryFields, self.request("memory", timeout_s + 1, target=self._target(callee, cases)))

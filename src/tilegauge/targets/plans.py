@@ -51,6 +51,10 @@ class Plan:
         choices = {name: config.knobs() for name, config in self.choices}
         return {"options": list(self.options), "forms": self._forms, "choices": choices}
 
+    def with_sizes(self, text: str) -> Plan:
+        """A plan's name holds no sizes of its own."""
+        return self
+
     def __str__(self) -> str:
         if not self.choices:
             return "+".join(self.options)

@@ -1,6 +1,7 @@
 """The configurations of one problem on one target, as a search sees them."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tilegauge.compiler.build import Build
@@ -17,6 +18,9 @@ class Config(Hashable, Protocol):
         """What it has in common with the configurations that differ from it only in sizes."""
 
     def knobs(self) -> Knobs: ...
+
+    def with_sizes(self, text: str) -> "Config":
+        """Returns it with the sizes that a configuration's name holds, or as it is if that has none of its kind."""
 
 
 class Choices(Protocol):
@@ -57,3 +61,10 @@ def walk(space: Space) -> Iterator[Config]:
         yield from wave
         wave = list(dict.fromkeys(near for known in wave for near in space.neighbours(known) if near not in seen))
         seen.update(wave)
+
+
+def named(choices: Choices, text: str) -> Config | None:
+    """Returns the configuration that is printed as `text`. It may have any sizes, in a form that suits the problem."""
+    seeds = choices.seeds()
+    known = chain(seeds, (near for seed in seeds for near in choices.neighbours(seed)))
+    return next((config for config in (one.with_sizes(text) for one in known) if str(config) == text), None)

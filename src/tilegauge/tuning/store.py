@@ -48,11 +48,17 @@ class TrialStore:
             self._connection.close()
 
     def read(self, scope: str) -> dict[str, dict[str, Any]]:
-        rows = self._execute("SELECT name, record FROM trials WHERE scope = ? ORDER BY rowid", scope)
+        return self._records("SELECT name, record FROM trials WHERE scope = ? ORDER BY rowid", scope)
+
+    def named(self, name: str) -> list[dict[str, Any]]:
+        """Returns the records of that name in any scope, the latest first."""
+        return list(self._records("SELECT scope, record FROM trials WHERE name = ? ORDER BY rowid DESC", name).values())
+
+    def _records(self, query: str, value: str) -> dict[str, dict[str, Any]]:
         records = {}
-        for name, text in rows:
+        for key, text in self._execute(query, value):
             with suppress(ValueError, TypeError):  # a damaged trial is one that has not been made
-                records[name] = dict(json.loads(text))
+                records[key] = dict(json.loads(text))
         return records
 
     def write(self, scope: str, name: str, record: dict[str, Any]) -> None:

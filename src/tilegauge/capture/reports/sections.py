@@ -15,7 +15,8 @@ from tilegauge.capture.events import DEVICE
 from tilegauge.capture.findings import Finding
 from tilegauge.capture.query import Query
 from tilegauge.capture.spans import HOST_SPAN, host_spans, spread, tick_spans
-from tilegauge.core.units import format_bytes, format_ns, plural, printable
+from tilegauge.core.terminal import width, wrapped
+from tilegauge.core.units import format_bytes, format_ns, plural
 
 _PEAK_BASES = {"pool_snapshots": "pool snapshots", "events": "allocations and frees", "upper_bound": "upper bound"}
 
@@ -24,7 +25,7 @@ def heading(bundle: Bundle, facts: str, query: Query | None = None) -> str:
     chosen = [f"--filter={query.pattern}"] if query and query.filters_names else []
     chosen += [f"--id={query.id}"] if query and query.id >= 0 else []
     marks = ["incomplete"] * (not bundle.complete) + ["records dropped"] * bool(bundle.is_truncated.any()) + chosen
-    return printable(f"{bundle.path}: {facts}" + (f" ({', '.join(marks)})" if marks else "")) + "\n"
+    return wrapped(f"{bundle.path}: {facts}" + (f" ({', '.join(marks)})" if marks else ""), width()) + "\n"
 
 
 def dispatch_facts(both: Iterable[Dispatches]) -> str:

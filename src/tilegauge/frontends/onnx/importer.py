@@ -32,7 +32,7 @@ def read_graph(path: Path) -> Graph:
     import onnx
     from google.protobuf.message import DecodeError
 
-    from tilegauge.frontends.onnx.inference import all_graphs
+    from tilegauge.frontends.onnx.dataflow import nodes_of
     from tilegauge.frontends.onnx.prepare import inputs_of_model, read_model
 
     try:
@@ -50,7 +50,6 @@ def read_graph(path: Path) -> Graph:
         return Port(value.name, dtype, tuple(sizes))
 
     weights = tuple(sorted(weight_files(model, path).items()))
-    names = frozenset(node.name for graph in all_graphs(model.graph) for node in graph.node)
     inputs, outputs = tuple(map(port, inputs_of_model(model))), tuple(map(port, model.graph.output))
     framework = Peer("onnxruntime", model=path, input_names=tuple(input.name for input in inputs), weights=weights)
     tensors = (one for one in model.graph.initializer if one.data_type == one.FLOAT and not one.external_data)
@@ -59,7 +58,7 @@ def read_graph(path: Path) -> Graph:
     return Graph(
         inputs,
         outputs,
-        names,
+        nodes_of(model),
         framework,
         f"{metadata.version('onnx')} {metadata.version('onnxscript')} {VERSION} {_REVISION}",
     )

@@ -10,11 +10,12 @@ from iree.compiler import ir
 from jax.extend.mlir import refine_polymorphic_shapes
 from jax.interpreters import mlir as jax_mlir
 
-from tilegauge.frontends.importer import Port, Sizes
+from tilegauge.frontends.importer import Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, serve
 from tilegauge.ir.types import io_name
 
 _TRANSFORMATION = re.compile(r"\w+\(.*\)|call_exported")  # such as `jit(f)`, among the scopes of an op
+_CONTRACTIONS = ("dot_general", "conv_general_dilated")
 
 
 def load(path: Path) -> Any:
@@ -38,6 +39,18 @@ def _layer(location: Any) -> str | None:
         return "/".join(named)
     line = re.search(r'([^"/]+)":(\d+):\d+', str(location))
     return f"{primitive.removeprefix('jit(').removesuffix(')')}@{line[1]}:{line[2]}" if line else primitive
+
+
+def _layers(module: Any) -> dict[str, Node]:
+    """A layer's op is its matmul or convolution, or else its first primitive."""
+    layers: dict[str, Node] = {}
+    for op in _ops(module.operation):
+        if layer := _layer(op.location):
+            primitive = op.location.name_str.rpartition("/")[2]
+            known = layers.setdefault(layer, Node(primitive))
+            producers = (*known.producers, *filter(None, (_layer(value.location) for value in op.operands)))
+            layers[layer] = Node(primitive if primitive in _CONTRACTIONS else known.op, producers)
+    return layers
 
 
 def _parsed(text: str | bytes) -> Any:
@@ -74,7 +87,7 @@ def described(exported: Any) -> Description:
     return Description(
         tuple(map(port, _input_names(exported, module), exported.in_avals)),
         tuple(map(port, _output_names(exported), exported.out_avals)),
-        frozenset(filter(None, (_layer(op.location) for op in _ops(module.operation)))),
+        _layers(module),
     )
 
 

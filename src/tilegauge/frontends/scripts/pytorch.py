@@ -10,7 +10,7 @@ from iree.compiler.extras.fx_importer import FxImporter
 from torch._decomp import get_decompositions
 from torch.utils import _pytree as pytree
 
-from tilegauge.frontends.importer import FUNCTION, Port, Sizes
+from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, serve
 from tilegauge.ir.types import io_name
 
@@ -32,6 +32,16 @@ def _layer(node: Any) -> str:
     return str(paths[-1] if paths and paths[-1] else node.name)
 
 
+def _layers(program: Any) -> dict[str, Node]:
+    """A layer's op is its class. An op of the outermost module stands for itself."""
+    layers: dict[str, Node] = {}
+    for node in (node for node in program.graph.nodes if node.op == "call_function"):
+        path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+        op = kind.rpartition(".")[2] if path else node.target.__name__.partition(".")[0]
+        layers.setdefault(_layer(node), Node(op, tuple(map(_layer, node.all_input_nodes))))
+    return layers
+
+
 def described(program: Any) -> Description:
     """An open size is named after the first input and axis that have it, as in `x_0`."""
     inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
@@ -46,7 +56,7 @@ def described(program: Any) -> Description:
     return Description(
         tuple(port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)),
         tuple(port(f"output{at}", value, False) for at, value in enumerate(_values(program, outputs))),
-        frozenset(_layer(node) for node in program.graph.nodes if node.op == "call_function"),
+        _layers(program),
     )
 
 

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_litert.tools import flatbuffer_utils
 from tosa_converter_for_tflite import TosaConverterDebugInfo, TosaConverterOutputFormat, tflite_flatbuffer_to_tosa_mlir
 
-from tilegauge.frontends.importer import FUNCTION, Port, Sizes
+from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, serve
 from tilegauge.ir.types import io_name
 
@@ -61,8 +61,13 @@ def described(model: Any) -> Description:
         return Port(name, io_name(flatbuffer_utils.type_to_name(tensor.type).lower()), tuple(sizes))
 
     inputs, outputs = tuple(port(at, True) for at in graph.inputs), tuple(port(at, False) for at in graph.outputs)
-    nodes = frozenset((graph.tensors[at].name or b"").decode() for op in graph.operators for at in op.outputs[:1])
-    return Description(inputs, outputs, nodes - {""}, defaults)
+    names = [(tensor.name or b"").decode() for tensor in graph.tensors]
+    nodes = {
+        names[op.outputs[0]]: Node(str(_op_name(model, op)), tuple(names[at] for at in op.inputs if at >= 0))
+        for op in graph.operators
+        if len(op.outputs) and names[op.outputs[0]]
+    }
+    return Description(inputs, outputs, nodes, defaults)
 
 
 def _fix_sizes(model: Any, shapes: Sequence[Sizes]) -> None:

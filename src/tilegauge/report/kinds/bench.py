@@ -10,6 +10,7 @@ from tilegauge.records.schema import BenchRow, PeerFields, TuneRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
+from tilegauge.report.kinds.nodes import wrong_node_note
 from tilegauge.report.view import Figure, Table, Values, View, table_of
 
 _SIZES = ["m", "n", "k", "batch", "in_h", "in_w", "in_d", "in_c", "out_c", "kernel_h", "kernel_w", "groups"]
@@ -36,7 +37,9 @@ def _row_notes(row: TuneRow) -> Iterator[str]:
     name = row["name"]
     if row["reason"]:
         yield f"{name} ({row.get('config', 'default')}): {row['status']}: {row['reason']}"
-    if "reproducer" in row and row["status"] != "compile_failed":
+    if "first_wrong_node" in row:
+        yield wrong_node_note(row)
+    elif "reproducer" in row and row["status"] != "compile_failed":
         yield f"  to reproduce it: {row['reproducer']}/run.sh"
     if "peer_reason" in row:
         yield f"{name}: {row['peer']} was not timed: {row['peer_reason']}"
@@ -59,7 +62,7 @@ def _closing_notes(rows: Sequence[TuneRow]) -> Iterator[str]:
     if any(row.get("simulated") and row["median_ns"] for row in rows):
         yield "These times are from Torq's simulator, and say nothing of an NPU's."
     yield from dict.fromkeys(row["note"] for row in rows if "note" in row)
-    if random := names(lambda row: row.get("inputs") == "made up"):
+    if random := names(lambda row: row.get("inputs") == "made up" and row["status"] != "compiled"):
         yield f"The inputs were made up for {random}; --input gives real ones."
     if unanchored := names(lambda row: row.get("checked_against") == "default build" and row["status"] == "ok"):
         yield f"Checked against the default build, not against a known answer: {unanchored}."

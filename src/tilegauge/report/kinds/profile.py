@@ -12,9 +12,11 @@ from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
 from tilegauge.report.kinds.cases import case_tables
+from tilegauge.report.kinds.nodes import node_chart, node_table, wrong_node_note
 from tilegauge.report.view import Figure, Table, View, table_of
 
 _HISTOGRAM_BINS = 50
+_FRAMEWORKS = {"onnxruntime": "ONNX Runtime", "pytorch": "PyTorch", "jax": "JAX", "litert": "LiteRT"}
 
 
 def _memory_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
@@ -39,6 +41,8 @@ def error_note(row: Error) -> str:
 def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     checked = f"agrees with {row['checked_against']}{error_note(row)}" if row["status"] == "ok" else row["reason"]
     yield "Answers", f"{row['status']}: {checked}"
+    if "first_wrong_node" in row:
+        yield "Wrong node", f"{row['first_wrong_node']}; {wrong_node_note(row)}"
     if row.get("inputs") == "made up":
         yield "Inputs", "made up from the signature; --case or --input gives real ones"
     if row["median_ns"] is None:
@@ -48,7 +52,8 @@ def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     times_ns = {"median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
     times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
     yield "Time", f"{times}, spread ±{row['spread']:.0%} ({calls})"
-    peer = row.get("peer", "").replace("onnxruntime", "ONNX Runtime").replace("pytorch", "PyTorch")
+    framework, space, where = row.get("peer", "").partition(" ")
+    peer = _FRAMEWORKS.get(framework, framework) + space + where
     if "peer_median_ns" in row and row["peer_percent"] is None:
         yield "Peer", f"{peer} ran, but the host was too busy for a fair race"
     elif "peer_median_ns" in row:
@@ -103,6 +108,8 @@ def view(result: Result[ProfileRow]) -> View:
     if not row["median_ns"]:
         return View("Profile", f"{row['name']} did not run: {row['status']}", "bad", [row["reason"]], [], tables)
     finding, details = f"{row['name']} takes {format_ns(row['median_ns'])} a call", list(row.get("next_steps", ()))
+    if row.get("nodes"):
+        tables.insert(0, node_table(row))
     if kernels := row.get("kernels"):
         tables.insert(0, dispatch_table(row, len(kernels)))
         if kernels[1:]:
@@ -111,7 +118,8 @@ def view(result: Result[ProfileRow]) -> View:
             who = f"{count} of its {len(kernels)} kernels {'do' if count > 1 else 'does'}"
             finding += f", and {who} {shares[count - 1]:.0%} of the work"
     if row["status"] in FAILED:
-        finding, details = f"{row['name']} gives a wrong answer", [row["reason"], f"{finding}."]
+        where = f", first at {row['first_wrong_node']}" if "first_wrong_node" in row else ""
+        finding, details = f"{row['name']} gives a wrong answer{where}", [row["reason"], f"{finding}."]
     if row.get("simulated"):
         details.insert(0, "It ran on Torq's simulator, whose times say nothing of an NPU's.")
     checked = f"agree with {row.get('checked_against')}" if row["status"] == "ok" else ""
@@ -175,6 +183,7 @@ def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
     if not row["median_ns"]:
         return
     yield draw.ranked_dispatches(row.get("kernels", ()))
+    yield node_chart(row)
     if roofs := row.get("roofs"):
         bandwidths = {"memory": roofs["memory_gbps"], "cache": roofs["cache_gbps"]}
         slopes = {f"{where} {format_rate(gbps)} GB/s": gbps for where, gbps in bandwidths.items()}

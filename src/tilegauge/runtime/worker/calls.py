@@ -16,6 +16,7 @@ from tilegauge.runtime.worker.peers import (
     numpy_matmul,
     onnx_model,
     onnx_model_on,
+    onnx_node_times,
     onnx_op,
     onnx_session,
 )
@@ -109,6 +110,21 @@ class Worker:
         self._device_memory.loaded()
         return time.perf_counter_ns() - start
 
+    def trace(self, path: str, parameters: list[list[str]], function: str, values: list[Value]) -> dict[str, Value]:
+        """Calls a module once, and returns the first tensor that it traces under each key."""
+        traced: dict[str, Value] = {}
+
+        def keep(key: str, items: list[Any]) -> None:
+            if key not in traced:
+                value = self._device.download(items[0])
+                traced[key] = {**value, "data": bytes(value["data"])}
+
+        module = self._device.module(path)
+        self._modules[path] = module, self._device.context(module, parameters, keep)
+        target = Target(key=path, function=function, cases=[], fed_back=(), device_io=True)
+        self._module_call(target, values, list(map(self._device.upload, values)))()
+        return traced
+
     def load_torch_op(self, key: str, name: str, options: dict[str, Any], values: list[Value]) -> None:
         self._torch_ops[key] = Replayed(prepared(name, options, values))
 
@@ -137,6 +153,13 @@ class Worker:
             self._peers[key] = partial(onnx_model, session, inputs)
         else:
             self._peers[key] = partial(onnx_model_on, "cuda", session, inputs)
+
+    def node_times(
+        self, path: str, weights: dict[str, str], inputs: dict[str, Value], calls: int
+    ) -> tuple[bytes, dict[str, float]]:
+        arrays = {name: as_array(value) for name, value in inputs.items()}
+        with beside_its_weights(path, weights) as arranged:
+            return onnx_node_times(arranged, self._threads, arrays, calls)
 
     def load_in_framework(self, key: str, path: str, framework: str, is_optimized: bool) -> None:
         self._peers[key] = partial(FRAMEWORKS[framework](path, self._threads, is_optimized))

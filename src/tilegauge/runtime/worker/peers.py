@@ -1,10 +1,13 @@
 """The libraries that our modules are timed against. Each function prepares one call, which gives a list of arrays."""
 
+import json
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -35,10 +38,11 @@ def onnx_session(
     is_optimized: bool = True,
     constants: dict[str, Any] | None = None,
     provider: str = "CPUExecutionProvider",
+    options: Any = None,
 ) -> Any:
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
+    options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     if not is_optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -55,6 +59,25 @@ def onnx_session(
 
 def onnx_model(session: Any, names: list[str], arrays: list[Any]) -> Call:
     return partial(session.run, None, dict(zip(names, arrays, strict=True)))
+
+
+def onnx_node_times(path: str, threads: int, inputs: dict[str, Any], calls: int) -> tuple[bytes, dict[str, float]]:
+    """Returns the graph as ONNX Runtime optimizes it, and the median nanoseconds that each of its nodes takes."""
+    import onnxruntime
+
+    options, samples_us = onnxruntime.SessionOptions(), defaultdict(list)
+    with TemporaryDirectory() as scratch:
+        options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
+        options.optimized_model_filepath = f"{scratch}/optimized.onnx"
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        session = onnx_session(path, threads, options=options)
+        for _ in range(1 + calls):
+            session.run(None, inputs)
+        for event in json.loads(Path(session.end_profiling()).read_bytes()):
+            if event["name"].endswith("_kernel_time"):
+                samples_us[event["name"].removesuffix("_kernel_time")].append(event["dur"])
+        times_ns = {name: 1000 * median(own[1:] or own) for name, own in samples_us.items()}
+        return Path(options.optimized_model_filepath).read_bytes(), times_ns
 
 
 def onnx_model_on(device: str, session: Any, names: list[str], arrays: list[Any]) -> Call:

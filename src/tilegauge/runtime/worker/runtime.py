@@ -102,8 +102,11 @@ class HalDevice:
             mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         return self.rt.VmModule.wrap_buffer(self.instance, mapping)
 
-    def context(self, module: Any, parameters: list[list[str]]) -> Any:
-        """Runs the module's initializers. `parameters` holds the scope and the path of each file."""
+    def context(self, module: Any, parameters: list[list[str]], on_trace: Any = None) -> Any:
+        """Runs the module's initializers. `parameters` holds the scope and the path of each file.
+
+        `on_trace` gets the key and the items of each `flow.tensor.trace`.
+        """
         files = [(scope, path, os.stat(path).st_mtime_ns) for scope, path in parameters]
         if files and files != self._parameter_files:  # the builds of a model share one mapping of them
             indices: dict[str, Any] = {}
@@ -112,7 +115,10 @@ class HalDevice:
             self._parameter_files, self._indices = files, indices
         providers = [index.create_provider(scope=scope) for scope, index in self._indices.items() if files]
         modules = [self.rt.create_io_parameters_module(self.instance, *providers)] if providers else []
-        return self.rt.VmContext(self.instance, modules=[*modules, self.hal, module])
+        hal = self.hal
+        if on_trace:
+            hal = self.rt.create_hal_module(self.instance, self.device, debug_sink=self.rt.HalModuleDebugSink(on_trace))
+        return self.rt.VmContext(self.instance, modules=[*modules, hal, module])
 
     def new_fence(self) -> Any:
         return self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)

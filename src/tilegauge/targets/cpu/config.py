@@ -1,9 +1,17 @@
 """One point of the CPU's space: a rewrite for an op, with the schedule of the dispatch that it writes."""
 
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Self
 
 from tilegauge.ir.sizes import is_open
 from tilegauge.targets.space import Knobs
+
+_SIZES = re.compile(
+    r":(?P<vector_rows>[1-9]\d?)x(?P<vector_columns>[1-9]\d{0,3})x(?P<unroll>[1-9]\d?)"
+    r" wg=(?P<workgroup_rows>[1-9]\d*)x(?P<workgroup_columns>\d+)"
+    r"(?: mc=(?P<cache_rows>\d+))?(?: kc=(?P<cache_depth>\d+))?(?: slices=(?P<slices>\d+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,12 @@ class CpuConfig:
 
     def knobs(self) -> Knobs:
         return {name: value for name, value in asdict(self).items() if value} if self.along else {"form": self.form}
+
+    def with_sizes(self, text: str) -> Self:
+        if not (found := _SIZES.search(text)):
+            return self
+        sizes: Knobs = {name: int(size) for name, size in found.groupdict("0").items()}
+        return replace(self, **sizes, prefetch=text.endswith(" prefetch"))
 
     def __str__(self) -> str:
         if not self.along:

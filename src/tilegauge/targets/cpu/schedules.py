@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,16 @@ class Schedule:
 
     def knobs(self) -> Knobs:
         return {"workgroup": list(self.workgroup), "vector": list(self.vector)}
+
+    def with_sizes(self, text: str) -> Schedule:
+        """Its name leaves out the loops that workgroups do not share out."""
+        if not (found := re.fullmatch(r"(?:v=(\d+(?:x\d+)*) ?)?(?:wg=(\d+(?:x\d+)*))?", text)):
+            return self
+        vector, shared = (tuple(map(int, sizes.split("x"))) if sizes else () for sizes in found.groups())
+        if len(vector) not in (0, len(self.workgroup)) or len(shared) != sum(map(bool, self.workgroup)):
+            return self
+        sizes = iter(shared)
+        return Schedule(tuple(size and next(sizes) for size in self.workgroup), vector)
 
     def __str__(self) -> str:
         parts = (("v", self.vector), ("wg", [size for size in self.workgroup if size]))

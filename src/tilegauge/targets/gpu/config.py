@@ -1,8 +1,15 @@
 """One point of a GPU's space."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Self
+
+_SIZES = re.compile(
+    r" (?P<tile_m>[1-9]\d*)x(?P<tile_n>[1-9]\d*)x(?P<tile_k>[1-9]\d*)"
+    r" (?:warps=(?P<warps>\d+) stages=(?P<stages>\d+)|\w+=(?P<part_m>[1-9]\d*)x(?P<part_n>[1-9]\d*))"
+    r"(?:.* slices=(?P<slices>\d+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,12 @@ class GpuConfig:
 
     def knobs(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value}
+
+    def with_sizes(self, text: str) -> Self:
+        if not (found := _SIZES.search(text)) or bool(found["warps"]) != bool(self.warps):
+            return self
+        sizes: dict[str, Any] = {name: int(size) for name, size in found.groupdict("0").items()}
+        return replace(self, **sizes, prefetch=text.endswith(" prefetch"))
 
     def __str__(self) -> str:
         if not self.tile_m:

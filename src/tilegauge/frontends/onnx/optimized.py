@@ -1,0 +1,51 @@
+"""Traces the nodes of ONNX Runtime's optimized graph back to those of the model. It fuses them, and renames both."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from tilegauge.frontends.onnx.dataflow import Dataflow, inner_nodes
+
+_MOST_FUSED = 6  # nodes between a convolution or a matmul and the value that ONNX Runtime names it after
+
+
+def sources_of(optimized: bytes, model: Any) -> dict[str, list[str]]:
+    """Returns the names of the model's nodes that each optimized one stands for.
+
+    One that only changes a layout counts with its neighbour.
+    """
+    graph, flow = onnx.load_from_string(optimized).graph, Dataflow(model)
+    constants = {tensor.name for tensor in graph.initializer}
+    kept = {name for node in graph.node for name in (*node.input, *node.output)}
+    original = {*(value.name for value in model.graph.input), *(name for node in flow.nodes for name in node.output)}
+    by_name = {name: node for node in flow.nodes for name in node.output} | {node.name: node for node in flow.nodes}
+    sources: dict[str, list[str]] = {}
+    for node in graph.node:
+        if original.issuperset({*node.input, *node.output} - constants - {""}):
+            found = [own for own in flow.behind(node.output, kept) if not flow.is_folded(own)]
+            found = found or flow.behind(node.output, original)
+        else:
+            found = _named_after(node, by_name, flow)
+        sources[node.name] = [one.name for own in found for one in (own, *inner_nodes(own))]
+
+    producers = {name: node for node in graph.node for name in node.output}
+    edges = [(producers[name].name, node.name) for node in graph.node for name in node.input if name in producers]
+    for neighbour, name in [*edges, *((consumer, producer) for producer, consumer in reversed(edges))]:
+        sources[name] = sources[name] or sources[neighbour][-1:]
+    return sources
+
+
+def _named_after(node: Any, by_name: Mapping[str, Any], flow: Dataflow) -> list[Any]:
+    """A new name is that of a node or a value with a suffix, as in `relu_output_nchwc`."""
+    stems = [node.name, *(node.name[: mark.start()] for mark in reversed(list(re.finditer("[_/]", node.name))))]
+    chain = [by_name[name] for name in (*stems, *node.output) if name in by_name][:1]
+    for _ in range(_MOST_FUSED):
+        if not chain or node.op_type.endswith(chain[0].op_type):
+            return chain
+        varying = (flow.producer(name) for name in chain[0].input if name in flow.varying)
+        if not (producer := next(varying, None)):
+            break
+        chain.insert(0, producer)
+    return chain[-1:]

@@ -1,0 +1,105 @@
+"""Takes one dispatch out of a module at the `flow` phase, and has that module trace what it reads and writes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from io import BytesIO
+from typing import Any
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.ir.ops import Op, Type, bindings
+
+_EXECUTABLES = ("flow.executable", "stream.executable", "hal.executable.source", "hal.executable")
+
+
+def _is_tensor(type: Type) -> bool:
+    return isinstance(type.raw, bindings().RankedTensorType)
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+class LoneDispatch:
+    """The first call of a dispatch. Its values are its operands and then its results, and go by their position."""
+
+    def __init__(self, flow: Op, name: str) -> None:
+        calls = (call for function in flow.symbols("util.func").values() for call in function.walk("flow.dispatch"))
+        call = next(call for call in calls if call.entry_point[1] == name)
+        self._flow, self._call, self._values = flow, call, [*call.operands, *call.results]
+        self.types = [value.type for value in self._values]
+        if odd := [type for type in self.types if not type.dtype or (_is_tensor(type) and type.raw.encoding)]:
+            raise TilegaugeError(f"{name} cannot stand alone, since it takes or gives a {odd[0]}")
+        workload, arguments, *_ = call.integers("operandSegmentSizes")
+        sizes = iter(range(workload + arguments, len(call.operands)))
+        self._open_sizes = [[next(sizes) for size in type.shape if size is None] for type in self.types]
+        self.inputs = [at for at, value in enumerate(call.operands) if _is_tensor(value.type)]
+        self.outputs = list(range(len(call.operands), len(self.types)))
+        self.scratch = [at for at in self.outputs if not self._values[at].users]  # what they hold is left to chance
+        self.constants = {  # the numbers that the compiler knows
+            at: number
+            for at, value in enumerate(call.operands)
+            if at not in self.inputs and value.producer and (number := value.producer.number("value")) is not None
+        }
+
+    def _shaped(self, at: int) -> str:
+        sizes = _listed(f"%v{size}" for size in self._open_sizes[at])
+        return f"{self.types[at]}{{{sizes}}}" if sizes else str(self.types[at])
+
+    def traced(self) -> bytes:
+        """Changes the module so that it traces each value as a tensor, under its position, and returns it whole."""
+        self._insert([self._trace(at) for at in range(len(self._call.operands))], is_before=True)
+        self._insert(list(map(self._trace, self.outputs)), is_before=False)
+        self._flow.raw.write_bytecode(stream := BytesIO())
+        return stream.getvalue()
+
+    def _trace(self, at: int) -> str:
+        type, number, lines = self.types[at], f"%v{at}", []
+        if _is_tensor(type):
+            return f'flow.tensor.trace "{at}" = [%v{at} : {self._shaped(at)}]'
+        if str(type) == "index":
+            lines, number = [f"%n{at} = arith.index_cast %v{at} : index to i64"], f"%n{at}"
+        lines.append(f"%t{at} = flow.tensor.splat {number} : tensor<{type.dtype}>")
+        return "\n".join([*lines, f'flow.tensor.trace "{at}" = [%t{at} : tensor<{type.dtype}>]'])
+
+    def _parsed(self, lines: Iterable[str]) -> Any:
+        return bindings().Module.parse("\n".join(lines), self._flow.raw.context)
+
+    def _insert(self, lines: Sequence[str], is_before: bool) -> None:
+        arguments = _listed(f"%v{at}: {type}" for at, type in enumerate(self.types))
+        module = self._parsed([f"util.func @traces({arguments}) {{", *lines, "util.return }"])
+        block = module.body.operations[0].regions[0].blocks[0]
+        for argument, value in zip(block.arguments, self._values, strict=True):
+            argument.replace_all_uses_with(value.raw)
+        ops = list(block.operations)[:-1]
+        for op in ops if is_before else reversed(ops):
+            (op.move_before if is_before else op.move_after)(self._call.raw)
+
+    def source(self, shapes: Mapping[int, Sequence[int]], numbers: Mapping[int, float]) -> str:
+        """Returns a module whose `main` makes just this call, on tensors of these shapes and on these numbers."""
+        fixed = {at: f"tensor<{'x'.join(map(str, [*shapes[at], self.types[at].raw.element_type]))}>" for at in shapes}
+        results = _listed(fixed[at] for at in self.outputs)
+        lines = [
+            self._flow.symbols(*_EXECUTABLES)[self._call.entry_point[0]].text(),
+            f"util.func public @main({_listed(f'%in{at}: {fixed[at]}' for at in self.inputs)}) -> ({results}) {{",
+            *(self._number(at, number) for at, number in numbers.items()),
+            *(f"%v{at} = flow.tensor.reshape %in{at} : {fixed[at]} -> {self._shaped(at)}" for at in self.inputs),
+            self._call_text(),
+            *(f"%out{at} = flow.tensor.reshape %v{at} : {self._shaped(at)} -> {fixed[at]}" for at in self.outputs),
+            f"util.return {_listed(f'%out{at}' for at in self.outputs)} : {results} }}",
+        ]
+        module = self._parsed(lines)  # in the model's context, which holds the data of any constant in the kernel
+        tidy = bindings("passmanager").PassManager.parse("builtin.module(util.func(canonicalize))", module.context)
+        tidy.run(module.operation)
+        return str(module)
+
+    def _number(self, at: int, number: float) -> str:
+        """The kernel must not be specialised for a number that the model learns only as it runs."""
+        op, dtype = "arith.constant" if at in self.constants else "util.unfoldable_constant", self.types[at].dtype
+        literal = f"{number:.17e}" if dtype and dtype.is_float else int(number)
+        return f"%v{at} = {op} {literal} : {self.types[at]}"
+
+    def _call_text(self) -> str:
+        """Returns the call in MLIR's generic form, without the device that the model gave it."""
+        count, names = len(self._call.operands), [f"%v{at}" for at in range(len(self.types))]
+        attributes = _listed(f"{key} = {text}" for key, text in self._call.attributes.items() if "affinity" not in key)
+        type = f"({_listed(self.types[:count])}) -> ({_listed(self.types[count:])})"
+        return f'{_listed(names[count:])} = "flow.dispatch"({_listed(names[:count])}) {{{attributes}}} : {type}'
