@@ -59,8 +59,9 @@ def tuned(path, **options):
 def test_a_fault_that_plain_random_inputs_hide_is_found(unrepaired, name):
     text, weights = HIDDEN_FAULTS[name]
     path = save_onnx(text, opset=19, **weights)
-    assert profiled(path)["status"] == "wrong"
-    row = tuned(path)
+    first, row = profiled(path), tuned(path)
+    assert first["status"] == "wrong" and first["first_wrong_node"] == row["first_wrong_node"]
+    assert row["first_wrong_node"] == ("Div_0" if "Div" in text else "AveragePool_2")
     assert (row["status"], row["candidates"]) == ("wrong", 2) and "folder" not in row
     assert row["error"] is None or row["error"] > row["error_bound"]
 

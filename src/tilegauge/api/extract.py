@@ -169,8 +169,8 @@ class _Extraction:
 
 
 def _saved(folder: Path, name: str, array: Array) -> str:
-    """Returns the value as IREE's programs take it. A type that is not NumPy's own goes into a raw file."""
-    if array.dtype.type.__module__ != "numpy":
+    """Returns the value as IREE's programs take it. Integers go into a raw file, since theirs have no sign."""
+    if array.dtype.name not in ("float16", "float32", "float64"):
         return saved_value(folder, name, array)
     np.save(folder / f"{name}.npy", array)
     return f"@{name}.npy"

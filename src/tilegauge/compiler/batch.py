@@ -61,6 +61,8 @@ class Batch:
         source = self._abi or first.source
         if self._abi:
             flags.append("--compile-from=abi")
+        elif first.stop_at == "abi" and isinstance(source, Path) and _is_portable_stablehlo(source):
+            flags.insert(0, "--iree-input-type=stablehlo")  # left to detect that, IREE fails if it is to stop so early
         if isinstance(source, str):
             source = self._write("module.mlir", "\n".join(str(build.source) for build in self._named))
             flags.insert(0, "--mlir-disable-threading")
@@ -111,6 +113,11 @@ class Batch:
             with suppress(UnreadableIr):
                 return parse(path)
         return None
+
+
+def _is_portable_stablehlo(source: Path) -> bool:
+    with source.open("rb") as stream:
+        return b"StableHLO_v" in stream.read(32)  # where bytecode names its producer
 
 
 def _renamed(build: Build, name: str) -> Build:

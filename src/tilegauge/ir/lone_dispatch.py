@@ -77,8 +77,9 @@ class LoneDispatch:
         """Returns a module whose `main` makes just this call, on tensors of these shapes and on these numbers."""
         fixed = {at: f"tensor<{'x'.join(map(str, [*shapes[at], self.types[at].raw.element_type]))}>" for at in shapes}
         results = _listed(fixed[at] for at in self.outputs)
+        executable = self._flow.symbols(*_EXECUTABLES)[self._call.entry_point[0]]
         lines = [
-            self._flow.symbols(*_EXECUTABLES)[self._call.entry_point[0]].text(),
+            executable.text(),
             f"util.func public @main({_listed(f'%in{at}: {fixed[at]}' for at in self.inputs)}) -> ({results}) {{",
             *(self._number(at, number) for at, number in numbers.items()),
             *(f"%v{at} = flow.tensor.reshape %in{at} : {fixed[at]} -> {self._shaped(at)}" for at in self.inputs),
@@ -86,7 +87,10 @@ class LoneDispatch:
             *(f"%out{at} = flow.tensor.reshape %v{at} : {self._shaped(at)} -> {fixed[at]}" for at in self.outputs),
             f"util.return {_listed(f'%out{at}' for at in self.outputs)} : {results} }}",
         ]
-        module = self._parsed(lines)  # in the model's context, which holds the data of any constant in the kernel
+        module = self._parsed(lines)
+        parsed = module.body.operations[0]  # its text has lost the data of any constant that is a resource
+        executable.raw.clone(ip=bindings().InsertionPoint(parsed))
+        parsed.operation.erase()
         tidy = bindings("passmanager").PassManager.parse("builtin.module(util.func(canonicalize))", module.context)
         tidy.run(module.operation)
         return str(module)

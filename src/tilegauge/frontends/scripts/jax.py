@@ -113,6 +113,12 @@ def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
     for op in _ops(module.operation):
         if layer := _layer(op.location):
             op.operation.location = ir.Location.name(layer, context=module.context)
+    for op in [op for op in _ops(module.operation) if op.operation.name == "stablehlo.dynamic_reshape"]:
+        # IREE has no lowering for it, and MLIR's own op takes the same operands.
+        place = {"loc": op.location, "ip": ir.InsertionPoint(op)}
+        reshaped = ir.Operation.create("tensor.reshape", [op.result.type], list(op.operands), **place)
+        op.result.replace_all_uses_with(reshaped.result)
+        op.operation.erase()
     with output.open("wb") as stream:
         module.operation.write_bytecode(stream)
 

@@ -1,6 +1,7 @@
 """From a PyTorch module to a tuned folder, and back to the module's own answers."""
 
 import runpy
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,10 +35,7 @@ def network(torch):
     return Small().eval()
 
 
-def test_a_module_is_tuned_and_then_called_by_name(torch, network, brief, monkeypatch):
-    monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: True)
-    monkeypatch.setattr("tilegauge.tuning.tuner._STOCK_SPREAD", 1e6)
-    monkeypatch.setattr("tilegauge.tuning.tuner.Tuner._refine", lambda self: "It was cut short.")
+def test_a_module_is_tuned_and_then_called_by_name(torch, network, ours_wins):
     (row,) = tilegauge.tune(network, example_inputs=(torch.randn(2, 8, 6, 6),), peer=True, output="out").results
     assert (row["status"], row["checked_against"], row["peer"]) == ("ok", "pytorch and default build", "pytorch")
     assert len(row["rewrites"]) == 2
@@ -54,6 +52,15 @@ def test_an_open_size_is_named_and_can_be_fixed(torch, network, cli, quick):
     (row,) = cli("profile net.pt2 --dim image_0=3 --peer --format json").rows
     assert (row["status"], row["checked_against"]) == ("ok", "pytorch")
     assert any(kernel["flops"] and "features.0" in kernel["nodes"] for kernel in row["kernels"])
+    nodes = {node["name"]: (node["op"], [other["op"] for other in node["fused"]]) for node in row["nodes"]}
+    assert nodes["features.0"][0] == "Conv2d" and "BatchNorm2d" in nodes["features.0"][1] and "head" in nodes
+
+
+def test_an_extracted_kernel_keeps_the_weights_that_iree_put_inside_it(torch, network, stock_tools):
+    torch.export.save(torch.export.export(network, (torch.randn(2, 8, 6, 6),)), "net.pt2")
+    assert tilegauge.extract("net.pt2", kernel="*conv*", output="hot").notes == []
+    assert "dialect_resources" in Path("hot/source.mlir").read_text()
+    assert "[SUCCESS]" in subprocess.check_output(["sh", "hot/run.sh"], env=stock_tools, text=True)
 
 
 def test_mistakes_get_the_next_step(torch, network, cli):

@@ -1,0 +1,100 @@
+"""Which node of a model is slow, and which is wrong."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import normal, save_onnx
+
+import tilegauge
+from tilegauge.compiler.batch import Batch
+from tilegauge.frontends.importer import Node
+from tilegauge.frontends.onnx import prepare
+from tilegauge.measure.node_times import Span, node_rows
+
+pytestmark = pytest.mark.usefixtures("quick")
+BLOCK = """g (float[1,32,28,28] x) => (float[1,10] y) {
+    [big] c = Conv<pads=[2,2,2,2]>(x, w)  [act] r = Relu(c)
+    [small] d = Conv(r, v)  [skip] s = Add(d, x)
+    [pool] p = GlobalAveragePool(s)  f = Flatten(p)  [head] y = MatMul(f, u)
+}"""
+
+
+def test_each_node_stands_beside_onnx_runtimes_with_what_either_fuses(cli):
+    save_onnx(BLOCK, "net.onnx", w=normal(32, 32, 5, 5), v=normal(32, 32, 1, 1), u=normal(32, 10))
+    outcome = cli("profile net.onnx --peer -o out.json -o out.html")
+    (row,) = tilegauge.load("out.json").results
+    nodes = {node["name"]: node for node in row["nodes"]}
+    fused = {name: [other["name"] for other in node["fused"]] for name, node in nodes.items()}
+    assert fused["big"] == ["act"] and fused["small"][0] == "skip" and nodes["big"]["op"] == "Conv"
+    everyone = sorted(name for leader, others in fused.items() for name in (leader, *others))
+    assert everyone == ["Flatten_5", "act", "big", "head", "pool", "skip", "small"]
+    for key in ("median_ns", "peer_ns"):  # it has 25 times the work of any other
+        assert max(nodes.values(), key=lambda node: node[key])["name"] == "big"
+    losses = [node["median_ns"] - node["peer_ns"] for node in row["nodes"]]
+    assert losses == sorted(losses, reverse=True)
+    assert sum(node["peer_ns"] for node in row["nodes"]) == pytest.approx(row["peer_median_ns"], rel=0.01)
+    in_kernels_ns = sum(kernel["total_ns"] for kernel in row["kernels"])
+    assert sum(node["median_ns"] for node in row["nodes"]) == pytest.approx(in_kernels_ns, rel=0.01)
+    assert " loss " in outcome.out and "big " in outcome.out and "act (Relu)" in Path("out.html").read_text()
+
+
+def test_nodes_are_grouped_no_further_than_either_side_fuses_them():
+    nodes = {"cast": Node("Cast"), "a": Node("MatMul", ("cast",)), "bias": Node("Add", ("a", "shape"))}
+    nodes |= {"norm": Node("Norm", ("bias",)), "b": Node("MatMul", ("norm",)), "view": Node("Reshape", ("b",))}
+    nodes = {"shape": Node("Shape", is_folded=True), **nodes}
+    ours = [Span(["a"], 50), Span(["norm"], 5), Span(["b"], 30), Span(["b"], 30)]
+    peers = [Span(["cast"], 1), Span(["a"], 20), Span(["bias", "norm"], 9), Span(["b"], 10)]
+    rows = node_rows(nodes, ours, peers)
+    assert [(row["name"], row["median_ns"], row["peer_ns"], [n["name"] for n in row["fused"]]) for row in rows] == [
+        ("b", 60, 10, ["view"]),
+        ("a", 50, 21, ["cast"]),
+        ("norm", 5, 9, ["bias"]),
+    ]
+
+
+def fifty_layers():
+    steps = [f"[mm{n}] a{n} = MatMul(x{n}, w{n})  [add{n}] b{n} = Add(a{n}, k)" for n in range(50)]
+    steps = [
+        f"{step}  [tanh{n}] t{n} = Tanh(b{n})  [skip{n}] x{n + 1} = Add(t{n}, x{n})" for n, step in enumerate(steps)
+    ]
+    weights = {f"w{n}": np.roll(normal(16, 16), n) / 16 for n in range(50)}
+    return save_onnx(f"g (float[4,16] x0) => (float[4,16] x50) {{ {' '.join(steps)} }}", k=normal(16), **weights)
+
+
+def plant(monkeypatch, faults):
+    """The import gives IREE another op for each of these nodes, or its operands scaled by 1%."""
+
+    def replaced(editor, node):
+        if (op := faults.get(node.name)) == "scaled":
+            return [editor.add(node.op_type, editor.add("Mul", node.input[0], np.float32(1.01)), *node.input[1:])]
+        return op and [editor.add(op, *node.input)]
+
+    monkeypatch.setattr(prepare, "REPAIRS", dict.fromkeys(("MatMul", "Add", "Tanh"), replaced))
+
+
+@pytest.mark.parametrize("faults", [{"mm0": "scaled"}, {"tanh23": "Erf", "add40": "Sub"}, {"skip49": "Sub"}])
+def test_a_planted_fault_is_located_and_written_as_a_model(cli, unrepaired, monkeypatch, faults):
+    plant(monkeypatch, faults)
+    whole_builds, outcomes = [], Batch.outcomes
+
+    def counted(batch, seconds):
+        whole_builds.extend(b for b in batch.builds if not b.stop_at and b.source.stat().st_size > 50 * 16 * 16 * 4)
+        return outcomes(batch, seconds)
+
+    monkeypatch.setattr(Batch, "outcomes", counted)
+    outcome = cli("profile --peer -o out.json", fifty_layers())
+    (row,), (first, *_) = tilegauge.load("out.json").results, faults
+    assert (outcome.status, row["status"], row["first_wrong_node"]) == (1, "wrong", first)
+    assert f"first at {first}" in outcome.out.splitlines()[0] and len(whole_builds) == 2
+
+    model, inputs = Path(row["reproducer"], "node.onnx"), Path(row["reproducer"], "inputs.npz")
+    assert [node.name for node in onnx.load(model).graph.node] == [first]
+    assert tilegauge.profile(model, cases=[inputs], peer=True).results[0]["first_wrong_node"] == first
+
+
+def test_no_node_is_blamed_for_a_wrong_expected_output(cli):
+    path = save_onnx("g (float[4,16] x) => (float[4,16] y) { m = MatMul(x, w)  y = Tanh(m) }", w=normal(16, 16))
+    (row,) = cli("profile --peer --input 4x16xf32=1 --expected-output 4x16xf32=7 --format json", path).rows
+    assert row["status"] == "wrong" and "first_wrong_node" not in row and "No node differs" in row["reason"]
