@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo bytecode frameworks test lint bench bench-gpu
+.PHONY: demo bytecode frameworks test test-frameworks lint bench bench-gpu
 
 # A 3x3 layer of ResNet-18.
 demo: .venv/demo.stamp
@@ -16,8 +16,11 @@ bytecode: .venv/dev.stamp
 frameworks: .venv/frameworks.stamp
 
 test: bytecode
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not idle"
-	$(BIN)/pytest -m idle
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not idle" --ignore tests/frameworks
+	$(BIN)/pytest -m idle --ignore tests/frameworks
+
+test-frameworks: bytecode frameworks
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/frameworks
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

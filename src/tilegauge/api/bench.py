@@ -222,6 +222,8 @@ class _Sweep:
             elif rows:
                 stock = space.build(space.stock()[0])
                 if default is None:
+                    if stock not in compiled:
+                        compiled |= self._compile(session, name, [stock])
                     self._report(name, "verifying")
                     default = verifier.judge(stock, compiled[stock], settings.timeout_s, is_default=True)
                 verdicts = [

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from tilegauge.api.model_file import usual_driver
 from tilegauge.api.options import CheckOptions, Listener, Progress, refuse_unknown
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache, using
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.install import find_toolchain
-from tilegauge.compiler.module import driver_for
 from tilegauge.compiler.recipe import MODULE, SPEC_FILE, rebuild_of
 from tilegauge.compiler.rewrites import read_rewrites
 from tilegauge.compiler.spec import dropped_entries, read_entries
@@ -96,7 +96,7 @@ def _answers(folder: Path, problem: Mlir, rebuilt: Binary, settings: Settings) -
 
 def _verdict(problem: Mlir, module: Path, settings: Settings) -> Verdict:
     """Holds a module to the answers of the model's framework and of IREE's default build."""
-    target = TARGETS[driver_for(module)]
+    target = TARGETS[usual_driver(module)]
     with open_session(replace(settings, target=target, arch=None if target == "cpu" else "host")) as session:
         scenario = session.scenario(problem)
         if isinstance(scenario, Failure):

@@ -13,7 +13,7 @@ from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.settings import FUNCTION_OPTIONS, Settings
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.delivered import is_delivery
-from tilegauge.frontends.formats import SOURCE_SUFFIXES
+from tilegauge.frontends.formats import SOURCE_SUFFIXES, refuse_other_model
 from tilegauge.frontends.problems import Problems
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CompareRow
@@ -23,8 +23,10 @@ _FOR_MODELS = ("feed_back", "cases", "dims", *FUNCTION_OPTIONS)
 
 def is_model(source: object) -> TypeGuard[str | os.PathLike[str]]:
     """A winner's own folder is a model. The folder above it, which holds the result, is a saved run."""
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    return path is not None and (path.suffix.lower() in (".vmfb", *SOURCE_SUFFIXES) or is_delivery(path))
+    if not isinstance(source, str | os.PathLike):
+        return False
+    refuse_other_model(path := Path(source))
+    return path.suffix.lower() in (".vmfb", *SOURCE_SUFFIXES) or is_delivery(path)
 
 
 def compare(

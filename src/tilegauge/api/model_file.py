@@ -11,12 +11,14 @@ from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.compiler.install import find_toolchain
+from tilegauge.compiler.module import driver_for
 from tilegauge.compiler.outline import declared_signature
 from tilegauge.compiler.recipe import MODULE, rebuild_of
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import one_delivery, read_manifest, source_in
 from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
-from tilegauge.frontends.formats import is_source, refuse_other_model
+from tilegauge.frontends.formats import SOURCE_FILES, is_source, refuse_other_model
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import Op
@@ -49,14 +51,21 @@ def model_problem(model: str | os.PathLike[str], options: Mapping[str, Any]) -> 
     return from_options(Mlir, {**options, "path": folder / MODULE, "name": folder.resolve().name, "is_delivered": True})
 
 
+def usual_driver(model: Path) -> str:
+    """Returns the driver that a compiled module has code for, and for a source the CPU's."""
+    if not (driver := "local-task" if is_source(model) else driver_for(model)):
+        raise TilegaugeError(f"{model} is not a compiled IREE module, nor a {SOURCE_FILES} file")
+    return driver
+
+
 def with_tuned_threads(settings: Settings, problem: Mlir) -> Settings:
     manifest = read_manifest(problem.source.parent) if problem.is_delivered and not settings.threads_given else None
     return replace(settings, threads=manifest.threads, threads_given=True) if manifest else settings
 
 
-def model_runtime(options: ProfileOptions, usual_driver: str, threads: int, python: Sequence[str] | None) -> Runtime:
+def model_runtime(options: ProfileOptions, driver: str, threads: int, python: Sequence[str] | None) -> Runtime:
     """Returns a runtime that gives the model a process of its own, so that the process' memory is the model's."""
-    driver, flags = options.get("device") or usual_driver, options.get("runtime_flags") or ()
+    driver, flags = options.get("device") or driver, options.get("runtime_flags") or ()
     return Runtime(driver, threads, python, flags, options.get("tda") or Runtime.torq_allocator, dedicated=True)
 
 

@@ -13,12 +13,19 @@ from typing import Unpack, cast
 from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
 from tilegauge.api.experiments import beside_peer, crashes_on_an_index, peer_by_node, speed_on_local_task
 from tilegauge.api.gpu_roofs import gpu_roofs
-from tilegauge.api.model_file import model_problem, model_runtime, module_of, module_scenario, with_tuned_threads
+from tilegauge.api.model_file import (
+    model_problem,
+    model_runtime,
+    module_of,
+    module_scenario,
+    usual_driver,
+    with_tuned_threads,
+)
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
 from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
-from tilegauge.compiler.module import driver_for, lacks_avx
+from tilegauge.compiler.module import lacks_avx
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
@@ -126,10 +133,10 @@ class _Profile:
     def __init__(self, problem: Mlir, options: ProfileOptions, settings: Settings, listener: Listener | None) -> None:
         self._problem, self._options, self._listener = problem, options, listener
         self._peer: Peer | None = None
-        python, path = settings.interpreter, problem.source
+        python = settings.interpreter
         host = machine_of(python)
         self.settings, self.machine = settings.on(host), describe_machine(host)
-        detected = "local-task" if is_source(path) else driver_for(path)
+        detected = usual_driver(problem.source)
         driver = detected if settings.on_cpu else settings.driver
         runtime = model_runtime(options, driver, self.settings.threads, python)
         self.runtime = replace(runtime, tools=settings.tools, cache_bytes=last_cache_bytes(self.machine))

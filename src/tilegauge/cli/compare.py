@@ -13,6 +13,7 @@ _USAGE = """tilegauge compare A.json B.json [flags]         saved results or cap
        tilegauge compare WORK --flags-b=FLAGS [flags]  built in two ways
        tilegauge compare WORK --iree-b=DIR [flags]     built by two IREEs"""
 _GIVE = "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
+_GIVE += f". A model is {MODELS}, a .vmfb file or a tuned folder"
 
 
 def main(argv: list[str]) -> int:

@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from tilegauge.core.errors import TilegaugeError, explained
+from tilegauge.core.errors import explained
 
 _HEAD_BYTES = 16 << 20  # names come before the weights
 _DRIVERS = {b"torq-fb": "torq", b"vulkan-spirv-fb": "vulkan", b"cuda-nvptx-fb": "cuda", b"rocm-hsaco-fb": "hip"}
@@ -12,11 +12,12 @@ _AVX_INSTRUCTIONS = (b"\xc5\xf8\x77", b"\xc5\xf8\x57", b"\xc5\xfa\x10")
 _X86_64 = 62  # in an ELF header
 
 
-def driver_for(module: Path) -> str:
+def driver_for(module: Path) -> str | None:
+    """Returns None for a file that is no module."""
     with explained(f"cannot read {module}"), module.open("rb") as stream:
         head = stream.read(_HEAD_BYTES)
     if b"IREE" not in head[:512]:
-        raise TilegaugeError(f"{module} is not a compiled IREE module; `tilegauge profile --help` lists what it takes")
+        return None
     return next((driver for format, driver in _DRIVERS.items() if format in head), "local-task")
 
 

@@ -20,6 +20,7 @@ from tilegauge.frontends.ops.generated import Generated
 Problem: TypeAlias = Generated | Mlir
 Source: TypeAlias = Problem | str | os.PathLike[str]
 Problems: TypeAlias = Source | Iterable[Source]
+_LISTS = (".csv", ".tsv", ".txt", ".log", "")
 
 
 def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Problem]:
@@ -29,7 +30,12 @@ def read_file(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> Sequence[Probl
     refuse_other_model(path)
     if path.suffix.lower() in (".xlsx", ".json"):
         raise TilegaugeError(f"{path}: give a .csv list of problems, or a .mlir or .mlirbc file")
-    return [Mlir(path)] if is_source(path) else read_list(path, sweeps)
+    try:
+        return [Mlir(path)] if is_source(path) else read_list(path, sweeps)
+    except TilegaugeError as error:
+        if path.suffix.lower() in _LISTS or is_source(path):
+            raise
+        raise TilegaugeError(f"{error}. It was read as a list of problems; a model is a {SOURCE_FILES} file") from None
 
 
 def gather(

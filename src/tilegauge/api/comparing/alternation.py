@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from tilegauge.api.comparing.rows import add_cases, compared_row, differences, summarise
-from tilegauge.api.model_file import Module, model_problem, model_runtime, module_scenario, with_tuned_threads
+from tilegauge.api.model_file import (
+    Module,
+    model_problem,
+    model_runtime,
+    module_scenario,
+    usual_driver,
+    with_tuned_threads,
+)
 from tilegauge.api.options import CompareOptions, Listener, Progress
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.compiler import BATCH_SIZE, Compiler
 from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
-from tilegauge.compiler.module import driver_for
 from tilegauge.core.cases import Case
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
@@ -243,7 +249,7 @@ class Alternation:
             return self._checked(problem.name, side, runner, scenario, callee, scenario.cases())
 
     def _runner(self, side: _Side, module: Path) -> Runner:
-        return Runner(model_runtime(self._options, driver_for(module), self._settings.threads, side.python or None))
+        return Runner(model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None))
 
     def _checked(
         self, name: str, side: _Side, runner: Runner, scenario: Scenario, callee: Callee, cases: Sequence[Case]

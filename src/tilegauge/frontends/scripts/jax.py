@@ -30,8 +30,13 @@ def _ops(op: Any) -> Iterator[Any]:
         yield from _ops(inner)
 
 
+def _innermost(location: Any) -> Any:
+    return _innermost(location.callee) if isinstance(location, ir.CallSiteLoc) else location
+
+
 def _layer(location: Any) -> str | None:
     """Returns an op's named scopes, such as Flax's modules. Without any, it is known by its primitive and its line."""
+    location = _innermost(location)
     if not isinstance(location, ir.NameLoc) or "/" not in location.name_str:
         return None
     *scopes, primitive = location.name_str.split("/")
@@ -45,8 +50,8 @@ def _layers(module: Any) -> dict[str, Node]:
     """A layer's op is its matmul or convolution, or else its first primitive."""
     layers: dict[str, Node] = {}
     for op in _ops(module.operation):
-        if layer := _layer(op.location):
-            primitive = op.location.name_str.rpartition("/")[2]
+        if len(op.operands) and (layer := _layer(op.location)):
+            primitive = _innermost(op.location).name_str.rpartition("/")[2]
             known = layers.setdefault(layer, Node(primitive))
             producers = (*known.producers, *filter(None, (_layer(value.location) for value in op.operands)))
             layers[layer] = Node(primitive if primitive in _CONTRACTIONS else known.op, producers)
