@@ -41,6 +41,7 @@ def common_cache(tmp_path_factory):
 def isolated(common_cache, tmp_path, monkeypatch):
     """Tests share binaries, which saves compiles, and never touch the user's cache."""
     monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
+    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.chdir(tmp_path)
 
 

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+from graphs import normal, save_onnx
 from kernels import sources
 from tuning.test_tune_model import network
 
@@ -46,6 +47,17 @@ def test_the_examples_of_sweeps(cli):
     shorter = {"64:1025:*2": "64:129:*2", "12": "4"}
     outcomes = [cli(*(shorter.get(word, word) for word in words[1:])) for words in commands("docs/sweeping.md")]
     assert [(outcome.status, " ok " in outcome.out) for outcome in outcomes] == [(0, True)] * 4
+
+
+def test_the_workflow_for_ci_and_the_examples_of_extraction(cli, stock_tools):
+    save_onnx("g (float[1,8,12,12] x) => (float[1,16,10,10] y) { y = Conv(x, w) }", w=normal(16, 8, 3, 3))
+    np.savez("inputs.npz", x=normal(1, 8, 12, 12))
+    tilegauge.build("model.onnx", output="tuned")
+    check, compare = re.findall(r"run: tilegauge (.*)", blocks("docs/deploying.md", "yaml")[0])
+    assert cli(check).status == 0 and cli(compare, "--budget=0.1s").status < 2 and Path("comparison.md").exists()
+    *extractions, script = commands("docs/extracting.md")
+    assert [cli(*words[1:]).status for words in extractions] == [0, 0]
+    assert "[SUCCESS]" in subprocess.check_output(script, env=stock_tools, text=True)
 
 
 def test_the_examples_of_captures(cli, stock_tools, capsys):

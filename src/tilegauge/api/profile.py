@@ -99,7 +99,8 @@ def profile(
             stack.enter_context(connected(settings.interpreter))
         job = _Profile(problem, options, settings, on_progress)
         row = job.run()
-        if settings.peer:
+        if settings.peer and row["status"] == "wrong":
+            job.report("looking for the wrong node", 0.95)
             row = with_wrong_node(row, problem, job.settings, job.runtime)
     recorded = cast(SettingsRecord, replace(job.settings, python=None).recorded())
     return Result("profile", job.machine, recorded | {"runtime_flags": list(job.runtime.flags)}, [row])
@@ -141,7 +142,7 @@ class _Profile:
         runtime = model_runtime(options, driver, self.settings.threads, python)
         self.runtime = replace(runtime, tools=settings.tools, cache_bytes=last_cache_bytes(self.machine))
 
-    def _report(self, activity: str, done: float) -> None:
+    def report(self, activity: str, done: float) -> None:
         if self._listener:
             self._listener(Progress(self._problem.name, activity, done, 1))
 
@@ -150,13 +151,13 @@ class _Profile:
         row |= {"peak_rss_bytes": None, "cpu_percent": None, "kernels": [], "device": self.runtime.driver}
         with Runner(self.runtime) as runner:
             runner.launch()
-            self._report("reading the model", 0)
+            self.report("reading the model", 0)
             imported = import_file(self._problem, self.settings)
             facts = runner.describe()
             self.machine["iree_runtime"] = facts["version"]
             if facts["device"]:
                 self.machine["device"] = facts["device"].partition("\n")[0]
-            module = module_of(imported, self.settings, runner, lambda: self._report("compiling", 0.2))
+            module = module_of(imported, self.settings, runner, lambda: self.report("compiling", 0.2))
             if isinstance(module, Failure):
                 failure = imported.diagnosed(module, self.settings)
                 return row | {**outcome(Verdict(failure.status, failure.reason, reproducer=failure.reproducer))}
@@ -168,13 +169,13 @@ class _Profile:
                 row["open_dims"] = scenario.facts["open_dims"]
             cases, timeout_s = scenario.timed(scenario.cases()), self.settings.timeout_s
             try:
-                self._report("timing", 0.6)
+                self.report("timing", 0.6)
                 with hostlock.alone():
                     outputs = dict(zip(cases, self._time(runner, callee, cases, row), strict=True))
                     memory = runner.memory(callee, cases, timeout_s)
                 self._check(runner, scenario, callee, outputs, row)
                 if scenario.decoder:
-                    self._report("generating", 0.8)
+                    self.report("generating", 0.8)
                     peer = self._peer if "peer_median_ns" in row else None
                     row["generation"] = time_generation(runner, scenario, callee.executable, peer, timeout_s)
             except WorkerLost as lost:
@@ -184,7 +185,7 @@ class _Profile:
             if self.runtime.driver == "local-sync" and is_worth_threads and not row["crowded"]:
                 threaded = speed_on_local_task(runner, callee, cases, timeout_s)
             runner.restart()  # recording loads the model a second time
-            self._report("recording the kernels", 0.85)
+            self.report("recording the kernels", 0.85)
             calls, capture = calls_to_record(time_ns(row)), self._options.get("capture")
             recording = runner.profile(callee, cases, calls, timeout_s, Path(capture) if capture else None)
             if scenario.nodes and module.binary and recording.dispatches:
@@ -247,7 +248,7 @@ class _Profile:
         """Adds the verdict to `row`, and the peer's time. `known` has the outputs of the cases that were timed."""
         answers, cases, timeout_s = Answers(), list(known), self.settings.timeout_s
         if self.settings.peer and scenario.framework:
-            self._report("timing the framework", 0.7)
+            self.report("timing the framework", 0.7)
             answers = framework_answers(scenario, runner, timeout_s)
             if answers.peer_reason:
                 row |= {"peer": scenario.framework.label, "peer_reason": answers.peer_reason}
@@ -274,7 +275,7 @@ class _Profile:
         runtime = self.runtime
         row |= {**breakdown(recording, origins)}
         if origins and recording.dispatches and isinstance(target, Gpu):
-            self._report("measuring the roofs", 0.9)
+            self.report("measuring the roofs", 0.9)
             if roofs := self._gpu_roofs(row["kernels"], target):
                 row |= {**breakdown(recording, origins, roofs, target.cache_bytes)}
         # On a busy host the CPU's roofs cannot be measured.
