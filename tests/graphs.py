@@ -26,6 +26,13 @@ def save_onnx(text, path="model.onnx", opset=17, **weights):
     return Path(path)
 
 
+def exact_session(path):
+    """Without this setting, sums of bytes saturate on AVX2."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(path, options)
+
+
 def onnx_answers(path, inputs):
-    session = onnxruntime.InferenceSession(path)
+    session = exact_session(path)
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})

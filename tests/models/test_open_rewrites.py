@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from graphs import normal, onnx_model
+from graphs import exact_session, normal, onnx_model
 from kernels.test_microkernels import FOR_BYTES
 from tuning.conftest import build, plans, session  # noqa: F401
 from tuning.modules import outputs
@@ -91,7 +91,7 @@ def saved(ports, nodes, constants, opset=23):
     names = dict.fromkeys(word.strip(",") for word in nodes.split() if word[0] == "y" and word.strip(",")[1:].isdigit())
     model = onnx_model(f"g ({ports}) => ({', '.join(names)}) {{ {nodes} }}", opset, **constants)
     onnx.save(model, "untyped.onnx")
-    session_ = onnxruntime.InferenceSession("untyped.onnx")
+    session_ = exact_session("untyped.onnx")
     for value, port in zip(model.graph.output, session_.get_outputs(), strict=True):
         code = onnx.TensorProto.INT32 if "int32" in port.type else onnx.TensorProto.FLOAT
         value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, code, None))

@@ -90,7 +90,7 @@ def test_a_source_gives_times_memory_and_kernels_traced_to_lines(cli):
     (kernel,) = row["kernels"]
     assert (kernel["calls"], kernel["share"], kernel["flops"], kernel["bytes"]) == (2, 1, 2 * 64**3, 3 * 64 * 64 * 4)
     assert kernel["nodes"] == ["my net.mlir:6", "my net.mlir:7"] and kernel["roof_percent"] > 0
-    assert all(text in outcome.out for text in ("made up", "p99", "of roof", kernel["name"], "my net.mlir:6"))
+    assert all(text in outcome.out for text in ("made up", "p99", "of roof", "0_matmul_64x64x64", "my net.mlir:6"))
     assert next(csv.DictReader(Path("out.csv").read_text().splitlines()))["name"] == "my net"
     assert kernel["name"] in cli("inspect dispatch run.ireeprof").out
 

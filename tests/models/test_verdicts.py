@@ -143,6 +143,13 @@ def test_a_right_int8_model_is_held_to_a_norm(options):
         assert (row["status"], row["error_kind"]) == ("ok", "norm") and row["error"] < row["error_bound"] < 0.3
 
 
+def test_a_reference_whose_sums_would_saturate_does_not_make_a_right_model_wrong():
+    """On AVX2, ONNX Runtime by default adds two such products in 16 bits."""
+    text = "g (uint8[8,64] x) => (int32[8,24] y) { y = MatMulInteger(x, w) }"
+    row = profiled(save_onnx(text, w=np.where(normal(64, 24) > 0, 127, -128).astype(np.int8)))
+    assert (row["status"], row["error"]) == ("ok", 0) and row["error_bound"] < 0.01
+
+
 def test_the_norm_of_an_int8_model_still_catches_another_model():
     right = onnx.load(quantized_stack())
     (weights,) = [tensor for tensor in right.graph.initializer if tensor.name == "w4_quantized"]

@@ -105,7 +105,7 @@ def test_a_model_s_change_is_traced_to_its_kernel_though_the_rest_are_renumbered
     (compared,) = cli("compare a.json b.json --format json").rows
     changes = [(kernel["name"][16:], kernel["total_ns"] - kernel["base_total_ns"]) for kernel in compared["kernels"]]
     assert changes == [(name, pytest.approx(ns, abs=1e5)) for name, ns in (("matmul", 5e6), ("pack", 1e6), ("conv", 0))]
-    assert "main_dispatch_2_matmul changed most" in cli("compare a.json b.json").out
+    assert "\n2_matmul changed most" in cli("compare a.json b.json").out
 
 
 def test_tuned_models_compare_by_their_kernels():

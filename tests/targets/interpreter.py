@@ -20,6 +20,7 @@ def interpreter():
     """Triton's interpreter holds bf16 as integers, cuts where a card rounds, and multiplies f16 in f16."""
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter as module
+    from triton.runtime.jit import JITFunction
 
     builder, tl = module.InterpreterBuilder, module.tl
 
@@ -38,6 +39,8 @@ def interpreter():
         return plain(self, source, type)
 
     builder.create_dot, builder.cast_impl = dot, cast
+    # If PyTorch has loaded Triton already, its library functions were made for the compiler.
+    JITFunction.__call__ = lambda self, *args, **options: module.InterpretedFunction(self.fn)(*args, **options)
     return module
 
 

@@ -30,6 +30,7 @@ from tilegauge.frontends.importer import FUNCTION
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.random_inputs import nudged_cases
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.measure.answers import plain_reference
 from tilegauge.measure.deviation import deviation
 from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
@@ -118,9 +119,8 @@ class _Search:
     def _fault_of(self, pieces: Pieces, piece: Piece, values: Sequence[dict[str, Array]], path: Path) -> _Fault | None:
         """`values` are IREE's, for each case. The piece is written to `path`."""
         write_whole(path, pieces.model_of(piece, values[0], is_fixed=False))
-        peer = Callee(
-            Peer("onnxruntime", model=path, input_names=tuple(piece.inputs), is_optimized=False), is_model=True
-        )
+        framework = Peer("onnxruntime", model=path, input_names=tuple(piece.inputs))
+        peer = Callee(plain_reference(framework, [self._nodes[name].op for name in piece.names]), is_model=True)
         tolerance, is_random = self._scenario.tolerance, self._scenario.is_random
 
         def answer_to(case: Case) -> Array:

@@ -60,8 +60,16 @@ def _parser() -> Parser:
     add("--dry-run", **on, help="show the commands, and write and run nothing")
 
     add = parser.group("compiling")
-    devices, help = ("cuda", "vulkan", "cpu", "rocm"), "(default: cuda)"
-    add("--iree-hal-target-backends", "--device", dest="device", choices=devices, default="cuda", help=help)
+    devices, help = ("cuda", "vulkan", "cpu", "rocm"), "cuda (the default), vulkan, cpu or rocm"
+    add(
+        "--iree-hal-target-backends",
+        "--device",
+        dest="device",
+        choices=devices,
+        default="cuda",
+        metavar="NAME",
+        help=help,
+    )
     add("--iree-hal-cuda-llvm-target-arch", "--cuda-arch", dest="cuda_arch", default="sm_80", help="(default: sm_80)")
     add("--arch", metavar="NAME", help="the architecture, for any device (default: this machine's, but for cuda)")
     names = "--iree-hal-benchmark-dispatch-repeat-count", "--batch-size"

@@ -38,7 +38,7 @@ EXIT_CLOSED_PIPE = 141
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tilegauge", "tilegauge [--version] VERB ...")
-    parser.description = "Finds where an IREE program spends its time, makes it faster, and checks its answers."
+    parser.description = "Finds where an IREE program spends its time, makes it faster, and\nchecks its answers."
     verbs = "".join(f"  {verb:<19}{summary}\n" for verb, summary in VERBS.items())
     parser.epilog = f"verbs:\n{verbs}\n`tilegauge VERB --help` lists a verb's flags."
     parser.formatter_class = argparse.RawDescriptionHelpFormatter

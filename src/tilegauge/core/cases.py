@@ -49,6 +49,7 @@ class Peer:
     input_names: tuple[str, ...] = ()  # of a whole file
     weights: tuple[tuple[str, Path], ...] = ()  # the files that it names, each with that name
     is_optimized: bool = True  # otherwise its nodes run one by one, and so round in other places
+    has_exact_sums: bool = False  # by default, ONNX Runtime's sums of bytes saturate on an x86 CPU without VNNI
     vectors: tuple[tuple[str, Array], ...] = ()  # a few of its constants, such as biases, by name
     nudge: float = 0.0  # the share by which those are moved
     provider: str = ON_CPU  # ONNX Runtime's, for a whole file

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.core.cases import Array, Case, Expected, Peer
 from tilegauge.frontends.random_inputs import nudged_cases
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import widened
@@ -26,6 +26,14 @@ Outputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
 Call: TypeAlias = Callable[[Case], Sequence[Array]]  # raises WorkerLost
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
+_BYTE_PRODUCTS = {
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "DynamicQuantizeMatMul",
+    "QLinearMatMul",
+    "QLinearConv",
+    "QGemm",
+}
 _GLANCE = 4096  # elements, which are mostly enough to show that an array is not constant
 
 
@@ -155,6 +163,11 @@ def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], call: Cal
     ]
 
 
+def plain_reference(framework: Peer, ops: Collection[str]) -> Peer:
+    """Returns the framework without its optimizations, unless a model of these ops needs them for exact sums."""
+    return replace(framework, is_optimized=not _BYTE_PRODUCTS.isdisjoint(ops), has_exact_sums=True)
+
+
 def framework_answers(scenario: Scenario, runner: Runner, timeout_s: float) -> Answers:
     """Runs an imported model in its own framework, and again without the framework's optimizations.
 
@@ -163,7 +176,10 @@ def framework_answers(scenario: Scenario, runner: Runner, timeout_s: float) -> A
     if not scenario.framework:
         return Answers()
     nudge = scenario.tolerance.nudge if scenario.tolerance.is_quantized else 0.0
-    callees = map(scenario.callee, (scenario.framework, replace(scenario.framework, is_optimized=False, nudge=nudge)))
+    plain = plain_reference(scenario.framework, [node.op for node in (scenario.nodes or {}).values()])
+    sums_bytes = scenario.tolerance.is_quantized or plain.is_optimized
+    reference = replace(scenario.framework, has_exact_sums=True) if sums_bytes else scenario.framework
+    callees = map(scenario.callee, (reference, replace(plain, nudge=nudge)))
     call, plainly = (partial(runner.outputs, callee, timeout_s=timeout_s) for callee in callees)
     cases, answers, left_out = scenario.cases(), [], set()
     with hostlock.busy():

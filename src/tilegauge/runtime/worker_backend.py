@@ -100,7 +100,8 @@ class WorkerBackend(WorkerProcess):
         moved = {name: x * (1 + peer.nudge * signs([-1, 1], x.shape)) for name, x in peer.vectors if peer.nudge}
         constants = {name: as_value(x.astype(np.float32)) for name, x in moved.items()}
         options = {"inputs": peer.input_names, "is_optimized": peer.is_optimized, "constants": constants}
-        self._hold("load_model", peer, path=path, weights=weights, provider=peer.provider, **options)
+        options |= {"has_exact_sums": peer.has_exact_sums, "provider": peer.provider}
+        self._hold("load_model", peer, path=path, weights=weights, **options)
 
     def _placed(self, model: Path, weights: Sequence[tuple[str, Path]]) -> tuple[str, dict[str, str]]:
         path, *files = self._runtime.placed(model, *(file for _, file in weights))

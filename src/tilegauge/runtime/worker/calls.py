@@ -142,13 +142,14 @@ class Worker:
         weights: dict[str, str],
         inputs: list[str],
         is_optimized: bool,
+        has_exact_sums: bool,
         constants: dict[str, Value],
         provider: str,
     ) -> None:
         """`weights` has the path of each file that the ONNX model names. `constants` replace its own."""
         arrays = {name: as_array(value) for name, value in constants.items()}
         with beside_its_weights(path, weights) as arranged:
-            session = onnx_session(arranged, self._threads, is_optimized, arrays, provider)
+            session = onnx_session(arranged, self._threads, is_optimized, has_exact_sums, arrays, provider)
         if provider.startswith("CPU"):
             self._peers[key] = partial(onnx_model, session, inputs)
         else:

@@ -36,6 +36,7 @@ def onnx_session(
     model: bytes | str,
     threads: int,
     is_optimized: bool = True,
+    has_exact_sums: bool = False,
     constants: dict[str, Any] | None = None,
     provider: str = "CPUExecutionProvider",
     options: Any = None,
@@ -46,6 +47,7 @@ def onnx_session(
     options.intra_op_num_threads = threads
     if not is_optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.x64quantprecision", str(int(has_exact_sums)))
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
     for name, value in values.items():
         options.add_initializer(name, value)
