@@ -9,8 +9,8 @@ from hypothesis import settings
 from needs import require
 
 from tilegauge.cli.main import main
-from tilegauge.frontends.onnx import importer
-from tilegauge.runtime.runner import Runner
+
+pytest_plugins = ["shortcuts"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,17 +53,6 @@ def calm_host(request, monkeypatch):
 
 
 @pytest.fixture
-def quick(monkeypatch):
-    """For tests of verdicts, where a profile's times do not matter."""
-    monkeypatch.setattr("tilegauge.api.experiments._PEER_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.api.experiments._PEER_TURN_NS", 1)
-    monkeypatch.setattr("tilegauge.api.profile.model_is_timed", lambda turns: bool(turns.blocks))
-    monkeypatch.setattr("tilegauge.api.profile._TURN_NS", 1)
-    monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
-    monkeypatch.setattr("tilegauge.api.profile.gpu_roofs", lambda *_: Runner.roofs(None))
-
-
-@pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEGAUGE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
@@ -101,4 +90,3 @@ def stock_tools():
 def unrepaired(own_cache, monkeypatch):
     """ONNX models are imported without the repairs, which leaves IREE's own faults for a check to find."""
     monkeypatch.setattr("tilegauge.frontends.onnx.prepare.REPAIRS", {})
-    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, _: importer._main(path, output, shapes))

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 from graphs import normal, save_onnx
 from kernels import sources
 from tuning.test_tune_model import network
@@ -27,6 +28,7 @@ def commands(page):
     return [words for line in lines if (words := shlex.split(line.partition(" | ")[0], comments=True))]
 
 
+@pytest.mark.own_process
 def test_the_readmes_commands(cli):
     """In order, on small files of the names that they use, and with short budgets."""
     network("model.onnx", batch=1)

@@ -7,7 +7,6 @@ import pytest
 from iree import runtime
 from kernels import sources
 from kernels.conftest import session  # noqa: F401
-from tuning.conftest import brief  # noqa: F401
 
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.compiler import Compiler
@@ -21,7 +20,7 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
 IMPORT = "--iree-parameter-import=model=w.irpa --iree-parameter-import-maximum-size=1000"
 
 
-def test_a_parameter_file_that_changed_is_built_in_again(cli, brief):  # noqa: F811
+def test_a_parameter_file_that_changed_is_built_in_again(cli, brief):
     line = f"{sources.write('m.mlir', WITH_PARAMETER)} {IMPORT} --input 4xf32=1 --format json --expected-output"
     for value in (1, 5):
         runtime.save_archive_file({"w": np.full(4, value, np.float32)}, "w.irpa")

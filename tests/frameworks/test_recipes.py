@@ -51,6 +51,7 @@ def bare_python(tmp_path_factory):
         ("TFLite", "ai_edge_litert", "litert"),
     ],
 )
+@pytest.mark.own_process
 def test_a_recipe_ends_with_the_frameworks_answer(cli, ours_wins, bare_python, section, package, reference):
     require(find_spec(package), section)
     save_onnx(NETWORK, "model.onnx", w=normal(16, 8, 3, 3))

@@ -36,15 +36,3 @@ def wrap_compiler(tmp_path, monkeypatch, own_cache):
         return lambda: [int(pid) for pid in (folder / "compiles").read_text().split()]
 
     return install
-
-
-@pytest.fixture
-def short_search(monkeypatch):
-    """The search ends after three seeds, so a test can give a budget that no slow machine runs out of."""
-
-    def three_seeds(space, times_ns, tried, count):
-        return [config for config in space.seeds()[:3] if config not in tried][:count]
-
-    monkeypatch.setattr("tilegauge.tuning.nearby.propose", three_seeds)
-    monkeypatch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.2)
-    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.2)

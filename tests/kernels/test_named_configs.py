@@ -5,7 +5,6 @@ from itertools import islice
 
 import pytest
 from graphs import normal, save_onnx
-from tuning.conftest import brief  # noqa: F401
 
 import tilegauge
 from kernels import sources
@@ -66,7 +65,7 @@ def test_the_configurations_of_a_file(cli):
     assert (row["status"], row["config"]) == ("ok", "rewritten (1 schedule) v=4x16x1 wg=16x16")
 
 
-def test_the_builds_that_tuning_a_model_prints(brief):  # noqa: F811
+def test_the_builds_that_tuning_a_model_prints(brief):
     text = "g (float[8,32] x) => (float[8,16] y) { a = MatMul(x, w)  t = Tanh(a)  y = MatMul(t, v) }"
     path = save_onnx(text, "net.onnx", w=normal(32, 64), v=normal(64, 16))
     (row,) = tilegauge.tune(path, budget="1h", output="out", fresh=True).results

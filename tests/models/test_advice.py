@@ -10,7 +10,7 @@ import pytest
 from graphs import normal, save_onnx
 from kernels import sources
 from kernels.conftest import wrap_compiler  # noqa: F401
-from tuning.conftest import brief, build, plans, session  # noqa: F401
+from tuning.conftest import build, plans, session  # noqa: F401
 from tuning.modules import two_layers
 
 import tilegauge
@@ -73,7 +73,7 @@ def test_a_model_that_does_not_even_import_costs_one_compile():
     assert (row["status"], row["candidates"]) == ("compile_failed", 0) and "Unheard" in row["reason"]
 
 
-def test_the_default_build_as_winner_is_as_fast_as_stock_flags(brief, monkeypatch):  # noqa: F811
+def test_the_default_build_as_winner_is_as_fast_as_stock_flags(brief, monkeypatch):
     monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(0.7, 0.6, 1.2))
     monkeypatch.setattr(Turns, "undisturbed_speed_against", lambda *_: Estimate(0.7, 0.6, 1.2))
     (row,) = tilegauge.tune(two_layers().write("m.mlir"), budget="1h", fresh=True).results
@@ -132,7 +132,7 @@ def test_plans_with_equal_counts_of_rewrites_have_ratings_of_their_own(plans):  
     assert len(set(map(str, alike))) == len(set(alike)) > 2
 
 
-def test_one_failed_profile_costs_no_other_build(brief, monkeypatch):  # noqa: F811
+def test_one_failed_profile_costs_no_other_build(brief, monkeypatch):
     profile, calls, time_ns = Verifier.profile, [], Search.time_ns
 
     def fails_once(self, verdict):

@@ -36,6 +36,7 @@ def model():
     return "models/net.onnx"
 
 
+@pytest.mark.own_process
 def test_one_step_from_onnx_to_named_kernels_checked_against_onnx_runtime(cli, model):
     outcome = cli(f"profile {model} --dim tokens=16 --peer -r 5 -o out.json")
     (row,) = tilegauge.load("out.json").results

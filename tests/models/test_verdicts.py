@@ -9,12 +9,11 @@ from graphs import normal, onnx_model, save_onnx
 from kernels import sources
 from kernels.conftest import wrap_compiler  # noqa: F401
 from onnxruntime import quantization
-from tuning.conftest import brief  # noqa: F401
 from tuning.modules import two_layers
 
 import tilegauge
 
-pytestmark = pytest.mark.usefixtures("quick", "brief")
+pytestmark = pytest.mark.usefixtures("quick", "ours_wins")
 
 # Stock IREE divides the last window of this pooling by the wrong count, and takes unsigned bytes for signed in Div.
 POOL = "AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1, count_include_pad=1>"

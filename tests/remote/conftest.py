@@ -2,8 +2,7 @@ import socket
 import time
 from pathlib import Path
 
-from kernels.conftest import short_search, wrap_compiler  # noqa: F401
-from tuning.conftest import brief  # noqa: F401
+from kernels.conftest import wrap_compiler  # noqa: F401
 
 
 def free_port():

@@ -122,7 +122,7 @@ def test_bench_compiles_here_for_the_boards_cpu_and_measures_there(board, cli):
     wait_for(board.is_clean, 10)
 
 
-def test_profile_and_tune(board, brief, monkeypatch):
+def test_profile_and_tune(board, brief, short_search, monkeypatch):
     monkeypatch.setattr("tilegauge.tuning.selection._LEAST_SHARE", 1)
     model = two_layers().write("model.mlir")
     (row,) = tilegauge.profile(model, python=board.python, repeat=3, capture="run.ireeprof").results

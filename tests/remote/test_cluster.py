@@ -139,7 +139,7 @@ def test_two_measurements_on_one_device_never_overlap(pair):
         assert _overlaps([cluster.result(task) for task in cluster.finished(tasks)])
 
 
-def test_tuning_kernels_side_by_side_and_a_model(pair, brief, own_cache, stock_tools):
+def test_tuning_kernels_side_by_side_and_a_model(pair, brief, short_search, own_cache, stock_tools):
     problems = [PROBLEMS[3], tilegauge.Mlir(two_layers().write("model.mlir"))]
     kernel, model = tilegauge.tune(problems, cluster=pair.address, budget="1h", output="out").results
     assert (kernel["status"], model["status"] in ("ok", "unverified")) == ("ok", True)

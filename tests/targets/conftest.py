@@ -1,4 +1,5 @@
 import shutil
+import signal
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from needs import require
 
 from tilegauge.compiler.install import find_toolchain
+from tilegauge.runtime.client import WorkerProcess
 from tilegauge.runtime.worker.runtime import bindings
 
 RUNTIME = Path(bindings().__file__).parent
@@ -22,6 +24,17 @@ def has_lavapipe():
 def lavapipe(has_lavapipe, monkeypatch):
     require(has_lavapipe, "lavapipe as the first Vulkan device; install mesa-vulkan-drivers")
     monkeypatch.setenv("LP_NUM_THREADS", "1")  # more only fight with IREE's waiting thread
+    request = WorkerProcess.request
+
+    def awake_for_one_request(worker, *arguments, **options):
+        """That thread spins for as long as the device is open, and would take a core from the compilers."""
+        worker._process.send_signal(signal.SIGCONT)
+        result = request(worker, *arguments, **options)
+        worker._process.send_signal(signal.SIGSTOP)
+        return result
+
+    monkeypatch.setattr(WorkerProcess, "request", awake_for_one_request)
+    monkeypatch.setattr(WorkerProcess, "finish", lambda worker, _: worker.close())
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tilegauge.ir.types import numpy_dtype
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.verifier import Verifier
-from tilegauge.runtime.backend import Block, Runtime, on_device
+from tilegauge.runtime.backend import Block, Callee, Runtime, on_device
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.peers import onnx_model_on, onnx_session
 from tilegauge.runtime.worker.probes import DeviceMemory
@@ -107,6 +107,14 @@ def test_a_peer_on_the_cpu_says_so(lavapipe, cli):
     assert "CPU peer's speed" in outcome.out and "CPU peer" in Path("out.html").read_text()
 
 
+def test_a_peer_on_the_cpu_does_not_share_a_process_with_a_gpus_driver():
+    peer = Matmul(m=8, n=8, k=8).scenario().peer()
+    with Runner(Runtime("no_such_gpu", 1)) as runner, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runtime, "is_gpu", True)
+        assert describe_mismatch(runner.outputs(Callee(peer), peer.case, 60), peer.case.expected) is None
+        assert list(runner._workers) == [True]
+
+
 def test_a_library_on_the_same_gpu_is_the_peer(monkeypatch):
     monkeypatch.setattr(Runner, "gpu_libraries", lambda self: ["torch", "CUDAExecutionProvider"])
     half, wide = Matmul(m=8, n=8, k=8, dtype="f16").scenario(), Matmul(m=8, n=8, k=8, dtype="i32").scenario()
@@ -163,6 +171,8 @@ def test_without_a_capture_each_dispatch_is_timed_alone(lavapipe, cli, monkeypat
 
 
 def test_the_roofs_are_measured_once(lavapipe, own_cache, monkeypatch):
+    monkeypatch.setattr("tilegauge.api.gpu_roofs._SOFTWARE_SIDE", 32)
+    monkeypatch.setattr("tilegauge.targets.gpu.target._SOFTWARE_CACHE_BYTES", 64 << 10)
     with open_session(settings := Settings(target="vulkan", arch="host"), runs=False) as session:
         roofs = gpu_roofs(settings, session.target, [])
     monkeypatch.setattr("tilegauge.api.gpu_roofs.bench", None)
@@ -171,15 +181,9 @@ def test_the_roofs_are_measured_once(lavapipe, own_cache, monkeypatch):
 
 
 @pytest.mark.parametrize("records_captures", [True, False])
-def test_a_whole_model_is_tuned(lavapipe, cli, monkeypatch, records_captures):
+def test_a_whole_model_is_tuned(lavapipe, brief, cli, monkeypatch, records_captures):
     monkeypatch.setattr(Gpu, "records_captures", records_captures)
-    for name, value in {"tuner._IDLE_WAVES": 1, "tuner._LEAST_GAIN": 100, "selection._HELPS": 0}.items():
-        monkeypatch.setattr(f"tilegauge.tuning.{name}", value)
-    for name, value in {
-        "selection._PROFILE_ROUNDS": 1,
-        "deliver._LONGEST_TIMING_S": 0.1,
-        "tuner._STOCK_SPREAD": 1e3,
-    }.items():
+    for name, value in {"tuner._IDLE_WAVES": 1, "tuner._STOCK_SPREAD": 1e3, "selection._HELPS": 0}.items():
         monkeypatch.setattr(f"tilegauge.tuning.{name}", value)
     outcome = cli(f"tune {network()} --target vulkan --arch host --budget 1h --fresh -o out")
     (row,) = tilegauge.load("out").results
@@ -189,13 +193,10 @@ def test_a_whole_model_is_tuned(lavapipe, cli, monkeypatch, records_captures):
     assert cli("check out model.onnx").status == 0
 
 
-def test_compiles_go_on_while_a_card_measures(lavapipe, monkeypatch):
+def test_compiles_go_on_while_a_card_measures(lavapipe, brief, monkeypatch):
     monkeypatch.setattr(Runner, "is_card", True)
     monkeypatch.setattr("tilegauge.api.bench._MOST_AT_ONCE", 2)
     monkeypatch.setattr("tilegauge.tuning.nearby._LARGEST_WAVE", 2)
-    for name, value in {"_IDLE_WAVES": 2, "_LEAST_GAIN": 100, "_LONGEST_PLAYOFF_S": 0.1}.items():
-        monkeypatch.setattr(f"tilegauge.tuning.tuner.{name}", value)
-    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
     compile, race, racing, overlaps = Compiler.compile, Verifier.race, threading.Event(), []
 
     def compile_during_a_race(self, builds, *arguments):

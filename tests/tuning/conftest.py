@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from kernels.conftest import session, short_search  # noqa: F401
+from kernels.conftest import session  # noqa: F401
 
 from tilegauge import Mlir
 from tilegauge.compiler.build import Failure
@@ -23,13 +23,3 @@ def build(session):  # noqa: F811
         return binary
 
     return compiled
-
-
-@pytest.fixture
-def brief(monkeypatch):
-    """The search ends by itself after a few builds, so a test can give a budget that no slow machine runs out of."""
-    monkeypatch.setattr("tilegauge.tuning.tuner._IDLE_WAVES", 2)
-    monkeypatch.setattr("tilegauge.tuning.tuner._LEAST_GAIN", 100)
-    monkeypatch.setattr("tilegauge.tuning.selection._PROFILE_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
-    monkeypatch.setattr("tilegauge.measure.verifier._MODEL_TURN_NS", 1_000_000)

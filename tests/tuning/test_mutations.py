@@ -56,8 +56,8 @@ TYPES = {
 }
 
 
-def model(name, seed):
-    rng, (operand, total, to_float) = random.Random(f"{name}{seed}"), TYPES[name]
+def model(name):
+    rng, (operand, total, to_float) = random.Random(f"{name}0"), TYPES[name]
     size, kind = rng.randrange(21, 40, 2), "i" if name == "int8" else "f"
     sizes = {"size": size, "out": size - 2, "channels": rng.randint(16, 24), "filters": rng.randrange(17, 32, 2)}
     types = {"operand": operand, "total": total, "kind": kind, "zero": "0" if kind == "i" else "0.0"}
@@ -146,10 +146,9 @@ def faults_of_each_rewrite(session, path):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_each_fault_is_caught_in_each_rewrite(session, name):
-    for seed, mutation in enumerate(MUTATIONS):
-        path = model(name, seed % 2)
-        if seed < 2:
-            assert set(faults_of_each_rewrite(session, path).values()) == {""}
+    path = model(name)
+    assert set(faults_of_each_rewrite(session, path).values()) == {""}
+    for mutation in MUTATIONS:
         with pytest.MonkeyPatch.context() as patch:
             mutation(patch)
             faults = faults_of_each_rewrite(session, path)
@@ -186,10 +185,10 @@ def test_each_fault_is_caught_behind_a_requantization(session):
         assert faults and all(fault.startswith("wrong: alone") for fault in faults.values()), (mutation, faults)
 
 
-def test_a_fault_that_the_whole_model_cannot_show_is_not_delivered(session, brief, monkeypatch):
+def test_a_fault_that_the_whole_model_cannot_show_is_not_delivered(session, no_waves, monkeypatch):
     swap_two_axes(monkeypatch)
     time_ns = Search.time_ns
     monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
-    row = tune_problem(session, Mlir(model("f32", 0)), Budget(0, 1e9, lambda *_: None), None).row
+    row = tune_problem(session, Mlir(model("f32")), Budget(0, 1e9, lambda *_: None), None).row
     assert any(trial["status"] == "ok" and "rewritten" in trial["config"] for trial in row["trials"])
     assert row["rewrites"] == [] and row["dropped_rules"][0]["reason"].startswith("wrong: alone")

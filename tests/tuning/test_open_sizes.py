@@ -36,15 +36,6 @@ def layers():
     return save_onnx(LAYERS, w=normal(64, 200), v=normal(200, 48))
 
 
-@pytest.fixture
-def ours_wins(brief, monkeypatch):
-    """A model this small gains too little for any timing to show."""
-    monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: True)
-    monkeypatch.setattr("tilegauge.tuning.tuner._STOCK_SPREAD", 1e6)
-    monkeypatch.setattr("tilegauge.tuning.tuner.Tuner._refine", lambda self: "It was cut short.")
-    monkeypatch.setattr("tilegauge.tuning.selection._HELPS", 1e6)
-
-
 def rebuilt(folder):
     stock_compile("@flags.txt", next(Path(folder).glob("source.*")).name, "-o", "again.vmfb", cwd=folder)
     return Path(folder, "again.vmfb")
@@ -197,7 +188,6 @@ def test_a_comparison_shows_each_case(cli, quick, layers):
 
 def test_large_weights_go_to_a_file_and_the_module_holds_them(cli, ours_wins, layers, own_cache, monkeypatch):
     monkeypatch.setattr(importer, "LARGE_BYTES", 1000)
-    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, _: importer._main(path, output, shapes))
     (row,) = tilegauge.tune(layers, dims={"batch": 1, "tokens": 9}, output="tuned").results
     assert (row["status"], len(row["rewrites"])) == ("ok", 2)
     assert Path("tuned/model/source.mlirbc").stat().st_size < 10_000 < Path("tuned/model/weights.irpa").stat().st_size
@@ -215,7 +205,6 @@ def test_a_model_past_the_memory_is_refused_with_the_figure(layers, monkeypatch)
 
 def test_weights_past_what_a_module_holds_stay_in_their_file(cli, ours_wins, layers, own_cache, monkeypatch):
     monkeypatch.setattr(importer, "LARGE_BYTES", 1000)
-    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, _: importer._main(path, output, shapes))
     monkeypatch.setattr("tilegauge.compiler.recipe._MOST_EMBEDDED_BYTES", 1000)
     assert "--parameters=model=tuned/model/weights.irpa" in cli("tune model.onnx --dim batch=1 --dim tokens=9").err
     inputs, parameters = [normal(1, 9, 64)], ["model=tuned/model/weights.irpa"]

@@ -115,7 +115,7 @@ def test_runs_at_the_same_time_add_up():
     assert all(delivered(row["folder"]) == row["config"] for row in rows)
 
 
-def test_two_models_in_turn_and_then_another_source_for_one(cli, brief):
+def test_two_models_in_turn_and_then_another_source_for_one(cli, no_waves):
     save_onnx("g (float[n,16] x) => (float[n,8] y) { y = MatMul(x, w) }", "m.onnx", w=normal(16, 8))
     shutil.copy("m.onnx", "other.onnx")
     assert cli("tune other.onnx --dim n=3 --budget 1s -o out").status == 0

@@ -1,0 +1,103 @@
+"""Fixtures that save time. They shorten timings and searches; every compile, call and check is still real."""
+
+from contextlib import suppress
+
+import pytest
+
+from tilegauge.frontends.onnx import importer
+from tilegauge.runtime.runner import Runner
+
+
+@pytest.fixture(scope="session")
+def measured_roofs():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def short_timings(request, monkeypatch, measured_roofs):
+    """Only `idle` tests depend on a time. The others take few samples, and share this machine's roofs."""
+    if request.node.get_closest_marker("idle"):
+        return
+    for name, value in {
+        "measure.timing.STEADY_LIMIT_NS": 20_000_000,
+        "measure.timing._MODEL_LIMITS": ((0.02, 10), (3, 3)),
+        "measure.verifier._MODEL_TURN_NS": 1_000_000,
+        "api.profile._TURN_NS": 10_000_000,
+        "api.experiments._PEER_TURN_NS": 1_000_000,
+        "api.experiments._DRIVER_TURN_NS": 1_000_000,
+        "runtime.recording._MOST_CALLS": 10,
+    }.items():
+        monkeypatch.setattr(f"tilegauge.{name}", value)
+    measure = Runner.roofs
+
+    def roofs(runner):
+        if (key := str(runner.runtime.python)) not in measured_roofs:
+            measured_roofs[key] = measure(runner)
+        return dict(measured_roofs[key])
+
+    monkeypatch.setattr(Runner, "roofs", roofs)
+
+
+@pytest.fixture(autouse=True)
+def imports_here(request, monkeypatch):
+    """ONNX models are imported in this process, since a new one spends over a second on loading its libraries.
+
+    An import that fails is repeated as a user gets it, and so is every import of a test that is marked `own_process`.
+    """
+    in_own_process = importer.write_mlir
+
+    def write_mlir(path, shapes, output, timeout_s):
+        with suppress(Exception):
+            return importer._main(path, output, shapes)
+        return in_own_process(path, shapes, output, timeout_s)
+
+    if not request.node.get_closest_marker("own_process"):
+        monkeypatch.setattr(importer, "write_mlir", write_mlir)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """For tests of verdicts, where a profile's times do not matter."""
+    monkeypatch.setattr("tilegauge.api.experiments._PEER_ROUNDS", 1)
+    monkeypatch.setattr("tilegauge.api.profile.model_is_timed", lambda turns: bool(turns.blocks))
+    monkeypatch.setattr("tilegauge.api.profile._TURN_NS", 1)
+    monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
+    monkeypatch.setattr("tilegauge.api.profile.gpu_roofs", lambda *_: Runner.roofs(None))
+
+
+@pytest.fixture
+def short_delivery(monkeypatch):
+    monkeypatch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.1)
+    monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
+
+
+@pytest.fixture
+def short_search(short_delivery, monkeypatch):
+    """A kernel's search ends after three seeds, so a test can give a budget that no slow machine runs out of."""
+
+    def three_seeds(space, times_ns, tried, count):
+        return [config for config in space.seeds()[:3] if config not in tried][:count]
+
+    monkeypatch.setattr("tilegauge.tuning.nearby.propose", three_seeds)
+
+
+@pytest.fixture
+def brief(short_delivery, monkeypatch):
+    """The same for a model's search, which ends after two waves."""
+    monkeypatch.setattr("tilegauge.tuning.tuner._IDLE_WAVES", 2)
+    monkeypatch.setattr("tilegauge.tuning.tuner._LEAST_GAIN", 100)
+    monkeypatch.setattr("tilegauge.tuning.selection._PROFILE_ROUNDS", 1)
+
+
+@pytest.fixture
+def no_waves(brief, monkeypatch):
+    """Only the default and the first build are tried."""
+    monkeypatch.setattr("tilegauge.tuning.tuner.Tuner._refine", lambda self: "It was cut short.")
+    monkeypatch.setattr("tilegauge.tuning.selection._HELPS", 1e6)
+
+
+@pytest.fixture
+def ours_wins(no_waves, monkeypatch):
+    """The first build with our rewrites is delivered, however fast it is on so small a model."""
+    monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: True)
+    monkeypatch.setattr("tilegauge.tuning.tuner._STOCK_SPREAD", 1e6)
