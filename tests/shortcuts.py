@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from tilegauge.frontends.onnx import importer
+from tilegauge.runtime.backend import Block
 from tilegauge.runtime.runner import Runner
 
 
@@ -63,6 +64,12 @@ def quick(monkeypatch):
     monkeypatch.setattr("tilegauge.api.profile._TURN_NS", 1)
     monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
     monkeypatch.setattr("tilegauge.api.profile.gpu_roofs", lambda *_: Runner.roofs(None))
+
+
+@pytest.fixture
+def untimed_tools(monkeypatch):
+    """IREE's programs give answers alone. Under qemu-user, a further run for each case's time says nothing."""
+    monkeypatch.setattr("tilegauge.runtime.tools.ToolBackend._time", lambda *_, **__: Block([1], 0))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
 from tilegauge.tuning.session import open_session
 
+pytestmark = pytest.mark.usefixtures("untimed_tools")
 ARM_BUILD = Path(__file__).parents[2] / "build/arm"
 
 

@@ -205,7 +205,7 @@ def test_weights_of_a_few_bits_stay_packed(plans, build, name):  # noqa: F811
 
 
 @pytest.mark.parametrize("processor", ["avx512_vnni", "avx2", "sse2", "i8mm", "portable"])
-def test_each_instruction_set_is_exact_on_blocks_and_ragged_tails(processor):
+def test_each_instruction_set_is_exact_on_blocks_and_ragged_tails(processor, untimed_tools):
     _, products = WEIGHTS["in bytes"]
     saved_products([*products[1:3], ("t = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, t)  y9 = Softmax(s)", {})])
     with open_session(FOR_BYTES[processor].settings(runs=True, threads=2)) as opened:
