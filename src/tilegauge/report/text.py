@@ -86,7 +86,7 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     if rest := kernels[_MOST_DISPATCHES:]:
         yield rest_note(rest, "result.json")
     has_spec_entries = any(kernel.get("rule") for kernel in kernels)
-    if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels):
+    if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels[:_MOST_DISPATCHES]):
         yield "Before is the same kernel with IREE's own tiles."
     for dropped in row.get("dropped_rules", ()):
         yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
