@@ -49,7 +49,7 @@ def test_a_printed_configuration_and_an_edited_one_are_verified_and_timed(cli):
     assert rows[0]["knobs"] == printed["knobs"] and all(row["speedup"] for row in rows)
     assert edited in cli(f"{line} --dry-run --config", edited).out
 
-    for text in ("winograd n:6x16x1 wg=6x16", "packed n:0x0x0 wg=0x0", "", "fast"):
+    for text in ("winograd n:6x16x1 wg=6x16", "packed n:0x0x0 wg=0x0", "plain n:4x16x1 wg=8x24", "", "fast"):
         outcome = cli(line, "--config", text)
         assert outcome.status == 2 and "'default'" in outcome.err and outcome.err.count("\n") == 1
     assert "leave one out" in cli(f"{line} --configs 3 --config default").err

@@ -50,7 +50,14 @@ class CpuConfig:
         if not (found := _SIZES.search(text)):
             return self
         sizes: Knobs = {name: int(size) for name, size in found.groupdict("0").items()}
-        return replace(self, **sizes, prefetch=text.endswith(" prefetch"))
+        edited = replace(self, **sizes, prefetch=text.endswith(" prefetch"))
+        return edited if edited.slices == self.slices and edited._whole_tiles() >= self._whole_tiles() else self
+
+    def _whole_tiles(self) -> set[str]:
+        """Returns the sizes of a contraction that are multiples of its register tile. Its code relies on that."""
+        tiles = {"workgroup_rows": self.vector_rows, "cache_rows": self.vector_rows}
+        tiles["workgroup_columns"] = self.vector_columns
+        return {name for name, tile in tiles.items() if self.along in ("n", "m") and getattr(self, name) % tile == 0}
 
     def __str__(self) -> str:
         if not self.along:
