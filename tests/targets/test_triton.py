@@ -10,6 +10,7 @@ import pytest
 from graphs import normal, save_onnx
 from targets.interpreter import interpreted
 
+import tilegauge
 from tilegauge import Attention, Conv1d, Conv2d, Matmul, Mlir
 from tilegauge.compiler.build import Binary
 from tilegauge.compiler.gpu_code import assembled
@@ -177,6 +178,13 @@ block (float[2,length,32] x, float[2,1,1,length] mask, float[1,8,6,6] image)
     z = Sigmoid (features)
 }
 """
+
+
+def test_a_folder_for_hopper_says_so_and_stays_one_when_it_is_built_again():
+    save_onnx("g (float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    tilegauge.build("model.onnx", target="cuda", arch="sm_90", output="first")
+    (row,) = tilegauge.build("first/model", output="second").results
+    assert row["config"] == "the folder's own" and '"arch": "sm_90"' in Path("second/model/manifest.json").read_text()
 
 
 def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch, cli):

@@ -82,7 +82,7 @@ def _suits(folder: Path, session: Session) -> bool:
         return False
     if not manifest:
         return not settings.arch and session.target.flags[0] in (folder / FLAGS_FILE).read_text()
-    own = settings.driver, session.target.name, cpu_features(session.target), settings.threads
+    own = settings.driver, session.target.arch, cpu_features(session.target), settings.threads
     return (manifest.driver, manifest.arch, manifest.cpu_features, manifest.threads) == own
 
 

@@ -30,6 +30,11 @@ class Target:
         return {"arch": self.name}
 
     @property
+    def arch(self) -> str:
+        """The `--arch` that gives this target again."""
+        return self.name
+
+    @property
     def records_captures(self) -> bool:
         """Whether IREE's runtime can time each dispatch of a model as it runs."""
         return True

@@ -81,7 +81,7 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary) -> None:
         cpu_features=cpu_features(target),
         iree=session.compiler.toolchain.version,
         driver=session.settings.driver,
-        arch=target.name,
+        arch=target.arch,
         architecture=target.architecture if isinstance(target, Cpu) else None,
         parameters=parameters,
         dims=scenario.facts.get("open_dims", {}),

@@ -68,6 +68,12 @@ class Gpu(Target):
         return facts
 
     @property
+    def arch(self) -> str:
+        """Triton's kernels for a card that IREE does not know run on that card alone."""
+        card = f"sm_{self.triton.capability}" if self.triton else ""
+        return card if archs.newer_capability(card) else self.name
+
+    @property
     def records_captures(self) -> bool:
         return self.is_spirv
 
