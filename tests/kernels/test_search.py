@@ -17,6 +17,11 @@ from tilegauge.tuning.nearby import propose
 from tilegauge.tuning.ratings import Rating, Ratings
 
 
+@pytest.fixture
+def short_timings():
+    """Made-up timings cost nothing, so they run under the product's own limits."""
+
+
 def race(subjects, rule):
     """Each subject is a function from the number of the turn to a time."""
 
