@@ -132,10 +132,12 @@ def measure(name, folder, with_stock):
         _, ratios = alternate({"tuned": calls["tuned"], "f32": iree_call(in_f32, feed.values())[0]}, TURN_S)
         cells[0] += f" ({ratios['f32']:.2f} times our f32)"
 
+    # A large model's weights are in a parameter file, which every build of its source needs.
+    weights = [flag for flag in (here / "flags.txt").read_text().splitlines() if flag.startswith("--iree-parameter-")]
     stock = {}
     for label, flags in network.stock.items() if with_stock else ():
         with suppress(subprocess.CalledProcessError):  # some sets do not compile some models
-            stock[label] = built("stock.vmfb", *HOST, *flags.split())
+            stock[label] = built("stock.vmfb", *HOST, *weights, *flags.split())
     _, ratios = alternate({"tuned": calls["tuned"], **stock}, TURN_S, rounds=9)
     for module in ("again.vmfb", "stock.vmfb"):
         (here / module).unlink(missing_ok=True)
