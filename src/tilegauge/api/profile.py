@@ -38,7 +38,8 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op
 from tilegauge.ir.origins import Origin, nodes_by_call, source_names
-from tilegauge.measure.answers import Answers, Check, Outputs, framework_answers
+from tilegauge.measure.answers import Answers, Check, Outputs
+from tilegauge.measure.calls import framework_answers
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.host_load import watching_load
 from tilegauge.measure.node_times import node_rows, spans_of

@@ -30,7 +30,7 @@ from tilegauge.frontends.importer import FUNCTION
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.random_inputs import nudged_cases
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import plain_reference
+from tilegauge.measure.calls import plain_reference
 from tilegauge.measure.deviation import deviation
 from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock

@@ -3,37 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from tilegauge.core.cases import Array, Case, Expected, Peer
-from tilegauge.frontends.random_inputs import nudged_cases
+from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import widened
 from tilegauge.ir.types import dtype_of
 from tilegauge.measure.deviation import Deviation, deviations
 from tilegauge.records.schema import Status
-from tilegauge.runtime import hostlock
-from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.runner import Runner
 
 Outputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
-Call: TypeAlias = Callable[[Case], Sequence[Array]]  # raises WorkerLost
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
-_BYTE_PRODUCTS = {
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
-    "DynamicQuantizeMatMul",
-    "QLinearMatMul",
-    "QLinearConv",
-    "QGemm",
-}
 _GLANCE = 4096  # elements, which are mostly enough to show that an array is not constant
 
 
@@ -57,13 +42,15 @@ class Answers:
     def kept(self, cases: Sequence[Case]) -> list[Case]:
         return [case for number, case in enumerate(cases) if number not in self.left_out]
 
-    def adding(self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: Outputs, call: Call) -> Answers:
-        """Takes a reference's outputs as answers. The first reference sets the bounds, for which it is called again."""
+    def adding(
+        self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: Outputs, twins: Sequence[Outputs]
+    ) -> Answers:
+        """Takes a reference's outputs as answers. The first reference sets the bounds, from each case's `twins`."""
         if first := next(iter(self.by_source.values()), None):
             pairs = (zip(known, values, strict=True) for known, values in zip(first, outputs, strict=True))
             answers = [[_with_bounds_of(one, values) for one, values in pair] for pair in pairs]
         else:
-            answers = [_bounded(scenario, case, values, call) for case, values in zip(cases, outputs, strict=True)]
+            answers = [_bounded(scenario, *run) for run in zip(cases, outputs, twins, strict=True)]
         return replace(self, by_source={**self.by_source, source: answers})
 
     def sources(self, cases: Sequence[Case]) -> str:
@@ -150,49 +137,14 @@ def _with_bounds_of(expected: Expected, values: Array) -> Expected:
     return replace(expected, values=values if is_alike else values.view(expected.values.dtype))
 
 
-def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], call: Call, *others: Call) -> list[Expected]:
-    """Sets bounds around a reference's outputs, from its twins: `call` on nudged inputs, and `others` on the same."""
-    twins, nudge = [], scenario.tolerance.nudge
-    runs = [partial(call, twin) for twin in nudged_cases(case, nudge, scenario.usage)] if nudge else []
-    for run in [*runs, *(partial(other, case) for other in others if nudge)]:
-        with suppress(WorkerLost):
-            twins.append(_with_declared_signs(scenario, run()))
-    values = _with_declared_signs(scenario, outputs)
+def is_worth_checking(outputs: Sequence[Array]) -> bool:
+    """Says whether a reference's outputs on a made-up case are an answer, so that the case is kept."""
+    return bool(_finite_ends(outputs))
+
+
+def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], twins: Outputs) -> list[Expected]:
+    """Sets bounds around a reference's outputs on one case, from the outputs of its twins."""
+    values, twins = _with_declared_signs(scenario, outputs), [_with_declared_signs(scenario, twin) for twin in twins]
     return [
         scenario.tolerance.around(x, [twin[at] for twin in twins], scenario.is_random) for at, x in enumerate(values)
     ]
-
-
-def plain_reference(framework: Peer, ops: Collection[str]) -> Peer:
-    """Returns the framework without its optimizations, unless a model of these ops needs them for exact sums."""
-    return replace(framework, is_optimized=not _BYTE_PRODUCTS.isdisjoint(ops), has_exact_sums=True)
-
-
-def framework_answers(scenario: Scenario, runner: Runner, timeout_s: float) -> Answers:
-    """Runs an imported model in its own framework, and again without the framework's optimizations.
-
-    That run of a quantized model has some constants nudged. Its inputs may be only ids, which cannot be.
-    """
-    if not scenario.framework:
-        return Answers()
-    nudge = scenario.tolerance.nudge if scenario.tolerance.is_quantized else 0.0
-    plain = plain_reference(scenario.framework, [node.op for node in (scenario.nodes or {}).values()])
-    sums_bytes = scenario.tolerance.is_quantized or plain.is_optimized
-    reference = replace(scenario.framework, has_exact_sums=True) if sums_bytes else scenario.framework
-    callees = map(scenario.callee, (reference, replace(plain, nudge=nudge)))
-    call, plainly = (partial(runner.outputs, callee, timeout_s=timeout_s) for callee in callees)
-    cases, answers, left_out = scenario.cases(), [], set()
-    with hostlock.busy():
-        for number, case in enumerate(cases):
-            is_optional = case not in scenario.timed(cases)
-            try:
-                outputs = call(case)
-            except WorkerLost as lost:
-                if not is_optional:
-                    return Answers(peer_reason=str(lost))
-                outputs = []
-            if is_optional and not _finite_ends(outputs):
-                left_out.add(number)
-            else:
-                answers.append(_bounded(scenario, case, outputs, call, plainly))
-    return Answers({scenario.framework.label: answers}, frozenset(left_out))

@@ -13,7 +13,8 @@ from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs, framework_answers
+from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs
+from tilegauge.measure.calls import framework_answers, twins_of
 from tilegauge.measure.deviation import Deviation, describe_mismatch
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.peers import peer_of
@@ -154,7 +155,8 @@ class Verifier:
             call = partial(self._runner.outputs, self._checked(binary), timeout_s=self._settings.timeout_s)
             source, cases = DEFAULT_BUILD if is_default else STOCK_BUILD, self.cases
             with hostlock.busy():
-                self.answers = self.answers.adding(source, scenario, cases, outputs, call)
+                twins = [] if self.answers.by_source else [twins_of(scenario, case, call) for case in cases]
+                self.answers = self.answers.adding(source, scenario, cases, outputs, twins)
         if is_first:
             role = "other builds are checked against this one" if is_stock else "no stock build gave an answer"
             check = replace(check, reason=f"no --expected-output; {role}")

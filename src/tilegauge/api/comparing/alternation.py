@@ -34,6 +34,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers, Check, Outputs
+from tilegauge.measure.calls import twins_of
 from tilegauge.measure.change import RISK, Change, in_turns
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
 from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, case_rows, error_fields, with_pools
@@ -266,7 +267,8 @@ class Alternation:
             except WorkerLost as lost:
                 return _Entry(name, lost.failure, scenario)
             is_reference = side.letter == "a" and (scenario.is_model or not cases[0].expected)
-            answers = Answers().adding("A", scenario, cases, outputs, call) if is_reference else None
+            twins = [twins_of(scenario, case, call) for case in cases if is_reference]
+            answers = Answers().adding("A", scenario, cases, outputs, twins) if is_reference else None
         check = Answers().check(scenario, cases, outputs) if cases[0].expected else _ALONE
         arm = None if check.status == "wrong" else Arm(runner.runtime, callee, scenario.timed(cases))
         return _Entry(name, None, scenario, arm, outputs, answers, check)
