@@ -3,16 +3,17 @@
 Every figure is of a whole process, and the two tools take turns. Run it on an idle machine; it needs 3 GB of memory.
 """
 
-import argparse
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+
+from tables import Table, in_scratch
 
 SCRIPTS = Path(sys.executable).parent
 # The binaries themselves, without the Python launchers that pip puts in front of them.
@@ -21,6 +22,7 @@ INSPECT = [SCRIPTS / "tilegauge", "inspect"]
 WIDTHS = [4, 8, 12, 16, 20, 24, 28, 32, 4]
 FAMILIES = "queue-events,host-execution,memory-events,command-region-events,executable-metadata"
 SMALL_CALLS, LARGE_CALLS = 2_000, 20_000
+REPORT_ROUNDS, TRACE_ROUNDS = 9, 3
 
 
 class Cost(NamedTuple):
@@ -88,47 +90,22 @@ def alternate(rounds: int, *contenders: list[list]) -> list[Cost]:
     return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*results, strict=True)]
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-def growth(small: Cost, large: Cost, size_ratio: float) -> str:
-    in_time, in_memory = large.seconds / small.seconds, large.megabytes / small.megabytes
-    return f"{in_time:.1f}x time, {in_memory:.1f}x memory: {verdict(max(in_time, in_memory) <= size_ratio)}"
-
-
-def show(cost: Cost) -> str:
-    return f"{cost.seconds:.3f} s, {cost.megabytes:.0f} MB"
-
-
-def compare_reports(small: Path, large: Path, rounds: int, size_ratio: float) -> None:
-    print("\n| Report | iree-profile, large | tilegauge, large | Ratio (at most 3) | tilegauge, small | Growth |")
-    print("|---|---|---|---|---|---|")
+def report_rows(small: Path, large: Path):
     for verb in ("summary", "dispatch", "explain"):
-        for form in ("text", "jsonl"):
+        for form, label in (("text", f"`{verb}`"), ("jsonl", f"`{verb}`, JSONL")):
             arguments = [verb, f"--format={form}"]
-            contenders = (
-                [NATIVE / "iree-profile", *arguments, large],
-                *([*INSPECT, *arguments, c] for c in (large, small)),
-            )
+            contenders = [[NATIVE / "iree-profile", *arguments, large]]
+            contenders += [[*INSPECT, *arguments, capture] for capture in (large, small)]
             run(contenders[-1])  # fills the bytecode cache
-            theirs, ours, ours_small = alternate(rounds, *([command] for command in contenders))
-            ratio = ours.seconds / theirs.seconds
-            cells = [
-                f"{verb}, {form}",
-                show(theirs),
-                show(ours),
-                f"{ratio:.1f}: {verdict(ratio <= 3)}",
-                show(ours_small),
-            ]
-            print("|", " | ".join([*cells, growth(ours_small, ours, size_ratio)]), "|", flush=True)
-    importing = ["env", "OPENBLAS_NUM_THREADS=1", sys.executable, "-c", "import numpy"]
-    floor, native = alternate(rounds, [importing], [[NATIVE / "iree-profile", "summary", large]])
-    print(f"\nStarting Python and importing NumPy: {floor.seconds:.3f} s, ", end="")
-    print(f"{floor.seconds / native.seconds:.1f} times the native summary of the large capture.")
+            theirs, ours, ours_small = alternate(REPORT_ROUNDS, *([command] for command in contenders))
+            growth = f"{ours.seconds / ours_small.seconds:.1f}x, {ours.megabytes / ours_small.megabytes:.1f}x"
+            ratio = f"{ours.seconds / theirs.seconds:.1f}"
+            yield [label, f"{theirs.seconds:.3f} s", f"{ours.seconds:.3f} s", ratio, growth]
+    (floor,) = alternate(REPORT_ROUNDS, [["env", "OPENBLAS_NUM_THREADS=1", sys.executable, "-c", "import numpy"]])
+    yield ["of which starting Python and importing NumPy", "", f"{floor.seconds:.3f} s", "", ""]
 
 
-def compare_traces(small: Path, large: Path, rounds: int, size_ratio: float) -> None:
+def trace_rows(small: Path, large: Path):
     jsonl, trace = small.with_suffix(".jsonl"), small.with_suffix(".pftrace")
     upstream = [
         [NATIVE / "iree-profile", "export", "--format=ireeperf-jsonl", f"--output={jsonl}", small],
@@ -136,29 +113,21 @@ def compare_traces(small: Path, large: Path, rounds: int, size_ratio: float) -> 
     ]
     export = [*INSPECT, "export", "--format=perfetto", f"--output={trace}"]
     run([*export, small])
-    theirs, ours, ours_large = alternate(rounds, upstream, [[*export, small]], [[*export, large]])
-    speed, memory = theirs.seconds / ours.seconds, ours.megabytes / theirs.megabytes
-    print(f"\nPerfetto, small: iree-profile's export and render {show(theirs)}; tilegauge {show(ours)}")
-    print(f"  {speed:.1f} times as fast (at least 10): {verdict(speed >= 10)}")
-    print(f"  {memory:.3f} of the memory (at most 0.25): {verdict(memory <= 0.25)}")
-    print(f"Perfetto, large: tilegauge {show(ours_large)}; {growth(ours, ours_large, size_ratio)}")
+    costs = alternate(TRACE_ROUNDS, upstream, [[*export, small]], [[*export, large]])
+    tools = "`iree-profile export` and `iree-profile-render`", "tilegauge", "tilegauge"
+    for tool, capture, cost in zip(tools, (small, small, large), costs, strict=True):
+        yield [f"{tool}, {capture.stat().st_size / 1e6:.3g} MB", f"{cost.seconds:.3g} s", f"{cost.megabytes:,.0f} MB"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each report (default 9)")
-    parser.add_argument("--trace-rounds", type=int, default=3, help="turns for the Perfetto export (default 3)")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        # An installed package has its bytecode compiled; an editable one may be forbidden to keep any.
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(folder, "bytecode"))
-        small, large = record(Path(folder))
-        small_mb, large_mb = (capture.stat().st_size / 1e6 for capture in (small, large))
-        print(f"Captures: small {small_mb:.1f} MB, large {large_mb:.1f} MB. Medians of alternating runs.")
-        compare_reports(small, large, args.rounds, large_mb / small_mb)
-        compare_traces(small, large, args.trace_rounds, large_mb / small_mb)
+def on_captures(rows, folder: Path):
+    # An installed package has its bytecode compiled; an editable one may be forbidden to keep any.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    return rows(*record(folder))
 
 
-if __name__ == "__main__":
-    main()
+COLUMNS = ["Report on 315 MB", "`iree-profile`", "tilegauge", "Ratio", "Growth from 31.5 MB: time, memory"]
+TABLES = {
+    "captures": Table(COLUMNS, {"reports": partial(in_scratch, on_captures, report_rows)}),
+    "traces": Table(["Perfetto export", "Time", "Memory"], {"exports": partial(in_scratch, on_captures, trace_rows)}),
+}

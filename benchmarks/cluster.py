@@ -9,6 +9,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tables import Table
+
 import tilegauge
 from tilegauge.compiler.process import kill_group
 from tilegauge.runtime.cluster import LOOPBACK, QUIET
@@ -59,7 +61,7 @@ def sweep(address, scheduler, compile_only, problems=PROBLEMS, configs=CONFIGS):
     return [(end - start) / len(result.results) for start, end in zip(before, after, strict=True)]
 
 
-def main():
+def rows():
     cores = sorted(os.sched_getaffinity(0))[:2]
     with cluster(cores[:1]) as one, cluster(cores) as two:
         for each in (one, two):
@@ -67,12 +69,17 @@ def main():
         pairs = [[sweep(*each, compile_only=True)[0] for each in (one, two)] for _ in range(ROUNDS)]
         (alone_s, driver_s, scheduler_s), (both_s, _, _) = (sweep(*each, compile_only=False) for each in (one, two))
     low, middle, high = sorted(single / double for single, double in pairs)
-    print(f"Compiling only, two workers against one: {middle:.2f} ({low:.2f} to {high:.2f})")
-    print(f"Verifying and timing too, on one host: {alone_s / both_s:.2f}")
-    print(f"For each verified, timed candidate: {1e3 * alone_s:.0f} ms of a worker")
-    print(f"  and {1e3 * driver_s:.1f} ms of the driver's CPU, {1e3 * scheduler_s:.1f} ms of the scheduler's")
-    print(f"Estimate: one driver keeps {alone_s / max(driver_s, scheduler_s):.0f} one-core workers busy")
+    yield [
+        "Compiling only, two workers against one, in three turns",
+        f"{middle:.2f} times as fast ({low:.2f} to {high:.2f})",
+    ]
+    yield [
+        "Verifying and timing too, for which one host's workers take turns; one run",
+        f"{alone_s / both_s:.2f} times",
+    ]
+    shares = f"{1e3 * driver_s:.0f} ms of the driver's CPU, and {1e3 * scheduler_s:.0f} ms of the scheduler's"
+    yield ["For each verified, timed candidate", f"{1e3 * alone_s:.0f} ms of a worker; {shares}"]
+    yield ["One-core workers that one driver can keep busy", f"about {alone_s / max(driver_s, scheduler_s):.0f}"]
 
 
-if __name__ == "__main__":
-    main()
+TABLES = {"cluster": Table(["What", "Measured:"], {"sweeps": rows})}

@@ -1,22 +1,20 @@
 """How often `compare` cries wolf on this machine, how often it catches a real slowdown, and what large pages cost.
 
-Run it on an idle machine. `--pages` measures the pages instead, and needs Chromium and 3 GB of memory.
+Run it on an idle machine. The pages need Chromium and 3 GB of memory.
 """
 
-import argparse
 import itertools
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 from iree.compiler.tools.binaries import find_tool
+from tables import Table, in_scratch
 
 import tilegauge
 
@@ -59,57 +57,73 @@ def module(folder, count):
 
 
 def tally(results):
-    verdicts = Counter(row["verdict"] for result in results for row in result.results)
-    return f"{sum(bool(result.regressions) for result in results)} of {len(results)} (rows: {dict(verdicts)})"
+    return f"{sum(bool(result.regressions) for result in results)} of {len(results):,}"
 
 
 def with_rows(run, change):
     return replace(run, results=[change(row) for row in run.results])
 
 
-def report_saved(runs):
+def undecided(results):
+    verdicts = [row["verdict"] for result in results for row in result.results]
+    return f"{verdicts.count('cannot tell')} of {len(verdicts)}"
+
+
+def spanned(results):
+    ratios = [result.summary["ratio"] for result in results]
+    return (
+        f"{tally(results)}; ratios from {min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.2f}"
+    )
+
+
+def saved_rows(runs, identical):
     # Half the benchmark lies between the two runs of a pair, and each run is once A and once B.
     pairs = [(run, runs[(number + len(runs) // 2) % len(runs)]) for number, run in enumerate(runs)]
-    print(f"Saved runs, false regressions: {tally([tilegauge.compare(*pair) for pair in pairs])}")
-    print(f"  over every ordered pair: {tally([tilegauge.compare(*pair) for pair in itertools.permutations(runs, 2)])}")
+    compared = [tilegauge.compare(*pair) for pair in pairs]
+    every_pair = tally([tilegauge.compare(*pair) for pair in itertools.permutations(runs, 2)])
+    yield ["False regressions, saved runs", f"{tally(compared)}; over all ordered pairs, {every_pair}"]
     ratios = [[y["median_ns"] / x["median_ns"] for x, y in zip(a.results, b.results, strict=True)] for a, b in pairs]
-    print(f"  by the medians alone: {sum(max(row) > 1.05 for row in ratios)}; the largest ratio: {np.max(ratios):.2f}")
+    what = f"The same by the medians alone, which differed by up to {np.max(ratios):.1f} times"
+    yield [what, f"{sum(max(row) > 1.05 for row in ratios)} of {len(pairs)}"]
 
     def bare(row):
         return {key: value for key, value in row.items() if key != "reference_ns"}
 
-    print(f"  without the reference: {tally([tilegauge.compare(*(with_rows(r, bare) for r in p)) for p in pairs])}")
-    for factor in (1.1, 1.5, 2, 3):
+    def slowed(factor, row):
+        times = {"median_ns": factor * row["median_ns"], "samples_ns": [factor * ns for ns in row["samples_ns"]]}
+        return row | times if row["name"] == PROBLEMS[1].name else row
 
-        def slowed(row, factor=factor):
-            times = {"median_ns": factor * row["median_ns"], "samples_ns": [factor * ns for ns in row["samples_ns"]]}
-            return row | times if row["name"] == PROBLEMS[1].name else row
+    without = [tilegauge.compare(with_rows(a, bare), with_rows(b, bare)) for a, b in pairs]
+    yield ["The same with the reference workload left out", tally(without)]
+    caught = [
+        str(sum(bool(tilegauge.compare(a, with_rows(b, partial(slowed, factor))).regressions) for a, b in pairs))
+        for factor in (1.1, 1.5, 2, 3)
+    ]
+    yield [
+        "Saved runs, one row's times multiplied by 1.1, 1.5, 2 and 3",
+        f"caught in {', '.join(caught)} of {len(pairs)}",
+    ]
+    yield [
+        "`cannot tell` on identical work: saved rows; alternations",
+        f"{undecided(compared)}; {undecided(identical)}",
+    ]
 
-        caught = sum(bool(tilegauge.compare(a, with_rows(b, slowed)).regressions) for a, b in pairs)
-        print(f"  one row's times multiplied by {factor}: caught in {caught} of {len(pairs)}")
 
-
-def verdicts(folder, threads):
+def verdicts(folder):
     ten, eleven = module(folder, 10), module(folder, 11)
-    options = {"threads": threads, "cache_dir": folder / "cache"}
+    options = {"threads": 2, "cache_dir": folder / "cache"}
     tilegauge.bench(PROBLEMS, compile_only=True, **options)
-    runs, identical, slowed, seconds = [], [], [], []
+    runs, identical, slowed = [], [], []
     for number in range(RUNS):
         runs.append(tilegauge.bench(PROBLEMS, **options))
-        started = time.monotonic()
         identical.append(tilegauge.compare(ten, ten, inputs=INPUTS, budget=BUDGET, **options))
-        seconds.append(time.monotonic() - started)
         if number % (RUNS // SLOWDOWNS) == 0:
             slowed.append(tilegauge.compare(ten, eleven, inputs=INPUTS, budget=BUDGET, **options))
     rows = [row for result in (*runs, *identical, *slowed) for row in result.results]
     assert all(row["status"] == "ok" for row in rows)
-    report_saved(runs)
-    for title, results in (("false regressions", identical), ("10% caught", slowed)):
-        ratios = [result.summary["ratio"] for result in results]
-        print(f"Alternation, {title}: {tally(results)}")
-        print(f"  ratios from {min(ratios):.3f} to {max(ratios):.3f}, median {statistics.median(ratios):.3f}")
-    print(f"  one comparison takes {statistics.median(seconds):.1f} s, and at most {max(seconds):.1f} s")
-    return runs
+    yield from saved_rows(runs, identical)
+    yield ["False regressions in alternation", spanned(identical)]
+    yield ["10% more work, in alternation", f"caught in {spanned(slowed)}"]
 
 
 def pages(folder):
@@ -120,9 +134,9 @@ def pages(folder):
     rows = [row | {"name": f"{row['name']}_{copy}"} for copy in range(1250) for row in sweep.results]
     (folder / "rows.json").write_text(replace(sweep, results=rows).to_json())
     commands = {
-        "5,000 rows": ["report", folder / "rows.json"],
-        "5,000 rows compared": ["compare", folder / "rows.json", folder / "rows.json"],
-        "the 315 MB capture": ["report", record(folder)[-1]],
+        "A sweep of 5,000 rows": ["report", folder / "rows.json"],
+        "A comparison of 5,000 rows": ["compare", folder / "rows.json", folder / "rows.json"],
+        "The 315 MB capture": ["report", record(folder)[-1]],
     }
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     with sync_playwright() as playwright:
@@ -138,26 +152,11 @@ def pages(folder):
             page.wait_for_selector("th[aria-sort]")
             made, drawn, ordered = np.diff([*times, time.monotonic()])
             size = f"{path.stat().st_size / 1e6:.1f} MB"
-            print(
-                f"Page for {title}: {size}; written in {made:.1f} s, drawn in {drawn:.1f} s, sorted in {ordered:.2f} s"
-            )
+            yield [title, size, f"{made:.1f} s", f"{drawn:.1f} s", f"{ordered:.2f} s"]
             page.close()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, help="default: one for each core")
-    parser.add_argument("--pages", action="store_true")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="a folder for the saved runs")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if args.pages:
-            return pages(Path(scratch))
-        runs = verdicts(Path(scratch), args.threads)
-    for number, run in enumerate(runs if args.keep else ()):
-        args.keep.mkdir(parents=True, exist_ok=True)
-        (args.keep / f"{number}.json").write_text(run.to_json())
-
-
-if __name__ == "__main__":
-    main()
+TABLES = {
+    "comparisons": Table(["What", "Measured:"], {"verdicts": partial(in_scratch, verdicts)}),
+    "pages": Table(["Page", "Size", "Written in", "Drawn in", "Sorted in"], {"pages": partial(in_scratch, pages)}),
+}

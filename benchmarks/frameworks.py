@@ -4,8 +4,8 @@ Each is tuned through the command line from a cold cache, checked on an input th
 turns with its framework.
 """
 
-import argparse
 import subprocess
+import tempfile
 from pathlib import Path
 
 from alternation import THREADS, alternate, iree_call
@@ -17,11 +17,12 @@ import torch
 from ai_edge_litert.interpreter import Interpreter
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from tables import Table, Workload
 from torch import nn
-from tuning_run import tuned
+from tuning_run import delivered
 
 TENSORFLOW = "build/tensorflow/bin/python"  # its pins would displace those of the other frameworks
-TURN_S = 0.1
+BUDGET_S, TURN_S = 120, 0.1
 
 
 class Block(nn.Module):
@@ -57,19 +58,18 @@ def photograph(seed):
     return networks.photograph(np.random.default_rng(seed))
 
 
-def tuned_call(model, case, unseen, args):
-    folder = args.output / model.suffix[1:]
-    tuned(model, [{"image": case}], args.budget, folder)
-    return iree_call(folder / model.stem / "tuned.vmfb", [unseen])
+def tuned_call(model, case, unseen):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, _, _ = delivered(Workload(model, [{"image": case}], [], BUDGET_S), scratch)
+        return iree_call(folder / "tuned.vmfb", [unseen])
 
 
-def print_rows(calls, labels):
+def timed_rows(calls, labels):
     times, ratios = alternate(calls, TURN_S)
-    for name, label in labels.items():
-        print(f"| {label} | {1e3 * times[name]:.1f} | {ratios[name]:.2f} |", flush=True)
+    return [[label, f"{1e3 * times[name]:.1f}", f"{ratios[name]:.2f}"] for name, label in labels.items()]
 
 
-def from_pytorch(args):
+def from_pytorch():
     network, image, path = ResNet18().eval(), torch.from_numpy(photograph(2)), networks.FOLDER / "resnet18.pt2"
     onnx_file = networks.resnet18()
     torch.export.save(torch.export.export(network, (image,)), path)
@@ -77,17 +77,18 @@ def from_pytorch(args):
     torch.set_grad_enabled(False)
     calls = {}
     for name, model in (("tuned", path), ("onnx", onnx_file)):
-        calls[name], output = tuned_call(model, photograph(1), image.numpy(), args)
+        calls[name], output = tuned_call(model, photograph(1), image.numpy())
         np.testing.assert_allclose(output, network(image), rtol=1e-3, atol=1e-3)
     compiled, frozen = torch.compile(network), torch.compile(ResNet18().eval(), options={"freezing": True})
     calls |= {"eager": lambda: network(image), "compiled": lambda: compiled(image), "frozen": lambda: frozen(image)}
     labels = {"tuned": "f32, tuned from `.pt2`", "onnx": "tuned from ONNX", "eager": "PyTorch, eager"}
-    print_rows(calls, labels | {"compiled": "`torch.compile`", "frozen": "`torch.compile`, with frozen weights"})
+    return timed_rows(calls, labels | {"compiled": "`torch.compile`", "frozen": "`torch.compile`, with frozen weights"})
 
 
-def from_tflite(args):
+def from_tflite():
     path, network = networks.FOLDER / "resnet18_int8.tflite", ResNet18().eval()
     if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         samples = np.stack([photograph([seed, 1]).transpose(0, 2, 3, 1) for seed in range(8)])
         np.savez(arrays := path.with_suffix(".npz"), samples=samples, **network.state_dict())
         subprocess.run([TENSORFLOW, "-P", Path(__file__).with_name("to_tflite.py"), arrays, path], check=True)
@@ -105,26 +106,13 @@ def from_tflite(args):
         exact = network(torch.from_numpy(photograph(2))).detach().numpy()
         return np.linalg.norm(scale * (output.astype(float) - zero_point) - exact) / np.linalg.norm(exact)
 
-    call, output = tuned_call(path, quantized(1), quantized(2), args)
+    call, output = tuned_call(path, quantized(1), quantized(2))
     litert.set_tensor(port["index"], quantized(2))
     litert.invoke()
     ours, theirs = error(output), error(litert.get_tensor(result["index"]))
     labels = {"tuned": f"int8, tuned from `.tflite`; error {ours:.2%}", "litert": f"LiteRT; error {theirs:.2%}"}
-    print_rows({"tuned": call, "litert": litert.invoke}, labels)
+    return timed_rows({"tuned": call, "litert": litert.invoke}, labels)
 
 
-def main():
-    parts = {"pytorch": from_pytorch, "tflite": from_tflite}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("frameworks", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--budget", type=int, default=120, help="seconds for each model")
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/tuned-frameworks"))
-    args = parser.parse_args()
-    networks.FOLDER.mkdir(parents=True, exist_ok=True)
-    print("| ResNet-18 | ms | Times as long as the tuned module |\n|---|--:|--:|")
-    for name in args.frameworks:
-        parts[name](args)
-
-
-if __name__ == "__main__":
-    main()
+COLUMNS = ["ResNet-18", "ms", "Times as long as the tuned module"]
+TABLES = {"frameworks": Table(COLUMNS, {"pytorch": from_pytorch, "tflite": from_tflite})}

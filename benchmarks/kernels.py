@@ -7,19 +7,20 @@ The sizes in problems.csv are layers of real networks, as listed by DeepBench (d
 llama13b_*) and oneDNN's benchdnn (the rest).
 """
 
-import argparse
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session
 
 # isort: split
 import numpy as np
+from tables import Table
+from tuning_run import rebuilt
 
 from tilegauge.frontends.lists.reader import read_list
 
@@ -33,7 +34,8 @@ STOCK = {
     ],
 }
 PROBLEMS = Path(__file__).with_name("problems.csv")
-TURN_S = 0.03
+LISTED = {problem.name: problem for problem in read_list(PROBLEMS, {})}
+BUDGET_S, TURN_S = 10, 0.03
 
 
 def checked_call(path, case):
@@ -55,71 +57,29 @@ def peer_call(peer):
     return lambda keep=(image, output): session.run_with_iobinding(binding)
 
 
-def measure(problem, row, folder):
-    scenario, here = problem.scenario(), folder / row["folder"]
+def rows(name):
+    scenario = LISTED[name].scenario()
     case = scenario.cases()[-1]
-    (here / "tuned.vmfb").unlink()
-    subprocess.run([BIN / "iree-compile", "@flags.txt", "source.mlir", "-o", "tuned.vmfb"], cwd=here, check=True)
-    calls = {"tuned": checked_call(here / "tuned.vmfb", case), "peer": peer_call(scenario.peer())}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, flags in STOCK.items():
-            module = Path(scratch, "stock.vmfb")
+        flags = [f"--budget={BUDGET_S}s", f"--threads={THREADS}", f"--filter={name}", f"--cache-dir={scratch}/cache"]
+        output, module = Path(scratch, "tuned"), Path(scratch, "stock.vmfb")
+        subprocess.run([BIN / "tilegauge", "tune", PROBLEMS, *flags, "-o", output], check=True, stdout=sys.stderr)
+        (row,) = json.loads((output / "result.json").read_text())["results"]
+        calls = {"tuned": checked_call(rebuilt(output / row["folder"]), case), "peer": peer_call(scenario.peer())}
+        for label, flags in STOCK.items():
             command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", module]
             if subprocess.run(command, input=scenario.program.source.encode(), capture_output=True).returncode == 0:
-                calls[name] = checked_call(module, case)
+                calls[label] = checked_call(module, case)
     times, ratios = alternate(calls, TURN_S)
-    return {
-        "name": problem.name,
-        "op": problem.op,
-        "ms": 1e3 * times["tuned"],
-        "peer": ratios["peer"],
-        "default": ratios["none"],
-        "stock": min(ratios[name] for name in STOCK if name in ratios),
-        "rewrite": row["config"].split()[0],
-        "elapsed_s": row["elapsed_s"],
-    }
+    figures = 1e3 * times["tuned"], ratios["peer"], ratios["none"], min(ratios[one] for one in STOCK if one in ratios)
+    yield [name, *(f"{figure:.2f}" for figure in figures), row["config"].split()[0]]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems", type=Path, nargs="?", default=PROBLEMS, help="a .csv list of f32 problems")
-    parser.add_argument("--budget", type=int, default=10, help="seconds for each problem")
-    parser.add_argument("--filter", default="*")
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/tuned"))
-    args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as cache:
-        started = time.monotonic()
-        flags = [f"--budget={args.budget}s", f"--threads={THREADS}", f"--filter={args.filter}", f"--cache-dir={cache}"]
-        subprocess.run(
-            [BIN / "tilegauge", "tune", args.problems, *flags, "-o", args.output], check=True, stdout=sys.stderr
-        )
-        wall_s = time.monotonic() - started
-    result = json.loads((args.output / "result.json").read_text())
-    problems = {problem.name: problem for problem in read_list(args.problems, {})}
-
-    print(f"{result['machine']}\n")
-    print("| Problem | Tuned ms | Of the peer's speed | Times the default | Times the best stock flags | Rewrite |")
-    print("|---|--:|--:|--:|--:|---|")
-    rows = []
-    for row in result["results"]:
-        rows.append(measure(problems[row["name"]], row, args.output))
-        print(
-            "| {name} | {ms:.2f} | {peer:.2f} | {default:.2f} | {stock:.2f} | {rewrite} |".format(**rows[-1]),
-            flush=True,
-        )
-
-    def mean(key, op=None):
-        values = [row[key] for row in rows if op in (None, row["op"])]
-        return statistics.geometric_mean(values) if values else float("nan")
-
-    longest_s = max(row["elapsed_s"] for row in rows)
-    print(f"\nMatmuls, of OpenBLAS's speed: {mean('peer', 'matmul'):.2f}")
-    print(f"Convolutions, of ONNX Runtime's speed: {mean('peer', 'conv2d'):.2f}")
-    print(f"Times the default: {mean('default'):.2f}")
-    print(f"Times the best stock flags: {mean('stock'):.2f}; least {min(row['stock'] for row in rows):.2f}")
-    print(f"Budget used: {wall_s / len(rows) / args.budget:.1%} in all, {longest_s / args.budget:.1%} at most")
+def means(rows):
+    for label, ops in {"matmuls": ["matmul"], "convolutions": ["conv2d"], "all": ["matmul", "conv2d"]}.items():
+        columns = zip(*(map(float, row[2:5]) for row in rows if LISTED[row[0]].op in ops), strict=True)
+        yield [f"geometric mean of {label}", "", *(f"{statistics.geometric_mean(one):.2f}" for one in columns), ""]
 
 
-if __name__ == "__main__":
-    main()
+COLUMNS = ["Problem", "Tuned ms", "Of the peer's speed", "Times the default", "Times the best stock flags", "Rewrite:"]
+TABLES = {"kernels": Table(COLUMNS, {name: partial(rows, name) for name in LISTED}, means)}

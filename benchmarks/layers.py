@@ -3,17 +3,19 @@
 Tunes each through the command line from a cold cache, rebuilds the winner with stock iree-compile, and times it afresh.
 """
 
-import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from alternation import BIN, THREADS, alternate, iree_call, onnx_session
+from alternation import alternate, iree_call, onnx_session
 
 # isort: split
+import networks
 import numpy as np
+from tables import Table, Workload
+from tuning_run import delivered, rebuilt
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -49,7 +51,6 @@ LAYERS = {
         {"w": normal(2, 512, 128) / 11, "r": normal(2, 512, 128) / 11, "b": weights(2, 1024)},
     ),
 }
-TOKENS = (64, 256, 1024, 2048)
 
 
 def attention(tokens):
@@ -57,34 +58,37 @@ def attention(tokens):
     return f"g ({heads} q, {heads} k, {heads} v) => ({heads} y) {{ y = Attention(q, k, v) }}", {}
 
 
-def measure(name, text, constants, budget_s):
-    """Prints a row, and returns the share of ONNX Runtime's speed."""
+ATTENTIONS = {f"attention, {tokens:,} tokens": attention(tokens) for tokens in (64, 256, 1024, 2048)}
+LABELS = {
+    "vocoder": "vocoder (1-D, transposed and dilated)",
+    "upsample": "upsample (2-D, transposed)",
+    "grouped": "grouped (32 groups of 4)",
+    "lstm": "lstm (32 steps, both ways)",
+}
+
+
+def workload(name):
+    text, constants = (LAYERS | ATTENTIONS)[name]
+    networks.FOLDER.mkdir(parents=True, exist_ok=True)
+    model, rng = Path(save_onnx(text, networks.FOLDER / "layer.onnx", 23, **constants)), np.random.default_rng(2)
+    feed = {port.name: rng.standard_normal(port.shape, np.float32) for port in onnx_session(model).get_inputs()}
+    return Workload(model, [], [feed], 30 if name in LAYERS else 15)
+
+
+def rows(name):
+    work = workload(name)
+    session, (feed,) = onnx_session(work.model), work.unseen
     with tempfile.TemporaryDirectory() as scratch:
-        model, folder = save_onnx(text, f"{scratch}/model.onnx", 23, **constants), Path(scratch, "tuned/model")
-        flags = [f"--budget={budget_s}s", f"--threads={THREADS}", f"--cache-dir={scratch}/cache", "-o", folder.parent]
-        subprocess.run([BIN / "tilegauge", "tune", model, *flags], check=True, capture_output=True)
-        subprocess.run(
-            [BIN / "iree-compile", "@flags.txt", "source.mlirbc", "-o", "again.vmfb"], cwd=folder, check=True
-        )
-        session, rng = onnx_session(model), np.random.default_rng(2)
-        feed = {port.name: rng.standard_normal(port.shape, np.float32) for port in session.get_inputs()}
-        call, output = iree_call(folder / "again.vmfb", feed.values())
+        call, output = iree_call(rebuilt(delivered(work, scratch)[0]), feed.values())
     np.testing.assert_allclose(output, session.run(None, feed)[0], rtol=1e-3, atol=1e-4)
     times, ratios = alternate({"tuned": call, "peer": lambda: session.run(None, feed)}, 0.04)
-    print(f"| {name} | {1e3 * times['tuned']:.2f} | {1e3 * times['peer']:.2f} | {ratios['peer']:.2f} |", flush=True)
-    return ratios["peer"]
+    yield [LABELS.get(name, name), f"{1e3 * times['tuned']:.2f}", f"{1e3 * times['peer']:.2f}", f"{ratios['peer']:.2f}"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=int, default=30, help="seconds for each layer")
-    budget_s = parser.parse_args().budget
-    print("| Layer | Tuned ms | ONNX Runtime ms | Of ONNX Runtime's speed |\n|---|--:|--:|--:|")
-    shares = [measure(name, *layer, budget_s) for name, layer in LAYERS.items()]
-    print(f"| geometric mean of those | | | {statistics.geometric_mean(shares):.2f} |")
-    for tokens in TOKENS:
-        measure(f"attention, {tokens:,} tokens", *attention(tokens), budget_s // 2)
+def mean(rows):
+    shares = [float(row[-1]) for row in rows[: len(LAYERS)]]
+    yield ["geometric mean, without attention", "", "", f"{statistics.geometric_mean(shares):.2f}"]
 
 
-if __name__ == "__main__":
-    main()
+PARTS, WORKLOADS = ({name: partial(function, name) for name in LAYERS | ATTENTIONS} for function in (rows, workload))
+TABLES = {"layers": Table(["Layer", "Tuned ms", "ONNX Runtime ms", "Of ONNX Runtime's speed"], PARTS, mean, WORKLOADS)}

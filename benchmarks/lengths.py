@@ -3,20 +3,20 @@
 Each winner is rebuilt with stock iree-compile. llama.cpp is timed where `llama-bench` is on the PATH.
 """
 
-import argparse
 import json
 import shutil
 import statistics
 import subprocess
+import tempfile
 from functools import partial
-from pathlib import Path
 
-from alternation import BIN, THREADS, Module, alternate, onnx_session, rt
+from alternation import THREADS, Module, alternate, onnx_session, rt
 
 # isort: split
 import networks
 import numpy as np
-from tuning_run import tuned
+from tables import Table, Workload
+from tuning_run import delivered, rebuilt
 
 ENCODERS, DECODERS = ("minilm", "minilm_int8"), ("smollm2", "smollm2_int4", "distilgpt2_cached")
 TUNED_LENGTHS, TIMED_LENGTHS = (16, 128, 256), (5, 11, 23, 45, 77, 150, 210, 400)
@@ -102,28 +102,42 @@ def llama_cpp(name):
     return rate("-p", PROMPT, "-n", 0), rate("-p", 0, "-n", GENERATED, "-d", PROMPT)
 
 
-def cases_of(name, model):
+def workload(name):
+    model = getattr(networks, name)()
     if name in ENCODERS:
-        return [sentence(name, length) for length in TUNED_LENGTHS]
+        cases, unseen = ([sentence(name, length) for length in own] for own in (TUNED_LENGTHS, TIMED_LENGTHS))
+        return Workload(model, cases, unseen, 180)
     peer, ids = Peer(model), token_ids(name, TUNED_CACHE + 1)
-    _, cache = peer(ids[:, :-1], 0, peer.empty)
-    return [peer.feed(ids[:, :TUNED_PROMPT], 0, peer.empty), peer.feed(ids[:, -1:], TUNED_CACHE, cache)]
+
+    def prompt_and_step(prompt, past):
+        _, cache = peer(ids[:, :past], 0, peer.empty)
+        return [peer.feed(ids[:, :prompt], 0, peer.empty), peer.feed(ids[:, past : past + 1], past, cache)]
+
+    unseen = prompt_and_step(PROMPT, PROMPT + GENERATED // 2)
+    return Workload(model, prompt_and_step(TUNED_PROMPT, TUNED_CACHE), unseen, 300)
 
 
-def encoder_cells(name, model, module):
-    session, ratios = onnx_session(model), []
-    for length in TIMED_LENGTHS:
-        feed = sentence(name, length)
+def tuned_module(work):
+    """Returns the rebuilt winner, and the peak memory of its tuning."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, _, peak = delivered(work, scratch)
+        return Module(rebuilt(folder)), peak
+
+
+def encoder_rows(name):
+    work = workload(name)
+    (module, _), session, ratios = tuned_module(work), onnx_session(work.model), []
+    for length, feed in zip(TIMED_LENGTHS, work.unseen, strict=True):
         ours, theirs = module.bound(map(module.upload, feed.values())), partial(session.run, None, feed)
         error = np.linalg.norm(module.download(ours()) - theirs()[0]) / np.linalg.norm(theirs()[0])
         assert error < (0.3 if name.endswith("int8") else 1e-4), (length, error)
         ratios.append(alternate({"tuned": ours, "peer": theirs}, TURN_S, ROUNDS)[1]["peer"])
-    by_length = ", ".join(f"{length}: {ratio:.2f}" for length, ratio in zip(TIMED_LENGTHS, ratios, strict=True))
-    return f"{statistics.geometric_mean(ratios):.2f}", by_length
+    yield [name, *(f"{ratio:.2f}" for ratio in (*ratios, statistics.geometric_mean(ratios)))]
 
 
-def decoder_cells(name, model, module):
-    peer, ids = Peer(model), token_ids(name, PROMPT)
+def decoder_rows(name):
+    work = workload(name)
+    (module, peak), peer, ids = tuned_module(work), Peer(work.model), token_ids(name, PROMPT)
     decoders = {"tuned": Ours(module, peer), "peer": peer}
     prompts = {who: partial(decoder, ids, 0, decoder.empty) for who, decoder in decoders.items()}
     runs = {who: partial(generate, decoder, *prompts[who]()) for who, decoder in decoders.items()}
@@ -132,34 +146,21 @@ def decoder_cells(name, model, module):
     rivals = [llama_cpp(name)]
     (prompt_s, on_prompt), (run_s, on_run) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 5)
     rivals.append(llama_cpp(name))
-    rates = [("ours", PROMPT / prompt_s["tuned"], GENERATED / run_s["tuned"])]
-    rates.append(("ONNX Runtime", PROMPT / prompt_s["peer"], GENERATED / run_s["peer"]))
-    rates += [("llama.cpp", *np.mean(rivals, axis=0))] if all(rivals) else []
-    details = [
-        f"prompt: {on_prompt['peer']:.2f}, decoding: {on_run['peer']:.2f}",
-        f"{same} of {GENERATED} tokens alike",
-    ]
-    details += [f"{who} {prompt:.0f} and {decoding:.0f} tokens/s" for who, prompt, decoding in rates]
-    return f"{statistics.geometric_mean([on_prompt['peer'], on_run['peer']]):.2f}", "; ".join(details)
+    rates = [f"{PROMPT / prompt_s[who]:,.0f}, {GENERATED / run_s[who]:,.0f}" for who in decoders]
+    rates.append(", ".join(f"{rate:,.0f}" for rate in np.mean(rivals, axis=0)) if all(rivals) else "")
+    shares = f"{on_prompt['peer']:.2f}, {on_run['peer']:.2f}"
+    yield [name, shares, *rates, f"{same} of {GENERATED}", f"{peak / 1e9:.1f}"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*", default=[*ENCODERS, *DECODERS], help=", ".join(ENCODERS + DECODERS))
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/tuned-lengths"))
-    args = parser.parse_args()
-
-    print("| Network | Of ONNX Runtime's speed | Of which | Seconds of budget | Peak GB |\n|---|--:|---|--:|--:|")
-    for name in args.networks:
-        model, budget_s = getattr(networks, name)(), 180 if name in ENCODERS else 300
-        wall_s, peak = tuned(model, cases_of(name, model), budget_s, args.output / name)
-        here = args.output / name / model.stem
-        command = [BIN / "iree-compile", "@flags.txt", "source.mlirbc", "-o", "again.vmfb"]
-        subprocess.run(command, cwd=here, check=True, capture_output=True)
-        cells = (encoder_cells if name in ENCODERS else decoder_cells)(name, model, Module(here / "again.vmfb"))
-        (here / "again.vmfb").unlink()
-        print(f"| {name} | {' | '.join(cells)} | {wall_s:.0f} of {budget_s} | {peak / 1e9:.1f} |", flush=True)
+def table(columns, names, rows):
+    parts, workloads = ({name: partial(function, name) for name in names} for function in (rows, workload))
+    return Table(columns, parts, workloads=workloads)
 
 
-if __name__ == "__main__":
-    main()
+ENCODER_COLUMNS = ["Of ONNX Runtime's speed, at tokens", *map(str, TIMED_LENGTHS), "Geometric mean"]
+DECODER_COLUMNS = ["Decoder", "Of ONNX Runtime's speed: prompt, decoding", "Tokens a second: prompt, decoding"]
+DECODER_COLUMNS += ["ONNX Runtime's", "llama.cpp's", "Same tokens", "Peak GB"]
+TABLES = {
+    "encoders": table(ENCODER_COLUMNS, ENCODERS, encoder_rows),
+    "decoders": table(DECODER_COLUMNS, DECODERS, decoder_rows),
+}

@@ -1,7 +1,6 @@
 """What tilegauge itself costs: time for each configuration of a sweep, start-up, and memory as a sweep grows."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 from iree.compiler.tools.binaries import find_tool
+from tables import Table
 
 BIN = Path(sys.executable).parent
 M, N, K = 256, 512, 128
@@ -108,30 +108,31 @@ def watch(pid, peaks):
             peaks[role] = max(peaks.get(role, 0), int(mark[0]) // 1024 if mark else 0)
 
 
-def main():
-    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-        os.environ.pop(variable, None)
+def one_configuration():
+    pairs = []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        pairs = []
         for _ in range(ROUNDS):
-            rows, seconds, _ = bench(folder, "--m", M, "--n", N, "--k", K, "--configs", 48)
-            pairs.append((old_recipe_s(folder), seconds / len(rows)))
-        old_s, new_s = map(statistics.median, zip(*pairs, strict=True))
-        ratio = statistics.median(old / new for old, new in pairs)
-        print(f"One configuration: {new_s:.2f} s; the old recipe: {old_s:.2f} s; {ratio:.1f} times less")
-
-        small, large = (bench(folder, "--m", f"32:{32 + 8 * count}:8", "--n", 64, "--k", 64)[2] for count in (24, 240))
-        growth = max(large[role] / small[role] for role in small)
-        print(f"Peak MiB for 24 problems: {small}; for 240: {large}; at most {growth:.2f} times")
-
-    started = time.monotonic()
-    imports = subprocess.run(
-        [sys.executable, "-Ximporttime", "-m", "tilegauge", "--help"], capture_output=True, text=True
-    )
-    heavy = [name for name in ("numpy", "iree") if f" {name}\n" in imports.stderr]
-    print(f"tilegauge --help: {time.monotonic() - started:.2f} s; NumPy or IREE loaded: {heavy or 'neither'}")
+            rows, seconds, _ = bench(Path(scratch), "--m", M, "--n", N, "--k", K, "--configs", 48)
+            pairs.append((old_recipe_s(Path(scratch)), seconds / len(rows)))
+    old_s, new_s = map(statistics.median, zip(*pairs, strict=True))
+    what = f"One verified, timed configuration, in `bench --configs 48` on f32 {M}x{N}x{K} from a cold cache"
+    yield [what, f"{new_s:.2f} s, against {old_s:.2f} s for dispatch_profiler's recipe"]
 
 
-if __name__ == "__main__":
-    main()
+def memory():
+    with tempfile.TemporaryDirectory() as scratch:
+        sweeps = (["--m", f"32:{32 + 8 * count}:8", "--n", 64, "--k", 64] for count in (24, 240))
+        small, large = (bench(Path(scratch), *sweep)[2] for sweep in sweeps)
+    peaks = ", ".join(f"{role} {small[role]} and {large[role]}" for role in ("driver", "worker", "compiler"))
+    yield ["Peak MiB, sweeping 24 and then 240 matmuls", peaks]
+
+
+def start():
+    started, command = time.monotonic(), [sys.executable, "-Ximporttime", "-m", "tilegauge", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True).stderr
+    heavy = " and ".join(name for name in ("NumPy", "IREE") if f" {name.lower()}\n" in imports)
+    yield ["`tilegauge --help`", f"{time.monotonic() - started:.2f} s, and loads {heavy or 'neither NumPy nor IREE'}"]
+
+
+PARTS = {"configuration": one_configuration, "memory": memory, "start": start}
+TABLES = {"overheads": Table(["What", "Measured:"], PARTS)}

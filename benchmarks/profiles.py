@@ -1,22 +1,25 @@
 """Whether `tilegauge profile` can be trusted: against IREE's own benchmark tool, against itself, and on real models."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import networks
 from iree.compiler.tools import compile_str
+from tables import Table, in_scratch
 
 from tilegauge import Conv2d, Matmul
 
 BIN = Path(sys.executable).parent
 ROUNDS = 21
-KERNELS = [Matmul(m=384, n=384, k=384), Conv2d(in_h=56, in_c=64, out_c=64, kernel_h=3, pad_h=1)]
+KERNELS = {
+    "384x384x384 matmul": Matmul(m=384, n=384, k=384),
+    "56x56x64 convolution": Conv2d(in_h=56, in_c=64, out_c=64, kernel_h=3, pad_h=1),
+}
 # Its 32 MiB result lives for one call of a few milliseconds.
 SPIKE = """
 func.func @main(%x: tensor<2048xf32>) -> tensor<4096x2048xf32> {
@@ -47,8 +50,8 @@ def upstream_ns(module, inputs, calls):
     return median["real_time"] * {"ms": 1e6, "us": 1e3, "ns": 1}[median["time_unit"]]
 
 
-def agreement(problem, folder):
-    program = problem.scenario().program
+def agreement(name, folder):
+    program = KERNELS[name].scenario().program
     module, inputs = (
         compiled(program.source, folder / "kernel.vmfb"),
         [f"--input={t.spelling}=1" for t in program.arguments],
@@ -60,42 +63,33 @@ def agreement(problem, folder):
     sums = [sum(kernel["total_ns"] for kernel in row["kernels"]) / row["median_ns"] for row in rows]
     cpu = [row["cpu_percent"] for row in rows[:10]]
     alone = [profile(module, *inputs, "-j1")["cpu_percent"] for _ in range(10)]
-    print(
-        f"{problem.name}, {statistics.median(row['median_ns'] for row in rows) / 1e6:.2f} ms: "
-        f"{statistics.median(ratios):.3f} of iree-benchmark-module; "
-        f"kernels sum to {statistics.median(sums):.3f} of it; "
-        f"CPU {min(cpu):.0f}% to {max(cpu):.0f}% over ten runs, "
-        f"and {min(alone):.0f}% to {max(alone):.0f}% with one thread; "
-        f"a run takes {statistics.median(row['wall_s'] for row in rows):.2f} s",
-        flush=True,
-    )
+    median_ns, wall_s = (statistics.median(row[key] for row in rows) for key in ("median_ns", "wall_s"))
+    what = f"{name} of {median_ns / 1e6:.2f} ms: median, over `iree-benchmark-module`'s"
+    yield [what, f"{statistics.median(ratios):.2f}"]
+    yield ["Its kernels' sum, over the median; the rest is the cost of a call", f"{statistics.median(sums):.2f}"]
+    spans = (f"{min(percents):.0f}% to {max(percents):.0f}%" for percents in (cpu, alone))
+    yield ["Its CPU use in ten runs, with two threads and with one", "; ".join(spans)]
+    yield ["Time for the whole command, on its `.vmfb`", f"{wall_s:.2f} s"]
 
 
-def main():
-    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-        os.environ.pop(variable, None)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        os.environ["TILEGAUGE_CACHE_DIR"] = str(folder / "cache")
-        for problem in KERNELS:
-            agreement(problem, folder)
-
-        spike = compiled(SPIKE, folder / "spike.vmfb")
-        rows = [profile(spike, "-r1", "--no-warmup") for _ in range(10)]
-        for kind in ("rss", "anon"):
-            least = min(row[f"peak_{kind}_bytes"] - row[f"interpreter_{kind}_bytes"] for row in rows) / 2**20
-            print(f"A 32 MiB result, ten runs: the {kind} peak is at least {least:.1f} MiB over the interpreter's")
-
-        minilm = [networks.minilm(), "--dim=batch_size=1", "--dim=sequence_length=128"]
-        for arguments in (minilm, [networks.resnet18()]):
-            row = profile(*arguments, "--peer")
-            traced = sum(kernel["share"] for kernel in row["kernels"] if kernel.get("nodes"))
-            total = sum(kernel["total_ns"] for kernel in row["kernels"]) / row["median_ns"]
-            print(
-                f"{row['name']}: {row['status']}, {traced:.1%} traced to named nodes; "
-                f"kernels sum to {total:.2f} of the median; {row['wall_s']:.0f} s from a cold cache"
-            )
+def short_lived_memory(folder):
+    spike = compiled(SPIKE, folder / "spike.vmfb")
+    rows = [profile(spike, "-r1", "--no-warmup") for _ in range(10)]
+    peaks = (row[f"peak_{kind}_bytes"] - row[f"interpreter_{kind}_bytes"] for row in rows for kind in ("rss", "anon"))
+    yield ["A 32 MiB result that lives for one call: the least peak of ten runs", f"{min(peaks) / 2**20:.1f} MiB"]
 
 
-if __name__ == "__main__":
-    main()
+def traced(name, flags, folder):
+    row = profile(getattr(networks, name)(), *flags, "--peer", f"--cache-dir={folder}")
+    assert row["status"] == "ok"
+    named = sum(kernel["share"] for kernel in row["kernels"] if kernel.get("nodes"))
+    total = sum(kernel["total_ns"] for kernel in row["kernels"]) / row["median_ns"]
+    what = f"{name}: time traced to named nodes; the kernels' sum over the median; the command, from a cold cache"
+    yield [what, f"{named:.0%}; {total:.2f}; {row['wall_s']:.0f} s"]
+
+
+PARTS = {name.split()[-1]: partial(in_scratch, agreement, name) for name in KERNELS}
+PARTS["memory"] = partial(in_scratch, short_lived_memory)
+PARTS["minilm"] = partial(in_scratch, traced, "minilm", ["--dim=batch_size=1", "--dim=sequence_length=128"])
+PARTS["resnet18"] = partial(in_scratch, traced, "resnet18", [])
+TABLES = {"profiles": Table(["What", "Measured"], PARTS)}

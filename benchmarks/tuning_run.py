@@ -1,11 +1,15 @@
-"""Tunes a model through the command line from a cold cache, and watches its memory."""
+"""Has the command line deliver a model's folder from a cold cache, and watches its memory."""
 
+import os
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
-from alternation import BIN, THREADS
+from alternation import BIN, THREADS, Module, alternate
 
 # isort: split
 import numpy as np
@@ -22,18 +26,47 @@ def tree_rss_bytes(process):
     return total
 
 
-def tuned(model, cases, budget_s, folder, *flags):
-    """Returns the wall time and the peak memory."""
+def delivered(workload, output, verb="tune", source=None):
+    """Returns the model's folder, the wall time and the peak memory. `source` holds another commit's tilegauge."""
     with tempfile.TemporaryDirectory() as scratch:
-        for number, case in enumerate(cases):
+        flags = [*workload.flags, f"--threads={THREADS}", f"--cache-dir={scratch}/cache"]
+        flags += [f"--budget={workload.budget_s}s", "--verbose"] if verb == "tune" else []
+        for number, case in enumerate(workload.cases):
             np.savez(f"{scratch}/case{number}.npz", **case)
-        flags += (*(f"--case={scratch}/case{number}.npz" for number in range(len(cases))), f"--budget={budget_s}s")
-        flags += (f"--threads={THREADS}", "--verbose", f"--cache-dir={scratch}/cache")
+            flags.append(f"--case={scratch}/case{number}.npz")
+        command = [BIN / "tilegauge", verb, workload.model, *flags, "-o", output]
+        environment = {**os.environ, "PYTHONPATH": str(source)} if source else None
         started, peak = time.monotonic(), 0
-        with psutil.Popen([BIN / "tilegauge", "tune", model, *flags, "-o", folder], stdout=sys.stderr) as process:
+        with psutil.Popen(command, stdout=sys.stderr, env=environment) as process:
             while process.poll() is None:
                 peak = max(peak, tree_rss_bytes(process))
                 time.sleep(0.2)
         if process.returncode:
-            sys.exit(f"tuning {model.name} failed")
-        return time.monotonic() - started, peak
+            sys.exit(f"`{verb}` of {workload.model.name} failed")
+        return Path(output, workload.model.stem), time.monotonic() - started, peak
+
+
+def rebuilt(folder, *flags):
+    """Returns the module that stock iree-compile makes of the folder's source, by default with the folder's flags."""
+    command = [BIN / "iree-compile", *(flags or ["@flags.txt"]), *folder.glob("source.mlir*"), "-o", "again.vmfb"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return folder / "again.vmfb"
+
+
+def keep_module(workload, verb, source, path):
+    """Puts the module that this source's tilegauge delivers at the path, unless it is there already."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (delivered(workload, scratch, verb, source)[0] / "tuned.vmfb").replace(path)
+    return path
+
+
+def against(workload, ours, theirs):
+    """Returns the time of each of the two modules, and their ratio in turns: geometric means over the unseen inputs."""
+    modules, figures = {"tuned": Module(ours), "other": Module(theirs)}, []
+    for feed in workload.unseen:
+        calls = {name: module.bound(map(module.upload, feed.values())) for name, module in modules.items()}
+        times, ratios = alternate(calls, 0.1, max(9, 31 // len(workload.unseen)))
+        figures.append((times["tuned"], times["other"], ratios["other"]))
+    return map(statistics.geometric_mean, zip(*figures, strict=True))

@@ -5,10 +5,12 @@ The fault is planted in ResNet-50 as it is imported: one node gets its input sca
 
 import tempfile
 import time
+from functools import partial
 from unittest.mock import patch
 
 import networks
 import numpy as np
+from tables import Table
 
 import tilegauge
 from tilegauge.frontends.onnx import importer, prepare
@@ -41,12 +43,11 @@ def located(name):
     return result.results[0].get("first_wrong_node"), started["timing"] - started["reading the model"], search_s
 
 
-def main():
-    print("| Fault in | Found | Import and compile, s | Search, s | Ratio |\n|---|---|--:|--:|--:|")
-    for name in FAULTS:
-        found, build_s, search_s = located(name)
-        print(f"| {name} | {found == name} | {build_s:.0f} | {search_s:.0f} | {search_s / build_s:.1f} |", flush=True)
+def rows(name):
+    found, build_s, search_s = located(name)
+    assert found == name, f"the fault in {name} was traced to {found}"
+    yield [name, f"{build_s:.0f}", f"{search_s:.0f}", f"{search_s / build_s:.1f}"]
 
 
-if __name__ == "__main__":
-    main()
+COLUMNS = ["Fault in", "Import and compile, s", "Search, s", "Ratio"]
+TABLES = {"wrong_node": Table(COLUMNS, {name: partial(rows, name) for name in FAULTS})}
