@@ -28,20 +28,9 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bytecode .venv/bench.stamp build/tensorflow/stamp
-	$(BIN)/python benchmarks/kernels.py
-	$(BIN)/python benchmarks/models.py
-	$(BIN)/python benchmarks/frameworks.py
-	$(BIN)/python benchmarks/lengths.py
-	$(BIN)/python benchmarks/layers.py
-	$(BIN)/python benchmarks/verdicts.py
-	$(BIN)/python benchmarks/wrong_node.py
-	$(BIN)/python benchmarks/cluster.py
-	$(BIN)/python benchmarks/overheads.py
-	$(BIN)/python benchmarks/profiles.py
-	$(BIN)/python benchmarks/captures.py
-	$(BIN)/python benchmarks/comparisons.py
-	$(BIN)/python benchmarks/comparisons.py --pages
+# ARGS may name tables, or another commit: see docs/performance.md.
+bench: bytecode .venv/bench.stamp
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # It installs nothing, since a machine with a card may have no network.
 bench-gpu:
@@ -66,10 +55,4 @@ $(BIN)/pip:
 .venv/bench.stamp: .venv/frameworks.stamp
 	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/pip install --quiet transformers gguf
-	touch $@
-
-# Its converter writes the benchmark's .tflite file.
-build/tensorflow/stamp:
-	$(PYTHON) -m venv build/tensorflow
-	build/tensorflow/bin/pip install --quiet tensorflow-cpu
 	touch $@

@@ -6,6 +6,7 @@ turns with its framework.
 
 import subprocess
 import tempfile
+import venv
 from pathlib import Path
 
 from alternation import THREADS, alternate, iree_call
@@ -21,7 +22,6 @@ from tables import Table, Workload
 from torch import nn
 from tuning_run import delivered
 
-TENSORFLOW = "build/tensorflow/bin/python"  # its pins would displace those of the other frameworks
 BUDGET_S, TURN_S = 120, 0.1
 
 
@@ -91,7 +91,12 @@ def from_tflite():
         path.parent.mkdir(parents=True, exist_ok=True)
         samples = np.stack([photograph([seed, 1]).transpose(0, 2, 3, 1) for seed in range(8)])
         np.savez(arrays := path.with_suffix(".npz"), samples=samples, **network.state_dict())
-        subprocess.run([TENSORFLOW, "-P", Path(__file__).with_name("to_tflite.py"), arrays, path], check=True)
+        # TensorFlow gets an environment of its own, since its pins would displace those of the other frameworks.
+        with tempfile.TemporaryDirectory() as tensorflow:
+            python = Path(tensorflow, "bin/python")
+            venv.create(tensorflow, with_pip=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorflow-cpu"], check=True)
+            subprocess.run([python, "-P", Path(__file__).with_name("to_tflite.py"), arrays, path], check=True)
     litert = Interpreter(str(path), num_threads=THREADS)
     litert.allocate_tensors()
     (port,), (result,) = litert.get_input_details(), litert.get_output_details()
