@@ -30,6 +30,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.lone_dispatch import LoneDispatch
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.origins import nodes_by_call, read_origins
+from tilegauge.ir.sizes import fixed_shape
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.client import WorkerLost
@@ -200,7 +201,9 @@ def _random_values(dispatch: LoneDispatch, name: str, why: str) -> dict[int, Arr
     values, rng = {at: np.array(number) for at, number in dispatch.constants.items()}, np.random.default_rng(0)
     for at, type in enumerate(dispatch.types):
         if tensor := type.tensor:
-            values[at] = (rng.standard_normal(tensor.shape) * tensor.dtype.is_float).astype(tensor.dtype.numpy)
+            values[at] = (rng.standard_normal(fixed_shape(tensor.shape)) * tensor.dtype.is_float).astype(
+                tensor.dtype.numpy
+            )
         elif at not in values:
             raise TilegaugeError(f"only a run tells the sizes of {name}; fix them with --dim or --input. {why}")
     return values

@@ -42,6 +42,7 @@ from tilegauge.ir.open_shapes import Shapes
 from tilegauge.ir.ops import Op, UnreadableIr, parse
 from tilegauge.ir.origins import own_flops
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType, dtype_of, parse_type
 from tilegauge.ir.usage import Usage, read_usage
 from tilegauge.runtime.backend import ParameterFile
@@ -295,7 +296,9 @@ def _tolerance(problem: Mlir, signature: Signature, usage: Usage | None, is_impo
         tolerance = replace(tolerance, is_quantized=True, norm=_ROUNDED_NORM)
     if is_imported:
         return tolerance
-    variance = sum(op.calls * op.loops.depth * op.loops.result.dtype.roundoff**2 for op in signature.contractions)
+    variance = sum(
+        op.calls * fixed(op.loops.depth) * op.loops.result.dtype.roundoff**2 for op in signature.contractions
+    )
     return replace(tolerance, is_model=False, reduction_variance=variance)
 
 
@@ -303,8 +306,10 @@ def _program(
     source: Path, function: str, signature: Signature, inputs: Sequence[Array], usage: Usage | None
 ) -> Program:
     dilutions = usage.dilutions if usage else {}
-    largest = max(signature.contractions, key=lambda op: op.calls * op.loops.flops, default=None)
-    flops = sum(op.calls * own_flops(op.loops.flops, op.places, dilutions) for op in signature.contractions) or None
+    largest = max(signature.contractions, key=lambda op: op.calls * fixed(op.loops.flops), default=None)
+    flops = (
+        sum(op.calls * own_flops(fixed(op.loops.flops), op.places, dilutions) for op in signature.contractions) or None
+    )
     arguments = tuple(TensorType(array.shape, dtype_of(array)) for array in inputs)
     loops, match = (largest.loops, largest.match) if largest else (None, None)
     return Program(source, function, arguments, tuple(_result_types(signature)), loops, flops, match, signature.kernels)

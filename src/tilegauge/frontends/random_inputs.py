@@ -10,6 +10,7 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
+from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.ir.types import F32, DType, TensorType, dtype_of
 from tilegauge.ir.usage import SAFE_RANGE, Usage
 
@@ -39,8 +40,9 @@ _KINDS = (
 def random_cases(types: Sequence[TensorType], usage: Usage | None) -> list[Case]:
     """Returns a case of each kind that applies. Without `usage`, any argument may be an index, and all stay small."""
     for type in types:
-        if 4 * len(_KINDS) * type.size_bytes > usable_memory_bytes():
-            raise TilegaugeError(f"an input of {format_bytes(type.size_bytes)} is too large for this machine's memory")
+        size_bytes = fixed(type.size_bytes)
+        if 4 * len(_KINDS) * size_bytes > usable_memory_bytes():
+            raise TilegaugeError(f"an input of {format_bytes(size_bytes)} is too large for this machine's memory")
     limits = [usage.ranges.get(at) if usage else SAFE_RANGE for at in range(len(types))]
     free = [type.dtype for type, limit in zip(types, limits, strict=True) if not limit]
     has_floats = any(dtype.roundoff for dtype in free)
@@ -58,10 +60,10 @@ def random_cases(types: Sequence[TensorType], usage: Usage | None) -> list[Case]
 def _array(rng: np.random.Generator, type: TensorType, limit: range | None, kind: _Kind, is_coarse: bool) -> Array:
     dtype = type.dtype
     if not dtype.roundoff:
-        return np.asarray(_integers(rng, type.shape, dtype, limit, kind)).astype(dtype.numpy)
+        return np.asarray(_integers(rng, fixed_shape(type.shape), dtype, limit, kind)).astype(dtype.numpy)
 
     def floats() -> Any:
-        uniform = rng.random(type.shape, np.float32)
+        uniform = rng.random(fixed_shape(type.shape), np.float32)
         return (1 - uniform if kind.is_positive else 2 * uniform - 1) * (1 if limit else kind.scales[is_coarse])
 
     return np.asarray(floats() + 1j * floats() if dtype.is_complex else floats()).astype(dtype.numpy)

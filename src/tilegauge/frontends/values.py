@@ -24,6 +24,7 @@ from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends.onnx.importer import require_onnx
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import DTYPES, IO_TYPES, DType, TensorType, parse_type
 from tilegauge.runtime.worker.runtime import as_array
 
@@ -42,12 +43,13 @@ def parse_value(text: str, declared: DType | None = None) -> Array:
     if parsed is None or None in parsed[0]:
         raise TilegaugeError(f"cannot read the value {text!r}; write @file.npy, 2x4xf32=1 or 4xbf16=@file.bin")
     type = TensorType(tuple(size or 0 for size in parsed[0]), parsed[1])
-    if type.size_bytes > usable_memory_bytes():
+    size_bytes = fixed(type.size_bytes)
+    if size_bytes > usable_memory_bytes():
         raise TilegaugeError(f"the value {spelling} is too large for this machine's memory")
     if content.startswith("@"):
-        data = read_whole(Path(content[1:]), limit_bytes=2 * type.size_bytes + (1 << 20))
-        needed = math.ceil(type.elements * type.dtype.bits / 8) if type.dtype.bits == 4 else type.size_bytes
-        if len(data) not in (needed, type.size_bytes):
+        data = read_whole(Path(content[1:]), limit_bytes=2 * size_bytes + (1 << 20))
+        needed = math.ceil(fixed(type.elements) * type.dtype.bits / 8) if type.dtype.bits == 4 else size_bytes
+        if len(data) not in (needed, size_bytes):
             raise TilegaugeError(f"{content[1:]} holds {len(data)} bytes, and {spelling} needs {needed}")
         array: Array = as_array({"dtype": type.dtype.numpy_name, "shape": type.shape, "data": data}, type.dtype.numpy)
         return array

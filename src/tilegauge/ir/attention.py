@@ -14,7 +14,7 @@ from tilegauge.ir.match import ATTENTION, PASSED_ON, ROWS, Match
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reads import constant_of
 from tilegauge.ir.region import Region
-from tilegauge.ir.sizes import is_open
+from tilegauge.ir.sizes import Size, known_lt
 from tilegauge.ir.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.types import DTYPES, F32, TensorType
 
@@ -57,15 +57,15 @@ def _fused(scores: Found, rows: Found, mix: Found) -> Found | None:
         return None
     *outer, _ = first.loops.parallel
     assert first.rhs
-    queries = first.loops.size(loop for loop in outer if not first.rhs.access.stride(loop))
-    if queries < _FEWEST_QUERIES and not is_open(queries):
+    queries = first.loops.size(loop for loop in outer if not first.rhs.access.moves(loop))
+    if known_lt(queries, _FEWEST_QUERIES):
         return None
     match = region.match(ATTENTION, last.loops, last.lhs, last.result, last.epilogue)
     return replace(match, combiner=last.combiner, rhs=last.rhs, stages=(first, along)), region
 
 
-def _is_dense(access: Access, extents: Mapping[str, int]) -> bool:
-    return not access.offset and [stride for _, stride in access.runs(extents)] == [1]
+def _is_dense(access: Access, extents: Mapping[str, Size]) -> bool:
+    return access.offset == 0 and [stride for _, stride in access.runs(extents)] == [1]
 
 
 def _is_attention(scores: Match, rows: Match, mix: Match) -> bool:
@@ -83,7 +83,7 @@ def _is_attention(scores: Match, rows: Match, mix: Match) -> bool:
     for match, loops, access in zip((scores, mix), seen, (scores.result, mix.lhs.access), strict=True):
         *outer, keys = loops
         assert match.rhs
-        batch = [loop for loop in outer if match.rhs.access.stride(loop) and match.loops.extents[loop] > 1]
+        batch = [loop for loop in outer if match.rhs.access.moves(loop) and match.loops.extents[loop] != 1]
         queries = [loop for loop in outer if loop not in batch]
         if not _is_dense(access, {loop: match.loops.extents[loop] for loop in (*batch, *queries, keys)}):
             return False
@@ -93,11 +93,11 @@ def _is_attention(scores: Match, rows: Match, mix: Match) -> bool:
     return (
         shapes[0] == shapes[1]
         and shapes[0][2] == rows.loops.lhs.type.shape[-1]
-        and not scores.lhs.access.stride(scores.loops.parallel[-1])
-        and not mix.lhs.access.stride(mix.loops.parallel[-1])
+        and not scores.lhs.access.moves(scores.loops.parallel[-1])
+        and not mix.lhs.access.moves(mix.loops.parallel[-1])
         and all(_is_dense(access, rows.loops.extents) for access in (rows.result, *(one.access for one in passed_on)))
         and all(step.argument != PASSED_ON for step in others)
-        and all(step.access.stride(rows.loops.parallel[-1]) <= 1 for step in rows.epilogue if isinstance(step, Input))
+        and all(step.access.is_unbroken(rows.loops.parallel[-1]) for step in rows.epilogue if isinstance(step, Input))
     )
 
 
@@ -109,7 +109,7 @@ def attention_op(op: Op, order: Mapping[Op, int], claimed: set[Op]) -> Found | N
     is_plain = op.body[0].operands == op.arguments and set(op.attributes) <= {"indexing_maps", "operandSegmentSizes"}
     if not (scale and is_known and is_plain) or any(str(op.operands[at].type.dtype) not in DTYPES for at in tensors):
         return None
-    whole = {f"d{loop}": extent or 0 for loop, extent in enumerate(op.extents)}
+    whole = {f"d{loop}": 0 if extent is None else extent for loop, extent in enumerate(op.traced_extents)}
     types = [op.operands[at].type.dtype or F32 for at in tensors]
     joined = [
         Operand.over(dtype, whole, [f"d{loop}" for loop in maps[at].loops])

@@ -1,7 +1,6 @@
 """Writes MLIR functions out of linalg and tensor ops. Nothing that a user typed ever reaches this text."""
 
 import itertools
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +10,7 @@ from tilegauge.ir.executable import Executable
 from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, HALF_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
-from tilegauge.ir.sizes import Symbol, is_open, size_of, tells, written
+from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, tells, written
 from tilegauge.ir.types import DType, TensorType
 
 
@@ -32,7 +31,7 @@ def _list(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
-def _work(flops: int, tensors: Iterable[TensorType]) -> dict[str, int]:
+def _work(flops: Size, tensors: Iterable[TensorType]) -> dict[str, Size]:
     return {FLOPS_ATTRIBUTE: flops, BYTES_ATTRIBUTE: sum(type.size_bytes for type in tensors)}
 
 
@@ -41,13 +40,13 @@ def indexing_map(loops: Iterable[str], operand: Operand) -> str:
     return f"affine_map<({', '.join(loops)}) -> ({', '.join(map(' + '.join, terms))})>"
 
 
-def _grouping(fine: Sequence[int], coarse: Sequence[int]) -> str:
+def _grouping(fine: Sequence[Size], coarse: Sequence[Size]) -> str:
     """Returns which dimensions of `fine` make up each dimension of `coarse`."""
     groups: list[list[int]] = []
     start = 0
     for position, extent in enumerate(coarse):
         end = len(fine) if position == len(coarse) - 1 else start + 1
-        while math.prod(fine[start:end]) != extent and end < len(fine):
+        while product(fine[start:end]) != extent and end < len(fine):
             end += 1
         groups.append(list(range(start, end)))
         start = end
@@ -81,7 +80,7 @@ class Function:
         return "\n".join([*self._globals, *self.executables.values(), *function])
 
     def dispatch(
-        self, stem: str, code: Executable, operands: Sequence[Value], flops: int = 0, is_integer: bool = False
+        self, stem: str, code: Executable, operands: Sequence[Value], flops: Size = 0, is_integer: bool = False
     ) -> list[Value]:
         """Calls an executable that we wrote. `stem` is the end of its name in a profile."""
         name = self._dispatch_name(stem)
@@ -92,12 +91,18 @@ class Function:
         return self._call(name, workload, operands, sizes, code.results)
 
     def launch(
-        self, stem: str, kernel: TritonKernel, programs: int, operands: Sequence[Value], result: TensorType, flops: int
+        self,
+        stem: str,
+        kernel: TritonKernel,
+        programs: Size,
+        operands: Sequence[Value],
+        result: TensorType,
+        flops: Size,
     ) -> Value:
         """Calls so many programs of a Triton kernel. Any products are of the first operand's type."""
         kernel, dtype = replace(kernel, name=self._dispatch_name(stem)), operands[0].type.dtype
         facts = _work(flops, [result, *(value.type for value in operands)])
-        if flops and dtype.bits < 32:
+        if flops != 0 and dtype.bits < 32:
             facts[HALF_ATTRIBUTE if dtype.is_float else INTEGER_ATTRIBUTE] = 1
         self.executables[kernel.name] = kernel.text(facts)
         self.triton_kernels.append(kernel)
@@ -127,7 +132,7 @@ class Function:
         self.write(f"{', '.join(value.name for value in results)} = {call}{location}")
         return results
 
-    def size(self, size: int) -> str:
+    def size(self, size: Size) -> str:
         """Returns the name of a size as an `index`. An open one is worked out from the sizes of the arguments."""
         return written(size, self._pure, self._symbol)
 
@@ -150,7 +155,7 @@ class Function:
         """Spells a type as the `flow` dialect does, with its open sizes after it."""
         return f"{type}{{{self._open_sizes(type)}}}" if is_open(*type.shape) else str(type)
 
-    def _mixed(self, sizes: Iterable[int]) -> str:
+    def _mixed(self, sizes: Iterable[Size]) -> str:
         return _list(self.size(size) if is_open(size) else size for size in sizes)
 
     def _fresh(self, stem: str) -> str:
@@ -199,7 +204,7 @@ class Function:
     def empty(self, type: TensorType) -> Value:
         return self._tensor("empty", f"tensor.empty({self._open_sizes(type)}) : {type}", type)
 
-    def from_sizes(self, sizes: Sequence[int], type: TensorType) -> Value:
+    def from_sizes(self, sizes: Sequence[Size], type: TensorType) -> Value:
         elements = [self._pure(f"arith.index_cast {self.size(size)} : index to {type.dtype}") for size in sizes]
         return self._tensor("sizes", f"tensor.from_elements {', '.join(elements)} : {type}", type)
 
@@ -207,7 +212,7 @@ class Function:
         zero, empty = self.constant(0, type.dtype), self.empty(type)
         return self._tensor("zeros", f"linalg.fill ins({zero} : {type.dtype}) outs({empty}) -> {type}", type)
 
-    def regroup(self, value: Value, shape: Sequence[int]) -> Value:
+    def regroup(self, value: Value, shape: Sequence[Size]) -> Value:
         """Splits dimensions or joins them, in the ops that importers use, so that IREE may move it about."""
         type = TensorType(tuple(shape), value.type.dtype)
         if type == value.type:
@@ -219,7 +224,7 @@ class Function:
             op = f"tensor.expand_shape {value.name} {groups} output_shape {self._mixed(shape)}"
         return self._tensor("view", f"{op} : {value.type} into {type}", type)
 
-    def flattened(self, value: Value, shape: Sequence[int]) -> Value:
+    def flattened(self, value: Value, shape: Sequence[Size]) -> Value:
         """Regroups in two steps, by way of the dimensions that both shapes have in common, which suits any two."""
         ends, others = (list(itertools.accumulate(sizes, operator.mul)) for sizes in (value.type.shape, shape))
         if ends[-1] != others[-1]:  # they are equal at run time
@@ -229,14 +234,14 @@ class Function:
         common = [end // start for start, end in itertools.pairwise(shared)] or [1]
         return self.regroup(self.regroup(value, common), shape)
 
-    def cast(self, value: Value, shape: Sequence[int]) -> Value:
+    def cast(self, value: Value, shape: Sequence[Size]) -> Value:
         """Returns the tensor under other sizes, which must come out the same at run time."""
         type = TensorType(tuple(shape), value.type.dtype)
         if str(type) == str(value.type):
             return Value(value.name, type)
         return self._tensor("view", f"tensor.cast {value} to {type}", type)
 
-    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
         """Returns any view of the same memory. IREE leaves it where it is."""
         type = TensorType(tuple(shape), value.type.dtype)
         if type == value.type:
@@ -251,7 +256,9 @@ class Function:
         op = f"flow.tensor.bitcast {value.name} : {self._sized(value.type)} -> {self._sized(type)}"
         return value if type == value.type else self._tensor("bits", op, type)
 
-    def slice(self, value: Value, shape: Sequence[int], starts: Sequence[int] = (), steps: Sequence[int] = ()) -> Value:
+    def slice(
+        self, value: Value, shape: Sequence[Size], starts: Sequence[Size] = (), steps: Sequence[Size] = ()
+    ) -> Value:
         """By default it returns the beginning of every dimension."""
         type = TensorType(tuple(shape), value.type.dtype)
         if type == value.type:
@@ -271,7 +278,7 @@ class Function:
         self.write(f"}} : {value.type} to {type}")
         return padded
 
-    def spread(self, value: Value, operand: Operand, shape: Sequence[int]) -> Value:
+    def spread(self, value: Value, operand: Operand, shape: Sequence[Size]) -> Value:
         """Puts the elements into zeros of that shape, as far in and as far apart as the operand's axes say."""
         zeros, axes = self.zeros(TensorType(tuple(shape), value.type.dtype)), operand.axes
         where = f"{_list(axis.pad for axis in axes)} {_list(value.type.shape)} {_list(axis.spread for axis in axes)}"

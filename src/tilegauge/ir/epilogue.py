@@ -77,7 +77,7 @@ def is_shared(epilogue: Epilogue, position: int, loop: str) -> bool:
         return False
     step = epilogue[position - 1]
     if isinstance(step, Input | Count):
-        return not step.access.stride(loop)
+        return not step.access.moves(loop)
     return isinstance(step, RowReduction) or all(is_shared(epilogue, operand, loop) for operand in step.operands)
 
 

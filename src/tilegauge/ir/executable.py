@@ -12,10 +12,10 @@ from typing import TypeAlias
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.marks import OPEN_COUNT
-from tilegauge.ir.sizes import Symbol, is_open, least, most, written
+from tilegauge.ir.sizes import Size, Symbol, is_open, known_equal, least, most, written
 from tilegauge.ir.types import DTYPES, I32, I64, DType, TensorType
 
-_FOLDED: dict[str, Callable[[int, int], int]] = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
+_FOLDED: dict[str, Callable[[Size, Size], Size]] = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
 _FOLDED |= {"divui": operator.floordiv, "remui": operator.mod, "minui": least, "maxsi": most}
 _LOWER_ONLY = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 _BIT = DTYPES["i1"]
@@ -48,7 +48,7 @@ class Counter:
     def __sub__(self, other: Index) -> Index:
         return self if other == 0 else 0 if other == self else self.code.index("subi", self, other)
 
-    def __rsub__(self, other: int) -> Index:
+    def __rsub__(self, other: Size) -> Index:
         return self.code.index("subi", other, self)
 
     def __mul__(self, other: Index) -> Index:
@@ -63,28 +63,33 @@ class Counter:
     __radd__, __rmul__ = __add__, __mul__
 
 
-Index: TypeAlias = int | Counter
+Index: TypeAlias = Size | Counter
 
 
-class Ragged(int):
-    """How many elements the last piece of an open size has. As a number, it is the most that it can have."""
+@dataclass(frozen=True)
+class Ragged:
+    """The length of the last piece of an open size: `count` elements, which are never more than `most`."""
 
+    most: int
     count: Index
 
-    @classmethod
-    def of(cls, most: int, count: Index) -> Ragged:
-        ragged = cls(most)
-        ragged.count = count
-        return ragged
+
+Length: TypeAlias = int | Ragged  # of a piece that is unrolled, or held in a vector
 
 
-def count_of(length: int) -> Index:
+def count_of(length: Size | Ragged) -> Index:
+    """Returns how many elements a piece has at run time."""
     return length.count if isinstance(length, Ragged) else length
 
 
-def is_fixed(*indices: Index) -> bool:
-    """Says whether all are known now."""
-    return all(isinstance(index, int) and not isinstance(index, Ragged) and not is_open(index) for index in indices)
+def most_of(length: Length) -> int:
+    """Returns how many elements the code for a piece must have room for."""
+    return length.most if isinstance(length, Ragged) else length
+
+
+def tail_of(size: int, rest: Index) -> Length:
+    """Returns the length of what is left after the whole pieces of `size`."""
+    return rest if isinstance(rest, int) else Ragged(size, rest)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class Buffer:
     """An operand or result of the dispatch, as one row of elements."""
 
     name: str
-    elements: int
+    elements: Size
     dtype: DType
 
     @property
@@ -118,20 +123,20 @@ class Buffer:
         return f"memref<{'?' if is_open(self.elements) else self.elements}x{self.stored}>"
 
 
-def offset(access: Access, extents: Mapping[str, int], position: Index) -> Index:
+def offset(access: Access, extents: Mapping[str, Size], position: Index) -> Index:
     """Returns how far the loops in `extents` have moved through a buffer, after `position` iterations of them all."""
     total: Index = 0
     runs = access.runs(extents)
-    inner = 1
+    inner: Size = 1
     for number, (extent, stride) in reversed(list(enumerate(runs))):
-        if stride:
+        if stride != 0:
             counter = position // inner
             total += (counter % extent if number else counter) * stride
         inner *= extent
     return total
 
 
-def counters_of(extents: Mapping[str, int], position: Index) -> dict[str, Index]:
+def counters_of(extents: Mapping[str, Size], position: Index) -> dict[str, Index]:
     """Returns each loop's counter, after `position` iterations of them all."""
     return {loop: offset(Access({loop: 1}), extents, position) for loop in extents}
 
@@ -147,7 +152,7 @@ def position_of(counters: Mapping[str, Index], access: Access) -> Index:
 class Executable:
     """One function, which each of `workgroups` runs with its own `workgroup` number."""
 
-    def __init__(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], workgroups: int) -> None:
+    def __init__(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], workgroups: Size) -> None:
         self.results, self.workgroups = outputs, workgroups
         self.symbols: list[Symbol] = []  # those that its code uses; a call passes them after the operands
         self._lines: list[str] = []
@@ -163,7 +168,7 @@ class Executable:
         if workgroups != 1:
             self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
 
-    def text(self, name: str, attributes: Mapping[str, int]) -> str:
+    def text(self, name: str, attributes: Mapping[str, Size]) -> str:
         bindings = [f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs))]
         bindings[len(self.inputs) : len(self.inputs)] = [f"%{symbol}: index" for symbol in self.symbols]
         facts = "".join(
@@ -199,14 +204,14 @@ class Executable:
         return self._scopes[-1][op]
 
     def _name(self, index: Index) -> str:
-        return written(index, self.pure, self._symbol) if isinstance(index, int) else index.name
+        return index.name if isinstance(index, Counter) else written(index, self.pure, self._symbol)
 
     def _symbol(self, symbol: Symbol) -> str:
         self.symbols += [] if symbol in self.symbols else [symbol]
         return f"%{symbol}"
 
     def index(self, op: str, left: Index, right: Index) -> Index:
-        if isinstance(left, int) and isinstance(right, int):
+        if isinstance(left, Size) and isinstance(right, Size):
             return _FOLDED[op](left, right)
         return Counter(self.pure(f"arith.{op} {self._name(left)}, {self._name(right)} : index"), self)
 
@@ -220,7 +225,7 @@ class Executable:
         number = self.pure(f"arith.index_castui {self._name(index)} : index to i32")
         return Vector(self.pure(f"vector.broadcast {number} : i32 to vector<{lanes}xi32>"), lanes, I32)
 
-    def counting(self, first: Index, step: int, lanes: int) -> Vector:
+    def counting(self, first: Index, step: Size, lanes: int) -> Vector:
         """Returns `first`, `first + step` and so on, in i64."""
         number = self.pure(f"arith.index_castui {self._name(first)} : index to i64")
         firsts = Vector(self.pure(f"vector.broadcast {number} : i64 to vector<{lanes}xi64>"), lanes, I64)
@@ -236,8 +241,10 @@ class Executable:
 
     def below(self, left: Index, right: Index) -> bool | str:
         """Returns a condition. A `left` that has gone below zero counts as very large."""
-        if isinstance(left, int) and isinstance(right, int) and (left == right or is_fixed(left, right)):
+        if isinstance(left, int) and isinstance(right, int):
             return 0 <= left < right
+        if isinstance(left, Size) and isinstance(right, Size) and known_equal(left, right):
+            return False
         return self.pure(f"arith.cmpi ult, {self._name(left)}, {self._name(right)} : index")
 
     def both(self, one: bool | str, other: bool | str) -> bool | str:
@@ -254,10 +261,12 @@ class Executable:
         self.write("}")
 
     @contextmanager
-    def loop(self, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
+    def loop(self, start: Index, end: Index, step: Size = 1) -> Iterator[Index]:
         """Opens a loop, and gives its counter. One that is known to run once is not written."""
-        are_fixed = isinstance(start, int) and isinstance(end, int) and is_fixed(start, end, step)
-        if (start, end) == (0, step) or (are_fixed and start < end <= start + step):  # type: ignore[operator]
+        runs_once = (start, end) == (0, step)
+        if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+            runs_once = runs_once or start < end <= start + step
+        if runs_once:
             yield start
             return
         counter = Counter(self._fresh(), self)
@@ -279,12 +288,12 @@ class Executable:
         return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
 
     def fold_in_pieces(
-        self, length: int, size: int, values: Sequence[Vector], body: Callable[..., list[Vector]]
+        self, length: Size, size: int, values: Sequence[Vector], body: Callable[..., list[Vector]]
     ) -> list[Vector]:
         """Is `fold` over a run of elements. After the vectors, `body` takes the length of the piece."""
         rest = length % size
         totals = self.fold((0, length - rest, size), values, lambda at, carried: body(at, carried, size))
-        tail = partial(body, length - rest, totals, Ragged.of(size, rest) if is_open(rest) else rest)
+        tail = partial(body, length - rest, totals, tail_of(size, rest))
         return self.branch(self.below(0, rest), tail, lambda: totals)
 
     def branch(self, condition: bool | str, then: Arm, otherwise: Arm = lambda: None) -> list[Vector]:
@@ -303,13 +312,13 @@ class Executable:
             )
         return [Vector(f"{results}#{at}", value.lanes, value.dtype) for at, value in enumerate(values)]
 
-    def piece(self, start: Index, extent: int, size: int, body: Callable[[int], None]) -> None:
+    def piece(self, start: Index, extent: Size, size: int, body: Callable[[Length], None]) -> None:
         """Writes `body` for the piece of `extent` that begins at `start`: of `size`, or shorter if it is the last."""
         whole, rest = extent - extent % size, extent % size
-        is_whole = self.below(start, whole) if whole and rest else not rest
-        self.branch(is_whole, lambda: body(size), lambda: body(Ragged.of(size, rest) if is_open(rest) else rest))
+        is_whole = self.below(start, whole) if whole != 0 and rest != 0 else rest == 0
+        self.branch(is_whole, lambda: body(size), lambda: body(tail_of(size, rest)))
 
-    def tile(self, start: Index, extent: int, size: int, body: Callable[[Index, int], None]) -> None:
+    def tile(self, start: Index, extent: Size, size: int, body: Callable[[Index, int], None]) -> None:
         """Is `piece` for a body that is unrolled, and takes where it starts. An open tail goes in powers of two."""
         rest = extent % size
 
@@ -321,24 +330,24 @@ class Executable:
         if is_open(rest):
             self.branch(self.below(start, extent - rest), partial(body, start, size), tail)
         else:
-            self.piece(start, extent, size, partial(body, start))
+            self.piece(start, extent, size, lambda length: body(start, most_of(length)))
 
-    def spans(self, length: int, lanes: int) -> list[tuple[int, int]]:
+    def spans(self, length: Length, lanes: int) -> Sequence[tuple[int, Length]]:
         """Cuts a piece into vectors, and returns the first element of each with the number that it holds."""
-        whole = [(first, min(lanes, length - first)) for first in range(0, length, lanes)]
+        room = most_of(length)
+        whole = [(first, min(lanes, room - first)) for first in range(0, room, lanes)]
         if not isinstance(length, Ragged):
             return whole
-        return [(first, Ragged.of(n, self.least(self.most(length.count - first, 0), n))) for first, n in whole]
+        return [(first, Ragged(n, self.least(self.most(length.count - first, 0), n))) for first, n in whole]
 
-    def in_vectors(self, length: int, lanes: int, body: Callable[[Index, int], None]) -> None:
+    def in_vectors(self, length: Size | Ragged, lanes: int, body: Callable[[Index, Length], None]) -> None:
         """Writes `body` for each vector of a run of elements. It gets the vector's position, and how many it holds."""
         count = count_of(length)
         rest = count % lanes
         if (whole := count - rest) != 0:
             with self.loop(0, whole, lanes) as at:
                 body(at, lanes)
-        tail = rest if isinstance(rest, int) and is_fixed(rest) else Ragged.of(lanes, rest)
-        self.branch(self.below(0, rest), partial(body, whole, tail))
+        self.branch(self.below(0, rest), partial(body, whole, tail_of(lanes, rest)))
 
     def constant(self, literal: str, lanes: int, dtype: DType) -> Vector:
         """`literal` is as MLIR spells a scalar, with or without its type."""
@@ -410,7 +419,7 @@ class Executable:
             total = combine(total, swapped)
         return total
 
-    def first_lanes(self, vector: Vector, count: int, others: Vector) -> Vector:
+    def first_lanes(self, vector: Vector, count: Length, others: Vector) -> Vector:
         """Returns so many lanes of the vector, and after them those of `others`."""
         if isinstance(count, Ragged):
             return self.apply(
@@ -419,12 +428,12 @@ class Executable:
         lanes = [*range(count), *range(vector.lanes + count, 2 * vector.lanes)]
         return self.shuffle(vector, others, lanes) if count < vector.lanes else vector
 
-    def _mask(self, lanes: int, count: int) -> str:
+    def _mask(self, lanes: int, count: Length) -> str:
         if isinstance(count, Ragged):
             return self.pure(f"vector.create_mask {self._name(count.count)} : vector<{lanes}xi1>")
         return self.pure(f"vector.constant_mask [{count}] : vector<{lanes}xi1>")
 
-    def load(self, buffer: Buffer, at: Index, lanes: int, count: int | None = None, stride: int = 1) -> Vector:
+    def load(self, buffer: Buffer, at: Index, lanes: int, count: Length | None = None, stride: Size = 1) -> Vector:
         """Reads `count` elements that lie `stride` apart, and fills the other lanes with zeros. Stride 0 broadcasts."""
         count = lanes if count is None else count
         read = self.pure if buffer in self.inputs else self.let
@@ -434,14 +443,14 @@ class Executable:
             name = self.pure(f"vector.broadcast {element} : {dtype} to {type}")
         elif stride != 1:
             return self.gather(buffer, at, lanes, count, stride)
-        elif count == lanes and is_fixed(count):
+        elif count == lanes:
             name = read(f"vector.load {buffer.name}[{self._name(at)}] : {buffer.type}, {type}")
         else:
             operands = f"{buffer.name}[{self._name(at)}], {self._mask(lanes, count)}, {self.zeros(lanes, dtype).name}"
             name = read(f"vector.maskedload {operands} : {buffer.type}, vector<{lanes}xi1>, {type} into {type}")
         return self.convert(Vector(name, lanes, dtype), buffer.dtype)
 
-    def gather(self, buffer: Buffer, at: Index, lanes: int, count: int, stride: int) -> Vector:
+    def gather(self, buffer: Buffer, at: Index, lanes: int, count: Length, stride: Size) -> Vector:
         """Reads `count` elements one by one, and fills the other lanes with zeros."""
         read, vector = self.pure if buffer in self.inputs else self.let, self.zeros(lanes, buffer.stored)
 
@@ -460,9 +469,9 @@ class Executable:
         return self.convert(vector, buffer.dtype)
 
     def _lane(self, lane: Index) -> str:
-        return str(lane) if isinstance(lane, int) else lane.name
+        return str(lane) if isinstance(lane, int) else self._name(lane)
 
-    def store(self, vector: Vector, buffer: Buffer, at: Index, count: int | None = None, stride: int = 1) -> None:
+    def store(self, vector: Vector, buffer: Buffer, at: Index, count: Length | None = None, stride: Size = 1) -> None:
         """Writes the first `count` lanes, `stride` apart, in the buffer's type."""
         count = vector.lanes if count is None else count
         if vector.dtype.name == "i1":

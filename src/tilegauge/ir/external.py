@@ -7,7 +7,7 @@ from string import Template
 
 from tilegauge.core.digest import digest
 from tilegauge.ir.marks import OPEN_COUNT
-from tilegauge.ir.sizes import Symbol, is_open
+from tilegauge.ir.sizes import Size, Symbol, is_open
 
 KERNEL_FUNCTION = "tilegauge_kernel"  # its name in the Python source, and so in the PTX
 WARP_THREADS = 32
@@ -49,7 +49,7 @@ class TritonKernel:
     def _marks(self) -> tuple[str, str]:
         return f"<ptx of {self.name} {self.identity}>", f"<shared bytes of {self.identity}>"
 
-    def text(self, facts: Mapping[str, int]) -> str:
+    def text(self, facts: Mapping[str, Size]) -> str:
         """Returns its executable, under a comment that holds its source."""
         options = f"# Compiled by Triton for sm_{self.capability}, with {self.warps} warps and {self.stages} stages."
         return _TEXT.substitute(

@@ -1,6 +1,5 @@
 """Grows a match from its op on, through the elementwise ops and row reductions that can be its epilogue."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reads import RESHAPES, Read, constant_of, holds_bytes, shape_of, view_of
 from tilegauge.ir.region import Region
 from tilegauge.ir.roots import fill_of, reduction_of, row_loops
+from tilegauge.ir.sizes import product, typical
 from tilegauge.ir.types import DTYPES, DType
 
 _SELECTIONS = ("arith.cmp", "arith.select", "arith.max", "arith.min")
@@ -80,7 +80,7 @@ class Growth:
             if len(read.value.users) == 1 and not view_of(read.value.producer or op)
             else []
         )
-        is_alike = all(one.access.stride(self.loops.parallel[-1]) <= 1 for one in sources)
+        is_alike = all(one.access.is_unbroken(self.loops.parallel[-1]) for one in sources)
         is_whole = bool(sources) and sources[0].access.runs(read.extents) == read.access.runs(read.extents)
         is_mapped = is_whole and is_alike and not any(sources[0].user.walk("linalg.index"))
         lhs, position = self.input(sources[0] if is_mapped else read), 0
@@ -127,7 +127,7 @@ class Growth:
             is_closed = all(
                 other in self.region.chain for op in self.region.chain[:-1] for other in op.results[0].users
             )
-            is_whole = math.prod(shape_of(user.results[0])) in sizes and not user.reductions
+            is_whole = product(shape_of(user.results[0])) in sizes and not user.reductions
             is_computed = user.name not in RESHAPES and self._values[user.results[0]][0] == len(self.steps)
             # Bytes are decoded by the match that reads them, so that they are what lies in memory between the two.
             if is_closed and is_whole and is_computed and (holds_bytes(user.results[0]) or not ends_in_bytes):
@@ -176,7 +176,7 @@ class Growth:
         own = self._values[inputs[first]][1]
         if shape_of(inputs[first]) != shape:
             # Only a row's value may be broadcast, and only along its row.
-            if not self._is_rows or math.prod(shape) != self.loops.result.type.elements:
+            if not self._is_rows or product(shape) != self.loops.result.type.elements:
                 return False
             own = Access.of(self.loops.result)
         positions = []
@@ -222,12 +222,16 @@ class Growth:
     def _is_generated(self, read: Read) -> bool:
         """Says whether the tensor is cheaply worked out from much smaller ones, or from none, as a causal mask is."""
         op, shape = read.value.producer, shape_of(read.value)
-        if not op or op in self._claimed or not is_elementwise(op) or sum(size > 1 for size in shape) < 2:
+        if not op or op in self._claimed or not is_elementwise(op) or sum(typical(size) > 1 for size in shape) < 2:
             return False
         inputs, is_cheap = read.of_producer(self._claimed), not any(step.name.startswith("math.") for step in op.body)
         is_walked = len(inputs) == len(op.operands) - 1 and op.indexing_maps[-1].loops == tuple(range(len(shape)))
         sources = (inner.behind_views(self._claimed) for inner in inputs)
-        large = (inner for inner in sources if _MUCH_SMALLER * math.prod(shape_of(inner.value)) > math.prod(shape))
+        large = (
+            inner
+            for inner in sources
+            if _MUCH_SMALLER * typical(product(shape_of(inner.value))) > typical(product(shape))
+        )
         return (
             is_cheap
             and is_walked
@@ -237,8 +241,10 @@ class Growth:
 
     def _comes_from_bytes(self, read: Read) -> bool:
         """Says whether the tensor is a residual that is decoded from bytes."""
-        sizes = [math.prod(shape_of(inner.value)) for inner in (read, *read.of_producer(self._claimed))]
-        is_mapped = sizes[:2] == [self.loops.result.type.elements] * 2 and max(sizes[2:], default=0) < sizes[0]
+        sizes = [product(shape_of(inner.value)) for inner in (read, *read.of_producer(self._claimed))]
+        is_mapped = sizes[:2] == [self.loops.result.type.elements] * 2 and all(
+            typical(size) < typical(sizes[0]) for size in sizes[2:]
+        )
         if holds_bytes(read.value) or not is_mapped:
             return False
         source = read.of_producer(self._claimed)[0]

@@ -1,6 +1,5 @@
 """Finds a convolution's or a pooling's image, behind its padding and behind the zeros that spread it out."""
 
-import math
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access, View, row_major
@@ -8,6 +7,7 @@ from tilegauge.ir.loops import Axis, Operand
 from tilegauge.ir.ops import Op
 from tilegauge.ir.reads import RESHAPES, Read, constant_of, has_fixed_places, shape_of, view_of
 from tilegauge.ir.roots import fill_of
+from tilegauge.ir.sizes import Size, known_le, product
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def image_of(op: Op, operand: Operand) -> Image:
     return Image(replace(read, passed=(*read.passed, *more)), replace(operand, axes=axes), outside)
 
 
-def _source_shape(op: Op) -> tuple[int, ...]:
+def _source_shape(op: Op) -> tuple[Size, ...]:
     return shape_of(op.operands[0])
 
 
@@ -61,10 +61,10 @@ def _unpadded(op: Op, axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], Op, tup
     places = {pair: at for at, pair in enumerate(zip(outer, row_major(outer), strict=True))}
     distances, before = row_major([axis.extent for axis in axes]), list(axes)
     for number, (axis, distance) in enumerate(zip(axes, distances, strict=True)):
-        at = places.get((axis.extent, distance)) if axis.loop is None and axis.extent > 1 else None
+        at = places.get((axis.extent, distance)) if axis.loop is None and not known_le(axis.extent, 1) else None
         if at is not None:
             before[number] = Axis(inner[at], axis.terms, starts[at], steps[at])
-    is_explained = math.prod(axis.extent for axis in before) == math.prod(inner)
+    is_explained = product(axis.extent for axis in before) == product(inner)
     is_polyphase = all(step == 1 for axis in before if axis.spread > 1 for _, step in axis.terms)
     return (
         (tuple(before), outside, filled or ())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from tilegauge.ir.ops import Op
-from tilegauge.ir.sizes import is_never_negative
+from tilegauge.ir.sizes import Size, known_le, product
 from tilegauge.ir.types import DTYPES, F32, DType, TensorType
 
 
@@ -16,19 +16,19 @@ from tilegauge.ir.types import DTYPES, F32, DType, TensorType
 class Axis:
     """One dimension of an operand. Its index is the sum of `loop * step` over `terms`, less `pad`."""
 
-    extent: int
+    extent: Size
     terms: tuple[tuple[str, int], ...]
     pad: int = 0  # zeros on each side, not counted in `extent`
     spread: int = 1  # how far apart the elements lie, with zeros between, as under a transposed convolution
     holds_all: bool = field(default=False, compare=False)  # no loop reads past its end, whatever the open sizes
 
-    def reach(self, extents: Mapping[str, int]) -> int:
+    def reach(self, extents: Mapping[str, Size]) -> Size:
         """Returns how much of the padded axis the loops cover. A stride may leave its end unread."""
         return 1 + sum(step * (extents[loop] - 1) for loop, step in self.terms)
 
-    def reads_padding(self, extents: Mapping[str, int]) -> bool:
+    def reads_padding(self, extents: Mapping[str, Size]) -> bool:
         """Says whether the loops may read outside the axis, on either side."""
-        return bool(self.pad) or not (self.holds_all or is_never_negative(self.extent - self.reach(extents)))
+        return bool(self.pad) or not (self.holds_all or known_le(self.reach(extents), self.extent))
 
     @property
     def loop(self) -> str | None:
@@ -42,7 +42,7 @@ class Operand:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def over(cls, dtype: DType, extents: Mapping[str, int], loops: Iterable[str]) -> Operand:
+    def over(cls, dtype: DType, extents: Mapping[str, Size], loops: Iterable[str]) -> Operand:
         """Returns an operand with one axis for each of `loops`."""
         return cls(dtype, tuple(Axis(extents[loop], ((loop, 1),)) for loop in loops))
 
@@ -82,7 +82,7 @@ class Quantization:
 class Loops:
     """`result = epilogue(sum(lhs * rhs))`, summed over the loops that do not index the result."""
 
-    extents: Mapping[str, int]  # outermost first
+    extents: Mapping[str, Size]  # outermost first
     lhs: Operand
     rhs: Operand
     result: Operand
@@ -103,12 +103,12 @@ class Loops:
         return self.lhs.windowed or self.rhs.windowed
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Size:
         """The number of products summed into each element of the result."""
         return self.size(self.reductions)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.size(self.extents)
 
     @property
@@ -117,8 +117,8 @@ class Loops:
         dtype = self.result.dtype
         return F32 if dtype.is_float and dtype.size_bytes < F32.size_bytes else dtype
 
-    def size(self, loops: Iterable[str]) -> int:
-        return math.prod(self.extents[loop] for loop in loops)
+    def size(self, loops: Iterable[str]) -> Size:
+        return product(self.extents[loop] for loop in loops)
 
     def simplified(self) -> Loops:
         """Returns the same work on the same memory, with loops of one iteration dropped and neighbours merged.
@@ -172,7 +172,7 @@ def read_loops(op: Op) -> Loops | None:
     pairs = list(zip(op.operands, op.indexing_maps, strict=True))
     for value, map in (*pairs[:2], pairs[-1]):
         type, indices = value.type.tensor, [index for index in map.indices if index and not index.constant]
-        if not type or not type.elements or type.dtype.name not in DTYPES or len(indices) < len(map.indices):
+        if not type or type.elements == 0 or type.dtype.name not in DTYPES or len(indices) < len(map.indices):
             return None
         if any(step < 1 for index in indices for _, step in index.terms):
             return None
@@ -181,8 +181,10 @@ def read_loops(op: Op) -> Loops | None:
             Operand(type.dtype, tuple(Axis(*axis, holds_all=True) for axis in zip(type.shape, terms, strict=True)))
         )
     lhs, rhs, result = operands
-    extents = {f"d{loop}": extent for loop, extent in enumerate(op.extents) if extent}
-    return Loops(extents, lhs, rhs, result) if len(extents) == len(op.extents) else None
+    extents = {
+        f"d{loop}": extent for loop, extent in enumerate(op.traced_extents) if extent is not None and extent != 0
+    }
+    return Loops(extents, lhs, rhs, result) if len(extents) == len(op.traced_extents) else None
 
 
 def read_contraction(op: Op) -> Loops | None:

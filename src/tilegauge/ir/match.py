@@ -6,7 +6,7 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.epilogue import Epilogue, Input
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.ops import Place
-from tilegauge.ir.sizes import sampled, with_sizes
+from tilegauge.ir.sizes import Size, sampled, with_sizes
 from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
@@ -51,10 +51,10 @@ class Match:
     stages: tuple["Match", ...] = ()
     count: int = 1
     is_traced: bool = False  # it was found after `RESOLVING_PASSES`
-    stated_flops: int | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
+    stated_flops: Size | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         """The op's own work, however a rewrite does it."""
         if self.stated_flops is not None:
             return self.stated_flops
@@ -63,7 +63,7 @@ class Match:
         )
 
     @property
-    def sizes(self) -> list[int]:
+    def sizes(self) -> list[Size]:
         """Those of all its arguments."""
         return [size for type in self.arguments for size in type.shape]
 

@@ -1,11 +1,10 @@
 """Builds the match of a contraction or a pooling: back through the views and the decoding of its operands."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access, View
-from tilegauge.ir.epilogue import Encoding, Input, Step
+from tilegauge.ir.epilogue import Encoding, Input, Step, is_elementwise
 from tilegauge.ir.growth import Growth, literal
 from tilegauge.ir.images import image_of
 from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
@@ -14,6 +13,7 @@ from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.quantized import Decoding, Scalar, decoding
 from tilegauge.ir.reads import Read, holds_bytes, shape_of
 from tilegauge.ir.roots import MAXIMA, Reduction, fill_of
+from tilegauge.ir.sizes import known_le, product
 from tilegauge.ir.subgraph import way_to_constant
 from tilegauge.ir.types import F32, I8, I32
 
@@ -95,11 +95,11 @@ class MatchBuilder(Growth):
         """Returns the tensor and the number whose product the operand is, or else the operand alone."""
         behind = read.behind_views(self._claimed)
         factors = behind.of_producer(self._claimed)
-        if len(factors) != 2 or len(behind.value.users) > 1 or math.prod(shape_of(factors[1].value)) > 1:
+        if len(factors) != 2 or len(behind.value.users) > 1 or product(shape_of(factors[1].value)) != 1:
             return [read]
-        product, *rest = factors[0].user.body
-        is_product = product.name == "arith.mulf" and product.operands == factors[0].user.arguments[:2] and not rest[1:]
-        return factors if is_product and product.results[0].type.dtype == F32 else [read]
+        step, *rest = factors[0].user.body
+        is_product = step.name == "arith.mulf" and step.operands == factors[0].user.arguments[:2] and not rest[1:]
+        return factors if is_product and step.results[0].type.dtype == F32 else [read]
 
     def _reads(self) -> tuple[list[Read], Op | None]:
         """Returns how the op reads its inputs, with the constant that an image is padded with."""
@@ -112,7 +112,7 @@ class MatchBuilder(Growth):
         for at in range(2, len(op.operands) - 1):
             if not (view := View.of(op.indexing_maps[at], shape_of(op.operands[at]))):
                 return [], None
-            strides = {f"d{loop}": stride for loop, stride in enumerate(view.strides) if stride}
+            strides = {f"d{loop}": stride for loop, stride in enumerate(view.strides) if stride != 0}
             reads.append(self.read(op, at, Access(strides, view.offset)))
         return reads, outside
 
@@ -128,14 +128,25 @@ class MatchBuilder(Growth):
             return []
         if loops.windowed:
             image, extents = found[0], reads[0].extents
-            is_dense = image.byte.access.runs(extents) == reads[0].access.runs(extents) and not image.byte.access.offset
+            is_dense = (
+                image.byte.access.runs(extents) == reads[0].access.runs(extents) and image.byte.access.offset == 0
+            )
             is_whole = shape_of(image.byte.value) == shape_of(reads[0].value)
             if loops.lhs.spread > 1 or not (is_dense and is_whole and image.is_even_along(extents)):
                 return []
         if len(terms) == 1:
             return found if loops.result.dtype == F32 else []
         is_zero_padded = not outside or are_bytes[0] or (outside.number("value") == 0 and reduction.is_plain)
-        return found if is_zero_padded and (loops.depth <= _MOST_BYTE_PRODUCTS or loops.result.dtype == I32) else []
+        return found if is_zero_padded and self._sums_in_i32() else []
+
+    def _sums_in_i32(self) -> bool:
+        """Says whether an i32 holds any sum of products of bytes, or all of it that is used."""
+        if known_le(self.loops.depth, _MOST_BYTE_PRODUCTS) or self.loops.result.dtype == I32:
+            return True
+        users = self._op.results[0].users
+        if len(users) != 1 or not is_elementwise(users[0]) or users[0].results[0].type.dtype != I32:
+            return False
+        return [step.name for step in users[0].body[:-1]] == ["arith.trunci"]
 
     def _decoded(self, decodings: Sequence[Decoding]) -> tuple[list[Input], int]:
         """Makes the bytes the operands. Returns them with the position of the reduction's value in the op's type."""

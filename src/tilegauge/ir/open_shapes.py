@@ -1,6 +1,5 @@
 """Traces the open sizes of a module in linalg, from the shapes of a function's arguments to all its tensors."""
 
-import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +10,19 @@ from tilegauge.ir.ops import Op, Value, bindings
 from tilegauge.ir.sizes import (
     GUESS,
     Basis,
-    Equalities,
+    Demand,
+    Demands,
+    Size,
     Symbol,
     ceil_div,
     is_never_negative,
-    is_open,
     least,
     most,
+    product,
     sampled,
     size_of,
     symbols_of,
+    truncated_div,
 )
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of a function's arguments in one call
@@ -29,15 +31,30 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of a function's arguments in 
 # `cse` must not be among them: in IR without its weights, it would take different layers for one.
 RESOLVING_PASSES = ("resolve-ranked-shaped-type-result-dims", "canonicalize")
 _OTHER_GUESS = 61
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+
+
+def _rounded_up(dividend: Size, divisor: Size) -> Size:
+    return ceil_div(dividend, divisor) if is_never_negative(divisor) else -(-dividend // divisor)
+
+
+# An op on unsigned numbers gives the same only where neither is negative.
+_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
     "arith.muli": operator.mul,
-    **dict.fromkeys(("arith.divui", "arith.divsi", "arith.floordivsi"), operator.floordiv),
-    **dict.fromkeys(("arith.ceildivui", "arith.ceildivsi"), ceil_div),
-    **dict.fromkeys(("arith.remui", "arith.remsi"), operator.mod),
+    "arith.floordivsi": operator.floordiv,
+    **dict.fromkeys(("arith.divui", "arith.divsi"), truncated_div),
+    **dict.fromkeys(("arith.ceildivui", "arith.ceildivsi"), _rounded_up),
+    **dict.fromkeys(("arith.remui", "arith.remsi"), lambda left, right: left - truncated_div(left, right) * right),
     **dict.fromkeys(("arith.minui", "arith.minsi"), least),
     **dict.fromkeys(("arith.maxui", "arith.maxsi"), most),
+}
+_AFFINE: dict[str, Callable[[Size, Size], Size]] = {
+    "AffineAddExpr": operator.add,
+    "AffineMulExpr": operator.mul,
+    "AffineModExpr": operator.mod,
+    "AffineFloorDivExpr": operator.floordiv,
+    "AffineCeilDivExpr": ceil_div,
 }
 _EQUAL = 0  # a predicate of arith.cmpi
 _ORDERS = {2: (1, 1), 3: (1, 0), 4: (-1, 1), 5: (-1, 0)}  # slt, sle, sgt, sge: the sign of b - a, and the least gap
@@ -70,9 +87,10 @@ class Trace:
         """The cases are calls of the function of that name. One more probe has another guess at what none tells."""
         module.run_passes(RESOLVING_PASSES)
         self._timed, self._probes = timed or [()], [*probes, *(timed or [()])[:1]]
-        self._equalities = Equalities()
-        self._shapes: dict[Value, tuple[int, ...]] = {}
-        self._numbers: dict[Value, int] = {}
+        self._demands = Demands()
+        self._assumptions: list[Demand] = []  # an exporter's bounds, on which no proof rests
+        self._shapes: dict[Value, tuple[Size, ...]] = {}
+        self._numbers: dict[Value, Size] = {}
         self._arguments: dict[Value, int] = {}
         self._guesses = 0
         for function in functions_of(module):
@@ -87,30 +105,30 @@ class Trace:
 
     @cached_property
     def _basis(self) -> Basis:
-        return Basis(self._equalities.resolved(size) for shape in self._shapes.values() for size in shape)
+        return Basis(self._demands.resolved(size) for shape in self._shapes.values() for size in shape)
 
-    def _spelled(self, size: int) -> int:
-        return self._basis.spelled(self._equalities.resolved(size))
+    def _spelled(self, size: Size) -> Size:
+        return self._basis.spelled(self._demands.resolved(size))
 
     def allows(self, case: int) -> bool:
         """Says whether the sizes of the case of that number suit all ops, as far as can be told."""
-        pairs = [pair for pair in self._equalities.demands if not any(one.is_guess for one in symbols_of(*pair))]
-        sizes = {self._equalities.resolved(size) for shape in self._shapes.values() for size in shape}
-        are_equal = all(sampled(left, case) == sampled(right, case) for left, right in pairs)
-        return are_equal and all(sampled(size, case) >= 0 for size in sizes)
+        demands = (*self._demands.recorded, *self._assumptions)
+        told = [one for one in demands if not any(symbol.is_guess for symbol in symbols_of(one.left, one.right))]
+        sizes = {self._demands.resolved(size) for shape in self._shapes.values() for size in shape}
+        return all(demand.holds(case) for demand in told) and all(sampled(size, case) >= 0 for size in sizes)
 
-    def _guess(self) -> int:
+    def _guess(self, is_signed: bool = False) -> Size:
         self._guesses += 1
         samples, probes = (GUESS,) * len(self._timed), (_OTHER_GUESS,) * len(self._probes)
-        return size_of(Symbol(f"guess{self._guesses}", samples, probes, is_guess=True))
+        return size_of(Symbol(f"guess{self._guesses}", samples, probes, is_guess=True, is_signed=is_signed))
 
-    def _argument_size(self, value: Value, axis: int) -> int:
+    def _argument_size(self, value: Value, axis: int) -> Size:
         if (at := self._arguments.get(value)) is None:
             return self._guess()
         samples, probes = (tuple(case[at][axis] for case in cases) for cases in (self._timed, self._probes))
         return size_of(Symbol(f"argument{at}_{axis}", samples, probes))
 
-    def _shape(self, value: Value) -> tuple[int, ...]:
+    def _shape(self, value: Value) -> tuple[Size, ...]:
         declared = value.type.shape
         if None in declared and value not in self._shapes:
             self._shapes[value] = tuple(
@@ -118,22 +136,23 @@ class Trace:
             )
         return self._shapes.get(value) or tuple(size or 0 for size in declared)
 
-    def _number(self, value: Value) -> int:
+    def _number(self, value: Value) -> Size:
         if value not in self._numbers:
             number = self._worked_out(value, value.producer) if value.producer else None
-            self._numbers[value] = self._guess() if number is None else number
-        return self._equalities.resolved(self._numbers[value])
+            self._numbers[value] = self._guess(is_signed=True) if number is None else number
+        return self._demands.resolved(self._numbers[value])
 
-    def _worked_out(self, value: Value, op: Op) -> int | None:
+    def _worked_out(self, value: Value, op: Op) -> Size | None:
         if op.name == "arith.constant":
             return op.integer("value")
         if op.name == "hal.buffer_view.dim":
             return self._argument_size(op.operands[0], op.integer("index") or 0)
         if op.name == "tensor.dim":
             axis = self._number(op.operands[1])
-            return None if is_open(axis) else self._shape(op.operands[0])[axis]
+            return self._shape(op.operands[0])[axis] if isinstance(axis, int) else None
         if op.name in ("util.assume.int", "arith.index_cast", "arith.index_castui"):
-            return self._number(op.operands[op.results.index(value)])
+            number = self._number(op.operands[op.results.index(value)])
+            return number if self._suits(op, number) else None
         if op.name == "arith.select":
             holds = self._holds(op.operands[0])
             return None if holds is None else self._number(op.operands[1 if holds else 2])
@@ -143,8 +162,13 @@ class Trace:
             return reduce(most if op.name == "affine.max" else least, results)
         if op.name in _ARITHMETIC:
             numbers = [self._number(operand) for operand in op.operands]
-            return None if "div" in op.name and not numbers[1] else _ARITHMETIC[op.name](*numbers)
+            divides_by_zero = numbers[1] == 0 and ("div" in op.name or "rem" in op.name)
+            return _ARITHMETIC[op.name](*numbers) if self._suits(op, *numbers) and not divides_by_zero else None
         return None
+
+    def _suits(self, op: Op, *numbers: Size) -> bool:
+        """Says whether the op takes the numbers for what they are. One without a sign takes a negative one as huge."""
+        return not op.name.endswith("ui") or all(self._demands.known_le(0, number) for number in numbers)
 
     def _holds(self, condition: Value) -> bool | None:
         """Returns the outcome of a comparison, if that is the same for all sizes."""
@@ -153,11 +177,11 @@ class Trace:
             return None
         sign, gap = _ORDERS[op.integer("predicate") or 0]
         excess = sign * (self._number(op.operands[1]) - self._number(op.operands[0])) - gap
-        return True if is_never_negative(excess) else False if is_never_negative(-1 - excess) else None
+        return True if self._demands.known_le(0, excess) else False if self._demands.known_le(excess, -1) else None
 
-    def _require(self, left: int, right: int) -> None:
+    def _require(self, left: Size, right: Size) -> None:
         if self._always_runs:
-            self._equalities.require(left, right)
+            self._demands.require_equal(left, right)
 
     def _follow(self, op: Op) -> None:
         test = op.operands[0].producer if op.name == "cf.assert" else None
@@ -167,7 +191,7 @@ class Trace:
             self._note_assumptions(op)
         if not any(None in value.type.shape for value in (*op.operands, *op.results)):
             return
-        extents: dict[int | None, int] = {}
+        extents: dict[int | None, Size] = {}
         for value, indexing in zip(op.operands, op.indexing_maps, strict=False):
             for loop, size in zip(indexing.loops, self._shape(value), strict=False):
                 if loop is not None:
@@ -176,11 +200,13 @@ class Trace:
             declared = result.type.shape
             if None in declared and (sizes := self._open_sizes(op, at)) is not None:
                 self._shapes[result] = tuple(next(sizes) if size is None else size for size in declared)
-            self._shape(result)
+            for size in self._shape(result):
+                if self._always_runs:
+                    self._demands.require_le(0, size)
         if op.name == "tensor.expand_shape":
             shape = self._shape(op.results[0])
             for group, size in zip(_groups(op), self._shape(op.operands[0]), strict=True):
-                self._require(size, math.prod(shape[axis] for axis in group))
+                self._require(size, product(shape[axis] for axis in group))
 
     def _note_assumptions(self, op: Op) -> None:
         """The bindings have no class for the bounds that an exporter states."""
@@ -188,9 +214,9 @@ class Trace:
             for kind, text in re.findall(r"u(min|max|div) = (\d+)", str(stated[0]) if len(stated) == 1 else ""):
                 size, number = self._number(operand), int(text)
                 held = {"min": most(size, number), "max": least(size, number), "div": size // (number or 1) * number}
-                self._equalities.demands.append((size, held[kind]))
+                self._assumptions.append(Demand(size, "==", held[kind]))
 
-    def _open_sizes(self, op: Op, at: int) -> Iterator[int] | None:
+    def _open_sizes(self, op: Op, at: int) -> Iterator[Size] | None:
         """Returns those of one of the op's results, in order."""
         declared, operands = op.results[at].type.shape, op.operands
         if op.name in _SIZED:
@@ -203,7 +229,7 @@ class Trace:
         shape = self._result_shape(op, at)
         return (size for size, own in zip(shape, declared, strict=True) if own is None) if shape else None
 
-    def _result_shape(self, op: Op, at: int) -> tuple[int, ...] | None:
+    def _result_shape(self, op: Op, at: int) -> tuple[Size, ...] | None:
         operands = op.operands
         if op.name in _LIKE_OPERAND:
             return self._shape(operands[_LIKE_OPERAND[op.name] + at])
@@ -211,7 +237,7 @@ class Trace:
             start = operands[at - len(op.results)]
             return self._shape(start) if start.type == op.results[at].type else None
         if op.name == "tensor.collapse_shape":
-            return tuple(math.prod(self._shape(operands[0])[axis] for axis in group) for group in _groups(op))
+            return tuple(product(self._shape(operands[0])[axis] for axis in group) for group in _groups(op))
         if op.name == "tensor.pad":
             given = map(self._number, operands[1:])
             low, high = (
@@ -232,17 +258,11 @@ def _groups(op: Op) -> list[list[int]]:
     return [[axis.value for axis in group] for group in op.raw_attribute("reassociation")]
 
 
-def _evaluated(expression: Any, dims: Sequence[int], symbols: Sequence[int]) -> int:
+def _evaluated(expression: Any, dims: Sequence[Size], symbols: Sequence[Size]) -> Size:
     ir = bindings()
     if isinstance(expression, ir.AffineConstantExpr):
         return int(expression.value)
     if isinstance(expression, (ir.AffineDimExpr, ir.AffineSymbolExpr)):
         return (dims if isinstance(expression, ir.AffineDimExpr) else symbols)[int(expression.position)]
-    names = {
-        "AffineAddExpr": "addi",
-        "AffineMulExpr": "muli",
-        "AffineModExpr": "remsi",
-        "AffineCeilDivExpr": "ceildivsi",
-    }
     sides = (_evaluated(side, dims, symbols) for side in (expression.lhs, expression.rhs))
-    return _ARITHMETIC[f"arith.{names.get(type(expression).__name__, 'floordivsi')}"](*sides)
+    return _AFFINE[type(expression).__name__](*sides)

@@ -14,6 +14,7 @@ from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
+from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import ELEMENT_TYPES, DType, Shape, TensorType
 
 # With these flags the compiler prints IR that is quick to read.
@@ -62,7 +63,7 @@ def _parsed(kind: Any, content: str | bytes, context: Any) -> Any:
 @dataclass(frozen=True)
 class _Module:
     raw: Any
-    open_shapes: dict[Any, tuple[int, ...]] = field(default_factory=dict)  # by the bindings' own values
+    open_shapes: dict[Any, tuple[Size, ...]] = field(default_factory=dict)  # by the bindings' own values
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Type:
     """`str` gives MLIR's spelling."""
 
     raw: Any
-    open_shape: tuple[int, ...] | None = field(default=None, compare=False)  # with open sizes, if they were traced
+    open_shape: tuple[Size, ...] | None = field(default=None, compare=False)  # with open sizes, if they were traced
 
     @property
     def shape(self) -> Shape:
@@ -175,7 +176,7 @@ class Value:
         shapes = self._module.open_shapes
         return Type(self.raw.type, shapes.get(self.raw) if shapes else None)
 
-    def note_open_shape(self, shape: tuple[int, ...]) -> None:
+    def note_open_shape(self, shape: tuple[Size, ...]) -> None:
         self._module.open_shapes[self.raw] = shape
 
     @property
@@ -318,11 +319,17 @@ class Op:
 
     @property
     def extents(self) -> tuple[int | None, ...]:
-        """How often each loop of a structured op runs, with None where its operands' types do not say."""
+        """How often each loop of a structured op runs, with None where that is not fixed."""
+        return tuple(extent if isinstance(extent, int) else None for extent in self.traced_extents)
+
+    @property
+    def traced_extents(self) -> tuple[Size | None, ...]:
+        """The `extents`, with open sizes where those were traced."""
         maps = self.indexing_maps
-        known: dict[int | None, int] = {}
+        known: dict[int | None, Size] = {}
         for value, map in zip(self.operands, maps, strict=False):
-            sizes = zip(map.loops, value.type.open_shape or value.type.shape, strict=False)
+            shape: Sequence[Size | None] = value.type.open_shape or value.type.shape
+            sizes = zip(map.loops, shape, strict=False)
             known |= {loop: size for loop, size in sizes if size is not None}
         return tuple(known.get(loop) for loop in range(maps[0].loop_count)) if maps else ()
 

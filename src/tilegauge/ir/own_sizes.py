@@ -10,7 +10,7 @@ from tilegauge.ir.match import Match
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reads import shape_of
 from tilegauge.ir.region import Region
-from tilegauge.ir.sizes import Basis, Factor, is_open, size_of, substituted, symbols_of, tells, with_sizes
+from tilegauge.ir.sizes import Basis, Factor, Size, is_open, size_of, substituted, symbols_of, tells, with_sizes
 from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
@@ -49,7 +49,7 @@ class OwnSizes:
         subgraph = replace(Subgraph.of(region.chain, region.shared, region.inputs), weights=match.subgraph.weights)
         return replace(match, arguments=tuple(map(self.type_of, region.values)), subgraph=subgraph)
 
-    def _shape(self, op: Op, operand: int) -> list[int]:
+    def _shape(self, op: Op, operand: int) -> list[Size]:
         return list(map(self._basis.spelled, shape_of(op.operands[operand])))
 
 
@@ -57,7 +57,7 @@ def covers(wide: Match, narrow: Match) -> bool:
     """Says whether a rewrite for one match suits another of the same subgraph, in which more sizes may be equal."""
     if not is_open(*wide.sizes):
         return True
-    values: dict[Factor, int] = {
+    values: dict[Factor, Size] = {
         symbol: theirs // (ours // size_of(symbol))
         for ours, theirs in zip(wide.sizes, narrow.sizes, strict=False)
         for symbol in symbols_of(ours)

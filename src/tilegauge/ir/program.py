@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.open_shapes import Shapes
+from tilegauge.ir.sizes import typical
 from tilegauge.ir.types import TensorType
 
 
@@ -36,5 +37,6 @@ class Program:
 
     @property
     def size_bytes(self) -> int:
+        """An estimate, where sizes are open."""
         constant_bytes = len(self.weights.data) if self.weights else 0
-        return sum(tensor.size_bytes for tensor in (*self.arguments, *self.results)) + constant_bytes
+        return sum(typical(tensor.size_bytes) for tensor in (*self.arguments, *self.results)) + constant_bytes

@@ -83,7 +83,7 @@ class Decoding:
     def is_even_along(self, loops: Collection[str]) -> bool:
         """Says whether the scale and the zero point stay the same along the loops."""
         reads = [scalar.read for scalar in (self.zero_point, self.scale) if scalar and scalar.read]
-        return not any(read.access.stride(loop) and read.extents[loop] > 1 for read in reads for loop in loops)
+        return not any(read.access.moves(loop) and read.extents[loop] != 1 for read in reads for loop in loops)
 
 
 def decoding(term: Scalar) -> Decoding | None:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.epilogue import is_elementwise
 from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.sizes import Size
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
 
 
-def shape_of(value: Value) -> tuple[int, ...]:
+def shape_of(value: Value) -> tuple[Size, ...]:
     return value.type.open_shape or tuple(size or 0 for size in value.type.shape)
 
 
@@ -47,7 +48,7 @@ def view_of(op: Op) -> View | None:
         steps, starts, distances = op.integers("static_strides"), op.integers("static_offsets"), row_major(source)
         strides = [step * distance for step, distance in zip(steps, distances, strict=True)]
         offset = sum(start * distance for start, distance in zip(starts, distances, strict=True))
-        return View(strides, offset) if min(strides) > 0 else None
+        return View(strides, offset) if min(steps) > 0 and 0 not in distances else None
     maps = op.indexing_maps
     if len(maps) != 2 or len(op.body) != 1 or op.body[0].operands != op.arguments[:1]:
         return None
@@ -64,7 +65,7 @@ class Read:
     user: Op
     operand: int
     access: Access
-    extents: Mapping[str, int]
+    extents: Mapping[str, Size]
     passed: tuple[Op, ...] = ()  # the ops between the match's own and this operand
     takes_views: bool = True  # an image under a window must lie in memory as its axes say
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tilegauge.ir.loops import Loops, Operand, read_loops
 from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.sizes import known_le
 from tilegauge.ir.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.types import DTYPES, TensorType
 
@@ -73,7 +74,7 @@ def row_loops(op: Op) -> Loops | None:
         return None
     type, (read, written, *_) = op.operands[0].type.tensor, op.indexing_maps
     axes = tuple(range(read.loop_count))
-    if not type or not type.elements or not axes or read.loops != axes or op.reductions != [axes[-1]]:
+    if not type or type.elements == 0 or not axes or read.loops != axes or op.reductions != [axes[-1]]:
         return None
     last, start = op.body[-1].operands[0].producer, fill_of(op.operands[1])
     if not last or not start or set(last.operands) != set(op.arguments[:2]) or written.loops[: axes[-1]] != axes[:-1]:
@@ -88,7 +89,7 @@ def row_loops(op: Op) -> Loops | None:
 def _along_rows(type: TensorType) -> Loops | None:
     extents = {f"d{axis}": extent for axis, extent in enumerate(type.shape)}
     whole = Operand.over(type.dtype, extents, extents)
-    is_taken = type.dtype.name in DTYPES and type.shape[-1] > 1
+    is_taken = type.dtype.name in DTYPES and not known_le(type.shape[-1], 1)
     return Loops(extents, whole, replace(whole, axes=whole.axes[:-1]), whole) if is_taken else None
 
 

@@ -9,6 +9,7 @@ from functools import reduce
 from tilegauge.ir import emit
 from tilegauge.ir.emit import Function
 from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.sizes import Size
 from tilegauge.ir.transform import OP, VALUE, Script, clause
 from tilegauge.ir.types import TensorType
 
@@ -115,7 +116,7 @@ def function_text(ops: Sequence[Op], inputs: Sequence[tuple[Op, int]], type_of: 
     return fn.text(emit.Value(known[ops[-1].results[0]], type_of(ops[-1].results[0])))
 
 
-def _open_sizes(op: Op, type_of: Callable[[Value], TensorType]) -> list[int]:
+def _open_sizes(op: Op, type_of: Callable[[Value], TensorType]) -> list[Size]:
     sized = op.operands[0] if op.name == "tensor.insert_slice" else op.results[0]
     return [size for size, own in zip(type_of(sized).shape, sized.type.shape, strict=True) if own is None]
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilegauge.ir.sizes import spelled
+from tilegauge.ir.sizes import Size, product, spelled
 
 if TYPE_CHECKING:
     import numpy as np
@@ -93,15 +93,15 @@ def dtype_of(array: np.ndarray[Any, Any]) -> DType:
 
 @dataclass(frozen=True)
 class TensorType:
-    shape: tuple[int, ...]  # any of them may be an `OpenSize`
+    shape: tuple[Size, ...]
     dtype: DType
 
     @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
+    def elements(self) -> Size:
+        return product(self.shape)
 
     @property
-    def size_bytes(self) -> int:
+    def size_bytes(self) -> Size:
         return self.elements * self.dtype.size_bytes
 
     @property

@@ -7,6 +7,7 @@ from enum import IntEnum
 from tilegauge.ir.loops import dilution
 from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
 from tilegauge.ir.ops import Op, Place, Value
+from tilegauge.ir.sizes import fixed
 
 SAFE_RANGE = range(2)  # 0 and 1 index any table worth indexing, and end any loop soon
 
@@ -69,7 +70,7 @@ def read_usage(module: Op, name: str) -> Usage | None:
 
 def _bytes_read_whole(op: Op) -> int:
     type = op.results[0].type.tensor if op.name in _CONSTANTS else None
-    return type.size_bytes if type and any(user.name != "tensor.extract" for user in op.results[0].users) else 0
+    return fixed(type.size_bytes) if type and any(user.name != "tensor.extract" for user in op.results[0].users) else 0
 
 
 def _computed(sources: Iterable[Links]) -> Links:

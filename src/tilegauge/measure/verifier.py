@@ -13,6 +13,7 @@ from tilegauge.core.digest import digest
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.sizes import fixed_shape
 from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs
 from tilegauge.measure.calls import framework_answers, twins_of
 from tilegauge.measure.deviation import Deviation, describe_mismatch
@@ -119,7 +120,7 @@ class Verifier:
         scenario = self._scenario
         if not (scenario.framework and isinstance(model := scenario.framework.model, Path)):
             return failure
-        shapes = [type.shape for type in scenario.program.arguments]
+        shapes = [fixed_shape(type.shape) for type in scenario.program.arguments]
         return diagnosed(failure, model, shapes, scenario.nodes or (), self._settings)
 
     def _load_afresh(self, binary: Binary, is_default: bool) -> None:

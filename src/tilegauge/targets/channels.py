@@ -3,7 +3,6 @@
 The rewrite transposes on the way in and out. Between two rewrites the transpositions cancel.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input, Step
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import Size, product, typical
 
 _FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies, unless its bytes go in groups
 
@@ -28,7 +28,7 @@ class ChannelsLast:
         if result == loops.result:
             return
         channels = [axis.loop for axis in image.axes[1:] if axis.loop]
-        is_few = set(channels) <= set(loops.reductions) and loops.size(channels) < _FEW_CHANNELS
+        is_few = set(channels) <= set(loops.reductions) and typical(loops.size(channels)) < _FEW_CHANNELS
         if not is_few or image.dtype.bits == 8:
             self._moved[given.lhs.argument] = image
             image = self._reordered(image)
@@ -59,7 +59,7 @@ class ChannelsLast:
         self._moved[step.argument] = result
         return replace(step, access=Access.of(self._reordered(result)))
 
-    def _merged(self, operand: Operand) -> tuple[list[int], list[int]]:
+    def _merged(self, operand: Operand) -> tuple[list[Size], list[int]]:
         """Returns its shape with the groups and their channels as one axis, and the order that puts that axis last.
 
         Transpositions cancel only if they are of the same shape.
@@ -68,7 +68,7 @@ class ChannelsLast:
         if order == sorted(order):
             return list(shape), order
         channels = order[1] - 1
-        merged = [shape[0], math.prod(shape[1 : 1 + channels]), *shape[1 + channels :]]
+        merged = [shape[0], product(shape[1 : 1 + channels]), *shape[1 + channels :]]
         return merged, [0, *range(2, len(merged)), 1]
 
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:

@@ -13,7 +13,7 @@ from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.epilogue import Input, Step, is_continuous, is_costly
 from tilegauge.ir.match import ATTENTION, ROWS, Match
 from tilegauge.ir.program import Program
-from tilegauge.ir.sizes import case_counts, is_open
+from tilegauge.ir.sizes import case_counts, fixed, fixed_shape, is_open, typical
 from tilegauge.ir.types import F32, TensorType
 from tilegauge.records.schema import ProblemFields
 
@@ -29,20 +29,24 @@ def exact_scenario(match: Match) -> Scenario:
     steps = [step for stage in stages for step in stage.epilogue if isinstance(step, Step)]
     makes_bytes = any(step.dtype.bits == 8 and step.operands for step in steps)
     roundoff = max([match.loops.result.dtype.roundoff, *(step.dtype.roundoff for step in steps)])
-    roundings = len(steps) + sum(int(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
+    roundings = len(steps) + sum(typical(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
     norm = _FEW_STEPS if not all(map(is_continuous, steps)) and _must_round(match) else 0.0
     tolerance = Tolerance(
         roundoff=roundoff, is_model=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
     )
     timed, probes = case_counts(*match.sizes)
-    fixed = {tuple(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}
+    by_sizes = {fixed_shape(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}
     cases = []
-    for one in (one for sizes, one in fixed.items() if min(sizes, default=1) > 0 or len(fixed) == 1):
+    for one in (one for sizes, one in by_sizes.items() if min(sizes, default=1) > 0 or len(by_sizes) == 1):
         shapes = f" ({', '.join(type.spelling for type in one.arguments[:2])})" if is_open(*match.sizes) else ""
         cases += [replace(case, name=case.name + shapes) for case in _cases(one, makes_bytes)]
-    program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, match.flops)
+    program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, typical(match.flops))
     facts: ProblemFields = {"checked_against": "default build", "inputs": "made up"}
     return Scenario(program, digest(match.source), facts, cases.copy, tolerance=tolerance)
+
+
+def _shape(type: TensorType) -> tuple[int, ...]:
+    return fixed_shape(type.shape)
 
 
 def _cases(match: Match, makes_bytes: bool) -> list[Case]:
@@ -69,18 +73,20 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
     largest = _LARGEST if match.loops.result.dtype.roundoff <= F32.roundoff else 1
     for at, type in enumerate(match.arguments):
         if type.dtype.bits == 1:
-            values: Array = rng.integers(0, 2, type.shape)
+            values: Array = rng.integers(0, 2, _shape(type))
         elif not type.dtype.is_float:
             # The scaled case has the largest sums that bytes can give, which shows one that saturates.
-            values = rng.integers(64 if is_scaled else -128, 128, type.shape) | (0 if at in operands else 1)
+            values = rng.integers(64 if is_scaled else -128, 128, _shape(type)) | (0 if at in operands else 1)
         elif is_scaled and match.op == ROWS and at in operands:
-            values = rng.standard_normal(type.shape, np.float32)  # the extremes of long rows of integers are all alike
+            values = rng.standard_normal(
+                _shape(type), np.float32
+            )  # the extremes of long rows of integers are all alike
         else:
-            values = rng.integers(-largest, largest + 1, type.shape, np.int8).astype(np.float32)
+            values = rng.integers(-largest, largest + 1, _shape(type), np.int8).astype(np.float32)
             if is_scaled and at not in operands:
                 values = (1 + np.abs(values)) / 4  # such as a variance, or a divisor
             elif is_scaled and at == match.lhs.argument and match.rhs:
-                values /= 2 ** round(math.log2(largest * math.sqrt(match.loops.depth)))
+                values /= 2 ** round(math.log2(largest * math.sqrt(fixed(match.loops.depth))))
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
     return Case(name, tuple(arrays), None)
 
@@ -89,10 +95,10 @@ def _blocked_case(match: Match) -> Case:
     """Each block of a row is whole numbers up to 127 times a power of two, which rounding to bytes leaves as it is."""
     assert match.blocks and match.rhs
     rng, arrays = np.random.default_rng(0), list(_plain_case(match, "", True).inputs)
-    codes, size = 2**match.rhs.dtype.bits, match.loops.extents[match.loops.reductions[-1]]
+    codes, size = 2**match.rhs.dtype.bits, fixed(match.loops.extents[match.loops.reductions[-1]])
     rows = rng.integers(-_LARGEST, _LARGEST + 1, arrays[match.lhs.argument].shape).reshape(-1, size)
     rows[np.arange(len(rows)), rng.integers(0, size, len(rows))] = rng.choice([-127, 127], len(rows))
-    typical_bits = round(math.log2(127 * codes * math.sqrt(match.loops.depth / size)))
+    typical_bits = round(math.log2(127 * codes * math.sqrt(fixed(match.loops.depth) / size)))
     makers: dict[int, Callable[[tuple[int, ...]], Array]] = {
         match.lhs.argument: lambda shape: (rows * np.exp2(rng.integers(0, 2, (len(rows), 1)))).reshape(shape),
         match.rhs.argument: lambda shape: rng.integers(0, 256, shape, np.uint8),
@@ -109,13 +115,13 @@ def _attention_case(match: Match) -> Case:
     rng, scores, arrays = np.random.default_rng(0), match.stages[0], list[Array]()
     for at, type in enumerate(match.arguments):
         if type.dtype.bits == 1:
-            values: Array = rng.random(type.shape) < 0.75
+            values: Array = rng.random(_shape(type)) < 0.75
         elif type.dtype.is_float and type.elements == 1:
-            values = np.full(type.shape, rng.choice([0.5, 1]))
+            values = np.full(_shape(type), rng.choice([0.5, 1]))
         else:
-            values = rng.integers(-1 if type.dtype.is_float else 0, 2, type.shape, np.int8).astype(np.float32)
+            values = rng.integers(-1 if type.dtype.is_float else 0, 2, _shape(type), np.int8).astype(np.float32)
         if at == scores.lhs.argument:
-            values /= 2 ** round(math.log2(math.sqrt(scores.loops.depth) / 2))
+            values /= 2 ** round(math.log2(math.sqrt(fixed(scores.loops.depth)) / 2))
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
     return Case("small integers", tuple(arrays), None)
 
@@ -126,9 +132,9 @@ class _QuantizedCase:
     def __init__(self, match: Match, bits: int) -> None:
         self._match, self._rng = match, np.random.default_rng(bits)
         self._half = 2 ** (bits - 1) if match.lhs.dtype.bits == 8 else _LARGEST
-        typical = self._half / math.sqrt(3)
-        typical = typical**2 * math.sqrt(match.loops.depth) if match.rhs else typical
-        self._excess_bits = round(math.log2(typical)) - _TYPICAL_BITS
+        spread = self._half / math.sqrt(3)
+        spread = spread**2 * math.sqrt(fixed(match.loops.depth)) if match.rhs else spread
+        self._excess_bits = round(math.log2(spread)) - _TYPICAL_BITS
         self._scales = 0
 
     def case(self, name: str) -> Case:
@@ -142,13 +148,15 @@ class _QuantizedCase:
             if isinstance(step, Input) and step.argument not in values:
                 values[step.argument] = self._parameter(step, match.arguments[step.argument])
         arrays = (
-            np.asarray(values.get(at, np.zeros(type.shape))).astype(type.dtype.numpy)
+            np.asarray(values.get(at, np.zeros(_shape(type)))).astype(type.dtype.numpy)
             for at, type in enumerate(match.arguments)
         )
         return Case(name, tuple(arrays), None)
 
     def _around(self, middle: int, half: int, operand: Input) -> Array:
-        return self._rng.integers(middle - half, middle + half, self._match.arguments[operand.argument].shape, np.int16)
+        return self._rng.integers(
+            middle - half, middle + half, _shape(self._match.arguments[operand.argument]), np.int16
+        )
 
     def _source(self, position: int) -> Input | None:
         """Returns the input that the epilogue's value is, but for its type."""
@@ -164,18 +172,18 @@ class _QuantizedCase:
     def _parameter(self, input: Input, type: TensorType) -> Array:
         rng, match = self._rng, self._match
         if self._is_operand(input, ("arith.shli", "arith.shrsi", "arith.shrui"), sides=[1]):
-            return _MULTIPLIER_BITS + self._excess_bits + rng.integers(0, 2, type.shape)
+            return _MULTIPLIER_BITS + self._excess_bits + rng.integers(0, 2, _shape(type))
         if type.dtype.bits == 32 and self._is_operand(input, ["arith.muli"]):
-            return rng.integers(2**_MULTIPLIER_BITS, 2 ** (_MULTIPLIER_BITS + 1), type.shape)
+            return rng.integers(2**_MULTIPLIER_BITS, 2 ** (_MULTIPLIER_BITS + 1), _shape(type))
         is_divisor = self._is_operand(input, ["arith.divf"], sides=[1])
         is_pooling_scale = match.lhs.encoding and self._source(match.lhs.encoding.scale) is input
         if type.dtype.is_float and (is_divisor or is_pooling_scale or self._is_operand(input, ["arith.mulf"])):
             self._scales += 1
             # Later ones take turns to halve and to double.
             bits = -self._excess_bits if self._scales == 1 else self._scales % 2 * 2 - 1
-            powers = np.full(type.shape, bits) + rng.integers(0, 2, type.shape) * (type.elements > 1)
+            powers = np.full(_shape(type), bits) + rng.integers(0, 2, _shape(type)) * (type.elements != 1)
             return np.asarray(np.exp2(-powers if is_divisor else powers))
         if type.dtype.bits == 1:
-            return rng.integers(0, 2, type.shape)
+            return rng.integers(0, 2, _shape(type))
         is_residual = type.dtype.bits == 8 and type.elements == match.result_type.elements
-        return rng.integers(-8, 64, type.shape) if is_residual else rng.integers(1, 32, type.shape)
+        return rng.integers(-8, 64, _shape(type)) if is_residual else rng.integers(1, 32, _shape(type))

@@ -15,6 +15,7 @@ from tilegauge.frontends.open_sizes import with_names
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import is_scalar
 from tilegauge.ir.ops import Type, UnreadableIr
+from tilegauge.ir.sizes import fixed_shape
 from tilegauge.ir.types import DType, parse_type
 from tilegauge.runtime.worker.runtime import ELEMENT_TYPES
 from tilegauge.targets.cpu.target import Cpu
@@ -35,7 +36,7 @@ def _port(name: str, dtype: DType, shape: Sequence[int | str | None] | None) -> 
 def _inputs(scenario: Scenario) -> list[ManifestPort]:
     arguments, declared = scenario.program.arguments, scenario.signature.arguments
     names = scenario.signature.input_names or [f"input{at}" for at in range(len(arguments))]
-    shapes = with_names(tuple(type.shape for type in arguments), scenario.open_axes)
+    shapes = with_names(tuple(fixed_shape(type.shape) for type in arguments), scenario.open_axes)
     ports = zip(names, arguments, shapes, declared or map(str, arguments), strict=True)
     return [_port(name, type.dtype, None if is_scalar(own) else shape) for name, type, shape, own in ports]
 

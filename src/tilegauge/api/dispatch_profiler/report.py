@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tilegauge.api.dispatch_profiler.catalog import Dispatch
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.ir.sizes import fixed
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import Outcome
 from tilegauge.report.csv_file import cell_text, editing, read_sheet
@@ -27,7 +28,7 @@ def _figures(dispatch: Dispatch, row: Outcome) -> tuple[str, str] | None:
     """Returns the milliseconds and the GFLOP/s as text, if the row was timed."""
     if not (time_ns := row["median_ns"]):
         return None
-    flops = dispatch.operation.problem.loops().flops
+    flops = fixed(dispatch.operation.problem.loops().flops)
     return f"{time_ns / 1e6:.6f}".rstrip("0").removesuffix("."), f"{flops / time_ns:.2f}"
 
 

@@ -22,6 +22,7 @@ from tilegauge.core.files import make_folder, read_whole, write_whole
 from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import fixed_shape
 from tilegauge.measure.rows import outcome
 from tilegauge.measure.timing import until
 from tilegauge.records.result import FAILED
@@ -241,7 +242,7 @@ class Steps:
         session, options = self._session, self._options
         scenario, timeout_s = module.operation.scenario, session.settings.timeout_s
         if not options.verify:
-            ones = tuple(np.ones(type.shape, type.dtype.numpy) for type in module.program.arguments)
+            ones = tuple(np.ones(fixed_shape(type.shape), type.dtype.numpy) for type in module.program.arguments)
             scenario = replace(scenario, cases=lambda: [Case("ones", ones, None)])
         verifier, verdicts = session.executor.verifier(scenario), {}
         for dispatch in module.chosen:

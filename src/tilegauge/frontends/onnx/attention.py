@@ -13,7 +13,7 @@ import numpy as np
 from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of, integers
 from tilegauge.frontends.onnx.inference import attributes_of
 from tilegauge.frontends.onnx.rotary import rotated
-from tilegauge.ir.sizes import is_open
+from tilegauge.ir.sizes import Size, fixed
 
 _FILTER = -10000.0  # what Microsoft's ops add to the score of a padded key
 
@@ -40,10 +40,10 @@ def _joined(editor: Editor, x: str) -> str:
 
 
 def _after(editor: Editor, past: str, x: str) -> str:
-    return editor.add("Concat", past, x, axis=2) if past and editor.sizes(past)[2] else x
+    return editor.add("Concat", past, x, axis=2) if past and editor.sizes(past)[2] != 0 else x
 
 
-def _for_each_head(editor: Editor, x: str, heads: int) -> str:
+def _for_each_head(editor: Editor, x: str, heads: Size) -> str:
     batch, groups, *rest = editor.sizes(x)
     if groups == heads:
         return x
@@ -53,7 +53,7 @@ def _for_each_head(editor: Editor, x: str, heads: int) -> str:
     return editor.reshape(shared, batch, heads, *rest)
 
 
-def _causal(editor: Editor, heads: _Heads, first: int) -> str:
+def _causal(editor: Editor, heads: _Heads, first: Size) -> str:
     """Returns which keys each query sees, where the first query has the position `first`."""
     queries, keys = (editor.count(editor.sizes(x)[2], "int32") for x in (heads.queries, heads.keys))
     positions = editor.add("Add", editor.column(queries), editor.integer(first, "int32"))
@@ -67,7 +67,7 @@ def _attend(
     _, count, _, size = editor.sizes(heads.queries)
     keys, values = (_for_each_head(editor, x, count) for x in (heads.keys, heads.values))
     scores = editor.add("MatMul", heads.queries, editor.add("Transpose", keys, perm=[0, 1, 3, 2]))
-    scores = editor.add("Mul", scores, editor.number(attributes.get("scale") or 1 / math.sqrt(size), scores))
+    scores = editor.add("Mul", scores, editor.number(attributes.get("scale") or 1 / math.sqrt(fixed(size)), scores))
     if cap := attributes.get("softcap"):
         capped = editor.add("Tanh", editor.add("Mul", scores, editor.number(1 / cap, scores)))
         scores = editor.add("Mul", capped, editor.number(cap, scores))
@@ -93,7 +93,7 @@ def _padding(editor: Editor, mask: str, heads: _Heads, attributes: dict[str, Any
     return editor.add("Where", is_key, editor.number(0, heads.queries), hidden)
 
 
-def _is_known_mask(editor: Editor, mask: str, batch: int) -> bool:
+def _is_known_mask(editor: Editor, mask: str, batch: Size) -> bool:
     return not mask or editor.sizes(mask) == (batch,) or len(editor.sizes(mask)) in (2, 3)
 
 
@@ -109,7 +109,7 @@ def _attention(editor: Editor, node: Any) -> list[Operand] | None:
     queries = _split(editor, q, attributes.get("q_num_heads", 0))
     heads = _Heads(queries, _after(editor, past_keys, k), _after(editor, past_values, v))
     keys = editor.sizes(heads.keys)[2]
-    if mask and 1 < (short := editor.sizes(mask)[-1]) < keys and not is_open(short, keys):
+    if mask and isinstance(short := editor.sizes(mask)[-1], int) and isinstance(keys, int) and 1 < short < keys:
         hidden = editor.number(0 if editor.dtype(mask) == "bool" else -math.inf, mask)
         rest = editor.add("Expand", hidden, integers(*editor.sizes(mask)[:-1], keys - short))
         mask = editor.add("Concat", mask, rest, axis=-1)
@@ -150,7 +150,7 @@ def _multi_head_attention(editor: Editor, node: Any) -> list[Operand] | None:
         return None
     if not _is_known_mask(editor, mask, editor.sizes(parts[0])[0]):
         return None
-    start = 0
+    start: Size = 0
     for at, part in enumerate(parts):
         if bias and len(shape := editor.sizes(part)) == 3:
             parts[at] = editor.add("Add", part, editor.slice(bias, 0, start, start + shape[2]))
@@ -178,7 +178,7 @@ def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
     if attributes.get("do_rotary"):
         tables = [editor.add("Gather", table, editor.reshape(positions, -1, 1, tokens)) for table in (cosines, sines)]
         q, k = (rotated(editor, x, tables[0], tables[1], bool(attributes.get("rotary_interleaved"))) for x in (q, k))
-    keeps_size = held and len(node.output) > 1 and editor.shape(node.output[1]) == editor.shape(past_keys)
+    keeps_size = held != 0 and len(node.output) > 1 and editor.shape(node.output[1]) == editor.shape(past_keys)
     places = editor.named(editor.count(held if keeps_size else held + tokens, "int32"))
     keys, values = (_cached(editor, past, new, first, places) for past, new in ((past_keys, k), (past_values, v)))
     masks = [editor.add("GreaterOrEqual", positions, places)]
@@ -190,7 +190,7 @@ def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
 def _cached(editor: Editor, past: str, new: str, first: str, places: str) -> str:
     """Returns the cache with the new tokens from the position `first` on."""
     tokens, held = editor.sizes(new)[2], editor.sizes(past)[2] if past else 0
-    if not held:
+    if held == 0:
         return new
     if editor.sizes(places) != (held,):
         past = editor.add(
@@ -198,7 +198,7 @@ def _cached(editor: Editor, past: str, new: str, first: str, places: str) -> str
         )
     numbers = editor.add("Sub", editor.column(places), first)
     within = editor.add("Min", editor.add("Max", numbers, np.int32(0)), editor.integer(tokens - 1, "int32"))
-    if tokens > 1:
+    if tokens != 1:
         spread = editor.add("Expand", editor.cast(within, "int64"), integers(*editor.sizes(past)))
         new = editor.add("GatherElements", new, spread, axis=2)
     return editor.add("Where", editor.add("Equal", numbers, within), new, past)

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from tilegauge.core.cases import Array
 from tilegauge.frontends.onnx.inference import KEEPS_AXES, Inference, subgraphs, type_of
-from tilegauge.ir.sizes import Factor, OpenSize, Symbol, is_open
+from tilegauge.ir.sizes import Factor, OpenSize, Size, Symbol, is_open
 
 Operand: TypeAlias = "str | Array | np.generic"  # a value's name, or a new constant
 # Adds nodes and returns what stands for each output of the node, or returns None and adds nothing.
@@ -30,7 +30,7 @@ def inputs_of(node: Any, count: int) -> list[str]:
     return [*node.input, *[""] * count][:count]
 
 
-def integers(*values: int) -> Array:
+def integers(*values: Size) -> Array:
     """Any of them may be an open size."""
     return np.array(values, object if is_open(*values) else np.int64)
 
@@ -63,7 +63,7 @@ class Editor(Inference):
         self._constants[name], self._types[name] = initializers[-1], type_of(initializers[-1])
         return name
 
-    def integer(self, size: int, dtype: str = "int64") -> Operand:
+    def integer(self, size: Size, dtype: str = "int64") -> Operand:
         """Returns a scalar. An open size is worked out from the shapes that it comes from."""
         if not isinstance(size, OpenSize):
             return np.array(size, dtype)
@@ -72,7 +72,10 @@ class Editor(Inference):
             if isinstance(factor, Symbol):
                 origin, axis = self.origins[factor]
                 return self.add("Gather", self.add("Shape", origin), np.int64(axis))
-            return self.add(_DERIVATIONS[factor.op], self.integer(factor.left), self.integer(factor.right))
+            left, right = self.integer(factor.left), self.integer(factor.right)
+            if factor.op == "floordivsi":  # Mod takes the divisor's sign
+                return self.add("Div", self.add("Sub", left, self.add("Mod", left, right)), right)
+            return self.add(_DERIVATIONS[factor.op], left, right)
 
         def combined(op: str, operands: Sequence[Operand]) -> Operand:
             return reduce(lambda left, right: self.add(op, left, right), operands)
@@ -80,9 +83,9 @@ class Editor(Inference):
         terms = [combined("Mul", [np.int64(count), *map(value, product)]) for product, count in size.terms.items()]
         return self.cast(combined("Add", terms), dtype)
 
-    def count(self, size: int, dtype: str = "int64") -> Operand:
+    def count(self, size: Size, dtype: str = "int64") -> Operand:
         """Returns the vector of the numbers below `size`."""
-        if not is_open(size):
+        if isinstance(size, int):
             return np.arange(size, dtype=dtype)
         return self.add("Range", np.array(0, dtype), self.integer(size, dtype), np.array(1, dtype))
 
@@ -98,7 +101,7 @@ class Editor(Inference):
         self._write(helper.make_node(op, list(map(self.named, inputs)), outputs, self._node_name, **attributes))
         return outputs
 
-    def add_function(self, source: str, inputs: Sequence[Operand], shape: Sequence[int], dtype: str) -> str:
+    def add_function(self, source: str, inputs: Sequence[Operand], shape: Sequence[Size], dtype: str) -> str:
         """Adds a node that calls a function in MLIR, and returns the name of its result."""
         output, names = self._fresh(), list(map(self.named, inputs))
         self.state(output, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), tuple(shape))
@@ -115,10 +118,10 @@ class Editor(Inference):
     def cast(self, operand: Operand, dtype: str) -> str:
         return self.add("Cast", operand, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def reshape(self, operand: Operand, *shape: int) -> str:
+    def reshape(self, operand: Operand, *shape: Size) -> str:
         return self.add("Reshape", operand, integers(*shape))
 
-    def slice(self, value: str, axis: int, start: int, end: int) -> str:
+    def slice(self, value: str, axis: int, start: Size, end: Size) -> str:
         return self.add("Slice", value, integers(start), integers(end), integers(axis))
 
     def reduce_rows(self, op: str, value: str, keepdims: int) -> str:

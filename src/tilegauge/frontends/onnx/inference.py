@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from tilegauge.core.cases import Array
 from tilegauge.frontends.onnx.shapes import ELEMENT_RULES, SHAPE_RULES, Call, Sizes, Unknown, demands
-from tilegauge.ir.sizes import Equalities, Symbol, is_open, size_of
+from tilegauge.ir.sizes import Demands, Size, Symbol, fixed_shape, is_open, known_lt, size_of
 
 KEEPS_AXES = "tilegauge_keeps_axes"  # an attribute: so many leading axes of a node's result are its first input's
 _SMALL = 1024  # elements of a constant that may hold a shape
@@ -54,17 +54,17 @@ class Inference:
         self._types |= {name: type_of(tensor) for name, tensor in self._constants.items()}
         self._open_shapes: dict[str, Sizes] = {}
         self._elements: dict[str, Array] = {}
-        self._equalities = Equalities()
+        self._equalities = Demands()
         self.origins: dict[Symbol, tuple[str, int]] = {}  # for each, a value and the axis that has it
         for value in model.graph.input:
             dims = [(axis, dim.dim_param) for axis, dim in enumerate(value.type.tensor_type.shape.dim)]
             if (shape := self.shape(value.name)) and -1 in shape:
                 self._open_shapes[value.name] = tuple(
-                    self._symbol(name, value.name, axis, is_guess=False) if shape[axis] < 0 else shape[axis]
+                    self._symbol(name, value.name, axis, is_guess=False) if shape[axis] == -1 else shape[axis]
                     for axis, name in dims
                 )
 
-    def _symbol(self, name: str, value: str, axis: int, is_guess: bool = True) -> int:
+    def _symbol(self, name: str, value: str, axis: int, is_guess: bool = True) -> Size:
         symbol = Symbol(f"[{name or f'{value}:{axis}'}]", is_guess=is_guess)
         self.origins.setdefault(symbol, (value, axis))
         return size_of(symbol)
@@ -118,10 +118,10 @@ class Inference:
         if not self.are_static(*node.output) and not self._open_shapes.keys() >= set(node.output):
             if is_standard and always_runs:
                 for left, right in demands(node.op_type, self.call(node)):
-                    self._equalities.require(left, right)
+                    self._equalities.require_equal(left, right)
             self._infer(node, is_standard and not subgraphs(node))
         if is_standard and node.op_type in ELEMENT_RULES and self.are_static(output := node.output[0]):
-            shape, dtype = self.sizes(output), self.dtype(output)
+            shape, dtype = fixed_shape(self.sizes(output)), self.dtype(output)
             is_lossy = node.op_type == "Cast" and dtype == "bool"
             if dtype in _FOLLOWED_TYPES and math.prod(shape) <= _FOLLOWED and not is_lossy:
                 with suppress(Unknown):
@@ -147,21 +147,23 @@ class Inference:
                 continue
             if stated and len(stated) == len(shape):
                 shape = tuple(
-                    old if old >= 0 and (is_open(new) or new < 0) else new
+                    old if old != -1 and (is_open(new) or known_lt(new, 0)) else new
                     for old, new in zip(stated, shape, strict=True)
                 )
             shape = tuple(self._symbol("", name, axis) if size == -1 else size for axis, size in enumerate(shape))
             self.state(name, known.tensor_type.elem_type, shape)
 
     def state(self, name: str, element_type: int, shape: Sizes) -> None:
-        self._types[name] = helper.make_tensor_type_proto(element_type, [None if is_open(n) else n for n in shape])
+        self._types[name] = helper.make_tensor_type_proto(
+            element_type, [n if isinstance(n, int) else None for n in shape]
+        )
         if is_open(*shape):
             self._open_shapes[name] = shape
 
     def _by_onnx(self, node: Any, inputs: list[str]) -> dict[str, Any]:
         types = {name: self._types[name] for name in inputs}
         for name in self._open_shapes.keys() & types.keys():
-            dims = [str(size) if is_open(size) else size for size in self.sizes(name)]
+            dims = [size if isinstance(size, int) else str(size) for size in self.sizes(name)]
             types[name] = helper.make_tensor_type_proto(types[name].tensor_type.elem_type, dims)
         constants = {name: self._constants[name] for name in inputs if name in self._constants}
         small = {name: tensor for name, tensor in constants.items() if math.prod(tensor.dims) <= _SMALL}
@@ -179,7 +181,7 @@ class Inference:
                 self._types[output] = self._types[start]
 
 
-def _sizes(type: Any, names: dict[str, int]) -> Sizes | None:
+def _sizes(type: Any, names: dict[str, Size]) -> Sizes | None:
     if not type.tensor_type.HasField("shape"):
         return None
     dims = type.tensor_type.shape.dim

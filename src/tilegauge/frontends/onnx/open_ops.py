@@ -15,7 +15,7 @@ from tilegauge.frontends.onnx.inference import attributes_of
 from tilegauge.frontends.onnx.shapes import ELEMENT_RULES, SHAPE_RULES, Unknown, window_of
 from tilegauge.ir import loops
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.sizes import is_open, size_of, symbols_of, tells
+from tilegauge.ir.sizes import Size, is_open, size_of, symbols_of, tells
 from tilegauge.ir.types import DTYPES, DType, TensorType
 
 FUNCTION_NAME = "function"  # until it has its place in a module
@@ -23,7 +23,7 @@ SIGNLESS = {dtype.numpy_name: DTYPES[name.removeprefix("u")] for name, dtype in 
 
 
 def add_function(
-    editor: Editor, inputs: Sequence[Operand], sizes: Sequence[int], dtype: str, body: Callable[[Function], Value]
+    editor: Editor, inputs: Sequence[Operand], sizes: Sequence[Size], dtype: str, body: Callable[[Function], Value]
 ) -> list[Operand] | None:
     """The function takes the inputs, and then any further tensors that it needs to work `sizes` out."""
     names = list(map(editor.named, inputs))
@@ -42,7 +42,7 @@ def add_function(
     return [editor.add_function(fn.text(result), names, result.type.shape, dtype)]
 
 
-def _open_shape(editor: Editor, node: Any) -> tuple[int, ...] | None:
+def _open_shape(editor: Editor, node: Any) -> tuple[Size, ...] | None:
     """Returns the shape that the node gives, if its inputs tell it, and it or that of the first input is open."""
     with suppress(Unknown):
         shape = SHAPE_RULES[node.op_type](editor.call(node))
@@ -50,7 +50,7 @@ def _open_shape(editor: Editor, node: Any) -> tuple[int, ...] | None:
     return None
 
 
-def _over(dtype: DType, shape: Sequence[int]) -> loops.Operand:
+def _over(dtype: DType, shape: Sequence[Size]) -> loops.Operand:
     extents = {f"d{axis}": size for axis, size in enumerate(shape)}
     return loops.Operand.over(dtype, extents, extents)
 
@@ -73,7 +73,7 @@ def _slice(editor: Editor, node: Any) -> list[Operand] | None:
     return add_function(editor, [x], (*window.sizes, *window.starts), editor.dtype(x), body)
 
 
-def _broadcast(editor: Editor, x: Operand, shape: Sequence[int]) -> list[Operand] | None:
+def _broadcast(editor: Editor, x: Operand, shape: Sequence[Size]) -> list[Operand] | None:
     def body(fn: Function) -> Value:
         source = fn.arguments[0]
         result, sizes = _over(source.type.dtype, shape), source.type.shape

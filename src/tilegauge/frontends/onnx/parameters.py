@@ -11,6 +11,7 @@ from tilegauge.compiler.recipe import WEIGHTS_SCOPE
 from tilegauge.frontends.onnx.editor import FUNCTION_OP, OURS
 from tilegauge.frontends.onnx.open_ops import FUNCTION_NAME, SIGNLESS
 from tilegauge.ir.emit import Function
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType
 
 _LEAST_ELEMENTS = 8192  # of a tensor that moves; an op may need a smaller one to be a constant
@@ -25,7 +26,7 @@ def move_to_file(model: Any, path: Path, least_bytes: int) -> None:
         dtype = SIGNLESS.get(helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
         if dtype and dtype.bits >= 8 and math.prod(tensor.dims) > _LEAST_ELEMENTS and tensor.HasField("raw_data"):
             moved[at] = TensorType(tuple(tensor.dims), dtype)
-    if not moved or sum(type.size_bytes for type in moved.values()) < least_bytes:
+    if not moved or sum(fixed(type.size_bytes) for type in moved.values()) < least_bytes:
         return
     for at, type in reversed(moved.items()):
         tensor, fn = graph.initializer[at], Function([], FUNCTION_NAME)

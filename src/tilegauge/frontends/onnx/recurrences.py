@@ -6,6 +6,7 @@ import numpy as np
 
 from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of
 from tilegauge.frontends.onnx.inference import attributes_of, subgraphs
+from tilegauge.ir.sizes import fixed, fixed_shape
 
 _MOST_STEPS = 512  # the compiler takes about a second for twenty
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
@@ -20,7 +21,9 @@ class _Layer:
         x, weights, recurrent, bias, self._lengths, *starts = inputs_of(node, 7)
         self._is_batch_first = bool(self._attributes.get("layout"))
         x, *self._starts = (name and self._swapped(name) for name in (x, *starts))
-        (self._steps, self._batch, _), (self._directions, _, self._size) = editor.sizes(x), editor.sizes(recurrent)
+        (self._steps, self._batch, _), (self._directions, _, self._size) = (
+            fixed_shape(editor.sizes(one)) for one in (x, recurrent)
+        )
         self._recurrent = editor.add("Transpose", recurrent, perm=[0, 2, 1])
         forwards = np.arange(self._steps)
         orders = {"forward": [forwards], "reverse": [forwards[::-1]], "bidirectional": [forwards, forwards[::-1]]}
@@ -102,7 +105,7 @@ def _recurrent_layer(editor: Editor, node: Any) -> list[Operand] | None:
     )
     if not is_plain or any(node.input[7:]) or not editor.are_static(*node.input):
         return None
-    steps = editor.sizes(node.input[0])[attributes.get("layout", 0)]
+    steps = fixed(editor.sizes(node.input[0])[attributes.get("layout", 0)])
     return _Layer(editor, node).outputs() if 0 < steps <= _MOST_STEPS else None
 
 

@@ -10,6 +10,7 @@ from onnx import helper
 from tilegauge.core.cases import Array
 from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of, integers
 from tilegauge.frontends.onnx.inference import attributes_of
+from tilegauge.ir.sizes import typical
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
 _SIGN_MATTERS = "Div Mod Abs Sign Clip Min Max ReduceMin ReduceMax ReduceMean ArgMin ArgMax TopK"
@@ -46,7 +47,7 @@ def _pool(editor: Editor, node: Any) -> list[Operand] | None:
     pads, ones = attributes.get("pads", [0] * 2 * len(sizes)), [1] * len(sizes)
     counts_pads, ends, shares = attributes.pop("count_include_pad", 0), [], []
     for axis, (size, stride, dilation) in enumerate(
-        zip(sizes, attributes.get("strides", ones), attributes.get("dilations", ones), strict=True)
+        zip(map(typical, sizes), attributes.get("strides", ones), attributes.get("dilations", ones), strict=True)
     ):
         before, after, reach = pads[axis], pads[axis + len(sizes)], dilation * (kernel[axis] - 1) + 1
         # A window must start inside the image, or in the padding before it.

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of
 from tilegauge.frontends.onnx.inference import attributes_of
+from tilegauge.ir.sizes import typical
 
 
 def _quarter_turned(editor: Editor, pairs: str, axis: int) -> str:
@@ -19,12 +20,16 @@ def rotated(editor: Editor, x: str, cosines: str, sines: str, is_interleaved: bo
     """Turns the leading pairs of each row of `x`. The tables have a number for each pair, and broadcast over `x`."""
     *outer, size = editor.sizes(x)
     half, axis = editor.sizes(cosines)[-1], -1 if is_interleaved else -2
-    turned = editor.slice(x, -1, 0, 2 * half) if 2 * half < size else x
+    turned = editor.slice(x, -1, 0, 2 * half) if typical(2 * half) < typical(size) else x
     pairs = editor.reshape(turned, *outer, *((half, 2) if is_interleaved else (2, half)))
     cosines, sines = (editor.add("Unsqueeze", table, np.array([axis])) for table in (cosines, sines))
     across = editor.add("Mul", _quarter_turned(editor, pairs, axis), sines)
     turned = editor.reshape(editor.add("Add", editor.add("Mul", pairs, cosines), across), *outer, 2 * half)
-    return editor.add("Concat", turned, editor.slice(x, -1, 2 * half, size), axis=-1) if 2 * half < size else turned
+    return (
+        editor.add("Concat", turned, editor.slice(x, -1, 2 * half, size), axis=-1)
+        if typical(2 * half) < typical(size)
+        else turned
+    )
 
 
 def _rotary_embedding(editor: Editor, node: Any) -> list[Operand] | None:

@@ -5,7 +5,6 @@ ONNX's own inference passes a size's name on, but does no arithmetic with it.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilegauge.core.cases import Array
-from tilegauge.ir.sizes import is_never_negative, is_open, least, most
+from tilegauge.ir.sizes import Size, fixed_shape, is_never_negative, is_open, least, most, product
 
-Sizes: TypeAlias = tuple[int, ...]
+Sizes: TypeAlias = tuple[Size, ...]
 
 BROADCASTING = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean", "Where", "PRelu", "And", "Or"}
 BROADCASTING |= {"Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -49,7 +48,7 @@ class Call:
     def arrays(self) -> list[Array]:
         return [self.array(at) for at in range(len(self.elements))]
 
-    def listed(self, at: int, default: Sequence[int] = ()) -> list[int]:
+    def listed(self, at: int, default: Sequence[Size] = ()) -> list[Size]:
         """Returns the elements of an input, or the default for one that is left out."""
         return list(self.array(at).flat if any(self.is_given[at : at + 1]) else default)
 
@@ -67,9 +66,9 @@ class Window:
     steps: Sizes
 
 
-def _place(bound: int, size: int) -> int:
+def _place(bound: Size, size: Size) -> Size:
     """Returns where a slice's bound lies on an axis. An open axis that is sliced has at least one element."""
-    if is_open(bound):
+    if not isinstance(bound, int):
         if is_never_negative(bound, floor=1):
             return least(bound, size)
         if is_never_negative(-bound - 1, floor=1):
@@ -84,10 +83,11 @@ def _place(bound: int, size: int) -> int:
 
 def window_of(call: Call) -> Window:
     shape, bounds = call.shape, call.listed(1)
-    starts, sizes, steps = [0] * len(shape), list(shape), [1] * len(shape)
-    axes = call.listed(3, range(len(bounds)))
+    starts: list[Size] = [0] * len(shape)
+    sizes, steps = list(shape), [1] * len(shape)
+    axes = fixed_shape(call.listed(3, range(len(bounds))))
     for axis, start, end, step in zip(axes, bounds, call.listed(2), call.listed(4, [1] * len(bounds)), strict=True):
-        if is_open(step) or step < 1:
+        if not isinstance(step, int) or step < 1:
             raise Unknown
         starts[axis], steps[axis] = _place(start, shape[axis]), step
         span = _place(end, shape[axis]) - starts[axis]
@@ -102,15 +102,15 @@ def _reshaped(call: Call) -> Sizes:
     sizes = [call.shape[axis] if size == 0 and copies else size for axis, size in enumerate(wanted)]
     if -1 not in sizes:
         return tuple(sizes)
-    if not (others := math.prod(size for size in sizes if size != -1)):
+    if (others := product(size for size in sizes if size != -1)) == 0:
         raise Unknown
-    return tuple(math.prod(call.shape) // others if size == -1 else size for size in sizes)
+    return tuple(product(call.shape) // others if size == -1 else size for size in sizes)
 
 
 def _expanded(call: Call) -> Sizes:
     shape, wanted = call.shape, call.listed(1)
     rank = max(len(shape), len(wanted))
-    pairs = zip(*([1] * (rank - len(sizes)) + list(sizes) for sizes in (shape, wanted)), strict=True)
+    pairs = zip(*([*[1] * (rank - len(sizes)), *sizes] for sizes in (shape, wanted)), strict=True)
     return tuple(own if other == 1 or (own != 1 and not is_open(own)) else other for own, other in pairs)
 
 
@@ -125,19 +125,21 @@ def _joined(call: Call) -> Sizes:
 
 def _flattened(call: Call) -> Sizes:
     axis = call.attributes.get("axis", 1)
-    return math.prod(call.shape[:axis]), math.prod(call.shape[axis:])
+    return product(call.shape[:axis]), product(call.shape[axis:])
 
 
 def _counted(call: Call) -> Sizes:
     (start,), (limit,), (step,) = (call.listed(at) for at in range(3))
-    if is_open(step) or step < 1:
+    if not isinstance(step, int) or step < 1:
         raise Unknown
     return ((most(limit - start, 0) + step - 1) // step,)
 
 
 def _padded(call: Call) -> Sizes:
     shape, pads = list(call.shape), call.listed(1)
-    for axis, before, after in zip(call.listed(3, range(len(shape))), pads, pads[len(pads) // 2 :], strict=False):
+    for axis, before, after in zip(
+        fixed_shape(call.listed(3, range(len(shape)))), pads, pads[len(pads) // 2 :], strict=False
+    ):
         shape[axis] += before + after
     return tuple(shape)
 
@@ -155,19 +157,19 @@ SHAPE_RULES: dict[str, Callable[[Call], Sizes]] = {
 }
 
 
-def _elementwise(function: Callable[[int, int], int]) -> Callable[[Call, Sizes], Any]:
+def _elementwise(function: Callable[[Size, Size], Size]) -> Callable[[Call, Sizes], Any]:
     return lambda call, _: reduce(np.frompyfunc(function, 2, 1), call.arrays)
 
 
-def _equal(left: int, right: int) -> int:
+def _equal(left: Size, right: Size) -> Size:
     are_apart = is_never_negative(left - right - 1) or is_never_negative(right - left - 1)
     if left != right and not are_apart:
         raise Unknown
     return int(left == right)
 
 
-def _divided(left: int, right: int) -> int:
-    if not right or not (is_never_negative(left, floor=1) and is_never_negative(right, floor=1)):
+def _divided(left: Size, right: Size) -> Size:
+    if right == 0 or not (is_never_negative(left, floor=1) and is_never_negative(right, floor=1)):
         raise Unknown
     return left // right
 
@@ -189,17 +191,17 @@ def _gathered(call: Call, _: Sizes) -> Any:
 def _filled(call: Call, shape: Sizes) -> Any:
     from onnx import numpy_helper
 
-    return np.full(shape, int(numpy_helper.to_array(call.attributes["value"]).item()), object)
+    return np.full(fixed_shape(shape), int(numpy_helper.to_array(call.attributes["value"]).item()), object)
 
 
 # Each takes the result's shape too. Only small tensors of wide integers and of booleans are followed.
 ELEMENT_RULES: dict[str, Callable[[Call, Sizes], Any]] = {
     **dict.fromkeys(("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze"), lambda call, _: call.array(0)),
     "Shape": lambda call, _: call.shape[call.attributes.get("start") : call.attributes.get("end")],
-    "Size": lambda call, _: math.prod(call.shape),
+    "Size": lambda call, _: product(call.shape),
     "Concat": lambda call, _: np.concatenate(call.arrays, call.attributes["axis"]),
     "Where": lambda call, _: np.where(call.array(0).astype(bool), call.array(1), call.array(2)),
-    "Expand": lambda call, shape: np.broadcast_to(call.array(0), shape),
+    "Expand": lambda call, shape: np.broadcast_to(call.array(0), fixed_shape(shape)),
     "Transpose": lambda call, _: call.array(0).transpose(call.attributes.get("perm")),
     "Neg": lambda call, _: -call.array(0),
     "Gather": _gathered,
@@ -216,7 +218,7 @@ ELEMENT_RULES: dict[str, Callable[[Call, Sizes], Any]] = {
 }
 
 
-def demands(op: str, call: Call) -> list[tuple[int, int]]:
+def demands(op: str, call: Call) -> list[tuple[Size, Size]]:
     """Returns pairs of sizes that must be equal. An open size is never broadcast, as IREE has it too."""
     shapes = [shape for shape in call.shapes if shape is not None]
     if op == "Expand" and call.elements[1] is not None:

@@ -11,6 +11,7 @@ from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.frontends.ops.quantized_cases import Reference, Shapes, quantized_cases, random_bytes
 from tilegauge.frontends.tolerance import ROUNDING_MARGIN
 from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.ir.types import F32
 
 # Products of such integers already overflow the 11 bits of f16, so too narrow an accumulator shows.
@@ -53,14 +54,14 @@ def exact_case(loops: Loops, shapes: Shapes, reference: Reference, weights: Arra
 
 def _exact_operands(loops: Loops, shapes: Shapes) -> tuple[Array, Array, Array | None, int]:
     """Returns the two operands, the bias, and the largest size of an operand's element."""
-    rng = np.random.default_rng(1)
+    rng, depth = np.random.default_rng(1), fixed(loops.depth)
     limit = 2**loops.result.dtype.precision_bits - 1
     if loops.windowed:
         limit = min(limit, 2**F32.precision_bits // WINOGRAD_GROWTH)
     largest_bias = min(limit // 8, LARGEST_SMALL_INTEGER)
     limit -= largest_bias
-    largest = max(1, min(math.isqrt(limit // loops.depth), LARGEST_SMALL_INTEGER))
-    terms = min(loops.depth, limit // largest**2)
+    largest = max(1, min(math.isqrt(limit // depth), LARGEST_SMALL_INTEGER))
+    terms = min(depth, limit // largest**2)
     # Sums lean one standard deviation to the positive, so that a relu hides only a few of them.
     positive = (1 + min(terms**-0.25, 0.85)) / 2
 
@@ -70,37 +71,38 @@ def _exact_operands(loops: Loops, shapes: Shapes) -> tuple[Array, Array, Array |
         return signs
 
     lhs, rhs = (integers(shape, largest) for shape in shapes[:2])
-    if terms < loops.depth:
+    if terms < depth:
         # The larger operand has more rows to spread its gaps over, so every term still counts in some sum.
         thin_lhs = not loops.lhs.windowed and lhs.size > rhs.size
         array, operand = (lhs, loops.lhs) if thin_lhs else (rhs, loops.rhs)
         array *= _kept_terms(loops, operand, terms, rng).reshape(array.shape)
-    bias = integers((loops.bias.type.elements,), largest_bias) if loops.bias else None
+    bias = integers((fixed(loops.bias.type.elements),), largest_bias) if loops.bias else None
     return lhs, rhs, bias, largest
 
 
 def _kept_terms(loops: Loops, operand: Operand, terms: int, rng: np.random.Generator) -> Array:
     """A mask over the operand that leaves exactly `terms` of the terms of each sum."""
-    summed = tuple(axis.extent if axis.loop in loops.reductions else 1 for axis in operand.axes)
-    rows = tuple(1 if axis.loop in loops.reductions else axis.extent for axis in operand.axes)
-    position = rng.permutation(loops.depth).reshape(summed) + terms * np.arange(math.prod(rows)).reshape(rows)
-    return position % loops.depth < terms
+    depth = fixed(loops.depth)
+    summed = fixed_shape(axis.extent if axis.loop in loops.reductions else 1 for axis in operand.axes)
+    rows = fixed_shape(1 if axis.loop in loops.reductions else axis.extent for axis in operand.axes)
+    position = rng.permutation(depth).reshape(summed) + terms * np.arange(math.prod(rows)).reshape(rows)
+    return position % depth < terms
 
 
 def random_case(loops: Loops, shapes: Shapes, reference: Reference, weights: Array | None = None) -> Case:
     """Reals in [-1, 1), within a bound from the accumulator's type and the sum's length; or large integers, exactly."""
-    rng = np.random.default_rng(2)
+    rng, depth = np.random.default_rng(2), fixed(loops.depth)
     dtype = loops.lhs.dtype
 
     def values(shape: tuple[int, ...]) -> Array:
         if dtype.is_float:
             return 2 * rng.random(shape, np.float32) - 1
-        high = 2**dtype.precision_bits if dtype.size_bytes == 1 else max(2, math.isqrt(2**30 // loops.depth))
+        high = 2**dtype.precision_bits if dtype.size_bytes == 1 else max(2, math.isqrt(2**30 // depth))
         return rng.integers(-high, high, shape, dtype.numpy)
 
     lhs, rhs = values(shapes[0]), values(shapes[1]) if weights is None else weights
-    bias = values((loops.bias.type.elements,)) if loops.bias else None
-    rounding = ROUNDING_MARGIN * loops.result.dtype.roundoff * math.sqrt(loops.depth)
+    bias = values((fixed(loops.bias.type.elements),)) if loops.bias else None
+    rounding = ROUNDING_MARGIN * loops.result.dtype.roundoff * math.sqrt(depth)
     return _case("random values", loops, lhs, rhs, bias, reference, rounding)
 
 
@@ -110,17 +112,17 @@ def _case(
     dtype = loops.result.dtype
     inputs = [lhs.astype(loops.lhs.dtype.numpy), rhs.astype(loops.rhs.dtype.numpy)]
     total = np.ascontiguousarray(reference(*(array.astype(np.float64) for array in inputs)))
-    shape, total = total.shape, total.reshape(loops.result.type.shape)
+    shape, total = total.shape, total.reshape(fixed_shape(loops.result.type.shape))
     tolerance: Array | float = 0.0
     if rounding:
-        tolerance = rounding * (math.sqrt(loops.depth) / 3 + np.abs(total))
+        tolerance = rounding * (math.sqrt(fixed(loops.depth)) / 3 + np.abs(total))
     if not dtype.is_float:
         total = total.astype(np.int64).astype(dtype.numpy)  # integers wrap around, here and in the epilogue
     for step in loops.epilogue:
         if step == "bias":
             assert bias is not None and loops.bias
             inputs.append(bias.astype(dtype.numpy))
-            along = [axis.extent if axis.loop in loops.bias.loops else 1 for axis in loops.result.axes]
+            along = [fixed(axis.extent) if axis.loop in loops.bias.loops else 1 for axis in loops.result.axes]
             total = total + inputs[-1].astype(total.dtype).reshape(along)
         elif step == "relu":
             total = np.maximum(total, 0)

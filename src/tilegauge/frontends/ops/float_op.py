@@ -10,6 +10,7 @@ from tilegauge.core.errors import one_of
 from tilegauge.frontends.ops.generated import Generated
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import DTYPES, TensorType
 from tilegauge.records.schema import ProblemFields
 
@@ -64,7 +65,7 @@ class FloatOp(Generated):
         return tuple(TensorType(shape, DTYPES[self.dtype]) for shape in self.shapes())
 
     def memory_bytes(self) -> int:
-        return 96 * sum(type.elements for type in self._types)
+        return 96 * sum(fixed(type.elements) for type in self._types)
 
     def scenario(self) -> "Scenario":
         from tilegauge.frontends.scenario import Scenario

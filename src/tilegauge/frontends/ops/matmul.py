@@ -8,6 +8,7 @@ from tilegauge.frontends.ops.generated import described, required
 from tilegauge.frontends.ops.product import Product
 from tilegauge.ir.emit import indexing_map
 from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.sizes import fixed_shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,8 @@ class Matmul(Product):
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         loops = self.loops()
-        return loops.lhs.type.shape, loops.rhs.type.shape, loops.result.type.shape
+        lhs, rhs, result = (fixed_shape(operand.type.shape) for operand in (loops.lhs, loops.rhs, loops.result))
+        return lhs, rhs, result
 
     def _named_op(self) -> str:
         op = "linalg.batch_matmul" if self.batch > 1 else "linalg.matmul"

@@ -11,6 +11,7 @@ from tilegauge.frontends.ops.generated import Generated, described, has_onnx
 from tilegauge.ir.contraction import main_function, plain_source
 from tilegauge.ir.loops import Loops, Operand, Quantization
 from tilegauge.ir.program import Program, Weights
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import DTYPES, F32, I8, I32, DType, TensorType
 from tilegauge.records.schema import ProblemFields
 
@@ -127,7 +128,7 @@ class Product(Generated):
     def memory_bytes(self) -> int:
         loops = self.loops()
         operands = loops.lhs.with_padding_applied().type.elements + loops.rhs.type.elements
-        return operands * (20 + 6 * loops.lhs.dtype.size_bytes) + loops.result.type.elements * 64
+        return fixed(operands * (20 + 6 * loops.lhs.dtype.size_bytes) + loops.result.type.elements * 64)
 
     def scenario(self) -> "Scenario":
         from tilegauge.frontends.ops.cases import constant_weights
@@ -143,7 +144,13 @@ class Product(Generated):
             weights = Weights(arguments.pop(1), constant_weights(loops, self.shapes()).tobytes())
         source = plain_source(main_function(arguments, weights), loops, returned, self._named_op())
         program = Program(
-            source, "main", tuple(arguments), (returned,), loops, loops.flops // loops.lhs.spread, weights=weights
+            source,
+            "main",
+            tuple(arguments),
+            (returned,),
+            loops,
+            fixed(loops.flops) // loops.lhs.spread,
+            weights=weights,
         )
         facts: ProblemFields = {**self.fields(), "checked_against": "reference"}
         peer = self._integer_peer if self.dtype in _BYTES and has_onnx() else self._float_peer

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.ir.loops import Loops, Operand, Quantization
+from tilegauge.ir.sizes import fixed, fixed_shape
 
 Reference: TypeAlias = Callable[[Array, Array], Array]
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
@@ -51,21 +52,23 @@ def peer_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
 def _case(name: str, loops: Loops, lhs: Array, rhs: Array, reference: Reference) -> Case:
     rng, quantization = np.random.default_rng(5), loops.quantization or PLAIN
     exact = reference(lhs.astype(float) - quantization.zero_point, rhs.astype(float) - quantization.weight_zero_point)
-    total = exact.astype(np.int64).astype(loops.result.dtype.numpy).reshape(loops.result.type.shape)
+    total = exact.astype(np.int64).astype(loops.result.dtype.numpy).reshape(fixed_shape(loops.result.type.shape))
     typical = max(1, int(np.sqrt(np.mean(np.square(total, dtype=float)))))
     inputs = [lhs.view(np.int8), rhs]
 
     def spread(vector: Array, operand: Operand) -> Array:
-        return vector.reshape([axis.extent if axis.loop in operand.loops else 1 for axis in loops.result.axes])
+        return vector.reshape([fixed(axis.extent) if axis.loop in operand.loops else 1 for axis in loops.result.axes])
 
     for step in loops.epilogue:
         if step == "bias" and loops.bias:
-            inputs.append(rng.integers(-typical, typical + 1, loops.bias.type.elements).astype(total.dtype))
+            inputs.append(rng.integers(-typical, typical + 1, fixed(loops.bias.type.elements)).astype(total.dtype))
             total = total + spread(inputs[-1], loops.bias)
         else:
             total = np.maximum(total, 0)
     if scales := quantization.scales:
-        inputs.append((rng.uniform(0.5, 1.5, scales.type.elements) * _TYPICAL_RESULT / typical).astype(np.float32))
+        inputs.append(
+            (rng.uniform(0.5, 1.5, fixed(scales.type.elements)) * _TYPICAL_RESULT / typical).astype(np.float32)
+        )
         rounded = np.rint(total.astype(np.float32) * spread(inputs[-1], scales)) + quantization.result_zero_point
         total = rounded.clip(np.iinfo(lhs.dtype).min, np.iinfo(lhs.dtype).max).astype(lhs.dtype).view(np.int8)
     return Case(name, tuple(inputs), (Expected(np.ascontiguousarray(total).reshape(exact.shape), 0.0),))

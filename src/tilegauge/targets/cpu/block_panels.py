@@ -7,7 +7,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
 from tilegauge.ir.executable import Executable, Index, Vector
 from tilegauge.ir.match import Blocks
-from tilegauge.ir.sizes import ceil_div, name_of
+from tilegauge.ir.sizes import ceil_div, fixed, name_of
 from tilegauge.ir.types import F32, I8, I32, TensorType
 from tilegauge.targets.cpu.contraction import Contraction
 
@@ -34,7 +34,7 @@ class BlockPanels:
     def shape(self) -> tuple[int, int]:
         """The number of blocks in a column, and of codes in a block."""
         extents, (blocks, members) = self.contraction.match.loops.extents, self.contraction.match.loops.reductions
-        return extents[blocks], extents[members]
+        return fixed(extents[blocks]), fixed(extents[members])
 
     @property
     def codes_in_word(self) -> int:
@@ -47,7 +47,7 @@ class BlockPanels:
 
     @property
     def has_zero_points(self) -> bool:
-        return any(self.blocks.zero_point.access.strides.values())
+        return any(stride != 0 for stride in self.blocks.zero_point.access.strides.values())
 
     @property
     def block_length(self) -> int:

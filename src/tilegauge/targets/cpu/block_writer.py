@@ -7,7 +7,7 @@ from itertools import product
 from typing import TypeAlias
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Index, Vector
+from tilegauge.ir.executable import Index, Length, Vector
 from tilegauge.ir.types import F32, I8, I32, TensorType
 from tilegauge.targets.cpu.block_panels import BlockPanels
 from tilegauge.targets.cpu.config import CpuConfig
@@ -104,11 +104,11 @@ class BlockWriter:
 
         return self._through_words(start, totals, step)
 
-    def _finish(self, first_row: Index, column: Index, columns: int) -> None:
+    def _finish(self, first_row: Index, column: Index, columns: Length) -> None:
         code, config = self._code, self._config
         finisher = Finisher(code, self._contraction.match, self._contraction.along)
 
-        def vector(row: Index, first: Index, count: int) -> None:
+        def vector(row: Index, first: Index, count: Length) -> None:
             sums = code.load(self._sums, (row - first_row) * config.vector_columns + first, self._lanes)
             finisher.finish(sums, self._group.position(row, column + first), count)
 

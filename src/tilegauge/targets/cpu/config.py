@@ -4,7 +4,6 @@ import re
 from dataclasses import asdict, dataclass, replace
 from typing import Self
 
-from tilegauge.ir.sizes import is_open
 from tilegauge.targets.space import Knobs
 
 _SIZES = re.compile(
@@ -32,12 +31,6 @@ class CpuConfig:
     cache_depth: int = 0  # 0: not tiled
     slices: int = 0
     prefetch: bool = False
-
-    def __post_init__(self) -> None:
-        """A tile is fixed, even where it was cut to suit the typical value of an open size."""
-        for name, value in vars(self).items():
-            if is_open(value):
-                object.__setattr__(self, name, int(value))
 
     @property
     def layout(self) -> str:

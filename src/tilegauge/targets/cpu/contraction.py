@@ -8,13 +8,12 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding, Input, is_costly
-from tilegauge.ir.executable import Executable, Index, offset
+from tilegauge.ir.executable import Executable, Index, Length, most_of, offset
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import ceil_div, is_open, least, name_of
+from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, least, name_of, product, typical, whole_tiles
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import PanelCopy
@@ -34,9 +33,9 @@ class Contraction:
     tall: Input
     wide: Input
     along: str
-    batch: Mapping[str, int]
-    rows: Mapping[str, int]
-    depth: Mapping[str, int]
+    batch: Mapping[str, Size]
+    rows: Mapping[str, Size]
+    depth: Mapping[str, Size]
 
     @classmethod
     def of(cls, match: Match, side: str) -> Contraction | None:
@@ -46,15 +45,15 @@ class Contraction:
         loops = match.loops
         tall, wide = (match.lhs, match.rhs) if side == "n" else (match.rhs, match.lhs)
         own = [loop for loop in loops.parallel if loop in (loops.rhs if side == "n" else loops.lhs).loops]
-        own = [loop for loop in own if not tall.access.stride(loop) or loops.extents[loop] == 1]
+        own = [loop for loop in own if not tall.access.moves(loop) or loops.extents[loop] == 1]
         if not own:
             return None
-        along = max(reversed(own), key=lambda loop: loops.extents[loop] > 1)
+        along = max(reversed(own), key=lambda loop: loops.extents[loop] != 1)
         others = {loop: loops.extents[loop] for loop in loops.parallel if loop != along}
-        batch = {loop: extent for loop, extent in others.items() if wide.access.stride(loop)}
+        batch = {loop: extent for loop, extent in others.items() if wide.access.moves(loop)}
         rows = {loop: extent for loop, extent in others.items() if loop not in batch}
-        reductions = sorted(loops.reductions, key=lambda loop: -tall.access.stride(loop))
-        depth = {loop: loops.extents[loop] for loop in reductions if loops.extents[loop] > 1}
+        reductions = sorted(loops.reductions, key=lambda loop: -typical(tall.access.stride(loop)))
+        depth = {loop: loops.extents[loop] for loop in reductions if loops.extents[loop] != 1}
         return cls(match, tall, wide, along, batch, rows, depth)
 
     @property
@@ -62,14 +61,18 @@ class Contraction:
         return self.match.loops.accumulator
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
+    def sizes(self) -> tuple[Size, Size, Size, Size]:
         """The numbers of batches, rows, columns and steps of the reduction."""
-        batches, rows, depth = (math.prod(loops.values()) for loops in (self.batch, self.rows, self.depth))
+        batches, rows, depth = (product(loops.values()) for loops in (self.batch, self.rows, self.depth))
         return batches, rows, self.match.loops.extents[self.along], depth
 
     @property
+    def typical_sizes(self) -> tuple[int, ...]:
+        return tuple(map(typical, self.sizes))
+
+    @property
     def spelling(self) -> str:
-        return name_of(size for size in self.sizes if size > 1) or "1"
+        return name_of(size for size in self.sizes if size != 1) or "1"
 
     @property
     def has_constant_panels(self) -> bool:
@@ -101,8 +104,8 @@ def constant_panels(
     column = code.workgroup % count * width
     source = offset(access, contraction.batch, code.workgroup // count) + column * access.stride(contraction.along)
 
-    def panel(columns: int) -> None:
-        if columns < width:
+    def panel(columns: Length) -> None:
+        if most_of(columns) < width:
             # No tile reads these, but the module's bytes must not depend on what the compiler's memory held.
             with code.loop(0, depth * width, lanes) as at:
                 code.store(code.zeros(lanes, dtype), code.outputs[0], code.workgroup * depth * width + at)
@@ -129,11 +132,12 @@ class Workgroup:
         """
         self._contraction = contraction
         batches, rows, columns, _ = contraction.sizes
-        height, width = config.workgroup_rows, config.workgroup_columns or columns
+        height: Size = config.workgroup_rows
+        width: Size = config.workgroup_columns or columns
         row_groups, column_groups = ceil_div(rows, height), ceil_div(columns, width)
         if is_open(rows):
             row_groups = least(row_groups, most_row_groups) if most_row_groups else row_groups
-            height = round_up(ceil_div(rows, row_groups), config.vector_rows)
+            height = whole_tiles(ceil_div(rows, row_groups), config.vector_rows)
         count, results = batches * row_groups * column_groups, [contraction.match.result_type]
         results += [replace(type, shape=(count, *type.shape)) for type in scratch]
         self.code = code = Executable([value.type for value in operands], results, count)
@@ -215,18 +219,20 @@ class ContractionWriter:
             ahead, span = column - self._group.first_column + width, config.workgroup_columns
             start = self._wide_at(step + ahead // span * self._block, self._group.first_column + ahead % span)
         across, down = access.stride(self._contraction.along), access.runs(self._contraction.depth)
+        runs: Size
+        stride: Size
         if self._panels == "constant":
-            runs = 1, self._block * width, 0
+            runs, length, stride = 1, self._block * width, 0
         elif across == 1 and len(down) == 1:
-            runs = self._block, width, down[0][1]
+            runs, length, stride = self._block, width, down[0][1]
         elif [stride for _, stride in down] == [1]:
-            runs = width, self._block, across
+            runs, length, stride = width, self._block, across
         else:
             return None
         steps = math.ceil(config.workgroup_rows / config.vector_rows) * self._block
-        return Prefetch(self._code.inputs[1], start, *runs, steps)
+        return Prefetch(self._code.inputs[1], start, runs, length, stride, steps)
 
-    def _panel(self, step: Index, column: Index, columns: int) -> None:
+    def _panel(self, step: Index, column: Index, columns: Length) -> None:
         code, config, contraction = self._code, self._config, self._contraction
         panel = Panel(code.inputs[1], self._wide_at(0, column), columns, self._panels != "in place")
         if self._panels == "copied":
@@ -234,7 +240,11 @@ class ContractionWriter:
             own = code.workgroup * self._block * width
             source = panel.buffer, access, contraction.along, contraction.depth
             panel_copy = PanelCopy(code, *source, scratch, width, self._lanes)
-            code.piece(step, self._depth, self._block, partial(panel_copy.write, panel.start, own, columns, step))
+            copy_steps = partial(panel_copy.write, panel.start, own, columns, step)
+            if self._block == self._depth:
+                copy_steps(self._depth)
+            else:  # only a fixed reduction has blocks
+                code.piece(step, fixed(self._depth), config.cache_depth, lambda steps: copy_steps(most_of(steps)))
             panel = replace(panel, buffer=scratch, start=(own - step * width))
         panel = replace(panel, prefetch=self._prefetch(step, column))
         kernel = MicroKernel(code, self._levels, self._lanes, contraction.dtype, config.unroll, code.inputs[0], panel)
@@ -261,7 +271,7 @@ class ContractionWriter:
         for vector, (position, count) in zip(sums, cells, strict=True):
             (finisher.store if self._finishes_late else finisher.finish)(vector, position, count)
 
-    def _finish_late(self, first_row: Index, column: Index, columns: int) -> None:
+    def _finish_late(self, first_row: Index, column: Index, columns: Length) -> None:
         code = self._code
         with code.loop(first_row, code.least(first_row + self._config.vector_rows, self._rows)) as row:
             for first, count in code.spans(columns, self._lanes):

@@ -8,10 +8,10 @@ from functools import partial
 from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Buffer, Executable, Index, Vector, count_of, offset
+from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
 from tilegauge.ir.loops import Axis, Loops
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import ceil_div, is_open, least
+from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, product, typical
 from tilegauge.ir.types import DType
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.recoding import Recoding
@@ -21,9 +21,9 @@ _WORKGROUPS_PER_THREAD = 4
 _LEAST_COPIED = 4096  # elements that are worth a workgroup
 
 
-def share(count: int, cpu: Cpu) -> int:
+def share(count: Size, cpu: Cpu) -> int:
     """Returns how many of `count` cheap items one workgroup takes."""
-    return math.ceil(count / (_WORKGROUPS_PER_THREAD * cpu.threads))
+    return math.ceil(typical(count) / (_WORKGROUPS_PER_THREAD * cpu.threads))
 
 
 def with_padding_applied(match: Match) -> Match:
@@ -44,7 +44,7 @@ def recoded(fn: Function, cpu: Cpu, operand: Value, recoding: Recoding) -> Value
     code = Executable([operand.type], [replace(operand.type, dtype=recoding.stored)], ceil_div(count, each))
     first = code.workgroup * each
 
-    def copy(at: Index, count: int) -> None:
+    def copy(at: Index, count: Length) -> None:
         vector = recoding.apply(code, code.load(code.inputs[0], first + at, lanes, count))
         code.store(vector, code.outputs[0], first + at, count)
 
@@ -61,7 +61,7 @@ def padded_image(
     if padded is match.loops:
         return recoded(fn, cpu, image, recoding)
     last = max(at for at, axis in enumerate(match.loops.lhs.axes) if axis.loop is None)
-    rows = math.prod(padded.lhs.type.shape[:last])
+    rows = product(padded.lhs.type.shape[:last])
     each, dtype = share(rows, cpu), recoding.stored if target else image.type.dtype
     zero_point = match.lhs.encoding.zero_point if match.lhs.encoding and not match.outside else 0
     up_to_zero_point = replace(match, epilogue=match.epilogue[:zero_point])
@@ -92,7 +92,7 @@ def _pad_row(
 ) -> None:
     axes, shape, lanes = match.loops.lhs.axes, padded.lhs.type.shape, outside.lanes
     distances = row_major(match.loops.lhs.type.shape)
-    length, pixel = math.prod(shape[last:]), distances[last]
+    length, pixel = product(shape[last:]), distances[last]
     before = least(length, axes[last].pad * pixel)
     copied = least(length - before, axes[last].extent * pixel)
     source: Index = 0
@@ -102,11 +102,11 @@ def _pad_row(
         inside = code.both(inside, code.below(position, axis.extent))
         source += position * distance
 
-    def fill(start: int, count: int) -> None:
+    def fill(start: Size, count: Size) -> None:
         vector = recode(outside)
         code.in_vectors(count, lanes, lambda at, n: code.store(vector, code.outputs[0], row * length + start + at, n))
 
-    def copy(at: Index, count: int) -> None:
+    def copy(at: Index, count: Length) -> None:
         vector = recode(code.load(code.inputs[0], source + at, lanes, count))
         code.store(vector, code.outputs[0], row * length + before + at, count)
 
@@ -126,30 +126,30 @@ class PanelCopy:
     source: Buffer
     access: Access
     along: str
-    depth: Mapping[str, int]
+    depth: Mapping[str, Size]
     target: Buffer
     width: int
     lanes: int
     is_signed: bool = True
 
-    def write(self, source: Index, target: Index, columns: int, first: Index, steps: int) -> None:
+    def write(self, source: Index, target: Index, columns: Length, first: Index, steps: Size) -> None:
         """Copies `steps` rows from row `first` on. The last vector of each is filled up with zeros."""
         code, lanes, stride = self.code, self.lanes, self.access.stride(self.along)
-        done = 0
+        done: Size = 0
         if (
-            stride > 1
+            not self.access.is_unbroken(self.along)
             and [stride for _, stride in self.access.runs(self.depth)] == [1]
-            and (steps >= lanes or is_open(steps))
+            and not known_lt(steps, lanes)
         ):
             done = steps - steps % lanes
 
-            def squares(column: Index, count: int) -> None:
+            def squares(column: Index, count: Length) -> None:
                 with code.loop(0, done, lanes) as step:
                     start = source + column * stride + first + step
                     # Past the end of an open size the last column is repeated.
-                    places = [code.least(lane, count_of(count) - 1) * stride for lane in range(count)]
+                    places = [code.least(lane, count_of(count) - 1) * stride for lane in range(most_of(count))]
                     rows = [code.load(self.source, start + place, lanes) for place in places]
-                    rows += [code.zeros(lanes, self.source.dtype)] * (lanes - count)
+                    rows += [code.zeros(lanes, self.source.dtype)] * (lanes - most_of(count))
                     for number, row in enumerate(_transposed(code, rows)):
                         code.store(self._widened(row), self.target, target + (step + number) * self.width + column)
 
@@ -158,7 +158,7 @@ class PanelCopy:
             with code.loop(done, steps) as step:
                 start = source + offset(self.access, self.depth, first + step)
 
-                def copy(column: Index, count: int) -> None:
+                def copy(column: Index, count: Length) -> None:
                     vector = code.load(self.source, start + column * stride, lanes, count, stride)
                     code.store(self._widened(vector), self.target, target + step * self.width + column)
 

@@ -1,12 +1,11 @@
 """The micro-kernel for a dot-product instruction: a tile of wide sums, fed with groups of narrow elements."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.ir.executable import Buffer, Executable, Index, Ragged, Vector, is_fixed
-from tilegauge.ir.sizes import is_open
+from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, tail_of
+from tilegauge.ir.sizes import product
 from tilegauge.ir.types import DTYPES, F32, I32
 from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.microkernel import Prefetch, Rows, Sums
@@ -55,11 +54,11 @@ class DotKernel:
         size = self.panels.instruction.group
 
         def outer_body(counter: Index, sums: Sums) -> Sums:
-            steps = self.panels.groups * math.prod(other.extent for other in inner[:-1])
+            steps = self.panels.groups * product(other.extent for other in inner[:-1])
             moved = [row + counter * level.tall for row in rows]
             return self._loop(depth + 1, moved, step + counter * steps, first_step, sums)
 
-        def groups(first: Index, sums: Sums, count: int = self.unroll, members: int = size) -> Sums:
+        def groups(first: Index, sums: Sums, count: int = self.unroll, members: Length = size) -> Sums:
             if self.prefetch:
                 self.prefetch.write(self.code, first_step + step + first, count)
             moved = [row + first * (size * level.tall) for row in rows]
@@ -71,11 +70,11 @@ class DotKernel:
         if inner:
             return self.code.fold((0, level.extent, 1), sums, outer_body)
         whole, rest = level.extent // size, level.extent % size
-        if whole:
+        if whole != 0:
             sums = self.code.fold((0, whole, self.unroll), sums, groups)
-        return groups(whole, sums, 1, Ragged.of(size, rest) if is_open(rest) else rest) if rest else sums
+        return groups(whole, sums, 1, tail_of(size, rest)) if rest != 0 else sums
 
-    def _step(self, rows: Rows, wide: Index, ahead: int, members: int, sums: Sums) -> Sums:
+    def _step(self, rows: Rows, wide: Index, ahead: int, members: Length, sums: Sums) -> Sums:
         code, instruction = self.code, self.panels.instruction
         length, count = self.panels.lanes * instruction.group // instruction.rows, self.vectors * instruction.rows
         if self.panel is None:
@@ -90,10 +89,10 @@ class DotKernel:
                 updated.append(instruction.write(code, tall, vector, sums[len(updated)]))
         return updated
 
-    def _group(self, members: int, at: Index) -> Vector:
+    def _group(self, members: Length, at: Index) -> Vector:
         """Reads a group as one integer. What it lacks at the end of a run is zero."""
         code, size, stride = self.code, self.panels.instruction.group, self.panels.levels[-1].tall
-        if members == size and stride == 1 and is_fixed(members):
+        if members == size and stride == 1:
             elements = code.load(self.tall, at, size)
         else:
             elements = code.gather(self.tall, at, size, members, stride)

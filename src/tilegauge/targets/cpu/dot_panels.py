@@ -1,14 +1,13 @@
 """The wide operand as a dot-product instruction reads it: each column's elements in groups, side by side."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Vector, offset
-from tilegauge.ir.sizes import ceil_div, name_of
+from tilegauge.ir.executable import Executable, Index, Length, Vector, most_of, offset
+from tilegauge.ir.sizes import Size, ceil_div, known_multiple, name_of, product
 from tilegauge.ir.types import I32, TensorType
 from tilegauge.targets.cpu.contraction import Contraction
 from tilegauge.targets.cpu.instructions import DotInstruction
@@ -42,17 +41,17 @@ class DotPanels:
         return self.contraction.levels(1)
 
     @property
-    def groups(self) -> int:
+    def groups(self) -> Size:
         """In one run of the innermost loop. An open run ends in a group that is not full, and may be empty."""
         extent, size = self.levels[-1].extent, self.instruction.group
-        return extent // size + bool(extent % size)
+        return extent // size + (not known_multiple(extent, size))
 
     @property
-    def runs(self) -> int:
-        return math.prod(level.extent for level in self.levels[:-1])
+    def runs(self) -> Size:
+        return product(level.extent for level in self.levels[:-1])
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Size:
         return self.runs * self.groups
 
     @property
@@ -65,16 +64,16 @@ class DotPanels:
         return 0 if self.instruction.wide.is_float else I32.bits // self.instruction.wide.bits
 
     @property
-    def used_length(self) -> int:
+    def used_length(self) -> Size:
         """The elements that every tile reads."""
         return self.steps * self.row_length + self.width * self._sum_length
 
     @property
-    def length(self) -> int:
+    def length(self) -> Size:
         return self.used_length
 
     @property
-    def count(self) -> int:
+    def count(self) -> Size:
         """In one batch."""
         return ceil_div(self.contraction.sizes[2], self.width)
 
@@ -95,8 +94,8 @@ class DotPanels:
         first, stride = code.workgroup % self.count * self.width, access.stride(contraction.along)
         source = offset(access, contraction.batch, code.workgroup // self.count) + first * stride + access.offset
 
-        def panel(columns: int) -> None:
-            if columns < self.width or self.length != self.used_length:
+        def panel(columns: Length) -> None:
+            if most_of(columns) < self.width or self.length != self.used_length:
                 # The module's bytes must not depend on what the compiler's memory held.
                 clear = partial(code.store, code.zeros(self.lanes, result.dtype), code.outputs[0])
                 code.in_vectors(self.length, self.lanes, lambda at, n: clear(code.workgroup * self.length + at, n))
@@ -115,12 +114,12 @@ class DotPanels:
         """Adds what the panel's rows leave out to a tile's sums for one vector of its columns."""
         return sums
 
-    def _pack_columns(self, code: Executable, source: Index, lanes: int, column: Index, count: int) -> None:
+    def _pack_columns(self, code: Executable, source: Index, lanes: int, column: Index, count: Length) -> None:
         contraction, access, size = self.contraction, self.contraction.wide.access, self.instruction.group
         extent, panel = self.levels[-1].extent, code.workgroup * self.length
         start = source + column * access.stride(contraction.along)
 
-        def pack_group(run: Index, group: Index, sums: Sequence[Vector], members: int = size) -> list[Vector]:
+        def pack_group(run: Index, group: Index, sums: Sequence[Vector], members: Size = size) -> list[Vector]:
 
             def member(at: int) -> list[Vector]:
                 place = offset(access, contraction.depth, run * extent + group * size + at)
@@ -131,7 +130,7 @@ class DotPanels:
 
             rows = [code.branch(code.below(at, members), partial(member, at), zeros)[0] for at in range(size)]
             target = panel + (run * self.groups + group) * self.row_length + column * size
-            code.store(_interleaved(code, rows), code.outputs[0], target, count * size)
+            code.store(_interleaved(code, rows), code.outputs[0], target, most_of(count) * size)
             (total,) = sums
             for row in rows:
                 total = code.apply("arith.addi", code.convert(row, I32), total)
@@ -139,12 +138,12 @@ class DotPanels:
 
         def pack_run(run: Index, sums: Sequence[Vector]) -> list[Vector]:
             sums = code.fold((0, extent // size, 1), sums, partial(pack_group, run))
-            return pack_group(run, extent // size, sums, extent % size) if extent % size else sums
+            return sums if known_multiple(extent, size) else pack_group(run, extent // size, sums, extent % size)
 
         (sums,) = code.fold((0, self.runs, 1), [code.zeros(lanes, I32)], pack_run)
         if self._sum_length:
             at = panel + self.steps * self.row_length + column * self._sum_length
-            code.store(code.bitcast(sums, self.recoding.stored), code.outputs[0], at, count * self._sum_length)
+            code.store(code.bitcast(sums, self.recoding.stored), code.outputs[0], at, most_of(count) * self._sum_length)
 
 
 def _interleaved(code: Executable, rows: Sequence[Vector]) -> Vector:

@@ -9,7 +9,7 @@ from functools import partial
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input, is_costly
-from tilegauge.ir.executable import Index, Ragged, Vector
+from tilegauge.ir.executable import Index, Length, Ragged, Vector, most_of
 from tilegauge.ir.types import F32, I32, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Workgroup
@@ -61,7 +61,7 @@ class DotWriter:
         for number, (sums,) in enumerate(kernel.run(self._group.row_starts(first, rows))):
             self._code.store(sums, self._code.outputs[1], self._row_sum_at(first + number), 1)
 
-    def _panel(self, column: Index, columns: int) -> None:
+    def _panel(self, column: Index, columns: Length) -> None:
         code, config, group, panels = self._code, self._config, self._group, self._panels
         start, steps = panels.start(group.batch, column), panels.steps
         prefetch = None
@@ -69,7 +69,7 @@ class DotWriter:
             tiles = math.ceil(config.workgroup_rows / config.vector_rows)
             prefetch = Prefetch(code.inputs[1], start + panels.length, 1, panels.used_length, 0, tiles * steps)
         kernel = DotKernel(
-            code, panels, config.unroll, code.inputs[0], start, math.ceil(columns / panels.lanes), prefetch
+            code, panels, config.unroll, code.inputs[0], start, math.ceil(most_of(columns) / panels.lanes), prefetch
         )
 
         def tile(first: Index, row: Index, rows: int) -> None:
@@ -83,12 +83,12 @@ class DotWriter:
             for first, lanes, count in self._stretches(columns):
                 self._finish(start, row, column, first, lanes, count)
 
-    def _stretches(self, columns: int) -> Iterator[tuple[Index, int, int]]:
+    def _stretches(self, columns: Length) -> Iterator[tuple[Index, int, Length]]:
         """Goes through a panel's columns. Gives the first of each stretch, its lanes, and how many hold results."""
         lanes, done = self._panels.lanes, 0
         if isinstance(columns, Ragged):
             with self._code.loop(0, columns.count, lanes) as first:
-                yield first, lanes, Ragged.of(lanes, self._code.least(columns.count - first, lanes))
+                yield first, lanes, Ragged(lanes, self._code.least(columns.count - first, lanes))
             return
         for size in (lanes,) if is_costly(self._contraction.match.epilogue) else (_VECTORS_AT_ONCE * lanes, lanes):
             if (end := columns - (columns - done) % size) > done:
@@ -98,7 +98,7 @@ class DotWriter:
         if done < columns:
             yield done, lanes, columns - done
 
-    def _finish(self, panel: Index, first_row: Index, column: Index, first: Index, lanes: int, count: int) -> None:
+    def _finish(self, panel: Index, first_row: Index, column: Index, first: Index, lanes: int, count: Length) -> None:
         code, config, contraction = self._code, self._config, self._contraction
         self._finisher.load_ahead(contraction.rows, lanes, self._group.position(0, column + first), count)
         is_integer = self._sums.dtype == I32
@@ -110,7 +110,9 @@ class DotWriter:
                 sums = self._without_zero_points(sums, column_sums, row, position, count)
             self._finisher.finish(sums, position, count)
 
-    def _without_zero_points(self, sums: Vector, column_sums: Vector, row: Index, at: Position, count: int) -> Vector:
+    def _without_zero_points(
+        self, sums: Vector, column_sums: Vector, row: Index, at: Position, count: Length
+    ) -> Vector:
         code, contraction, lanes = self._code, self._contraction, sums.lanes
 
         def zero_point(operand: Input, recoding: Recoding) -> Vector:

@@ -6,8 +6,9 @@ from typing import TypeAlias
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Value
 from tilegauge.ir.epilogue import Count, Input, Step, is_continuous, is_shared
-from tilegauge.ir.executable import Buffer, Executable, Index, Vector
+from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector
 from tilegauge.ir.match import PASSED_ON, Match
+from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import F32
 from tilegauge.targets.cpu import functions
 
@@ -41,22 +42,22 @@ class Finisher:
         self._code, self._match, self._along, self.result = code, match, along, result or code.outputs[0]
         self._buffers = buffers or dict(zip(reversed(epilogue_arguments(match)), reversed(code.inputs), strict=False))
 
-    def finish(self, sums: Vector, position: Position, count: int) -> None:
+    def finish(self, sums: Vector, position: Position, count: Length) -> None:
         """Only the first `count` lanes hold results."""
         known = {0: self._code.convert(sums, self._match.loops.result.dtype)}
         self.store(self.value(len(self._match.epilogue), known, position, count), position, count)
 
-    def parameter(self, wanted: int, lanes: int, position: Position, count: int) -> Vector:
+    def parameter(self, wanted: int, lanes: int, position: Position, count: Length) -> Vector:
         """Returns a value of the epilogue that does not come from the sums, such as a zero point."""
         return self.value(wanted, {0: Vector("", lanes, self._match.loops.result.dtype)}, position, count)
 
-    def load_ahead(self, loops: Collection[str], lanes: int, position: Position, count: int) -> None:
+    def load_ahead(self, loops: Collection[str], lanes: int, position: Position, count: Length) -> None:
         """Reads the inputs that stay the same along the loops. A loop over those that follows reads them no more."""
         for wanted, step in enumerate(self._match.epilogue, 1):
-            if isinstance(step, Input) and not any(map(step.access.stride, loops)):
+            if isinstance(step, Input) and not any(map(step.access.moves, loops)):
                 self.parameter(wanted, lanes, position, count)
 
-    def value(self, wanted: int, known: dict[int, Vector], position: Position, count: int) -> Vector:
+    def value(self, wanted: int, known: dict[int, Vector], position: Position, count: Length) -> Vector:
         """Returns the epilogue's value at `wanted`. It adds that to `known`, with those that it is made from."""
         if wanted in known:
             return known[wanted]
@@ -86,12 +87,15 @@ class Finisher:
         steps = [step for step in self._match.epilogue if isinstance(step, Step)]
         return is_shared(self._match.epilogue, divisor, self._along) and all(map(is_continuous, steps))
 
-    def store(self, vector: Vector, position: Position, count: int) -> None:
+    def store(self, vector: Vector, position: Position, count: Length) -> None:
         """Puts the vector in the result as it is."""
-        result = self._match.result
-        self._code.store(vector, self.result, position(result), count, result.stride(self._along) or 1)
+        self._code.store(vector, self.result, position(self._match.result), count, self._result_stride)
 
-    def load(self, position: Position, lanes: int, count: int) -> Vector:
+    def load(self, position: Position, lanes: int, count: Length) -> Vector:
         """Reads back what `store` put there."""
+        return self._code.load(self.result, position(self._match.result), lanes, count, self._result_stride)
+
+    @property
+    def _result_stride(self) -> Size:
         result = self._match.result
-        return self._code.load(self.result, position(result), lanes, count, result.stride(self._along) or 1)
+        return result.stride(self._along) if result.moves(self._along) else 1

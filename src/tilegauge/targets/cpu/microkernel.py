@@ -7,7 +7,8 @@ from functools import partial
 
 from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
-from tilegauge.ir.executable import Buffer, Executable, Index, Vector
+from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, most_of
+from tilegauge.ir.sizes import Size, known_multiple, product, typical
 from tilegauge.ir.types import DType
 
 LINE_BYTES = 64
@@ -22,12 +23,12 @@ Bounds = tuple[Index, Index]
 class Level:
     """One loop of the reduction, with its strides through the two operands."""
 
-    extent: int
-    tall: int
-    wide: int
+    extent: Size
+    tall: Size
+    wide: Size
 
 
-def levels_of(depth: Mapping[str, int], tall: Access, wide: Access) -> list[Level]:
+def levels_of(depth: Mapping[str, Size], tall: Access, wide: Access) -> list[Level]:
     """Merges the neighbouring loops that walk both operands like one."""
     levels: list[Level] = []
     for loop, extent in depth.items():
@@ -44,15 +45,15 @@ class Prefetch:
 
     buffer: Buffer
     start: Index
-    runs: int
-    run_length: int
-    run_stride: int
-    steps: int
+    runs: Size
+    run_length: Size
+    run_stride: Size
+    steps: Size
 
     def write(self, code: Executable, step: Index, unroll: int) -> None:
         line = LINE_BYTES // self.buffer.dtype.size_bytes
-        per_run = math.ceil(self.run_length / line) + bool(self.run_stride % line)
-        rate = self.runs * per_run / self.steps
+        per_run = math.ceil(typical(self.run_length) / line) + (not known_multiple(self.run_stride, line))
+        rate = typical(self.runs) * per_run / typical(self.steps)
         first = step * math.ceil(rate * _FIXED_POINT) // _FIXED_POINT
         for number in range(math.ceil(rate * unroll)):
             at = first + number
@@ -66,7 +67,7 @@ class Panel:
 
     buffer: Buffer
     start: Index
-    columns: int
+    columns: Length
     is_padded: bool  # to whole vectors
     prefetch: Prefetch | None = None
 
@@ -94,7 +95,7 @@ class MicroKernel:
 
         def body(counter: Index, sums: Sums) -> Sums:
             moved, at = [row + counter * level.tall for row in rows], wide + counter * level.wide
-            now = step + counter * math.prod(other.extent for other in inner)
+            now = step + counter * product(other.extent for other in inner)
             if inner:
                 return self._loop(depth + 1, (0, inner[0].extent), moved, at, now, sums)
             if self.panel.prefetch:
@@ -107,7 +108,9 @@ class MicroKernel:
 
     def _step(self, rows: Rows, wide: Index, sums: Sums) -> Sums:
         code, panel, widen = self.code, self.panel, partial(self.code.convert, dtype=self.dtype)
-        columns = code.spans(round_up(panel.columns, self.lanes) if panel.is_padded else panel.columns, self.lanes)
+        columns = code.spans(
+            round_up(most_of(panel.columns), self.lanes) if panel.is_padded else panel.columns, self.lanes
+        )
         vectors = [widen(code.load(panel.buffer, wide + first, self.lanes, count)) for first, count in columns]
         updated: list[Vector] = []
         for row in rows:

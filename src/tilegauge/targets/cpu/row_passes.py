@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step
-from tilegauge.ir.executable import Buffer, Executable, Index, Vector
+from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector
 from tilegauge.ir.match import PASSED_ON, Match
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.finisher import Finisher, Position
@@ -27,9 +27,9 @@ class RowPasses:
         for position, step in enumerate(self._match.epilogue, 1):
             if isinstance(step, RowReduction):
                 self._reduce(position, step, width)
-        self._code.in_vectors(self._columns if self._match.result.stride(self._along) else 1, self._lanes, self._finish)
+        self._code.in_vectors(self._columns if self._match.result.moves(self._along) else 1, self._lanes, self._finish)
 
-    def _value(self, wanted: int, row: int, column: Index, count: int) -> Vector:
+    def _value(self, wanted: int, row: int, column: Index, count: Length) -> Vector:
         position, access = self._rows[row](column), self._match.lhs.access
         at, stride = position(access) + access.offset, access.stride(self._along)
         known = {**self._reduced[row], 0: self._code.load(self._source, at, self._lanes, count, stride)}
@@ -41,7 +41,7 @@ class RowPasses:
         """Says whether the values that the step reduces are worth storing, and can take the result's place."""
         epilogue, (term,), result = self._match.epilogue, step.operands, self._finisher.result
         is_used_later = any(isinstance(later, Step) and term in later.operands for later in epilogue[position:])
-        has_room = step.dtype == result.dtype and self._match.result.stride(self._along) > 0
+        has_room = step.dtype == result.dtype and self._match.result.moves(self._along)
         later = [len(epilogue), *(one.operands[0] for one in epilogue[position:] if isinstance(one, RowReduction))]
         is_source_needed = result == self._source and any(_needs_source(epilogue, at, term) for at in later)
         return (
@@ -57,7 +57,7 @@ class RowPasses:
         start = code.constant(step.attributes["start"], lanes, step.dtype)
         keeps, reduce = self._may_keep(position, step), partial(functions.apply, code, step.name)
 
-        def combine(column: Index, totals: Sequence[Vector], length: int) -> list[Vector]:
+        def combine(column: Index, totals: Sequence[Vector], length: Length) -> list[Vector]:
             totals = list(totals)
             for row, place in enumerate(self._rows):
                 for number, (first, count) in enumerate(code.spans(length, lanes), row * vectors):
@@ -73,7 +73,7 @@ class RowPasses:
         if keeps:
             self._kept = term
 
-    def _finish(self, column: Index, count: int) -> None:
+    def _finish(self, column: Index, count: Length) -> None:
         for row, place in enumerate(self._rows):
             self._finisher.store(self._value(len(self._match.epilogue), row, column, count), place(column), count)
 

@@ -7,8 +7,8 @@ second weight moves to a remainder: one more vector, for the same step of the re
 from collections.abc import Sequence
 from functools import partial
 
-from tilegauge.core.units import round_up
 from tilegauge.ir.executable import Executable, Index, Vector, offset
+from tilegauge.ir.sizes import Size, whole_tiles
 from tilegauge.ir.types import I8, I16, I32
 from tilegauge.targets.cpu.dot_panels import DotPanels, Step
 from tilegauge.targets.cpu.microkernel import LINE_BYTES, Sums
@@ -28,11 +28,11 @@ class SplitPanels(DotPanels):
         return self.lanes * self.instruction.group
 
     @property
-    def _list_length(self) -> int:
-        return round_up(_WORD + self.steps * (_WORD + self._vector_length), LINE_BYTES)
+    def _list_length(self) -> Size:
+        return whole_tiles(_WORD + self.steps * (_WORD + self._vector_length), LINE_BYTES)
 
     @property
-    def length(self) -> int:
+    def length(self) -> Size:
         return self.used_length + self.width // self.lanes * self._list_length
 
     def _list(self, vector: Index) -> Index:

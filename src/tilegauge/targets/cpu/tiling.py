@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import geometric_mean
 
 from tilegauge.core.units import round_up
-from tilegauge.ir.sizes import case_counts, is_open, sampled
+from tilegauge.ir.sizes import Size, case_counts, is_open, known_multiple, sampled, typical
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 
@@ -48,15 +48,12 @@ def turns(workgroups: int, threads: int) -> float:
 
 @dataclass(frozen=True)
 class Tiler:
-    """Tiles `batches` products of `rows` by `depth` and `depth` by `columns` elements."""
+    """Tiles `batches` products of `rows` by `depth` and `depth` by `columns` elements. Those four are estimates."""
 
     cpu: Cpu
-    batches: int
-    rows: int
-    columns: int
-    depth: int
+    sizes: tuple[Size, Size, Size, Size]  # batches, rows, columns and depth
     element_bytes: int
-    innermost: int  # the extent of the loop that is unrolled
+    innermost: Size  # the extent of the loop that is unrolled
     most_rows: int
     block_step: int = 0  # a block of the reduction is a multiple of this many steps; 0 if it cannot have blocks
     wide_is_constant: bool = False
@@ -68,6 +65,22 @@ class Tiler:
     unpacking: float = 0.0  # the instructions that each vector of the wide operand needs in a step
     sums_each: int = 1  # the registers that each vector of a tile takes
 
+    @cached_property
+    def batches(self) -> int:
+        return typical(self.sizes[0])
+
+    @cached_property
+    def rows(self) -> int:
+        return typical(self.sizes[1])
+
+    @cached_property
+    def columns(self) -> int:
+        return typical(self.sizes[2])
+
+    @cached_property
+    def depth(self) -> int:
+        return typical(self.sizes[3])
+
     @property
     def _lanes(self) -> int:
         return self.cpu.vector_bytes // self.element_bytes
@@ -75,15 +88,15 @@ class Tiler:
     @cached_property
     def _cases(self) -> list["Tiler"]:
         """Itself at the sizes of each case that is timed; none if no size is open."""
-        sizes = self.batches, self.rows, self.columns, self.depth
-        cases = []
+        sizes, cases = self.sizes, []
         for case in range(case_counts(*sizes)[0] if is_open(*sizes) else 0):
             batches, rows, columns, depth = (max(1, sampled(size, case)) for size in sizes)
             share = batches * depth / (self.batches * self.depth)
             wide = self.wide_copy_cycles * share * columns / self.columns
             tall = self.tall_copy_cycles * share * rows / self.rows
-            fixed = replace(self, batches=batches, rows=rows, columns=columns, depth=depth)
-            cases.append(replace(fixed, wide_copy_cycles=wide, tall_copy_cycles=tall))
+            cases.append(
+                replace(self, sizes=(batches, rows, columns, depth), wide_copy_cycles=wide, tall_copy_cycles=tall)
+            )
         return cases
 
     def _step_cycles(self, rows: int, columns: int) -> float:
@@ -176,7 +189,7 @@ class Tiler:
     def fitted(self, config: CpuConfig) -> CpuConfig:
         """Returns the nearest configuration whose tiles nest. Requests that mean the same come out equal."""
         wanted = min(max(config.unroll, 1), _MOST_UNROLL)
-        unroll = max(size for size in range(1, wanted + 1) if self.innermost % size == 0)
+        unroll = max(size for size in range(1, wanted + 1) if known_multiple(self.innermost, size))
         block = 0
         if config.cache_depth and self.block_step:
             block = even_tile(self.depth, config.cache_depth, math.lcm(self.block_step, self._lanes, unroll))

@@ -7,6 +7,7 @@ from tilegauge.ir.contraction import accumulate, finish
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import DType, TensorType
 
 PRODUCT = "product"
@@ -85,7 +86,7 @@ def _operands(fn: Function, given: Loops, windows: str) -> tuple[Value, Value]:
     return (fn.arguments[1], lhs) if _is_transposed(loops) else (lhs, fn.arguments[1])
 
 
-def write_source(program: Program, windows: str, slices: int, dtype: DType, extents: Mapping[str, int]) -> str:
+def write_source(program: Program, windows: str, slices: int, dtype: DType, extents: Mapping[str, Size]) -> str:
     """The sums are kept in `dtype`. The operands are padded in memory where `extents` exceed the product's own."""
     assert program.loops
     fn, whole = Function(program.arguments), _unsplit(program.loops, windows)

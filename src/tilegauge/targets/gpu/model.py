@@ -2,6 +2,7 @@
 
 import math
 
+from tilegauge.ir.sizes import fixed
 from tilegauge.targets.gpu.tiling import LOAD_BYTES, Tiling
 
 # For one core in one cycle, in round figures that hold within a factor of two on current cards.
@@ -37,4 +38,4 @@ def cycles(tiling: Tiling) -> float:
         copied.append(loops.result.type.size_bytes)
     if gpu.is_spirv and tiling.is_ragged:
         copied += [operand.type.size_bytes for operand in (loops.lhs, loops.rhs, loops.result)]
-    return total + sum(_LAUNCH_CYCLES + 2 * size_bytes / (_GLOBAL_BYTES * gpu.cores) for size_bytes in copied)
+    return total + sum(_LAUNCH_CYCLES + 2 * fixed(size_bytes) / (_GLOBAL_BYTES * gpu.cores) for size_bytes in copied)

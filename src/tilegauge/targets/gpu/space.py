@@ -11,6 +11,7 @@ from tilegauge.ir.dispatch import Dispatch
 from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import typical
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.entry import product_entry
 from tilegauge.targets.gpu.layouts import write_source
@@ -69,7 +70,7 @@ class GpuSpace(TileSpace):
             matches = find_matches(parse(program.source))
         else:
             matches = matches_of(program, self._module, gpu.flags)
-        return TritonSpace(gpu, max(matches, key=lambda match: match.count * match.flops)) if matches else None
+        return TritonSpace(gpu, max(matches, key=lambda match: match.count * typical(match.flops))) if matches else None
 
     def stock(self) -> list[GpuConfig]:
         return [GpuConfig("default")]

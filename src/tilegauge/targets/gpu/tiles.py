@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.targets.gpu.config import GpuConfig, either_side
 from tilegauge.targets.gpu.layouts import product_loops
 from tilegauge.targets.gpu.model import cycles
@@ -64,7 +65,7 @@ class TileSpace:
                 ways.append("igemm")
             if not self._in_place:
                 copy = self._product(GpuConfig("simt", "im2col"))
-                if max(copy.lhs.type.size_bytes, copy.rhs.type.size_bytes) <= _LARGEST_COPY_BYTES:
+                if max(fixed(copy.lhs.type.size_bytes), fixed(copy.rhs.type.size_bytes)) <= _LARGEST_COPY_BYTES:
                     ways.append("im2col")
         return [family for windows in ways for family in self._forms(windows)]
 
@@ -93,14 +94,15 @@ class TileSpace:
             return [0]
         if self._gpu.is_spirv and family.instruction:
             return [0]  # IREE finds no cooperative matrices in a sliced operand
-        most = min(loops.depth // _SHORTEST_SLICE, _LARGEST_COPY_BYTES // (4 * loops.result.type.elements))
-        return [0, *(count for count in _SLICES if loops.depth % count == 0 and count <= most)]
+        depth, elements = fixed(loops.depth), fixed(loops.result.type.elements)
+        most = min(depth // _SHORTEST_SLICE, _LARGEST_COPY_BYTES // (4 * elements))
+        return [0, *(count for count in _SLICES if depth % count == 0 and count <= most)]
 
     def choices(self, config: GpuConfig) -> dict[str, list[Any]]:
         """Returns the values, in order, that each knob takes in this family. Not all their combinations fit."""
         family = self.family(config)
         m, n, k = family.granules
-        sizes = [family.loops.size(family.rows), family.loops.size(family.columns), family.depth]
+        sizes = fixed_shape([family.loops.size(family.rows), family.loops.size(family.columns), family.depth])
         # SPIR-V has no ragged tiles, so there a divisor of any kind may save padding the operands.
         divides = self._gpu.is_spirv and config.form == "simt"
 

@@ -4,6 +4,7 @@ import math
 
 from tilegauge.core.units import round_up
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import DType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu
@@ -30,9 +31,10 @@ class Family:
             self.granules = self.instruction.m, self.instruction.n, self.instruction.k
             self.accumulator = self.instruction.accumulator
 
-        self.extents = loops.extents  # of the loops that IREE tiles
+        extents = loops.extents
         if config.windows == "igemm":  # all the reductions are one loop
-            self.extents = {**{loop: loops.extents[loop] for loop in loops.parallel}, "terms": loops.depth}
+            extents = {**{loop: loops.extents[loop] for loop in loops.parallel}, "terms": loops.depth}
+        self.extents = {loop: fixed(extent) for loop, extent in extents.items()}  # of the loops that IREE tiles
         self.summed = [loop for loop in self.extents if loop not in loops.parallel][-1]  # the loop that `tile_k` tiles
         self.depth = self.extents[self.summed]
 

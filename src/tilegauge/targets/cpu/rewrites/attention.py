@@ -12,9 +12,9 @@ from functools import cached_property, partial
 from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Buffer, Executable, Index, offset
+from tilegauge.ir.executable import Buffer, Executable, Index, Length, offset
 from tilegauge.ir.match import ATTENTION, Match
-from tilegauge.ir.sizes import ceil_div, is_open
+from tilegauge.ir.sizes import ceil_div, known_multiple, typical, whole_tiles
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, Workgroup
@@ -51,20 +51,18 @@ class Attention(Rewrite):
         return scores, mix
 
     def _fitted(self, config: CpuConfig) -> CpuConfig:
-        queries = self.contractions[0].sizes[1]
+        queries = self.contractions[0].typical_sizes[1]
         each = even_tile(queries, config.workgroup_rows, config.vector_rows)
         return replace(config, workgroup_rows=each, cache_rows=even_tile(each, config.cache_rows, config.vector_rows))
 
     @cached_property
     def _tiles(self) -> list[tuple[int, int]]:
         """Those that fit the registers, the one that leaves the fewest of them idle first."""
-        (_, queries, keys, _), columns = self.contractions[0].sizes, self.contractions[1].sizes[2]
+        (_, queries, keys, _), columns = self.contractions[0].typical_sizes, self.contractions[1].typical_sizes[2]
 
         def cycles(tile: tuple[int, int]) -> float:
             def of(extent: int) -> float:
-                vectors = [
-                    ceil_div(min(tile[1], int(extent) - first), self.lanes) for first in range(0, extent, tile[1])
-                ]
+                vectors = [ceil_div(min(tile[1], extent - first), self.lanes) for first in range(0, extent, tile[1])]
                 return sum(max(tile[0] * count, 10) + (tile[0] + count) / 4 for count in vectors) / extent
 
             return (of(keys) + of(columns)) * math.ceil(queries / tile[0])
@@ -73,7 +71,7 @@ class Attention(Rewrite):
         return sorted(fitting, key=cycles)
 
     def seeds(self) -> list[Rated]:
-        batches, queries, keys, _ = map(int, self.contractions[0].sizes)
+        batches, queries, keys, _ = self.contractions[0].typical_sizes
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
         threads = self.cpu.threads
         counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
@@ -85,7 +83,7 @@ class Attention(Rewrite):
             CpuConfig(self.name, "n", rows, columns, _UNROLL, each, keys, min(fitting, _MOST_BLOCK_TILES * rows))
             for rows, columns in self._tiles[:2]
         ]
-        return [(self.match.flops / self.lanes / self.cpu.threads, self._fitted(config)) for config in configs]
+        return [(typical(self.match.flops) / self.lanes / self.cpu.threads, self._fitted(config)) for config in configs]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         moves = [replace(config, cache_rows=rows) for rows in (config.cache_rows // 2, config.cache_rows * 2)]
@@ -106,7 +104,11 @@ class Attention(Rewrite):
     def width(self, contraction: Contraction, config: CpuConfig) -> int:
         """Returns that of the contraction's panels."""
         columns = contraction.sizes[2]
-        return config.vector_columns if is_open(columns) else min(config.vector_columns, round_up(columns, self.lanes))
+        return (
+            min(config.vector_columns, round_up(columns, self.lanes))
+            if isinstance(columns, int)
+            else config.vector_columns
+        )
 
 
 class _Writer:
@@ -122,13 +124,12 @@ class _Writer:
         block = TensorType((config.cache_rows, self._pitch), scores.match.result_type.dtype)
         widths = [rewrite.width(one, config) for one in rewrite.contractions]
         panels = [
-            TensorType((one.sizes[3], round_up(one.sizes[2], width)), rewrite.dtype)
+            TensorType((one.sizes[3], whole_tiles(one.sizes[2], width)), rewrite.dtype)
             for one, width in zip(rewrite.contractions, widths, strict=True)
         ]
         # More queries than usual get no more workgroups, so the scratch memory grows only with the keys.
-        most_groups = max(
-            math.ceil(self._queries / config.workgroup_rows), math.ceil(rewrite.cpu.threads / scores.sizes[0])
-        )
+        batches, queries, _, _ = scores.typical_sizes
+        most_groups = max(math.ceil(queries / config.workgroup_rows), math.ceil(rewrite.cpu.threads / batches))
         whole_rows = replace(config, workgroup_columns=0)
         self._group = Workgroup(self._mix, whole_rows, operands, [block, *panels], most_groups)
         self._code = self._group.code
@@ -155,7 +156,7 @@ class _Writer:
         is_dense = access.runs({**contraction.depth, contraction.along: columns}) == [(depth * columns, 1)]
         if is_dense and columns == width and source.dtype == scratch.dtype:
             return Panel(source, start, width, is_padded=True)
-        own = code.workgroup * depth * round_up(columns, width)
+        own = code.workgroup * depth * whole_tiles(columns, width)
         copy = PanelCopy(code, source, access, contraction.along, contraction.depth, scratch, width, self._lanes)
         with code.loop(0, columns, width) as column:
             places = start + column * access.stride(contraction.along), own + column * depth
@@ -172,7 +173,7 @@ class _Writer:
             Finisher(code, contraction.match, contraction.along, self._buffers, result),
             contraction.levels(width),
         )
-        unroll = max(size for size in range(1, config.unroll + 1) if levels[-1].extent % size == 0)
+        unroll = max(size for size in range(1, config.unroll + 1) if known_multiple(levels[-1].extent, size))
 
         def position(row: Index, column: Index) -> Position:
             if contraction is self._mix:
@@ -196,7 +197,7 @@ class _Writer:
             ):
                 finisher.finish(sums, position(own_row, own_column), count)
 
-        def panel(column: Index, count: int) -> None:
+        def panel(column: Index, count: Length) -> None:
             own = replace(panels, start=panels.start + column * depth, columns=count)
             kernel = MicroKernel(code, levels, self._lanes, contraction.dtype, unroll, tall, own)
             with code.loop(self._first, self._end, config.vector_rows) as row:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Executable, Index
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import ceil_div
+from tilegauge.ir.sizes import Size, ceil_div
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
@@ -40,7 +40,7 @@ class Rewrite(ABC):
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         """Writes the dispatches that compute the match from its arguments, and returns the result."""
 
-    def executable(self, operands: Sequence[Value], rows: int, config: CpuConfig) -> tuple[Executable, Index, Index]:
+    def executable(self, operands: Sequence[Value], rows: Size, config: CpuConfig) -> tuple[Executable, Index, Index]:
         """Starts a dispatch whose workgroups share out `rows`. Returns it with a workgroup's first row and its end."""
         each = config.workgroup_rows
         code = Executable([value.type for value in operands], [self.match.result_type], ceil_div(rows, each))

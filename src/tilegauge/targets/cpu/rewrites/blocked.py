@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import is_open
+from tilegauge.ir.sizes import is_open, typical
 from tilegauge.ir.types import I32
 from tilegauge.targets.cpu.block_panels import BlockPanels
 from tilegauge.targets.cpu.block_writer import BlockWriter, RoundingBlockWriter
@@ -39,18 +39,18 @@ class Blocked(Rewrite):
 
     def _tiler(self) -> Tiler | None:
         panels, loops = self._panels, self.match.loops
-        if not panels or panels.shape[1] % panels.codes_in_word or is_open(*loops.rhs.type.shape):
+        if not panels or is_open(*loops.rhs.type.shape) or panels.shape[1] % panels.codes_in_word:
             return None
         batches, rows, columns, depth = panels.contraction.sizes
         reductions = {loop: loops.extents[loop] for loop in loops.reductions}
         tables = (panels.blocks.scale.access, panels.blocks.zero_point.access)
-        is_shared = not any(table.stride(loop) for table in tables for loop in panels.contraction.rows)
-        if batches > 1 or not is_shared or self.match.lhs.access.runs(reductions) != [(depth, 1)]:
+        is_shared = not any(table.moves(loop) for table in tables for loop in panels.contraction.rows)
+        if batches != 1 or not is_shared or self.match.lhs.access.runs(reductions) != [(depth, 1)]:
             return None
-        tiler = Tiler(self.cpu, 1, rows, columns, depth // panels.group, I32.size_bytes, panels.words, _MOST_ROWS)
+        tiler = Tiler(self.cpu, (1, rows, columns, depth // panels.group), I32.size_bytes, panels.words, _MOST_ROWS)
         if not self._instruction:
             return replace(tiler, spare_registers=4, unpacking=4)
-        rounding, spare = rows * panels.shape[0] * _ROUNDING_CYCLES, 1 + self._instruction.spare_registers
+        rounding, spare = typical(rows) * panels.shape[0] * _ROUNDING_CYCLES, 1 + self._instruction.spare_registers
         return replace(tiler, tall_copy_cycles=rounding, spare_registers=spare, unpacking=2, sums_each=2)
 
     def seeds(self) -> list[Rated]:

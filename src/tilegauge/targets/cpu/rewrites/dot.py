@@ -1,13 +1,12 @@
 """A matrix-vector product, or nearly: each lane keeps a sum of its own, and the lanes are added up at the end."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Vector, offset
-from tilegauge.ir.sizes import name_of
+from tilegauge.ir.executable import Executable, Index, Length, Vector, offset
+from tilegauge.ir.sizes import Size, name_of, product, typical
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
@@ -24,37 +23,39 @@ class Dot(Rewrite):
     name = "dot"
 
     @property
-    def _results(self) -> dict[str, int]:
+    def _results(self) -> dict[str, Size]:
         """The parallel loops. The shortest is innermost, so that the larger operand is read from memory once."""
         loops = self.match.loops
-        return {loop: loops.extents[loop] for loop in sorted(loops.parallel, key=lambda loop: -loops.extents[loop])}
+        return {
+            loop: loops.extents[loop] for loop in sorted(loops.parallel, key=lambda loop: -typical(loops.extents[loop]))
+        }
 
     def seeds(self) -> list[Rated]:
         match, loops = self.match, self.match.loops
-        if match.rhs is None or loops.windowed or loops.depth < self.lanes:
+        if match.rhs is None or loops.windowed or typical(loops.depth) < self.lanes:
             return []
         depth = {loop: loops.extents[loop] for loop in loops.reductions}
         if any(operand.access.runs(depth) != [(loops.depth, 1)] for operand in (match.lhs, match.rhs)):
             return []
-        count = loops.size(loops.parallel)
-        largest_bytes = max(loops.lhs.type.size_bytes, loops.rhs.type.size_bytes)
-        cycles = count * (loops.depth / self.lanes + _FINISH_CYCLES) + largest_bytes / CACHE_BYTES_PER_CYCLE / 2
+        count, steps = typical(loops.size(loops.parallel)), typical(loops.depth)
+        largest_bytes = max(typical(loops.lhs.type.size_bytes), typical(loops.rhs.type.size_bytes))
+        cycles = count * (steps / self.lanes + _FINISH_CYCLES) + largest_bytes / CACHE_BYTES_PER_CYCLE / 2
         start = CpuConfig(self.name, "k", workgroup_rows=share(count, self.cpu), workgroup_columns=1)
         return [(cycles / self.cpu.threads, config) for config in self._tiles(start)[:3]]
 
     def _tiles(self, config: CpuConfig) -> list[CpuConfig]:
-        count, most = math.prod(self._results.values()), int(self.match.loops.depth) // self.lanes
+        count, most = typical(product(self._results.values())), typical(self.match.loops.depth) // self.lanes
         tiles = dict.fromkeys((min(rows, count), min(vectors, most) * self.lanes) for rows, vectors in _TILES)
         shaped = [replace(config, vector_rows=rows, vector_columns=columns) for rows, columns in tiles]
         return [replace(c, workgroup_rows=even_tile(count, c.workgroup_rows, c.vector_rows)) for c in shaped]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        count, rows = math.prod(self._results.values()), config.workgroup_rows
+        count, rows = typical(product(self._results.values())), config.workgroup_rows
         sizes = (even_tile(count, size, config.vector_rows) for size in (4 * rows, rows // 4, 2 * rows, rows // 2))
         return [*(replace(config, workgroup_rows=size) for size in sizes), *self._tiles(config)]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        match, count = self.match, math.prod(self._results.values())
+        match, count = self.match, product(self._results.values())
         assert match.rhs
         operands = [arguments[match.lhs.argument], arguments[match.rhs.argument], *epilogue_values(match, arguments)]
         code, first, end = self.executable(operands, count, config)
@@ -68,7 +69,7 @@ class Dot(Rewrite):
         accesses, vectors = (match.lhs.access, match.rhs.access), width // lanes
         positions = [partial(offset, extents=self._results, position=first_row + row) for row in range(rows)]
 
-        def step(at: Index, sums: Sequence[Vector], length: int) -> list[Vector]:
+        def step(at: Index, sums: Sequence[Vector], length: Length) -> list[Vector]:
             sums = list(sums)
             for row, position in enumerate(positions):
                 for number, (first, count) in enumerate(code.spans(length, lanes), row * vectors):

@@ -8,7 +8,7 @@ from typing import ClassVar
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import most
+from tilegauge.ir.sizes import known_multiple, most, typical
 from tilegauge.ir.types import BF16, F32, I8, I32
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction
@@ -43,7 +43,7 @@ class Narrow(Rewrite):
         self._panels: dict[str, DotPanels] = {}
         for side in "n" if match.loops.windowed else "nm":
             contraction = Contraction.of(with_padding_applied(match), side)
-            if not contraction or (side == "m" and contraction.sizes[1] >= 2 * self.lanes):
+            if not contraction or (side == "m" and contraction.typical_sizes[1] >= 2 * self.lanes):
                 continue
             if instruction := self.instruction(contraction):
                 self._panels[side] = self.panels(contraction, instruction, self.lanes, self.lanes)
@@ -59,24 +59,21 @@ class Narrow(Rewrite):
         steps = panels.steps
         return Tiler(
             self.cpu,
-            batches,
-            rows,
-            columns,
-            steps,
+            (batches, rows, columns, steps),
             element_bytes=I32.size_bytes,
             innermost=most(1, panels.levels[-1].extent // instruction.group),
             most_rows=most_rows(contraction),
             wide_is_constant=contraction.has_constant_panels,
-            tall_copy_cycles=batches * rows * steps * needs_row_sums(panels),
+            tall_copy_cycles=typical(batches * rows * steps) * needs_row_sums(panels),
             rows_at_once=instruction.rows,
             spare_registers=instruction.spare_registers,
         )
 
     def _copy_cycles(self, panels: DotPanels) -> float:
         contraction, cycles = panels.contraction, 0.0
-        batches, _, columns, depth = contraction.sizes
+        batches, _, columns, depth = contraction.typical_sizes
         if Recoding.of(contraction.tall, panels.instruction.tall).is_needed:
-            cycles += self.match.arguments[contraction.tall.argument].size_bytes / COPIED_BYTES_PER_CYCLE
+            cycles += typical(self.match.arguments[contraction.tall.argument].size_bytes) / COPIED_BYTES_PER_CYCLE
         if not contraction.has_constant_panels:
             cycles += (
                 batches * columns * depth * _PACKING_CYCLES[contraction.wide.access.stride(contraction.along) == 1]
@@ -128,7 +125,7 @@ class Int8Split(Int8):
 
     def instruction(self, contraction: Contraction) -> DotInstruction | None:
         instruction, innermost = saturating_instruction(self.cpu), contraction.levels(1)[-1]
-        is_in_groups = instruction and innermost.tall == 1 and innermost.extent % instruction.group == 0
+        is_in_groups = instruction and innermost.tall == 1 and known_multiple(innermost.extent, instruction.group)
         return (
             instruction
             if is_in_groups and contraction.has_constant_panels and super().instruction(contraction)

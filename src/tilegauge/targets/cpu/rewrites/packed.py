@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import is_open
+from tilegauge.ir.sizes import fixed, is_open, known_multiple, typical
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, ContractionWriter, constant_panels
 from tilegauge.targets.cpu.copies import padded_image, with_padding_applied
@@ -26,14 +26,14 @@ def most_rows(contraction: Contraction) -> int:
     """Returns how many rows a register tile may have."""
     tall = contraction.tall
     strides = [stride * tall.dtype.size_bytes for _, stride in tall.access.runs(contraction.rows)]
-    is_crowded = len(strides) > 1 or any(stride % ALIASING_BYTES == 0 for stride in strides)
+    is_crowded = len(strides) > 1 or any(known_multiple(stride, ALIASING_BYTES) for stride in strides)
     return _FEW_ROWS if is_crowded else _MANY_ROWS
 
 
 def scatter_cycles(contraction: Contraction) -> float:
     """Returns what it costs that a vector of results does not lie in one piece, if it does not."""
     match = contraction.match
-    return match.result_type.elements * _SCATTER_CYCLES if match.result.stride(contraction.along) > 1 else 0.0
+    return 0.0 if match.result.is_unbroken(contraction.along) else typical(match.result_type.elements) * _SCATTER_CYCLES
 
 
 class Packed(Rewrite):
@@ -48,7 +48,7 @@ class Packed(Rewrite):
         self._tilers = {side: self._tiler(contraction) for side, contraction in self._contractions.items()}
 
     def applies(self, contraction: Contraction) -> bool:
-        return contraction.wide is self.match.rhs or contraction.sizes[1] < 2 * self.lanes
+        return contraction.wide is self.match.rhs or contraction.typical_sizes[1] < 2 * self.lanes
 
     def panels(self, contraction: Contraction) -> str:
         """Says where the micro-kernel finds its panels, in the words of `ContractionWriter`."""
@@ -56,7 +56,7 @@ class Packed(Rewrite):
 
     def wide_cycles(self, contraction: Contraction) -> float:
         """Returns what one pass over the wide operand costs beyond the reading of panels."""
-        batches, _, columns, depth = contraction.sizes
+        batches, _, columns, depth = contraction.typical_sizes
         if self.panels(contraction) == "constant":
             return 0.0
         passes = 1 if contraction.wide.access.stride(contraction.along) == 1 else 3
@@ -67,10 +67,10 @@ class Packed(Rewrite):
         depth = contraction.sizes[3]
         return Tiler(
             self.cpu,
-            *contraction.sizes,
+            contraction.sizes,
             element_bytes=self.dtype.size_bytes,
             innermost=levels[-1].extent,
-            block_step=depth // levels[0].extent if contraction.keeps_partial_sums and not is_open(depth) else 0,
+            block_step=fixed(depth // levels[0].extent) if contraction.keeps_partial_sums and not is_open(depth) else 0,
             most_rows=most_rows(contraction),
             wide_is_constant=contraction.has_constant_panels,
             copies_panels=self.panels(contraction) == "copied",

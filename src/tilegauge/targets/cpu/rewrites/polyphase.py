@@ -11,7 +11,7 @@ from functools import partial
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
-from tilegauge.ir.executable import Executable, Index, counters_of, position_of
+from tilegauge.ir.executable import Executable, Index, Length, counters_of, position_of
 from tilegauge.ir.loops import Axis, Loops, Operand
 from tilegauge.ir.match import Match
 from tilegauge.ir.sizes import ceil_div
@@ -107,7 +107,7 @@ class Polyphase(Rewrite):
                 counters[tap] = counters[tap] * axis.spread + (axis.spread - 1) - counters[_phase(pixel)]
                 exists = code.both(exists, code.below(counters[tap], self.match.loops.extents[tap]))
 
-            def copy(is_tap: bool, at: Index, count: int) -> None:
+            def copy(is_tap: bool, at: Index, count: Length) -> None:
                 vector, stride = code.zeros(self.lanes, self.dtype), access.stride(along)
                 if is_tap:
                     source = position_of(counters, access) + access.offset + at * stride

@@ -8,7 +8,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
 from tilegauge.ir.executable import Index, offset
 from tilegauge.ir.match import ROWS
-from tilegauge.ir.sizes import name_of
+from tilegauge.ir.sizes import Size, name_of, typical
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
@@ -26,16 +26,16 @@ class Rows(Rewrite):
     name = "rows"
 
     @property
-    def _shape(self) -> tuple[int, int]:
+    def _shape(self) -> tuple[Size, Size]:
         loops = self.match.loops
         return loops.rhs.type.elements, loops.lhs.type.shape[-1]
 
     def seeds(self) -> list[Rated]:
         match = self.match
         inputs = [step for step in (match.lhs, *match.epilogue) if isinstance(step, Input)]
-        if match.op != ROWS or any(step.access.stride(match.loops.parallel[-1]) > 1 for step in inputs):
+        if match.op != ROWS or not all(step.access.is_unbroken(match.loops.parallel[-1]) for step in inputs):
             return []
-        rows, columns = map(int, self._shape)
+        rows, columns = map(typical, self._shape)
         together = min(rows, _VECTORS) if columns <= _SHORT_ROW * self.lanes else 1
         width = self.lanes * max(1, min(_VECTORS // together, columns // self.lanes))
         cycles = rows * columns / self.lanes * len(match.epilogue) / self.cpu.threads
@@ -43,7 +43,7 @@ class Rows(Rewrite):
         return [(cycles, CpuConfig(self.name, "k", together, width, 1, each, columns))]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        rows, each = self._shape[0], config.workgroup_rows
+        rows, each = typical(self._shape[0]), config.workgroup_rows
         moves = [replace(config, workgroup_rows=size) for size in (4 * each, each // 2)]
         tiles = [(min(rows, together), vectors * self.lanes) for together, vectors in ((2, 2), (1, 4), (4, 1))]
         moves += [replace(config, vector_rows=together, vector_columns=width) for together, width in tiles]

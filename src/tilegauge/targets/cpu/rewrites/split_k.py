@@ -8,6 +8,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import known_multiple, typical
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import Packed
@@ -31,8 +32,10 @@ class SplitK(Rewrite):
         loops = match.loops
         self._slices = 0
         if match.rhs and len(loops.reductions) == 1 and not loops.windowed and loops.parallel and cpu.threads > 1:
-            counts = range(min(cpu.threads, _MOST_SLICES), min(_MOST_SLICES, loops.depth // _SHORTEST_SLICE) + 1)
-            self._slices = next((count for count in counts if loops.depth % count == 0), 0)
+            counts = range(
+                min(cpu.threads, _MOST_SLICES), min(_MOST_SLICES, typical(loops.depth) // _SHORTEST_SLICE) + 1
+            )
+            self._slices = next((count for count in counts if known_multiple(loops.depth, count)), 0)
         if self._slices:
             sliced = self._sliced()
             in_place = Plain(cpu, sliced)
@@ -59,7 +62,9 @@ class SplitK(Rewrite):
     def seeds(self) -> list[Rated]:
         if not self._slices:
             return []
-        adding = 2 * self._products.match.result_type.size_bytes / COPIED_BYTES_PER_CYCLE + _SECOND_DISPATCH_CYCLES
+        adding = (
+            2 * typical(self._products.match.result_type.size_bytes) / COPIED_BYTES_PER_CYCLE + _SECOND_DISPATCH_CYCLES
+        )
         seeds = self._products.seeds()
         return [(cycles + adding, replace(seed, form=self.name, slices=self._slices)) for cycles, seed in seeds]
 

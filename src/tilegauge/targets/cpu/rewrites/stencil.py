@@ -12,10 +12,10 @@ from functools import partial
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding, Input
-from tilegauge.ir.executable import Executable, Index, Vector, counters_of, position_of
+from tilegauge.ir.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import is_open, least, most
+from tilegauge.ir.sizes import Size, fixed, is_open, known_le, least, most, product, truncated_div, typical
 from tilegauge.ir.types import F32, I8
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
@@ -43,7 +43,7 @@ class Stencil(Rewrite):
     def __init__(self, cpu: Cpu, match: Match) -> None:
         super().__init__(cpu, match)
         loops = match.loops
-        if match.rhs and match.lhs.dtype == match.rhs.dtype == I8 and loops.depth <= _MOST_EXACT_TAPS:
+        if match.rhs and match.lhs.dtype == match.rhs.dtype == I8 and known_le(loops.depth, _MOST_EXACT_TAPS):
             # Few CPUs multiply and add 32-bit integers as fast as floats.
             self.dtype, self.lanes = F32, cpu.vector_bytes // F32.size_bytes
         *outer, self._across, self._along = ("", "", *loops.parallel)
@@ -54,28 +54,38 @@ class Stencil(Rewrite):
         self._taps = {loop: loops.extents[loop] for loop in loops.reductions if loop in dict(self._axis.terms)}
         self._tap_rows = {loop: loops.extents[loop] for loop in loops.reductions if loop not in self._taps}
 
+    @property
+    def _tap_count(self) -> int:
+        """The taps along a row, of a match that the rewrite applies to."""
+        return fixed(product(self._taps.values()))
+
     def seeds(self) -> list[Rated]:
         match, loops = self.match, self.match.loops
         is_channel = bool(loops.lhs.axes) and loops.lhs.axes[-1].loop == self._along
-        if not is_channel or not loops.reductions or len(self._taps) > 1 or loops.size(self._taps) > _MOST_TAPS:
+        if (
+            not is_channel
+            or not loops.reductions
+            or len(self._taps) > 1
+            or not known_le(loops.size(self._taps), _MOST_TAPS)
+        ):
             return []
-        if is_open(loops.size(self._taps), *(loops.rhs.type.shape if match.rhs else ())):
+        if match.rhs and is_open(*loops.rhs.type.shape):
             return []
         if match.rhs and not (loops.windowed and set(loops.rhs.loops) == {self._along, *loops.reductions}):
             return []
-        count = math.prod(self._rows.values())
-        cycles = count * self._width * math.ceil(self._channels / self.lanes) * (loops.depth + 2) / self.cpu.threads
-        pixels = math.ceil(self._width / math.ceil(self._width / _MOST_PIXELS))
-        return [(cycles, CpuConfig(self.name, "c", pixels, self.lanes, 1, share(count, self.cpu), self._channels))]
+        count, width, channels = map(typical, (product(self._rows.values()), self._width, self._channels))
+        cycles = count * width * math.ceil(channels / self.lanes) * (typical(loops.depth) + 2) / self.cpu.threads
+        pixels = math.ceil(width / math.ceil(width / _MOST_PIXELS))
+        return [(cycles, CpuConfig(self.name, "c", pixels, self.lanes, 1, share(count, self.cpu), channels))]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        count, rows = math.prod(self._rows.values()), config.workgroup_rows
-        moves = [replace(config, vector_rows=min(pixels, self._width)) for pixels in (4, 14, 2)]
+        count, rows = typical(product(self._rows.values())), config.workgroup_rows
+        moves = [replace(config, vector_rows=min(pixels, typical(self._width))) for pixels in (4, 14, 2)]
         shared = [replace(config, workgroup_rows=even_tile(count, size, 1)) for size in (4 * rows, rows // 2)]
         return [moves[0], *shared, *moves[1:]]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        match, count = self.match, math.prod(self._rows.values())
+        match, count = self.match, product(self._rows.values())
         operands = [arguments[match.lhs.argument]]
         if match.rhs:
             depth = {**self._tap_rows, **self._taps}
@@ -94,21 +104,21 @@ class Stencil(Rewrite):
         code.in_vectors(self._channels, self.lanes, partial(self._tile, code, row, first, pixels, is_at_edge))
 
     def _fixed_row(self, code: Executable, row: Index, pixels: int) -> None:
-        inner = self._inner_tiles(pixels)
-        for start in range(0, self._width, pixels):
+        inner, width = self._inner_tiles(pixels), fixed(self._width)
+        for start in range(0, width, pixels):
             if start not in inner:
-                self._pixels(code, row, start, min(pixels, self._width - start), is_at_edge=True)
+                self._pixels(code, row, start, min(pixels, width - start), is_at_edge=True)
             elif start == inner[0]:
                 with code.loop(start, inner[-1] + 1, pixels) as pixel:
                     self._pixels(code, row, pixel, pixels)
 
     def _open_row(self, code: Executable, row: Index, pixels: int) -> None:
         """The pixels before and after the whole tiles go one by one, and test each tap."""
-        stride, last_tap = dict(self._axis.terms).get(self._across, 1), self.match.loops.size(self._taps) - 1
+        stride, last_tap = dict(self._axis.terms).get(self._across, 1), self._tap_count - 1
         start = least(max(0, math.ceil(self._axis.pad / stride)), self._width)
         room = self._axis.extent - self._column(0, 0, last_tap) + stride - 1
-        assert isinstance(room, int)
-        inner = most(least(room // stride, self._width) - start, 0) // pixels * pixels
+        assert isinstance(room, Size)
+        inner = most(least(truncated_div(room, stride), self._width) - start, 0) // pixels * pixels
         with code.loop(start, start + inner, pixels) as pixel:
             self._pixels(code, row, pixel, pixels)
         with code.loop(0, self._width - inner) as number:
@@ -117,8 +127,8 @@ class Stencil(Rewrite):
 
     def _inner_tiles(self, pixels: int) -> list[int]:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
-        last_tap = self.match.loops.size(self._taps) - 1
-        starts, inside = range(0, self._width - pixels + 1, pixels), range(self._axis.extent)
+        last_tap = self._tap_count - 1
+        starts, inside = range(0, fixed(self._width) - pixels + 1, pixels), range(fixed(self._axis.extent))
         return [
             at for at in starts if self._column(at, 0, 0) in inside and self._column(at, pixels - 1, last_tap) in inside
         ]
@@ -143,10 +153,10 @@ class Stencil(Rewrite):
         return at, inside
 
     def _tile(
-        self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool, channel: Index, count: int
+        self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool, channel: Index, count: Length
     ) -> None:
         match, lanes, image = self.match, self.lanes, self.match.loops.lhs
-        taps = match.loops.size(self._taps)
+        taps = self._tap_count
         distance = dict(zip(image.axes, row_major(image.type.shape), strict=True)).get(self._axis, 0)
         counters = {**counters_of(self._rows, row), self._along: channel}
         finisher = Finisher(code, match, self._along)

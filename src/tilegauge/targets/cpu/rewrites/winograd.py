@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Vector, position_of
-from tilegauge.ir.sizes import ceil_div, is_open, name_of
+from tilegauge.ir.executable import Executable, Index, Length, Vector, most_of, position_of
+from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, typical
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
@@ -59,23 +59,30 @@ class Winograd(Rewrite):
             return False
         windows = [[(loops.extents[loop], step) for loop, step in axis.terms] for axis in loops.lhs.axes[1:3]]
         is_3x3 = all(pixels[1] == 1 and taps == (3, 1) for pixels, taps in windows)
-        is_dense = len(loops.parallel) == 4 and len(loops.reductions) == 3 and loops.depth >= 9 * _FEWEST_CHANNELS
+        is_dense = (
+            len(loops.parallel) == 4 and len(loops.reductions) == 3 and typical(loops.depth) >= 9 * _FEWEST_CHANNELS
+        )
         is_ordered = tuple(axis.terms[0][0] for axis in loops.lhs.axes[:3]) == loops.parallel[:3]
         return is_3x3 and is_dense and is_ordered and self.dtype.is_float and not is_open(*loops.rhs.type.shape)
 
     @cached_property
-    def _grid(self) -> tuple[int, int, int]:
+    def _grid(self) -> tuple[Size, Size, Size]:
         """The numbers of images, and of tiles down and across each."""
         images, height, width, _ = self.match.loops.result.type.shape
         return images, ceil_div(height, 2), ceil_div(width, 2)
 
     @cached_property
+    def _sizes(self) -> tuple[Size, int, int]:
+        """The numbers of tiles, of filters and of channels."""
+        loops = self.match.loops
+        return product(self._grid), fixed(loops.result.type.shape[-1]), fixed(loops.lhs.type.shape[-1])
+
+    @cached_property
     def _tiler(self) -> Tiler:
-        tiles, loops = math.prod(self._grid), self.match.loops
-        channels, filters = loops.lhs.type.shape[-1], loops.result.type.shape[-1]
+        tiles, filters, channels = self._sizes
         sizes = 1, tiles, filters, _POINTS * channels
-        tiler = Tiler(self.cpu, *sizes, self.dtype.size_bytes, innermost=channels, most_rows=8)
-        transforms = tiles * channels / self.lanes * _TRANSFORM_CYCLES
+        tiler = Tiler(self.cpu, sizes, self.dtype.size_bytes, innermost=channels, most_rows=8)
+        transforms = typical(tiles) * channels / self.lanes * _TRANSFORM_CYCLES
         return replace(tiler, wide_is_constant=self.match.constant_weights, tall_copy_cycles=transforms)
 
     def _blocked(self, config: CpuConfig, rows: int) -> CpuConfig:
@@ -103,32 +110,32 @@ class Winograd(Rewrite):
         return [*moves[:1], *blocks, *moves[1:]]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        match, tiler, width = self.match, self._tiler, config.vector_columns
+        match, (tiles, columns, channels), width = self.match, self._sizes, config.vector_columns
         assert match.rhs
         filters = self._filter_panels(fn, arguments[match.rhs.argument], width)
         operands = [arguments[match.lhs.argument], filters, *epilogue_values(match, arguments)]
-        column_groups = math.ceil(tiler.columns / config.workgroup_columns)
-        workgroups = ceil_div(tiler.rows, config.workgroup_rows) * column_groups
+        column_groups = math.ceil(columns / config.workgroup_columns)
+        workgroups = ceil_div(tiles, config.workgroup_rows) * column_groups
         # Each point has a plane of tiles. One more vector keeps the planes in different sets of the cache.
-        planes = [config.cache_rows * length + self.lanes for length in (tiler.innermost, width)]
+        planes = [config.cache_rows * length + self.lanes for length in (channels, width)]
         scratch = [TensorType((workgroups, _POINTS, plane), self.dtype) for plane in planes]
         code = Executable([value.type for value in operands], [match.result_type, *scratch], workgroups)
 
         first_row = code.workgroup // column_groups * config.workgroup_rows
-        end_row = code.least(first_row + config.workgroup_rows, tiler.rows)
+        end_row = code.least(first_row + config.workgroup_rows, tiles)
         first_column = code.workgroup % column_groups * config.workgroup_columns
-        end_column = code.least(first_column + config.workgroup_columns, tiler.columns)
+        end_column = code.least(first_column + config.workgroup_columns, columns)
         with code.loop(first_row, end_row, config.cache_rows) as first:
             block = _Block(self, code, config, first, code.least(first + config.cache_rows, end_row), planes)
             block.transform_image()
             with code.loop(first_column, end_column, width) as at:
-                code.piece(at, tiler.columns, width, partial(block.panel, at))
-        name = f"winograd_{name_of([tiler.rows, tiler.columns, tiler.innermost])}"
+                code.piece(at, columns, width, partial(block.panel, at))
+        name = f"winograd_{name_of(self._sizes)}"
         return fn.dispatch(name, code, operands, match.flops)[0]
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
         """Transforms the filters into a panel for each point and group of columns."""
-        loops, channels, columns = self.match.loops, self._tiler.innermost, self._tiler.columns
+        loops, (_, columns, channels) = self.match.loops, self._sizes
         assert self.match.rhs
         access, count = self.match.rhs.access, math.ceil(columns / width)
         down, right, deep = (access.stride(axis.terms[-1][0]) for axis in loops.lhs.axes[1:])
@@ -141,16 +148,16 @@ class Winograd(Rewrite):
                 row = (code.workgroup * _POINTS + point) * channels + channel
                 code.store(vector, code.outputs[0], row * width + column)
 
-        def transform(channel: Index, column: Index, count: int) -> None:
+        def transform(channel: Index, column: Index, count: Length) -> None:
             start = channel * deep + (first + column) * across + access.offset
             load = partial(code.load, code.inputs[0], lanes=self.lanes, count=count, stride=across)
             taps = [[code.convert(load(start + y * down + x * right), self.dtype) for x in range(3)] for y in range(3)]
             store(channel, column, _transformed(code, _filter_line, taps))
 
-        def panel(columns: int) -> None:
+        def panel(columns: Length) -> None:
             with code.loop(0, channels) as channel:
                 code.in_vectors(columns, self.lanes, partial(transform, channel))
-                for column, _ in code.spans(width, self.lanes)[math.ceil(columns / self.lanes) :]:
+                for column, _ in code.spans(width, self.lanes)[math.ceil(most_of(columns) / self.lanes) :]:
                     store(channel, column, [code.zeros(self.lanes, self.dtype)] * _POINTS)
 
         code.piece(first, columns, width, panel)
@@ -165,7 +172,7 @@ class _Block:
     ) -> None:
         self._rewrite, self._match, self._lanes = rewrite, rewrite.match, rewrite.lanes
         self._code, self._config, self._first, self._end, self._planes = code, config, first, end, planes
-        self._channels = self._match.loops.lhs.type.shape[-1]
+        self._tiles, _, self._channels = rewrite._sizes
 
     def _corner(self, tile: Index) -> tuple[Index, Index, Index]:
         """Returns the tile's image, and its first row and column of output."""
@@ -185,14 +192,14 @@ class _Block:
         with code.loop(self._first, self._end) as tile:
             image, top, left = self._corner(tile)
 
-            def pixel(y: Index, x: Index, channel: Index, count: int) -> Vector:
+            def pixel(y: Index, x: Index, channel: Index, count: Length) -> Vector:
                 inside = code.both(code.below(y, rows.extent), code.below(x, columns.extent))
                 row = image * rows.extent + code.least(y, rows.extent - 1)
                 at = (row * columns.extent + code.least(x, columns.extent - 1)) * self._channels + channel
                 vector = code.select(inside, code.load(code.inputs[0], at, self._lanes, count), outside)
                 return code.convert(vector, self._rewrite.dtype)
 
-            def transform(channel: Index, count: int) -> None:
+            def transform(channel: Index, count: Length) -> None:
                 ys, xs = [top + y - rows.pad for y in range(4)], [left + x - columns.pad for x in range(4)]
                 square = [[pixel(y, x, channel, count) for x in xs] for y in ys]
                 for point, vector in enumerate(_transformed(code, _image_line, square)):
@@ -200,7 +207,7 @@ class _Block:
 
             code.in_vectors(self._channels, self._lanes, transform)
 
-    def panel(self, column: Index, columns: int) -> None:
+    def panel(self, column: Index, columns: Length) -> None:
         """Multiplies the block by one panel at each point, and transforms the products into the result."""
         code, config, channels, width = self._code, self._config, self._channels, self._config.vector_columns
         with code.loop(0, _POINTS) as point:
@@ -211,8 +218,7 @@ class _Block:
             levels, dtype = [Level(channels, 1, width)], self._rewrite.dtype
             kernel = MicroKernel(code, levels, self._lanes, dtype, config.unroll, code.outputs[1], panel)
             with code.loop(self._first, self._end, config.vector_rows) as tile:
-                tiles = math.prod(self._rewrite._grid)
-                code.tile(tile, tiles, config.vector_rows, partial(self._multiply, kernel, point))
+                code.tile(tile, self._tiles, config.vector_rows, partial(self._multiply, kernel, point))
         with code.loop(self._first, self._end) as tile:
             code.in_vectors(columns, self._lanes, partial(self._transform_result, tile, column))
 
@@ -224,7 +230,7 @@ class _Block:
         for vector, (row, (first, _)) in zip(sums, cells, strict=True):
             code.store(vector, code.outputs[2], self._scratch(1, point, tile + row) + first)
 
-    def _transform_result(self, tile: Index, column: Index, within: Index, count: int) -> None:
+    def _transform_result(self, tile: Index, column: Index, within: Index, count: Length) -> None:
         code, loops = self._code, self._match.loops
         _, height, width, _ = loops.result.type.shape
         finisher = Finisher(code, self._match, loops.parallel[-1])
@@ -234,7 +240,7 @@ class _Block:
         for vector, (y, x) in zip(pixels, itertools.product(range(2), range(2)), strict=True):
             counters = dict(zip(loops.parallel, (image, top + y, left + x, column + within), strict=True))
             # An odd size leaves half of the last tile outside the result.
-            fits_down = not (y and height % 2) or code.below(top + y, height)
-            fits_across = not (x and width % 2) or code.below(left + x, width)
+            fits_down = not y or known_multiple(height, 2) or code.below(top + y, height)
+            fits_across = not x or known_multiple(width, 2) or code.below(left + x, width)
             finish = partial(finisher.finish, vector, partial(position_of, counters), count)
             code.branch(code.both(fits_down, fits_across), finish)

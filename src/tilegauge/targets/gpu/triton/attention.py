@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step
 from tilegauge.ir.match import PASSED_ON, Match
-from tilegauge.ir.sizes import ceil_div, is_open, name_of
+from tilegauge.ir.sizes import Size, ceil_div, known_le, name_of, product, typical
 from tilegauge.ir.types import F32
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
@@ -69,11 +69,11 @@ def _softmax(epilogue: Epilogue) -> _Softmax | None:
     return _Softmax(maximum.operands[0], number_of(maximum.attributes["start"], maximum.dtype), total, divisor)
 
 
-def _sides(match: Match) -> list[Mapping[str, int]]:
+def _sides(match: Match) -> list[Mapping[str, Size]]:
     """Returns a contraction's loops over the batch, over the queries, along its result's rows, and along its sums."""
     assert match.rhs
     *outer, last = match.loops.parallel
-    batch = [loop for loop in outer if match.rhs.access.stride(loop)]
+    batch = [loop for loop in outer if match.rhs.access.moves(loop)]
     sides = batch, [loop for loop in outer if loop not in batch], [last], match.loops.reductions
     return [{loop: match.loops.extents[loop] for loop in side} for side in sides]
 
@@ -83,8 +83,8 @@ class Attention:
 
     def __init__(self, card: TritonCard, match: Match) -> None:
         self._card, self._mix, (self._scores, self._rows) = card, match, match.stages
-        self._sizes = [math.prod(side.values()) for side in _sides(self._scores)]
-        widths = self._sizes[3], math.prod(_sides(match)[2].values())
+        self._sizes = [product(side.values()) for side in _sides(self._scores)]
+        widths = self._sizes[3], product(_sides(match)[2].values())
         self._depth, self._width = (tiles_up_to(size, LEAST_TILE, _MOST_FEATURES)[-1] for size in widths)
 
     @classmethod
@@ -94,7 +94,7 @@ class Attention:
         scores = match.stages[0]
         features = scores.loops.depth, match.loops.extents[match.loops.parallel[-1]]
         are_alike = scores.rhs and scores.lhs.dtype == scores.rhs.dtype
-        return bool(are_alike) and not is_open(*features) and max(features) <= _MOST_FEATURES
+        return bool(are_alike) and all(known_le(size, _MOST_FEATURES) for size in features)
 
     def _choices(self) -> dict[str, Sequence[int]]:
         _, queries, keys, _ = self._sizes
@@ -111,7 +111,7 @@ class Attention:
         return f"each thread would hold {sums} sums in registers" if is_too_many else None
 
     def seeds(self) -> list[tuple[float, GpuConfig]]:
-        (batches, queries, keys, _), choices, seeds = map(int, self._sizes), self._choices(), []
+        (batches, queries, keys, _), choices, seeds = map(typical, self._sizes), self._choices(), []
         for m, n in itertools.product(choices["tile_m"], choices["tile_n"]):
             plain = GpuConfig("triton", tile_m=m, tile_n=n, tile_k=self._depth)
             configs = (replace(plain, warps=warps, stages=stages) for warps in (4, 8) for stages in (3, 2))
@@ -172,10 +172,10 @@ class Attention:
         stem = f"triton_attention_{name_of(self._sizes)}"
         return code.launch(fn, stem, self._card, config, batches * tiles, mix.result_type, mix.flops)
 
-    def _block(self, code: Writer, softmax: _Softmax, product: str, tile: Sequence[Span]) -> str:
+    def _block(self, code: Writer, softmax: _Softmax, dot: str, tile: Sequence[Span]) -> str:
         """Returns the scores of a block as the softmax takes them, with minus infinity past the last key."""
         scores, (batch, rows, keys), dtype = self._scores, tile, self._scores.loops.result.dtype
-        own = code.let("scores", held(product, dtype))
+        own = code.let("scores", held(dot, dtype))
         passed_on = Values(code, scores.epilogue, tile, own, dtype).at(len(scores.epilogue))
         *outer, along = self._rows.loops.extents.items()
         row = Span(

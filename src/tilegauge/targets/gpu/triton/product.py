@@ -1,7 +1,6 @@
 """A matmul or a convolution as one Triton kernel, which gathers a convolution's windows tile by tile."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import ceil_div, is_open, name_of
+from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, name_of, product, typical
 from tilegauge.ir.types import F32, I32, TensorType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
@@ -17,7 +16,7 @@ from tilegauge.targets.gpu.triton.epilogue import Values, held, number_of, spell
 from tilegauge.targets.gpu.triton.tiles import LEAST_TILE, cycles, one_step_from, tiles_up_to, with_warps
 from tilegauge.targets.gpu.triton.writer import Span, Writer, type_of
 
-Extents = Mapping[str, int]
+Extents = Mapping[str, Size]
 
 _DTYPES = ("f16", "bf16", "f32", "i8")
 _FEWEST_CHANNELS = 8  # of a convolution's group; with fewer, as in a depthwise one, most of a tile would be idle
@@ -28,18 +27,23 @@ _TOTAL_ROWS = 16  # of a tile of the kernel that adds the slices up
 _STEP_BYTES = 128  # of a row, in one step along the sums
 
 
+def _outermost_first(extents: Extents, access: Access) -> Extents:
+    order = sorted(extents, key=lambda loop: typical(access.stride(loop)), reverse=True)
+    return {loop: extents[loop] for loop in order}
+
+
 class Product:
     """Its loops fall into the batch, the rows, the columns and the terms."""
 
     def __init__(self, card: TritonCard, match: Match) -> None:
         assert match.rhs
         self._card, self._match, self._lhs, self._rhs, loops = card, match, match.lhs, match.rhs, match.loops
-        left, right = self._lhs.access.stride, self._rhs.access.stride
+        left, right = self._lhs.access.moves, self._rhs.access.moves
         self._batch = {loop: loops.extents[loop] for loop in loops.parallel if left(loop) and right(loop)}
         self._rows = {loop: loops.extents[loop] for loop in loops.parallel if not right(loop)}
         self._columns = {loop: loops.extents[loop] for loop in loops.parallel if right(loop) and not left(loop)}
-        self._terms = {loop: loops.extents[loop] for loop in sorted(loops.reductions, key=left, reverse=True)}
-        self._sizes = [math.prod(own.values()) for own in (self._batch, self._rows, self._columns, self._terms)]
+        self._terms = _outermost_first({loop: loops.extents[loop] for loop in loops.reductions}, self._lhs.access)
+        self._sizes = [product(own.values()) for own in (self._batch, self._rows, self._columns, self._terms)]
         self._sum_dtype = F32 if self._lhs.dtype.is_float else I32
 
     @classmethod
@@ -47,8 +51,8 @@ class Product:
         if not match.rhs or match.stages or match.blocks or match.is_transposed:
             return False
         loops, dtype = match.loops, match.lhs.dtype
-        columns = loops.size(loop for loop in loops.parallel if not match.lhs.access.stride(loop))
-        is_wide = columns >= _FEWEST_CHANNELS or not loops.windowed
+        columns = loops.size(loop for loop in loops.parallel if not match.lhs.access.moves(loop))
+        is_wide = typical(columns) >= _FEWEST_CHANNELS or not loops.windowed
         return is_wide and dtype == match.rhs.dtype and dtype.name in _DTYPES and loops.result.dtype.bits <= 32
 
     def _choices(self) -> dict[str, Sequence[int]]:
@@ -70,15 +74,15 @@ class Product:
             return f"it needs {shared_bytes} bytes of shared memory, and the card has {self._card.shared_bytes}"
         if not 2 <= (sums := config.tile_m * config.tile_n // (32 * config.warps)) <= 128:
             return f"each thread would hold {sums} sums in registers"
-        if config.slices and self._slice_depth(config) * (config.slices - 1) >= self._sizes[3]:
+        if config.slices and self._slice_depth(config) * (config.slices - 1) >= fixed(self._sizes[3]):
             return "its last slice would be empty"
         return None
 
     def _slice_depth(self, config: GpuConfig) -> int:
-        return ceil_div(self._sizes[3], config.slices * config.tile_k) * config.tile_k
+        return ceil_div(fixed(self._sizes[3]), config.slices * config.tile_k) * config.tile_k
 
     def _cycles(self, config: GpuConfig) -> float:
-        return cycles(self._card, config, self._lhs.dtype, *map(int, self._sizes))
+        return cycles(self._card, config, self._lhs.dtype, *map(typical, self._sizes))
 
     def seeds(self) -> list[tuple[float, GpuConfig]]:
         """Returns the best configuration for each size of tile, with its estimated cycles."""
@@ -87,7 +91,7 @@ class Product:
         step = max(
             k for k in choices["tile_k"] if k <= (LEAST_TILE if dtype == F32 else _STEP_BYTES // dtype.size_bytes)
         )
-        slices = [count for count in choices["slices"] if count * step * _FEWEST_STEPS <= self._sizes[3]]
+        slices = [count for count in choices["slices"] if count * step * _FEWEST_STEPS <= typical(self._sizes[3])]
         for m, n in itertools.product(choices["tile_m"], choices["tile_n"]):
             plain = with_warps(GpuConfig("triton", tile_m=m, tile_n=n, tile_k=step), dtype)
             configs = (replace(plain, slices=count, stages=stages) for count in slices for stages in (3, 2))
@@ -129,21 +133,21 @@ class Product:
         by_term, by_column = (bool(runs) and runs[0][1] == 1 for runs in last)
         # The matrix instructions for bytes take nothing else.
         wants_terms = not by_column or (self._match.constant_weights and rhs.dtype.bits == 8)
-        given = {loop: extents[loop] for loop in sorted(extents, key=rhs.access.stride, reverse=True)}
+        given = _outermost_first(extents, rhs.access)
         is_whole = rhs.access.runs(given) == [(weights.type.elements, 1)] and not is_open(*given.values())
         if by_term or not wants_terms or not is_whole:
             return weights, rhs
         moved = fn.transpose(fn.flattened(weights, list(given.values())), [list(given).index(loop) for loop in extents])
         return moved, replace(rhs, access=Access.dense(extents))
 
-    def _tile(self, code: Writer, config: GpuConfig, slices: int) -> tuple[int, str, list[Span]]:
+    def _tile(self, code: Writer, config: GpuConfig, slices: int) -> tuple[Size, str, list[Span]]:
         """Returns the number of programs, a program's count of batches and slices, and its batch, rows and columns."""
         batches, rows, columns, _ = self._sizes
         down, across = ceil_div(rows, config.tile_m), ceil_div(columns, config.tile_n)
         outer = code.let("outer", f"tl.program_id(0) // {code.size(down * across)}")
         tile = code.let("tile", f"tl.program_id(0) % {code.size(down * across)}")
         row, column = f"{tile} // {code.size(across)}", f"{tile} % {code.size(across)}"
-        if min(down, across) > _GROUP_ROWS:
+        if min(typical(down), typical(across)) > _GROUP_ROWS:
             group = code.size(_GROUP_ROWS * across)
             top = code.let("top", f"{tile} // {group} * {_GROUP_ROWS}")
             height = code.let("height", f"tl.minimum({code.size(down)} - {top}, {_GROUP_ROWS})")

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.match import Match
+from tilegauge.ir.sizes import typical
 from tilegauge.targets.channels import ChannelsLast
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu
@@ -28,7 +29,7 @@ class TritonSpace(MatchChoices):
         seen = {_TRANSPOSED: self._channels.match} if self._channels.match != match else {}
         if not (seen and match.constant_weights):  # in a network, the transpositions between two layers cancel
             seen[""] = match
-        is_small = all(type.elements < _MOST_ELEMENTS for type in (*match.arguments, match.result_type))
+        is_small = all(typical(type.elements) < _MOST_ELEMENTS for type in (*match.arguments, match.result_type))
         self.kernels: dict[str, Product | Attention] = {}  # by `windows`
         for kind in (Product, Attention):
             if gpu.triton and is_small and kind.takes(match):

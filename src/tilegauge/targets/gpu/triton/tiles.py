@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from tilegauge.ir.sizes import Size, typical
 from tilegauge.ir.types import F32, DType
 from tilegauge.targets.gpu.config import GpuConfig, either_side
 from tilegauge.targets.gpu.target import TritonCard
@@ -15,9 +16,13 @@ _STEP_CYCLES = 600  # that a load takes to arrive, which the stages in flight sh
 _LAUNCH_CYCLES = 8000
 
 
-def tiles_up_to(extent: int, least: int, most: int) -> list[int]:
+def tiles_up_to(extent: Size, least: int, most: int) -> list[int]:
     """Returns the powers of two from `least` to the first that covers the extent, or to `most`."""
-    return [2**bits for bits in range(10) if least <= 2**bits <= most and (2**bits == least or 2**bits < 2 * extent)]
+    return [
+        2**bits
+        for bits in range(10)
+        if least <= 2**bits <= most and (2**bits == least or 2**bits < 2 * typical(extent))
+    ]
 
 
 def one_step_from(config: GpuConfig, choices: Mapping[str, Sequence[int]]) -> Iterator[GpuConfig]:

@@ -1,6 +1,5 @@
 """Writes the Python source of a Triton kernel. All its values are matrices, or broadcast to them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,12 +8,18 @@ from dataclasses import dataclass, replace
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.external import KERNEL_FUNCTION, TritonKernel
-from tilegauge.ir.sizes import Derived, Factor, OpenSize, Symbol
+from tilegauge.ir.sizes import Derived, Factor, OpenSize, Size, Symbol, known_multiple, product
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
 
-_DERIVED = {"divsi": "({} // {})", "minsi": "tl.minimum({}, {})", "maxsi": "tl.maximum({}, {})"}
+# Triton's `//` and `%` round towards zero, as C's do.
+_DERIVED = {
+    "divsi": "({0} // {1})",
+    "floordivsi": "(({0} - ({0} % {1} + {1}) % {1}) // {1})",
+    "minsi": "tl.minimum({0}, {1})",
+    "maxsi": "tl.maximum({0}, {1})",
+}
 
 
 class Unsupported(Exception):
@@ -39,14 +44,14 @@ class Span:
     """Some loops, counted as one. `index` has that count for each row or each column of a tile, or for all of it."""
 
     index: str
-    extents: Mapping[str, int]  # outermost first
+    extents: Mapping[str, Size]  # outermost first
     mask: str = ""  # true where the count is within the loops, if it may not be
 
     @property
-    def size(self) -> int:
-        return math.prod(self.extents.values())
+    def size(self) -> Size:
+        return product(self.extents.values())
 
-    def over(self, extents: Mapping[str, int]) -> "Span":
+    def over(self, extents: Mapping[str, Size]) -> "Span":
         """Returns the same count, taken apart into other loops."""
         return replace(self, extents=extents)
 
@@ -78,10 +83,10 @@ class Writer:
         yield first
         self._depth -= 1
 
-    def size(self, size: int) -> str:
+    def size(self, size: Size) -> str:
         if not isinstance(size, OpenSize):
             return str(size)
-        terms = sorted(" * ".join([str(count), *map(self._factor, product)]) for product, count in size.terms.items())
+        terms = sorted(" * ".join([str(count), *map(self._factor, factors)]) for factors, count in size.terms.items())
         return f"({' + '.join(term.removeprefix('1 * ') for term in terms)})"
 
     def _factor(self, factor: Factor) -> str:
@@ -90,18 +95,20 @@ class Writer:
         self._symbols += [] if factor in self._symbols else [factor]
         return factor.name
 
-    def span(self, stem: str, extents: Mapping[str, int], first: str, tile: int, axis: int) -> Span:
+    def span(self, stem: str, extents: Mapping[str, Size], first: str, tile: int, axis: int) -> Span:
         """Counts `tile` iterations from `first` on, which is a multiple of it, along that axis of a matrix."""
         span = Span(self.let(stem, f"({first} + tl.arange(0, {tile})){('[:, None]', '[None, :]')[axis]}"), extents)
-        return span if span.size % tile == 0 else replace(span, mask=f"({span.index} < {self.size(span.size)})")
+        return (
+            span if known_multiple(span.size, tile) else replace(span, mask=f"({span.index} < {self.size(span.size)})")
+        )
 
     def _offset(self, access: Access, span: Span) -> list[str]:
         runs, terms = access.runs(span.extents), []
         for at, (extent, stride) in enumerate(runs):
-            inner = math.prod(size for size, _ in runs[at + 1 :])
+            inner = product(size for size, _ in runs[at + 1 :])
             digit = span.index if inner == 1 else f"{span.index} // {self.size(inner)}"
             digit = f"{digit} % {self.size(extent)}" if at else digit
-            terms += [digit if stride == 1 else f"{digit} * {self.size(stride)}"] if stride else []
+            terms += [digit if stride == 1 else f"{digit} * {self.size(stride)}"] if stride != 0 else []
         return terms
 
     def position(self, access: Access, spans: Sequence[Span], fills_tile: bool = False) -> str:
@@ -109,7 +116,7 @@ class Writer:
         terms = []
         for span in spans:
             terms += self._offset(access, span) or [f"0 * {span.index}"] * fills_tile
-        return " + ".join([*terms, *[self.size(access.offset)] * bool(access.offset)]) or "0"
+        return " + ".join([*terms, *[self.size(access.offset)] * (access.offset != 0)]) or "0"
 
     def load(
         self,
@@ -137,9 +144,9 @@ class Writer:
         stem: str,
         card: TritonCard,
         config: GpuConfig,
-        programs: int,
+        programs: Size,
         result: TensorType,
-        flops: int,
+        flops: Size,
     ) -> Value:
         """Ends the kernel, and has the function call it."""
         operands = [self._arguments[number] for number in self._read]
