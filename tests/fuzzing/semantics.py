@@ -1,0 +1,158 @@
+"""What ONNX leaves to an implementation: how each op rounds, what it makes of a NaN, and where it has no answer."""
+
+import numpy as np
+from onnx import helper
+
+from fuzzing.judge import nudged, rounding_step
+from fuzzing.nodes import attributes_of
+
+
+def _ops(names):
+    return frozenset(names.split())
+
+
+_EXACT = _ops("""
+    Abs ArgMax ArgMin Cast Ceil Clip Concat ConstantOfShape DepthToSpace Equal Expand Flatten Floor Gather
+    GatherElements GatherND GlobalMaxPool Greater GreaterOrEqual Identity Less LessOrEqual Max MaxPool Min Neg Pad
+    ReduceMax ReduceMin Relu Reshape Round Shape Sign Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu
+    Unsqueeze Where
+""")
+# These compute a value near 1 on the way, so a small result is no more exact than that.
+_NEAR_ONE = _ops("Sigmoid Tanh Erf Softplus Elu Selu LogSoftmax ReduceLogSumExp HardSigmoid LSTM GRU RNN Loop")
+# The same, and then they multiply that by their operand.
+_GATES = _ops("Gelu BiasGelu FastGelu QuickGelu Swish Mish HardSwish")
+# An error in a position moves the result by a share of the whole image.
+_INTERPOLATING = _ops("Resize GridSample")
+_UNDERFLOWING = _ops("Exp Softmax")
+_SELECTING = _ops(
+    "MaxPool GlobalMaxPool ReduceMax ReduceMin ArgMax ArgMin TopK ScatterElements ScatterND QuantizeLinear"
+)
+_BROADCASTING = _ops("Add Sub Mul Div Max Min Mod Pow Where Equal Greater GreaterOrEqual Less LessOrEqual Expand")
+_WINDOWED = _ops("Conv ConvInteger QLinearConv MaxPool AveragePool QLinearAveragePool")
+_SCALE_STEP = 2.0**-14  # moves a quantized value across a tie, and never further than to the next integer
+_BYTE_STEP = 1 / 127
+
+
+def _floats(names, values):
+    return [name for name in names if name and values[name].dtype.kind == "f"]
+
+
+def _largest(array, **axes):
+    return np.max(np.abs(array), where=np.isfinite(array), initial=0, **axes).astype(np.float64)
+
+
+def _rounds_to_bytes(node):
+    return node.op_type == "MatMulNBits" and attributes_of(node).get("accuracy_level") == 4
+
+
+def _may_use_winograd(node):
+    """That method adds a filter's taps to each other, and neighbouring pixels too."""
+    return node.op_type == "Conv" and attributes_of(node)["kernel_shape"] == [3, 3]
+
+
+def nudged_outputs(rng, single, values):
+    """Runs a node as another right implementation might, with each of its roundings a little off."""
+    node, op = single.node, single.node.op_type
+    if op in _EXACT:
+        return single.run(values)
+    operands = dict(values)
+    for name in _floats(node.input[:1] if op == "Resize" else node.input[: 1 if op == "Pow" else None], values):
+        is_scale = op.startswith(("QLinear", "QGemm"))
+        operands[name] = nudged(rng, values[name], _SCALE_STEP if is_scale else rounding_step(values[name].dtype))
+    if _may_use_winograd(node):
+        weights = values[node.input[1]]
+        operands[node.input[1]] = nudged(rng, weights, rounding_step(weights.dtype), _largest(weights))
+    if _rounds_to_bytes(node):
+        x = values[node.input[0]]
+        operands[node.input[0]] = nudged(rng, x, _BYTE_STEP / 2, _largest(x, axis=-1, keepdims=True))
+    outputs = single.run(operands)
+    for name in _floats(single.outputs, outputs):
+        step = rounding_step(outputs[name].dtype)
+        outputs[name] = nudged(rng, outputs[name], step, _floor(node, values, outputs[name].dtype, step))
+        if (op in _INTERPOLATING or _may_use_winograd(node)) and rng.random() < 0.5:
+            outputs[name][np.isinf(outputs[name])] = np.nan  # by a weight of 0, or by terms that should cancel
+    return outputs
+
+
+def _floor(node, values, dtype, step):
+    op, x = node.op_type, values[node.input[0]]
+    if op in _GATES:
+        return np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) + len(node.input[1:])
+    if op in _INTERPOLATING:
+        return _largest(x)
+    if op in _UNDERFLOWING and dtype == np.float32:
+        return 4 * float(np.finfo(dtype).tiny) / step
+    return 1.0 if op in _NEAR_ONE else 0.0
+
+
+def nan_readings(single, values):
+    """Returns other right outputs of an op that selects among values, one of which is a NaN.
+
+    ONNX does not order NaN, and ONNX Runtime's choice depends on where in a vector it lies.
+    """
+    node = single.node
+    names = [name for name in _floats(node.input, values) if np.isnan(values[name]).any()]
+    if not names or node.op_type not in _SELECTING:
+        return []
+    if node.op_type.startswith("Scatter") and attributes_of(node).get("reduction") not in (b"max", b"min"):
+        return []
+
+    def taken_for(number):
+        return single.run(values | {name: np.where(np.isnan(values[name]), number, values[name]) for name in names})
+
+    low, high = taken_for(-np.inf), taken_for(np.inf)
+    kept = {name: np.where(low[name] == high[name], low[name], np.nan) for name in _floats(low, low)}
+    return [low, high, high | kept, *([taken_for(0)] if node.op_type == "QuantizeLinear" else [])]
+
+
+def why_undefined(node, values):
+    """Returns why ONNX gives this node no value on these operands, if it does not."""
+    op, operands = node.op_type, [values[name] for name in node.input if name]
+    if op == "Cast" and operands[0].dtype.kind == "f":
+        dtype = helper.tensor_dtype_to_np_dtype(attributes_of(node)["to"])
+        wide = operands[0].astype(np.float64)
+        if dtype.kind in "iu" and not np.all((wide > np.iinfo(dtype).min - 1) & (wide < np.iinfo(dtype).max + 1)):
+            return "a float is cast to an integer that cannot hold it"
+    if (op.startswith("DynamicQuantize") or _rounds_to_bytes(node)) and not np.isfinite(operands[0]).all():
+        return "a range that is not finite is quantized"
+    if op == "GridSample" and not np.all(np.abs(operands[1]) < 2**22):
+        return "a grid's position is no number, or too large for a fraction"
+    if op.startswith("Scatter") and "reduction" not in attributes_of(node) and _has_duplicates(node, *operands[:2]):
+        return "a scatter writes one element twice"
+    return ""
+
+
+def _has_duplicates(node, data, indices):
+    if node.op_type == "ScatterND":
+        places = indices.reshape(-1, indices.shape[-1]) % np.maximum(1, data.shape[: indices.shape[-1]])
+        return len(np.unique(places, axis=0)) < len(places)
+    axis = attributes_of(node).get("axis", 0)
+    return bool((np.diff(np.sort(indices % max(1, data.shape[axis]), axis), axis=axis) == 0).any())
+
+
+def why_refusable(node, values, built_values):
+    """Returns why a module may refuse this node's sizes, though ONNX Runtime takes them.
+
+    `built_values` are the graph's values in each of the cases that the build saw.
+    """
+    op, result = node.op_type, values[next(filter(None, node.output))].shape
+    if op in _BROADCASTING or op in ("MatMul", "Gemm", "Einsum", "QLinearAdd", "QLinearMul", "QLinearWhere"):
+        for name in filter(None, node.input[2:] if op == "Gemm" else node.input[: 1 if op == "Expand" else None]):
+            shape = values[name].shape
+            for axis in range(-min(len(shape), len(result)), -2 if op == "MatMul" else 0):
+                if shape[axis] == 1 != result[axis] and any(case[name].shape[axis] != 1 for case in built_values):
+                    return "an open size of 1 meets a larger one"
+    if op in _WINDOWED and _is_under_kernel(attributes_of(node), values[node.input[0]].shape):
+        return "an image is smaller than its kernel"
+    return ""
+
+
+def _is_under_kernel(attributes, shape):
+    kernel, sizes = (
+        np.array(attributes["kernel_shape"]),
+        np.array(shape[1:-1] if attributes.get("channels_last") else shape[2:]),
+    )
+    if attributes.get("auto_pad", b"").startswith(b"SAME"):
+        return not sizes.all()
+    pads = np.reshape(attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(axis=0)
+    return bool(np.any(sizes + pads < (kernel - 1) * attributes.get("dilations", 1) + 1))
