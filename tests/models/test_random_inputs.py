@@ -11,10 +11,10 @@ from tilegauge import Mlir
 
 @pytest.fixture
 def values(session):  # noqa: F811
-    """Gives all that each input of a file holds, over its cases."""
+    """Gives all that each input of a file holds, over its random cases."""
 
     def pooled(path):
-        cases = session.scenario(Mlir(path)).cases()
+        cases = [case for case in session.scenario(Mlir(path)).cases() if not case.edge]
         return [np.concatenate([x.ravel() for x in arrays]) for arrays in zip(*(c.inputs for c in cases), strict=True)]
 
     return pooled

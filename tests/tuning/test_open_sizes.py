@@ -51,7 +51,8 @@ def test_a_list_of_sizes_gives_one_module_for_all(cli, ours_wins, layers):
     assert all(case["speedup"] > 0 and case["peer_median_ns"] > 0 for case in row["cases"])
     assert row["cases"][0]["median_ns"] * 0.5 < row["median_ns"] < row["cases"][1]["median_ns"] * 2
     checked = [dims["tokens"] for dims in row["checked_dims"]]
-    assert min(checked) == 1 and max(checked) > 64 and not {16, 64} & set(checked)
+    assert {0, 1} <= set(checked) and max(checked) > 64 and not {16, 64} & set(checked)
+    assert {tokens % 2 for tokens in checked if tokens > 1} == {0, 1}
     assert "tokens=64" in outcome.out and "tokens=64" in Path("page.md").read_text()
     module = rebuilt("tuned/model")
     for tokens in (0, 1, 37, 300):
@@ -104,7 +105,7 @@ def test_dynamic_mlir_gets_rewrites_and_the_sizes_that_it_allows(ours_wins, assu
     (row,) = tilegauge.tune("product.mlir", inputs=[normal(32, 100), normal(100, 48)], output="tuned").results
     assert (row["status"], len(row["rewrites"])) == ("ok", 1)
     assert all(dims["0:1"] == dims["1:0"] for dims in row["checked_dims"])
-    assert {dims["0:0"] % 4 for dims in row["checked_dims"]} == ({0} if "div" in assumed else {1, 3})
+    assert {dims["0:0"] % 4 for dims in row["checked_dims"]} == ({0} if "div" in assumed else {1, 2, 3})
     for rows, depth in ((4, 1), (52, 77), (8, 0)):
         a, b = normal(rows, depth), normal(depth, 48)
         np.testing.assert_allclose(outputs("tuned/product/tuned.vmfb", [a, b])[0], a @ b, atol=1e-4)

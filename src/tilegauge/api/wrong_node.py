@@ -121,7 +121,7 @@ class _Search:
         write_whole(path, pieces.model_of(piece, values[0], is_fixed=False))
         framework = Peer("onnxruntime", model=path, input_names=tuple(piece.inputs))
         peer = Callee(plain_reference(framework, [self._nodes[name].op for name in piece.names]), is_model=True)
-        tolerance, is_random = self._scenario.tolerance, self._scenario.is_random
+        tolerance = self._scenario.tolerance
 
         def answer_to(case: Case) -> Array:
             return self._runner.outputs(peer, case, self._settings.timeout_s)[0]
@@ -136,7 +136,7 @@ class _Search:
                 if not deviation(own[piece.output], replace(tolerance, is_quantized=False).around(answer)).mismatch:
                     continue
                 twins = list(map(answer_to, nudged_cases(case, tolerance.nudge, None)))
-                expected = tolerance.around(answer, twins, is_random)
+                expected = tolerance.around(answer, twins)
                 if not expected.is_unstable and (mismatch := deviation(own[piece.output], expected).mismatch):
                     model = pieces.model_of(piece, {**own, piece.output: answer})
                     return _Fault(piece.names, mismatch, model, {name: own[name] for name in piece.inputs})

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 ON_CPU = "CPUExecutionProvider"
+Edge: TypeAlias = Literal["zeros", "large", "indices", "nan", "empty"]  # the ways in which a case is made up
+
+
+@dataclass(frozen=True)
+class Band:
+    """The values of an output that are of one order of magnitude. Its bounds are shares of its own norm."""
+
+    norm: float = 0.0  # it also passes if its error is within this; infinity asks only for finite values
+    needed_norm: float = math.inf  # its error must be within this, even if each element passes
+    least_typical: float = 0.0  # values that are smaller count as this large in its norm
 
 
 @dataclass(frozen=True)
 class Expected:
     values: Array
     tolerance: Array | float  # absolute; 0 asks for equality, and infinity leaves an element out
-    norm: float = 0.0  # an output also passes if its error's norm is within this share of the values' norm
-    is_unstable: bool = False  # right answers differ widely here, so a mismatch proves nothing
+    norm: float = 0.0  # each band also passes if its error's norm is within this share of its values' norm
+    is_unstable: bool = False  # right answers differ so widely in some band that passing is no evidence
+    bands: tuple[Band, ...] = (Band(),)
+    band_numbers: Array | int = 0  # of each value
+    # Where a value is not finite, the other must be the same one, must be any such, or may be anything.
+    non_finite: Literal["same", "any", "ignored"] = "same"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +47,7 @@ class Case:
     scalars: frozenset[int] = frozenset()  # positions of inputs that are passed as numbers, not as tensors
     only_checks: bool = False  # it is never timed
     dims: tuple[tuple[str, int], ...] = ()  # the values that it gives the open sizes
+    edge: Edge | None = None  # only a framework's answer makes such a case a fair test
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

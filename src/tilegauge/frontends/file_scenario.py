@@ -18,6 +18,7 @@ from tilegauge.frontends import signature as signatures
 from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.delivered import read_manifest, source_in
 from tilegauge.frontends.diagnosis import diagnosed
+from tilegauge.frontends.edges import Traits, edge_cases
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.import_cache import cached_import
 from tilegauge.frontends.importer import FUNCTION, Graph, Sizes
@@ -35,7 +36,7 @@ from tilegauge.frontends.open_sizes import (
 )
 from tilegauge.frontends.random_inputs import random_cases
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.tolerance import Tolerance
+from tilegauge.frontends.tolerance import LOOSEST_NORM, Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
 from tilegauge.ir.interface import read_interfaces
 from tilegauge.ir.open_shapes import Shapes
@@ -48,7 +49,6 @@ from tilegauge.ir.usage import Usage, read_usage
 from tilegauge.runtime.backend import ParameterFile
 
 _COPIES_TO_RUN, COPIES_TO_TUNE = 3, 5
-_ROUNDED_NORM = 0.1  # a few times what deep models show whose activations are rounded to bytes by one side alone
 _KEEP_F64 = "--iree-input-demote-f64-to-f32"
 
 
@@ -220,6 +220,8 @@ def file_scenario(
     cases = [
         replace(case, expected=answer, scalars=scalars) for case in (given[:1] or cases[-1:] if expected else cases)
     ]
+    if linalg and usage and not (expected or problem.inputs or tolerance.is_given):
+        cases = [*cases[:-1], *_edge_cases(imported, cases, usage, linalg), cases[-1]]
 
     facts = problem.fields()
     facts["function"] = function
@@ -271,6 +273,16 @@ def _cases(imported: Imported, signature: Signature, given: Sequence[Case], usag
     return [*given, *(map(imported.decoder.in_order, made) if imported.decoder else made)]
 
 
+def _edge_cases(imported: Imported, cases: Sequence[Case], usage: Usage, linalg: Op) -> list[Case]:
+    """Only a model's own framework says what is right at its edges."""
+    graph, decoder = imported.graph, imported.decoder
+    if not (graph and graph.framework):
+        return []
+    traits = Traits.of([node.op for node in (graph.nodes or {}).values()], linalg)
+    edges = edge_cases([case for case in cases if not case.only_checks], usage, traits, is_random=not imported.given)
+    return [decoder.in_order(case) for case in edges] if decoder else edges
+
+
 def _open_axes(signature: Signature, cases: Sequence[Case]) -> list[Axis]:
     """Returns those that a function declares open, or that differ between the cases."""
     known, declared = [case.shapes for case in cases], [parse_type(type) for type in signature.arguments or ()]
@@ -293,7 +305,8 @@ def _tolerance(problem: Mlir, signature: Signature, usage: Usage | None, is_impo
     roundoff = max([usage.roundoff if usage else 0.0, *(type.dtype.roundoff for type in _result_types(signature))])
     tolerance = Tolerance(problem.rtol, problem.atol, roundoff, is_quantized=bool(usage and usage.is_quantized))
     if usage and usage.may_round:
-        tolerance = replace(tolerance, is_quantized=True, norm=_ROUNDED_NORM)
+        # Only one side may round the activations to bytes, which moves a deep model by a few percent.
+        tolerance = replace(tolerance, is_quantized=True, norm=LOOSEST_NORM)
     if is_imported:
         return tolerance
     variance = sum(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilegauge.core.units import round_up
@@ -13,13 +13,27 @@ from tilegauge.ir.open_shapes import Shapes, Trace
 from tilegauge.ir.ops import Op
 
 Values = tuple[int, ...]  # of one size, in each timed case
-# Each takes a size's values, and a number that keeps unrelated sizes apart.
-_KINDS: tuple[Callable[[Values, int], int], ...] = (
-    lambda values, apart: min(1, *values),
-    lambda values, apart: 7 + 4 * apart,
-    lambda values, apart: ((min(values) + max(values)) // 3 | 3) + 4 * apart,
-    lambda values, apart: (max(values) + max(values) // 16 | 1) + 2 + 2 * apart,
-)
+Kind = Callable[[Values, int], int]  # takes a size's values, and a number that keeps unrelated sizes apart
+
+_MOST_VARIED_APART = 3  # of the open sizes
+
+
+def _one(values: Values, apart: int) -> int:
+    return min(1, *values)
+
+
+def _small(values: Values, apart: int) -> int:
+    """Odd and even by turns."""
+    return 7 + 5 * apart
+
+
+def _even_between(values: Values, apart: int) -> int:
+    """No multiple of 4, as the timed sizes mostly are."""
+    return ((min(values) + max(values)) // 3 | 3) - 1 + 4 * apart
+
+
+def _odd_beyond(values: Values, apart: int) -> int:
+    return (max(values) + max(values) // 16 | 1) + 2 + 2 * apart
 
 
 def with_probes(scenario: Scenario, linalg: Op) -> Scenario:
@@ -27,7 +41,7 @@ def with_probes(scenario: Scenario, linalg: Op) -> Scenario:
     cases, axes, decoder = list(scenario.cases()), scenario.open_axes, scenario.decoder
     timed = scenario.timed(cases)
     known = [case.shapes for case in timed]
-    choices = list(_of_decoder(decoder, axes, known) if decoder else _of_any(axes, known))
+    choices = list(_of_decoder(decoder, axes, known) if decoder else _of_any(axes, known, bool(scenario.framework)))
     trace = Trace(linalg, scenario.program.function, known, [shapes for own in choices for shapes in own])
     numbers = itertools.count(len(known))
     allowed = [[shapes for shapes in own if trace.allows(next(numbers))] for own in choices]
@@ -35,6 +49,8 @@ def with_probes(scenario: Scenario, linalg: Op) -> Scenario:
     for shapes in chosen:
         probe = with_dims(resized(timed, shapes), axes)
         probe = replace(probe, name=f"untuned sizes ({spelled_dims(probe)})", only_checks=True)
+        if not decoder and any(axis.values([shapes]) == (0,) and min(axis.values(known)) for axis in axes):
+            probe = replace(probe, edge="empty")
         cases.append(decoder.in_order(probe) if decoder else probe)
     return replace(scenario, cases=cases.copy, program=replace(scenario.program, probe_shapes=tuple(chosen)))
 
@@ -42,23 +58,39 @@ def with_probes(scenario: Scenario, linalg: Op) -> Scenario:
 def _of_decoder(decoder: Decoder, axes: Sequence[Axis], known: Sequence[Shapes]) -> Iterator[list[Shapes]]:
     is_new_open, longest = any(axis.name == decoder.new for axis in axes), max(map(decoder.past_of, known))
     batch = [axis for axis in axes if axis.name not in decoder.lengths]
-    for number, (new, past) in enumerate([(1, 0), (7, 0), (1, 1), (3, 18), (1, longest + longest // 16 + 3)]):
+    for number, (new, past) in enumerate([(1, 0), (7, 0), (1, 1), (3, 18), (2, 5), (1, longest + longest // 16 + 3)]):
         like = with_values(known[0], dict.fromkeys(batch, 1 + number % 3))
         yield [decoder.shapes(like, new if is_new_open else decoder.new_of(like), past)]
 
 
-def _of_any(axes: Sequence[Axis], known: Sequence[Shapes]) -> Iterator[list[Shapes]]:
-    """Yields the choices for each probe, the most ragged first. Sizes that go together in all cases still do."""
+def _of_any(axes: Sequence[Axis], known: Sequence[Shapes], has_framework: bool) -> Iterator[list[Shapes]]:
+    """Yields the choices for each probe, the most ragged first.
+
+    Sizes that go together in all cases still do. Only a framework can tell whether they need to, or may be 0.
+    """
     groups = sorted({axis.values(known) for axis in axes})
-    for kind in _KINDS:
-        choices = []
-        for is_rounded in (False, True):
-            sizes: dict[Values, int] = {}
-            for apart, values in enumerate(groups):
-                size = round_up(kind(values, apart), math.gcd(*values, 64) if is_rounded else 1)
-                sizes[values] = _following(values, sizes, size)
-            choices.append(with_values(known[0], {axis: sizes[axis.values(known)] for axis in axes}))
-        yield choices
+
+    def shapes(kind: Kind, is_rounded: bool = False, pinned: Mapping[Values, int] = {}) -> Shapes:
+        sizes: dict[Values, int] = {}
+        for apart, values in enumerate(groups):
+            size = round_up(kind(values, apart), math.gcd(*values, 64) if is_rounded else 1)
+            sizes[values] = pinned.get(values, _following(values, sizes, size))
+        return with_values(known[0], {axis: sizes[axis.values(known)] for axis in axes})
+
+    for kind in (_one, _small, _even_between, _odd_beyond):
+        yield [shapes(kind), shapes(kind, is_rounded=True)]
+    names = list(dict.fromkeys(axis.name for axis in axes))
+    for name, size in itertools.product(names[:_MOST_VARIED_APART] if has_framework else (), (1, 0)):
+        own = [axis for axis in axes if axis.name == name]
+        bases = [shapes(_small), shapes(_even_between), shapes(_even_between, is_rounded=True)]
+        alone = [with_values(base, dict.fromkeys(own, size)) for base in bases]
+        yield [*alone, shapes(_small, pinned={own[0].values(known): size})]
+    # Sizes that the cases happen to keep equal, as the sides of square images are.
+    for values in groups if has_framework else ():
+        equal = list(dict.fromkeys(axis.name for axis in axes if axis.values(known) == values))
+        sizes = {axis: min(values) + 1 + equal.index(axis.name) for axis in axes if axis.name in equal}
+        if equal[1:]:
+            yield [with_values(known[0], sizes)]
 
 
 def _following(values: Values, sizes: dict[Values, int], otherwise: int) -> int:
@@ -68,5 +100,5 @@ def _following(values: Values, sizes: dict[Values, int], otherwise: int) -> int:
         if gaps in sizes and gaps != other:
             return size + sizes[gaps]
         if len(set(gaps)) == 1:
-            return size + gaps[0]
+            return max(0, size + gaps[0])
     return otherwise

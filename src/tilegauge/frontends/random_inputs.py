@@ -10,11 +10,13 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
+from tilegauge.frontends.bands import LEAST_FILL
 from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.ir.types import F32, DType, TensorType, dtype_of
 from tilegauge.ir.usage import SAFE_RANGE, Usage
 
-_NARROW_BITS = 16  # a wider integer is as often a mask or a count as it is data
+NARROW_BITS = 16  # a wider integer is as often a mask or a count as it is data
+LARGE_FLOATS = 300, 16  # past where an exponential overflows, in f32 and in a narrower float
 _NUDGED_INTEGERS = 1 / 64
 
 
@@ -29,7 +31,7 @@ class _Kind:
 
 # The last is the one that is timed.
 _KINDS = (
-    _Kind("large random inputs", scales=(300, 16)),  # past where an exponential overflows
+    _Kind("large random inputs", scales=LARGE_FLOATS),
     _Kind("large positive inputs", is_positive=True, scales=(255, 8)),  # as an image's pixels are
     _Kind("random integers of every size", spans_wide_integers=True),
     _Kind("small positive inputs", is_positive=True),
@@ -46,7 +48,7 @@ def random_cases(types: Sequence[TensorType], usage: Usage | None) -> list[Case]
     limits = [usage.ranges.get(at) if usage else SAFE_RANGE for at in range(len(types))]
     free = [type.dtype for type, limit in zip(types, limits, strict=True) if not limit]
     has_floats = any(dtype.roundoff for dtype in free)
-    has_wide_integers = any(not dtype.roundoff and dtype.bits > _NARROW_BITS for dtype in free)
+    has_wide_integers = any(not dtype.roundoff and dtype.bits > NARROW_BITS for dtype in free)
     is_coarse = max([usage.roundoff if usage else 0, *(type.dtype.roundoff for type in types)]) > F32.roundoff
     cases = []
     for seed, kind in reversed(list(enumerate(reversed(_KINDS)))):
@@ -74,7 +76,7 @@ def _integers(rng: np.random.Generator, shape: Sequence[int], dtype: DType, limi
     start = -end if dtype.precision_bits == dtype.bits - 1 > 0 else 0
     if limit:
         return rng.integers(limit.start, min(limit.stop, end), shape)
-    if dtype.bits <= _NARROW_BITS:
+    if dtype.bits <= NARROW_BITS:
         return rng.integers(start, end, shape, np.int32)
     if not kind.spans_wide_integers:
         return rng.integers(SAFE_RANGE.start, SAFE_RANGE.stop, shape, np.int8)
@@ -82,20 +84,29 @@ def _integers(rng: np.random.Generator, shape: Sequence[int], dtype: DType, limi
     return rng.integers(start, end, shape, dtype.numpy) >> rng.integers(0, dtype.bits - 1, shape, dtype.numpy)
 
 
+def is_mask(array: Array) -> bool:
+    """Says whether the values look like a mask: ones and perhaps zeros, or zeros and one large negative number."""
+    marks = array[array != 0]
+    return bool(marks.size and (marks == marks[0]).all() and (marks[0] == 1 or np.real(marks[0]).item() <= -LEAST_FILL))
+
+
 def nudged_cases(case: Case, share: float, usage: Usage | None) -> list[Case]:
     """Returns the case with each float moved by that share of itself, one way and then the other; none without floats.
 
-    In a quantized model, a few of the narrow integers move by one too.
+    A mask of other inputs stays as it is, and made-up zeros move by that share of 1. In a quantized model, a few of
+    the narrow integers move by one too.
     """
     rng, moved = np.random.default_rng(0), dict[int, tuple[Array, Array]]()
+    masks = [is_mask(array) for array in case.inputs]
     for at, array in enumerate(case.inputs):
         dtype = dtype_of(array)
-        if not array.size:
+        if not array.size or (masks[at] and not all(masks)):
             continue
         if dtype.roundoff:
-            step = array * np.where(rng.random(array.shape) < 0.5, 1.0, -1.0) * max(share, 2 * dtype.roundoff)
+            size = 1 if case.edge == "zeros" and not array.any() else np.where(np.isfinite(array), array, 0)
+            step = size * np.where(rng.random(array.shape) < 0.5, 1.0, -1.0) * max(share, 2 * dtype.roundoff)
             moved[at] = np.asarray(array + step).astype(array.dtype), np.asarray(array - step).astype(array.dtype)
-        elif usage and usage.is_quantized and at not in usage.ranges and 8 <= dtype.bits <= _NARROW_BITS:
+        elif usage and usage.is_quantized and at not in usage.ranges and 8 <= dtype.bits <= NARROW_BITS:
             one, other = (np.asarray(rng.random(array.shape) < _NUDGED_INTEGERS, array.dtype) for _ in range(2))
             moved[at] = np.asarray(array ^ one), np.asarray(array ^ other)
     twins = [tuple(moved[at][side] if at in moved else x for at, x in enumerate(case.inputs)) for side in (0, 1)]

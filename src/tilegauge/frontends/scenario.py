@@ -42,6 +42,8 @@ class Scenario:
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
     signature: Signature = field(default_factory=Signature)  # of a file's function, as it is declared
     gpu_peer: Callable[[], Peer | None] = lambda: None  # a generated op in PyTorch, if that has it
+    changed_inputs: tuple[int, ...] = ()  # positions of the inputs that a call writes to
+    has_state: bool = False  # a call leaves something for the next
 
     @property
     def is_random(self) -> bool:

@@ -1,13 +1,16 @@
 """How far an output may lie from the answer, for any function whose answer we do not compute ourselves."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilegauge.core.cases import Array, Expected
+from tilegauge.core.cases import Array, Band, Case, Expected
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.frontends.bands import bands_of, rms
 from tilegauge.ir.types import F32, dtype_of
 
 # In a sum of n random terms, the roundings add up like a random walk: their standard deviation is about
@@ -20,13 +23,22 @@ _MODEL_F32_SHARE, _MODEL_F64_SHARE = 1e-4, 1e-7
 _MODEL_ROUNDOFFS = 40
 # Stands for the roundings that we cannot count: those of every op but the contractions.
 _UNCOUNTED_ROUNDINGS = 64
+_EDGE_SHARE = 1e-3  # values at the edges are there to show gross faults, and cancel more than real ones do
+_SMALL_BAND_SHARE = 0.01
+_FLOOR_ROUNDINGS, _NARROW_FLOOR_ROUNDINGS = 32, 4
+_LEAST_TYPICAL = 0.01  # of the whole output's typical size, or of 1 if that is less: the same floor, for a norm
 _TWIN_MARGIN = 3  # a right answer may be this many times as far off as the furthest twin
+_FEW_VALUES_MARGIN = 6  # more, for a band of one value
+_NOISE_MARGIN = 10  # the same in a band of small values, of which there may be only a few
 _MOST_WIDENING = 10
+_MOST_LEFT_OUT = 0.1  # of an output's values, if it is to be evidence
 _QUANTIZED_NUDGE = 1e-3  # enough to move some values by a step, as another order of the sums would
 _NORM_IN_NUDGES = 20
 _LEAST_QUANTIZED_NORM = 2e-3  # half a step of eight bits
-_LOOSEST_QUANTIZED_NORM = 0.5  # one value that rounds the other way can move an int8 encoder's output by 0.15
-_UNMEASURED_QUANTIZED_NORM = 0.1  # where no twin differs: a few times what deep int8 networks show
+_COARSE_NORM = 0.05  # holds too where the bounds of single elements are wider, as in bf16
+LOOSEST_NORM = 0.08  # a wider bound would pass values that are 10% off, and is no evidence
+# Where twins differ by more, not even a far larger error proves a fault.
+_WIDEST_SPREAD, _WIDEST_QUANTIZED_SPREAD = 0.1, 0.25
 
 
 def widened(array: Array) -> Array:
@@ -53,7 +65,7 @@ class Tolerance:
     reduction_variance: float | None = None
     is_quantized: bool = False
     is_exact: bool = False  # its inputs are such that no sum rounds, so twins have nothing to show
-    norm: float = 0.0  # an output also passes within this share of its norm
+    norm: float = 0.0  # each band of an output also passes within this share of its norm
 
     def __post_init__(self) -> None:
         if not all(0 <= value < math.inf for value in (self.rtol or 0, self.atol or 0)):
@@ -72,43 +84,36 @@ class Tolerance:
         roundings = _UNCOUNTED_ROUNDINGS if roundoff <= F32.roundoff else 2
         return max(roundings * roundoff, _QUANTIZED_NUDGE if self.is_quantized else 0.0, self.norm / _NORM_IN_NUDGES)
 
-    def around(self, values: Array, twins: Sequence[Array] = (), is_random: bool = False) -> Expected:
-        """By default integers must be equal, and a float within a share of its own size plus the typical one.
+    def around(self, values: Array, twins: Sequence[Array] = (), case: Case | None = None) -> Expected:
+        """By default integers must be equal, and a float within a share of its own size plus its band's typical one.
 
-        `twins` are other right answers, which have rounded in other ways. Random inputs may lie outside what the
-        function is defined for, so with `is_random` an answer that is not finite asks for nothing.
+        `twins` are other right answers to the `case`, which have rounded in other ways.
         """
         wide, roundoff = widened(values), dtype_of(values).roundoff
+        others, edge = [widened(twin) for twin in twins if twin.shape == values.shape], case and case.edge
         is_finite = np.isfinite(wide)
-        size = np.where(is_finite, np.abs(wide), 0)
-        share = self._share(max(roundoff, self.roundoff)) if roundoff else 0.0
-        tolerance: Array | float = 0.0
-        if self.is_given:
-            tolerance = (self.atol or 0) + (self.rtol or 0) * size
-        elif share:
-            tolerance = share * size + share * norm(size) / math.sqrt(max(1, int(is_finite.sum())))
-        if is_random and not is_finite.all():
-            tolerance = np.where(is_finite, tolerance, np.inf)
-        if self.is_given:
-            return Expected(values, tolerance)
+        sizes = np.where(is_finite, np.abs(wide), 0)
+        # Where one run loses a NaN that another keeps, or only one overflows, either is right.
+        is_left_out = np.zeros(wide.shape, bool) | (is_finite & (edge == "nan"))
+        for twin in others:
+            is_left_out |= np.isfinite(twin) != is_finite
 
-        with np.errstate(all="ignore"):
-            errors = [
-                np.where(is_finite, np.abs(widened(twin) - wide), 0) for twin in twins if twin.shape == size.shape
-            ]
-            spread = max((np.nan_to_num(norm(error), nan=np.inf) for error in errors), default=0) / (norm(size) or 1)
-            worst = max((np.nan_to_num(error / tolerance).max(initial=0) for error in errors if share), default=0)
-        if spread > (_LOOSEST_QUANTIZED_NORM / 2 if self.is_quantized else _LOOSEST_SHARE):
-            return Expected(values, tolerance, is_unstable=True)
-        if self.is_quantized:
-            is_measured = spread > 0 or len(twins) > 1
-            bound = max(_TWIN_MARGIN * spread, _LEAST_QUANTIZED_NORM) if is_measured else _UNMEASURED_QUANTIZED_NORM
-            return Expected(values, tolerance, min(max(bound, self.norm), _LOOSEST_QUANTIZED_NORM))
-        if self.norm:
-            return Expected(values, tolerance, max(_TWIN_MARGIN * spread, self.norm))
-        if _TWIN_MARGIN * worst > _MOST_WIDENING or (spread and not share):
-            return Expected(values, tolerance, _TWIN_MARGIN * spread)  # it has steps, as a floor or an argmax has
-        return Expected(values, tolerance * max(1.0, _TWIN_MARGIN * float(worst)))
+        if self.is_given:
+            expected = Expected(values, (self.atol or 0) + (self.rtol or 0) * sizes)
+        else:
+            roundoff = roundoff and max(roundoff, self.roundoff)
+            share = roundoff and max(self._share(roundoff), _EDGE_SHARE if edge else 0.0)
+            with np.errstate(all="ignore"):
+                errors = [np.where(is_finite & ~is_left_out, np.abs(twin - wide), 0) for twin in others]
+                expected = _Bounds(self, share, roundoff).around(values, sizes, is_finite, errors)
+        if is_left_out.any():
+            is_unstable = expected.is_unstable or bool(is_left_out.mean() > _MOST_LEFT_OUT)
+            tolerance = np.where(is_left_out, np.inf, expected.tolerance)
+            expected = replace(expected, tolerance=tolerance, is_unstable=is_unstable)
+        if edge == "empty":  # the mean or the greatest of no values is undefined
+            return replace(expected, non_finite="ignored")
+        # Whether an overflow ends as infinity or as NaN depends on the order of a sum.
+        return replace(expected, non_finite="any" if case and case.only_checks else "same")
 
     def _share(self, roundoff: float) -> float:
         share = 0.0
@@ -118,3 +123,59 @@ class Tolerance:
             uncounted = _UNCOUNTED_ROUNDINGS if roundoff <= F32.roundoff else 1
             share = max(share, ROUNDING_MARGIN * math.sqrt(uncounted * roundoff**2 + self.reduction_variance))
         return min(share, _LOOSEST_SHARE)
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """Works out the bounds of each band of one output."""
+
+    tolerance: Tolerance
+    share: float  # 0 for integers
+    roundoff: float
+
+    def around(self, values: Array, sizes: Array, is_finite: Array, twin_errors: Sequence[Array]) -> Expected:
+        whole = rms(sizes[is_finite])
+        # An approximation such as that of a sigmoid is good to a few roundings of 1, however small its result.
+        unit = min(whole, 1.0)
+        floor = unit * self.roundoff * (_FLOOR_ROUNDINGS if self.roundoff <= F32.roundoff else _NARROW_FLOOR_ROUNDINGS)
+        least_typical = max(_LEAST_TYPICAL * unit, floor / _COARSE_NORM) if whole else 1.0
+        numbers = np.zeros(sizes.shape, np.uint8) if self.tolerance.is_exact else bands_of(sizes, floor)
+        allowed, bands, is_unstable = np.asarray(self.share * sizes), [], False
+        for number in range(numbers.max(initial=0) + 1):
+            inside = (numbers == number) & is_finite
+            typical, errors = rms(sizes[inside]), [error[inside] for error in twin_errors]
+            if self.share:
+                # A band of small values may be what is left of large ones, so it gets as much as hides no fault.
+                noise = _NOISE_MARGIN * max((float(error.max(initial=0)) for error in errors), default=0)
+                noise = min(noise, _COARSE_NORM * max(typical, least_typical))
+                small = max(max(_SMALL_BAND_SHARE, 2 * self.share) * typical, floor, noise)
+                allowed[inside] += min(self.share * whole, small)
+            excess = max((np.nan_to_num(error / allowed[inside]).max(initial=0) for error in errors), default=0)
+            spread = max(map(rms, errors), default=0) / max(typical, least_typical)
+            # A few values tell little of their own noise.
+            norm = spread * (_TWIN_MARGIN + _FEW_VALUES_MARGIN / max(1, int(inside.sum())) ** 2)
+            band = self._band(spread, float(norm), float(excess), len(errors))
+            if not band.norm:
+                allowed[inside] *= max(1.0, _TWIN_MARGIN * float(excess))
+            is_unstable |= bool(norm > LOOSEST_NORM)
+            bands.append(replace(band, least_typical=least_typical))
+        return Expected(
+            values,
+            allowed if self.share else 0.0,
+            is_unstable=is_unstable,
+            bands=tuple(bands),
+            band_numbers=numbers if bands[1:] else 0,
+        )
+
+    def _band(self, spread: float, norm: float, excess: float, twins: int) -> Band:
+        """The furthest twin is `excess` times an element's bound off, and `spread` in the norm, which allows `norm`."""
+        tolerance = self.tolerance
+        has_steps = _TWIN_MARGIN * excess > _MOST_WIDENING if self.share else spread > 0  # as a floor or an argmax has
+        if not (tolerance.is_quantized or tolerance.norm or has_steps):
+            return Band(needed_norm=max(norm, _COARSE_NORM))
+        if spread > (_WIDEST_QUANTIZED_SPREAD if tolerance.is_quantized else _WIDEST_SPREAD):
+            return Band(math.inf)
+        if tolerance.is_quantized:
+            is_measured = spread > 0 or twins > 1
+            return Band(max(norm, tolerance.norm, _LEAST_QUANTIZED_NORM) if is_measured else LOOSEST_NORM)
+        return Band(max(norm, tolerance.norm))

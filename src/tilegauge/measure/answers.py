@@ -10,8 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.frontends.bands import LEAST_FILL
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.frontends.tolerance import widened
+from tilegauge.frontends.tolerance import LOOSEST_NORM, widened
 from tilegauge.ir.types import dtype_of
 from tilegauge.measure.deviation import Deviation, deviations
 from tilegauge.records.schema import Status
@@ -29,6 +30,8 @@ class Check:
     case: int = 0  # the first that was wrong
     deviation: Deviation | None = None  # the one that came nearest to its bound, or passed it
     is_evidence: bool = False  # it passed, and at least some outputs could have failed
+    is_unstable: bool = False  # it is `unverified` only because right runs differ too widely
+    layer: str = ""  # the first wrong one, where a model was checked layer by layer
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Answers:
     peer_reason: str = ""  # why the framework gave none at all
 
     def kept(self, cases: Sequence[Case]) -> list[Case]:
-        return [case for number, case in enumerate(cases) if number not in self.left_out]
+        kept = (case for number, case in enumerate(cases) if number not in self.left_out)
+        return [case for case in kept if not (case.edge and self.peer_reason)]
 
     def adding(
         self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: Outputs, twins: Sequence[Outputs]
@@ -51,6 +55,8 @@ class Answers:
             answers = [[_with_bounds_of(one, values) for one, values in pair] for pair in pairs]
         else:
             answers = [_bounded(scenario, *run) for run in zip(cases, outputs, twins, strict=True)]
+            if scenario.tolerance.is_quantized and not scenario.tolerance.is_given:
+                answers = _no_tighter_than_timed(cases, answers)
         return replace(self, by_source={**self.by_source, source: answers})
 
     def sources(self, cases: Sequence[Case]) -> str:
@@ -63,36 +69,47 @@ class Answers:
             doubt = "" if is_finite else ", and the outputs hold NaN or infinity"
             return Check("unverified", f"nothing was given to check against{doubt}")
         passed: list[Deviation] = []
-        met: dict[int, list[Array]] = defaultdict(list)  # for each output, the answers that it has given
-        for number, case in enumerate(cases):
+        met: dict[int, list[Expected]] = defaultdict(list)  # for each output, the answers that it has given
+        for number, case in sorted(enumerate(cases), key=lambda numbered: bool(numbered[1].edge)):
             wanted = {source: known[number] for source, known in self.by_source.items()}
             values = _with_declared_signs(scenario, outputs[number])
             for source, expected in ({GIVEN: case.expected} | wanted if case.expected else wanted).items():
-                found = deviations(values, expected)
-                for at, one in enumerate(found):
-                    if not one.mismatch:
-                        passed.append(one)
-                        met[at] += [expected[at].values] if source == next(iter(wanted), GIVEN) else []
-                    elif len(found) != len(expected) or not expected[at].is_unstable:
+                for at, one in enumerate(deviations(values, expected)):
+                    if one.mismatch:
                         against = f" against {source}," if scenario.is_model else ""
                         return Check("wrong", f"on {case.name},{against} {one.mismatch}", number, one)
+                    if case.edge:  # it can show a fault, but does not vouch for a model on ordinary inputs
+                        continue
+                    passed += [] if expected[at].is_unstable else [one]
+                    met[at] += [expected[at]] if source == next(iter(wanted), GIVEN) else []
 
-        # The same number throughout is an answer where the user says so, or where the inputs are as plain.
-        must_vary = not cases[0].expected and not all(_is_constant([x]) for case in cases for x in case.inputs)
-        usage, count = scenario.usage, len(outputs[0])
-        faults = {at: _why_no_evidence(met[at], must_vary) for at in range(count)}
-        is_evidence = not all(faults.values())
         worst = max(passed, key=lambda one: (one.share, one.bound), default=None)
-        for at, fault in faults.items():
-            is_excused = not outputs[0][at].size or (usage and at in usage.constant_results)
-            if fault and not (is_evidence and is_excused):
-                which = f"output {at}" if count > 1 else "the output"
-                step = "give real inputs with --case" if scenario.is_random else "give inputs on which it varies"
-                reason = f"{which} {fault}, so a fault would not show; {step}"
-                return Check("unverified", reason, deviation=worst, is_evidence=is_evidence)
-        if not count:
-            return Check("unverified", "the function returns nothing to check")
-        return Check("ok", deviation=worst, is_evidence=True)
+        stable = {at: [one.values for one in own if not one.is_unstable] for at, own in met.items()}
+        check = replace(_evidence(scenario, cases, outputs[0], stable), deviation=worst)
+        if check.status == "ok" or not any(one.is_unstable for own in met.values() for one in own):
+            return check
+        every = {at: [one.values for one in own] for at, own in met.items()}
+        return replace(check, is_unstable=_evidence(scenario, cases, outputs[0], every).status == "ok")
+
+
+def _evidence(
+    scenario: Scenario, cases: Sequence[Case], outputs: Sequence[Array], met: Mapping[int, Sequence[Array]]
+) -> Check:
+    """Says whether giving the answers that each output has `met` shows it to be right."""
+    if not outputs:
+        return Check("unverified", "the function returns nothing to check")
+    # The same number throughout is an answer where the user says so, or where the inputs are as plain.
+    ordinary = [case for case in cases if not case.edge]
+    must_vary = not cases[0].expected and not all(_is_constant([x]) for case in ordinary for x in case.inputs)
+    faults = [_why_no_evidence(met.get(at, ()), must_vary, scenario.is_random) for at in range(len(outputs))]
+    is_evidence = not all(faults)
+    for at, fault in enumerate(faults):
+        is_excused = not outputs[at].size or (scenario.usage and at in scenario.usage.constant_results)
+        if fault and not (is_evidence and is_excused):
+            which = f"output {at}" if outputs[1:] else "the output"
+            step = "give real inputs with --case" if scenario.is_random else "give inputs on which it varies"
+            return Check("unverified", f"{which} {fault}, so a fault would not show; {step}", is_evidence=is_evidence)
+    return Check("ok", is_evidence=True)
 
 
 def _with_declared_signs(scenario: Scenario, outputs: Sequence[Array]) -> list[Array]:
@@ -116,19 +133,42 @@ def _is_constant(arrays: Sequence[Array]) -> bool:
     return all(len(_finite_ends(own)) <= 1 for own in ([array.flat[:_GLANCE] for array in arrays], arrays))
 
 
-def _why_no_evidence(answers: Sequence[Array], must_vary: bool) -> str:
+def _why_no_evidence(answers: Sequence[Array], must_vary: bool, is_random: bool) -> str:
     """Says why giving these answers proves nothing, if it does not."""
-    ends: set[complex] = set()
-    for answer in [*(one.flat[:_GLANCE] for one in answers[-1:]), *reversed(answers)]:
-        ends |= _finite_ends([answer])
-        if len(ends) > 1:
-            return ""
     if not answers:
         return "differs widely between right runs"
+    ends: set[complex] = set()
+    for answer in [answers[-1].flat[:_GLANCE], *reversed(answers)]:
+        ends |= _finite_ends([answer])
+        if len(ends) > 2:
+            return ""
     if not ends:
         return "holds no finite number"
+    if len(ends) == 2:
+        masked, other = sorted(ends, key=abs, reverse=True)
+        alike = [answer for answer in answers if answer.shape == answers[0].shape]
+        is_fixed = bool(alike[1:]) and all(np.array_equal(answer, answers[0]) for answer in alike)
+        is_masked = abs(masked) >= LEAST_FILL and all(np.isin(answer, list(ends)).all() for answer in answers)
+        return f"is {other:g} wherever it is not {masked:g}" if is_random and is_fixed and is_masked else ""
     is_one_number = sum(answer.size for answer in answers) == 1
     return f"is {ends.pop():g} throughout" if ends == {0} or (must_vary and not is_one_number) else ""
+
+
+def _no_tighter_than_timed(cases: Sequence[Case], answers: Sequence[Sequence[Expected]]) -> list[list[Expected]]:
+    """Gives a quantized model's other cases at least the bounds of its timed ones.
+
+    On inputs that saturate, or on a few values, no twin may happen to round another way, though a right build does.
+    """
+    timed = [own for case, own in zip(cases, answers, strict=True) if not case.only_checks]
+    widest = [max(one.bands[0].norm for one in output) for output in zip(*timed, strict=False)]
+
+    def loosened(expected: Expected, norm: float) -> Expected:
+        return replace(expected, norm=norm, is_unstable=expected.is_unstable or norm > LOOSEST_NORM)
+
+    return [
+        [*map(loosened, own, widest), *own[len(widest) :]] if case.only_checks else list(own)
+        for case, own in zip(cases, answers, strict=True)
+    ]
 
 
 def _with_bounds_of(expected: Expected, values: Array) -> Expected:
@@ -139,12 +179,10 @@ def _with_bounds_of(expected: Expected, values: Array) -> Expected:
 
 def is_worth_checking(outputs: Sequence[Array]) -> bool:
     """Says whether a reference's outputs on a made-up case are an answer, so that the case is kept."""
-    return bool(_finite_ends(outputs))
+    return bool(outputs)
 
 
 def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], twins: Outputs) -> list[Expected]:
     """Sets bounds around a reference's outputs on one case, from the outputs of its twins."""
     values, twins = _with_declared_signs(scenario, outputs), [_with_declared_signs(scenario, twin) for twin in twins]
-    return [
-        scenario.tolerance.around(x, [twin[at] for twin in twins], scenario.is_random) for at, x in enumerate(values)
-    ]
+    return [scenario.tolerance.around(x, [twin[at] for twin in twins], case) for at, x in enumerate(values)]

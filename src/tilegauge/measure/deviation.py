@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from tilegauge.core.cases import Array, Expected
+from tilegauge.core.cases import Array, Band, Expected
+from tilegauge.frontends.bands import rms
 from tilegauge.frontends.tolerance import norm, widened
 from tilegauge.ir.types import dtype_of
+
+_BRINK = 0.97  # of the largest float
 
 
 @dataclass(frozen=True)
 class Deviation:
-    """The error of the element that comes nearest to its bound, or the whole error's norm over the answer's."""
+    """The error of the element that comes nearest to its bound, or a band's error in the norm over its answer's."""
 
     error: float
     bound: float
@@ -28,40 +31,80 @@ class Deviation:
 
 
 def _errors(output: Array, expected: Expected) -> Array:
+    """An error is infinite where only one of the two values is finite, and 0 where the element is left out."""
     wanted, ours, theirs = expected.values, widened(output), widened(expected.values)
     errors: Array = np.asarray(np.abs(ours - theirs))
     if output.dtype == wanted.dtype and output.dtype.kind in "iu":
-        return np.where(output != wanted, np.maximum(errors, 1), 0)  # a float cannot tell large integers apart
-    if not np.isfinite(errors).all():
-        # An infinity or a NaN is right where the same is expected.
-        is_right = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs)) | np.isinf(expected.tolerance)
-        return np.where(is_right, 0, np.where(np.isnan(errors), np.inf, errors))
-    return errors
+        errors = np.where(output != wanted, np.maximum(errors, 1), 0)  # a float cannot tell large integers apart
+    elif not np.isfinite(errors).all():
+        if expected.non_finite == "same":
+            is_right = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        else:
+            is_right = (~np.isfinite(ours) & ~np.isfinite(theirs)) | (expected.non_finite == "ignored")
+            is_right &= ~np.isfinite(errors)
+        if output.dtype.kind == "f":  # within rounding of the largest float, a value may overflow or not
+            brink = _BRINK * float(np.finfo(output.dtype).max)
+            is_beyond = (np.minimum(ours, theirs) > brink) | (np.maximum(ours, theirs) < -brink)
+            is_right |= is_beyond & np.isinf(errors)
+        errors = np.where(is_right, 0, np.where(np.isnan(errors), np.inf, errors))
+    return np.where(np.isinf(expected.tolerance), 0, errors)
 
 
 def deviation(output: Array, expected: Expected) -> Deviation:
+    """Holds each band of the output to its own bound, and returns the deviation that comes nearest to it."""
     wanted = expected.values
     if output.shape != wanted.shape:
-        return Deviation(math.inf, 0, mismatch=f"the shape is {list(output.shape)}, not {list(wanted.shape)}")
+        # A size that follows from values on which right runs disagree may differ too.
+        mismatch = "" if expected.is_unstable else f"the shape is {list(output.shape)}, not {list(wanted.shape)}"
+        return Deviation(math.inf, 0, mismatch=mismatch)
     if not output.size:
         return Deviation(0, 0)
     ours, theirs = dtype_of(output), dtype_of(wanted)
     if ours.bits == theirs.bits and not ours.roundoff and not theirs.roundoff:
         output = output.view(wanted.dtype)  # the compiler's integers have no sign
-    if not expected.norm and output.dtype == wanted.dtype and output.tobytes() == wanted.tobytes():
+    has_norms = expected.norm or any(band.norm for band in expected.bands)
+    if not has_norms and output.dtype == wanted.dtype and output.tobytes() == wanted.tobytes():
         return Deviation(0, float(np.nan_to_num(np.ravel(expected.tolerance)[0], posinf=0)))
     with np.errstate(all="ignore"):
-        errors, bounds = _errors(output, expected), np.broadcast_to(expected.tolerance, output.shape)
-        wrong = np.asarray(errors > bounds)
-        if expected.norm:
-            whole = norm(errors) / (norm(np.nan_to_num(widened(wanted), posinf=0, neginf=0)) or 1)
-            text = f"the error is {whole:.2%} of the answer's norm, and {expected.norm:.2%} is allowed"
-            is_wrong = wrong.any() and whole > expected.norm
-            mismatch = f"{text}; {_describe(output, expected, errors, wrong)}" if is_wrong else ""
-            return Deviation(whole, expected.norm, "norm", mismatch)
-        nearest = np.unravel_index(np.argmax(np.where(errors > 0, errors / bounds, 0)), output.shape)
+        errors = _errors(output, expected)
+        if np.isinf(errors).any():
+            return _by_element(output, expected, errors, np.isinf(errors))
+        found, by_element = [], np.zeros(output.shape, bool)
+        for number, band in enumerate(expected.bands):
+            inside = np.broadcast_to(np.equal(expected.band_numbers, number), output.shape)
+            if enough := max(band.norm, expected.norm):
+                is_off = (errors > expected.tolerance)[inside].any()
+                in_norm = _in_norm(output, expected, errors, inside, band, enough)
+                found.append(in_norm if is_off else replace(in_norm, mismatch=""))
+                continue
+            by_element |= inside
+            if band.needed_norm < math.inf:
+                in_norm = _in_norm(output, expected, errors, inside, band, band.needed_norm)
+                found += [in_norm] if in_norm.mismatch else []
+        if by_element.any():
+            one = _by_element(output, expected, errors, by_element)
+            found = [one] if one.mismatch else [*found, one]
+    return max(found, key=lambda one: (bool(one.mismatch), one.share))
+
+
+def _by_element(output: Array, expected: Expected, errors: Array, inside: Array) -> Deviation:
+    bounds = np.broadcast_to(expected.tolerance, output.shape)
+    wrong = np.asarray((errors > bounds) & inside)
+    nearest = np.unravel_index(np.argmax(np.where(inside, np.where(errors > 0, errors / bounds, 0), -1)), output.shape)
     mismatch = _describe(output, expected, errors, wrong) if wrong.any() else ""
     return Deviation(float(errors[nearest]), float(np.nan_to_num(bounds[nearest], posinf=0)), mismatch=mismatch)
+
+
+def _in_norm(output: Array, expected: Expected, errors: Array, inside: Array, band: Band, bound: float) -> Deviation:
+    wanted = np.nan_to_num(widened(expected.values)[inside], posinf=0, neginf=0)
+    share = norm(errors[inside]) / (max(norm(wanted), band.least_typical * math.sqrt(wanted.size)) or 1)
+    if share <= bound:
+        return Deviation(share, bound, "norm")
+    among = f" among its values of about {rms(np.abs(wanted)):.2g}" if expected.bands[1:] else ""
+    text = f"the error is {share:.2%} of the answer's norm{among}, and {bound:.2%} is allowed"
+    wrong = np.asarray((errors > expected.tolerance) & inside)
+    where = f"; {_describe(output, expected, errors, wrong)}" if wrong.any() else ""
+    return Deviation(share, bound, "norm", text + where)
 
 
 def describe_mismatch(outputs: Sequence[Array], expected: Sequence[Expected]) -> str | None:
