@@ -14,6 +14,7 @@ from needs import require
 
 import tilegauge
 from tilegauge import Matmul
+from tilegauge.runtime.emulation import wheel_folder
 
 ARM_BUILD = Path(__file__).parents[2] / "build/arm"
 NETWORK = """
@@ -45,7 +46,7 @@ def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("built")
     model = network(root / "net.onnx")
     (row,) = tilegauge.build(model, output=root / "out", dims={"tokens": [4, 12]}, threads=1, cache_dir=root).results
-    assert (row["status"], row["median_ns"]) == ("compiled", None) and row["config"].startswith("rewritten")
+    assert (row["status"], row["median_ns"]) == ("ok", None) and row["config"].startswith("rewritten")
     return root / "out/net"
 
 
@@ -53,6 +54,15 @@ def built(tmp_path_factory):
 def folder(built):
     shutil.copytree(built.parent, "out")
     return Path("out/net")
+
+
+@pytest.fixture
+def arm_runtime(own_cache):
+    """The cache has IREE's runtime for Arm, so that nothing is fetched."""
+    require((ARM_BUILD / "release").exists(), "IREE's programs for aarch64; run `.ci/arm-env build/arm`")
+    wheel = wheel_folder("aarch64", own_cache)
+    wheel.parent.mkdir(parents=True)
+    wheel.symlink_to((ARM_BUILD / "wheel").resolve())
 
 
 def loader(folder):
@@ -116,9 +126,9 @@ def test_new_weights_keep_the_rules_and_run_is_what_tells_the_weights_apart(fold
     assert outcome.status == 1 and "wrong" in outcome.out
 
 
-def test_a_folder_for_arm_is_right_under_qemu_and_refused_here(folder, cli):
-    require((ARM_BUILD / "release").exists(), "IREE's programs for aarch64; run `.ci/arm-env build/arm`")
-    assert cli(f"build {folder} --arch cortex-a76 -o pi").status == 0
+def test_a_folder_for_arm_is_right_under_qemu_and_refused_here(folder, cli, arm_runtime):
+    outcome = cli(f"build {folder} --arch cortex-a76 -o pi --format json")
+    assert (outcome.status, outcome.rows[0]["status"], outcome.rows[0]["checked_against"]) == (0, "ok", "default build")
     manifest = json.loads(Path("pi/net/manifest.json").read_text())
     assert manifest["inputs"] == json.loads((folder / "manifest.json").read_text())["inputs"]
     assert "dotprod" in manifest["cpu_features"]
@@ -130,6 +140,12 @@ def test_a_folder_for_arm_is_right_under_qemu_and_refused_here(folder, cli):
     files = ["--input=@0.npy", "--input=@1.npy", "--output=@y.npy", "--output=@signs.npy"]
     subprocess.run([ARM_BUILD / "iree-run-module", "--module=pi/net/tuned.vmfb", "--function=main", *files], check=True)
     assert_answers_of(network(), {name: np.load(f"{name}.npy") for name in ("y", "signs")})
+
+
+def test_a_wrong_module_for_arm_is_found_under_qemu(cli, arm_runtime):
+    model = save_onnx("g (float[3] x) => (float[3] y) { y = Neg(x) }")
+    outcome = cli(f"build {model} --arch cortex-a76 --input 3xf32=1 --expected-output 3xf32=1 --format json")
+    assert (outcome.status, outcome.rows[0]["status"]) == (1, "wrong") and not Path("built/model").exists()
 
 
 def test_a_folder_is_a_model_for_profile_and_compare(folder, cli, quick):

@@ -139,7 +139,7 @@ MUTATIONS = [skip_an_edge_tile, drop_a_sign, drop_the_zero_point, saturate_the_s
 def faults_of_each_rewrite(session, path):
     scenario = session.scenario(Mlir(path))
     space = session.space(scenario)
-    check = RewriteCheck(Search(session, scenario, space, "mutations", Budget(0, 1e6, lambda *_: None)))
+    check = RewriteCheck(session, space, Budget(0, 1e6, lambda *_: None))
     plans = {plan.layout: plan for plan in reversed(space.seeds())}
     return {layout: check.faults(plan).get("rewrite_0", "") for layout, plan in plans.items()}
 

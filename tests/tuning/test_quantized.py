@@ -13,7 +13,6 @@ from onnxruntime import quantization
 from tilegauge import Mlir
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.rewrite_check import RewriteCheck
-from tilegauge.tuning.search import Search
 from tuning.modules import outputs
 
 NETWORK = """g (float[1,3,18,18] x) => (float[1,10] y) {
@@ -58,7 +57,7 @@ def first_build(session, path):
     plan = space.seeds()[0]
     binary = session.compiler.compile([space.build(plan)], 120)[space.build(plan)]
     assert space.not_in_force(plan, binary) == []
-    assert RewriteCheck(Search(session, scenario, space, "alone", Budget(0, 1e6, lambda *_: None))).faults(plan) == {}
+    assert RewriteCheck(session, space, Budget(0, 1e6, lambda *_: None)).faults(plan) == {}
     layouts = [
         dict(plan.choices)[name].layout.removesuffix("_split")
         for name in space.rewrites

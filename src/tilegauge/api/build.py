@@ -1,27 +1,42 @@
-"""Delivers a model's folder without measuring anything, for this machine or for another."""
+"""Delivers a model's folder, checked but not timed, for this machine or for another."""
 
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from tilegauge.api.check import problem_for, rules_row
 from tilegauge.api.options import BuildOptions, Listener, Progress, refuse_unknown
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.api.wrong_node import with_wrong_node
+from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.recipe import FLAGS_FILE, rebuild_of
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole
 from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
 from tilegauge.frontends.delivered import one_delivery, read_manifest
 from tilegauge.frontends.formats import refuse_other_model, require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.rows import problem_fields, unprepared_row
+from tilegauge.ir.marks import REWRITES_FILE
+from tilegauge.measure.answers import DEFAULT_BUILD
+from tilegauge.measure.executor import LocalExecutor
+from tilegauge.measure.rows import outcome, problem_fields, unprepared_row
+from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.result import Result
-from tilegauge.records.schema import TuneRow, untimed
-from tilegauge.targets.plans import if_in_force
+from tilegauge.records.schema import TuneRow
+from tilegauge.runtime.backend import CannotRun
+from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.contents import applied_rewrites
+from tilegauge.tuning.final_build import NOT_APPLIED, FinalBuilds
 from tilegauge.tuning.manifest import add_manifest, cpu_features
+from tilegauge.tuning.run_here import able_to_run
 from tilegauge.tuning.session import Session, open_session
 from tilegauge.tuning.tuned_folder import TunedFolder
+
+_OWN_RULES = "the folder's own"
+_ITS_OWN_REFERENCE = "it is a build of stock IREE, and nothing else gave answers; give --expected-output"
 
 
 def build(
@@ -32,7 +47,9 @@ def build(
     on_progress: Listener | None = None,
     **options: Unpack[BuildOptions],
 ) -> Result[TuneRow]:
-    """Writes a folder like that of `tune` under `output`, and gives its row. Nothing is run, and so nothing is checked.
+    """Writes a folder like that of `tune` under `output`, and gives its row. The module is checked, and not timed.
+
+    A module that is wrong is not delivered. One that this machine cannot run, even under qemu-user, is `compiled`.
 
     `source` is a model, which gets the first build that `tune` would try. Or it is a tuned folder, whose rules are
     applied to `model`, such as the same network with new weights, or else to its own source. For another `arch` or
@@ -41,6 +58,8 @@ def build(
     refuse_unknown("build", options, BuildOptions)
     refuse_other_model(Path(source))
     settings, tuned = Settings.for_models(options), one_delivery(Path(source)) if os.path.isdir(source) else None
+    if repeats_dispatches(settings.compile_flags):
+        raise TilegaugeError(f"build checks every answer, so takes no {REPEAT_FLAG}")
     if model and not tuned:
         raise TilegaugeError(f"{os.fspath(source)} is no tuned folder; give one model, or a folder and then a model")
     if file := model or (None if tuned else source):
@@ -53,15 +72,22 @@ def build(
     else:
         problem = from_options(Mlir, {**options, "path": source})
     folder = TunedFolder(Path(output), [problem.name])
-    with open_session(settings, runs=False) as session:
+
+    def report_progress(activity: str, share: float) -> None:
         if on_progress:
-            on_progress(Progress(problem.name, "compiling", 0, 1))
-        scenario = session.scenario(problem)
-        row: TuneRow
-        if isinstance(scenario, Failure):
-            row, files = {**unprepared_row(problem, scenario)}, None
-        else:
-            row, files = _built(session, scenario, problem.name, tuned if tuned and _suits(tuned, session) else None)
+            on_progress(Progress(problem.name, activity, 0, 1))
+
+    budget = Budget(time.monotonic(), None, report_progress)
+    with open_session(settings, runs=False) as session:
+        tuned = tuned if tuned and _suits(tuned, session) else None
+        try:
+            with able_to_run(session) as running:
+                row, files = _built(running, problem, tuned, budget, runs=True)
+                assert isinstance(running.executor, LocalExecutor)
+                row = with_wrong_node(row, problem, running.settings, running.executor.runner.runtime)
+        except CannotRun as cause:
+            row, files = _built(session, problem, tuned, budget, runs=False)
+            row["reason"] = row["reason"] or f"this machine cannot run it, so nothing was checked: {cause}"
         return session.collect("tune", [folder.save(session.collect("tune", list[TuneRow]()), row, files, True)])
 
 
@@ -86,25 +112,71 @@ def _suits(folder: Path, session: Session) -> bool:
     return (manifest.driver, manifest.arch, manifest.cpu_features, manifest.threads) == own
 
 
-def _built(session: Session, scenario: Scenario, name: str, tuned: Path | None) -> tuple[TuneRow, Path | None]:
-    """Builds with the rules of the `tuned` folder if they are all in force, and else with tiles derived anew."""
-
-    def compiled(build: Build) -> Binary | Failure:
-        return session.executor.compile([build], session.settings.timeout_s)[build]
-
-    row: TuneRow = {**problem_fields(name, scenario), **untimed("compiled")}
-    del row["checked_against"]
-    binary = compiled(rebuild_of(tuned, Path(scenario.program.source))) if tuned else None
-    if tuned and binary and (rules := rules_row(tuned, name, binary))["status"] != "compiled":
-        row["note"], binary = f"The rules of {tuned} were not used: {rules['reason'].partition(';')[0]}.", None
-    row["config"] = "the folder's own"
-    if not binary:
+def _built(
+    session: Session, problem: Mlir, tuned: Path | None, budget: Budget, runs: bool
+) -> tuple[TuneRow, Path | None]:
+    """Returns the row, and the files unless the model fails. The rules of `tuned` are kept if they all work."""
+    with budget.stage("importing"):
+        scenario = session.scenario(problem)
+    if isinstance(scenario, Failure):
+        return {**unprepared_row(problem, scenario)}, None
+    with budget.stage("planning"):
         space = session.space(scenario)
-        config = [*space.seeds(), *space.stock()][0]
-        untimed_build = replace(space.build(config).for_delivery(), times_dispatches=False)
-        binary = if_in_force(space, config, compiled(untimed_build))
+        verifier = session.executor.verifier(scenario) if runs else None
+    finals = FinalBuilds(session, space, verifier, budget, is_timed=False)
+    known_sources = verifier.checked_against if verifier else ""
+    row: TuneRow = {**problem_fields(problem.name, scenario), "config": _OWN_RULES}
+    del row["checked_against"]
+
+    verdict = _with_own_rules(tuned, scenario, finals, verifier) if tuned else None
+    if verdict and not verdict.binary:
+        row["note"] = f"The rules of {tuned} were not used: {verdict.reason}."
+    if not (verdict and verdict.binary):
+        default = space.stock()[0]
+        config, verdict = finals.of(next(iter(space.seeds()), default))
+        if not verdict.binary and not isinstance(config, Plan) and config != default:
+            finals.drop("schedule", str(config), f"{verdict.status}: {verdict.reason}")
+            config, verdict = finals.of(default)
         row.update({"config": str(config), "knobs": config.knobs()})
-    if isinstance(binary, Failure):
-        return row | {"status": binary.status, "reason": binary.reason}, None
-    add_manifest(session, scenario, binary)
-    return row, binary.folder
+        if verdict.binary and isinstance(space, PlanSpace) and isinstance(config, Plan):
+            row["rewrites"] = applied_rewrites(space, config)
+
+    if verifier and verifier.checked_against:
+        row["checked_against"] = verifier.checked_against if verdict is not verifier.default_verdict else known_sources
+    if verdict.is_reference:
+        verdict, row["checked_against"] = replace(verdict, reason=_ITS_OWN_REFERENCE), DEFAULT_BUILD
+    row.update(outcome(verdict))
+    row["dropped_rules"] = finals.dropped
+    if verifier and verifier.peer_reason and scenario.framework:
+        row.update({"peer": scenario.framework.label, "peer_reason": verifier.peer_reason})
+    if not verdict.binary:
+        return row, None
+    if verifier and scenario.open_axes:
+        row["checked_dims"] = verifier.checked_dims
+    add_manifest(session, scenario, verdict.binary)
+    return row, verdict.binary.folder
+
+
+def _with_own_rules(folder: Path, scenario: Scenario, finals: FinalBuilds, verifier: Verifier | None) -> Verdict:
+    """Builds with a tuned folder's flags and specs, as they are. If any of its rules fails, there is no binary."""
+    build = rebuild_of(folder, Path(scenario.program.source))
+    rules = rules_row(folder, folder.name, finals.compiled(build))
+    for stale in rules["stale_rules"]:
+        finals.drop(stale.partition(" ")[0], _OWN_RULES, NOT_APPLIED)
+    if rules["status"] != "compiled":
+        return Verdict(rules["status"], rules["reason"].partition(";")[0])
+    if verifier and (folder / REWRITES_FILE).is_file():
+        faults = finals.rewrite_check.faults_in(read_whole(folder / REWRITES_FILE))
+        for rule, fault in faults.items():
+            finals.drop(rule, _OWN_RULES, fault)
+        if faults:
+            return Verdict("wrong", f"{', '.join(faults)} failed alone")
+    finals.find_reference(build)
+    verdict = finals.judge(build)
+    if verdict.status == "refused":
+        finals.default_verdict()  # shows which calls the model itself does not allow
+        verdict = finals.judge(build)
+    default = verifier.default_verdict if verifier else None
+    if verdict.binary and default and default.binary and default.binary.fingerprint == verdict.binary.fingerprint:
+        return replace(default, binary=verdict.binary) if default.is_reference else verdict
+    return verdict

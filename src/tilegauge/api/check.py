@@ -1,6 +1,7 @@
 """Says whether the folders that `tune` delivered still apply, to a model as it is now and to this IREE."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -74,7 +75,7 @@ def check(
     return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
 
 
-def problem_for(folder: Path, model: Path | None, options: CheckOptions) -> Mlir:
+def problem_for(folder: Path, model: Path | None, options: Mapping[str, object]) -> Mlir:
     """Returns the model at the sizes that the folder was tuned for, unless others are given; or else its own source."""
     if not model:
         own = {"path": source_in(folder), "name": folder.resolve().name, "is_delivered": True}
@@ -107,7 +108,8 @@ def _verdict(problem: Mlir, module: Path, settings: Settings) -> Verdict:
         reference = verifier.judge(stock, compiled, settings.timeout_s, is_default=True)
         if not verifier.checked_against:
             return Verdict("unverified", f"the default build gave no answers: {reference.reason}")
-        return verifier.judge(stock, Binary(module, program.function, ""), settings.timeout_s)
+        ours = replace(stock, recipe=module.parent)
+        return verifier.judge(ours, Binary(module, program.function, ""), settings.timeout_s)
 
 
 def _tuned_dims(folder: Path) -> Dims:

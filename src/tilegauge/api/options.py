@@ -103,15 +103,13 @@ class CheckOptions(ToolchainOptions, SizeOptions, total=False):
     inputs: Sequence[Any] | None
 
 
-class BuildOptions(CheckOptions, total=False):
+class BuildOptions(ToolchainOptions, ModelOptions, total=False):
     target: str | None
     arch: str | None
     threads: int | None
     compile_flags: Sequence[str] | None
     precision: str | None
     no_triton: bool | None
-    function: str | None
-    parameters: Sequence[FilePath] | None
 
 
 class ExtractOptions(ToolchainOptions, SizeOptions, total=False):

@@ -26,7 +26,7 @@ from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import lacks_avx
-from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.core.cases import Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.settings import TARGETS, Settings
@@ -38,8 +38,8 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op
 from tilegauge.ir.origins import Origin, nodes_by_call, source_names
-from tilegauge.measure.answers import Answers, Check, Outputs
-from tilegauge.measure.calls import framework_answers
+from tilegauge.measure.answers import Check
+from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.host_load import watching_load
 from tilegauge.measure.node_times import node_rows, spans_of
@@ -172,15 +172,16 @@ class _Profile:
             try:
                 self.report("timing", 0.6)
                 with hostlock.alone():
-                    outputs = dict(zip(cases, self._time(runner, callee, cases, row), strict=True))
+                    self._time(runner, callee, cases, row)
                     memory = runner.memory(callee, cases, timeout_s)
-                self._check(runner, scenario, callee, outputs, row)
+                self._check(runner, scenario, callee, row)
                 if scenario.decoder:
                     self.report("generating", 0.8)
                     peer = self._peer if "peer_median_ns" in row else None
                     row["generation"] = time_generation(runner, scenario, callee.executable, peer, timeout_s)
-            except WorkerLost as lost:
-                return row | {"status": lost.failure.status, "reason": self._explained(lost, runner, callee, cases)}
+            except (WorkerLost, CallFailed) as error:
+                failure = error.failure
+                return row | {"status": failure.status, "reason": self._explained(failure, runner, callee, cases)}
             is_worth_threads = self.settings.threads > 1 and time_ns(row) > THREADS_MATTER_NS
             threaded = None
             if self.runtime.driver == "local-sync" and is_worth_threads and not row["crowded"]:
@@ -205,17 +206,17 @@ class _Profile:
         row["next_steps"] = list(next_steps(row, self.settings.threads, is_generic, threaded))
         return row
 
-    def _explained(self, lost: WorkerLost, runner: Runner, callee: Callee, cases: Sequence[Case]) -> str:
-        if lost.failure.status == "timed_out":
-            return f"{lost}; {_TIMEOUT_HINT}"
-        is_index = crashes_on_an_index(runner, callee, cases, self.settings.timeout_s)
-        return f"{lost}; {_INDEX_HINT}" if is_index else str(lost)
+    def _explained(self, failure: Failure, runner: Runner, callee: Callee, cases: Sequence[Case]) -> str:
+        if failure.status == "timed_out":
+            return f"{failure.reason}; {_TIMEOUT_HINT}"
+        is_index = failure.status == "crashed" and crashes_on_an_index(runner, callee, cases, self.settings.timeout_s)
+        return f"{failure.reason}; {_INDEX_HINT}" if is_index else failure.reason
 
-    def _time(self, runner: Runner, callee: Callee, cases: Sequence[Case], row: ProfileRow) -> Outputs:
-        """Adds the times to `row`, and returns the outputs of each case's first call."""
+    def _time(self, runner: Runner, callee: Callee, cases: Sequence[Case], row: ProfileRow) -> None:
+        """Adds the times to `row`."""
         repeat, timeout_s = self._options.get("repeat"), self.settings.timeout_s
         row["load_ns"] = runner.load(callee, cases)
-        outputs, first_calls = zip(*(runner.call(callee, case, timeout_s) for case in cases), strict=True)
+        first_calls = [runner.call(callee, case, timeout_s)[1] for case in cases]
         counts_first = self._options.get("warmup") is False
         turns = Turns(blocks=list(first_calls[:repeat]) if counts_first else [])
         if counts_first and len({case.shapes for case in cases}) > 1:
@@ -241,31 +242,31 @@ class _Profile:
         row |= {"p90_ns": round(quantile(samples, 0.9)), "p99_ns": round(quantile(samples, 0.99))}
         row["cpu_percent"] = round(100 * row.pop("cores_used"), 1)
         row["npu_percent"] = round(100 * sum(npu_ns) / turns.spent_ns, 1) if npu_ns else None
-        return outputs
 
-    def _check(
-        self, runner: Runner, scenario: Scenario, callee: Callee, known: Mapping[Case, Sequence[Array]], row: ProfileRow
-    ) -> None:
-        """Adds the verdict to `row`, and the peer's time. `known` has the outputs of the cases that were timed."""
-        answers, cases, timeout_s = Answers(), list(known), self.settings.timeout_s
+    def _check(self, runner: Runner, scenario: Scenario, callee: Callee, row: ProfileRow) -> None:
+        """Adds the verdict to `row`, and the peer's time."""
+        timeout_s = self.settings.timeout_s
+        checker = Checker(scenario, timeout_s, has_worker=not self.runtime.tools)
         if self.settings.peer and scenario.framework:
             self.report("timing the framework", 0.7)
-            answers = framework_answers(scenario, runner, timeout_s)
-            if answers.peer_reason:
-                row |= {"peer": scenario.framework.label, "peer_reason": answers.peer_reason}
+            checker.ask_framework(runner)
+            if checker.answers.peer_reason:
+                row |= {"peer": scenario.framework.label, "peer_reason": checker.answers.peer_reason}
             else:
                 self._peer = peer_of(scenario, runner) or scenario.framework
-                timing, peer = beside_peer(runner, callee, scenario.callee(self._peer), cases, timeout_s)
+                timed = scenario.timed(checker.cases)
+                timing, peer = beside_peer(runner, callee, scenario.callee(self._peer), timed, timeout_s)
                 row |= {**peer_fields(timing, peer)}
                 add_peer_by_case(row, timing, peer)
-                cases = answers.kept(scenario.cases())
+        if not checker.answers.by_source:
+            checker.keep_timed_cases()  # the others would have no answer
+        runner.keep_only([self._peer] if self._peer else [], owner="model")  # timing has changed state and inputs
         with hostlock.busy():
-            outputs = [known[case] if case in known else runner.outputs(callee, case, timeout_s) for case in cases]
-        check = answers.check(scenario, cases, outputs)
+            check = checker.check(checker.run(runner, callee, timeout_s))
         if repeats_dispatches(self.settings.compile_flags):
             check = Check("unverified", f"{REPEAT_FLAG} changes the answer of a right model")
-        elif answers.sources(cases):
-            row["checked_against"] = answers.sources(cases)
+        elif checker.sources:
+            row["checked_against"] = checker.sources
         row |= {"status": check.status, "reason": check.reason}
         if check.deviation:
             row |= {**error_fields(check.deviation)}

@@ -5,13 +5,20 @@ from functools import partial
 from pathlib import Path
 
 from tilegauge.api.options import BuildOptions
-from tilegauge.cli.flags import MODELS, add_format_flag, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.flags import (
+    MODELS,
+    add_format_flag,
+    add_function_flags,
+    add_model_flags,
+    add_toolchain_flags,
+    options_of,
+)
 from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 
 
 def main(argv: list[str]) -> int:
-    purpose = "Writes a folder like that of `tune`, for this machine or another, and measures nothing."
+    purpose = "Writes a folder like that of `tune`, for this machine or another, and checks it. It times nothing."
     parser = Parser("build", "(MODEL | FOLDER [MODEL])", purpose)
     add = parser.add
     add("source", metavar="MODEL | FOLDER", help=f"{MODELS}, or a tuned folder")
@@ -20,12 +27,11 @@ def main(argv: list[str]) -> int:
     add("--arch", metavar="NAME", help="such as cortex-a76, x86-64-v3 or sm_90 (default: this machine's)")
     add("--target", metavar="cpu|vulkan|cuda|rocm", help="what to compile for (default: the folder's, or cpu)")
     add("-j", "--threads", type=int, metavar="N", help="that it will run on (default: the folder's, or this machine's)")
-    add_size_flags(add)
-    add("--function", metavar="NAME", help="the function to call (default: main, or the only one)")
-    add("--parameters", action="append", metavar="[SCOPE=]FILE", help="a file of weights that the module reads")
+    add_model_flags(add)
+    add_function_flags(add)
     add("--precision", metavar="f32|bf16", help="bf16 lets our rewrites round the operands of products (default f32)")
     add("--no-triton", action="store_true", help="on cuda, use only IREE's own code")
-    add("--timeout", metavar="TIME", help="the limit for one compile (default 10m)")
+    add("--timeout", metavar="TIME", help="the limit for one compile or one call (default 10m)")
     add_toolchain_flags(add)
     add_format_flag(add)
     args = parser.parse(argv)
@@ -37,5 +43,8 @@ def main(argv: list[str]) -> int:
     show_all([("", result)], args.format)
     for row in (row for row in result.results if "folder" in row):
         folder = shlex.quote(str(args.output / row["folder"]))
-        note(f"Wrote {folder}, and ran nothing. To check its answers where it runs:", f"tilegauge check {folder} --run")
+        if row["status"] == "compiled":
+            note(f"Wrote {folder}, unchecked. To check its answers where it runs:", f"tilegauge check {folder} --run")
+        else:
+            note(f"Wrote {folder}.")
     return exit_status(result)

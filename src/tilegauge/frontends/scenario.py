@@ -54,7 +54,8 @@ class Scenario:
         return [case for case in cases if not case.only_checks] if "inputs" in self.facts else cases[-1:]
 
     def callee(self, executable: Executable) -> Callee:
-        return Callee(executable, self.parameters, self.fed_back, self.device_io, self.is_model)
+        callee = Callee(executable, self.parameters, self.fed_back, self.device_io, self.is_model)
+        return replace(callee, changed_inputs=self.changed_inputs, has_state=self.has_state)
 
 
 def in_bf16(scenario: Scenario) -> Scenario:

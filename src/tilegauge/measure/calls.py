@@ -1,21 +1,27 @@
-"""Runs a scenario's calls on a module or a framework, for their outputs."""
+"""Runs a scenario's calls on a module or a framework, and judges the outputs. Every verb checks answers this way.
 
-from collections.abc import Callable, Collection, Sequence
+Each case starts a sequence of calls, from fresh state and from its own inputs. Most sequences end there. A model with
+state, or with outputs that are fed back, has one that goes on for a few calls, each of which is judged like a case.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
 
+from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array, Case, Peer
+from tilegauge.frontends.decoder import Pairs
 from tilegauge.frontends.random_inputs import nudged_cases
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import Answers, Outputs, is_worth_checking
+from tilegauge.measure.answers import Answers, Check
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.backend import Callee
+from tilegauge.runtime.client import Refused, WorkerLost
 from tilegauge.runtime.runner import Runner
 
-Call: TypeAlias = Callable[[Case], Sequence[Array]]  # raises WorkerLost
-
+_LATER_CALLS = 2  # so that what a call leaves is read, changed and read again
 _BYTE_PRODUCTS = {
     "MatMulInteger",
     "MatMulIntegerToFloat",
@@ -26,48 +32,203 @@ _BYTE_PRODUCTS = {
 }
 
 
-def twins_of(scenario: Scenario, case: Case, call: Call, *others: Call) -> Outputs:
-    """Returns other right outputs for a case: those of `call` on nudged inputs, and of `others` on the same."""
-    twins, nudge = [], scenario.tolerance.nudge
-    runs = [partial(call, twin) for twin in nudged_cases(case, nudge, scenario.usage)] if nudge else []
-    for run in [*runs, *(partial(other, case) for other in others if nudge)]:
-        with suppress(WorkerLost):
-            twins.append(run())
-    return twins
+@dataclass(frozen=True)
+class Called:
+    """What one call gave."""
+
+    outputs: Sequence[Array]  # and after them the inputs that it changed
+    time_ns: int
+
+
+Run = Mapping[Case, Called]  # one executable's calls
+
+
+class CallFailed(Exception):
+    """An executable crashed or hung in a call that it must answer, or refused it."""
+
+    def __init__(self, case: Case, failure: Failure) -> None:
+        is_named = case.dims or failure.status == "refused"
+        self.case = case
+        self.failure = replace(failure, reason=f"on {case.name}, {failure.reason}") if is_named else failure
+        super().__init__(self.failure.reason)
+
+
+class Checker:
+    """One scenario's calls, and their answers as the references give them."""
+
+    def __init__(
+        self, scenario: Scenario, timeout_s: float, answers: Answers | None = None, has_worker: bool = True
+    ) -> None:
+        """Without `has_worker`, IREE's programs make the calls. They keep no state, and show no changed input."""
+        self._scenario, self._timeout_s, self._has_worker = scenario, timeout_s, has_worker
+        self.answers = answers or Answers()
+
+    @cached_property
+    def _cases(self) -> Sequence[Case]:
+        return self._scenario.cases()
+
+    @property
+    def _sees_effects(self) -> bool:
+        """Whether changed inputs and later calls are judged. An answer that the user gave is to one call's outputs."""
+        return self._has_worker and not self._cases[0].expected
+
+    @property
+    def _fed_back(self) -> Pairs:
+        return (*self._scenario.fed_back, *(self._scenario.decoder.cache if self._scenario.decoder else ()))
+
+    @cached_property
+    def _long_sequence(self) -> list[Case]:
+        """One of the cases, and the calls that follow it. Of their fed-back inputs, only the shapes count."""
+        scenario, decoder = self._scenario, self._scenario.decoder
+        timed = scenario.timed(self._cases)
+        first, later = timed[0], list[Case]()
+        if self._cases[0].expected or (scenario.has_state and not self._has_worker):
+            return [first]
+        if decoder:
+            first = min(timed, key=lambda case: decoder.past_of(case.shapes))
+            is_new_open = any(axis.name == decoder.new for axis in scenario.open_axes)
+            new, past = decoder.new_of(first.shapes), decoder.past_of(first.shapes)
+            step = 1 if is_new_open else new
+            later = [decoder.step([first], step, past + new - step, 1 + number) for number in range(_LATER_CALLS)]
+        elif scenario.fed_back or scenario.has_state:
+            later = list(islice(cycle(timed), 1, max(len(timed), 1 + _LATER_CALLS)))
+        names = (f"call {number} of a sequence that starts with {first.name}" for number in range(2, 2 + len(later)))
+        return [first, *(replace(case, name=name, only_checks=True) for case, name in zip(later, names, strict=True))]
+
+    @property
+    def _all_calls(self) -> list[Case]:
+        """Every call, as the answers number them: the cases come first."""
+        return [*self._cases, *self._long_sequence[1:]]
+
+    @property
+    def cases(self) -> list[Case]:
+        """The scenario's cases, less those that are left out."""
+        return self.answers.kept(self._cases)
+
+    @property
+    def calls(self) -> list[Case]:
+        """Those cases, and then the later calls of their sequences."""
+        return self.answers.kept(self._all_calls)
+
+    @property
+    def sources(self) -> str:
+        """What the answers come from, as a row names it. Empty while there are none."""
+        return self.answers.sources(self._cases)
+
+    def _sequences(self) -> list[list[Case]]:
+        calls = self.calls
+        long = [call for call in self._long_sequence if call in calls]
+        return [long if case is long[0] else [case] for case in self.cases]
+
+    def _is_optional(self, call: Case) -> bool:
+        """Says whether a call is one that we made up, only to check."""
+        return call not in self._scenario.timed(self._cases)
+
+    def _leave_out(self, calls: Collection[Case]) -> None:
+        kept, answers = self.calls, self.answers
+        by_source = {
+            source: [answer for call, answer in zip(kept, known, strict=True) if call not in calls]
+            for source, known in answers.by_source.items()
+        }
+        left_out = answers.left_out | set(map(self._all_calls.index, calls))
+        self.answers = replace(answers, by_source=by_source, left_out=left_out)
+
+    def keep_timed_cases(self) -> None:
+        """Leaves out every call that we made up only to check."""
+        self._leave_out(list(filter(self._is_optional, self.calls)))
+
+    def _play(self, runner: Runner, callee: Callee, calls: Sequence[Case], limit_s: float) -> Iterator[Called]:
+        """Makes one sequence of calls. Raises WorkerLost in place of one that fails."""
+        scenario, fed = self._scenario, dict[int, Array]()
+        # Outputs are fed back here, since the worker would leave them in the case's place.
+        callee = replace(callee, fed_back=(), changed_inputs=scenario.changed_inputs if self._sees_effects else ())
+        is_opaque = scenario.is_model and not scenario.usage  # a compiled module does not tell whether it has state
+        if scenario.has_state or callee.has_state or is_opaque:
+            runner.reset(callee)
+        for call in calls:
+            inputs = tuple(fed[at].astype(x.dtype, copy=False) if at in fed else x for at, x in enumerate(call.inputs))
+            outputs, block = runner.call(callee, replace(call, inputs=inputs) if fed else call, limit_s)
+            yield Called(outputs, block.samples_ns[0])
+            fed = {input: outputs[output] for output, input in self._fed_back}
+
+    def run(self, runner: Runner, callee: Callee, limit_s: float, is_stock: bool = True) -> Run:
+        """Makes every call on a module that has just been loaded, or raises CallFailed.
+
+        With `is_stock`, a refusal cannot be the fault of a rewrite or a schedule. The model then does not allow that
+        call, which is left out from now on if we made it up.
+        """
+        run: dict[Case, Called] = {}
+        for calls in self._sequences():
+            try:
+                for call, called in zip(calls, self._play(runner, callee, calls, limit_s), strict=True):
+                    run[call] = called
+            except WorkerLost as lost:
+                unanswered = [call for call in calls if call not in run]
+                if not (is_stock and self._excuses(unanswered[0], lost)):
+                    raise CallFailed(unanswered[0], lost.failure) from lost
+                self._leave_out(unanswered)
+        return run
+
+    def _excuses(self, call: Case, lost: WorkerLost) -> bool:
+        """A user's own MLIR has no guards, so it may crash on sizes that it is not defined for."""
+        is_undefined = not self.answers.by_source and call.shapes in self._scenario.program.probe_shapes
+        return self._is_optional(call) and (isinstance(lost, Refused) or is_undefined)
+
+    def check(self, run: Run) -> Check:
+        """Holds a run's outputs to every answer that there is. The check's `case` is a position in `calls`."""
+        calls = self.calls
+        return self.answers.check(self._scenario, calls, [run[call].outputs for call in calls])
+
+    def add_reference(
+        self, source: str, runner: Runner, callee: Callee, run: Run, others: Sequence[Callee] = ()
+    ) -> None:
+        """Takes a run's outputs as answers. The first reference is called again, for the twins that set the bounds.
+
+        `others` are just as right, and round in other places.
+        """
+        twins: dict[Case, list[Sequence[Array]]] = {call: [] for call in self.calls}
+        for calls in self._sequences() if self._scenario.tolerance.nudge and not self.answers.by_source else ():
+            plays = [*((callee, nudged) for nudged in self._nudged(calls)), *((other, calls) for other in others)]
+            for twin, own in plays:
+                with suppress(WorkerLost):
+                    for call, called in zip(calls, self._play(runner, twin, own, self._timeout_s), strict=True):
+                        twins[call].append(called.outputs)
+        outputs = [run[call].outputs for call in twins]
+        self.answers = self.answers.adding(source, self._scenario, list(twins), outputs, list(twins.values()))
+
+    def _nudged(self, calls: Sequence[Case]) -> list[list[Case]]:
+        """Returns the sequence's twins, whose inputs are moved a little."""
+        nudged = {call: nudged_cases(call, self._scenario.tolerance.nudge, self._scenario.usage) for call in calls}
+        count = max(map(len, nudged.values()))
+        return [[own[at] if at < len(own) else call for call, own in nudged.items()] for at in range(count)]
+
+    def ask_framework(self, runner: Runner) -> None:
+        """Runs an imported model in its own framework, and again without the framework's optimizations.
+
+        Where a model is quantized or in bf16, that run has some constants nudged, since its inputs may be only ids.
+        """
+        scenario, tolerance = self._scenario, self._scenario.tolerance
+        if not (framework := scenario.framework):
+            return
+        plain = plain_reference(framework, [node.op for node in (scenario.nodes or {}).values()])
+        sums_bytes = tolerance.is_quantized or plain.is_optimized
+        reference = scenario.callee(replace(framework, has_exact_sums=True) if sums_bytes else framework)
+        is_rounded = tolerance.is_quantized or tolerance.norm > 0
+        others = [scenario.callee(replace(plain, nudge=tolerance.nudge if is_rounded else 0.0))]
+        run: dict[Case, Called] = {}
+        with hostlock.busy():
+            for calls in self._sequences():
+                try:
+                    for call, called in zip(calls, self._play(runner, reference, calls, self._timeout_s), strict=True):
+                        run[call] = called
+                except WorkerLost as lost:
+                    if not all(self._is_optional(call) for call in calls if call not in run):
+                        self.answers = Answers(peer_reason=str(lost))
+                        return
+            self._leave_out([call for call in self.calls if call not in run])
+            self.add_reference(framework.label, runner, reference, run, others)
 
 
 def plain_reference(framework: Peer, ops: Collection[str]) -> Peer:
     """Returns the framework without its optimizations, unless a model of these ops needs them for exact sums."""
     return replace(framework, is_optimized=not _BYTE_PRODUCTS.isdisjoint(ops), has_exact_sums=True)
-
-
-def framework_answers(scenario: Scenario, runner: Runner, timeout_s: float) -> Answers:
-    """Runs an imported model in its own framework, and again without the framework's optimizations.
-
-    That run of a quantized model has some constants nudged. Its inputs may be only ids, which cannot be.
-    """
-    if not scenario.framework:
-        return Answers()
-    nudge = scenario.tolerance.nudge if scenario.tolerance.is_quantized else 0.0
-    plain = plain_reference(scenario.framework, [node.op for node in (scenario.nodes or {}).values()])
-    sums_bytes = scenario.tolerance.is_quantized or plain.is_optimized
-    reference = replace(scenario.framework, has_exact_sums=True) if sums_bytes else scenario.framework
-    callees = map(scenario.callee, (reference, replace(plain, nudge=nudge)))
-    call, plainly = (partial(runner.outputs, callee, timeout_s=timeout_s) for callee in callees)
-    cases, answers, twins, left_out = scenario.cases(), [], [], set()
-    with hostlock.busy():
-        for number, case in enumerate(cases):
-            is_optional = case not in scenario.timed(cases)
-            try:
-                outputs = call(case)
-            except WorkerLost as lost:
-                if not is_optional:
-                    return Answers(peer_reason=str(lost))
-                outputs = []
-            if is_optional and not is_worth_checking(outputs):
-                left_out.add(number)
-            else:
-                answers.append(outputs)
-                twins.append(twins_of(scenario, case, call, plainly))
-    known = Answers(left_out=frozenset(left_out))
-    return known.adding(scenario.framework.label, scenario, known.kept(cases), answers, twins)

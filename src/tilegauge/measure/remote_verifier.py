@@ -14,6 +14,7 @@ from tilegauge.core.files import make_folder, read_whole, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers
+from tilegauge.measure.calls import Checker
 from tilegauge.measure.timing import StopCriterion, Timing, set_clock
 from tilegauge.measure.verifier import Verdict, Verifier, own_answers
 from tilegauge.records.schema import Generation
@@ -45,8 +46,10 @@ class RemoteVerifier(Verifier):
         self, scenario: Scenario, runtime: Runtime, settings: Settings, executor: str, run_task: Callable[..., Any]
     ) -> None:
         self._scenario, self._runtime, self._settings, self._run_task = scenario, runtime, settings, run_task
-        self.answers = own_answers(scenario, settings)
+        answers = own_answers(scenario, settings, runtime)
+        self._checker = Checker(scenario, settings.timeout_s, answers, has_worker=not runtime.tools)
         self._executor, self._key = executor, os.urandom(8).hex()
+        self.default_verdict = None
         self._introduced = False
         self._keep: Sequence[Verdict] | None = None
 
@@ -86,18 +89,16 @@ class RemoteVerifier(Verifier):
         self._introduced, self._keep = True, None
         return reply if isinstance(reply, Failure) else reply[0]
 
-    def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
-        if isinstance(compiled, Failure):
-            return Verdict(compiled.status, compiled.reason)
+    def _run(self, build: Build, binary: Binary, timeout_s: float, is_default: bool) -> Verdict:
         if self._scenario.is_model:
             build = replace(build, source="")  # only a reproducer needs it
-        reply = self._ask([*compiled.modules, build.source], _judge, build, compiled, timeout_s, is_default)
+        reply = self._ask([*binary.modules, build.source], _judge, build, binary, timeout_s, is_default)
         if isinstance(reply, Failure):
             return Verdict(reply.status, reply.reason)
         verdict, files, answers = cast(_Judged, reply)
-        self.answers = answers or self.answers
+        self._checker.answers = answers or self.answers
         if not verdict.reproducer:
-            return replace(verdict, binary=compiled if verdict.binary else None)
+            return replace(verdict, binary=binary if verdict.binary else None)
         folder = make_folder(self._settings.cache / "reproducers" / verdict.reproducer.name)
         for name, content in files.items():
             write_whole(folder / Path(name).name, content)

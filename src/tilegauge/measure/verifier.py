@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
@@ -14,15 +14,15 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.sizes import fixed_shape
-from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Outputs
-from tilegauge.measure.calls import framework_answers, twins_of
+from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers
+from tilegauge.measure.calls import CallFailed, Checker, Run
 from tilegauge.measure.deviation import Deviation, describe_mismatch
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.records.schema import Generation, Status
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
+from tilegauge.runtime.backend import Block, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
@@ -45,12 +45,19 @@ class Verdict:
     reproducer: Path | None = None
     deviation: Deviation | None = None
     is_evidence: bool = False  # see `Check`
+    is_reference: bool = False  # there were no answers, so its own outputs became them
 
 
-def own_answers(scenario: Scenario, settings: Settings) -> Answers:
-    """Runs the framework on this machine, wherever the builds run. Its process then ends, and frees its memory."""
+def own_answers(scenario: Scenario, settings: Settings, runtime: Runtime) -> Answers:
+    """Runs the framework on this machine, for builds that run on `runtime`. Its process then ends, to free memory."""
+    checker = Checker(scenario, settings.timeout_s, has_worker=not runtime.tools)
     with Runner(Runtime("", settings.threads)) as runner:
-        return framework_answers(scenario, runner, settings.timeout_s)
+        checker.ask_framework(runner)
+    return checker.answers
+
+
+def _is_stock(build: Build) -> bool:
+    return not (build.rules or build.rewrites or build.recipe)
 
 
 class Verifier:
@@ -62,23 +69,34 @@ class Verifier:
 
     def __init__(self, scenario: Scenario, runner: Runner, settings: Settings, answers: Answers | None = None) -> None:
         self._scenario, self._runner, self._settings = scenario, runner, settings
-        self.answers = answers or own_answers(scenario, settings)
+        answers = answers or own_answers(scenario, settings, runner.runtime)
+        self._checker = Checker(scenario, settings.timeout_s, answers, has_worker=not runner.runtime.tools)
+        self.default_verdict: Verdict | None = None  # once IREE's default build has been judged
         self._loaded: set[Executable | Case] = set()
         self._keep_loaded()
 
     def _keep_loaded(self) -> None:
         self._runner.keep_only(self._loaded, owner="model" if self._scenario.is_model else "kernel")
 
+    @property
+    def answers(self) -> Answers:
+        return self._checker.answers
+
     @cached_property
     def cases(self) -> Sequence[Case]:
         with hostlock.busy():
-            return self.answers.kept(self._scenario.cases())
+            return self._checker.cases
 
     @property
     def checked_against(self) -> str:
         """The sources of the answers so far, as a row names them."""
         stated = self._scenario.facts["checked_against"]
-        return stated if stated == "reference" else self.answers.sources(self._scenario.cases())
+        return stated if stated == "reference" else self._checker.sources
+
+    @property
+    def checked_dims(self) -> list[dict[str, int]]:
+        """The open sizes of each case that is checked at other sizes than the timed ones."""
+        return [dict(case.dims) for case in self._checker.cases if case.shapes in self._scenario.program.probe_shapes]
 
     @property
     def peer_reason(self) -> str:
@@ -86,35 +104,48 @@ class Verifier:
         return self.answers.peer_reason
 
     def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
-        """Runs it on every case. The default build comes first, since its outputs become answers for the others."""
+        """Runs it on every case. The default build's outputs become answers for the builds that come after it."""
         if isinstance(compiled, Failure):
             failure = self._diagnosed(compiled) if is_default else compiled
-            return Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
-        if self._scenario.is_model:
-            self._load_afresh(compiled, is_default)
-        self._loaded.update([compiled, *self.cases])
-        outputs, times_ns = [], {}
-        for case in self.cases:
-            try:
-                values, times_ns[case] = self._call(compiled, case, timeout_s)
-            except WorkerLost as lost:
-                if is_default and not self.answers.by_source and case.shapes in self._scenario.program.probe_shapes:
-                    self._leave_out(case)  # the function is not defined for those sizes
-                    continue
-                reproducer = self._reproducer(build, case, [], str(lost)) if lost.failure.status == "crashed" else None
-                where = f"on {case.name}, " if case.dims else ""
-                return Verdict(lost.failure.status, f"{where}{lost}", reproducer=reproducer)
-            outputs.append(values)
-        call_ns = min(times_ns.values()) if self._scenario.is_model else times_ns[self.cases[-1]]
-        if self._scenario.open_axes:
-            call_ns = sum(times_ns[case] for case in self._scenario.timed(self.cases))
-        if repeats_dispatches(build.flags):
-            return Verdict("unverified", f"{REPEAT_FLAG} changes the answer of a right kernel", compiled, call_ns)
-        return replace(self._verdict(build, compiled, outputs, is_default), call_ns=call_ns)
+            verdict = Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
+        else:
+            verdict = self._run(build, compiled, timeout_s, is_default)
+        if is_default:
+            self.default_verdict = verdict
+        return verdict
 
-    def _leave_out(self, case: Case) -> None:
-        self.answers = replace(self.answers, left_out=self.answers.left_out | {self._scenario.cases().index(case)})
-        del self.cases
+    def _run(self, build: Build, binary: Binary, timeout_s: float, is_default: bool) -> Verdict:
+        scenario, runner = self._scenario, self._runner
+        if scenario.is_model:
+            self._load_afresh(binary, is_default)
+        self._loaded.update([binary, *self.cases])
+        # Only a stock build shows that the model itself refuses a call. Without one, its guards are believed.
+        trusts_refusals = _is_stock(build) or bool(self.default_verdict and not self.default_verdict.binary)
+        try:
+            with runner.checking():
+                run = self._checker.run(runner, scenario.callee(binary), timeout_s, trusts_refusals)
+        except CallFailed as failed:
+            status, reason = failed.failure.status, failed.failure.reason
+            reproducer = self._reproducer(build, failed.case, [], reason) if status == "crashed" else None
+            return Verdict(status, reason, reproducer=reproducer)
+        finally:
+            del self.cases  # some may have been left out
+        try:
+            call_ns = self._call_ns(binary, run, timeout_s)
+        except WorkerLost as lost:
+            return Verdict(lost.failure.status, str(lost))
+        if repeats_dispatches(build.flags):
+            return Verdict("unverified", f"{REPEAT_FLAG} changes the answer of a right kernel", binary, call_ns)
+        return replace(self._verdict(build, binary, run, is_default), call_ns=call_ns)
+
+    def _call_ns(self, binary: Binary, run: Run, timeout_s: float) -> int:
+        """Returns a rough time of the timed calls, to plan their timing by."""
+        scenario, cases = self._scenario, self.cases
+        if self._runner.runtime.is_gpu and len(cases) == 1:
+            return self._call(binary, cases[0], timeout_s)[1]  # the first call compiled its shaders
+        if scenario.open_axes:
+            return sum(run[case].time_ns for case in scenario.timed(cases))
+        return min(run[case].time_ns for case in cases) if scenario.is_model else run[cases[-1]].time_ns
 
     def _diagnosed(self, failure: Failure) -> Failure:
         scenario = self._scenario
@@ -128,44 +159,41 @@ class Verifier:
         self._loaded.discard(binary)
         self._keep_loaded()
         if is_default:
-            cases = self.cases
+            cases, callee = self.cases, replace(self._scenario.callee(binary), fed_back=())
             with hostlock.busy():
-                self._runner.load(self._scenario.callee(binary), cases)  # raises, since then no build would load
-
-    def _checked(self, executable: Executable) -> Callee:
-        """Nothing is fed back in a check, so that every build starts from the case's own inputs."""
-        return replace(self._scenario.callee(executable), fed_back=())
+                self._runner.load(callee, cases)  # raises, since then no build would load
 
     def _call(self, executable: Executable, case: Case, timeout_s: float) -> tuple[list[Array], int]:
-        callee = self._checked(executable)
+        """Makes one call, for its time. Nothing is fed back, so that the case keeps its own inputs."""
+        callee = replace(self._scenario.callee(executable), fed_back=())
         with self._runner.checking():
+            if callee.has_state:
+                self._runner.reset(callee)
             outputs, block = self._runner.call(callee, case, timeout_s)
-            if self._runner.runtime.is_gpu and len(self.cases) == 1:
-                _, block = self._runner.call(callee, case, timeout_s)  # the first compiled its shaders
         return outputs, block.samples_ns[0]
 
-    def _verdict(self, build: Build, binary: Binary, outputs: Outputs, is_default: bool) -> Verdict:
-        scenario, is_first = self._scenario, not self.answers.sources(self.cases)
-        check = self.answers.check(scenario, self.cases, outputs)
+    def _verdict(self, build: Build, binary: Binary, run: Run, is_default: bool) -> Verdict:
+        scenario, checker = self._scenario, self._checker
+        is_first, check = not checker.sources, checker.check(run)
         if check.status == "wrong":
             self._runner.restart()  # it may have written over anything
-            reproducer = self._reproducer(build, self._answered(check.case), outputs[check.case], check.reason)
+            outputs = run[checker.calls[check.case]].outputs
+            reproducer = self._reproducer(build, self._answered(check.case), outputs, check.reason)
             return Verdict("wrong", check.reason, reproducer=reproducer, deviation=check.deviation)
-        is_stock = not build.rules and not build.rewrites  # nothing of ours is ever the reference
+        is_stock = _is_stock(build)  # nothing of ours is ever the reference
         if is_stock and (is_first or (is_default and scenario.is_model)):
-            call = partial(self._runner.outputs, self._checked(binary), timeout_s=self._settings.timeout_s)
-            source, cases = DEFAULT_BUILD if is_default else STOCK_BUILD, self.cases
+            source = DEFAULT_BUILD if is_default else STOCK_BUILD
             with hostlock.busy():
-                twins = [] if self.answers.by_source else [twins_of(scenario, case, call) for case in cases]
-                self.answers = self.answers.adding(source, scenario, cases, outputs, twins)
+                checker.add_reference(source, self._runner, scenario.callee(binary), run)
         if is_first:
             role = "other builds are checked against this one" if is_stock else "no stock build gave an answer"
             check = replace(check, reason=f"no --expected-output; {role}")
-        return Verdict(check.status, check.reason, binary, deviation=check.deviation, is_evidence=check.is_evidence)
+        verdict = Verdict(check.status, check.reason, binary, deviation=check.deviation)
+        return replace(verdict, is_evidence=check.is_evidence, is_reference=is_first and is_stock)
 
     def _answered(self, number: int) -> Case:
-        """The case of that number, with the reference's answer if it brings none."""
-        case = self.cases[number]
+        """The call of that number, with the reference's answer if it brings none."""
+        case = self._checker.calls[number]
         if case.expected:
             return case
         return replace(case, expected=tuple(next(iter(self.answers.by_source.values()))[number]))
@@ -201,6 +229,8 @@ class Verifier:
         case = self._timed_cases(peer)[0]
         self._loaded.update([peer, case])
         try:
+            if self._runner.runtime.is_gpu and len(self.cases) == 1:
+                self._call(peer, case, self._settings.timeout_s)  # the first call compiles its kernels
             outputs, call_ns = self._call(peer, case, self._settings.timeout_s)
         except WorkerLost as lost:
             return Timing(peer, 0, failure=lost.failure)

@@ -18,7 +18,7 @@ from tilegauge.records.schema import ROW_TYPES, BaseRow, MachineRecord, Settings
 FORMAT = 1
 _LARGEST_BYTES = 512 << 20
 
-FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out"})
+FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out", "refused"})
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -46,7 +46,7 @@ class Result(ShownInNotebooks, Generic[R]):
 
     @property
     def failed(self) -> list[R]:
-        """The rows that were wrong, did not compile, crashed or timed out."""
+        """The rows that were wrong, did not compile, crashed, timed out or refused their inputs."""
         return [row for row in self.results if row["status"] in FAILED]
 
     @property

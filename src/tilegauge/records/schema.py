@@ -14,7 +14,9 @@ from msgspec import Meta
 # The upper bound keeps any product or ratio of two values from overflowing.
 Amount: TypeAlias = Annotated[float, Meta(ge=0, lt=1e30)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
-Status: TypeAlias = Literal["ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out"]
+Status: TypeAlias = Literal[
+    "ok", "compiled", "unverified", "wrong", "compile_failed", "crashed", "timed_out", "refused"
+]
 
 
 class CaseRow(TypedDict, total=False):

@@ -56,11 +56,13 @@ def _measured_parts(result: Result[TuneRow], width: int | None) -> Iterator[Text
     yield table_text(result_table(result), width)
     for row in result.results:
         yield from (_titled(table, width) for table in case_tables(row))
-        if "rewrites" in row:
+        if "rewrites" in row and "trials" in row:
             kernels, notes = row.get("kernels", [])[:_MOST_DISPATCHES], _tuned_model_notes(row)
             yield _titled(
                 table_of(f"{row['name']}, by kernel", columns.TUNED_DISPATCHES_IN_TERMINAL, kernels, notes), width
             )
+        elif "dropped_rules" in row and (checks := list(_check_notes(row))):
+            yield Text("\n".join(wrapped(note, width) for note in checks))
 
 
 def _profile_parts(result: Result[ProfileRow], width: int | None) -> Iterator[Text]:
@@ -81,6 +83,15 @@ def _profile_parts(result: Result[ProfileRow], width: int | None) -> Iterator[Te
         yield Text.assemble(("Next", "bold"), *(f"\n{wrapped(step, width, '- ')}" for step in row["next_steps"]))
 
 
+def _check_notes(row: TuneRow) -> Iterator[str]:
+    for dropped in row.get("dropped_rules", ()):
+        yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
+    if row["status"] == "ok":
+        yield f"Its answers agree with {row['checked_against']}{error_note(row)}."
+    if "checked_dims" in row:
+        yield checked_note(row)
+
+
 def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     kernels = row.get("kernels", [])
     if rest := kernels[_MOST_DISPATCHES:]:
@@ -88,12 +99,7 @@ def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
     has_spec_entries = any(kernel.get("rule") for kernel in kernels)
     if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels[:_MOST_DISPATCHES]):
         yield "Before is the same kernel with IREE's own tiles."
-    for dropped in row.get("dropped_rules", ()):
-        yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
-    if row["status"] == "ok":
-        yield f"Its answers agree with {row['checked_against']}{error_note(row)}."
-    if "checked_dims" in row:
-        yield checked_note(row)
+    yield from _check_notes(row)
     stock_ns = row.get("stock_median_ns")
     ours = [trial for trial in row.get("trials", ()) if trial["config"].startswith("rewritten")]
     if not row["rewrites"] and not has_spec_entries and ours and all(trial["status"] != "ok" for trial in ours):

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, TypedDict
 
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Case, Peer
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.worker.runtime import GPU_DRIVERS
@@ -18,6 +19,10 @@ from tilegauge.runtime.worker.runtime import GPU_DRIVERS
 Executable: TypeAlias = Binary | Peer
 
 SHADER_COMPILE_S = 20  # a GPU's driver compiles a module's shaders during its first call
+
+
+class CannotRun(TilegaugeError):
+    """This machine lacks what a module needs, such as its device or its parameters. The module may still be right."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Runtime:
     cache_bytes: int = 0  # of the last level, for cold timing and for the roofs
     cold: bool = False
     dedicated: bool = False  # the process holds one module and no spare copies, so that its memory is the model's
+    emulator: tuple[str, ...] = ()  # the command that runs `tools` which are for another CPU; they then time nothing
 
     @classmethod
     def of(cls, settings: Settings, cache_bytes: int) -> Runtime:
@@ -69,6 +75,8 @@ class Callee:
     fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
     is_model: bool = False
+    changed_inputs: tuple[int, ...] = ()  # those that a call writes to; it gives their values after its outputs
+    has_state: bool = False  # a call leaves something for the next, until `Runner.reset`
 
     def placed(self, runtime: Runtime) -> tuple[str, list[tuple[str, str]]]:
         """The module's path, and each parameter file's scope and path, as that runtime's interpreter finds them."""

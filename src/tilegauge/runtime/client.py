@@ -27,11 +27,19 @@ _WRONG_CPU = "; was it compiled for another CPU?"
 
 
 class WorkerLost(Exception):
-    """The worker died, hung or reported an error. It has been ended."""
+    """The worker died, hung or reported an error. It has been ended, unless this is a `Refused`."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.reason)
         self.failure = failure
+
+
+class Refused(WorkerLost):
+    """A module's guard, or a framework, did not take a call's inputs. The worker keeps all that it has loaded."""
+
+    def __init__(self, message: str) -> None:
+        guard = re.search(r"guard: ([^;\n]*)", message)
+        super().__init__(Failure("refused", guard[1] if guard else one_line(message)))
 
 
 class WorkerProcess:
@@ -102,7 +110,9 @@ class WorkerProcess:
                 raise WorkerLost(Failure("crashed", f"the worker said {line[:80]!r}")) from None
             if "error" in reply:
                 raise WorkerLost(Failure("crashed", one_line(reply["error"])))
-            return reply["result"]
+        if "refusal" in reply:
+            raise Refused(reply["refusal"])
+        return reply["result"]
 
     @contextmanager
     def _exchange(self, timeout_s: float) -> Iterator[None]:

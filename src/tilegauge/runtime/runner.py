@@ -14,7 +14,17 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Callee, Executable, Export, Runtime, RuntimeFacts, joined, on_device
+from tilegauge.runtime.backend import (
+    Block,
+    Callee,
+    CannotRun,
+    Executable,
+    Export,
+    Runtime,
+    RuntimeFacts,
+    joined,
+    on_device,
+)
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.dispatches_alone import launch_ns, recording_of
@@ -144,6 +154,11 @@ class Runner(ExitStack):
         except WorkerLost as lost:
             raise _module_error(self.runtime, str(lost)) from lost
 
+    def reset(self, callee: Callee) -> None:
+        """Gives a module or a framework's model the state that it had when it was loaded."""
+        if isinstance(backend := self._backend(callee), WorkerBackend):  # IREE's programs load it for each call
+            backend.reset(callee)
+
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         """Returns the outputs of one call, and its time."""
         return self._backend(callee).call(callee, case, timeout_s)
@@ -251,4 +266,6 @@ def _device_error(runtime: Runtime, reason: str) -> TilegaugeError:
 def _module_error(runtime: Runtime, reason: str) -> TilegaugeError:
     """Says what to do about a module that does not load."""
     hint = _matching(_MODULE_HINTS | _FLAG_HINTS, reason)
-    return TilegaugeError(f"{hint} ({reason})" if hint else f"cannot set up the model on {runtime.driver!r}: {reason}")
+    if hint:
+        return CannotRun(f"{hint} ({reason})")
+    return TilegaugeError(f"cannot set up the model on {runtime.driver!r}: {reason}")

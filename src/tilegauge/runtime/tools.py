@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,8 +20,8 @@ from tilegauge.core.files import read_whole
 from tilegauge.core.machine import thread_flags
 from tilegauge.ir.types import parse_type
 from tilegauge.records.schema import MemoryFields
-from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
-from tilegauge.runtime.client import SETUP_TIMEOUT_S, WorkerLost, one_line
+from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, CannotRun, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.client import SETUP_TIMEOUT_S, Refused, WorkerLost, one_line
 from tilegauge.runtime.commands import input_flags, module_flags
 from tilegauge.runtime.worker.runtime import as_array
 
@@ -49,7 +50,7 @@ class ToolBackend:
     def _run(self, tool: str, flags: Sequence[str], timeout_s: float, watch: bool = False) -> str:
         """Returns all that the program printed. With `watch`, its memory is sampled as it runs."""
         log = self._scratch / "log"
-        child = Child([tool_in(self._folder, tool), *flags], timeout_s, self._scratch, log)
+        child = Child([*self._runtime.emulator, tool_in(self._folder, tool), *flags], timeout_s, self._scratch, log)
 
         def note_memory() -> None:
             with suppress(psutil.Error):
@@ -58,8 +59,14 @@ class ToolBackend:
                 self._peak_rss_bytes = max(self._peak_rss_bytes, *sizes)
 
         child.wait(note_memory if watch else None)
+        if self._runtime.emulator and child.timed_out:
+            raise CannotRun(f"a call takes over {timeout_s:.3g} s under qemu; raise --timeout")
+        if self._runtime.emulator and child.status == -signal.SIGILL:
+            raise CannotRun("this qemu lacks one of the module's instructions")
         if child.timed_out:
             raise WorkerLost(Failure("timed_out", f"a call did not return in {timeout_s:.3g} s"))
+        if child.status and (refusal := re.search(r"INVALID_ARGUMENT; guard: .*", child.output)):
+            raise Refused(refusal[0])
         if child.status:
             raise WorkerLost(Failure("crashed", cause_of(tool, child.status, child.output)))
         return log.read_text(errors="replace")
@@ -106,6 +113,8 @@ class ToolBackend:
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         outputs = self._outputs(callee, case, self._with_start(timeout_s))
+        if self._runtime.emulator:
+            return outputs, Block([0], 0)
         return outputs, self._time(callee, case, 1, timeout_s, warm_up=self._runtime.is_gpu)
 
     def _outputs(self, callee: Callee, case: Case, timeout_s: float) -> list[Array]:

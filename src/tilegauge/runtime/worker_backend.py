@@ -36,7 +36,7 @@ def _held_as(item: object) -> object:
 
 
 class WorkerBackend(WorkerProcess):
-    """Keeps what it has loaded, from one request to the next. A request that fails closes it."""
+    """Keeps what it has loaded, between requests. A request that fails, and is not refused, closes it."""
 
     def __init__(self, runtime: Runtime) -> None:
         options = {name: getattr(runtime, name) for name in ("threads", "cache_bytes", "cold", "dedicated")}
@@ -70,6 +70,7 @@ class WorkerBackend(WorkerProcess):
         if isinstance(executable, Binary):
             self.describe()
         upload_only = self._runtime.dedicated and callee.device_io and isinstance(executable, Binary)
+        upload_only = upload_only and not callee.changed_inputs  # each call needs those afresh
         for case in cases:
             if case not in self._keys:
                 self._hold("put", case, values=_encoded(case), upload_only=upload_only)
@@ -118,7 +119,19 @@ class WorkerBackend(WorkerProcess):
         self.load(callee, cases)
         key, keys = self._keys[_held_as(callee.executable)], [self._keys[case] for case in cases]
         function = callee.executable.function if isinstance(callee.executable, Binary) else ""
-        return Target(key=key, function=function, cases=keys, fed_back=callee.fed_back, device_io=callee.device_io)
+        return Target(
+            key=key,
+            function=function,
+            cases=keys,
+            fed_back=callee.fed_back,
+            device_io=callee.device_io,
+            changed_inputs=callee.changed_inputs,
+            has_state=callee.has_state,
+        )
+
+    def reset(self, callee: Callee) -> None:
+        if key := self._keys.get(_held_as(callee.executable)):
+            self.request("reset", key=key)
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         if self._runtime.is_gpu and callee.executable not in self._called:

@@ -1,7 +1,7 @@
 """What a tuned model's row says of the winner's parts."""
 
 from tilegauge.measure.rows import dispatch_rows
-from tilegauge.records.schema import TuneRow
+from tilegauge.records.schema import AppliedRewrite, TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.tuning.deliver import Winner
 from tilegauge.tuning.search import Search
@@ -30,6 +30,10 @@ def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InMo
     flops = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"])
     row["flops"] = flops if flops and not search.scenario.open_axes else None
     row["flags"] = list(space.build(plan).flags)
+    row["rewrites"], row["dropped_rules"] = applied_rewrites(space, plan), selection.dropped
+
+
+def applied_rewrites(space: PlanSpace, plan: Plan) -> list[AppliedRewrite]:
+    chosen = dict(plan.choices)
     matches = {name: part.match for name, part in space.rewrites.items() if name in chosen}
-    row["rewrites"] = [{"rule": name, "op": str(match), "form": chosen[name].layout} for name, match in matches.items()]
-    row["dropped_rules"] = selection.dropped
+    return [{"rule": name, "op": str(match), "form": chosen[name].layout} for name, match in matches.items()]

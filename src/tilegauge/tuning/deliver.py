@@ -1,6 +1,5 @@
 """The end of a search: rebuild the winner as the user will, check that binary, and time it afresh."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +9,11 @@ from tilegauge.measure.rows import add_default_by_case, add_peer_by_case, outcom
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
+from tilegauge.records.result import FAILED
 from tilegauge.records.schema import TuneRow
-from tilegauge.targets.plans import PlanSpace, if_in_force
+from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Config
-from tilegauge.tuning.rewrite_check import RewriteCheck
+from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
 from tilegauge.tuning.search import Search
 
 _TIMING_SHARE = 0.1  # of the budget
@@ -44,8 +44,8 @@ def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
 
 
 class Delivery:
-    def __init__(self, search: Search, rewrite_check: RewriteCheck) -> None:
-        self._search, self._budget, self._rewrite_check = search, search.budget, rewrite_check
+    def __init__(self, search: Search, finals: FinalBuilds) -> None:
+        self._search, self._budget, self._finals = search, search.budget, finals
         self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
         self._peer_s = self._usual_s / 2 if search.session.settings.peer else 0.0
         self._first = search.first if search.scenario.is_model else None  # is timed too, to show what the search won
@@ -78,7 +78,10 @@ class Delivery:
 
     def choose(self, leader: Config | None, deadline: float) -> Winner | None:
         """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""
-        search = self._search
+        search, first = self._search, self._first
+        has_failed = first in search.tried and search.tried[first].status in FAILED
+        if first and has_failed and deadline and search.verdicts[search.default].binary:
+            self._rebuilt(first)  # what is left of it is what `build` delivers, so the winner must be held to it
         config = leader if leader not in search.verdicts or search.verdicts[leader].binary else search.best()
         while config:
             if winner := self._attempt(config, deadline):
@@ -86,28 +89,25 @@ class Delivery:
             config = search.best()
         return None
 
-    def _rebuilt(self, config: Config) -> Verdict:
-        """Builds it with the very command that the user will run, and checks that binary."""
-        search, space, limit_s = self._search, self._search.space, self._search.session.settings.timeout_s
-        if faults := self._rewrite_check.faults(config):
-            return Verdict("wrong", ": ".join(next(iter(faults.items()))))
-        build = space.build(config).for_delivery()
-        with self._budget.stage("building the winner"):
-            compiled = search.session.executor.compile([build], limit_s, math.inf, self._budget.report_progress)[build]
-        compiled = if_in_force(space, config, compiled)
-        with self._budget.stage("verifying"):
-            verdict = search.verifier.judge(build, compiled, limit_s)
-        earlier = search.verdicts.get(config)
-        if verdict.status == "ok" and earlier and earlier.status == "unverified":
-            return replace(verdict, status=earlier.status, reason=earlier.reason)  # it cannot vouch for itself
-        return verdict
+    def _rebuilt(self, config: Config) -> FinalBuild:
+        """Returns the build that the user will get. If that has lost some choices, it takes the other's place."""
+        search, (left, verdict) = self._search, self._finals.of(config)
+        if left != config and verdict.binary:
+            search.substitute(config, left, verdict)
+            self._first = left if config == self._first else self._first
+        earlier = search.verdicts.get(left)
+        if verdict.status == "ok" and earlier and earlier.is_reference:  # it cannot vouch for itself
+            verdict = replace(verdict, status=earlier.status, reason=earlier.reason)
+        return FinalBuild(left, verdict)
 
-    def _attempt(self, config: Config, deadline: float) -> Winner | None:
+    def _attempt(self, wanted: Config, deadline: float) -> Winner | None:
         search = self._search
-        verdict = self._rebuilt(config)
+        config, verdict = self._rebuilt(wanted)
         if not verdict.binary:
-            search.reject(config, verdict)
+            search.reject(wanted, verdict)
             return None
+        if config != wanted and config in search.stock:
+            return None  # nothing of ours is left of it, and other stock flags may be faster
         # What is delivered launches its kernels once. The build that repeats them as the default does is timed.
         build = search.space.build(config)
         timed = search.verdicts[config] if build.launches > 1 or build.twin_launches else verdict
@@ -129,8 +129,9 @@ class Delivery:
         # The parts were chosen one by one, and a noisy spell can lead that astray.
         if self._first and self._first in raced and _is_clearly_faster(raced[self._first], raced[best]):
             best = self._first
-        if best != config and (simpler := self._rebuilt(best)).binary:
-            return Winner(best, simpler, raced)
+        if best != config and (simpler := self._rebuilt(best)).verdict.binary:
+            is_raced = simpler.config == best
+            return Winner(best, simpler.verdict, raced) if is_raced else self._attempt(config, deadline)
         return Winner(config, verdict, raced)
 
     def _race(self, verdicts: Verdicts, config: Config, baselines: Sequence[Config], deadline: float) -> Timings:
@@ -180,8 +181,7 @@ class Delivery:
             row.update(peer_fields(again, peer))
             add_peer_by_case(row, again, peer)
         if search.scenario.open_axes:
-            probes, cases = search.scenario.program.probe_shapes, search.verifier.answers.kept(search.scenario.cases())
-            row["checked_dims"] = [dict(case.dims) for case in cases if case.shapes in probes]
+            row["checked_dims"] = search.verifier.checked_dims
         if search.scenario.decoder and deadline:
             with self._budget.stage("timing the winner"):
                 row["generation"] = search.verifier.generation(winner.verdict)

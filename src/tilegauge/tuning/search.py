@@ -205,6 +205,19 @@ class Search:
         self.ratings.of.pop(config, None)
         self._record(config)
 
+    def substitute(self, config: Config, left: Config, verdict: Verdict) -> None:
+        """Takes a configuration out of the running, and puts in what is left of it without its faulty choices."""
+        self.verdicts.pop(config, None)
+        self.ratings.of.pop(config, None)
+        if left not in self.verdicts or not self.verdicts[left].binary:
+            self.verdicts[left] = verdict
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether the first build passed a check that no fault could have failed. Other builds would pass it too."""
+        verdict = self.verdicts.get(self.first) if self.first else None
+        return bool(verdict and verdict.binary and not verdict.is_evidence)
+
     def call_limit_s(self, call_s: float) -> float:
         return min(self.session.settings.timeout_s, max(_LEAST_CALL_LIMIT_S, _CALL_LIMIT_FACTOR * call_s))
 
@@ -259,7 +272,8 @@ class Search:
         limit_s = self.call_limit_s(fastest_s) if fastest_s else self.session.settings.timeout_s
         with self.budget.stage("verifying"):
             verdict = self.verifier.judge(self.space.build(config), outcome, limit_s, is_default)
-        if not verdict.is_evidence and config not in self.stock:
+        # Where the check cannot tell, only what `build` would deliver may take the place of stock flags.
+        if not verdict.is_evidence and config not in self.stock and config != self.first:
             verdict = replace(verdict, binary=None)
         self.verdicts[config] = verdict
         if not verdict.binary:

@@ -16,6 +16,7 @@ from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import DroppedRule
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
+from tilegauge.tuning.final_build import NOT_APPLIED
 from tilegauge.tuning.nearby import propose
 from tilegauge.tuning.search import Search
 
@@ -130,7 +131,7 @@ class InModelSelection:
         idle = self._space.not_in_force(plan, verdict.binary)
         for part, config in plan.choices:
             if part in idle:
-                self._drop(part, config, "IREE did not apply it")
+                self._drop(part, config, NOT_APPLIED)
                 continue
             self._sound.add((part, config))
             if part in self._space.rewrites:

@@ -19,15 +19,16 @@ from tilegauge.tuning.budget import MODEL_BUDGET_S, Budget
 from tilegauge.tuning.contents import add_contents
 from tilegauge.tuning.deliver import Delivery
 from tilegauge.tuning.device_rows import device_fields
+from tilegauge.tuning.final_build import FinalBuilds
 from tilegauge.tuning.manifest import add_manifest
 from tilegauge.tuning.nearby import Nearby
-from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.selection import RECORD, InModelSelection
 from tilegauge.tuning.session import Session
 from tilegauge.tuning.strategy import Strategy
 
 _SPENT = "seconds spent"  # a record of the store, beside the trials
+_BLIND = "The check could not show a fault, so only the first build and stock flags were tried."
 _PLAYOFF_SHARE = 0.08
 _LONGEST_PLAYOFF_S = 10.0
 # The search ends once so many waves in a row have together gained less than this.
@@ -65,8 +66,8 @@ class Tuner:
         self._records = session.store.read(scope)
         budget.earlier_s = self._records.pop(_SPENT, {"seconds": 0.0})["seconds"]
         self._search = Search(session, scenario, session.space(scenario), scope, budget)
-        self._rewrite_check = RewriteCheck(self._search)
-        self._delivery = Delivery(self._search, self._rewrite_check)
+        self._finals = FinalBuilds(session, self._search.space, self._search.verifier, budget)
+        self._delivery = Delivery(self._search, self._finals)
         self._strategy: Strategy = Nearby(self._search)
         self._resumed = 0
 
@@ -94,6 +95,8 @@ class Tuner:
             row.update(self._session.executor.provenance())
         if winner and isinstance(self._strategy, InModelSelection) and isinstance(search.space, PlanSpace):
             add_contents(row, search, search.space, self._strategy, winner)
+        if self._finals.dropped:
+            row["dropped_rules"] = self._finals.dropped
         timed = search.verdicts.get(winner.config if winner else search.default)
         row.update(device_fields(self._session, self._scenario, timed.binary if timed else None, row))
         if self._scenario.is_model:
@@ -116,6 +119,7 @@ class Tuner:
         opening = list(search.verdicts)
         if self._scenario.is_model and isinstance(search.space, PlanSpace):
             self._strategy = InModelSelection(search, search.space, parts)
+            self._finals.dropped = self._strategy.dropped  # one list, so that neither tries what the other dropped
         self._resumed = search.restore(self._records.values())
         self._learn([] if parts else opening, self._budget.end)
 
@@ -155,7 +159,7 @@ class Tuner:
                         f"More search no longer pays: {_IDLE_WAVES} waves in a row gained under {_LEAST_GAIN:.0%}."
                     )
             else:
-                stopped = "There was nothing left to try."
+                stopped = _BLIND if search.is_blind else "There was nothing left to try."
         search.drop_upcoming()
         if playoff_s:
             search.playoff(min(budget.end - self._delivery.needs_s(), time.monotonic() + 2 * playoff_s))
@@ -178,6 +182,8 @@ class Tuner:
         has_rival = any(config in search.ratings.of for config in search.stock[1:])
         if has_rival and search.time_ns(search.best_stock()) > _STOCK_SPREAD * search.time_ns(search.best()):
             stock = []
+        if search.is_blind:
+            return stock[:1]
         return [*stock[:1], *self._strategy.propose(count - len(stock[:1]))]
 
     def _has_converged(self, leaders: list[Config | None]) -> bool:
@@ -194,7 +200,7 @@ class Tuner:
             return search.best()
         strategy, leader = self._strategy, self._strategy.leader()
         while isinstance(strategy, InModelSelection) and isinstance(leader, Plan):
-            if not (faults := self._rewrite_check.faults(leader)):
+            if not (faults := self._finals.rewrite_check.faults(leader)):
                 break
             strategy.drop_rewrites(leader, faults)
             leader = strategy.leader()

@@ -23,7 +23,6 @@ from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeat
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.compiler import BATCH_SIZE, Compiler
 from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
-from tilegauge.core.cases import Case
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
@@ -33,8 +32,8 @@ from tilegauge.frontends.formats import is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import Answers, Check, Outputs
-from tilegauge.measure.calls import twins_of
+from tilegauge.measure.answers import DEFAULT_BUILD, Check
+from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.change import RISK, Change, in_turns
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
 from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, case_rows, error_fields, with_pools
@@ -43,7 +42,6 @@ from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
-from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import Recording, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, describe_machine, open_session
@@ -109,8 +107,7 @@ class _Entry:
     failure: Failure | None = None
     scenario: Scenario | None = None
     arm: Arm | None = None  # once it has passed its check
-    outputs: Outputs = ()
-    answers: Answers | None = None  # from A's outputs, for B to be held to
+    checker: Checker | None = None  # where A's outputs are its answers, for B to be held to
     check: Check = _ALONE
 
     def row(self) -> SideRow:
@@ -196,28 +193,26 @@ class Alternation:
 
     def _problem_row(self, name: str, scenario: Scenario, binaries: Sequence[Binary | Failure]) -> CompareRow:
         self._report(name, "verifying")
-        with hostlock.busy():
-            cases = scenario.cases()
-        entries = []
+        checker, entries = Checker(scenario, self._settings.timeout_s), []
         for side, binary in zip(self._sides, binaries, strict=True):
             if isinstance(binary, Failure):
                 entries.append(_Entry(name, binary))
                 continue
             with self._runner(side, binary.path) as runner:
-                entries.append(self._checked(name, side, runner, scenario, scenario.callee(binary), cases))
+                entries.append(self._checked(name, side, runner, scenario, scenario.callee(binary), checker))
         facts = scenario.facts
-        if cases[-1].expected is None:
-            _hold_to_a(*entries)
+        _share_verdict(*entries)
+        if facts["checked_against"] == DEFAULT_BUILD:
             facts = facts | {"checked_against": "each other"}
         return {**self._timed(entries[0], entries[1]), **facts, "flops": scenario.program.flops}
 
     def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
         a = self._model_entry(self._sides[0], models[0])
-        b = self._model_entry(self._sides[1], models[1], a.scenario)
+        b = self._model_entry(self._sides[1], models[1], a)
         if a.scenario and b.scenario and a.scenario.program.arguments != b.scenario.program.arguments:
             names = " and ".join(model.source.name for model in models)
             raise TilegaugeError(f"{names} take different inputs, so do different work")
-        _hold_to_a(a, b)
+        _share_verdict(a, b)
         known = bool(self._options.get("expected_outputs"))
         row = self._timed(a, b, whole_model=True)
         row |= {"op": "model", "checked_against": "expected output and each other" if known else "each other"}
@@ -225,8 +220,8 @@ class Alternation:
             row["inputs"] = b.scenario.facts["inputs"]
         yield row
 
-    def _model_entry(self, side: _Side, problem: Mlir, other: Scenario | None = None) -> _Entry:
-        """With `other`, the scenario of A, it takes the same inputs where it can."""
+    def _model_entry(self, side: _Side, problem: Mlir, a: _Entry | None = None) -> _Entry:
+        """With `a`, the other side's entry, it gets the same calls and is held to A's outputs, where it can be."""
         settings, path, module = self._settings, problem.source, Module(problem.source)
         if not is_source(path):  # a plain module has no names of sizes, so any that are given are for the other side
             imported = import_file(problem if problem.is_delivered else replace(problem, dims={}), settings)
@@ -245,33 +240,34 @@ class Alternation:
             module = Module(binary.path, linalg=None if isinstance(linalg, Failure) else linalg)
         with self._runner(side, module.path) as runner:
             scenario, callee = module_scenario(imported, module, runner)
-            if other and other.program.arguments == scenario.program.arguments:
-                scenario = replace(scenario, cases=other.cases)
-            return self._checked(problem.name, side, runner, scenario, callee, scenario.cases())
+            checker = Checker(scenario, settings.timeout_s)
+            if a and a.checker and a.scenario and a.scenario.program.arguments == scenario.program.arguments:
+                checker = a.checker
+            return self._checked(problem.name, side, runner, scenario, callee, checker)
 
     def _runner(self, side: _Side, module: Path) -> Runner:
         return Runner(model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None))
 
     def _checked(
-        self, name: str, side: _Side, runner: Runner, scenario: Scenario, callee: Callee, cases: Sequence[Case]
+        self, name: str, side: _Side, runner: Runner, scenario: Scenario, callee: Callee, checker: Checker
     ) -> _Entry:
-        """Runs the very module that will be timed on each case."""
+        """Makes the checker's calls on the very module that will be timed. A's outputs become answers for B."""
         facts = runner.describe()
         self._simulated |= facts["simulated"]
         side.facts |= {"iree_runtime": facts["version"], "device": runner.runtime.driver}
         with hostlock.busy():
+            cases = scenario.timed(checker.cases)
             runner.load(callee, cases)
-            call = partial(runner.outputs, callee, timeout_s=self._settings.timeout_s)
             try:
-                outputs = list(map(call, cases))
-            except WorkerLost as lost:
-                return _Entry(name, lost.failure, scenario)
-            is_reference = side.letter == "a" and (scenario.is_model or not cases[0].expected)
-            twins = [twins_of(scenario, case, call) for case in cases if is_reference]
-            answers = Answers().adding("A", scenario, cases, outputs, twins) if is_reference else None
-        check = Answers().check(scenario, cases, outputs) if cases[0].expected else _ALONE
-        arm = None if check.status == "wrong" else Arm(runner.runtime, callee, scenario.timed(cases))
-        return _Entry(name, None, scenario, arm, outputs, answers, check)
+                run = checker.run(runner, callee, self._settings.timeout_s)
+            except CallFailed as failed:
+                return _Entry(name, failed.failure, scenario)
+            check = checker.check(run) if checker.sources else _ALONE
+            is_reference = side.letter == "a" and check.status != "wrong" and (scenario.is_model or not checker.sources)
+            if is_reference:
+                checker.add_reference("A", runner, callee, run)
+        arm = None if check.status == "wrong" else Arm(runner.runtime, callee, cases)
+        return _Entry(name, None, scenario, arm, checker if is_reference else None, check)
 
     def _timed(self, a: _Entry, b: _Entry, whole_model: bool = False) -> CompareRow:
         change = None
@@ -295,9 +291,9 @@ class Alternation:
         return row | {"rounds": len(b.arm.blocks), "crowded": b.arm.is_crowded}
 
 
-def _hold_to_a(a: _Entry, b: _Entry) -> None:
-    if a.scenario and a.answers and a.arm and b.arm:
-        b.check = a.answers.check(a.scenario, a.scenario.cases(), b.outputs)
+def _share_verdict(a: _Entry, b: _Entry) -> None:
+    """Where B was held to A, their agreement is A's verdict too. If they differ, B is the one that is wrong."""
+    if a.checker and not b.failure:
         a.check = Check("ok") if b.check.status == "wrong" else b.check
 
 

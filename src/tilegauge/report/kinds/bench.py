@@ -42,14 +42,15 @@ def _row_notes(row: TuneRow) -> Iterator[str]:
     elif "reproducer" in row and row["status"] != "compile_failed":
         yield f"  to reproduce it: {row['reproducer']}/run.sh"
     if "peer_reason" in row:
-        yield f"{name}: {row['peer']} was not timed: {row['peer_reason']}"
+        lack = "was not timed" if row["median_ns"] else "gave no answers"
+        yield f"{name}: {row['peer']} {lack}: {row['peer_reason']}"
     if failed := Counter(trial["status"] for trial in row.get("trials", ()) if trial["status"] in FAILED):
         counts = ", ".join(f"{count} {status}" for status, count in failed.items())
         yield f"{name}: candidates left out: {counts} (see `trials` in the result file)"
     is_tuned_kernel = "trials" in row and "rewrites" not in row
     if is_tuned_kernel and row.get("config") == "default" and row["status"] not in FAILED:
         yield f"{name}: nothing was clearly faster than IREE's default, so that is the winner"
-    if row["status"] == "ok" and "rewrites" not in row and row.get("error_kind") == "norm":
+    if row["status"] == "ok" and "dropped_rules" not in row and row.get("error_kind") == "norm":
         yield f"{name} ({row.get('config', 'default')}): off by {row['error']:.2%} in the norm"
     if row.get("stopped"):
         yield f"{name}: {row['stopped']}"

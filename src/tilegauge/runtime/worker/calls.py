@@ -1,7 +1,7 @@
 """The job that loads, calls and times modules and their peers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
@@ -28,7 +28,16 @@ from tilegauge.runtime.worker.probes import (
     npu_busy_ns,
     watch_memory,
 )
-from tilegauge.runtime.worker.runtime import Call, HalDevice, Value, as_array, as_value, bindings, wait_until_idle
+from tilegauge.runtime.worker.runtime import (
+    Call,
+    HalDevice,
+    Refusal,
+    Value,
+    as_array,
+    as_value,
+    bindings,
+    wait_until_idle,
+)
 from tilegauge.runtime.worker.torch_ops import Replayed, downloaded, prepared
 
 _MOST_COLD_COPIES = 2048
@@ -42,25 +51,52 @@ class Target(TypedDict):
     cases: list[str]  # the keys of their inputs
     fed_back: Sequence[Sequence[int]]  # pairs of an output and the input that it becomes
     device_io: bool  # otherwise each call copies its inputs to the device, and its outputs back
+    changed_inputs: Sequence[int]  # those that a call writes to
+    has_state: bool
 
 
-def time_calls(calls: Iterator[Call], duration_ns: int, most: int | None = None, cases: int = 1) -> dict[str, Any]:
+def time_calls(
+    calls: Iterator[Call], duration_ns: int, most: int | None = None, cases: int = 1, reset: Call | None = None
+) -> dict[str, Any]:
     """Times one call after another, until `duration_ns` has passed and each of the cases has had as many.
 
-    A call returns only once the device has finished, so the clock covers a GPU's work too.
+    A call returns only once the device has finished, so the clock covers a GPU's work too. A state can run out, as a
+    cache does when it is full. A call that is refused then does not count, and `reset` starts the state again.
     """
     samples: list[int] = []
+    is_reset = False
     clock, cpu_clock = time.perf_counter_ns, time.process_time_ns
     cpu_ns, npu_start, end = 0, npu_busy_ns(), clock() + duration_ns
     while len(samples) != most and (not samples or len(samples) % cases or clock() < end):
         call = next(calls)
         cpu_start, start = cpu_clock(), clock()
-        call()
+        try:
+            call()
+        except Refusal:
+            if is_reset or not reset:
+                raise
+            reset()
+            is_reset = True
+            continue
         samples.append(clock() - start)
         cpu_ns += cpu_clock() - cpu_start
+        is_reset = False
     npu_end = npu_busy_ns()
     npu_ns = None if npu_start is None or npu_end is None else npu_end - npu_start
     return {"samples_ns": samples, "cpu_ns": cpu_ns, "npu_ns": npu_ns}
+
+
+def _model_call(prepare: Callable[[list[Any]], Call], arrays: list[Any], changed_inputs: Sequence[int]) -> Call:
+    """Prepares a framework's call, which gives the inputs that it changes after its outputs."""
+    run, changed = prepare(arrays), [arrays[at] for at in changed_inputs]
+
+    def call() -> list[Any]:
+        try:
+            return [*run(), *changed]
+        except Exception as error:  # each framework has its own
+            raise Refusal(f"{error}" or type(error).__name__) from error
+
+    return call
 
 
 class Worker:
@@ -71,6 +107,7 @@ class Worker:
         self._inputs: dict[str, list[Value]] = {}
         self._modules: dict[str, tuple[Any, Any]] = {}  # each with its context
         self._peers: dict[str, partial[Call]] = {}
+        self._resets: dict[str, Call] = {}  # each gives a module or a peer its first state again
         self._torch_ops: dict[str, Replayed] = {}
         # By the case, each with the copies that cold timing needs. All modules share a case's arguments.
         self._arguments: dict[str, list[list[Any]]] = {}
@@ -106,9 +143,18 @@ class Worker:
         forget_memory_peak()  # it holds the inputs as they arrived
         start = time.perf_counter_ns()
         module = self._device.module(path)
-        self._modules[key] = module, self._device.context(module, parameters)
+        self._resets[key] = partial(self._initialize, key, module, parameters)
+        self.reset(key)
         self._device_memory.loaded()
         return time.perf_counter_ns() - start
+
+    def _initialize(self, key: str, module: Any, parameters: list[list[str]]) -> None:
+        self._modules.pop(key, None)  # two contexts would hold the packed weights twice
+        self._modules[key] = module, self._device.context(module, parameters)
+
+    def reset(self, key: str) -> None:
+        if key in self._resets:
+            self._resets[key]()
 
     def trace(self, path: str, parameters: list[list[str]], function: str, values: list[Value]) -> dict[str, Value]:
         """Calls a module once, and returns the first tensor that it traces under each key."""
@@ -121,7 +167,9 @@ class Worker:
 
         module = self._device.module(path)
         self._modules[path] = module, self._device.context(module, parameters, keep)
-        target = Target(key=path, function=function, cases=[], fed_back=(), device_io=True)
+        target = Target(
+            key=path, function=function, cases=[], fed_back=(), device_io=True, changed_inputs=(), has_state=False
+        )
         self._module_call(target, values, list(map(self._device.upload, values)))()
         return traced
 
@@ -163,16 +211,17 @@ class Worker:
             return onnx_node_times(arranged, self._threads, arrays, calls)
 
     def load_in_framework(self, key: str, path: str, framework: str, is_optimized: bool) -> None:
-        self._peers[key] = partial(FRAMEWORKS[framework](path, self._threads, is_optimized))
+        model = FRAMEWORKS[framework](path, self._threads, is_optimized)
+        self._peers[key], self._resets[key] = partial(model.prepare), model.reset
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:
-            for table in (self._inputs, self._arguments, self._modules, self._peers, self._torch_ops):
+            for table in (self._inputs, self._arguments, self._modules, self._peers, self._resets, self._torch_ops):
                 table.pop(key, None)
         self._peer_calls = {pair: calls for pair, calls in self._peer_calls.items() if not set(pair) & set(keys)}
 
     def call(self, target: Target) -> tuple[list[Value], dict[str, Any]]:
-        """Calls it once on its first case, and returns the outputs and the time."""
+        """Calls it once on its first case, and returns the outputs, with the inputs that it changed, and the time."""
         if op := self._torch_ops.get(target["key"]):
             return [downloaded(op.call())], op.measure(0)
         case, results = target["cases"][0], []
@@ -188,8 +237,9 @@ class Worker:
             wait_until_idle()
             return [as_value(x.numpy() if hasattr(x, "numpy") else x) for x in results[0]], block
         items = self._device.items(results[0])
+        items += [self._arguments[case][0][at] for at in target["changed_inputs"]]
         outputs = list(map(self._device.download, items))
-        if isolated:
+        if isolated and not target["has_state"]:  # an output may be the state itself
             # The next call may get this memory. A dispatch that skips a tile must not find the right answer there.
             arrays = [(item, output) for item, output in zip(items, outputs, strict=True) if isinstance(output, dict)]
             for _, output in arrays:
@@ -203,10 +253,10 @@ class Worker:
     def measure(self, target: Target, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
         if op := self._torch_ops.get(target["key"]):
             return op.measure(duration_ns)
-        calls = self._rotation(target)
+        time_for = self._timer(target)
         if warm_up:
-            next(calls)()
-        block = time_calls(calls, duration_ns, most, len(target["cases"]))
+            time_for(0, 1)
+        block = time_for(duration_ns, most, len(target["cases"]))
         if target["key"] in self._peers:
             wait_until_idle()
         return block
@@ -231,7 +281,7 @@ class Worker:
         return samples
 
     def memory(self, target: Target) -> dict[str, Any]:
-        memory = watch_memory(partial(time_calls, self._rotation(target), 50_000_000), self._interpreter_memory)
+        memory = watch_memory(partial(self._timer(target), 50_000_000), self._interpreter_memory)
         # Some allocators, such as Torq's dmabuf one, count nothing.
         device_bytes = self._device_memory.call_peak_bytes if self._device.is_gpu else self._device_memory.count("peak")
         return {**memory, "device_peak_bytes": device_bytes or None}
@@ -239,8 +289,16 @@ class Worker:
     def roofs(self) -> dict[str, float]:
         return measure_roofs(self._cache_bytes, lambda call: min(time_calls(cycle([call]), 40_000_000)["samples_ns"]))
 
+    def _timer(self, target: Target) -> Callable[..., dict[str, Any]]:
+        """Returns `time_calls` for the target's calls."""
+        reset = partial(self.reset, target["key"]) if target["has_state"] else None
+        return partial(time_calls, self._rotation(target), reset=reset)
+
     def _rotation(self, target: Target) -> Iterator[Call]:
         """The calls to time, without end: one case after another."""
+        if target["changed_inputs"] or target["has_state"]:
+            # Each is prepared in its turn, with the case's own inputs and the state as it then is.
+            return (self._calls(target, case, copies=1)[0] for case in cycle(target["cases"]))
         if not self._cold:
             return cycle([self._calls(target, case, copies=1)[0] for case in target["cases"]])
         values = [value for case in target["cases"] for value in self._inputs[case]]
@@ -266,10 +324,17 @@ class Worker:
             if prepare.func is not numpy_matmul:
                 copies = 1  # ONNX Runtime keeps its own copy of the weights, which only eviction makes cold
             calls = self._peer_calls.setdefault((target["key"], case), [])
+            if target["changed_inputs"]:
+                calls.clear()
             while len(calls) < copies:
-                calls.append(prepare([as_array(value).copy() for value in values]))
+                arrays = [as_array(value).copy() for value in values]
+                is_op = prepare.func in (numpy_matmul, onnx_op)
+                calls.append(prepare(arrays) if is_op else _model_call(prepare, arrays, target["changed_inputs"]))
             return calls[:copies]
         arguments = self._arguments.setdefault(case, [])
+        for at in set(target["changed_inputs"]) - {input for _, input in target["fed_back"]}:
+            for items in arguments[:copies]:
+                items[at] = self._device.upload(values[at])
         while len(arguments) < copies:
             arguments.append(list(map(self._device.upload, values)))
         return [self._module_call(target, values, items) for items in arguments[:copies]]
@@ -281,7 +346,10 @@ class Worker:
 
         def invoke(arguments: Any) -> Any:
             results = new_list(1)
-            context.invoke(entry, arguments, results)
+            try:
+                context.invoke(entry, arguments, results)
+            except ValueError as error:  # IREE's invalid-argument status
+                raise Refusal(f"{error}") from error
             return results
 
         # The asynchronous twin in a module from ONNX or PyTorch takes fences too, but declares nothing.

@@ -3,14 +3,17 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from tilegauge.runtime.worker.runtime import Call
 
-Prepare: TypeAlias = Callable[[list[Any]], Call]  # takes the inputs, and gives the call on them
+
+class LoadedModel(NamedTuple):
+    prepare: Callable[[list[Any]], Call]  # takes the inputs, and gives the call on them
+    reset: Call = lambda: None  # gives the model its first state again
 
 
-def pytorch(path: str, threads: int, is_optimized: bool) -> Prepare:
+def pytorch(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     import torch
     from torch.utils import _pytree as pytree
 
@@ -18,6 +21,14 @@ def pytorch(path: str, threads: int, is_optimized: bool) -> Prepare:
     with open(path, "rb") as stream:  # a file store names it by its hash
         program = torch.export.load(stream)
     module = program.module()
+    # Only a graph without in-place ops lists what it updates, so every buffer is saved.
+    states = [*module.buffers(), *(value for value in program.constants.values() if torch.is_tensor(value))]
+    first_states = [(state, state.detach().clone()) for state in states]
+
+    def reset() -> None:
+        with torch.inference_mode():
+            for state, first in first_states:
+                state.copy_(first)
 
     def prepare(arrays: list[Any]) -> Call:
         arguments, keywords = pytree.tree_unflatten(list(map(torch.from_numpy, arrays)), program.call_spec.in_spec)
@@ -28,10 +39,10 @@ def pytorch(path: str, threads: int, is_optimized: bool) -> Prepare:
 
         return run
 
-    return prepare
+    return LoadedModel(prepare, reset)
 
 
-def jax(path: str, threads: int, is_optimized: bool) -> Prepare:
+def jax(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     os.environ["PJRT_NPROC"] = str(threads)  # XLA reads it as it starts
     import jax
 
@@ -44,10 +55,10 @@ def jax(path: str, threads: int, is_optimized: bool) -> Prepare:
         arguments, keywords = exported.in_tree.unflatten(map(jax.device_put, arrays))
         return lambda: jax.tree.leaves(jax.block_until_ready(function(*arguments, **keywords)))
 
-    return prepare
+    return LoadedModel(prepare)
 
 
-def litert(path: str, threads: int, is_optimized: bool) -> Prepare:
+def litert(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     """Unless `is_optimized`, LiteRT's built-in kernels run in place of XNNPACK's, and round in other ways."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -74,7 +85,7 @@ def litert(path: str, threads: int, is_optimized: bool) -> Prepare:
 
         return run
 
-    return prepare
+    return LoadedModel(prepare)
 
 
 FRAMEWORKS = {"pytorch": pytorch, "jax": jax, "litert": litert}

@@ -31,6 +31,10 @@ GPU_DRIVERS = ("vulkan", "cuda", "hip")
 TORQ_DEVICE = "/sys/class/misc/torq"
 
 
+class Refusal(Exception):
+    """A module or a framework does not take a call's inputs. Unlike any other error, it leaves the worker sound."""
+
+
 def wait_until_idle() -> None:
     """OpenBLAS and ONNX Runtime keep their threads spinning after a call, which would slow whatever is timed next."""
     for _ in range(200):

@@ -15,6 +15,7 @@ from typing import Any
 
 from tilegauge.runtime.worker.calls import Worker
 from tilegauge.runtime.worker.file_store import FileStore
+from tilegauge.runtime.worker.runtime import Refusal
 
 _GRACE_S = 3.0  # for an orderly exit, in which Torq writes its trace
 _BLOB = "/bytes"
@@ -68,6 +69,8 @@ def serve(job: str, options: dict[str, Any], remote: bool = False) -> None:
             request = decode(line, requests.read)
             try:
                 reply = {"result": getattr(worker, request.pop("op"))(**request)}
+            except Refusal as refusal:
+                reply = {"refusal": f"{refusal}"}
             except Exception as error:
                 reply = {"error": f"{error}" or type(error).__name__}
             replies.writelines(encode(reply))

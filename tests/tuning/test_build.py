@@ -1,0 +1,143 @@
+"""`build` checks what it delivers, and drops the rewrites that fail."""
+
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from graphs import normal, onnx_answers, save_onnx
+from kernels import sources
+
+import tilegauge
+from tilegauge.compiler.compiler import Compiler
+from tilegauge.targets.cpu.space import MatchSpace
+from tuning.modules import two_layers
+from tuning.test_mutations import model as pooled_convolution
+from tuning.test_mutations import swap_two_axes
+
+LAYERS = """g (float[n,16] x) => (float[n,40] y) {
+    a = MatMul(x, first)
+    b = Relu(a)
+    y = MatMul(b, second)
+}"""
+FAULTS = {
+    "wrong: ": ("arith.cmpf ogt", "arith.cmpf olt"),
+    "compile_failed: ": ("pipeline<Default>", "pipeline<NoSuch>"),
+    "IREE did not apply it": ("tilegauge.rewrite:", "nobody:"),
+}
+
+
+def layers():
+    return save_onnx(LAYERS, first=normal(16, 24), second=normal(24, 40))
+
+
+def spoil(monkeypatch, fault):
+    """The first rewrite has the fault in the model, and not when it is checked alone."""
+    swap = MatchSpace.swap
+
+    def spoiled(self, config, name):
+        made = swap(self, config, name)
+        return replace(made, source=made.source.replace(*fault)) if name == "rewrite_0" else made
+
+    monkeypatch.setattr(MatchSpace, "swap", spoiled)
+
+
+@pytest.fixture
+def deliveries(monkeypatch):
+    """Each build of the whole model that is compiled."""
+    seen, compile = [], Compiler.compile
+
+    def watched(self, builds, *arguments, **keywords):
+        seen.extend(build for build in builds if isinstance(build.source, Path) and not build.stop_at)
+        return compile(self, builds, *arguments, **keywords)
+
+    monkeypatch.setattr(Compiler, "compile", watched)
+    return seen
+
+
+def test_a_model_is_compiled_once_and_checked_at_other_sizes_too(cli, deliveries):
+    outcome = cli(f"build {layers()} --dim n=4,12")
+    (row,) = tilegauge.load("built").results
+    assert (outcome.status, row["status"], row["checked_against"], row["median_ns"]) == (0, "ok", "onnxruntime", None)
+    assert len(deliveries) == 1 and len(row["rewrites"]) == 2 and row["dropped_rules"] == []
+    assert {dims["n"] for dims in row["checked_dims"]} - {4, 12}
+    assert "agree with onnxruntime" in outcome.out
+    x = normal(6, 16)
+    y = runpy.run_path("built/model/model.py")["load"]()(x=x)["y"]
+    np.testing.assert_allclose(y, onnx_answers("model.onnx", [x])[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_wrong_model_is_not_delivered(cli):
+    outcome = cli(f"build {two_layers().write('m.mlir')} --expected-output 24x48xf32=1 --format json")
+    (row,) = outcome.rows
+    assert (outcome.status, row["status"], row["dropped_rules"]) == (1, "wrong", [])
+    assert "folder" not in row and not Path("built/m").exists()
+
+
+def test_a_stock_build_does_not_vouch_for_itself(cli):
+    source = sources.write("exp.mlir", sources.SCALED)
+    for line in (f"{source} -o first", "first/exp -o second"):
+        (row,) = cli(f"build {line} --input 4x2xf32=1,2,3,4,5,6,7,8 --input 2.5 --format json").rows
+        assert row["status"] == "unverified" and "--expected-output" in row["reason"] and "folder" in row
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_rewrite_that_fails_is_dropped_and_named(cli, monkeypatch, reason):
+    spoil(monkeypatch, FAULTS[reason])
+    outcome = cli(f"build {two_layers().write('m.mlir')}")
+    (row,) = tilegauge.load("built").results
+    assert (outcome.status, row["status"], [rewrite["rule"] for rewrite in row["rewrites"]]) == (0, "ok", ["rewrite_1"])
+    (dropped,) = row["dropped_rules"]
+    assert (
+        dropped["rule"] == "rewrite_0" and dropped["reason"].startswith(reason)
+    assert "Dropped rewrite_0" in outcome.out
+    )
+    assert "@rewrite_0" not in Path("built/m/rewrites.mlir").read_text()
+
+
+def test_tune_delivers_what_build_would_when_it_has_no_time_to_search(monkeypatch, ours_wins):
+    spoil(monkeypatch, FAULTS["compile_failed: "])
+    (row,) = tilegauge.tune(two_layers().write("m.mlir"), fresh=True).results
+    assert (row["status"], [rewrite["rule"] for rewrite in row["rewrites"]]) == ("ok", ["rewrite_1"])
+    assert [dropped["rule"] for dropped in row["dropped_rules"]] == ["rewrite_0"]
+
+
+def test_a_check_that_cannot_tell_keeps_our_build(ours_wins):
+    source, options = two_layers().write("m.mlir"), {"inputs": ["24x16xf32=0"]}
+    (built,) = tilegauge.build(source, output="built", **options).results
+    (tuned,) = tilegauge.tune(source, fresh=True, **options).results
+    assert (built["status"], tuned["status"]) == ("unverified", "unverified")
+    assert tuned["config"] == built["config"] and len(tuned["rewrites"]) == 2
+
+
+def test_a_fault_that_only_shows_alone_is_dropped_also_from_a_folder():
+    source = pooled_convolution("f32")
+    with pytest.MonkeyPatch.context() as patch:
+        swap_two_axes(patch)
+        (row,) = tilegauge.build(source, output="checked").results
+        assert row["rewrites"] == [] and row["dropped_rules"][0]["reason"].startswith("wrong: alone")
+        patch.setattr("tilegauge.tuning.rewrite_check.RewriteCheck.faults", lambda *_: {})
+        assert tilegauge.build(source, output="unchecked").results[0]["rewrites"]
+    (row,) = tilegauge.build("unchecked/model", output="again").results
+    (dropped,) = row["dropped_rules"]
+    assert (dropped["config"], row["status"]) == ("the folder's own", "ok") and row["rewrites"]
+    assert dropped["reason"].startswith("wrong: alone") and "were not used" in row["note"]
+
+
+def test_a_folders_rule_that_no_longer_applies_is_named():
+    tilegauge.build(layers(), dims={"n": 4}, output="first")
+    wider = save_onnx(LAYERS.replace("40", "48"), "wider.onnx", first=normal(16, 24), second=normal(24, 48))
+    (row,) = tilegauge.build("first/model", wider, output="second").results
+    assert (row["status"], len(row["rewrites"])) == ("ok", 2)
+    assert [(one["rule"], one["reason"]) for one in row["dropped_rules"]] == [("rewrite_1", "IREE did not apply it")]
+
+
+def test_what_cannot_run_here_is_compiled_and_says_why(cli, monkeypatch):
+    model = save_onnx("g (float[3] x) => (float[3] y) { y = Neg(x) }")
+    assert cli(f"build {model} --arch x86-64-v2 --format json").rows[0]["status"] == "ok"
+    monkeypatch.setenv("PATH", "")
+    outcome = cli(f"build {model} --arch cortex-a76 -o arm")
+    (row,) = tilegauge.load("arm").results
+    assert (outcome.status, row["status"]) == (0, "compiled") and "qemu-aarch64" in row["reason"]
+    assert "checked_against" not in row and "tilegauge check arm/model --run" in outcome.err
