@@ -89,10 +89,8 @@ def test_a_rewrite_that_fails_is_dropped_and_named(cli, monkeypatch, reason):
     (row,) = tilegauge.load("built").results
     assert (outcome.status, row["status"], [rewrite["rule"] for rewrite in row["rewrites"]]) == (0, "ok", ["rewrite_1"])
     (dropped,) = row["dropped_rules"]
-    assert (
-        dropped["rule"] == "rewrite_0" and dropped["reason"].startswith(reason)
+    assert dropped["rule"] == "rewrite_0" and dropped["reason"].startswith(reason)
     assert "Dropped rewrite_0" in outcome.out
-    )
     assert "@rewrite_0" not in Path("built/m/rewrites.mlir").read_text()
 
 
