@@ -61,8 +61,8 @@ class Batch:
         source = self._abi or first.source
         if self._abi:
             flags.append("--compile-from=abi")
-        elif first.stop_at == "abi" and isinstance(source, Path) and _is_portable_stablehlo(source):
-            flags.insert(0, "--iree-input-type=stablehlo")  # left to detect that, IREE fails if it is to stop so early
+        elif first.stop_at == "abi" and isinstance(source, Path):
+            flags = [*input_type_flags(source), *flags]
         if isinstance(source, str):
             source = self._write("module.mlir", "\n".join(str(build.source) for build in self._named))
             flags.insert(0, "--mlir-disable-threading")
@@ -115,9 +115,11 @@ class Batch:
         return None
 
 
-def _is_portable_stablehlo(source: Path) -> bool:
+def input_type_flags(source: Path) -> list[str]:
+    """Left to detect portable StableHLO, IREE fails if it is to stop at an early phase."""
     with source.open("rb") as stream:
-        return b"StableHLO_v" in stream.read(32)  # where bytecode names its producer
+        is_portable = b"StableHLO_v" in stream.read(32)  # where bytecode names its producer
+    return ["--iree-input-type=stablehlo"] if is_portable else []
 
 
 def _renamed(build: Build, name: str) -> Build:

@@ -240,6 +240,15 @@ class Op:
         return [Op(op.operation, self._module) for block in self._blocks for op in block.operations]
 
     @property
+    def blocks(self) -> list[list[Op]]:
+        """The ops of each of its blocks."""
+        return [[self.view(op.operation) for op in block.operations] for block in self._blocks]
+
+    def view(self, raw: Any) -> Op:
+        """Returns the view of another op of the same module."""
+        return Op(raw, self._module)
+
+    @property
     def _blocks(self) -> list[Any]:
         return [block for region in self.raw.regions for block in region.blocks]
 

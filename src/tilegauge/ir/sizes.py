@@ -474,6 +474,14 @@ class Demands:
         self._resolved: dict[Size, Size] = {}
         self.recorded: list[Demand] = []  # those that did not follow from earlier ones
 
+    def copy(self) -> Demands:
+        other = Demands()
+        other._values, other.recorded = self._values.copy(), self.recorded.copy()
+        return other
+
+    def require(self, demand: Demand) -> None:
+        (self.require_equal if demand.relation == "==" else self.require_le)(demand.left, demand.right)
+
     def resolved(self, size: Size) -> Size:
         def value_of(factor: Factor) -> Size | None:
             return self.resolved(self._values[factor]) if factor in self._values else None

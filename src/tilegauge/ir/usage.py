@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from tilegauge.ir.loops import dilution
-from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
+from tilegauge.ir.marks import GUARDED_ATTRIBUTE, MAY_ROUND_ATTRIBUTE
+from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Place, Value
 from tilegauge.ir.sizes import fixed
 
@@ -102,8 +103,7 @@ def _is_clamped(value: Value, owner: Op | None) -> bool:
 
 class _Tracer:
     def __init__(self, function: Op) -> None:
-        arguments = [value for value in function.arguments if str(value.type) != "!hal.fence"]
-        self.links: dict[Value, Links] = {value: {at: _Link.COPIED} for at, value in enumerate(arguments)}
+        self.links: dict[Value, Links] = {value: {at: _Link.COPIED} for at, value in enumerate(inputs_of(function))}
         self.ranges: dict[int, range] = {}
         self.asserted: dict[int, range] = {}  # what an assertion tests is unknown, unless it is that of a table
         self.roundoff, self.is_quantized = 0.0, False
@@ -144,6 +144,8 @@ class _Tracer:
         kinds = [set(links.values()) for links in given]
         if op.name in _SIZES:
             return {}
+        if op.has(GUARDED_ATTRIBUTE):
+            return given[1]
         if op.name in _COPIES:
             return _chosen(given[1:]) | given[0]
         if op.name == "arith.cmpi" and op.integer("predicate") == _SIGNED_LESS_THAN and _is_zero(op.operands[1]):

@@ -1,0 +1,239 @@
+"""Guards on the elements of tensors: the indices that read or write memory, and the divisors of integers.
+
+A dispatch cannot fail a call. So the op takes a harmless value in place of a bad one, a small dispatch beside it looks
+for bad ones, and the host waits for all of those once, before the call gives or stores anything.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilegauge.ir.guards.building import INVALID_ARGUMENT, Builder, quoted_message, set_attribute, set_operand
+from tilegauge.ir.guards.messages import place_of
+from tilegauge.ir.guards.sources import Dependence, Sources, joined
+from tilegauge.ir.marks import GUARDED_ATTRIBUTE
+from tilegauge.ir.op_demands import ASSERT, CHECK, GATHER, SCATTER, extents_of, within
+from tilegauge.ir.ops import Op, Value, bindings
+from tilegauge.ir.size_reader import DIVISIONS, EQ, NE, ULT, SizeReader, as_signed
+from tilegauge.ir.sizes import Demand, Size, ceil_div, is_never_negative, is_open, least, product, symbols_of
+
+_NO_FAULT = 2**31 - 1  # a status is otherwise the number of the first guard that failed
+_MARK = {GUARDED_ATTRIBUTE: "unit"}
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """The part of a `linalg.generic` that one value of its body is worked out by."""
+
+    ops: Sequence[Op]  # in order
+    operands: Sequence[int]  # the positions of those whose elements it reads
+    loops: Sequence[int]  # along which the value may change
+    outer: Sequence[Value]  # that it takes from outside the op
+
+
+def _slice(generic: Op, value: Value) -> _Slice:
+    wanted, ops = {value}, list[Op]()
+    for op in reversed(generic.body):
+        if wanted.intersection(op.results):
+            ops.insert(0, op)
+            wanted.update(operand for inner in (op, *op.walk()) for operand in inner.operands)
+    operands = [at for at, argument in enumerate(generic.arguments) if argument in wanted]
+    maps, inner_ops = generic.indexing_maps, [inner for op in ops for inner in (op, *op.walk())]
+    loops = {op.integer("dim") or 0 for op in inner_ops if op.name == "linalg.index"}
+    for index in (index for at in operands for index in maps[at].indices):
+        loops.update((loop for loop, _ in index.terms) if index else range(maps[0].loop_count))
+    own = {*generic.arguments, *(value for op in inner_ops for value in (*op.results, *op.block_arguments))}
+    outer = dict.fromkeys(operand for op in inner_ops for operand in op.operands if operand not in own)
+    return _Slice(ops, operands, sorted(loops), [*outer, *{value} - own])
+
+
+def _affine_map(loops: Sequence[int], results: str) -> str:
+    return f"affine_map<({', '.join(f'd{loop}' for loop in loops)}) -> ({results})>"
+
+
+def _identity(loops: Sequence[int]) -> str:
+    return _affine_map(loops, ", ".join(f"d{loop}" for loop in loops))
+
+
+def _axis_of(generic: Op, loop: int) -> tuple[Value, int]:
+    """Returns an operand, and its axis that is this loop."""
+    pairs = zip(generic.operands, generic.indexing_maps, strict=True)
+    return next((value, indexing.loops.index(loop)) for value, indexing in pairs if loop in indexing.loops)
+
+
+def _is_masked(read: Op, generic: Op) -> bool:
+    """Says whether the op itself decides when to use what it reads, as one that pads or samples a grid does."""
+    return read.parent != generic or all(user.name == "arith.select" for user in read.results[0].users)
+
+
+def _table(size: Size) -> str:
+    return "an axis" if any(symbol.is_guess for symbol in symbols_of(size)) else f"an axis of size {size}"
+
+
+class ValueGuards:
+    """Those of one block, whose ops come to `guard` in order."""
+
+    def __init__(self, sizes: SizeReader, inputs: Dependence) -> None:
+        self._sizes, self._inputs = sizes, inputs
+        self._status: Value | None = None
+        self._messages: list[str] = []  # by the numbers in the status
+        self._seen: set[object] = set()
+
+    def guard(self, op: Op) -> Iterator[Demand]:
+        """Makes the op safe from any element, and yields what that demands of its sizes."""
+        if op.name in (SCATTER, GATHER):
+            yield from self._guard_index_tensor(op)
+        elif op.name == "linalg.generic":
+            inner_ops = list(op.walk())
+            reads = [inner for inner in inner_ops if inner.name == "tensor.extract"]
+            for read in reads:
+                yield from self._guard_read(op, read)
+            for inner in inner_ops:
+                if as_signed(inner.name) in DIVISIONS:
+                    self._guard_divisor(op, inner)
+                elif inner.name == ASSERT:
+                    if not reads and inner.parent == op:  # beside a read, it is about the indices
+                        self._watch(op, inner.operands[0], f"an element fails a test: {inner.string('msg')}")
+                    inner.raw.erase()
+
+    def check(self, place: Op) -> None:
+        """Has the host wait for the guards so far, before this op, and fail the call if one found a fault."""
+        if not self._status:
+            return
+        builder = Builder(place)
+        status = builder.value("tensor.extract", [self._status], "i32")
+        for number, message in enumerate(self._messages):
+            failed = builder.compare(EQ, status, builder.constant(number, "i32"))
+            code = builder.select(failed, builder.constant(INVALID_ARGUMENT, "i32"), builder.constant(0, "i32"))
+            builder.op(CHECK, [code], message=quoted_message(message))
+        self._status, self._messages = None, []
+
+    def _sources(self, generic: Op, part: _Slice) -> Sources:
+        extents = extents_of(generic, self._sizes)
+        given = self._inputs.of(*part.outer, *(generic.operands[at] for at in part.operands))
+        if is_open(*(extents[loop] for loop in part.loops)):
+            return joined([given, Sources(sizes=self._inputs.of(*generic.operands).sizes, has_state=True)])
+        return given
+
+    def _count(self, index: Value, generic: Op) -> Size | None:
+        """Returns how many values an index takes from 0 on, if it is a loop's, or a digit of that in some base."""
+        op = index.producer
+        if op and op.name == "linalg.index":
+            return extents_of(generic, self._sizes)[op.integer("dim") or 0]
+        if not op or as_signed(op.name) not in ("arith.divsi", "arith.remsi"):
+            return None
+        count, base = self._count(op.operands[0], generic), op.operands[1]
+        if count is None or not base.producer or base.producer.parent == generic:
+            return None
+        size = self._sizes.number(base)
+        if size == 0 or not is_never_negative(size):
+            return None
+        return ceil_div(count, size) if "div" in op.name else least(count, size)
+
+    def _guard_read(self, generic: Op, read: Op) -> Iterator[Demand]:
+        table, *indices = read.operands
+        extents, is_masked = extents_of(generic, self._sizes), _is_masked(read, generic)
+        for axis, (index, size) in enumerate(zip(indices, self._sizes.shape(table), strict=True)):
+            source = index.producer
+            if not is_masked and (count := self._count(index, generic)) is not None:
+                yield from within(0, count, 1, size)
+                continue
+            is_nested = read.parent != generic
+            if not (is_nested or is_open(size) or self._sources(generic, _slice(generic, index)).vary):
+                continue
+            yield Demand(least(product(extents.values()), 1), "<=", size)
+            builder, outside, limit = Builder(read), Builder(generic), Builder(generic).dim(table, axis)
+            # A GPU's index may have only 32 bits.
+            if source and source.name == "arith.index_cast" and str(source.operands[0].type) == "i64":
+                inside = builder.compare(ULT, source.operands[0], outside.cast(limit, "i64"))
+            else:
+                inside = builder.compare(ULT, index, limit)
+            set_operand(read, 1 + axis, builder.select(inside, index, builder.constant(0, "index"), **_MARK))
+            if not is_masked:
+                self._watch(generic, inside, f"an index lies outside {_table(size)}")
+
+    def _guard_divisor(self, generic: Op, division: Op) -> None:
+        """A CPU traps on a divisor of 0, and on the least integer over -1. That quotient wraps around instead."""
+        dividend, divisor = division.operands
+        part = _slice(generic, divisor)
+        if not part.operands and all(str(value.type) == "index" for value in part.outer) and division.parent == generic:
+            return  # it is a size, which is 0 only where the op has nothing to do
+        if division.parent == generic and not self._sources(generic, part).vary:
+            return
+        builder, type = Builder(division), divisor.type
+        is_safe = is_defined = builder.compare(NE, divisor, builder.constant(0, type))
+        if division.name.endswith("si") and type.dtype and type.dtype.bits > 1:
+            not_least = builder.compare(NE, dividend, builder.constant(-(2 ** (type.dtype.bits - 1)), type))
+            fits = builder.value(
+                "arith.ori", [not_least, builder.compare(NE, divisor, builder.constant(-1, type))], "i1"
+            )
+            is_safe = builder.value("arith.andi", [is_defined, fits], "i1")
+        set_operand(division, 1, builder.select(is_safe, divisor, builder.constant(1, type), **_MARK))
+        if division.parent == generic:
+            self._watch(generic, is_defined, "an integer is divided by 0")
+
+    def _guard_index_tensor(self, op: Op) -> Iterator[Demand]:
+        """Gives a scatter or a gather a copy of its indices in which each lies in the table."""
+        indices, table = op.operands[1], op.operands[-1 if op.name == SCATTER else 0]
+        axes, outside = op.integers("dimension_map"), Builder(op)
+        sizes = [self._sizes.shape(table)[axis] for axis in axes]
+        if not is_open(*sizes) and not self._inputs.of(indices).vary:
+            return
+        loops, count = range(len(indices.type.shape)), product(self._sizes.shape(indices))
+        yield from (Demand(least(count, 1), "<=", size) for size in sizes)
+        start = outside.empty([(indices, axis) for axis in loops], indices.raw.type.element_type)
+        copy = outside.generic([indices, start], [_identity(loops)] * 2, ["parallel"] * len(loops))
+        builder, index = Builder(copy.body[-1]), copy.arguments[0]
+        limit, *others = (Builder(copy).cast(Builder(copy).dim(table, axis), "i64") for axis in axes)
+        for number, other in enumerate(others, 1):
+            place = builder.value("linalg.index", [], "index", dim=f"{loops[-1]} : i64")
+            limit = builder.select(builder.compare(EQ, place, builder.constant(number, "index")), other, limit)
+        inside = builder.compare(
+            ULT, index if str(index.type) == "i64" else builder.value("arith.extsi", [index], "i64"), limit
+        )
+        set_operand(copy.body[-1], 0, builder.select(inside, index, builder.constant(0, index.type), **_MARK))
+        set_operand(op, 1, copy.results[0])
+        self._watch(copy, inside, f"an index lies outside {' or '.join(dict.fromkeys(map(_table, sizes)))}")
+
+    def _key(self, generic: Op, part: _Slice) -> object:
+        """Is equal for two slices that work out the same, as when each layer of a decoder looks its positions up."""
+        extents, maps = extents_of(generic, self._sizes), generic.indexing_maps
+        names: dict[Value, object] = {
+            generic.arguments[at]: (generic.operands[at], maps[at].indices) for at in part.operands
+        }
+        names |= {value: self._sizes.number(value) for value in part.outer if str(value.type) in ("index", "i64")}
+        names |= {result: (at, number) for at, op in enumerate(part.ops) for number, result in enumerate(op.results)}
+        steps = tuple(
+            op if op.body else (op.name, str(op.attributes), tuple(names.get(value, value) for value in op.operands))
+            for op in part.ops
+        )
+        return steps, tuple(names.values()), tuple(extents[loop] for loop in part.loops)
+
+    def _watch(self, generic: Op, condition: Value, fault: str) -> None:
+        """Adds a dispatch that looks for an element for which the condition, of the op's body, does not hold."""
+        part, outside = _slice(generic, condition), Builder(generic)
+        operands = [generic.operands[at] for at in part.operands]
+        inputs = len(generic.operands) - len(generic.results)
+        if generic.reductions and any(at >= inputs for at in part.operands):
+            return  # it depends on the steps before
+        if (key := self._key(generic, part)) in self._seen:
+            return
+        self._seen.add(key)
+
+        maps, loops = bindings("dialects.linalg").get_indexing_maps(generic.raw), part.loops
+        own_maps = [_affine_map(loops, ", ".join(map(str, maps[at].value.results))) for at in part.operands]
+        if not set(loops) <= {loop for at in part.operands for loop in generic.indexing_maps[at].loops}:
+            operands.append(outside.empty([_axis_of(generic, loop) for loop in loops], "i8"))  # it gives the extents
+            own_maps.append(_identity(loops))
+        so_far = self._status or outside.value("tensor.splat", [outside.constant(_NO_FAULT, "i32")], "tensor<i32>")
+        search = outside.generic([*operands, so_far], [*own_maps, _affine_map(loops, "")], ["reduction"] * len(loops))
+        builder = Builder(search.body[-1], generic)
+        values = {generic.arguments[at]: own for at, own in zip(part.operands, search.arguments, strict=False)}
+        for op in part.ops:
+            values.update(zip(op.results, builder.copy(op, values).results, strict=True))
+        for index in search.walk("linalg.index"):
+            set_attribute(index, "dim", f"{loops.index(index.integer('dim') or 0)} : i64")
+        codes = builder.constant(_NO_FAULT, "i32"), builder.constant(len(self._messages), "i32")
+        status = builder.select(values.get(condition, condition), *codes)
+        set_operand(search.body[-1], 0, builder.value("arith.minsi", [status, search.arguments[-1]], "i32"))
+        self._status = search.results[0]
+        self._messages.append(f"{self._inputs.named(self._sources(generic, part))}: {fault}{place_of(generic)}")
