@@ -117,7 +117,7 @@ def _with_declared_signs(scenario: Scenario, outputs: Sequence[Array]) -> list[A
     declared = [type.dtype for type in scenario.program.results]
     return [
         output.view(declared[at].numpy)
-        if len(declared) == len(outputs) and declared[at].name == f"u{dtype_of(output)}"
+        if at < len(declared) and declared[at].name == f"u{dtype_of(output)}"
         else output
         for at, output in enumerate(outputs)
     ]
@@ -175,11 +175,6 @@ def _with_bounds_of(expected: Expected, values: Array) -> Expected:
     """Returns a second reference's answer. It has passed as the first one's, unless that is unstable."""
     is_alike = values.dtype == expected.values.dtype or values.itemsize != expected.values.itemsize
     return replace(expected, values=values if is_alike else values.view(expected.values.dtype))
-
-
-def is_worth_checking(outputs: Sequence[Array]) -> bool:
-    """Says whether a reference's outputs on a made-up case are an answer, so that the case is kept."""
-    return bool(outputs)
 
 
 def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], twins: Outputs) -> list[Expected]:

@@ -5,7 +5,9 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -32,6 +34,32 @@ def beside_its_weights(path: str, weights: dict[str, str]) -> Iterator[str]:
         yield str(Path(scratch, Path(path).name))
 
 
+def with_unshared_bytes(path: str) -> bytes:
+    """Returns the ONNX model with a copy of each int8 constant, and of its DequantizeLinear, for each reader."""
+    import onnx
+    import onnx_ir as ir
+    from onnx_ir.passes.common import LiftConstantsToInitializersPass
+
+    def is_signed_bytes(value: Any) -> bool:
+        return value is not None and value.is_initializer() and value.const_value.dtype == ir.DataType.INT8
+
+    model, numbers = ir.from_proto(onnx.load(path, load_external_data=False)), count()
+    LiftConstantsToInitializersPass(size_limit=0)(model)
+    for graph in list(model.graphs()):
+        for node in [node for node in graph if node.op_type == "DequantizeLinear" and is_signed_bytes(node.inputs[0])]:
+            for use in list(node.outputs[0].uses())[1:]:
+                result = ir.Value(name=f"{node.outputs[0].name}/copy{next(numbers)}")
+                attributes = node.attributes.values()
+                graph.insert_after(node, ir.Node(node.domain, node.op_type, node.inputs, attributes, outputs=[result]))
+                use.node.replace_input_with(use.idx, result)
+        for value in list(filter(is_signed_bytes, graph.initializers.values())):
+            for use in list(value.uses())[1:]:
+                own = ir.Value(name=f"{value.name}/copy{next(numbers)}", const_value=copy(value.const_value))
+                graph.register_initializer(own)
+                use.node.replace_input_with(use.idx, own)
+    return bytes(ir.to_proto(model).SerializeToString())
+
+
 def onnx_session(
     model: bytes | str,
     threads: int,
@@ -52,7 +80,17 @@ def onnx_session(
     for name, value in values.items():
         options.add_initializer(name, value)
     settings = {"use_tf32": 0} if provider == CUDA_PROVIDER else {}
-    session = onnxruntime.InferenceSession(model, options, providers=[(provider, settings)])
+    start = partial(onnxruntime.InferenceSession, sess_options=options, providers=[(provider, settings)])
+    try:
+        session = start(model)
+    except Exception:
+        # For exact sums it makes signed weights unsigned, and names the result alike for each of their readers.
+        if not (has_exact_sums and isinstance(model, str)):
+            raise
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(Path(model).parent)
+        )
+        session = start(with_unshared_bytes(model))
     if provider not in session.get_providers():
         raise RuntimeError(f"ONNX Runtime cannot start its {provider}")
     session.constants = values  # it reads their memory, and does not keep them alive

@@ -1,0 +1,310 @@
+"""Checks a quantized model layer by layer, each from the framework's own inputs to it.
+
+One value that rounds the other way changes many in the next layer, so right runs of a deep model drift far apart. In a
+copy of the model that is cut between its layers they cannot. That copy is imported once, and built like the model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
+from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.settings import Settings
+from tilegauge.core.units import few
+from tilegauge.frontends.formats import IMPORTERS
+from tilegauge.frontends.import_cache import cached_import
+from tilegauge.frontends.importer import Port
+from tilegauge.frontends.layers import Cutter, Operation, QuantizedGraph, cutter_for, given_name
+from tilegauge.frontends.open_sizes import with_names
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.tolerance import Tolerance, norm, widened
+from tilegauge.ir.types import F32, dtype_of
+from tilegauge.measure.answers import Answers, Check
+from tilegauge.measure.calls import plain_reference
+from tilegauge.measure.deviation import Deviation, deviation
+from tilegauge.runtime import hostlock
+from tilegauge.runtime.backend import Callee, ParameterFile, Runtime
+from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.runner import Runner
+
+Tensors: TypeAlias = Mapping[str, Array]
+Compile: TypeAlias = Callable[[Build], Binary | Failure]
+Call: TypeAlias = Callable[[Callee, Case], Sequence[Array]]  # raises WorkerLost
+
+_MOST_PROBES = 2
+_HALF_RANGE = 127  # steps on either side of zero, where floats are rounded to bytes
+_FLOAT_MARGIN = 1.5  # times the most that shaking the rounded tensors moves a float
+_FLOAT_WIDENING = 10  # of a model's usual bound, since a layer has no twins to measure its own rounding by
+_MOST_DIFFERING = 0.4  # of the values that are not clipped; another rule for ties changes up to a quarter
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """What the framework computes in one case."""
+
+    case: Case  # of the model that is cut
+    values: Tensors
+    allowed: Mapping[str, Array | float]  # the error of each layer's result
+
+
+@dataclass(frozen=True)
+class _CutModel:
+    graph: QuantizedGraph
+    source: Path  # its import
+    results: Sequence[str]
+    references: Sequence[_Reference]
+
+
+class LayerCheck:
+    """Does its work at the first use, and only for a quantized model whose framework has given answers."""
+
+    def __init__(self, scenario: Scenario, answers: Answers, settings: Settings) -> None:
+        self._scenario, self._answers, self._settings = scenario, answers, settings
+        self._checks: dict[Build, Check] = {}
+
+    def refined(self, check: Check, build: Build, compile: Compile, call: Call) -> Check:
+        """Returns the verdict on a build, given the `check` of its outputs as a whole.
+
+        A wrong layer makes it `wrong`. Right layers make it `ok` where right runs differ too widely to tell.
+        """
+        if not self._cut_model:
+            return check
+        if build not in self._checks:
+            self._checks[build] = self._of_layers(self._cut_model, build, compile, call)
+        layers = self._checks[build]
+        if layers.status == "wrong" or (layers.status == "ok" and check.is_unstable):
+            return replace(layers, case=check.case)
+        if check.is_unstable:
+            return replace(check, reason=f"{check.reason}. Its layers could not be checked either: {layers.reason}")
+        return check
+
+    @cached_property
+    def _cut_model(self) -> _CutModel | str | None:
+        """Is None where there are no layers to check, and says why if they cannot be."""
+        scenario, framework = self._scenario, self._scenario.framework
+        # A model that is in integers throughout rounds no float, which is how `is_quantized` is told.
+        takes_bytes = any(not type.dtype.roundoff and 8 <= type.dtype.bits <= 16 for type in scenario.program.arguments)
+        if not (scenario.tolerance.is_quantized or takes_bytes) or scenario.tolerance.is_given:
+            return None
+        if not framework or not isinstance(framework.model, Path) or self._answers.peer_reason:
+            return None
+        if not (cutter := cutter_for(framework.model)):
+            return None
+        settings = self._settings
+        try:
+            graph = cutter.read(framework.model, settings.timeout_s)
+            if not graph.roundings:
+                return None
+            with BuildCache(settings.cache).scratch() as folder, Runner(Runtime("", settings.threads)) as runner:
+                return _Cutting(scenario, settings, cutter, graph, folder, runner).cut_model(self._cases())
+        except (TilegaugeError, WorkerLost) as error:
+            return str(error)
+
+    def _cases(self) -> list[Case]:
+        """Returns the smallest and the largest timed case, and a few of other sizes."""
+        cases = self._answers.kept(self._scenario.cases())
+        timed = sorted(self._scenario.timed(cases), key=lambda case: sum(x.size for x in case.inputs))
+        probes = [case for case in cases if case.shapes in self._scenario.program.probe_shapes and not case.edge]
+        return list(dict.fromkeys([timed[-1], timed[0], *probes[:_MOST_PROBES]]))
+
+    def _of_layers(self, model: _CutModel | str, build: Build, compile: Compile, call: Call) -> Check:
+        if isinstance(model, str):
+            return Check("unverified", model)
+        weights = model.source.with_name(WEIGHTS_FILE)
+        parameters = (ParameterFile(WEIGHTS_SCOPE, weights),) if weights.exists() else ()
+        build = replace(build, source=model.source, weights=weights if parameters else None, times_dispatches=False)
+        binary = compile(replace(build, launches=1, twin_launches=0, delivery=bool(build.recipe)))
+        if isinstance(binary, Failure):
+            return Check("unverified", binary.reason)
+        callee, norms = Callee(binary, parameters, is_model=True), []
+        for reference in model.references:
+            try:
+                ours = dict(zip(model.results, call(callee, reference.case), strict=True))
+            except WorkerLost as lost:
+                return Check("unverified", str(lost))
+            for tensor, operations in model.graph.layers().items():
+                output, answer = (_centred(model.graph, tensor, own, reference) for own in (ours, reference.values))
+                found = _layer_deviation(model.graph, tensor, output, Expected(answer, reference.allowed[tensor]))
+                if found.mismatch:
+                    return self._wrong(reference.case, operations, found)
+                allowed = np.broadcast_to(reference.allowed[tensor], answer.shape)
+                norms.append([norm(np.nan_to_num(x, posinf=0, neginf=0)) for x in (output - answer, allowed, answer)])
+        error, bound, size = np.linalg.norm(norms, axis=0).tolist()
+        return Check("ok", deviation=Deviation(error / (size or 1), bound / (size or 1), "norm"), is_evidence=True)
+
+    def _wrong(self, case: Case, operations: Sequence[Operation], found: Deviation) -> Check:
+        assert self._scenario.framework
+        main = next((operation for operation in operations if operation.mixes), operations[-1])
+        others = [operation.name for operation in reversed(operations) if operation is not main]
+        layer = f"the layer {main.name} ({main.op}{f', with {few(others)}' if others else ''})"
+        source = f"from {self._scenario.framework.label}'s own inputs to it"
+        reason = f"on {case.name}, {layer} is wrong {source}: {found.mismatch}"
+        return Check("wrong", reason, deviation=found, layer=main.name)
+
+
+def _centred(graph: QuantizedGraph, tensor: str, values: Tensors, reference: _Reference) -> Array:
+    """Returns a tensor in floats. A zero point that follows from the data may be a step off, and take all with it."""
+
+    def signed(name: str) -> Array:
+        dtype = reference.values[name].dtype  # the compiler's integers have no sign
+        is_integer = dtype.kind in "iu" and values[name].itemsize == dtype.itemsize
+        return widened(values[name].view(dtype) if is_integer else values[name])
+
+    zero_point = graph.roundings[tensor].zero_point if tensor in graph.roundings else ""
+    return np.asarray(signed(tensor) - signed(zero_point) if zero_point else signed(tensor))
+
+
+def _layer_deviation(graph: QuantizedGraph, tensor: str, output: Array, expected: Expected) -> Deviation:
+    """Each value may be a step off, but not most of them, as they are behind a zero point that is off by one."""
+    found, answer = deviation(output, expected), expected.values
+    is_exact = tensor in graph.roundings and graph.roundings[tensor].steps <= 1 and not graph.has_rounded_floats
+    if found.mismatch or not is_exact or not answer.size:
+        return found
+    differing = (output != answer)[(answer > answer.min()) & (answer < answer.max())]
+    if differing.sum() <= _MOST_DIFFERING * differing.size + 2 * math.sqrt(differing.size):
+        return found
+    mismatch = f"{differing.mean():.0%} of the values are a step or more off, and {_MOST_DIFFERING:.0%} may be"
+    return Deviation(float(differing.mean()), _MOST_DIFFERING, mismatch=mismatch)
+
+
+class _Cutting:
+    """Writes copies of one model into a folder, and runs them in its framework."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        settings: Settings,
+        cutter: Cutter,
+        graph: QuantizedGraph,
+        folder: Path,
+        runner: Runner,
+    ) -> None:
+        assert scenario.framework and isinstance(scenario.framework.model, Path)
+        self._scenario, self._settings, self._cutter, self._graph = scenario, settings, cutter, graph
+        self._folder, self._runner, self._path = folder, runner, scenario.framework.model
+        self._framework = plain_reference(scenario.framework, [operation.op for operation in graph.operations])
+        self._boundaries = graph.boundaries()
+        self._rounded = graph.with_parameters(list(graph.roundings))
+
+    def cut_model(self, cases: Sequence[Case]) -> _CutModel:
+        graph, cut = self._graph, self._graph.with_parameters(self._boundaries)
+        with hostlock.busy():
+            whole = self._runnable("whole", [], self._rounded)
+            values = [whole(dict(zip(graph.inputs, case.inputs, strict=True))) for case in cases]
+            shaken = self._shaken(values)
+        ports = [self._port(name, cases, values) for name in cut]
+        path = self._written("layers", ports, cut)
+        shapes = [*with_names(cases[0].shapes, self._scenario.open_axes), *(list(port.sizes) for port in ports)]
+        source = cached_import(path, IMPORTERS[path.suffix.lower()].read_graph(path), shapes, self._settings)
+        references = []
+        for case, own, others in zip(cases, values, shaken, strict=True):
+            allowed = {name: self._allowed(name, own[name], [one[name] for one in others]) for name in graph.layers()}
+            inputs = (*case.inputs, *(own[name] for name in cut))
+            references.append(_Reference(replace(case, inputs=inputs), {name: own[name] for name in allowed}, allowed))
+        return _CutModel(graph, source, self._results(cut), references)
+
+    def _results(self, exposed: Sequence[str]) -> list[str]:
+        return [*self._graph.outputs, *(name for name in exposed if name not in self._graph.outputs)]
+
+    def _written(self, name: str, cut: Sequence[Port], exposed: Sequence[str]) -> Path:
+        path, more = self._folder / f"{name}.cut{self._path.suffix}", self._results(exposed)[len(self._graph.outputs) :]
+        self._cutter.write(self._path, cut, more, path, self._settings.timeout_s)
+        return path
+
+    def _runnable(self, name: str, cut: Sequence[Port], exposed: Sequence[str]) -> Callable[[Tensors], Tensors]:
+        """Returns a function that runs such a copy in the framework, and gives its inputs and its results."""
+        graph, framework = self._graph, self._framework
+        names = (*framework.input_names, *(given_name(port.name) for port in cut))
+        weights = tuple((file, self._folder / file) for file, _ in framework.weights)
+        peer = replace(framework, model=self._written(name, cut, exposed), input_names=names, weights=weights)
+
+        def run(tensors: Tensors) -> Tensors:
+            inputs = tuple(tensors[name] for name in (*graph.inputs, *(port.name for port in cut)))
+            outputs = self._runner.outputs(
+                Callee(peer, is_model=True), Case("", inputs, None), self._settings.timeout_s
+            )
+            self._runner.keep_only([peer], owner="layers")
+            return {**tensors, **dict(zip(self._results(exposed), outputs, strict=True))}
+
+        return run
+
+    def _port(self, tensor: str, cases: Sequence[Case], values: Sequence[Tensors]) -> Port:
+        """A size that differs between the cases is open. It has the name of the input's size that it equals, if any."""
+        shapes = [case.shapes for case in cases]
+        names = {axis.values(shapes): axis.name for axis in reversed(self._scenario.open_axes)}
+        axes = zip(*(own[tensor].shape for own in values), strict=True)
+        sizes = (
+            names.get(sizes, f"size_{'_'.join(map(str, sizes))}") if len(set(sizes)) > 1 else sizes[0] for sizes in axes
+        )
+        return Port(tensor, dtype_of(values[0][tensor]).name, tuple(sizes))
+
+    def _shaken(self, values: Sequence[Tensors]) -> list[list[Tensors]]:
+        """Returns each case's tensors as they come out if all that is rounded inside a layer rounds the other way.
+
+        That shows what a step there is worth in the layer's result. It is done in both directions.
+        """
+        graph, depth = self._graph, self._graph.depth()
+        if not depth and not graph.has_rounded_floats:
+            return [[] for _ in values]
+        ports = [Port(name, dtype_of(x := values[0][name]).name, ("",) * x.ndim) for name in self._rounded]
+        run = self._runnable("every_step", ports, self._rounded)
+
+        def shaken(own: Tensors, direction: int) -> Tensors:
+            results = own
+            for _ in range(depth + 1):  # each pass carries the change one rounding further
+                rng, inputs = np.random.default_rng(0), dict(own)
+                for name, rounding in graph.roundings.items():
+                    if rounding.block is not None:
+                        inputs[name] = _moved_by_half_a_step(own[name], rounding.block, direction, rng)
+                    elif name not in self._boundaries:
+                        inputs[name] = _moved_by_steps(results[name], direction * rounding.steps, rng)
+                results = run(inputs)
+            return results
+
+        return [[shaken(own, direction) for direction in (1, -1)] for own in values]
+
+    def _allowed(self, tensor: str, answer: Array, shaken: Sequence[Array]) -> Array | float:
+        """A layer's result may be off by a step, and by what a step is worth in the tensors inside it."""
+        with np.errstate(all="ignore"):
+            moves = [np.abs(widened(other) - widened(answer)) for other in shaken if other.shape == answer.shape]
+        moved = np.nan_to_num(np.max([np.zeros(answer.shape), *moves], axis=0), posinf=0)
+        if not dtype_of(answer).roundoff:
+            roundings, steps = self._graph.roundings, float(moved.max(initial=0))
+            if tensor in roundings:
+                return max(1, steps + roundings[tensor].steps)
+            return steps + any(tensor == rounding.zero_point for rounding in roundings.values())
+        expected = Tolerance(roundoff=self._scenario.tolerance.roundoff).around(answer)
+        widening = _FLOAT_WIDENING if self._scenario.tolerance.roundoff <= F32.roundoff else 1
+        allowed = np.array(widening * expected.tolerance, float)
+        for number in range(len(expected.bands)):
+            inside = np.broadcast_to(np.equal(expected.band_numbers, number), answer.shape)
+            allowed[inside] += _FLOAT_MARGIN * moved[inside].max(initial=0)
+        return allowed
+
+
+def _moved_by_steps(values: Array, steps: int, rng: np.random.Generator) -> Array:
+    limits, signs = np.iinfo(values.dtype), 2 * rng.integers(0, 2, values.shape, np.int8) - 1
+    return np.asarray(np.clip(values.astype(np.int32) + steps * signs, limits.min, limits.max)).astype(values.dtype)
+
+
+def _moved_by_half_a_step(values: Array, block: int, direction: int, rng: np.random.Generator) -> Array:
+    """A step follows from the largest of each `block` of values along the last axis, or for 0 of them all."""
+    largest = np.abs(widened(values))
+    if block and values.size:
+        starts = np.arange(0, values.shape[-1], block)
+        largest = np.maximum.reduceat(largest, starts, axis=-1).repeat(block, axis=-1)[..., : values.shape[-1]]
+    else:
+        largest = largest.max(initial=0)
+    signs = 2 * rng.integers(0, 2, values.shape, np.int8) - 1
+    return np.asarray(values + direction * signs * largest / (2 * _HALF_RANGE)).astype(values.dtype)
