@@ -59,7 +59,8 @@ _SIZED = (
     *("tensor.empty", "tensor.expand_shape", "tensor.splat", "tensor.generate"),
     *("flow.tensor.reshape", "flow.tensor.bitcast"),
 )
-_LIKE_OPERAND = {"tensor.cast": 0, "tensor.insert_slice": 1, "tensor.insert": 1, "hal.tensor.barrier": 0}
+_LIKE_OPERAND = {"tensor.cast": 0, "flow.tensor.clone": 0, "hal.tensor.barrier": 0}
+_LIKE_OPERAND |= {"tensor.insert_slice": 1, "tensor.insert": 1}
 
 
 def as_signed(name: str) -> str:

@@ -14,6 +14,7 @@ SAFE_RANGE = range(2)  # 0 and 1 index any table worth indexing, and end any loo
 
 _COPIES = (
     *("hal.tensor.import", "tensor.expand_shape", "tensor.collapse_shape", "tensor.extract_slice", "tensor.cast"),
+    "flow.tensor.clone",
     *("tensor.extract", "arith.extsi", "arith.extui", "arith.trunci", "arith.index_cast", "arith.index_castui"),
 )
 _CONSTANTS = ("arith.constant", "flow.tensor.constant", "util.global.load")

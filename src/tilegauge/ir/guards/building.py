@@ -65,17 +65,20 @@ class Builder:
         spelled = "".join(f"{'?' if size is None else size}x" for size in sizes)
         return self.value("tensor.empty", given, f"tensor<{spelled}{element}>")
 
-    def generic(self, operands: Sequence[Value], maps: Sequence[str], iterators: Sequence[str]) -> Op:
-        """Returns a `linalg.generic` whose last operand is its start. Its body yields that, until it is changed."""
-        ir, kinds = bindings(), ", ".join(f"#linalg.iterator_type<{kind}>" for kind in iterators)
-        attributes = {"indexing_maps": f"[{', '.join(maps)}]", "iterator_types": f"[{kinds}]"}
+    def generic(self, operands: Sequence[Value]) -> Op:
+        """Returns an elementwise `linalg.generic` whose last operand is its start. Its body yields that at first."""
+        loops = ", ".join(f"d{loop}" for loop in range(len(operands[0].type.shape)))
+        maps = ", ".join([f"affine_map<({loops}) -> ({loops})>"] * len(operands))
+        kinds = ", ".join("#linalg.iterator_type<parallel>" for _ in operands[0].type.shape)
+        attributes = {"indexing_maps": f"[{maps}]", "iterator_types": f"[{kinds}]"}
         attributes["operandSegmentSizes"] = f"array<i32: {len(operands) - 1}, 1>"
         op = self.op("linalg.generic", operands, [str(operands[-1].type)], 1, **attributes)
-        with op.raw.context, op.raw.location:
-            elements = [getattr(operand.raw.type, "element_type", operand.raw.type) for operand in operands]
-            block = op.raw.regions[0].blocks.append(*elements)
-            ir.Operation.create("linalg.yield", [], [block.arguments[len(elements) - 1]], ip=ir.InsertionPoint(block))
-        return op
+        return _with_body(op, [operand.raw.type.element_type for operand in operands], "linalg.yield")
+
+    def loop(self, start: Value, end: Value, step: Value, carried: Value) -> Op:
+        """Returns an `scf.for` that carries one value. Its body yields that as it is, at first."""
+        op = self.op("scf.for", [start, end, step, carried], [str(carried.type)], 1)
+        return _with_body(op, [start.raw.type, carried.raw.type], "scf.yield")
 
     def copy(self, op: Op, values: Mapping[Value, Value]) -> Op:
         """Writes a copy of the op, in which each of the `values` takes the place of its key."""
@@ -90,5 +93,9 @@ def set_operand(op: Op, at: int, value: Value) -> None:
     op.raw.operands[at] = value.raw
 
 
-def set_attribute(op: Op, name: str, text: str) -> None:
-    op.raw.attributes[name] = bindings().Attribute.parse(text, op.raw.context)
+def _with_body(op: Op, types: Sequence[object], end: str) -> Op:
+    ir = bindings()
+    with op.raw.context, op.raw.location:
+        block = op.raw.regions[0].blocks.append(*types)
+        ir.Operation.create(end, [], [block.arguments[len(types) - 1]], ip=ir.InsertionPoint(block))
+    return op

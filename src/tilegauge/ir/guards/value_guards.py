@@ -4,60 +4,19 @@ A dispatch cannot fail a call. So the op takes a harmless value in place of a ba
 for bad ones, and the host waits for all of those once, before the call gives or stores anything.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from tilegauge.ir.guards.building import INVALID_ARGUMENT, Builder, quoted_message, set_attribute, set_operand
+from tilegauge.ir.guards.building import INVALID_ARGUMENT, Builder, quoted_message, set_operand
 from tilegauge.ir.guards.messages import place_of
+from tilegauge.ir.guards.search import BodySlice, slice_of, write_search
 from tilegauge.ir.guards.sources import Dependence, Sources, joined
 from tilegauge.ir.marks import GUARDED_ATTRIBUTE
 from tilegauge.ir.op_demands import ASSERT, CHECK, GATHER, SCATTER, extents_of, within
-from tilegauge.ir.ops import Op, Value, bindings
+from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.size_reader import DIVISIONS, EQ, NE, ULT, SizeReader, as_signed
 from tilegauge.ir.sizes import Demand, Size, ceil_div, is_never_negative, is_open, least, product, symbols_of
 
-_NO_FAULT = 2**31 - 1  # a status is otherwise the number of the first guard that failed
 _MARK = {GUARDED_ATTRIBUTE: "unit"}
-
-
-@dataclass(frozen=True)
-class _Slice:
-    """The part of a `linalg.generic` that one value of its body is worked out by."""
-
-    ops: Sequence[Op]  # in order
-    operands: Sequence[int]  # the positions of those whose elements it reads
-    loops: Sequence[int]  # along which the value may change
-    outer: Sequence[Value]  # that it takes from outside the op
-
-
-def _slice(generic: Op, value: Value) -> _Slice:
-    wanted, ops = {value}, list[Op]()
-    for op in reversed(generic.body):
-        if wanted.intersection(op.results):
-            ops.insert(0, op)
-            wanted.update(operand for inner in (op, *op.walk()) for operand in inner.operands)
-    operands = [at for at, argument in enumerate(generic.arguments) if argument in wanted]
-    maps, inner_ops = generic.indexing_maps, [inner for op in ops for inner in (op, *op.walk())]
-    loops = {op.integer("dim") or 0 for op in inner_ops if op.name == "linalg.index"}
-    for index in (index for at in operands for index in maps[at].indices):
-        loops.update((loop for loop, _ in index.terms) if index else range(maps[0].loop_count))
-    own = {*generic.arguments, *(value for op in inner_ops for value in (*op.results, *op.block_arguments))}
-    outer = dict.fromkeys(operand for op in inner_ops for operand in op.operands if operand not in own)
-    return _Slice(ops, operands, sorted(loops), [*outer, *{value} - own])
-
-
-def _affine_map(loops: Sequence[int], results: str) -> str:
-    return f"affine_map<({', '.join(f'd{loop}' for loop in loops)}) -> ({results})>"
-
-
-def _identity(loops: Sequence[int]) -> str:
-    return _affine_map(loops, ", ".join(f"d{loop}" for loop in loops))
-
-
-def _axis_of(generic: Op, loop: int) -> tuple[Value, int]:
-    """Returns an operand, and its axis that is this loop."""
-    pairs = zip(generic.operands, generic.indexing_maps, strict=True)
-    return next((value, indexing.loops.index(loop)) for value, indexing in pairs if loop in indexing.loops)
 
 
 def _is_masked(read: Op, generic: Op) -> bool:
@@ -107,7 +66,7 @@ class ValueGuards:
             builder.op(CHECK, [code], message=quoted_message(message))
         self._status, self._messages = None, []
 
-    def _sources(self, generic: Op, part: _Slice) -> Sources:
+    def _sources(self, generic: Op, part: BodySlice) -> Sources:
         extents = extents_of(generic, self._sizes)
         given = self._inputs.of(*part.outer, *(generic.operands[at] for at in part.operands))
         if is_open(*(extents[loop] for loop in part.loops)):
@@ -138,7 +97,7 @@ class ValueGuards:
                 yield from within(0, count, 1, size)
                 continue
             is_nested = read.parent != generic
-            if not (is_nested or is_open(size) or self._sources(generic, _slice(generic, index)).vary):
+            if not (is_nested or is_open(size) or self._sources(generic, slice_of(generic, index)).vary):
                 continue
             yield Demand(least(product(extents.values()), 1), "<=", size)
             builder, outside, limit = Builder(read), Builder(generic), Builder(generic).dim(table, axis)
@@ -154,7 +113,7 @@ class ValueGuards:
     def _guard_divisor(self, generic: Op, division: Op) -> None:
         """A CPU traps on a divisor of 0, and on the least integer over -1. That quotient wraps around instead."""
         dividend, divisor = division.operands
-        part = _slice(generic, divisor)
+        part = slice_of(generic, divisor)
         if not part.operands and all(str(value.type) == "index" for value in part.outer) and division.parent == generic:
             return  # it is a size, which is 0 only where the op has nothing to do
         if division.parent == generic and not self._sources(generic, part).vary:
@@ -181,7 +140,7 @@ class ValueGuards:
         loops, count = range(len(indices.type.shape)), product(self._sizes.shape(indices))
         yield from (Demand(least(count, 1), "<=", size) for size in sizes)
         start = outside.empty([(indices, axis) for axis in loops], indices.raw.type.element_type)
-        copy = outside.generic([indices, start], [_identity(loops)] * 2, ["parallel"] * len(loops))
+        copy = outside.generic([indices, start])
         builder, index = Builder(copy.body[-1]), copy.arguments[0]
         limit, *others = (Builder(copy).cast(Builder(copy).dim(table, axis), "i64") for axis in axes)
         for number, other in enumerate(others, 1):
@@ -194,7 +153,7 @@ class ValueGuards:
         set_operand(op, 1, copy.results[0])
         self._watch(copy, inside, f"an index lies outside {' or '.join(dict.fromkeys(map(_table, sizes)))}")
 
-    def _key(self, generic: Op, part: _Slice) -> object:
+    def _key(self, generic: Op, part: BodySlice) -> object:
         """Is equal for two slices that work out the same, as when each layer of a decoder looks its positions up."""
         extents, maps = extents_of(generic, self._sizes), generic.indexing_maps
         names: dict[Value, object] = {
@@ -210,30 +169,10 @@ class ValueGuards:
 
     def _watch(self, generic: Op, condition: Value, fault: str) -> None:
         """Adds a dispatch that looks for an element for which the condition, of the op's body, does not hold."""
-        part, outside = _slice(generic, condition), Builder(generic)
-        operands = [generic.operands[at] for at in part.operands]
-        inputs = len(generic.operands) - len(generic.results)
+        part, inputs = slice_of(generic, condition), len(generic.operands) - len(generic.results)
         if generic.reductions and any(at >= inputs for at in part.operands):
             return  # it depends on the steps before
-        if (key := self._key(generic, part)) in self._seen:
-            return
-        self._seen.add(key)
-
-        maps, loops = bindings("dialects.linalg").get_indexing_maps(generic.raw), part.loops
-        own_maps = [_affine_map(loops, ", ".join(map(str, maps[at].value.results))) for at in part.operands]
-        if not set(loops) <= {loop for at in part.operands for loop in generic.indexing_maps[at].loops}:
-            operands.append(outside.empty([_axis_of(generic, loop) for loop in loops], "i8"))  # it gives the extents
-            own_maps.append(_identity(loops))
-        so_far = self._status or outside.value("tensor.splat", [outside.constant(_NO_FAULT, "i32")], "tensor<i32>")
-        search = outside.generic([*operands, so_far], [*own_maps, _affine_map(loops, "")], ["reduction"] * len(loops))
-        builder = Builder(search.body[-1], generic)
-        values = {generic.arguments[at]: own for at, own in zip(part.operands, search.arguments, strict=False)}
-        for op in part.ops:
-            values.update(zip(op.results, builder.copy(op, values).results, strict=True))
-        for index in search.walk("linalg.index"):
-            set_attribute(index, "dim", f"{loops.index(index.integer('dim') or 0)} : i64")
-        codes = builder.constant(_NO_FAULT, "i32"), builder.constant(len(self._messages), "i32")
-        status = builder.select(values.get(condition, condition), *codes)
-        set_operand(search.body[-1], 0, builder.value("arith.minsi", [status, search.arguments[-1]], "i32"))
-        self._status = search.results[0]
-        self._messages.append(f"{self._inputs.named(self._sources(generic, part))}: {fault}{place_of(generic)}")
+        if (key := self._key(generic, part)) not in self._seen:
+            self._seen.add(key)
+            self._status = write_search(generic, condition, self._status, len(self._messages))
+            self._messages.append(f"{self._inputs.named(self._sources(generic, part))}: {fault}{place_of(generic)}")
