@@ -187,3 +187,22 @@ N = size_of(Symbol("n"))
 )
 def test_demands_on_one_size_are_told_as_its_limits(demands, text):
     assert limits(demands) == text
+
+
+def test_a_loop_refuses_the_index_of_any_of_its_steps():
+    text = """g (float[5,4] table, int64 first, int64 steps) => (float[4] y) {
+      y = Loop<body = b (int64 i, bool go, float[4] total) => (bool again, float[4] next) {
+        again = Identity(go)  at = Add(first, i)  row = Gather(table, at)  next = Add(total, row) }>(steps, yes, zeros) }"""
+    feed = {"table": normal(5, 4), "first": np.array(1), "steps": np.array(3)}
+    call = main_of(built(text, feed, yes=True, zeros=np.zeros(4, np.float32))[1] / "tuned.vmfb")
+    with pytest.raises(ValueError, match=r"guard: .*first"):
+        call(normal(5, 4), np.array(3), np.array(3))
+    assert not call(normal(5, 4), np.array(9), np.array(0)).any()
+    np.testing.assert_allclose(call(normal(5, 4), np.array(2), np.array(3)), normal(5, 4)[2:].sum(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("target", "arch"), [("cuda", "sm_80"), ("rocm", "gfx942")])
+def test_guards_compile_for_cards(target, arch):
+    path = save_onnx("g (int64[B,S] ids) => (float[B,S,32] y) { y = Gather(table, ids) }", table=normal(100, 32))
+    (row,) = tilegauge.build(path, dims={"B": [1, 2], "S": [4, 9]}, target=target, arch=arch, output="out").results
+    assert row["status"] == "compiled", row["reason"]

@@ -11,7 +11,7 @@ from tilegauge.ir.guards.sources import Dependence
 from tilegauge.ir.op_demands import ASSERT
 from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.sizes import Demand, Demands, Size, Symbol, size_of, symbols_of, written
+from tilegauge.ir.sizes import Demand, Demands, OpenSize, Size, Symbol, product, size_of, symbols_of, written
 
 # A number from the data counts as at most this, which is past any size, so that no sum of a guard overflows.
 # It is odd, so that no product of such wraps around to 0.
@@ -60,12 +60,20 @@ def needed(op: Op, demands: Iterable[Demand], known: Demands, symbols: Symbols) 
     """Returns guards for those of the op's demands that do not follow from the `known` ones, which they join."""
     count = len(known.recorded)
     for demand in demands:
+        sides = _without_common_terms(known.resolved(demand.left - demand.right))
         if demand.relation == "<=":
-            known.require_le(demand.left, demand.right)
-        elif demand.left != demand.right:
+            known.require_le(*sides)
+        else:
             # Of two equal sizes the left one stays, and later messages name it.
-            known.require_equal(*sorted(map(known.resolved, (demand.left, demand.right)), key=symbols.first_input))
+            known.require_equal(*sorted(sides, key=symbols.first_input))
     return [SizeGuard(demand, op) for demand in known.recorded[count:]]
+
+
+def _without_common_terms(difference: Size) -> tuple[Size, Size]:
+    """Returns two sides that differ by this much, and in which nothing is taken away."""
+    terms = difference.terms if isinstance(difference, OpenSize) else {(): difference}
+    added = sum(count * product(map(size_of, factors)) for factors, count in terms.items() if count > 0)
+    return added, added - difference
 
 
 def write_guards(
