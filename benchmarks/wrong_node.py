@@ -14,6 +14,7 @@ from tables import Table
 
 import tilegauge
 from tilegauge.frontends.onnx import importer, prepare
+from tilegauge.frontends.onnx.expansion import Expansion
 
 FAULTS = ("resnet.embedder.embedder", "resnet.encoder.stages.2.layers.1.add", "classifier")
 
@@ -23,13 +24,14 @@ def located(name):
 
     def scaled(editor, node):
         if node.name == name:
-            node.input[0] = editor.add("Mul", node.input[0], np.float32(1.01))
+            node.replace_input_with(0, editor.add("Mul", node.inputs[0], np.float32(1.01)))
 
     def import_here(path, shapes, output, _):
         importer._main(path, output, shapes)
 
     started = {}
-    faulty = patch.object(prepare, "REPAIRS", dict.fromkeys(("Conv", "Add", "Gemm"), scaled))
+    fault = Expansion(scaled, "inputs ...", "alpha beta dilations group kernel_shape pads strides transB")
+    faulty = patch.object(prepare, "REPAIRS", dict.fromkeys(("Conv", "Add", "Gemm"), fault))
     with faulty, patch.object(importer, "write_mlir", import_here), tempfile.TemporaryDirectory() as cache:
         options = {
             "peer": True,

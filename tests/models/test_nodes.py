@@ -11,6 +11,7 @@ import tilegauge
 from tilegauge.compiler.batch import Batch
 from tilegauge.frontends.importer import Node
 from tilegauge.frontends.onnx import prepare
+from tilegauge.frontends.onnx.expansion import Expansion
 from tilegauge.measure.node_times import Span, node_rows
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -68,10 +69,10 @@ def plant(monkeypatch, faults):
 
     def replaced(editor, node):
         if (op := faults.get(node.name)) == "scaled":
-            return [editor.add(node.op_type, editor.add("Mul", node.input[0], np.float32(1.01)), *node.input[1:])]
-        return op and [editor.add(op, *node.input)]
+            return [editor.add(node.op_type, editor.add("Mul", node.inputs[0], np.float32(1.01)), *node.inputs[1:])]
+        return op and [editor.add(op, *node.inputs)]
 
-    monkeypatch.setattr(prepare, "REPAIRS", dict.fromkeys(("MatMul", "Add", "Tanh"), replaced))
+    monkeypatch.setattr(prepare, "REPAIRS", dict.fromkeys(("MatMul", "Add", "Tanh"), Expansion(replaced, "A B")))
 
 
 @pytest.mark.parametrize("faults", [{"mm0": "scaled"}, {"tanh23": "Erf", "add40": "Sub"}, {"skip49": "Sub"}])

@@ -49,7 +49,7 @@ def beside_peer(
 def peer_by_node(runner: Runner, peer: Peer, cases: Sequence[Case], call_ns: float, timeout_s: float) -> list[Span]:
     """Shares out ONNX Runtime's time for a call, `call_ns`, as its own profiler does, which slows it."""
     from tilegauge.frontends.onnx.optimized import sources_of
-    from tilegauge.frontends.onnx.prepare import read_model
+    from tilegauge.frontends.onnx.reading import read_model
 
     assert isinstance(peer.model, Path)
     model, spans = read_model(peer.model), []

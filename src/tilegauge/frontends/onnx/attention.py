@@ -6,14 +6,30 @@ Masks that follow from positions are comparisons of two vectors, so that no rewr
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial, reduce
+from itertools import accumulate, pairwise
 
 import numpy as np
+import onnx_ir as ir
 
-from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of, integers
-from tilegauge.frontends.onnx.inference import attributes_of
+from tilegauge.frontends.onnx.editor import Editor, integers
+from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
+from tilegauge.frontends.onnx.fused_ops import widened
+from tilegauge.frontends.onnx.indexing import taken_along
+from tilegauge.frontends.onnx.nodes import (
+    MICROSOFT,
+    Declined,
+    dtype_named_by,
+    dtype_of,
+    first_input,
+    has_used_output,
+    largest,
+    number,
+    optional_inputs,
+    required_inputs,
+)
 from tilegauge.frontends.onnx.rotary import rotated
-from tilegauge.ir.sizes import Size, fixed
+from tilegauge.ir.sizes import Size, fixed, is_open
 
 _FILTER = -10000.0  # what Microsoft's ops add to the score of a padded key
 
@@ -22,28 +38,34 @@ _FILTER = -10000.0  # what Microsoft's ops add to the score of a padded key
 class _Heads:
     """Each has the axes batch, head, token and feature. The keys and values may have fewer heads than the queries."""
 
-    queries: str
-    keys: str
-    values: str
+    queries: ir.Value
+    keys: ir.Value
+    values: ir.Value
 
 
-def _split(editor: Editor, x: str, heads: int) -> str:
+def _split(editor: Editor, x: ir.Value, heads: int) -> ir.Value:
     shape = editor.sizes(x)
-    return (
-        x if len(shape) == 4 else editor.add("Transpose", editor.reshape(x, *shape[:2], heads, -1), perm=[0, 2, 1, 3])
-    )
+    if len(shape) == 4:
+        return x
+    batch, tokens, width = shape
+    return editor.add("Transpose", editor.reshape(x, batch, tokens, heads, width // heads), perm=[0, 2, 1, 3])
 
 
-def _joined(editor: Editor, x: str) -> str:
-    batch, _, tokens, _ = editor.sizes(x)
-    return editor.reshape(editor.add("Transpose", x, perm=[0, 2, 1, 3]), batch, tokens, -1)
+def _joined(editor: Editor, x: ir.Value) -> ir.Value:
+    batch, heads, tokens, size = editor.sizes(x)
+    return editor.reshape(editor.add("Transpose", x, perm=[0, 2, 1, 3]), batch, tokens, heads * size)
 
 
-def _after(editor: Editor, past: str, x: str) -> str:
+def _parts(editor: Editor, x: ir.Value, widths: Sequence[Size]) -> list[ir.Value]:
+    """Returns the queries, keys and values that lie side by side in the last axis."""
+    return [editor.slice(x, 2, start, end) for start, end in pairwise(accumulate([0, *widths]))]
+
+
+def _after(editor: Editor, past: ir.Value | None, x: ir.Value) -> ir.Value:
     return editor.add("Concat", past, x, axis=2) if past and editor.sizes(past)[2] != 0 else x
 
 
-def _for_each_head(editor: Editor, x: str, heads: Size) -> str:
+def _for_each_head(editor: Editor, x: ir.Value, heads: Size) -> ir.Value:
     batch, groups, *rest = editor.sizes(x)
     if groups == heads:
         return x
@@ -53,159 +75,258 @@ def _for_each_head(editor: Editor, x: str, heads: Size) -> str:
     return editor.reshape(shared, batch, heads, *rest)
 
 
-def _causal(editor: Editor, heads: _Heads, first: Size) -> str:
-    """Returns which keys each query sees, where the first query has the position `first`."""
-    queries, keys = (editor.count(editor.sizes(x)[2], "int32") for x in (heads.queries, heads.keys))
-    positions = editor.add("Add", editor.column(queries), editor.integer(first, "int32"))
-    return editor.add("GreaterOrEqual", positions, keys)
+def _places(editor: Editor, x: ir.Value) -> Operand:
+    """Returns the numbers of the tokens."""
+    return editor.count(editor.sizes(x)[2], "int32")
 
 
-def _attend(
-    editor: Editor, heads: _Heads, attributes: dict[str, Any], masks: Sequence[str], may_hide_all: bool = False
-) -> str:
-    """A mask of booleans hides the keys where it is false. Any other is added to the scores."""
+def _scores(editor: Editor, node: ir.Node, heads: _Heads) -> ir.Value:
+    """Returns them scaled, and in f32 or wider, since those of 16-bit floats may overflow."""
     _, count, _, size = editor.sizes(heads.queries)
-    keys, values = (_for_each_head(editor, x, count) for x in (heads.keys, heads.values))
-    scores = editor.add("MatMul", heads.queries, editor.add("Transpose", keys, perm=[0, 1, 3, 2]))
-    scores = editor.add("Mul", scores, editor.number(attributes.get("scale") or 1 / math.sqrt(fixed(size)), scores))
-    if cap := attributes.get("softcap"):
-        capped = editor.add("Tanh", editor.add("Mul", scores, editor.number(1 / cap, scores)))
-        scores = editor.add("Mul", capped, editor.number(cap, scores))
+    keys = _for_each_head(editor, widened(editor, heads.keys), count)
+    scores = editor.add("MatMul", widened(editor, heads.queries), editor.add("Transpose", keys, perm=[0, 1, 3, 2]))
+    scale = node.attributes.get_float("scale") or 1 / math.sqrt(fixed(size))
+    return editor.add("Mul", scores, number(scale, scores))
+
+
+def _capped(editor: Editor, node: ir.Node, scores: ir.Value) -> ir.Value:
+    if (cap := node.attributes.get_float("softcap", 0.0)) <= 0:
+        return scores
+    return editor.add(
+        "Mul", editor.add("Tanh", editor.add("Mul", scores, number(1 / cap, scores))), number(cap, scores)
+    )
+
+
+def _masked(editor: Editor, scores: ir.Value, masks: Sequence[ir.Value | None]) -> ir.Value:
+    """A mask of booleans adds minus infinity where it is false, so a NaN stays one. Any other mask is added itself."""
     for mask in filter(None, masks):
-        if editor.dtype(mask) == "bool":
-            scores = editor.add("Where", mask, scores, editor.number(-math.inf, scores))
+        if dtype_of(mask) == "bool":
+            scores = editor.add("Where", mask, scores, editor.add("Add", scores, number(-math.inf, scores)))
         else:
-            scores = editor.add("Add", scores, mask)
-    weights = editor.add("Softmax", scores, axis=-1)
-    if may_hide_all:  # such a row gives zeros
-        weights = editor.add("Where", editor.add("IsNaN", weights), editor.number(0, scores), weights)
-    return editor.add("MatMul", weights, values)
+            scores = editor.add("Add", scores, editor.cast(mask, dtype_of(scores)))
+    return scores
 
 
-def _padding(editor: Editor, mask: str, heads: _Heads, attributes: dict[str, Any]) -> str:
-    """Returns what Microsoft's ops add for a mask of ones and zeros, or for one that has each row's length."""
-    shape, keys = editor.sizes(mask), editor.sizes(heads.keys)[2]
-    if len(shape) == 1:
-        is_key = editor.add("Less", editor.count(keys, "int32"), editor.reshape(mask, -1, 1, 1, 1))
-    else:
-        is_key = editor.add("Greater", editor.reshape(mask, shape[0], 1, -1, shape[-1]), np.int32(0))
-    hidden = editor.number(attributes.get("mask_filter_value", _FILTER), heads.queries)
-    return editor.add("Where", is_key, editor.number(0, heads.queries), hidden)
+def _mixed(editor: Editor, weights: ir.Value, heads: _Heads) -> ir.Value:
+    values = _for_each_head(editor, widened(editor, heads.values), editor.sizes(heads.queries)[1])
+    return editor.cast(editor.add("MatMul", weights, values), dtype_of(heads.queries))
 
 
-def _is_known_mask(editor: Editor, mask: str, batch: Size) -> bool:
-    return not mask or editor.sizes(mask) == (batch,) or len(editor.sizes(mask)) in (2, 3)
-
-
-def _attention(editor: Editor, node: Any) -> list[Operand] | None:
-    if not editor.are_known(*node.input):
-        return None
-    if node.domain == MICROSOFT:
-        return _projecting_attention(editor, node)
-    attributes, (q, k, v, mask, past_keys, past_values, lengths) = attributes_of(node), inputs_of(node, 7)
-    if any(node.output[3:]) or (lengths and attributes.get("is_causal")):
-        return None
-    k, v = (_split(editor, x, attributes.get("kv_num_heads", 0)) for x in (k, v))
-    queries = _split(editor, q, attributes.get("q_num_heads", 0))
+def _attention(editor: Editor, node: ir.Node) -> Outputs:
+    attributes, (q, k, v) = node.attributes, required_inputs(node, 0, 1, 2)
+    mask, past_keys, past_values, lengths = optional_inputs(node, 3, 4, 5, 6)
+    k, v = (_split(editor, x, attributes.get_int("kv_num_heads", 0)) for x in (k, v))
+    queries = _split(editor, q, attributes.get_int("q_num_heads", 0))
     heads = _Heads(queries, _after(editor, past_keys, k), _after(editor, past_values, v))
-    keys = editor.sizes(heads.keys)[2]
-    if mask and isinstance(short := editor.sizes(mask)[-1], int) and isinstance(keys, int) and 1 < short < keys:
-        hidden = editor.number(0 if editor.dtype(mask) == "bool" else -math.inf, mask)
-        rest = editor.add("Expand", hidden, integers(*editor.sizes(mask)[:-1], keys - short))
-        mask = editor.add("Concat", mask, rest, axis=-1)
-    masks = [mask, _causal(editor, heads, keys - editor.sizes(k)[2]) if attributes.get("is_causal") else ""]
-    masks += [editor.add("Less", editor.count(keys), editor.reshape(lengths, -1, 1, 1, 1))] if lengths else []
-    mixed = _attend(editor, heads, attributes, masks, may_hide_all=bool(mask or lengths))
-    return [mixed if len(editor.sizes(q)) == 4 else _joined(editor, mixed), heads.keys, heads.values]
+    keys, dtype = editor.sizes(heads.keys)[2], dtype_of(q)
+    if mask:  # it may be short of keys, and hides those that it lacks
+        *outer, short = editor.sizes(mask)
+        editor.demands.require_le(short, keys)
+        hidden = number(0 if dtype_of(mask) == "bool" else -math.inf, mask)
+        mask = editor.pad(mask, {len(outer): (0, keys - short)}, hidden)
+    seen = _seen_by_position(editor, node, heads, keys - editor.sizes(k)[2], lengths)
+    scores = _scores(editor, node, heads)
+    capped = _capped(editor, node, scores)
+    masked = _masked(editor, capped, [mask, *seen])
+    softmax = editor.add("Softmax", widened(editor, masked, dtype_named_by(node, "softmax_precision")), axis=-1)
+    weights = editor.cast(softmax, dtype_of(masked))
+    if mask:  # as in ONNX Runtime, the lowest finite number hides a key too
+        is_bool = dtype_of(mask) == "bool"
+        lowest = None if is_bool else editor.add("LessOrEqual", mask, number(-largest(dtype), mask))
+        seen.append(editor.add("Not", lowest) if lowest else mask)
+    if mask or lengths or attributes.get_int("left_window_size", -1) >= 0:  # a query that sees no key gives zeros
+        count = editor.reduce("ReduceSum", editor.cast(reduce(partial(editor.add, "And"), seen), "float32"))
+        weights = editor.add("Where", editor.add("Greater", count, np.float32(0)), weights, number(0, weights))
+    mixed, shown = _mixed(editor, weights, heads), None
+    if has_used_output(node, 3):
+        mode = attributes.get_int("qk_matmul_output_mode", 0)
+        shown = editor.cast([scores, capped, masked, weights][mode], dtype)
+        if mode == 2:  # ONNX Runtime shows a key that is hidden with the lowest finite number
+            for visible in seen[: -1 if mask and dtype_of(mask) != "bool" else None]:
+                shown = editor.add("Where", visible, shown, number(-largest(dtype), shown))
+    return [mixed if len(editor.sizes(q)) == 4 else _joined(editor, mixed), heads.keys, heads.values, shown]
 
 
-def _microsofts(editor: Editor, heads: _Heads, attributes: dict[str, Any], mask: str, bias: str) -> str:
-    first = editor.sizes(heads.keys)[2] - editor.sizes(heads.queries)[2]
-    masks = [bias, mask and _padding(editor, mask, heads, attributes)]
-    masks += [_causal(editor, heads, first)] if attributes.get("unidirectional") else []
-    return _joined(editor, _attend(editor, heads, attributes, masks))
+def _seen_by_position(
+    editor: Editor, node: ir.Node, heads: _Heads, past: Size, lengths: ir.Value | None
+) -> list[ir.Value]:
+    """Returns a mask for each limit that ONNX's op sets on the keys that a query sees."""
+    attributes, places, masks = node.attributes, editor.value(_places(editor, heads.keys)), []
+    first = editor.integer(past, "int32")
+    if lengths:
+        lengths = editor.below(lengths, editor.sizes(heads.keys)[2] + 1)
+        lengths = editor.reshape(editor.cast(lengths, "int32"), -1, 1, 1, 1)
+        first = editor.add("Sub", lengths, editor.integer(editor.sizes(heads.queries)[2], "int32"))
+        masks.append(editor.add("Less", places, lengths))
+    positions = editor.add("Add", editor.column(_places(editor, heads.queries)), first)
+    left, right = (min(attributes.get_int(f"{side}_window_size", -1), 2**30) for side in ("left", "right"))
+    if attributes.get_int("is_causal", 0):
+        masks.append(editor.add("GreaterOrEqual", positions, places))
+    elif right >= 0:
+        masks.append(editor.add("GreaterOrEqual", editor.add("Add", positions, np.int32(right)), places))
+    if left >= 0:
+        masks.append(editor.add("LessOrEqual", editor.add("Sub", positions, np.int32(left)), places))
+    return masks
 
 
-def _projecting_attention(editor: Editor, node: Any) -> list[Operand] | None:
-    attributes, (x, weights, bias, mask, past, added) = attributes_of(node), inputs_of(node, 6)
-    is_unknown = attributes.get("do_rotary") or attributes.get("past_present_share_buffer")
-    if is_unknown or not _is_known_mask(editor, mask, editor.sizes(x)[0]):
-        return None
+def _padding(editor: Editor, node: ir.Node, mask: ir.Value, heads: _Heads) -> ir.Value:
+    """Returns what Microsoft's ops add for a mask of ones and zeros, or for one that has each row's length."""
+    shape = editor.sizes(mask)
+    if len(shape) == 1:
+        editor.demands.require_equal(shape[0], editor.sizes(heads.queries)[0])
+        is_key = editor.add("Less", _places(editor, heads.keys), editor.reshape(mask, -1, 1, 1, 1))
+    elif len(shape) in (2, 3):
+        rows = shape[1] if len(shape) == 3 else 1
+        is_key = editor.add("Greater", editor.reshape(mask, shape[0], 1, rows, shape[-1]), np.int32(0))
+    else:
+        raise Declined(f"has a mask of {len(shape)} axes, which is not supported")
+    return editor.add(
+        "Where", is_key, np.float32(0), np.float32(node.attributes.get_float("mask_filter_value", _FILTER))
+    )
+
+
+def _microsofts(
+    editor: Editor, node: ir.Node, heads: _Heads, past: Size, mask: ir.Value | None, bias: ir.Value | None
+) -> ir.Value:
+    masks = [bias, mask and _padding(editor, node, mask, heads)]
+    if node.attributes.get_int("unidirectional", 0):
+        queries, keys = (editor.sizes(x)[2] for x in (heads.queries, heads.keys))
+        numbers = editor.column(_places(editor, heads.queries))
+        positions = editor.add("Add", numbers, editor.integer(past, "int32"))
+        if past + queries != keys:  # ONNX Runtime hides nothing from the last query
+            is_last = editor.add("Equal", numbers, editor.integer(queries - 1, "int32"))
+            positions = editor.add("Where", is_last, editor.integer(keys, "int32"), positions)
+        masks.append(editor.add("GreaterOrEqual", positions, _places(editor, heads.keys)))
+    weights = editor.add("Softmax", _masked(editor, _scores(editor, node, heads), masks), axis=-1)
+    return _joined(editor, _mixed(editor, weights, heads))
+
+
+def _projecting_attention(editor: Editor, node: ir.Node) -> Outputs:
+    (x, weights), (bias, mask, past, added) = required_inputs(node, 0, 1), optional_inputs(node, 2, 3, 4, 5)
     joined = editor.add("MatMul", x, weights)
     joined = editor.add("Add", joined, bias) if bias else joined
-    ends = np.cumsum([0, *attributes.get("qkv_hidden_sizes", [editor.sizes(weights)[1] // 3] * 3)]).tolist()
-    q, k, v = (_split(editor, editor.slice(joined, 2, *ends[at : at + 2]), attributes["num_heads"]) for at in range(3))
-    pasts = [past and editor.add("Gather", past, np.int64(at)) for at in range(2)]
-    heads = _Heads(q, _after(editor, pasts[0], k), _after(editor, pasts[1], v))
-    outputs: list[Operand] = [_microsofts(editor, heads, attributes, mask, added)]
-    if any(node.output[1:]):
-        stacked = (editor.add("Unsqueeze", one, np.array([0])) for one in (heads.keys, heads.values))
-        outputs.append(editor.add("Concat", *stacked, axis=0))
-    return outputs
+    widths = node.attributes.get_ints("qkv_hidden_sizes", [fixed(editor.sizes(weights)[1]) // 3] * 3)
+    q, k, v = (_split(editor, part, node.attributes["num_heads"].as_int()) for part in _parts(editor, joined, widths))
+    past_keys, past_values = (past and editor.add("Gather", past, np.int64(at)) for at in range(2))
+    heads = _Heads(q, _after(editor, past_keys, k), _after(editor, past_values, v))
+    mixed = _microsofts(editor, node, heads, editor.sizes(past)[3] if past else 0, mask, added)
+    if not has_used_output(node, 1):
+        return [mixed]
+    stacked = (editor.add("Unsqueeze", one, integers(0)) for one in (heads.keys, heads.values))
+    return [mixed, editor.add("Concat", *stacked, axis=0)]
 
 
-def _multi_head_attention(editor: Editor, node: Any) -> list[Operand] | None:
-    attributes, (*parts, bias, mask, added, past_keys, past_values) = attributes_of(node), inputs_of(node, 8)
-    if not (all(parts) and editor.are_known(*node.input)) or any(node.input[8:]) or any(node.output[3:]):
-        return None
-    if not _is_known_mask(editor, mask, editor.sizes(parts[0])[0]):
-        return None
+def _multi_head_attention(editor: Editor, node: ir.Node) -> Outputs:
+    if not all(optional_inputs(node, 1, 2)):
+        raise Declined("has its keys and values packed in one input, which is not supported")
+    parts, (bias, mask, added, past_keys, past_values) = (
+        required_inputs(node, 0, 1, 2),
+        optional_inputs(node, *range(3, 8)),
+    )
     start: Size = 0
     for at, part in enumerate(parts):
         if bias and len(shape := editor.sizes(part)) == 3:
             parts[at] = editor.add("Add", part, editor.slice(bias, 0, start, start + shape[2]))
             start += shape[2]
-    q, k, v = (_split(editor, part, attributes["num_heads"]) for part in parts)
+    q, k, v = (_split(editor, part, node.attributes["num_heads"].as_int()) for part in parts)
     heads = _Heads(q, _after(editor, past_keys, k), _after(editor, past_values, v))
-    return [_microsofts(editor, heads, attributes, mask, added), heads.keys, heads.values]
+    past = editor.sizes(past_keys)[2] if past_keys else 0
+    return [_microsofts(editor, node, heads, past, mask, added), heads.keys, heads.values]
 
 
-def _group_query_attention(editor: Editor, node: Any) -> list[Operand] | None:
-    """The new keys go to their positions in the cache. That grows by them, unless the model says otherwise."""
-    attributes, (q, k, v, past_keys, past_values, last, _, cosines, sines) = attributes_of(node), inputs_of(node, 9)
-    if not editor.are_known(*node.input) or any(node.input[9:]) or attributes.get("smooth_softmax", 0) > 0:
-        return None
-    counts = attributes["num_heads"], attributes["kv_num_heads"], attributes["kv_num_heads"]
-    if not k:
-        ends = (np.cumsum([0, *counts]) * (editor.sizes(q)[2] // sum(counts))).tolist()
-        q, k, v = (editor.slice(q, 2, *ends[at : at + 2]) for at in range(3))
-    q, k, v = (_split(editor, x, count) for x, count in zip((q, k, v), counts, strict=True))
-    tokens, held = editor.sizes(q)[2], editor.sizes(past_keys)[2] if past_keys else 0
+def _group_query_attention(editor: Editor, node: ir.Node) -> Outputs:
+    """The new keys go to their positions in the cache. What that holds past them is never looked at."""
+    attributes, q, (k, v, past_keys, past_values) = (
+        node.attributes,
+        first_input(node),
+        optional_inputs(node, 1, 2, 3, 4),
+    )
+    if attributes.get_int("smooth_softmax", 0) > 0:
+        raise Declined("has the attribute smooth_softmax, which is not supported")
+    counts = [attributes[name].as_int() for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
+    parts = [q, k, v] if k and v else _parts(editor, q, [n * (editor.sizes(q)[2] // sum(counts)) for n in counts])
+    q, k, v = (_split(editor, x, count) for x, count in zip(parts, counts, strict=True))
+    tokens = editor.sizes(q)[2]
+    editor.demands.require_equal(tokens, editor.sizes(k)[2])
+    room = _cache_size(editor, node, tokens, past_keys)
+    last = editor.reshape(editor.below(required_inputs(node, 5)[0], room), -1, 1, 1, 1)
     # A prompt starts at 0, and may be padded at its end.
-    first = editor.add("Sub", editor.reshape(last, -1, 1, 1, 1), editor.integer(tokens - 1, "int32"))
-    first = editor.add("Max", first, np.int32(0))
+    first = editor.add("Max", editor.add("Sub", last, editor.integer(tokens - 1, "int32")), np.int32(0))
     positions = editor.add("Add", first, editor.column(editor.count(tokens, "int32")))
-    if attributes.get("do_rotary"):
-        tables = [editor.add("Gather", table, editor.reshape(positions, -1, 1, tokens)) for table in (cosines, sines)]
-        q, k = (rotated(editor, x, tables[0], tables[1], bool(attributes.get("rotary_interleaved"))) for x in (q, k))
-    keeps_size = held != 0 and len(node.output) > 1 and editor.shape(node.output[1]) == editor.shape(past_keys)
-    places = editor.named(editor.count(held if keeps_size else held + tokens, "int32"))
+    if attributes.get_int("do_rotary", 0):
+        rows = editor.reshape(positions, editor.sizes(positions)[0], 1, tokens)
+        cosines, sines = (editor.add("Gather", table, rows) for table in required_inputs(node, 7, 8))
+        q, k = (rotated(editor, x, cosines, sines, bool(attributes.get_int("rotary_interleaved", 0))) for x in (q, k))
+    places = editor.value(editor.count(room, "int32"))
     keys, values = (_cached(editor, past, new, first, places) for past, new in ((past_keys, k), (past_values, v)))
-    masks = [editor.add("GreaterOrEqual", positions, places)]
-    if (window := attributes.get("local_window_size", -1)) > 0:
-        masks.append(editor.add("Less", editor.add("Sub", positions, np.int32(window)), places))
-    return [_joined(editor, _attend(editor, _Heads(q, keys, values), attributes, masks)), keys, values]
+    newest = editor.add("Min", positions, last) if attributes.get_int("causal", 1) else last
+    masks = [editor.add("GreaterOrEqual", newest, places)]
+    if (window := attributes.get_int("local_window_size", -1)) > 0:
+        masks.append(editor.add("Less", editor.add("Sub", newest, np.int32(window)), places))
+    heads = _Heads(q, keys, values)
+    scores = _capped(editor, node, _scores(editor, node, heads))
+    for mask in masks:
+        scores = editor.add("Where", mask, scores, number(-math.inf, scores))
+    return [_joined(editor, _mixed(editor, editor.add("Softmax", scores, axis=-1), heads)), keys, values]
 
 
-def _cached(editor: Editor, past: str, new: str, first: str, places: str) -> str:
+def _cache_size(editor: Editor, node: ir.Node, tokens: Size, past: ir.Value | None) -> Size:
+    """The cache grows by the new tokens, unless the model's fixed sizes say that it has room for them already."""
+    held, totals = editor.sizes(past)[2] if past else 0, editor.elements(required_inputs(node, 6)[0])
+    if past and held != 0 and len(node.outputs) > 1 and editor.shape(node.outputs[1]) == editor.shape(past):
+        return held
+    if totals is None:
+        return held + tokens
+    (total,) = totals.flat
+    if not is_open(total, held) and total <= held:
+        return held
+    editor.demands.require_equal(held + tokens, total)
+    return editor.demands.resolved(held + tokens)
+
+
+def _cached(editor: Editor, past: ir.Value | None, new: ir.Value, first: ir.Value, places: ir.Value) -> ir.Value:
     """Returns the cache with the new tokens from the position `first` on."""
-    tokens, held = editor.sizes(new)[2], editor.sizes(past)[2] if past else 0
-    if held == 0:
+    if not past or editor.sizes(past)[2] == 0:
         return new
-    if editor.sizes(places) != (held,):
-        past = editor.add(
-            "Concat", past, editor.add("Expand", editor.number(0, new), integers(*editor.sizes(new))), axis=2
-        )
+    tokens = editor.sizes(new)[2]
+    if editor.sizes(places) != editor.sizes(past)[2:3]:
+        past = editor.add("Concat", past, editor.add("Expand", number(0, new), integers(*editor.sizes(new))), axis=2)
     numbers = editor.add("Sub", editor.column(places), first)
     within = editor.add("Min", editor.add("Max", numbers, np.int32(0)), editor.integer(tokens - 1, "int32"))
     if tokens != 1:
-        spread = editor.add("Expand", editor.cast(within, "int64"), integers(*editor.sizes(past)))
-        new = editor.add("GatherElements", new, spread, axis=2)
+        new = taken_along(editor, new, within, axis=2)
     return editor.add("Where", editor.add("Equal", numbers, within), new, past)
 
 
-ATTENTION: dict[str, Expansion] = {
-    "Attention": _attention,
-    "MultiHeadAttention": _multi_head_attention,
-    "GroupQueryAttention": _group_query_attention,
+ATTENTION = {
+    "Attention": Expansion(
+        _attention,
+        inputs="Q K V attn_mask past_key past_value nonpad_kv_seqlen",
+        attributes="is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision"
+        " left_window_size right_window_size",
+        outputs="Y present_key present_value qk_matmul_output",
+    ),
+    f"{MICROSOFT}.Attention": Expansion(
+        _projecting_attention,
+        inputs="input weights bias mask_index past attention_bias",
+        attributes="num_heads scale mask_filter_value qkv_hidden_sizes unidirectional",
+        outputs="output present",
+        defaults={"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0},
+    ),
+    f"{MICROSOFT}.MultiHeadAttention": Expansion(
+        _multi_head_attention,
+        inputs="query key value bias key_padding_mask attention_bias past_key past_value",
+        attributes="num_heads scale mask_filter_value unidirectional",
+        outputs="output present_key present_value",
+    ),
+    f"{MICROSOFT}.GroupQueryAttention": Expansion(
+        _group_query_attention,
+        inputs="query key value past_key past_value seqlens_k total_sequence_length cos_cache sin_cache",
+        # The epsilons matter only to inputs that are declined.
+        attributes="num_heads kv_num_heads scale softcap causal local_window_size do_rotary rotary_interleaved"
+        " smooth_softmax qk_norm_epsilon q_norm_epsilon k_norm_epsilon",
+        outputs="output present_key present_value",
+        defaults={"sliding_window_cache": 0, "qk_output": 0, "kv_cache_bit_width": 0}
+        | {"k_quant_type": "NONE", "v_quant_type": "NONE"},
+    ),
 }

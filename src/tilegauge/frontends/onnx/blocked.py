@@ -6,18 +6,27 @@ The weights stay packed as MatMulNBits has them. A blocked DequantizeLinear befo
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of, integers
-from tilegauge.frontends.onnx.inference import attributes_of
-from tilegauge.frontends.onnx.open_ops import add_function
+from tilegauge.frontends.onnx.editor import Editor
+from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
+from tilegauge.frontends.onnx.nodes import (
+    MICROSOFT,
+    Declined,
+    constant_of,
+    dtype_of,
+    first_input,
+    optional_inputs,
+    producer_of,
+    required_inputs,
+)
 from tilegauge.ir import loops
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
-from tilegauge.ir.sizes import ceil_div
+from tilegauge.ir.sizes import ceil_div, fixed_shape
 from tilegauge.ir.types import ELEMENT_TYPES, F32
 
 _IN_BYTES = 4  # the `accuracy_level` that lets activations be rounded to int8
@@ -30,18 +39,19 @@ class _Weights:
     """`codes` has the axes column, block and byte. The other two have a number for each column and block."""
 
     bits: int
-    codes: str
-    scales: str
+    depth: int  # of the sum, which the last block may reach past
+    codes: ir.Value
+    scales: ir.Value
     zero_points: Operand  # or one for all
 
 
-def _product(editor: Editor, x: str, weights: _Weights, may_round: bool = False) -> Operand | None:
-    columns, blocks, block_bytes = editor.sizes(weights.codes)
-    *outer, depth = editor.sizes(x)
-    dtype, size = editor.dtype(x), block_bytes * 8 // weights.bits
-    x, scales = (one if editor.dtype(one) == "float32" else editor.cast(one, "float32") for one in (x, weights.scales))
-    if depth != blocks * size:
-        x = editor.add("Pad", x, integers(*[0] * (2 * len(outer) + 1), blocks * size - depth))
+def _product(editor: Editor, x: ir.Value, weights: _Weights, bias: ir.Value | None, may_round: bool = False) -> Outputs:
+    columns, blocks, block_bytes = fixed_shape(editor.sizes(weights.codes))
+    *outer, _ = editor.sizes(x)
+    dtype, size = dtype_of(x), block_bytes * 8 // weights.bits
+    editor.demands.require_equal(editor.sizes(x)[-1], weights.depth)
+    x, scales = (editor.cast(one, "float32") for one in (x, weights.scales))
+    x = editor.pad(x, {len(outer): (0, blocks * size - weights.depth)})
     rows = {f"row{axis}": extent for axis, extent in enumerate(outer)}
     extents = {**rows, "column": columns, "block": blocks, "member": size}
 
@@ -49,7 +59,7 @@ def _product(editor: Editor, x: str, weights: _Weights, may_round: bool = False)
         return value, loops.Operand.over(value.type.dtype, extents, names[: len(value.type.shape)])
 
     def body(fn: Function) -> Value:
-        activations, codes, scales, zero_points = fn.arguments
+        activations, codes, scales, zero_points = fn.arguments[:4]
         codes, own = fn.bitcast(codes, ELEMENT_TYPES[f"i{weights.bits}"]), ("column", "block", "member")
 
         def decoded(code: str, scale: str, zero_point: str, _: str) -> str:
@@ -64,63 +74,55 @@ def _product(editor: Editor, x: str, weights: _Weights, may_round: bool = False)
         wide = fn.empty(loops.Operand.over(F32, extents, own).type)
         wide = fn.generic("weights", own, [over(one, *own) for one in (codes, scales, zero_points, wide)], decoded)
         start = fn.zeros(loops.Operand.over(F32, extents, [*rows, "column"]).type)
-        tall = over(fn.regroup(activations, [*outer, blocks, size]), *rows, "block", "member")
-        operands = [tall, over(wide, *own), over(start, *rows, "column")]
+        whole_blocks = fn.regroup(fn.cast(activations, [*outer, blocks * size]), [*outer, blocks, size])
+        operands = [over(whole_blocks, *rows, "block", "member"), over(wide, *own), over(start, *rows, "column")]
         return fn.generic("product", list(extents), operands, summed, MAY_ROUND_ATTRIBUTE if may_round else "")
 
-    outputs = add_function(editor, [x, weights.codes, scales, weights.zero_points], (), "float32", body)
-    if not outputs:
-        return None
-    return outputs[0] if dtype == "float32" else editor.cast(outputs[0], dtype)
+    y = editor.add_function([x, weights.codes, scales, weights.zero_points], (*outer, columns), "float32", body)
+    y = editor.cast(y, dtype)
+    return [editor.add("Add", y, bias) if bias else y]
 
 
-def _shaped(editor: Editor, name: str, *shape: int) -> str:
-    return name if editor.sizes(name) == shape else editor.reshape(name, *shape)
-
-
-def _unpacked(editor: Editor, name: str, bits: int, columns: int, blocks: int) -> str:
+def _unpacked(editor: Editor, zeros: ir.Value, bits: int, columns: int, blocks: int) -> ir.Value:
     """Returns a byte for each zero point. Those of a column fill whole bytes."""
-    packed = editor.cast(editor.reshape(name, columns, -1, 1), "int32")
+    packed = editor.cast(editor.reshape(zeros, columns, -1, 1), "int32")
     places = editor.add("Div", packed, (1 << np.arange(0, 8, bits)).astype(np.int32))
     numbers = editor.reshape(editor.add("Mod", places, np.int32(1 << bits)), columns, -1)
     return editor.cast(editor.slice(numbers, 1, 0, blocks), "uint8")
 
 
-def _n_bits(editor: Editor, node: Any) -> list[Operand] | None:
-    attributes, (x, codes, scales, zeros, order, bias) = attributes_of(node), inputs_of(node, 6)
-    bits, size, columns = attributes.get("bits", 4), attributes["block_size"], attributes["N"]
-    if order or bits not in (2, 4, 8) or not editor.are_known(x) or not editor.are_static(codes, scales, zeros):
-        return None
-    blocks = ceil_div(attributes["K"], size)
+def _n_bits(editor: Editor, node: ir.Node) -> Outputs:
+    (x, codes, scales), (zeros, bias) = required_inputs(node, 0, 1, 2), optional_inputs(node, 3, 5)
+    depth, columns, size = (node.attributes[name].as_int() for name in ("K", "N", "block_size"))
+    bits, blocks = node.attributes.get_int("bits", 4), ceil_div(depth, size)
+    if bits not in (2, 4, 8):
+        raise Declined(f"has the attribute bits={bits}, which is not supported")
     zero_points: Operand = np.uint8(1 << bits - 1)
-    if zeros and editor.dtype(zeros) == "uint8":
+    if zeros and dtype_of(zeros) == "uint8":
         zero_points = _unpacked(editor, zeros, bits, columns, blocks)
     elif zeros:
-        zero_points = editor.cast(_shaped(editor, zeros, columns, blocks), "float32")
-    codes, scales = _shaped(editor, codes, columns, blocks, size * bits // 8), _shaped(editor, scales, columns, blocks)
-    y = _product(editor, x, _Weights(bits, codes, scales, zero_points), attributes.get("accuracy_level") == _IN_BYTES)
-    return None if y is None else [editor.add("Add", y, bias) if bias else y]
+        zero_points = editor.cast(editor.reshape(zeros, columns, blocks), "float32")
+    codes, scales = editor.reshape(codes, columns, blocks, size * bits // 8), editor.reshape(scales, columns, blocks)
+    may_round = node.attributes.get_int("accuracy_level") == _IN_BYTES
+    return _product(editor, x, _Weights(bits, depth, codes, scales, zero_points), bias, may_round)
 
 
-def _repacked(editor: Editor, name: str, is_transposed: bool) -> _Weights | None:
+def _repacked(editor: Editor, value: ir.Value, is_transposed: bool) -> _Weights | None:
     """Takes the right operand of a product, if it is a constant that is dequantized in blocks along the sum."""
-    node = editor.producers.get(name)
-    if node and node.op_type == "Transpose" and attributes_of(node).get("perm", [1, 0]) == [1, 0]:
-        return _repacked(editor, node.input[0], not is_transposed)
-    if node and node.op_type == "Identity":
-        return _repacked(editor, node.input[0], is_transposed)
-    if not node or node.op_type != "DequantizeLinear" or editor.dtype(node.input[0]) not in _BITS:
+    if (node := producer_of(value, "Transpose")) and list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]:
+        return _repacked(editor, first_input(node), not is_transposed)
+    if node := producer_of(value, "Identity"):
+        return _repacked(editor, first_input(node), is_transposed)
+    if not (node := producer_of(value, "DequantizeLinear")) or (dtype := dtype_of(first_input(node))) not in _BITS:
         return None
-    attributes, dtype = attributes_of(node), editor.dtype(node.input[0])
-    bits, size, (codes, scales, zeros) = (
-        _BITS[dtype],
-        attributes.get("block_size"),
-        map(editor.constant, inputs_of(node, 3)),
-    )
-    if codes is None or codes.ndim != 2 or scales is None or (zeros is None and any(node.input[2:])):
+    bits, size = _BITS[dtype], node.attributes.get_int("block_size", 0)
+    if bits == 8 and not size:
         return None
-    is_along_sum = attributes.get("axis", 1) % 2 == is_transposed
-    if not (is_along_sum and size % 8 == 0 if size else bits == 4 and (scales.size == 1 or not is_along_sum)):
+    codes, scales, zeros = map(constant_of, optional_inputs(node, 0, 1, 2))
+    if codes is None or codes.ndim != 2 or scales is None or (zeros is None and any(node.inputs[2:])):
+        return None
+    is_along_sum = node.attributes.get_int("axis", 1) % 2 == is_transposed
+    if not (is_along_sum and size % 8 == 0 if size else scales.size == 1 or not is_along_sum):
         return None
     codes, size = codes if is_transposed else codes.T, size or _WHOLE_ROW_BLOCK
     shape, middle = (len(codes), ceil_div(codes.shape[1], size)), 0 if dtype.startswith("u") else 1 << bits - 1
@@ -134,17 +136,25 @@ def _repacked(editor: Editor, name: str, is_transposed: bool) -> _Weights | None
     packed = np.pad(unsigned(codes), [(0, 0), (0, -codes.shape[1] % size)]).reshape(*shape, size)
     packed = packed[..., ::2] | packed[..., 1::2] << 4 if bits == 4 else packed
     zero_points = np.uint8(middle) if zeros is None or not zeros.astype(np.int16).any() else unsigned(by_block(zeros))
-    return _Weights(bits, editor.named(packed), editor.named(by_block(scales).astype(np.float32)), zero_points)
+    table = editor.value(by_block(scales).astype(np.float32))
+    return _Weights(bits, codes.shape[1], editor.value(packed), table, zero_points)
 
 
-def _matmul(editor: Editor, node: Any) -> list[Operand] | None:
+def _matmul(editor: Editor, node: ir.Node) -> Outputs:
     """Takes a Gemm too, unless that scales or transposes its left operand."""
-    attributes, (x, name, bias) = attributes_of(node), inputs_of(node, 3)
-    is_plain = attributes.get("alpha", 1) == attributes.get("beta", 1) == 1 and not attributes.get("transA")
-    weights = _repacked(editor, name, bool(attributes.get("transB"))) if is_plain and editor.are_known(x) else None
-    y = _product(editor, x, weights) if weights else None
-    return None if y is None else [editor.add("Add", y, bias) if bias else y]
+    attributes, (x, right), (bias,) = node.attributes, required_inputs(node, 0, 1), optional_inputs(node, 2)
+    if any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")) or attributes.get_int("transA"):
+        return None
+    weights = _repacked(editor, right, bool(attributes.get_int("transB", 0)))
+    return _product(editor, x, weights, bias) if weights else None
 
 
-N_BITS: dict[str, Expansion] = {"MatMulNBits": _n_bits}
-DEQUANTIZED_PRODUCTS: dict[str, Expansion] = dict.fromkeys(("MatMul", "Gemm"), _matmul)
+N_BITS = {
+    f"{MICROSOFT}.MatMulNBits": Expansion(
+        _n_bits, "A B scales zero_points - bias", "K N bits block_size accuracy_level", defaults={"weight_prepacked": 0}
+    )
+}
+DEQUANTIZED_PRODUCTS = {
+    "MatMul": Expansion(_matmul, "A B"),
+    "Gemm": Expansion(_matmul, "A B C", "alpha beta transA transB"),
+}

@@ -12,7 +12,7 @@ from onnx.numpy_helper import to_array
 from tilegauge.frontends.importer import Port
 from tilegauge.frontends.layers import Operation, QuantizedGraph, Rounding, given_name
 from tilegauge.frontends.onnx.dataflow import Dataflow, values_read
-from tilegauge.frontends.onnx.prepare import inputs_of_model, read_model
+from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from tilegauge.compiler.process import run
 from tilegauge.compiler.recipe import WEIGHTS_FILE
@@ -18,12 +17,13 @@ from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes, run_im
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import io_name
 
-_REVISION = 6  # of what the import writes; a cached import of another revision is not used
+_REVISION = 7  # of what the import writes; a cached import of another revision is not used
+_PACKAGES = ("onnx", "onnx_ir", "onnxscript")  # that an import rests on
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 
 
 def require_onnx() -> None:
-    if not (find_spec("onnx") and find_spec("onnxscript")):
+    if not all(map(find_spec, _PACKAGES)):
         raise TilegaugeError('ONNX files need the "onnx" extra; run `pip install onnx onnxruntime onnxscript`')
 
 
@@ -33,7 +33,7 @@ def read_graph(path: Path) -> Graph:
     from google.protobuf.message import DecodeError
 
     from tilegauge.frontends.onnx.dataflow import nodes_of
-    from tilegauge.frontends.onnx.prepare import inputs_of_model, read_model
+    from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 
     try:
         model = read_model(path)
@@ -42,10 +42,9 @@ def read_graph(path: Path) -> Graph:
     if model is None or not model.graph.output:
         raise TilegaugeError(f"{path} is not an ONNX model, or is damaged")
 
-    def port(value: Any) -> Port:
+    def port(value: onnx.ValueInfoProto) -> Port:
         tensor = value.type.tensor_type
-        numpy_name = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-        dtype = io_name(numpy_name)
+        dtype = io_name(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name) if tensor.elem_type else None
         sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)
         return Port(value.name, dtype, tuple(sizes))
 
@@ -60,12 +59,12 @@ def read_graph(path: Path) -> Graph:
         outputs,
         nodes_of(model),
         framework,
-        f"{metadata.version('onnx')} {metadata.version('onnxscript')} {VERSION} {_REVISION}",
+        " ".join([*map(metadata.version, _PACKAGES), VERSION, str(_REVISION)]),
     )
 
 
 def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
-    remedy = "export it with opset 17 or newer, and standard ops"
+    remedy = "export it with opset 17 or newer, and with standard ops and options"
     run_import(__name__, path, [str(output), json.dumps(shapes)], timeout_s, remedy)
 
 
@@ -88,5 +87,7 @@ def _main(path: Path, output: Path, shapes: Sequence[Sizes]) -> None:
 if __name__ == "__main__":
     try:
         _main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]))
+    except TilegaugeError as error:
+        sys.exit(" ".join(str(error).split()))
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))

@@ -1,192 +1,232 @@
 """What is known of a graph's values: their types, their open sizes, and the elements of constants and of shapes."""
 
+from __future__ import annotations
+
+import copy
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.shapes import ELEMENT_RULES, SHAPE_RULES, Call, Sizes, Unknown, demands
-from tilegauge.ir.sizes import Demands, Size, Symbol, fixed_shape, is_open, known_lt, size_of
+from tilegauge.frontends.onnx.nodes import dtype_of, subgraphs_of
+from tilegauge.frontends.onnx.shapes import ELEMENT_RULES, SHAPE_RULES, Call, Sizes, Unknown, require_fitting_inputs
+from tilegauge.ir.sizes import (
+    Demand,
+    Demands,
+    Factor,
+    Size,
+    Symbol,
+    fixed_shape,
+    is_open,
+    size_of,
+    substituted,
+    symbols_of,
+    tells,
+)
 
-KEEPS_AXES = "tilegauge_keeps_axes"  # an attribute: so many leading axes of a node's result are its first input's
+OURS, FUNCTION_OP = "tilegauge", "Function"  # the domain and the op of a node that has a `Formula`
 _SMALL = 1024  # elements of a constant that may hold a shape
 _FOLLOWED = 64  # elements of a tensor that is worked out
-_FOLLOWED_TYPES = ("int64", "int32", "bool")
+_FOLLOWED_BITS = {"int64": 63, "int32": 31, "bool": 1}  # the types of such tensors
+_NO_RULE = (Unknown, ArithmeticError, LookupError, ValueError)  # a malformed node may lie in a branch that is not taken
 
 
-def subgraphs(node: Any) -> list[Any]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+@dataclass(frozen=True)
+class Formula:
+    """A function in MLIR that a node calls. Its sizes are in symbols that the shapes of its arguments tell."""
+
+    source: str
+    arguments: Sequence[Sizes]
+    dtype: str
+    shape: Sizes
+    elements: Sizes | None = None  # of a result that holds sizes
+    demand: Demand | None = None  # that a guard asserts
 
 
-def all_graphs(graph: Any) -> Iterator[Any]:
-    """Yields the graph, and those of its loops and branches."""
-    yield graph
-    for inner in (inner for node in graph.node for inner in subgraphs(node)):
-        yield from all_graphs(inner)
-
-
-def attributes_of(node: Any) -> dict[str, Any]:
-    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+def formula_of(node: ir.Node) -> Formula | None:
+    """Only we can give a node one, so no model's file brings MLIR of its own."""
+    formula = node.meta.get(FUNCTION_OP) if node.domain == OURS else None
+    return formula if isinstance(formula, Formula) else None
 
 
 class Inference:
-    """Starts from the types that the model states, and learns those of each node that it is shown, in order.
+    """Learns the types of each node that it is shown, in order. The graph keeps them, with each open size nameless."""
 
-    A constant is known only if its data has been loaded.
-    """
+    def __init__(self, model: ir.Model) -> None:
+        self.opset = model.opset_imports.get("", 0)
+        self.demands = Demands()
+        self.origins: dict[Symbol, tuple[ir.Value, int]] = {}  # for each, a value and the axis that has it
+        self._open_shapes: dict[ir.Value, Sizes] = {}
+        self._elements: dict[ir.Value, Array] = {}
+        for value in model.graph.inputs:
+            self._settle(value, None, is_guess=False)
 
-    def __init__(self, model: Any) -> None:
-        self.opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-        graphs = list(all_graphs(model.graph))
-        self.nodes = [node for graph in graphs for node in graph.node]
-        self._constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-        for node in self.nodes:
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
-                self._constants[node.output[0]] = node.attribute[0].t
-        values = (value for graph in graphs for value in (*graph.input, *graph.output, *graph.value_info))
-        self._types = {value.name: value.type for value in values if value.type.tensor_type.elem_type}
-        self._types |= {name: type_of(tensor) for name, tensor in self._constants.items()}
-        self._open_shapes: dict[str, Sizes] = {}
-        self._elements: dict[str, Array] = {}
-        self._equalities = Demands()
-        self.origins: dict[Symbol, tuple[str, int]] = {}  # for each, a value and the axis that has it
-        for value in model.graph.input:
-            dims = [(axis, dim.dim_param) for axis, dim in enumerate(value.type.tensor_type.shape.dim)]
-            if (shape := self.shape(value.name)) and -1 in shape:
-                self._open_shapes[value.name] = tuple(
-                    self._symbol(name, value.name, axis, is_guess=False) if shape[axis] == -1 else shape[axis]
-                    for axis, name in dims
-                )
+    def shape(self, value: ir.Value) -> Sizes | None:
+        """Returns None if the rank is not known."""
+        if value in self._open_shapes:
+            return tuple(map(self.demands.resolved, self._open_shapes[value]))
+        is_static = isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
+        return value.shape.numpy() if is_static and value.shape is not None else None
 
-    def _symbol(self, name: str, value: str, axis: int, is_guess: bool = True) -> Size:
-        symbol = Symbol(f"[{name or f'{value}:{axis}'}]", is_guess=is_guess)
-        self.origins.setdefault(symbol, (value, axis))
-        return size_of(symbol)
+    def sizes(self, value: ir.Value) -> Sizes:
+        """Raises `Unknown` if the rank is not known."""
+        if (shape := self.shape(value)) is None:
+            raise Unknown
+        return shape
 
-    def constant(self, name: str) -> "Array | None":
-        tensor = self._constants.get(name)
-        return numpy_helper.to_array(tensor) if tensor and tensor.data_location != tensor.EXTERNAL else None
+    def are_known(self, *values: ir.Value | None) -> bool:
+        """Says whether their ranks are. An input that is left out does not count."""
+        return all(self.shape(value) is not None for value in values if value)
 
-    def elements(self, name: str) -> "Array | None":
-        """Returns those of a small tensor of integers, as Python's own or as open sizes, if they are known."""
-        if name in self._elements:
-            return np.asarray(np.frompyfunc(self._equalities.resolved, 1, 1)(self._elements[name]), object)
-        is_small = name in self._constants and math.prod(self._constants[name].dims) <= _FOLLOWED
-        constant = self.constant(name) if is_small and self.dtype(name) in _FOLLOWED_TYPES else None
-        return None if constant is None else constant.astype(np.int64).astype(object)
+    def are_static(self, *values: ir.Value | None) -> bool:
+        return self._open_shapes.keys().isdisjoint(values) and self.are_known(*values)
 
-    def note_elements(self, name: str, elements: Array) -> None:
-        self._elements[name] = elements
+    def elements(self, value: ir.Value | None) -> Array | None:
+        """Returns those of a small tensor of integers, as sizes, if they are known."""
+        if value in self._elements:
+            return np.asarray(np.frompyfunc(self.demands.resolved, 1, 1)(self._elements[value]), object)
+        tensor = value.const_value if value else None
+        if tensor is None or tensor.size > _FOLLOWED or dtype_of(value) not in _FOLLOWED_BITS:
+            return None
+        return tensor.numpy().astype(np.int64).astype(object)
 
-    def dtype(self, name: str) -> str:
-        """Returns NumPy's name of the value's type, or nothing if that is not known."""
-        code = self._types[name].tensor_type.elem_type if name in self._types else 0
-        return str(helper.tensor_dtype_to_np_dtype(code).name) if code else ""
+    def call(self, node: ir.Node) -> Call:
+        shapes = [self.shape(value) if value else None for value in node.inputs]
+        return Call(node, shapes, list(map(self.elements, node.inputs)), self.demands)
 
-    def shape(self, name: str) -> Sizes | None:
-        """Returns None if the rank is not known. A size is -1 where not even an open size stands for it."""
-        if name in self._open_shapes:
-            return tuple(map(self._equalities.resolved, self._open_shapes[name]))
-        return _sizes(self._types[name], {}) if name in self._types else None
+    def state(self, value: ir.Value, dtype: str, shape: Sequence[Size | None]) -> None:
+        """Gives a value its type. A size that is None becomes a symbol of its own."""
+        value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
+        self._settle(value, shape)
 
-    def sizes(self, name: str) -> Sizes:
-        """Returns the shape of a value for which `are_known` holds."""
-        return self.shape(name) or ()
+    @contextmanager
+    def inside(self, graph: ir.Graph) -> Iterator[None]:
+        """Enters a loop or a branch. What its nodes demand of sizes need not hold elsewhere."""
+        outer, self.demands = self.demands, copy.deepcopy(self.demands)
+        for value in graph.inputs:
+            if value not in self._open_shapes:
+                self._settle(value, None)
+        yield
+        self.demands = outer
 
-    def are_known(self, *names: str) -> bool:
-        """Says whether each of their sizes is fixed or open. An empty name, for an input left out, does not count."""
-        return all((shape := self.shape(name)) is not None and -1 not in shape for name in names if name)
+    def learn(self, node: ir.Node) -> None:
+        """The nodes of its subgraphs come first."""
+        if formula := formula_of(node):
+            self._learn_formula(node, formula)
+        elif node.domain or subgraphs_of(node):
+            self._learn_control_flow(node)
+        elif not self.are_static(*node.inputs, *node.outputs) or not self._elements.keys().isdisjoint(node.inputs):
+            self._infer(node)
+        if not node.domain and node.op_type in ELEMENT_RULES and self.are_static(output := node.outputs[0]):
+            shape, bits = fixed_shape(self.sizes(output)), _FOLLOWED_BITS.get(dtype_of(output))
+            if bits and math.prod(shape) <= _FOLLOWED:
+                with suppress(*_NO_RULE):
+                    elements = np.asarray(ELEMENT_RULES[node.op_type](self.call(node), shape), object).reshape(shape)
+                    if all(is_open(size) or -(2**bits) <= size < 2**bits for size in elements.flat):
+                        self._elements[output] = elements
 
-    def are_static(self, *names: str) -> bool:
-        return self.are_known(*names) and not self._open_shapes.keys() & set(names)
+    def _settle(self, value: ir.Value, shape: Sequence[Size | None] | None, is_guess: bool = True) -> None:
+        """Takes the fixed sizes that the value has already, where the shape has none."""
+        if not isinstance(value.type, ir.TensorType):
+            return
+        stated = _fixed_sizes(value)
+        if shape is None or (stated is not None and len(stated) != len(shape)):
+            shape = stated = stated if shape is None else shape
+        if shape is None:
+            return
+        sizes: list[Size] = []
+        for axis, (old, new) in enumerate(zip(stated or shape, shape, strict=True)):
+            size = old if isinstance(old, int) and not isinstance(new, int) else new
+            if size is None:
+                symbol = Symbol(f"[{len(self.origins)}]", is_guess=is_guess)
+                self.origins[symbol], size = (value, axis), size_of(symbol)
+            sizes.append(size)
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in sizes])
+        if is_open(*sizes):
+            self._open_shapes[value] = tuple(sizes)
 
-    def call(self, node: Any) -> Call:
-        shapes = [self.shape(name) if name and self.are_known(name) else None for name in node.input]
-        return Call(attributes_of(node), shapes, list(map(self.elements, node.input)), list(map(bool, node.input)))
+    def _infer(self, node: ir.Node) -> None:
+        with suppress(*_NO_RULE):
+            require_fitting_inputs(self.call(node))
+        shapes = self._by_onnx(node)
+        if node.op_type in SHAPE_RULES:
+            with suppress(*_NO_RULE):
+                shapes[node.outputs[0]] = SHAPE_RULES[node.op_type](self.call(node))
+        for value in node.outputs:
+            self._settle(value, shapes.get(value))
 
-    def learn(self, node: Any, always_runs: bool) -> None:
-        """What a node in a branch demands of sizes need not hold elsewhere."""
-        if node.op_type == "Loop":
-            self._note_carried_types(node)
-        is_standard = node.domain in ("", "ai.onnx")
-        if not self.are_static(*node.output) and not self._open_shapes.keys() >= set(node.output):
-            if is_standard and always_runs:
-                for left, right in demands(node.op_type, self.call(node)):
-                    self._equalities.require_equal(left, right)
-            self._infer(node, is_standard and not subgraphs(node))
-        if is_standard and node.op_type in ELEMENT_RULES and self.are_static(output := node.output[0]):
-            shape, dtype = fixed_shape(self.sizes(output)), self.dtype(output)
-            is_lossy = node.op_type == "Cast" and dtype == "bool"
-            if dtype in _FOLLOWED_TYPES and math.prod(shape) <= _FOLLOWED and not is_lossy:
-                with suppress(Unknown):
-                    elements = ELEMENT_RULES[node.op_type](self.call(node), shape)
-                    self._elements[output] = np.asarray(elements, object).reshape(shape)
-
-    def _infer(self, node: Any, has_schema: bool) -> None:
-        """A size that nothing tells becomes a symbol of its own."""
-        inputs = [name for name in node.input if name]
-        names = {str(size): size for name in inputs for size in self.sizes(name) if is_open(size)}
-        inferred = self._by_onnx(node, inputs) if has_schema and self._types.keys() >= set(inputs) else {}
-        shapes = {name: _sizes(type, names) for name, type in inferred.items()}
-        if has_schema and node.op_type in SHAPE_RULES:
-            with suppress(Unknown):
-                shapes[node.output[0]] = SHAPE_RULES[node.op_type](self.call(node))
-        if keeps := attributes_of(node).get(KEEPS_AXES):
-            shapes[node.output[0]] = (*self.sizes(node.input[0])[:keeps], *self.sizes(node.output[0])[keeps:])
-        for name in filter(None, node.output):
-            known = inferred.get(name) or self._types.get(name)
-            stated = _sizes(self._types[name], {}) if name in self._types else None
-            if known is None or (shape := stated if shapes.get(name) is None else shapes[name]) is None:
-                self._types |= {} if known is None else {name: known}
-                continue
-            if stated and len(stated) == len(shape):
-                shape = tuple(
-                    old if old != -1 and (is_open(new) or known_lt(new, 0)) else new
-                    for old, new in zip(stated, shape, strict=True)
-                )
-            shape = tuple(self._symbol("", name, axis) if size == -1 else size for axis, size in enumerate(shape))
-            self.state(name, known.tensor_type.elem_type, shape)
-
-    def state(self, name: str, element_type: int, shape: Sizes) -> None:
-        self._types[name] = helper.make_tensor_type_proto(
-            element_type, [n if isinstance(n, int) else None for n in shape]
-        )
-        if is_open(*shape):
-            self._open_shapes[name] = shape
-
-    def _by_onnx(self, node: Any, inputs: list[str]) -> dict[str, Any]:
-        types = {name: self._types[name] for name in inputs}
-        for name in self._open_shapes.keys() & types.keys():
-            dims = [size if isinstance(size, int) else str(size) for size in self.sizes(name)]
-            types[name] = helper.make_tensor_type_proto(types[name].tensor_type.elem_type, dims)
-        constants = {name: self._constants[name] for name in inputs if name in self._constants}
-        small = {name: tensor for name, tensor in constants.items() if math.prod(tensor.dims) <= _SMALL}
-        with suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    def _by_onnx(self, node: ir.Node) -> dict[ir.Value, Sequence[Size | None]]:
+        """Gives the outputs the element types that ONNX infers, and returns their shapes."""
+        inputs = {value.name: value for value in node.inputs if value and value.name}
+        open_sizes = dict.fromkeys(filter(is_open, (n for value in inputs.values() for n in self.shape(value) or ())))
+        names = {size: str(number) for number, size in enumerate(open_sizes)}
+        types, constants = {}, {}
+        for name, value in inputs.items():
+            if value.type is None:
+                return {}
+            types[name] = ir.serde.serialize_type(value.type)
+            shape = self.shape(value)
+            dims = value.shape if shape is None else ir.Shape([n if isinstance(n, int) else names[n] for n in shape])
+            if dims is not None:
+                ir.serde.serialize_shape_into(types[name], dims)
+            if value.const_value is not None and value.const_value.size <= _SMALL:
+                constants[name] = ir.serde.serialize_tensor(value.const_value)
+        try:
             schema = onnx.defs.get_schema(node.op_type, self.opset)
-            inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, small)
-            return {name: type for name, type in inferred.items() if type.tensor_type.elem_type}
-        return {}
+            inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, constants)
+        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            return {}
+        sizes = {name: size for size, name in names.items()}
+        shapes: dict[ir.Value, Sequence[Size | None]] = {}
+        for value, proto in ((value, inferred[value.name]) for value in node.outputs if value.name in inferred):
+            value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
+            if (dims := ir.serde.deserialize_type_proto_for_shape(proto)) is None:
+                continue
+            shapes[value] = [dim if isinstance(dim, int) else sizes.get(str(dim.value)) for dim in dims]
+            if not isinstance(value.type, ir.TensorType):  # a sequence has the shape of its tensors
+                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in dims])
+        return shapes
 
-    def _note_carried_types(self, loop: Any) -> None:
-        """ONNX infers no shape for what a loop carries, even where the body says that it stays the same."""
-        (body,) = subgraphs(loop)
-        for start, end, output in zip(loop.input[2:], body.output[1:], loop.output, strict=False):
-            if self.are_static(start) and self.shape(start) == self.shape(end.name):
-                self._types[output] = self._types[start]
+    def _learn_formula(self, node: ir.Node, formula: Formula) -> None:
+        told: dict[Factor, Size] = {}
+        for value, shape in zip(filter(None, node.inputs), formula.arguments, strict=True):
+            for size, actual in zip(shape, self.sizes(value), strict=True):
+                for symbol in (symbol for symbol in symbols_of(size) if tells(size, symbol)):
+                    told.setdefault(symbol, actual // (size // size_of(symbol)))
+
+        def current(size: Size) -> Size:
+            return substituted(size, told.get)
+
+        (output,) = node.outputs
+        self.state(output, formula.dtype, list(map(current, formula.shape)))
+        if formula.elements is not None:
+            elements = np.array(list(map(current, formula.elements)), object)
+            self._elements[output] = elements.reshape(fixed_shape(formula.shape))
+        if demand := formula.demand:
+            require = self.demands.require_equal if demand.relation == "==" else self.demands.require_le
+            require(current(demand.left), current(demand.right))
+
+    def _learn_control_flow(self, node: ir.Node) -> None:
+        """An output has the fixed sizes that its two sources share. A foreign op's keeps what the model states."""
+        sources: list[Sequence[ir.Value | None]] = [graph.outputs for graph in subgraphs_of(node)]
+        if node.op_type == "Loop" and sources:
+            sources = [node.inputs[2:], sources[0][1:]]
+        pairs = dict(zip(node.outputs, zip(*sources, strict=False), strict=False)) if len(sources) == 2 else {}
+        for output in node.outputs:
+            shape = None
+            if output in pairs and all(map(dtype_of, pairs[output])):
+                first, second = (_fixed_sizes(value) for value in pairs[output] if value)
+                output.type = next(value.type for value in pairs[output] if value)
+                if first is not None and second is not None and len(first) == len(second):
+                    shape = [one if one == other else None for one, other in zip(first, second, strict=True)]
+            self._settle(output, shape)
 
 
-def _sizes(type: Any, names: dict[str, Size]) -> Sizes | None:
-    if not type.tensor_type.HasField("shape"):
-        return None
-    dims = type.tensor_type.shape.dim
-    return tuple(dim.dim_value if dim.HasField("dim_value") else names.get(dim.dim_param, -1) for dim in dims)
-
-
-def type_of(tensor: Any) -> Any:
-    return helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+def _fixed_sizes(value: ir.Value) -> Sequence[Size | None] | None:
+    """Returns what the graph says of a value's shape."""
+    return None if value.shape is None else [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]

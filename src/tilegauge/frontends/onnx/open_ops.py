@@ -3,80 +3,89 @@
 IREE's own lowering reads shapes as data, tests each size for 0 and 1, and leaves nothing that a match can follow.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from onnx import numpy_helper
+import onnx_ir as ir
 
-from tilegauge.frontends.onnx.editor import EVERY_OP, Editor, Expansion, Operand
-from tilegauge.frontends.onnx.inference import attributes_of
-from tilegauge.frontends.onnx.shapes import ELEMENT_RULES, SHAPE_RULES, Unknown, window_of
+from tilegauge.frontends.onnx.editor import SIGNLESS, Editor
+from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
+from tilegauge.frontends.onnx.nodes import constant_of, dtype_of, first_input, optional_inputs, required_inputs
+from tilegauge.frontends.onnx.shapes import SHAPE_RULES, Sizes, Unknown, cuts_of, pads_of
 from tilegauge.ir import loops
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.sizes import Size, is_open, size_of, symbols_of, tells
-from tilegauge.ir.types import DTYPES, DType, TensorType
-
-FUNCTION_NAME = "function"  # until it has its place in a module
-SIGNLESS = {dtype.numpy_name: DTYPES[name.removeprefix("u")] for name, dtype in DTYPES.items()}
+from tilegauge.ir.sizes import Size, is_open
+from tilegauge.ir.types import DType, TensorType
 
 
-def add_function(
-    editor: Editor, inputs: Sequence[Operand], sizes: Sequence[Size], dtype: str, body: Callable[[Function], Value]
-) -> list[Operand] | None:
-    """The function takes the inputs, and then any further tensors that it needs to work `sizes` out."""
-    names = list(map(editor.named, inputs))
-    if not editor.are_known(*names) or any(name not in SIGNLESS for name in (dtype, *map(editor.dtype, names))):
-        return None
-    shapes = [editor.sizes(name) for name in names]
-    for symbol in symbols_of(*sizes):
-        if not any(tells(size, symbol) for shape in shapes for size in shape):
-            origin, axis = editor.origins[symbol]
-            if editor.dtype(origin) not in SIGNLESS:
-                return None
-            names.append(origin)
-            shapes.append(tuple(size_of(symbol) if at == axis else n for at, n in enumerate(editor.sizes(origin))))
-    types = [TensorType(shape, SIGNLESS[editor.dtype(name)]) for name, shape in zip(names, shapes, strict=True)]
-    result = body(fn := Function(types, FUNCTION_NAME))
-    return [editor.add_function(fn.text(result), names, result.type.shape, dtype)]
-
-
-def _open_shape(editor: Editor, node: Any) -> tuple[Size, ...] | None:
-    """Returns the shape that the node gives, if its inputs tell it, and it or that of the first input is open."""
-    with suppress(Unknown):
-        shape = SHAPE_RULES[node.op_type](editor.call(node))
-        return shape if is_open(*shape, *editor.sizes(node.input[0])) else None
-    return None
-
-
-def _over(dtype: DType, shape: Sequence[Size]) -> loops.Operand:
+def over(dtype: DType, shape: Sequence[Size]) -> loops.Operand:
+    """Returns an operand with a loop for each axis."""
     extents = {f"d{axis}": size for axis, size in enumerate(shape)}
     return loops.Operand.over(dtype, extents, extents)
 
 
-def _reshape(editor: Editor, node: Any) -> list[Operand] | None:
-    x = node.input[0]
-    if not (shape := _open_shape(editor, node)) or not editor.sizes(x):
+def _open_shape(editor: Editor, node: ir.Node) -> Sizes:
+    """Returns the node's shape. Raises `Unknown` unless its inputs tell that, and it or the first input's is open."""
+    SHAPE_RULES[node.op_type](editor.call(node))
+    shape = editor.sizes(node.outputs[0])
+    if not is_open(*shape, *editor.sizes(first_input(node))) or dtype_of(node.outputs[0]) not in SIGNLESS:
+        raise Unknown
+    return shape
+
+
+def _reshape(editor: Editor, node: ir.Node) -> Outputs:
+    x, shape = first_input(node), _open_shape(editor, node)
+    if not shape or not editor.sizes(x):
         return None
-    return add_function(editor, [x], shape, editor.dtype(x), lambda fn: fn.flattened(fn.arguments[0], shape))
+    return [editor.add_function([x], shape, dtype_of(x), lambda fn: fn.flattened(fn.arguments[0], shape))]
 
 
-def _slice(editor: Editor, node: Any) -> list[Operand] | None:
-    if not _open_shape(editor, node):
-        return _shape_as_data(editor, node)
-    x, window = node.input[0], window_of(editor.call(node))
+def _cut(editor: Editor, x: ir.Value, shape: Sizes, starts: Sequence[Size], steps: Sequence[int] = ()) -> ir.Value:
+    return editor.add_function(
+        [x], shape, dtype_of(x), lambda fn: fn.slice(fn.arguments[0], shape, starts, steps), starts
+    )
+
+
+def _slice(editor: Editor, node: ir.Node) -> Outputs:
+    shape, cuts = _open_shape(editor, node), cuts_of(editor.call(node))
+    if any(cut.step < 0 for cut in cuts):
+        return None
+    return [_cut(editor, first_input(node), shape, [cut.start for cut in cuts], [cut.step for cut in cuts])]
+
+
+def _pad(editor: Editor, node: ir.Node) -> Outputs:
+    """Takes the padding whose amounts are open. A negative amount cuts."""
+    x, shape, call = first_input(node), _open_shape(editor, node), editor.call(node)
+    pads, (filler,) = pads_of(call), optional_inputs(node, 2)
+    if not any(is_open(*pair) for pair in pads) or node.attributes.get_string("mode", "constant") != "constant":
+        return None
+    lows, highs = ([call.most(pair[side], 0) for pair in pads] for side in range(2))
+    grown = tuple(low + size + high for low, size, high in zip(lows, editor.sizes(x), highs, strict=True))
+    constant = constant_of(filler) if filler else np.zeros((), dtype_of(x))
 
     def body(fn: Function) -> Value:
-        return fn.slice(fn.arguments[0], window.sizes, window.starts, window.steps)
+        source, type = fn.arguments[0], TensorType(grown, fn.arguments[0].type.dtype)
+        if constant is None:
+            fill = fn.scalar("fill", f"tensor.extract {fn.arguments[1].name}[] : {fn.arguments[1].type}")
+        else:
+            bits = constant.reshape(()).view(f"u{constant.itemsize}").item()
+            fill = fn.scalar("fill", f"arith.constant {bits:#x} : {type.dtype}")
+        low, high = (", ".join(fn.size(n) if is_open(n) else str(n) for n in side) for side in (lows, highs))
+        indices = ", ".join(f"%i{axis}: index" for axis in range(len(grown)))
+        region = f"{{ ^bb0({indices}): tensor.yield {fill} : {type.dtype} }}"
+        op = f"tensor.pad {source.name} low[{low}] high[{high}] {region} : {source.type} to {type}"
+        return Value(fn.scalar("padded", op), type)
 
-    return add_function(editor, [x], (*window.sizes, *window.starts), editor.dtype(x), body)
+    inputs = [x, editor.reshape(filler)] if filler and constant is None else [x]
+    padded = editor.add_function(inputs, grown, dtype_of(x), body, (*lows, *highs))
+    starts = [low - before for low, (before, _) in zip(lows, pads, strict=True)]
+    return [padded if grown == shape else _cut(editor, padded, shape, starts)]
 
 
-def _broadcast(editor: Editor, x: Operand, shape: Sequence[Size]) -> list[Operand] | None:
+def _broadcast(editor: Editor, x: Operand, shape: Sizes) -> Outputs:
     def body(fn: Function) -> Value:
         source = fn.arguments[0]
-        result, sizes = _over(source.type.dtype, shape), source.type.shape
+        result, sizes = over(source.type.dtype, shape), source.type.shape
         kept = tuple(
             axis for axis, size in zip(result.axes[len(shape) - len(sizes) :], sizes, strict=True) if size != 1
         )
@@ -86,26 +95,22 @@ def _broadcast(editor: Editor, x: Operand, shape: Sequence[Size]) -> list[Operan
         operands = [(fn.cast(source, read.type.shape), read), (fn.empty(result.type), result)]
         return fn.generic("spread", result.loops, operands, lambda element, _: element)
 
-    name = editor.named(x)
-    return add_function(editor, [name], shape, editor.dtype(name), body)
+    value = editor.value(x)
+    return [editor.add_function([value], shape, dtype_of(value), body)]
 
 
-def _expand(editor: Editor, node: Any) -> list[Operand] | None:
-    shape = _open_shape(editor, node)
-    return _broadcast(editor, node.input[0], shape) if shape else _shape_as_data(editor, node)
+def _expand(editor: Editor, node: ir.Node) -> Outputs:
+    return _broadcast(editor, first_input(node), _open_shape(editor, node))
 
 
-def _fill(editor: Editor, node: Any) -> list[Operand] | None:
-    value, shape = attributes_of(node).get("value"), _open_shape(editor, node)
-    element = numpy_helper.to_array(value).reshape(()) if value else np.float32(0)
-    return _broadcast(editor, element, shape) if shape else None
+def _fill(editor: Editor, node: ir.Node) -> Outputs:
+    shape, value = _open_shape(editor, node), node.attributes.get_tensor("value")
+    return _broadcast(editor, np.float32(0) if value is None else value.numpy().reshape(()), shape)
 
 
-def _range(editor: Editor, node: Any) -> list[Operand] | None:
-    if not (shape := _open_shape(editor, node)):
-        return None
-    call, dtype = editor.call(node), editor.dtype(node.input[0])
-    (start,), (step,), result = call.listed(0), call.listed(2), _over(SIGNLESS[dtype], shape)
+def _range(editor: Editor, node: ir.Node) -> Outputs:
+    shape, call, (start, step) = _open_shape(editor, node), editor.call(node), required_inputs(node, 0, 2)
+    result = over(SIGNLESS[dtype_of(start)], shape)
 
     def body(fn: Function) -> Value:
         def counted(_: str) -> str:
@@ -115,36 +120,17 @@ def _range(editor: Editor, node: Any) -> list[Operand] | None:
 
         return fn.generic("numbers", result.loops, [(fn.empty(result.type), result)], counted)
 
-    if not (outputs := add_function(editor, [], shape, dtype, body)):
-        return None
-    numbers = outputs[0] if step == 1 else editor.add("Mul", outputs[0], node.input[2])
-    return [numbers if start == 0 else editor.add("Add", numbers, node.input[0])]
+    numbers = editor.add_function([], shape, dtype_of(start), body)
+    numbers = numbers if call.listed(2) == [1] else editor.add("Mul", numbers, step)
+    return [numbers if call.listed(0) == [0] else editor.add("Add", numbers, start)]
 
 
-def _shape_as_data(editor: Editor, node: Any) -> list[Operand] | None:
-    """Takes a node whose elements are open sizes. Most such nodes end up unused."""
-    output = node.output[0]
-    if node.op_type not in ELEMENT_RULES or (
-        node.op_type not in ("Shape", "Size") and not editor.are_static(*node.input)
-    ):
-        return None
-    editor.learn(node, always_runs=False)
-    elements = editor.elements(output)
-    if elements is None or not is_open(*elements.flat):
-        return None
-    sizes, type = list(elements.flat), TensorType(elements.shape, SIGNLESS[editor.dtype(output)])
-    outputs = add_function(editor, [], sizes, editor.dtype(output), lambda fn: fn.from_sizes(sizes, type))
-    if outputs:
-        editor.note_elements(str(outputs[0]), elements)
-    return outputs
-
-
-OPEN_OPS: dict[str, Expansion] = {
-    "Reshape": lambda editor, node: _reshape(editor, node) or _shape_as_data(editor, node),
-    "Flatten": _reshape,
-    "Slice": _slice,
-    "Expand": _expand,
-    "ConstantOfShape": _fill,
-    "Range": _range,
-    EVERY_OP: _shape_as_data,
+OPEN_OPS = {
+    "Reshape": Expansion(_reshape, "data shape", "allowzero"),
+    "Flatten": Expansion(_reshape, "input", "axis"),
+    "Slice": Expansion(_slice, "data starts ends axes steps"),
+    "Pad": Expansion(_pad, "data pads constant_value axes", "mode"),
+    "Expand": Expansion(_expand, "input shape"),
+    "ConstantOfShape": Expansion(_fill, "input", "value"),
+    "Range": Expansion(_range, "start limit delta"),
 }

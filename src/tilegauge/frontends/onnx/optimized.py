@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import onnx
 
@@ -11,7 +10,7 @@ from tilegauge.frontends.onnx.dataflow import Dataflow, inner_nodes
 _MOST_FUSED = 6  # nodes between a convolution or a matmul and the value that ONNX Runtime names it after
 
 
-def sources_of(optimized: bytes, model: Any) -> dict[str, list[str]]:
+def sources_of(optimized: bytes, model: onnx.ModelProto) -> dict[str, list[str]]:
     """Returns the names of the model's nodes that each optimized one stands for.
 
     One that only changes a layout counts with its neighbour.
@@ -37,7 +36,7 @@ def sources_of(optimized: bytes, model: Any) -> dict[str, list[str]]:
     return sources
 
 
-def _named_after(node: Any, by_name: Mapping[str, Any], flow: Dataflow) -> list[Any]:
+def _named_after(node: onnx.NodeProto, by_name: Mapping[str, onnx.NodeProto], flow: Dataflow) -> list[onnx.NodeProto]:
     """A new name is that of a node or a value with a suffix, as in `relu_output_nchwc`."""
     stems = [node.name, *(node.name[: mark.start()] for mark in reversed(list(re.finditer("[_/]", node.name))))]
     chain = [by_name[name] for name in (*stems, *node.output) if name in by_name][:1]

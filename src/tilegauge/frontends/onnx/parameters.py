@@ -1,40 +1,37 @@
 """Moves a large model's weights into a parameter file, so that no candidate's compile has to carry them."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
 from tilegauge.compiler.recipe import WEIGHTS_SCOPE
-from tilegauge.frontends.onnx.editor import FUNCTION_OP, OURS
-from tilegauge.frontends.onnx.open_ops import FUNCTION_NAME, SIGNLESS
+from tilegauge.frontends.onnx.editor import FUNCTION_NAME, SIGNLESS
+from tilegauge.frontends.onnx.inference import FUNCTION_OP, OURS, Formula
+from tilegauge.frontends.onnx.nodes import dtype_of
+from tilegauge.frontends.onnx.serialization import data_of, large_weights
 from tilegauge.ir.emit import Function
-from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType
 
-_LEAST_ELEMENTS = 8192  # of a tensor that moves; an op may need a smaller one to be a constant
 
-
-def move_to_file(model: Any, path: Path, least_bytes: int) -> None:
+def move_to_file(model: ir.Model, path: Path, least_bytes: int) -> None:
     """Does nothing unless the weights have at least so many bytes. A parameter's name is a number."""
     from iree.runtime import ParameterIndex
 
-    graph, index, moved = model.graph, ParameterIndex(), {}
-    for at, tensor in enumerate(graph.initializer):
-        dtype = SIGNLESS.get(helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
-        if dtype and dtype.bits >= 8 and math.prod(tensor.dims) > _LEAST_ELEMENTS and tensor.HasField("raw_data"):
-            moved[at] = TensorType(tuple(tensor.dims), dtype)
-    if not moved or sum(fixed(type.size_bytes) for type in moved.values()) < least_bytes:
+    graph, index = model.graph, ParameterIndex()
+    large = large_weights(graph).items()
+    moved = [(value, tensor) for value, tensor in large if dtype_of(value) in SIGNLESS.keys() - {"bool"}]
+    if not moved or sum(tensor.nbytes for _, tensor in moved) < least_bytes:
         return
-    for at, type in reversed(moved.items()):
-        tensor, fn = graph.initializer[at], Function([], FUNCTION_NAME)
-        index.add_buffer(str(at), np.frombuffer(tensor.raw_data, np.uint8))
-        source = fn.text(fn.parameter(WEIGHTS_SCOPE, str(at), type))
-        graph.node.insert(0, helper.make_node(FUNCTION_OP, [], [tensor.name], domain=OURS, source=source))
-        graph.value_info.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        for value in [value for value in graph.input if value.name == tensor.name]:
-            graph.input.remove(value)
-        del graph.initializer[at]
+    first = graph[0]
+    for number, (value, tensor) in enumerate(moved):
+        index.add_buffer(str(number), np.frombuffer(data_of(tensor), np.uint8))
+        shape, fn = tuple(tensor.shape.numpy()), Function([], FUNCTION_NAME)
+        source = fn.text(fn.parameter(WEIGHTS_SCOPE, str(number), TensorType(shape, SIGNLESS[dtype_of(value)])))
+        loaded = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        node = ir.node(FUNCTION_OP, [], domain=OURS, outputs=[loaded], name="")
+        node.meta[FUNCTION_OP] = Formula(source, [], dtype_of(value), shape)
+        graph.insert_before(first, node)
+        value.replace_all_uses_with(loaded, replace_graph_outputs=True)
+        del graph.initializers[str(value.name)]
     index.create_archive_file(str(path))

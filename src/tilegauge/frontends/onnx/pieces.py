@@ -10,7 +10,7 @@ from onnx import helper
 
 from tilegauge.core.cases import Array
 from tilegauge.frontends.onnx.dataflow import Dataflow, inner_nodes, values_read
-from tilegauge.frontends.onnx.prepare import inputs_of_model, read_model
+from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 from tilegauge.frontends.onnx.weights import load_weights, weight_files
 
 _NO_TENSORS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceMap", "SplitToSequence", "Optional")
@@ -68,5 +68,5 @@ class Pieces:
         return bytes(self._loaded(helper.make_model(graph, functions=whole.functions, **versions)).SerializeToString())
 
     def _loaded(self, model: Any) -> Any:
-        load_weights(model, weight_files(model, self._path), {})
+        load_weights(model, weight_files(model, self._path))
         return model

@@ -1,159 +1,203 @@
 """Makes an ONNX graph ready for IREE: its sizes set, functions inlined, shapes folded and hard ops written out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnx
-from onnx import helper, inliner, shape_inference
+import onnx.inliner
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from tilegauge.frontends.importer import Sizes
 from tilegauge.frontends.onnx.attention import ATTENTION
 from tilegauge.frontends.onnx.blocked import DEQUANTIZED_PRODUCTS, N_BITS
-from tilegauge.frontends.onnx.editor import EVERY_OP, OURS, Editor
+from tilegauge.frontends.onnx.editor import Editor, declined, remove_unused
+from tilegauge.frontends.onnx.expansion import Expansion
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
-from tilegauge.frontends.onnx.inference import all_graphs, subgraphs
+from tilegauge.frontends.onnx.indexing import INDEXING, SPLITS
+from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of, subgraphs_of
 from tilegauge.frontends.onnx.open_ops import OPEN_OPS
 from tilegauge.frontends.onnx.qoperators import QOPERATORS
-from tilegauge.frontends.onnx.quantization import expand_quantization
+from tilegauge.frontends.onnx.quantization import quantization_of
 from tilegauge.frontends.onnx.recurrences import RECURRENCES
-from tilegauge.frontends.onnx.repairs import REPAIRS
+from tilegauge.frontends.onnx.repairs import ARITHMETIC, UNSIGNED_CASTS
 from tilegauge.frontends.onnx.rotary import ROTARY
-from tilegauge.frontends.onnx.weights import load_weights, set_aside, weight_files
+from tilegauge.frontends.onnx.sampling import GRID_SAMPLES, RESIZES
+from tilegauge.frontends.onnx.serialization import LARGE_ELEMENTS, load_model, through_protobuf
+from tilegauge.frontends.onnx.windows import WINDOWS
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
-_FOLDED_ELEMENTS = 8192  # IREE folds the larger constants itself
+# Ops that are written in terms of others as soon as their inputs' shapes are known.
+COMPOSITES = QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | GRID_SAMPLES | SPLITS
+# Ops that IREE gets wrong in some forms. The composites may use them.
+REPAIRS = ARITHMETIC | WINDOWS | INDEXING | RESIZES
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
 _MOST_ROUNDS = 64
+_OWN_NAME = "tilegauge.name"  # among a node's metadata
 
 
-def read_model(path: Path) -> Any:
-    """Reads the model without its external weights. Every node has a name, by which dispatches are traced to it."""
-    model = onnx.load(path, load_external_data=False)
-    for number, node in enumerate(node for graph in all_graphs(model.graph) for node in graph.node):
-        node.name = node.name or f"{node.op_type}_{number}"
+def prepared(path: Path, shapes: Sequence[Sizes]) -> ir.Model:
+    """Returns the model with these shapes for its inputs. Raises `TilegaugeError` for a node that we decline."""
+    model = load_model(path)
+    declared = _declared_shapes(model)
+    model = simplified(model, shapes, COMPOSITES)
+    _decline_the_rest(model)
+    _expand(model, DEQUANTIZED_PRODUCTS)
+    _expand(model, REPAIRS)
+    _expand(model, quantization_of(model))
+    _expand(model, OPEN_OPS | UNSIGNED_CASTS)
+    for value, shape in zip(model.graph.outputs, declared, strict=True):
+        if value.shape is None:
+            value.shape = shape
+        elif shape is not None and len(shape) == len(value.shape):
+            pairs = zip(value.shape, shape, strict=True)
+            value.shape = ir.Shape([own if isinstance(own, int) else stated for own, stated in pairs])
     return model
 
 
-def inputs_of_model(model: Any) -> list[Any]:
-    constants = {tensor.name for tensor in model.graph.initializer}
-    return [value for value in model.graph.input if value.name not in constants]
-
-
-def prepared(path: Path, shapes: Sequence[Sizes]) -> Any:
-    """Returns the model with these shapes for its inputs, and with all its weights."""
-    model = read_model(path)
-    declared = _declared_sizes(model)
+def simplified(model: ir.Model, shapes: Sequence[Sizes], composites: Mapping[str, Expansion]) -> ir.Model:
+    """Returns the model in one graph of a recent opset, with its shapes worked out and these ops written out."""
+    passes.RemoveInitializersFromInputsPass()(model)
+    model = _inlined(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _fix_sizes(model, shapes)
-    # Shapes come from small constants. The large ones come last, since protobuf writes no more than 2 GB.
-    files, held = weight_files(model, path), set_aside(model, _FOLDED_ELEMENTS)
-    load_weights(model, files, held, _FOLDED_ELEMENTS)
-    if model.functions:
-        model = _inlined(model)
-    if any(opset.domain in ("", "ai.onnx") and opset.version < OPSET for opset in model.opset_import):
-        model = onnx.version_converter.convert_version(model, OPSET)
-    model.opset_import.append(helper.make_opsetid(OURS, 1))
-    if any(isinstance(size, str) for shape in shapes for size in shape):
-        Editor(model).expand({EVERY_OP: lambda editor, node: None})  # most of the arithmetic on shapes is fixed
-        _remove_unused(model.graph)
+    model = _upgraded(model)
+    if any(map(subgraphs_of, model.graph)):  # the inputs of a loop's body may lack their types
+        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    Editor(model).require_named_sizes(dict(zip(model.graph.inputs, shapes, strict=True)))
     # An op that is written out may give the shape that the next one needs.
     for _ in range(_MOST_ROUNDS):
-        model = _folded(shape_inference.infer_shapes(model, data_prop=True))
-        if not Editor(model).expand(QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS):
+        _fold(model)
+        is_changed = Editor(model).expand(composites)
+        remove_unused(model)
+        if not is_changed:
             break
-    load_weights(model, files, held)
-    if Editor(model).expand(DEQUANTIZED_PRODUCTS):
-        _remove_unused(model.graph)
-    Editor(model).expand(REPAIRS)
-    expand_quantization(model)
-    if not (editor := Editor(model)).are_static(*editor.producers):
-        editor.expand(OPEN_OPS)
-        _remove_unused(model.graph)
-    for value, sizes in zip(model.graph.output, declared, strict=False):
-        for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
-            if size > 0 and not dim.HasField("dim_value"):
-                dim.dim_value = size
     return model
 
 
-def _declared_sizes(model: Any) -> list[list[int]]:
-    """Returns the sizes that the model states for each output; none if any of an input is open."""
-    inputs, outputs = (
-        [[dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in values]
-        for values in (inputs_of_model(model), model.graph.output)
-    )
-    return outputs if all(size > 0 for sizes in inputs for size in sizes) else []
+def _expand(model: ir.Model, expansions: Mapping[str, Expansion]) -> None:
+    if any(op_of(node) in expansions for node in model.graph.all_nodes()):
+        Editor(model).expand(expansions)
+        remove_unused(model)
 
 
-def _fix_sizes(model: Any, shapes: Sequence[Sizes]) -> None:
+def _decline_the_rest(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        if op_of(node) in COMPOSITES and not COMPOSITES[op_of(node)].is_optional:
+            raise declined(node, "has an input whose rank cannot be worked out")
+        if node.domain and onnx.defs.has(node.op_type):  # IREE would take it for ONNX's own op of that name
+            raise declined(node, f"is of the domain {node.domain}, where that op is not supported")
+
+
+def _declared_shapes(model: ir.Model) -> list[ir.Shape | None]:
+    """Returns those that the model states for its outputs. They have no fixed size unless all its inputs' are fixed."""
+    were_fixed = _has_fixed_inputs(model)
+    return [
+        None
+        if value.shape is None
+        else ir.Shape([dim if were_fixed and _is_fixed(dim) else None for dim in value.shape])
+        for value in model.graph.outputs
+    ]
+
+
+def _is_fixed(dim: int | ir.SymbolicDim) -> bool:
+    return isinstance(dim, int) and dim > 0
+
+
+def _has_fixed_inputs(model: ir.Model) -> bool:
+    inputs = (value for value in model.graph.inputs if not value.is_initializer())
+    return all(_is_fixed(dim) for value in inputs for dim in value.shape or ())
+
+
+def _fix_sizes(model: ir.Model, shapes: Sequence[Sizes]) -> None:
     """Sizes that the exporter worked out may be those of its own example, and would stand in the way of the true ones.
 
     They stay only where nothing else tells them: for the outputs of ops that are not ONNX's own.
     """
-    graph, named, was_fixed = model.graph, {}, True
-    for value, shape in zip(inputs_of_model(model), shapes, strict=True):
-        for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
-            was_fixed = was_fixed and dim.dim_value > 0
-            if isinstance(size, str):
-                dim.dim_param = size
-            else:
-                named[dim.dim_param], dim.dim_value = size, size
-    foreign = {name for node in graph.node if node.domain not in ("", "ai.onnx") for name in node.output}
-    kept = [value for value in graph.value_info if value.name in foreign]
-    del graph.value_info[:]
-    graph.value_info.extend(kept)
-    for value in (*graph.value_info, *graph.output):
-        for dim in value.type.tensor_type.shape.dim:
-            if value.name in foreign and dim.dim_param and dim.dim_param in named:
-                dim.dim_value = named[dim.dim_param]
-            elif not (value.name in foreign and was_fixed and dim.dim_value > 0):
-                dim.Clear()
+    were_fixed = _has_fixed_inputs(model)
+    named: dict[str | None, int] = {}
+    for value, shape in zip(model.graph.inputs, shapes, strict=True):
+        for dim, size in zip(value.shape or (), shape, strict=False):
+            if isinstance(dim, ir.SymbolicDim) and dim.value and isinstance(size, int):
+                named[dim.value] = size
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+
+    def kept(dim: int | ir.SymbolicDim) -> int | None:
+        if isinstance(dim, ir.SymbolicDim):
+            return named.get(dim.value)
+        return dim if were_fixed and dim > 0 else None
+
+    _forget_shapes(model)
+    for value in (value for node in model.graph for value in node.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape(list(map(kept, value.shape)))
+    for value in model.graph.initializers.values():
+        if (tensor := value.const_value) is not None:
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
 
 
-def _remove_unused(graph: Any) -> None:
-    used, kept = {value.name for value in (*graph.input, *graph.output)}, []
-    for node in reversed(graph.node):
-        if used.intersection(node.output):
-            inner = [own for subgraph in subgraphs(node) for own in all_graphs(subgraph)]
-            used.update(node.input, (value.name for own in inner for value in own.output))
-            used.update(name for own in inner for other in own.node for name in other.input)
-            kept.append(node)
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in reversed(kept)]
-    del graph.node[:]
-    graph.node.extend(nodes)
-    for at in reversed(range(len(graph.initializer))):
-        if graph.initializer[at].name not in used:
-            del graph.initializer[at]
+def _forget_shapes(model: ir.Model) -> None:
+    for value in (value for node in model.graph if not node.domain for value in node.outputs):
+        value.shape = None
 
 
-def _inlined(model: Any) -> Any:
+def _inlined(model: ir.Model) -> ir.Model:
     """The nodes of a function get the name of the node that called it."""
-    callers = list(model.graph.node)
-    inlined = inliner.inline_local_functions(model, convert_version=True)
-    nodes = iter(inlined.graph.node)
-    for caller in callers:
-        waiting = set(filter(None, caller.output))
-        while waiting and (node := next(nodes, None)):
-            node.name = caller.name
-            waiting -= set(node.output)
-    return inlined
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    versions = (item for function in model.functions.values() for item in function.opset_imports.items())
+    if any(model.opset_imports.get(domain, version) != version for domain, version in versions):
+        return through_protobuf(model, partial(onnx.inliner.inline_local_functions, convert_version=True))
+    if model.functions:
+        with _names_kept(model):
+            passes.InlinePass()(model)
+        model.functions.clear()
+    return model
 
 
-def _folded(model: Any) -> Any:
+def _upgraded(model: ir.Model) -> ir.Model:
+    for node in model.graph.all_nodes():
+        if node.op_type == "SimplifiedLayerNormalization":  # ONNX Runtime has it in ONNX's domain, though ONNX has not
+            node.domain = MICROSOFT
+            model.opset_imports.setdefault(MICROSOFT, 1)
+    if model.opset_imports.setdefault("", OPSET) >= OPSET:
+        return model
+    model = through_protobuf(model, partial(onnx.version_converter.convert_version, target_version=OPSET))
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _forget_shapes(model)
+    return model
+
+
+@contextmanager
+def _names_kept(model: ir.Model) -> Iterator[None]:
+    """Passes make the names of nodes unique, where we want all that stand for one node to have its name."""
+    for node in model.graph.all_nodes():
+        node.metadata_props[_OWN_NAME] = node.name or ""
+    yield
+    for node in model.graph.all_nodes():
+        node.name = node.metadata_props.pop(_OWN_NAME, node.name)
+
+
+def _fold(model: ir.Model) -> None:
     """Works out the shapes and the small constants, and takes the branch of an `If` that those decide."""
-    if not any(node.op_type in _NEED_FOLDING for graph in all_graphs(model.graph) for node in graph.node):
-        return model  # the optimizer takes a second to load
-    from onnxscript import ir, optimizer
+    if not any(node.op_type in _NEED_FOLDING for node in model.graph.all_nodes()):
+        return
+    from onnxscript import optimizer  # it is slow to load
 
-    def should_fold(node: Any) -> bool | None:
-        inputs = [value.const_value for value in node.inputs if value is not None]
-        if any(tensor.size > _FOLDED_ELEMENTS for tensor in inputs):
-            return False
-        return math.prod(inputs[0].numpy().tolist()) <= _FOLDED_ELEMENTS if node.op_type == "ConstantOfShape" else None
+    def should_fold(node: ir.Node) -> bool | None:
+        inputs = [value.const_value for value in node.inputs if value and value.const_value is not None]
+        if any(tensor.size > LARGE_ELEMENTS for tensor in inputs):
+            return False  # IREE folds the larger constants itself
+        return math.prod(inputs[0].numpy().tolist()) <= LARGE_ELEMENTS if node.op_type == "ConstantOfShape" else None
 
-    graph = ir.serde.deserialize_model(model)
-    limits = {"input_size_limit": _FOLDED_ELEMENTS, "output_size_limit": _FOLDED_ELEMENTS}
-    optimizer.fold_constants(graph, onnx_shape_inference=True, should_fold=should_fold, **limits)
-    optimizer.remove_unused_nodes(graph)
-    return shape_inference.infer_shapes(ir.serde.serialize_model(graph), data_prop=True)
+    # This leaves every open size nameless. onnxscript would take any sum of named sizes to be positive.
+    Editor(model).expand({})
+    remove_unused(model)
+    limits = {"input_size_limit": LARGE_ELEMENTS, "output_size_limit": LARGE_ELEMENTS}
+    with _names_kept(model):
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold, **limits)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    remove_unused(model)

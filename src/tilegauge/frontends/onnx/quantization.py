@@ -1,188 +1,216 @@
-"""Writes ONNX's 8-bit quantization in plain arithmetic, which `ir/quantized.py` recognises in linalg.
+"""Writes ONNX's quantization to 8 and 16 bits in plain arithmetic. `ir/quantized.py` recognises the first in linalg.
 
 IREE's own lowering of these ops reads scales back to the host, or leaves ops that no rewrite can look into. Here scales
 and zero points stay tensors, so that layers which differ only in those share a rewrite.
 """
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
-from tilegauge.frontends.onnx.editor import Editor, Operand, inputs_of
-from tilegauge.frontends.onnx.inference import attributes_of
+from tilegauge.core.cases import Array
+from tilegauge.frontends.onnx.editor import Editor
+from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
+from tilegauge.frontends.onnx.nodes import (
+    Declined,
+    attributes_of,
+    constant_of,
+    dtype_named_by,
+    dtype_of,
+    first_input,
+    optional_inputs,
+    producer_of,
+    required_inputs,
+)
+from tilegauge.frontends.onnx.shapes import windows_of
+from tilegauge.ir.sizes import fixed_shape, is_open
 
 _BYTES = ("uint8", "int8")
+_INTEGERS = (*_BYTES, "uint16", "int16")
 _NIBBLES = ("uint4", "int4")
 _ZERO, _ONE, _LEVELS = np.float32(0), np.float32(1), np.float32(255)
+# Among a value's metadata: that it comes from a DequantizeLinear, however indirectly; for signed bytes, those plus 128.
+_IS_DEQUANTIZED, _UNSIGNED = "tilegauge.is_dequantized", "tilegauge.unsigned"
 
 
-def expand_quantization(model: Any) -> None:
-    """The model's types must have been inferred."""
-    expander = _Expander(Editor(model))
-    methods = {
-        "QuantizeLinear": expander.quantize,
-        "DequantizeLinear": expander.dequantize,
-        "DynamicQuantizeLinear": expander.quantize_dynamically,
-        "MatMulInteger": expander.matmul,
-        "ConvInteger": expander.conv,
-        "MaxPool": expander.pool,
-    }
-    expander.editor.expand({op: lambda _, node: methods[node.op_type](node) for op in methods})
+def quantization_of(model: ir.Model) -> dict[str, Expansion]:
+    """Returns the expansions, once it has marked the values that they need to tell apart."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "DequantizeLinear" or any(value and _IS_DEQUANTIZED in value.meta for value in node.inputs):
+            for value in node.outputs:
+                value.meta[_IS_DEQUANTIZED] = True
+    return _QUANTIZATION
 
 
-class _Expander:
-    def __init__(self, editor: Editor) -> None:
-        self.editor = editor
-        self._dequantized: set[str] = set()  # the values that come from a DequantizeLinear, however indirectly
-        for node in editor.nodes:
-            if node.op_type == "DequantizeLinear" or self._dequantized.intersection(node.input):
-                self._dequantized.update(node.output)
-        self._unsigned: dict[str, str] = {}  # for signed bytes, the same plus 128
+def _is_plain(editor: Editor, node: ir.Node, floats: ir.Value) -> bool:
+    """Says whether a QuantizeLinear or its inverse has scales in f32, for the whole tensor or along one axis."""
+    (scale,) = required_inputs(node, 1)
+    is_in_f32 = {dtype_of(floats), dtype_of(scale), dtype_named_by(node, "precision")} <= {"float32", ""}
+    return len(editor.sizes(scale)) <= 1 and is_in_f32 and not node.attributes.get_int("block_size", 0)
 
-    def _is_taken(self, node: Any, quantized: str) -> bool:
-        """Says whether a QuantizeLinear or its inverse has scales in f32, for the whole tensor or along one axis."""
-        editor, attributes = self.editor, attributes_of(node)
-        scale, has_rank = editor.shape(node.input[1]), editor.shape(quantized) is not None
-        types = {editor.dtype(name) for name in (node.input[0], node.input[1], node.output[0]) if name != quantized}
-        is_laid_out = scale is not None and (scale in ((), (1,)) or (len(scale) == 1 and has_rank))
-        return is_laid_out and types <= {"float32", ""} and not attributes.get("block_size")
 
-    def _along(self, name: str, trailing: int) -> Operand:
-        """Returns a scale or a zero point as a scalar, or else shaped for an axis that so many others follow."""
-        constant, shape = self.editor.constant(name), self.editor.shape(name)
-        wanted = () if shape in ((), (1,)) else (-1, *[1] * trailing)
-        if constant is not None:
-            return constant.reshape(wanted)
-        return (
-            name
-            if shape == () or (wanted and not trailing)
-            else self.editor.add("Reshape", name, np.array(wanted, np.int64))
-        )
+def _left_to_iree(node: ir.Node) -> Outputs:
+    for name, default in {"block_size": 0, "precision": 0, "saturate": 1}.items():
+        if node.attributes.get_int(name, default) != default:
+            raise Declined(f"has the attribute {name}, which is not supported with its inputs")
+    return None
 
-    def _parameters(self, node: Any, quantized: str) -> tuple[Operand, Operand]:
-        """Returns the scale and the zero point, which is an empty name if there is none."""
-        _, scale, zero_point = inputs_of(node, 3)
-        rank = len(self.editor.shape(quantized) or ()) or 1
-        trailing = rank - 1 - attributes_of(node).get("axis", 1) % rank
-        return self._along(scale, trailing), zero_point and self._along(zero_point, trailing)
 
-    def _centred(self, quantized: str, zero_point: Operand, dtype: str) -> str:
-        value = self.editor.cast(quantized, dtype)
-        return value if _is_zero(zero_point) else self.editor.add("Sub", value, self.editor.cast(zero_point, dtype))
+def _along(editor: Editor, value: ir.Value, trailing: int) -> Operand:
+    """Returns a scale or a zero point as a scalar, or else shaped for an axis that so many others follow."""
+    wanted = () if editor.sizes(value) in ((), (1,)) else (-1, *[1] * trailing)
+    constant = constant_of(value)
+    return editor.reshape(value, *wanted) if constant is None else constant.reshape(wanted)
 
-    def _saturated(self, value: str, dtype: str) -> str:
-        """IREE converts a float to a signed integer, whatever the type, so the way to a byte leads through int32."""
-        editor, limits = self.editor, np.iinfo(dtype)
-        clipped = editor.add("Clip", value, np.float32(limits.min), np.float32(limits.max))
-        return editor.cast(editor.cast(clipped, "int32"), dtype)
 
-    def quantize(self, node: Any) -> list[Operand] | None:
-        editor, (value, _, zero_name), (output,) = self.editor, inputs_of(node, 3), node.output
-        dtype = editor.dtype(zero_name or output) or "uint8"
-        if dtype not in _BYTES or not self._is_taken(node, output):
-            return None
-        scale, zero_point = self._parameters(node, output)
-        if dtype == "uint8" or isinstance(zero_point, str):
-            return [self._bytes(value, scale, zero_point, dtype)]
-        # Most CPUs multiply unsigned activations. The signed ones are dropped unless something else reads them.
-        self._unsigned[output] = self._bytes(value, scale, _plus_128(zero_point), "uint8")
-        return [editor.cast(editor.add("Sub", editor.cast(self._unsigned[output], "int32"), np.int32(128)), dtype)]
+def _parameters(editor: Editor, node: ir.Node) -> tuple[Operand, Operand | None]:
+    """Returns the scale and the zero point."""
+    (x, scale), (zero_point,) = required_inputs(node, 0, 1), optional_inputs(node, 2)
+    rank = len(editor.sizes(x)) or 1
+    trailing = rank - 1 - node.attributes.get_int("axis", 1) % rank
+    return _along(editor, scale, trailing), _along(editor, zero_point, trailing) if zero_point else None
 
-    def _bytes(self, value: str, scale: Operand, zero_point: Operand, dtype: str) -> str:
-        editor, producer = self.editor, self.editor.producers.get(value)
-        if producer and producer.op_type == "Concat" and np.ndim(scale) == 0 and not isinstance(scale, str):
-            # Each part is then quantized by the dispatch that makes it, and only bytes are copied.
-            parts = [self._bytes(part, scale, zero_point, dtype) for part in producer.input]
-            return editor.add("Concat", *parts, **attributes_of(producer))
-        if value in self._dequantized and not isinstance(scale, str):
-            value = editor.add("Mul", value, np.reciprocal(scale))  # as the integer kernels of other runtimes do
-        else:
-            value = editor.add("Div", value, scale)
-        value = editor.add("Round", value)
-        if not _is_zero(zero_point):
-            value = editor.add("Add", value, editor.cast(zero_point, "float32"))
-        return self._saturated(value, dtype)
 
-    def dequantize(self, node: Any) -> list[Operand] | None:
-        editor, quantized = self.editor, node.input[0]
-        dtype = editor.dtype(quantized) or editor.dtype(inputs_of(node, 3)[2])
-        if dtype in _NIBBLES or (dtype in _BYTES and attributes_of(node).get("block_size")):
-            return self._dequantize_blocks(node)
-        if dtype not in (*_BYTES, "int32") or not self._is_taken(node, quantized):
-            return None
-        scale, zero_point = self._parameters(node, quantized)
-        bias = editor.constant(quantized) if dtype == "int32" else None
-        if bias is not None and not isinstance(scale, str) and _is_zero(zero_point):
-            return [bias.astype(np.float32) * np.asarray(scale)]
-        if quantized in self._unsigned and not isinstance(zero_point, str):
-            quantized, zero_point = self._unsigned[quantized], _plus_128(zero_point)
-        return [editor.add("Mul", self._centred(quantized, zero_point, "float32"), scale)]
+def _centred(editor: Editor, quantized: ir.Value, zero_point: Operand | None, dtype: str) -> ir.Value:
+    value = editor.cast(quantized, dtype)
+    return (
+        value
+        if zero_point is None or _is_zero(zero_point)
+        else editor.add("Sub", value, editor.cast(zero_point, dtype))
+    )
 
-    def _dequantize_blocks(self, node: Any) -> list[Operand] | None:
-        """Takes weights of four bits, which become bytes, and weights that have a scale for each block."""
-        editor, attributes, (name, scale, zero_name) = self.editor, attributes_of(node), inputs_of(node, 3)
-        weights, zero_point = editor.constant(name), editor.constant(zero_name)
-        if weights is None or (zero_name and zero_point is None) or not editor.are_static(scale):
-            return None
-        axis, size = attributes.get("axis", 1) % max(1, weights.ndim), attributes.get("block_size")
-        centred = weights.astype(np.int16)
-        if zero_point is not None:
-            spread = zero_point.repeat(size, axis).take(range(weights.shape[axis]), axis) if size else zero_point
-            centred -= spread.astype(np.int16).reshape(spread.shape if size else (-1, *[1] * (weights.ndim - 1 - axis)))
-        values = editor.cast(
-            centred.astype(np.int8) if weights.dtype.name in _NIBBLES else centred, editor.dtype(scale)
-        )
-        if not size:
-            return [editor.add("Mul", values, self._along(scale, weights.ndim - 1 - axis))]
-        return [
-            editor.add("Mul", values, editor.add("Gather", scale, np.arange(weights.shape[axis]) // size, axis=axis))
-        ]
 
-    def quantize_dynamically(self, node: Any) -> list[Operand]:
-        editor, (value,) = self.editor, node.input
-        least, most = self._extreme("Min", value), self._extreme("Max", value)
-        step = editor.add("Div", editor.add("Sub", most, least), _LEVELS)
-        scale = editor.add("Where", editor.add("Equal", most, least), _ONE, step)
-        zero_point = self._saturated(editor.add("Round", editor.add("Div", editor.add("Neg", least), scale)), "uint8")
-        return [self._bytes(value, scale, zero_point, "uint8"), scale, zero_point]
+def _saturated(editor: Editor, value: ir.Value, dtype: str) -> ir.Value:
+    """IREE converts a float to a signed integer, whatever the type, so the way to a byte leads through int32."""
+    limits = np.iinfo(dtype)
+    clipped = editor.add("Clip", value, np.float32(limits.min), np.float32(limits.max))
+    return editor.cast(editor.cast(clipped, "int32"), dtype)
 
-    def _extreme(self, op: str, value: str) -> str:
-        """Returns the least or the greatest of the elements and 0. Each row is reduced first, which threads share."""
-        editor = self.editor
-        rows = editor.reduce_rows(f"Reduce{op}", value, keepdims=0)
-        return editor.add(f"Reduce{op}", editor.add(op, rows, _ZERO), keepdims=0)
 
-    def matmul(self, node: Any) -> list[Operand]:
-        return [self.editor.add("MatMul", *self._factors(node, trailing=(1, 0)))]
+def _quantize(editor: Editor, node: ir.Node) -> Outputs:
+    value, dtype = first_input(node), dtype_of(node.outputs[0])
+    if dtype not in _INTEGERS or not _is_plain(editor, node, value):
+        return _left_to_iree(node)
+    scale, zero_point = _parameters(editor, node)
+    if dtype != "int8" or zero_point is None or isinstance(zero_point, ir.Value):
+        return [_rounded(editor, value, scale, zero_point, dtype)]
+    # Most CPUs multiply unsigned activations. The signed ones are dropped unless something else reads them.
+    unsigned = node.outputs[0].meta[_UNSIGNED] = _rounded(editor, value, scale, _plus_128(zero_point), "uint8")
+    return [editor.cast(editor.add("Sub", editor.cast(unsigned, "int32"), np.int32(128)), dtype)]
 
-    def conv(self, node: Any) -> list[Operand]:
-        """ONNX has no Conv of integers, but IREE has."""
-        filter_axes = len(self.editor.shape(node.input[1]) or ())
-        return [self.editor.add("Conv", *self._factors(node, trailing=(0, filter_axes - 1)), **attributes_of(node))]
 
-    def _factors(self, node: Any, trailing: tuple[int, int]) -> list[str]:
-        """Returns an integer op's operands in int32, less their zero points. `trailing` is as for `_along`."""
-        factors = []
-        for at, name in enumerate(inputs_of(node, 4)[2:]):
-            is_vector = name and len(self.editor.shape(name) or ()) <= 1
-            factors.append(
-                self._centred(node.input[at], self._along(name, trailing[at]) if is_vector else name, "int32")
-            )
-        return factors
+def _rounded(editor: Editor, value: ir.Value, scale: Operand, zero_point: Operand | None, dtype: str) -> ir.Value:
+    if (joining := producer_of(value, "Concat")) and not isinstance(scale, ir.Value) and scale.ndim == 0:
+        # Each part is then quantized by the dispatch that makes it, and only bytes are copied.
+        parts = [_rounded(editor, part, scale, zero_point, dtype) for part in required_inputs(joining)]
+        return editor.add("Concat", *parts, **attributes_of(joining))
+    if _IS_DEQUANTIZED in value.meta and not isinstance(scale, ir.Value):
+        value = editor.add("Mul", value, np.reciprocal(scale))  # as the integer kernels of other runtimes do
+    else:
+        value = editor.add("Div", value, scale)
+    value = editor.add("Round", value)
+    if zero_point is not None and not _is_zero(zero_point):
+        value = editor.add("Add", value, editor.cast(zero_point, "float32"))
+    return _saturated(editor, value, dtype)
 
-    def pool(self, node: Any) -> list[Operand] | None:
-        """IREE would compare unsigned bytes as signed ones."""
-        editor, dtype = self.editor, self.editor.dtype(node.input[0])
-        if dtype not in _BYTES or len(node.output) > 1:
-            return None
-        return [
-            self._saturated(editor.add("MaxPool", editor.cast(node.input[0], "float32"), **attributes_of(node)), dtype)
-        ]
+
+def _dequantize(editor: Editor, node: ir.Node) -> Outputs:
+    quantized = first_input(node)
+    dtype = dtype_of(quantized)
+    if dtype in _NIBBLES or (dtype in _BYTES and node.attributes.get_int("block_size")):
+        return _dequantize_blocks(editor, node)
+    if dtype not in (*_INTEGERS, "int32") or not _is_plain(editor, node, node.outputs[0]):
+        return _left_to_iree(node)
+    scale, zero_point = _parameters(editor, node)
+    bias = constant_of(quantized) if dtype == "int32" else None
+    if bias is not None and not isinstance(scale, ir.Value) and (zero_point is None or _is_zero(zero_point)):
+        return [bias.astype(np.float32) * np.asarray(scale)]
+    if _UNSIGNED in quantized.meta and zero_point is not None and not isinstance(zero_point, ir.Value):
+        quantized, zero_point = quantized.meta[_UNSIGNED], _plus_128(zero_point)
+    return [editor.add("Mul", _centred(editor, quantized, zero_point, "float32"), scale)]
+
+
+def _dequantize_blocks(editor: Editor, node: ir.Node) -> Outputs:
+    """Takes weights of four bits, which become bytes, and weights that have a scale for each block."""
+    (codes, scale), (zeros,) = required_inputs(node, 0, 1), optional_inputs(node, 2)
+    weights, zero_point = constant_of(codes), constant_of(zeros)
+    if weights is None or (zeros and zero_point is None):
+        return _left_to_iree(node)
+    axis, size = node.attributes.get_int("axis", 1) % max(1, weights.ndim), node.attributes.get_int("block_size", 0)
+    centred = weights.astype(np.int16)
+    if zero_point is not None:
+        spread = zero_point.repeat(size, axis).take(range(weights.shape[axis]), axis) if size else zero_point
+        centred -= spread.astype(np.int16).reshape(spread.shape if size else (-1, *[1] * (weights.ndim - 1 - axis)))
+    values = editor.cast(centred.astype(np.int8) if weights.dtype.name in _NIBBLES else centred, dtype_of(scale))
+    scales = (
+        editor.add("Gather", scale, np.arange(weights.shape[axis]) // size, axis=axis)
+        if size
+        else _along(editor, scale, weights.ndim - 1 - axis)
+    )
+    return [editor.cast(editor.add("Mul", values, scales), dtype_of(node.outputs[0]))]
+
+
+def _quantize_dynamically(editor: Editor, node: ir.Node) -> Outputs:
+    value = first_input(node)
+    least, most = _extreme(editor, "Min", value), _extreme(editor, "Max", value)
+    step = editor.add("Div", editor.add("Sub", most, least), _LEVELS)
+    scale = editor.add("Where", editor.add("Equal", most, least), _ONE, step)
+    zero_point = _saturated(editor, editor.add("Round", editor.add("Div", editor.add("Neg", least), scale)), "uint8")
+    return [_rounded(editor, value, scale, zero_point, "uint8"), scale, zero_point]
+
+
+def _extreme(editor: Editor, op: str, value: ir.Value) -> ir.Value:
+    """Returns the least or the greatest of the elements and 0. Each row is reduced first, which threads share."""
+    rows = editor.reduce(f"Reduce{op}", value, keepdims=0)
+    return editor.add(f"Reduce{op}", editor.add(op, rows, _ZERO), keepdims=0)
+
+
+def _matmul(editor: Editor, node: ir.Node) -> Outputs:
+    return [editor.add("MatMul", *_factors(editor, node, trailing=(1, 0)))]
+
+
+def _conv(editor: Editor, node: ir.Node) -> Outputs:
+    """ONNX has no Conv of integers, but IREE has."""
+    image, kernel = map(editor.sizes, required_inputs(node, 0, 1))
+    x, filters = _factors(editor, node, trailing=(0, len(kernel) - 1))
+    y = editor.add("Conv", x, filters, **attributes_of(node))
+    counts = (window.count for window in windows_of(node, image[2:], fixed_shape(kernel[2:])))
+    editor.state(y, "int32", [image[0], kernel[0], *(None if is_open(count) else count for count in counts)])
+    return [y]
+
+
+def _factors(editor: Editor, node: ir.Node, trailing: tuple[int, int]) -> list[ir.Value]:
+    """Returns an integer op's operands in int32, less their zero points. `trailing` is as for `_along`."""
+    factors = []
+    for operand, zeros, axes in zip(required_inputs(node, 0, 1), optional_inputs(node, 2, 3), trailing, strict=True):
+        zero_point = _along(editor, zeros, axes) if zeros and len(editor.sizes(zeros)) <= 1 else zeros
+        factors.append(_centred(editor, operand, zero_point, "int32"))
+    return factors
+
+
+def _pool(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE would compare unsigned bytes as signed ones."""
+    x = first_input(node)
+    if dtype_of(x) not in _BYTES:
+        return None
+    return [_saturated(editor, editor.add("MaxPool", editor.cast(x, "float32"), **attributes_of(node)), dtype_of(x))]
 
 
 def _is_zero(zero_point: Operand) -> bool:
-    return not zero_point if isinstance(zero_point, str) else not np.any(zero_point)
+    return not isinstance(zero_point, ir.Value) and not np.any(zero_point)
 
 
-def _plus_128(zero_point: Any) -> Any:
+def _plus_128(zero_point: Array | np.generic) -> Array:
     return (np.asarray(zero_point, np.int32) + 128).astype(np.uint8)
+
+
+_SLIDING = "auto_pad pads kernel_shape strides dilations"
+_QUANTIZATION = {
+    "QuantizeLinear": Expansion(_quantize, "x y_scale y_zero_point", "axis block_size output_dtype precision saturate"),
+    "DequantizeLinear": Expansion(_dequantize, "x x_scale x_zero_point", "axis block_size output_dtype"),
+    "DynamicQuantizeLinear": Expansion(_quantize_dynamically, "x", outputs="y y_scale y_zero_point"),
+    "MatMulInteger": Expansion(_matmul, "A B a_zero_point b_zero_point"),
+    "ConvInteger": Expansion(_conv, "x w x_zero_point w_zero_point", f"{_SLIDING} group"),
+    "MaxPool": Expansion(_pool, "X", f"{_SLIDING} ceil_mode storage_order"),
+}

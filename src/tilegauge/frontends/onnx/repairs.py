@@ -1,139 +1,212 @@
-"""Writes the ops that IREE gets wrong, or lowers only in part, in terms of those that it gets right."""
+"""Writes the arithmetic that IREE gets wrong, or lowers only in part, in terms of what it gets right.
+
+An op whose expansion is `_as_it_is` goes to IREE, and is listed so that what IREE would ignore is declined.
+"""
 
 import math
-from functools import reduce
-from typing import Any
+from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
-from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.editor import Editor, Expansion, Operand, inputs_of, integers
-from tilegauge.frontends.onnx.inference import attributes_of
-from tilegauge.ir.sizes import typical
+from tilegauge.frontends.onnx.editor import SIGNLESS, Editor
+from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
+from tilegauge.frontends.onnx.nodes import (
+    Declined,
+    attributes_of,
+    constant_of,
+    dtype_named_by,
+    dtype_of,
+    first_input,
+    is_float,
+    largest,
+    number,
+    optional_inputs,
+    required_inputs,
+)
+from tilegauge.frontends.onnx.open_ops import over
+from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.sizes import is_open
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
-_SIGN_MATTERS = "Div Mod Abs Sign Clip Min Max ReduceMin ReduceMax ReduceMean ArgMin ArgMax TopK"
-_COMPARISONS = "Greater GreaterOrEqual Less LessOrEqual"
+_WIDE_UNSIGNED = {"uint16", "uint32", "uint64"}
 
 
-def _in_a_signed_type(editor: Editor, node: Any) -> list[Operand] | None:
+def _as_it_is(editor: Editor, node: ir.Node) -> Outputs:
+    return None
+
+
+def _in_a_signed_type(editor: Editor, node: ir.Node) -> Outputs:
     """IREE takes unsigned integers for signed ones."""
-    dtype = editor.dtype(node.input[0])
+    dtype = dtype_of(first_input(node))
     if dtype not in _SIGNED:
         return None
-    inputs = [editor.cast(name, _SIGNED[dtype]) if editor.dtype(name) == dtype else name for name in node.input]
-    outputs = editor.add_with_outputs(node.op_type, len(node.output), *inputs, **attributes_of(node))
-    keeps_type = not node.op_type.startswith(("Arg", "Greater", "Less"))
-    return [editor.cast(outputs[0], dtype) if keeps_type else outputs[0], *outputs[1:]]
+    inputs = [
+        editor.cast(value, _SIGNED[dtype]) if value and dtype_of(value) == dtype else value for value in node.inputs
+    ]
+    outputs = editor.add_with_outputs(node.op_type, len(node.outputs), *inputs, **attributes_of(node))
+    return [editor.cast(outputs[0], dtype_of(node.outputs[0])), *outputs[1:]]
 
 
-def _cast(editor: Editor, node: Any) -> list[Operand] | None:
-    """IREE converts a float to a signed integer of the same width, for which the upper half has no value."""
-    dtype = helper.tensor_dtype_to_np_dtype(attributes_of(node)["to"]).name
-    is_from_float = "float" in editor.dtype(node.input[0])
-    return (
-        [editor.cast(editor.cast(node.input[0], _SIGNED[dtype]), dtype)] if is_from_float and dtype in _SIGNED else None
-    )
+def _by_type(for_floats: Callable[[Editor, ir.Node], Outputs], editor: Editor, node: ir.Node) -> Outputs:
+    return for_floats(editor, node) if is_float(first_input(node)) else _in_a_signed_type(editor, node)
 
 
-def _pool(editor: Editor, node: Any) -> list[Operand] | None:
-    """With `ceil_mode`, the last window may hang over the padding. That part is padded too, and counts for nothing."""
-    attributes, (x,) = attributes_of(node), node.input
-    is_explicit = attributes.pop("auto_pad", "NOTSET") == "NOTSET"
-    if not attributes.pop("ceil_mode", 0) or not is_explicit or not editor.are_static(x) or any(node.output[1:]):
+def _extreme(editor: Editor, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    """IREE's Min and Max keep a NaN only in their second operand."""
+    for bound, other in ((left, right), (right, left)):
+        if (
+            editor.sizes(bound) in ((), (1,))
+            and (constant := constant_of(bound)) is not None
+            and not np.isnan(constant)
+        ):
+            return editor.add(op, bound, other)
+    return editor.add("Where", editor.add("IsNaN", left), left, editor.add(op, left, right))
+
+
+def _min_or_max(editor: Editor, node: ir.Node) -> Outputs:
+    return [reduce(partial(_extreme, editor, node.op_type), required_inputs(node))]
+
+
+def _clamped(editor: Editor, x: ir.Value, low: Operand, high: Operand) -> ir.Value:
+    return editor.add("Min", high, editor.add("Max", low, x))
+
+
+def _clip(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE turns a NaN into a bound. A bound that is left out is the type's last finite number."""
+    x, (low, high) = first_input(node), optional_inputs(node, 1, 2)
+    limit = largest(dtype_of(x))
+    return [_clamped(editor, x, low or number(-limit, x), high or number(limit, x))]
+
+
+def _sign(editor: Editor, node: ir.Node) -> Outputs:
+    x = first_input(node)
+    return [editor.add("Where", editor.add("IsNaN", x), x, editor.add("Sign", x))]
+
+
+def _softplus(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's overflows from 89 on."""
+    x = first_input(node)
+    return [editor.add("Add", editor.add("Relu", x), editor.add("Softplus", editor.add("Neg", editor.add("Abs", x))))]
+
+
+def _log_sum_exp(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's overflows, since it does not take the largest term out."""
+    x, (axes,), attributes = first_input(node), optional_inputs(node, 1), attributes_of(node)
+    if not is_float(x):
         return None
-    sizes, kernel = editor.sizes(x)[2:], attributes["kernel_shape"]
-    pads, ones = attributes.get("pads", [0] * 2 * len(sizes)), [1] * len(sizes)
-    counts_pads, ends, shares = attributes.pop("count_include_pad", 0), [], []
-    for axis, (size, stride, dilation) in enumerate(
-        zip(map(typical, sizes), attributes.get("strides", ones), attributes.get("dilations", ones), strict=True)
-    ):
-        before, after, reach = pads[axis], pads[axis + len(sizes)], dilation * (kernel[axis] - 1) + 1
-        # A window must start inside the image, or in the padding before it.
-        windows = min(math.ceil((before + size + after - reach) / stride) + 1, math.ceil((before + size) / stride))
-        taps = np.arange(windows)[:, None] * stride + np.arange(kernel[axis]) * dilation - before
-        ends.append(max(0, int(taps.max()) + 1 - size))
-        shares.append(((taps < size + after) if counts_pads else (taps >= 0) & (taps < size)).mean(axis=1))
-    starts = pads[: len(sizes)]
-    if node.op_type == "MaxPool":
-        return [editor.add("MaxPool", x, **attributes | {"pads": [*starts, *ends]})]
-    padded = editor.add("Pad", x, integers(0, 0, *starts, 0, 0, *ends))
-    means = editor.add("AveragePool", padded, **attributes | {"pads": [0] * 2 * len(sizes)})
-    return [editor.add("Mul", means, (1 / reduce(np.multiply.outer, shares)).astype(editor.dtype(x)))]
+    top = editor.add("ReduceMax", x, axes, **attributes_of(node, "keepdims"))
+    shift = editor.add("Where", editor.add("Less", editor.add("Abs", top), number(math.inf, x)), top, number(0, x))
+    total = editor.add("ReduceLogSumExp", editor.add("Sub", x, shift), axes, **attributes)
+    return [editor.add("Add", total, editor.add("ReduceMax", shift, axes, **attributes))]
 
 
-def _pad(editor: Editor, node: Any) -> list[Operand] | None:
-    """IREE fails on some padding that repeats the tensor's own elements."""
-    (x, pads_name, _, axes_name), mode = inputs_of(node, 4), attributes_of(node).get("mode", "constant")
-    pads, axes = (
-        editor.constant(pads_name),
-        editor.constant(axes_name) if axes_name else np.arange(len(editor.sizes(x))),
-    )
-    if mode == "constant" or pads is None or axes is None or not editor.are_static(x) or pads.min(initial=0) < 0:
+def _normalized(editor: Editor, node: ir.Node) -> Outputs:
+    """A row of zeros stays one, where IREE divides by its norm."""
+    x, axis = first_input(node), node.attributes.get_int("axis", -1)
+    if node.attributes.get_int("p", 2) == 1:
+        norm = editor.reduce("ReduceSum", editor.add("Abs", x), axis)
+    else:
+        norm = editor.add("Sqrt", editor.reduce("ReduceSum", editor.add("Mul", x, x), axis))
+    return [editor.add("Where", editor.add("Equal", norm, number(0, x)), number(0, x), editor.add("Div", x, norm))]
+
+
+def _gemm(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE ignores `alpha` where there is nothing to add."""
+    alpha = node.attributes.get_float("alpha", 1.0)
+    if alpha == 1 or any(optional_inputs(node, 2)):
         return None
-    for axis, before, after in zip(axes.tolist(), *pads.reshape(2, -1).tolist(), strict=True):
-        size = editor.sizes(x)[axis]
-        sources = np.pad(np.arange(size), (before, after), mode)
-        first, last = (
-            [editor.add("Gather", x, at, axis=axis)] if at.size else []
-            for at in (sources[:before], sources[before + size :])
-        )
-        x = editor.add("Concat", *first, x, *last, axis=axis) if before or after else x
-    return [x]
+    y = editor.add("Gemm", *node.inputs, **attributes_of(node, "alpha"))
+    return [editor.add("Mul", y, number(alpha, y))]
 
 
-def _range(editor: Editor, node: Any) -> list[Operand] | None:
+def _place_of_extreme(editor: Editor, node: ir.Node) -> Outputs:
+    size = editor.sizes(first_input(node))[node.attributes.get_int("axis", 0)]
+    if node.attributes.get_int("select_last_index", 0) and is_open(size):
+        raise Declined("has the attribute select_last_index, which is not supported on an axis of open size")
+    return _in_a_signed_type(editor, node)
+
+
+def _cast(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE converts a float to a signed integer of the same width, and saturates no 8-bit float."""
+    x, dtype = first_input(node), dtype_named_by(node, "to")
+    if is_float(x) and dtype == "uint8":
+        return [editor.cast(editor.cast(x, "int32"), dtype)]
+    if dtype.startswith("float8") and node.attributes.get_int("saturate") != 0:
+        limit = np.float32(largest(dtype))
+        return [editor.cast(_clamped(editor, editor.cast(x, "float32"), -limit, limit), dtype)]
+    return None
+
+
+def _unsigned_cast(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE has no cast to an unsigned integer of over 8 bits."""
+    x, dtype = first_input(node), dtype_named_by(node, "to")
+    if _WIDE_UNSIGNED.isdisjoint((dtype_of(x), dtype)) or not SIGNLESS.keys() >= {dtype_of(x), dtype}:
+        return None
+    old, new, shape = SIGNLESS[dtype_of(x)], SIGNLESS[dtype], editor.sizes(x)
+
+    def body(fn: Function) -> Value:
+        def converted(element: str, _: str) -> str:
+            if dtype == "bool":
+                return fn.scalar("is_set", f"arith.cmpi ne, {element}, {fn.constant(0, old)} : {old}")
+            if old.is_float and dtype in _SIGNED:
+                signed = SIGNLESS[_SIGNED[dtype]]
+                return fn.convert(fn.scalar("whole", f"arith.fptosi {element} : {old} to {signed}"), signed, new)
+            if old.is_float or new.is_float:
+                return fn.scalar("number", f"arith.{'fptoui' if old.is_float else 'uitofp'} {element} : {old} to {new}")
+            if old.bits < new.bits and not dtype_of(x).startswith("int"):
+                return fn.scalar("wide", f"arith.extui {element} : {old} to {new}")
+            return fn.convert(element, old, new)
+
+        result = over(new, shape)
+        operands = [(fn.arguments[0], over(old, shape)), (fn.empty(result.type), result)]
+        return fn.generic("cast", result.loops, operands, converted)
+
+    return [editor.add_function([x], shape, dtype, body)]
+
+
+def _range(editor: Editor, node: ir.Node) -> Outputs:
     """IREE works out an open length in floats, and then fails on convolutions of that length."""
-    (start, limit, step), dtype = node.input, editor.dtype(node.input[0])
-    is_counted = all(editor.elements(name) is not None for name in node.input)  # `open_ops` takes it
-    if editor.are_static(*node.output) or is_counted or not dtype:
+    start, limit, step = required_inputs(node)
+    is_counted = all(editor.elements(value) is not None for value in node.inputs) and constant_of(step) is not None
+    if editor.are_static(*node.outputs) or is_counted:  # `open_ops` takes the second kind
         return None
     span, stride = (editor.cast(value, "float32") for value in (editor.add("Sub", limit, start), step))
     count = editor.cast(editor.add("Relu", editor.add("Ceil", editor.add("Div", span, stride))), "int64")
     ones = editor.add("Expand", np.int32(1), editor.reshape(count, 1))
-    numbers = editor.cast(editor.add("Sub", editor.add("CumSum", ones, np.int64(0)), np.int32(1)), dtype)
+    numbers = editor.cast(editor.add("Sub", editor.add("CumSum", ones, np.int64(0)), np.int32(1)), dtype_of(start))
     return [editor.add("Add", editor.add("Mul", numbers, step), start)]
 
 
-def _resize(editor: Editor, node: Any) -> list[Operand] | None:
-    """With antialiasing, each axis is multiplied by a matrix of weights."""
-    attributes, (x, _, scales_name, sizes_name) = attributes_of(node), inputs_of(node, 4)
-    if not attributes.get("antialias") or not editor.are_static(x, *node.output) or "float" not in editor.dtype(x):
-        return None
-    old, new, scales = editor.sizes(x), editor.sizes(node.output[0]), editor.constant(scales_name)
-    is_stretched = attributes.pop("keep_aspect_ratio_policy", "stretch") == "stretch"
-    is_cropped = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if is_cropped or not is_stretched or (scales is None and not sizes_name):
-        return None
-    axes = [axis % len(old) for axis in attributes.pop("axes", range(len(old)))]
-    for at, axis in enumerate(axes):
-        scale = None if sizes_name or scales is None else scales[at]
-        if old[axis] != new[axis] or scale not in (None, 1):
-            order = [*range(len(old))]
-            order[axis], order[-1] = order[-1], order[axis]
-            weights = _resizing_matrix(old[axis], new[axis], scale, attributes).astype(editor.dtype(x))
-            x = editor.add(
-                "Transpose", editor.add("MatMul", editor.add("Transpose", x, perm=order), weights), perm=order
-            )
-    return [x]
+def _loop(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE ignores the condition that a loop starts with, if the body only passes it on."""
+    count, condition = optional_inputs(node, 0, 1)
+    if count and condition and not constant_of(condition):
+        node.replace_input_with(0, editor.add("Where", condition, count, np.int64(0)))
+    return None
 
 
-def _resizing_matrix(old: int, new: int, scale: float | None, attributes: dict[str, Any]) -> Array:
-    """Returns what ONNX's reference makes of the rows of an identity matrix."""
-    from onnx.reference import ReferenceEvaluator
-
-    given = {"sizes": integers(old, new)} if scale is None else {"scales": np.array([1, scale], np.float32)}
-    node = helper.make_node("Resize", ["x", "", *(["", "sizes"] if scale is None else ["scales"])], ["y"], **attributes)
-    outputs: Any = ReferenceEvaluator(node).run(None, {"x": np.eye(old, dtype=np.float32), **given})
-    return np.asarray(outputs[0])
-
-
-REPAIRS: dict[str, Expansion] = {
-    **dict.fromkeys([*_SIGN_MATTERS.split(), *_COMPARISONS.split()], _in_a_signed_type),
-    **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
-    "Cast": _cast,
-    "Pad": _pad,
-    "Range": _range,
-    "Resize": _resize,
+_REDUCING = "axes keepdims noop_with_empty_axes"
+_SCAN_ORDERS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
+ARITHMETIC = {
+    **dict.fromkeys(("Div", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), Expansion(_in_a_signed_type, "A B")),
+    **dict.fromkeys(("ReduceMin", "ReduceMax", "ReduceMean"), Expansion(_in_a_signed_type, "data axes", _REDUCING)),
+    **dict.fromkeys(("ArgMin", "ArgMax"), Expansion(_place_of_extreme, "data", "axis keepdims select_last_index")),
+    **dict.fromkeys(("Min", "Max"), Expansion(partial(_by_type, _min_or_max), "data ...")),
+    "Abs": Expansion(_in_a_signed_type, "X"),
+    "Mod": Expansion(_in_a_signed_type, "A B", "fmod"),
+    "TopK": Expansion(_in_a_signed_type, "X K", "axis largest sorted", "Values Indices"),
+    "Clip": Expansion(partial(_by_type, _clip), "input min max"),
+    "Sign": Expansion(partial(_by_type, _sign), "input"),
+    "Softplus": Expansion(_softplus, "X"),
+    "ReduceLogSumExp": Expansion(_log_sum_exp, "data axes", _REDUCING),
+    "LpNormalization": Expansion(_normalized, "input", "axis p"),
+    "Gemm": Expansion(_gemm, "A B C", "alpha beta transA transB"),
+    "Cast": Expansion(_cast, "input", "to saturate"),
+    "Range": Expansion(_range, "start limit delta"),
+    "Loop": Expansion(_loop, "M cond ...", "body", "outputs ..."),
+    "Scan": Expansion(_as_it_is, "inputs ...", "body num_scan_inputs", "outputs ...", dict.fromkeys(_SCAN_ORDERS, 0)),
+    "MeanVarianceNormalization": Expansion(_as_it_is, "X", "axes"),
 }
+UNSIGNED_CASTS = {"Cast": Expansion(_unsigned_cast, "input", "to saturate")}

@@ -3,44 +3,47 @@
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
-from onnx import helper
+import onnx_ir as ir
 
 from tilegauge.frontends.importer import Sizes
-from tilegauge.frontends.onnx.inference import all_graphs, attributes_of
-from tilegauge.frontends.onnx.prepare import prepared, read_model
+from tilegauge.frontends.onnx.expansion import Expansion
+from tilegauge.frontends.onnx.inference import OURS
+from tilegauge.frontends.onnx.nodes import subgraphs_of
+from tilegauge.frontends.onnx.prepare import COMPOSITES, simplified
+from tilegauge.frontends.onnx.serialization import load_model
 
 _SHOWN_LENGTH = 40  # of an attribute's value
 
 
 def _cut(path: Path, shapes: Sequence[Sizes], name: str, output: Path) -> str:
     """Writes the node as a model of its own, and returns its op with its attributes."""
-    model = prepared(path, shapes)
-    graphs = list(all_graphs(model.graph))
-    nodes = [node for graph in graphs for node in graph.node if node.name == name]
-    made = {value for node in nodes for value in node.output}
-    inside = [
-        inner
-        for node in nodes
-        for attribute in node.attribute
-        for graph in all_graphs(attribute.g)
-        for inner in graph.node
-    ]
-    used = dict.fromkeys(value for node in (*nodes, *inside) for value in node.input if value and value not in made)
-    constants = [tensor for graph in graphs for tensor in graph.initializer if tensor.name in used]
-    nodes[:0] = [
-        node for graph in graphs for node in graph.node if node.op_type == "Constant" and node.output[0] in used
-    ]
-    known = {*(tensor.name for tensor in constants), *(value for node in (*nodes, *inside) for value in node.output)}
-    types = {value.name: value for graph in graphs for value in (*graph.input, *graph.value_info, *graph.output)}
-    inputs = [types[value] for value in used if value not in known and value in types]
-    outputs = [types.get(value, onnx.ValueInfoProto(name=value)) for value in nodes[-1].output if value]
-    graph = helper.make_graph(nodes, "reproducer", inputs, outputs, constants)
-    onnx.save(helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version), output)
-    original = next(node for graph in all_graphs(read_model(path).graph) for node in graph.node if node.name == name)
-    shown = (f"{key}={value}" for key, value in attributes_of(original).items() if len(str(value)) <= _SHOWN_LENGTH)
+
+    def sparing(expansion: Expansion) -> Expansion:
+        return replace(
+            expansion, write=lambda editor, node: None if node.name == name else expansion.write(editor, node)
+        )
+
+    model = load_model(path)
+    original = next(node for node in model.graph.all_nodes() if node.name == name)
+    values = {key: str(one.value) for key, one in original.attributes.items()}
+    shown = [f"{key}={value}" for key, value in values.items() if len(value) <= _SHOWN_LENGTH]
+    model = simplified(model, shapes, {op: sparing(expansion) for op, expansion in COMPOSITES.items()})
+    nodes = [node for node in model.graph.all_nodes() if node.name == name and node.domain != OURS]
+    inside = [inner for node in nodes for graph in subgraphs_of(node) for inner in graph.all_nodes()]
+    own_graphs = {inner.graph for inner in inside}
+    used = dict.fromkeys(value for node in (*nodes, *inside) for value in node.inputs if value)
+    outer = [value for value in used if value.producer() not in nodes and value.graph not in own_graphs]
+    inputs = [value for value in outer if value.const_value is None]
+    constants = [value for value in outer if value.const_value is not None]
+    outputs = [value for value in nodes[-1].outputs if value.name]
+    view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=constants, name="reproducer")
+    graph = ir.serde.serialize_graph(view)  # type: ignore[arg-type]  # its own protocol does not fit it
+    opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(model.ir_version, 4)), output)
     return ", ".join([original.op_type, *shown])
 
 

@@ -1,75 +1,90 @@
 """Writes rotary embeddings as elementwise ops on the two halves of each head, of which IREE makes one pass."""
 
-from typing import Any
-
 import numpy as np
+import onnx_ir as ir
 
-from tilegauge.frontends.onnx.editor import MICROSOFT, Editor, Expansion, Operand, inputs_of
-from tilegauge.frontends.onnx.inference import attributes_of
-from tilegauge.ir.sizes import typical
+from tilegauge.frontends.onnx.editor import Editor, integers
+from tilegauge.frontends.onnx.expansion import Expansion, Outputs
+from tilegauge.frontends.onnx.nodes import MICROSOFT, first_input, optional_inputs, producer_of, required_inputs
+from tilegauge.frontends.onnx.shapes import Cut, cuts_of
+from tilegauge.ir.sizes import fixed, product
 
 
-def _quarter_turned(editor: Editor, pairs: str, axis: int) -> str:
+def _quarter_turned(editor: Editor, pairs: ir.Value, axis: int) -> ir.Value:
     """`axis` counts from the end, and has the two numbers (a, b) of a pair. Returns (-b, a)."""
     first, second = (editor.slice(pairs, axis, at, at + 1) for at in range(2))
     is_first = np.array([True, False]).reshape(2, *[1] * (-1 - axis))
     return editor.add("Where", is_first, editor.add("Neg", second), first)
 
 
-def rotated(editor: Editor, x: str, cosines: str, sines: str, is_interleaved: bool) -> str:
+def rotated(editor: Editor, x: ir.Value, cosines: ir.Value, sines: ir.Value, is_interleaved: bool) -> ir.Value:
     """Turns the leading pairs of each row of `x`. The tables have a number for each pair, and broadcast over `x`."""
     *outer, size = editor.sizes(x)
     half, axis = editor.sizes(cosines)[-1], -1 if is_interleaved else -2
-    turned = editor.slice(x, -1, 0, 2 * half) if typical(2 * half) < typical(size) else x
+    editor.demands.require_le(2 * half, size)
+    turned = x if 2 * half == size else editor.slice(x, -1, 0, 2 * half)
     pairs = editor.reshape(turned, *outer, *((half, 2) if is_interleaved else (2, half)))
-    cosines, sines = (editor.add("Unsqueeze", table, np.array([axis])) for table in (cosines, sines))
+    cosines, sines = (editor.add("Unsqueeze", table, integers(axis)) for table in (cosines, sines))
     across = editor.add("Mul", _quarter_turned(editor, pairs, axis), sines)
     turned = editor.reshape(editor.add("Add", editor.add("Mul", pairs, cosines), across), *outer, 2 * half)
-    return (
-        editor.add("Concat", turned, editor.slice(x, -1, 2 * half, size), axis=-1)
-        if typical(2 * half) < typical(size)
-        else turned
-    )
+    return turned if 2 * half == size else editor.add("Concat", turned, editor.slice(x, -1, 2 * half, size), axis=-1)
 
 
-def _rotary_embedding(editor: Editor, node: Any) -> list[Operand] | None:
-    attributes, (x, *rest) = attributes_of(node), inputs_of(node, 4)
-    positions, cosines, sines = rest if node.domain == MICROSOFT else (rest[2], *rest[:2])
-    if not editor.are_known(*node.input) or attributes.get("is_packed_batching"):
-        return None
-    shape, half = editor.sizes(x), editor.sizes(cosines)[-1]
-    has_heads = len(shape) == 4
-    if node.domain == MICROSOFT and editor.sizes(positions) in ((), (1,)):
+def _embedded(editor: Editor, node: ir.Node, tables: list[ir.Value], positions: ir.Value | None) -> Outputs:
+    x, attributes = first_input(node), node.attributes
+    shape, width = editor.sizes(x), editor.sizes(tables[0])[-1]
+    half = attributes.get_int("rotary_embedding_dim", 0) // 2 or fixed(width)
+    editor.demands.require_le(half, width)
+    if half != width:  # ONNX Runtime reads a table that is wider than it needs as one of narrower rows
+        rows = editor.sizes(tables[0])[:-1]
+        flat = (editor.slice(editor.reshape(table, -1), 0, 0, product(rows) * half) for table in tables)
+        tables = [editor.reshape(table, *rows, half) for table in flat]
+    tables = [editor.add("Gather", table, positions) if positions else table for table in tables]
+    cosines, sines = (editor.add("Unsqueeze", table, integers(1 if len(shape) == 4 else 2)) for table in tables)
+    if len(shape) == 3:
+        heads = attributes.get_int("num_heads", 0) or fixed(shape[2] // (2 * width))
+        x = editor.reshape(x, *shape[:2], heads, shape[2] // heads)
+    return [editor.reshape(rotated(editor, x, cosines, sines, bool(attributes.get_int("interleaved", 0))), *shape)]
+
+
+def _rotary_embedding(editor: Editor, node: ir.Node) -> Outputs:
+    return _embedded(editor, node, required_inputs(node, 1, 2), optional_inputs(node, 3)[0])
+
+
+def _microsofts(editor: Editor, node: ir.Node) -> Outputs:
+    x, positions, *tables = required_inputs(node, 0, 1, 2, 3)
+    if len(editor.sizes(positions)) < 2:  # it is the first token's
         positions = editor.add(
-            "Add", positions, editor.reshape(editor.count(shape[-2]), 1, -1)
-        )  # it was the first one's
-    tables = [editor.add("Gather", table, positions) if positions else table for table in (cosines, sines)]
-    cosines, sines = (editor.add("Unsqueeze", table, np.array([1 if has_heads else 2])) for table in tables)
-    if not has_heads:
-        x = editor.reshape(x, *shape[:2], attributes.get("num_heads") or shape[2] // (2 * half), -1)
-    return [editor.reshape(rotated(editor, x, cosines, sines, bool(attributes.get("interleaved"))), *shape)]
+            "Add", editor.reshape(positions), editor.reshape(editor.count(editor.sizes(x)[-2]), 1, -1)
+        )
+    return _embedded(editor, node, tables, positions)
 
 
-def _rotate_half(editor: Editor, node: Any) -> list[Operand] | None:
+def _rotate_half(editor: Editor, node: ir.Node) -> Outputs:
     """Takes `Concat(-x[..., half:], x[..., :half])`, as exporters write it. IREE would copy both halves."""
-    negation, *others = (editor.producers.get(name) for name in node.input)
-    if len(others) != 1 or not negation or negation.op_type != "Neg" or not editor.are_known(*node.input):
+    values = required_inputs(node)
+    if len(values) != 2 or not (negation := producer_of(values[0], "Neg")):
         return None
-    slices, (*outer, half) = (editor.producers.get(negation.input[0]), others[0]), editor.sizes(node.input[0])
-    size = 2 * half
-    if any(not one or one.op_type != "Slice" for one in slices) or attributes_of(node)["axis"] not in (-1, len(outer)):
+    high, low = (producer_of(value, "Slice") for value in (first_input(negation), values[1]))
+    if not high or not low or (x := first_input(low)) is not first_input(high):
         return None
-    (x, *same), starts = (
-        {one.input[0] for one in slices if one},
-        [editor.constant(one.input[1]) for one in slices if one],
-    )
-    steps = [editor.constant(name) for one in slices if one for name in one.input[4:] if name]
-    are_halves = all(editor.shape(name) == (*outer, half) for name in node.input)
-    if same or not are_halves or editor.shape(x) != (*outer, size) or not all(np.all(step == 1) for step in steps):
+    *outer, size = editor.sizes(x)
+    if not isinstance(size, int) or size % 2 or node.attributes["axis"].as_int() not in (-1, len(outer)):
         return None
-    if [None if start is None else start.tolist() for start in starts] != [[size // 2], [0]]:
-        return None
+    for part, start in ((high, size // 2), (low, 0)):
+        if cuts_of(editor.call(part)) != [*(Cut(0, whole) for whole in outer), Cut(start, size // 2)]:
+            return None
     return [editor.reshape(_quarter_turned(editor, editor.reshape(x, *outer, 2, size // 2), -2), *outer, size)]
 
 
-ROTARY: dict[str, Expansion] = {"RotaryEmbedding": _rotary_embedding, "Concat": _rotate_half}
+_ATTRIBUTES = "interleaved num_heads rotary_embedding_dim"
+ROTARY = {
+    "RotaryEmbedding": Expansion(_rotary_embedding, "X cos_cache sin_cache position_ids", _ATTRIBUTES),
+    f"{MICROSOFT}.RotaryEmbedding": Expansion(
+        _microsofts,
+        "input position_ids cos_cache sin_cache",
+        _ATTRIBUTES,
+        defaults={"is_packed_batching": 0, "scale": 1},
+    ),
+    "Concat": Expansion(_rotate_half, "inputs ...", "axis", is_optional=True),
+}

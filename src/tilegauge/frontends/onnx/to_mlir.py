@@ -1,46 +1,81 @@
 """Hands a prepared model to IREE's importer, and adds the functions that its nodes bring."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
+import onnx_ir
 from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
 
 from tilegauge.frontends.importer import FUNCTION
-from tilegauge.frontends.onnx.editor import FUNCTION_OP
-from tilegauge.frontends.onnx.inference import attributes_of
-from tilegauge.frontends.onnx.open_ops import FUNCTION_NAME
+from tilegauge.frontends.onnx.editor import FUNCTION_NAME
+from tilegauge.frontends.onnx.inference import FUNCTION_OP, formula_of
+from tilegauge.frontends.onnx.serialization import data_of, without_weights
 
 
-def write_module(model: Any, output: Path) -> None:
+class _Constants(onnx_importer.ContextCache):  # type: ignore[misc]
+    """Takes the large weights from where they are, so that they need no copy in protobuf."""
+
+    def __init__(self, context: Any, weights: Mapping[str, onnx_ir.TensorProtocol]) -> None:
+        super().__init__(context)
+        self._weights = weights
+
+    def tensor_proto_to_attr(self, proto: onnx.TensorProto) -> Any:
+        if not proto.external_data:
+            return super().tensor_proto_to_attr(proto)
+        data, type = data_of(self._weights[proto.external_data[0].value]), self.tensor_proto_to_builtin_type(proto)
+        return ir.DenseResourceElementsAttr.get_from_buffer(data, self._sanitize_name(proto.name), type, alignment=8)
+
+
+def write_module(model: onnx_ir.Model, output: Path) -> None:
     """IREE's own import tool prints without locations, which are what carries the nodes' names."""
     model.graph.name = FUNCTION
-    info = onnx_importer.ModelInfo(model)
+    formulas = ((node.outputs[0].name, formula_of(node)) for node in model.graph.all_nodes())
+    sources = {name: formula.source for name, formula in formulas if formula}
+    proto, weights = without_weights(model)
+    info = onnx_importer.ModelInfo(proto)
     module = info.create_module(context=ir.Context())
     functions: dict[str, Any] = {}  # by their sources
     parsed: list[Any] = []  # the bindings lose an op once the module that it came from is gone
 
-    def call(importer: Any, node: Any) -> bool:
-        source = attributes_of(node)["source"]
+    def call(importer: Any, node: onnx.NodeProto) -> bool:
+        if (source := sources.get(node.output[0])) is None:
+            return False
         if source not in functions:
             parsed.append(ir.Module.parse(source.replace(f"@{FUNCTION_NAME}(", f"@function_{len(functions)}(")))
             for op in list(parsed[-1].body):
                 module.body.append(op)
                 functions[source] = op  # it comes last
         type = functions[source].attributes["function_type"].value
-        inputs = zip(node.input, type.inputs, strict=True)
-        arguments = [_op("torch_c.to_builtin_tensor", [importer._nv_map[name]], own) for name, own in inputs]
+        arguments = []
+        for name, own in zip(node.input, type.inputs, strict=True):
+            value = importer._nv_map[name]
+            arguments.append(_cast(_op("torch_c.to_builtin_tensor", [value], _builtin(value.type, own)), own))
         callee = ir.FlatSymbolRefAttr.get(functions[source].attributes["sym_name"].value)
         result = _op("util.call", arguments, type.results[0], callee=callee)
         declared = importer._cc.type_proto_to_type(importer._gi.find_type_proto_for_name(node.output[0]))
+        result = _cast(result, _builtin(declared, result.type))
         importer._nv_map[node.output[0]] = _op("torch_c.from_builtin_tensor", [result], declared)
         return True
 
     # The importer of a subgraph is always of this very class, so a subclass would not do.
     setattr(onnx_importer.NodeImporter, f"_handle_node_{FUNCTION_OP}", call)
-    onnx_importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
+    constants = _Constants(module.context, weights)
+    onnx_importer.NodeImporter.define_function(info.main_graph, module.operation, constants).import_all()
     with output.open("wb") as stream:
         module.operation.write_bytecode(stream)
+
+
+def _builtin(torch_type: Any, like: Any) -> Any:
+    """Returns a tensor type with the sizes of one of torch's, which may be more fixed than a function's."""
+    sizes = str(torch_type).partition("[")[2].partition("]")[0].split(",")
+    return ir.Type.parse(f"tensor<{'x'.join([*filter(None, sizes), str(like.element_type)])}>")
+
+
+def _cast(value: Any, type: Any) -> Any:
+    return value if value.type == type else _op("tensor.cast", [value], type)
 
 
 def _op(name: str, operands: list[Any], result: Any, **attributes: Any) -> Any:

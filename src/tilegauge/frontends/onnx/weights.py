@@ -1,14 +1,18 @@
 """The tensors that an ONNX model keeps in files of their own."""
 
-import math
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilegauge.core.errors import TilegaugeError
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, TensorProto
 
-def _external_tensors(message: Any) -> Iterator[Any]:
+
+def _external_tensors(message: Any) -> Iterator[TensorProto]:
     """Yields those anywhere in the message: initializers, attributes, subgraphs and functions."""
     if message.DESCRIPTOR.name == "TensorProto":
         if message.data_location == message.EXTERNAL:
@@ -20,11 +24,11 @@ def _external_tensors(message: Any) -> Iterator[Any]:
                 yield from _external_tensors(item)
 
 
-def _entries(tensor: Any) -> dict[str, str]:
+def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def weight_files(model: Any, path: Path) -> dict[str, Path]:
+def weight_files(model: ModelProto, path: Path) -> dict[str, Path]:
     """Returns each file, by the name that the model has for it. A model may not read files from anywhere else.
 
     In Hugging Face's cache, the model and its weights are both links into one folder.
@@ -40,28 +44,17 @@ def weight_files(model: Any, path: Path) -> dict[str, Path]:
     return files
 
 
-def set_aside(model: Any, most_elements: int) -> dict[str, bytes]:
-    """Takes the data out of the graph's larger initializers, which then pass for external. Returns it by name."""
-    held = {}
-    for tensor in model.graph.initializer:
-        if len(tensor.dims) > 1 and math.prod(tensor.dims) > most_elements and tensor.HasField("raw_data"):
-            held[tensor.name], tensor.data_location = tensor.raw_data, tensor.EXTERNAL
-            tensor.ClearField("raw_data")
-    return held
-
-
-def load_weights(
-    model: Any, files: Mapping[str, Path], held: dict[str, bytes], most_elements: float = math.inf
-) -> None:
-    """Moves the external tensors into the model: all vectors, and the others of up to so many elements."""
+def load_weights(model: ModelProto, files: Mapping[str, Path], leaving: Container[str] = ()) -> None:
+    """Moves the data of the external tensors into the model, but for those whose names are in `leaving`."""
     for tensor in _external_tensors(model):
-        if len(tensor.dims) <= 1 or math.prod(tensor.dims) <= most_elements:
-            tensor.raw_data = held.pop(tensor.name) if tensor.name in held else _read(_entries(tensor), files)
-            tensor.data_location = tensor.DEFAULT
+        if tensor.name not in leaving:
+            tensor.raw_data, tensor.data_location = read_data(tensor, files), tensor.DEFAULT
             del tensor.external_data[:]
 
 
-def _read(entries: Mapping[str, str], files: Mapping[str, Path]) -> bytes:
+def read_data(tensor: TensorProto, files: Mapping[str, Path]) -> bytes:
+    """Returns the bytes of an external tensor, from one of the files that `weight_files` has allowed."""
+    entries = _entries(tensor)
     with files[entries["location"]].open("rb") as stream:
         stream.seek(int(entries.get("offset", 0)))
         data = stream.read(length := int(entries.get("length", -1)))

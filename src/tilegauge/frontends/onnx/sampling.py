@@ -1,0 +1,136 @@
+"""Writes GridSample as gathers, and the forms of Resize that IREE lacks as products with matrices of weights."""
+
+import itertools
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from tilegauge.core.cases import Array
+from tilegauge.frontends.onnx.editor import Editor, integers
+from tilegauge.frontends.onnx.expansion import Expansion, Outputs
+from tilegauge.frontends.onnx.fused_ops import widened
+from tilegauge.frontends.onnx.indexing import taken_along
+from tilegauge.frontends.onnx.nodes import (
+    MICROSOFT,
+    Declined,
+    attributes_of,
+    constant_of,
+    dtype_of,
+    first_input,
+    is_float,
+    number,
+    optional_inputs,
+    required_inputs,
+)
+from tilegauge.ir.sizes import Size, fixed_shape, product
+
+_FARTHEST = 2.0**62  # ONNX Runtime takes a coordinate past this, or a NaN, for the map's lower edge
+
+
+@dataclass(frozen=True)
+class _Tap:
+    """A neighbour of each point of a grid, along one axis of the map."""
+
+    offset: ir.Value  # among the map's elements, and always inside it
+    is_inside: ir.Value
+    weight: ir.Value | None
+
+
+def _taps(editor: Editor, node: ir.Node, coordinates: ir.Value, size: Size, stride: Size) -> list[_Tap]:
+    """The coordinates run from -1 to 1 across the map."""
+    add, attributes, constant = editor.add, node.attributes, partial(number, like=coordinates)
+    is_aligned, padding = attributes.get_int("align_corners", 0), attributes.get_string("padding_mode", "zeros")
+    last, span = (editor.cast(editor.integer(n), dtype_of(coordinates)) for n in (size - 1, size - is_aligned))
+    edge = constant(0 if is_aligned else -0.5)
+    places = add("Add", add("Mul", add("Mul", add("Add", coordinates, constant(1)), span), constant(0.5)), edge)
+    places = add("Where", add("Less", add("Abs", places), constant(_FARTHEST)), places, edge)
+    if padding == "reflection":
+        span = add("Max", span, constant(1))
+        turns = add("Mod", add("Abs", add("Sub", places, edge)), add("Add", span, span), fmod=1)
+        places = add("Add", add("Sub", span, add("Abs", add("Sub", turns, span))), edge)
+    if padding != "zeros":
+        places = add("Clip", places, constant(0), last)
+
+    def tap(place: ir.Value, weight: ir.Value | None) -> _Tap:
+        nearest = add("Clip", place, constant(0), last)
+        offset = add("Mul", editor.cast(nearest, "int64"), editor.integer(stride))
+        return _Tap(offset, add("Equal", nearest, place), weight)
+
+    mode = attributes.get_string("mode", "linear")
+    if mode == "nearest":
+        return [tap(add("Round", places), None)]
+    if mode not in ("linear", "bilinear"):
+        raise Declined(f"has the attribute mode={mode}, which is not supported")
+    below = add("Floor", places)
+    fraction = add("Sub", places, below)
+    return [tap(below, add("Sub", constant(1), fraction)), tap(add("Add", below, constant(1)), fraction)]
+
+
+def _grid_sample(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's own is wrong for points outside the map."""
+    x, grid = required_inputs(node)
+    editor.demands.require_equal(editor.sizes(x)[0], editor.sizes(grid)[0])
+    (batch, channels, *sizes), (_, *points, _) = editor.sizes(x), editor.sizes(grid)
+    maps = editor.reshape(widened(editor, x), batch, channels, product(sizes))
+    grid = editor.reshape(editor.cast(grid, dtype_of(maps)), batch, 1, product(points), len(sizes))
+    taps = [
+        _taps(editor, node, editor.add("Gather", grid, np.int64(-1 - axis), axis=3), size, product(sizes[axis + 1 :]))
+        for axis, size in enumerate(sizes)
+    ]
+    terms = []
+    for corner in itertools.product(*taps):
+        offsets = reduce(partial(editor.add, "Add"), (tap.offset for tap in corner))
+        is_inside = reduce(partial(editor.add, "And"), (tap.is_inside for tap in corner))
+        term = editor.add("Where", is_inside, taken_along(editor, maps, offsets, axis=2), number(0, maps))
+        terms.append(reduce(partial(editor.add, "Mul"), (tap.weight for tap in corner if tap.weight), term))
+    total = reduce(partial(editor.add, "Add"), terms)
+    return [editor.reshape(editor.cast(total, dtype_of(x)), batch, channels, *points)]
+
+
+def _resize(editor: Editor, node: ir.Node) -> Outputs:
+    """With antialiasing, each axis is multiplied by a matrix of weights."""
+    x, (scales_value, sizes) = first_input(node), optional_inputs(node, 2, 3)
+    if not node.attributes.get_int("antialias", 0) or not editor.are_static(x, *node.outputs) or not is_float(x):
+        return None
+    old, new = (fixed_shape(editor.sizes(value)) for value in (x, node.outputs[0]))
+    scales = None if sizes else constant_of(scales_value)
+    is_cropped = node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if is_cropped or (scales is None and not sizes):
+        return None
+    for at, axis in enumerate(node.attributes.get_ints("axes", range(len(old)))):
+        scale = None if scales is None else scales[at]
+        if old[axis] != new[axis] or scale not in (None, 1):
+            order = [*range(len(old))]
+            order[axis], order[-1] = order[-1], order[axis]
+            weights = _resizing_matrix(node, old[axis], new[axis], scale).astype(dtype_of(x))
+            x = editor.add(
+                "Transpose", editor.add("MatMul", editor.add("Transpose", x, perm=order), weights), perm=order
+            )
+    return [x]
+
+
+def _resizing_matrix(node: ir.Node, old: int, new: int, scale: float | None) -> Array:
+    """Returns what ONNX's reference makes of the rows of an identity matrix."""
+    from onnx.reference import ReferenceEvaluator
+
+    given = {"sizes": integers(old, new)} if scale is None else {"scales": np.array([1, scale], np.float32)}
+    proto = onnx.helper.make_node("Resize", ["x", "", *(["", "sizes"] if scale is None else ["scales"])], ["y"])
+    proto.attribute.extend(map(ir.serde.serialize_attribute, attributes_of(node, "axes").values()))
+    (weights,) = ReferenceEvaluator(proto).run(None, {"x": np.eye(old, dtype=np.float32), **given})
+    return np.asarray(weights)
+
+
+GRID_SAMPLES = dict.fromkeys(
+    ("GridSample", f"{MICROSOFT}.GridSample"), Expansion(_grid_sample, "X grid", "align_corners mode padding_mode")
+)
+RESIZES = {
+    "Resize": Expansion(
+        _resize,
+        inputs="X roi scales sizes",
+        attributes="antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value"
+        " mode nearest_mode",
+    )
+}
