@@ -135,6 +135,40 @@ def test_a_rewrite_takes_any_size(plans, build, name):  # noqa: F811
             assert_agree_at(binary, peer, dict(zip(TUNED, sizes, strict=True)))
 
 
+def test_a_rewrite_takes_sizes_of_zero(plans, build):  # noqa: F811
+    """A sum of no terms is 0, and an empty image has a result that is made of its padding."""
+    ports, nodes = (
+        "float[a,b,40] x, float[a,40,c] other, float[a,c,b] square, float[a,16,b,c] image",
+        """
+        y1 = MatMul(x, w)  y2 = MatMul(other, square)
+        s = MatMul(x, other)  p = Softmax(s)  y3 = MatMul(p, square)
+        y4 = Softmax(square)
+        y5 = Conv<pads=[2,2,2,2]>(image, filters, bias)
+        y6 = Conv<pads=[2,2,2,2], strides=[4,4], group=16>(image, depthwise, bias)""",
+    )
+    constants = {"w": normal(40, 70), "filters": normal(16, 16, 3, 3), "depthwise": normal(16, 1, 3, 3)}
+    saved(ports, nodes, constants | {"bias": normal(16)})
+    space = plans("model.onnx", dims=TUNED)
+    tried = every_layout(space)
+    assert {config.layout for plan in tried for _, config in plan.choices} >= {
+        "attention",
+        "rows",
+        "winograd",
+        "stencil",
+    }
+    for plan in tried:
+        binary = build(space, plan)
+        for a, b, c in ((0, 3, 3), (2, 0, 3), (2, 3, 0), (1, 0, 0)):
+            inputs = [normal(a, b, 40), normal(a, 40, c), normal(a, c, b), normal(a, 16, b, c)]
+            *products, rows, dense, strided = outputs(binary.path, inputs)
+            shapes = [(a, b, 70), (a, 40, b), (a, b, b), (a, c, b)]
+            assert [one.shape for one in (*products, rows)] == shapes
+            np.testing.assert_allclose(products[0], inputs[0] @ constants["w"], atol=1e-4)
+            assert not products[1].any() and not products[2].any()
+            assert dense.shape == (a, 16, b + 2, c + 2)
+            assert all((one == normal(16)[:, None, None]).all() for one in (dense, strided))
+
+
 def n_bits(number, bits, block, level, zero_points=False, depth=96, columns=40):
     blocks = -(-depth // block)
     constants = {

@@ -6,9 +6,11 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from graphs import normal, save_onnx
 from targets.interpreter import interpreted
+from tuning.test_edge_values import attention_answer, attention_source, masked_rows
 
 import tilegauge
 from tilegauge import Attention, Conv1d, Conv2d, Matmul, Mlir
@@ -70,6 +72,15 @@ def test_the_logic_is_exact_in_the_interpreter(problem, torch):
         space = session.space(problem.scenario())
     for config in sampled(space.triton, 3):
         assert mismatch(problem, space, config) is None, config
+
+
+def test_attention_tells_a_hidden_row_from_a_nan(torch):
+    with cuda() as session:
+        space = session.space(session.scenario(Mlir(attention_source("f32", "f32"))))
+    (kernel,) = space.rewrites.values()
+    q, k, v, added = masked_rows()
+    ours = interpreted(kernel, kernel.seeds()[0], [q, k, added, v])
+    np.testing.assert_allclose(ours, attention_answer(q, k, v, added), atol=1e-5)
 
 
 def test_slices_and_groups_of_tiles_are_exact_too(torch):

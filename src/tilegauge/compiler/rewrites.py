@@ -3,11 +3,14 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilegauge.ir.external import TritonKernel
+from tilegauge.ir.marks import RESERVED_ATTRIBUTE
 from tilegauge.ir.match import Match
 from tilegauge.ir.open_shapes import RESOLVING_PASSES
 from tilegauge.ir.ops import parse
+from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.transform import OP, VALUE, Script, clause, module_text
 
 REWRITE_FLAG = "--iree-preprocessing-transform-spec-filename"
@@ -29,10 +32,13 @@ def rewrites_text(swaps: Sequence[Swap]) -> str:
     script, module = Script(), "%module"
     for name in RESOLVING_PASSES if swaps[0].match.is_traced else ():
         module = script.run_pass(name, module)
+    turns = [(swap.match.subgraph, swap.name, partial(_swap, swap)) for swap in swaps]
+    for larger, node in dict.fromkeys(place for swap in swaps for place in swap.match.unsuitable):
+        turns.append((larger, "keeps smaller rewrites away", partial(_reserve, larger, node)))
     # A subgraph may be part of a larger one, or of one that asks for constant weights. Those have their turn first.
-    for swap in sorted(swaps, key=lambda swap: (-len(swap.match.subgraph.nodes), not swap.match.constant_weights)):
-        with script.attempt(script.find(swap.match.subgraph.roots, module), swap.name) as root:
-            _swap(script, root, swap)
+    for subgraph, comment, write in sorted(turns, key=lambda turn: (-len(turn[0].nodes), not turn[0].weights)):
+        with script.attempt(script.find(subgraph.roots, module), comment) as root:
+            write(script, root)
         # The ops that were swapped must be gone before a smaller subgraph finds them.
         script.write(f"transform.apply_dce to {script.find(clause('util.func'), module)} : {OP}")
     for name in ("inline", *((*RESOLVING_PASSES, "cse") if swaps[0].match.is_traced else ["canonicalize"])):
@@ -46,8 +52,15 @@ def _described(swap: Swap) -> str:
     return swap.source.replace(head, f"// {swap.match}, as {swap.form}\n{head}")
 
 
-def _swap(script: Script, root: str, swap: Swap) -> None:
-    inputs = script.let(f"merge_handles {', '.join(swap.match.subgraph.require(script, root))} : {VALUE}")
+def _reserve(subgraph: Subgraph, node: int, script: Script, root: str) -> None:
+    """No pattern matches an op that has one attribute more."""
+    script.annotate(subgraph.require(script, root)[node], RESERVED_ATTRIBUTE, "true")
+
+
+def _swap(swap: Swap, script: Script, root: str) -> None:
+    nodes = swap.match.subgraph.require(script, root)
+    operands = [script.operand(nodes[number], operand) for number, operand in swap.match.subgraph.inputs]
+    inputs = script.let(f"merge_handles {', '.join(operands)} : {VALUE}")
     output = script.let(f"get_result {root}[0] : ({OP}) -> {VALUE}")
     module = script.let(f"util.get_nearest_symbol_table {root} : ({OP}) -> {OP}")
     *_, function = (

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.epilogue import Input, Step
+from tilegauge.ir.epilogue import PASSED_ON, Input, Step
 from tilegauge.ir.growth import Growth, literal
 from tilegauge.ir.loops import Loops, Operand
-from tilegauge.ir.match import ATTENTION, PASSED_ON, ROWS, Match
+from tilegauge.ir.match import ATTENTION, ROWS, Match
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reads import constant_of
 from tilegauge.ir.region import Region
@@ -152,11 +152,11 @@ def _in_f32(growth: Growth, position: int) -> int:
 
 
 def _add_mask(growth: Growth, scores: int, mask: int) -> None:
-    """A mask of floats is added. One of integers keeps the scores where it is not zero."""
+    """A mask of floats is added. One of integers adds minus infinity where it is zero, so it hides no NaN."""
     dtype = growth.steps[mask - 1].dtype
     if dtype.is_float:
         growth.add(Step("arith.addf", (scores, _in_f32(growth, mask)), {}, F32))
         return
     keeps = mask if dtype.bits == 1 else growth.add(Step("arith.trunci", (mask,), {}, DTYPES["i1"]))
-    hidden = growth.add(Step("arith.constant", (), {"value": F32.minus_infinity}, F32))
-    growth.add(Step("arith.select", (keeps, scores, hidden), {}, F32))
+    zero, hidden = (growth.add(Step("arith.constant", (), {"value": own}, F32)) for own in ("0.0", F32.minus_infinity))
+    growth.add(Step("arith.addf", (scores, growth.add(Step("arith.select", (keeps, zero, hidden), {}, F32))), {}, F32))

@@ -80,11 +80,20 @@ class Function:
         return "\n".join([*self._globals, *self.executables.values(), *function])
 
     def dispatch(
-        self, stem: str, code: Executable, operands: Sequence[Value], flops: Size = 0, is_integer: bool = False
+        self,
+        stem: str,
+        code: Executable,
+        operands: Sequence[Value],
+        flops: Size = 0,
+        is_integer: bool = False,
+        rarely_read: Sequence[Value] = (),
     ) -> list[Value]:
-        """Calls an executable that we wrote. `stem` is the end of its name in a profile."""
+        """Calls an executable that we wrote. `stem` is the end of its name in a profile.
+
+        The operands that are `rarely_read` do not count among the bytes that it moves.
+        """
         name = self._dispatch_name(stem)
-        facts = _work(flops, [code.results[0], *(value.type for value in operands)])
+        facts = _work(flops, [code.results[0], *(value.type for value in operands if value not in rarely_read)])
         self.executables[name] = code.text(name, facts | ({INTEGER_ATTRIBUTE: 1} if is_integer else {}))
         workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
         sizes = [(self.size(size_of(symbol)), "index") for symbol in code.symbols]

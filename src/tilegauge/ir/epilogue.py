@@ -8,6 +8,8 @@ from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.subgraph import captured
 from tilegauge.ir.types import DTYPES, I64, DType
 
+PASSED_ON = -1  # the `argument` of an input that is the result of the stage before
+
 
 @dataclass(frozen=True)
 class Encoding:
@@ -79,6 +81,31 @@ def is_shared(epilogue: Epilogue, position: int, loop: str) -> bool:
     if isinstance(step, Input | Count):
         return not step.access.moves(loop)
     return isinstance(step, RowReduction) or all(is_shared(epilogue, operand, loop) for operand in step.operands)
+
+
+def first_read(epilogue: Epilogue, position: int) -> int:
+    """Returns the position, or 0 for an input that reads the result of the stage before once more."""
+    step = epilogue[position - 1] if position else None
+    return 0 if isinstance(step, Input) and step.argument == PASSED_ON else position
+
+
+def has_normal_reciprocal(epilogue: Epilogue, position: int) -> bool:
+    """Says whether the value is known to be neither tiny nor huge, unless it is 0 or not finite.
+
+    That holds for a square root, and for a softmax's sum, which lies between 1 and the length of its row.
+    """
+
+    def operands(position: int, name: str) -> tuple[int, ...]:
+        step = epilogue[position - 1] if position else None
+        return step.operands if isinstance(step, Step) and step.name == name else ()
+
+    if operands(position, "math.sqrt"):
+        return True
+    if len(terms := operands(position, "arith.addf")) != 1 or not (exponent := operands(terms[0], "math.exp")):
+        return False
+    shifted = operands(exponent[0], "arith.subf")
+    peaked = operands(shifted[1], "arith.maximumf") if shifted else ()
+    return len(peaked) == 1 and first_read(epilogue, peaked[0]) == first_read(epilogue, shifted[0])
 
 
 def is_elementwise(op: Op) -> bool:

@@ -252,6 +252,15 @@ class Executable:
             return one and other if other is not True else one
         return self.pure(f"arith.andi {one}, {other} : i1")
 
+    def any_nan(self, vector: Vector) -> str:
+        """Returns the condition that some lane is a NaN."""
+        lanes = self.compare("uno", vector, vector)
+        return self.pure(f"vector.reduction <or>, {lanes.name} : {lanes.type} into i1")
+
+    def rarely(self, condition: str) -> str:
+        """Returns the same condition, and tells LLVM to keep what it leads to out of the hot path."""
+        return self.pure(f"llvm.intr.expect {condition}, {self.pure('arith.constant false')} : i1")
+
     @contextmanager
     def _region(self, head: str) -> Iterator[None]:
         self.write(f"{head} {{")

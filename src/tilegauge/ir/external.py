@@ -11,6 +11,8 @@ from tilegauge.ir.sizes import Size, Symbol, is_open
 
 KERNEL_FUNCTION = "tilegauge_kernel"  # its name in the Python source, and so in the PTX
 WARP_THREADS = 32
+MOST_BINDINGS = 16  # that IREE's CUDA driver loads
+# That driver launches an empty grid, and fails, unless all three of its sizes are 0.
 _TEXT = Template("""\
 $source
 hal.executable.source private @$name <objects = <{
@@ -20,7 +22,8 @@ hal.executable.source private @$name <objects = <{
       layout(#hal.pipeline.layout<constants = $constants, bindings = [$bindings]>)
       count(%device: !hal.device, %programs: index) -> (index, index, index) {
     %one = arith.constant 1 : index
-    hal.return %programs, %one, %one : index, index, index
+    %any = arith.minui %programs, %one : index
+    hal.return %programs, %any, %any : index, index, index
   } <workgroup_size = [$threads : index, 1 : index, 1 : index], workgroup_local_memory = $shared> attributes {$facts}
 }
 """)

@@ -15,7 +15,7 @@ from tilegauge.ir.sizes import product, typical
 from tilegauge.ir.types import DTYPES, DType
 
 _SELECTIONS = ("arith.cmp", "arith.select", "arith.max", "arith.min")
-_LEAST_FINITE = "-3.0e38"
+_LEAST_FINITE = "0xFF7FFFFF"  # of the f32s; a mask may hold that very number
 _MUCH_SMALLER = 8  # times
 
 

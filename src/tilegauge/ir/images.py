@@ -21,8 +21,8 @@ def image_of(op: Op, operand: Operand) -> Image:
     """`operand` is the op's first, as the op itself sees it."""
     passed, axes = [op], operand.axes
     source = op.operands[0].producer
-    if source and source.name == "tensor.extract_slice" and view_of(source) == View(row_major(_source_shape(source))):
-        passed.append(source)  # it only cuts off ends that no window reaches
+    if source and _cuts_only_unread_ends(source, axes):
+        passed.append(source)
         axes = tuple(replace(axis, extent=size) for axis, size in zip(axes, _source_shape(source), strict=True))
     # A grouped convolution splits its channels after the padding.
     reshape = passed[-1].operands[0].producer
@@ -34,6 +34,13 @@ def image_of(op: Op, operand: Operand) -> Image:
     axes, outside, more = found
     read = _read([*passed, *([reshape] if reshape and is_regrouped else []), padding])
     return Image(replace(read, passed=(*read.passed, *more)), replace(operand, axes=axes), outside)
+
+
+def _cuts_only_unread_ends(op: Op, axes: tuple[Axis, ...]) -> bool:
+    """Says whether the op is a slice that only shortens axes under a window."""
+    if op.name != "tensor.extract_slice" or view_of(op) != View(row_major(_source_shape(op))):
+        return False
+    return all(axis.loop is None or axis.extent == size for axis, size in zip(axes, _source_shape(op), strict=True))
 
 
 def _source_shape(op: Op) -> tuple[Size, ...]:

@@ -8,6 +8,7 @@ INTEGER_ATTRIBUTE = "tilegauge.integer"  # on one whose products are of integers
 HALF_ATTRIBUTE = "tilegauge.half"  # on one for a GPU whose products are of 16-bit floats
 MAY_ROUND_ATTRIBUTE = "tilegauge.may_round"  # on a contraction whose left operand may be rounded to int8, by block
 GUARDED_ATTRIBUTE = "tilegauge.guarded"  # on a select that lets a good index or divisor through, and replaces a bad one
+RESERVED_ATTRIBUTE = "tilegauge.reserved"  # on an op of a large match, whose sizes do not suit a smaller one's rewrite
 REWRITES_FILE = "rewrites.mlir"
 REWRITE_MARK = "tilegauge.rewrite:"  # with the rewrite's name after it, the location of an op that it wrote
 

@@ -12,7 +12,6 @@ from tilegauge.ir.types import TensorType
 
 ROWS = "row_reduction"  # the `op` of a softmax or a norm
 ATTENTION = "attention"
-PASSED_ON = -1  # the `argument` of an input that is the result of the stage before
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ class Match:
     # An attention is its second contraction, with these two before it: the scores, and the work along their rows.
     stages: tuple["Match", ...] = ()
     count: int = 1
+    # Larger subgraphs that hold this one with sizes that do not suit it, each with the node that is its op there.
+    unsuitable: tuple[tuple[Subgraph, int], ...] = ()
     is_traced: bool = False  # it was found after `RESOLVING_PASSES`
     stated_flops: Size | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
 

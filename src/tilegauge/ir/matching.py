@@ -4,8 +4,10 @@ They are contractions, pooling, attention, and row reductions. The last are soft
 epilogue of their input.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilegauge.ir.attention import Found, attention_op, with_attention
 from tilegauge.ir.growth import Growth
@@ -13,12 +15,24 @@ from tilegauge.ir.match import Match
 from tilegauge.ir.match_builder import MatchBuilder
 from tilegauge.ir.open_shapes import Shapes, Trace, functions_of, has_open_sizes, statements
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.own_sizes import OwnSizes, covers
+from tilegauge.ir.own_sizes import OwnSizes
 from tilegauge.ir.region import Region
 from tilegauge.ir.roots import loops_of, reduction_of, row_loops
-from tilegauge.ir.subgraph import Subgraph, captured, function_text
+from tilegauge.ir.subgraph import Subgraph, captured, function_text, in_node_order
 
 _PURE = ("arith.", "tensor.", "linalg.", "flow.tensor.constant", "flow.tensor.bitcast")
+
+
+@dataclass(frozen=True)
+class _Occurrence:
+    match: Match
+    region: Region
+    order: Mapping[Op, int]  # its function's ops, by position
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """The op for each node of the subgraph."""
+        return in_node_order(self.region.chain, self.region.shared)
 
 
 def find_matches(
@@ -31,22 +45,50 @@ def find_matches(
     if is_traced := has_open_sizes(module):
         Trace(module, function, timed, probes)
     frozen = {op.symbol for op in module.body if op.name == "util.global" and not op.has("is_mutable")}
-    matches: dict[Subgraph, Match | None] = {}  # None where no one rewrite would suit all places
+    alike: dict[Subgraph, list[_Occurrence]] = defaultdict(list)
+    roots: dict[tuple[str, str], list[Op]] = defaultdict(list)  # by their names and the types of their results
     for own in functions_of(module):
         order = {op: position for position, op in enumerate(statements(own))}
-        for found, region in _function_matches(order, frozen):
-            sizes = OwnSizes(region, order)
-            match, known = sizes.match(found), matches.get(found.subgraph)
-            if match and known:
-                wider = known if covers(known, match) else match if covers(match, known) else None
-                match = wider and replace(wider, places=known.places + match.places, count=known.count + 1)
-            elif found.subgraph in matches:
-                continue
-            if match and not match.source:
-                source = function_text(region.members(order), region.inputs, sizes.type_of)
-                match = replace(match, source=source, is_traced=is_traced)
-            matches[found.subgraph] = match
-    return list(filter(None, matches.values()))
+        for match, region in _function_matches(order, frozen):
+            alike[match.subgraph].append(_Occurrence(match, region, order))
+        for op in (op for op in order if is_traced and op.results):
+            roots[op.name, str(op.results[0].type)].append(op)
+    owners = {op: one for occurrences in alike.values() for one in occurrences for op in one.region.chain}
+    matches = (
+        _for_all(occurrences, roots[subgraph.nodes[0].name, subgraph.result_type], owners)
+        for subgraph, occurrences in alike.items()
+    )
+    return [replace(match, is_traced=is_traced) for match in matches if match]
+
+
+def _for_all(occurrences: Sequence[_Occurrence], roots: Sequence[Op], owners: Mapping[Op, _Occurrence]) -> Match | None:
+    """Returns one match for the occurrences of a subgraph, if a rewrite for it is right wherever a script finds that.
+
+    A script sees no open sizes, and may find the subgraph at any of the `roots`, even as a part of a larger match.
+    """
+    first = occurrences[0]
+    subgraph, anchor = first.match.subgraph, first.ops.index(first.region.chain[0])
+    everywhere = [ops for root in roots if (ops := subgraph.found_at(root, first.ops))]
+
+    def larger_around(op: Op) -> tuple[Subgraph, int] | None:
+        """A script can be kept away from such an op, if it compares that whole."""
+        owner = owners.get(op)
+        if not owner or len(owner.ops) <= len(first.ops) or subgraph.nodes[anchor].header:
+            return None
+        return owner.match.subgraph, owner.ops.index(op)
+
+    for one in occurrences:
+        sizes = OwnSizes(one.region, one.order)
+        unsuitable = dict.fromkeys(larger_around(ops[anchor]) for ops in everywhere if not sizes.hold_at(one.ops, ops))
+        if None not in unsuitable and (match := sizes.match(one.match)):
+            return replace(
+                match,
+                source=function_text(one.region.members(one.order), one.region.inputs, sizes.type_of),
+                places=tuple(place for other in occurrences for place in other.match.places),
+                count=len(occurrences),
+                unsuitable=tuple(filter(None, unsuitable)),
+            )
+    return None
 
 
 def _function_matches(order: Mapping[Op, int], frozen: set[str]) -> Iterator[Found]:

@@ -1,16 +1,28 @@
 """Spells a match's open sizes in symbols of its own, which a rewrite can read off the sizes of its arguments.
 
-A rewrite then suits every place that has the same subgraph, whatever the sizes are called there.
+A rewrite then suits other places that have the same subgraph, whatever the sizes are called there, as long as the sizes
+that it takes to be equal are equal there too.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.match import Match
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reads import shape_of
 from tilegauge.ir.region import Region
-from tilegauge.ir.sizes import Basis, Factor, Size, is_open, size_of, substituted, symbols_of, tells, with_sizes
+from tilegauge.ir.sizes import (
+    Basis,
+    Factor,
+    Size,
+    is_open,
+    known_equal,
+    known_multiple,
+    substituted,
+    symbols_of,
+    tells,
+    with_sizes,
+)
 from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
@@ -49,30 +61,22 @@ class OwnSizes:
         subgraph = replace(Subgraph.of(region.chain, region.shared, region.inputs), weights=match.subgraph.weights)
         return replace(match, arguments=tuple(map(self.type_of, region.values)), subgraph=subgraph)
 
+    def hold_at(self, own: Sequence[Op], others: Sequence[Op]) -> bool:
+        """Says whether the symbols have values that give the sizes of the other ops in place of the region's `own`."""
+        pairs = dict.fromkeys(zip(map(self._basis.spelled, _sizes_of(own)), _sizes_of(others), strict=True))
+        # Both may have symbols of one name, so theirs are put in only once all of ours have a value.
+        values: dict[Factor, Size] = {}
+        for ours, theirs in sorted(pairs, key=lambda pair: len(symbols_of(pair[0]))):
+            unknown = [symbol for symbol in symbols_of(ours) if symbol not in values]
+            rest = substituted(ours, lambda symbol: values.get(symbol, 1))
+            if len(unknown) == 1 and rest != 0 and known_multiple(theirs, rest):
+                values[unknown[0]] = theirs // rest
+        are_told = values.keys() >= set(symbols_of(*(ours for ours, _ in pairs)))
+        return are_told and all(known_equal(substituted(ours, values.get), theirs) for ours, theirs in pairs)
+
     def _shape(self, op: Op, operand: int) -> list[Size]:
         return list(map(self._basis.spelled, shape_of(op.operands[operand])))
 
 
-def covers(wide: Match, narrow: Match) -> bool:
-    """Says whether a rewrite for one match suits another of the same subgraph, in which more sizes may be equal."""
-    if not is_open(*wide.sizes):
-        return True
-    values: dict[Factor, Size] = {
-        symbol: theirs // (ours // size_of(symbol))
-        for ours, theirs in zip(wide.sizes, narrow.sizes, strict=False)
-        for symbol in symbols_of(ours)
-        if tells(ours, symbol)
-    }
-    return with_sizes(_work(wide), lambda size: substituted(size, values.get)) == _work(narrow)
-
-
-def _work(match: Match) -> tuple[object, ...]:
-    return (
-        match.loops,
-        match.lhs,
-        match.rhs,
-        match.result,
-        match.epilogue,
-        match.blocks,
-        tuple(map(_work, match.stages)),
-    )
+def _sizes_of(ops: Sequence[Op]) -> list[Size]:
+    return [size for op in ops for value in (*op.operands, *op.results) for size in shape_of(value)]

@@ -43,11 +43,7 @@ class Subgraph:
     @classmethod
     def of(cls, chain: Sequence[Op], shared: Collection[Op], inputs: Sequence[tuple[Op, int]]) -> Subgraph:
         """`chain` has the ops that only the subgraph uses, in order. `shared` has those that feed them."""
-        ops = [chain[-1]]
-        for op in ops:
-            producers = dict.fromkeys(value.producer for value in op.operands)
-            ops += [found for found in producers if found and found not in ops and (found in chain or found in shared)]
-        nodes = []
+        ops, nodes = in_node_order(chain, shared), []
         for op in ops:
             edges = [(at, value.producer) for at, value in enumerate(op.operands)]
             numbered = tuple((at, ops.index(producer)) for at, producer in edges if producer and producer in ops)
@@ -60,8 +56,29 @@ class Subgraph:
         """The clause that finds the ops at which the subgraph may end."""
         return f"{clause(self.nodes[0].name)} filter_result_type = {self.result_type}"
 
-    def require(self, script: Script, root: str) -> list[str]:
-        """Writes checks that stop the script unless the subgraph ends at `root`. Returns its inputs' handles."""
+    def found_at(self, root: Op, own: Sequence[Op]) -> list[Op] | None:
+        """Returns the op for each node, if a script may find the subgraph at `root`. It was made of the ops `own`."""
+        found = {0: root}
+        for number, node in enumerate(self.nodes):
+            op = found[number]
+            if op.name != node.name or len(op.operands) != len(own[number].operands):
+                return None
+            if node.users not in (None, len(op.results[0].users)):
+                return None
+            for operand, producer in node.producers:
+                source = op.operands[operand].producer
+                if not source or found.setdefault(producer, source) != source:
+                    return None
+        user = found[self.inputs[1][0]] if self.weights else root
+        for operand, name in self.weights:
+            if not (source := user.operands[operand].producer if user.operands else None) or source.name != name:
+                return None
+            user = source
+        ops = [found[number] for number in range(len(self.nodes))]
+        return ops if all(map(_may_pass_for, ops, own)) else None
+
+    def require(self, script: Script, root: str) -> dict[int, str]:
+        """Writes checks that stop the script unless the subgraph ends at `root`. Returns its nodes' handles."""
         handles = {0: root}
         for number, node in enumerate(self.nodes):
             op = compared = handles[number]
@@ -85,7 +102,26 @@ class Subgraph:
         for operand, name in self.weights:
             source = script.producer(source, operand)
             script.write(f'transform.match.operation_name {source} ["{name}"] : {OP}')
-        return [script.operand(handles[number], operand) for number, operand in self.inputs]
+        return handles
+
+
+def in_node_order(chain: Sequence[Op], shared: Collection[Op]) -> list[Op]:
+    ops = [chain[-1]]
+    for op in ops:
+        producers = dict.fromkeys(value.producer for value in op.operands)
+        ops += [found for found in producers if found and found not in ops and (found in chain or found in shared)]
+    return ops
+
+
+def _may_pass_for(op: Op, wanted: Op) -> bool:
+    """MLIR's matcher takes any size where its pattern has an open one. Of a body, only the ops' names are compared."""
+    for value, own in zip((*op.operands, *op.results), (*wanted.operands, *wanted.results), strict=False):
+        shape, pattern = value.type.shape, own.type.shape
+        if value.type.dtype != own.type.dtype or len(shape) != len(pattern):
+            return False
+        if any(size not in (None, other) for size, other in zip(pattern, shape, strict=True)):
+            return False
+    return [one.name for one in op.body] == [one.name for one in wanted.body] and op.attributes == wanted.attributes
 
 
 def way_to_constant(user: Op, operand: int) -> tuple[tuple[int, str], ...]:

@@ -11,7 +11,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
 from tilegauge.ir.loops import Axis, Loops
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, product, typical
+from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, most, product, typical
 from tilegauge.ir.types import DType
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.recoding import Recoding
@@ -31,7 +31,9 @@ def with_padding_applied(match: Match) -> Match:
     loops = match.loops
     if not any(axis.reads_padding(loops.extents) for axis in loops.lhs.axes):
         return match
-    image = replace(loops.lhs, axes=tuple(Axis(axis.reach(loops.extents), axis.terms) for axis in loops.lhs.axes))
+    # The reach of a stride without any window may be negative.
+    axes = tuple(Axis(most(axis.reach(loops.extents), 0), axis.terms) for axis in loops.lhs.axes)
+    image = replace(loops.lhs, axes=axes)
     return replace(match, loops=replace(loops, lhs=image), lhs=replace(match.lhs, access=Access.of(image)))
 
 

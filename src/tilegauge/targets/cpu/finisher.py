@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Value
-from tilegauge.ir.epilogue import Count, Input, Step, is_continuous, is_shared
+from tilegauge.ir.epilogue import PASSED_ON, Count, Input, Step, has_normal_reciprocal, is_continuous, is_shared
 from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector
-from tilegauge.ir.match import PASSED_ON, Match
+from tilegauge.ir.match import Match
 from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import F32
 from tilegauge.targets.cpu import functions
@@ -75,7 +75,9 @@ class Finisher:
         else:
             operands = [self.value(operand, known, position, count) for operand in step.operands]
             if step.name == "arith.divf" and step.dtype == F32 and self._may_invert(step.operands[1]):
-                known[wanted] = functions.times_reciprocal(code, *operands)
+                dividend, divisor = operands
+                may_be_extreme = not has_normal_reciprocal(self._match.epilogue, step.operands[1])
+                known[wanted] = functions.times_reciprocal(code, dividend, divisor, may_be_extreme)
             else:
                 known[wanted] = functions.apply(
                     code, step.name, *operands, dtype=step.dtype, attributes=step.attributes

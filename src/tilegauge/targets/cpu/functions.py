@@ -19,6 +19,7 @@ _ROUNDER = 1.5 * 2**23 + 126  # a sum with this is whole, and its last bits are 
 _ERF_ABOVE = (1.1283791, 0.19040874, 0.052748967, 0.0037657013, 0.0002848823, 2.0500372e-06)
 _ERF_BELOW = (1.0, 0.50207806, 0.11411, 0.014969384, 0.0011625518, 3.809118e-05)
 _ERF_END = 3.84  # where that is exactly 1
+_RESCALINGS = (("ogt", 2.0**126, 2.0**-2), ("olt", 2.0**-126, 2.0**24))  # of a divisor that is beyond the bound
 
 
 def _number(code: Executable, value: float, like: Vector) -> Vector:
@@ -62,8 +63,17 @@ def _erf(code: Executable, x: Vector) -> Vector:
     return code.apply("arith.divf", above, _polynomial(code, _ERF_BELOW, square))
 
 
-def times_reciprocal(code: Executable, x: Vector, divisor: Vector) -> Vector:
-    """Stands for a division by a number that many elements share. It may be off by one unit in the last place."""
+def times_reciprocal(code: Executable, x: Vector, divisor: Vector, may_be_extreme: bool) -> Vector:
+    """Stands for a division by a number that many elements share. It may be off by one unit in the last place.
+
+    The reciprocal of a number at either end of the range is no normal float, so both sides are scaled first.
+    """
+    if may_be_extreme:
+        size, scale = code.apply("math.absf", divisor), _number(code, 1, x)
+        for predicate, bound, factor in _RESCALINGS:
+            is_beyond = code.compare(predicate, size, _number(code, bound, x))
+            scale = code.apply("arith.select", is_beyond, _number(code, factor, x), scale)
+        x, divisor = (code.apply("arith.mulf", side, scale) for side in (x, divisor))
     return code.apply("arith.mulf", x, code.apply("arith.divf", _number(code, 1, x), divisor))
 
 

@@ -11,12 +11,13 @@ from functools import partial
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
-from tilegauge.ir.executable import Executable, Index, Length, counters_of, position_of
+from tilegauge.ir.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis, Loops, Operand
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import ceil_div
+from tilegauge.ir.sizes import ceil_div, known_multiple
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
+from tilegauge.targets.cpu.direct import Counters, DirectSums
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import Packed
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
@@ -88,7 +89,12 @@ class Polyphase(Rewrite):
             extents, Operand(self.dtype, tuple(axes)), Operand.over(self.dtype, extents, [_ONCE]), match.loops.result
         )
         lhs = Input(match.lhs.argument, self.dtype, Access.of(loops.lhs))
-        finish = Stencil(self.cpu, replace(match, loops=loops, lhs=lhs, rhs=None, outside=None, stated_flops=0))
+        cut = replace(match, loops=loops, lhs=lhs, rhs=None, outside=None, stated_flops=0)
+        taps = [(match.loops.extents[tap], axis.spread) for axis, (_, tap) in self._windows.items()]
+        if self.dtype.is_float and not all(known_multiple(*pair) for pair in taps):
+            finish: Stencil = _MendingStencil(self.cpu, cut, match, arguments)
+        else:
+            finish = Stencil(self.cpu, cut)
         return finish.emit(fn, values, finish.seeds()[0][1])
 
     def _weights(self, fn: Function, weights: Value) -> Value:
@@ -118,6 +124,20 @@ class Polyphase(Rewrite):
                 exists, *(partial(code.in_vectors, columns, self.lanes, partial(copy, arm)) for arm in (True, False))
             )
         return fn.dispatch(f"phases_{sorted_taps.type.name}", code, [weights])[0]
+
+
+class _MendingStencil(Stencil):
+    """Finishes the sums of phases that have zeros for taps, where an infinity or a NaN would reach too far."""
+
+    def __init__(self, cpu: Cpu, cut: Match, whole: Match, arguments: Sequence[Value]) -> None:
+        super().__init__(cpu, cut)
+        assert whole.rhs
+        self._whole, self.rarely_read = whole, [arguments[whole.lhs.argument], arguments[whole.rhs.argument]]
+
+    def checked(
+        self, code: Executable, totals: Sequence[Vector], places: Sequence[Counters], count: Length
+    ) -> Sequence[Vector]:
+        return DirectSums(code, self._whole, code.inputs[1], code.inputs[2]).mended(totals, places, count)
 
 
 def _phase(pixel: str) -> str:

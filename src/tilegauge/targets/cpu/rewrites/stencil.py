@@ -21,6 +21,7 @@ from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, constant_panels
 from tilegauge.targets.cpu.copies import share
+from tilegauge.targets.cpu.direct import Counters
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.target import Cpu
@@ -35,6 +36,7 @@ class Stencil(Rewrite):
     """A tile is `vector_rows` neighbouring pixels, which share their loads. A workgroup takes whole rows of pixels."""
 
     name = "stencil"
+    rarely_read: Sequence[Value] = ()  # operands of `checked`, which come after the image and any weights
 
     @classmethod
     def takes(cls, match: Match) -> bool:
@@ -93,12 +95,20 @@ class Stencil(Rewrite):
             operands.append(
                 constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument], self.dtype)
             )
-        operands += epilogue_values(match, arguments)
+        operands += [*self.rarely_read, *epilogue_values(match, arguments)]
         (code, first, end), pixels = self.executable(operands, count, config), config.vector_rows
 
         with code.loop(first, end) as row:
             (self._open_row if is_open(self._width, self._axis.extent) else self._fixed_row)(code, row, pixels)
-        return fn.dispatch(f"stencil_{match.loops.result.type.name}", code, operands, match.flops)[0]
+        return fn.dispatch(
+            f"stencil_{match.loops.result.type.name}", code, operands, match.flops, rarely_read=self.rarely_read
+        )[0]
+
+    def checked(
+        self, code: Executable, totals: Sequence[Vector], places: Sequence[Counters], count: Length
+    ) -> Sequence[Vector]:
+        """Returns what goes into the epilogue, of a tile's totals at those places."""
+        return totals
 
     def _pixels(self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool = False) -> None:
         code.in_vectors(self._channels, self.lanes, partial(self._tile, code, row, first, pixels, is_at_edge))
@@ -206,5 +216,7 @@ class Stencil(Rewrite):
             empty = code.constant(self.dtype.minus_infinity, lanes, self.dtype)
         elif match.combiner == "arith.maxsi":
             empty = code.constant(str(-(2**self.dtype.precision_bits)), lanes, self.dtype)
-        for pixel, total in enumerate(code.fold((0, match.loops.size(self._tap_rows), 1), [empty] * pixels, step)):
-            finisher.finish(total, partial(position_of, {**counters, self._across: first + pixel}), count)
+        totals = code.fold((0, match.loops.size(self._tap_rows), 1), [empty] * pixels, step)
+        places = [{**counters, self._across: first + pixel} for pixel in range(pixels)]
+        for total, place in zip(self.checked(code, totals, places, count), places, strict=True):
+            finisher.finish(total, partial(position_of, place), count)

@@ -2,7 +2,7 @@
 
 Its transforms only add, subtract and halve, so small integers still come out exact. The larger variants, which
 divide by 3, would not pass the exact check. A workgroup transforms a block of tiles, multiplies and transforms back
-while the block is in its cache. Its rows are tiles.
+while the block is in its cache. Its rows are tiles. One that does not come out finite is computed again directly.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from tilegauge.ir.executable import Executable, Index, Length, Vector, most_of, 
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, typical
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.direct import DirectSums
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch
 from tilegauge.targets.cpu.rewrites.base import Rewrite
@@ -113,7 +114,8 @@ class Winograd(Rewrite):
         match, (tiles, columns, channels), width = self.match, self._sizes, config.vector_columns
         assert match.rhs
         filters = self._filter_panels(fn, arguments[match.rhs.argument], width)
-        operands = [arguments[match.lhs.argument], filters, *epilogue_values(match, arguments)]
+        operands = [arguments[match.lhs.argument], filters, arguments[match.rhs.argument]]
+        operands += epilogue_values(match, arguments)
         column_groups = math.ceil(columns / config.workgroup_columns)
         workgroups = ceil_div(tiles, config.workgroup_rows) * column_groups
         # Each point has a plane of tiles. One more vector keeps the planes in different sets of the cache.
@@ -131,7 +133,7 @@ class Winograd(Rewrite):
             with code.loop(first_column, end_column, width) as at:
                 code.piece(at, columns, width, partial(block.panel, at))
         name = f"winograd_{name_of(self._sizes)}"
-        return fn.dispatch(name, code, operands, match.flops)[0]
+        return fn.dispatch(name, code, operands, match.flops, rarely_read=operands[2:3])[0]
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
         """Transforms the filters into a panel for each point and group of columns."""
@@ -193,19 +195,24 @@ class _Block:
             image, top, left = self._corner(tile)
 
             def pixel(y: Index, x: Index, channel: Index, count: Length) -> Vector:
+                """In the padding it reads the nearest pixel, and drops that."""
                 inside = code.both(code.below(y, rows.extent), code.below(x, columns.extent))
                 row = image * rows.extent + code.least(y, rows.extent - 1)
                 at = (row * columns.extent + code.least(x, columns.extent - 1)) * self._channels + channel
-                vector = code.select(inside, code.load(code.inputs[0], at, self._lanes, count), outside)
-                return code.convert(vector, self._rewrite.dtype)
+                return code.select(inside, code.load(code.inputs[0], at, self._lanes, count), outside)
 
-            def transform(channel: Index, count: Length) -> None:
+            def transform(read: Callable[..., Vector], channel: Index, count: Length) -> None:
                 ys, xs = [top + y - rows.pad for y in range(4)], [left + x - columns.pad for x in range(4)]
-                square = [[pixel(y, x, channel, count) for x in xs] for y in ys]
+                square = [[code.convert(read(y, x, channel, count), self._rewrite.dtype) for x in xs] for y in ys]
                 for point, vector in enumerate(_transformed(code, _image_line, square)):
                     code.store(vector, code.outputs[1], self._scratch(0, point, tile) + channel, count)
 
-            code.in_vectors(self._channels, self._lanes, transform)
+            # An open image may be empty, and still have a result that is made of its padding.
+            code.branch(
+                code.below(0, rows.extent * columns.extent),
+                partial(code.in_vectors, self._channels, self._lanes, partial(transform, pixel)),
+                partial(code.in_vectors, self._channels, self._lanes, partial(transform, lambda *_: outside)),
+            )
 
     def panel(self, column: Index, columns: Length) -> None:
         """Multiplies the block by one panel at each point, and transforms the products into the result."""
@@ -237,8 +244,12 @@ class _Block:
         points = [code.load(code.outputs[2], self._scratch(1, at, tile) + within, self._lanes) for at in range(_POINTS)]
         pixels = _transformed(code, _result_line, [points[row : row + 4] for row in range(0, _POINTS, 4)])
         image, top, left = self._corner(tile)
-        for vector, (y, x) in zip(pixels, itertools.product(range(2), range(2)), strict=True):
-            counters = dict(zip(loops.parallel, (image, top + y, left + x, column + within), strict=True))
+        corners = list(itertools.product(range(2), range(2)))
+        places = [
+            dict(zip(loops.parallel, (image, top + y, left + x, column + within), strict=True)) for y, x in corners
+        ]
+        pixels = DirectSums(code, self._match, code.inputs[0], code.inputs[2]).mended(pixels, places, count)
+        for vector, (y, x), counters in zip(pixels, corners, places, strict=True):
             # An odd size leaves half of the last tile outside the result.
             fits_down = not y or known_multiple(height, 2) or code.below(top + y, height)
             fits_across = not x or known_multiple(width, 2) or code.below(left + x, width)

@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Epilogue, Input, RowReduction, Step
-from tilegauge.ir.match import PASSED_ON, Match
+from tilegauge.ir.epilogue import Epilogue, RowReduction, Step, first_read
+from tilegauge.ir.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, known_le, name_of, product, typical
 from tilegauge.ir.types import F32
 from tilegauge.targets.gpu.config import GpuConfig
@@ -36,14 +37,11 @@ class _Softmax:
 def _softmax(epilogue: Epilogue) -> _Softmax | None:
     """Returns None unless the epilogue is exp(scores - their maximum), over something made of that row's total."""
 
+    first_of = partial(first_read, epilogue)
+
     def operands(position: int, *names: str) -> tuple[int, ...]:
         step = epilogue[position - 1] if position else None
         return tuple(map(first_of, step.operands)) if isinstance(step, Step) and step.name in names else (0, 0)
-
-    def first_of(position: int) -> int:
-        """The scores may be read a second time."""
-        step = epilogue[position - 1] if position else None
-        return 0 if isinstance(step, Input) and step.argument == PASSED_ON else position
 
     def unrounded(position: int) -> int:
         source = operands(position, "arith.extf", "arith.truncf")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.external import KERNEL_FUNCTION, TritonKernel
+from tilegauge.ir.external import KERNEL_FUNCTION, MOST_BINDINGS, TritonKernel
 from tilegauge.ir.sizes import Derived, Factor, OpenSize, Size, Symbol, known_multiple, product
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.gpu.config import GpuConfig
@@ -23,7 +23,7 @@ _DERIVED = {
 
 
 class Unsupported(Exception):
-    """The match has an op or a type that we do not write for Triton."""
+    """The match has an op, a type or a number of operands that we do not write for Triton."""
 
 
 def type_of(dtype: DType) -> str:
@@ -150,6 +150,8 @@ class Writer:
     ) -> Value:
         """Ends the kernel, and has the function call it."""
         operands = [self._arguments[number] for number in self._read]
+        if len(operands) + 1 > MOST_BINDINGS:
+            raise Unsupported(f"{len(operands)} operands")
         names = [*(f"input{number}" for number in self._read), "result", *(symbol.name for symbol in self._symbols)]
         head = ["import triton", "import triton.language as tl", "@triton.jit"]
         source = "\n".join([*head, f"def {KERNEL_FUNCTION}({', '.join(names)}):", *self._lines, ""])

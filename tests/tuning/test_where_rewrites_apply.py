@@ -1,0 +1,62 @@
+"""A script finds subgraphs, and sees no open sizes. A rewrite must be right at every place that it reaches."""
+
+import numpy as np
+from graphs import normal, onnx_answers, save_onnx
+from kernels import sources
+
+from tilegauge.targets.plans import Plan
+from tuning.modules import outputs
+
+DIMS = {"a": [5, 9], "b": [7, 12]}
+
+
+def assert_right(binary, path, inputs):
+    for ours, theirs in zip(outputs(binary.path, inputs), onnx_answers(path, inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_rewrite_for_a_square_stays_out_of_a_larger_match_that_is_none(plans, build):
+    """The last product demands that the first is square."""
+    text = """g (float[a,8] x, float[8,a] t, float[8,b] u) => (float[a,a] square, float[a,b] y, float[8,8] z) {
+        square = MatMul(x, t)  m = MatMul(x, u)  y = Relu(m)  z = MatMul(t, x)
+    }"""
+    space = plans(path := save_onnx(text), dims=DIMS)
+    square, *_ = (Plan.of({name: part.seeds()[0]}) for name, part in space.rewrites.items())
+    for plan, calls in ((square, [1]), (space.seeds()[0], [1, 1, 1])):
+        binary = build(space, plan)
+        assert [sum(own.values()) for own in binary.rewritten.values()] == calls
+        assert_right(binary, path, [normal(3, 8), normal(8, 3), normal(8, 20)])
+
+
+CUT_ROWS = """!whole = tensor<?x12xf32>
+!t = tensor<?x8xf32>
+func.func @main(%wide: !whole, %tall: !whole, %w: tensor<8x16xf32>) -> (tensor<?x16xf32>, tensor<?x16xf32>) {
+  %first = arith.constant 0 : index
+  %zero = arith.constant 0.0 : f32
+  %rows = tensor.dim %wide, %first : !whole
+  %empty = tensor.empty(%rows) : tensor<?x16xf32>
+  %start = linalg.fill ins(%zero : f32) outs(%empty : tensor<?x16xf32>) -> tensor<?x16xf32>
+  %all = tensor.extract_slice %wide[0, 2] [%rows, 8] [1, 1] : !whole to !t
+  %some = tensor.extract_slice %tall[0, 2] [%rows, 8] [1, 1] : !whole to !t
+  %a = linalg.matmul ins(%all, %w : !t, tensor<8x16xf32>) outs(%start : tensor<?x16xf32>) -> tensor<?x16xf32>
+  %b = linalg.matmul ins(%some, %w : !t, tensor<8x16xf32>) outs(%start : tensor<?x16xf32>) -> tensor<?x16xf32>
+  return %a, %b : tensor<?x16xf32>, tensor<?x16xf32>
+}"""
+
+
+def test_a_slice_of_all_rows_does_not_stand_for_one_of_some(plans, build):
+    wide, tall, weights = normal(5, 12), normal(9, 12), normal(8, 16)
+    space = plans(sources.write("rows.mlir", CUT_ROWS), inputs=[wide, tall, weights])
+    binary = build(space, space.seeds()[0])
+    assert [sum(own.values()) for own in binary.rewritten.values()] == [2]
+    for ours, rows in zip(outputs(binary.path, [wide, tall, weights]), (wide, tall[:5]), strict=True):
+        np.testing.assert_allclose(ours, rows[:, 2:10] @ weights, atol=1e-5)
+
+
+def test_a_convolution_of_the_first_channels_reads_no_others(plans, build):
+    text = "g (float[1,24,8,8] x) => (float[1,16,6,6] y) { some = Slice(x, start, end, one)  y = Conv(some, w) }"
+    bounds = {"start": np.int64([0]), "end": np.int64([16]), "one": np.int64([1])}
+    space = plans(path := save_onnx(text, w=normal(16, 16, 3, 3), **bounds))
+    ((name, part),) = space.rewrites.items()
+    winograd = next(seed for seed in part.seeds() if seed.layout == "winograd")
+    assert_right(build(space, Plan.of({name: winograd})), path, [normal(1, 24, 8, 8)])
