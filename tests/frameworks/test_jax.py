@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from graphs import normal
 
 import tilegauge
@@ -41,3 +42,16 @@ def test_stablehlo_is_taken_as_text_and_as_portable_bytecode(jax, ours_wins, qui
     (row,) = tilegauge.tune("portable.mlirbc", output="out", **known).results
     assert row["status"] == "ok" and row["rewrites"]
     assert tilegauge.profile("out", **known).results[0]["status"] == "ok"
+
+
+def test_the_constraints_of_an_export_are_guards(jax):
+    shape = jax.export.symbolic_shape("2*half, 4", constraints=["half <= 4"])
+    Path("net.jax").write_bytes(
+        jax.export.export(jax.jit(lambda x: x + 1))(jax.ShapeDtypeStruct(shape, "f")).serialize()
+    )
+    (row,) = tilegauge.build("net.jax", cases=[{"x": normal(2, 4)}, {"x": normal(6, 4)}], output="out").results
+    network = runpy.run_path("out/net/model.py")["load"]()
+    for rows in (0, 3, 10):
+        with pytest.raises(ValueError, match=rf"it was exported for .*half.*; the shapes are x \[{rows}, 4\]"):
+            network(x=normal(rows, 4))
+    assert row["status"] == "ok" and (network(x=normal(8, 4))["output0"] == normal(8, 4) + 1).all()

@@ -36,6 +36,8 @@ class Manifest:
     architecture: str | None  # of a CPU, as `uname -m` names it
     parameters: list[tuple[str, str]] = field(default_factory=list)  # each file's scope and path
     dims: dict[str, list[int]] = field(default_factory=dict)  # the values of each open size that it was tuned at
+    changed_inputs: list[str] = field(default_factory=list)  # the names of those that a call writes to
+    has_state: bool = False  # a call leaves something in the module for the next
 
     @property
     def graph(self) -> Graph | None:
@@ -46,7 +48,8 @@ class Manifest:
             tuple(Port(p.name, io_name(p.dtype), tuple("" if n is None else n for n in p.shape or ())) for p in ports)
             for ports in (self.inputs, self.outputs)
         )
-        return Graph(inputs, outputs, None, None, "")
+        changed = tuple(at for at, port in enumerate(self.inputs) if port.name in self.changed_inputs)
+        return Graph(inputs, outputs, None, None, "", changed_inputs=changed, has_state=self.has_state)
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -38,7 +38,7 @@ from tilegauge.frontends.random_inputs import random_cases
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import LOOSEST_NORM, Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
-from tilegauge.ir.interface import read_interfaces
+from tilegauge.ir.interface import has_variables, read_interfaces
 from tilegauge.ir.open_shapes import Shapes
 from tilegauge.ir.ops import Op, UnreadableIr, parse
 from tilegauge.ir.origins import own_flops
@@ -254,6 +254,8 @@ def file_scenario(
         decoder=decoder,
         device_io=problem.device_io,
         signature=signature,
+        changed_inputs=graph.changed_inputs if graph else (),
+        has_state=graph.has_state if graph else bool(linalg and has_variables(linalg)),
     )
 
 

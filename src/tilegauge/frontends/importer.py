@@ -43,6 +43,8 @@ class Graph:
     framework: Peer | None  # gives the reference answers, and is timed as the peer
     importer_release: str  # imports are cached by it
     default_dims: Mapping[str, int] = field(default_factory=dict)  # for open sizes that the user gives no value
+    changed_inputs: tuple[int, ...] = ()  # the positions of those that a call writes to
+    has_state: bool = False  # a call leaves something for the next
 
     @property
     def weight_files(self) -> list[Path]:

@@ -6,7 +6,7 @@ The script's module passes its functions to `serve`, and `ScriptedImporter` runs
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +31,8 @@ class Description:
     outputs: tuple[Port, ...]
     nodes: Mapping[str, Node]
     default_dims: Mapping[str, int] = field(default_factory=dict)
+    changed_inputs: tuple[int, ...] = ()
+    has_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class ScriptedImporter:
             run_import(self.script, path, ["describe", f"{scratch}/graph.json"], _READING_S, self.remedy)
             found = msgspec.json.decode(Path(scratch, "graph.json").read_bytes(), type=Description)
         framework = Peer(self.framework, model=path)
-        return Graph(found.inputs, found.outputs, found.nodes, framework, release, found.default_dims)
+        graph = Graph(found.inputs, found.outputs, found.nodes, framework, release, found.default_dims)
+        return replace(graph, changed_inputs=found.changed_inputs, has_state=found.has_state)
 
     def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
         run_import(self.script, path, ["import", str(output), json.dumps(shapes)], timeout_s, self.remedy)

@@ -28,6 +28,11 @@ def read_interfaces(module: Op) -> dict[str, Interface]:
     return interfaces
 
 
+def has_variables(module: Op) -> bool:
+    """Says whether a function stores to a global, and so can leave something for the next call."""
+    return any(any(function.walk("util.global.store")) for function in module.symbols("util.func").values())
+
+
 def _argument_type(value: Value) -> str:
     imports = [user for user in value.users if user.name == "hal.tensor.import"]
     return _spelled(str(imports[0].results[0].type if imports else value.type))

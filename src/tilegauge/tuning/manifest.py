@@ -74,8 +74,9 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary) -> None:
     target, function = session.target, scenario.program.function.removesuffix("$async")
     parameters = [(scope, str(path)) for scope, path in scenario.parameters if path != scenario.program.weights_file]
     parameters += [(WEIGHTS_SCOPE, WEIGHTS_FILE)] * reads_weights_file(binary.folder)
+    inputs = _inputs(scenario)
     manifest = Manifest(
-        inputs=_inputs(scenario),
+        inputs=inputs,
         outputs=_outputs(scenario, _exported(binary, function)),
         function=function,
         threads=session.settings.threads,
@@ -86,6 +87,8 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary) -> None:
         architecture=target.architecture if isinstance(target, Cpu) else None,
         parameters=parameters,
         dims=scenario.facts.get("open_dims", {}),
+        changed_inputs=[inputs[at].name for at in scenario.changed_inputs],
+        has_state=scenario.has_state,
     )
     write_whole(binary.folder / MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest), indent=2) + b"\n")
     write_whole(

@@ -12,6 +12,8 @@ from jax.interpreters import mlir as jax_mlir
 
 from tilegauge.frontends.importer import Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, serve
+from tilegauge.frontends.scripts.jax_sizes import functions_of, size_conditions
+from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
 
 _TRANSFORMATION = re.compile(r"\w+\(.*\)|call_exported")  # such as `jit(f)`, among the scopes of an op
@@ -69,7 +71,7 @@ def _spelled(key_path: str) -> str:
 
 def _input_names(exported: Any, module: Any) -> list[str]:
     """Only the locations of the module's arguments hold the names, and those that are never read have none."""
-    functions = {op.attributes["sym_name"].value: op for op in module.body if "sym_name" in op.attributes}
+    functions = functions_of(module)
     arguments = functions.get("_wrapped_jax_export_main", functions["main"]).regions[0].blocks[0].arguments
     kept = zip(reversed(exported.module_kept_var_idx), reversed(list(arguments)), strict=False)
     known = {at: _spelled(one.location.name_str) for at, one in kept if isinstance(one.location, ir.NameLoc)}
@@ -99,14 +101,15 @@ def described(exported: Any) -> Description:
 def _with_shapes(exported: Any, shapes: Sequence[Sizes]) -> str:
     """Exports it again, for these shapes, and with the arguments that it never reads."""
     scope, declared = jax.export.SymbolicScope(), []
-    names = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
     for shape, own in zip(shapes, exported.in_avals, strict=True):
-        spelled = ",".join(f"n{names.index(size)}" if isinstance(size, str) else str(size) for size in shape)
+        spelled = ",".join(
+            str(symbol if isinstance(size, str) else size) for size, symbol in zip(shape, own.shape, strict=True)
+        )
         declared.append(jax.ShapeDtypeStruct(jax.export.symbolic_shape(spelled, scope=scope), own.dtype))
     arguments, keywords = exported.in_tree.unflatten(declared)
     function = jax.jit(exported.call, keep_unused=True)
     again = jax.export.export(function, platforms=exported.platforms[:1])(*arguments, **keywords)
-    if names:
+    if any(isinstance(size, str) for shape in shapes for size in shape):
         return str(again.mlir_module())
     refined = refine_polymorphic_shapes(again.mlir_module().encode(), validate_static_shapes=True)
     with jax_mlir.make_ir_context():
@@ -115,6 +118,11 @@ def _with_shapes(exported: Any, shapes: Sequence[Sizes]) -> str:
 
 def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
     module = _parsed(_with_shapes(exported, shapes))
+    if any(isinstance(size, str) for shape in shapes for size in shape):
+        block = functions_of(module)["main"].regions[0].blocks[0]
+        conditions = size_conditions(_parsed(exported.mlir_module()), exported.module_kept_var_idx)
+        with ir.Location.unknown(module.context), ir.InsertionPoint.at_block_begin(block):
+            assert_conditions(conditions, list(block.arguments))
     for op in _ops(module.operation):
         if layer := _layer(op.location):
             op.operation.location = ir.Location.name(layer, context=module.context)

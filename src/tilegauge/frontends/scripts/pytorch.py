@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from iree.compiler import ir
-from iree.compiler.extras.fx_importer import FxImporter
-from torch._decomp import get_decompositions
+from iree.compiler.extras.fx_importer import FxImporter, GraphNodeImporter
 from torch.utils import _pytree as pytree
 
 from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, serve
+from tilegauge.frontends.scripts.pytorch_effects import as_builtin, carry_out, effects_of, freeze, may_have_effects
+from tilegauge.frontends.scripts.pytorch_ops import decompositions
+from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
+from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
-
-# IREE does not take the first of these ops, and PyTorch writes it out by way of the second.
-_WRITTEN_OUT = ("_native_batch_norm_legit_no_training", "_native_batch_norm_legit")
 
 
 def _values(program: Any, names: Sequence[object]) -> list[Any]:
@@ -42,6 +42,16 @@ def _layers(program: Any) -> dict[str, Node]:
     return layers
 
 
+def _functional(program: Any) -> Any:
+    """Returns the program without in-place ops, and in ops that IREE takes."""
+    for value in _values(program, program.graph_signature.user_inputs):
+        for size in (size.node for size in value.shape if not isinstance(size, int)):
+            # PyTorch loads a size such as `2*s` as if it were a symbol, and then fails on it.
+            if not size.expr.is_Symbol:
+                size.shape_env.var_to_range.pop(size.expr, None)
+    return program.run_decompositions(decompositions())
+
+
 def described(program: Any) -> Description:
     """An open size is named after the first input and axis that have it, as in `x_0`."""
     inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
@@ -53,10 +63,13 @@ def described(program: Any) -> Description:
         sizes = [size if isinstance(size, int) else symbols.get(str(size), "") for size in value.shape]
         return Port(name, io_name(str(value.dtype).removeprefix("torch.")), tuple(sizes))
 
+    effects = effects_of(_functional(program)) if may_have_effects(program) else None
     return Description(
         tuple(port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)),
         tuple(port(f"output{at}", value, False) for at, value in enumerate(_values(program, outputs))),
         _layers(program),
+        changed_inputs=tuple(sorted(effects.inputs)) if effects else (),
+        has_state=bool(effects and effects.buffers),
     )
 
 
@@ -77,12 +90,38 @@ def _with_shapes(program: Any, shapes: Sequence[Sizes]) -> Any:
     return torch.export.export(program.module(), arguments, keywords, dynamic_shapes=dynamic)
 
 
+class _NodeImporter(GraphNodeImporter):
+    def _import_torch_op_overload(self, loc: Any, node: Any, concrete_target: Any = None) -> None:
+        """IREE's importer drops an assert on a tensor's one element."""
+        if node.target not in (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default):
+            super()._import_torch_op_overload(loc, node, concrete_target)
+            return
+        with loc:
+            condition, message = [*node.args, "an assert of the model fails"][:2]
+            operands = [self._import_argument(loc, condition)]
+            holds = ir.Operation.create("torch.aten.Bool.Tensor", [ir.Type.parse("!torch.bool")], operands).result
+            ir.Operation.create("torch.runtime.assert", [], [holds], {"message": ir.StringAttr.get(message)})
+
+
 def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
-    importer = FxImporter(context=(context := ir.Context()))
+    names = program.graph_signature.user_inputs
+    is_open = any(isinstance(size, str) for shape in shapes for size in shape)
+    conditions = size_conditions(program, names, _values(program, names)) if is_open else []
+    functional = _functional(_with_shapes(program, shapes))
+    effects = effects_of(functional)
+    first_values = freeze(functional, effects)
+
+    importer = FxImporter(context=(context := ir.Context()), graph_node_importer_cls=_NodeImporter)
     # The importer has no hook for locations, which are lines of Python unless they are given here.
     type(importer._cc).get_node_location = lambda _, node: ir.Location.name(_layer(node), context=context)
-    rules = get_decompositions([getattr(torch.ops.aten, name) for name in _WRITTEN_OUT])
-    importer.import_frozen_program(_with_shapes(program, shapes).run_decompositions(rules), func_name=FUNCTION)
+    function = importer.import_graph_module(functional.graph_module, func_name=FUNCTION)
+    with ir.Location.unknown(context):
+        block = function.regions[0].blocks[0]
+        with ir.InsertionPoint.at_block_begin(block):
+            if conditions:
+                assert_conditions(conditions, list(map(as_builtin, list(block.arguments)[len(first_values) :])))
+        if effects.buffers or effects.inputs:
+            carry_out(function, effects, first_values)
     with output.open("wb") as stream:
         importer.module_op.write_bytecode(stream)
 

@@ -13,7 +13,7 @@ from tilegauge.ir.sizes import Demands
 # Canonicalizing first would simplify some ops by their demands, which would then be lost.
 _INLINING = ("inline{default-pipeline=}", "symbol-dce")
 # What a call leaves behind or hands over. Its elements must have passed their guards by then.
-_EFFECTS = ("util.global.store", "hal.tensor.alias", "hal.tensor.barrier")
+_EFFECTS = ("util.global.store", "hal.tensor.alias", "hal.tensor.barrier", "util.optimization_barrier")
 
 
 def add_guards(module: Op, entry: str, names: Sequence[str]) -> None:
