@@ -11,10 +11,13 @@ from kernels import sources
 
 import tilegauge
 from tilegauge.compiler.compiler import Compiler
+from tilegauge.measure.answers import Check
+from tilegauge.measure.calls import Checker
 from tilegauge.targets.cpu.space import MatchSpace
+from tilegauge.tuning.rewrite_check import RewriteCheck
 from tuning.modules import two_layers
 from tuning.test_mutations import model as pooled_convolution
-from tuning.test_mutations import swap_two_axes
+from tuning.test_mutations import pad_with_zeros, swap_two_axes
 
 LAYERS = """g (float[n,16] x) => (float[n,40] y) {
     a = MatMul(x, first)
@@ -109,13 +112,28 @@ def test_a_check_that_cannot_tell_keeps_our_build(ours_wins):
     assert tuned["config"] == built["config"] and len(tuned["rewrites"]) == 2
 
 
+def test_a_quantized_model_is_judged_by_its_layers_where_the_whole_cannot_tell(monkeypatch, ours_wins):
+    text = """g (uint8[1,12,9,9] x) => (uint8[1,21,9,9] y) {
+        y = QLinearConv<pads=[1,1,1,1]>(x, scale, zero, filters, scale, even, coarse, zero)
+    }"""
+    constants = {"scale": np.float32(0.01), "coarse": np.float32(0.1), "zero": np.uint8(120), "even": np.int8(0)}
+    model = save_onnx(text, filters=(normal(21, 12, 3, 3) * 20).astype(np.int8), **constants)
+    monkeypatch.setattr(Checker, "check", lambda *_: Check("unverified", "right runs differ", is_unstable=True))
+    (tuned,) = tilegauge.tune(model, fresh=True).results
+    assert (tuned["status"], len(tuned["rewrites"])) == ("ok", 1)
+    monkeypatch.setattr(RewriteCheck, "faults", lambda *_: {})
+    pad_with_zeros(monkeypatch)
+    (built,) = tilegauge.build(model, output="out").results
+    assert (built["status"], built["rewrites"]) == ("ok", []) and "the layer" in built["dropped_rules"][0]["reason"]
+
+
 def test_a_fault_that_only_shows_alone_is_dropped_also_from_a_folder():
     source = pooled_convolution("f32")
     with pytest.MonkeyPatch.context() as patch:
         swap_two_axes(patch)
         (row,) = tilegauge.build(source, output="checked").results
         assert row["rewrites"] == [] and row["dropped_rules"][0]["reason"].startswith("wrong: alone")
-        patch.setattr("tilegauge.tuning.rewrite_check.RewriteCheck.faults", lambda *_: {})
+        patch.setattr(RewriteCheck, "faults", lambda *_: {})
         assert tilegauge.build(source, output="unchecked").results[0]["rewrites"]
     (row,) = tilegauge.build("unchecked/model", output="again").results
     (dropped,) = row["dropped_rules"]

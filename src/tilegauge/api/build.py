@@ -142,7 +142,8 @@ def _built(
             row["rewrites"] = applied_rewrites(space, config)
 
     if verifier and verifier.checked_against:
-        row["checked_against"] = verifier.checked_against if verdict is not verifier.default_verdict else known_sources
+        is_default = row["config"] == str(space.stock()[0])  # its outputs have since become answers, but not its own
+        row["checked_against"] = known_sources if is_default else verifier.checked_against
     if verdict.is_reference:
         verdict, row["checked_against"] = replace(verdict, reason=_ITS_OWN_REFERENCE), DEFAULT_BUILD
     row.update(outcome(verdict))

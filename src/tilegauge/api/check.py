@@ -89,14 +89,14 @@ def problem_for(folder: Path, model: Path | None, options: Mapping[str, object])
 def _answers(folder: Path, problem: Mlir, rebuilt: Binary, settings: Settings) -> Verdict:
     """Checks the folder's own module, or the one that its rules make of another model."""
     if not problem.is_delivered:
-        return _verdict(problem, rebuilt.path, settings)
+        return _verdict(problem, folder, rebuilt.path, settings)
     if FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
         return Verdict("unverified", "its source is a kernel of ours, which cannot be its own reference")
-    return _verdict(problem, folder / MODULE, settings)
+    return _verdict(problem, folder, folder / MODULE, settings)
 
 
-def _verdict(problem: Mlir, module: Path, settings: Settings) -> Verdict:
-    """Holds a module to the answers of the model's framework and of IREE's default build."""
+def _verdict(problem: Mlir, folder: Path, module: Path, settings: Settings) -> Verdict:
+    """Holds a module with the folder's rules to the answers of the model's framework and of IREE's default build."""
     target = TARGETS[usual_driver(module)]
     with open_session(replace(settings, target=target, arch=None if target == "cpu" else "host")) as session:
         scenario = session.scenario(problem)
@@ -104,12 +104,12 @@ def _verdict(problem: Mlir, module: Path, settings: Settings) -> Verdict:
             return Verdict(scenario.status, scenario.reason)
         program, verifier = scenario.program, session.executor.verifier(scenario)
         stock = Build(program.source, (*session.target.flags, *program.flags), function=program.function)
-        compiled = session.executor.compile([stock], settings.timeout_s)[stock]
-        reference = verifier.judge(stock, compiled, settings.timeout_s, is_default=True)
+        reference = verifier.judge(stock, session.compile(stock), settings.timeout_s, is_default=True)
         if not verifier.checked_against:
             return Verdict("unverified", f"the default build gave no answers: {reference.reason}")
-        ours = replace(stock, recipe=module.parent)
-        return verifier.judge(ours, Binary(module, program.function, ""), settings.timeout_s)
+        ours = rebuild_of(folder, Path(program.source))
+        verdict = verifier.judge(ours, Binary(module, program.function, ""), settings.timeout_s)
+        return verifier.by_layers(ours, verdict, session.compile)
 
 
 def _tuned_dims(folder: Path) -> Dims:

@@ -40,6 +40,7 @@ class Module:
     linalg: Op | None = None  # its source at the `abi` phase
     machine: MachineRecord = field(default_factory=MachineRecord)
     target: Target | None = None
+    build: Build | None = None
 
 
 def model_problem(model: str | os.PathLike[str], options: Mapping[str, Any]) -> Mlir:
@@ -104,7 +105,7 @@ def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: C
         binary = session.executor.compile([build], settings.timeout_s, on_poll=on_poll)[build]
         if isinstance(binary, Failure):
             return binary
-        return Module(binary.path, binary, linalg, session.machine, session.target)
+        return Module(binary.path, binary, linalg, session.machine, session.target, build)
 
 
 def _delivered_module(imported: Imported, settings: Settings, runner: Runner) -> Module:

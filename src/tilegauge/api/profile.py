@@ -23,10 +23,10 @@ from tilegauge.api.model_file import (
 )
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
 from tilegauge.api.wrong_node import with_wrong_node
-from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
+from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import lacks_avx
-from tilegauge.core.cases import Case, Peer
+from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.settings import TARGETS, Settings
@@ -42,6 +42,7 @@ from tilegauge.measure.answers import Check
 from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.host_load import watching_load
+from tilegauge.measure.layers import LayerCheck
 from tilegauge.measure.node_times import node_rows, spans_of
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.rows import (
@@ -69,7 +70,7 @@ from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.target import Target
-from tilegauge.tuning.session import describe_machine
+from tilegauge.tuning.session import describe_machine, open_session
 
 _TURN_NS = 50_000_000
 _KEPT_SAMPLES = 2000
@@ -174,7 +175,7 @@ class _Profile:
                 with hostlock.alone():
                     self._time(runner, callee, cases, row)
                     memory = runner.memory(callee, cases, timeout_s)
-                self._check(runner, scenario, callee, row)
+                self._check(runner, scenario, callee, module.build, row)
                 if scenario.decoder:
                     self.report("generating", 0.8)
                     peer = self._peer if "peer_median_ns" in row else None
@@ -243,7 +244,7 @@ class _Profile:
         row["cpu_percent"] = round(100 * row.pop("cores_used"), 1)
         row["npu_percent"] = round(100 * sum(npu_ns) / turns.spent_ns, 1) if npu_ns else None
 
-    def _check(self, runner: Runner, scenario: Scenario, callee: Callee, row: ProfileRow) -> None:
+    def _check(self, runner: Runner, scenario: Scenario, callee: Callee, build: Build | None, row: ProfileRow) -> None:
         """Adds the verdict to `row`, and the peer's time."""
         timeout_s = self.settings.timeout_s
         checker = Checker(scenario, timeout_s, has_worker=not self.runtime.tools)
@@ -263,13 +264,26 @@ class _Profile:
         runner.keep_only([self._peer] if self._peer else [], owner="model")  # timing has changed state and inputs
         with hostlock.busy():
             check = checker.check(checker.run(runner, callee, timeout_s))
+        if build and checker.answers.by_source and check.status != "wrong":
+
+            def outputs(own: Callee, case: Case) -> list[Array]:
+                with hostlock.busy():
+                    return runner.outputs(own, case, timeout_s)
+
+            check = LayerCheck(scenario, checker.answers, self.settings).refined(check, build, self._compile, outputs)
         if repeats_dispatches(self.settings.compile_flags):
             check = Check("unverified", f"{REPEAT_FLAG} changes the answer of a right model")
         elif checker.sources:
             row["checked_against"] = checker.sources
         row |= {"status": check.status, "reason": check.reason}
+        if check.layer:
+            row["first_wrong_node"] = check.layer
         if check.deviation:
             row |= {**error_fields(check.deviation)}
+
+    def _compile(self, build: Build) -> Binary | Failure:
+        with open_session(self.settings, runs=False) as session:
+            return session.compile(build)
 
     def _add_breakdown(
         self, row: ProfileRow, origins: Mapping[str, Origin], recording: Recording, target: Target | None

@@ -35,7 +35,7 @@ from tilegauge.measure.deviation import deviation
 from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime
-from tilegauge.runtime.client import WorkerLost
+from tilegauge.runtime.client import Refused, WorkerLost
 from tilegauge.runtime.runner import Runner
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ class _Fault:
 def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime) -> R:
     """Adds the first wrong node to the row of an ONNX model that is `wrong`, and writes that node as a model."""
     if row["status"] != "wrong" or problem.source.suffix.lower() != ".onnx" or not find_spec("onnxruntime"):
+        return row
+    if "first_wrong_node" in row:  # the check of its layers has found it
         return row
     try:
         with Runner(replace(runtime, dedicated=False)) as runner:
@@ -111,14 +113,21 @@ class _Search:
                 Callee(Binary(module.path, FUNCTION, ""), imported.parameters),
                 pieces.inputs + pieces.outputs,
             )
+            values: dict[Case, dict[str, Array]] = {}
             with hostlock.busy():
-                runs = ([*case.inputs, *runner.outputs(callee, case, self._settings.timeout_s)] for case in cases)
-                values = [dict(zip(names, arrays, strict=True)) for arrays in runs]
+                for case in cases:
+                    with suppress(Refused):  # the model does not allow every case that we make up
+                        outputs = runner.outputs(callee, case, self._settings.timeout_s)
+                        values[case] = dict(zip(names, [*case.inputs, *outputs], strict=True))
+                if not values:
+                    return None
                 return next(filter(None, (self._fault_of(pieces, piece, values, path) for piece in pieces)), None)
 
-    def _fault_of(self, pieces: Pieces, piece: Piece, values: Sequence[dict[str, Array]], path: Path) -> _Fault | None:
+    def _fault_of(
+        self, pieces: Pieces, piece: Piece, values: Mapping[Case, dict[str, Array]], path: Path
+    ) -> _Fault | None:
         """`values` are IREE's, for each case. The piece is written to `path`."""
-        write_whole(path, pieces.model_of(piece, values[0], is_fixed=False))
+        write_whole(path, pieces.model_of(piece, next(iter(values.values())), is_fixed=False))
         framework = Peer("onnxruntime", model=path, input_names=tuple(piece.inputs))
         peer = Callee(plain_reference(framework, [self._nodes[name].op for name in piece.names]), is_model=True)
         tolerance = self._scenario.tolerance
@@ -127,8 +136,8 @@ class _Search:
             return self._runner.outputs(peer, case, self._settings.timeout_s)[0]
 
         self._runner.keep_only([], owner="piece")
-        for own in values:
-            case = Case("", tuple(own[name] for name in piece.inputs), None)
+        for whole, own in values.items():
+            case = replace(whole, inputs=tuple(own[name] for name in piece.inputs), expected=None)
             with suppress(WorkerLost):  # random inputs may lie outside what ONNX Runtime takes
                 answer = answer_to(case)
                 if own[piece.output].dtype.kind in "iu" and own[piece.output].itemsize == answer.itemsize:
@@ -136,7 +145,7 @@ class _Search:
                 if not deviation(own[piece.output], replace(tolerance, is_quantized=False).around(answer)).mismatch:
                     continue
                 twins = list(map(answer_to, nudged_cases(case, tolerance.nudge, None)))
-                expected = tolerance.around(answer, twins)
+                expected = tolerance.around(answer, twins, case)
                 if not expected.is_unstable and (mismatch := deviation(own[piece.output], expected).mismatch):
                     model = pieces.model_of(piece, {**own, piece.output: answer})
                     return _Fault(piece.names, mismatch, model, {name: own[name] for name in piece.inputs})

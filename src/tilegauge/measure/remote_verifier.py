@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.core.cases import Peer
+from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.files import make_folder, read_whole, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
@@ -18,7 +18,8 @@ from tilegauge.measure.calls import Checker
 from tilegauge.measure.timing import StopCriterion, Timing, set_clock
 from tilegauge.measure.verifier import Verdict, Verifier, own_answers
 from tilegauge.records.schema import Generation
-from tilegauge.runtime.backend import Runtime
+from tilegauge.runtime.backend import Callee, Runtime
+from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import DispatchTime
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker_state import WorkerState
@@ -32,6 +33,13 @@ def _judge(verifier: Verifier, *arguments: Any) -> _Judged:
     verdict = verifier.judge(*arguments)
     files = {path.name: read_whole(path) for path in verdict.reproducer.iterdir()} if verdict.reproducer else {}
     return verdict, files, None if verifier.answers is before else verifier.answers
+
+
+def _outputs(verifier: Verifier, callee: Callee, case: Case) -> list[Array] | Failure:
+    try:
+        return verifier._outputs(callee, case)
+    except WorkerLost as lost:
+        return lost.failure
 
 
 def _race(verifier: Verifier, timings: Sequence[Timing], *arguments: Any) -> Sequence[Timing]:
@@ -104,6 +112,14 @@ class RemoteVerifier(Verifier):
             write_whole(folder / Path(name).name, content)
         (folder / "run.sh").chmod(0o755)
         return replace(verdict, reproducer=folder)
+
+    def _outputs(self, callee: Callee, case: Case) -> list[Array]:
+        assert isinstance(callee.executable, Binary)
+        files = [callee.executable.path, *(file.path for file in callee.parameters)]
+        outputs = self._ask(files, _outputs, callee, case)
+        if isinstance(outputs, Failure):
+            raise WorkerLost(outputs)
+        return cast(list[Array], outputs)
 
     def peer_timing(self) -> Timing | None:
         peer = self._ask([], Verifier.peer_timing) if self._settings.peer else None

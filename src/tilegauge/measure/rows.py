@@ -43,6 +43,8 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
     fields = schema.untimed(final.status, final.reason)
     if verdict.reproducer:
         fields["reproducer"] = str(verdict.reproducer)
+    if verdict.layer:
+        fields["first_wrong_node"] = verdict.layer
     if verdict.deviation and not failure:
         fields |= {**error_fields(verdict.deviation)}
     if timing and timing.blocks and not failure:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
 from tilegauge.compiler.cache import BuildCache
@@ -14,15 +15,16 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.sizes import fixed_shape
-from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers
+from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Check
 from tilegauge.measure.calls import CallFailed, Checker, Run
 from tilegauge.measure.deviation import Deviation, describe_mismatch
 from tilegauge.measure.generation import time_generation
+from tilegauge.measure.layers import Compile, LayerCheck
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
 from tilegauge.records.schema import Generation, Status
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Executable, Runtime
+from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
@@ -46,6 +48,14 @@ class Verdict:
     deviation: Deviation | None = None
     is_evidence: bool = False  # see `Check`
     is_reference: bool = False  # there were no answers, so its own outputs became them
+    is_unstable: bool = False  # see `Check`
+    layer: str = ""  # the first wrong one, where the model was checked layer by layer
+
+    @classmethod
+    def of(cls, check: Check, binary: Binary) -> Self:
+        passed = None if check.status == "wrong" else binary
+        verdict = cls(check.status, check.reason, passed, deviation=check.deviation, layer=check.layer)
+        return replace(verdict, is_evidence=check.is_evidence, is_unstable=check.is_unstable)
 
 
 def own_answers(scenario: Scenario, settings: Settings, runtime: Runtime) -> Answers:
@@ -179,7 +189,7 @@ class Verifier:
             self._runner.restart()  # it may have written over anything
             outputs = run[checker.calls[check.case]].outputs
             reproducer = self._reproducer(build, self._answered(check.case), outputs, check.reason)
-            return Verdict("wrong", check.reason, reproducer=reproducer, deviation=check.deviation)
+            return replace(Verdict.of(check, binary), reproducer=reproducer)
         is_stock = _is_stock(build)  # nothing of ours is ever the reference
         if is_stock and (is_first or (is_default and scenario.is_model)):
             source = DEFAULT_BUILD if is_default else STOCK_BUILD
@@ -188,8 +198,26 @@ class Verifier:
         if is_first:
             role = "other builds are checked against this one" if is_stock else "no stock build gave an answer"
             check = replace(check, reason=f"no --expected-output; {role}")
-        verdict = Verdict(check.status, check.reason, binary, deviation=check.deviation)
-        return replace(verdict, is_evidence=check.is_evidence, is_reference=is_first and is_stock)
+        return replace(Verdict.of(check, binary), is_reference=is_first and is_stock)
+
+    @cached_property
+    def _layers(self) -> LayerCheck:
+        return LayerCheck(self._scenario, self.answers, self._settings)
+
+    def by_layers(self, build: Build, verdict: Verdict, compile: Compile) -> Verdict:
+        """Returns the verdict on a build that has passed as a whole, once a quantized model's layers are checked too.
+
+        That takes another compile, so it is for a build that will be delivered, and not for each candidate.
+        """
+        if not verdict.binary:
+            return verdict
+        whole = Check(verdict.status, verdict.reason, 0, verdict.deviation, verdict.is_evidence, verdict.is_unstable)
+        check = self._layers.refined(whole, build, compile, self._outputs)
+        return verdict if check is whole else replace(Verdict.of(check, verdict.binary), call_ns=verdict.call_ns)
+
+    def _outputs(self, callee: Callee, case: Case) -> list[Array]:
+        with self._runner.checking():
+            return self._runner.outputs(callee, case, self._settings.timeout_s)
 
     def _answered(self, number: int) -> Case:
         """The call of that number, with the reference's answer if it brings none."""

@@ -54,7 +54,8 @@ class FinalBuilds:
         built = self._attempt(config)
         if built.verdict.binary or not _choices(built.config):
             return built
-        default = self.default_verdict()
+        # A search has not checked the default build's layers.
+        default = self._verdict(self._default) if built.verdict.layer else self.default_verdict()
         if built.verdict.status == "refused":  # the default build has now shown which calls the model does not allow
             del self._verdicts[built.config]
             built = self._attempt(built.config)
@@ -97,7 +98,8 @@ class FinalBuilds:
         compiled = self.compiled(build)
         if self._verifier:
             with self._budget.stage("verifying"):
-                return self._verifier.judge(build, compiled, self._session.settings.timeout_s, is_default)
+                verdict = self._verifier.judge(build, compiled, self._session.settings.timeout_s, is_default)
+                return self._verifier.by_layers(build, verdict, self._session.compile)
         if isinstance(compiled, Failure):
             return Verdict(compiled.status, compiled.reason)
         return Verdict("compiled", binary=compiled)

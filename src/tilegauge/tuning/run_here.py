@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 from tilegauge.compiler.install import runtime_version
 from tilegauge.core.errors import TilegaugeError
@@ -52,12 +53,11 @@ def _require_device(runner: Runner) -> None:
 
 def _own_target(session: Session, runner: Runner | None = None) -> Target:
     settings = replace(session.settings, arch="host", compile_flags=())
-    target: Target
     try:
         _, target = session.kind.detect(settings, Host(this_machine(), runner.describe() if runner else {}))
     except TilegaugeError as error:
         raise CannotRun(f"the device here is not known to be {session.target.arch}") from error
-    return target
+    return cast(Target, target)
 
 
 def _is_native(session: Session, target: Cpu) -> bool:

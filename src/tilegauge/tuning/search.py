@@ -216,7 +216,12 @@ class Search:
     def is_blind(self) -> bool:
         """Whether the first build passed a check that no fault could have failed. Other builds would pass it too."""
         verdict = self.verdicts.get(self.first) if self.first else None
-        return bool(verdict and verdict.binary and not verdict.is_evidence)
+        return bool(verdict and verdict.binary and not self._can_fail(verdict))
+
+    def _can_fail(self, verdict: Verdict) -> bool:
+        """Says whether a fault would have shown, or will when a quantized winner is checked layer by layer."""
+        has_layers = self.scenario.tolerance.is_quantized and bool(self.scenario.framework)
+        return verdict.is_evidence or (verdict.is_unstable and has_layers)
 
     def call_limit_s(self, call_s: float) -> float:
         return min(self.session.settings.timeout_s, max(_LEAST_CALL_LIMIT_S, _CALL_LIMIT_FACTOR * call_s))
@@ -273,7 +278,7 @@ class Search:
         with self.budget.stage("verifying"):
             verdict = self.verifier.judge(self.space.build(config), outcome, limit_s, is_default)
         # Where the check cannot tell, only what `build` would deliver may take the place of stock flags.
-        if not verdict.is_evidence and config not in self.stock and config != self.first:
+        if not self._can_fail(verdict) and config not in self.stock and config != self.first:
             verdict = replace(verdict, binary=None)
         self.verdicts[config] = verdict
         if not verdict.binary:

@@ -104,6 +104,9 @@ class Session:
         executor = replace(self.executor, compiler=compiler)
         return replace(self, target=Target(flags, "host"), compiler=compiler, executor=executor)
 
+    def compile(self, build: Build) -> Binary | Failure:
+        return self.executor.compile([build], self.settings.timeout_s)[build]
+
     def linalg(self, source: Path, flags: Sequence[str]) -> Op | Failure:
         """Compiles a file as far as `abi`. Its builds resume from that stage, so its import to linalg is done once."""
         stage = Build(source, (*self.target.flags, *flags), stop_at="abi")

@@ -91,6 +91,7 @@ class Tuner:
         row.update({"config": "default", "default_median_ns": None, "speedup": None, "stopped": stopped})
         if winner:
             row.pop("reproducer", None)
+            row.pop("first_wrong_node", None)
             self._delivery.describe(winner, row, deadline)
             row.update(self._session.executor.provenance())
         if winner and isinstance(self._strategy, InModelSelection) and isinstance(search.space, PlanSpace):

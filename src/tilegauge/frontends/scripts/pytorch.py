@@ -90,7 +90,7 @@ def _with_shapes(program: Any, shapes: Sequence[Sizes]) -> Any:
     return torch.export.export(program.module(), arguments, keywords, dynamic_shapes=dynamic)
 
 
-class _NodeImporter(GraphNodeImporter):
+class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
     def _import_torch_op_overload(self, loc: Any, node: Any, concrete_target: Any = None) -> None:
         """IREE's importer drops an assert on a tensor's one element."""
         if node.target not in (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default):

@@ -32,6 +32,10 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return x
 
 
+def _clamp_max(x: Any, max: Any) -> Any:
+    return _clamp(x, max=max)
+
+
 def _hardtanh(x: Any, min_val: Any = -1, max_val: Any = 1) -> Any:
     return _clamp(x, min_val, max_val)
 
@@ -48,12 +52,18 @@ def _squeeze(x: Any, dim: Sequence[int]) -> Any:
 
 # IREE's own forms of these lose a NaN, overflow, or round an integer to a float.
 _REPAIRS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.clamp.default, aten.clamp.Tensor, aten.clip.default, aten.clip.Tensor), _clamp),
-    **dict.fromkeys((aten.clamp_min.default, aten.clamp_min.Tensor, aten.maximum.default, aten.max.other), _clamp),
-    **dict.fromkeys(
-        (aten.clamp_max.default, aten.clamp_max.Tensor, aten.minimum.default, aten.min.other),
-        lambda x, max: _clamp(x, max=max),
-    ),
+    aten.clamp.default: _clamp,
+    aten.clamp.Tensor: _clamp,
+    aten.clip.default: _clamp,
+    aten.clip.Tensor: _clamp,
+    aten.clamp_min.default: _clamp,
+    aten.clamp_min.Tensor: _clamp,
+    aten.maximum.default: _clamp,
+    aten.max.other: _clamp,
+    aten.clamp_max.default: _clamp_max,
+    aten.clamp_max.Tensor: _clamp_max,
+    aten.minimum.default: _clamp_max,
+    aten.min.other: _clamp_max,
     aten.hardtanh.default: _hardtanh,
     aten.relu6.default: lambda x: _clamp(x, 0, 6),
     aten.hardsigmoid.default: lambda x: _clamp(x + 3, 0, 6) / 6,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 

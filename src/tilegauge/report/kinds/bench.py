@@ -37,7 +37,7 @@ def _row_notes(row: TuneRow) -> Iterator[str]:
     name = row["name"]
     if row["reason"]:
         yield f"{name} ({row.get('config', 'default')}): {row['status']}: {row['reason']}"
-    if "first_wrong_node" in row:
+    if "first_wrong_node" in row and "reproducer" in row:
         yield wrong_node_note(row)
     elif "reproducer" in row and row["status"] != "compile_failed":
         yield f"  to reproduce it: {row['reproducer']}/run.sh"

@@ -41,7 +41,7 @@ def error_note(row: Error) -> str:
 def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
     checked = f"agrees with {row['checked_against']}{error_note(row)}" if row["status"] == "ok" else row["reason"]
     yield "Answers", f"{row['status']}: {checked}"
-    if "first_wrong_node" in row:
+    if "first_wrong_node" in row and "reproducer" in row:
         yield "Wrong node", f"{row['first_wrong_node']}; {wrong_node_note(row)}"
     if row.get("inputs") == "made up":
         yield "Inputs", "made up from the signature; --case or --input gives real ones"
