@@ -86,6 +86,8 @@ class Editor(Inference):
     def _walk(self, graph: ir.Graph, expansions: Mapping[str, Expansion]) -> bool:
         is_changed = False
         for node in list(graph):
+            if op_of(node) == "Loop":
+                self.learn_iteration(node)
             for inner in subgraphs_of(node):
                 with self._scope(inner):
                     is_changed |= self._walk(inner, expansions)
@@ -265,7 +267,7 @@ class Editor(Inference):
         body = ir.Graph(inputs, [], nodes=[], name="body")
         with self._scope(body):
             body.outputs.extend([self.add("Identity", value) for value in (goes_on, *step(number, held))])
-        return self.add_with_outputs("Loop", len(carried), self.integer(count), np.True_, *carried, body=body)
+        return self.add_with_outputs("Loop", len(carried), self.integer(count), None, *carried, body=body)
 
     def inline(self, body: ir.Graph, inputs: Sequence[Operand]) -> list[ir.Value]:
         """Adds a copy of a subgraph's nodes, which holds no subgraph itself. Returns its outputs."""

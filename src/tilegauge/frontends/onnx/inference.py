@@ -114,6 +114,16 @@ class Inference:
         yield
         self.demands = outer
 
+    def learn_iteration(self, loop: ir.Node) -> None:
+        """Gives the inputs of a loop's body the types that the model leaves out. A carried size may change."""
+        number, condition, *carried = subgraphs_of(loop)[0].inputs
+        for value, dtype in ((number, "int64"), (condition, "bool")):
+            if value.shape is None:
+                self.state(value, dtype, ())
+        for value, start in zip(carried, loop.inputs[2:], strict=False):
+            if value.shape is None and start and (shape := self.shape(start)) is not None:
+                self.state(value, dtype_of(start), [None] * len(shape))
+
     def learn(self, node: ir.Node) -> None:
         """The nodes of its subgraphs come first."""
         if formula := formula_of(node):
@@ -154,6 +164,8 @@ class Inference:
         with suppress(*_NO_RULE):
             require_fitting_inputs(self.call(node))
         shapes = self._by_onnx(node)
+        if node.op_type == "Attention":  # ONNX takes an open length for 0. The shapes come when it is written out.
+            shapes.clear()
         if node.op_type in SHAPE_RULES:
             with suppress(*_NO_RULE):
                 shapes[node.outputs[0]] = SHAPE_RULES[node.op_type](self.call(node))

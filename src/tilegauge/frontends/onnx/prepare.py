@@ -18,7 +18,7 @@ from tilegauge.frontends.onnx.editor import Editor, declined, remove_unused
 from tilegauge.frontends.onnx.expansion import Expansion
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
 from tilegauge.frontends.onnx.indexing import INDEXING, SPLITS
-from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of, subgraphs_of
+from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of
 from tilegauge.frontends.onnx.open_ops import OPEN_OPS
 from tilegauge.frontends.onnx.qoperators import QOPERATORS
 from tilegauge.frontends.onnx.quantization import quantization_of
@@ -35,6 +35,7 @@ COMPOSITES = QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS 
 # Ops that IREE gets wrong in some forms. The composites may use them.
 REPAIRS = ARITHMETIC | WINDOWS | INDEXING | RESIZES
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
+_TYPED_BY_ONNX = {"Scan", "SequenceMap"}  # our own inference does not enter their bodies
 _MOST_ROUNDS = 64
 _OWN_NAME = "tilegauge.name"  # among a node's metadata
 
@@ -65,16 +66,19 @@ def simplified(model: ir.Model, shapes: Sequence[Sizes], composites: Mapping[str
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _fix_sizes(model, shapes)
     model = _upgraded(model)
-    if any(map(subgraphs_of, model.graph)):  # the inputs of a loop's body may lack their types
+    ops = {node.op_type for node in model.graph.all_nodes()}
+    if ops & _TYPED_BY_ONNX:
         passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     Editor(model).require_named_sizes(dict(zip(model.graph.inputs, shapes, strict=True)))
-    # An op that is written out may give the shape that the next one needs.
-    for _ in range(_MOST_ROUNDS):
+    if needs_folding := bool(ops & _NEED_FOLDING):  # a branch that is not taken may hold what we would decline
+        Editor(model).expand({})
         _fold(model)
-        is_changed = Editor(model).expand(composites)
-        remove_unused(model)
-        if not is_changed:
+    # An op that is written out or folded may give the shape that the next one needs.
+    for _ in range(_MOST_ROUNDS):
+        is_expanded = Editor(model).expand(composites)
+        if not (needs_folding and _fold(model)) and not is_expanded:
             break
+    remove_unused(model)
     return model
 
 
@@ -131,7 +135,7 @@ def _fix_sizes(model: ir.Model, shapes: Sequence[Sizes]) -> None:
         return dim if were_fixed and dim > 0 else None
 
     _forget_shapes(model)
-    for value in (value for node in model.graph for value in node.outputs):
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
         if value.shape is not None:
             value.shape = ir.Shape(list(map(kept, value.shape)))
     for value in model.graph.initializers.values():
@@ -140,7 +144,7 @@ def _fix_sizes(model: ir.Model, shapes: Sequence[Sizes]) -> None:
 
 
 def _forget_shapes(model: ir.Model) -> None:
-    for value in (value for node in model.graph if not node.domain for value in node.outputs):
+    for value in (value for node in model.graph.all_nodes() if not node.domain for value in node.outputs):
         value.shape = None
 
 
@@ -181,10 +185,11 @@ def _names_kept(model: ir.Model) -> Iterator[None]:
         node.name = node.metadata_props.pop(_OWN_NAME, node.name)
 
 
-def _fold(model: ir.Model) -> None:
-    """Works out the shapes and the small constants, and takes the branch of an `If` that those decide."""
-    if not any(node.op_type in _NEED_FOLDING for node in model.graph.all_nodes()):
-        return
+def _fold(model: ir.Model) -> bool:
+    """Works out the small constants, and takes the branch of an `If` that those decide. Says whether it did any.
+
+    onnxscript is told no names of sizes, since it takes any sum of those to be positive, and it infers no shapes.
+    """
     from onnxscript import optimizer  # it is slow to load
 
     def should_fold(node: ir.Node) -> bool | None:
@@ -193,11 +198,10 @@ def _fold(model: ir.Model) -> None:
             return False  # IREE folds the larger constants itself
         return math.prod(inputs[0].numpy().tolist()) <= LARGE_ELEMENTS if node.op_type == "ConstantOfShape" else None
 
-    # This leaves every open size nameless. onnxscript would take any sum of named sizes to be positive.
-    Editor(model).expand({})
     remove_unused(model)
+    before = set(model.graph.all_nodes())
     limits = {"input_size_limit": LARGE_ELEMENTS, "output_size_limit": LARGE_ELEMENTS}
     with _names_kept(model):
-        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold, **limits)
+        optimizer.fold_constants(model, onnx_shape_inference=False, should_fold=should_fold, **limits)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    remove_unused(model)
+    return any(node.graph is None and node.op_type != "Identity" for node in before)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.editor import Editor
+from tilegauge.frontends.onnx.editor import Editor, integers
 from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
 from tilegauge.frontends.onnx.nodes import (
     Declined,
@@ -23,8 +23,8 @@ from tilegauge.frontends.onnx.nodes import (
     producer_of,
     required_inputs,
 )
-from tilegauge.frontends.onnx.shapes import windows_of
-from tilegauge.ir.sizes import fixed_shape, is_open
+from tilegauge.frontends.onnx.windows import evenly_padded, image_and_windows
+from tilegauge.ir.sizes import fixed_shape, is_open, product
 
 _BYTES = ("uint8", "int8")
 _INTEGERS = (*_BYTES, "uint16", "int16")
@@ -167,15 +167,30 @@ def _extreme(editor: Editor, op: str, value: ir.Value) -> ir.Value:
 
 
 def _matmul(editor: Editor, node: ir.Node) -> Outputs:
-    return [editor.add("MatMul", *_factors(editor, node, trailing=(1, 0)))]
+    """IREE multiplies integers of open shape only in one batch, so several become one."""
+    left, right = _factors(editor, node, trailing=(1, 0))
+    shape = editor.sizes(node.outputs[0])
+    if len(shape) <= 3 or editor.are_static(left, right) or min(len(editor.sizes(one)) for one in (left, right)) < 2:
+        return [editor.add("MatMul", left, right)]
+
+    def in_one_batch(factor: ir.Value) -> ir.Value:
+        *batch, rows, columns = editor.sizes(factor)
+        if not batch:
+            return factor
+        spread = editor.add("Expand", factor, integers(*shape[:-2], rows, columns))
+        return editor.reshape(spread, product(shape[:-2]), rows, columns)
+
+    return [editor.reshape(editor.add("MatMul", in_one_batch(left), in_one_batch(right)), *shape)]
 
 
 def _conv(editor: Editor, node: ir.Node) -> Outputs:
     """ONNX has no Conv of integers, but IREE has."""
     image, kernel = map(editor.sizes, required_inputs(node, 0, 1))
     x, filters = _factors(editor, node, trailing=(0, len(kernel) - 1))
-    y = editor.add("Conv", x, filters, **attributes_of(node))
-    counts = (window.count for window in windows_of(node, image[2:], fixed_shape(kernel[2:])))
+    x, windows = image_and_windows(editor, node, x, fixed_shape(kernel[2:]))
+    x, pads = evenly_padded(editor, x, windows)
+    y = editor.add("Conv", x, filters, **attributes_of(node, "auto_pad", "pads"), pads=pads)
+    counts = (window.count for window in windows)
     editor.state(y, "int32", [image[0], kernel[0], *(None if is_open(count) else count for count in counts)])
     return [y]
 

@@ -211,17 +211,19 @@ def _with_rows_at(editor: Editor, whole: ir.Value, step: ir.Value, rows: ir.Valu
     return editor.add_function([whole, step, rows], editor.sizes(whole), dtype_of(whole), body, editor.sizes(rows))
 
 
-def _scanning_loop(editor: Editor, node: ir.Node) -> Outputs:
-    """Takes a loop that has an output for each iteration, if it runs a known number of times."""
+def _loop(editor: Editor, node: ir.Node) -> Outputs:
+    """Leaves a loop its condition only if that can end it. Unrolls one that has an output for each iteration."""
     (body,), (count, condition) = subgraphs_of(node), optional_inputs(node, 0, 1)
     carried = [value for value in node.inputs[2:] if value]
-    steps, goes_on = constant_of(count), body.outputs[0]
+    goes_on = body.outputs[0]
     while copy := producer_of(goes_on, "Identity"):
         goes_on = first_input(copy)
-    conditions = [value for value in (condition, goes_on) if condition and value is not body.inputs[1]]
-    if len(node.outputs) == len(carried) or steps is None or not 0 < steps.item() <= _MOST_STEPS:
+    may_end = not all(constant_of(value) for value in (condition, goes_on) if value and value is not body.inputs[1])
+    node.replace_input_with(1, (condition or editor.value(np.True_)) if may_end else None)
+    if len(body.outputs) == 1 + len(carried):
         return None
-    if not all(map(constant_of, conditions)) or any(map(subgraphs_of, body)):
+    steps = constant_of(count)
+    if may_end or steps is None or not 0 < steps.item() <= _MOST_STEPS or any(map(subgraphs_of, body)):
         return None
     scanned = []
     for step in range(steps.item()):
@@ -240,5 +242,5 @@ RECURRENCES = {
     "LSTM": Expansion(_layer, f"{_INPUTS} initial_c P", f"{_ATTRIBUTES} input_forget", "Y Y_h Y_c"),
     "GRU": Expansion(_layer, _INPUTS, f"{_ATTRIBUTES} linear_before_reset", "Y Y_h"),
     "RNN": Expansion(_layer, _INPUTS, _ATTRIBUTES, "Y Y_h"),
-    "Loop": Expansion(_scanning_loop, "M cond ...", "body", "outputs ...", is_optional=True),
+    "Loop": Expansion(_loop, "M cond ...", "body", "outputs ...", is_optional=True),
 }

@@ -179,14 +179,6 @@ def _range(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.add("Add", editor.add("Mul", numbers, step), start)]
 
 
-def _loop(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE ignores the condition that a loop starts with, if the body only passes it on."""
-    count, condition = optional_inputs(node, 0, 1)
-    if count and condition and not constant_of(condition):
-        node.replace_input_with(0, editor.add("Where", condition, count, np.int64(0)))
-    return None
-
-
 _REDUCING = "axes keepdims noop_with_empty_axes"
 _SCAN_ORDERS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 ARITHMETIC = {
@@ -205,7 +197,6 @@ ARITHMETIC = {
     "Gemm": Expansion(_gemm, "A B C", "alpha beta transA transB"),
     "Cast": Expansion(_cast, "input", "to saturate"),
     "Range": Expansion(_range, "start limit delta"),
-    "Loop": Expansion(_loop, "M cond ...", "body", "outputs ..."),
     "Scan": Expansion(_as_it_is, "inputs ...", "body num_scan_inputs", "outputs ...", dict.fromkeys(_SCAN_ORDERS, 0)),
     "MeanVarianceNormalization": Expansion(_as_it_is, "X", "axes"),
 }

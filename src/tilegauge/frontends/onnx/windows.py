@@ -1,6 +1,8 @@
 """Spells out the padding of convolutions and poolings, which IREE gets wrong on open sizes and in rarer forms."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +19,7 @@ from tilegauge.frontends.onnx.nodes import (
     required_inputs,
 )
 from tilegauge.frontends.onnx.shapes import Window, windows_of
-from tilegauge.ir.sizes import fixed_shape, is_open
+from tilegauge.ir.sizes import fixed_shape, is_open, known_lt, least
 
 _PADDING = ("auto_pad", "pads", "ceil_mode", "count_include_pad")
 
@@ -31,22 +33,39 @@ def _padded(editor: Editor, x: ir.Value, windows: list[Window], fill: float = 0)
     return editor.pad(x, pads, number(fill, x) if fill else None)
 
 
-def _pooling_windows(editor: Editor, node: ir.Node) -> list[Window]:
-    windows = windows_of(node, editor.sizes(first_input(node))[2:], node.attributes["kernel_shape"].as_ints())
+def image_and_windows(
+    editor: Editor, node: ir.Node, x: ir.Value, kernel: Sequence[int]
+) -> tuple[ir.Value, list[Window]]:
+    """Cuts off what a single window leaves unread of an axis, on which IREE fails."""
+    windows = windows_of(node, editor.sizes(x)[2:], kernel)
+    for axis, window in enumerate(windows):
+        needed = window.reach - window.before
+        if window.count == 1 and known_lt(0, needed) and known_lt(needed, window.size + window.overhang):
+            kept = least(window.size, needed)
+            x = x if kept == window.size else editor.slice(x, 2 + axis, 0, kept)
+            windows[axis] = replace(window, size=kept, after=needed - kept, rounds_up=False)
+    return x, windows
+
+
+def _pooled_image(editor: Editor, node: ir.Node) -> tuple[ir.Value, list[Window]]:
+    x, windows = image_and_windows(editor, node, first_input(node), node.attributes["kernel_shape"].as_ints())
     for window in windows:
-        if window.rounds_up:
-            editor.demands.require_le(window.reach, window.before + window.size + window.after + window.stride - 1)
-        elif not is_open(window.size):  # an open one shows in the linalg, where it is guarded
-            editor.demands.require_le(window.reach, window.before + window.size + window.after)
-    return windows
+        slack = window.stride - 1 if window.rounds_up else 0
+        editor.demands.require_le(window.reach, window.before + window.size + window.after + slack)
+    return x, windows
 
 
 def _is_even(windows: list[Window]) -> bool:
     return all(not is_open(window.before) and window.before == window.overhang for window in windows)
 
 
+def evenly_padded(editor: Editor, x: ir.Value, windows: list[Window]) -> tuple[ir.Value, list[int]]:
+    """Returns the image and the `pads` for its op. Any padding but the same at both ends is applied beforehand."""
+    return (x, _pads(windows)) if _is_even(windows) else (_padded(editor, x, windows), [0] * 2 * len(windows))
+
+
 def _max_pool(editor: Editor, node: ir.Node) -> Outputs:
-    x, windows = first_input(node), _pooling_windows(editor, node)
+    x, windows = _pooled_image(editor, node)
     attributes = attributes_of(node, *_PADDING, "storage_order")
     if _is_even(windows) or not is_open(*(window.size for window in windows)):
         return [editor.add("MaxPool", x, **attributes, pads=_pads(windows))]
@@ -56,7 +75,7 @@ def _max_pool(editor: Editor, node: ir.Node) -> Outputs:
 
 def _average_pool(editor: Editor, node: ir.Node) -> Outputs:
     """With `ceil_mode`, the last window may hang over the padding. That part is padded too, and counts for nothing."""
-    x, windows, attributes = first_input(node), _pooling_windows(editor, node), attributes_of(node, *_PADDING)
+    (x, windows), attributes = _pooled_image(editor, node), attributes_of(node, *_PADDING)
     counts_pads = node.attributes.get_int("count_include_pad", 0)
     is_dilated = any(step != 1 for step in node.attributes.get_ints("dilations", ()))
     if _is_even(windows) and all(window.overhang == window.after for window in windows) and not is_dilated:
@@ -72,8 +91,8 @@ def _average_pool(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _norm_pool(editor: Editor, node: ir.Node) -> Outputs:
-    x, power = first_input(node), node.attributes.get_int("p", 2)
-    terms = _padded(editor, editor.add("Pow", editor.add("Abs", x), number(power, x)), _pooling_windows(editor, node))
+    (x, windows), power = _pooled_image(editor, node), node.attributes.get_int("p", 2)
+    terms = _padded(editor, editor.add("Pow", editor.add("Abs", x), number(power, x)), windows)
     means = editor.add("AveragePool", terms, **attributes_of(node, *_PADDING, "p"), count_include_pad=1)
     sums = editor.add("Mul", means, number(math.prod(node.attributes["kernel_shape"].as_ints()), x))
     return [editor.add("Pow", sums, number(1 / power, x))]
@@ -82,12 +101,14 @@ def _norm_pool(editor: Editor, node: ir.Node) -> Outputs:
 def _conv(editor: Editor, node: ir.Node) -> Outputs:
     x, filters, *bias = required_inputs(node)
     sizes, kernel = editor.sizes(x)[2:], editor.sizes(filters)[2:]
-    if is_open(*kernel) or not is_open(*sizes) or "SAME" not in node.attributes.get_string("auto_pad", ""):
+    if is_open(*kernel):
         return None
-    windows, attributes = windows_of(node, sizes, fixed_shape(kernel)), attributes_of(node, *_PADDING)
-    if any(is_open(window.before, window.after) for window in windows):
-        return [editor.add("Conv", _padded(editor, x, windows), filters, *bias, **attributes)]
-    return [editor.add("Conv", x, filters, *bias, **attributes, pads=_pads(windows))]
+    x, windows = image_and_windows(editor, node, x, fixed_shape(kernel))
+    is_cut = windows != windows_of(node, sizes, fixed_shape(kernel))
+    if not is_cut and not (is_open(*sizes) and "SAME" in node.attributes.get_string("auto_pad", "")):
+        return None
+    x, pads = evenly_padded(editor, x, windows)
+    return [editor.add("Conv", x, filters, *bias, **attributes_of(node, *_PADDING), pads=pads)]
 
 
 def _conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
