@@ -84,6 +84,10 @@ def _changes(case: Case, usage: Usage, traits: Traits, is_random: bool) -> Itera
         if traits.has_attention:
             halves = {at: x for at, x in free.items() if x.dtype == np.float16}
             yield "large scores", "large", {at: _LARGE_SCORE * (1 + rng.random(x.shape)) for at, x in halves.items()}
+    if not usage.is_quantized:
+        # How far a single NaN spreads depends on the algorithm, as with Winograd's or a causal attention's.
+        for at in list(free)[:_MOST_NAN_CASES]:
+            yield f"NaN in input {at}", "nan", {at: np.full_like(free[at], np.nan)}
 
 
 def _tables(arrays: Mapping[int, Array], usage: Usage) -> dict[int, int]:
