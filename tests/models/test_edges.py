@@ -45,7 +45,11 @@ def imported_as(own_cache, monkeypatch):
     def swap(model):
         Path("other.onnx").write_bytes(model.SerializeToString())
         write_mlir = importer.write_mlir
-        monkeypatch.setattr(importer, "write_mlir", lambda _, *arguments: write_mlir(Path("other.onnx"), *arguments))
+
+        def write_other(path, *arguments):
+            write_mlir(Path("other.onnx") if path.name == "model.onnx" else path, *arguments)
+
+        monkeypatch.setattr(importer, "write_mlir", write_other)
 
     return swap
 

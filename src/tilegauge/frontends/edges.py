@@ -35,7 +35,10 @@ class Traits:
     @classmethod
     def of(cls, node_ops: Collection[str], linalg: Op) -> "Traits":
         names = {op.lower().replace("_", "") for op in node_ops}
-        finds_position = any(len(op.results) > 1 and op.reductions for op in linalg.walk("linalg.generic"))
+        # A softmax's maximum comes with its position too, which nothing reads.
+        finds_position = any(
+            op.reductions and op.results[1:] and op.results[-1].users for op in linalg.walk("linalg.generic")
+        )
         return cls(
             samples_grid=any("gridsample" in name for name in names),
             has_attention=any("attention" in name for name in names) or any(linalg.walk("iree_linalg_ext.attention")),
