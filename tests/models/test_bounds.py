@@ -86,6 +86,14 @@ def test_the_tail_of_an_approximation_is_no_fault():
     assert not deviation(by_tanh, Tolerance().around(exact)).mismatch
 
 
+def test_a_noisy_tail_leaves_the_check_its_evidence():
+    logits, tolerance = 3 * np.random.default_rng(0).standard_normal((8, 1000)), Tolerance(norm=0.05)
+    noisy = runs(logits, np.where(logits < 0, 1, 0.1), 0.03, float)
+    answer, ours, *twins = (np.float32(np.exp(one) / np.exp(one).sum(-1, keepdims=True)) for one in noisy)
+    expected = tolerance.around(answer, twins)
+    assert expected.bands[1:] and not expected.is_unstable and not deviation(ours, expected).mismatch
+
+
 def test_a_band_in_which_right_runs_differ_widely_is_no_evidence():
     values, is_huge = np.random.default_rng(0).standard_normal(ROWS.shape), HUGE["a column"]
     answer, ours, *twins = runs(np.where(is_huge, -1e9, values), ~is_huge, 0.05, np.float32, 5)

@@ -27,6 +27,9 @@ _EDGE_SHARE = 1e-3  # values at the edges are there to show gross faults, and ca
 _SMALL_BAND_SHARE = 0.01
 _FLOOR_ROUNDINGS, _NARROW_FLOOR_ROUNDINGS = 32, 4
 _LEAST_TYPICAL = 0.01  # of the whole output's typical size, or of 1 if that is less: the same floor, for a norm
+_USUAL_INPUT, _MADE_UP_INPUT = 8, 300  # the size of what an activation takes, at most
+_TAIL = 1 / 8  # of the same: the tail of a softmax or a GELU is noisy for its size, which is no sign of chaos
+_TAIL_WIDENING = 2  # of a norm there and at the edges, where rounding inside a model counts for more than a nudge
 _TWIN_MARGIN = 3  # a right answer may be this many times as far off as the furthest twin
 _FEW_VALUES_MARGIN = 6  # more, for a band of one value
 _NOISE_MARGIN = 10  # the same in a band of small values, of which there may be only a few
@@ -91,7 +94,7 @@ class Tolerance:
         """
         wide, roundoff = widened(values), dtype_of(values).roundoff
         others, edge = [widened(twin) for twin in twins if twin.shape == values.shape], case and case.edge
-        is_finite = np.isfinite(wide)
+        is_finite, is_made_up = np.isfinite(wide), bool(case and case.only_checks)
         sizes = np.where(is_finite, np.abs(wide), 0)
         # Where one run loses a NaN that another keeps, or only one overflows, either is right.
         is_left_out = np.zeros(wide.shape, bool) | (is_finite & (edge == "nan"))
@@ -105,7 +108,9 @@ class Tolerance:
             share = roundoff and max(self._share(roundoff), _EDGE_SHARE if edge else 0.0)
             with np.errstate(all="ignore"):
                 errors = [np.where(is_finite & ~is_left_out, np.abs(twin - wide), 0) for twin in others]
-                expected = _Bounds(self, share, roundoff).around(values, sizes, is_finite, errors)
+                expected = _Bounds(self, share, roundoff, is_made_up, bool(edge)).around(
+                    values, sizes, is_finite, errors
+                )
         if is_left_out.any():
             is_unstable = expected.is_unstable or bool(is_left_out.mean() > _MOST_LEFT_OUT)
             tolerance = np.where(is_left_out, np.inf, expected.tolerance)
@@ -113,7 +118,7 @@ class Tolerance:
         if edge == "empty":  # the mean or the greatest of no values is undefined
             return replace(expected, non_finite="ignored")
         # Whether an overflow ends as infinity or as NaN depends on the order of a sum.
-        return replace(expected, non_finite="any" if case and case.only_checks else "same")
+        return replace(expected, non_finite="any" if is_made_up else "same")
 
     def _share(self, roundoff: float) -> float:
         share = 0.0
@@ -132,48 +137,55 @@ class _Bounds:
     tolerance: Tolerance
     share: float  # 0 for integers
     roundoff: float
+    is_made_up: bool  # its case only checks, and may have large values
+    is_edge: bool
 
     def around(self, values: Array, sizes: Array, is_finite: Array, twin_errors: Sequence[Array]) -> Expected:
         whole = rms(sizes[is_finite])
-        # An approximation such as that of a sigmoid is good to a few roundings of 1, however small its result.
-        unit = min(whole, 1.0)
-        floor = unit * self.roundoff * (_FLOOR_ROUNDINGS if self.roundoff <= F32.roundoff else _NARROW_FLOOR_ROUNDINGS)
+        unit, floor = min(whole, 1.0), self._floor(whole)
         least_typical = max(_LEAST_TYPICAL * unit, floor / _COARSE_NORM) if whole else 1.0
         numbers = np.zeros(sizes.shape, np.uint8) if self.tolerance.is_exact else bands_of(sizes, floor)
         allowed, bands, is_unstable = np.asarray(self.share * sizes), [], False
         for number in range(numbers.max(initial=0) + 1):
             inside = (numbers == number) & is_finite
-            typical, errors = rms(sizes[inside]), [error[inside] for error in twin_errors]
+            own, errors = rms(sizes[inside]), [error[inside] for error in twin_errors]
+            typical = max(own, least_typical)
             if self.share:
                 # A band of small values may be what is left of large ones, so it gets as much as hides no fault.
                 noise = _NOISE_MARGIN * max((float(error.max(initial=0)) for error in errors), default=0)
-                noise = min(noise, _COARSE_NORM * max(typical, least_typical))
-                small = max(max(_SMALL_BAND_SHARE, 2 * self.share) * typical, floor, noise)
+                small = max(_SMALL_BAND_SHARE * own, 2 * self.share * own, floor, min(noise, _COARSE_NORM * typical))
                 allowed[inside] += min(self.share * whole, small)
-            excess = max((np.nan_to_num(error / allowed[inside]).max(initial=0) for error in errors), default=0)
-            spread = max(map(rms, errors), default=0) / max(typical, least_typical)
+            excess = max((float(np.nan_to_num(error / allowed[inside]).max(initial=0)) for error in errors), default=0)
+            spread = max(map(rms, errors), default=0) / typical
             # A few values tell little of their own noise.
             norm = spread * (_TWIN_MARGIN + _FEW_VALUES_MARGIN / max(1, int(inside.sum())) ** 2)
-            band = self._band(spread, float(norm), float(excess), len(errors))
+            is_loose = norm * typical > LOOSEST_NORM * max(typical, _TAIL * unit)
+            band = self._band(spread, norm, excess, len(errors), is_loose)
+            if self.is_edge or (typical < _TAIL * unit and norm > _COARSE_NORM):
+                band = replace(band, norm=_TAIL_WIDENING * band.norm)
             if not band.norm:
-                allowed[inside] *= max(1.0, _TWIN_MARGIN * float(excess))
-            is_unstable |= bool(norm > LOOSEST_NORM)
+                allowed[inside] *= max(1.0, _TWIN_MARGIN * excess)
             bands.append(replace(band, least_typical=least_typical))
-        return Expected(
-            values,
-            allowed if self.share else 0.0,
-            is_unstable=is_unstable,
-            bands=tuple(bands),
-            band_numbers=numbers if bands[1:] else 0,
-        )
+            is_unstable |= is_loose
+        tolerance, band_numbers = allowed if self.share else 0.0, numbers if bands[1:] else 0
+        return Expected(values, tolerance, is_unstable=is_unstable, bands=tuple(bands), band_numbers=band_numbers)
 
-    def _band(self, spread: float, norm: float, excess: float, twins: int) -> Band:
+    def _floor(self, whole: float) -> float:
+        """Returns the error that even the smallest values may have, in an output whose typical size is `whole`.
+
+        A fast sigmoid is good to a few roundings of 1, however small its result. A GELU multiplies that by its input.
+        """
+        if self.roundoff > F32.roundoff:
+            return _NARROW_FLOOR_ROUNDINGS * self.roundoff * min(whole, 1)
+        return _FLOOR_ROUNDINGS * self.roundoff * min(whole, _MADE_UP_INPUT if self.is_made_up else _USUAL_INPUT)
+
+    def _band(self, spread: float, norm: float, excess: float, twins: int, is_loose: bool) -> Band:
         """The furthest twin is `excess` times an element's bound off, and `spread` in the norm, which allows `norm`."""
         tolerance = self.tolerance
         has_steps = _TWIN_MARGIN * excess > _MOST_WIDENING if self.share else spread > 0  # as a floor or an argmax has
         if not (tolerance.is_quantized or tolerance.norm or has_steps):
             return Band(needed_norm=max(norm, _COARSE_NORM))
-        if spread > (_WIDEST_QUANTIZED_SPREAD if tolerance.is_quantized else _WIDEST_SPREAD):
+        if is_loose and spread > (_WIDEST_QUANTIZED_SPREAD if tolerance.is_quantized else _WIDEST_SPREAD):
             return Band(math.inf)
         if tolerance.is_quantized:
             is_measured = spread > 0 or twins > 1
