@@ -60,3 +60,31 @@ def test_a_convolution_of_the_first_channels_reads_no_others(plans, build):
     ((name, part),) = space.rewrites.items()
     winograd = next(seed for seed in part.seeds() if seed.layout == "winograd")
     assert_right(build(space, Plan.of({name: winograd})), path, [normal(1, 24, 8, 8)])
+
+
+IN_A_BRANCH = """!t = tensor<?x?xf32>
+func.func @main(%a: !t, %b: !t, %start: !t, %is_taken: tensor<i1>) -> !t {
+  %condition = tensor.extract %is_taken[] : tensor<i1>
+  %c = scf.if %condition -> !t {
+    %product = linalg.matmul ins(%a, %b : !t, !t) outs(%start : !t) -> !t
+    scf.yield %product : !t
+  } else {
+    scf.yield %b : !t
+  }
+  return %c : !t
+}"""
+
+
+def test_what_an_op_in_a_branch_demands_holds_only_there(plans, build):
+    a, b, start = normal(5, 9), normal(9, 20), normal(5, 20)
+    space = plans(sources.write("branch.mlir", IN_A_BRANCH), inputs=[a, b, start, np.array(True)])
+    binary = build(space, plan := space.seeds()[0])
+    assert space.not_in_force(plan, binary) == []
+    np.testing.assert_allclose(outputs(binary.path, [a, b, start, np.array(True)])[0], a @ b + start, atol=1e-5)
+    np.testing.assert_array_equal(outputs(binary.path, [a, a, b, np.array(False)])[0], a)
+
+
+def test_an_image_may_have_open_channels_under_fixed_filters(plans, build):
+    path = save_onnx("g (float[1,c,6,6] x) => (float[1,16,4,4] y) { y = Conv(x, w) }", w=normal(16, 16, 3, 3))
+    space = plans(path, dims={"c": [16, 16]})
+    assert_right(build(space, space.seeds()[0]), path, [normal(1, 16, 6, 6)])

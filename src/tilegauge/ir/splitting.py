@@ -59,4 +59,4 @@ def split_extents(extents: Iterable[tuple[str, Size]], splits: Splits) -> dict[s
 def split_operand(operand: Operand, splits: Splits) -> Operand:
     """The operand must have no window."""
     extents = split_extents(zip(operand.loops, operand.type.shape, strict=True), splits)
-    return replace(operand, axes=tuple(Axis(extent, ((loop, 1),)) for loop, extent in extents.items()))
+    return replace(operand, axes=tuple(Axis(extent, ((loop, 1),), holds_all=True) for loop, extent in extents.items()))

@@ -64,7 +64,8 @@ class Winograd(Rewrite):
             len(loops.parallel) == 4 and len(loops.reductions) == 3 and typical(loops.depth) >= 9 * _FEWEST_CHANNELS
         )
         is_ordered = tuple(axis.terms[0][0] for axis in loops.lhs.axes[:3]) == loops.parallel[:3]
-        return is_3x3 and is_dense and is_ordered and self.dtype.is_float and not is_open(*loops.rhs.type.shape)
+        is_fixed = not is_open(*loops.rhs.type.shape, loops.lhs.type.shape[-1], loops.result.type.shape[-1])
+        return is_3x3 and is_dense and is_ordered and is_fixed and self.dtype.is_float
 
     @cached_property
     def _grid(self) -> tuple[Size, Size, Size]:
