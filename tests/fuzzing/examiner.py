@@ -18,6 +18,7 @@ from fuzzing.outcome import Kind, Outcome
 from fuzzing.trial import random_trial
 
 _THREADS = 2
+_COMPILE_S = 60
 _BUILD_STATUSES = {"ok": Kind.RIGHT, "unverified": Kind.UNVERIFIED}
 
 
@@ -66,7 +67,7 @@ def delivered(model, scratch, **options):
     """Returns the outcome so far, and the folder if `build` has delivered one."""
     output = Path(scratch, "out")
     try:
-        (row,) = tilegauge.build(model, output=output, threads=_THREADS, **options).results
+        (row,) = tilegauge.build(model, output=output, threads=_THREADS, timeout=_COMPILE_S, **options).results
     except tilegauge.TilegaugeError as error:
         return Outcome(Kind.DECLINED, str(error).replace(scratch, "")), None
     except Exception:
