@@ -45,9 +45,9 @@ def _rounds_to_bytes(node):
     return node.op_type == "MatMulNBits" and attributes_of(node).get("accuracy_level") == 4
 
 
-def _may_use_winograd(node):
+def _may_use_winograd(node, values):
     """That method adds a filter's taps to each other, and neighbouring pixels too."""
-    return node.op_type == "Conv" and attributes_of(node)["kernel_shape"] == [3, 3]
+    return node.op_type == "Conv" and values[node.input[1]].shape[2:] == (3, 3)
 
 
 def nudged_outputs(rng, single, values):
@@ -59,7 +59,7 @@ def nudged_outputs(rng, single, values):
     for name in _floats(node.input[:1] if op == "Resize" else node.input[: 1 if op == "Pow" else None], values):
         is_scale = op.startswith(("QLinear", "QGemm"))
         operands[name] = nudged(rng, values[name], _SCALE_STEP if is_scale else rounding_step(values[name].dtype))
-    if _may_use_winograd(node):
+    if _may_use_winograd(node, values):
         weights = values[node.input[1]]
         operands[node.input[1]] = nudged(rng, weights, rounding_step(weights.dtype), _largest(weights))
     if _rounds_to_bytes(node):
@@ -69,8 +69,6 @@ def nudged_outputs(rng, single, values):
     for name in _floats(single.outputs, outputs):
         step = rounding_step(outputs[name].dtype)
         outputs[name] = nudged(rng, outputs[name], step, _floor(node, values, outputs[name].dtype, step))
-        if (op in _INTERPOLATING or _may_use_winograd(node)) and rng.random() < 0.5:
-            outputs[name][np.isinf(outputs[name])] = np.nan  # by a weight of 0, or by terms that should cancel
     return outputs
 
 
@@ -85,7 +83,33 @@ def _floor(node, values, dtype, step):
     return 1.0 if op in _NEAR_ONE else 0.0
 
 
-def nan_readings(single, values):
+def other_readings(single, values):
+    """Returns other right outputs of a node that meets a value which is not finite."""
+    node = single.node
+    mode = attributes_of(node).get("mode", b"nearest" if node.op_type == "Resize" else b"linear")
+    if node.op_type in _INTERPOLATING and mode != b"nearest" and not np.isfinite(values[node.input[0]]).all():
+        return _neighbours_read_or_not(single, values)
+    return _nan_ordered_either_way(single, values)
+
+
+def _neighbours_read_or_not(single, values):
+    """A neighbour with a weight of 0 may be left out, or be multiplied, which makes a NaN of an infinity."""
+    name, (result,) = single.node.input[0], single.outputs
+    image, is_edge = values[name], ~np.isfinite(values[name])
+    zeroed, huge = (single.run(values | {name: np.where(is_edge, fill, image)})[result] for fill in (0, 1e30))
+    near = is_edge
+    for axis in range(2, image.ndim):
+        places = np.arange(image.shape[axis])
+        near = near | near.take(np.minimum(places + 1, places[-1]), axis) | near.take(np.maximum(places - 1, 0), axis)
+    is_reached = np.isnan(single.run(values | {name: np.where(near, np.nan, image)})[result])
+    signed = single.run(values | {name: np.clip(image, -1e30, 1e30)})[result]
+    left_out = np.where(
+        np.abs(huge - zeroed) < 1e24, zeroed, np.where(np.isnan(signed), signed, np.copysign(np.inf, signed))
+    )
+    return [{result: left_out}, {result: np.where(is_reached, np.nan, zeroed)}]
+
+
+def _nan_ordered_either_way(single, values):
     """Returns other right outputs of an op that selects among values, one of which is a NaN.
 
     ONNX does not order NaN, and ONNX Runtime's choice depends on where in a vector it lies.
@@ -142,16 +166,15 @@ def why_refusable(node, values, built_values):
             for axis in range(-min(len(shape), len(result)), -2 if op == "MatMul" else 0):
                 if shape[axis] == 1 != result[axis] and any(case[name].shape[axis] != 1 for case in built_values):
                     return "an open size of 1 meets a larger one"
-    if op in _WINDOWED and _is_under_kernel(attributes_of(node), values[node.input[0]].shape):
+    if op in _WINDOWED and _is_under_kernel(node, values):
         return "an image is smaller than its kernel"
     return ""
 
 
-def _is_under_kernel(attributes, shape):
-    kernel, sizes = (
-        np.array(attributes["kernel_shape"]),
-        np.array(shape[1:-1] if attributes.get("channels_last") else shape[2:]),
-    )
+def _is_under_kernel(node, values):
+    attributes, shape = attributes_of(node), values[node.input[0]].shape
+    kernel = np.array(attributes.get("kernel_shape") or values[node.input[1]].shape[2:])
+    sizes = np.array(shape[1:-1] if attributes.get("channels_last") else shape[2:])
     if attributes.get("auto_pad", b"").startswith(b"SAME"):
         return not sizes.all()
     pads = np.reshape(attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(axis=0)

@@ -18,22 +18,25 @@ from tilegauge.frontends.onnx.editor import Editor, declined, remove_unused
 from tilegauge.frontends.onnx.expansion import Expansion
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
 from tilegauge.frontends.onnx.indexing import INDEXING, SPLITS
+from tilegauge.frontends.onnx.lowerings import LOWERINGS
 from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of
 from tilegauge.frontends.onnx.open_ops import OPEN_OPS
 from tilegauge.frontends.onnx.qoperators import QOPERATORS
 from tilegauge.frontends.onnx.quantization import quantization_of
 from tilegauge.frontends.onnx.recurrences import RECURRENCES
 from tilegauge.frontends.onnx.repairs import ARITHMETIC, UNSIGNED_CASTS
+from tilegauge.frontends.onnx.resizing import RESIZES
 from tilegauge.frontends.onnx.rotary import ROTARY
-from tilegauge.frontends.onnx.sampling import GRID_SAMPLES, RESIZES
+from tilegauge.frontends.onnx.sampling import GRID_SAMPLES
 from tilegauge.frontends.onnx.serialization import LARGE_ELEMENTS, load_model, through_protobuf
 from tilegauge.frontends.onnx.windows import WINDOWS
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
 # Ops that are written in terms of others as soon as their inputs' shapes are known.
-COMPOSITES = QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | GRID_SAMPLES | SPLITS
+COMPOSITES = QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | SPLITS
+COMPOSITES |= GRID_SAMPLES | RESIZES | LOWERINGS
 # Ops that IREE gets wrong in some forms. The composites may use them.
-REPAIRS = ARITHMETIC | WINDOWS | INDEXING | RESIZES
+REPAIRS = ARITHMETIC | WINDOWS | INDEXING
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
 _TYPED_BY_ONNX = {"Scan", "SequenceMap"}  # our own inference does not enter their bodies
 _MOST_ROUNDS = 64

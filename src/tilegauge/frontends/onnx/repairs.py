@@ -13,7 +13,6 @@ import onnx_ir as ir
 from tilegauge.frontends.onnx.editor import SIGNLESS, Editor
 from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
 from tilegauge.frontends.onnx.nodes import (
-    Declined,
     attributes_of,
     constant_of,
     dtype_named_by,
@@ -27,7 +26,6 @@ from tilegauge.frontends.onnx.nodes import (
 )
 from tilegauge.frontends.onnx.open_ops import over
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.sizes import is_open
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
 _WIDE_UNSIGNED = {"uint16", "uint32", "uint64"}
@@ -121,13 +119,6 @@ def _gemm(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.add("Mul", y, number(alpha, y))]
 
 
-def _place_of_extreme(editor: Editor, node: ir.Node) -> Outputs:
-    size = editor.sizes(first_input(node))[node.attributes.get_int("axis", 0)]
-    if node.attributes.get_int("select_last_index", 0) and is_open(size):
-        raise Declined("has the attribute select_last_index, which is not supported on an axis of open size")
-    return _in_a_signed_type(editor, node)
-
-
 def _cast(editor: Editor, node: ir.Node) -> Outputs:
     """IREE converts a float to a signed integer of the same width, and saturates no 8-bit float."""
     x, dtype = first_input(node), dtype_named_by(node, "to")
@@ -184,7 +175,7 @@ _SCAN_ORDERS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", 
 ARITHMETIC = {
     **dict.fromkeys(("Div", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), Expansion(_in_a_signed_type, "A B")),
     **dict.fromkeys(("ReduceMin", "ReduceMax", "ReduceMean"), Expansion(_in_a_signed_type, "data axes", _REDUCING)),
-    **dict.fromkeys(("ArgMin", "ArgMax"), Expansion(_place_of_extreme, "data", "axis keepdims select_last_index")),
+    **dict.fromkeys(("ArgMin", "ArgMax"), Expansion(_in_a_signed_type, "data", "axis keepdims select_last_index")),
     **dict.fromkeys(("Min", "Max"), Expansion(partial(_by_type, _min_or_max), "data ...")),
     "Abs": Expansion(_in_a_signed_type, "X"),
     "Mod": Expansion(_in_a_signed_type, "A B", "fmod"),

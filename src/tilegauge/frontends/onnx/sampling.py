@@ -1,31 +1,24 @@
-"""Writes GridSample as gathers, and the forms of Resize that IREE lacks as products with matrices of weights."""
+"""Writes GridSample as gathers."""
 
 import itertools
 from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.editor import Editor, integers
+from tilegauge.frontends.onnx.editor import Editor
 from tilegauge.frontends.onnx.expansion import Expansion, Outputs
 from tilegauge.frontends.onnx.fused_ops import widened
 from tilegauge.frontends.onnx.indexing import taken_along
 from tilegauge.frontends.onnx.nodes import (
     MICROSOFT,
     Declined,
-    attributes_of,
-    constant_of,
     dtype_of,
-    first_input,
-    is_float,
     number,
-    optional_inputs,
     required_inputs,
 )
-from tilegauge.ir.sizes import Size, fixed_shape, product
+from tilegauge.ir.sizes import Size, product
 
 _FARTHEST = 2.0**62  # ONNX Runtime takes a coordinate past this, or a NaN, for the map's lower edge
 
@@ -90,47 +83,6 @@ def _grid_sample(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.reshape(editor.cast(total, dtype_of(x)), batch, channels, *points)]
 
 
-def _resize(editor: Editor, node: ir.Node) -> Outputs:
-    """With antialiasing, each axis is multiplied by a matrix of weights."""
-    x, (scales_value, sizes) = first_input(node), optional_inputs(node, 2, 3)
-    if not node.attributes.get_int("antialias", 0) or not editor.are_static(x, *node.outputs) or not is_float(x):
-        return None
-    old, new = (fixed_shape(editor.sizes(value)) for value in (x, node.outputs[0]))
-    scales = None if sizes else constant_of(scales_value)
-    is_cropped = node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if is_cropped or (scales is None and not sizes):
-        return None
-    for at, axis in enumerate(node.attributes.get_ints("axes", range(len(old)))):
-        scale = None if scales is None else scales[at]
-        if old[axis] != new[axis] or scale not in (None, 1):
-            order = [*range(len(old))]
-            order[axis], order[-1] = order[-1], order[axis]
-            weights = _resizing_matrix(node, old[axis], new[axis], scale).astype(dtype_of(x))
-            x = editor.add(
-                "Transpose", editor.add("MatMul", editor.add("Transpose", x, perm=order), weights), perm=order
-            )
-    return [x]
-
-
-def _resizing_matrix(node: ir.Node, old: int, new: int, scale: float | None) -> Array:
-    """Returns what ONNX's reference makes of the rows of an identity matrix."""
-    from onnx.reference import ReferenceEvaluator
-
-    given = {"sizes": integers(old, new)} if scale is None else {"scales": np.array([1, scale], np.float32)}
-    proto = onnx.helper.make_node("Resize", ["x", "", *(["", "sizes"] if scale is None else ["scales"])], ["y"])
-    proto.attribute.extend(map(ir.serde.serialize_attribute, attributes_of(node, "axes").values()))
-    (weights,) = ReferenceEvaluator(proto).run(None, {"x": np.eye(old, dtype=np.float32), **given})
-    return np.asarray(weights)
-
-
 GRID_SAMPLES = dict.fromkeys(
     ("GridSample", f"{MICROSOFT}.GridSample"), Expansion(_grid_sample, "X grid", "align_corners mode padding_mode")
 )
-RESIZES = {
-    "Resize": Expansion(
-        _resize,
-        inputs="X roi scales sizes",
-        attributes="antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value"
-        " mode nearest_mode",
-    )
-}

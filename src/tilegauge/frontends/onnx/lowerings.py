@@ -1,0 +1,175 @@
+"""Writes out standard ops whose lowering in IREE is wrong or missing for open sizes, some ranks or some attributes."""
+
+import string
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from tilegauge.frontends.onnx.editor import Editor, integers
+from tilegauge.frontends.onnx.expansion import Expansion, Outputs
+from tilegauge.frontends.onnx.fused_ops import widened
+from tilegauge.frontends.onnx.nodes import attributes_of, dtype_of, first_input, number, required_inputs
+from tilegauge.ir.sizes import Size, is_open, product
+
+
+def _group_norm(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's is NaN for an image of open size. Before opset 21, GroupNormalization has a gain for each group."""
+    x, gain, shift = required_inputs(node)
+    batch, channels, *image = editor.sizes(x)
+    groups = node.attributes.get_int("num_groups") or channels
+    rows = editor.reshape(widened(editor, x), batch, groups, channels // groups * product(image))
+    centred = editor.add("Sub", rows, editor.reduce("ReduceMean", rows))
+    variance = editor.reduce("ReduceMean", editor.add("Mul", centred, centred))
+    epsilon = number(node.attributes.get_float("epsilon", 1e-5), rows)
+    rows = editor.add("Div", centred, editor.add("Sqrt", editor.add("Add", variance, epsilon)))
+    (count,) = editor.sizes(gain)
+    rows = editor.reshape(rows, batch, count, channels // count * product(image))
+    gain, shift = (editor.reshape(editor.cast(value, dtype_of(rows)), count, 1) for value in (gain, shift))
+    y = editor.add("Add", editor.add("Mul", rows, gain), shift)
+    return [editor.reshape(editor.cast(y, dtype_of(x)), batch, channels, *image)]
+
+
+def _quotient(editor: Editor, size: Size, divisor: int) -> Size:
+    editor.demands.require_equal(size, size // divisor * divisor)
+    return size // divisor
+
+
+def _depth_to_space(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE takes the mode CRD for DCR."""
+    x, block = first_input(node), node.attributes["blocksize"].as_int()
+    batch, channels, height, width = editor.sizes(x)
+    depth = _quotient(editor, channels, block * block)
+    if node.attributes.get_string("mode", "DCR") == "DCR":
+        parts, order = [block, block, depth], [0, 3, 4, 1, 5, 2]
+    else:
+        parts, order = [depth, block, block], [0, 1, 4, 2, 5, 3]
+    blocks = editor.add("Transpose", editor.reshape(x, batch, *parts, height, width), perm=order)
+    return [editor.reshape(blocks, batch, depth, height * block, width * block)]
+
+
+def _space_to_depth(editor: Editor, node: ir.Node) -> Outputs:
+    x, block = first_input(node), node.attributes["blocksize"].as_int()
+    batch, channels, *image = editor.sizes(x)
+    height, width = (_quotient(editor, size, block) for size in image)
+    blocks = editor.reshape(x, batch, channels, height, block, width, block)
+    blocks = editor.add("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4])
+    return [editor.reshape(blocks, batch, channels * block * block, height, width)]
+
+
+def _running_sum(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE adds f16 in f16. It leaves each element out by subtracting it, which loses the sum before a huge one."""
+    x, axis_value = required_inputs(node)
+    is_exclusive, is_narrow = node.attributes.get_int("exclusive", 0), dtype_of(x) in ("float16", "bfloat16")
+    if not is_exclusive and not is_narrow:
+        return None
+    terms = widened(editor, x) if is_narrow else x
+    if is_exclusive:
+        axis = editor.call(node).numbers(1)[0] % len(editor.sizes(x))
+        start = node.attributes.get_int("reverse", 0)
+        padded = editor.pad(terms, {axis: (1 - start, start)})
+        terms = editor.slice(padded, axis, start, start + editor.sizes(x)[axis])
+    return [editor.cast(editor.add("CumSum", terms, axis_value, **attributes_of(node, "exclusive")), dtype_of(x))]
+
+
+def _last_extreme(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE cannot count from the end of an axis of open size."""
+    x, axis = first_input(node), node.attributes.get_int("axis", 0)
+    size = editor.sizes(x)[axis]
+    if is_open(size):
+        editor.demands.require_le(1, size)
+    if not is_open(size) or not node.attributes.get_int("select_last_index", 0):
+        return None
+    last = editor.integer(size - 1)
+    backwards = editor.add("Gather", x, editor.add("Sub", last, editor.count(size)), axis=axis)
+    return [editor.add("Sub", last, editor.add(node.op_type, backwards, **attributes_of(node, "select_last_index")))]
+
+
+def _expand(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE wants a size for every axis."""
+    x, shape = required_inputs(node)
+    (count,) = editor.sizes(shape)
+    if not isinstance(count, int) or count >= (rank := len(editor.sizes(x))):
+        return None
+    return [editor.add("Expand", x, editor.add("Concat", integers(*[1] * (rank - count)), shape, axis=0))]
+
+
+def _matmul(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE does not multiply a batch of matrices and a vector."""
+    left, right = required_inputs(node)
+    ranks = len(editor.sizes(left)), len(editor.sizes(right))
+    if min(ranks) > 1 or max(ranks) < 3:
+        return None
+    if ranks[0] == 1:
+        y = editor.add("MatMul", editor.add("Unsqueeze", left, integers(0)), right)
+        return [editor.add("Squeeze", y, integers(-2))]
+    y = editor.add("MatMul", left, editor.add("Unsqueeze", right, integers(1)))
+    return [editor.add("Squeeze", y, integers(-1))]
+
+
+def _einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """Returns a letter for each axis of each operand, and of the result. An ellipsis gets unused ones."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(counts)]
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    operands = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts, strict=True)]
+    return operands, result.replace("...", spare)
+
+
+def _grouped(editor: Editor, x: ir.Value, labels: str, sizes: Mapping[str, Size], groups: Sequence[str]) -> ir.Value:
+    """Returns the operand with one axis for each group of labels, and summed over its other labels."""
+    for label in (label for label in labels if label not in "".join(groups)):
+        x, labels = editor.reduce("ReduceSum", x, labels.index(label), keepdims=0), labels.replace(label, "")
+    x = _transposed(editor, x, labels, "".join(groups))
+    return editor.reshape(x, *(product(sizes[label] for label in group) for group in groups))
+
+
+def _transposed(editor: Editor, x: ir.Value, labels: str, wanted: str) -> ir.Value:
+    return x if labels == wanted else editor.add("Transpose", x, perm=[labels.index(label) for label in wanted])
+
+
+def _einsum(editor: Editor, node: ir.Node) -> Outputs:
+    """Takes a product of two operands of open size, some of whose sizes IREE takes for 1."""
+    operands = required_inputs(node)
+    if len(operands) != 2 or editor.are_static(*operands):
+        return None
+    shapes = list(map(editor.sizes, operands))
+    terms, result = _einsum_labels(node.attributes["equation"].as_string(), list(map(len, shapes)))
+    if any(len(set(term)) < len(term) for term in terms):
+        return None
+    sizes: dict[str, Size] = {}
+    for at, shape in enumerate(shapes):  # a fixed 1 is broadcast, so its operand does without that axis
+        terms[at] = "".join(label for label, size in zip(terms[at], shape, strict=True) if size != 1)
+        operands[at] = editor.reshape(operands[at], *(size for size in shape if size != 1))
+        for label, size in zip(terms[at], editor.sizes(operands[at]), strict=True):
+            editor.demands.require_equal(sizes.setdefault(label, size), size)
+    left, right = terms
+    batch = "".join(label for label in result if label in left and label in right)
+    rows, columns = ("".join(label for label in result if label in term and label not in batch) for term in terms)
+    summed = "".join(label for label in left if label in right and label not in result)
+    y = editor.add(
+        "MatMul",
+        _grouped(editor, operands[0], left, sizes, [*batch, rows, summed]),
+        _grouped(editor, operands[1], right, sizes, [*batch, summed, columns]),
+    )
+    labels = batch + rows + columns
+    y = editor.reshape(y, *(sizes[label] for label in labels))
+    y = _transposed(editor, y, labels, "".join(label for label in result if label in labels))
+    return [editor.reshape(y, *(sizes.get(label, 1) for label in result))]
+
+
+LOWERINGS = {
+    "InstanceNormalization": Expansion(_group_norm, "input scale B", "epsilon"),
+    "GroupNormalization": Expansion(_group_norm, "X scale bias", "epsilon num_groups"),
+    "DepthToSpace": Expansion(_depth_to_space, "input", "blocksize mode"),
+    "SpaceToDepth": Expansion(_space_to_depth, "input", "blocksize"),
+    "CumSum": Expansion(_running_sum, "x axis", "exclusive reverse", is_optional=True),
+    **dict.fromkeys(
+        ("ArgMin", "ArgMax"), Expansion(_last_extreme, "data", "axis keepdims select_last_index", is_optional=True)
+    ),
+    "Expand": Expansion(_expand, "input shape", is_optional=True),
+    "MatMul": Expansion(_matmul, "A B", is_optional=True),
+    "Einsum": Expansion(_einsum, "Inputs ...", "equation", is_optional=True),
+}
