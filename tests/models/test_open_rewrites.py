@@ -251,3 +251,13 @@ def test_each_instruction_set_is_exact_on_blocks_and_ragged_tails(processor, unt
             stock, ours = (verifier.judge(one, compiled[one], 120, one is builds[0]) for one in builds)
             assert stock.binary, stock.reason
             assert (ours.status, ours.reason) == ("ok", "")
+
+
+def test_a_row_of_one_element_does_not_fail_a_right_rewrite(session, plans):  # noqa: F811
+    saved("float[2,a] x", "y1 = LogSoftmax(x)", {})
+    (part,) = plans("model.onnx", dims={"a": [16, 32]}).rewrites.values()
+    verifier = session.executor.verifier(exact_scenario(part.match))
+    assert any(case.inputs[0].shape == (2, 1) for case in verifier.cases)
+    compiled = session.executor.compile(builds := list(map(part.alone, [None, part.seeds()[0]])), 120)
+    _, ours = (verifier.judge(one, compiled[one], 120, one is builds[0]) for one in builds)
+    assert (ours.status, ours.reason) == ("ok", "")

@@ -88,6 +88,11 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
             elif is_scaled and at == match.lhs.argument and match.rhs:
                 values /= 2 ** round(math.log2(largest * math.sqrt(fixed(match.loops.depth))))
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
+    if match.op == ROWS and match.loops.lhs.type.shape[-1] == 1:
+        # Each read of a row is an argument of its own. If those differed, nothing but rounding might be left of them,
+        # as of x - log(exp(x)) in a log-softmax.
+        row = arrays[match.lhs.argument]
+        arrays = [row if (array.shape, array.dtype) == (row.shape, row.dtype) else array for array in arrays]
     return Case(name, tuple(arrays), None)
 
 
