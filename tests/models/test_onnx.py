@@ -42,7 +42,8 @@ def test_one_step_from_onnx_to_named_kernels_checked_against_onnx_runtime(cli, m
     (row,) = tilegauge.load("out.json").results
     assert (outcome.status, row["status"], row["checked_against"], row["inputs"]) == (0, "ok", "onnxruntime", "made up")
     assert row["peer_median_ns"] > 0 and "ONNX Runtime takes" in outcome.out
-    by_node = {node: kernel for kernel in row["kernels"] for node in kernel["nodes"]}
+    by_size = sorted(row["kernels"], key=lambda kernel: kernel.get("bytes") or 0)  # a node's guard moves the least
+    by_node = {node: kernel for kernel in by_size for node in kernel["nodes"]}
     assert set(by_node) == {"lookup", NAME, "Softmax_2"}
     assert by_node[NAME]["flops"] == 2 * 16 * 32 * 48
     assert by_node["lookup"]["bytes"] == 16 * 8 + 2 * 16 * 32 * 4, "a gather reads only the rows that it picks"

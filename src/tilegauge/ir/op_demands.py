@@ -12,14 +12,16 @@ _NEW_SHAPES = ("tensor.empty", "tensor.splat", "tensor.generate", "tensor.expand
 SCATTER, GATHER = "iree_linalg_ext.scatter", "iree_linalg_ext.gather"
 
 
+def is_guard(op: Op) -> bool:
+    """Says whether the op is a guard on sizes: a branch that does nothing, or else fails the call."""
+    return op.name == "scf.if" and [inner.name for inner in op.body] == ["scf.yield", CHECK, "scf.yield"]
+
+
 def demands_of(op: Op, sizes: SizeReader) -> Iterator[Demand]:
     """Yields the demands of an op of a function, among which some may hold for all sizes."""
     name, operands = op.name, op.operands
-    if name == ASSERT:
+    if name == ASSERT or is_guard(op):
         yield from _of_condition(operands[0], sizes)
-    elif name == CHECK and (choice := operands[0].producer) and choice.name == "arith.select":
-        if sizes.number(choice.operands[1]) == 0:
-            yield from _of_condition(choice.operands[0], sizes)
     elif as_signed(name) in DIVISIONS and not operands[1].type.shape:
         divisor = sizes.number(operands[1])
         yield Demand(1, "<=", most(divisor, -divisor))

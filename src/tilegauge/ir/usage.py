@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from tilegauge.ir.loops import dilution
 from tilegauge.ir.marks import GUARDED_ATTRIBUTE, MAY_ROUND_ATTRIBUTE
+from tilegauge.ir.op_demands import is_guard
 from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Place, Value
 from tilegauge.ir.sizes import fixed
@@ -116,7 +117,7 @@ class _Tracer:
     def _trace(self, ops: Iterable[Op]) -> None:
         for op in ops:
             given = self._of(op.operands)
-            if any(given):
+            if any(given) and not is_guard(op):
                 self._note_limits(op, given)
             for result, links in zip(op.results, self._results(op, given), strict=False):
                 self.links[result] = links

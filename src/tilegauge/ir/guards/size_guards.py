@@ -143,8 +143,8 @@ def _function(name: str, taken: Sequence[Symbol], messages: Mapping[Demand, str]
     for demand, message in messages.items():
         left, right = (written(side, write, arguments.__getitem__) for side in (demand.left, demand.right))
         holds = write(f"arith.cmpi {'eq' if demand.relation == '==' else 'sle'}, {left}, {right} : index")
-        codes = ", ".join(write(f"arith.constant {code} : i32") for code in (0, INVALID_ARGUMENT))
-        status = write(f"arith.select {holds}, {codes} : i32")
-        lines.append(f"util.status.check_ok {status}, {quoted_message(message)}")
+        # A status that is chosen by `holds` would not compile where IREE finds out late that it is always 0.
+        failure = f"util.status.check_ok {write(f'arith.constant {INVALID_ARGUMENT} : i32')}, {quoted_message(message)}"
+        lines.append(f"scf.if {holds} {{}} else {{ {failure} }}")
     signature = ", ".join(f"{argument}: index" for argument in arguments.values())
     return "\n".join([f"util.func private @{name}({signature}) {{", *lines, "util.return", "}"])
