@@ -92,7 +92,7 @@ def test_buffers_are_kept_from_call_to_call(torch, quick):
     with pytest.raises(ValueError, match="an index lies outside an axis of size 10"):
         network(**inputs(5))  # the cache is full
     (row,) = tilegauge.profile("net.pt2", cases=[inputs(0)], repeat=12, peer=True).results
-    assert (row["status"], row["calls"]) == ("ok", 12) and row["peer_median_ns"]
+    assert (row["status"], row["calls"]) == ("ok", 12) and row["peer_median_ns"] and row["kernels"]
 
 
 def test_a_changed_input_is_changed_in_the_callers_array(torch, quick):

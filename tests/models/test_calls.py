@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from decoders import decoder_case, save_decoder
 from graphs import normal, save_onnx
 from kernels import sources
 from kernels.conftest import session  # noqa: F401
@@ -99,3 +100,18 @@ def test_a_fault_in_what_a_call_keeps_is_found_and_twins_start_afresh():
     (row,) = tilegauge.compare(adding, multiplying, **SMALL).results
     assert row["status"] == "wrong" and row["reason"].startswith("on call 2 of a sequence")
     assert row["error_bound"] < 1e-3
+
+
+def test_a_decoders_cache_and_a_state_of_open_size_are_fed_back_in_the_framework_too(session):  # noqa: F811
+    def later_answers(problem, output):
+        verifier = session.executor.verifier(session.scenario(problem))
+        return [answers[output].values for answers in verifier.answers.by_source["onnxruntime"][len(verifier.cases) :]]
+
+    keys = later_answers(Mlir(save_decoder(), cases=[decoder_case(3, 0), decoder_case(1, 6)]), 1)
+    assert [key.shape[2] for key in keys] == [4, 5] and keys[0].any()
+    np.testing.assert_array_equal(keys[1][:, :, :4], keys[0])
+
+    doubling = save_onnx("g (float[n,4] h) => (float[n,4] y) { y = Add(h, h) }")
+    cases = [{"h": normal(2, 4)}, {"h": normal(3, 4)}]
+    states = later_answers(Mlir(doubling, cases=cases, feed_back=[("y", "h")]), 0)
+    np.testing.assert_array_equal(states, [4 * normal(2, 4), 8 * normal(2, 4)])

@@ -1,6 +1,8 @@
 """`build` checks what it delivers, and drops the rewrites that fail."""
 
+import platform
 import runpy
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,12 +10,14 @@ import numpy as np
 import pytest
 from graphs import normal, onnx_answers, save_onnx
 from kernels import sources
+from needs import require
 
 import tilegauge
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.measure.answers import Check
 from tilegauge.measure.calls import Checker
 from tilegauge.targets.cpu.space import MatchSpace
+from tilegauge.tuning import run_here
 from tilegauge.tuning.rewrite_check import RewriteCheck
 from tuning.modules import two_layers
 from tuning.test_mutations import model as pooled_convolution
@@ -24,6 +28,7 @@ LAYERS = """g (float[n,16] x) => (float[n,40] y) {
     b = Relu(a)
     y = MatMul(b, second)
 }"""
+NEGATION = "g (float[3] x) => (float[3] y) { y = Neg(x) }"
 FAULTS = {
     "wrong: ": ("arith.cmpf ogt", "arith.cmpf olt"),
     "compile_failed: ": ("pipeline<Default>", "pipeline<NoSuch>"),
@@ -149,8 +154,18 @@ def test_a_folders_rule_that_no_longer_applies_is_named():
     assert [(one["rule"], one["reason"]) for one in row["dropped_rules"]] == [("rewrite_1", "IREE did not apply it")]
 
 
+def test_an_x86_cpu_with_more_than_this_one_has_is_emulated(cli, monkeypatch):
+    require(platform.machine() == "x86_64" and shutil.which("qemu-x86_64"), "qemu-user on x86")
+    own = run_here._own_target
+    monkeypatch.setattr(run_here, "_own_target", lambda session: replace(own(session), features=frozenset()))
+    line = f"build {save_onnx(NEGATION)} --input 3xf32=1,2,3 --expected-output 3xf32=-1,-2,-3 --format json --arch"
+    assert cli(line, "x86-64-v3").rows[0]["status"] == "ok"
+    (row,) = cli(line, "x86-64-v4").rows
+    assert row["status"] == "compiled" and "neither this CPU nor qemu has avx512" in row["reason"]
+
+
 def test_what_cannot_run_here_is_compiled_and_says_why(cli, monkeypatch):
-    model = save_onnx("g (float[3] x) => (float[3] y) { y = Neg(x) }")
+    model = save_onnx(NEGATION)
     assert cli(f"build {model} --arch x86-64-v2 --format json").rows[0]["status"] == "ok"
     monkeypatch.setenv("PATH", "")
     outcome = cli(f"build {model} --arch cortex-a76 -o arm")

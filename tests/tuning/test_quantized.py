@@ -57,7 +57,8 @@ def first_build(session, path):
     plan = space.seeds()[0]
     binary = session.compiler.compile([space.build(plan)], 120)[space.build(plan)]
     assert space.not_in_force(plan, binary) == []
-    assert RewriteCheck(session, space, Budget(0, 1e6, lambda *_: None)).faults(plan) == {}
+    verdicts = RewriteCheck(session, space, Budget(0, 1e6, lambda *_: None)).verdicts(plan)
+    assert all(verdict and verdict.binary and verdict.is_evidence for verdict in verdicts.values()), verdicts
     layouts = [
         dict(plan.choices)[name].layout.removesuffix("_split")
         for name in space.rewrites

@@ -43,6 +43,7 @@ class Scenario:
     signature: Signature = field(default_factory=Signature)  # of a file's function, as it is declared
     gpu_peer: Callable[[], Peer | None] = lambda: None  # a generated op in PyTorch, if that has it
     changed_inputs: tuple[int, ...] = ()  # positions of the inputs that a call writes to
+    untimed_fed_back: tuple[tuple[int, int], ...] = ()  # further pairs, of open sizes, which only a check feeds back
     has_state: bool = False  # a call leaves something for the next
 
     @property

@@ -74,7 +74,8 @@ class Checker:
 
     @property
     def _fed_back(self) -> Pairs:
-        return (*self._scenario.fed_back, *(self._scenario.decoder.cache if self._scenario.decoder else ()))
+        scenario = self._scenario
+        return (*scenario.fed_back, *scenario.untimed_fed_back, *(scenario.decoder.cache if scenario.decoder else ()))
 
     @cached_property
     def _long_sequence(self) -> list[Case]:
@@ -90,7 +91,8 @@ class Checker:
             new, past = decoder.new_of(first.shapes), decoder.past_of(first.shapes)
             step = 1 if is_new_open else new
             later = [decoder.step([first], step, past + new - step, 1 + number) for number in range(_LATER_CALLS)]
-        elif scenario.fed_back or scenario.has_state:
+        elif self._fed_back or scenario.has_state:
+            timed = [case for case in timed if case.shapes == first.shapes or not self._fed_back]
             later = list(islice(cycle(timed), 1, max(len(timed), 1 + _LATER_CALLS)))
         names = (f"call {number} of a sequence that starts with {first.name}" for number in range(2, 2 + len(later)))
         return [first, *(replace(case, name=name, only_checks=True) for case, name in zip(later, names, strict=True))]
@@ -171,7 +173,8 @@ class Checker:
 
     def _excuses(self, call: Case, lost: WorkerLost) -> bool:
         """A user's own MLIR has no guards, so it may crash on sizes that it is not defined for."""
-        is_undefined = not self.answers.by_source and call.shapes in self._scenario.program.probe_shapes
+        has_grown = bool(self._scenario.untimed_fed_back) and call not in self._cases
+        is_undefined = not self.answers.by_source and (has_grown or call.shapes in self._scenario.program.probe_shapes)
         return self._is_optional(call) and (isinstance(lost, Refused) or is_undefined)
 
     def check(self, run: Run) -> Check:

@@ -219,7 +219,11 @@ class Runner(ExitStack):
         for case in cases:
             if case.shapes not in recordings:
                 kept = None if recordings else keep
-                recordings[case.shapes] = record(self.runtime, self.describe(), callee, case, calls, timeout_s, kept)
+                recording = record(self.runtime, self.describe(), callee, case, calls, timeout_s, kept)
+                if not recording.dispatches and calls > 1 and (callee.has_state or callee.changed_inputs):
+                    # IREE's program repeats a call without a reset, so a cache may have filled up.
+                    recording = record(self.runtime, self.describe(), callee, case, 1, timeout_s, kept)
+                recordings[case.shapes] = recording
         return blended(list(recordings.values()))
 
     def _time_alone(self, binary: Binary | None, timeout_s: float) -> int | None:

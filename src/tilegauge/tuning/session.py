@@ -66,7 +66,9 @@ class Session:
         if not scenario.open_axes:
             return scenario
         growing = {axis.argument for axis in scenario.open_axes}
-        scenario = replace(scenario, fed_back=tuple(pair for pair in scenario.fed_back if pair[1] not in growing))
+        untimed = tuple(pair for pair in scenario.fed_back if pair[1] in growing)
+        timed = tuple(pair for pair in scenario.fed_back if pair not in untimed)
+        scenario = replace(scenario, fed_back=timed, untimed_fed_back=untimed)
         linalg = self.linalg(Path(scenario.program.source), scenario.program.flags)
         return scenario if isinstance(linalg, Failure) else with_probes(scenario, linalg)
 

@@ -46,6 +46,9 @@ def view(result: Result[TuneRow]) -> View:
     only = rows[0] if len(rows) == 1 else None
     speedups = [speedup for row in rows if (speedup := row.get("speedup"))]
     finding, tone, details = "Nothing was clearly faster than IREE's default", "", []
+    if only and "candidates" not in only:
+        finding = f"{only['name']} was built and not timed; it is {only['status']}"
+        details = [only["reason"]] if only["reason"] else []
     if speedups and geometric_mean(speedups) > 1:
         who_runs = f"{only['name']} runs" if only else f"{plural(len(speedups), 'problem')} typically run"
         finding, tone = f"Tuned, {who_runs} {geometric_mean(speedups):.2f} times as fast", "good"

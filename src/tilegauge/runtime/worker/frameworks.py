@@ -28,7 +28,8 @@ def pytorch(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     def reset() -> None:
         with torch.inference_mode():
             for state, first in first_states:
-                state.copy_(first)
+                if not torch.equal(state, first):  # one that is only read may be a view that cannot be written
+                    state.copy_(first)
 
     def prepare(arrays: list[Any]) -> Call:
         arguments, keywords = pytree.tree_unflatten(list(map(torch.from_numpy, arrays)), program.call_spec.in_spec)
