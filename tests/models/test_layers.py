@@ -136,6 +136,19 @@ def test_one_wrong_channel_of_a_dynamic_layer_is_found(session, plant):  # noqa:
     assert ", 5:6]" in check.reason
 
 
+def test_a_model_whose_right_runs_differ_widely_is_built_with_our_rewrites():
+    (row,) = tilegauge.build(chaotic(), output="out").results
+    assert (row["status"], row.get("dropped_rules", [])) == ("ok", []) and "int8" in row["config"]
+    assert row["error"] < row["error_bound"] < 0.1
+
+
+def test_a_fault_that_such_a_model_hides_is_refused(plant):
+    path = chaotic()
+    plant("c3_DequantizeLinear", 2, lambda zero_point: zero_point + 3)
+    (row,) = tilegauge.build(path, output="out").results
+    assert (row["status"], row["first_wrong_node"]) == ("wrong", nodes_of(path, "Conv")[3]) and "folder" not in row
+
+
 @pytest.mark.parametrize(
     "body",
     [

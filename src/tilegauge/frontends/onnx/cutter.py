@@ -11,7 +11,7 @@ from onnx.numpy_helper import to_array
 
 from tilegauge.frontends.importer import Port
 from tilegauge.frontends.layers import Operation, QuantizedGraph, Rounding, given_name
-from tilegauge.frontends.onnx.dataflow import Dataflow, values_read
+from tilegauge.frontends.onnx.dataflow import Dataflow, inner_nodes, values_read
 from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import IO_TYPES
@@ -24,6 +24,7 @@ _ELEMENTWISE = {
     *_VIEWS,
     "Concat",
 }
+_WHOLE_BYTES = {onnx.TensorProto.INT8, onnx.TensorProto.UINT8, onnx.TensorProto.INT16, onnx.TensorProto.UINT16}
 _ROUNDS_TO_BYTES = 4  # MatMulNBits' `accuracy_level`
 _QGEMM_SCALE = 7  # the input without which its result is in floats
 
@@ -37,9 +38,21 @@ def read(path: Path, timeout_s: float) -> QuantizedGraph:
         mixes = node.op_type.removeprefix("QLinear") not in _ELEMENTWISE
         operations.append(Operation(node.name, node.op_type, inputs, tuple(filter(None, node.output)), mixes))
         roundings |= {node.output[0]: Rounding(steps=0)} if _keeps_bytes(node, flow, constants) else _roundings(node)
-    varying = {name: rounding for name, rounding in roundings.items() if name in flow.varying}
+    # A rounding that cannot be cut would spread through its layer, and pass for a fault.
+    is_cut_everywhere = not any(_rounds_unseen(node, model) for node in flow.nodes if not flow.is_folded(node))
+    varying = {name: rounding for name, rounding in roundings.items() if name in flow.varying and is_cut_everywhere}
     inputs, outputs = (tuple(port.name for port in ports) for ports in (inputs_of_model(model), model.graph.output))
     return QuantizedGraph(inputs, outputs, tuple(operations), varying)
+
+
+def _rounds_unseen(node: onnx.NodeProto, model: onnx.ModelProto) -> bool:
+    """Says whether a node rounds inside a loop, a branch or a function, or to another type than whole bytes."""
+    if node.op_type == "QuantizeLinear":
+        zero_points = [tensor.data_type for tensor in model.graph.initializer if tensor.name in node.input[2:]]
+        stated = [attribute.i for attribute in node.attribute if attribute.name == "output_dtype" and attribute.i]
+        return not _WHOLE_BYTES.issuperset(zero_points + stated)
+    called = [inner for function in model.functions if function.name == node.op_type for inner in function.node]
+    return node.op_type == "Round" or any(map(_roundings, (*inner_nodes(node), *called)))
 
 
 def _keeps_bytes(node: onnx.NodeProto, flow: Dataflow, constants: Mapping[str, onnx.TensorProto]) -> bool:

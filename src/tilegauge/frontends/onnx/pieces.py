@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx
 from onnx import helper
@@ -20,7 +19,7 @@ _NO_TENSORS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "Sequence
 class Piece:
     output: str
     inputs: list[str]
-    nodes: list[Any]  # in order, with those that compute its constants
+    nodes: list[onnx.NodeProto]  # in order, with those that compute its constants
     names: list[str]  # of the nodes among those that are not folded
 
 
@@ -56,7 +55,7 @@ class Pieces:
     def model_of(self, piece: Piece, values: Mapping[str, Array], is_fixed: bool = True) -> bytes:
         """Returns the piece as a model, with the types of `values`. With `is_fixed` it has their shapes too."""
 
-        def port(name: str) -> Any:
+        def port(name: str) -> onnx.ValueInfoProto:
             shape = values[name].shape if is_fixed else [None] * values[name].ndim
             return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values[name].dtype), shape)
 
@@ -67,6 +66,6 @@ class Pieces:
         versions = {"opset_imports": whole.opset_import, "ir_version": max(whole.ir_version, 4)}
         return bytes(self._loaded(helper.make_model(graph, functions=whole.functions, **versions)).SerializeToString())
 
-    def _loaded(self, model: Any) -> Any:
+    def _loaded(self, model: onnx.ModelProto) -> onnx.ModelProto:
         load_weights(model, weight_files(model, self._path))
         return model
