@@ -79,6 +79,14 @@ def test_values_that_are_small_by_chance_stay_with_the_others(shape):
             assert not bands_of(np.abs(one), 0).any()
 
 
+@pytest.mark.parametrize("is_dead", [COLUMNS % 30 == 7, SCATTERED < 0.05], ids=["columns", "scattered"])
+def test_dead_values_draw_no_live_ones_into_their_band(is_dead):
+    is_dead = np.tile(is_dead, (8, 2))
+    values = np.abs(np.random.default_rng(0).standard_normal(is_dead.shape))
+    bands = bands_of(np.where(is_dead, 1e-20 * values, values), 1e-6)
+    np.testing.assert_array_equal(bands, is_dead)
+
+
 def test_the_tail_of_an_approximation_is_no_fault():
     logits = np.random.default_rng(0).normal(-12, 4, (80, 500))
     exact = (1 / (1 + np.exp(-logits))).astype(np.float32)

@@ -26,12 +26,11 @@ def rms(sizes: Array) -> float:
 
 def bands_of(sizes: Array, least: float) -> Array:
     """Returns each value's band, from 0 up. `sizes` are finite magnitudes, and those under `least` count alike."""
-    limits = np.finfo(np.float32)
-    sizes = np.where(sizes > 0, np.clip(sizes, max(least, float(limits.tiny)), float(limits.max)), 0).astype(np.float32)
+    sizes = _within(sizes, 0)
     if not sizes.any():
         return np.zeros(sizes.shape, np.uint8)
-    flat = sizes.ravel()
-    blocks = _merged(flat, _blocks(sizes).ravel())
+    flat = _within(sizes, least).ravel()
+    blocks = _merged(flat, _blocks(sizes, least).ravel())
     bands = np.zeros(flat.shape, np.int32)
     for block in range(blocks.max() + 1):
         inside = blocks == block
@@ -39,7 +38,13 @@ def bands_of(sizes: Array, least: float) -> Array:
     return _merged(flat, bands).reshape(sizes.shape)
 
 
-def _blocks(sizes: Array) -> Array:
+def _within(sizes: Array, least: float) -> Array:
+    """Returns the sizes in f32, and none but 0 under `least`."""
+    limits = np.finfo(np.float32)
+    return np.where(sizes > 0, np.clip(sizes, max(least, float(limits.tiny)), float(limits.max)), 0).astype(np.float32)
+
+
+def _blocks(sizes: Array, least: float) -> Array:
     """Numbers the blocks into which the levels of the slices along each axis cut the array."""
     is_counted = sizes > 0
     logarithms = np.log(sizes, out=np.zeros_like(sizes), where=is_counted)
@@ -51,7 +56,7 @@ def _blocks(sizes: Array) -> Array:
         means = logarithms.sum(others, float, keepdims=True) / np.maximum(counts, 1)
         variances = np.square(logarithms).sum(others, float, keepdims=True) / np.maximum(counts, 1) - means**2
         draws = np.where(variances > _LEAST_VARIETY, np.clip(counts / _VALUES_A_DRAW, 1, _MOST_DRAWS), 1)
-        levels = _levels(np.where(counts, np.exp(means), 0).astype(np.float32).ravel(), draws.ravel())
+        levels = _levels(_within(np.where(counts, np.exp(means), 0), least).ravel(), draws.ravel())
         blocks = blocks * (levels.max() + 1) + levels.reshape(counts.shape)
     numbers = np.unique(blocks, return_inverse=True)[1].reshape(blocks.shape)
     return np.broadcast_to(numbers, sizes.shape)
@@ -65,10 +70,9 @@ def _scattered(sizes: Array) -> Array:
 
 
 def _levels(sizes: Array, draws: Array | float) -> Array:
-    """Returns 0 for the largest sizes, 1 for those that are clearly smaller, and so on. Zeros join the most.
+    """Numbers the groups of sizes that lie clearly apart. Zeros join the largest group that is no mask's fill value.
 
-    Near zero, chance spreads sizes evenly. So if k of n are at most s, they would be drawn from sizes of s * n / k.
-    `draws` says how many independent values each size sums up; the more there are, the surer that figure is.
+    `draws` says how many independent values each size sums up.
     """
     bins = sizes.view(np.int32) >> _BIN_SHIFT
     counts = np.bincount(bins)
@@ -76,20 +80,35 @@ def _levels(sizes: Array, draws: Array | float) -> Array:
     draws_by_bin[bins] = draws
     used = 1 + np.flatnonzero(counts[1:])
     values = (used.astype(np.int32) << _BIN_SHIFT).view(np.float32).astype(float)
-    ranks, squares = np.cumsum(counts[used]), np.cumsum(counts[used] * values**2)
-    doubts = _ODDS ** (1 / np.cumsum(draws_by_bin[used]))
 
-    levels, end = np.zeros(len(counts), np.int32), len(used)
-    while end > 1:
-        implied = (values * doubts / ranks)[:end] * ranks[end - 1]
-        small = np.flatnonzero(_APART * implied < math.sqrt(squares[end - 1] / ranks[end - 1]))
-        end = small[-1] + 1 if small.size else 0
-        levels[used[:end]] += 1
+    levels, groups = np.zeros(len(counts), np.int32), [slice(0, len(used))]
+    while groups:
+        group = groups.pop()
+        if small := _clearly_smaller(values[group], counts[used[group]], draws_by_bin[used[group]]):
+            lower = slice(group.start, group.start + small)
+            levels[used[lower]] = levels.max() + 1
+            groups += [lower, slice(lower.stop, group.stop)]
     if used.size:
-        is_fill = len(used) > 1 and levels[used[-2]] > 0 and values[-1] >= LEAST_FILL
+        is_fill = len(used) > 1 and levels[used[-2]] != levels[used[-1]] and values[-1] >= LEAST_FILL
         known = used[:-1] if is_fill else used
         levels[0] = np.bincount(levels[known], counts[known]).argmax()
     return np.asarray(levels[bins])
+
+
+def _clearly_smaller(values: Array, counts: Array, draws: Array) -> int:
+    """Returns how many of the ascending values are too small for chance, or 0. Each occurs `counts` times.
+
+    Near zero, chance spreads sizes evenly. So if k of n are at most s, they would be drawn from sizes of s * n / k.
+    The more independent draws there are among the k, the surer that figure is.
+    """
+    if len(values) < 2:
+        return 0
+    ranks = np.cumsum(counts)
+    implied = values * ranks[-1] / ranks * _ODDS ** (1 / np.cumsum(draws))
+    small = np.flatnonzero(_APART * implied[:-1] < math.sqrt((counts * values**2).sum() / ranks[-1]))
+    # The line is drawn at the least likely gap, so that it takes in none of the larger values that chance made small.
+    gaps = ranks[:-1] * np.log(values[1:] / values[:-1])
+    return 1 + int(np.argmax(gaps[: small[-1] + 1])) if small.size else 0
 
 
 def _merged(sizes: Array, groups: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegauge.core.cases import Array, Band, Expected
 from tilegauge.frontends.bands import rms
-from tilegauge.frontends.tolerance import norm, widened
+from tilegauge.frontends.tolerance import LOOSEST_NORM, norm, widened
 from tilegauge.ir.types import dtype_of
 
 _BRINK = 0.97  # of the largest float
@@ -84,7 +84,10 @@ def deviation(output: Array, expected: Expected) -> Deviation:
         if by_element.any():
             one = _by_element(output, expected, errors, by_element)
             found = [one] if one.mismatch else [*found, one]
-    return max(found, key=lambda one: (bool(one.mismatch), one.share))
+    # A noisy tail that passes its wide bound says least about the output.
+    return max(
+        found, key=lambda one: (bool(one.mismatch), one.kind == "element" or one.bound <= LOOSEST_NORM, one.share)
+    )
 
 
 def _by_element(output: Array, expected: Expected, errors: Array, inside: Array) -> Deviation:

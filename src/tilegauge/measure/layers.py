@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
+from tilegauge.frontends.bands import rms
 from tilegauge.frontends.formats import IMPORTERS
 from tilegauge.frontends.import_cache import cached_import
 from tilegauge.frontends.importer import Port
@@ -44,7 +45,7 @@ Call: TypeAlias = Callable[[Callee, Case], Sequence[Array]]  # raises WorkerLost
 
 _MOST_PROBES = 2
 _HALF_RANGE = 127  # steps on either side of zero, where floats are rounded to bytes
-_FLOAT_MARGIN = 1.5  # times the most that shaking the rounded tensors moves a float
+_FLOAT_MARGIN = 1.5  # times what shaking the rounded tensors moves floats by, at most and in the norm
 _FLOAT_WIDENING = 10  # of a model's usual bound, since a layer has no twins to measure its own rounding by
 _MOST_DIFFERING = 0.4  # of the values that are not clipped; another rule for ties changes up to a quarter
 
@@ -54,8 +55,8 @@ class _Reference:
     """What the framework computes in one case."""
 
     case: Case  # of the model that is cut
-    values: Tensors
-    allowed: Mapping[str, Array | float]  # the error of each layer's result
+    dtypes: Mapping[str, np.dtype[Any]]
+    expected: Mapping[str, Expected]  # of each layer, in the form that `_centred` gives
 
 
 @dataclass(frozen=True)
@@ -127,19 +128,17 @@ class LayerCheck:
         binary = compile(replace(build, launches=1, twin_launches=0, delivery=bool(build.recipe)))
         if isinstance(binary, Failure):
             return Check("unverified", binary.reason)
-        callee, norms = Callee(binary, parameters, is_model=True), []
+        callee, layers, norms = Callee(binary, parameters, is_model=True), model.graph.layers(), []
         for reference in model.references:
             try:
                 ours = dict(zip(model.results, call(callee, reference.case), strict=True))
             except WorkerLost as lost:
                 return Check("unverified", str(lost))
-            for tensor, operations in model.graph.layers().items():
-                output, answer = (_centred(model.graph, tensor, own, reference) for own in (ours, reference.values))
-                found = _layer_deviation(model.graph, tensor, output, Expected(answer, reference.allowed[tensor]))
-                if found.mismatch:
+            for tensor, operations in layers.items():
+                output, expected = _centred(model.graph, tensor, ours, reference.dtypes), reference.expected[tensor]
+                if (found := _layer_deviation(model.graph, tensor, output, expected)).mismatch:
                     return self._wrong(reference.case, operations, found)
-                allowed = np.broadcast_to(reference.allowed[tensor], answer.shape)
-                norms.append([norm(np.nan_to_num(x, posinf=0, neginf=0)) for x in (output - answer, allowed, answer)])
+                norms.append(_norms(output, expected))
         error, bound, size = np.linalg.norm(norms, axis=0).tolist()
         return Check("ok", deviation=Deviation(error / (size or 1), bound / (size or 1), "norm"), is_evidence=True)
 
@@ -153,16 +152,24 @@ class LayerCheck:
         return Check("wrong", reason, deviation=found, layer=main.name)
 
 
-def _centred(graph: QuantizedGraph, tensor: str, values: Tensors, reference: _Reference) -> Array:
+def _centred(graph: QuantizedGraph, tensor: str, values: Tensors, dtypes: Mapping[str, np.dtype[Any]]) -> Array:
     """Returns a tensor in floats. A zero point that follows from the data may be a step off, and take all with it."""
 
     def signed(name: str) -> Array:
-        dtype = reference.values[name].dtype  # the compiler's integers have no sign
+        dtype = dtypes[name]  # the compiler's integers have no sign
         is_integer = dtype.kind in "iu" and values[name].itemsize == dtype.itemsize
         return widened(values[name].view(dtype) if is_integer else values[name])
 
     zero_point = graph.roundings[tensor].zero_point if tensor in graph.roundings else ""
     return np.asarray(signed(tensor) - signed(zero_point) if zero_point else signed(tensor))
+
+
+def _norms(output: Array, expected: Expected) -> tuple[float, float, float]:
+    """Returns those of a layer's error, of the most that is allowed, and of its answer."""
+    is_finite = np.isfinite(expected.values)
+    answer, allowed = expected.values[is_finite], np.broadcast_to(expected.tolerance, is_finite.shape)[is_finite]
+    size, share = norm(answer), expected.bands[0].needed_norm
+    return norm(output[is_finite] - answer), min(norm(allowed), share * size if size else math.inf), size
 
 
 def _layer_deviation(graph: QuantizedGraph, tensor: str, output: Array, expected: Expected) -> Deviation:
@@ -209,9 +216,9 @@ class _Cutting:
         source = cached_import(path, IMPORTERS[path.suffix.lower()].read_graph(path), shapes, self._settings)
         references = []
         for case, own, others in zip(cases, values, shaken, strict=True):
-            allowed = {name: self._allowed(name, own[name], [one[name] for one in others]) for name in graph.layers()}
-            inputs = (*case.inputs, *(own[name] for name in cut))
-            references.append(_Reference(replace(case, inputs=inputs), {name: own[name] for name in allowed}, allowed))
+            expected = {name: self._expected(name, own, others) for name in graph.layers()}
+            inputs, dtypes = (*case.inputs, *(own[name] for name in cut)), {name: x.dtype for name, x in own.items()}
+            references.append(_Reference(replace(case, inputs=inputs), dtypes, expected))
         return _CutModel(graph, source, self._results(cut), references)
 
     def _results(self, exposed: Sequence[str]) -> list[str]:
@@ -274,23 +281,35 @@ class _Cutting:
 
         return [[shaken(own, direction) for direction in (1, -1)] for own in values]
 
-    def _allowed(self, tensor: str, answer: Array, shaken: Sequence[Array]) -> Array | float:
+    def _expected(self, tensor: str, values: Tensors, shaken: Sequence[Tensors]) -> Expected:
         """A layer's result may be off by a step, and by what a step is worth in the tensors inside it."""
+        graph, dtypes = self._graph, {name: x.dtype for name, x in values.items()}
+        answer, *others = (_centred(graph, tensor, own, dtypes) for own in (values, *shaken))
         with np.errstate(all="ignore"):
-            moves = [np.abs(widened(other) - widened(answer)) for other in shaken if other.shape == answer.shape]
+            moves = [np.abs(other - answer) for other in others if other.shape == answer.shape]
         moved = np.nan_to_num(np.max([np.zeros(answer.shape), *moves], axis=0), posinf=0)
-        if not dtype_of(answer).roundoff:
-            roundings, steps = self._graph.roundings, float(moved.max(initial=0))
-            if tensor in roundings:
-                return max(1, steps + roundings[tensor].steps)
-            return steps + any(tensor == rounding.zero_point for rounding in roundings.values())
-        expected = Tolerance(roundoff=self._scenario.tolerance.roundoff).around(answer)
-        widening = _FLOAT_WIDENING if self._scenario.tolerance.roundoff <= F32.roundoff else 1
-        allowed = np.array(widening * expected.tolerance, float)
-        for number in range(len(expected.bands)):
-            inside = np.broadcast_to(np.equal(expected.band_numbers, number), answer.shape)
+        if dtype_of(values[tensor]).roundoff:
+            return self._expected_floats(values[tensor], moved)
+        steps, answer = (
+            float(moved.max(initial=0)),
+            answer.astype(np.float32 if dtypes[tensor].itemsize <= 2 else float),
+        )
+        if tensor in graph.roundings:
+            return Expected(answer, max(1, steps + graph.roundings[tensor].steps))
+        return Expected(answer, steps + any(tensor == rounding.zero_point for rounding in graph.roundings.values()))
+
+    def _expected_floats(self, answer: Array, moved: Array) -> Expected:
+        """`moved` says how far shaking the rounded tensors has moved each value."""
+        roundoff = self._scenario.tolerance.roundoff
+        usual = Tolerance(roundoff=roundoff).around(answer)
+        allowed, bands = np.array(usual.tolerance * (_FLOAT_WIDENING if roundoff <= F32.roundoff else 1)), []
+        sizes = np.nan_to_num(np.abs(widened(answer)), posinf=0)
+        for number, band in enumerate(usual.bands):
+            inside = np.broadcast_to(np.equal(usual.band_numbers, number), answer.shape)
+            in_norm = rms(allowed[inside]) + _FLOAT_MARGIN * rms(moved[inside])
+            bands.append(replace(band, needed_norm=in_norm / max(rms(sizes[inside]), band.least_typical)))
             allowed[inside] += _FLOAT_MARGIN * moved[inside].max(initial=0)
-        return allowed
+        return replace(usual, values=widened(answer), tolerance=allowed, bands=tuple(bands))
 
 
 def _moved_by_steps(values: Array, steps: int, rng: np.random.Generator) -> Array:
