@@ -249,7 +249,22 @@ def test_microsofts_attention_and_rotary_options(imported):
     graph.assert_refuses("last", n=2, m=2, last=np.int32([4]))
 
 
-@pytest.mark.parametrize("steps", ["2"], ids=["unrolled"])
+def test_an_id_or_a_position_is_never_counted_from_the_end(imported):
+    graph = imported(
+        "int32[1,n] ids, int64[1,n] positions, float[1,2,n,d] x",
+        """y1, lengths = com.microsoft.EmbedLayerNormalization(ids, , table, table, , gain, gain)
+        y2 = com.microsoft.RotaryEmbedding(x, positions, table, table)  y3 = Attention(x, x, x)""",
+        opset=23,
+        table=normal(5, 4),
+        gain=normal(4),
+    )
+    right = {"n": 2, "d": 8, "ids": np.int32([[4, 0]]), "positions": [[0, 4]]}
+    graph.assert_agrees(**right)
+    graph.assert_refuses("ids", **right | {"ids": np.int32([[-1, 0]])})
+    graph.assert_refuses("positions", **right | {"positions": [[0, -1]]})
+
+
+@pytest.mark.parametrize("steps", ["2", "t"], ids=["unrolled", "looped"])
 def test_recurrent_layers_honour_their_options(imported, steps):
     graph = imported(
         f"float[{steps},n,3] x, int32[n] lengths, float[2,n,2] first",
@@ -265,6 +280,7 @@ def test_recurrent_layers_honour_their_options(imported, steps):
     )
     graph.assert_agrees(t=5, n=3, lengths=np.int32([2, 0, 1]))
     graph.assert_agrees(t=2, n=1, lengths=np.int32([2]))
+    graph.assert_agrees(t=0, n=1, lengths=np.int32([0]))
     graph.assert_refuses("lengths", t=2, n=1, lengths=np.int32([3]))
 
 
@@ -328,7 +344,7 @@ DECLINED = {
     "a, y = MaxPool<kernel_shape=[2]>(x)": "output 1, y",
     "y = MaxPool<kernel_shape=[9]>(x)": "size of 9 to be at most 8",
     'y = Resize<keep_aspect_ratio_policy="not_larger">(x, , , sizes)': "attribute keep_aspect_ratio_policy",
-    "y = ArgMax<select_last_index=1>(x)": "attribute select_last_index",
+    "y = Gather<axis=1>(x, sizes)": "index outside an axis of size 4",
     "y = Squeeze(x)": "names no axes",
     "y = com.microsoft.Relu(x)": "domain com.microsoft",
 }
@@ -336,7 +352,7 @@ DECLINED = {
 
 @pytest.mark.parametrize("node", DECLINED)
 def test_what_is_not_honoured_is_declined_by_name(node):
-    onnx.save(onnx_model(f"g (float[n,4,8] x) => (y) {{ [odd] {node} }}", 21, sizes=np.int64([1, 2, 3])), "model.onnx")
+    onnx.save(onnx_model(f"g (float[n,4,8] x) => (y) {{ [odd] {node} }}", 21, sizes=np.int64([1, 2, 4])), "model.onnx")
     op = re.search(r"(\w+)[<(]", node)[1]
     with pytest.raises(TilegaugeError, match=rf"the node odd \({op}\) .*{DECLINED[node]}"):
         prepared(Path("model.onnx"), [["n", 4, 8]])
@@ -345,7 +361,7 @@ def test_what_is_not_honoured_is_declined_by_name(node):
 def test_an_attribute_at_its_default_asks_for_nothing(cli):
     text = 'g (float[1,1,2] x) => (float[1,1,4] y) { [grow] y = Resize<keep_aspect_ratio_policy="%s">(x, , , sizes) }'
     onnx.save(onnx_model(text % "stretch", 21, sizes=np.int64([1, 1, 4])), "model.onnx")
-    assert [node.name for node in prepared(Path("model.onnx"), [[1, 1, 2]]).graph] == ["grow"]
+    assert {node.name for node in prepared(Path("model.onnx"), [[1, 1, 2]]).graph} == {"grow"}
     onnx.save(onnx_model(text % "not_smaller", 21, sizes=np.int64([1, 1, 4])), "model.onnx")
     outcome = cli("build model.onnx")
     assert outcome.status == 2 and "(the node grow (Resize) has the attribute keep_aspect_ratio_policy" in outcome.err

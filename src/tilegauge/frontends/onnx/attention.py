@@ -85,8 +85,9 @@ def _scores(editor: Editor, node: ir.Node, heads: _Heads) -> ir.Value:
     _, count, _, size = editor.sizes(heads.queries)
     keys = _for_each_head(editor, widened(editor, heads.keys), count)
     scores = editor.add("MatMul", widened(editor, heads.queries), editor.add("Transpose", keys, perm=[0, 1, 3, 2]))
-    scale = node.attributes.get_float("scale") or 1 / math.sqrt(fixed(size))
-    return editor.add("Mul", scores, number(scale, scores))
+    if (scale := node.attributes.get_float("scale")) or not is_open(size):
+        return editor.add("Mul", scores, number(scale or 1 / math.sqrt(fixed(size)), scores))
+    return editor.add("Div", scores, editor.add("Sqrt", editor.cast(editor.integer(size), dtype_of(scores))))
 
 
 def _capped(editor: Editor, node: ir.Node, scores: ir.Value) -> ir.Value:

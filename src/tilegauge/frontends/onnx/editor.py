@@ -296,12 +296,15 @@ class Editor(Inference):
             return np.arange(size, dtype=dtype)
         return self.add("Range", np.array(0, dtype), self.integer(size, dtype), np.array(1, dtype))
 
+    def look_up(self, table: ir.Value, ids: ir.Value) -> ir.Value:
+        """Is Gather for ops that allow no negative index. Such a one is sent past the end, for a guard to refuse."""
+        is_negative = self.add("Less", ids, np.array(0, dtype_of(ids)))
+        end = self.integer(self.sizes(table)[0], dtype_of(ids))
+        return self.add("Gather", table, self.add("Where", is_negative, end, ids))
+
     def below(self, numbers: ir.Value, limit: Size) -> ir.Value:
         """Returns the numbers by way of a table of those from 0 up to the limit, so that a guard refuses any other."""
-        dtype = dtype_of(numbers)
-        is_negative = self.add("Less", numbers, np.array(0, dtype))
-        indices = self.add("Where", is_negative, self.integer(limit, dtype), numbers)
-        return self.add("Gather", self.count(limit, dtype), indices)
+        return self.look_up(self.value(self.count(limit, dtype_of(numbers))), numbers)
 
     def column(self, vector: Operand) -> Operand:
         return self.add("Unsqueeze", vector, integers(1)) if isinstance(vector, ir.Value) else vector.reshape(-1, 1)

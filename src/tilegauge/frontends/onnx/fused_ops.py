@@ -68,8 +68,8 @@ def _embed_norm(editor: Editor, node: ir.Node) -> Outputs:
     batch, tokens = editor.sizes(ids)
     if not positions:
         editor.demands.require_le(tokens, editor.sizes(places)[0])
-    placed = editor.add("Gather", places, positions) if positions else editor.slice(places, 0, 0, tokens)
-    total = _sum(editor, editor.add("Gather", words, ids), placed, segments and editor.add("Gather", kinds, segments))
+    placed = editor.look_up(places, positions) if positions else editor.slice(places, 0, 0, tokens)
+    total = _sum(editor, editor.look_up(words, ids), placed, segments and kinds and editor.look_up(kinds, segments))
     lengths = (
         editor.reduce("ReduceSum", mask, keepdims=0) if mask else editor.add("Expand", np.int32(0), integers(batch))
     )

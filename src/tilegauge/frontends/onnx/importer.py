@@ -17,7 +17,7 @@ from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes, run_im
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.ir.types import io_name
 
-_REVISION = 8  # of what the import writes; a cached import of another revision is not used
+_REVISION = 9  # of what the import writes; a cached import of another revision is not used
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript")  # that an import rests on
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 
@@ -64,7 +64,7 @@ def read_graph(path: Path) -> Graph:
 
 
 def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
-    remedy = "export it with opset 17 or newer, and with standard ops and options"
+    remedy = "export it with other ops or options, in opset 17 or newer"
     run_import(__name__, path, [str(output), json.dumps(shapes)], timeout_s, remedy)
 
 

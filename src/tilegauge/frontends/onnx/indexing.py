@@ -49,11 +49,27 @@ def taken_along(editor: Editor, x: ir.Value, indices: ir.Value, axis: int) -> ir
     return editor.add_function([x, indices], result.type.shape, dtype_of(x), body)
 
 
+def _require_inside(editor: Editor, indices: ir.Value, sizes: Sizes) -> None:
+    """Holds constant indices to their axis, or tuples of them to theirs. Guards watch only those that vary."""
+    if (constant := constant_of(indices)) is None or not constant.size:
+        return
+    for column, size in zip(constant.reshape(-1, len(sizes)).T, sizes, strict=True):
+        if isinstance(size, int) and not -size <= column.min() <= column.max() < size:
+            raise Declined(f"has an index outside an axis of size {size}")
+
+
+def _gather(editor: Editor, node: ir.Node) -> Outputs:
+    data, indices = required_inputs(node, 0, 1)
+    _require_inside(editor, indices, (editor.sizes(data)[node.attributes.get_int("axis", 0)],))
+    return None
+
+
 def _flat_indices(editor: Editor, indices: ir.Value, sizes: Sizes, start: Operand | None, total: Size) -> ir.Value:
     """Returns the place of each tuple of indices among axes of these sizes, counted from `start`.
 
     That is `total` if any index is outside its own axis. IREE would take an element of another row.
     """
+    _require_inside(editor, indices, sizes)
     limits = editor.value(integers(*sizes))
     own = editor.add("Where", editor.add("Less", indices, np.int64(0)), editor.add("Add", indices, limits), indices)
     is_outside = editor.add("Or", editor.add("Less", own, np.int64(0)), editor.add("GreaterOrEqual", own, limits))
@@ -97,6 +113,7 @@ def _scatter_elements(editor: Editor, node: ir.Node) -> Outputs:
     for size, wanted in zip(editor.sizes(updates), editor.sizes(indices), strict=True):
         editor.demands.require_equal(size, wanted)
     size, dtype = editor.sizes(data)[node.attributes.get_int("axis", 0)], dtype_of(indices)
+    _require_inside(editor, indices, (size,))
     near = editor.add("Max", editor.add("Min", indices, editor.integer(size, dtype)), editor.integer(-size - 1, dtype))
     return [editor.add("ScatterElements", data, editor.cast(near, "int64"), updates, **attributes_of(node))]
 
@@ -193,6 +210,7 @@ def _split(editor: Editor, node: ir.Node) -> Outputs:
 
 
 INDEXING = {
+    **dict.fromkeys(("Gather", "GatherElements"), Expansion(_gather, "data indices", "axis")),
     "GatherND": Expansion(_gather_nd, "data indices", "batch_dims"),
     "ScatterND": Expansion(_scatter_nd, "data indices updates", "reduction"),
     "ScatterElements": Expansion(_scatter_elements, "data indices updates", "axis reduction"),

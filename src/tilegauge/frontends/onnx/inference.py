@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -107,7 +106,7 @@ class Inference:
     @contextmanager
     def inside(self, graph: ir.Graph) -> Iterator[None]:
         """Enters a loop or a branch. What its nodes demand of sizes need not hold elsewhere."""
-        outer, self.demands = self.demands, copy.deepcopy(self.demands)
+        outer, self.demands = self.demands, self.demands.copy()
         for value in graph.inputs:
             if value not in self._open_shapes:
                 self._settle(value, None)
@@ -145,12 +144,13 @@ class Inference:
         if not isinstance(value.type, ir.TensorType):
             return
         stated = _fixed_sizes(value)
-        if shape is None or (stated is not None and len(stated) != len(shape)):
-            shape = stated = stated if shape is None else shape
+        shape = stated if shape is None else shape
         if shape is None:
             return
+        if stated is None or len(stated) != len(shape):
+            stated = shape
         sizes: list[Size] = []
-        for axis, (old, new) in enumerate(zip(stated or shape, shape, strict=True)):
+        for axis, (old, new) in enumerate(zip(stated, shape, strict=True)):
             size = old if isinstance(old, int) and not isinstance(new, int) else new
             if size is None:
                 symbol = Symbol(f"[{len(self.origins)}]", is_guess=is_guess)

@@ -39,6 +39,7 @@ COMPOSITES |= GRID_SAMPLES | RESIZES | LOWERINGS
 REPAIRS = ARITHMETIC | WINDOWS | INDEXING
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
 _TYPED_BY_ONNX = {"Scan", "SequenceMap"}  # our own inference does not enter their bodies
+_UNBATCHED_SCAN = 9  # the opset
 _MOST_ROUNDS = 64
 _OWN_NAME = "tilegauge.name"  # among a node's metadata
 
@@ -49,7 +50,8 @@ def prepared(path: Path, shapes: Sequence[Sizes]) -> ir.Model:
     declared = _declared_shapes(model)
     model = simplified(model, shapes, COMPOSITES)
     _decline_the_rest(model)
-    _expand(model, DEQUANTIZED_PRODUCTS)
+    if any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()):
+        _expand(model, DEQUANTIZED_PRODUCTS)
     _expand(model, REPAIRS)
     _expand(model, quantization_of(model))
     _expand(model, OPEN_OPS | UNSIGNED_CASTS)
@@ -170,6 +172,8 @@ def _upgraded(model: ir.Model) -> ir.Model:
         if node.op_type == "SimplifiedLayerNormalization":  # ONNX Runtime has it in ONNX's domain, though ONNX has not
             node.domain = MICROSOFT
             model.opset_imports.setdefault(MICROSOFT, 1)
+        if node.op_type == "Scan" and model.opset_imports.get("", OPSET) < _UNBATCHED_SCAN:
+            raise declined(node, "is of opset 8, whose batch ONNX's converter would drop")
     if model.opset_imports.setdefault("", OPSET) >= OPSET:
         return model
     model = through_protobuf(model, partial(onnx.version_converter.convert_version, target_version=OPSET))

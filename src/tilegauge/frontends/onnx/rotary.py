@@ -39,7 +39,7 @@ def _embedded(editor: Editor, node: ir.Node, tables: list[ir.Value], positions: 
         rows = editor.sizes(tables[0])[:-1]
         flat = (editor.slice(editor.reshape(table, -1), 0, 0, product(rows) * half) for table in tables)
         tables = [editor.reshape(table, *rows, half) for table in flat]
-    tables = [editor.add("Gather", table, positions) if positions else table for table in tables]
+    tables = [editor.look_up(table, positions) if positions else table for table in tables]
     cosines, sines = (editor.add("Unsqueeze", table, integers(1 if len(shape) == 4 else 2)) for table in tables)
     if len(shape) == 3:
         heads = attributes.get_int("num_heads", 0) or fixed(shape[2] // (2 * width))

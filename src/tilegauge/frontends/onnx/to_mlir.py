@@ -1,5 +1,6 @@
 """Hands a prepared model to IREE's importer, and adds the loops and the functions that its nodes bring."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,7 @@ def _import_loop(importer: Any, node: onnx.NodeProto) -> bool:
         return _op("torch.aten.__and__.bool", [is_set, _op("torch.aten.lt.int", [number, limit], boolean)], boolean)
 
     types = [importer._cc.type_proto_to_type(value.type) for value in body.input[2:]]
-    operands = [limit, goes_on(condition, _integer(0)), _integer(0), *map(_refined, starts, types)]
+    operands = [limit, goes_on(condition, _integer(0)), _integer(0), *map(_carried, starts, types)]
     loop = ir.Operation.create("torch.prim.Loop", [integer, *types], operands, regions=1)
     importer.import_regions(node.attribute, loop)
     block = loop.regions[0].blocks[0]
@@ -108,7 +109,7 @@ def _import_loop(importer: Any, node: onnx.NodeProto) -> bool:
     with ir.InsertionPoint(terminator):
         flag, *ends = terminator.operands
         following = _op("torch.aten.add.int", [number, _integer(1)], integer)
-        operands = [goes_on(flag, following), following, *map(_refined, ends, types)]
+        operands = [goes_on(flag, following), following, *map(_carried, ends, types)]
         ir.Operation.create("torch.prim.Loop.condition", [], operands)
     terminator.erase()
     for name, result in zip(node.output, list(loop.results)[1:], strict=False):
@@ -128,6 +129,20 @@ def _filled(number: Any, type: Any, element: str) -> Any:
     scalar = _op("torch_c.to_i64", [number], ir.Type.parse("i64"))
     scalar = scalar if element == "i64" else _op("arith.trunci", [scalar], ir.Type.parse(element))
     return _op("torch_c.from_builtin_tensor", [_op("tensor.from_elements", [scalar], _builtin(type, element))], type)
+
+
+def _carried(value: Any, type: Any) -> Any:
+    """Hides where a tensor lies in its buffer. IREE gives a loop's first iteration the offset of the later ones."""
+    if not (element := re.fullmatch(r"!torch.vtensor<\[.*\],[su]?(.+)>", str(type))):
+        return value  # it is a sequence
+    builtin = _builtin(type, element[1])
+    tensor = _op("torch_c.to_builtin_tensor", [_refined(value, type)], builtin)
+    index = ir.IndexType.get()
+    axes = (axis for axis in range(builtin.rank) if builtin.is_dynamic_dim(axis))
+    numbers = (_op("arith.constant", [], index, value=ir.IntegerAttr.get(index, axis)) for axis in axes)
+    sizes = [_op("tensor.dim", [tensor, number], index) for number in numbers]
+    hidden = _op("util.optimization_barrier", [tensor], builtin)
+    return _op("torch_c.from_builtin_tensor", [_op("flow.tensor.tie_shape", [hidden, *sizes], builtin)], type)
 
 
 def _refined(value: Any, type: Any) -> Any:
