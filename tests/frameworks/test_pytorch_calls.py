@@ -75,7 +75,7 @@ def test_buffers_are_kept_from_call_to_call(torch, quick):
             with torch.no_grad():
                 self.filled += 2
                 self.previous.copy_(x)
-            self.seen |= x[0] > 0.9
+            self.seen |= (x[0] > 0.5) & (x[1] < 1)
             rows = torch.cat([self.first, self.cache])[picks]
             return rows, change + self.seen, self.norm(self.cache) + self.norm.running_var, self.cache
 
@@ -101,6 +101,7 @@ def test_a_changed_input_is_changed_in_the_callers_array(torch, quick):
             before = x.clone()
             x.copy_(super().forward(x).flip(0))
             y[1:, :4].mul_(2)
+            y[ids[:1]] = self.bias
             rows = self.weight[ids]
             ids += 1
             return rows, before, x, y.view(-1)
@@ -162,6 +163,31 @@ def test_sizes_are_refused_just_where_pytorch_refuses_them(torch):
             network(**refused)
     for taken in (inputs(3, 6, 4, 1), inputs(9, 18, 10, 10, count=4)):
         assert_same_call(torch, module, network, taken)
+
+
+def test_an_index_that_is_written_to_may_be_negative_just_where_pytorch_allows(torch):
+    class Writing(torch.nn.Module):
+        def forward(self, x, rows, columns, places):
+            whole, single = x.clone(), x.clone()
+            whole[rows[:1]] = x[0] * 2
+            single[rows, columns] = 7.0
+            return whole, single, x.index_copy(1, places[:1], x[:, :1]), x.index_add(0, places, x[:2], alpha=3)
+
+    def inputs(rows=(0, 2), columns=(1, 3), places=(2, 0)):
+        return {"x": normal(3, 4), "rows": np.array(rows), "columns": np.array(columns), "places": np.array(places)}
+
+    module = saved(torch, Writing(), inputs())
+    network = built(cases=[inputs()])
+    assert_same_call(torch, module, network, inputs(rows=(-3, -1), columns=(-1, -4), places=(1, 1)))
+    for name, values in [
+        ("rows", (3, 0)),
+        ("rows", (0, -4)),
+        ("columns", (0, 4)),
+        ("columns", (-5, 0)),
+        ("places", (-1, 0)),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            network(**inputs(**{name: values}))
 
 
 def test_a_nan_is_kept_and_nothing_overflows(torch):

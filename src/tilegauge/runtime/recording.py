@@ -109,7 +109,12 @@ def _capture(
             file.unlink(missing_ok=True)
             hint = "; given the model's source, each dispatch is timed alone" if runtime.is_gpu else ""
             return Recording(reason=f"this runtime recorded no capture ({cause_of(_PROGRAM, status, output)}){hint}")
-        capture = read_capture(file)
+        try:
+            capture = read_capture(file)
+        except TilegaugeError:
+            if flush:
+                return Recording(reason="this runtime wrote a damaged capture")
+            continue  # IREE now and then writes one that is damaged
         if not capture.dropped_records:
             break
     dispatches = [DispatchTime(**row) for row in captured_kernels(capture, calls)]

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, serve
 from tilegauge.frontends.scripts.pytorch_effects import as_builtin, carry_out, effects_of, freeze, may_have_effects
-from tilegauge.frontends.scripts.pytorch_ops import decompositions
+from tilegauge.frontends.scripts.pytorch_ops import written_out
 from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
@@ -43,13 +43,12 @@ def _layers(program: Any) -> dict[str, Node]:
 
 
 def _functional(program: Any) -> Any:
-    """Returns the program without in-place ops, and in ops that IREE takes."""
     for value in _values(program, program.graph_signature.user_inputs):
         for size in (size.node for size in value.shape if not isinstance(size, int)):
             # PyTorch loads a size such as `2*s` as if it were a symbol, and then fails on it.
             if not size.expr.is_Symbol:
                 size.shape_env.var_to_range.pop(size.expr, None)
-    return program.run_decompositions(decompositions())
+    return written_out(program)
 
 
 def described(program: Any) -> Description:

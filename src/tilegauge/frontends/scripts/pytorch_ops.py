@@ -13,8 +13,6 @@ _NOT_IN_IREE = (
     aten._native_batch_norm_legit_no_training,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit,
-    aten.index_add,
-    aten.index_copy,
     aten.index_fill,
     aten.logsumexp,
 )
@@ -50,7 +48,37 @@ def _squeeze(x: Any, dim: Sequence[int]) -> Any:
     return x
 
 
-# IREE's own forms of these lose a NaN, overflow, or round an integer to a float.
+def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    """IREE's op does not count a negative index from the end."""
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return NotImplemented
+    wrapped = [
+        None if index is None else torch.where(torch.logical_and(index < 0, index >= -size), index + size, index)
+        for index, size in zip(indices, x.shape, strict=False)
+    ]
+    return aten._unsafe_index_put(x, wrapped, values, accumulate)
+
+
+def _index_copy(x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
+    """No index may be negative here. It is still worked on, since IREE fails on a bare slice of one element."""
+    if not x.ndim:
+        return NotImplemented
+    indices = [*[None] * (dim % x.ndim), index.reshape(-1).clamp_min(-1)]
+    return aten._unsafe_index_put(x, indices, source, accumulate)
+
+
+def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    return _index_copy(x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
+
+
+# IREE does not take these either.
+_OTHER_FORMS: dict[Any, Callable[..., Any]] = {
+    aten.__and__.Tensor: torch.bitwise_and,
+    aten.index_add.default: _index_add,
+    aten.index_copy.default: _index_copy,
+    aten.squeeze.dims: _squeeze,
+}
+# IREE's own forms of these lose a NaN, overflow, round an integer to a float, or miss a negative index.
 _REPAIRS: dict[Any, Callable[..., Any]] = {
     aten.clamp.default: _clamp,
     aten.clamp.Tensor: _clamp,
@@ -64,6 +92,7 @@ _REPAIRS: dict[Any, Callable[..., Any]] = {
     aten.clamp_max.Tensor: _clamp_max,
     aten.minimum.default: _clamp_max,
     aten.min.other: _clamp_max,
+    aten.index_put.default: _index_put,
     aten.hardtanh.default: _hardtanh,
     aten.relu6.default: lambda x: _clamp(x, 0, 6),
     aten.hardsigmoid.default: lambda x: _clamp(x + 3, 0, 6) / 6,
@@ -72,5 +101,11 @@ _REPAIRS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    return {**get_decompositions(_NOT_IN_IREE), aten.squeeze.dims: _squeeze, **_REPAIRS}
+def written_out(program: Any) -> Any:
+    """Returns an exported program without in-place ops, and in ops that IREE takes."""
+    functional = program.run_decompositions({**get_decompositions(_NOT_IN_IREE), **_OTHER_FORMS, **_REPAIRS})
+    # The rules above write this op under its other name, or they would be applied to their own results.
+    for node in functional.graph.nodes:
+        if node.target is aten._unsafe_index_put.default:
+            node.target = aten.index_put.default
+    return functional
