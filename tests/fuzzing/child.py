@@ -19,15 +19,15 @@ class Child:
     """Runs functions in another process, which starts at the first call and again after a crash or a hang."""
 
     def __init__(self, timeout_s):
-        self._timeout_s, self._process, self._pipe = timeout_s, None, None
+        self.timeout_s, self._process, self._pipe = timeout_s, None, None
 
     def call(self, function, *arguments):
         if not self._process:
             self._start()
         self._pipe.send((function, arguments))
-        if not self._pipe.poll(self._timeout_s):
+        if not self._pipe.poll(self.timeout_s):
             self.stop()
-            raise Hung(f"no answer in {self._timeout_s} s")
+            raise Hung(f"no answer in {self.timeout_s} s")
         try:
             result, error = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -42,8 +42,9 @@ class Child:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
-        self._process.start()
+        process = context.Process(target=_serve, args=(theirs,))
+        process.start()
+        self._process = process
         theirs.close()
 
     def stop(self):

@@ -27,7 +27,7 @@ class Examiner(ExitStack):
 
     def __init__(self, timeout_s=60):
         super().__init__()
-        self._caller, self._runtime = (self.enter_context(Child(timeout_s)) for _ in range(2))
+        self.caller, self._runtime = (self.enter_context(Child(timeout_s)) for _ in range(2))
 
     def random_trial(self, seed):
         for variant in count():
@@ -40,6 +40,21 @@ class Examiner(ExitStack):
         return self._runtime.call(reference.values, arrays)
 
     def examine(self, trial):
+        with TemporaryDirectory() as scratch:
+            onnx.save(trial.model, path := Path(scratch, "model.onnx"))
+            built, folder = delivered(path, scratch, cases=trial.cases)
+            if not folder:
+                return built
+            outcome = self.examine_folder(trial, folder, built)
+            if outcome.is_find and outcome.kind != Kind.HUNG:
+                # An earlier module, or ONNX Runtime on an earlier feed, may have written over the memory.
+                self._runtime.stop()
+                outcome = self.examine_folder(trial, folder, built)
+            return outcome
+
+    def examine_folder(self, trial, folder, built):
+        """`built` is the outcome if no call fails."""
+
         def verdict(feed, reply):
             try:
                 return self._runtime.call(reference.verdict, feed, reply)
@@ -47,20 +62,9 @@ class Examiner(ExitStack):
                 self._runtime.call(reference.load, trial.model, trial.cases)
                 return Verdict(allowance="not compared: ONNX Runtime crashes")
 
-        with TemporaryDirectory() as scratch:
-            onnx.save(trial.model, path := Path(scratch, "model.onnx"))
-            built, folder = delivered(path, scratch, cases=trial.cases)
-            if not folder:
-                return built
-            self._runtime.call(reference.load, trial.model, trial.cases)
-            given = [Feed(f"case {number}", case) for number, case in enumerate(trial.cases)]
-            outcome = called(self._caller, folder, built, [*given, *trial.feeds], verdict)
-            if outcome.is_find and outcome.kind != Kind.HUNG:
-                # An earlier module, or ONNX Runtime on an earlier feed, may have written over the memory.
-                self._runtime.stop()
-                self._runtime.call(reference.load, trial.model, trial.cases)
-                outcome = called(self._caller, folder, built, [*given, *trial.feeds], verdict)
-            return outcome
+        self._runtime.call(reference.load, trial.model, trial.cases)
+        given = [Feed(f"case {number}", case) for number, case in enumerate(trial.cases)]
+        return called(self.caller, folder, built, [*given, *trial.feeds], verdict)
 
 
 def delivered(model, scratch, **options):

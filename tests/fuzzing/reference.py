@@ -75,7 +75,8 @@ class Reference:
         if "not currently supported" in message:
             return Verdict(allowance="not compared: ONNX Runtime's kernel lacks the case")
         has_empty = any(not known[name].size for name in node.input if name)
-        if has_empty and (node.domain or _evaluated(single, known) or not any(x.size for x in reply.outputs.values())):
+        says_nothing = not any(output.size for output in reply.outputs.values())
+        if has_empty and (node.domain or node.op_type == "Attention" or says_nothing or _evaluated(single, known)):
             return Verdict(allowance="not compared: ONNX Runtime's kernel takes no empty tensor")
         return Verdict(f"it answers, and ONNX Runtime's {node.op_type} refuses: {message[-200:]}")
 
