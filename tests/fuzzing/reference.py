@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from fuzzing.judge import Verdict, settled_difference
 from fuzzing.nodes import Refused, Session, SingleNode, opset_of
-from fuzzing.semantics import nudged_outputs, other_readings, why_refusable, why_undefined
+from fuzzing.semantics import nudged_outputs, why_refusable, why_undefined
 
 _loaded = {}
 
@@ -101,11 +101,10 @@ class Reference:
         known = self._constants | arrays
         with suppress(Refused):
             for single in self._nodes:
-                others = other_readings(single, known) if has_edges else []
-                outputs = nudged_outputs(self._rng, single, known)
+                outputs = nudged_outputs(self._rng, single, known, has_edges)
                 if has_edges and self._rng.random() < 0.15:
                     outputs = _with_their_edges(outputs, _evaluated(single, known))
-                known |= [outputs, *others][self._rng.integers(1 + len(others))]
+                known |= outputs
             return {name: known[name] for name in self._names}
 
 

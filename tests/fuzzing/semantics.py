@@ -50,9 +50,16 @@ def _may_use_winograd(node, values):
     return node.op_type == "Conv" and values[node.input[1]].shape[2:] == (3, 3)
 
 
-def nudged_outputs(rng, single, values):
-    """Runs a node as another right implementation might, with each of its roundings a little off."""
+def nudged_outputs(rng, single, values, has_edges):
+    """Runs a node as another right implementation might, with each of its roundings a little off.
+
+    `has_edges` says that some value of the graph is not finite.
+    """
     node, op = single.node, single.node.op_type
+    others = _other_readings(single, values) if has_edges else []
+    if others and rng.random() < 0.75:
+        outputs = others[rng.integers(len(others))]
+        return outputs if op in _EXACT else _with_nudges(rng, node, values, outputs)
     if op in _EXACT:
         return single.run(values)
     operands = dict(values)
@@ -65,10 +72,15 @@ def nudged_outputs(rng, single, values):
     if _rounds_to_bytes(node):
         x = values[node.input[0]]
         operands[node.input[0]] = nudged(rng, x, _BYTE_STEP / 2, _largest(x, axis=-1, keepdims=True))
-    outputs = single.run(operands)
-    for name in _floats(single.outputs, outputs):
+    return _with_nudges(rng, node, values, single.run(operands))
+
+
+def _with_nudges(rng, node, values, outputs):
+    for name in _floats(outputs, outputs):
         step = rounding_step(outputs[name].dtype)
         outputs[name] = nudged(rng, outputs[name], step, _floor(node, values, outputs[name].dtype, step))
+        if outputs[name].dtype == np.float32 and rng.random() < 0.5:
+            outputs[name][np.abs(outputs[name]) < np.finfo(np.float32).tiny] = 0  # IREE flushes subnormal numbers
     return outputs
 
 
@@ -78,17 +90,27 @@ def _floor(node, values, dtype, step):
         return np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) + len(node.input[1:])
     if op in _INTERPOLATING:
         return _largest(x)
+    if op == "InstanceNormalization" and x.size:  # ONNX Runtime scales x and its mean apart, and then subtracts
+        wide = np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0)
+        variance = wide.var(tuple(range(2, x.ndim)), keepdims=True) + attributes_of(node).get("epsilon", 1e-5)
+        return np.abs(wide) / np.sqrt(variance) * _largest(values[node.input[1]])
     if op in _UNDERFLOWING and dtype == np.float32:
         return 4 * float(np.finfo(dtype).tiny) / step
     return 1.0 if op in _NEAR_ONE else 0.0
 
 
-def other_readings(single, values):
+def _other_readings(single, values):
     """Returns other right outputs of a node that meets a value which is not finite."""
     node = single.node
     mode = attributes_of(node).get("mode", b"nearest" if node.op_type == "Resize" else b"linear")
     if node.op_type in _INTERPOLATING and mode != b"nearest" and not np.isfinite(values[node.input[0]]).all():
         return _neighbours_read_or_not(single, values)
+    if node.op_type == "GroupQueryAttention":  # ONNX Runtime gives zeros where all of a row's scores are NaN
+        outputs, result = single.run(values), single.outputs[0]
+        return [outputs | {result: np.where(outputs[result] == 0, np.nan, outputs[result])}]
+    if node.op_type == "Pow" and np.all(values[node.input[1]] == 0.5):  # of -inf, `pow` and `sqrt` differ
+        with np.errstate(invalid="ignore"):
+            return [{single.outputs[0]: np.sqrt(values[node.input[0]])}]
     return _nan_ordered_either_way(single, values)
 
 
@@ -139,11 +161,19 @@ def why_undefined(node, values):
             return "a float is cast to an integer that cannot hold it"
     if (op.startswith("DynamicQuantize") or _rounds_to_bytes(node)) and not np.isfinite(operands[0]).all():
         return "a range that is not finite is quantized"
+    if (op.endswith("Normalization") or op == "ReduceL2") and _has_extreme_square(operands[0], op):
+        return "a square is out of the range of f32"
     if op == "GridSample" and not np.all(np.abs(operands[1]) < 2**22):
         return "a grid's position is no number, or too large for a fraction"
     if op.startswith("Scatter") and "reduction" not in attributes_of(node) and _has_duplicates(node, *operands[:2]):
         return "a scatter writes one element twice"
     return ""
+
+
+def _has_extreme_square(array, op):
+    """A tiny one matters only where no epsilon is added."""
+    sizes = np.abs(array[np.isfinite(array) & (array != 0)].astype(np.float64))
+    return bool(np.any(sizes > 1e18) or (op in ("LpNormalization", "ReduceL2") and np.any(sizes < 1e-18)))
 
 
 def _has_duplicates(node, data, indices):

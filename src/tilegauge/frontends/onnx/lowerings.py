@@ -1,15 +1,19 @@
 """Writes out standard ops whose lowering in IREE is wrong or missing for open sizes, some ranks or some attributes."""
 
+import math
+import operator
 import string
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
+import numpy as np
 import onnx_ir as ir
 
 from tilegauge.frontends.onnx.editor import Editor, integers
 from tilegauge.frontends.onnx.expansion import Expansion, Outputs
 from tilegauge.frontends.onnx.fused_ops import widened
 from tilegauge.frontends.onnx.nodes import attributes_of, dtype_of, first_input, number, required_inputs
-from tilegauge.ir.sizes import Size, is_open, product
+from tilegauge.ir.sizes import Size, fixed_shape, is_open, product
 
 
 def _group_norm(editor: Editor, node: ir.Node) -> Outputs:
@@ -84,6 +88,20 @@ def _last_extreme(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.add("Sub", last, editor.add(node.op_type, backwards, **attributes_of(node, "select_last_index")))]
 
 
+def _extreme_scatter(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE has the reductions `min` and `max` only for ScatterND."""
+    (data, indices, updates), reduction = required_inputs(node), node.attributes.get_string("reduction", "none")
+    if reduction not in ("min", "max"):
+        return None
+    shape, rank = editor.sizes(indices), len(editor.sizes(indices))
+    coordinates = [
+        editor.add("Expand", editor.reshape(editor.count(size), size, *[1] * (rank - axis)), integers(*shape, 1))
+        for axis, size in enumerate(shape)
+    ]
+    coordinates[node.attributes.get_int("axis", 0)] = editor.reshape(editor.cast(indices, "int64"), *shape, 1)
+    return [editor.add("ScatterND", data, editor.add("Concat", *coordinates, axis=-1), updates, reduction=reduction)]
+
+
 def _expand(editor: Editor, node: ir.Node) -> Outputs:
     """IREE wants a size for every axis."""
     x, shape = required_inputs(node)
@@ -93,10 +111,22 @@ def _expand(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.add("Expand", x, editor.add("Concat", integers(*[1] * (rank - count)), shape, axis=0))]
 
 
+def _with_batch_of(editor: Editor, x: ir.Value, other: ir.Value) -> ir.Value:
+    """Broadcasts a batch of matrices along the other's open axes."""
+    pairs = list(zip_longest(editor.sizes(x)[-3::-1], editor.sizes(other)[-3::-1], fillvalue=1))[::-1]
+    if not any(own == 1 and is_open(theirs) for own, theirs in pairs):
+        return x
+    batch = (theirs if own == 1 and is_open(theirs) else own for own, theirs in pairs)
+    return editor.add("Expand", x, integers(*batch, *editor.sizes(x)[-2:]))
+
+
 def _matmul(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE does not multiply a batch of matrices and a vector."""
+    """IREE does not multiply a batch of matrices and a vector. It broadcasts an open batch of 0 and a 1 to 1."""
     left, right = required_inputs(node)
     ranks = len(editor.sizes(left)), len(editor.sizes(right))
+    if min(ranks) > 2:
+        operands = [_with_batch_of(editor, left, right), _with_batch_of(editor, right, left)]
+        return None if operands == [left, right] else [editor.add("MatMul", *operands)]
     if min(ranks) > 1 or max(ranks) < 3:
         return None
     if ranks[0] == 1:
@@ -104,6 +134,41 @@ def _matmul(editor: Editor, node: ir.Node) -> Outputs:
         return [editor.add("Squeeze", y, integers(-2))]
     y = editor.add("MatMul", left, editor.add("Unsqueeze", right, integers(1)))
     return [editor.add("Squeeze", y, integers(-1))]
+
+
+def _spread(editor: Editor, x: ir.Value, strides: Sequence[int]) -> ir.Value:
+    """Puts `stride - 1` zeros after each pixel, along each axis of the image."""
+    batch, channels, *image = editor.sizes(x)
+    pixels = editor.reshape(x, batch, channels, *(own for size in image for own in (size, 1)))
+    padded = editor.pad(pixels, {3 + 2 * axis: (0, stride - 1) for axis, stride in enumerate(strides)})
+    return editor.reshape(padded, batch, channels, *map(operator.mul, image, strides))
+
+
+def _grouped_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE lacks groups on an image of open size. This convolves the spread image instead."""
+    (x, filters, *bias), attributes = required_inputs(node), node.attributes
+    if not editor.are_static(filters):
+        return None
+    groups, (channels, each, *kernel) = attributes.get_int("group", 1), fixed_shape(editor.sizes(filters))
+    has_own_pads = "SAME" not in attributes.get_string("auto_pad", "") and "output_shape" not in attributes
+    if groups == 1 or not has_own_pads or editor.are_static(x):
+        return None
+    rank = len(kernel)
+    strides, dilations = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
+    cuts, extras = attributes.get_ints("pads", [0] * 2 * rank), attributes.get_ints("output_padding", [0] * rank)
+    filters = editor.reshape(filters, groups, channels // groups, each, product(kernel))
+    filters = editor.add("Gather", filters, np.arange(math.prod(kernel))[::-1].copy(), axis=3)
+    filters = editor.add("Transpose", filters, perm=[0, 2, 1, 3])
+    filters = editor.reshape(filters, groups * each, channels // groups, *kernel)
+    margins = [step * (size - 1) for step, size in zip(dilations, kernel, strict=True)]
+    befores = [margins[axis] - cuts[axis] for axis in range(rank)]
+    afters = [margins[axis] - cuts[rank + axis] + extras[axis] - (strides[axis] - 1) for axis in range(rank)]
+    pads = [max(amount, 0) for amount in (*befores, *afters)]
+    y = editor.add("Conv", _spread(editor, x, strides), filters, *bias, group=groups, dilations=dilations, pads=pads)
+    for axis, (before, after) in enumerate(zip(befores, afters, strict=True), 2):
+        if min(before, after) < 0:
+            y = editor.slice(y, axis, max(-before, 0), editor.sizes(y)[axis] - max(-after, 0))
+    return [y]
 
 
 def _einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
@@ -168,6 +233,13 @@ LOWERINGS = {
     "CumSum": Expansion(_running_sum, "x axis", "exclusive reverse", is_optional=True),
     **dict.fromkeys(
         ("ArgMin", "ArgMax"), Expansion(_last_extreme, "data", "axis keepdims select_last_index", is_optional=True)
+    ),
+    "ScatterElements": Expansion(_extreme_scatter, "data indices updates", "axis reduction", is_optional=True),
+    "ConvTranspose": Expansion(
+        _grouped_conv_transpose,
+        "X W B",
+        "auto_pad pads kernel_shape strides dilations group output_padding output_shape",
+        is_optional=True,
     ),
     "Expand": Expansion(_expand, "input shape", is_optional=True),
     "MatMul": Expansion(_matmul, "A B", is_optional=True),

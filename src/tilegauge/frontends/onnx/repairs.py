@@ -83,6 +83,16 @@ def _sign(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.add("Where", editor.add("IsNaN", x), x, editor.add("Sign", x))]
 
 
+def _top_k(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's sort moves no element past a NaN. Here a NaN ranks with infinity."""
+    x, count = required_inputs(node)
+    keys = editor.add("Where", editor.add("IsNaN", x), number(math.inf, x), x)
+    ranked, places = editor.add_with_outputs("TopK", 2, keys, count, **attributes_of(node))
+    own = editor.add("GatherElements", x, places, axis=node.attributes.get_int("axis", -1))
+    # A sort of open size does not compile unless both of its results are used.
+    return [editor.add("Where", editor.add("IsNaN", own), own, ranked), places]
+
+
 def _softplus(editor: Editor, node: ir.Node) -> Outputs:
     """IREE's overflows from 89 on."""
     x = first_input(node)
@@ -179,7 +189,7 @@ ARITHMETIC = {
     **dict.fromkeys(("Min", "Max"), Expansion(partial(_by_type, _min_or_max), "data ...")),
     "Abs": Expansion(_in_a_signed_type, "X"),
     "Mod": Expansion(_in_a_signed_type, "A B", "fmod"),
-    "TopK": Expansion(_in_a_signed_type, "X K", "axis largest sorted", "Values Indices"),
+    "TopK": Expansion(partial(_by_type, _top_k), "X K", "axis largest sorted", "Values Indices"),
     "Clip": Expansion(partial(_by_type, _clip), "input min max"),
     "Sign": Expansion(partial(_by_type, _sign), "input"),
     "Softplus": Expansion(_softplus, "X"),

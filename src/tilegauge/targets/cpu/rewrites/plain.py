@@ -12,7 +12,8 @@ class Plain(Packed):
     name = "plain"
 
     def applies(self, contraction: Contraction) -> bool:
-        is_contiguous = contraction.wide.access.is_unbroken(contraction.along)
+        columns = self.match.loops.extents[contraction.along]
+        is_contiguous = contraction.wide.access.stride(contraction.along) == 1 or columns == 1
         return is_contiguous and super().applies(contraction) and super().panels(contraction) != "constant"
 
     def panels(self, contraction: Contraction) -> str:
