@@ -5,6 +5,7 @@ hung is shrunk, printed and saved. The exit status is 1 if there is one, or if u
 """
 
 import argparse
+import hashlib
 import json
 import os
 import sys
@@ -29,6 +30,7 @@ from tables import Table, markdown
 
 from tilegauge.frontends.onnx import importer
 
+TESTS = Path(__file__).parents[1] / "tests"
 COUNT = 2000
 COLUMNS = ["Outcome", "Count"]
 LONGEST_GRAPH_S = 900
@@ -65,12 +67,12 @@ def examiner(scratch):
     return Examiner()
 
 
-def examine_seed(scratch, seed):
+def examine_graph(scratch, seed):
     trial = examiner(scratch).random_trial(seed)
     return Record(seed, trial.ops, examiner(scratch).examine(trial))
 
 
-def shrink_seed(scratch, record, folder, most_builds):
+def shrink_graph(scratch, record, folder, most_builds):
     """Saves the shrunk graph, and returns it as text."""
     trial = examiner(scratch).random_trial(record.seed)
     trial, outcome = shrunk(examiner(scratch), trial, record.outcome, most_builds)
@@ -79,13 +81,32 @@ def shrink_seed(scratch, record, folder, most_builds):
     return "\n".join([f"{folder}: {spelled(outcome)}", trial.text(), *(f"# called with {feed}" for feed in feeds)])
 
 
+def examine_module(scratch, seed):
+    from fuzzing.programs import examine_program, random_program
+
+    program = random_program(seed)
+    return Record(seed, program.text(), examine_program(examiner(scratch).caller, program))
+
+
+def shrink_module(scratch, record, _, most_builds):
+    """Leaves out each statement that the outcome does not need, and returns the rest as text."""
+    from fuzzing.programs import examine_program, random_program
+
+    program, outcome = random_program(record.seed), record.outcome
+    for statement in program.statements[:most_builds]:
+        smaller = program.without(statement)
+        if (own := examine_program(examiner(scratch).caller, smaller)).kind == outcome.kind:
+            program, outcome = smaller, own
+    return f"{record.seed}: {spelled(outcome)}\n{program.text()}"
+
+
 def spelled(outcome):
     return f"{outcome.kind}{f' on `{outcome.feed}`' * bool(outcome.feed)}: {outcome.reason or outcome.note}".rstrip(
         ": "
     )
 
 
-def recorded(path, seeds, jobs, scratch):
+def recorded(examine, path, seeds, jobs, scratch):
     """Returns the record of each seed: those in the file, and the others as they are added to it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
@@ -101,7 +122,7 @@ def recorded(path, seeds, jobs, scratch):
             except IndexError:
                 return process.stop()
             try:
-                record = process.call(examine_seed, scratch, seed)
+                record = process.call(examine, scratch, seed)
             except (Crashed, Hung) as error:
                 record = Record(
                     seed, "", Outcome(Kind.HUNG if isinstance(error, Hung) else Kind.CRASHED, f"build: {error}")
@@ -138,20 +159,23 @@ def rows(outcomes):
             yield [f"{kind.title()}: {reason.replace('|', '/')}", f"{count:,}"]
 
 
-def examined(path, seeds, jobs, most_builds, shrinks_declined=False):
+def examined(path, seeds, jobs, most_builds, shrinks_declined=False, of_pytorch=False):
     """Returns the outcomes, and prints each find."""
+    examine, shrink = (examine_module, shrink_module) if of_pytorch else (examine_graph, shrink_graph)
     with tempfile.TemporaryDirectory() as scratch, Child(LONGEST_GRAPH_S) as process:
-        records = recorded(path, seeds, jobs, scratch)
+        records = recorded(examine, path, seeds, jobs, scratch)
         for record in records:
             if record.outcome.is_find or (shrinks_declined and record.outcome.kind == Kind.DECLINED):
                 folder = path.with_suffix("") / str(record.seed)
                 with suppress(Crashed, Hung):  # `build` itself did, which the record says
-                    print(process.call(shrink_seed, scratch, record, folder, most_builds), file=sys.stderr, flush=True)
+                    print(process.call(shrink, scratch, record, folder, most_builds), file=sys.stderr, flush=True)
     return [record.outcome for record in records]
 
 
-def own_file():
-    return results_folder(machine()) / "random_graphs.jsonl"
+def own_file(name="random_graphs"):
+    """Returns where the outcomes of this very code and these very generators are kept."""
+    sources = map(Path.read_bytes, sorted((TESTS / "fuzzing").rglob("*.py")))
+    return results_folder(machine()) / f"{name}_{hashlib.sha256(b''.join(sources)).hexdigest()[:8]}.jsonl"
 
 
 def table_rows():
@@ -173,6 +197,7 @@ def main():
     parser.add_argument("--count", type=int, default=COUNT)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, in place of a range")
+    parser.add_argument("--pytorch", action="store_true", help="random PyTorch modules instead, which take longer")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--file", type=Path, help="of the outcomes; by default one in build/bench for this very code")
     parser.add_argument("--shrink", type=int, default=12, metavar="BUILDS", help="to spend on each find")
@@ -184,7 +209,8 @@ def main():
     seeds = args.seeds or range(args.first_seed, args.first_seed + args.count)
     if not seeds or args.jobs < 1:
         parser.error("--count and --jobs must be at least 1")
-    outcomes = examined(args.file or own_file(), seeds, args.jobs, args.shrink, args.shrink_declined)
+    path = args.file or own_file("random_modules" if args.pytorch else "random_graphs")
+    outcomes = examined(path, seeds, args.jobs, args.shrink, args.shrink_declined, args.pytorch)
     print(markdown(COLUMNS, rows(outcomes)))
     sys.exit(not have_passed(outcomes))
 

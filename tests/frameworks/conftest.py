@@ -1,7 +1,30 @@
+import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from needs import require
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    """Programs are imported in this process, since a new one spends seconds on loading PyTorch."""
+    require(find_spec("torch"), "PyTorch")
+    import msgspec
+    import torch
+
+    from tilegauge.frontends.scripts import pytorch as script
+
+    def run_import(_, path, arguments, *__):
+        job, output, *shapes = arguments
+        if job == "describe":
+            Path(output).write_bytes(msgspec.json.encode(script.described(torch.export.load(path))))
+        else:
+            script.write_module(torch.export.load(path), json.loads(shapes[0]), Path(output))
+
+    monkeypatch.setattr("tilegauge.frontends.scripted.run_import", run_import)
+    torch.manual_seed(0)
+    return torch
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Builds a model with `tilegauge.build`, calls its folder, and says what became of it."""
 
+import re
 import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -73,11 +74,12 @@ def delivered(model, scratch, **options):
     try:
         (row,) = tilegauge.build(model, output=output, threads=_THREADS, timeout=_COMPILE_S, **options).results
     except tilegauge.TilegaugeError as error:
-        return Outcome(Kind.DECLINED, str(error).replace(scratch, "")), None
+        return Outcome(Kind.DECLINED, str(error).replace(f"{scratch}/", "")), None
     except Exception:
         return Outcome(Kind.CRASHED, f"build ends in a traceback: {traceback.format_exc(-3)}"), None
     if not row.get("folder"):
-        return Outcome(Kind.DECLINED, f"{row['status']}: {row['reason']}"), None
+        cause = re.split(r"\.+ Export the model|; (its|the full) log", row["reason"])[0]  # without the advice
+        return Outcome(Kind.DECLINED, f"{row['status']}: {cause}"), None
     note = "; ".join(f"dropped {one['config']}: {one['reason']}" for one in row.get("dropped_rules", ()))
     return Outcome(_BUILD_STATUSES.get(row["status"], Kind.UNVERIFIED), row["reason"], note=note), output / row[
         "folder"

@@ -40,6 +40,7 @@ def have_passed(outcomes):
 
 
 def grouped(reasons):
-    """Counts the reasons, taking those that differ only in numbers and paths for one."""
+    """Counts the reasons, taking those that differ only in numbers, paths and a node's attributes for one."""
+    reasons = (re.sub(r"the node \S+ \((\w+)(,.*?)?\)(?=[: ] ?[a-z'])", r"\1", reason) for reason in reasons)
     general = (re.sub(r"(?<![a-zA-Z\d])\d+", "N", re.sub(r"/\S+", "PATH", reason))[:200] for reason in reasons)
     return Counter(general).most_common()

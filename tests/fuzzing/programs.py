@@ -84,9 +84,8 @@ class Program:
     def text(self):
         return "; ".join(["y = x + 1", *self.statements, f"return {self.outputs}"])
 
-    def smaller(self):
-        for at in range(len(self.statements)):
-            yield replace(self, statements=self.statements[:at] + self.statements[at + 1 :])
+    def without(self, statement):
+        return replace(self, statements=tuple(own for own in self.statements if own != statement))
 
 
 def random_program(seed):
