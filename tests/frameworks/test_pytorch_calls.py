@@ -165,6 +165,19 @@ def test_sizes_are_refused_just_where_pytorch_refuses_them(torch):
         assert_same_call(torch, module, network, taken)
 
 
+def test_a_size_of_1_is_refused_where_it_would_change_a_rank(torch):
+    class Squeezing(torch.nn.Module):
+        def forward(self, x):
+            return x.squeeze() + 1, x.squeeze(0).squeeze(1) * 2
+
+    module = saved(torch, Squeezing(), {"x": normal(4, 1, 3)}, {"x": {0: torch.export.Dim.AUTO}})
+    network = built(dims={"x_0": [4, 6]})
+    for rows in (0, 2):
+        assert_same_call(torch, module, network, {"x": normal(rows, 1, 3)})
+    with pytest.raises(ValueError, match=r"x.shape\[0\] != 1"):
+        network(x=normal(1, 1, 3))
+
+
 def test_an_index_that_is_written_to_may_be_negative_just_where_pytorch_allows(torch):
     class Writing(torch.nn.Module):
         def forward(self, x, rows, columns, places):

@@ -42,10 +42,20 @@ def _log_sigmoid(x: Any) -> Any:
     return _clamp(x, max=0) - torch.log1p(torch.exp(-x.abs()))
 
 
-def _squeeze(x: Any, dim: Sequence[int]) -> Any:
-    for axis in sorted({axis % max(1, x.ndim) for axis in dim}, reverse=True):
+def squeezed_axes(x: Any, dim: int | Sequence[int] | None = None) -> set[int]:
+    """Returns the axes that a squeeze with these arguments removes if their size is 1."""
+    axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return {axis % x.ndim for axis in axes if x.ndim}
+
+
+def _squeeze(x: Any, dim: int | Sequence[int] | None = None) -> Any:
+    """IREE takes an open size here for 1. PyTorch has traced it as larger, so the module refuses 1."""
+    ones = {axis for axis in squeezed_axes(x, dim) if isinstance(x.shape[axis], int) and x.shape[axis] == 1}
+    if isinstance(dim, int) and ones:
+        return NotImplemented
+    for axis in sorted(ones, reverse=True):
         x = x.squeeze(axis)
-    return x
+    return x if ones else x.clone()
 
 
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
@@ -76,6 +86,8 @@ _OTHER_FORMS: dict[Any, Callable[..., Any]] = {
     aten.__and__.Tensor: torch.bitwise_and,
     aten.index_add.default: _index_add,
     aten.index_copy.default: _index_copy,
+    aten.squeeze.default: _squeeze,
+    aten.squeeze.dim: _squeeze,
     aten.squeeze.dims: _squeeze,
 }
 # IREE's own forms of these lose a NaN, overflow, round an integer to a float, or miss a negative index.

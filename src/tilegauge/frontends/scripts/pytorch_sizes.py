@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
+import torch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
+from tilegauge.frontends.scripts.pytorch_ops import squeezed_axes
 from tilegauge.frontends.scripts.size_conditions import Condition
 
 # PyTorch states this minimum for any open size, and then takes 0 and 1 all the same.
@@ -31,7 +33,7 @@ def size_conditions(program: Any, names: Sequence[str], inputs: Sequence[Any]) -
 
 
 def _declared(program: Any, inputs: Sequence[Any]) -> Iterator[str]:
-    """Yields the conditions that follow from `dynamic_shapes`."""
+    """Yields the conditions that follow from `dynamic_shapes`, and from PyTorch's taking no open size for 1."""
     sizes = {
         f"size({at}, {axis})": size.node.expr
         for at, value in enumerate(inputs)
@@ -53,6 +55,18 @@ def _declared(program: Any, inputs: Sequence[Any]) -> Iterator[str]:
         if bounds := program.range_constraints.get(expression):
             yield from [f"{own} >= {bounds.lower}"] if bounds.lower > _USUAL_MINIMUM else []
             yield from [f"{own} <= {bounds.upper}"] if float(bounds.upper) < math.inf else []
+    for expression in _squeezed_sizes(program):
+        if expression.free_symbols <= values.keys():
+            yield f"{PythonPrinter().doprint(expression.xreplace(values))} != 1"
+
+
+def _squeezed_sizes(program: Any) -> Iterator[sympy.Expr]:
+    """Yields the open sizes that a squeeze keeps in the graph, and would remove if they were 1."""
+    for node in program.graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_):
+            value = node.args[0].meta["val"]
+            sizes = (value.shape[axis] for axis in squeezed_axes(value, *node.args[1:], **node.kwargs))
+            yield from (size.node.expr for size in sizes if not isinstance(size, int))
 
 
 def _traced(program: Any, count: int) -> Iterator[str]:
