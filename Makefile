@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo bytecode frameworks test test-frameworks lint bench bench-gpu
+.PHONY: demo bytecode frameworks test test-all lint bench bench-gpu
 
 # A 3x3 layer of ResNet-18.
 demo: .venv/demo.stamp
@@ -15,12 +15,13 @@ bytecode: .venv/dev.stamp
 # Without these, their tests skip. Triton's interpreter takes PyTorch's tensors too.
 frameworks: .venv/frameworks.stamp
 
+# The tests that are marked `fast`, which cross every layer.
 test: bytecode
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not idle" --ignore tests/frameworks
-	$(BIN)/pytest -m idle --ignore tests/frameworks
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m fast
 
-test-frameworks: bytecode frameworks
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/frameworks
+test-all: frameworks test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not fast and not idle"
+	$(BIN)/pytest -m idle
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

@@ -192,7 +192,8 @@ def test_demands_on_one_size_are_told_as_its_limits(demands, text):
 def test_a_loop_refuses_the_index_of_any_of_its_steps():
     text = """g (float[5,4] table, int64 first, int64 steps) => (float[4] y) {
       y = Loop<body = b (int64 i, bool go, float[4] total) => (bool again, float[4] next) {
-        again = Identity(go)  at = Add(first, i)  row = Gather(table, at)  next = Add(total, row) }>(steps, yes, zeros) }"""
+        again = Identity(go)  at = Add(first, i)  row = Gather(table, at)  next = Add(total, row)
+      }>(steps, yes, zeros) }"""
     feed = {"table": normal(5, 4), "first": np.array(1), "steps": np.array(3)}
     call = main_of(built(text, feed, yes=True, zeros=np.zeros(4, np.float32))[1] / "tuned.vmfb")
     with pytest.raises(ValueError, match=r"guard: .*first"):
