@@ -58,7 +58,9 @@ class SingleNode:
         """`values` has an array for each operand, and `constants` the graph's initializers by name."""
         operands = list(dict.fromkeys(filter(None, node.input)))
         self.node, self.outputs = node, list(filter(None, node.output))
-        self.inputs = [name for name in operands if name not in constants or values[name].dtype.kind == "f"]
+        # With scales that are no constants, some of ONNX Runtime's kernels for MatMulNBits give zeros.
+        floats = [name for name in operands if values[name].dtype.kind == "f" and node.op_type != "MatMulNBits"]
+        self.inputs = [name for name in operands if name not in constants or name in floats]
         self.model = model_of(
             [node],
             [port(name, values[name].dtype) for name in self.inputs],

@@ -12,6 +12,7 @@ from fuzzing.judge import Verdict, settled_difference
 from fuzzing.nodes import Refused, Session, SingleNode, opset_of
 from fuzzing.semantics import nudged_outputs, why_refusable, why_undefined
 
+_TAKE_NO_EMPTY_TENSOR = ("Attention", "ConvTranspose")  # nor does the reference evaluator
 _loaded = {}
 
 
@@ -76,7 +77,9 @@ class Reference:
             return Verdict(allowance="not compared: ONNX Runtime's kernel lacks the case")
         has_empty = any(not known[name].size for name in node.input if name)
         says_nothing = not any(output.size for output in reply.outputs.values())
-        if has_empty and (node.domain or node.op_type == "Attention" or says_nothing or _evaluated(single, known)):
+        if has_empty and (
+            node.domain or node.op_type in _TAKE_NO_EMPTY_TENSOR or says_nothing or _evaluated(single, known)
+        ):
             return Verdict(allowance="not compared: ONNX Runtime's kernel takes no empty tensor")
         return Verdict(f"it answers, and ONNX Runtime's {node.op_type} refuses: {message[-200:]}")
 

@@ -196,9 +196,15 @@ def why_refusable(node, values, built_values):
             for axis in range(-min(len(shape), len(result)), -2 if op == "MatMul" else 0):
                 if shape[axis] == 1 != result[axis] and any(case[name].shape[axis] != 1 for case in built_values):
                     return "an open size of 1 meets a larger one"
+    if op == "Reshape" and _copies_a_size(values[node.input[1]], built_values[0][node.input[1]], result):
+        return "an open size of 0 in the shape of a Reshape stands for another size"
     if op in _WINDOWED and _is_under_kernel(node, values):
         return "an image is smaller than its kernel"
     return ""
+
+
+def _copies_a_size(shape, built_shape, result):
+    return bool(np.any((shape == 0) & (built_shape != 0) & (np.array(result) != 0)))
 
 
 def _is_under_kernel(node, values):
