@@ -1,7 +1,10 @@
 """A PyTorch module's folder behaves as the exported module does: its state, the inputs that it changes, its limits."""
 
 import json
+import platform
 import runpy
+import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from graphs import normal
 from needs import require
 
 import tilegauge
+from tilegauge.tuning import run_here
 
 
 @pytest.fixture
@@ -93,6 +97,15 @@ def test_buffers_are_kept_from_call_to_call(torch, quick):
         network(**inputs(5))  # the cache is full
     (row,) = tilegauge.profile("net.pt2", cases=[inputs(0)], repeat=12, peer=True).results
     assert (row["status"], row["calls"]) == ("ok", 12) and row["peer_median_ns"] and row["kernels"]
+
+
+def test_state_that_cannot_be_seen_is_not_called_ok(torch, untimed_tools, monkeypatch):
+    require(platform.machine() == "x86_64" and shutil.which("qemu-x86_64"), "qemu-user on x86")
+    own = run_here._own_target
+    monkeypatch.setattr(run_here, "_own_target", lambda session: replace(own(session), features=frozenset()))
+    saved(torch, torch.nn.BatchNorm1d(8).train(), {"input": normal(4, 8)})
+    (row,) = tilegauge.build("net.pt2", output="out", arch="x86-64-v3").results
+    assert row["status"] == "unverified" and "show no state" in row["reason"]
 
 
 def test_a_changed_input_is_changed_in_the_callers_array(torch, quick):

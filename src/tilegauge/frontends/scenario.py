@@ -50,6 +50,12 @@ class Scenario:
     def is_random(self) -> bool:
         return self.facts.get("inputs") == "made up"
 
+    @property
+    def may_have_layers(self) -> bool:
+        """Whether it is a framework's model that may be quantized. One in integers throughout rounds no float."""
+        takes_bytes = any(not type.dtype.roundoff and 8 <= type.dtype.bits <= 16 for type in self.program.arguments)
+        return bool(self.framework) and (self.tolerance.is_quantized or takes_bytes)
+
     def timed(self, cases: Sequence[Case]) -> Sequence[Case]:
         """A file's cases say whether they are timed. Of a generated op's the last is, and the others only check."""
         return [case for case in cases if not case.only_checks] if "inputs" in self.facts else cases[-1:]

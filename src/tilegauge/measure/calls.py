@@ -179,8 +179,12 @@ class Checker:
 
     def check(self, run: Run) -> Check:
         """Holds a run's outputs to every answer that there is. The check's `case` is a position in `calls`."""
-        calls = self.calls
-        return self.answers.check(self._scenario, calls, [run[call].outputs for call in calls])
+        scenario, calls = self._scenario, self.calls
+        check = self.answers.check(scenario, calls, [run[call].outputs for call in calls])
+        if check.status == "ok" and not self._has_worker and (scenario.has_state or scenario.changed_inputs):
+            unseen = "its outputs are right, but IREE's programs show no state and no changed input"
+            return replace(check, status="unverified", reason=f"{unseen}; run `tilegauge check --run` where it is used")
+        return check
 
     def add_reference(
         self, source: str, runner: Runner, callee: Callee, run: Run, others: Sequence[Callee] = ()

@@ -94,9 +94,7 @@ class LayerCheck:
     def _cut_model(self) -> _CutModel | str | None:
         """Is None where there are no layers to check, and says why if they cannot be."""
         scenario, framework = self._scenario, self._scenario.framework
-        # A model that is in integers throughout rounds no float, which is how `is_quantized` is told.
-        takes_bytes = any(not type.dtype.roundoff and 8 <= type.dtype.bits <= 16 for type in scenario.program.arguments)
-        if not (scenario.tolerance.is_quantized or takes_bytes) or scenario.tolerance.is_given:
+        if not scenario.may_have_layers or scenario.tolerance.is_given:
             return None
         if not framework or not isinstance(framework.model, Path) or self._answers.peer_reason:
             return None

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from tilegauge.compiler.install import runtime_version
 from tilegauge.compiler.process import run
+from tilegauge.core.digest import digest
 from tilegauge.core.files import make_folder
 from tilegauge.runtime.backend import CannotRun, Runtime
 from tilegauge.runtime.client import one_line
@@ -42,7 +43,7 @@ def emulated(runtime: Runtime, architecture: str, cache: Path) -> Runtime:
 
 def wheel_folder(architecture: str, cache: Path) -> Path:
     """Returns where the cache keeps the installed release of IREE's runtime for another architecture."""
-    return cache / "runtimes" / f"{architecture}-{runtime_version()}"
+    return cache / "runtimes" / digest(architecture, runtime_version())
 
 
 def _fetched_wheel(architecture: str, cache: Path) -> Path:

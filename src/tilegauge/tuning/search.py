@@ -220,8 +220,7 @@ class Search:
 
     def _can_fail(self, verdict: Verdict) -> bool:
         """Says whether a fault would have shown, or will when a quantized winner is checked layer by layer."""
-        has_layers = self.scenario.tolerance.is_quantized and bool(self.scenario.framework)
-        return verdict.is_evidence or (verdict.is_unstable and has_layers)
+        return verdict.is_evidence or (verdict.is_unstable and self.scenario.may_have_layers)
 
     def call_limit_s(self, call_s: float) -> float:
         return min(self.session.settings.timeout_s, max(_LEAST_CALL_LIMIT_S, _CALL_LIMIT_FACTOR * call_s))
