@@ -110,6 +110,7 @@ FINDS = {
         "g (float[N,M] x) => (float[?,?] y, int64[?,?] at) { t = Tanh(x)  y, at = TopK<axis=0>(t, k) }",
         {"k": np.int64([2])},
     ),
+    "LogSoftmax in f16": Find("g (float16[2,4] x) => (float16[2,4] y) { y = LogSoftmax(x) }"),
     "LogSoftmax of a row of one": Find("g (float[N,M] x) => (float[?,?] y) { y = LogSoftmax(x) }"),
     "negative positions of a rotary embedding": Find(
         """g (float[1,2,3,8] x, int64[1,3] at) => (float[1,2,3,8] y, float[1,2,3,8] z) {

@@ -95,4 +95,6 @@ def apply(
     """Is `Executable.apply`, but with our own code for the ops that we have any for."""
     if op in _IN_F32 and operands[0].dtype == F32:
         return _IN_F32[op](code, *operands)
+    if op == "math.log" and operands[0].dtype.bits < F32.bits:  # IREE fails on a vector of narrower floats
+        return code.convert(code.apply(op, code.convert(operands[0], F32), attributes=attributes), operands[0].dtype)
     return code.apply(op, *operands, dtype=dtype, attributes=attributes)
