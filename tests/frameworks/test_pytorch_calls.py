@@ -5,7 +5,6 @@ import platform
 import runpy
 import shutil
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +14,6 @@ from needs import require
 
 import tilegauge
 from tilegauge.tuning import run_here
-
-
-@pytest.fixture
-def torch(monkeypatch):
-    """Programs are imported in this process, since a new one spends seconds on loading PyTorch."""
-    require(find_spec("torch"), "PyTorch")
-    import msgspec
-    import torch
-
-    from tilegauge.frontends.scripts import pytorch as script
-
-    def run_import(_, path, arguments, *__):
-        job, output, *shapes = arguments
-        if job == "describe":
-            Path(output).write_bytes(msgspec.json.encode(script.described(torch.export.load(path))))
-        else:
-            script.write_module(torch.export.load(path), json.loads(shapes[0]), Path(output))
-
-    monkeypatch.setattr("tilegauge.frontends.scripted.run_import", run_import)
-    torch.manual_seed(0)
-    return torch
 
 
 def saved(torch, module, example, shapes=None):

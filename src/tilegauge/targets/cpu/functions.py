@@ -5,7 +5,6 @@ The polynomials are minimax fits. In f32, `exp` is within 3 units in the last pl
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from tilegauge.ir.executable import Executable, Vector
 from tilegauge.ir.types import F32, I32, DType
@@ -77,12 +76,8 @@ def times_reciprocal(code: Executable, x: Vector, divisor: Vector, may_be_extrem
     return code.apply("arith.mulf", x, code.apply("arith.divf", _number(code, 1, x), divisor))
 
 
-_IN_F32: dict[str, Callable[..., Vector]] = {
-    "math.exp": _exp,
-    "math.erf": _erf,
-    "arith.maximumf": partial(_extreme, "ogt"),
-    "arith.minimumf": partial(_extreme, "olt"),
-}
+_IN_F32: dict[str, Callable[..., Vector]] = {"math.exp": _exp, "math.erf": _erf}
+_EXTREMES = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}  # IREE does not compile its own for vectors of f16
 
 
 def apply(
@@ -95,6 +90,6 @@ def apply(
     """Is `Executable.apply`, but with our own code for the ops that we have any for."""
     if op in _IN_F32 and operands[0].dtype == F32:
         return _IN_F32[op](code, *operands)
-    if op == "math.log" and operands[0].dtype.bits < F32.bits:  # IREE fails on a vector of narrower floats
-        return code.convert(code.apply(op, code.convert(operands[0], F32), attributes=attributes), operands[0].dtype)
+    if op in _EXTREMES:
+        return _extreme(_EXTREMES[op], code, *operands)
     return code.apply(op, *operands, dtype=dtype, attributes=attributes)
