@@ -77,6 +77,10 @@ FINDS = {
         y = ConvTranspose<group=4, strides=[3,2], dilations=[1,2], pads=[1,0,2,1], output_padding=[1,0]>(x, w, b) }""",
         {"w": normal(4, 1, 3, 2), "b": normal(4)},
     ),
+    "a ConvTranspose whose pads cut all of its result": Find(
+        "g (float[1,2,N] x) => (float[?,?,?] y) { y = ConvTranspose<strides=[2], pads=[3,4]>(x, w) }",
+        {"w": normal(2, 3, 5)},
+    ),
     "a NaN through Sign, Min, Max and Clip, and a zero under a norm": Find(
         """g (float[2,4] x, float[4] b) => (float[2,4] s, float[2,4] y, float[2,4] z, float[2,4] c, float[2,4] n) {
         s = Sign(x)  y = Min(x, b)  z = Max(x, b)  c = Clip(x, , top)  r = Relu(x)  n = LpNormalization<axis=0>(r) }""",

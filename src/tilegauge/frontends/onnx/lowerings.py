@@ -166,8 +166,10 @@ def _grouped_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
     pads = [max(amount, 0) for amount in (*befores, *afters)]
     y = editor.add("Conv", _spread(editor, x, strides), filters, *bias, group=groups, dilations=dilations, pads=pads)
     for axis, (before, after) in enumerate(zip(befores, afters, strict=True), 2):
+        start, end = max(-before, 0), editor.sizes(y)[axis] - max(-after, 0)
+        editor.demands.require_le(start + 1, end)
         if min(before, after) < 0:
-            y = editor.slice(y, axis, max(-before, 0), editor.sizes(y)[axis] - max(-after, 0))
+            y = editor.slice(y, axis, start, end)
     return [y]
 
 

@@ -134,8 +134,8 @@ def _conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
     y = editor.add("ConvTranspose", x, filters, *bias, **others, pads=even * 2, output_padding=extras)
     for axis, size in enumerate(editor.sizes(y)[2:]):
         before, after = pads[axis] - even[axis], pads[rank + axis] - even[axis]
+        editor.demands.require_le(before + after + 1, size)
         if before or after:
-            editor.demands.require_le(before + after, size)
             y = editor.slice(y, axis + 2, before, size - after)
     return [y]
 
