@@ -73,7 +73,8 @@ class Reference:
             single.run(known)
         except Refused as refusal:
             message = " ".join(str(refusal).split()).rpartition("Status Message:")[2].strip()
-        if "not currently supported" in message:
+        is_short_mask = "inconsistent total_sequence_length" in message and _evaluated(single, known)  # ONNX pads it
+        if is_short_mask or "not currently supported" in message:
             return Verdict(allowance="not compared: ONNX Runtime's kernel lacks the case")
         has_empty = any(not known[name].size for name in node.input if name)
         says_nothing = not any(output.size for output in reply.outputs.values())

@@ -105,9 +105,12 @@ def _other_readings(single, values):
     mode = attributes_of(node).get("mode", b"nearest" if node.op_type == "Resize" else b"linear")
     if node.op_type in _INTERPOLATING and mode != b"nearest" and not np.isfinite(values[node.input[0]]).all():
         return _neighbours_read_or_not(single, values)
-    if node.op_type == "GroupQueryAttention":  # ONNX Runtime gives zeros where all of a row's scores are NaN
+    if node.op_type.endswith("Attention"):
         outputs, result = single.run(values), single.outputs[0]
-        return [outputs | {result: np.where(outputs[result] == 0, np.nan, outputs[result])}]
+        may_be_nan = np.isinf(outputs[result])  # a subnormal weight is flushed to 0
+        if node.op_type == "GroupQueryAttention":  # ONNX Runtime gives zeros where all of a row's scores are NaN
+            may_be_nan |= outputs[result] == 0
+        return [outputs | {result: np.where(may_be_nan, np.nan, outputs[result])}]
     if node.op_type == "Pow" and np.all(values[node.input[1]] == 0.5):  # of -inf, `pow` and `sqrt` differ
         with np.errstate(invalid="ignore"):
             return [{single.outputs[0]: np.sqrt(values[node.input[0]])}]
@@ -163,6 +166,8 @@ def why_undefined(node, values):
         return "a range that is not finite is quantized"
     if (op.endswith("Normalization") or op == "ReduceL2") and _has_extreme_square(operands[0], op):
         return "a square is out of the range of f32"
+    if op == "Attention" and not node.domain and _is_one_causal_query_of_many_keys(node, values):
+        return "ONNX Runtime drops the causal mask of one query after a cache, and ONNX does not"
     if op == "GridSample" and not np.all(np.abs(operands[1]) < 2**22):
         return "a grid's position is no number, or too large for a fraction"
     if op.startswith("Scatter") and "reduction" not in attributes_of(node) and _has_duplicates(node, *operands[:2]):
@@ -174,6 +179,11 @@ def _has_extreme_square(array, op):
     """A tiny one matters only where no epsilon is added."""
     sizes = np.abs(array[np.isfinite(array) & (array != 0)].astype(np.float64))
     return bool(np.any(sizes > 1e18) or (op in ("LpNormalization", "ReduceL2") and np.any(sizes < 1e-18)))
+
+
+def _is_one_causal_query_of_many_keys(node, values):
+    queries, keys = (values[name].shape[-2] for name in node.input[:2])
+    return bool(attributes_of(node).get("is_causal")) and any(node.input[4:5]) and queries == 1 < keys
 
 
 def _has_duplicates(node, data, indices):

@@ -114,6 +114,9 @@ FINDS = {
         "g (float[N,M] x) => (float[?,?] y, int64[?,?] at) { t = Tanh(x)  y, at = TopK<axis=0>(t, k) }",
         {"k": np.int64([2])},
     ),
+    "LayerNormalization before ONNX had it": Find(
+        "g (float[2,8] x) => (float[2,8] y) { y = LayerNormalization(x, gain) }", {"gain": normal(8)}, opset=13
+    ),
     "LogSoftmax in f16": Find("g (float16[2,4] x) => (float16[2,4] y) { y = LogSoftmax(x) }"),
     "LogSoftmax of a row of one": Find("g (float[N,M] x) => (float[?,?] y) { y = LogSoftmax(x) }"),
     "negative positions of a rotary embedding": Find(

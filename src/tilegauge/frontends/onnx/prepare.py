@@ -167,6 +167,14 @@ def _inlined(model: ir.Model) -> ir.Model:
     return model
 
 
+def _move_layer_norms(model: ir.Model, old_domain: str, new_domain: str) -> None:
+    """ONNX Runtime takes LayerNormalization in any opset. ONNX's converter fails on it, and passes a foreign op by."""
+    for node in model.graph.all_nodes():
+        if (node.op_type, node.domain) == ("LayerNormalization", old_domain):
+            node.domain = new_domain
+            model.opset_imports.setdefault(MICROSOFT, 1)
+
+
 def _upgraded(model: ir.Model) -> ir.Model:
     for node in model.graph.all_nodes():
         if node.op_type == "SimplifiedLayerNormalization":  # ONNX Runtime has it in ONNX's domain, though ONNX has not
@@ -176,7 +184,9 @@ def _upgraded(model: ir.Model) -> ir.Model:
             raise declined(node, "is of opset 8, whose batch ONNX's converter would drop")
     if model.opset_imports.setdefault("", OPSET) >= OPSET:
         return model
+    _move_layer_norms(model, "", MICROSOFT)
     model = through_protobuf(model, partial(onnx.version_converter.convert_version, target_version=OPSET))
+    _move_layer_norms(model, MICROSOFT, "")
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _forget_shapes(model)
     return model
