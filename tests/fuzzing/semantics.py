@@ -18,7 +18,7 @@ _EXACT = _ops("""
     Unsqueeze Where
 """)
 # These compute a value near 1 on the way, so a small result is no more exact than that.
-_NEAR_ONE = _ops("Sigmoid Tanh Erf Softplus Elu Selu LogSoftmax ReduceLogSumExp HardSigmoid LSTM GRU RNN Loop")
+_NEAR_ONE = _ops("Sigmoid Tanh Erf Softplus Elu Selu LogSoftmax ReduceLogSumExp HardSigmoid RNN Loop")
 # The same, and then they multiply that by their operand.
 _GATES = _ops("Gelu BiasGelu FastGelu QuickGelu Swish Mish HardSwish")
 # An error in a position moves the result by a share of the whole image.
@@ -94,6 +94,8 @@ def _floor(node, values, dtype, step):
         wide = np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0)
         variance = wide.var(tuple(range(2, x.ndim)), keepdims=True) + attributes_of(node).get("epsilon", 1e-5)
         return np.abs(wide) / np.sqrt(variance) * _largest(values[node.input[1]])
+    if op in ("LSTM", "GRU"):  # the error of a gate is multiplied by a state
+        return max([1.0, *(_largest(values[name]) for name in node.input[5:7] if name)])
     if op in _UNDERFLOWING and dtype == np.float32:
         return 4 * float(np.finfo(dtype).tiny) / step
     return 1.0 if op in _NEAR_ONE else 0.0
