@@ -17,7 +17,7 @@ frameworks: .venv/frameworks.stamp
 
 # The tests that are marked `fast`, which cross every layer.
 test: bytecode
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m fast
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "fast and not idle"
 
 test-all: frameworks test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not fast and not idle"

@@ -28,7 +28,7 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.tuning.store import TrialStore
 
-pytestmark = pytest.mark.usefixtures("quick")
+pytestmark = [pytest.mark.fast, pytest.mark.usefixtures("quick")]
 
 DENSE = "g (float[8,64] x) => (float[8,64] y) { y = MatMul(x, w) }"
 FORMATS = Path(__file__).parent / "formats/1"

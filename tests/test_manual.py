@@ -75,6 +75,7 @@ def test_the_examples_of_captures(cli, stock_tools, capsys):
     assert "matmul" in capsys.readouterr().out
 
 
+@pytest.mark.fast
 def test_every_command_of_every_page_has_flags_that_exist(cli, monkeypatch):
     """Also those that take long, or need hardware."""
 
@@ -89,11 +90,13 @@ def test_every_command_of_every_page_has_flags_that_exist(cli, monkeypatch):
     assert [(line, outcome.err) for line in lines if (outcome := cli(*line)).status] == []
 
 
+@pytest.mark.fast
 def test_the_python_example(capsys):
     exec(blocks("docs/results.md", "python")[0].replace('budget="30s"', 'budget="1s"'), {})
     assert capsys.readouterr().out.count(" ok ") == 2 and Path("tuned/result.json").exists()
 
 
+@pytest.mark.fast
 def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -104,6 +107,7 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in anchors, (page.name, file, anchor)
 
 
+@pytest.mark.fast
 def test_the_example_of_a_rewrite(monkeypatch):
     example = {}
     exec(blocks("docs/architecture.md", "python")[0], example)

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from tilegauge.core.units import format_bytes
 
+pytestmark = pytest.mark.fast
+
 WORKERS = of("command_region_events", {"worker_count": 4})
 
 

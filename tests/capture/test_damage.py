@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tilegauge import TilegaugeError, read_capture
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.fast, pytest.mark.filterwarnings("error")]
 
 WHOLE = bundles.random_capture(1, chunks=0)
 ENDS = bundles.record_ends(WHOLE)

@@ -7,6 +7,8 @@ import pytest
 from capture import bundles
 from capture.oracle import EXPORT, inspect, report, rows
 
+pytestmark = pytest.mark.fast
+
 COMMAND = [sys.executable, "-m", "tilegauge", "inspect"]
 
 

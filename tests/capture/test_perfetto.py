@@ -9,6 +9,8 @@ from capture.bundles import catalogue, clock, host_span, of
 from capture.oracle import EXPORT, parse, report, rows, upstream
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
+pytestmark = pytest.mark.fast
+
 
 def timeline(path):
     """Slices and counters by the name of their track, as a viewer would pair them up."""

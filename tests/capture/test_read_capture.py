@@ -8,6 +8,8 @@ from capture.oracle import EXPORT, parse, rows, upstream
 
 import tilegauge
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize("source", ["task", "every family", "nothing"])
 def test_data_frames_take_every_table(recorded, saved, source):

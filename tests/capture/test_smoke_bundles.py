@@ -3,6 +3,8 @@
 import pytest
 from capture.oracle import parse, report, rows
 
+pytestmark = pytest.mark.fast
+
 HOST_CLOCK = "iree_host_time_ns"
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tilegauge.ir.ops import Index, Place, UnreadableIr, parse
 
+pytestmark = pytest.mark.fast
+
 SOURCE = r"""
 func.func @main(%a: tensor<?x9x4xf8E4M3FN>, %b: tensor<3x4x8xi4>, %c: tensor<?x4x8xf32>) -> tensor<?x4x8xf32> {
   %r = linalg.generic {

@@ -30,6 +30,8 @@ from tilegauge.ir.sizes import (
     written,
 )
 
+pytestmark = pytest.mark.fast
+
 # Two sizes, and a number that may be negative, in every combination.
 POINTS = list(itertools.product((0, 1, 2, 3, 7, 40), (0, 1, 4, 40), (-5, -1, 0, 2)))
 VALUES = dict(zip("abc", zip(*POINTS, strict=True), strict=True))

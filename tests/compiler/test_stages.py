@@ -13,6 +13,8 @@ from tilegauge.core.settings import Settings
 from tilegauge.ir.origins import Origin
 from tilegauge.tuning.session import open_session
 
+pytestmark = pytest.mark.fast
+
 RELEASED = Path(__file__).parents[1] / "formats/1/folder/net"
 OURS = """
 stream.executable private @main_dispatch_0 {

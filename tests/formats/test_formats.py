@@ -11,6 +11,8 @@ import pytest
 import tilegauge
 from tilegauge.tuning.store import TrialStore
 
+pytestmark = pytest.mark.fast
+
 HERE = Path(__file__).parent
 
 

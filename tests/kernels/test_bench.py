@@ -20,6 +20,7 @@ from tilegauge.targets.cpu.stock import KERNEL_STOCK
 SMALL = "bench matmul --m 24 --n 32 --k 40"
 
 
+@pytest.mark.fast
 def test_a_sweep_gives_a_table_and_files(cli):
     outcome = cli("bench matmul --m 16:33:*2 --n 24 --k 32 --dtype f32,i8 --peer -o out.json -o out.csv")
     assert outcome.status == 0
@@ -67,6 +68,7 @@ def test_configs_that_come_out_as_the_same_code_count_once(cli, monkeypatch):
     assert len(configs) == 5 and "im2col_alone" not in configs
 
 
+@pytest.mark.fast
 def test_compiles_are_cached_by_content(cli, wrap_compiler, own_cache):
     compiles = wrap_compiler()
     first = cli(f"{SMALL} --format json").rows[0]

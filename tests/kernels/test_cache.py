@@ -25,6 +25,7 @@ def modules(cache):
     return set((cache / "modules").iterdir())
 
 
+@pytest.mark.fast
 def test_damage_is_compiled_over(cli, own_cache):
     assert cli(f"{ONE} 8").status == 0
     (module,) = modules(own_cache)

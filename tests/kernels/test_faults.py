@@ -58,11 +58,13 @@ def test_a_kernel_that_hangs_is_a_row():
     assert (hung["status"], hung["reason"], after["status"]) == ("timed_out", "a call did not return in 8 s", "ok")
 
 
+@pytest.mark.fast
 def test_a_syntax_error_is_a_row(cli):
     outcome = cli("bench --format json", sources.write("typo.mlir", "\n\nfunc.fun @main() {}"))
     assert outcome.status == 1 and outcome.rows[0]["reason"].startswith("line 3: custom op 'func.fun' is unknown")
 
 
+@pytest.mark.fast
 def test_one_bad_build_does_not_sink_its_batch(wrap_compiler):
     wrap_compiler("if '13x' in source: sys.exit('error: unlucky')")
     rows = tilegauge.bench([Matmul(m=m, n=8, k=8) for m in (11, 12, 13, 14)], compile_jobs=1, compile_only=True).results

@@ -151,6 +151,7 @@ def test_the_peer_of_bytes_is_onnx_runtimes_integer_op():
             assert (peer.executable.label, peer.failure) == ("onnxruntime", None), problem
 
 
+@pytest.mark.fast
 def test_a_quantized_kernel_from_the_command_line(cli):
     flags = "--dtype uint8 --zero-point 130 --epilogue bias+requantize --result-zero-point 7 --constant-weights"
     rows = cli(f"bench matmul --m 9 --n 40 --k 70 {flags} --configs 4 --format json -o rows.csv").rows

@@ -10,6 +10,8 @@ from tilegauge.frontends.lists.reader import read_list
 from tilegauge.records.result import Result
 from tilegauge.report.files import rendered
 
+pytestmark = pytest.mark.fast
+
 
 def read(text, encoding="utf-8"):
     Path("shapes été").write_bytes(text.encode(encoding))

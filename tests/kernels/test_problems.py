@@ -10,6 +10,8 @@ from tilegauge import Conv2d, Matmul, TilegaugeError
 from tilegauge.frontends.lists.reader import read_list
 from tilegauge.frontends.ops.fields import parse_sweep
 
+pytestmark = pytest.mark.fast
+
 CLEAN = "name,op,m,n,k,dtype,trans_b\nfirst layer,matmul,64,32,16,f16,1\nété,matmul,8,4,2,i8,0\n"
 EXPECTED = [
     Matmul(name="first layer", m=64, n=32, k=16, dtype="f16", trans_b=1),

@@ -71,6 +71,7 @@ def test_each_rewrite_verifies(session, monkeypatch, problem, layouts):
     assert failures(session, problem, configs) == {}
 
 
+@pytest.mark.fast
 def test_every_type_and_epilogue_verifies_by_default():
     problems = []
     for dtype, results in RESULT_DTYPES.items():
@@ -132,6 +133,7 @@ def convolutions(draw):
 
 @settings(max_examples=60)
 @given(st.one_of(matmuls, convolutions()), st.sampled_from([AVX2, AVX512, NEON]))
+@pytest.mark.fast
 def test_any_problem_has_a_sound_space(problem, cpu):
     program = problem.scenario().program
     assert program.loops.simplified().flops == program.flops

@@ -16,6 +16,8 @@ from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.tuning.nearby import propose
 from tilegauge.tuning.ratings import Rating, Ratings
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def short_timings():

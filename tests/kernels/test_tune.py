@@ -71,6 +71,7 @@ def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
         assert cli(f"tune {LAYER} --budget 1s -o out --format json {change}").rows[0]["resumed_candidates"] == 0
 
 
+@pytest.mark.fast
 def test_the_default_wins_unless_it_is_clearly_beaten(seeds_win):
     seeds_win(1.2, 0.98, 1.4)
     problem = Matmul(m=48, n=64, k=32)
@@ -85,6 +86,7 @@ def test_a_gain_that_stalls_hide_from_the_medians_is_still_delivered(seeds_win):
     assert row["config"] != "default" and row["speedup"] == 1.2
 
 
+@pytest.mark.fast
 def test_failing_candidates_are_routine(cli, wrap_compiler, short_search):
     wrap_compiler(
         "if '--iree-opt-data-tiling' in args: os.kill(os.getpid(), signal.SIGSEGV)\n"

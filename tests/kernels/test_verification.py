@@ -16,6 +16,8 @@ from tilegauge.core.cases import Expected
 from tilegauge.frontends.ops.product import RESULT_DTYPES
 from tilegauge.measure.deviation import describe_mismatch
 
+pytestmark = pytest.mark.fast
+
 TYPES = [(dtype, result) for dtype, results in RESULT_DTYPES.items() for result in results if dtype != "u8"]
 
 

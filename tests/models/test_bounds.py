@@ -8,6 +8,8 @@ from tilegauge.frontends.bands import bands_of
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.measure.deviation import deviation
 
+pytestmark = pytest.mark.fast
+
 ROWS, COLUMNS = np.indices((48, 64))
 SCATTERED = np.random.default_rng(1).random(ROWS.shape)
 HUGE = {

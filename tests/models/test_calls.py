@@ -52,6 +52,7 @@ func.func @main(%x: !t) -> !t {{
 SMALL = {"inputs": ["4xf32=0.1,0.2,0.3,0.4"], "threads": 1, "budget": 0.01, "threshold": "10000%"}
 
 
+@pytest.mark.fast
 def test_the_loader_names_the_input_and_its_limit_and_then_goes_on():
     model = save_onnx(LOOKUP, table=normal(10, 4))
     assert tilegauge.build(model, dims={"n": [2, 5]}, output="out").results[0]["status"] == "ok"
@@ -95,6 +96,7 @@ def test_a_fault_that_shows_only_once_an_output_is_fed_back_is_found():
     assert row["status"] == "wrong" and row["reason"].startswith("on call 2 of a sequence that starts with given")
 
 
+@pytest.mark.fast
 def test_a_fault_in_what_a_call_keeps_is_found_and_twins_start_afresh():
     adding, multiplying = (sources.write(f"{op}.mlir", KEEPING.format(op)) for op in ("addf", "mulf"))
     (row,) = tilegauge.compare(adding, multiplying, **SMALL).results

@@ -69,6 +69,7 @@ def test_a_fault_that_the_given_case_does_not_reach_is_found(imported_as, edge):
 
 
 @pytest.mark.parametrize(("gain", "status"), [(1, "ok"), (1.1, "wrong")])
+@pytest.mark.fast
 def test_a_masked_logit_hides_no_fault_in_the_others(imported_as, gain, status):
     constants = {"shown": np.arange(16) != 3, "hidden": np.float32(-1e9)}
     path = save_onnx(MASKED, gain=np.float32(1), **constants)

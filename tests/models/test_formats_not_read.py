@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.fast
+
 VERBS = ("profile", "tune", "build", "extract", "compare --flags-b=--iree-opt-data-tiling")
 
 

@@ -15,6 +15,8 @@ from tilegauge.ir.guards.module import add_guards
 from tilegauge.ir.ops import parse
 from tilegauge.ir.sizes import Demand, Symbol, least, size_of
 
+pytestmark = pytest.mark.fast
+
 HOST = "--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"
 ENCODER = """g (int64[1,S] ids) => (float[1,S,32] y) { [words] e = Gather(table, ids)  n = Shape<start=1>(ids)
   p = Slice(positions, zero, n, zero)  s = Add(e, p)  y = MatMul(s, w) }"""

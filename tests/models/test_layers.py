@@ -127,6 +127,7 @@ def test_a_zero_point_that_is_a_few_steps_off_names_its_layer(session, plant, st
     assert (check.status, check.layer) == ("wrong", layer) and f"the layer {layer} (QLinearConv" in check.reason
 
 
+@pytest.mark.fast
 def test_one_wrong_channel_of_a_dynamic_layer_is_found(session, plant):  # noqa: F811
     path = dynamic()
     layer = nodes_of(path, "MatMulInteger")[0]

@@ -22,6 +22,7 @@ BLOCK = """g (float[1,32,28,28] x) => (float[1,10] y) {
 }"""
 
 
+@pytest.mark.fast
 def test_each_node_stands_beside_onnx_runtimes_with_what_either_fuses(cli):
     save_onnx(BLOCK, "net.onnx", w=normal(32, 32, 5, 5), v=normal(32, 32, 1, 1), u=normal(32, 10))
     outcome = cli("profile net.onnx --peer -o out.json -o out.html")

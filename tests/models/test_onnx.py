@@ -9,6 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tilegauge
 
+pytestmark = pytest.mark.fast
+
 RNG = np.random.default_rng(0)
 TABLE, WEIGHTS = RNG.normal(size=(500, 32)).astype(np.float32), RNG.normal(size=(32, 48)).astype(np.float32)
 NAME = 'layer "1"/été'

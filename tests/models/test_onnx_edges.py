@@ -66,6 +66,7 @@ def imported(plans, build):  # noqa: F811
     return lambda ports, nodes, opset=21, **constants: Imported(compiled, ports, nodes, constants, opset)
 
 
+@pytest.mark.fast
 def test_padding_follows_open_sizes_that_are_even_or_odd(imported):
     window = "kernel_shape=[3,2], strides=[2,3]"
     graph = imported(
@@ -150,6 +151,7 @@ def test_a_row_of_an_open_axis_is_broadcast_and_a_reshape_is_guarded(imported):
         graph.assert_agrees(n=n)
 
 
+@pytest.mark.fast
 def test_each_index_is_held_to_its_own_axis(imported):
     graph = imported(
         "float[n,4,2] x, int64[2,2] at, int64[2,2] to, int64[1,2,2] along",
@@ -351,6 +353,7 @@ DECLINED = {
 
 
 @pytest.mark.parametrize("node", DECLINED)
+@pytest.mark.fast
 def test_what_is_not_honoured_is_declined_by_name(node):
     onnx.save(onnx_model(f"g (float[n,4,8] x) => (y) {{ [odd] {node} }}", 21, sizes=np.int64([1, 2, 4])), "model.onnx")
     op = re.search(r"(\w+)[<(]", node)[1]

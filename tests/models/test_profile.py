@@ -13,6 +13,8 @@ from tilegauge.api.advice import next_steps
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.core.machine import host_has_avx
 
+pytestmark = pytest.mark.fast
+
 TWICE = """!t = tensor<64x64xf32>
 func.func @main(%a: !t, %b: !t) -> !t {
   %zero = arith.constant 0.0 : f32

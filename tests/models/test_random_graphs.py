@@ -70,6 +70,7 @@ def test_random_graphs_build_and_answer_like_onnx_runtime(examiner, first_seed):
     assert sum(outcome.calls - len(outcome.allowances) for outcome in outcomes.values()) > 10 * BLOCK
 
 
+@pytest.mark.fast
 def test_each_step_gives_graphs_and_a_seed_gives_the_same_one(examiner):
     trials = [examiner.random_trial(seed) for seed in range(len(OPENINGS))]
     assert len({op for trial in trials for op in trial.ops.split()}) > 70
@@ -79,6 +80,7 @@ def test_each_step_gives_graphs_and_a_seed_gives_the_same_one(examiner):
     np.testing.assert_equal([feed.arrays for feed in again.feeds], [feed.arrays for feed in trials[3].feeds])
 
 
+@pytest.mark.fast
 def test_refused_graphs_fail_the_run(examiner, monkeypatch):
     def refuse(*_, **__):
         raise tilegauge.TilegaugeError("no graph of 3 nodes is taken")
@@ -138,6 +140,7 @@ def changed(at, change):
     return apply
 
 
+@pytest.mark.fast
 def test_the_judge_holds_each_value_to_its_own_size():
     x = np.float32([1e30, 1e-3, np.nan, np.inf])
     right = [lambda y: y, changed(1, lambda y: np.nextafter(y, 1))]
@@ -147,6 +150,7 @@ def test_the_judge_holds_each_value_to_its_own_size():
     assert faults == [False] * len(right) + [True] * len(wrong)
 
 
+@pytest.mark.fast
 def test_the_judge_allows_a_step_only_at_a_tie_and_an_error_only_where_terms_cancel():
     text = "g (float[2] x) => (float[2] y) { t = Add(x, x)  y = Floor(t) }"
     steps = [changed(at, lambda y: y - 1) for at in range(2)]

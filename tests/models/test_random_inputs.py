@@ -8,6 +8,8 @@ from kernels.conftest import session  # noqa: F401
 
 from tilegauge import Mlir
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def values(session):  # noqa: F811

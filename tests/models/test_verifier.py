@@ -11,6 +11,8 @@ from tilegauge import Matmul, Mlir
 from tilegauge.compiler.build import Build, Failure
 from tilegauge.measure.timing import until
 
+pytestmark = pytest.mark.fast
+
 MODEL = """!t = tensor<64xf32>
 func.func @main(%a: !t) -> !t {{
   %b = math.{} %a : !t

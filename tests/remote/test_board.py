@@ -110,6 +110,7 @@ def test_the_board_has_neither_tilegauge_nor_the_compiler(board):
         assert "No module named" in done.stderr
 
 
+@pytest.mark.fast
 def test_bench_compiles_here_for_the_boards_cpu_and_measures_there(board, cli):
     crash = tilegauge.Mlir(sources.write("gather.mlir", sources.GATHER), inputs=["10xf32=1", f"64xi64={1 << 44}"])
     far, near = (

@@ -206,6 +206,7 @@ def test_mistakes_are_prompt_and_clear(cli, dask, wrap_compiler, monkeypatch):
     assert outcome.status == 2 and "the worker newer has IREE's compiler 3.99.0" in outcome.err
 
 
+@pytest.mark.fast
 def test_a_local_cluster_starts_and_ends_with_the_run(stock_tools):
     line = "tilegauge bench matmul --m 4 --n 4 --k 4 --cluster local --format json"
     done = subprocess.run(line.split(), env=stock_tools | {"MARK": str(Path.cwd())}, capture_output=True, text=True)

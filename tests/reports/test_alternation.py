@@ -11,6 +11,8 @@ from kernels import sources
 import tilegauge
 from tilegauge.compiler.install import find_toolchain
 
+pytestmark = pytest.mark.fast
+
 QUICK = "-j 1 --budget 0.1s --format json"
 
 

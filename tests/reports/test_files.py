@@ -22,6 +22,8 @@ from tilegauge.core.units import printable
 from tilegauge.report.files import write_results
 from tilegauge.report.markdown import escaped
 
+pytestmark = pytest.mark.fast
+
 
 def append(path, one):
     write_results(path, [("", one)], "csv", append=True)

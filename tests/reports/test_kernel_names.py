@@ -2,6 +2,8 @@ import pytest
 
 from tilegauge.core.kernel_names import short_names
 
+pytestmark = pytest.mark.fast
+
 SHORT = {
     "main$async_dispatch_17_batch_matmul_1x128x384x1536_f32": "17_batch_matmul_1x128x384x1536",
     "main$async_dispatch_11_softmax_1536x128xf32_dispatch_tensor_store": "11_softmax_1536x128",

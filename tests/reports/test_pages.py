@@ -116,6 +116,7 @@ def test_five_thousand_rows_make_a_small_page_that_sorts_and_filters(cli, visit)
     assert card.locator("tbody tr").count() == 11
 
 
+@pytest.mark.fast
 def test_the_checks_on_a_page_can_fail(visit, measured):
     page = (measured / "compare.html").read_text()
     start, end = page.index("<script>"), page.rindex("</script>")

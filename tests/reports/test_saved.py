@@ -9,6 +9,8 @@ import tilegauge
 from reports import made
 from reports.made import failed, model, row, save
 
+pytestmark = pytest.mark.fast
+
 
 def verdicts(outcome):
     return {row["name"]: row["verdict"] for row in outcome.rows}

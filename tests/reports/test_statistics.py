@@ -13,6 +13,8 @@ from tilegauge.core.units import parse_share
 from tilegauge.measure.change import in_turns, regressed, settled, verdict
 from tilegauge.measure.stats import Estimate, estimate, fewest_for
 
+pytestmark = pytest.mark.fast
+
 
 def rounds(rng, count, ratio):
     """The machine drifts for both sides, and each process falls into a slow state and stays there for a while."""

@@ -8,6 +8,8 @@ from graphs import normal, save_onnx
 
 from tilegauge.cli.main import VERBS
 
+pytestmark = pytest.mark.fast
+
 FORMATS = Path(__file__).parents[1] / "formats"
 LONG = "/encoder/layer.0/attention/output/dense-projection/MatMul"
 

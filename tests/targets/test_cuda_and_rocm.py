@@ -17,7 +17,7 @@ from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.space import GpuSpace
 from tilegauge.tuning.session import open_session
 
-pytestmark = pytest.mark.usefixtures("without_triton")
+pytestmark = [pytest.mark.fast, pytest.mark.usefixtures("without_triton")]
 MIXED = {"dtype": "f16", "result_dtype": "f32"}
 MATMUL = Matmul(m=128, n=128, k=512, **MIXED)
 CONV = Conv2d(in_h=14, in_c=32, out_c=64, kernel_h=3, pad_h=1, epilogue="bias+relu", **MIXED)

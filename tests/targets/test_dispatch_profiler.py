@@ -39,6 +39,7 @@ def table(path):
 
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])
+@pytest.mark.fast
 def test_the_old_flow(run, request, device):
     if device == "vulkan":
         request.getfixturevalue("lavapipe")

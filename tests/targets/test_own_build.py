@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
 from tilegauge import Matmul
+
+pytestmark = pytest.mark.fast
 
 LINE = "bench matmul --m 8 --n 16 --k 8 --dtype bf16 --format json --iree-bin-dir"
 ROOFS = ("gflops", "cache_gbps", "memory_gbps")

@@ -126,6 +126,7 @@ def test_each_kernel_builds_with_iree_and_assembles(arch, ptxas):
         ("sm_90", "f32", ["fma.rn.f32", "cp.async"]),
     ],
 )
+@pytest.mark.fast
 def test_stock_iree_builds_a_recipe_with_the_cards_own_instructions(arch, dtype, words, stock_tools):
     with cuda(arch) as session:
         space = session.space(Matmul(m=4096, n=4096, k=1024, dtype=dtype).scenario())

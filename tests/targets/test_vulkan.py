@@ -32,6 +32,7 @@ def test_i8_is_wrong_on_irees_default_target_and_right_on_the_devices_own(cli, s
     assert row["status"] == "ok" and row["median_ns"] > 0 and row["device_ns"] > 0
 
 
+@pytest.mark.fast
 def test_every_layout_gives_the_right_answer():
     conv = Conv2d(batch=2, in_h=8, in_c=4, out_c=8, kernel_h=3, stride_h=2, pad_h=1, epilogue="bias+relu")
     cases = {

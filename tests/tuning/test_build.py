@@ -64,6 +64,7 @@ def deliveries(monkeypatch):
     return seen
 
 
+@pytest.mark.fast
 def test_a_model_is_compiled_once_and_checked_at_other_sizes_too(cli, deliveries):
     outcome = cli(f"build {layers()} --dim n=4,12")
     (row,) = tilegauge.load("built").results
@@ -76,6 +77,7 @@ def test_a_model_is_compiled_once_and_checked_at_other_sizes_too(cli, deliveries
     np.testing.assert_allclose(y, onnx_answers("model.onnx", [x])[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.fast
 def test_a_wrong_model_is_not_delivered(cli):
     outcome = cli(f"build {two_layers().write('m.mlir')} --expected-output 24x48xf32=1 --format json")
     (row,) = outcome.rows
@@ -102,6 +104,7 @@ def test_a_rewrite_that_fails_is_dropped_and_named(cli, monkeypatch, reason):
     assert "@rewrite_0" not in Path("built/m/rewrites.mlir").read_text()
 
 
+@pytest.mark.fast
 def test_tune_delivers_what_build_would_when_it_has_no_time_to_search(monkeypatch, ours_wins):
     spoil(monkeypatch, FAULTS["compile_failed: "])
     (row,) = tilegauge.tune(two_layers().write("m.mlir"), fresh=True).results

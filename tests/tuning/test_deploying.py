@@ -82,6 +82,7 @@ def assert_answers_of(model, outputs):
     np.testing.assert_array_equal(outputs["signs"], signs, strict=True)
 
 
+@pytest.mark.fast
 def test_a_folder_is_called_by_name_without_tilegauge(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
     ports = [(port["name"], port["dtype"], port["shape"]) for port in manifest["inputs"] + manifest["outputs"]]
@@ -99,6 +100,7 @@ def test_a_folder_is_called_by_name_without_tilegauge(folder):
         ({"z": 1}, "the inputs are x, ids:0; not x, ids:0, z"),
     ],
 )
+@pytest.mark.fast
 def test_wrong_inputs_are_refused(built, change, message):
     with pytest.raises(ValueError, match=message):
         loader(built)["load"]()(**INPUTS | change)

@@ -9,6 +9,8 @@ from kernels import sources
 from tilegauge.targets.plans import Plan
 from tuning.modules import RELU, Module, outputs
 
+pytestmark = pytest.mark.fast
+
 LOWEST = np.finfo(np.float32).min
 
 

@@ -87,6 +87,7 @@ def test_every_rewrite_gives_the_exact_answer(plans, build):
             np.testing.assert_array_equal(ours, theirs, err_msg=str(plan))
 
 
+@pytest.mark.fast
 def test_views_and_epilogues_become_part_of_the_dispatch(plans, build):
     module = attention()
     space = plans(module.write("attention.mlir"))
@@ -193,6 +194,7 @@ EXPORTED_ATTENTION = """g (float[2,10,24] q, float[2,13,24] k, float[2,1,1,13] m
 }"""
 
 
+@pytest.mark.fast
 def test_attention_as_exporters_write_it_is_one_dispatch(plans, build):
     """The second batch's keys are all hidden."""
     path = save_onnx(EXPORTED_ATTENTION, heads=np.int64([2, -1, 3, 8]), scale=np.float32(0.6), zero=np.float32(0))

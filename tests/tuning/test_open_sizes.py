@@ -138,6 +138,7 @@ def test_a_decoder_is_paired_by_its_names_and_generates_the_same_tokens(ours_win
     assert manual["generate"](str(rebuilt("tuned/decoder")), prompt[0], empty, 64) == wanted
 
 
+@pytest.mark.fast
 def test_a_profile_of_a_decoder_needs_no_flags(cli, quick):
     save_decoder()
     outcome = cli("profile decoder.onnx --peer -o run.json")

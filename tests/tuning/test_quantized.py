@@ -90,6 +90,7 @@ def test_a_static_network_is_bytes_from_its_input_to_its_output(session, options
 
 
 @pytest.mark.parametrize(("weight_type", "is_fused"), [(S8, False), (U8, True)])
+@pytest.mark.fast
 def test_dynamic_quantization(session, weight_type, is_fused):
     """ONNX Runtime's optimizer fuses the ops into Microsoft's, and people save that."""
     save_onnx(DENSE, "float.onnx", up=normal(24, 50) / 5, bias=normal(50), down=normal(50, 24) / 7)

@@ -4,11 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tilegauge.compiler.spec import dropped_entries
 from tilegauge.targets.cpu.schedules import Schedule
 from tilegauge.targets.plans import Plan
 from tuning.modules import ADD, RELU, Module, outputs
+
+pytestmark = pytest.mark.fast
 
 DYNAMIC = """
 func.func @main(%x: tensor<?x32xf32>, %w: tensor<32x48xf32>, %acc: tensor<?x48xf32>) -> tensor<?x48xf32> {

@@ -123,6 +123,7 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
     assert again["config"] == row["config"] and again["resumed_candidates"] >= len(row["trials"])
 
 
+@pytest.mark.fast
 def test_where_nothing_is_faster_stock_flags_are_delivered(cli, monkeypatch):
     monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(1.0, 0.9, 1.1))
     m = Module()

@@ -42,6 +42,7 @@ def contents():
 
 
 @pytest.mark.parametrize("name", ["flags.txt", "rewrites.mlir", "source.mlir", "tuned.vmfb"])
+@pytest.mark.fast
 def test_a_file_of_the_users_is_never_written_over(cli, name):
     Path("out/m").mkdir(parents=True)
     Path("out/m", name).write_text("mine")
@@ -69,6 +70,7 @@ def test_their_other_files_stay():
     assert sorted(os.listdir("out")) == ["m", "result.json"]
 
 
+@pytest.mark.fast
 def test_a_folder_of_the_last_release_is_replaced():
     shutil.copytree(Path(__file__).parents[1] / "formats/1/folder", "out")
     deliver("new", "net")

@@ -1,11 +1,14 @@
 """A script finds subgraphs, and sees no open sizes. A rewrite must be right at every place that it reaches."""
 
 import numpy as np
+import pytest
 from graphs import normal, onnx_answers, save_onnx
 from kernels import sources
 
 from tilegauge.targets.plans import Plan
 from tuning.modules import outputs
+
+pytestmark = pytest.mark.fast
 
 DIMS = {"a": [5, 9], "b": [7, 12]}
 
