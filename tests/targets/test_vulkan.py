@@ -1,10 +1,12 @@
 """On lavapipe. The layouts that run here are written by the same code for CUDA and ROCm."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from graphs import normal, save_onnx
 
 import tilegauge
 from tilegauge import Conv2d, Matmul
@@ -115,3 +117,22 @@ def test_without_a_driver_the_cure_is_named(cli, monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "none.json")
     outcome = cli("bench matmul --m 8 --n 16 --k 8 --target vulkan")
     assert outcome.status == 2 and "mesa-vulkan-drivers" in outcome.err
+
+
+def test_the_guards_hold_on_a_gpu():
+    text = """g (int64[1,S] ids) => (float[1,S,32] y) { e = Gather(table, ids)  n = Shape<start=1>(ids)
+      p = Slice(positions, zero, n, zero)  y = Add(e, p) }"""
+    path = save_onnx(text, table=normal(100, 32), positions=normal(64, 32), zero=[0])
+    cases = [{"ids": np.arange(count)[None]} for count in (8, 32)]
+    tilegauge.build(path, cases=cases, target="vulkan", arch="host", output="out")
+    script = """if True:
+        import os, numpy as np, model
+        network = model.load()
+        for count, word in ((65, 1), (5, 100), (5, 2**32 + 1), (5, 99)):
+            try:
+                print(network(ids=np.full((1, count), word))["y"].shape, flush=True)
+            except ValueError:
+                print("refused", flush=True)
+        os._exit(0)"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd="out/model", text=True)
+    assert printed.splitlines() == ["refused", "refused", "refused", "(1, 5, 32)"]

@@ -175,3 +175,11 @@ def test_what_cannot_run_here_is_compiled_and_says_why(cli, monkeypatch):
     (row,) = tilegauge.load("arm").results
     assert (outcome.status, row["status"]) == (0, "compiled") and "qemu-aarch64" in row["reason"]
     assert "checked_against" not in row and "tilegauge check arm/model --run" in outcome.err
+
+
+def test_a_long_row_keeps_its_rewrite():
+    text = "g (float[1,512,6399] x) => (float[1,512,6399] y) { y = InstanceNormalization(x, gain, gain) }"
+    (row,) = tilegauge.build(
+        save_onnx(text, gain=normal(512)), cases=[{"x": normal(1, 512, 6399)}], output="out"
+    ).results
+    assert (row["status"], row["dropped_rules"], len(row["rewrites"])) == ("ok", [], 1)

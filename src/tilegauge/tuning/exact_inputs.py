@@ -18,6 +18,8 @@ from tilegauge.ir.types import F32, TensorType
 from tilegauge.records.schema import ProblemFields
 
 _LARGEST = 4  # of the integers that an f32 operand holds; coarser types get -1, 0 and 1
+# In a longer row, the squares of a few distinct numbers would round the same way so often that the errors add up.
+_LONG_ROW = 1024
 _TYPICAL_BITS = 5  # of a sum that has been scaled for a byte
 _MULTIPLIER_BITS = 30  # of a scale in fixed point
 _FEW_STEPS = 3e-3  # of the norm of bytes of which a few have been rounded the other way
@@ -83,6 +85,8 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
             )  # the extremes of long rows of integers are all alike
         else:
             values = rng.integers(-largest, largest + 1, _shape(type), np.int8).astype(np.float32)
+            if match.op == ROWS and values.ndim and values.shape[-1] > _LONG_ROW:
+                values += rng.random(values.shape, np.float32) - 0.5
             if is_scaled and at not in operands:
                 values = (1 + np.abs(values)) / 4  # such as a variance, or a divisor
             elif is_scaled and at == match.lhs.argument and match.rhs:

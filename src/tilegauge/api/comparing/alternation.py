@@ -29,6 +29,7 @@ from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import Settings, split_words
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source
+from tilegauge.frontends.guarded import lowering_flags
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
@@ -82,6 +83,12 @@ class _Side:
     @cached_property
     def _toolchain(self) -> Toolchain | None:
         return compiler_of(self.iree) if self.iree else None
+
+    def for_import(self, settings: Settings) -> Settings:
+        """Returns the settings with which this side's own compiler and flags lower an import."""
+        bin_dir = Path(self._toolchain.compiler).parent if self._toolchain else settings.bin_dir
+        flags = (*settings.compile_flags, *lowering_flags(self.flags))
+        return replace(settings, iree_bin_dir=bin_dir, compile_flags=flags)
 
     def compile(self, session: Session, builds: Sequence[Build], on_poll: Callable[[], None]) -> list[Binary | Failure]:
         compiler, settings = session.compiler, session.settings
@@ -230,7 +237,7 @@ class Alternation:
         else:
             on_poll = partial(self._report, path.stem, "compiling")
             on_poll()
-            imported = import_file(problem, settings)
+            imported = import_file(problem, side.for_import(settings))
             with open_session(settings, runs=False) as session:
                 linalg = session.linalg(imported.source, imported.flags)
                 build = Build(imported.source, (*session.target.flags, *imported.flags))

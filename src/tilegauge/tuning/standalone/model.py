@@ -65,7 +65,7 @@ class Model:
         rt.flags.parse_flags(f"--task_topology_max_group_count={threads}")
         if threads > len(os.sched_getaffinity(0)):
             rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-        self._driver = rt.get_driver(manifest["driver"])
+        self._driver, self._is_cpu = rt.get_driver(manifest["driver"]), manifest["driver"].startswith("local")
         self._device, instance = self._driver.create_default_device(), rt.VmInstance()
         with (FOLDER / "tuned.vmfb").open("rb") as stream:
             module = rt.VmModule.wrap_buffer(instance, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
@@ -111,8 +111,19 @@ class Model:
         view = item.deref(rt.HalBufferView)
         if not view.byte_length:
             return np.zeros(view.shape, port["dtype"])
-        data = rt.HalBufferView(view.get_buffer(), [view.byte_length], rt.HalElementType.UINT_8)
-        return np.array(rt.DeviceArray(self._device, data).to_host()).view(port["dtype"]).reshape(view.shape)
+        memory = view if self._is_cpu else self._on_host(view.get_buffer())
+        data = memory.map().asarray([view.byte_length], np.dtype(np.uint8))
+        return np.array(data).view(port["dtype"]).reshape(view.shape)
+
+    def _on_host(self, buffer: Any) -> Any:
+        """Returns a copy that can be mapped, as a GPU's own memory cannot."""
+        kind = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
+        usage = int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING_SCOPED)
+        copy = self._device.allocator.allocate_buffer(kind, usage, buffer.byte_length())
+        done = rt.HalFence.create_at(self._device.create_semaphore(0), 1)
+        self._device.queue_copy(buffer, copy, rt.HalFence(0), done)
+        done.wait()
+        return copy
 
 
 def _checked(port: dict[str, Any], value: Any, sizes: dict[str, int]) -> Any:
