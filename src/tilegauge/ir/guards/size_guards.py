@@ -121,9 +121,11 @@ def _messages(guards: Sequence[SizeGuard], symbols: Symbols, inputs: Dependence)
         return f"a size or an index that follows from {names} is not one that the model allows"
 
     def reason(op: Op) -> str:
-        return f": {op.string('msg')}" if op.name == ASSERT else ""
+        text = op.string("msg") if op.name == ASSERT else None
+        names_node = text and any(place.name in text for place in op.places if place.line is None)
+        return f"{f': {text}' if text else ''}{'' if names_node else place_of(op)}"
 
-    return {guard: f"{demanded(guard.demand)}{reason(guard.op)}{place_of(guard.op)}" for guard in guards}
+    return {guard: f"{demanded(guard.demand)}{reason(guard.op)}" for guard in guards}
 
 
 def _function(name: str, taken: Sequence[Symbol], messages: Mapping[Demand, str]) -> str:
