@@ -174,6 +174,37 @@ def test_a_model_without_open_sizes_or_indices_pays_for_no_guard():
     assert not list(parse(folder / "source.mlirbc").walk("util.status.check_ok"))
 
 
+@pytest.mark.parametrize(
+    ("type", "steps", "size"),
+    [
+        ("i8", "%a = arith.extsi %x : i8 to i32  %i = arith.addi %a, %c128 : i32", 256),
+        ("i8", "%a = arith.extui %x : i8 to i32  %i = arith.shrui %a, %c4 : i32", 16),
+        ("i32", "%i = arith.andi %x, %c128 : i32", 129),
+        ("i32", "%a = arith.maxsi %x, %c4 : i32  %i = arith.minsi %a, %c128 : i32", 129),
+        ("i32", "%a = arith.maxsi %x, %c4 : i32  %i = arith.addi %a, %c4 : i32", None),
+    ],
+)
+def test_an_index_that_cannot_leave_its_table_needs_no_guard(type, steps, size):
+    def is_guarded(size):
+        module = parse(f"""util.func public @main(%in: tensor<4x{type}>, %table: tensor<{size}xi8>) -> tensor<4xi8> {{
+          %c4 = arith.constant 4 : i32
+          %c128 = arith.constant 128 : i32
+          %empty = tensor.empty() : tensor<4xi8>
+          %y = linalg.generic {{indexing_maps = [affine_map<(d) -> (d)>, affine_map<(d) -> (d)>],
+              iterator_types = ["parallel"]}} ins(%in : tensor<4x{type}>) outs(%empty : tensor<4xi8>) {{
+            ^bb0(%x: {type}, %out: i8):
+              {steps}
+              %at = arith.index_cast %i : i32 to index
+              %value = tensor.extract %table[%at] : tensor<{size}xi8>
+              linalg.yield %value : i8
+          }} -> tensor<4xi8>
+          util.return %y : tensor<4xi8> }}""")
+        add_guards(module, "main", ["x", "table"])
+        return any(module.walk("util.status.check_ok"))
+
+    assert [is_guarded(size - 1), is_guarded(size)] == [True, False] if size else is_guarded(2**40)
+
+
 N = size_of(Symbol("n"))
 
 

@@ -11,7 +11,7 @@ from tilegauge.frontends.importer import FUNCTION
 from tilegauge.ir.guards.module import add_guards
 from tilegauge.ir.ops import parse
 
-REVISION = 5  # of what the guards write; a cached import of another revision is not used
+REVISION = 6  # of what the guards write; a cached import of another revision is not used
 # Types are narrowed, if at all, by the flags of each build.
 _LOWERING = ("--compile-to=input", "--emit-mlir-bytecode", "--iree-input-demote-f64-to-f32=false")
 

@@ -8,20 +8,24 @@ from collections.abc import Iterator
 
 from tilegauge.ir.guards.building import INVALID_ARGUMENT, Builder, quoted_message, set_operand
 from tilegauge.ir.guards.messages import place_of
+from tilegauge.ir.guards.ranges import ends_of
 from tilegauge.ir.guards.search import BodySlice, slice_of, write_search
 from tilegauge.ir.guards.sources import Dependence, Sources, joined
 from tilegauge.ir.marks import GUARDED_ATTRIBUTE
 from tilegauge.ir.op_demands import ASSERT, CHECK, GATHER, SCATTER, extents_of, within
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.size_reader import DIVISIONS, EQ, NE, ULT, SizeReader, as_signed
-from tilegauge.ir.sizes import Demand, Size, ceil_div, is_never_negative, is_open, least, product, symbols_of
+from tilegauge.ir.sizes import Demand, Size, ceil_div, is_never_negative, is_open, known_lt, least, product, symbols_of
 
 _MARK = {GUARDED_ATTRIBUTE: "unit"}
 
 
 def _is_masked(read: Op, generic: Op) -> bool:
     """Says whether the op itself decides when to use what it reads, as one that pads or samples a grid does."""
-    return read.parent != generic or all(user.name == "arith.select" for user in read.results[0].users)
+    (value,) = read.results
+    return read.parent != generic or all(
+        user.name == "arith.select" and user.operands[0] != value for user in value.users
+    )
 
 
 def _table(size: Size) -> str:
@@ -92,7 +96,9 @@ class ValueGuards:
         table, *indices = read.operands
         extents, is_masked = extents_of(generic, self._sizes), _is_masked(read, generic)
         for axis, (index, size) in enumerate(zip(indices, self._sizes.shape(table), strict=True)):
-            source = index.producer
+            source, (low, high) = index.producer, ends_of(index)
+            if low >= 0 and known_lt(high, size):
+                continue
             if not is_masked and (count := self._count(index, generic)) is not None:
                 yield from within(0, count, 1, size)
                 continue
@@ -122,9 +128,8 @@ class ValueGuards:
         is_safe = is_defined = builder.compare(NE, divisor, builder.constant(0, type))
         if division.name.endswith("si") and type.dtype and type.dtype.bits > 1:
             not_least = builder.compare(NE, dividend, builder.constant(-(2 ** (type.dtype.bits - 1)), type))
-            fits = builder.value(
-                "arith.ori", [not_least, builder.compare(NE, divisor, builder.constant(-1, type))], "i1"
-            )
+            not_minus_one = builder.compare(NE, divisor, builder.constant(-1, type))
+            fits = builder.value("arith.ori", [not_least, not_minus_one], "i1")
             is_safe = builder.value("arith.andi", [is_defined, fits], "i1")
         set_operand(division, 1, builder.select(is_safe, divisor, builder.constant(1, type), **_MARK))
         if division.parent == generic:
@@ -146,9 +151,8 @@ class ValueGuards:
         for number, other in enumerate(others, 1):
             place = builder.value("linalg.index", [], "index", dim=f"{loops[-1]} : i64")
             limit = builder.select(builder.compare(EQ, place, builder.constant(number, "index")), other, limit)
-        inside = builder.compare(
-            ULT, index if str(index.type) == "i64" else builder.value("arith.extsi", [index], "i64"), limit
-        )
+        wide = index if str(index.type) == "i64" else builder.value("arith.extsi", [index], "i64")
+        inside = builder.compare(ULT, wide, limit)
         set_operand(copy.body[-1], 0, builder.select(inside, index, builder.constant(0, index.type), **_MARK))
         set_operand(op, 1, copy.results[0])
         self._watch(copy, inside, f"an index lies outside {' or '.join(dict.fromkeys(map(_table, sizes)))}")
