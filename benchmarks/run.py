@@ -165,7 +165,7 @@ def main():
     table = importlib.import_module(MODULES[name]).TABLES[name]
     parts = args.part or list(table.parts)
     if unknown := [part for part in parts if part not in table.parts]:
-        parser.error(f"{name} has no part {unknown[0]}; it has {', '.join(table.parts)}")
+        parser.error(f"{name} has no part {unknown[0]}; it has: {'; '.join(table.parts)}")
     if args.rows:
         print(json.dumps(list(table.parts[parts[0]]())))
     else:

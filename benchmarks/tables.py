@@ -36,5 +36,6 @@ def in_scratch(measure: Callable[..., Iterable[Row]], *arguments: object) -> Ite
 
 def markdown(columns: Row, rows: Iterable[Row]) -> str:
     rule = ["---", *("---" if name.endswith(":") else "--:" for name in columns[1:])]
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in ([name.rstrip(":") for name in columns], *rows)]
-    return "\n".join([lines[0], f"|{'|'.join(rule)}|", *lines[1:]])
+    names = [name.removesuffix(":") for name in columns]
+    header, *lines = ("|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (names, *rows))
+    return "\n".join([header, f"|{'|'.join(rule)}|", *lines])
