@@ -194,6 +194,17 @@ def test_an_index_that_is_written_to_may_be_negative_just_where_pytorch_allows(t
             network(**inputs(**{name: values}))
 
 
+def test_one_index_into_an_axis_of_one_is_looked_at(torch):
+    class Selecting(torch.nn.Module):
+        def forward(self, x, at):
+            return x.index_select(0, at) * 2
+
+    module = saved(torch, Selecting(), inputs := {"x": normal(1, 4), "at": np.array([0])})
+    assert_same_call(torch, module, network := built(cases=[inputs]), inputs)
+    with pytest.raises(ValueError, match="at: an index lies outside an axis of size 1"):
+        network(x=normal(1, 4), at=np.array([1]))
+
+
 def test_a_nan_is_kept_and_nothing_overflows(torch):
     functional = torch.nn.functional
 

@@ -170,8 +170,6 @@ def why_undefined(node, values):
         return "a square is out of the range of f32"
     if op == "Attention" and not node.domain and _is_one_causal_query_of_many_keys(node, values):
         return "ONNX Runtime drops the causal mask of one query after a cache, and ONNX does not"
-    if op == "ReduceMean" and not operands[0].size and values[node.output[0]].size:
-        return "a mean of no values"
     if op == "GridSample" and not np.all(np.abs(operands[1]) < 2**22):
         return "a grid's position is no number, or too large for a fraction"
     if op.startswith("Scatter") and "reduction" not in attributes_of(node) and _has_duplicates(node, *operands[:2]):
@@ -212,6 +210,8 @@ def why_refusable(node, values, built_values):
                     return "an open size of 1 meets a larger one"
     if op == "Reshape" and _copies_a_size(values[node.input[1]], built_values[0][node.input[1]], result):
         return "an open size of 0 in the shape of a Reshape stands for another size"
+    if op == "ReduceMean" and not values[node.input[0]].size and values[node.output[0]].size:
+        return "a mean of no values"
     if op in _WINDOWED and _is_under_kernel(node, values):
         return "an image is smaller than its kernel"
     return ""

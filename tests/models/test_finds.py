@@ -117,6 +117,27 @@ FINDS = {
     "LayerNormalization before ONNX had it": Find(
         "g (float[2,8] x) => (float[2,8] y) { y = LayerNormalization(x, gain) }", {"gain": normal(8)}, opset=13
     ),
+    "global pools of an empty image": Find(
+        "g (float[N,3,M] x) => (float[?,?,?] y, float[?,?,?] z) { y = GlobalAveragePool(x)  z = GlobalMaxPool(x) }"
+    ),
+    "a norm of short rows keeps its rewrite": Find(
+        """g (float[N,9,5,5] x) => (float[?,?,?,?] y) {
+        n = SimplifiedLayerNormalization<epsilon=0.00001>(x, gain)  y = Softsign(n) }""",
+        {"gain": normal(5)},
+    ),
+    "one index into an axis of one": Find(
+        """g (float[2,5] x, int64 at) => (float[5] y) {
+        row = ReduceMax(x, first)  less = Sub(at, one)  index = Div(less, two)
+        y = Gather(row, index) }""",
+        {"first": np.int64([0]), "one": np.int64(1), "two": np.int64(2)},
+        {"at": [3, -1, -3]},
+    ),
+    "a mean of nothing that is then quantized": Find(
+        """g (float[2,N,16] x) => (float[?,?] y) {
+        mean = ReduceMean<keepdims=0>(x, axes)  q = QuantizeLinear(mean, step, zero)
+        y = DequantizeLinear(q, step, zero) }""",
+        {"axes": np.int64([1]), "step": np.float32(0.04), "zero": np.uint8(128)},
+    ),
     "LogSoftmax in f16": Find("g (float16[2,4] x) => (float16[2,4] y) { y = LogSoftmax(x) }"),
     "LogSoftmax of a row of one": Find("g (float[N,M] x) => (float[?,?] y) { y = LogSoftmax(x) }"),
     "negative positions of a rotary embedding": Find(

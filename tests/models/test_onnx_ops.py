@@ -165,7 +165,7 @@ def test_a_cache_of_fixed_size_gets_the_new_token_at_its_position(plans, build):
     path, inputs = saved(21, ports, nodes, constants, caches)
     space = plans(path)
     (mixed, keys, _), answers = outputs(build(space, space.stock()[0]).path, inputs), onnx_answers(path, inputs)
-    assert_agree([mixed, keys[:, :, :6]], [answers[0], answers[1][:, :, :6]])
+    assert_agree([mixed, keys], answers[:2])
 
 
 FUNCTION = """g (float[8,64] x) => (float[8,64] y) { [block] y = local.Block(x, w) }

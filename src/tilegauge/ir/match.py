@@ -1,6 +1,6 @@
 """What a rewrite replaces: an op with the views before it and its epilogue."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.epilogue import Epilogue, Input
@@ -41,6 +41,8 @@ class Match:
     places: tuple[Place, ...]  # of its ops
     source: str  # its ops as a program of their own
     argument_numbers: tuple[int | None, ...]  # which of the function's arguments each of its own is, if it is one
+    # For each argument, the first that is the same value in the first of those places. Elsewhere they may differ.
+    first_reads: tuple[int, ...] = field(default=(), compare=False)
     combiner: str = ""  # the `arith` op that reduces
     rhs: Input | None = None  # pooling has no weights
     outside: str | None = None  # what padding holds, as a typed literal; None for an encoding's zero point

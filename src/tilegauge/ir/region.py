@@ -1,7 +1,7 @@
 """The ops of a module that a match stands for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.epilogue import Epilogue, Input
@@ -35,4 +35,5 @@ class Region:
         subgraph = Subgraph.of(self.chain, self.shared, self.inputs)
         places = tuple(place for member in self.chain for place in member.places)
         numbers = tuple(value.argument_number for value in self.values)
-        return Match(op, loops, lhs, result, epilogue, tuple(arguments), result_type, subgraph, places, "", numbers)
+        match = Match(op, loops, lhs, result, epilogue, tuple(arguments), result_type, subgraph, places, "", numbers)
+        return replace(match, first_reads=tuple(map(self.values.index, self.values)))

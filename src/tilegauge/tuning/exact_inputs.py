@@ -92,11 +92,12 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
             elif is_scaled and at == match.lhs.argument and match.rhs:
                 values /= 2 ** round(math.log2(largest * math.sqrt(fixed(match.loops.depth))))
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
-    if match.op == ROWS and match.loops.lhs.type.shape[-1] == 1:
-        # Each read of a row is an argument of its own. If those differed, nothing but rounding might be left of them,
-        # as of x - log(exp(x)) in a log-softmax.
-        row = arrays[match.lhs.argument]
-        arrays = [row if (array.shape, array.dtype) == (row.shape, row.dtype) else array for array in arrays]
+    if match.op == ROWS:
+        # Each read of a row is an argument of its own. If those differed, or an epsilon were not positive, a variance
+        # could come out near 0, where right builds differ widely.
+        own = match.first_reads[match.lhs.argument]
+        arrays = [arrays[match.lhs.argument if first == own else first] for first in match.first_reads]
+        arrays = [np.asarray(np.abs(x) + 1, x.dtype) if not x.ndim and x.dtype.kind == "f" else x for x in arrays]
     return Case(name, tuple(arrays), None)
 
 

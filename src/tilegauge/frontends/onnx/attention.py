@@ -236,7 +236,7 @@ def _multi_head_attention(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _group_query_attention(editor: Editor, node: ir.Node) -> Outputs:
-    """The new keys go to their positions in the cache. What that holds past them is never looked at."""
+    """The new keys go to their positions in the cache. Past them it holds zeros, as in ONNX Runtime."""
     attributes, q, (k, v, past_keys, past_values) = (
         node.attributes,
         first_input(node),
@@ -296,7 +296,8 @@ def _cached(editor: Editor, past: ir.Value | None, new: ir.Value, first: ir.Valu
     within = editor.add("Min", editor.add("Max", numbers, np.int32(0)), editor.integer(tokens - 1, "int32"))
     if tokens != 1:
         new = taken_along(editor, new, within, axis=2)
-    return editor.add("Where", editor.add("Equal", numbers, within), new, past)
+    earlier = editor.add("Where", editor.add("Less", numbers, np.int32(0)), past, number(0, new))
+    return editor.add("Where", editor.add("Equal", numbers, within), new, earlier)
 
 
 ATTENTION = {

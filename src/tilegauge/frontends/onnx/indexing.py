@@ -58,10 +58,22 @@ def _require_inside(editor: Editor, indices: ir.Value, sizes: Sizes) -> None:
             raise Declined(f"has an index outside an axis of size {size}")
 
 
+def _taken_from_one(editor: Editor, data: ir.Value, indices: ir.Value, axis: int) -> ir.Value | None:
+    """Is Gather of one index from an axis of one element. IREE would return the data, and never look at the index."""
+    shape, counts = editor.sizes(data), editor.sizes(indices)
+    if (shape[axis], product(counts)) != (1, 1) or constant_of(indices) is not None:
+        return None
+    index = editor.reshape(editor.cast(indices, "int64"), *[1] * len(shape))
+    index = editor.add("Where", editor.add("Equal", index, np.int64(-1)), np.int64(0), index)
+    return editor.reshape(taken_along(editor, data, index, axis), *shape[:axis], *counts, *shape[axis + 1 :])
+
+
 def _gather(editor: Editor, node: ir.Node) -> Outputs:
     data, indices = required_inputs(node, 0, 1)
-    _require_inside(editor, indices, (editor.sizes(data)[node.attributes.get_int("axis", 0)],))
-    return None
+    axis = node.attributes.get_int("axis", 0) % len(editor.sizes(data))
+    _require_inside(editor, indices, (editor.sizes(data)[axis],))
+    taken = _taken_from_one(editor, data, indices, axis) if node.op_type == "Gather" else None
+    return [taken] if taken else None
 
 
 def _flat_indices(editor: Editor, indices: ir.Value, sizes: Sizes, start: Operand | None, total: Size) -> ir.Value:
@@ -92,7 +104,8 @@ def _gather_nd(editor: Editor, node: ir.Node) -> Outputs:
         numbers = editor.reshape(editor.count(product(shape[:batch])), *shape[:batch], *[1] * (len(outer) - batch))
         start = editor.add("Mul", numbers, editor.integer(product(shape[batch:end])))
     flat = _flat_indices(editor, indices, shape[batch:end], start, product(shape[:end]))
-    return [editor.add("Gather", editor.reshape(data, product(shape[:end]), *shape[end:]), flat)]
+    rows = editor.reshape(data, product(shape[:end]), *shape[end:])
+    return [_taken_from_one(editor, rows, flat, 0) or editor.add("Gather", rows, flat)]
 
 
 def _scatter_nd(editor: Editor, node: ir.Node) -> Outputs:

@@ -392,6 +392,15 @@ def require_fitting_inputs(call: Call) -> None:
     elif op == "Squeeze":
         for size in filter(is_open, (call.shape()[axis] for axis in call.numbers(1))):
             demands.require_equal(size, 1)
+    elif op in ("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"):
+        for size in filter(is_open, call.shape()[1:]):
+            demands.require_le(1, size)
+    elif op == "ReduceMean":  # the mean of no values is undefined
+        shape, attributes = call.shape(), call.node.attributes
+        named = [axis % len(shape) for axis in attributes.get_ints("axes") or call.numbers(1, [])]
+        axes = named or range(0 if attributes.get_int("noop_with_empty_axes", 0) else len(shape))
+        if is_open(count := product(shape[axis] for axis in axes)):
+            demands.require_le(least(product(size for axis, size in enumerate(shape) if axis not in axes), 1), count)
     elif op == "TopK":  # IREE would clamp k
         demands.require_le(call.listed(1)[0], call.shape()[call.node.attributes.get_int("axis", -1)])
     elif op in ("GatherElements", "ScatterElements"):

@@ -77,6 +77,13 @@ def _index_copy(x: Any, dim: int, index: Any, source: Any, accumulate: bool = Fa
     return aten._unsafe_index_put(x, indices, source, accumulate)
 
 
+def _index_select(x: Any, dim: int, index: Any) -> Any:
+    """For one index into an axis of one element, IREE would return the tensor and never look at the index."""
+    if not x.ndim or not all(isinstance(size, int) and size == 1 for size in (x.shape[dim], index.numel())):
+        return NotImplemented
+    return x.gather(dim, index.reshape([1] * x.ndim).long().expand(x.shape))
+
+
 def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
     return _index_copy(x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
 
@@ -90,7 +97,7 @@ _OTHER_FORMS: dict[Any, Callable[..., Any]] = {
     aten.squeeze.dim: _squeeze,
     aten.squeeze.dims: _squeeze,
 }
-# IREE's own forms of these lose a NaN, overflow, round an integer to a float, or miss a negative index.
+# IREE's own forms of these lose a NaN, overflow, round an integer to a float, or miss a negative or a bad index.
 _REPAIRS: dict[Any, Callable[..., Any]] = {
     aten.clamp.default: _clamp,
     aten.clamp.Tensor: _clamp,
@@ -105,6 +112,7 @@ _REPAIRS: dict[Any, Callable[..., Any]] = {
     aten.minimum.default: _clamp_max,
     aten.min.other: _clamp_max,
     aten.index_put.default: _index_put,
+    aten.index_select.default: _index_select,
     aten.hardtanh.default: _hardtanh,
     aten.relu6.default: lambda x: _clamp(x, 0, 6),
     aten.hardsigmoid.default: lambda x: _clamp(x + 3, 0, 6) / 6,
