@@ -120,6 +120,9 @@ FINDS = {
     "global pools of an empty image": Find(
         "g (float[N,3,M] x) => (float[?,?,?] y, float[?,?,?] z) { y = GlobalAveragePool(x)  z = GlobalMaxPool(x) }"
     ),
+    "a padded pool of an empty image": Find(
+        "g (float[2,3,N,M] x) => (float[?,?,?,?] y) { y = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(x) }"
+    ),
     "a norm of short rows keeps its rewrite": Find(
         """g (float[N,9,5,5] x) => (float[?,?,?,?] y) {
         n = SimplifiedLayerNormalization<epsilon=0.00001>(x, gain)  y = Softsign(n) }""",

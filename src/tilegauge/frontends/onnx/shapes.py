@@ -392,9 +392,9 @@ def require_fitting_inputs(call: Call) -> None:
     elif op == "Squeeze":
         for size in filter(is_open, (call.shape()[axis] for axis in call.numbers(1))):
             demands.require_equal(size, 1)
-    elif op in ("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"):
+    elif op.removeprefix("Global") in ("AveragePool", "MaxPool", "LpPool"):  # only the batch may be empty
         for size in filter(is_open, call.shape()[1:]):
-            demands.require_le(1, size)
+            demands.require_le(least(call.shape()[0], 1), size)
     elif op == "ReduceMean":  # the mean of no values is undefined
         shape, attributes = call.shape(), call.node.attributes
         named = [axis % len(shape) for axis in attributes.get_ints("axes") or call.numbers(1, [])]
