@@ -170,11 +170,24 @@ def why_undefined(node, values):
         return "a square is out of the range of f32"
     if op == "Attention" and not node.domain and _is_one_causal_query_of_many_keys(node, values):
         return "ONNX Runtime drops the causal mask of one query after a cache, and ONNX does not"
+    if _is_mean_of_nothing(node, values):
+        return "a mean of no values"
+    if b"Relu" in attributes_of(node).get("activations", ()) and not np.isfinite(operands[0]).all():
+        return "a recurrent layer's Relu meets a NaN, which ONNX Runtime drops there and keeps elsewhere"
     if op == "GridSample" and not np.all(np.abs(operands[1]) < 2**22):
         return "a grid's position is no number, or too large for a fraction"
     if op.startswith("Scatter") and "reduction" not in attributes_of(node) and _has_duplicates(node, *operands[:2]):
         return "a scatter writes one element twice"
     return ""
+
+
+def _is_mean_of_nothing(node, values):
+    return node.op_type == "ReduceMean" and not values[node.input[0]].size and values[node.output[0]].size > 0
+
+
+def _has_overlong_mask(node, values):
+    keys = sum(values[name].shape[-2] for name in (node.input[1], *node.input[4:5]) if name)
+    return any(values[name].shape[-1] > keys for name in node.input[3:4] if name)
 
 
 def _has_extreme_square(array, op):
@@ -210,8 +223,10 @@ def why_refusable(node, values, built_values):
                     return "an open size of 1 meets a larger one"
     if op == "Reshape" and _copies_a_size(values[node.input[1]], built_values[0][node.input[1]], result):
         return "an open size of 0 in the shape of a Reshape stands for another size"
-    if op == "ReduceMean" and not values[node.input[0]].size and values[node.output[0]].size:
+    if _is_mean_of_nothing(node, values):
         return "a mean of no values"
+    if op == "Attention" and not node.domain and _has_overlong_mask(node, values):
+        return "a mask is longer than the keys, which ONNX does not allow"
     if op in _WINDOWED and _is_under_kernel(node, values):
         return "an image is smaller than its kernel"
     return ""

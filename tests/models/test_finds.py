@@ -123,6 +123,16 @@ FINDS = {
     "a padded pool of an empty image": Find(
         "g (float[2,3,N,M] x) => (float[?,?,?,?] y) { y = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(x) }"
     ),
+    "a mean of halves whose sum overflows": Find(
+        "g (float16[9,4] x) => (float16[9,1] y) { a = Sigmoid(x)  s = Mul(a, large)  y = ReduceMean(s, last) }",
+        {"large": np.float16(60000), "last": np.int64([-1])},
+    ),
+    "a GRU whose new state is huge": Find(
+        """g (float[2,N,4] x) => (float[?,?,?,?] y) {
+        y = GRU<activations=["Sigmoid","Relu"], hidden_size=3>(x, w, r) }""",
+        {"w": normal(1, 9, 4), "r": normal(1, 9, 3)},
+        {"x": [1e15, -1e15]},
+    ),
     "a norm of short rows keeps its rewrite": Find(
         """g (float[N,9,5,5] x) => (float[?,?,?,?] y) {
         n = SimplifiedLayerNormalization<epsilon=0.00001>(x, gain)  y = Softsign(n) }""",

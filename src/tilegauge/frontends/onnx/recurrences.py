@@ -119,7 +119,7 @@ class _Layer:
         else:
             recalled = add("MatMul", add("Mul", reset, hidden), self._gate(self._recurrent, 2))
         new = self._activated(1, add("Add", self._gate(x, 2), recalled))
-        return [add("Add", new, add("Mul", keep, add("Sub", hidden, new)))]
+        return [add("Add", add("Mul", add("Sub", number(1, keep), keep), new), add("Mul", keep, hidden))]
 
     def _step(self, step: Operand, x: ir.Value, states: Sequence[ir.Value]) -> list[ir.Value]:
         """Returns the step's output, and then the states after it. Past a sequence's length, they stand still."""

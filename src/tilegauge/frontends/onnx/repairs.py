@@ -51,6 +51,14 @@ def _by_type(for_floats: Callable[[Editor, ir.Node], Outputs], editor: Editor, n
     return for_floats(editor, node) if is_float(first_input(node)) else _in_a_signed_type(editor, node)
 
 
+def _mean(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE sums halves in halves, which overflows where their mean does not."""
+    x, axes = first_input(node), node.inputs[1:]
+    if dtype_of(x) != "float16":
+        return None
+    return [editor.cast(editor.add("ReduceMean", editor.cast(x, "float32"), *axes, **attributes_of(node)), "float16")]
+
+
 def _extreme(editor: Editor, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
     """IREE's Min and Max keep a NaN only in their second operand."""
     for bound, other in ((left, right), (right, left)):
@@ -184,7 +192,8 @@ _REDUCING = "axes keepdims noop_with_empty_axes"
 _SCAN_ORDERS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 ARITHMETIC = {
     **dict.fromkeys(("Div", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), Expansion(_in_a_signed_type, "A B")),
-    **dict.fromkeys(("ReduceMin", "ReduceMax", "ReduceMean"), Expansion(_in_a_signed_type, "data axes", _REDUCING)),
+    **dict.fromkeys(("ReduceMin", "ReduceMax"), Expansion(_in_a_signed_type, "data axes", _REDUCING)),
+    "ReduceMean": Expansion(partial(_by_type, _mean), "data axes", _REDUCING),
     **dict.fromkeys(("ArgMin", "ArgMax"), Expansion(_in_a_signed_type, "data", "axis keepdims select_last_index")),
     **dict.fromkeys(("Min", "Max"), Expansion(partial(_by_type, _min_or_max), "data ...")),
     "Abs": Expansion(_in_a_signed_type, "X"),

@@ -395,7 +395,8 @@ def require_fitting_inputs(call: Call) -> None:
     elif op.removeprefix("Global") in ("AveragePool", "MaxPool", "LpPool"):  # only the batch may be empty
         for size in filter(is_open, call.shape()[1:]):
             demands.require_le(least(call.shape()[0], 1), size)
-    elif op == "ReduceMean":  # the mean of no values is undefined
+    elif op == "ReduceMean" and not call.node.attributes.get_int("keepdims", 1):
+        # The mean of no values is undefined. One that keeps its axes is mostly a norm's, which then never uses it.
         shape, attributes = call.shape(), call.node.attributes
         named = [axis % len(shape) for axis in attributes.get_ints("axes") or call.numbers(1, [])]
         axes = named or range(0 if attributes.get_int("noop_with_empty_axes", 0) else len(shape))
