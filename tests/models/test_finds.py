@@ -133,6 +133,13 @@ FINDS = {
         {"w": normal(1, 9, 4), "r": normal(1, 9, 3)},
         {"x": [1e15, -1e15]},
     ),
+    "a pool after a loop, all of whose sizes are guessed": Find(
+        """g (float[N,5,M,16] x) => (float[?,?,?,?] y) {
+        z = Loop<body = b (int64 i, bool go, float[?,?,?,?] h) => (bool again, float[?,?,?,?] next) {
+            again = Identity(go)  next = Tanh(h) }>(three, yes, x)
+        y = AveragePool<count_include_pad=1, kernel_shape=[3,3], pads=[1,1,1,1]>(z) }""",
+        {"three": np.int64(3), "yes": np.True_},
+    ),
     "a norm of short rows keeps its rewrite": Find(
         """g (float[N,9,5,5] x) => (float[?,?,?,?] y) {
         n = SimplifiedLayerNormalization<epsilon=0.00001>(x, gain)  y = Softsign(n) }""",

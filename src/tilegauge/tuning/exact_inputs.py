@@ -20,6 +20,8 @@ from tilegauge.records.schema import ProblemFields
 _LARGEST = 4  # of the integers that an f32 operand holds; coarser types get -1, 0 and 1
 # In a longer row, the squares of a few distinct numbers would round the same way so often that the errors add up.
 _LONG_ROW = 1024
+# A larger case is left out where there is a much smaller one. A few guessed sizes together would fill any memory.
+_MOST_BYTES = 1 << 30
 _TYPICAL_BITS = 5  # of a sum that has been scaled for a byte
 _MULTIPLIER_BITS = 30  # of a scale in fixed point
 _FEW_STEPS = 3e-3  # of the norm of bytes of which a few have been rounded the other way
@@ -38,13 +40,19 @@ def exact_scenario(match: Match) -> Scenario:
     )
     timed, probes = case_counts(*match.sizes)
     by_sizes = {fixed_shape(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}
+    filled = [one for sizes, one in by_sizes.items() if min(sizes, default=1) > 0 or len(by_sizes) == 1]
+    most_bytes = max(_MOST_BYTES, 2 * min(map(_size_bytes, filled), default=0))
     cases = []
-    for one in (one for sizes, one in by_sizes.items() if min(sizes, default=1) > 0 or len(by_sizes) == 1):
+    for one in (one for one in filled if _size_bytes(one) <= most_bytes):
         shapes = f" ({', '.join(type.spelling for type in one.arguments[:2])})" if is_open(*match.sizes) else ""
         cases += [replace(case, name=case.name + shapes) for case in _cases(one, makes_bytes)]
     program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, typical(match.flops))
     facts: ProblemFields = {"checked_against": "default build", "inputs": "made up"}
     return Scenario(program, digest(match.source), facts, cases.copy, tolerance=tolerance)
+
+
+def _size_bytes(match: Match) -> int:
+    return sum(fixed(type.size_bytes) for type in (*match.arguments, match.result_type))
 
 
 def _shape(type: TensorType) -> tuple[int, ...]:
