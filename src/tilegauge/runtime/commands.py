@@ -18,20 +18,22 @@ from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.worker.runtime import as_value
 
 
-def run_flags(function: str, settings: Settings) -> list[str]:
-    """Returns the flags that have iree-run-module or iree-benchmark-module call a function in a recipe's folder."""
-    threads = thread_flags(settings.threads) if settings.on_cpu else []
-    return [f"--module={MODULE}", f"--device={settings.driver}", *threads, f"--function={function}"]
+def _call_flags(module: str | Path, driver: str, function: str) -> list[str]:
+    # The programs cannot call an importer's asynchronous twin. The plain function runs the same dispatches.
+    return [f"--module={module}", f"--device={driver}", f"--function={function.removesuffix('$async')}"]
+
+
+def run_flags(function: str, settings: Settings, module: str | Path = MODULE) -> list[str]:
+    """Returns the flags that have iree-run-module or iree-benchmark-module call a function, in a user's shell."""
+    return _call_flags(module, settings.driver, function) + (thread_flags(settings.threads) if settings.on_cpu else [])
 
 
 def module_flags(callee: Callee, runtime: Runtime) -> list[str]:
     """Returns the flags that have IREE's programs load the callee on that runtime's machine."""
     assert isinstance(callee.executable, Binary)
     module, parameters = callee.placed(runtime)
-    # The programs cannot call an importer's asynchronous twin. The plain function runs the same dispatches.
-    function = callee.executable.function.removesuffix("$async")
-    flags = [f"--module={module}", "--module_mode=mmap", f"--device={runtime.driver}", f"--function={function}"]
-    return flags + [f"--parameters={scope}={path}" if scope else f"--parameters={path}" for scope, path in parameters]
+    files = [f"--parameters={scope}={path}" if scope else f"--parameters={path}" for scope, path in parameters]
+    return [*_call_flags(module, runtime.driver, callee.executable.function), "--module_mode=mmap", *files]
 
 
 def program(name: str, settings: Settings) -> str:
