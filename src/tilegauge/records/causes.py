@@ -1,0 +1,81 @@
+"""The records that say why a kernel is slow, and what would make it faster. docs/causes.md says what each key means."""
+
+from typing import Literal, NotRequired, TypeAlias, TypedDict
+
+CauseKind: TypeAlias = Literal[
+    "scalar",
+    "narrow_vectors",
+    "dependence",
+    "spills",
+    "shuffles",
+    "gathers",
+    "conversions",
+    "masks",
+    "divisions",
+    "bookkeeping",
+    "library_calls",
+    "memory",
+    "few_workgroups",
+    "small_workgroups",
+    "uneven_workers",
+    "no_matrix_instructions",
+    "between_kernels",
+]
+
+
+class Cause(TypedDict):
+    kind: CauseKind
+    message: str  # one sentence, with its evidence
+    share: float  # of the time, which would go with this cause alone; the shares of several causes overlap
+
+
+class ListedInstruction(TypedDict):
+    instruction: str
+    share: float | None  # of the kernel's samples, or None where it was not sampled
+
+
+class HotLoop(TypedDict):
+    """The loop in which a kernel spends the most time. Its counts are of one iteration."""
+
+    summary: str  # the counts in one line
+    share: float  # of the kernel's time
+    instructions: int
+    arithmetic: int  # instructions
+    vector_bytes: int  # that most of the arithmetic works on
+    stack_accesses: int
+    cycles: NotRequired[float]  # by llvm-mca
+    listing: NotRequired[list[ListedInstruction]]
+
+
+class Remedy(TypedDict):
+    """One change that was tried on a kernel alone."""
+
+    description: str
+    cause: str  # the kind that pointed to it
+    flags: list[str]
+    status: str
+    reason: NotRequired[str]
+    speedup: float | None  # with its 95% interval
+    speedup_low: NotRequired[float]
+    speedup_high: NotRequired[float]
+    changes_rounding: bool
+
+
+class KernelCauses(TypedDict, total=False):
+    """What a kernel's row gains."""
+
+    workgroups: int
+    causes: list[Cause]  # absent where none were looked for
+    causes_from: Literal["samples", "assembly"]
+    hot_loop: HotLoop
+    pipeline: str
+    tiles: dict[str, list[int]]  # by level
+    remedies: list[Remedy]
+    remedies_reason: str
+
+
+class RowCauses(TypedDict, total=False):
+    """What the row of a profile or of a benchmark gains."""
+
+    causes: list[Cause]
+    causes_reason: str  # why the code was not sampled, or not even read
