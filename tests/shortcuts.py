@@ -23,7 +23,7 @@ def short_timings(request, monkeypatch, measured_roofs):
         "measure.timing.STEADY_LIMIT_NS": 20_000_000,
         "measure.timing._MODEL_LIMITS": ((0.02, 10), (3, 3)),
         "measure.verifier._MODEL_TURN_NS": 1_000_000,
-        "api.profile._TURN_NS": 10_000_000,
+        "api.profiling.timing._TURN_NS": 10_000_000,
         "api.experiments._PEER_TURN_NS": 1_000_000,
         "api.experiments._DRIVER_TURN_NS": 1_000_000,
         "runtime.recording._MOST_CALLS": 10,
@@ -60,10 +60,10 @@ def imports_here(request, monkeypatch):
 def quick(monkeypatch):
     """For tests of verdicts, where a profile's times do not matter."""
     monkeypatch.setattr("tilegauge.api.experiments._PEER_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.api.profile.model_is_timed", lambda turns: bool(turns.blocks))
-    monkeypatch.setattr("tilegauge.api.profile._TURN_NS", 1)
+    monkeypatch.setattr("tilegauge.api.profiling.timing.model_is_timed", lambda turns: bool(turns.blocks))
+    monkeypatch.setattr("tilegauge.api.profiling.timing._TURN_NS", 1)
     monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
-    monkeypatch.setattr("tilegauge.api.profile.gpu_roofs", lambda *_: Runner.roofs(None))
+    monkeypatch.setattr("tilegauge.api.profiling.kernels.gpu_roofs", lambda *_: Runner.roofs(None))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from graphs import normal, onnx_answers, save_onnx
 
 import tilegauge
 from tilegauge import Attention, Conv2d, LayerNorm, Matmul, Softmax
-from tilegauge.api.gpu_roofs import gpu_roofs
+from tilegauge.api.profiling.gpu_roofs import gpu_roofs
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import Settings
@@ -171,11 +171,11 @@ def test_without_a_capture_each_dispatch_is_timed_alone(lavapipe, cli, monkeypat
 
 
 def test_the_roofs_are_measured_once(lavapipe, own_cache, monkeypatch):
-    monkeypatch.setattr("tilegauge.api.gpu_roofs._SOFTWARE_SIDE", 32)
+    monkeypatch.setattr("tilegauge.api.profiling.gpu_roofs._SOFTWARE_SIDE", 32)
     monkeypatch.setattr("tilegauge.targets.gpu.target._SOFTWARE_CACHE_BYTES", 64 << 10)
     with open_session(settings := Settings(target="vulkan", arch="host"), runs=False) as session:
         roofs = gpu_roofs(settings, session.target, [])
-    monkeypatch.setattr("tilegauge.api.gpu_roofs.bench", None)
+    monkeypatch.setattr("tilegauge.api.profiling.gpu_roofs.bench", None)
     assert set(roofs) == {"gflops", "cache_gbps", "memory_gbps"} and min(roofs.values()) > 0
     assert gpu_roofs(settings, session.target, []) == roofs
 

@@ -8,9 +8,6 @@ from typing import Any
 
 from tilegauge.api.options import ProfileOptions
 from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.install import find_toolchain
 from tilegauge.compiler.module import driver_for
 from tilegauge.compiler.outline import declared_signature
 from tilegauge.compiler.recipe import MODULE, rebuild_of
@@ -23,17 +20,15 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import Op
 from tilegauge.records.schema import MachineRecord
-from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.runner import Runner
 from tilegauge.targets.target import Target
-from tilegauge.targets.torq import detect_torq
-from tilegauge.tuning.session import open_session
+from tilegauge.tuning.session import Session, open_session
 
 
 @dataclass(frozen=True)
-class Module:
-    """A compiled model. Each field but `path` is filled in where we compiled it ourselves."""
+class CompiledModel:
+    """Each field but `path` is filled in where we compiled it ourselves."""
 
     path: Path
     binary: Binary | None = None
@@ -70,7 +65,7 @@ def model_runtime(options: ProfileOptions, driver: str, threads: int, python: Se
     return Runtime(driver, threads, python, flags, options.get("tda") or Runtime.torq_allocator, dedicated=True)
 
 
-def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple[Scenario, Callee]:
+def module_scenario(imported: Imported, module: CompiledModel, runner: Runner) -> tuple[Scenario, Callee]:
     functions = {}
     for name, export in runner.exports(module.path).items():
         functions[name] = declared = declared_signature(export.declaration)
@@ -81,42 +76,34 @@ def module_scenario(imported: Imported, module: Module, runner: Runner) -> tuple
     return scenario, scenario.callee(replace(binary, benchmarks=module.binary.benchmarks if module.binary else ()))
 
 
-def module_of(imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]) -> Module | Failure:
+def module_of(
+    imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]
+) -> CompiledModel | Failure:
     """Returns the module for the runner's device, which it compiles unless the file is compiled already."""
-    if imported.problem.is_delivered:
-        on_poll()
-        return _delivered_module(imported, settings, runner)
-    if not is_source(imported.source):
-        return Module(imported.source)
-    if runner.runtime.driver == "torq":
-        toolchain, torq = detect_torq(settings, runner.describe())  # of the environment that will run the module
-        compiler, build = Compiler(toolchain, BuildCache(settings.cache), "torq", 1), Build(imported.source, torq.flags)
-        with hostlock.busy():
-            binary = compiler.compile([build], settings.timeout_s)[build]
-        return binary if isinstance(binary, Failure) else Module(binary.path)
+    if not (is_source(imported.source) or imported.problem.is_delivered):
+        return CompiledModel(imported.source)
+    function = imported.problem.function or "main"
     with open_session(settings, runs=False) as session:
         on_poll()
+        if imported.problem.is_delivered:
+            return _delivered_module(imported, function, session, runner)
+        build = Build(imported.source, (*session.target.flags, *imported.flags), function=function)
+        if session.kind.has_own_compiler:
+            binary = session.compile(build, on_poll)
+            return binary if isinstance(binary, Failure) else CompiledModel(binary.path)
         if isinstance(linalg := session.linalg(imported.source, imported.flags), Failure):
             return linalg
-        build = Build(imported.source, (*session.target.flags, *imported.flags))
-        build = replace(
-            build, times_dispatches=not session.target.records_captures, function=imported.problem.function or "main"
-        )
-        binary = session.executor.compile([build], settings.timeout_s, on_poll=on_poll)[build]
-        if isinstance(binary, Failure):
+        build = replace(build, times_dispatches=not session.target.records_captures)
+        if isinstance(binary := session.compile(build, on_poll), Failure):
             return binary
-        return Module(binary.path, binary, linalg, session.machine, session.target, build)
+        return CompiledModel(binary.path, binary, linalg, session.machine, session.target, build)
 
 
-def _delivered_module(imported: Imported, settings: Settings, runner: Runner) -> Module:
-    """It is the folder's own module that runs. A rebuild gives the IR that says where each dispatch comes from."""
-    folder = imported.source.parent
-    build = replace(rebuild_of(folder, source_in(folder)), function=imported.problem.function or "main")
-    build = replace(build, times_dispatches=runner.runtime.driver.startswith(("cuda", "hip")))
-    compiler = Compiler(find_toolchain(settings.bin_dir), BuildCache(settings.cache), "", settings.compile_jobs)
-    with hostlock.busy():
-        binary = compiler.compile([build], settings.timeout_s)[build]
-    if isinstance(binary, Failure):
-        return Module(imported.source)
-    compiler.discard(binary)
-    return Module(imported.source, binary, binary.ir("abi"))
+def _delivered_module(imported: Imported, function: str, session: Session, runner: Runner) -> CompiledModel:
+    """The folder's own module is what runs. A rebuild gives the IR that says where each dispatch comes from."""
+    folder, times_dispatches = imported.source.parent, runner.runtime.driver.startswith(("cuda", "hip"))
+    build = replace(rebuild_of(folder, source_in(folder)), function=function, times_dispatches=times_dispatches)
+    if isinstance(binary := session.compile(build), Failure):
+        return CompiledModel(imported.source)
+    session.compiler.discard(binary)
+    return CompiledModel(imported.source, binary, binary.ir("abi"))

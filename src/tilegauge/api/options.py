@@ -44,6 +44,7 @@ class BenchOptions(ToolchainOptions, total=False):
     python: str | None
     launches: int | None
     cluster: str | None
+    insecure_cluster: bool | None
     precision: str | None
     no_triton: bool | None
 

@@ -47,6 +47,7 @@ class Settings:
     iree_bin_dir: str | os.PathLike[str] | None = None
     launches: int | None = None  # of each kernel in one timed call; by default the target chooses
     cluster: str | None = None  # a Dask scheduler's address, or `local`
+    insecure_cluster: bool = False  # a cluster off loopback may do without TLS
     precision: str = "f32"  # the coarsest type that a program's products in f32 may be made in
     no_triton: bool = False  # on CUDA, only IREE's own code is tried
     threads_given: bool = True  # otherwise they follow the cores of the machine that measures

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack, cast
 
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.build import Binary, Build, Failure, Outcomes, Poll
 from tilegauge.compiler.cache import STORE, BuildCache, using
 from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.install import find_toolchain, runtime_version
+from tilegauge.compiler.install import Toolchain, find_toolchain, runtime_version
 from tilegauge.compiler.outline import Signature, outline
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
@@ -102,17 +102,22 @@ class Session:
         if not self.kind.has_own_compiler:
             return self
         flags = ("--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host")
-        compiler = Compiler(find_toolchain(), self.compiler.cache, "", 1)
-        executor = replace(self.executor, compiler=compiler)
-        return replace(self, target=Target(flags, "host"), compiler=compiler, executor=executor)
+        return replace(self.with_toolchain(find_toolchain()), target=Target(flags, "host"))
 
-    def compile(self, build: Build) -> Binary | Failure:
-        return self.executor.compile([build], self.settings.timeout_s)[build]
+    def with_toolchain(self, toolchain: Toolchain) -> Self:
+        """Returns a session in which another IREE compiles."""
+        compiler = Compiler(toolchain, self.compiler.cache, self.machine.get("arch_features", ""), self.compiler.jobs)
+        return replace(self, compiler=compiler, executor=replace(self.executor, compiler=compiler))
+
+    def compile_all(self, builds: Sequence[Build], on_poll: Poll = lambda: None) -> Outcomes:
+        return self.executor.compile(builds, self.settings.timeout_s, on_poll=on_poll)
+
+    def compile(self, build: Build, on_poll: Poll = lambda: None) -> Binary | Failure:
+        return self.compile_all([build], on_poll)[build]
 
     def linalg(self, source: Path, flags: Sequence[str]) -> Op | Failure:
         """Compiles a file as far as `abi`. Its builds resume from that stage, so its import to linalg is done once."""
-        stage = Build(source, (*self.target.flags, *flags), stop_at="abi")
-        binary = self.executor.compile([stage], self.settings.timeout_s)[stage]
+        binary = self.compile(Build(source, (*self.target.flags, *flags), stop_at="abi"))
         return binary.ir("abi") if isinstance(binary, Binary) else binary
 
     def space(self, scenario: Scenario) -> Space:

@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 from tilegauge.api.comparing.rows import add_cases, compared_row, differences, summarise
 from tilegauge.api.model_file import (
-    Module,
+    CompiledModel,
     model_problem,
     model_runtime,
     module_scenario,
@@ -229,7 +229,7 @@ class Alternation:
 
     def _model_entry(self, side: _Side, problem: Mlir, a: _Entry | None = None) -> _Entry:
         """With `a`, the other side's entry, it gets the same calls and is held to A's outputs, where it can be."""
-        settings, path, module = self._settings, problem.source, Module(problem.source)
+        settings, path, module = self._settings, problem.source, CompiledModel(problem.source)
         if not is_source(path):  # a plain module has no names of sizes, so any that are given are for the other side
             imported = import_file(problem if problem.is_delivered else replace(problem, dims={}), settings)
         elif not settings.on_cpu:
@@ -244,7 +244,7 @@ class Alternation:
                 (binary,) = side.compile(session, [build], on_poll)
             if isinstance(binary, Failure):
                 return _Entry(path.stem, binary)
-            module = Module(binary.path, linalg=None if isinstance(linalg, Failure) else linalg)
+            module = CompiledModel(binary.path, linalg=None if isinstance(linalg, Failure) else linalg)
         with self._runner(side, module.path) as runner:
             scenario, callee = module_scenario(imported, module, runner)
             checker = Checker(scenario, settings.timeout_s)

@@ -1,0 +1,1 @@
+"""The steps of a profile, each of which adds to its row."""
