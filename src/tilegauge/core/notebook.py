@@ -1,11 +1,11 @@
-"""Lets notebooks show a record, without the record's layer importing the layer that draws."""
+"""Lets notebooks show a record."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from typing import Any
 
 
 class ShownInNotebooks:
-    draw_html: ClassVar[Callable[[object], str]]  # the package's `__init__` supplies it
+    def _repr_html_(self: Any) -> str:
+        # A notebook asks the object itself, so this one import points up the layers. It runs only there.
+        from tilegauge.report.notebook import record_html
 
-    def _repr_html_(self) -> str:
-        return ShownInNotebooks.draw_html(self)
+        return record_html(self)

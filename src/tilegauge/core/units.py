@@ -44,6 +44,8 @@ def parse_bytes(text: str, what: str) -> int:
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a name from a user's file cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from tilegauge.core.tables import table_of
 from tilegauge.core.units import plural
 from tilegauge.records.result import Result
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.kinds import bench, capture, compare, profile, tune
+from tilegauge.report.kinds import bench, capture, check, compare, profile, tune
 from tilegauge.report.short_names import shortened
-from tilegauge.report.view import View, table_of
+from tilegauge.report.view import View
 
 
 class Kind(Protocol):
@@ -18,6 +19,7 @@ class Kind(Protocol):
 
 
 _KINDS: dict[str, Kind] = {"bench": bench, "tune": tune, "profile": profile, "capture": capture, "compare": compare}
+_KINDS["check"] = check
 
 
 def view_of(result: Result) -> View:

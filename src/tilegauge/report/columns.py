@@ -1,30 +1,22 @@
 """The columns of every table: which key each shows, under what title, and in what form."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
-
+from tilegauge.core.tables import Column
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_rate
+from tilegauge.records.result import FAILED
 
-
-@dataclass(frozen=True)
-class Column:
-    title: str
-    key: str
-    show: Callable[[Any], str] = str
-    numeric: bool = True
-    order: str = ""  # the key to sort by, where `key` holds text that was made from numbers
-    if_narrow: Literal["stay", "fold", "drop"] = "stay"  # to fold is to go to a line under its row
-
-
+_TONES = {
+    **dict.fromkeys(("ok", "faster", "smaller", "mended"), "good"),
+    **dict.fromkeys(("unverified", "cannot tell", "vanished"), "unsure"),
+    **dict.fromkeys((*FAILED, "slower", "larger", "stopped verifying"), "bad"),
+}
 _NAME = Column("name", "name", numeric=False)
 _PROBLEM = Column("problem", "name", numeric=False)
 _KERNEL = Column("kernel", "name", numeric=False)
 _NODES = Column("from", "nodes", lambda names: few(names, 1), numeric=False, if_narrow="fold")
 _CONFIG = Column("config", "config", numeric=False, if_narrow="fold")
-_VERDICT = Column("verdict", "status", numeric=False)
+_VERDICT = Column("verdict", "status", numeric=False, tones=_TONES)
 _REASON = Column("reason", "reason", numeric=False, if_narrow="fold")
-_SHARE = Column("share", "share", "{:.1%}".format)
+_SHARE = Column("share", "share", "{:.1%}".format, adds_up=True)
 _CALLS = Column("calls", "calls")
 _TRIED = Column("tried", "candidates", if_narrow="drop")
 _MEDIAN = Column("median", "median_ns", format_ns)
@@ -54,11 +46,10 @@ _RANGE = Column("95% range", "range", order="speedup_low")
 _OVER_STOCK = Column("over stock flags", "stock_speedup", "{:.2f}x".format)
 TUNE = [_PROBLEM, _VERDICT, *_TUNED_TIMES, _SPEEDUP, _RANGE, _OVER_STOCK, _GFLOPS, _CALL, *_PEER, _TRIED, _CONFIG]
 TRIALS = [Column("number", "number"), _CONFIG, _VERDICT, Column("rated", "rated_ns", format_ns), _REASON]
-TUNED_DISPATCHES = [_KERNEL, _SHARE, _CALLS, *_BEFORE_AND_AFTER, _SPEEDUP, _CONFIG]
 _TILES = Column("tiles", "config", numeric=False, if_narrow="fold")
-TUNED_DISPATCHES_IN_TERMINAL = [_SHARE, _CALLS, *_BEFORE_AND_AFTER, _GFLOPS, _TRIED, _KERNEL, _TILES, _NODES]
+TUNED_DISPATCHES = [_SHARE, _CALLS, *_BEFORE_AND_AFTER, _GFLOPS, _TRIED, _KERNEL, _TILES, _NODES]
 STAGES = [Column("stage", "stage", numeric=False), Column("seconds", "seconds", "{:.1f}".format), _SHARE]
-FACTS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False)]
+FACTS = [Column("what", "what", numeric=False), Column("measured", "fact", numeric=False, if_narrow="fold")]
 _EACH, _BYTES = Column("each", "median_ns", format_ns), Column("bytes", "bytes", format_bytes, if_narrow="drop")
 _LOAD = [
     Column("threads", "threads_used", "{:.1f}".format, if_narrow="drop"),
@@ -68,7 +59,7 @@ _ROOF = Column("of roof", "roof", order="roof_percent")
 PROFILED_DISPATCHES = [_SHARE, _CALLS, _EACH, *_LOAD, _GFLOPS, _BYTES, _ROOF, _KERNEL, _NODES]
 _NODE_TIMES = [Column("IREE", "median_ns", format_ns), Column("peer", "peer_ns", format_ns)]
 NODES = [
-    *(Column("loss", "loss_ns", format_change_ns), *_NODE_TIMES),
+    *(Column("loss", "loss_ns", format_change_ns, adds_up=True), *_NODE_TIMES),
     *(Column("op", "op", numeric=False), Column("node", "name", numeric=False)),
     Column("fused", "fused", numeric=False, if_narrow="fold"),
 ]
@@ -80,7 +71,7 @@ COMPARE = [
     Column("B", "median_ns", format_ns),
     _RATIO,
     Column("interval", "interval", order="ratio_low"),
-    Column("verdict", "verdict", numeric=False),
+    Column("verdict", "verdict", numeric=False, tones=_TONES),
     Column("gate", "gate", numeric=False),
 ]
 _CASE = [Column("case", "name", numeric=False), Column("sizes", "sizes", numeric=False, if_narrow="fold")]
@@ -99,7 +90,7 @@ COMPARED_DISPATCHES = [
     Column("calls", "call_counts", order="calls"),
     Column("A", "base_total_ns", format_ns),
     Column("B", "total_ns", format_ns),
-    Column("change", "change_ns", format_change_ns),
+    Column("change", "change_ns", format_change_ns, adds_up=True),
     Column("of A's time", "part", "{:+.1%}".format, if_narrow="drop"),
 ]
 _PEAKS = [Column("A", "before", format_bytes), Column("B", "after", format_bytes)]

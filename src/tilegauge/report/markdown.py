@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.by_kind import view_of
-from tilegauge.report.view import Table, cautions, circumstances
+from tilegauge.report.view import cautions, circumstances
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_ROWS = 150
@@ -23,19 +24,17 @@ def escaped(text: str) -> str:
 
 
 def _table(table: Table) -> Iterator[str]:
-    yield f"| {' | '.join(cell.text for cell in table.header)} |"
-    yield f"|{'|'.join('--:' if cell.numeric else '---' for cell in table.header)}|"
-    for cells in table.lines[:_MOST_ROWS]:
+    yield f"| {' | '.join(column.title for column in table.columns)} |"
+    yield f"|{'|'.join('--:' if column.numeric else '---' for column in table.columns)}|"
+    for cells in table.lines:
         yield f"| {' | '.join(f'**{cell.text}**' if cell.tone == 'bad' else escaped(cell.text) for cell in cells)} |"
-    if left_out := len(table.lines[_MOST_ROWS:]):
-        yield f"\n{left_out:,} more rows are left out; the JSON, CSV and HTML have all."
 
 
 def result_markdown(result: Result) -> str:
     view = view_of(result)
     blocks = [f"### {escaped(view.finding)}", "\n".join(f"- {escaped(detail)}" for detail in view.details)]
     blocks += [f"> {escaped(caution)}" for caution in cautions(result)]
-    for number, table in enumerate(view.tables):
+    for number, table in enumerate(table.first(_MOST_ROWS) for table in view.tables):
         body = "\n".join(_table(table))
         if number and len(table.lines) > _FOLDED_OVER:
             body = f"<details><summary>{len(table.lines):,} rows</summary>\n\n{body}\n\n</details>"

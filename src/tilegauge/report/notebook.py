@@ -4,10 +4,11 @@ import html
 
 from tilegauge.capture.overview import capture_result
 from tilegauge.capture.tables import Capture
+from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.by_kind import view_of
-from tilegauge.report.view import Table, cautions
+from tilegauge.report.view import cautions
 
 _MOST_ROWS = 60
 
@@ -17,11 +18,13 @@ def _element(tag: str, text: str, numeric: bool = False) -> str:
 
 
 def _table(table: Table) -> str:
-    head = "".join(_element("th", cell.text, cell.numeric) for cell in table.header)
-    lines = ("".join(_element("td", cell.text, cell.numeric) for cell in cells) for cells in table.lines[:_MOST_ROWS])
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
-    rest = [f"{len(table.lines) - _MOST_ROWS:,} more rows are left out."] if table.lines[_MOST_ROWS:] else []
-    notes = "".join(_element("p", note) for note in (*rest, *table.notes[:_MOST_ROWS]))
+    table = table.first(_MOST_ROWS)
+    head = "".join(_element("th", column.title, column.numeric) for column in table.columns)
+    body = ""
+    for line in table.lines:
+        cells = (_element("td", cell.text, column.numeric) for cell, column in zip(line, table.columns, strict=True))
+        body += f"<tr>{''.join(cells)}</tr>"
+    notes = "".join(_element("p", note) for note in table.notes[:_MOST_ROWS])
     caption = _element("caption", table.title)
     return f"<table>{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{notes}"
 

@@ -1,14 +1,12 @@
 """What there is to say about a result, whatever it is then drawn with."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from tilegauge.core.tables import Table
 from tilegauge.core.units import plural
-from tilegauge.records.result import FAILED, Result
+from tilegauge.records.result import Result
 from tilegauge.records.schema import time_ns
-from tilegauge.report.columns import Column
-
-Values: TypeAlias = Mapping[str, object]  # a record, perhaps with more keys that were made for showing
 
 # Under this, waking a second thread takes a good part of the call, and one busy core is no fault.
 _THREADS_MATTER_NS = 1_000_000
@@ -16,26 +14,6 @@ _CROWDED = (
     "the host is busy: other programs held the cores, so times are too long, and shares of a roof or of a peer's speed "
     "are withheld; run it again when they are done"
 )
-_TONES = {
-    **dict.fromkeys(("ok", "faster", "smaller", "mended"), "good"),
-    **dict.fromkeys(("unverified", "cannot tell", "vanished"), "unsure"),
-    **dict.fromkeys((*FAILED, "slower", "larger", "stopped verifying"), "bad"),
-}
-
-
-class Cell(NamedTuple):
-    text: str
-    numeric: bool = False
-    tone: str = ""  # of a verdict: good, unsure or bad
-    order: object = None  # the number to sort by
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[Cell]
-    lines: list[list[Cell]]
-    notes: list[str]
-    columns: Sequence[Column]
 
 
 class Figure(NamedTuple):
@@ -51,20 +29,6 @@ class View(NamedTuple):
     details: Sequence[str] = ()
     figures: Sequence[Figure] = ()
     tables: Sequence[Table] = ()
-
-
-def _cell(column: Column, row: Values) -> Cell:
-    text = "" if row.get(column.key) is None else column.show(row[column.key])
-    if column.numeric:
-        return Cell(text, numeric=True, order=row.get(column.order or column.key))
-    return Cell(text, tone=_TONES.get(text, "") if column.key in ("status", "verdict") else "")
-
-
-def table_of(title: str, columns: Sequence[Column], rows: Sequence[Values], notes: Iterable[str] = ()) -> Table:
-    """Lays the rows out under the columns, leaving out any column that no row fills."""
-    filled = [column for column in columns if any(row.get(column.key) not in (None, "") for row in rows)]
-    header = [Cell(column.title, column.numeric) for column in filled]
-    return Table(title, header, [[_cell(column, row) for column in filled] for row in rows], list(notes), filled)
 
 
 def warnings(result: Result) -> list[str]:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
+from tilegauge.core.tables import Table, Values, table_of
 from tilegauge.core.units import few, format_ns, format_rate, plural
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import BenchRow, PeerFields, TuneRow, time_ns
@@ -11,7 +12,7 @@ from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.nodes import wrong_node_note
-from tilegauge.report.view import Figure, Table, Values, View, table_of
+from tilegauge.report.view import Figure, View
 
 _SIZES = ["m", "n", "k", "batch", "in_h", "in_w", "in_d", "in_c", "out_c", "kernel_h", "kernel_w", "groups"]
 _SIZES += ["heads", "seq", "kv_seq", "head_dim", "rows", "cols"]

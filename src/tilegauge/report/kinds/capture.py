@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from tilegauge.core.tables import table_of
 from tilegauge.core.units import format_bytes, format_ns, plural
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CaptureRow, Timeline
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
-from tilegauge.report.view import Figure, View, table_of
+from tilegauge.report.view import Figure, View
 
 _FIRST_IN_VIEW = 100  # dispatches
 _FEWEST_STRETCHES = 10
@@ -29,7 +30,7 @@ def view(result: Result[CaptureRow]) -> View:
     ]
     finding = f"{rows[0]['name']} takes {rows[0]['share']:.0%} of the kernel time"
     details = [detail for detail in details if not detail.startswith(f"{rows[0]['name']} takes ")]
-    return View("Capture", finding, "", [], figures, [table_of("Kernels", columns.CAPTURE, rows, details)])
+    return View("Capture", finding, "", [], figures, [table_of("Kernels", columns.CAPTURE, rows, details, 12)])
 
 
 def _whole_run(timeline: Timeline) -> Chart:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from tilegauge.core.tables import Table, Values, table_of
 from tilegauge.core.units import format_ns, format_rate, plural
 from tilegauge.records.schema import CaseRow, Generation, ProfileRow, TuneRow
 from tilegauge.report import columns
-from tilegauge.report.view import Table, Values, table_of
 
 MEAN_NOTE = "The model's own times are geometric means over these cases."
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tilegauge.core.tables import Table, Values, table_of
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, plural
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED, Result
@@ -12,7 +13,7 @@ from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.cases import MEAN_NOTE, with_sizes
-from tilegauge.report.view import Figure, Table, Values, View, table_of
+from tilegauge.report.view import Figure, View
 
 _PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}
 _MOST_RATIOS = 30
@@ -141,7 +142,7 @@ def _dispatch_table(row: CompareRow) -> Table:
         part = _change_ns(kernel) / (row["base_median_ns"] or math.inf)
         kernels.append({**kernel, "change_ns": _change_ns(kernel), "part": part, "call_counts": counts})
     caveat = "Kernels are recorded in a run of their own: they explain a change, and prove none."
-    return table_of(f"Kernels of {row['name']}", columns.COMPARED_DISPATCHES, kernels, [caveat])
+    return table_of(f"Kernels of {row['name']}", columns.COMPARED_DISPATCHES, kernels, [caveat], in_terminal=8)
 
 
 def _memory_table(result: Result[CompareRow]) -> Table:

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
+from tilegauge.core.tables import Table, table_of
 from tilegauge.core.units import format_bytes, format_ns, format_rate, plural
 from tilegauge.measure.stats import quantile
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.schema import DispatchRow, Error, ProfileRow, time_ns
+from tilegauge.records.schema import Error, ProfileRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure
 from tilegauge.report.kinds.cases import case_tables
 from tilegauge.report.kinds.nodes import node_chart, node_table, wrong_node_note
-from tilegauge.report.view import Figure, Table, View, table_of
+from tilegauge.report.view import Figure, View
 
 _HISTOGRAM_BINS = 50
 _FRAMEWORKS = {"onnxruntime": "ONNX Runtime", "pytorch": "PyTorch", "jax": "JAX", "litert": "LiteRT"}
@@ -70,15 +71,8 @@ def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
         yield "Kernels", f"unknown: {row['kernels_reason']}"
 
 
-def rest_note(rest: list[DispatchRow], where: str) -> str:
-    share = sum(kernel["share"] for kernel in rest)
-    return f"{plural(len(rest), 'more kernel')} {'take' if rest[1:] else 'takes'} {share:.1%}; {where} has all."
-
-
-def _dispatch_notes(row: ProfileRow, most: int) -> Iterator[str]:
+def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
     kernels = row["kernels"]
-    if rest := kernels[most:]:
-        yield rest_note(rest, "the JSON")
     total_ns = sum(kernel["total_ns"] for kernel in kernels)
     total = f"The kernels add up to {format_ns(total_ns)} a call, in a run of their own"
     traced = sum(kernel["share"] for kernel in kernels if kernel.get("nodes"))
@@ -90,12 +84,12 @@ def _dispatch_notes(row: ProfileRow, most: int) -> Iterator[str]:
         yield f"Roofs: {gflops} GFLOP/s in f32{half}{integers}; {cache} GB/s from cache, {memory} from memory."
 
 
-def dispatch_table(row: ProfileRow, most: int) -> Table:
+def dispatch_table(row: ProfileRow) -> Table:
     kernels = [
         {**kernel, "roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
-        for kernel in row["kernels"][:most]
+        for kernel in row["kernels"]
     ]
-    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row, most))
+    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row), in_terminal=12)
 
 
 def view(result: Result[ProfileRow]) -> View:
@@ -111,7 +105,7 @@ def view(result: Result[ProfileRow]) -> View:
     if row.get("nodes"):
         tables.insert(0, node_table(row))
     if kernels := row.get("kernels"):
-        tables.insert(0, dispatch_table(row, len(kernels)))
+        tables.insert(0, dispatch_table(row))
         if kernels[1:]:
             shares = list(accumulate(kernel["share"] for kernel in kernels))
             count = 1 + sum(share < 0.5 for share in shares[:-1])

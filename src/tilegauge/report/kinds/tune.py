@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from statistics import geometric_mean
 
+from tilegauge.core.tables import Table, table_of
 from tilegauge.core.units import few, format_ns, plural
 from tilegauge.records.result import Result
 from tilegauge.records.schema import DispatchRow, TuneRow
@@ -11,18 +12,44 @@ from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.charts import Chart
 from tilegauge.report.kinds.bench import peer_figure, result_table
-from tilegauge.report.kinds.cases import case_tables
-from tilegauge.report.view import Figure, Table, View, table_of
+from tilegauge.report.kinds.cases import case_tables, checked_note
+from tilegauge.report.kinds.profile import error_note
+from tilegauge.report.view import Figure, View
 
 _MOST_SEARCHES = 8
 
 
+def _check_notes(row: TuneRow) -> Iterator[str]:
+    for dropped in row.get("dropped_rules", ()):
+        yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
+    if row["status"] == "ok":
+        yield f"Its answers agree with {row['checked_against']}{error_note(row)}."
+    if "checked_dims" in row:
+        yield checked_note(row)
+
+
+def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
+    kernels = row.get("kernels", [])
+    has_spec_entries = any(kernel.get("rule") for kernel in kernels)
+    if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels):
+        yield "Before is the same kernel with IREE's own tiles."
+    yield from _check_notes(row)
+    stock_ns = row.get("stock_median_ns")
+    ours = [trial for trial in row.get("trials", ()) if trial["config"].startswith("rewritten")]
+    if not row["rewrites"] and not has_spec_entries and ours and all(trial["status"] != "ok" for trial in ours):
+        yield f"No build of ours passed ({ours[0]['reason']}), so stock flags ({row['config']}) are delivered."
+    elif not row["rewrites"] and not has_spec_entries and not ours:
+        yield f"Only stock flags were tried, and the best ({row['config']}) are delivered."
+    elif not row["rewrites"] and not has_spec_entries:
+        yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
+    elif stock_ns and row.get("stock_speedup"):
+        gain = f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})"
+        yield f"The best stock flags tried ({row['stock_config']}) take {format_ns(stock_ns)}; this is {gain}."
+
+
 def _dispatch_table(row: TuneRow) -> Table:
-    kernels = []
-    for kernel in row["kernels"]:
-        before, after = kernel.get("default_median_ns"), kernel.get("median_ns")
-        kernels.append({**kernel, "speedup": before / after if before and after else None})
-    return table_of(f"Kernels of {row['name']}", columns.TUNED_DISPATCHES, kernels, ["Times are of one call."])
+    notes = _tuned_model_notes(row) if "rewrites" in row else ()
+    return table_of(f"{row['name']}, by kernel", columns.TUNED_DISPATCHES, row.get("kernels", ()), notes, 12)
 
 
 def _figures(rows: Sequence[TuneRow], speedups: Sequence[float]) -> Iterator[Figure]:
@@ -49,6 +76,7 @@ def view(result: Result[TuneRow]) -> View:
     if only and "candidates" not in only:
         finding = f"{only['name']} was built and not timed; it is {only['status']}"
         details = [only["reason"]] if only["reason"] else []
+        details += _check_notes(only)
     if speedups and geometric_mean(speedups) > 1:
         who_runs = f"{only['name']} runs" if only else f"{plural(len(speedups), 'problem')} typically run"
         finding, tone = f"Tuned, {who_runs} {geometric_mean(speedups):.2f} times as fast", "good"
@@ -62,11 +90,11 @@ def view(result: Result[TuneRow]) -> View:
     tables = [
         result_table(result),
         *(table for row in rows for table in case_tables(row)),
-        *(_dispatch_table(row) for row in rows if row.get("kernels")),
+        *(_dispatch_table(row) for row in rows if "kernels" in row),
     ]
     if only and only.get("trials"):
         trials = [{"number": number, **trial} for number, trial in enumerate(only["trials"], 1)]
-        tables.append(table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."]))
+        tables.append(table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."], 0))
     return View("Tuning", finding, tone, details, list(_figures(rows, speedups)), tables)
 
 
