@@ -79,6 +79,7 @@ class ProfileOptions(BenchOptions, ModelOptions, total=False):
     tda: str | None
     runtime_flags: Sequence[str] | None
     capture: FilePath | None
+    kernel: str | None
 
 
 class SideOptions(TypedDict, total=False):
@@ -98,6 +99,15 @@ class TuneOptions(BenchOptions, ModelOptions, total=False):
 
 class CompareOptions(ProfileOptions, SideOptions, total=False):
     filter: str | None
+
+
+class ReduceOptions(ToolchainOptions, FunctionOptions, SizeOptions, SideOptions, total=False):
+    target: str | None
+    arch: str | None
+    threads: int | None
+    compile_flags: Sequence[str] | None
+    parameters: Sequence[FilePath] | None
+    python: str | None
 
 
 class CheckOptions(ToolchainOptions, SizeOptions, total=False):

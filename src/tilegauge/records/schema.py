@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypeAlias, Ty
 
 from msgspec import Meta
 
+from tilegauge.records.causes import KernelCauses, RowCauses
+
 # The upper bound keeps any product or ratio of two values from overflowing.
 Amount: TypeAlias = Annotated[float, Meta(ge=0, lt=1e30)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -29,6 +31,7 @@ class CaseRow(TypedDict, total=False):
     default_median_ns: Amount
     speedup: Amount
     peer_median_ns: Amount
+    beside_peer_ns: Amount
     peer_percent: Amount | None
     base_median_ns: Amount
     ratio: Amount | None
@@ -165,6 +168,7 @@ class RatioFields(TypedDict, total=False):
 class PeerFields(TypedDict, total=False):
     peer: str
     peer_median_ns: Amount
+    beside_peer_ns: Amount  # our time in turns with the peer, where the row's own time is from another run
     peer_percent: Amount | None
     peer_percent_low: Amount | None
     peer_percent_high: Amount | None
@@ -210,7 +214,7 @@ class MemoryChange(TypedDict, total=False):
     regression: bool
 
 
-class DispatchRow(WorkFields, total=False):
+class DispatchRow(WorkFields, KernelCauses, total=False):
     """One dispatch of a model. Results list them under `kernels`."""
 
     name: Required[str]
@@ -227,6 +231,9 @@ class DispatchRow(WorkFields, total=False):
     half: bool  # or of 16-bit floats
     npu_share: Amount
     uses_host_cpu: bool
+    sources: list[str]  # the places in the source that it computes, by which it is found again in another build
+    roots: list[str]  # those of them that do its main work
+    ops: list[str]
     # In a tuned model:
     config: str
     rule: str | None
@@ -247,16 +254,34 @@ class NodeRow(FusedNode):
     fused: list[FusedNode]
 
 
-class DispatchChange(TypedDict, total=False):
-    """One dispatch of a model in A and in B."""
+class Difference(TypedDict):
+    """One way in which B's kernel is not A's."""
 
-    name: Required[str]
+    what: str
+    a: str
+    b: str
+
+
+class DispatchChange(TypedDict, total=False):
+    """The dispatches of A and of B that come from the same part of the source."""
+
+    name: Required[str]  # of the one that takes longest
+    names: list[str]
     base_name: str | None
+    base_names: list[str]
     base_calls: Amount
-    base_total_ns: Amount
+    base_total_ns: Amount | None
     calls: Amount
-    total_ns: Amount
+    total_ns: Amount | None
     nodes: list[str]
+    changes: list[Difference]
+
+
+class BetweenKernels(TypedDict, total=False):
+    """The time of a call that no dispatch takes, in B and in A."""
+
+    between_ns: float
+    base_between_ns: float
 
 
 class Roofs(TypedDict):
@@ -267,7 +292,7 @@ class Roofs(TypedDict):
     half_gflops: NotRequired[Amount]
 
 
-class Breakdown(TypedDict, total=False):
+class Breakdown(RowCauses, total=False):
     """A model's time by dispatch."""
 
     kernels: list[DispatchRow]
@@ -304,21 +329,27 @@ class StageTime(TypedDict):
     seconds: Amount
 
 
-class BaseRow(Outcome, total=False):
+class BuildFields(TypedDict, total=False):
+    compile_ns: Amount
+    module_bytes: Count
+    dispatch_count: Count
+
+
+class BaseRow(Outcome, BuildFields, total=False):
     """What every kind of row has."""
 
     name: Required[str]
 
 
-class BenchRow(BaseRow, ProblemFields, WorkFields, PeerFields, DeviceFields, total=False):
+class BenchRow(BaseRow, ProblemFields, WorkFields, PeerFields, DeviceFields, Breakdown, total=False):
     speedup: Amount | None  # over IREE's default, with its 95% interval
     speedup_low: Amount
     speedup_high: Amount
+    default_median_ns: Amount | None
     resumed: bool
 
 
-class TuneRow(BenchRow, Breakdown, total=False):
-    default_median_ns: Amount | None
+class TuneRow(BenchRow, BetweenKernels, total=False):
     candidates: Count
     resumed_candidates: Count
     trials: list[Trial]
@@ -338,6 +369,9 @@ class TuneRow(BenchRow, Breakdown, total=False):
     stock_speedup: Amount
     stock_speedup_low: Amount
     stock_speedup_high: Amount
+    needed_flags: list[str]  # the fewest of `flags` that earn the gain
+    needed_flags_speedup: Amount
+    kernel_changes: list[DispatchChange]  # from IREE's default build
     rewrites: list[AppliedRewrite]
     dropped_rules: list[DroppedRule]
     checked_dims: list[dict[str, int]]
@@ -356,6 +390,7 @@ class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown, to
     cpu_percent: Amount | None
     npu_percent: Amount | None
     nodes: list[NodeRow]
+    nodes_reason: str  # why the peer gave no times for them
     next_steps: list[str]
 
 
@@ -363,6 +398,23 @@ class CheckRow(BaseRow, total=False):
     path: str
     rules: Count
     stale_rules: list[str]
+
+
+class ReduceRow(BaseRow, RatioFields, total=False):
+    """The keys that start with `base_` describe the program before it was reduced."""
+
+    fault: str  # a status, or `slower`; absent if nothing fails
+    dispatch: str
+    nodes: list[str]
+    ops: Count
+    base_ops: Count
+    lines: Count
+    flags: list[str]
+    base_flags: list[str]
+    base_median_ns: Amount  # of side A
+    user_data: list[str]  # the user's weights and inputs that the reproducer still holds
+    compiles: Count
+    finished: bool  # neither the budget nor Ctrl-C cut it short
 
 
 class CaptureRow(BaseRow, total=False):
@@ -380,10 +432,15 @@ class SideRow(TuneRow, ProfileRow, CaptureRow):
     """The row of A or of B in a comparison, whichever verb measured it."""
 
 
-class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):
+class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, BetweenKernels, total=False):
     """The usual keys describe B, and those that start with `base_` describe A."""
 
     regression: bool
+    regressed_in: list[str]
+    base_compile_ns: Amount
+    base_module_bytes: Count
+    base_dispatch_count: Count
+    first_wrong_dispatch: str
     base_name: str
     base_config: str | None
     base_status: Status | None
@@ -393,6 +450,7 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):
     rounds: Count
     # For models:
     kernels: list[DispatchChange]
+    kernels_reason: str
     base_peak_rss_bytes: Amount
     peak_rss_bytes: Amount
     base_device_peak_bytes: Amount
@@ -405,7 +463,7 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, total=False):
 
 
 ROW_TYPES: dict[str, type] = {"bench": BenchRow, "tune": TuneRow, "profile": ProfileRow, "check": CheckRow}
-ROW_TYPES |= {"capture": CaptureRow, "compare": CompareRow}
+ROW_TYPES |= {"capture": CaptureRow, "compare": CompareRow, "reduce": ReduceRow}
 
 
 def untimed(status: Status, reason: str = "") -> Outcome:
@@ -470,6 +528,14 @@ class Timeline(TypedDict):
     spans: list[list[int]]  # the lane, start and duration of single dispatches
 
 
+class CallChange(TypedDict):
+    """The time of all the dispatches of one call, in two captures."""
+
+    base_total_ns: Amount
+    total_ns: Amount
+    ratio: Amount
+
+
 class Summary(RatioFields, MemoryFields, total=False):
     warnings: list[str]
     # For a comparison:
@@ -477,6 +543,10 @@ class Summary(RatioFields, MemoryFields, total=False):
     appeared: list[str]
     vanished: list[str]
     stopped_verifying: list[str]
+    unchecked: list[str]  # those of them that were only not checked in B
+    compared: Count  # the rows that have a ratio
+    call: CallChange
+    call_reason: str
     memory: MemoryChange
     # For a capture:
     timed_on: str
