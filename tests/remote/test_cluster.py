@@ -4,15 +4,18 @@ import _thread
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import pytest
 from kernels import sources
+from needs import require
 from tuning.modules import two_layers
 
 import tilegauge
@@ -20,7 +23,7 @@ from remote.conftest import essentials, free_port, wait_for
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.process import kill_group
 from tilegauge.core.settings import Settings
-from tilegauge.runtime.cluster import COMPILE, LOOPBACK
+from tilegauge.runtime.cluster import COMPILE, LOOPBACK, Cluster
 from tilegauge.tuning.cluster_session import open_sessions
 
 PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24, 30, 36)]
@@ -29,9 +32,9 @@ PROBLEMS = [tilegauge.Matmul(m=m, n=32, k=16) for m in (6, 12, 18, 24, 30, 36)]
 class Dask:
     """Started as users start it."""
 
-    def __init__(self, folder):
-        self._folder, self.processes = folder, {}
-        self.address = f"tcp://127.0.0.1:{free_port()}"
+    def __init__(self, folder, protocol="tcp"):
+        self._folder, self._protocol, self.processes = folder, protocol, {}
+        self.address = f"{protocol}://127.0.0.1:{free_port()}"
         self._start("scheduler", "scheduler", f"--port={self.address.rpartition(':')[2]}")
 
     def _start(self, name, program, *arguments):
@@ -42,7 +45,7 @@ class Dask:
             "PYTHONPATH": os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, tilegauge.__file__)),
         }
         with (self._folder / f"{name}.log").open("w") as log:
-            command = [sys.executable, "-m", "dask", program, *LOOPBACK, *arguments]
+            command = [sys.executable, "-m", "dask", program, *LOOPBACK, f"--protocol={self._protocol}", *arguments]
             self.processes[name] = subprocess.Popen(
                 command,
                 stdout=log,
@@ -207,6 +210,69 @@ def test_mistakes_are_prompt_and_clear(cli, dask, wrap_compiler, monkeypatch):
 
 
 @pytest.mark.fast
+def certified(name):
+    """Returns the environment in which Dask takes a new certificate for every role, and trusts no other."""
+    key, certificate = (str(Path(f"{name}.{suffix}").absolute()) for suffix in ("key", "pem"))
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", "-subj", f"/CN={name}"]
+    subprocess.run(["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    settings = {"CA_FILE": certificate}
+    for role in ("SCHEDULER", "WORKER", "CLIENT"):
+        settings |= {f"{role}__KEY": key, f"{role}__CERT": certificate}
+    return {f"DASK_DISTRIBUTED__COMM__TLS__{setting}": path for setting, path in settings.items()}
+
+
+def test_a_cluster_with_tls_serves_only_those_who_have_its_certificate(tmp_path, monkeypatch):
+    require(shutil.which("openssl"), "openssl")
+    ours, strangers = certified("ours"), certified("strangers")
+    with monkeypatch.context() as theirs:
+        for name, path in ours.items():
+            theirs.setenv(name, path)
+        dask = Dask(tmp_path, "tls").add("one")
+    line = f"-m tilegauge bench matmul --m 4 --n 4 --k 4 --format json --cluster {dask.address}"
+    try:
+        served, *refused = (
+            subprocess.run([sys.executable, *line.split()], env=os.environ | own, capture_output=True, text=True)
+            for own in (ours, strangers, {})
+        )
+    finally:
+        dask.kill()
+    assert json.loads(served.stdout)["results"][0]["status"] == "ok"
+    assert [(one.returncode, "certificates in Dask's configuration" in one.stderr) for one in refused] == [
+        (2, True)
+    ] * 2
+
+
+class Connects(Exception):
+    """Stands for Dask's client, so that nothing is reached."""
+
+
+@pytest.mark.fast
+def test_off_loopback_plain_tcp_is_refused_before_any_connection_or_lookup(cli, monkeypatch):
+    def connect(*_, **__):
+        raise Connects
+
+    for way in ("distributed.Client", "socket.getaddrinfo", "socket.gethostbyname", "socket.socket.connect"):
+        monkeypatch.setattr(way, connect)
+    outcome = cli("bench matmul --m 4 --n 4 --k 4 --cluster tcp://0.0.0.0:1")
+    assert outcome.status == 2 and "has no TLS" in outcome.err and "--insecure-cluster" in outcome.err
+    with pytest.raises(Connects):
+        tilegauge.bench(PROBLEMS[0], cluster="tcp://0.0.0.0:1", insecure_cluster=True)
+    disguised = ["localhost.invalid:1", "127.0.0.1.invalid:1", "a.invalid@127.0.0.1:1", "127.0.0.1:1://a.invalid:1"]
+    for address in ["0.0.0.0:1", "ws://[::]:1", "tcp://a.invalid:1", "tcp://:1", "tcp://[:1", *disguised]:
+        with pytest.raises(tilegauge.TilegaugeError, match="has no TLS"):
+            Cluster(address, None)
+    for address in ["localhost:1", "127.0.0.2:1", "tcp://[::1]:1", "tls://a.invalid:1"]:
+        with pytest.raises(Connects):
+            Cluster(address, None)
+
+
+def test_a_scheduler_on_loopback_does_not_vouch_for_its_workers(pair, monkeypatch):
+    with closing(Cluster(pair.address, None)) as cluster, monkeypatch.context() as patch:
+        patch.setattr(cluster._client, "sync", lambda *_, **__: {"workers": {"tcp://0.0.0.0:1": {"name": "far"}}})
+        with pytest.raises(tilegauge.TilegaugeError, match=r"the worker far at .* has no TLS"):
+            cluster.workers(COMPILE, fresh=True)
+
+
 def test_a_local_cluster_starts_and_ends_with_the_run(stock_tools):
     line = "tilegauge bench matmul --m 4 --n 4 --k 4 --cluster local --format json"
     done = subprocess.run(line.split(), env=stock_tools | {"MARK": str(Path.cwd())}, capture_output=True, text=True)

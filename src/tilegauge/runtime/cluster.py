@@ -16,9 +16,11 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from ipaddress import ip_address
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import urlsplit
 
 from tilegauge.compiler.process import kill_group, start
 from tilegauge.core.errors import TilegaugeError
@@ -48,6 +50,18 @@ class WorkerGone(Exception):
     """The worker that a task was meant for has left, or the task has been on too many that died."""
 
 
+def _is_protected(address: str) -> bool:
+    """Says whether nobody on the network can speak to a scheduler or a worker there. No name is looked up."""
+    try:
+        parts = urlsplit(address if "://" in address else f"tcp://{address}")
+        if parts.scheme in ("tls", "wss"):
+            return True
+        is_plain = "@" not in parts.netloc and not (parts.path or parts.query or parts.fragment)
+        return is_plain and (parts.hostname == "localhost" or ip_address(parts.hostname or "").is_loopback)
+    except ValueError:
+        return False
+
+
 @dataclass(eq=False)
 class Task:
     action: bytes
@@ -61,11 +75,13 @@ class Task:
 class Cluster:
     """Several threads may use it at once."""
 
-    def __init__(self, address: str, bin_dir: Path | None) -> None:
+    def __init__(self, address: str, bin_dir: Path | None, is_insecure: bool = False) -> None:
         import dask
         from distributed import Client
 
         self.address, self._bin_dir, self._run = address, bin_dir, os.urandom(8).hex()
+        self._is_insecure = is_insecure
+        self._check_protected("the scheduler", address)
         self._releases = worker_state.releases(bin_dir)
         self._sending: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._news: dict[int, threading.Event] = defaultdict(threading.Event)  # for the thread that submitted
@@ -77,7 +93,14 @@ class Cluster:
                 self._client = Client(address, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, RuntimeError, TypeError) as error:
             cause = str(error).partition("\n")[0][:150]
-            raise TilegaugeError(f"no Dask scheduler answers at {address} ({cause}); check --cluster") from error
+            suspects = "--cluster, and the certificates in Dask's configuration" if "tls:" in address else "--cluster"
+            raise TilegaugeError(f"no Dask scheduler answers at {address} ({cause}); check {suspects}") from error
+
+    def _check_protected(self, what: str, address: str) -> None:
+        """Tasks and their results are pickles, so whoever reaches a cluster can run code on it, and in our process."""
+        if not (self._is_insecure or _is_protected(address)):
+            cure = "use tls://, or on a network that you trust, --insecure-cluster"
+            raise TilegaugeError(f"{what} at {address} is not on loopback, and has no TLS; {cure}")
 
     def close(self) -> None:
         with suppress(TilegaugeError), self._talking():
@@ -103,6 +126,8 @@ class Cluster:
         if fresh or time.monotonic() - self._seen[0] > _LOOK_S:
             with self._talking():
                 found = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=RETURN_S)
+            for address, facts in found["workers"].items():  # a scheduler may listen on other interfaces too
+                self._check_protected(f"the worker {facts['name']}", address)
             self._seen = time.monotonic(), found["workers"]
         return {address: facts for address, facts in sorted(self._seen[1].items()) if facts["resources"].get(resource)}
 
@@ -285,7 +310,7 @@ def open_cluster(settings: Settings, runs: bool) -> Iterator[Cluster]:
     with ExitStack() as stack:
         own = settings.cluster == "local"
         address = stack.enter_context(_local_cluster(settings.compile_jobs)) if own else settings.cluster
-        cluster = Cluster(address, settings.bin_dir)
+        cluster = Cluster(address, settings.bin_dir, settings.insecure_cluster)
         stack.callback(cluster.close)
         cluster.require([COMPILE, DEVICE] if runs else [COMPILE], wait_s=60 if own else 2)
         yield cluster
