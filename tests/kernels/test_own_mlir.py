@@ -12,6 +12,16 @@ from kernels import sources
 RNG = np.random.default_rng(0)
 LHS, RHS = RNG.normal(size=(24, 40)).astype(np.float32), RNG.normal(size=(40, 32)).astype(np.float32)
 
+# Starts every sum at 1.
+SPOILER = """module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%module: !transform.any_op {transform.readonly}) {
+    %zero = transform.structured.match ops{["arith.constant"]} in %module : (!transform.any_op) -> !transform.any_op
+    %one = transform.param.constant 1.0 : f32 -> !transform.any_param
+    transform.annotate %zero "value" = %one : !transform.any_op, !transform.any_param
+    transform.yield
+  }
+}"""
+
 
 def test_against_a_golden_file(cli):
     sources.write("my model.mlir", sources.matmul())
@@ -42,6 +52,20 @@ def test_without_one_the_default_build_is_the_answer(cli, source):
     assert default["status"] == "unverified" and default["median_ns"]
     assert [(row["status"], row["checked_against"]) for row in others] == [("ok", "default build")] * 4
     assert others[-1]["config"].startswith("rewritten")
+
+
+def test_the_flags_under_test_never_give_the_answer(cli, wrap_compiler):
+    flag, own = "--iree-llvmcpu-loop-unrolling=true", sources.write("own.mlir", sources.matmul())
+    line = f"bench {own} --format json"
+    (wrong,) = cli(f"{line} --iree-preprocessing-transform-spec-filename={sources.write('s.mlir', SPOILER)}").rows
+    (right,) = cli(f"{line} --iree-opt-data-tiling").rows
+    assert (wrong["status"], right["status"]) == ("wrong", "ok")
+    assert wrong["checked_against"] == right["checked_against"] == "default build without your flags"
+    # A flag that changes no code, or without which nothing builds, leaves only the default build to ask.
+    (same,) = cli(f"{line} --iree-opt-data-tiling=false").rows
+    wrap_compiler(f"if '-o' in args and {flag!r} not in args:\n    sys.exit('error: unlucky')")
+    (needed,) = cli(f"{line} {flag}").rows
+    assert {(row["status"], row["checked_against"]) for row in (same, needed)} == {("unverified", "default build")}
 
 
 def test_dynamic_sizes_scalars_and_several_results(cli):

@@ -108,7 +108,8 @@ def test_when_the_default_build_fails_our_rewrite_is_not_the_reference(wrap_comp
     row = tuned(two_layers().write("m.mlir"))
     statuses = {trial["config"].split()[0]: trial["status"] for trial in row["trials"]}
     assert (statuses["default"], statuses["rewritten"]) == ("compile_failed", "wrong")
-    assert row["checked_against"] == "a stock build" and row["rewrites"] == [] and row["status"] != "wrong"
+    assert row["checked_against"].startswith("a stock build with --iree-opt-")
+    assert row["rewrites"] == [] and row["status"] != "wrong"
 
 
 def test_an_output_whose_declared_size_is_stale_gets_its_true_one():

@@ -20,6 +20,7 @@ from tilegauge.records.schema import Status
 Outputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
+PLAIN_BUILD = "default build without your flags"
 _GLANCE = 4096  # elements, which are mostly enough to show that an array is not constant
 
 

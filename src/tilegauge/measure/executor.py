@@ -51,7 +51,7 @@ class LocalExecutor:
             )
 
     def verifier(self, scenario: Scenario) -> Verifier:
-        return Verifier(scenario, self.runner, self.settings)
+        return Verifier(scenario, self.runner, self.settings, compile=partial(_compile_one, self))
 
     def provenance(self) -> DeviceFields:
         """What a row that was just measured says of its machine."""
@@ -103,7 +103,7 @@ class ClusterExecutor:
     def verifier(self, scenario: Scenario) -> Verifier:
         self.cluster.check_memory(self.worker, _CHECK_COPIES * scenario.program.size_bytes)
         runtime = Runtime.of(self.settings, self.cache_bytes)
-        return RemoteVerifier(scenario, runtime, self.settings, self.key, self.run_task)
+        return RemoteVerifier(scenario, runtime, self.settings, self.key, self.run_task, partial(_compile_one, self))
 
     def provenance(self) -> DeviceFields:
         return {"machine": self.name}
@@ -129,6 +129,10 @@ class ClusterExecutor:
 
 
 Executor: TypeAlias = LocalExecutor | ClusterExecutor
+
+
+def _compile_one(executor: Executor, build: Build) -> Binary | Failure:
+    return executor.compile([build], executor.settings.timeout_s)[build]
 
 
 def _compile_on_worker(

@@ -15,6 +15,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers
 from tilegauge.measure.calls import Checker
+from tilegauge.measure.layers import Compile
 from tilegauge.measure.timing import StopCriterion, Timing, set_clock
 from tilegauge.measure.verifier import Verdict, Verifier, own_answers
 from tilegauge.records.schema import Generation
@@ -51,13 +52,19 @@ class RemoteVerifier(Verifier):
     """It has no runner: each method that needs one is a task. With its answers, another worker can take over."""
 
     def __init__(
-        self, scenario: Scenario, runtime: Runtime, settings: Settings, executor: str, run_task: Callable[..., Any]
+        self,
+        scenario: Scenario,
+        runtime: Runtime,
+        settings: Settings,
+        executor: str,
+        run_task: Callable[..., Any],
+        compile: Compile,
     ) -> None:
         self._scenario, self._runtime, self._settings, self._run_task = scenario, runtime, settings, run_task
         answers = own_answers(scenario, settings, runtime)
         self._checker = Checker(scenario, settings.timeout_s, answers, has_worker=not runtime.tools)
         self._executor, self._key = executor, os.urandom(8).hex()
-        self.default_verdict = None
+        self.default_verdict, self._compile = None, compile
         self._introduced = False
         self._keep: Sequence[Verdict] | None = None
 

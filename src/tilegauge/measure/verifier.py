@@ -15,7 +15,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.sizes import fixed_shape
-from tilegauge.measure.answers import DEFAULT_BUILD, STOCK_BUILD, Answers, Check
+from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, STOCK_BUILD, Answers, Check
 from tilegauge.measure.calls import CallFailed, Checker, Run
 from tilegauge.measure.deviation import Deviation, describe_mismatch
 from tilegauge.measure.generation import time_generation
@@ -30,12 +30,19 @@ from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
+from tilegauge.targets.gpu.archs import ARCH_FLAGS
+from tilegauge.targets.stock import FLAGS as STOCK_FLAGS
 
 _MODEL_TURN_NS = 40_000_000
 # A turn starts with another build's data in the caches. A call longer than this makes up for that by itself.
 _WARM_UP_BELOW_NS, _MODEL_WARM_UP_BELOW_NS = 10_000_000, 150_000_000
 _MOST_RECORDED_ON_GPU = 10  # calls
 _LARGE_MODEL_CALLS = 4  # times the usual; it takes seconds to load, and so is recorded once
+# These say how to read the source, how to call the module and where it runs, so a reference needs them too.
+_NOT_UNDER_TEST = (
+    *("--iree-input-", "--iree-torch-", "--iree-parameter-", "--iree-execution-model", "--iree-hal-target-"),
+    *("--iree-hal-local-", "--iree-llvmcpu-target-", *ARCH_FLAGS.values(), "--torq-hw"),
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,17 @@ def _is_stock(build: Build) -> bool:
     return not (build.rules or build.rewrites or build.recipe)
 
 
+def _flags_under_test(settings: Settings) -> set[str]:
+    return {flag for flag in settings.compile_flags if not flag.startswith(_NOT_UNDER_TEST)}
+
+
+def plain_build(default: Build, settings: Settings) -> Build | None:
+    """Returns the default build without the user's flags that are under test, or None if there are no such flags."""
+    if not (under_test := _flags_under_test(settings)):
+        return None
+    return Build(default.source, tuple(flag for flag in default.flags if flag not in under_test), (), default.function)
+
+
 class Verifier:
     """Checks, times and profiles builds. A module stays loaded from its check until it is released.
 
@@ -77,8 +95,16 @@ class Verifier:
     one model and of one kernel, and a new verifier takes the place of the last.
     """
 
-    def __init__(self, scenario: Scenario, runner: Runner, settings: Settings, answers: Answers | None = None) -> None:
-        self._scenario, self._runner, self._settings = scenario, runner, settings
+    def __init__(
+        self,
+        scenario: Scenario,
+        runner: Runner,
+        settings: Settings,
+        answers: Answers | None = None,
+        compile: Compile | None = None,
+    ) -> None:
+        """With `compile`, it can make a reference that lacks the user's flags."""
+        self._scenario, self._runner, self._settings, self._compile = scenario, runner, settings, compile
         answers = answers or own_answers(scenario, settings, runner.runtime)
         self._checker = Checker(scenario, settings.timeout_s, answers, has_worker=not runner.runtime.tools)
         self.default_verdict: Verdict | None = None  # once IREE's default build has been judged
@@ -115,6 +141,8 @@ class Verifier:
 
     def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
         """Runs it on every case. The default build's outputs become answers for the builds that come after it."""
+        if is_default and not self._checker.sources:
+            self._ask_plain_build(build, compiled, timeout_s)
         if isinstance(compiled, Failure):
             failure = self._diagnosed(compiled) if is_default else compiled
             verdict = Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
@@ -123,6 +151,18 @@ class Verifier:
         if is_default:
             self.default_verdict = verdict
         return verdict
+
+    def _ask_plain_build(self, default: Build, compiled: Binary | Failure, timeout_s: float) -> None:
+        """Takes the answers of the user's file from a build without the user's flags.
+
+        If the file does not run without them, or they change no code, they are not under test.
+        """
+        plain = plain_build(default, self._settings)
+        if not (plain and self._compile and isinstance(plain.source, Path)):
+            return
+        binary, fingerprint = self._compile(plain), compiled.fingerprint if isinstance(compiled, Binary) else None
+        if isinstance(binary, Binary) and binary.fingerprint != fingerprint:
+            self._run(plain, binary, timeout_s, is_default=False)
 
     def _run(self, build: Build, binary: Binary, timeout_s: float, is_default: bool) -> Verdict:
         scenario, runner = self._scenario, self._runner
@@ -191,14 +231,22 @@ class Verifier:
             reproducer = self._reproducer(build, self._answered(check.case), outputs, check.reason)
             return replace(Verdict.of(check, binary), reproducer=reproducer)
         is_stock = _is_stock(build)  # nothing of ours is ever the reference
-        if is_stock and (is_first or (is_default and scenario.is_model)):
-            source = DEFAULT_BUILD if is_default else STOCK_BUILD
+        is_second = is_default and scenario.is_model and PLAIN_BUILD not in self.answers.by_source
+        if is_stock and (is_first or is_second):
+            source = DEFAULT_BUILD if is_default else self._name_of(build)
             with hostlock.busy():
                 checker.add_reference(source, self._runner, scenario.callee(binary), run)
         if is_first:
             role = "other builds are checked against this one" if is_stock else "no stock build gave an answer"
             check = replace(check, reason=f"no --expected-output; {role}")
         return replace(Verdict.of(check, binary), is_reference=is_first and is_stock)
+
+    def _name_of(self, reference: Build) -> str:
+        """Names a stock build that gives the answers in the default's place."""
+        if not _flags_under_test(self._settings).issubset(reference.flags):
+            return PLAIN_BUILD
+        added = [flag for flags in STOCK_FLAGS.values() for flag in flags if flag in reference.flags]
+        return f"{STOCK_BUILD} with {' '.join(added)}" if added else STOCK_BUILD
 
     @cached_property
     def _layers(self) -> LayerCheck:
