@@ -23,14 +23,14 @@ def config(form, *sizes, **more):
     return GpuConfig(form, **dict(zip(("tile_m", "tile_n", "tile_k", "part_m", "part_n"), sizes, strict=True)), **more)
 
 
-def test_i8_is_wrong_on_irees_default_target_and_right_on_the_devices_own(cli, stock_tools):
+def test_i8_is_right_by_default_and_wrong_on_irees_own_default_target(cli, stock_tools):
     line = "bench matmul --m 16 --n 32 --k 16 --dtype i8 --target vulkan --format json"
-    outcome = cli(line)
+    outcome = cli(f"{line} --arch vp_android_baseline_2022")
     (row,) = outcome.rows
     assert (outcome.status, row["status"], row["median_ns"]) == (1, "wrong", None) and "--arch host" in row["note"]
     again = subprocess.run([f"{row['reproducer']}/run.sh"], env=stock_tools, capture_output=True, text=True)
     assert again.returncode != 0 and "[FAILED] result[0]" in again.stdout
-    (row,) = cli(f"{line} --arch host").rows
+    (row,) = cli(line).rows
     assert row["status"] == "ok" and row["median_ns"] > 0 and row["device_ns"] > 0
 
 

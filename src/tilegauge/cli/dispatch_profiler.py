@@ -115,7 +115,7 @@ def _check(args: argparse.Namespace) -> None:
 
 def _settings(args: argparse.Namespace) -> Settings:
     options: BenchOptions = {**options_of(args, BenchOptions), "target": args.device}
-    options["arch"] = args.arch or (args.cuda_arch if args.device == "cuda" else "host")
+    options["arch"] = args.arch or (args.cuda_arch if args.device == "cuda" else None)
     options["compile_jobs"] = args.num_cpu if args.num_cpu > 0 else None
     if args.build_dir and not args.iree_bin_dir:
         options["iree_bin_dir"] = args.build_dir / "tools"

@@ -3,7 +3,7 @@
 import re
 
 ARCH_FLAGS = {"vulkan": "--iree-vulkan-target", "cuda": "--iree-cuda-target", "rocm": "--iree-rocm-target"}
-# Vulkan's is IREE's own default, which every driver runs.
+# Where there is no device to ask. Vulkan's is IREE's own default, which every driver runs.
 USUAL = {"vulkan": "vp_android_baseline_2022", "cuda": "sm_80", "rocm": "gfx942"}
 # IREE cannot list what it takes, so these are put to it when a name is refused.
 _GFX = ("908", "90a", 942, 950, 1010, 1030, 1100, 1101, 1102, 1103, 1150, 1151, 1200, 1201, 1250)

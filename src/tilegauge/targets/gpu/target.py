@@ -124,7 +124,7 @@ def detect_gpu(settings: Settings, host: Host) -> tuple[Toolchain, Gpu]:
     toolchain, device = find_toolchain(settings.bin_dir), host.runtime.get("device", "")
     target, arch_flag = settings.target, f"{archs.ARCH_FLAGS[settings.target]}="
     named = [flag.removeprefix(arch_flag) for flag in settings.compile_flags if flag.startswith(arch_flag)]
-    arch = named[-1] if named else settings.arch or (archs.USUAL[target] if target == "vulkan" else "host")
+    arch = named[-1] if named else settings.arch or "host"
     capability = archs.capability_of(device) if arch == "host" else archs.newer_capability(arch)
     if arch == "host":
         arch = archs.for_device(target, device)
