@@ -8,8 +8,8 @@ from functools import partial
 from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.marks import RESERVED_ATTRIBUTE
 from tilegauge.ir.match import Match
+from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.open_shapes import RESOLVING_PASSES
-from tilegauge.ir.ops import parse
 from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.transform import OP, VALUE, Script, clause, module_text
 
@@ -75,7 +75,7 @@ def read_rewrites(spec: bytes) -> dict[str, str]:
     """The rewrites in a preprocessing spec of ours, by name, each with a description of the op that it is for."""
     lines = spec.decode(errors="replace").split("\n")
     rewrites = {}
-    for name, function in parse(spec).symbols("util.func").items():
+    for name, function in parse_foreign(spec).symbols("util.func").items():
         if name.removeprefix("rewrite_").isdigit():
             # The line above the function is a comment: "// OP, as REWRITE".
             line = next((place.line for place in function.places if place.line), 1)

@@ -8,7 +8,8 @@ from tilegauge.compiler.build import SpecEntry
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.ir.dispatch import Dispatch
 from tilegauge.ir.marks import STEP_ATTRIBUTE, step_attribute
-from tilegauge.ir.ops import Op, Value, bindings, parse, parse_attribute
+from tilegauge.ir.nesting import parse_foreign
+from tilegauge.ir.ops import Op, Value, bindings, parse_attribute
 from tilegauge.ir.transform import Script, clause, module_text
 
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
@@ -100,7 +101,7 @@ def _in_force(entry: SpecEntry, dispatches: Collection[Dispatch]) -> bool:
 def read_entries(spec: bytes) -> list[SpecEntry]:
     """Returns as much of each entry in a tuning spec of ours as shows whether it is in force."""
     entries = []
-    for op in parse(spec).walk("transform.annotate"):
+    for op in parse_foreign(spec).walk("transform.annotate"):
         name, step, value = op.string("name"), _step(op.operands[0]), _annotation(op)
         if step is None or value is None:
             continue

@@ -39,8 +39,9 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import LOOSEST_NORM, Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
 from tilegauge.ir.interface import has_variables, read_interfaces
+from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.open_shapes import Shapes
-from tilegauge.ir.ops import Op, UnreadableIr, parse
+from tilegauge.ir.ops import Op, UnreadableIr
 from tilegauge.ir.origins import own_flops
 from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import fixed
@@ -154,7 +155,7 @@ def _with_sizes(imported: Imported, graph: Graph) -> Imported:
 def _declared_in(source: Path) -> dict[str, Signature]:
     """A compiled module from PyTorch declares nothing, and keeps no trace of an argument that it never reads."""
     try:
-        interfaces = read_interfaces(parse(source))
+        interfaces = read_interfaces(parse_foreign(source))
     except UnreadableIr:
         return {}  # the compiler has the last word, and says more
     return {name: Signature(interface.arguments, interface.results) for name, interface in interfaces.items()}

@@ -145,23 +145,25 @@ class Place:
     line: int | None = None
 
 
-def _places(location: Any) -> Iterator[Place]:
-    def is_a(kind: str, class_name: str) -> bool:
-        # Earlier releases have one class of location, with a test for each kind.
-        test = getattr(location, f"is_a_{kind}", None)
-        return bool(test()) if test else isinstance(location, getattr(bindings(), class_name))
+def _is_a(location: Any, kind: str, class_name: str) -> bool:
+    # Earlier releases have one class of location, with a test for each kind.
+    test = getattr(location, f"is_a_{kind}", None)
+    return bool(test()) if test else isinstance(location, getattr(bindings(), class_name))
 
-    if is_a("file", "FileLineColLoc"):
-        yield Place(location.filename, location.start_line)
-    elif is_a("name", "NameLoc"):
-        yield Place(location.name_str)
-        yield from _places(location.child_loc)
-    elif is_a("callsite", "CallSiteLoc"):
-        yield from _places(location.callee)
-        yield from _places(location.caller)
-    elif is_a("fused", "FusedLoc"):
-        for part in location.locations:
-            yield from _places(part)
+
+def _places(outermost: Any) -> Iterator[Place]:
+    waiting = [outermost]  # a chain of call sites may be longer than Python can recurse
+    while waiting:
+        location = waiting.pop()
+        if _is_a(location, "file", "FileLineColLoc"):
+            yield Place(location.filename, location.start_line)
+        elif _is_a(location, "name", "NameLoc"):
+            yield Place(location.name_str)
+            waiting.append(location.child_loc)
+        elif _is_a(location, "callsite", "CallSiteLoc"):
+            waiting += [location.caller, location.callee]
+        elif _is_a(location, "fused", "FusedLoc"):
+            waiting += reversed(location.locations)
 
 
 @dataclass(frozen=True)
