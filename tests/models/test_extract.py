@@ -39,6 +39,10 @@ def test_it_has_the_values_of_a_real_run_and_its_check_can_fail(cli, model, stoc
     assert script.returncode == 0 and "[SUCCESS]" in script.stdout and "BM_main" in script.stdout
     np.save(folder / "input0.npy", -x)
     assert run_script(folder, stock_tools).returncode != 0
+    again = cli("extract net.onnx --case case.npz -o", folder)
+    assert again.status == 2 and "input0.npy is not as `extract` wrote it" in again.err
+    np.testing.assert_array_equal(np.load(folder / "input0.npy"), -x)
+    (folder / "input0.npy").unlink()
 
     found = json.loads(cli("extract net.onnx --case case.npz --kernel soft --format json -o", folder).out)
     assert "softmax" in found["kernel"] and sorted(path.name for path in folder.iterdir()) == found["files"]

@@ -176,12 +176,13 @@ def test_a_write_that_fails_leaves_the_old_file(cli, monkeypatch, name):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    Path(name).write_text("name,status\nold,ok\n")
+    assert cli(f"report {save('a.json', [row('old')])} -o {name}").status == 0
+    old = Path(name).read_text()
     save("a.json", [row("x")])
     monkeypatch.setattr(Path, "replace", full_disk)
     outcome = cli(f"report a.json -o {name}" + " --append" * name.endswith("csv"))
     assert outcome.status == 2 and "No space left" in outcome.err
-    assert Path(name).read_text() == "name,status\nold,ok\n" and len(list(Path().iterdir())) == 2
+    assert Path(name).read_text() == old and len(list(Path().iterdir())) == 2
 
 
 def test_names_stay_text_in_csv_the_terminal_and_a_notebook(cli):

@@ -21,6 +21,10 @@ RUN = Result("tune", {"cpu": "one"}, {"threads": 2})
 FILES = ("flags.txt", "spec.mlir", "source.mlir", "tuned.vmfb")
 
 
+def named(name):
+    return Matmul(m=1, n=1, k=1, name=name)
+
+
 def deliver(version, name="m", speedup=2.0, is_finished=True, run=RUN):
     built = Path(f"built_{name}_{version}")
     built.mkdir(exist_ok=True)
@@ -28,7 +32,7 @@ def deliver(version, name="m", speedup=2.0, is_finished=True, run=RUN):
         (built / file).write_text(f"{file} {version}")
     row = {"name": name, "status": "ok", "reason": "", "config": version}
     row |= {"speedup": speedup, "speedup_low": 0.95 * speedup, "speedup_high": 1.05 * speedup}
-    return TunedFolder(Path("out"), [name]).save(run, row, built, is_finished)
+    return TunedFolder(Path("out"), [named(name)]).save(run, row, built, is_finished)
 
 
 def delivered(name="m"):
@@ -84,7 +88,7 @@ def test_only_a_finished_or_a_faster_run_replaces_a_delivery():
     before = contents()
     assert "folder" not in deliver("interrupted", speedup=2.05, is_finished=False)
     failed = {"name": "m", "status": "compile_failed", "reason": "no"}
-    assert "earlier delivery stays" in TunedFolder(Path("out"), ["m"]).save(RUN, failed, None, True)["stopped"]
+    assert "earlier delivery stays" in TunedFolder(Path("out"), [named("m")]).save(RUN, failed, None, True)["stopped"]
     assert contents() == before
     deliver("faster", speedup=3, is_finished=False)
     assert delivered() == "faster"

@@ -71,7 +71,7 @@ def build(
         )
     else:
         problem = from_options(Mlir, {**options, "path": source})
-    folder = TunedFolder(Path(output), [problem.name])
+    folder = TunedFolder(Path(output), [problem], tuned)
 
     def report_progress(activity: str, share: float) -> None:
         if on_progress:

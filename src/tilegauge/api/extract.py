@@ -21,6 +21,7 @@ from tilegauge.core.cases import Array
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import copy_whole, make_folder, write_whole
 from tilegauge.core.kernel_names import short_names
+from tilegauge.core.overwrite import RECORD_FILE, OwnedFolder
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.core.units import few
 from tilegauge.frontends.delivered import one_delivery
@@ -37,6 +38,7 @@ from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.commands import run_flags, saved_value, write_script
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, open_session
+from tilegauge.tuning.tuned_folder import keys_of
 
 # What is kept of the compiler's dumps, and under which name.
 _DUMPS = {
@@ -48,9 +50,8 @@ _DUMPS = {
     "*.spirv.mlir": "kernel.spirv.mlir",
     "*.spv": "kernel.spv",
 }
-_RECIPE = ("source.mlir", FLAGS_FILE, SPEC_FILE, "run.sh")
-_VALUES = ("input[0-9]*.npy", "input[0-9]*.bin", "expected[0-9]*.npy", "expected[0-9]*.bin")
-_OWN_FILES = (*_RECIPE, MODULE, *_VALUES, *_DUMPS.values())
+_VALUES = [f"{name}{'[0-9]' * n}.{end}" for name in ("input", "expected") for n in (1, 2, 3) for end in ("npy", "bin")]
+_OWN_FILES = ("source.mlir", FLAGS_FILE, SPEC_FILE, "run.sh", MODULE, *_VALUES, *_DUMPS.values())
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def extract(
     else:
         require_source(Path(model))
         problem = from_options(Mlir, {**options, "path": model})
-    _refuse_foreign_files(folder := Path(output))
+    folder = OwnedFolder(Path(output), "extract", _OWN_FILES, derived=[MODULE], keys=keys_of(problem, Path(output)))
     with open_session(settings, runs=False) as session, session.compiler.cache.scratch() as scratch:
         if isinstance(scenario := session.kernel_scenario(problem), Failure):
             raise TilegaugeError(f"{problem.name} does not compile: {scenario.reason}")
@@ -95,12 +96,6 @@ def extract(
         build = Build(program.source, (*session.target.flags, *program.flags), weights=program.weights_file)
         write_recipe(rebuild_of(tuned, Path(program.source)) if tuned else build, scratch, link=True)
         return _Extraction(session, scenario, scratch).write(kernel, folder, problem.name)
-
-
-def _refuse_foreign_files(folder: Path) -> None:
-    """An earlier extraction is replaced."""
-    if folder.is_dir() and any(folder.iterdir()) and not all((folder / name).is_file() for name in _RECIPE):
-        raise TilegaugeError(f"the folder {folder} holds other files; choose another with -o")
 
 
 class _Extraction:
@@ -117,28 +112,27 @@ class _Extraction:
         with hostlock.busy():
             return compile_failure(run(command, self._session.settings.timeout_s, folder))
 
-    def write(self, pattern: str, folder: Path, model: str) -> Extracted:
+    def write(self, pattern: str, output: OwnedFolder, model: str) -> Extracted:
         (name, nodes), *others = _matching(self._flow, self._scenario, pattern).items()
         dispatch, settings = LoneDispatch(self._flow, name), self._session.settings
         values = self._traced(dispatch) or _random_values(dispatch, name, self._notes[-1])
         shapes = {at: values[at].shape for at in dispatch.inputs + dispatch.outputs}
         source = dispatch.source(shapes, {at: value.item() for at, value in values.items() if at not in shapes})
 
-        for stale in [path for own in _OWN_FILES for path in make_folder(folder).glob(own)]:
-            stale.unlink()
-        arguments = write_kernel_recipe(source, self._recipe, folder)
-        inputs = (_saved(folder, f"input{number}", values[at]) for number, at in enumerate(dispatch.inputs))
-        call = [*run_flags("main", settings), *(f"--input={value}" for value in inputs)]
-        expected = [
-            "(ignored)" if at in dispatch.scratch else _saved(folder, f"expected{number}", values[at])
-            for number, at in enumerate(() if self._notes else dispatch.outputs)
-        ]
-        checked = [*call, *(f"--expected_output={value}" for value in expected)]
-        steps = {"iree-compile": arguments, "iree-run-module": checked, "iree-benchmark-module": call}
-        write_script(folder, f"Builds, checks and times {name}, of {model}.", steps, settings)
-        self._add_code(folder, arguments)
-        files = sorted(path.name for own in _OWN_FILES for path in folder.glob(own))
-        return Extracted(name, nodes, folder, files, [other for other, _ in others], self._notes)
+        with output.writing() as folder:
+            arguments = write_kernel_recipe(source, self._recipe, folder)
+            inputs = (_saved(folder, f"input{number}", values[at]) for number, at in enumerate(dispatch.inputs))
+            call = [*run_flags("main", settings), *(f"--input={value}" for value in inputs)]
+            expected = [
+                "(ignored)" if at in dispatch.scratch else _saved(folder, f"expected{number}", values[at])
+                for number, at in enumerate(() if self._notes else dispatch.outputs)
+            ]
+            checked = [*call, *(f"--expected_output={value}" for value in expected)]
+            steps = {"iree-compile": arguments, "iree-run-module": checked, "iree-benchmark-module": call}
+            write_script(folder, f"Builds, checks and times {name}, of {model}.", steps, settings)
+            self._add_code(folder, arguments, output.path)
+            files = sorted([*os.listdir(folder), RECORD_FILE])
+        return Extracted(name, nodes, output.path, files, [other for other, _ in others], self._notes)
 
     def _traced(self, dispatch: LoneDispatch) -> dict[int, Array]:
         """Runs the model for the dispatch's values. If that fails, it gives none and leaves a note."""
@@ -158,11 +152,11 @@ class _Extraction:
             self._notes.append("The inputs are random, since the model does not reach this kernel on its inputs")
         return {int(at): value for at, value in traced.items()}
 
-    def _add_code(self, folder: Path, arguments: Sequence[str]) -> None:
+    def _add_code(self, folder: Path, arguments: Sequence[str], output: Path) -> None:
         dumps = make_folder(self._recipe / "dumps").absolute()
         if failure := self._compile(folder, *arguments[1:], f"--iree-hal-dump-executable-files-to={dumps}"):
             self._notes.append(
-                f"The kernel does not compile, as {shlex.quote(str(folder))}/run.sh shows: {failure.reason}"
+                f"The kernel does not compile, as {shlex.quote(str(output))}/run.sh shows: {failure.reason}"
             )
         for pattern, name in _DUMPS.items():
             for path in sorted(dumps.glob(pattern))[:1]:

@@ -65,7 +65,7 @@ def tune(
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
     budget_s = given_s or KERNEL_BUDGET_S
-    folder = None if output is None else TunedFolder(Path(output), [problem.name for problem in gathered])
+    folder = None if output is None else TunedFolder(Path(output), gathered)
 
     with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:
         done: set[int] = set()

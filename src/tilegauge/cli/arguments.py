@@ -49,6 +49,7 @@ def _add_running_flags(add: Add, targets: str) -> None:
     help = "of each kernel in a timed call (default: up to 100 on a GPU)"
     add("--launches", type=int, metavar="N", help=help)
     add("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers compile and measure, or `local`")
+    add("--insecure-cluster", action="store_true", help="take a cluster without TLS, although it is not on loopback")
     add("--precision", metavar="f32|bf16", help="bf16 lets our rewrites round the operands of products (default f32)")
     add("--no-triton", action="store_true", help="on cuda, try only IREE's own code")
     add("--cold", action="store_true", help="time with the operands out of the caches")

@@ -7,7 +7,7 @@ from tilegauge.api.options import BenchOptions
 from tilegauge.cli.flags import add_toolchain_flags, options_of
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import check_writable
+from tilegauge.core.overwrite import check_replaceable
 from tilegauge.core.settings import MAX_LAUNCHES, Settings, from_options
 from tilegauge.core.units import printable
 from tilegauge.frontends.ops.fields import parse_sweep
@@ -110,7 +110,9 @@ def _check(args: argparse.Namespace) -> None:
         if value is not None and not 1 <= value <= most:
             raise TilegaugeError(f"{flag} must be between 1 and {most}, not {value}")
     if args.output:
-        check_writable(Path(args.output))
+        from tilegauge.report.csv_file import CSV_FILE
+
+        check_replaceable(Path(args.output), CSV_FILE, adds=args.append)
 
 
 def _settings(args: argparse.Namespace) -> Settings:

@@ -21,11 +21,12 @@ from tilegauge.cli.notes import note
 from tilegauge.compiler.install import untried
 from tilegauge.core import terminal
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import FORMATS, check_writable
+from tilegauge.core.files import FORMATS
+from tilegauge.core.overwrite import check_replaceable
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
 from tilegauge.report.csv_file import read_sheet
-from tilegauge.report.files import Named, reading, rendered, write_results
+from tilegauge.report.files import KINDS, Named, reading, rendered, write_results
 from tilegauge.report.page import check_installed
 from tilegauge.report.text import result_text
 from tilegauge.report.view import warnings
@@ -106,16 +107,15 @@ class Outputs:
         self.paths: list[Path] = list({path.resolve(): path for path in args.output}.values())
         self.tags, self._append, self._format = parse_tags(args.tags), args.append, args.format
         for path in self.paths:
-            if path.suffix.lower() not in FORMATS:
+            if not (format := FORMATS.get(path.suffix.lower())):
                 raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
-            if path.suffix.lower() == ".html":
+            if format == "html":
                 check_installed()
-            check_writable(path, sources)
-        if self._append:
-            if not (sheets := [path for path in self.paths if path.suffix.lower() == ".csv"]):
-                raise TilegaugeError("--append adds rows to a CSV file; name one with -o FILE.csv")
-            for path in sheets:
+            if adds := self._append and format == "csv":
                 read_sheet(path)
+            check_replaceable(path, KINDS[format], sources, adds)
+        if self._append and not any(path.suffix.lower() == ".csv" for path in self.paths):
+            raise TilegaugeError("--append adds rows to a CSV file; name one with -o FILE.csv")
 
     def save(self, results: Sequence[Named]) -> None:
         """Writes every file that can be written, and then raises the first error."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from tilegauge.api.options import ProfileOptions
 from tilegauge.cli import flags
 from tilegauge.cli.parser import Parser
-from tilegauge.core.files import check_writable
+from tilegauge.core.overwrite import CAPTURE, check_replaceable
 
 _COMMON = ("--case", "--dim", "--peer", "--threads", "--output", "--format")
 
@@ -46,5 +46,5 @@ def main(argv: list[str]) -> int:
 
     outputs = Outputs(args, [args.model])
     if args.capture:
-        check_writable(args.capture, [args.model])
+        check_replaceable(args.capture, CAPTURE, [args.model])
     return outputs.finish(run_workflow(partial(profile, args.model, **flags.options_of(args, ProfileOptions))))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +17,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a stream whose content replaces `path` once the block ends without an error."""
+    """Yields a stream whose content replaces `path`, and keeps its mode, once the block ends without an error.
+
+    A path that the user names goes through `core.overwrite` instead.
+    """
     with explained(f"cannot write {path}"):
         if path.exists() and not path.is_file():
             # A pipe or a device, such as /dev/stdout, cannot be renamed over.
@@ -28,6 +31,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial = target.with_name(f".{os.urandom(6).hex()}.partial")
         try:
             with partial.open("xb") as stream:
+                if target.exists():
+                    shutil.copymode(target, partial)
                 yield stream
             partial.replace(target)
         finally:
@@ -42,15 +47,6 @@ def write_whole(path: Path, content: bytes | str) -> None:
 def copy_whole(source: Path, path: Path) -> None:
     with replacing(path) as stream, source.open("rb") as original:
         shutil.copyfileobj(original, stream)
-
-
-def check_writable(path: Path, sources: Sequence[str] = ()) -> None:
-    """Finds out now, and not after an hour's work, that a file cannot be written."""
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise TilegaugeError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-    inputs = [os.path.join(source, RESULT_FILE) if os.path.isdir(source) else source for source in sources]
-    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
-        raise TilegaugeError(f"writing {path} would overwrite what is being measured")
 
 
 def require_posix() -> None:

@@ -26,7 +26,8 @@ def _from_pytorch(module: Any, arguments: tuple[Any, ...], folder: Path) -> Mlir
 
     tensors, path = tuple(map(torch.as_tensor, arguments)), folder / "module.pt2"
     torch.export.save(torch.export.export(module, tensors), path)
-    return Mlir(path, inputs=[tensor.numpy(force=True) for tensor in tensors], name=type(module).__name__)
+    name, shapes = type(module).__name__, {key: tuple(value.shape) for key, value in module.named_parameters()}
+    return Mlir(path, inputs=[tensor.numpy(force=True) for tensor in tensors], name=name, identity=f"{name} {shapes}")
 
 
 def _from_jax(function: Any, arguments: tuple[Any, ...], folder: Path) -> Mlir:
@@ -37,4 +38,5 @@ def _from_jax(function: Any, arguments: tuple[Any, ...], folder: Path) -> Mlir:
     (path := folder / "function.jax").write_bytes(program.serialize())
     pairs = zip(jax.tree.leaves(arguments), program.in_avals, strict=True)
     inputs = [np.asarray(leaf, declared.dtype) for leaf, declared in pairs]
-    return Mlir(path, inputs=inputs, name=program.fun_name if program.fun_name.isidentifier() else path.stem)
+    name = program.fun_name if program.fun_name.isidentifier() else path.stem
+    return Mlir(path, inputs=inputs, name=name, identity=program.fun_name)

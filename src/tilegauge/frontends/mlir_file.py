@@ -37,6 +37,7 @@ class Mlir:
     feed_back: Sequence[tuple[int | str, int | str]] = ()
     device_io: bool = True
     is_delivered: bool = False  # it is the module or the source in a tuned folder, whose manifest then applies
+    identity: str = ""  # what a tuned folder knows the model by, where its file is only a temporary export
 
     def __post_init__(self) -> None:
         if not os.path.isfile(self.path) or not os.access(self.path, os.R_OK):

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -12,10 +13,12 @@ import msgspec
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.notebook import ShownInNotebooks
+from tilegauge.core.overwrite import Kind
 from tilegauge.records.schema import ROW_TYPES, BaseRow, MachineRecord, SettingsRecord, Summary
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
 FORMAT = 1
+JSON_FILE = Kind("a result", rb'(?=.*?"format"\s*:\s*\d)(?=.*?"kind"\s*:)(?=.*?"machine"\s*:)')
 _LARGEST_BYTES = 512 << 20
 
 FAILED = frozenset({"wrong", "compile_failed", "crashed", "timed_out", "refused"})
@@ -43,6 +46,7 @@ class Result(ShownInNotebooks, Generic[R]):
     interrupted: bool = False
     summary: Summary = field(default_factory=Summary)
     tags: dict[str, str] = field(default_factory=dict)
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"), compare=False)
 
     @property
     def failed(self) -> list[R]:
@@ -60,7 +64,7 @@ class Result(ShownInNotebooks, Generic[R]):
         return replace(self, tags={**self.tags, **tags})
 
     def to_json(self) -> str:
-        left_out = {"results", *(key for key in ("summary", "tags") if not getattr(self, key))}
+        left_out = {"results", *(key for key in ("summary", "tags", "created") if not getattr(self, key))}
         head = {"format": FORMAT, **{key: value for key, value in vars(self).items() if key not in left_out}}
         # A row a line: the file stays readable and diffable, and samples do not take a line each.
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
@@ -84,6 +88,7 @@ def load(path: str | os.PathLike[str]) -> Result:
         if data["format"] > FORMAT:
             raise TilegaugeError(f"{file} has format {data['format']}, which needs a newer tilegauge")
         data.setdefault("settings", {})
+        data.setdefault("created", "")
         # This only checks. msgspec's copy would lack the keys that a later release has added.
         msgspec.convert(data, Result[ROW_TYPES.get(data.get("kind"), BaseRow)])  # type: ignore[misc]
         for row in data["results"]:

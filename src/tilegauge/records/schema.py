@@ -355,6 +355,7 @@ class TuneRow(BenchRow, BetweenKernels, total=False):
     trials: list[Trial]
     folder: str
     file_digests: list[str]  # of the files that were delivered, to tell them from the user's own
+    model_keys: list[str]  # digests by which the folder knows its model again
     run: dict[str, Any]  # its own run's `machine`, `settings` and `tags`, where those of the file are a later run's
     budget_s: Amount
     elapsed_s: Amount

@@ -2,18 +2,19 @@
 
 import csv
 import io
-import os
-import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from tilegauge.core.errors import TilegaugeError, explained
-from tilegauge.core.files import decode, locked, read_whole, replacing
+from tilegauge.core.files import decode, locked, read_whole
+from tilegauge.core.overwrite import Kind, write_output
+from tilegauge.records.schema import Status
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
-_OURS = {"status", "type", "Verification"}  # every file of rows has one of these columns, and no list of problems
+_OF_CAPTURES = ("_ns", "_ordinal", "_count", "_bytes", "_length")  # how the columns of a capture's records end
 
 
 def cell_text(value: object) -> str:
@@ -69,12 +70,29 @@ def read_sheet(path: Path) -> Sheet:
         header, *lines = filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True))
     except csv.Error as error:
         raise TilegaugeError(f"{refusal}: it is damaged ({error}); mend it, or choose another file") from error
-    if not _OURS.intersection(header) or len(set(header)) < len(header):
-        raise TilegaugeError(f"{refusal}: its first line is not a header that tilegauge wrote; choose another file")
+    if len(set(header)) < len(header):
+        raise TilegaugeError(f"{refusal}: a column appears twice; mend it first")
     for number, line in enumerate(lines, 2):
         if len(line) > len(header):
             raise TilegaugeError(f"{refusal}: row {number} has more cells than the header; mend it first")
     return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", text.encode() != data)
+
+
+class _Rows(Kind):
+    def includes(self, path: Path) -> bool:
+        """The user may have added columns and removed some, so the words in a column of verdicts count too."""
+        with suppress(TilegaugeError):
+            sheet = read_sheet(path)
+            columns = set(sheet.header)
+            if {"name", "status"} <= columns:
+                at = sheet.header.index("status")
+                return all(line[at] in ("", *get_args(Status)) for line in sheet.lines if line[at:])
+            is_of_capture = "type" in columns and any(title.endswith(_OF_CAPTURES) for title in columns)
+            return not columns or is_of_capture or {"Verification", "Runtime(ms)"} <= columns
+        return False
+
+
+CSV_FILE = _Rows("a table of rows")
 
 
 @contextmanager
@@ -84,7 +102,4 @@ def editing(path: Path, append: bool) -> Iterator[Sheet]:
     with explained(f"cannot write {path}"), locked(path.resolve().parent):
         sheet = read_sheet(path) if append else Sheet()
         yield sheet
-        with replacing(path) as stream:
-            if path.is_file():
-                os.fchmod(stream.fileno(), stat.S_IMODE(path.stat().st_mode))
-            stream.write(sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8"))
+        write_output(path, CSV_FILE, sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8"), adds=append)

@@ -6,13 +6,19 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import write_whole
-from tilegauge.records.result import Result
-from tilegauge.report.csv_file import Sheet, editing
+from tilegauge.core.overwrite import Kind, write_output
+from tilegauge.records.result import JSON_FILE, Result
+from tilegauge.report.csv_file import CSV_FILE, Sheet, editing
 from tilegauge.report.markdown import result_markdown
 from tilegauge.report.page import page_html, section_of
 
 Named: TypeAlias = tuple[str, Result]  # the name of the file that it was read from; empty if it was just measured
+KINDS = {
+    "json": JSON_FILE,
+    "csv": CSV_FILE,
+    "markdown": Kind("a report", rb"### .*(<!-- tilegauge -->| \xc2\xb7 IREE \d[^\n]*)\s*$"),
+    "html": Kind("a page", rb"\s*<!DOCTYPE html>.*? tilegauge</title>"),
+}
 
 
 @contextmanager
@@ -50,7 +56,7 @@ def rendered(results: Sequence[Named], format: str) -> str:
 
 def write_results(path: Path, results: Sequence[Named], format: str, append: bool) -> None:
     if not append or format != "csv":
-        write_whole(path, rendered(results, format))
+        write_output(path, KINDS[format], rendered(results, format))
     elif any(result.results for _, result in results):
         with editing(path, append) as sheet:
             for _, result in results:
