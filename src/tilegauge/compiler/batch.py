@@ -3,6 +3,7 @@
 Generated builds share a run and a module, since half of a small compile is start-up.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 from tilegauge.compiler.build import Binary, Build, Failure, Phase
+from tilegauge.compiler.culprit import error_places, fails_alone, located
 from tilegauge.compiler.gpu_code import dump_flags, read_kernels
 from tilegauge.compiler.recipe import MODULE, SPEC_FILE, write_recipe
 from tilegauge.compiler.rewrites import REWRITE_FLAG
@@ -30,7 +32,7 @@ _DROPPED = Failure("compile_failed", "IREE dropped the configuration, and used i
 class Batch:
     """Builds that can share a module and have equal flags, or one build of any other kind."""
 
-    def __init__(self, builds: Sequence[Build], folder: Path, abi: Path | None = None) -> None:
+    def __init__(self, builds: Sequence[Build], folder: Path, abi: Binary | None = None) -> None:
         """`abi` is the one build's source as compiled to that phase, if the compile is to resume from there."""
         self.builds, self._folder, self._abi = builds, folder, abi
         self._named = [_renamed(build, f"build{i}") for i, build in enumerate(builds)] if builds[1:] else builds
@@ -58,7 +60,7 @@ class Batch:
             flags.append(f"{REWRITE_FLAG}={self._write(REWRITES_FILE, first.rewrites)}")
         if first.stop_at:
             flags += [f"--compile-to={first.stop_at}", "--emit-mlir-bytecode"]
-        source = self._abi or first.source
+        source = self._abi.path if self._abi else first.source
         if self._abi:
             flags.append("--compile-from=abi")
         elif first.stop_at == "abi" and isinstance(source, Path):
@@ -80,24 +82,57 @@ class Batch:
         if not self._module.is_file():
             raise TilegaugeError("the compiler wrote no module; check the extra compiler flags")
         module_digest, lowered, dropped = file_digest(self._module), self._lowered(), self._dropped()
-        kernels = read_kernels(self._folder, lowered)
+        kernels, counts = read_kernels(self._folder, lowered), self._dispatch_counts()
+        compile_ns = compile_s * 1e9 + ((self._abi and self._abi.compile_ns) or 0)
+        code = {named.function: _code_of(named.function, lowered) for named in self._named if named.can_batch}
+        sizes = [1 + len(str(code.get(named.function))) for named in self._named]
         outcomes: dict[Build, Binary | Failure] = {}
-        for build, named in zip(self.builds, self._named, strict=True):
+        for build, named, size in zip(self.builds, self._named, sizes, strict=True):
             own = [entry for entry in named.rules if entry.step in dropped]
             # A kernel is nothing but its configuration. A model without one of its entries is still of use.
             if not build.delivery and any(build.can_batch or not entry.patterns for entry in own):
                 outcomes[build] = _DROPPED
                 continue
             binary = Binary(self._module, named.function, digest(module_digest, named.function), build.launches)
-            binary = replace(binary, kernels=tuple(kernels), compile_s=compile_s)
+            binary = replace(
+                binary,
+                kernels=tuple(kernels),
+                compile_s=compile_s,
+                compile_ns=round(compile_ns * size / sum(sizes)),
+                module_bytes=round(self._module.stat().st_size * size / sum(sizes)),
+                dispatch_count=counts.get(named.function) if build.can_batch else sum(counts.values()),
+            )
             if not build.can_batch:
                 phases = {phase: path for phase in get_args(Phase) if (path := self._dump(phase))}
                 sources = tuple(sorted(self._folder.glob("*_benchmark.mlir")))
                 binary = replace(binary, phases=phases, dropped=dropped, benchmark_sources=sources)
-            elif lowered:
-                binary = _narrowed(binary, lowered)
+            elif own_code := code[named.function]:
+                called = tuple(kernel for kernel in kernels if kernel.name in {name for name, _ in own_code})
+                binary = replace(binary, fingerprint=digest([text for _, text in own_code]), kernels=called)
             outcomes[build] = binary
         return outcomes
+
+    def explained(self, failure: Failure, compiler: str, timeout_s: float) -> Failure:
+        """Returns the failure of the batch's one build, with the dispatch at fault and its place in the source."""
+        build, flow, sources = self.builds[0], self._dump("flow"), self._dump("executable-sources")
+        failure = replace(failure, places=tuple(error_places(failure.log)))
+        if not flow or failure.status != "compile_failed":
+            return failure
+        with suppress(UnreadableIr):  # the compiler may be of another release than the bindings
+            module = parse(flow)
+            failure = located(failure, module)
+            # The search costs up to another compile, which a tuner's candidate is not worth.
+            if sources and not (failure.dispatch or build.rules or build.rewrites):
+                dispatch = fails_alone(failure, parse(sources), [compiler, *build.flags], self._folder, timeout_s)
+                failure = located(failure, module, dispatch)
+        return failure
+
+    def _dispatch_counts(self) -> dict[str, int]:
+        """Counts the dispatches in each function. The text is read, since it may be of any release of IREE."""
+        path = self._dump("stream")
+        text = path.read_text(errors="replace") if path else ""
+        functions = re.findall(r"^  util\.func [^@\n]*@([^(\n]+)([^\n]*(?:\n(?:    |  \^)[^\n]*)*)", text, re.MULTILINE)
+        return {name: body.count("stream.cmd.dispatch ") for name, body in functions}
 
     def _dropped(self) -> tuple[str, ...]:
         entries = [entry for build in self._named for entry in build.rules]
@@ -131,16 +166,15 @@ def _renamed(build: Build, name: str) -> Build:
     return replace(build, source=source, rules=entries, function=name)
 
 
-def _narrowed(binary: Binary, lowered: Op) -> Binary:
-    """The binary with the fingerprint and GPU kernels of its own function, in place of the whole module's."""
-    functions, executables = lowered.symbols("util.func"), lowered.symbols("hal.executable")
-    calls = list(dispatch_calls(functions[binary.function], functions)) if binary.function in functions else []
-    if not calls:
-        return binary
-    code = [(_workload(call), _nameless_text(executables[call.entry_point[0]], call.entry_point[1])) for call in calls]
-    called = {call.entry_point[1] for call in calls}
-    kernels = tuple(kernel for kernel in binary.kernels if kernel.name in called)
-    return replace(binary, fingerprint=digest(code), kernels=kernels)
+def _code_of(function: str, lowered: Op | None) -> list[tuple[str, object]]:
+    """Returns the name of each dispatch that one function of a batch calls, with all that makes up its code."""
+    if not lowered or function not in (functions := lowered.symbols("util.func")):
+        return []
+    executables, code = lowered.symbols("hal.executable"), list[tuple[str, object]]()
+    for call in dispatch_calls(functions[function], functions):
+        executable, name = call.entry_point
+        code.append((name, (_workload(call), _nameless_text(executables[executable], name))))
+    return code
 
 
 def _workload(call: Op) -> list[float | None]:

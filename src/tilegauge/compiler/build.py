@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from tilegauge.ir.dispatch import Dispatch, Pattern, read_dispatches
 from tilegauge.ir.external import TritonKernel
-from tilegauge.ir.ops import Op, parse
+from tilegauge.ir.ops import Op, Place, parse
 from tilegauge.ir.origins import Origin, read_origins, read_rewritten
 from tilegauge.ir.usage import Usage
 from tilegauge.records.schema import Status
@@ -51,6 +51,7 @@ class Build:
     triton_kernels: tuple[TritonKernel, ...] = ()  # whose PTX has yet to go into `source` or `rewrites`
     twin_launches: int = 0  # of a second binary, whose time tells that of the device from the cost of a call
     times_dispatches: bool = False  # each dispatch gets a module of its own, for a device that records no capture
+    alone: bool = False  # it shares no module, so that its compile time and its size are exactly its own
 
     @property
     def all_flags(self) -> list[str]:
@@ -64,7 +65,7 @@ class Build:
     @property
     def can_batch(self) -> bool:
         """Whether it may share a module with other builds. Only a build that cannot keeps its IR."""
-        return isinstance(self.source, str) and not (self.rewrites or self.stop_at or self.delivery)
+        return isinstance(self.source, str) and not (self.rewrites or self.stop_at or self.delivery or self.alone)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,11 @@ class Binary:
     kernels: tuple[GpuKernel, ...] = ()  # for CUDA and ROCm
     phases: Mapping[Phase, Path] = field(default_factory=dict, compare=False)  # files of IR without the weights
     dropped: tuple[str, ...] = ()  # the steps of the spec entries that are not in force
-    compile_s: float = field(default=0.0, compare=False)  # what the compile took, even if that was in an earlier run
+    compile_s: float = field(default=0.0, compare=False)  # what its batch took, even if that was in an earlier run
+    # From the source on, even if that was in an earlier run. A batch's time and size are shared out by size of code.
+    compile_ns: int | None = field(default=None, compare=False)
+    module_bytes: int | None = field(default=None, compare=False)
+    dispatch_count: int | None = field(default=None, compare=False)  # a dispatch counts wherever it is called
     folder: Path | None = None  # of a delivery; it lasts until the binary is discarded or the run ends
     claim: Path | None = field(default=None, compare=False)  # see `BuildCache.claim`
     twin: Binary | None = None  # the same kernels, launched another number of times
@@ -148,6 +153,8 @@ class Failure:
     reason: str  # one line
     log: str = field(default="", compare=False, repr=False)  # all that the compiler said
     reproducer: Path | None = None
+    dispatch: str = ""  # the one that does not compile
+    places: tuple[Place, ...] = ()  # in the source: of the op at fault if that is known, and then of that dispatch
 
 
 Outcomes: TypeAlias = dict[Build, Binary | Failure]

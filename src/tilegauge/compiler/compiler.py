@@ -27,6 +27,7 @@ from tilegauge.core.machine import usable_memory_bytes
 # Larger batches save little more, and one bad build has its whole batch compiled again.
 BATCH_SIZE = 8
 _PROGRESS_S = 0.05
+_REVISION = 2  # of what a binary's record in the cache holds
 # The compiler holds several copies of the weights while it folds constants.
 _COMPILER_BYTES, _WEIGHT_COPIES = 400 << 20, 6
 _LEAST_ALLOWANCE_BYTES = 3 << 30
@@ -57,7 +58,7 @@ class Compiler:
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
         if build.twin_launches or build.times_dispatches:
             staging += [str(build.twin_launches), str(build.times_dispatches)]
-        identities = self.toolchain.identity, self._target_identity
+        identities = _REVISION, self.toolchain.identity, self._target_identity
         return digest(*identities, source, build.all_flags, files, entries, build.function, *staging)
 
     def jobs_for(self, build: Build) -> int:
@@ -114,7 +115,7 @@ class Compiler:
                         if (failure := compile_failure(child)) is None:
                             done |= self._keep(batch.outcomes(child.elapsed_s))
                         elif len(batch.builds) == 1:
-                            done[batch.builds[0]] = failure
+                            done[batch.builds[0]] = batch.explained(failure, child.program, child.timeout_s)
                         else:
                             waiting.extend(_split(batch.builds, child.timed_out))
             finally:
@@ -155,12 +156,11 @@ class Compiler:
             remove_folder(binary.folder)
         self.cache.release(binary)
 
-    def _abi_of(self, build: Build) -> Path | None:
+    def _abi_of(self, build: Build) -> Binary | None:
         """Returns the build's source as an earlier build left it at the abi phase, if there was one."""
         if build.can_batch or build.delivery:
             return None
-        stage = self.cache.find(self.key(replace(build, stop_at="abi")))
-        return stage.path if stage else None
+        return self.cache.find(self.key(replace(build, stop_at="abi")))
 
     def _keep(self, outcomes: Outcomes) -> Outcomes:
         """Moves the files of one run's binaries to where they will last: the cache, or a delivery's folder."""
