@@ -64,6 +64,7 @@ def test_the_flags_under_test_never_give_the_answer(cli, wrap_compiler):
     # A flag that changes no code, or without which nothing builds, leaves only the default build to ask.
     (same,) = cli(f"{line} --iree-opt-data-tiling=false").rows
     wrap_compiler(f"if '-o' in args and {flag!r} not in args:\n    sys.exit('error: unlucky')")
+    sources.write(own, sources.matmul(m=8))  # whose plain build is in no cache
     (needed,) = cli(f"{line} {flag}").rows
     assert {(row["status"], row["checked_against"]) for row in (same, needed)} == {("unverified", "default build")}
 
