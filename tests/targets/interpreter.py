@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tilegauge.ir.emit import Function
-from tilegauge.ir.external import KERNEL_FUNCTION
+from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION
 from tilegauge.ir.sizes import sampled, size_of
 
 MARGIN = 64  # elements on each side of a result, which no kernel may touch
@@ -82,7 +82,7 @@ class Interpreted(Function):
         path.write_text(self._edit(kernel.source))
         memory = np.full(np.prod(self._shape(result), dtype=int) + 2 * MARGIN, 77, result.dtype.numpy)
         arrays = [*(self.arrays[value.name] for value in operands), memory[MARGIN:-MARGIN]]
-        sizes = [sampled(size_of(symbol), self._case) for symbol in kernel.symbols]
+        sizes = [half for one in kernel.symbols for half in divmod(sampled(size_of(one), self._case), HALF_SIZE)]
         with np.errstate(all="ignore"):
             runpy.run_path(str(path))[KERNEL_FUNCTION][(sampled(programs, self._case),)](*map(_tensor, arrays), *sizes)
         assert (memory[:MARGIN] == memory[-MARGIN:]).all() and memory[0] == np.array(77).astype(memory.dtype)

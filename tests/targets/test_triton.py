@@ -2,6 +2,7 @@
 
 import random
 import re
+import runpy
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from graphs import normal, save_onnx
-from targets.interpreter import interpreted
+from targets.interpreter import interpreted, interpreter
 from tuning.test_edge_values import attention_answer, attention_source, masked_rows
 
 import tilegauge
@@ -18,6 +19,7 @@ from tilegauge.compiler.build import Binary
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.compiler.recipe import write_recipe
 from tilegauge.core.settings import Settings
+from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.tuning.exact_inputs import exact_scenario
@@ -197,6 +199,39 @@ def test_a_folder_for_hopper_says_so_and_stays_one_when_it_is_built_again():
     tilegauge.build("model.onnx", target="cuda", arch="sm_90", output="first")
     (row,) = tilegauge.build("first/model", output="second").results
     assert row["config"] == "the folder's own" and '"arch": "sm_90"' in Path("second/model/manifest.json").read_text()
+
+
+def only_part(path, **options):
+    with cuda() as session:
+        (part,) = session.space(session.scenario(Mlir(path, **options))).rewrites.values()
+    return part
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(2**25 + 5, 64), (2**32 + 5, 16)])
+def test_an_open_size_may_take_a_tensor_past_32_bits(rows, depth, torch):
+    """Only the last program runs, on files that hold nothing but the last rows."""
+    import torch
+
+    weights = np.arange(depth * 16, dtype=np.float16).reshape(depth, 16) % 5
+    text = f"g (float16[rows,{depth}] x) => (float16[rows,16] y) {{ y = MatMul(x, w) }}"
+    part = only_part(save_onnx(text, w=weights), dims={"rows": [9, 40]})
+    (kernel,) = part.alone(config := part.seeds()[0]).triton_kernels
+    x, y = (np.memmap(name, np.float16, "w+", shape=(rows, width)) for name, width in (("x", depth), ("y", 16)))
+    x[-5:] = np.arange(5 * depth).reshape(5, depth) % 3
+    last = f"(tl.program_id(0) + {(rows - 1) // config.tile_m})"
+    Path("kernel.py").write_text(kernel.source.replace("tl.program_id(0)", last))
+    interpreter()
+    runpy.run_path("kernel.py")[KERNEL_FUNCTION][(1,)](
+        *map(torch.from_numpy, (x, weights, y)), *divmod(rows, HALF_SIZE)
+    )
+    np.testing.assert_array_equal(y[-5:], x[-5:] @ weights)
+
+
+def test_the_sums_of_slices_stay_within_32_bits():
+    config = GpuConfig("triton", tile_m=64, tile_n=64, tile_k=32, slices=2, warps=4, stages=2)
+    with cuda() as session:
+        triton = session.space(Matmul(m=2**15, n=2**15, k=256, dtype="f16").scenario()).triton
+    assert "32-bit" in triton.kernels[""].misfit(config) and not triton.kernels[""].misfit(replace(config, slices=0))
 
 
 def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch, cli):

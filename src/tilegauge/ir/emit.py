@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.executable import Executable
-from tilegauge.ir.external import TritonKernel
+from tilegauge.ir.external import HALF_SIZE, TritonKernel
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, HALF_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
 from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, tells, written
@@ -115,8 +115,12 @@ class Function:
             facts[HALF_ATTRIBUTE if dtype.is_float else INTEGER_ATTRIBUTE] = 1
         self.executables[kernel.name] = kernel.text(facts)
         self.triton_kernels.append(kernel)
-        indices = [self.size(size_of(symbol)) for symbol in kernel.symbols]
-        sizes = [(self._pure(f"arith.index_cast {index} : index to i32"), "i32") for index in indices]
+        halves = [
+            self._pure(f"arith.{op} {self.size(size_of(symbol))}, {self.size(HALF_SIZE)} : index")
+            for symbol in kernel.symbols
+            for op in ("divui", "remui")
+        ]
+        sizes = [(self._pure(f"arith.index_cast {half} : index to i32"), "i32") for half in halves]
         return self._call(kernel.name, f"[{self.size(programs)}]", operands, sizes, [result])[0]
 
     def _dispatch_name(self, stem: str) -> str:

@@ -11,6 +11,8 @@ from tilegauge.ir.sizes import Size, Symbol, is_open
 
 KERNEL_FUNCTION = "tilegauge_kernel"  # its name in the Python source, and so in the PTX
 WARP_THREADS = 32
+MOST_ELEMENTS = 2**31  # that the 32-bit offsets of a kernel with fixed sizes reach
+HALF_SIZE = 2**30  # IREE passes 32 bits at a time, so an open size goes as its quotient by this, and the remainder
 MOST_BINDINGS = 16  # that IREE's CUDA driver loads
 # That driver launches an empty grid, and fails, unless all three of its sizes are 0.
 _TEXT = Template("""\
@@ -32,7 +34,7 @@ _READ, _WRITTEN = "#hal.pipeline.binding<storage_buffer, ReadOnly>", "#hal.pipel
 
 @dataclass(frozen=True)
 class TritonKernel:
-    """It takes a pointer to each operand, one to its result, and then the value of each open size."""
+    """It takes a pointer to each operand, one to its result, and then the two halves of each open size."""
 
     source: str  # Python
     pointers: tuple[str, ...]  # Triton's name for the type of each
@@ -60,7 +62,7 @@ class TritonKernel:
             name=self.name,
             ptx=self._marks[0],
             shared=self._marks[1],
-            constants=len(self.symbols),
+            constants=2 * len(self.symbols),
             bindings=", ".join([*[_READ] * (len(self.pointers) - 1), _WRITTEN]),
             threads=WARP_THREADS * self.warps,
             facts=", ".join(f"{key} = {OPEN_COUNT if is_open(value) else value} : i64" for key, value in facts.items()),

@@ -128,8 +128,8 @@ class Attention:
         softmax, own, mixed = _softmax(self._rows.epilogue), _sides(scores), _sides(mix)
         assert softmax and scores.rhs and mix.rhs
         tiles, height = ceil_div(queries, config.tile_m), config.tile_m
-        batch = Span(code.let("batch", f"tl.program_id(0) // {code.size(tiles)}"), own[0])
-        rows = code.span("rows", own[1], f"tl.program_id(0) % {code.size(tiles)} * {height}", height, 0)
+        batch = Span(code.let("batch", f"{code.program} // {code.size(tiles)}"), own[0])
+        rows = code.span("rows", own[1], f"{code.program} % {code.size(tiles)} * {height}", height, 0)
         terms_across, terms_down = (code.span("terms", own[3], "0", self._depth, axis) for axis in (1, 0))
         features = code.span("features", mixed[2], "0", self._width, 1)
         left = code.let("queries", code.load(scores.lhs.argument, scores.lhs.access, [batch, rows, terms_across], True))

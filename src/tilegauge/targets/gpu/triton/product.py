@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Input
+from tilegauge.ir.external import MOST_ELEMENTS
 from tilegauge.ir.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, name_of, product, typical
 from tilegauge.ir.types import F32, I32, TensorType
@@ -76,6 +77,8 @@ class Product:
             return f"each thread would hold {sums} sums in registers"
         if config.slices and self._slice_depth(config) * (config.slices - 1) >= fixed(self._sizes[3]):
             return "its last slice would be empty"
+        if config.slices and config.slices * fixed(self._match.result_type.elements) >= MOST_ELEMENTS:
+            return "the sums of its slices would lie beyond 32-bit offsets"
         return None
 
     def _slice_depth(self, config: GpuConfig) -> int:
@@ -144,8 +147,8 @@ class Product:
         """Returns the number of programs, a program's count of batches and slices, and its batch, rows and columns."""
         batches, rows, columns, _ = self._sizes
         down, across = ceil_div(rows, config.tile_m), ceil_div(columns, config.tile_n)
-        outer = code.let("outer", f"tl.program_id(0) // {code.size(down * across)}")
-        tile = code.let("tile", f"tl.program_id(0) % {code.size(down * across)}")
+        outer = code.let("outer", f"{code.program} // {code.size(down * across)}")
+        tile = code.let("tile", f"{code.program} % {code.size(down * across)}")
         row, column = f"{tile} // {code.size(across)}", f"{tile} % {code.size(across)}"
         if min(typical(down), typical(across)) > _GROUP_ROWS:
             group = code.size(_GROUP_ROWS * across)

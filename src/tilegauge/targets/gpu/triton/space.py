@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.external import MOST_ELEMENTS
 from tilegauge.ir.match import Match
 from tilegauge.ir.sizes import typical
 from tilegauge.targets.channels import ChannelsLast
@@ -19,7 +20,6 @@ from tilegauge.targets.space import Knobs, mixed
 _TRANSPOSED = "nhwc"  # the `windows` of a configuration that moves an image's channels last, and back
 _SEEDS_OF_A_LAYOUT = 6
 _REPEAT_PENALTY = 0.05
-_MOST_ELEMENTS = 2**31  # that 32-bit offsets reach
 
 
 class TritonSpace(MatchChoices):
@@ -29,7 +29,7 @@ class TritonSpace(MatchChoices):
         seen = {_TRANSPOSED: self._channels.match} if self._channels.match != match else {}
         if not (seen and match.constant_weights):  # in a network, the transpositions between two layers cancel
             seen[""] = match
-        is_small = all(typical(type.elements) < _MOST_ELEMENTS for type in (*match.arguments, match.result_type))
+        is_small = all(typical(type.elements) < MOST_ELEMENTS for type in (*match.arguments, match.result_type))
         self.kernels: dict[str, Product | Attention] = {}  # by `windows`
         for kind in (Product, Attention):
             if gpu.triton and is_small and kind.takes(match):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.external import KERNEL_FUNCTION, MOST_BINDINGS, TritonKernel
-from tilegauge.ir.sizes import Derived, Factor, OpenSize, Size, Symbol, known_multiple, product
+from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION, MOST_BINDINGS, TritonKernel
+from tilegauge.ir.sizes import Derived, Factor, OpenSize, Size, Symbol, is_open, known_multiple, product
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
@@ -64,6 +64,10 @@ class Writer:
         self._lines: list[str] = []
         self._depth = 1
         self._uses = Counter[str]()
+        # An open size has no limit, so all that follows from one is counted in 64 bits. A guard would cost more, since
+        # IREE ends its command buffer at each.
+        is_wide = is_open(*(size for value in arguments for size in value.type.shape))
+        self.program = "tl.program_id(0).to(tl.int64)" if is_wide else "tl.program_id(0)"
 
     def write(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
@@ -152,9 +156,12 @@ class Writer:
         operands = [self._arguments[number] for number in self._read]
         if len(operands) + 1 > MOST_BINDINGS:
             raise Unsupported(f"{len(operands)} operands")
-        names = [*(f"input{number}" for number in self._read), "result", *(symbol.name for symbol in self._symbols)]
+        names, sizes = [*(f"input{number}" for number in self._read), "result"], []
+        for size in (symbol.name for symbol in self._symbols):
+            names += [f"{size}_high", f"{size}_low"]
+            sizes.append(f"    {size} = {size}_high.to(tl.int64) * {HALF_SIZE} + {size}_low")
         head = ["import triton", "import triton.language as tl", "@triton.jit"]
-        source = "\n".join([*head, f"def {KERNEL_FUNCTION}({', '.join(names)}):", *self._lines, ""])
+        source = "\n".join([*head, f"def {KERNEL_FUNCTION}({', '.join(names)}):", *sizes, *self._lines, ""])
         pointers = tuple(_pointer_to(type.dtype) for type in (*(value.type for value in operands), result))
         options = card.capability, config.warps, config.stages, card.shared_bytes
         return fn.launch(
