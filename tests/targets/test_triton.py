@@ -19,7 +19,9 @@ from tilegauge.compiler.build import Binary
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.compiler.recipe import write_recipe
 from tilegauge.core.settings import Settings
-from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION
+from tilegauge.ir.emit import Function
+from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION, TritonKernel
+from tilegauge.ir.types import F32, TensorType
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.tuning.exact_inputs import exact_scenario
@@ -225,6 +227,75 @@ def test_an_open_size_may_take_a_tensor_past_32_bits(rows, depth, torch):
         *map(torch.from_numpy, (x, weights, y)), *divmod(rows, HALF_SIZE)
     )
     np.testing.assert_array_equal(y[-5:], x[-5:] @ weights)
+
+
+def delivered(path, *flags, **options):
+    """Returns a model's first plan, as the kernels of its rewrites, and as IREE prints it under the flags."""
+    with cuda() as session:
+        space = session.space(session.scenario(Mlir(path, **options)))
+        build = space.build(space.seeds()[0])
+        arguments = write_recipe(session.compiler.triton.linked([build], 120)[build], Path("recipe"))
+        command = [session.compiler.toolchain.compiler, *arguments[:-1], "-", *flags]
+    return build.triton_kernels, subprocess.check_output(command, cwd="recipe", text=True)
+
+
+# IREE would write the product 12 bytes into the result, and reads its left operand where that lies.
+BETWEEN = """func.func @main(%head: tensor<3xf32>, %x: tensor<2x15x3xf32>, %w: tensor<3x32xf32>) -> tensor<483xf32> {
+  %e = linalg.softmax dimension(0) ins(%x : tensor<2x15x3xf32>) outs(%x : tensor<2x15x3xf32>) -> tensor<2x15x3xf32>
+  %rows = tensor.extract_slice %e[SLICE, 0, 0] [1, 15, 3] [1, 1, 1] : tensor<2x15x3xf32> to tensor<15x3xf32>
+  %zero = arith.constant 0.0 : f32
+  %room = tensor.empty() : tensor<15x32xf32>
+  %sums = linalg.fill ins(%zero : f32) outs(%room : tensor<15x32xf32>) -> tensor<15x32xf32>
+  %y = linalg.matmul ins(%rows, %w : tensor<15x3xf32>, tensor<3x32xf32>) outs(%sums : tensor<15x32xf32>)
+      -> tensor<15x32xf32>
+  %flat = tensor.collapse_shape %y [[0, 1]] : tensor<15x32xf32> into tensor<480xf32>
+  %joined = tensor.concat dim(0) %head, %flat : (tensor<3xf32>, tensor<480xf32>) -> tensor<483xf32>
+  return %joined : tensor<483xf32>
+}"""
+
+
+@pytest.mark.parametrize(("slice", "misaligned"), [("0", []), ("1", [0])])
+def test_a_pointer_is_promised_to_be_aligned_only_where_it_is(slice, misaligned):
+    (path := Path("between.mlir")).write_text(BETWEEN.replace("SLICE", slice))
+    (kernel,), stream = delivered(path, "--compile-to=stream")
+    (call,) = re.findall(r"stream.cmd.dispatch @\w+triton.*?{\n(.*?)\n *}", stream, re.DOTALL)
+    offsets = list(map(int, re.findall(r"\[%c(\d+)\w* for", call)))
+    assert len(offsets) == 3 and [at for at in range(3) if offsets[at] % 16] == misaligned
+    assert kernel.options["alignments"] == [(at, 16) for at in range(3) if at not in misaligned]
+
+
+@pytest.mark.parametrize(
+    ("arch", "version"), [("sm_86", "8.0"), ("sm_100", "8.6"), ("sm_103", "8.8"), ("sm_120", "8.7"), ("sm_121", "8.8")]
+)
+def test_the_ptx_is_the_oldest_that_the_card_can_have(arch, version, ptxas):
+    with cuda(arch) as session:
+        space = session.space(Matmul(m=128, n=128, k=128, dtype="f16").scenario())
+        binary = session.compile(replace(space.build(space.seeds()[0]), launches=1, twin_launches=0))
+    assert re.findall(rb"\.version (\S+)", binary.path.read_bytes()) == [version.encode()]
+    assert assembled(binary)[1] == ""
+
+
+@pytest.mark.parametrize(("addends", "bindings"), [(13, [16]), (14, [])])
+def test_a_kernel_has_no_more_bindings_than_the_driver_loads(addends, bindings):
+    inputs = "".join(f", float[16,32] a{at}" for at in range(addends))
+    sums = "".join(f" s{at + 1} = Add(s{at}, a{at})" for at in range(addends))
+    text = f"g (float[16,32] x{inputs}) => (float[16,32] s{addends}) {{ s0 = MatMul(x, w) {sums} }}"
+    with cuda() as session:
+        space = session.space(session.scenario(Mlir(save_onnx(text, w=normal(32, 32)))))
+    kernels = [kernel for plan in space.seeds()[:1] for kernel in space.build(plan).triton_kernels]
+    assert [len(kernel.pointers) for kernel in kernels] == bindings
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(("programs", "grid"), [(0, [0, 0, 0]), (3, [3, 1, 1])])
+def test_no_programs_make_the_one_grid_that_the_driver_skips(programs, grid):
+    fn, type = Function([TensorType((4,), F32)]), TensorType((4,), F32)
+    kernel = TritonKernel("", ("*fp32",) * 2, (), 80, 4, 1, 0)
+    source = fn.text(fn.launch("copy", kernel, programs, fn.arguments, type, 0))
+    with cuda("sm_80") as session:
+        command = [session.compiler.toolchain.compiler, "-", *session.target.flags, "--compile-to=hal"]
+    hal = subprocess.check_output(command, input=fn.triton_kernels[0].filled_in(source, "", 0), text=True)
+    assert list(map(int, re.findall(r"%c(\d+)", re.search(r"workgroups\(\[(.*?)\]", hal)[1]))) == grid
 
 
 def test_the_sums_of_slices_stay_within_32_bits():

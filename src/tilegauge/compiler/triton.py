@@ -99,9 +99,9 @@ class Triton:
 
 def _written(kernel: TritonKernel, folder: Path) -> Path:
     source, types = folder / f"{kernel.identity}.py", [*kernel.pointers, *["i32"] * 2 * len(kernel.symbols)]
-    options = {"capability": kernel.capability, "warps": kernel.warps, "stages": kernel.stages}
+    options = {"function": KERNEL_FUNCTION, "types": types, **kernel.options}
     write_whole(source, kernel.source)
-    write_whole(source.with_suffix(".options"), json.dumps({"function": KERNEL_FUNCTION, "types": types, **options}))
+    write_whole(source.with_suffix(".options"), json.dumps(options))
     return source
 
 

@@ -12,8 +12,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_OLDEST_PTX, _LAST_CARD_FOR_IT = 80, 90  # every driver since CUDA 12.0 loads that version
-
 
 def _plain(ptx: str, parameters: int) -> str:
     """Drops the comments, and the unused pointers to scratch memory that Triton adds after the kernel's own."""
@@ -26,19 +24,26 @@ def _plain(ptx: str, parameters: int) -> str:
     return ptx[: found.start(1)] + ",".join(declared[:parameters]) + ptx[found.end(1) :]
 
 
-def _compiled(source: Path, function: str, types: list[str], capability: int, warps: int, stages: int) -> Any:
+def _compiled(
+    source: Path,
+    function: str,
+    types: list[str],
+    capability: int,
+    ptx_version: int | None,
+    warps: int,
+    stages: int,
+    alignments: list[tuple[int, int]],
+) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
 
     CUDABackend.make_cubin = lambda *_, **__: b""  # the card's driver assembles the PTX
     kernel = runpy.run_path(str(source))[function]
-    # Without this promise, which IREE's buffers keep, there are no wide or asynchronous copies.
-    aligned = {(at,): [["tt.divisibility", 16]] for at, type in enumerate(types) if type.startswith("*")}
+    # Without this promise there are no wide or asynchronous copies.
+    aligned = {(at,): [["tt.divisibility", size]] for at, size in alignments}
     # An epilogue must round as its source does. The contraction's own multiply-adds stay fused.
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-    if capability <= _LAST_CARD_FOR_IT:
-        options["ptx_version"] = _OLDEST_PTX
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False, "ptx_version": ptx_version}
     program = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), {}, aligned)
     compiled = triton.compile(program, target=GPUTarget("cuda", capability, 32), options=options)
     return {"ptx": _plain(compiled.asm["ptx"], len(types)), "shared_bytes": compiled.metadata.shared}

@@ -121,7 +121,9 @@ class Function:
             for op in ("divui", "remui")
         ]
         sizes = [(self._pure(f"arith.index_cast {half} : index to i32"), "i32") for half in halves]
-        return self._call(kernel.name, f"[{self.size(programs)}]", operands, sizes, [result])[0]
+        # Left to itself, IREE writes a result straight into a concatenation, however that is aligned.
+        room = self._tensor("room", f"flow.tensor.empty : {self._sized(result)}", result)
+        return self._call(kernel.name, f"[{self.size(programs)}]", [*operands, room], sizes, [result], room)[0]
 
     def _dispatch_name(self, stem: str) -> str:
         return f"main_dispatch_{len(self.executables)}_{stem}" if self._name == "main" else f"{self._name}_{stem}"
@@ -133,14 +135,20 @@ class Function:
         operands: Sequence[Value],
         sizes: Sequence[tuple[str, str]],
         types: Sequence[TensorType],
+        tied: Value | None = None,
     ) -> list[Value]:
-        """`sizes` has the name and the type of each open size that the executable takes."""
+        """`sizes` has the name and the type of each open size that the executable takes.
+
+        A result is written over the `tied` operand, if there is one.
+        """
         # The location lasts through the compile, and is the proof that the rewrite took effect.
         location = "" if self._name == "main" else f' loc("{REWRITE_MARK}{self._name}")'
         results = [Value(self._fresh("result"), type) for type in types]
         taken = [*((value.name, self._sized(value.type)) for value in operands), *sizes]
         names, takes = (", ".join(parts) for parts in zip(*taken, strict=True))
         gives = ", ".join(self._sized(value.type) for value in results)
+        if tied:
+            gives = f"{tied.name} as {gives}"
         call = f"flow.dispatch @{name}::@{name}{workload}({names}) : ({takes}) -> ({gives})"
         self.write(f"{', '.join(value.name for value in results)} = {call}{location}")
         return results

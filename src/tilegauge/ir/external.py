@@ -13,7 +13,10 @@ KERNEL_FUNCTION = "tilegauge_kernel"  # its name in the Python source, and so in
 WARP_THREADS = 32
 MOST_ELEMENTS = 2**31  # that the 32-bit offsets of a kernel with fixed sizes reach
 HALF_SIZE = 2**30  # IREE passes 32 bits at a time, so an open size goes as its quotient by this, and the remainder
+ALIGNMENT = 16  # in bytes, that wide loads and stores need
 MOST_BINDINGS = 16  # that IREE's CUDA driver loads
+_OLDEST_PTX = 80  # that every driver since CUDA 12.0 loads
+_PTX_VERSIONS = {100: 86, 101: 86, 103: 88, 110: 90, 120: 87, 121: 88}  # for a later card, Triton chooses
 # That driver launches an empty grid, and fails, unless all three of its sizes are 0.
 _TEXT = Template("""\
 $source
@@ -43,12 +46,24 @@ class TritonKernel:
     warps: int
     stages: int
     most_shared_bytes: int  # that the card gives a workgroup
+    misaligned: tuple[int, ...] = ()  # the pointers that may not be a multiple of `ALIGNMENT`
     name: str = ""  # of its dispatch
+
+    @property
+    def options(self) -> dict[str, object]:
+        """For Triton. The driver assembles the PTX, so that has the oldest version that knows the card."""
+        return {
+            "capability": self.capability,
+            "ptx_version": _PTX_VERSIONS.get(self.capability, _OLDEST_PTX if self.capability < 100 else None),
+            "warps": self.warps,
+            "stages": self.stages,
+            "alignments": [(at, ALIGNMENT) for at in range(len(self.pointers)) if at not in self.misaligned],
+        }
 
     @property
     def identity(self) -> str:
         """A hash of all that its PTX depends on, but for Triton's release."""
-        return digest(self.source, self.pointers, self.capability, self.warps, self.stages)
+        return digest(self.source, self.pointers, self.options)
 
     @property
     def _marks(self) -> tuple[str, str]:

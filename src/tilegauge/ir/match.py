@@ -53,6 +53,7 @@ class Match:
     count: int = 1
     # Larger subgraphs that hold this one with sizes that do not suit it, each with the node that is its op there.
     unsuitable: tuple[tuple[Subgraph, int], ...] = ()
+    misaligned: tuple[int, ...] = ()  # the arguments that, in some place, may not start at a multiple of `ALIGNMENT`
     is_traced: bool = False  # it was found after `RESOLVING_PASSES`
     stated_flops: Size | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
 

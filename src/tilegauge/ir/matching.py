@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilegauge.ir.attention import Found, attention_op, with_attention
+from tilegauge.ir.external import ALIGNMENT
 from tilegauge.ir.growth import Growth
 from tilegauge.ir.match import Match
 from tilegauge.ir.match_builder import MatchBuilder
 from tilegauge.ir.open_shapes import Shapes, Trace, functions_of, has_open_sizes, statements
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.own_sizes import OwnSizes
+from tilegauge.ir.reads import may_be_misaligned
 from tilegauge.ir.region import Region
 from tilegauge.ir.roots import loops_of, reduction_of, row_loops
 from tilegauge.ir.subgraph import Subgraph, captured, function_text, in_node_order
@@ -86,9 +88,18 @@ def _for_all(occurrences: Sequence[_Occurrence], roots: Sequence[Op], owners: Ma
                 source=function_text(one.region.members(one.order), one.region.inputs, sizes.type_of),
                 places=tuple(place for other in occurrences for place in other.match.places),
                 count=len(occurrences),
+                misaligned=_misaligned(match.subgraph, [*(other.ops for other in occurrences), *everywhere]),
                 unsuitable=tuple(filter(None, unsuitable)),
             )
     return None
+
+
+def _misaligned(subgraph: Subgraph, places: Sequence[Sequence[Op]]) -> tuple[int, ...]:
+    return tuple(
+        number
+        for number, (node, operand) in enumerate(subgraph.inputs)
+        if any(may_be_misaligned(ops[node].operands[operand], ALIGNMENT) for ops in places)
+    )
 
 
 def _function_matches(order: Mapping[Op, int], frozen: set[str]) -> Iterator[Found]:

@@ -8,9 +8,17 @@ from dataclasses import dataclass, replace
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.epilogue import is_elementwise
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.sizes import Size
+from tilegauge.ir.sizes import Size, known_multiple
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+_RELABELS = (
+    "tensor.cast",
+    "tensor.reshape",
+    "tensor.bitcast",
+    "flow.tensor.bitcast",
+    "linalg.transpose",
+    "linalg.copy",
+)
 
 
 def shape_of(value: Value) -> tuple[Size, ...]:
@@ -35,6 +43,21 @@ def constant_of(value: Value) -> Op | None:
 def has_fixed_places(op: Op) -> bool:
     """Says whether a slice has offsets and strides that are no operands."""
     return min(*op.integers("static_offsets"), *op.integers("static_strides")) >= 0
+
+
+def may_be_misaligned(value: Value, alignment_bytes: int) -> bool:
+    """Says whether a tensor is a slice that IREE may read where it lies, at an offset that is no such multiple."""
+    op = value.producer
+    if not op or op.name not in (*RESHAPES, *_RELABELS, "tensor.extract_slice"):
+        return False
+    if op.name == "tensor.extract_slice":
+        bits = value.type.dtype.bits if value.type.dtype else 1
+        for start, distance in zip(op.integers("static_offsets"), row_major(shape_of(op.operands[0])), strict=True):
+            # A negative start stands for one that is given at run time, and a distance of 0 for an unknown one.
+            step_bits = (distance or 1) * bits * (start if start >= 0 else 1)
+            if start != 0 and not known_multiple(step_bits, 8 * alignment_bytes):
+                return True
+    return may_be_misaligned(op.operands[0], alignment_bytes)
 
 
 def view_of(op: Op) -> View | None:

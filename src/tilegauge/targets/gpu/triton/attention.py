@@ -124,7 +124,12 @@ class Attention:
         return one_step_from(config, self._choices())
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: GpuConfig) -> Value:
-        code, scores, mix, (batches, queries, keys, _) = Writer(arguments), self._scores, self._mix, self._sizes
+        code, scores, mix, (batches, queries, keys, _) = (
+            Writer(arguments, self._mix.misaligned),
+            self._scores,
+            self._mix,
+            self._sizes,
+        )
         softmax, own, mixed = _softmax(self._rows.epilogue), _sides(scores), _sides(mix)
         assert softmax and scores.rhs and mix.rhs
         tiles, height = ceil_div(queries, config.tile_m), config.tile_m

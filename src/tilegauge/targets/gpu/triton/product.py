@@ -110,7 +110,10 @@ class Product:
     def emit(self, fn: Function, arguments: Sequence[Value], config: GpuConfig) -> Value:
         match, arguments = self._match, list(arguments)
         arguments[self._rhs.argument], rhs = self._laid_out(fn, arguments[self._rhs.argument])
-        code, stem = Writer(arguments), f"triton_{'conv' if match.loops.windowed else 'matmul'}_{name_of(self._sizes)}"
+        code, stem = (
+            Writer(arguments, self._match.misaligned),
+            f"triton_{'conv' if match.loops.windowed else 'matmul'}_{name_of(self._sizes)}",
+        )
         programs, outer, tile = self._tile(code, config, config.slices or 1)
         start, end = "0", code.size(self._sizes[3])
         if config.slices:
@@ -236,7 +239,7 @@ class Product:
 
     def _added_up(self, fn: Function, arguments: Sequence[Value], extents: Extents, config: GpuConfig) -> Value:
         """The last argument has the sums of the slices, and those extents."""
-        code, access = Writer(arguments), Access.dense(extents)
+        code, access = Writer(arguments, self._match.misaligned), Access.dense(extents)
         config = replace(config, tile_m=_TOTAL_ROWS, tile_n=min(64, config.tile_n), warps=4, stages=1)
         programs, _, tile = self._tile(code, config, 1)
         sums = code.let("sums", f"tl.zeros(({config.tile_m}, {config.tile_n}), {type_of(self._sum_dtype)})")

@@ -57,9 +57,9 @@ class Span:
 
 
 class Writer:
-    def __init__(self, arguments: Sequence[Value]) -> None:
-        """The kernel takes those of the `arguments` that it reads."""
-        self._arguments, self._read = arguments, list[int]()
+    def __init__(self, arguments: Sequence[Value], misaligned: Sequence[int]) -> None:
+        """The kernel takes those of the `arguments` that it reads. `misaligned` is as in their `Match`."""
+        self._arguments, self._misaligned, self._read = arguments, misaligned, list[int]()
         self._symbols: list[Symbol] = []
         self._lines: list[str] = []
         self._depth = 1
@@ -164,6 +164,6 @@ class Writer:
         source = "\n".join([*head, f"def {KERNEL_FUNCTION}({', '.join(names)}):", *sizes, *self._lines, ""])
         pointers = tuple(_pointer_to(type.dtype) for type in (*(value.type for value in operands), result))
         options = card.capability, config.warps, config.stages, card.shared_bytes
-        return fn.launch(
-            stem, TritonKernel(source, pointers, tuple(self._symbols), *options), programs, operands, result, flops
-        )
+        misaligned = tuple(at for at, number in enumerate(self._read) if number in self._misaligned)
+        kernel = TritonKernel(source, pointers, tuple(self._symbols), *options, misaligned)
+        return fn.launch(stem, kernel, programs, operands, result, flops)
