@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from kernels import sources
+from kernels.test_own_mlir import SPOILER
 
 import tilegauge
 from tilegauge.compiler.install import find_toolchain
@@ -78,6 +79,17 @@ def test_flags_reach_their_own_side_alone(cli):
     assert any("encoding" in file.read_text() for file in Path("dumped").iterdir())
     refused = cli(f"{line} --flags-a=--iree-no-such-flag")
     assert refused.status == 2 and "does not take --flags-a" in refused.err
+
+
+@pytest.mark.parametrize("work", ["own.mlir", "own.mlir matmul --m 4 --n 4 --k 4 --filter own"])
+def test_no_side_is_held_to_a_build_with_the_flags_under_test(cli, work):
+    sources.write("own.mlir", sources.matmul())
+    spoil = f"--iree-preprocessing-transform-spec-filename={sources.write('spec.mlir', SPOILER)}"
+    (mended,) = cli(f"compare {work} {QUICK} --flags-a={spoil}").rows
+    assert (mended["base_status"], mended["status"], mended["verdict"]) == ("wrong", "ok", "mended")
+    assert mended["checked_against"] == "default build without your flags"
+    both = cli(f"compare {work} {QUICK} --flags-a={spoil} --flags-b={spoil}")
+    assert (both.status, both.rows[0]["base_status"], both.rows[0]["status"]) == (1, "wrong", "wrong")
 
 
 def test_each_side_runs_in_its_own_interpreter(cli, modules):

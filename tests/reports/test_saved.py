@@ -39,10 +39,22 @@ def test_every_row_gets_a_verdict_and_a_regression_fails_the_run(cli):
     assert summary["ratio_low"] < summary["ratio"] == pytest.approx(1.005, rel=0.01)
     assert [summary[key] for key in ("appeared", "vanished")] == [["new"], ["gone"]]
     assert summary["stopped_verifying"] == ["broken", "unchecked"]
-    assert [row["name"] for row in tilegauge.compare("a.json", "b.json").regressions] == ["slow", "broken"]
+    assert [row["name"] for row in tilegauge.compare("a.json", "b.json").regressions] == ["slow", "broken", "unchecked"]
     text = cli("compare a.json b.json").out
     assert all(part in text for part in ("Geometric mean", "Vanished: gone", "3 values are wrong", "Regression: "))
     assert Path("c.md").read_text().startswith("### Regression: broken stopped verifying; slow takes 2.0 times as long")
+
+
+def test_a_lost_check_is_a_regression_and_lost_rows_are_counted(cli):
+    save("a.json", [row(f"layer{number}") for number in range(24)])
+    save("few.json", [row("layer0", 1.01e6), row("layer1", 1.01e6)])
+    few = cli("compare a.json few.json --format json")
+    summary = json.loads(few.out)["summary"]
+    assert (few.status, summary["compared"], summary["verdicts"]) == (0, 2, {"cannot tell": 2, "vanished": 22})
+    unchecked = cli("compare --format json a.json", save("b.json", [row("layer0", status="unverified")]))
+    assert (unchecked.status, unchecked.rows[0]["regressed_in"]) == (1, ["check"])
+    assert json.loads(unchecked.out)["summary"]["unchecked"] == ["layer0"]
+    assert cli("compare b.json a.json").status == 0
 
 
 def test_the_threshold_and_the_noise_decide_the_exit_status(cli):

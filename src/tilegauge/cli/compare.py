@@ -18,7 +18,8 @@ _GIVE += f". A model is {MODELS}, a .vmfb file or a tuned folder"
 
 def main(argv: list[str]) -> int:
     description = "Says what got faster or slower from A to B. Exits 1 on a regression."
-    parser = Parser("compare", OPERANDS, description, hidden=(*NOT_IN_ALTERNATION, "cluster", "fresh"))
+    hidden = (*NOT_IN_ALTERNATION, "cluster", "insecure_cluster", "fresh")
+    parser = Parser("compare", OPERANDS, description, hidden=hidden)
     parser.usage = _USAGE
     add = parser.group("compare")
     add("--threshold", default="5%", metavar="N%", help="how much slower or larger is a regression (default 5%%)")

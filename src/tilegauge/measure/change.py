@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import fmean, median, pstdev
 
-from tilegauge.measure.stats import Estimate, deviations, estimate, persistence
+import numpy as np
+
+from tilegauge.measure.stats import Estimate, deviations, estimate
 from tilegauge.records.schema import Outcome, time_ns
 
 RISK = 0.05  # that any row of a comparison misses its true ratio; each row gets an equal part of it
@@ -38,10 +41,18 @@ def _around(ratio: float, drift: float, margin: float) -> Estimate:
     return Estimate(ratio, low / math.exp(margin), high * math.exp(margin))
 
 
+def _persistence(values: Sequence[float]) -> float:
+    """How many values in a row are worth one independent value, as a machine stays in one state for a while."""
+    signs = np.sign(np.subtract(values, median(values)))
+    by_lag = np.correlate(signs, signs, "full")[len(signs) - 1 :] / len(signs)
+    correlations = by_lag[1 : min(len(signs) // 4, 100)].tolist()
+    return 1 + 2 * math.fsum(takewhile(lambda correlation: correlation > 0, correlations))
+
+
 def in_turns(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
     """Estimates the change from the rounds of an alternation."""
     ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
-    found = estimate(ratios, risk, persistence(ratios))
+    found = estimate(ratios, risk, _persistence(ratios))
     error = math.log(found.high / found.low) / 2 / deviations(risk)
     ratio = Estimate(found.value, found.low / (1 + _PLACEMENT), found.high * (1 + _PLACEMENT))
     return Change(ratio, error, _PLACEMENT / deviations(RISK))

@@ -1,10 +1,9 @@
 """Order statistics. Times are skewed and often have two modes, so nothing here assumes a distribution."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, median
+from statistics import NormalDist, median, quantiles
 
 
 @dataclass(frozen=True)
@@ -15,10 +14,8 @@ class Estimate:
 
 
 def quantile(values: Sequence[float], fraction: float) -> float:
-    ordered = sorted(values)
-    below, rest = divmod(fraction * (len(ordered) - 1), 1)
-    lower = ordered[int(below)]
-    return lower + rest * (ordered[int(below) + 1] - lower) if rest else lower
+    """`fraction` is a whole number of percent, from 0.01 to 0.99."""
+    return quantiles(values, n=100, method="inclusive")[round(100 * fraction) - 1] if len(values) > 1 else values[0]
 
 
 def spread(values: Sequence[float]) -> float:
@@ -34,18 +31,6 @@ def deviations(risk: float) -> float:
 def fewest_for(risk: float) -> int:
     """The fewest values whose range misses their true median with no more than that probability."""
     return math.ceil(math.log2(2 / risk))
-
-
-def persistence(values: Sequence[float]) -> float:
-    """How many values in a row are worth one independent value, as a machine stays in one state for a while."""
-    middle = median(values)
-    signs = [(value > middle) - (value < middle) for value in values]
-    worth = 1.0
-    for lag in range(1, min(len(signs) // 4, 100)):
-        if (correlation := sum(map(operator.mul, signs, signs[lag:])) / len(signs)) <= 0:
-            break
-        worth += 2 * correlation
-    return worth
 
 
 def estimate(values: Sequence[float], risk: float = 0.05, persistence: float = 1.0, fraction: float = 0.5) -> Estimate:

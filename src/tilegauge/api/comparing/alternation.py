@@ -1,15 +1,15 @@
 """Compares two modules, or two builds of the same problems, by running them in turns."""
 
 import os
-import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import cast
 
 from tilegauge.api.comparing.rows import add_cases, compared_row, differences, summarise
+from tilegauge.api.comparing.sides import Side
 from tilegauge.api.model_file import (
     CompiledModel,
     model_problem,
@@ -19,21 +19,18 @@ from tilegauge.api.model_file import (
     with_tuned_threads,
 )
 from tilegauge.api.options import CompareOptions, Listener, Progress
-from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
+from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import using
-from tilegauge.compiler.compiler import BATCH_SIZE, Compiler
-from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
-from tilegauge.core.digest import digest
+from tilegauge.compiler.compiler import BATCH_SIZE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
-from tilegauge.core.settings import Settings, split_words
+from tilegauge.core.settings import Settings
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source
-from tilegauge.frontends.guarded import lowering_flags
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.answers import DEFAULT_BUILD, Check
+from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
 from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.change import RISK, Change, in_turns
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
@@ -52,69 +49,17 @@ _ALONE = Check("unverified", "the other side gave no answer to check against")
 
 
 @dataclass
-class _Side:
-    """How one side is compiled, and what runs it."""
-
-    letter: str
-    flags: list[str]
-    iree: Path | None
-    python: list[str]
-    facts: MachineRecord  # its toolchain, as that becomes known
-
-    @classmethod
-    def of(cls, letter: str, options: Mapping[str, Any]) -> Self:
-        flags, iree, python = (options.get(f"{name}_{letter}") for name in ("flags", "iree", "python"))
-        flags, iree = split_words(flags, f"--flags-{letter}"), Path(iree) if iree else None
-        if iree and not iree.exists():
-            raise TilegaugeError(f"--iree-{letter}: there is no {iree}")
-        if repeats_dispatches([*flags, *(options.get("compile_flags") or ())]):
-            raise TilegaugeError(f"compare checks every answer, so takes no {REPEAT_FLAG}")
-        own = iree and interpreter_of(iree)
-        command = split_words(python, f"--python-{letter}")
-        if not command:
-            command = [own] if own else split_words(options.get("python"), "--python")
-        return cls(letter, flags, iree, command, {})
-
-    def label(self, model: str, other: Self) -> str:
-        python = shlex.join(self.python) if self.python != other.python else ""
-        own = " ".join(filter(None, [os.fspath(self.iree) if self.iree else python, *self.flags]))
-        return " with ".join(filter(None, [model, own])) or "IREE's defaults"
-
-    @cached_property
-    def _toolchain(self) -> Toolchain | None:
-        return compiler_of(self.iree) if self.iree else None
-
-    def for_import(self, settings: Settings) -> Settings:
-        """Returns the settings with which this side's own compiler and flags lower an import."""
-        bin_dir = Path(self._toolchain.compiler).parent if self._toolchain else settings.bin_dir
-        flags = (*settings.compile_flags, *lowering_flags(self.flags))
-        return replace(settings, iree_bin_dir=bin_dir, compile_flags=flags)
-
-    def compile(self, session: Session, builds: Sequence[Build], on_poll: Callable[[], None]) -> list[Binary | Failure]:
-        compiler, settings = session.compiler, session.settings
-        if self._toolchain:
-            compiler = Compiler(self._toolchain, session.compiler.cache, digest(session.machine), settings.compile_jobs)
-        own = [replace(build, flags=(*build.flags, *self.flags)) for build in builds]
-        with hostlock.busy():
-            if own and self.flags and "iree_compiler" not in self.facts:
-                # A misspelt flag is bad usage, and must not pass for a regression in every row.
-                child = try_flags(compiler.toolchain, own[0].flags)
-                if failure := compile_failure(child):
-                    raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")
-            self.facts["iree_compiler"] = compiler.toolchain.version
-            compiled = compiler.compile(own, settings.timeout_s, on_poll=on_poll)
-        return [compiled[build] for build in own]
-
-
-@dataclass
 class _Entry:
     """One side of one row, from its module to its verdict."""
 
     name: str
+    side: Side
+    build: Build | None = None  # without the side's own flags; None for a module that came compiled
     failure: Failure | None = None
     scenario: Scenario | None = None
     arm: Arm | None = None  # once it has passed its check
-    checker: Checker | None = None  # where A's outputs are its answers, for B to be held to
+    checker: Checker | None = None  # A's, where it has answers for B to be held to
+    is_reference: bool = False  # those answers are A's own outputs
     check: Check = _ALONE
 
     def row(self) -> SideRow:
@@ -127,12 +72,18 @@ class Alternation:
     def __init__(
         self, options: CompareOptions, settings: Settings, threshold: float, budget_s: float, listener: Listener | None
     ) -> None:
-        self._sides = _Side.of("a", options), _Side.of("b", options)
+        self._sides = Side.of("a", options), Side.of("b", options)
         self._options, self._settings = options, replace(settings, python=None)  # each side has its own interpreter
         self._threshold, self._budget_s, self._listener = threshold, budget_s, listener
         self._rows: list[CompareRow] = []
         self._changes: list[Change] = []
         self._total, self._simulated = 1, False
+        self._stack = ExitStack()
+
+    @cached_property
+    def _session(self) -> Session:
+        """Opened at its first use, since two compiled modules need no compiler."""
+        return self._stack.enter_context(open_session(self._settings, runs=False))
 
     def _report(self, name: str, activity: str, part: float = 0.0) -> None:
         if self._listener:
@@ -142,8 +93,8 @@ class Alternation:
         gathered = gather(problems, self._options.get("filter"), self._settings, runs=True)
         gathered = with_file_options(gathered, {"parameters": self._options.get("parameters")}, takes_models=True)
         self._total = len(gathered)
-        with open_session(self._settings, runs=False) as session:
-            return self._collect(self._problem_rows(session, gathered), session.machine)
+        with self._stack:
+            return self._collect(self._problem_rows(gathered), self._session.machine)
 
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result[CompareRow]:
         models = model_problem(a, self._options), model_problem(b, self._options)
@@ -155,7 +106,7 @@ class Alternation:
                 raise TilegaugeError(f"{path.name} is compiled already; another compiler or its flags need its source")
         if (self._settings.compile_flags or self._settings.arch) and not any(map(is_source, paths)):
             raise TilegaugeError("both modules are compiled already; compiler flags and --arch need their source")
-        with using(self._settings.cache):
+        with using(self._settings.cache), self._stack:
             return self._collect(self._model_rows(models), describe_machine(this_machine()), os.fspath(a), os.fspath(b))
 
     def _collect(
@@ -184,34 +135,37 @@ class Alternation:
             raise Interrupted(result)
         return result
 
-    def _problem_rows(self, session: Session, problems: Sequence[Problem]) -> Iterator[CompareRow]:
+    def _problem_rows(self, problems: Sequence[Problem]) -> Iterator[CompareRow]:
+        session = self._session
         wave = session.settings.compile_jobs * BATCH_SIZE
         for start in range(0, len(problems), wave):
             group = [(problem.name, session.kernel_scenario(problem)) for problem in problems[start : start + wave]]
             spaces = [session.space(scenario) for _, scenario in group if isinstance(scenario, Scenario)]
             builds = [space.build(space.stock()[0]) for space in spaces]
             on_poll = partial(self._report, group[0][0], "compiling")
-            compiled = [iter(side.compile(session, builds, on_poll)) for side in self._sides]
+            compiled = zip(builds, *(side.compile(session, builds, on_poll) for side in self._sides), strict=True)
             for name, scenario in group:
                 if isinstance(scenario, Failure):
-                    yield self._timed(_Entry(name, scenario), _Entry(name, scenario))
+                    a, b = (_Entry(name, side, failure=scenario) for side in self._sides)
+                    yield self._timed(a, b)
                 else:
-                    yield self._problem_row(name, scenario, [next(each) for each in compiled])
+                    yield self._problem_row(name, scenario, *next(compiled))
 
-    def _problem_row(self, name: str, scenario: Scenario, binaries: Sequence[Binary | Failure]) -> CompareRow:
+    def _problem_row(self, name: str, scenario: Scenario, build: Build, *binaries: Binary | Failure) -> CompareRow:
         self._report(name, "verifying")
-        checker, entries = Checker(scenario, self._settings.timeout_s), []
-        for side, binary in zip(self._sides, binaries, strict=True):
+        a, b = (_Entry(name, side, build, scenario=scenario) for side in self._sides)
+        checker = Checker(scenario, self._settings.timeout_s)
+        for entry, binary in zip((a, b), binaries, strict=True):
             if isinstance(binary, Failure):
-                entries.append(_Entry(name, binary))
+                entry.failure = binary
                 continue
-            with self._runner(side, binary.path) as runner:
-                entries.append(self._checked(name, side, runner, scenario, scenario.callee(binary), checker))
-        facts = scenario.facts
-        _share_verdict(*entries)
+            with self._runner(entry.side, binary.path) as runner:
+                self._check(entry, runner, scenario.callee(binary), checker)
+        _share_verdict(a, b)
+        facts = scenario.facts.copy()
         if facts["checked_against"] == DEFAULT_BUILD:
-            facts = facts | {"checked_against": "each other"}
-        return {**self._timed(entries[0], entries[1]), **facts, "flops": scenario.program.flops}
+            facts["checked_against"] = PLAIN_BUILD if checker.sources == PLAIN_BUILD else "each other"
+        return {**self._timed(a, b), **facts, "flops": scenario.program.flops}
 
     def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
         a = self._model_entry(self._sides[0], models[0])
@@ -220,16 +174,21 @@ class Alternation:
             names = " and ".join(model.source.name for model in models)
             raise TilegaugeError(f"{names} take different inputs, so do different work")
         _share_verdict(a, b)
-        known = bool(self._options.get("expected_outputs"))
         row = self._timed(a, b, whole_model=True)
-        row |= {"op": "model", "checked_against": "expected output and each other" if known else "each other"}
+        row["op"] = "model"
+        row["checked_against"] = "each other"
+        if self._options.get("expected_outputs"):
+            row["checked_against"] = "expected output and each other"
+        elif a.checker and not a.is_reference:
+            row["checked_against"] = PLAIN_BUILD
         if b.scenario:
             row["inputs"] = b.scenario.facts["inputs"]
         yield row
 
-    def _model_entry(self, side: _Side, problem: Mlir, a: _Entry | None = None) -> _Entry:
-        """With `a`, the other side's entry, it gets the same calls and is held to A's outputs, where it can be."""
+    def _model_entry(self, side: Side, problem: Mlir, a: _Entry | None = None) -> _Entry:
+        """With `a`, the other side's entry, it gets the same calls and is held to the same answers, where it can be."""
         settings, path, module = self._settings, problem.source, CompiledModel(problem.source)
+        entry = _Entry(problem.name, side)
         if not is_source(path):  # a plain module has no names of sizes, so any that are given are for the other side
             imported = import_file(problem if problem.is_delivered else replace(problem, dims={}), settings)
         elif not settings.on_cpu:
@@ -238,43 +197,57 @@ class Alternation:
             on_poll = partial(self._report, path.stem, "compiling")
             on_poll()
             imported = import_file(problem, side.for_import(settings))
-            with open_session(settings, runs=False) as session:
-                linalg = session.linalg(imported.source, imported.flags)
-                build = Build(imported.source, (*session.target.flags, *imported.flags))
-                (binary,) = side.compile(session, [build], on_poll)
+            linalg = self._session.linalg(imported.source, imported.flags)
+            entry.build = Build(imported.source, (*self._session.target.flags, *imported.flags))
+            (binary,) = side.compile(self._session, [entry.build], on_poll)
             if isinstance(binary, Failure):
-                return _Entry(path.stem, binary)
+                return replace(entry, failure=binary)
             module = CompiledModel(binary.path, linalg=None if isinstance(linalg, Failure) else linalg)
         with self._runner(side, module.path) as runner:
-            scenario, callee = module_scenario(imported, module, runner)
-            checker = Checker(scenario, settings.timeout_s)
-            if a and a.checker and a.scenario and a.scenario.program.arguments == scenario.program.arguments:
+            entry.scenario, callee = module_scenario(imported, module, runner)
+            checker = Checker(entry.scenario, settings.timeout_s)
+            if a and a.checker and a.scenario and a.scenario.program.arguments == entry.scenario.program.arguments:
                 checker = a.checker
-            return self._checked(problem.name, side, runner, scenario, callee, checker)
+            self._check(entry, runner, callee, checker)
+        return entry
 
-    def _runner(self, side: _Side, module: Path) -> Runner:
+    def _runner(self, side: Side, module: Path) -> Runner:
         return Runner(model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None))
 
-    def _checked(
-        self, name: str, side: _Side, runner: Runner, scenario: Scenario, callee: Callee, checker: Checker
-    ) -> _Entry:
-        """Makes the checker's calls on the very module that will be timed. A's outputs become answers for B."""
-        facts = runner.describe()
+    def _check(self, entry: _Entry, runner: Runner, callee: Callee, checker: Checker) -> None:
+        """Makes the checker's calls on the very module that will be timed, and gives the entry its verdict.
+
+        A's outputs become answers for B. If A has flags that are under test, both are held to its build without them.
+        """
+        side, scenario, facts = entry.side, entry.scenario, runner.describe()
+        assert scenario
         self._simulated |= facts["simulated"]
         side.facts |= {"iree_runtime": facts["version"], "device": runner.runtime.driver}
+        if side.letter == "a" and entry.build and not checker.sources:
+            self._add_plain_answers(entry, entry.build, runner, callee, checker)
         with hostlock.busy():
             cases = scenario.timed(checker.cases)
             runner.load(callee, cases)
             try:
                 run = checker.run(runner, callee, self._settings.timeout_s)
             except CallFailed as failed:
-                return _Entry(name, failed.failure, scenario)
-            check = checker.check(run) if checker.sources else _ALONE
-            is_reference = side.letter == "a" and check.status != "wrong" and (scenario.is_model or not checker.sources)
-            if is_reference:
+                entry.failure = failed.failure
+                return
+            entry.check = checker.check(run) if checker.sources else _ALONE
+            if entry.check.status == "wrong":
+                return
+            entry.arm = Arm(runner.runtime, callee, cases)
+            if side.letter == "a" and not entry.checker and (scenario.is_model or not checker.sources):
                 checker.add_reference("A", runner, callee, run)
-        arm = None if check.status == "wrong" else Arm(runner.runtime, callee, cases)
-        return _Entry(name, None, scenario, arm, checker if is_reference else None, check)
+                entry.checker, entry.is_reference = checker, True
+
+    def _add_plain_answers(self, a: _Entry, build: Build, runner: Runner, callee: Callee, checker: Checker) -> None:
+        assert a.scenario
+        if binary := a.side.plain_binary(self._session, build):
+            callee = replace(callee, executable=binary.calling(a.scenario.program.function))
+            with hostlock.busy(), Runner(runner.runtime) as own, suppress(CallFailed):
+                checker.add_reference(PLAIN_BUILD, own, callee, checker.run(own, callee, self._settings.timeout_s))
+                a.checker = checker
 
     def _timed(self, a: _Entry, b: _Entry, whole_model: bool = False) -> CompareRow:
         change = None
@@ -300,7 +273,7 @@ class Alternation:
 
 def _share_verdict(a: _Entry, b: _Entry) -> None:
     """Where B was held to A, their agreement is A's verdict too. If they differ, B is the one that is wrong."""
-    if a.checker and not b.failure:
+    if a.is_reference and not b.failure:
         a.check = Check("ok") if b.check.status == "wrong" else b.check
 
 

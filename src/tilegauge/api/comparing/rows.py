@@ -45,7 +45,12 @@ def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
         row["base_name"] = a["name"]
     if a and a.get("config") and a["config"] != known.get("config"):
         row["base_config"] = a["config"]
-    return {**row, **_NOT_TIMED, "regression": False}
+    return {**row, **_NOT_TIMED, "regression": False, "regressed_in": []}
+
+
+def note_regression(row: CompareRow, what: str) -> None:
+    row["regression"] = True
+    row["regressed_in"] = list(dict.fromkeys([*row["regressed_in"], what]))
 
 
 def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, threshold: float) -> CompareRow:
@@ -53,18 +58,26 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
     row = _side_by_side(a, b)
     if not (a and b):
         row["verdict"] = "vanished" if a else "appeared"
-    elif not change:
+        return row
+    if (a["status"], b["status"]) == ("ok", "unverified"):
+        note_regression(row, "check")
+    if not change:
         row["base_reason"] = a["reason"]
         if b["status"] in FAILED and a["status"] not in FAILED:
-            row |= {"verdict": "stopped verifying", "regression": True}
+            row["verdict"] = "stopped verifying"
+            note_regression(row, "answers")
         elif a["status"] in FAILED and b["status"] not in FAILED:
             row["verdict"] = "mended"
     else:
         row.update(_judged(change.ratio, threshold))
         if change.drift != 1:
             row["drift_ratio"] = float(f"{change.drift:.4g}")
-        row.update(compared_memory(a, b, threshold))
-        row["regression"] |= regressed(change.ratio, threshold)
+        if regressed(change.ratio, threshold):
+            note_regression(row, "time")
+        memory = compared_memory(a, b, threshold)
+        if memory.pop("regression", False):
+            note_regression(row, "memory")
+        row.update(memory)
         if a.get("kernels") and b.get("kernels"):
             row["kernels"] = dispatch_changes(a, b, change.ratio.value)
     return row
@@ -78,7 +91,8 @@ def add_cases(
     for before, after, change in zip(a, b, changes, strict=True):
         case: CaseRow = {"name": after["name"], "dims": after["dims"], "base_median_ns": before["median_ns"]}
         row["cases"].append({**case, "median_ns": after["median_ns"], **_judged(change.ratio, threshold)})
-        row["regression"] |= regressed(change.ratio, threshold)
+        if regressed(change.ratio, threshold):
+            note_regression(row, "case")
 
 
 def _growth(before: float, after: float, slack_bytes: float, threshold: float) -> str:
@@ -132,8 +146,8 @@ def summarise(
     def names(wanted: str) -> list[str]:
         return [row["name"] for row in rows if row["verdict"] == wanted]
 
-    unchecked = [row["name"] for row in rows if (row["base_status"], row["status"]) == ("ok", "unverified")]
+    unchecked = [row["name"] for row in rows if "check" in row["regressed_in"]]
     mean = _judged(overall(changes), threshold) if changes else _NOT_TIMED
     summary: Summary = {**mean, "verdicts": dict(Counter(row["verdict"] for row in rows)), "warnings": list(warnings)}
-    summary |= {"appeared": names("appeared"), "vanished": names("vanished")}
-    return summary | {"stopped_verifying": names("stopped verifying") + unchecked}
+    summary |= {"appeared": names("appeared"), "vanished": names("vanished"), "compared": len(changes)}
+    return summary | {"stopped_verifying": names("stopped verifying") + unchecked, "unchecked": unchecked}
