@@ -18,9 +18,9 @@ def torch(monkeypatch):
     def run_import(_, path, arguments, *__):
         job, output, *shapes = arguments
         if job == "describe":
-            Path(output).write_bytes(msgspec.json.encode(script.described(torch.export.load(path))))
+            Path(output).write_bytes(msgspec.json.encode(script.described(script.load_program(path))))
         else:
-            script.write_module(torch.export.load(path), json.loads(shapes[0]), Path(output))
+            script.write_module(script.load_program(path), json.loads(shapes[0]), Path(output))
 
     monkeypatch.setattr("tilegauge.frontends.scripted.run_import", run_import)
     torch.manual_seed(0)

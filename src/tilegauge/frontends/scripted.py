@@ -5,7 +5,8 @@ The script's module passes its functions to `serve`, and `ScriptedImporter` runs
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -76,11 +77,18 @@ def serve(
 ) -> None:
     """Is a script's whole command line: `MODEL describe OUTPUT`, or `MODEL import OUTPUT SHAPES`."""
     path, job, output, *shapes = sys.argv[1:]
-    try:
+    with failing_in_one_line():
         if job == "describe":
             Path(output).write_bytes(msgspec.json.encode(describe(load(Path(path)))))
         else:
             write_module(load(Path(path)), json.loads(shapes[0]), Path(output))
+
+
+@contextmanager
+def failing_in_one_line() -> Iterator[None]:
+    """Ends a script with its error as its last line, which `run_import` reads."""
+    try:
+        yield
     except Exception as error:
-        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+        kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         sys.exit(" ".join(f"{kind}{error}".split()))

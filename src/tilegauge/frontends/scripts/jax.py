@@ -15,15 +15,10 @@ from tilegauge.frontends.scripted import Description, serve
 from tilegauge.frontends.scripts.jax_sizes import functions_of, size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
+from tilegauge.runtime.worker.frameworks import load_export
 
 _TRANSFORMATION = re.compile(r"\w+\(.*\)|call_exported")  # such as `jit(f)`, among the scopes of an op
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")
-
-
-def load(path: Path) -> Any:
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_x64", True)  # or 64-bit inputs would be narrowed
-    return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
 def _ops(op: Any) -> Iterator[Any]:
@@ -137,4 +132,4 @@ def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(load, described, write_module)
+    serve(load_export, described, write_module)

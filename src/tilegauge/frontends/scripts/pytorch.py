@@ -16,6 +16,7 @@ from tilegauge.frontends.scripts.pytorch_ops import written_out
 from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
+from tilegauge.runtime.worker.pt2 import load_program
 
 
 def _values(program: Any, names: Sequence[object]) -> list[Any]:
@@ -126,4 +127,4 @@ def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(torch.export.load, described, write_module)
+    serve(load_program, described, write_module)

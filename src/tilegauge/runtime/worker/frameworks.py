@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilegauge.runtime.worker.pt2 import NeedsCode, load_program
 from tilegauge.runtime.worker.runtime import Call
 
 
@@ -18,8 +19,7 @@ def pytorch(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     from torch.utils import _pytree as pytree
 
     torch.set_num_threads(threads)
-    with open(path, "rb") as stream:  # a file store names it by its hash
-        program = torch.export.load(stream)
+    program = load_program(path)
     module = program.module()
     # Only a graph without in-place ops lists what it updates, so every buffer is saved.
     states = [*module.buffers(), *(value for value in program.constants.values() if torch.is_tensor(value))]
@@ -43,13 +43,33 @@ def pytorch(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     return LoadedModel(prepare, reset)
 
 
+def load_export(path: str | os.PathLike[str]) -> Any:
+    """Returns a function that `jax.export` serialized. A custom call of its own choice could jump to any address."""
+    import jax
+    from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
+    from jax.interpreters import mlir
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)  # or 64-bit inputs would be narrowed
+    exported, called = jax.export.deserialize(bytearray(Path(path).read_bytes())), set()
+
+    def note_call(op: Any) -> Any:
+        if op.name == "stablehlo.custom_call":
+            called.add(op.attributes["call_target_name"].value)
+        return mlir.ir.WalkResult.ADVANCE
+
+    with mlir.make_ir_context():
+        mlir.ir.Module.parse(exported.mlir_module()).operation.walk(note_call)
+    if unknown := called - _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE:
+        raise NeedsCode(f"it has a custom call of {min(unknown)}")
+    return exported
+
+
 def jax(path: str, threads: int, is_optimized: bool) -> LoadedModel:
     os.environ["PJRT_NPROC"] = str(threads)  # XLA reads it as it starts
     import jax
 
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_x64", True)  # or 64-bit inputs would be narrowed
-    exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
+    exported = load_export(path)
     function = jax.jit(exported.call)
 
     def prepare(arrays: list[Any]) -> Call:
