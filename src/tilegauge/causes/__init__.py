@@ -1,0 +1,1 @@
+"""Says why a kernel is slow: reads its machine code, samples where it runs, and weighs what takes the time."""
