@@ -5,6 +5,7 @@ The kinds that count as right follow from the change. The programs of `HELD_OUT`
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 REASSOCIATE = "--iree-llvmcpu-reassociate-fp-reductions"
@@ -77,7 +78,7 @@ SQUARES = "%p = arith.mulf %a, %a : f32  %y = arith.addf %p, %r : f32"
 def repeated(step, count):
     """Returns a body that applies `step` so many times, each time making {new} of {old}."""
     names = ["%a", *(f"%t{number}" for number in range(count - 1)), "%y"]
-    return "\n".join(step.format(old=old, new=new) for old, new in zip(names, names[1:], strict=False))
+    return "\n".join(step.format(old=old, new=new) for old, new in pairwise(names))
 
 
 HORNER = "{new} = math.fma {old}, %a, %b : f32"
@@ -94,7 +95,8 @@ def each(body, loops="i,i->i", i=256 * 1024, **options):
 def lookup(index):
     """Returns a program that reads a table at `index`, which is made of the random bits %bits or the position %j."""
     body = f"""%j = linalg.index 1 : index  %wide = arith.bitcast %a : f32 to i32
-    %mask = arith.constant 4095 : i32  %low = arith.andi %wide, %mask : i32  %bits = arith.index_cast %low : i32 to index
+    %mask = arith.constant 4095 : i32  %low = arith.andi %wide, %mask : i32
+    %bits = arith.index_cast %low : i32 to index
     %entry = tensor.extract %table[{index}] : tensor<4096xf32>  %y = arith.addf %entry, %a : f32"""
     source = nest("ij->ij", body, i=128, j=4096).source
     return Program(source.replace("@main(", "@main(%table: tensor<4096xf32>, "))
@@ -161,9 +163,9 @@ SLOW = {
         matmul((16, 32), depth=1, **AVX2), "a tile that fits", matmul((4, 16), depth=1, **AVX2), ["spills"]
     ),
     "matmul with a transposed RHS": Slow(
-        matmul((2, LANES), loops="mk,nk->mn", depth=LANES),
+        matmul((6, LANES), (48, 64), "mk,nk->mn", m=240, depth=LANES),
         "a plain RHS",
-        matmul((2, LANES), depth=LANES),
+        matmul((6, LANES), (48, 64), m=240, depth=LANES),
         ["shuffles"],
     ),
     "table lookup": Slow(lookup("%bits"), "the table in order", lookup("%j"), ["gathers"]),

@@ -182,11 +182,8 @@ class _LoopCauses:
                 yield self._overhead_cause(kind, own, saved * self._time.of(own) / whole)
 
     def _overhead_cause(self, kind: CauseKind, own: Sequence[Instruction], share: float) -> Cause:
-        beside = (
-            f"beside {plural(len(self._arithmetic), 'arithmetic instruction')}"
-            if self._arithmetic
-            else "and no other arithmetic"
-        )
+        arithmetic = plural(len(self._arithmetic), "arithmetic instruction")
+        beside = f"beside {arithmetic}" if self._arithmetic else "and no other arithmetic"
         match kind:
             case "spills":
                 stack = [one.access for one in self._instructions if one.access and one.access.on_stack]

@@ -46,7 +46,7 @@ def _instructions(statements: list[str]) -> Iterator[Instruction]:
 def _instruction(number: int, text: str, labels: Mapping[str, int]) -> Instruction:
     is_conditional = text.startswith("@")
     mnemonic = text.split()[is_conditional]
-    work = next((work for pattern, work in _WORK.items() if re.match(pattern, mnemonic)), "integer")
+    work: Work = next((work for pattern, work in _WORK.items() if re.match(pattern, mnemonic)), "integer")
     if work == "branch":
         goes_on = is_conditional or not _ENDS.match(mnemonic)
         return Instruction(number, text, work, target=labels.get(text.split()[-1]), falls_through=goes_on)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import iced_x86 as iced
 
@@ -36,7 +37,7 @@ def decode(code: bytes, address: int) -> Iterator[Instruction]:
 
 
 @cache
-def _register(register: iced.Register) -> tuple[str, int]:
+def _register(register: Any) -> tuple[str, int]:
     """Returns the name of a register's widest form, and its own size."""
     info = iced.RegisterInfo(register)
     return _FORMATTER.format_register(info.full_register), info.size
