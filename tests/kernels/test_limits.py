@@ -12,6 +12,7 @@ import pytest
 from kernels import sources
 
 HUGE = 1 << 36
+MILLIONS = "--device=cpu --problem-m=1000000 --problem-n=1000000 --problem-k=1000000"
 
 
 def sparse(name, head=b""):
@@ -30,6 +31,9 @@ def capped():
         ("bench matmul --m 1:999999999999 --n 1:9999 --k 4", "more than 100,000 problems"),
         ("bench long.csv --n 1:999", "more than 100,000 problems"),
         ("bench matmul --m 999999 --n 999999 --k 4", "of memory"),
+        (f"dispatch-profiler profile {MILLIONS}", "checking it needs about"),
+        (f"dispatch-profiler profile {MILLIONS} --verification-enabled=false", "timing it needs about"),
+        ("dispatch-profiler generate --problem-m=1:999999999999 --problem-n=1:9999", "more than 100,000 problems"),
         ("bench huge.csv", "larger than the 64.0 MiB"),
         ("bench /dev/zero", "larger than the 64.0 MiB"),
         ("report huge.json", "larger than the 512 MiB"),

@@ -210,6 +210,16 @@ def test_a_failure_is_reported_and_spares_the_other_dispatches(run, own_build):
     assert [row["Verification"] for row in table("out.csv")] == ["SUCCESS", "SUCCESS", "FAILED"]
 
 
+@pytest.mark.parametrize(
+    "name", ["generated/manifest.json", FOLDER / f"{TINY}_verify.vmfb", FOLDER / f"{TINY}_commands.txt"]
+)
+def test_a_file_of_the_users_is_not_replaced(run, name):
+    FOLDER.mkdir(parents=True)
+    Path(name).write_text("{}")
+    outcomes = [run(f"{step} {ONE} --save-cmds") for step in ("generate", "compile")]
+    assert any(one.status == 2 and str(name) in one.err for one in outcomes) and Path(name).read_text() == "{}"
+
+
 def test_an_edited_source_is_what_runs(run):
     run(f"compile {ONE}")
     source = FOLDER / f"{TINY}.mlir"
@@ -218,6 +228,8 @@ def test_an_edited_source_is_what_runs(run):
     assert outcome.status == 1 and "FAILED\nRuntime(ms)   : Not profiled" in outcome.out and "was edited" in outcome.err
     source.write_text("nonsense")
     assert run(f"compile {ONE}").status == 1 and not list(FOLDER.glob("*.vmfb"))
+    assert "was edited; remove it" in run(f"generate {ONE}").err and source.read_text() == "nonsense"
+    source.unlink()
     assert run(f"generate {ONE}").status == 0 and "func.func" in source.read_text()
     Path("generated/manifest.json").write_text('{"m": ["x"]}')
     assert "run `generate` again" in run("compile").err

@@ -149,9 +149,9 @@ def main(argv: list[str]) -> int:
     patterns = [pattern.strip() for pattern in args.dispatches.split(",") if pattern.strip()]
     sizes = args.problem_m, args.problem_n, args.problem_k
     selection = Selection(args.operation_kind, patterns, args.default_config, *sizes, args.slices)
-    options = from_options(Options, vars(args))
-    measures = args.step == "profile" and not args.compile_only and (options.verify or options.benchmark)
+    measures = args.step == "profile" and not args.compile_only and (args.verify or args.benchmark)
     runs = measures and not args.dry_run
+    options = from_options(Options, {**vars(args), "runs": runs})
     report = CsvReport(Path(args.output), args.tags, args.append) if args.output and runs else None
     if args.output and not runs:
         log("warning", f"nothing is run, so {args.output} is not written")
@@ -161,8 +161,6 @@ def main(argv: list[str]) -> int:
         if args.step == "generate":
             steps.generate()
             return 0
-        if runs:
-            steps.check_memory()
         steps.compile()
         for dispatch, row in steps.profile() if measures else ():
             if report:

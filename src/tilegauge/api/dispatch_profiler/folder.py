@@ -12,16 +12,23 @@ from tilegauge.compiler.build import Binary, Build, Failure, SpecEntry
 from tilegauge.compiler.spec import compilation_info
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, read_whole, write_whole
+from tilegauge.core.files import make_folder, read_whole
+from tilegauge.core.overwrite import Kind, check_replaceable, write_output
 from tilegauge.ir.marks import step_attribute
 
 _SPLIT_K_FLAG = "--iree-dispatch-creation-split-matmul-reduction"
 _MANIFEST = "manifest.json"
-_MARK = "// Written by tilegauge. Once edited, it is compiled as it stands until the next `generate`. "
+_MARK = "// Written by tilegauge. Once edited, it is compiled as it stands. "
+_MANIFEST_KIND = Kind("a manifest of dispatches", rb'\{"kind": ')
+_SOURCE = Kind("a source", rb"// Written by tilegauge\. ")
+_BINARY = Kind("a module", rb".{0,512}IREE")
+REFERENCE = Kind("an array", rb"\x93NUMPY")
+COMMANDS = Kind("a list of commands", rb"[^\n]*iree-compile")
+IR_DUMP = Kind("a dump of IR", rb"// -----// IR Dump")
 
 
 def write_manifest(root: Path, selection: Selection) -> None:
-    write_whole(make_folder(root) / _MANIFEST, json.dumps(asdict(selection)) + "\n")
+    write_output(make_folder(root) / _MANIFEST, _MANIFEST_KIND, json.dumps(asdict(selection)) + "\n")
 
 
 def read_manifest(root: Path) -> Selection | None:
@@ -31,7 +38,7 @@ def read_manifest(root: Path) -> Selection | None:
     try:
         return msgspec.json.decode(read_whole(path), type=Selection)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise TilegaugeError(f"{path} is damaged; run `generate` again") from error
+        raise TilegaugeError(f"{path} is damaged; remove it, and run `generate` again") from error
 
 
 def source_of(dispatches: Sequence[Dispatch]) -> tuple[str, tuple[SpecEntry, ...]]:
@@ -83,17 +90,24 @@ class Module:
             return None
         content = read_whole(self.source)
         first, _, body = content.decode(errors="replace").partition("\n")
-        return None if first == _MARK + digest(body) else content
+        return None if first.endswith(digest(body)) else content
 
     def write_source(self) -> None:
+        if self.edited_source() is not None:
+            raise TilegaugeError(f"{self.source} was edited; remove it to have it written again")
         text, _ = source_of(self.members)
         make_folder(self.folder)
         if not self.source.exists() or read_whole(self.source) != text.encode():
             self.remove_binaries()
-            write_whole(self.source, text)
+            write_output(self.source, _SOURCE, text, adds=True)  # its digest has shown it to be as we wrote it
         if not (whole := self.folder / f"{self.operation.name}.mlir").exists():
-            write_whole(whole, source_of([Dispatch(self.operation, Build(self.program.source, ()))])[0])
+            write_output(whole, _SOURCE, source_of([Dispatch(self.operation, Build(self.program.source, ()))])[0])
 
     def remove_binaries(self) -> None:
         for path in self.binaries:
+            check_replaceable(path, _BINARY)
             path.unlink(missing_ok=True)
+
+    def write_binaries(self, binary: Binary) -> None:
+        for path in self.binaries:
+            write_output(path, _BINARY, read_whole(binary.path))

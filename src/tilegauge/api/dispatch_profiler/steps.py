@@ -12,14 +12,24 @@ from typing import Literal
 
 import numpy as np
 
-from tilegauge.api.dispatch_profiler.catalog import Dispatch, Selection, dispatches, operations
-from tilegauge.api.dispatch_profiler.folder import Module, read_manifest, source_of, write_manifest
+from tilegauge.api.dispatch_profiler.catalog import Dispatch, Operation, Selection, dispatches, operations
+from tilegauge.api.dispatch_profiler.folder import (
+    COMMANDS,
+    IR_DUMP,
+    REFERENCE,
+    Module,
+    read_manifest,
+    source_of,
+    write_manifest,
+)
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.process import Child
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, read_whole, write_whole
-from tilegauge.core.units import format_ns
+from tilegauge.core.machine import usable_memory_bytes
+from tilegauge.core.overwrite import write_output
+from tilegauge.core.units import format_bytes, format_ns
 from tilegauge.frontends.problems import gather
 from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import fixed_shape
@@ -29,6 +39,7 @@ from tilegauge.records.result import FAILED
 from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.commands import program as tool
+from tilegauge.runtime.commands import run_flags
 from tilegauge.targets.gpu.target import Gpu
 from tilegauge.targets.target import launches_for
 from tilegauge.tuning.device_rows import resource_fields
@@ -37,6 +48,7 @@ from tilegauge.tuning.session import Session
 Log = Callable[[Literal["step", "detail", "warning"], str], None]
 _BATCH_SIZE = 100  # on a real card; without one, so many launches of a large problem would take many minutes
 _CPU_SPEED = 0.05  # roughly, as a share of a fast card's
+_COPIES = 2  # of the operands, here and on the device
 _PRINT_FLAG = "--mlir-print-ir-after-all"
 _REFERENCES = ("lhs.npy", "rhs.npy", "expected_result.npy")
 
@@ -55,6 +67,7 @@ class Options:
     benchmark_repetitions: int = 5
     save_cmds: bool = False
     verbose: bool = False
+    runs: bool = False  # this command will run the dispatches
 
 
 class Steps:
@@ -80,6 +93,8 @@ class Steps:
             if all(selection.may_take(operation) for selection in selections):
                 found = list(filter(selections[0].takes, dispatches(self._session, operation, with_default)))
                 planned[operation] = found if any(map(asked.takes, found)) else []
+                if planned[operation] and self._options.runs:
+                    self._check_memory(operation)
         linked = self._linked([dispatch for found in planned.values() for dispatch in found])
         for operation, own in planned.items():
             found = [linked.get(dispatch, dispatch) for dispatch in own]
@@ -139,7 +154,7 @@ class Steps:
     def _run_commands(self, module: Module, dispatch: Dispatch) -> list[str]:
         """Returns the commands with which IREE's own tools would make the same check and the same timing."""
         settings, options = self._session.settings, self._options
-        call = [f"--module={module.binaries[0]}", f"--device={settings.driver}", f"--function={dispatch.name}"]
+        call = run_flags(dispatch.name, settings, module.binaries[0])
         commands = []
         if options.verify:
             lhs, rhs, expected = (module.references / name for name in _REFERENCES)
@@ -191,8 +206,7 @@ class Steps:
     def _keep(self, module: Module, result: Binary | Failure) -> None:
         log = [self._compile_line(module)]
         if isinstance(result, Binary):
-            for path in module.binaries:
-                write_whole(path, read_whole(result.path))
+            module.write_binaries(result)
         for dispatch in module.chosen:
             if isinstance(binary := module.compiled.get(dispatch, result), Failure):
                 self.failed = True
@@ -209,16 +223,19 @@ class Steps:
             compiler = self._session.compiler.toolchain.compiler
             command = [compiler, *module.arguments, "-o", os.devnull, _PRINT_FLAG, "--mlir-disable-threading"]
             dump = module.folder / f"print_ir_after_all_{module.stem}.mlir"
-            with hostlock.busy():
-                Child(command, self._session.settings.timeout_s, log=dump).wait()
+            with self._session.compiler.cache.scratch() as scratch, hostlock.busy():
+                Child(command, self._session.settings.timeout_s, log=scratch / dump.name).wait()
+                write_output(dump, IR_DUMP, read_whole(scratch / dump.name))
             self._log("step", f"[IR after each pass]: {dump}")
         if self._options.save_cmds:
-            write_whole(module.commands, "".join(f"{line}\n" for line in log))
+            write_output(module.commands, COMMANDS, "".join(f"{line}\n" for line in log))
 
-    def check_memory(self) -> None:
-        problems = [module.operation.problem for module in self._modules]
+    def _check_memory(self, operation: Operation) -> None:
         if self._options.verify:
-            gather(problems, None, self._session.settings, runs=True)
+            gather(operation.problem, None, self._session.settings, runs=True)
+        elif (needed := _COPIES * operation.scenario.program.size_bytes) > (usable := usable_memory_bytes()):
+            sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(usable)} is free"
+            raise TilegaugeError(f"{operation.name}: timing it needs {sizes}")
 
     def profile(self) -> Iterator[tuple[Dispatch, Outcome]]:
         """Yields each dispatch with its outcome, as soon as its operation is done."""
@@ -235,7 +252,7 @@ class Steps:
             if self._options.save_cmds:
                 answers = {dispatch: _remark(row) for dispatch, row in rows.items()}
                 lines = "".join(f"{line}\n" for d in rows for line in (*commands[d], answers[d]))
-                write_whole(module.commands, read_whole(module.commands) + lines.encode())
+                write_output(module.commands, COMMANDS, read_whole(module.commands) + lines.encode(), adds=True)
             yield from rows.items()
 
     def _measure(self, module: Module) -> dict[Dispatch, Outcome]:
@@ -272,4 +289,4 @@ def _save_references(module: Module, case: Case) -> None:
     expected = case.expected[0].values.astype(module.program.results[0].dtype.numpy)
     for name, array in zip(_REFERENCES, (*case.inputs, expected), strict=True):
         np.save(content := io.BytesIO(), array)
-        write_whole(make_folder(module.references) / name, content.getvalue())
+        write_output(make_folder(module.references) / name, REFERENCE, content.getvalue())

@@ -5,6 +5,7 @@ There is no padded copy. The ends of a row have code of their own, which knows t
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -135,13 +136,12 @@ class Stencil(Rewrite):
             is_after = code.least(code.most(number - start + 1, 0), 1)
             self._pixels(code, row, number + is_after * inner, 1, is_at_edge=True)
 
-    def _inner_tiles(self, pixels: int) -> list[int]:
+    def _inner_tiles(self, pixels: int) -> range:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
-        last_tap = self._tap_count - 1
-        starts, inside = range(0, fixed(self._width) - pixels + 1, pixels), range(fixed(self._axis.extent))
-        return [
-            at for at in starts if self._column(at, 0, 0) in inside and self._column(at, pixels - 1, last_tap) in inside
-        ]
+        starts, extent = range(0, fixed(self._width) - pixels + 1, pixels), fixed(self._axis.extent)
+        first = bisect_left(starts, 0, key=lambda at: self._column(at, 0, 0))
+        end = bisect_left(starts, extent, key=lambda at: self._column(at, pixels - 1, self._tap_count - 1))
+        return starts[first:end]
 
     def _column(self, first: Index, pixel: int, tap: int) -> Index:
         """Returns the column that a tile's pixel reads at a tap. Equal ones are spelled alike, and so load once."""
