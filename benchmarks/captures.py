@@ -119,6 +119,18 @@ def trace_rows(small: Path, large: Path):
         yield [f"{tool}, {capture.stat().st_size / 1e6:.3g} MB", f"{cost.seconds:.3g} s", f"{cost.megabytes:,.0f} MB"]
 
 
+def csv_rows(small: Path, _: Path):
+    """Fails if a report's CSV takes over twice the time or the memory of its JSONL."""
+    verbs = "explain summary statistics dispatch executable command queue memory counter cat"
+    for report in [*verbs.split(), "dispatch --dispatch_events"]:
+        commands = [[*INSPECT, *report.split(), f"--format={form}", small] for form in ("jsonl", "csv")]
+        run(*commands)
+        jsonl, csv = alternate(TRACE_ROUNDS, *([command] for command in commands))
+        if csv.seconds > 2 * jsonl.seconds or csv.megabytes > 2 * jsonl.megabytes:
+            raise SystemExit(f"the CSV of `{report}` takes {csv}, and its JSONL {jsonl}")
+        yield [f"`{report}`", *(f"{cost.seconds:.2f} s, {cost.megabytes:,.0f} MB" for cost in (jsonl, csv))]
+
+
 def on_captures(rows, folder: Path):
     # An installed package has its bytecode compiled; an editable one may be forbidden to keep any.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -130,4 +142,7 @@ COLUMNS = ["Report on 315 MB", "`iree-profile`", "tilegauge", "Ratio", "Growth f
 TABLES = {
     "captures": Table(COLUMNS, {"reports": partial(in_scratch, on_captures, report_rows)}),
     "traces": Table(["Perfetto export", "Time", "Memory"], {"exports": partial(in_scratch, on_captures, trace_rows)}),
+    "capture_csv": Table(
+        ["Report on 31.5 MB", "JSONL", "CSV"], {"reports": partial(in_scratch, on_captures, csv_rows)}
+    ),
 }

@@ -1,11 +1,15 @@
+import csv
+import io
+import json
 import os
 import pty
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from capture import bundles
-from capture.oracle import EXPORT, inspect, report, rows
+from capture.oracle import EXPORT, JSONL_REPORTS, inspect, report, rows
 
 pytestmark = pytest.mark.fast
 
@@ -35,12 +39,72 @@ def test_output_goes_to_a_file(path, tmp_path):
     assert (tmp_path / "report.txt").read_text(encoding="utf-8") == report("dispatch", path)
 
 
-def test_a_failed_export_leaves_the_old_file(saved, tmp_path):
+OUTPUTS = {
+    "x.txt": ("queue", "text"),
+    "x.jsonl": ("cat", "jsonl"),
+    "x.CSV": ("executable", "csv"),
+    "all.jsonl": ("export", "ireeperf-jsonl"),
+    "x.pftrace": ("export", "perfetto"),
+    "x.html": ("explain", "html"),
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_file_is_what_its_name_says_and_replaces_only_its_own_kind(path, tmp_path, name):
+    (verb, form), output, told = OUTPUTS[name], tmp_path / name, tmp_path / "told"
+    report(verb, path, "-o", output), report(verb, path, f"--format={form}", "-o", told)
+    assert output.read_bytes()[:200] == told.read_bytes()[:200]
+    output.unlink(), output.write_bytes(told.read_bytes())  # as a copy, or an earlier release, leaves it
+    output.chmod(0o640)
+    assert report(verb, path, "-o", output) == "" and output.stat().st_mode & 0o777 == 0o640
+    for theirs in (b"todo: keep these notes", b'{"type":"cat"}\n', path.read_bytes()):
+        output.unlink(), output.write_bytes(theirs)
+        assert (inspect(verb, path, "-o", output).status, output.read_bytes()) == (2, theirs)
+
+
+@pytest.mark.parametrize("arguments", [own for own in JSONL_REPORTS if own[0] != "export"], ids=" ".join)
+def test_csv_has_the_values_of_the_jsonl(saved, arguments):
+    path = saved(bundles.random_capture(3))
+    arguments = [*arguments, "--id=1"] if arguments[0] in ("explain", "dispatch") else arguments
+    lines = [json.loads(line) for line in report(*arguments, path).splitlines()]
+    table = csv.DictReader(io.StringIO(report(*arguments, path, "--format=csv", "--tag", "type=5%,x"), newline=""))
+    nested = {key for line in lines for key, value in line.items() if isinstance(value, list | dict)}
+    assert set(table.fieldnames) == {"tag_type"} | {key for line in lines for key in line} - nested
+    for line, row in zip(lines, table, strict=True):
+        assert row.pop("tag_type") == "5%,x"
+        for key, cell in row.items():
+            value = line.get(key)
+            assert float(cell) == value if isinstance(value, float) else cell == ("" if value is None else str(value))
+
+
+def test_csv_is_appended_under_another_header_and_stays_text(saved, tmp_path):
+    name, output = '=a,"b"\n;%s', tmp_path / "all.csv"
+    path = saved(
+        bundles.capture(bundles.catalogue(name), bundles.of("host_execution_events", bundles.host_span(1, 5, 0)))
+    )
+    output.write_bytes(b"name;status;mine\r\nold;ok;x\r\n")
+    report("dispatch", path, "--dispatch_events", "-o", output, "--append")
+    old, event, _ = csv.DictReader(io.StringIO(output.read_bytes().decode(), newline=""), delimiter=";")
+    assert (old["mine"], old["key"], event["key"], event["duration_ns"]) == ("x", "", f"'{name}", "4")
+
+
+def test_csv_holds_no_more_rows_at_a_time_than_jsonl(saved, tmp_path):
+    spans = bundles.record("host_execution_events", **bundles.host_span(1, 5, 0)) * 30_000
+    path, peaks = saved(bundles.capture(bundles.catalogue("a"), bundles.chunk("host_execution_events", spans))), {}
+    for suffix in ("csv", "jsonl", "csv"):  # the first pays for the imports
+        tracemalloc.start()
+        report("dispatch", path, "--dispatch_events", "-o", tmp_path / f"x.{suffix}")
+        peaks[suffix] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peaks["csv"] < 2 * peaks["jsonl"]
+
+
+def test_a_failed_export_leaves_the_old_file(path, saved, tmp_path):
     output = tmp_path / "old.jsonl"
-    output.write_text("old")
+    report("export", path, "-o", output)
     damaged = saved(bundles.capture(bundles.chunk("memory_events", b"short")))
-    assert inspect("export", damaged, "-o", output).status == 2
-    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(output, "old")]
+    assert "is damaged" in inspect("export", damaged, "-o", output).err
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(output, report("export", path))]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +122,10 @@ def test_a_failed_export_leaves_the_old_file(saved, tmp_path):
         ("dispatch PATH --counter_samples", "it is for counter"),
         ("dispatch PATH --dispatch_events", "needs --format=jsonl"),
         ("dispatch PATH --id=first", "invalid int value"),
-        ("export PATH --output PATH", "names the capture itself"),
+        ("PATH -o x.json", "no format 'json', which the name x.json asks for"),
+        ("PATH -o x.pftrace", "no format 'perfetto'"),
+        ("export PATH -o x.csv", "no format 'csv'"),
+        ("export PATH --output PATH", "would overwrite"),
         ("export PATH --output PATH/below", "cannot write"),
     ],
 )

@@ -1,7 +1,5 @@
 """Memory in use over time, from the events that take and return it."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tilegauge.capture.columns import Array, Groups, Table, at_or, check_total, group_by, has_flag, objects, take

@@ -1,7 +1,5 @@
 """An open capture: its records sorted into families, and what is known to be missing from it."""
 
-from __future__ import annotations
-
 import os
 from functools import cached_property
 

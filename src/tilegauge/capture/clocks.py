@@ -1,7 +1,5 @@
 """Turns device ticks into nanoseconds, by a line through each device's first and last clock sample."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 

@@ -4,8 +4,6 @@
 than most reports do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -14,7 +12,7 @@ import numpy as np
 
 from tilegauge.core.errors import TilegaugeError
 
-Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Table: TypeAlias = dict[str, Array]
 
 _LARGEST_TOTAL = 2.0**62  # leaves room for signed arithmetic on totals

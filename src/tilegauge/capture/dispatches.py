@@ -1,7 +1,5 @@
 """Selects the runs of kernels, timed on the device or on the host, and sums them up."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -3,8 +3,6 @@
 Column names are those of iree-profile's export, where it has the field.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 import numpy as np

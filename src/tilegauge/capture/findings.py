@@ -1,7 +1,5 @@
 """What stands out in a capture, and what a capture cannot show, each with its evidence."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Maps a capture and finds its records: the file header, the chain of record headers, and where it ends."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import stat

@@ -1,7 +1,5 @@
 """Kernel times for one invocation, out of a record of several whose first was a warm-up."""
 
-from __future__ import annotations
-
 import csv
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

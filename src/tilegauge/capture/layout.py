@@ -1,7 +1,5 @@
 """The .ireeprof format, version 1: record layouts and the names of enumerated values."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

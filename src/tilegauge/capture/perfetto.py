@@ -1,7 +1,5 @@
 """Writes tracks, slices and counters as the packets of a Perfetto trace."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 

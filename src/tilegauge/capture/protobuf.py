@@ -1,7 +1,5 @@
 """Encodes many protocol buffer messages of one shape at a time, a message in each row of a matrix."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +15,7 @@ class Encoded(NamedTuple):
     data: Array
     kept: Array
 
-    def only(self, rows: Array) -> Encoded:
+    def only(self, rows: Array) -> "Encoded":
         """Empty in the other rows."""
         return Encoded(self.data, self.kept & rows[:, None])
 

@@ -1,7 +1,5 @@
 """What a report is asked for: the name filter and the id."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple

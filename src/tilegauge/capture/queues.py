@@ -1,7 +1,5 @@
 """How busy each queue was."""
 
-from __future__ import annotations
-
 from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.clocks import fit_clocks, fit_columns
 from tilegauge.capture.columns import Groups, Table, at_or, concatenate, group_by, lookup, objects, pick, take

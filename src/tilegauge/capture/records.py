@@ -1,7 +1,5 @@
 """Reads the typed records of one family, column by column, out of the chunks that hold them."""
 
-from __future__ import annotations
-
 import mmap
 import struct
 from itertools import accumulate, pairwise

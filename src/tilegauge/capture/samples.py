@@ -1,7 +1,5 @@
 """The values that follow counter samples and device metric samples, joined to what they measure."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Spans of time: which are valid, how long they cover together, and how their lengths are spread."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The public view of a capture: flat tables that a data frame takes as they are."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,10 +11,12 @@ from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.clocks import durations_ns, fit_clocks, times_ns
 from tilegauge.capture.columns import Table, concatenate, objects, pick, row_count, take
 from tilegauge.capture.dispatches import Dispatches, hottest_first, kernel_totals, select
-from tilegauge.capture.events import DEVICE, KERNEL, QUEUE, kernel_keys, read_table
+from tilegauge.capture.events import DEVICE, FUNCTION, KERNEL, QUEUE, kernel_keys, read_table
 from tilegauge.capture.query import Query
 from tilegauge.capture.samples import counter_values, metric_values
 from tilegauge.core.notebook import ShownInNotebooks
+
+_DISPATCH = f"event_id submission_id command_buffer_id command_index {QUEUE} {FUNCTION} workgroup_count workgroup_size"
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +63,9 @@ def _source(dispatches: Dispatches, rows: int) -> Table:
     return {"timed_on": objects([dispatches.place]).repeat(rows)}
 
 
-def _dispatches(dispatches: Dispatches) -> Table:
+def dispatch_times(dispatches: Dispatches) -> Table:
+    """Returns each dispatch's kernel and its time on the host's clock: the first columns of the table `dispatches`."""
     spans, bundle = dispatches.table, dispatches.bundle
-    ids = f"event_id submission_id command_buffer_id command_index {QUEUE} executable_id function_ordinal"
     table = {"key": kernel_keys(bundle, spans)} | _source(dispatches, len(dispatches.rows))
     if dispatches.on_host:
         table |= pick(spans, "start_ns=start duration_ns=duration valid tile_count tile_duration_sum_ns")
@@ -78,7 +78,7 @@ def _dispatches(dispatches: Dispatches) -> Table:
             "tile_count": np.zeros(len(known), dtype=np.uint64),
             "tile_duration_sum_ns": np.zeros(len(known), dtype=np.int64),
         }
-    return table | dispatches.columns(f"{ids} workgroup_count workgroup_size")
+    return table
 
 
 def _kernels(dispatches: Dispatches) -> Table:
@@ -98,7 +98,7 @@ def read_capture(path: str | os.PathLike[str]) -> Capture:
     bundle = Bundle(path)
     tables = {family: read_table(bundle, family) for family in layout.FAMILIES}
     both = select(bundle, Query())
-    tables["dispatches"] = concatenate([_dispatches(dispatches) for dispatches in both])
+    tables["dispatches"] = concatenate([dispatch_times(own) | own.columns(_DISPATCH) for own in both])
     tables["kernels"] = concatenate([_kernels(dispatches) for dispatches in both])
     counters, metrics = counter_values(bundle), metric_values(bundle)
     names = "sample_id counter_set counter block unit value key scope dispatch_event_id submission_id"

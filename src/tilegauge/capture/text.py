@@ -1,31 +1,28 @@
 """Columns to tables for the terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilegauge.capture.columns import Array, Table, row_count, take
+from tilegauge.capture.columns import Array, Table, take
 from tilegauge.capture.layout import ABSENT
 from tilegauge.core import terminal
 from tilegauge.core.kernel_names import short_names, with_short_names
-from tilegauge.core.units import format_ns, printable
+from tilegauge.core.units import format_ns
 
 Format: TypeAlias = Callable[[Any], str]
 Columns: TypeAlias = dict[str, tuple[Array, Format]]
 
 LIST_ROWS = 20
-_WIDEST_PADDING = 60
 _LONGEST_NAME = 300
 _LINE_WIDTH = 110
-_MINOR = ("p90", "max", "tiles", "gaps", "frees", "p99", "pool waits", "longest gap", "total")  # the first to go first
+_MINOR = ("p90", "max", "tiles", "gaps", "frees", "p99", "pool waits", "longest gap", "total")
 
 
 def name(value: str) -> str:
-    """Marks a column as text: escaped, and aligned to the left."""
-    return (printable(value[:_LONGEST_NAME]) or "-") + "..." * (len(value) > _LONGEST_NAME)
+    """Marks a column as text: which is aligned to the left."""
+    return (value[:_LONGEST_NAME] or "-") + "..." * (len(value) > _LONGEST_NAME)
 
 
 def number(value: float) -> str:
@@ -58,39 +55,27 @@ def spread_columns(rows: Mapping[str, Array], suffix: str = "", unit: Format = f
     return {heading: (rows[heading + suffix], unit) for heading in ("total", "median", "p90", "p99", "max")}
 
 
-def aligned(columns: Columns, limit: int | None = None) -> list[str]:
-    """A line of headings, and a line for each row. In a terminal kernels have short names, and minor columns may go."""
-    laid_out, most = {}, terminal.width()
-    for heading, (values, form) in columns.items():
-        shown = values[:limit].tolist()
-        if most and heading == "kernel":
-            shown = list(map(short_names(shown).get, shown))
-        cells = [heading, *map(form, shown)]
-        width = min(max(map(len, cells)), _WIDEST_PADDING)
-        laid_out[heading] = [cell.ljust(width) if form is name else cell.rjust(width) for cell in cells]
-    for heading in _MINOR:
-        if most and sum(2 + len(cells[0]) for cells in laid_out.values()) > most:
-            laid_out.pop(heading, None)
-    return [f"  {'  '.join(row).rstrip()}\n" for row in zip(*laid_out.values(), strict=True)]
-
-
 def table(title: str, columns: Columns, limit: int | None = None) -> Iterator[str]:
-    """Nothing at all, if there are no rows."""
-    rows = row_count({heading: values for heading, (values, _) in columns.items()})
-    if rows:
-        yield f"\n{title}\n"
-        yield from aligned(columns, limit)
-        if limit is not None and rows > limit:
-            yield f"  ... and {rows - limit:,} more, which --format=jsonl lists\n"
+    """Yields nothing at all if there are no rows. In a terminal kernels have short names, and minor columns may go."""
+    from tilegauge.core import tables  # not at the top, since JSONL reports would pay for it
 
-
-def paragraph(words: str, indent: str = "") -> str:
-    if most := terminal.width():
-        words = with_short_names(words, short_names(word for word in words.split() if "_dispatch_" in word))
-    return terminal.wrapped(words, most or _LINE_WIDTH, indent) + "\n"
+    width, shown = terminal.width(), {heading: values[:limit].tolist() for heading, (values, _) in columns.items()}
+    if width and "kernel" in shown:
+        shown["kernel"] = list(map(short_names(shown["kernel"]).get, shown["kernel"]))
+    if rows := [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]:
+        laid_out = [
+            tables.Column(heading, heading, form, form is not name, if_narrow="drop" if heading in _MINOR else "stay")
+            for heading, (_, form) in columns.items()
+        ]
+        yield f"\n{title}\n{tables.table_text(tables.table_of(title, laid_out, rows), width, '  ')}\n"
+    if left_out := max(len(values) for values, _ in columns.values()) - len(rows):
+        yield f"  ... and {left_out:,} more, which --format=jsonl lists\n"
 
 
 def notes(title: str, messages: list[str]) -> Iterator[str]:
     if messages:
         yield f"\n{title}\n"
-        yield from (paragraph(message, "  - ") for message in messages)
+    for message in messages:
+        if width := terminal.width():
+            message = with_short_names(message, short_names(word for word in message.split() if "_dispatch_" in word))
+        yield terminal.wrapped(message, width or _LINE_WIDTH, "  - ") + "\n"

@@ -1,7 +1,5 @@
 """Lays a capture out on the host's clock, as the lanes and counters of a Perfetto trace."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -3,15 +3,26 @@
 import argparse
 import gc
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import NamedTuple
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from tilegauge.cli.flags import parse_tags
 from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError, explained, suggestion
+from tilegauge.core.units import printable
+
+# A report takes a tenth of a second, so it imports only what its own format needs.
+if TYPE_CHECKING:
+    from tilegauge.capture.bundle import Bundle
+    from tilegauge.capture.query import Query
+    from tilegauge.core.overwrite import Kind
 
 
 class _Verb(NamedTuple):
@@ -35,7 +46,9 @@ _VERBS = {
     "cat": _Verb("the header of every record"),
     "export": _Verb("every record as JSON, or a Perfetto trace", formats=("ireeperf-jsonl", "perfetto")),
 }
-_AS_RESULT = ("csv", "html")
+# By a file's suffix. A format that no verb has is refused, so that no name says what its file is not.
+_FORMATS = {"txt": "text", "ndjson": "jsonl", "htm": "html", "pftrace": "perfetto", "perfetto-trace": "perfetto"}
+_FORMATS |= {own: own for own in ("jsonl", "csv", "html", "perfetto", "json", "md", "tsv", "xlsx", "gz")}
 _SWITCHES = ("dispatch_events", "counter_samples", "agents_md")
 _NO_ATT = (
     "`att` needs ROCm's thread trace decoder, which tilegauge does not have; "
@@ -54,7 +67,13 @@ def _parser() -> Parser:
     add("--id", type=int, default=-1, help="only this id; what it names depends on the verb")
     add("--dispatch_events", action="store_true", help="with --format=jsonl: a row for each dispatch")
     add("--counter_samples", action="store_true", help="with --format=jsonl: a row for each counter in each sample")
-    add("-o", "--output", default="", metavar="FILE", help="write here; .csv and .html choose the format")
+    add(
+        "-o",
+        "--output",
+        default="",
+        metavar="FILE",
+        help="write here; the suffix chooses the format",
+    )
     add("--tag", "--tags", dest="tags", action="append", default=[], metavar="NAME=VALUE", help="a leading CSV column")
     add("--append", action="store_true", help="add the rows to the .csv file, instead of replacing it")
     # The rest of iree-profile's flags: one prints its usage guide, and the other serves `att` alone.
@@ -86,11 +105,19 @@ def _verb_and_path(words: list[str]) -> tuple[str, str]:
     return words[0] if len(words) == 2 else "explain", words[-1]
 
 
-def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
+def _format(name: str, args: argparse.Namespace) -> str:
+    formats = _VERBS[name].formats
+    named = _FORMATS.get(os.path.splitext(args.output)[1].lower().removeprefix("."))
+    form = args.format or (named if (name, named) != ("export", "jsonl") else None) or formats[0]
+    if form not in formats:
+        source = "" if args.format else f", which the name {args.output} asks for"
+        choices = " or ".join(formats) + suggestion(form, formats)
+        raise TilegaugeError(f"`{name}` has no format {form!r}{source}; choose {choices}")
+    return form
+
+
+def _check(name: str, form: str, args: argparse.Namespace) -> None:
     verb = _VERBS[name]
-    if form not in verb.formats:
-        choices = " or ".join(verb.formats) + suggestion(form, verb.formats)
-        raise TilegaugeError(f"`{name}` has no format {form!r}; choose {choices}")
     given = {"filter": args.filter not in ("", "*"), "id": args.id >= 0}
     given |= {flag: getattr(args, flag) for flag in ("dispatch_events", "counter_samples", "rocm_library_path")}
     for flag in (flag for flag, value in given.items() if value):
@@ -105,8 +132,6 @@ def _check(name: str, form: str, path: str, args: argparse.Namespace) -> None:
         raise TilegaugeError("a page shows the whole capture, so takes no --id")
     if form == "perfetto" and not args.output and sys.stdout.isatty():
         raise TilegaugeError("a Perfetto trace is binary; add --output=FILE")
-    if os.path.exists(args.output) and os.path.exists(path) and os.path.samefile(args.output, path):
-        raise TilegaugeError("--output names the capture itself; choose another file")
 
 
 @contextmanager
@@ -128,56 +153,54 @@ def _lean_imports() -> Iterator[None]:
             gc.enable()
 
 
-def _write(pieces: Iterable[str | bytes], output: str) -> None:
-    if output:
-        # Imported here: pathlib takes a noticeable part of a short report's time.
-        from pathlib import Path
+def _kind(form: str, capture: str) -> "Kind":
+    from tilegauge.core.overwrite import Kind
 
-        from tilegauge.core.files import replacing
+    if form == "html":
+        from tilegauge.report.files import KINDS
 
-        with replacing(Path(output)) as stream:
-            stream.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
-        return
+        return KINDS["html"]
+    if form == "csv":
+        from tilegauge.report.csv_file import CSV_FILE
+
+        return CSV_FILE
+    if form == "text":
+        return Kind("a capture's report", rb"([^\n]*\.ireeprof|%b):\s" % re.escape(os.fsencode(capture)))
+    if form == "perfetto":
+        return Kind("a Perfetto trace", rb"\n\x04P\x01h\x01")
+    return Kind("a capture's rows", rb'\{"(type":"(file|\w+_event|\w*summary|counter_sample)"|schema_version":)')
+
+
+def _pieces(verb: str, form: str, bundle: "Bundle", query: "Query", tags: dict[str, str]) -> Iterable[str | bytes]:
+    if form == "html":
+        from tilegauge.capture.overview import capture_result
+        from tilegauge.report.files import rendered
+
+        return [rendered([(bundle.path, capture_result(bundle.path, query).tagged(tags))], form)]
+    if form == "csv":
+        from tilegauge.report.capture_csv import add_report
+        from tilegauge.report.csv_file import Sheet
+
+        add_report(sheet := Sheet(), verb, bundle, query, tags)
+        return chain([sheet.text()], sheet.more)
+    if form == "perfetto":
+        from tilegauge.capture.timeline import trace
+
+        return trace(bundle)
+    from tilegauge.capture.rows import json_lines
+
+    report = import_module(f"tilegauge.capture.reports.{verb}")
+    return report.text(bundle, query) if form == "text" else json_lines(report.rows(bundle, query))
+
+
+def _print(pieces: Iterable[str | bytes]) -> None:
     with explained("cannot write the report"):
         for piece in pieces:
             if isinstance(piece, bytes):
                 sys.stdout.buffer.write(piece)
-            else:
-                sys.stdout.write(piece)
+            else:  # a name's control characters are data in a file, and would be commands to a terminal
+                sys.stdout.write("\n".join(map(printable, piece.split("\n"))) if sys.stdout.isatty() else piece)
         sys.stdout.flush()
-
-
-def _as_result(verb: str, form: str, path: str, args: argparse.Namespace) -> None:
-    """A page, and the CSV of `explain` and `dispatch`, hold the kernels. Any other CSV has the rows of the JSONL."""
-    import json
-    from pathlib import Path
-
-    from tilegauge.capture.bundle import Bundle
-    from tilegauge.capture.overview import capture_result
-    from tilegauge.capture.query import Query
-    from tilegauge.cli.flags import parse_tags
-    from tilegauge.cli.output import show_all
-    from tilegauge.records.result import Result
-    from tilegauge.report.files import write_results
-
-    tags, query = parse_tags(args.tags), Query(args.filter, args.id, args.dispatch_events or args.counter_samples)
-    if form == "html" or (verb in ("explain", "dispatch") and not query.each_event and query.id < 0):
-        result = capture_result(path, query).tagged(tags)
-    else:
-        bundle = Bundle(path)
-        lines = "".join(import_module(f"tilegauge.capture.reports.{verb}").jsonl(bundle, query)).split("\n")
-        rows = [json.loads(line) for line in lines if line]
-        result = Result("capture", {}, {}, rows, summary={"warnings": list(bundle.warnings)}, tags=tags)
-    if args.output:
-        _warn(result.summary["warnings"])
-        write_results(Path(args.output), [(path, result)], form, args.append)
-    else:
-        show_all([(path, result)], form)
-
-
-def _warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        note(f"tilegauge: warning: {warning}")
 
 
 def main(argv: list[str]) -> int:
@@ -185,18 +208,30 @@ def main(argv: list[str]) -> int:
     if args.output == "-":
         args.output = ""
     verb, path = _verb_and_path(args.words)
-    suffix = args.output.rpartition(".")[2].lower() if "." in args.output else ""
-    form = args.format or (suffix if suffix in _AS_RESULT and verb != "export" else _VERBS[verb].formats[0])
-    _check(verb, form, path, args)
-    if form in _AS_RESULT:
-        _as_result(verb, form, path, args)
-        return 0
+    form, tags = _format(verb, args), parse_tags(args.tags)
+    _check(verb, form, args)
     with _lean_imports():
         from tilegauge.capture.bundle import Bundle
         from tilegauge.capture.query import Query
 
-        report = getattr(import_module(f"tilegauge.capture.reports.{verb}"), form.replace("-", "_"))
-    bundle = Bundle(path)
-    _warn(bundle.warnings)
-    _write(report(bundle, Query(args.filter, args.id, args.dispatch_events or args.counter_samples)), args.output)
+        import_module(f"tilegauge.capture.reports.{verb}")
+    if args.output:
+        from tilegauge.core.overwrite import check_replaceable, replacing_output
+
+        check_replaceable(Path(args.output), _kind(form, path), [path], args.append)
+    bundle, query = Bundle(path), Query(args.filter, args.id, args.dispatch_events or args.counter_samples)
+    for warning in bundle.warnings:
+        note(f"tilegauge: warning: {warning}")
+    if args.append:
+        from tilegauge.report.capture_csv import add_report
+        from tilegauge.report.csv_file import editing
+
+        with editing(Path(args.output), append=True) as sheet:
+            add_report(sheet, verb, bundle, query, tags)
+    elif args.output:
+        with replacing_output(Path(args.output), _kind(form, path)) as stream:
+            for piece in _pieces(verb, form, bundle, query, tags):
+                stream.write(piece.encode() if isinstance(piece, str) else piece)
+    else:
+        _print(_pieces(verb, form, bundle, query, tags))
     return 0

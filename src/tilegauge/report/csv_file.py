@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +10,18 @@ from typing import get_args
 
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import decode, locked, read_whole
-from tilegauge.core.overwrite import Kind, write_output
+from tilegauge.core.overwrite import Kind, replacing_output
 from tilegauge.records.schema import Status
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
-_OF_CAPTURES = ("_ns", "_ordinal", "_count", "_bytes", "_length")  # how the columns of a capture's records end
+_OF_CAPTURES = (
+    "_ns",
+    "_ordinal",
+    "_count",
+    "_bytes",
+    "_length",
+    "_complete",
+)  # how a capture's columns end
 
 
 def cell_text(value: object) -> str:
@@ -34,23 +41,30 @@ class Sheet:
     delimiter: str = ","
     line_end: str = "\n"
     marked: bool = False  # a file that was not plain UTF-8 gets a byte order mark, so that spreadsheets read it right
+    more: Iterable[str] = ()  # text that follows the lines in a file, and is too long to hold
 
-    def add(self, rows: Sequence[Mapping[str, object]], tags: Mapping[str, str]) -> None:
-        """Adds the rows, with each cell under its column. A new column goes last, and is empty in earlier lines."""
-        nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
-        found = dict.fromkeys(key for row in rows for key in row if key not in nested)
+    def keys_for(self, found: Collection[str], tags: Mapping[str, str]) -> tuple[list[str | None], dict[str, str]]:
+        """Makes room for rows with these keys. A new column goes last, and is empty in earlier lines.
+
+        Returns the key of each column, and the tags under their keys.
+        """
         labels = {f"tag_{key}" if key in found else key: value for key, value in tags.items()}
         keys = {cell_text(key): key for key in (*labels, *(key for key in _FIRST if key in found), *found)}
         self.header += [title for title in keys if title not in self.header]
         self.lines = [line + [""] * (len(self.header) - len(line)) for line in self.lines]
-        for row in rows:
-            values = {**row, **labels}
-            self.lines.append([cell_text(values.get(keys[title])) if title in keys else "" for title in self.header])
+        return list(map(keys.get, self.header)), labels
+
+    def add(self, rows: Sequence[Mapping[str, object]], tags: Mapping[str, str]) -> None:
+        """Adds the rows, with each cell under its column."""
+        nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
+        keys, labels = self.keys_for(dict.fromkeys(key for row in rows for key in row if key not in nested), tags)
+        for values in ({**row, **labels} for row in rows):
+            self.lines.append(["" if key is None else cell_text(values.get(key)) for key in keys])
 
     def text(self) -> str:
-        return "".join(self._line(cells) + self.line_end for cells in (self.header, *self.lines))
+        return "".join(self.joined(cells) + self.line_end for cells in (self.header, *self.lines))
 
-    def _line(self, cells: Iterable[str]) -> str:
+    def joined(self, cells: Iterable[str]) -> str:
         # Python quotes only the line ends that it is told to write, so it is told both.
         text = io.StringIO()
         csv.writer(text, delimiter=self.delimiter, lineterminator="\r\n").writerow(cells)
@@ -102,4 +116,6 @@ def editing(path: Path, append: bool) -> Iterator[Sheet]:
     with explained(f"cannot write {path}"), locked(path.resolve().parent):
         sheet = read_sheet(path) if append else Sheet()
         yield sheet
-        write_output(path, CSV_FILE, sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8"), adds=append)
+        with replacing_output(path, CSV_FILE, adds=append) as stream:
+            stream.write(sheet.text().encode("utf-8-sig" if sheet.marked else "utf-8"))
+            stream.writelines(map(str.encode, sheet.more))

@@ -1,5 +1,4 @@
-"""A module for each verb of `tilegauge inspect`, with a function for each of its formats.
+"""A module for each verb of `tilegauge inspect`. Its `text` yields pieces of text, and its `rows` blocks of rows.
 
-Each takes a `Bundle` and a `Query`, and yields its output piece by piece. JSONL keeps the rows, fields, order and
-values of iree-profile; our own fields come after them.
+The rows keep the fields, order and values of iree-profile's JSONL; our own fields come after them.
 """

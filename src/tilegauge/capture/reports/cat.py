@@ -1,7 +1,5 @@
 """The header of every record in the file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,9 +8,9 @@ from tilegauge.capture import layout
 from tilegauge.capture import text as tx
 from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.columns import Table, labels, objects
-from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
+from tilegauge.capture.rows import Block
 from tilegauge.core.units import format_bytes, plural
 
 
@@ -26,14 +24,14 @@ def header_table(bundle: Bundle) -> Table:
     }
 
 
-def jsonl(bundle: Bundle, _: Query) -> Iterator[str]:
+def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     major, minor = bundle.framing.version
     header = {"type": "file", "magic": layout.MAGIC.decode(), "version_major": major, "version_minor": minor}
-    yield from lines(header | {"header_length": bundle.framing.header_length, "flags": 0} | fields.warnings(bundle))
+    yield (header | {"header_length": bundle.framing.header_length, "flags": 0} | fields.warnings(bundle))
     names = """index record_type record_type_value record_length payload_length content_type name session_id stream_id
         event_id executable_id command_buffer_id physical_device_ordinal queue_ordinal chunk_flags session_status_code
         session_status dropped_record_count"""
-    yield from lines(fields.row("record", header_table(bundle), names))
+    yield (fields.row("record", header_table(bundle), names))
 
 
 def text(bundle: Bundle, _: Query) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """The command buffers: what is recorded in them, and what their executions took."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,10 +20,10 @@ from tilegauge.capture.columns import (
 )
 from tilegauge.capture.dispatches import Dispatches, select, submission_totals
 from tilegauge.capture.events import DEVICE, QUEUE, metadata, read_table
-from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
-from tilegauge.capture.reports.dispatch import event_lines
+from tilegauge.capture.reports.dispatch import event_rows
+from tilegauge.capture.rows import Block
 from tilegauge.capture.spans import spread
 from tilegauge.core.units import format_bytes, format_ns, plural
 
@@ -44,9 +42,9 @@ def _undescribed(executions: list[Table], buffers: Table) -> int:
     return int((lookup(executed, buffers, _ID) < 0).sum())
 
 
-def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
+def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     if query.each_event:
-        yield from event_lines(bundle, query, _ID)
+        yield from event_rows(bundle, query, _ID)
         return
     both, buffers = select(bundle, query, _ID), metadata(bundle, "command_buffers")
     device, host = (submission_totals(dispatches, _EXECUTION) for dispatches in both)
@@ -56,14 +54,14 @@ def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
     counted |= {"command_operations": every_operation, "matched_command_operations": operations}
     summary = {"type": "command_summary", "filter": query.pattern} | {key: row_count(t) for key, t in counted.items()}
     added = {"undescribed_command_buffers": _undescribed([device, host], buffers)} | fields.warnings(bundle)
-    yield from lines(summary | both[0].counts() | both[1].counts() | added)
+    yield (summary | both[0].counts() | both[1].counts() | added)
     buffers = take(buffers, query.has_id(buffers, _ID))
-    yield from lines(fields.row("command_buffer", buffers, f"{_ID} {DEVICE} mode command_categories queue_affinity"))
+    yield (fields.row("command_buffer", buffers, f"{_ID} {DEVICE} mode command_categories queue_affinity"))
     names = f"{_ID} command_index op {fields.OPERATION_BLOCK} key {fields.OPERATION_ARGUMENTS}"
-    yield from lines(fields.row("command_operation", operations, names))
-    yield from lines(fields.row("command_execution", device, f"{_ID} {fields.DEVICE_SUBMISSION}"))
+    yield (fields.row("command_operation", operations, names))
+    yield (fields.row("command_execution", device, f"{_ID} {fields.DEVICE_SUBMISSION}"))
     names = f"{fields.HOST_TIMED} {_EXECUTION} dispatches valid invalid span_ns total_dispatch_ns {fields.TILE_TOTALS}"
-    yield from lines(fields.row("command_host_execution", host, names))
+    yield (fields.row("command_host_execution", host, names))
 
 
 def _execution_table(dispatches: Dispatches, executions: Table) -> Iterator[str]:

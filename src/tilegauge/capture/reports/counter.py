@@ -1,7 +1,5 @@
 """Hardware counters, by kernel; and in the text, device metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,9 +8,9 @@ from tilegauge.capture import text as tx
 from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.columns import Groups, Table, at_or, count, group_by, pick, row_count, take
 from tilegauge.capture.events import DEVICE, FUNCTION, QUEUE, metadata
-from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
+from tilegauge.capture.rows import Block
 from tilegauge.capture.samples import counter_values, metric_values
 from tilegauge.capture.spans import spread
 from tilegauge.core.units import plural
@@ -37,12 +35,12 @@ def _groups(values: Table) -> Table:
     }
 
 
-def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
+def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     values, sets, counters = _chosen(bundle, query), metadata(bundle, "counter_sets"), metadata(bundle, "counters")
     groups, matched = _groups(values), Groups(values["sample_index"]).first
     if query.each_event:
         names = f"sample_id {_COUNTER} {fields.SAMPLE_ORIGIN} key {fields.SAMPLE_TICKS} value values"
-        yield from lines(fields.row("counter_sample", values, names))
+        yield (fields.row("counter_sample", values, names))
     summary = {
         "type": "counter_summary",
         "filter": query.pattern,
@@ -55,14 +53,14 @@ def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
         "counters": row_count(counters),
         "aggregate_groups": row_count(groups),
     }
-    yield from lines(summary | fields.warnings(bundle))
-    yield from lines(fields.row("counter_set", sets, fields.COUNTER_SET))
+    yield (summary | fields.warnings(bundle))
+    yield (fields.row("counter_set", sets, fields.COUNTER_SET))
     names = f"""counter_set_id counter_ordinal {DEVICE} flags unit unit_value sample_value_offset sample_value_count
         block name description"""
-    yield from lines(fields.row("counter", counters, names))
+    yield (fields.row("counter", counters, names))
     names = f"""{QUEUE} scope scope_value {_COUNTER} command_buffer_id {FUNCTION} key samples=count raw_values min avg
         stddev max sum=total first_sample_id last_sample_id median p90 p99 corrected_stddev"""
-    yield from lines(fields.row("counter_group", groups, names))
+    yield (fields.row("counter_group", groups, names))
 
 
 def _metric_table(bundle: Bundle, query: Query) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """The executables and their functions, with the time that each function took."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,10 +10,10 @@ from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.columns import Array, Table, at_or, group_by, lookup, ratio, row_count, take
 from tilegauge.capture.dispatches import hottest_first, kernel_totals, select, worker_count
 from tilegauge.capture.events import DEVICE, FUNCTION, KERNEL, kernel_keys, metadata
-from tilegauge.capture.jsonl import lines, merged_lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
-from tilegauge.capture.reports.dispatch import event_lines
+from tilegauge.capture.reports.dispatch import event_rows
+from tilegauge.capture.rows import Block, Interleaved
 from tilegauge.core.units import plural
 
 
@@ -40,9 +38,9 @@ def _under_functions(kernels: Table, functions: Table) -> tuple[Array, Table]:
     return positions[order], take(take(kernels, listed), order)
 
 
-def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
+def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     if query.each_event:
-        yield from event_lines(bundle, query, "executable_id")
+        yield from event_rows(bundle, query, "executable_id")
         return
     both, every_function = select(bundle, query, "executable_id"), metadata(bundle, "executable_functions")
     executables, functions = _catalogue(bundle, query)
@@ -55,23 +53,25 @@ def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
     device["avg_ns"] = device["avg_ticks"] * device["ns_per_tick"] * device["time_ns_available"]
     summary = {"type": "executable_summary", "filter": query.pattern}
     sizes = {"executables": row_count(metadata(bundle, "executables")), "functions": row_count(every_function)}
-    yield from lines(summary | sizes | both[0].counts() | both[1].counts() | fields.warnings(bundle))
+    yield (summary | sizes | both[0].counts() | both[1].counts() | fields.warnings(bundle))
     counts = f"{KERNEL} key dispatches=count valid invalid"
     device_names = f"""{counts} min_ticks avg_ticks max_ticks total_ticks clock_fit_available time_ns_available min_ns
         avg_ns max_ns total_ns {fields.ADDED_KERNEL}"""
     host_names = f"""{fields.HOST_TIMED} {counts} min_ns avg_ns stddev_ns max_ns total_ns {fields.TILE_TOTALS}
         {fields.ADDED_KERNEL} busy_threads"""
-    yield from merged_lines(
-        (
-            np.searchsorted(functions["owner"], np.arange(row_count(executables))),
-            fields.row("executable", executables, fields.EXECUTABLE),
-        ),
-        (
-            np.arange(row_count(functions)),
-            fields.row("executable_function", functions, f"{FUNCTION} flags key {fields.FUNCTION_SHAPE}"),
-        ),
-        (device_at, fields.row("executable_function_dispatch_group", device, device_names)),
-        (host_at, fields.row("executable_function_host_dispatch_group", host, host_names)),
+    yield Interleaved(
+        [
+            (
+                np.searchsorted(functions["owner"], np.arange(row_count(executables))),
+                fields.row("executable", executables, fields.EXECUTABLE),
+            ),
+            (
+                np.arange(row_count(functions)),
+                fields.row("executable_function", functions, f"{FUNCTION} flags key {fields.FUNCTION_SHAPE}"),
+            ),
+            (device_at, fields.row("executable_function_dispatch_group", device, device_names)),
+            (host_at, fields.row("executable_function_host_dispatch_group", host, host_names)),
+        ]
     )
 
 

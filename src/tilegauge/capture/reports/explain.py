@@ -1,7 +1,5 @@
 """Where the time and the memory went, and what to look at next."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,10 +33,10 @@ from tilegauge.capture.dispatches import (
     worker_count,
 )
 from tilegauge.capture.events import DEVICE, FUNCTION, KERNEL, QUEUE, kernel_keys, metadata
-from tilegauge.capture.jsonl import Decimals, lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.queues import activity, submission_counts
 from tilegauge.capture.reports import fields, sections
+from tilegauge.capture.rows import Block, Decimals, Fields
 from tilegauge.capture.spans import coverages, span_totals
 from tilegauge.core.units import format_ns, plural
 
@@ -79,10 +77,14 @@ def _findings(analysis: _Analysis) -> list[findings.Finding]:
     return [*found, *findings.about_devices(devices, unused)]
 
 
-def _hints(analysis: _Analysis) -> Iterator[fields.Fields]:
+def findings_of(bundle: Bundle, query: Query) -> list[findings.Finding]:
+    return _findings(_analyse(bundle, query))
+
+
+def _hints(analysis: _Analysis) -> Iterator[Fields]:
     """The hints that iree-profile gives, on the same conditions."""
 
-    def hint(severity: str, category: str, message: str) -> fields.Fields:
+    def hint(severity: str, category: str, message: str) -> Fields:
         return {"type": "explain_hint", "severity": severity, "category": category, "message": message}
 
     bundle = analysis.bundle
@@ -115,7 +117,7 @@ def _hints(analysis: _Analysis) -> Iterator[fields.Fields]:
         )
 
 
-def _summary(analysis: _Analysis) -> fields.Fields:
+def _summary(analysis: _Analysis) -> Fields:
     bundle = analysis.bundle
     counts = analysis.device.counts() | analysis.host.counts()
     return {
@@ -133,7 +135,7 @@ def _summary(analysis: _Analysis) -> fields.Fields:
     }
 
 
-def _device_rows(dispatches: Dispatches) -> fields.Fields:
+def _device_rows(dispatches: Dispatches) -> Fields:
     bundle, fits = dispatches.bundle, fit_clocks(dispatches.bundle)
     samples = bundle.columns("clock_correlations", DEVICE)
     table = distinct(concatenate([samples, {DEVICE: bundle.headers[DEVICE][bundle.chunks("dispatch_events")]}]), DEVICE)
@@ -156,7 +158,7 @@ def _device_rows(dispatches: Dispatches) -> fields.Fields:
     }
 
 
-def _queue_rows(analysis: _Analysis) -> fields.Fields:
+def _queue_rows(analysis: _Analysis) -> Fields:
     bundle = analysis.bundle
     table, fits = pick(metadata(bundle, "queues"), QUEUE), fit_clocks(bundle)
     submissions = submission_totals(analysis.device, f"{QUEUE} submission_id")
@@ -187,7 +189,7 @@ def _queue_rows(analysis: _Analysis) -> fields.Fields:
     return fields.row("explain_queue", table | {"gap_analysis_available": has_gaps}, names) | added
 
 
-def _ranked(table: Table, dispatches: Dispatches) -> fields.Fields:
+def _ranked(table: Table, dispatches: Dispatches) -> Fields:
     """Adds ranks, and zeros for the fields that belong to the other source of times."""
     absent = "total_ticks max_ticks duration_ticks tile_count tile_duration_sum_ns " + fields.TILE_TOTALS
     source = "host_execution_event" if dispatches.on_host else "device_dispatch_event"
@@ -206,7 +208,7 @@ def _slowest(dispatches: Dispatches) -> Table:
     return table | {"duration_ticks": table["duration"], "duration_ns": duration_ns, "duration_ns_available": known}
 
 
-def _operations(bundle: Bundle) -> fields.Fields:
+def _operations(bundle: Bundle) -> Fields:
     events = bundle.columns("queue_events", "type_value dependency_strategy_value payload_length")
     chosen = {name: events["type_value"] == value for value, name in layout.QUEUE_OPERATIONS.items()}
     strategies = layout.DEPENDENCY_STRATEGIES.items()
@@ -223,29 +225,26 @@ def _operations(bundle: Bundle) -> fields.Fields:
     }
 
 
-def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
+def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     analysis = _analyse(bundle, query)
     timed = analysis.timed
-    yield from lines(_summary(analysis))
-    yield from lines(_device_rows(analysis.device))
-    yield from lines(_queue_rows(analysis))
+    yield (_summary(analysis))
+    yield (_device_rows(analysis.device))
+    yield (_queue_rows(analysis))
     names = f"""rank {KERNEL} key dispatches=count valid invalid total_ticks max_ticks timing_source
         duration_ns_available=time_ns_available total_ns avg_ns max_ns {fields.TILE_TOTALS} {fields.ADDED_KERNEL}"""
-    yield from lines(
-        fields.row("explain_top_function", _ranked(take(analysis.kernels, slice(_TOP_KERNELS)), timed), names)
-    )
+    yield (fields.row("explain_top_function", _ranked(take(analysis.kernels, slice(_TOP_KERNELS)), timed), names))
     names = f"""rank event_id submission_id {QUEUE} {"command_buffer_id command_index" if timed.on_host else ""} key
         timing_source duration_ticks duration_ns_available duration_ns tile_count tile_duration_sum_ns"""
-    yield from lines(fields.row("explain_top_dispatch", _ranked(_slowest(timed), timed), names))
-    yield from lines(_operations(bundle))
+    yield (fields.row("explain_top_dispatch", _ranked(_slowest(timed), timed), names))
+    yield (_operations(bundle))
     marks = (
         f"{name}_high_water_bytes"
         for name in ("slab", "pool_reserved", "pool_materialized", "queue_inflight", "buffer")
     )
     names = f"{DEVICE} {' '.join(marks)} pool_waits peak_bytes peak_basis"
-    yield from lines(fields.row("explain_memory_pressure", analysis.memory, names))
-    for hint in _hints(analysis):
-        yield from lines(hint)
+    yield (fields.row("explain_memory_pressure", analysis.memory, names))
+    yield from _hints(analysis)
 
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """Every record, decoded, as ireeperf-jsonl; or the timeline, as a Perfetto trace."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
@@ -12,12 +10,11 @@ from tilegauge.capture.bundle import Bundle
 from tilegauge.capture.columns import Array, Table, objects, pick, take
 from tilegauge.capture.events import DEVICE, FUNCTION, QUEUE, read_table
 from tilegauge.capture.framing import damaged
-from tilegauge.capture.jsonl import lines, merged_lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields
 from tilegauge.capture.reports.cat import header_table
+from tilegauge.capture.rows import Block, Fields, Interleaved
 from tilegauge.capture.samples import as_lists, metric_values, slot_values
-from tilegauge.capture.timeline import trace
 
 _SCHEMA_VERSION = 15
 _NAME_BYTES_PER_FILE_BYTE = 50  # allows names of 1,200 characters, since a value takes 24 bytes
@@ -68,7 +65,7 @@ _FIELDS = {
 }
 
 
-def _schema(bundle: Bundle) -> fields.Fields:
+def _schema(bundle: Bundle) -> Fields:
     return {
         "schema_version": _SCHEMA_VERSION,
         "record_type": "schema",
@@ -102,7 +99,7 @@ def _metric_lists(bundle: Bundle, counts: Array) -> Array:
     return as_lists([dict(zip(values, row, strict=True)) for row in rows], counts)
 
 
-def _nested(bundle: Bundle, family: str, table: Table) -> fields.Fields:
+def _nested(bundle: Bundle, family: str, table: Table) -> Fields:
     """The family's fields that are no plain column."""
     if family == "command_region_events":
         tail = {
@@ -122,12 +119,12 @@ def _nested(bundle: Bundle, family: str, table: Table) -> fields.Fields:
     return bundle.columns(family, "record_length") if family == "executable_traces" else {}
 
 
-def _rows(record_type: str, table: fields.Fields, names: str) -> tuple[Array, fields.Fields]:
+def _rows(record_type: str, table: Fields, names: str) -> tuple[Array, Fields]:
     prefix = {"schema_version": _SCHEMA_VERSION, "record_type": record_type}
     return table["source_record_index"], prefix | pick(fields.CONSTANTS | table, f"source_record_index {names}")
 
 
-def _header_rows(bundle: Bundle) -> Iterator[tuple[Array, fields.Fields]]:
+def _header_rows(bundle: Bundle) -> Iterator[tuple[Array, Fields]]:
     headers = header_table(bundle)
     headers["source_record_index"] = headers["index"]
     begins, ends = bundle.record_types == layout.SESSION_BEGIN, bundle.record_types == layout.SESSION_END
@@ -145,14 +142,10 @@ def _header_rows(bundle: Bundle) -> Iterator[tuple[Array, fields.Fields]]:
         yield _rows("diagnostic", table, f"severity category content_type message {dropped}")
 
 
-def ireeperf_jsonl(bundle: Bundle, _: Query) -> Iterator[str]:
+def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     tables = list(_header_rows(bundle))
     for family, names in _FIELDS.items():
         table = read_table(bundle, family)
         tables.append(_rows(family.removesuffix("s"), table | _nested(bundle, family, table), names))
-    yield from lines(_schema(bundle))
-    yield from merged_lines(*tables)
-
-
-def perfetto(bundle: Bundle, _: Query) -> Iterator[bytes]:
-    return trace(bundle)
+    yield (_schema(bundle))
+    yield Interleaved([*tables])

@@ -1,14 +1,9 @@
 """The JSONL rows and fields that several verbs share."""
 
-from __future__ import annotations
-
-from typing import Any, TypeAlias
-
 from tilegauge.capture.bundle import Bundle, status_name
 from tilegauge.capture.columns import Table, count, pick
 from tilegauge.capture.events import DEVICE, FUNCTION, QUEUE
-
-Fields: TypeAlias = dict[str, Any]
+from tilegauge.capture.rows import Fields
 
 # Fields with a fixed value. `row` takes them by name, like columns.
 CONSTANTS = {

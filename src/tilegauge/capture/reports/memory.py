@@ -1,7 +1,5 @@
 """Memory by device, pool and allocation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,9 +23,9 @@ from tilegauge.capture.columns import (
     total,
 )
 from tilegauge.capture.events import DEVICE, read_table
-from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
+from tilegauge.capture.rows import Block, Fields
 from tilegauge.core.units import format_bytes, format_ns, plural
 
 
@@ -107,7 +105,7 @@ def _device_lifetimes(bundle: Bundle, allocations: Table, queued: Array) -> Tabl
     }
 
 
-def _allocations(bundle: Bundle, events: Table) -> fields.Fields:
+def _allocations(bundle: Bundle, events: Table) -> Fields:
     events = take(events, events["is_allocation"])
     groups, table = group_by(events, f"kind {DEVICE} allocation_id pool_id=owner_pool_id")
     every = events["is_allocation"]
@@ -116,7 +114,7 @@ def _allocations(bundle: Bundle, events: Table) -> fields.Fields:
     first, submitted = np.where(first < 0, groups.last, first), events["submission_id"] != 0
     submissions = {"first": groups.first_where(submitted), "last": groups.last_where(submitted)}
     first_ns, last_ns = events["host_time_ns"][first], events["host_time_ns"][groups.last]
-    allocations: fields.Fields = table | {
+    allocations: Fields = table | {
         "kind": labels(table["kind"], balances.KINDS),
         "backing_id": at_or(events["backing_id"], groups.first_where(events["backing_id"] != 0)),
         "externally_owned": groups.reduce(np.logical_or, events["externally_owned"]),
@@ -135,10 +133,10 @@ def _allocations(bundle: Bundle, events: Table) -> fields.Fields:
     return allocations | _device_lifetimes(bundle, allocations, queued) | held
 
 
-def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
+def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     events = _chosen(bundle, query)
     devices, pools, allocations = balances.device_totals(events), _pools(events), _allocations(bundle, events)
-    yield from lines(fields.row("memory_event", events, fields.MEMORY_EVENT))
+    yield (fields.row("memory_event", events, fields.MEMORY_EVENT))
     partial = allocations["lifecycle_partial_close_count"] + allocations["materialized_partial_close_count"]
     summary = {
         "type": "memory_summary",
@@ -154,9 +152,9 @@ def jsonl(bundle: Bundle, query: Query) -> Iterator[str]:
         "open_allocation_lifecycles": count(allocations["open_at_end"]),
         "partial_lifecycle_closes": total(partial),
     }
-    yield from lines(summary | fields.warnings(bundle))
+    yield (summary | fields.warnings(bundle))
     for kind, table in (("memory_device", devices), ("memory_pool", pools), ("memory_allocation", allocations)):
-        yield from lines({"type": kind} | table)
+        yield ({"type": kind} | table)
 
 
 def _pool_table(pools: Table) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """The tables that several text reports share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

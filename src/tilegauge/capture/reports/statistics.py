@@ -1,7 +1,5 @@
 """Totals by kernel, command buffer, command, queue operation and memory event."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,10 +11,10 @@ from tilegauge.capture.clocks import durations_ns, fit_clocks
 from tilegauge.capture.columns import Array, Table, concatenate, group_by, labels, objects, row_count, take
 from tilegauge.capture.dispatches import hottest_first, kernel_totals, select, worker_count
 from tilegauge.capture.events import DEVICE, FUNCTION, function_names, names_function
-from tilegauge.capture.jsonl import lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.queues import activity
 from tilegauge.capture.reports import fields, sections
+from tilegauge.capture.rows import Block
 from tilegauge.capture.spans import HOST_SPAN, coverage, host_spans, span_totals, tick_spans
 
 _UNTIMED, _TICKS, _HOST = range(3)
@@ -132,18 +130,18 @@ def _table(bundle: Bundle) -> Table:
     return table
 
 
-def jsonl(bundle: Bundle, _: Query) -> Iterator[str]:
+def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     table = _table(bundle)
     dropped = sum(bundle.headers["dropped_record_count"][bundle.is_chunk].tolist())
     busy_ns = coverage(host_spans(bundle.columns("host_execution_events", HOST_SPAN))).busy
     summary = {"type": "statistics_summary", "row_count": row_count(table), "dropped_record_count": dropped}
-    yield from lines(summary | {"host_busy_ns": busy_ns} | fields.warnings(bundle))
+    yield (summary | {"host_busy_ns": busy_ns} | fields.warnings(bundle))
     names = f"""row_type row_type_value time_domain time_domain_value duration_unit flags has_timing has_payload_bytes
         has_operation_count has_tile_totals {DEVICE} queue_ordinal event_type event_name executable_id command_buffer_id
         function_ordinal command_index function_name sample_count invalid_sample_count {" ".join(_SUMS)}
         first_start_time last_end_time total_duration minimum_duration maximum_duration total_duration_ns
         minimum_duration_ns maximum_duration_ns"""
-    yield from lines(fields.row("statistics_row", table, names))
+    yield (fields.row("statistics_row", table, names))
 
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:

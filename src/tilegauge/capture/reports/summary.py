@@ -1,7 +1,5 @@
 """What a capture holds, whether it is whole, and how its clocks fit."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,9 +26,9 @@ from tilegauge.capture.columns import (
     total,
 )
 from tilegauge.capture.events import DEVICE
-from tilegauge.capture.jsonl import Decimals, lines
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
+from tilegauge.capture.rows import Block, Decimals, Fields
 from tilegauge.capture.spans import HOST_SPAN, coverage, host_spans, span_totals, tick_spans
 from tilegauge.core.units import format_bytes, format_ns, plural
 
@@ -116,7 +114,7 @@ def _device_table(bundle: Bundle) -> Table:
     }
 
 
-def _host_times(bundle: Bundle) -> fields.Fields:
+def _host_times(bundle: Bundle) -> Fields:
     events = bundle.columns("host_execution_events", f"type_value {HOST_SPAN}")
     spans = host_spans(events)
     covered = coverage(spans)
@@ -129,7 +127,7 @@ def _host_times(bundle: Bundle) -> fields.Fields:
     }
 
 
-def _family_counts(bundle: Bundle, host: fields.Fields, devices: Table) -> fields.Fields:
+def _family_counts(bundle: Bundle, host: Fields, devices: Table) -> Fields:
     regions = host_spans(bundle.columns("command_region_events", HOST_SPAN))
     extras = {
         "host_execution_events": pick(
@@ -144,7 +142,7 @@ def _family_counts(bundle: Bundle, host: fields.Fields, devices: Table) -> field
             "invalid_device_metric_sample_records": total(devices["invalid_device_metric_samples"]),
         },
     }
-    counts: fields.Fields = {}
+    counts: Fields = {}
     for family in layout.FAMILIES:
         one = family.removesuffix("s")
         counts[f"{one}_chunks"] = len(bundle.chunks(family))
@@ -163,7 +161,7 @@ def _record_count(bundle: Bundle, family: str) -> int:
     return len(records)
 
 
-def jsonl(bundle: Bundle, _: Query) -> Iterator[str]:
+def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     host, devices = _host_times(bundle), _device_table(bundle)
     counts = fields.record_counts(bundle) | {
         "session_begin_records": count(bundle.record_types == layout.SESSION_BEGIN),
@@ -172,16 +170,14 @@ def jsonl(bundle: Bundle, _: Query) -> Iterator[str]:
     first = "file_records session_begin_records chunk_records session_end_records non_ok_session_end_records"
     summary = fields.row("summary", counts, f"{first} unknown_records") | fields.first_failure(bundle)
     summary |= _family_counts(bundle, host, devices) | pick(counts, "unknown_chunks truncated_chunks dropped_records")
-    yield from lines(summary | pick(host, "host_busy_ns host_idle_ns host_dispatch_ns") | fields.warnings(bundle))
+    yield (summary | pick(host, "host_busy_ns host_idle_ns host_dispatch_ns") | fields.warnings(bundle))
     names = f"""{DEVICE} device_records queue_records queues clock_samples invalid_clock_alignment_samples
         clock_fit_available ns_per_tick tick_frequency_hz min_clock_uncertainty_ns max_clock_uncertainty_ns dispatches
         valid_dispatches invalid_dispatches min_dispatch_ticks avg_dispatch_ticks max_dispatch_ticks
         total_dispatch_ticks earliest_dispatch_start_tick latest_dispatch_end_tick
         dispatch_ticks_covered_by_clock_samples dispatch_time_available min_dispatch_ns avg_dispatch_ns max_dispatch_ns
         total_dispatch_ns device_metric_samples device_metric_values invalid_device_metric_samples"""
-    yield from lines(
-        fields.row("device_summary", devices, names) | {"ns_per_tick": Decimals(devices["ns_per_tick"], 9)}
-    )
+    yield (fields.row("device_summary", devices, names) | {"ns_per_tick": Decimals(devices["ns_per_tick"], 9)})
 
 
 def _contents(bundle: Bundle) -> Iterator[str]:
