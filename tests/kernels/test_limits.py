@@ -51,7 +51,8 @@ def test_refused_under_a_cap_on_memory_and_time(line, message):
     Path("nested.json").write_text("[" * 1_000_000)
     Path("long.csv").write_text("m,k\n" + "4,4\n" * 999)
     command = [sys.executable, "-m", "tilegauge", *line.split()]
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=capped)
+    # readline may have set $COLUMNS behind Python's back.
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=capped, env=os.environ)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr, done.stderr
 
 

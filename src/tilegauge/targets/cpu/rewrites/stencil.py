@@ -139,9 +139,11 @@ class Stencil(Rewrite):
     def _inner_tiles(self, pixels: int) -> range:
         """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
         starts, extent = range(0, fixed(self._width) - pixels + 1, pixels), fixed(self._axis.extent)
-        first = bisect_left(starts, 0, key=lambda at: self._column(at, 0, 0))
-        end = bisect_left(starts, extent, key=lambda at: self._column(at, pixels - 1, self._tap_count - 1))
-        return starts[first:end]
+        stride, left = dict(self._axis.terms).get(self._across, 0), -self._axis.pad
+        right = self._column(0, pixels - 1, self._tap_count - 1)
+        assert isinstance(right, int)
+        first = bisect_left(starts, 0, key=lambda at: at * stride + left)
+        return starts[first : bisect_left(starts, extent, key=lambda at: at * stride + right)]
 
     def _column(self, first: Index, pixel: int, tap: int) -> Index:
         """Returns the column that a tile's pixel reads at a tap. Equal ones are spelled alike, and so load once."""
