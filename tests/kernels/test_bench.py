@@ -14,7 +14,7 @@ import pytest
 
 import tilegauge
 from tilegauge import Matmul, TilegaugeError
-from tilegauge.report.view import warnings
+from tilegauge.report.circumstances import warnings
 from tilegauge.targets.cpu.stock import KERNEL_STOCK
 
 SMALL = "bench matmul --m 24 --n 32 --k 40"

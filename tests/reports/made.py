@@ -59,3 +59,59 @@ def save(path, rows, kind="bench", threads=2, **machine):
     head = {"format": 1, "kind": kind, "machine": MACHINE | machine, "settings": {"threads": threads}}
     Path(path).write_text(json.dumps({**head, "results": rows}))
     return path
+
+
+def tuned_with_rewrites(name="stack", **more):
+    """A row as `tune` gives it for a model, whose rewrite replaced two kernels."""
+    packed, plain = "rewrite_0_packed_64x64x64", "main_dispatch_2_softmax_64x64xf32"
+    kernels = [
+        {"name": packed, "calls": 1, "share": 0.8, "median_ns": 4e6, "config": "packed", "rule": "rewrite_0"},
+        {"name": plain, "calls": 1, "share": 0.2, "median_ns": 1e6, "config": "default", "default_median_ns": 1e6},
+    ]
+    trials = [
+        {"config": "default", "status": "ok", "reason": "", "rated_ns": 20e6},
+        {"config": "rewritten (1 packed) #1", "status": "ok", "reason": "", "rated_ns": 5e6},
+    ]
+    replaced = ["main_dispatch_0_matmul_64x64x64_f32", "main_dispatch_1_elementwise_4096_f32"]
+    changes = [
+        {"name": packed, "names": [packed], "base_names": replaced, "base_total_ns": 18e6, "total_ns": 3.9e6},
+        {"name": plain, "names": [plain], "base_names": [plain], "base_total_ns": 1.5e6, "total_ns": 1e6},
+    ]
+    fields = {"op": "model", "config": trials[1]["config"], "median_ns": 5e6, "default_median_ns": 20e6}
+    fields |= {"speedup": 4.0, "speedup_low": 3.9, "speedup_high": 4.1, "candidates": 2, "trials": trials}
+    fields |= {"checked_against": "onnxruntime", "error": 3e-6, "error_bound": 2e-4, "error_kind": "element"}
+    fields |= {"rewrites": [{"rule": "rewrite_0", "op": "matmul", "form": "packed"}], "kernels": kernels}
+    fields |= {"kernel_changes": changes, "base_between_ns": 5e5, "between_ns": 1e5, "folder": name}
+    return {key: value for key, value in (row(name, 5e6) | fields | more).items() if value is not ...}
+
+
+def encoder(**more):
+    """A profile beside a peer, whose slowest kernel serves 18 nodes with long names."""
+    layers = [
+        f"/encoder/layer.{n}/attention/self/{part}/MatMul" for n in range(6) for part in ("query", "key", "value")
+    ]
+    shared, single = "main_dispatch_3_matmul_128x384x384_f32", "main_dispatch_9_softmax_12x128x128xf32"
+    profile = model("encoder", {shared: 18e6, single: 2e6}, checked_against="onnxruntime", median_ns=20e6)
+    work = {"flops": 4e7, "bytes": 1e6, "gflops": 30.0, "bound": "compute", "roof_percent": 12.0}
+    profile["kernels"][0] |= {"calls": 18, "nodes": layers, **work}
+    profile["kernels"][1] |= {"nodes": ["/encoder/Softmax"]}
+    nodes = [{"name": name, "op": "MatMul", "median_ns": 1e6, "peer_ns": 2e5, "fused": []} for name in layers]
+    nodes[4]["median_ns"] = 2.5e6
+    peer = {"peer": "onnxruntime", "peer_median_ns": 5.5e6, "beside_peer_ns": 22e6, "peer_percent": 25.0}
+    roofs = {"gflops": 250.0, "cache_gbps": 200.0, "memory_gbps": 40.0}
+    return profile | {"nodes": nodes, "roofs": roofs, **peer, **more}
+
+
+def comparison(path, rows, method="alternation", **summary):
+    """Saves a comparison whose rows are given, as any release may have stored it."""
+    same = {"status": "ok", "base_status": "ok", "reason": "", "regression": False, "checked_against": "each other"}
+    head = {"format": 1, "kind": "compare", "machine": MACHINE, "summary": {"warnings": [], **summary}}
+    settings = {"method": method, "a": "old", "b": "new", "threshold": 0.05}
+    Path(path).write_text(json.dumps({**head, "settings": settings, "results": [same | row for row in rows]}))
+    return path
+
+
+def slower(name, base_ns, time_ns, **more):
+    ratio = more.pop("ratio", time_ns / base_ns)
+    times = {"base_median_ns": base_ns, "median_ns": time_ns, "verdict": "slower", "regression": True}
+    return {"name": name, **times, "ratio": ratio, "ratio_low": ratio / 1.01, "ratio_high": ratio * 1.01, **more}

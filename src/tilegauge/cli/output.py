@@ -25,11 +25,11 @@ from tilegauge.core.files import FORMATS
 from tilegauge.core.overwrite import check_replaceable
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
+from tilegauge.report.circumstances import warnings
 from tilegauge.report.csv_file import read_sheet
 from tilegauge.report.files import KINDS, Named, reading, rendered, write_results
 from tilegauge.report.page import check_installed
 from tilegauge.report.text import result_text
-from tilegauge.report.view import warnings
 
 _REDRAW_S = 0.15
 _LOG_LINE_S = 5.0

@@ -95,6 +95,7 @@ def table_lines(table: Table, width: int | None) -> Iterator[Line]:
     words = [at for at in shown if not columns[at].numeric and not columns[at].tones]
     steps = [
         *((at, alike) for at in words if table.lines[1:] and len(set(cells[at][1:])) == 1),
+        *((at, dropped) for at in reversed(words) if columns[at].if_narrow == "drop"),
         *((at, folded) for at in reversed(shown) if columns[at].if_narrow == "fold"),
         *((at, dropped) for at in reversed(shown) if columns[at].if_narrow == "drop"),
         *((at, folded) for at in reversed(shown)),

@@ -1,38 +1,45 @@
 """Hands a result to the module that knows its kind. Any other kind shows what every row has."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import replace
 
 from tilegauge.core.tables import table_of
-from tilegauge.core.units import plural
+from tilegauge.core.units import few, plural
 from tilegauge.records.result import Result
 from tilegauge.report import columns
-from tilegauge.report.charts import Chart
+from tilegauge.report.account import Account
+from tilegauge.report.answers import answers
+from tilegauge.report.fitting_times import with_fitting_times
 from tilegauge.report.kinds import bench, capture, check, compare, profile, tune
 from tilegauge.report.short_names import shortened
-from tilegauge.report.view import View
+
+_KINDS: dict[str, Callable[[Result], Account]] = {
+    "bench": bench.account,
+    "tune": tune.account,
+    "profile": profile.account,
+    "capture": capture.account,
+    "compare": compare.account,
+    "check": check.account,
+}
 
 
-class Kind(Protocol):
-    def view(self, result: Result) -> View: ...
-    def charts(self, result: Result) -> Iterator[Chart | None]: ...
+def account_of(result: Result) -> Account:
+    if not result.results and result.kind != "capture":
+        return Account(title=result.kind.capitalize(), headline="Nothing was measured", tone="unsure")
+    fitting, withheld = with_fitting_times(shortened(result))
+    account = _KINDS.get(result.kind, _any_kind)(fitting)
+    if withheld:
+        gap = f"For {few(withheld)}, the other side's stored time does not fit the ratio, so only the JSON has it."
+        return replace(account, unmeasured=[*account.unmeasured, gap])
+    return account
 
 
-_KINDS: dict[str, Kind] = {"bench": bench, "tune": tune, "profile": profile, "capture": capture, "compare": compare}
-_KINDS["check"] = check
-
-
-def view_of(result: Result) -> View:
-    title, rows, failed = result.kind.capitalize(), result.results, result.failed
-    if not rows and result.kind != "capture":
-        return View(title, "Nothing was measured", "unsure")
-    if result.kind in _KINDS:
-        return _KINDS[result.kind].view(shortened(result))
-    finding = f"{len(failed) or 'None'} of {plural(len(rows), 'row')} failed"
-    return View(title, finding, "bad" if failed else "", tables=[table_of("Rows", columns.ANY_KIND, rows)])
-
-
-def charts_of(result: Result) -> list[Chart]:
-    if not result.results or result.kind not in _KINDS:
-        return []
-    return list(filter(None, _KINDS[result.kind].charts(shortened(result))))
+def _any_kind(result: Result) -> Account:
+    rows, failed = result.results, result.failed
+    return Account(
+        title=result.kind.capitalize(),
+        headline=f"{len(failed) or 'None'} of {plural(len(rows), 'row')} failed",
+        tone="bad" if failed else "",
+        answers=answers(rows),
+        parts=[table_of("Rows", columns.ANY_KIND, rows)],
+    )

@@ -1,29 +1,88 @@
-"""Charts as the plain data that plotly.js takes. A colour is a name from the page's style sheet, after a `$`."""
+"""Charts as plain data. A paint is the name of a colour in the page's style sheet.
+
+A chart with a line for each name is `Bars`, which the page lays out as text, so that names wrap and stay whole at any
+width. One with two numeric axes is a `Plot`, which plotly.js draws.
+"""
 
 import html
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
-from tilegauge.core.units import format_ns, printable
+from tilegauge.core.units import few, format_ns, printable
 from tilegauge.records.schema import BenchRow, DispatchRow
 
 Trace: TypeAlias = dict[str, Any]
-Part: TypeAlias = dict[str, Any]  # of a layout, such as an axis or a guide line
+Layout: TypeAlias = dict[str, Any]  # or a part of one, such as an axis or a guide line
 SERIES = 10  # colours in the style sheet; the last is grey
+GREY = f"series{SERIES - 1}"
 MOST_BARS = 20
-_LABEL_LENGTH = 48
+MOST_KERNELS = 12
+_MOST_TICKS = 5  # which a phone has room for
+
+
+class Key(NamedTuple):
+    """One entry of a legend."""
+
+    name: str
+    paint: str
+    shape: str = "box"  # or a line that is `solid`, `dot` or `dash`
+
+
+class Mark(NamedTuple):
+    """A bar from `start` to `end`; with a `middle`, a range around that value."""
+
+    text: str
+    paint: str
+    end: float
+    start: float = 0
+    middle: float | None = None
+
+
+class Lane(NamedTuple):
+    name: str
+    marks: Sequence[Mark]
+    detail: str = ""
 
 
 @dataclass(frozen=True)
-class Chart:
+class Bars:
+    title: str
+    caption: str
+    lanes: Sequence[Lane]
+    legend: Sequence[Key] = ()
+    guides: Mapping[float, str] = field(default_factory=dict)  # lines across all lanes, with their paints
+    ticks: Mapping[float, str] = field(default_factory=dict)  # with them, the scale is logarithmic
+
+    @cached_property
+    def _ends(self) -> tuple[float, float]:
+        values = [*self.guides, *(end for lane in self.lanes for mark in lane.marks for end in (mark.start, mark.end))]
+        return min(values), max(values)
+
+    def at(self, value: float) -> float:
+        """Returns where a value lies across the chart, in percent."""
+        low, high = self._ends
+        if low == high:
+            return 50 if self.ticks else 0
+        if self.ticks:
+            return round(4 + 92 * math.log(value / low) / math.log(high / low), 2)
+        return round(100 * (value - low) / (high - low), 2)
+
+
+@dataclass(frozen=True)
+class Plot:
     title: str
     caption: str
     traces: Sequence[Trace]
-    layout: Mapping[str, Any] = field(default_factory=dict)
-    height: int = 340
+    layout: Layout
+    legend: Sequence[Key] = ()
+    height: int = 300
     wide: bool = False
+
+
+Chart: TypeAlias = Bars | Plot
 
 
 def text(*lines: str) -> str:
@@ -31,46 +90,38 @@ def text(*lines: str) -> str:
     return "<br>".join(html.escape(printable(line), quote=False).replace("%{", "%&#123;") for line in lines)
 
 
-def label(name: str) -> str:
-    """Fits a name to a chart. Names differ at either end, so a long one loses its middle."""
-    half = _LABEL_LENGTH // 2
-    return text(name if len(name) <= _LABEL_LENGTH else f"{name[: half - 1]}…{name[-half:]}")
-
-
 def colour(number: int) -> str:
-    return f"$series{number % SERIES}"
+    return f"series{number % SERIES}"
 
 
 def time_unit(times_ns: Sequence[float]) -> tuple[str, float]:
     """Returns the unit that suits the longest time, and the nanoseconds in it."""
     longest = max(times_ns, default=0)
-    return next(((unit, size) for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)) if longest >= size), ("ns", 1))
+    return next(((unit, size) for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)) if longest >= size), ("ns", 1))
 
 
-def axis(title: str, **more: Any) -> Part:
+def axis(title: str, **more: Any) -> Layout:
     return {"title": {"text": title}, **more}
 
 
-def log_axis(title: str, values: Sequence[float]) -> Part:
-    """Returns a logarithmic axis with ticks at 1, 2 and 5 written out; plotly's own show a bare `2` for 200."""
-    low, high = math.log10(min(values)) - 0.15, math.log10(max(values)) + 0.15
-    steps: Sequence[float] = (1, 1.5, 2, 3, 4, 5, 7)
-    if high - low > 0.9:
-        steps = (1,) if high - low > 3 else (1, 2, 5)
-    ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
+def round_values(low: float, high: float) -> list[float]:
+    """Returns a few round values from `low` to `high`, for the ticks of a logarithmic scale."""
+    powers = range(math.floor(math.log10(low)) - 3, math.ceil(math.log10(high)) + 1)
+    values = [step * 10.0**power for power in powers for step in ((1,) if high > 100 * low else (1, 2, 5))]
+    if high < 3 * low:
+        stride = next(value for value in values if value * (_MOST_TICKS - 1) >= high - low)
+        values = [stride * count for count in range(int(low / stride), int(high / stride) + 2)]
+    inside = [float(f"{value:.6g}") for value in values if low <= value <= high] or [low]
+    return inside[:: math.ceil(len(inside) / _MOST_TICKS)]
+
+
+def log_axis(title: str, values: Sequence[float]) -> Layout:
+    """Returns a logarithmic axis with its ticks written out; plotly's own show a bare `2` for 200."""
+    low, high = min(values) / 1.4, max(values) * 1.4
+    ticks = round_values(low, high)
     sizes = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
     names = [next((f"{tick / size:g}{unit}" for unit, size in sizes if tick >= size), f"{tick:g}") for tick in ticks]
-    return axis(title, type="log", range=[low, high], tickvals=ticks, ticktext=names)
-
-
-def names_axis(names: Sequence[str]) -> Part:
-    """Returns an axis of names. Rows go by position, so two whose labels are cut to the same text stay apart."""
-    ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(label, names))}
-    return {**ticks, "range": [len(names) - 0.4, -0.6], "showgrid": False, "fixedrange": True}
-
-
-def rows_height(count: int, each: int = 26) -> int:
-    return max(150, 100 + each * count)
+    return axis(title, type="log", range=[math.log10(low), math.log10(high)], tickvals=ticks, ticktext=names)
 
 
 def points(x: Sequence[float], y: Sequence[float], hover: Sequence[str], paint: str, **more: Any) -> Trace:
@@ -84,64 +135,38 @@ def line(x: Sequence[float], y: Sequence[float], name: str, paint: str, **style:
     return {"type": "scatter", "mode": "lines", "x": list(x), "y": list(y), **drawn}
 
 
-def bars(values: Sequence[float | None], shown: Sequence[str], names: Sequence[str], paint: Any, **more: Any) -> Trace:
-    """Returns horizontal bars, to go with `names_axis`."""
-    data = {"x": list(values), "y": list(range(len(values))), "text": list(shown), "marker": {"color": paint}}
-    hover = {"hovertext": [text(*pair) for pair in zip(names, shown, strict=True)], "hoverinfo": "text"}
-    outside = {"textposition": "outside", "cliponaxis": False, "constraintext": "none"}
-    return {"type": "bar", "orientation": "h", **data, **hover, **outside, **more}
-
-
-def bars_axis(title: str, values: Sequence[float | None], **more: Any) -> Part:
-    """Returns an axis with room for the text at the end of the longest bar."""
-    return axis(title, range=[0, 1.22 * max(filter(None, values), default=1)], **more)
-
-
-def guide(along: str, value: float, paint: str = "$muted", dash: str = "dot", name: str = "") -> Part:
-    """Returns a line across the chart, where `along` (x or y) has that value."""
+def guide(along: str, value: float, paint: str = GREY, dash: str = "dot") -> Layout:
+    """Returns a line across a plot, where `along` (x or y) has that value."""
     other = "y" if along == "x" else "x"
     place = {f"{along}0": value, f"{along}1": value, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
-    legend = {"showlegend": True, "name": name} if name else {}
-    return {"type": "line", **place, "line": {"color": paint, "width": 1.5, "dash": dash}, **legend}
+    return {"type": "line", **place, "line": {"color": paint, "width": 1.5, "dash": dash}}
 
 
 def some_of(shown: int, total: int, which: str) -> str:
     return f" The {shown} {which} of {total:,}; the table has all." if total > shown else ""
 
 
-def by_name(title: str, caption: str, names: Sequence[str], trace: Trace, across: Part, *guides: Part) -> Chart:
-    """Returns a wide chart with a row for each name. `across` is its other axis."""
-    layout = {"xaxis": across, "yaxis": names_axis(names), **({"shapes": guides} if guides else {})}
-    return Chart(title, caption, [trace], layout, rows_height(len(names)), wide=True)
+def origin(kernel: DispatchRow) -> str:
+    """Says what a kernel came from. One that is called several times does not belong to its first node."""
+    nodes = kernel.get("nodes", [])
+    if kernel.get("calls", 1) > 1 and nodes[1:]:
+        return f"{kernel['calls']:g} calls, shared by {len(nodes):,} nodes such as {nodes[0]}"
+    return few(nodes, 2)
 
 
 def ranked_dispatches(kernels: Sequence[DispatchRow]) -> Chart | None:
-    top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])[:12]
-    if not top:
-        return None
-    names = [f"{kernel['name']} · {kernel['nodes'][0]}" if kernel.get("nodes") else kernel["name"] for kernel in top]
-    shares = [100 * kernel["share"] for kernel in top]
-    caption = "Each kernel's share of the time in all kernels." + some_of(len(top), len(kernels), "hottest")
-    trace = bars(shares, [f"{share:.1f}%" for share in shares], names, colour(0))
-    across = bars_axis("share of kernel time", shares, ticksuffix="%")
-    return by_name("Where the time goes", caption, names, trace, across)
-
-
-def before_and_after(
-    title: str, caption: str, names: Sequence[str], series: Mapping[str, Sequence[float | None]]
-) -> Chart | None:
-    """Draws grouped bars of times in nanoseconds, with the stress on the last series."""
-    known = [time_ns for times in series.values() for time_ns in times if time_ns]
-    if not known:
-        return None
-    unit, size = time_unit(known)
-    paints = [*("$muted", colour(1))[: len(series) - 1], colour(0)]
-    traces = [
-        bars([t and t / size for t in times], [format_ns(t) if t else "" for t in times], names, paint, name=name)
-        for (name, times), paint in zip(series.items(), paints, strict=True)
+    top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])
+    lanes = [
+        Lane(kernel["name"], [Mark(f"{kernel['share']:.1%}", colour(0), kernel["share"])], origin(kernel))
+        for kernel in top[:MOST_KERNELS]
     ]
-    layout = {"xaxis": bars_axis(f"time ({unit})", [max(known) / size]), "yaxis": names_axis(names)}
-    return Chart(title, caption, traces, layout, 30 + rows_height(len(names), 12 + 16 * len(series)), wide=True)
+    caption = "Each kernel's share of the time in all kernels." + some_of(len(lanes), len(kernels), "hottest")
+    return Bars("Where the time goes", caption, lanes) if lanes else None
+
+
+def time_marks(legend: Sequence[Key], *times_ns: float) -> list[Mark]:
+    """Returns a bar for each entry of the legend."""
+    return [Mark(format_ns(ns), key.paint, ns) for key, ns in zip(legend, times_ns, strict=True)]
 
 
 def roofline(
@@ -160,14 +185,15 @@ def roofline(
         return None
     knees = [gflops / gbps for gbps in slopes.values()]
     left, right = min(*x, *knees) / 2, max(*x, *knees) * 2
+    legend = [Key(name, GREY, dash) for name, dash in zip(slopes, ("solid", "dot"), strict=False)]
     traces = [
-        line([left / 2, knee, right * 2], [left / 2 * gbps, gflops, gflops], name, "$muted", dash=dash)
-        for (name, gbps), knee, dash in zip(slopes.items(), knees, ("solid", "dot"), strict=False)
+        line([left / 2, knee, right * 2], [left / 2 * gbps, gflops, gflops], key.name, GREY, dash=key.shape)
+        for key, gbps, knee in zip(legend, slopes.values(), knees, strict=True)
     ]
     sizes = {} if shares[0] is None else {"size": [7 + 22 * math.sqrt(min(1, share or 0)) for share in shares]}
-    traces.append(points(x, y, hover, colour(0), marker={"opacity": 0.75, **sizes}, showlegend=False))
+    traces.append(points(x, y, hover, colour(0), marker={"opacity": 0.75, **sizes}))
     layout = {"xaxis": log_axis("FLOPs a byte", [left, right]), "yaxis": log_axis("GFLOP/s", [*y, gflops, gflops / 4])}
-    return Chart("Roofline", caption, traces, layout | {"showlegend": True})
+    return Plot("Roofline", caption, traces, layout, legend)
 
 
 def memory_over_time(
@@ -187,6 +213,10 @@ def memory_over_time(
         for number, name in enumerate(names, 1)
     ]
     layout = {"xaxis": axis(f"time ({unit})"), "yaxis": axis(bytes_unit, range=[0, 1.1 * top / scale or 1])}
-    dashes = zip(levels.items(), ("dot", "dash"), strict=False)
-    marks = [guide("y", level / scale, dash=dash, name=name) for (name, level), dash in dashes if level]
-    return Chart("Memory over time", caption, traces, layout | {"shapes": marks, "showlegend": True})
+    legend = [Key(name, colour(number), "solid") for number, name in enumerate(names)]
+    guides = []
+    for (name, level), dash in zip(levels.items(), ("dot", "dash"), strict=False):
+        if level:
+            guides.append(guide("y", level / scale, dash=dash))
+            legend.append(Key(name, GREY, dash))
+    return Plot("Memory over time", caption, traces, layout | {"shapes": guides}, legend)

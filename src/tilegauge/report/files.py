@@ -45,7 +45,7 @@ def rendered(results: Sequence[Named], format: str) -> str:
             if format == "csv":
                 sheet.add(result.results, result.tags)
             elif format == "html":
-                sections.append(section_of(result, Path(name).name))
+                sections.append(section_of(result, name))
             else:
                 documents.append(result_markdown(result))
     if format == "html":

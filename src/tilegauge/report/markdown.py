@@ -1,13 +1,14 @@
-"""A result as Markdown, for a pull request."""
+"""An account as Markdown, for a pull request."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
-from tilegauge.report.by_kind import view_of
-from tilegauge.report.view import cautions, circumstances
+from tilegauge.report.account import Fact, split_at_code
+from tilegauge.report.by_kind import account_of
+from tilegauge.report.circumstances import cautions, circumstances
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_ROWS = 150
@@ -18,31 +19,51 @@ _JOINER = "&#8288;"  # shows as nothing
 
 def escaped(text: str) -> str:
     """Escapes markup, and what GitHub makes of plain text: links, mentions, references and emoji."""
-    text = printable(text).strip().replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return _inert(printable(text).strip())
+
+
+def _inert(text: str) -> str:
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )", r"\\\g<0>", text)
     return re.sub(r"(?<=[@#])(?=\w)|(?<=:)(?=//|[\w\\+-]+:)|(?<=www)(?=\.)", _JOINER, text)
 
 
-def _table(table: Table) -> Iterator[str]:
-    yield f"| {' | '.join(column.title for column in table.columns)} |"
-    yield f"|{'|'.join('--:' if column.numeric else '---' for column in table.columns)}|"
+def _prose(sentence: str) -> str:
+    pieces = split_at_code(printable(sentence).strip())
+    return "".join(f"`{piece}`" if is_code else _inert(piece) for piece, is_code in pieces)
+
+
+def _facts(facts: Sequence[Fact]) -> str:
+    return "\n".join(f"- **{escaped(fact.label)}**: {' '.join(map(_prose, fact.sentences))}" for fact in facts)
+
+
+def _table(table: Table, may_fold: bool) -> Iterator[str]:
+    lines = [
+        f"| {' | '.join(column.title for column in table.columns)} |",
+        f"|{'|'.join('--:' if column.numeric else '---' for column in table.columns)}|",
+    ]
     for cells in table.lines:
-        yield f"| {' | '.join(f'**{cell.text}**' if cell.tone == 'bad' else escaped(cell.text) for cell in cells)} |"
+        texts = (f"**{escaped(cell.text)}**" if cell.tone == "bad" else escaped(cell.text) for cell in cells)
+        lines.append(f"| {' | '.join(texts)} |")
+    body = "\n".join(lines)
+    if may_fold and len(table.lines) > _FOLDED_OVER:
+        body = f"<details><summary>{len(table.lines):,} rows</summary>\n\n{body}\n\n</details>"
+    yield body
+    notes = table.notes
+    if len(notes) > _MOST_NOTES:  # the last ones speak of the whole table
+        notes = [*notes[: _MOST_NOTES - 4], "…", *notes[-3:]]
+    yield "\n".join(f"- {_prose(note)}" for note in notes)
 
 
 def result_markdown(result: Result) -> str:
-    view = view_of(result)
-    blocks = [f"### {escaped(view.finding)}", "\n".join(f"- {escaped(detail)}" for detail in view.details)]
-    blocks += [f"> {escaped(caution)}" for caution in cautions(result)]
-    for number, table in enumerate(table.first(_MOST_ROWS) for table in view.tables):
-        body = "\n".join(_table(table))
-        if number and len(table.lines) > _FOLDED_OVER:
-            body = f"<details><summary>{len(table.lines):,} rows</summary>\n\n{body}\n\n</details>"
-        # The last notes speak of the whole table.
-        notes = table.notes
-        if len(notes) > _MOST_NOTES:
-            notes = [*notes[: _MOST_NOTES - 4], "…", *notes[-3:]]
-        title = f"**{escaped(table.title)}**" if number else ""
-        blocks += [title, body, "\n".join(f"- {escaped(note)}" for note in notes)]
-    blocks.append(escaped(" · ".join(circumstances(result))))
+    account = account_of(result)
+    blocks = [f"### {escaped(account.headline)}", _prose(account.summary), _facts(account.facts)]
+    blocks += [f"> {_prose(caution)}" for caution in cautions(result)]
+    for number, part in enumerate(account.parts):
+        blocks.append(f"**{escaped(part.title)}**")
+        if isinstance(part, Table):
+            blocks += _table(part.first(_MOST_ROWS), may_fold=number > 0)
+        else:
+            blocks.append(_facts(part.facts))
+    blocks += [escaped(" · ".join(circumstances(result))), "<!-- tilegauge -->"]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,14 +1,16 @@
-"""A result as plain HTML tables, which a notebook styles itself. It needs no extra."""
+"""An account as plain HTML tables, which a notebook styles itself. It needs no extra."""
 
 import html
+from collections.abc import Sequence
 
 from tilegauge.capture.overview import capture_result
 from tilegauge.capture.tables import Capture
 from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
-from tilegauge.report.by_kind import view_of
-from tilegauge.report.view import cautions
+from tilegauge.report.account import Fact, Part, split_at_code
+from tilegauge.report.by_kind import account_of
+from tilegauge.report.circumstances import cautions
 
 _MOST_ROWS = 60
 
@@ -17,22 +19,34 @@ def _element(tag: str, text: str, numeric: bool = False) -> str:
     return f'<{tag} style="text-align:{"right" if numeric else "left"}">{html.escape(printable(text))}</{tag}>'
 
 
-def _table(table: Table) -> str:
-    table = table.first(_MOST_ROWS)
-    head = "".join(_element("th", column.title, column.numeric) for column in table.columns)
-    body = ""
+def _prose(tag: str, sentences: Sequence[str]) -> str:
+    pieces = (piece for sentence in sentences for piece in [*split_at_code(sentence), (" ", False)])
+    body = "".join(_element("code", piece) if is_code else html.escape(printable(piece)) for piece, is_code in pieces)
+    return f'<{tag} style="text-align:left">{body}</{tag}>'
+
+
+def _facts(facts: Sequence[Fact]) -> str:
+    return "".join(f"<tr>{_element('th', fact.label)}{_prose('td', fact.sentences)}</tr>" for fact in facts)
+
+
+def _part(part: Part) -> str:
+    caption = _element("caption", part.title)
+    if not isinstance(part, Table):
+        return f"<table>{caption}{_facts(part.facts)}</table>"
+    table = part.first(_MOST_ROWS)
+    head, body = "".join(_element("th", column.title, column.numeric) for column in table.columns), ""
     for line in table.lines:
         cells = (_element("td", cell.text, column.numeric) for cell, column in zip(line, table.columns, strict=True))
         body += f"<tr>{''.join(cells)}</tr>"
-    notes = "".join(_element("p", note) for note in table.notes[:_MOST_ROWS])
-    caption = _element("caption", table.title)
+    notes = "".join(_prose("p", [note]) for note in table.notes[:_MOST_ROWS])
     return f"<table>{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{notes}"
 
 
 def record_html(record: Result | Capture) -> str:
     result = capture_result(record) if isinstance(record, Capture) else record
-    view = view_of(result)
-    parts = [_element("h4", view.finding), *(_element("p", text) for text in (*view.details, *cautions(result)))]
-    parts += map(_table, view.tables)
+    account = account_of(result)
+    blocks = [_element("h4", account.headline)]
+    blocks += [_prose("p", [text]) for text in (account.summary, *cautions(result)) if text]
+    blocks += [f"<table>{_facts(account.facts)}</table>", *map(_part, account.parts)]
     # Without these classes, a notebook would typeset whatever stands between two dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'

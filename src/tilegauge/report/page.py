@@ -1,28 +1,31 @@
-"""Results as one HTML file that needs nothing else."""
+"""Accounts as one HTML file that needs nothing else."""
 
 import base64
 import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
-from tilegauge.report.by_kind import charts_of, view_of
-from tilegauge.report.charts import Chart
-from tilegauge.report.view import View, cautions, circumstances
+from tilegauge.report.account import Account, split_at_code
+from tilegauge.report.by_kind import account_of
+from tilegauge.report.charts import Chart, Plot
+from tilegauge.report.circumstances import cautions, circumstances
 
 _TEMPLATES = resources.files("tilegauge.report") / "templates"
 
 
 class Section(NamedTuple):
-    name: str
-    view: View
+    name: str  # the path of the result's file, if it was read from one
+    account: Account
     cautions: list[str]
     circumstances: list[str]
     charts: list[Chart]
@@ -34,18 +37,30 @@ def check_installed() -> None:
 
 
 def section_of(result: Result, name: str = "") -> Section:
-    return Section(name, view_of(result), cautions(result), circumstances(result), _without_gaps(charts_of(result)))
+    account = account_of(result)
+    account = replace(account, parts=[_name_first(part) if isinstance(part, Table) else part for part in account.parts])
+    return Section(name, account, cautions(result), circumstances(result), list(filter(None, account.charts())))
 
 
-def _without_gaps(charts: Sequence[Chart]) -> list[Chart]:
-    """Widens each narrow chart that finds no partner to stand beside."""
-    laid: list[Chart] = []
-    waiting = False
-    for chart, following in zip(charts, [*charts[1:], None], strict=False):
-        alone = not waiting and (following is None or following.wide)
-        laid.append(replace(chart, wide=chart.wide or alone))
-        waiting = not (waiting or laid[-1].wide)
-    return laid
+def _name_first(table: Table) -> Table:
+    """A terminal has a kernel's name last, where its length moves no figure. A page can wrap it."""
+    if not (at := next((at for at, column in enumerate(table.columns) if column.key == "name"), 0)):
+        return table
+    order = [at, *range(at), *range(at + 1, len(table.columns))]
+    lines = [[line[own] for own in order] for line in table.lines]
+    return replace(table, columns=[table.columns[own] for own in order], lines=lines)
+
+
+def _distinct_names(sections: Sequence[Section]) -> list[str]:
+    """Returns the shortest ends of the files' paths that tell them apart."""
+    paths = [Path(section.name).parts for section in sections]
+    names = []
+    for path in paths:
+        others, length = set(paths) - {path}, 1
+        while any(other[-length:] == path[-length:] for other in others):
+            length += 1
+        names.append(str(Path(*path[-length:])) if path else "")
+    return names
 
 
 def _plotly_script() -> str:
@@ -66,17 +81,19 @@ def page_html(sections: Sequence[Section]) -> str:
     def shown(value: object) -> object:
         return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
-    def chart_json(chart: Chart) -> Markup:
-        data = json.dumps({"traces": chart.traces, "layout": chart.layout}, separators=(",", ":"), allow_nan=False)
+    def plot_json(plot: Plot) -> Markup:
+        data = json.dumps({"traces": plot.traces, "layout": plot.layout}, separators=(",", ":"), allow_nan=False)
         return Markup(data.replace("<", "\\u003c"))
 
     def read(name: str) -> str:
         return (_TEMPLATES / name).read_text(encoding="utf-8")
 
-    has_charts = any(section.charts for section in sections)
-    scripts = [Markup(_plotly_script() if has_charts else ""), Markup(read("page.js"))]
+    has_plots = any(isinstance(chart, Plot) for section in sections for chart in section.charts)
+    scripts = [Markup(_plotly_script() if has_plots else ""), Markup(read("page.js"))]
     # The page's policy lets these two scripts run and nothing else, and lets nothing be fetched.
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
     environment = jinja2.Environment(autoescape=True, finalize=shown, trim_blocks=True, lstrip_blocks=True)
+    environment.globals |= {"plot_json": plot_json, "split_at_code": split_at_code}
+    named = [section._replace(name=name) for section, name in zip(sections, _distinct_names(sections), strict=True)]
     page, style = environment.from_string(read("page.html")), Markup(read("page.css"))
-    return page.render(sections=sections, style=style, scripts=scripts, hashes=hashes, chart_json=chart_json)
+    return page.render(sections=named, style=style, scripts=scripts, hashes=hashes, today=datetime.now(UTC).date())

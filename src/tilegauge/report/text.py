@@ -1,29 +1,50 @@
-"""Any result as text for a terminal, or for a pipe."""
+"""An account as text for a terminal, or for a pipe."""
+
+from collections.abc import Sequence
 
 from rich.text import Text
 
 from tilegauge.core.tables import Table, table_lines, table_of
 from tilegauge.core.terminal import wrapped
+from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.report import columns
-from tilegauge.report.by_kind import view_of
+from tilegauge.report.account import Fact, Part
+from tilegauge.report.by_kind import account_of
 
 _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red", "heading": "bold", "aside": "dim", "": ""}
+_LABEL_WIDTH = 14
 
 
 def result_text(result: Result, width: int | None = None) -> Text:
-    """The result comes first, and then what explains it. With a `width`, the text is fitted to so many columns."""
-    view = view_of(result)
-    lead = Text(wrapped(f"{view.finding}.", width), "bold red" if view.tone == "bad" else "bold")
-    parts = [Text.assemble(lead, *(f"\n{wrapped(detail, width)}" for detail in view.details))]
-    parts += [_table(table, width) for table in view.tables if table.in_terminal != 0]
-    return Text("\n\n").join(parts)
+    """With a `width`, the text is fitted to so many columns."""
+    account = account_of(result)
+    opening = Text.assemble((wrapped(f"{account.headline}.", width), "bold red" if account.tone == "bad" else "bold"))
+    if account.summary:
+        opening.append(f"\n{wrapped(account.summary, width)}")
+    parts = (part for part in account.parts if not isinstance(part, Table) or part.in_terminal != 0)
+    return Text("\n\n").join(filter(None, [opening, _facts(account.facts, width), *(_part(p, width) for p in parts)]))
 
 
-def _table(table: Table, width: int | None) -> Text:
-    text = Text.assemble((wrapped(table.title, width), "bold"))
-    for line in table_lines(table.first(table.in_terminal), width):
+def _facts(facts: Sequence[Fact], width: int | None) -> Text:
+    """A label stands beside its first sentence, or above it if one is long."""
+    lines, is_long = [], any(len(printable(fact.label)) >= _LABEL_WIDTH for fact in facts)
+    indent = "  " if is_long else " " * _LABEL_WIDTH
+    for fact in facts:
+        body = "\n".join(wrapped(sentence, width, indent) for sentence in fact.sentences)
+        label = wrapped(fact.label, width)
+        lines.append(
+            Text.assemble((label, _STYLES[fact.tone] or "bold"), f"\n{body}" if is_long else body[len(label) :])
+        )
+    return Text("\n").join(lines)
+
+
+def _part(part: Part, width: int | None) -> Text:
+    text = Text.assemble((wrapped(part.title, width), "bold underline"))
+    if not isinstance(part, Table):
+        return text + "\n" + _facts(part.facts, width)
+    for line in table_lines(part.first(part.in_terminal), width):
         text.append("\n").append_tokens((piece, _STYLES[style]) for piece, style in line)
     return text
 
@@ -32,4 +53,4 @@ def time_spent_text(row: TuneRow) -> Text:
     """Returns a table of the stages of one problem's tuning, and the time that each took."""
     total_s = sum(stage["seconds"] for stage in row["time_spent"])
     stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row["time_spent"]]
-    return _table(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages), None) + "\n"
+    return _part(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages), None) + "\n"

@@ -1,22 +1,22 @@
-"""A check of delivered folders: whether their rules are still in force."""
-
-from collections.abc import Iterator
+"""A check of delivered folders: whether their rules are still in force, and their answers right."""
 
 from tilegauge.core.units import plural
-from tilegauge.records.result import Result
+from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import CheckRow
-from tilegauge.report.charts import Chart
-from tilegauge.report.view import View
+from tilegauge.report.account import Account, Fact, Facts, stopped
+from tilegauge.report.answers import answers, with_doubt
 
 
-def view(result: Result[CheckRow]) -> View:
-    lines = []
-    for row in result.results:
-        count = f"all {row['rules']} rules are in force" if row["rules"] else "it compiles, and has no rules"
-        lines += [f"{row['name']}: {row['reason'] or count}", *row["stale_rules"]]
-    finding = f"{len(result.failed) or 'None'} of {plural(len(result.results), 'folder')} failed"
-    return View("Check", finding, "bad" if result.failed else "", lines)
+def _rules(row: CheckRow) -> Fact:
+    if row["status"] in FAILED:
+        return Fact(row["name"], [stopped(row["reason"]), *row.get("stale_rules", ())], "bad")
+    count = row.get("rules")
+    return Fact(row["name"], [f"All {count} rules are in force." if count else "It compiles, and has no rules."])
 
 
-def charts(result: Result[CheckRow]) -> Iterator[Chart | None]:
-    yield from ()
+def account(result: Result[CheckRow]) -> Account:
+    rows, failed = result.results, result.failed
+    headline = f"{len(failed) or len(rows):,} of {plural(len(rows), 'folder')} {'failed' if failed else 'passed'}"
+    headline, tone = with_doubt(headline, "bad" if failed else "good", rows)
+    parts = [Facts("Rules", [_rules(row) for row in rows])]
+    return Account(title="Check", headline=headline, tone=tone, answers=answers(rows), parts=parts)

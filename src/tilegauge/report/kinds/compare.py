@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tilegauge.core.tables import Table, Values, table_of
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, plural
@@ -11,19 +12,40 @@ from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, RatioFields, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.charts import Chart
+from tilegauge.report.account import Account, Fact, Figure, Part, stopped
+from tilegauge.report.answers import answers, reasons, row_label
+from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import MEAN_NOTE, with_sizes
-from tilegauge.report.view import Figure, View
+from tilegauge.report.kinds.kernel_changes import (
+    BETWEEN,
+    change_line,
+    change_ns,
+    group_name,
+    is_recorded,
+    replaced,
+    with_between,
+)
 
-_PAINTS = {"slower": "$bad", "faster": "$good", "same": "$series0", "cannot tell": "$muted"}
+_PAINTS = {"slower": "worse", "faster": "better", "same": "series0", "cannot tell": draw.GREY}
 _MOST_RATIOS = 30
-_MOST_DISPATCHES = 10
+_MOST_EXPLAINED = 3  # rows
+# What can regress, in the headline's order: its word in a table, and how one row and several are said to have.
+_GATES = {
+    "answers": ("regression", "{rows} stopped verifying", "{rows} stopped verifying"),
+    "time": ("regression", "{rows} takes {longer}", "{rows} take over {limit} longer"),
+    "case": ("a case regressed", "a case of {rows} takes over {limit} longer", "cases of {rows} take longer"),
+    "check": ("not checked", "{rows} is no longer checked", "{rows} are no longer checked"),
+    "memory": ("memory regression", *["the peak memory of {rows} grew by over {limit}"] * 2),
+}
+_NOISE = {
+    "reference": "Saved runs: the intervals allow for the drift and noise that a reference workload showed.",
+    "given": "Saved runs: the intervals allow for the noise between runs that was given.",
+    "assumed": "Saved runs without a reference workload: the intervals assume a noisy machine (see `--noise`).",
+}
 
 
 def _label(row: CompareRow) -> str:
-    name = f"{row['base_name']} → {row['name']}" if row.get("base_name") else row["name"]
-    own_config = row.get("config") not in (None, "default") and "base_config" not in row
-    return f"{name} ({row['config']})" if own_config else name
+    return f"{row['base_name']} → {row_label(row)}" if row.get("base_name") else row_label(row)
 
 
 def _ratio(row: RatioFields) -> Estimate:
@@ -35,99 +57,174 @@ def _interval(row: RatioFields) -> str | None:
     return f"{row['ratio_low']:.2f}-{row['ratio_high']:.2f}" if row.get("ratio") else None
 
 
-def _change_ns(kernel: DispatchChange) -> float:
-    return kernel["total_ns"] - kernel["base_total_ns"]
+def _regressed_in(row: CompareRow, threshold: float) -> list[str]:
+    """Earlier releases stored only that a row had regressed, and a capture's memory has no list either."""
+    if "regressed_in" in row or not row.get("regression"):
+        return row.get("regressed_in", [])
+    found = {
+        "answers": row.get("verdict") == "stopped verifying",
+        "time": row.get("verdict") == "slower" and _ratio(row).value > 1 + threshold,
+        "memory": row.get("memory_verdict") == "larger",
+    }
+    return [gate for gate, has_regressed in found.items() if has_regressed] or ["case"]
 
 
-def _too_slow(row: CompareRow, result: Result[CompareRow]) -> bool:
-    return row.get("verdict") == "slower" and _ratio(row).value > 1 + result.settings["threshold"]
-
-
-def _gate(row: CompareRow, result: Result[CompareRow]) -> str | None:
-    if not row["regression"]:
-        return None
-    return "memory regression" if row.get("memory_verdict") == "larger" and not _too_slow(row, result) else "regression"
+def _is_unchecked(row: CompareRow) -> bool:
+    return (row.get("base_status"), row["status"]) == ("ok", "unverified")
 
 
 def _which_rows(found: Sequence[CompareRow], result: Result[CompareRow]) -> str:
     return found[0]["name"] if len(found) == 1 else f"{len(found):,} of {plural(len(result.results), 'row')}"
 
 
-def _what_regressed(result: Result[CompareRow], limit: str) -> str:
-    worse: list[CompareRow] = result.regressions
-    parts = []
-    if broken := [row for row in worse if row.get("verdict") == "stopped verifying"]:
-        parts.append(f"{_which_rows(broken, result)} stopped verifying")
-    slower = [row for row in worse if _too_slow(row, result)]
-    if len(slower) > 1:
-        parts.append(f"{_which_rows(slower, result)} take over {limit} longer")
-    elif slower:
-        ratio = _ratio(slower[0]).value
-        more = f"{ratio - 1:.0%} longer" if ratio < 1.5 else f"{ratio:.1f} times as long"
-        parts.append(f"{slower[0]['name']} takes {more}")
-    if larger := [row for row in worse if row.get("memory_verdict") == "larger"]:
-        parts.append(f"the peak memory of {_which_rows(larger, result)} grew by over {limit}")
-    return "; ".join(parts) or _which_rows(worse, result)
+def _what_regressed(result: Result[CompareRow], limit: str) -> Iterator[str]:
+    threshold, worse = result.settings["threshold"], result.regressions
+    for gate, (_, of_one, of_several) in _GATES.items():
+        if found := [row for row in worse if gate in _regressed_in(row, threshold)]:
+            ratio = found[0].get("ratio") or 1
+            longer = f"{ratio - 1:.0%} longer" if ratio < 1.5 else f"{ratio:.1f} times as long"
+            yield (of_several if found[1:] else of_one).format(
+                rows=_which_rows(found, result), limit=limit, longer=longer
+            )
 
 
-def _finding(result: Result[CompareRow]) -> tuple[str, str]:
-    """Returns the comparison's headline and its tone."""
+def _headline(result: Result[CompareRow]) -> tuple[str, str]:
     rows, limit = result.results, f"{100 * result.settings['threshold']:g}%"
     timed = [row for row in rows if row.get("ratio")]
-    gain = ""
+    counted = f"{len(timed):,} of {len(rows):,} compared"
+    count, gain = f" ({counted})" if rows[1:] else "", ""
     if faster := [row for row in timed if row["verdict"] == "faster"]:
-        how = "are faster" if len(faster) > 1 else f"is {1 / _ratio(faster[0]).value:.2f} times as fast"
+        how = "are faster" if faster[1:] else f"is {1 / _ratio(faster[0]).value:.2f} times as fast"
         gain = f"{_which_rows(faster, result)} {how}"
     if result.regressions:
         though = f", though {gain}" if len(faster) == len(rows) else ""
-        return f"Regression: {_what_regressed(result, limit)}{though}", "bad"
+        return f"Regression: {'; '.join(_what_regressed(result, limit))}{though}{count}", "bad"
     if not timed:
-        return "No times could be compared", "bad" if result.failed else "unsure"
+        return f"No times could be compared{count}", "bad" if result.failed else "unsure"
+    finding, tone = f"No regression past {limit}" + (f", and {gain}" if gain else ""), "good"
     if unsure := sum(row["verdict"] == "cannot tell" for row in timed):
         which = "" if unsure == len(timed) else f" in {unsure:,} of {plural(len(timed), 'row')}"
-        return f"No regression shows, but noise could hide one{which}" + (f"; {gain}" if gain else ""), "unsure"
-    return f"No regression past {limit}" + (f", and {gain}" if gain else ""), "good"
+        finding = f"No regression shows, but noise could hide one{which}" + (f"; {gain}" if gain else "")
+    if unsure or result.failed or any(map(_is_unchecked, rows)):
+        tone = "unsure"
+    if len(timed) < len(rows):
+        return f"Only {counted}. {finding}", "unsure"
+    return finding + count, tone
 
 
-def _details(result: Result[CompareRow]) -> Iterator[str]:
-    settings, summary, rows = result.settings, result.summary, result.results
-    yield f"A is {settings['a']}, and B is {settings['b']}. A ratio over 1 means that B takes longer."
-    if sum(bool(row.get("ratio")) for row in rows) > 1:
-        yield f"Geometric mean: {summary['ratio']:.2f}x ({_interval(summary)}), {summary['verdict']}."
-    changed = summary.get("stopped_verifying"), summary.get("appeared"), summary.get("vanished")
-    for title, names in zip(("Stopped verifying", "Appeared", "Vanished"), changed, strict=True):
-        if names:
-            yield f"{title}: {few(list(dict.fromkeys(names)))}."
-    for row in [row for row in rows if row.get("kernels") and row["verdict"] in ("slower", "faster")][:3]:
-        top, whole_ns = row["kernels"][0], (row["base_median_ns"] or 0) * (_ratio(row).value - 1)
-        if _change_ns(top) * whole_ns > 0:
-            part, whole = format_change_ns(_change_ns(top)), format_change_ns(whole_ns)
-            yield f"{top['name']} changed most: {part} of {whole} a call."
+def _may_be_renamed(row: CompareRow) -> bool:
+    """Earlier releases matched kernels by name, so one that vanished may be one that appeared."""
+    kernels = row.get("kernels", [])
+    has_both = any(one.get("calls") == 0 for one in kernels) and any(one.get("base_calls") == 0 for one in kernels)
+    return has_both and not any(one.get("names") or one.get("base_names") for one in kernels)
 
 
-def _notes(result: Result[CompareRow]) -> Iterator[str]:
-    rows, settings = result.results, result.settings
+def _changes(row: CompareRow) -> list[DispatchChange]:
+    """Returns the parts of a call, with the largest change first. Kernels that may have been renamed share a row."""
+    if not _may_be_renamed(row):
+        return with_between(row["kernels"], row)
+    gone = [kernel for kernel in row["kernels"] if kernel.get("calls") == 0]
+    new = [kernel for kernel in row["kernels"] if kernel.get("base_calls") == 0]
+    pooled: DispatchChange = {
+        "name": new[0]["name"],
+        "names": [kernel["name"] for kernel in new],
+        "base_names": [kernel["name"] for kernel in gone],
+        "total_ns": sum(kernel.get("total_ns") or 0 for kernel in new),
+        "base_total_ns": sum(kernel.get("base_total_ns") or 0 for kernel in gone),
+    }
+    return with_between([pooled, *(kernel for kernel in row["kernels"] if kernel not in (*gone, *new))], row)
+
+
+def _culprit(row: CompareRow) -> str:
+    """Names the part of a call that moved most in the direction of the whole."""
+    whole_ns = time_ns(row) * (1 - 1 / _ratio(row).value)
+    top = max(_changes(row), key=lambda part: change_ns(part) * whole_ns)
+    if change_ns(top) * whole_ns <= 0:
+        return ""
+    name = "The time between kernels" if top["name"] == BETWEEN else group_name(top)
+    part, whole, rest = map(format_change_ns, (change_ns(top), whole_ns, whole_ns - change_ns(top)))
+    if abs(change_ns(top)) > 1.02 * abs(whole_ns):
+        return f"{name} changed most, by {part}; with {rest} in the rest, a call changed by {whole}."
+    return f"{name} changed most: {part} of {whole} a call."
+
+
+def _summary(result: Result[CompareRow]) -> str:
+    moved = [row for row in result.results if row.get("kernels") and row["verdict"] in ("slower", "faster")]
+    sentences = [_culprit(row) for row in moved[:_MOST_EXPLAINED]]
+    if call := result.summary.get("call"):
+        times = f"{format_ns(call['total_ns'])} in B and {format_ns(call['base_total_ns'])} in A"
+        sentences.append(f"All the kernels of one call take {times}: {call['ratio']:.2f}x.")
+    sides = f"A is {result.settings['a']}, and B is {result.settings['b']}."
+    return " ".join([*filter(None, sentences), sides])
+
+
+def _answers(rows: Sequence[CompareRow]) -> Fact:
+    """Gives B's verdicts, and says where they are not A's."""
+    present = [row for row in rows if row["verdict"] != "vanished"]
+    fact = answers(present)
+    sentences = list(fact.sentences)
+    if sentences and any(row.get("base_status") != row["status"] for row in present):
+        sentences[0] = f"In B, {sentences[0]}"
+    changes = {
+        "Stopped verifying": [row for row in rows if row["verdict"] == "stopped verifying"],
+        "Checked in A, but not in B": list(filter(_is_unchecked, rows)),
+        "Failed in A": [row for row in rows if row.get("base_status") in FAILED],
+    }
+    sentences += [f"{title}: {few(list(map(_label, own)))}." for title, own in changes.items() if own]
+    return fact._replace(sentences=sentences)
+
+
+def _speed(result: Result[CompareRow]) -> Iterator[str]:
+    timed, summary = [row for row in result.results if row.get("ratio")], result.summary
+    if timed[1:]:
+        mean = f"{summary['ratio']:.2f}x ({_interval(summary)}), {summary['verdict']}"
+        yield f"Geometric mean of B's time over A's, in the {len(timed):,} compared: {mean}."
+    elif timed:
+        (row,) = timed
+        before = f" and A {format_ns(row['base_median_ns'] or 0)}" if row.get("base_median_ns") else ""
+        ratio = f"{row['ratio']:.2f}x A's time ({_interval(row)}), {row['verdict']}"
+        yield f"B takes {format_ns(time_ns(row))}{before}: {ratio}."
+    if timed:
+        yield _NOISE.get(result.settings.get("noise_from", ""), "Timed in alternation.")
+
+
+def _unmeasured(result: Result[CompareRow]) -> Iterator[str]:
+    rows = result.results
+    untimed = {"vanished": "Vanished", "appeared": "Appeared", "mended": "Mended", "not timed": "Not timed"}
+    why = {"vanished": "only A has", "appeared": "only B has", "mended": "A has no time for"}
+    for verdict, title in untimed.items():
+        if names := [_label(row) for row in rows if row["verdict"] == verdict]:
+            yield f"{title}: {few(names)}, which {why.get(verdict, 'one side or both did not run')}."
+    if "call_reason" in result.summary:
+        yield stopped(f"A whole call was not compared: {result.summary['call_reason']}")
+    for row in [row for row in rows if "kernels" in row or "kernels_reason" in row][:_MOST_EXPLAINED]:
+        kernels_ns = sum(kernel.get("total_ns") or 0 for kernel in row.get("kernels", ()))
+        if "kernels_reason" in row:
+            yield stopped(f"The kernels of {row['name']} were not compared in time: {row['kernels_reason']}")
+        elif _may_be_renamed(row):
+            yield f"The kernels of {row['name']} were matched by name, so those without a match share a row."
+        elif "between_ns" not in row and kernels_ns < 0.9 * time_ns(row):
+            yield f"The kernels of {row['name']} make only {format_ns(kernels_ns)} of a call; the rest is unknown."
+
+
+def _next_steps(result: Result[CompareRow]) -> Iterator[str]:
+    if any(row["verdict"] == "cannot tell" for row in result.results):
+        if result.settings["method"] == "alternation":
+            yield "A longer `--budget` narrows the intervals."
+        else:
+            yield "To tell small changes apart, compare two .vmfb files, or use `--flags-b` or `--iree-b`."
+
+
+def _row_table(rows: Sequence[CompareRow], threshold: float) -> Table:
+    lines = []
     for row in rows:
-        if row["status"] in FAILED and row["verdict"] != "vanished":
-            yield f"{_label(row)}, in B: {row['status']}: {row['reason']}"
+        gates = dict.fromkeys(_GATES[gate][0] if gate in _GATES else gate for gate in _regressed_in(row, threshold))
+        lines.append({**row, "name": _label(row), "interval": _interval(row), "gate": ", ".join(gates)})
+    notes = list(reasons([row for row in rows if row["verdict"] != "vanished"]))
+    for row in rows:
         if row.get("base_status") in FAILED and row.get("base_reason"):
-            yield f"{_label(row)}, in A: {row['base_status']}: {row['base_reason']}"
-    if settings["method"] == "alternation":
-        if agreed := sum(row["status"] == row.get("base_status") == "ok" for row in rows):
-            yield "Timed in alternation. The outputs agree" + ("." if agreed == len(rows) else " where both are ok.")
-        yield from (f"{row['name']}: unverified: {row['reason']}" for row in rows if row["status"] == "unverified")
-        if any(row.get("inputs") == "made up" for row in rows):
-            yield "The inputs were made up; --input gives real ones."
-        if any(row["verdict"] == "cannot tell" for row in rows):
-            yield "A longer --budget narrows the intervals."
-    elif any(row.get("ratio") for row in rows):
-        yield {
-            "reference": "Saved runs: the intervals allow for the drift and noise that a reference workload showed.",
-            "given": "Saved runs: the intervals allow for the noise between runs that was given.",
-            "assumed": "Saved runs without a reference workload: the intervals assume a noisy machine (see --noise).",
-        }[settings["noise_from"]]
-        if any(row["verdict"] == "cannot tell" for row in rows):
-            yield "To tell small changes apart, compare two .vmfb files, or use --flags-b or --iree-b."
+            notes.append(f"{_label(row)}, in A: {row['base_status']}: {row['base_reason']}")
+    return table_of("Rows", columns.COMPARE, lines, [*notes, "A ratio over 1 means that B takes longer."])
 
 
 def _case_table(row: CompareRow) -> Table:
@@ -136,11 +233,11 @@ def _case_table(row: CompareRow) -> Table:
 
 
 def _dispatch_table(row: CompareRow) -> Table:
-    kernels = []
-    for kernel in row["kernels"]:
-        counts = " → ".join(map(str, dict.fromkeys([kernel["base_calls"], kernel["calls"]])))
-        part = _change_ns(kernel) / (row["base_median_ns"] or math.inf)
-        kernels.append({**kernel, "change_ns": _change_ns(kernel), "part": part, "call_counts": counts})
+    base_ns = time_ns(row) / (row.get("ratio") or math.inf)
+    kernels = [
+        {**change_line(kernel), "part": change_ns(kernel) / base_ns if base_ns and is_recorded(kernel) else None}
+        for kernel in _changes(row)
+    ]
     caveat = "Kernels are recorded in a run of their own: they explain a change, and prove none."
     return table_of(f"Kernels of {row['name']}", columns.COMPARED_DISPATCHES, kernels, [caveat], in_terminal=8)
 
@@ -166,82 +263,101 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
     if summary.get("ratio"):
         name = "B over A" if len(worst_first) == 1 else "B over A, geometric mean"
         yield Figure(name, f"{summary['ratio']:.2f}x", f"interval {_interval(summary)}")
+    if call := summary.get("call"):
+        yield Figure("A call's kernels", format_ns(call["total_ns"]), f"were {format_ns(call['base_total_ns'])}")
     if len(worst_first) > 1:
         for verdict, count in Counter(row["verdict"] for row in worst_first).items():
             yield Figure(verdict.capitalize(), f"{count:,}")
     elif row.get("ratio"):
-        yield Figure("One call", format_ns(time_ns(row)), f"was {format_ns(row['base_median_ns'] or 0)}")
+        before_ns = row.get("base_median_ns")
+        yield Figure("One call", format_ns(time_ns(row)), f"was {format_ns(before_ns)}" if before_ns else "")
         before, after = row.get("base_peak_rss_bytes"), row.get("peak_rss_bytes")
         if before and after:
             yield Figure("Peak memory", format_bytes(after), f"was {format_bytes(before)}")
 
 
-def view(result: Result[CompareRow]) -> View:
+def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Iterator[Part]:
+    yield _row_table(worst_first, result.settings["threshold"])
+    yield from (_case_table(row) for row in result.results if row.get("cases"))
+    yield from (_dispatch_table(row) for row in result.results if row.get("kernels"))
+    if (memory := _memory_table(result)).lines:
+        yield memory
+
+
+def account(result: Result[CompareRow]) -> Account:
     rows = sorted(result.results, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
-    shown = [{**row, "label": _label(row), "interval": _interval(row), "gate": _gate(row, result)} for row in rows]
-    tables = [table_of("Rows", columns.COMPARE, shown, _notes(result))]
-    tables += [_case_table(row) for row in result.results if row.get("cases")]
-    tables += [_dispatch_table(row) for row in result.results if row.get("kernels")]
-    memory = _memory_table(result)
-    if memory.lines:
-        tables.append(memory)
-    return View("Comparison", *_finding(result), list(_details(result)), list(_figures(result, rows)), tables)
+    headline, tone = _headline(result)
+    return Account(
+        title="Comparison",
+        headline=headline,
+        tone=tone,
+        summary=_summary(result),
+        answers=_answers(result.results),
+        speed=list(_speed(result)),
+        unmeasured=list(_unmeasured(result)),
+        next_steps=list(_next_steps(result)),
+        figures=list(_figures(result, rows)),
+        charts=partial(_charts, result),
+        parts=list(_parts(result, rows)),
+    )
 
 
-def _ratio_axis(rows: Sequence[CompareRow], threshold: float) -> draw.Part:
-    ends = [1 / (1 + threshold), 1 + threshold, *(end for r in map(_ratio, rows) for end in (r.low, r.high))]
-    low, high = math.log10(min(ends)), math.log10(max(ends))
-    if high - low > 0.9:
-        return draw.log_axis("B's time over A's", ends) | {"ticktext": None, "ticksuffix": "x", "tickformat": "g"}
-    room = 0.06 * (high - low) + 0.002
-    step = next(step for step in (0.02, 0.05, 0.1, 0.25, 0.5, 1) if (max(ends) - min(ends)) / step <= 12 or step == 1)
-    ticks = [round(step * count, 2) for count in range(1, int(max(ends) / step) + 2)]
-    shown = {"tickvals": ticks, "ticktext": [f"{tick:g}x" for tick in ticks]}
-    return draw.axis("B's time over A's", type="log", range=[low - room, high + room], **shown)
+def _ticks(rows: Sequence[CompareRow], threshold: float) -> dict[float, str]:
+    ends = [1, 1 + threshold, *(end for ratio in map(_ratio, rows) for end in (ratio.low, ratio.high) if end)]
+    return {tick: f"{tick:g}x" for tick in draw.round_values(min(ends), max(ends))}
 
 
-def _ratios(title: str, caption: str, rows: Sequence[CompareRow], threshold: float, named: bool) -> Chart:
-    traces = []
+def _legend(rows: Sequence[CompareRow]) -> list[Key]:
+    verdicts = {row["verdict"] for row in rows}
+    return [
+        *(Key(word, paint) for word, paint in _PAINTS.items() if word in verdicts),
+        Key("threshold", "worse", "dash"),
+    ]
+
+
+def _ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
+    by_interest = sorted(timed, key=lambda row: (not row["regression"], -abs(math.log(_ratio(row).value))))
+    shown, lanes = sorted(by_interest[:_MOST_RATIOS], key=lambda row: -_ratio(row).value), []
+    for row in shown:
+        ratio, paint = _ratio(row), _PAINTS.get(row["verdict"], draw.GREY)
+        mark = Mark(f"{ratio.value:.2f}x", paint, ratio.high or ratio.value, ratio.low or ratio.value, ratio.value)
+        lanes.append(Lane(_label(row), [mark]))
+    caption = "B's time over A's: left of 1 is faster. With 95% confidence, all the intervals hold at once."
+    caption += draw.some_of(len(shown), len(timed), "largest changes")
+    guides = {1: draw.GREY, 1 + threshold: "worse"}
+    return Bars("Ratios with their intervals", caption, lanes, _legend(shown), guides, _ticks(shown, threshold))
+
+
+def _all_ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
+    traces, slowest_first = [], sorted(timed, key=lambda row: -_ratio(row).value)
     for word, paint in _PAINTS.items():
-        own = {place: row for place, row in enumerate(rows) if row["verdict"] == word}
-        if not own:
-            continue
+        own = {place: row for place, row in enumerate(slowest_first) if row["verdict"] == word}
         hover = [draw.text(_label(row), f"{row['ratio']:.3f}x ({_interval(row)}), {word}") for row in own.values()]
-        ratios = list(map(_ratio, own.values()))
-        reach = {"array": [r.high - r.value for r in ratios], "arrayminus": [r.value - r.low for r in ratios]}
-        style = {"symmetric": False, "color": paint, "thickness": 2, "width": 4}
-        whiskers = {"error_x": {**reach, **style}} if named else {}
-        x, y = [ratio.value for ratio in ratios], list(own)
-        traces.append(draw.points(x, y, hover, paint, name=word, **whiskers))
-    marks = [draw.guide("x", 1, dash="solid"), draw.guide("x", 1 + threshold, "$bad", name="threshold")]
-    down = draw.names_axis(list(map(_label, rows))) if named else draw.axis("rows, slowest first", autorange="reversed")
-    layout = {"xaxis": _ratio_axis(rows, threshold), "yaxis": down, "shapes": marks, "showlegend": True}
-    return Chart(title, caption, traces, layout, 30 + draw.rows_height(len(rows)) if named else 360, wide=True)
+        traces.append(draw.points([_ratio(row).value for row in own.values()], list(own), hover, paint))
+    ticks = _ticks(timed, threshold)
+    layout = {
+        "xaxis": draw.axis("B's time over A's", type="log", tickvals=list(ticks), ticktext=list(ticks.values())),
+        "yaxis": draw.axis("rows, slowest first", autorange="reversed"),
+        "shapes": [draw.guide("x", 1, dash="solid"), draw.guide("x", 1 + threshold, "worse", "dash")],
+    }
+    return Plot("All rows", "Point at a dot for its name and interval.", traces, layout, _legend(timed))
 
 
-def _explanation(row: CompareRow) -> Chart:
-    shown = row["kernels"][:_MOST_DISPATCHES]
-    names, changes = [kernel["name"] for kernel in shown], list(map(_change_ns, shown))
-    unit, size = draw.time_unit(list(map(abs, changes)))
-    paints = ["$bad" if change > 0 else "$good" for change in changes]
-    room = 0.15 * (max(0, *changes) - min(0, *changes)) or 1
-    reach = [(min(0, *changes) - room) / size, (max(0, *changes) + room) / size]
+def _explanation(row: CompareRow) -> Chart | None:
+    kernels, lanes = list(filter(is_recorded, _changes(row))), []
+    for kernel in kernels[: draw.MOST_KERNELS]:
+        change = change_ns(kernel)
+        mark = Mark(format_change_ns(change), "worse" if change > 0 else "better", max(0, change), min(0, change))
+        lanes.append(Lane(group_name(kernel), [mark], replaced(kernel) and f"in place of {replaced(kernel)}"))
+    caption = "B's time less A's, in one call of the model." + draw.some_of(len(lanes), len(kernels), "largest")
     title = f"Which kernels of {row['name']} explain the change"
-    caption = "B's time less A's, in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "largest")
-    bars = draw.bars([change / size for change in changes], list(map(format_change_ns, changes)), names, paints)
-    across = draw.axis(f"change ({unit})", range=reach)
-    return draw.by_name(title, caption, names, bars, across, draw.guide("x", 0, dash="solid"))
+    return Bars(title, caption, lanes, guides={0: draw.GREY}) if lanes else None
 
 
-def charts(result: Result[CompareRow]) -> Iterator[Chart | None]:
-    threshold = result.settings["threshold"]
-    timed = sorted((row for row in result.results if row.get("ratio")), key=lambda row: -_ratio(row).value)
+def _charts(result: Result[CompareRow]) -> Iterator[Chart | None]:
+    threshold, timed = result.settings["threshold"], [row for row in result.results if row.get("ratio")]
     if timed:
-        by_interest = sorted(timed, key=lambda row: (not row["regression"], -abs(math.log(_ratio(row).value))))
-        shown = sorted(by_interest[:_MOST_RATIOS], key=lambda row: -_ratio(row).value)
-        caption = "Left of 1 is faster. With 95% confidence, all the intervals hold at once."
-        caption += draw.some_of(len(shown), len(timed), "largest changes")
-        yield _ratios("Ratios with their intervals", caption, shown, threshold, named=True)
+        yield _ratios(timed, threshold)
     if len(timed) > _MOST_RATIOS:
-        yield _ratios("All rows", "Point at a dot for its name and interval.", timed, threshold, named=False)
+        yield _all_ratios(timed, threshold)
     yield from [_explanation(row) for row in timed if row.get("kernels")][:5]

@@ -1,74 +1,140 @@
 """A model: how long a call takes, where that goes, and its memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
+from pathlib import PurePath
 
 from tilegauge.core.tables import Table, table_of
 from tilegauge.core.units import format_bytes, format_ns, format_rate, plural
 from tilegauge.measure.stats import quantile
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.schema import Error, ProfileRow, time_ns
+from tilegauge.records.schema import DispatchRow, ProfileRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.charts import Chart
-from tilegauge.report.kinds.bench import peer_figure
+from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
+from tilegauge.report.answers import answers, reproducer_note, with_doubt
+from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import case_tables
-from tilegauge.report.kinds.nodes import node_chart, node_table, wrong_node_note
-from tilegauge.report.view import Figure, View
+from tilegauge.report.kinds.nodes import node_chart, node_table
+from tilegauge.report.peers import FRAMEWORKS, peer_figure, peer_gaps, peer_name, peer_speed
 
 _HISTOGRAM_BINS = 50
-_FRAMEWORKS = {"onnxruntime": "ONNX Runtime", "pytorch": "PyTorch", "jax": "JAX", "litert": "LiteRT"}
+_NEAR_THE_ROOF_PERCENT = 80
 
 
-def _memory_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
+def _headline(row: ProfileRow) -> tuple[str, str]:
+    name = row["name"]
+    if row["status"] == "wrong":
+        where = f", first at {row['first_wrong_node']}" if "first_wrong_node" in row else ""
+        return f"{name} gives a wrong answer{where}", "bad"
+    if row["status"] in FAILED:
+        return f"{name} did not run{' to the end' if row['median_ns'] else ''}: {row['status']}", "bad"
+    if not row["median_ns"]:
+        return f"{name} was compiled, and not run", ""
+    peer = f", at {row['peer_percent']:.0f}% of {peer_name(row)}'s speed" if row.get("peer_percent") else ""
+    return with_doubt(f"{name} takes {format_ns(row['median_ns'])} a call{peer}", "", [row])
+
+
+def _roof(kernel: DispatchRow) -> str:
+    percent = kernel["roof_percent"]
+    return f"{percent:.0f}%" if percent >= 1 else "under 1%"
+
+
+def _slowest(row: ProfileRow) -> tuple[str, DispatchRow]:
+    """Returns a clause on what is slowest and how far that is from the peer and the roof, and the kernel meant."""
+    kernel = row["kernels"][0]
+    if nodes := row.get("nodes"):
+        node = max(nodes, key=lambda node: node["median_ns"])
+        clause = f"The slowest node is {node['name']} ({node['op']}), at {format_ns(node['median_ns'])}"
+        if "peer_ns" in node:
+            clause += f" to {peer_name(row)}'s {format_ns(node['peer_ns'])}"
+        own = next((one for one in row["kernels"] if node["name"] in one.get("nodes", ())), None)
+        if own:
+            kernel, is_shared = own, own.get("calls", 1) > 1 and own["nodes"][1:]
+            clause += f"; {'the kernel that it shares' if is_shared else 'its kernel'}, {own['name']},"
+        else:
+            clause += f"; the slowest kernel, {kernel['name']},"
+    else:
+        origin = draw.origin(kernel)
+        clause = f"The slowest kernel, {kernel['name']}{f' ({origin})' if origin else ''},"
+    clause += f" takes {kernel['share']:.0%} of the kernel time"
+    if "bound" in kernel:
+        clause += f" at {_roof(kernel)} of the {kernel['bound']} roof"
+    return clause, kernel
+
+
+def _opening(row: ProfileRow) -> tuple[str, list[str]]:
+    """Returns what is slowest and what to try, and the steps that are left after that."""
+    steps = row.get("next_steps", [])
+    if row["status"] in FAILED:
+        return "", [note for note in (reproducer_note(row), *steps) if note]
+    if not (row.get("kernels") and row["median_ns"]):
+        return "", steps
+    clause, kernel = _slowest(row)
+    if steps:
+        return f"{clause}. {steps[0]}", steps[1:]
+    if kernel.get("roof_percent", 0) >= _NEAR_THE_ROOF_PERCENT:
+        return f"{clause}, so little is left to gain in it.", []
+    if row.get("device") == "torq":  # whose compiler has nothing to tune
+        return f"{clause}.", []
+    return f"{clause}; try `tilegauge tune` on the model's source.", []
+
+
+def _speed(row: ProfileRow) -> Iterator[str]:
+    if not row["median_ns"]:
+        return
+    if row.get("simulated"):
+        yield "It ran on Torq's simulator, whose times say nothing of an NPU's."
+    calls = plural(row["calls"], "call") + ("" if row["steady"] else ", not steady")
+    times_ns = {"Median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
+    times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
+    yield f"{times}, spread ±{row['spread']:.0%} ({calls})."
+    yield from peer_speed([row])
+    if len(kernels := row.get("kernels", [])) > 2:
+        shares = list(accumulate(kernel["share"] for kernel in kernels))
+        count = 1 + sum(share < 0.5 for share in shares[:-1])
+        who = f"{count} of its {len(kernels)} kernels {'take' if count > 1 else 'takes'}"
+        yield f"{who} {shares[count - 1]:.0%} of the kernel time."
+
+
+def _unmeasured(row: ProfileRow) -> Iterator[str]:
+    yield from peer_gaps([row])
+    if not row["median_ns"]:
+        return
+    framework = next((name for label, name in FRAMEWORKS.items() if label in row.get("checked_against", "")), "")
+    if framework and "peer" not in row:
+        yield f"{framework} was not timed; `--peer` does that."
+    if "nodes_reason" in row:
+        yield stopped(f"{peer_name(row)} was not timed by node: {row['nodes_reason']}")
+    if "kernels_reason" in row:
+        yield stopped(f"The kernels are unknown: {row['kernels_reason']}")
+    elif row.get("kernels") and not row.get("roofs"):
+        if not any("flops" in kernel for kernel in row["kernels"]):
+            yield "No roofs: a compiled module does not say how much work its kernels do, as its source does."
+        elif row.get("crowded"):
+            yield "No roofs: the host was too busy to measure them."
+    if row.get("device") == "torq" and row.get("npu_percent") is None:
+        yield "The NPU's load is unknown: there is no counter to read."
+
+
+def _run_facts(row: ProfileRow) -> Iterator[Fact]:
+    # A page gets passed around, and the folders above the file are nobody else's business.
+    yield Fact("Model", [f"{PurePath(row['path']).name}: {row.get('function')} on {row['device']}"])
+    yield Fact("Start", [f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"])
     resident = row.get("peak_rss_bytes"), row.get("avg_rss_bytes"), row.get("interpreter_rss_bytes")
     anonymous = row.get("peak_anon_bytes"), row.get("avg_anon_bytes"), row.get("interpreter_anon_bytes")
-    for label, sizes in (("Memory", resident), ("  anonymous", anonymous)):
+    device, memory = (row.get("device_peak_bytes"), None, None), []
+    for label, sizes in (("resident", resident), ("anonymous", anonymous), ("device", device)):
         named = zip(("peak", "average", "the interpreter's share"), sizes, strict=True)
         if known := [f"{name} {format_bytes(size)}" for name, size in named if size is not None]:
-            yield label, ", ".join(known)
-    if (peak := row.get("device_peak_bytes")) is not None:
-        yield "  device", f"peak {format_bytes(peak)}"
-
-
-def error_note(row: Error) -> str:
-    """Returns the error that was measured and its bound, in brackets; nothing where the answer had to be exact."""
-    if not row.get("error_bound"):
-        return ""
-    form = "{:.2%} in the norm" if row["error_kind"] == "norm" else "{:.2g}"
-    return f" (off by {form.format(row['error'])}; {form.format(row['error_bound'])} allowed)"
-
-
-def profile_facts(row: ProfileRow) -> Iterator[tuple[str, str]]:
-    checked = f"agrees with {row['checked_against']}{error_note(row)}" if row["status"] == "ok" else row["reason"]
-    yield "Answers", f"{row['status']}: {checked}"
-    if "first_wrong_node" in row and "reproducer" in row:
-        yield "Wrong node", f"{row['first_wrong_node']}; {wrong_node_note(row)}"
-    if row.get("inputs") == "made up":
-        yield "Inputs", "made up from the signature; --case or --input gives real ones"
-    if row["median_ns"] is None:
-        return
-    yield "Start", f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"
-    calls = plural(row["calls"], "call") + ("" if row["steady"] else ", not steady")
-    times_ns = {"median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
-    times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
-    yield "Time", f"{times}, spread ±{row['spread']:.0%} ({calls})"
-    framework, space, where = row.get("peer", "").partition(" ")
-    peer = _FRAMEWORKS.get(framework, framework) + space + where
-    if "peer_median_ns" in row and row["peer_percent"] is None:
-        yield "Peer", f"{peer} ran, but the host was too busy for a fair race"
-    elif "peer_median_ns" in row:
-        interval = f"{row['peer_percent_low']:.0f}% to {row['peer_percent_high']:.0f}%"
-        share = f"{row['peer_percent']:.0f}% of its speed ({interval})"
-        yield "Peer", f"{peer} takes {format_ns(row['peer_median_ns'])}; IREE runs at {share}"
-    elif "peer_reason" in row:
-        yield "Peer", f"{peer} failed: {row['peer_reason']}"
-    yield from _memory_facts(row)
-    yield "CPU", f"{row['cpu_percent']:.0f}%, where 100% is one core"
-    if row["device"] == "torq":
-        yield "NPU", "there is no counter to read" if row["npu_percent"] is None else f"{row['npu_percent']:.0f}%"
-    if "kernels_reason" in row:
-        yield "Kernels", f"unknown: {row['kernels_reason']}"
+            memory.append(f"{label}: {', '.join(known)}")
+    if memory:
+        yield Fact("Memory", memory)
+    if row.get("cpu_percent") is not None:
+        yield Fact("CPU", [f"{row['cpu_percent']:.0f}%, where 100% is one core"])
+    if row.get("npu_percent") is not None:
+        yield Fact("NPU", [f"{row['npu_percent']:.0f}%"])
 
 
 def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
@@ -84,45 +150,52 @@ def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
         yield f"Roofs: {gflops} GFLOP/s in f32{half}{integers}; {cache} GB/s from cache, {memory} from memory."
 
 
-def dispatch_table(row: ProfileRow) -> Table:
+def _dispatch_table(row: ProfileRow) -> Table:
     kernels = [
         {**kernel, "roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
         for kernel in row["kernels"]
     ]
-    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row), in_terminal=12)
+    return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row), draw.MOST_KERNELS)
 
 
-def view(result: Result[ProfileRow]) -> View:
-    row = result.results[0]
-    facts = [
-        {"what": what.strip() if what[0] != " " else f"Memory, {what.strip()}", "fact": fact}
-        for what, fact in profile_facts(row)
-    ]
-    tables = [*case_tables(row), table_of("The run", columns.FACTS, facts)]
+def _parts(row: ProfileRow) -> Iterator[Part]:
     if not row["median_ns"]:
-        return View("Profile", f"{row['name']} did not run: {row['status']}", "bad", [row["reason"]], [], tables)
-    finding, details = f"{row['name']} takes {format_ns(row['median_ns'])} a call", list(row.get("next_steps", ()))
+        return
+    yield from case_tables(row)
     if row.get("nodes"):
-        tables.insert(0, node_table(row))
-    if kernels := row.get("kernels"):
-        tables.insert(0, dispatch_table(row))
-        if kernels[1:]:
-            shares = list(accumulate(kernel["share"] for kernel in kernels))
-            count = 1 + sum(share < 0.5 for share in shares[:-1])
-            who = f"{count} of its {len(kernels)} kernels {'do' if count > 1 else 'does'}"
-            finding += f", and {who} {shares[count - 1]:.0%} of the work"
-    if row["status"] in FAILED:
-        where = f", first at {row['first_wrong_node']}" if "first_wrong_node" in row else ""
-        finding, details = f"{row['name']} gives a wrong answer{where}", [row["reason"], f"{finding}."]
-    if row.get("simulated"):
-        details.insert(0, "It ran on Torq's simulator, whose times say nothing of an NPU's.")
-    checked = f"agree with {row.get('checked_against')}" if row["status"] == "ok" else ""
-    figures = [Figure("Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}"), *peer_figure([row])]
+        yield node_table(row)
+    if row.get("kernels"):
+        yield _dispatch_table(row)
+    yield Facts("The run", list(_run_facts(row)))
+
+
+def _figures(row: ProfileRow) -> Iterator[Figure]:
+    if row["median_ns"]:
+        yield Figure("Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}")
+    yield from peer_figure([row])
     if peak := row.get("peak_rss_bytes"):
-        figures.append(Figure("Peak memory", format_bytes(peak), "of the whole process"))
-    figures.append(Figure("CPU", f"{row['cpu_percent']:.0f}%", "100% is one core"))
-    figures.append(Figure("Answers", row["status"], checked))
-    return View("Profile", finding, "bad" if row["status"] in FAILED else "", details, figures, tables)
+        yield Figure("Peak memory", format_bytes(peak), "of the whole process")
+    if load := row.get("cpu_percent"):
+        yield Figure("CPU", f"{load:.0f}%", "100% is one core")
+
+
+def account(result: Result[ProfileRow]) -> Account:
+    row = result.results[0]
+    headline, tone = _headline(row)
+    summary, next_steps = _opening(row)
+    return Account(
+        title="Profile",
+        headline=headline,
+        tone=tone,
+        summary=summary,
+        answers=answers([row]),
+        speed=list(_speed(row)),
+        unmeasured=list(_unmeasured(row)),
+        next_steps=next_steps,
+        figures=list(_figures(row)),
+        charts=partial(_charts, row),
+        parts=list(_parts(row)),
+    )
 
 
 def _latency(row: ProfileRow) -> Chart | None:
@@ -133,15 +206,14 @@ def _latency(row: ProfileRow) -> Chart | None:
     unit, size = draw.time_unit([time_ns(row)])
     shown = [sample / size for sample in samples if sample <= limit]
     count = min(_HISTOGRAM_BINS, 8 + len(shown) // 4)
-    bins = {"type": "histogram", "x": shown, "nbinsx": count, "marker": {"color": draw.colour(0)}, "showlegend": False}
-    marks = [draw.guide("x", time_ns(row) / size, "$text", "solid", "median")]
-    if row.get("p90_ns"):
-        marks.append(draw.guide("x", row["p90_ns"] / size, name="p90"))
+    bins = {"type": "histogram", "x": shown, "nbinsx": count, "marker": {"color": draw.colour(0)}}
+    marks = [draw.guide("x", time_ns(row) / size, "series1", "solid"), draw.guide("x", row["p90_ns"] / size)]
+    legend = [Key("median", "series1", "solid"), Key("p90", draw.GREY, "dot")]
     layout = {"xaxis": draw.axis(f"one call ({unit})"), "yaxis": draw.axis("calls"), "shapes": marks, "bargap": 0.08}
     caption = f"{plural(len(samples), 'timed call')}."
     if len(shown) < len(samples):
         caption += f" {plural(len(samples) - len(shown), 'slower one')} left out, of up to {format_ns(max(samples))}."
-    return Chart("Latency distribution", caption, [bins], layout | {"showlegend": True})
+    return Plot("Latency distribution", caption, [bins], layout, legend)
 
 
 def _calls(row: ProfileRow) -> Chart | None:
@@ -151,7 +223,7 @@ def _calls(row: ProfileRow) -> Chart | None:
     numbers = range(1, len(samples) + 1)
     dots = draw.points(numbers, [ns / size for ns in samples], list(map(format_ns, samples)), draw.colour(0))
     layout = {"xaxis": draw.axis("sample"), "yaxis": draw.axis(f"one call ({unit})", rangemode="tozero")}
-    return Chart("Calls in order", "Steps and slopes are the machine's drift.", [dots], layout)
+    return Plot("Calls in order", "Steps and slopes are the machine's drift.", [dots], layout)
 
 
 def _memory(row: ProfileRow) -> Chart | None:
@@ -163,17 +235,11 @@ def _memory(row: ProfileRow) -> Chart | None:
     if chart := draw.memory_over_time(caption, readings, ("resident", "anonymous"), marks):
         return chart
     levels = {"interpreter alone": interpreter, "average": row.get("avg_rss_bytes"), "peak": peak}
-    known = {name: level for name, level in levels.items() if level}
-    if not known:
-        return None
-    names, sizes = list(known), [size / 2**20 for size in known.values()]
-    trace = draw.bars(sizes, list(map(format_bytes, known.values())), names, draw.colour(0))
-    layout = {"xaxis": draw.bars_axis("MiB", sizes), "yaxis": draw.names_axis(names)}
-    return Chart("Memory", "Resident, of the whole process.", [trace], layout)
+    lanes = [Lane(name, [Mark(format_bytes(size), draw.colour(0), size)]) for name, size in levels.items() if size]
+    return Bars("Memory", "Resident, of the whole process.", lanes) if lanes else None
 
 
-def charts(result: Result[ProfileRow]) -> Iterator[Chart | None]:
-    row = result.results[0]
+def _charts(row: ProfileRow) -> Iterator[Chart | None]:
     if not row["median_ns"]:
         return
     yield draw.ranked_dispatches(row.get("kernels", ()))

@@ -1,153 +1,300 @@
-"""A search: what it gained, and how it got there."""
+"""A search: what it gained, and how it got there. A build that was not timed is a search without trials."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from statistics import geometric_mean
 
-from tilegauge.core.tables import Table, table_of
+from tilegauge.core.tables import Table, Values, table_of
 from tilegauge.core.units import few, format_ns, plural
-from tilegauge.records.result import Result
-from tilegauge.records.schema import DispatchRow, TuneRow
+from tilegauge.records.result import FAILED, Result
+from tilegauge.records.schema import DispatchChange, DispatchRow, Trial, TuneRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.charts import Chart
-from tilegauge.report.kinds.bench import peer_figure, result_table
+from tilegauge.report.account import Account, Figure, Part, stopped
+from tilegauge.report.answers import answers, with_doubt
+from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
+from tilegauge.report.kinds.bench import row_notes, run_notes
 from tilegauge.report.kinds.cases import case_tables, checked_note
-from tilegauge.report.kinds.profile import error_note
-from tilegauge.report.view import Figure, View
+from tilegauge.report.kinds.kernel_changes import change_line, group_name, is_recorded, replaced, with_between
+from tilegauge.report.peers import peer_figure, peer_gaps, peer_speed
 
 _MOST_SEARCHES = 8
+_DEFAULT, _STOCK, _TUNED = Key("IREE's default", draw.GREY), Key("best stock flags", "series1"), Key("tuned", "series0")
 
 
-def _check_notes(row: TuneRow) -> Iterator[str]:
+def _is_ours(trial: Trial) -> bool:
+    return trial.get("config", "").startswith("rewritten")
+
+
+def _rivals(row: TuneRow) -> list[Trial]:
+    """Returns the builds other than the default that were timed."""
+    return [trial for trial in row.get("trials", ()) if trial.get("config") != "default" and trial.get("rated_ns")]
+
+
+def _is_untuned(row: TuneRow) -> bool:
+    return row.get("config") == "default" and "trials" in row and not _rivals(row)
+
+
+def _compared(row: TuneRow) -> TuneRow:
+    """Returns the row without any comparison of a build with itself, or with the default under another name."""
+    left_out: list[str] = []
+    if row.get("config") == "default":
+        left_out += ["default_median_ns", "speedup", "speedup_low", "speedup_high", "kernel_changes"]
+    if row.get("stock_config", "") in ("default", row.get("config")) or row.get("config") == "default":
+        left_out += ["stock_median_ns", "stock_speedup", "stock_speedup_low", "stock_speedup_high"]
+    copy = row.copy()
+    for key in left_out:
+        copy.pop(key, None)  # type: ignore[misc]
+    return copy
+
+
+def _gain(speedup: float, low: float | None, high: float | None) -> str:
+    return f"{speedup:.2f}x as fast" + (f" (95% range {low:.2f}-{high:.2f})" if low and high else "")
+
+
+def _speed(row: TuneRow) -> Iterator[str]:
+    if not row["median_ns"]:
+        return
+    takes = f"The winner, {row.get('config')}, takes {format_ns(row['median_ns'])}"
+    if speedup := row.get("speedup"):
+        default_ns, gain = row.get("default_median_ns"), _gain(speedup, row.get("speedup_low"), row.get("speedup_high"))
+        yield f"{takes}, and IREE's default {format_ns(default_ns)}: {gain}." if default_ns else f"{takes}: {gain}."
+    else:
+        yield f"IREE's default takes {format_ns(row['median_ns'])}." if row.get("config") == "default" else f"{takes}."
+    if speedup := row.get("stock_speedup"):
+        stock_ns = row.get("stock_median_ns")
+        gain = _gain(speedup, row.get("stock_speedup_low"), row.get("stock_speedup_high"))
+        flags = f"The best stock flags tried ({row.get('stock_config', 'not named')})"
+        yield f"{flags} take {format_ns(stock_ns)}; this is {gain}." if stock_ns else f"{flags} lose; this is {gain}."
+
+
+def _outcome(row: TuneRow) -> Iterator[str]:
+    """Says why none of our builds is delivered, if others were timed."""
+    config, has_own = row.get("config"), row.get("rewrites") or any(one.get("rule") for one in row.get("kernels", ()))
+    if row["status"] in FAILED or not _rivals(row) or has_own:
+        return
+    if "rewrites" not in row and config == "default":
+        yield "Nothing was clearly faster than IREE's default, so that is the winner."
+    elif "rewrites" in row and any(map(_is_ours, _rivals(row))):
+        yield f"Nothing was clearly faster than stock flags ({config}), so those are delivered."
+    elif "rewrites" in row:
+        yield f"Only stock flags were timed, and the best ({config}) are delivered."
+
+
+def _unmeasured(row: TuneRow) -> Iterator[str]:
+    trials = row.get("trials", [])
+    ours = [trial for trial in trials if _is_ours(trial)]
+    if ours and not any(trial.get("rated_ns") for trial in ours):
+        if reason := next((trial["reason"] for trial in ours if trial.get("reason")), ""):
+            yield stopped(f"No build of ours passed and was timed: {reason}")
+        else:
+            yield "No build of ours was timed."
+    if failed := Counter(trial["status"] for trial in trials if trial.get("status") in FAILED):
+        counts = ", ".join(f"{count} {status}" for status, count in failed.items())
+        yield f"Candidates left out: {counts}; see `trials` in the result file."
+    if "rewrites" in row and trials and all(map(_is_ours, _rivals(row))):
+        yield "No stock flags but IREE's default were timed."
+    if "kernels_reason" in row:
+        yield stopped(f"The kernels are not all known: {row['kernels_reason']}")
+    unknown = len(row.get("kernels", ())) - len(_retiled(row))
+    if unknown and row.get("speedup") and "kernel_changes" not in row:
+        yield f"No time before tuning is known for {unknown:,} of {plural(len(row['kernels']), 'kernel')}."
+
+
+def _notes(row: TuneRow) -> Iterator[str]:
     for dropped in row.get("dropped_rules", ()):
-        yield f"Dropped {dropped['rule']} ({dropped['config']}): {dropped['reason']}."
-    if row["status"] == "ok":
-        yield f"Its answers agree with {row['checked_against']}{error_note(row)}."
-    if "checked_dims" in row:
-        yield checked_note(row)
+        yield f"Dropped {dropped['rule']} ({dropped['config']}): {stopped(dropped['reason'])}"
+    if row.get("stopped"):
+        yield row["stopped"]
 
 
-def _tuned_model_notes(row: TuneRow) -> Iterator[str]:
-    kernels = row.get("kernels", [])
-    has_spec_entries = any(kernel.get("rule") for kernel in kernels)
-    if has_spec_entries and any(kernel.get("default_median_ns") for kernel in kernels):
-        yield "Before is the same kernel with IREE's own tiles."
-    yield from _check_notes(row)
-    stock_ns = row.get("stock_median_ns")
-    ours = [trial for trial in row.get("trials", ()) if trial["config"].startswith("rewritten")]
-    if not row["rewrites"] and not has_spec_entries and ours and all(trial["status"] != "ok" for trial in ours):
-        yield f"No build of ours passed ({ours[0]['reason']}), so stock flags ({row['config']}) are delivered."
-    elif not row["rewrites"] and not has_spec_entries and not ours:
-        yield f"Only stock flags were tried, and the best ({row['config']}) are delivered."
-    elif not row["rewrites"] and not has_spec_entries:
-        yield f"Nothing was clearly faster than stock flags ({row['config']}), so those are delivered."
-    elif stock_ns and row.get("stock_speedup"):
-        gain = f"{row['stock_speedup']:.2f}x as fast ({row['stock_speedup_low']:.2f}-{row['stock_speedup_high']:.2f})"
-        yield f"The best stock flags tried ({row['stock_config']}) take {format_ns(stock_ns)}; this is {gain}."
+def _has_before(kernel: DispatchRow) -> bool:
+    """For a kernel that kept IREE's tiles, the stored time before is only a copy of that after."""
+    return bool(kernel.get("default_median_ns") and kernel.get("median_ns")) and kernel.get("config") != "default"
 
 
-def _dispatch_table(row: TuneRow) -> Table:
-    notes = _tuned_model_notes(row) if "rewrites" in row else ()
-    return table_of(f"{row['name']}, by kernel", columns.TUNED_DISPATCHES, row.get("kernels", ()), notes, 12)
+def _retiled(row: TuneRow) -> list[DispatchChange]:
+    """Returns the kernels that were timed both with IREE's tiles and with ours, for a row without `kernel_changes`."""
+    return [
+        {
+            "name": kernel["name"],
+            "base_total_ns": (kernel["default_median_ns"] or 0) * kernel.get("calls", 1),
+            "total_ns": kernel["median_ns"] * kernel.get("calls", 1),
+        }
+        for kernel in row.get("kernels", ())
+        if _has_before(kernel)
+    ]
 
 
-def _figures(rows: Sequence[TuneRow], speedups: Sequence[float]) -> Iterator[Figure]:
-    first, alone = rows[0], len(rows) == 1
-    if speedups:
-        detail = "geometric mean"
-        if alone and first.get("speedup_low") and first.get("speedup_high"):
+def _kernel_tables(row: TuneRow) -> Iterator[Table]:
+    changes = row.get("kernel_changes")
+    if changes:
+        lines = list(map(change_line, with_between(changes, row)))
+        note = "Before is the same work in IREE's default build. Times are of one call of the model."
+        yield table_of(f"{row['name']}, before and after", columns.CHANGED_DISPATCHES, lines, [note], 8)
+    if row.get("kernels"):
+        kernels = [
+            one if _has_before(one) and not changes else {**one, "default_median_ns": None} for one in row["kernels"]
+        ]
+        notes = ["Before is the same kernel with IREE's own tiles."] if _retiled(row) and not changes else []
+        yield table_of(f"{row['name']}, by kernel", columns.TUNED_DISPATCHES, kernels, notes, draw.MOST_KERNELS)
+
+
+def _parts(rows: Sequence[TuneRow]) -> Iterator[Part]:
+    def line(row: TuneRow) -> Values:
+        low, high = row.get("speedup_low"), row.get("speedup_high")
+        return {**row, "range": f"{low:.2f}-{high:.2f}" if low and high else None}
+
+    notes = list(row_notes(rows))
+    for row in rows:
+        own = [*_outcome(row), *_unmeasured(row), *_notes(row)] if rows[1:] else _notes(row)
+        notes += [f"{row['name']}: {note}" for note in own]
+    yield table_of("Winners", columns.TUNE, list(map(line, rows)), notes)
+    for row in rows:
+        yield from case_tables(row)
+        yield from _kernel_tables(row)
+    if len(rows) == 1 and rows[0].get("trials"):
+        trials = [{"number": number, **trial} for number, trial in enumerate(rows[0]["trials"], 1)]
+        yield table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."], in_terminal=0)
+
+
+def _speedups(rows: Sequence[TuneRow]) -> list[float]:
+    """A problem whose winner is the default counts too, or the mean would be of the lucky ones."""
+    timed = (row for row in rows if row["median_ns"] and (row.get("speedup") or row.get("config") == "default"))
+    return [row.get("speedup") or 1 for row in timed]
+
+
+def _headline(rows: Sequence[TuneRow]) -> tuple[str, str]:
+    failed, speedups = sum(row["status"] in FAILED for row in rows), _speedups(rows)
+    is_build = not any("candidates" in row for row in rows)
+    who = f"{failed or len(rows):,} of {plural(len(rows), 'problem')}" if rows[1:] else rows[0]["name"]
+    if failed:
+        return f"{who} could not be {'built' if is_build else 'tuned'}", "bad"
+    if is_build:
+        return f"{who} {'were' if rows[1:] else 'was'} built", "good" if rows[0]["status"] == "ok" else ""
+    if speedups and geometric_mean(speedups) > 1:
+        runs = f"{len(speedups):,} of {plural(len(rows), 'problem')} typically run" if rows[1:] else f"{who} runs"
+        return f"Tuned, {runs} {geometric_mean(speedups):.2f} times as fast", "good"
+    if all(map(_is_untuned, rows)):
+        return f"{who} could not be made faster, since only IREE's default was timed", "unsure"
+    if not speedups:
+        return f"Tuned, {who} {'have' if rows[1:] else 'has'} no time of IREE's default to beat", "unsure"
+    return "Nothing was clearly faster than IREE's default" + (f", in {who}" if rows[1:] else ""), ""
+
+
+def _figures(rows: Sequence[TuneRow]) -> Iterator[Figure]:
+    first, speedups = rows[0], _speedups(rows)
+    if any(row.get("speedup") for row in rows):
+        detail = f"geometric mean of {len(speedups):,}" if rows[1:] else ""
+        if not rows[1:] and first.get("speedup_low") and first.get("speedup_high"):
             detail = f"95% range {first['speedup_low']:.2f} to {first['speedup_high']:.2f}"
         yield Figure("Over IREE's default", f"{geometric_mean(speedups):.2f}x", detail)
-    before_ns, after_ns = first.get("default_median_ns"), first["median_ns"]
-    if alone and before_ns and after_ns:
-        yield Figure("One call", format_ns(after_ns), f"was {format_ns(before_ns)}")
+    if not rows[1:] and first["median_ns"]:
+        before_ns = first.get("default_median_ns")
+        yield Figure("One call", format_ns(first["median_ns"]), f"was {format_ns(before_ns)}" if before_ns else "")
     if stock := [row["stock_speedup"] for row in rows if row.get("stock_speedup")]:
-        yield Figure("Over the best stock flags", f"{geometric_mean(stock):.2f}x")
+        detail = f"in {len(stock):,} of {len(rows):,}" if rows[1:] else first.get("stock_config") or ""
+        yield Figure("Over the best stock flags", f"{geometric_mean(stock):.2f}x", detail)
     yield from peer_figure(rows)
-    yield Figure("Builds tried", f"{sum(row.get('candidates', 0) for row in rows):,}")
+    if tried := sum(row.get("candidates", 0) for row in rows):
+        yield Figure("Builds tried", f"{tried:,}")
 
 
-def view(result: Result[TuneRow]) -> View:
-    rows, failed = result.results, result.failed
-    only = rows[0] if len(rows) == 1 else None
-    speedups = [speedup for row in rows if (speedup := row.get("speedup"))]
-    finding, tone, details = "Nothing was clearly faster than IREE's default", "", []
-    if only and "candidates" not in only:
-        finding = f"{only['name']} was built and not timed; it is {only['status']}"
-        details = [only["reason"]] if only["reason"] else []
-        details += _check_notes(only)
-    if speedups and geometric_mean(speedups) > 1:
-        who_runs = f"{only['name']} runs" if only else f"{plural(len(speedups), 'problem')} typically run"
-        finding, tone = f"Tuned, {who_runs} {geometric_mean(speedups):.2f} times as fast", "good"
-        if only and only.get("config"):
-            details = [f"The winner: {only['config']}"]
-    if failed:
-        details = [f"Failed: {few([row['name'] for row in failed])}."]
-        if speedups:
-            details.append(f"{finding}.")
-        finding, tone = f"{len(failed):,} of {plural(len(rows), 'problem')} could not be tuned", "bad"
-    tables = [
-        result_table(result),
-        *(table for row in rows for table in case_tables(row)),
-        *(_dispatch_table(row) for row in rows if "kernels" in row),
-    ]
-    if only and only.get("trials"):
-        trials = [{"number": number, **trial} for number, trial in enumerate(only["trials"], 1)]
-        tables.append(table_of("Builds tried", columns.TRIALS, trials, ["A rating is for ranking only."], 0))
-    return View("Tuning", finding, tone, details, list(_figures(rows, speedups)), tables)
+def account(result: Result[TuneRow]) -> Account:
+    rows = list(map(_compared, result.results))
+    only, speedups = rows[0], _speedups(rows)
+    headline, tone = with_doubt(*_headline(rows), rows)
+    verdict = answers(rows)
+    sizes = [checked_note(row) for row in rows if "checked_dims" in row and "open_dims" in row]
+    speed, unmeasured, next_steps = list[str](), list[str](), list[str]()
+    if not rows[1:]:
+        speed, unmeasured = [*_speed(only), *_outcome(only)], list(_unmeasured(only))
+        if _is_untuned(only) and only.get("stopped"):
+            next_steps = [only.pop("stopped")]
+    elif any(row.get("speedup") for row in rows):
+        over = f"{len(speedups):,} of {plural(len(rows), 'problem')}"
+        speed = [f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x, over {over}."]
+    if rows[1:] and (untuned := [row["name"] for row in rows if _is_untuned(row)]):
+        unmeasured.append(f"Only IREE's default was timed for {few(untuned)}.")
+    if not any("candidates" in row for row in rows):
+        unmeasured.append("Nothing was timed; `tilegauge tune` does that.")
+    return Account(
+        title="Tuning" if "candidates" in only else "Build",
+        headline=headline,
+        tone=tone,
+        answers=verdict._replace(sentences=[*verdict.sentences, *sizes]),
+        speed=[*speed, *peer_speed(rows), *run_notes(rows)],
+        unmeasured=[*unmeasured, *peer_gaps(rows)],
+        next_steps=next_steps,
+        figures=list(_figures(rows)),
+        charts=partial(_charts, rows),
+        parts=list(_parts(rows)),
+    )
 
 
 def _gains(rows: Sequence[TuneRow]) -> Chart | None:
-    timed = [row for row in rows if row["median_ns"]]
-    shown = sorted(timed, key=lambda row: -(row.get("default_median_ns") or 0))[: draw.MOST_BARS]
-    before = {"IREE's default": [row.get("default_median_ns") for row in shown]}
-    before["best stock flags"] = [row.get("stock_median_ns") for row in shown]
-    series = before | {"tuned": [row["median_ns"] for row in shown]}
-    known = {name: times for name, times in series.items() if any(times)}
-    caption = "One call, timed in turns after the search." + draw.some_of(len(shown), len(timed), "slowest")
-    return draw.before_and_after("Before and after", caption, [row["name"] for row in shown], known)
+    """A bar's length is its share of the default's time, so problems of any size fit one chart."""
+
+    def marks(row: TuneRow) -> Iterator[Mark]:
+        tuned = 1 / (row.get("speedup") or 1)
+        if row.get("speedup"):
+            default_ns = row.get("default_median_ns")
+            yield Mark(format_ns(default_ns) if default_ns else "1.00x", _DEFAULT.paint, 1)
+        if stock_ns := row.get("stock_median_ns"):
+            yield Mark(format_ns(stock_ns), _STOCK.paint, tuned * stock_ns / time_ns(row))
+        gain = f", {row['speedup']:.2f}x" if row.get("speedup") else ""
+        paint = (_DEFAULT if row.get("config") == "default" else _TUNED).paint
+        yield Mark(format_ns(time_ns(row)) + gain, paint, tuned)
+
+    timed = sorted((row for row in rows if row["median_ns"]), key=lambda row: -time_ns(row) * (row.get("speedup") or 1))
+    lanes = [Lane(row["name"], list(marks(row)), row.get("config") or "") for row in timed[: draw.MOST_BARS]]
+    paints = {mark.paint for lane in lanes for mark in lane.marks}
+    legend = [key for key in (_DEFAULT, _STOCK, _TUNED) if key.paint in paints]
+    caption = "One call, timed in turns after the search." + draw.some_of(len(lanes), len(timed), "slowest")
+    return Bars("Before and after", caption, lanes, legend) if lanes else None
 
 
-def _dispatch_gains(row: TuneRow) -> Chart | None:
-    def before(kernel: DispatchRow) -> float:
-        return (kernel.get("default_median_ns") or 0) * kernel.get("calls", 1)
-
-    def after(kernel: DispatchRow) -> float:
-        return kernel.get("median_ns", 0) * kernel.get("calls", 1)
-
-    shown = sorted(row["kernels"], key=lambda kernel: -max(before(kernel), after(kernel)))[:12]
-    caption = "A kernel's calls in one call of the model." + draw.some_of(len(shown), len(row["kernels"]), "hottest")
-    series = {"before": [before(one) or None for one in shown], "after": [after(one) or None for one in shown]}
-    title = f"Kernels of {row['name']}, before and after"
-    return draw.before_and_after(title, caption, [kernel["name"] for kernel in shown], series)
+def _kernel_gains(row: TuneRow) -> Chart | None:
+    legend = [Key("before", _DEFAULT.paint), Key("after", _TUNED.paint)]
+    caption = "The same work in IREE's default build and in the winner, in one call of the model."
+    if "kernel_changes" in row:
+        kernels = list(filter(is_recorded, with_between(row["kernel_changes"], row)))
+    else:
+        kernels, caption = _retiled(row), "Only the kernels that were timed both with IREE's tiles and with ours."
+    lanes = []
+    for kernel in kernels[: draw.MOST_KERNELS]:
+        marks = draw.time_marks(legend, kernel["base_total_ns"] or 0, kernel["total_ns"] or 0)
+        lanes.append(Lane(group_name(kernel), marks, replaced(kernel) and f"in place of {replaced(kernel)}"))
+    caption += draw.some_of(len(lanes), len(kernels), "largest changes")
+    return Bars(f"Kernels of {row['name']}, before and after", caption, lanes, legend) if lanes else None
 
 
 def _progress(rows: Sequence[TuneRow]) -> Chart | None:
-    searches = [row for row in rows if any(trial.get("rated_ns") for trial in row.get("trials", ()))]
-    shown, traces = searches[:_MOST_SEARCHES], []
+    searches = [row for row in rows if _rivals(row)]
+    shown, traces, legend = searches[:_MOST_SEARCHES], [], []
     for number, row in enumerate(shown):
         configs = {place: str(trial.get("config")) for place, trial in enumerate(row["trials"], 1)}
         rated = {place: ns for place, trial in enumerate(row["trials"], 1) if (ns := trial.get("rated_ns"))}
         default = next((place for place in rated if configs[place] == "default"), min(rated))
         x, y = list(rated), [rated[default] / ns for ns in rated.values()]
         hover = [draw.text(row["name"], configs[place], format_ns(ns)) for place, ns in rated.items()]
-        paint, group = draw.colour(number), {"legendgroup": str(number)}
-        traces.append(draw.points(x, y, hover, paint, marker={"opacity": 0.45}, showlegend=False, **group))
-        name = "best so far" if len(shown) == 1 else row["name"][:40]
-        traces.append(draw.line(x, list(accumulate(y, max)), name, paint, shape="hv") | group)
+        legend.append(Key(row["name"] if shown[1:] else "best so far", draw.colour(number), "solid"))
+        traces.append(draw.points(x, y, hover, draw.colour(number), marker={"opacity": 0.45}))
+        traces.append(draw.line(x, list(accumulate(y, max)), "", draw.colour(number), shape="hv"))
     if not traces:
         return None
     longest = max(len(row["trials"]) for row in shown)
     across = draw.axis("builds tried", **({"dtick": 1} if longest < 12 else {}))
-    layout = {"xaxis": across, "yaxis": draw.axis("speed over the default's", rangemode="tozero", ticksuffix="x")}
+    up = draw.axis("speed over the default's", rangemode="tozero", ticksuffix="x")
     caption = "A dot is a build's quick rating, which is rougher than the final timing."
     caption += draw.some_of(len(shown), len(searches), "first")
-    layout_marks = {"shapes": [draw.guide("y", 1)], "showlegend": True}
-    return Chart("The search's progress", caption, traces, layout | layout_marks, wide=True)
+    layout = {"xaxis": across, "yaxis": up, "shapes": [draw.guide("y", 1)]}
+    return Plot("The search's progress", caption, traces, layout, legend)
 
 
-def charts(result: Result[TuneRow]) -> Iterator[Chart | None]:
-    yield _gains(result.results)
-    yield from [_dispatch_gains(row) for row in result.results if row.get("kernels")][:_MOST_SEARCHES]
-    yield _progress(result.results)
+def _charts(rows: Sequence[TuneRow]) -> Iterator[Chart | None]:
+    yield _gains(rows)
+    yield from list(filter(None, map(_kernel_gains, rows)))[:_MOST_SEARCHES]
+    yield _progress(rows)

@@ -1,9 +1,5 @@
-"""What there is to say about a result, whatever it is then drawn with."""
+"""What a result was measured on, and what about that run a reader must be warned of."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from tilegauge.core.tables import Table
 from tilegauge.core.units import plural
 from tilegauge.records.result import Result
 from tilegauge.records.schema import time_ns
@@ -14,21 +10,6 @@ _CROWDED = (
     "the host is busy: other programs held the cores, so times are too long, and shares of a roof or of a peer's speed "
     "are withheld; run it again when they are done"
 )
-
-
-class Figure(NamedTuple):
-    label: str
-    value: str
-    detail: str = ""
-
-
-class View(NamedTuple):
-    title: str
-    finding: str
-    tone: str = ""  # good, unsure or bad
-    details: Sequence[str] = ()
-    figures: Sequence[Figure] = ()
-    tables: Sequence[Table] = ()
 
 
 def warnings(result: Result) -> list[str]:
@@ -52,11 +33,12 @@ def cautions(result: Result) -> list[str]:
 
 
 def circumstances(result: Result) -> list[str]:
-    """Says what the result was measured on. The host's name is left out, since a page gets passed around."""
+    """Says when and on what the result was measured. A page gets passed around, so the host is not named."""
     machine, settings = result.machine, result.settings
     versions = dict.fromkeys(filter(None, (machine.get("iree_compiler"), machine.get("iree_runtime"))))
     threads = settings.get("threads")
     facts: list[object] = [
+        result.created and f"{result.created[:16].replace('T', ' ')} UTC",
         machine.get("cpu"),
         machine.get("arch"),
         settings.get("target") != "cpu" and settings.get("target"),
