@@ -21,3 +21,5 @@ from .records.result import Result as Result
 from .records.result import load as load
 
 __version__: str
+from .api.load_model import load_model as load_model
+from .runtime.loader import Unsupported as Unsupported

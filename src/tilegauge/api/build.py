@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from tilegauge.api.check import problem_for, rules_row
+from tilegauge.api.check import rules_row
 from tilegauge.api.options import BuildOptions, Listener, Progress, refuse_unknown
 from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
-from tilegauge.compiler.recipe import FLAGS_FILE, rebuild_of
+from tilegauge.compiler.recipe import rebuild_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
-from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
-from tilegauge.frontends.delivered import one_delivery, read_manifest
-from tilegauge.frontends.formats import refuse_other_model, require_source
+from tilegauge.core.settings import Settings, from_options
+from tilegauge.frontends.delivered import Manifest, delivery_at, open_delivery
+from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.marks import REWRITES_FILE
@@ -56,8 +56,7 @@ def build(
     `target` than the folder's, the tiles are derived anew. The other options are as for `tune`.
     """
     refuse_unknown("build", options, BuildOptions)
-    refuse_other_model(Path(source))
-    settings, tuned = Settings.for_models(options), one_delivery(Path(source)) if os.path.isdir(source) else None
+    settings, tuned = Settings.for_models(options), delivery_at(Path(source))
     if repeats_dispatches(settings.compile_flags):
         raise TilegaugeError(f"build checks every answer, so takes no {REPEAT_FLAG}")
     if model and not tuned:
@@ -65,13 +64,12 @@ def build(
     if file := model or (None if tuned else source):
         require_source(Path(file))
     if tuned:
-        problem, settings = (
-            problem_for(tuned, Path(model) if model else None, options),
-            like_folder(tuned, settings, options),
-        )
+        # The folder's precision is not carried on unasked, and neither are its bounds for that.
+        problem = replace(tuned.problem(options, Path(model) if model else None), in_bf16=False)
+        settings = tuned.settings(settings, options)
     else:
         problem = from_options(Mlir, {**options, "path": source})
-    folder = TunedFolder(Path(output), [problem], tuned)
+    folder = TunedFolder(Path(output), [problem], tuned.folder if tuned else None)
 
     def report_progress(activity: str, share: float) -> None:
         if on_progress:
@@ -79,37 +77,27 @@ def build(
 
     budget = Budget(time.monotonic(), None, report_progress)
     with open_session(settings, runs=False) as session:
-        tuned = tuned if tuned and _suits(tuned, session) else None
+        suited = tuned.folder if tuned and _suits(tuned.manifest, session) else None
         try:
             with able_to_run(session) as running:
-                row, files = _built(running, problem, tuned, budget, runs=True)
+                row, files = _built(running, problem, suited, budget, runs=True)
                 assert isinstance(running.executor, LocalExecutor)
                 row = with_wrong_node(row, problem, running.settings, running.executor.runner.runtime)
         except CannotRun as cause:
-            row, files = _built(session, problem, tuned, budget, runs=False)
+            row, files = _built(session, problem, suited, budget, runs=False)
             row["reason"] = row["reason"] or f"this machine cannot run it, so nothing was checked: {cause}"
+        if tuned and tuned.manifest.precision == "bf16" and not options.get("precision"):
+            row["note"] = f"{tuned.folder} is in bf16, and this build is in f32; --precision bf16 keeps its precision."
         return session.collect("tune", [folder.save(session.collect("tune", list[TuneRow]()), row, files, True)])
 
 
-def like_folder(folder: Path, settings: Settings, options: BuildOptions) -> Settings:
-    """Takes the folder's target and threads, where none are given."""
-    if not (manifest := read_manifest(folder)):
-        return settings
-    target = options.get("target") or TARGETS[manifest.driver]
-    arch = settings.arch or (manifest.arch if target != "cpu" and DRIVERS[target] == manifest.driver else None)
-    threads = settings.threads if settings.threads_given else manifest.threads
-    return replace(settings, target=target, arch=arch, threads=threads, threads_given=True)
-
-
-def _suits(folder: Path, session: Session) -> bool:
-    """Says whether the folder's rules were made for the session's CPU or GPU, with its flags and its threads."""
-    settings, manifest = session.settings, read_manifest(folder)
-    if settings.compile_flags or settings.precision != "f32":
+def _suits(manifest: Manifest, session: Session) -> bool:
+    """Says whether a folder's rules were made for the session's CPU or GPU, its flags, threads and precision."""
+    settings = session.settings
+    if settings.compile_flags or not set(manifest.cpu_features) <= set(cpu_features(session.target)):
         return False
-    if not manifest:
-        return not settings.arch and session.target.flags[0] in (folder / FLAGS_FILE).read_text()
-    own = settings.driver, session.target.arch, cpu_features(session.target), settings.threads
-    return (manifest.driver, manifest.arch, manifest.cpu_features, manifest.threads) == own
+    own = settings.driver, session.target.arch, settings.threads, settings.precision
+    return (manifest.driver, manifest.arch, manifest.threads, manifest.precision) == own
 
 
 def _built(
@@ -143,7 +131,7 @@ def _built(
 
     if verifier and verifier.checked_against:
         is_default = row["config"] == str(space.stock()[0])  # its outputs have since become answers, but not its own
-        row["checked_against"] = known_sources if is_default else verifier.checked_against
+        row["checked_against"] = known_sources if is_default and known_sources else verifier.checked_against
     if verdict.is_reference:
         verdict, row["checked_against"] = replace(verdict, reason=_ITS_OWN_REFERENCE), DEFAULT_BUILD
     row.update(outcome(verdict))
@@ -154,7 +142,8 @@ def _built(
         return row, None
     if verifier and scenario.open_axes:
         row["checked_dims"] = verifier.checked_dims
-    add_manifest(session, scenario, verdict.binary)
+    origin = open_delivery(problem.source.parent).manifest if problem.is_delivered else None
+    add_manifest(session, scenario, verdict.binary, origin)
     return row, verdict.binary.folder
 
 

@@ -1,38 +1,38 @@
 """Says whether the folders that `tune` delivered still apply, to a model as it is now and to this IREE."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from tilegauge.api.model_file import usual_driver
 from tilegauge.api.options import CheckOptions, Listener, Progress, refuse_unknown
-from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.compiler.cache import BuildCache, using
-from tilegauge.compiler.compiler import Compiler
-from tilegauge.compiler.install import find_toolchain
-from tilegauge.compiler.recipe import MODULE, SPEC_FILE, rebuild_of
+from tilegauge.compiler.build import Binary, Build, Failure, Poll
+from tilegauge.compiler.recipe import SPEC_FILE, rebuild_of
 from tilegauge.compiler.rewrites import read_rewrites
 from tilegauge.compiler.spec import dropped_entries, read_entries
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import RESULT_FILE, read_whole
-from tilegauge.core.machine import this_machine
-from tilegauge.core.settings import TARGETS, Settings, from_options
-from tilegauge.frontends.delivered import deliveries, source_in
+from tilegauge.core.files import read_whole
+from tilegauge.core.settings import Settings, from_options
+from tilegauge.core.units import few
+from tilegauge.frontends.delivered import Delivered, delivery_folders, open_delivery
 from tilegauge.frontends.file_scenario import import_file
-from tilegauge.frontends.formats import needs_import, require_source
+from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
-from tilegauge.frontends.open_sizes import Dims
+from tilegauge.frontends.old_folders import target_flags
+from tilegauge.frontends.ops.fields import OPS
+from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.measure.rows import outcome
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.result import Result, load
+from tilegauge.records.result import Result
 from tilegauge.records.schema import CheckRow, Status, untimed
-from tilegauge.runtime import hostlock
-from tilegauge.tuning.session import describe_machine, open_session
+from tilegauge.runtime.backend import CannotRun
+from tilegauge.targets.cpu.target import Cpu
+from tilegauge.tuning.manifest import cpu_features
+from tilegauge.tuning.run_here import able_to_run
+from tilegauge.tuning.session import Session, open_session
 
 
 def check(
@@ -43,80 +43,92 @@ def check(
     on_progress: Listener | None = None,
     **options: Unpack[CheckOptions],
 ) -> Result[CheckRow]:
-    """Compiles `model`, or else the folder's own source, with the folder's flags and spec.
+    """Compiles `model`, or else the folder's own source, with the folder's flags and spec, and checks its answers.
 
     `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
-    model compiles with every rewrite and spec entry in force. With `run`, its answers must be right too.
+    model compiles with every rewrite and spec entry in force, and answers right. A module that this machine cannot run
+    is `compiled`, or with `run` an error.
     """
     refuse_unknown("check", options, CheckOptions)
-    settings = Settings.for_models(options)
-    folders = deliveries(Path(folder))
+    settings, folders = Settings.for_models(options), delivery_folders(Path(folder))
     if model is not None:
         require_source(Path(model))
         if len(folders) > 1:
             folders = [path for path in folders if path.name == Path(model).stem]
         if len(folders) != 1:
             raise TilegaugeError(f"{os.fspath(folder)} holds several winners; give the folder of that model's own")
-    toolchain, rows = find_toolchain(settings.bin_dir), list[CheckRow]()
-    with using(settings.cache):
-        compiler = Compiler(toolchain, BuildCache(settings.cache), target_identity="", jobs=1)
-        for number, path in enumerate(folders):
-            problem = problem_for(path, Path(model) if model else None, options)
-            source = import_file(problem, settings).source if model else problem.source
-            report = partial(on_progress or (lambda _: None), Progress(path.name, "compiling", number, len(folders)))
-            build = rebuild_of(path, source)
-            with hostlock.busy():
-                binary = compiler.compile([build], settings.timeout_s, on_poll=report)[build]
-            rows.append(rules_row(path, os.fspath(model or source), binary))
-            if isinstance(binary, Binary):
-                if run and rows[-1]["status"] == "compiled":
-                    rows[-1].update(outcome(_answers(path, problem, binary, settings)))
-                compiler.discard(binary)
-    return Result("check", describe_machine(this_machine(), iree_compiler=toolchain.version), {}, rows)
+    rows = []
+    with open_session(settings, runs=False) as session:
+        for number, delivered in enumerate(map(open_delivery, folders)):
+            report = partial(
+                on_progress or (lambda _: None), Progress(delivered.name, "checking", number, len(folders))
+            )
+            problem = delivered.problem(options, Path(model) if model else None)
+            rows.append(_row(session, delivered, problem, run, report))
+        return Result("check", session.machine, {}, rows)
 
 
-def problem_for(folder: Path, model: Path | None, options: Mapping[str, object]) -> Mlir:
-    """Returns the model at the sizes that the folder was tuned for, unless others are given; or else its own source."""
-    if not model:
-        own = {"path": source_in(folder), "name": folder.resolve().name, "is_delivered": True}
-        return from_options(Mlir, {**options, **own})
-    problem = from_options(Mlir, {**options, "path": model})
-    if needs_import(model) and not (problem.dims or problem.inputs or problem.cases):
-        return replace(problem, dims=_tuned_dims(folder))
-    return problem
+def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, on_poll: Poll) -> CheckRow:
+    source = problem.source if problem.is_delivered else import_file(problem, session.settings).source
+    rebuilt = session.compile(rebuild_of(delivered.folder, source), on_poll)
+    row = rules_row(delivered.folder, os.fspath(problem.path), rebuilt)
+    if isinstance(rebuilt, Failure):
+        return row
+    try:
+        if row["status"] == "compiled":
+            module = delivered.module if problem.is_delivered else rebuilt.path
+            row.update(outcome(_verdict(delivered, problem, module, session.settings)))
+    except CannotRun as cause:
+        row["reason"] = f"this machine cannot run it, so no answer was checked: {cause}"
+        if must_run:
+            raise TilegaugeError(f"{delivered.name}: {row['reason']}") from cause
+    finally:
+        session.compiler.discard(rebuilt)
+    return row
 
 
-def _answers(folder: Path, problem: Mlir, rebuilt: Binary, settings: Settings) -> Verdict:
-    """Checks the folder's own module, or the one that its rules make of another model."""
-    if not problem.is_delivered:
-        return _verdict(problem, folder, rebuilt.path, settings)
-    if FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
+def _verdict(delivered: Delivered, problem: Mlir, module: Path, settings: Settings) -> Verdict:
+    """Holds the folder's own module, or the one that its rules make of another model, to every answer at hand."""
+    manifest, is_own = delivered.manifest, problem.is_delivered
+    if not module.is_file():
+        raise CannotRun(f"there is no {module}")
+    if is_own and not manifest.kernel and FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
         return Verdict("unverified", "its source is a kernel of ours, which cannot be its own reference")
-    return _verdict(problem, folder, folder / MODULE, settings)
-
-
-def _verdict(problem: Mlir, folder: Path, module: Path, settings: Settings) -> Verdict:
-    """Holds a module with the folder's rules to the answers of the model's framework and of IREE's default build."""
-    target = TARGETS[usual_driver(module)]
-    with open_session(replace(settings, target=target, arch=None if target == "cpu" else "host")) as session:
-        scenario = session.scenario(problem)
-        if isinstance(scenario, Failure):
+    settings = replace(delivered.settings(settings, {}), arch=None)
+    if settings.on_cpu:
+        settings = replace(settings, compile_flags=target_flags(delivered.folder))
+    with open_session(settings, runs=False) as compiling, able_to_run(compiling) as session:
+        if is_own and isinstance(cpu := session.target, Cpu):
+            lacking = [name for name in manifest.cpu_features if name not in cpu_features(cpu)]
+            if lacking or cpu.architecture != manifest.architecture:
+                raise CannotRun(f"it was built on {manifest.arch}, and needs {few(lacking) or manifest.architecture}")
+        if isinstance(scenario := _scenario(session, delivered, problem), Failure):
             return Verdict(scenario.status, scenario.reason)
         program, verifier = scenario.program, session.executor.verifier(scenario)
-        stock = Build(program.source, (*session.target.flags, *program.flags), function=program.function)
-        reference = verifier.judge(stock, session.compile(stock), settings.timeout_s, is_default=True)
-        if not verifier.checked_against:
-            return Verdict("unverified", f"the default build gave no answers: {reference.reason}")
-        ours = rebuild_of(folder, Path(program.source))
-        verdict = verifier.judge(ours, Binary(module, program.function, ""), settings.timeout_s)
+        ours, binary = rebuild_of(delivered.folder, problem.source), Binary(module, program.function, "")
+        if isinstance(program.source, Path):
+            ours = rebuild_of(delivered.folder, program.source)
+            stock = Build(program.source, (*session.target.flags, *program.flags), function=program.function)
+            reference = verifier.judge(stock, session.compile(stock), settings.timeout_s, is_default=True)
+            if not verifier.checked_against:
+                return Verdict("unverified", f"the default build gave no answers: {reference.reason}")
+        verdict = verifier.judge(ours, binary, settings.timeout_s)
+        if verdict.status == "crashed" and not settings.on_cpu and session.target.arch != manifest.arch:
+            raise CannotRun(f"it is for {manifest.arch}, and the device here is {session.target.arch}")
         return verifier.by_layers(ours, verdict, session.compile)
 
 
-def _tuned_dims(folder: Path) -> Dims:
-    parent = folder.resolve().parent
-    rows = load(parent).results if (parent / RESULT_FILE).is_file() else []
-    own = (row for row in rows if row.get("folder") == folder.resolve().name)
-    return next(({**row.get("dims", {}), **row.get("open_dims", {})} for row in own), {})
+def _scenario(session: Session, delivered: Delivered, problem: Mlir) -> Scenario | Failure:
+    """A generated kernel is held to its op's reference, since its source is our own code."""
+    if problem.is_delivered and (kernel := delivered.manifest.kernel):
+        scenario = from_options(OPS[kernel["op"]], kernel).scenario()
+        return in_bf16(scenario) if problem.in_bf16 else scenario
+    try:
+        return session.scenario(problem)
+    except TilegaugeError as error:
+        if problem.inputs or problem.cases or problem.dims:
+            raise
+        raise CannotRun(str(error)) from error  # such as inputs that cannot be made up
 
 
 def rules_row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:

@@ -10,8 +10,6 @@ from typing import Unpack
 
 import numpy as np
 
-from tilegauge.api.build import like_folder
-from tilegauge.api.check import problem_for
 from tilegauge.api.options import ExtractOptions, refuse_unknown
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.install import compile_failure
@@ -24,8 +22,8 @@ from tilegauge.core.kernel_names import short_names
 from tilegauge.core.overwrite import RECORD_FILE, OwnedFolder
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.core.units import few
-from tilegauge.frontends.delivered import one_delivery
-from tilegauge.frontends.formats import refuse_other_model, require_source
+from tilegauge.frontends.delivered import delivery_at
+from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.lone_dispatch import LoneDispatch
@@ -79,12 +77,11 @@ def extract(
     name or that of its node, and of several that match, the one with the most work is written.
     """
     refuse_unknown("extract", options, ExtractOptions)
-    refuse_other_model(Path(model))
-    settings, tuned = Settings.for_models(options), one_delivery(Path(model)) if os.path.isdir(model) else None
+    settings, tuned = Settings.for_models(options), delivery_at(Path(model))
     if tuned and (settings.compile_flags or settings.arch or options.get("target")):
-        raise TilegaugeError(f"{tuned} has its own flags and target; `tilegauge build` writes it for others")
+        raise TilegaugeError(f"{tuned.folder} has its own flags and target; `tilegauge build` writes it for others")
     if tuned:
-        problem, settings = problem_for(tuned, None, options), like_folder(tuned, settings, {})
+        problem, settings = tuned.problem(options), tuned.settings(settings, {})
     else:
         require_source(Path(model))
         problem = from_options(Mlir, {**options, "path": model})
@@ -94,7 +91,7 @@ def extract(
             raise TilegaugeError(f"{problem.name} does not compile: {scenario.reason}")
         program = scenario.program
         build = Build(program.source, (*session.target.flags, *program.flags), weights=program.weights_file)
-        write_recipe(rebuild_of(tuned, Path(program.source)) if tuned else build, scratch, link=True)
+        write_recipe(rebuild_of(tuned.folder, Path(program.source)) if tuned else build, scratch, link=True)
         return _Extraction(session, scenario, scratch).write(kernel, folder, problem.name)
 
 

@@ -10,12 +10,12 @@ from tilegauge.api.options import ProfileOptions
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.module import driver_for
 from tilegauge.compiler.outline import declared_signature
-from tilegauge.compiler.recipe import MODULE, rebuild_of
+from tilegauge.compiler.recipe import rebuild_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings, from_options
-from tilegauge.frontends.delivered import one_delivery, read_manifest, source_in
+from tilegauge.frontends.delivered import delivery_at, open_delivery
 from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
-from tilegauge.frontends.formats import SOURCE_FILES, is_source, refuse_other_model
+from tilegauge.frontends.formats import SOURCE_FILES, is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import Op
@@ -40,11 +40,9 @@ class CompiledModel:
 
 def model_problem(model: str | os.PathLike[str], options: Mapping[str, Any]) -> Mlir:
     """A tuned folder stands for its module."""
-    refuse_other_model(Path(model))
-    if not os.path.isdir(model):
-        return from_options(Mlir, {**options, "path": model})
-    folder = one_delivery(Path(model))
-    return from_options(Mlir, {**options, "path": folder / MODULE, "name": folder.resolve().name, "is_delivered": True})
+    if delivered := delivery_at(Path(model)):
+        return delivered.problem(options, delivered.module)
+    return from_options(Mlir, {**options, "path": model})
 
 
 def usual_driver(model: Path) -> str:
@@ -55,8 +53,9 @@ def usual_driver(model: Path) -> str:
 
 
 def with_tuned_threads(settings: Settings, problem: Mlir) -> Settings:
-    manifest = read_manifest(problem.source.parent) if problem.is_delivered and not settings.threads_given else None
-    return replace(settings, threads=manifest.threads, threads_given=True) if manifest else settings
+    if settings.threads_given or not problem.is_delivered:
+        return settings
+    return replace(settings, threads=open_delivery(problem.source.parent).manifest.threads, threads_given=True)
 
 
 def model_runtime(options: ProfileOptions, driver: str, threads: int, python: Sequence[str] | None) -> Runtime:
@@ -102,7 +101,9 @@ def module_of(
 def _delivered_module(imported: Imported, function: str, session: Session, runner: Runner) -> CompiledModel:
     """The folder's own module is what runs. A rebuild gives the IR that says where each dispatch comes from."""
     folder, times_dispatches = imported.source.parent, runner.runtime.driver.startswith(("cuda", "hip"))
-    build = replace(rebuild_of(folder, source_in(folder)), function=function, times_dispatches=times_dispatches)
+    build = replace(
+        rebuild_of(folder, open_delivery(folder).source), function=function, times_dispatches=times_dispatches
+    )
     if isinstance(binary := session.compile(build), Failure):
         return CompiledModel(imported.source)
     session.compiler.discard(binary)

@@ -8,7 +8,7 @@ from tilegauge.cli.parser import Parser
 
 
 def main(argv: list[str]) -> int:
-    purpose = "Says whether what `tune` delivered still applies to a model and to this IREE. Exits 1 if it does not."
+    purpose = "Says whether a delivered folder still applies to a model and to this IREE, and is right. Exits 1 if not."
     parser = Parser("check", "FOLDER [MODEL]", purpose)
     parser.epilog = None
     add = parser.add
@@ -16,10 +16,10 @@ def main(argv: list[str]) -> int:
     add(
         "model", nargs="?", metavar="MODEL", help=f"the model as it is now: {MODELS} (default: the folder's own source)"
     )
-    add("--run", action="store_true", help="also run it, and check its answers")
+    add("--run", action="store_true", help="fail if this machine cannot run it")
     add_size_flags(add)
     add("--input", dest="inputs", action="append", metavar="VALUE", help="fixes a model's open sizes, as --dim does")
-    add("--timeout", metavar="TIME", help="the limit for one compile (default 10m)")
+    add("--timeout", metavar="TIME", help="the limit for one compile or one call (default 10m)")
     add_toolchain_flags(add)
     add_format_flag(add)
     args = parser.parse(argv)

@@ -1,7 +1,5 @@
 """The host: its cores, caches and memory."""
 
-from __future__ import annotations
-
 import math
 import os
 import platform
@@ -61,22 +59,36 @@ def allowed_cpus() -> Collection[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
 
 
+def _physical_cores() -> int:
+    """Sibling threads share the arithmetic units, so count once."""
+    return len({_read(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in allowed_cpus()})
+
+
 def usable_cores() -> int:
-    """Physical cores that this process may keep busy. Sibling threads share the arithmetic units, so count once."""
-    cores = {_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed_cpus()}
-    return min([len(cores), *(max(1, math.floor(quota)) for quota in _cpu_quotas())])
+    """Physical cores that this process may keep busy."""
+    return min([_physical_cores(), *(max(1, math.floor(quota)) for quota in _cpu_quotas())])
+
+
+def _numa_nodes() -> int:
+    return max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))))
 
 
 def thread_flags(threads: int, runtime_flags: Sequence[str] = ()) -> list[str]:
     """Returns the flags that give IREE's runtime that many threads.
 
-    As in a deployment, it pins one to each core of a NUMA node, and follows the user's own flags on which cores.
+    The runtime pins one to each core of a NUMA node, and follows the user's own flags on which cores.
     More threads than that take a count, which unpins them and overrides such flags.
     """
-    nodes = max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))))
     is_chosen = any(flag.startswith("--task_topology_") for flag in runtime_flags)
-    count = [] if is_chosen or threads <= usable_cores() // nodes else [f"--task_topology_group_count={threads}"]
+    is_pinned = is_chosen or threads <= usable_cores() // _numa_nodes()
+    count = [] if is_pinned else [f"--task_topology_group_count={threads}"]
     return [*count, f"--task_topology_max_group_count={threads}"]
+
+
+def serving_flags(threads: int) -> list[str]:
+    """Unpins a model that leaves cores free, since IREE would pin every such model and process to the same cores."""
+    leaves_cores = threads < _physical_cores() // _numa_nodes()
+    return [f"--task_topology_group_count={threads}"] if leaves_cores else thread_flags(threads)
 
 
 def this_machine() -> Machine:

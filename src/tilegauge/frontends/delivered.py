@@ -1,18 +1,25 @@
-"""A folder that `tune` or `build` delivered, and its manifest, which says how its module is called."""
+"""A folder that `tune` or `build` delivered, and its manifest. Every verb and `load_model` opens one here."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES, SPEC_FILE
+from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, SOURCES, SPEC_FILE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
+from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
+from tilegauge.frontends.formats import needs_import, refuse_other_model
 from tilegauge.frontends.importer import Graph, Port
+from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.old_folders import migrated
 from tilegauge.ir.types import io_name
+from tilegauge.runtime.loader import MANIFEST_FORMAT
 
 MANIFEST_FILE, LOADER_FILE = "manifest.json", "model.py"
-_FILES = (FLAGS_FILE, SPEC_FILE)
+_RECIPE = (FLAGS_FILE, SPEC_FILE)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,16 @@ class ManifestPort:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """The user's own bounds on the answers. Where there are none, those of the precision hold."""
+
+    rtol: float | None
+    atol: float | None
+
+
+@dataclass(frozen=True)
 class Manifest:
+    format: int
     inputs: list[ManifestPort]
     outputs: list[ManifestPort]
     function: str
@@ -34,14 +50,20 @@ class Manifest:
     driver: str
     arch: str  # the CPU or the GPU, as the compiler names it
     architecture: str | None  # of a CPU, as `uname -m` names it
-    parameters: list[tuple[str, str]] = field(default_factory=list)  # each file's scope and path
-    dims: dict[str, list[int]] = field(default_factory=dict)  # the values of each open size that it was tuned at
-    changed_inputs: list[str] = field(default_factory=list)  # the names of those that a call writes to
-    has_state: bool = False  # a call leaves something in the module for the next
+    parameters: list[tuple[str, str]]  # each file's scope and path
+    dims: dict[str, list[int]]  # the values of each open size that it was tuned at
+    fixed_dims: dict[str, int]  # the model's named sizes that are not open in the module
+    precision: str  # the coarsest type that products in f32 may be made in
+    bounds: Bounds
+    guards: list[str]  # the message of each
+    changed_inputs: list[str]  # the names of those that a call writes to
+    has_state: bool  # a call leaves something in the module for the next
+    fed_back: list[tuple[int, int]]  # the positions of an output, and of the input that it becomes
+    kernel: dict[str, Any] | None  # the op and the fields of a generated one
 
     @property
     def graph(self) -> Graph | None:
-        """What it says of the model, unless that takes or gives a number that is no tensor."""
+        """What the manifest says of the model, unless that takes or gives a number that is no tensor."""
         if any(port.shape is None for port in (*self.inputs, *self.outputs)):
             return None
         inputs, outputs = (
@@ -52,38 +74,92 @@ class Manifest:
         return Graph(inputs, outputs, None, None, "", changed_inputs=changed, has_state=self.has_state)
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    """Returns None for a folder that has none."""
-    if not (path := folder / MANIFEST_FILE).is_file():
-        return None
+@dataclass(frozen=True)
+class Delivered:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def module(self) -> Path:
+        return self.folder / MODULE
+
+    @property
+    def source(self) -> Path:
+        if not (own := [self.folder / name for name in SOURCES if (self.folder / name).is_file()]):
+            raise TilegaugeError(f"{self.folder} has no source; give the model too")
+        return own[0]
+
+    def problem(self, options: Mapping[str, object], path: Path | None = None) -> Mlir:
+        """Returns the folder's source, or its module, or another model, to be called and checked as it was when tuned.
+
+        What the options give comes first.
+        """
+        manifest = self.manifest
+        problem = from_options(Mlir, {**options, "path": path or self.source, "in_bf16": manifest.precision == "bf16"})
+        if problem.rtol is None and problem.atol is None:
+            problem = replace(problem, rtol=manifest.bounds.rtol, atol=manifest.bounds.atol)
+        if not path:
+            problem = replace(problem, feed_back=problem.feed_back or manifest.fed_back)
+        if path in (None, self.module):
+            return replace(problem, name=self.name, is_delivered=True)
+        if needs_import(problem.source) and not (problem.dims or problem.inputs or problem.cases):
+            return replace(problem, dims={**manifest.fixed_dims, **manifest.dims})
+        return problem
+
+    def settings(self, settings: Settings, options: Mapping[str, Any]) -> Settings:
+        """Takes the folder's target, its GPU and its threads, where none are given."""
+        manifest = self.manifest
+        target = options.get("target") or TARGETS[manifest.driver]
+        arch = settings.arch or (manifest.arch if target != "cpu" and DRIVERS[target] == manifest.driver else None)
+        threads = settings.threads if settings.threads_given else manifest.threads
+        return replace(settings, target=target, arch=arch or None, threads=threads, threads_given=True)
+
+
+def open_delivery(folder: Path) -> Delivered:
+    """An older folder gets its manifest in today's format, in memory alone."""
+    path = folder / MANIFEST_FILE
     try:
-        return msgspec.json.decode(read_whole(path), type=Manifest)
+        fields = msgspec.json.decode(read_whole(path), type=dict) if path.is_file() else {"format": 0}
+        number = msgspec.convert(fields.get("format", 1), int)
+        if number > MANIFEST_FORMAT:
+            raise TilegaugeError(
+                f"{path} has format {number}, and this tilegauge reads up to {MANIFEST_FORMAT}; upgrade it"
+            )
+        if number < MANIFEST_FORMAT:
+            fields = {**migrated(folder, fields), "format": MANIFEST_FORMAT}
+        manifest = msgspec.convert(fields, Manifest)
+        if manifest.driver not in TARGETS:
+            raise msgspec.ValidationError(f"there is no driver {manifest.driver!r}")
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise TilegaugeError(f"{path} is damaged ({error}); tune or build the model again") from error
+    return Delivered(folder, manifest)
 
 
 def is_delivery(folder: Path) -> bool:
-    return not folder.name.endswith(".partial") and all((folder / name).is_file() for name in _FILES)
+    """A folder may have been cut down to what it takes to run, or to what it takes to compile."""
+    is_whole = any(all((folder / name).is_file() for name in names) for names in (_RECIPE, (MANIFEST_FILE, MODULE)))
+    return is_whole and not folder.name.endswith(".partial")
 
 
-def deliveries(folder: Path) -> list[Path]:
+def delivery_folders(folder: Path) -> list[Path]:
     """Returns the folder itself, or those that it holds."""
-    found = (
-        [folder] if is_delivery(folder) else sorted(filter(is_delivery, folder.iterdir())) if folder.is_dir() else []
-    )
-    if not found:
-        raise TilegaugeError(f"{folder} is not a folder that `tilegauge tune` wrote: it has no {' and '.join(_FILES)}")
+    if is_delivery(folder):
+        return [folder]
+    if not (found := sorted(filter(is_delivery, folder.glob("*")))):
+        raise TilegaugeError(f"{folder} is not a folder that `tilegauge tune` wrote: it has no {' and '.join(_RECIPE)}")
     return found
 
 
-def one_delivery(folder: Path) -> Path:
-    first, *others = deliveries(folder)
+def delivery_at(path: Path) -> Delivered | None:
+    """Decides whether what the user names is a folder, with one delivery, or else a file."""
+    refuse_other_model(path)
+    if not path.is_dir():
+        return None
+    first, *others = delivery_folders(path)
     if others:
-        raise TilegaugeError(f"{folder} holds several winners; give one's own folder, such as {first}")
-    return first
-
-
-def source_in(folder: Path) -> Path:
-    if not (own := [folder / name for name in SOURCES if (folder / name).is_file()]):
-        raise TilegaugeError(f"{folder} has no source; give the model too")
-    return own[0]
+        raise TilegaugeError(f"{path} holds several winners; give one's own folder, such as {first}")
+    return open_delivery(first)

@@ -16,7 +16,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends import signature as signatures
 from tilegauge.frontends.decoder import Decoder
-from tilegauge.frontends.delivered import read_manifest, source_in
+from tilegauge.frontends.delivered import open_delivery
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.edges import Traits, edge_cases
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
@@ -35,7 +35,7 @@ from tilegauge.frontends.open_sizes import (
     with_names,
 )
 from tilegauge.frontends.random_inputs import random_cases
-from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.frontends.tolerance import LOOSEST_NORM, Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
 from tilegauge.ir.interface import has_variables, read_interfaces
@@ -99,22 +99,19 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
 
 def _delivered(imported: Imported) -> Imported:
     """A delivered folder's module or source has the names and the sizes that it was tuned with."""
-    problem, folder = imported.problem, imported.source.parent
-    manifest, weights = read_manifest(folder), folder / WEIGHTS_FILE
-    files = [ParameterFile(scope, folder / path) for scope, path in manifest.parameters] if manifest else []
+    problem, delivered = imported.problem, open_delivery(imported.source.parent)
+    manifest, weights = delivered.manifest, delivered.folder / WEIGHTS_FILE
+    files = [ParameterFile(scope, delivered.folder / path) for scope, path in manifest.parameters]
     if is_source(imported.source) and weights.is_file():
         imported, files = replace(imported, weights=weights), [*files, ParameterFile(WEIGHTS_SCOPE, weights)]
-    imported = replace(imported, parameters=imported.parameters or tuple(dict.fromkeys(files)))
-    if manifest:
-        dims = problem.dims or ({} if problem.cases or problem.inputs else manifest.dims)
-        imported = replace(
-            imported, problem=replace(problem, dims=dims, function=problem.function or manifest.function)
-        )
-    if manifest and manifest.graph:
-        imported = _with_sizes(replace(imported, graph=manifest.graph), manifest.graph)
+    dims = problem.dims or ({} if problem.cases or problem.inputs else manifest.dims)
+    problem = replace(problem, dims=dims, function=problem.function or manifest.function)
+    imported = replace(imported, problem=problem, parameters=imported.parameters or tuple(dict.fromkeys(files)))
+    if graph := manifest.graph:
+        imported = _with_sizes(replace(imported, graph=graph), graph)
         imported = replace(imported, declared={**imported.declared, manifest.function: imported.declared[FUNCTION]})
     else:
-        imported = replace(imported, declared=_declared_in(source_in(folder)))
+        imported = replace(imported, declared=_declared_in(delivered.source))
     return replace(imported, flags=_flags(imported.declared.values(), ()))
 
 
@@ -240,7 +237,7 @@ def file_scenario(
     arrays = [*(array for case in cases for array in case.inputs), *expected]
     data = [digest(array.shape, array.dtype.name, array.tobytes()) for array in arrays]
     parameters = [(scope, content_digest(path)) for scope, path in imported.parameters]
-    return Scenario(
+    scenario = Scenario(
         replace(program, flags=imported.flags, timed_shapes=timed if axes else (), weights_file=imported.weights),
         digest(content_digest(imported.source), function, data, problem.rtol, problem.atol, *parameters),
         facts,
@@ -258,6 +255,7 @@ def file_scenario(
         changed_inputs=graph.changed_inputs if graph else (),
         has_state=graph.has_state if graph else bool(linalg and has_variables(linalg)),
     )
+    return in_bf16(scenario) if problem.in_bf16 else scenario
 
 
 def _cases(imported: Imported, signature: Signature, given: Sequence[Case], usage: Usage | None) -> list[Case]:

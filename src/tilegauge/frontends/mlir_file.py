@@ -37,6 +37,7 @@ class Mlir:
     feed_back: Sequence[tuple[int | str, int | str]] = ()
     device_io: bool = True
     is_delivered: bool = False  # it is the module or the source in a tuned folder, whose manifest then applies
+    in_bf16: bool = False  # it is checked with bounds that allow for products in bf16
     identity: str = ""  # what a tuned folder knows the model by, where its file is only a temporary export
 
     def __post_init__(self) -> None:

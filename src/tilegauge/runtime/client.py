@@ -16,6 +16,7 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.process import describe_exit, kill_group, start
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.runtime import bootstrap
+from tilegauge.runtime.worker.runtime import refusal_reason
 from tilegauge.runtime.worker.serve import decode, encode
 
 RESUMES = "what was finished is kept, and the same command carries on"
@@ -38,8 +39,7 @@ class Refused(WorkerLost):
     """A module's guard, or a framework, did not take a call's inputs. The worker keeps all that it has loaded."""
 
     def __init__(self, message: str) -> None:
-        guard = re.search(r"guard: ([^;\n]*)", message)
-        super().__init__(Failure("refused", guard[1] if guard else one_line(message)))
+        super().__init__(Failure("refused", refusal_reason(message)))
 
 
 class WorkerProcess:

@@ -3,30 +3,41 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib import resources
 
 import msgspec
 
 from tilegauge.compiler.build import Binary
 from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE, reads_weights_file
+from tilegauge.core.cpu_features import missing_features, usable_features
 from tilegauge.core.files import write_whole
-from tilegauge.frontends.delivered import LOADER_FILE, MANIFEST_FILE, Manifest, ManifestPort
+from tilegauge.frontends.delivered import LOADER_FILE, MANIFEST_FILE, Bounds, Manifest, ManifestPort
 from tilegauge.frontends.open_sizes import with_names
+from tilegauge.frontends.ops.fields import FIELDS, OPS
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import is_scalar
+from tilegauge.ir.guards.building import MESSAGE_START
 from tilegauge.ir.ops import Type, UnreadableIr
 from tilegauge.ir.sizes import fixed_shape
 from tilegauge.ir.types import DType, parse_type
+from tilegauge.runtime.loader import MANIFEST_FORMAT
 from tilegauge.runtime.worker.runtime import ELEMENT_TYPES
+from tilegauge.targets.cpu.cross_flags import CPU_FLAG
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.target import Target
 from tilegauge.tuning.session import Session
 
-# The features that have instructions which a compiler may choose for a model.
-_USED_FEATURES = {
-    "x86_64": re.compile(r"s?sse[34].*|avx2?|avxvnni|avx512(?!vp2).*|fma|f16c|bmi2?|lzcnt|movbe|popcnt|gfni"),
-    "aarch64": re.compile(r"fullfp16|fp16fml|dotprod|i8mm|bf16|sve2?|sme"),
-}
+# Each after those that it imports.
+_LOADER_SOURCES = ("core/machine.py", "core/cpu_features.py", "runtime/worker/runtime.py", "runtime/loader.py")
+_LOADER_HEAD = '''"""Calls the module in this folder. It needs only NumPy, iree-base-runtime and manifest.json.
+
+import model
+outputs = model.load()(name=array, ...)
+
+This file joins several of tilegauge's, which timed and checked the module with the same code. `Model` is in the last.
+"""
+'''
 
 
 def _port(name: str, dtype: DType, shape: Sequence[int | str | None] | None) -> ManifestPort:
@@ -41,13 +52,16 @@ def _inputs(scenario: Scenario) -> list[ManifestPort]:
     return [_port(name, type.dtype, None if is_scalar(own) else shape) for name, type, shape, own in ports]
 
 
-def _exported(binary: Binary, function: str) -> list[Type]:
-    """Returns the types of the tensors that the compiled function gives, where its IR can be read."""
+def _entry_facts(binary: Binary, function: str) -> tuple[list[Type], list[str]]:
+    """Returns the types of the tensors that the function gives, and the guards' messages, if the IR can be read."""
     with suppress(UnreadableIr, KeyError):
-        functions = binary.ir("abi").symbols("util.func")
+        module = binary.ir("abi")
+        functions = module.symbols("util.func")
         body = functions.get(f"{function}$async") or functions[function]
-        return [op.operands[0].type for op in body.walk("hal.tensor.export")]
-    return []
+        messages = dict.fromkeys(op.string("message") or "" for op in module.walk("util.status.check_ok"))
+        guards = [message.removeprefix(MESSAGE_START) for message in messages if message.startswith(MESSAGE_START)]
+        return [op.operands[0].type for op in body.walk("hal.tensor.export")], guards
+    return [], []
 
 
 def _outputs(scenario: Scenario, exported: Sequence[Type]) -> list[ManifestPort]:
@@ -64,20 +78,31 @@ def _outputs(scenario: Scenario, exported: Sequence[Type]) -> list[ManifestPort]
 
 
 def cpu_features(target: Target) -> list[str]:
-    if not isinstance(target, Cpu) or target.architecture not in _USED_FEATURES:
+    if not isinstance(target, Cpu):
         return []
-    return sorted(filter(_USED_FEATURES[target.architecture].fullmatch, target.features))
+    features = usable_features(target.architecture, target.features)
+    # LLVM goes by the name of an Arm host's core, which may imply more than an older Linux reports.
+    unreported = missing_features(features) if f"{CPU_FLAG}=host" in target.flags else []
+    return [feature for feature in features if feature not in unreported]
 
 
-def add_manifest(session: Session, scenario: Scenario, binary: Binary) -> None:
+def _loader_source() -> str:
+    sources = (resources.files("tilegauge").joinpath(name).read_text("utf-8") for name in _LOADER_SOURCES)
+    return re.sub(r"(?m)^from tilegauge\S* import (\([^)]*\)|.*)\n", "", "\n\n".join([_LOADER_HEAD, *sources]))
+
+
+def add_manifest(session: Session, scenario: Scenario, binary: Binary, origin: Manifest | None = None) -> None:
+    """`origin` is the manifest of the folder whose own source was built, which knows what that source was made from."""
     assert binary.folder
     target, function = session.target, scenario.program.function.removesuffix("$async")
     parameters = [(scope, str(path)) for scope, path in scenario.parameters if path != scenario.program.weights_file]
     parameters += [(WEIGHTS_SCOPE, WEIGHTS_FILE)] * reads_weights_file(binary.folder)
-    inputs = _inputs(scenario)
+    inputs, (exported, guards) = _inputs(scenario), _entry_facts(binary, function)
+    cache, op = scenario.decoder.cache if scenario.decoder else (), scenario.facts.get("op", "")
     manifest = Manifest(
+        format=MANIFEST_FORMAT,
         inputs=inputs,
-        outputs=_outputs(scenario, _exported(binary, function)),
+        outputs=_outputs(scenario, exported),
         function=function,
         threads=session.settings.threads,
         cpu_features=cpu_features(target),
@@ -87,10 +112,16 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary) -> None:
         architecture=target.architecture if isinstance(target, Cpu) else None,
         parameters=parameters,
         dims=scenario.facts.get("open_dims", {}),
+        fixed_dims=scenario.facts.get("dims", {}),
+        precision=session.settings.precision,
+        bounds=Bounds(scenario.tolerance.rtol, scenario.tolerance.atol),
+        guards=guards,
         changed_inputs=[inputs[at].name for at in scenario.changed_inputs],
         has_state=scenario.has_state,
+        fed_back=[*scenario.fed_back, *scenario.untimed_fed_back, *cache],
+        kernel={key: value for key, value in scenario.facts.items() if key in ("op", *FIELDS)} if op in OPS else None,
     )
+    if origin:
+        manifest = replace(manifest, fixed_dims=origin.fixed_dims, kernel=origin.kernel)
     write_whole(binary.folder / MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest), indent=2) + b"\n")
-    write_whole(
-        binary.folder / LOADER_FILE, (resources.files("tilegauge.tuning.standalone") / LOADER_FILE).read_bytes()
-    )
+    write_whole(binary.folder / LOADER_FILE, _loader_source())

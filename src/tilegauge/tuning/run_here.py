@@ -1,12 +1,12 @@
 """Finds a way to run a target's modules on this machine: as they are, or under qemu-user."""
 
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
 from tilegauge.compiler.install import runtime_version
+from tilegauge.core.cpu_features import this_architecture
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
 from tilegauge.core.units import few
@@ -19,7 +19,7 @@ from tilegauge.targets.target import Host, Target
 from tilegauge.tuning.manifest import cpu_features
 from tilegauge.tuning.session import Session
 
-_NOT_IN_QEMU = ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert", "egpr")  # how such x86 features start
+_NOT_IN_QEMU = ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert", "amx", "egpr")  # how such features start
 
 
 @contextmanager
@@ -64,10 +64,10 @@ def _is_native(session: Session, target: Cpu) -> bool:
     """Says whether this CPU has all that the target's code may use. Raises CannotRun if qemu lacks it too."""
     if not (session.settings.arch or session.settings.compile_flags):
         return True
-    lacking = {*cpu_features(target), *(name for name in target.features if name.startswith(_NOT_IN_QEMU))}
-    is_own_family = target.architecture == platform.machine().replace("arm64", "aarch64")
-    if is_own_family and isinstance(here := _own_target(session), Cpu):
-        lacking -= here.features
+    lacking = set(cpu_features(target))
+    is_own_family = target.architecture == this_architecture()
+    if is_own_family:
+        lacking -= set(cpu_features(_own_target(session)))
     if unknown := sorted(name for name in lacking if name.startswith(_NOT_IN_QEMU)):
         raise CannotRun(f"neither this CPU nor qemu has {few(unknown)}")
     return is_own_family and not lacking

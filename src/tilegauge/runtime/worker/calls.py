@@ -1,5 +1,6 @@
 """The job that loads, calls and times modules and their peers."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from tilegauge.core.machine import thread_flags
 from tilegauge.runtime.worker.frameworks import FRAMEWORKS
 from tilegauge.runtime.worker.peers import (
     beside_its_weights,
@@ -22,6 +24,7 @@ from tilegauge.runtime.worker.peers import (
 )
 from tilegauge.runtime.worker.probes import (
     DeviceMemory,
+    device_facts,
     forget_memory_peak,
     measure_roofs,
     memory_now,
@@ -36,6 +39,9 @@ from tilegauge.runtime.worker.runtime import (
     as_array,
     as_value,
     bindings,
+    mapped,
+    parameter_indices,
+    takes_fences,
     wait_until_idle,
 )
 from tilegauge.runtime.worker.torch_ops import Replayed, downloaded, prepared
@@ -112,16 +118,17 @@ class Worker:
         # By the case, each with the copies that cold timing needs. All modules share a case's arguments.
         self._arguments: dict[str, list[list[Any]]] = {}
         self._peer_calls: dict[tuple[str, str], list[Call]] = {}
+        self._parameters: dict[object, dict[str, Any]] = {}  # those that were mapped last
         self._cold_turn = 0
         self._evictor: Any = None
 
     def open_device(self, driver: str, flags: list[str], torq_allocator: str) -> dict[str, Any]:
         bindings()  # their memory counts as the interpreter's
         self._interpreter_memory = memory_now()
-        self._device = HalDevice(driver, self._threads, flags, torq_allocator)
+        self._device = HalDevice(driver, thread_flags(self._threads, flags) + flags, torq_allocator)
         allocator = self._device.device.allocator
         self._device_memory = DeviceMemory(lambda: allocator.statistics if allocator.has_statistics else {})
-        return self._device.facts
+        return device_facts(self._device, driver)
 
     def gpu_libraries(self, card: str) -> list[str]:
         return gpu_libraries(card)
@@ -133,7 +140,7 @@ class Worker:
         self._inputs[key] = [] if upload_only else values
 
     def exports(self, path: str) -> dict[str, tuple[str, bool]]:
-        module = self._device.module(path)
+        module = self._device.module(mapped(path))
         functions = [module.lookup_function(name) for name in module.function_names if not name.startswith("__")]
         # The calling convention, which tells of a function without arguments, shows only in the repr.
         return {f.name: (f.reflection.get("iree.abi.declaration", ""), "(0v_" in repr(f)) for f in functions}
@@ -142,7 +149,7 @@ class Worker:
         """Returns the nanoseconds that it took."""
         forget_memory_peak()  # it holds the inputs as they arrived
         start = time.perf_counter_ns()
-        module = self._device.module(path)
+        module = self._device.module(mapped(path))
         self._resets[key] = partial(self._initialize, key, module, parameters)
         self.reset(key)
         self._device_memory.loaded()
@@ -150,7 +157,13 @@ class Worker:
 
     def _initialize(self, key: str, module: Any, parameters: list[list[str]]) -> None:
         self._modules.pop(key, None)  # two contexts would hold the packed weights twice
-        self._modules[key] = module, self._device.context(module, parameters)
+        self._modules[key] = module, self._context(module, parameters)
+
+    def _context(self, module: Any, parameters: list[list[str]], on_trace: Any = None) -> Any:
+        files = tuple((scope, path, os.stat(path).st_mtime_ns) for scope, path in parameters)
+        if files and files not in self._parameters:  # the builds of a model share one mapping of them
+            self._parameters = {files: parameter_indices(parameters)}
+        return self._device.context(module, self._parameters.get(files, {}), on_trace)
 
     def reset(self, key: str) -> None:
         if key in self._resets:
@@ -165,12 +178,9 @@ class Worker:
                 value = self._device.download(items[0])
                 traced[key] = {**value, "data": bytes(value["data"])}
 
-        module = self._device.module(path)
-        self._modules[path] = module, self._device.context(module, parameters, keep)
-        target = Target(
-            key=path, function=function, cases=[], fed_back=(), device_io=True, changed_inputs=(), has_state=False
-        )
-        self._module_call(target, values, list(map(self._device.upload, values)))()
+        module = self._device.module(mapped(path))
+        items = list(map(self._device.upload, values))
+        self._device.call(self._context(module, parameters, keep), module.lookup_function(function), items)
         return traced
 
     def load_torch_op(self, key: str, name: str, options: dict[str, Any], values: list[Value]) -> None:
@@ -271,8 +281,9 @@ class Worker:
             if prepare:
                 outputs = prepare(items)()
             else:
+                module, context = self._modules[target["key"]]
                 outputs = self._device.items(
-                    self._module_call({**target, "fed_back": (), "device_io": True}, [], items)()
+                    self._device.call(context, module.lookup_function(target["function"]), items)
                 )
             carried = {input: outputs[output] for output, input in target["fed_back"]}
             samples.append(time.perf_counter_ns() - start)
@@ -342,20 +353,8 @@ class Worker:
     def _module_call(self, target: Target, values: list[Value], items: list[Any]) -> Call:
         device, (module, context) = self._device, self._modules[target["key"]]
         entry = module.lookup_function(target["function"])
-        new_list = device.rt.VmVariantList
-
-        def invoke(arguments: Any) -> Any:
-            results = new_list(1)
-            try:
-                context.invoke(entry, arguments, results)
-            except ValueError as error:  # IREE's invalid-argument status
-                raise Refusal(f"{error}") from error
-            return results
-
-        # The asynchronous twin in a module from ONNX or PyTorch takes fences too, but declares nothing.
-        fenced = entry.reflection.get("iree.abi.model") == "coarse-fences" or entry.name.endswith("$async")
-        if target["device_io"] and not target["fed_back"] and not fenced:
-            return partial(invoke, device.argument_list(items))
+        if target["device_io"] and not target["fed_back"] and not takes_fences(entry):
+            return partial(device.invoke, context, entry, device.argument_list(items))
 
         fed_outputs = {output for output, _ in target["fed_back"]}
         fed_inputs = {input for _, input in target["fed_back"]}
@@ -364,10 +363,7 @@ class Worker:
         def call() -> Any:
             for index in copied_in:
                 items[index] = device.upload(values[index])
-            done = device.new_fence() if fenced else None
-            results = invoke(device.argument_list([*items, device.rt.HalFence(0), done] if done else items))
-            if done:
-                done.wait()  # the call itself returns before the work starts
+            results = device.call(context, entry, items)
             outputs = device.items(results)
             for source, input in target["fed_back"]:
                 items[input] = outputs[source]

@@ -1,5 +1,6 @@
-"""What the worker reads of its own process and machine: memory, the NPU's busy time, and the roofs."""
+"""What the worker reads of its own process and machine: the device, memory, the NPU's busy time, and the roofs."""
 
+import os
 import re
 import sys
 import threading
@@ -11,10 +12,28 @@ from typing import Any
 
 import numpy as np
 
-from tilegauge.runtime.worker.runtime import TORQ_DEVICE, Call
+from tilegauge.runtime.worker.runtime import TORQ_DEVICE, Call, HalDevice, runtime_release
 
 TORQ_BUSY_US = f"{TORQ_DEVICE}/statistics/torq_inference_time"
 _KEPT_READINGS = 500
+
+
+def device_facts(hal: HalDevice, uri: str) -> dict[str, Any]:
+    """Returns the fields of `RuntimeFacts`."""
+    description = ""
+    if hal.is_gpu:
+        devices, wanted = hal.driver.query_available_devices(), uri.partition("://")[2]
+        chosen = next((d for index, d in enumerate(devices) if wanted in (d["path"], str(index))), devices[0])
+        description = f"{chosen['name']}\n{hal.driver.dump_device_info(chosen['device_id'])}"
+    is_simulated = [flag for flag in hal.flags if flag.startswith("--torq_hw_type=")][-1:] == ["--torq_hw_type=sim"]
+    folders = {"tools": os.path.dirname(hal.rt.__file__), "scripts": os.path.dirname(sys.executable)}
+    return {
+        "version": runtime_release(),
+        **folders,
+        "flags": hal.flags,
+        "simulated": is_simulated,
+        "device": description,
+    }
 
 
 def npu_busy_ns() -> int | None:

@@ -1,17 +1,15 @@
-"""IREE's runtime, and the way of values into it and out."""
+"""IREE's runtime, and the way of values into it and out, for both the worker and the loader."""
 
 import math
 import mmap
 import os
 import re
-import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
-from tilegauge.core.machine import thread_flags
 
 Call = Callable[[], Any]
 Value = Any  # a number, or a dictionary of an array's `dtype`, `shape` and `data`
@@ -35,6 +33,12 @@ class Refusal(Exception):
     """A module or a framework does not take a call's inputs. Unlike any other error, it leaves the worker sound."""
 
 
+def refusal_reason(status: str) -> str:
+    """Returns the message of the guard that failed, without IREE's source location and call stack."""
+    found = re.search(r"guard: ([^;\n]*)", status) or re.search(r"INVALID_ARGUMENT; ([^;\n]*)", status)
+    return found[1] if found else status.strip().partition("\n")[0][:200]
+
+
 def wait_until_idle() -> None:
     """OpenBLAS and ONNX Runtime keep their threads spinning after a call, which would slow whatever is timed next."""
     for _ in range(200):
@@ -53,6 +57,26 @@ def bindings() -> Any:
     return native
 
 
+def runtime_release() -> str:
+    packages = os.listdir(f"{os.path.dirname(bindings().__file__)}/../..")
+    found = next(filter(re.compile(r"(iree_base|torq)_runtime-.*-info").match, packages), "unknown")
+    return found.removeprefix("iree_base_runtime-").removesuffix(".dist-info")
+
+
+def mapped(path: str | os.PathLike[str]) -> mmap.mmap:
+    """Maps a module into memory. The runtime's own way to do that opens the file for writing."""
+    with open(path, "rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def parameter_indices(files: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Maps files of parameters, each given as its scope and its path. Returns an index for each scope."""
+    indices: dict[str, Any] = {}
+    for scope, path in files:
+        indices.setdefault(scope, bindings().ParameterIndex()).load(path)
+    return indices
+
+
 def as_array(value: Value, dtype: Any = None) -> Any:
     """The reverse of `as_value`. A type that is not NumPy's own must be given as `dtype`."""
     data = np.frombuffer(value["data"], np.uint8)
@@ -63,77 +87,69 @@ def as_array(value: Value, dtype: Any = None) -> Any:
 
 def as_value(array: Any) -> Value:
     """Four-bit integers lie two to a byte, the first in its low half. IREE's tools still want a byte for each."""
-    data = array.tobytes()
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if array.dtype.name.endswith("int4"):
-        halves = np.frombuffer(data + bytes(len(data) % 2), np.uint8) & 15
-        data = (halves[0::2] | halves[1::2] << 4).tobytes().ljust(len(data), b"\0")
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
+        halves = np.pad(data & 15, (0, len(data)))
+        data = halves[0::2] | halves[1::2] << 4
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": data.data}
+
+
+def takes_fences(entry: Any) -> bool:
+    """The asynchronous twin in a module from ONNX or PyTorch does, but declares nothing."""
+    return bool(entry.reflection.get("iree.abi.model") == "coarse-fences" or entry.name.endswith("$async"))
 
 
 class HalDevice:
-    """An open device. An item is a number, or a buffer view on the device."""
+    """An open device, with threads of its own. An item is a number, or a buffer view on the device."""
 
-    def __init__(self, driver: str, threads: int, flags: list[str], torq_allocator: str) -> None:
+    def __init__(self, driver: str, flags: list[str], torq_allocator: str = "dmabuf") -> None:
         rt = self.rt = bindings()
-        folder, drivers = os.path.dirname(rt.__file__), rt.HalDriver.query()
-        if driver.partition("://")[0] not in drivers:
-            raise LookupError(f"no driver of that name; there are {', '.join(drivers)}")
-        own = thread_flags(threads, flags)
+        if driver.partition("://")[0] not in rt.HalDriver.query():
+            raise LookupError(f"no driver of that name; there are {', '.join(rt.HalDriver.query())}")
         if driver == "torq":
             # Asked for hardware that is not there, the runtime aborts.
             hardware = "astra_machina" if os.path.exists(TORQ_DEVICE) else "sim"
-            own += [f"--torq_hw_type={hardware}", f"--torq_device_allocator={torq_allocator}"]
+            self.flags = [f"--torq_hw_type={hardware}", f"--torq_device_allocator={torq_allocator}", *flags]
         else:
-            flags = [flag for flag in flags if not flag.startswith("--torq_")]
-        flags = own + flags
-        rt.parse_flags(*flags)
-        self.instance = rt.VmInstance()
-        self.driver = rt.get_cached_hal_driver(driver)
-        self.device = self.driver.create_device_by_uri(driver)
-        self.hal = rt.create_hal_module(self.instance, self.device)
-        self._parameter_files: list[tuple[str, str, int]] = []
-        self._indices: dict[str, Any] = {}
+            self.flags = [flag for flag in flags if not flag.startswith("--torq_")]
+        # Flags are the whole process', and last. So their lock lies where every folder's copy of this code finds it.
+        with vars(rt).setdefault(f"_flags_lock_{os.getpid()}", threading.Lock()):
+            rt.parse_flags("--task_topology_group_count=0", *self.flags)
+            self.instance = rt.VmInstance()
+            self.driver = rt.create_hal_driver(driver)
+            self.device = self.driver.create_device_by_uri(driver)
         self.is_gpu = driver.startswith(GPU_DRIVERS)
-        hardware_types = [flag.partition("=")[2] for flag in flags if flag.startswith("--torq_hw_type=")]
-        releases = filter(re.compile(r"(iree_base|torq)_runtime-.*-info").match, os.listdir(f"{folder}/../.."))
-        version = next(releases, "unknown").removeprefix("iree_base_runtime-").removesuffix(".dist-info")
-        self.facts: dict[str, Any] = {"version": version, "tools": folder, "scripts": os.path.dirname(sys.executable)}
-        self.facts |= {"flags": flags, "simulated": hardware_types[-1:] == ["sim"], "device": self._description(driver)}
 
-    def module(self, path: str) -> Any:
-        """Maps a module into memory. The runtime's own way to do that opens the file for writing."""
-        with open(path, "rb") as stream:
-            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    def module(self, mapping: mmap.mmap) -> Any:
         return self.rt.VmModule.wrap_buffer(self.instance, mapping)
 
-    def context(self, module: Any, parameters: list[list[str]], on_trace: Any = None) -> Any:
-        """Runs the module's initializers. `parameters` holds the scope and the path of each file.
-
-        `on_trace` gets the key and the items of each `flow.tensor.trace`.
-        """
-        files = [(scope, path, os.stat(path).st_mtime_ns) for scope, path in parameters]
-        if files and files != self._parameter_files:  # the builds of a model share one mapping of them
-            indices: dict[str, Any] = {}
-            for scope, path, _ in files:
-                indices.setdefault(scope, self.rt.ParameterIndex()).load(path)
-            self._parameter_files, self._indices = files, indices
-        providers = [index.create_provider(scope=scope) for scope, index in self._indices.items() if files]
+    def context(self, module: Any, parameters: dict[str, Any], on_trace: Any = None) -> Any:
+        """Runs the module's initializers. `on_trace` gets the key and the items of each `flow.tensor.trace`."""
+        providers = [index.create_provider(scope=scope) for scope, index in parameters.items()]
         modules = [self.rt.create_io_parameters_module(self.instance, *providers)] if providers else []
-        hal = self.hal
-        if on_trace:
-            hal = self.rt.create_hal_module(self.instance, self.device, debug_sink=self.rt.HalModuleDebugSink(on_trace))
+        tracing = {"debug_sink": self.rt.HalModuleDebugSink(on_trace)} if on_trace else {}
+        hal = self.rt.create_hal_module(self.instance, self.device, **tracing)
         return self.rt.VmContext(self.instance, modules=[*modules, hal, module])
 
-    def new_fence(self) -> Any:
-        return self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
+    def call(self, context: Any, entry: Any, items: Sequence[Any]) -> Any:
+        """Returns the function's list of results, once the device has finished."""
+        if not takes_fences(entry):
+            return self.invoke(context, entry, self.argument_list(items))
+        done = self._new_fence()
+        results = self.invoke(context, entry, self.argument_list([*items, self.rt.HalFence(0), done]))
+        done.wait()
+        return results
 
-    def _description(self, driver: str) -> str:
-        """A GPU's name on the first line, and then what its driver says of it."""
-        if not self.is_gpu:
-            return ""
-        devices, wanted = self.driver.query_available_devices(), driver.partition("://")[2]
-        chosen = next((d for index, d in enumerate(devices) if wanted in (d["path"], str(index))), devices[0])
-        return f"{chosen['name']}\n{self.driver.dump_device_info(chosen['device_id'])}"
+    def invoke(self, context: Any, entry: Any, arguments: Any) -> Any:
+        results = self.rt.VmVariantList(1)
+        try:
+            context.invoke(entry, arguments, results)
+        except ValueError as error:  # IREE's invalid-argument status
+            raise Refusal(f"{error}") from error
+        return results
+
+    def _new_fence(self) -> Any:
+        return self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
 
     def _staging(self, size_bytes: int) -> Any:
         """Host memory that a GPU can copy to and from. Its own cannot be mapped."""
@@ -142,7 +158,7 @@ class HalDevice:
         return self.device.allocator.allocate_buffer(kind, usage, size_bytes)
 
     def _copy(self, source: Any, target: Any) -> None:
-        done = self.new_fence()
+        done = self._new_fence()
         self.device.queue_copy(source, target, self.rt.HalFence(0), done)
         done.wait()
 

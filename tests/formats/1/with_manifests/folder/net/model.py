@@ -54,18 +54,14 @@ def _refuse_if_unable(manifest: dict[str, Any], runtime: str) -> None:
 
 
 class Model:
-    """Takes NumPy arrays by the names of the inputs, and returns a dictionary of them by the names of the outputs.
-
-    A model's state, if it has one, lasts from call to call. An input that it changes is changed in the caller's array.
-    """
+    """Takes NumPy arrays by the names of the inputs, and returns a dictionary of them by the names of the outputs."""
 
     def __init__(self, manifest: dict[str, Any], threads: int) -> None:
         self.inputs, self.outputs = manifest["inputs"], manifest["outputs"]
-        self._changed_inputs = manifest.get("changed_inputs", [])
         rt.flags.parse_flags(f"--task_topology_max_group_count={threads}")
         if threads > len(os.sched_getaffinity(0)):
             rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-        self._driver, self._is_cpu = rt.get_driver(manifest["driver"]), manifest["driver"].startswith("local")
+        self._driver = rt.get_driver(manifest["driver"])
         self._device, instance = self._driver.create_default_device(), rt.VmInstance()
         with (FOLDER / "tuned.vmfb").open("rb") as stream:
             module = rt.VmModule.wrap_buffer(instance, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
@@ -78,25 +74,16 @@ class Model:
         self._function = module.lookup_function(manifest["function"])
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
-        """Raises ValueError for inputs that the model does not allow. Nothing has then changed."""
         if sorted(inputs) != sorted(names := [port["name"] for port in self.inputs]):
             raise ValueError(f"the inputs are {', '.join(names)}; not {', '.join(inputs) or 'none'}")
         arguments, results, sizes = rt.VmVariantList(len(names)), rt.VmVariantList(1), dict[str, int]()
-        arrays = {port["name"]: _checked(port, inputs[port["name"]], sizes) for port in self.inputs}
-        for name in self._changed_inputs:
-            _require_own_memory(name, inputs)
-        for port, array in zip(self.inputs, arrays.values(), strict=True):
+        for port in self.inputs:
+            array = _checked(port, inputs[port["name"]], sizes)
             if port["shape"] is None:
                 (arguments.push_float if array.dtype.kind == "f" else arguments.push_int)(array.item())
             else:
                 arguments.push_ref(self._uploaded(port, array))
-        try:
-            self._context.invoke(self._function, arguments, results)
-        except ValueError as error:
-            raise ValueError(_refusal(str(error), arrays)) from None
-        for at, port in enumerate(self.inputs):
-            if port["name"] in self._changed_inputs:
-                inputs[port["name"]][...] = self._downloaded(port, arguments.get_variant(at))
+        self._context.invoke(self._function, arguments, results)
         return {port["name"]: self._downloaded(port, results.get_variant(at)) for at, port in enumerate(self.outputs)}
 
     def _uploaded(self, port: dict[str, Any], array: Any) -> Any:
@@ -111,19 +98,8 @@ class Model:
         view = item.deref(rt.HalBufferView)
         if not view.byte_length:
             return np.zeros(view.shape, port["dtype"])
-        memory = view if self._is_cpu else self._on_host(view.get_buffer())
-        data = memory.map().asarray([view.byte_length], np.dtype(np.uint8))
-        return np.array(data).view(port["dtype"]).reshape(view.shape)
-
-    def _on_host(self, buffer: Any) -> Any:
-        """Returns a copy that can be mapped, as a GPU's own memory cannot."""
-        kind = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
-        usage = int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING_SCOPED)
-        copy = self._device.allocator.allocate_buffer(kind, usage, buffer.byte_length())
-        done = rt.HalFence.create_at(self._device.create_semaphore(0), 1)
-        self._device.queue_copy(buffer, copy, rt.HalFence(0), done)
-        done.wait()
-        return copy
+        data = rt.HalBufferView(view.get_buffer(), [view.byte_length], rt.HalElementType.UINT_8)
+        return np.array(rt.DeviceArray(self._device, data).to_host()).view(port["dtype"]).reshape(view.shape)
 
 
 def _checked(port: dict[str, Any], value: Any, sizes: dict[str, int]) -> Any:
@@ -138,22 +114,6 @@ def _checked(port: dict[str, Any], value: Any, sizes: dict[str, int]) -> Any:
         given = f"{array.dtype} of shape {list(array.shape)}"
         raise ValueError(f"{port['name']} must be {port['dtype']} of shape [{spelled}], and is {given}")
     return array
-
-
-def _require_own_memory(name: str, inputs: dict[str, Any]) -> None:
-    array = inputs[name]
-    if not isinstance(array, np.ndarray) or not array.flags.writeable:
-        raise ValueError(f"the model changes {name}, so that must be a NumPy array that can be written to")
-    if shared := [other for other in inputs if other != name and np.shares_memory(array, inputs[other])]:
-        raise ValueError(f"the model changes {name}, so that must not share its memory with {shared[0]}")
-
-
-def _refusal(status: str, arrays: dict[str, Any]) -> str:
-    """Returns the message of the guard that failed, without IREE's source location and call stack."""
-    found = re.search(r"guard: ([^;\n]*)", status) or re.search(r"INVALID_ARGUMENT; ([^;\n]*)", status)
-    message = found[1] if found else status.partition("\n")[0]
-    named = [name for name in arrays if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", message)]
-    return f"{message}; the shapes are {', '.join(f'{name} {list(arrays[name].shape)}' for name in named or arrays)}"
 
 
 def load(threads: int | None = None) -> Model:

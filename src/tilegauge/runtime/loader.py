@@ -1,0 +1,196 @@
+"""Calls a delivered module by the names of its inputs. With the files that it imports, this is a folder's model.py."""
+
+import ctypes
+import json
+import os
+import re
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilegauge.core.cpu_features import missing_features, this_architecture
+from tilegauge.core.machine import serving_flags
+from tilegauge.runtime.worker.runtime import (
+    GPU_DRIVERS,
+    HalDevice,
+    Refusal,
+    as_array,
+    as_value,
+    bindings,
+    mapped,
+    parameter_indices,
+    refusal_reason,
+    runtime_release,
+)
+
+MANIFEST_FORMAT = 2  # 1 had no number, and 0 stands for a folder without a manifest
+
+
+class Unsupported(RuntimeError):
+    """This machine, or its release of IREE, cannot run the module."""
+
+
+class _Instance:
+    """What a model holds in one process. IREE's threads do not outlive a fork, so a child needs one of its own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # IREE's context takes one call at a time
+        # Freed in this order. The device waits for its threads with the GIL held, so none of them may be the last to
+        # let go of the module, whose mapping takes the GIL.
+        self.context: Any = None
+        self.device: Any = None
+        self.entry: Any = None
+        self.module: Any = None
+
+
+def _release_instances(instances: dict[int, _Instance]) -> None:
+    """Runs when a model is dropped, or else as the interpreter exits."""
+    for process, instance in list(instances.items()):
+        if process == os.getpid():
+            instance.lock.acquire()  # a daemon thread that came back from IREE after this would abort the process
+        else:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))  # freeing it would wait for the parent's threads
+
+
+class Model:
+    """Takes NumPy arrays by the names of the inputs, and returns a dictionary of them by the names of the outputs.
+
+    A model's state, if it has one, lasts from call to call. An input that it changes is changed in the caller's array.
+    Any thread may call it, and so may a forked child. In one process the calls take turns.
+    """
+
+    def __init__(self, folder: Path, manifest: dict[str, Any], threads: int | None = None) -> None:
+        self.inputs, self.outputs, self.threads = (
+            manifest["inputs"],
+            manifest["outputs"],
+            threads or manifest["threads"],
+        )
+        if not isinstance(self.threads, int | np.integer) or not 1 <= self.threads <= 256:
+            raise ValueError(f"threads must be between 1 and 256, not {self.threads!r}")
+        _refuse_if_unable(manifest)
+        if any(port["dtype"] not in np.sctypeDict for port in (*self.inputs, *self.outputs)):
+            import ml_dtypes  # noqa: F401 - it comes with IREE's runtime, and gives NumPy such types as bfloat16
+        self._manifest = manifest
+        self._instances: dict[int, _Instance] = {}  # by the process
+        self._state_holder: _Instance | None = None  # the one whose state a call has changed
+        weakref.finalize(self, _release_instances, self._instances)
+        bindings().disable_leak_checker()  # it would report what a child leaves alone
+        try:
+            # The files are opened once, so a child gets this model even if the folder has been replaced since.
+            self._mapping = mapped(folder / "tuned.vmfb")
+            self._parameters = parameter_indices(
+                [(scope, str(folder / path)) for scope, path in manifest["parameters"]]
+            )
+            self.reset()
+        except (RuntimeError, ValueError, LookupError) as error:
+            cause = str(error).partition("\n")[0]
+            message = f"IREE {runtime_release()} cannot load this module from {manifest['iree']} ({cause})"
+            raise Unsupported(message) from error
+
+    def _instance(self) -> _Instance:
+        return self._instances.get(os.getpid()) or self._instances.setdefault(os.getpid(), _Instance())
+
+    def reset(self) -> None:
+        """Gives the model the state that it had when it was loaded."""
+        instance, driver = self._instance(), self._manifest["driver"]
+        with instance.lock:
+            if not instance.device and len(self._instances) > 1 and driver.startswith(GPU_DRIVERS):
+                raise Unsupported("a GPU's driver does not outlive a fork; load the model after the fork, not before")
+            instance.device = instance.device or HalDevice(driver, serving_flags(self.threads))
+            instance.module = instance.module or instance.device.module(self._mapping)
+            instance.entry = instance.module.lookup_function(self._manifest["function"])
+            instance.context = self._state_holder = None  # two contexts would hold the packed weights twice
+            instance.context = instance.device.context(instance.module, self._parameters)
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        """Raises ValueError for inputs that the model does not allow. Nothing has then changed."""
+        names, sizes = [port["name"] for port in self.inputs], dict[str, int]()
+        if sorted(inputs) != sorted(names):
+            raise ValueError(f"the inputs are {', '.join(names)}; not {', '.join(inputs) or 'none'}")
+        arrays = {port["name"]: _checked(port, inputs[port["name"]], sizes) for port in self.inputs}
+        for name in self._manifest["changed_inputs"]:
+            _require_own_memory(name, inputs)
+        instance = self._instance()
+        with instance.lock:
+            if self._state_holder not in (None, instance):
+                raise RuntimeError("the state of earlier calls stays in the parent of this process; call reset() first")
+            if not instance.context:
+                self.reset()
+            try:
+                return self._run(instance, arrays, inputs)
+            except Refusal as refusal:
+                reason = refusal_reason(str(refusal))
+        raise ValueError(_with_shapes(reason, arrays))  # from out here, it holds nothing of the device's
+
+    def _run(self, instance: _Instance, arrays: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+        device, items = instance.device, {}
+        for port, array in zip(self.inputs, arrays.values(), strict=True):
+            items[port["name"]] = array.item() if port["shape"] is None else device.upload(as_value(array))
+        results = device.call(instance.context, instance.entry, list(items.values()))
+        if self._manifest["has_state"]:
+            self._state_holder = instance
+        for name in self._manifest["changed_inputs"]:
+            inputs[name][...] = _fetched(device, items[name], arrays[name].dtype.name)
+        outputs = zip(self.outputs, device.items(results), strict=False)
+        return {port["name"]: _fetched(device, item, port["dtype"]) for port, item in outputs}
+
+
+def _refuse_if_unable(manifest: dict[str, Any]) -> None:
+    rebuild = "`tilegauge build FOLDER --arch NAME` makes one for it"
+    if manifest["architecture"] not in (None, this_architecture()):
+        raise Unsupported(f"the module is for {manifest['architecture']}, and this is {this_architecture()}; {rebuild}")
+    if missing := missing_features(manifest["cpu_features"]):
+        raise Unsupported(f"the module needs a CPU with {', '.join(missing)}, which this one lacks; {rebuild}")
+    runtime, compiler = (re.match(r"(\d+)\.(\d+)", release) for release in (runtime_release(), manifest["iree"]))
+    if runtime and compiler and list(map(int, runtime.groups())) < list(map(int, compiler.groups())):
+        raise Unsupported(
+            f"the module is from IREE {manifest['iree']}, and this runtime is {runtime.string}; upgrade it"
+        )
+
+
+def _checked(port: dict[str, Any], value: Any, sizes: dict[str, int]) -> Any:
+    """`sizes` has the value of each open size that an earlier input has set."""
+    array, shape = np.asarray(value, port["dtype"] if port["shape"] is None else None), port["shape"] or []
+    wanted = [
+        sizes.setdefault(size, own) if isinstance(size, str) else size
+        for size, own in zip(shape, array.shape, strict=False)
+    ]
+    if array.dtype != port["dtype"] or array.ndim != len(shape) or list(array.shape) != wanted:
+        spelled = ", ".join(f"{size}={sizes[size]}" if size in sizes else str(size) for size in shape)
+        given = f"{array.dtype} of shape {list(array.shape)}"
+        raise ValueError(f"{port['name']} must be {port['dtype']} of shape [{spelled}], and is {given}")
+    return array
+
+
+def _require_own_memory(name: str, inputs: dict[str, Any]) -> None:
+    array = inputs[name]
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise ValueError(f"the model changes {name}, so that must be a NumPy array that can be written to")
+    if shared := [other for other in inputs if other != name and np.shares_memory(array, inputs[other])]:
+        raise ValueError(f"the model changes {name}, so that must not share its memory with {shared[0]}")
+
+
+def _with_shapes(reason: str, arrays: dict[str, Any]) -> str:
+    named = [name for name in arrays if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", reason)]
+    return f"{reason}; the shapes are {', '.join(f'{name} {list(arrays[name].shape)}' for name in named or arrays)}"
+
+
+def _fetched(device: HalDevice, item: Any, dtype: str) -> Any:
+    """Returns a copy, since the device's own memory may be the model's state, or serve the next call."""
+    value = device.download(item)
+    return as_array(value, dtype).copy() if isinstance(value, dict) else np.array(value, dtype)
+
+
+def load(threads: int | None = None) -> Model:
+    """Loads the module beside this file, by default with the threads that it was tuned for.
+
+    Raises Unsupported if it cannot run here.
+    """
+    folder = Path(__file__).resolve().parent
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    if (found := manifest.get("format", 1)) != MANIFEST_FORMAT:
+        raise Unsupported(f"manifest.json has format {found}, and this model.py reads format {MANIFEST_FORMAT}")
+    return Model(folder, manifest, threads)

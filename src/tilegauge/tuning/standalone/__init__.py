@@ -1,1 +1,0 @@
-"""Holds the file that each tuned folder gets a copy of."""
