@@ -270,3 +270,14 @@ def test_no_damage_gives_a_traceback(measured, tmp_path_factory, data):
         patch.setattr("tilegauge.report.files.page_html", lambda sections: "")  # its charts are still made
         assert main(["report", str(path), "--format=text", "-o", str(path.with_suffix(".html"))]) in (0, 2)
     assert main(["compare", str(whole), str(path)]) in (0, 1, 2)
+
+
+def test_a_syntax_error_in_a_result_has_its_line(cli):
+    Path("bad.json").write_text('{\n  "format": 1,\n  "kind": "bench",,\n}\n')
+    assert "bad.json is damaged at line 3, column 19" in cli("report bad.json").err
+
+
+def test_a_fault_of_ours_is_not_called_a_damaged_file(monkeypatch):
+    monkeypatch.setattr("tilegauge.report.files.result_markdown", lambda _: {}["ours"])
+    with pytest.raises(KeyError, match="ours"):
+        main(["report", save("a.json", [row("x")]), "-o", "a.md"])

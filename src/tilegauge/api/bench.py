@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -12,8 +13,9 @@ from tilegauge.api.options import BenchOptions, Listener, Progress, refuse_unkno
 from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import BATCH_SIZE
-from tilegauge.compiler.recipe import write_recipe
+from tilegauge.compiler.recipe import FLAGS_FILE, write_recipe
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.flags import read_flags
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.ops.generated import Generated
 from tilegauge.frontends.problems import Problem, Problems, gather
@@ -55,12 +57,35 @@ def bench(
     Interrupted, which holds the finished rows, on Ctrl-C.
     """
     refuse_unknown("bench", options, BenchOptions)
+    with swept(problems, configs, config, compile_only, filter, options, on_progress) as result:
+        return result
+
+
+@contextmanager
+def swept(
+    problems: Problems,
+    configs: int | str,
+    config: str | Sequence[str] | None,
+    compile_only: bool,
+    filter: str | None,
+    options: BenchOptions,
+    on_progress: Listener | None,
+) -> Iterator[Result[BenchRow]]:
+    """Yields the result of `bench`. Until the block has saved it, the same sweep is resumed and not run afresh."""
     settings, chosen = Settings.of(options), _Chosen.of(configs, config)
     gathered = gather(problems, filter, settings, runs=not compile_only)
     sweep = _Sweep(chosen, compile_only, len(gathered), on_progress)
     # A second session compiles while the first has the device.
     with open_sessions(settings, not compile_only, per_device=2, most=len(gathered)) as sessions:
-        return sessions[0].collect("bench", sweep.rows(sessions, gathered), configs=configs, compile_only=compile_only)
+        rows = sweep.rows(sessions, gathered)
+        result = sessions[0].collect("bench", rows, configs=configs, compile_only=compile_only)
+    with closing(sessions[0].store) as store:
+        try:
+            yield result
+        except BrokenPipeError:  # the reader has seen all that it wanted
+            store.forget(*sweep.scopes)
+            raise
+        store.forget(*sweep.scopes)
 
 
 def commands(
@@ -88,7 +113,7 @@ def commands(
                     yield f"# {problem.name!r}: {config}: {linked.reason}"
                     continue
                 source = write_recipe(linked, folder)[1:]
-                flags = shlex.split((folder / "flags.txt").read_text())
+                flags = read_flags(folder / FLAGS_FILE)
                 steps = [["cd", str(folder)], [program("iree-compile", settings), *flags, *source]]
                 if not compile_only:
                     inputs = [f"--input={type.spelling}=1" for type in scenario.program.arguments]
@@ -140,14 +165,11 @@ class _Sweep:
     scopes: list[str] = field(default_factory=list)  # in the trial store
 
     def rows(self, sessions: Sequence[Session], problems: Sequence[Problem]) -> Iterator[BenchRow]:
-        """Yields all rows. They stay in the store until the sweep is done, so only an interrupted sweep is resumed."""
         # Small problems fill one wave of compiles between them, but leave some for the other sessions.
         together = max(1, min(_wave_size(sessions[0]) // self.chosen.count, math.ceil(len(problems) / len(sessions))))
         groups = [problems[start : start + together] for start in range(0, len(problems), together)]
         pairs = list(zip(groups, [*groups[1:], ()], strict=True))
-        yield from side_by_side(sessions, pairs, lambda session, pair: self._group(session, *pair))
-        for scope in self.scopes:
-            sessions[0].store.forget(scope)
+        return side_by_side(sessions, pairs, lambda session, pair: self._group(session, *pair))
 
     def _report(self, name: str, activity: str) -> None:
         if self.listener:

@@ -1,5 +1,6 @@
 """tilegauge bench"""
 
+from contextlib import ExitStack
 from functools import partial
 
 from tilegauge.api.options import BenchOptions
@@ -25,7 +26,7 @@ def main(argv: list[str]) -> int:
     problems, options = problems_of(parser, args), options_of(args, BenchOptions)
     configs = int(args.configs) if args.configs.isdecimal() else args.configs
 
-    from tilegauge.api.bench import bench, commands
+    from tilegauge.api.bench import commands, swept
     from tilegauge.cli.output import Outputs, run_workflow
 
     if args.dry_run:
@@ -33,5 +34,6 @@ def main(argv: list[str]) -> int:
             print(line)
         return 0
     outputs = Outputs(args, args.sources)
-    workflow = partial(bench, problems, configs=configs, config=args.config, filter=args.filter, **options)
-    return outputs.finish(run_workflow(partial(workflow, compile_only=args.compile_only)))
+    sweep = partial(swept, problems, configs, args.config, args.compile_only, args.filter, options)
+    with ExitStack() as stack:
+        return outputs.finish(run_workflow(lambda on_progress: stack.enter_context(sweep(on_progress))))

@@ -17,8 +17,16 @@ def options_of(args: Namespace, kind: type[T]) -> T:
     """Returns the options of that kind which the verb has flags for. A flag's `dest` is the name of its option."""
     options = {name: value for name, value in vars(args).items() if name in kind.__annotations__}
     if "dims" in options:
-        options["dims"] = dict(options["dims"])
+        options["dims"] = _each_once("--dim", options["dims"])
     return cast(T, options)
+
+
+def _each_once(flag: str, pairs: Sequence[tuple[str, T]]) -> dict[str, T]:
+    values = dict(pairs)
+    for name, value in pairs:
+        if value != values[name]:
+            raise TilegaugeError(f"{flag} gives {name} twice, as {value} and as {values[name]}")
+    return values
 
 
 def add_cache_flag(add: Add) -> None:
@@ -96,12 +104,12 @@ def add_output_flag(add: Add, help: str = "also write a .json, .csv, .md or .htm
 
 def parse_tags(texts: Sequence[str]) -> dict[str, str]:
     """Reads `NAME=VALUE`, or dispatch_profiler's `NAME:VALUE,NAME:VALUE`. A comma that starts no pair is text."""
-    tags = {}
+    tags = []
     for text in texts:
         mark = found[0] if (found := re.search("[=:]", text)) else "="
         for pair in re.split(rf",(?=\w[\w .-]*{mark})", text):
             name, marked, value = pair.partition(mark)
             if not (marked and name.strip()):
                 raise TilegaugeError(f"--tag: write NAME=VALUE, not {pair!r}")
-            tags[name.strip()] = value
-    return tags
+            tags.append((name.strip(), value))
+    return _each_once("--tag", tags)

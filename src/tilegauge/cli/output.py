@@ -27,7 +27,7 @@ from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
 from tilegauge.report.circumstances import warnings
 from tilegauge.report.csv_file import read_sheet
-from tilegauge.report.files import KINDS, Named, reading, rendered, write_results
+from tilegauge.report.files import KINDS, Named, rendered, write_results
 from tilegauge.report.page import check_installed
 from tilegauge.report.text import result_text
 
@@ -88,16 +88,15 @@ def show_all(results: Sequence[Named], format: str) -> None:
         # A name's control characters are data in a file, and would be commands to a terminal.
         sys.stdout.write("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
     for number, (name, result) in enumerate(results):
-        with reading(name):
-            if format == "text" and (result.results or result.kind == "capture"):
-                if number:
-                    print()
-                if len(results) > 1:
-                    print_text(Text(printable(name), "bold"))
-                print_text(result_text(result, terminal.width()))
-            sys.stdout.flush()
-            for warning in warnings(result):
-                note(f"warning: {warning}")
+        if format == "text" and (result.results or result.kind == "capture"):
+            if number:
+                print()
+            if len(results) > 1:
+                print_text(Text(printable(name), "bold"))
+            print_text(result_text(result, terminal.width()))
+        sys.stdout.flush()
+        for warning in warnings(result):
+            note(f"warning: {warning}")
 
 
 class Outputs:
@@ -117,10 +116,12 @@ class Outputs:
         if self._append and not any(path.suffix.lower() == ".csv" for path in self.paths):
             raise TilegaugeError("--append adds rows to a CSV file; name one with -o FILE.csv")
 
-    def save(self, results: Sequence[Named]) -> None:
+    def save(self, results: Sequence[Named], appends: bool = True) -> None:
         """Writes every file that can be written, and then raises the first error."""
         errors = []
         for path in self.paths:
+            if self._append and not appends and path.suffix.lower() == ".csv":
+                continue
             try:
                 write_results(path, results, FORMATS[path.suffix.lower()], self._append)
             except TilegaugeError as error:
@@ -133,7 +134,8 @@ class Outputs:
         results = [("", result.tagged(self.tags))]
         try:
             if result.results:
-                self.save(results)
+                # The `tune` that carries on times every winner again, and appends it then.
+                self.save(results, appends=not (result.interrupted and result.kind == "tune"))
         finally:
             show_all(results, self._format)
         return exit_status(result)

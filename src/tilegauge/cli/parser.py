@@ -36,6 +36,15 @@ class _Help(argparse.HelpFormatter):
         return text if "\n" in text else wrapped(text, width, indent)
 
 
+class _StoreOnce(argparse.Action):
+    """A flag that takes one value may be repeated only with that value, since the other would be dropped."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        if flag and parser.given.setdefault(self.dest, values) != values:
+            parser.error(f"{flag} is given twice, as {parser.given[self.dest]} and as {values}; it takes one value")
+        setattr(namespace, self.dest, values)
+
+
 class Parser(argparse.ArgumentParser):
     """The help starts with the flags that `common` lists. Arguments that `hidden` names are parsed, but not shown."""
 
@@ -46,6 +55,8 @@ class Parser(argparse.ArgumentParser):
         epilog = "Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value."
         super().__init__(f"tilegauge {verb}", usage, description, epilog, formatter_class=_Help, allow_abbrev=False)
         self.flags, self._hidden, self._common = {"-h", "--help"}, hidden, common
+        self.given: dict[str, object] = {}  # the values of the flags so far
+        self.register("action", None, _StoreOnce)
         self.add: Add = partial(self._add, self.add_argument)
 
     def group(self, title: str, description: str | None = None) -> Add:

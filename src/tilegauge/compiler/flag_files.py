@@ -2,13 +2,13 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
 from pathlib import Path
 
 from tilegauge.core.digest import content_digest, digest
+from tilegauge.core.flags import expanded
 
 _SEPARATORS = re.compile(r"""[=,;:@{}() "']""")
 _MOST_PARTS = 12  # of one path, between such characters
@@ -23,13 +23,6 @@ def _spans(flag: str) -> Iterator[tuple[int, int]]:
             yield cuts[first] + 1, cuts[last]
 
 
-def _expanded(flags: Sequence[str]) -> Iterator[str]:
-    for flag in flags:
-        yield flag
-        if flag.startswith("@") and os.path.isfile(flag[1:]):
-            yield from shlex.split(Path(flag[1:]).read_text(errors="replace"))
-
-
 def _state(path: Path) -> object:
     if not path.is_dir():
         return content_digest(path) if path.is_file() else None
@@ -39,7 +32,7 @@ def _state(path: Path) -> object:
 
 def named_files_digest(flags: Sequence[str]) -> str:
     """A flag that has the compiler write files makes a build this run's own, since a cached one would write none."""
-    flags = list(_expanded(flags))
+    flags = expanded(flags)
     if any(map(_WRITING.match, flags)):
         return os.urandom(8).hex()
     return digest([_state(Path(flag[start:end])) for flag in flags for start, end in _spans(flag)])

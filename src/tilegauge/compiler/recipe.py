@@ -7,6 +7,7 @@ from tilegauge.compiler.flag_files import with_absolute_paths
 from tilegauge.compiler.rewrites import REWRITE_FLAG
 from tilegauge.compiler.spec import spec_flag, spec_text
 from tilegauge.core.files import copy_whole, make_folder, write_whole
+from tilegauge.core.flags import flags_text, read_flags
 from tilegauge.ir.marks import REWRITES_FILE
 
 MODULE = "tuned.vmfb"
@@ -43,8 +44,8 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
 
 def write_kernel_recipe(source: str, model: Path, folder: Path) -> list[str]:
     """Writes the recipe of one kernel, with those flags and specs of the `model`'s recipe that act on a dispatch."""
-    flags = (model / FLAGS_FILE).read_text().splitlines(keepends=True)
-    write_whole(folder / FLAGS_FILE, "".join(flag for flag in flags if not flag.startswith(_BEFORE_DISPATCHES)))
+    flags = [flag for flag in read_flags(model / FLAGS_FILE) if not flag.startswith(_BEFORE_DISPATCHES)]
+    write_whole(folder / FLAGS_FILE, flags_text(flags))
     write_whole(folder / SOURCES[0], source)
     copy_whole(model / SPEC_FILE, folder / SPEC_FILE)
     return [f"@{FLAGS_FILE}", SOURCES[0], "-o", MODULE]
@@ -74,9 +75,4 @@ def _write_flags_and_specs(build: Build, folder: Path) -> None:
             f"{_IMPORT_FLAG}-maximum-size={_MOST_EMBEDDED_BYTES}",
         ]
     write_whole(folder / SPEC_FILE, spec_text(build.rules))
-    write_whole(folder / FLAGS_FILE, "".join(f"{_quoted(flag)}\n" for flag in flags))
-
-
-def _quoted(flag: str) -> str:
-    # LLVM splits a flag file at spaces as well as at line ends, and takes a backslash to escape anything.
-    return "".join(f"\\{char}" if char in " \t\"'\\" else char for char in flag)
+    write_whole(folder / FLAGS_FILE, flags_text(flags))

@@ -1,9 +1,10 @@
 """Reads files, and writes them whole or not at all. A failure is an error that names the file."""
 
 import os
+import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ from tilegauge.core.units import format_bytes
 
 RESULT_FILE = "result.json"  # in a folder that `tune` wrote
 FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}  # of result files
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield stream
             return
         target = path.resolve()
-        partial = target.with_name(f".{os.urandom(6).hex()}.partial")
+        partial = target.with_name(f"{_partial_prefix()}{os.getpid()}-{os.urandom(4).hex()}.partial")
         try:
             with partial.open("xb") as stream:
                 if target.exists():
@@ -37,6 +38,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _partial_prefix() -> str:
+    return f".tilegauge-{platform.node()}-"
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Removes what `replacing` has left in processes of this machine that were killed."""
+    for path in folder.glob(f"{_partial_prefix()}*.partial"):
+        import psutil  # slow to import, and there is seldom such a file
+
+        with suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(path.name.split("-")[-2])):
+                path.unlink()
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
@@ -99,12 +114,13 @@ def read_whole(path: Path, limit_bytes: int | None = None) -> bytes:
     return data
 
 
-def decode(data: bytes, path: Path) -> str:
-    """Returns the text without its byte order mark. `path` names the file in an error."""
-    from charset_normalizer import from_bytes  # slow to import, and most runs read no text
+def read_text(path: Path, limit_bytes: int | None = None) -> str:
+    """Reads UTF-8, or the UTF-16 and cp1252 that spreadsheets save. A byte order mark is left out."""
+    import chardet  # slow to import, and most runs read no text
 
-    # A table is mostly digits and punctuation, which the default threshold takes for a wrong decoding.
-    best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10.0).best()
-    if best is None:
-        raise TilegaugeError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
-    return str(best)
+    data = read_whole(path, limit_bytes)
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    with suppress(UnicodeError):
+        if encoding:
+            return data.decode(encoding)
+    raise TilegaugeError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")

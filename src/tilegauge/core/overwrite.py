@@ -23,7 +23,15 @@ import msgspec
 
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError, explained
-from tilegauge.core.files import RESULT_FILE, locked, make_folder, remove_folder, replacing, write_whole
+from tilegauge.core.files import (
+    RESULT_FILE,
+    locked,
+    make_folder,
+    remove_folder,
+    remove_partial_files,
+    replacing,
+    write_whole,
+)
 
 RECORD_FILE = ".tilegauge.json"
 _STAMP = "user.tilegauge.written"  # an extended attribute: the file's kind, size and time as we wrote it
@@ -45,7 +53,7 @@ class Kind:
             return bool(re.match(self.start, stream.read(_START_BYTES), re.DOTALL))
 
 
-CAPTURE = Kind("a capture", rb"IRPF")
+CAPTURE = Kind("a capture", rb"IRPF|[^\n]*dispatch_name,[^\n]*timestamp_us")  # IREE's, or the trace of Torq
 
 
 def _refusal(path: Path, cause: str) -> TilegaugeError:
@@ -102,6 +110,7 @@ def replacing_output(path: Path, kind: Kind, adds: bool = False) -> Iterator[Bin
     """Yields a stream whose content replaces the file once the block ends, if `check_replaceable` allows that."""
     check_replaceable(path, kind, adds=adds)
     keeps_edits = adds and _is_as_written(path, kind) is False
+    remove_partial_files(path.resolve().parent)
     with replacing(path) as stream:
         yield stream
         stream.flush()
@@ -248,3 +257,4 @@ class OwnedFolder:
                 earlier, digests = self._checked_record(), sorted(map(file_digest, files.iterdir()))
                 self._folder.replace_files(files, partial(write, digests + (earlier.file_digests if earlier else [])))
                 write(digests)
+                remove_partial_files(path)

@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 
 from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.files import require_posix
+from tilegauge.core.flags import expanded
 from tilegauge.core.machine import Machine, usable_cores
 from tilegauge.core.units import parse_seconds
 
@@ -70,6 +71,7 @@ class Settings:
             raise TilegaugeError(f"compile jobs must be 1 or more, not {self.compile_jobs}")
         if isinstance(self.compile_flags, str) or any("\n" in flag for flag in self.compile_flags):
             raise TilegaugeError("compile flags must be a list, with one flag on one line in each item")
+        object.__setattr__(self, "compile_flags", tuple(expanded(self.compile_flags)))
         parse_seconds(self.timeout, "timeout")
 
     @classmethod

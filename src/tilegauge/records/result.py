@@ -97,6 +97,8 @@ def load(path: str | os.PathLike[str]) -> Result:
             row.setdefault("samples_ns", [])
     except msgspec.ValidationError as error:
         raise TilegaugeError(f"{file} is damaged: {error}") from error
+    except json.JSONDecodeError as error:
+        raise TilegaugeError(f"{file} is damaged at line {error.lineno}, column {error.colno}: {error.msg}") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error
     return Result(**{key: value for key, value in data.items() if key in Result.__dataclass_fields__})

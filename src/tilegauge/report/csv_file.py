@@ -8,20 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
+from tilegauge.core.csv_rows import csv_rows, split_line
 from tilegauge.core.errors import TilegaugeError, explained
-from tilegauge.core.files import decode, locked, read_whole
+from tilegauge.core.files import locked, read_text, read_whole
 from tilegauge.core.overwrite import Kind, replacing_output
 from tilegauge.records.schema import Status
 
 _FIRST = ("name", "op", "config", "status", "reason", "median_ns")
-_OF_CAPTURES = (
-    "_ns",
-    "_ordinal",
-    "_count",
-    "_bytes",
-    "_length",
-    "_complete",
-)  # how a capture's columns end
+_OF_CAPTURES = ("_ns", "_ordinal", "_length", "capture_complete")  # how some columns of a capture's records end
 
 
 def cell_text(value: object) -> str:
@@ -73,23 +67,21 @@ class Sheet:
 
 def read_sheet(path: Path) -> Sheet:
     """Reads the file to append to. Refuses one under which more rows would be out of place."""
-    data = read_whole(path) if path.is_file() else b""
-    text = decode(data, path)
-    if not text.strip():
+    text = read_text(path) if path.is_file() else ""
+    lines = io.StringIO(text, newline="").readlines()
+    if not (first := next(filter(str.strip, lines), "")):
         return Sheet()
-    first = text.lstrip("\r\n").partition("\n")[0]
-    delimiter = max(",;\t", key=first.count)
-    refusal = f"cannot append to {path}"
+    delimiter, _ = split_line(first)
     try:
-        header, *lines = filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True))
-    except csv.Error as error:
-        raise TilegaugeError(f"{refusal}: it is damaged ({error}); mend it, or choose another file") from error
-    if len(set(header)) < len(header):
-        raise TilegaugeError(f"{refusal}: a column appears twice; mend it first")
-    for number, line in enumerate(lines, 2):
-        if len(line) > len(header):
-            raise TilegaugeError(f"{refusal}: row {number} has more cells than the header; mend it first")
-    return Sheet(header, lines, delimiter, "\r\n" if first.endswith("\r") else "\n", text.encode() != data)
+        header, *rows = csv_rows(lines, delimiter)
+        if len(set(header.cells)) < len(header.cells):
+            raise ValueError(f"line {header.line}: a column appears twice")
+        if wide := next((row for row in rows if len(row.cells) > len(header.cells)), None):
+            raise ValueError(f"line {wide.line}: it has more cells than the header")
+    except ValueError as error:
+        raise TilegaugeError(f"cannot append to {path}, {error}; mend it, or choose another file") from error
+    line_end, is_marked = "\r\n" if first.endswith("\r\n") else "\n", text.encode() != read_whole(path)
+    return Sheet(header.cells, [row.cells for row in rows], delimiter, line_end, is_marked)
 
 
 class _Rows(Kind):

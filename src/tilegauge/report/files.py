@@ -1,14 +1,14 @@
 """Writes results as JSON, CSV, Markdown or HTML."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import TypeAlias
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.overwrite import Kind, write_output
 from tilegauge.records.result import JSON_FILE, Result
-from tilegauge.report.csv_file import CSV_FILE, Sheet, editing
+from tilegauge.report.csv_file import CSV_FILE, Sheet, cell_text, editing
 from tilegauge.report.markdown import result_markdown
 from tilegauge.report.page import page_html, section_of
 
@@ -21,37 +21,19 @@ KINDS = {
 }
 
 
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Reports a damaged file. `load` checks each value's type, but only use shows that a value is missing."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
-        if not name:
-            raise
-        fault = f"{error} is missing" if isinstance(error, KeyError) else "its values do not fit together"
-        raise TilegaugeError(f"{name} is damaged: {fault}") from error
-
-
 def rendered(results: Sequence[Named], format: str) -> str:
     if format == "json":
         if results[1:]:
             raise TilegaugeError("a JSON file holds one result; write several as CSV, Markdown or HTML")
-        with reading(results[0][0]):
-            return results[0][1].to_json()
-    sheet, sections, documents = Sheet(), [], []
-    for name, result in results:
-        with reading(name):
-            if format == "csv":
-                sheet.add(result.results, result.tags)
-            elif format == "html":
-                sections.append(section_of(result, name))
-            else:
-                documents.append(result_markdown(result))
+        return results[0][1].to_json()
     if format == "html":
-        with reading(" or ".join(name for name, _ in results)):
-            return page_html(sections)
-    return sheet.text() if format == "csv" else "\n".join(documents)
+        return page_html([section_of(result, name) for name, result in results])
+    if format == "markdown":
+        return "\n".join(result_markdown(result) for _, result in results)
+    sheet = Sheet()
+    for _, result in results:
+        sheet.add(result.results, result.tags)
+    return sheet.text()
 
 
 def write_results(path: Path, results: Sequence[Named], format: str, append: bool) -> None:
@@ -60,4 +42,15 @@ def write_results(path: Path, results: Sequence[Named], format: str, append: boo
     elif any(result.results for _, result in results):
         with editing(path, append) as sheet:
             for _, result in results:
-                sheet.add(result.results, result.tags)
+                _append(sheet, result)
+
+
+def _append(sheet: Sheet, result: Result) -> None:
+    """A sweep that carries on from an interrupted one adds only the rows that the file does not have from that."""
+    count = len(sheet.lines)
+    sheet.add(result.results, result.tags)
+    if any(row.get("resumed") for row in result.results):
+        written = {*map(cell_text, result.tags), *(key for row in result.results for key in row)} - {"resumed"}
+        ours = [title in written for title in sheet.header]
+        earlier = {tuple(compress(line, ours)) for line in sheet.lines[:count]}
+        sheet.lines[count:] = [line for line in sheet.lines[count:] if tuple(compress(line, ours)) not in earlier]

@@ -46,6 +46,7 @@ class TrialStore:
     def close(self) -> None:
         if self._connection:
             self._connection.close()
+            self._connection = None  # a later use connects again
 
     def read(self, scope: str) -> dict[str, dict[str, Any]]:
         return self._records("SELECT name, record FROM trials WHERE scope = ? ORDER BY rowid", scope)
@@ -65,5 +66,6 @@ class TrialStore:
         upsert = "INSERT INTO trials VALUES (?, ?, ?) ON CONFLICT (scope, name) DO UPDATE SET record = excluded.record"
         self._execute(upsert, scope, name, json.dumps(record))
 
-    def forget(self, scope: str) -> None:
-        self._execute("DELETE FROM trials WHERE scope = ?", scope)
+    def forget(self, *scopes: str) -> None:
+        """Forgets all of the scopes in one step."""
+        self._execute("DELETE FROM trials WHERE scope IN (SELECT value FROM json_each(?))", json.dumps(scopes))

@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 from typing import Any
 
-from tilegauge.frontends.lists.unsupported import Unsupported
+from tilegauge.frontends.lists.unsupported import BACKWARD, Unsupported
 
 Fields = dict[str, Any]
 
@@ -39,8 +39,8 @@ class Reader:
             if word.startswith("--"):
                 self._set(*word[2:].lower().partition("=")[::2])
             elif found := _MATMUL.fullmatch(word) or _CONV.fullmatch(word):
-                if self._options.get("dir", "fwd").startswith("fwd"):
-                    yield self._problem(found)
+                is_forward = self._options.get("dir", "fwd").startswith("fwd")
+                yield self._problem(found) if is_forward else BACKWARD
             elif not word.endswith("benchdnn"):
                 raise ValueError(f"{word[:60]!r} is neither a benchdnn matmul nor a convolution")
 

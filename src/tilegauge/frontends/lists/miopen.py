@@ -1,12 +1,14 @@
 """Reads MIOpenDriver's convolution commands, as typed or as MIOpen logs them."""
 
+import difflib
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from tilegauge.frontends.lists.unsupported import Unsupported
+from tilegauge.frontends.lists.unsupported import BACKWARD, Unsupported
 
 _COMMAND = re.compile(r"(?:^|\s)conv(fp16|bfp16|int8|\w*)\s+(-.*)")
+_OTHER_COMMAND = re.compile(r"(?!\s*#)(.*MIOpenDriver)?\s*\w+\s+-")
 _DTYPES = {"": "f32", "fp16": "f16", "bfp16": "bf16", "int8": "i8"}
 # Each field's short flag, long flag and default there.
 _FLAGS = {
@@ -32,6 +34,7 @@ _DEPTH_FLAGS = {
     "stride_d": ("#", "conv_stride_d", 1),
     "dilation_d": ("^", "dilation_d", 1),
 }
+_LONG_FLAGS = {"in_layout", "spatial_dim", *(long for _, long, _ in (_FLAGS | _DEPTH_FLAGS).values())}
 _OUTPUT_PADS = {"h": "Y", "w": "X", "d": "%"}
 
 
@@ -42,15 +45,20 @@ def is_command(line: str) -> bool:
 def read_line(line: str) -> Iterator[dict[str, Any] | Unsupported]:
     """Yields the fields of a forward convolution, if the line has one."""
     if not is_command(line) or not (found := _COMMAND.search(line.partition(" #")[0])):
+        if _OTHER_COMMAND.match(line):
+            yield Unsupported("it is no convolution")
         return
     given = dict(re.findall(r"(?:^|\s)--?([A-Za-z_]\w*|[!@$#^%])[\s=]+(\S+)", found[2]))
+    for flag in given.keys() - _LONG_FLAGS:
+        if meant := difflib.get_close_matches(flag, _LONG_FLAGS, n=1, cutoff=0.85):
+            raise ValueError(f"there is no --{flag}; did you mean --{meant[0]}?")
 
     def value(short: str, long: str, default: object) -> str:
         return str(given.get(short, given.get(long, default)))
 
     if value("F", "forw", 0) not in ("0", "1", "3", "5", "7"):  # a mask of directions; 0 is all of them
-        return
-    if found[1] not in _DTYPES:
+        yield BACKWARD
+    elif found[1] not in _DTYPES:
         yield Unsupported(f"conv{found[1]} has a type that is not supported")
     elif value("z", "pad_mode", "default") != "default":
         yield Unsupported("--pad_mode is not supported; give the padding with -p and -q")

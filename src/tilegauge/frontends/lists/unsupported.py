@@ -8,3 +8,6 @@ class Unsupported:
     """A reader gives this in place of the row's fields. The row is skipped, and the rest of the list stands."""
 
     reason: str
+
+
+BACKWARD = Unsupported("only forward passes are run")
