@@ -115,3 +115,21 @@ def slower(name, base_ns, time_ns, **more):
     ratio = more.pop("ratio", time_ns / base_ns)
     times = {"base_median_ns": base_ns, "median_ns": time_ns, "verdict": "slower", "regression": True}
     return {"name": name, **times, "ratio": ratio, "ratio_low": ratio / 1.01, "ratio_high": ratio * 1.01, **more}
+
+
+def explained(**more):
+    """A profile with `--kernel`, of a sum that is one chain of scalar additions."""
+    profile = model("sum", {"main_dispatch_0_reduction_2000000_f32": 1e6}, compile_ns=3e8, module_bytes=9000)
+    listing = [{"instruction": "vaddss xmm0, xmm0, dword ptr [rax+rcx*4+0x1c] ```<b>", "share": 0.9}]
+    listing.append({"instruction": "jne .L1", "share": None})
+    loop = {"summary": "10 instructions: 8 scalar additions", "share": 0.99, "listing": listing}
+    loop |= {"instructions": 10, "arithmetic": 8, "vector_bytes": 4, "stack_accesses": 0}
+    remedy = {"description": "reassociation", "cause": "dependence", "status": "ok", "changes_rounding": True}
+    remedies = [
+        remedy | {"description": "fast but wrong", "flags": [], "status": "wrong", "reason": "off", "speedup": 9.0},
+        remedy | {"flags": ["--reassociate"], "speedup": 7.0, "speedup_low": 6.8, "speedup_high": 7.2},
+    ]
+    causes = [{"kind": "dependence", "message": "Each addition waits for the last.", "share": 0.8}]
+    deep = {"causes": causes, "causes_from": "samples", "hot_loop": loop, "remedies": remedies}
+    profile["kernels"][0] |= deep | {"pipeline": "DoubleTiling", "tiles": {"vector_reduction": [8]}, "workgroups": 1}
+    return profile | more

@@ -188,3 +188,55 @@ def test_every_format_has_every_sentence_of_a_stored_result(read, path):
     told, text = account(path), read(path)
     assert text.startswith(told.headline) and told.facts[0].label == "Answers"
     assert all(sentence.replace("`", "") in text for fact in told.facts for sentence in fact.sentences)
+
+
+def test_a_profile_opens_with_the_cause_and_the_best_remedy_that_was_right(read):
+    opening, _, rest = read(save("p.json", [made.explained()], "profile")).partition("Answers")
+    assert "Each addition waits for the last. Try --reassociate: it makes 0_reduction_2000000 7.00x as fast" in opening
+    assert "changes its rounding" in opening and "9.00x" not in opening
+    shown = [
+        "DoubleTiling",
+        "vector_reduction: 8",
+        "fast but wrong",
+        "90.0% vaddss xmm0",
+        "<b>",
+        "in 300 ms to 8.79 KiB",
+    ]
+    assert [words for words in shown if words not in rest] == []
+
+
+def test_causes_of_code_that_did_not_run_say_where_they_come_from(read):
+    kernel = {"name": "k", "causes": made.explained()["kernels"][0]["causes"], "causes_from": "assembly"}
+    profile = {"name": "net", "status": "compiled", "kernels": [kernel], "causes_reason": "It is for another CPU."}
+    for kind in ("profile", "bench"):
+        text = read(save("p.json", [profile], kind))
+        assert "k (read from its assembly)" in text and "waits for the last" in text and "for another CPU" in text
+
+
+def test_a_comparison_says_what_changed_in_a_kernel_and_in_the_build(read):
+    kernel = {
+        "name": "k",
+        "base_total_ns": 1e6,
+        "total_ns": 2e6,
+        "changes": [{"what": "tiles", "a": "8x32", "b": "4x8"}],
+    }
+    builds = {"base_module_bytes": 1024, "module_bytes": 4096, "regressed_in": ["time", "module_bytes"]}
+    wrong = {"name": "other", "status": "wrong", "verdict": "stopped verifying", "regression": True}
+    wrong |= {"first_wrong_dispatch": "main_dispatch_3_softmax_8x8xf32"}
+    text = read(comparison("c.json", [slower("net", 1e6, 2e6, kernels=[kernel], **builds), wrong]))
+    assert "net takes 2.0 times as long; the module of net grew" in text and "1.00 KiB 4.00 KiB" in text
+    assert "tiles: 8x32 → 4x8" in text and "first dispatch of other that differs is 3_softmax_8x8." in text
+
+
+def test_a_tune_names_the_flags_that_earn_its_gain(read):
+    text = read(tune(tuned_with_rewrites(needed_flags=["--reassociate"], needed_flags_speedup=3.9)))
+    assert "The fewest flags that earn the gain: --reassociate, 3.90x without the others" in text
+
+
+def test_a_reduction_says_what_is_left_and_whose_data_it_holds(read):
+    fault = {"fault": "crashed", "status": "crashed", "reason": "SIGSEGV", "reproducer": "my bug", "finished": False}
+    fault |= {"ops": 1, "base_ops": 200, "lines": 9, "user_data": ["input 0"]}
+    text = read(save("r.json", [{"name": "net", **fault}], "reduce"))
+    shown = ["net crashes, and 9 lines", "1 op of 200", "holds input 0", "sh 'my bug/run.sh'", "stopped early"]
+    assert [words for words in shown if words not in text] == []
+    assert read(save("r.json", [{"name": "net", "status": "ok"}], "reduce")).startswith("Nothing fails in net")

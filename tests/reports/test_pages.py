@@ -122,6 +122,7 @@ def everything(cli, shared):
     sweep = [made.row(f"layer_{n}", 1e4 * (n + 1), bytes=1e4 * (n + 1), gbps=1.0) for n in range(60)]
     made.save("sweep.json", sweep)
     made.save("profile.json", [made.encoder()], "profile")
+    made.save("causes.json", [made.explained()], "profile")
     made.save("tune.json", [made.tuned_with_rewrites(status="unverified", reason="the output is 0 throughout")], "tune")
     made.comparison(
         "change.json",
@@ -132,7 +133,7 @@ def everything(cli, shared):
         ratio_high=10,
     )
     capture = shared / "captures" / "conv_softmax_task_3.14_flushed.ireeprof"
-    assert cli("report tune.json profile.json sweep.json change.json -o all.html", capture).status == 0
+    assert cli("report tune.json profile.json causes.json sweep.json change.json -o all.html", capture).status == 0
     return "all.html"
 
 

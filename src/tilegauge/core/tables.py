@@ -23,7 +23,7 @@ class Column:
     show: Callable[[Any], str] = str
     numeric: bool = True
     order: str = ""  # the key to sort by, where `key` holds text that was made from numbers
-    if_narrow: Literal["stay", "fold", "drop"] = "stay"  # to fold is to go to a line under its row
+    if_narrow: Literal["drop first", "fold", "drop", "stay"] = "stay"  # in that order; to fold is to go under its row
     tones: Mapping[str, str] | None = None  # of its values: good, unsure or bad
     adds_up: bool = False  # rows that are left out are given as a sum
 
@@ -95,7 +95,7 @@ def table_lines(table: Table, width: int | None) -> Iterator[Line]:
     words = [at for at in shown if not columns[at].numeric and not columns[at].tones]
     steps = [
         *((at, alike) for at in words if table.lines[1:] and len(set(cells[at][1:])) == 1),
-        *((at, dropped) for at in reversed(words) if columns[at].if_narrow == "drop"),
+        *((at, dropped) for at in reversed(shown) if columns[at].if_narrow == "drop first"),
         *((at, folded) for at in reversed(shown) if columns[at].if_narrow == "fold"),
         *((at, dropped) for at in reversed(shown) if columns[at].if_narrow == "drop"),
         *((at, folded) for at in reversed(shown)),

@@ -20,6 +20,13 @@ class Facts(NamedTuple):
     facts: Sequence[Fact]
 
 
+class Listing(NamedTuple):
+    """Preformatted text, such as assembly."""
+
+    title: str
+    lines: Sequence[str]
+
+
 class Figure(NamedTuple):
     """A figure of the account that a page also shows in large type."""
 
@@ -28,7 +35,7 @@ class Figure(NamedTuple):
     detail: str = ""
 
 
-Part: TypeAlias = Table | Facts
+Part: TypeAlias = Table | Facts | Listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +50,10 @@ class Account:
     speed: Sequence[str] = ()
     unmeasured: Sequence[str] = ()  # what was not measured, and why
     next_steps: Sequence[str] = ()
+    explanations: Sequence[Part] = ()
     figures: Sequence[Figure] = ()
     charts: Callable[[], Iterable[Chart | None]] = tuple  # only a page calls it
-    parts: Sequence[Part] = ()
+    parts: Sequence[Part] = ()  # the measurements in full
 
     @property
     def facts(self) -> list[Fact]:

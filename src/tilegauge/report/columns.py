@@ -1,5 +1,7 @@
 """The columns of every table: which key each shows, under what title, and in what form."""
 
+from dataclasses import replace
+
 from tilegauge.core.tables import Column
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_rate
 from tilegauge.records.result import FAILED
@@ -33,6 +35,11 @@ _SPREAD, _GBPS = (
 )
 _CALL = Column("a call adds", "call_ns", format_ns)
 _DEFAULT = Column("default", "default_median_ns", format_ns)
+_BUILD = [
+    Column("compile", "compile_ns", format_ns, if_narrow="drop first"),
+    Column("module", "module_bytes", format_bytes, if_narrow="drop first"),
+    Column("dispatches", "dispatch_count", "{:,}".format, if_narrow="drop first"),
+]
 BENCH = [
     *(_PROBLEM, _CONFIG, _VERDICT, _MEDIAN, _SPREAD, _GFLOPS, _GBPS, _DEFAULT, _SPEEDUP, *_PEER),
     _CALL,
@@ -41,11 +48,13 @@ BENCH = [
     Column("spills", "spill_bytes", format_bytes),
     Column("shared", "shared_bytes", format_bytes),
     Column("mma", "matrix_instructions"),
+    *_BUILD,
 ]
 _TUNED_TIMES = [_DEFAULT, Column("tuned", "median_ns", format_ns)]
 _RANGE = Column("95% range", "range", order="speedup_low")
 _OVER_STOCK = Column("over stock flags", "stock_speedup", "{:.2f}x".format)
 TUNE = [_PROBLEM, _VERDICT, *_TUNED_TIMES, _SPEEDUP, _RANGE, _OVER_STOCK, _GFLOPS, _CALL, *_PEER, _TRIED, _CONFIG]
+TUNE += _BUILD
 TRIALS = [Column("number", "number"), _CONFIG, _VERDICT, Column("rated", "rated_ns", format_ns), _REASON]
 _TILES = Column("tiles", "config", numeric=False, if_narrow="fold")
 _BEFORE = Column("before", "default_median_ns", format_ns)
@@ -62,7 +71,7 @@ _NODE_TIMES = [Column("IREE", "median_ns", format_ns), Column("peer", "peer_ns",
 NODES = [
     *(Column("loss", "loss_ns", format_change_ns, adds_up=True), *_NODE_TIMES),
     *(Column("node", "name", numeric=False), Column("ops", "ops", numeric=False, if_narrow="fold")),
-    Column("fused with", "fused", numeric=False, if_narrow="drop"),
+    Column("fused with", "fused", numeric=False, if_narrow="drop first"),
 ]
 _TIMES = [Column(name, f"{name}_ns", format_ns) for name in ("total", "median", "p90", "p99", "max")]
 CAPTURE = [_KERNEL, _SHARE, Column("calls", "calls", "{:,}".format), *_TIMES]
@@ -99,3 +108,16 @@ CHANGED_DISPATCHES = [
 ]
 _PEAKS = [Column("A", "before", format_bytes), Column("B", "after", format_bytes)]
 COMPARED_MEMORY = [Column("peak memory", "name", numeric=False), *_PEAKS, _RATIO]
+COMPARED_BUILDS = [
+    _NAME,
+    *(
+        replace(column, title=f"{column.title} {side}", key=prefix + column.key, if_narrow="fold")
+        for column in _BUILD
+        for side, prefix in (("A", "base_"), ("B", ""))
+    ),
+]
+REMEDIES = [
+    *(Column("remedy", "description", numeric=False), _VERDICT, _SPEEDUP, _RANGE),
+    Column("rounding", "rounding", numeric=False),
+    *(Column("flags", "flags", numeric=False, if_narrow="fold"), _REASON),
+]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
-from tilegauge.report.account import Fact, split_at_code
+from tilegauge.report.account import Fact, Listing, split_at_code
 from tilegauge.report.by_kind import account_of
 from tilegauge.report.circumstances import cautions, circumstances
 
@@ -55,14 +55,24 @@ def _table(table: Table, may_fold: bool) -> Iterator[str]:
     yield "\n".join(f"- {_prose(note)}" for note in notes)
 
 
+def _listing(lines: Sequence[str]) -> str:
+    """The fence is longer than any run of backticks that could close it."""
+    rest = [f"… and {len(lines) - _MOST_ROWS:,} more lines"] if lines[_MOST_ROWS:] else []
+    text = "\n".join(map(printable, [*lines[:_MOST_ROWS], *rest]))
+    fence = "```" + max(re.findall("`+", text), key=len, default="")
+    return f"{fence}\n{text}\n{fence}"
+
+
 def result_markdown(result: Result) -> str:
     account = account_of(result)
     blocks = [f"### {escaped(account.headline)}", _prose(account.summary), _facts(account.facts)]
     blocks += [f"> {_prose(caution)}" for caution in cautions(result)]
-    for number, part in enumerate(account.parts):
+    for number, part in enumerate((*account.explanations, *account.parts)):
         blocks.append(f"**{escaped(part.title)}**")
         if isinstance(part, Table):
             blocks += _table(part.first(_MOST_ROWS), may_fold=number > 0)
+        elif isinstance(part, Listing):
+            blocks.append(_listing(part.lines))
         else:
             blocks.append(_facts(part.facts))
     blocks += [escaped(" · ".join(circumstances(result))), "<!-- tilegauge -->"]

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from tilegauge.capture.overview import capture_result
 from tilegauge.capture.tables import Capture
-from tilegauge.core.tables import Table
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
-from tilegauge.report.account import Fact, Part, split_at_code
+from tilegauge.report.account import Fact, Facts, Listing, Part, split_at_code
 from tilegauge.report.by_kind import account_of
 from tilegauge.report.circumstances import cautions
 
@@ -31,7 +30,10 @@ def _facts(facts: Sequence[Fact]) -> str:
 
 def _part(part: Part) -> str:
     caption = _element("caption", part.title)
-    if not isinstance(part, Table):
+    if isinstance(part, Listing):
+        text = "\n".join(map(printable, part.lines))
+        return f"{_element('p', part.title)}<pre>{html.escape(text)}</pre>"
+    if isinstance(part, Facts):
         return f"<table>{caption}{_facts(part.facts)}</table>"
     table = part.first(_MOST_ROWS)
     head, body = "".join(_element("th", column.title, column.numeric) for column in table.columns), ""
@@ -47,6 +49,6 @@ def record_html(record: Result | Capture) -> str:
     account = account_of(result)
     blocks = [_element("h4", account.headline)]
     blocks += [_prose("p", [text]) for text in (account.summary, *cautions(result)) if text]
-    blocks += [f"<table>{_facts(account.facts)}</table>", *map(_part, account.parts)]
+    blocks += [f"<table>{_facts(account.facts)}</table>", *map(_part, (*account.explanations, *account.parts))]
     # Without these classes, a notebook would typeset whatever stands between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'

@@ -7,13 +7,14 @@ from typing import Any
 from tilegauge.core.kernel_names import short_names, with_short_names
 from tilegauge.records.result import Result
 
-_SENTENCES = ("kernels_reason",)
+_SENTENCES = ("kernels_reason", "causes_reason", "first_wrong_dispatch")
 
 
 def shortened(result: Result) -> Result:
     """Returns a copy for showing, with short names in its rows and in its sentences."""
     if result.kind != "capture":
-        return replace(result, results=[_with_short_names(row) if "kernels" in row else row for row in result.results])
+        rows = [_with_short_names(row) if row.keys() & {"kernels", *_SENTENCES} else row for row in result.results]
+        return replace(result, results=rows)
     summary = _with_short_names({**result.summary, "kernels": result.results})
     if timeline := summary.get("timeline"):
         short = short_names(row["name"] for row in result.results)
@@ -22,7 +23,10 @@ def shortened(result: Result) -> Result:
 
 
 def _with_short_names(record: Mapping[str, Any]) -> Any:
-    copy, short = dict(record), short_names(kernel["name"] for kernel in record["kernels"])
+    names = [kernel["name"] for kernel in record.get("kernels", ())]
+    if "first_wrong_dispatch" in record:
+        names.append(record["first_wrong_dispatch"])
+    copy, short = dict(record), short_names(names)
     for key in record.keys() & {"kernels", "kernel_changes"}:
         copy[key] = _renamed(record[key])
     if "next_steps" in record:

@@ -10,7 +10,7 @@ from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.report import columns
-from tilegauge.report.account import Fact, Part
+from tilegauge.report.account import Fact, Facts, Listing, Part
 from tilegauge.report.by_kind import account_of
 
 _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red", "heading": "bold", "aside": "dim", "": ""}
@@ -23,7 +23,9 @@ def result_text(result: Result, width: int | None = None) -> Text:
     opening = Text.assemble((wrapped(f"{account.headline}.", width), "bold red" if account.tone == "bad" else "bold"))
     if account.summary:
         opening.append(f"\n{wrapped(account.summary, width)}")
-    parts = (part for part in account.parts if not isinstance(part, Table) or part.in_terminal != 0)
+    parts = (
+        part for part in (*account.explanations, *account.parts) if not isinstance(part, Table) or part.in_terminal != 0
+    )
     return Text("\n\n").join(filter(None, [opening, _facts(account.facts, width), *(_part(p, width) for p in parts)]))
 
 
@@ -42,7 +44,9 @@ def _facts(facts: Sequence[Fact], width: int | None) -> Text:
 
 def _part(part: Part, width: int | None) -> Text:
     text = Text.assemble((wrapped(part.title, width), "bold underline"))
-    if not isinstance(part, Table):
+    if isinstance(part, Listing):
+        return text + "".join(f"\n{printable(line)}" for line in part.lines)
+    if isinstance(part, Facts):
         return text + "\n" + _facts(part.facts, width)
     for line in table_lines(part.first(part.in_terminal), width):
         text.append("\n").append_tokens((piece, _STYLES[style]) for piece, style in line)

@@ -16,6 +16,7 @@ from tilegauge.report import columns
 from tilegauge.report.account import Account, Figure
 from tilegauge.report.answers import answers, error_note, reasons, reproducer_note, row_label, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
+from tilegauge.report.kinds.causes import cause_parts
 from tilegauge.report.peers import peer_figure, peer_gaps, peer_name, peer_speed, peer_word
 
 _SIZES = ["m", "n", "k", "batch", "in_h", "in_w", "in_d", "in_c", "out_c", "kernel_h", "kernel_w", "groups"]
@@ -117,6 +118,7 @@ def account(result: Result[BenchRow]) -> Account:
     unmeasured = list(peer_gaps([*best, *(row for row in rows if not row["median_ns"])]))
     if compiled := sum(row["status"] == "compiled" for row in rows):
         unmeasured.insert(0, f"No time was taken of {plural(compiled, 'kernel')}, which only the compiler saw.")
+    unmeasured += dict.fromkeys(row["causes_reason"] for row in rows if "causes_reason" in row)
     return Account(
         title="Sweep",
         headline=headline,
@@ -124,6 +126,7 @@ def account(result: Result[BenchRow]) -> Account:
         answers=answers(rows),
         speed=[*_speed(best), *run_notes(rows)],
         unmeasured=unmeasured,
+        explanations=[part for row in rows for part in cause_parts(row, f"Causes in {row_label(row)}")],
         figures=list(_figures(rows, best)),
         charts=partial(_charts, timed, best),
         parts=[table_of("Kernels", columns.BENCH, rows, row_notes(rows))],

@@ -1,6 +1,7 @@
 """A comparison: whether anything got worse, by how much, and why."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, RatioFields, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.account import Account, Fact, Figure, Part, stopped
+from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
 from tilegauge.report.answers import answers, reasons, row_label
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import MEAN_NOTE, with_sizes
@@ -36,6 +37,9 @@ _GATES = {
     "case": ("a case regressed", "a case of {rows} takes over {limit} longer", "cases of {rows} take longer"),
     "check": ("not checked", "{rows} is no longer checked", "{rows} are no longer checked"),
     "memory": ("memory regression", *["the peak memory of {rows} grew by over {limit}"] * 2),
+    "compile_ns": ("compile time", "{rows} takes longer to compile", "{rows} take longer to compile"),
+    "module_bytes": ("module size", "the module of {rows} grew", "the modules of {rows} grew"),
+    "dispatch_count": ("dispatches", "{rows} has more dispatches", "{rows} have more dispatches"),
 }
 _NOISE = {
     "reference": "Saved runs: the intervals allow for the drift and noise that a reference workload showed.",
@@ -171,6 +175,8 @@ def _answers(rows: Sequence[CompareRow]) -> Fact:
         "Failed in A": [row for row in rows if row.get("base_status") in FAILED],
     }
     sentences += [f"{title}: {few(list(map(_label, own)))}." for title, own in changes.items() if own]
+    for row in [row for row in rows if "first_wrong_dispatch" in row][:_MOST_EXPLAINED]:
+        sentences.append(f"The first dispatch of {row['name']} that differs is {row['first_wrong_dispatch']}.")
     return fact._replace(sentences=sentences)
 
 
@@ -207,7 +213,22 @@ def _unmeasured(result: Result[CompareRow]) -> Iterator[str]:
             yield f"The kernels of {row['name']} make only {format_ns(kernels_ns)} of a call; the rest is unknown."
 
 
+def _explanations(rows: Sequence[CompareRow]) -> Iterator[Part]:
+    for row in rows:
+        facts = [
+            Fact(
+                group_name(kernel), [f"{change['what']}: {change['a']} → {change['b']}" for change in kernel["changes"]]
+            )
+            for kernel in row.get("kernels", ())
+            if kernel.get("changes")
+        ]
+        if facts:
+            yield Facts(f"What changed in {row['name']}, from A to B", facts)
+
+
 def _next_steps(result: Result[CompareRow]) -> Iterator[str]:
+    for folder in [row["reproducer"] for row in result.results if "reproducer" in row][:_MOST_EXPLAINED]:
+        yield f"`sh {shlex.quote(f'{folder}/run.sh')}` shows the fault."
     if any(row["verdict"] == "cannot tell" for row in result.results):
         if result.settings["method"] == "alternation":
             yield "A longer `--budget` narrows the intervals."
@@ -282,6 +303,8 @@ def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Ite
     yield from (_dispatch_table(row) for row in result.results if row.get("kernels"))
     if (memory := _memory_table(result)).lines:
         yield memory
+    if built := [{**row, "name": _label(row)} for row in worst_first if "base_module_bytes" in row]:
+        yield table_of("Builds", columns.COMPARED_BUILDS, built, in_terminal=8)
 
 
 def account(result: Result[CompareRow]) -> Account:
@@ -296,6 +319,7 @@ def account(result: Result[CompareRow]) -> Account:
         speed=list(_speed(result)),
         unmeasured=list(_unmeasured(result)),
         next_steps=list(_next_steps(result)),
+        explanations=list(_explanations(result.results)),
         figures=list(_figures(result, rows)),
         charts=partial(_charts, result),
         parts=list(_parts(result, rows)),

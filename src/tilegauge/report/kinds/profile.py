@@ -1,5 +1,6 @@
 """A model: how long a call takes, where that goes, and its memory."""
 
+import shlex
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
@@ -16,6 +17,7 @@ from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
 from tilegauge.report.answers import answers, reproducer_note, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import case_tables
+from tilegauge.report.kinds.causes import best_remedies, cause_parts
 from tilegauge.report.kinds.nodes import node_chart, node_table
 from tilegauge.report.peers import FRAMEWORKS, peer_figure, peer_gaps, peer_name, peer_speed
 
@@ -72,6 +74,11 @@ def _opening(row: ProfileRow) -> tuple[str, list[str]]:
     if not (row.get("kernels") and row["median_ns"]):
         return "", steps
     clause, kernel = _slowest(row)
+    steps = [*best_remedies(row["kernels"]), *steps]
+    if causes := row.get("causes") or kernel.get("causes"):
+        if kernel.get("causes") and "remedies" not in kernel:
+            steps.append(f"`--kernel {shlex.quote(kernel['name'])}` shows its hot loop, and times remedies.")
+        return " ".join([f"{clause}.", causes[0]["message"], *steps[:1]]), steps[1:]
     if steps:
         return f"{clause}. {steps[0]}", steps[1:]
     if kernel.get("roof_percent", 0) >= _NEAR_THE_ROOF_PERCENT:
@@ -100,6 +107,8 @@ def _speed(row: ProfileRow) -> Iterator[str]:
 
 def _unmeasured(row: ProfileRow) -> Iterator[str]:
     yield from peer_gaps([row])
+    if "causes_reason" in row:
+        yield row["causes_reason"]
     if not row["median_ns"]:
         return
     framework = next((name for label, name in FRAMEWORKS.items() if label in row.get("checked_against", "")), "")
@@ -121,6 +130,11 @@ def _unmeasured(row: ProfileRow) -> Iterator[str]:
 def _run_facts(row: ProfileRow) -> Iterator[Fact]:
     # A page gets passed around, and the folders above the file are nobody else's business.
     yield Fact("Model", [f"{PurePath(row['path']).name}: {row.get('function')} on {row['device']}"])
+    if "compile_ns" in row and "module_bytes" in row:
+        count = f", with {plural(row['dispatch_count'], 'dispatch')}" if "dispatch_count" in row else ""
+        yield Fact(
+            "Build", [f"compiled in {format_ns(row['compile_ns'])} to {format_bytes(row['module_bytes'])}{count}"]
+        )
     yield Fact("Start", [f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"])
     resident = row.get("peak_rss_bytes"), row.get("avg_rss_bytes"), row.get("interpreter_rss_bytes")
     anonymous = row.get("peak_anon_bytes"), row.get("avg_anon_bytes"), row.get("interpreter_anon_bytes")
@@ -192,6 +206,7 @@ def account(result: Result[ProfileRow]) -> Account:
         speed=list(_speed(row)),
         unmeasured=list(_unmeasured(row)),
         next_steps=next_steps,
+        explanations=list(cause_parts(row)),
         figures=list(_figures(row)),
         charts=partial(_charts, row),
         parts=list(_parts(row)),

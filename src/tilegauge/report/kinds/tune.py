@@ -1,5 +1,6 @@
 """A search: what it gained, and how it got there. A build that was not timed is a search without trials."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -63,11 +64,14 @@ def _speed(row: TuneRow) -> Iterator[str]:
         yield f"{takes}, and IREE's default {format_ns(default_ns)}: {gain}." if default_ns else f"{takes}: {gain}."
     else:
         yield f"IREE's default takes {format_ns(row['median_ns'])}." if row.get("config") == "default" else f"{takes}."
+    if flags := row.get("needed_flags"):
+        alone = f", {row['needed_flags_speedup']:.2f}x without the others" if "needed_flags_speedup" in row else ""
+        yield f"The fewest flags that earn the gain: `{shlex.join(flags)}`{alone}."
     if speedup := row.get("stock_speedup"):
         stock_ns = row.get("stock_median_ns")
         gain = _gain(speedup, row.get("stock_speedup_low"), row.get("stock_speedup_high"))
-        flags = f"The best stock flags tried ({row.get('stock_config', 'not named')})"
-        yield f"{flags} take {format_ns(stock_ns)}; this is {gain}." if stock_ns else f"{flags} lose; this is {gain}."
+        best = f"The best stock flags tried ({row.get('stock_config', 'not named')})"
+        yield f"{best} take {format_ns(stock_ns)}; this is {gain}." if stock_ns else f"{best} lose; this is {gain}."
 
 
 def _outcome(row: TuneRow) -> Iterator[str]:

@@ -1,0 +1,91 @@
+"""Why kernels are slow, and for the one that was asked for, its hot loop and the remedies that were tried."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from tilegauge.core.tables import Table, table_of
+from tilegauge.records.causes import HotLoop, Remedy
+from tilegauge.records.schema import Breakdown, DispatchRow
+from tilegauge.report import columns
+from tilegauge.report.account import Fact, Facts, Listing, Part, stopped
+
+_NOTICEABLE_GAIN = 1.05
+
+
+def cause_parts(row: Breakdown, title: str = "Why it is slow") -> Iterator[Part]:
+    facts = [Fact("The call", [cause["message"] for cause in row["causes"]])] if row.get("causes") else []
+    examined = [kernel for kernel in row.get("kernels", ()) if "causes" in kernel]
+    facts += [
+        Fact(_label(kernel), [cause["message"] for cause in kernel["causes"]])
+        for kernel in examined
+        if kernel["causes"]
+    ]
+    if fine := [kernel["name"] for kernel in examined if not kernel["causes"]]:
+        facts.append(Fact("No cause found", [f"{', '.join(fine)}."]))
+    if facts:
+        yield Facts(title, facts)
+    for kernel in examined:
+        if "remedies" in kernel or "listing" in kernel.get("hot_loop", {}):
+            yield from _in_depth(kernel)
+
+
+def _label(kernel: DispatchRow) -> str:
+    asides = [f"{kernel['share']:.0%}"] if "share" in kernel else []
+    asides += ["read from its assembly"] if kernel.get("causes_from") == "assembly" else []
+    return f"{kernel['name']} ({', '.join(asides)})" if asides else kernel["name"]
+
+
+def _in_depth(kernel: DispatchRow) -> Iterator[Part]:
+    loop = kernel.get("hot_loop")
+    sentences = {
+        "Pipeline": [kernel["pipeline"]] if kernel.get("pipeline") else [],
+        "Tiles": [f"{level}: {'x'.join(map(str, sizes))}" for level, sizes in kernel.get("tiles", {}).items()],
+        "Workgroups": [f"{kernel['workgroups']:,}"] if kernel.get("workgroups") else [],
+        "Hot loop": list(_loop_sentences(loop)) if loop else [],
+        "Remedies": [stopped(kernel["remedies_reason"])] if "remedies_reason" in kernel else [],
+    }
+    yield Facts(f"Kernel {kernel['name']}", [Fact(label, own) for label, own in sentences.items() if own])
+    if kernel.get("remedies"):
+        yield _remedy_table(kernel["name"], kernel["remedies"])
+    if loop and loop.get("listing"):
+        shares = [f"{line['share']:.1%}" if line["share"] else "" for line in loop["listing"]]
+        width = max(map(len, shares))
+        lines = [
+            f"{share:>{width}}  {line['instruction']}" for share, line in zip(shares, loop["listing"], strict=True)
+        ]
+        yield Listing(f"Hot loop of {kernel['name']}{', with the share of samples' if width else ''}", lines)
+
+
+def _loop_sentences(loop: HotLoop) -> Iterator[str]:
+    yield stopped(loop["summary"])
+    cycles = f", and {loop['cycles']:.3g} cycles an iteration by llvm-mca" if "cycles" in loop else ""
+    yield f"It takes {loop['share']:.0%} of the kernel's time{cycles}."
+
+
+def _remedy_table(name: str, remedies: Sequence[Remedy]) -> Table:
+    lines = [
+        {
+            **remedy,
+            "range": f"{remedy['speedup_low']:.2f}-{remedy['speedup_high']:.2f}" if "speedup_low" in remedy else None,
+            "rounding": "changes" if remedy["changes_rounding"] else "same",
+            "flags": shlex.join(remedy["flags"]),
+        }
+        for remedy in remedies
+    ]
+    return table_of(f"Remedies for {name}", columns.REMEDIES, lines, ["Each was tried on this kernel alone."])
+
+
+def best_remedies(kernels: Sequence[DispatchRow]) -> Iterator[str]:
+    """Gives a sentence for each kernel on which remedies were tried."""
+    for kernel in (kernel for kernel in kernels if kernel.get("remedies")):
+        right = [remedy for remedy in kernel["remedies"] if remedy["status"] == "ok"]
+        gains = [remedy for remedy in right if remedy.get("speedup_low", remedy["speedup"] or 0) > _NOTICEABLE_GAIN]
+        if not gains:
+            yield f"No remedy that was tried made {kernel['name']} clearly faster with checked answers."
+            continue
+        best = max(gains, key=lambda remedy: remedy["speedup"] or 0)
+        what = (
+            f"`{shlex.join(best['flags'])}`" if best["flags"] else f"{best['description']} (through `tilegauge tune`)"
+        )
+        rounding = ", and changes its rounding" if best["changes_rounding"] else ""
+        yield f"Try {what}: it makes {kernel['name']} {best['speedup']:.2f}x as fast{rounding}."
