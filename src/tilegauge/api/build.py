@@ -18,6 +18,7 @@ from tilegauge.frontends.delivered import Manifest, delivery_at, open_delivery
 from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.tflite_signatures import each_signature
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.measure.answers import DEFAULT_BUILD
 from tilegauge.measure.executor import LocalExecutor
@@ -50,6 +51,7 @@ def build(
     """Writes a folder like that of `tune` under `output`, and gives its row. The module is checked, and not timed.
 
     A module that is wrong is not delivered. One that this machine cannot run, even under qemu-user, is `compiled`.
+    Each signature of a .tflite file gets a folder and a row.
 
     `source` is a model, which gets the first build that `tune` would try. Or it is a tuned folder, whose rules are
     applied to `model`, such as the same network with new weights, or else to its own source. For another `arch` or
@@ -69,26 +71,35 @@ def build(
         settings = tuned.settings(settings, options)
     else:
         problem = from_options(Mlir, {**options, "path": source})
-    folder = TunedFolder(Path(output), [problem], tuned.folder if tuned else None)
+    problems = [problem] if tuned else each_signature(problem)
+    folder, rows = TunedFolder(Path(output), problems, tuned.folder if tuned else None), []
+    with open_session(settings, runs=False) as session:
+        suited = tuned.folder if tuned and _suits(tuned.manifest, session) else None
+        for problem in problems:
+            row, files = _built_and_checked(session, problem, suited, on_progress)
+            if tuned and tuned.manifest.precision == "bf16" and not options.get("precision"):
+                row["note"] = f"{tuned.folder} is in bf16, and this build in f32; --precision bf16 keeps its precision."
+            rows.append(folder.save(session.collect("tune", list[TuneRow]()), row, files, True))
+        return session.collect("tune", rows)
 
+
+def _built_and_checked(
+    session: Session, problem: Mlir, tuned: Path | None, on_progress: Listener | None
+) -> tuple[TuneRow, Path | None]:
     def report_progress(activity: str, share: float) -> None:
         if on_progress:
             on_progress(Progress(problem.name, activity, 0, 1))
 
     budget = Budget(time.monotonic(), None, report_progress)
-    with open_session(settings, runs=False) as session:
-        suited = tuned.folder if tuned and _suits(tuned.manifest, session) else None
-        try:
-            with able_to_run(session) as running:
-                row, files = _built(running, problem, suited, budget, runs=True)
-                assert isinstance(running.executor, LocalExecutor)
-                row = with_wrong_node(row, problem, running.settings, running.executor.runner.runtime)
-        except CannotRun as cause:
-            row, files = _built(session, problem, suited, budget, runs=False)
-            row["reason"] = row["reason"] or f"this machine cannot run it, so nothing was checked: {cause}"
-        if tuned and tuned.manifest.precision == "bf16" and not options.get("precision"):
-            row["note"] = f"{tuned.folder} is in bf16, and this build is in f32; --precision bf16 keeps its precision."
-        return session.collect("tune", [folder.save(session.collect("tune", list[TuneRow]()), row, files, True)])
+    try:
+        with able_to_run(session) as running:
+            row, files = _built(running, problem, tuned, budget, runs=True)
+            assert isinstance(running.executor, LocalExecutor)
+            return with_wrong_node(row, problem, running.settings, running.executor.runner.runtime), files
+    except CannotRun as cause:
+        row, files = _built(session, problem, tuned, budget, runs=False)
+        row["reason"] = row["reason"] or f"this machine cannot run it, so nothing was checked: {cause}"
+        return row, files
 
 
 def _suits(manifest: Manifest, session: Session) -> bool:

@@ -36,6 +36,7 @@ from tilegauge.frontends.open_sizes import (
 )
 from tilegauge.frontends.random_inputs import random_cases
 from tilegauge.frontends.scenario import Scenario, in_bf16
+from tilegauge.frontends.tflite_signatures import with_one_signature
 from tilegauge.frontends.tolerance import LOOSEST_NORM, Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
 from tilegauge.ir.interface import has_variables, read_interfaces
@@ -87,6 +88,7 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
         declared = _declared_in(path) if is_source(path) else {}
         return Imported(problem, path, given, parameters, declared, _flags(declared.values(), settings.compile_flags))
     _refuse_too_large([path], copies)
+    problem, path = with_one_signature(problem, settings)
     graph = IMPORTERS[path.suffix.lower()].read_graph(path)
     _refuse_too_large([path, *graph.weight_files], copies)
     imported = _with_sizes(Imported(problem, path, given, parameters, {}, (), graph), graph)

@@ -16,6 +16,7 @@ from tilegauge.frontends.formats import SOURCE_FILES, is_source, needs_import, r
 from tilegauge.frontends.lists.reader import read_list
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.ops.generated import Generated
+from tilegauge.frontends.tflite_signatures import each_signature
 
 Problem: TypeAlias = Generated | Mlir
 Source: TypeAlias = Problem | str | os.PathLike[str]
@@ -84,11 +85,13 @@ def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], t
     if given.get("cases") and not files:
         raise TilegaugeError("--case is for a model or a .mlir file; a generated op brings its own inputs")
 
-    def completed(file: Mlir) -> Mlir:
-        dims = options.get("dims") if needs_import(file.source) else None
-        return replace(file, **given, dims=dims or file.dims)
+    def completed(problem: Problem) -> Sequence[Problem]:
+        if not isinstance(problem, Mlir):
+            return [problem]
+        dims = options.get("dims") if needs_import(problem.source) else None
+        return each_signature(replace(problem, **given, dims=dims or problem.dims))
 
-    return [completed(problem) if isinstance(problem, Mlir) else problem for problem in problems]
+    return _named_apart([one for problem in problems for one in completed(problem)])
 
 
 def _named_apart(problems: Sequence[Problem]) -> list[Problem]:

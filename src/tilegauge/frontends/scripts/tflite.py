@@ -1,4 +1,4 @@
-"""A .tflite file's first subgraph, which Arm's converter writes in TOSA."""
+"""A .tflite file of one signature, which Arm's converter writes in TOSA."""
 
 import os
 from collections import Counter
@@ -16,18 +16,49 @@ from tilegauge.frontends.scripted import Description, serve
 from tilegauge.ir.types import io_name
 
 
-def load(path: Path) -> Any:
-    """Each op's result gets the op's name, which the converter puts into its locations."""
+def read_model(path: Path) -> Any:
     content = bytearray(path.read_bytes())
     if content[4:8] != b"TFL3":
         raise ValueError("it is not a TFLite model")
     model = flatbuffer_utils.read_model_from_bytearray(content)
+    if getattr(model, "externalBuffers", None):
+        raise ValueError("it keeps weights in other files")
+    return model
+
+
+def keep_subgraph(model: Any, index: int) -> None:
+    """Makes a subgraph the first, and drops the subgraphs and the weights that it does not use."""
+    kept = [index]
+
+    def renumbered(old: int) -> int:
+        if old not in kept:
+            kept.append(old)
+        return kept.index(old)
+
+    for op in (op for at in kept for op in model.subgraphs[at].operators):  # `kept` grows meanwhile
+        for options in filter(None, (op.builtinOptions, op.builtinOptions2)):
+            for field, value in vars(options).items():
+                if field.endswith("SubgraphIndex"):
+                    setattr(options, field, renumbered(value))
+                elif field.endswith("SubgraphIndices"):
+                    setattr(options, field, list(map(renumbered, value or ())))
+    model.subgraphs, model.metadata, model.metadataBuffer = [model.subgraphs[at] for at in kept], None, None
+    used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+    for at in set(range(len(model.buffers))) - used:
+        model.buffers[at].data = None
+
+
+def load(path: Path) -> Any:
+    """Each op's result gets the op's name, which the converter puts into its locations."""
+    model = read_model(path)
     graph, counts = model.subgraphs[0], Counter[str]()
     for op in graph.operators:
+        if op_name(model, op) == "CUSTOM":
+            raise ValueError(f"it has the custom op {(model.operatorCodes[op.opcodeIndex].customCode or b'').decode()}")
         tensor = graph.tensors[op.outputs[0]] if len(op.outputs) else None
         if tensor and op.outputs[0] not in graph.outputs:
             # The result of fused ops has all their names, with semicolons between.
-            name = (tensor.name or b"").decode().partition(";")[0] or str(_op_name(model, op))
+            name = (tensor.name or b"").decode().partition(";")[0] or op_name(model, op)
             counts[name] += 1
             tensor.name = (name if counts[name] == 1 else f"{name}#{counts[name]}").encode()
     for signature in (one for one in model.signatureDefs or () if one.subgraphIndex == 0):
@@ -37,9 +68,8 @@ def load(path: Path) -> Any:
     return model
 
 
-def _op_name(model: Any, op: Any) -> str | None:
-    name: str | None = flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)
-    return name
+def op_name(model: Any, op: Any) -> str:
+    return str(flatbuffer_utils.opcode_to_name(model, op.opcodeIndex))
 
 
 def _declared_sizes(tensor: Any) -> list[int]:
@@ -63,7 +93,7 @@ def described(model: Any) -> Description:
     inputs, outputs = tuple(port(at, True) for at in graph.inputs), tuple(port(at, False) for at in graph.outputs)
     names = [(tensor.name or b"").decode() for tensor in graph.tensors]
     nodes = {
-        names[op.outputs[0]]: Node(str(_op_name(model, op)), tuple(names[at] for at in op.inputs if at >= 0))
+        names[op.outputs[0]]: Node(op_name(model, op), tuple(names[at] for at in op.inputs if at >= 0))
         for op in graph.operators
         if len(op.outputs) and names[op.outputs[0]]
     }
