@@ -144,7 +144,11 @@ def _calls(durations_ns, tiles=8, threads=4, execute_ns=None, period_ns=None):
     ("spans", "category", "evidence"),
     [
         ([*_calls([90_000]), host_span(90_000, 100_000, 0)], "hot_kernel", "big takes 90.0% of the kernel time"),
-        (_calls([50_000], tiles=1, threads=1), "threads", "1.0 of 4 threads busy: it has 1 tile a call, too few"),
+        (
+            _calls([50_000], tiles=1, threads=1),
+            "threads",
+            "its 1 workgroup keeps 1.0 of 4 workers busy. That is too few",
+        ),
         (_calls([1000] * 19 + [9000]), "tail", "p99 is 7.48 us and its median 1.00 us"),
         (_calls([100] * 2, execute_ns=1000), "overhead", "Kernels fill 10.0% of the 2.00 us"),
         (_calls([1000] * 2, period_ns=9000), "idle", "idle for 80.0% of the time, in 1 gap of up to 8.00 us"),

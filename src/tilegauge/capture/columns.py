@@ -33,6 +33,11 @@ def pick(table: Mapping[str, Any], names: str) -> dict[str, Any]:
     return {name.partition("=")[0]: table[name.rpartition("=")[2]] for name in names.split()}
 
 
+def as_dicts(table: Mapping[str, Array]) -> list[dict[str, Any]]:
+    rows = zip(*(column.tolist() for column in table.values()), strict=True)
+    return [dict(zip(table, row, strict=True)) for row in rows]
+
+
 def concatenate(tables: Sequence[Table]) -> Table:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 

@@ -54,9 +54,9 @@ class Dispatches(NamedTuple):
 def _select(bundle: Bundle, family: str, query: Query, id_column: str) -> Dispatches:
     on_host = family == "host_execution_events"
     if on_host:
-        rows, table = bundle.records(family).of_type(layout.DISPATCH, f"{KERNEL} {HOST_SPAN} {_TILES}")
+        rows, table = bundle.records(family).of_type(layout.DISPATCH, f"{KERNEL} submission_id {HOST_SPAN} {_TILES}")
     else:
-        table = bundle.columns(family, f"{KERNEL} start_tick end_tick")
+        table = bundle.columns(family, f"{KERNEL} submission_id start_tick end_tick")
         rows = np.arange(row_count(table))
     total, chosen = len(rows), np.ones(len(rows), dtype=bool)
     if query.id >= 0:

@@ -1,17 +1,19 @@
 """What stands out in a capture, and what a capture cannot show, each with its evidence."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tilegauge.capture.columns import Table, count, row_count, total
+from tilegauge.capture.columns import Table, count, ratio, row_count, total
 from tilegauge.capture.text import percent
+from tilegauge.capture.workers import idle_workers
 from tilegauge.core.units import format_bytes, format_ns, plural
 
 _NOTABLE_SHARE = 0.1  # of the kernel time: mending a smaller kernel gains little
 _IDLE_THREADS = 0.6  # of the workers, busy on average
-_LONG_ENOUGH_TO_SHARE_NS = 20_000  # waking a worker takes about this long
+_TIMING_SLACK = 0.05  # of a worker
 _HEAVY_TAIL = 3.0  # p99 over median
 _CALLS_FOR_A_TAIL = 20
 
@@ -21,22 +23,31 @@ class Finding(NamedTuple):
     message: str
 
 
-def about_kernels(kernels: Table, workers: int) -> Iterator[Finding]:
+def about_kernels(kernels: Table) -> Iterator[Finding]:
     """`kernels` is ranked, hottest first."""
     if row_count(kernels) > 1 and kernels["share"][0] >= 0.5:
         top = f"{kernels['key'][0]} takes {percent(kernels['share'][0])} of the kernel time"
         yield Finding("hot_kernel", f"{top}; look there first.")
     for at in np.flatnonzero((kernels["share"] >= _NOTABLE_SHARE) & kernels["time_ns_available"]):
         key, calls, median_ns, p99_ns = (kernels[name][at] for name in ("key", "valid", "median_ns", "p99_ns"))
-        threads = kernels["busy_threads"][at] if "busy_threads" in kernels else 0.0
-        if workers > 1 and 0 < threads < _IDLE_THREADS * workers and median_ns >= _LONG_ENOUGH_TO_SHARE_NS:
-            tiles = kernels["total_tile_count"][at] / calls
-            cause = "too few to share out" if tiles < workers else "so workers came late or were not scheduled"
-            usage = f"{key} keeps {threads:.1f} of {workers} threads busy"
-            yield Finding("threads", f"{usage}: it has {plural(round(tiles), 'tile')} a call, {cause}.")
         if calls >= _CALLS_FOR_A_TAIL and p99_ns > _HEAVY_TAIL * median_ns > 0:
             tail = f"{key} is uneven: its p99 is {format_ns(p99_ns)} and its median {format_ns(median_ns)}"
             yield Finding("tail", f"{tail}. Cold caches, other processes or changing shapes can do that.")
+
+
+def about_workers(kernels: Table, workers: int) -> Iterator[Finding]:
+    """`kernels` ran on local-task. `workers` is 0 if the capture does not say, and then the kernels show how many."""
+    workgroups = ratio(kernels["total_tile_count"], kernels["valid"])
+    is_notable = kernels["share"] >= _NOTABLE_SHARE
+    seen = math.ceil(kernels["busy_threads"].max(initial=0) - _TIMING_SLACK)
+    assumed = workers or max(seen, 1 if (is_notable & (workgroups > 1)).any() else 2)
+    for at in np.flatnonzero(is_notable & (kernels["busy_threads"] < _IDLE_THREADS * assumed)):
+        if idle := idle_workers(kernels["median_ns"][at], workgroups[at], kernels["busy_threads"][at], assumed):
+            few = "That is too few to share out: smaller tiles or a split reduction would use the rest"
+            cause = few if idle.is_few else "They are uneven, or workers came late or were not scheduled"
+            guess = "" if workers else " (command-region-events would record their number)"
+            kernel = f"{kernels['key'][at]} takes {percent(kernels['share'][at])} of the kernel time"
+            yield Finding("threads", f"{kernel} and leaves workers idle: {idle.evidence}{guess}. {cause}.")
 
 
 def about_repeats(kernels: Table) -> Iterator[Finding]:

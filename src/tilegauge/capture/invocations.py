@@ -4,7 +4,7 @@ import csv
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 import numpy as np
@@ -40,14 +40,17 @@ def _ranked(
 
 def captured_kernels(capture: Capture, invocations: int) -> list[dict[str, Any]]:
     table = capture["dispatches"]
-    durations, busy = defaultdict(list), defaultdict(list)
+    durations, busy, grids = defaultdict(list), defaultdict(list), defaultdict(list)
     order = np.argsort(table["start_ns"], kind="stable")
     order = order[table["valid"][order]]
     columns = (table[name][order].tolist() for name in ("key", "duration_ns", "tile_duration_sum_ns"))
-    for name, duration_ns, busy_ns in zip(*columns, strict=True):
+    workgroups = np.prod([table[f"workgroup_count_{axis}"][order] for axis in "xyz"], axis=0, dtype=np.int64)
+    for name, duration_ns, busy_ns, count in zip(*columns, workgroups.tolist(), strict=True):
+        grids[name].append(count)
         durations[name].append(duration_ns)
         busy[name].append(busy_ns)
-    return _ranked(durations, invocations, busy)
+    kernels = _ranked(durations, invocations, busy)
+    return [kernel | {"workgroups": median_low(grids[kernel["name"]])} for kernel in kernels]
 
 
 def pool_peak_bytes(capture: Capture) -> int:

@@ -1,6 +1,7 @@
 """A capture as a result: a row for each kernel, and its course in time, at a size that does not grow with it."""
 
 import os
+from datetime import UTC, datetime
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tilegauge.capture.columns import Array, Table, group_by, row_count, take
 from tilegauge.capture.events import DEVICE
 from tilegauge.capture.kernel_rows import kernel_rows, timed_spans
 from tilegauge.capture.query import Query
-from tilegauge.capture.reports.explain import findings_of
+from tilegauge.capture.reports.explain import sentences
 from tilegauge.capture.tables import Capture, read_capture
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.result import Result
@@ -40,12 +41,14 @@ def capture_result(source: Capture | str | os.PathLike[str], query: Query | None
         summary["timeline"] = _timeline(names, len(rows), lane, start, duration)
     summary.update(_memory(capture["memory_events"], origin))
     settings: SettingsRecord = {}
+    created = ""
     if not isinstance(source, Capture):
-        summary["next_steps"] = [finding.message for finding in findings_of(Bundle(source), query)]
+        summary["next_steps"] = sentences(Bundle(source), query)
         settings["path"] = os.fspath(source)
+        created = datetime.fromtimestamp(os.path.getmtime(source), UTC).isoformat(timespec="seconds")
     if workers := int(capture["command_region_events"]["worker_count"].max(initial=0)):
         settings["threads"] = workers
-    return Result("capture", {}, settings, rows, summary=summary)
+    return Result("capture", {}, settings, rows, summary=summary, created=created)
 
 
 def _timeline(lanes: list[str], kernels: int, lane: Array, start: Array, duration: Array) -> Timeline:

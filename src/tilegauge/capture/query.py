@@ -18,6 +18,11 @@ class Query(NamedTuple):
     def filters_names(self) -> bool:
         return self.pattern not in ("", "*")
 
+    @property
+    def chooses(self) -> bool:
+        """Whether some records may be left out."""
+        return self.filters_names or self.id >= 0
+
     def matches(self, names: Array) -> Array:
         if not self.filters_names:
             return np.ones(len(names), dtype=bool)

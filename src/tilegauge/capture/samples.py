@@ -1,5 +1,6 @@
 """The values that follow counter samples and device metric samples, joined to what they measure."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +12,7 @@ from tilegauge.capture.events import metadata, read_table
 from tilegauge.capture.framing import damaged, gather, unaligned
 
 
-def as_lists(values: list[object], counts: Array) -> Array:
+def as_lists(values: Sequence[object], counts: Array) -> Array:
     """A column of lists: the first `counts[0]` values, the next `counts[1]`, and so on."""
     return objects(values[low:high] for low, high in pairwise([0, *np.cumsum(counts).tolist()]))
 

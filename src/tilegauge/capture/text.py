@@ -17,7 +17,7 @@ Columns: TypeAlias = dict[str, tuple[Array, Format]]
 LIST_ROWS = 20
 _LONGEST_NAME = 300
 _LINE_WIDTH = 110
-_MINOR = ("p90", "max", "tiles", "gaps", "frees", "p99", "pool waits", "longest gap", "total")
+_MINOR = ("at", "lived", "p90", "max", "tiles", "gaps", "frees", "p99", "pool waits", "longest gap", "total")
 
 
 def name(value: str) -> str:
@@ -37,6 +37,10 @@ def ordinal(value: int) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}"
+
+
+def time_or_dash(time_ns: float | None) -> str:
+    return format_ns(time_ns) if time_ns else "-"
 
 
 def ticks(value: float) -> str:

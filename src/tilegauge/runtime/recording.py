@@ -23,6 +23,7 @@ from tilegauge.runtime.worker_backend import WorkerBackend
 
 _PROGRAM = "iree-benchmark-module"
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
+_WORKERS_FAMILY = "command-region-events"  # which slows tiny kernels, so only a capture that is kept has it
 _GPU_FAMILIES = "dispatch-events,device-queue-events"
 _RECORDED_NS = 200_000_000
 _MOST_CALLS = 100
@@ -38,6 +39,7 @@ class DispatchTime:
     threads_used: float | None = None
     npu_share: float | None = None  # on Torq, the part of its time that went on waiting for the NPU
     uses_host_cpu: bool | None = None  # on Torq
+    workgroups: int | None = None  # of one call
 
 
 @dataclass(frozen=True)
@@ -84,14 +86,21 @@ def record(
             recording = _trace_on_torq(runtime, callee, case, calls + 1, timeout_s, file)
         else:
             file = Path(scratch, "run.ireeprof")
-            recording = _capture(runtime, facts, callee, case, calls + 1, timeout_s, file)
+            recording = _capture(runtime, facts, callee, case, calls + 1, timeout_s, file, bool(keep))
         if keep and file.exists():
             copy_whole(file, keep)
     return recording
 
 
 def _capture(
-    runtime: Runtime, facts: RuntimeFacts, callee: Callee, case: Case, calls: int, timeout_s: float, file: Path
+    runtime: Runtime,
+    facts: RuntimeFacts,
+    callee: Callee,
+    case: Case,
+    calls: int,
+    timeout_s: float,
+    file: Path,
+    is_kept: bool,
 ) -> Recording:
     """Python cannot capture, so IREE's benchmark program does, from the same installation as the worker's runtime.
 
@@ -99,7 +108,8 @@ def _capture(
     """
     command = [str(Path(facts["tools"], _PROGRAM)), *module_flags(callee, runtime), *input_flags(file.parent, case)]
     command += [*facts["flags"], f"--benchmark_min_time={calls}x", f"--device_profiling_output={file.name}"]
-    command.append(f"--device_profiling_mode={_GPU_FAMILIES if runtime.is_gpu else _FAMILIES}")
+    on_cpu = f"{_FAMILIES},{_WORKERS_FAMILY}" if is_kept else _FAMILIES
+    command.append(f"--device_profiling_mode={_GPU_FAMILIES if runtime.is_gpu else on_cpu}")
     # IREE holds 4,096 events between flushes, and by default flushes only between calls.
     for flush in ([], ["--device_profiling_flush_interval_ms=1"]):
         file.unlink(missing_ok=True)

@@ -27,11 +27,11 @@ def header_table(bundle: Bundle) -> Table:
 def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     major, minor = bundle.framing.version
     header = {"type": "file", "magic": layout.MAGIC.decode(), "version_major": major, "version_minor": minor}
-    yield (header | {"header_length": bundle.framing.header_length, "flags": 0} | fields.warnings(bundle))
+    yield header | {"header_length": bundle.framing.header_length, "flags": 0} | fields.warnings(bundle)
     names = """index record_type record_type_value record_length payload_length content_type name session_id stream_id
         event_id executable_id command_buffer_id physical_device_ordinal queue_ordinal chunk_flags session_status_code
         session_status dropped_record_count"""
-    yield (fields.row("record", header_table(bundle), names))
+    yield fields.row("record", header_table(bundle), names)
 
 
 def text(bundle: Bundle, _: Query) -> Iterator[str]:

@@ -54,14 +54,14 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     counted |= {"command_operations": every_operation, "matched_command_operations": operations}
     summary = {"type": "command_summary", "filter": query.pattern} | {key: row_count(t) for key, t in counted.items()}
     added = {"undescribed_command_buffers": _undescribed([device, host], buffers)} | fields.warnings(bundle)
-    yield (summary | both[0].counts() | both[1].counts() | added)
+    yield summary | both[0].counts() | both[1].counts() | added
     buffers = take(buffers, query.has_id(buffers, _ID))
-    yield (fields.row("command_buffer", buffers, f"{_ID} {DEVICE} mode command_categories queue_affinity"))
+    yield fields.row("command_buffer", buffers, f"{_ID} {DEVICE} mode command_categories queue_affinity")
     names = f"{_ID} command_index op {fields.OPERATION_BLOCK} key {fields.OPERATION_ARGUMENTS}"
-    yield (fields.row("command_operation", operations, names))
-    yield (fields.row("command_execution", device, f"{_ID} {fields.DEVICE_SUBMISSION}"))
+    yield fields.row("command_operation", operations, names)
+    yield fields.row("command_execution", device, f"{_ID} {fields.DEVICE_SUBMISSION}")
     names = f"{fields.HOST_TIMED} {_EXECUTION} dispatches valid invalid span_ns total_dispatch_ns {fields.TILE_TOTALS}"
-    yield (fields.row("command_host_execution", host, names))
+    yield fields.row("command_host_execution", host, names)
 
 
 def _execution_table(dispatches: Dispatches, executions: Table) -> Iterator[str]:

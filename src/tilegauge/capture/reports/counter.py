@@ -40,7 +40,7 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     groups, matched = _groups(values), Groups(values["sample_index"]).first
     if query.each_event:
         names = f"sample_id {_COUNTER} {fields.SAMPLE_ORIGIN} key {fields.SAMPLE_TICKS} value values"
-        yield (fields.row("counter_sample", values, names))
+        yield fields.row("counter_sample", values, names)
     summary = {
         "type": "counter_summary",
         "filter": query.pattern,
@@ -53,14 +53,14 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
         "counters": row_count(counters),
         "aggregate_groups": row_count(groups),
     }
-    yield (summary | fields.warnings(bundle))
-    yield (fields.row("counter_set", sets, fields.COUNTER_SET))
+    yield summary | fields.warnings(bundle)
+    yield fields.row("counter_set", sets, fields.COUNTER_SET)
     names = f"""counter_set_id counter_ordinal {DEVICE} flags unit unit_value sample_value_offset sample_value_count
         block name description"""
-    yield (fields.row("counter", counters, names))
+    yield fields.row("counter", counters, names)
     names = f"""{QUEUE} scope scope_value {_COUNTER} command_buffer_id {FUNCTION} key samples=count raw_values min avg
         stddev max sum=total first_sample_id last_sample_id median p90 p99 corrected_stddev"""
-    yield (fields.row("counter_group", groups, names))
+    yield fields.row("counter_group", groups, names)
 
 
 def _metric_table(bundle: Bundle, query: Query) -> Iterator[str]:

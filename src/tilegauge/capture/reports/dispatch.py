@@ -56,10 +56,10 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     yield _summary(both, query, [row_count(device), row_count(host)])
     names = f"""{KERNEL} key count valid invalid min_ticks avg_ticks stddev_ticks max_ticks total_ticks
         clock_fit_available time_ns_available {_TIMES} {_LAST_GRID} {fields.ADDED_KERNEL}"""
-    yield (fields.row("dispatch_group", device, names))
+    yield fields.row("dispatch_group", device, names)
     names = f"""{fields.HOST_TIMED} {KERNEL} key count valid invalid {_TIMES} {fields.TILE_TOTALS} {_LAST_GRID}
         {fields.ADDED_KERNEL} busy_threads"""
-    yield (fields.row("host_dispatch_group", host, names))
+    yield fields.row("host_dispatch_group", host, names)
 
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:

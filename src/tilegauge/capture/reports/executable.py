@@ -53,7 +53,7 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     device["avg_ns"] = device["avg_ticks"] * device["ns_per_tick"] * device["time_ns_available"]
     summary = {"type": "executable_summary", "filter": query.pattern}
     sizes = {"executables": row_count(metadata(bundle, "executables")), "functions": row_count(every_function)}
-    yield (summary | sizes | both[0].counts() | both[1].counts() | fields.warnings(bundle))
+    yield summary | sizes | both[0].counts() | both[1].counts() | fields.warnings(bundle)
     counts = f"{KERNEL} key dispatches=count valid invalid"
     device_names = f"""{counts} min_ticks avg_ticks max_ticks total_ticks clock_fit_available time_ns_available min_ns
         avg_ns max_ns total_ns {fields.ADDED_KERNEL}"""

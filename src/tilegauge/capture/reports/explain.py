@@ -11,6 +11,7 @@ from tilegauge.capture.bundle import Bundle, status_name
 from tilegauge.capture.clocks import durations_ns, fit_clocks, fit_columns
 from tilegauge.capture.columns import (
     Table,
+    as_dicts,
     at_or,
     concatenate,
     count,
@@ -23,6 +24,7 @@ from tilegauge.capture.columns import (
     take,
     total,
 )
+from tilegauge.capture.critical_path import CriticalPath, critical_path
 from tilegauge.capture.dispatches import (
     Dispatches,
     hottest_first,
@@ -33,14 +35,16 @@ from tilegauge.capture.dispatches import (
     worker_count,
 )
 from tilegauge.capture.events import DEVICE, FUNCTION, KERNEL, QUEUE, kernel_keys, metadata
+from tilegauge.capture.peak import peak_buffers
 from tilegauge.capture.query import Query
 from tilegauge.capture.queues import activity, submission_counts
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.rows import Block, Decimals, Fields
 from tilegauge.capture.spans import coverages, span_totals
-from tilegauge.core.units import format_ns, plural
+from tilegauge.core.units import format_bytes, format_ns, plural
 
 _TOP_KERNELS = 10
+_NAMED = 3  # in a sentence
 
 
 class _Analysis(NamedTuple):
@@ -52,21 +56,29 @@ class _Analysis(NamedTuple):
     kernels: Table  # of `timed`, hottest first
     queues: Table
     memory: Table
+    path: CriticalPath | None
+    buffers: Table  # at the peak
 
 
 def _analyse(bundle: Bundle, query: Query) -> _Analysis:
     device, host = select(bundle, query)
     timed = host if host.valid and not device.valid else device
     kernels = hottest_first(kernel_totals(timed))
-    memory = balances.device_totals(balances.classify(bundle.columns("memory_events", balances.FIELDS)))
-    return _Analysis(bundle, query, device, host, timed, take(kernels, kernels["valid"] > 0), activity(bundle), memory)
+    kernels = take(kernels, kernels["valid"] > 0)
+    events = balances.classify(bundle.columns("memory_events", balances.FIELDS))
+    path = None if query.chooses else critical_path(timed)
+    buffers = peak_buffers(bundle, events, select(bundle, Query())[1] if query.chooses else host)
+    memory = balances.device_totals(events)
+    return _Analysis(bundle, query, device, host, timed, kernels, activity(bundle), memory, path, buffers)
 
 
 def _findings(analysis: _Analysis) -> list[findings.Finding]:
     bundle, kernels, queues = analysis.bundle, analysis.kernels, analysis.queues
     # Dropped or filtered dispatches would pass for overhead, idle time and unused kernels.
-    whole = not (analysis.query.filters_names or analysis.query.id >= 0 or bundle.is_truncated.any())
-    found = list(findings.about_kernels(kernels, worker_count(bundle)))
+    whole = not (analysis.query.chooses or bundle.is_truncated.any())
+    found = list(findings.about_kernels(kernels))
+    if analysis.timed.on_host and "local-sync" not in bundle.header_strings(slice(1))["name"]:
+        found += findings.about_workers(kernels, worker_count(bundle))
     unused = 0
     if whole and row_count(kernels):
         queues = take(queues, queues["timed_on"] == analysis.timed.place)
@@ -77,8 +89,18 @@ def _findings(analysis: _Analysis) -> list[findings.Finding]:
     return [*found, *findings.about_devices(devices, unused)]
 
 
-def findings_of(bundle: Bundle, query: Query) -> list[findings.Finding]:
-    return _findings(_analyse(bundle, query))
+def sentences(bundle: Bundle, query: Query) -> list[str]:
+    """Returns the findings, and then the critical path and the peak's buffers in a sentence each."""
+    analysis = _analyse(bundle, query)
+    found = [finding.message for finding in _findings(analysis)]
+    if path := analysis.path:
+        steps = as_dicts(tx.largest_first(path.kernels, "path_ns"))[:_NAMED]
+        longest = ", ".join(f"{step['key']} ({format_ns(step['path_ns'])})" for step in steps)
+        found.append(f"{_path_title(path)}. Its longest steps: {longest}.")
+    if buffers := as_dicts(analysis.buffers)[:_NAMED]:
+        largest = ", ".join(f"{buffer['role']} ({format_bytes(buffer['bytes'])})" for buffer in buffers)
+        found.append(f"The largest buffers at the memory's peak: {largest}.")
+    return found
 
 
 def _hints(analysis: _Analysis) -> Iterator[Fields]:
@@ -118,7 +140,7 @@ def _hints(analysis: _Analysis) -> Iterator[Fields]:
 
 
 def _summary(analysis: _Analysis) -> Fields:
-    bundle = analysis.bundle
+    bundle, path = analysis.bundle, analysis.path
     counts = analysis.device.counts() | analysis.host.counts()
     return {
         "type": "explain_summary",
@@ -131,6 +153,8 @@ def _summary(analysis: _Analysis) -> Fields:
         "memory_events": len(bundle.records("memory_events")),
         **fields.first_failure(bundle),
         "findings": [finding._asdict() for finding in _findings(analysis)],
+        "critical_path": path and {"calls": path.calls, "call_ns": path.call_ns, "kernels": as_dicts(path.kernels)},
+        "peak_buffers": as_dicts(analysis.buffers),
         **fields.warnings(bundle),
     }
 
@@ -228,29 +252,55 @@ def _operations(bundle: Bundle) -> Fields:
 def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     analysis = _analyse(bundle, query)
     timed = analysis.timed
-    yield (_summary(analysis))
-    yield (_device_rows(analysis.device))
-    yield (_queue_rows(analysis))
+    yield _summary(analysis)
+    yield _device_rows(analysis.device)
+    yield _queue_rows(analysis)
     names = f"""rank {KERNEL} key dispatches=count valid invalid total_ticks max_ticks timing_source
         duration_ns_available=time_ns_available total_ns avg_ns max_ns {fields.TILE_TOTALS} {fields.ADDED_KERNEL}"""
-    yield (fields.row("explain_top_function", _ranked(take(analysis.kernels, slice(_TOP_KERNELS)), timed), names))
+    yield fields.row("explain_top_function", _ranked(take(analysis.kernels, slice(_TOP_KERNELS)), timed), names)
     names = f"""rank event_id submission_id {QUEUE} {"command_buffer_id command_index" if timed.on_host else ""} key
         timing_source duration_ticks duration_ns_available duration_ns tile_count tile_duration_sum_ns"""
-    yield (fields.row("explain_top_dispatch", _ranked(_slowest(timed), timed), names))
-    yield (_operations(bundle))
+    yield fields.row("explain_top_dispatch", _ranked(_slowest(timed), timed), names)
+    yield _operations(bundle)
     marks = (
         f"{name}_high_water_bytes"
         for name in ("slab", "pool_reserved", "pool_materialized", "queue_inflight", "buffer")
     )
     names = f"{DEVICE} {' '.join(marks)} pool_waits peak_bytes peak_basis"
-    yield (fields.row("explain_memory_pressure", analysis.memory, names))
+    yield fields.row("explain_memory_pressure", analysis.memory, names)
     yield from _hints(analysis)
+
+
+def _path_title(path: CriticalPath) -> str:
+    of = f"the median of {path.calls:,} calls" if path.calls > 1 else "a run that is no series of equal calls"
+    waits = f"{format_ns(path.kernels['wait_ns'].sum())} between kernels"
+    return f"Critical path of {of}: {format_ns(path.call_ns)}, of which {waits}"
+
+
+def _path_table(path: CriticalPath) -> Iterator[str]:
+    kernels = path.kernels
+    steps_ns = kernels["path_ns"] + kernels["wait_ns"]
+    shown = np.sort(np.argsort(-steps_ns - kernels["hidden_ns"], kind="stable")[:_TOP_KERNELS])
+    columns: tx.Columns = {
+        "at": (kernels["start_ns"][shown], format_ns),
+        "share": (ratio(kernels["path_ns"], path.call_ns)[shown], tx.percent),
+        "calls": (kernels["calls"][shown], tx.number),
+        "on the path": (kernels["path_ns"][shown], tx.time_or_dash),
+        "wait before": (kernels["wait_ns"][shown], tx.time_or_dash),
+        "beside it": (kernels["hidden_ns"][shown], tx.time_or_dash),
+        "kernel": (kernels["key"][shown], tx.name),
+    }
+    yield from tx.table(_path_title(path), columns)
+    if shorter := len(steps_ns) - len(shown):
+        rest = format_ns(path.call_ns - steps_ns[shown].sum())
+        yield f"  ... and {rest} in {shorter:,} more, which --format=jsonl lists\n"
 
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     analysis = _analyse(bundle, query)
     yield sections.heading(bundle, sections.dispatch_facts([analysis.device, analysis.host]), query)
     yield from sections.kernel_table(analysis.timed, analysis.kernels, worker_count(bundle), _TOP_KERNELS)
+    yield from _path_table(analysis.path) if analysis.path else ()
     top = _slowest(analysis.timed)
     in_ns = top["duration_ns_available"].all()
     columns: tx.Columns = {
@@ -262,6 +312,7 @@ def text(bundle: Bundle, query: Query) -> Iterator[str]:
     yield from tx.table("Slowest dispatches", columns)
     yield from sections.queue_table(analysis.queues)
     yield from sections.memory_table(analysis.memory)
+    yield from sections.peak_table(analysis.buffers)
     # On a CPU this hint only repeats the title of the first table.
     obvious = ("info", "dispatch") if analysis.timed.on_host else None
     hints = [hint for hint in _hints(analysis) if (hint["severity"], hint["category"]) != obvious]

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilegauge.capture import layout
 from tilegauge.capture.bundle import Bundle
-from tilegauge.capture.columns import Array, Table, objects, pick, take
+from tilegauge.capture.columns import Array, Table, as_dicts, objects, pick, take
 from tilegauge.capture.events import DEVICE, FUNCTION, QUEUE, read_table
 from tilegauge.capture.framing import damaged
 from tilegauge.capture.query import Query
@@ -95,8 +95,7 @@ def _metric_lists(bundle: Bundle, counts: Array) -> Array:
     values["value"] = objects(
         value if value is not None and math.isfinite(value) else None for value in values["value"]
     )
-    rows = zip(*(column.tolist() for column in values.values()), strict=True)
-    return as_lists([dict(zip(values, row, strict=True)) for row in rows], counts)
+    return as_lists(as_dicts(values), counts)
 
 
 def _nested(bundle: Bundle, family: str, table: Table) -> Fields:
@@ -147,5 +146,5 @@ def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     for family, names in _FIELDS.items():
         table = read_table(bundle, family)
         tables.append(_rows(family.removesuffix("s"), table | _nested(bundle, family, table), names))
-    yield (_schema(bundle))
+    yield _schema(bundle)
     yield Interleaved([*tables])

@@ -12,6 +12,7 @@ from tilegauge.capture.columns import (
     Array,
     Groups,
     Table,
+    as_dicts,
     at_or,
     count,
     group_by,
@@ -22,7 +23,9 @@ from tilegauge.capture.columns import (
     take,
     total,
 )
+from tilegauge.capture.dispatches import select
 from tilegauge.capture.events import DEVICE, read_table
+from tilegauge.capture.peak import peak_buffers
 from tilegauge.capture.query import Query
 from tilegauge.capture.reports import fields, sections
 from tilegauge.capture.rows import Block, Fields
@@ -136,7 +139,7 @@ def _allocations(bundle: Bundle, events: Table) -> Fields:
 def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
     events = _chosen(bundle, query)
     devices, pools, allocations = balances.device_totals(events), _pools(events), _allocations(bundle, events)
-    yield (fields.row("memory_event", events, fields.MEMORY_EVENT))
+    yield fields.row("memory_event", events, fields.MEMORY_EVENT)
     partial = allocations["lifecycle_partial_close_count"] + allocations["materialized_partial_close_count"]
     summary = {
         "type": "memory_summary",
@@ -152,9 +155,11 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
         "open_allocation_lifecycles": count(allocations["open_at_end"]),
         "partial_lifecycle_closes": total(partial),
     }
-    yield (summary | fields.warnings(bundle))
+    if not query.chooses:
+        summary["peak_buffers"] = as_dicts(peak_buffers(bundle, events, select(bundle, query)[1]))
+    yield summary | fields.warnings(bundle)
     for kind, table in (("memory_device", devices), ("memory_pool", pools), ("memory_allocation", allocations)):
-        yield ({"type": kind} | table)
+        yield {"type": kind} | table
 
 
 def _pool_table(pools: Table) -> Iterator[str]:
@@ -197,12 +202,13 @@ def text(bundle: Bundle, query: Query) -> Iterator[str]:
     events, recorded = _chosen(bundle, query), len(bundle.records("memory_events"))
     facts = plural(row_count(events), "memory event") if recorded else "no memory events; record memory-events"
     yield sections.heading(bundle, facts, query)
-    if query.filters_names or query.id >= 0:  # a peak over some of the events would mean nothing
+    if query.chooses:  # a peak over some of the events would mean nothing
         yield from sections.memory_event_table(events)
         yield from _allocation_table(_allocations(bundle, events))
         return
     devices = balances.device_totals(events)
     yield from sections.memory_table(devices)
+    yield from sections.peak_table(peak_buffers(bundle, events, select(bundle, query)[1]))
     yield from _pool_table(_pools(events))
     yield from _size_table(events)
     yield from sections.memory_event_table(events)

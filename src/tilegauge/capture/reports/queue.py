@@ -37,18 +37,18 @@ def rows(bundle: Bundle, query: Query) -> Iterator[Block]:
         | {"submissions": row_count(submissions), **device.counts(), **host.counts()}
         | {"host_command_executions": row_count(executions), **fields.warnings(bundle)}
     )
-    yield (fields.row("queue", queues, QUEUE))
-    yield (fields.row("queue_submission", submissions, fields.DEVICE_SUBMISSION))
-    yield (fields.row("queue_device_event", events["queue_device_events"], _DEVICE_EVENT))
-    yield (fields.row("host_execution_event", events["host_execution_events"], _HOST_EVENT))
-    yield (fields.row("queue_event", events["queue_events"], f"event_id op {fields.QUEUE_EVENT}"))
+    yield fields.row("queue", queues, QUEUE)
+    yield fields.row("queue_submission", submissions, fields.DEVICE_SUBMISSION)
+    yield fields.row("queue_device_event", events["queue_device_events"], _DEVICE_EVENT)
+    yield fields.row("host_execution_event", events["host_execution_events"], _HOST_EVENT)
+    yield fields.row("queue_event", events["queue_events"], f"event_id op {fields.QUEUE_EVENT}")
 
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:
     submitted = len(bundle.records("queue_events"))
     facts = plural(submitted, "submission") if submitted else "no submissions recorded; that takes queue-events"
     yield sections.heading(bundle, f"{plural(row_count(metadata(bundle, 'queues')), 'queue')}, {facts}", query)
-    if query.filters_names or query.id >= 0:  # the gaps between a few chosen operations are not idle time
+    if query.chooses:  # the gaps between a few chosen operations are not idle time
         yield from sections.operation_tables(bundle, query)
         return
     queues = activity(bundle)

@@ -142,6 +142,18 @@ def memory_table(devices: Table) -> Iterator[str]:
     return text.table("Memory", columns, text.LIST_ROWS)
 
 
+def peak_table(buffers: Table) -> Iterator[str]:
+    columns: text.Columns = {
+        "size": (buffers["bytes"], format_bytes),
+        "share": (buffers["share"], text.percent),
+        "role": (buffers["role"], text.name),
+        "allocation": (buffers["allocation_id"], str),
+        "lived": (buffers["lifetime_ns"], format_ns),
+        "kernel": (buffers["next_kernel"], text.name),
+    }
+    return text.table("Buffers at the peak, each with the next kernel to run", columns, text.LIST_ROWS // 2)
+
+
 def memory_event_table(events: Table) -> Iterator[str]:
     groups = Groups(events["event_type_value"])
     types = events["event_type_value"][groups.first]

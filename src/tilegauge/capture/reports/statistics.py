@@ -135,13 +135,13 @@ def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     dropped = sum(bundle.headers["dropped_record_count"][bundle.is_chunk].tolist())
     busy_ns = coverage(host_spans(bundle.columns("host_execution_events", HOST_SPAN))).busy
     summary = {"type": "statistics_summary", "row_count": row_count(table), "dropped_record_count": dropped}
-    yield (summary | {"host_busy_ns": busy_ns} | fields.warnings(bundle))
+    yield summary | {"host_busy_ns": busy_ns} | fields.warnings(bundle)
     names = f"""row_type row_type_value time_domain time_domain_value duration_unit flags has_timing has_payload_bytes
         has_operation_count has_tile_totals {DEVICE} queue_ordinal event_type event_name executable_id command_buffer_id
         function_ordinal command_index function_name sample_count invalid_sample_count {" ".join(_SUMS)}
         first_start_time last_end_time total_duration minimum_duration maximum_duration total_duration_ns
         minimum_duration_ns maximum_duration_ns"""
-    yield (fields.row("statistics_row", table, names))
+    yield fields.row("statistics_row", table, names)
 
 
 def text(bundle: Bundle, query: Query) -> Iterator[str]:

@@ -170,14 +170,14 @@ def rows(bundle: Bundle, _: Query) -> Iterator[Block]:
     first = "file_records session_begin_records chunk_records session_end_records non_ok_session_end_records"
     summary = fields.row("summary", counts, f"{first} unknown_records") | fields.first_failure(bundle)
     summary |= _family_counts(bundle, host, devices) | pick(counts, "unknown_chunks truncated_chunks dropped_records")
-    yield (summary | pick(host, "host_busy_ns host_idle_ns host_dispatch_ns") | fields.warnings(bundle))
+    yield summary | pick(host, "host_busy_ns host_idle_ns host_dispatch_ns") | fields.warnings(bundle)
     names = f"""{DEVICE} device_records queue_records queues clock_samples invalid_clock_alignment_samples
         clock_fit_available ns_per_tick tick_frequency_hz min_clock_uncertainty_ns max_clock_uncertainty_ns dispatches
         valid_dispatches invalid_dispatches min_dispatch_ticks avg_dispatch_ticks max_dispatch_ticks
         total_dispatch_ticks earliest_dispatch_start_tick latest_dispatch_end_tick
         dispatch_ticks_covered_by_clock_samples dispatch_time_available min_dispatch_ns avg_dispatch_ns max_dispatch_ns
         total_dispatch_ns device_metric_samples device_metric_values invalid_device_metric_samples"""
-    yield (fields.row("device_summary", devices, names) | {"ns_per_tick": Decimals(devices["ns_per_tick"], 9)})
+    yield fields.row("device_summary", devices, names) | {"ns_per_tick": Decimals(devices["ns_per_tick"], 9)}
 
 
 def _contents(bundle: Bundle) -> Iterator[str]:
