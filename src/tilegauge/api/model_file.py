@@ -12,13 +12,16 @@ from tilegauge.compiler.module import driver_for
 from tilegauge.compiler.outline import declared_signature
 from tilegauge.compiler.recipe import rebuild_of
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import delivery_at, open_delivery
 from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
 from tilegauge.frontends.formats import SOURCE_FILES, is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.marks import FLOPS_ATTRIBUTE
 from tilegauge.ir.ops import Op
+from tilegauge.measure.verifier import plain_build
 from tilegauge.records.schema import MachineRecord
 from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.runner import Runner
@@ -36,6 +39,7 @@ class CompiledModel:
     machine: MachineRecord = field(default_factory=MachineRecord)
     target: Target | None = None
     build: Build | None = None
+    reference: Build | None = None  # of the same source, without the user's flags or a folder's rules
 
 
 def model_problem(model: str | os.PathLike[str], options: Mapping[str, Any]) -> Mlir:
@@ -79,14 +83,13 @@ def module_of(
     imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]
 ) -> CompiledModel | Failure:
     """Returns the module for the runner's device, which it compiles unless the file is compiled already."""
-    if not (is_source(imported.source) or imported.problem.is_delivered):
+    if imported.problem.is_delivered:
+        return _delivered_module(imported, settings, runner, on_poll)
+    if not is_source(imported.source):
         return CompiledModel(imported.source)
-    function = imported.problem.function or "main"
     with open_session(settings, runs=False) as session:
         on_poll()
-        if imported.problem.is_delivered:
-            return _delivered_module(imported, function, session, runner)
-        build = Build(imported.source, (*session.target.flags, *imported.flags), function=function)
+        build = _default_build(imported.source, imported, session)
         if session.kind.has_own_compiler:
             binary = session.compile(build, on_poll)
             return binary if isinstance(binary, Failure) else CompiledModel(binary.path)
@@ -95,16 +98,27 @@ def module_of(
         build = replace(build, times_dispatches=not session.target.records_captures)
         if isinstance(binary := session.compile(build, on_poll), Failure):
             return binary
-        return CompiledModel(binary.path, binary, linalg, session.machine, session.target, build)
+        reference = plain_build(build, settings)
+        return CompiledModel(binary.path, binary, linalg, session.machine, session.target, build, reference)
 
 
-def _delivered_module(imported: Imported, function: str, session: Session, runner: Runner) -> CompiledModel:
+def _default_build(source: Path, imported: Imported, session: Session) -> Build:
+    return Build(source, (*session.target.flags, *imported.flags), function=imported.problem.function or "main")
+
+
+def _delivered_module(
+    imported: Imported, settings: Settings, runner: Runner, on_poll: Callable[[], None]
+) -> CompiledModel:
     """The folder's own module is what runs. A rebuild gives the IR that says where each dispatch comes from."""
-    folder, times_dispatches = imported.source.parent, runner.runtime.driver.startswith(("cuda", "hip"))
-    build = replace(
-        rebuild_of(folder, open_delivery(folder).source), function=function, times_dispatches=times_dispatches
-    )
-    if isinstance(binary := session.compile(build), Failure):
-        return CompiledModel(imported.source)
-    session.compiler.discard(binary)
-    return CompiledModel(imported.source, binary, binary.ir("abi"))
+    delivered = open_delivery(imported.source.parent)
+    with open_session(delivered.settings(settings, {}), runs=False) as session:
+        on_poll()
+        default = _default_build(delivered.source, imported, session)
+        build = replace(rebuild_of(delivered.folder, delivered.source), function=default.function)
+        build = replace(build, times_dispatches=runner.runtime.driver.startswith(("cuda", "hip")))
+        # A kernel that we wrote cannot be its own reference.
+        reference = None if FLOPS_ATTRIBUTE.encode() in read_whole(delivered.source) else default
+        if isinstance(binary := session.compile(build, on_poll), Failure):
+            return CompiledModel(imported.source, reference=reference)
+        session.compiler.discard(binary)
+        return CompiledModel(imported.source, binary, binary.ir("abi"), reference=reference)

@@ -1,11 +1,15 @@
 """Checks a profiled model's answers, and times it beside its framework."""
 
+from contextlib import suppress
+from functools import partial
+
 from tilegauge.api.experiments import beside_peer
 from tilegauge.api.profiling.subject import Subject
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeats_dispatches
 from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.measure.answers import Check
-from tilegauge.measure.calls import Checker
+from tilegauge.core.settings import Settings
+from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
+from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.layers import LayerCheck
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.rows import add_peer_by_case, error_fields, peer_fields
@@ -46,6 +50,8 @@ def add_verdict(row: ProfileRow, subject: Subject) -> Peer | None:
 
 def _checked(subject: Subject, checker: Checker) -> Check:
     settings, runner, build = subject.settings, subject.runner, subject.module.build
+    if not checker.sources and subject.module.reference:
+        _ask_reference_build(subject, subject.module.reference, checker)
     if not checker.answers.by_source:
         checker.keep_timed_cases()  # the others would have no answer
     with hostlock.busy():
@@ -53,12 +59,25 @@ def _checked(subject: Subject, checker: Checker) -> Check:
     if not (build and checker.answers.by_source) or check.status == "wrong":
         return check
 
-    def compiled(build: Build) -> Binary | Failure:
-        with open_session(settings, runs=False) as session:
-            return session.compile(build)
-
     def outputs(callee: Callee, case: Case) -> list[Array]:
         with hostlock.busy():
             return runner.outputs(callee, case, settings.timeout_s)
 
+    compiled = partial(_compile, settings)
     return LayerCheck(subject.scenario, checker.answers, settings).refined(check, build, compiled, outputs)
+
+
+def _compile(settings: Settings, build: Build) -> Binary | Failure:
+    with open_session(settings, runs=False) as session:
+        return session.compile(build)
+
+
+def _ask_reference_build(subject: Subject, reference: Build, checker: Checker) -> None:
+    """Takes that build's outputs as answers, unless it fails, or has the very code that is being checked."""
+    binary, own = _compile(subject.settings, reference), subject.module.binary
+    if isinstance(binary, Failure) or (own and own.fingerprint == binary.fingerprint):
+        return
+    runner, callee = subject.runner, subject.scenario.callee(binary)
+    source = PLAIN_BUILD if subject.settings.compile_flags else DEFAULT_BUILD
+    with hostlock.busy(), suppress(CallFailed):
+        checker.add_reference(source, runner, callee, checker.run(runner, callee, subject.settings.timeout_s))
