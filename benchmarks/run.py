@@ -36,7 +36,7 @@ MODULES = {
     "cluster": "cluster",
     "profiles": "profiles",
     "comparisons": "comparisons",
-    "pages": "comparisons",
+    "pages": "pages",
     "captures": "captures",
     "traces": "captures",
 }

@@ -1,7 +1,9 @@
 """What the account of a result says, in the terminal, in Markdown and on the page alike."""
 
 import html
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import tilegauge
 from reports import made
 from reports.made import comparison, row, save, slower, tuned_with_rewrites
 from tilegauge.report.by_kind import account_of
+from tilegauge.report.page import section_of
 
 pytestmark = pytest.mark.fast
 
@@ -240,3 +243,31 @@ def test_a_reduction_says_what_is_left_and_whose_data_it_holds(read):
     shown = ["net crashes, and 9 lines", "1 op of 200", "holds input 0", "sh 'my bug/run.sh'", "stopped early"]
     assert [words for words in shown if words not in text] == []
     assert read(save("r.json", [{"name": "net", "status": "ok"}], "reduce")).startswith("Nothing fails in net")
+
+
+def places(record):
+    """Gives each dictionary in a record with each of its keys; of a list, only those of the first item."""
+    if isinstance(record, list) and record:
+        yield from places(record[0])
+    elif isinstance(record, dict):
+        for key, value in list(record.items()):
+            yield record, key
+            yield from places(value)
+
+
+@pytest.mark.parametrize(
+    "source", [*sorted(FORMATS.glob("1/*.json")), made.explained, made.encoder, tuned_with_rewrites]
+)
+def test_a_result_that_lacks_any_one_value_is_refused_or_drawn(source):
+    if not isinstance(source, Path):
+        source = Path(save("whole.json", [source()], "tune" if source is tuned_with_rewrites else "profile"))
+    whole, drawn = json.loads(source.read_text()), 0
+    for record, key in places(whole):
+        kept = record.pop(key)
+        for damage in ({}, {key: None}, {key: type(kept)()}):
+            record.update(damage)
+            Path("damaged.json").write_text(json.dumps(whole))
+            with suppress(tilegauge.TilegaugeError):
+                drawn += bool(section_of(tilegauge.load("damaged.json")).account.headline)
+        record[key] = kept
+    assert drawn > 20

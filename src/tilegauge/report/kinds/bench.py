@@ -135,15 +135,13 @@ def account(result: Result[BenchRow]) -> Account:
 
 def _varying(rows: Sequence[Values], keys: Sequence[str]) -> list[str]:
     """Returns the keys whose values differ, but for those that only follow an earlier one, as a width the height."""
-
-    def distinct(*together: str) -> int:
-        return len({tuple(str(row.get(key)) for key in together) for row in rows})
-
+    values = {key: [row.get(key) for row in rows] for key in keys}
+    counts = {key: len(set(own)) for key, own in values.items()}
     found: list[str] = []
-    for key in keys:
+    for key in (key for key in keys if counts[key] > 1):
         may_follow = key.endswith(("_w", "_d")) or key in ("result_dtype", "kv_seq")
-        follows = may_follow and any(distinct(lead, key) == distinct(lead) for lead in found)
-        if distinct(key) > 1 and not follows:
+        pairs = ((lead, set(zip(values[lead], values[key], strict=True))) for lead in found)
+        if not (may_follow and any(len(together) == counts[lead] for lead, together in pairs)):
             found.append(key)
     return found
 

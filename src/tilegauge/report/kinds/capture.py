@@ -28,9 +28,9 @@ def account(result: Result[CaptureRow]) -> Account:
         return Account(
             title="Capture", headline="No timed kernel was found", tone="unsure", next_steps=[step], figures=memory
         )
-    total, calls = format_ns(sum(row["total_ns"] for row in rows)), sum(row["calls"] for row in rows)
+    total, calls = format_ns(sum(row.get("total_ns", 0) for row in rows)), sum(row.get("calls", 0) for row in rows)
     clock, kernels = f"by the {summary.get('timed_on')}'s clock", f"of {plural(len(rows), 'kernel')}"
-    hottest = f"{rows[0]['name']} takes {rows[0]['share']:.0%} of the kernel time"
+    hottest = f"{rows[0]['name']} takes {rows[0].get('share', 0):.0%} of the kernel time"
     return Account(
         title="Capture",
         headline=hottest,
@@ -46,7 +46,7 @@ def _whole_run(timeline: Timeline) -> Chart:
     edges = timeline["edges"]
     unit, size = draw.time_unit(edges)
     times, traces = [edge / size for edge in edges], []
-    for number, (name, busy) in enumerate(zip(timeline["lanes"], timeline["busy"], strict=True)):
+    for number, (name, busy) in enumerate(zip(timeline["lanes"], timeline["busy"], strict=False)):
         paint = draw.colour(number)
         steps = draw.line(times, [100 * part for part in (*busy, busy[-1])], "", paint, shape="hv", width=0)
         steps |= {"name": draw.text(name), "stackgroup": "all", "fillcolor": paint, "hoverinfo": "y+name"}
@@ -92,9 +92,9 @@ def _dispatches(timeline: Timeline, calls: int) -> Chart:
 
 def _charts(result: Result[CaptureRow]) -> Iterator[Chart | None]:
     summary = result.summary
-    yield draw.ranked_dispatches([{"name": row["name"], "share": row["share"]} for row in result.results])
-    if timeline := summary.get("timeline"):
-        calls = sum(row["calls"] for row in result.results)
+    yield draw.ranked_dispatches([{"name": row["name"], "share": row.get("share", 0)} for row in result.results])
+    if (timeline := summary.get("timeline")) and timeline["spans"]:
+        calls = sum(row.get("calls", 0) for row in result.results)
         yield _dispatches(timeline, calls)
         if len(timeline["edges"]) > _FEWEST_STRETCHES:
             yield _whole_run(timeline)

@@ -54,11 +54,17 @@ def _label(row: CompareRow) -> str:
 
 def _ratio(row: RatioFields) -> Estimate:
     """Returns B's time over A's, which is 0 unless both were timed."""
-    return Estimate(row["ratio"] or 0, row["ratio_low"] or 0, row["ratio_high"] or 0)
+    ratio = row.get("ratio") or 0
+    return Estimate(ratio, row.get("ratio_low") or ratio, row.get("ratio_high") or ratio)
 
 
 def _interval(row: RatioFields) -> str | None:
-    return f"{row['ratio_low']:.2f}-{row['ratio_high']:.2f}" if row.get("ratio") else None
+    ratio = _ratio(row)
+    return f"{ratio.low:.2f}-{ratio.high:.2f}" if ratio.value else None
+
+
+def _threshold(result: Result[CompareRow]) -> float:
+    return result.settings.get("threshold", 0)
 
 
 def _regressed_in(row: CompareRow, threshold: float) -> list[str]:
@@ -82,7 +88,7 @@ def _which_rows(found: Sequence[CompareRow], result: Result[CompareRow]) -> str:
 
 
 def _what_regressed(result: Result[CompareRow], limit: str) -> Iterator[str]:
-    threshold, worse = result.settings["threshold"], result.regressions
+    threshold, worse = _threshold(result), result.regressions
     for gate, (_, of_one, of_several) in _GATES.items():
         if found := [row for row in worse if gate in _regressed_in(row, threshold)]:
             ratio = found[0].get("ratio") or 1
@@ -93,11 +99,11 @@ def _what_regressed(result: Result[CompareRow], limit: str) -> Iterator[str]:
 
 
 def _headline(result: Result[CompareRow]) -> tuple[str, str]:
-    rows, limit = result.results, f"{100 * result.settings['threshold']:g}%"
+    rows, limit = result.results, f"{100 * _threshold(result):g}%"
     timed = [row for row in rows if row.get("ratio")]
     counted = f"{len(timed):,} of {len(rows):,} compared"
     count, gain = f" ({counted})" if rows[1:] else "", ""
-    if faster := [row for row in timed if row["verdict"] == "faster"]:
+    if faster := [row for row in timed if row.get("verdict") == "faster"]:
         how = "are faster" if faster[1:] else f"is {1 / _ratio(faster[0]).value:.2f} times as fast"
         gain = f"{_which_rows(faster, result)} {how}"
     if result.regressions:
@@ -106,7 +112,7 @@ def _headline(result: Result[CompareRow]) -> tuple[str, str]:
     if not timed:
         return f"No times could be compared{count}", "bad" if result.failed else "unsure"
     finding, tone = f"No regression past {limit}" + (f", and {gain}" if gain else ""), "good"
-    if unsure := sum(row["verdict"] == "cannot tell" for row in timed):
+    if unsure := sum(row.get("verdict") == "cannot tell" for row in timed):
         which = "" if unsure == len(timed) else f" in {unsure:,} of {plural(len(timed), 'row')}"
         finding = f"No regression shows, but noise could hide one{which}" + (f"; {gain}" if gain else "")
     if unsure or result.failed or any(map(_is_unchecked, rows)):
@@ -153,24 +159,28 @@ def _culprit(row: CompareRow) -> str:
 
 
 def _summary(result: Result[CompareRow]) -> str:
-    moved = [row for row in result.results if row.get("kernels") and row["verdict"] in ("slower", "faster")]
+    moved = [
+        row
+        for row in result.results
+        if row.get("kernels") and row.get("ratio") and row.get("verdict") in ("slower", "faster")
+    ]
     sentences = [_culprit(row) for row in moved[:_MOST_EXPLAINED]]
     if call := result.summary.get("call"):
         times = f"{format_ns(call['total_ns'])} in B and {format_ns(call['base_total_ns'])} in A"
         sentences.append(f"All the kernels of one call take {times}: {call['ratio']:.2f}x.")
-    sides = f"A is {result.settings['a']}, and B is {result.settings['b']}."
+    sides = f"A is {result.settings.get('a')}, and B is {result.settings.get('b')}."
     return " ".join([*filter(None, sentences), sides])
 
 
 def _answers(rows: Sequence[CompareRow]) -> Fact:
     """Gives B's verdicts, and says where they are not A's."""
-    present = [row for row in rows if row["verdict"] != "vanished"]
+    present = [row for row in rows if row.get("verdict") != "vanished"]
     fact = answers(present)
     sentences = list(fact.sentences)
     if sentences and any(row.get("base_status") != row["status"] for row in present):
         sentences[0] = f"In B, {sentences[0]}"
     changes = {
-        "Stopped verifying": [row for row in rows if row["verdict"] == "stopped verifying"],
+        "Stopped verifying": [row for row in rows if row.get("verdict") == "stopped verifying"],
         "Checked in A, but not in B": list(filter(_is_unchecked, rows)),
         "Failed in A": [row for row in rows if row.get("base_status") in FAILED],
     }
@@ -183,12 +193,12 @@ def _answers(rows: Sequence[CompareRow]) -> Fact:
 def _speed(result: Result[CompareRow]) -> Iterator[str]:
     timed, summary = [row for row in result.results if row.get("ratio")], result.summary
     if timed[1:]:
-        mean = f"{summary['ratio']:.2f}x ({_interval(summary)}), {summary['verdict']}"
+        mean = f"{_ratio(summary).value:.2f}x ({_interval(summary)}), {summary.get('verdict')}"
         yield f"Geometric mean of B's time over A's, in the {len(timed):,} compared: {mean}."
     elif timed:
         (row,) = timed
         before = f" and A {format_ns(row['base_median_ns'] or 0)}" if row.get("base_median_ns") else ""
-        ratio = f"{row['ratio']:.2f}x A's time ({_interval(row)}), {row['verdict']}"
+        ratio = f"{row['ratio']:.2f}x A's time ({_interval(row)}), {row.get('verdict')}"
         yield f"B takes {format_ns(time_ns(row))}{before}: {ratio}."
     if timed:
         yield _NOISE.get(result.settings.get("noise_from", ""), "Timed in alternation.")
@@ -199,7 +209,7 @@ def _unmeasured(result: Result[CompareRow]) -> Iterator[str]:
     untimed = {"vanished": "Vanished", "appeared": "Appeared", "mended": "Mended", "not timed": "Not timed"}
     why = {"vanished": "only A has", "appeared": "only B has", "mended": "A has no time for"}
     for verdict, title in untimed.items():
-        if names := [_label(row) for row in rows if row["verdict"] == verdict]:
+        if names := [_label(row) for row in rows if row.get("verdict") == verdict]:
             yield f"{title}: {few(names)}, which {why.get(verdict, 'one side or both did not run')}."
     if "call_reason" in result.summary:
         yield stopped(f"A whole call was not compared: {result.summary['call_reason']}")
@@ -229,8 +239,8 @@ def _explanations(rows: Sequence[CompareRow]) -> Iterator[Part]:
 def _next_steps(result: Result[CompareRow]) -> Iterator[str]:
     for folder in [row["reproducer"] for row in result.results if "reproducer" in row][:_MOST_EXPLAINED]:
         yield f"`sh {shlex.quote(f'{folder}/run.sh')}` shows the fault."
-    if any(row["verdict"] == "cannot tell" for row in result.results):
-        if result.settings["method"] == "alternation":
+    if any(row.get("verdict") == "cannot tell" for row in result.results):
+        if result.settings.get("method") == "alternation":
             yield "A longer `--budget` narrows the intervals."
         else:
             yield "To tell small changes apart, compare two .vmfb files, or use `--flags-b` or `--iree-b`."
@@ -241,7 +251,7 @@ def _row_table(rows: Sequence[CompareRow], threshold: float) -> Table:
     for row in rows:
         gates = dict.fromkeys(_GATES[gate][0] if gate in _GATES else gate for gate in _regressed_in(row, threshold))
         lines.append({**row, "name": _label(row), "interval": _interval(row), "gate": ", ".join(gates)})
-    notes = list(reasons([row for row in rows if row["verdict"] != "vanished"]))
+    notes = list(reasons([row for row in rows if row.get("verdict") != "vanished"]))
     for row in rows:
         if row.get("base_status") in FAILED and row.get("base_reason"):
             notes.append(f"{_label(row)}, in A: {row['base_status']}: {row['base_reason']}")
@@ -287,7 +297,7 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
     if call := summary.get("call"):
         yield Figure("A call's kernels", format_ns(call["total_ns"]), f"were {format_ns(call['base_total_ns'])}")
     if len(worst_first) > 1:
-        for verdict, count in Counter(row["verdict"] for row in worst_first).items():
+        for verdict, count in Counter(row.get("verdict", "") for row in worst_first).items():
             yield Figure(verdict.capitalize(), f"{count:,}")
     elif row.get("ratio"):
         before_ns = row.get("base_median_ns")
@@ -298,7 +308,7 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
 
 
 def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Iterator[Part]:
-    yield _row_table(worst_first, result.settings["threshold"])
+    yield _row_table(worst_first, _threshold(result))
     yield from (_case_table(row) for row in result.results if row.get("cases"))
     yield from (_dispatch_table(row) for row in result.results if row.get("kernels"))
     if (memory := _memory_table(result)).lines:
@@ -308,7 +318,9 @@ def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Ite
 
 
 def account(result: Result[CompareRow]) -> Account:
-    rows = sorted(result.results, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
+    rows = sorted(
+        result.results, key=lambda row: (not row.get("regression"), row.get("verdict") in ("same", "cannot tell"))
+    )
     headline, tone = _headline(result)
     return Account(
         title="Comparison",
@@ -327,12 +339,12 @@ def account(result: Result[CompareRow]) -> Account:
 
 
 def _ticks(rows: Sequence[CompareRow], threshold: float) -> dict[float, str]:
-    ends = [1, 1 + threshold, *(end for ratio in map(_ratio, rows) for end in (ratio.low, ratio.high) if end)]
+    ends = [1, 1 + threshold, *(end for ratio in map(_ratio, rows) for end in (ratio.low, ratio.high))]
     return {tick: f"{tick:g}x" for tick in draw.round_values(min(ends), max(ends))}
 
 
 def _legend(rows: Sequence[CompareRow]) -> list[Key]:
-    verdicts = {row["verdict"] for row in rows}
+    verdicts = {row.get("verdict") for row in rows}
     return [
         *(Key(word, paint) for word, paint in _PAINTS.items() if word in verdicts),
         Key("threshold", "worse", "dash"),
@@ -340,11 +352,11 @@ def _legend(rows: Sequence[CompareRow]) -> list[Key]:
 
 
 def _ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
-    by_interest = sorted(timed, key=lambda row: (not row["regression"], -abs(math.log(_ratio(row).value))))
+    by_interest = sorted(timed, key=lambda row: (not row.get("regression"), -abs(math.log(_ratio(row).value))))
     shown, lanes = sorted(by_interest[:_MOST_RATIOS], key=lambda row: -_ratio(row).value), []
     for row in shown:
-        ratio, paint = _ratio(row), _PAINTS.get(row["verdict"], draw.GREY)
-        mark = Mark(f"{ratio.value:.2f}x", paint, ratio.high or ratio.value, ratio.low or ratio.value, ratio.value)
+        ratio, paint = _ratio(row), _PAINTS.get(row.get("verdict", ""), draw.GREY)
+        mark = Mark(f"{ratio.value:.2f}x", paint, ratio.high, ratio.low, ratio.value)
         lanes.append(Lane(_label(row), [mark]))
     caption = "B's time over A's: left of 1 is faster. With 95% confidence, all the intervals hold at once."
     caption += draw.some_of(len(shown), len(timed), "largest changes")
@@ -355,7 +367,7 @@ def _ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
 def _all_ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
     traces, slowest_first = [], sorted(timed, key=lambda row: -_ratio(row).value)
     for word, paint in _PAINTS.items():
-        own = {place: row for place, row in enumerate(slowest_first) if row["verdict"] == word}
+        own = {place: row for place, row in enumerate(slowest_first) if row.get("verdict") == word}
         hover = [draw.text(_label(row), f"{row['ratio']:.3f}x ({_interval(row)}), {word}") for row in own.values()]
         traces.append(draw.points([_ratio(row).value for row in own.values()], list(own), hover, paint))
     ticks = _ticks(timed, threshold)
@@ -379,7 +391,7 @@ def _explanation(row: CompareRow) -> Chart | None:
 
 
 def _charts(result: Result[CompareRow]) -> Iterator[Chart | None]:
-    threshold, timed = result.settings["threshold"], [row for row in result.results if row.get("ratio")]
+    threshold, timed = _threshold(result), [row for row in result.results if row.get("ratio")]
     if timed:
         yield _ratios(timed, threshold)
     if len(timed) > _MOST_RATIOS:

@@ -39,7 +39,7 @@ def _headline(row: ProfileRow) -> tuple[str, str]:
 
 
 def _roof(kernel: DispatchRow) -> str:
-    percent = kernel["roof_percent"]
+    percent = kernel.get("roof_percent", 0)
     return f"{percent:.0f}%" if percent >= 1 else "under 1%"
 
 
@@ -60,7 +60,7 @@ def _slowest(row: ProfileRow) -> tuple[str, DispatchRow]:
     else:
         origin = draw.origin(kernel)
         clause = f"The slowest kernel, {kernel['name']}{f' ({origin})' if origin else ''},"
-    clause += f" takes {kernel['share']:.0%} of the kernel time"
+    clause += f" takes {kernel.get('share', 0):.0%} of the kernel time"
     if "bound" in kernel:
         clause += f" at {_roof(kernel)} of the {kernel['bound']} roof"
     return clause, kernel
@@ -93,13 +93,19 @@ def _speed(row: ProfileRow) -> Iterator[str]:
         return
     if row.get("simulated"):
         yield "It ran on Torq's simulator, whose times say nothing of an NPU's."
-    calls = plural(row["calls"], "call") + ("" if row["steady"] else ", not steady")
-    times_ns = {"Median": row["median_ns"], "mean": row["mean_ns"], "p90": row["p90_ns"], "p99": row["p99_ns"]}
-    times = ", ".join(f"{name} {format_ns(ns)}" for name, ns in times_ns.items())
-    yield f"{times}, spread ±{row['spread']:.0%} ({calls})."
+    times_ns = {
+        "Median": row["median_ns"],
+        "mean": row.get("mean_ns"),
+        "p90": row.get("p90_ns"),
+        "p99": row.get("p99_ns"),
+    }
+    times = [f"{name} {format_ns(ns)}" for name, ns in times_ns.items() if ns]
+    times += [f"spread ±{row['spread']:.0%}"] if "spread" in row else []
+    calls = plural(row.get("calls", len(row["samples_ns"])), "call")
+    yield f"{', '.join(times)} ({calls}{'' if row.get('steady', True) else ', not steady'})."
     yield from peer_speed([row])
     if len(kernels := row.get("kernels", [])) > 2:
-        shares = list(accumulate(kernel["share"] for kernel in kernels))
+        shares = list(accumulate(kernel.get("share", 0) for kernel in kernels))
         count = 1 + sum(share < 0.5 for share in shares[:-1])
         who = f"{count} of its {len(kernels)} kernels {'take' if count > 1 else 'takes'}"
         yield f"{who} {shares[count - 1]:.0%} of the kernel time."
@@ -129,13 +135,16 @@ def _unmeasured(row: ProfileRow) -> Iterator[str]:
 
 def _run_facts(row: ProfileRow) -> Iterator[Fact]:
     # A page gets passed around, and the folders above the file are nobody else's business.
-    yield Fact("Model", [f"{PurePath(row['path']).name}: {row.get('function')} on {row['device']}"])
+    yield Fact(
+        "Model", [f"{PurePath(row.get('path', row['name'])).name}: {row.get('function')} on {row.get('device')}"]
+    )
     if "compile_ns" in row and "module_bytes" in row:
         count = f", with {plural(row['dispatch_count'], 'dispatch')}" if "dispatch_count" in row else ""
         yield Fact(
             "Build", [f"compiled in {format_ns(row['compile_ns'])} to {format_bytes(row['module_bytes'])}{count}"]
         )
-    yield Fact("Start", [f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"])
+    if "load_ns" in row and "first_call_ns" in row:
+        yield Fact("Start", [f"load {format_ns(row['load_ns'])}, first call {format_ns(row['first_call_ns'])}"])
     resident = row.get("peak_rss_bytes"), row.get("avg_rss_bytes"), row.get("interpreter_rss_bytes")
     anonymous = row.get("peak_anon_bytes"), row.get("avg_anon_bytes"), row.get("interpreter_anon_bytes")
     device, memory = (row.get("device_peak_bytes"), None, None), []
@@ -153,9 +162,9 @@ def _run_facts(row: ProfileRow) -> Iterator[Fact]:
 
 def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
     kernels = row["kernels"]
-    total_ns = sum(kernel["total_ns"] for kernel in kernels)
+    total_ns = sum(kernel.get("total_ns", 0) for kernel in kernels)
     total = f"The kernels add up to {format_ns(total_ns)} a call, in a run of their own"
-    traced = sum(kernel["share"] for kernel in kernels if kernel.get("nodes"))
+    traced = sum(kernel.get("share", 0) for kernel in kernels if kernel.get("nodes"))
     yield f"{total}; {traced:.1%} of that is traced to the source." if traced else f"{total}."
     if roofs := row.get("roofs"):
         gflops, cache, memory = map(format_rate, (roofs["gflops"], roofs["cache_gbps"], roofs["memory_gbps"]))
@@ -166,7 +175,7 @@ def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
 
 def _dispatch_table(row: ProfileRow) -> Table:
     kernels = [
-        {**kernel, "roof": f"{kernel['roof_percent']:.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
+        {**kernel, "roof": f"{kernel.get('roof_percent', 0):.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
         for kernel in row["kernels"]
     ]
     return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row), draw.MOST_KERNELS)
@@ -185,7 +194,9 @@ def _parts(row: ProfileRow) -> Iterator[Part]:
 
 def _figures(row: ProfileRow) -> Iterator[Figure]:
     if row["median_ns"]:
-        yield Figure("Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}")
+        yield Figure(
+            "Median", format_ns(row["median_ns"]), f"p99 {format_ns(row['p99_ns'])}" if "p99_ns" in row else ""
+        )
     yield from peer_figure([row])
     if peak := row.get("peak_rss_bytes"):
         yield Figure("Peak memory", format_bytes(peak), "of the whole process")
@@ -222,7 +233,7 @@ def _latency(row: ProfileRow) -> Chart | None:
     shown = [sample / size for sample in samples if sample <= limit]
     count = min(_HISTOGRAM_BINS, 8 + len(shown) // 4)
     bins = {"type": "histogram", "x": shown, "nbinsx": count, "marker": {"color": draw.colour(0)}}
-    marks = [draw.guide("x", time_ns(row) / size, "series1", "solid"), draw.guide("x", row["p90_ns"] / size)]
+    marks = [draw.guide("x", time_ns(row) / size, "series1", "solid"), draw.guide("x", quantile(samples, 0.9) / size)]
     legend = [Key("median", "series1", "solid"), Key("p90", draw.GREY, "dot")]
     layout = {"xaxis": draw.axis(f"one call ({unit})"), "yaxis": draw.axis("calls"), "shapes": marks, "bargap": 0.08}
     caption = f"{plural(len(samples), 'timed call')}."
@@ -266,5 +277,5 @@ def _charts(row: ProfileRow) -> Iterator[Chart | None]:
         highest = max(roofs["gflops"], roofs.get("half_gflops", 0), roofs.get("integer_gops", 0))
         if highest > roofs["gflops"]:
             caption += f" The one drawn is that for narrow types, {format_rate(highest)}."
-        yield draw.roofline(caption, row["kernels"], highest, slopes)
+        yield draw.roofline(caption, row.get("kernels", ()), highest, slopes)
     yield from (_latency(row), _calls(row), _memory(row))

@@ -190,7 +190,7 @@ def _headline(rows: Sequence[TuneRow]) -> tuple[str, str]:
 
 def _figures(rows: Sequence[TuneRow]) -> Iterator[Figure]:
     first, speedups = rows[0], _speedups(rows)
-    if any(row.get("speedup") for row in rows):
+    if speedups and any(row.get("speedup") for row in rows):
         detail = f"geometric mean of {len(speedups):,}" if rows[1:] else ""
         if not rows[1:] and first.get("speedup_low") and first.get("speedup_high"):
             detail = f"95% range {first['speedup_low']:.2f} to {first['speedup_high']:.2f}"
@@ -217,7 +217,7 @@ def account(result: Result[TuneRow]) -> Account:
         speed, unmeasured = [*_speed(only), *_outcome(only)], list(_unmeasured(only))
         if _is_untuned(only) and only.get("stopped"):
             next_steps = [only.pop("stopped")]
-    elif any(row.get("speedup") for row in rows):
+    elif speedups and any(row.get("speedup") for row in rows):
         over = f"{len(speedups):,} of {plural(len(rows), 'problem')}"
         speed = [f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x, over {over}."]
     if rows[1:] and (untuned := [row["name"] for row in rows if _is_untuned(row)]):
