@@ -19,7 +19,7 @@ from tilegauge.frontends.ops.fields import OPS, fields_of
 from tilegauge.frontends.signature import choose_function, is_scalar
 from tilegauge.ir.interface import read_interfaces
 from tilegauge.ir.marks import REWRITES_FILE
-from tilegauge.ir.ops import parse
+from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.types import parse_type
 from tilegauge.records.result import load
 from tilegauge.runtime.worker.runtime import ELEMENT_TYPES
@@ -75,7 +75,7 @@ def _row(folder: Path) -> dict[str, Any]:
 def _first_format(folder: Path, row: Mapping[str, Any]) -> dict[str, Any]:
     """The source tells the ports, and the compiler what the flags stand for."""
     sources = [folder / name for name in SOURCES if (folder / name).is_file()]
-    if not (interfaces := read_interfaces(parse(sources[0])) if sources else {}):
+    if not (interfaces := read_interfaces(parse_foreign(sources[0])) if sources else {}):
         raise TilegaugeError(f"{folder} has no manifest, and no source that tells its inputs; tune the model again")
     function = choose_function(list(interfaces), row.get("function")).removesuffix("$async")
     arguments, results = interfaces[function]
