@@ -395,8 +395,7 @@ class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown, to
     next_steps: list[str]
 
 
-class CheckRow(BaseRow, total=False):
-    path: str
+class CheckRow(BaseRow, ProblemFields, total=False):
     rules: Count
     stale_rules: list[str]
 
