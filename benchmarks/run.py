@@ -32,6 +32,7 @@ MODULES = {
     "kernels": "kernels",
     "random_graphs": "differential",
     "wrong_node": "wrong_node",
+    "reducing": "reducing",
     "overheads": "overheads",
     "cluster": "cluster",
     "profiles": "profiles",

@@ -4,6 +4,7 @@ from .api.compare import compare as compare
 from .api.extract import extract as extract
 from .api.options import Progress as Progress
 from .api.profile import profile as profile
+from .api.reduce import reduce as reduce
 from .api.tune import tune as tune
 from .capture.tables import Capture as Capture
 from .capture.tables import read_capture as read_capture

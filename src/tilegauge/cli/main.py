@@ -21,6 +21,7 @@ VERBS = {
     "check": "say whether what tune delivered still applies",
     "bench": "compile, verify and time kernels",
     "extract": "write one kernel of a model as a reproducer",
+    "reduce": "cut a failure or a regression down to a small reproducer",
     "inspect": "report on an .ireeprof capture",
     "compare": "say what got faster or slower between two runs or builds",
     "report": "show saved results as a page, a table or CSV",

@@ -115,7 +115,7 @@ class Batch:
     def explained(self, failure: Failure, compiler: str, timeout_s: float) -> Failure:
         """Returns the failure of the batch's one build, with the dispatch at fault and its place in the source."""
         build, flow, sources = self.builds[0], self._dump("flow"), self._dump("executable-sources")
-        failure = replace(failure, places=tuple(error_places(failure.log)))
+        failure = replace(failure, build=build, places=tuple(error_places(failure.log)))
         if not flow or failure.status != "compile_failed":
             return failure
         with suppress(UnreadableIr):  # the compiler may be of another release than the bindings

@@ -153,6 +153,7 @@ class Failure:
     reason: str  # one line
     log: str = field(default="", compare=False, repr=False)  # all that the compiler said
     reproducer: Path | None = None
+    build: Build | None = field(default=None, compare=False, repr=False)  # that does not compile
     dispatch: str = ""  # the one that does not compile
     places: tuple[Place, ...] = ()  # in the source: of the op at fault if that is known, and then of that dispatch
 

@@ -21,10 +21,14 @@ _TOP_FRAMES = 5  # of a crash, of which the first three are the signal's handler
 _PARTICULARS = re.compile(r"\w+<.*>|[\w$]*_dispatch_\d+[\w$]*|\S*/\S+|\b\d+\b")
 
 
+def _without_op(reason: str) -> str:
+    return re.sub(r':? (%[\w:]+ = |"\w+\.[\w.]+"\().*|:$', "", reason)
+
+
 def cause_of(failure: Failure) -> str:
     """Returns what the compiler said, without where, and without the op that it printed."""
     cause = failure.reason.partition(f"; in {failure.dispatch}")[0] if failure.dispatch else failure.reason
-    return re.sub(r"^(line \d+: |loc\(.*?\): )+", "", cause).partition(": %")[0]
+    return re.sub(r"^(line \d+: |loc\(.*?\): )+", "", _without_op(cause))
 
 
 def symptom_of(failure: Failure) -> str:
@@ -60,7 +64,7 @@ def located(failure: Failure, flow: Op, dispatch: str | None = None) -> Failure:
         places = []  # the error is on the executable or the module as a whole
     where = ", from ".join([f"; in {dispatch}", *source_names([*places, *own], None)])
     length = max(_LEAST_CAUSE_LENGTH, _REASON_LENGTH - len(where))
-    cause = textwrap.shorten(failure.reason.partition(": %")[0].rstrip(":"), length, placeholder=" ...")
+    cause = textwrap.shorten(_without_op(failure.reason), length, placeholder=" ...")
     return replace(failure, reason=cause + where, dispatch=dispatch, places=tuple(dict.fromkeys([*places, *own])))
 
 

@@ -26,8 +26,8 @@ from tilegauge.records.schema import Generation, Status
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.commands import write_reproducer
 from tilegauge.runtime.recording import DispatchTime, calls_to_record
+from tilegauge.runtime.reproducer import Fault, Reproducer, Subject
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
 from tilegauge.targets.gpu.archs import ARCH_FLAGS
@@ -282,7 +282,9 @@ class Verifier:
         linked = Triton(BuildCache(self._settings.cache), 1).linked([build], self._settings.timeout_s)[build]
         if isinstance(linked, Failure):
             return None
-        write_reproducer(folder, linked, case, outputs, reason, self._settings)
+        fault = Fault("wrong" if outputs else "crashed", reason, case, outputs)
+        user_data = [] if isinstance(build.source, str) else ["the whole source, and the inputs that it was given"]
+        Reproducer(fault, Subject(linked, self._settings), user_data=user_data).write(folder)
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:

@@ -1,13 +1,11 @@
-"""The command lines of IREE's programs that run a module, and a script of them that reproduces a kernel's fault."""
+"""The command lines of IREE's programs that run a module, and a script of them."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from tilegauge.compiler.build import Binary, Build
-from tilegauge.compiler.recipe import MODULE, write_recipe
+from tilegauge.compiler.build import Binary
+from tilegauge.compiler.recipe import MODULE
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.files import write_whole
 from tilegauge.core.machine import thread_flags
@@ -48,33 +46,22 @@ def saved_value(folder: Path, name: str, array: Array) -> str:
     return f"{TensorType(array.shape, dtype_of(array)).spelling}=@{name}.bin"
 
 
-def input_flags(folder: Path, case: Case) -> list[str]:
+def input_flags(folder: Path, case: Case, name: str = "input") -> list[str]:
     """Saves the inputs in `folder`, where the tool must then run."""
     return [
-        f"--input={array.item() if index in case.scalars else saved_value(folder, f'input{index}', array)}"
+        f"--input={array.item() if index in case.scalars else saved_value(folder, f'{name}{index}', array)}"
         for index, array in enumerate(case.inputs)
     ]
 
 
-def write_reproducer(
-    folder: Path, build: Build, case: Case, outputs: Sequence[Array], reason: str, settings: Settings
-) -> None:
-    """`outputs` is what the kernel gave: nothing, if it crashed."""
-    compile_arguments = write_recipe(build, folder)
-    flags = run_flags(build.function, settings) + input_flags(folder, case)
-    for index, (output, expected) in enumerate(zip(outputs, case.expected or (), strict=False)):
-        saved_value(folder, f"actual{index}", output)
-        value = saved_value(folder, f"expected{index}", expected.values.astype(output.dtype))
-        flags.append(f"--expected_output={value}")
-        if dtype_of(output).name in ("f16", "bf16", "f32", "f64"):
-            widest = np.max(expected.tolerance, initial=0, where=np.isfinite(expected.tolerance))
-            flags.append(f"--expected_{dtype_of(output)}_threshold={widest:.3g}")
-    write_script(folder, reason, {"iree-compile": compile_arguments, "iree-run-module": flags}, settings)
-
-
 def write_script(folder: Path, comment: str, steps: Mapping[str, Sequence[str]], settings: Settings) -> None:
     """Writes `run.sh`, which runs each of IREE's programs with its arguments, in the folder."""
-    commands = [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
+    save_script(
+        folder, comment, [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
+    )
+
+
+def save_script(folder: Path, comment: str, commands: Sequence[str]) -> None:
     script = ["#!/bin/sh", f"# {printable(comment)}", "set -e", 'cd "$(dirname "$0")"', *commands, ""]
     write_whole(folder / "run.sh", "\n".join(script))
     (folder / "run.sh").chmod(0o755)

@@ -47,5 +47,28 @@ def _cut(path: Path, shapes: Sequence[Sizes], name: str, output: Path) -> str:
     return ", ".join([original.op_type, *shown])
 
 
+def write_without_weights(path: Path, largest: int | None, output: Path) -> bool:
+    """Writes a small model with inputs in the place of its float weights, and no size past `largest`.
+
+    Returns False, and writes nothing, if no size is that large.
+    """
+    model = ir.load(path)
+    graph = model.graph
+    for name, value in list(graph.initializers.items()):
+        if value.const_value and value.const_value.dtype.is_floating_point() and value.const_value.size > 1:
+            graph.inputs.append(graph.initializers.pop(name))
+            value.const_value = None
+    if largest:
+        shapes = {value: value.shape.numpy() for value in graph.inputs if value.shape}
+        if all(size <= largest for shape in shapes.values() for size in shape):
+            return False
+        for value, shape in shapes.items():
+            value.shape = ir.Shape([min(size, largest) for size in shape])
+        for value in (value for node in graph for value in node.outputs):
+            value.shape = value.shape and ir.Shape([None] * len(value.shape))
+    ir.save(model, output)
+    return True
+
+
 if __name__ == "__main__":
     print(_cut(Path(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3], Path(sys.argv[4])))

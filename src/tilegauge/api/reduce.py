@@ -1,0 +1,172 @@
+"""Cuts a failed compile, a crash, a wrong answer or a regression down to a small reproducer that needs only IREE."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from tilegauge.api.comparing.sides import Side
+from tilegauge.api.options import Listener, Progress, ReduceOptions, refuse_unknown
+from tilegauge.api.reducing import handover
+from tilegauge.api.reducing.first_fault import FirstFault, Found
+from tilegauge.api.reducing.reduction import Reduction
+from tilegauge.api.reducing.steps import steps_for, user_flags
+from tilegauge.api.reducing.trials import OutOfTime
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.overwrite import OwnedFolder
+from tilegauge.core.settings import Settings, from_options
+from tilegauge.core.units import parse_seconds, parse_share
+from tilegauge.frontends.formats import require_source
+from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.problems import Problem
+from tilegauge.records.result import Interrupted, Result
+from tilegauge.records.schema import ReduceRow, SettingsRecord, untimed
+from tilegauge.runtime.reproducer import BUILT_FILES, FILES
+from tilegauge.tuning.session import open_session
+
+BUDGET = "5m"
+_BUDGET_IN_OTHER_VERBS_S = 60
+# A candidate that hangs, when the fault is no hang, is given up after this many times what the whole program took.
+_PATIENCE, _LEAST_PATIENCE_S = 3, 30
+
+
+def reduce(
+    model: str | os.PathLike[str] | Problem,
+    *,
+    output: str | os.PathLike[str],
+    budget: float | str = BUDGET,
+    threshold: float | str = "5%",
+    on_progress: Listener | None = None,
+    **options: Unpack[ReduceOptions],
+) -> Result[ReduceRow]:
+    """Writes the fewest ops and flags and the smallest sizes that fail as `model` does into the folder `output`.
+
+    `model` is a source file or a generated op. With `flags_b`, `iree_b` or the like, B is held to A as in `compare`,
+    and is also at fault if it is slower past `threshold`. The one row has no `fault` if nothing fails, and nothing is
+    written then. After `budget`, and on Ctrl-C, the smallest program so far is written.
+    """
+    refuse_unknown("reduce", options, ReduceOptions)
+    if isinstance(model, str | os.PathLike):
+        require_source(Path(model))
+        model = from_options(Mlir, {**options, "path": model})
+    request = _Request(
+        model, Path(output), options, parse_share(threshold, "threshold"), parse_seconds(budget, "budget")
+    )
+    return _Run(request, on_progress).result()
+
+
+def check_reproducible(problem: Problem, output: Path) -> OwnedFolder:
+    """Raises TilegaugeError unless the problem has a source, and its reproducer may be written to `output`."""
+    if isinstance(problem, Mlir):
+        if problem.is_delivered or problem.source.suffix.lower() == ".vmfb":
+            raise TilegaugeError(f"{problem.name} is compiled already; a reproducer needs its source")
+        if problem.source.resolve().parent == output.resolve():
+            raise TilegaugeError(f"{output} holds the model itself; write the reproducer to another folder")
+    return OwnedFolder(output, "reduce", FILES, [problem.source] if isinstance(problem, Mlir) else [], BUILT_FILES)
+
+
+def reproduce(
+    problem: Problem,
+    output: Path,
+    options: Mapping[str, Any],
+    *,
+    threshold: float = 0.05,
+    ratio: float | None = None,
+    problem_a: Problem | None = None,
+    notes: Sequence[str] = (),
+    on_progress: Listener | None = None,
+) -> ReduceRow:
+    """Does a short `reduce` for another verb, which has compared the two sides in `options`.
+
+    `ratio` is B's time over A's, if B is slower. `problem_a` is A's source, if it has another. `notes` are paragraphs
+    for the report.
+    """
+    request = _Request(problem, output, options, threshold, _BUDGET_IN_OTHER_VERBS_S, ratio, problem_a, notes)
+    return _Run(request, on_progress).result().results[0]
+
+
+@dataclass(frozen=True)
+class _Request:
+    problem: Problem
+    output: Path
+    options: Mapping[str, Any]
+    threshold: float
+    budget_s: float
+    ratio: float | None = None
+    problem_a: Problem | None = None
+    notes: Sequence[str] = ()
+
+
+class _Run:
+    def __init__(self, request: _Request, listener: Listener | None) -> None:
+        self._request, self._listener = request, listener
+        self._folder = check_reproducible(request.problem, request.output)
+        self._activity, self._started, self._is_interrupted = "looking for the fault", time.monotonic(), False
+
+    def _report(self) -> None:
+        if self._listener:
+            done = min(1.0, (time.monotonic() - self._started) / self._request.budget_s)
+            self._listener(Progress(self._request.problem.name, self._activity, done, 1))
+
+    def result(self) -> Result[ReduceRow]:
+        request, settings = self._request, Settings.for_models(self._request.options)
+        sides = Side.of("a", request.options), Side.of("b", request.options)
+        with open_session(settings, runs=False) as session, session.compiler.cache.scratch() as scratch:
+            with ExitStack() as stack:
+                search = FirstFault(session, sides, stack, scratch, request.threshold, self._report)
+                if found := search.find(request.problem, request.problem_a, request.ratio):
+                    row = self._reduced(Reduction(search.trials, found.candidate, found.fault), found, search.notes)
+                else:
+                    reason = ". ".join(["Nothing fails", *search.notes])
+                    row = {"name": request.problem.name, **untimed("compiled" if search.notes else "ok", reason)}
+                row["compiles"] = search.trials.compiles
+            machine = session.machine | {"iree_compiler": search.trials.b.toolchain.version}
+        recorded = cast(SettingsRecord, {**settings.recorded(), "budget_s": request.budget_s})
+        result = Result("reduce", machine, recorded, [row], self._is_interrupted)
+        if self._is_interrupted:
+            raise Interrupted(result)
+        return result
+
+    def _reduced(self, reduction: Reduction, found: Found, notes: Sequence[str]) -> ReduceRow:
+        trials, base_flags = reduction.trials, user_flags(reduction)
+        if found.fault.kind != "timed_out":
+            patience_s = max(_LEAST_PATIENCE_S, _PATIENCE * (time.monotonic() - self._started))
+            trials.limit_s = min(trials.limit_s, patience_s)
+        is_finished, located, files, dispatches = False, None, dict[str, str](), list[str]()
+        try:
+            # The first look may have taken the whole budget, and the first guess is the one that pays most.
+            trials.deadline = time.monotonic() + self._request.budget_s
+            is_finished = self._run_steps(reduction)
+            self._activity, trials.deadline = "writing the reproducer", float("inf")
+            handover.make_fit_to_share(reduction)
+            located = reduction.best
+            reduction.attempt(handover.without_locations(located))
+            files, dispatches = handover.listings(trials, reduction.best)
+        except KeyboardInterrupt:
+            self._is_interrupted = True
+        best = reduction.best if located else handover.without_locations(reduction.best)
+        original = f"The program that this was cut from fails so: {found.fault.reason}" if found.fault.case else ""
+        reproducer = handover.reproducer_of(reduction, best, files, [original, *notes, *self._request.notes])
+        with self._folder.writing() as folder:
+            reproducer.write(folder)
+        row = handover.row_of(self._request.problem.name, found, located or reduction.best, reproducer, dispatches)
+        row["reproducer"], row["finished"] = str(self._request.output), is_finished and not self._is_interrupted
+        row["flags"], row["base_flags"] = (
+            [flag for flag in base_flags if flag in (*best.flags, *best.flags_a)],
+            base_flags,
+        )
+        return row
+
+    def _run_steps(self, reduction: Reduction) -> bool:
+        """Repeats the steps until none of them gains. Returns False if the budget ends that."""
+        with suppress(OutOfTime):
+            before = None
+            while reduction.best is not before:
+                before = reduction.best
+                for self._activity, step in steps_for(reduction).items():
+                    step(reduction)
+            return True
+        return False
