@@ -57,6 +57,13 @@ def test_the_limit_is_the_same_for_text_and_bytecode():
     assert len(parse_foreign(long.encode()).places) == 1201
 
 
+@pytest.mark.fast
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_named(encoding):
+    with pytest.raises(tilegauge.TilegaugeError, match="byte order mark"):
+        parse_foreign(modules(0).encode(encoding))
+
+
 def run(line):
     done = subprocess.run([sys.executable, "-m", "tilegauge", *line.split()], capture_output=True, text=True)
     assert done.returncode in (1, 2) and "Traceback" not in done.stderr, (line, done.returncode, done.stderr)

@@ -1,5 +1,6 @@
 """Reads MLIR that we did not write. MLIR's parser recurses without a limit, and would take our process with it."""
 
+import codecs
 import os
 import subprocess
 from pathlib import Path
@@ -15,6 +16,8 @@ _TRIAL_STACK_KIB = 1024  # an eighth of ours, and enough for some hundred levels
 def parse_foreign(source: bytes | Path) -> Op:
     """Returns the module op of text or bytecode, as `parse` does. Refuses MLIR that is nested too deeply."""
     content, name = (read_whole(source), source) if isinstance(source, Path) else (source, "a spec")
+    if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise TilegaugeError(f"{name} begins with a byte order mark, which IREE does not read; save it as plain UTF-8")
     too_deep = f"{name} is nested more than {MAX_NESTING} levels deep"
     if _kills_the_parser(content):
         raise TilegaugeError(f"{too_deep}, or is damaged: it crashes MLIR's parser")
