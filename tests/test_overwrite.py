@@ -122,6 +122,18 @@ def test_a_folder_is_its_models_whatever_its_weights(cli):
     assert len(tilegauge.load("moved/out").results) == 1
 
 
+def test_neither_another_function_nor_another_result_takes_a_folders_place(cli):
+    text = """func.func @NAME(%a: tensor<4xf32>) -> tensor<4xf32> {
+      %0 = math.absf %a : tensor<4xf32>
+      return %0 : tensor<4xf32>
+    }"""
+    Path("m.mlir").write_text(text.replace("NAME", "first") + text.replace("NAME", "second"))
+    for _ in range(2):
+        assert cli("build m.mlir --function first -o out").status == 0
+    assert is_refused(cli, "build m.mlir --function second -o out", "the folder of the function first")
+    assert is_refused(cli, f"report {save('a.json', [row('x')])} -o out/result.json", "lists what `tune` delivered")
+
+
 def test_extract_keeps_what_the_user_added_or_edited(cli):
     line = f"extract {save_onnx(NETWORK, 'a.onnx', w=normal(16, 8))} -o hot"
     assert cli(line).status == 0

@@ -94,6 +94,7 @@ def test_rows_that_could_be_misread_are_errors(rows, message):
         ("name,m,n,k\n#1 layer,1,2,3\na,1,2,3\n", ["a"], "line 2: it is a comment"),
         ('name,m,n,k\n"#1 layer" ,1,2,3\n# the "big,"one\na,1,2,3\n', ["#1 layer", "a"], ""),
         ("#,name,m,n,k\n1,a,1,2,3\n", ["a"], "# (line 2)"),
+        ("name,op,\uff2d,n,k\na,\uff4datmul,1,2,3\n", ["a"], ""),
         ("# name,m,n,k\na,1,2,3\n", ["a"], ""),
         ("# name,m,n,k,dtype\nname,m,n,k\na,1,2,3\n", ["a"], ""),
         ("z,7,8,9\nname,m,n,k\na,1,2,3\n", ["a"], "line 1: it stands above the header"),

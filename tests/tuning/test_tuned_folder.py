@@ -83,6 +83,21 @@ def test_a_folder_of_the_last_release_is_replaced():
     assert kept["folder"] == "matmul_64x256x256_f32" and kept["run"]["machine"]["tilegauge"] == "0.1.0"
 
 
+@pytest.mark.fast
+def test_an_old_folder_is_known_by_its_models_path_and_by_its_row():
+    shutil.copytree(Path(__file__).parents[1] / "formats/1/folder", "out")
+    (path,) = [Path(row["path"]) for row in tilegauge.load("out").results if row["name"] == "net"]
+    for model in (path, Path("other", path.name)):
+        model.parent.mkdir(exist_ok=True)
+        model.touch()
+    TunedFolder(Path("out"), [tilegauge.Mlir(path)])
+    with pytest.raises(TilegaugeError, match="another model"):
+        TunedFolder(Path("out"), [tilegauge.Mlir(Path("other", path.name))])
+    Path("out/result.json").unlink()
+    with pytest.raises(TilegaugeError, match="not known to be a file that `tune` wrote"):
+        TunedFolder(Path("out"), [tilegauge.Mlir(path)])
+
+
 def test_only_a_finished_or_a_faster_run_replaces_a_delivery():
     deliver("first")
     before = contents()

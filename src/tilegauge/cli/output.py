@@ -19,9 +19,10 @@ from tilegauge.cli.flags import parse_tags
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.notes import note
 from tilegauge.compiler.install import untried
+from tilegauge.compiler.recipe import FLAGS_FILE
 from tilegauge.core import terminal
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import FORMATS
+from tilegauge.core.files import FORMATS, RESULT_FILE
 from tilegauge.core.overwrite import check_replaceable
 from tilegauge.core.units import printable
 from tilegauge.records.result import Interrupted, R, Result
@@ -108,6 +109,8 @@ class Outputs:
         for path in self.paths:
             if not (format := FORMATS.get(path.suffix.lower())):
                 raise TilegaugeError(f"-o takes a file that ends in .json, .csv, .md or .html, not {path}")
+            if path.name == RESULT_FILE and path.exists() and any(path.parent.glob(f"*/{FLAGS_FILE}")):
+                raise TilegaugeError(f"cannot write {path}: it lists what `tune` delivered there; write elsewhere")
             if format == "html":
                 check_installed()
             if adds := self._append and format == "csv":

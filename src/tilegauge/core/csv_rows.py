@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from tilegauge.core.errors import TilegaugeError
+
 _DELIMITERS = ",;\t|"
 
 
@@ -26,8 +28,10 @@ def _loose_cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def csv_rows(lines: Sequence[str], delimiter: str, start: int = 0, is_typed: bool = False) -> Iterator[CsvRow]:
-    """Yields the rows from the index `start` on. A fault is a ValueError that begins with its line.
+def csv_rows(
+    file: object, lines: Sequence[str], delimiter: str, start: int = 0, is_typed: bool = False
+) -> Iterator[CsvRow]:
+    """Yields the rows from the index `start` on. `file` names the file in an error.
 
     A file that `is_typed` by a person may have `#` comments, and spaces around its quoted cells.
     """
@@ -44,7 +48,7 @@ def csv_rows(lines: Sequence[str], delimiter: str, start: int = 0, is_typed: boo
         try:
             cells = next(reader)
         except csv.Error as error:
-            raise ValueError(f"line {number}: a quote is not closed where its cell ends ({error})") from None
+            raise TilegaugeError(f"{file}, line {number}: a quote is not closed ({error})") from None
         if any(cell.strip() for cell in cells):
             yield CsvRow(number, cells)
         number += reader.line_num

@@ -20,6 +20,15 @@ def explained(failure: str, hint: str = "") -> Iterator[None]:
         raise TilegaugeError(f"{failure}: {error.strerror or error}{hint and f'; {hint}'}") from error
 
 
+@contextmanager
+def at_line(file: object, line: int) -> Iterator[None]:
+    """Turns a ValueError or a TilegaugeError into a TilegaugeError that starts with this place in a file."""
+    try:
+        yield
+    except (ValueError, TilegaugeError) as error:
+        raise TilegaugeError(f"{file}, line {line}: {error}") from error
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Returns "; did you mean ...?" for the end of a message, or nothing if no choice is close."""
     return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, list(choices), n=1))

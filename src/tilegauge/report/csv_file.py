@@ -69,17 +69,15 @@ def read_sheet(path: Path) -> Sheet:
     """Reads the file to append to. Refuses one under which more rows would be out of place."""
     text = read_text(path) if path.is_file() else ""
     lines = io.StringIO(text, newline="").readlines()
-    if not (first := next(filter(str.strip, lines), "")):
+    if not (first := next((line for line in lines if any(map(str.isalnum, line))), "")):
         return Sheet()
     delimiter, _ = split_line(first)
-    try:
-        header, *rows = csv_rows(lines, delimiter)
-        if len(set(header.cells)) < len(header.cells):
-            raise ValueError(f"line {header.line}: a column appears twice")
-        if wide := next((row for row in rows if len(row.cells) > len(header.cells)), None):
-            raise ValueError(f"line {wide.line}: it has more cells than the header")
-    except ValueError as error:
-        raise TilegaugeError(f"cannot append to {path}, {error}; mend it, or choose another file") from error
+    refusal = f"cannot append to {path}"
+    header, *rows = csv_rows(refusal, lines, delimiter)
+    if len(set(header.cells)) < len(header.cells):
+        raise TilegaugeError(f"{refusal}: its header has a column twice; mend it, or choose another file")
+    if wide := next((row for row in rows if len(row.cells) > len(header.cells)), None):
+        raise TilegaugeError(f"{refusal}: line {wide.line} has more cells than the header; mend it first")
     line_end, is_marked = "\r\n" if first.endswith("\r\n") else "\n", text.encode() != read_whole(path)
     return Sheet(header.cells, [row.cells for row in rows], delimiter, line_end, is_marked)
 

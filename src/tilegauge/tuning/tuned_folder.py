@@ -17,6 +17,7 @@ from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import RESULT_FILE, locked, make_folder
 from tilegauge.core.overwrite import Folder, Record, check_replaceable, model_keys, write_output
 from tilegauge.frontends.delivered import LOADER_FILE, MANIFEST_FILE
+from tilegauge.frontends.formats import needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
 from tilegauge.ir.marks import REWRITES_FILE
@@ -39,8 +40,10 @@ class TunedFolder:
         with explained(f"cannot write to {root}"), locked(root.resolve()):
             rows = _listed(root).results
             check_replaceable(root / RESULT_FILE, JSON_FILE, adds=True)
-            for name in self._keys:
-                self._checked(name, rows)
+            for problem in problems:
+                folder, record = self._checked(problem.name, rows)
+                if record and folder.own_files() and (other := _other_function(problem, rows)):
+                    raise TilegaugeError(f"{folder.path} is the folder of the function {other}; write elsewhere")
 
     def _checked(self, name: str, rows: Sequence[TuneRow]) -> tuple[Folder, Record | None]:
         """Returns the folder of a problem that may be delivered, and the record of what is there now."""
@@ -76,7 +79,7 @@ class TunedFolder:
             after = _with_row(earlier, run, row)
             # Wherever a kill comes, the next run must know for ours whichever files it finds.
             meanwhile = replace(after, interrupted=True)
-            if before and record and is_delivered:
+            if before and record and folder.own_files():
                 before["file_digests"], meanwhile = record.file_digests + digests, earlier
             folder.replace_files(files, partial(self._write, meanwhile))
             self._write(after)
@@ -89,11 +92,7 @@ def keys_of(problem: Problem, output: Path) -> list[str]:
         return [digest(problem.op)]
     if problem.identity:
         return [digest(problem.identity)]
-    return _keys_of_file(problem.source, problem.function, output) + _keys_of_delivery(problem.source.parent)
-
-
-def _keys_of_file(path: Path, function: str | None, output: Path) -> list[str]:
-    return [digest(key, function or "main") for key in model_keys(path, output)]
+    return model_keys(problem.source, output) + _keys_of_delivery(problem.source.parent)
 
 
 def _keys_of_delivery(path: Path) -> list[str]:
@@ -111,7 +110,15 @@ def _keys_in(row: TuneRow, root: Path) -> list[str]:
     if "model_keys" in row:
         return row["model_keys"]
     path = Path(row.get("path", ""))
-    return _keys_of_file(path, row.get("function"), root) if path.is_file() else []
+    return model_keys(path, root) if path.is_file() else []
+
+
+def _other_function(problem: Problem, rows: Sequence[TuneRow]) -> str | None:
+    """Each function of an MLIR file is a model of its own, though all get the file's name."""
+    if not isinstance(problem, Mlir) or not problem.function or needs_import(problem.source):
+        return None
+    earlier = next((row.get("function") for row in rows if row["name"] == problem.name), None)
+    return earlier if earlier != problem.function else None
 
 
 def _record_of(row: TuneRow, folder: Folder) -> Record | None:

@@ -3,6 +3,7 @@
 import re
 from difflib import SequenceMatcher
 from functools import cache
+from unicodedata import normalize
 
 from tilegauge.frontends.ops.fields import FIELDS, fields_of, parse_field
 
@@ -28,7 +29,7 @@ _CHOICE = re.compile(rf"{TYPE_NAME.pattern}|n[cdhw]{{2,4}}|.*(bias|relu|gelu|req
 
 def column_of(title: str) -> str:
     """Returns the field that a title spells, in any case and with any gaps; or else the title in snake case."""
-    words = re.findall(r"[^\W_]+", title.lower())
+    words = re.findall(r"[^\W_]+", normalize("NFKC", title).lower())
     return COLUMNS.get("".join(words), "_".join(words))
 
 

@@ -5,12 +5,12 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
-from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, one_of, suggestion
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, at_line, one_of, suggestion
 from tilegauge.core.files import read_text
 from tilegauge.core.units import few
 from tilegauge.frontends.lists import benchdnn, miopen
@@ -31,28 +31,25 @@ Row = tuple[int, dict[str, str] | Unsupported]  # a line's number, and the text 
 def read_list(path: Path, sweeps: Mapping[str, Sequence[Any]]) -> list[Generated]:
     """Returns the file's problems. `sweeps` are fields given beside it, which override columns and multiply rows."""
     lines = io.StringIO(read_text(path, LARGEST_LIST_BYTES), newline=None).readlines()
+    every_row, repeats = _rows(path, lines)
+    rows = list(islice(every_row, MAX_PROBLEMS + 1))
+    per_row = max(math.prod(len(sweeps.get(name, [0])) for name in fields_of(op)) for op in OPS)
+    if len(rows) * per_row > MAX_PROBLEMS:
+        raise TilegaugeError(f"{path} comes to more than {MAX_PROBLEMS:,} problems; split it")
     problems: list[Generated] = []
     skipped, ignored = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
-    try:
-        every_row, repeats = _rows(lines)
-        rows = list(islice(every_row, MAX_PROBLEMS + 1))
-        per_row = max(math.prod(len(sweeps.get(name, [0])) for name in fields_of(op)) for op in OPS)
-        if len(rows) * per_row > MAX_PROBLEMS:
-            raise ValueError(f"comes to more than {MAX_PROBLEMS:,} problems; split it")
-        for line, row in rows:
-            with _at_line(line):
-                found = row if isinstance(row, Unsupported) else _problems(row, sweeps)
-            if isinstance(found, Unsupported):
-                skipped[found.reason].append(line)
-            elif not isinstance(row, Unsupported):
-                problems += found
-                for column in row.keys() - {"op", *fields_of(found[0].op)}:
-                    ignored[column].append(line)
-    except ValueError as error:
-        raise TilegaugeError(f"{path}{',' * str(error).startswith('line')} {error}") from error
+    for line, row in rows:
+        with at_line(path, line):
+            found = _problems(row, sweeps) if isinstance(row, dict) else row
+        if isinstance(found, Unsupported):
+            skipped[found.reason].append(line)
+        elif found and isinstance(row, dict):
+            problems += found
+            for column in row.keys() - {"op", *fields_of(found[0].op)}:
+                ignored[column].append(line)
     notes = [f"{path}, {_lines(numbers)}: {reason}" for reason, numbers in skipped.items()]
     if not problems:
-        raise TilegaugeError(f"{path} lists no problems" + (f" that can be run; {notes[0]}" if notes else ""))
+        raise TilegaugeError(f"{notes[0]}; so it lists no problems" if notes else f"{path} lists no problems")
     for note in notes:
         warnings.warn(f"skipped {note}", TilegaugeWarning, 2)
     if ignored and not repeats:
@@ -66,26 +63,28 @@ def _lines(numbers: Sequence[int]) -> str:
     return f"line{'s' * (len(distinct) > 1)} {few(distinct)}"
 
 
-def _rows(lines: Sequence[str]) -> tuple[Iterator[Row], bool]:
+def _rows(path: Path, lines: Sequence[str]) -> tuple[Iterator[Row], bool]:
     """Returns the rows, and whether this kind of file names one problem many times."""
     start = [line for line in lines[:_LINES_SNIFFED] if len(line) < _LONGEST_LINE]
     if any(benchdnn.is_problem(word) for line in start if "," not in line for word in benchdnn.words(line)[-1:]):
-        return _by_line(benchdnn.Reader(), lines), False
+        return _by_line(path, lines, benchdnn.Reader()), False
     if any(miopen.is_command(line) and ("MIOpen" in line or "," not in line) for line in lines if "conv" in line):
-        return _by_line(miopen.read_line, lines), True
-    sheet = Sheet(lines)
+        return _by_line(path, lines, miopen.read_line), True
+    sheet = Sheet(path, lines)
     return sheet.rows(), sheet.holds_results
 
 
-def _by_line(read: Callable[[str], Iterable[dict[str, Any] | Unsupported]], lines: Sequence[str]) -> Iterator[Row]:
+def _by_line(path: Path, lines: Sequence[str], read: Callable[[str], Iterable[Any]]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        with _at_line(number):
+        with at_line(path, number):
             for row in read(line):
                 yield number, row if isinstance(row, Unsupported) else {key: str(value) for key, value in row.items()}
 
 
 def _problems(row: Mapping[str, str], sweeps: Mapping[str, Sequence[Any]]) -> list[Generated] | Unsupported:
-    op = row.get("op", "").strip().lower() or min(OPS, key=lambda op: len(set(row) - set(fields_of(op))))
+    op = normalize("NFKC", row.get("op", "")).strip().lower() or min(
+        OPS, key=lambda op: len(set(row) - set(fields_of(op)))
+    )
     if op not in OPS:
         reason, meant = f"op must be one of {', '.join(OPS)}, not {op!r}", suggestion(op, OPS)
         if meant:
@@ -106,11 +105,3 @@ def _problems(row: Mapping[str, str], sweeps: Mapping[str, Sequence[Any]]) -> li
     if missing := missing_fields(op, {**given, **sweeps}):
         raise ValueError(f"{op} needs {', '.join(missing)}")
     return cross(op, given, sweeps)
-
-
-@contextmanager
-def _at_line(line: int) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TilegaugeError) as error:
-        raise ValueError(f"line {line}: {error}") from error

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
 
 from tilegauge.core.csv_rows import CsvRow, csv_rows, split_line
+from tilegauge.core.errors import TilegaugeError, at_line
 from tilegauge.frontends.lists.columns import COLUMNS, column_of
 from tilegauge.frontends.lists.unsupported import Unsupported
 from tilegauge.frontends.ops.fields import FIELDS, parse_field
@@ -30,9 +32,10 @@ def _has_sizes(cells: Sequence[str]) -> bool:
 
 
 class Sheet:
-    """The header is the line with the most known columns. A fault is a ValueError."""
+    """The header is the line with the most known columns."""
 
-    def __init__(self, lines: Sequence[str]) -> None:
+    def __init__(self, path: Path, lines: Sequence[str]) -> None:
+        self._path = path
         splits = [split_line(line, _known) for line in lines[:_TITLE_LINES]]
 
         def rank(at: int) -> tuple[bool, int]:
@@ -42,11 +45,13 @@ class Sheet:
 
         self._lines, self._start = lines, max(range(len(splits)), key=rank, default=0)
         if not splits or not _known(splits[self._start][1]):
-            raise ValueError("has no header such as `name,op,m,n,k`, and is no benchdnn or MIOpenDriver list")
+            raise TilegaugeError(
+                f"{path} has no header such as `name,op,m,n,k`, and is no benchdnn or MIOpenDriver list"
+            )
         self._delimiter, titles = splits[self._start]
         self._header = [column_of(title) or title.strip() or f"number {at}" for at, title in enumerate(titles, 1)]
         if twice := [name for name in self._header if name in _KNOWN and self._header.count(name) > 1]:
-            raise ValueError(f"line {self._start + 1}: the column {twice[0]} appears twice")
+            raise TilegaugeError(f"{path}, line {self._start + 1}: the column {twice[0]} appears twice")
         self._is_of_old_tool = {"operation", "op_kind"} <= set(self._header)
         # Results name a problem once for each configuration, and their other columns are measurements.
         self.holds_results = self._is_of_old_tool or {"status", "median_ns"} <= set(self._header)
@@ -57,16 +62,14 @@ class Sheet:
             if _has_sizes(split_line(line)[1]):
                 yield at + 1, Unsupported("it stands above the header")
         above: list[dict[str, str]] = []
-        for row in csv_rows(self._lines, self._delimiter, self._start + 1, is_typed=True):
+        for row in csv_rows(self._path, self._lines, self._delimiter, self._start + 1, is_typed=True):
             filled = [cell.strip() for cell in row.cells if cell.strip()]
             if row.is_comment and not (self.holds_results and _has_sizes(filled)):
                 if _has_sizes(filled):
                     yield row.line, Unsupported("it is a comment; put a name that begins with # in quotes")
             elif not all(map(_DECORATION.fullmatch, filled)) and not self._is_header(row.cells):
-                try:
+                with at_line(self._path, row.line):
                     cells = self._cells(row)
-                except ValueError as error:
-                    raise ValueError(f"line {row.line}: {error}") from None
                 if _KNOWN.isdisjoint(cells):
                     yield row.line, Unsupported("it has nothing in the columns of a problem")
                 elif any(map(_TOTAL.fullmatch, filled)) and _is_total(cells, above):
