@@ -41,6 +41,7 @@ def read(text, encoding="utf-8"):
         (MATMUL, "B", "8", "batch"),
         (MATMUL, "bacth", "8", "batch"),
         (MATMUL, "dtpye", "f16", "dtype"),
+        (MATMUL, "out_dtype", "f32", "result_dtype"),
         (MATMUL, "precision", "fp16", "dtype"),
         (MATMUL, "transposeB", "TRUE", "trans_b"),
         (MATMUL, "a_t", "1", "trans_a"),

@@ -12,7 +12,8 @@ _CLOSE = 0.75  # of two spellings, by difflib's ratio
 # What other tools and papers call a field.
 _OTHER_TITLES = {
     "batch": r"bs|mb|n",
-    "dtype": r".*(type|precision)",
+    "dtype": r"(data|in|input|element)?_?d?type|precision",
+    "result_dtype": r"(out|output|acc)_?d?type|d?type_?out.*",
     "layout": r".*format",
     "epilogue": r"act(ivation)?|bias|relu|gelu|post_?ops?",
     "trans_a": r"a_?t|transposed?|.*(trans.*(a|lhs)|(a|lhs)_?trans.*)",
@@ -47,7 +48,7 @@ def _fields_like(column: str, op: str) -> list[str]:
         return named
     likeness = {field: SequenceMatcher(None, column, field).ratio() for field in fields}
     near = [field for field in fields if likeness[field] >= _CLOSE or _is_form_of(column, field)]
-    return sorted(near, key=lambda field: -likeness[field]) + named
+    return named + sorted(near, key=lambda field: -likeness[field])
 
 
 def _is_form_of(column: str, field: str) -> bool:

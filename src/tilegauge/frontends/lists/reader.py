@@ -103,5 +103,6 @@ def _problems(row: Mapping[str, str], sweeps: Mapping[str, Sequence[Any]]) -> li
     if dtype not in RESULT_DTYPES and TYPE_NAME.fullmatch(dtype):
         return Unsupported(f"dtype must be {one_of(dtype, RESULT_DTYPES)}")
     if missing := missing_fields(op, {**given, **sweeps}):
-        raise ValueError(f"{op} needs {', '.join(missing)}")
+        others = [name for name in row if name not in ("op", *fields)]
+        raise ValueError(f"{op} needs {', '.join(missing)}" + (f", and has no {few(others, 8)}" if others else ""))
     return cross(op, given, sweeps)
