@@ -1,14 +1,11 @@
-"""How often `compare` cries wolf on this machine, how often it catches a real slowdown, and what large pages cost.
+"""How often `compare` cries wolf on this machine, and how often it catches a real slowdown.
 
-Run it on an idle machine. The pages need Chromium and 3 GB of memory.
+Run it on an idle machine. It fails if saved runs raise too many false alarms, or miss too many doublings.
 """
 
 import itertools
-import shutil
 import statistics
 import subprocess
-import sys
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -29,6 +26,8 @@ PROBLEMS = [
     tilegauge.Matmul(m=1, n=1024, k=1024),
     tilegauge.Conv2d(in_h=28, in_c=32, out_c=64, kernel_h=3, pad_h=1),
 ]
+TINY = [tilegauge.Matmul(m=m, n=4, k=4) for m in range(1, 18)]  # a few microseconds each
+MOST_FALSE, FEWEST_DOUBLINGS = 0.01, 0.775  # shares of the pairs
 PRODUCTS = """
 !t = tensor<{size}x{size}xf32>
 func.func @main(%x: !t, %w: !t) -> !t {{
@@ -76,12 +75,20 @@ def spanned(results):
     )
 
 
-def saved_rows(runs, identical):
+def false_alarms(runs):
+    results = [tilegauge.compare(*pair) for pair in itertools.permutations(runs, 2)]
+    assert sum(bool(result.regressions) for result in results) <= MOST_FALSE * len(results), tally(results)
+    return tally(results)
+
+
+def saved_rows(runs, tiny_runs, identical):
     # Half the benchmark lies between the two runs of a pair, and each run is once A and once B.
     pairs = [(run, runs[(number + len(runs) // 2) % len(runs)]) for number, run in enumerate(runs)]
     compared = [tilegauge.compare(*pair) for pair in pairs]
-    every_pair = tally([tilegauge.compare(*pair) for pair in itertools.permutations(runs, 2)])
-    yield ["False regressions, saved runs", f"{tally(compared)}; over all ordered pairs, {every_pair}"]
+    yield ["False regressions, saved runs", f"{tally(compared)}; over all ordered pairs, {false_alarms(runs)}"]
+    yield [f"The same over all ordered pairs, for {len(TINY)} kernels of a few microseconds", false_alarms(tiny_runs)]
+    alone = [[replace(run, results=[run.results[at]]) for run in runs] for at in range(len(PROBLEMS))]
+    yield ["The same for each of the first four kernels alone", "; ".join(map(false_alarms, alone))]
     ratios = [[y["median_ns"] / x["median_ns"] for x, y in zip(a.results, b.results, strict=True)] for a, b in pairs]
     what = f"The same by the medians alone, which differed by up to {np.max(ratios):.1f} times"
     yield [what, f"{sum(max(row) > 1.05 for row in ratios)} of {len(pairs)}"]
@@ -95,13 +102,14 @@ def saved_rows(runs, identical):
 
     without = [tilegauge.compare(with_rows(a, bare), with_rows(b, bare)) for a, b in pairs]
     yield ["The same with the reference workload left out", tally(without)]
-    caught = [
-        str(sum(bool(tilegauge.compare(a, with_rows(b, partial(slowed, factor))).regressions) for a, b in pairs))
+    caught = {
+        factor: sum(bool(tilegauge.compare(a, with_rows(b, partial(slowed, factor))).regressions) for a, b in pairs)
         for factor in (1.1, 1.5, 2, 3)
-    ]
+    }
+    assert caught[2] >= FEWEST_DOUBLINGS * len(pairs), f"a doubling was caught in {caught[2]} of {len(pairs)}"
     yield [
         "Saved runs, one row's times multiplied by 1.1, 1.5, 2 and 3",
-        f"caught in {', '.join(caught)} of {len(pairs)}",
+        f"caught in {', '.join(map(str, caught.values()))} of {len(pairs)}",
     ]
     yield [
         "`cannot tell` on identical work: saved rows; alternations",
@@ -112,51 +120,21 @@ def saved_rows(runs, identical):
 def verdicts(folder):
     ten, eleven = module(folder, 10), module(folder, 11)
     options = {"threads": 2, "cache_dir": folder / "cache"}
-    tilegauge.bench(PROBLEMS, compile_only=True, **options)
-    runs, identical, slowed = [], [], []
+    tilegauge.bench([*PROBLEMS, *TINY], compile_only=True, **options)
+    runs, tiny_runs, identical, slowed = [], [], [], []
     for number in range(RUNS):
         runs.append(tilegauge.bench(PROBLEMS, **options))
+        tiny_runs.append(tilegauge.bench(TINY, **options))
         identical.append(tilegauge.compare(ten, ten, inputs=INPUTS, budget=BUDGET, **options))
         if number % (RUNS // SLOWDOWNS) == 0:
             slowed.append(tilegauge.compare(ten, eleven, inputs=INPUTS, budget=BUDGET, **options))
-    rows = [row for result in (*runs, *identical, *slowed) for row in result.results]
+    rows = [row for result in (*runs, *tiny_runs, *identical, *slowed) for row in result.results]
     assert all(row["status"] == "ok" for row in rows)
-    yield from saved_rows(runs, identical)
+    yield from saved_rows(runs, tiny_runs, identical)
     yield ["False regressions in alternation", spanned(identical)]
     yield ["10% more work, in alternation", f"caught in {spanned(slowed)}"]
 
 
-def pages(folder):
-    from captures import record
-    from playwright.sync_api import sync_playwright
-
-    sweep = tilegauge.bench(PROBLEMS, cache_dir=folder / "cache")
-    rows = [row | {"name": f"{row['name']}_{copy}"} for copy in range(1250) for row in sweep.results]
-    (folder / "rows.json").write_text(replace(sweep, results=rows).to_json())
-    commands = {
-        "A sweep of 5,000 rows": ["report", folder / "rows.json"],
-        "A comparison of 5,000 rows": ["compare", folder / "rows.json", folder / "rows.json"],
-        "The 315 MB capture": ["report", record(folder)[-1]],
-    }
-    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        for title, command in commands.items():
-            path, page, times = folder / "page.html", browser.new_page(), [time.monotonic()]
-            subprocess.run([sys.executable, "-m", "tilegauge", *command, "-o", path], check=True, capture_output=True)
-            times.append(time.monotonic())
-            page.goto(path.as_uri())
-            page.wait_for_selector("html[data-drawn]")
-            times.append(time.monotonic())
-            page.locator("th.n").first.click()
-            page.wait_for_selector("th[aria-sort]")
-            made, drawn, ordered = np.diff([*times, time.monotonic()])
-            size = f"{path.stat().st_size / 1e6:.1f} MB"
-            yield [title, size, f"{made:.1f} s", f"{drawn:.1f} s", f"{ordered:.2f} s"]
-            page.close()
-
-
 TABLES = {
     "comparisons": Table(["What", "Measured:"], {"verdicts": partial(in_scratch, verdicts)}),
-    "pages": Table(["Page", "Size", "Written in", "Drawn in", "Sorted in"], {"pages": partial(in_scratch, pages)}),
 }

@@ -83,6 +83,23 @@ def test_the_reference_workload_tells_the_machine_from_the_code(time, before, af
     assert result.settings["noise_from"] == ("reference" if before else "assumed")
 
 
+@pytest.mark.parametrize(
+    ("before_us", "after_us", "more", "is_regression"),
+    [
+        (8, 60, {}, False),  # the caller was on another core than IREE's first worker
+        (8, 60, {"pinned": True}, True),
+        (8, 60, {"pinned": True, "crowded": True}, False),
+        (8, 60, {"device_ns": 1}, True),
+        (7, 17, {"pinned": True}, False),
+        (8, 200, {}, True),
+        (120, 240, {}, True),
+    ],
+)
+def test_the_cost_of_a_call_is_no_regression(before_us, after_us, more, is_regression):
+    a, b = (save(f"{us}.json", [row("x", 1e3 * us, **more)]) for us in (before_us, after_us))
+    assert bool(tilegauge.compare(a, b).regressions) == is_regression
+
+
 def test_an_unsteady_reference_widens_the_interval():
     unsteady = row("x", 1.4e6, reference_ns=[150_000, 250_000, 400_000] * 2)
     assert not tilegauge.compare(save("a.json", [row("x")]), save("b.json", [unsteady])).regressions
@@ -165,6 +182,21 @@ def test_two_captures_compare_kernel_by_kernel(cli, shared):
     assert set(verdicts(cli("compare --format json", a, other)).values()) == {"appeared", "vanished"}
     assert "B: the capture is incomplete" in cli("compare", a, shared / "captures" / "damaged_killed.ireeprof").err
     assert "two of one or of the other" in cli("compare", a, save("a.json", [row("x")])).err
+
+
+def test_two_captures_give_a_call_s_total_whichever_kernels_match(shared):
+    def capture(name):
+        return shared / "captures" / f"{name}.ireeprof"
+
+    twenty, forty = capture("mlp_task_3.14_all"), capture("conv_softmax_task_3.14_flushed")  # calls
+    result = tilegauge.compare(twenty, forty)
+    call, medians = result.summary["call"], [tilegauge.read_capture(p)["kernels"]["median_ns"] for p in (twenty, forty)]
+    assert [call["base_total_ns"], call["total_ns"]] == pytest.approx([sum(own) for own in medians], rel=1e-3)
+    assert call["ratio"] == pytest.approx(call["total_ns"] / call["base_total_ns"], rel=1e-3)
+    assert call["verdict"] == "slower" and call in result.regressions
+    for name, reason in (("damaged_killed", "lacks records"), ("noargs_task_3.14_four-functions", "several functions")):
+        summary = tilegauge.compare(twenty, capture(name)).summary
+        assert "call" not in summary and reason in summary["call_reason"]
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,8 @@ def test_a_comparison_shows_each_case(cli, quick, layers):
     (row,) = tilegauge.load("turns.json").results
     assert [(case["dims"]["tokens"], case["ratio"] > 0) for case in row["cases"]] == [(4, True), (300, True)]
     assert "tokens=300" in outcome.out
+    for one in (row, *row["cases"]):
+        assert one["ratio"] == pytest.approx(one["median_ns"] / one["base_median_ns"], rel=1e-3)
     before = tilegauge.profile(layers, dims={"batch": 1, "tokens": [4, 300]})
     Path("after.json").write_text(before.to_json())
     after = tilegauge.load("after.json")

@@ -20,7 +20,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.ops.generated import Generated
 from tilegauge.frontends.problems import Problem, Problems, gather
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.rows import outcome, peer_fields, problem_fields, ratio_fields, unprepared_row, with_rates
+from tilegauge.measure.rows import add_default, add_peer, outcome, problem_fields, unprepared_row, with_rates
 from tilegauge.measure.timing import until_steady
 from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.result import Result
@@ -278,9 +278,9 @@ class _Sweep:
             row.update(session.executor.provenance())
             row["checked_against"] = verifier.checked_against or row["checked_against"]
             if timing and not timing.failure:
-                row.update(peer_fields(timing, peer))
+                add_peer(row, timing, peer)
                 if (self.chosen.count > 1 or self.chosen.texts) and base and not base.failure:
-                    row.update(ratio_fields("speedup", timing.speed_against(base)))
+                    add_default(row, timing, base)
 
 
 def _compile_verdict(result: Binary | Failure) -> Verdict:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilegauge.capture import balances
 from tilegauge.capture.bundle import Bundle
+from tilegauge.capture.call_count import one_call
 from tilegauge.capture.columns import Array, Table, group_by, row_count, take
 from tilegauge.capture.events import DEVICE
 from tilegauge.capture.kernel_rows import kernel_rows, timed_spans
@@ -48,7 +49,7 @@ def capture_result(source: Capture | str | os.PathLike[str], query: Query | None
         created = datetime.fromtimestamp(os.path.getmtime(source), UTC).isoformat(timespec="seconds")
     if workers := int(capture["command_region_events"]["worker_count"].max(initial=0)):
         settings["threads"] = workers
-    return Result("capture", {}, settings, rows, summary=summary, created=created)
+    return Result("capture", {}, settings, rows, summary=summary | one_call(capture, rows), created=created)
 
 
 def _timeline(lanes: list[str], kernels: int, lane: Array, start: Array, duration: Array) -> Timeline:

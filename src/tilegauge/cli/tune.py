@@ -36,13 +36,16 @@ def main(argv: list[str]) -> int:
 
     # -o names both the folder for the winners and the result files, which may lie inside it.
     files = [path for path in args.output if path.suffix.lower() in FORMATS and not path.is_dir()]
-    chosen = next((path for path in reversed(args.output) if path not in files), None)
+    folders = list({path.resolve(): path for path in args.output if path not in files}.values())
+    if len(folders) > 1:
+        parser.error(f"-o names two folders, {folders[0]} and {folders[1]}; the winners go to one")
+    chosen = folders[0] if folders else None
     if chosen and any(path.parent == chosen for path in files):
         make_folder(chosen)
-    args.output = files
+    folder = chosen or _DEFAULT_FOLDER
+    args.output = [path for path in files if path.resolve() != (folder / RESULT_FILE).resolve()]  # the folder's own
     outputs = Outputs(args, args.sources)
     options = options_of(args, TuneOptions) | {"tags": outputs.tags}
-    folder = chosen or _DEFAULT_FOLDER
     if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
     result = run_workflow(partial(tune, problems, budget=args.budget, output=folder, filter=args.filter, **options))

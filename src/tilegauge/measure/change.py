@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from statistics import fmean, median, pstdev
+from statistics import fmean, geometric_mean, median, pstdev
 
 import numpy as np
 
@@ -17,14 +17,17 @@ SAME_WITHIN = 0.05
 # Where code and data land in memory moves a time by about this much, and no number of rounds averages it out.
 _PLACEMENT = 0.01
 _FINEST = 0.035  # the width of an interval that is mostly that
-# From one run to the next, as standard deviations: on the quietest machine, and on one that we know nothing of.
-_LEAST_NOISE = 0.025
+# From one run to the next, as standard deviations: where the reference workload is steady, and where there is none.
+# Each process has its own luck with memory and threads, which the reference, in another process, does not show.
+_LEAST_NOISE = 0.06
 _UNKNOWN_NOISE = 0.16
 # Of the reference workload's own variation, what is left in a kernel's time once the drift is allowed for.
 _UNEXPLAINED = 0.5
 _STALL = 0.5  # a reference further than this from its median met a stall, whose length says nothing more
 # Waking the runtime's threads costs some microseconds more in one process than in the next.
-_WAKE_UP_NS = 2500
+_WAKE_UP_NS = 3000
+# A caller that is not pinned beside the first worker may take this long for a call that does nothing, or a tenth of it.
+_UNPINNED_CALL_NS = 70_000
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,26 @@ def _persistence(values: Sequence[float]) -> float:
     """How many values in a row are worth one independent value, as a machine stays in one state for a while."""
     signs = np.sign(np.subtract(values, median(values)))
     by_lag = np.correlate(signs, signs, "full")[len(signs) - 1 :] / len(signs)
-    correlations = by_lag[1 : min(len(signs) // 4, 100)].tolist()
-    return 1 + 2 * math.fsum(takewhile(lambda correlation: correlation > 0, correlations))
+    correlations: list[float] = by_lag[1 : min(len(signs) // 4, 100)].tolist()
+    return 1 + 2 * sum(takewhile(lambda correlation: correlation > 0, correlations))
+
+
+def typical_times(a_ns: Sequence[float], b_ns: Sequence[float]) -> tuple[float, float]:
+    """Returns A's and B's geometric mean over the rounds whose ratio lies in the middle half.
+
+    A stall that hits one side leaves its round out. Drift hits both, and so cancels in the ratio of the two times.
+    """
+    rounds = sorted(zip(a_ns, b_ns, strict=True), key=lambda times: times[1] / times[0])
+    outer = (len(rounds) + 1) // 4
+    middle = rounds[outer : len(rounds) - outer]
+    return geometric_mean(a for a, _ in middle), geometric_mean(b for _, b in middle)
 
 
 def in_turns(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
-    """Estimates the change from the rounds of an alternation."""
+    """Estimates the change from the rounds of an alternation. Its value is the ratio of the `typical_times`."""
     ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
-    found = estimate(ratios, risk, _persistence(ratios))
+    typical_a_ns, typical_b_ns = typical_times(a_ns, b_ns)
+    found = estimate(ratios, risk, _persistence(ratios)).with_value(typical_b_ns / typical_a_ns)
     error = math.log(found.high / found.low) / 2 / deviations(risk)
     ratio = Estimate(found.value, found.low / (1 + _PLACEMENT), found.high * (1 + _PLACEMENT))
     return Change(ratio, error, _PLACEMENT / deviations(RISK))
@@ -91,6 +106,11 @@ def _sampling_error(row: Outcome) -> float:
     return math.log(found.high / found.low) / 2 / deviations(0.05)
 
 
+def _has_steady_call_cost(row: Outcome) -> bool:
+    """Says whether the cost of the call itself is the same in any run, or was taken out of a GPU's time."""
+    return "device_ns" in row or (row.get("pinned", False) and not row.get("crowded"))
+
+
 def between_runs(a: Outcome, b: Outcome, noise: float | None, risk: float, whole_calls: bool) -> Change:
     """Estimates the change between rows of two runs. `noise` is that of one run's median, where it is known."""
     ratio = time_ns(b) / time_ns(a)
@@ -101,7 +121,12 @@ def between_runs(a: Outcome, b: Outcome, noise: float | None, risk: float, whole
     wake_ups = [min(1.0, _WAKE_UP_NS / time_ns(row)) for row in (a, b) if whole_calls]
     own = math.hypot(_sampling_error(a), _sampling_error(b))
     shared = math.hypot(math.sqrt(2) * (_UNKNOWN_NOISE if noise is None else noise), *wake_ups)
-    return Change(_around(ratio, drift, deviations(risk) * math.hypot(own, shared)), own, shared, drift)
+    margin = deviations(risk) * math.hypot(own, shared)
+    found = _around(ratio, drift, margin)
+    if whole_calls and not all(map(_has_steady_call_cost, (a, b))):
+        floored = _around(max(time_ns(b), _UNPINNED_CALL_NS) / max(time_ns(a), _UNPINNED_CALL_NS), drift, margin)
+        found = Estimate(ratio, min(found.low, floored.low), max(found.high, floored.high))
+    return Change(found, own, shared, drift)
 
 
 def overall(changes: Sequence[Change]) -> Estimate:

@@ -12,12 +12,11 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin
 from tilegauge.measure.deviation import Deviation
 from tilegauge.measure.stats import Estimate, spread, thinned
-from tilegauge.measure.timing import Timing, Turns
+from tilegauge.measure.timing import KEPT_SAMPLES, Timing, Turns
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records import schema
 from tilegauge.runtime.recording import DispatchTime, Recording
 
-KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
 _KEPT_REFERENCES = 20
 
 
@@ -63,6 +62,8 @@ def sample_fields(turns: Turns, most: int) -> schema.Times:
     fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3), "crowded": turns.is_crowded}
     if calls_ns := [block.call_ns for block in turns.blocks if block.call_ns is not None]:
         fields |= {"device_ns": median(samples), "call_ns": median(calls_ns)}
+    if turns.blocks[-1].is_pinned:
+        fields["pinned"] = True
     if turns.reference_ns:
         fields["reference_ns"] = thinned(turns.reference_ns, _KEPT_REFERENCES)
     if cases := case_rows(turns):
@@ -75,23 +76,11 @@ def case_rows(turns: Turns) -> list[schema.CaseRow]:
         {
             "name": case.name,
             "dims": dict(case.dims),
-            "median_ns": own.median_ns,
+            "median_ns": own.kept_median_ns,
             "samples_ns": thinned(own.samples_ns, KEPT_SAMPLES),
         }
         for case, own in zip(turns.blocks[0].cases, turns.by_case, strict=True)
     ]
-
-
-def add_default_by_case(row: schema.Times, timing: Turns, default: Turns) -> None:
-    for case, ours, theirs in zip(row.get("cases", ()), timing.by_case, default.by_case, strict=True):
-        case["default_median_ns"], case["speedup"] = theirs.median_ns, round(ours.speed_against(theirs).value, 3)
-
-
-def add_peer_by_case(row: schema.Times, timing: Turns, peer: Turns) -> None:
-    if not (timing.failure or peer.failure):
-        for case, ours, theirs in zip(row.get("cases", ()), timing.by_case, peer.by_case, strict=True):
-            case["peer_median_ns"] = theirs.median_ns
-            case["peer_percent"] = None if peer.is_crowded else round(100 * ours.speed_against(theirs).value, 1)
 
 
 def with_rates(row: R) -> R:
@@ -111,17 +100,39 @@ def ratio_fields(key: str, ratio: Estimate, scale: int = 1) -> Any:
     return {name: float(f"{scale * value:.4g}") for name, value in values.items()}
 
 
-def peer_fields(timing: Timing, peer: Timing | None) -> schema.PeerFields:
+def add_default(row: schema.BenchRow, timing: Turns, default: Turns) -> None:
+    """Adds the speed-up over IREE's default build, and that build's time in the same rounds."""
+    row["default_median_ns"] = default.beside(timing).kept_median_ns
+    row.update(ratio_fields("speedup", speed_over(timing, default)))
+    for case, ours, theirs in zip(row.get("cases", ()), timing.by_case, default.by_case, strict=True):
+        case["default_median_ns"] = theirs.beside(ours).kept_median_ns
+        case["speedup"] = 1.0 if timing is default else float(f"{ours.speed_against(theirs).value:.4g}")
+
+
+def speed_over(ours: Turns, theirs: Turns) -> Estimate:
+    return Estimate(1.0, 1.0, 1.0) if ours is theirs else ours.speed_against(theirs)
+
+
+def add_peer(row: schema.BenchRow | schema.ProfileRow, timing: Timing, peer: Timing | None) -> None:
+    """Adds the peer's time, and our share of its speed. If the row's time is not `timing`'s, it gets that too."""
     if peer is None or timing.failure:
-        return {}
+        return
     assert isinstance(peer.executable, Peer)
+    row["peer"] = peer.executable.label
     if peer.failure:
-        return {"peer": peer.executable.label, "peer_reason": peer.failure.reason}
-    ratio: schema.PeerFields = ratio_fields("peer_percent", timing.speed_against(peer), scale=100)
-    if peer.is_crowded:
+        row["peer_reason"] = peer.failure.reason
+        return
+    cases = zip(row.get("cases", ()), timing.by_case, peer.by_case, strict=True)
+    for fields, ours, theirs in ((row, timing, peer), *cases):
+        fields["peer_median_ns"] = theirs.beside(ours).kept_median_ns
         # A library whose threads spin loses far more to a busy host than IREE does.
-        ratio = {"peer_percent": None, "peer_percent_low": None, "peer_percent_high": None, "crowded": True}
-    return {"peer": peer.executable.label, "peer_median_ns": peer.median_ns, **ratio}
+        fields["peer_percent"] = None if peer.is_crowded else float(f"{100 * ours.speed_against(theirs).value:.4g}")
+        if (own_ns := ours.beside(theirs).kept_median_ns) != fields["median_ns"]:
+            fields["beside_peer_ns"] = own_ns
+    if peer.is_crowded:
+        row.update({"peer_percent_low": None, "peer_percent_high": None, "crowded": True})
+    else:
+        row.update(ratio_fields("peer_percent", timing.speed_against(peer), scale=100))
 
 
 def dispatch_rows(

@@ -12,6 +12,10 @@ class Estimate:
     low: float
     high: float
 
+    def with_value(self, value: float) -> "Estimate":
+        """Returns another estimate of the same thing, with the interval widened to hold it."""
+        return Estimate(value, min(self.low, value), max(self.high, value))
+
 
 def quantile(values: Sequence[float], fraction: float) -> float:
     """`fraction` is a whole number of percent, from 0.01 to 0.99."""

@@ -16,7 +16,7 @@ import numpy as np
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array
 from tilegauge.measure.host_load import watching_load
-from tilegauge.measure.stats import Estimate, estimate, quantile
+from tilegauge.measure.stats import Estimate, estimate, quantile, thinned
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
 
@@ -29,6 +29,7 @@ STEADY_SAMPLES = 10
 STEADY_LIMIT_NS = 250_000_000
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 400
+KEPT_SAMPLES = 100  # so that the rows of a long sweep stay small
 _UNDISTURBED = 0.2  # the share of calls that interference spares, even on a busy machine
 _MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
 # Saved runs are compared by the reference workload's time, so it must never change.
@@ -68,6 +69,15 @@ class Turns:
         return median(self.samples_ns)
 
     @property
+    def kept_median_ns(self) -> float:
+        """The median of the samples that a row keeps."""
+        return median(thinned(self.samples_ns, KEPT_SAMPLES))
+
+    def beside(self, other: Turns) -> Turns:
+        """Returns its turns of the rounds that `other` took part in too."""
+        return Turns(blocks=self.blocks[: len(other.blocks)])
+
+    @property
     def undisturbed_ns(self) -> float:
         """Interference only ever adds time, so over a few samples the low end ranks better than the median."""
         return quantile(self.samples_ns, _UNDISTURBED)
@@ -82,9 +92,13 @@ class Turns:
         return sum(block.cpu_ns for block in self.blocks) / self.spent_ns
 
     def speed_against(self, other: Turns) -> Estimate:
-        """How many times as fast as `other`, from the rounds that both took part in. Drift cancels within each."""
-        rounds = zip(other.blocks, self.blocks, strict=False)
-        return estimate([median(theirs.samples_ns) / median(ours.samples_ns) for theirs, ours in rounds])
+        """How many times as fast as `other`: the ratio of their medians over the rounds that both took part in.
+
+        The interval comes from the ratios within each round, where drift cancels.
+        """
+        ours, theirs = self.beside(other), other.beside(self)
+        ratios = [median(y.samples_ns) / median(x.samples_ns) for x, y in zip(ours.blocks, theirs.blocks, strict=True)]
+        return estimate(ratios).with_value(theirs.kept_median_ns / ours.kept_median_ns)
 
     def undisturbed_speed_against(self, other: Turns) -> Estimate:
         """How many times as fast its quickest calls are as those of `other`."""

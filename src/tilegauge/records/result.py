@@ -56,7 +56,7 @@ class Result(ShownInNotebooks, Generic[R]):
     @property
     def regressions(self) -> list[Any]:
         """What a comparison found slower or larger past its threshold, or no longer working."""
-        rows: list[Any] = [*self.results, self.summary.get("memory", {})]
+        rows: list[Any] = [*self.results, self.summary.get("memory", {}), self.summary.get("call", {})]
         return [row for row in rows if row.get("regression")]
 
     def tagged(self, tags: Mapping[str, str]) -> Self:

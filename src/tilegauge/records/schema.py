@@ -68,6 +68,7 @@ class Times(TypedDict, total=False):
     spread: Amount
     steady: bool
     cores_used: Amount
+    pinned: bool
     crowded: bool
 
 
@@ -234,6 +235,7 @@ class DispatchRow(WorkFields, KernelCauses, total=False):
     sources: list[str]  # the places in the source that it computes, by which it is found again in another build
     roots: list[str]  # those of them that do its main work
     ops: list[str]
+    feeds: str | None  # a dispatch that reads its result
     # In a tuned model:
     config: str
     rule: str | None
@@ -528,12 +530,12 @@ class Timeline(TypedDict):
     spans: list[list[int]]  # the lane, start and duration of single dispatches
 
 
-class CallChange(TypedDict):
+class CallChange(RatioFields):
     """The time of all the dispatches of one call, in two captures."""
 
     base_total_ns: Amount
     total_ns: Amount
-    ratio: Amount
+    regression: bool
 
 
 class Summary(RatioFields, MemoryFields, total=False):
@@ -550,5 +552,6 @@ class Summary(RatioFields, MemoryFields, total=False):
     memory: MemoryChange
     # For a capture:
     timed_on: str
+    call_ns: Amount  # of all the kernels of one call; `call_reason` says why it is absent
     timeline: Timeline
     next_steps: list[str]

@@ -101,6 +101,7 @@ class Block:
     cases: Sequence[CaseSamples] = ()  # where they differ in size
     call_ns: int | None = None  # what a call costs beside the device's time, where the samples leave that out
     elapsed_ns: int = 0  # of the calls themselves, in that case
+    is_pinned: bool = False  # the calls were made from the core of IREE's first worker
 
     @property
     def spent_ns(self) -> int:
@@ -127,7 +128,7 @@ def joined(cases: Sequence[Case], blocks: Sequence[Block]) -> Block:
     own = [CaseSamples(case.name, case.dims, block.samples_ns) for case, block in zip(cases, blocks, strict=True)]
     npu_ns = [block.npu_ns for block in blocks if block.npu_ns is not None]
     means_ns, cpu_ns = [round(geometric_mean(part)) for part in parts], sum(block.cpu_ns for block in blocks)
-    return Block(means_ns, cpu_ns, sum(npu_ns) if npu_ns else None, own)
+    return Block(means_ns, cpu_ns, sum(npu_ns) if npu_ns else None, own, is_pinned=blocks[0].is_pinned)
 
 
 @dataclass(frozen=True)

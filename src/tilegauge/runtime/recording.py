@@ -1,5 +1,6 @@
 """Splits a module's time among its dispatches, in a process of its own so that recording disturbs no timing."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +13,8 @@ from tilegauge.capture.invocations import captured_kernels, pool_peak_bytes, tor
 from tilegauge.capture.tables import read_capture
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import copy_whole, write_whole
+from tilegauge.core.files import write_whole
+from tilegauge.core.overwrite import CAPTURE, replacing_output
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, Runtime, RuntimeFacts
 from tilegauge.runtime.board import connected
@@ -88,7 +90,8 @@ def record(
             file = Path(scratch, "run.ireeprof")
             recording = _capture(runtime, facts, callee, case, calls + 1, timeout_s, file, bool(keep))
         if keep and file.exists():
-            copy_whole(file, keep)
+            with replacing_output(keep, CAPTURE) as stream, file.open("rb") as made:
+                shutil.copyfileobj(made, stream)
     return recording
 
 
@@ -117,6 +120,8 @@ def _capture(
             status, output = board.run([*command, *flush], file.parent, timeout_s * calls)
         if status:
             file.unlink(missing_ok=True)
+            if "unsupported profiling mode" in output:
+                return Recording(reason=f"the runtime is of IREE {facts['version']}, which cannot record kernels")
             hint = "; given the model's source, each dispatch is timed alone" if runtime.is_gpu else ""
             return Recording(reason=f"this runtime recorded no capture ({cause_of(_PROGRAM, status, output)}){hint}")
         try:

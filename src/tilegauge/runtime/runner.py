@@ -187,7 +187,7 @@ class Runner(ExitStack):
         block = timed(callee.executable, turn_ns)
         launches = callee.executable.launches if isinstance(callee.executable, Binary) else 1
         samples_ns = [max(1, round(sample / launches)) for sample in block.samples_ns]
-        return Block(samples_ns, block.cpu_ns // launches, block.npu_ns)
+        return replace(block, samples_ns=samples_ns, cpu_ns=block.cpu_ns // launches)
 
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
         """Times a call on each case in turn. What is fed back comes from the call before, and only `first` holds it.

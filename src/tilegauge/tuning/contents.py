@@ -1,7 +1,9 @@
 """What a tuned model's row says of the winner's parts."""
 
-from tilegauge.measure.rows import dispatch_rows
-from tilegauge.records.schema import AppliedRewrite, TuneRow
+from tilegauge.measure.kernel_changes import kernel_changes
+from tilegauge.measure.kernel_facts import kernels_of
+from tilegauge.measure.verifier import Verdict
+from tilegauge.records.schema import AppliedRewrite, DispatchRow, TuneRow, time_ns
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.tuning.deliver import Winner
 from tilegauge.tuning.search import Search
@@ -12,25 +14,45 @@ def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InMo
     plan, binary, nodes = winner.config, winner.verdict.binary, search.scenario.nodes
     assert isinstance(plan, Plan) and binary
     chosen = dict(plan.choices)
-    with search.budget.stage("profiling"):
-        profile = search.verifier.profile(winner.verdict)
     parts = {name: part for part, calls in space.calls(binary, {}).items() for name in calls}
-    row["kernels"] = dispatch_rows(profile, binary.origins(nodes, search.scenario.usage))
+    row["kernels"] = _kernels(search, winner.verdict)
     for dispatch in row["kernels"]:
         part = parts.get(dispatch["name"], "")
         config = chosen.get(part)
-        before_ns, after_ns = selection.part_ns(part, None), selection.part_ns(part, config)
         dispatch.update({"config": str(config or "default"), "rule": part if config else None})
-        dispatch["candidates"] = len(selection.tried(part))
-        dispatch["default_median_ns"] = None if config else dispatch["median_ns"]
-        if before_ns and after_ns:
-            dispatch["default_median_ns"] = round(dispatch["median_ns"] * before_ns / after_ns)
+        dispatch.update({"candidates": len(selection.tried(part)), "default_median_ns": None})
         if nodes and part in space.rewrites:
             dispatch["nodes"] = [name for name in dict.fromkeys(space.rewrites[part].match.nodes) if name in nodes]
+    _add_changes(row, row["kernels"] if plan == search.default else _kernels(search, search.verdicts[search.default]))
     flops = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"])
     row["flops"] = flops if flops and not search.scenario.open_axes else None
     row["flags"] = list(space.build(plan).flags)
     row["rewrites"], row["dropped_rules"] = applied_rewrites(space, plan), selection.dropped
+
+
+def _kernels(search: Search, verdict: Verdict) -> list[DispatchRow]:
+    """Records a build's kernels. There are none if it failed, or if the device records nothing."""
+    with search.budget.stage("profiling"):
+        profile = search.verifier.profile(verdict) if verdict.binary else []
+    return kernels_of(profile, verdict.binary, search.scenario)
+
+
+def _add_changes(row: TuneRow, default_kernels: list[DispatchRow]) -> None:
+    """Holds the winner's kernels against those of IREE's default build that do the same work."""
+    default_ns = row["default_median_ns"]
+    if not default_ns:
+        row["kernels_reason"] = "IREE's default build failed, so there are no kernels to hold the winner's against"
+    elif not (default_kernels and row["kernels"]):
+        row["kernels_reason"] = "this device recorded no times of kernels"
+    else:
+        changes = kernel_changes(default_kernels, row["kernels"], default_ns, time_ns(row))
+        row["kernel_changes"] = changes.rows
+        row.update(changes.between)
+        groups = {name: group for group in changes.rows for name in group["names"]}
+        for kernel in row["kernels"]:
+            before_ns, after_ns = groups[kernel["name"]]["base_total_ns"], groups[kernel["name"]]["total_ns"]
+            if before_ns and after_ns:
+                kernel["default_median_ns"] = round(kernel["median_ns"] * before_ns / after_ns)
 
 
 def applied_rewrites(space: PlanSpace, plan: Plan) -> list[AppliedRewrite]:

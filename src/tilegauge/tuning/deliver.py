@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.measure.generation import MOST_GENERATION_S
-from tilegauge.measure.rows import add_default_by_case, add_peer_by_case, outcome, peer_fields, ratio_fields
-from tilegauge.measure.stats import Estimate
+from tilegauge.measure.rows import add_default, add_peer, outcome, ratio_fields, speed_over
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import FAILED
@@ -26,9 +25,8 @@ _CHECK_SHARE = 0.7  # of a model's compile: the time that checking each of its r
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
 _FAR_FASTER = 1.08  # the same for the quickest calls, whose interval does not allow for drift
-_SAME = Estimate(1.0, 1.0, 1.0)
 Verdicts = dict[Config, Verdict]
-Timings = dict[Config, Timing]
+Race = tuple[dict[Config, Timing], Timing | None]  # of the builds, and of the peer
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Winner:
     config: Config
     verdict: Verdict  # on the binary that is delivered
     timings: dict[Config, Timing]  # its own, and those of the builds that it is held against
+    peer: Timing | None
 
 
 def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
@@ -74,7 +73,9 @@ class Delivery:
         compile_s = max(self._search.compile_s, min(2.0, 0.08 * self._budget.total_s))
         has_rewrites = isinstance(self._search.space, PlanSpace) and self._search.space.rewrites
         generation_s = MOST_GENERATION_S if self._search.scenario.decoder else 0.0
-        return compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + self._round_s() + self._timing_s() + generation_s
+        # A round's time goes on the winner's check, and for a model another on recording its kernels and the default's.
+        calls_s = self._round_s() * (2 if self._search.scenario.is_model else 1)
+        return compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + calls_s + self._timing_s() + generation_s
 
     def choose(self, leader: Config | None, deadline: float) -> Winner | None:
         """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""
@@ -116,7 +117,7 @@ class Delivery:
             baselines = baselines[: baselines.index(config)]
         others = [other for other in (*baselines, self._first) if other and other != config]
         timings = {other: search.verdicts[other] for other in others if other in search.verdicts} | {config: timed}
-        raced = self._race({c: v for c, v in timings.items() if v.binary}, config, baselines, deadline)
+        raced, peer = self._race({c: v for c, v in timings.items() if v.binary}, config, baselines, deadline)
         if failure := raced[config].failure:
             search.reject(config, Verdict(failure.status, failure.reason))
             return None
@@ -131,19 +132,22 @@ class Delivery:
             best = self._first
         if best != config and (simpler := self._rebuilt(best)).verdict.binary:
             is_raced = simpler.config == best
-            return Winner(best, simpler.verdict, raced) if is_raced else self._attempt(config, deadline)
-        return Winner(config, verdict, raced)
+            return Winner(best, simpler.verdict, raced, peer) if is_raced else self._attempt(config, deadline)
+        return Winner(config, verdict, raced, peer)
 
-    def _race(self, verdicts: Verdicts, config: Config, baselines: Sequence[Config], deadline: float) -> Timings:
-        timings = {other: self._search.verifier.timing(verdict) for other, verdict in verdicts.items()}
-        self._time(list(timings.values()), min(deadline, time.monotonic() + 1.5 * self._timing_s()) - self._peer_s)
+    def _race(self, verdicts: Verdicts, config: Config, baselines: Sequence[Config], deadline: float) -> Race:
+        """All that the row will hold against the winner take part in every round, so that its figures fit together."""
+        verifier = self._search.verifier
+        timings, peer = {other: verifier.timing(verdict) for other, verdict in verdicts.items()}, verifier.peer_timing()
+        entrants = [*timings.values(), *([peer] if peer else [])]
+        self._time(entrants, min(deadline, time.monotonic() + 1.5 * self._timing_s()))
         if deadline > 0 and baselines and not any(timing.failure for timing in timings.values()):
             pair = timings[config], timings[baselines[-1]]
             if pair[0].speed_against(pair[1]).high > CLEARLY_FASTER and not _is_clearly_faster(*pair):
                 # One noisy spell should not cost the user a real gain.
                 overtime_s = min(_OVERTIME_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
-                self._time(pair, time.monotonic() + overtime_s)
-        return timings
+                self._time(entrants, time.monotonic() + overtime_s)
+        return timings, peer
 
     def _time(self, timings: Sequence[Timing], deadline: float) -> None:
         is_slow = self._round_s() > max(0.3, _SLOW_ROUND_SHARE * self._budget.total_s)
@@ -157,29 +161,17 @@ class Delivery:
         row.update(outcome(winner.verdict, timing))
         row.update({"config": str(config), "knobs": config.knobs()})
 
-        def speedup(other: Config) -> Estimate:
-            return _SAME if other == config else timing.speed_against(winner.timings[other])
-
-        def median_ns(other: Config) -> float | None:
-            return row["median_ns"] if other == config else winner.timings[other].median_ns
-
         if search.default in winner.timings:
-            row["default_median_ns"] = median_ns(search.default)
-            row.update(ratio_fields("speedup", speedup(search.default)))
-            add_default_by_case(row, timing, winner.timings[search.default])
+            add_default(row, timing, winner.timings[search.default])
         stock = config if config in search.stock else search.best_stock()
-        if search.scenario.is_model and stock in winner.timings:
-            row.update({"stock_config": str(stock), "stock_median_ns": median_ns(stock)})
-            row.update(ratio_fields("stock_speedup", speedup(stock)))
+        were_tried = stock != search.default or any(other in search.ratings.of for other in search.stock[1:])
+        if search.scenario.is_model and stock in winner.timings and were_tried:
+            row.update({"stock_config": str(stock), "stock_median_ns": winner.timings[stock].kept_median_ns})
+            row.update(ratio_fields("stock_speedup", speed_over(timing, winner.timings[stock])))
         if self._first in winner.timings:
             row["first_config"] = str(self._first)
-            row["first_build_speedup"] = round(1 / speedup(self._first).value, 3)
-        # A race of its own: waiting for the peer's threads to go idle would take rounds from the one above.
-        if peer := search.verifier.peer_timing():
-            again = replace(timing, blocks=[], reference_ns=[], crowded_turns=0)
-            self._time([again, peer], min(deadline, time.monotonic() + 1.5 * self._peer_s))
-            row.update(peer_fields(again, peer))
-            add_peer_by_case(row, again, peer)
+            row["first_build_speedup"] = round(1 / speed_over(timing, winner.timings[self._first]).value, 3)
+        add_peer(row, timing, winner.peer)
         if search.scenario.open_axes:
             row["checked_dims"] = search.verifier.checked_dims
         if search.scenario.decoder and deadline:

@@ -1,5 +1,6 @@
 """Compares two modules, or two builds of the same problems, by running them in turns."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -14,6 +15,7 @@ from tilegauge.api.model_file import (
     CompiledModel,
     model_problem,
     model_runtime,
+    module_of,
     module_scenario,
     usual_driver,
     with_tuned_threads,
@@ -32,12 +34,14 @@ from tilegauge.frontends.problems import Problem, Problems, gather, with_file_op
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
 from tilegauge.measure.calls import CallFailed, Checker
-from tilegauge.measure.change import RISK, Change, in_turns
+from tilegauge.measure.change import RISK, Change, in_turns, typical_times
+from tilegauge.measure.kernel_facts import kernels_of
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
-from tilegauge.measure.rows import KEPT_SAMPLES, breakdown, case_rows, error_fields, with_pools
+from tilegauge.measure.rows import case_rows, error_fields, with_pools
 from tilegauge.measure.stats import thinned
+from tilegauge.measure.timing import KEPT_SAMPLES, Turns
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, untimed
+from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, Times, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
 from tilegauge.runtime.recording import Recording, calls_to_record
@@ -45,6 +49,7 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, describe_machine, open_session
 
 _CROWDED = "other programs kept the cores busy, which can hide a change; run it again when they are done"
+_RECORDINGS, _SLOW_CALL_NS = 2, 200_000_000
 _ALONE = Check("unverified", "the other side gave no answer to check against")
 
 
@@ -55,6 +60,7 @@ class _Entry:
     name: str
     side: Side
     build: Build | None = None  # without the side's own flags; None for a module that came compiled
+    binary: Binary | None = None  # as it was compiled here, with its IR
     failure: Failure | None = None
     scenario: Scenario | None = None
     arm: Arm | None = None  # once it has passed its check
@@ -97,7 +103,9 @@ class Alternation:
             return self._collect(self._problem_rows(gathered), self._session.machine)
 
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result[CompareRow]:
-        models = model_problem(a, self._options), model_problem(b, self._options)
+        models = [model_problem(a, self._options), model_problem(b, self._options)]
+        in_bf16 = any(model.in_bf16 for model in models)  # both are held to the same bounds, so to the looser
+        models = [replace(model, in_bf16=in_bf16) for model in models]
         paths = [model.source for model in models]
         self._settings = with_tuned_threads(with_tuned_threads(self._settings, models[1]), models[0])
         for side, path in zip(self._sides, paths, strict=True):
@@ -188,13 +196,12 @@ class Alternation:
     def _model_entry(self, side: Side, problem: Mlir, a: _Entry | None = None) -> _Entry:
         """With `a`, the other side's entry, it gets the same calls and is held to the same answers, where it can be."""
         settings, path, module = self._settings, problem.source, CompiledModel(problem.source)
-        entry = _Entry(problem.name, side)
+        entry, on_poll = _Entry(problem.name, side), partial(self._report, problem.name, "compiling")
         if not is_source(path):  # a plain module has no names of sizes, so any that are given are for the other side
             imported = import_file(problem if problem.is_delivered else replace(problem, dims={}), settings)
         elif not settings.on_cpu:
             raise TilegaugeError(f"for {settings.target}, compile {path.name} first, and give the .vmfb")
         else:
-            on_poll = partial(self._report, path.stem, "compiling")
             on_poll()
             imported = import_file(problem, side.for_import(settings))
             linalg = self._session.linalg(imported.source, imported.flags)
@@ -202,8 +209,12 @@ class Alternation:
             (binary,) = side.compile(self._session, [entry.build], on_poll)
             if isinstance(binary, Failure):
                 return replace(entry, failure=binary)
-            module = CompiledModel(binary.path, linalg=None if isinstance(linalg, Failure) else linalg)
+            module = CompiledModel(binary.path, binary, None if isinstance(linalg, Failure) else linalg)
         with self._runner(side, module.path) as runner:
+            rebuilt = module_of(imported, settings, runner, on_poll) if problem.is_delivered else None
+            if isinstance(rebuilt, CompiledModel):
+                module = rebuilt
+            entry.binary = module.binary
             entry.scenario, callee = module_scenario(imported, module, runner)
             checker = Checker(entry.scenario, settings.timeout_s)
             if a and a.checker and a.scenario and a.scenario.program.arguments == entry.scenario.program.arguments:
@@ -257,18 +268,32 @@ class Alternation:
         rows = [a.row(), b.row()]
         if not (change and a.arm and b.arm):
             return compared_row(rows[0], rows[1], None, self._threshold)
-        for number, arm in enumerate((a.arm, b.arm)):
-            rows[number] |= {"median_ns": arm.median_ns, "samples_ns": thinned(arm.samples_ns, KEPT_SAMPLES)}
-            if whole_model:
-                self._report(b.name, "recording the kernels", 0.9)
-                rows[number] = _with_memory_and_dispatches(rows[number], arm, self._settings.timeout_s)
+        if whole_model:
+            self._report(b.name, "recording the kernels", 0.9)
+            rows = list(map(_with_memory_and_kernels, (a, b), self._recordings(a.arm, b.arm)))
+        rows = [{**side, **times} for side, times in zip(rows, _times(a.arm, b.arm), strict=True)]
         self._changes.append(change)
         row = compared_row(rows[0], rows[1], change, self._threshold)
         if cases := case_rows(b.arm):
-            pairs = zip(a.arm.by_case, b.arm.by_case, strict=True)
-            changes = [in_turns(fast_ends_ns(x), fast_ends_ns(y), RISK / len(cases)) for x, y in pairs]
-            add_cases(row, case_rows(a.arm), cases, changes, self._threshold)
+            base_cases, changes = case_rows(a.arm), []
+            for before, after, own_a, own_b in zip(base_cases, cases, a.arm.by_case, b.arm.by_case, strict=True):
+                before["median_ns"], after["median_ns"] = typical_times(fast_ends_ns(own_a), fast_ends_ns(own_b))
+                changes.append(in_turns(fast_ends_ns(own_a), fast_ends_ns(own_b), RISK / len(cases)))
+            add_cases(row, base_cases, cases, changes, self._threshold)
         return row | {"rounds": len(b.arm.blocks), "crowded": b.arm.is_crowded}
+
+    def _recordings(self, *arms: Arm) -> list[Recording]:
+        """Records the sides in turns. Interference only adds time, so each one's quickest recording counts."""
+        rounds = _RECORDINGS if max(arm.median_ns for arm in arms) < _SLOW_CALL_NS else 1
+        by_round = [[self._recording(arm) for arm in arms] for _ in range(rounds)]
+        return [min(own, key=_recorded_ns) for own in zip(*by_round, strict=True)]
+
+    def _recording(self, arm: Arm) -> Recording:
+        try:
+            with Runner(arm.runtime) as runner:
+                return runner.profile(arm.callee, arm.cases, calls_to_record(arm.median_ns), self._settings.timeout_s)
+        except TilegaugeError as error:  # the times hold without their explanation
+            return Recording(reason=str(error))
 
 
 def _share_verdict(a: _Entry, b: _Entry) -> None:
@@ -277,13 +302,25 @@ def _share_verdict(a: _Entry, b: _Entry) -> None:
         a.check = Check("ok") if b.check.status == "wrong" else b.check
 
 
-def _with_memory_and_dispatches(row: SideRow, arm: Arm, timeout_s: float) -> SideRow:
-    recording = Recording()
-    with suppress(TilegaugeError), Runner(arm.runtime) as runner:  # the times hold without their explanation
-        calls = calls_to_record(arm.median_ns)
-        recording = runner.profile(arm.callee, arm.cases, calls, timeout_s)
+def _times(a: Turns, b: Turns) -> list[Times]:
+    """Returns each side's time and samples, which are those that their ratio comes from."""
+    ends_ns = fast_ends_ns(a), fast_ends_ns(b)
+    return [
+        {"median_ns": round(typical_ns), "samples_ns": thinned(own_ns, KEPT_SAMPLES)}
+        for typical_ns, own_ns in zip(typical_times(*ends_ns), ends_ns, strict=True)
+    ]
+
+
+def _recorded_ns(recording: Recording) -> float:
+    return sum(dispatch.total_ns for dispatch in recording.dispatches) or math.inf
+
+
+def _with_memory_and_kernels(entry: _Entry, recording: Recording) -> SideRow:
+    assert entry.arm and entry.scenario
+    readings = entry.arm.memory
     memory: MemoryFields = {
-        "peak_rss_bytes": min(filter(None, (reading["peak_rss_bytes"] for reading in arm.memory)), default=None),
-        "device_peak_bytes": min(filter(None, (reading["device_peak_bytes"] for reading in arm.memory)), default=None),
+        "peak_rss_bytes": min(filter(None, (reading["peak_rss_bytes"] for reading in readings)), default=None),
+        "device_peak_bytes": min(filter(None, (reading["device_peak_bytes"] for reading in readings)), default=None),
     }
-    return {**row, **breakdown(recording, {}), **with_pools(memory, recording)}
+    kernels = kernels_of(recording.dispatches, entry.binary, entry.scenario)
+    return {**entry.row(), **with_pools(memory, recording), "kernels": kernels, "kernels_reason": recording.reason}

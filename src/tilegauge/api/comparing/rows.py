@@ -3,11 +3,20 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilegauge.api.comparing.matching import dispatch_changes
 from tilegauge.measure.change import Change, overall, regressed, verdict
+from tilegauge.measure.kernel_changes import kernel_changes
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED
-from tilegauge.records.schema import CaseRow, CompareRow, MemoryChange, MemoryFields, RatioFields, SideRow, Summary
+from tilegauge.records.schema import (
+    CaseRow,
+    CompareRow,
+    MemoryChange,
+    MemoryFields,
+    RatioFields,
+    SideRow,
+    Summary,
+    time_ns,
+)
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.
 _PROCESS_SLACK_BYTES, _DEVICE_SLACK_BYTES = 2 << 20, 64 << 10
@@ -24,7 +33,7 @@ def is_timed(row: SideRow | None) -> bool:
     return bool(row and row["median_ns"] and row["status"] not in FAILED)
 
 
-def _judged(ratio: Estimate, threshold: float) -> RatioFields:
+def judged(ratio: Estimate, threshold: float) -> RatioFields:
     value, low, high = (float(f"{number:.4g}") for number in (ratio.value, ratio.low, ratio.high))
     return {"ratio": value, "ratio_low": low, "ratio_high": high, "verdict": verdict(ratio, threshold)}
 
@@ -37,6 +46,10 @@ def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
         row |= {"error": known["error"], "error_bound": known["error_bound"], "error_kind": known["error_kind"]}
     if known.get("op"):
         row["op"] = known["op"]
+    if known.get("checked_against"):
+        row["checked_against"] = known["checked_against"]
+    if known.get("inputs"):
+        row["inputs"] = known["inputs"]
     if known.get("config"):
         row["config"] = known["config"]
     row |= {"base_status": a["status"] if a else None, "base_median_ns": a["median_ns"] if a else None}
@@ -69,7 +82,7 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
         elif a["status"] in FAILED and b["status"] not in FAILED:
             row["verdict"] = "mended"
     else:
-        row.update(_judged(change.ratio, threshold))
+        row.update(judged(change.ratio, threshold))
         if change.drift != 1:
             row["drift_ratio"] = float(f"{change.drift:.4g}")
         if regressed(change.ratio, threshold):
@@ -78,9 +91,22 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
         if memory.pop("regression", False):
             note_regression(row, "memory")
         row.update(memory)
-        if a.get("kernels") and b.get("kernels"):
-            row["kernels"] = dispatch_changes(a, b, change.ratio.value)
+        if "kernels" in a or "kernels" in b:
+            _add_kernels(row, a, b)
     return row
+
+
+def _add_kernels(row: CompareRow, a: SideRow, b: SideRow) -> None:
+    if a.get("kernels") and b.get("kernels"):
+        changes = kernel_changes(a["kernels"], b["kernels"], time_ns(a), time_ns(b))
+        row["kernels"] = changes.rows
+        row.update(changes.between)
+    reasons = []
+    for letter, side in (("A", a), ("B", b)):
+        if not any("median_ns" in kernel for kernel in side.get("kernels", ())):
+            reasons.append(f"in {letter}, {side.get('kernels_reason') or 'no kernels were recorded'}")
+    if reasons:
+        row["kernels_reason"] = "; ".join(reasons)
 
 
 def add_cases(
@@ -90,7 +116,7 @@ def add_cases(
     row["cases"] = []
     for before, after, change in zip(a, b, changes, strict=True):
         case: CaseRow = {"name": after["name"], "dims": after["dims"], "base_median_ns": before["median_ns"]}
-        row["cases"].append({**case, "median_ns": after["median_ns"], **_judged(change.ratio, threshold)})
+        row["cases"].append({**case, "median_ns": after["median_ns"], **judged(change.ratio, threshold)})
         if regressed(change.ratio, threshold):
             note_regression(row, "case")
 
@@ -147,7 +173,7 @@ def summarise(
         return [row["name"] for row in rows if row["verdict"] == wanted]
 
     unchecked = [row["name"] for row in rows if "check" in row["regressed_in"]]
-    mean = _judged(overall(changes), threshold) if changes else _NOT_TIMED
+    mean = judged(overall(changes), threshold) if changes else _NOT_TIMED
     summary: Summary = {**mean, "verdicts": dict(Counter(row["verdict"] for row in rows)), "warnings": list(warnings)}
     summary |= {"appeared": names("appeared"), "vanished": names("vanished"), "compared": len(changes)}
     return summary | {"stopped_verifying": names("stopped verifying") + unchecked, "unchecked": unchecked}

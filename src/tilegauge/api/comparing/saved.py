@@ -5,12 +5,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilegauge.api.comparing.matching import Pair, match_dispatches, match_rows
-from tilegauge.api.comparing.rows import add_cases, compared_memory, compared_row, differences, is_timed, summarise
+from tilegauge.api.comparing.rows import (
+    add_cases,
+    compared_memory,
+    compared_row,
+    differences,
+    is_timed,
+    judged,
+    summarise,
+)
 from tilegauge.core.errors import TilegaugeError, explained
-from tilegauge.measure.change import RISK, between_runs, noise_between
+from tilegauge.measure.change import RISK, between_runs, noise_between, regressed
+from tilegauge.measure.matching import Pair, match_by_name, match_rows
 from tilegauge.records.result import Result, load
-from tilegauge.records.schema import CaseRow, CompareRow, SettingsRecord, SideRow
+from tilegauge.records.schema import CallChange, CaseRow, CompareRow, Outcome, SettingsRecord, SideRow, Summary
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture
@@ -43,7 +51,7 @@ def _pairs(a: Result[SideRow], b: Result[SideRow]) -> list[Pair[SideRow]]:
     if (a.kind == "capture") != (b.kind == "capture"):
         raise TilegaugeError("a capture times kernels and a result times calls; compare two of one or of the other")
     if a.kind == "capture":
-        return match_dispatches(a.results, b.results)
+        return match_by_name(a.results, b.results)
     models = [row for row in (*a.results, *b.results) if "kernels" in row]
     if len(a.results) == len(b.results) == 1 and len(models) == 2:
         return [(a.results[0], b.results[0])]  # a model is named after its file, and two files have two names
@@ -87,6 +95,18 @@ def _as_row(row: SideRow, case: CaseRow) -> SideRow:
     return row | {"median_ns": case["median_ns"], "samples_ns": case["samples_ns"]}
 
 
+def _compared_call(a: Summary, b: Summary, noise: float | None, risk: float, threshold: float) -> Summary:
+    """Holds all the kernels of one call in a capture against all those in another, whichever of them match."""
+    for letter, side in (("A", a), ("B", b)):
+        if "call_ns" not in side:
+            return {"call_reason": f"in {letter}, {side.get('call_reason', 'the calls were not counted')}"}
+    before, after = (Outcome(status="unverified", median_ns=side["call_ns"], samples_ns=[]) for side in (a, b))
+    ratio = between_runs(before, after, noise, risk, whole_calls=False).ratio
+    call = CallChange(base_total_ns=a["call_ns"], total_ns=b["call_ns"], regression=regressed(ratio, threshold))
+    call.update(judged(ratio, threshold))
+    return {"call": call}
+
+
 def _label(side: Saved, letter: str) -> str:
     return os.fspath(side) if isinstance(side, str | os.PathLike) else letter
 
@@ -117,6 +137,7 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> 
             row |= {"calls": y.get("calls") if y else None, "share": y.get("share") if y else None}
         if memory := compared_memory(before.summary, after.summary, threshold):
             summary["memory"] = {"name": "the capture", **memory}
+        summary |= _compared_call(before.summary, after.summary, noise, risk, threshold)
     settings: SettingsRecord = {"method": "saved", "a": _label(a, "A"), "b": _label(b, "B"), "threshold": threshold}
     settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}
     return Result("compare", after.machine, settings, rows, summary=summary)

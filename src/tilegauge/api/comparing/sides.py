@@ -11,6 +11,7 @@ from typing import Any, Self
 from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, Poll, repeats_dispatches
 from tilegauge.compiler.install import Toolchain, compile_failure, compiler_of, interpreter_of, try_flags
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.flags import expanded
 from tilegauge.core.settings import Settings, split_words
 from tilegauge.frontends.guarded import lowering_flags
 from tilegauge.measure.verifier import plain_build
@@ -31,7 +32,7 @@ class Side:
     def of(cls, letter: str, options: Mapping[str, Any]) -> Self:
         """Reads the options that end in `_a`, or in `_b`."""
         flags, iree, python = (options.get(f"{name}_{letter}") for name in ("flags", "iree", "python"))
-        flags, iree = split_words(flags, f"--flags-{letter}"), Path(iree) if iree else None
+        flags, iree = expanded(split_words(flags, f"--flags-{letter}")), Path(iree) if iree else None
         if iree and not iree.exists():
             raise TilegaugeError(f"--iree-{letter}: there is no {iree}")
         if repeats_dispatches([*flags, *(options.get("compile_flags") or ())]):

@@ -11,6 +11,7 @@ from tilegauge.ir.matching import find_matches
 from tilegauge.ir.ops import Op
 from tilegauge.ir.origins import source_names
 from tilegauge.measure.host_load import watching_load
+from tilegauge.measure.kernel_facts import add_facts
 from tilegauge.measure.rows import breakdown
 from tilegauge.records.schema import DispatchRow, ProfileRow, Roofs
 from tilegauge.runtime import hostlock
@@ -36,6 +37,8 @@ def add_kernels(row: ProfileRow, subject: Subject, recording: Recording) -> None
         roofs = _cpu_roofs(subject, row["kernels"])
         row["crowded"] = roofs is None
         row |= {**breakdown(recording, origins, roofs, runtime.cache_bytes)}
+    if module.binary:
+        add_facts(row["kernels"], module.binary, scenario)
     if isinstance(module.target, Cpu) and module.linalg:
         _mark_rewrites(row["kernels"], module.target, module.linalg, scenario)
 

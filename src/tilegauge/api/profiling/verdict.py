@@ -12,7 +12,7 @@ from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
 from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.layers import LayerCheck
 from tilegauge.measure.peers import peer_of
-from tilegauge.measure.rows import add_peer_by_case, error_fields, peer_fields
+from tilegauge.measure.rows import add_peer, error_fields
 from tilegauge.records.schema import ProfileRow
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
@@ -32,8 +32,7 @@ def add_verdict(row: ProfileRow, subject: Subject) -> Peer | None:
         peer = peer_of(scenario, runner) or scenario.framework
         cases = scenario.timed(checker.cases)
         ours, theirs = beside_peer(runner, subject.callee, scenario.callee(peer), cases, settings.timeout_s)
-        row |= {**peer_fields(ours, theirs)}
-        add_peer_by_case(row, ours, theirs)
+        add_peer(row, ours, theirs)
     runner.keep_only([peer] if peer else [], owner="model")  # timing has changed the module's state and inputs
     check = _checked(subject, checker)
     if repeats_dispatches(settings.compile_flags):

@@ -22,6 +22,7 @@ from tilegauge.runtime.worker.peers import (
     onnx_op,
     onnx_session,
 )
+from tilegauge.runtime.worker.placement import beside_first_worker
 from tilegauge.runtime.worker.probes import (
     DeviceMemory,
     device_facts,
@@ -263,13 +264,14 @@ class Worker:
     def measure(self, target: Target, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
         if op := self._torch_ops.get(target["key"]):
             return op.measure(duration_ns)
-        time_for = self._timer(target)
-        if warm_up:
-            time_for(0, 1)
-        block = time_for(duration_ns, most, len(target["cases"]))
-        if target["key"] in self._peers:
+        time_for, is_peer = self._timer(target), target["key"] in self._peers
+        with nullcontext(False) if is_peer else beside_first_worker() as is_pinned:
+            if warm_up:
+                time_for(0, 1)
+            block = time_for(duration_ns, most, len(target["cases"]))
+        if is_peer:
             wait_until_idle()
-        return block
+        return {**block, "is_pinned": is_pinned}
 
     def generate(self, target: Target, steps: list[list[Value | None]]) -> list[int]:
         """Returns the time of each step, which includes handing over its inputs. One that is None is fed back."""
