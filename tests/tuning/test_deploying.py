@@ -1,6 +1,7 @@
 """From a delivered folder to its answers, without tilegauge."""
 
 import json
+import platform
 import runpy
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from needs import require
 
 import tilegauge
 from tilegauge import Matmul
+from tilegauge.core.cpu_features import missing_features
 from tilegauge.runtime.emulation import wheel_folder
 
 ARM_BUILD = Path(__file__).parents[2] / "build/arm"
@@ -88,6 +90,8 @@ def test_a_folder_is_called_by_name_without_tilegauge(folder):
     ports = [(port["name"], port["dtype"], port["shape"]) for port in manifest["inputs"] + manifest["outputs"]]
     assert ports[:3] == [("x", "float32", ["tokens", 16]), ("ids:0", "int64", ["tokens"]), ("y", "float32", [None, 24])]
     assert (manifest["function"], manifest["threads"]) == ("main", 1) and manifest["iree"].startswith("3.")
+    assert (manifest["format"], manifest["precision"], manifest["has_state"]) == (2, "f32", False)
+    assert any(guard.startswith("ids:0: an index lies outside") for guard in manifest["guards"])
     assert_answers_of(network(), called(folder))
 
 
@@ -108,7 +112,11 @@ def test_wrong_inputs_are_refused(built, change, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"cpu_features": ["avx512pf"]}, "needs a CPU with avx512pf"), ({"iree": "99.0.0"}, "from IREE 99.0.0")],
+    [
+        ({"format": 3}, "has format 3"),
+        ({"cpu_features": ["avx512pf"]}, "needs a CPU with avx512pf"),
+        ({"iree": "99.0.0"}, "from IREE 99.0.0"),
+    ],
 )
 def test_a_machine_that_cannot_run_it_is_refused(folder, change, message):
     manifest = folder / "manifest.json"
@@ -124,8 +132,60 @@ def test_new_weights_keep_the_rules_and_run_is_what_tells_the_weights_apart(fold
     assert_answers_of("next.onnx", called(Path("again/next")))
     assert cli("check again next.onnx --run --format json").rows[0]["status"] == "ok"
     shutil.copy("again/next/tuned.vmfb", folder)
-    outcome = cli(f"check {folder} --run")
-    assert outcome.status == 1 and "wrong" in outcome.out
+    for outcome in (cli(f"check {folder} --run"), cli(f"check {folder}")):
+        assert outcome.status == 1 and "wrong" in outcome.out
+
+
+def test_check_says_why_it_ran_nothing_and_fails_for_that_only_on_request(folder, cli):
+    manifest = folder / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"cpu_features": ["avx512pf"]}))
+    outcome = cli(f"check {folder} --format json")
+    assert (outcome.status, outcome.rows[0]["status"]) == (0, "compiled") and "avx512pf" in outcome.rows[0]["reason"]
+    demanded = cli(f"check {folder} --run")
+    assert demanded.status == 2 and "cannot run it" in demanded.err
+
+
+def test_the_manifest_alone_has_the_sizes_the_bounds_and_what_is_fed_back(cli):
+    text = "g (float[batch,16] x) => (float[batch,16] y) { y = MatMul(x, w) }"
+    line = "--dim batch=3 --atol 0.5 --feed-back y=x"
+    assert cli(f"build {save_onnx(text, w=normal(16, 16) / 4)} {line} -o out").status == 0
+    folder = Path(shutil.move("out/model", "alone"))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (manifest["fixed_dims"], manifest["fed_back"]) == ({"batch": 3}, [[0, 0]])
+    assert cli("check alone model.onnx").status == 0
+    tilegauge.build(folder, save_onnx(text, w=normal(16, 16) / 4.001), output="near")
+    shutil.copy("near/model/tuned.vmfb", folder)
+    assert cli("check alone").status == 0
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"bounds": {"rtol": None, "atol": 1e-6}}))
+    assert cli("check alone").status == 1
+
+
+def test_a_folder_in_bf16_is_checked_as_one_and_gives_one_only_on_request(cli):
+    require(not missing_features(["avx512bf16"]) and platform.machine() == "x86_64", "a CPU with AVX-512 BF16")
+    model = save_onnx("g (float[64,64] x) => (float[64,48] y) { y = MatMul(x, w) }", w=normal(64, 48))
+    x, errors = normal(64, 64), {}
+    lines = {"first": f"{model} --precision bf16", "kept": "first/model --precision bf16", "unasked": "first/model"}
+    for output, line in lines.items():
+        (row,) = cli(f"build {line} -o {output} --format json").rows
+        errors[output] = np.abs(tilegauge.load_model(output)(x=x)["y"] - onnx_answers(model, [x])[0]).max()
+        precision = json.loads(Path(output, "model/manifest.json").read_text())["precision"]
+        assert precision == ("f32" if output == "unasked" else "bf16")
+        assert (row["config"] == "the folder's own") == (output == "kept")
+    assert errors["unasked"] < 1e-4 < 1e-2 < errors["kept"] and "--precision bf16" in row["note"]
+    for line in ("check first --run", f"check first {model}"):
+        assert cli(line, "--format=json").rows[0]["status"] == "ok"
+    shutil.copy("first/model/tuned.vmfb", "unasked/model")
+    assert cli("check unasked --format json").rows[0]["status"] == "wrong"
+
+
+def test_the_loader_packs_four_bit_integers():
+    Path("m.mlir").write_text("""func.func @main(%x: tensor<6xi4>) -> tensor<6xi32> {
+      %y = arith.extsi %x : tensor<6xi4> to tensor<6xi32>
+      return %y : tensor<6xi32>
+    }""")
+    tilegauge.build("m.mlir", output="out")
+    values = [-8, 7, 0, -1, 3, 2]
+    assert tilegauge.load_model("out")(input0=np.array(values, "int4"))["output0"].tolist() == values
 
 
 def test_a_folder_for_arm_is_right_under_qemu_and_refused_here(folder, cli, arm_runtime):
@@ -135,6 +195,7 @@ def test_a_folder_for_arm_is_right_under_qemu_and_refused_here(folder, cli, arm_
     assert manifest["inputs"] == json.loads((folder / "manifest.json").read_text())["inputs"]
     assert "dotprod" in manifest["cpu_features"]
     assert Path("pi/net/rewrites.mlir").read_bytes() != (folder / "rewrites.mlir").read_bytes()
+    assert cli("check pi --format json").rows[0]["status"] == "ok"
     with pytest.raises(RuntimeError, match="the module is for aarch64"):
         loader(Path("pi/net"))["load"]()
     for number, array in enumerate(INPUTS.values()):
