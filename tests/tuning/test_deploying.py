@@ -130,7 +130,8 @@ def test_new_weights_keep_the_rules_and_run_is_what_tells_the_weights_apart(fold
     assert row["config"] == "the folder's own"
     assert Path("again/next/rewrites.mlir").read_bytes() == (folder / "rewrites.mlir").read_bytes()
     assert_answers_of("next.onnx", called(Path("again/next")))
-    assert cli("check again next.onnx --run --format json").rows[0]["status"] == "ok"
+    (row,) = cli("check again next.onnx --run --format json").rows
+    assert (row["status"], row["checked_against"]) == ("ok", "onnxruntime and default build")
     shutil.copy("again/next/tuned.vmfb", folder)
     for outcome in (cli(f"check {folder} --run"), cli(f"check {folder}")):
         assert outcome.status == 1 and "wrong" in outcome.out

@@ -1,6 +1,8 @@
 """Says whether the folders that `tune` delivered still apply, to a model as it is now and to this IREE."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +27,6 @@ from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.measure.rows import outcome
-from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CheckRow, Status, untimed
 from tilegauge.runtime.backend import CannotRun
@@ -76,8 +77,9 @@ def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, 
         return row
     try:
         if row["status"] == "compiled":
-            module = delivered.module if problem.is_delivered else rebuilt.path
-            row.update(outcome(_verdict(delivered, problem, module, session.settings)))
+            module = delivered.module if problem.is_delivered and delivered.module.is_file() else rebuilt.path
+            with _running(delivered, module, session.settings) as running:
+                _add_verdict(row, running, delivered, problem, module)
     except CannotRun as cause:
         row["reason"] = f"this machine cannot run it, so no answer was checked: {cause}"
         if must_run:
@@ -87,35 +89,41 @@ def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, 
     return row
 
 
-def _verdict(delivered: Delivered, problem: Mlir, module: Path, settings: Settings) -> Verdict:
-    """Holds the folder's own module, or the one that its rules make of another model, to every answer at hand."""
-    manifest, is_own = delivered.manifest, problem.is_delivered
-    if not module.is_file():
-        raise CannotRun(f"there is no {module}")
-    if is_own and not manifest.kernel and FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
-        return Verdict("unverified", "its source is a kernel of ours, which cannot be its own reference")
-    settings = replace(delivered.settings(settings, {}), arch=None)
+@contextmanager
+def _running(delivered: Delivered, module: Path, settings: Settings) -> Iterator[Session]:
+    """Yields a session that compiles for the folder's target, and runs the module. Raises CannotRun if none does."""
+    manifest, settings = delivered.manifest, replace(delivered.settings(settings, {}), arch=None)
     if settings.on_cpu:
         settings = replace(settings, compile_flags=target_flags(delivered.folder))
-    with open_session(settings, runs=False) as compiling, able_to_run(compiling) as session:
-        if is_own and isinstance(cpu := session.target, Cpu):
-            lacking = [name for name in manifest.cpu_features if name not in cpu_features(cpu)]
+    with open_session(settings, runs=False) as session:
+        if module == delivered.module and isinstance(cpu := session.target, Cpu):  # `host` was perhaps another CPU
+            lacking = sorted(set(manifest.cpu_features) - set(cpu_features(cpu)))
             if lacking or cpu.architecture != manifest.architecture:
                 raise CannotRun(f"it was built on {manifest.arch}, and needs {few(lacking) or manifest.architecture}")
-        if isinstance(scenario := _scenario(session, delivered, problem), Failure):
-            return Verdict(scenario.status, scenario.reason)
-        program, verifier = scenario.program, session.executor.verifier(scenario)
-        ours, binary = rebuild_of(delivered.folder, problem.source), Binary(module, program.function, "")
-        if isinstance(program.source, Path):
-            ours = rebuild_of(delivered.folder, program.source)
-            stock = Build(program.source, (*session.target.flags, *program.flags), function=program.function)
-            reference = verifier.judge(stock, session.compile(stock), settings.timeout_s, is_default=True)
-            if not verifier.checked_against:
-                return Verdict("unverified", f"the default build gave no answers: {reference.reason}")
-        verdict = verifier.judge(ours, binary, settings.timeout_s)
-        if verdict.status == "crashed" and not settings.on_cpu and session.target.arch != manifest.arch:
-            raise CannotRun(f"it is for {manifest.arch}, and the device here is {session.target.arch}")
-        return verifier.by_layers(ours, verdict, session.compile)
+        with able_to_run(session) as running:
+            yield running
+
+
+def _add_verdict(row: CheckRow, session: Session, delivered: Delivered, problem: Mlir, module: Path) -> None:
+    """Holds a module with the folder's rules to the answers of the model's framework and of IREE's default build."""
+    if isinstance(scenario := _scenario(session, delivered, problem), Failure):
+        row.update(untimed(scenario.status, scenario.reason))
+        return
+    program, verifier, timeout_s = scenario.program, session.executor.verifier(scenario), session.settings.timeout_s
+    if isinstance(program.source, Path):
+        stock = Build(program.source, (*session.target.flags, *program.flags), function=program.function)
+        reference = verifier.judge(stock, session.compile(stock), timeout_s, is_default=True)
+        if not verifier.checked_against:
+            row.update(untimed("unverified", f"the default build gave no answers: {reference.reason}"))
+            return
+    ours = rebuild_of(delivered.folder, program.source if isinstance(program.source, Path) else problem.source)
+    verdict = verifier.judge(ours, Binary(module, program.function, ""), timeout_s)
+    if verdict.status == "crashed" and not session.settings.on_cpu and session.target.arch != delivered.manifest.arch:
+        raise CannotRun(f"it is for {delivered.manifest.arch}, and the device here is {session.target.arch}")
+    row.update(outcome(verifier.by_layers(ours, verdict, session.compile)))
+    row["checked_against"] = verifier.checked_against
+    if "inputs" in scenario.facts:
+        row["inputs"] = scenario.facts["inputs"]
 
 
 def _scenario(session: Session, delivered: Delivered, problem: Mlir) -> Scenario | Failure:
@@ -123,6 +131,8 @@ def _scenario(session: Session, delivered: Delivered, problem: Mlir) -> Scenario
     if problem.is_delivered and (kernel := delivered.manifest.kernel):
         scenario = from_options(OPS[kernel["op"]], kernel).scenario()
         return in_bf16(scenario) if problem.in_bf16 else scenario
+    if problem.is_delivered and FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
+        return Failure("unverified", "its source is a kernel of ours, which cannot be its own reference")
     try:
         return session.scenario(problem)
     except TilegaugeError as error:
