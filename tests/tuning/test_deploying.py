@@ -143,7 +143,7 @@ def test_check_says_why_it_ran_nothing_and_fails_for_that_only_on_request(folder
     outcome = cli(f"check {folder} --format json")
     assert (outcome.status, outcome.rows[0]["status"]) == (0, "compiled") and "avx512pf" in outcome.rows[0]["reason"]
     demanded = cli(f"check {folder} --run")
-    assert demanded.status == 2 and "cannot run it" in demanded.err
+    assert demanded.status == 2 and "could not be run" in demanded.err
 
 
 def test_the_manifest_alone_has_the_sizes_the_bounds_and_what_is_fed_back(cli):

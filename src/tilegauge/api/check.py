@@ -81,7 +81,7 @@ def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, 
             with _running(delivered, module, session.settings) as running:
                 _add_verdict(row, running, delivered, problem, module)
     except CannotRun as cause:
-        row["reason"] = f"this machine cannot run it, so no answer was checked: {cause}"
+        row["reason"] = f"it could not be run, so no answer was checked: {cause}"
         if must_run:
             raise TilegaugeError(f"{delivered.name}: {row['reason']}") from cause
     finally:

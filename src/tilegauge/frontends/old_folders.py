@@ -17,7 +17,7 @@ from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import usable_cores
 from tilegauge.frontends.ops.fields import OPS, fields_of
 from tilegauge.frontends.signature import choose_function, is_scalar
-from tilegauge.ir.interface import read_interfaces
+from tilegauge.ir.interface import exported_types, read_interfaces
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.types import parse_type
@@ -75,10 +75,13 @@ def _row(folder: Path) -> dict[str, Any]:
 def _first_format(folder: Path, row: Mapping[str, Any]) -> dict[str, Any]:
     """The source tells the ports, and the compiler what the flags stand for."""
     sources = [folder / name for name in SOURCES if (folder / name).is_file()]
-    if not (interfaces := read_interfaces(parse_foreign(sources[0])) if sources else {}):
+    if not sources:
         raise TilegaugeError(f"{folder} has no manifest, and no source that tells its inputs; tune the model again")
+    module = parse_foreign(sources[0])
+    interfaces = read_interfaces(module)
     function = choose_function(list(interfaces), row.get("function")).removesuffix("$async")
-    arguments, results = interfaces[function]
+    arguments, declared = interfaces[function]
+    results = [str(type) for type in exported_types(module, function)] or declared
     flags = target_flags(folder)
     described = try_flags(find_toolchain(), flags).output
     target = dict(re.findall(r'\b(arch|cpu|cpu_features|target_triple) = "([^"]*)', described))

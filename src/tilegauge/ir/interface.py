@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.ops import Op, Type, Value
 
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 
@@ -26,6 +26,13 @@ def read_interfaces(module: Op) -> dict[str, Interface]:
         if body.body and not any(type.startswith("!") for type in arguments):
             interfaces[name] = Interface(arguments, results)
     return interfaces
+
+
+def exported_types(module: Op, function: str) -> list[Type]:
+    """Returns the types of the tensors that a function hands over, once IREE has begun to lower it."""
+    functions = module.symbols("util.func")
+    body = functions.get(f"{function}$async") or functions.get(function)
+    return [op.operands[0].type for op in body.walk("hal.tensor.export")] if body else []
 
 
 def has_variables(module: Op) -> bool:

@@ -18,6 +18,7 @@ from tilegauge.frontends.ops.fields import FIELDS, OPS
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import is_scalar
 from tilegauge.ir.guards.building import MESSAGE_START
+from tilegauge.ir.interface import exported_types
 from tilegauge.ir.ops import Type, UnreadableIr
 from tilegauge.ir.sizes import fixed_shape
 from tilegauge.ir.types import DType, parse_type
@@ -54,13 +55,11 @@ def _inputs(scenario: Scenario) -> list[ManifestPort]:
 
 def _entry_facts(binary: Binary, function: str) -> tuple[list[Type], list[str]]:
     """Returns the types of the tensors that the function gives, and the guards' messages, if the IR can be read."""
-    with suppress(UnreadableIr, KeyError):
+    with suppress(UnreadableIr):
         module = binary.ir("abi")
-        functions = module.symbols("util.func")
-        body = functions.get(f"{function}$async") or functions[function]
         messages = dict.fromkeys(op.string("message") or "" for op in module.walk("util.status.check_ok"))
         guards = [message.removeprefix(MESSAGE_START) for message in messages if message.startswith(MESSAGE_START)]
-        return [op.operands[0].type for op in body.walk("hal.tensor.export")], guards
+        return exported_types(module, function), guards
     return [], []
 
 

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,6 @@ ELEMENT_TYPES = {
     "bfloat16": "BFLOAT_16",
     "bool": "BOOL_8",
 }
-DTYPE_OF_ELEMENT = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
 GPU_DRIVERS = ("vulkan", "cuda", "hip")
 TORQ_DEVICE = "/sys/class/misc/torq"
 
@@ -85,13 +85,26 @@ def as_array(value: Value, dtype: Any = None) -> Any:
     return data.view(dtype or value["dtype"]).reshape(value["shape"])
 
 
+@cache  # NumPy takes microseconds to spell one, which a small model's call would feel
+def _name_of(dtype: Any) -> str:
+    return str(dtype.name)
+
+
 def as_value(array: Any) -> Value:
     """Four-bit integers lie two to a byte, the first in its low half. IREE's tools still want a byte for each."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if array.dtype.name.endswith("int4"):
+    if _name_of(array.dtype).endswith("int4"):
         halves = np.pad(data & 15, (0, len(data)))
         data = halves[0::2] | halves[1::2] << 4
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": data.data}
+    return {"dtype": _name_of(array.dtype), "shape": array.shape, "data": data.data}
+
+
+@cache
+def _dtype_of_element(code: int) -> str:
+    element_type = bindings().HalElementType(code).name.replace("SINT", "INT")
+    if not (dtypes := [dtype for dtype, name in ELEMENT_TYPES.items() if name == element_type]):
+        raise TypeError(f"outputs of type {element_type} are not supported")
+    return dtypes[0]
 
 
 def takes_fences(entry: Any) -> bool:
@@ -195,10 +208,7 @@ class HalDevice:
         """Returns the item as a value. Its bytes are the device's own, and last as long as the item."""
         if isinstance(item, int | float):
             return item
-        element_type = self.rt.HalElementType(item.element_type).name.replace("SINT", "INT")
-        dtype = DTYPE_OF_ELEMENT.get(element_type)
-        if dtype is None:
-            raise TypeError(f"outputs of type {element_type} are not supported")
+        dtype = _dtype_of_element(item.element_type)
         memory = item.get_buffer() if dtype.endswith("int4") else item
         if self.is_gpu and item.byte_length:
             self._copy(item.get_buffer(), memory := self._staging(item.get_buffer().byte_length()))
