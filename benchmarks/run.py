@@ -37,6 +37,8 @@ MODULES = {
     "overheads": "overheads",
     "cluster": "cluster",
     "profiles": "profiles",
+    "causes": "cause_finding",
+    "causes_time": "cause_finding",
     "comparisons": "comparisons",
     "pages": "pages",
     "captures": "captures",

@@ -26,6 +26,8 @@ def short_timings(request, monkeypatch, measured_roofs):
         "api.profiling.timing._TURN_NS": 10_000_000,
         "api.experiments._PEER_TURN_NS": 1_000_000,
         "api.experiments._DRIVER_TURN_NS": 1_000_000,
+        "api.profiling.causes._SAMPLING_S": 0.05,
+        "api.profiling.causes._DEEP_SAMPLING_S": 0.05,
         "runtime.recording._MOST_CALLS": 10,
     }.items():
         monkeypatch.setattr(f"tilegauge.{name}", value)

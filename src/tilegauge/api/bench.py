@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Literal, Self, Unpack, cast
 
 from tilegauge.api.options import BenchOptions, Listener, Progress, refuse_unknown
+from tilegauge.api.profiling.causes import add_bench_causes
 from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import BATCH_SIZE
@@ -44,20 +45,21 @@ def bench(
     configs: int | Literal["default"] = "default",
     config: str | Sequence[str] | None = None,
     compile_only: bool = False,
+    causes: bool = False,
     filter: str | None = None,
     on_progress: Listener | None = None,
     **options: Unpack[BenchOptions],
 ) -> Result[BenchRow]:
     """Gives a row for each problem in the compiler's own configuration, or in each of `configs` distinct ones.
 
-    `config` names one or more instead, as results print them.
+    `config` names one or more instead, as results print them. With `causes`, a row says why its kernels are slow.
     `problems` are Matmul, Conv2d or Mlir objects, or paths of .csv and .mlir files. `options` are `threads`,
     `compile_jobs`, `target`, `arch`, `compile_flags`, `peer`, `cold`, `timeout`, `fresh`, `cache_dir`, `python`,
     `iree_bin_dir`, `launches`, `cluster`, `precision` and `no_triton`. Raises TilegaugeError on bad input, and
     Interrupted, which holds the finished rows, on Ctrl-C.
     """
     refuse_unknown("bench", options, BenchOptions)
-    with swept(problems, configs, config, compile_only, filter, options, on_progress) as result:
+    with swept(problems, configs, config, compile_only, causes, filter, options, on_progress) as result:
         return result
 
 
@@ -67,6 +69,7 @@ def swept(
     configs: int | str,
     config: str | Sequence[str] | None,
     compile_only: bool,
+    causes: bool,
     filter: str | None,
     options: BenchOptions,
     on_progress: Listener | None,
@@ -74,7 +77,7 @@ def swept(
     """Yields the result of `bench`. Until the block has saved it, the same sweep is resumed and not run afresh."""
     settings, chosen = Settings.of(options), _Chosen.of(configs, config)
     gathered = gather(problems, filter, settings, runs=not compile_only)
-    sweep = _Sweep(chosen, compile_only, len(gathered), on_progress)
+    sweep = _Sweep(chosen, compile_only, causes, len(gathered), on_progress)
     # A second session compiles while the first has the device.
     with open_sessions(settings, not compile_only, per_device=2, most=len(gathered)) as sessions:
         rows = sweep.rows(sessions, gathered)
@@ -158,6 +161,7 @@ class _Sweep:
 
     chosen: _Chosen
     compile_only: bool
+    causes: bool
     problems: int
     listener: Listener | None
     problems_done: int = 0
@@ -226,7 +230,9 @@ class _Sweep:
 
     def _problem(self, session: Session, name: str, scenario: Scenario, compiled: _Compiled) -> Iterator[BenchRow]:
         settings, space, start = session.settings, session.space(scenario), problem_fields(name, scenario)
-        scope = session.scope("bench", scenario, name, settings.peer, settings.timeout_s, self.compile_only)
+        scope = session.scope(
+            "bench", scenario, name, settings.peer, settings.timeout_s, self.compile_only, self.causes
+        )
         self.scopes.append(scope)
         stored = {} if settings.fresh else session.store.read(scope)
         verifier = session.executor.verifier(scenario)
@@ -256,6 +262,8 @@ class _Sweep:
                 self._time(session, verifier, list(rows.values()), verdicts, default)
             for build, row in rows.items():
                 row.update(device_fields(session, scenario, compiled[build], row))
+                if self.causes and isinstance(compiled[build], Binary):
+                    add_bench_causes(row, session, scenario, build)
                 session.store.write(scope, session.compiler.key(build), dict(row))
             yield from rows.values()
 

@@ -1,4 +1,4 @@
-"""Times a whole model, checks its answers, watches its memory, and says where its time goes."""
+"""Times a whole model, checks its answers, watches its memory, and says where its time goes and why."""
 
 import os
 from contextlib import ExitStack
@@ -19,8 +19,10 @@ from tilegauge.api.model_file import (
     with_tuned_threads,
 )
 from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
+from tilegauge.api.profiling.causes import add_assembly_causes, add_causes, chosen_kernels, foreign_architecture
 from tilegauge.api.profiling.kernels import add_kernels
 from tilegauge.api.profiling.nodes import add_nodes
+from tilegauge.api.profiling.remedies import add_remedies
 from tilegauge.api.profiling.subject import Subject
 from tilegauge.api.profiling.timing import add_times
 from tilegauge.api.profiling.verdict import add_verdict
@@ -30,6 +32,7 @@ from tilegauge.compiler.cache import using
 from tilegauge.compiler.module import lacks_avx
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
+from tilegauge.core.overwrite import CAPTURE, check_replaceable
 from tilegauge.core.settings import TARGETS, Settings
 from tilegauge.core.units import either
 from tilegauge.frontends.file_scenario import import_file
@@ -91,6 +94,8 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
         raise TilegaugeError("a profile is of the model as IREE compiles it; precision is for `tune` and `bench`")
     if (repeat := options.get("repeat")) is not None and repeat < 1:
         raise TilegaugeError(f"repeat must be 1 or more, not {repeat}")
+    if capture := options.get("capture"):
+        check_replaceable(Path(capture), CAPTURE, [os.fspath(path)])
     if not is_source(path) and (settings.compile_flags or settings.arch):
         raise TilegaugeError(f"{path.name} is compiled already; compiler flags and --arch need its source")
     if settings.peer and not needs_import(path):
@@ -118,18 +123,23 @@ def _profiled(
     runner.launch()
     report("reading the model", 0)
     imported = import_file(problem, settings)
-    facts = runner.describe()
-    machine["iree_runtime"] = facts["version"]
-    if facts["device"]:
-        machine["device"] = facts["device"].partition("\n")[0]
+    why_not_run = _open_device(runner, settings, machine)
     module = module_of(imported, settings, runner, partial(report, "compiling", 0.2))
     if isinstance(module, Failure):
         failure = imported.diagnosed(module, settings)
         return row | {**outcome(Verdict(failure.status, failure.reason, reproducer=failure.reproducer))}
     machine.update(module.machine | machine)
+    nodes = imported.graph.nodes if imported.graph else None
+    chosen = chosen_kernels(module, nodes, options.get("kernel"))
+    if architecture := foreign_architecture(module.path, machine["system"]):
+        why_not_run = f"this machine cannot run code for {architecture}"
+    if why_not_run:
+        row |= {"status": "compiled", "reason": why_not_run}
+        add_assembly_causes(row, module, settings, why_not_run, nodes, chosen)
+        return row
     scenario, callee = module_scenario(imported, module, runner)
     row["function"], row["inputs"] = scenario.program.function, scenario.facts["inputs"]
-    row["simulated"], row["device_io"] = facts["simulated"], scenario.device_io
+    row["simulated"], row["device_io"] = runner.describe()["simulated"], scenario.device_io
     if "open_dims" in scenario.facts:
         row["open_dims"] = scenario.facts["open_dims"]
     subject = Subject(settings, runner, module, scenario, callee, scenario.timed(scenario.cases()), report)
@@ -137,11 +147,28 @@ def _profiled(
         _measure(row, subject, options)
     except (WorkerLost, CallFailed) as error:
         return row | {"status": error.failure.status, "reason": _explained(error.failure, subject)}
+    add_causes(row, subject, chosen)
+    if deep := next((kernel for kernel in row["kernels"] if kernel["name"] in chosen), None):
+        add_remedies(deep, subject, problem, options)
     if row["status"] == "wrong":
         report("looking for the wrong node", 0.95)
         runner.restart()
         return with_wrong_node(row, problem, settings, runner.runtime)
     return row
+
+
+def _open_device(runner: Runner, settings: Settings, machine: MachineRecord) -> str | None:
+    """Notes the runtime and its device. If a GPU that `--arch` names is missing, returns that as a reason."""
+    try:
+        facts = runner.describe()
+    except TilegaugeError:
+        if settings.target in ("cuda", "rocm") and settings.arch not in (None, "host"):
+            return f"there is no {settings.driver} device here"
+        raise
+    machine["iree_runtime"] = facts["version"]
+    if facts["device"]:
+        machine["device"] = facts["device"].partition("\n")[0]
+    return None
 
 
 def _measure(row: ProfileRow, subject: Subject, options: ProfileOptions) -> None:

@@ -4,23 +4,30 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from statistics import median_low
 
 from tilegauge.causes.cycles import Chain, longest_chain, own_cycles, streamed_bytes, throughput_cycles
 from tilegauge.causes.instruction import Instruction
 from tilegauge.causes.loop_times import LoopTime
+from tilegauge.causes.loops import LARGEST_KNOWN
 from tilegauge.causes.module_code import KernelCode
 from tilegauge.core.units import format_bytes, plural
 from tilegauge.records.causes import Cause, CauseKind
 
 _LOOP_INSTRUCTIONS = 3  # that any loop needs, to count, compare and branch
 _COLD_SHARE = 0.02
+_SKID = 2  # instructions may cost this many times their own samples, since others wait for them
 _SLOW_CYCLE_NS = 0.6  # with room for a core that does half as much in a cycle as the estimate's
 # What one core can load and store in a cycle: of data that it uses again, in the caches, and beyond them.
 _REUSED_BYTES_PER_CYCLE, _NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 64, 24, 12
+_SLOWEST_BYTES_PER_CYCLE = 2  # of a stream from memory, with all cores at it
+_SHORT_PIECE_BYTES, _MANY_ROWS = 512, 7
 _NEAR_CACHE_BYTES = 16 << 20
 _FAR_FROM_ROOF_PERCENT = 33
 _OF_INTEGERS = ("div", "idiv", "sdiv", "udiv")
-_MOVES_LANES = re.compile(r"v?p?(ins|extr)|[su]mov")
+_MOVES_LANES = re.compile(r"v?p?(ins|extr)|[su]?mov$")
 _REARRANGING = ("shuffle", "conversion", "broadcast")
 _WIDEST_GPU_ACCESS_BYTES = 16
 _OVERHEADS: dict[str, CauseKind] = {
@@ -83,15 +90,6 @@ def _counted(instructions: Sequence[Instruction], noun: str) -> str:
     return f"{plural(len(instructions), noun)} ({_mnemonics(instructions)})"
 
 
-def _overhead_of(one: Instruction) -> CauseKind | None:
-    """Returns the kind of cause that an instruction is a part of, unless it is of the useful work."""
-    if one.work in ("move", "mask", "broadcast") and one.access and one.access.on_stack:
-        return "spills"
-    if one.work == "broadcast" and one.access:
-        return None  # it costs what a plain load does
-    return _OVERHEADS.get(one.work)
-
-
 class _LoopCauses:
     def __init__(self, code: KernelCode, time: LoopTime, context: Context, subject: str) -> None:
         self._code, self._time, self._context, self._subject = code, time, context, subject
@@ -113,7 +111,7 @@ class _LoopCauses:
             return
         chain, floor = longest_chain(self._loop), streamed_bytes(self._loop) / self._bytes_per_cycle()
         cycles = max(self._throughput, chain.cycles, floor)
-        waiting = self._waiting(cycles)
+        waiting = self._waiting(cycles, chain)
         busy = self._running - waiting
         yield from self._memory(waiting)
         yield from self._narrow_work(busy, most=1 - floor / cycles)
@@ -153,7 +151,7 @@ class _LoopCauses:
             yield self._cause("scalar", share, f"{evidence}, which would take {lanes} elements at once")
         else:
             ((width, _),) = Counter(one.width_bytes for one in narrow).most_common(1)
-            evidence = f"has {_counted(narrow, noun)} on vectors of {width} bytes, where the CPU's hold {widest}"
+            evidence = f"has {_counted(narrow, noun)} on vectors of {width} bytes, where they could have {widest}"
             yield self._cause("narrow_vectors", share, evidence)
 
     def _dependence(self, chain: Chain, share: float) -> Cause:
@@ -165,18 +163,40 @@ class _LoopCauses:
         )
         return self._cause("dependence", share, evidence)
 
+    @cached_property
+    def _gathers(self) -> set[Instruction]:
+        """The instructions that bring single elements into vectors, or take them out."""
+        gathers = {one for one in self._instructions if one.work == "gather"}
+        if self._loop.parent and any(not one.is_scalar for one in self._arithmetic):
+            gathers |= {one for one in self._accesses if one.is_scalar and self._loop.strides[one] is None}
+        lanes = [one for one in self._instructions if one.work == "shuffle" and _MOVES_LANES.match(one.mnemonic)]
+        return gathers.union(lanes) if 4 * len(gathers) > len(lanes) else gathers
+
+    def _overhead_of(self, one: Instruction) -> CauseKind | None:
+        """Returns the kind of cause that an instruction is a part of, unless it is of the useful work."""
+        if one in self._gathers:
+            return "gathers"
+        if one.work in ("move", "mask", "broadcast") and one.access and one.access.on_stack:
+            return "spills"
+        if one.work == "broadcast" and one.access:
+            return None  # it costs what a plain load does
+        if one.work in ("integer", "branch") and not self._code.library:
+            return None  # a GPU's driver rewrites PTX, and AMD's scalar unit works beside the lanes
+        return _OVERHEADS.get(one.work)
+
     def _overheads(self, share: float, floor: float) -> Iterator[Cause]:
         """Shares out what a loop would save if it had only its useful instructions, by the time of the others."""
         by_kind: dict[CauseKind | None, list[Instruction]] = defaultdict(list)
-        has_gathers = any(one.work == "gather" for one in self._instructions)
         for one in self._instructions:
-            by_kind["gathers" if has_gathers and _MOVES_LANES.match(one.mnemonic) else _overhead_of(one)].append(one)
+            by_kind[self._overhead_of(one)].append(one)
         useful = [*by_kind.pop(None, []), *by_kind["bookkeeping"][-_LOOP_INSTRUCTIONS:]]
         del by_kind["bookkeeping"][-_LOOP_INSTRUCTIONS:]
         # An access that also converts or shuffles would remain, as a plain one.
-        useful += [replace(one, work="move") for one in self._accesses if one.work != "gather" and _overhead_of(one)]
-        saved = share * max(0, 1 - max(throughput_cycles(useful), floor) / self._throughput)
+        folded = [one for one in self._accesses if self._overhead_of(one) not in (None, "gathers")]
+        useful += [replace(one, work="move") for one in folded]
         whole = sum(map(self._time.of, by_kind.values()))
+        saved = share * max(0, 1 - max(throughput_cycles(useful), floor) / self._throughput)
+        saved = min(saved, _SKID * whole)
         for kind, own in by_kind.items():
             if kind and own:
                 yield self._overhead_cause(kind, own, saved * self._time.of(own) / whole)
@@ -213,47 +233,65 @@ class _LoopCauses:
         iterations, workgroup_ns = self._loop.iterations(), self._context.workgroup_ns
         return self._running * workgroup_ns / iterations if iterations and workgroup_ns else None
 
-    def _strided(self) -> list[Instruction]:
-        """Returns the accesses that pass over more than they use, and so get little help from prefetching."""
-        used: dict[int | None, dict[int, int]] = defaultdict(dict)  # bytes, by stride and address
-        for one in self._accesses:
-            assert one.access
-            used[self._loop.strides[one]][self._loop.addresses[one]] = one.access.size_bytes
-        sparse = {stride for stride, sizes in used.items() if stride is None or abs(stride) > 2 * sum(sizes.values())}
-        return [one for one in self._accesses if self._loop.strides[one] in sparse]
+    @cached_property
+    def _jumps(self) -> dict[Instruction, int | None]:
+        """The accesses that prefetching hardly helps, with the bytes from one piece of memory to the next, if fixed.
 
-    def _waiting(self, cycles: float) -> float:
+        They pass over more than they use, or take short pieces of many rows.
+        """
+        loop = self._loop
+        jumps: dict[Instruction, int | None] = {}
+        by_stride: dict[int | None, list[Instruction]] = defaultdict(list)
+        for one in self._accesses:
+            by_stride[loop.strides[one]].append(one)
+        for stride, own in by_stride.items():
+            if stride is None:
+                jumps |= dict.fromkeys(own)
+                continue
+            sizes = {loop.addresses[one]: one.access.size_bytes for one in own if one.access}
+            gaps = [after - start for start, after in pairwise(sorted(sizes)) if after - start > sizes[start]]
+            gaps = [gap for gap in gaps if gap < LARGEST_KNOWN]
+            is_short = bool(loop.trips and 0 < abs(stride) * loop.trips <= _SHORT_PIECE_BYTES)
+            if abs(stride) > 2 * sum(sizes.values()) or (is_short and len(gaps) >= _MANY_ROWS):
+                jumps |= dict.fromkeys(own, median_low(gaps or [abs(stride)]))
+        return jumps
+
+    @property
+    def _is_jumping(self) -> bool:
+        return self._time.of(self._jumps) > self._time.of(self._accesses) / 2
+
+    def _waiting(self, cycles: float, chain: Chain) -> float:
         """Returns the share of the kernel's time in which the loop waits for memory."""
-        if not (self._context.is_sampled and self._loop.parent):
+        plain = [one for one in self._accesses if self._overhead_of(one) not in ("gathers", "masks", "divisions")]
+        if not (plain and self._context.is_sampled and self._loop.parent):
             return 0
-        plain = [one for one in self._accesses if one.work not in ("gather", "mask", "division")]
         on_accesses = self._time.of(plain)
+        if not self._is_jumping:
+            slowest_cycles = max(cycles, streamed_bytes(self._loop) / _SLOWEST_BYTES_PER_CYCLE)
+            on_accesses = min(on_accesses, self._running * (1 - cycles / slowest_cycles))
         if iteration_ns := self._iteration_ns():
             return min(on_accesses, self._running * max(0, 1 - cycles * _SLOW_CYCLE_NS / iteration_ns))
         # Without the time of an iteration, it is what the accesses take beyond their part of a loop that never waits.
-        chain = longest_chain(self._loop)
         due = sum(map(own_cycles, plain)) / sum(map(own_cycles, self._instructions))
         if chain.cycles > self._throughput and not set(chain.instructions).isdisjoint(plain):
-            return 0
-        return max(0, on_accesses - due * self._running) / (1 - due) if due < 1 else 0
+            due = max(due, 0.5)  # their samples may be those of the chain
+        return max(0, on_accesses - due * self._running)
 
     def _memory(self, waiting: float) -> Iterator[Cause]:
         """Waiting for bytes that are read once and in order is no cause: that is the memory's roof."""
-        time, strided, roof_percent = self._time, self._strided(), self._context.roof_percent
+        time, roof_percent = self._time, self._context.roof_percent
         if time.in_faults:
             evidence = f"touches new pages of memory: {time.in_faults:.0%} of the samples fell in page faults"
             yield self._cause("memory", time.in_faults, evidence)
-        if not waiting:
-            return
-        if time.of(strided) > time.of(self._accesses) / 2:
-            stride = self._loop.strides[max(strided, key=time.running.__getitem__)]
-            distance = format_bytes(abs(stride)) if stride else "a distance that is not fixed"
+        if waiting and self._is_jumping:
+            jump_bytes = self._jumps[max(self._jumps, key=time.running.__getitem__)]
+            places = f"{format_bytes(jump_bytes)} apart" if jump_bytes else "that lie at no fixed distance"
             evidence = (
-                f"waits for memory: {time.of(strided):.0%} of the samples fell on {_counted(strided, 'instruction')} "
-                f"whose address jumps by {distance} in each iteration"
+                f"waits for memory: {time.of(self._jumps):.0%} of the samples fell on "
+                f"{_counted(list(self._jumps), 'instruction')} with addresses {places}"
             )
             yield self._cause("memory", waiting, evidence)
-        elif roof_percent is not None and roof_percent < _FAR_FROM_ROOF_PERCENT:
+        elif waiting and roof_percent is not None and roof_percent < _FAR_FROM_ROOF_PERCENT:
             evidence = (
                 f"waits for memory: {time.of(self._accesses):.0%} of the samples fell on its loads and stores, though "
                 f"the kernel is at only {roof_percent:.0f}% of the roof that holds if each operand is moved once"

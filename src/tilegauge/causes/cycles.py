@@ -85,11 +85,11 @@ def longest_chain(loop: Loop) -> Chain:
     if not (loop.parent and loop.is_innermost):
         return Chain(0, ())
     ready: dict[object, _Result] = {}
-    for _ in range(_SETTLING_ITERATIONS):
-        _run(loop, ready)
+    for iteration in range(_SETTLING_ITERATIONS):
+        _run(loop, iteration, ready)
     before = dict(ready)
-    _run(loop, ready)
-    place = max(ready, key=lambda place: ready[place].cycle - before[place].cycle, default=None)
+    _run(loop, _SETTLING_ITERATIONS, ready)
+    place = max(before, key=lambda place: ready[place].cycle - before[place].cycle, default=None)
     if place is None:
         return Chain(0, ())
     links, link = [], ready[place]
@@ -109,16 +109,17 @@ def _latency(one: Instruction) -> int:
     return next((cycles for pattern, cycles in _ARITHMETIC_LATENCIES.items() if re.match(pattern, one.mnemonic)), 1)
 
 
-def _run(loop: Loop, ready: dict[object, _Result]) -> None:
-    """Runs one iteration on a core without limits. `ready` is by register, or by an address that does not move."""
+def _run(loop: Loop, iteration: int, ready: dict[object, _Result]) -> None:
+    """Runs one iteration on a core without limits. `ready` is by register, or by address."""
     for one in loop.instructions:
         reads, writes, latency = list[object](one.reads), list[object](one.writes), _latency(one)
-        if one.access and loop.strides[one] == 0:
+        if one.access and (stride := loop.strides[one]) is not None:
+            address = loop.addresses[one] + iteration * stride
             if one.access.is_store:
-                writes.append(loop.addresses[one])
+                writes.append(address)
                 latency += _FORWARDING_LATENCY
             else:
-                reads.append(loop.addresses[one])
+                reads.append(address)
         operands = [ready[place] for place in reads if place in ready]
         latest = max(operands, key=lambda operand: operand.cycle, default=_Result(0))
         ready.update(dict.fromkeys(writes, _Result(latest.cycle + latency, one, latest)))

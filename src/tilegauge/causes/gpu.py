@@ -13,7 +13,7 @@ _WORK: dict[str, Work] = {
     r"(ld|st|ldmatrix|cp)\.|(global|buffer|flat|scratch)_|ds_(read|write|load|store)": "move",
     r"shfl|prmt|ds_(b?permute|swizzle)|v_(perm|readlane|writelane|alignbit|pack_)": "shuffle",
     r"cvt\..*f\d|v_cvt": "conversion",
-    r"(div|rem|sqrt|rcp)\.(?!.*approx)|v_div_": "division",
+    r"(div|rem|sqrt|rcp)\.(?!.*approx)|v_div_fixup": "division",
     rf"{MATRIX_INSTRUCTION.pattern}|dp[24]a|v_dot|(?!mov).*[._]b?f(16|32|64)": "arithmetic",
 }
 _ENDS = re.compile(r"bra|ret|exit|trap|s_branch|s_endpgm|s_setpc")

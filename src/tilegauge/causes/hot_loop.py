@@ -1,6 +1,5 @@
 """Describes the loop in which a kernel spends the most time."""
 
-import platform
 import re
 import shutil
 from collections import Counter
@@ -53,19 +52,17 @@ def listing(time: LoopTime, is_sampled: bool) -> list[ListedInstruction]:
 def mca_cycles(code: KernelCode, instructions: Sequence[Instruction], cpu: str | None) -> float | None:
     """Returns llvm-mca's cycles for an iteration, if that is installed and has a model of the CPU and the code.
 
-    `cpu` is LLVM's name, or None for this machine's.
+    `cpu` is LLVM's name, or `native`.
     """
     program = shutil.which("llvm-mca")
-    if not (program and code.library) or any(one.work == "call" for one in instructions):
+    if not (program and code.library and cpu) or any(one.work == "call" for one in instructions):
         return None
     architecture = code.library.architecture
-    if not cpu and architecture != platform.machine():
-        return None
     lines = [".intel_syntax noprefix"] if architecture == "x86_64" else []
     lines += [one.text for one in instructions if one.work != "branch"]
     with TemporaryDirectory() as scratch:
         Path(scratch, "loop.s").write_text("\n".join([*lines, ""]))
-        flags = [f"-mtriple={architecture}", f"-mcpu={cpu or 'native'}", f"-iterations={_MCA_ITERATIONS}"]
+        flags = [f"-mtriple={architecture}", f"-mcpu={cpu}", f"-iterations={_MCA_ITERATIONS}"]
         child = run([program, *flags, "-all-views=0", "-summary-view", "loop.s"], _MCA_TIMEOUT_S, Path(scratch))
     # It goes on after an instruction or a CPU that it does not know, and its figure then means nothing.
     found = re.search(r"Total Cycles: +(\d+)", child.output)

@@ -12,7 +12,7 @@ from zlib import crc32
 from tilegauge.causes.instruction import Instruction, Linear
 
 # A value that only a run would tell is a made-up number far above this, and so is whatever depends on one.
-_LARGEST_KNOWN = 1 << 36
+LARGEST_KNOWN = 1 << 36
 _PADDING = re.compile(r"nop|xchg ax, ax")
 
 
@@ -39,7 +39,7 @@ class Loop:
         if not self.parent:
             return 1
         first, second = (state.compared for state in self._iterations[:2])
-        if first is None or second is None or first == second or max(abs(first), abs(second)) > _LARGEST_KNOWN:
+        if first is None or second is None or first == second or max(abs(first), abs(second)) > LARGEST_KNOWN:
             return None
         return 1 + round(abs(first / (second - first)))
 
@@ -57,7 +57,7 @@ class Loop:
         """The bytes by which each access moves on in an iteration, or None where only a run would tell."""
         later = self._iterations[2].addresses
         steps = {one: later[one] - address for one, address in self.addresses.items()}
-        return {one: step if abs(step) < _LARGEST_KNOWN else None for one, step in steps.items()}
+        return {one: step if abs(step) < LARGEST_KNOWN else None for one, step in steps.items()}
 
 
 class _Integers:
@@ -103,7 +103,7 @@ class _Integers:
 
 
 def _made_up(cause: object) -> int:
-    return (1 + crc32(repr(cause).encode())) * _LARGEST_KNOWN * 2
+    return (1 + crc32(repr(cause).encode())) * LARGEST_KNOWN * 2
 
 
 def find_loops(function: Sequence[Instruction]) -> list[Loop]:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -48,7 +48,7 @@ _FORBIDDEN = "this system forbids ptrace"
 
 
 class SamplingPlan(NamedTuple):
-    enough: int  # samples, of each kernel
+    enough: Mapping[str, int]  # samples, by kernel
     duration_s: float  # at most, from the first sample in a kernel
     limit_s: float  # at most, with the program's start
 
@@ -109,10 +109,10 @@ class _Sampler:
                     self._find_libraries()
                 for thread in _running_threads(self._pid) if self._pid else ():
                     self._sample(thread)
-            totals = [samples.total for samples in self._samples.values()]
-            if min(totals) >= plan.enough:
+            totals = {name: samples.total for name, samples in self._samples.items()}
+            if all(total >= plan.enough[name] for name, total in totals.items()):
                 break
-            if any(totals):
+            if any(totals.values()):
                 deadline = min(deadline, time.monotonic() + plan.duration_s)
             time.sleep(_PAUSE_S if self._pid else _START_PAUSE_S)
         return self._samples

@@ -19,6 +19,7 @@ def main(argv: list[str]) -> int:
     add("--configs", default="default", metavar="default|N", help="the compiler's choice, or N distinct configurations")
     add("--config", action="append", metavar="TEXT", help="a configuration as results print it; may be repeated")
     add("--compile-only", action="store_true", help="stop after compiling")
+    add("--causes", action="store_true", help="say why each kernel is slow; with --compile-only, from its assembly")
     add("--dry-run", action="store_true", help="print the commands that would build and time each configuration")
     add_output_flag(add)
     add_problem_flags(parser, "a .mlir or .mlirbc file", targets="cpu|vulkan|cuda|rocm|torq")
@@ -34,6 +35,6 @@ def main(argv: list[str]) -> int:
             print(line)
         return 0
     outputs = Outputs(args, args.sources)
-    sweep = partial(swept, problems, configs, args.config, args.compile_only, args.filter, options)
+    sweep = partial(swept, problems, configs, args.config, args.compile_only, args.causes, args.filter, options)
     with ExitStack() as stack:
         return outputs.finish(run_workflow(lambda on_progress: stack.enter_context(sweep(on_progress))))

@@ -7,14 +7,16 @@ from pathlib import Path
 from tilegauge.api.options import ProfileOptions
 from tilegauge.cli import flags
 from tilegauge.cli.parser import Parser
-from tilegauge.core.overwrite import CAPTURE, check_replaceable
 
-_COMMON = ("--case", "--dim", "--peer", "--threads", "--output", "--format")
+_COMMON = ("--case", "--dim", "--kernel", "--peer", "--threads", "--output", "--format")
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(
-        "profile", "MODEL", "Times a model, watches its memory, and says which kernels take its time.", common=_COMMON
+        "profile",
+        "MODEL",
+        "Times a model, watches its memory, and says which kernels are slow and why.",
+        common=_COMMON,
     )
     parser.add("model", metavar="MODEL", help=f"{flags.MODELS}; a compiled .vmfb; or a tuned folder")
     add = parser.group("the model")
@@ -32,10 +34,12 @@ def main(argv: list[str]) -> int:
     flags.add_common_flags(
         add,
         "cpu|vulkan|cuda|rocm|torq",
-        peer="the model's framework, and check against it; for ONNX, node by node",
+        peer="the model's framework, against which the model is always checked",
         timeout="10m",
     )
     add("--capture", type=Path, metavar="FILE", help="keep the capture, for `tilegauge inspect`; on Torq, its trace")
+    help = "go deep into the slowest kernel with such a name or node: its hot loop, tiles and timed remedies"
+    add("--kernel", metavar="PATTERN", help=help)
     flags.add_output_flag(add)
     help = "all that follows goes to the runtime, in order"
     add("--runtime-flags", nargs=argparse.REMAINDER, default=[], metavar="FLAG", help=help)
@@ -45,6 +49,4 @@ def main(argv: list[str]) -> int:
     from tilegauge.cli.output import Outputs, run_workflow
 
     outputs = Outputs(args, [args.model])
-    if args.capture:
-        check_replaceable(args.capture, CAPTURE, [args.model])
     return outputs.finish(run_workflow(partial(profile, args.model, **flags.options_of(args, ProfileOptions))))

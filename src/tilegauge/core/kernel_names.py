@@ -2,7 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.units import few
 
 _FROM_IREE = re.compile(r"(?P<function>.+?)(?:\$async)?_dispatch_(?P<rest>\d+(?:_.+)?)")
 # The number, the op and the shape. The element types follow.
@@ -39,3 +43,18 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 def with_short_names(text: str, short: Mapping[str, str]) -> str:
     """Replaces the full names in a sentence by the short ones that `short_names` gave."""
     return re.sub(r"[\w$]+(?:[.-][\w$]+)*", lambda word: short.get(word[0], word[0]), text)
+
+
+def matching_kernels(nodes_by_name: Mapping[str, Sequence[str]], pattern: str) -> list[str]:
+    """Returns the kernels whose full or short name fits the pattern, or else those with a node whose name does."""
+    short = short_names(nodes_by_name)
+
+    def matches(word: str) -> bool:
+        return word == pattern or fnmatchcase(word.lower(), pattern.lower())
+
+    found = [name for name in nodes_by_name if matches(name) or matches(short[name])]
+    found = found or [name for name, nodes in nodes_by_name.items() if any(map(matches, nodes))]
+    if not found:
+        known = few(list(short.values()), 8) or "none"
+        raise TilegaugeError(f"no kernel or node matches {pattern!r}; the kernels are: {known}")
+    return found

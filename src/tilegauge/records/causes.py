@@ -51,7 +51,6 @@ class Remedy(TypedDict):
     """One change that was tried on a kernel alone."""
 
     description: str
-    cause: str  # the kind that pointed to it
     flags: list[str]
     status: str
     reason: NotRequired[str]
