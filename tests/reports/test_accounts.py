@@ -67,9 +67,9 @@ def test_a_gain_with_unverified_answers_is_no_good_news(read):
 
 
 def test_a_wrong_row_names_its_reference_and_its_error(read):
-    wrong = made.failed("x") | {"checked_against": "reference", "error": 0.2, "error_bound": 0.01, "error_kind": "norm"}
+    wrong = made.failed("x") | {"checked_against": "reference", "error": 1.2, "error_bound": 0.01, "error_kind": "norm"}
     text = read(save("a.json", [wrong, row("y")]))
-    assert "1 of 2 wrong (x): 3 values are wrong. It was compared with the reference (off by 20% in the norm" in text
+    assert "1 of 2 wrong (x): 3 values are wrong. Compared with the reference (off by 120% in the norm" in text
 
 
 @pytest.mark.parametrize(("config", "is_made"), [("default", False), ("data_tiling", True)])
@@ -78,6 +78,11 @@ def test_stock_flags_are_compared_with_only_if_some_were_timed(read, config, is_
     assert ("3.00x" in read(path)) == is_made
     (chart, *_) = account(path).charts()
     assert len(chart.lanes[0].marks) == 2 + is_made
+
+
+def test_a_tune_that_left_the_stock_flags_untried_says_what_budget_would_try_them(read):
+    text = read(tune(tuned_with_rewrites(stopped="--budget 90s would try them.")))
+    assert text.index("No stock flags but") < text.index("--budget 90s would try them.") < text.index("Winners")
 
 
 def test_a_tune_that_timed_only_the_default_says_why_and_what_to_do(read):

@@ -29,7 +29,7 @@ def answers(rows: Sequence[Checked]) -> Fact:
             reason = "not run, so not checked"
         sentences.append(stopped(f"{verdict}: {reason}" if reason else verdict))
         if status == "wrong" and (references := _references(own)):
-            sentences.append(f"It was compared with {references}{error_note(own[0]) if len(own) == 1 else ''}.")
+            sentences.append(f"Compared with {references}{error_note(own[0]) if len(own) == 1 else ''}.")
     sentences += _limits(rows)
     statuses = {row["status"] for row in rows}
     return Fact("Answers", sentences, "bad" if statuses & FAILED else "good" if statuses == {"ok"} else "unsure")
@@ -82,8 +82,12 @@ def error_note(row: Error) -> str:
     if error is None or not bound:
         return ""
     if row.get("error_kind") == "norm":
-        return f" (off by {100 * error:.2g}% in the norm; {100 * bound:.2g}% allowed)"
+        return f" (off by {_percent(error)} in the norm; {_percent(bound)} allowed)"
     return f" (off by {error:.2g}; {bound:.2g} allowed)"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{share:,.0%}"
 
 
 def row_label(row: Checked) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from statistics import geometric_mean
+from typing import cast
 
 from tilegauge.core.tables import Table, Values, table_of
 from tilegauge.core.units import few, format_ns, plural
@@ -38,6 +39,11 @@ def _is_untuned(row: TuneRow) -> bool:
     return row.get("config") == "default" and "trials" in row and not _rivals(row)
 
 
+def _lacks_stock_flags(row: TuneRow) -> bool:
+    """Whether the search of a model timed no stock flags but the default."""
+    return "rewrites" in row and "trials" in row and all(map(_is_ours, _rivals(row)))
+
+
 def _compared(row: TuneRow) -> TuneRow:
     """Returns the row without any comparison of a build with itself, or with the default under another name."""
     left_out: list[str] = []
@@ -45,10 +51,11 @@ def _compared(row: TuneRow) -> TuneRow:
         left_out += ["default_median_ns", "speedup", "speedup_low", "speedup_high", "kernel_changes"]
     if row.get("stock_config", "") in ("default", row.get("config")) or row.get("config") == "default":
         left_out += ["stock_median_ns", "stock_speedup", "stock_speedup_low", "stock_speedup_high"]
-    copy = row.copy()
-    for key in left_out:
-        copy.pop(key, None)  # type: ignore[misc]
-    return copy
+
+    def without(record: Values) -> dict[str, object]:
+        return {key: value for key, value in record.items() if key not in left_out}
+
+    return cast(TuneRow, without(row) | {"cases": list(map(without, row.get("cases", ())))})
 
 
 def _gain(speedup: float, low: float | None, high: float | None) -> str:
@@ -98,7 +105,7 @@ def _unmeasured(row: TuneRow) -> Iterator[str]:
     if failed := Counter(trial["status"] for trial in trials if trial.get("status") in FAILED):
         counts = ", ".join(f"{count} {status}" for status, count in failed.items())
         yield f"Candidates left out: {counts}; see `trials` in the result file."
-    if "rewrites" in row and trials and all(map(_is_ours, _rivals(row))):
+    if _lacks_stock_flags(row):
         yield "No stock flags but IREE's default were timed."
     if "kernels_reason" in row:
         yield stopped(f"The kernels are not all known: {row['kernels_reason']}")
@@ -155,7 +162,7 @@ def _parts(rows: Sequence[TuneRow]) -> Iterator[Part]:
     for row in rows:
         own = [*_outcome(row), *_unmeasured(row), *_notes(row)] if rows[1:] else _notes(row)
         notes += [f"{row['name']}: {note}" for note in own]
-    yield table_of("Winners", columns.TUNE, list(map(line, rows)), notes)
+    yield table_of("Winners" if "candidates" in rows[0] else "Builds", columns.TUNE, list(map(line, rows)), notes)
     for row in rows:
         yield from case_tables(row)
         yield from _kernel_tables(row)
@@ -215,7 +222,7 @@ def account(result: Result[TuneRow]) -> Account:
     speed, unmeasured, next_steps = list[str](), list[str](), list[str]()
     if not rows[1:]:
         speed, unmeasured = [*_speed(only), *_outcome(only)], list(_unmeasured(only))
-        if _is_untuned(only) and only.get("stopped"):
+        if only.get("stopped") and (_is_untuned(only) or _lacks_stock_flags(only)):
             next_steps = [only.pop("stopped")]
     elif speedups and any(row.get("speedup") for row in rows):
         over = f"{len(speedups):,} of {plural(len(rows), 'problem')}"
