@@ -80,6 +80,13 @@ def test_stock_flags_are_compared_with_only_if_some_were_timed(read, config, is_
     assert len(chart.lanes[0].marks) == 2 + is_made
 
 
+def test_stock_flags_that_lost_to_the_default_are_told_from_those_never_tried(read):
+    lost = tuned_with_rewrites(stock_config="default", stock_median_ns=20e6, stock_speedup=4.0)
+    lost["trials"].append({"config": "data_tiling", "status": "ok", "reason": "", "rated_ns": 30e6})
+    text = read(tune(lost))
+    assert "The best stock flags tried are IREE's default" in text and "No stock flags" not in text
+
+
 def test_a_tune_that_left_the_stock_flags_untried_says_what_budget_would_try_them(read):
     text = read(tune(tuned_with_rewrites(stopped="--budget 90s would try them.")))
     assert text.index("No stock flags but") < text.index("--budget 90s would try them.") < text.index("Winners")
@@ -179,8 +186,10 @@ def test_a_comparison_says_why_it_has_no_kernels_and_blames_the_time_between_the
 
 def test_two_captures_give_the_total_of_a_call(read):
     rows = [slower("old", 1e6, 1e6, verdict="same", regression=False), {"name": "new", "verdict": "appeared"}]
-    text = read(comparison("c.json", rows, "saved", call={"base_total_ns": 1e6, "total_ns": 3e6, "ratio": 3.0}))
-    assert "All the kernels of one call take 3.00 ms in B and 1.00 ms in A: 3.00x" in text
+    call = {"base_total_ns": 1e6, "total_ns": 3e6, "ratio": 3.0, "ratio_low": 2.5, "ratio_high": 3.5}
+    text = read(comparison("c.json", rows, "saved", call=call | {"verdict": "slower", "regression": True}))
+    assert text.startswith("Regression: the kernels of a call take 3.0 times as long (1 of 2 compared)")
+    assert "All the kernels of one call take 3.00 ms in B and 1.00 ms in A: 3.00x (2.50-3.50)" in text
 
 
 def test_a_sweep_says_of_which_rows_its_share_of_the_peer_is(read):

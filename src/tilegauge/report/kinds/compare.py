@@ -21,6 +21,7 @@ from tilegauge.report.kinds.kernel_changes import (
     BETWEEN,
     change_line,
     change_ns,
+    crowding_notes,
     group_name,
     is_recorded,
     replaced,
@@ -87,15 +88,19 @@ def _which_rows(found: Sequence[CompareRow], result: Result[CompareRow]) -> str:
     return found[0]["name"] if len(found) == 1 else f"{len(found):,} of {plural(len(result.results), 'row')}"
 
 
+def _longer(ratio: float) -> str:
+    return f"{ratio - 1:.0%} longer" if ratio < 1.5 else f"{ratio:.1f} times as long"
+
+
 def _what_regressed(result: Result[CompareRow], limit: str) -> Iterator[str]:
-    threshold, worse = _threshold(result), result.regressions
+    threshold, call = _threshold(result), result.summary.get("call")
+    worse = [row for row in result.regressions if row is not call]
+    if call and call.get("regression"):
+        yield f"the kernels of a call take {_longer(_ratio(call).value)}"
     for gate, (_, of_one, of_several) in _GATES.items():
         if found := [row for row in worse if gate in _regressed_in(row, threshold)]:
-            ratio = found[0].get("ratio") or 1
-            longer = f"{ratio - 1:.0%} longer" if ratio < 1.5 else f"{ratio:.1f} times as long"
-            yield (of_several if found[1:] else of_one).format(
-                rows=_which_rows(found, result), limit=limit, longer=longer
-            )
+            words = {"rows": _which_rows(found, result), "limit": limit, "longer": _longer(_ratio(found[0]).value)}
+            yield (of_several if found[1:] else of_one).format_map(words)
 
 
 def _headline(result: Result[CompareRow]) -> tuple[str, str]:
@@ -110,7 +115,8 @@ def _headline(result: Result[CompareRow]) -> tuple[str, str]:
         though = f", though {gain}" if len(faster) == len(rows) else ""
         return f"Regression: {'; '.join(_what_regressed(result, limit))}{though}{count}", "bad"
     if not timed:
-        return f"No times could be compared{count}", "bad" if result.failed else "unsure"
+        what = "kernel's times" if "call" in result.summary else "times"
+        return f"No {what} could be compared{count}", "bad" if result.failed else "unsure"
     finding, tone = f"No regression past {limit}" + (f", and {gain}" if gain else ""), "good"
     if unsure := sum(row.get("verdict") == "cannot tell" for row in timed):
         which = "" if unsure == len(timed) else f" in {unsure:,} of {plural(len(timed), 'row')}"
@@ -152,6 +158,8 @@ def _culprit(row: CompareRow) -> str:
     if change_ns(top) * whole_ns <= 0:
         return ""
     name = "The time between kernels" if top["name"] == BETWEEN else group_name(top)
+    if top["name"] == BETWEEN and row.get("crowded"):
+        name += ", which on this busy host holds what other programs took,"
     part, whole, rest = map(format_change_ns, (change_ns(top), whole_ns, whole_ns - change_ns(top)))
     if abs(change_ns(top)) > 1.02 * abs(whole_ns):
         return f"{name} changed most, by {part}; with {rest} in the rest, a call changed by {whole}."
@@ -167,7 +175,7 @@ def _summary(result: Result[CompareRow]) -> str:
     sentences = [_culprit(row) for row in moved[:_MOST_EXPLAINED]]
     if call := result.summary.get("call"):
         times = f"{format_ns(call['total_ns'])} in B and {format_ns(call['base_total_ns'])} in A"
-        sentences.append(f"All the kernels of one call take {times}: {call['ratio']:.2f}x.")
+        sentences.append(f"All the kernels of one call take {times}: {_ratio(call).value:.2f}x ({_interval(call)}).")
     sides = f"A is {result.settings.get('a')}, and B is {result.settings.get('b')}."
     return " ".join([*filter(None, sentences), sides])
 
@@ -270,7 +278,9 @@ def _dispatch_table(row: CompareRow) -> Table:
         for kernel in _changes(row)
     ]
     caveat = "Kernels are recorded in a run of their own: they explain a change, and prove none."
-    return table_of(f"Kernels of {row['name']}", columns.COMPARED_DISPATCHES, kernels, [caveat], in_terminal=8)
+    return table_of(
+        f"Kernels of {row['name']}", columns.COMPARED_DISPATCHES, kernels, [caveat, *crowding_notes(row)], in_terminal=8
+    )
 
 
 def _memory_table(result: Result[CompareRow]) -> Table:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilegauge.core.tables import Values
 from tilegauge.core.units import few
-from tilegauge.records.schema import BetweenKernels, DispatchChange
+from tilegauge.records.schema import BetweenKernels, CompareRow, DispatchChange, TuneRow
 
 BETWEEN = "between kernels"
 
@@ -25,6 +25,12 @@ def with_between(kernels: Sequence[DispatchChange], row: BetweenKernels) -> list
     if "between_ns" in row and "base_between_ns" in row:
         parts.append({"name": BETWEEN, "base_total_ns": row["base_between_ns"], "total_ns": row["between_ns"]})
     return sorted(parts, key=lambda part: -abs(change_ns(part)))
+
+
+def crowding_notes(row: TuneRow | CompareRow) -> list[str]:
+    if row.get("crowded") and "between_ns" in row:
+        return ["The host was busy, so the time between kernels holds what other programs took."]
+    return []
 
 
 def group_name(kernel: DispatchChange) -> str:

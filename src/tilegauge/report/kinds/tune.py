@@ -19,7 +19,14 @@ from tilegauge.report.answers import answers, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.bench import row_notes, run_notes
 from tilegauge.report.kinds.cases import case_tables, checked_note
-from tilegauge.report.kinds.kernel_changes import change_line, group_name, is_recorded, replaced, with_between
+from tilegauge.report.kinds.kernel_changes import (
+    change_line,
+    crowding_notes,
+    group_name,
+    is_recorded,
+    replaced,
+    with_between,
+)
 from tilegauge.report.peers import peer_figure, peer_gaps, peer_speed
 
 _MOST_SEARCHES = 8
@@ -79,6 +86,8 @@ def _speed(row: TuneRow) -> Iterator[str]:
         gain = _gain(speedup, row.get("stock_speedup_low"), row.get("stock_speedup_high"))
         best = f"The best stock flags tried ({row.get('stock_config', 'not named')})"
         yield f"{best} take {format_ns(stock_ns)}; this is {gain}." if stock_ns else f"{best} lose; this is {gain}."
+    elif row.get("stock_config") == "default" != row.get("config") and not _lacks_stock_flags(row):
+        yield "The best stock flags tried are IREE's default."
 
 
 def _outcome(row: TuneRow) -> Iterator[str]:
@@ -143,8 +152,9 @@ def _kernel_tables(row: TuneRow) -> Iterator[Table]:
     changes = row.get("kernel_changes")
     if changes:
         lines = list(map(change_line, with_between(changes, row)))
-        note = "Before is the same work in IREE's default build. Times are of one call of the model."
-        yield table_of(f"{row['name']}, before and after", columns.CHANGED_DISPATCHES, lines, [note], 8)
+        notes = ["Before is the same work in IREE's default build. Times are of one call of the model."]
+        notes += crowding_notes(row)
+        yield table_of(f"{row['name']}, before and after", columns.CHANGED_DISPATCHES, lines, notes, 8)
     if row.get("kernels"):
         kernels = [
             one if _has_before(one) and not changes else {**one, "default_median_ns": None} for one in row["kernels"]
