@@ -1,5 +1,6 @@
 """Cuts a failed compile, a crash, a wrong answer or a regression down to a small reproducer that needs only IREE."""
 
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -120,7 +121,7 @@ class _Run:
                 if found := search.find(request.problem, request.problem_a, request.ratio):
                     row = self._reduced(Reduction(search.trials, found.candidate, found.fault), found, search.notes)
                 else:
-                    reason = ". ".join(["Nothing fails", *search.notes])
+                    reason = ". ".join(search.notes)
                     row = {"name": request.problem.name, **untimed("compiled" if search.notes else "ok", reason)}
                 row["compiles"] = search.trials.compiles
             machine = session.machine | {"iree_compiler": search.trials.b.toolchain.version}
@@ -131,33 +132,29 @@ class _Run:
         return result
 
     def _reduced(self, reduction: Reduction, found: Found, notes: Sequence[str]) -> ReduceRow:
-        trials, base_flags = reduction.trials, user_flags(reduction)
+        request, trials, base_flags = self._request, reduction.trials, user_flags(reduction)
+        spent_s = time.monotonic() - self._started
         if found.fault.kind != "timed_out":
-            patience_s = max(_LEAST_PATIENCE_S, _PATIENCE * (time.monotonic() - self._started))
-            trials.limit_s = min(trials.limit_s, patience_s)
+            trials.limit_s = min(trials.limit_s, max(_LEAST_PATIENCE_S, _PATIENCE * spent_s))
+        # Finding the fault may have taken the whole budget, and the first guess is the one that pays most.
+        trials.deadline = time.monotonic() + max(request.budget_s - spent_s, request.budget_s / 2)
         is_finished, located, files, dispatches = False, None, dict[str, str](), list[str]()
         try:
-            # The first look may have taken the whole budget, and the first guess is the one that pays most.
-            trials.deadline = time.monotonic() + self._request.budget_s
             is_finished = self._run_steps(reduction)
-            self._activity, trials.deadline = "writing the reproducer", float("inf")
+            self._activity, trials.deadline, located = "writing the reproducer", math.inf, reduction.best
             handover.make_fit_to_share(reduction)
-            located = reduction.best
-            reduction.attempt(handover.without_locations(located))
             files, dispatches = handover.listings(trials, reduction.best)
         except KeyboardInterrupt:
             self._is_interrupted = True
-        best = reduction.best if located else handover.without_locations(reduction.best)
-        original = f"The program that this was cut from fails so: {found.fault.reason}" if found.fault.case else ""
-        reproducer = handover.reproducer_of(reduction, best, files, [original, *notes, *self._request.notes])
+        best = handover.without_locations(reduction.best) if self._is_interrupted else reduction.best
+        # After the semicolon come values of the user's.
+        original = f"In the original, {found.fault.reason.partition(';')[0]}." if found.fault.case else ""
+        reproducer = handover.reproducer_of(reduction, best, files, [original, *notes, *request.notes])
         with self._folder.writing() as folder:
             reproducer.write(folder)
-        row = handover.row_of(self._request.problem.name, found, located or reduction.best, reproducer, dispatches)
-        row["reproducer"], row["finished"] = str(self._request.output), is_finished and not self._is_interrupted
-        row["flags"], row["base_flags"] = (
-            [flag for flag in base_flags if flag in (*best.flags, *best.flags_a)],
-            base_flags,
-        )
+        row = handover.row_of(request.problem.name, found, located or reduction.best, reproducer, dispatches)
+        row["reproducer"], row["finished"] = str(request.output), is_finished and not self._is_interrupted
+        row["base_flags"], row["flags"] = base_flags, [flag for flag in user_flags(reduction) if flag in base_flags]
         return row
 
     def _run_steps(self, reduction: Reduction) -> bool:
@@ -166,7 +163,8 @@ class _Run:
             before = None
             while reduction.best is not before:
                 before = reduction.best
-                for self._activity, step in steps_for(reduction).items():
+                for activity, step in steps_for(reduction).items():
+                    self._activity = activity
                     step(reduction)
             return True
         return False

@@ -47,7 +47,7 @@ _LARGEST_SIZES = (2, 4, 16, None)  # that a wrong ONNX node is tried with
 class Found:
     candidate: Candidate
     fault: Fault
-    nodes: Sequence[str] | None  # all of an imported model's
+    nodes: Sequence[str] | None  # all of an imported model's; None for a file whose ops are known by their lines
 
 
 class FirstFault:
@@ -111,7 +111,7 @@ class FirstFault:
     def _examine(
         self, problem: Problem, candidate: Candidate, imported: Imported | None, ratio: float | None = None
     ) -> Found | None:
-        trials, nodes = self.trials, list(imported.graph.nodes or ()) if imported and imported.graph else None
+        trials, nodes = self.trials, _nodes_of(imported)
         module_a, module = trials.compile(trials.job_a(candidate), trials.job_b(candidate))
         if trials.a and isinstance(module_a, Failure):
             self.notes.append(f"A does not compile: {module_a.reason}")
@@ -144,8 +144,10 @@ class FirstFault:
             try:
                 runner.load(callee, [])
             except CannotRun as error:
-                self.notes.append(f"It compiles for {target.name}, and was not run: {error}")
+                self.notes.append(f"It compiles for {target.name}, and was not run: {str(error).partition(' (')[0]}")
                 return None
+            except TilegaugeError:
+                pass  # a crash as it loads is a fault, which its first call shows too
             return scenario
         assert not isinstance(problem, Mlir)
         return problem.scenario()
@@ -230,6 +232,12 @@ class FirstFault:
 
         paths = {size: self.trials.scratch / f"node_{size}.onnx" for size in _LARGEST_SIZES}
         return [Mlir(path) for size, path in paths.items() if write_without_weights(model, size, path)]
+
+
+def _nodes_of(imported: Imported | None) -> list[str] | None:
+    if not imported:
+        return []
+    return list(imported.graph.nodes or ()) if imported.graph else None
 
 
 def _text_of(path: Path, problem: Mlir) -> tuple[str, str]:

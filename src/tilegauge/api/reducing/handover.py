@@ -2,13 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from tilegauge.api.reducing.first_fault import Found
-from tilegauge.api.reducing.privacy import holds_own_weights, random_inputs, random_weights
+from tilegauge.api.reducing.privacy import holds_own_weights, random_inputs, with_random_weights
 from tilegauge.api.reducing.reduction import Reduction
 from tilegauge.api.reducing.steps import is_editable
 from tilegauge.api.reducing.trials import Builder, Candidate, Job, Trials
@@ -25,22 +26,29 @@ from tilegauge.records.schema import ReduceRow, untimed
 from tilegauge.runtime.reproducer import Reproducer, Subject
 from tilegauge.targets.cpu.cross_flags import CPU_FLAG
 
+_SHARED_OPS = ("tensor.dim", "tensor.empty", "linalg.fill")  # which have the location of the first node to need them
 # In the IR of any release: a dispatch's name, and the attributes that hold its pipeline and its tiles.
 _CONFIGURATION = re.compile(r"func\.func @[^(]+|#iree_\w+\.(?:translation_info|lowering_config)<(?:[^<>]|<[^<>]*>)*>")
 
 
 def make_fit_to_share(reduction: Reduction) -> None:
-    """Takes out the user's values, and names the CPU, as far as the fault allows."""
-    if is_editable(reduction.best) and not reduction.has_fixed_answer:
-        random_weights(reduction)
-        random_inputs(reduction)
+    """Takes out the user's values and names, and says which CPU `host` is, as far as the fault allows.
+
+    That is mostly one more compile, since the program may still be large.
+    """
     best, cpu = reduction.best, reduction.trials.b.session.target.name
-    b, a = (
-        tuple(f"{CPU_FLAG}={cpu}" if flag == f"{CPU_FLAG}=host" else flag for flag in flags)
-        for flags in (best.flags, best.flags_a)
-    )
-    if b != best.flags:
-        reduction.attempt(replace(best, flags=b, flags_a=a))
+    takes_other_values = is_editable(best) and not reduction.has_fixed_answer
+    named = {f"{CPU_FLAG}=host": f"{CPU_FLAG}={cpu}"}
+
+    def candidates() -> Iterator[Candidate]:
+        for spellings in (named, {}):
+            b, a = (tuple(spellings.get(flag, flag) for flag in flags) for flags in (best.flags, best.flags_a))
+            for candidate in chain(with_random_weights(best) if takes_other_values else (), [best]):
+                yield without_locations(replace(candidate, flags=b, flags_a=a))
+
+    any(map(reduction.attempt, candidates()))
+    if takes_other_values:
+        random_inputs(reduction)
 
 
 def without_locations(candidate: Candidate) -> Candidate:
@@ -123,8 +131,7 @@ def row_of(name: str, first: Found, located: Candidate, reproducer: Reproducer, 
     if is_editable(located) and (function := entry_of(parse(located.source), located.function)):
         ops = inner_ops(function)
         row["ops"], row["base_ops"] = len(ops), count_ops(first.candidate.source, first.candidate.function)
-        # Constants and empty tensors are shared among nodes.
-        working = (op for op in ops if op.operands and op.name != "linalg.fill")
+        working = (op for op in ops if op.operands and op.name not in _SHARED_OPS)
         row["nodes"] = list(dict.fromkeys(node for op in working for node in source_names(op.places, first.nodes)))
     if dispatches:
         row["dispatch_count"] = len(dispatches)

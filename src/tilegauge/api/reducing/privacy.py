@@ -1,7 +1,7 @@
 """The steps that put random values in the place of the user's inputs and weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,17 +21,17 @@ _INPUT_SCALES = (1, 1, 1, 8, 8, 64)  # one for each try; none costs a compile
 
 def _like(array: Array, seed: Sequence[int], scale: int) -> Array:
     """Returns random values that tell no more of an array than its signs and its order of magnitude."""
-    rng, values = np.random.default_rng(seed), widened(array).real
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (-1, 1)
-    if not dtype_of(array).roundoff:  # these may be indices or divisors
-        low, high = int(array.min(initial=array.max(initial=0))), int(array.max(initial=0))
-        return np.asarray(rng.integers(low if scale == 1 else min(0, low), high, array.shape, endpoint=True)).astype(
-            array.dtype
-        )
-    size = scale * 2.0 ** math.ceil(math.log2(max(-low, high) or 1))
+    rng = np.random.default_rng(seed)
+    if not array.size:
+        return array
+    if not dtype_of(array).roundoff:  # these may be indices or divisors, and so stay in their range at first
+        low, high = int(array.min()), int(array.max())
+        values = rng.integers(low if scale == 1 else min(0, low), high, array.shape, endpoint=True)
+        return np.asarray(values).astype(array.dtype)
+    finite = np.nan_to_num(widened(array).real, posinf=0, neginf=0)
+    size = scale * 2.0 ** math.ceil(math.log2(float(np.abs(finite).max()) or 1))
     with np.errstate(all="ignore"):
-        return np.asarray(rng.uniform(-1.0 if low < 0 else 0.0, 1.0, array.shape) * size).astype(array.dtype)
+        return np.asarray(rng.uniform(-1 if finite.min() < 0 else 0, 1, array.shape) * size).astype(array.dtype)
 
 
 def random_inputs(reduction: Reduction) -> None:
@@ -45,10 +45,11 @@ def random_inputs(reduction: Reduction) -> None:
             inputs = list(case.inputs)
             for at in best.own_inputs.difference(kept):
                 inputs[at] = _like(inputs[at], [seed, at], scale)
-            # An array of one integer throughout comes out as it was, unless the scale is wider.
-            own = frozenset(at for at in best.own_inputs if at in kept or np.array_equal(inputs[at], case.inputs[at]))
-            candidate = replace(best, case=replace(case, inputs=tuple(inputs)), own_inputs=own)
-            if own == set(kept) and reduction.attempt(candidate):
+            candidate = replace(best, case=replace(case, inputs=tuple(inputs)), own_inputs=frozenset(kept))
+            # One integer throughout comes out as it was. Only zeros tell nothing.
+            drawn = best.own_inputs.difference(kept)
+            is_copy = any(inputs[at].any() and np.array_equal(inputs[at], case.inputs[at]) for at in drawn)
+            if not is_copy and reduction.attempt(candidate):
                 return True
         return False
 
@@ -72,18 +73,18 @@ def holds_own_weights(candidate: Candidate) -> bool:
     return candidate.own_weights and any(map(has_weights, filter(None, (candidate.source, candidate.source_a))))
 
 
-def random_weights(reduction: Reduction) -> None:
-    """Replaces the weights that had to stay constants. A variance must be positive, so the second try has no others."""
-    best = reduction.best
-    for is_positive in (False, True) if holds_own_weights(best) else ():
+def with_random_weights(candidate: Candidate) -> Iterator[Candidate]:
+    """Yields the candidate with other weights, if it has the user's. The second suits a variance, which is positive."""
+    for is_positive in (False, True) if holds_own_weights(candidate) else ():
         source, source_a = (
             text and with_weights(text, partial(_weights, np.random.default_rng(0), is_positive))
-            for text in (best.source, best.source_a)
+            for text in (candidate.source, candidate.source_a)
         )
-        is_whole = source_a or not best.source_a
-        if (
-            source
-            and is_whole
-            and reduction.attempt(replace(best, source=source, source_a=source_a, own_weights=False))
-        ):
-            return
+        if source and (source_a or not candidate.source_a):
+            yield replace(candidate, source=source, source_a=source_a, own_weights=False)
+
+
+def random_values(reduction: Reduction) -> None:
+    """Replaces the weights that had to stay constants, and the inputs."""
+    any(map(reduction.attempt, with_random_weights(reduction.best)))
+    random_inputs(reduction)

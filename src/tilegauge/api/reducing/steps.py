@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tilegauge.api.reducing.cutting import fewer_constants, fewer_ops, one_output
-from tilegauge.api.reducing.privacy import random_inputs
+from tilegauge.api.reducing.privacy import holds_own_weights, random_values
 from tilegauge.api.reducing.reduction import Reduction
 from tilegauge.api.reducing.trials import Candidate
 from tilegauge.core.fewest import fewest
 from tilegauge.ir.editing.bypass import count_ops, without_op
 from tilegauge.ir.editing.entry import entry_of
 from tilegauge.ir.editing.resizing import Dimension, dimensions, resized, resizings
+from tilegauge.ir.editing.weights import has_weights
 from tilegauge.ir.ops import UnreadableIr, parse
 
 _TIMED_PRECISION = 4  # a size is not worth timing again for less than this part of it
@@ -53,6 +54,8 @@ def _resizes(reduction: Reduction, ways: Iterable[Mapping[Dimension, int]]) -> b
     for way in ways:
         sizes = {axis: size for dimension, size in way.items() for axis in dimension.axes}
         if source := resized(best.source, best.function, sizes):
+            if holds_own_weights(best) and not has_weights(source):  # what is left of them would pass for a scalar
+                return False
             ends = (False, True) if best.case and reduction.fault.kind != "slower" else (False,)
             return any(reduction.attempt(_cropped(replace(best, source=source), sizes, at_end)) for at_end in ends)
     return False
@@ -98,7 +101,7 @@ def steps_for(reduction: Reduction) -> dict[str, Callable[[Reduction], None]]:
         "cutting ops": fewer_ops,
         "dropping flags": fewer_flags,
         "dropping constants": fewer_constants,
-        "trying random inputs": random_inputs,
+        "trying random values": random_values,
         "bypassing ops": bypass_ops,
         "shrinking sizes": smaller_sizes,
     }

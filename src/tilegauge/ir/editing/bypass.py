@@ -31,7 +31,7 @@ def without_op(text: str, name: str, position: int, keeps_indices: bool) -> Iter
         for result, value in zip(op.results, stand_ins, strict=False):
             result.raw.replace_all_uses_with(value.raw)
         _erase(op)
-        if edited := valid_text(module):
+        if (edited := valid_text(module)) and edited != text:
             yield edited
 
 

@@ -8,6 +8,7 @@ from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.ops import Op, bindings, parse
 
 FUNCTIONS = ("func.func", "util.func")
+_WITH_OWN_BODY = ("linalg.generic", "linalg.map", "linalg.reduce")
 
 
 def entry_of(module: Op, name: str) -> Op | None:
@@ -24,8 +25,9 @@ def public_functions(module: Op) -> list[str]:
 
 
 def inner_ops(function: Op) -> list[Op]:
-    """Returns the ops at any depth, less those that end a block."""
-    return [op for owner in (function, *function.walk()) for block in owner.blocks for op in block[:-1]]
+    """Returns the ops at any depth, less those that end a block, and the body that a named op of linalg implies."""
+    owners = (op for op in (function, *function.walk()) if op.name in _WITH_OWN_BODY or "linalg." not in op.name)
+    return [op for owner in owners for block in owner.blocks for op in block[:-1]]
 
 
 def located_text(module: Op) -> str:

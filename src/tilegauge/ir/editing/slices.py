@@ -13,6 +13,7 @@ from tilegauge.ir.ops import Op, Place, Value, bindings, parse
 FUNCTION = "main"  # of every slice
 _IMPORT, _EXPORT = "hal.tensor.import", "hal.tensor.export"
 _HANDING_OVER = ("hal.tensor.barrier", "hal.tensor.alias")  # their first operands are their results
+_IREE_DIALECTS = ("iree", "flow.", "stream.", "hal.", "vm.", "util.")  # a module's other attributes are an exporter's
 _WITHOUT_WORK = ("tensor.empty", "linalg.fill", "tensor.splat")
 
 
@@ -62,10 +63,10 @@ class Slicer:
 
     @property
     def constants(self) -> list[Value]:
-        """The tensors that no step makes and no caller gives: constants, fills and weights."""
-        others = (_IMPORT, *_HANDING_OVER, "tensor.empty")
-        ops = (op for op in self._ops if op not in self._steps and op.name not in others)
-        return [value for op in ops for value in op.results if is_tensor(value) and value.users]
+        """The tensors that no step makes and no caller gives: weights, fills, and empty ones of open sizes."""
+        ops = (op for op in self._ops if op not in self._steps and op.name != _IMPORT)
+        made = (value for op in ops if op.operands or op.name != "tensor.empty" for value in op.results)
+        return [value for value in made if is_tensor(value) and value.users]
 
     def steps_at(self, places: Collection[Place]) -> list[Op]:
         """Returns the steps that come from one of these places, or that hold an op that does."""
@@ -136,8 +137,9 @@ class Slicer:
         ir, context = bindings(), self._module.raw.context
         with context, ir.Location.unknown():
             module = self._module.view(ir.Operation.create("builtin.module", regions=1))
-            for name in self._module.attributes.keys() - {"sym_name"}:
-                module.raw.attributes[name] = self._module.raw_attribute(name)
+            for name in self._module.attributes:
+                if name.startswith(_IREE_DIALECTS):
+                    module.raw.attributes[name] = self._module.raw_attribute(name)
             with ir.InsertionPoint(module.raw.regions[0].blocks.append()):
                 for op in self._module.body:
                     if op.symbol not in (*self._entry_names, FUNCTION):
