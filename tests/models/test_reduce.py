@@ -11,6 +11,7 @@ import pytest
 from graphs import normal, save_onnx
 
 import tilegauge
+from tilegauge.api.reduce import reproduce
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.frontends.onnx import importer, prepare
 from tilegauge.frontends.onnx.expansion import Expansion
@@ -156,7 +157,7 @@ def test_weights_that_must_be_constants_become_random_ones(cli, script):
         %y = arith.mulf %a, %w : tensor<3xf32>"""
     row, source = reduced(cli, f"{mlir(body, '%x: tensor<3xf32>', 'tensor<3xf32>')} --iree-b", faulty)
     assert "SIGSEGV" in row["reason"] and row["user_data"] == [] and "tensor<2xf32>" in source
-    assert "dense<[" in source and not re.search("1.23|4.567", source) and not script()
+    assert "dense<[" in source and not re.search(r"1\.23|4\.567", source) and not script()
 
 
 def test_a_crash_in_a_call(cli, script):
@@ -264,3 +265,16 @@ def test_any_verbs_failed_compile_leaves_a_script_without_weights(cli, script):
     folder = row["reproducer"]
     assert "dense<" not in Path(folder, "source.mlir").read_text()
     assert not script(folder=folder) and script(without=DOUBLES, folder=folder)
+
+
+def test_two_sources_that_another_verb_has_compared(script):
+    for name, op in (("a", "math.sin"), ("b", "math.cos")):
+        body = f"%w = arith.constant dense<[0.123, 4.567]> : tensor<2xf32>\n%a = {op} %x : tensor<2xf32>\n"
+        Path(mlir(f"{body}%y = arith.mulf %a, %w : tensor<2xf32>", "%x: tensor<2xf32>", "tensor<2xf32>")).rename(
+            f"{name}.mlir"
+        )
+    row = reproduce(tilegauge.Mlir("b.mlir"), Path("bug"), {}, problem_a=tilegauge.Mlir("a.mlir"), notes=["A note."])
+    assert (row["fault"], row["user_data"]) == ("wrong", []) and not script()
+    assert "A note." in (issue := Path("bug/issue.md").read_text()) and not re.search(r"1\.23|4\.567", issue)
+    Path("bug/source_a.mlir").replace("bug/source.mlir")
+    assert script()

@@ -40,13 +40,15 @@ _TITLES = {
 _SHOWN_LINES, _SHOWN_WIDTH = 40, 400  # of a file that the report quotes
 _SHOWN_VALUES = 32
 # Reads lines of iree-benchmark-module's CSV that start with a side's letter, and compares the best time of each.
-_COMPARE_TIMES = """awk -F, -v limit={limit:.3f} '
-  !($1 in ns) || $4 + 0 < ns[$1] {{ ns[$1] = $4 + 0 }}
+_COMPARE_TIMES = """awk -F, -v ratio={ratio:.3f} -v loss={loss_us:.0f} '
+  !($1 in us) || $4 + 0 < us[$1] {{ us[$1] = $4 + 0 }}
   END {{
-    if (!ns["A"] || !ns["B"]) exit 2
-    printf "A %.1f us, B %.1f us: B/A is %.2f, and fails above %s\\n", ns["A"] / 1000, ns["B"] / 1000, ns["B"] / ns["A"], limit
-    exit ns["B"] > limit * ns["A"]
-  }}'"""  # noqa: E501
+    if (!us["A"] || !us["B"]) exit 2
+    printf "A %.1f us, B %.1f us. B may take %s times as long, or %s us longer.\\n", us["A"], us["B"], ratio, loss
+    exit (us["B"] > ratio * us["A"] && us["B"] > us["A"] + loss)
+  }}'"""
+_SHARE_OF_LOSS = 0.2  # that a faster machine must still show
+_WAKE_UP_NS = 100_000  # that the runtime's threads may add to each call of IREE's benchmark
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,12 @@ class Fault:
     log: str = ""  # of the compiler
     symptom: str = ""  # equal for two programs that fail in the same way
     ratio: float = 1.0  # B's time over A's
-    a_ns: float = 0.0
+    a_ns: float = 0.0  # 0 if only the ratio is known
     case_a: Case | None = None  # the call that A was timed on, which may take other types
+
+    @property
+    def loss_ns(self) -> float:
+        return self.a_ns * (self.ratio - 1)
 
 
 @dataclass(frozen=True)
@@ -112,15 +118,14 @@ class Reproducer:
         is_alike = all(a.dtype == b.dtype for a, b in zip(case_a.inputs, fault.case.inputs, strict=True))
         inputs_a = input_flags(folder, case_a, "input" if is_alike else "a_input")
         call_a = [*run_flags(self.a.build.function, self.a.settings, _MODULE_A), *weights, *inputs_a]
-        timed = ["--time_unit=ns", "--benchmark_format=csv", "--benchmark_min_time=0.1s"]
+        timed = ["--time_unit=us", "--benchmark_format=csv", "--benchmark_min_time=0.1s"]
         return [
             shlex.join(["a", _name("iree-compile", self.a.settings), *compile_a]),
             build_b,
             "for round in 1 2 3 4 5; do",
             f"  a iree-benchmark-module {shlex.join([*call_a, *timed])} 2>&1 | sed -n 's/^\"BM_/A,/p'",
             f"  b iree-benchmark-module {shlex.join([*call_b, *timed])} 2>&1 | sed -n 's/^\"BM_/B,/p'",
-            # Half-way to the ratio, so that noise neither hides the fault nor outlives it.
-            f"done | {_COMPARE_TIMES.format(limit=math.sqrt(fault.ratio))}",
+            f"done | {_comparison(fault)}",
         ]
 
     def _saved_parameters(self, folder: Path) -> list[str]:
@@ -148,6 +153,12 @@ class Reproducer:
         holds = f"**This folder holds {' and '.join(self.user_data)}.**"
         parts += ["## Data", holds if self.user_data else "This folder holds no weights or inputs of the original."]
         return "\n\n".join(filter(None, parts)).replace(f"{Path.home()}{os.sep}", "~/") + "\n"
+
+
+def _comparison(fault: Fault) -> str:
+    """Returns the command that fails part of the way to the slowdown, so that noise neither hides nor feigns it."""
+    ratio = 1 + fault.loss_ns / (fault.a_ns + _WAKE_UP_NS) if fault.a_ns else fault.ratio
+    return _COMPARE_TIMES.format(ratio=math.sqrt(ratio), loss_us=_SHARE_OF_LOSS * fault.loss_ns / 1000)
 
 
 def _arrays(fault: Fault) -> dict[str, Array]:

@@ -65,9 +65,8 @@ def _listings(trials: Trials, job: Job) -> dict[str, str]:
     configured, module = trials.compile(stopped, job)
     kernels = read_code(module).values() if isinstance(module, Path) else ()
     text = read_whole(configured).decode(errors="replace") if isinstance(configured, Path) else ""
-    summary = "".join(
-        f"// {line}\n" for line in dict.fromkeys(_CONFIGURATION.findall(text))
-    )  # so that a diff starts so
+    # A diff then starts with the tiles.
+    summary = "".join(f"// {line}\n" for line in dict.fromkeys(_CONFIGURATION.findall(text)))
     return {
         "config": summary + text,
         "assembly": "".join(kernel.assembly() for kernel in kernels),

@@ -6,12 +6,8 @@ from tilegauge.api.reducing.trials import Candidate, Trials
 from tilegauge.runtime.reproducer import Fault
 
 # A smaller loss would drown in what a call of IREE's benchmark costs, and `run.sh` would not show it.
-_LEAST_LOSS_NS = 200_000
+_LEAST_LOSS_NS = 500_000
 _SHARE_OF_LOSS = 0.3  # that must stay when ops go, so that what is left is no minor part of the regression
-
-
-def _loss_ns(fault: Fault) -> float:
-    return fault.a_ns * (fault.ratio - 1)
 
 
 class Reduction:
@@ -50,8 +46,8 @@ class Reduction:
         return True
 
     def _slowdown(self, candidate: Candidate, drops_ops: bool) -> Fault | None:
-        least_ns = min(_LEAST_LOSS_NS, _loss_ns(self._first) / 2)
+        least_ns = min(_LEAST_LOSS_NS, self._first.loss_ns / 2)
         if drops_ops:
-            least_ns = max(least_ns, _SHARE_OF_LOSS * _loss_ns(self.fault))
+            least_ns = max(least_ns, _SHARE_OF_LOSS * self.fault.loss_ns)
         fault = self.trials.slowdown(candidate)
-        return fault if fault and fault.ratio >= math.sqrt(self._first.ratio) and _loss_ns(fault) >= least_ns else None
+        return fault if fault and fault.ratio >= math.sqrt(self._first.ratio) and fault.loss_ns >= least_ns else None
