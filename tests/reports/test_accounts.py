@@ -120,7 +120,7 @@ def test_the_peer_stands_beside_our_time_in_the_same_race(read):
 def test_a_profile_opens_with_what_is_slowest_how_far_from_peer_and_roof_and_what_to_try(read):
     opening = read(save("p.json", [made.encoder()], "profile")).partition("Answers")[0]
     assert "slowest node is /encoder/layer.1/attention/self/key/MatMul (MatMul), at 2.50 ms" in opening
-    assert "to ONNX Runtime's 200 us; the kernel that it shares, 3_matmul_128x384x384," in opening
+    assert "to ONNX Runtime's 200 us; the kernel that it shares with 17 others, 3_matmul_128x384x384," in opening
     assert "at 12% of the compute roof; try tilegauge tune" in opening
 
 

@@ -53,8 +53,10 @@ def _slowest(row: ProfileRow) -> tuple[str, DispatchRow]:
             clause += f" to {peer_name(row)}'s {format_ns(node['peer_ns'])}"
         own = next((one for one in row["kernels"] if node["name"] in one.get("nodes", ())), None)
         if own:
-            kernel, is_shared = own, own.get("calls", 1) > 1 and own["nodes"][1:]
-            clause += f"; {'the kernel that it shares' if is_shared else 'its kernel'}, {own['name']},"
+            kernel = own
+            others = len(own["nodes"]) - 1 if own.get("calls", 1) > 1 else 0
+            whose = f"the kernel that it shares with {plural(others, 'other')}" if others else "its kernel"
+            clause += f"; {whose}, {own['name']},"
         else:
             clause += f"; the slowest kernel, {kernel['name']},"
     else:
@@ -126,7 +128,7 @@ def _unmeasured(row: ProfileRow) -> Iterator[str]:
         yield stopped(f"The kernels are unknown: {row['kernels_reason']}")
     elif row.get("kernels") and not row.get("roofs"):
         if not any("flops" in kernel for kernel in row["kernels"]):
-            yield "No roofs: a compiled module does not say how much work its kernels do, as its source does."
+            yield "No roofs: the kernels' work is unknown, as in a compiled module, or where sizes are open."
         elif row.get("crowded"):
             yield "No roofs: the host was too busy to measure them."
     if row.get("device") == "torq" and row.get("npu_percent") is None:
@@ -185,10 +187,10 @@ def _parts(row: ProfileRow) -> Iterator[Part]:
     if not row["median_ns"]:
         return
     yield from case_tables(row)
-    if row.get("nodes"):
-        yield node_table(row)
     if row.get("kernels"):
         yield _dispatch_table(row)
+    if row.get("nodes"):
+        yield node_table(row)
     yield Facts("The run", list(_run_facts(row)))
 
 
