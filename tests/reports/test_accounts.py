@@ -222,6 +222,16 @@ def test_a_profile_opens_with_the_cause_and_the_best_remedy_that_was_right(read)
     assert [words for words in shown if words not in rest] == []
 
 
+def test_the_causes_of_many_kernels_are_counted_at_the_top_and_listed_in_a_table(read):
+    profile = made.model("net", {f"k{number}": 1e6 for number in range(8)})
+    for kernel in profile["kernels"]:
+        kernel["causes"] = [{"kind": "narrow_vectors", "message": f"The evidence of {kernel['name']}.", "share": 0.5}]
+    path = save("p.json", [profile], "profile")
+    top = read(path).partition("First causes: narrow vectors in 5")[0]
+    assert "The evidence of k2." in top and "The evidence of k3." not in top and "5 more kernels" in top
+    assert [line[-1].text for line in account(path).parts[0].lines][-1] == "The evidence of k7."
+
+
 def test_causes_of_code_that_did_not_run_say_where_they_come_from(read):
     kernel = {"name": "k", "causes": made.explained()["kernels"][0]["causes"], "causes_from": "assembly"}
     profile = {"name": "net", "status": "compiled", "kernels": [kernel], "causes_reason": "It is for another CPU."}

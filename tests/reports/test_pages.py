@@ -221,6 +221,7 @@ def test_a_dark_page_prints_whole_and_dark_on_white(visit, everything, device):
 
 def test_small_things(cli, visit, everything):
     page = visit(everything)
+    page.locator("pre").evaluate("listing => listing.remove()")  # whose text is no prose
     text = page.inner_text("main") + " ".join(page.locator("svg text").all_text_contents())
     assert "µs" not in text and "`" not in text and page.locator("code").first.inner_text() == "tilegauge tune"
     assert page.locator(".ticks").last.locator("span").all_inner_texts() == ["1x", "2x", "5x", "10x", "20x"]

@@ -121,3 +121,4 @@ REMEDIES = [
     Column("rounding", "rounding", numeric=False),
     *(Column("flags", "flags", numeric=False, if_narrow="fold"), _REASON),
 ]
+CAUSES = [_KERNEL, Column("kind", "kind", numeric=False), Column("evidence", "message", numeric=False)]

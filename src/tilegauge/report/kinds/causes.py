@@ -1,9 +1,11 @@
 """Why kernels are slow, and for the one that was asked for, its hot loop and the remedies that were tried."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tilegauge.core.tables import Table, table_of
+from tilegauge.core.units import plural
 from tilegauge.records.causes import HotLoop, Remedy
 from tilegauge.records.schema import Breakdown, DispatchRow
 from tilegauge.report import columns
@@ -12,21 +14,35 @@ from tilegauge.report.account import Fact, Facts, Listing, Part, stopped
 _NOTICEABLE_GAIN = 1.05
 
 
-def cause_parts(row: Breakdown, title: str = "Why it is slow") -> Iterator[Part]:
-    facts = [Fact("The call", [cause["message"] for cause in row["causes"]])] if row.get("causes") else []
+def cause_parts(row: Breakdown, title: str = "Why it is slow", most: int | None = None) -> Iterator[Part]:
+    """Spells out the causes of the `most` first kernels that have any, and of one that was asked for."""
     examined = [kernel for kernel in row.get("kernels", ()) if "causes" in kernel]
-    facts += [
-        Fact(_label(kernel), [cause["message"] for cause in kernel["causes"]])
-        for kernel in examined
-        if kernel["causes"]
-    ]
+    slow = [kernel for kernel in examined if kernel["causes"]]
+    spelt = [kernel for kernel in slow if kernel in slow[:most] or _was_asked_for(kernel)]
+    facts = [Fact("The call", [cause["message"] for cause in row["causes"]])] if row.get("causes") else []
+    facts += [Fact(_label(kernel), [cause["message"] for cause in kernel["causes"]]) for kernel in spelt]
+    if kinds := Counter(kernel["causes"][0]["kind"] for kernel in slow if kernel not in spelt):
+        counts = ", ".join(f"{kind.replace('_', ' ')} in {count}" for kind, count in kinds.most_common())
+        sentence = f"First causes: {counts}. The JSON and the page's table have all."
+        facts.append(Fact(plural(kinds.total(), "more kernel"), [sentence]))
     if fine := [kernel["name"] for kernel in examined if not kernel["causes"]]:
         facts.append(Fact("No cause found", [f"{', '.join(fine)}."]))
     if facts:
         yield Facts(title, facts)
-    for kernel in examined:
-        if "remedies" in kernel or "listing" in kernel.get("hot_loop", {}):
-            yield from _in_depth(kernel)
+    for kernel in filter(_was_asked_for, examined):
+        yield from _in_depth(kernel)
+
+
+def cause_tables(row: Breakdown, most: int) -> Iterator[Table]:
+    """Gives a table of all causes, if `cause_parts` does not spell them all out."""
+    slow = [kernel for kernel in row.get("kernels", ()) if kernel.get("causes")]
+    if slow[most:]:
+        lines = [{**cause, "name": kernel["name"]} for kernel in slow for cause in kernel["causes"]]
+        yield table_of("Causes", columns.CAUSES, lines, in_terminal=0)
+
+
+def _was_asked_for(kernel: DispatchRow) -> bool:
+    return "remedies" in kernel or "listing" in kernel.get("hot_loop", {})
 
 
 def _label(kernel: DispatchRow) -> str:

@@ -17,11 +17,12 @@ from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
 from tilegauge.report.answers import answers, reproducer_note, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import case_tables
-from tilegauge.report.kinds.causes import best_remedies, cause_parts
+from tilegauge.report.kinds.causes import best_remedies, cause_parts, cause_tables
 from tilegauge.report.kinds.nodes import node_chart, node_table
 from tilegauge.report.peers import FRAMEWORKS, peer_figure, peer_gaps, peer_name, peer_speed
 
 _HISTOGRAM_BINS = 50
+_MOST_EXPLAINED = 3  # kernels
 _NEAR_THE_ROOF_PERCENT = 80
 
 
@@ -184,6 +185,7 @@ def _dispatch_table(row: ProfileRow) -> Table:
 
 
 def _parts(row: ProfileRow) -> Iterator[Part]:
+    yield from cause_tables(row, _MOST_EXPLAINED)
     if not row["median_ns"]:
         return
     yield from case_tables(row)
@@ -219,7 +221,7 @@ def account(result: Result[ProfileRow]) -> Account:
         speed=list(_speed(row)),
         unmeasured=list(_unmeasured(row)),
         next_steps=next_steps,
-        explanations=list(cause_parts(row)),
+        explanations=list(cause_parts(row, most=_MOST_EXPLAINED)),
         figures=list(_figures(row)),
         charts=partial(_charts, row),
         parts=list(_parts(row)),
