@@ -97,9 +97,7 @@ def test_every_verb_takes_an_older_folder(cli, folder, quick):
     for line in ("check out/net", f"check out/net {model}"):
         assert cli(line, "--format=json").rows[0]["status"] == "ok"
     (row,) = cli("build out/net --arch x86-64-v3 -o again --format json").rows
-    assert row["status"] == "ok"
-    if folder == SECOND:  # the rewrites of the first end at other ops than today's, so they cannot be checked alone
-        assert row["config"] == "the folder's own"
+    assert (row["status"], row["config"]) == ("ok", "the folder's own")
     assert json.loads(Path("again/net/manifest.json").read_text())["fixed_dims"].keys() == {"batch"}
     assert cli("profile out/net --format json").rows[0]["kernels"]
     assert cli("extract out/net --kernel * -o kernel").status == 0

@@ -1,5 +1,6 @@
 """Writes a model's other spec, which runs before dispatches are formed, and swaps subgraphs for functions."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,6 +70,19 @@ def _swap(swap: Swap, script: Script, root: str) -> None:
     )
     call = f"util.cast_and_call {function}({inputs}) -> {output} after {root}"
     script.let(f"{call} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}")
+
+
+def replaces(spec: bytes, name: str, match: Match) -> bool:
+    """Says whether the spec's rewrite of that name stands for the very ops of the match.
+
+    In another release's spec it may end at another op of the epilogue, or begin at another view.
+    """
+
+    def matcher(text: str) -> str:
+        lines = text.partition(f"// {name}\n")[2].partition("transform.merge_handles")[0]
+        return re.sub(r"%\w+", "%", lines)
+
+    return matcher(spec.decode(errors="replace")) == matcher(rewrites_text([Swap(name, match, "", "", ())]))
 
 
 def read_rewrites(spec: bytes) -> dict[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilegauge.compiler.build import Binary, Build, Failure, Outcomes
-from tilegauge.compiler.rewrites import read_rewrites
+from tilegauge.compiler.rewrites import replaces
 from tilegauge.measure.verifier import Verdict
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config, Space
@@ -56,8 +56,7 @@ class RewriteCheck:
 
     def faults_in(self, spec: bytes) -> dict[str, str]:
         """Does the same for the rewrites in a delivered folder's spec, as they are written there."""
-        described = read_rewrites(spec)
-        parts = [part for part, choices in self._rewrites.items() if described.get(part) == str(choices.match)]
+        parts = [part for part, choices in self._rewrites.items() if replaces(spec, part, choices.match)]
         if not parts:
             return {}
         functions = spec.decode().partition("transform.named_sequence")[0] + "}\n"
