@@ -71,7 +71,8 @@ def table(title: str, columns: Columns, limit: int | None = None) -> Iterator[st
             tables.Column(heading, heading, form, form is not name, if_narrow="drop" if heading in _MINOR else "stay")
             for heading, (_, form) in columns.items()
         ]
-        yield f"\n{title}\n{tables.table_text(tables.table_of(title, laid_out, rows), width, '  ')}\n"
+        yield f"\n{terminal.wrapped(title, width)}\n"
+        yield f"{tables.table_text(tables.table_of(title, laid_out, rows), width, '  ')}\n"
     if left_out := max(len(values) for values, _ in columns.values()) - len(rows):
         yield f"  ... and {left_out:,} more, which --format=jsonl lists\n"
 
