@@ -1,11 +1,13 @@
 """How small and how soon `reduce` makes a fault that is planted in a model of 200 nodes."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -13,6 +15,8 @@ from onnx import helper, numpy_helper
 from tables import Table, in_scratch
 
 import tilegauge
+from tilegauge.frontends.onnx import importer, prepare
+from tilegauge.frontends.onnx.expansion import Expansion
 
 NODES, MOST_LINES, MOST_S = 200, 14, 120
 PLANTED = "planted"
@@ -76,32 +80,57 @@ DOUBLES = "--iree-input-demote-f64-to-f32=false"
 FAULTS = {
     "an op that cannot be lowered": (erf_of_doubles, DOUBLES, "compile_failed"),
     "a symbol that the linker lacks": (cosine_of_doubles, DOUBLES, "compile_failed"),
-    "a wrong op": (cosine, "--iree-preprocessing-pdl-spec-filename={}", "wrong"),
+    "an op that a flag makes wrong": (cosine, "--iree-preprocessing-pdl-spec-filename={}", "wrong"),
 }
+
+
+def measured(name, model, scratch, fault, **options):
+    """Reduces the model, holds the outcome to its bounds, and returns the result's row and the table's."""
+    started = time.monotonic()
+    (row,) = tilegauge.reduce(model, output=scratch / "bug", cache_dir=scratch / "cache", **options).results
+    seconds = time.monotonic() - started
+    assert (row["fault"], row["nodes"], row["user_data"]) == (fault, [PLANTED], []), row
+    assert row["lines"] <= MOST_LINES and seconds <= MOST_S, f"{name}: {row['lines']} lines in {seconds:.0f} s"
+    return row, [name, *(str(row[key]) for key in ("ops", "lines", "compiles")), f"{seconds:.0f}"]
+
+
+def check_script(folder, file, fault, mended):
+    """The script must fail with stock IREE, and pass once the text that makes the fault is replaced in that file."""
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = partial(subprocess.run, ["sh", folder / "run.sh"], env=environment, capture_output=True)
+    assert command().returncode, "run.sh passes with the fault"
+    (folder / file).write_text(re.sub(fault, mended, (folder / file).read_text()))
+    assert not command().returncode, "run.sh fails without the fault"
 
 
 def rows(name, scratch, count=NODES):
     planted, flag, fault = FAULTS[name]
     (spec := scratch / "pass.mlir").write_text(WRONG_PASS)
-    model, folder, started = network(scratch / "model.onnx", planted, count), scratch / "bug", time.monotonic()
     flags = ["--iree-opt-level=O1", flag.format(spec), "--iree-opt-strip-assertions"]
-    (row,) = tilegauge.reduce(model, output=folder, compile_flags=flags, cache_dir=scratch / "cache").results
-    seconds = time.monotonic() - started
-    assert (row["fault"], row["nodes"], row["flags"], row["user_data"]) == (fault, [PLANTED], flags[1:2], []), row
-    assert row["lines"] <= MOST_LINES and seconds <= MOST_S, f"{name}: {row['lines']} lines in {seconds:.0f} s"
-
-    def fails():
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        return subprocess.run(
-            ["sh", folder / "run.sh"], env={**os.environ, "PATH": path}, capture_output=True
-        ).returncode
-
-    assert fails()
-    kept = (folder / "flags.txt").read_text().splitlines(keepends=True)
-    (folder / "flags.txt").write_text("".join(line for line in kept if not line.startswith(flag.partition("=")[0])))
-    assert not fails(), f"{name}: run.sh still fails without the flag"
-    yield [name, str(row["base_ops"]), str(row["ops"]), str(row["lines"]), str(row["compiles"]), f"{seconds:.0f}"]
+    row, cells = measured(name, network(scratch / "model.onnx", planted, count), scratch, fault, compile_flags=flags)
+    assert row["flags"] == flags[1:2], row
+    check_script(scratch / "bug", "flags.txt", f"{flag.partition('=')[0]}.*", "")
+    yield cells
 
 
-COLUMNS = ["Fault", "Ops before", "Ops after", "Lines", "Compiles", "Seconds"]
-TABLES = {"reducing": Table(COLUMNS, {name: partial(in_scratch, rows, name) for name in FAULTS})}
+def rows_of_wrong_import(name, scratch, count=NODES):
+    """No build is right then, and only ONNX Runtime can tell."""
+
+    def import_here(path, shapes, output, _):
+        importer._main(path, output, shapes)
+
+    def as_sine(editor, node):
+        return [editor.add("Sin", *node.inputs)]
+
+    model = network(scratch / "model.onnx", cosine, count)
+    faulty = patch.object(prepare, "REPAIRS", {"Cos": Expansion(as_sine, "input")})
+    with faulty, patch.object(importer, "write_mlir", import_here):
+        _, cells = measured(name, model, scratch, "wrong")
+    check_script(scratch / "bug", "source.mlir", "onnx.Sin", "onnx.Cos")
+    yield cells
+
+
+WRONG_IMPORT = "an op that every build gets wrong"
+PARTS = {name: partial(in_scratch, rows, name) for name in FAULTS}
+PARTS[WRONG_IMPORT] = partial(in_scratch, rows_of_wrong_import, WRONG_IMPORT)
+TABLES = {"reducing": Table(["Fault", "Ops", "Lines", "Compiles", "Seconds"], PARTS)}

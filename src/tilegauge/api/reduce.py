@@ -146,7 +146,9 @@ class _Run:
             files, dispatches = handover.listings(trials, reduction.best)
         except KeyboardInterrupt:
             self._is_interrupted = True
-        best = handover.without_locations(reduction.best) if self._is_interrupted else reduction.best
+        # Locations have stayed if the fault needs them, which no regression does, or if there was no time to tell.
+        needs_none = self._is_interrupted or found.fault.kind == "slower"
+        best = handover.without_locations(reduction.best) if needs_none else reduction.best
         # After the semicolon come values of the user's.
         original = f"In the original, {found.fault.reason.partition(';')[0]}." if found.fault.case else ""
         reproducer = handover.reproducer_of(reduction, best, files, [original, *notes, *request.notes])

@@ -46,6 +46,7 @@ def make_fit_to_share(reduction: Reduction) -> None:
             for candidate in chain(with_random_weights(best) if takes_other_values else (), [best]):
                 yield without_locations(replace(candidate, flags=b, flags_a=a))
 
+    reduction.take_any_slowdown()
     any(map(reduction.attempt, candidates()))
     if takes_other_values:
         random_inputs(reduction)

@@ -13,6 +13,7 @@ _SHARE_OF_LOSS = 0.3  # that must stay when ops go, so that what is left is no m
 class Reduction:
     def __init__(self, trials: Trials, candidate: Candidate, fault: Fault) -> None:
         self.trials, self._first = trials, fault
+        self._least_ratio, self._least_loss_ns = math.sqrt(fault.ratio), min(_LEAST_LOSS_NS, fault.loss_ns / 2)
         self._kept = candidate, fault  # as one value, so that Ctrl-C cannot part them
 
     @property
@@ -45,9 +46,11 @@ class Reduction:
         self._kept = candidate, fault
         return True
 
+    def take_any_slowdown(self) -> None:
+        """The last changes make the program no smaller, and noise at the margin of a bound must not undo them."""
+        self._least_ratio, self._least_loss_ns = 1, 0
+
     def _slowdown(self, candidate: Candidate, drops_ops: bool) -> Fault | None:
-        least_ns = min(_LEAST_LOSS_NS, self._first.loss_ns / 2)
-        if drops_ops:
-            least_ns = max(least_ns, _SHARE_OF_LOSS * self.fault.loss_ns)
+        least_ns = max(self._least_loss_ns, _SHARE_OF_LOSS * self.fault.loss_ns if drops_ops else 0)
         fault = self.trials.slowdown(candidate)
-        return fault if fault and fault.ratio >= math.sqrt(self._first.ratio) and fault.loss_ns >= least_ns else None
+        return fault if fault and fault.ratio >= self._least_ratio and fault.loss_ns >= least_ns else None

@@ -15,8 +15,6 @@ from tilegauge.ir.editing.resizing import Dimension, dimensions, resized, resizi
 from tilegauge.ir.editing.weights import has_weights
 from tilegauge.ir.ops import UnreadableIr, parse
 
-_TIMED_PRECISION = 4  # a size is not worth timing again for less than this part of it
-
 
 def bypass_ops(reduction: Reduction) -> None:
     """Takes out single ops, also from the bodies of others, from the last to the first."""
@@ -39,11 +37,17 @@ def smaller_sizes(reduction: Reduction) -> None:
         own = now()
         return number < len(own) and size < own[number].size and _resizes(reduction, resizings(own, own[number], size))
 
+    if reduction.fault.kind == "slower":  # a timing is dear and noisy, so sizes are only halved
+        for number, dimension in enumerate(now()):
+            size = dimension.size // 2
+            while size and shrinks(number, size):
+                size //= 2
+        return
     if (ones := {one: 1 for one in now() if one.size > 1}) and _resizes(reduction, [ones]):
         return
     for number, dimension in enumerate(now()):
         passing, failing = 0, 1 if shrinks(number, 1) else dimension.size
-        while failing - passing > max(1, failing // _TIMED_PRECISION if reduction.fault.kind == "slower" else 1):
+        while failing - passing > 1:
             middle = (passing + failing) // 2
             passing, failing = (passing, middle) if shrinks(number, middle) else (middle, failing)
 
