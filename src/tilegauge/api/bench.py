@@ -292,4 +292,4 @@ class _Sweep:
 
 
 def _compile_verdict(result: Binary | Failure) -> Verdict:
-    return Verdict("compiled") if isinstance(result, Binary) else Verdict(result.status, result.reason)
+    return Verdict("compiled", compiled=result) if isinstance(result, Binary) else Verdict(result.status, result.reason)

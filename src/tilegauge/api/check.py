@@ -26,7 +26,7 @@ from tilegauge.frontends.ops.fields import OPS
 from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
-from tilegauge.measure.rows import outcome
+from tilegauge.measure.rows import build_fields, outcome
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CheckRow, Status, untimed
 from tilegauge.runtime.backend import CannotRun
@@ -75,6 +75,7 @@ def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, 
     row = rules_row(delivered.folder, os.fspath(problem.path), rebuilt)
     if isinstance(rebuilt, Failure):
         return row
+    row.update(build_fields(rebuilt))
     try:
         if row["status"] == "compiled":
             module = delivered.module if problem.is_delivered and delivered.module.is_file() else rebuilt.path

@@ -36,6 +36,10 @@ def compare(
     threshold: float | str = "5%",
     noise: float | str | None = None,
     budget: float | str | None = None,
+    compile_threshold: float | str | None = None,
+    size_threshold: float | str | None = None,
+    dispatch_threshold: float | str | None = None,
+    reproducer: str | os.PathLike[str] | None = None,
     on_progress: Listener | None = None,
     **options: Unpack[CompareOptions],
 ) -> Result[CompareRow]:
@@ -45,19 +49,29 @@ def compare(
     machine's times vary from run to run. Two models (.vmfb, or a source such as .onnx) run in alternation, for up to
     `budget` a row. So is `a` alone, a model or problems as for `bench`, under two builds: give `flags_a`, `flags_b`,
     `iree_a`, `iree_b`, `python_a` or `python_b`. Other `options` are as for `bench` and `profile`.
-    The result's `regressions` are what got worse past `threshold`. Raises TilegaugeError on bad input.
+    The result's `regressions` are what got worse past `threshold`. The compile time, the module's size and its count of
+    dispatches count only if their own threshold is given. The folder `reproducer` gets what `reduce` makes of the worst
+    regression of an alternation. Raises TilegaugeError on bad input.
     """
     refuse_unknown("compare", options, CompareOptions)
     limit = parse_share(threshold, "threshold")
     if isinstance(threshold, str) and "%" not in threshold and 0.1 < float(threshold) < 1:
         warnings.warn(f"a threshold of {threshold} means {limit:.0%}; did you mean {threshold}%?", TilegaugeWarning, 2)
+    asked = {
+        "compile_ns": ("compile-threshold", compile_threshold),
+        "module_bytes": ("size-threshold", size_threshold),
+        "dispatch_count": ("dispatch-threshold", dispatch_threshold),
+    }
+    limits = {figure: parse_share(share, name) for figure, (name, share) in asked.items() if share is not None}
     given = [name for name, value in options.items() if value not in (None, False, [], (), {})]
     if b is not None and not is_model(a) and not is_model(b):
         unused = [name.replace("_", "-") for name in given if name != "cache_dir"]
-        if unused or budget is not None:
-            what = unused[0] if unused else "budget"
-            raise TilegaugeError(f"saved runs are compared as they are; `{what}` is for what is run in alternation")
-        return compare_saved(cast("Saved", a), b, limit, None if noise is None else parse_share(noise, "noise"))
+        unused += [name for name, value in (("budget", budget), ("reproducer", reproducer)) if value is not None]
+        if unused:
+            raise TilegaugeError(
+                f"saved runs are compared as they are; `{unused[0]}` is for what is run in alternation"
+            )
+        return compare_saved(cast("Saved", a), b, limit, None if noise is None else parse_share(noise, "noise"), limits)
 
     if b is not None and not (is_model(a) and is_model(b)):
         raise TilegaugeError("compare two saved runs, or two models; `tilegauge profile -o` saves a model's run")
@@ -73,7 +87,8 @@ def compare(
 
     budget_s = parse_seconds("10s" if budget is None else budget, "budget")
     settings = Settings.for_models(options) if is_model(a) else Settings.of(options)
-    alternation = Alternation(options, settings, limit, budget_s, on_progress)
+    folder = None if reproducer is None else Path(reproducer)
+    alternation = Alternation(options, settings, limit, budget_s, limits, folder, on_progress)
     if is_model(a):
         return alternation.of_models(a, b if is_model(b) else a)
     return alternation.of_problems(cast("Problems", a))

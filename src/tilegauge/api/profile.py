@@ -40,7 +40,7 @@ from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.measure.calls import CallFailed
 from tilegauge.measure.generation import time_generation
-from tilegauge.measure.rows import outcome, with_pools
+from tilegauge.measure.rows import build_fields, outcome, with_pools
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
 from tilegauge.records.schema import MachineRecord, ProfileRow, SettingsRecord, time_ns, untimed
@@ -129,6 +129,7 @@ def _profiled(
         failure = imported.diagnosed(module, settings)
         return row | {**outcome(Verdict(failure.status, failure.reason, reproducer=failure.reproducer))}
     machine.update(module.machine | machine)
+    row |= {**build_fields(module.binary)}
     nodes = imported.graph.nodes if imported.graph else None
     chosen = chosen_kernels(module, nodes, options.get("kernel"))
     if architecture := foreign_architecture(module.path, machine["system"]):

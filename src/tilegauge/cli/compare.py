@@ -5,7 +5,10 @@ from functools import partial
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
 from tilegauge.cli.flags import MODELS, add_model_flags, add_output_flag, options_of
+from tilegauge.cli.main import EXIT_FINDING
+from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
+from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.ops.fields import OPS
 
 _USAGE = """tilegauge compare A.json B.json [flags]         saved results or captures
@@ -14,6 +17,7 @@ _USAGE = """tilegauge compare A.json B.json [flags]         saved results or cap
        tilegauge compare WORK --iree-b=DIR [flags]     built by two IREEs"""
 _GIVE = "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
 _GIVE += f". A model is {MODELS}, a .vmfb file or a tuned folder"
+_EXIT_SKIP = 125  # `git bisect run` tries another commit
 
 
 def main(argv: list[str]) -> int:
@@ -25,6 +29,15 @@ def main(argv: list[str]) -> int:
     add("--threshold", default="5%", metavar="N%", help="how much slower or larger is a regression (default 5%%)")
     add("--noise", metavar="N%", help="saved runs: a time's standard deviation from run to run (default: estimated)")
     add("--budget", metavar="TIME", help="alternation: the most time to spend on timing one row (default 10s)")
+    for name, what in (
+        ("compile", "the compile time"),
+        ("size", "the module's size"),
+        ("dispatch", "the count of dispatches"),
+    ):
+        add(f"--{name}-threshold", metavar="N%", help=f"count it as a regression if {what} grew by more")
+    add("--reproducer", metavar="DIR", help="alternation: write the smallest program that shows the worst regression")
+    help = "for `git bisect run`: exit 1 only for a regression in WHAT (time, answers, build or any), 125 if in doubt"
+    add("--git-bisect", choices=("time", "answers", "build", "any"), metavar="WHAT", help=help)
     for letter in "ab":
         side = letter.upper()
         add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
@@ -39,8 +52,11 @@ def main(argv: list[str]) -> int:
     args = parser.parse(argv)
 
     from tilegauge.api.compare import compare, is_model
+    from tilegauge.api.comparing.gates import is_bad
     from tilegauge.cli.output import Outputs, run_workflow
 
+    if args.git_bisect == "build" and not (args.compile_threshold or args.size_threshold or args.dispatch_threshold):
+        parser.error("--git-bisect build needs --compile-threshold, --size-threshold or --dispatch-threshold")
     sources = args.sources
     sides_differ = any(value is not None for value in options_of(args, SideOptions).values())
     has_list = any(source in OPS or source.lower().endswith(".csv") for source in sources)
@@ -56,5 +72,20 @@ def main(argv: list[str]) -> int:
     else:
         parser.error(_GIVE)
     outputs, options = Outputs(args, sources), options_of(args, CompareOptions)
-    workflow = partial(compare, a, b, threshold=args.threshold, noise=args.noise, budget=args.budget, **options)
-    return outputs.finish(run_workflow(workflow, resumes=False))
+    own = ("threshold", "noise", "budget", "compile_threshold", "size_threshold", "dispatch_threshold", "reproducer")
+    workflow = partial(compare, a, b, **{name: getattr(args, name) for name in own}, **options)
+    if not args.git_bisect:
+        return outputs.finish(run_workflow(workflow, resumes=False))
+    try:
+        result = run_workflow(workflow, resumes=False)
+    except TilegaugeError as error:  # such as a commit whose build has no compiler, or whose runtime does not start
+        note(f"tilegauge: {error}")
+        return _EXIT_SKIP
+    status = outputs.finish(result)
+    if result.interrupted:
+        return status
+    is_at_fault = is_bad(result, args.git_bisect)
+    if is_at_fault is None:
+        note(f"tilegauge: this run cannot tell whether B has a regression in `{args.git_bisect}`")
+        return _EXIT_SKIP
+    return EXIT_FINDING if is_at_fault else 0

@@ -40,6 +40,7 @@ class Computed:
 
     roots: list[str]  # the keys of its main op, wherever it is called
     sources: list[str]  # of all its ops
+    last: str  # of the op that gives its result, or empty
     ops: list[str]  # their kinds, in order
     feeds: str | None  # a dispatch that reads its result
 
@@ -58,7 +59,8 @@ def read_computed(module: Op, source: Source) -> dict[str, Computed]:
         ops = list(filter(_computes, bodies[name].walk())) if name in bodies else []
         keys = [*roots, *(key for op in ops for key in source.keys(op.places))]
         kinds, reader = list(map(_kind, ops)), _reader(own_calls[0])
-        computed[name] = Computed(list(dict.fromkeys(roots)), list(dict.fromkeys(keys)), kinds, reader)
+        last = " ".join(source.keys((ops or own_calls[:1])[-1].places))
+        computed[name] = Computed(list(dict.fromkeys(roots)), list(dict.fromkeys(keys)), last, kinds, reader)
     return computed
 
 

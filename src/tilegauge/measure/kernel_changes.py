@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilegauge.measure.kernel_differences import differences_in
 from tilegauge.measure.matching import Group, match_by_source
 from tilegauge.records.schema import BetweenKernels, DispatchChange, DispatchRow
 
@@ -34,6 +35,7 @@ def _row(group: Group, scale_a: float | None, scale_b: float | None) -> Dispatch
     row |= {"names": names, "base_names": base_names, "calls": _calls(group.b), "base_calls": _calls(group.a)}
     row["base_total_ns"] = None if scale_a is None else int(scale_a * _total_ns(group.a))
     row["total_ns"] = None if scale_b is None else int(scale_b * _total_ns(group.b))
+    row["changes"] = differences_in(group)
     if nodes := [node for kernel in group.b or group.a for node in kernel.get("nodes", ())]:
         row["nodes"] = list(dict.fromkeys(nodes))
     return row

@@ -5,7 +5,7 @@ from copy import copy
 from statistics import median
 from typing import Any, TypeVar, cast
 
-from tilegauge.compiler.build import Failure
+from tilegauge.compiler.build import Binary, Failure
 from tilegauge.core.cases import Peer
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
@@ -40,6 +40,7 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
     failure = timing.failure if timing else None
     final = failure or verdict
     fields = schema.untimed(final.status, final.reason)
+    fields |= {**build_fields(verdict.compiled or verdict.binary)}
     if verdict.reproducer:
         fields["reproducer"] = str(verdict.reproducer)
     if verdict.layer:
@@ -49,6 +50,12 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
     if timing and timing.blocks and not failure:
         fields |= {**sample_fields(timing, KEPT_SAMPLES)}
     return fields
+
+
+def build_fields(binary: Binary | None) -> schema.BuildFields:
+    """A module that came compiled has none of these figures."""
+    figures = {key: getattr(binary, key, None) for key in schema.BuildFields.__annotations__}
+    return cast(schema.BuildFields, {key: value for key, value in figures.items() if value is not None})
 
 
 def error_fields(found: Deviation) -> schema.Error:

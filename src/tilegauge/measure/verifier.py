@@ -57,11 +57,12 @@ class Verdict:
     is_reference: bool = False  # there were no answers, so its own outputs became them
     is_unstable: bool = False  # see `Check`
     layer: str = ""  # the first wrong one, where the model was checked layer by layer
+    compiled: Binary | None = None  # the binary, even if it failed
 
     @classmethod
     def of(cls, check: Check, binary: Binary) -> Self:
         passed = None if check.status == "wrong" else binary
-        verdict = cls(check.status, check.reason, passed, deviation=check.deviation, layer=check.layer)
+        verdict = cls(check.status, check.reason, passed, deviation=check.deviation, layer=check.layer, compiled=binary)
         return replace(verdict, is_evidence=check.is_evidence, is_unstable=check.is_unstable)
 
 
@@ -147,7 +148,7 @@ class Verifier:
             failure = self._diagnosed(compiled) if is_default else compiled
             verdict = Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
         else:
-            verdict = self._run(build, compiled, timeout_s, is_default)
+            verdict = replace(self._run(build, compiled, timeout_s, is_default), compiled=compiled)
         if is_default:
             self.default_verdict = verdict
         return verdict

@@ -80,7 +80,13 @@ class Error(TypedDict, total=False):
     error_kind: str
 
 
-class Outcome(Times, Error, total=False):
+class BuildFields(TypedDict, total=False):
+    compile_ns: Amount
+    module_bytes: Count
+    dispatch_count: Count
+
+
+class Outcome(Times, Error, BuildFields, total=False):
     """The verdict on a module's answers, and its times."""
 
     status: Required[Status]
@@ -331,13 +337,7 @@ class StageTime(TypedDict):
     seconds: Amount
 
 
-class BuildFields(TypedDict, total=False):
-    compile_ns: Amount
-    module_bytes: Count
-    dispatch_count: Count
-
-
-class BaseRow(Outcome, BuildFields, total=False):
+class BaseRow(Outcome, total=False):
     """What every kind of row has."""
 
     name: Required[str]
@@ -443,6 +443,7 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, BetweenKernels
     base_module_bytes: Count
     base_dispatch_count: Count
     first_wrong_dispatch: str
+    uncompared_dispatches: list[str]  # just before it, with no result in A to be held to
     base_name: str
     base_config: str | None
     base_status: Status | None
@@ -517,6 +518,7 @@ class SettingsRecord(TypedDict, total=False):
     a: str
     b: str
     threshold: Amount
+    limits: dict[str, Amount]  # the share by which a build's figure may grow
     noise: Amount | None
     noise_from: str
 

@@ -22,6 +22,7 @@ _ROUNDS_WANTED = 10
 _SLOW_ROUND_SHARE = 0.03  # of the budget; from here on, fewer rounds than an interval needs are better than overtime
 _MODEL_TURN_S = 0.06
 _CHECK_SHARE = 0.7  # of a model's compile: the time that checking each of its rewrites takes
+_FLAG_TRIALS, _FLAGS_SHARE = 6, 0.25  # for finding which of a stock winner's flags are needed
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
 _FAR_FASTER = 1.08  # the same for the quickest calls, whose interval does not allow for drift
@@ -73,9 +74,14 @@ class Delivery:
         compile_s = max(self._search.compile_s, min(2.0, 0.08 * self._budget.total_s))
         has_rewrites = isinstance(self._search.space, PlanSpace) and self._search.space.rewrites
         generation_s = MOST_GENERATION_S if self._search.scenario.decoder else 0.0
+        flags_s = 0.0
+        if self._search.best() in self._search.stock[1:]:
+            flags_s = min(_FLAG_TRIALS * (compile_s + self._round_s()), _FLAGS_SHARE * self._budget.total_s)
         # A round's time goes on the winner's check, and for a model another on recording its kernels and the default's.
         calls_s = self._round_s() * (2 if self._search.scenario.is_model else 1)
-        return compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + calls_s + self._timing_s() + generation_s
+        return (
+            compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + calls_s + self._timing_s() + generation_s + flags_s
+        )
 
     def choose(self, leader: Config | None, deadline: float) -> Winner | None:
         """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""

@@ -22,6 +22,7 @@ from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.final_build import FinalBuilds
 from tilegauge.tuning.manifest import add_manifest
 from tilegauge.tuning.nearby import Nearby
+from tilegauge.tuning.needed_flags import add_needed_flags
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.selection import RECORD, InModelSelection
 from tilegauge.tuning.session import Session
@@ -96,6 +97,8 @@ class Tuner:
             row.update(self._session.executor.provenance())
         if winner and isinstance(self._strategy, InModelSelection) and isinstance(search.space, PlanSpace):
             add_contents(row, search, search.space, self._strategy, winner)
+        if winner:
+            add_needed_flags(row, search, winner, deadline)
         if self._finals.dropped:
             row["dropped_rules"] = self._finals.dropped
         timed = search.verdicts.get(winner.config if winner else search.default)

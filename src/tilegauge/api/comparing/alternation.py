@@ -1,16 +1,21 @@
 """Compares two modules, or two builds of the same problems, by running them in turns."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
+from tilegauge.api.comparing.compile_times import time_compiles
+from tilegauge.api.comparing.entry import ALONE, Entry
+from tilegauge.api.comparing.explanation import explained_rows
+from tilegauge.api.comparing.gates import Limits, gate_builds
+from tilegauge.api.comparing.reproducer import add_reproducer
 from tilegauge.api.comparing.rows import add_cases, compared_row, differences, summarise
 from tilegauge.api.comparing.sides import Side
+from tilegauge.api.comparing.wrong_dispatch import first_wrong_dispatch
 from tilegauge.api.model_file import (
     CompiledModel,
     model_problem,
@@ -21,6 +26,7 @@ from tilegauge.api.model_file import (
     with_tuned_threads,
 )
 from tilegauge.api.options import CompareOptions, Listener, Progress
+from tilegauge.api.reduce import check_reproducible
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.compiler import BATCH_SIZE
@@ -34,50 +40,34 @@ from tilegauge.frontends.problems import Problem, Problems, gather, with_file_op
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
 from tilegauge.measure.calls import CallFailed, Checker
-from tilegauge.measure.change import RISK, Change, in_turns, typical_times
-from tilegauge.measure.kernel_facts import kernels_of
+from tilegauge.measure.change import RISK, Change, in_turns, regressed, typical_times, verdict
 from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
-from tilegauge.measure.rows import case_rows, error_fields, with_pools
+from tilegauge.measure.rows import case_rows
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.timing import KEPT_SAMPLES, Turns
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.schema import CompareRow, MachineRecord, MemoryFields, SettingsRecord, SideRow, Times, untimed
+from tilegauge.records.schema import CompareRow, MachineRecord, SettingsRecord, SideRow, Times
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
-from tilegauge.runtime.recording import Recording, calls_to_record
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, describe_machine, open_session
 
 _CROWDED = "other programs kept the cores busy, which can hide a change; run it again when they are done"
-_RECORDINGS, _SLOW_CALL_NS = 2, 200_000_000
-_ALONE = Check("unverified", "the other side gave no answer to check against")
-
-
-@dataclass
-class _Entry:
-    """One side of one row, from its module to its verdict."""
-
-    name: str
-    side: Side
-    build: Build | None = None  # without the side's own flags; None for a module that came compiled
-    binary: Binary | None = None  # as it was compiled here, with its IR
-    failure: Failure | None = None
-    scenario: Scenario | None = None
-    arm: Arm | None = None  # once it has passed its check
-    checker: Checker | None = None  # A's, where it has answers for B to be held to
-    is_reference: bool = False  # those answers are A's own outputs
-    check: Check = _ALONE
-
-    def row(self) -> SideRow:
-        verdict = self.failure or (self.arm and self.arm.failure) or self.check
-        row: SideRow = {"name": self.name, **untimed(verdict.status, verdict.reason)}
-        return {**row, **error_fields(self.check.deviation)} if self.check.deviation else row
+_FEW_ROWS = 8  # up to which every change is explained by its kernels; of more, only the regressions
 
 
 class Alternation:
     def __init__(
-        self, options: CompareOptions, settings: Settings, threshold: float, budget_s: float, listener: Listener | None
+        self,
+        options: CompareOptions,
+        settings: Settings,
+        threshold: float,
+        budget_s: float,
+        limits: Limits,
+        reproducer: Path | None,
+        listener: Listener | None,
     ) -> None:
+        self._limits, self._reproducer = limits, reproducer
         self._sides = Side.of("a", options), Side.of("b", options)
         self._options, self._settings = options, replace(settings, python=None)  # each side has its own interpreter
         self._threshold, self._budget_s, self._listener = threshold, budget_s, listener
@@ -99,8 +89,10 @@ class Alternation:
         gathered = gather(problems, self._options.get("filter"), self._settings, runs=True)
         gathered = with_file_options(gathered, {"parameters": self._options.get("parameters")}, takes_models=True)
         self._total = len(gathered)
+        self._check_reproducer(gathered)
         with self._stack:
-            return self._collect(self._problem_rows(gathered), self._session.machine)
+            result = self._collect(self._problem_rows(gathered), self._session.machine)
+        return self._with_reproducer(result, [(problem, problem) for problem in gathered])
 
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result[CompareRow]:
         models = [model_problem(a, self._options), model_problem(b, self._options)]
@@ -114,8 +106,24 @@ class Alternation:
                 raise TilegaugeError(f"{path.name} is compiled already; another compiler or its flags need its source")
         if (self._settings.compile_flags or self._settings.arch) and not any(map(is_source, paths)):
             raise TilegaugeError("both modules are compiled already; compiler flags and --arch need their source")
+        self._check_reproducer(models[::-1])
         with using(self._settings.cache), self._stack:
-            return self._collect(self._model_rows(models), describe_machine(this_machine()), os.fspath(a), os.fspath(b))
+            machine = describe_machine(this_machine())
+            result = self._collect(self._model_rows(models), machine, os.fspath(a), os.fspath(b))
+        return self._with_reproducer(result, [(models[0], models[1])])
+
+    def _check_reproducer(self, problems: Sequence[Problem]) -> None:
+        """Refuses a reproducer that could not be written, before anything is measured."""
+        if self._reproducer:
+            for problem in problems:
+                check_reproducible(problem, self._reproducer)
+
+    def _with_reproducer(
+        self, result: Result[CompareRow], sources: Sequence[tuple[Problem, Problem]]
+    ) -> Result[CompareRow]:
+        if self._reproducer:
+            add_reproducer(result, sources, self._reproducer, self._options, self._listener)
+        return result
 
     def _collect(
         self, rows: Iterator[CompareRow], machine: MachineRecord, model_a: str = "", model_b: str = ""
@@ -130,7 +138,9 @@ class Alternation:
         recorded = cast(SettingsRecord, self._settings.recorded())
         recorded |= {"method": "alternation", "a": a.label(model_a, b), "b": b.label(model_b, a)}
         recorded |= {"threshold": self._threshold, "budget_s": self._budget_s}
-        warnings = differences(a.facts, b.facts)
+        if self._limits:
+            recorded["limits"] = {**self._limits}
+        warnings = [*differences(a.facts, b.facts), *gate_builds(self._rows, self._limits)]
         if any(row.get("crowded") for row in self._rows):
             warnings.append(_CROWDED)
         if self._settings.cluster:
@@ -149,31 +159,32 @@ class Alternation:
         for start in range(0, len(problems), wave):
             group = [(problem.name, session.kernel_scenario(problem)) for problem in problems[start : start + wave]]
             spaces = [session.space(scenario) for _, scenario in group if isinstance(scenario, Scenario)]
-            builds = [space.build(space.stock()[0]) for space in spaces]
+            builds = [replace(space.build(space.stock()[0]), alone=bool(self._limits)) for space in spaces]
             on_poll = partial(self._report, group[0][0], "compiling")
             compiled = zip(builds, *(side.compile(session, builds, on_poll) for side in self._sides), strict=True)
             for name, scenario in group:
                 if isinstance(scenario, Failure):
-                    a, b = (_Entry(name, side, failure=scenario) for side in self._sides)
-                    yield self._timed(a, b)
+                    a, b = (Entry(name, side, failure=scenario) for side in self._sides)
+                    yield self._compared(a, b, None)
                 else:
                     yield self._problem_row(name, scenario, *next(compiled))
 
     def _problem_row(self, name: str, scenario: Scenario, build: Build, *binaries: Binary | Failure) -> CompareRow:
         self._report(name, "verifying")
-        a, b = (_Entry(name, side, build, scenario=scenario) for side in self._sides)
+        a, b = (Entry(name, side, build, scenario=scenario) for side in self._sides)
         checker = Checker(scenario, self._settings.timeout_s)
         for entry, binary in zip((a, b), binaries, strict=True):
             if isinstance(binary, Failure):
                 entry.failure = binary
                 continue
+            entry.binary = binary
             with self._runner(entry.side, binary.path) as runner:
                 self._check(entry, runner, scenario.callee(binary), checker)
         _share_verdict(a, b)
         facts = scenario.facts.copy()
         if facts["checked_against"] == DEFAULT_BUILD:
             facts["checked_against"] = PLAIN_BUILD if checker.sources == PLAIN_BUILD else "each other"
-        return {**self._timed(a, b), **facts, "flops": scenario.program.flops}
+        return {**self._compared(a, b, checker), **facts, "flops": scenario.program.flops}
 
     def _model_rows(self, models: Sequence[Mlir]) -> Iterator[CompareRow]:
         a = self._model_entry(self._sides[0], models[0])
@@ -182,7 +193,7 @@ class Alternation:
             names = " and ".join(model.source.name for model in models)
             raise TilegaugeError(f"{names} take different inputs, so do different work")
         _share_verdict(a, b)
-        row = self._timed(a, b, whole_model=True)
+        row = self._compared(a, b, b.checker, whole_model=True)
         row["op"] = "model"
         row["checked_against"] = "each other"
         if self._options.get("expected_outputs"):
@@ -193,10 +204,10 @@ class Alternation:
             row["inputs"] = b.scenario.facts["inputs"]
         yield row
 
-    def _model_entry(self, side: Side, problem: Mlir, a: _Entry | None = None) -> _Entry:
+    def _model_entry(self, side: Side, problem: Mlir, a: Entry | None = None) -> Entry:
         """With `a`, the other side's entry, it gets the same calls and is held to the same answers, where it can be."""
         settings, path, module = self._settings, problem.source, CompiledModel(problem.source)
-        entry, on_poll = _Entry(problem.name, side), partial(self._report, problem.name, "compiling")
+        entry, on_poll = Entry(problem.name, side), partial(self._report, problem.name, "compiling")
         if not is_source(path):  # a plain module has no names of sizes, so any that are given are for the other side
             imported = import_file(problem if problem.is_delivered else replace(problem, dims={}), settings)
         elif not settings.on_cpu:
@@ -214,24 +225,27 @@ class Alternation:
             rebuilt = module_of(imported, settings, runner, on_poll) if problem.is_delivered else None
             if isinstance(rebuilt, CompiledModel):
                 module = rebuilt
-            entry.binary = module.binary
+            entry.binary = module.binary or Binary(path, "", "", module_bytes=path.stat().st_size)
             entry.scenario, callee = module_scenario(imported, module, runner)
             checker = Checker(entry.scenario, settings.timeout_s)
             if a and a.checker and a.scenario and a.scenario.program.arguments == entry.scenario.program.arguments:
                 checker = a.checker
             self._check(entry, runner, callee, checker)
+        if a:
+            entry.checker = checker
         return entry
 
     def _runner(self, side: Side, module: Path) -> Runner:
         return Runner(model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None))
 
-    def _check(self, entry: _Entry, runner: Runner, callee: Callee, checker: Checker) -> None:
+    def _check(self, entry: Entry, runner: Runner, callee: Callee, checker: Checker) -> None:
         """Makes the checker's calls on the very module that will be timed, and gives the entry its verdict.
 
         A's outputs become answers for B. If A has flags that are under test, both are held to its build without them.
         """
         side, scenario, facts = entry.side, entry.scenario, runner.describe()
         assert scenario
+        entry.runtime = runner.runtime
         self._simulated |= facts["simulated"]
         side.facts |= {"iree_runtime": facts["version"], "device": runner.runtime.driver}
         if side.letter == "a" and entry.build and not checker.sources:
@@ -244,7 +258,7 @@ class Alternation:
             except CallFailed as failed:
                 entry.failure = failed.failure
                 return
-            entry.check = checker.check(run) if checker.sources else _ALONE
+            entry.check = checker.check(run) if checker.sources else ALONE
             if entry.check.status == "wrong":
                 return
             entry.arm = Arm(runner.runtime, callee, cases)
@@ -252,7 +266,7 @@ class Alternation:
                 checker.add_reference("A", runner, callee, run)
                 entry.checker, entry.is_reference = checker, True
 
-    def _add_plain_answers(self, a: _Entry, build: Build, runner: Runner, callee: Callee, checker: Checker) -> None:
+    def _add_plain_answers(self, a: Entry, build: Build, runner: Runner, callee: Callee, checker: Checker) -> None:
         assert a.scenario
         if binary := a.side.plain_binary(self._session, build):
             callee = replace(callee, executable=binary.calling(a.scenario.program.function))
@@ -260,19 +274,25 @@ class Alternation:
                 checker.add_reference(PLAIN_BUILD, own, callee, checker.run(own, callee, self._settings.timeout_s))
                 a.checker = checker
 
-    def _timed(self, a: _Entry, b: _Entry, whole_model: bool = False) -> CompareRow:
+    def _compared(self, a: Entry, b: Entry, checker: Checker | None, whole_model: bool = False) -> CompareRow:
+        """Times the sides if both have passed. `checker` is the one that B was held to."""
+        if "compile_ns" in self._limits and (a.build or b.build):
+            time_compiles(self._session, (a, b), partial(self._report, b.name, "timing the compiler"))
         change = None
-        if a.arm and b.arm and b.check.status != "wrong":
+        if a.arm and b.arm:
             terms = Terms(self._threshold, RISK / self._total, self._budget_s, self._settings.timeout_s, whole_model)
             change = compare_in_turns(a.arm, b.arm, terms, lambda part: self._report(b.name, "timing", 0.9 * part))
-        rows = [a.row(), b.row()]
         if not (change and a.arm and b.arm):
-            return compared_row(rows[0], rows[1], None, self._threshold)
-        if whole_model:
-            self._report(b.name, "recording the kernels", 0.9)
-            rows = list(map(_with_memory_and_kernels, (a, b), self._recordings(a.arm, b.arm)))
-        rows = [{**side, **times} for side, times in zip(rows, _times(a.arm, b.arm), strict=True)]
+            row = compared_row(a.row(), b.row(), None, self._threshold)
+            if checker and a.arm and a.build and b.build and b.check.status == "wrong":
+                self._report(b.name, "looking for the wrong dispatch", 0.5)
+                if wrong := first_wrong_dispatch(self._session, a, b, checker.calls[b.check.case]):
+                    row["first_wrong_dispatch"], row["uncompared_dispatches"] = wrong
+            return row
+
         self._changes.append(change)
+        rows = self._side_rows(a, b, change, whole_model)
+        rows = [{**side, **times} for side, times in zip(rows, _times(a.arm, b.arm), strict=True)]
         row = compared_row(rows[0], rows[1], change, self._threshold)
         if cases := case_rows(b.arm):
             base_cases, changes = case_rows(a.arm), []
@@ -282,21 +302,28 @@ class Alternation:
             add_cases(row, base_cases, cases, changes, self._threshold)
         return row | {"rounds": len(b.arm.blocks), "crowded": b.arm.is_crowded}
 
-    def _recordings(self, *arms: Arm) -> list[Recording]:
-        """Records the sides in turns. Interference only adds time, so each one's quickest recording counts."""
-        rounds = _RECORDINGS if max(arm.median_ns for arm in arms) < _SLOW_CALL_NS else 1
-        by_round = [[self._recording(arm) for arm in arms] for _ in range(rounds)]
-        return [min(own, key=_recorded_ns) for own in zip(*by_round, strict=True)]
+    def _side_rows(self, a: Entry, b: Entry, change: Change, whole_model: bool) -> list[SideRow]:
+        """A model always gets its kernels. Any other row gets them where there is a change to explain."""
+        has_changed = verdict(change.ratio, self._threshold) in ("slower", "faster") and self._total <= _FEW_ROWS
+        if not (whole_model or has_changed or regressed(change.ratio, self._threshold)):
+            return [a.row(), b.row()]
+        self._report(b.name, "recording the kernels", 0.9)
+        if not whole_model:
+            a, b = self._built_alone(a), self._built_alone(b)
+        return explained_rows(a, b, self._settings.timeout_s)
 
-    def _recording(self, arm: Arm) -> Recording:
-        try:
-            with Runner(arm.runtime) as runner:
-                return runner.profile(arm.callee, arm.cases, calls_to_record(arm.median_ns), self._settings.timeout_s)
-        except TilegaugeError as error:  # the times hold without their explanation
-            return Recording(reason=str(error))
+    def _built_alone(self, entry: Entry) -> Entry:
+        """Builds that share a module keep no IR, and their kernels have other names."""
+        assert entry.build and entry.arm and entry.scenario and entry.binary
+        if entry.binary.phases:
+            return entry
+        (binary,) = entry.side.compile(self._session, [replace(entry.build, alone=True)], lambda: None)
+        if isinstance(binary, Failure):
+            return entry
+        return replace(entry, binary=binary, arm=replace(entry.arm, callee=entry.scenario.callee(binary)))
 
 
-def _share_verdict(a: _Entry, b: _Entry) -> None:
+def _share_verdict(a: Entry, b: Entry) -> None:
     """Where B was held to A, their agreement is A's verdict too. If they differ, B is the one that is wrong."""
     if a.is_reference and not b.failure:
         a.check = Check("ok") if b.check.status == "wrong" else b.check
@@ -309,18 +336,3 @@ def _times(a: Turns, b: Turns) -> list[Times]:
         {"median_ns": round(typical_ns), "samples_ns": thinned(own_ns, KEPT_SAMPLES)}
         for typical_ns, own_ns in zip(typical_times(*ends_ns), ends_ns, strict=True)
     ]
-
-
-def _recorded_ns(recording: Recording) -> float:
-    return sum(dispatch.total_ns for dispatch in recording.dispatches) or math.inf
-
-
-def _with_memory_and_kernels(entry: _Entry, recording: Recording) -> SideRow:
-    assert entry.arm and entry.scenario
-    readings = entry.arm.memory
-    memory: MemoryFields = {
-        "peak_rss_bytes": min(filter(None, (reading["peak_rss_bytes"] for reading in readings)), default=None),
-        "device_peak_bytes": min(filter(None, (reading["device_peak_bytes"] for reading in readings)), default=None),
-    }
-    kernels = kernels_of(recording.dispatches, entry.binary, entry.scenario)
-    return {**entry.row(), **with_pools(memory, recording), "kernels": kernels, "kernels_reason": recording.reason}

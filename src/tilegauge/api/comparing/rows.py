@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from tilegauge.measure.change import Change, overall, regressed, verdict
 from tilegauge.measure.kernel_changes import kernel_changes
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import (
+    BuildFields,
     CaseRow,
     CompareRow,
     MemoryChange,
@@ -54,6 +56,9 @@ def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
         row["config"] = known["config"]
     row |= {"base_status": a["status"] if a else None, "base_median_ns": a["median_ns"] if a else None}
     row |= {"median_ns": b["median_ns"] if b else None, "samples_ns": b["samples_ns"] if b else []}
+    for side, prefix in ((a, "base_"), (b, "")):
+        figures = {prefix + key: value for key, value in (side or {}).items() if key in BuildFields.__annotations__}
+        row.update(cast(CompareRow, figures))
     if a and a["name"] != known["name"]:
         row["base_name"] = a["name"]
     if a and a.get("config") and a["config"] != known.get("config"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from tilegauge.api.comparing.gates import Limits, gate_builds
 from tilegauge.api.comparing.rows import (
     add_cases,
     compared_memory,
@@ -111,7 +112,7 @@ def _label(side: Saved, letter: str) -> str:
     return os.fspath(side) if isinstance(side, str | os.PathLike) else letter
 
 
-def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> Result[CompareRow]:
+def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None, limits: Limits) -> Result[CompareRow]:
     before: Result[SideRow] = open_saved(a)
     after: Result[SideRow] = open_saved(b)
     pairs = _pairs(before, after)
@@ -130,7 +131,8 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> 
             sides = [(_as_row(x, own), _as_row(y, other)) for own, other in cases]
             by_case = [between_runs(*pair, noise, risk / len(cases), whole_calls=True) for pair in sides]
             add_cases(row, [pair[0] for pair in cases], [pair[1] for pair in cases], by_case, threshold)
-    summary = summarise(rows, list(filter(None, changes)), threshold, list(_warnings(before, after, pairs)))
+    warnings = [*_warnings(before, after, pairs), *gate_builds(rows, limits)]
+    summary = summarise(rows, list(filter(None, changes)), threshold, warnings)
     if after.kind == "capture":
         for row, (x, y) in zip(rows, pairs, strict=True):
             row["base_calls"] = x.get("calls") if x else None
@@ -140,4 +142,6 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None) -> 
         summary |= _compared_call(before.summary, after.summary, noise, risk, threshold)
     settings: SettingsRecord = {"method": "saved", "a": _label(a, "A"), "b": _label(b, "B"), "threshold": threshold}
     settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}
+    if limits:
+        settings["limits"] = {**limits}
     return Result("compare", after.machine, settings, rows, summary=summary)

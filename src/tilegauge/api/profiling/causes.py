@@ -1,6 +1,5 @@
 """Adds causes to the kernels of a profile or of a benchmark. Nothing that goes wrong in finding them fails the run."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -24,6 +23,7 @@ from tilegauge.core.units import few
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.origins import Origin
 from tilegauge.measure.executor import LocalExecutor
+from tilegauge.measure.kernel_facts import add_schedules
 from tilegauge.measure.rows import dispatch_rows
 from tilegauge.records.causes import RowCauses
 from tilegauge.records.schema import BenchRow, DispatchRow, ProfileRow, time_ns
@@ -92,7 +92,7 @@ def add_causes(row: ProfileRow | BenchRow, subject: Subject, chosen: Collection[
         for kernel, own in zip(hottest, examined, strict=True):
             kernel.update(explained(kernel, own, samples.get(own.name), conditions, lists_loop=kernel is deep))
         if deep:
-            _add_schedule(deep, module)
+            add_schedules([deep], module.binary)
 
 
 def add_assembly_causes(
@@ -118,7 +118,7 @@ def add_assembly_causes(
         for kernel in examined:
             kernel.update(explained(kernel, code[kernel["name"]], None, conditions, lists_loop=kernel is deep))
         if deep:
-            _add_schedule(deep, module)
+            add_schedules([deep], module.binary)
             deep["remedies"], deep["remedies_reason"] = [], f"A remedy has to be timed, and {why}."
 
 
@@ -207,11 +207,3 @@ def _conditions(module: CompiledModel, kernels: Sequence[KernelCode], runs_here:
     if runs_here and not {"avx", "avx512f"}.intersection(features):
         features = cpu_info().split()
     return Conditions(64 if "avx512f" in features else 32 if "avx" in features else 16, cpu)
-
-
-def _add_schedule(kernel: DispatchRow, module: CompiledModel) -> None:
-    dispatch = module.binary.dispatches.get(kernel["name"]) if module.binary else None
-    if dispatch and (pipeline := re.search(r"pipeline = (?:#[\w.]+<)?(\w+)", dispatch.translation_info)):
-        kernel["pipeline"] = pipeline[1]
-    if dispatch and dispatch.root is not None:
-        kernel["tiles"] = {level: list(sizes) for level, sizes in dispatch.ops[dispatch.root].levels.items()}
