@@ -14,6 +14,7 @@ from tables import Table, in_scratch
 import tilegauge
 
 THREADS = 2
+TIMING = {"threads": THREADS, "repeat": 30}
 LEAST_GAIN = 1.25  # of a change that removes a cause
 LEAST_SLOW_PROGRAMS, LEAST_RIGHT = 20, 0.9
 MOST_ADDED_S = 3
@@ -32,10 +33,10 @@ def first_cause(row):
 def profiles(program, folder):
     """Returns the row of the source, and that of the bare module."""
     module = program.compiled(folder / "program.mlir")
-    options = {"threads": THREADS, "arch": program.arch, "compile_flags": list(program.flags)}
+    options = {**TIMING, "arch": program.arch, "compile_flags": list(program.flags)}
     rows = (
         tilegauge.profile(folder / "program.mlir", **options).results
-        + tilegauge.profile(module, threads=THREADS).results
+        + tilegauge.profile(module, **TIMING).results
     )
     assert all(row["median_ns"] for row in rows), rows
     return rows
@@ -43,7 +44,7 @@ def profiles(program, folder):
 
 def slow(name, case, folder):
     source, bare = profiles(case.program, folder)
-    (changed,) = tilegauge.profile(case.changed.compiled(folder / "changed.mlir"), threads=THREADS).results
+    (changed,) = tilegauge.profile(case.changed.compiled(folder / "changed.mlir"), **TIMING).results
     is_between = "between_kernels" in case.kinds
     before_ns, after_ns = (row["median_ns"] if is_between else row["kernels"][0]["total_ns"] for row in (bare, changed))
     yield [name, case.change, f"{before_ns / after_ns:.1f}", " or ".join(case.kinds), *map(first_cause, (source, bare))]

@@ -14,7 +14,7 @@ from needs import require
 import tilegauge
 
 REASSOCIATE = "--iree-llvmcpu-reassociate-fp-reductions"
-OPEN_SUM = nest("ij->i", SUM, i="?", j=4096).source
+OPEN_SUM = nest("ij->i", SUM, i=64, j="?").source
 
 
 @pytest.fixture(autouse=True)
