@@ -74,12 +74,12 @@ SLOW = {
         matmul((1, LANES), (64, LANES), depth=8), "more accumulators", matmul((8, LANES), (64, LANES)), ["dependence"]
     ),
     "matmul with 64 accumulators, AVX2": Slow(
-        matmul((16, 32), depth=1, **AVX2), "a tile that fits", matmul((4, 16), depth=1, **AVX2), ["spills"]
+        matmul((16, 32), depth=1, **AVX2), "a tile that fits", matmul((4, 16), **AVX2), ["spills"]
     ),
     "matmul with a transposed RHS": Slow(
-        matmul((6, LANES), (48, 64), "mk,nk->mn", m=240, depth=LANES),
+        matmul((4, 2 * LANES), loops="mk,nk->mn", depth=LANES),
         "a plain RHS",
-        matmul((6, LANES), (48, 64), m=240, depth=LANES),
+        matmul((4, 2 * LANES), depth=LANES),
         ["shuffles"],
     ),
     "table lookup": Slow(lookup("%bits"), "the table in order", lookup("%j"), ["gathers"]),

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from causes.programs import SUM, Program, each, nest
+from causes.programs import SUM, Program, each, nest, steps
 from graphs import normal, save_onnx
 from needs import require
 
@@ -76,6 +76,11 @@ def test_half_weights_are_converted_and_spilled(shared):
     (kernel,) = profiled(shared / "cases" / "half_weights.mlir", arch="x86-64-v3")["kernels"]
     messages = {cause["kind"]: cause["message"] for cause in kernel["causes"]}
     assert "conversions (vcvtph2ps)" in messages["shuffles"] and "to the stack" in messages["spills"]
+
+
+@pytest.mark.fast
+def test_a_loop_on_the_host_loses_its_time_between_kernels():
+    assert kinds(profiled(steps(300, 16).compiled("loop.mlir"))) == ["between_kernels"]
 
 
 @pytest.mark.fast

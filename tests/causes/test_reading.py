@@ -73,6 +73,7 @@ def test_the_causes_that_a_capture_shows(workgroups, busy, kinds):
 def test_the_time_between_kernels_is_a_cause_only_beyond_the_cost_of_a_call():
     kernels = [{"name": "step", "calls": 500, "total_ns": 40_000}]
     assert call_causes(120_000, kernels) == []
+    assert call_causes(4_000_000, kernels, dropped=50_000) == []
     (cause,) = call_causes(4_000_000, kernels)
     assert cause["kind"] == "between_kernels" and cause["share"] == 0.99 and "500 dispatches" in cause["message"]
 

@@ -19,6 +19,7 @@ from tilegauge.records.causes import Cause, CauseKind
 _LOOP_INSTRUCTIONS = 3  # that any loop needs, to count, compare and branch
 _COLD_SHARE = 0.02
 _SKID = 2  # instructions may cost this many times their own samples, since others wait for them
+_FAST_CYCLE_NS = 0.22
 _SLOW_CYCLE_NS = 0.6  # with room for a core that does half as much in a cycle as the estimate's
 # What one core can load and store in a cycle: of data that it uses again, in the caches, and beyond them.
 _REUSED_BYTES_PER_CYCLE, _NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 64, 24, 12
@@ -195,10 +196,12 @@ class _LoopCauses:
         folded = [one for one in self._accesses if self._overhead_of(one) not in (None, "gathers")]
         useful += [replace(one, work="move") for one in folded]
         whole = sum(map(self._time.of, by_kind.values()))
-        saved = share * max(0, 1 - max(throughput_cycles(useful), floor) / self._throughput)
-        saved = min(saved, _SKID * whole)
+        saved = min(share * (1 - max(throughput_cycles(useful), floor) / self._throughput), _SKID * whole)
+        if iteration_ns := self._iteration_ns():  # a wide core may hide them beside the arithmetic
+            arithmetic_ns = throughput_cycles(self._arithmetic) * _FAST_CYCLE_NS
+            saved = min(saved, self._running * (1 - arithmetic_ns / iteration_ns))
         for kind, own in by_kind.items():
-            if kind and own:
+            if kind and own and saved > 0:
                 yield self._overhead_cause(kind, own, saved * self._time.of(own) / whole)
 
     def _overhead_cause(self, kind: CauseKind, own: Sequence[Instruction], share: float) -> Cause:

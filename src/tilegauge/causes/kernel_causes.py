@@ -51,7 +51,7 @@ def explained(
         kernel.get("roof_percent"),
     )
     in_code = [*code_causes(code, times, context), *_matrix_causes(kernel, code)]
-    causes = _ranked(in_code, list(_workgroup_causes(kernel, conditions)), kernel.get("roof_percent", 0))
+    causes = _ranked(in_code, list(_workgroup_causes(kernel, conditions)), kernel)
     loop = hot_loop(code, times[0])
     if (causes or lists_loop) and (cycles := mca_cycles(code, times[0].loop.instructions, conditions.cpu)):
         loop["cycles"] = cycles
@@ -97,9 +97,9 @@ def _matrix_causes(kernel: DispatchRow, code: KernelCode) -> Iterator[Cause]:
         yield {"kind": "no_matrix_instructions", "message": message, "share": _MATRIX_UNIT_SHARE}
 
 
-def _ranked(in_code: Sequence[Cause], of_workgroups: Sequence[Cause], roof_percent: float) -> list[Cause]:
+def _ranked(in_code: Sequence[Cause], of_workgroups: Sequence[Cause], kernel: DispatchRow) -> list[Cause]:
     """Returns the weightiest first. None explains more than what the kernel lacks of its roof."""
-    lacking = 1 - roof_percent / 100
+    lacking = 1 - kernel.get("roof_percent", 0) / 100
     if lacking < _WORTH_TELLING:
         return []
     in_workgroups = 1 - sum(cause["share"] for cause in of_workgroups if cause["kind"] == "small_workgroups")
@@ -115,14 +115,21 @@ def _ranked(in_code: Sequence[Cause], of_workgroups: Sequence[Cause], roof_perce
     return [cause | {"share": round(min(cause["share"], lacking), 2)} for cause in causes if is_told(cause)]
 
 
-def call_causes(call_ns: float, kernels: Sequence[DispatchRow]) -> list[Cause]:
-    """Returns the causes of a call's time that lie in none of its kernels."""
-    inside_ns, dispatches = sum(kernel["total_ns"] for kernel in kernels), sum(kernel["calls"] for kernel in kernels)
-    between_ns = call_ns - inside_ns
-    if dispatches < 2 or between_ns - _CALL_NS < _WORTH_TELLING * call_ns:
+def call_causes(quickest_ns: float, kernels: Sequence[DispatchRow], dropped: float = 0) -> list[Cause]:
+    """Returns the causes of a call's time that lie in none of its kernels.
+
+    The quickest call shows what the model itself needs, whatever else ran. Each of the records that the capture has
+    `dropped` of one call may have been a dispatch.
+    """
+    dispatches = sum(kernel["calls"] for kernel in kernels)
+    if dispatches < 2:
+        return []
+    inside_ns = sum(kernel["total_ns"] for kernel in kernels) * (1 + dropped / dispatches)
+    between_ns = quickest_ns - inside_ns
+    if between_ns - _CALL_NS < _WORTH_TELLING * quickest_ns:
         return []
     message = (
-        f"{format_ns(between_ns)} of each call passes between its {dispatches:,.0f} dispatches, or "
+        f"At least {format_ns(between_ns)} of each call passes between its {dispatches:,.0f} dispatches, which is "
         f"{format_ns(between_ns / dispatches)} for each, and only {format_ns(inside_ns)} in them."
     )
-    return [{"kind": "between_kernels", "message": message, "share": round(between_ns / call_ns, 2)}]
+    return [{"kind": "between_kernels", "message": message, "share": round(between_ns / quickest_ns, 2)}]

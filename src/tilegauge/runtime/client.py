@@ -43,8 +43,11 @@ class Refused(WorkerLost):
 
 
 class WorkerProcess:
-    def __init__(self, job: str, python: Sequence[str] | None, **options: object) -> None:
-        """`job` is `files`, or `calls` with its `options`. `python` starts an interpreter other than ours."""
+    def __init__(self, job: str, python: Sequence[str] | None, unset: Sequence[str] = (), **options: object) -> None:
+        """`job` is `files`, or `calls` with its `options`. `python` starts an interpreter other than ours.
+
+        It gets our environment, without the variables in `unset`.
+        """
         threads = str(options.get("threads", 1))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # OpenBLAS' threads stay awake between calls in a row, yet sleep a few milliseconds after the last.
@@ -55,7 +58,8 @@ class WorkerProcess:
         theirs.setblocking(True)
         command = [*python, *bootstrap.ARGUMENTS] if python else bootstrap.own_command(job, options)
         # A safe path keeps the user's working folder off the module path.
-        env, end = {**os.environ, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"}, theirs.fileno()
+        inherited = {name: value for name, value in os.environ.items() if name not in unset}
+        env, end = {**inherited, **blas, **bootstrap.NEARBY, "PYTHONSAFEPATH": "1"}, theirs.fileno()
         try:
             self._process = start(command, self._log, stdin=end, stdout=end, env=env)
         except OSError as error:

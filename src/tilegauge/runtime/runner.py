@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -129,12 +129,13 @@ class Runner(ExitStack):
     def _worker(self, for_libraries: bool = False) -> WorkerBackend:
         """Starts one where there is none, or where a candidate has killed it."""
         if for_libraries not in self._workers or self._workers[for_libraries].is_closed:
-            runtime = self.runtime
-            if for_libraries:
-                python = runtime.python if is_remote(runtime.python) else None  # on this machine, they are ours
-                runtime = Runtime("", runtime.threads, python, cache_bytes=runtime.cache_bytes)
-            self._workers[for_libraries] = WorkerBackend(runtime)
+            self._workers[for_libraries] = WorkerBackend(self._libraries_runtime() if for_libraries else self.runtime)
         return self._workers[for_libraries]
+
+    def _libraries_runtime(self) -> Runtime:
+        runtime = self.runtime
+        python = runtime.python if is_remote(runtime.python) else None  # on this machine, they are ours
+        return Runtime("", runtime.threads, python, cache_bytes=runtime.cache_bytes)
 
     def _modules(self) -> Backend:
         return self._tools or self._worker()
@@ -238,7 +239,9 @@ class Runner(ExitStack):
             return self._worker(for_libraries=True).node_times(peer, case, calls, timeout_s)
 
     def roofs(self) -> Roofs:
-        return self._worker(for_libraries=True).roofs()
+        """A roof is the best that the CPU can do, so BLAS may not be held to the kernels of an older one."""
+        with closing(WorkerBackend(self._libraries_runtime(), unset=["OPENBLAS_CORETYPE"])) as worker:
+            return worker.roofs()
 
     def keep_only(self, items: Collection[Executable | Case], owner: str) -> None:
         """Unloads all that no owner needs. `items` is what this one does, and may grow afterwards."""

@@ -38,9 +38,9 @@ def _held_as(item: object) -> object:
 class WorkerBackend(WorkerProcess):
     """Keeps what it has loaded, between requests. A request that fails, and is not refused, closes it."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, unset: Sequence[str] = ()) -> None:
         options = {name: getattr(runtime, name) for name in ("threads", "cache_bytes", "cold", "dedicated")}
-        super().__init__("calls", runtime.python, **options)
+        super().__init__("calls", runtime.python, unset, **options)
         self._runtime = runtime
         self._device: RuntimeFacts | None = None
         self._keys: dict[object, str] = {}  # of the cases, modules and peers that the worker holds

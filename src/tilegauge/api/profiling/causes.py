@@ -65,7 +65,8 @@ def add_causes(row: ProfileRow | BenchRow, subject: Subject, chosen: Collection[
     kernels, runtime, module = row["kernels"], subject.runner.runtime, subject.module
     deep = next((kernel for kernel in kernels if kernel["name"] in chosen), None)
     is_local, is_calm = runtime.driver.startswith("local"), not (row.get("crowded") or row.get("dropped_records"))
-    row["causes"] = call_causes(time_ns(row), kernels) if is_local and is_calm else []
+    dropped = row.get("dropped_records", 0) / calls_to_record(time_ns(row))
+    row["causes"] = call_causes(min(row["samples_ns"]), kernels, dropped) if is_local else []
     if chosen and not deep:
         row["causes_reason"] = f"The recorded calls do not reach {few(list(chosen))}."
     subject.report("looking for causes", 0.92)
