@@ -34,10 +34,7 @@ def profiles(program, folder):
     """Returns the row of the source, and that of the bare module."""
     module = program.compiled(folder / "program.mlir")
     options = {**TIMING, "arch": program.arch, "compile_flags": list(program.flags)}
-    rows = (
-        tilegauge.profile(folder / "program.mlir", **options).results
-        + tilegauge.profile(module, **TIMING).results
-    )
+    rows = tilegauge.profile(folder / "program.mlir", **options).results + tilegauge.profile(module, **TIMING).results
     assert all(row["median_ns"] for row in rows), rows
     return rows
 
