@@ -62,7 +62,7 @@ def added_time():
         if progress.activity == "looking for causes":
             began.append(time.monotonic())
 
-    (row,) = tilegauge.profile(networks.resnet50(), threads=THREADS, on_progress=note).results
+    (row,) = tilegauge.profile(networks.resnet50(), threads=THREADS, repeat=3, on_progress=note).results
     added_s = time.monotonic() - began[0]
     examined = [kernel for kernel in row["kernels"] if kernel.get("causes_from") == "samples"]
     assert added_s <= MOST_ADDED_S and examined, added_s

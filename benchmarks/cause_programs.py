@@ -101,6 +101,12 @@ SLOW = {
     "rows that are read by columns": Slow(
         column_sums(LANES, i=4096, j=4096), "whole lines in a row", column_sums(16 * LANES, i=4096, j=4096), ["memory"]
     ),
+    "matmul whose RHS rows are 16 KiB apart": Slow(
+        matmul(m=32, n=4096, k=2048, workgroup=(32, 64)),
+        "the same work on a small RHS",
+        matmul(m=4096, n=256, k=256, workgroup=(32, 64)),
+        ["memory"],
+    ),
     "matmul in one workgroup": Slow(matmul(workgroup=(256, 256)), "16 workgroups", matmul(), ["few_workgroups"]),
     "workgroups of one vector": Slow(
         polynomial(LANES, LANES, 2),
@@ -146,12 +152,6 @@ HELD_OUT = {
         "8 workgroups",
         each(ADD, tiled=tiles([65536], [LANES]), i=1 << 19),
         ["small_workgroups"],
-    ),
-    "matmul whose RHS rows are 16 KiB apart": Slow(
-        matmul(m=32, n=4096, k=2048, workgroup=(32, 64)),
-        "the same work on a small RHS",
-        matmul(m=4096, n=256, k=256, workgroup=(32, 64)),
-        ["memory"],
     ),
 }
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from causes.programs import SUM, Program, each, nest, steps
+from causes.programs import SUM, Program, column_sums, each, nest, steps
 from graphs import normal, save_onnx
 from needs import require
 
@@ -71,19 +71,21 @@ def test_that_flag_comes_first_and_is_several_times_as_fast(shared):
     assert kernel["remedies"][0]["flags"] == [REASSOCIATE] and kernel["remedies"][0]["speedup"] > 3
 
 
-@pytest.mark.fast
 def test_half_weights_are_converted_and_spilled(shared):
     (kernel,) = profiled(shared / "cases" / "half_weights.mlir", arch="x86-64-v3")["kernels"]
     messages = {cause["kind"]: cause["message"] for cause in kernel["causes"]}
     assert "conversions (vcvtph2ps)" in messages["shuffles"] and "to the stack" in messages["spills"]
 
 
-@pytest.mark.fast
 def test_a_loop_on_the_host_loses_its_time_between_kernels():
     assert kinds(profiled(steps(300, 16).compiled("loop.mlir"))) == ["between_kernels"]
 
 
-@pytest.mark.fast
+def test_a_walk_down_the_columns_of_a_large_array_waits_for_memory():
+    (kernel,) = profiled(column_sums(16, i=4096, j=4096).compiled("columns.mlir"))["kernels"]
+    assert kinds(kernel)[0] == "memory" and "16.0 KiB apart" in kernel["causes"][0]["message"]
+
+
 def test_a_bare_module_is_sampled_inside_the_functions_that_it_calls():
     (kernel,) = profiled(each("%y = arith.remf %a, %b : f32").compiled("remainder.mlir"), kernel="*")["kernels"]
     assert kinds(kernel)[0] == "library_calls" and "of the samples" in kernel["causes"][0]["message"]
@@ -121,7 +123,6 @@ def test_a_pattern_that_names_no_kernel_is_refused_before_any_timing(monkeypatch
         profiled(nest("i->", SUM, i=64).compiled("sum.mlir"), kernel="conv*")
 
 
-@pytest.mark.fast
 def test_where_ptrace_is_forbidden_the_assembly_is_read():
     with ThreadPoolExecutor(1, initializer=forbid_ptrace) as container:
         row = container.submit(profiled, nest("i->", SUM, i=500_000).compiled("sum.mlir")).result()
@@ -129,14 +130,12 @@ def test_where_ptrace_is_forbidden_the_assembly_is_read():
     assert row["kernels"][0]["causes_from"] == "assembly" and kinds(row["kernels"][0])[0] == "scalar"
 
 
-@pytest.mark.fast
 def test_a_failure_to_find_causes_leaves_the_profile_whole(monkeypatch):
     monkeypatch.setattr("tilegauge.causes.library._DECODERS", {})
     row = profiled(nest("i->", SUM, i=500_000).compiled("sum.mlir"))
     assert row["median_ns"] and row["kernels"][0]["share"] == 1 and "KeyError" in row["causes_reason"]
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize("flags", ["--arch cortex-a76", "--target cuda --arch sm_80", "bare"])
 def test_code_that_cannot_run_here_is_read_from_its_assembly(flags, cli):
     require(not Path("/dev/nvidiactl").exists(), "a machine without a GPU")
@@ -150,7 +149,6 @@ def test_code_that_cannot_run_here_is_read_from_its_assembly(flags, cli):
     assert "read from the assembly" in " ".join(cli(line).out.split())
 
 
-@pytest.mark.fast
 def test_bench_samples_its_kernels_on_request(cli):
     nest("i->", SUM, i=500_000).compiled("sum.mlir")
     assert "kernels" not in cli("bench sum.mlir --format json").rows[0]

@@ -14,8 +14,6 @@ from tilegauge.causes.kernel_causes import Conditions, call_causes, explained
 from tilegauge.causes.loops import find_loops
 from tilegauge.causes.module_code import read_code, read_gpu_code
 
-pytestmark = pytest.mark.fast
-
 LANES = {"x86-64-v3": 8, "x86-64-v4": 16, "cortex-a76": 4}
 # By the first cause: a program for so many lanes, and for an architecture.
 PROGRAMS = {
@@ -41,6 +39,7 @@ def causes_of(program, **known):
 
 @pytest.mark.parametrize("arch", LANES)
 @pytest.mark.parametrize("kind", PROGRAMS)
+@pytest.mark.fast
 def test_the_first_cause(kind, arch):
     causes = causes_of(PROGRAMS[kind](LANES[arch], arch))
     assert causes[0]["kind"] == kind and re.fullmatch(r"Its hot loop .*\d.*\.", causes[0]["message"])
@@ -48,11 +47,13 @@ def test_the_first_cause(kind, arch):
 
 
 @pytest.mark.parametrize("arch", LANES)
+@pytest.mark.fast
 def test_good_code_has_no_cause(arch):
     assert causes_of(matmul((4, 2 * LANES[arch]), arch=arch)) == []
     assert causes_of(each(ADD, arch=arch)) == []
 
 
+@pytest.mark.fast
 def test_a_kernel_near_its_roof_has_no_cause_and_none_explains_more_than_it_lacks():
     program = nest("i->", SUM, i=4096, arch="x86-64-v3")
     assert causes_of(program, roof_percent=85) == []
@@ -63,6 +64,7 @@ def test_a_kernel_near_its_roof_has_no_cause_and_none_explains_more_than_it_lack
     ("workgroups", "busy", "kinds"),
     [(2, 2, ["few_workgroups"]), (64, 4, ["uneven_workers"]), (64, 7.9, []), (200_000, 8, ["small_workgroups"])],
 )
+@pytest.mark.fast
 def test_the_causes_that_a_capture_shows(workgroups, busy, kinds):
     code = code_of(matmul((4, 16), arch="x86-64-v3"))
     kernel = {"name": code.name, "median_ns": 1e6, "workgroups": workgroups, "threads_used": busy}
@@ -70,6 +72,7 @@ def test_the_causes_that_a_capture_shows(workgroups, busy, kinds):
     assert [cause["kind"] for cause in causes] == kinds
 
 
+@pytest.mark.fast
 def test_the_time_between_kernels_is_a_cause_only_beyond_the_cost_of_a_call():
     kernels = [{"name": "step", "calls": 500, "total_ns": 40_000}]
     assert call_causes(120_000, kernels) == []
@@ -79,6 +82,7 @@ def test_the_time_between_kernels_is_a_cause_only_beyond_the_cost_of_a_call():
 
 
 @pytest.mark.parametrize("arch", LANES)
+@pytest.mark.fast
 def test_trips_and_strides_are_read_from_the_code(arch):
     lanes = LANES[arch]
     code = code_of(matmul((4, lanes), (8, 2 * lanes), m=64, n=128, k=96, depth=1, arch=arch))
@@ -88,12 +92,14 @@ def test_trips_and_strides_are_read_from_the_code(arch):
     assert hot_loop(code)["arithmetic"] == 4 and hot_loop(code)["vector_bytes"] == 4 * lanes
 
 
+@pytest.mark.fast
 def test_a_branch_backwards_is_not_always_a_loop():
     # jmp 3; ret; dec ecx; jne 3; jmp 2
     outside, loop = find_loops(list(x86.decode(bytes.fromhex("eb01 c3 ffc9 75fc ebf9"), 0)))
     assert [one.mnemonic for one in loop.instructions] == ["dec", "jne"] and len(outside.instructions) == 3
 
 
+@pytest.mark.fast
 def test_the_newer_products_of_x86_are_decoded():
     code = list(x86.decode(bytes.fromhex("62f2764852c2 c4e27550c2 62f5744858c2 c4e26b5ec1"), 0))
     assert [one.mnemonic for one in code] == ["vdpbf16ps", "vpdpbusd", "vaddph", "tdpbssd"]
@@ -113,6 +119,7 @@ def test_our_own_kernels_are_read_and_have_no_cause(arch, dtype):
     assert kernel["hot_loop"]["arithmetic"] >= 8 and kernel["hot_loop"]["stack_accesses"] == 0
 
 
+@pytest.mark.fast
 def test_a_kernels_assembly_has_what_it_calls_and_no_addresses():
     calling, plain = (code_of(each(f"%y = arith.{op} %a, %b : f32", arch="x86-64-v3")) for op in ("remf", "addf"))
     assert re.findall(r"^\w+:", plain.assembly(), re.MULTILINE) == [f"{plain.name}:"]
@@ -120,6 +127,7 @@ def test_a_kernels_assembly_has_what_it_calls_and_no_addresses():
     assert not re.search(r" (j\w+|call) 0x|rip[+-]0x", calling.assembly())
 
 
+@pytest.mark.fast
 def test_llvm_mca_adds_cycles_where_it_knows_the_cpu():
     require(shutil.which("llvm-mca"), "llvm-mca")
     code = code_of(nest("i->", SUM, i=4096, arch="x86-64-v3"))
@@ -135,6 +143,7 @@ def test_a_gpus_assembly_is_read(target, arch):
     assert kernel["causes_from"] == "assembly" and kernel["hot_loop"]["arithmetic"] >= 16
 
 
+@pytest.mark.fast
 def test_a_gpus_spills_and_unused_matrix_units():
     body = "ld.local.v4.b32 {%f1,%f2,%f3,%f4}, [%rd1];\nfma.rn.f32 %f1, %f2, %f3, %f1;\nst.local.b32 [%rd1], %f1;\n" * 8
     ptx = f".visible .entry kernel(\n)\n{{\n.reg .f32 %f<5>;\n$L__BB0_1:\n{body}@%p1 bra $L__BB0_1;\nret;\n}}\n"

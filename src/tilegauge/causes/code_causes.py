@@ -112,7 +112,7 @@ class _LoopCauses:
             return
         chain, floor = longest_chain(self._loop), streamed_bytes(self._loop) / self._bytes_per_cycle()
         cycles = max(self._throughput, chain.cycles, floor)
-        waiting = self._waiting(cycles, chain)
+        waiting = self._waiting(cycles)
         busy = self._running - waiting
         yield from self._memory(waiting)
         yield from self._narrow_work(busy, most=1 - floor / cycles)
@@ -263,22 +263,26 @@ class _LoopCauses:
     def _is_jumping(self) -> bool:
         return self._time.of(self._jumps) > self._time.of(self._accesses) / 2
 
-    def _waiting(self, cycles: float, chain: Chain) -> float:
-        """Returns the share of the kernel's time in which the loop waits for memory."""
+    def _waiting(self, cycles: float) -> float:
+        """Returns the share of the kernel's time in which the loop waits for memory.
+
+        Two things show it: accesses with more samples than their due, and iterations longer than a slow core needs.
+        """
         plain = [one for one in self._accesses if self._overhead_of(one) not in ("gathers", "masks", "divisions")]
         if not (plain and self._context.is_sampled and self._loop.parent):
             return 0
-        on_accesses = self._time.of(plain)
+        most = self._time.of(plain)
         if not self._is_jumping:
             slowest_cycles = max(cycles, streamed_bytes(self._loop) / _SLOWEST_BYTES_PER_CYCLE)
-            on_accesses = min(on_accesses, self._running * (1 - cycles / slowest_cycles))
+            most = min(most, self._running * (1 - cycles / slowest_cycles))
+        may_stream = not self._is_jumping and self._bytes_per_cycle() < _REUSED_BYTES_PER_CYCLE
+        suspects = [one for one in plain if may_stream or one in self._jumps]
+        due = sum(map(own_cycles, suspects)) / sum(map(own_cycles, self._instructions))
+        waiting = self._time.of(suspects) - due * self._running
         if iteration_ns := self._iteration_ns():
-            return min(on_accesses, self._running * max(0, 1 - cycles * _SLOW_CYCLE_NS / iteration_ns))
-        # Without the time of an iteration, it is what the accesses take beyond their part of a loop that never waits.
-        due = sum(map(own_cycles, plain)) / sum(map(own_cycles, self._instructions))
-        if chain.cycles > self._throughput and not set(chain.instructions).isdisjoint(plain):
-            due = max(due, 0.5)  # their samples may be those of the chain
-        return max(0, on_accesses - due * self._running)
+            on_slow_core, on_fast_core = (1 - cycles * each / iteration_ns for each in (_SLOW_CYCLE_NS, _FAST_CYCLE_NS))
+            waiting = max(self._running * on_slow_core, min(waiting, self._running * on_fast_core))
+        return max(0, min(most, waiting))
 
     def _memory(self, waiting: float) -> Iterator[Cause]:
         """Waiting for bytes that are read once and in order is no cause: that is the memory's roof."""

@@ -20,6 +20,7 @@ _WORTH_TELLING, _WORTH_LISTING = 0.22, 0.03
 _FEWEST_SAMPLES = 20  # below which the estimates decide
 _WORKGROUP_START_NS = 20  # the runtime takes its number from a shared counter, and the kernel works out its addresses
 _MOST_OF_A_WORKGROUP = 0.9
+_LATE_WORKER_NS = 50_000  # by which a worker that slept may join any kernel, above all in a virtual machine
 _CALL_NS = 100_000  # that any call may spend outside its kernels
 _MATRIX_UNIT_SHARE = 0.75  # a GPU's matrix units multiply narrow types at least four times as fast
 _DENSE_FLOPS_PER_BYTE = 32
@@ -82,7 +83,11 @@ def _workgroup_causes(kernel: DispatchRow, conditions: Conditions) -> Iterator[C
         yield {"kind": "few_workgroups", "message": f"It has too few workgroups: {idle.evidence}.", "share": idle.share}
     elif idle and conditions.is_calm:  # on a crowded host, other programs hold the workers up
         message = f"Its workers do uneven parts of it: {idle.evidence}."
-        yield {"kind": "uneven_workers", "message": message, "share": idle.share}
+        yield {
+            "kind": "uneven_workers",
+            "message": message,
+            "share": idle.share - _LATE_WORKER_NS / kernel["median_ns"],
+        }
 
 
 def _matrix_causes(kernel: DispatchRow, code: KernelCode) -> Iterator[Cause]:

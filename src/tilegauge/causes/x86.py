@@ -20,6 +20,7 @@ _VECTOR_WORK: dict[str, Work] = {
     r"mov|lddqu|zero|tile(load|store|zero)": "move",
 }
 _SCALAR_FLOAT = re.compile(r"(?!v?p|.*broadcast).*s([hsd])(2.*)?$|v?mov([wdq])$")
+_CONSTANT_IDIOM = re.compile(r"v?(p?xor|pcmpeq)|vpternlog")  # of a register with itself: all zeros, or all ones
 _SCALAR_BYTES = {"h": 2, "s": 4, "d": 8}
 _READS = (iced.OpAccess.READ, iced.OpAccess.COND_READ, iced.OpAccess.READ_WRITE, iced.OpAccess.READ_COND_WRITE)
 _WRITES = (iced.OpAccess.WRITE, iced.OpAccess.COND_WRITE, iced.OpAccess.READ_WRITE, iced.OpAccess.READ_COND_WRITE)
@@ -69,8 +70,8 @@ def _instruction(raw: iced.Instruction) -> Instruction:
             width_bytes = _SCALAR_BYTES.get(scalar[1], 4)
         if work == "shuffle" and access and not access.on_stack and access.size_bytes <= 8:
             work = "gather"
-        elif work == "arithmetic" and not reads and not access:
-            work = "move"  # it zeroes a register
+        elif not access and len(set(reads)) <= 1 and _CONSTANT_IDIOM.match(mnemonic):
+            work, reads = "move", ()
         return Instruction(raw.ip, text, work, width_bytes, bool(scalar), reads, writes, access)
     work = "division" if mnemonic in ("div", "idiv") else "move" if access and mnemonic.startswith("mov") else "integer"
     width_bytes = access.size_bytes if access else 4
