@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Literal, Self, Unpack, cast
 
 from tilegauge.api.options import BenchOptions, Listener, Progress, refuse_unknown
-from tilegauge.api.profiling.causes import add_bench_causes
 from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.compiler import BATCH_SIZE
@@ -263,6 +262,8 @@ class _Sweep:
             for build, row in rows.items():
                 row.update(device_fields(session, scenario, compiled[build], row))
                 if self.causes and isinstance(compiled[build], Binary):
+                    from tilegauge.api.profiling.causes import add_bench_causes  # its decoders are slow to import
+
                     add_bench_causes(row, session, scenario, build)
                 session.store.write(scope, session.compiler.key(build), dict(row))
             yield from rows.values()

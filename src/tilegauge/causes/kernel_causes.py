@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilegauge.capture.workers import idle_workers
-from tilegauge.causes.code_causes import OVERHEAD_KINDS, Context, code_causes
+from tilegauge.causes.code_causes import OVERHEAD_KINDS, code_causes
+from tilegauge.causes.evidence import Context
 from tilegauge.causes.gpu import MATRIX_INSTRUCTION
 from tilegauge.causes.hot_loop import hot_loop, listing, mca_cycles
 from tilegauge.causes.loop_times import loop_times

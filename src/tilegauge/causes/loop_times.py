@@ -25,7 +25,12 @@ class LoopTime:
 
     @cached_property
     def share(self) -> float:
-        return sum(self.running.values()) + self.in_faults
+        return self.of_all + self.in_faults
+
+    @cached_property
+    def of_all(self) -> float:
+        """The share of all its instructions."""
+        return sum(self.running.values())
 
     def of(self, instructions: Iterable[Instruction]) -> float:
         return sum(self.running[one] for one in instructions)

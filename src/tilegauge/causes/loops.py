@@ -26,6 +26,11 @@ class Loop:
     is_innermost: bool = True
 
     @cached_property
+    def accesses(self) -> list[Instruction]:
+        """The instructions that load or store, other than at a fixed place on the stack."""
+        return [one for one in self.instructions if one.access and not one.access.on_stack]
+
+    @cached_property
     def _iterations(self) -> list[_Integers]:
         """The integers after each of the first three iterations."""
         states = [_Integers({}).after(self.before)]
