@@ -69,10 +69,31 @@ def timed_rows(calls, labels):
     return [[label, f"{1e3 * times[name]:.1f}", f"{ratios[name]:.2f}"] for name, label in labels.items()]
 
 
+def resnet18_pt2():
+    networks.FOLDER.mkdir(parents=True, exist_ok=True)
+    program = torch.export.export(ResNet18().eval(), (torch.from_numpy(photograph(2)),))
+    torch.export.save(program, path := networks.FOLDER / "resnet18.pt2")
+    return path
+
+
+def resnet18_tflite(kind):
+    """`kind` is `float` or `int8`. One start of TensorFlow converts both."""
+    if not (path := networks.FOLDER / f"resnet18_{kind}.tflite").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        samples = np.stack([photograph([seed, 1]).transpose(0, 2, 3, 1) for seed in range(8)])
+        np.savez(arrays := path.with_name("resnet18.npz"), samples=samples, **ResNet18().state_dict())
+        # TensorFlow gets an environment of its own, since its pins would displace those of the other frameworks.
+        with tempfile.TemporaryDirectory() as tensorflow:
+            python = Path(tensorflow, "bin/python")
+            venv.create(tensorflow, with_pip=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorflow-cpu"], check=True)
+            subprocess.run([python, "-P", Path(__file__).with_name("to_tflite.py"), arrays], check=True)
+    return path
+
+
 def from_pytorch():
-    network, image, path = ResNet18().eval(), torch.from_numpy(photograph(2)), networks.FOLDER / "resnet18.pt2"
-    onnx_file = networks.resnet18()
-    torch.export.save(torch.export.export(network, (image,)), path)
+    network, image = ResNet18().eval(), torch.from_numpy(photograph(2))
+    path, onnx_file = resnet18_pt2(), networks.resnet18()
     torch.set_num_threads(THREADS)
     torch.set_grad_enabled(False)
     calls = {}
@@ -86,17 +107,7 @@ def from_pytorch():
 
 
 def from_tflite():
-    path, network = networks.FOLDER / "resnet18_int8.tflite", ResNet18().eval()
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        samples = np.stack([photograph([seed, 1]).transpose(0, 2, 3, 1) for seed in range(8)])
-        np.savez(arrays := path.with_suffix(".npz"), samples=samples, **network.state_dict())
-        # TensorFlow gets an environment of its own, since its pins would displace those of the other frameworks.
-        with tempfile.TemporaryDirectory() as tensorflow:
-            python = Path(tensorflow, "bin/python")
-            venv.create(tensorflow, with_pip=True)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorflow-cpu"], check=True)
-            subprocess.run([python, "-P", Path(__file__).with_name("to_tflite.py"), arrays, path], check=True)
+    path, network = resnet18_tflite("int8"), ResNet18().eval()
     litert = Interpreter(str(path), num_threads=THREADS)
     litert.allocate_tensors()
     (port,), (result,) = litert.get_input_details(), litert.get_output_details()

@@ -1,4 +1,4 @@
-"""Writes ResNet-18 in int8, by TensorFlow's converter: to_tflite.py ARRAYS.npz FILE.
+"""Writes ResNet-18 in float and in int8 beside its arrays, by TensorFlow's converter: to_tflite.py ARRAYS.npz.
 
 The arrays are PyTorch's weights, and `samples` to calibrate with.
 """
@@ -40,8 +40,10 @@ for block in (f"layer{layer}.{index}" for layer in (1, 2, 3, 4) for index in (0,
 logits = loaded(layers.Dense(1000), layers.GlobalAveragePooling2D()(x), arrays["fc.weight"].T, arrays["fc.bias"])
 
 converter = tf.lite.TFLiteConverter.from_keras_model(keras.Model(image, logits))
+Path(sys.argv[1]).with_name("resnet18_float.tflite").write_bytes(converter.convert())
+
 converter.optimizations = [tf.lite.Optimize.DEFAULT]
 converter.representative_dataset = lambda: ([sample] for sample in arrays["samples"])
 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
 converter.inference_input_type = converter.inference_output_type = tf.int8
-Path(sys.argv[2]).write_bytes(converter.convert())
+Path(sys.argv[1]).with_name("resnet18_int8.tflite").write_bytes(converter.convert())

@@ -1,55 +1,62 @@
-"""How long it takes to find a wrong node, beside one import and compile of the model.
+"""Plants a fault of 1% in one node of a ResNet, and fails unless that node is named.
 
-The fault is planted in ResNet-50 as it is imported: one node gets its input scaled by 1%.
+The search is timed beside one import and compile of the model.
 """
 
+import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
+import frameworks
 import networks
-import numpy as np
 from tables import Table
 
 import tilegauge
-from tilegauge.frontends.onnx import importer, prepare
-from tilegauge.frontends.onnx.expansion import Expansion
+from tilegauge.frontends import guarded
+from tilegauge.frontends.formats import TFLITE
 
-FAULTS = ("resnet.embedder.embedder", "resnet.encoder.stages.2.layers.1.add", "classifier")
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from planting import faulty_lowering
 
 
-def located(name):
-    """Returns the node that is named, and the seconds for the first build and for the search."""
-
-    def scaled(editor, node):
-        if node.name == name:
-            node.replace_input_with(0, editor.add("Mul", node.inputs[0], np.float32(1.01)))
-
-    def import_here(path, shapes, output, _):
-        importer._main(path, output, shapes)
-
+def rows(label, path, image, node):
     started = {}
-    fault = Expansion(scaled, "inputs ...", "alpha beta dilations group kernel_shape pads strides transB")
-    faulty = patch.object(prepare, "REPAIRS", dict.fromkeys(("Conv", "Add", "Gemm"), fault))
-    with faulty, patch.object(importer, "write_mlir", import_here), tempfile.TemporaryDirectory() as cache:
-        options = {
-            "peer": True,
-            "cases": [{"image": networks.photograph(np.random.default_rng(0))}],
-            "cache_dir": cache,
-        }
-        result = tilegauge.profile(
-            networks.resnet50(), on_progress=lambda now: started.setdefault(now.activity, time.monotonic()), **options
-        )
-        search_s = time.monotonic() - started["looking for the wrong node"]
-    return result.results[0].get("first_wrong_node"), started["timing"] - started["reading the model"], search_s
+
+    def note_start(progress):
+        started.setdefault(progress.activity, time.monotonic())
+
+    with patch.object(guarded, "guard_import", faulty_lowering(node)), tempfile.TemporaryDirectory() as cache:
+        options = {"cases": [{"image": image}], "cache_dir": cache, "repeat": 1}
+        (row,) = tilegauge.profile(path, on_progress=note_start, **options).results
+    if row.get("first_wrong_node") != node:
+        raise AssertionError(f"the fault in {node} of {label} was not located: {row['status']}, {row['reason']}")
+    search_s = time.monotonic() - started["looking for the wrong node"]
+    build_s = started["timing"] - started["reading the model"]
+    yield [label, node, f"{build_s:.0f}", f"{search_s:.0f}", f"{search_s / build_s:.1f}"]
 
 
-def rows(name):
-    found, build_s, search_s = located(name)
-    assert found == name, f"the fault in {name} was traced to {found}"
-    yield [name, f"{build_s:.0f}", f"{search_s:.0f}", f"{search_s / build_s:.1f}"]
+def in_onnx(node):
+    return rows("ResNet-50, ONNX", networks.resnet50(), frameworks.photograph(0), node)
 
 
-COLUMNS = ["Fault in", "Import and compile, s", "Search, s", "Ratio"]
-TABLES = {"wrong_node": Table(COLUMNS, {name: partial(rows, name) for name in FAULTS})}
+def in_pytorch(module):
+    return rows("ResNet-18, PyTorch", frameworks.resnet18_pt2(), frameworks.photograph(0), module)
+
+
+def in_tflite(op, number):
+    """The converter names the ops, so one is chosen by its place among those of its kind."""
+    path = frameworks.resnet18_tflite("float")
+    node = [name for name, node in TFLITE.read_graph(path).nodes.items() if node.op == op][number]
+    return rows("ResNet-18, TFLite", path, frameworks.photograph(0).transpose(0, 2, 3, 1).copy(), node)
+
+
+IN_ONNX = ("resnet.embedder.embedder", "resnet.encoder.stages.2.layers.1.add", "classifier")
+PARTS = {
+    **{node: partial(in_onnx, node) for node in IN_ONNX},
+    **{f"pytorch {module}": partial(in_pytorch, module) for module in ("layer2.0.conv2", "layer4.1.bn1")},
+    **{f"tflite {op}": partial(in_tflite, op, number) for op, number in (("CONV_2D", 9), ("ADD", 5))},
+}
+TABLES = {"wrong_node": Table(["Model", "Fault in:", "Import and compile, s", "Search, s", "Ratio"], PARTS)}

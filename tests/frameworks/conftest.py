@@ -1,19 +1,24 @@
 import json
+import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from needs import require
 
+from tilegauge.frontends import pieces
+
 
 @pytest.fixture
 def torch(monkeypatch):
-    """Programs are imported in this process, since a new one spends seconds on loading PyTorch."""
+    """Programs are imported and cut in this process, since a new one spends seconds on loading PyTorch."""
     require(find_spec("torch"), "PyTorch")
     import msgspec
     import torch
 
     from tilegauge.frontends.scripts import pytorch as script
+    from tilegauge.frontends.scripts import pytorch_pieces as cutter
 
     def run_import(_, path, arguments, *__):
         job, output, *shapes = arguments
@@ -22,7 +27,12 @@ def torch(monkeypatch):
         else:
             script.write_module(script.load_program(path), json.loads(shapes[0]), Path(output))
 
+    def cut(_, path, arguments, *__):
+        with patch.object(sys, "argv", ["", str(path), *arguments]):
+            pieces.serve(cutter.Program, cutter.dataflow, cutter.write, cutter.node_times)
+
     monkeypatch.setattr("tilegauge.frontends.scripted.run_import", run_import)
+    monkeypatch.setattr(pieces, "run_import", cut)
     torch.manual_seed(0)
     return torch
 

@@ -1,5 +1,7 @@
 """Which node of a model is slow, and which is wrong."""
 
+import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from graphs import normal, save_onnx
 
 import tilegauge
+from tilegauge.api.check import check
 from tilegauge.compiler.batch import Batch
 from tilegauge.frontends.importer import Node
 from tilegauge.frontends.onnx import prepare
@@ -100,3 +103,68 @@ def test_no_node_is_blamed_for_a_wrong_expected_output(cli):
     path = save_onnx("g (float[4,16] x) => (float[4,16] y) { m = MatMul(x, w)  y = Tanh(m) }", w=normal(16, 16))
     (row,) = cli("profile --peer --input 4x16xf32=1 --expected-output 4x16xf32=7 --format json", path).rows
     assert row["status"] == "wrong" and "first_wrong_node" not in row and "No node differs" in row["reason"]
+
+
+TWO_PRODUCTS = """g (float[n,32] x) => (float[n,24] y) {
+    [first] a = MatMul(x, w)  [act] b = Relu(a)  [second] c = MatMul(b, v)  [bias] d = Add(c, k)  [squash] y = Tanh(d)
+}"""
+IN_MLIR = """func.func @main(%x: tensor<8x32xf32>, %w: tensor<32x64xf32>, %v: tensor<64x24xf32>) -> tensor<8x24xf32> {
+  %zeros = arith.constant 0.0 : f32
+  %wide = tensor.empty() : tensor<8x64xf32>
+  %a = linalg.fill ins(%zeros : f32) outs(%wide : tensor<8x64xf32>) -> tensor<8x64xf32>
+  %b = linalg.matmul ins(%x, %w : tensor<8x32xf32>, tensor<32x64xf32>) outs(%a : tensor<8x64xf32>) -> tensor<8x64xf32>
+  %narrow = tensor.empty() : tensor<8x24xf32>
+  %c = linalg.fill ins(%zeros : f32) outs(%narrow : tensor<8x24xf32>) -> tensor<8x24xf32>
+  %d = linalg.matmul ins(%b, %v : tensor<8x64xf32>, tensor<64x24xf32>) outs(%c : tensor<8x24xf32>) -> tensor<8x24xf32>
+  return %d : tensor<8x24xf32>
+}"""
+
+
+def delivered(kind, sizes=8):
+    """Returns a folder with two rewritten matmuls, and their nodes."""
+    if kind == "mlir":
+        Path("net.mlir").write_text(IN_MLIR)
+        (row,), names = tilegauge.build("net.mlir", output="out").results, ["source.mlir:5", "source.mlir:8"]
+    else:
+        save_onnx(TWO_PRODUCTS, "net.onnx", w=normal(32, 64) / 6, v=normal(64, 24) / 8, k=normal(24))
+        (row,), names = tilegauge.build("net.onnx", dims={"n": sizes}, output="out").results, ["first", "second"]
+    assert len(row["rewrites"]) == 2
+    return Path("out/net"), names
+
+
+@pytest.mark.parametrize("kind", ["onnx", "mlir"])
+def test_a_folders_rewritten_kernels_are_traced_to_their_products(kind):
+    folder, names = delivered(kind)
+    (row,) = tilegauge.profile(folder).results
+    assert {name for kernel in row["kernels"] for name in kernel["nodes"]} == set(names)
+    assert {node["name"] for node in row["nodes"]} == set(names)
+    assert all("matmul" in node["op"].lower() for node in row["nodes"])
+
+
+def test_a_folder_stands_beside_its_models_framework_while_that_file_is_unchanged(cli, monkeypatch):
+    folder, _ = delivered("onnx")
+    monkeypatch.chdir(folder)
+    (row,) = tilegauge.profile(".", peer=True).results
+    assert row["status"] == "ok" and "onnxruntime" in row["checked_against"]
+    assert all(node["peer_ns"] for node in row["nodes"])
+    save_onnx(TWO_PRODUCTS, "../../net.onnx", w=normal(32, 64), v=normal(64, 24), k=normal(24))
+    outcome = cli("profile . --peer")
+    assert outcome.status == 2 and "net.onnx" in outcome.err and "changed" in outcome.err
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("onnx", 8), ("onnx", [3, 8]), ("mlir", 8)])
+def test_a_wrong_rewrite_of_a_folder_is_located_with_and_without_the_model(stock_tools, kind, sizes):
+    folder, (_, second) = delivered(kind, sizes)
+    right, _, rest = (folder / "rewrites.mlir").read_text().partition("@rewrite_1")
+    wrong = re.sub(r"vector\.fma (%\w+), (%\w+), (%\w+)", r"vector.fma \1, \1, \3", rest)
+    assert wrong != rest
+    (folder / "rewrites.mlir").write_text(f"{right}@rewrite_1{wrong}")
+    (source,) = folder.glob("source.*")
+    subprocess.run(
+        ["iree-compile", "@flags.txt", source.name, "-o", "tuned.vmfb"], cwd=folder, env=stock_tools, check=True
+    )
+    rows = [check(folder).results[0]]
+    if kind == "onnx":
+        rows += [tilegauge.profile(folder, peer=True).results[0], check(folder, "net.onnx").results[0]]
+    for row in rows:
+        assert (row["status"], row.get("first_wrong_node")) == ("wrong", second), row["reason"]

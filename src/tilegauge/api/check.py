@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Unpack
 
 from tilegauge.api.options import CheckOptions, Listener, Progress, refuse_unknown
+from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import Binary, Build, Failure, Poll
 from tilegauge.compiler.recipe import SPEC_FILE, rebuild_of
 from tilegauge.compiler.rewrites import read_rewrites
@@ -29,7 +30,7 @@ from tilegauge.ir.ops import UnreadableIr
 from tilegauge.measure.rows import build_fields, outcome
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CheckRow, Status, untimed
-from tilegauge.runtime.backend import CannotRun
+from tilegauge.runtime.backend import CannotRun, Runtime
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.tuning.manifest import cpu_features
 from tilegauge.tuning.run_here import able_to_run
@@ -87,7 +88,8 @@ def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, 
             raise TilegaugeError(f"{delivered.name}: {row['reason']}") from cause
     finally:
         session.compiler.discard(rebuilt)
-    return row
+    settings = replace(delivered.settings(session.settings, {}), arch=None)
+    return with_wrong_node(row, problem, settings, Runtime.of(settings, cache_bytes=0), delivered.folder)
 
 
 @contextmanager

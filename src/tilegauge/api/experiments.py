@@ -1,28 +1,21 @@
 """The further runs of a profile, each of which answers one question about the model."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from tilegauge.core.cases import Case, Peer
-from tilegauge.core.files import write_whole
+from tilegauge.core.cases import Case
 from tilegauge.ir.types import dtype_of
-from tilegauge.measure.node_times import Span
 from tilegauge.measure.stats import Estimate
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, take_turns, until
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.recording import calls_to_record
 from tilegauge.runtime.runner import Runner
 
 _PEER_TURN_NS, _DRIVER_TURN_NS = 100_000_000, 30_000_000
 _PEER_ROUNDS = 9
-_MOST_PROFILED_CALLS = 20  # ONNX Runtime writes a kilobyte for each node in each
 
 
 def beside_peer(
@@ -44,24 +37,6 @@ def beside_peer(
     if timing.failure:
         raise WorkerLost(timing.failure)
     return timing, peer
-
-
-def peer_by_node(runner: Runner, peer: Peer, cases: Sequence[Case], call_ns: float, timeout_s: float) -> list[Span]:
-    """Shares out ONNX Runtime's time for a call, `call_ns`, as its own profiler does, which slows it."""
-    from tilegauge.frontends.onnx.optimized import sources_of
-    from tilegauge.frontends.onnx.reading import read_model
-
-    assert isinstance(peer.model, Path)
-    model, spans = read_model(peer.model), []
-    with TemporaryDirectory() as scratch, suppress(WorkerLost):
-        named = Path(scratch, "named.onnx")  # its profile tells nodes by their names, which the file may lack
-        write_whole(named, model.SerializeToString())
-        for case in {case.shapes: case for case in cases}.values():
-            calls = min(_MOST_PROFILED_CALLS, calls_to_record(call_ns))
-            graph, times_ns = runner.node_times(replace(peer, model=named), case, calls, timeout_s)
-            spans += [Span(own, times_ns.get(name, 0)) for name, own in sources_of(graph, model).items() if own]
-    total_ns = sum(span.time_ns for span in spans)
-    return [Span(span.nodes, span.time_ns * call_ns / total_ns) for span in spans if total_ns]
 
 
 def speed_on_local_task(runner: Runner, callee: Callee, cases: Sequence[Case], timeout_s: float) -> Estimate | None:

@@ -98,7 +98,7 @@ def _refuse_what_cannot_work(path: Path, options: ProfileOptions, settings: Sett
         check_replaceable(Path(capture), CAPTURE, [os.fspath(path)])
     if not is_source(path) and (settings.compile_flags or settings.arch):
         raise TilegaugeError(f"{path.name} is compiled already; compiler flags and --arch need its source")
-    if settings.peer and not needs_import(path):
+    if settings.peer and not (needs_import(path) or path.is_dir()):
         raise TilegaugeError(f"--peer runs the model in its framework, so it needs the {either(IMPORTERS)} file")
     if settings.peer and path.suffix.lower() == ".onnx" and not find_spec("onnxruntime"):
         raise TilegaugeError('--peer needs the "onnx" extra; run `pip install onnx onnxruntime`')

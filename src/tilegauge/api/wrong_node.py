@@ -1,160 +1,267 @@
-"""Finds the first node at which IREE's default build of an ONNX model parts from ONNX Runtime.
+"""Finds the first node at which IREE's build of a model parts from its reference.
 
-One more build gives the values between the model's kernels as outputs. ONNX Runtime then computes each piece from the
+One more build gives the values between the model's kernels as outputs. The reference then computes each piece from the
 inputs that IREE gave it, so that an error counts only where it is made. A wrong piece of several nodes is cut again.
+The reference is the model's framework. For a delivered folder without that, it is the default build of its source.
 """
 
-from __future__ import annotations
-
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar, cast
 from zipfile import ZipFile
 
 import numpy as np
 
 from tilegauge.api.model_file import module_of, module_scenario
-from tilegauge.compiler.build import Binary, Failure
-from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.core.digest import digest
+from tilegauge.compiler.build import Binary, Build, Failure, Phase
+from tilegauge.compiler.cache import BuildCache
+from tilegauge.compiler.recipe import MODULE, WEIGHTS_FILE, WEIGHTS_SCOPE, rebuild_of
+from tilegauge.core.cases import Array, Case
+from tilegauge.core.digest import content_digest
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.files import make_folder
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
+from tilegauge.frontends.delivered import open_delivery
 from tilegauge.frontends.file_scenario import import_file
-from tilegauge.frontends.importer import FUNCTION
+from tilegauge.frontends.formats import IMPORTERS, needs_import
+from tilegauge.frontends.import_cache import cached_import
+from tilegauge.frontends.importer import FUNCTION, Port, Sizes
 from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.mlir_pieces import Function, MlirExcerpts
+from tilegauge.frontends.pieces import Excerpt, Excerpts, Piece, excerpts_of
 from tilegauge.frontends.random_inputs import nudged_cases
-from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.types import dtype_of
 from tilegauge.measure.calls import plain_reference
 from tilegauge.measure.deviation import deviation
 from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Callee, Runtime
+from tilegauge.runtime.backend import Callee, ParameterFile, Runtime
 from tilegauge.runtime.client import Refused, WorkerLost
 from tilegauge.runtime.runner import Runner
-
-if TYPE_CHECKING:
-    from tilegauge.frontends.onnx.pieces import Piece, Pieces
+from tilegauge.tuning.session import open_session
 
 R = TypeVar("R", bound=Outcome)
-MODEL_FILE, INPUTS_FILE = "node.onnx", "inputs.npz"
+INPUTS_FILE = "inputs.npz"
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The tensors that IREE had in one case."""
+
+    case: Case
+    values: Mapping[str, Array]
+
+    @property
+    def ports(self) -> dict[str, Port]:
+        return {name: Port(name, dtype_of(array).name, array.shape) for name, array in self.values.items()}
+
+    def case_of(self, inputs: Sequence[str]) -> Case:
+        return replace(self.case, inputs=tuple(self.values[name] for name in inputs), expected=None)
 
 
 @dataclass(frozen=True)
 class _Fault:
-    names: list[str]  # of the wrong piece's nodes
+    piece: Piece
     mismatch: str
-    model: bytes
-    inputs: Mapping[str, Array]
+    run: _Run  # with the right answer as the piece's output
 
 
-def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime) -> R:
-    """Adds the first wrong node to the row of an ONNX model that is `wrong`, and writes that node as a model."""
-    if row["status"] != "wrong" or problem.source.suffix.lower() != ".onnx" or not find_spec("onnxruntime"):
+def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime, rules: Path | None = None) -> R:
+    """Adds the first wrong node to the row of a model that is `wrong`, and writes that node as a model.
+
+    The build is the default one, or that of a delivered folder: the problem's own, or the one that `rules` names.
+    """
+    if row["status"] != "wrong" or not (needs_import(problem.source) or problem.is_delivered):
         return row
     if "first_wrong_node" in row:  # the check of its layers has found it
         return row
+    if problem.is_delivered:
+        rules = problem.source.parent
+        problem = replace(problem, path=rules / MODULE)
     try:
-        with Runner(replace(runtime, dedicated=False)) as runner:
-            found = _Search(problem, settings, runner).outcome()
+        with Runner(replace(runtime, dedicated=False)) as runner, BuildCache(settings.cache).scratch() as scratch:
+            found = _Search(problem, settings, runner, rules, scratch).outcome()
     except (TilegaugeError, WorkerLost) as error:
         found = {"status": "wrong", "reason": f"The wrong node could not be looked for: {error}"}
     return cast(R, {**row, **found, "reason": f"{row['reason']}. {found['reason']}"})
 
 
 class _Search:
-    def __init__(self, problem: Mlir, settings: Settings, runner: Runner) -> None:
-        self._problem, self._settings, self._runner = problem, settings, runner
-        imported = import_file(problem, settings)
+    def __init__(self, problem: Mlir, settings: Settings, runner: Runner, rules: Path | None, scratch: Path) -> None:
+        self._settings, self._runner, self._rules, self._scratch = settings, runner, rules, scratch
+        self._imported = imported = import_file(problem, settings)
         module = module_of(imported, settings, runner, lambda: None)
         if isinstance(module, Failure):
             raise TilegaugeError(module.reason)
-        self._scenario: Scenario = module_scenario(imported, module, runner)[0]
-        self._nodes = self._scenario.nodes or {}
-        origins = module.binary.origins(self._nodes, None).values() if module.binary else ()
+        self._scenario = scenario = module_scenario(imported, module, runner)[0]
+        self._nodes, self._framework = scenario.nodes or {}, scenario.framework
+        self._unchecked: dict[str, str] = {}  # the nodes that the reference fails on, each with the cause
+        self._excerpts: Excerpts
+        if self._framework and isinstance(path := self._framework.model, Path):
+            self._framework = plain_reference(self._framework, [node.op for node in self._nodes.values()])
+            self._excerpts, self._suffix = excerpts_of(path, imported.shapes, settings.timeout_s), path.suffix.lower()
+        elif rules and module.linalg:
+            function = scenario.program.function
+            self._nodes = self._nodes or Function(module.linalg, function, None).nodes()
+            in_linalg = self._in_linalg(open_delivery(rules).source)
+            self._excerpts, self._suffix = MlirExcerpts(in_linalg, function, scenario.nodes), ".mlirbc"
+        else:
+            raise TilegaugeError("the folder's source does not compile")
+        origins = module.binary.origins(scenario.nodes, None).values() if module.binary else ()
         self._roots = {name for origin in origins for name in origin.nodes} or set(self._nodes)
 
     def outcome(self) -> Outcome:
-        if not (fault := self._first_fault(self._problem, self._scenario.cases(), self._roots)):
-            return {"status": "wrong", "reason": "No node differs from ONNX Runtime when each is checked by itself"}
-        folder = make_folder(self._settings.cache / "reproducers" / digest(fault.model)[:12])
-        _save(fault, folder)
-        if fault.names[1:]:
-            case = Case("its inputs", tuple(fault.inputs.values()), None)
+        flow, cases = self._excerpts.dataflow(), self._scenario.cases()
+        inputs = zip(flow.inputs, cases[-1].inputs, self._imported.shapes or cases[-1].shapes, strict=True)
+        ports = [Port(name, dtype_of(array).name, tuple(shape)) for name, array, shape in inputs]
+        if not (fault := self._first_fault(flow.pieces(self._roots), ports, cases)):
+            reason = "No node differs from its reference when each is checked by itself"
+            if self._unchecked:
+                reason += f", but {few(list(self._unchecked))} could not be: {next(iter(self._unchecked.values()))}"
+            return {"status": "wrong", "reason": reason}
+        if fault.piece.nodes[1:]:
+            piece, ports = fault.piece, [fault.run.ports[name] for name in fault.piece.inputs]
             with suppress(TilegaugeError, WorkerLost):
-                fault = self._first_fault(Mlir(folder / MODEL_FILE), [case], fault.names) or fault
-            _save(fault, folder)
-        name = next((name for name in fault.names if name in self._roots), fault.names[0])
-        others = [other for other in fault.names if other != name]
+                inner = self._first_fault(flow.pieces(piece.nodes, piece), ports, [fault.run.case_of(piece.inputs)])
+                fault = inner or fault
+        names = fault.piece.nodes
+        name = next((name for name in names if name in self._roots), names[0])
+        others = [other for other in names if other != name]
         fused = f", when fused with {few(others)}" if others else ""
         return {
             "status": "wrong",
             "reason": f"The first wrong node is {name} ({self._nodes[name].op}){fused}: {fault.mismatch}",
             "first_wrong_node": name,
-            "reproducer": str(folder),
+            "reproducer": str(self._saved(fault)),
         }
 
-    def _first_fault(self, problem: Mlir, cases: Sequence[Case], roots: Collection[str]) -> _Fault | None:
-        from tilegauge.frontends.onnx.pieces import Pieces
+    def _first_fault(self, pieces: Sequence[Piece], inputs: Sequence[Port], cases: Sequence[Case]) -> _Fault | None:
+        alike, first = defaultdict(list), None
+        for run in self._runs(pieces, inputs, cases):
+            alike[tuple(array.shape for array in run.values.values())].append(run)
+        pieces = [piece for piece in pieces if self._nodes.keys() >= set(piece.nodes) and piece.nodes]
+        for runs in alike.values():
+            if fault := self._compared(pieces, runs):
+                first, pieces = fault, pieces[: pieces.index(fault.piece)]
+        return first
 
-        pieces, runner = Pieces(problem.source, roots), self._runner
-        with TemporaryDirectory() as scratch:
-            pieces.write_exposed(path := Path(scratch, "exposed.onnx"))
-            imported = import_file(replace(problem, path=path), self._settings)
-            module = module_of(imported, self._settings, runner, lambda: None)
-            if isinstance(module, Failure):
-                raise TilegaugeError(module.reason)
-            callee, names = (
-                Callee(Binary(module.path, FUNCTION, ""), imported.parameters),
-                pieces.inputs + pieces.outputs,
-            )
-            values: dict[Case, dict[str, Array]] = {}
-            with hostlock.busy():
-                for case in cases:
-                    with suppress(Refused):  # the model does not allow every case that we make up
-                        outputs = runner.outputs(callee, case, self._settings.timeout_s)
-                        values[case] = dict(zip(names, [*case.inputs, *outputs], strict=True))
-                if not values:
-                    return None
-                return next(filter(None, (self._fault_of(pieces, piece, values, path) for piece in pieces)), None)
+    def _runs(self, pieces: Sequence[Piece], inputs: Sequence[Port], cases: Sequence[Case]) -> list[_Run]:
+        """Builds the pieces as one model that returns the result of each, and calls that."""
+        names = [port.name for port in inputs]
+        path = self._written(Excerpt.of(pieces, dict(zip(names, inputs, strict=True)), names), "exposed")
+        ours = self._built(path, [port.sizes for port in inputs], self._rules)
+        reference, runs = self._reference(path), []
+        for case in cases:
+            with suppress(Refused):  # the model does not allow every case that we make up
+                # Only the reference knows the types: the compiler's integers have no sign.
+                outputs = map(_in_type_of, self._outputs(ours, case), self._outputs(reference, case))
+                values = zip([*names, *(piece.output for piece in pieces)], [*case.inputs, *outputs], strict=True)
+                runs.append(_Run(case, dict(values)))
+        if not runs:
+            raise TilegaugeError("the model with more outputs refuses every case")
+        return runs
 
-    def _fault_of(
-        self, pieces: Pieces, piece: Piece, values: Mapping[Case, dict[str, Array]], path: Path
-    ) -> _Fault | None:
-        """`values` are IREE's, for each case. The piece is written to `path`."""
-        write_whole(path, pieces.model_of(piece, next(iter(values.values())), is_fixed=False))
-        framework = Peer("onnxruntime", model=path, input_names=tuple(piece.inputs))
-        peer = Callee(plain_reference(framework, [self._nodes[name].op for name in piece.names]), is_model=True)
-        tolerance = self._scenario.tolerance
+    def _compared(self, pieces: Sequence[Piece], runs: Sequence[_Run]) -> _Fault | None:
+        """Has the reference compute all pieces at once, each from IREE's inputs to it. The runs' shapes are equal."""
+        if not pieces:
+            return None
+        inputs = list(dict.fromkeys(name for piece in pieces for name in piece.inputs))
+        reference, first = self._reference(self._written(Excerpt.of(pieces, runs[0].ports, inputs), "cut")), None
+        try:
+            for run in runs:
+                if fault := self._fault_in(run, pieces, reference, run.case_of(inputs)):
+                    first, pieces = fault, pieces[: pieces.index(fault.piece)]
+        except WorkerLost as error:
+            if not pieces:
+                return first
+            # Wrong values may lie outside what a later piece takes, as an index may.
+            if half := len(pieces) // 2:
+                return self._compared(pieces[:half], runs) or self._compared(pieces[half:], runs) or first
+            self._unchecked.setdefault(pieces[0].nodes[0], str(error))
+        return first
 
-        def answer_to(case: Case) -> Array:
-            return self._runner.outputs(peer, case, self._settings.timeout_s)[0]
-
-        self._runner.keep_only([], owner="piece")
-        for whole, own in values.items():
-            case = replace(whole, inputs=tuple(own[name] for name in piece.inputs), expected=None)
-            with suppress(WorkerLost):  # random inputs may lie outside what ONNX Runtime takes
-                answer = answer_to(case)
-                if own[piece.output].dtype.kind in "iu" and own[piece.output].itemsize == answer.itemsize:
-                    own[piece.output] = own[piece.output].view(answer.dtype)  # the compiler's integers have no sign
-                if not deviation(own[piece.output], replace(tolerance, is_quantized=False).around(answer)).mismatch:
-                    continue
-                twins = list(map(answer_to, nudged_cases(case, tolerance.nudge, None)))
-                expected = tolerance.around(answer, twins, case)
-                if not expected.is_unstable and (mismatch := deviation(own[piece.output], expected).mismatch):
-                    model = pieces.model_of(piece, {**own, piece.output: answer})
-                    return _Fault(piece.names, mismatch, model, {name: own[name] for name in piece.inputs})
+    def _fault_in(self, run: _Run, pieces: Sequence[Piece], reference: Callee, case: Case) -> _Fault | None:
+        tolerance, answers, twins = self._scenario.tolerance, self._outputs(reference, case), None
+        for at, piece in enumerate(pieces):
+            output, answer = run.values[piece.output], answers[at]
+            if not deviation(output, replace(tolerance, is_quantized=False).around(answer)).mismatch:
+                continue
+            if twins is None:
+                twins = [self._outputs(reference, twin) for twin in nudged_cases(case, tolerance.nudge, None)]
+            expected = tolerance.around(answer, [twin[at] for twin in twins], case)
+            if not expected.is_unstable and (mismatch := deviation(output, expected).mismatch):
+                return _Fault(piece, mismatch, replace(run, values={**run.values, piece.output: answer}))
         return None
 
+    def _written(self, excerpt: Excerpt, stem: str) -> Path:
+        """Each excerpt gets a folder of its own, where its weights may lie too."""
+        folder = make_folder(self._scratch / str(len(os.listdir(self._scratch))))
+        self._excerpts.write(excerpt, path := folder / f"{stem}{self._suffix}")
+        return path
 
-def _save(fault: _Fault, folder: Path) -> None:
-    write_whole(folder / MODEL_FILE, fault.model)
-    with ZipFile(folder / INPUTS_FILE, "w") as archive:  # np.savez takes no array named `file`
-        for name, array in fault.inputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
-                np.save(stream, array)
+    def _built(self, path: Path, shapes: Sequence[Sizes], rules: Path | None) -> Callee:
+        imported, settings = self._imported, self._settings
+        if self._framework:
+            source = cached_import(path, IMPORTERS[path.suffix].read_graph(path), shapes, settings)
+            weights = source.with_name(WEIGHTS_FILE)
+            parameters = []
+        else:
+            source, weights = path, imported.source.with_name(WEIGHTS_FILE)
+            parameters = list(imported.parameters)
+        if weights.exists():
+            parameters.append(ParameterFile(WEIGHTS_SCOPE, weights))
+        recipe = replace(rebuild_of(rules, source), weights=weights if weights.exists() else None) if rules else None
+        return Callee(Binary(self._compiled(source, recipe), FUNCTION, ""), tuple(dict.fromkeys(parameters)))
+
+    def _in_linalg(self, source: Path) -> Path:
+        """The cache knows a text by its content alone, and would give the lines of the file that it is a copy of."""
+        if source.suffix == ".mlir":
+            text, source = source.read_bytes(), make_folder(self._scratch / "source") / source.name
+            source.write_bytes(text + b"\n// delivered\n")
+        return self._compiled(source, stop_at="abi")
+
+    def _compiled(self, source: Path, recipe: Build | None = None, stop_at: Phase | None = None) -> Path:
+        with open_session(self._settings, runs=False) as session:
+            default = Build(source, (*session.target.flags, *self._imported.flags), stop_at=stop_at)
+            if isinstance(binary := session.compile(recipe or default), Failure):
+                raise TilegaugeError(binary.reason)
+            return binary.path
+
+    def _reference(self, path: Path) -> Callee:
+        self._runner.keep_only([], owner="piece")
+        if not (framework := self._framework):
+            return self._built(path, (), None)
+        if framework.input_names:  # ONNX Runtime takes its inputs by name
+            own = IMPORTERS[path.suffix].read_graph(path).framework or framework
+            framework = replace(framework, input_names=own.input_names, weights=own.weights, vectors=())
+        return Callee(replace(framework, model=path), is_model=True)
+
+    def _outputs(self, callee: Callee, case: Case) -> list[Array]:
+        with hostlock.busy():
+            return self._runner.outputs(callee, case, self._settings.timeout_s)
+
+    def _saved(self, fault: _Fault) -> Path:
+        """Returns a folder with the piece as a model, and with its inputs."""
+        piece, run = fault.piece, fault.run
+        path = self._written(Excerpt.of([piece], run.ports, piece.inputs), "node")
+        names = [f"input{at}" for at in range(len(piece.inputs))]
+        if self._framework:
+            names = [port.name for port in IMPORTERS[path.suffix].read_graph(path).inputs]
+        with ZipFile(path.with_name(INPUTS_FILE), "w") as archive:  # np.savez takes no array named `file`
+            for name, tensor in zip(names, piece.inputs, strict=True):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                    np.save(stream, run.values[tensor])
+        folder = make_folder(self._settings.cache / "reproducers" / content_digest(path)[:12])
+        for file in path.parent.iterdir():
+            file.replace(folder / file.name)
+        return folder
+
+
+def _in_type_of(output: Array, answer: Array) -> Array:
+    is_same_bits = output.dtype.kind in "iu" and answer.dtype.kind in "iu" and output.itemsize == answer.itemsize
+    return output.view(answer.dtype) if is_same_bits else output.astype(answer.dtype, copy=False)

@@ -143,8 +143,9 @@ class Binary:
         return read_rewritten(self.ir("flow"))
 
     def origins(self, nodes: Collection[str] | None, usage: Usage | None) -> dict[str, Origin]:
-        """The origin of each dispatch: among `nodes` for an ONNX model, and otherwise in lines of the source."""
-        return read_origins(self.ir("flow"), nodes, usage.dilutions if usage else {})
+        """The origin of each dispatch: among `nodes` for an imported model, and otherwise in lines of the source."""
+        linalg = self.ir("abi") if self.rewritten and "abi" in self.phases else None
+        return read_origins(self.ir("flow"), nodes, usage.dilutions if usage else {}, linalg)
 
 
 @dataclass(frozen=True)

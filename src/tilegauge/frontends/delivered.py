@@ -12,7 +12,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
 from tilegauge.frontends.formats import needs_import, refuse_other_model
-from tilegauge.frontends.importer import Graph, Port
+from tilegauge.frontends.importer import Graph, Node, Port
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.old_folders import migrated
 from tilegauge.ir.types import io_name
@@ -60,6 +60,8 @@ class Manifest:
     has_state: bool  # a call leaves something in the module for the next
     fed_back: list[tuple[int, int]]  # the positions of an output, and of the input that it becomes
     kernel: dict[str, Any] | None  # the op and the fields of a generated one
+    nodes: dict[str, Node] | None = None  # of an imported model, by the names in the source's locations
+    model_digest: str | None = None  # of that model's files
 
     @property
     def graph(self) -> Graph | None:
@@ -71,7 +73,7 @@ class Manifest:
             for ports in (self.inputs, self.outputs)
         )
         changed = tuple(at for at, port in enumerate(self.inputs) if port.name in self.changed_inputs)
-        return Graph(inputs, outputs, None, None, "", changed_inputs=changed, has_state=self.has_state)
+        return Graph(inputs, outputs, self.nodes, None, "", changed_inputs=changed, has_state=self.has_state)
 
 
 @dataclass(frozen=True)

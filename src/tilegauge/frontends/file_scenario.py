@@ -19,6 +19,7 @@ from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.delivered import open_delivery
 from tilegauge.frontends.diagnosis import diagnosed
 from tilegauge.frontends.edges import Traits, edge_cases
+from tilegauge.frontends.folder_model import framework_of
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.import_cache import cached_import
 from tilegauge.frontends.importer import FUNCTION, Graph, Sizes
@@ -72,7 +73,7 @@ class Imported:
     weights: Path | None = None  # the parameter file that the import made
 
     def diagnosed(self, failure: Failure, settings: Settings) -> Failure:
-        if not self.graph or self.graph.nodes is None:
+        if not self.graph or self.graph.nodes is None or self.problem.is_delivered:
             return failure
         return diagnosed(failure, self.problem.source, self.shapes, self.graph.nodes, settings)
 
@@ -81,7 +82,7 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
     """`copies` is the memory that the caller will need, in times the size of a model's weights."""
     given, parameters, path = read_cases(problem.cases), tuple(map(_parameter_file, problem.parameters)), problem.source
     if problem.is_delivered:
-        return _delivered(Imported(problem, path, given, parameters, {}, ()))
+        return _delivered(Imported(problem, path, given, parameters, {}, ()), settings)
     if not needs_import(path):
         if problem.dims:
             raise TilegaugeError("--dim is for a framework's model, whose sizes have names; here, use --input")
@@ -99,7 +100,7 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
     return imported
 
 
-def _delivered(imported: Imported) -> Imported:
+def _delivered(imported: Imported, settings: Settings) -> Imported:
     """A delivered folder's module or source has the names and the sizes that it was tuned with."""
     problem, delivered = imported.problem, open_delivery(imported.source.parent)
     manifest, weights = delivered.manifest, delivered.folder / WEIGHTS_FILE
@@ -109,7 +110,9 @@ def _delivered(imported: Imported) -> Imported:
     dims = problem.dims or ({} if problem.cases or problem.inputs else manifest.dims)
     problem = replace(problem, dims=dims, function=problem.function or manifest.function)
     imported = replace(imported, problem=problem, parameters=imported.parameters or tuple(dict.fromkeys(files)))
-    if graph := manifest.graph:
+    framework = framework_of(delivered, settings) if settings.peer else None
+    if manifest.graph:
+        graph = replace(manifest.graph, framework=framework)
         imported = _with_sizes(replace(imported, graph=graph), graph)
         imported = replace(imported, declared={**imported.declared, manifest.function: imported.declared[FUNCTION]})
     else:

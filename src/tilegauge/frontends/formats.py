@@ -14,7 +14,7 @@ PYTORCH = ScriptedImporter(
     extra="torch",
     packages=("torch",),
     remedy="write it with torch.export.save, by this PyTorch",
-    revision=5,
+    revision=6,
 )
 JAX = ScriptedImporter(
     script="tilegauge.frontends.scripts.jax",
@@ -22,7 +22,7 @@ JAX = ScriptedImporter(
     extra="jax",
     packages=("jax", "flatbuffers"),
     remedy="it must hold the bytes of jax.export.export(...).serialize()",
-    revision=2,
+    revision=3,
 )
 TFLITE = ScriptedImporter(
     script="tilegauge.frontends.scripts.tflite",

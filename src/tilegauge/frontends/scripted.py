@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.importer import Graph, Node, Port, Sizes, run_import
+from tilegauge.ir.ops import bindings
 
 Model = TypeVar("Model")
 _READING_S = 600
@@ -68,6 +69,12 @@ class ScriptedImporter:
     def cut_out(self, path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
         """A node of these formats is a layer, whose ops are not written alone."""
         return None
+
+
+def op_location(layer: str, op: str, context: Any) -> Any:
+    """Returns a location that names a layer, and tells one of its ops from the others."""
+    location = bindings().Location
+    return location.name(layer, location.name(f"%{op}", context=context), context=context)
 
 
 def serve(

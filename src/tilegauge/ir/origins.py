@@ -35,13 +35,15 @@ class Origin:
     half: bool = False  # or one of 16-bit floats
 
 
-def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Place, int]) -> dict[str, Origin]:
+def read_origins(
+    flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Place, int], linalg: Op | None = None
+) -> dict[str, Origin]:
     """Returns the origin of each dispatch, by name.
 
-    `nodes` are the names of an ONNX model's nodes. Without them, dispatches are traced to lines of the source.
-    `dilutions` are those of `Usage`.
+    `nodes` are the names of an imported model's nodes. Without them, dispatches are traced to lines of the source.
+    `dilutions` are those of `Usage`, and `linalg` is as for `nodes_by_call`.
     """
-    sources = nodes_by_call(flow, nodes)
+    sources = nodes_by_call(flow, nodes, linalg)
     executables = flow.symbols("flow.executable", "stream.executable", "hal.executable.source").values()
     functions = [(one, function) for one in executables for function in one.walk("func.func", "hal.executable.export")]
     return {
@@ -55,12 +57,42 @@ def read_origins(flow: Op, nodes: Collection[str] | None, dilutions: Mapping[Pla
     }
 
 
-def nodes_by_call(flow: Op, nodes: Collection[str] | None) -> dict[str, list[list[str]]]:
-    """Returns the nodes of each call of each dispatch. Locations inside a shared dispatch name only its first use."""
-    sources = defaultdict(list)
-    for call in _calls(flow):
-        sources[call.entry_point[1]].append(source_names(call.places, nodes))
+def nodes_by_call(flow: Op, nodes: Collection[str] | None, linalg: Op | None = None) -> dict[str, list[list[str]]]:
+    """Returns the nodes of each call of each dispatch. Locations inside a shared dispatch name only its first use.
+
+    A rewrite's call lies at the last op that it replaces. `linalg`, the source at the `abi` phase, leads from there to
+    the convolution or the matmul, where IREE's own dispatches lie.
+    """
+    calls, sources = list(_calls(flow)), defaultdict(list)
+    ends = {_own_places(call) for call in calls}
+    last_ops = {tuple(op.places): op for op in linalg.walk() if op.indexing_maps} if linalg else {}
+    for call in calls:
+        places = _own_places(call)
+        if len(places) < len(call.places) and places in last_ops:
+            places = tuple(_main_op(last_ops[places], ends).places)
+        sources[call.entry_point[1]].append(source_names(places, nodes))
     return dict(sources)
+
+
+def _own_places(op: Op) -> tuple[Place, ...]:
+    """Leaves out a rewrite's own lines, which are not the user's."""
+    return tuple(place for place in op.places if not _is_in_rewrite(place))
+
+
+def _is_in_rewrite(place: Place) -> bool:
+    return Path(place.name).name == REWRITES_FILE or place.name.startswith(REWRITE_MARK)
+
+
+def _main_op(last: Op, ends: Collection[tuple[Place, ...]]) -> Op:
+    """Returns the nearest op that reduces, among those before `last` that belong to no other call."""
+    found = [last]
+    for op in found:  # which grows meanwhile
+        if op.reductions:
+            return op
+        for producer in filter(None, (value.producer for value in op.operands)):
+            if producer not in found and (producer.places == last.places or tuple(producer.places) not in ends):
+                found.append(producer)
+    return last
 
 
 def own_flops(flops: int, places: Iterable[Place], dilutions: Mapping[Place, int]) -> int:
@@ -91,9 +123,9 @@ def source_names(places: Iterable[Place], nodes: Collection[str] | None) -> list
     """Returns the names of an op's nodes, or without `nodes` its line in the source."""
     if nodes is not None:
         return [place.name for place in places if place.name in nodes]
-    # What follows the first place is the chain of calls that led to it. A rewrite's own lines are not the user's.
+    # What follows the first place is the chain of calls that led to it.
     for place in places:
-        if Path(place.name).name != REWRITES_FILE and not place.name.startswith(REWRITE_MARK):
+        if not _is_in_rewrite(place):
             return [place.name if place.line is None else f"{Path(place.name).name}:{place.line}"]
     return []
 

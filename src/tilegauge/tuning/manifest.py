@@ -13,6 +13,7 @@ from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE, reads_weights
 from tilegauge.core.cpu_features import missing_features, usable_features
 from tilegauge.core.files import write_whole
 from tilegauge.frontends.delivered import LOADER_FILE, MANIFEST_FILE, Bounds, Manifest, ManifestPort
+from tilegauge.frontends.folder_model import model_digest
 from tilegauge.frontends.open_sizes import with_names
 from tilegauge.frontends.ops.fields import FIELDS, OPS
 from tilegauge.frontends.scenario import Scenario
@@ -119,8 +120,12 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary, origin: M
         has_state=scenario.has_state,
         fed_back=[*scenario.fed_back, *scenario.untimed_fed_back, *cache],
         kernel={key: value for key, value in scenario.facts.items() if key in ("op", *FIELDS)} if op in OPS else None,
+        nodes=dict(scenario.nodes) if scenario.nodes else None,
+        model_digest=model_digest(scenario.framework) if scenario.framework else None,
     )
     if origin:
-        manifest = replace(manifest, fixed_dims=origin.fixed_dims, kernel=origin.kernel)
+        manifest = replace(
+            manifest, fixed_dims=origin.fixed_dims, kernel=origin.kernel, model_digest=origin.model_digest
+        )
     write_whole(binary.folder / MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest), indent=2) + b"\n")
     write_whole(binary.folder / LOADER_FILE, _loader_source())

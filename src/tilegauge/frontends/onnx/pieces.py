@@ -1,71 +1,63 @@
-"""Cuts an ONNX model into pieces that follow one another, so that each can be checked on its own inputs."""
+"""The steps of an ONNX model, and some of them as a model of their own."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
-from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.dataflow import Dataflow, inner_nodes, values_read
-from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
+from tilegauge.frontends.importer import LARGE_BYTES, Port
+from tilegauge.frontends.layers import given_name
+from tilegauge.frontends.onnx.dataflow import inner_nodes, values_read
+from tilegauge.frontends.onnx.reading import all_graphs, inputs_of_model, read_model, subgraphs
 from tilegauge.frontends.onnx.weights import load_weights, weight_files
+from tilegauge.frontends.pieces import Dataflow, Excerpt, Step
+from tilegauge.ir.types import IO_TYPES
 
 _NO_TENSORS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceMap", "SplitToSequence", "Optional")
 
 
-@dataclass(frozen=True)
-class Piece:
-    output: str
-    inputs: list[str]
-    nodes: list[onnx.NodeProto]  # in order, with those that compute its constants
-    names: list[str]  # of the nodes among those that are not folded
-
-
-class Pieces:
-    def __init__(self, path: Path, roots: Collection[str]) -> None:
-        """A piece starts at each node that `roots` names, or that holds such a node."""
+class OnnxExcerpts:
+    def __init__(self, path: Path) -> None:
         self._path, self._model = path, read_model(path)
-        self._flow = flow = Dataflow(self._model)
-        self.inputs = [value.name for value in inputs_of_model(self._model)]
-        starts = (node for node in flow.nodes if any(own.name in roots for own in (node, *inner_nodes(node))))
-        outputs = [value.name for value in self._model.graph.output]
-        cuts = {*outputs, *(name for node in starts for name in values_read(node) if name in flow.varying)}
-        self._ends = [
-            name for node in flow.nodes if node.op_type not in _NO_TENSORS for name in node.output if name in cuts
-        ]
-        self.outputs = list(dict.fromkeys([*outputs, *self._ends]))  # of the model that `write_exposed` writes
 
-    def write_exposed(self, path: Path) -> None:
-        """Writes the whole model, with the result of each piece as one more output."""
-        model = self._loaded(read_model(self._path))
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs[len(model.graph.output) :])
-        onnx.save(model, path, save_as_external_data=True, location="weights")
+    def dataflow(self) -> Dataflow:
+        graph = self._model.graph
+        inputs = tuple(value.name for value in inputs_of_model(self._model))
+        return Dataflow(inputs, tuple(value.name for value in graph.output), tuple(map(_step, graph.node)))
 
-    def __iter__(self) -> Iterator[Piece]:
-        known = {*self.inputs, *self._ends}
-        for end in self._ends:
-            nodes = self._flow.behind([end], known)
-            made = {name for node in nodes for name in node.output}
-            read = dict.fromkeys(name for node in nodes for name in values_read(node))
-            names = [node.name for node in nodes if not self._flow.is_folded(node)] or [nodes[-1].name]
-            yield Piece(end, [name for name in read if name in known and name not in made], nodes, names)
-
-    def model_of(self, piece: Piece, values: Mapping[str, Array], is_fixed: bool = True) -> bytes:
-        """Returns the piece as a model, with the types of `values`. With `is_fixed` it has their shapes too."""
-
-        def port(name: str) -> onnx.ValueInfoProto:
-            shape = values[name].shape if is_fixed else [None] * values[name].ndim
-            return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values[name].dtype), shape)
-
-        whole, read = self._model, {name for node in piece.nodes for name in values_read(node)}
+    def write(self, excerpt: Excerpt, output: Path) -> None:
+        whole, nodes = self._model, [deepcopy(self._model.graph.node[at]) for at in excerpt.steps]
+        computed = {name for node in nodes for name in node.output}
+        given = {port.name: given_name(port.name) for port in excerpt.inputs if port.name in computed}
+        for node in nodes:
+            _read_instead(node, given)
+        read = {name for node in nodes for name in values_read(node)}
+        inputs = [_value(given.get(port.name, port.name), port) for port in excerpt.inputs]
+        outputs = [_value(port.name, port) for port in excerpt.outputs]
         constants = [tensor for tensor in whole.graph.initializer if tensor.name in read]
-        output = port(piece.output) if is_fixed else onnx.ValueInfoProto(name=piece.output)
-        graph = helper.make_graph(piece.nodes, "piece", list(map(port, piece.inputs)), [output], constants)
+        graph = helper.make_graph(nodes, "excerpt", inputs, outputs, constants)
         versions = {"opset_imports": whole.opset_import, "ir_version": max(whole.ir_version, 4)}
-        return bytes(self._loaded(helper.make_model(graph, functions=whole.functions, **versions)).SerializeToString())
-
-    def _loaded(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        model = helper.make_model(graph, functions=whole.functions, **versions)
         load_weights(model, weight_files(model, self._path))
-        return model
+        is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGE_BYTES
+        onnx.save(model, output, save_as_external_data=is_large, location=f"{output.name}.data")
+
+
+def _step(node: onnx.NodeProto) -> Step:
+    names = tuple(own.name for own in (node, *inner_nodes(node)))
+    is_array, reads_elements = node.op_type not in _NO_TENSORS, node.op_type not in ("Shape", "Size")
+    return Step(names, tuple(values_read(node)), tuple(filter(None, node.output)), is_array, reads_elements)
+
+
+def _read_instead(node: onnx.NodeProto, given: dict[str, str]) -> None:
+    for reader in (node, *inner_nodes(node)):
+        reader.input[:] = [given.get(name, name) for name in reader.input]
+    for value in (value for subgraph in subgraphs(node) for graph in all_graphs(subgraph) for value in graph.output):
+        value.name = given.get(value.name, value.name)
+
+
+def _value(name: str, port: Port) -> onnx.ValueInfoProto:
+    if not port.dtype:
+        return onnx.ValueInfoProto(name=name)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(IO_TYPES[port.dtype].numpy), port.sizes)

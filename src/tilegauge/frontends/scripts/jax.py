@@ -11,7 +11,7 @@ from jax.extend.mlir import refine_polymorphic_shapes
 from jax.interpreters import mlir as jax_mlir
 
 from tilegauge.frontends.importer import Node, Port, Sizes
-from tilegauge.frontends.scripted import Description, serve
+from tilegauge.frontends.scripted import Description, op_location, serve
 from tilegauge.frontends.scripts.jax_sizes import functions_of, size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
@@ -43,9 +43,10 @@ def _layer(location: Any) -> str | None:
     return f"{primitive.removeprefix('jit(').removesuffix(')')}@{line[1]}:{line[2]}" if line else primitive
 
 
-def _layers(module: Any) -> dict[str, Node]:
+def layers_of(exported: Any) -> dict[str, Node]:
     """A layer's op is its matmul or convolution, or else its first primitive."""
     layers: dict[str, Node] = {}
+    module = _parsed(exported.mlir_module())
     for op in _ops(module.operation):
         if len(op.operands) and (layer := _layer(op.location)):
             primitive = _innermost(op.location).name_str.rpartition("/")[2]
@@ -89,7 +90,7 @@ def described(exported: Any) -> Description:
     return Description(
         tuple(map(port, _input_names(exported, module), exported.in_avals)),
         tuple(map(port, _output_names(exported), exported.out_avals)),
-        _layers(module),
+        layers_of(exported),
     )
 
 
@@ -106,21 +107,32 @@ def _with_shapes(exported: Any, shapes: Sequence[Sizes]) -> str:
     again = jax.export.export(function, platforms=exported.platforms[:1])(*arguments, **keywords)
     if any(isinstance(size, str) for shape in shapes for size in shape):
         return str(again.mlir_module())
-    refined = refine_polymorphic_shapes(again.mlir_module().encode(), validate_static_shapes=True)
+    return with_static_shapes(again.mlir_module())
+
+
+def with_static_shapes(module: str) -> str:
+    """Works out every size in a module whose inputs have fixed ones."""
+    refined = refine_polymorphic_shapes(module.encode(), validate_static_shapes=True)
     with jax_mlir.make_ir_context():
         return str(jax_mlir.ir.Module.parse(refined).operation.get_asm(enable_debug_info=True))
 
 
-def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
+def named_module(exported: Any, shapes: Sequence[Sizes]) -> Any:
+    """Returns the function for these shapes, with the name of its layer as each op's location."""
     module = _parsed(_with_shapes(exported, shapes))
+    for number, op in enumerate(_ops(module.operation)):
+        if layer := _layer(op.location):
+            op.operation.location = op_location(layer, str(number), module.context)
+    return module
+
+
+def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
+    module = named_module(exported, shapes)
     if any(isinstance(size, str) for shape in shapes for size in shape):
         block = functions_of(module)["main"].regions[0].blocks[0]
         conditions = size_conditions(_parsed(exported.mlir_module()), exported.module_kept_var_idx)
         with ir.Location.unknown(module.context), ir.InsertionPoint.at_block_begin(block):
             assert_conditions(conditions, list(block.arguments))
-    for op in _ops(module.operation):
-        if layer := _layer(op.location):
-            op.operation.location = ir.Location.name(layer, context=module.context)
     for op in [op for op in _ops(module.operation) if op.operation.name == "stablehlo.dynamic_reshape"]:
         # IREE has no lowering for it, and MLIR's own op takes the same operands.
         place = {"loc": op.location, "ip": ir.InsertionPoint(op)}

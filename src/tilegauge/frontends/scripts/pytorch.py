@@ -10,7 +10,7 @@ from iree.compiler.extras.fx_importer import FxImporter, GraphNodeImporter
 from torch.utils import _pytree as pytree
 
 from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
-from tilegauge.frontends.scripted import Description, serve
+from tilegauge.frontends.scripted import Description, op_location, serve
 from tilegauge.frontends.scripts.pytorch_effects import as_builtin, carry_out, effects_of, freeze, may_have_effects
 from tilegauge.frontends.scripts.pytorch_ops import written_out
 from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
@@ -27,19 +27,28 @@ def _values(program: Any, names: Sequence[object]) -> list[Any]:
     return [nodes[name] for name in names]
 
 
-def _layer(node: Any) -> str:
+def name_outermost_ops(program: Any) -> None:
+    """Makes a layer of each op of the outermost module. A layer's path outlasts tracing, and an op's name does not."""
+    for node in (node for node in program.graph.nodes if node.op == "call_function"):
+        stack = node.meta.get("nn_module_stack") or {"L__self__": ("", "Module")}
+        if not list(stack.values())[-1][0]:
+            op = node.target.__name__.partition(".")[0]
+            node.meta["nn_module_stack"] = {**stack, node.name: (node.name, op)}
+
+
+def layer_of(node: Any) -> str:
     """Returns the path of the innermost module that an op belongs to, or else the op's own name."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return str(paths[-1] if paths and paths[-1] else node.name)
 
 
 def _layers(program: Any) -> dict[str, Node]:
-    """A layer's op is its class. An op of the outermost module stands for itself."""
+    """A layer's op is its class."""
     layers: dict[str, Node] = {}
+    name_outermost_ops(program)
     for node in (node for node in program.graph.nodes if node.op == "call_function"):
-        path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
-        op = kind.rpartition(".")[2] if path else node.target.__name__.partition(".")[0]
-        layers.setdefault(_layer(node), Node(op, tuple(map(_layer, node.all_input_nodes))))
+        path, kind = list(node.meta["nn_module_stack"].values())[-1]
+        layers.setdefault(path, Node(kind.rpartition(".")[2], tuple(map(layer_of, node.all_input_nodes))))
     return layers
 
 
@@ -104,6 +113,7 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
 
 
 def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
+    name_outermost_ops(program)
     names = program.graph_signature.user_inputs
     is_open = any(isinstance(size, str) for shape in shapes for size in shape)
     conditions = size_conditions(program, names, _values(program, names)) if is_open else []
@@ -113,7 +123,7 @@ def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
 
     importer = FxImporter(context=(context := ir.Context()), graph_node_importer_cls=_NodeImporter)
     # The importer has no hook for locations, which are lines of Python unless they are given here.
-    type(importer._cc).get_node_location = lambda _, node: ir.Location.name(_layer(node), context=context)
+    type(importer._cc).get_node_location = lambda _, node: op_location(layer_of(node), node.name, context)
     function = importer.import_graph_module(functional.graph_module, func_name=FUNCTION)
     with ir.Location.unknown(context):
         block = function.regions[0].blocks[0]
