@@ -96,7 +96,7 @@ def test_schedules_are_read_in_each_release_s_spelling():
     assert read_schedules(text) == {"old": cpu, "main$async_new": cpu, "gpu": gpu}
 
 
-def test_the_first_wrong_dispatch_is_named():
+def test_the_first_wrong_dispatch_is_named(cli):
     source = sources.write("steps.mlir", THREE_STEPS)
     (alike,) = tilegauge.compare(source, flags_b=[spoiling()], **QUICK).regressions
     assert (alike["status"], alike["uncompared_dispatches"]) == ("wrong", [])
@@ -106,6 +106,7 @@ def test_the_first_wrong_dispatch_is_named():
     (fused,) = tilegauge.compare(source, flags_b=flags, **QUICK).regressions
     (product,) = fused["uncompared_dispatches"]
     assert fused["first_wrong_dispatch"].startswith("main_dispatch_2_softmax") and "_1_matmul" in product
+    assert "may lie just before it" in cli("report", save("fused.json", [fused], "compare")).out
 
 
 def test_a_reproducer_shows_the_fault_with_iree_alone(cli, stock_tools):

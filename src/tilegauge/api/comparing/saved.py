@@ -53,7 +53,7 @@ def _pairs(a: Result[SideRow], b: Result[SideRow]) -> list[Pair[SideRow]]:
         raise TilegaugeError("a capture times kernels and a result times calls; compare two of one or of the other")
     if a.kind == "capture":
         return match_by_name(a.results, b.results)
-    models = [row for row in (*a.results, *b.results) if "kernels" in row]
+    models = [row for result in (a, b) if result.kind != "bench" for row in result.results if "kernels" in row]
     if len(a.results) == len(b.results) == 1 and len(models) == 2:
         return [(a.results[0], b.results[0])]  # a model is named after its file, and two files have two names
     return match_rows(a.results, b.results)

@@ -195,6 +195,8 @@ def _answers(rows: Sequence[CompareRow]) -> Fact:
     sentences += [f"{title}: {few(list(map(_label, own)))}." for title, own in changes.items() if own]
     for row in [row for row in rows if "first_wrong_dispatch" in row][:_MOST_EXPLAINED]:
         sentences.append(f"The first dispatch of {row['name']} that differs is {row['first_wrong_dispatch']}.")
+        if before := row.get("uncompared_dispatches"):
+            sentences.append(f"The fault may lie just before it, in {few(before)}: A has no result of the same op.")
     return fact._replace(sentences=sentences)
 
 
