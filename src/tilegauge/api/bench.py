@@ -11,7 +11,7 @@ from typing import Literal, Self, Unpack, cast
 
 from tilegauge.api.options import BenchOptions, Listener, Progress, refuse_unknown
 from tilegauge.api.side_by_side import side_by_side
-from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.compiler.build import Binary, Build, Failure, Outcomes
 from tilegauge.compiler.compiler import BATCH_SIZE
 from tilegauge.compiler.recipe import FLAGS_FILE, write_recipe
 from tilegauge.core.errors import TilegaugeError
@@ -35,7 +35,6 @@ from tilegauge.tuning.session import Session, open_session
 
 # One more at a time would leave the other compile jobs idle; and no wave should take long to interrupt.
 _MOST_AT_ONCE = 64
-_Compiled = dict[Build, Binary | Failure]
 
 
 def bench(
@@ -178,9 +177,8 @@ class _Sweep:
         if self.listener:
             self.listener(Progress(name, activity, self.problems_done + self.part_done, self.problems))
 
-    def _compile(self, session: Session, name: str, builds: Sequence[Build]) -> _Compiled:
-        on_poll = partial(self._report, name, "compiling")
-        return session.executor.compile(builds, session.settings.timeout_s, on_poll=on_poll)
+    def _compile(self, session: Session, name: str, builds: Sequence[Build]) -> Outcomes:
+        return session.compile_all(builds, partial(self._report, name, "compiling"))
 
     def _first_wave(self, session: Session, group: Iterable[tuple[Problem, Scenario | Failure]]) -> list[Build]:
         most, builds = min(self.chosen.count, _wave_size(session)), list[Build]()
@@ -203,7 +201,7 @@ class _Sweep:
                 yield from map(with_rates, self._problem(session, problem.name, scenario, compiled))
             self.problems_done, self.part_done = self.problems_done + 1, 0.0
 
-    def _waves(self, session: Session, name: str, space: Space, compiled: _Compiled) -> Iterator[dict[Config, Build]]:
+    def _waves(self, session: Session, name: str, space: Space, compiled: Outcomes) -> Iterator[dict[Config, Build]]:
         """Compiles configurations a wave at a time, until enough of them have given distinct binaries."""
         configs, fingerprints, left = self.chosen.among(session, space, name), set(), self.chosen.count
 
@@ -227,7 +225,7 @@ class _Sweep:
             yield distinct
             self.part_done = 1 - left / self.chosen.count
 
-    def _problem(self, session: Session, name: str, scenario: Scenario, compiled: _Compiled) -> Iterator[BenchRow]:
+    def _problem(self, session: Session, name: str, scenario: Scenario, compiled: Outcomes) -> Iterator[BenchRow]:
         settings, space, start = session.settings, session.space(scenario), problem_fields(name, scenario)
         scope = session.scope(
             "bench", scenario, name, settings.peer, settings.timeout_s, self.compile_only, self.causes
@@ -245,7 +243,7 @@ class _Sweep:
                     rows[build] = {**start, "config": str(config), "knobs": config.knobs()}
             if self.compile_only:
                 for build, row in rows.items():
-                    row.update(outcome(_compile_verdict(compiled[build])))
+                    row.update(outcome(Verdict.of_compile(compiled[build])))
             elif rows:
                 stock = space.build(space.stock()[0])
                 if default is None:
@@ -290,7 +288,3 @@ class _Sweep:
                 add_peer(row, timing, peer)
                 if (self.chosen.count > 1 or self.chosen.texts) and base and not base.failure:
                     add_default(row, timing, base)
-
-
-def _compile_verdict(result: Binary | Failure) -> Verdict:
-    return Verdict("compiled", compiled=result) if isinstance(result, Binary) else Verdict(result.status, result.reason)

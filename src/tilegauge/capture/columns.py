@@ -50,8 +50,8 @@ def count(mask: Array) -> int:
     return int(np.count_nonzero(mask))
 
 
-def has_flag(table: Mapping[str, Array], flag: int, column: str = "flags") -> Array:
-    found: Array = table[column] & flag != 0
+def has_flag(table: Mapping[str, Array], flag: int) -> Array:
+    found: Array = table["flags"] & flag != 0
     return found
 
 

@@ -88,7 +88,3 @@ def either(choices: Iterable[str]) -> str:
     """Lists them as `a, b or c`."""
     *others, last = choices
     return f"{', '.join(others)} or {last}" if others else last
-
-
-def round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tilegauge.core.units import round_up
 from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.open_sizes import Axis, resized, spelled_dims, with_dims, with_values
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.open_shapes import Shapes, Trace
 from tilegauge.ir.ops import Op
+from tilegauge.ir.sizes import round_up
 
 Values = tuple[int, ...]  # of one size, in each timed case
 Kind = Callable[[Values, int], int]  # takes a size's values, and a number that keeps unrelated sizes apart

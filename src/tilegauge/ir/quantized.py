@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import Read, holds_codes
+from tilegauge.ir.reads import Read, constant_of, holds_codes
 
 _SIGNED, _UNSIGNED = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 
@@ -36,9 +36,7 @@ class Scalar:
     @property
     def constant(self) -> Op | None:
         """The op that gives it, or that gives the whole operand, if that is a single number."""
-        producer = self.read.value.producer if self.read else self.value.producer
-        is_constant = producer and producer.name == "arith.constant" and producer.number("value") is not None
-        return producer if is_constant else None
+        return constant_of(self.read.value if self.read else self.value)
 
     @property
     def passed(self) -> tuple[Op, ...]:

@@ -162,6 +162,7 @@ class OpenSize:
 
 
 Size: TypeAlias = int | OpenSize
+S = TypeVar("S", int, Size)
 
 
 def is_open(*sizes: object) -> bool:
@@ -334,9 +335,8 @@ def ceil_div(size: Size, part: Size) -> Size:
     return truncated_div(size + part - 1, part) if is_never_negative(size) else (size + part - 1) // part
 
 
-def whole_tiles(size: Size, tile: int) -> Size:
-    """Rounds the size up to a multiple of the tile."""
-    return (size + tile - 1) // tile * tile
+def round_up(size: S, multiple: int) -> S:
+    return (size + multiple - 1) // multiple * multiple
 
 
 def least(left: Size, right: Size) -> Size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -17,7 +17,7 @@ from tilegauge.ir.types import dtype_of
 from tilegauge.measure.deviation import Deviation, deviations
 from tilegauge.records.schema import Status
 
-Outputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
+CaseOutputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
 PLAIN_BUILD = "default build without your flags"
@@ -28,6 +28,7 @@ _GLANCE = 4096  # elements, which are mostly enough to show that an array is not
 class Check:
     status: Status
     reason: str = ""
+    _: KW_ONLY
     case: int = 0  # the first that was wrong
     deviation: Deviation | None = None  # the one that came nearest to its bound, or passed it
     is_evidence: bool = False  # it passed, and at least some outputs could have failed
@@ -48,7 +49,7 @@ class Answers:
         return [case for case in kept if not (case.edge and self.peer_reason)]
 
     def adding(
-        self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: Outputs, twins: Sequence[Outputs]
+        self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: CaseOutputs, twins: Sequence[CaseOutputs]
     ) -> Answers:
         """Takes a reference's outputs as answers. The first reference sets the bounds, from each case's `twins`."""
         if first := next(iter(self.by_source.values()), None):
@@ -63,7 +64,7 @@ class Answers:
     def sources(self, cases: Sequence[Case]) -> str:
         return " and ".join([*([GIVEN] if cases[0].expected else []), *self.by_source])
 
-    def check(self, scenario: Scenario, cases: Sequence[Case], outputs: Outputs) -> Check:
+    def check(self, scenario: Scenario, cases: Sequence[Case], outputs: CaseOutputs) -> Check:
         """Holds the outputs of each case to every answer that there is. `ok` means that this could have failed."""
         if not self.sources(cases):
             is_finite = all(np.isfinite(output).all() for values in outputs for output in values)
@@ -78,7 +79,7 @@ class Answers:
                 for at, one in enumerate(deviations(values, expected)):
                     if one.mismatch:
                         against = f" against {source}," if scenario.is_model else ""
-                        return Check("wrong", f"on {case.name},{against} {one.mismatch}", number, one)
+                        return Check("wrong", f"on {case.name},{against} {one.mismatch}", case=number, deviation=one)
                     if case.edge:  # it can show a fault, but does not vouch for a model on ordinary inputs
                         continue
                     passed += [] if expected[at].is_unstable else [one]
@@ -178,7 +179,7 @@ def _with_bounds_of(expected: Expected, values: Array) -> Expected:
     return replace(expected, values=values if is_alike else values.view(expected.values.dtype))
 
 
-def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], twins: Outputs) -> list[Expected]:
+def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], twins: CaseOutputs) -> list[Expected]:
     """Sets bounds around a reference's outputs on one case, from the outputs of its twins."""
     values, twins = _with_declared_signs(scenario, outputs), [_with_declared_signs(scenario, twin) for twin in twins]
     return [scenario.tolerance.around(x, [twin[at] for twin in twins], case) for at, x in enumerate(values)]

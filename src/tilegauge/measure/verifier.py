@@ -17,12 +17,12 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.sizes import fixed_shape
 from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, STOCK_BUILD, Answers, Check
 from tilegauge.measure.calls import CallFailed, Checker, Run
-from tilegauge.measure.deviation import Deviation, describe_mismatch
+from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.layers import Compile, LayerCheck
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
-from tilegauge.records.schema import Generation, Status
+from tilegauge.records.schema import Generation
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
@@ -46,24 +46,25 @@ _NOT_UNDER_TEST = (
 
 
 @dataclass(frozen=True)
-class Verdict:
-    status: Status
-    reason: str = ""
+class Verdict(Check):
+    """A check, and the binary that it was made on."""
+
     binary: Binary | None = None  # only where it may be timed
     call_ns: int = 0
     reproducer: Path | None = None
-    deviation: Deviation | None = None
-    is_evidence: bool = False  # see `Check`
     is_reference: bool = False  # there were no answers, so its own outputs became them
-    is_unstable: bool = False  # see `Check`
-    layer: str = ""  # the first wrong one, where the model was checked layer by layer
     compiled: Binary | None = None  # the binary, even if it failed
 
     @classmethod
     def of(cls, check: Check, binary: Binary) -> Self:
-        passed = None if check.status == "wrong" else binary
-        verdict = cls(check.status, check.reason, passed, deviation=check.deviation, layer=check.layer, compiled=binary)
-        return replace(verdict, is_evidence=check.is_evidence, is_unstable=check.is_unstable)
+        return replace(cls(**vars(check)), binary=None if check.status == "wrong" else binary, compiled=binary)
+
+    @classmethod
+    def of_compile(cls, compiled: Binary | Failure) -> Self:
+        """Returns the verdict on a build that is not run."""
+        if isinstance(compiled, Failure):
+            return cls(compiled.status, compiled.reason, reproducer=compiled.reproducer)
+        return cls("compiled", binary=compiled, compiled=compiled)
 
 
 def own_answers(scenario: Scenario, settings: Settings, runtime: Runtime) -> Answers:
@@ -145,8 +146,7 @@ class Verifier:
         if is_default and not self._checker.sources:
             self._ask_plain_build(build, compiled, timeout_s)
         if isinstance(compiled, Failure):
-            failure = self._diagnosed(compiled) if is_default else compiled
-            verdict = Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
+            verdict = Verdict.of_compile(self._diagnosed(compiled) if is_default else compiled)
         else:
             verdict = replace(self._run(build, compiled, timeout_s, is_default), compiled=compiled)
         if is_default:
@@ -260,9 +260,8 @@ class Verifier:
         """
         if not verdict.binary:
             return verdict
-        whole = Check(verdict.status, verdict.reason, 0, verdict.deviation, verdict.is_evidence, verdict.is_unstable)
-        check = self._layers.refined(whole, build, compile, self._outputs)
-        return verdict if check is whole else replace(Verdict.of(check, verdict.binary), call_ns=verdict.call_ns)
+        check = self._layers.refined(verdict, build, compile, self._outputs)
+        return replace(Verdict.of(check, verdict.binary), call_ns=verdict.call_ns)
 
     def _outputs(self, callee: Callee, case: Case) -> list[Array]:
         with self._runner.checking():

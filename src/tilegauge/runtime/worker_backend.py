@@ -14,7 +14,7 @@ from tilegauge.ir.types import numpy_dtype
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
-from tilegauge.runtime.worker.calls import Target
+from tilegauge.runtime.worker.calls import HeldCallee
 from tilegauge.runtime.worker.frameworks import FRAMEWORKS
 from tilegauge.runtime.worker.runtime import Value, as_array, as_value
 
@@ -115,11 +115,11 @@ class WorkerBackend(WorkerProcess):
         graph, times_ns = self.request("node_times", timeout_s, path=path, weights=weights, inputs=inputs, calls=calls)
         return bytes(graph), times_ns
 
-    def _target(self, callee: Callee, cases: Sequence[Case]) -> Target:
+    def _held(self, callee: Callee, cases: Sequence[Case]) -> HeldCallee:
         self.load(callee, cases)
         key, keys = self._keys[_held_as(callee.executable)], [self._keys[case] for case in cases]
         function = callee.executable.function if isinstance(callee.executable, Binary) else ""
-        return Target(
+        return HeldCallee(
             key=key,
             function=function,
             cases=keys,
@@ -136,7 +136,7 @@ class WorkerBackend(WorkerProcess):
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
         if self._runtime.is_gpu and callee.executable not in self._called:
             timeout_s += SHADER_COMPILE_S
-        values, block = self.request("call", timeout_s, target=self._target(callee, [case]))
+        values, block = self.request("call", timeout_s, callee=self._held(callee, [case]))
         self._called.add(callee.executable)
         return list(map(_decoded, values)), Block(**block)
 
@@ -146,14 +146,14 @@ class WorkerBackend(WorkerProcess):
         if callee.executable not in self._called:
             self.call(callee, cases[0], timeout_s)  # a first call pages in the weights, and compiles shaders
         timeout_s = timeout_s * len(cases) + duration_ns / 1e9
-        target = self._target(callee, cases)
-        block = self.request("measure", timeout_s, target=target, duration_ns=duration_ns, warm_up=warm_up, most=most)
+        held = self._held(callee, cases)
+        block = self.request("measure", timeout_s, callee=held, duration_ns=duration_ns, warm_up=warm_up, most=most)
         return Block(**block)
 
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
         fed = {input for _, input in callee.fed_back}
         steps = [[None if at in fed else as_value(x) for at, x in enumerate(case.inputs)] for case in later]
-        arguments = {"target": self._target(callee, []), "steps": [list(map(as_value, first.inputs)), *steps]}
+        arguments = {"callee": self._held(callee, []), "steps": [list(map(as_value, first.inputs)), *steps]}
         return cast(list[int], self.request("generate", timeout_s * (1 + len(later)), **arguments))
 
     def trace(self, callee: Callee, case: Case, timeout_s: float) -> dict[str, Array]:
@@ -165,7 +165,7 @@ class WorkerBackend(WorkerProcess):
         return {key: _decoded(value) for key, value in traced.items()}
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
-        return cast(MemoryFields, self.request("memory", timeout_s + 1, target=self._target(callee, cases)))
+        return cast(MemoryFields, self.request("memory", timeout_s + 1, callee=self._held(callee, cases)))
 
     def roofs(self) -> Roofs:
         return cast(Roofs, self.request("roofs"))

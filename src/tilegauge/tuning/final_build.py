@@ -4,7 +4,6 @@
 dropped and named, and the rest is built.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -87,9 +86,8 @@ class FinalBuilds:
         if self._verifier and not (self._verifier.checked_against or self._verifier.default_verdict):
             builds.append(self._build(self._default))  # the reference
         if new := [one for one in dict.fromkeys(builds) if one not in self._compiled]:
-            executor, limit_s = self._session.executor, self._session.settings.timeout_s
             with self._budget.stage("building the winner" if self._is_timed else "compiling"):
-                outcomes = executor.compile([*new, *meanwhile], limit_s, math.inf, self._budget.report_progress)
+                outcomes = self._session.compile_all([*new, *meanwhile], self._budget.report_progress)
             self._compiled |= {one: outcomes[one] for one in new}
         return self._compiled[build]
 
@@ -100,9 +98,7 @@ class FinalBuilds:
             with self._budget.stage("verifying"):
                 verdict = self._verifier.judge(build, compiled, self._session.settings.timeout_s, is_default)
                 return self._verifier.by_layers(build, verdict, self._session.compile)
-        if isinstance(compiled, Failure):
-            return Verdict(compiled.status, compiled.reason)
-        return Verdict("compiled", binary=compiled)
+        return Verdict.of_compile(compiled)
 
     def drop(self, rule: str, config: str, reason: str) -> None:
         if all((known["rule"], known["config"]) != (rule, config) for known in self.dropped):

@@ -44,7 +44,7 @@ def _plan_named(session: Session, space: PlanSpace, text: str) -> Config | None:
 def _with_schedules(session: Session, space: PlanSpace) -> PlanSpace:
     """Only a build tells which dispatches IREE forms."""
     builds = [space.build(plan) for plan in (*space.seeds()[:1], space.stock()[0])]
-    compiled = session.executor.compile(builds, session.settings.timeout_s)
+    compiled = session.compile_all(builds)
     for binary in map(compiled.get, builds):
         if isinstance(binary, Binary):
             space.discover(binary)

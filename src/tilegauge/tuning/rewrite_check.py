@@ -72,8 +72,7 @@ class RewriteCheck:
         return self._rewrites[part].alone(None)
 
     def _compile(self, builds: list[Build]) -> Outcomes:
-        limit_s = self._session.settings.timeout_s
-        return self._session.executor.compile(builds, limit_s, on_poll=self._budget.report_progress)
+        return self._session.compile_all(builds, self._budget.report_progress)
 
     def _judge(self, part: str, build: Build, ours: Binary | Failure, compiled: Outcomes) -> Verdict | None:
         """`compiled` holds the part's stock build."""

@@ -220,8 +220,7 @@ class Inference:
             elements = np.array(list(map(current, formula.elements)), object)
             self._elements[output] = elements.reshape(fixed_shape(formula.shape))
         if demand := formula.demand:
-            require = self.demands.require_equal if demand.relation == "==" else self.demands.require_le
-            require(current(demand.left), current(demand.right))
+            self.demands.require(Demand(current(demand.left), demand.relation, current(demand.right)))
 
     def _learn_control_flow(self, node: ir.Node) -> None:
         """An output has the fixed sizes that its two sources share. A foreign op's keeps what the model states."""

@@ -27,9 +27,6 @@ class FloatOp(Generated):
     harsh_scale: ClassVar[float] = 32
 
     @abstractmethod
-    def _shape_name(self) -> str: ...
-
-    @abstractmethod
     def shapes(self) -> list[tuple[int, ...]]:
         """Those of the arguments."""
 
@@ -47,9 +44,6 @@ class FloatOp(Generated):
 
     @abstractmethod
     def reference(self, *inputs: Array) -> Array: ...
-
-    @abstractmethod
-    def _peer(self, case: Case) -> Peer: ...
 
     def __post_init__(self) -> None:
         self._check_numbers()

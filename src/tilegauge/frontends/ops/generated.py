@@ -52,6 +52,12 @@ class Generated(ABC):
         """Roughly the most that a check holds: float64 references here, and two cases in both processes."""
 
     @abstractmethod
+    def _shape_name(self) -> str: ...
+
+    @abstractmethod
+    def _peer(self, case: Case) -> Peer: ...
+
+    @abstractmethod
     def _torch_peer(self, case: Case) -> Peer | None:
         """The op on a GPU, on the case's own inputs; None if PyTorch lacks it for these types."""
 

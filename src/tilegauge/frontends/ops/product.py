@@ -39,9 +39,6 @@ class Product(Generated):
     constant_weights: int = described("1 if the right operand is a constant (default 0)", 0, low=0, high=1, option=True)
 
     @abstractmethod
-    def _shape_name(self) -> str: ...
-
-    @abstractmethod
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """The shapes of the two operands and the result, as `main` takes and returns them."""
 
@@ -56,9 +53,6 @@ class Product(Generated):
     @abstractmethod
     def reference(self, lhs: Array, rhs: Array) -> Array:
         """The contraction in float64, by means that share nothing with the loops."""
-
-    @abstractmethod
-    def _peer(self, case: Case) -> Peer: ...
 
     def __post_init__(self) -> None:
         self._set("epilogue", self.epilogue or "none")

@@ -50,7 +50,7 @@ from tilegauge.runtime.worker.torch_ops import Replayed, downloaded, prepared
 _MOST_COLD_COPIES = 2048
 
 
-class Target(TypedDict):
+class HeldCallee(TypedDict):
     """What a request calls, and how."""
 
     key: str  # of the module or the peer
@@ -231,26 +231,26 @@ class Worker:
                 table.pop(key, None)
         self._peer_calls = {pair: calls for pair, calls in self._peer_calls.items() if not set(pair) & set(keys)}
 
-    def call(self, target: Target) -> tuple[list[Value], dict[str, Any]]:
+    def call(self, callee: HeldCallee) -> tuple[list[Value], dict[str, Any]]:
         """Calls it once on its first case, and returns the outputs, with the inputs that it changed, and the time."""
-        if op := self._torch_ops.get(target["key"]):
+        if op := self._torch_ops.get(callee["key"]):
             return [downloaded(op.call())], op.measure(0)
-        case, results = target["cases"][0], []
-        is_peer = target["key"] in self._peers
+        case, results = callee["cases"][0], []
+        is_peer = callee["key"] in self._peers
         # A shared process must keep each check from what others left, and a function may write over an argument.
-        isolated = not (is_peer or self._dedicated or target["fed_back"])
+        isolated = not (is_peer or self._dedicated or callee["fed_back"])
         if isolated:
             self._arguments.pop(case, None)
-        (call,) = self._calls(target, case, copies=1)
+        (call,) = self._calls(callee, case, copies=1)
         with nullcontext() if is_peer else self._device_memory.one_call():
             block = time_calls(iter([lambda: results.append(call())]), 0, most=1)
         if is_peer:
             wait_until_idle()
             return [as_value(x.numpy() if hasattr(x, "numpy") else x) for x in results[0]], block
         items = self._device.items(results[0])
-        items += [self._arguments[case][0][at] for at in target["changed_inputs"]]
+        items += [self._arguments[case][0][at] for at in callee["changed_inputs"]]
         outputs = list(map(self._device.download, items))
-        if isolated and not target["has_state"]:  # an output may be the state itself
+        if isolated and not callee["has_state"]:  # an output may be the state itself
             # The next call may get this memory. A dispatch that skips a tile must not find the right answer there.
             arrays = [(item, output) for item, output in zip(items, outputs, strict=True) if isinstance(output, dict)]
             for _, output in arrays:
@@ -261,21 +261,21 @@ class Worker:
             del self._arguments[case]
         return outputs, block
 
-    def measure(self, target: Target, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
-        if op := self._torch_ops.get(target["key"]):
+    def measure(self, callee: HeldCallee, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
+        if op := self._torch_ops.get(callee["key"]):
             return op.measure(duration_ns)
-        time_for, is_peer = self._timer(target), target["key"] in self._peers
+        time_for, is_peer = self._timer(callee), callee["key"] in self._peers
         with nullcontext(False) if is_peer else beside_first_worker() as is_pinned:
             if warm_up:
                 time_for(0, 1)
-            block = time_for(duration_ns, most, len(target["cases"]))
+            block = time_for(duration_ns, most, len(callee["cases"]))
         if is_peer:
             wait_until_idle()
         return {**block, "is_pinned": is_pinned}
 
-    def generate(self, target: Target, steps: list[list[Value | None]]) -> list[int]:
+    def generate(self, callee: HeldCallee, steps: list[list[Value | None]]) -> list[int]:
         """Returns the time of each step, which includes handing over its inputs. One that is None is fed back."""
-        prepare, carried, samples = self._peers.get(target["key"]), dict[int, Any](), []
+        prepare, carried, samples = self._peers.get(callee["key"]), dict[int, Any](), []
         for values in steps:
             start = time.perf_counter_ns()
             hand_over = as_array if prepare else self._device.upload
@@ -283,18 +283,18 @@ class Worker:
             if prepare:
                 outputs = prepare(items)()
             else:
-                module, context = self._modules[target["key"]]
+                module, context = self._modules[callee["key"]]
                 outputs = self._device.items(
-                    self._device.call(context, module.lookup_function(target["function"]), items)
+                    self._device.call(context, module.lookup_function(callee["function"]), items)
                 )
-            carried = {input: outputs[output] for output, input in target["fed_back"]}
+            carried = {input: outputs[output] for output, input in callee["fed_back"]}
             samples.append(time.perf_counter_ns() - start)
         if prepare:
             wait_until_idle()
         return samples
 
-    def memory(self, target: Target) -> dict[str, Any]:
-        memory = watch_memory(partial(self._timer(target), 50_000_000), self._interpreter_memory)
+    def memory(self, callee: HeldCallee) -> dict[str, Any]:
+        memory = watch_memory(partial(self._timer(callee), 50_000_000), self._interpreter_memory)
         # Some allocators, such as Torq's dmabuf one, count nothing.
         device_bytes = self._device_memory.call_peak_bytes if self._device.is_gpu else self._device_memory.count("peak")
         return {**memory, "device_peak_bytes": device_bytes or None}
@@ -302,22 +302,22 @@ class Worker:
     def roofs(self) -> dict[str, float]:
         return measure_roofs(self._cache_bytes, lambda call: min(time_calls(cycle([call]), 40_000_000)["samples_ns"]))
 
-    def _timer(self, target: Target) -> Callable[..., dict[str, Any]]:
-        """Returns `time_calls` for the target's calls."""
-        reset = partial(self.reset, target["key"]) if target["has_state"] else None
-        return partial(time_calls, self._rotation(target), reset=reset)
+    def _timer(self, callee: HeldCallee) -> Callable[..., dict[str, Any]]:
+        """Returns `time_calls` for the callee's calls."""
+        reset = partial(self.reset, callee["key"]) if callee["has_state"] else None
+        return partial(time_calls, self._rotation(callee), reset=reset)
 
-    def _rotation(self, target: Target) -> Iterator[Call]:
+    def _rotation(self, callee: HeldCallee) -> Iterator[Call]:
         """The calls to time, without end: one case after another."""
-        if target["changed_inputs"] or target["has_state"]:
+        if callee["changed_inputs"] or callee["has_state"]:
             # Each is prepared in its turn, with the case's own inputs and the state as it then is.
-            return (self._calls(target, case, copies=1)[0] for case in cycle(target["cases"]))
+            return (self._calls(callee, case, copies=1)[0] for case in cycle(callee["cases"]))
         if not self._cold:
-            return cycle([self._calls(target, case, copies=1)[0] for case in target["cases"]])
-        values = [value for case in target["cases"] for value in self._inputs[case]]
+            return cycle([self._calls(callee, case, copies=1)[0] for case in callee["cases"]])
+        values = [value for case in callee["cases"] for value in self._inputs[case]]
         size_bytes = sum(len(value["data"]) for value in values if isinstance(value, dict))
         copies = min(_MOST_COLD_COPIES, 1 + 2 * self._cache_bytes // max(1, size_bytes))
-        by_case = [self._calls(target, case, copies) for case in target["cases"]]
+        by_case = [self._calls(callee, case, copies) for case in callee["cases"]]
         return self._cold_rotation([call for calls in zip(*by_case, strict=True) for call in calls])
 
     def _cold_rotation(self, calls: list[Call]) -> Iterator[Call]:
@@ -330,46 +330,46 @@ class Worker:
                 self._evictor[::8] += 1
             yield calls[self._cold_turn % len(calls)]
 
-    def _calls(self, target: Target, case: str, copies: int) -> list[Call]:
+    def _calls(self, callee: HeldCallee, case: str, copies: int) -> list[Call]:
         """One call for each copy of the case's inputs."""
         values = self._inputs[case]
-        if prepare := self._peers.get(target["key"]):
+        if prepare := self._peers.get(callee["key"]):
             if prepare.func is not numpy_matmul:
                 copies = 1  # ONNX Runtime keeps its own copy of the weights, which only eviction makes cold
-            calls = self._peer_calls.setdefault((target["key"], case), [])
-            if target["changed_inputs"]:
+            calls = self._peer_calls.setdefault((callee["key"], case), [])
+            if callee["changed_inputs"]:
                 calls.clear()
             while len(calls) < copies:
                 arrays = [as_array(value).copy() for value in values]
                 is_op = prepare.func in (numpy_matmul, onnx_op)
-                calls.append(prepare(arrays) if is_op else _model_call(prepare, arrays, target["changed_inputs"]))
+                calls.append(prepare(arrays) if is_op else _model_call(prepare, arrays, callee["changed_inputs"]))
             return calls[:copies]
         arguments = self._arguments.setdefault(case, [])
-        for at in set(target["changed_inputs"]) - {input for _, input in target["fed_back"]}:
+        for at in set(callee["changed_inputs"]) - {input for _, input in callee["fed_back"]}:
             for items in arguments[:copies]:
                 items[at] = self._device.upload(values[at])
         while len(arguments) < copies:
             arguments.append(list(map(self._device.upload, values)))
-        return [self._module_call(target, values, items) for items in arguments[:copies]]
+        return [self._module_call(callee, values, items) for items in arguments[:copies]]
 
-    def _module_call(self, target: Target, values: list[Value], items: list[Any]) -> Call:
-        device, (module, context) = self._device, self._modules[target["key"]]
-        entry = module.lookup_function(target["function"])
-        if target["device_io"] and not target["fed_back"] and not takes_fences(entry):
+    def _module_call(self, callee: HeldCallee, values: list[Value], items: list[Any]) -> Call:
+        device, (module, context) = self._device, self._modules[callee["key"]]
+        entry = module.lookup_function(callee["function"])
+        if callee["device_io"] and not callee["fed_back"] and not takes_fences(entry):
             return partial(device.invoke, context, entry, device.argument_list(items))
 
-        fed_outputs = {output for output, _ in target["fed_back"]}
-        fed_inputs = {input for _, input in target["fed_back"]}
-        copied_in = [] if target["device_io"] else [index for index in range(len(items)) if index not in fed_inputs]
+        fed_outputs = {output for output, _ in callee["fed_back"]}
+        fed_inputs = {input for _, input in callee["fed_back"]}
+        copied_in = [] if callee["device_io"] else [index for index in range(len(items)) if index not in fed_inputs]
 
         def call() -> Any:
             for index in copied_in:
                 items[index] = device.upload(values[index])
             results = device.call(context, entry, items)
             outputs = device.items(results)
-            for source, input in target["fed_back"]:
+            for source, input in callee["fed_back"]:
                 items[input] = outputs[source]
-            if not target["device_io"]:
+            if not callee["device_io"]:
                 for index in set(range(len(outputs))) - fed_outputs:
                     if isinstance(output := device.download(outputs[index]), dict):
                         bytes(output["data"])

@@ -13,7 +13,7 @@ from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.epilogue import Encoding, Input, is_costly
 from tilegauge.ir.executable import Executable, Index, Length, most_of, offset
 from tilegauge.ir.match import Match
-from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, least, name_of, product, typical, whole_tiles
+from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, least, name_of, product, round_up, typical
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import PanelCopy
@@ -137,7 +137,7 @@ class Workgroup:
         row_groups, column_groups = ceil_div(rows, height), ceil_div(columns, width)
         if is_open(rows):
             row_groups = least(row_groups, most_row_groups) if most_row_groups else row_groups
-            height = whole_tiles(ceil_div(rows, row_groups), config.vector_rows)
+            height = round_up(ceil_div(rows, row_groups), config.vector_rows)
         count, results = batches * row_groups * column_groups, [contraction.match.result_type]
         results += [replace(type, shape=(count, *type.shape)) for type in scratch]
         self.code = code = Executable([value.type for value in operands], results, count)

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
 from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, most_of
-from tilegauge.ir.sizes import Size, known_multiple, product, typical
+from tilegauge.ir.sizes import Size, known_multiple, product, round_up, typical
 from tilegauge.ir.types import DType
 
 LINE_BYTES = 64

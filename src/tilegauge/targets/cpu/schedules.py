@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.compiler.build import SpecEntry
-from tilegauge.core.units import round_up
 from tilegauge.ir.dispatch import Dispatch, DispatchOp
+from tilegauge.ir.sizes import round_up
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.space import Knobs
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilegauge.ir.executable import Executable, Index, Vector, offset
-from tilegauge.ir.sizes import Size, whole_tiles
+from tilegauge.ir.sizes import Size, round_up
 from tilegauge.ir.types import I8, I16, I32
 from tilegauge.targets.cpu.dot_panels import DotPanels, Step
 from tilegauge.targets.cpu.microkernel import LINE_BYTES, Sums
@@ -29,7 +29,7 @@ class SplitPanels(DotPanels):
 
     @property
     def _list_length(self) -> Size:
-        return whole_tiles(_WORD + self.steps * (_WORD + self._vector_length), LINE_BYTES)
+        return round_up(_WORD + self.steps * (_WORD + self._vector_length), LINE_BYTES)
 
     @property
     def length(self) -> Size:

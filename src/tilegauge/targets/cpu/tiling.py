@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import geometric_mean
 
-from tilegauge.core.units import round_up
-from tilegauge.ir.sizes import Size, case_counts, is_open, known_multiple, sampled, typical
+from tilegauge.ir.sizes import Size, case_counts, is_open, known_multiple, round_up, sampled, typical
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 

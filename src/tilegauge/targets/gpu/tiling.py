@@ -2,9 +2,8 @@
 
 import math
 
-from tilegauge.core.units import round_up
 from tilegauge.ir.loops import Loops
-from tilegauge.ir.sizes import fixed
+from tilegauge.ir.sizes import fixed, round_up
 from tilegauge.ir.types import DType
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu

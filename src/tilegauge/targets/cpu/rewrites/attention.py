@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from tilegauge.core.units import round_up
 from tilegauge.ir.access import Access
 from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.executable import Buffer, Executable, Index, Length, offset
 from tilegauge.ir.match import ATTENTION, Match
-from tilegauge.ir.sizes import ceil_div, known_multiple, typical, whole_tiles
+from tilegauge.ir.sizes import ceil_div, known_multiple, round_up, typical
 from tilegauge.ir.types import TensorType
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, Workgroup
@@ -124,7 +123,7 @@ class _Writer:
         block = TensorType((config.cache_rows, self._pitch), scores.match.result_type.dtype)
         widths = [rewrite.width(one, config) for one in rewrite.contractions]
         panels = [
-            TensorType((one.sizes[3], whole_tiles(one.sizes[2], width)), rewrite.dtype)
+            TensorType((one.sizes[3], round_up(one.sizes[2], width)), rewrite.dtype)
             for one, width in zip(rewrite.contractions, widths, strict=True)
         ]
         # More queries than usual get no more workgroups, so the scratch memory grows only with the keys.
@@ -156,7 +155,7 @@ class _Writer:
         is_dense = access.runs({**contraction.depth, contraction.along: columns}) == [(depth * columns, 1)]
         if is_dense and columns == width and source.dtype == scratch.dtype:
             return Panel(source, start, width, is_padded=True)
-        own = code.workgroup * depth * whole_tiles(columns, width)
+        own = code.workgroup * depth * round_up(columns, width)
         copy = PanelCopy(code, source, access, contraction.along, contraction.depth, scratch, width, self._lanes)
         with code.loop(0, columns, width) as column:
             places = start + column * access.stride(contraction.along), own + column * depth
