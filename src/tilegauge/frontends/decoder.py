@@ -40,10 +40,8 @@ class Decoder:
         tokens = next((port for port in others if len(port.sizes) > 1 and port.name != _MASK), None)
         if len(set(lengths.values())) != 1 or not tokens or tokens.sizes[1] in ("", *lengths.values()):
             return None
-        (past,), mask = (
-            set(lengths.values()),
-            next((port for port in others if port.name == _MASK and port.sizes), None),
-        )
+        (past,) = set(lengths.values())
+        mask = next((port for port in others if port.name == _MASK and port.sizes), None)
         total = mask.sizes[-1] if mask else None
         is_named = isinstance(total, str) and total not in ("", past, tokens.sizes[1])
         return cls(graph, tuple(lengths), past, tokens.sizes[1], str(total) if is_named else None)
@@ -88,10 +86,8 @@ class Decoder:
 
     def step(self, cases: Sequence[Case], new: int, first_past: int, number: int) -> Case:
         """Returns one of a run of calls. After the first, the cache is fed back, and here has only its shape."""
-        shapes, fed = (
-            self.shapes(cases[0].shapes, new, first_past + number * new),
-            {at for _, at in self.cache if number},
-        )
+        shapes = self.shapes(cases[0].shapes, new, first_past + number * new)
+        fed = {at for _, at in self.cache if number}
         case = resized(cases, tuple((0,) * len(shape) if at in fed else shape for at, shape in enumerate(shapes)))
         inputs = (np.broadcast_to(x.dtype.type(), shapes[at]) if at in fed else x for at, x in enumerate(case.inputs))
         return self.in_order(replace(case, inputs=tuple(inputs)))

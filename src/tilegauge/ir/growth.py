@@ -75,11 +75,10 @@ class Growth:
             lhs = self.input(read)
             return self.grown(ROWS, lhs, self.add_softmax(lhs.dtype))
         # What is reduced may be worked out from the row itself, as the squares of an RMS norm are.
-        sources = (
-            read.of_producer(self._claimed)
-            if len(read.value.users) == 1 and not view_of(read.value.producer or op)
-            else []
-        )
+        if len(read.value.users) == 1 and not view_of(read.value.producer or op):
+            sources = read.of_producer(self._claimed)
+        else:
+            sources = []
         is_alike = all(one.access.is_unbroken(self.loops.parallel[-1]) for one in sources)
         is_whole = bool(sources) and sources[0].access.runs(read.extents) == read.access.runs(read.extents)
         is_mapped = is_whole and is_alike and not any(sources[0].user.walk("linalg.index"))

@@ -73,8 +73,6 @@ def _unpadded(op: Op, axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], Op, tup
             before[number] = Axis(inner[at], axis.terms, starts[at], steps[at])
     is_explained = product(axis.extent for axis in before) == product(inner)
     is_polyphase = all(step == 1 for axis in before if axis.spread > 1 for _, step in axis.terms)
-    return (
-        (tuple(before), outside, filled or ())
-        if outside and is_explained and is_polyphase and min(starts) >= 0
-        else None
-    )
+    if outside and is_explained and is_polyphase and min(starts) >= 0:
+        return tuple(before), outside, filled or ()
+    return None

@@ -288,10 +288,8 @@ class _Cutting:
         moved = np.nan_to_num(np.max([np.zeros(answer.shape), *moves], axis=0), posinf=0)
         if dtype_of(values[tensor]).roundoff:
             return self._expected_floats(values[tensor], moved)
-        steps, answer = (
-            float(moved.max(initial=0)),
-            answer.astype(np.float32 if dtypes[tensor].itemsize <= 2 else float),
-        )
+        steps = float(moved.max(initial=0))
+        answer = answer.astype(np.float32 if dtypes[tensor].itemsize <= 2 else float)
         if tensor in graph.roundings:
             return Expected(answer, max(1, steps + graph.roundings[tensor].steps))
         return Expected(answer, steps + any(tensor == rounding.zero_point for rounding in graph.roundings.values()))

@@ -63,11 +63,9 @@ class Model:
     """
 
     def __init__(self, folder: Path, manifest: dict[str, Any], threads: int | None = None) -> None:
-        self.inputs, self.outputs, self.threads = (
-            manifest["inputs"],
-            manifest["outputs"],
-            threads or manifest["threads"],
-        )
+        self.inputs = manifest["inputs"]
+        self.outputs = manifest["outputs"]
+        self.threads = threads or manifest["threads"]
         if not isinstance(self.threads, int | np.integer) or not 1 <= self.threads <= 256:
             raise ValueError(f"threads must be between 1 and 256, not {self.threads!r}")
         _refuse_if_unable(manifest)

@@ -32,10 +32,8 @@ class ChannelsLast:
         if not is_few or image.dtype.bits == 8:
             self._moved[given.lhs.argument] = image
             image = self._reordered(image)
-        epilogue, result_type = (
-            tuple(map(self._step, given.epilogue)),
-            replace(result.type, dtype=given.result_type.dtype),
-        )
+        epilogue = tuple(map(self._step, given.epilogue))
+        result_type = replace(result.type, dtype=given.result_type.dtype)
         match = replace(given, result=Access.of(result), result_type=result_type)
         match = replace(match, loops=replace(loops, lhs=image, result=result), epilogue=epilogue)
         self.match = replace(match, lhs=replace(given.lhs, access=Access.of(image)))

@@ -220,10 +220,8 @@ def _projecting_attention(editor: Editor, node: ir.Node) -> Outputs:
 def _multi_head_attention(editor: Editor, node: ir.Node) -> Outputs:
     if not all(optional_inputs(node, 1, 2)):
         raise Declined("has its keys and values packed in one input, which is not supported")
-    parts, (bias, mask, added, past_keys, past_values) = (
-        required_inputs(node, 0, 1, 2),
-        optional_inputs(node, *range(3, 8)),
-    )
+    parts = required_inputs(node, 0, 1, 2)
+    bias, mask, added, past_keys, past_values = optional_inputs(node, *range(3, 8))
     start: Size = 0
     for at, part in enumerate(parts):
         if bias and len(shape := editor.sizes(part)) == 3:
@@ -237,11 +235,9 @@ def _multi_head_attention(editor: Editor, node: ir.Node) -> Outputs:
 
 def _group_query_attention(editor: Editor, node: ir.Node) -> Outputs:
     """The new keys go to their positions in the cache. Past them it holds zeros, as in ONNX Runtime."""
-    attributes, q, (k, v, past_keys, past_values) = (
-        node.attributes,
-        first_input(node),
-        optional_inputs(node, 1, 2, 3, 4),
-    )
+    attributes = node.attributes
+    q = first_input(node)
+    k, v, past_keys, past_values = optional_inputs(node, 1, 2, 3, 4)
     if attributes.get_int("smooth_softmax", 0) > 0:
         raise Declined("has the attribute smooth_softmax, which is not supported")
     counts = [attributes[name].as_int() for name in ("num_heads", "kv_num_heads", "kv_num_heads")]

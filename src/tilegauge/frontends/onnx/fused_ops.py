@@ -55,10 +55,8 @@ def _skip_norm(editor: Editor, node: ir.Node) -> Outputs:
 
 def _simplified_skip_norm(editor: Editor, node: ir.Node) -> Outputs:
     x, skip, gain = required_inputs(node, 0, 1, 2)
-    total, epsilon = (
-        _sum(editor, x, *optional_inputs(node, 3), skip),
-        node.attributes.get_float("epsilon", _SKIP_EPSILON),
-    )
+    total = _sum(editor, x, *optional_inputs(node, 3), skip)
+    epsilon = node.attributes.get_float("epsilon", _SKIP_EPSILON)
     return [_rms_norm(editor, total, gain, epsilon), None, None, total]
 
 

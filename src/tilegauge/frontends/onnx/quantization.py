@@ -74,11 +74,9 @@ def _parameters(editor: Editor, node: ir.Node) -> tuple[Operand, Operand | None]
 
 def _centred(editor: Editor, quantized: ir.Value, zero_point: Operand | None, dtype: str) -> ir.Value:
     value = editor.cast(quantized, dtype)
-    return (
-        value
-        if zero_point is None or _is_zero(zero_point)
-        else editor.add("Sub", value, editor.cast(zero_point, dtype))
-    )
+    if zero_point is None or _is_zero(zero_point):
+        return value
+    return editor.add("Sub", value, editor.cast(zero_point, dtype))
 
 
 def _saturated(editor: Editor, value: ir.Value, dtype: str) -> ir.Value:
@@ -143,11 +141,11 @@ def _dequantize_blocks(editor: Editor, node: ir.Node) -> Outputs:
         spread = zero_point.repeat(size, axis).take(range(weights.shape[axis]), axis) if size else zero_point
         centred -= spread.astype(np.int16).reshape(spread.shape if size else (-1, *[1] * (weights.ndim - 1 - axis)))
     values = editor.cast(centred.astype(np.int8) if weights.dtype.name in _NIBBLES else centred, dtype_of(scale))
-    scales = (
-        editor.add("Gather", scale, np.arange(weights.shape[axis]) // size, axis=axis)
-        if size
-        else _along(editor, scale, weights.ndim - 1 - axis)
-    )
+    scales: Operand
+    if size:
+        scales = editor.add("Gather", scale, np.arange(weights.shape[axis]) // size, axis=axis)
+    else:
+        scales = _along(editor, scale, weights.ndim - 1 - axis)
     return [editor.cast(editor.add("Mul", values, scales), dtype_of(node.outputs[0]))]
 
 

@@ -148,11 +148,10 @@ class Convolution(Product):
         for tap in np.ndindex(*self._of_each_axis("kernel")):
             places = [slice(None)]
             for at, one in zip(tap, windows, strict=True):
-                first, count = (
-                    (one.span - 1 - at * one.dilation, one.size)
-                    if self.transposed
-                    else (at * one.dilation, one.outputs)
-                )
+                if self.transposed:
+                    first, count = one.span - 1 - at * one.dilation, one.size
+                else:
+                    first, count = at * one.dilation, one.outputs
                 places.append(slice(first, first + (count - 1) * one.stride + 1, one.stride))
             source, target = (image, total[tuple(places)]) if self.transposed else (image[tuple(places)], total)
             pixels, weights = source.reshape(-1, self.groups, group_c), rhs[tap].reshape(group_c, self.groups, group_f)

@@ -74,10 +74,8 @@ class DirectSums:
 
         def beyond() -> list[Vector]:
             """A transposed convolution's zeros are no part of its sums."""
-            return (
-                [total]
-                if match.is_transposed
-                else added(code.constant(match.outside or "0.0", total.lanes, image.dtype))
-            )
+            if match.is_transposed:
+                return [total]
+            return added(code.constant(match.outside or "0.0", total.lanes, image.dtype))
 
         return code.branch(inside, within, beyond)[0]

@@ -67,11 +67,10 @@ def detect_cpu(settings: Settings, host: Host) -> tuple[Toolchain, Cpu]:
     """Asks the compiler, which alone knows what `host` or a CPU's name stands for."""
     cpu_flags = [f"{CPU_FLAG}={settings.arch or 'host'}"]
     system, given = host.machine.system, {flag.partition("=")[0] for flag in settings.compile_flags}
-    named = (
-        foreign_flags(system, settings.arch)
-        if host.cpuinfo is None
-        else board_flags(system, host.cpuinfo, settings.arch)
-    )
+    if host.cpuinfo is None:
+        named = foreign_flags(system, settings.arch)
+    else:
+        named = board_flags(system, host.cpuinfo, settings.arch)
     if named:
         cpu_flags = [flag for flag in named if flag.partition("=")[0] not in given]
     toolchain = find_toolchain(settings.bin_dir)

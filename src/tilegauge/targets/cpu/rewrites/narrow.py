@@ -126,11 +126,9 @@ class Int8Split(Int8):
     def instruction(self, contraction: Contraction) -> DotInstruction | None:
         instruction, innermost = saturating_instruction(self.cpu), contraction.levels(1)[-1]
         is_in_groups = instruction and innermost.tall == 1 and known_multiple(innermost.extent, instruction.group)
-        return (
-            instruction
-            if is_in_groups and contraction.has_constant_panels and super().instruction(contraction)
-            else None
-        )
+        if is_in_groups and contraction.has_constant_panels and super().instruction(contraction):
+            return instruction
+        return None
 
 
 class Bf16(Narrow):

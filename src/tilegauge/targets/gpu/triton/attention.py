@@ -124,12 +124,10 @@ class Attention:
         return one_step_from(config, self._choices())
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: GpuConfig) -> Value:
-        code, scores, mix, (batches, queries, keys, _) = (
-            Writer(arguments, self._mix.misaligned),
-            self._scores,
-            self._mix,
-            self._sizes,
-        )
+        code = Writer(arguments, self._mix.misaligned)
+        scores = self._scores
+        mix = self._mix
+        batches, queries, keys, _ = self._sizes
         softmax, own, mixed = _softmax(self._rows.epilogue), _sides(scores), _sides(mix)
         assert softmax and scores.rhs and mix.rhs
         tiles, height = ceil_div(queries, config.tile_m), config.tile_m
@@ -143,10 +141,8 @@ class Attention:
         sums = code.let("sums", f"tl.zeros(({height}, {self._width}), tl.float32)")
 
         with code.loop("0", code.size(keys), config.tile_n) as first:
-            across, down = (
-                code.span("keys", own[2], first, config.tile_n, 1),
-                code.span("keys", mixed[3], first, config.tile_n, 0),
-            )
+            across = code.span("keys", own[2], first, config.tile_n, 1)
+            down = code.span("keys", mixed[3], first, config.tile_n, 0)
             right = code.let(
                 "right", code.load(scores.rhs.argument, scores.rhs.access, [batch, terms_down, across], True)
             )
@@ -155,10 +151,8 @@ class Attention:
             )
             higher = code.let("higher", f"tl.maximum({peak}, tl.max({block}, 1, keep_dims=True))")
             shift = code.let("shift", f"tl.where({higher} == {_MINUS_INFINITY}, 0.0, {higher})")
-            weights, decay = (
-                code.let("weights", f"tl.exp({block} - {shift})"),
-                code.let("decay", f"tl.exp({peak} - {shift})"),
-            )
+            weights = code.let("weights", f"tl.exp({block} - {shift})")
+            decay = code.let("decay", f"tl.exp({peak} - {shift})")
             spans = [batch.over(mixed[0]), down, features]
             values = code.let("values", code.load(mix.rhs.argument, mix.rhs.access, spans, True))
             narrow = f"{weights}.to({type_of(mix.rhs.dtype)})"

@@ -110,10 +110,8 @@ class Product:
     def emit(self, fn: Function, arguments: Sequence[Value], config: GpuConfig) -> Value:
         match, arguments = self._match, list(arguments)
         arguments[self._rhs.argument], rhs = self._laid_out(fn, arguments[self._rhs.argument])
-        code, stem = (
-            Writer(arguments, self._match.misaligned),
-            f"triton_{'conv' if match.loops.windowed else 'matmul'}_{name_of(self._sizes)}",
-        )
+        code = Writer(arguments, self._match.misaligned)
+        stem = f"triton_{'conv' if match.loops.windowed else 'matmul'}_{name_of(self._sizes)}"
         programs, outer, tile = self._tile(code, config, config.slices or 1)
         start, end = "0", code.size(self._sizes[3])
         if config.slices:
