@@ -28,13 +28,13 @@ def main(argv: list[str]) -> int:
     configs = int(args.configs) if args.configs.isdecimal() else args.configs
 
     from tilegauge.api.bench import commands, swept
-    from tilegauge.cli.output import Outputs, run_workflow
+    from tilegauge.cli.output import ResultFiles, run_workflow
 
     if args.dry_run:
         for line in commands(problems, configs, args.config, args.compile_only, args.filter, options):
             print(line)
         return 0
-    outputs = Outputs(args, args.sources)
+    outputs = ResultFiles(args, args.sources)
     sweep = partial(swept, problems, configs, args.config, args.compile_only, args.causes, args.filter, options)
     with ExitStack() as stack:
         return outputs.finish(run_workflow(lambda on_progress: stack.enter_context(sweep(on_progress))))

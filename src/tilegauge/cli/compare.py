@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
 
     from tilegauge.api.compare import compare, is_model
     from tilegauge.api.comparing.gates import is_bad
-    from tilegauge.cli.output import Outputs, run_workflow
+    from tilegauge.cli.output import ResultFiles, run_workflow
 
     if args.git_bisect == "build" and not (args.compile_threshold or args.size_threshold or args.dispatch_threshold):
         parser.error("--git-bisect build needs --compile-threshold, --size-threshold or --dispatch-threshold")
@@ -71,7 +71,7 @@ def main(argv: list[str]) -> int:
         a, b = sources[0], sources[1] if len(sources) == 2 else None
     else:
         parser.error(_GIVE)
-    outputs, options = Outputs(args, sources), options_of(args, CompareOptions)
+    outputs, options = ResultFiles(args, sources), options_of(args, CompareOptions)
     own = ("threshold", "noise", "budget", "compile_threshold", "size_threshold", "dispatch_threshold", "reproducer")
     workflow = partial(compare, a, b, **{name: getattr(args, name) for name in own}, **options)
     if not args.git_bisect:

@@ -100,7 +100,7 @@ def show_all(results: Sequence[Named], format: str) -> None:
             note(f"warning: {warning}")
 
 
-class Outputs:
+class ResultFiles:
     """Where a verb's result goes. The files are checked at once, so that no run is lost for want of a place."""
 
     def __init__(self, args: Namespace, sources: Sequence[str]) -> None:

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse(argv)
 
     from tilegauge.api.profile import profile
-    from tilegauge.cli.output import Outputs, run_workflow
+    from tilegauge.cli.output import ResultFiles, run_workflow
 
-    outputs = Outputs(args, [args.model])
+    outputs = ResultFiles(args, [args.model])
     return outputs.finish(run_workflow(partial(profile, args.model, **flags.options_of(args, ProfileOptions))))

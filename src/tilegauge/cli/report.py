@@ -16,9 +16,9 @@ def main(argv: list[str]) -> int:
     args = parser.parse_own(argv)
 
     from tilegauge.api.comparing.saved import open_saved
-    from tilegauge.cli.output import Outputs, show_all
+    from tilegauge.cli.output import ResultFiles, show_all
 
-    outputs = Outputs(args, args.sources)
+    outputs = ResultFiles(args, args.sources)
     results = [(source, open_saved(source).tagged(outputs.tags)) for source in args.sources]
     outputs.save(results)
     if args.format or not outputs.paths:

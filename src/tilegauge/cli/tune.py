@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
     problems = problems_of(parser, args)
 
     from tilegauge.api.tune import tune
-    from tilegauge.cli.output import Outputs, print_text, run_workflow
+    from tilegauge.cli.output import ResultFiles, print_text, run_workflow
     from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE, reads_weights_file
     from tilegauge.report.text import time_spent_text
 
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
         make_folder(chosen)
     folder = chosen or _DEFAULT_FOLDER
     args.output = [path for path in files if path.resolve() != (folder / RESULT_FILE).resolve()]  # the folder's own
-    outputs = Outputs(args, args.sources)
+    outputs = ResultFiles(args, args.sources)
     options = options_of(args, TuneOptions) | {"tags": outputs.tags}
     if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
