@@ -54,7 +54,7 @@ def may_be_misaligned(value: Value, alignment_bytes: int) -> bool:
         bits = value.type.dtype.bits if value.type.dtype else 1
         for start, distance in zip(op.integers("static_offsets"), row_major(shape_of(op.operands[0])), strict=True):
             # A negative start stands for one that is given at run time, and a distance of 0 for an unknown one.
-            step_bits = (distance or 1) * bits * (start if start >= 0 else 1)
+            step_bits = (1 if distance == 0 else distance) * bits * (start if start >= 0 else 1)
             if start != 0 and not known_multiple(step_bits, 8 * alignment_bytes):
                 return True
     return may_be_misaligned(op.operands[0], alignment_bytes)
