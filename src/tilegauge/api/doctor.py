@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shlex
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
@@ -50,7 +51,7 @@ def _software(settings: Settings) -> Iterator[Check]:
         release = re.match(r"\d+\.\d+\.", toolchain.version)
     except TilegaugeError as error:
         yield Check("IREE compiler", False, str(error).partition(";")[0], INSTALL)
-    if settings.bin_dir:
+    if settings.tools or settings.named_iree.python or settings.iree_bin_dir:
         yield Check("IREE runtime", True, f"the programs in {settings.bin_dir}")
     elif not (runtime := _version("iree-base-runtime")):
         yield Check("IREE runtime", False, "it is not installed", INSTALL)
@@ -114,10 +115,13 @@ def _extras() -> Iterator[Check]:
 
 def examine(settings: Settings) -> Iterator[Check]:
     """Yields each check as it is made. `settings.python` is for a target with a compiler of its own."""
+    named = settings.named_iree
     yield from _software(settings)
     with TemporaryDirectory() as scratch:  # an empty cache, so that each target really compiles
         for target, kind in TARGETS.items():
-            own = replace(settings, iree_bin_dir=None) if kind.has_own_compiler else replace(settings, python=None)
+            own = replace(settings, python=shlex.join(named.python) or None, iree=None, iree_bin_dir=settings.bin_dir)
+            if kind.has_own_compiler:
+                own = replace(settings, iree=None, iree_bin_dir=None)
             yield from _target(replace(own, target=target, cache_dir=Path(scratch)))
     if ptxas := shutil.which("ptxas"):
         yield Check("ptxas", True, ptxas)

@@ -26,6 +26,7 @@ Listener: TypeAlias = Callable[[Progress], None]
 
 class ToolchainOptions(TypedDict, total=False):
     timeout: float | str | None
+    iree: FilePath | None  # or a release's number
     iree_bin_dir: FilePath | None
     cache_dir: FilePath | None
 

@@ -114,7 +114,7 @@ class _Run:
 
     def result(self) -> Result[ReduceRow]:
         request, settings = self._request, Settings.for_models(self._request.options)
-        sides = Side.of("a", request.options), Side.of("b", request.options)
+        sides = Side.pair(request.options)
         with open_session(settings, runs=False) as session, session.compiler.cache.scratch() as scratch:
             with ExitStack() as stack:
                 search = FirstFault(session, sides, stack, scratch, request.threshold, self._report)

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     parser.add("--python", metavar="COMMAND", help="the interpreter of Torq's environment")
     parser.add("--format", choices=("text", "json"), default="text", help="of standard output")
     args = parser.parse_own(argv)
-    settings = Settings(python=args.python, iree_bin_dir=args.iree_bin_dir, cache_dir=args.cache_dir)
+    settings = Settings(python=args.python, iree=args.iree, iree_bin_dir=args.iree_bin_dir, cache_dir=args.cache_dir)
 
     from tilegauge.api.doctor import examine
 

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
+from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Add
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.releases import needs_install
+from tilegauge.core.settings import Settings
 
 T = TypeVar("T")
 MODELS = "an .onnx, .pt2, .tflite, .jax, .mlir or .mlirbc file"
+AN_IREE = "a release such as 3.12, a virtual environment or a build folder"
 
 
 def options_of(args: Namespace, kind: type[T]) -> T:
@@ -18,7 +22,15 @@ def options_of(args: Namespace, kind: type[T]) -> T:
     options = {name: value for name, value in vars(args).items() if name in kind.__annotations__}
     if "dims" in options:
         options["dims"] = _each_once("--dim", options["dims"])
+    note_installs(args, [options.get(name) for name in ("iree", "iree_a", "iree_b") if "cache_dir" in options])
     return cast(T, options)
+
+
+def note_installs(args: Namespace, irees: Sequence[str | None]) -> None:
+    """Says why the run will be slow to start, if it needs releases that the cache lacks."""
+    cache = Settings(cache_dir=args.cache_dir).cache if any(irees) else Path()
+    if missing := [name for name in dict.fromkeys(irees) if name and needs_install(name, cache)]:
+        note(f"IREE {', '.join(missing)} will be installed into {cache}.")
 
 
 def _each_once(flag: str, pairs: Sequence[tuple[str, T]]) -> dict[str, T]:
@@ -35,7 +47,8 @@ def add_cache_flag(add: Add) -> None:
 
 
 def add_toolchain_flags(add: Add) -> None:
-    add("--iree-bin-dir", metavar="DIR", help="your own build of IREE, to compile and run with (default: installed)")
+    add("--iree", metavar="IREE", help=f"the IREE to compile and run with: {AN_IREE} (default: the installed one)")
+    add("--iree-bin-dir", metavar="DIR", help="the folder of programs in your own build, to compile and run with")
     add_cache_flag(add)
 
 

@@ -20,8 +20,9 @@ from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
 from tilegauge.ir.dispatch import dispatch_calls, read_dispatches
+from tilegauge.ir.dumps import parse_dump
 from tilegauge.ir.marks import REWRITES_FILE, STEP_ATTRIBUTE
-from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, UnreadableIr, parse
+from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, UnreadableIr
 
 # None of these changes a dispatch's code. They save time, and keep scratch paths out of the module.
 # `--verify=false` would save more, but it turns some of IREE's compile errors into wrong code.
@@ -119,11 +120,11 @@ class Batch:
         if not flow or failure.status != "compile_failed":
             return failure
         with suppress(UnreadableIr):  # the compiler may be of another release than the bindings
-            module = parse(flow)
+            module = parse_dump(flow)
             failure = located(failure, module)
             # The search costs up to another compile, which a tuner's candidate is not worth.
             if sources and not (failure.dispatch or build.rules or build.rewrites):
-                dispatch = fails_alone(failure, parse(sources), [compiler, *build.flags], self._folder, timeout_s)
+                dispatch = fails_alone(failure, parse_dump(sources), [compiler, *build.flags], self._folder, timeout_s)
                 failure = located(failure, module, dispatch)
         return failure
 
@@ -139,14 +140,14 @@ class Batch:
         configured = self._dump("executable-configurations")
         if not entries or not configured:
             return ()
-        return dropped_entries(entries, read_dispatches(parse(configured)).values())
+        return dropped_entries(entries, read_dispatches(parse_dump(configured)).values())
 
     def _lowered(self) -> Op | None:
         """The module with its generated code, for the builds that need it and the compilers whose IR we can read."""
         first, path = self.builds[0], self._dump("executable-targets")
         if path and (first.can_batch or dump_flags(first, self._folder)):
             with suppress(UnreadableIr):
-                return parse(path)
+                return parse_dump(path)
         return None
 
 

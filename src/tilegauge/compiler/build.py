@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from tilegauge.ir.dispatch import Dispatch, Pattern, read_dispatches
+from tilegauge.ir.dumps import parse_dump
 from tilegauge.ir.external import TritonKernel
-from tilegauge.ir.ops import Op, Place, parse
+from tilegauge.ir.ops import Op, Place
 from tilegauge.ir.origins import Origin, read_origins, read_rewritten
 from tilegauge.ir.usage import Usage
 from tilegauge.records.schema import Status
@@ -131,7 +132,7 @@ class Binary:
         return replace(self, function=function, twin=self.twin and self.twin.calling(function))
 
     def ir(self, phase: Phase) -> Op:
-        return parse(self.phases[phase])
+        return parse_dump(self.phases[phase])
 
     @cached_property
     def dispatches(self) -> dict[str, Dispatch]:

@@ -18,15 +18,18 @@ from tilegauge.compiler.build import Binary
 from tilegauge.core.digest import file_digest
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import locked, make_folder, remove_folder, write_whole
+from tilegauge.core.releases import RELEASES_FOLDER
 from tilegauge.core.units import parse_bytes
 
 LIMIT_VARIABLE = "TILEGAUGE_CACHE_LIMIT"
 STORE = "trials.sqlite"
 _SCRATCH_PREFIX = "run-"
 _DEFAULT_LIMIT = "10G"
-_FOLDERS = ("modules", "builds", "phases", "ptx", "imports", "origins", "reproducers", "recipes", "runtimes", "tmp")
+_MADE = ("modules", "builds", "phases", "ptx", "imports", "origins", "reproducers", "recipes", "tmp")
+_FOLDERS = (*_MADE, "runtimes", RELEASES_FOLDER)
 _HASHED = r"[0-9a-f]{32}(\.vmfb|\.json|\.mlir|\.mlirbc)?"
-_OURS = re.compile(rf"{_HASHED}|[0-9a-f]{{12}}|{_SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
+_RELEASE = r"iree-\d[\w.]+-cpython-\d+-\w+"
+_OURS = re.compile(rf"{_HASHED}|{_RELEASE}|[0-9a-f]{{12}}|{_SCRATCH_PREFIX}\w{{8}}|\.[0-9a-f]{{12}}\.partial")
 _TRIMMED_TO = 0.8  # of the limit, so that the next run need not trim again
 
 
@@ -34,7 +37,7 @@ class BuildCache:
     """Several builds may share one module. A file's name is its hash, so damage is noticed, and compiled over."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
         self._builds, self._modules, self._scratch = (make_folder(root / name) for name in ("builds", "modules", "tmp"))
 
     def new_folder(self) -> Path:
@@ -53,7 +56,7 @@ class BuildCache:
     def find(self, key: str) -> Binary | None:
         record = self._builds / f"{key}.json"
         try:
-            binary = msgspec.json.decode(record.read_bytes(), type=Binary, dec_hook=lambda _, name: self._root / name)
+            binary = msgspec.json.decode(record.read_bytes(), type=Binary, dec_hook=lambda _, name: self.root / name)
             if any(file_digest(path) != path.stem for path in binary.files):
                 return None
             for used in (record, *binary.files):
@@ -63,19 +66,19 @@ class BuildCache:
             return None
 
     def record(self, key: str, binary: Binary) -> None:
-        encoded = msgspec.json.encode(binary, enc_hook=lambda path: str(path.relative_to(self._root)))
+        encoded = msgspec.json.encode(binary, enc_hook=lambda path: str(path.relative_to(self.root)))
         write_whole(self._builds / f"{key}.json", encoded)
 
     def ptx_path(self, key: str) -> Path:
         """Returns where a compiled Triton kernel is kept."""
-        return make_folder(self._root / "ptx") / f"{key}.json"
+        return make_folder(self.root / "ptx") / f"{key}.json"
 
     def forget(self, key: str) -> None:
         (self._builds / f"{key}.json").unlink(missing_ok=True)
 
     def adopt(self, file: Path) -> Path:
         """Moves a module, or the IR of a phase, into the cache, and returns its place there."""
-        folder = make_folder(self._root / "phases") if file.suffix == ".mlir" else self._modules
+        folder = make_folder(self.root / "phases") if file.suffix == ".mlir" else self._modules
         return file.replace(folder / f"{file_digest(file)}{file.suffix}")
 
     def claim(self, key: str, binary: Binary) -> Binary:
@@ -106,7 +109,8 @@ class Entry:
 
     def remove(self) -> None:
         if self.path.is_dir() and not self.path.is_symlink():
-            remove_folder(self.path)
+            with suppress(OSError):  # a kill must not leave half of a folder under its name
+                remove_folder(self.path.rename(self.path.with_name(f".{os.urandom(6).hex()}.partial")))
         else:
             self.path.unlink(missing_ok=True)
 

@@ -15,8 +15,9 @@ from tilegauge.compiler.batch import Batch
 from tilegauge.compiler.build import Binary, Build, Failure, Limit, Outcomes, Poll, seconds_for
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.companions import Run, with_companions
+from tilegauge.compiler.exchange import readable_by, require_read
 from tilegauge.compiler.flag_files import linked_objects, named_files_digest
-from tilegauge.compiler.install import Toolchain, compile_failure
+from tilegauge.compiler.install import Toolchain, compile_failure, require_specs
 from tilegauge.compiler.process import Child
 from tilegauge.compiler.recipe import MODULE, write_recipe
 from tilegauge.compiler.triton import Triton
@@ -94,6 +95,18 @@ class Compiler:
         self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
     ) -> Outcomes:
         """Runs IREE on builds whose Triton kernels are in place, and makes no companions."""
+        if any(build.rules or build.rewrites or build.delivery for build in builds):
+            require_specs(self.toolchain)
+        readable = {build: self._readable(build) for build in builds}
+        done = self._run(list(readable.values()), timeout_s, deadline, on_poll)
+        return {build: done[own] for build, own in readable.items() if own in done}
+
+    def _readable(self, build: Build) -> Build:
+        if isinstance(build.source, str):
+            return build
+        return replace(build, source=readable_by(self.toolchain, build.source, self.cache.root))
+
+    def _run(self, builds: Sequence[Build], timeout_s: Limit, deadline: float, on_poll: Poll) -> Outcomes:
         done = self.cached(builds)
         waiting = deque(self.batches([build for build in dict.fromkeys(builds) if build not in done]))
         if not waiting:
@@ -115,6 +128,8 @@ class Compiler:
                         if (failure := compile_failure(child)) is None:
                             done |= self._keep(batch.outcomes(child.elapsed_s))
                         elif len(batch.builds) == 1:
+                            if isinstance(source := batch.builds[0].source, str):
+                                require_read(self.toolchain, source)
                             done[batch.builds[0]] = batch.explained(failure, child.program, child.timeout_s)
                         else:
                             waiting.extend(_split(batch.builds, child.timed_out))

@@ -4,7 +4,8 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,6 +28,16 @@ class Toolchain:
     compiler: str
     version: str
     identity: str  # tells two builds of one version apart
+    is_foreign: bool = False  # it may be of another release than our bindings, which read and write MLIR
+
+    @property
+    def is_older(self) -> bool:
+        """Whether it is known to be of an earlier release than our bindings."""
+        return self.is_foreign and () < _release(self.version) < _release(_version_of_bindings())
+
+
+class UnsupportedRelease(TilegaugeError):
+    """tilegauge cannot do this with that release of IREE, which is not at fault."""
 
 
 def tool_in(folder: Path, name: str) -> str:
@@ -36,23 +47,48 @@ def tool_in(folder: Path, name: str) -> str:
     raise TilegaugeError(f"{folder} has no {name}; give --iree-bin-dir the `tools` folder of a build that has it")
 
 
-def _compiler_path() -> str:
-    # The same search as IREE's own Python tools. The wheel's native binary starts 0.4 s sooner than pip's launcher.
-    folders = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]
-    if (root := find_spec("iree")) and root.submodule_search_locations:
-        folders += [f"{location}/compiler/_mlir_libs" for location in root.submodule_search_locations]
+def _wheel_folders() -> list[str]:
+    """Returns where the bindings have their own compiler, which starts 0.4 s sooner than pip's launcher."""
+    root = find_spec("iree")
+    return [f"{location}/compiler/_mlir_libs" for location in (root and root.submodule_search_locations) or ()]
+
+
+def _compiler_in(folders: Sequence[str]) -> str:
     if path := shutil.which("iree-compile", path=os.pathsep.join(folders)):
         return os.path.abspath(path)
     raise TilegaugeError(f"iree-compile is not installed; {INSTALL_HINT}")
 
 
+@cache
+def _version_of_bindings() -> str:
+    return _described(_compiler_in(_wheel_folders()), INSTALL_HINT, is_installed=True).version
+
+
 def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
-    """Returns the installed compiler, or the one in `bin_dir`."""
-    hint = "check --iree-bin-dir" if bin_dir else INSTALL_HINT
-    toolchain = _described(tool_in(bin_dir, "iree-compile") if bin_dir else _compiler_path(), hint, not bin_dir)
-    if toolchain.version != "unknown" and _release(toolchain.version) < OLDEST_RELEASE:
-        raise TilegaugeError(f"IREE {toolchain.version} is too old, as tilegauge works with {_RELEASES}; {hint}")
-    return toolchain
+    """Returns the installed compiler, or the one in `bin_dir`, which may be of any release."""
+    if bin_dir:
+        toolchain = _described(tool_in(bin_dir, "iree-compile"), "give an IREE whose compiler does", is_installed=False)
+    else:
+        # The same search as IREE's own Python tools.
+        chosen = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]
+        toolchain = _described(_compiler_in([*chosen, *_wheel_folders()]), INSTALL_HINT, is_installed=True)
+        if _is_too_old(toolchain):
+            too_old = f"IREE {toolchain.version} is too old, as tilegauge works with {_RELEASES}"
+            raise TilegaugeError(f"{too_old}; {INSTALL_HINT}")
+        if not chosen:
+            return toolchain
+    return replace(toolchain, is_foreign=toolchain.version == "unknown" or toolchain.version != _version_of_bindings())
+
+
+def _is_too_old(toolchain: Toolchain) -> bool:
+    return () < _release(toolchain.version) < OLDEST_RELEASE
+
+
+def require_specs(toolchain: Toolchain) -> None:
+    """Refuses a compiler that is too old for our tuning specs, which every tuned, built or extracted folder has."""
+    if _is_too_old(toolchain):
+        uses = "it serves only `profile`, `bench` of the default build, `compare`, `bisect` and `reduce`"
+        raise UnsupportedRelease(f"IREE {toolchain.version} cannot read the tuning specs of tilegauge, so {uses}")
 
 
 def _described(compiler: str, hint: str, is_installed: bool) -> Toolchain:
@@ -63,28 +99,6 @@ def _described(compiler: str, hint: str, is_installed: bool) -> Toolchain:
     # A build from source reports no version, and changes with every rebuild.
     stamp = None if found and is_installed else _build_stamp(Path(compiler))
     return Toolchain(compiler, found[1] if found else "unknown", digest(child.output, stamp))
-
-
-def _program_folders(root: Path) -> list[Path]:
-    """Returns where a virtual environment, an installation and a build tree keep their programs."""
-    root = root.absolute()
-    return [root.parent] if root.is_file() else [root, root / "bin", root / "tools"]
-
-
-def compiler_of(root: Path) -> Toolchain:
-    """Returns the compiler of another IREE than the one installed with us. Any release will do."""
-    hint = "give a virtual environment or a build folder that has"
-    if path := shutil.which("iree-compile", path=os.pathsep.join(map(str, _program_folders(root)))):
-        return _described(path, f"{hint} one that does", is_installed=False)
-    raise TilegaugeError(f"{root} has no iree-compile; {hint}")
-
-
-def interpreter_of(root: Path) -> str | None:
-    """Returns the interpreter at `root`, if that is a virtual environment with IREE's runtime."""
-    for folder in _program_folders(root):
-        if (folder / "python").is_file() and any(folder.glob("../lib/python*/site-packages/iree/runtime")):
-            return str(folder / "python")
-    return None
 
 
 def _release(version: str) -> tuple[int, ...]:

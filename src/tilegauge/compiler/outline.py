@@ -10,8 +10,9 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import run
 from tilegauge.ir.dispatch import dispatch_calls, pattern_of
+from tilegauge.ir.dumps import parse_dump
 from tilegauge.ir.loops import Loops, read_contraction
-from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, Place, parse
+from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, Place
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def outline(
     child = run([toolchain.compiler, *flags, *stop, str(source), "-o", str(output)], timeout_s)
     if failure := compile_failure(child):
         return failure
-    module = parse(output)
+    module = parse_dump(output)
     executables, functions = module.symbols("hal.executable"), module.symbols("util.func")
     public = [name for name, op in functions.items() if op.has("iree.abi.stub") and not name.endswith("$async")]
     return {name: _signature(functions[name], functions, executables) for name in public}

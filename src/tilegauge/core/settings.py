@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,7 @@ from tilegauge.core.errors import TilegaugeError, one_of
 from tilegauge.core.files import require_posix
 from tilegauge.core.flags import expanded
 from tilegauge.core.machine import Machine, usable_cores
+from tilegauge.core.releases import Iree, find_iree
 from tilegauge.core.units import parse_seconds
 
 T = TypeVar("T")
@@ -45,6 +47,7 @@ class Settings:
     fresh: bool = False
     cache_dir: str | os.PathLike[str] | None = None
     python: str | None = None  # the command for the interpreter that runs modules
+    iree: str | os.PathLike[str] | None = None  # a release's number, a virtual environment or a build folder
     iree_bin_dir: str | os.PathLike[str] | None = None
     launches: int | None = None  # of each kernel in one timed call; by default the target chooses
     cluster: str | None = None  # a Dask scheduler's address, or `local`
@@ -61,6 +64,8 @@ class Settings:
             raise TilegaugeError(f"precision must be {one_of(self.precision, PRECISIONS)}")
         if self.launches is not None and not 1 <= self.launches <= MAX_LAUNCHES:
             raise TilegaugeError(f"launches must be between 1 and {MAX_LAUNCHES}, not {self.launches}")
+        if self.iree is not None and self.iree_bin_dir is not None:
+            raise TilegaugeError("--iree and --iree-bin-dir both name an IREE; leave one out")
         if self.iree_bin_dir is not None and not os.path.isdir(self.iree_bin_dir):
             raise TilegaugeError(f"--iree-bin-dir: there is no folder {os.fspath(self.iree_bin_dir)}")
         if self.cold and (not self.on_cpu or self.tools or (self.launches or 1) > 1):
@@ -105,24 +110,31 @@ class Settings:
         """Whether modules run on the host's own cores, so that its threads and caches matter."""
         return self.driver.startswith("local")
 
+    @cached_property
+    def named_iree(self) -> Iree:
+        """What `iree` stands for. A release is installed when it is first asked for."""
+        return Iree("") if self.iree is None else find_iree(self.iree, self.cache)
+
     @property
     def interpreter(self) -> list[str] | None:
-        return split_words(self.python, "--python") or None
+        return split_words(self.python, "--python") or list(self.named_iree.python) or None
 
     @property
     def bin_dir(self) -> Path | None:
-        return None if self.iree_bin_dir is None else Path(self.iree_bin_dir).absolute()
+        return self.named_iree.bin_dir if self.iree_bin_dir is None else Path(self.iree_bin_dir).absolute()
 
     @property
     def tools(self) -> Path | None:
         """The folder whose programs run modules. An interpreter, if one is named, comes first."""
-        return None if self.python else self.bin_dir
+        has_runners = self.iree_bin_dir is not None or self.named_iree.has_runners
+        return self.bin_dir if has_runners and not self.interpreter else None
 
     def recorded(self) -> dict[str, Any]:
         """Returns the settings that change what is measured."""
-        bin_dir = self.bin_dir and str(self.bin_dir)
+        bin_dir = self.iree_bin_dir and str(self.bin_dir)
         # Left out when unset, so that trials stored before these existed are still found.
         optional = {"python": self.python, "iree_bin_dir": bin_dir, "launches": self.launches}
+        optional["iree"] = self.named_iree.name
         optional["no_triton"] = self.no_triton
         optional["precision"] = None if self.precision == "f32" else self.precision
         always = {"target": self.target, "arch": self.arch, "threads": self.threads, "cold": self.cold}

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilegauge.compiler.batch import input_type_flags
-from tilegauge.compiler.install import Toolchain, compile_failure
-from tilegauge.compiler.process import run
+from tilegauge.compiler.build import Failure
+from tilegauge.compiler.culprit import cause_of
+from tilegauge.compiler.exchange import compiled_ir, readable_by, write_for
+from tilegauge.compiler.install import Toolchain, UnsupportedRelease, find_toolchain
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.importer import FUNCTION
 from tilegauge.ir.guards.module import add_guards
-from tilegauge.ir.ops import parse
+from tilegauge.ir.ops import Op, parse
 
 REVISION = 6  # of what the guards write; a cached import of another revision is not used
 # Types are narrowed, if at all, by the flags of each build.
-_LOWERING = ("--compile-to=input", "--emit-mlir-bytecode", "--iree-input-demote-f64-to-f32=false")
+_LOWERING = ("--compile-to=input", "--iree-input-demote-f64-to-f32=false")
 
 
 def lowering_flags(flags: Sequence[str]) -> list[str]:
@@ -21,17 +23,40 @@ def lowering_flags(flags: Sequence[str]) -> list[str]:
     return [flag for flag in flags if flag.startswith("--iree-torch-")]
 
 
-def guard_import(
-    source: Path, names: Sequence[str], toolchain: Toolchain, flags: Sequence[str], timeout_s: float
-) -> None:
-    """Replaces the file. One that IREE cannot lower stays as it is, so that its first compile fails and says why."""
-    lowered = source.with_suffix(".lowered")
-    command = [toolchain.compiler, *input_type_flags(source), *_LOWERING, *flags, str(source), "-o", str(lowered)]
-    failure = compile_failure(run(command, timeout_s))
-    if failure and failure.status == "timed_out":
+def lowered(imported: Path, toolchain: Toolchain, flags: Sequence[str], timeout_s: float) -> Op | Failure:
+    """Returns an import in linalg. It must lie in a scratch folder."""
+    source = readable_by(toolchain, imported, imported.parent)
+    arguments = [*input_type_flags(source), *_LOWERING, *flags, str(source)]
+    module = compiled_ir(toolchain, arguments, imported.with_suffix(".lowered"), timeout_s)
+    if isinstance(module, Failure) and module.status == "timed_out":
         raise TilegaugeError(f"lowering the model took over {timeout_s:.3g} s; raise --timeout")
-    if not failure:
-        module = parse(lowered)
+    return module
+
+
+def write_guarded(
+    imported: Path, output: Path, names: Sequence[str], toolchain: Toolchain, flags: Sequence[str], timeout_s: float
+) -> str:
+    """Writes an import in linalg and with its guards, for that compiler. Returns a warning for the user, if any.
+
+    One that IREE cannot lower is written as it is, so that its first compile fails and says why. Our importers are
+    the installed release's, so an older one is not to blame if it lacks an op of theirs, and gets the import lowered.
+    """
+    warning = ""
+    try:
+        module, is_our_fault = lowered(imported, toolchain, flags, timeout_s), toolchain.is_older
+    except UnsupportedRelease:
+        module, is_our_fault = Failure("compile_failed", "the two releases write MLIR differently"), True
+    if isinstance(module, Failure) and is_our_fault:
+        installed, cause = find_toolchain(), cause_of(module)
+        module = lowered(imported, installed, flags, timeout_s)
+        if isinstance(module, Op):
+            warning = f"IREE {toolchain.version} does not take this model as tilegauge imports it ({cause}), "
+            warning += f"so IREE {installed.version} has lowered it to linalg first"
+    if isinstance(module, Op):
         add_guards(module, FUNCTION, names)
-        with source.open("wb") as stream:
-            module.raw.write_bytecode(stream)
+        write_for(toolchain, module, output)
+    elif toolchain.is_foreign:
+        write_for(toolchain, parse(imported), output)
+    else:
+        imported.replace(output)
+    return warning

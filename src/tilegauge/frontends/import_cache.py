@@ -1,6 +1,7 @@
 """Keeps each model's import, so that it is made once."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.compiler.recipe import WEIGHTS_FILE
 from tilegauge.core.digest import content_digest, digest, file_digest
+from tilegauge.core.errors import TilegaugeWarning
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends import guarded
@@ -15,9 +17,13 @@ from tilegauge.frontends.formats import IMPORTERS
 from tilegauge.frontends.importer import Graph, Sizes
 from tilegauge.runtime import hostlock
 
+_IMPORTED = "model.mlirbc"
+
 
 def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: Settings) -> Path:
     """Returns the file of MLIR, in linalg and with its guards. A large model's weights lie beside it.
+
+    It is bytecode, or text for a compiler of another release.
 
     Torq's compiler lowers a framework's ops in ways of its own, and gets them as they were imported.
     """
@@ -28,20 +34,25 @@ def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: S
     releases = [graph.importer_release, toolchain.identity, lowering and [lowering.identity, guarded.REVISION, flags]]
     files = [path, *graph.weight_files]
     folder = make_folder(settings.cache / "imports" / digest(list(map(file_digest, files)), shapes, releases))
-    source, proof = folder / "model.mlirbc", folder / "digest"
-    parts = source, folder / WEIGHTS_FILE
+    source = folder / ("model.mlir" if lowering and lowering.is_foreign else _IMPORTED)
+    proof, warning = folder / "digest", folder / "warning"
+    parts = source, folder / WEIGHTS_FILE, warning
 
     def contents() -> str:
         return " ".join(content_digest(part) for part in parts if part.is_file())
 
     if not (source.is_file() and proof.is_file() and proof.read_bytes() == contents().encode()):
         with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
-            IMPORTERS[path.suffix.lower()].write_mlir(path, shapes, scratch / source.name, settings.timeout_s)
+            IMPORTERS[path.suffix.lower()].write_mlir(path, shapes, scratch / _IMPORTED, settings.timeout_s)
             if lowering:
                 names = [port.name for port in graph.inputs]
-                guarded.guard_import(scratch / source.name, names, lowering, flags, settings.timeout_s)
+                files_of_import = scratch / _IMPORTED, scratch / source.name
+                if text := guarded.write_guarded(*files_of_import, names, lowering, flags, settings.timeout_s):
+                    write_whole(scratch / warning.name, text)
             for part in (part for part in parts if (scratch / part.name).exists()):
                 os.replace(scratch / part.name, part)
             write_whole(proof, contents())
     os.utime(folder)
+    if warning.is_file():
+        warnings.warn(warning.read_text(), TilegaugeWarning, stacklevel=1)
     return source

@@ -505,6 +505,7 @@ class SettingsRecord(TypedDict, total=False):
     compile_flags: list[str]
     runtime_flags: list[str]
     python: str
+    iree: str
     iree_bin_dir: str
     launches: Count
     precision: str

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, Unpack, cast
 from tilegauge.compiler.build import Binary, Build, Failure, Outcomes, Poll
 from tilegauge.compiler.cache import STORE, BuildCache, using
 from tilegauge.compiler.compiler import Compiler
+from tilegauge.compiler.exchange import readable_by
 from tilegauge.compiler.install import Toolchain, find_toolchain, runtime_version
 from tilegauge.compiler.outline import Signature, outline
 from tilegauge.core.digest import digest
@@ -22,7 +23,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.probes import with_probes
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario, in_bf16
-from tilegauge.ir.ops import Op
+from tilegauge.ir.ops import Op, UnreadableIr
 from tilegauge.measure.ahead import CompilesAhead
 from tilegauge.measure.executor import Executor, LocalExecutor
 from tilegauge.records.result import Interrupted, Result
@@ -84,15 +85,22 @@ class Session:
         reader = self._with_flags(imported.flags)._reader()
         functions: Mapping[str, Signature] | Failure = imported.declared
         if not imported.graph:
-            with self.compiler.cache.scratch() as scratch, hostlock.busy():
-                toolchain, flags = reader.compiler.toolchain, reader.target.flags
-                functions = outline(toolchain, imported.source, flags, scratch, self.settings.timeout_s)
+            try:
+                functions = reader._outline(imported.source)
+            except UnreadableIr:
+                functions = reader.with_toolchain(find_toolchain())._outline(imported.source)
         if isinstance(functions, Failure):
             return functions
         linalg = reader.linalg(imported.source, ()) if runs else None
         if isinstance(linalg, Failure):
             return imported.diagnosed(linalg, self.settings)
         return file_scenario(imported, functions, linalg, runs)
+
+    def _outline(self, source: Path) -> Mapping[str, Signature] | Failure:
+        toolchain, cache = self.compiler.toolchain, self.compiler.cache
+        with cache.scratch() as scratch, hostlock.busy():
+            readable = readable_by(toolchain, source, cache.root)
+            return outline(toolchain, readable, self.target.flags, scratch, self.settings.timeout_s)
 
     def _with_flags(self, flags: Sequence[str]) -> Self:
         return replace(self, target=replace(self.target, flags=(*self.target.flags, *flags)))
@@ -157,10 +165,10 @@ def describe_machine(machine: Machine, **facts: Unpack[MachineRecord]) -> Machin
 
 def _runtime(settings: Settings, runner: Runner, runs: bool) -> Mapping[str, Any]:
     """Asks the device about itself, but only where that matters, since the worker takes a while to start."""
-    kind, is_our_runtime = TARGETS[settings.target], not (settings.python or settings.tools)
+    kind, is_our_runtime = TARGETS[settings.target], not (settings.interpreter or settings.tools)
     if kind.has_own_compiler or (runs and not (settings.on_cpu and is_our_runtime)):
         return runner.describe()
-    if kind.asks_device(settings):
+    if kind.asks_device(settings) or settings.named_iree.python:
         with suppress(TilegaugeError):  # compiling needs no card, but suits one that is there
             return runner.describe()
     return {}

@@ -68,7 +68,7 @@ class Alternation:
         listener: Listener | None,
     ) -> None:
         self._limits, self._reproducer = limits, reproducer
-        self._sides = Side.of("a", options), Side.of("b", options)
+        self._sides = Side.pair(options)
         self._options, self._settings = options, replace(settings, python=None)  # each side has its own interpreter
         self._threshold, self._budget_s, self._listener = threshold, budget_s, listener
         self._rows: list[CompareRow] = []
@@ -101,7 +101,7 @@ class Alternation:
         paths = [model.source for model in models]
         self._settings = with_tuned_threads(with_tuned_threads(self._settings, models[1]), models[0])
         for side, path in zip(self._sides, paths, strict=True):
-            needs_compiler = side.flags or (side.iree and not side.python)
+            needs_compiler = side.flags or (side.iree and side.iree.bin_dir and not (side.python or side.tools))
             if needs_compiler and not is_source(path):
                 raise TilegaugeError(f"{path.name} is compiled already; another compiler or its flags need its source")
         if (self._settings.compile_flags or self._settings.arch) and not any(map(is_source, paths)):
@@ -236,7 +236,8 @@ class Alternation:
         return entry
 
     def _runner(self, side: Side, module: Path) -> Runner:
-        return Runner(model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None))
+        runtime = model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None)
+        return Runner(replace(runtime, tools=side.tools))
 
     def _check(self, entry: Entry, runner: Runner, callee: Callee, checker: Checker) -> None:
         """Makes the checker's calls on the very module that will be timed, and gives the entry its verdict.

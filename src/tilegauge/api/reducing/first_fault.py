@@ -11,14 +11,15 @@ from tilegauge.api.model_file import CompiledModel, module_scenario
 from tilegauge.api.reducing.trials import Builder, Candidate, Trials
 from tilegauge.api.wrong_node import INPUTS_FILE, with_wrong_node
 from tilegauge.compiler.build import Build, Failure, Poll
+from tilegauge.compiler.exchange import require_read
 from tilegauge.compiler.flag_files import with_absolute_paths
-from tilegauge.compiler.install import compile_failure, try_flags
+from tilegauge.compiler.install import Toolchain
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import read_whole
+from tilegauge.core.files import read_whole, write_whole
 from tilegauge.frontends.file_scenario import Imported, import_file
 from tilegauge.frontends.formats import IMPORTERS
-from tilegauge.frontends.guarded import lowering_flags
+from tilegauge.frontends.guarded import lowered, lowering_flags
 from tilegauge.frontends.importer import FUNCTION
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
@@ -58,20 +59,18 @@ class FirstFault:
     ) -> None:
         """`stack` closes the runners."""
         self._session, self._stack = session, stack
-        self._side_a, self._side_b = sides
-        self._has_two_sides = any(side.flags or side.iree for side in sides) or sides[0].python != sides[1].python
+        self._side_a, self._side_b = a, b = sides
+        self._has_two_sides = bool(a.flags or b.flags) or (a.iree, a.python) != (b.iree, b.python)
         self.trials = Trials(self._builder(self._side_b), scratch, threshold, on_poll)
         self.notes: list[str] = []
 
     def _builder(self, side: Side) -> Builder:
         session, settings = side.own_session(self._session), self._session.settings
-        toolchain, flags = session.compiler.toolchain, session.target.flags
-        if side.flags and (failure := compile_failure(try_flags(toolchain, (*flags, *side.flags)))):
-            raise TilegaugeError(f"IREE does not take --flags-{side.letter}: {failure.reason}")
-        settings = replace(settings, python=shlex.join(side.python) or None)
-        runner = self._stack.enter_context(Runner(Runtime.of(settings, cache_bytes=0)))
-        if side.iree:
-            settings = replace(settings, iree_bin_dir=Path(toolchain.compiler).parent)
+        flags = session.target.flags
+        side.require_flags(session.compiler.toolchain, flags)
+        settings = replace(side.own_settings(settings), python=shlex.join(side.python) or None)
+        runtime = Runtime.of(settings, cache_bytes=0)
+        runner = self._stack.enter_context(Runner(replace(runtime, tools=side.tools or runtime.tools)))
         return Builder(session, runner, settings, tuple(flag for flag in flags if flag not in settings.compile_flags))
 
     def find(self, problem: Problem, problem_a: Problem | None, ratio: float | None) -> Found | None:
@@ -95,10 +94,15 @@ class FirstFault:
             imported = import_file(problem, settings)
             path, flags = imported.source, imported.flags
             if imported.graph and is_unlowered:
-                path = self.trials.scratch / path.name
+                unlowered = self.trials.scratch / "model.mlirbc"
                 importer = IMPORTERS[problem.source.suffix.lower()]
-                importer.write_mlir(problem.source, imported.shapes, path, settings.timeout_s)
+                importer.write_mlir(problem.source, imported.shapes, unlowered, settings.timeout_s)
+                if self._older_releases_take(unlowered):
+                    path = unlowered
             source, function = _text_of(path, problem)
+            if path.suffix.lower() == ".mlirbc" or imported.graph:
+                for toolchain in self._toolchains():
+                    require_read(toolchain, source)
         else:
             program = problem.scenario().program
             source, function, flags = str(program.source), program.function, program.flags
@@ -107,6 +111,16 @@ class FirstFault:
             for side in (self._side_a, self._side_b)
         )
         return Candidate(source, function, own_b, own_a, own_weights=bool(imported)), imported
+
+    def _toolchains(self) -> list[Toolchain]:
+        return [builder.toolchain for builder in (self.trials.a, self.trials.b) if builder]
+
+    def _older_releases_take(self, unlowered: Path) -> bool:
+        """Our importers may write an op that an older release lacks, which is no fault of that release."""
+        if not (older := [toolchain for toolchain in self._toolchains() if toolchain.is_older]):
+            return True
+        write_whole(text := unlowered.with_suffix(".mlir"), read_text(unlowered))
+        return not any(isinstance(lowered(text, one, (), self._session.settings.timeout_s), Failure) for one in older)
 
     def _examine(
         self, problem: Problem, candidate: Candidate, imported: Imported | None, ratio: float | None = None
