@@ -4,7 +4,7 @@ from functools import partial
 
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import MODELS, add_model_flags, add_output_flag, options_of
+from tilegauge.cli.flags import AN_IREE, MODELS, add_model_flags, add_output_flag, options_of
 from tilegauge.cli.main import EXIT_FINDING
 from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
@@ -14,7 +14,7 @@ from tilegauge.frontends.ops.fields import OPS
 _USAGE = """tilegauge compare A.json B.json [flags]         saved results or captures
        tilegauge compare A.vmfb B.vmfb [flags]         two models, in turns
        tilegauge compare WORK --flags-b=FLAGS [flags]  built in two ways
-       tilegauge compare WORK --iree-b=DIR [flags]     built by two IREEs"""
+       tilegauge compare WORK --iree-b=IREE [flags]    built by two IREEs"""
 _GIVE = "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
 _GIVE += f". A model is {MODELS}, a .vmfb file or a tuned folder"
 _EXIT_SKIP = 125  # `git bisect run` tries another commit
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     for letter in "ab":
         side = letter.upper()
         add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
-        add(f"--iree-{letter}", metavar="DIR", help=f"{side}'s IREE: a virtual environment or a build folder")
+        add(f"--iree-{letter}", metavar="IREE", help=f"{side}'s IREE: {AN_IREE}")
         add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
     add_output_flag(add)
     add_problem_flags(parser, f"{MODELS}; a .vmfb file; a tuned folder; a .json result; an .ireeprof capture")

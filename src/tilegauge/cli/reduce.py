@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from tilegauge.api.options import ReduceOptions
-from tilegauge.cli.flags import MODELS, add_function_flags, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.flags import AN_IREE, MODELS, add_function_flags, add_size_flags, add_toolchain_flags, options_of
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.parser import Parser
 
@@ -24,11 +24,7 @@ def main(argv: list[str]) -> int:
     for letter in "ab":
         side = letter.upper()
         add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
-        add(
-            f"--iree-{letter}",
-            metavar="IREE",
-            help=f"{side}'s IREE: a release, a virtual environment or a build folder",
-        )
+        add(f"--iree-{letter}", metavar="IREE", help=f"{side}'s IREE: {AN_IREE}")
         add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
     add("--threshold", default="5%", metavar="N%", help="how much slower is a regression (default 5%%)")
     add = parser.group("the call")

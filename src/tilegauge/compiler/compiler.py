@@ -85,28 +85,22 @@ class Compiler:
         `timeout_s` is for one run of the compiler, and may depend on the builds in it. `run` takes the place of
         this machine's IREE.
         """
-        limit_s = seconds_for(timeout_s, builds)
-        linked = self.triton.linked(builds, limit_s, deadline, on_poll)
-        return with_companions(
-            linked, timeout_s, run or functools.partial(self.run, deadline=deadline, on_poll=on_poll)
-        )
-
-    def run(
-        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
-    ) -> Outcomes:
-        """Runs IREE on builds whose Triton kernels are in place, and makes no companions."""
         if any(build.rules or build.rewrites or build.delivery for build in builds):
             require_specs(self.toolchain)
-        readable = {build: self._readable(build) for build in builds}
-        done = self._run(list(readable.values()), timeout_s, deadline, on_poll)
-        return {build: done[own] for build, own in readable.items() if own in done}
+        linked = self.triton.linked(builds, seconds_for(timeout_s, builds), deadline, on_poll)
+        readable = {build: self._readable(own) if isinstance(own, Build) else own for build, own in linked.items()}
+        run = run or functools.partial(self.run, deadline=deadline, on_poll=on_poll)
+        return with_companions(readable, timeout_s, run)
 
     def _readable(self, build: Build) -> Build:
         if isinstance(build.source, str):
             return build
         return replace(build, source=readable_by(self.toolchain, build.source, self.cache.root))
 
-    def _run(self, builds: Sequence[Build], timeout_s: Limit, deadline: float, on_poll: Poll) -> Outcomes:
+    def run(
+        self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, on_poll: Poll = lambda: None
+    ) -> Outcomes:
+        """Runs IREE on builds whose Triton kernels are in place, and makes no companions."""
         done = self.cached(builds)
         waiting = deque(self.batches([build for build in dict.fromkeys(builds) if build not in done]))
         if not waiting:
@@ -120,6 +114,8 @@ class Compiler:
                         members = waiting.popleft()
                         batch = Batch(members, make_folder(scratch / os.urandom(4).hex()), self._abi_of(members[0]))
                         command = [self.toolchain.compiler, *batch.arguments()]
+                        if self.toolchain.is_too_old:  # it leaves out the kernels' names with the symbols
+                            command.append("--iree-llvmcpu-debug-symbols=true")
                         running[Child(command, seconds_for(timeout_s, members), batch.working_folder)] = batch
                     ended, _ = futures.wait([child.ended for child in running], _PROGRESS_S, futures.FIRST_COMPLETED)
                     on_poll()

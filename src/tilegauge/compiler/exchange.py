@@ -91,16 +91,22 @@ def write_for(toolchain: Toolchain, module: Op, path: Path) -> None:
             module.raw.write_bytecode(stream)
 
 
+def _phase_number(dump: Path) -> int:
+    return int(dump.name.split(".")[-3])  # in NAME.NUMBER.PHASE.mlir
+
+
 def compiled_ir(
     toolchain: Toolchain, arguments: Sequence[str], output: Path, timeout_s: float, cwd: Path | None = None
 ) -> Op | Failure:
     """Runs the compiler as far as the phase that the arguments name, and returns all of its IR, to be edited."""
-    unreadable = None
+    unreadable, dumps = None, output.with_suffix(".phases")
+    if toolchain.is_too_old:  # its output lacks the data of resources, which its dump of that phase has
+        arguments = [*arguments, f"--dump-compilation-phases-to={dumps}"]
     for form in _TEXT_FORMS if toolchain.is_foreign else [["--emit-mlir-bytecode"]]:
         if failure := compile_failure(run([toolchain.compiler, *arguments, *form, "-o", str(output)], timeout_s, cwd)):
             return failure
         try:
-            return parse(output)
+            return parse(max(dumps.glob("*.mlir"), key=_phase_number, default=output))
         except UnreadableIr as error:
             unreadable = unreadable or error
     raise UnsupportedRelease(f"tilegauge cannot read the IR of IREE {toolchain.version} ({unreadable})")

@@ -35,6 +35,11 @@ class Toolchain:
         """Whether it is known to be of an earlier release than our bindings."""
         return self.is_foreign and () < _release(self.version) < _release(_version_of_bindings())
 
+    @property
+    def is_too_old(self) -> bool:
+        """Whether it is of a release that can compile a source as it is, but cannot be tuned for."""
+        return () < _release(self.version) < OLDEST_RELEASE
+
 
 class UnsupportedRelease(TilegaugeError):
     """tilegauge cannot do this with that release of IREE, which is not at fault."""
@@ -72,7 +77,7 @@ def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
         # The same search as IREE's own Python tools.
         chosen = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]
         toolchain = _described(_compiler_in([*chosen, *_wheel_folders()]), INSTALL_HINT, is_installed=True)
-        if _is_too_old(toolchain):
+        if toolchain.is_too_old:
             too_old = f"IREE {toolchain.version} is too old, as tilegauge works with {_RELEASES}"
             raise TilegaugeError(f"{too_old}; {INSTALL_HINT}")
         if not chosen:
@@ -80,13 +85,9 @@ def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
     return replace(toolchain, is_foreign=toolchain.version == "unknown" or toolchain.version != _version_of_bindings())
 
 
-def _is_too_old(toolchain: Toolchain) -> bool:
-    return () < _release(toolchain.version) < OLDEST_RELEASE
-
-
 def require_specs(toolchain: Toolchain) -> None:
     """Refuses a compiler that is too old for our tuning specs, which every tuned, built or extracted folder has."""
-    if _is_too_old(toolchain):
+    if toolchain.is_too_old:
         uses = "it serves only `profile`, `bench` of the default build, `compare`, `bisect` and `reduce`"
         raise UnsupportedRelease(f"IREE {toolchain.version} cannot read the tuning specs of tilegauge, so {uses}")
 
