@@ -188,8 +188,8 @@ def test_workgroups_and_a_lost_fusion_are_named():
 
     fused = {"roots": ["m"], "sources": ["m", "t"], "ops": ["contraction", "elementwise"], "workgroups": 16}
     product = {"roots": ["m"], "sources": ["m"], "ops": ["contraction"], "workgroups": 1}
-    rest = {"roots": ["t"], "sources": ["t"], "ops": ["elementwise"]}
-    (compared,) = tilegauge.compare(profile("a.json", fused), profile("b.json", product, rest)).results
+    rest = {"roots": ["t"], "sources": ["t"], "ops": ["elementwise"], "workgroups": 4}
+    (compared,) = tilegauge.compare(profile("a.json", fused), profile("b.json", rest, product)).results
     assert changes_of(compared["kernels"][0]) == {
         "fusion": ("[contraction + elementwise]", "[contraction] [elementwise]"),
         "workgroups": ("16", "1"),

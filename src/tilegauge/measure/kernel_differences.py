@@ -7,7 +7,7 @@ from tilegauge.records.schema import Difference, DispatchRow
 
 
 def differences_in(group: Group) -> list[Difference]:
-    """Lists what is known of both sides, and differs. All but the fusion is of each side's slowest kernel."""
+    """Lists what is known of both sides, and differs. All but the fusion is of the group's `counterparts`."""
     return [{"what": what, "a": a, "b": b} for what, a, b in _aspects(group) if a != b]
 
 
@@ -16,7 +16,7 @@ def _aspects(group: Group) -> Iterator[tuple[str, str, str]]:
         yield "fusion", _fusion(group.a), _fusion(group.b)
     if not (group.a and group.b):
         return
-    a, b = group.a[0], group.b[0]
+    a, b = group.counterparts()
     if "pipeline" in a and "pipeline" in b:
         yield "pipeline", a["pipeline"], b["pipeline"]
     if "tiles" in a and "tiles" in b:

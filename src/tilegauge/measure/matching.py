@@ -19,6 +19,14 @@ class Group(NamedTuple):
     a: list[DispatchRow]
     b: list[DispatchRow]
 
+    def counterparts(self) -> tuple[DispatchRow, DispatchRow]:
+        """Returns the slowest kernels of A and B that start with the same kind of op, or else just the slowest.
+
+        A packing may take longer than the product that it serves, and is still no match for the other side's product.
+        """
+        alike = ((x, y) for x in self.a for y in self.b if x.get("ops", [])[:1] == y.get("ops", [])[:1])
+        return next(alike, (self.a[0], self.b[0]))
+
 
 def _paired(a: Sequence[T], b: Sequence[T], *keys: Callable[[T], Hashable | None]) -> list[Pair[T]]:
     """Pairs rows by each key in turn, among those left over. The pairs are in B's order, then what only A has."""

@@ -28,8 +28,9 @@ def explained_rows(a: Entry, b: Entry, timeout_s: float) -> list[SideRow]:
     rows = list(map(_with_kernels, (a, b), _recordings((a.arm, b.arm), timeout_s)))
     groups = [group for group in match_by_source(rows[0]["kernels"], rows[1]["kernels"]) if group.a and group.b]
     groups.sort(key=lambda group: -max(kernel.get("share", 0) for kernel in (*group.a, *group.b)))
-    _add_hot_loops([group.a[0] for group in groups[:_MOST_HOT_LOOPS]], a.arm)
-    _add_hot_loops([group.b[0] for group in groups[:_MOST_HOT_LOOPS]], b.arm)
+    pairs = [group.counterparts() for group in groups[:_MOST_HOT_LOOPS]]
+    _add_hot_loops([before for before, _ in pairs], a.arm)
+    _add_hot_loops([after for _, after in pairs], b.arm)
     return rows
 
 
