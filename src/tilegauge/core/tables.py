@@ -35,7 +35,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class ShownTable:
     title: str
     columns: Sequence[Column]
     lines: Sequence[Sequence[Cell]]
@@ -70,20 +70,21 @@ def table_of(
     rows: Sequence[Values],
     notes: Iterable[str] = (),
     in_terminal: int | None = None,
-) -> Table:
+) -> ShownTable:
     """Lays the rows out under the columns, leaving out any column that no row fills."""
     filled = [column for column in columns if any(row.get(column.key) not in (None, "", []) for row in rows)]
-    return Table(title, filled, [[_cell(column, row) for column in filled] for row in rows], list(notes), in_terminal)
+    lines = [[_cell(column, row) for column in filled] for row in rows]
+    return ShownTable(title, filled, lines, list(notes), in_terminal)
 
 
-def table_text(table: Table, width: int | None, indent: str = "") -> str:
+def table_text(table: ShownTable, width: int | None, indent: str = "") -> str:
     """Returns the heading, the rows and the notes as plain text, in at most `width` columns."""
     lines = table_lines(table, width and width - len(indent))
     text = "\n".join("".join(piece for piece, _ in line) for line in lines)
     return "\n".join((indent + line).rstrip() for line in text.split("\n"))
 
 
-def table_lines(table: Table, width: int | None) -> Iterator[Line]:
+def table_lines(table: ShownTable, width: int | None) -> Iterator[Line]:
     """Gives the table's lines. In too narrow a `width`, some columns go under each row, and minor ones are left out.
 
     What all rows have alike is then said once, above them.

@@ -143,14 +143,12 @@ def append_body(op: Op, arguments: list[int], steps: list[Step | Input], counts:
         name, dtype = inner.name, inner.results[0].type.dtype
         assert dtype
         if name.startswith("arith.index_cast"):
-            widening = "arith.extui" if name.endswith("ui") else "arith.extsi"
-            name = (
-                "arith.bitcast"
-                if inner.operands[0].type.dtype == dtype
-                else widening
-                if dtype == I64
-                else "arith.trunci"
-            )
+            if inner.operands[0].type.dtype == dtype:
+                name = "arith.bitcast"
+            elif dtype == I64:
+                name = "arith.extui" if name.endswith("ui") else "arith.extsi"
+            else:
+                name = "arith.trunci"
         count = counts[inner.integer("dim") or 0] if name == "linalg.index" else None
         steps.append(count or Step(name, tuple(positions[value] for value in inner.operands), inner.attributes, dtype))
         positions[inner.results[0]] = len(steps)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from tilegauge.core.tables import Table
+from tilegauge.core.tables import ShownTable
 from tilegauge.report.charts import Chart
 
 
@@ -35,7 +35,7 @@ class Figure(NamedTuple):
     detail: str = ""
 
 
-Part: TypeAlias = Table | Facts | Listing
+Part: TypeAlias = ShownTable | Facts | Listing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,10 +29,8 @@ _EACH = Column("each", "median_ns", format_ns)
 _PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False, if_narrow="fold")]
 
 ANY_KIND = [_NAME, _VERDICT, _MEDIAN, _SPEEDUP, _REASON]
-_SPREAD, _GBPS = (
-    Column("spread", "spread", "±{:.0%}".format, if_narrow="drop"),
-    Column("GB/s", "gbps", format_rate, if_narrow="drop"),
-)
+_SPREAD = Column("spread", "spread", "±{:.0%}".format, if_narrow="drop")
+_GBPS = Column("GB/s", "gbps", format_rate, if_narrow="drop")
 _CALL = Column("a call adds", "call_ns", format_ns)
 _DEFAULT = Column("default", "default_median_ns", format_ns)
 _BUILD = [

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from tilegauge.core.tables import Table
+from tilegauge.core.tables import ShownTable
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.account import Fact, Listing, split_at_code
@@ -37,7 +37,7 @@ def _facts(facts: Sequence[Fact]) -> str:
     return "\n".join(f"- **{escaped(fact.label)}**: {' '.join(map(_prose, fact.sentences))}" for fact in facts)
 
 
-def _table(table: Table, may_fold: bool) -> Iterator[str]:
+def _table(table: ShownTable, may_fold: bool) -> Iterator[str]:
     lines = [
         f"| {' | '.join(column.title for column in table.columns)} |",
         f"|{'|'.join('--:' if column.numeric else '---' for column in table.columns)}|",
@@ -69,7 +69,7 @@ def result_markdown(result: Result) -> str:
     blocks += [f"> {_prose(caution)}" for caution in cautions(result)]
     for number, part in enumerate((*account.explanations, *account.parts)):
         blocks.append(f"**{escaped(part.title)}**")
-        if isinstance(part, Table):
+        if isinstance(part, ShownTable):
             blocks += _table(part.first(_MOST_ROWS), may_fold=number > 0)
         elif isinstance(part, Listing):
             blocks.append(_listing(part.lines))

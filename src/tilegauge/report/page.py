@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.tables import Table
+from tilegauge.core.tables import ShownTable
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.report.account import Account, split_at_code
@@ -38,11 +38,12 @@ def check_installed() -> None:
 
 def section_of(result: Result, name: str = "") -> Section:
     account = account_of(result)
-    account = replace(account, parts=[_name_first(part) if isinstance(part, Table) else part for part in account.parts])
+    parts = [_name_first(part) if isinstance(part, ShownTable) else part for part in account.parts]
+    account = replace(account, parts=parts)
     return Section(name, account, cautions(result), circumstances(result), list(filter(None, account.charts())))
 
 
-def _name_first(table: Table) -> Table:
+def _name_first(table: ShownTable) -> ShownTable:
     """A terminal has a kernel's name last, where its length moves no figure. A page can wrap it."""
     if not (at := next((at for at, column in enumerate(table.columns) if column.key == "name"), 0)):
         return table

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from tilegauge.core.tables import Table, table_lines, table_of
+from tilegauge.core.tables import ShownTable, table_lines, table_of
 from tilegauge.core.terminal import wrapped
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
@@ -23,9 +23,8 @@ def result_text(result: Result, width: int | None = None) -> Text:
     opening = Text.assemble((wrapped(f"{account.headline}.", width), "bold red" if account.tone == "bad" else "bold"))
     if account.summary:
         opening.append(f"\n{wrapped(account.summary, width)}")
-    parts = (
-        part for part in (*account.explanations, *account.parts) if not isinstance(part, Table) or part.in_terminal != 0
-    )
+    parts = [*account.explanations, *account.parts]
+    parts = [part for part in parts if not isinstance(part, ShownTable) or part.in_terminal != 0]
     return Text("\n\n").join(filter(None, [opening, _facts(account.facts, width), *(_part(p, width) for p in parts)]))
 
 

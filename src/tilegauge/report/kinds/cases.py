@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from tilegauge.core.tables import Table, Values, table_of
+from tilegauge.core.tables import ShownTable, Values, table_of
 from tilegauge.core.units import format_ns, format_rate, plural
 from tilegauge.records.schema import CaseRow, Generation, ProfileRow, TuneRow
 from tilegauge.report import columns
@@ -37,7 +37,7 @@ def _generation_notes(generation: Generation) -> Iterator[str]:
         yield f"A step reads the weights, and copies the cache. Memory gives {roof} GB/s."
 
 
-def case_tables(row: ProfileRow | TuneRow) -> Iterator[Table]:
+def case_tables(row: ProfileRow | TuneRow) -> Iterator[ShownTable]:
     if row.get("cases"):
         yield table_of(f"Cases of {row['name']}", columns.CASES, list(map(with_sizes, row["cases"])), [MEAN_NOTE])
     if (generation := row.get("generation")) and generation["decoding"]:

@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tilegauge.core.tables import Table, table_of
+from tilegauge.core.tables import ShownTable, table_of
 from tilegauge.core.units import plural
 from tilegauge.records.causes import HotLoop, Remedy
 from tilegauge.records.schema import Breakdown, DispatchRow
@@ -33,7 +33,7 @@ def cause_parts(row: Breakdown, title: str = "Why it is slow", most: int | None 
         yield from _in_depth(kernel)
 
 
-def cause_tables(row: Breakdown, most: int) -> Iterator[Table]:
+def cause_tables(row: Breakdown, most: int) -> Iterator[ShownTable]:
     """Gives a table of all causes, if `cause_parts` does not spell them all out."""
     slow = [kernel for kernel in row.get("kernels", ()) if kernel.get("causes")]
     if slow[most:]:
@@ -78,7 +78,7 @@ def _loop_sentences(loop: HotLoop) -> Iterator[str]:
     yield f"It takes {loop['share']:.0%} of the kernel's time{cycles}."
 
 
-def _remedy_table(name: str, remedies: Sequence[Remedy]) -> Table:
+def _remedy_table(name: str, remedies: Sequence[Remedy]) -> ShownTable:
     lines = [
         {
             **remedy,

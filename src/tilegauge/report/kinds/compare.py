@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tilegauge.core.tables import Table, Values, table_of
+from tilegauge.core.tables import ShownTable, Values, table_of
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, plural
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED, Result
@@ -256,7 +256,7 @@ def _next_steps(result: Result[CompareRow]) -> Iterator[str]:
             yield "To tell small changes apart, compare two .vmfb files, or use `--flags-b` or `--iree-b`."
 
 
-def _row_table(rows: Sequence[CompareRow], threshold: float) -> Table:
+def _row_table(rows: Sequence[CompareRow], threshold: float) -> ShownTable:
     lines = []
     for row in rows:
         gates = dict.fromkeys(_GATES[gate][0] if gate in _GATES else gate for gate in _regressed_in(row, threshold))
@@ -268,12 +268,12 @@ def _row_table(rows: Sequence[CompareRow], threshold: float) -> Table:
     return table_of("Rows", columns.COMPARE, lines, [*notes, "A ratio over 1 means that B takes longer."])
 
 
-def _case_table(row: CompareRow) -> Table:
+def _case_table(row: CompareRow) -> ShownTable:
     cases = [{**with_sizes(case), "interval": _interval(case)} for case in row["cases"]]
     return table_of(f"Cases of {row['name']}", columns.COMPARED_CASES, cases, [MEAN_NOTE])
 
 
-def _dispatch_table(row: CompareRow) -> Table:
+def _dispatch_table(row: CompareRow) -> ShownTable:
     base_ns = time_ns(row) / (row.get("ratio") or math.inf)
     kernels = [
         {**change_line(kernel), "part": change_ns(kernel) / base_ns if base_ns and is_recorded(kernel) else None}
@@ -285,7 +285,7 @@ def _dispatch_table(row: CompareRow) -> Table:
     )
 
 
-def _memory_table(result: Result[CompareRow]) -> Table:
+def _memory_table(result: Result[CompareRow]) -> ShownTable:
     rows: list[CompareRow | MemoryChange] = [*result.results, result.summary.get("memory", {})]
     lines: list[Values] = []
     for row in rows:

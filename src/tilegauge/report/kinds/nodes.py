@@ -1,6 +1,6 @@
 """A model's time by node, and where it loses to its peer."""
 
-from tilegauge.core.tables import Table, table_of
+from tilegauge.core.tables import ShownTable, table_of
 from tilegauge.core.units import few
 from tilegauge.records.schema import ProfileRow
 from tilegauge.report import charts as draw
@@ -12,7 +12,7 @@ _MOST_OPS = 5
 _MOST_IN_TERMINAL = 8
 
 
-def node_table(row: ProfileRow) -> Table:
+def node_table(row: ProfileRow) -> ShownTable:
     nodes = [
         {
             **node,

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import accumulate
 from pathlib import PurePath
 
-from tilegauge.core.tables import Table, table_of
+from tilegauge.core.tables import ShownTable, table_of
 from tilegauge.core.units import format_bytes, format_ns, format_rate, plural
 from tilegauge.measure.stats import quantile
 from tilegauge.records.result import FAILED, Result
@@ -176,7 +176,7 @@ def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
         yield f"Roofs: {gflops} GFLOP/s in f32{half}{integers}; {cache} GB/s from cache, {memory} from memory."
 
 
-def _dispatch_table(row: ProfileRow) -> Table:
+def _dispatch_table(row: ProfileRow) -> ShownTable:
     kernels = [
         {**kernel, "roof": f"{kernel.get('roof_percent', 0):.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
         for kernel in row["kernels"]

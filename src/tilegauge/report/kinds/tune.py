@@ -8,7 +8,7 @@ from itertools import accumulate
 from statistics import geometric_mean
 from typing import cast
 
-from tilegauge.core.tables import Table, Values, table_of
+from tilegauge.core.tables import ShownTable, Values, table_of
 from tilegauge.core.units import few, format_ns, plural
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import DispatchChange, DispatchRow, Trial, TuneRow, time_ns
@@ -148,7 +148,7 @@ def _retiled(row: TuneRow) -> list[DispatchChange]:
     ]
 
 
-def _kernel_tables(row: TuneRow) -> Iterator[Table]:
+def _kernel_tables(row: TuneRow) -> Iterator[ShownTable]:
     changes = row.get("kernel_changes")
     if changes:
         lines = list(map(change_line, with_between(changes, row)))
