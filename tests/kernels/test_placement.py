@@ -35,5 +35,6 @@ def test_the_caller_joins_the_first_worker_and_is_freed_again():
 def test_a_row_says_whether_its_calls_were_pinned():
     problem = tilegauge.Matmul(m=4, n=4, k=4)
     assert tilegauge.bench(problem, threads=1).results[0]["pinned"]
+    assert "pinned" not in tilegauge.bench(problem, threads=1, peer=True).results[0]
     if len(os.sched_getaffinity(0)) > 1:  # more workers than cores are not pinned, so there is no core to join
         assert "pinned" not in tilegauge.bench(problem, threads=usable_cores() + 1).results[0]

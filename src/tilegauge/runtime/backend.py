@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple, TypeAlias, TypedDict
@@ -38,13 +38,14 @@ class Runtime:
     cache_bytes: int = 0  # of the last level, for cold timing and for the roofs
     cold: bool = False
     dedicated: bool = False  # the process holds one module and no spare copies, so that its memory is the model's
+    pins_caller: bool = True  # IREE's best case, which is steady, but no fair match for a peer that is not pinned
     emulator: tuple[str, ...] = ()  # the command that runs `tools` which are for another CPU; they then time nothing
 
     @classmethod
     def of(cls, settings: Settings, cache_bytes: int) -> Runtime:
         tools = None if settings.target == "torq" else settings.tools
-        python = settings.interpreter
-        return cls(settings.driver, settings.threads, python, tools=tools, cache_bytes=cache_bytes, cold=settings.cold)
+        runtime = cls(settings.driver, settings.threads, settings.interpreter, tools=tools, cache_bytes=cache_bytes)
+        return replace(runtime, cold=settings.cold, pins_caller=not settings.peer)
 
     @property
     def is_gpu(self) -> bool:

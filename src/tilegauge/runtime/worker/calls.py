@@ -261,11 +261,13 @@ class Worker:
             del self._arguments[case]
         return outputs, block
 
-    def measure(self, callee: HeldCallee, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
+    def measure(
+        self, callee: HeldCallee, duration_ns: int, warm_up: bool, most: int | None, pins_caller: bool
+    ) -> dict[str, Any]:
         if op := self._torch_ops.get(callee["key"]):
             return op.measure(duration_ns)
         time_for, is_peer = self._timer(callee), callee["key"] in self._peers
-        with nullcontext(False) if is_peer else beside_first_worker() as is_pinned:
+        with beside_first_worker() if pins_caller and not is_peer else nullcontext(False) as is_pinned:
             if warm_up:
                 time_for(0, 1)
             block = time_for(duration_ns, most, len(callee["cases"]))
