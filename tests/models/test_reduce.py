@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from graphs import normal, save_onnx
+from planting import faulty_lowering
 
 import tilegauge
 from tilegauge.api.reduce import reproduce
 from tilegauge.compiler.install import find_toolchain
+from tilegauge.frontends import guarded
 from tilegauge.frontends.onnx import importer, prepare
 from tilegauge.frontends.onnx.expansion import Expansion
 
@@ -211,6 +213,27 @@ def test_a_node_that_every_build_gets_wrong_is_held_to_its_framework(cli, own_ca
     assert not script()
     Path("bug/source.mlir").write_text(source.replace("onnx.Sub", "onnx.Add"))
     assert script()
+
+    (of_node,) = own_cache.glob("reproducers/*/source.mlir")  # as `profile` leaves it
+    assert "the node's own weights" in of_node.with_name("issue.md").read_text() and not script(folder=of_node.parent)
+    of_node.write_text(of_node.read_text().replace("onnx.Sub", "onnx.Add"))
+    assert script(folder=of_node.parent)
+
+
+def test_a_node_that_is_lowered_wrongly_stays_lowered(cli, own_cache, script, monkeypatch):
+    monkeypatch.setattr(guarded, "guard_import", faulty_lowering("odd"))
+    row, source = reduced(cli, str(network("[odd] d = Exp(c)")))
+    assert (row["fault"], row["nodes"], row["user_data"]) == ("wrong", ["odd"], [])
+    assert "tensor<2x2xf32>" in source and not script()
+    Path("bug/source.mlir").write_text(source.replace("1.010000e+00", "1.0"))
+    assert script()
+
+
+def test_an_error_finer_than_irees_own_bound_fails_the_script(cli, script):
+    faulty = own_iree("source = source.replace('1.000000e+03', '1000.001')")
+    body = "%c = arith.constant dense<1000.0> : tensor<f64>\n%y = arith.addf %x, %c : tensor<f64>"
+    row, _ = reduced(cli, f"{mlir(body, '%x: tensor<f64>', 'tensor<f64>')} --iree-b", faulty)
+    assert row["fault"] == "wrong" and not script() and script(IREE_B=os.path.dirname(sys.executable))
 
 
 def test_an_expected_output_keeps_what_computes_it(cli, script):

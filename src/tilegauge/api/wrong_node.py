@@ -20,7 +20,7 @@ from tilegauge.api.model_file import module_of, module_scenario
 from tilegauge.compiler.build import Binary, Build, Failure, Phase
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.recipe import MODULE, WEIGHTS_FILE, WEIGHTS_SCOPE, rebuild_of
-from tilegauge.core.cases import Array, Case
+from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.digest import content_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder
@@ -35,6 +35,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.mlir_pieces import Function, MlirExcerpts
 from tilegauge.frontends.pieces import Excerpt, Excerpts, Piece, excerpts_of
 from tilegauge.frontends.random_inputs import nudged_cases
+from tilegauge.ir.editing.entry import plain_text, read_text
 from tilegauge.ir.types import dtype_of
 from tilegauge.measure.calls import plain_reference
 from tilegauge.measure.deviation import deviation
@@ -42,6 +43,7 @@ from tilegauge.records.schema import Outcome
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, ParameterFile, Runtime
 from tilegauge.runtime.client import Refused, WorkerLost
+from tilegauge.runtime.reproducer import Fault, Reproducer, Subject
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import open_session
 
@@ -69,6 +71,8 @@ class _Fault:
     piece: Piece
     mismatch: str
     run: _Run  # with the right answer as the piece's output
+    output: Array
+    expected: Expected
 
 
 def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime, rules: Path | None = None) -> R:
@@ -195,7 +199,9 @@ class _Search:
                 twins = [self._outputs(reference, twin) for twin in nudged_cases(case, tolerance.nudge, None)]
             expected = tolerance.around(answer, [twin[at] for twin in twins], case)
             if not expected.is_unstable and (mismatch := deviation(output, expected).mismatch):
-                return _Fault(piece, mismatch, replace(run, values={**run.values, piece.output: answer}))
+                return _Fault(
+                    piece, mismatch, replace(run, values={**run.values, piece.output: answer}), output, expected
+                )
         return None
 
     def _written(self, excerpt: Excerpt, stem: str) -> Path:
@@ -259,7 +265,23 @@ class _Search:
         folder = make_folder(self._settings.cache / "reproducers" / content_digest(path)[:12])
         for file in path.parent.iterdir():
             file.replace(folder / file.name)
+        if self._framework and not self._rules:  # a fault of our own rules is none to report to IREE
+            with suppress(TilegaugeError):
+                self._add_script(fault, folder / path.name)
         return folder
+
+    def _add_script(self, fault: _Fault, model: Path) -> None:
+        """Makes the node's folder a reproducer that needs only IREE. The fault may lie in its lowering to linalg."""
+        case, source = fault.run.case_of(fault.piece.inputs), self._scratch / "node.mlirbc"
+        IMPORTERS[model.suffix].write_mlir(model, case.shapes, source, self._settings.timeout_s)
+        with open_session(self._settings, runs=False) as session:
+            build = Build(plain_text(read_text(source)), (*session.target.flags, *self._imported.flags))
+            subject = Subject(build, self._settings, f"iree-compile {session.compiler.toolchain.version}")
+        wrong = Fault("wrong", fault.mismatch, replace(case, expected=(fault.expected,)), [fault.output])
+        weights = source.with_name(WEIGHTS_FILE)
+        parameters = [ParameterFile(WEIGHTS_SCOPE, weights)] if weights.exists() else []
+        user_data = ["the node's own weights and inputs"]
+        Reproducer(wrong, subject, parameters=parameters, user_data=user_data).write(model.parent)
 
 
 def _in_type_of(output: Array, answer: Array) -> Array:

@@ -26,9 +26,21 @@ from tilegauge.runtime.commands import input_flags, program, run_flags, save_scr
 
 ISSUE_FILE, LOG_FILE = "issue.md", "compile.log"
 _SOURCE_A, _FLAGS_A, _MODULE_A = "source_a.mlir", "flags_a.txt", "a.vmfb"
-# What a folder may hold, and what its script builds from that.
-FILES = ("source*.mlir", "flags*.txt", "run.sh", "issue.md", "*.log", "*.bin", "*.diff", "*.s", "file_*", "*.vmfb")
-BUILT_FILES = (MODULE, _MODULE_A)
+_VALUES = ("input[0-9]*.bin", "a_input[0-9]*.bin", "expected[0-9]*.bin", "actual[0-9]*.bin")
+_LISTINGS = (LOG_FILE, "config.diff", "assembly.diff", "kernel.s")
+BUILT_FILES = (MODULE, _MODULE_A)  # by the script
+FILES = (
+    SOURCES[0],
+    _SOURCE_A,
+    FLAGS_FILE,
+    _FLAGS_A,
+    "run.sh",
+    ISSUE_FILE,
+    "file_*",
+    *_VALUES,
+    *_LISTINGS,
+    *BUILT_FILES,
+)
 
 _TITLES = {
     "compile_failed": "The compile fails",
@@ -39,6 +51,7 @@ _TITLES = {
 }
 _SHOWN_LINES, _SHOWN_WIDTH = 40, 400  # of a file that the report quotes
 _SHOWN_VALUES = 32
+_IREE_RTOL = 1e-5  # that iree-run-module adds to its bound; not every release has the flag that sets it
 # Reads lines of iree-benchmark-module's CSV that start with a side's letter, and compares the best time of each.
 _COMPARE_TIMES = """awk -F, -v ratio={ratio:.3f} -v loss={loss_us:.0f} '
   !($1 in us) || $4 + 0 < us[$1] {{ us[$1] = $4 + 0 }}
@@ -142,12 +155,17 @@ class Reproducer:
         for title, (side, flags) in sides.items():
             if side:
                 parts += [f"## {title if self.a else 'Build'}", side.versions, *_quoted(folder / flags)]
-        steps = re.sub(r"^( *)[ab] ", r"\1", "\n".join(commands), flags=re.MULTILINE)
+        has_two_builds = self.a and fault.kind == "slower" and self.a.settings.bin_dir != self.b.settings.bin_dir
+        steps = "\n".join(commands)
+        for letter in "ab":
+            folder_of_programs = f"$IREE_{letter.upper()}/" if has_two_builds else ""
+            steps = re.sub(rf"^( *){letter} ", rf"\1{folder_of_programs}", steps, flags=re.MULTILINE)
         for name, array in _arrays(fault).items():
             if array.size <= _SHOWN_VALUES and array.dtype.kind in "fiu":  # so that the report needs no attachment
                 values = ",".join(map(str, array.flat))
                 steps = re.sub(rf"=@{name}\.bin\b", f"={values}", steps)
-        parts += ["## Steps", "`sh run.sh` fails while the fault is there. It runs:", _fenced(steps, "sh")]
+        given = ", with the folders of each side's programs in `IREE_A` and `IREE_B`," if has_two_builds else ""
+        parts += ["## Steps", f"`sh run.sh`{given} fails while the fault is there. It runs:", _fenced(steps, "sh")]
         for pattern in ("source*.mlir", "file*.mlir", LOG_FILE, "config.diff", "assembly.diff"):
             parts += [part for path in sorted(folder.glob(pattern)) for part in _quoted(path)]
         holds = f"**This folder holds {' and '.join(self.user_data)}.**"
@@ -164,13 +182,10 @@ def _comparison(fault: Fault) -> str:
 def _arrays(fault: Fault) -> dict[str, Array]:
     """Returns the inputs and the answers, by their files' names."""
     inputs, answers = (fault.case.inputs, fault.case.expected or ()) if fault.case else ((), ())
-    return {
-        **{f"input{at}": array for at, array in enumerate(inputs)},
-        **{
-            f"expected{at}": one.values.astype(x.dtype)
-            for at, (one, x) in enumerate(zip(answers, fault.outputs, strict=False))
-        },
-    }
+    arrays = {f"input{at}": array for at, array in enumerate(inputs)}
+    for at, (expected, output) in enumerate(zip(answers, fault.outputs, strict=False)):
+        arrays[f"expected{at}"] = expected.values.astype(output.dtype)
+    return arrays
 
 
 def _name(name: str, settings: Settings) -> str:
@@ -199,11 +214,8 @@ def _with_own_files(flag: str, folder: Path) -> str:
     """Copies the files that a flag names, such as a tuning spec, and returns the flag that names the copies."""
 
     def in_folder(found: re.Match[str]) -> str:
-        return (
-            _copied(Path(found[0]), folder)
-            if os.path.isfile(found[0]) and not os.access(found[0], os.X_OK)
-            else found[0]
-        )
+        is_data = os.path.isfile(found[0]) and not os.access(found[0], os.X_OK)  # a linker stays where it is
+        return _copied(Path(found[0]), folder) if is_data else found[0]
 
     return re.sub(r"(?<=[=,])/[^=,@{}]+", in_folder, with_absolute_paths(flag))
 
@@ -218,17 +230,19 @@ def _copied(path: Path, folder: Path) -> str:
 def _checks(folder: Path, fault: Fault) -> list[str]:
     """Saves the outputs and their answers, and returns the flags that hold the one to the other."""
     assert fault.case
-    flags, bounds = [], dict[str, list[tuple[float, float]]]()
+    flags, bounds, is_fine = [], dict[str, list[tuple[float, float]]](), False
     for at, (output, expected) in enumerate(zip(fault.outputs, fault.case.expected or (), strict=False)):
         saved_value(folder, f"actual{at}", output)
         flags.append(f"--expected_output={saved_value(folder, f'expected{at}', expected.values.astype(output.dtype))}")
         if dtype_of(output).name in ("f16", "bf16", "f32", "f64"):
-            bounds.setdefault(dtype_of(output).name, []).append(_bounds(output, expected))
+            widest, error = _bounds(output, expected)
+            bounds.setdefault(dtype_of(output).name, []).append((widest, error))
+            is_fine |= bool(0 < error < 2 * _IREE_RTOL * np.abs(np.nan_to_num(output.astype(float))).max(initial=0))
     for name, own in bounds.items():
         # IREE has one bound for all values of a type. The widest of ours might hide an error in a small value.
         widest, error = (max(column) for column in zip(*own, strict=True))
         flags.append(f"--expected_{name}_threshold={min(widest, error / 2 or widest):.3g}")
-    return flags
+    return [*flags, "--expected_rtol=0"] if is_fine else flags
 
 
 def _bounds(output: Array, expected: Expected) -> tuple[float, float]:

@@ -56,11 +56,11 @@ def one_output(reduction: Reduction) -> None:
     """Keeps just what the first wrong output needs. Its answer still holds then."""
     cutter, fault = _Cutter(reduction), reduction.fault
     assert fault.case
-    for value, output, expected in zip(cutter.slicer.outputs, fault.outputs, fault.case.expected or (), strict=False):
-        if cutter.slicer.outputs[1:] and deviation(output, expected).mismatch:
-            if (
-                candidate := cutter.candidate(cutter.slicer.cut(cutter.slicer.behind([value]), [value]))
-            ) and candidate.case:
+    slicer = cutter.slicer
+    for value, output, expected in zip(slicer.outputs, fault.outputs, fault.case.expected or (), strict=False):
+        if slicer.outputs[1:] and deviation(output, expected).mismatch:
+            candidate = cutter.candidate(slicer.cut(slicer.behind([value]), [value]))
+            if candidate and candidate.case:
                 reduction.attempt(replace(candidate, case=replace(candidate.case, expected=(expected,))))
             return
 
@@ -113,9 +113,8 @@ class _Cutter:
         if values and self._trials.a and self._trace:
             values = [value for value in values if value not in self._known]
         if values and (tracing := self._tracing(values)):
-            self._known.update(
-                zip(values, self._trials.values(self._trials.job_a(tracing), tracing) or (), strict=False)
-            )
+            answers = self._trials.values(self._trials.job_a(tracing), tracing) or ()
+            self._known.update(zip(values, answers, strict=False))
         return all(value in self._known for value in values)
 
     @cached_property
@@ -123,11 +122,8 @@ class _Cutter:
         """Runs A once for the results of all steps. Returns the program that gives them, and those results."""
         values = [value for step in self.slicer.steps for value in step.results if value.type.dtype and value.users]
         count = sum(math.prod(filter(None, value.type.shape)) for value in values)
-        if (
-            len(self.slicer.steps) <= _FEW_STEPS
-            or count > _MOST_TRACED_VALUES
-            or not (tracing := self._tracing(values))
-        ):
+        is_worthwhile = len(self.slicer.steps) > _FEW_STEPS and count <= _MOST_TRACED_VALUES
+        if not (tracing := self._tracing(values) if is_worthwhile else None):
             return None
         if self._reduction.fault.kind == "wrong":
             self._trials.compile(self._trials.job_a(tracing), self._trials.job_b(tracing))

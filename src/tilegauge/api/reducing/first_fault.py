@@ -85,7 +85,9 @@ class FirstFault:
             candidate = replace(candidate, source_a=self._read(problem_a, a.iree != b.iree)[0].source)
         found = self._examine(problem, candidate, imported, ratio)
         if found and imported and imported.graph and found.fault.kind == "wrong" and not self.trials.a:
-            return self._in_one_node(imported.problem) or self._examine(problem, *self._read(problem, True)) or found
+            if other := self._in_one_node(imported.problem) or self._wrong(imported.problem, is_unlowered=True):
+                return other
+            self.trials.a = None
         return found
 
     def _read(self, problem: Problem, is_unlowered: bool) -> tuple[Candidate, Imported | None]:
@@ -227,25 +229,39 @@ class FirstFault:
                 yield own, self.trials.run_fault(own)
 
     def _in_one_node(self, problem: Mlir) -> Found | None:
-        """Where every build is wrong, the framework finds the node. Its import is taken before it is lowered."""
+        """Where every build is wrong, the framework finds the node. It stays unlowered if that shows the fault."""
         wrong: Outcome = {"status": "wrong", "reason": ""}
         row = with_wrong_node(wrong, problem, self._session.settings, self.trials.b.runner.runtime)
-        for model in Path(row["reproducer"]).glob("node.*") if "reproducer" in row else ():
-            for node in [*self._without_weights(model), Mlir(model, cases=[model.with_name(INPUTS_FILE)])]:
-                with suppress(TilegaugeError):  # the framework may not take other sizes
-                    node = replace(node, rtol=problem.rtol, atol=problem.atol)
-                    found = self._examine(node, *self._read(node, is_unlowered=True))
-                    if found and found.fault.kind == "wrong":
-                        return found
+        if "reproducer" not in row:
+            return None
+        model = Path(row["reproducer"], f"node{problem.source.suffix.lower()}")
+        node = Mlir(model, rtol=problem.rtol, atol=problem.atol)
+        for is_unlowered in (True, False):
+            if found := self._wrong(replace(node, cases=[model.with_name(INPUTS_FILE)]), is_unlowered):
+                reference = self.trials.a
+                others = (self._wrong(replace(node, path=path), is_unlowered) for path in self._variants(model))
+                if not reference and (other := next(filter(None, others), None)):
+                    return other
+                self.trials.a = reference
+                return found
         return None
 
-    def _without_weights(self, model: Path) -> list[Mlir]:
-        if model.suffix != ".onnx":
-            return []
-        from tilegauge.frontends.onnx.reproducer import write_without_weights
+    def _wrong(self, node: Mlir, is_unlowered: bool) -> Found | None:
+        self.trials.a = None
+        with suppress(TilegaugeError):  # the framework may not take other sizes
+            found = self._examine(node, *self._read(node, is_unlowered))
+            return found if found and found.fault.kind == "wrong" else None
+        return None
 
-        paths = {size: self.trials.scratch / f"node_{size}.onnx" for size in _LARGEST_SIZES}
-        return [Mlir(path) for size, path in paths.items() if write_without_weights(model, size, path)]
+    def _variants(self, model: Path) -> Iterator[Path]:
+        """Yields a node's model to try on random inputs: where we can write that, first smaller and without weights."""
+        if model.suffix == ".onnx":
+            from tilegauge.frontends.onnx.reproducer import write_without_weights
+
+            for size in _LARGEST_SIZES:
+                if write_without_weights(model, size, path := self.trials.scratch / f"node_{size}.onnx"):
+                    yield path
+        yield model
 
 
 def _nodes_of(imported: Imported | None) -> list[str] | None:
