@@ -171,5 +171,8 @@ HELD_OUT_NEAR_ROOF = {
     "matmul with a transposed LHS": matmul(loops="km,kn->mn", m=320, n=320, k=128),
     "polynomial, AVX2": polynomial(32768, 32, 48, **AVX2),
     "scaled array": each("%c = arith.constant 3.0 : f32  %y = arith.mulf %a, %c : f32", "i->i", i=1 << 20),
+    "tall matmul": matmul(m=2048, n=64, k=96),
+    "product plus array": each("%p = arith.mulf %a, %b : f32  %y = arith.addf %p, %c : f32", "i,i,i->i", i=3 << 18),
+    "maximum of integers": each("%y = arith.maxsi %a, %b : i32", types="i32", i=1 << 20),
     "matrix times vector, reassociated": nest("ij,j->i", PRODUCT, flags=[REASSOCIATE], i=2048, j=2048),
 }

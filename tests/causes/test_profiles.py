@@ -99,7 +99,7 @@ def test_a_kernel_of_a_model_is_tried_alone_with_its_weights_as_constants():
     deep = [kernel for kernel in profiled(model, kernel="2_*")["kernels"] if "remedies" in kernel]
     assert len(deep) == 1 and "_dispatch_2_" in deep[0]["name"]
     passed = [remedy["description"].split()[0] for remedy in deep[0]["remedies"] if remedy["status"] == "ok"]
-    assert {"Pack", "Tile", "Rewrite"} <= set(passed), deep[0]["remedies"]
+    assert {"Pack", "Tile", "Rewrite"} <= set(passed), deep[0]["causes"]
 
 
 def test_a_kernel_of_open_size_is_tried_as_the_dispatch_that_it_is():

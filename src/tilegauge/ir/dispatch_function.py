@@ -48,6 +48,8 @@ def dispatch_function(flow: Op, name: str) -> str | None:
             line += f" : {stored} into {whole}"
             results[binding] = f"%stored{number}", whole
         lines.append(_LOAD.sub(r"tensor.extract_slice \1\2\3\4 : \6 to", line))
+    if not results:
+        return None
     values, types = (", ".join(column) for column in zip(*results.values(), strict=True))
     return "\n".join(
         [f"func.func @main({', '.join(arguments)}) -> ({types}) {{", *lines, f"return {values} : {types}", "}"]

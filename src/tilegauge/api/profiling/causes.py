@@ -61,7 +61,7 @@ def foreign_architecture(module: Path, system: str) -> str | None:
 
 
 def add_causes(row: ProfileRow | BenchRow, subject: Subject, chosen: Collection[str] = ()) -> None:
-    """Examines those of the row's kernels that make most of the time, and in full the hottest of the `chosen`."""
+    """Examines the row's kernels that make most of the time, and lists the hot loop of the slowest of `chosen`."""
     kernels, runtime, module = row["kernels"], subject.runner.runtime, subject.module
     deep = next((kernel for kernel in kernels if kernel["name"] in chosen), None)
     is_local, is_calm = runtime.driver.startswith("local"), not (row.get("crowded") or row.get("dropped_records"))
@@ -92,8 +92,6 @@ def add_causes(row: ProfileRow | BenchRow, subject: Subject, chosen: Collection[
         )
         for kernel, own in zip(hottest, examined, strict=True):
             kernel.update(explained(kernel, own, samples.get(own.name), conditions, lists_loop=kernel is deep))
-        if deep:
-            add_schedules([deep], module.binary)
 
 
 def add_assembly_causes(

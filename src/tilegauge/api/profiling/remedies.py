@@ -24,6 +24,7 @@ from tilegauge.measure.verifier import Verdict, plain_build
 from tilegauge.records.causes import CauseKind, Remedy
 from tilegauge.records.schema import DispatchRow
 from tilegauge.runtime import hostlock
+from tilegauge.runtime.client import WorkerLost
 from tilegauge.targets.cpu.cross_flags import CPU_FLAG
 from tilegauge.targets.plans import Plan, PlanSpace, if_in_force
 from tilegauge.targets.space import Config
@@ -32,7 +33,7 @@ from tilegauge.tuning.session import Session, open_session
 
 _OF_WORKGROUPS: frozenset[CauseKind] = frozenset(["few_workgroups", "small_workgroups", "uneven_workers", "memory"])
 _TILINGS, _REWRITES = 3, 2  # that are tried, of the likeliest
-_FAR_FROM_ROOF_PERCENT = 70  # a kernel below it gets tiles and rewrites even if no cause was found
+_FAR_FROM_ROOF_PERCENT = 70  # a kernel below it gets remedies even if no cause was found
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def add_remedies(kernel: DispatchRow, subject: Subject, model: Mlir, options: Pr
             with TemporaryDirectory() as scratch, open_session(subject.settings) as session:
                 alone = _cut_out(subject.module.binary, kernel["name"], model, options, Path(scratch))
                 kernel["remedies"] = _Trial(session, alone).remedies({one["kind"] for one in kernel.get("causes", ())})
-        except TilegaugeError as error:
+        except (TilegaugeError, WorkerLost) as error:
             kernel["remedies_reason"] = f"The kernel cannot be run alone: {error}."
         if not (kernel["remedies"] or "remedies_reason" in kernel):
             kernel["remedies_reason"] = "No flag, tiling or rewrite that its causes point to changes its code."
@@ -158,7 +159,8 @@ class _Trial:
         self._binary = self._default.binary
 
     def remedies(self, causes: set[CauseKind]) -> list[Remedy]:
-        verifier = self._verifier
+        """Without a cause, it tries what changes the way through memory: packing, tiles and rewrites."""
+        verifier, causes = self._verifier, causes or {"memory"}
         verdicts = self._judged([*self._flagged(causes), *self._tiled(causes), *self._rewritten()])
         default = verifier.timing(self._default)
         timings = {candidate: verifier.timing(verdict) for candidate, verdict in verdicts.items() if verdict.binary}
