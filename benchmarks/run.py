@@ -33,6 +33,7 @@ MODULES = {
     "random_graphs": "differential",
     "wrong_node": "wrong_node",
     "reducing": "reducing",
+    "serving": "serving",
     "kills": "kills",
     "overheads": "overheads",
     "cluster": "cluster",
@@ -42,6 +43,7 @@ MODULES = {
     "comparisons": "comparisons",
     "pages": "pages",
     "captures": "captures",
+    "capture_csv": "captures",
     "traces": "captures",
 }
 
