@@ -76,6 +76,22 @@ def test_a_file_that_the_user_changed_stays(cli, suffix):
 
 
 @pytest.mark.fast
+def test_a_file_that_was_only_touched_or_copied_is_still_ours(cli):
+    line = f"report {save('a.json', [row('first')])} -o out.csv"
+    assert cli(line).status == 0
+    os.utime("out.csv", (1, 1))
+    os.replace(shutil.copy2("out.csv", "copy"), "out.csv")
+    assert cli(f"{line} --append").status == cli(line).status == 0
+
+
+@pytest.mark.fast
+def test_the_markdown_that_an_earlier_release_made_of_a_capture_is_ours(cli):
+    table = "| kernel | share | calls | total | median | p90 | p99 | max |"
+    Path("old.md").write_text(f"### 0_matmul takes 100% of the kernel time\n\n{table}\n")
+    assert cli(f"report {save('a.json', [row('x')])} -o old.md").status == 0
+
+
+@pytest.mark.fast
 def test_a_capture_replaces_no_model(cli):
     Path("other.onnx").write_bytes(b"\x08\x09")
     assert is_refused(cli, f"profile {save_onnx(NETWORK, w=normal(16, 8))} --capture other.onnx", "is not a capture")
@@ -120,6 +136,12 @@ def test_a_folder_is_its_models_whatever_its_weights(cli):
     # Given the folder too, the user says that it is the same network.
     assert cli("build moved/out/model moved/b/model.onnx -o moved/out").status == 0
     assert len(tilegauge.load("moved/out").results) == 1
+
+
+def test_a_build_says_that_it_replaces_a_tuned_one(cli, quick):
+    model = save_onnx(NETWORK, w=normal(16, 8))
+    assert cli(f"tune {model} --budget 1s -o out").status == 0
+    assert ["replaces a tuned build" in cli(f"build {model} -o out").out for _ in range(2)] == [True, False]
 
 
 def test_neither_another_function_nor_another_result_takes_a_folders_place(cli):

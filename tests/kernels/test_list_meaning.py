@@ -45,6 +45,8 @@ def read(text, encoding="utf-8"):
         (MATMUL, "precision", "fp16", "dtype"),
         (MATMUL, "transposeB", "TRUE", "trans_b"),
         (MATMUL, "a_t", "1", "trans_a"),
+        (MATMUL, "layout", "TN", "trans_a"),
+        (MATMUL, "trans", "NT", "trans_a"),
         (MATMUL, "activation", "relu", "epilogue"),
     ],
 )
@@ -94,6 +96,8 @@ def test_rows_that_could_be_misread_are_errors(rows, message):
         ("name,m,n,k\na,1,2,3\nTotal,,,\n", ["a"], "line 3: it is a total"),
         ("name,m,n,k\n#1 layer,1,2,3\na,1,2,3\n", ["a"], "line 2: it is a comment"),
         ('name,m,n,k\n"#1 layer" ,1,2,3\n# the "big,"one\na,1,2,3\n', ["#1 layer", "a"], ""),
+        ("name,m,n,k,patch,batch_norm,batch_ms\na,1,2,3,16,1,7\n", ["a"], "batch_norm (line 2), patch (line 2)"),
+        ('name,m,n,k,notes\na,1,2,3,"tried\n16, 32, 64"\nb,1,2,3,\n', ["a", "b"], "notes (line 2)"),
         ("#,name,m,n,k\n1,a,1,2,3\n", ["a"], "# (line 2)"),
         ("name,op,\uff2d,n,k\na,\uff4datmul,1,2,3\n", ["a"], ""),
         ("# name,m,n,k\na,1,2,3\n", ["a"], ""),

@@ -34,7 +34,7 @@ from tilegauge.core.files import (
 )
 
 RECORD_FILE = ".tilegauge.json"
-_STAMP = "user.tilegauge.written"  # an extended attribute: the file's kind, size and time as we wrote it
+_STAMP = "user.tilegauge.written"  # an extended attribute: the file's kind, and its digest as we wrote it
 _ADVICE = "move it, or write elsewhere"
 _START_BYTES = 1 << 20
 _STAGING = ".delivery.partial"
@@ -66,14 +66,14 @@ def _refuse_read_only(path: Path) -> None:
         raise TilegaugeError(f"cannot write {path}: it is read-only")
 
 
-def _stamp(kind: Kind, facts: os.stat_result) -> bytes:
-    return f"{kind.name}, {facts.st_size}, {facts.st_mtime_ns}".encode()
+def _stamp(kind: Kind, path: Path) -> bytes:
+    return f"{kind.name}, {file_digest(path)}".encode()
 
 
 def _is_as_written(path: Path, kind: Kind) -> bool | None:
     """Returns None for a file without a stamp, as on a system that has no extended attributes."""
     with suppress(OSError, AttributeError):
-        return os.getxattr(path, _STAMP) == _stamp(kind, path.stat())
+        return os.getxattr(path, _STAMP) == _stamp(kind, path)
     return None
 
 
@@ -94,7 +94,7 @@ def check_replaceable(path: Path, kind: Kind, sources: Sequence[str] = (), adds:
             return
         inputs = [os.path.join(source, RESULT_FILE) if os.path.isdir(source) else source for source in sources]
         if any(os.path.exists(source) and path.samefile(source) for source in inputs):
-            raise TilegaugeError(f"writing {path} would overwrite what is being measured")
+            raise TilegaugeError(f"writing {path} would overwrite an input of this command")
         _refuse_read_only(path)
         is_as_written = _is_as_written(path, kind)
         if is_as_written or not path.stat().st_size:
@@ -114,9 +114,9 @@ def replacing_output(path: Path, kind: Kind, adds: bool = False) -> Iterator[Bin
     with replacing(path) as stream:
         yield stream
         stream.flush()
-        stamp = b"edited" if keeps_edits else _stamp(kind, os.fstat(stream.fileno()))
         with suppress(OSError, AttributeError):
-            os.setxattr(stream.fileno(), _STAMP, stamp)
+            if (written := Path(stream.name)).is_file():  # a pipe cannot be read back
+                os.setxattr(written, _STAMP, b"edited" if keeps_edits else _stamp(kind, written))
 
 
 def write_output(path: Path, kind: Kind, content: bytes | str, adds: bool = False) -> None:
@@ -164,7 +164,7 @@ class Folder:
             if not earlier or earlier.verb != verb or path.is_symlink() or not path.is_file():
                 raise _refusal(path, f"is not known to be a file that `{verb}` wrote")
             if earlier.model_keys and keys and set(keys).isdisjoint(earlier.model_keys):
-                raise _refusal(self.path, "is the folder of another model")
+                raise _refusal(self.path, "is the folder of another model, or of one at another path")
             if path.name not in self.derived and file_digest(path) not in earlier.file_digests:
                 raise _refusal(path, f"is not as `{verb}` wrote it")
             _refuse_read_only(path)
@@ -237,7 +237,7 @@ class OwnedFolder:
             record = msgspec.json.decode((path / RECORD_FILE).read_bytes(), type=Record)
         others = [file for file in path.iterdir() if file.suffix != ".partial"] if path.is_dir() else []
         if others and not (record and record.verb == self._verb):
-            raise TilegaugeError(f"the folder {path} holds other files; choose another")
+            raise TilegaugeError(f"the folder {path} holds other files, or an older tilegauge's; {_ADVICE}")
         self._folder.check(record, self._verb, self._keys)
         return record
 

@@ -16,7 +16,7 @@ Named: TypeAlias = tuple[str, Result]  # the name of the file that it was read f
 KINDS = {
     "json": JSON_FILE,
     "csv": CSV_FILE,
-    "markdown": Kind("a report", rb"### .*(<!-- tilegauge -->| \xc2\xb7 IREE \d[^\n]*)\s*$"),
+    "markdown": Kind("a report", rb"### .*((<!-- tilegauge -->| \xc2\xb7 IREE \d[^\n]*)\s*$|\| p90 \| p99 \| max \|)"),
     "html": Kind("a page", rb"\s*<!DOCTYPE html>.*? tilegauge</title>"),
 }
 

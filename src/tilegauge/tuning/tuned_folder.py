@@ -76,6 +76,8 @@ class TunedFolder:
             folder, record = self._checked(name, earlier.results)
             digests, keys = sorted(map(file_digest, files.iterdir())), self._keys[name]
             row = row | {"folder": folder.path.name, "file_digests": digests, "model_keys": keys}
+            if before and is_delivered and "trials" in before and "trials" not in row:
+                row.setdefault("note", "It replaces a tuned build; `tune` finds that again from its stored trials.")
             after = _with_row(earlier, run, row)
             # Wherever a kill comes, the next run must know for ours whichever files it finds.
             meanwhile = replace(after, interrupted=True)

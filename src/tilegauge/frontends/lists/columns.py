@@ -16,14 +16,15 @@ _OTHER_TITLES = {
     "result_dtype": r"(out|output|acc)_?d?type|d?type_?out.*",
     "layout": r".*format",
     "epilogue": r"act(ivation)?|bias|relu|gelu|post_?ops?",
-    "trans_a": r"a_?t|transposed?|.*(trans.*(a|lhs)|(a|lhs)_?trans.*)",
+    "trans_a": r"a_?t|transposed?|layout|.*(trans.*(a|lhs)|(a|lhs)_?trans.*)",
     "trans_b": r"b_?t|.*(trans.*(b|rhs)|(b|rhs)_?trans.*)",
     "in_w": r"w|width",
     "kernel_w": r"s|filter_?w.*",
     "stride_h": r"u",
     "stride_w": r"v",
 }
-_SIZES = re.compile(r"[\[(]?\d[\dx, ]*[])]?|same|valid")
+_NO_FIELD = re.compile(r"[^b]atch|.*_(norm|time|[num]?s|notes?|names?|id|index)")  # however like one it is spelt
+_SIZES = re.compile(r"[\[(]?\d[\dx, ]*[])]?|same|valid|nt|t[nt]")  # or BLAS's letters for transposed operands
 TYPE_NAME = re.compile(r"(b?f|fp|tf|float|[sui]|u?int)\d\w*|double|bool")
 _CHOICE = re.compile(rf"{TYPE_NAME.pattern}|n[cdhw]{{2,4}}|.*(bias|relu|gelu|requantize).*|1|true|yes")
 
@@ -44,7 +45,7 @@ def _fields_like(column: str, op: str) -> list[str]:
     """Returns the likeliest first. Another op's field is no misspelling, though it may be another name."""
     fields = [name for name in fields_of(op) if name != "name"]
     named = [field for field in fields if re.fullmatch(_OTHER_TITLES.get(field, field), column)]
-    if column in COLUMNS.values():
+    if column in COLUMNS.values() or _NO_FIELD.fullmatch(column):
         return named
     likeness = {field: SequenceMatcher(None, column, field).ratio() for field in fields}
     near = [field for field in fields if likeness[field] >= _CLOSE or _is_form_of(column, field)]

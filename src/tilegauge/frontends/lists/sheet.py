@@ -49,7 +49,7 @@ class Sheet:
                 f"{path} has no header such as `name,op,m,n,k`, and is no benchdnn or MIOpenDriver list"
             )
         self._delimiter, titles = splits[self._start]
-        self._header = [column_of(title) or title.strip() or f"number {at}" for at, title in enumerate(titles, 1)]
+        self._header = [column_of(title) or title.strip() or f"untitled {at}" for at, title in enumerate(titles, 1)]
         if twice := [name for name in self._header if name in _KNOWN and self._header.count(name) > 1]:
             raise TilegaugeError(f"{path}, line {self._start + 1}: the column {twice[0]} appears twice")
         self._is_of_old_tool = {"operation", "op_kind"} <= set(self._header)
@@ -90,9 +90,9 @@ class Sheet:
         if self.holds_results:
             # The apostrophe kept a name from being a formula.
             return {name: re.sub(r"^'(?=\s*[-=+@])", "", cell) for name, cell in cells.items() if name in _KNOWN}
-        for cell in row.cells:
-            if any(_has_sizes(line.split(self._delimiter)) for line in cell.split("\n")[1:]):
-                raise ValueError("a quote is not closed, so its cell takes in the next rows")
+        inner = [line.split(self._delimiter) for cell in row.cells for line in cell.split("\n")[1:]]
+        if any(_has_sizes(texts) and len(texts) >= len(_KNOWN & cells.keys()) for texts in inner):
+            raise ValueError("a quote is not closed, so its cell takes in the next rows")
         if self._delimiter == ",":
             self._refuse_split_number(row.cells, cells)
         return cells
@@ -103,7 +103,8 @@ class Sheet:
         for name, (cell, following) in zip(self._header, pairwise(texts), strict=False):
             is_grouped = name in _KNOWN - {"name"} and re.fullmatch(r"[1-9]\d{0,2},\d{3}", f"{cell},{following}")
             if is_grouped and (is_shifted or following.startswith("0")):
-                raise ValueError(f"{cell},{following} looks like one number; leave out the separator")
+                advice = "leave out the separator" + ", or put a word in the note" * is_shifted
+                raise ValueError(f"{cell},{following} looks like one number; {advice}")
 
 
 def _is_total(cells: Mapping[str, str], above: Sequence[Mapping[str, str]]) -> bool:
