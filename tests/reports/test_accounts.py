@@ -66,6 +66,27 @@ def test_a_gain_with_unverified_answers_is_no_good_news(read):
     assert "unverified: the output is 0 throughout" in read(path) and account(path).tone == "unsure"
 
 
+def test_a_gain_whose_range_holds_no_gain_is_no_good_news(read):
+    path = tune(tuned_with_rewrites(speedup=1.15, speedup_low=0.98, speedup_high=1.5, default_median_ns=5.75e6))
+    assert "1.15 times as fast, which may be noise" in read(path) and account(path).tone == "unsure"
+
+
+def test_a_builds_note_follows_its_headline(read):
+    text = read(tune(row("net", median_ns=None, samples_ns=[], note="The rules of out were not used.")))
+    assert text.index("The rules of out") < text.index("Answers") and "Speed" not in text
+
+
+def test_a_small_ratio_keeps_the_digits_that_fit_its_times(read):
+    text = read(comparison("c.json", [slower("net", 500e6, 2e6, verdict="faster", regression=False)]))
+    assert "0.0040x" in text and "0.00x" not in text and "0.00-" not in text
+
+
+@pytest.mark.parametrize(("call_ns", "is_worth_it"), [(7000, False), (100, True)])
+def test_tuning_is_not_advised_for_a_call_that_is_all_overhead(read, call_ns, is_worth_it):
+    text = read(save("p.json", [made.model("tiny", {"matmul": 70}, median_ns=call_ns)], "profile"))
+    assert ("try tilegauge tune" in text) == is_worth_it != ("tuning can gain little" in text)
+
+
 def test_a_wrong_row_names_its_reference_and_its_error(read):
     wrong = made.failed("x") | {"checked_against": "reference", "error": 1.2, "error_bound": 0.01, "error_kind": "norm"}
     text = read(save("a.json", [wrong, row("y")]))

@@ -24,6 +24,11 @@ def format_change_ns(change_ns: float) -> str:
     return f"{'+' if change_ns > 0 else ''}{format_ns(change_ns)}"
 
 
+def format_ratio(ratio: float) -> str:
+    """Keeps two digits of a ratio that is far under 1."""
+    return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:#.2g}"
+
+
 def format_rate(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 

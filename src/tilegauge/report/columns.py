@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilegauge.core.tables import Column
-from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_rate
+from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_rate, format_ratio
 from tilegauge.records.result import FAILED
 
 _TONES = {
@@ -24,7 +24,7 @@ _TRIED = Column("tried", "candidates", if_narrow="drop")
 _MEDIAN = Column("median", "median_ns", format_ns)
 _GFLOPS = Column("GFLOP/s", "gflops", format_rate)
 _SPEEDUP = Column("speed-up", "speedup", "{:.2f}x".format)
-_RATIO = Column("B/A", "ratio", "{:.2f}x".format)
+_RATIO = Column("B/A", "ratio", lambda ratio: f"{format_ratio(ratio)}x")
 _EACH = Column("each", "median_ns", format_ns)
 _PEER = [Column("of peer", "peer_percent", "{:.0f}%".format), Column("peer", "peer", numeric=False, if_narrow="fold")]
 

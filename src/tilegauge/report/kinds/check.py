@@ -10,8 +10,9 @@ from tilegauge.report.answers import answers, with_doubt
 def _rules(row: CheckRow) -> Fact:
     if row["status"] in FAILED:
         return Fact(row["name"], [stopped(row["reason"]), *row.get("stale_rules", ())], "bad")
-    count = row.get("rules")
-    return Fact(row["name"], [f"All {count} rules are in force." if count else "It compiles, and has no rules."])
+    count = row.get("rules", 0)
+    few = {0: "It compiles, and has no rules.", 1: "Its one rule is in force."}
+    return Fact(row["name"], [few.get(count, f"All {count} rules are in force.")])
 
 
 def account(result: Result[CheckRow]) -> Account:

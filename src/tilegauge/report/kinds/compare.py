@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tilegauge.core.tables import ShownTable, Values, table_of
-from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, plural
+from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_ratio, plural
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, RatioFields, time_ns
@@ -61,7 +61,7 @@ def _ratio(row: RatioFields) -> Estimate:
 
 def _interval(row: RatioFields) -> str | None:
     ratio = _ratio(row)
-    return f"{ratio.low:.2f}-{ratio.high:.2f}" if ratio.value else None
+    return f"{format_ratio(ratio.low)}-{format_ratio(ratio.high)}" if ratio.value else None
 
 
 def _threshold(result: Result[CompareRow]) -> float:
@@ -175,7 +175,8 @@ def _summary(result: Result[CompareRow]) -> str:
     sentences = [_culprit(row) for row in moved[:_MOST_EXPLAINED]]
     if call := result.summary.get("call"):
         times = f"{format_ns(call['total_ns'])} in B and {format_ns(call['base_total_ns'])} in A"
-        sentences.append(f"All the kernels of one call take {times}: {_ratio(call).value:.2f}x ({_interval(call)}).")
+        ratio = f"{format_ratio(_ratio(call).value)}x ({_interval(call)})"
+        sentences.append(f"All the kernels of one call take {times}: {ratio}.")
     sides = f"A is {result.settings.get('a')}, and B is {result.settings.get('b')}."
     return " ".join([*filter(None, sentences), sides])
 
@@ -203,12 +204,12 @@ def _answers(rows: Sequence[CompareRow]) -> Fact:
 def _speed(result: Result[CompareRow]) -> Iterator[str]:
     timed, summary = [row for row in result.results if row.get("ratio")], result.summary
     if timed[1:]:
-        mean = f"{_ratio(summary).value:.2f}x ({_interval(summary)}), {summary.get('verdict')}"
+        mean = f"{format_ratio(_ratio(summary).value)}x ({_interval(summary)}), {summary.get('verdict')}"
         yield f"Geometric mean of B's time over A's, in the {len(timed):,} compared: {mean}."
     elif timed:
         (row,) = timed
         before = f" and A {format_ns(row['base_median_ns'] or 0)}" if row.get("base_median_ns") else ""
-        ratio = f"{row['ratio']:.2f}x A's time ({_interval(row)}), {row.get('verdict')}"
+        ratio = f"{format_ratio(row['ratio'])}x A's time ({_interval(row)}), {row.get('verdict')}"
         yield f"B takes {format_ns(time_ns(row))}{before}: {ratio}."
     if timed:
         yield _NOISE.get(result.settings.get("noise_from", ""), "Timed in alternation.")
@@ -305,7 +306,7 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
     summary, row = result.summary, worst_first[0]
     if summary.get("ratio"):
         name = "B over A" if len(worst_first) == 1 else "B over A, geometric mean"
-        yield Figure(name, f"{summary['ratio']:.2f}x", f"interval {_interval(summary)}")
+        yield Figure(name, f"{format_ratio(summary['ratio'])}x", f"interval {_interval(summary)}")
     if call := summary.get("call"):
         yield Figure("A call's kernels", format_ns(call["total_ns"]), f"were {format_ns(call['base_total_ns'])}")
     if len(worst_first) > 1:
@@ -368,7 +369,7 @@ def _ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
     shown, lanes = sorted(by_interest[:_MOST_RATIOS], key=lambda row: -_ratio(row).value), []
     for row in shown:
         ratio, paint = _ratio(row), _PAINTS.get(row.get("verdict", ""), draw.GREY)
-        mark = Mark(f"{ratio.value:.2f}x", paint, ratio.high, ratio.low, ratio.value)
+        mark = Mark(f"{format_ratio(ratio.value)}x", paint, ratio.high, ratio.low, ratio.value)
         lanes.append(Lane(_label(row), [mark]))
     caption = "B's time over A's: left of 1 is faster. With 95% confidence, all the intervals hold at once."
     caption += draw.some_of(len(shown), len(timed), "largest changes")

@@ -24,6 +24,7 @@ from tilegauge.report.peers import FRAMEWORKS, peer_figure, peer_gaps, peer_name
 _HISTOGRAM_BINS = 50
 _MOST_EXPLAINED = 3  # kernels
 _NEAR_THE_ROOF_PERCENT = 80
+_SHORT_CALL_NS = 200_000  # under this, IREE's own cost of a call can be most of it
 
 
 def _headline(row: ProfileRow) -> tuple[str, str]:
@@ -88,6 +89,9 @@ def _opening(row: ProfileRow) -> tuple[str, list[str]]:
         return f"{clause}, so little is left to gain in it.", []
     if row.get("device") == "torq":  # whose compiler has nothing to tune
         return f"{clause}.", []
+    kernels_ns = sum(one.get("total_ns", 0) for one in row["kernels"])
+    if 0 < 3 * kernels_ns < time_ns(row) < _SHORT_CALL_NS:
+        return f"{clause}. The kernels take only {format_ns(kernels_ns)} of the call, so tuning can gain little.", []
     return f"{clause}; try `tilegauge tune` on the model's source.", []
 
 

@@ -197,7 +197,9 @@ def _headline(rows: Sequence[TuneRow]) -> tuple[str, str]:
         return f"{who} {'were' if rows[1:] else 'was'} built", "good" if rows[0]["status"] == "ok" else ""
     if speedups and geometric_mean(speedups) > 1:
         runs = f"{len(speedups):,} of {plural(len(rows), 'problem')} typically run" if rows[1:] else f"{who} runs"
-        return f"Tuned, {runs} {geometric_mean(speedups):.2f} times as fast", "good"
+        headline = f"Tuned, {runs} {geometric_mean(speedups):.2f} times as fast"
+        is_clear = any(row.get("speedup_low", row.get("speedup") or 0) > 1 for row in rows)
+        return (headline, "good") if is_clear else (f"{headline}, which may be noise", "unsure")
     if all(map(_is_untuned, rows)):
         return f"{who} could not be made faster, since only IREE's default was timed", "unsure"
     if not speedups:
@@ -239,14 +241,17 @@ def account(result: Result[TuneRow]) -> Account:
         speed = [f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x, over {over}."]
     if rows[1:] and (untuned := [row["name"] for row in rows if _is_untuned(row)]):
         unmeasured.append(f"Only IREE's default was timed for {few(untuned)}.")
-    if not any("candidates" in row for row in rows):
+    if is_build := not any("candidates" in row for row in rows):
         unmeasured.append("Nothing was timed; `tilegauge tune` does that.")
+    else:
+        speed += [*peer_speed(rows), *run_notes(rows)]
     return Account(
         title="Tuning" if "candidates" in only else "Build",
         headline=headline,
         tone=tone,
+        summary=" ".join(run_notes(rows)) if is_build else "",
         answers=verdict._replace(sentences=[*verdict.sentences, *sizes]),
-        speed=[*speed, *peer_speed(rows), *run_notes(rows)],
+        speed=speed,
         unmeasured=[*unmeasured, *peer_gaps(rows)],
         next_steps=next_steps,
         figures=list(_figures(rows)),
