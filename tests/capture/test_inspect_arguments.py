@@ -67,7 +67,8 @@ def test_csv_has_the_values_of_the_jsonl(saved, arguments):
     path = saved(bundles.random_capture(3))
     arguments = [*arguments, "--id=1"] if arguments[0] in ("explain", "dispatch") else arguments
     lines = [json.loads(line) for line in report(*arguments, path).splitlines()]
-    table = csv.DictReader(io.StringIO(report(*arguments, path, "--format=csv", "--tag", "type=5%,x"), newline=""))
+    as_csv = [word.replace("--format=jsonl", "--format=csv") for word in arguments]
+    table = csv.DictReader(io.StringIO(report(*as_csv, path, "--tag", "type=5%,x"), newline=""))
     nested = {key for line in lines for key, value in line.items() if isinstance(value, list | dict)}
     assert set(table.fieldnames) == {"tag_type"} | {key for line in lines for key in line} - nested
     for line, row in zip(lines, table, strict=True):
