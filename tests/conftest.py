@@ -9,6 +9,7 @@ from hypothesis import settings
 from needs import require
 
 from tilegauge.cli.main import main
+from tilegauge.core.releases import release_folder
 
 pytest_plugins = ["shortcuts"]
 
@@ -50,6 +51,18 @@ def calm_host(request, monkeypatch):
     """Tests run side by side, so the host is always busy. Only the `idle` ones get to see its load."""
     if not request.node.get_closest_marker("idle"):
         monkeypatch.setattr("tilegauge.measure.host_load._others_busy_s", lambda: 0.0)
+
+
+@pytest.fixture
+def releases(common_cache):
+    """Puts IREE 3.11 to 3.13 into the tests' cache, as links to the one install that all runs share."""
+    for number in ("3.11", "3.12", "3.13"):
+        installed = release_folder(number, Path(__file__).resolve().parents[1] / "build")
+        require(installed.is_dir(), f"IREE {number}; run `.ci/iree-releases build`")
+        link = release_folder(number, common_cache)
+        if not link.exists():
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(installed)
 
 
 @pytest.fixture

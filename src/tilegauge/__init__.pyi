@@ -1,4 +1,5 @@
 from .api.bench import bench as bench
+from .api.bisect import bisect as bisect
 from .api.build import build as build
 from .api.compare import compare as compare
 from .api.extract import extract as extract

@@ -73,3 +73,33 @@ def test_mistakes(cli, model):
     assert outcome.status == 2 and "0_matmul_4x48x16" in outcome.err and not Path("hot").exists()
     before = sorted(Path().iterdir())
     assert "holds other files" in cli("extract net.onnx --dim n=4 -o .").err and sorted(Path().iterdir()) == before
+
+
+def test_the_dispatch_that_does_not_compile_is_the_one_written(shared, stock_tools):
+    model, flags = shared / "cases" / "second_fails_in_f64.mlir", ["--iree-input-demote-f64-to-f32=false"]
+    assert "dispatch_1" in tilegauge.extract(model, compile_flags=flags, output="hot").kernel
+    assert "math.erf" in run_script("hot", stock_tools).stderr
+    assert "dispatch_2" in tilegauge.extract(model, kernel="2_*", compile_flags=flags, output="other").kernel
+
+
+def test_a_data_tiled_matmul_comes_with_its_packing(model, stock_tools):
+    flags = ["--iree-opt-data-tiling"]
+    found = tilegauge.extract(model, kernel="first", cases=["case.npz"], compile_flags=flags, output="hot")
+    assert found.notes == [] and "flow.tensor.encode" in Path("hot/source.mlir").read_text()
+    np.testing.assert_array_equal(np.load("hot/input1.npy"), W)
+    np.testing.assert_allclose(np.load("hot/expected0.npy"), np.tanh(np.load("case.npz")["x"] @ W), atol=1e-5)
+    assert "mmt4d" in Path("hot/configured.mlir").read_text() and "[SUCCESS]" in run_script("hot", stock_tools).stdout
+
+
+def test_the_assembly_is_the_kernel_and_what_it_calls(shared):
+    def functions():
+        return [line for line in Path("hot/kernel.s").read_text().splitlines() if line[0] not in " ."]
+
+    found = tilegauge.extract(shared / "cases" / "long_sum.mlir", output="hot")
+    assert functions() == [f"{found.kernel}:"]
+    Path("hot").rename("sum")
+    type = "tensor<8xf32>"
+    body = f"%y = arith.remf %x, %x : {type}\nreturn %y : {type}"
+    Path("m.mlir").write_text(f"func.func @f(%x: {type}) -> {type} {{ {body} }}")
+    tilegauge.extract("m.mlir", output="hot")
+    assert 1 < len(functions()) < 5

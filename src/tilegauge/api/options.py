@@ -111,6 +111,21 @@ class ReduceOptions(ToolchainOptions, FunctionOptions, SizeOptions, SideOptions,
     python: str | None
 
 
+class BisectOptions(ModelOptions, total=False):
+    target: str | None
+    arch: str | None
+    threads: int | None
+    compile_jobs: int | None
+    compile_flags: Sequence[str] | None
+    no_triton: bool | None
+    python: str | None
+    timeout: float | str | None
+    cache_dir: FilePath | None
+    compile_threshold: float | str | None
+    size_threshold: float | str | None
+    dispatch_threshold: float | str | None
+
+
 class CheckOptions(ToolchainOptions, SizeOptions, total=False):
     inputs: Sequence[Any] | None
 

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     parser = Parser("extract", "MODEL", purpose)
     add = parser.add
     add("model", metavar="MODEL", help=f"{MODELS}, or a tuned folder")
-    help = "its name or its node's, with * for anything; of several, the one with the most work (default: *)"
+    help = "its name or its node's, with * for anything; of several, one that fails, or the largest (default: *)"
     add("--kernel", default="*", metavar="PATTERN", help=help)
     add("-o", "--output", type=Path, default=Path("extracted"), metavar="DIR", help="(default: extracted)")
     add_size_flags(add)
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     lines = [f"Wrote {name}{f', from {few(found.nodes, 1)},' if found.nodes else ''} to {found.folder}."]
     lines += [f"It holds {', '.join(found.files)}.", *(f"{text}." for text in found.notes)]
     if others:
-        lines.append(f"These match too, and do less work: {few(others)}.")
+        lines.append(f"These match too: {few(others)}.")
     print("\n".join(wrapped(line, width()) for line in lines), flush=True)
     note("To build, check and time it with IREE alone:", f"sh {shlex.quote(str(found.folder / 'run.sh'))}")
     return 0

@@ -46,15 +46,25 @@ class _StoreOnce(argparse.Action):
 
 
 class Parser(argparse.ArgumentParser):
-    """The help starts with the flags that `common` lists. Arguments that `hidden` names are parsed, but not shown."""
+    """The help starts with the flags that `common` lists. Arguments that `hidden` names are parsed, but not shown.
+
+    A flag in `repeated`, which other verbs take once, gives a list.
+    """
 
     def __init__(
-        self, verb: str, operands: str, description: str, hidden: Collection[str] = (), common: Collection[str] = ()
+        self,
+        verb: str,
+        operands: str,
+        description: str,
+        hidden: Collection[str] = (),
+        common: Collection[str] = (),
+        repeated: Collection[str] = (),
     ) -> None:
         usage = " ".join(filter(None, ["tilegauge", verb, operands, "[flags]"]))
         epilog = "Other --iree-, --mlir- and --torq- flags go to the compiler; write them as --flag=value."
         super().__init__(f"tilegauge {verb}", usage, description, epilog, formatter_class=_Help, allow_abbrev=False)
         self.flags, self._hidden, self._common = {"-h", "--help"}, hidden, common
+        self._repeated = repeated
         self.given: dict[str, object] = {}  # the values of the flags so far
         self.register("action", None, _StoreOnce)
         self.add: Add = partial(self._add, self.add_argument)
@@ -64,6 +74,8 @@ class Parser(argparse.ArgumentParser):
         return partial(self._add, self.add_argument_group(title, description).add_argument)
 
     def _add(self, add_argument: Callable[..., argparse.Action], *names: str, **spec: Any) -> None:
+        if set(names) & set(self._repeated):
+            spec |= {"action": "append", "help": f"{spec['help']}; may be repeated"}
         if "choices" in spec:
             spec["type"] = partial(_choice, spec["choices"])
         action = (self.add_argument if set(names) & set(self._common) else add_argument)(*names, **spec)

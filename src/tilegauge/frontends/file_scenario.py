@@ -18,6 +18,7 @@ from tilegauge.frontends import signature as signatures
 from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.delivered import open_delivery
 from tilegauge.frontends.diagnosis import diagnosed
+from tilegauge.frontends.dumps import runnable_source
 from tilegauge.frontends.edges import Traits, edge_cases
 from tilegauge.frontends.folder_model import framework_of
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
@@ -86,7 +87,10 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
     if not needs_import(path):
         if problem.dims:
             raise TilegaugeError("--dim is for a framework's model, whose sizes have names; here, use --input")
-        declared = _declared_in(path) if is_source(path) else {}
+        declared = {}
+        if is_source(path):
+            path = runnable_source(problem, settings)
+            declared = _declared_in(path)
         return Imported(problem, path, given, parameters, declared, _flags(declared.values(), settings.compile_flags))
     _refuse_too_large([path], copies)
     problem, path = with_one_signature(problem, settings)

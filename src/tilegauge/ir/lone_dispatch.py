@@ -1,17 +1,24 @@
 """Takes one dispatch out of a module at the `flow` phase, and has that module trace what it reads and writes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from io import BytesIO
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.ir.ops import Op, Type, bindings
-
-_EXECUTABLES = ("flow.executable", "stream.executable", "hal.executable.source", "hal.executable")
+from tilegauge.ir.ops import Op, Type, bindings, parse
+from tilegauge.ir.origins import EXECUTABLES
 
 
 def _is_tensor(type: Type) -> bool:
     return isinstance(type.raw, bindings().RankedTensorType)
+
+
+def _is_encoded(type: Type) -> bool:
+    return _is_tensor(type) and type.raw.encoding is not None
+
+
+def _plain(type: Type) -> str:
+    """Spells a type without the encoding that data tiling has given it."""
+    return f"{str(type).partition(',')[0]}>" if _is_encoded(type) else str(type)
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -19,14 +26,17 @@ def _listed(items: Iterable[object]) -> str:
 
 
 class LoneDispatch:
-    """The first call of a dispatch. Its values are its operands and then its results, and go by their position."""
+    """The first call of a dispatch. Its values are its operands and then its results, and go by their position.
+
+    A tensor that data tiling has packed is traced, taken and given in its plain layout.
+    """
 
     def __init__(self, flow: Op, name: str) -> None:
         calls = (call for function in flow.symbols("util.func").values() for call in function.walk("flow.dispatch"))
         call = next(call for call in calls if call.entry_point[1] == name)
         self._flow, self._call, self._values = flow, call, [*call.operands, *call.results]
         self.types = [value.type for value in self._values]
-        if odd := [type for type in self.types if not type.dtype or (_is_tensor(type) and type.raw.encoding)]:
+        if odd := [type for type in self.types if not type.dtype]:
             raise TilegaugeError(f"{name} cannot stand alone, since it takes or gives a {odd[0]}")
         workload, arguments, *_ = call.integers("operandSegmentSizes")
         sizes = iter(range(workload + arguments, len(call.operands)))
@@ -40,21 +50,30 @@ class LoneDispatch:
             if at not in self.inputs and value.producer and (number := value.producer.number("value")) is not None
         }
 
-    def _shaped(self, at: int) -> str:
+    def _shaped(self, at: int, is_plain: bool = True) -> str:
+        type = _plain(self.types[at]) if is_plain else str(self.types[at])
         sizes = _listed(f"%v{size}" for size in self._open_sizes[at])
-        return f"{self.types[at]}{{{sizes}}}" if sizes else str(self.types[at])
+        return f"{type}{{{sizes}}}" if sizes else type
 
-    def traced(self) -> bytes:
+    def _packing(self, at: int) -> str:
+        """Returns the line that makes an operand of `%plain`."""
+        op = "encode" if _is_encoded(self.types[at]) else "reshape"
+        return f"%v{at} = flow.tensor.{op} %plain{at} : {self._shaped(at)} -> {self._shaped(at, is_plain=False)}"
+
+    def _unpacking(self, at: int) -> str:
+        op = "encode" if _is_encoded(self.types[at]) else "reshape"
+        return f"%plain{at} = flow.tensor.{op} %v{at} : {self._shaped(at, is_plain=False)} -> {self._shaped(at)}"
+
+    def traced(self) -> Op:
         """Changes the module so that it traces each value as a tensor, under its position, and returns it whole."""
         self._insert([self._trace(at) for at in range(len(self._call.operands))], is_before=True)
         self._insert(list(map(self._trace, self.outputs)), is_before=False)
-        self._flow.raw.write_bytecode(stream := BytesIO())
-        return stream.getvalue()
+        return self._flow
 
     def _trace(self, at: int) -> str:
         type, number, lines = self.types[at], f"%v{at}", []
         if _is_tensor(type):
-            return f'flow.tensor.trace "{at}" = [%v{at} : {self._shaped(at)}]'
+            return f'{self._unpacking(at)}\nflow.tensor.trace "{at}" = [%plain{at} : {self._shaped(at)}]'
         if str(type) == "index":
             lines, number = [f"%n{at} = arith.index_cast %v{at} : index to i64"], f"%n{at}"
         lines.append(f"%t{at} = flow.tensor.splat {number} : tensor<{type.dtype}>")
@@ -73,18 +92,20 @@ class LoneDispatch:
         for op in ops if is_before else reversed(ops):
             (op.move_before if is_before else op.move_after)(self._call.raw)
 
-    def source(self, shapes: Mapping[int, Sequence[int]], numbers: Mapping[int, float]) -> str:
+    def source(self, shapes: Mapping[int, Sequence[int]], numbers: Mapping[int, float]) -> Op:
         """Returns a module whose `main` makes just this call, on tensors of these shapes and on these numbers."""
         fixed = {at: f"tensor<{'x'.join(map(str, [*shapes[at], self.types[at].raw.element_type]))}>" for at in shapes}
         results = _listed(fixed[at] for at in self.outputs)
-        executable = self._flow.symbols(*_EXECUTABLES)[self._call.entry_point[0]]
+        executable = self._flow.symbols(*EXECUTABLES)[self._call.entry_point[0]]
         lines = [
             executable.text(),
             f"util.func public @main({_listed(f'%in{at}: {fixed[at]}' for at in self.inputs)}) -> ({results}) {{",
             *(self._number(at, number) for at, number in numbers.items()),
-            *(f"%v{at} = flow.tensor.reshape %in{at} : {fixed[at]} -> {self._shaped(at)}" for at in self.inputs),
+            *(f"%plain{at} = flow.tensor.reshape %in{at} : {fixed[at]} -> {self._shaped(at)}" for at in self.inputs),
+            *map(self._packing, self.inputs),
             self._call_text(),
-            *(f"%out{at} = flow.tensor.reshape %v{at} : {self._shaped(at)} -> {fixed[at]}" for at in self.outputs),
+            *map(self._unpacking, self.outputs),
+            *(f"%out{at} = flow.tensor.reshape %plain{at} : {self._shaped(at)} -> {fixed[at]}" for at in self.outputs),
             f"util.return {_listed(f'%out{at}' for at in self.outputs)} : {results} }}",
         ]
         module = self._parsed(lines)
@@ -93,7 +114,7 @@ class LoneDispatch:
         parsed.operation.erase()
         tidy = bindings("passmanager").PassManager.parse("builtin.module(util.func(canonicalize))", module.context)
         tidy.run(module.operation)
-        return str(module)
+        return parse(str(module))
 
     def _number(self, at: int, number: float) -> str:
         """The kernel must not be specialised for a number that the model learns only as it runs."""

@@ -21,6 +21,7 @@ from tilegauge.ir.ops import ATTENTION_OPS, Op, Place, Type, Value
 from tilegauge.ir.types import Shape
 
 _ARITHMETIC = ("math.", *(f"arith.{name}" for name in ("add", "sub", "mul", "div", "max", "min", "neg")))
+EXECUTABLES = ("flow.executable", "stream.executable", "hal.executable.source", "hal.executable")
 SOFTMAX_FLOPS = 5  # for each element: a maximum, a subtraction, an exponential, a sum and a division
 
 
@@ -44,7 +45,7 @@ def read_origins(
     `dilutions` are those of `Usage`, and `linalg` is as for `nodes_by_call`.
     """
     sources = nodes_by_call(flow, nodes, linalg)
-    executables = flow.symbols("flow.executable", "stream.executable", "hal.executable.source").values()
+    executables = flow.symbols(*EXECUTABLES).values()
     functions = [(one, function) for one in executables for function in one.walk("func.func", "hal.executable.export")]
     return {
         function.symbol: Origin(
@@ -131,11 +132,11 @@ def source_names(places: Iterable[Place], nodes: Collection[str] | None) -> list
 
 
 def _work(executable: Op, function: Op, dilutions: Mapping[Place, int]) -> tuple[int | None, int | None]:
-    if executable.name != "flow.executable":
+    if executable.name not in ("flow.executable", "hal.executable"):
         work, size_bytes = function.integer(FLOPS_ATTRIBUTE), function.integer(BYTES_ATTRIBUTE)
         return (None, None) if OPEN_COUNT in (work, size_bytes) else (work, size_bytes)
     flops = [_flops(op, dilutions) for op in function.walk()]
-    return _total(flops), _total([_bytes_moved(op) for op in function.walk()])
+    return _total(flops), _total([_bytes_moved(op) for op in function.walk()]) or None
 
 
 def _is_integer(function: Op) -> bool:

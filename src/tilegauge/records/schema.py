@@ -465,8 +465,14 @@ class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, BetweenKernels
     share: Amount | None
 
 
+class BisectRow(CompareRow):
+    """One IREE, or one set of flags, as B. A is the oldest IREE, or the build without the flags."""
+
+    change: str  # `compile`, `answer` or `speed`; or `none`, `cannot tell` or `unsupported`
+
+
 ROW_TYPES: dict[str, type] = {"bench": BenchRow, "tune": TuneRow, "profile": ProfileRow, "check": CheckRow}
-ROW_TYPES |= {"capture": CaptureRow, "compare": CompareRow, "reduce": ReduceRow}
+ROW_TYPES |= {"capture": CaptureRow, "compare": CompareRow, "reduce": ReduceRow, "bisect": BisectRow}
 
 
 def untimed(status: Status, reason: str = "") -> Outcome:
@@ -522,6 +528,7 @@ class SettingsRecord(TypedDict, total=False):
     limits: dict[str, Amount]  # the share by which a build's figure may grow
     noise: Amount | None
     noise_from: str
+    candidates: list[str]  # of a bisection, whose `method` is `irees` or `flags`
 
 
 class Timeline(TypedDict):
@@ -553,6 +560,12 @@ class Summary(RatioFields, MemoryFields, total=False):
     call: CallChange
     call_reason: str
     memory: MemoryChange
+    # For a bisection:
+    program: str
+    first_change: str | list[str] | None  # an IREE as it was named, or flags
+    last_unchanged: str  # the IREE before it
+    change: str
+    reproducer: str
     # For a capture:
     timed_on: str
     call_ns: Amount  # of all the kernels of one call; `call_reason` says why it is absent

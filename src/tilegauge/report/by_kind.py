@@ -10,7 +10,7 @@ from tilegauge.report import columns
 from tilegauge.report.account import Account
 from tilegauge.report.answers import answers
 from tilegauge.report.fitting_times import with_fitting_times
-from tilegauge.report.kinds import bench, capture, check, compare, profile, reduce, tune
+from tilegauge.report.kinds import bench, bisect, capture, check, compare, profile, reduce, tune
 from tilegauge.report.short_names import shortened
 
 _KINDS: dict[str, Callable[[Result], Account]] = {
@@ -21,6 +21,7 @@ _KINDS: dict[str, Callable[[Result], Account]] = {
     "compare": compare.account,
     "check": check.account,
     "reduce": reduce.account,
+    "bisect": bisect.account,
 }
 
 
