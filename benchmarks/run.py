@@ -33,6 +33,7 @@ MODULES = {
     "random_graphs": "differential",
     "wrong_node": "wrong_node",
     "reducing": "reducing",
+    "bisection": "bisection",
     "serving": "serving",
     "kills": "kills",
     "overheads": "overheads",

@@ -17,7 +17,7 @@ SOURCE = """func.func @main(%x: tensor<16xf32>, %y: tensor<16xf32>) -> tensor<16
   return %z : tensor<16xf32>
 }
 """
-QUICK = "-j 1 --budget 0.1s --threshold 100000%"
+QUICK = "-j 1 --budget 0.1s --threshold 10000%"
 
 
 @pytest.fixture

@@ -78,6 +78,6 @@ def test_a_name_is_a_folder_before_it_is_a_number(own_cache):
     Path("1.2/tools/iree-compile").touch(mode=0o755)
     build = find_iree("1.2", own_cache)
     assert (build.bin_dir, build.python, build.has_runners) == (Path("1.2/tools").absolute(), (), False)
-    assert find_iree(sys.prefix, own_cache).python == (f"{sys.prefix}/bin/python",)
+    assert find_iree(sys.prefix, own_cache).python == (f"{sys.prefix}/bin/python", "-E")
     with pytest.raises(TilegaugeError, match="as text"):
         find_iree(3.10, own_cache)

@@ -18,7 +18,7 @@ from tilegauge.ir.ops import parse
 
 pytestmark = pytest.mark.usefixtures("releases")
 
-QUICK = {"threads": 1, "budget": 0.1, "threshold": "100000%"}
+QUICK = {"threads": 1, "budget": 0.1, "threshold": "10000%"}
 NETWORK = "g (float[8,32] x) => (float[8,16] y) { [product] a = MatMul(x, w)  [soft] y = Softmax(a) }"
 
 

@@ -79,7 +79,7 @@ def bisect(
         except KeyboardInterrupt:
             is_interrupted = True
     recorded = cast(SettingsRecord, Settings.of(shared).recorded() | {"threshold": terms[0], "budget_s": terms[1]})
-    recorded["candidates"] = flags or list(map(os.fspath, irees))
+    recorded["candidates"] = flags or [os.fspath(name) for name in irees]
     recorded["method"] = "flags" if flags else "irees"
     result = Result("bisect", search.machine, recorded, search.rows, is_interrupted, search.summary)
     if is_interrupted:
@@ -92,7 +92,7 @@ def _checked_names(irees: Sequence[FilePath], cache: Path) -> list[str]:
     for name in irees:
         if len(irees) - 1 <= _FEW or not (isinstance(name, str) and needs_install(name, cache)):
             find_iree(name, cache)
-    return list(map(os.fspath, irees))
+    return [os.fspath(name) for name in irees]
 
 
 class _Search:

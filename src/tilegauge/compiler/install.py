@@ -21,6 +21,7 @@ _RELEASES = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_RELEASE, 
 INSTALL = "pip install --upgrade iree-base-compiler iree-base-runtime"
 INSTALL_HINT = f"run `{INSTALL}`"
 _REASON_LIMIT = 200
+_IN_WHEEL = "compiler/_mlir_libs"  # where the package `iree` has the compiler
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def tool_in(folder: Path, name: str) -> str:
 def _wheel_folders() -> list[str]:
     """Returns where the bindings have their own compiler, which starts 0.4 s sooner than pip's launcher."""
     root = find_spec("iree")
-    return [f"{location}/compiler/_mlir_libs" for location in (root and root.submodule_search_locations) or ()]
+    return [f"{location}/{_IN_WHEEL}" for location in (root and root.submodule_search_locations) or ()]
 
 
 def _compiler_in(folders: Sequence[str]) -> str:
@@ -72,7 +73,10 @@ def _version_of_bindings() -> str:
 def find_toolchain(bin_dir: Path | None = None) -> Toolchain:
     """Returns the installed compiler, or the one in `bin_dir`, which may be of any release."""
     if bin_dir:
-        toolchain = _described(tool_in(bin_dir, "iree-compile"), "give an IREE whose compiler does", is_installed=False)
+        # A virtual environment's launcher would start whichever IREE comes first in PYTHONPATH.
+        wheels = bin_dir.glob(f"../lib/python*/site-packages/iree/{_IN_WHEEL}") if (bin_dir / "python").exists() else ()
+        compiler = tool_in(next(iter(wheels), bin_dir), "iree-compile")
+        toolchain = _described(compiler, "give an IREE whose compiler does", is_installed=False)
     else:
         # The same search as IREE's own Python tools.
         chosen = [folder for folder in os.environ.get("IREE_TOOL_PATH", "").split(os.pathsep) if folder]

@@ -90,7 +90,7 @@ def _in_folder(name: str, flag: str) -> Iree:
     folders = [root.parent] if root.is_file() else [root, root / "bin", root / "tools"]
     for folder in folders:
         if (folder / "python").is_file() and any(folder.glob("../lib/python*/site-packages/iree/runtime")):
-            return Iree(name, folder, (str(folder / "python"),))
+            return Iree(name, folder, (str(folder / "python"), "-E"))  # PYTHONPATH may have another IREE
         if shutil.which(folder / "iree-compile"):
             return Iree(name, folder)
     raise TilegaugeError(f"{flag}: {name} has no iree-compile; {hint}")

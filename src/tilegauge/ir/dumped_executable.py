@@ -175,7 +175,7 @@ class _Call:
         call = f"flow.dispatch {entry_point}{workload}({', '.join(operands)})"
         signature = f"({', '.join(operands.values())}) -> ({', '.join(results.values())})"
         lines.append(f"{', '.join(results)} = {call} : {signature} {self._location}")
-        returned = {}
+        returned: dict[str, str] = {}
         for at in written:
             returned |= self._outputs(at, types[at], lines) if at not in inputs else {f"%out{at}": types[at]}
         arguments, gives = ", ".join(f"%in{at}: {types[at]}" for at in inputs), ", ".join(returned.values())
