@@ -96,10 +96,10 @@ def test_the_assembly_is_the_kernel_and_what_it_calls(shared):
         return [line for line in Path("hot/kernel.s").read_text().splitlines() if line[0] not in " ."]
 
     found = tilegauge.extract(shared / "cases" / "long_sum.mlir", output="hot")
-    assert functions() == [f"{found.kernel}:"]
+    assert [name[: len(found.kernel)] for name in functions()] == [found.kernel]
     Path("hot").rename("sum")
     type = "tensor<8xf32>"
-    body = f"%y = arith.remf %x, %x : {type}\nreturn %y : {type}"
-    Path("m.mlir").write_text(f"func.func @f(%x: {type}) -> {type} {{ {body} }}")
+    body = f"%y = arith.remf %x, %z : {type}\nreturn %y : {type}"
+    Path("m.mlir").write_text(f"func.func @f(%x: {type}, %z: {type}) -> {type} {{ {body} }}")
     tilegauge.extract("m.mlir", output="hot")
     assert 1 < len(functions()) < 5

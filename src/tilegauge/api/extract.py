@@ -42,7 +42,7 @@ _TRACED, _ASSEMBLY = "traced", "kernel.s"
 _DUMPS = {
     "configured_*.mlir": "configured.mlir",
     "*.optimized.ll": "kernel.ll",
-    "*.s": _ASSEMBLY,  # stays only for a CPU whose code we cannot decode
+    "*.s": _ASSEMBLY,  # with all of libm, so it stays only where there is no module that we can decode
     "*.ptx": "kernel.ptx",
     "*.rocmasm": "kernel.rocmasm",
     "*.spirv.mlir": "kernel.spirv.mlir",
@@ -177,8 +177,10 @@ class _Extraction:
             paths = sorted(dumps.glob(pattern), key=lambda path: (kernel.encode() not in read_whole(path), path))
             for path in paths[:1]:
                 copy_whole(path, folder / name)
-        if not failure and (code := read_code(folder / MODULE).get(kernel)) and code.library:
-            write_whole(folder / _ASSEMBLY, code.assembly())
+        codes = {} if failure else read_code(folder / MODULE)
+        for name, code in codes.items():
+            if name.startswith(kernel) and code.library:  # IREE adds the op and its shape to the name once more
+                write_whole(folder / _ASSEMBLY, code.assembly())
 
 
 def _saved(folder: Path, name: str, array: Array) -> str:
