@@ -172,6 +172,12 @@ def test_the_old_tools_stages_are_tritons(cli):
     assert "no effect" in cli(f"dispatch-profiler generate {chosen} --no-triton").err
 
 
+def test_a_problem_too_large_for_triton_gets_irees_own_tiles(cli):
+    sizes = "--op-kind=matmul --problem-m=65536 --problem-n=65536 --problem-k=64"
+    outcome = cli(f"dispatch-profiler generate {sizes} --dispatches=65536x*f16t*128x128_32x5")
+    assert outcome.status == 0 and "128x128_32x5" in outcome.out and "no effect" in outcome.err
+
+
 BLOCK = """
 block (float[2,length,32] x, float[2,1,1,length] mask, float[1,8,6,6] image)
     => (float[2,length,32] y, float[1,16,6,6] z) {

@@ -183,6 +183,7 @@ def _old_tiles(gpu: Gpu, program: Program, operation: Operation) -> Iterator[Dis
     families = [family for family in space.families if family.form != "simt" and family.windows != "im2col"]
     exact = [f for f in families if f.instruction and space.family(f).accumulator.name == problem.result_dtype]
     family = next(iter(exact or families), GpuConfig("shared"))
+    triton = space.triton.kernels.get("") if space.triton else None  # it takes no tensor of 2^31 elements
     for m, n, k, stages in _TILES[problem.dtype]:
         # A warp took half of each side, up to 64 elements.
         parts = [min(64, side // 2) if family.instruction else min(8, side // 16) for side in (m, n)]
@@ -192,12 +193,12 @@ def _old_tiles(gpu: Gpu, program: Program, operation: Operation) -> Iterator[Dis
         build: Build | str
         if m > rows or n > columns or k * (operation.slices or 1) > depth:
             build = "the tile is larger than the problem"
-        elif space.triton:
+        elif triton:
             warps = m * n // (min(64, m // 2) * min(64, n // 2))
             config = GpuConfig(
                 "triton", tile_m=m, tile_n=n, tile_k=k, slices=operation.slices, warps=warps, stages=stages
             )
-            build = space.triton.kernels[""].misfit(config) or space.build(config)
+            build = triton.misfit(config) or space.build(config)
         else:
             build = space.tiling(config).misfit() or space.build(config)
-        yield Dispatch(operation, build, f"{m}x{n}_{k}x{stages}", *classes, is_triton=bool(space.triton))
+        yield Dispatch(operation, build, f"{m}x{n}_{k}x{stages}", *classes, is_triton=bool(triton))
