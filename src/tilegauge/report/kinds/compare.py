@@ -209,7 +209,7 @@ def _speed(result: Result[CompareRow]) -> Iterator[str]:
     elif timed:
         (row,) = timed
         before = f" and A {format_ns(row['base_median_ns'] or 0)}" if row.get("base_median_ns") else ""
-        ratio = f"{format_ratio(row['ratio'])}x A's time ({_interval(row)}), {row.get('verdict')}"
+        ratio = f"{format_ratio(_ratio(row).value)}x A's time ({_interval(row)}), {row.get('verdict')}"
         yield f"B takes {format_ns(time_ns(row))}{before}: {ratio}."
     if timed:
         yield _NOISE.get(result.settings.get("noise_from", ""), "Timed in alternation.")
@@ -306,7 +306,7 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
     summary, row = result.summary, worst_first[0]
     if summary.get("ratio"):
         name = "B over A" if len(worst_first) == 1 else "B over A, geometric mean"
-        yield Figure(name, f"{format_ratio(summary['ratio'])}x", f"interval {_interval(summary)}")
+        yield Figure(name, f"{format_ratio(_ratio(summary).value)}x", f"interval {_interval(summary)}")
     if call := summary.get("call"):
         yield Figure("A call's kernels", format_ns(call["total_ns"]), f"were {format_ns(call['base_total_ns'])}")
     if len(worst_first) > 1:
