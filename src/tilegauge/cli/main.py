@@ -21,7 +21,7 @@ VERBS = {
     "check": "say whether what tune delivered still applies",
     "bench": "compile, verify and time kernels",
     "extract": "write one kernel of a model as a reproducer",
-    "bisect": "find the first release, or the fewest flags, behind a change",
+    "bisect": "find the first release or the fewest flags behind a change",
     "reduce": "cut a failure or a regression down to a small reproducer",
     "inspect": "report on an .ireeprof capture",
     "compare": "say what got faster or slower between two runs or builds",
