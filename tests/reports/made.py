@@ -105,6 +105,7 @@ def encoder(**more):
 def comparison(path, rows, method="alternation", **summary):
     """Saves a comparison whose rows are given, as any release may have stored it."""
     same = {"status": "ok", "base_status": "ok", "reason": "", "regression": False, "checked_against": "each other"}
+    same |= {"ratio": None, "ratio_low": None, "ratio_high": None}
     head = {"format": 1, "kind": "compare", "machine": MACHINE, "summary": {"warnings": [], **summary}}
     settings = {"method": method, "a": "old", "b": "new", "threshold": 0.05}
     Path(path).write_text(json.dumps({**head, "settings": settings, "results": [same | row for row in rows]}))

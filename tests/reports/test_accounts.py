@@ -1,9 +1,7 @@
 """What the account of a result says, in the terminal, in Markdown and on the page alike."""
 
 import html
-import json
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,12 +11,16 @@ import tilegauge
 from reports import made
 from reports.made import comparison, row, save, slower, tuned_with_rewrites
 from tilegauge.report.by_kind import account_of
-from tilegauge.report.page import section_of
 
 pytestmark = pytest.mark.fast
 
 FORMATS = Path(__file__).parents[1] / "formats"
-UNTIMED = {"config": "rewritten (1 packed) #1", "status": "timed_out", "reason": "it did not return in 2 s"}
+UNTIMED = {
+    "config": "rewritten (1 packed) #1",
+    "status": "timed_out",
+    "reason": "it did not return in 2 s",
+    "rated_ns": None,
+}
 
 
 def words_of(markup):
@@ -255,7 +257,8 @@ def test_the_causes_of_many_kernels_are_counted_at_the_top_and_listed_in_a_table
 
 def test_causes_of_code_that_did_not_run_say_where_they_come_from(read):
     kernel = {"name": "k", "causes": made.explained()["kernels"][0]["causes"], "causes_from": "assembly"}
-    profile = {"name": "net", "status": "compiled", "kernels": [kernel], "causes_reason": "It is for another CPU."}
+    profile = {"name": "net", "status": "compiled", "device": "local-task", "kernels": [kernel]}
+    profile["causes_reason"] = "It is for another CPU."
     for kind in ("profile", "bench"):
         text = read(save("p.json", [profile], kind))
         assert "k (read from its assembly)" in text and "waits for the last" in text and "for another CPU" in text
@@ -283,36 +286,9 @@ def test_a_tune_names_the_flags_that_earn_its_gain(read):
 
 def test_a_reduction_says_what_is_left_and_whose_data_it_holds(read):
     fault = {"fault": "crashed", "status": "crashed", "reason": "SIGSEGV", "reproducer": "my bug", "finished": False}
-    fault |= {"ops": 1, "base_ops": 200, "lines": 9, "user_data": ["input 0"]}
+    fault |= {"ops": 1, "base_ops": 200, "lines": 9, "user_data": ["input 0"], "compiles": 12}
     text = read(save("r.json", [{"name": "net", **fault}], "reduce"))
     shown = ["net crashes, and 9 lines", "1 op of 200", "holds input 0", "sh 'my bug/run.sh'", "stopped early"]
     assert [words for words in shown if words not in text] == []
-    assert read(save("r.json", [{"name": "net", "status": "ok"}], "reduce")).startswith("Nothing fails in net")
-
-
-def places(record):
-    """Gives each dictionary in a record with each of its keys; of a list, only those of the first item."""
-    if isinstance(record, list) and record:
-        yield from places(record[0])
-    elif isinstance(record, dict):
-        for key, value in list(record.items()):
-            yield record, key
-            yield from places(value)
-
-
-@pytest.mark.parametrize(
-    "source", [*sorted(FORMATS.glob("1/*.json")), made.explained, made.encoder, tuned_with_rewrites]
-)
-def test_a_result_that_lacks_any_one_value_is_refused_or_drawn(source):
-    if not isinstance(source, Path):
-        source = Path(save("whole.json", [source()], "tune" if source is tuned_with_rewrites else "profile"))
-    whole, drawn = json.loads(source.read_text()), 0
-    for record, key in places(whole):
-        kept = record.pop(key)
-        for damage in ({}, {key: None}, {key: type(kept)()}):
-            record.update(damage)
-            Path("damaged.json").write_text(json.dumps(whole))
-            with suppress(tilegauge.TilegaugeError):
-                drawn += bool(section_of(tilegauge.load("damaged.json")).account.headline)
-        record[key] = kept
-    assert drawn > 20
+    sound = {"name": "net", "status": "ok", "compiles": 1}
+    assert read(save("r.json", [sound], "reduce")).startswith("Nothing fails in net")

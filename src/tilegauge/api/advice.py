@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tilegauge.core.units import few, format_ns
 from tilegauge.measure.stats import Estimate
-from tilegauge.records.schema import DispatchRow, ProfileRow
+from tilegauge.records.schema import DispatchRow, ProfileRow, time_ns
 
 THREADS_MATTER_NS = 1_000_000
 _ONE_CORE_PERCENT = 115
@@ -17,23 +17,24 @@ _CALL_COST_NS = 200_000  # more time than this outside the kernels is not just t
 
 def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estimate | None) -> Iterator[str]:
     """`threaded` is how many times as fast the model ran on local-task, if that was tried."""
-    kernels, median_ns, cpu_percent = row["kernels"], row["median_ns"] or 0, row["cpu_percent"] or 0
+    kernels, median_ns, cpu_percent = row.get("kernels", []), time_ns(row), row.get("cpu_percent")
     if generic_cpu:
         hint = "Compile it with --iree-llvmcpu-target-cpu=host, which often makes it several times faster."
         yield f"The module has no AVX code, so it was built for a generic CPU. {hint}"
     if threaded and threaded.low > _CLEAR_GAIN:
         yield f"Use -d local-task: on {threads} threads it ran {threaded.value:.1f} times as fast."
-    in_kernels_ns = min(median_ns, sum(kernel["total_ns"] for kernel in kernels))
-    is_known = bool(kernels) and not row["crowded"] and not row.get("dropped_records")
+    in_kernels_ns = min(median_ns, sum(kernel.get("total_ns", 0) for kernel in kernels))
+    is_known = bool(kernels) and not row.get("crowded") and not row.get("dropped_records")
     is_mostly_between = is_known and median_ns - in_kernels_ns > max(2 * in_kernels_ns, _CALL_COST_NS)
     if is_mostly_between:
-        calls = sum(kernel["calls"] for kernel in kernels)
+        calls = sum(kernel.get("calls", 1) for kernel in kernels)
         yield (
             f"{format_ns(median_ns - in_kernels_ns)} of each call passes between its {calls:,.0f} dispatches, and only "
             f"{format_ns(in_kernels_ns)} in them. Look for a loop or a branch that reads a tensor, and so waits for it."
         )
     could_use_more = row["device"].startswith("local-task") and threads > 1 and median_ns > THREADS_MATTER_NS
-    if could_use_more and cpu_percent < _ONE_CORE_PERCENT and not row["crowded"] and not is_mostly_between:
+    used_one_core = cpu_percent is not None and cpu_percent < _ONE_CORE_PERCENT
+    if could_use_more and used_one_core and not row.get("crowded") and not is_mostly_between:
         hint = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
         yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). {hint}"
     if row.get("dropped_records"):
@@ -44,18 +45,17 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estim
 
     def saving(kernel: DispatchRow) -> float:
         """Returns a share of the call's time."""
-        return float(
-            kernel["share"] * in_kernels_ns / median_ns * (1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT)
-        )
+        below_reach = 1 - kernel.get("roof_percent", 100) / _REACHABLE_PERCENT
+        return kernel.get("share", 0) * in_kernels_ns / median_ns * below_reach
 
     def is_hot(kernel: DispatchRow) -> bool:
-        return kernel["total_ns"] > _HOT_SHARE * median_ns
+        return kernel.get("total_ns", 0) > _HOT_SHARE * median_ns
 
     worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
     if generic_cpu or median_ns <= THREADS_MATTER_NS / 5:
         return
     if untaken := [kernel for kernel in kernels if kernel.get("has_rewrite") is False and is_hot(kernel)]:
-        named = (f"{kernel['name']} ({few(kernel['nodes'])})" for kernel in untaken[:3])
+        named = (f"{kernel['name']} ({few(kernel.get('nodes', []))})" for kernel in untaken[:3])
         yield f"No faster form is known for {', '.join(named)}, so `tune` can only try other flags and tiles there."
     if worth:
         gain_ns = sum(map(saving, worth)) * median_ns

@@ -283,7 +283,8 @@ class _Sweep:
         for row, verdict, timing in zip(rows, verdicts, timings, strict=True):
             row.update(outcome(verdict, timing))
             row.update(session.executor.provenance())
-            row["checked_against"] = verifier.checked_against or row["checked_against"]
+            if verifier.checked_against:
+                row["checked_against"] = verifier.checked_against
             if timing and not timing.failure:
                 add_peer(row, timing, peer)
                 if (self.chosen.count > 1 or self.chosen.texts) and base and not base.failure:

@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Unpack, cast
+from typing import Any, Literal, Unpack
 
 from tilegauge.api.compare import compare, is_model
 from tilegauge.api.comparing.judgement import CHANGES, Judgement, judge
 from tilegauge.api.comparing.reproducer import notes_of
+from tilegauge.api.comparing.rows import NOT_TIMED
 from tilegauge.api.model_file import model_problem
 from tilegauge.api.options import BisectOptions, FilePath, Listener, Progress, refuse_unknown
 from tilegauge.api.reduce import check_reproducible, reproduce
@@ -24,7 +25,8 @@ from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import SOURCE_FILES, is_source
 from tilegauge.frontends.problems import Problem
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.schema import BisectRow, CompareRow, MachineRecord, SettingsRecord, Summary, untimed
+from tilegauge.records.schema import BisectRow, CompareRow, MachineRecord, Summary, untimed
+from tilegauge.tuning.session import recorded_settings
 
 _FEW = 4  # later IREEs, up to which each is tried in turn, so that a change that was undone is found too
 _MOST_COMPARISONS = 3  # of one pair
@@ -78,7 +80,7 @@ def bisect(
                 search.write_reproducer(Path(output))
         except KeyboardInterrupt:
             is_interrupted = True
-    recorded = cast(SettingsRecord, Settings.of(shared).recorded() | {"threshold": terms[0], "budget_s": terms[1]})
+    recorded = recorded_settings(Settings.of(shared)) | {"threshold": terms[0], "budget_s": terms[1]}
     recorded["candidates"] = flags or [os.fspath(name) for name in irees]
     recorded["method"] = "flags" if flags else "irees"
     result = Result("bisect", search.machine, recorded, search.rows, is_interrupted, search.summary)
@@ -181,8 +183,15 @@ class _Search:
             else:
                 found = Judgement("cannot tell")
         except UnsupportedRelease as error:
-            row, found = {"name": name, **untimed("refused", str(error))}, Judgement("unsupported")
-        self.rows.append(cast(BisectRow, {**row, "name": name, "change": found.change}))
+            row = {
+                "name": name,
+                **untimed("refused", str(error)),
+                **NOT_TIMED,
+                "regression": False,
+                "base_status": None,
+            }
+            found = Judgement("unsupported")
+        self.rows.append({**row, "name": name, "change": found.change})
         return found
 
     def _report(self, name: str, progress: Progress) -> None:
@@ -203,7 +212,7 @@ class _Search:
 
     def write_reproducer(self, output: Path) -> None:
         """Its B is the worse of the two sides around the change, which is the older one if the change is a gain."""
-        warnings = self.summary["warnings"]
+        warnings = self.summary.setdefault("warnings", [])
         if not self._found:
             warnings.append(f"nothing changes, so no reproducer was written to {output}")
             return

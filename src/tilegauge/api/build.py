@@ -141,7 +141,8 @@ def _built(
             row["rewrites"] = applied_rewrites(space, config)
 
     if verifier and verifier.checked_against:
-        is_default = row["config"] == str(space.stock()[0])  # its outputs have since become answers, but not its own
+        # The default build's outputs have since become answers, but not its own.
+        is_default = row.get("config") == str(space.stock()[0])
         row["checked_against"] = known_sources if is_default and known_sources else verifier.checked_against
     if verdict.is_reference:
         verdict, row["checked_against"] = replace(verdict, reason=_ITS_OWN_REFERENCE), DEFAULT_BUILD

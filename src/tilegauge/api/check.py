@@ -162,5 +162,10 @@ def rules_row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:
             stale += dropped_entries(entries, binary.dispatches.values())
     if stale:
         status, reason = "compile_failed", f"{len(stale)} of {count} rules no longer match; tune again"
-    row: CheckRow = {"name": folder.resolve().name, "path": model, **untimed(status, reason)}
-    return row | {"rules": count, "stale_rules": stale}
+    return {
+        "name": folder.resolve().name,
+        "path": model,
+        **untimed(status, reason),
+        "rules": count,
+        "stale_rules": stale,
+    }

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Unpack, cast
+from typing import Unpack
 
 from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
 from tilegauge.api.experiments import crashes_on_an_index, speed_on_local_task
@@ -43,13 +43,13 @@ from tilegauge.measure.generation import time_generation
 from tilegauge.measure.rows import build_fields, outcome, with_pools
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
-from tilegauge.records.schema import MachineRecord, ProfileRow, SettingsRecord, time_ns, untimed
+from tilegauge.records.schema import MachineRecord, ProfileRow, time_ns, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.board import connected, is_remote, machine_of
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import calls_to_record
 from tilegauge.runtime.runner import Runner
-from tilegauge.tuning.session import describe_machine
+from tilegauge.tuning.session import describe_machine, recorded_settings
 
 _INDEX_HINT = "it runs with its integer inputs at 0, so check those: IREE checks no index, such as a token id"
 _TIMEOUT_HINT = "raise --timeout if the model is merely slow, or check the inputs that end its loops"
@@ -85,7 +85,7 @@ def profile(
         )
         with Runner(runtime) as runner:
             row = _profiled(problem, settings, runner, options, machine, on_progress)
-    recorded = cast(SettingsRecord, replace(settings, python=None).recorded())
+    recorded = recorded_settings(replace(settings, python=None))
     return Result("profile", machine, recorded | {"runtime_flags": list(runtime.flags)}, [row])
 
 
@@ -120,8 +120,13 @@ def _profiled(
         if listener:
             listener(Progress(problem.name, activity, done, 1))
 
-    row: ProfileRow = {"name": problem.name, "path": os.fspath(problem.path), **untimed("ok")}
-    row |= {"peak_rss_bytes": None, "cpu_percent": None, "kernels": [], "device": runner.runtime.driver}
+    row: ProfileRow = {
+        "name": problem.name,
+        "path": os.fspath(problem.path),
+        "device": runner.runtime.driver,
+        **untimed("ok"),
+    }
+    row |= {"peak_rss_bytes": None, "cpu_percent": None, "kernels": []}
     runner.launch()
     report("reading the model", 0)
     imported = import_file(problem, settings)
@@ -134,14 +139,14 @@ def _profiled(
     row |= {**build_fields(module.binary)}
     nodes = imported.graph.nodes if imported.graph else None
     chosen = chosen_kernels(module, nodes, options.get("kernel"))
-    if architecture := foreign_architecture(module.path, machine["system"]):
+    if architecture := foreign_architecture(module.path, machine.get("system", "")):
         why_not_run = f"this machine cannot run code for {architecture}"
     if why_not_run:
         row |= {"status": "compiled", "reason": why_not_run}
         add_assembly_causes(row, module, settings, why_not_run, nodes, chosen)
         return row
     scenario, callee = module_scenario(imported, module, runner)
-    row["function"], row["inputs"] = scenario.program.function, scenario.facts["inputs"]
+    row["function"], row["inputs"] = scenario.program.function, "made up" if scenario.is_random else "given"
     row["simulated"], row["device_io"] = runner.describe()["simulated"], scenario.device_io
     if "open_dims" in scenario.facts:
         row["open_dims"] = scenario.facts["open_dims"]
@@ -151,7 +156,7 @@ def _profiled(
     except (WorkerLost, CallFailed) as error:
         return row | {"status": error.failure.status, "reason": _explained(error.failure, subject)}
     add_causes(row, subject, chosen)
-    if deep := next((kernel for kernel in row["kernels"] if kernel["name"] in chosen), None):
+    if deep := next((kernel for kernel in row.get("kernels", ()) if kernel["name"] in chosen), None):
         add_remedies(deep, subject, problem, options)
     if row["status"] == "wrong":
         report("looking for the wrong node", 0.95)
@@ -186,7 +191,7 @@ def _measure(row: ProfileRow, subject: Subject, options: ProfileOptions) -> None
         row["generation"] = time_generation(runner, subject.scenario, callee.executable, peer, settings.timeout_s)
     is_worth_threads = settings.threads > 1 and time_ns(row) > THREADS_MATTER_NS
     threaded = None
-    if runner.runtime.driver == "local-sync" and is_worth_threads and not row["crowded"]:
+    if runner.runtime.driver == "local-sync" and is_worth_threads and not row.get("crowded"):
         threaded = speed_on_local_task(runner, callee, cases, settings.timeout_s)
 
     runner.restart()  # recording loads the model a second time

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 from tilegauge.api.comparing.sides import Side
 from tilegauge.api.options import Listener, Progress, ReduceOptions, refuse_unknown
@@ -24,9 +24,9 @@ from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.schema import ReduceRow, SettingsRecord, untimed
+from tilegauge.records.schema import ReduceRow, untimed
 from tilegauge.runtime.reproducer import BUILT_FILES, FILES
-from tilegauge.tuning.session import open_session
+from tilegauge.tuning.session import open_session, recorded_settings
 
 BUDGET = "5m"
 _BUDGET_IN_OTHER_VERBS_S = 60
@@ -122,10 +122,10 @@ class _Run:
                     row = self._reduced(Reduction(search.trials, found.candidate, found.fault), found, search.notes)
                 else:
                     reason = ". ".join(search.notes)
-                    row = {"name": request.problem.name, **untimed("compiled" if search.notes else "ok", reason)}
-                row["compiles"] = search.trials.compiles
+                    verdict = untimed("compiled" if search.notes else "ok", reason)
+                    row = {"name": request.problem.name, **verdict, "compiles": search.trials.compiles}
             machine = session.machine | {"iree_compiler": search.trials.b.toolchain.version}
-        recorded = cast(SettingsRecord, {**settings.recorded(), "budget_s": request.budget_s})
+        recorded = recorded_settings(settings) | {"budget_s": request.budget_s}
         result = Result("reduce", machine, recorded, [row], self._is_interrupted)
         if self._is_interrupted:
             raise Interrupted(result)
@@ -154,7 +154,9 @@ class _Run:
         reproducer = handover.reproducer_of(reduction, best, files, [original, *notes, *request.notes])
         with self._folder.writing() as folder:
             reproducer.write(folder)
-        row = handover.row_of(request.problem.name, found, located or reduction.best, reproducer, dispatches)
+        row = handover.row_of(
+            request.problem.name, found, located or reduction.best, reproducer, dispatches, trials.compiles
+        )
         row["reproducer"], row["finished"] = str(request.output), is_finished and not self._is_interrupted
         row["base_flags"], row["flags"] = base_flags, [flag for flag in user_flags(reduction) if flag in base_flags]
         return row

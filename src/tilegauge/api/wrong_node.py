@@ -9,9 +9,10 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 from zipfile import ZipFile
 
 import numpy as np
@@ -39,7 +40,7 @@ from tilegauge.ir.editing.entry import plain_text, read_text
 from tilegauge.ir.types import dtype_of
 from tilegauge.measure.calls import plain_reference
 from tilegauge.measure.deviation import deviation
-from tilegauge.records.schema import Outcome
+from tilegauge.records.schema import Outcome, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, ParameterFile, Runtime
 from tilegauge.runtime.client import Refused, WorkerLost
@@ -91,8 +92,12 @@ def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime,
         with Runner(replace(runtime, dedicated=False)) as runner, BuildCache(settings.cache).scratch() as scratch:
             found = _Search(problem, settings, runner, rules, scratch).outcome()
     except (TilegaugeError, WorkerLost) as error:
-        found = {"status": "wrong", "reason": f"The wrong node could not be looked for: {error}"}
-    return cast(R, {**row, **found, "reason": f"{row['reason']}. {found['reason']}"})
+        found = untimed("wrong", f"The wrong node could not be looked for: {error}")
+    row = copy(row)
+    row["reason"] += f". {found['reason']}"
+    if "first_wrong_node" in found and "reproducer" in found:
+        row["first_wrong_node"], row["reproducer"] = found["first_wrong_node"], found["reproducer"]
+    return row
 
 
 class _Search:
@@ -127,7 +132,7 @@ class _Search:
             reason = "No node differs from its reference when each is checked by itself"
             if self._unchecked:
                 reason += f", but {few(list(self._unchecked))} could not be: {next(iter(self._unchecked.values()))}"
-            return {"status": "wrong", "reason": reason}
+            return untimed("wrong", reason)
         if fault.piece.nodes[1:]:
             piece, ports = fault.piece, [fault.run.ports[name] for name in fault.piece.inputs]
             with suppress(TilegaugeError, WorkerLost):
@@ -137,12 +142,8 @@ class _Search:
         name = next((name for name in names if name in self._roots), names[0])
         others = [other for other in names if other != name]
         fused = f", when fused with {few(others)}" if others else ""
-        return {
-            "status": "wrong",
-            "reason": f"The first wrong node is {name} ({self._nodes[name].op}){fused}: {fault.mismatch}",
-            "first_wrong_node": name,
-            "reproducer": str(self._saved(fault)),
-        }
+        reason = f"The first wrong node is {name} ({self._nodes[name].op}){fused}: {fault.mismatch}"
+        return untimed("wrong", reason) | {"first_wrong_node": name, "reproducer": str(self._saved(fault))}
 
     def _first_fault(self, pieces: Sequence[Piece], inputs: Sequence[Port], cases: Sequence[Case]) -> _Fault | None:
         alike, first = defaultdict(list), None

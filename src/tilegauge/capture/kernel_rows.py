@@ -32,8 +32,19 @@ def kernel_rows(spans: Table) -> list[CaptureRow]:
     for (name, at), part in zip(numbers.items(), groups.split(durations), strict=True):
         if len(part) > _KEPT_SAMPLES:  # an even stride could meet the same call of each invocation
             part = part[sorted({int(step * _GOLDEN_RATIO % 1 * len(part)) for step in range(_KEPT_SAMPLES)})]
-        row: CaptureRow = {"name": name, "status": "unverified", "reason": _REASON, "median_ns": times["median"][at]}
-        row |= {"calls": times["count"][at], "total_ns": times["total"][at], "share": times["total"][at] / whole_ns}
-        row |= {"p90_ns": times["p90"][at], "p99_ns": times["p99"][at], "max_ns": times["max"][at]}
-        rows.append(row | {"samples_ns": part.tolist()})
+        rows.append(
+            {
+                "name": name,
+                "status": "unverified",
+                "reason": _REASON,
+                "median_ns": times["median"][at],
+                "calls": times["count"][at],
+                "total_ns": times["total"][at],
+                "share": times["total"][at] / whole_ns,
+                "p90_ns": times["p90"][at],
+                "p99_ns": times["p99"][at],
+                "max_ns": times["max"][at],
+                "samples_ns": part.tolist(),
+            }
+        )
     return sorted(rows, key=lambda row: -row["total_ns"])

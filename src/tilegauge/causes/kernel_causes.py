@@ -64,14 +64,15 @@ def explained(
 
 def _workgroup_ns(kernel: DispatchRow) -> float | None:
     """Returns the time for which one workgroup keeps a worker busy, if the capture tells it."""
-    workgroups, busy_workers = kernel.get("workgroups"), kernel.get("threads_used")
-    return kernel["median_ns"] * busy_workers / workgroups if workgroups and busy_workers else None
+    time_ns, workgroups, busy_workers = kernel.get("median_ns"), kernel.get("workgroups"), kernel.get("threads_used")
+    return time_ns * busy_workers / workgroups if time_ns and workgroups and busy_workers else None
 
 
 def _workgroup_causes(kernel: DispatchRow, conditions: Conditions) -> Iterator[Cause]:
-    if not (each_ns := _workgroup_ns(kernel)):
+    time_ns, workgroups, busy_workers = kernel.get("median_ns"), kernel.get("workgroups"), kernel.get("threads_used")
+    if not (time_ns and workgroups and busy_workers):
         return
-    workgroups = kernel["workgroups"]
+    each_ns = time_ns * busy_workers / workgroups
     if workgroups > conditions.workers:
         message = (
             f"Its {workgroups:,} workgroups take only {format_ns(each_ns)} each, and starting one costs up to "
@@ -79,16 +80,12 @@ def _workgroup_causes(kernel: DispatchRow, conditions: Conditions) -> Iterator[C
         )
         share = min(_MOST_OF_A_WORKGROUP, _WORKGROUP_START_NS / each_ns)
         yield {"kind": "small_workgroups", "message": message, "share": share}
-    idle = idle_workers(kernel["median_ns"], workgroups, kernel["threads_used"] or 0, conditions.workers)
+    idle = idle_workers(time_ns, workgroups, busy_workers, conditions.workers)
     if idle and idle.is_few:
         yield {"kind": "few_workgroups", "message": f"It has too few workgroups: {idle.evidence}.", "share": idle.share}
     elif idle and conditions.is_calm:  # on a crowded host, other programs hold the workers up
         message = f"Its workers do uneven parts of it: {idle.evidence}."
-        yield {
-            "kind": "uneven_workers",
-            "message": message,
-            "share": idle.share - _LATE_WORKER_NS / kernel["median_ns"],
-        }
+        yield {"kind": "uneven_workers", "message": message, "share": idle.share - _LATE_WORKER_NS / time_ns}
 
 
 def _matrix_causes(kernel: DispatchRow, code: KernelCode) -> Iterator[Cause]:
@@ -127,10 +124,10 @@ def call_causes(quickest_ns: float, kernels: Sequence[DispatchRow], dropped: flo
     The quickest call shows what the model itself needs, whatever else ran. Each of the records that the capture has
     `dropped` of one call may have been a dispatch.
     """
-    dispatches = sum(kernel["calls"] for kernel in kernels)
+    dispatches = sum(kernel.get("calls", 1) for kernel in kernels)
     if dispatches < 2:
         return []
-    inside_ns = sum(kernel["total_ns"] for kernel in kernels) * (1 + dropped / dispatches)
+    inside_ns = sum(kernel.get("total_ns", 0) for kernel in kernels) * (1 + dropped / dispatches)
     between_ns = quickest_ns - inside_ns
     if between_ns - _CALL_NS < _WORTH_TELLING * quickest_ns:
         return []

@@ -57,4 +57,4 @@ def main(argv: list[str]) -> int:
     show_all([("", result)], args.format)
     if result.interrupted:
         return EXIT_INTERRUPTED
-    return 0 if result.summary["first_change"] else EXIT_FINDING
+    return 0 if result.summary.get("first_change") else EXIT_FINDING

@@ -41,7 +41,9 @@ def main(argv: list[str]) -> int:
 
     result = run_workflow(partial(build, args.source, args.model, output=args.output, **options_of(args, BuildOptions)))
     show_all([("", result)], args.format)
-    for row in (row for row in result.results if "folder" in row):
+    for row in result.results:
+        if "folder" not in row:
+            continue
         folder = shlex.quote(str(args.output / row["folder"]))
         if row["status"] == "compiled":
             note(f"Wrote {folder}, unchecked. To check its answers where it runs:", f"tilegauge check {folder} --run")

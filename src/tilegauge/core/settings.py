@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from platformdirs import user_cache_path
 
@@ -128,17 +128,6 @@ class Settings:
         """The folder whose programs run modules. An interpreter, if one is named, comes first."""
         has_runners = self.iree_bin_dir is not None or self.named_iree.has_runners
         return self.bin_dir if has_runners and not self.interpreter else None
-
-    def recorded(self) -> dict[str, Any]:
-        """Returns the settings that change what is measured."""
-        bin_dir = self.iree_bin_dir and str(self.bin_dir)
-        # Left out when unset, so that trials stored before these existed are still found.
-        optional = {"python": self.python, "iree_bin_dir": bin_dir, "launches": self.launches}
-        optional["iree"] = self.named_iree.name
-        optional["no_triton"] = self.no_triton
-        optional["precision"] = None if self.precision == "f32" else self.precision
-        always = {"target": self.target, "arch": self.arch, "threads": self.threads, "cold": self.cold}
-        return always | {"compile_flags": list(self.compile_flags)} | {k: v for k, v in optional.items() if v}
 
 
 def split_words(text: str | Sequence[str] | None, what: str) -> list[str]:

@@ -39,6 +39,7 @@ def time_generation(
                 break
         memory_gbps = runner.roofs()["memory_gbps"] if runner.runtime.driver.startswith("local") else None
     generation: Generation = {"decoding": []}
+    steps_gbps = []
     for run, steps in enumerate(runs if times_ns[0, 0] else ()):
         own_ns, *peer_ns = (median(times_ns[run, number]) for number in range(len(callees)))
         shapes = steps[len(steps) // 2].shapes
@@ -53,12 +54,13 @@ def time_generation(
             # The weights are read, and the cache is read and written.
             cache_bytes = sum(steps[len(steps) // 2].inputs[at].nbytes for _, at in decoder.cache)
             rate["gbps"] = round((scenario.usage.weight_bytes + 2 * cache_bytes) / own_ns, 1)
+            steps_gbps.append(rate["gbps"])
         generation["decoding"].append(rate)
     if memory_gbps and scenario.usage:
         # No step beats the memory, so a faster one shows that the probe met a slow spell.
-        generation["memory_gbps"] = roof = max([memory_gbps, *(rate["gbps"] for rate in generation["decoding"])])
-        for rate in generation["decoding"]:
-            rate["bandwidth_percent"] = round(100 * rate["gbps"] / roof, 1)
+        generation["memory_gbps"] = roof = max([memory_gbps, *steps_gbps])
+        for rate, gbps in zip(generation["decoding"], steps_gbps, strict=True):
+            rate["bandwidth_percent"] = round(100 * gbps / roof, 1)
     return generation
 
 

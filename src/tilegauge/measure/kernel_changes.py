@@ -31,11 +31,17 @@ def _scale(kernels: Sequence[DispatchRow], call_ns: float) -> float | None:
 
 def _row(group: Group, scale_a: float | None, scale_b: float | None) -> DispatchChange:
     base_names, names = ([kernel["name"] for kernel in side] for side in group)
-    row: DispatchChange = {"name": (names or base_names)[0], "base_name": base_names[0] if base_names else None}
-    row |= {"names": names, "base_names": base_names, "calls": _calls(group.b), "base_calls": _calls(group.a)}
-    row["base_total_ns"] = None if scale_a is None else int(scale_a * _total_ns(group.a))
-    row["total_ns"] = None if scale_b is None else int(scale_b * _total_ns(group.b))
-    row["changes"] = differences_in(group)
+    row: DispatchChange = {
+        "name": (names or base_names)[0],
+        "base_name": base_names[0] if base_names else None,
+        "names": names,
+        "base_names": base_names,
+        "calls": _calls(group.b),
+        "base_calls": _calls(group.a),
+        "base_total_ns": None if scale_a is None else int(scale_a * _total_ns(group.a)),
+        "total_ns": None if scale_b is None else int(scale_b * _total_ns(group.b)),
+        "changes": differences_in(group),
+    }
     if nodes := [node for kernel in group.b or group.a for node in kernel.get("nodes", ())]:
         row["nodes"] = list(dict.fromkeys(nodes))
     return row

@@ -29,7 +29,8 @@ def _aspects(group: Group) -> Iterator[tuple[str, str, str]]:
 
 def _fusion(kernels: Sequence[DispatchRow]) -> str:
     """Spells the ops of each kernel in brackets. Kernels that are alike count once, and a rewrite's has no ops."""
-    return " ".join(sorted({f"[{' + '.join(kernel['ops']) or kernel['name']}]" for kernel in kernels})) or "no kernel"
+    spelt = {f"[{' + '.join(kernel.get('ops', ())) or kernel['name']}]" for kernel in kernels}
+    return " ".join(sorted(spelt)) or "no kernel"
 
 
 def _other_levels(own: Mapping[str, list[int]], other: Mapping[str, list[int]]) -> str:

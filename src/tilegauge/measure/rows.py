@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from statistics import median
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 from tilegauge.compiler.build import Binary, Failure
 from tilegauge.core.cases import Peer
@@ -32,7 +32,7 @@ def unprepared_row(problem: Problem, failure: Failure) -> schema.BenchRow:
 def problem_fields(name: str, scenario: Scenario) -> schema.BenchRow:
     """The start of a row, which is unverified until an outcome is added."""
     work: schema.WorkFields = {"flops": scenario.program.flops, "bytes": scenario.program.size_bytes}
-    return {"name": name, **scenario.facts, **work, "status": "unverified"}
+    return {"name": name, **scenario.facts, **work, **schema.untimed("unverified")}
 
 
 def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
@@ -54,8 +54,14 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
 
 def build_fields(binary: Binary | None) -> schema.BuildFields:
     """A module that came compiled has none of these figures."""
-    figures = {key: getattr(binary, key, None) for key in schema.BuildFields.__annotations__}
-    return cast(schema.BuildFields, {key: value for key, value in figures.items() if value is not None})
+    fields: schema.BuildFields = {}
+    if binary and binary.compile_ns is not None:
+        fields["compile_ns"] = binary.compile_ns
+    if binary and binary.module_bytes is not None:
+        fields["module_bytes"] = binary.module_bytes
+    if binary and binary.dispatch_count is not None:
+        fields["dispatch_count"] = binary.dispatch_count
+    return fields
 
 
 def error_fields(found: Deviation) -> schema.Error:
@@ -101,16 +107,16 @@ def with_rates(row: R) -> R:
     return row
 
 
-def ratio_fields(key: str, ratio: Estimate, scale: int = 1) -> Any:
-    """The keys `key`, `key_low` and `key_high`, for whichever kind of row has them."""
-    values = {key: ratio.value, f"{key}_low": ratio.low, f"{key}_high": ratio.high}
-    return {name: float(f"{scale * value:.4g}") for name, value in values.items()}
+def rounded(ratio: Estimate, scale: int = 1) -> tuple[float, float, float]:
+    """Returns the value and the ends of its interval, as a row holds them."""
+    value, low, high = (float(f"{scale * number:.4g}") for number in (ratio.value, ratio.low, ratio.high))
+    return value, low, high
 
 
 def add_default(row: schema.BenchRow, timing: Turns, default: Turns) -> None:
     """Adds the speed-up over IREE's default build, and that build's time in the same rounds."""
     row["default_median_ns"] = default.beside(timing).kept_median_ns
-    row.update(ratio_fields("speedup", speed_over(timing, default)))
+    row["speedup"], row["speedup_low"], row["speedup_high"] = rounded(speed_over(timing, default))
     for case, ours, theirs in zip(row.get("cases", ()), timing.by_case, default.by_case, strict=True):
         case["default_median_ns"] = theirs.beside(ours).kept_median_ns
         case["speedup"] = 1.0 if timing is default else float(f"{ours.speed_against(theirs).value:.4g}")
@@ -139,7 +145,36 @@ def add_peer(row: schema.BenchRow | schema.ProfileRow, timing: Timing, peer: Tim
     if peer.is_crowded:
         row.update({"peer_percent_low": None, "peer_percent_high": None, "crowded": True})
     else:
-        row.update(ratio_fields("peer_percent", timing.speed_against(peer), scale=100))
+        share = timing.speed_against(peer)
+        row["peer_percent"], row["peer_percent_low"], row["peer_percent_high"] = rounded(share, scale=100)
+
+
+def dispatch_row(name: str, origin: Origin | None) -> schema.DispatchRow:
+    """Returns what is known of a dispatch without running it."""
+    row: schema.DispatchRow = {"name": name}
+    if not origin:
+        return row
+    row |= {"nodes": origin.nodes, "integer": origin.integer}
+    if origin.flops is not None:
+        row["flops"] = origin.flops
+    if origin.bytes is not None:
+        row["bytes"] = origin.bytes
+    if origin.half:
+        row["half"] = True
+    return row
+
+
+def _add_times(row: schema.DispatchRow, dispatch: DispatchTime) -> None:
+    row |= {"calls": dispatch.calls, "median_ns": dispatch.median_ns, "total_ns": dispatch.total_ns}
+    row["share"] = dispatch.share
+    if dispatch.threads_used is not None:
+        row["threads_used"] = dispatch.threads_used
+    if dispatch.workgroups is not None:
+        row["workgroups"] = dispatch.workgroups
+    if dispatch.npu_share is not None:
+        row["npu_share"] = dispatch.npu_share
+    if dispatch.uses_host_cpu is not None:
+        row["uses_host_cpu"] = dispatch.uses_host_cpu
 
 
 def dispatch_rows(
@@ -151,9 +186,8 @@ def dispatch_rows(
     """With `roofs`, a row also says how near its dispatch comes to the lower of the two."""
     rows = []
     for dispatch in dispatches:
-        known = vars(dispatch) | (vars(origins[dispatch.name]) if dispatch.name in origins else {})
-        known["half"] = known.get("half") or None
-        row = cast(schema.DispatchRow, {key: value for key, value in known.items() if value is not None})
+        row = dispatch_row(dispatch.name, origins.get(dispatch.name))
+        _add_times(row, dispatch)
         flops, size_bytes = row.get("flops"), row.get("bytes")
         if flops is not None and size_bytes is not None and dispatch.median_ns:
             row["gflops"] = float(f"{flops / dispatch.median_ns:.4g}")

@@ -128,8 +128,7 @@ class Verifier:
     @property
     def checked_against(self) -> str:
         """The sources of the answers so far, as a row names them."""
-        stated = self._scenario.facts["checked_against"]
-        return stated if stated == "reference" else self._checker.sources
+        return "reference" if self._scenario.facts.get("checked_against") == "reference" else self._checker.sources
 
     @property
     def checked_dims(self) -> list[dict[str, int]]:

@@ -60,21 +60,21 @@ class Remedy(TypedDict):
     changes_rounding: bool
 
 
-class KernelCauses(TypedDict, total=False):
+class KernelCauses(TypedDict):
     """What a kernel's row gains."""
 
-    workgroups: int
-    causes: list[Cause]  # absent where none were looked for
-    causes_from: Literal["samples", "assembly"]
-    hot_loop: HotLoop
-    pipeline: str
-    tiles: dict[str, list[int]]  # by level
-    remedies: list[Remedy]
-    remedies_reason: str
+    workgroups: NotRequired[int]
+    causes: NotRequired[list[Cause]]  # absent where none were looked for
+    causes_from: NotRequired[Literal["samples", "assembly"]]
+    hot_loop: NotRequired[HotLoop]
+    pipeline: NotRequired[str]
+    tiles: NotRequired[dict[str, list[int]]]  # by level
+    remedies: NotRequired[list[Remedy]]
+    remedies_reason: NotRequired[str]
 
 
-class RowCauses(TypedDict, total=False):
+class RowCauses(TypedDict):
     """What the row of a profile or of a benchmark gains."""
 
-    causes: list[Cause]
-    causes_reason: str  # why the code was not sampled, or not even read
+    causes: NotRequired[list[Cause]]
+    causes_reason: NotRequired[str]  # why the code was not sampled, or not even read

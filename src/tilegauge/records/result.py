@@ -89,16 +89,18 @@ def load(path: str | os.PathLike[str]) -> Result:
             raise TilegaugeError(f"{file} has format {data['format']}, which needs a newer tilegauge")
         data.setdefault("settings", {})
         data.setdefault("created", "")
-        # This only checks. msgspec's copy would lack the keys that a later release has added.
-        msgspec.convert(data, Result[ROW_TYPES.get(data.get("kind"), BaseRow)])  # type: ignore[misc]
         for row in data["results"]:
             row.setdefault("reason", "")
             row.setdefault("median_ns", None)
             row.setdefault("samples_ns", [])
+        # This only checks. msgspec's copy would lack the keys that a later release has added.
+        msgspec.convert(data, Result[ROW_TYPES.get(data["kind"], BaseRow)])  # type: ignore[misc]
     except msgspec.ValidationError as error:
         raise TilegaugeError(f"{file} is damaged: {error}") from error
     except json.JSONDecodeError as error:
         raise TilegaugeError(f"{file} is damaged at line {error.lineno}, column {error.colno}: {error.msg}") from error
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except KeyError as error:
+        raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result: it has no {error}") from error
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error
     return Result(**{key: value for key, value in data.items() if key in Result.__dataclass_fields__})

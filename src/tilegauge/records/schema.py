@@ -3,11 +3,12 @@
 First come the groups of keys that several kinds of row share and the records that lie inside rows, then the rows, and
 last what a result says of the run as a whole.
 
-docs/results.md says what each key means. A key may be absent unless it is marked `Required`. msgspec reads these
-annotations to check a file as it is loaded, so they must be evaluated at run time.
+docs/results.md says what each key means. A key is `NotRequired` if this release or an earlier one can leave it out, so
+a new key of an old record always is. msgspec reads these annotations to check a file as it is loaded, so they must be
+evaluated at run time.
 """
 
-from typing import Annotated, Any, Literal, NotRequired, Required, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from msgspec import Meta
 
@@ -21,149 +22,152 @@ Status: TypeAlias = Literal[
 ]
 
 
-class CaseRow(TypedDict, total=False):
+class CaseRow(TypedDict):
     """One of several cases that differ in size. The keys mean what they do in its row."""
 
-    name: Required[str]
+    name: str
     dims: dict[str, int]
     median_ns: Amount
-    samples_ns: list[Amount]
-    default_median_ns: Amount
-    speedup: Amount
-    peer_median_ns: Amount
-    beside_peer_ns: Amount
-    peer_percent: Amount | None
-    base_median_ns: Amount
-    ratio: Amount | None
-    ratio_low: Amount | None
-    ratio_high: Amount | None
-    verdict: str
+    samples_ns: NotRequired[list[Amount]]
+    default_median_ns: NotRequired[Amount]
+    speedup: NotRequired[Amount]
+    peer_median_ns: NotRequired[Amount]
+    beside_peer_ns: NotRequired[Amount]
+    peer_percent: NotRequired[Amount | None]
+    base_median_ns: NotRequired[Amount]
+    ratio: NotRequired[Amount | None]
+    ratio_low: NotRequired[Amount | None]
+    ratio_high: NotRequired[Amount | None]
+    verdict: NotRequired[str]
 
 
-class DecodingRate(TypedDict, total=False):
-    cache_tokens: Required[Count]
-    tokens_per_s: Required[Amount]
-    gbps: Amount
-    bandwidth_percent: Amount
-    peer_tokens_per_s: Amount
+class DecodingRate(TypedDict):
+    cache_tokens: Count
+    tokens_per_s: Amount
+    gbps: NotRequired[Amount]
+    bandwidth_percent: NotRequired[Amount]
+    peer_tokens_per_s: NotRequired[Amount]
 
 
-class Generation(TypedDict, total=False):
+class Generation(TypedDict):
     """How fast a decoder takes a prompt, and then gives tokens."""
 
-    prompt_tokens: Count
-    first_token_ns: Amount
-    peer_first_token_ns: Amount
-    memory_gbps: Amount
-    decoding: Required[list[DecodingRate]]
+    prompt_tokens: NotRequired[Count]
+    first_token_ns: NotRequired[Amount]
+    peer_first_token_ns: NotRequired[Amount]
+    memory_gbps: NotRequired[Amount]
+    decoding: list[DecodingRate]
 
 
-class Times(TypedDict, total=False):
-    cases: list[CaseRow]
+class Times(TypedDict):
+    cases: NotRequired[list[CaseRow]]
     median_ns: Amount | None
     samples_ns: list[Amount]
-    device_ns: Amount
-    call_ns: Amount
-    reference_ns: list[Amount]
-    spread: Amount
-    steady: bool
-    cores_used: Amount
-    pinned: bool
-    crowded: bool
+    device_ns: NotRequired[Amount]
+    call_ns: NotRequired[Amount]
+    reference_ns: NotRequired[list[Amount]]
+    spread: NotRequired[Amount]
+    steady: NotRequired[bool]
+    cores_used: NotRequired[Amount]
+    pinned: NotRequired[bool]
+    crowded: NotRequired[bool]
 
 
-class Error(TypedDict, total=False):
-    """How far the outputs were from the answers."""
+class Error(TypedDict):
+    """How far the outputs were from the answers. An `Outcome` has all these keys, or none."""
 
     error: Amount | None
     error_bound: Amount
     error_kind: str
 
 
-class BuildFields(TypedDict, total=False):
-    compile_ns: Amount
-    module_bytes: Count
-    dispatch_count: Count
+class BuildFields(TypedDict):
+    compile_ns: NotRequired[Amount]
+    module_bytes: NotRequired[Count]
+    dispatch_count: NotRequired[Count]
 
 
-class Outcome(Times, Error, BuildFields, total=False):
+class Outcome(Times, BuildFields):
     """The verdict on a module's answers, and its times."""
 
-    status: Required[Status]
+    status: Status
     reason: str
-    reproducer: str
-    first_wrong_node: str
+    reproducer: NotRequired[str]
+    first_wrong_node: NotRequired[str]
+    error: NotRequired[Amount | None]
+    error_bound: NotRequired[Amount]
+    error_kind: NotRequired[str]
 
 
-class ProblemFields(TypedDict, total=False):
+class ProblemFields(TypedDict):
     """What was run: a generated op's fields, or a file's path and function; and its configuration."""
 
-    op: str
-    path: str
-    function: str | None
-    inputs: str  # `given` or `made up`
-    dims: dict[str, int]
-    open_dims: dict[str, list[int]]
-    checked_against: str
-    config: str | None
-    knobs: dict[str, Any]  # each schedule space has its own
-    m: int
-    n: int
-    k: int
-    batch: int
-    trans_a: int
-    trans_b: int
-    in_h: int
-    in_w: int
-    in_c: int
-    out_c: int
-    kernel_h: int
-    kernel_w: int
-    stride_h: int
-    stride_w: int
-    pad_h: int
-    pad_w: int
-    dilation_h: int
-    dilation_w: int
-    groups: int
-    in_d: int
-    kernel_d: int
-    stride_d: int
-    pad_d: int
-    dilation_d: int
-    transposed: int
-    output_pad_d: int
-    output_pad_h: int
-    output_pad_w: int
-    heads: int
-    kv_heads: int
-    seq: int
-    kv_seq: int
-    head_dim: int
-    causal: int
-    rows: int
-    cols: int
-    rms: int
-    layout: str
-    dtype: str
-    result_dtype: str
-    zero_point: int
-    weight_zero_point: int
-    result_zero_point: int
-    constant_weights: int
-    epilogue: str
+    op: NotRequired[str]
+    path: NotRequired[str]
+    function: NotRequired[str | None]
+    inputs: NotRequired[str]  # `given` or `made up`
+    dims: NotRequired[dict[str, int]]
+    open_dims: NotRequired[dict[str, list[int]]]
+    checked_against: NotRequired[str]
+    config: NotRequired[str | None]
+    knobs: NotRequired[dict[str, Any]]  # each schedule space has its own
+    m: NotRequired[int]
+    n: NotRequired[int]
+    k: NotRequired[int]
+    batch: NotRequired[int]
+    trans_a: NotRequired[int]
+    trans_b: NotRequired[int]
+    in_h: NotRequired[int]
+    in_w: NotRequired[int]
+    in_c: NotRequired[int]
+    out_c: NotRequired[int]
+    kernel_h: NotRequired[int]
+    kernel_w: NotRequired[int]
+    stride_h: NotRequired[int]
+    stride_w: NotRequired[int]
+    pad_h: NotRequired[int]
+    pad_w: NotRequired[int]
+    dilation_h: NotRequired[int]
+    dilation_w: NotRequired[int]
+    groups: NotRequired[int]
+    in_d: NotRequired[int]
+    kernel_d: NotRequired[int]
+    stride_d: NotRequired[int]
+    pad_d: NotRequired[int]
+    dilation_d: NotRequired[int]
+    transposed: NotRequired[int]
+    output_pad_d: NotRequired[int]
+    output_pad_h: NotRequired[int]
+    output_pad_w: NotRequired[int]
+    heads: NotRequired[int]
+    kv_heads: NotRequired[int]
+    seq: NotRequired[int]
+    kv_seq: NotRequired[int]
+    head_dim: NotRequired[int]
+    causal: NotRequired[int]
+    rows: NotRequired[int]
+    cols: NotRequired[int]
+    rms: NotRequired[int]
+    layout: NotRequired[str]
+    dtype: NotRequired[str]
+    result_dtype: NotRequired[str]
+    zero_point: NotRequired[int]
+    weight_zero_point: NotRequired[int]
+    result_zero_point: NotRequired[int]
+    constant_weights: NotRequired[int]
+    epilogue: NotRequired[str]
 
 
-class WorkFields(TypedDict, total=False):
+class WorkFields(TypedDict):
     """The work of one call, and the rates at which it was done."""
 
-    flops: Amount | None
-    bytes: Amount | None
-    gflops: Amount | None
-    gbps: Amount | None
+    flops: NotRequired[Amount | None]
+    bytes: NotRequired[Amount | None]
+    gflops: NotRequired[Amount | None]
+    gbps: NotRequired[Amount | None]
 
 
-class RatioFields(TypedDict, total=False):
+class RatioFields(TypedDict):
     """B's time over A's, with its 95% interval."""
 
     ratio: Amount | None
@@ -172,81 +176,84 @@ class RatioFields(TypedDict, total=False):
     verdict: str
 
 
-class PeerFields(TypedDict, total=False):
-    peer: str
-    peer_median_ns: Amount
-    beside_peer_ns: Amount  # our time in turns with the peer, where the row's own time is from another run
-    peer_percent: Amount | None
-    peer_percent_low: Amount | None
-    peer_percent_high: Amount | None
-    peer_reason: str
-    crowded: bool
+class PeerFields(TypedDict):
+    peer: NotRequired[str]
+    peer_median_ns: NotRequired[Amount]
+    beside_peer_ns: NotRequired[Amount]  # our time in turns with the peer, where the row's own time is from another run
+    peer_percent: NotRequired[Amount | None]
+    peer_percent_low: NotRequired[Amount | None]
+    peer_percent_high: NotRequired[Amount | None]
+    peer_reason: NotRequired[str]
+    crowded: NotRequired[bool]
 
 
-class DeviceFields(TypedDict, total=False):
+class DeviceFields(TypedDict):
     """What a row gains on a cluster, or on a target other than the CPU."""
 
-    machine: str
-    simulated: bool
-    launches: Count
-    note: str
-    workgroup_threads: Count | None
-    registers: Count | None
-    spill_bytes: Count | None
-    shared_bytes: Count | None
-    matrix_instructions: Count | None
+    machine: NotRequired[str]
+    simulated: NotRequired[bool]
+    launches: NotRequired[Count]
+    note: NotRequired[str]
+    workgroup_threads: NotRequired[Count | None]
+    registers: NotRequired[Count | None]
+    spill_bytes: NotRequired[Count | None]
+    shared_bytes: NotRequired[Count | None]
+    matrix_instructions: NotRequired[Count | None]
 
 
-class MemoryFields(TypedDict, total=False):
-    peak_rss_bytes: Amount | None
-    avg_rss_bytes: Amount | None
-    interpreter_rss_bytes: Amount | None
-    peak_anon_bytes: Amount | None
-    avg_anon_bytes: Amount | None
-    interpreter_anon_bytes: Amount | None
-    device_peak_bytes: Amount | None
-    pool_peak_bytes: Amount
-    memory_series_bytes: list[list[Amount]]
+class MemoryFields(TypedDict):
+    peak_rss_bytes: NotRequired[Amount | None]
+    avg_rss_bytes: NotRequired[Amount | None]
+    interpreter_rss_bytes: NotRequired[Amount | None]
+    peak_anon_bytes: NotRequired[Amount | None]
+    avg_anon_bytes: NotRequired[Amount | None]
+    interpreter_anon_bytes: NotRequired[Amount | None]
+    device_peak_bytes: NotRequired[Amount | None]
+    pool_peak_bytes: NotRequired[Amount]
+    memory_series_bytes: NotRequired[list[list[Amount]]]
 
 
-class MemoryChange(TypedDict, total=False):
+class MemoryChange(TypedDict):
     """Peak memory in A and in B."""
 
+    base_peak_rss_bytes: NotRequired[Amount]
+    peak_rss_bytes: NotRequired[Amount]
+    base_device_peak_bytes: NotRequired[Amount]
+    device_peak_bytes: NotRequired[Amount]
+    memory_verdict: NotRequired[str]
+
+
+class CaptureMemory(MemoryChange):
     name: str
-    base_peak_rss_bytes: Amount
-    peak_rss_bytes: Amount
-    base_device_peak_bytes: Amount
-    device_peak_bytes: Amount
-    memory_verdict: str
     regression: bool
 
 
-class DispatchRow(WorkFields, KernelCauses, total=False):
-    """One dispatch of a model. Results list them under `kernels`."""
+class DispatchRow(WorkFields, KernelCauses):
+    """One dispatch of a model, with its times if it was recorded. Results list them under `kernels`."""
 
-    name: Required[str]
-    calls: Amount
-    share: Amount
-    median_ns: Amount  # of one call
-    total_ns: Amount  # of all its calls in one invocation
-    threads_used: Amount | None
-    nodes: list[str]
-    roof_percent: Amount
-    bound: str
-    has_rewrite: bool  # `tune` has one for at least one of its `nodes`
-    integer: bool  # its products are of integers
-    half: bool  # or of 16-bit floats
-    npu_share: Amount
-    uses_host_cpu: bool
-    sources: list[str]  # the places in the source that it computes, by which it is found again in another build
-    roots: list[str]  # those of them that do its main work
-    ops: list[str]
-    feeds: str | None  # a dispatch that reads its result
+    name: str
+    calls: NotRequired[Amount]
+    share: NotRequired[Amount]
+    median_ns: NotRequired[Amount]  # of one call
+    total_ns: NotRequired[Amount]  # of all its calls in one invocation
+    threads_used: NotRequired[Amount | None]
+    nodes: NotRequired[list[str]]
+    roof_percent: NotRequired[Amount]
+    bound: NotRequired[str]
+    has_rewrite: NotRequired[bool]  # `tune` has one for at least one of its `nodes`
+    integer: NotRequired[bool]  # its products are of integers
+    half: NotRequired[bool]  # or of 16-bit floats
+    npu_share: NotRequired[Amount]
+    uses_host_cpu: NotRequired[bool]
+    sources: NotRequired[list[str]]  # the places in the source that it computes, which find it in another build
+    roots: NotRequired[list[str]]  # those of them that do its main work
+    ops: NotRequired[list[str]]
+    feeds: NotRequired[str | None]  # a dispatch that reads its result
     # In a tuned model:
-    config: str
-    rule: str | None
-    candidates: Count
-    default_median_ns: Amount | None
+    config: NotRequired[str]
+    rule: NotRequired[str | None]
+    candidates: NotRequired[Count]
+    default_median_ns: NotRequired[Amount | None]
 
 
 class FusedNode(TypedDict):
@@ -270,26 +277,26 @@ class Difference(TypedDict):
     b: str
 
 
-class DispatchChange(TypedDict, total=False):
+class DispatchChange(TypedDict):
     """The dispatches of A and of B that come from the same part of the source."""
 
-    name: Required[str]  # of the one that takes longest
-    names: list[str]
-    base_name: str | None
-    base_names: list[str]
-    base_calls: Amount
+    name: str  # of the one that takes longest
+    names: NotRequired[list[str]]
+    base_name: NotRequired[str | None]
+    base_names: NotRequired[list[str]]
+    base_calls: NotRequired[Amount]
     base_total_ns: Amount | None
-    calls: Amount
+    calls: NotRequired[Amount]
     total_ns: Amount | None
-    nodes: list[str]
-    changes: list[Difference]
+    nodes: NotRequired[list[str]]
+    changes: NotRequired[list[Difference]]
 
 
-class BetweenKernels(TypedDict, total=False):
+class BetweenKernels(TypedDict):
     """The time of a call that no dispatch takes, in B and in A."""
 
-    between_ns: float
-    base_between_ns: float
+    between_ns: NotRequired[float]
+    base_between_ns: NotRequired[float]
 
 
 class Roofs(TypedDict):
@@ -300,24 +307,24 @@ class Roofs(TypedDict):
     half_gflops: NotRequired[Amount]
 
 
-class Breakdown(RowCauses, total=False):
+class Breakdown(RowCauses):
     """A model's time by dispatch."""
 
-    kernels: list[DispatchRow]
-    kernels_reason: str
-    dropped_records: Count
-    roofs: Roofs
-    generation: Generation
+    kernels: NotRequired[list[DispatchRow]]
+    kernels_reason: NotRequired[str]
+    dropped_records: NotRequired[Count]
+    roofs: NotRequired[Roofs]
+    generation: NotRequired[Generation]
 
 
-class Trial(TypedDict, total=False):
+class Trial(TypedDict):
     """One candidate of a search."""
 
     config: str
     status: Status
     reason: str
     rated_ns: Amount | None
-    reproducer: str
+    reproducer: NotRequired[str]
 
 
 class AppliedRewrite(TypedDict):
@@ -337,89 +344,90 @@ class StageTime(TypedDict):
     seconds: Amount
 
 
-class BaseRow(Outcome, total=False):
+class BaseRow(Outcome):
     """What every kind of row has."""
 
-    name: Required[str]
+    name: str
 
 
-class BenchRow(BaseRow, ProblemFields, WorkFields, PeerFields, DeviceFields, Breakdown, total=False):
-    speedup: Amount | None  # over IREE's default, with its 95% interval
-    speedup_low: Amount
-    speedup_high: Amount
-    default_median_ns: Amount | None
-    resumed: bool
+class BenchRow(BaseRow, ProblemFields, WorkFields, PeerFields, DeviceFields, Breakdown):
+    speedup: NotRequired[Amount | None]  # over IREE's default, with its 95% interval
+    speedup_low: NotRequired[Amount]
+    speedup_high: NotRequired[Amount]
+    default_median_ns: NotRequired[Amount | None]
+    resumed: NotRequired[bool]
 
 
-class TuneRow(BenchRow, BetweenKernels, total=False):
-    candidates: Count
-    resumed_candidates: Count
-    trials: list[Trial]
-    folder: str
-    file_digests: list[str]  # of the files that were delivered, to tell them from the user's own
-    model_keys: list[str]  # digests by which the folder knows its model again
-    run: dict[str, Any]  # its own run's `machine`, `settings` and `tags`, where those of the file are a later run's
-    budget_s: Amount
-    elapsed_s: Amount
-    stopped: str  # one sentence on why the search ended
-    time_spent: list[StageTime]
-    first_config: str | None
-    first_build_speedup: Amount | None  # the first build's speed over the winner's
+class TuneRow(BenchRow, BetweenKernels):
+    candidates: NotRequired[Count]
+    resumed_candidates: NotRequired[Count]
+    trials: NotRequired[list[Trial]]
+    folder: NotRequired[str]
+    file_digests: NotRequired[list[str]]  # of the files that were delivered, to tell them from the user's own
+    model_keys: NotRequired[list[str]]  # digests by which the folder knows its model again
+    run: NotRequired[dict[str, Any]]  # its own `machine`, `settings` and `tags`, where the file's are a later run's
+    budget_s: NotRequired[Amount]
+    elapsed_s: NotRequired[Amount]
+    stopped: NotRequired[str]  # one sentence on why the search ended
+    time_spent: NotRequired[list[StageTime]]
+    first_config: NotRequired[str | None]
+    first_build_speedup: NotRequired[Amount | None]  # the first build's speed over the winner's
     # For a model:
-    flags: list[str]
-    stock_config: str | None
-    stock_median_ns: Amount | None
-    stock_speedup: Amount
-    stock_speedup_low: Amount
-    stock_speedup_high: Amount
-    needed_flags: list[str]  # the fewest of `flags` that earn the gain
-    needed_flags_speedup: Amount
-    kernel_changes: list[DispatchChange]  # from IREE's default build
-    rewrites: list[AppliedRewrite]
-    dropped_rules: list[DroppedRule]
-    checked_dims: list[dict[str, int]]
+    flags: NotRequired[list[str]]
+    stock_config: NotRequired[str | None]
+    stock_median_ns: NotRequired[Amount | None]
+    stock_speedup: NotRequired[Amount]
+    stock_speedup_low: NotRequired[Amount]
+    stock_speedup_high: NotRequired[Amount]
+    needed_flags: NotRequired[list[str]]  # the fewest of `flags` that earn the gain
+    needed_flags_speedup: NotRequired[Amount]
+    kernel_changes: NotRequired[list[DispatchChange]]  # from IREE's default build
+    rewrites: NotRequired[list[AppliedRewrite]]
+    dropped_rules: NotRequired[list[DroppedRule]]
+    checked_dims: NotRequired[list[dict[str, int]]]
 
 
-class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown, total=False):
+class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown):
     device: str
-    simulated: bool
-    device_io: bool
-    load_ns: Amount
-    first_call_ns: Amount
-    calls: Count
-    mean_ns: Amount
-    p90_ns: Amount
-    p99_ns: Amount
-    cpu_percent: Amount | None
-    npu_percent: Amount | None
-    nodes: list[NodeRow]
-    nodes_reason: str  # why the peer gave no times for them
-    next_steps: list[str]
+    simulated: NotRequired[bool]
+    device_io: NotRequired[bool]
+    load_ns: NotRequired[Amount]
+    first_call_ns: NotRequired[Amount]
+    calls: NotRequired[Count]
+    mean_ns: NotRequired[Amount]
+    p90_ns: NotRequired[Amount]
+    p99_ns: NotRequired[Amount]
+    cpu_percent: NotRequired[Amount | None]
+    npu_percent: NotRequired[Amount | None]
+    nodes: NotRequired[list[NodeRow]]
+    nodes_reason: NotRequired[str]  # why the peer gave no times for them
+    next_steps: NotRequired[list[str]]
 
 
-class CheckRow(BaseRow, ProblemFields, total=False):
+class CheckRow(BaseRow, ProblemFields):
     rules: Count
     stale_rules: list[str]
 
 
-class ReduceRow(BaseRow, RatioFields, total=False):
+class ReduceRow(BaseRow):
     """The keys that start with `base_` describe the program before it was reduced."""
 
-    fault: str  # a status, or `slower`; absent if nothing fails
-    dispatch: str
-    nodes: list[str]
-    ops: Count
-    base_ops: Count
-    lines: Count
-    flags: list[str]
-    base_flags: list[str]
-    base_median_ns: Amount  # of side A
-    user_data: list[str]  # the user's weights and inputs that the reproducer still holds
+    fault: NotRequired[str]  # a status, or `slower`; absent if nothing fails
+    dispatch: NotRequired[str]
+    nodes: NotRequired[list[str]]
+    ops: NotRequired[Count]
+    base_ops: NotRequired[Count]
+    lines: NotRequired[Count]
+    flags: NotRequired[list[str]]
+    base_flags: NotRequired[list[str]]
+    base_median_ns: NotRequired[Amount]  # of side A
+    ratio: NotRequired[Amount]
+    user_data: NotRequired[list[str]]  # the user's weights and inputs that the reproducer still holds
     compiles: Count
-    finished: bool  # neither the budget nor Ctrl-C cut it short
+    finished: NotRequired[bool]  # neither the budget nor Ctrl-C cut it short
 
 
-class CaptureRow(BaseRow, total=False):
+class CaptureRow(BaseRow):
     """One dispatch, over all its calls in a capture."""
 
     calls: Count
@@ -430,39 +438,38 @@ class CaptureRow(BaseRow, total=False):
     max_ns: Amount
 
 
-class SideRow(TuneRow, ProfileRow, CaptureRow):
+class SideRow(BenchRow, MemoryFields):
     """The row of A or of B in a comparison, whichever verb measured it."""
 
+    device: NotRequired[str]
+    calls: NotRequired[Count]
+    share: NotRequired[Amount]
 
-class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, BetweenKernels, total=False):
+
+class CompareRow(BaseRow, ProblemFields, WorkFields, RatioFields, BetweenKernels, MemoryChange):
     """The usual keys describe B, and those that start with `base_` describe A."""
 
     regression: bool
-    regressed_in: list[str]
-    base_compile_ns: Amount
-    base_module_bytes: Count
-    base_dispatch_count: Count
-    first_wrong_dispatch: str
-    uncompared_dispatches: list[str]  # just before it, with no result in A to be held to
-    base_name: str
-    base_config: str | None
+    regressed_in: NotRequired[list[str]]
+    base_compile_ns: NotRequired[Amount]
+    base_module_bytes: NotRequired[Count]
+    base_dispatch_count: NotRequired[Count]
+    first_wrong_dispatch: NotRequired[str]
+    uncompared_dispatches: NotRequired[list[str]]  # just before it, with no result in A to be held to
+    base_name: NotRequired[str]
+    base_config: NotRequired[str | None]
     base_status: Status | None
-    base_reason: str
-    base_median_ns: Amount | None
-    drift_ratio: Amount
-    rounds: Count
+    base_reason: NotRequired[str]
+    base_median_ns: NotRequired[Amount | None]
+    drift_ratio: NotRequired[Amount]
+    rounds: NotRequired[Count]
     # For models:
-    kernels: list[DispatchChange]
-    kernels_reason: str
-    base_peak_rss_bytes: Amount
-    peak_rss_bytes: Amount
-    base_device_peak_bytes: Amount
-    device_peak_bytes: Amount
-    memory_verdict: str
+    kernels: NotRequired[list[DispatchChange]]
+    kernels_reason: NotRequired[str]
     # For captures:
-    base_calls: Count | None
-    calls: Count | None
-    share: Amount | None
+    base_calls: NotRequired[Count | None]
+    calls: NotRequired[Count | None]
+    share: NotRequired[Amount | None]
 
 
 class BisectRow(CompareRow):
@@ -484,51 +491,51 @@ def time_ns(row: Outcome) -> float:
     return row["median_ns"] or 0
 
 
-class MachineRecord(TypedDict, total=False):
-    host: str
-    system: str
-    cpu: str
-    cores: Count
-    l1_bytes: Count
-    l2_bytes: Count
-    l3_bytes: Count
-    arch: str
-    arch_features: str
-    vector_bytes: Count
-    device: str | None
-    simulated: bool
-    triton: str
-    iree_compiler: str
-    iree_runtime: str
-    tilegauge: str
+class MachineRecord(TypedDict):
+    host: NotRequired[str]
+    system: NotRequired[str]
+    cpu: NotRequired[str]
+    cores: NotRequired[Count]
+    l1_bytes: NotRequired[Count]
+    l2_bytes: NotRequired[Count]
+    l3_bytes: NotRequired[Count]
+    arch: NotRequired[str]
+    arch_features: NotRequired[str]
+    vector_bytes: NotRequired[Count]
+    device: NotRequired[str | None]
+    simulated: NotRequired[bool]
+    triton: NotRequired[str]
+    iree_compiler: NotRequired[str]
+    iree_runtime: NotRequired[str]
+    tilegauge: NotRequired[str]
 
 
-class SettingsRecord(TypedDict, total=False):
-    target: str
-    arch: str | None
-    threads: Count | None
-    cold: bool
-    compile_flags: list[str]
-    runtime_flags: list[str]
-    python: str
-    iree: str
-    iree_bin_dir: str
-    launches: Count
-    precision: str
-    no_triton: bool
-    configs: Count | str
-    compile_only: bool
-    budget_s: Amount
-    path: str  # of a capture
+class SettingsRecord(TypedDict):
+    target: NotRequired[str]
+    arch: NotRequired[str | None]
+    threads: NotRequired[Count | None]
+    cold: NotRequired[bool]
+    compile_flags: NotRequired[list[str]]
+    runtime_flags: NotRequired[list[str]]
+    python: NotRequired[str]
+    iree: NotRequired[str]
+    iree_bin_dir: NotRequired[str]
+    launches: NotRequired[Count]
+    precision: NotRequired[str]
+    no_triton: NotRequired[bool]
+    configs: NotRequired[Count | str]
+    compile_only: NotRequired[bool]
+    budget_s: NotRequired[Amount]
+    path: NotRequired[str]  # of a capture
     # For a comparison:
-    method: str  # `saved` or `alternation`
-    a: str
-    b: str
-    threshold: Amount
-    limits: dict[str, Amount]  # the share by which a build's figure may grow
-    noise: Amount | None
-    noise_from: str
-    candidates: list[str]  # of a bisection, whose `method` is `irees` or `flags`
+    method: NotRequired[str]  # `saved` or `alternation`
+    a: NotRequired[str]
+    b: NotRequired[str]
+    threshold: NotRequired[Amount]
+    limits: NotRequired[dict[str, Amount]]  # the share by which a build's figure may grow
+    noise: NotRequired[Amount | None]
+    noise_from: NotRequired[str]
+    candidates: NotRequired[list[str]]  # of a bisection, whose `method` is `irees` or `flags`
 
 
 class Timeline(TypedDict):
@@ -548,26 +555,30 @@ class CallChange(RatioFields):
     regression: bool
 
 
-class Summary(RatioFields, MemoryFields, total=False):
-    warnings: list[str]
+class Summary(MemoryFields):
+    warnings: NotRequired[list[str]]
     # For a comparison:
-    verdicts: dict[str, Count]
-    appeared: list[str]
-    vanished: list[str]
-    stopped_verifying: list[str]
-    unchecked: list[str]  # those of them that were only not checked in B
-    compared: Count  # the rows that have a ratio
-    call: CallChange
-    call_reason: str
-    memory: MemoryChange
+    ratio: NotRequired[Amount | None]
+    ratio_low: NotRequired[Amount | None]
+    ratio_high: NotRequired[Amount | None]
+    verdict: NotRequired[str]
+    verdicts: NotRequired[dict[str, Count]]
+    appeared: NotRequired[list[str]]
+    vanished: NotRequired[list[str]]
+    stopped_verifying: NotRequired[list[str]]
+    unchecked: NotRequired[list[str]]  # those of them that were only not checked in B
+    compared: NotRequired[Count]  # the rows that have a ratio
+    call: NotRequired[CallChange]
+    call_reason: NotRequired[str]
+    memory: NotRequired[CaptureMemory]
     # For a bisection:
-    program: str
-    first_change: str | list[str] | None  # an IREE as it was named, or flags
-    last_unchanged: str  # the IREE before it
-    change: str
-    reproducer: str
+    program: NotRequired[str]
+    first_change: NotRequired[str | list[str] | None]  # an IREE as it was named, or flags
+    last_unchanged: NotRequired[str]  # the IREE before it
+    change: NotRequired[str]
+    reproducer: NotRequired[str]
     # For a capture:
-    timed_on: str
-    call_ns: Amount  # of all the kernels of one call; `call_reason` says why it is absent
-    timeline: Timeline
-    next_steps: list[str]
+    timed_on: NotRequired[str]
+    call_ns: NotRequired[Amount]  # of all the kernels of one call; `call_reason` says why it is absent
+    timeline: NotRequired[Timeline]
+    next_steps: NotRequired[list[str]]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tilegauge.core.units import few
 from tilegauge.records.result import FAILED
-from tilegauge.records.schema import BaseRow, Error, ProblemFields
+from tilegauge.records.schema import BaseRow, Outcome, ProblemFields
 from tilegauge.report.account import Fact, stopped
 
 
@@ -54,8 +54,8 @@ def _references(rows: Sequence[Checked]) -> str:
 
 def _agreement(rows: Sequence[Checked]) -> str:
     references = _references(rows) or "a reference that this file does not name"
-    if bounded := [row for row in rows if row.get("error_bound")]:
-        worst = max(bounded, key=lambda row: (row.get("error") or 0) / row["error_bound"])
+    if bounded := [(row, bound) for row in rows if (bound := row.get("error_bound"))]:
+        worst, _ = max(bounded, key=lambda pair: (pair[0].get("error") or 0) / pair[1])
         which = f"; {row_label(worst)} is nearest to its bound" if rows[1:] else ""
         return f"The outputs agree with {references}{which}{error_note(worst)}."
     is_exact = all(row.get("error") == 0 for row in rows)
@@ -76,7 +76,7 @@ def _limits(rows: Sequence[Checked]) -> Iterator[str]:
         yield f"The inputs were made up{which(found)}; `--case` or `--input` gives real ones."
 
 
-def error_note(row: Error) -> str:
+def error_note(row: Outcome) -> str:
     """Returns the error that was measured and its bound, in brackets; nothing where the answer had to be exact."""
     error, bound = row.get("error"), row.get("error_bound")
     if error is None or not bound:
@@ -91,8 +91,9 @@ def _percent(share: float) -> str:
 
 
 def row_label(row: Checked) -> str:
-    is_one_of_several = row.get("config") not in (None, "default") and not row.keys() & {"folder", "base_config"}
-    return f"{row['name']} ({row['config']})" if is_one_of_several else row["name"]
+    config = row.get("config")
+    is_one_of_several = config not in (None, "default") and not row.keys() & {"folder", "base_config"}
+    return f"{row['name']} ({config})" if is_one_of_several else row["name"]
 
 
 def reasons(rows: Sequence[Checked]) -> Iterator[str]:

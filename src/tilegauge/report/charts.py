@@ -148,17 +148,17 @@ def some_of(shown: int, total: int, which: str) -> str:
 
 def origin(kernel: DispatchRow) -> str:
     """Says what a kernel came from. One that is called several times does not belong to its first node."""
-    nodes = kernel.get("nodes", [])
-    if kernel.get("calls", 1) > 1 and nodes[1:]:
-        return f"{kernel['calls']:g} calls, shared by {len(nodes):,} nodes such as {nodes[0]}"
+    nodes, calls = kernel.get("nodes", []), kernel.get("calls", 1)
+    if calls > 1 and nodes[1:]:
+        return f"{calls:g} calls, shared by {len(nodes):,} nodes such as {nodes[0]}"
     return few(nodes, 2)
 
 
 def ranked_dispatches(kernels: Sequence[DispatchRow]) -> Chart | None:
-    top = sorted((kernel for kernel in kernels if kernel.get("share")), key=lambda kernel: -kernel["share"])
+    top = sorted(((kernel["share"], kernel) for kernel in kernels if kernel.get("share")), key=lambda pair: -pair[0])
     lanes = [
-        Lane(kernel["name"], [Mark(f"{kernel['share']:.1%}", colour(0), kernel["share"])], origin(kernel))
-        for kernel in top[:MOST_KERNELS]
+        Lane(kernel["name"], [Mark(f"{share:.1%}", colour(0), share)], origin(kernel))
+        for share, kernel in top[:MOST_KERNELS]
     ]
     caption = "Each kernel's share of the time in all kernels." + some_of(len(lanes), len(kernels), "hottest")
     return Bars("Where the time goes", caption, lanes) if lanes else None

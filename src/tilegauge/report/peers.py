@@ -26,7 +26,7 @@ def peer_figure(rows: Sequence[Raced]) -> list[Figure]:
     if not (raced := [row for row in rows if row.get("peer_percent")]):
         return []
     peers = " and ".join(dict.fromkeys(map(peer_name, raced)))
-    mean = geometric_mean(row["peer_percent"] or 0 for row in raced)
+    mean = geometric_mean(filter(None, (row.get("peer_percent") for row in raced)))
     counted = f", in {len(raced):,} of {len(rows):,}" if rows[1:] else ""
     return [Figure(f"Of the {peer_word(raced)}'s speed", f"{mean:.0f}%", peers + counted)]
 
@@ -40,8 +40,9 @@ def peer_speed(rows: Sequence[Raced]) -> Iterator[str]:
         yield f"Geometric mean share of the {peer_word(raced)}'s speed: {peer_figure(raced)[0].value}, over {over}."
     elif raced:
         (row,) = raced
-        low, high = (f"{row.get(end) or 0:.0f}%" for end in ("peer_percent_low", "peer_percent_high"))
-        share = f"{row['peer_percent']:.0f}%" + (f" ({low} to {high})" if low != high else "")
+        share, low, high = peer_figure(raced)[0].value, row.get("peer_percent_low"), row.get("peer_percent_high")
+        if low and high and round(low) != round(high):
+            share += f" ({low:.0f}% to {high:.0f}%)"
         own_ns, peer_ns = row.get("beside_peer_ns", row["median_ns"]), row.get("peer_median_ns")
         if own_ns and peer_ns:
             times = f"{peer_name(row)} takes {format_ns(peer_ns)} and IREE {format_ns(own_ns)}"

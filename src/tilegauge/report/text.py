@@ -54,6 +54,6 @@ def _part(part: Part, width: int | None) -> Text:
 
 def time_spent_text(row: TuneRow) -> Text:
     """Returns a table of the stages of one problem's tuning, and the time that each took."""
-    total_s = sum(stage["seconds"] for stage in row["time_spent"])
-    stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row["time_spent"]]
+    total_s = sum(stage["seconds"] for stage in row.get("time_spent", ()))
+    stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row.get("time_spent", ())]
     return _part(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages), None) + "\n"

@@ -41,7 +41,7 @@ class _Device:
 def _device_here(settings: Settings, runs: bool) -> _Device:
     with open_session(replace(settings, cluster=None), runs) as session:
         target = session.kind.with_cross_flags(session.target)
-        return _Device(session.machine["host"], session.settings.threads, target, session.machine)
+        return _Device(session.machine.get("host", ""), session.settings.threads, target, session.machine)
 
 
 def _describe(settings: Settings, runs: bool, state: WorkerState) -> _Device:

@@ -24,7 +24,7 @@ def add_contents(row: TuneRow, search: Search, space: PlanSpace, selection: InMo
         if nodes and part in space.rewrites:
             dispatch["nodes"] = [name for name in dict.fromkeys(space.rewrites[part].match.nodes) if name in nodes]
     _add_changes(row, row["kernels"] if plan == search.default else _kernels(search, search.verdicts[search.default]))
-    flops = sum(dispatch["calls"] * (dispatch.get("flops") or 0) for dispatch in row["kernels"])
+    flops = sum(dispatch.get("calls", 1) * (dispatch.get("flops") or 0) for dispatch in row["kernels"])
     row["flops"] = flops if flops and not search.scenario.open_axes else None
     row["flags"] = list(space.build(plan).flags)
     row["rewrites"], row["dropped_rules"] = applied_rewrites(space, plan), selection.dropped
@@ -39,19 +39,19 @@ def _kernels(search: Search, verdict: Verdict) -> list[DispatchRow]:
 
 def _add_changes(row: TuneRow, default_kernels: list[DispatchRow]) -> None:
     """Holds the winner's kernels against those of IREE's default build that do the same work."""
-    default_ns = row["default_median_ns"]
+    default_ns, kernels = row.get("default_median_ns"), row.get("kernels", [])
     if not default_ns:
         row["kernels_reason"] = "IREE's default build failed, so there are no kernels to hold the winner's against"
-    elif not (default_kernels and row["kernels"]):
+    elif not (default_kernels and kernels):
         row["kernels_reason"] = "this device recorded no times of kernels"
     else:
-        changes = kernel_changes(default_kernels, row["kernels"], default_ns, time_ns(row))
+        changes = kernel_changes(default_kernels, kernels, default_ns, time_ns(row))
         row["kernel_changes"] = changes.rows
         row.update(changes.between)
-        groups = {name: group for group in changes.rows for name in group["names"]}
-        for kernel in row["kernels"]:
+        groups = {name: group for group in changes.rows for name in group.get("names", ())}
+        for kernel in kernels:
             before_ns, after_ns = groups[kernel["name"]]["base_total_ns"], groups[kernel["name"]]["total_ns"]
-            if before_ns and after_ns:
+            if before_ns and after_ns and "median_ns" in kernel:
                 kernel["default_median_ns"] = round(kernel["median_ns"] * before_ns / after_ns)
 
 

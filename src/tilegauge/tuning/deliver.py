@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.measure.generation import MOST_GENERATION_S
-from tilegauge.measure.rows import add_default, add_peer, outcome, ratio_fields, speed_over
+from tilegauge.measure.rows import add_default, add_peer, outcome, rounded, speed_over
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import FAILED
@@ -173,7 +173,8 @@ class Delivery:
         were_tried = stock != search.default or any(other in search.ratings.of for other in search.stock[1:])
         if search.scenario.is_model and stock in winner.timings and were_tried:
             row.update({"stock_config": str(stock), "stock_median_ns": winner.timings[stock].kept_median_ns})
-            row.update(ratio_fields("stock_speedup", speed_over(timing, winner.timings[stock])))
+            speedup = speed_over(timing, winner.timings[stock])
+            row["stock_speedup"], row["stock_speedup_low"], row["stock_speedup_high"] = rounded(speedup)
         if self._first in winner.timings:
             row["first_config"] = str(self._first)
             row["first_build_speedup"] = round(1 / speed_over(timing, winner.timings[self._first]).value, 3)

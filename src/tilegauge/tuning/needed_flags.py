@@ -36,11 +36,12 @@ def spelled_out(flags: Sequence[str], compiler_help: str) -> list[str]:
 
 def add_needed_flags(row: TuneRow, search: Search, winner: Winner, deadline: float) -> None:
     """Adds nothing unless stock flags have beaten the default, or if the deadline comes first."""
-    if winner.config not in search.stock[1:] or (row.get("speedup") or 0) <= 1:
+    speedup = row.get("speedup")
+    if winner.config not in search.stock[1:] or not speedup or speedup <= 1:
         return
     default_flags = search.space.build(search.default).flags
     flags = [flag for flag in search.space.build(winner.config).flags if flag not in default_flags]
-    trials = _Trials(search, search.verdicts.get(winner.config, winner.verdict), row["speedup"] or 1, deadline)
+    trials = _Trials(search, search.verdicts.get(winner.config, winner.verdict), speedup, deadline)
     try:
         with search.budget.stage("finding the fewest flags"):
             if any(flag.startswith(_LEVEL) for flag in flags):

@@ -115,8 +115,9 @@ class Search:
         rows: list[Trial] = []
         for trial in self.tried.values():
             if trial.status != _DUPLICATE.status:
-                rows.append({"config": trial.config, "status": trial.status, "reason": trial.reason})
-                rows[-1]["rated_ns"] = trial.rated_ns
+                rows.append(
+                    {"config": trial.config, "status": trial.status, "reason": trial.reason, "rated_ns": trial.rated_ns}
+                )
                 if trial.reproducer:
                     rows[-1]["reproducer"] = trial.reproducer
         return rows

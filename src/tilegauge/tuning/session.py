@@ -145,11 +145,11 @@ class Session:
     def scope(self, verb: str, scenario: Scenario, *options: object) -> str:
         """Names a problem's part of the trial store."""
         toolchain = self.compiler.toolchain.identity
-        return digest(verb, scenario.identity, self.machine, toolchain, self.settings.recorded(), options)
+        return digest(verb, scenario.identity, self.machine, toolchain, recorded_settings(self.settings), options)
 
     def collect(self, kind: str, rows: Iterable[R], **options: Unpack[SettingsRecord]) -> Result[R]:
         """Gathers the rows into a result. Ctrl-C raises Interrupted, which holds those that were finished."""
-        settings = cast(SettingsRecord, {**self.settings.recorded(), **options})
+        settings = recorded_settings(self.settings) | options
         finished: list[R] = []
         try:
             for row in rows:
@@ -157,6 +157,26 @@ class Session:
         except KeyboardInterrupt:
             raise Interrupted(Result(kind, self.machine, settings, finished, interrupted=True)) from None
         return Result(kind, self.machine, settings, finished)
+
+
+def recorded_settings(settings: Settings) -> SettingsRecord:
+    """Returns the settings that change what is measured."""
+    record: SettingsRecord = {"target": settings.target, "arch": settings.arch, "threads": settings.threads}
+    record |= {"cold": settings.cold, "compile_flags": list(settings.compile_flags)}
+    # Left out when unset, so that trials stored before these existed are still found.
+    if settings.python:
+        record["python"] = settings.python
+    if settings.iree_bin_dir:
+        record["iree_bin_dir"] = str(settings.bin_dir)
+    if settings.launches:
+        record["launches"] = settings.launches
+    if settings.named_iree.name:
+        record["iree"] = settings.named_iree.name
+    if settings.no_triton:
+        record["no_triton"] = True
+    if settings.precision != "f32":
+        record["precision"] = settings.precision
+    return record
 
 
 def describe_machine(machine: Machine, **facts: Unpack[MachineRecord]) -> MachineRecord:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
 
 from tilegauge.api.comparing.compile_times import time_compiles
 from tilegauge.api.comparing.entry import ALONE, Entry
@@ -46,11 +45,11 @@ from tilegauge.measure.rows import case_rows
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.timing import KEPT_SAMPLES, Turns
 from tilegauge.records.result import Interrupted, Result
-from tilegauge.records.schema import CompareRow, MachineRecord, SettingsRecord, SideRow, Times
+from tilegauge.records.schema import CompareRow, MachineRecord, SideRow, Times
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
 from tilegauge.runtime.runner import Runner
-from tilegauge.tuning.session import Session, describe_machine, open_session
+from tilegauge.tuning.session import Session, describe_machine, open_session, recorded_settings
 
 _CROWDED = "other programs kept the cores busy, which can hide a change; run it again when they are done"
 _FEW_ROWS = 8  # up to which every change is explained by its kernels; of more, only the regressions
@@ -122,7 +121,7 @@ class Alternation:
         self, result: Result[CompareRow], sources: Sequence[tuple[Problem, Problem]]
     ) -> Result[CompareRow]:
         if self._reproducer:
-            add_reproducer(result, sources, self._reproducer, self._options, self._listener)
+            add_reproducer(result, sources, self._reproducer, self._threshold, self._options, self._listener)
         return result
 
     def _collect(
@@ -135,7 +134,7 @@ class Alternation:
         except KeyboardInterrupt:
             interrupted = True
         a, b = self._sides
-        recorded = cast(SettingsRecord, self._settings.recorded())
+        recorded = recorded_settings(self._settings)
         recorded |= {"method": "alternation", "a": a.label(model_a, b), "b": b.label(model_b, a)}
         recorded |= {"threshold": self._threshold, "budget_s": self._budget_s}
         if self._limits:
@@ -182,7 +181,7 @@ class Alternation:
                 self._check(entry, runner, scenario.callee(binary), checker)
         _share_verdict(a, b)
         facts = scenario.facts.copy()
-        if facts["checked_against"] == DEFAULT_BUILD:
+        if facts.get("checked_against") == DEFAULT_BUILD:
             facts["checked_against"] = PLAIN_BUILD if checker.sources == PLAIN_BUILD else "each other"
         return {**self._compared(a, b, checker), **facts, "flops": scenario.program.flops}
 
@@ -200,7 +199,7 @@ class Alternation:
             row["checked_against"] = "expected output and each other"
         elif a.checker and not a.is_reference:
             row["checked_against"] = PLAIN_BUILD
-        if b.scenario:
+        if b.scenario and "inputs" in b.scenario.facts:
             row["inputs"] = b.scenario.facts["inputs"]
         yield row
 

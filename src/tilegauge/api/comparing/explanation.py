@@ -26,7 +26,8 @@ def explained_rows(a: Entry, b: Entry, timeout_s: float) -> list[SideRow]:
     """Returns each side's row with its kernels, and with its memory if that was watched."""
     assert a.arm and b.arm
     rows = list(map(_with_kernels, (a, b), _recordings((a.arm, b.arm), timeout_s)))
-    groups = [group for group in match_by_source(rows[0]["kernels"], rows[1]["kernels"]) if group.a and group.b]
+    kernels_a, kernels_b = (row.get("kernels", []) for row in rows)
+    groups = [group for group in match_by_source(kernels_a, kernels_b) if group.a and group.b]
     groups.sort(key=lambda group: -max(kernel.get("share", 0) for kernel in (*group.a, *group.b)))
     pairs = [group.counterparts() for group in groups[:_MOST_HOT_LOOPS]]
     _add_hot_loops([before for before, _ in pairs], a.arm)
@@ -60,8 +61,8 @@ def _with_kernels(entry: Entry, recording: Recording) -> SideRow:
     row["kernels_reason"] = recording.reason
     if readings := entry.arm.memory:
         memory: MemoryFields = {
-            "peak_rss_bytes": min(filter(None, (one["peak_rss_bytes"] for one in readings)), default=None),
-            "device_peak_bytes": min(filter(None, (one["device_peak_bytes"] for one in readings)), default=None),
+            "peak_rss_bytes": min(filter(None, (one.get("peak_rss_bytes") for one in readings)), default=None),
+            "device_peak_bytes": min(filter(None, (one.get("device_peak_bytes") for one in readings)), default=None),
         }
         row.update(with_pools(memory, recording))
     return row

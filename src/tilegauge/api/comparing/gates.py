@@ -41,7 +41,7 @@ def gate_builds(rows: Sequence[CompareRow], limits: Limits) -> list[str]:
 def is_bad(result: Result[CompareRow], sought: Sought) -> bool | None:
     """Says whether B has the fault that is sought, or returns None if that cannot be judged."""
     rows = [row for row in result.results if row["verdict"] != "appeared"]
-    found = {what for row in rows for what in row["regressed_in"]}
+    found = {what for row in rows for what in row.get("regressed_in", ())}
     limited = set(result.settings.get("limits", ()))
     kinds = {"time": {"time", "case"}, "answers": {"answers"}, "build": limited, "any": found}[sought]
     if found & kinds or (sought == "any" and result.regressions):
@@ -53,7 +53,7 @@ def is_bad(result: Result[CompareRow], sought: Sought) -> bool | None:
         return False if is_known else None
     if sought == "answers":
         return False if all(row["status"] == "ok" for row in rows) else None
-    limit = 1 + result.settings["threshold"]
+    limit = 1 + result.settings.get("threshold", 0)
     timed = [one for row in rows for one in (row, *row.get("cases", ()))]
-    is_cleared = all(one["verdict"] == "same" or 0 < (one["ratio_high"] or 0) <= limit for one in timed)
+    is_cleared = all(one.get("verdict") == "same" or 0 < (one.get("ratio_high") or 0) <= limit for one in timed)
     return False if is_cleared else None

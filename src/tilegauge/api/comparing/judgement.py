@@ -43,7 +43,7 @@ def _of_compile(row: CompareRow) -> Judgement:
     a, b = _compiles(row)
     if a != b:
         return Judgement("compile", is_worse=a)
-    if figure := next((figure for figure in _FIGURES if figure in row["regressed_in"]), None):
+    if figure := next((figure for figure in _FIGURES if figure in row.get("regressed_in", ())), None):
         return Judgement("compile", is_worse=True, figure=figure, may_be_noise=figure == "compile_ns")
     return Judgement("none")
 
@@ -62,10 +62,10 @@ def _of_speed(row: CompareRow, threshold: float) -> Judgement:
     if not row["ratio"]:
         return Judgement("cannot tell")
     timed: list[CompareRow | CaseRow] = [row, *row.get("cases", ())]
-    limit, intervals = 1 + threshold, [(one["ratio_low"] or 0, one["ratio_high"] or math.inf) for one in timed]
+    limit, intervals = 1 + threshold, [(one.get("ratio_low") or 0, one.get("ratio_high") or math.inf) for one in timed]
     for one, (low, high) in zip(timed, intervals, strict=True):
         if low > limit or high < 1 / limit:
-            return Judgement("speed", is_worse=low > limit, ratio=one["ratio"] or 1, may_be_noise=True)
+            return Judgement("speed", is_worse=low > limit, ratio=one.get("ratio") or 1, may_be_noise=True)
     if all(1 / limit <= low and high <= limit for low, high in intervals):
         return Judgement("none")
     return Judgement("cannot tell", may_be_noise=True)

@@ -25,7 +25,9 @@ def notes_of(row: CompareRow) -> list[str]:
         times = (
             f" went from {format_ns(before_ns)} to {format_ns(after_ns)} a call, and" if before_ns and after_ns else ""
         )
-        lines = [f"- {change['what']}: `{change['a']}` in A, `{change['b']}` in B" for change in kernel["changes"]]
+        lines = [
+            f"- {change['what']}: `{change['a']}` in A, `{change['b']}` in B" for change in kernel.get("changes", ())
+        ]
         notes.append("\n".join([f"In the whole program, `{kernel['name']}`{times} changed so:", "", *lines]))
     return notes
 
@@ -34,24 +36,25 @@ def add_reproducer(
     result: Result[CompareRow],
     sources: Sequence[tuple[Problem, Problem]],
     output: Path,
+    threshold: float,
     options: CompareOptions,
     listener: Listener | None,
 ) -> None:
     """Writes that of the first row that stopped verifying, or else of the slowest. `sources` are each row's A and B."""
-    rows = list(zip(result.results, sources, strict=True))
-    broken = [pair for pair in rows if "answers" in pair[0]["regressed_in"]]
+    rows, warnings = list(zip(result.results, sources, strict=True)), result.summary.setdefault("warnings", [])
+    broken = [pair for pair in rows if "answers" in pair[0].get("regressed_in", ())]
     slower = sorted(
-        (pair for pair in rows if "time" in pair[0]["regressed_in"]), key=lambda pair: -(pair[0]["ratio"] or 0)
+        (pair for pair in rows if "time" in pair[0].get("regressed_in", ())), key=lambda pair: -(pair[0]["ratio"] or 0)
     )
     if not (broken or slower):
-        result.summary["warnings"].append(f"nothing failed or got slower, so no reproducer was written to {output}")
+        warnings.append(f"nothing failed or got slower, so no reproducer was written to {output}")
         return
     row, (a, b) = (broken or slower)[0]
     reduced = reproduce(
         b,
         output,
         options,
-        threshold=result.settings["threshold"],
+        threshold=threshold,
         ratio=row["ratio"],
         problem_a=None if a == b else a,
         notes=notes_of(row),
@@ -60,4 +63,4 @@ def add_reproducer(
     if "reproducer" in reduced:
         row["reproducer"] = reduced["reproducer"]
     else:
-        result.summary["warnings"].append(f"no reproducer of {row['name']} was written: {reduced['reason']}")
+        warnings.append(f"no reproducer of {row['name']} was written: {reduced['reason']}")

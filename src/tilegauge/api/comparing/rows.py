@@ -6,6 +6,7 @@ from typing import cast
 
 from tilegauge.measure.change import Change, overall, regressed, verdict
 from tilegauge.measure.kernel_changes import kernel_changes
+from tilegauge.measure.rows import rounded
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import (
@@ -22,7 +23,7 @@ from tilegauge.records.schema import (
 
 # Growth below these is the allocator's whim: a process' peak differs by some hundred KiB from run to run.
 _PROCESS_SLACK_BYTES, _DEVICE_SLACK_BYTES = 2 << 20, 64 << 10
-_NOT_TIMED: RatioFields = {"ratio": None, "ratio_low": None, "ratio_high": None, "verdict": "not timed"}
+NOT_TIMED: RatioFields = {"ratio": None, "ratio_low": None, "ratio_high": None, "verdict": "not timed"}
 _DIFFERENCES = {
     "the machine differs": ("cpu", "cores", "system", "host", "arch", "device"),
     "the threads differ": ("threads",),
@@ -36,15 +37,26 @@ def is_timed(row: SideRow | None) -> bool:
 
 
 def judged(ratio: Estimate, threshold: float) -> RatioFields:
-    value, low, high = (float(f"{number:.4g}") for number in (ratio.value, ratio.low, ratio.high))
+    value, low, high = rounded(ratio)
     return {"ratio": value, "ratio_low": low, "ratio_high": high, "verdict": verdict(ratio, threshold)}
 
 
 def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
     known = b or a
     assert known
-    row: CompareRow = {"name": known["name"], "status": known["status"], "reason": known["reason"]}
-    if "error_kind" in known:
+    row: CompareRow = {
+        "name": known["name"],
+        "status": known["status"],
+        "reason": known["reason"],
+        "base_status": a["status"] if a else None,
+        "base_median_ns": a["median_ns"] if a else None,
+        "median_ns": b["median_ns"] if b else None,
+        "samples_ns": b["samples_ns"] if b else [],
+        **NOT_TIMED,
+        "regression": False,
+        "regressed_in": [],
+    }
+    if "error" in known and "error_bound" in known and "error_kind" in known:
         row |= {"error": known["error"], "error_bound": known["error_bound"], "error_kind": known["error_kind"]}
     if known.get("op"):
         row["op"] = known["op"]
@@ -54,8 +66,6 @@ def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
         row["inputs"] = known["inputs"]
     if known.get("config"):
         row["config"] = known["config"]
-    row |= {"base_status": a["status"] if a else None, "base_median_ns": a["median_ns"] if a else None}
-    row |= {"median_ns": b["median_ns"] if b else None, "samples_ns": b["samples_ns"] if b else []}
     for side, prefix in ((a, "base_"), (b, "")):
         figures = {prefix + key: value for key, value in (side or {}).items() if key in BuildFields.__annotations__}
         row.update(cast(CompareRow, figures))
@@ -63,12 +73,12 @@ def _side_by_side(a: SideRow | None, b: SideRow | None) -> CompareRow:
         row["base_name"] = a["name"]
     if a and a.get("config") and a["config"] != known.get("config"):
         row["base_config"] = a["config"]
-    return {**row, **_NOT_TIMED, "regression": False, "regressed_in": []}
+    return row
 
 
 def note_regression(row: CompareRow, what: str) -> None:
     row["regression"] = True
-    row["regressed_in"] = list(dict.fromkeys([*row["regressed_in"], what]))
+    row["regressed_in"] = list(dict.fromkeys([*row.get("regressed_in", ()), what]))
 
 
 def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, threshold: float) -> CompareRow:
@@ -92,10 +102,9 @@ def compared_row(a: SideRow | None, b: SideRow | None, change: Change | None, th
             row["drift_ratio"] = float(f"{change.drift:.4g}")
         if regressed(change.ratio, threshold):
             note_regression(row, "time")
-        memory = compared_memory(a, b, threshold)
-        if memory.pop("regression", False):
+        row.update(compared_memory(a, b, threshold))
+        if row.get("memory_verdict") == "larger":
             note_regression(row, "memory")
-        row.update(memory)
         if "kernels" in a or "kernels" in b:
             _add_kernels(row, a, b)
     return row
@@ -120,8 +129,8 @@ def add_cases(
     """A case that has become slower is a regression, whatever the others have gained."""
     row["cases"] = []
     for before, after, change in zip(a, b, changes, strict=True):
-        case: CaseRow = {"name": after["name"], "dims": after["dims"], "base_median_ns": before["median_ns"]}
-        row["cases"].append({**case, "median_ns": after["median_ns"], **judged(change.ratio, threshold)})
+        case: CaseRow = {"name": after["name"], "dims": after["dims"], "median_ns": after["median_ns"]}
+        row["cases"].append({**case, "base_median_ns": before["median_ns"], **judged(change.ratio, threshold)})
         if regressed(change.ratio, threshold):
             note_regression(row, "case")
 
@@ -150,8 +159,7 @@ def compared_memory(a: MemoryFields, b: MemoryFields, threshold: float) -> Memor
         without_chance = _growth(before, after - by_chance, _DEVICE_SLACK_BYTES, threshold)
         verdicts.add(found if found in ("same", without_chance) else "cannot tell")
     if verdicts:
-        worst = min(verdicts, key=("larger", "cannot tell", "smaller", "same").index)
-        change |= {"memory_verdict": worst, "regression": worst == "larger"}
+        change["memory_verdict"] = min(verdicts, key=("larger", "cannot tell", "smaller", "same").index)
     return change
 
 
@@ -177,8 +185,8 @@ def summarise(
     def names(wanted: str) -> list[str]:
         return [row["name"] for row in rows if row["verdict"] == wanted]
 
-    unchecked = [row["name"] for row in rows if "check" in row["regressed_in"]]
-    mean = judged(overall(changes), threshold) if changes else _NOT_TIMED
+    unchecked = [row["name"] for row in rows if "check" in row.get("regressed_in", ())]
+    mean = judged(overall(changes), threshold) if changes else NOT_TIMED
     summary: Summary = {**mean, "verdicts": dict(Counter(row["verdict"] for row in rows)), "warnings": list(warnings)}
     summary |= {"appeared": names("appeared"), "vanished": names("vanished"), "compared": len(changes)}
     return summary | {"stopped_verifying": names("stopped verifying") + unchecked, "unchecked": unchecked}

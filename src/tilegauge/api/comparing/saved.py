@@ -19,7 +19,7 @@ from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.measure.change import RISK, between_runs, noise_between, regressed
 from tilegauge.measure.matching import Pair, match_by_name, match_rows
 from tilegauge.records.result import Result, load
-from tilegauge.records.schema import CallChange, CaseRow, CompareRow, Outcome, SettingsRecord, SideRow, Summary
+from tilegauge.records.schema import CallChange, CaseRow, CompareRow, SettingsRecord, SideRow, Summary, untimed
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture
@@ -93,18 +93,23 @@ def _case_pairs(a: SideRow, b: SideRow) -> list[tuple[CaseRow, CaseRow]]:
 
 
 def _as_row(row: SideRow, case: CaseRow) -> SideRow:
-    return row | {"median_ns": case["median_ns"], "samples_ns": case["samples_ns"]}
+    return row | {"median_ns": case["median_ns"], "samples_ns": case.get("samples_ns", [])}
 
 
 def _compared_call(a: Summary, b: Summary, noise: float | None, risk: float, threshold: float) -> Summary:
     """Holds all the kernels of one call in a capture against all those in another, whichever of them match."""
-    for letter, side in (("A", a), ("B", b)):
-        if "call_ns" not in side:
-            return {"call_reason": f"in {letter}, {side.get('call_reason', 'the calls were not counted')}"}
-    before, after = (Outcome(status="unverified", median_ns=side["call_ns"], samples_ns=[]) for side in (a, b))
+    if "call_ns" not in a or "call_ns" not in b:
+        letter, side = ("B", b) if "call_ns" in a else ("A", a)
+        return {"call_reason": f"in {letter}, {side.get('call_reason', 'the calls were not counted')}"}
+    before_ns, after_ns = a["call_ns"], b["call_ns"]
+    before, after = (untimed("unverified") | {"median_ns": call_ns} for call_ns in (before_ns, after_ns))
     ratio = between_runs(before, after, noise, risk, whole_calls=False).ratio
-    call = CallChange(base_total_ns=a["call_ns"], total_ns=b["call_ns"], regression=regressed(ratio, threshold))
-    call.update(judged(ratio, threshold))
+    call: CallChange = {
+        "base_total_ns": before_ns,
+        "total_ns": after_ns,
+        "regression": regressed(ratio, threshold),
+        **judged(ratio, threshold),
+    }
     return {"call": call}
 
 
@@ -138,7 +143,11 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None, lim
             row["base_calls"] = x.get("calls") if x else None
             row |= {"calls": y.get("calls") if y else None, "share": y.get("share") if y else None}
         if memory := compared_memory(before.summary, after.summary, threshold):
-            summary["memory"] = {"name": "the capture", **memory}
+            summary["memory"] = {
+                "name": "the capture",
+                **memory,
+                "regression": memory.get("memory_verdict") == "larger",
+            }
         summary |= _compared_call(before.summary, after.summary, noise, risk, threshold)
     settings: SettingsRecord = {"method": "saved", "a": _label(a, "A"), "b": _label(b, "B"), "threshold": threshold}
     settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}

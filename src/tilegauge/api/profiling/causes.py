@@ -21,10 +21,9 @@ from tilegauge.core.machine import cpu_info
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.origins import Origin
 from tilegauge.measure.executor import LocalExecutor
 from tilegauge.measure.kernel_facts import add_schedules
-from tilegauge.measure.rows import dispatch_rows
+from tilegauge.measure.rows import dispatch_row, dispatch_rows
 from tilegauge.records.causes import RowCauses
 from tilegauge.records.schema import BenchRow, DispatchRow, ProfileRow, time_ns
 from tilegauge.runtime import hostlock
@@ -62,7 +61,7 @@ def foreign_architecture(module: Path, system: str) -> str | None:
 
 def add_causes(row: ProfileRow | BenchRow, subject: Subject, chosen: Collection[str] = ()) -> None:
     """Examines the row's kernels that make most of the time, and lists the hot loop of the slowest of `chosen`."""
-    kernels, runtime, module = row["kernels"], subject.runner.runtime, subject.module
+    kernels, runtime, module = row.get("kernels", []), subject.runner.runtime, subject.module
     deep = next((kernel for kernel in kernels if kernel["name"] in chosen), None)
     is_local, is_calm = runtime.driver.startswith("local"), not (row.get("crowded") or row.get("dropped_records"))
     dropped = row.get("dropped_records", 0) / calls_to_record(time_ns(row))
@@ -109,7 +108,7 @@ def add_assembly_causes(
         if not code:
             row["causes_reason"] = _UNREADABLE
         origins = module.binary.origins(nodes, None) if module.binary else {}
-        kernels = row["kernels"] = [_untimed_row(name, origins.get(name)) for name in code]
+        kernels = row["kernels"] = [dispatch_row(name, origins.get(name)) for name in code]
         kernels.sort(key=lambda kernel: (kernel.get("flops") or 0, kernel.get("bytes") or 0), reverse=True)
         deep = next((kernel for kernel in kernels if kernel["name"] in chosen), None)
         examined = [kernel for at, kernel in enumerate(kernels) if at < _MOST_KERNELS or not origins or kernel is deep]
@@ -148,21 +147,16 @@ def _never_failing(row: RowCauses) -> Iterator[None]:
         row["causes_reason"] = f"Looking for causes failed ({type(error).__name__}: {error})."
 
 
-def _untimed_row(name: str, origin: Origin | None) -> DispatchRow:
-    if not origin:
-        return {"name": name}
-    row: DispatchRow = {"name": name, "flops": origin.flops, "bytes": origin.bytes, "nodes": origin.nodes}
-    return row | {"integer": origin.integer, "half": origin.half}
-
-
 def _hottest(kernels: Sequence[DispatchRow], call_ns: float, deep: DispatchRow | None) -> list[DispatchRow]:
     """Returns `deep`, and the kernels that make most of the time. `kernels` has the slowest first."""
     hottest, covered = [], 0.0
     for at, kernel in enumerate(kernels):
-        is_hot = at < _MOST_KERNELS and covered < _MOST_OF_THE_TIME and kernel["total_ns"] > _LEAST_SHARE * call_ns
+        is_hot = (
+            at < _MOST_KERNELS and covered < _MOST_OF_THE_TIME and kernel.get("total_ns", 0) > _LEAST_SHARE * call_ns
+        )
         if is_hot or kernel is deep:
             hottest.append(kernel)
-        covered += kernel["share"]
+        covered += kernel.get("share", 0)
     return hottest
 
 

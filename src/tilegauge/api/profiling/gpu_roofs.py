@@ -12,7 +12,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends.ops.matmul import Matmul
 from tilegauge.records.schema import BenchRow, Roofs
 from tilegauge.targets.gpu.target import Gpu
-from tilegauge.tuning.session import open_session
+from tilegauge.tuning.session import open_session, recorded_settings
 
 _CONFIGS = 5
 _SIDE, _SOFTWARE_SIDE = 2048, 128
@@ -29,7 +29,7 @@ def gpu_roofs(settings: Settings, gpu: Gpu, narrow: Collection[str]) -> Roofs | 
         rows = 2 ** math.floor(math.log2(caches * gpu.cache_bytes / (4 * _STREAMED_COLUMNS)))
         problems[name] = Matmul(m=1, n=_STREAMED_COLUMNS, k=rows)
     with open_session(settings, runs=False) as session:
-        scope = digest("roofs", session.machine, settings.recorded())
+        scope = digest("roofs", session.machine, recorded_settings(settings))
         roofs = {name: record["rate"] for name, record in session.store.read(scope).items() if name in problems}
         options = {key: value for key, value in asdict(settings).items() if key in BenchOptions.__annotations__}
         options["peer"] = not gpu.is_software

@@ -31,16 +31,16 @@ def add_kernels(row: ProfileRow, subject: Subject, recording: Recording) -> None
         return
     subject.report("measuring the roofs", 0.9)
     if isinstance(module.target, Gpu):
-        roofs = _gpu_roofs(subject, module.target, row["kernels"])
+        roofs = _gpu_roofs(subject, module.target, row.get("kernels", []))
         row |= {**breakdown(recording, origins, roofs, module.target.cache_bytes)}
-    elif runtime.driver.startswith("local") and not row["crowded"]:
-        roofs = _cpu_roofs(subject, row["kernels"])
+    elif runtime.driver.startswith("local") and not row.get("crowded"):
+        roofs = _cpu_roofs(subject, row.get("kernels", []))
         row["crowded"] = roofs is None
         row |= {**breakdown(recording, origins, roofs, runtime.cache_bytes)}
     if module.binary:
-        add_facts(row["kernels"], module.binary, scenario)
+        add_facts(row.get("kernels", []), module.binary, scenario)
     if isinstance(module.target, Cpu) and module.linalg:
-        _mark_rewrites(row["kernels"], module.target, module.linalg, scenario)
+        _mark_rewrites(row.get("kernels", []), module.target, module.linalg, scenario)
 
 
 def _cpu_roofs(subject: Subject, kernels: Sequence[DispatchRow]) -> Roofs | None:

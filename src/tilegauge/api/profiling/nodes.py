@@ -44,7 +44,7 @@ def _peer_spans(row: ProfileRow, subject: Subject, peer: Peer) -> list[Span]:
     """Shares out the framework's time for a call as a run of its profiler does, which is slower."""
     if peer.on_gpu:
         raise TilegaugeError("the framework ran on a GPU")
-    if not row.get("peer_percent"):
+    if not row.get("peer_percent") or "peer_median_ns" not in row:
         raise TilegaugeError("the host was too busy to compare the times")
     assert isinstance(peer.model, Path)
     scenario, runtime, call_ns = subject.scenario, subject.runner.runtime, row["peer_median_ns"]

@@ -18,7 +18,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.ir.dispatch import DispatchOp
 from tilegauge.ir.dispatch_function import dispatch_function
 from tilegauge.measure.executor import LocalExecutor
-from tilegauge.measure.rows import ratio_fields
+from tilegauge.measure.rows import rounded
 from tilegauge.measure.timing import Timing, until_steady
 from tilegauge.measure.verifier import Verdict, plain_build
 from tilegauge.records.causes import CauseKind, Remedy
@@ -197,7 +197,7 @@ class _Trial:
         if outcome.reason:
             remedy["reason"] = outcome.reason
         if timing and verdict.binary and not timing.failure:
-            remedy |= ratio_fields("speedup", timing.speed_against(default))
+            remedy["speedup"], remedy["speedup_low"], remedy["speedup_high"] = rounded(timing.speed_against(default))
             remedy["changes_rounding"] |= self._bits(verdict.binary) != self._bits(self._binary)
         return remedy
 

@@ -29,7 +29,7 @@ from tilegauge.ir.editing.entry import public_functions, read_text
 from tilegauge.ir.ops import UnreadableIr, parse
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.verifier import own_answers, plain_build
-from tilegauge.records.schema import Outcome
+from tilegauge.records.schema import untimed
 from tilegauge.runtime.backend import CannotRun, Runtime
 from tilegauge.runtime.reproducer import Fault
 from tilegauge.runtime.runner import Runner
@@ -230,8 +230,7 @@ class FirstFault:
 
     def _in_one_node(self, problem: Mlir) -> Found | None:
         """Where every build is wrong, the framework finds the node. It stays unlowered if that shows the fault."""
-        wrong: Outcome = {"status": "wrong", "reason": ""}
-        row = with_wrong_node(wrong, problem, self._session.settings, self.trials.b.runner.runtime)
+        row = with_wrong_node(untimed("wrong"), problem, self._session.settings, self.trials.b.runner.runtime)
         if "reproducer" not in row:
             return None
         model = Path(row["reproducer"], f"node{problem.source.suffix.lower()}")

@@ -122,10 +122,13 @@ def reproducer_of(reduction: Reduction, best: Candidate, files: dict[str, str], 
     return Reproducer(fault, b, a, parameters, user_data(best), notes, files)
 
 
-def row_of(name: str, first: Found, located: Candidate, reproducer: Reproducer, dispatches: Sequence[str]) -> ReduceRow:
+def row_of(
+    name: str, first: Found, located: Candidate, reproducer: Reproducer, dispatches: Sequence[str], compiles: int
+) -> ReduceRow:
     """`located` is the reproducer's program while it still has its locations."""
     fault = reproducer.fault
-    row: ReduceRow = {"name": name, **untimed("ok" if fault.kind == "slower" else fault.kind, fault.reason)}
+    verdict = untimed("ok" if fault.kind == "slower" else fault.kind, fault.reason)
+    row: ReduceRow = {"name": name, **verdict, "compiles": compiles}
     row["fault"], row["user_data"] = fault.kind, list(reproducer.user_data)
     row["lines"] = len(str(reproducer.b.build.source).splitlines())
     if is_editable(located) and (function := entry_of(parse(located.source), located.function)):

@@ -156,7 +156,7 @@ def _series(rows: Sequence[BenchRow], keys: Sequence[str]) -> dict[str, list[Ben
 
 
 def _peer_trace(rows: Sequence[BenchRow], along: str, paint: str, mode: str) -> draw.Trace:
-    x, y = [_size(row, along) for row in rows], [100 * _gflops(row) / (row["peer_percent"] or 100) for row in rows]
+    x, y = [_size(row, along) for row in rows], [100 * _gflops(row) / (row.get("peer_percent") or 100) for row in rows]
     hover = [draw.text(r["name"], f"{peer_name(r)}: {format_rate(at)} GFLOP/s") for r, at in zip(rows, y, strict=True)]
     style = {"line": {"color": paint, "dash": "dot", "width": 1.5}, "marker": {"symbol": "diamond-open"}}
     return draw.points(x, y, hover, paint, mode=mode, **style)

@@ -1,6 +1,6 @@
 """The tables of a model with open sizes: each case's time, and a decoder's tokens a second."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from tilegauge.core.tables import ShownTable, Values, table_of
 from tilegauge.core.units import format_ns, format_rate, plural
@@ -16,19 +16,19 @@ def _spelled(dims: Mapping[str, int]) -> str:
 
 def with_sizes(case: CaseRow) -> Values:
     """A case that was made for some sizes is named after them."""
-    sizes = _spelled(case.get("dims", {}))
+    sizes = _spelled(case["dims"])
     return {**case, "sizes": None if sizes == case["name"] else sizes}
 
 
-def checked_note(row: TuneRow) -> str:
-    others = "; ".join(map(_spelled, row["checked_dims"]))
-    return f"The module takes any {', '.join(row['open_dims'])}. " + (
+def checked_note(open_dims: Iterable[str], checked_dims: Iterable[Mapping[str, int]]) -> str:
+    others = "; ".join(map(_spelled, checked_dims))
+    return f"The module takes any {', '.join(open_dims)}. " + (
         f"It was also checked at {others}." if others else "No other sizes could be checked."
     )
 
 
 def _generation_notes(generation: Generation) -> Iterator[str]:
-    if "first_token_ns" in generation:
+    if "first_token_ns" in generation and "prompt_tokens" in generation:
         peer_ns, prompt = generation.get("peer_first_token_ns"), plural(generation["prompt_tokens"], "token")
         peer = f"; the peer takes {format_ns(peer_ns)}" if peer_ns else ""
         yield f"The first token comes after {format_ns(generation['first_token_ns'])}, for a prompt of {prompt}{peer}."
@@ -38,8 +38,8 @@ def _generation_notes(generation: Generation) -> Iterator[str]:
 
 
 def case_tables(row: ProfileRow | TuneRow) -> Iterator[ShownTable]:
-    if row.get("cases"):
-        yield table_of(f"Cases of {row['name']}", columns.CASES, list(map(with_sizes, row["cases"])), [MEAN_NOTE])
+    if cases := row.get("cases"):
+        yield table_of(f"Cases of {row['name']}", columns.CASES, list(map(with_sizes, cases)), [MEAN_NOTE])
     if (generation := row.get("generation")) and generation["decoding"]:
         notes = _generation_notes(generation)
         yield table_of(f"Generation with {row['name']}", columns.DECODING, generation["decoding"], notes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tilegauge.core.tables import ShownTable, table_of
 from tilegauge.core.units import plural
-from tilegauge.records.causes import HotLoop, Remedy
+from tilegauge.records.causes import Cause, HotLoop, Remedy
 from tilegauge.records.schema import Breakdown, DispatchRow
 from tilegauge.report import columns
 from tilegauge.report.account import Fact, Facts, Listing, Part, stopped
@@ -17,15 +17,15 @@ _NOTICEABLE_GAIN = 1.05
 def cause_parts(row: Breakdown, title: str = "Why it is slow", most: int | None = None) -> Iterator[Part]:
     """Spells out the causes of the `most` first kernels that have any, and of one that was asked for."""
     examined = [kernel for kernel in row.get("kernels", ()) if "causes" in kernel]
-    slow = [kernel for kernel in examined if kernel["causes"]]
+    slow = list(filter(_causes, examined))
     spelt = [kernel for kernel in slow if kernel in slow[:most] or _was_asked_for(kernel)]
     facts = [Fact("The call", [cause["message"] for cause in row["causes"]])] if row.get("causes") else []
-    facts += [Fact(_label(kernel), [cause["message"] for cause in kernel["causes"]]) for kernel in spelt]
-    if kinds := Counter(kernel["causes"][0]["kind"] for kernel in slow if kernel not in spelt):
+    facts += [Fact(_label(kernel), [cause["message"] for cause in _causes(kernel)]) for kernel in spelt]
+    if kinds := Counter(_causes(kernel)[0]["kind"] for kernel in slow if kernel not in spelt):
         counts = ", ".join(f"{kind.replace('_', ' ')} in {count}" for kind, count in kinds.most_common())
         sentence = f"First causes: {counts}. The JSON and the page's table have all."
         facts.append(Fact(plural(kinds.total(), "more kernel"), [sentence]))
-    if fine := [kernel["name"] for kernel in examined if not kernel["causes"]]:
+    if fine := [kernel["name"] for kernel in examined if not _causes(kernel)]:
         facts.append(Fact("No cause found", [f"{', '.join(fine)}."]))
     if facts:
         yield Facts(title, facts)
@@ -35,10 +35,14 @@ def cause_parts(row: Breakdown, title: str = "Why it is slow", most: int | None 
 
 def cause_tables(row: Breakdown, most: int) -> Iterator[ShownTable]:
     """Gives a table of all causes, if `cause_parts` does not spell them all out."""
-    slow = [kernel for kernel in row.get("kernels", ()) if kernel.get("causes")]
+    slow = list(filter(_causes, row.get("kernels", ())))
     if slow[most:]:
-        lines = [{**cause, "name": kernel["name"]} for kernel in slow for cause in kernel["causes"]]
+        lines = [{**cause, "name": kernel["name"]} for kernel in slow for cause in _causes(kernel)]
         yield table_of("Causes", columns.CAUSES, lines, in_terminal=0)
+
+
+def _causes(kernel: DispatchRow) -> list[Cause]:
+    return kernel.get("causes", [])
 
 
 def _was_asked_for(kernel: DispatchRow) -> bool:
@@ -78,11 +82,16 @@ def _loop_sentences(loop: HotLoop) -> Iterator[str]:
     yield f"It takes {loop['share']:.0%} of the kernel's time{cycles}."
 
 
+def _range(remedy: Remedy) -> str | None:
+    low, high = remedy.get("speedup_low"), remedy.get("speedup_high")
+    return f"{low:.2f}-{high:.2f}" if low and high else None
+
+
 def _remedy_table(name: str, remedies: Sequence[Remedy]) -> ShownTable:
     lines = [
         {
             **remedy,
-            "range": f"{remedy['speedup_low']:.2f}-{remedy['speedup_high']:.2f}" if "speedup_low" in remedy else None,
+            "range": _range(remedy),
             "rounding": "changes" if remedy["changes_rounding"] else "same",
             "flags": shlex.join(remedy["flags"]),
         }
@@ -94,7 +103,7 @@ def _remedy_table(name: str, remedies: Sequence[Remedy]) -> ShownTable:
 def best_remedies(kernels: Sequence[DispatchRow]) -> Iterator[str]:
     """Gives a sentence for each kernel on which remedies were tried."""
     for kernel in (kernel for kernel in kernels if kernel.get("remedies")):
-        right = [remedy for remedy in kernel["remedies"] if remedy["status"] == "ok"]
+        right = [remedy for remedy in kernel.get("remedies", ()) if remedy["status"] == "ok"]
         gains = [remedy for remedy in right if remedy.get("speedup_low", remedy["speedup"] or 0) > _NOTICEABLE_GAIN]
         if not gains:
             yield f"No remedy that was tried made {kernel['name']} clearly faster with checked answers."

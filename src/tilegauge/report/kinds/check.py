@@ -9,8 +9,8 @@ from tilegauge.report.answers import answers, with_doubt
 
 def _rules(row: CheckRow) -> Fact:
     if row["status"] in FAILED:
-        return Fact(row["name"], [stopped(row["reason"]), *row.get("stale_rules", ())], "bad")
-    count = row.get("rules", 0)
+        return Fact(row["name"], [stopped(row["reason"]), *row["stale_rules"]], "bad")
+    count = row["rules"]
     few = {0: "It compiles, and has no rules.", 1: "Its one rule is in force."}
     return Fact(row["name"], [few.get(count, f"All {count} rules are in force.")])
 

@@ -10,7 +10,15 @@ from tilegauge.core.tables import ShownTable, Values, table_of
 from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_ratio, plural
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED, Result
-from tilegauge.records.schema import CompareRow, DispatchChange, MemoryChange, RatioFields, time_ns
+from tilegauge.records.schema import (
+    CaptureMemory,
+    CaseRow,
+    CompareRow,
+    DispatchChange,
+    RatioFields,
+    Summary,
+    time_ns,
+)
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
 from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
@@ -53,13 +61,13 @@ def _label(row: CompareRow) -> str:
     return f"{row['base_name']} → {row_label(row)}" if row.get("base_name") else row_label(row)
 
 
-def _ratio(row: RatioFields) -> Estimate:
+def _ratio(row: RatioFields | CaseRow | Summary) -> Estimate:
     """Returns B's time over A's, which is 0 unless both were timed."""
     ratio = row.get("ratio") or 0
     return Estimate(ratio, row.get("ratio_low") or ratio, row.get("ratio_high") or ratio)
 
 
-def _interval(row: RatioFields) -> str | None:
+def _interval(row: RatioFields | CaseRow | Summary) -> str | None:
     ratio = _ratio(row)
     return f"{format_ratio(ratio.low)}-{format_ratio(ratio.high)}" if ratio.value else None
 
@@ -70,7 +78,7 @@ def _threshold(result: Result[CompareRow]) -> float:
 
 def _regressed_in(row: CompareRow, threshold: float) -> list[str]:
     """Earlier releases stored only that a row had regressed, and a capture's memory has no list either."""
-    if "regressed_in" in row or not row.get("regression"):
+    if "regressed_in" in row or not row["regression"]:
         return row.get("regressed_in", [])
     found = {
         "answers": row.get("verdict") == "stopped verifying",
@@ -81,7 +89,7 @@ def _regressed_in(row: CompareRow, threshold: float) -> list[str]:
 
 
 def _is_unchecked(row: CompareRow) -> bool:
-    return (row.get("base_status"), row["status"]) == ("ok", "unverified")
+    return (row["base_status"], row["status"]) == ("ok", "unverified")
 
 
 def _which_rows(found: Sequence[CompareRow], result: Result[CompareRow]) -> str:
@@ -95,7 +103,7 @@ def _longer(ratio: float) -> str:
 def _what_regressed(result: Result[CompareRow], limit: str) -> Iterator[str]:
     threshold, call = _threshold(result), result.summary.get("call")
     worse = [row for row in result.regressions if row is not call]
-    if call and call.get("regression"):
+    if call and call["regression"]:
         yield f"the kernels of a call take {_longer(_ratio(call).value)}"
     for gate, (_, of_one, of_several) in _GATES.items():
         if found := [row for row in worse if gate in _regressed_in(row, threshold)]:
@@ -108,7 +116,7 @@ def _headline(result: Result[CompareRow]) -> tuple[str, str]:
     timed = [row for row in rows if row.get("ratio")]
     counted = f"{len(timed):,} of {len(rows):,} compared"
     count, gain = f" ({counted})" if rows[1:] else "", ""
-    if faster := [row for row in timed if row.get("verdict") == "faster"]:
+    if faster := [row for row in timed if row["verdict"] == "faster"]:
         how = "are faster" if faster[1:] else f"is {1 / _ratio(faster[0]).value:.2f} times as fast"
         gain = f"{_which_rows(faster, result)} {how}"
     if result.regressions:
@@ -118,7 +126,7 @@ def _headline(result: Result[CompareRow]) -> tuple[str, str]:
         what = "kernel's times" if "call" in result.summary else "times"
         return f"No {what} could be compared{count}", "bad" if result.failed else "unsure"
     finding, tone = f"No regression past {limit}" + (f", and {gain}" if gain else ""), "good"
-    if unsure := sum(row.get("verdict") == "cannot tell" for row in timed):
+    if unsure := sum(row["verdict"] == "cannot tell" for row in timed):
         which = "" if unsure == len(timed) else f" in {unsure:,} of {plural(len(timed), 'row')}"
         finding = f"No regression shows, but noise could hide one{which}" + (f"; {gain}" if gain else "")
     if unsure or result.failed or any(map(_is_unchecked, rows)):
@@ -137,18 +145,19 @@ def _may_be_renamed(row: CompareRow) -> bool:
 
 def _changes(row: CompareRow) -> list[DispatchChange]:
     """Returns the parts of a call, with the largest change first. Kernels that may have been renamed share a row."""
+    kernels = row.get("kernels", [])
     if not _may_be_renamed(row):
-        return with_between(row["kernels"], row)
-    gone = [kernel for kernel in row["kernels"] if kernel.get("calls") == 0]
-    new = [kernel for kernel in row["kernels"] if kernel.get("base_calls") == 0]
+        return with_between(kernels, row)
+    gone = [kernel for kernel in kernels if kernel.get("calls") == 0]
+    new = [kernel for kernel in kernels if kernel.get("base_calls") == 0]
     pooled: DispatchChange = {
         "name": new[0]["name"],
         "names": [kernel["name"] for kernel in new],
         "base_names": [kernel["name"] for kernel in gone],
-        "total_ns": sum(kernel.get("total_ns") or 0 for kernel in new),
-        "base_total_ns": sum(kernel.get("base_total_ns") or 0 for kernel in gone),
+        "total_ns": sum(kernel["total_ns"] or 0 for kernel in new),
+        "base_total_ns": sum(kernel["base_total_ns"] or 0 for kernel in gone),
     }
-    return with_between([pooled, *(kernel for kernel in row["kernels"] if kernel not in (*gone, *new))], row)
+    return with_between([pooled, *(kernel for kernel in kernels if kernel not in (*gone, *new))], row)
 
 
 def _culprit(row: CompareRow) -> str:
@@ -170,7 +179,7 @@ def _summary(result: Result[CompareRow]) -> str:
     moved = [
         row
         for row in result.results
-        if row.get("kernels") and row.get("ratio") and row.get("verdict") in ("slower", "faster")
+        if row.get("kernels") and row.get("ratio") and row["verdict"] in ("slower", "faster")
     ]
     sentences = [_culprit(row) for row in moved[:_MOST_EXPLAINED]]
     if call := result.summary.get("call"):
@@ -183,19 +192,21 @@ def _summary(result: Result[CompareRow]) -> str:
 
 def _answers(rows: Sequence[CompareRow]) -> Fact:
     """Gives B's verdicts, and says where they are not A's."""
-    present = [row for row in rows if row.get("verdict") != "vanished"]
+    present = [row for row in rows if row["verdict"] != "vanished"]
     fact = answers(present)
     sentences = list(fact.sentences)
-    if sentences and any(row.get("base_status") != row["status"] for row in present):
+    if sentences and any(row["base_status"] != row["status"] for row in present):
         sentences[0] = f"In B, {sentences[0]}"
     changes = {
-        "Stopped verifying": [row for row in rows if row.get("verdict") == "stopped verifying"],
+        "Stopped verifying": [row for row in rows if row["verdict"] == "stopped verifying"],
         "Checked in A, but not in B": list(filter(_is_unchecked, rows)),
-        "Failed in A": [row for row in rows if row.get("base_status") in FAILED],
+        "Failed in A": [row for row in rows if row["base_status"] in FAILED],
     }
     sentences += [f"{title}: {few(list(map(_label, own)))}." for title, own in changes.items() if own]
-    for row in [row for row in rows if "first_wrong_dispatch" in row][:_MOST_EXPLAINED]:
-        sentences.append(f"The first dispatch of {row['name']} that differs is {row['first_wrong_dispatch']}.")
+    for row, first in [(row, row["first_wrong_dispatch"]) for row in rows if "first_wrong_dispatch" in row][
+        :_MOST_EXPLAINED
+    ]:
+        sentences.append(f"The first dispatch of {row['name']} that differs is {first}.")
         if before := row.get("uncompared_dispatches"):
             sentences.append(f"The fault may lie just before it, in {few(before)}: A has no result of the same op.")
     return fact._replace(sentences=sentences)
@@ -209,7 +220,7 @@ def _speed(result: Result[CompareRow]) -> Iterator[str]:
     elif timed:
         (row,) = timed
         before = f" and A {format_ns(row['base_median_ns'] or 0)}" if row.get("base_median_ns") else ""
-        ratio = f"{format_ratio(_ratio(row).value)}x A's time ({_interval(row)}), {row.get('verdict')}"
+        ratio = f"{format_ratio(_ratio(row).value)}x A's time ({_interval(row)}), {row['verdict']}"
         yield f"B takes {format_ns(time_ns(row))}{before}: {ratio}."
     if timed:
         yield _NOISE.get(result.settings.get("noise_from", ""), "Timed in alternation.")
@@ -220,12 +231,12 @@ def _unmeasured(result: Result[CompareRow]) -> Iterator[str]:
     untimed = {"vanished": "Vanished", "appeared": "Appeared", "mended": "Mended", "not timed": "Not timed"}
     why = {"vanished": "only A has", "appeared": "only B has", "mended": "A has no time for"}
     for verdict, title in untimed.items():
-        if names := [_label(row) for row in rows if row.get("verdict") == verdict]:
+        if names := [_label(row) for row in rows if row["verdict"] == verdict]:
             yield f"{title}: {few(names)}, which {why.get(verdict, 'one side or both did not run')}."
     if "call_reason" in result.summary:
         yield stopped(f"A whole call was not compared: {result.summary['call_reason']}")
     for row in [row for row in rows if "kernels" in row or "kernels_reason" in row][:_MOST_EXPLAINED]:
-        kernels_ns = sum(kernel.get("total_ns") or 0 for kernel in row.get("kernels", ()))
+        kernels_ns = sum(kernel["total_ns"] or 0 for kernel in row.get("kernels", ()))
         if "kernels_reason" in row:
             yield stopped(f"The kernels of {row['name']} were not compared in time: {row['kernels_reason']}")
         elif _may_be_renamed(row):
@@ -250,7 +261,7 @@ def _explanations(rows: Sequence[CompareRow]) -> Iterator[Part]:
 def _next_steps(result: Result[CompareRow]) -> Iterator[str]:
     for folder in [row["reproducer"] for row in result.results if "reproducer" in row][:_MOST_EXPLAINED]:
         yield f"`sh {shlex.quote(f'{folder}/run.sh')}` shows the fault."
-    if any(row.get("verdict") == "cannot tell" for row in result.results):
+    if any(row["verdict"] == "cannot tell" for row in result.results):
         if result.settings.get("method") == "alternation":
             yield "A longer `--budget` narrows the intervals."
         else:
@@ -262,15 +273,15 @@ def _row_table(rows: Sequence[CompareRow], threshold: float) -> ShownTable:
     for row in rows:
         gates = dict.fromkeys(_GATES[gate][0] if gate in _GATES else gate for gate in _regressed_in(row, threshold))
         lines.append({**row, "name": _label(row), "interval": _interval(row), "gate": ", ".join(gates)})
-    notes = list(reasons([row for row in rows if row.get("verdict") != "vanished"]))
+    notes = list(reasons([row for row in rows if row["verdict"] != "vanished"]))
     for row in rows:
-        if row.get("base_status") in FAILED and row.get("base_reason"):
+        if row["base_status"] in FAILED and row.get("base_reason"):
             notes.append(f"{_label(row)}, in A: {row['base_status']}: {row['base_reason']}")
     return table_of("Rows", columns.COMPARE, lines, [*notes, "A ratio over 1 means that B takes longer."])
 
 
 def _case_table(row: CompareRow) -> ShownTable:
-    cases = [{**with_sizes(case), "interval": _interval(case)} for case in row["cases"]]
+    cases = [{**with_sizes(case), "interval": _interval(case)} for case in row.get("cases", ())]
     return table_of(f"Cases of {row['name']}", columns.COMPARED_CASES, cases, [MEAN_NOTE])
 
 
@@ -287,7 +298,9 @@ def _dispatch_table(row: CompareRow) -> ShownTable:
 
 
 def _memory_table(result: Result[CompareRow]) -> ShownTable:
-    rows: list[CompareRow | MemoryChange] = [*result.results, result.summary.get("memory", {})]
+    rows: list[CompareRow | CaptureMemory] = list(result.results)
+    if "memory" in result.summary:
+        rows.append(result.summary["memory"])
     lines: list[Values] = []
     for row in rows:
         for where, before, after in (
@@ -310,7 +323,7 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
     if call := summary.get("call"):
         yield Figure("A call's kernels", format_ns(call["total_ns"]), f"were {format_ns(call['base_total_ns'])}")
     if len(worst_first) > 1:
-        for verdict, count in Counter(row.get("verdict", "") for row in worst_first).items():
+        for verdict, count in Counter(row["verdict"] for row in worst_first).items():
             yield Figure(verdict.capitalize(), f"{count:,}")
     elif row.get("ratio"):
         before_ns = row.get("base_median_ns")
@@ -331,9 +344,7 @@ def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Ite
 
 
 def account(result: Result[CompareRow]) -> Account:
-    rows = sorted(
-        result.results, key=lambda row: (not row.get("regression"), row.get("verdict") in ("same", "cannot tell"))
-    )
+    rows = sorted(result.results, key=lambda row: (not row["regression"], row["verdict"] in ("same", "cannot tell")))
     headline, tone = _headline(result)
     return Account(
         title="Comparison",
@@ -357,7 +368,7 @@ def _ticks(rows: Sequence[CompareRow], threshold: float) -> dict[float, str]:
 
 
 def _legend(rows: Sequence[CompareRow]) -> list[Key]:
-    verdicts = {row.get("verdict") for row in rows}
+    verdicts = {row["verdict"] for row in rows}
     return [
         *(Key(word, paint) for word, paint in _PAINTS.items() if word in verdicts),
         Key("threshold", "worse", "dash"),
@@ -365,10 +376,10 @@ def _legend(rows: Sequence[CompareRow]) -> list[Key]:
 
 
 def _ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
-    by_interest = sorted(timed, key=lambda row: (not row.get("regression"), -abs(math.log(_ratio(row).value))))
+    by_interest = sorted(timed, key=lambda row: (not row["regression"], -abs(math.log(_ratio(row).value))))
     shown, lanes = sorted(by_interest[:_MOST_RATIOS], key=lambda row: -_ratio(row).value), []
     for row in shown:
-        ratio, paint = _ratio(row), _PAINTS.get(row.get("verdict", ""), draw.GREY)
+        ratio, paint = _ratio(row), _PAINTS.get(row["verdict"], draw.GREY)
         mark = Mark(f"{format_ratio(ratio.value)}x", paint, ratio.high, ratio.low, ratio.value)
         lanes.append(Lane(_label(row), [mark]))
     caption = "B's time over A's: left of 1 is faster. With 95% confidence, all the intervals hold at once."
@@ -380,7 +391,7 @@ def _ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
 def _all_ratios(timed: Sequence[CompareRow], threshold: float) -> Chart:
     traces, slowest_first = [], sorted(timed, key=lambda row: -_ratio(row).value)
     for word, paint in _PAINTS.items():
-        own = {place: row for place, row in enumerate(slowest_first) if row.get("verdict") == word}
+        own = {place: row for place, row in enumerate(slowest_first) if row["verdict"] == word}
         hover = [draw.text(_label(row), f"{row['ratio']:.3f}x ({_interval(row)}), {word}") for row in own.values()]
         traces.append(draw.points([_ratio(row).value for row in own.values()], list(own), hover, paint))
     ticks = _ticks(timed, threshold)

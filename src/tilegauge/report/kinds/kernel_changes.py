@@ -11,12 +11,12 @@ BETWEEN = "between kernels"
 
 def change_ns(kernel: DispatchChange) -> float:
     """Returns 0 unless both sides were recorded."""
-    before, after = kernel.get("base_total_ns"), kernel.get("total_ns")
+    before, after = kernel["base_total_ns"], kernel["total_ns"]
     return 0 if before is None or after is None else after - before
 
 
 def is_recorded(kernel: DispatchChange) -> bool:
-    return kernel.get("base_total_ns") is not None and kernel.get("total_ns") is not None
+    return kernel["base_total_ns"] is not None and kernel["total_ns"] is not None
 
 
 def with_between(kernels: Sequence[DispatchChange], row: BetweenKernels) -> list[DispatchChange]:

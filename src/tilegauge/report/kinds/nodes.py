@@ -20,20 +20,20 @@ def node_table(row: ProfileRow) -> ShownTable:
             "ops": few([node["op"], *(other["op"] for other in node["fused"])], _MOST_OPS),
             "fused": ", ".join(f"{other['name']} ({other['op']})" for other in node["fused"]),
         }
-        for node in row["nodes"]
+        for node in row.get("nodes", ())
     ]
     note = "A time is that of the node and those fused with it, in one call of the model."
-    has_peer = any("peer_ns" in node for node in row["nodes"])
+    has_peer = any("peer_ns" in node for node in row.get("nodes", ()))
     return table_of("Nodes", columns.NODES, nodes, [note], in_terminal=_MOST_IN_TERMINAL if has_peer else 0)
 
 
 def node_chart(row: ProfileRow) -> Chart | None:
-    if not (nodes := [node for node in row.get("nodes", ()) if "peer_ns" in node]):
+    if not (nodes := [(node, node["peer_ns"]) for node in row.get("nodes", ()) if "peer_ns" in node]):
         return None
     legend = [Key("IREE", draw.colour(0)), Key(peer_name(row), draw.GREY)]
     lanes = [
-        Lane(node["name"], draw.time_marks(legend, node["median_ns"], node["peer_ns"]), node["op"])
-        for node in nodes[: draw.MOST_KERNELS]
+        Lane(node["name"], draw.time_marks(legend, node["median_ns"], peer_ns), node["op"])
+        for node, peer_ns in nodes[: draw.MOST_KERNELS]
     ]
     caption = "The largest loss comes first." + draw.some_of(len(lanes), len(nodes), "first")
     return Bars(f"Beside {peer_name(row)}, by node", caption, lanes, legend)

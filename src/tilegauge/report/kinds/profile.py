@@ -1,7 +1,7 @@
 """A model: how long a call takes, where that goes, and its memory."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import PurePath
@@ -45,18 +45,18 @@ def _roof(kernel: DispatchRow) -> str:
     return f"{percent:.0f}%" if percent >= 1 else "under 1%"
 
 
-def _slowest(row: ProfileRow) -> tuple[str, DispatchRow]:
+def _slowest(row: ProfileRow, kernels: Sequence[DispatchRow]) -> tuple[str, DispatchRow]:
     """Returns a clause on what is slowest and how far that is from the peer and the roof, and the kernel meant."""
-    kernel = row["kernels"][0]
+    kernel = kernels[0]
     if nodes := row.get("nodes"):
         node = max(nodes, key=lambda node: node["median_ns"])
         clause = f"The slowest node is {node['name']} ({node['op']}), at {format_ns(node['median_ns'])}"
         if "peer_ns" in node:
             clause += f" to {peer_name(row)}'s {format_ns(node['peer_ns'])}"
-        own = next((one for one in row["kernels"] if node["name"] in one.get("nodes", ())), None)
+        own = next((one for one in kernels if node["name"] in one.get("nodes", ())), None)
         if own:
             kernel = own
-            others = len(own["nodes"]) - 1 if own.get("calls", 1) > 1 else 0
+            others = len(own.get("nodes", ())) - 1 if own.get("calls", 1) > 1 else 0
             whose = f"the kernel that it shares with {plural(others, 'other')}" if others else "its kernel"
             clause += f"; {whose}, {own['name']},"
         else:
@@ -77,7 +77,7 @@ def _opening(row: ProfileRow) -> tuple[str, list[str]]:
         return "", [note for note in (reproducer_note(row), *steps) if note]
     if not (row.get("kernels") and row["median_ns"]):
         return "", steps
-    clause, kernel = _slowest(row)
+    clause, kernel = _slowest(row, row["kernels"])
     steps = [*best_remedies(row["kernels"]), *steps]
     if causes := row.get("causes") or kernel.get("causes"):
         if kernel.get("causes") and "remedies" not in kernel:
@@ -87,7 +87,7 @@ def _opening(row: ProfileRow) -> tuple[str, list[str]]:
         return f"{clause}. {steps[0]}", steps[1:]
     if kernel.get("roof_percent", 0) >= _NEAR_THE_ROOF_PERCENT:
         return f"{clause}, so little is left to gain in it.", []
-    if row.get("device") == "torq":  # whose compiler has nothing to tune
+    if row["device"] == "torq":  # whose compiler has nothing to tune
         return f"{clause}.", []
     kernels_ns = sum(one.get("total_ns", 0) for one in row["kernels"])
     if 0 < 3 * kernels_ns < time_ns(row) < _SHORT_CALL_NS:
@@ -136,15 +136,13 @@ def _unmeasured(row: ProfileRow) -> Iterator[str]:
             yield "No roofs: the kernels' work is unknown, as in a compiled module, or where sizes are open."
         elif row.get("crowded"):
             yield "No roofs: the host was too busy to measure them."
-    if row.get("device") == "torq" and row.get("npu_percent") is None:
+    if row["device"] == "torq" and row.get("npu_percent") is None:
         yield "The NPU's load is unknown: there is no counter to read."
 
 
 def _run_facts(row: ProfileRow) -> Iterator[Fact]:
     # A page gets passed around, and the folders above the file are nobody else's business.
-    yield Fact(
-        "Model", [f"{PurePath(row.get('path', row['name'])).name}: {row.get('function')} on {row.get('device')}"]
-    )
+    yield Fact("Model", [f"{PurePath(row.get('path', row['name'])).name}: {row.get('function')} on {row['device']}"])
     if "compile_ns" in row and "module_bytes" in row:
         count = f", with {plural(row['dispatch_count'], 'dispatch')}" if "dispatch_count" in row else ""
         yield Fact(
@@ -168,7 +166,7 @@ def _run_facts(row: ProfileRow) -> Iterator[Fact]:
 
 
 def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
-    kernels = row["kernels"]
+    kernels = row.get("kernels", [])
     total_ns = sum(kernel.get("total_ns", 0) for kernel in kernels)
     total = f"The kernels add up to {format_ns(total_ns)} a call, in a run of their own"
     traced = sum(kernel.get("share", 0) for kernel in kernels if kernel.get("nodes"))
@@ -183,7 +181,7 @@ def _dispatch_notes(row: ProfileRow) -> Iterator[str]:
 def _dispatch_table(row: ProfileRow) -> ShownTable:
     kernels = [
         {**kernel, "roof": f"{kernel.get('roof_percent', 0):.0f}% {kernel['bound']:<7}" if "bound" in kernel else None}
-        for kernel in row["kernels"]
+        for kernel in row.get("kernels", ())
     ]
     return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row), draw.MOST_KERNELS)
 

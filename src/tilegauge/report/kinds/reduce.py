@@ -50,7 +50,7 @@ def account(result: Result[ReduceRow]) -> Account:
     if "fault" not in row:
         headline = f"Nothing fails in {row['name']}, so there is nothing to reduce"
         return Account(title="Reduction", headline=headline, tone="unsure", answers=Fact("Answers", verdict))
-    lines = f", and {plural(row['lines'], 'line')} show it" if row.get("lines", 0) > 1 else ""
+    lines = f", and {plural(row['lines'], 'line')} show it" if "lines" in row and row["lines"] > 1 else ""
     folder = row.get("reproducer", ".")
     return Account(
         title="Reduction",

@@ -34,12 +34,12 @@ _DEFAULT, _STOCK, _TUNED = Key("IREE's default", draw.GREY), Key("best stock fla
 
 
 def _is_ours(trial: Trial) -> bool:
-    return trial.get("config", "").startswith("rewritten")
+    return trial["config"].startswith("rewritten")
 
 
 def _rivals(row: TuneRow) -> list[Trial]:
     """Returns the builds other than the default that were timed."""
-    return [trial for trial in row.get("trials", ()) if trial.get("config") != "default" and trial.get("rated_ns")]
+    return [trial for trial in row.get("trials", ()) if trial["config"] != "default" and trial["rated_ns"]]
 
 
 def _is_untuned(row: TuneRow) -> bool:
@@ -106,21 +106,22 @@ def _outcome(row: TuneRow) -> Iterator[str]:
 def _unmeasured(row: TuneRow) -> Iterator[str]:
     trials = row.get("trials", [])
     ours = [trial for trial in trials if _is_ours(trial)]
-    if ours and not any(trial.get("rated_ns") for trial in ours):
-        if reason := next((trial["reason"] for trial in ours if trial.get("reason")), ""):
+    if ours and not any(trial["rated_ns"] for trial in ours):
+        if reason := next((trial["reason"] for trial in ours if trial["reason"]), ""):
             yield stopped(f"No build of ours passed and was timed: {reason}")
         else:
             yield "No build of ours was timed."
-    if failed := Counter(trial["status"] for trial in trials if trial.get("status") in FAILED):
+    if failed := Counter(trial["status"] for trial in trials if trial["status"] in FAILED):
         counts = ", ".join(f"{count} {status}" for status, count in failed.items())
         yield f"Candidates left out: {counts}; see `trials` in the result file."
     if _lacks_stock_flags(row):
         yield "No stock flags but IREE's default were timed."
     if "kernels_reason" in row:
         yield stopped(f"The kernels are not all known: {row['kernels_reason']}")
-    unknown = len(row.get("kernels", ())) - len(_retiled(row))
+    count = len(row.get("kernels", ()))
+    unknown = count - len(_retiled(row))
     if unknown and row.get("speedup") and "kernel_changes" not in row:
-        yield f"No time before tuning is known for {unknown:,} of {plural(len(row['kernels']), 'kernel')}."
+        yield f"No time before tuning is known for {unknown:,} of {plural(count, 'kernel')}."
 
 
 def _notes(row: TuneRow) -> Iterator[str]:
@@ -140,11 +141,11 @@ def _retiled(row: TuneRow) -> list[DispatchChange]:
     return [
         {
             "name": kernel["name"],
-            "base_total_ns": (kernel["default_median_ns"] or 0) * kernel.get("calls", 1),
+            "base_total_ns": before_ns * kernel.get("calls", 1),
             "total_ns": kernel["median_ns"] * kernel.get("calls", 1),
         }
         for kernel in row.get("kernels", ())
-        if _has_before(kernel)
+        if _has_before(kernel) and "median_ns" in kernel and (before_ns := kernel.get("default_median_ns"))
     ]
 
 
@@ -230,7 +231,11 @@ def account(result: Result[TuneRow]) -> Account:
     only, speedups = rows[0], _speedups(rows)
     headline, tone = with_doubt(*_headline(rows), rows)
     verdict = answers(rows)
-    sizes = [checked_note(row) for row in rows if "checked_dims" in row and "open_dims" in row]
+    sizes = [
+        checked_note(row["open_dims"], row["checked_dims"])
+        for row in rows
+        if "checked_dims" in row and "open_dims" in row
+    ]
     speed, unmeasured, next_steps = list[str](), list[str](), list[str]()
     if not rows[1:]:
         speed, unmeasured = [*_speed(only), *_outcome(only)], list(_unmeasured(only))
@@ -301,8 +306,8 @@ def _progress(rows: Sequence[TuneRow]) -> Chart | None:
     searches = [row for row in rows if _rivals(row)]
     shown, traces, legend = searches[:_MOST_SEARCHES], [], []
     for number, row in enumerate(shown):
-        configs = {place: str(trial.get("config")) for place, trial in enumerate(row["trials"], 1)}
-        rated = {place: ns for place, trial in enumerate(row["trials"], 1) if (ns := trial.get("rated_ns"))}
+        configs = {place: trial["config"] for place, trial in enumerate(row.get("trials", ()), 1)}
+        rated = {place: ns for place, trial in enumerate(row.get("trials", ()), 1) if (ns := trial["rated_ns"])}
         default = next((place for place in rated if configs[place] == "default"), min(rated))
         x, y = list(rated), [rated[default] / ns for ns in rated.values()]
         hover = [draw.text(row["name"], configs[place], format_ns(ns)) for place, ns in rated.items()]
@@ -311,7 +316,7 @@ def _progress(rows: Sequence[TuneRow]) -> Chart | None:
         traces.append(draw.line(x, list(accumulate(y, max)), "", draw.colour(number), shape="hv"))
     if not traces:
         return None
-    longest = max(len(row["trials"]) for row in shown)
+    longest = max(len(row.get("trials", ())) for row in shown)
     across = draw.axis("builds tried", **({"dtick": 1} if longest < 12 else {}))
     up = draw.axis("speed over the default's", rangemode="tozero", ticksuffix="x")
     caption = "A dot is a build's quick rating, which is rougher than the final timing."
