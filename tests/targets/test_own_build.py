@@ -41,3 +41,10 @@ def test_a_folder_without_them_is_refused(cli, own_build):
     (own_build.folder / "iree-run-module").unlink()
     outcome = cli(LINE, own_build.folder)
     assert outcome.status == 2 and "has no iree-run-module" in outcome.err
+
+
+def test_a_side_that_is_a_build_runs_on_its_own_programs(cli, own_build):
+    line = "compare matmul --m 8 --n 16 --k 8 -j 1 --budget 0.1s --threshold 10000% --format json --iree-b"
+    (row,) = cli(line, own_build.folder.parent).rows
+    assert (row["base_status"], row["status"]) == ("ok", "ok") and row["ratio"]
+    assert own_build.calls("iree-run-module", "--module") and own_build.calls("iree-benchmark-module", "--module")

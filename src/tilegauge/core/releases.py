@@ -33,8 +33,9 @@ class Iree:
     bin_dir: Path | None = None  # has iree-compile
     python: tuple[str, ...] = ()  # the command for an interpreter that imports its runtime, if there is one
 
-    def __str__(self) -> str:
-        return self.name
+    @property
+    def label(self) -> str:
+        return f"IREE {self.name}" if _NUMBER.fullmatch(self.name) else self.name
 
     @property
     def has_runners(self) -> bool:

@@ -59,7 +59,7 @@ class Side:
 
     def label(self, model: str, other: Self) -> str:
         python = shlex.join(self.python) if self.python != other.python else ""
-        own = " ".join(filter(None, [self.iree.name if self.iree else python, *self.flags]))
+        own = " ".join(filter(None, [self.iree.label if self.iree else python, *self.flags]))
         return " with ".join(filter(None, [model, own])) or "IREE's defaults"
 
     @cached_property
@@ -82,7 +82,7 @@ class Side:
         """
         with hostlock.busy():
             if self.iree and (failure := compile_failure(try_flags(toolchain, flags))):
-                raise UnsupportedRelease(f"IREE {self.iree} does not take the flags of this build: {failure.reason}")
+                raise UnsupportedRelease(f"{self.iree.label} does not take the flags of this build: {failure.reason}")
             if self.flags and (failure := compile_failure(try_flags(toolchain, [*flags, *self.flags]))):
                 raise TilegaugeError(f"IREE does not take --flags-{self.letter}: {failure.reason}")
 
