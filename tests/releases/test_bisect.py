@@ -135,7 +135,13 @@ def test_a_change_that_was_undone_is_found(replay):
 @pytest.mark.fast
 def test_the_flags_are_those_that_make_most_of_the_change(replay):
     def row_of(flags):
-        return timed((1.2 if "--small" in flags else 1) * (7 if {"--this", "--that"} <= set(flags) else 1))
+        return timed((1.2 if "--small" in flags else 1) * (7 if {"--this", "--that"} <= set(flags) else 1), 1.1)
 
     result, _ = replay(row_of, compile_flags=["--small", "--this", "--idle", "--that"])
     assert result.summary["first_change"] == ["--this", "--that"]
+
+
+@pytest.mark.fast
+def test_a_flag_that_makes_a_large_change_is_found_on_a_noisy_host(replay):
+    result, _ = replay(lambda flags: timed(0.04 if "--this" in flags else 1, 6), compile_flags=["--idle", "--this"])
+    assert result.summary["first_change"] == ["--this"]

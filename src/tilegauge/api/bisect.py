@@ -156,12 +156,12 @@ class _Search:
             raise UnsupportedRelease(self.rows[0]["reason"])
         if whole.change not in CHANGES:
             return
-        threshold = max(self._threshold, math.sqrt(max(whole.ratio, 1 / whole.ratio)) - 1)
+        half = max(self._threshold, math.sqrt(max(whole.ratio, 1 / whole.ratio)) - 1)
         judged = {tuple(flags): whole}
 
         def changes_alike(some: list[str]) -> bool:
             if tuple(some) not in judged:
-                judged[tuple(some)] = self._judged(" ".join(some), {}, {"flags": some}, threshold, whole.change)
+                judged[tuple(some)] = self._judged(" ".join(some), {}, {"flags": some}, half, whole.change)
             return judged[tuple(some)].is_like(whole)
 
         kept = fewest(flags, changes_alike)
@@ -169,14 +169,14 @@ class _Search:
         self.summary |= {"first_change": kept, "change": whole.change}
 
     def _judged(
-        self, name: str, a: Mapping[str, Any], b: Mapping[str, Any], threshold: float, only: str | None
+        self, name: str, a: Mapping[str, Any], b: Mapping[str, Any], least: float, only: str | None
     ) -> Judgement:
         """Compares two sides, and adds their row. What rests on a clock must show twice, in new processes."""
         verdicts: list[Judgement] = []
         try:
             for attempt in range(_MOST_COMPARISONS):
-                row = self._compared(name, a, b, threshold, self._budget_s * (1 + attempt))
-                found = judge(row, threshold, only)
+                row = self._compared(name, a, b, self._budget_s * (1 + attempt))
+                found = judge(row, self._threshold, least, only)
                 if not found.may_be_noise or any(map(found.is_like, verdicts)):
                     break
                 verdicts += [found] if found.change in CHANGES else []
@@ -200,10 +200,8 @@ class _Search:
             done = len(self.rows) + progress.problems_done / progress.problems
             self._listener(replace(progress, problem=name, problems_done=done, problems=total))
 
-    def _compared(
-        self, name: str, a: Mapping[str, Any], b: Mapping[str, Any], threshold: float, budget_s: float
-    ) -> CompareRow:
-        options = {**self._options, **_lettered(a, b), "threshold": threshold, "budget": budget_s}
+    def _compared(self, name: str, a: Mapping[str, Any], b: Mapping[str, Any], budget_s: float) -> CompareRow:
+        options = {**self._options, **_lettered(a, b), "threshold": self._threshold, "budget": budget_s}
         result = compare(self._model, on_progress=lambda progress: self._report(name, progress), **options)
         self.machine = result.machine
         if result.results[0].get("crowded"):
@@ -221,7 +219,7 @@ class _Search:
             warnings.append(f"a reproducer cannot show a change in {found.figure}, so none was written to {output}")
             return
         a, b = (before, after) if found.is_worse else (after, before)
-        row = self._compared("the reproducer", a, b, self._threshold, self._budget_s)
+        row = self._compared("the reproducer", a, b, self._budget_s)
         ratio = (row["ratio"] or 1) if found.change == "speed" else 1
         reduced = reproduce(
             self.problem,

@@ -22,9 +22,12 @@ class Judgement:
         return (self.change, self.is_worse, self.figure) == (other.change, other.is_worse, other.figure)
 
 
-def judge(row: CompareRow, threshold: float, only: str | None) -> Judgement:
-    """Returns the first kind of change that shows, or only the kind that is asked for."""
-    found = {"compile": _of_compile(row), "answer": _of_answer(row), "speed": _of_speed(row, threshold)}
+def judge(row: CompareRow, threshold: float, least: float, only: str | None) -> Judgement:
+    """Returns the first kind of change that shows, or only the kind that is asked for.
+
+    A change in speed must be proven past `threshold`, and measured past `least`, which is no smaller.
+    """
+    found = {"compile": _of_compile(row), "answer": _of_answer(row), "speed": _of_speed(row, threshold, least)}
     if only:
         return found[only]
     if changed := [one for one in found.values() if one.change in CHANGES]:
@@ -57,15 +60,16 @@ def _of_answer(row: CompareRow) -> Judgement:
     return Judgement("answer", is_worse=b_fails, may_be_noise="timed_out" in (row["base_status"], row["status"]))
 
 
-def _of_speed(row: CompareRow, threshold: float) -> Judgement:
-    """A change needs a whole interval past the threshold, in the row or in one case. No change needs all within it."""
+def _of_speed(row: CompareRow, threshold: float, least: float) -> Judgement:
+    """A change may show in the row or in one case. No change needs every interval within `least`."""
     if not row["ratio"]:
         return Judgement("cannot tell")
     timed: list[CompareRow | CaseRow] = [row, *row.get("cases", ())]
     limit, intervals = 1 + threshold, [(one.get("ratio_low") or 0, one.get("ratio_high") or math.inf) for one in timed]
     for one, (low, high) in zip(timed, intervals, strict=True):
-        if low > limit or high < 1 / limit:
-            return Judgement("speed", is_worse=low > limit, ratio=one.get("ratio") or 1, may_be_noise=True)
-    if all(1 / limit <= low and high <= limit for low, high in intervals):
+        ratio = one.get("ratio") or 1
+        if (low > limit or high < 1 / limit) and max(ratio, 1 / ratio) > 1 + least:
+            return Judgement("speed", is_worse=low > limit, ratio=ratio, may_be_noise=True)
+    if all(1 / (1 + least) <= low and high <= 1 + least for low, high in intervals):
         return Judgement("none")
     return Judgement("cannot tell", may_be_noise=True)
