@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 from pathlib import Path
+from typing import is_typeddict
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tuning.test_tune_model import network
 
 import tilegauge
 from tilegauge.cli.parser import Parser
+from tilegauge.records import causes, schema
 
 ROOT = Path(__file__).parents[1]
 ONES = ") -> tensor<16x64xf32> {\n  %b = arith.constant dense<1.0> : tensor<64x64xf32>"
@@ -105,6 +107,18 @@ def test_every_link_leads_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert not anchor or anchor in anchors, (page.name, file, anchor)
+
+
+@pytest.mark.fast
+def test_every_key_of_a_result_is_named():
+    """A comparison's `base_` keys are twins of the others, and a convolution's `_w` and `_d` those of its `_h`."""
+    pages = ("results", "comparing", "causes", "regressions", "sweeping")
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    named = {word for code in re.findall(r"`([\w ]+)`", text) for word in code.split()}
+    records = [record for module in (schema, causes) for record in vars(module).values() if is_typeddict(record)]
+    keys = {key for record in (*records, tilegauge.Result) for key in record.__annotations__}
+    assert len(keys) > 200
+    assert {re.sub(r"_[wd]$", "_h", key.removeprefix("base_")) for key in keys - named} - named == set()
 
 
 @pytest.mark.fast
