@@ -183,13 +183,8 @@ class _Search:
             else:
                 found = Judgement("cannot tell")
         except UnsupportedRelease as error:
-            row = {
-                "name": name,
-                **untimed("refused", str(error)),
-                **NOT_TIMED,
-                "regression": False,
-                "base_status": None,
-            }
+            refusal = untimed("refused", str(error))
+            row = {"name": name, **refusal, **NOT_TIMED, "regression": False, "base_status": None}
             found = Judgement("unsupported")
         self.rows.append({**row, "name": name, "change": found.change})
         return found

@@ -162,10 +162,5 @@ def rules_row(folder: Path, model: str, binary: Binary | Failure) -> CheckRow:
             stale += dropped_entries(entries, binary.dispatches.values())
     if stale:
         status, reason = "compile_failed", f"{len(stale)} of {count} rules no longer match; tune again"
-    return {
-        "name": folder.resolve().name,
-        "path": model,
-        **untimed(status, reason),
-        "rules": count,
-        "stale_rules": stale,
-    }
+    name = folder.resolve().name
+    return {"name": name, "path": model, **untimed(status, reason), "rules": count, "stale_rules": stale}

@@ -120,13 +120,8 @@ def _profiled(
         if listener:
             listener(Progress(problem.name, activity, done, 1))
 
-    row: ProfileRow = {
-        "name": problem.name,
-        "path": os.fspath(problem.path),
-        "device": runner.runtime.driver,
-        **untimed("ok"),
-    }
-    row |= {"peak_rss_bytes": None, "cpu_percent": None, "kernels": []}
+    row: ProfileRow = {"name": problem.name, "device": runner.runtime.driver, **untimed("ok")}
+    row |= {"path": os.fspath(problem.path), "peak_rss_bytes": None, "cpu_percent": None, "kernels": []}
     runner.launch()
     report("reading the model", 0)
     imported = import_file(problem, settings)

@@ -70,9 +70,9 @@ def _workgroup_ns(kernel: DispatchRow) -> float | None:
 
 def _workgroup_causes(kernel: DispatchRow, conditions: Conditions) -> Iterator[Cause]:
     time_ns, workgroups, busy_workers = kernel.get("median_ns"), kernel.get("workgroups"), kernel.get("threads_used")
-    if not (time_ns and workgroups and busy_workers):
+    each_ns = _workgroup_ns(kernel)
+    if not (each_ns and time_ns and workgroups and busy_workers):
         return
-    each_ns = time_ns * busy_workers / workgroups
     if workgroups > conditions.workers:
         message = (
             f"Its {workgroups:,} workgroups take only {format_ns(each_ns)} each, and starting one costs up to "

@@ -25,9 +25,7 @@ def notes_of(row: CompareRow) -> list[str]:
         times = (
             f" went from {format_ns(before_ns)} to {format_ns(after_ns)} a call, and" if before_ns and after_ns else ""
         )
-        lines = [
-            f"- {change['what']}: `{change['a']}` in A, `{change['b']}` in B" for change in kernel.get("changes", ())
-        ]
+        lines = [f"- {one['what']}: `{one['a']}` in A, `{one['b']}` in B" for one in kernel.get("changes", ())]
         notes.append("\n".join([f"In the whole program, `{kernel['name']}`{times} changed so:", "", *lines]))
     return notes
 

@@ -19,7 +19,7 @@ from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.measure.change import RISK, between_runs, noise_between, regressed
 from tilegauge.measure.matching import Pair, match_by_name, match_rows
 from tilegauge.records.result import Result, load
-from tilegauge.records.schema import CallChange, CaseRow, CompareRow, SettingsRecord, SideRow, Summary, untimed
+from tilegauge.records.schema import CaseRow, CompareRow, SettingsRecord, SideRow, Summary, untimed
 
 if TYPE_CHECKING:
     from tilegauge.capture.tables import Capture
@@ -104,13 +104,8 @@ def _compared_call(a: Summary, b: Summary, noise: float | None, risk: float, thr
     before_ns, after_ns = a["call_ns"], b["call_ns"]
     before, after = (untimed("unverified") | {"median_ns": call_ns} for call_ns in (before_ns, after_ns))
     ratio = between_runs(before, after, noise, risk, whole_calls=False).ratio
-    call: CallChange = {
-        "base_total_ns": before_ns,
-        "total_ns": after_ns,
-        "regression": regressed(ratio, threshold),
-        **judged(ratio, threshold),
-    }
-    return {"call": call}
+    figures, regression = judged(ratio, threshold), regressed(ratio, threshold)
+    return {"call": {"base_total_ns": before_ns, "total_ns": after_ns, "regression": regression, **figures}}
 
 
 def _label(side: Saved, letter: str) -> str:
@@ -143,11 +138,8 @@ def compare_saved(a: Saved, b: Saved, threshold: float, noise: float | None, lim
             row["base_calls"] = x.get("calls") if x else None
             row |= {"calls": y.get("calls") if y else None, "share": y.get("share") if y else None}
         if memory := compared_memory(before.summary, after.summary, threshold):
-            summary["memory"] = {
-                "name": "the capture",
-                **memory,
-                "regression": memory.get("memory_verdict") == "larger",
-            }
+            has_grown = memory.get("memory_verdict") == "larger"
+            summary["memory"] = {"name": "the capture", **memory, "regression": has_grown}
         summary |= _compared_call(before.summary, after.summary, noise, risk, threshold)
     settings: SettingsRecord = {"method": "saved", "a": _label(a, "A"), "b": _label(b, "B"), "threshold": threshold}
     settings |= {"noise": noise and round(noise, 4), "noise_from": basis, "threads": after.settings.get("threads")}

@@ -151,10 +151,8 @@ def _hottest(kernels: Sequence[DispatchRow], call_ns: float, deep: DispatchRow |
     """Returns `deep`, and the kernels that make most of the time. `kernels` has the slowest first."""
     hottest, covered = [], 0.0
     for at, kernel in enumerate(kernels):
-        is_hot = (
-            at < _MOST_KERNELS and covered < _MOST_OF_THE_TIME and kernel.get("total_ns", 0) > _LEAST_SHARE * call_ns
-        )
-        if is_hot or kernel is deep:
+        is_large = kernel.get("total_ns", 0) > _LEAST_SHARE * call_ns
+        if (is_large and at < _MOST_KERNELS and covered < _MOST_OF_THE_TIME) or kernel is deep:
             hottest.append(kernel)
         covered += kernel.get("share", 0)
     return hottest

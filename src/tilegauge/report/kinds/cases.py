@@ -1,6 +1,6 @@
 """The tables of a model with open sizes: each case's time, and a decoder's tokens a second."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from tilegauge.core.tables import ShownTable, Values, table_of
 from tilegauge.core.units import format_ns, format_rate, plural
@@ -20,11 +20,12 @@ def with_sizes(case: CaseRow) -> Values:
     return {**case, "sizes": None if sizes == case["name"] else sizes}
 
 
-def checked_note(open_dims: Iterable[str], checked_dims: Iterable[Mapping[str, int]]) -> str:
-    others = "; ".join(map(_spelled, checked_dims))
-    return f"The module takes any {', '.join(open_dims)}. " + (
-        f"It was also checked at {others}." if others else "No other sizes could be checked."
-    )
+def checked_note(row: TuneRow) -> str:
+    if "checked_dims" not in row or "open_dims" not in row:
+        return ""
+    others = "; ".join(map(_spelled, row["checked_dims"]))
+    checked = f"It was also checked at {others}." if others else "No other sizes could be checked."
+    return f"The module takes any {', '.join(row['open_dims'])}. {checked}"
 
 
 def _generation_notes(generation: Generation) -> Iterator[str]:

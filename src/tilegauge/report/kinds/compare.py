@@ -203,9 +203,8 @@ def _answers(rows: Sequence[CompareRow]) -> Fact:
         "Failed in A": [row for row in rows if row["base_status"] in FAILED],
     }
     sentences += [f"{title}: {few(list(map(_label, own)))}." for title, own in changes.items() if own]
-    for row, first in [(row, row["first_wrong_dispatch"]) for row in rows if "first_wrong_dispatch" in row][
-        :_MOST_EXPLAINED
-    ]:
+    located = [(row, row["first_wrong_dispatch"]) for row in rows if "first_wrong_dispatch" in row]
+    for row, first in located[:_MOST_EXPLAINED]:
         sentences.append(f"The first dispatch of {row['name']} that differs is {first}.")
         if before := row.get("uncompared_dispatches"):
             sentences.append(f"The fault may lie just before it, in {few(before)}: A has no result of the same op.")
@@ -298,9 +297,8 @@ def _dispatch_table(row: CompareRow) -> ShownTable:
 
 
 def _memory_table(result: Result[CompareRow]) -> ShownTable:
-    rows: list[CompareRow | CaptureMemory] = list(result.results)
-    if "memory" in result.summary:
-        rows.append(result.summary["memory"])
+    of_captures = [result.summary["memory"]] if "memory" in result.summary else []
+    rows: list[CompareRow | CaptureMemory] = [*result.results, *of_captures]
     lines: list[Values] = []
     for row in rows:
         for where, before, after in (

@@ -231,11 +231,7 @@ def account(result: Result[TuneRow]) -> Account:
     only, speedups = rows[0], _speedups(rows)
     headline, tone = with_doubt(*_headline(rows), rows)
     verdict = answers(rows)
-    sizes = [
-        checked_note(row["open_dims"], row["checked_dims"])
-        for row in rows
-        if "checked_dims" in row and "open_dims" in row
-    ]
+    sizes = list(filter(None, map(checked_note, rows)))
     speed, unmeasured, next_steps = list[str](), list[str](), list[str]()
     if not rows[1:]:
         speed, unmeasured = [*_speed(only), *_outcome(only)], list(_unmeasured(only))
