@@ -57,7 +57,9 @@ def test_a_long_sum_is_scalar_in_one_chain_and_in_one_workgroup(shared, cli):
 
 
 def test_going_deep_into_a_long_sum_finds_the_flag(shared):
-    (kernel,) = profiled(shared / "cases" / "long_sum.mlir", kernel="*reduction*")["kernels"]
+    row = profiled(shared / "cases" / "long_sum.mlir", kernel="*reduction*")
+    (kernel,) = row["kernels"]
+    assert not any("No faster form" in step for step in row["next_steps"])
     remedy = next(remedy for remedy in kernel["remedies"] if remedy["flags"] == [REASSOCIATE])
     assert remedy["status"] == "ok" and remedy["speedup"] > 0 and remedy["changes_rounding"]
     assert "Expert" in kernel["pipeline"] and any(kernel["tiles"]["vector_reduction"])
@@ -154,3 +156,23 @@ def test_bench_samples_its_kernels_on_request(cli):
     assert "kernels" not in cli("bench sum.mlir --format json").rows[0]
     (kernel,) = cli("bench sum.mlir --causes --format json").rows[0]["kernels"]
     assert kinds(kernel)[0] == "scalar" and kernel["causes_from"] == "samples"
+
+
+@pytest.mark.parametrize("arch", ["host", "cortex-a76"])
+def test_the_function_that_a_kernel_calls_is_named(arch):
+    Path("remainder.mlir").write_text(each("%y = arith.remf %a, %b : f32").source)
+    (kernel,) = profiled("remainder.mlir", arch=arch)["kernels"]
+    assert "to fmodf" in kernel["causes"][0]["message"]
+
+
+def test_a_renamed_copy_has_its_own_name_in_a_profile_and_in_tune(brief):
+    for name in ("first", "second"):
+        Path(f"{name}.mlir").write_text(nest("i->", SUM, i=4096).source)
+        assert profiled(f"{name}.mlir")["kernels"][0]["nodes"] == [f"{name}.mlir:6"]
+    (row,) = tilegauge.tune("second.mlir", budget="1h", output="tuned").results
+    assert row["kernels"][0]["nodes"] == ["second.mlir:6"]
+
+
+def test_open_sizes_are_what_a_source_lacks_for_its_roofs(cli):
+    Path("open.mlir").write_text(OPEN_SUM)
+    assert "where sizes are open" in " ".join(cli("profile open.mlir --input 64x4096xf32=0.5").out.split())

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from causes.programs import ADD, PRODUCT, SUM, each, lookup, matmul, nest, polynomial, repeated
+from causes.programs import ADD, PRODUCT, SUM, Program, each, lookup, matmul, nest, polynomial, repeated
 from needs import require
 
 import tilegauge
@@ -151,3 +151,45 @@ def test_a_gpus_spills_and_unused_matrix_units():
     causes = explained(kernel, read_gpu_code(ptx)["kernel"], None, Conditions(16))["causes"]
     assert [cause["kind"] for cause in causes] == ["no_matrix_instructions", "spills"]
     assert "8 stores to the stack and 8 loads" in causes[1]["message"]
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.fast
+def test_a_gather_under_a_mask_is_one_though_most_of_its_instructions_are_shuffles(arch):
+    source = """func.func @main(%table: tensor<4096xf32>, %places: tensor<500000xi32>) -> tensor<500000xf32> {
+      %empty = tensor.empty() : tensor<500000xf32>
+      %found = linalg.map ins(%places : tensor<500000xi32>) outs(%empty : tensor<500000xf32>) (%place: i32, %old: f32) {
+        %index = arith.index_castui %place : i32 to index
+        %value = tensor.extract %table[%index] : tensor<4096xf32>
+        linalg.yield %value : f32
+      }
+      return %found : tensor<500000xf32>
+    }"""
+    assert causes_of(Program(source, arch=arch))[0]["kind"] == "gathers"
+
+
+@pytest.mark.fast
+def test_a_chain_is_followed_along_the_longer_of_two_ways_round_a_loop():
+    source = """func.func @main(%x: tensor<4000xf32>, %y: tensor<4000xf32>, %sum: tensor<f32>) -> tensor<4000xf32> {
+      %sums:2 = iree_linalg_ext.scan dimension(0) inclusive(true)
+          ins(%x : tensor<4000xf32>) outs(%y, %sum : tensor<4000xf32>, tensor<f32>) {
+      ^bb0(%a: f32, %b: f32):
+        %c = arith.addf %a, %b : f32
+        iree_linalg_ext.yield %c : f32
+      } -> tensor<4000xf32>, tensor<f32>
+      return %sums#0 : tensor<4000xf32>
+    }"""
+    messages = {cause["kind"]: cause["message"] for cause in causes_of(Program(source, arch="x86-64-v3"))}
+    assert "through memory" in messages["dependence"]
+
+
+@pytest.mark.fast
+def test_many_tiny_dispatches_lose_their_time_between_kernels_however_short_the_call():
+    assert call_causes(30_000, [{"name": "step", "calls": 40, "total_ns": 1500}])[0]["kind"] == "between_kernels"
+    assert call_causes(30_000, [{"name": "step", "calls": 3, "total_ns": 1500}]) == []
+
+
+@pytest.mark.fast
+def test_pointers_that_a_kernel_loads_as_it_starts_make_no_gather():
+    unrolled = nest("ik,kj->ij", PRODUCT, i=8, j=8, k=8, arch="x86-64-v3")
+    assert "gathers" not in [cause["kind"] for cause in causes_of(unrolled)]

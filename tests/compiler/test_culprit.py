@@ -46,7 +46,7 @@ def test_a_crash_that_names_nothing(cli, own_cache, monkeypatch):
         f"#!{sys.executable} -S\nimport os, subprocess, sys\n"
         f"status = subprocess.call([{real!r}, *sys.argv[1:]])\n"
         "is_whole = not any(word.startswith(('--compile-to', '--version')) for word in sys.argv)\n"
-        "if is_whole and b'softmax' in open(sys.argv[-3], 'rb').read():\n    os.kill(os.getpid(), 11)\n"
+        "if status < 0 or is_whole and b'softmax' in open(sys.argv[-3], 'rb').read():\n    os.kill(os.getpid(), 11)\n"
         "sys.exit(status)\n"
     )
     (tools / "iree-compile").chmod(0o755)

@@ -97,6 +97,7 @@ def test_a_linkers_error_becomes_its_op(cli, script):
         %y = math.exp %d : {T}"""
     row, source = reduced(cli, f"{mlir(body)} {DOUBLES}")
     assert "undefined symbol" in row["reason"] and row["ops"] == 1 and "math.cos" in source
+    assert "see current operation" not in Path("bug/issue.md").read_text()
     assert not script() and script(without=DOUBLES)
 
 

@@ -15,6 +15,10 @@ _CLEAR_GAIN = 1.1
 _CALL_COST_NS = 200_000  # more time than this outside the kernels is not just the cost of a call
 
 
+def _has_few_workgroups(kernel: DispatchRow) -> bool:
+    return any(cause["kind"] == "few_workgroups" for cause in kernel.get("causes", ()))
+
+
 def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estimate | None) -> Iterator[str]:
     """`threaded` is how many times as fast the model ran on local-task, if that was tried."""
     kernels, median_ns, cpu_percent = row.get("kernels", []), time_ns(row), row.get("cpu_percent")
@@ -29,12 +33,13 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estim
     if is_mostly_between:
         calls = sum(kernel.get("calls", 1) for kernel in kernels)
         yield (
-            f"{format_ns(median_ns - in_kernels_ns)} of each call passes between its {calls:,.0f} dispatches, and only "
-            f"{format_ns(in_kernels_ns)} in them. Look for a loop or a branch that reads a tensor, and so waits for it."
+            f"Most of each call passes between its {calls:,.0f} dispatches. Look for a loop or a branch that reads a "
+            "tensor, and so waits for it."
         )
     could_use_more = row["device"].startswith("local-task") and threads > 1 and median_ns > THREADS_MATTER_NS
     used_one_core = cpu_percent is not None and cpu_percent < _ONE_CORE_PERCENT
-    if could_use_more and used_one_core and not row.get("crowded") and not is_mostly_between:
+    is_explained = row.get("crowded") or is_mostly_between or any(map(_has_few_workgroups, kernels[:1]))
+    if could_use_more and used_one_core and not is_explained:
         hint = "Check that this process may use more cores, and that the hot kernels have more than one workgroup."
         yield f"Only one thread ran ({cpu_percent:.0f}% CPU, with {threads} threads). {hint}"
     if row.get("dropped_records"):
@@ -54,7 +59,9 @@ def next_steps(row: ProfileRow, threads: int, generic_cpu: bool, threaded: Estim
     worth = sorted((kernel for kernel in kernels if saving(kernel) > _WORTH_TUNING_SHARE), key=saving, reverse=True)[:3]
     if generic_cpu or median_ns <= THREADS_MATTER_NS / 5:
         return
-    if untaken := [kernel for kernel in kernels if kernel.get("has_rewrite") is False and is_hot(kernel)]:
+    # The remedies that were tried on a kernel speak for it, and one near its roof needs no faster form.
+    unsettled = (one for one in kernels if "remedies" not in one and one.get("roof_percent", 0) < _REACHABLE_PERCENT)
+    if untaken := [kernel for kernel in unsettled if kernel.get("has_rewrite") is False and is_hot(kernel)]:
         named = (f"{kernel['name']} ({few(kernel.get('nodes', []))})" for kernel in untaken[:3])
         yield f"No faster form is known for {', '.join(named)}, so `tune` can only try other flags and tiles there."
     if worth:

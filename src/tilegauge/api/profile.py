@@ -41,6 +41,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.measure.calls import CallFailed
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.rows import build_fields, outcome, with_pools
+from tilegauge.measure.stats import Estimate
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
 from tilegauge.records.schema import MachineRecord, ProfileRow, time_ns, untimed
@@ -147,12 +148,13 @@ def _profiled(
         row["open_dims"] = scenario.facts["open_dims"]
     subject = Subject(settings, runner, module, scenario, callee, scenario.timed(scenario.cases()), report)
     try:
-        _measure(row, subject, options)
+        threaded = _measure(row, subject, options)
     except (WorkerLost, CallFailed) as error:
         return row | {"status": error.failure.status, "reason": _explained(error.failure, subject)}
     add_causes(row, subject, chosen)
     if deep := next((kernel for kernel in row.get("kernels", ()) if kernel["name"] in chosen), None):
         add_remedies(deep, subject, problem, options)
+    row["next_steps"] = list(next_steps(row, settings.threads, _is_generic(subject), threaded))
     if row["status"] == "wrong":
         report("looking for the wrong node", 0.95)
         runner.restart()
@@ -174,7 +176,8 @@ def _open_device(runner: Runner, settings: Settings, machine: MachineRecord) -> 
     return None
 
 
-def _measure(row: ProfileRow, subject: Subject, options: ProfileOptions) -> None:
+def _measure(row: ProfileRow, subject: Subject, options: ProfileOptions) -> Estimate | None:
+    """Returns how many times as fast the model runs on local-task, if that is worth trying."""
     settings, runner, callee, cases = subject.settings, subject.runner, subject.callee, subject.cases
     subject.report("timing", 0.6)
     with hostlock.alone():
@@ -197,7 +200,7 @@ def _measure(row: ProfileRow, subject: Subject, options: ProfileOptions) -> None
     runner.restart()  # the framework's threads would disturb the roofs
     row |= {**with_pools(memory, recording)}
     add_kernels(row, subject, recording)
-    row["next_steps"] = list(next_steps(row, settings.threads, _is_generic(subject), threaded))
+    return threaded
 
 
 def _is_generic(subject: Subject) -> bool:

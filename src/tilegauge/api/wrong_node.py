@@ -117,7 +117,7 @@ class _Search:
         elif rules and module.linalg:
             function = scenario.program.function
             self._nodes = self._nodes or Function(module.linalg, function, None).nodes()
-            in_linalg = self._in_linalg(open_delivery(rules).source)
+            in_linalg = self._compiled(open_delivery(rules).source, stop_at="abi")
             self._excerpts, self._suffix = MlirExcerpts(in_linalg, function, scenario.nodes), ".mlirbc"
         else:
             raise TilegaugeError("the folder's source does not compile")
@@ -224,13 +224,6 @@ class _Search:
             parameters.append(ParameterFile(WEIGHTS_SCOPE, weights))
         recipe = replace(rebuild_of(rules, source), weights=weights if weights.exists() else None) if rules else None
         return Callee(Binary(self._compiled(source, recipe), FUNCTION, ""), tuple(dict.fromkeys(parameters)))
-
-    def _in_linalg(self, source: Path) -> Path:
-        """The cache knows a text by its content alone, and would give the lines of the file that it is a copy of."""
-        if source.suffix == ".mlir":
-            text, source = source.read_bytes(), make_folder(self._scratch / "source") / source.name
-            source.write_bytes(text + b"\n// delivered\n")
-        return self._compiled(source, stop_at="abi")
 
     def _compiled(self, source: Path, recipe: Build | None = None, stop_at: Phase | None = None) -> Path:
         with open_session(self._settings, runs=False) as session:

@@ -22,7 +22,7 @@ _SKID = 2  # instructions may cost this many times their own samples, since othe
 _OF_INTEGERS = ("div", "idiv", "sdiv", "udiv")
 _MOVES_LANES = re.compile(r"v?p?(ins|extr)|[su]?mov$")
 _REARRANGING = ("shuffle", "conversion", "broadcast")
-_WIDEST_GPU_ACCESS_BYTES = 16
+_ELEMENT_BYTES, _WIDEST_GPU_ACCESS_BYTES = 8, 16
 _OVERHEADS: dict[str, CauseKind] = {
     "broadcast": "shuffles",
     "shuffle": "shuffles",
@@ -54,14 +54,16 @@ def code_causes(code: KernelCode, times: Sequence[LoopTime], context: Context) -
     for kind, findings in by_kind.items():
         share = sum(finding.share for finding in findings.values())
         worst = max(findings, key=lambda time: findings[time].share)
-        if worst is not times[0] and share < _LEAST_ELSEWHERE:
-            continue
+        if share < _LEAST_ELSEWHERE:  # too little to lead the reader away from the hot loop
+            if times[0] not in findings:
+                continue
+            worst, share = times[0], findings[times[0]].share
         subject = "Its hot loop" if worst is times[0] else f"A loop with {worst.share:.0%} of its time"
         if not worst.loop.parent:
             subject = "The code outside its loops"
-        elif findings[worst].share < share / 2:
+        elif findings[worst].share < share / 2 or worst.share < share:
             together = sum(time.share for time in findings)
-            subject = f"One of {len(findings)} such loops, which take {together:.0%} of its time,"
+            subject = f"Of {len(findings)} loops that take {together:.0%} of its time together, the worst"
         causes.append({"kind": kind, "message": f"{subject} {findings[worst].evidence}.", "share": share})
     return causes
 
@@ -115,7 +117,7 @@ class _LoopCauses:
         if 2 * len(scalars) >= len(narrow):
             lanes, vectors = widest // scalars[0].width_bytes, len(work) - len(scalars)
             evidence = f"has {counted(scalars, f'scalar {noun}')} and {vectors or 'none'} on vectors"
-            yield Finding("scalar", share, f"{evidence}, which would take {lanes} elements at once")
+            yield Finding("scalar", share, f"{evidence}; a vector holds {lanes} such elements")
         else:
             ((width, _),) = Counter(one.width_bytes for one in narrow).most_common(1)
             evidence = f"has {counted(narrow, noun)} on vectors of {width} bytes, where they could have {widest}"
@@ -131,12 +133,22 @@ class _LoopCauses:
         return Finding("dependence", share, evidence)
 
     @cached_property
+    def _lookups(self) -> list[Instruction]:
+        """The accesses to single elements at places that data decides, in a loop that otherwise moves vectors."""
+        if not self._code.library or all(one.is_scalar for one in self._accesses):
+            return []
+        return [one for one in self._loop.lookups if one.access and one.access.size_bytes <= _ELEMENT_BYTES]
+
+    @cached_property
     def _gathers(self) -> set[Instruction]:
         """The instructions that bring single elements into vectors, or take them out."""
         gathers = {one for one in self._instructions if one.work == "gather"}
         if self._loop.parent and any(not one.is_scalar for one in self._arithmetic):
             scalars = [one for one in self._accesses if one.is_scalar and one.work == "move"]
             gathers.update(one for one in scalars if self._loop.strides[one] is None)
+        if self._lookups[1:]:  # each element's index, mask and place in a vector take instructions of their own
+            for_lanes = [one for one in self._instructions if one.work in ("shuffle", "mask", "branch")]
+            return gathers.union(self._lookups, for_lanes)
         lanes = [one for one in self._instructions if one.work == "shuffle" and _MOVES_LANES.match(one.mnemonic)]
         return gathers.union(lanes) if 4 * len(gathers) > len(lanes) else gathers
 
@@ -185,6 +197,9 @@ class _LoopCauses:
                 listed = ", ".join(counted(part, work) for work, part in parts.items() if part)
                 is_converting = self._time.of(parts["conversion"]) > self._time.of(own) / 2
                 return Finding("conversions" if is_converting else kind, share, f"has {listed}, {beside}")
+            case "gathers" if self._lookups[1:]:
+                lookups = counted(self._lookups, "single element")
+                return Finding(kind, share, f"gathers or scatters {lookups}, which takes {len(own):,} instructions")
             case "library_calls":
                 return Finding(kind, share, self._calls_evidence(own))
         return Finding(kind, share, f"{_DOING[kind]}: {counted(own, 'instruction')}, {beside}")

@@ -111,7 +111,7 @@ def _latency(one: Instruction) -> int:
 
 def _run(loop: Loop, iteration: int, ready: dict[object, _Result]) -> None:
     """Runs one iteration on a core without limits. `ready` is by register, or by address."""
-    for one in loop.instructions:
+    for one in (one for one in loop.instructions if one not in loop.passed_over):
         reads, writes, latency = list[object](one.reads), list[object](one.writes), _latency(one)
         if one.access and (stride := loop.strides[one]) is not None:
             address = loop.addresses[one] + iteration * stride

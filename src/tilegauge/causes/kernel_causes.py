@@ -23,6 +23,7 @@ _WORKGROUP_START_NS = 20  # the runtime takes its number from a shared counter, 
 _MOST_OF_A_WORKGROUP = 0.9
 _LATE_WORKER_NS = 50_000  # by which a worker that slept may join any kernel, above all in a virtual machine
 _CALL_NS = 100_000  # that any call may spend outside its kernels
+_MANY_DISPATCHES = 16  # of a call whose own cost does not explain why they fill little of it
 _MATRIX_UNIT_SHARE = 0.75  # a GPU's matrix units multiply narrow types at least four times as fast
 _DENSE_FLOPS_PER_BYTE = 32
 
@@ -129,7 +130,8 @@ def call_causes(quickest_ns: float, kernels: Sequence[DispatchRow], dropped: flo
         return []
     inside_ns = sum(kernel.get("total_ns", 0) for kernel in kernels) * (1 + dropped / dispatches)
     between_ns = quickest_ns - inside_ns
-    if between_ns - _CALL_NS < _WORTH_TELLING * quickest_ns:
+    are_tiny = dispatches >= _MANY_DISPATCHES and inside_ns < _WORTH_TELLING * quickest_ns
+    if between_ns - _CALL_NS < _WORTH_TELLING * quickest_ns and not are_tiny:
         return []
     message = (
         f"At least {format_ns(between_ns)} of each call passes between its {dispatches:,.0f} dispatches, which is "

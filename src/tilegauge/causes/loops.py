@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from zlib import crc32
 
@@ -24,6 +24,8 @@ class Loop:
     before: Sequence[Instruction]  # the function's code above it
     parent: Loop | None  # None for the code outside the loops
     is_innermost: bool = True
+    # Left out when an iteration is followed: the shorter of two ways round, and the branches that do not end the loop.
+    passed_over: set[Instruction] = field(default_factory=set)
 
     @cached_property
     def accesses(self) -> list[Instruction]:
@@ -31,11 +33,25 @@ class Loop:
         return [one for one in self.instructions if one.access and not one.access.on_stack]
 
     @cached_property
+    def lookups(self) -> list[Instruction]:
+        """The accesses that each take an address of their own from data: from a load, or from a vector's lane."""
+        found, data = [], set[str]()
+        for one in self.instructions if self.parent and self.is_innermost else ():
+            is_data = one.work not in ("integer", "move") or not data.isdisjoint(one.reads)
+            if one.access and not one.access.on_stack:
+                if indices := data.intersection(register for register, _ in one.access.address.terms):
+                    found.append(one)
+                    data = data - indices
+                is_data = is_data or self.strides[one] != 0
+            data = data.union(one.writes) if is_data else data.difference(one.writes)
+        return found
+
+    @cached_property
     def _iterations(self) -> list[_Integers]:
         """The integers after each of the first three iterations."""
         states = [_Integers({}).after(self.before)]
         for _ in range(3):
-            states.append(states[-1].after(self.instructions))
+            states.append(states[-1].after(self.instructions, self.passed_over))
         return states[1:]
 
     @cached_property
@@ -74,10 +90,13 @@ class _Integers:
         self.compared: int | None = None  # what the last branch tested
         self._flags: int | None = None
 
-    def after(self, instructions: Sequence[Instruction]) -> _Integers:
+    def after(self, instructions: Sequence[Instruction], passed_over: Collection[Instruction] = ()) -> _Integers:
         state = _Integers(self._values)
-        for instruction in instructions:
-            state._run(instruction)
+        for one in instructions:
+            if one.access:
+                state.addresses[one] = state._sum(one.access.address)
+            if one not in passed_over:
+                state._run(one)
         return state
 
     def _value(self, place: object) -> int:
@@ -87,9 +106,7 @@ class _Integers:
         return linear.constant + sum(factor * self._value(name) for name, factor in linear.terms)
 
     def _run(self, one: Instruction) -> None:
-        address = result = None
-        if one.access:
-            address = self.addresses[one] = self._sum(one.access.address)
+        address, result = self.addresses.get(one), None
         if one.advances:
             self._values[one.advances[0]] = self._value(one.advances[0]) + one.advances[1]
         if one.result:
@@ -121,8 +138,12 @@ def find_loops(function: Sequence[Instruction]) -> list[Loop]:
             successors[-1].append(position[one.target])
     loops = [Loop([], (), None)]
     innermost = [loops[0]] * len(function)
-    for header, body in sorted(_natural_loops(successors).items(), key=lambda item: -len(item[1])):
-        loops.append(Loop([], function[: min(body)], parent=innermost[header]))
+    ways = _ways_round(successors)
+    bodies = {header: set.union(*own) for header, own in ways.items()}
+    for header, body in sorted(bodies.items(), key=lambda item: -len(item[1])):
+        staying = {at for at in body if function[at].work == "branch" and body.issuperset(successors[at])}
+        passed_over = {function[at] for at in (body - max(ways[header], key=len)) | staying}
+        loops.append(Loop([], function[: min(body)], innermost[header], passed_over=passed_over))
         innermost[header].is_innermost = False
         for at in body:
             innermost[at] = loops[-1]
@@ -132,21 +153,23 @@ def find_loops(function: Sequence[Instruction]) -> list[Loop]:
     return loops
 
 
-def _natural_loops(successors: Sequence[Sequence[int]]) -> dict[int, set[int]]:
-    """Returns the positions in each loop, by that of its header."""
+def _ways_round(successors: Sequence[Sequence[int]]) -> dict[int, list[set[int]]]:
+    """Returns, by the position of each loop's header, the positions that lead to each of the edges back to it."""
     predecessors = defaultdict(list)
     for at, targets in enumerate(successors):
         for target in targets:
             predecessors[target].append(at)
-    bodies: dict[int, set[int]] = {}
+    ways = defaultdict(list)
     for latch, header in _back_edges(successors):
-        body, waiting = bodies.setdefault(header, {header}), [latch]
+        body, waiting = {header}, [latch]
         while waiting:
             if (at := waiting.pop()) not in body:
                 body.add(at)
                 waiting += predecessors[at]
-    # A body that reaches the function's start has a second way in, and so is no natural loop.
-    return {header: body for header, body in bodies.items() if header == 0 or 0 not in body}
+        # A body that reaches the function's start has a second way in, and so is no natural loop.
+        if header == 0 or 0 not in body:
+            ways[header].append(body)
+    return ways
 
 
 def _back_edges(successors: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:

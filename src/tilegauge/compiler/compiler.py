@@ -54,6 +54,8 @@ class Compiler:
         source = [build.source] if isinstance(build.source, str) else [content_digest(build.source)]
         if isinstance(build.source, Path):
             source += map(content_digest, linked_objects(build.source, source[0]))
+            if build.source.suffix.lower() == ".mlir":  # the locations of its ops hold its name
+                source.append(build.source.name)
         files = self._named_files(build.flags)
         entries = [astuple(entry) for entry in build.rules]
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]

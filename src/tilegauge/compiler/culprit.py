@@ -83,6 +83,11 @@ def _dispatch_in_log(log: str, places: Sequence[Place], functions: dict[str, Op]
     return None
 
 
+def text_alone(executable: Op) -> str:
+    """Returns an executable as a source of its own. IREE would drop a private one, which nothing calls."""
+    return executable.text().replace("hal.executable private ", "hal.executable public ", 1)
+
+
 def fails_alone(failure: Failure, sources: Op, command: Sequence[str], folder: Path, timeout_s: float) -> str | None:
     """Compiles each executable by itself, and returns the first dispatch that fails in the same way.
 
@@ -94,7 +99,7 @@ def fails_alone(failure: Failure, sources: Op, command: Sequence[str], folder: P
     for executable in sources.symbols("hal.executable").values():
         if (left_s := deadline - time.monotonic()) <= 0:
             break
-        write_whole(path, executable.text())
+        write_whole(path, text_alone(executable))
         own = compile_failure(run(alone, left_s))
         if own and _PARTICULARS.sub("", cause_of(own)) == _PARTICULARS.sub("", cause_of(failure)):
             return next(executable.walk("hal.executable.export")).symbol

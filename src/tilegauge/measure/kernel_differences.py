@@ -28,10 +28,16 @@ def _aspects(group: Group) -> Iterator[tuple[str, str, str]]:
 
 
 def _fusion(kernels: Sequence[DispatchRow]) -> str:
-    """Spells the ops of each kernel in brackets. Kernels that are alike count once, and a rewrite's has no ops."""
-    spelt = {f"[{' + '.join(kernel.get('ops', ())) or kernel['name']}]" for kernel in kernels}
-    return " ".join(sorted(spelt)) or "no kernel"
+    """Spells the ops of each kernel in brackets. Kernels that are alike count once."""
+    return " ".join(sorted({f"[{_ops(kernel)}]" for kernel in kernels})) or "no kernel"
+
+
+def _ops(kernel: DispatchRow) -> str:
+    if kernel["name"].startswith("rewrite_"):
+        return "a kernel that tilegauge wrote"
+    return " + ".join(kernel.get("ops", ())) or kernel["name"]
 
 
 def _other_levels(own: Mapping[str, list[int]], other: Mapping[str, list[int]]) -> str:
-    return ", ".join(f"{level} = {sizes}" for level, sizes in own.items() if other.get(level) != sizes) or "no others"
+    differing = [level for level in {**own, **other} if own.get(level) != other.get(level)]
+    return ", ".join(f"{level} = {own.get(level, 'none')}" for level in differing)

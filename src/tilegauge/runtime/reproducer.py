@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -50,7 +51,7 @@ _TITLES = {
     "slower": "The module got slower",
 }
 _SHOWN_LINES, _SHOWN_WIDTH = 40, 400  # of a file that the report quotes
-_SHOWN_VALUES = 32
+_WHOLE_SOURCE_BYTES, _SHOWN_VALUES = 20_000, 32
 _IREE_RTOL = 1e-5  # that iree-run-module adds to its bound; not every release has the flag that sets it
 # Reads lines of iree-benchmark-module's CSV that start with a side's letter, and compares the best time of each.
 _COMPARE_TIMES = """awk -F, -v ratio={ratio:.3f} -v loss={loss_us:.0f} '
@@ -264,9 +265,12 @@ def _quoted(path: Path) -> list[str]:
     """Returns the paragraphs that show a file, or its start. There are none for a file that is absent."""
     if not path.is_file():
         return []
+    if path.suffix == ".mlir" and path.stat().st_size <= _WHOLE_SOURCE_BYTES:
+        return [f"`{path.name}`:", _fenced(path.read_text(errors="replace").rstrip("\n"), "mlir")]
     with path.open(errors="replace") as stream:
-        lines = [line.rstrip("\n") for _, line in zip(range(_SHOWN_LINES + 1), stream, strict=False)]
-    is_source = path.suffix == ".mlir" and len(lines) <= _SHOWN_LINES and sum(map(len, lines)) < 50 * _SHOWN_WIDTH
-    shown = lines if is_source else [line[:_SHOWN_WIDTH] for line in lines[:_SHOWN_LINES]]
+        lines = [line.rstrip("\n") for line in islice(stream, _SHOWN_LINES + 1)]
+    shown = [line[:_SHOWN_WIDTH] for line in lines[:_SHOWN_LINES]]
+    if path.name == LOG_FILE:  # what follows is the op at fault, which may be a whole executable
+        shown = list(takewhile(lambda line: "see current operation" not in line, shown))
     title = f"`{path.name}`:" if shown == lines else f"The start of `{path.name}`:"
     return [title, _fenced("\n".join(shown), {".mlir": "mlir", ".diff": "diff"}.get(path.suffix, ""))]

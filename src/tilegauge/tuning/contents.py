@@ -1,5 +1,8 @@
 """What a tuned model's row says of the winner's parts."""
 
+from pathlib import Path
+
+from tilegauge.compiler.recipe import SOURCES
 from tilegauge.measure.kernel_changes import kernel_changes
 from tilegauge.measure.kernel_facts import kernels_of
 from tilegauge.measure.verifier import Verdict
@@ -34,7 +37,17 @@ def _kernels(search: Search, verdict: Verdict) -> list[DispatchRow]:
     """Records a build's kernels. There are none if it failed, or if the device records nothing."""
     with search.budget.stage("profiling"):
         profile = search.verifier.profile(verdict) if verdict.binary else []
-    return kernels_of(profile, verdict.binary, search.scenario)
+    kernels, source = kernels_of(profile, verdict.binary, search.scenario), search.scenario.program.source
+    if isinstance(source, Path) and search.scenario.nodes is None:  # a delivery is built from a copy of the user's file
+        for kernel in kernels:
+            if nodes := kernel.get("nodes"):
+                kernel["nodes"] = [_in_file(node, source) for node in nodes]
+    return kernels
+
+
+def _in_file(line: str, source: Path) -> str:
+    name, _, number = line.rpartition(":")
+    return f"{source.name}:{number}" if name == SOURCES[0] else line
 
 
 def _add_changes(row: TuneRow, default_kernels: list[DispatchRow]) -> None:

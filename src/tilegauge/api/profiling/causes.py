@@ -1,13 +1,15 @@
 """Adds causes to the kernels of a profile or of a benchmark. Nothing that goes wrong in finding them fails the run."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tilegauge.api.model_file import CompiledModel
 from tilegauge.api.profiling.subject import Subject
+from tilegauge.causes.callees import name_callees
 from tilegauge.causes.kernel_causes import Conditions, call_causes, explained
 from tilegauge.causes.module_code import KernelCode, read_code, read_gpu_code
 from tilegauge.causes.sampler import CannotSample, Samples, SamplingPlan, sample
@@ -21,10 +23,11 @@ from tilegauge.core.machine import cpu_info
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.ops import UnreadableIr
 from tilegauge.measure.executor import LocalExecutor
 from tilegauge.measure.kernel_facts import add_schedules
 from tilegauge.measure.rows import dispatch_row, dispatch_rows
-from tilegauge.records.causes import RowCauses
+from tilegauge.records.causes import KernelCauses, RowCauses
 from tilegauge.records.schema import BenchRow, DispatchRow, ProfileRow, time_ns
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.board import is_remote
@@ -90,7 +93,8 @@ def add_causes(row: ProfileRow | BenchRow, subject: Subject, chosen: Collection[
             data_bytes=sum(file.stat().st_size for file in files) + sum(x.nbytes for x in subject.cases[-1].inputs),
         )
         for kernel, own in zip(hottest, examined, strict=True):
-            kernel.update(explained(kernel, own, samples.get(own.name), conditions, lists_loop=kernel is deep))
+            explain = partial(explained, kernel, own, samples.get(own.name), conditions, lists_loop=kernel is deep)
+            kernel.update(_with_callees(explain, own, module, subject.settings))
 
 
 def add_assembly_causes(
@@ -114,7 +118,9 @@ def add_assembly_causes(
         examined = [kernel for at, kernel in enumerate(kernels) if at < _MOST_KERNELS or not origins or kernel is deep]
         conditions = _conditions(module, [code[kernel["name"]] for kernel in examined], runs_here=False)
         for kernel in examined:
-            kernel.update(explained(kernel, code[kernel["name"]], None, conditions, lists_loop=kernel is deep))
+            own = code[kernel["name"]]
+            explain = partial(explained, kernel, own, None, conditions, lists_loop=kernel is deep)
+            kernel.update(_with_callees(explain, own, module, settings))
         if deep:
             add_schedules([deep], module.binary)
             deep["remedies"], deep["remedies_reason"] = [], f"A remedy has to be timed, and {why}."
@@ -134,7 +140,7 @@ def add_bench_causes(row: BenchRow, session: Session, scenario: Scenario, build:
             return
         runner, callee, cases = session.executor.runner, scenario.callee(binary), scenario.timed(scenario.cases())
         recording = runner.profile(callee, cases, calls_to_record(time_ns(row)), settings.timeout_s)
-        row["kernels"] = dispatch_rows(recording.dispatches, binary.origins(scenario.nodes or (), scenario.usage))
+        row["kernels"] = dispatch_rows(recording.dispatches, binary.origins(scenario.nodes, scenario.usage))
         add_causes(row, Subject(settings, runner, module, scenario, callee, cases, lambda activity, done: None))
 
 
@@ -145,6 +151,21 @@ def _never_failing(row: RowCauses) -> Iterator[None]:
         yield
     except Exception as error:
         row["causes_reason"] = f"Looking for causes failed ({type(error).__name__}: {error})."
+
+
+def _with_callees(
+    explain: Callable[[], KernelCauses], code: KernelCode, module: CompiledModel, settings: Settings
+) -> KernelCauses:
+    """Naming the functions that a kernel calls takes a compile, so it is done only where calls are a cause."""
+    found = explain()
+    is_of_calls = any(cause["kind"] == "library_calls" for cause in found.get("causes", ()))
+    is_named = all(code.callee_name(one.target) for one in code.instructions if one.work == "call" and one.target)
+    if is_named or not (is_of_calls and module.binary):
+        return found
+    compiler = [find_toolchain(settings.bin_dir).compiler, *(module.build.flags if module.build else ())]
+    with suppress(UnreadableIr), hostlock.busy():
+        name_callees(code, module.binary.ir("executable-configurations"), compiler)
+    return explain()
 
 
 def _hottest(kernels: Sequence[DispatchRow], call_ns: float, deep: DispatchRow | None) -> list[DispatchRow]:

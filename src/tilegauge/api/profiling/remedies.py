@@ -109,7 +109,9 @@ def add_remedies(kernel: DispatchRow, subject: Subject, model: Mlir, options: Pr
     kernel["remedies"] = []
     is_far_from_roof = kernel.get("roof_percent", 100) < _FAR_FROM_ROOF_PERCENT
     if not (subject.module.binary and subject.module.build):
-        kernel["remedies_reason"] = "A remedy is another compile, so it needs the model's source."
+        kernel["remedies_reason"] = (
+            "A remedy is another compile, so it needs a source file, not what was built from it."
+        )
     elif not subject.settings.on_cpu:
         kernel["remedies_reason"] = "Remedies are tried on CPUs; `tune` searches a GPU kernel's tiles."
     elif not (kernel.get("causes") or is_far_from_roof):

@@ -109,8 +109,8 @@ def best_remedies(kernels: Sequence[DispatchRow]) -> Iterator[str]:
             yield f"No remedy that was tried made {kernel['name']} clearly faster with checked answers."
             continue
         best = max(gains, key=lambda remedy: remedy["speedup"] or 0)
-        what = (
-            f"`{shlex.join(best['flags'])}`" if best["flags"] else f"{best['description']} (through `tilegauge tune`)"
-        )
+        what = f"Try `{shlex.join(best['flags'])}`" if best["flags"] else best["description"]
+        if what.startswith(("Tile", "Rewrite")):
+            what += ", through `tilegauge tune`"
         rounding = ", and changes its rounding" if best["changes_rounding"] else ""
-        yield f"Try {what}: it makes {kernel['name']} {best['speedup']:.2f}x as fast{rounding}."
+        yield f"{what}: it makes {kernel['name']} {best['speedup']:.2f}x as fast{rounding}."

@@ -73,15 +73,19 @@ def _slowest(row: ProfileRow, kernels: Sequence[DispatchRow]) -> tuple[str, Disp
 def _opening(row: ProfileRow) -> tuple[str, list[str]]:
     """Returns what is slowest and what to try, and the steps that are left after that."""
     steps = row.get("next_steps", [])
+    if row["status"] == "compile_failed":
+        return "", ["`tilegauge reduce` with the same flags and `-o DIR` cuts it down to a report to file."]
     if row["status"] in FAILED:
         return "", [note for note in (reproducer_note(row), *steps) if note]
     if not (row.get("kernels") and row["median_ns"]):
         return "", steps
     clause, kernel = _slowest(row, row["kernels"])
+    if kernel.get("causes") and "remedies" not in kernel and not row.get("causes"):
+        deeper = f"`--kernel {shlex.quote(kernel['name'])}` shows its hot loop"
+        # Only a kernel with a source has nodes, and can have remedies.
+        steps = [f"{deeper}, and times remedies.", *steps] if "nodes" in kernel else [*steps, f"{deeper}."]
     steps = [*best_remedies(row["kernels"]), *steps]
     if causes := row.get("causes") or kernel.get("causes"):
-        if kernel.get("causes") and "remedies" not in kernel:
-            steps.append(f"`--kernel {shlex.quote(kernel['name'])}` shows its hot loop, and times remedies.")
         return " ".join([f"{clause}.", causes[0]["message"], *steps[:1]]), steps[1:]
     if steps:
         return f"{clause}. {steps[0]}", steps[1:]
@@ -131,10 +135,12 @@ def _unmeasured(row: ProfileRow) -> Iterator[str]:
         yield stopped(f"{peer_name(row)} was not timed by node: {row['nodes_reason']}")
     if "kernels_reason" in row:
         yield stopped(f"The kernels are unknown: {row['kernels_reason']}")
-    elif row.get("kernels") and not row.get("roofs"):
-        if not any("flops" in kernel for kernel in row["kernels"]):
-            yield "No roofs: the kernels' work is unknown, as in a compiled module, or where sizes are open."
-        elif row.get("crowded"):
+    elif kernels := row.get("kernels"):
+        if not any("nodes" in kernel or "flops" in kernel for kernel in kernels):
+            yield "No roofs: a compiled module does not say how much work its kernels do."
+        elif all(kernel.get("flops") is None for kernel in kernels):
+            yield "No roofs: work is not counted where sizes are open, nor for ops such as scans and sorts."
+        elif row.get("crowded") and not row.get("roofs"):
             yield "No roofs: the host was too busy to measure them."
     if row["device"] == "torq" and row.get("npu_percent") is None:
         yield "The NPU's load is unknown: there is no counter to read."
