@@ -64,12 +64,13 @@ def test_our_own_file_is_replaced_with_its_mode_unless_it_is_read_only(cli, suff
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_a_file_that_the_user_changed_stays(cli, suffix):
+@pytest.mark.parametrize("is_renamed", [False, True], ids=["in place", "by renaming"])
+def test_a_file_that_the_user_changed_stays(cli, suffix, is_renamed):
     path, line = Path(f"out.{suffix}"), f"report {save('a.json', [row('first')])} -o out.{suffix}"
     assert cli(line).status == 0
-    if not os.listxattr(path):
-        pytest.skip("this file system has no extended attributes")
-    path.write_text(path.read_text().replace("first", "the slow one"))
+    saved = Path("edited") if is_renamed else path
+    saved.write_text(path.read_text().replace("first", "the slow one"))
+    saved.replace(path)
     if suffix == "csv":
         assert cli(f"{line} --append").status == 0 and "the slow one" in path.read_text()
     assert is_refused(cli, line, "has been changed")

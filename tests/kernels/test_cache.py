@@ -118,7 +118,8 @@ def test_a_full_or_read_only_disk(mount, message):
     Path("disk").mkdir()
     script = f'mount -t tmpfs -o {mount} none disk && exec "$@"'
     command = [sys.executable, "-m", "tilegauge", *f"{ONE} 8 --configs 8 --cache-dir disk".split()]
-    done = subprocess.run([*enter, "sh", "-c", script, "-", *command], capture_output=True, text=True)
+    variables = dict(os.environ)  # without the $COLUMNS that readline may have set behind Python's back
+    done = subprocess.run([*enter, "sh", "-c", script, "-", *command], capture_output=True, text=True, env=variables)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert any(word in done.stderr for word in message.split("|")), done.stderr
 

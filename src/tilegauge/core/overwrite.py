@@ -32,6 +32,7 @@ from tilegauge.core.files import (
     replacing,
     write_whole,
 )
+from tilegauge.core.settings import cache_folder
 
 RECORD_FILE = ".tilegauge.json"
 _STAMP = "user.tilegauge.written"  # an extended attribute: the file's kind, and its digest as we wrote it
@@ -70,10 +71,17 @@ def _stamp(kind: Kind, path: Path) -> bytes:
     return f"{kind.name}, {file_digest(path)}".encode()
 
 
+def _stamp_copy(path: Path) -> Path:
+    """Returns where the cache keeps the file's stamp too, since an editor that saves by renaming drops attributes."""
+    return cache_folder() / "stamps" / digest(str(path.resolve()))
+
+
 def _is_as_written(path: Path, kind: Kind) -> bool | None:
-    """Returns None for a file without a stamp, as on a system that has no extended attributes."""
+    """Returns None for a file without a stamp, such as one from another machine."""
     with suppress(OSError, AttributeError):
         return os.getxattr(path, _STAMP) == _stamp(kind, path)
+    with suppress(OSError):
+        return _stamp_copy(path).read_bytes() == _stamp(kind, path)
     return None
 
 
@@ -114,9 +122,16 @@ def replacing_output(path: Path, kind: Kind, adds: bool = False) -> Iterator[Bin
     with replacing(path) as stream:
         yield stream
         stream.flush()
+        if not (written := Path(stream.name)).is_file():  # a pipe cannot be read back
+            return
+        stamp = b"edited" if keeps_edits else _stamp(kind, written)
+        with suppress(OSError):
+            _stamp_copy(path).unlink()  # after a kill, it would be that of the wrong file
         with suppress(OSError, AttributeError):
-            if (written := Path(stream.name)).is_file():  # a pipe cannot be read back
-                os.setxattr(written, _STAMP, b"edited" if keeps_edits else _stamp(kind, written))
+            os.setxattr(written, _STAMP, stamp)
+    with suppress(TilegaugeError):  # a cache that cannot be written is no reason to fail
+        make_folder(_stamp_copy(path).parent)
+        write_whole(_stamp_copy(path), stamp)
 
 
 def write_output(path: Path, kind: Kind, content: bytes | str, adds: bool = False) -> None:

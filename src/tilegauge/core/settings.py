@@ -34,6 +34,10 @@ def from_options(cls: type[T], options: Mapping[str, object]) -> T:
     return cls(**{name: options[name] for name in inspect.signature(cls).parameters if options.get(name) is not None})
 
 
+def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
+    return Path(chosen or os.environ.get("TILEGAUGE_CACHE_DIR") or user_cache_path("tilegauge")).expanduser().absolute()
+
+
 @dataclass(frozen=True)
 class Settings:
     target: str = "cpu"
@@ -98,8 +102,7 @@ class Settings:
 
     @property
     def cache(self) -> Path:
-        chosen = self.cache_dir or os.environ.get("TILEGAUGE_CACHE_DIR") or user_cache_path("tilegauge")
-        return Path(chosen).expanduser().absolute()
+        return cache_folder(self.cache_dir)
 
     @property
     def driver(self) -> str:
