@@ -28,7 +28,7 @@ def rows(label, path, image, node):
     def note_start(progress):
         started.setdefault(progress.activity, time.monotonic())
 
-    with patch.object(guarded, "guard_import", faulty_lowering(node)), tempfile.TemporaryDirectory() as cache:
+    with patch.object(guarded, "write_guarded", faulty_lowering(node)), tempfile.TemporaryDirectory() as cache:
         options = {"cases": [{"image": image}], "cache_dir": cache, "repeat": 1}
         (row,) = tilegauge.profile(path, on_progress=note_start, **options).results
     if row.get("first_wrong_node") != node:

@@ -9,17 +9,18 @@ _FLOAT_OPS = ("arith.addf", "arith.mulf", "arith.subf", "arith.divf", "math.tanh
 
 
 def faulty_lowering(node):
-    """Returns a stand-in for `guarded.guard_import`, after which the node's last float result is 1% too large."""
-    lower = guarded.guard_import
+    """Returns a stand-in for `guarded.write_guarded`, after which the node's last float result is 1% too large."""
+    lower = guarded.write_guarded
 
-    def lower_wrongly(source, *arguments):
-        lower(source, *arguments)
+    def lower_wrongly(imported, source, *arguments):
+        warning = lower(imported, source, *arguments)
         module = parse(source)
         own = (op for op in module.walk() if op.name.startswith("linalg.") and node in [p.name for p in op.places])
         if working := [op for op in own if any(op.walk(*_FLOAT_OPS))]:
             _scale(working[-1].raw)
             with source.open("wb") as stream:
                 module.raw.write_bytecode(stream)
+        return warning
 
     return lower_wrongly
 

@@ -83,7 +83,7 @@ def test_jaxs_scopes_stand_beside_xla(scoped):
 def assert_located(monkeypatch, model, node, **options):
     """The reproducer shows the fault too."""
     with monkeypatch.context() as faulty:
-        faulty.setattr(guarded, "guard_import", faulty_lowering(node))
+        faulty.setattr(guarded, "write_guarded", faulty_lowering(node))
         (row,) = tilegauge.build(model, output="out", **options).results
         assert (row["status"], row.get("first_wrong_node")) == ("wrong", node), row["reason"]
         assert "fused with" not in row["reason"]

@@ -222,7 +222,7 @@ def test_a_node_that_every_build_gets_wrong_is_held_to_its_framework(cli, own_ca
 
 
 def test_a_node_that_is_lowered_wrongly_stays_lowered(cli, own_cache, script, monkeypatch):
-    monkeypatch.setattr(guarded, "guard_import", faulty_lowering("odd"))
+    monkeypatch.setattr(guarded, "write_guarded", faulty_lowering("odd"))
     row, source = reduced(cli, str(network("[odd] d = Exp(c)")))
     assert (row["fault"], row["nodes"], row["user_data"]) == ("wrong", ["odd"], [])
     assert "tensor<2x2xf32>" in source and not script()
