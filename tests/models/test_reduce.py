@@ -177,6 +177,8 @@ def test_a_crash_in_a_call(cli, script):
     model = mlir(body, "%x: tensor<10xf32>, %i: tensor<?xi64>", "tensor<?xf32>")
     row, source = reduced(cli, f"{model} --input 10xf32=1 --input 64xi64={2**44}")
     assert row["fault"] == "crashed" and "tensor.extract" in source and not re.search("tanh|mulf", source)
+    issue = Path("bug/issue.md").read_text()
+    assert "the process died" in issue and "worker" not in issue and "In the original" not in issue
     assert not script()
     (indices,) = re.findall(r"--input=1xi64=@(\S+)", Path("bug/run.sh").read_text())
     Path("bug", indices).write_bytes(bytes(8))

@@ -150,7 +150,8 @@ class _Run:
         needs_none = self._is_interrupted or found.fault.kind == "slower"
         best = handover.without_locations(reduction.best) if needs_none else reduction.best
         # After the semicolon come values of the user's.
-        original = f"In the original, {found.fault.reason.partition(';')[0]}." if found.fault.case else ""
+        first = found.fault.reason.partition(";")[0]
+        original = f"In the original, {first}." if found.fault.case and first != reduction.fault.reason else ""
         reproducer = handover.reproducer_of(reduction, best, files, [original, *notes, *request.notes])
         with self._folder.writing() as folder:
             reproducer.write(folder)

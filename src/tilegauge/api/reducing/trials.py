@@ -197,7 +197,8 @@ class Trials:
         except WorkerLost as lost:
             if isinstance(lost, Refused) and not self.a:  # the model does not allow this call
                 return None
-            fault = Fault("crashed", str(lost), self._case_of(b, candidate), symptom=symptom_of(lost.failure))
+            reason = str(lost).replace("the worker", "the process")  # a report's readers run IREE's own program
+            fault = Fault("crashed", reason, self._case_of(b, candidate), symptom=symptom_of(lost.failure))
             return replace(fault, kind="timed_out") if lost.failure.status == "timed_out" else fault
         expected = self._bounded(answers, outputs, a, candidate) if self.a else candidate.case.expected
         if not expected or not (mismatch := describe_mismatch(outputs, expected[: len(outputs)])):
