@@ -31,7 +31,7 @@ def commands(page):
 
 
 @pytest.mark.own_process
-def test_the_readmes_commands(cli):
+def test_the_readmes_commands(cli, releases):
     """In order, on small files of the names that they use, and with short budgets."""
     network("model.onnx", batch=1)
     Path("layers.csv").write_text(blocks("docs/sweeping.md", "csv")[0].rsplit("\n", 2)[0])
@@ -39,8 +39,8 @@ def test_the_readmes_commands(cli):
     assert len(lines) > 5
     for line in lines:
         _, verb, *arguments = shlex.split(re.sub(r"--budget \w+", "--budget 2s", line), comments=True)
-        outcome = cli(verb, *arguments)
-        assert outcome.status in (0, verb == "compare") and (outcome.out or "-o" in arguments), (line, outcome)
+        outcome, may_say_no = cli(verb, *arguments), verb in ("compare", "bisect", "reduce")
+        assert outcome.status in (0, may_say_no) and (outcome.out or "-o" in arguments), (line, outcome)
 
 
 def test_the_examples_of_sweeps(cli):

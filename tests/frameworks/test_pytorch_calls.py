@@ -118,7 +118,7 @@ def test_a_changed_input_is_changed_in_the_callers_array(torch, quick):
         network(**inputs(3) | dict.fromkeys("xy", normal(3, 8)))
     # Each timed call gets the case's own ids, or they would soon leave the table.
     (row,) = tilegauge.profile("out/net", cases=[inputs(4)], repeat=10).results
-    assert (row["status"], row["calls"]) == ("unverified", 10)
+    assert (row["status"], row["calls"]) == ("ok", 10)
 
 
 def test_sizes_are_refused_just_where_pytorch_refuses_them(torch):

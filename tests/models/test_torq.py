@@ -61,7 +61,7 @@ def test_modules_of_another_release_are_explained_both_ways(cli, python):
         outcome = cli(line)
         assert outcome.status == 2 and "compiled by another release of IREE" in outcome.err
     (row,) = cli(f"profile old.vmfb --python {python} -r 2 --format json").rows
-    assert row["median_ns"] > 0 and "recorded no capture" in row["kernels_reason"]
+    assert row["median_ns"] > 0 and "too old to record kernels" in row["kernels_reason"]
 
 
 def test_npu_time_is_the_growth_of_torqs_counter(monkeypatch):

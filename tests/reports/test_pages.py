@@ -79,6 +79,7 @@ def test_the_page_of_each_verb(visit, measured, kind, finding, charts, column):
     assert finding in page.inner_text("h1") and set(charts) <= set(drawn(page))
     card = page.locator(".rows").last
     if column:
+        card = page.locator(".rows").filter(has=page.locator("th").get_by_text(column, exact=True)).last
         down, up = sorted_values(card, column), sorted_values(card, column)
         assert len(up) > 1 and up == sorted(up) == down[::-1]
     else:

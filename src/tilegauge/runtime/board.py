@@ -55,7 +55,7 @@ class Board:
     def put(self, *paths: Path) -> list[str]:
         """Returns where the files then are."""
         if not self.is_remote:
-            return list(map(str, paths))
+            return [str(path.absolute()) for path in paths]  # programs run in other folders
         send(paths, self.ask)
         return list(self.ask("locate", names=list(map(stored_name, paths))))
 

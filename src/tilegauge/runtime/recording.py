@@ -121,7 +121,7 @@ def _capture(
         if status:
             file.unlink(missing_ok=True)
             if "unsupported profiling mode" in output:
-                return Recording(reason=f"the runtime is of IREE {facts['version']}, which cannot record kernels")
+                return Recording(reason=f"this runtime ({facts['version']}) is too old to record kernels")
             hint = "; given the model's source, each dispatch is timed alone" if runtime.is_gpu else ""
             return Recording(reason=f"this runtime recorded no capture ({cause_of(_PROGRAM, status, output)}){hint}")
         try:
