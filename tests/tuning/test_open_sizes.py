@@ -180,7 +180,9 @@ def test_a_comparison_shows_each_case(cli, quick, layers):
     assert "tokens=300" in outcome.out
     for one in (row, *row["cases"]):
         assert one["ratio"] == pytest.approx(one["median_ns"] / one["base_median_ns"], rel=1e-3)
-    before = tilegauge.profile(layers, dims={"batch": 1, "tokens": [4, 300]}, repeat=6)
+    before = tilegauge.profile(layers, dims={"batch": 1, "tokens": [4, 300]})
+    for case in before.results[0]["cases"]:  # the real times are so short that the cost of a call would hide a change
+        case |= {"median_ns": 1_000_000, "samples_ns": [990_000, 1_000_000, 1_010_000]}
     Path("after.json").write_text(before.to_json())
     after = tilegauge.load("after.json")
     short = after.results[0]["cases"][0]

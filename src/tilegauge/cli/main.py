@@ -1,6 +1,7 @@
 """Picks the verb, and turns errors into a message and an exit status."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -89,4 +90,5 @@ def main(argv: Sequence[str]) -> int:
 def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell must not lose the table
+    gc.set_threshold(20_000)  # with Python's default, a report of many rows spends a quarter of its time collecting
     sys.exit(main(sys.argv[1:]))

@@ -37,7 +37,7 @@ from tilegauge.report.kinds.kernel_changes import (
 )
 
 _PAINTS = {"slower": "worse", "faster": "better", "same": "series0", "cannot tell": draw.GREY}
-_MOST_RATIOS = 30
+_MOST_RATIOS, _MOST_BUILDS = 30, 200
 _MOST_EXPLAINED = 3  # rows
 # What can regress, in the headline's order: its word in a table, and how one row and several are said to have.
 _GATES = {
@@ -337,8 +337,10 @@ def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Ite
     yield from (_dispatch_table(row) for row in result.results if row.get("kernels"))
     if (memory := _memory_table(result)).lines:
         yield memory
-    if built := [{**row, "name": _label(row)} for row in worst_first if "base_module_bytes" in row]:
-        yield table_of("Builds", columns.COMPARED_BUILDS, built, in_terminal=8)
+    if built := [row for row in worst_first if "base_module_bytes" in row]:
+        lines = [{**row, "name": _label(row)} for row in built[:_MOST_BUILDS]]
+        notes = [f"The first {_MOST_BUILDS} of {len(built):,}; the JSON has all."] if built[len(lines) :] else []
+        yield table_of("Builds", columns.COMPARED_BUILDS, lines, notes, in_terminal=8)
 
 
 def account(result: Result[CompareRow]) -> Account:
