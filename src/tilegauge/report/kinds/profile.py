@@ -82,8 +82,8 @@ def _opening(row: ProfileRow) -> tuple[str, list[str]]:
     clause, kernel = _slowest(row, row["kernels"])
     if kernel.get("causes") and "remedies" not in kernel and not row.get("causes"):
         deeper = f"`--kernel {shlex.quote(kernel['name'])}` shows its hot loop"
-        # Only a kernel with a source has nodes, and can have remedies.
-        steps = [f"{deeper}, and times remedies.", *steps] if "nodes" in kernel else [*steps, f"{deeper}."]
+        has_source = "nodes" in kernel and not row.get("path", "").endswith(".vmfb")  # that of a folder does
+        steps = [f"{deeper}, and times remedies.", *steps] if has_source else [*steps, f"{deeper}."]
     steps = [*best_remedies(row["kernels"]), *steps]
     if causes := row.get("causes") or kernel.get("causes"):
         return " ".join([f"{clause}.", causes[0]["message"], *steps[:1]]), steps[1:]
