@@ -8,6 +8,8 @@ from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.backend import Block
 from tilegauge.runtime.runner import Runner
 
+LEAST_ROOFS = {"gflops": 50, "cache_gbps": 50, "memory_gbps": 25}
+
 
 @pytest.fixture(scope="session")
 def measured_roofs():
@@ -35,7 +37,9 @@ def short_timings(request, monkeypatch, measured_roofs):
 
     def roofs(runner):
         if (key := str(runner.runtime.python)) not in measured_roofs:
-            measured_roofs[key] = measure(runner)
+            # Beside other tests BLAS may stall, and under so low a roof a slow kernel would get no cause.
+            found = measure(runner)
+            measured_roofs[key] = found | {name: max(found[name], least) for name, least in LEAST_ROOFS.items()}
         return dict(measured_roofs[key])
 
     monkeypatch.setattr(Runner, "roofs", roofs)
