@@ -127,6 +127,16 @@ FINDS = {
         "g (float16[9,4] x) => (float16[9,1] y) { a = Sigmoid(x)  s = Mul(a, large)  y = ReduceMean(s, last) }",
         {"large": np.float16(60000), "last": np.int64([-1])},
     ),
+    "a norm of halves whose squares vanish": Find(
+        "g (float16[9,4] x) => (float16[9,4] y) { a = Sigmoid(x)  s = Mul(a, small)  y = LpNormalization(s) }",
+        {"small": np.float16(2**-12)},
+    ),
+    "weights in blocks times a slice": Find(
+        """g (float[3,9,36] x) => (float[3,9,17] y) { part = Slice(x, start, end, last)
+        w = DequantizeLinear<axis=0, block_size=32>(codes, scales, zeros)  y = MatMul(part, w) }""",
+        {"start": np.int64([3]), "end": np.int64([35]), "last": np.int64([-1]), "scales": 1 + normal(1, 17) ** 2}
+        | {"codes": np.uint8(abs(normal(32, 17)) * 40), "zeros": np.full((1, 17), 30, np.uint8)},
+    ),
     "a GRU whose new state is huge": Find(
         """g (float[2,N,4] x) => (float[?,?,?,?] y) {
         y = GRU<activations=["Sigmoid","Relu"], hidden_size=3>(x, w, r) }""",

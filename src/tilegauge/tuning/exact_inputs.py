@@ -114,11 +114,16 @@ def _blocked_case(match: Match) -> Case:
     assert match.blocks and match.rhs
     rng, arrays = np.random.default_rng(0), list(_plain_case(match, "", True).inputs)
     codes, size = 2**match.rhs.dtype.bits, fixed(match.loops.extents[match.loops.reductions[-1]])
-    rows = rng.integers(-_LARGEST, _LARGEST + 1, arrays[match.lhs.argument].shape).reshape(-1, size)
-    rows[np.arange(len(rows)), rng.integers(0, size, len(rows))] = rng.choice([-127, 127], len(rows))
+    lhs = arrays[match.lhs.argument]
+    rows = rng.integers(-_LARGEST, _LARGEST + 1, (math.ceil(lhs.size / size), size))
+    peaks, powers = rng.integers(0, size, len(rows)), np.exp2(rng.integers(0, 2, (len(rows), 1)))
+    is_sliced = lhs.size % fixed(match.loops.depth) or typical(match.lhs.access.offset) % size
+    if is_sliced or (lhs.shape[-1] > size and lhs.shape[-1] % size):
+        peaks[:], powers[:] = 0, 1  # a slice's blocks may begin anywhere, and each must still hold one peak
+    rows[np.arange(len(rows)), peaks] = rng.choice([-127, 127], len(rows))
     typical_bits = round(math.log2(127 * codes * math.sqrt(fixed(match.loops.depth) / size)))
     makers: dict[int, Callable[[tuple[int, ...]], Array]] = {
-        match.lhs.argument: lambda shape: (rows * np.exp2(rng.integers(0, 2, (len(rows), 1)))).reshape(shape),
+        match.lhs.argument: lambda shape: np.resize(rows * powers, shape),
         match.rhs.argument: lambda shape: rng.integers(0, 256, shape, np.uint8),
         match.blocks.scale.argument: lambda shape: np.exp2(rng.integers(0, 2, shape) - typical_bits),
         match.blocks.zero_point.argument: lambda shape: rng.integers(1, codes, shape),

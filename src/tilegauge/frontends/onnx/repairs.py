@@ -119,13 +119,15 @@ def _log_sum_exp(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _normalized(editor: Editor, node: ir.Node) -> Outputs:
-    """A row of zeros stays one, where IREE divides by its norm."""
-    x, axis = first_input(node), node.attributes.get_int("axis", -1)
+    """A row of zeros stays one, where IREE divides by its norm. Squares of halves would leave their range."""
+    dtype, axis = dtype_of(first_input(node)), node.attributes.get_int("axis", -1)
+    x = editor.cast(first_input(node), "float32" if dtype == "float16" else dtype)
     if node.attributes.get_int("p", 2) == 1:
         norm = editor.reduce("ReduceSum", editor.add("Abs", x), axis)
     else:
         norm = editor.add("Sqrt", editor.reduce("ReduceSum", editor.add("Mul", x, x), axis))
-    return [editor.add("Where", editor.add("Equal", norm, number(0, x)), number(0, x), editor.add("Div", x, norm))]
+    y = editor.add("Where", editor.add("Equal", norm, number(0, x)), number(0, x), editor.add("Div", x, norm))
+    return [editor.cast(y, dtype)]
 
 
 def _gemm(editor: Editor, node: ir.Node) -> Outputs:
