@@ -18,19 +18,11 @@ import tilegauge
 from tilegauge.frontends.onnx import importer, prepare
 from tilegauge.frontends.onnx.expansion import Expansion
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from planting import WRONG_PASS
+
 NODES, MOST_LINES, MOST_S = 200, 14, 120
 PLANTED = "planted"
-# A pass of the compiler's that is wrong: it takes a cosine for a sine.
-WRONG_PASS = """pdl.pattern : benefit(1) {
-  %x = pdl.operand
-  %type = pdl.type
-  %cos = pdl.operation "math.cos"(%x : !pdl.value) -> (%type : !pdl.type)
-  pdl.rewrite %cos {
-    %sin = pdl.operation "math.sin"(%x : !pdl.value) -> (%type : !pdl.type)
-    pdl.replace %cos with %sin
-  }
-}
-"""
 
 
 def network(path, planted, count=NODES):

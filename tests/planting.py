@@ -6,6 +6,17 @@ from tilegauge.frontends import guarded
 from tilegauge.ir.ops import parse
 
 _FLOAT_OPS = ("arith.addf", "arith.mulf", "arith.subf", "arith.divf", "math.tanh", "math.exp")
+# A pass of the compiler's that is wrong: it takes a cosine for a sine.
+WRONG_PASS = """pdl.pattern : benefit(1) {
+  %x = pdl.operand
+  %type = pdl.type
+  %cos = pdl.operation "math.cos"(%x : !pdl.value) -> (%type : !pdl.type)
+  pdl.rewrite %cos {
+    %sin = pdl.operation "math.sin"(%x : !pdl.value) -> (%type : !pdl.type)
+    pdl.replace %cos with %sin
+  }
+}
+"""
 
 
 def faulty_lowering(node):

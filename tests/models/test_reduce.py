@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from graphs import normal, save_onnx
-from planting import faulty_lowering
+from planting import WRONG_PASS, faulty_lowering
 
 import tilegauge
 from tilegauge.api.reduce import reproduce
@@ -22,15 +22,6 @@ DOUBLES = "--iree-input-demote-f64-to-f32=false"
 PDL = "--iree-preprocessing-pdl-spec-filename"
 HARMLESS = "--iree-opt-strip-assertions"
 T = "tensor<12x20xf32>"
-WRONG_PASS = """pdl.pattern : benefit(1) {
-  %x = pdl.operand
-  %type = pdl.type
-  %cos = pdl.operation "math.cos"(%x : !pdl.value) -> (%type : !pdl.type)
-  pdl.rewrite %cos {
-    %sin = pdl.operation "math.sin"(%x : !pdl.value) -> (%type : !pdl.type)
-    pdl.replace %cos with %sin
-  }
-}"""
 
 
 def mlir(body, arguments=f"%x: {T}", result=T):

@@ -25,7 +25,7 @@ from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.old_folders import target_flags
 from tilegauge.frontends.ops.fields import OPS
 from tilegauge.frontends.scenario import Scenario, in_bf16
-from tilegauge.ir.marks import FLOPS_ATTRIBUTE, REWRITES_FILE
+from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.measure.rows import build_fields, outcome
 from tilegauge.records.result import Result
@@ -134,7 +134,7 @@ def _scenario(session: Session, delivered: Delivered, problem: Mlir) -> Scenario
     if problem.is_delivered and (kernel := delivered.manifest.kernel):
         scenario = from_options(OPS[kernel["op"]], kernel).scenario()
         return in_bf16(scenario) if problem.in_bf16 else scenario
-    if problem.is_delivered and FLOPS_ATTRIBUTE.encode() in read_whole(problem.source):
+    if problem.is_delivered and delivered.has_our_source:
         return Failure("unverified", "its source is a kernel of ours, which cannot be its own reference")
     try:
         return session.scenario(problem)

@@ -12,14 +12,12 @@ from tilegauge.compiler.module import driver_for
 from tilegauge.compiler.outline import declared_signature
 from tilegauge.compiler.recipe import rebuild_of
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import delivery_at, open_delivery
 from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
 from tilegauge.frontends.formats import SOURCE_FILES, is_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.marks import FLOPS_ATTRIBUTE
 from tilegauge.ir.ops import Op
 from tilegauge.measure.verifier import plain_build
 from tilegauge.records.schema import MachineRecord
@@ -116,8 +114,7 @@ def _delivered_module(
         default = _default_build(delivered.source, imported, session)
         build = replace(rebuild_of(delivered.folder, delivered.source), function=default.function)
         build = replace(build, times_dispatches=runner.runtime.driver.startswith(("cuda", "hip")))
-        # A kernel that we wrote cannot be its own reference.
-        reference = None if FLOPS_ATTRIBUTE.encode() in read_whole(delivered.source) else default
+        reference = None if delivered.has_our_source else default
         if isinstance(binary := session.compile(build, on_poll), Failure):
             return CompiledModel(imported.source, reference=reference)
         session.compiler.discard(binary)

@@ -15,6 +15,7 @@ from tilegauge.frontends.formats import needs_import, refuse_other_model
 from tilegauge.frontends.importer import Graph, Node, Port
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.old_folders import migrated
+from tilegauge.ir.marks import FLOPS_ATTRIBUTE
 from tilegauge.ir.types import io_name
 from tilegauge.runtime.loader import MANIFEST_FORMAT
 
@@ -94,6 +95,11 @@ class Delivered:
         if not (own := [self.folder / name for name in SOURCES if (self.folder / name).is_file()]):
             raise TilegaugeError(f"{self.folder} has no source; give the model too")
         return own[0]
+
+    @property
+    def has_our_source(self) -> bool:
+        """Whether the source is a kernel that we wrote, which cannot be its own reference."""
+        return FLOPS_ATTRIBUTE.encode() in read_whole(self.source)
 
     def problem(self, options: Mapping[str, object], path: Path | None = None) -> Mlir:
         """Returns the folder's source, or its module, or another model, to be called and checked as it was when tuned.
