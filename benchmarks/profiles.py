@@ -34,8 +34,8 @@ def compiled(source, path):
     return path
 
 
-def profile(*arguments):
-    command = [BIN / "tilegauge", "profile", "-j2", *arguments, "--format=json"]
+def profile(*arguments, threads=2):
+    command = [BIN / "tilegauge", "profile", f"-j{threads}", *arguments, "--format=json"]
     started = time.monotonic()
     (row,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["results"]
     return row | {"wall_s": time.monotonic() - started}
@@ -62,7 +62,7 @@ def agreement(name, folder):
         ratios.append(rows[-1]["median_ns"] / upstream_ns(module, inputs, rows[-1]["calls"]))
     sums = [sum(kernel["total_ns"] for kernel in row["kernels"]) / row["median_ns"] for row in rows]
     cpu = [row["cpu_percent"] for row in rows[:10]]
-    alone = [profile(module, *inputs, "-j1")["cpu_percent"] for _ in range(10)]
+    alone = [profile(module, *inputs, threads=1)["cpu_percent"] for _ in range(10)]
     median_ns, wall_s = (statistics.median(row[key] for row in rows) for key in ("median_ns", "wall_s"))
     what = f"{name} of {median_ns / 1e6:.2f} ms: median, over `iree-benchmark-module`'s"
     yield [what, f"{statistics.median(ratios):.2f}"]
