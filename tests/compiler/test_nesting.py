@@ -11,8 +11,8 @@ import pytest
 from kernels import sources
 
 import tilegauge
-from tilegauge.ir.nesting import MAX_NESTING, parse_foreign
 from tilegauge.ir.ops import parse
+from tilegauge.ir.reading.nesting import MAX_NESTING, parse_foreign
 
 DEPTH = 20_000
 

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tilegauge.ir.executable import Ragged
 from tilegauge.ir.sizes import (
     Basis,
     Demand,
@@ -29,6 +28,7 @@ from tilegauge.ir.sizes import (
     typical,
     written,
 )
+from tilegauge.ir.writing.executable import Ragged
 
 pytestmark = pytest.mark.fast
 

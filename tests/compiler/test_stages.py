@@ -10,7 +10,7 @@ from kernels.conftest import session, wrap_compiler  # noqa: F401
 
 from tilegauge.compiler.build import Build, SpecEntry
 from tilegauge.core.settings import Settings
-from tilegauge.ir.origins import Origin
+from tilegauge.ir.reading.origins import Origin
 from tilegauge.tuning.session import open_session
 
 pytestmark = pytest.mark.fast

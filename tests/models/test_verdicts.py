@@ -104,7 +104,9 @@ def test_when_the_default_build_fails_our_rewrite_is_not_the_reference(wrap_comp
         "if is_whole and not any('opt-' in arg or arg.startswith('@') or 'module.mlir' in arg for arg in args):\n"
         "    sys.exit('error: unlucky')"
     )
-    monkeypatch.setattr("tilegauge.ir.executable.Executable.multiply_add", lambda self, left, right, total: total)
+    monkeypatch.setattr(
+        "tilegauge.ir.writing.executable.Executable.multiply_add", lambda self, left, right, total: total
+    )
     row = tuned(two_layers().write("m.mlir"))
     statuses = {trial["config"].split()[0]: trial["status"] for trial in row["trials"]}
     assert (statuses["default"], statuses["rewritten"]) == ("compile_failed", "wrong")

@@ -12,7 +12,7 @@ from kernels.test_own_mlir import SPOILER
 import tilegauge
 from reports.made import failed, model, row, save
 from tilegauge.api.check import check
-from tilegauge.ir.schedules_text import Schedule, read_schedules
+from tilegauge.ir.reading.schedules_text import Schedule, read_schedules
 
 QUICK = {"budget": 0.05, "threads": 1}
 BUILD_KEYS = ("compile_ns", "module_bytes", "dispatch_count")

@@ -8,9 +8,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from tilegauge.ir.emit import Function
-from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION
 from tilegauge.ir.sizes import sampled, size_of
+from tilegauge.ir.writing.emit import Function
+from tilegauge.ir.writing.external import HALF_SIZE, KERNEL_FUNCTION
 
 MARGIN = 64  # elements on each side of a result, which no kernel may touch
 

@@ -19,9 +19,9 @@ from tilegauge.compiler.build import Binary
 from tilegauge.compiler.gpu_code import assembled
 from tilegauge.compiler.recipe import write_recipe
 from tilegauge.core.settings import Settings
-from tilegauge.ir.emit import Function
-from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION, TritonKernel
 from tilegauge.ir.types import F32, TensorType
+from tilegauge.ir.writing.emit import Function
+from tilegauge.ir.writing.external import HALF_SIZE, KERNEL_FUNCTION, TritonKernel
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.tuning.exact_inputs import exact_scenario

@@ -10,8 +10,8 @@ from kernels import sources
 
 from tilegauge import Mlir
 from tilegauge.ir.access import Access
-from tilegauge.ir.executable import Executable, Vector
 from tilegauge.ir.types import I32
+from tilegauge.ir.writing.executable import Executable, Vector
 from tilegauge.targets.cpu.dot_kernel import DotKernel
 from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.finisher import Finisher

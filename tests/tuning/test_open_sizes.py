@@ -13,7 +13,7 @@ from graphs import normal, onnx_answers, save_onnx
 import tilegauge
 from tilegauge import Mlir, TilegaugeError
 from tilegauge.frontends.onnx import importer
-from tilegauge.ir.executable import Executable
+from tilegauge.ir.writing.executable import Executable
 from tuning.modules import outputs, stock_compile
 
 LAYERS = (

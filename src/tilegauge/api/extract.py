@@ -26,9 +26,9 @@ from tilegauge.frontends.delivered import delivery_at
 from tilegauge.frontends.file_scenario import Imported, import_file
 from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
-from tilegauge.ir.lone_dispatch import LoneDispatch
+from tilegauge.ir.editing.lone_dispatch import LoneDispatch
 from tilegauge.ir.ops import Op
-from tilegauge.ir.origins import nodes_by_call, read_origins
+from tilegauge.ir.reading.origins import nodes_by_call, read_origins
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.client import WorkerLost

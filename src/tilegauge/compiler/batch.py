@@ -19,10 +19,10 @@ from tilegauge.compiler.spec import dropped_entries, spec_flag, spec_option, spe
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
-from tilegauge.ir.dispatch import dispatch_calls, read_dispatches
-from tilegauge.ir.dumps import parse_dump
 from tilegauge.ir.marks import REWRITES_FILE, STEP_ATTRIBUTE
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, UnreadableIr
+from tilegauge.ir.reading.dispatch import dispatch_calls, read_dispatches
+from tilegauge.ir.reading.dumps import parse_dump
 
 # None of these changes a dispatch's code. They save time, and keep scratch paths out of the module.
 # `--verify=false` would save more, but it turns some of IREE's compile errors into wrong code.

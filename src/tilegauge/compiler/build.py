@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from tilegauge.ir.dispatch import Dispatch, Pattern, read_dispatches
-from tilegauge.ir.dumps import parse_dump
-from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.ops import Op, Place
-from tilegauge.ir.origins import Origin, read_origins, read_rewritten
-from tilegauge.ir.usage import Usage
+from tilegauge.ir.reading.dispatch import Dispatch, Pattern, read_dispatches
+from tilegauge.ir.reading.dumps import parse_dump
+from tilegauge.ir.reading.origins import Origin, read_origins, read_rewritten
+from tilegauge.ir.reading.usage import Usage
+from tilegauge.ir.writing.external import TritonKernel
 from tilegauge.records.schema import Status
 
 Phase: TypeAlias = Literal["abi", "flow", "executable-configurations"]

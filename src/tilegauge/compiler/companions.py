@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tilegauge.compiler.build import Binary, Build, DispatchBenchmark, Failure, Limit, Outcomes, seconds_for
-from tilegauge.ir.dispatch import dispatch_calls
 from tilegauge.ir.ops import parse
+from tilegauge.ir.reading.dispatch import dispatch_calls
 
 Run: TypeAlias = Callable[[Sequence[Build], Limit], Outcomes]  # leaves out the builds that it has no time for
 

@@ -12,7 +12,7 @@ from tilegauge.compiler.install import compile_failure
 from tilegauge.compiler.process import run
 from tilegauge.core.files import write_whole
 from tilegauge.ir.ops import Op, Place
-from tilegauge.ir.origins import source_names
+from tilegauge.ir.reading.origins import source_names
 
 _REASON_LENGTH, _LEAST_CAUSE_LENGTH = 200, 100
 _NO_FILE = "-"  # where the ops of IR that was printed without locations come from

@@ -15,8 +15,8 @@ from tilegauge.compiler.install import Toolchain, UnsupportedRelease, compile_fa
 from tilegauge.compiler.process import run
 from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.files import make_folder, write_whole
-from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.ops import Op, UnreadableIr, parse
+from tilegauge.ir.reading.nesting import parse_foreign
 
 _READING_S = 600
 # The compiler finds that these leave it nothing to do only once it has read its input.

@@ -9,10 +9,10 @@ from pathlib import Path
 from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import Toolchain, compile_failure
 from tilegauge.compiler.process import run
-from tilegauge.ir.dispatch import dispatch_calls, pattern_of
-from tilegauge.ir.dumps import parse_dump
 from tilegauge.ir.loops import Loops, read_contraction
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, Place
+from tilegauge.ir.reading.dispatch import dispatch_calls, pattern_of
+from tilegauge.ir.reading.dumps import parse_dump
 
 
 @dataclass(frozen=True)

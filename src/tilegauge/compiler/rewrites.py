@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilegauge.ir.external import TritonKernel
 from tilegauge.ir.marks import RESERVED_ATTRIBUTE
-from tilegauge.ir.match import Match
-from tilegauge.ir.nesting import parse_foreign
-from tilegauge.ir.open_shapes import RESOLVING_PASSES
-from tilegauge.ir.subgraph import Subgraph
-from tilegauge.ir.transform import OP, VALUE, Script, clause, module_text
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.matching.subgraph import Subgraph
+from tilegauge.ir.reading.nesting import parse_foreign
+from tilegauge.ir.reading.open_shapes import RESOLVING_PASSES
+from tilegauge.ir.writing.external import TritonKernel
+from tilegauge.ir.writing.transform import OP, VALUE, Script, clause, module_text
 
 REWRITE_FLAG = "--iree-preprocessing-transform-spec-filename"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tilegauge.compiler.build import SpecEntry
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.ir.dispatch import Dispatch
 from tilegauge.ir.marks import STEP_ATTRIBUTE, step_attribute
-from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.ops import Op, Value, bindings, parse_attribute
-from tilegauge.ir.transform import Script, clause, module_text
+from tilegauge.ir.reading.dispatch import Dispatch
+from tilegauge.ir.reading.nesting import parse_foreign
+from tilegauge.ir.writing.transform import Script, clause, module_text
 
 SPEC_FLAG = "--iree-codegen-tuning-spec-path"
 LIBRARY_FLAG = "--iree-codegen-transform-dialect-library"

@@ -19,7 +19,7 @@ from tilegauge.compiler.install import compile_failure
 from tilegauge.compiler.process import Child
 from tilegauge.core.digest import digest
 from tilegauge.core.files import write_whole
-from tilegauge.ir.external import KERNEL_FUNCTION, TritonKernel
+from tilegauge.ir.writing.external import KERNEL_FUNCTION, TritonKernel
 
 _JOB = Path(__file__).with_name("triton_job.py")
 _START_S = 30  # allowed for importing Triton

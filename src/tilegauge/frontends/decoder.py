@@ -11,7 +11,7 @@ import numpy as np
 from tilegauge.core.cases import Case
 from tilegauge.frontends.importer import Graph
 from tilegauge.frontends.open_sizes import Axis, Dims, listed, resized, with_values
-from tilegauge.ir.open_shapes import Shapes
+from tilegauge.ir.reading.open_shapes import Shapes
 
 Pairs = tuple[tuple[int, int], ...]  # an output and the input that it becomes
 

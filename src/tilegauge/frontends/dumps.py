@@ -10,7 +10,7 @@ from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.files import make_folder, read_whole, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.mlir_file import Mlir
-from tilegauge.ir.dumped_executable import caller_of, is_benchmark
+from tilegauge.ir.editing.dumped_executable import caller_of, is_benchmark
 from tilegauge.ir.editing.entry import read_text
 from tilegauge.ir.ops import UnreadableIr, parse
 

@@ -12,8 +12,8 @@ import numpy as np
 from tilegauge.core.cases import Array, Case, Edge
 from tilegauge.frontends.random_inputs import LARGE_FLOATS, NARROW_BITS, is_mask
 from tilegauge.ir.ops import Op
+from tilegauge.ir.reading.usage import SAFE_RANGE, Usage
 from tilegauge.ir.types import F32, dtype_of
-from tilegauge.ir.usage import SAFE_RANGE, Usage
 
 _RANKINGS = ("iree_linalg_ext.sort", "iree_linalg_ext.topk", "iree_linalg_ext.arg_compare")
 _RANKING_NODES = ("topk", "nonmaxsuppression", "argmax", "argmin", "hardmax")

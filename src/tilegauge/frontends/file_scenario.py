@@ -41,15 +41,15 @@ from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.frontends.tflite_signatures import with_one_signature
 from tilegauge.frontends.tolerance import LOOSEST_NORM, Tolerance
 from tilegauge.frontends.values import NamedInputs, read_cases
-from tilegauge.ir.interface import has_variables, read_interfaces
-from tilegauge.ir.nesting import parse_foreign
-from tilegauge.ir.open_shapes import Shapes
 from tilegauge.ir.ops import Op, UnreadableIr
-from tilegauge.ir.origins import own_flops
 from tilegauge.ir.program import Program
+from tilegauge.ir.reading.interface import has_variables, read_interfaces
+from tilegauge.ir.reading.nesting import parse_foreign
+from tilegauge.ir.reading.open_shapes import Shapes
+from tilegauge.ir.reading.origins import own_flops
+from tilegauge.ir.reading.usage import Usage, read_usage
 from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType, dtype_of, parse_type
-from tilegauge.ir.usage import Usage, read_usage
 from tilegauge.runtime.backend import ParameterFile
 
 _COPIES_TO_RUN, COPIES_TO_TUNE = 3, 5

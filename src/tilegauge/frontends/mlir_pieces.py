@@ -8,7 +8,7 @@ from typing import Any
 from tilegauge.frontends.importer import FUNCTION, Node
 from tilegauge.frontends.pieces import Dataflow, Excerpt, Step
 from tilegauge.ir.ops import Op, Value, bindings, parse
-from tilegauge.ir.origins import source_names
+from tilegauge.ir.reading.origins import source_names
 from tilegauge.ir.types import DTYPES
 
 _FUNCTIONS = ("func.func", "util.func")

@@ -17,9 +17,9 @@ from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.machine import usable_cores
 from tilegauge.frontends.ops.fields import OPS, fields_of
 from tilegauge.frontends.signature import choose_function, is_scalar
-from tilegauge.ir.interface import exported_types, read_interfaces
 from tilegauge.ir.marks import REWRITES_FILE
-from tilegauge.ir.nesting import parse_foreign
+from tilegauge.ir.reading.interface import exported_types, read_interfaces
+from tilegauge.ir.reading.nesting import parse_foreign
 from tilegauge.ir.types import parse_type
 from tilegauge.records.result import load
 from tilegauge.runtime.worker.runtime import ELEMENT_TYPES

@@ -10,7 +10,7 @@ import numpy as np
 from tilegauge.core.cases import Array, Case
 from tilegauge.core.errors import TilegaugeError, suggestion
 from tilegauge.frontends.importer import Graph, Sizes
-from tilegauge.ir.open_shapes import Shapes
+from tilegauge.ir.reading.open_shapes import Shapes
 
 Dims: TypeAlias = Mapping[str, int | Sequence[int]]  # as the user gives them
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.open_sizes import Axis, resized, spelled_dims, with_dims, with_values
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.open_shapes import Shapes, Trace
 from tilegauge.ir.ops import Op
+from tilegauge.ir.reading.open_shapes import Shapes, Trace
 from tilegauge.ir.sizes import round_up
 
 Values = tuple[int, ...]  # of one size, in each timed case

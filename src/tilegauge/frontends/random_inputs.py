@@ -11,9 +11,9 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends.bands import LEAST_FILL
+from tilegauge.ir.reading.usage import SAFE_RANGE, Usage
 from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.ir.types import F32, DType, TensorType, dtype_of
-from tilegauge.ir.usage import SAFE_RANGE, Usage
 
 NARROW_BITS = 16  # a wider integer is as often a mask or a count as it is data
 LARGE_FLOATS = 300, 16  # past where an exponential overflows, in f32 and in a narrower float

@@ -12,8 +12,8 @@ from tilegauge.frontends.importer import Node
 from tilegauge.frontends.open_sizes import Axis
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.program import Program
+from tilegauge.ir.reading.usage import Usage
 from tilegauge.ir.types import F32
-from tilegauge.ir.usage import Usage
 from tilegauge.records.schema import ProblemFields
 from tilegauge.runtime.backend import Callee, Executable, ParameterFile
 

@@ -1,1 +1,1 @@
-"""Reads MLIR through IREE's bindings, and writes it as text."""
+"""MLIR, read through IREE's bindings and written as text. The files here are the terms that the folders share."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilegauge.ir.loops import Loops
-from tilegauge.ir.open_shapes import Shapes
+from tilegauge.ir.reading.open_shapes import Shapes
 from tilegauge.ir.sizes import typical
 from tilegauge.ir.types import TensorType
 

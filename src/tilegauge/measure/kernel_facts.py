@@ -11,8 +11,8 @@ from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.files import read_whole
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import UnreadableIr
-from tilegauge.ir.schedules_text import Schedule, read_schedules
-from tilegauge.ir.sources import Computed, Source, read_computed
+from tilegauge.ir.reading.schedules_text import Schedule, read_schedules
+from tilegauge.ir.reading.sources import Computed, Source, read_computed
 from tilegauge.measure.rows import dispatch_rows
 from tilegauge.records.schema import DispatchRow
 from tilegauge.runtime.recording import DispatchTime

@@ -9,7 +9,7 @@ from tilegauge.compiler.build import Binary, Failure
 from tilegauge.core.cases import Peer
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.origins import Origin
+from tilegauge.ir.reading.origins import Origin
 from tilegauge.measure.deviation import Deviation
 from tilegauge.measure.stats import Estimate, spread, thinned
 from tilegauge.measure.timing import KEPT_SAMPLES, Timing, Turns

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input, Step
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Input, Step
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, product, typical
+from tilegauge.ir.writing.emit import Function, Value
 
 _FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies, unless its bytes go in groups
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.rewrites import REWRITE_FLAG, Swap
-from tilegauge.ir.contraction import main_function
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.match import Match
-from tilegauge.ir.matching import find_matches
+from tilegauge.ir.matching.finder import find_matches
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import Op
 from tilegauge.ir.program import Program
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing.contraction import main_function
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.space import Config, Knobs
 
 

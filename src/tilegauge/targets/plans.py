@@ -12,8 +12,8 @@ from tilegauge.compiler.build import Binary, Build, Failure, SpecEntry
 from tilegauge.compiler.rewrites import rewrites_text
 from tilegauge.core.digest import digest
 from tilegauge.core.units import plural
-from tilegauge.ir.dispatch import Dispatch
 from tilegauge.ir.program import Program
+from tilegauge.ir.reading.dispatch import Dispatch
 from tilegauge.targets.matches import MatchChoices
 from tilegauge.targets.space import Choices, Config, Knobs, Space
 from tilegauge.targets.stock import with_stock_flags

@@ -10,8 +10,8 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.digest import digest
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.ir.epilogue import Input, Step, is_continuous, is_costly
-from tilegauge.ir.match import ATTENTION, ROWS, Match
+from tilegauge.ir.matching.epilogue import Input, Step, is_continuous, is_costly
+from tilegauge.ir.matching.match import ATTENTION, ROWS, Match
 from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import case_counts, fixed, fixed_shape, is_open, typical
 from tilegauge.ir.types import F32, TensorType

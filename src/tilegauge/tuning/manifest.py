@@ -19,8 +19,8 @@ from tilegauge.frontends.ops.fields import FIELDS, OPS
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import is_scalar
 from tilegauge.ir.guards.building import MESSAGE_START
-from tilegauge.ir.interface import exported_types
 from tilegauge.ir.ops import Type, UnreadableIr
+from tilegauge.ir.reading.interface import exported_types
 from tilegauge.ir.sizes import fixed_shape
 from tilegauge.ir.types import DType, parse_type
 from tilegauge.runtime.loader import MANIFEST_FORMAT

@@ -7,9 +7,9 @@ from typing import cast
 from tilegauge.api.profiling.gpu_roofs import gpu_roofs
 from tilegauge.api.profiling.subject import Subject
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.ir.matching import find_matches
+from tilegauge.ir.matching.finder import find_matches
 from tilegauge.ir.ops import Op
-from tilegauge.ir.origins import source_names
+from tilegauge.ir.reading.origins import source_names
 from tilegauge.measure.host_load import watching_load
 from tilegauge.measure.kernel_facts import add_facts
 from tilegauge.measure.rows import breakdown

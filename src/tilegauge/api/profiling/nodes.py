@@ -11,7 +11,7 @@ from tilegauge.core.files import write_whole
 from tilegauge.frontends.mlir_pieces import Function
 from tilegauge.frontends.open_sizes import with_names
 from tilegauge.frontends.pieces import ScriptedExcerpts, excerpts_of
-from tilegauge.ir.origins import nodes_by_call
+from tilegauge.ir.reading.origins import nodes_by_call
 from tilegauge.measure.node_times import Span, node_rows, spans_of
 from tilegauge.records.schema import ProfileRow
 from tilegauge.runtime import hostlock

@@ -15,8 +15,8 @@ from tilegauge.compiler.recipe import SOURCES
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
 from tilegauge.frontends.mlir_file import Mlir
-from tilegauge.ir.dispatch import DispatchOp
-from tilegauge.ir.dispatch_function import dispatch_function
+from tilegauge.ir.editing.dispatch_function import dispatch_function
+from tilegauge.ir.reading.dispatch import DispatchOp
 from tilegauge.measure.executor import LocalExecutor
 from tilegauge.measure.rows import rounded
 from tilegauge.measure.timing import Timing, until_steady

@@ -21,7 +21,7 @@ from tilegauge.ir.editing.bypass import count_ops
 from tilegauge.ir.editing.entry import entry_of, inner_ops, plain_text
 from tilegauge.ir.editing.weights import reads_parameters
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, parse
-from tilegauge.ir.origins import source_names
+from tilegauge.ir.reading.origins import source_names
 from tilegauge.records.schema import ReduceRow, untimed
 from tilegauge.runtime.reproducer import Reproducer, Subject
 from tilegauge.targets.cpu.cross_flags import CPU_FLAG

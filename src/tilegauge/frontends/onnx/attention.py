@@ -1,4 +1,4 @@
-"""Writes ONNX's and Microsoft's attention ops as a matmul, a softmax and a matmul, which `ir/attention.py` fuses.
+"""Writes ONNX's and Microsoft's attention ops as a matmul, a softmax and a matmul, which a match joins again.
 
 Masks that follow from positions are comparisons of two vectors, so that no rewrite has to store them.
 """

@@ -1,4 +1,4 @@
-"""Writes a product with weights of a few bits, which have a scale for each block, as `ir/quantized.py` recognises it.
+"""Writes a product with weights of a few bits and a scale for each block, as `ir/matching/quantized.py` finds it.
 
 The weights stay packed as MatMulNBits has them. A blocked DequantizeLinear before a product is brought into that form.
 """
@@ -24,10 +24,10 @@ from tilegauge.frontends.onnx.nodes import (
     required_inputs,
 )
 from tilegauge.ir import loops
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
 from tilegauge.ir.sizes import ceil_div, fixed_shape
 from tilegauge.ir.types import ELEMENT_TYPES, F32
+from tilegauge.ir.writing.emit import Function, Value
 
 _IN_BYTES = 4  # the `accuracy_level` that lets activations be rounded to int8
 _BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}

@@ -21,9 +21,9 @@ from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
 from tilegauge.frontends.onnx.inference import FUNCTION_OP, OURS, Formula, Inference, formula_of
 from tilegauge.frontends.onnx.nodes import Declined, dtype_of, op_of, subgraphs_of
 from tilegauge.frontends.onnx.shapes import Sizes, Unknown, meetings_of
-from tilegauge.ir import emit
 from tilegauge.ir.sizes import Demand, Size, Symbol, is_open, product, size_of, symbols_of, tells
 from tilegauge.ir.types import DTYPES, I64, TensorType
+from tilegauge.ir.writing import emit
 
 Attribute: TypeAlias = int | float | str | Sequence[int] | ir.Attr | ir.Graph
 Body: TypeAlias = Callable[[emit.Function], emit.Value]

@@ -19,9 +19,9 @@ from tilegauge.frontends.onnx.nodes import (
 from tilegauge.frontends.onnx.open_ops import over
 from tilegauge.frontends.onnx.shapes import Sizes, Unknown, cuts_of, pads_of
 from tilegauge.ir import loops
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, product
 from tilegauge.ir.types import I64
+from tilegauge.ir.writing.emit import Function, Value
 
 
 def taken_along(editor: Editor, x: ir.Value, indices: ir.Value, axis: int) -> ir.Value:

@@ -13,9 +13,9 @@ from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
 from tilegauge.frontends.onnx.nodes import constant_of, dtype_of, first_input, optional_inputs, required_inputs
 from tilegauge.frontends.onnx.shapes import SHAPE_RULES, Sizes, Unknown, cuts_of, pads_of
 from tilegauge.ir import loops
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.sizes import Size, is_open
 from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.writing.emit import Function, Value
 
 
 def over(dtype: DType, shape: Sequence[Size]) -> loops.Operand:

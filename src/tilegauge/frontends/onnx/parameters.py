@@ -10,8 +10,8 @@ from tilegauge.frontends.onnx.editor import FUNCTION_NAME, SIGNLESS
 from tilegauge.frontends.onnx.inference import FUNCTION_OP, OURS, Formula
 from tilegauge.frontends.onnx.nodes import dtype_of
 from tilegauge.frontends.onnx.serialization import data_of, large_weights
-from tilegauge.ir.emit import Function
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing.emit import Function
 
 
 def move_to_file(model: ir.Model, path: Path, least_bytes: int) -> None:

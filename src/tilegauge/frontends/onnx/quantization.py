@@ -1,4 +1,4 @@
-"""Writes ONNX's quantization to 8 and 16 bits in plain arithmetic. `ir/quantized.py` recognises the first in linalg.
+"""Writes ONNX's quantization to 8 and 16 bits in plain arithmetic. `ir/matching/quantized.py` finds the first.
 
 IREE's own lowering of these ops reads scales back to the host, or leaves ops that no rewrite can look into. Here scales
 and zero points stay tensors, so that layers which differ only in those share a rewrite.

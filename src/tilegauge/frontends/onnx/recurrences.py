@@ -22,9 +22,9 @@ from tilegauge.frontends.onnx.nodes import (
     required_inputs,
     subgraphs_of,
 )
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.sizes import Size, fixed, is_open
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing.emit import Function, Value
 
 _MOST_STEPS = 512  # the compiler takes about a second for twenty
 _USUAL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}

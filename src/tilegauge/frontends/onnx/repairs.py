@@ -25,7 +25,7 @@ from tilegauge.frontends.onnx.nodes import (
     required_inputs,
 )
 from tilegauge.frontends.onnx.open_ops import over
-from tilegauge.ir.emit import Function, Value
+from tilegauge.ir.writing.emit import Function, Value
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
 _WIDE_UNSIGNED = {"uint16", "uint32", "uint64"}

@@ -7,9 +7,9 @@ from typing import ClassVar
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.frontends.ops.float_op import FloatOp
 from tilegauge.frontends.ops.generated import described, required
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.types import DTYPES
+from tilegauge.ir.writing.emit import Function, Value
 
 _REFERENCE_ROWS = 256  # at once, which keeps the check's own memory linear in the tokens
 

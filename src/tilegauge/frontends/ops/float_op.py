@@ -8,10 +8,10 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import one_of
 from tilegauge.frontends.ops.generated import Generated
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import DTYPES, TensorType
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.records.schema import ProblemFields
 
 if TYPE_CHECKING:

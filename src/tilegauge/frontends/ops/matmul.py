@@ -6,9 +6,9 @@ from typing import ClassVar
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.frontends.ops.generated import described, required
 from tilegauge.frontends.ops.product import Product
-from tilegauge.ir.emit import indexing_map
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.sizes import fixed_shape
+from tilegauge.ir.writing.emit import indexing_map
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,11 @@ from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import one_of, suggestion
 from tilegauge.frontends.ops.generated import Generated, described, has_onnx
-from tilegauge.ir.contraction import main_function, plain_source
 from tilegauge.ir.loops import Loops, Operand, Quantization
 from tilegauge.ir.program import Program, Weights
 from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import DTYPES, F32, I8, I32, DType, TensorType
+from tilegauge.ir.writing.contraction import main_function, plain_source
 from tilegauge.records.schema import ProblemFields
 
 if TYPE_CHECKING:  # `--help` reads the fields, and must not wait for NumPy

@@ -8,10 +8,10 @@ from typing import ClassVar
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.frontends.ops.float_op import FloatOp
 from tilegauge.frontends.ops.generated import described, required
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.origins import SOFTMAX_FLOPS
+from tilegauge.ir.reading.origins import SOFTMAX_FLOPS
 from tilegauge.ir.types import F32
+from tilegauge.ir.writing.emit import Function, Value
 
 _EPSILON = 1e-5
 

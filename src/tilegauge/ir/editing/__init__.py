@@ -1,1 +1,1 @@
-"""Edits that make a function of any dialect smaller: fewer ops, no weights, and smaller sizes."""
+"""Edits of a module: a dispatch taken out as a program, and a function with fewer ops, no weights or smaller sizes."""

@@ -4,8 +4,8 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
-from tilegauge.ir.nesting import parse_foreign
 from tilegauge.ir.ops import Op, bindings, parse
+from tilegauge.ir.reading.nesting import parse_foreign
 
 FUNCTIONS = ("func.func", "util.func")
 _WITH_OWN_BODY = ("linalg.generic", "linalg.map", "linalg.reduce")

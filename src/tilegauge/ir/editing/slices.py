@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tilegauge.ir.editing.entry import FUNCTIONS, entry_of, valid_text
-from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Place, Value, bindings, parse
+from tilegauge.ir.reading.open_shapes import inputs_of
 
 FUNCTION = "main"  # of every slice
 _IMPORT, _EXPORT = "hal.tensor.import", "hal.tensor.export"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tilegauge.ir.guards.size_guards import SizeGuard, Symbols, needed, write_guards
 from tilegauge.ir.guards.sources import Dependence
 from tilegauge.ir.guards.value_guards import ValueGuards
-from tilegauge.ir.op_demands import ASSERT, demands_of
 from tilegauge.ir.ops import Op, bindings
-from tilegauge.ir.size_reader import SizeReader
+from tilegauge.ir.reading.op_demands import ASSERT, demands_of
+from tilegauge.ir.reading.size_reader import SizeReader
 from tilegauge.ir.sizes import Demands
 
 # Canonicalizing first would simplify some ops by their demands, which would then be lost.

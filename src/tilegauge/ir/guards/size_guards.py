@@ -8,9 +8,9 @@ from functools import cache
 from tilegauge.ir.guards.building import INVALID_ARGUMENT, Builder, quoted_message
 from tilegauge.ir.guards.messages import formula, limits, only_symbol, place_of
 from tilegauge.ir.guards.sources import Dependence
-from tilegauge.ir.op_demands import ASSERT
-from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.reading.op_demands import ASSERT
+from tilegauge.ir.reading.open_shapes import inputs_of
 from tilegauge.ir.sizes import Demand, Demands, OpenSize, Size, Symbol, product, size_of, symbols_of, written
 
 # A number from the data counts as at most this, which is past any size, so that no sum of a guard overflows.

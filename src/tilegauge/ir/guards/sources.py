@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Value
+from tilegauge.ir.reading.open_shapes import inputs_of
 
 _MOST_NAMES = 3
 _SIZE_OPS = ("tensor.dim", "hal.buffer_view.dim")

@@ -12,9 +12,9 @@ from tilegauge.ir.guards.ranges import ends_of
 from tilegauge.ir.guards.search import BodySlice, slice_of, write_search
 from tilegauge.ir.guards.sources import Dependence, Sources, joined
 from tilegauge.ir.marks import GUARDED_ATTRIBUTE
-from tilegauge.ir.op_demands import ASSERT, CHECK, GATHER, SCATTER, extents_of, within
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.size_reader import DIVISIONS, EQ, NE, ULT, SizeReader, as_signed
+from tilegauge.ir.reading.op_demands import ASSERT, CHECK, GATHER, SCATTER, extents_of, within
+from tilegauge.ir.reading.size_reader import DIVISIONS, EQ, NE, ULT, SizeReader, as_signed
 from tilegauge.ir.sizes import Demand, Size, ceil_div, is_never_negative, is_open, known_lt, least, product, symbols_of
 
 _MARK = {GUARDED_ATTRIBUTE: "unit"}

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input
-from tilegauge.ir.executable import Executable, Index, Vector
-from tilegauge.ir.match import Blocks
+from tilegauge.ir.matching.epilogue import Input
+from tilegauge.ir.matching.match import Blocks
 from tilegauge.ir.sizes import ceil_div, fixed, name_of
 from tilegauge.ir.types import F32, I8, I32, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Vector
 from tilegauge.targets.cpu.contraction import Contraction
 
 _WORD = I32.size_bytes

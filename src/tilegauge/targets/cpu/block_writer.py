@@ -6,9 +6,9 @@ from functools import partial
 from itertools import product
 from typing import TypeAlias
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Index, Length, Vector
 from tilegauge.ir.types import F32, I8, I32, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Index, Length, Vector
 from tilegauge.targets.cpu.block_panels import BlockPanels
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Workgroup

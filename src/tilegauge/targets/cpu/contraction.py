@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Encoding, Input, is_costly
-from tilegauge.ir.executable import Executable, Index, Length, most_of, offset
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Encoding, Input, is_costly
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, least, name_of, product, round_up, typical
 from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Length, most_of, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import PanelCopy
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values

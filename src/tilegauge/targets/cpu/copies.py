@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilegauge.ir.access import Access, row_major
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
 from tilegauge.ir.loops import Axis, Loops
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, most, product, round_up, typical
 from tilegauge.ir.types import DType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.recoding import Recoding
 from tilegauge.targets.cpu.target import Cpu

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from tilegauge.ir.access import Access, row_major
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, counters_of, position_of
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, counters_of, position_of
 
 Counters = Mapping[str, Index]
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, tail_of
 from tilegauge.ir.sizes import product
 from tilegauge.ir.types import DTYPES, F32, I32
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, tail_of
 from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.microkernel import Prefetch, Rows, Sums
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Length, Vector, most_of, offset
 from tilegauge.ir.sizes import Size, ceil_div, known_multiple, name_of, product
 from tilegauge.ir.types import I32, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, most_of, offset
 from tilegauge.targets.cpu.contraction import Contraction
 from tilegauge.targets.cpu.instructions import DotInstruction
 from tilegauge.targets.cpu.microkernel import Level, Sums

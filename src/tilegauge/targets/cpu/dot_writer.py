@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input, is_costly
-from tilegauge.ir.executable import Index, Length, Ragged, Vector, most_of
+from tilegauge.ir.matching.epilogue import Input, is_costly
 from tilegauge.ir.types import F32, I32, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Index, Length, Ragged, Vector, most_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Workgroup
 from tilegauge.targets.cpu.dot_kernel import DotKernel

@@ -4,12 +4,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Value
-from tilegauge.ir.epilogue import PASSED_ON, Count, Input, Step, has_normal_reciprocal, is_continuous, is_shared
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import (
+    PASSED_ON,
+    Count,
+    Input,
+    Step,
+    has_normal_reciprocal,
+    is_continuous,
+    is_shared,
+)
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import F32
+from tilegauge.ir.writing.emit import Value
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector
 from tilegauge.targets.cpu import functions
 
 # Gives how far the loops have moved through a buffer at a vector's first lane.

@@ -6,8 +6,8 @@ The polynomials are minimax fits. In f32, `exp` is within 3 units in the last pl
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from tilegauge.ir.executable import Executable, Vector
 from tilegauge.ir.types import F32, I32, DType
+from tilegauge.ir.writing.executable import Executable, Vector
 
 # Twice e**r for r within log(2) / 2 of 0. Half a power of two makes up for it, and lets the greatest floats be reached.
 _TWICE_EXP = (2.0, 1.99999941, 0.999982981, 0.333352731, 0.083795996, 0.0165806401)

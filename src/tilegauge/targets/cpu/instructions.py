@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.ir.executable import Executable, Vector
 from tilegauge.ir.types import BF16, I8, I16, U8, DType
+from tilegauge.ir.writing.executable import Executable, Vector
 from tilegauge.targets.cpu.target import Cpu
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector, most_of
 from tilegauge.ir.sizes import Size, known_multiple, product, round_up, typical
 from tilegauge.ir.types import DType
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, most_of
 
 LINE_BYTES = 64
 _FIXED_POINT = 1024

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilegauge.ir.epilogue import Input
-from tilegauge.ir.executable import Executable, Vector
+from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.types import BF16, F32, I8, I16, I32, U8, DType
+from tilegauge.ir.writing.executable import Executable, Vector
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from tilegauge.ir.epilogue import PASSED_ON, Epilogue, Input, RowReduction, Step
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, Vector
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import PASSED_ON, Epilogue, Input, RowReduction, Step
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.finisher import Finisher, Position
 

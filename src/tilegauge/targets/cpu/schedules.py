@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.compiler.build import SpecEntry
-from tilegauge.ir.dispatch import Dispatch, DispatchOp
+from tilegauge.ir.reading.dispatch import Dispatch, DispatchOp
 from tilegauge.ir.sizes import round_up
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.space import Knobs

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from tilegauge.compiler.build import Build
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.match import Match
-from tilegauge.ir.matching import find_matches
+from tilegauge.ir.matching.finder import find_matches
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.channels import ChannelsLast
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.rewrites import REWRITES

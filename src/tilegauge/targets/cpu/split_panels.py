@@ -7,9 +7,9 @@ second weight moves to a remainder: one more vector, for the same step of the re
 from collections.abc import Sequence
 from functools import partial
 
-from tilegauge.ir.executable import Executable, Index, Vector, offset
 from tilegauge.ir.sizes import Size, round_up
 from tilegauge.ir.types import I8, I16, I32
+from tilegauge.ir.writing.executable import Executable, Index, Vector, offset
 from tilegauge.targets.cpu.dot_panels import DotPanels, Step
 from tilegauge.targets.cpu.microkernel import LINE_BYTES, Sums
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilegauge.ir.contraction import accumulate, finish
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.writing.contraction import accumulate, finish
+from tilegauge.ir.writing.emit import Function, Value
 
 PRODUCT = "product"
 

@@ -7,10 +7,10 @@ from itertools import cycle
 
 from tilegauge.compiler.build import Build, SpecEntry
 from tilegauge.compiler.rewrites import rewrites_text
-from tilegauge.ir.dispatch import Dispatch
-from tilegauge.ir.matching import find_matches
+from tilegauge.ir.matching.finder import find_matches
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
+from tilegauge.ir.reading.dispatch import Dispatch
 from tilegauge.ir.sizes import typical
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.entry import product_entry

@@ -10,11 +10,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Buffer, Executable, Index, Length, offset
-from tilegauge.ir.match import ATTENTION, Match
+from tilegauge.ir.matching.match import ATTENTION, Match
 from tilegauge.ir.sizes import ceil_div, known_multiple, round_up, typical
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, Workgroup
 from tilegauge.targets.cpu.copies import PanelCopy

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated

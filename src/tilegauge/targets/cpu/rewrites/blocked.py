@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import is_open, typical
 from tilegauge.ir.types import I32
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.block_panels import BlockPanels
 from tilegauge.targets.cpu.block_writer import BlockWriter, RoundingBlockWriter
 from tilegauge.targets.cpu.config import CpuConfig

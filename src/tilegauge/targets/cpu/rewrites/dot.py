@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Length, Vector, offset
 from tilegauge.ir.sizes import Size, name_of, product, typical
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values

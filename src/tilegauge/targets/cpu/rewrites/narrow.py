@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Encoding
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Encoding
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import known_multiple, most, typical
 from tilegauge.ir.types import BF16, F32, I8, I32
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction
 from tilegauge.targets.cpu.copies import padded_image, recoded, with_padding_applied

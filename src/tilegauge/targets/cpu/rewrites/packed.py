@@ -6,9 +6,9 @@ convolution needs no copy of its windows, since each row of a tile has its own p
 
 from collections.abc import Sequence
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import fixed, is_open, known_multiple, typical
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, ContractionWriter, constant_panels
 from tilegauge.targets.cpu.copies import padded_image, with_padding_applied

@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input
-from tilegauge.ir.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis, Loops, Operand
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Input
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import ceil_div, known_multiple
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.direct import Counters, DirectSums

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input
-from tilegauge.ir.executable import Index, offset
-from tilegauge.ir.match import ROWS
+from tilegauge.ir.matching.epilogue import Input
+from tilegauge.ir.matching.match import ROWS
 from tilegauge.ir.sizes import Size, name_of, typical
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Index, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values

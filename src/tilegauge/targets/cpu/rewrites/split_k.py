@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input
 from tilegauge.ir.loops import Loops, Operand
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Input
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import known_multiple, typical
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import Packed

@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import partial
 
 from tilegauge.ir.access import Access, row_major
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Encoding, Input
-from tilegauge.ir.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.ir.loops import Axis
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Encoding, Input
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, fixed, is_open, known_le, least, most, product, truncated_div, typical
 from tilegauge.ir.types import F32, I8
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, constant_panels

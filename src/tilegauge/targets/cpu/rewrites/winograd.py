@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.executable import Executable, Index, Length, Vector, most_of, position_of
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, typical
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, most_of, position_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.direct import DirectSums
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values

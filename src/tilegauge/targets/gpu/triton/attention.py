@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Epilogue, RowReduction, Step, first_read
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Epilogue, RowReduction, Step, first_read
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, known_le, name_of, product, typical
 from tilegauge.ir.types import F32
+from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
 from tilegauge.targets.gpu.triton.epilogue import Values, held, number_of, spelled

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegauge.ir.epilogue import PASSED_ON, Count, Epilogue, Input, RowReduction, Step
+from tilegauge.ir.matching.epilogue import PASSED_ON, Count, Epilogue, Input, RowReduction, Step
 from tilegauge.ir.types import F32, DType
 from tilegauge.targets.gpu.triton.writer import Span, Unsupported, Writer, type_of
 

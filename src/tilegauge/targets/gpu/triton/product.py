@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access, row_major
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.epilogue import Input
-from tilegauge.ir.external import MOST_ELEMENTS
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Input
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, name_of, product, typical
 from tilegauge.ir.types import F32, I32, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.external import MOST_ELEMENTS
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
 from tilegauge.targets.gpu.triton.epilogue import Values, held, number_of, spelled

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.external import MOST_ELEMENTS
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import typical
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.external import MOST_ELEMENTS
 from tilegauge.targets.channels import ChannelsLast
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import Gpu

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.emit import Function, Value
-from tilegauge.ir.external import HALF_SIZE, KERNEL_FUNCTION, MOST_BINDINGS, TritonKernel
 from tilegauge.ir.sizes import Derived, Factor, OpenSize, Size, Symbol, is_open, known_multiple, product
 from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.external import HALF_SIZE, KERNEL_FUNCTION, MOST_BINDINGS, TritonKernel
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.targets.gpu.target import TritonCard
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilegauge.ir.access import Access, View, row_major
-from tilegauge.ir.epilogue import Count, Input, RowReduction, Step, append_body, is_elementwise
 from tilegauge.ir.loops import Loops
-from tilegauge.ir.match import ROWS, Match
+from tilegauge.ir.matching.epilogue import Count, Input, RowReduction, Step, append_body, is_elementwise
+from tilegauge.ir.matching.match import ROWS, Match
+from tilegauge.ir.matching.reads import RESHAPES, Read, constant_of, holds_bytes, shape_of, view_of
+from tilegauge.ir.matching.region import Region
+from tilegauge.ir.matching.roots import fill_of, reduction_of, row_loops
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import RESHAPES, Read, constant_of, holds_bytes, shape_of, view_of
-from tilegauge.ir.region import Region
-from tilegauge.ir.roots import fill_of, reduction_of, row_loops
 from tilegauge.ir.sizes import product, typical
 from tilegauge.ir.types import DTYPES, DType
 

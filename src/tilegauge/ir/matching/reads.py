@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access, View, row_major
-from tilegauge.ir.epilogue import is_elementwise
+from tilegauge.ir.matching.epilogue import is_elementwise
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.sizes import Size, known_multiple
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tilegauge.ir.loops import is_contraction
 from tilegauge.ir.ops import Op, Place
-from tilegauge.ir.origins import source_names
+from tilegauge.ir.reading.origins import source_names
 
 _COMPUTING = ("linalg.", "iree_linalg_ext.", "iree_encoding.", "tensor.pad")
 # IREE copies one fill into every dispatch that needs it, and the others are parts of ops.

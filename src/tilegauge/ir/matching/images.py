@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access, View, row_major
 from tilegauge.ir.loops import Axis, Operand
+from tilegauge.ir.matching.reads import RESHAPES, Read, constant_of, has_fixed_places, shape_of, view_of
+from tilegauge.ir.matching.roots import fill_of
 from tilegauge.ir.ops import Op
-from tilegauge.ir.reads import RESHAPES, Read, constant_of, has_fixed_places, shape_of, view_of
-from tilegauge.ir.roots import fill_of
 from tilegauge.ir.sizes import Size, known_le, product
 
 

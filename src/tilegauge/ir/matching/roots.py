@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from tilegauge.ir.loops import Loops, Operand, read_loops
+from tilegauge.ir.matching.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.sizes import known_le
-from tilegauge.ir.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.types import DTYPES, TensorType
 
 _WIDENING = ("arith.extf", "arith.extsi")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilegauge.ir import emit
-from tilegauge.ir.emit import Function
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.sizes import Size
-from tilegauge.ir.transform import OP, VALUE, Script, clause
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing import emit
+from tilegauge.ir.writing.emit import Function
+from tilegauge.ir.writing.transform import OP, VALUE, Script, clause
 
 
 @dataclass(frozen=True)

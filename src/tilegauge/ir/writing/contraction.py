@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilegauge.ir.emit import Function, Value
 from tilegauge.ir.loops import Loops
 from tilegauge.ir.marks import step_attribute
 from tilegauge.ir.program import Weights
 from tilegauge.ir.types import F32, I8, I32, DType, TensorType
+from tilegauge.ir.writing.emit import Function, Value
 
 
 def accumulate(fn: Function, loops: Loops, lhs: Value, rhs: Value, start: Value, step: str | None = None) -> Value:

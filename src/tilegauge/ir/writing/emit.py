@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilegauge.ir.executable import Executable
-from tilegauge.ir.external import HALF_SIZE, TritonKernel
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, HALF_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
 from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, tells, written
 from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.writing.executable import Executable
+from tilegauge.ir.writing.external import HALF_SIZE, TritonKernel
 
 
 @dataclass(frozen=True)

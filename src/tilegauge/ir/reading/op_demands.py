@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tilegauge.ir.ops import Index, Op, Value
-from tilegauge.ir.size_reader import DIVISIONS, EQ, SLE, SizeReader, as_signed, reassociation
+from tilegauge.ir.reading.size_reader import DIVISIONS, EQ, SLE, SizeReader, as_signed, reassociation
 from tilegauge.ir.sizes import Demand, Size, is_never_negative, known_le, least, most, product
 
 ASSERT, CHECK = "cf.assert", "util.status.check_ok"

@@ -4,17 +4,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access, View
-from tilegauge.ir.epilogue import Encoding, Input, Step, is_elementwise
-from tilegauge.ir.growth import Growth, literal
-from tilegauge.ir.images import image_of
 from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
-from tilegauge.ir.match import Blocks, Match
+from tilegauge.ir.matching.epilogue import Encoding, Input, Step, is_elementwise
+from tilegauge.ir.matching.growth import Growth, literal
+from tilegauge.ir.matching.images import image_of
+from tilegauge.ir.matching.match import Blocks, Match
+from tilegauge.ir.matching.quantized import Decoding, Scalar, decoding
+from tilegauge.ir.matching.reads import Read, holds_bytes, shape_of
+from tilegauge.ir.matching.roots import MAXIMA, Reduction, fill_of
+from tilegauge.ir.matching.subgraph import way_to_constant
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.quantized import Decoding, Scalar, decoding
-from tilegauge.ir.reads import Read, holds_bytes, shape_of
-from tilegauge.ir.roots import MAXIMA, Reduction, fill_of
 from tilegauge.ir.sizes import known_le, product
-from tilegauge.ir.subgraph import way_to_constant
 from tilegauge.ir.types import F32, I8, I32
 
 _MOST_BYTE_PRODUCTS = 2**31 // 255**2  # whose sum an i32 always holds

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.epilogue import Epilogue, Input
 from tilegauge.ir.loops import Loops
+from tilegauge.ir.matching.epilogue import Epilogue, Input
+from tilegauge.ir.matching.subgraph import Subgraph
 from tilegauge.ir.ops import Place
 from tilegauge.ir.sizes import Size, sampled, with_sizes
-from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
 ROWS = "row_reduction"  # the `op` of a softmax or a norm

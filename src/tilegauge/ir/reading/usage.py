@@ -6,9 +6,9 @@ from enum import IntEnum
 
 from tilegauge.ir.loops import dilution
 from tilegauge.ir.marks import GUARDED_ATTRIBUTE, MAY_ROUND_ATTRIBUTE
-from tilegauge.ir.op_demands import is_guard
-from tilegauge.ir.open_shapes import inputs_of
 from tilegauge.ir.ops import Op, Place, Value
+from tilegauge.ir.reading.op_demands import is_guard
+from tilegauge.ir.reading.open_shapes import inputs_of
 from tilegauge.ir.sizes import fixed
 
 SAFE_RANGE = range(2)  # 0 and 1 index any table worth indexing, and end any loop soon

@@ -7,10 +7,11 @@ that it takes to be equal are equal there too.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.matching.reads import shape_of
+from tilegauge.ir.matching.region import Region
+from tilegauge.ir.matching.subgraph import Subgraph
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import shape_of
-from tilegauge.ir.region import Region
 from tilegauge.ir.sizes import (
     Basis,
     Factor,
@@ -23,7 +24,6 @@ from tilegauge.ir.sizes import (
     tells,
     with_sizes,
 )
-from tilegauge.ir.subgraph import Subgraph
 from tilegauge.ir.types import TensorType
 
 

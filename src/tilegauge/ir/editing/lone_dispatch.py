@@ -5,7 +5,7 @@ from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.ir.ops import Op, Type, bindings, parse
-from tilegauge.ir.origins import EXECUTABLES
+from tilegauge.ir.reading.origins import EXECUTABLES
 
 
 def _is_tensor(type: Type) -> bool:

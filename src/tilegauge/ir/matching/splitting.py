@@ -10,8 +10,8 @@ from itertools import pairwise
 
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.loops import Axis, Operand
+from tilegauge.ir.matching.reads import RESHAPES, shape_of
 from tilegauge.ir.ops import Value
-from tilegauge.ir.reads import RESHAPES, shape_of
 from tilegauge.ir.sizes import Size, known_multiple, typical
 
 Splits = Mapping[str, Mapping[str, Size]]  # for a loop, its parts with their extents, the outermost first

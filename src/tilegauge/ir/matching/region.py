@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.epilogue import Epilogue, Input
 from tilegauge.ir.loops import Loops
-from tilegauge.ir.match import Match
+from tilegauge.ir.matching.epilogue import Epilogue, Input
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.matching.subgraph import Subgraph
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.subgraph import Subgraph
 
 
 @dataclass

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.epilogue import PASSED_ON, Input, Step
-from tilegauge.ir.growth import Growth, literal
 from tilegauge.ir.loops import Loops, Operand
-from tilegauge.ir.match import ATTENTION, ROWS, Match
+from tilegauge.ir.matching.epilogue import PASSED_ON, Input, Step
+from tilegauge.ir.matching.growth import Growth, literal
+from tilegauge.ir.matching.match import ATTENTION, ROWS, Match
+from tilegauge.ir.matching.reads import constant_of
+from tilegauge.ir.matching.region import Region
+from tilegauge.ir.matching.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import constant_of
-from tilegauge.ir.region import Region
 from tilegauge.ir.sizes import Size, known_lt
-from tilegauge.ir.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.types import DTYPES, F32, TensorType
 
 Found = tuple[Match, Region]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilegauge.ir.access import Access
+from tilegauge.ir.matching.subgraph import captured
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.subgraph import captured
 from tilegauge.ir.types import DTYPES, I64, DType
 
 PASSED_ON = -1  # the `argument` of an input that is the result of the stage before

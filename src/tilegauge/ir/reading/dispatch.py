@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilegauge.ir.loops import is_contraction, read_contraction
 from tilegauge.ir.marks import FLOPS_ATTRIBUTE, STEP_ATTRIBUTE
 from tilegauge.ir.ops import ATTENTION_OPS, Op, parse_attribute
-from tilegauge.ir.transform import clause
+from tilegauge.ir.writing.transform import clause
 
 _TILED = ("linalg.", "tensor.pad", "iree_linalg_ext.")
 # The first four are parts of other ops, and IREE adds the last kind after a spec has run.

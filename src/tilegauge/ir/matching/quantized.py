@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from tilegauge.ir.matching.reads import Read, constant_of, holds_codes
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.reads import Read, constant_of, holds_codes
 
 _SIGNED, _UNSIGNED = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 

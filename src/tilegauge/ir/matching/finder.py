@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilegauge.ir.attention import Found, attention_op, with_attention
-from tilegauge.ir.external import ALIGNMENT
-from tilegauge.ir.growth import Growth
-from tilegauge.ir.match import Match
-from tilegauge.ir.match_builder import MatchBuilder
-from tilegauge.ir.open_shapes import Shapes, Trace, functions_of, has_open_sizes, statements
+from tilegauge.ir.matching.attention import Found, attention_op, with_attention
+from tilegauge.ir.matching.growth import Growth
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.matching.match_builder import MatchBuilder
+from tilegauge.ir.matching.own_sizes import OwnSizes
+from tilegauge.ir.matching.reads import may_be_misaligned
+from tilegauge.ir.matching.region import Region
+from tilegauge.ir.matching.roots import loops_of, reduction_of, row_loops
+from tilegauge.ir.matching.subgraph import Subgraph, captured, function_text, in_node_order
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.own_sizes import OwnSizes
-from tilegauge.ir.reads import may_be_misaligned
-from tilegauge.ir.region import Region
-from tilegauge.ir.roots import loops_of, reduction_of, row_loops
-from tilegauge.ir.subgraph import Subgraph, captured, function_text, in_node_order
+from tilegauge.ir.reading.open_shapes import Shapes, Trace, functions_of, has_open_sizes, statements
+from tilegauge.ir.writing.external import ALIGNMENT
 
 _PURE = ("arith.", "tensor.", "linalg.", "flow.tensor.constant", "flow.tensor.bitcast")
 

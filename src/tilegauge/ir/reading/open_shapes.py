@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
-from tilegauge.ir.op_demands import demands_of
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.size_reader import SizeReader
+from tilegauge.ir.reading.op_demands import demands_of
+from tilegauge.ir.reading.size_reader import SizeReader
 from tilegauge.ir.sizes import GUESS, Basis, Demand, Demands, Size, Symbol, least, most, size_of, symbols_of
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of a function's arguments in one call

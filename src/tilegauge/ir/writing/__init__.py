@@ -1,0 +1,1 @@
+"""Writes MLIR as text: functions, whole dispatches and transform scripts."""
