@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import chain, cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from tilegauge.compiler.install import find_toolchain
 from tilegauge.frontends import guarded
 from tilegauge.frontends.onnx import importer, prepare
 from tilegauge.frontends.onnx.expansion import Expansion
+from tilegauge.runtime.backend import Block
+from tilegauge.runtime.runner import Runner
 
 DOUBLES = "--iree-input-demote-f64-to-f32=false"
 PDL = "--iree-preprocessing-pdl-spec-filename"
@@ -184,13 +187,27 @@ def test_a_compile_that_hangs(cli, script):
     assert not script() and script(IREE_B=os.path.dirname(sys.executable))
 
 
-def test_a_regression_becomes_the_kernel_that_got_slower(cli, script):
-    slow = "--iree-llvmcpu-reassociate-fp-reductions"
+def long_sum():
+    """Returns a command line whose side B adds a million values one after the other."""
+    flag = "--iree-llvmcpu-reassociate-fp-reductions"
     body = """%zero = arith.constant dense<0.0> : tensor<f32>
         %sum = linalg.reduce { arith.addf } ins(%x : tensor<1048576xf32>) outs(%zero : tensor<f32>) dimensions = [0]
         %y = math.tanh %sum : tensor<f32>"""
     model = mlir(body, "%x: tensor<1048576xf32>", "tensor<f32>")
-    row, source = reduced(cli, f"{model} -j 1 --rtol 0.1 --atol 0.1 --flags-a {slow}=true --flags-b {slow}=false")
+    return f"{model} -j 1 --rtol 0.1 --atol 0.1 --flags-a {flag}=true --flags-b {flag}=false"
+
+
+def test_a_stall_in_the_first_rounds_hides_no_regression(cli, monkeypatch):
+    a_ns = chain([20e6], [1e6] * 5, [2e6] * 6, repeat(1e6))
+    times_ns = (next(a_ns) if side == "a" else 9e6 for side in cycle("abba"))
+    monkeypatch.setattr(Runner, "measure", lambda *_: Block([next(times_ns)], 0))
+    row, _ = reduced(cli, long_sum())
+    assert (row["fault"], row["status"]) == ("slower", "ok")
+
+
+@pytest.mark.idle
+def test_a_regression_becomes_the_kernel_that_got_slower(cli, script):
+    row, source = reduced(cli, long_sum())
     assert (row["fault"], row["status"]) == ("slower", "ok") and row["ratio"] > 1.5
     assert "linalg.reduce" in source and "tanh" not in source and Path("bug/assembly.diff").exists()
     assert not script()

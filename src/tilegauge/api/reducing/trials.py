@@ -38,6 +38,8 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session
 
 _ROUNDS = 12  # of an alternation
+# Over so few rounds, one stall leaves even a large slowdown unproven. The timing then goes on.
+_MOST_ALTERNATIONS = 5
 
 
 class OutOfTime(Exception):
@@ -247,14 +249,18 @@ class Trials:
         try:
             sides = [(self.a, a), (self.b, b)]
             calls = [(self._callee(*side, candidate.function), self.as_declared(*side, candidate)) for side in sides]
-            turns_ns: tuple[list[float], list[float]] = [], []
-            with hostlock.alone():
-                for at in [0, 1, 1, 0] * (_ROUNDS // 2):
-                    (callee, case), runner = calls[at], sides[at][0].runner
-                    turns_ns[at].append(min(runner.measure(callee, [case], TURN_NS, self._left_s()).samples_ns))
+            times_ns: tuple[list[float], list[float]] = [], []
+            for _ in range(_MOST_ALTERNATIONS):
+                with hostlock.alone():
+                    for at in [0, 1, 1, 0] * (_ROUNDS // 2):
+                        (callee, case), runner = calls[at], sides[at][0].runner
+                        times_ns[at].append(min(runner.measure(callee, [case], TURN_NS, self._left_s()).samples_ns))
+                ratio = in_turns(*times_ns, RISK).ratio
+                if ratio.low > 1 or ratio.value <= 1 + self.threshold:
+                    break
         except (WorkerLost, TilegaugeError):
             return None
-        ratio, a_ns = in_turns(*turns_ns, RISK).ratio, median(turns_ns[0])
+        a_ns = median(times_ns[0])
         if not regressed(ratio, self.threshold):
             return None
         times = f"{format_ns(a_ns * ratio.value)} against {format_ns(a_ns)}"
