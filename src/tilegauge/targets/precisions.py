@@ -6,6 +6,8 @@ weights. Scales come from the numbers themselves, so nothing is clipped that was
 or an infinity has no finite value.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
