@@ -50,6 +50,16 @@ def saved(path, left=ONES, right=ONES):
     return path
 
 
+@pytest.mark.fast
+def test_a_folder_stands_for_its_npz_files(model):
+    Path("samples").mkdir()
+    with pytest.raises(tilegauge.TilegaugeError, match=r"samples holds no \.npz file"):
+        tilegauge.Mlir(model, cases=["samples"])
+    files = [saved(Path("samples", name)) for name in ("b.npz", "a.npz", "._a.npz")]
+    Path("samples/notes.txt").touch()
+    assert tilegauge.Mlir(model, cases=["samples", "c.npz"]).cases == (files[1], files[0], "c.npz")
+
+
 def test_inputs_go_by_name_and_fix_the_open_sizes(cli, model):
     line = f"profile {model} --case {saved('a.npz', left=5 * ONES)} -r 2 --format json --expected-output"
     (row,) = cli(f"{line} 3x4xf32=4").rows

@@ -94,7 +94,7 @@ def add_function_flags(add: Add) -> None:
 
 
 def add_size_flags(add: Add) -> None:
-    help = "one call's inputs, by name; may be repeated"
+    help = "one call's inputs, by name, or a folder of such files; may be repeated"
     add("--case", dest="cases", action="append", metavar="FILE.npz", help=help)
     help = "sets an open size of a model; with a list it stays open, and each value is timed"
     add("--dim", dest="dims", type=_dim, action="append", default=[], metavar="NAME=N[,N...]", help=help)

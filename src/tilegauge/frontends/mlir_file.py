@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.frontends.values import CaseSource
+from tilegauge.frontends.values import CaseSource, each_case
 from tilegauge.records.schema import ProblemFields
 
 
@@ -17,8 +17,9 @@ class Mlir:
     """A function in a .mlir or .mlirbc file, or for `tune` a model of another format.
 
     Values are arrays, or strings as IREE's tools take them. Each of `cases` gives one call's inputs by name, as an .npz
-    file or a mapping. Without those or `inputs`, inputs are random. Without `expected_outputs`, the answers come from
-    the default build, and from the framework of an imported model. The other fields are the options of `profile`.
+    file or a mapping, or is a folder of such files. Without those or `inputs`, inputs are random. Without
+    `expected_outputs`, the answers come from the default build, and from the framework of an imported model. The other
+    fields are the options of `profile`.
     """
 
     op: ClassVar[str] = "mlir"
@@ -47,6 +48,7 @@ class Mlir:
         Tolerance(self.rtol, self.atol)
         if isinstance(self.cases, str | os.PathLike | Mapping):
             raise TilegaugeError("cases must be a list, with an .npz file or a mapping of arrays in each item")
+        object.__setattr__(self, "cases", tuple(each_case(self.cases)))
         if self.cases and self.inputs:
             raise TilegaugeError("--case and --input both give the inputs; leave one out")
         if len(self.cases) > 1 and self.expected_outputs:

@@ -1,7 +1,7 @@
 """The user's inputs and expected outputs.
 
 A value is spelled as IREE's tools take it: `@x.npy`, `2x4xf32=1`, `4xbf16=@x.bin`, `i32=3`. A case is one call's inputs
-by name, in an .npz file or a mapping.
+by name, in an .npz file or a mapping. A folder stands for all its .npz files.
 """
 
 import math
@@ -122,6 +122,22 @@ class NamedInputs:
 
 def positional_names(count: int) -> list[str]:
     return [f"arr_{number}" for number in range(count)]
+
+
+def each_case(sources: Sequence[CaseSource]) -> list[CaseSource]:
+    """Returns the sources, with each folder's .npz files in its place, in the order of their names."""
+    cases: list[CaseSource] = []
+    for source in sources:
+        if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
+            cases.append(source)
+            continue
+        with explained(f"cannot read {os.fspath(source)}"):
+            files = [path for path in Path(source).iterdir() if path.suffix.lower() == ".npz" and not path.is_dir()]
+        files = [path for path in files if not path.name.startswith("._")]  # what macOS adds to a copy
+        if not files:
+            raise TilegaugeError(f"the folder {os.fspath(source)} holds no .npz file; write each case with numpy.savez")
+        cases += sorted(files)
+    return cases
 
 
 def read_cases(sources: Sequence[CaseSource]) -> list[NamedInputs]:
