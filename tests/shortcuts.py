@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from tilegauge.core.pace import MODEL
 from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.backend import Block
 from tilegauge.runtime.runner import Runner
@@ -24,7 +25,6 @@ def short_timings(request, monkeypatch, measured_roofs):
     for name, value in {
         "measure.timing.STEADY_LIMIT_NS": 20_000_000,
         "measure.timing._MODEL_LIMITS": ((0.02, 10), (3, 3)),
-        "measure.verifier._MODEL_TURN_NS": 1_000_000,
         "api.profiling.timing._TURN_NS": 10_000_000,
         "api.experiments._PEER_TURN_NS": 1_000_000,
         "api.experiments._DRIVER_TURN_NS": 1_000_000,
@@ -33,6 +33,7 @@ def short_timings(request, monkeypatch, measured_roofs):
         "runtime.recording._MOST_CALLS": 10,
     }.items():
         monkeypatch.setattr(f"tilegauge.{name}", value)
+    monkeypatch.setitem(vars(MODEL), "turn_ns", 1_000_000)
     measure = Runner.roofs
 
     def roofs(runner):

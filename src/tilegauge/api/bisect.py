@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from tilegauge.api.compare import compare, is_model
+from tilegauge.api.compare import compare, names_a_model
 from tilegauge.api.comparing.judgement import CHANGES, Judgement, judge
 from tilegauge.api.comparing.reproducer import notes_of
 from tilegauge.api.comparing.rows import NOT_TIMED
@@ -111,7 +111,7 @@ class _Search:
     ) -> None:
         self._model, self._options = model, options
         if isinstance(model, str | os.PathLike):
-            if not is_model(model):
+            if not names_a_model(model):
                 raise TilegaugeError(f"{os.fspath(model)} is not a {SOURCE_FILES} file, a module or a tuned folder")
             self.problem: Problem = model_problem(model, options)
             if is_source(Path(model)) and not Settings.of(options).on_cpu:  # compare takes it only as a problem

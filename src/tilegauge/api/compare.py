@@ -21,7 +21,7 @@ from tilegauge.records.schema import CompareRow
 _FOR_MODELS = ("feed_back", "cases", "dims", *FUNCTION_OPTIONS)
 
 
-def is_model(source: object) -> TypeGuard[str | os.PathLike[str]]:
+def names_a_model(source: object) -> TypeGuard[str | os.PathLike[str]]:
     """A winner's own folder is a model. The folder above it, which holds the result, is a saved run."""
     if not isinstance(source, str | os.PathLike):
         return False
@@ -64,7 +64,7 @@ def compare(
     }
     limits = {figure: parse_share(share, name) for figure, (name, share) in asked.items() if share is not None}
     given = [name for name, value in options.items() if value not in (None, False, [], (), {})]
-    if b is not None and not is_model(a) and not is_model(b):
+    if b is not None and not names_a_model(a) and not names_a_model(b):
         unused = [name.replace("_", "-") for name in given if name != "cache_dir"]
         unused += [name for name, value in (("budget", budget), ("reproducer", reproducer)) if value is not None]
         if unused:
@@ -73,22 +73,22 @@ def compare(
             )
         return compare_saved(cast("Saved", a), b, limit, None if noise is None else parse_share(noise, "noise"), limits)
 
-    if b is not None and not (is_model(a) and is_model(b)):
+    if b is not None and not (names_a_model(a) and names_a_model(b)):
         raise TilegaugeError("compare two saved runs, or two models; `tilegauge profile -o` saves a model's run")
     if b is None and all(options.get(name) is None for name in SideOptions.__annotations__):
         raise TilegaugeError("give two things to compare, or one with --flags-b or --iree-b to say how B differs")
     if noise is not None:
         raise TilegaugeError("`noise` is for saved runs; an alternation measures its own")
-    refused = NOT_IN_ALTERNATION if is_model(a) else (*NOT_IN_ALTERNATION, *_FOR_MODELS)
+    refused = NOT_IN_ALTERNATION if names_a_model(a) else (*NOT_IN_ALTERNATION, *_FOR_MODELS)
     if unused := [name.replace("_", "-") for name in given if name in refused]:
         raise TilegaugeError(f"this comparison takes no `{unused[0]}`; see `tilegauge compare --help`")
 
     from tilegauge.api.comparing.alternation import Alternation
 
     budget_s = parse_seconds("10s" if budget is None else budget, "budget")
-    settings = Settings.for_models(options) if is_model(a) else Settings.of(options)
+    settings = Settings.for_models(options) if names_a_model(a) else Settings.of(options)
     folder = None if reproducer is None else Path(reproducer)
     alternation = Alternation(options, settings, limit, budget_s, limits, folder, on_progress)
-    if is_model(a):
-        return alternation.of_models(a, b if is_model(b) else a)
+    if names_a_model(a):
+        return alternation.of_models(a, b if names_a_model(b) else a)
     return alternation.of_problems(cast("Problems", a))

@@ -25,6 +25,7 @@ from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.digest import content_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder
+from tilegauge.core.pace import MODEL
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
 from tilegauge.frontends.delivered import open_delivery
@@ -239,7 +240,7 @@ class _Search:
         if framework.input_names:  # ONNX Runtime takes its inputs by name
             own = IMPORTERS[path.suffix].read_graph(path).framework or framework
             framework = replace(framework, input_names=own.input_names, weights=own.weights, vectors=())
-        return Callee(replace(framework, model=path), is_model=True)
+        return Callee(replace(framework, model=path), pace=MODEL)
 
     def _outputs(self, callee: Callee, case: Case) -> list[Array]:
         with hostlock.busy():

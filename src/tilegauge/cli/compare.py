@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     add("--runtime-flags", nargs="*", default=[], metavar="FLAG", help="all that follows goes to both runtimes")
     args = parser.parse(argv)
 
-    from tilegauge.api.compare import compare, is_model
+    from tilegauge.api.compare import compare, names_a_model
     from tilegauge.api.comparing.gates import is_bad
     from tilegauge.cli.output import ResultFiles, run_workflow
 
@@ -64,7 +64,7 @@ def main(argv: list[str]) -> int:
         a, b = problems_of(parser, args), None
         for name in FunctionOptions.__annotations__:
             delattr(args, name)  # the problems carry these now
-    elif len(sources) == 2 or (len(sources) == 1 and (is_model(sources[0]) or not sides_differ)):
+    elif len(sources) == 2 or (len(sources) == 1 and (names_a_model(sources[0]) or not sides_differ)):
         stray = next(iter(field_flags(args)), None if args.filter is None else "filter")
         if stray:
             parser.error(f"{flag_of(stray)} is for an op or a .csv list, with --flags-b or --iree-b")

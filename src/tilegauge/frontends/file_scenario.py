@@ -12,6 +12,7 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import usable_memory_bytes
+from tilegauge.core.pace import MODEL
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends import signature as signatures
@@ -322,7 +323,7 @@ def _tolerance(problem: Mlir, signature: Signature, usage: Usage | None, is_impo
     variance = sum(
         op.calls * fixed(op.loops.depth) * op.loops.result.dtype.roundoff**2 for op in signature.contractions
     )
-    return replace(tolerance, is_model=False, reduction_variance=variance)
+    return replace(tolerance, has_model_bound=False, reduction_variance=variance)
 
 
 def _program(
@@ -345,7 +346,7 @@ def is_one_kernel(scenario: Scenario) -> bool:
 
 
 def as_model(scenario: Scenario) -> Scenario:
-    tolerance, cases = replace(scenario.tolerance, is_model=True), list(scenario.cases())
+    tolerance, cases = replace(scenario.tolerance, has_model_bound=True), list(scenario.cases())
     if expected := cases[0].expected:
         cases = [replace(cases[0], expected=tuple(tolerance.around(one.values) for one in expected))]
-    return replace(scenario, cases=cases.copy, tolerance=tolerance, is_model=True)
+    return replace(scenario, cases=cases.copy, tolerance=tolerance, pace=MODEL)

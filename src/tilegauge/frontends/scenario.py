@@ -7,6 +7,7 @@ import numpy as np
 
 from tilegauge.compiler.outline import Signature
 from tilegauge.core.cases import Case, Peer
+from tilegauge.core.pace import KERNEL, Pace
 from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.importer import Node
 from tilegauge.frontends.open_sizes import Axis
@@ -32,7 +33,7 @@ class Scenario:
     peer: Callable[[], Peer] | None = None  # a vendor library, for a generated op
     tolerance: Tolerance = field(default_factory=Tolerance)  # around answers that the cases do not bring
     usage: Usage | None = None  # None where the source is not at hand
-    is_model: bool = False  # rather than one kernel
+    pace: Pace = KERNEL
     framework: Peer | None = None  # an imported model's own runtime, which is its reference and its peer
     nodes: Mapping[str, Node] | None = None  # of an imported model
     parameters: tuple[ParameterFile, ...] = ()
@@ -61,7 +62,7 @@ class Scenario:
         return [case for case in cases if not case.only_checks] if "inputs" in self.facts else cases[-1:]
 
     def callee(self, executable: Executable) -> Callee:
-        callee = Callee(executable, self.parameters, self.fed_back, self.device_io, self.is_model)
+        callee = Callee(executable, self.parameters, self.fed_back, self.device_io, self.pace)
         return replace(callee, changed_inputs=self.changed_inputs, has_state=self.has_state)
 
 

@@ -63,7 +63,7 @@ class Tolerance:
     atol: float | None = None
     # Of the coarsest type that is computed in. A float64 golden file is no reason to ask for more than that gives.
     roundoff: float = 0.0
-    is_model: bool = True  # whether the bound of any model applies
+    has_model_bound: bool = True  # whether the bound that any model gets applies
     # The bound from the lengths and accumulators of a function's reductions. None where they are not known.
     reduction_variance: float | None = None
     is_quantized: bool = False
@@ -122,7 +122,7 @@ class Tolerance:
 
     def _share(self, roundoff: float) -> float:
         share = 0.0
-        if self.is_model:
+        if self.has_model_bound:
             share = _MODEL_F64_SHARE if roundoff < F32.roundoff else max(_MODEL_F32_SHARE, _MODEL_ROUNDOFFS * roundoff)
         if self.reduction_variance is not None:
             uncounted = _UNCOUNTED_ROUNDINGS if roundoff <= F32.roundoff else 1

@@ -78,7 +78,7 @@ class Answers:
             for source, expected in ({GIVEN: case.expected} | wanted if case.expected else wanted).items():
                 for at, one in enumerate(deviations(values, expected)):
                     if one.mismatch:
-                        against = f" against {source}," if scenario.is_model else ""
+                        against = f" against {source}," if scenario.pace.has_second_reference else ""
                         return Check("wrong", f"on {case.name},{against} {one.mismatch}", case=number, deviation=one)
                     if case.edge:  # it can show a fault, but does not vouch for a model on ordinary inputs
                         continue

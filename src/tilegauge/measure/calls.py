@@ -144,7 +144,7 @@ class Checker:
         scenario, fed = self._scenario, dict[int, Array]()
         # Outputs are fed back here, since the worker would leave them in the case's place.
         callee = replace(callee, fed_back=(), changed_inputs=scenario.changed_inputs if self._sees_effects else ())
-        is_opaque = scenario.is_model and not scenario.usage  # a compiled module does not tell whether it has state
+        is_opaque = scenario.pace.holds_weights and not scenario.usage  # a bare module does not tell if it has state
         if scenario.has_state or callee.has_state or is_opaque:
             runner.reset(callee)
         for call in calls:

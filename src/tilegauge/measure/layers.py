@@ -20,6 +20,7 @@ from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
 from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.pace import MODEL
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
 from tilegauge.frontends.bands import rms
@@ -126,7 +127,7 @@ class LayerCheck:
         binary = compile(replace(build, launches=1, twin_launches=0, delivery=bool(build.recipe)))
         if isinstance(binary, Failure):
             return Check("unverified", binary.reason)
-        callee, layers, norms = Callee(binary, parameters, is_model=True), model.graph.layers(), []
+        callee, layers, norms = Callee(binary, parameters, pace=MODEL), model.graph.layers(), []
         for reference in model.references:
             try:
                 ours = dict(zip(model.results, call(callee, reference.case), strict=True))
@@ -236,9 +237,7 @@ class _Cutting:
 
         def run(tensors: Tensors) -> Tensors:
             inputs = tuple(tensors[name] for name in (*graph.inputs, *(port.name for port in cut)))
-            outputs = self._runner.outputs(
-                Callee(peer, is_model=True), Case("", inputs, None), self._settings.timeout_s
-            )
+            outputs = self._runner.outputs(Callee(peer, pace=MODEL), Case("", inputs, None), self._settings.timeout_s)
             self._runner.keep_only([peer], owner="layers")
             return {**tensors, **dict(zip(self._results(exposed), outputs, strict=True))}
 

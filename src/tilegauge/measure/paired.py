@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from tilegauge.core.cases import Case
+from tilegauge.core.pace import TURN_NS
 from tilegauge.measure.change import Change, in_turns, settled
 from tilegauge.measure.stats import fewest_for, quantile
-from tilegauge.measure.timing import TURN_NS, Turns, take_turns
+from tilegauge.measure.timing import Turns, take_turns
 from tilegauge.records.schema import MemoryFields
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, Runtime

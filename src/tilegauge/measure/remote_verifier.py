@@ -79,21 +79,22 @@ class RemoteVerifier(Verifier):
         if scenario.framework and self._settings.peer:
             files += [scenario.framework.model, *(file for _, file in scenario.framework.weights)]
         paths = [file for file in files if isinstance(file, Path)]
-        executor, key, is_model, keep, now = self._executor, self._key, scenario.is_model, self._keep, time.monotonic()
+        executor, key, keep, now = self._executor, self._key, self._keep, time.monotonic()
+        place = executor, scenario.pace.name
 
         def on_worker(
             introduction: tuple[Scenario, Runtime, Settings, Answers] | None, state: WorkerState
         ) -> tuple[Any] | None:
             """Returns None if the worker does not know the verifier. It keeps one of a model and one of a kernel."""
             set_clock(now)
-            known, verifier = state.verifiers.get((executor, is_model), ("", None))
+            known, verifier = state.verifiers.get(place, ("", None))
             if known != key:
                 if not introduction:
                     return None
                 scenario, runtime, settings, answers = introduction
                 runner = state.runners[executor] = state.runners.get(executor) or Runner(runtime)
                 verifier = Verifier(scenario, runner, replace(settings, cache_dir=state.store.folder), answers)
-                state.verifiers[executor, is_model] = key, verifier
+                state.verifiers[place] = key, verifier
             elif keep is not None:
                 verifier.release_all_but(keep)
             return (method(verifier, *arguments),)
@@ -105,7 +106,7 @@ class RemoteVerifier(Verifier):
         return reply if isinstance(reply, Failure) else reply[0]
 
     def _run(self, build: Build, binary: Binary, timeout_s: float, is_default: bool) -> Verdict:
-        if self._scenario.is_model:
+        if self._scenario.pace.holds_weights:
             build = replace(build, source="")  # only a reproducer needs it
         reply = self._ask([*binary.modules, build.source], _judge, build, binary, timeout_s, is_default)
         if isinstance(reply, Failure):

@@ -15,13 +15,11 @@ import numpy as np
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array
+from tilegauge.core.pace import TURN_NS
 from tilegauge.measure.host_load import watching_load
 from tilegauge.measure.stats import Estimate, estimate, quantile, thinned
 from tilegauge.runtime.backend import Block, Executable
 from tilegauge.runtime.client import WorkerLost
-
-# A turn is long enough to settle into, and short next to the drift of a shared machine.
-TURN_NS = 6_000_000
 
 STEADY_WITHIN = 0.02
 STEADY_ROUNDS = 6  # the fewest that give a paired ratio its 95% interval

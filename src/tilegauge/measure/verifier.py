@@ -21,7 +21,7 @@ from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.layers import Compile, LayerCheck
 from tilegauge.measure.peers import peer_of
-from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, take_turns
+from tilegauge.measure.timing import StopCriterion, Timing, take_turns
 from tilegauge.records.schema import Generation
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
@@ -33,9 +33,6 @@ from tilegauge.runtime.worker.runtime import wait_until_idle
 from tilegauge.targets.gpu.archs import ARCH_FLAGS
 from tilegauge.targets.stock import FLAGS as STOCK_FLAGS
 
-_MODEL_TURN_NS = 40_000_000
-# A turn starts with another build's data in the caches. A call longer than this makes up for that by itself.
-_WARM_UP_BELOW_NS, _MODEL_WARM_UP_BELOW_NS = 10_000_000, 150_000_000
 _MOST_RECORDED_ON_GPU = 10  # calls
 _LARGE_MODEL_CALLS = 4  # times the usual; it takes seconds to load, and so is recorded once
 # These say how to read the source, how to call the module and where it runs, so a reference needs them too.
@@ -114,7 +111,7 @@ class Verifier:
         self._keep_loaded()
 
     def _keep_loaded(self) -> None:
-        self._runner.keep_only(self._loaded, owner="model" if self._scenario.is_model else "kernel")
+        self._runner.keep_only(self._loaded, owner=self._scenario.pace.name)
 
     @property
     def answers(self) -> Answers:
@@ -166,7 +163,7 @@ class Verifier:
 
     def _run(self, build: Build, binary: Binary, timeout_s: float, is_default: bool) -> Verdict:
         scenario, runner = self._scenario, self._runner
-        if scenario.is_model:
+        if scenario.pace.holds_weights:
             self._load_afresh(binary, is_default)
         self._loaded.update([binary, *self.cases])
         # Only a stock build shows that the model itself refuses a call. Without one, its guards are believed.
@@ -195,7 +192,7 @@ class Verifier:
             return self._call(binary, cases[0], timeout_s)[1]  # the first call compiled its shaders
         if scenario.open_axes:
             return sum(run[case].time_ns for case in scenario.timed(cases))
-        return min(run[case].time_ns for case in cases) if scenario.is_model else run[cases[-1]].time_ns
+        return min(run[case].time_ns for case in cases)
 
     def _diagnosed(self, failure: Failure) -> Failure:
         scenario = self._scenario
@@ -231,7 +228,7 @@ class Verifier:
             reproducer = self._reproducer(build, self._answered(check.case), outputs, check.reason)
             return replace(Verdict.of(check, binary), reproducer=reproducer)
         is_stock = _is_stock(build)  # nothing of ours is ever the reference
-        is_second = is_default and scenario.is_model and PLAIN_BUILD not in self.answers.by_source
+        is_second = is_default and scenario.pace.has_second_reference and PLAIN_BUILD not in self.answers.by_source
         if is_stock and (is_first or is_second):
             source = DEFAULT_BUILD if is_default else self._name_of(build)
             with hostlock.busy():
@@ -275,7 +272,7 @@ class Verifier:
 
     def _reproducer(self, build: Build, case: Case, outputs: Sequence[Array], reason: str) -> Path | None:
         """Writes a kernel's reproducer. A model gets none, since each would hold a copy of its weights."""
-        if self._scenario.is_model:
+        if self._scenario.pace.holds_weights:
             return None
         folder = self._settings.cache / "reproducers" / digest(self._scenario.identity, repr(build))[:12]
         linked = Triton(BuildCache(self._settings.cache), 1).linked([build], self._settings.timeout_s)[build]
@@ -329,12 +326,11 @@ class Verifier:
             if isinstance(timing.executable, Peer) and self._peer:
                 executables[timing] = self._peer.executable
         self._loaded.update([*self.cases, *executables.values()])
-        is_model = self._scenario.is_model
+        pace = self._scenario.pace
 
         def turn(timing: Timing) -> Block:
             callee, cases = self._scenario.callee(executables[timing]), self._timed_cases(executables[timing])
-            warm_up = timing.call_ns < (_MODEL_WARM_UP_BELOW_NS if is_model else _WARM_UP_BELOW_NS)
-            block = self._runner.measure(callee, cases, _MODEL_TURN_NS if is_model else TURN_NS, timeout_s, warm_up)
+            block = self._runner.measure(callee, cases, pace.turn_ns, timeout_s, timing.call_ns < pace.warm_up_below_ns)
             timing.call_ns = min(block.samples_ns)
             return block
 

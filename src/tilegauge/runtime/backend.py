@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias, TypedDict
 from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Case, Peer
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.pace import KERNEL, Pace
 from tilegauge.core.settings import Settings
 from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.worker.runtime import GPU_DRIVERS
@@ -75,7 +76,7 @@ class Callee:
     parameters: tuple[ParameterFile, ...] = ()
     fed_back: tuple[tuple[int, int], ...] = ()  # pairs of an output and the input that it becomes
     device_io: bool = True  # otherwise each call copies its inputs to the device, and its outputs back
-    is_model: bool = False
+    pace: Pace = KERNEL
     changed_inputs: tuple[int, ...] = ()  # those that a call writes to; it gives their values after its outputs
     has_state: bool = False  # a call leaves something for the next, until `Runner.reset`
 

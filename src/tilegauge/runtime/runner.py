@@ -144,7 +144,7 @@ class Runner(ExitStack):
         if isinstance(callee.executable, Peer):
             # A model's framework gets a process of its own, so that its memory is not counted as the model's. So does
             # any peer of a GPU, whose driver may keep a thread spinning, which the peer would wait for after each turn.
-            return self._worker(for_libraries=callee.is_model or callee.executable.on_gpu or self.runtime.is_gpu)
+            return self._worker(callee.pace.holds_weights or callee.executable.on_gpu or self.runtime.is_gpu)
         self.describe()  # a missing device is no fault of the module's
         return self._modules()
 

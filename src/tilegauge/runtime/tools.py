@@ -151,7 +151,7 @@ class ToolBackend:
     def _calls_in(self, duration_ns: int, callee: Callee) -> int:
         if callee not in self._call_ns:
             return 1
-        if callee.is_model:
+        if callee.pace.holds_weights:
             duration_ns = max(duration_ns, _SHORTEST_MODEL_RUN_NS)
         return max(1, min(_MOST_CALLS, duration_ns // self._call_ns[callee]))
 

@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tilegauge.core.pace import TURN_NS
 from tilegauge.measure.generation import MOST_GENERATION_S
 from tilegauge.measure.rows import add_default, add_peer, outcome, rounded, speed_over
-from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, TURN_NS, Timing, until
+from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import FAILED
 from tilegauge.records.schema import TuneRow
@@ -48,19 +49,19 @@ class Delivery:
         self._search, self._budget, self._finals = search, search.budget, finals
         self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
         self._peer_s = self._usual_s / 2 if search.session.settings.peer else 0.0
-        self._first = search.first if search.scenario.is_model else None  # is timed too, to show what the search won
+        self._first = search.first if search.scenario.pace.by_dispatch else None
 
     def _baselines(self) -> list[Config]:
         """Returns the builds that the winner must beat, the simplest first."""
         search = self._search
-        configs = [search.default, search.best_stock() if search.scenario.is_model else None]
+        configs = [search.default, search.best_stock() if search.scenario.pace.by_dispatch else None]
         return [config for config in dict.fromkeys(configs) if config and search.verdicts[config].binary]
 
     def _round_s(self) -> float:
         search = self._search
         configs = [config for config in (*self._baselines(), self._first, search.best()) if config in search.verdicts]
         calls_s = [search.verdicts[config].call_ns / 1e9 for config in configs if config]
-        if search.scenario.is_model:
+        if search.scenario.pace.by_dispatch:
             return sum(_MODEL_TURN_S + 1.5 * call_s for call_s in calls_s)
         return sum(max(call_s, 2 * TURN_NS / 1e9) for call_s in calls_s)
 
@@ -78,7 +79,7 @@ class Delivery:
         if self._search.best() in self._search.stock[1:]:
             flags_s = min(_FLAG_TRIALS * (compile_s + self._round_s()), _FLAGS_SHARE * self._budget.total_s)
         # A round's time goes on the winner's check, and for a model another on recording its kernels and the default's.
-        calls_s = self._round_s() * (2 if self._search.scenario.is_model else 1)
+        calls_s = self._round_s() * (2 if self._search.scenario.pace.by_dispatch else 1)
         return (
             compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + calls_s + self._timing_s() + generation_s + flags_s
         )
@@ -171,7 +172,7 @@ class Delivery:
             add_default(row, timing, winner.timings[search.default])
         stock = config if config in search.stock else search.best_stock()
         were_tried = stock != search.default or any(other in search.ratings.of for other in search.stock[1:])
-        if search.scenario.is_model and stock in winner.timings and were_tried:
+        if search.scenario.pace.by_dispatch and stock in winner.timings and were_tried:
             row.update({"stock_config": str(stock), "stock_median_ns": winner.timings[stock].kept_median_ns})
             speedup = speed_over(timing, winner.timings[stock])
             row["stock_speedup"], row["stock_speedup_low"], row["stock_speedup_high"] = rounded(speedup)

@@ -36,7 +36,7 @@ def exact_scenario(match: Match) -> Scenario:
     roundings = len(steps) + sum(typical(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
     norm = _FEW_STEPS if not all(map(is_continuous, steps)) and _must_round(match) else 0.0
     tolerance = Tolerance(
-        roundoff=roundoff, is_model=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
+        roundoff=roundoff, has_model_bound=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
     )
     timed, probes = case_counts(*match.sizes)
     by_sizes = {fixed_shape(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}

@@ -78,7 +78,7 @@ class _Trials:
             verdict = search.verifier.judge(build, binary, search.call_limit_s(self._default.call_ns / 1e9))
             self._by_code[binary.fingerprint] = self._speedup_if_enough(verdict) if verdict.binary else None
             search.verifier.release_all_but([self._default, self._winner])
-            if search.scenario.is_model:  # each build is as large as its weights
+            if search.scenario.pace.holds_weights:
                 search.session.compiler.discard(binary)
         if speedup := self._by_code[binary.fingerprint]:
             self.speedups[tuple(flags)] = speedup

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.core.pace import TURN_NS
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.timing import TURN_NS, StopCriterion, Timing, knockout, until
+from tilegauge.measure.timing import StopCriterion, Timing, knockout, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import Status, Trial
 from tilegauge.targets.space import Config, Knobs, Space
@@ -98,7 +99,7 @@ class Search:
                     count += trial.status != _DUPLICATE.status
                     if not has_failed_now:
                         self._restore(config, trial)
-        leaders = self.ratings.ranking()[: 1 if self.scenario.is_model else _FINALISTS]
+        leaders = self.ratings.ranking()[: 1 if self.scenario.pace.by_dispatch else _FINALISTS]
         leaders += [config for config in self.ratings.ranking() if config in self.stock][:1]
         self.admit([config for config in dict.fromkeys(leaders) if config not in self.verdicts], math.inf)
         return count
@@ -148,9 +149,9 @@ class Search:
         """Races those that have passed their check, but have no rating yet, with the leaders."""
         if not (newcomers := self._newcomers()):
             return
-        is_model = self.scenario.is_model
-        known = self._ranked()[:1] if is_model else self._contenders(_LEADERS, rivals=1)
-        margins = _MODEL_MARGINS if is_model else _MARGINS
+        by_dispatch = self.scenario.pace.by_dispatch
+        known = self._ranked()[:1] if by_dispatch else self._contenders(_LEADERS, rivals=1)
+        margins = _MODEL_MARGINS if by_dispatch else _MARGINS
         timings = self._race([*known, *newcomers], lambda arms: knockout(margins, deadline, arms[: len(known)]))
         self.ratings.update({config: Rating(t.undisturbed_ns, len(t.blocks)) for config, t in timings.items()})
         for config in timings:
@@ -173,7 +174,7 @@ class Search:
 
     def release(self) -> None:
         """Lets go of the builds that are out of the running. A model's are as large as its weights."""
-        if not self.scenario.is_model:
+        if not self.scenario.pace.by_dispatch:
             self.verifier.release_all_but([self.verdicts[config] for config in self._contenders(_FINALISTS, rivals=2)])
             return
         self.verifier.release_all_but([])
@@ -256,7 +257,7 @@ class Search:
     def _compile_limit_s(self, batch: Sequence[Build]) -> float:
         """One compile that hangs must not take the whole budget. Only the opening ones are waited for in full."""
         limit_s = self.session.settings.timeout_s
-        if self.space.build(self.default) in batch or (self.scenario.is_model and not self.compile_s):
+        if self.space.build(self.default) in batch or (self.scenario.pace.by_dispatch and not self.compile_s):
             return limit_s
         alone_s = max(_LEAST_COMPILE_LIMIT_S, self.budget.total_s / 6, 5 * self.compile_s)
         return min(limit_s, alone_s * (3 + len(batch)) / 4)
@@ -283,7 +284,7 @@ class Search:
         self.verdicts[config] = verdict
         if not verdict.binary:
             self.ratings.of.pop(config, None)
-            if isinstance(outcome, Binary) and self.scenario.is_model:
+            if isinstance(outcome, Binary) and self.scenario.pace.by_dispatch:
                 self.session.compiler.discard(outcome)
         self._record(config, verdict, fingerprint)
 

@@ -138,7 +138,7 @@ class Session:
             program = replace(program, launches=self.settings.launches or 1)
         if kind.plan_space and isinstance(program.source, Path):
             linalg = self.linalg(program.source, program.flags)
-            space = kind.plan_space if scenario.is_model else kind.file_space or kind.plan_space
+            space = kind.plan_space if scenario.pace.by_dispatch else kind.file_space or kind.plan_space
             return space(target, program, None if isinstance(linalg, Failure) else linalg)
         return kind.space(target, program)
 

@@ -52,7 +52,7 @@ def tune_problem(session: Session, problem: Problem, budget: Budget, timeout: fl
         scenario = for_models.scenario(problem)
     if isinstance(scenario, Failure):
         return Tuned({**unprepared_row(problem, scenario), "default_median_ns": None, "speedup": None, "candidates": 0})
-    if scenario.is_model:
+    if scenario.pace.by_dispatch:
         session, budget.default_s = for_models, MODEL_BUDGET_S
     with budget.stage("planning"):
         return Tuner(session, scenario, budget).run(problem.name)
@@ -103,7 +103,7 @@ class Tuner:
             row["dropped_rules"] = self._finals.dropped
         timed = search.verdicts.get(winner.config if winner else search.default)
         row.update(device_fields(self._session, self._scenario, timed.binary if timed else None, row))
-        if self._scenario.is_model:
+        if self._scenario.pace.by_dispatch:
             row["budget_s"] = budget.total_s
         row["checked_against"] = search.verifier.checked_against
         if search.verifier.peer_reason and self._scenario.framework:
@@ -121,7 +121,7 @@ class Tuner:
         search, parts = self._search, self._records.pop(RECORD, {})
         search.start()
         opening = list(search.verdicts)
-        if self._scenario.is_model and isinstance(search.space, PlanSpace):
+        if self._scenario.pace.by_dispatch and isinstance(search.space, PlanSpace):
             self._strategy = InModelSelection(search, search.space, parts)
             self._finals.dropped = self._strategy.dropped  # one list, so that neither tries what the other dropped
         self._resumed = search.restore(self._records.values())
@@ -142,7 +142,7 @@ class Tuner:
     def _refine(self) -> str:
         """Tries waves of candidates for as long as that pays, and returns why it stopped."""
         search, strategy, budget = self._search, self._strategy, self._budget
-        playoff_s = 0.0 if self._scenario.is_model else min(_PLAYOFF_SHARE * budget.total_s, _LONGEST_PLAYOFF_S)
+        playoff_s = 0.0 if self._scenario.pace.by_dispatch else min(_PLAYOFF_SHARE * budget.total_s, _LONGEST_PLAYOFF_S)
         pace_s = 1.2 * search.compile_s / search.jobs  # for each candidate
         leaders = [strategy.leader()]
         stopped = ""

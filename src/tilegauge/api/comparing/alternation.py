@@ -262,7 +262,7 @@ class Alternation:
             if entry.check.status == "wrong":
                 return
             entry.arm = Arm(runner.runtime, callee, cases)
-            if side.letter == "a" and not entry.checker and (scenario.is_model or not checker.sources):
+            if side.letter == "a" and not entry.checker and (scenario.pace.has_second_reference or not checker.sources):
                 checker.add_reference("A", runner, callee, run)
                 entry.checker, entry.is_reference = checker, True
 

@@ -20,6 +20,7 @@ from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
+from tilegauge.core.pace import MODEL, TURN_NS
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_ns
 from tilegauge.frontends.random_inputs import nudged_cases
@@ -29,7 +30,6 @@ from tilegauge.ir.ops import Place
 from tilegauge.ir.types import dtype_of, parse_type
 from tilegauge.measure.change import RISK, in_turns, regressed
 from tilegauge.measure.deviation import describe_mismatch
-from tilegauge.measure.timing import TURN_NS
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, ParameterFile
 from tilegauge.runtime.client import Refused, WorkerLost
@@ -132,7 +132,7 @@ class Trials:
 
     def _callee(self, builder: Builder, module: Path, function: str) -> Callee:
         builder.runner.keep_only([binary := Binary(module, function, str(module))], owner="candidate")
-        return Callee(binary, self.parameters, is_model=True)
+        return Callee(binary, self.parameters, pace=MODEL)
 
     def as_declared(self, builder: Builder, module: Path, candidate: Candidate) -> Case:
         """Returns the candidate's case in the types that a module takes, which its flags may have narrowed."""

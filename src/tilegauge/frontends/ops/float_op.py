@@ -83,7 +83,7 @@ class FloatOp(Generated):
         answer = self.reference(*(array.astype(float) for array in inputs)).astype(np.float32)
         # An error in an exponent grows with that exponent's size.
         variance = (self._sum_length + 16 * scale**2) * dtype.roundoff**2
-        tolerance = Tolerance(roundoff=dtype.roundoff, is_model=False, reduction_variance=variance)
+        tolerance = Tolerance(roundoff=dtype.roundoff, has_model_bound=False, reduction_variance=variance)
         return Case(name, tuple(inputs), (tolerance.around(answer),))
 
     def _gpu_peer(self) -> Peer | None:
