@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,8 +22,7 @@ from tilegauge.ir.types import BF16
 
 LEAST_SCALE = 2.0**-120  # its reciprocal is a normal float
 LARGEST_WORD = 4095  # of the activations in int16; the weights take the other 19 bits of a sum
-BLOCK = 32  # elements of K that share a scale
-_CLIPPINGS = (1.0, 0.94, 0.88, 0.82)  # the shares of a block's range that are tried for weights of four bits
+BLOCK = 32  # elements of K that share a scale, or are rotated together
 
 
 @dataclass(frozen=True)
@@ -64,44 +62,46 @@ def symmetric(x: Array, largest: int = 127) -> Codes:
     return _in_steps(x, _scale(_peak(x) * np.float32(1 / largest)))
 
 
+def words(x: Array) -> Codes:
+    return symmetric(x, LARGEST_WORD)
+
+
+def word_room(depth: int) -> int:
+    """Returns what the sizes of a column's weights may add up to, before each is rounded up by a half."""
+    return 2**31 // LARGEST_WORD - depth // 2 - 2
+
+
 def word_weights(w: Array) -> Codes:
     """Takes the finest steps with which no sum of products can leave 32 bits."""
-    room = 2**31 // LARGEST_WORD - w.shape[-1] // 2 - 2  # each weight may be rounded up by a half
     total = np.abs(w).sum(-1, keepdims=True, dtype=np.float64)
-    return _in_steps(w, _scale(np.maximum(total / room, _peak(w) / 32767)))
+    return _in_steps(w, _scale(np.maximum(total / word_room(w.shape[-1]), _peak(w) / 32767)))
 
 
 def bounded_weights(w: Array) -> Codes:
     """Returns bytes whose products with any bytes can be summed in 16 bits, four at a time. K is a multiple of 8.
 
     Of each eight, one sum takes the weights 0, 1, 4 and 5, and another the rest. Neither the positive ones of a sum nor
-    the negative ones add up to more than 128.
+    the negative ones add up to more than 128, though rounding may add 2.
     """
-
-    def reach(weights: Array) -> Array:
-        fours = weights.reshape(*w.shape[:-1], -1, 2, 2, 2)
-        sizes = np.abs(fours).sum((-3, -1)) + np.abs(fours.sum((-3, -1)))
-        return _peak(sizes.reshape(*w.shape[:-1], -1)) / 2
-
-    return _in_steps(w, _scale(reach(w) / 126))  # four weights may be rounded up by 2 in all
+    sides = np.maximum(np.stack([w, -w], -1), 0).reshape(*w.shape[:-1], -1, 2, 2, 2, 2)
+    sums = sides.sum(-2).sum(-3).reshape(*w.shape[:-1], -1)
+    return _in_steps(w, _scale(_peak(sums) * np.float32(1 / 126)))
 
 
-def in_blocks(x: Array) -> Array:
-    """Splits K, which is a multiple of `BLOCK`, into two axes."""
-    return x.reshape(*x.shape[:-1], -1, BLOCK)
-
-
-def nibble_weights(w: Array) -> Codes:
-    """Returns codes from 0 to 15. Each block's range is clipped by as much as gives the least squared error."""
+def nibbles(w: Array) -> Codes:
+    """Returns codes from 0 to 15. Where the zero point has been rounded, one end of the range may be clipped."""
     low, high = w.min(-1, keepdims=True, initial=0), w.max(-1, keepdims=True, initial=0)
+    scales = _scale((high / 2 - low / 2) * np.float32(2 / 15))
+    rounded = _in_steps(w, scales, np.rint(-low * (1 / scales)))
+    return replace(rounded, codes=np.clip(rounded.codes, 0, 15))
 
-    def clipped(share: Array | float) -> Codes:
-        scales = _scale((high / 15 - low / 15) * share)
-        zero_points = np.clip(np.rint(-low * share / scales), 0, 15)
-        return Codes(np.clip(np.rint(w / scales) + zero_points, 0, 15), scales, zero_points)
 
-    errors = [np.square(clipped(share).values() - w).sum(-1, keepdims=True) for share in _CLIPPINGS]
-    return clipped(np.array(_CLIPPINGS, np.float32)[np.argmin(errors, axis=0)])
+def rotated(x: Array) -> Array:
+    """Returns the Hadamard transform of each block, which spreads an outlier. Done twice, it gives `BLOCK * x`."""
+    for bit in range(BLOCK.bit_length() - 1):
+        pairs = x.reshape(-1, 2, 1 << bit)
+        x = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1).reshape(x.shape)
+    return x
 
 
 def _bf16(x: Array) -> Array:
@@ -114,48 +114,70 @@ def _two_bf16(x: Array) -> Array:
     return np.asarray(high + _bf16(x - high))
 
 
-def _by_row(codes: Callable[[Array], Codes], x: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return codes(x).values()
-
-
-def _by_block(codes: Callable[[Array], Codes], x: Array) -> Array:
-    return _by_row(codes, in_blocks(x)).reshape(x.shape)
-
-
 @dataclass(frozen=True)
 class Precision:
-    """`lhs` and `rhs` take an operand in f32, and return the values that are multiplied in its place."""
+    """A row of activations becomes the codes of `rows`, and a column of weights those of `columns`.
+
+    An operand without codes stays a float, which `floats` rounds.
+    """
 
     name: str
-    lhs: Callable[[Array], Array]
-    rhs: Callable[[Array], Array]
-    multiple: int = 1  # that K must be one of; in a convolution, the channels
+    rows: Callable[[Array], Codes] | None = None
+    columns: Callable[[Array], Codes] | None = None
+    floats: Callable[[Array], Array] = np.asarray
+    has_blocks: bool = False  # each with a scale of its own
+    is_rotated: bool = False  # both operands are, before they are rounded, which leaves their product as it was
+
+    def lhs(self, x: Array) -> Array:
+        """Returns the values that are multiplied in the place of these activations."""
+        if not self.rows:
+            return self.floats(x)
+        with np.errstate(all="ignore"):
+            if self.is_rotated:
+                return rotated(self.rows(rotated(x / BLOCK)).values())
+            return self.rows(self._scaled_together(x)).values().reshape(x.shape)
+
+    def rhs(self, w: Array) -> Array:
+        """Returns the values that are multiplied in the place of these weights."""
+        if not self.columns:
+            return self.floats(w)
+        values = self.weight_codes(w).values().reshape(w.shape)
+        return rotated(values / BLOCK) if self.is_rotated else values
+
+    def weight_codes(self, w: Array) -> Codes:
+        """With blocks, they have an axis more than the weights."""
+        assert self.columns
+        with np.errstate(all="ignore"):
+            return self.columns(rotated(w) if self.is_rotated else self._scaled_together(w))
+
+    def _scaled_together(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], -1, BLOCK) if self.has_blocks else x
 
 
-_BYTE_ROWS, _BYTE_BLOCKS = partial(_by_row, unsigned_bytes), partial(_by_block, symmetric)
-_WORD_ROWS = partial(_by_row, partial(symmetric, largest=LARGEST_WORD))
 PRECISIONS = {
     precision.name: precision
     for precision in (
-        Precision("f32", np.asarray, np.asarray),
-        Precision("bf16x3", _two_bf16, _two_bf16),
-        Precision("int16", _WORD_ROWS, partial(_by_row, word_weights)),
-        Precision("bf16", _bf16, _bf16),
-        Precision("int8_weights", np.asarray, _BYTE_BLOCKS, BLOCK),
-        Precision("int8_blocks", _BYTE_BLOCKS, _BYTE_BLOCKS, BLOCK),
-        Precision("int8", _BYTE_ROWS, partial(_by_row, symmetric)),
-        Precision("int8_bounded", _BYTE_ROWS, partial(_by_row, bounded_weights), 8),
-        Precision("int4_weights", np.asarray, partial(_by_block, nibble_weights), BLOCK),
+        Precision("f32"),
+        Precision("bf16x3", floats=_two_bf16),
+        Precision("int16", words, word_weights),
+        Precision("bf16", floats=_bf16),
+        Precision("int8_weights", None, symmetric, has_blocks=True),
+        Precision("int8_blocks", symmetric, symmetric, has_blocks=True),
+        Precision("int8_rotated", unsigned_bytes, symmetric, is_rotated=True),
+        Precision("int8", unsigned_bytes, symmetric),
+        Precision("int8_bounded_rotated", unsigned_bytes, bounded_weights, is_rotated=True),
+        Precision("int8_bounded", unsigned_bytes, bounded_weights),
+        Precision("int4_weights", None, nibbles, has_blocks=True),
     )
 }
 
 
 def has_window(match: Match) -> bool:
-    """Says whether a sum takes in several pixels. Their scales would not factor out, so a whole image has one."""
+    """Says whether a sum takes in several pixels, or padding. A whole image then has one scale."""
     loops = match.loops
     sliding = [loop for axis in loops.lhs.axes if axis.loop is None for loop, _ in axis.terms]
-    return any(loop in loops.reductions and loops.extents[loop] != 1 for loop in sliding)
+    is_padded = any(axis.reads_padding(loops.extents) for axis in loops.lhs.axes)
+    return is_padded or any(loop in loops.reductions and loops.extents[loop] != 1 for loop in sliding)
 
 
 def depth_loops(match: Match) -> list[str]:
@@ -188,10 +210,7 @@ def rounded_arguments(match: Match, precision: str, arguments: Sequence[Array]) 
             axes = match.loops.lhs.axes
             image = array.reshape([fixed(axis.extent) for axis in axes])
             channels = [at for at, axis in enumerate(axes) if axis.loop in match.loops.reductions]
-            if has_window(match):
-                round_in_place(image, image.ndim - 1, rounding)
-            else:
-                round_in_place(np.moveaxis(image, channels[0], -1), 1, rounding)
+            round_in_place(np.moveaxis(image, channels[0], -1), image.ndim - 1 if has_window(match) else 1, rounding)
         else:
             round_in_place(columns_view(match, operand, array), len(match.loops.reductions), rounding)
     return rounded
