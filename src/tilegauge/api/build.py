@@ -23,7 +23,7 @@ from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.measure.answers import DEFAULT_BUILD
 from tilegauge.measure.executor import LocalExecutor
 from tilegauge.measure.rows import outcome, problem_fields, unprepared_row
-from tilegauge.measure.verifier import Verdict, Verifier
+from tilegauge.measure.verifier import Verdict
 from tilegauge.records.result import Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.runtime.backend import CannotRun
@@ -119,31 +119,25 @@ def _built(
         scenario = session.scenario(problem)
     if isinstance(scenario, Failure):
         return {**unprepared_row(problem, scenario)}, None
-    with budget.stage("planning"):
-        space = session.space(scenario)
-        verifier = session.executor.verifier(scenario) if runs else None
-    finals = FinalBuilds(session, space, verifier, budget, is_timed=False)
-    known_sources = verifier.checked_against if verifier else ""
+    finals = FinalBuilds(session, scenario, budget, runs, is_timed=False)
+    space = finals.space
     row: TuneRow = {**problem_fields(problem.name, scenario), "config": _OWN_RULES}
     del row["checked_against"]
 
-    verdict = _with_own_rules(tuned, scenario, finals, verifier) if tuned else None
+    verdict = _with_own_rules(tuned, scenario, finals) if tuned else None
     if verdict and not verdict.binary:
         row["note"] = f"The rules of {tuned} were not used: {verdict.reason}."
     if not (verdict and verdict.binary):
-        default = space.stock()[0]
-        config, verdict = finals.of(next(iter(space.seeds()), default))
-        if not verdict.binary and not isinstance(config, Plan) and config != default:
-            finals.drop("schedule", str(config), f"{verdict.status}: {verdict.reason}")
-            config, verdict = finals.of(default)
+        config, verdict = finals.first()
         row.update({"config": str(config), "knobs": config.knobs()})
         if verdict.binary and isinstance(space, PlanSpace) and isinstance(config, Plan):
             row["rewrites"] = applied_rewrites(space, config)
 
+    verifier = finals.verifier if runs else None
     if verifier and verifier.checked_against:
-        # The default build's outputs have since become answers, but not its own.
-        is_default = row.get("config") == str(space.stock()[0])
-        row["checked_against"] = known_sources if is_default and known_sources else verifier.checked_against
+        row["checked_against"] = verifier.checked_against
+        if row.get("config") == str(space.stock()[0]):  # its outputs have since become answers, but not its own
+            row["checked_against"] = verifier.checked_against.removesuffix(f" and {DEFAULT_BUILD}")
     if verdict.is_reference:
         verdict, row["checked_against"] = replace(verdict, reason=_ITS_OWN_REFERENCE), DEFAULT_BUILD
     row.update(outcome(verdict))
@@ -159,7 +153,7 @@ def _built(
     return row, verdict.binary.folder
 
 
-def _with_own_rules(folder: Path, scenario: Scenario, finals: FinalBuilds, verifier: Verifier | None) -> Verdict:
+def _with_own_rules(folder: Path, scenario: Scenario, finals: FinalBuilds) -> Verdict:
     """Builds with a tuned folder's flags and specs, as they are. If any of its rules fails, there is no binary."""
     build = rebuild_of(folder, Path(scenario.program.source))
     rules = rules_row(folder, folder.name, finals.compiled(build))
@@ -167,7 +161,7 @@ def _with_own_rules(folder: Path, scenario: Scenario, finals: FinalBuilds, verif
         finals.drop(stale.partition(" ")[0], _OWN_RULES, NOT_APPLIED)
     if rules["status"] != "compiled":
         return Verdict(rules["status"], rules["reason"].partition(";")[0])
-    if verifier and (folder / REWRITES_FILE).is_file():
+    if finals.runs and (folder / REWRITES_FILE).is_file():
         faults = finals.rewrite_check.faults_in(read_whole(folder / REWRITES_FILE))
         for rule, fault in faults.items():
             finals.drop(rule, _OWN_RULES, fault)
@@ -178,7 +172,7 @@ def _with_own_rules(folder: Path, scenario: Scenario, finals: FinalBuilds, verif
     if verdict.status == "refused":
         finals.default_verdict()  # shows which calls the model itself does not allow
         verdict = finals.judge(build)
-    default = verifier.default_verdict if verifier else None
+    default = finals.verifier.default_verdict if finals.runs else None
     if verdict.binary and default and default.binary and default.binary.fingerprint == verdict.binary.fingerprint:
         return replace(default, binary=verdict.binary) if default.is_reference else verdict
     return verdict

@@ -46,7 +46,7 @@ class Batch:
         """Writes the compiler's input files, and returns its arguments."""
         first = self._named[0]
         # Unlike the flags that dump single executables, these leave the module's bytes as they would be.
-        dumps = [f"--dump-compilation-phases-to={self._folder}"]
+        dumps = [] if first.is_only_run else [f"--dump-compilation-phases-to={self._folder}"]
         if not first.can_batch:
             dumps += ["--mlir-print-debuginfo", *WITHOUT_WEIGHTS]
         if first.times_dispatches:

@@ -53,6 +53,7 @@ class Build:
     twin_launches: int = 0  # of a second binary, whose time tells that of the device from the cost of a call
     times_dispatches: bool = False  # each dispatch gets a module of its own, for a device that records no capture
     alone: bool = False  # it shares no module, so that its compile time and its size are exactly its own
+    is_only_run: bool = False  # nobody reads its IR or its fingerprint, so the compiler need not print them
 
     @property
     def all_flags(self) -> list[str]:

@@ -61,6 +61,7 @@ class Compiler:
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
         if build.twin_launches or build.times_dispatches:
             staging += [str(build.twin_launches), str(build.times_dispatches)]
+        staging += ["only run"] * build.is_only_run
         identities = _REVISION, self.toolchain.identity, self._target_identity
         return digest(*identities, source, build.all_flags, files, entries, build.function, *staging)
 
@@ -146,7 +147,7 @@ class Compiler:
         for build in builds:
             # Vulkan makes all of a module's pipelines as it loads, so one that a driver refuses would fail the others.
             shares = build.can_batch and "--iree-hal-target-device=vulkan" not in build.flags
-            groups[(build.flags, build.launches) if shares else build].append(build)
+            groups[(build.flags, build.launches, build.is_only_run) if shares else build].append(build)
         batches: list[Sequence[Build]] = []
         for group in groups.values():
             # As many batches as keep every job busy to the end.

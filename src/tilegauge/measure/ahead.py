@@ -1,5 +1,6 @@
-"""Compiles the next builds in the background, while a GPU measures the last ones."""
+"""Compiles in the background: while a GPU measures the last builds, or while a build's answers are worked out."""
 
+import math
 import os
 import threading
 from collections.abc import Collection, Sequence
@@ -9,18 +10,19 @@ from tilegauge.compiler.build import Build, Limit, Outcomes, Poll
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.runtime import hostlock
 
-_NICENESS = 10  # of the thread and of the compilers that it starts, so that the worker never waits for a core
+_NICENESS = 10  # of the threads and of the compilers that they start, so that the worker never waits for a core
 _PROGRESS_S = 0.05
 
 
 class CompilesAhead:
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: Compiler, threads: int = 1) -> None:
+        """`threads` is how many of the lists that are started may be compiled at once."""
         self._compiler = compiler
-        self._pool = futures.ThreadPoolExecutor(1, "compiling ahead", initializer=os.nice, initargs=(_NICENESS,))
+        self._pool = futures.ThreadPoolExecutor(threads, "compiling ahead", initializer=os.nice, initargs=(_NICENESS,))
         self._pending: dict[futures.Future[Outcomes], Collection[Build]] = {}
         self._is_dropping = threading.Event()
 
-    def start(self, builds: Sequence[Build], timeout_s: Limit, deadline: float) -> None:
+    def start(self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf) -> None:
         def give_up_if_dropped() -> None:
             if self._is_dropping.is_set():
                 raise futures.CancelledError

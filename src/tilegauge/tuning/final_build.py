@@ -1,18 +1,24 @@
 """Builds a configuration with the very command that the user will run, and checks that binary.
 
-`build` does this once, and `tune` for its winner. A rewrite or a schedule that fails, or that IREE does not apply, is
-dropped and named, and the rest is built.
+`build` delivers the first such build, and `tune` starts from it. A rewrite that fails is named, and its match's next
+best rewrite takes its place. What has none left, or is not applied by IREE, is left to IREE, and the rest is built.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from tilegauge.compiler.build import Binary, Build, Failure
+from tilegauge.core.fewest import fewest
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.measure.ahead import CompilesAhead
+from tilegauge.measure.answers import DEFAULT_BUILD
 from tilegauge.measure.verifier import Verdict, Verifier
 from tilegauge.records.schema import DroppedRule
 from tilegauge.targets.plans import Plan, PlanSpace
-from tilegauge.targets.space import Config, Space
+from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.session import Session
@@ -30,27 +36,39 @@ def _choices(config: Config) -> dict[str, Config]:
 
 
 class FinalBuilds:
-    """One problem's builds for delivery. Without a verifier nothing is run, and what compiles is `compiled`."""
+    """One problem's builds for delivery. Without `runs`, what compiles is `compiled`."""
 
     def __init__(
-        self, session: Session, space: Space, verifier: Verifier | None, budget: Budget, is_timed: bool = True
+        self, session: Session, scenario: Scenario, budget: Budget, runs: bool = True, is_timed: bool = True
     ) -> None:
-        self._session, self._space, self._verifier, self._budget = session, space, verifier, budget
-        self._is_timed = is_timed
-        self.rewrite_check = RewriteCheck(session, space, budget)
+        self._ahead = None if session.cluster else CompilesAhead(session.compiler, threads=2)
+        self._session = replace(session, executor=replace(session.executor, ahead=self._ahead))
+        self._scenario, self._budget, self.runs, self._is_timed = scenario, budget, runs, is_timed
+        with budget.stage("planning"):
+            self.space = session.space(scenario)
+        self.rewrite_check = RewriteCheck(self._session, self.space, budget)
         self.dropped: list[DroppedRule] = []
-        self._default: Config = space.stock()[0]
+        self._default: Config = self.space.stock()[0]
         self._compiled: dict[Build, Binary | Failure] = {}
         self._verdicts: dict[Config, Verdict] = {}
 
+    @cached_property
+    def verifier(self) -> Verifier:
+        """Making it runs the framework, which `first` and `of` do while they wait for the compiler."""
+        with self._budget.stage("verifying"):
+            return self._session.executor.verifier(self._scenario)
+
+    def first(self) -> FinalBuild:
+        """Returns the build that needs no search."""
+        built = self.of(next(iter(self.space.seeds()), self._default))
+        if built.verdict.binary or isinstance(built.config, Plan) or built.config == self._default:
+            return built
+        self.drop("schedule", str(built.config), f"{built.verdict.status}: {built.verdict.reason}")
+        return self.of(self._default)
+
     def of(self, config: Config) -> FinalBuild:
-        """Returns the build of the configuration, less each of its choices that fails."""
-        known = {(rule["rule"], rule["config"]) for rule in self.dropped}
-        config = self._without(config, [part for part, own in _choices(config).items() if (part, str(own)) in known])
-        if self._verifier:
-            self.compiled(self._build(config), meanwhile=self.rewrite_check.builds(config))
-            config = self._dropping(config, self.rewrite_check.faults(config))
-        built = self._attempt(config)
+        """Returns the build of the configuration, with each of its choices that fails replaced or left out."""
+        built = self._attempt(self._sound_alone(config))
         if built.verdict.binary or not _choices(built.config):
             return built
         # A search has not checked the default build's layers.
@@ -61,16 +79,16 @@ class FinalBuilds:
         if built.verdict.binary:
             return built
         if default.binary:
-            return self._attempt(Plan.of(self._sound_choices({}, _choices(built.config))))
+            self._drop_culprit(_choices(built.config))
+            return self.of(built.config)
         # The fault is the model's own, and it is the default build's reason that names a node.
         tells_less = default.status == "compile_failed" and built.verdict.status != "compile_failed"
         return built if tells_less else FinalBuild(self._default, default)
 
     def find_reference(self, build: Build) -> None:
         """Unless there are answers to hold the build to, takes them from the first stock build that works."""
-        verifier = self._verifier
-        for stock in self._space.stock() if isinstance(self.compiled(build), Binary) else ():
-            if not verifier or verifier.checked_against:
+        for stock in self.space.stock() if isinstance(self.compiled(build), Binary) else ():
+            if not self.runs or self.verifier.checked_against:
                 return
             verdict = self.default_verdict() if stock == self._default else self._verdict(stock)
             if verdict.status == "refused" or build == self._build(stock):
@@ -78,72 +96,116 @@ class FinalBuilds:
 
     def default_verdict(self) -> Verdict:
         """Returns the verdict on IREE's default build, which is made only if no search has made it."""
-        return (self._verifier and self._verifier.default_verdict) or self._verdict(self._default)
+        return (self.runs and self.verifier.default_verdict) or self._verdict(self._default)
 
-    def compiled(self, build: Build, meanwhile: Sequence[Build] = ()) -> Binary | Failure:
-        """Compiles a delivery once. The builds of `meanwhile` go to the cache, on the cores that it leaves free."""
-        builds = [build]
-        if self._verifier and not (self._verifier.checked_against or self._verifier.default_verdict):
-            builds.append(self._build(self._default))  # the reference
-        if new := [one for one in dict.fromkeys(builds) if one not in self._compiled]:
-            with self._budget.stage("building the winner" if self._is_timed else "compiling"):
-                outcomes = self._session.compile_all([*new, *meanwhile], self._budget.report_progress)
-            self._compiled |= {one: outcomes[one] for one in new}
+    def compiled(self, build: Build) -> Binary | Failure:
+        """Compiles a delivery once."""
+        if new := self._uncompiled(build):
+            with self._budget.stage("compiling"):
+                self._compiled |= self._session.compile_all(new, self._budget.report_progress)
         return self._compiled[build]
 
     def judge(self, build: Build, is_default: bool = False) -> Verdict:
         """Compiles a delivery, and holds that binary to the answers that there are."""
         compiled = self.compiled(build)
-        if self._verifier:
-            with self._budget.stage("verifying"):
-                verdict = self._verifier.judge(build, compiled, self._session.settings.timeout_s, is_default)
-                return self._verifier.by_layers(build, verdict, self._session.compile)
-        return Verdict.of_compile(compiled)
+        if not self.runs:
+            return Verdict.of_compile(compiled)
+        with self._budget.stage("verifying"):
+            verdict = self.verifier.judge(build, compiled, self._session.settings.timeout_s, is_default)
+            return self.verifier.by_layers(build, verdict, self._session.compile)
 
     def drop(self, rule: str, config: str, reason: str) -> None:
-        if all((known["rule"], known["config"]) != (rule, config) for known in self.dropped):
+        if not self._reason_against(rule, config):
             self.dropped.append({"rule": rule, "config": config, "reason": reason})
 
+    def _reason_against(self, rule: str, config: object) -> str:
+        return next((one["reason"] for one in self.dropped if (one["rule"], one["config"]) == (rule, str(config))), "")
+
     def _build(self, config: Config) -> Build:
-        build = self._space.build(config).for_delivery()
+        build = self.space.build(config).for_delivery()
         return build if self._is_timed else replace(build, times_dispatches=False)
+
+    def _uncompiled(self, build: Build) -> list[Build]:
+        """Returns the build, and the default one where that will have to give the answers, unless they are compiled."""
+        scenario = self._scenario
+        has_answers = scenario.framework or scenario.facts.get("checked_against") != DEFAULT_BUILD
+        needs_default = self.runs and not has_answers and not self.verifier.default_verdict
+        builds = [build, self._build(self._default)] if needs_default else [build]
+        return [one for one in dict.fromkeys(builds) if one not in self._compiled]
 
     def _verdict(self, config: Config) -> Verdict:
         if config not in self._verdicts:
-            is_default = config == self._default and not (self._verifier and self._verifier.default_verdict)
+            is_default = config == self._default and not (self.runs and self.verifier.default_verdict)
             self._verdicts[config] = self.judge(self._build(config), is_default)
         return self._verdicts[config]
 
-    def _without(self, config: Config, parts: Collection[str]) -> Config:
-        return Plan.of({part: own for part, own in _choices(config).items() if part not in parts}) if parts else config
+    def _sound_alone(self, config: Config) -> Config:
+        """Returns the configuration once each of its rewrites has passed alone. Its own compile runs meanwhile."""
+        config = self._without_dropped(config)
+        if not self.runs:
+            return config
+        with self._compiling(config):
+            if not (faults := self.rewrite_check.faults(config)):
+                self.compiled(self._build(config))
+        while faults:
+            config = self._dropping(config, faults)
+            faults = self.rewrite_check.faults(config)
+        return config
+
+    @contextmanager
+    def _compiling(self, config: Config) -> Iterator[None]:
+        """Starts the compiles that the configuration needs, if there is room, and meanwhile works out the answers."""
+        build, timeout_s = self._build(config), self._session.settings.timeout_s
+        if not self._ahead or self._session.compiler.jobs_for(build) == 1:
+            yield
+            return
+        try:
+            self._ahead.start(self._uncompiled(build), timeout_s)
+            self._ahead.start(self.rewrite_check.builds(config), timeout_s)
+            self.verifier  # noqa: B018
+            self.rewrite_check.prepare(config)
+            yield
+        finally:
+            self._ahead.drop()
+
+    def _without_dropped(self, config: Config) -> Config:
+        choices = {rule: self._next_best(rule, own) for rule, own in _choices(config).items()}
+        return config if choices == _choices(config) else Plan.of({rule: own for rule, own in choices.items() if own})
+
+    def _next_best(self, rule: str, config: Config) -> Config | None:
+        """Returns the choice, unless it has been dropped. Then it is the first seed of a layout that has not failed."""
+        if not (reason := self._reason_against(rule, config)):
+            return config
+        if reason == NOT_APPLIED or not isinstance(self.space, PlanSpace) or rule not in self.space.rewrites:
+            return None
+        seeds: Sequence[Config] = self.space.rewrites[rule].seeds()
+        failed = {seed.layout for seed in seeds if self._reason_against(rule, seed)}
+        return next((seed for seed in seeds if seed.layout not in failed), None)
 
     def _dropping(self, config: Config, reasons: Mapping[str, str]) -> Config:
-        for part, reason in reasons.items():
-            self.drop(part, str(_choices(config)[part]), reason)
-        return self._without(config, reasons)
+        for rule, reason in reasons.items():
+            self.drop(rule, str(_choices(config)[rule]), reason)
+        return self._without_dropped(config)
 
     def _attempt(self, config: Config) -> FinalBuild:
         """Judges the configuration's build, once every choice in it is in force."""
         binary = self.compiled(self._build(config))
         idle: list[str] = []
-        if isinstance(self._space, PlanSpace) and isinstance(config, Plan) and isinstance(binary, Binary):
-            idle = self._space.not_in_force(config, binary)
+        if isinstance(self.space, PlanSpace) and isinstance(config, Plan) and isinstance(binary, Binary):
+            idle = self.space.not_in_force(config, binary)
         if idle:
             return self._attempt(self._dropping(config, dict.fromkeys(idle, NOT_APPLIED)))
         self.find_reference(self._build(config))
         return FinalBuild(config, self._verdict(config))
 
-    def _sound_choices(self, sound: dict[str, Config], suspects: dict[str, Config]) -> dict[str, Config]:
-        """Adds to `sound` those of the suspects that work with it. It halves them until a culprit stands alone."""
-        if self._verifier:
-            self._verifier.release_all_but([])  # each build of a model is as large as its weights
-        plan, verdict = self._attempt(Plan.of(sound | suspects))
-        if verdict.binary:
-            return _choices(plan)
-        left = [choice for choice in _choices(plan).items() if choice[0] in suspects]
-        sound = {part: own for part, own in _choices(plan).items() if part not in suspects}
-        if len(left) <= 1:
-            self._dropping(plan, {part: f"{verdict.status}: {verdict.reason}" for part, _ in left})
-            return sound
-        sound = self._sound_choices(sound, dict(left[: len(left) // 2]))
-        return self._sound_choices(sound, dict(left[len(left) // 2 :]))
+    def _drop_culprit(self, choices: Mapping[str, Config]) -> None:
+        """Drops one of the fewest choices with which the model still fails."""
+
+        def verdict_with(rules: Sequence[str]) -> Verdict:
+            if self.runs:
+                self.verifier.release_all_but([])  # each build of a model is as large as its weights
+            return self._verdict(Plan.of({rule: choices[rule] for rule in rules}))
+
+        culprits = fewest(list(choices), lambda rules: not verdict_with(rules).binary)
+        verdict = verdict_with(culprits)
+        self.drop(culprits[-1], str(choices[culprits[-1]]), f"{verdict.status}: {verdict.reason}")

@@ -1,16 +1,23 @@
 """Checks each of a model's rewrites alone, and tightly. A whole model's bound is too loose to catch every bad kernel.
 
-The reference is stock IREE's build of the very ops that the rewrite replaces. The inputs are such that no sum rounds,
-whatever its order, so only the roundings of the epilogue are allowed for. Where this check cannot tell, it finds no
-fault, and the check of the whole model decides.
+The reference is the very ops that the rewrite replaces, as NumPy computes them. Where NumPy lacks an op or gives
+another answer, stock IREE's build of those ops has the last word. The inputs are such that no sum rounds, whatever its
+order, so only the roundings of the epilogue are allowed for. Where this check cannot tell, it finds no fault, and the
+check of the whole model decides.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilegauge.compiler.build import Binary, Build, Failure, Outcomes
 from tilegauge.compiler.rewrites import replaces
+from tilegauge.core.cases import Case
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.ops import parse
+from tilegauge.ir.reading.evaluation import evaluate
+from tilegauge.ir.reading.scalar_ops import NotEvaluated
 from tilegauge.measure.verifier import Verdict
+from tilegauge.runtime import hostlock
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config, Space
 from tilegauge.tuning.budget import Budget
@@ -18,37 +25,54 @@ from tilegauge.tuning.exact_inputs import exact_scenario
 from tilegauge.tuning.session import Session
 
 _STAGE = "checking each rewrite"
+_MOST_PREPARED_BYTES = 256 << 20  # of the arguments and results of the matches whose answers wait for the compiler
 
 
 class RewriteCheck:
-    """Each configuration of each part is checked once."""
+    """Each configuration of each rule is checked once."""
 
     def __init__(self, session: Session, space: Space, budget: Budget) -> None:
         self._session, self._budget = session, budget
         self._rewrites = space.rewrites if isinstance(space, PlanSpace) else {}
         self._verdicts: dict[tuple[str, Config], Verdict | None] = {}
+        self._builds: dict[tuple[str, Config | None], Build] = {}
+        self._prepared: dict[str, Scenario | None] = {}
 
     def _chosen(self, plan: Config | None) -> dict[str, Config]:
         choices = plan.choices if isinstance(plan, Plan) else ()
-        return {part: config for part, config in choices if part in self._rewrites}
+        return {rule: config for rule, config in choices if rule in self._rewrites}
 
     def _unchecked(self, plan: Config | None) -> dict[str, Config]:
-        return {part: config for part, config in self._chosen(plan).items() if (part, config) not in self._verdicts}
+        return {rule: config for rule, config in self._chosen(plan).items() if (rule, config) not in self._verdicts}
+
+    def _alone(self, rule: str, config: Config | None) -> Build:
+        if (rule, config) not in self._builds:
+            self._builds[rule, config] = replace(self._rewrites[rule].alone(config), is_only_run=True)
+        return self._builds[rule, config]
 
     def builds(self, plan: Config) -> list[Build]:
-        """Returns what `faults` has yet to compile for the plan, for a caller that compiles other builds anyway."""
-        unchecked = self._unchecked(plan).items()
-        return [self._rewrites[part].alone(own) for part, config in unchecked for own in (None, config)]
+        """Returns what `faults` has yet to compile for the plan, for a caller that starts those compiles early."""
+        return [self._alone(rule, config) for rule, config in self._unchecked(plan).items()]
+
+    def prepare(self, plan: Config) -> None:
+        """Works out answers that `faults` will need, for a caller who would otherwise wait for the compiler."""
+        room = _MOST_PREPARED_BYTES
+        with self._budget.stage(_STAGE):
+            for rule in self._unchecked(plan):
+                self._prepared[rule] = scenario = self._by_numpy(rule)
+                room -= sum(x.nbytes for case in scenario.cases() for x in case.inputs) if scenario else 0
+                if room < 0:
+                    break
 
     def verdicts(self, plan: Config | None) -> dict[str, Verdict | None]:
-        """Returns the verdict on each of the plan's rewrites, by name. None means that stock IREE gave no answer."""
+        """Returns the verdict on each of the plan's rewrites, by name. None means that no reference gave an answer."""
+        unchecked = self._unchecked(plan)
         with self._budget.stage(_STAGE):
-            unchecked = self._unchecked(plan)
-            builds = {part: self._rewrites[part].alone(config) for part, config in unchecked.items()}
-            compiled = self._compile([*builds.values(), *map(self._stock, builds)])
-            for part, build in builds.items():
-                self._verdicts[part, unchecked[part]] = self._judge(part, build, compiled[build], compiled)
-        return {part: self._verdicts[part, config] for part, config in self._chosen(plan).items()}
+            builds = {rule: self._alone(rule, config) for rule, config in unchecked.items()}
+            compiled = self._compile(list(builds.values()))
+            judged = self._judged({rule: (build, compiled[build]) for rule, build in builds.items()})
+        self._verdicts |= {(rule, config): judged[rule] for rule, config in unchecked.items()}
+        return {rule: self._verdicts[rule, config] for rule, config in self._chosen(plan).items()}
 
     def faults(self, plan: Config | None) -> dict[str, str]:
         """Returns what is wrong with each of the plan's rewrites that fails, by its name."""
@@ -56,34 +80,63 @@ class RewriteCheck:
 
     def faults_in(self, spec: bytes) -> dict[str, str]:
         """Does the same for the rewrites in a delivered folder's spec, as they are written there."""
-        parts = [part for part, choices in self._rewrites.items() if replaces(spec, part, choices.match)]
-        if not parts:
+        rules = [rule for rule, choices in self._rewrites.items() if replaces(spec, rule, choices.match)]
+        if not rules:
             return {}
         functions = spec.decode().partition("transform.named_sequence")[0] + "}\n"
         source = functions.replace("util.func private @rewrite_", "util.func public @rewrite_")
-        build = replace(self._stock(parts[0]), source=source, function=parts[0], delivery=True)
+        build = replace(self._alone(rules[0], None), source=source, function=rules[0], delivery=True)
         with self._budget.stage(_STAGE):
-            compiled = self._compile([build, *map(self._stock, parts)])
-            if isinstance(module := compiled[build], Failure):
+            if isinstance(module := self._compile([build])[build], Failure):
                 return {}
-            return _faults({part: self._judge(part, build, module.calling(part), compiled) for part in parts})
+            return _faults(self._judged({rule: (build, module.calling(rule)) for rule in rules}))
 
-    def _stock(self, part: str) -> Build:
-        return self._rewrites[part].alone(None)
-
-    def _compile(self, builds: list[Build]) -> Outcomes:
+    def _compile(self, builds: Sequence[Build]) -> Outcomes:
         return self._session.compile_all(builds, self._budget.report_progress)
 
-    def _judge(self, part: str, build: Build, ours: Binary | Failure, compiled: Outcomes) -> Verdict | None:
-        """`compiled` holds the part's stock build."""
-        stock, limit_s = self._stock(part), self._session.settings.timeout_s
-        verifier = self._session.executor.verifier(exact_scenario(self._rewrites[part].match))
-        reference = verifier.judge(stock, compiled[stock], limit_s, is_default=True)
-        verdict = verifier.judge(build, ours, limit_s) if reference.binary else None
+    def _judged(self, ours: Mapping[str, tuple[Build, Binary | Failure]]) -> dict[str, Verdict | None]:
+        verdicts = {}
+        for rule, (build, compiled) in ours.items():
+            scenario = self._prepared.pop(rule) if rule in self._prepared else self._by_numpy(rule)
+            verdicts[rule] = self._judge(scenario, build, compiled) if scenario else None
+        doubtful = [rule for rule, verdict in verdicts.items() if not verdict or verdict.status == "wrong"]
+        stock = self._compile([self._alone(rule, None) for rule in doubtful])
+        for rule in doubtful:
+            if scenario := self._by_stock(rule, stock):
+                verdicts[rule] = self._judge(scenario, *ours[rule])
+        return verdicts
+
+    def _judge(self, scenario: Scenario, build: Build, compiled: Binary | Failure) -> Verdict:
+        verifier = self._session.executor.verifier(scenario)
+        verdict = verifier.judge(build, compiled, self._session.settings.timeout_s)
         verifier.release_all_but([])
         return verdict
 
+    def _by_numpy(self, rule: str) -> Scenario | None:
+        """Returns the match's scenario, with answers in its cases."""
+        match = self._rewrites[rule].match
+        with hostlock.busy():
+            scenario, (function,) = exact_scenario(match), parse(match.source).body
+            try:
+                answers = {case: evaluate(function, case.inputs) for case in scenario.cases()}
+            except NotEvaluated:
+                return None
+            cases = [replace(case, expected=(scenario.tolerance.around(x),)) for case, x in answers.items()]
+        return replace(scenario, cases=cases.copy)
+
+    def _by_stock(self, rule: str, compiled: Outcomes) -> Scenario | None:
+        """Does the same with the match's stock build, which `compiled` holds."""
+        scenario, build = exact_scenario(self._rewrites[rule].match), self._alone(rule, None)
+        verifier = self._session.executor.verifier(scenario)
+        verdict = verifier.judge(build, compiled[build], self._session.settings.timeout_s, is_default=True)
+        verifier.release_all_but([])
+        if not verdict.binary:
+            return None
+        (answers,) = verifier.answers.by_source.values()
+        cases: list[Case] = [replace(case, expected=tuple(x)) for case, x in zip(verifier.cases, answers, strict=True)]
+        return replace(scenario, cases=cases.copy)
+
 
 def _faults(verdicts: Mapping[str, Verdict | None]) -> dict[str, str]:
-    failed = {part: verdict for part, verdict in verdicts.items() if verdict and not verdict.binary}
-    return {part: f"{verdict.status}: alone, {verdict.reason}" for part, verdict in failed.items()}
+    failed = {rule: verdict for rule, verdict in verdicts.items() if verdict and not verdict.binary}
+    return {rule: f"{verdict.status}: alone, {verdict.reason}" for rule, verdict in failed.items()}

@@ -66,8 +66,9 @@ class Tuner:
             session.store.forget(scope)
         self._records = session.store.read(scope)
         budget.earlier_s = self._records.pop(_SPENT, {"seconds": 0.0})["seconds"]
-        self._search = Search(session, scenario, session.space(scenario), scope, budget)
-        self._finals = FinalBuilds(session, self._search.space, self._search.verifier, budget)
+        self._finals = FinalBuilds(session, scenario, budget)
+        self._search = Search(session, scenario, self._finals.space, scope, budget)
+        self._finals.verifier = self._search.verifier
         self._delivery = Delivery(self._search, self._finals)
         self._strategy: Strategy = Nearby(self._search)
         self._resumed = 0
