@@ -50,11 +50,11 @@ $(BIN)/pip:
 	touch $@
 
 .venv/frameworks.stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[jax,tflite]'
+	$(BIN)/pip install --quiet torch==2.13.0 transformers --editable '.[jax,tflite]'
 	touch $@
 
 # Without its dependencies, OpenVINO has no telemetry. It needs only NumPy.
 .venv/bench.stamp: .venv/frameworks.stamp
 	$(BIN)/pip install --quiet --no-deps openvino
-	$(BIN)/pip install --quiet transformers gguf
+	$(BIN)/pip install --quiet gguf
 	touch $@

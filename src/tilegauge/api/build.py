@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from tilegauge.api.check import rules_row
 from tilegauge.api.options import BuildOptions, Listener, Progress, refuse_unknown
@@ -15,6 +15,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import Manifest, delivery_at, open_delivery
+from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
 from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.scenario import Scenario
@@ -41,10 +42,12 @@ _ITS_OWN_REFERENCE = "it is a build of stock IREE, and nothing else gave answers
 
 
 def build(
-    source: str | os.PathLike[str],
-    model: str | os.PathLike[str] | None = None,
+    source: str | os.PathLike[str] | PythonModel,
+    model: str | os.PathLike[str] | PythonModel | None = None,
     *,
     output: str | os.PathLike[str],
+    example_inputs: ExampleInputs | None = None,
+    dynamic_shapes: Any = None,
     on_progress: Listener | None = None,
     **options: Unpack[BuildOptions],
 ) -> Result[TuneRow]:
@@ -58,6 +61,18 @@ def build(
     `target` than the folder's, the tiles are derived anew. The other options are as for `tune`.
     """
     refuse_unknown("build", options, BuildOptions)
+    with as_file(source if model is None else model, example_inputs, dynamic_shapes, options) as (file, options):
+        source, model = (file, None) if model is None else (source, file)
+        return _build(source, model, Path(output), on_progress, options)
+
+
+def _build(
+    source: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None,
+    output: Path,
+    on_progress: Listener | None,
+    options: BuildOptions,
+) -> Result[TuneRow]:
     settings, tuned = Settings.for_models(options), delivery_at(Path(source))
     if repeats_dispatches(settings.compile_flags):
         raise TilegaugeError(f"build checks every answer, so takes no {REPEAT_FLAG}")
@@ -72,7 +87,7 @@ def build(
     else:
         problem = from_options(Mlir, {**options, "path": source})
     problems = [problem] if tuned else each_signature(problem)
-    folder, rows = TunedFolder(Path(output), problems, tuned.folder if tuned else None), []
+    folder, rows = TunedFolder(output, problems, tuned.folder if tuned else None), []
     with open_session(settings, runs=False) as session:
         suited = tuned.folder if tuned and _suits(tuned.manifest, session) else None
         for problem in problems:

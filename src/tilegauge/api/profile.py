@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from tilegauge.api.advice import THREADS_MATTER_NS, next_steps
 from tilegauge.api.experiments import crashes_on_an_index, speed_on_local_task
@@ -35,6 +35,7 @@ from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.overwrite import CAPTURE, check_replaceable
 from tilegauge.core.settings import TARGETS, Settings
 from tilegauge.core.units import either
+from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
 from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.mlir_file import Mlir
@@ -57,13 +58,26 @@ _TIMEOUT_HINT = "raise --timeout if the model is merely slow, or check the input
 
 
 def profile(
-    model: str | os.PathLike[str], *, on_progress: Listener | None = None, **options: Unpack[ProfileOptions]
+    model: str | os.PathLike[str] | PythonModel,
+    *,
+    example_inputs: ExampleInputs | None = None,
+    dynamic_shapes: Any = None,
+    on_progress: Listener | None = None,
+    **options: Unpack[ProfileOptions],
 ) -> Result[ProfileRow]:
     """Profiles a framework's model, MLIR, a compiled module or a tuned folder, and gives a result with one row.
 
-    `options` have the names of the command's flags. Raises TilegaugeError on bad input.
+    `options` have the names of the command's flags. `example_inputs` and `dynamic_shapes` are as for `tune`.
+    Raises TilegaugeError on bad input.
     """
     refuse_unknown("profile", options, ProfileOptions)
+    with as_file(model, example_inputs, dynamic_shapes, options) as (file, options):
+        return _profile(file, on_progress, options)
+
+
+def _profile(
+    model: str | os.PathLike[str], on_progress: Listener | None, options: ProfileOptions
+) -> Result[ProfileRow]:
     settings, path = Settings.for_models(options), Path(model).absolute()
     # A source is compiled for the device that is named.
     named_target = TARGETS.get((options.get("device") or "").partition("://")[0])

@@ -3,10 +3,9 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
 from tilegauge.api.options import Listener, Progress, TuneOptions, refuse_unknown
@@ -15,9 +14,9 @@ from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.settings import Settings
+from tilegauge.core.settings import Settings, from_options
 from tilegauge.core.units import parse_seconds
-from tilegauge.frontends.examples import exported
+from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problems, gather, with_file_options
 from tilegauge.records.result import Interrupted, Result
@@ -32,9 +31,10 @@ from tilegauge.tuning.tuner import tune_problem
 
 
 def tune(
-    problems: Problems,
+    problems: Problems | PythonModel,
     *,
-    example_inputs: Sequence[Any] | None = None,
+    example_inputs: ExampleInputs | None = None,
+    dynamic_shapes: Any = None,
     budget: float | str | None = None,
     output: str | os.PathLike[str] | None = None,
     filter: str | None = None,
@@ -47,14 +47,25 @@ def tune(
     a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
     the winner. `cases`, `dims`, `feed_back` and `parameters` are as for `profile`, and so are `function`, `inputs`,
     `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for
-    `bench`. With `example_inputs`, a tuple of arguments, `problems` is one `torch.nn.Module` or JAX function.
+    `bench`. With `example_inputs`, a tuple of arguments or a dictionary of keywords, `problems` is one
+    `torch.nn.Module` or JAX function. `dynamic_shapes` is as in `torch.export`. An `ExportedProgram` needs neither.
     """
-    if example_inputs is not None:
-        with TemporaryDirectory() as scratch:
-            problem = exported(problems, example_inputs, Path(scratch))
-            return tune(problem, budget=budget, output=output, filter=filter, on_progress=on_progress, **options)
     started = time.monotonic()
     refuse_unknown("tune", options, TuneOptions)
+    with as_file(problems, example_inputs, dynamic_shapes, options) as (file, options):
+        problems = file if file is problems else from_options(Mlir, {**options, "path": file})
+        return _tune(problems, started, budget, output, filter, on_progress, options)
+
+
+def _tune(
+    problems: Problems,
+    started: float,
+    budget: float | str | None,
+    output: str | os.PathLike[str] | None,
+    filter: str | None,
+    on_progress: Listener | None,
+    options: TuneOptions,
+) -> Result[TuneRow]:
     tags = dict(options.get("tags") or {})
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
     if not TARGETS[settings.target].takes_tiles:

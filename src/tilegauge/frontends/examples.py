@@ -1,8 +1,11 @@
 """Turns a model that lives in Python, with example inputs, into a file that an importer takes."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -10,33 +13,98 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.formats import JAX
 from tilegauge.frontends.mlir_file import Mlir
 
-
-def exported(model: Any, example_inputs: Sequence[Any], folder: Path) -> Mlir:
-    """Saves an `nn.Module` or a JAX function in the folder. The examples are the problem's one case."""
-    if not callable(model) or not isinstance(example_inputs, tuple | list):
-        raise TilegaugeError("example_inputs is a tuple of arguments, for one torch.nn.Module or one JAX function")
-    export = _from_pytorch if hasattr(model, "named_parameters") else _from_jax
-    return export(model, tuple(example_inputs), folder)
+Options = TypeVar("Options", bound=Mapping[str, Any])
+PythonModel: TypeAlias = Any  # a torch.nn.Module, an ExportedProgram or a JAX function
+ExampleInputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
 
 
-def _from_pytorch(module: Any, arguments: tuple[Any, ...], folder: Path) -> Mlir:
-    if any(part.training for part in module.modules()):
+@contextmanager
+def as_file(
+    model: PythonModel, example_inputs: ExampleInputs | None, dynamic_shapes: Any, options: Options
+) -> Iterator[tuple[Any, Options]]:
+    """Gives a verb's model and its options. A model that lives in Python is saved in a temporary file first.
+
+    Its examples are then the one case, unless the options have others, and the options gain the fields of `Mlir`.
+    """
+    if not (callable(model) or _is_program(model)) and example_inputs is None and dynamic_shapes is None:
+        yield model, options
+        return
+    with TemporaryDirectory() as scratch:
+        if _is_program(model):
+            if example_inputs is not None or dynamic_shapes is not None:
+                raise TilegaugeError("an ExportedProgram has its own example_inputs and dynamic_shapes; give neither")
+            problem = _from_program(model, "program", Path(scratch))
+        elif not callable(model) or not isinstance(example_inputs, tuple | list | Mapping):
+            raise TilegaugeError(
+                "example_inputs is a tuple of arguments or a dictionary of keywords, and goes with one "
+                "torch.nn.Module or one JAX function"
+            )
+        elif hasattr(model, "named_parameters"):
+            program = _export(model, example_inputs, dynamic_shapes)
+            problem = _from_program(program, type(model).__name__, Path(scratch))
+        elif dynamic_shapes is not None:
+            raise TilegaugeError("dynamic_shapes is for PyTorch; export a JAX function with jax.export.symbolic_shape")
+        else:
+            problem = _from_jax(model, example_inputs, Path(scratch))
+        inputs = None if options.get("cases") else options.get("inputs") or problem.inputs
+        dims = {**problem.dims, **(options.get("dims") or {})}
+        own = {"name": problem.name, "identity": problem.identity, "inputs": inputs, "dims": dims}
+        yield problem.path, cast(Options, {**options, **own})
+
+
+def _is_program(model: object) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].export.ExportedProgram)
+
+
+def _split(example_inputs: ExampleInputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (tuple(example_inputs), {})
+
+
+def _export(module: Any, example_inputs: ExampleInputs, dynamic_shapes: Any) -> Any:
+    """What the module returns beside tensors, such as the cache object of a transformers model, is left out."""
+    if any(layer.training for layer in module.modules()):
         raise TilegaugeError("the module is in training mode; call its eval() first")
     import torch
+    from torch.utils import _pytree as pytree
 
-    tensors, path = tuple(map(torch.as_tensor, arguments)), folder / "module.pt2"
-    torch.export.save(torch.export.export(module, tensors), path)
-    name, shapes = type(module).__name__, {key: tuple(value.shape) for key, value in module.named_parameters()}
-    return Mlir(path, inputs=[tensor.numpy(force=True) for tensor in tensors], name=name, identity=f"{name} {shapes}")
+    def only_tensors(_module: Any, _inputs: Any, outputs: Any) -> Any:
+        return pytree.tree_map(lambda output: output if torch.is_tensor(output) else None, outputs)
+
+    arguments, keywords = pytree.tree_map_only(np.ndarray, torch.as_tensor, _split(example_inputs))
+    with module.register_forward_hook(only_tensors):
+        try:
+            return torch.export.export(module, arguments, keywords, dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            cause = " ".join(str(error).partition("\n\n")[0].split())[:400]
+            raise TilegaugeError(f"PyTorch cannot export {type(module).__name__}: {cause}") from error
 
 
-def _from_jax(function: Any, arguments: tuple[Any, ...], folder: Path) -> Mlir:
+def _from_program(program: Any, name: str, folder: Path) -> Mlir:
+    """Each size that is open in the program stays open in the module."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    from tilegauge.frontends.scripts.pytorch import ports
+    from tilegauge.runtime.worker.pt2 import load_program
+
+    torch.export.save(program, path := folder / f"{name}.pt2")
+    inputs = [leaf.numpy(force=True) for leaf in pytree.tree_leaves(program.example_inputs) if torch.is_tensor(leaf)]
+    declared, _ = ports(load_program(path))
+    dims: dict[str, list[int]] = {}
+    for port, array in zip(declared, inputs, strict=False):  # a program may have no examples
+        dims |= {size: [value] for size, value in zip(port.sizes, array.shape, strict=True) if isinstance(size, str)}
+    shapes = {key: tuple(value.shape) for key, value in program.named_parameters()}
+    return Mlir(path, inputs=inputs, dims=dims, identity=f"{name} {shapes}")
+
+
+def _from_jax(function: Any, example_inputs: ExampleInputs, folder: Path) -> Mlir:
     JAX.releases()
     import jax
 
-    program = jax.export.export(jax.jit(function, keep_unused=True), platforms=["cpu"])(*arguments)
+    arguments, keywords = _split(example_inputs)
+    program = jax.export.export(jax.jit(function, keep_unused=True), platforms=["cpu"])(*arguments, **keywords)
     (path := folder / "function.jax").write_bytes(program.serialize())
-    pairs = zip(jax.tree.leaves(arguments), program.in_avals, strict=True)
+    pairs = zip(jax.tree.leaves((arguments, keywords)), program.in_avals, strict=True)
     inputs = [np.asarray(leaf, declared.dtype) for leaf, declared in pairs]
     name = program.fun_name if program.fun_name.isidentifier() else path.stem
     return Mlir(path, inputs=inputs, name=name, identity=program.fun_name)

@@ -1,6 +1,7 @@
 """A program that `torch.export` saved, through the importer in IREE's own wheel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils import _pytree as pytree
 from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, op_location, serve
 from tilegauge.frontends.scripts.pytorch_effects import as_builtin, carry_out, effects_of, freeze, may_have_effects
-from tilegauge.frontends.scripts.pytorch_ops import written_out
+from tilegauge.frontends.scripts.pytorch_ops import fold_lacking, written_out
 from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
@@ -61,8 +62,18 @@ def _functional(program: Any) -> Any:
     return written_out(program)
 
 
-def described(program: Any) -> Description:
-    """An open size is named after the first input and axis that have it, as in `x_0`."""
+def _output_names(program: Any) -> list[str]:
+    """Returns the keys of a returned dictionary, with the path below each; or else `output0` and so on."""
+    spec = program.call_spec.out_spec
+    outputs = pytree.tree_unflatten(range(spec.num_leaves), spec)
+    if not isinstance(outputs, Mapping):
+        return [f"output{at}" for at in range(spec.num_leaves)]
+    paths = (path for path, _ in pytree.tree_leaves_with_path(outputs))
+    return [".".join(str(astuple(step)[0]) for step in path) for path in paths]
+
+
+def ports(program: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    """Returns the inputs and the outputs. An open size is named after its first input and axis, as in `x_0`."""
     inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
     symbols: dict[str, str] = {}
 
@@ -72,10 +83,17 @@ def described(program: Any) -> Description:
         sizes = [size if isinstance(size, int) else symbols.get(str(size), "") for size in value.shape]
         return Port(name, io_name(str(value.dtype).removeprefix("torch.")), tuple(sizes))
 
+    named_outputs = zip(_output_names(program), _values(program, outputs), strict=True)
+    return (
+        tuple(port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)),
+        tuple(port(name, value, False) for name, value in named_outputs),
+    )
+
+
+def described(program: Any) -> Description:
     effects = effects_of(_functional(program)) if may_have_effects(program) else None
     return Description(
-        tuple(port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)),
-        tuple(port(f"output{at}", value, False) for at, value in enumerate(_values(program, outputs))),
+        *ports(program),
         _layers(program),
         changed_inputs=tuple(sorted(effects.inputs)) if effects else (),
         has_state=bool(effects and effects.buffers),
@@ -120,6 +138,7 @@ def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
     functional = _functional(_with_shapes(program, shapes))
     effects = effects_of(functional)
     first_values = freeze(functional, effects)
+    fold_lacking(functional.graph)
 
     importer = FxImporter(context=(context := ir.Context()), graph_node_importer_cls=_NodeImporter)
     # The importer has no hook for locations, which are lines of Python unless they are given here.

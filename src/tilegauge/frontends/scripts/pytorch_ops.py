@@ -1,20 +1,27 @@
 """The ops of PyTorch that are written out in others before IREE sees them."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
+from iree.compiler import ir
+from torch._decomp import decomposition_table
 
 aten = torch.ops.aten
 
-# IREE does not take these, and PyTorch can write them out.
-_NOT_IN_IREE = (
+# IREE knows these by name, and still cannot lower all of their forms.
+_NOT_LOWERED = (
     aten._native_batch_norm_legit_no_training,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit,
+    aten.im2col,
     aten.index_fill,
+    aten.instance_norm,
     aten.logsumexp,
+    aten.upsample_bilinear2d,
+    aten.xlogy,
 )
 
 
@@ -88,11 +95,93 @@ def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> 
     return _index_copy(x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
 
 
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Is a matmul, a softmax and a matmul, which a match joins again. A query that sees no key gives zeros."""
+    if dropout_p:
+        return NotImplemented
+    dtype = query.dtype
+    query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        is_later = torch.arange(key.shape[-2]) > torch.arange(query.shape[-2])[:, None]
+        scores = scores.masked_fill(is_later, -math.inf)
+    if attn_mask is None:
+        return (scores.softmax(-1) @ value).to(dtype)
+    if attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+    has_keys = (attn_mask != -math.inf).to(torch.float32).sum(-1, keepdim=True) > 0
+    return torch.where(has_keys, (scores + attn_mask).softmax(-1) @ value, 0.0).to(dtype)
+
+
+def _stft(
+    x: Any,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Any = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Any:
+    """Is a strided convolution with the windowed waves of each frequency. PyTorch has centred the signal before."""
+    if x.is_complex() or align_to_window or (window is not None and window.is_complex()):
+        return NotImplemented
+    if window is None:
+        window = x.new_ones(win_length or n_fft)
+    margin = n_fft - window.shape[0]
+    window = torch.nn.functional.pad(window, (margin // 2, margin - margin // 2))
+    bins = n_fft if onesided is False else n_fft // 2 + 1
+    turns = (torch.arange(bins)[:, None] * torch.arange(n_fft) % n_fft).to(x.dtype)
+    angles, gain = turns * (-2 * math.pi / n_fft), n_fft**-0.5 if normalized else 1
+    waves = (wave[:, None] * window * gain for wave in (angles.cos(), angles.sin()))
+    signal = x.reshape(-1, 1, x.shape[-1])
+    parts = [torch.nn.functional.conv1d(signal, wave, stride=hop_length or n_fft // 4) for wave in waves]
+    pairs = torch.stack(parts, -1).reshape(*x.shape[:-1], bins, -1, 2)
+    return torch.view_as_complex(pairs) if return_complex else pairs
+
+
+def _pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    """IREE has no circular padding, and some of its reflections do not compile."""
+    if mode not in ("circular", "reflect") or min(pad) < 0:
+        return NotImplemented
+    for axis, before, after in zip(range(x.ndim - 1, -1, -1), pad[::2], pad[1::2], strict=False):
+        last, places = x.shape[axis] - 1, torch.arange(-before, x.shape[axis] + after)
+        x = x.index_select(axis, places % (last + 1) if mode == "circular" else last - (last - places.abs()).abs())
+    return x
+
+
+def _abs(x: Any) -> Any:
+    return torch.view_as_real(x).square().sum(-1).sqrt() if x.is_complex() else NotImplemented
+
+
+def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
+    others = [axis for axis in range(v.ndim) if axis != dim]
+    return v * (g / v.square().sum(others, keepdim=True).sqrt()) if others and dim >= -1 else NotImplemented
+
+
 # IREE does not take these either.
 _OTHER_FORMS: dict[Any, Callable[..., Any]] = {
     aten.__and__.Tensor: torch.bitwise_and,
+    aten._weight_norm.default: _weight_norm,
+    aten.abs.default: _abs,
+    aten.pad.default: _pad,
     aten.index_add.default: _index_add,
     aten.index_copy.default: _index_copy,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.stft.default: _stft,
     aten.squeeze.default: _squeeze,
     aten.squeeze.dim: _squeeze,
     aten.squeeze.dims: _squeeze,
@@ -121,11 +210,44 @@ _REPAIRS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _is_in_iree(op: Any, context: Any) -> bool:
+    return bool(context.is_registered_operation(f"torch.{op}".removesuffix(".default")))
+
+
+def _pytorchs_own() -> dict[Any, Callable[..., Any]]:
+    """Returns PyTorch's decomposition of each op that IREE lacks."""
+    context, composite = ir.Context(), torch.export.default_decompositions().materialize()
+    rules = {op: rule for op, rule in (decomposition_table | composite).items() if op.namespace == "aten"}
+    lacking = {op: rule for op, rule in rules.items() if not _is_in_iree(op, context)}
+    return lacking | {op: rule for op, rule in rules.items() if op.overloadpacket in _NOT_LOWERED}
+
+
 def written_out(program: Any) -> Any:
     """Returns an exported program without in-place ops, and in ops that IREE takes."""
-    functional = program.run_decompositions({**get_decompositions(_NOT_IN_IREE), **_OTHER_FORMS, **_REPAIRS})
+    functional = program.run_decompositions(_pytorchs_own() | _OTHER_FORMS | _REPAIRS)
     # The rules above write this op under its other name, or they would be applied to their own results.
     for node in functional.graph.nodes:
         if node.target is aten._unsafe_index_put.default:
             node.target = aten.index_put.default
     return functional
+
+
+def _constant(node: Any) -> Any:
+    """Returns the value of a node of a frozen graph. Raises KeyError if it depends on an input, or on chance."""
+    if node.op == "get_attr":
+        return getattr(node.graph.owning_module, node.target)
+    if node.op != "call_function" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        raise KeyError(node.name)
+    arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), _constant)
+    return node.target(*arguments, **keywords)
+
+
+def fold_lacking(graph: Any) -> None:
+    """Has PyTorch compute the ops that IREE lacks where they are constant, as a window or a table is."""
+    context = ir.Context()
+    for node in graph.nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload) and torch.is_tensor(node.meta.get("val"))
+        if is_op and not _is_in_iree(node.target, context):
+            with suppress(KeyError):
+                setattr(graph.owning_module, f"folded_{node.name}", _constant(node))
+                node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}

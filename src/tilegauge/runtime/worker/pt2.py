@@ -72,6 +72,7 @@ def load_program(path: str | os.PathLike[str]) -> Any:
 
         graph = json.loads(archive.read_bytes(_GRAPH), object_hook=_without_notes)
         _check(graph)
+        _keep_only_tensors(graph["graph_module"])
         program = serialize.ExportedProgramDeserializer().deserialize(
             serialize._dict_to_dataclass(schema.ExportedProgram, graph),
             tensors("weights", _package._load_state_dict),
@@ -109,14 +110,47 @@ def _examples(program: Any, data: bytes) -> list[Any]:
         saved = pytree.tree_leaves(_unpickled(data, "its examples"))
     except NeedsCode:
         saved = []
+    saved = list(filter(torch.is_tensor, saved))
     if len(saved) == len(declared):
-        return list(saved)
+        return saved
 
     def zeros(value: Any) -> Any:
         sizes = [size if isinstance(size, int) else size.node.hint or 0 for size in value.shape]
         return torch.zeros((), dtype=value.dtype).expand(sizes)
 
     return list(pytree.tree_map_only(torch.Tensor, zeros, declared))
+
+
+def _keep_only_tensors(module: dict[str, Any]) -> None:
+    """Takes the constant inputs, which the graph no longer reads, and the outputs that are None out of a signature."""
+    graph, signature, call = module["graph"], module["signature"], module["module_call_graph"][0]["signature"]
+    for side, tree in (("input", "in_spec"), ("output", "out_spec")):
+        kept, is_kept = [], []
+        for spec, value in zip(signature[f"{side}_specs"], graph[f"{side}s"], strict=True):
+            is_dropped = "constant_input" in spec or "as_none" in value
+            if is_dropped or f"user_{side}" in spec:
+                is_kept.append(not is_dropped)
+            if not is_dropped:
+                kept.append((spec, value))
+        signature[f"{side}_specs"], graph[f"{side}s"] = [spec for spec, _ in kept], [value for _, value in kept]
+        protocol, root = json.loads(call[tree])
+        call[tree] = json.dumps([protocol, _plain_tree(root, iter(is_kept))])
+
+
+def _plain_tree(tree: dict[str, Any], is_kept: Iterator[bool]) -> dict[str, Any]:
+    """Returns the tree in Python's own containers, so that no library has to be imported to read it.
+
+    A `ModelOutput` becomes a dictionary. An empty tuple holds the place of each leaf that is not kept.
+    """
+    as_tuple = {"type": "builtins.tuple", "context": "null"}
+    if tree["type"] is None:
+        return tree if next(is_kept) else tree | as_tuple
+    tree = tree | {"children_spec": [_plain_tree(child, is_kept) for child in tree["children_spec"]]}
+    if tree["type"].startswith(("builtins.", "collections.", "torch.")):
+        return tree
+    keys = json.loads(tree["context"] or "null")
+    has_keys = isinstance(keys, list) and [type(key) for key in keys] == [str] * len(tree["children_spec"])
+    return tree | ({"type": "builtins.dict"} if has_keys else as_tuple)
 
 
 def _without_notes(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,101 @@
+"""Models of the transformers library as they are, and the ops of PyTorch that IREE lacks."""
+
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from needs import require
+
+import tilegauge
+
+SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+
+
+@pytest.fixture
+def torch():
+    require(find_spec("torch"), "PyTorch")
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def transformers(torch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # or it would take our tests of that name for its own package
+    require(find_spec("transformers"), "transformers")
+    import transformers
+
+    return transformers
+
+
+def texts(torch, count, tokens):
+    """The first text is padded."""
+    mask = torch.tensor(np.tri(count, tokens, tokens - 3, np.int64))
+    return {"input_ids": torch.randint(0, 50, (count, tokens)), "attention_mask": mask}
+
+
+def built(model, **options):
+    (row,) = tilegauge.build(model, output="out", **options).results
+    assert (row["status"], row["checked_against"]) == ("ok", "pytorch"), row["reason"]
+    return row, tilegauge.load_model(f"out/{row['folder']}")
+
+
+def test_a_decoder_with_tied_weights_and_a_cache_object_takes_any_text(torch, transformers):
+    config = transformers.LlamaConfig(**SMALL, num_key_value_heads=1, tie_word_embeddings=True)
+    llama, batch = transformers.LlamaForCausalLM(config).eval(), texts(torch, 2, 19)
+    shapes = dict.fromkeys(batch, dict.fromkeys((0, 1), torch.export.Dim.AUTO))
+    row, network = built(llama, example_inputs=batch, dynamic_shapes=shapes)
+    assert row["folder"] == "LlamaForCausalLM" and "attention" in row["config"] and not llama._forward_hooks
+    other = texts(torch, 3, 33)
+    other["attention_mask"][1, :4] = 0  # padded on the left, so its first queries see no key
+    outputs = network(**{name: tensor.numpy() for name, tensor in other.items()})
+    assert list(outputs) == ["logits"]
+    np.testing.assert_allclose(outputs["logits"], llama(**other).logits.detach(), atol=1e-5)
+
+
+def test_a_program_with_a_constant_input_has_the_names_of_its_model_output(torch, transformers):
+    bert, batch = transformers.BertModel(transformers.BertConfig(**SMALL)).eval(), texts(torch, 2, 9)
+    _, network = built(torch.export.export(bert, (), batch | {"output_hidden_states": True}))
+    outputs = network(**{name: tensor.numpy() for name, tensor in batch.items()})
+    assert list(outputs) == ["last_hidden_state", "pooler_output", "hidden_states.0", "hidden_states.1"]
+    np.testing.assert_allclose(outputs["pooler_output"], bert(**batch).pooler_output.detach(), atol=1e-5)
+
+
+def test_ops_that_iree_lacks_are_written_out(torch):
+    functional = torch.nn.functional
+
+    class Lacking(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 4, 1))
+            self.table = torch.nn.Parameter(torch.randn(1, 4, 6, 6))
+
+        def forward(self, x):
+            window = torch.hamming_window(48)
+            return {
+                "power": torch.stft(x.flatten(1), 64, 16, 48, window, return_complex=True).abs() ** 2,
+                "larger": functional.interpolate(torch.cat([self.table, x]), scale_factor=1.5, mode="bicubic"),
+                "wrapped": functional.pad(self.conv(x), (1, 2, 3, 0), "circular"),
+                "patches": functional.unfold(x, 3).diff(),
+                "nothing": None,
+            }
+
+    model, x = Lacking().eval(), torch.randn(2, 4, 6, 6)
+    _, network = built(model, example_inputs=(x,))
+    outputs = network(x=x.numpy())
+    assert list(outputs) == ["power", "larger", "wrapped", "patches"]
+    for name, output in outputs.items():
+        np.testing.assert_allclose(output, model(x)[name].detach(), rtol=1e-4, atol=1e-4)
+
+
+def test_what_cannot_be_exported_gets_a_short_error(torch):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(tilegauge.TilegaugeError, match=r"^PyTorch cannot export Branching: .{9,400}$"):
+        tilegauge.profile(Branching().eval(), example_inputs={"x": torch.ones(3)})
+    with pytest.raises(tilegauge.TilegaugeError, match="example_inputs is a tuple"):
+        tilegauge.build(Branching().eval(), output="out")
