@@ -46,7 +46,8 @@ def spoil(monkeypatch, fault):
 
     def spoiled(self, config, name):
         made = swap(self, config, name)
-        return replace(made, source=made.source.replace(*fault)) if name == "rewrite_0" else made
+        symbols = {symbol: text.replace(*fault) for symbol, text in made.symbols.items()}
+        return replace(made, symbols=symbols) if name == "rewrite_0" else made
 
     monkeypatch.setattr(MatchSpace, "swap", spoiled)
 

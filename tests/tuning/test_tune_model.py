@@ -155,7 +155,8 @@ def test_a_rewrite_that_fails_is_dropped_alone(cli, monkeypatch, ours_win, fault
 
     def spoiled(self, config, name):
         made = swap(self, config, name)
-        return replace(made, source=made.source.replace(*fault)) if name == "rewrite_0" else made
+        symbols = {symbol: text.replace(*fault) for symbol, text in made.symbols.items()}
+        return replace(made, symbols=symbols) if name == "rewrite_0" else made
 
     monkeypatch.setattr(MatchSpace, "swap", spoiled)
     model = two_layers()

@@ -2,32 +2,53 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tilegauge.ir.marks import RESERVED_ATTRIBUTE
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.matching.subgraph import Subgraph
+from tilegauge.ir.ops import Op
 from tilegauge.ir.reading.nesting import parse_foreign
-from tilegauge.ir.reading.open_shapes import RESOLVING_PASSES
+from tilegauge.ir.reading.open_shapes import RESOLVING_PASSES, functions_of, statements
+from tilegauge.ir.sizes import typical
 from tilegauge.ir.writing.external import TritonKernel
 from tilegauge.ir.writing.transform import OP, VALUE, Script, clause, module_text
 
 REWRITE_FLAG = "--iree-preprocessing-transform-spec-filename"
+_MOST_FOLDED_AT_ONCE = 256 << 20  # bytes of weights, of which the compiler then holds two more copies
+_FOLDED_TYPES = re.compile(r"tensor<(\d+x)*(b?f16|f32|i1|i8|i16|i32|i64)>")
 
 
 @dataclass(frozen=True)
 class Swap:
-    name: str  # of the function; its executables' names start with it
+    name: str  # of the function
     match: Match
     form: str
-    source: str  # the executables and the function
-    executables: tuple[str, ...]
+    symbols: Mapping[str, str]  # the texts of the function and of what it calls, which other swaps may call too
     triton_kernels: tuple[TritonKernel, ...] = ()
 
 
-def rewrites_text(swaps: Sequence[Swap]) -> str:
+def folds_at_once(module: Op) -> bool:
+    """Says whether all of a module's constant expressions, the packing of its weights among them, may be one function.
+
+    Folding them takes no time to speak of, but compiling a function for each does. IREE folds all of a function or
+    none of it, so there must be nothing in it that IREE cannot fold.
+    """
+    size_bytes = 0
+    for function in functions_of(module):
+        for op in statements(function):
+            if op.name in ("arith.constant", "util.global.load") and op.results[0].type.shape:
+                type = op.results[0].type
+                if not type.tensor or not _FOLDED_TYPES.fullmatch(str(type)):
+                    return False
+                size_bytes += typical(type.tensor.size_bytes)
+    return size_bytes <= _MOST_FOLDED_AT_ONCE and not any(op.name == "util.initializer" for op in module.body)
+
+
+def rewrites_text(swaps: Sequence[Swap], at_once: bool = False) -> str:
+    """Returns the spec. `at_once` is what `folds_at_once` says of the model."""
     if not swaps:
         return ""
     script, module = Script(), "%module"
@@ -44,13 +65,19 @@ def rewrites_text(swaps: Sequence[Swap]) -> str:
         script.write(f"transform.apply_dce to {script.find(clause('util.func'), module)} : {OP}")
     for name in ("inline", *((*RESOLVING_PASSES, "cse") if swaps[0].match.is_traced else ["canonicalize"])):
         module = script.run_pass(name, module)
-    functions = [textwrap.indent(_described(swap), "  ") for swap in swaps]
-    return module_text([*functions, script.text("__transform_main", "%module")])
+    if at_once:
+        _join_constant_expressions(script, module)
+    symbols = {name: text for swap in swaps for name, text in swap.symbols.items()}
+    symbols |= {swap.name: f"// {swap.match}, as {swap.form}\n{swap.symbols[swap.name]}" for swap in swaps}
+    texts = [textwrap.indent(text, "  ") for text in symbols.values()]
+    return module_text([*texts, script.text("__transform_main", "%module")])
 
 
-def _described(swap: Swap) -> str:
-    head = f"util.func private @{swap.name}("
-    return swap.source.replace(head, f"// {swap.match}, as {swap.form}\n{head}")
+def _join_constant_expressions(script: Script, module: str) -> None:
+    # IREE knows that a broadcast is not worth keeping only once that is a `linalg.generic`.
+    script.let(f"structured.generalize {script.find(clause('linalg.broadcast'), module)} : ({OP}) -> {OP}")
+    limit = f'"max-size-increase-threshold" = {2 * _MOST_FOLDED_AT_ONCE}'
+    script.run_pass("iree-util-combine-initializers", script.run_pass("iree-util-hoist-into-globals", module, limit))
 
 
 def _reserve(subgraph: Subgraph, node: int, script: Script, root: str) -> None:
@@ -63,13 +90,19 @@ def _swap(swap: Swap, script: Script, root: str) -> None:
     operands = [script.operand(nodes[number], operand) for number, operand in swap.match.subgraph.inputs]
     inputs = script.let(f"merge_handles {', '.join(operands)} : {VALUE}")
     output = script.let(f"get_result {root}[0] : ({OP}) -> {VALUE}")
-    module = script.let(f"util.get_nearest_symbol_table {root} : ({OP}) -> {OP}")
-    *_, function = (
-        script.let(f"util.import_symbol @{symbol} into {module} if undefined : ({OP}) -> {OP}")
-        for symbol in (*swap.executables, swap.name)
-    )
+    function = _imported(swap, script, root)
     call = f"util.cast_and_call {function}({inputs}) -> {output} after {root}"
     script.let(f"{call} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}")
+
+
+def _imported(swap: Swap, script: Script, op: str) -> str:
+    """Copies the swap's symbols into the module that holds the op, and returns its function there."""
+    module = script.let(f"util.get_nearest_symbol_table {op} : ({OP}) -> {OP}")
+    imports = {
+        symbol: script.let(f"util.import_symbol @{symbol} into {module} if undefined : ({OP}) -> {OP}")
+        for symbol in swap.symbols
+    }
+    return imports[swap.name]
 
 
 def replaces(spec: bytes, name: str, match: Match) -> bool:
@@ -82,7 +115,7 @@ def replaces(spec: bytes, name: str, match: Match) -> bool:
         lines = text.partition(f"// {name}\n")[2].partition("transform.merge_handles")[0]
         return re.sub(r"%\w+", "%", lines)
 
-    return matcher(spec.decode(errors="replace")) == matcher(rewrites_text([Swap(name, match, "", "", ())]))
+    return matcher(spec.decode(errors="replace")) == matcher(rewrites_text([Swap(name, match, "", {name: ""})]))
 
 
 def read_rewrites(spec: bytes) -> dict[str, str]:

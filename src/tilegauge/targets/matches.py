@@ -63,5 +63,5 @@ class MatchChoices(ABC):
 
     def swap(self, config: Any, name: str) -> Swap:
         fn = Function(self.match.arguments, name)
-        source = self.write(fn, config, self.match.result_type)
-        return Swap(name, self.match, config.form, source, tuple(fn.executables), tuple(fn.triton_kernels))
+        result = fn.reshape(self.emit(fn, fn.arguments, config), self.match.result_type.shape)
+        return Swap(name, self.match, config.form, fn.symbols(result), tuple(fn.triton_kernels))

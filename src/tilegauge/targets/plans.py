@@ -75,9 +75,10 @@ class PlanSpace:
         rewrites: Sequence[MatchChoices],
         schedules: Callable[[Dispatch], ScheduleChoices | None],
         times_dispatches: bool = False,
+        folds_at_once: bool = False,
     ) -> None:
         """`flags` are the target's. `schedules` gives a dispatch's choices, if it has any. `Build` has the last."""
-        self._times_dispatches = times_dispatches
+        self._times_dispatches, self._folds_at_once = times_dispatches, folds_at_once
         self._program, self._flags, self._stock, self._schedules_of = program, flags, stock, schedules
         usable = [choices for choices in rewrites if choices.seeds()]
         self.rewrites = {f"rewrite_{number}": choices for number, choices in enumerate(usable)}
@@ -137,7 +138,7 @@ class PlanSpace:
             entries = [self.schedules[name].entry(own, name) for name, own in config.choices if name in self.schedules]
             source, function = self._program.source, self._program.function
             flags, kernels = with_stock_flags(self._flags, config.options), [k for s in swaps for k in s.triton_kernels]
-            build = Build(source, flags, tuple(entries), function, rewrites=rewrites_text(swaps))
+            build = Build(source, flags, tuple(entries), function, rewrites=rewrites_text(swaps, self._folds_at_once))
             build = replace(build, weights=self._program.weights_file, triton_kernels=tuple(kernels))
             self._builds[config] = replace(build, times_dispatches=self._times_dispatches)
         return self._builds[config]

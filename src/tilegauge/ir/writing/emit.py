@@ -73,11 +73,15 @@ class Function:
         self.arguments = [Value(self._fresh(stem), type) for stem, type in zip(stems, arguments, strict=False)]
 
     def text(self, result: Value) -> str:
+        return "\n".join([*self._globals, *self.symbols(result).values()])
+
+    def symbols(self, result: Value) -> dict[str, str]:
+        """Returns the text of each of its executables, and last its own, by their names."""
         op, end = ("func.func", "return") if self._name == "main" else ("util.func private", "util.return")
         taken = (f"{value.name}: {value.type}" for value in self.arguments if value not in self._embedded)
         head = f"{op} @{self._name}({', '.join(taken)})"
         function = [f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
-        return "\n".join([*self._globals, *self.executables.values(), *function])
+        return {**self.executables, self._name: "\n".join(function)}
 
     def dispatch(
         self,

@@ -52,8 +52,9 @@ class Script:
         param = self.let(f"param.constant {value} -> {PARAM}")
         self.write(f'transform.annotate {op} "{name}" = {param} : {OP}, {PARAM}')
 
-    def run_pass(self, name: str, target: str) -> str:
-        return self.let(f'apply_registered_pass "{name}" to {target} : ({OP}) -> {OP}')
+    def run_pass(self, name: str, target: str, options: str = "") -> str:
+        given = f" with options = {{{options}}}" if options else ""
+        return self.let(f'apply_registered_pass "{name}"{given} to {target} : ({OP}) -> {OP}')
 
     @contextmanager
     def _block(self, head: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from tilegauge.compiler.build import Build
+from tilegauge.compiler.rewrites import folds_at_once
 from tilegauge.ir.matching.finder import find_matches
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import Op, parse
@@ -91,4 +92,5 @@ class CpuSpace:
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:
     """Returns the builds of a file. `module` is its IR in linalg, unless it does not compile that far."""
     rewrites = [MatchSpace(cpu, match) for match in matches_of(program, module, cpu.flags)]
-    return PlanSpace(program, cpu.flags, model_stock(module), rewrites, partial(schedules_of, cpu))
+    at_once = bool(module and folds_at_once(module))
+    return PlanSpace(program, cpu.flags, model_stock(module), rewrites, partial(schedules_of, cpu), False, at_once)
