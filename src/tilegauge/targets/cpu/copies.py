@@ -8,21 +8,16 @@ from functools import partial
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.loops import Axis, Loops
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, most, product, round_up, typical
+from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, most, product, typical
 from tilegauge.ir.types import DType
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.recoding import Recoding
+from tilegauge.targets.cpu.sharing import share, vectors_of_piece
 from tilegauge.targets.cpu.target import Cpu
 
-_WORKGROUPS_PER_THREAD = 4
-_LEAST_COPIED = 4096  # elements that are worth a workgroup
-
-
-def share(count: Size, cpu: Cpu) -> int:
-    """Returns how many of `count` cheap items one workgroup takes."""
-    return math.ceil(typical(count) / (_WORKGROUPS_PER_THREAD * cpu.threads))
+COPY_CYCLES = 8  # for a vector that is in no cache of the core's own
 
 
 def with_padding_applied(match: Match) -> Match:
@@ -41,7 +36,7 @@ def recoded(fn: Function, cpu: Cpu, operand: Value, recoding: Recoding) -> Value
     if not recoding.is_needed:
         return operand
     count, lanes = operand.type.elements, cpu.vector_bytes // recoding.stored.size_bytes
-    each = round_up(max(share(count, cpu), _LEAST_COPIED), lanes)
+    _, each = share(cpu, count, COPY_CYCLES / lanes, lanes)
     code = Executable([operand.type], [replace(operand.type, dtype=recoding.stored)], ceil_div(count, each))
     first = code.workgroup * each
 
@@ -62,23 +57,26 @@ def padded_image(
     if padded is match.loops:
         return recoded(fn, cpu, image, recoding)
     last = max(at for at, axis in enumerate(match.loops.lhs.axes) if axis.loop is None)
-    rows = product(padded.lhs.type.shape[:last])
-    each, dtype = share(rows, cpu), recoding.stored if target else image.type.dtype
+    rows, length = product(padded.lhs.type.shape[:last]), product(padded.lhs.type.shape[last:])
+    dtype = recoding.stored if target else image.type.dtype
+    lanes = cpu.vector_bytes // dtype.size_bytes
+    # A workgroup takes whole rows, or a piece of one that is long, as a sound's is.
+    _, span = share(cpu, rows * length, COPY_CYCLES / lanes, lanes)
+    each, pieces = max(1, math.ceil(span / max(1, typical(length)))), ceil_div(length, span)
     zero_point = match.lhs.encoding.zero_point if match.lhs.encoding and not match.outside else 0
     up_to_zero_point = replace(match, epilogue=match.epilogue[:zero_point])
     operands = [image, *epilogue_values(up_to_zero_point, arguments)]
-    code = Executable([value.type for value in operands], [replace(padded.lhs.type, dtype=dtype)], ceil_div(rows, each))
-    lanes = cpu.vector_bytes // dtype.size_bytes
+    result = replace(padded.lhs.type, dtype=dtype)
+    code = Executable([value.type for value in operands], [result], ceil_div(rows, each) * pieces)
     if zero_point:
         outside = Finisher(code, up_to_zero_point, "").parameter(zero_point, lanes, lambda _: 0, lanes)
         outside = code.convert(outside, match.lhs.dtype)
     else:
         outside = code.constant(match.outside or ("0.0" if match.lhs.dtype.is_float else "0"), lanes, match.lhs.dtype)
-    first = code.workgroup * each
+    first, piece = code.workgroup // pieces * each, (code.workgroup % pieces * span, span)
+    recode = partial(recoding.apply, code) if target else lambda same: same
     with code.loop(first, code.least(first + each, rows)) as row:
-        _pad_row(
-            code, match, padded, last, row, outside, partial(recoding.apply, code) if target else lambda same: same
-        )
+        _pad_row(code, match, padded, last, row, piece, outside, recode)
     return fn.dispatch(f"pad_{padded.lhs.type.name}", code, operands)[0]
 
 
@@ -88,6 +86,7 @@ def _pad_row(
     padded: Loops,
     last: int,
     row: Index,
+    piece: tuple[Index, int],
     outside: Vector,
     recode: Callable[[Vector], Vector],
 ) -> None:
@@ -105,7 +104,8 @@ def _pad_row(
 
     def fill(start: Size, count: Size) -> None:
         vector = recode(outside)
-        code.in_vectors(count, lanes, lambda at, n: code.store(vector, code.outputs[0], row * length + start + at, n))
+        place = row * length + start
+        vectors_of_piece(code, count, *piece, lanes, lambda at, n: code.store(vector, code.outputs[0], place + at, n))
 
     def copy(at: Index, count: Length) -> None:
         vector = recode(code.load(code.inputs[0], source + at, lanes, count))
@@ -113,7 +113,7 @@ def _pad_row(
 
     def image_row() -> None:
         fill(0, before)
-        code.in_vectors(copied, lanes, copy)
+        vectors_of_piece(code, copied, *piece, lanes, copy)
         fill(before + copied, length - before - copied)
 
     code.branch(inside, image_row, partial(fill, 0, length))

@@ -8,9 +8,9 @@ from tilegauge.ir.sizes import Size, name_of, product, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, offset
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.tiling import CACHE_BYTES_PER_CYCLE, Rated, even_tile
 
 _TILES = ((4, 2), (2, 4), (8, 1), (1, 8), (4, 1), (1, 4))  # results, and vectors for each
@@ -39,9 +39,10 @@ class Dot(Rewrite):
             return []
         count, steps = typical(loops.size(loops.parallel)), typical(loops.depth)
         largest_bytes = max(typical(loops.lhs.type.size_bytes), typical(loops.rhs.type.size_bytes))
-        cycles = count * (steps / self.lanes + _FINISH_CYCLES) + largest_bytes / CACHE_BYTES_PER_CYCLE / 2
-        start = CpuConfig(self.name, "k", workgroup_rows=share(count, self.cpu), workgroup_columns=1)
-        return [(cycles / self.cpu.threads, config) for config in self._tiles(start)[:3]]
+        result_cycles = steps / self.lanes + _FINISH_CYCLES + largest_bytes / count / CACHE_BYTES_PER_CYCLE / 2
+        cycles, each = share(self.cpu, count, result_cycles)
+        start = CpuConfig(self.name, "k", workgroup_rows=each, workgroup_columns=1)
+        return [(cycles, config) for config in self._tiles(start)[:3]]
 
     def _tiles(self, config: CpuConfig) -> list[CpuConfig]:
         count, most = typical(product(self._results.values())), typical(self.match.loops.depth) // self.lanes

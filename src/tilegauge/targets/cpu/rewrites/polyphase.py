@@ -12,15 +12,15 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Axis, Loops, Operand
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import ceil_div, known_multiple
+from tilegauge.ir.sizes import ceil_div, known_multiple, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.direct import Counters, DirectSums
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.packed import Packed
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
+from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
 
@@ -102,7 +102,7 @@ class Polyphase(Rewrite):
         sorted_taps = self._products.match.loops.rhs
         *outer, (along, columns) = zip(sorted_taps.loops, sorted_taps.type.shape, strict=True)
         rows = sorted_taps.type.elements // columns
-        each = share(rows, self.cpu)
+        _, each = share(self.cpu, rows, typical(columns))
         code = Executable([weights.type], [sorted_taps.type], ceil_div(rows, each))
         assert self.match.rhs
         access = self.match.rhs.access

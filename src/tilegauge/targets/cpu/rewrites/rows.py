@@ -10,10 +10,10 @@ from tilegauge.ir.sizes import Size, name_of, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Index, offset
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
+from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.tiling import Rated, even_tile
 
 _VECTORS = 4  # of sums, so that an addition need not wait for the one before
@@ -38,8 +38,7 @@ class Rows(Rewrite):
         rows, columns = map(typical, self._shape)
         together = min(rows, _VECTORS) if columns <= _SHORT_ROW * self.lanes else 1
         width = self.lanes * max(1, min(_VECTORS // together, columns // self.lanes))
-        cycles = rows * columns / self.lanes * len(match.epilogue) / self.cpu.threads
-        each = even_tile(rows, share(rows, self.cpu), together)
+        cycles, each = share(self.cpu, rows, columns / self.lanes * len(match.epilogue), together)
         return [(cycles, CpuConfig(self.name, "k", together, width, 1, each, columns))]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:

@@ -1,40 +1,90 @@
-"""A depthwise convolution or a pooling, in vectors along the channels, a row of taps at a time.
+"""A depthwise convolution, one of small groups, or a pooling, in vectors along the channels, a row of taps at a time.
 
 There is no padded copy. The ends of a row have code of their own, which knows the taps in the padding.
 """
 
 import itertools
 import math
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.loops import Axis
-from tilegauge.ir.matching.epilogue import Encoding, Input
+from tilegauge.ir.matching.epilogue import Count, Encoding, Input
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import Size, fixed, is_open, known_le, least, most, product, truncated_div, typical
+from tilegauge.ir.sizes import (
+    Size,
+    ceil_div,
+    fixed,
+    is_open,
+    known_le,
+    least,
+    most,
+    product,
+    round_up,
+    truncated_div,
+    typical,
+)
 from tilegauge.ir.types import F32, I8
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, position_of
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, most_of, position_of
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction, constant_panels
-from tilegauge.targets.cpu.copies import share
 from tilegauge.targets.cpu.direct import Counters
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.sharing import share, vectors_of_piece
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated, even_tile
 
 _MOST_TAPS = 32  # along a row; they are unrolled
 _MOST_PIXELS = 8
+_TAP_CYCLES, _VECTOR_CYCLES = 0.75, 4  # for each vector of the result
 _MOST_EXACT_TAPS = 2**F32.precision_bits // 255**2  # products of bytes whose sum an f32 holds
+
+Tile = Callable[[Index, int, bool], None]  # writes so many pixels from the first on, and whether they are at an edge
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """A convolution's groups, of which several fill a vector. Their loop and that over the filters then walk as one."""
+
+    loop: str
+    hidden: str  # of those two, the one whose counter stays at 0
+    channels: int  # of the image, in each group
+    filters: int
+
+    @classmethod
+    def of(cls, match: Match, lanes: int) -> "_Groups | None":
+        loops = match.loops
+        if not (match.rhs and loops.windowed) or len(loops.parallel) < 3 or is_open(*loops.rhs.type.shape):
+            return None
+        group, own = loops.parallel[-2:]
+        axes = [axis.loop for axis in loops.lhs.axes]
+        inner = loops.lhs.axes[axes.index(group) + 1 :] if group in axes else None
+        if inner is None or not {group, own} <= set(loops.rhs.loops) or own in loops.lhs.loops:
+            return None
+        channels, filters = product(axis.extent for axis in inner), fixed(loops.extents[own])
+        if any(axis.loop is None for axis in inner) or not known_le(channels, 2 * filters):
+            return None
+        steps = [step.access for step in match.epilogue if isinstance(step, Input | Count)]
+        both = {group: loops.extents[group], own: filters}
+        are_as_one = all(len(access.runs(both)) <= 1 for access in (match.rhs.access, match.result, *steps))
+        if not are_as_one or filters == lanes or lanes % filters:
+            return None
+        return cls(group, own if filters == 1 else group, fixed(channels), filters)
+
+    def load(self, code: Executable, at: Index, lanes: int, count: Length) -> Vector:
+        """Reads one channel of each group of the image, into the lanes of all that group's filters."""
+        places = [min(lane, most_of(count) - 1) // self.filters * self.channels for lane in range(lanes)]
+        read = code.load(code.inputs[0], at, round_up(places[-1] + 1, lanes), places[-1] + 1)
+        return code.shuffle(read, read, places)
 
 
 class Stencil(Rewrite):
-    """A tile is `vector_rows` neighbouring pixels, which share their loads. A workgroup takes whole rows of pixels."""
+    """A tile is `vector_rows` neighbouring pixels, which share their loads. A workgroup's rows are tiles."""
 
     name = "stencil"
     rarely_read: Sequence[Value] = ()  # operands of `checked`, which come after the image and any weights
@@ -49,9 +99,12 @@ class Stencil(Rewrite):
         if match.rhs and match.lhs.dtype == match.rhs.dtype == I8 and known_le(loops.depth, _MOST_EXACT_TAPS):
             # Few CPUs multiply and add 32-bit integers as fast as floats.
             self.dtype, self.lanes = F32, cpu.vector_bytes // F32.size_bytes
-        *outer, self._across, self._along = ("", "", *loops.parallel)
+        self._groups = _Groups.of(match, self.lanes)
+        parallel = [loop for loop in loops.parallel if not (self._groups and loop == self._groups.hidden)]
+        *outer, self._across, self._along = ("", "", *parallel)
         self._rows = {loop: loops.extents[loop] for loop in outer if loop}
-        self._width, self._channels = loops.extents.get(self._across, 1), loops.extents.get(self._along, 1)
+        self._width = loops.extents.get(self._across, 1)
+        self._channels = loops.size(loops.parallel[-2:] if self._groups else loops.parallel[-1:])
         # The image's axis along a row, if it has one, and the taps on it and on the other axes.
         self._axis = next((axis for axis in loops.lhs.axes if self._across in dict(axis.terms)), Axis(1, ()))
         self._taps = {loop: loops.extents[loop] for loop in loops.reductions if loop in dict(self._axis.terms)}
@@ -62,47 +115,66 @@ class Stencil(Rewrite):
         """The taps along a row, of a match that the rewrite applies to."""
         return fixed(product(self._taps.values()))
 
-    def seeds(self) -> list[Rated]:
+    def _applies(self) -> bool:
         match, loops = self.match, self.match.loops
-        is_channel = bool(loops.lhs.axes) and loops.lhs.axes[-1].loop == self._along
-        if (
-            not is_channel
-            or not loops.reductions
-            or len(self._taps) > 1
-            or not known_le(loops.size(self._taps), _MOST_TAPS)
-        ):
+        if not loops.reductions or len(self._taps) > 1 or not known_le(loops.size(self._taps), _MOST_TAPS):
+            return False
+        if self._groups:
+            return set(loops.rhs.loops) == {*loops.parallel[-2:], *loops.reductions}
+        if not loops.lhs.axes or loops.lhs.axes[-1].loop != self._along:
+            return False
+        has_own_filters = loops.windowed and set(loops.rhs.loops) == {self._along, *loops.reductions}
+        return not match.rhs or (has_own_filters and not is_open(*loops.rhs.type.shape))
+
+    def seeds(self) -> list[Rated]:
+        if not self._applies():
             return []
-        if match.rhs and is_open(*loops.rhs.type.shape):
-            return []
-        if match.rhs and not (loops.windowed and set(loops.rhs.loops) == {self._along, *loops.reductions}):
-            return []
-        count, width, channels = map(typical, (product(self._rows.values()), self._width, self._channels))
-        cycles = count * width * math.ceil(channels / self.lanes) * (typical(loops.depth) + 2) / self.cpu.threads
-        pixels = math.ceil(width / math.ceil(width / _MOST_PIXELS))
-        return [(cycles, CpuConfig(self.name, "c", pixels, self.lanes, 1, share(count, self.cpu), channels))]
+        width = typical(self._width)
+        return [self._shared_out(math.ceil(width / math.ceil(width / _MOST_PIXELS)))]
+
+    def _shared_out(self, pixels: int) -> Rated:
+        """A workgroup takes all channels, unless there are fewer tiles than workgroups."""
+        tiles = typical(product(self._rows.values()) * self._tiles_in_row(pixels))
+        vectors = math.ceil(typical(self._channels) / self.lanes)
+        vector_cycles = typical(self.match.loops.depth) * _TAP_CYCLES + _VECTOR_CYCLES
+        cycles, each = share(self.cpu, tiles * vectors, pixels * vector_cycles)
+        columns = even_tile(vectors, each, 1) * self.lanes
+        return cycles, CpuConfig(self.name, "c", pixels, self.lanes, 1, math.ceil(each / vectors), columns)
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        count, rows = typical(product(self._rows.values())), config.workgroup_rows
-        moves = [replace(config, vector_rows=min(pixels, typical(self._width))) for pixels in (4, 14, 2)]
-        shared = [replace(config, workgroup_rows=even_tile(count, size, 1)) for size in (4 * rows, rows // 2)]
-        return [moves[0], *shared, *moves[1:]]
+        others = [self._shared_out(min(pixels, typical(self._width)))[1] for pixels in (4, 14)]
+        rows = config.workgroup_rows
+        return [*(replace(config, workgroup_rows=size) for size in (2 * rows, math.ceil(rows / 2))), *others]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        match, count = self.match, product(self._rows.values())
+        match, pixels, loops = self.match, config.vector_rows, self.match.loops
         operands = [arguments[match.lhs.argument]]
         if match.rhs:
             depth = {**self._tap_rows, **self._taps}
-            weights = Contraction(match, match.lhs, match.rhs, self._along, batch={}, rows={}, depth=depth)
+            merged = replace(match, loops=replace(loops, extents={**loops.extents, self._along: self._channels}))
+            weights = Contraction(merged, match.lhs, match.rhs, self._along, batch={}, rows={}, depth=depth)
             operands.append(
                 constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument], self.dtype)
             )
         operands += [*self.rarely_read, *epilogue_values(match, arguments)]
-        (code, first, end), pixels = self.executable(operands, count, config), config.vector_rows
+        in_row, each = self._tiles_in_row(pixels), config.workgroup_rows
+        tiles = product(self._rows.values()) * in_row
+        span = round_up(config.workgroup_columns or typical(self._channels), self.lanes)
+        pieces = ceil_div(self._channels, span)
+        code = Executable([value.type for value in operands], [match.result_type], ceil_div(tiles, each) * pieces)
+        first = code.workgroup // pieces * each
+        end = code.least(first + each, tiles)
 
-        with code.loop(first, end) as row:
-            (self._open_row if is_open(self._width, self._axis.extent) else self._fixed_row)(code, row, pixels)
+        def tile(row: Index, pixel: Index, count: int, is_at_edge: bool) -> None:
+            body = partial(self._tile, code, row, pixel, count, is_at_edge)
+            vectors_of_piece(code, self._channels, code.workgroup % pieces * span, span, self.lanes, body)
+
+        write_row = self._open_row if is_open(self._width, self._axis.extent) else self._fixed_row
+        with code.loop(first // in_row, (end - 1) // in_row + 1) as row:
+            own = code.most(first - row * in_row, 0), code.least(end - row * in_row, in_row)
+            write_row(code, own, pixels, partial(tile, row))
         return fn.dispatch(
-            f"stencil_{match.loops.result.type.name}", code, operands, match.flops, rarely_read=self.rarely_read
+            f"stencil_{loops.result.type.name}", code, operands, match.flops, rarely_read=self.rarely_read
         )[0]
 
     def checked(
@@ -111,39 +183,46 @@ class Stencil(Rewrite):
         """Returns what goes into the epilogue, of a tile's totals at those places."""
         return totals
 
-    def _pixels(self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool = False) -> None:
-        code.in_vectors(self._channels, self.lanes, partial(self._tile, code, row, first, pixels, is_at_edge))
-
-    def _fixed_row(self, code: Executable, row: Index, pixels: int) -> None:
-        inner, width = self._inner_tiles(pixels), fixed(self._width)
-        for start in range(0, width, pixels):
-            if start not in inner:
-                self._pixels(code, row, start, min(pixels, width - start), is_at_edge=True)
-            elif start == inner[0]:
-                with code.loop(start, inner[-1] + 1, pixels) as pixel:
-                    self._pixels(code, row, pixel, pixels)
-
-    def _open_row(self, code: Executable, row: Index, pixels: int) -> None:
-        """The pixels before and after the whole tiles go one by one, and test each tap."""
-        stride, last_tap = dict(self._axis.terms).get(self._across, 1), self._tap_count - 1
+    @property
+    def _inner_pixels(self) -> tuple[Size, Size]:
+        """The first pixel of a row that reads no padding beside it, and the end of those."""
+        stride = dict(self._axis.terms).get(self._across, 1)
         start = least(max(0, math.ceil(self._axis.pad / stride)), self._width)
-        room = self._axis.extent - self._column(0, 0, last_tap) + stride - 1
+        room = self._axis.extent - self._column(0, 0, self._tap_count - 1) + stride - 1
         assert isinstance(room, Size)
-        inner = most(least(truncated_div(room, stride), self._width) - start, 0) // pixels * pixels
-        with code.loop(start, start + inner, pixels) as pixel:
-            self._pixels(code, row, pixel, pixels)
-        with code.loop(0, self._width - inner) as number:
-            is_after = code.least(code.most(number - start + 1, 0), 1)
-            self._pixels(code, row, number + is_after * inner, 1, is_at_edge=True)
+        return start, most(least(truncated_div(room, stride), self._width), start)
 
-    def _inner_tiles(self, pixels: int) -> range:
-        """Returns the first pixel of each whole tile of a row that reads no padding beside it."""
-        starts, extent = range(0, fixed(self._width) - pixels + 1, pixels), fixed(self._axis.extent)
-        stride, left = dict(self._axis.terms).get(self._across, 0), -self._axis.pad
-        right = self._column(0, pixels - 1, self._tap_count - 1)
-        assert isinstance(right, int)
-        first = bisect_left(starts, 0, key=lambda at: at * stride + left)
-        return starts[first : bisect_left(starts, extent, key=lambda at: at * stride + right)]
+    def _tiles_in_row(self, pixels: int) -> Size:
+        """In a row of open size, all the pixels before and after the whole tiles count as its first tile."""
+        start, end = self._inner_pixels
+        return (end - start) // pixels + 1 if is_open(self._width, self._axis.extent) else ceil_div(self._width, pixels)
+
+    def _fixed_row(self, code: Executable, own: tuple[Index, Index], pixels: int, tile: Tile) -> None:
+        """Writes the row's tiles within the bounds `own`."""
+        (first, end), width = own, fixed(self._width)
+        inner_start, inner_end = map(fixed, self._inner_pixels)
+        inner = range(math.ceil(inner_start / pixels), inner_end // pixels)
+        for number, start in enumerate(range(0, width, pixels)):
+            if number not in inner:
+                is_own = code.below(number - first, end - first)
+                code.branch(is_own, partial(tile, start, min(pixels, width - start), True))
+            elif number == inner.start:
+                with code.loop(code.most(first, inner.start), code.least(end, inner.stop)) as counter:
+                    tile(counter * pixels, pixels, False)
+
+    def _open_row(self, code: Executable, own: tuple[Index, Index], pixels: int, tile: Tile) -> None:
+        """Writes the row's tiles within the bounds `own`. The pixels at its ends go one by one, and test each tap."""
+        (first, end), (start, _) = own, self._inner_pixels
+        inner = (self._tiles_in_row(pixels) - 1) * pixels
+
+        def ends() -> None:
+            with code.loop(0, self._width - inner) as number:
+                is_after = code.least(code.most(number - start + 1, 0), 1)
+                tile(number + is_after * inner, 1, True)
+
+        code.branch(code.below(first, 1), ends)
+        with code.loop(code.most(first, 1), end) as number:
+            tile((number - 1) * pixels + start, pixels, False)
 
     def _column(self, first: Index, pixel: int, tap: int) -> Index:
         """Returns the column that a tile's pixel reads at a tap. Equal ones are spelled alike, and so load once."""
@@ -171,6 +250,8 @@ class Stencil(Rewrite):
         taps = self._tap_count
         distance = dict(zip(image.axes, row_major(image.type.shape), strict=True)).get(self._axis, 0)
         counters = {**counters_of(self._rows, row), self._along: channel}
+        in_image = {**counters, self._groups.loop: channel // self._groups.filters} if self._groups else counters
+        load = partial(self._groups.load, code) if self._groups else partial(code.load, code.inputs[0])
         finisher = Finisher(code, match, self._along)
 
         def decoded(vector: Vector, operand: Input, pixel: int = 0) -> Vector:
@@ -192,7 +273,7 @@ class Stencil(Rewrite):
 
         def read(start: Index, pixel: int, column: Index) -> Vector:
             def inside() -> list[Vector]:
-                return [decoded(code.load(code.inputs[0], start + column * distance, lanes, count), match.lhs, pixel)]
+                return [decoded(load(start + column * distance, lanes, count), match.lhs, pixel)]
 
             return code.branch(not is_at_edge or code.below(column, self._axis.extent), inside, lambda: [outside])[0]
 
@@ -210,7 +291,7 @@ class Stencil(Rewrite):
             return totals
 
         def step(tap_row: Index, totals: Sequence[Vector]) -> list[Vector]:
-            start, inside = self._image_row(code, {**counters, **counters_of(self._tap_rows, tap_row)})
+            start, inside = self._image_row(code, {**in_image, **counters_of(self._tap_rows, tap_row)})
             return code.branch(inside, *(partial(add_row, tap_row, totals, at) for at in (start, None)))
 
         empty = code.zeros(lanes, self.dtype)
