@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.matching.reads import shape_of
 from tilegauge.ir.matching.region import Region
-from tilegauge.ir.matching.subgraph import Subgraph
+from tilegauge.ir.matching.subgraph import Subgraph, is_padded
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.sizes import (
     Basis,
@@ -49,8 +49,9 @@ class OwnSizes:
         region = self._region
         operands = [(op, at, value) for op in self._members for at, value in enumerate(op.operands)]
         starts = [(op, at) for op, at, value in operands if value.producer and value.producer.name == "tensor.empty"]
+        starts += [(op, 1) for op in self._members if op.name == "linalg.fill"]  # it may be a view of an empty tensor
         # The size of a padded image follows from the others, and nothing needs it.
-        needed = (value for _, _, value in operands if not (value.producer and value.producer.name == "tensor.pad"))
+        needed = (value for _, _, value in operands if not is_padded(value))
         sizes = (self._basis.spelled(size) for value in needed for size in value.type.open_shape or ())
         for symbol in symbols_of(*sizes, *match.loops.extents.values()):
             uses = (use for use in (*region.inputs, *starts) if use[0].operands[use[1]].type.tensor)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.sizes import Size
+from tilegauge.ir.sizes import Size, is_open
 from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing import emit
 from tilegauge.ir.writing.emit import Function
@@ -145,11 +145,24 @@ def function_text(ops: Sequence[Op], inputs: Sequence[tuple[Op, int]], type_of: 
                 operands.append(arguments.get((op, at)) or known[value])
             elif value.type.tensor:  # only its shape counts
                 operands.append(fn.empty(type_of(value)).name)
+            elif op.name == "tensor.expand_shape" and is_padded(op.results[0]):  # no argument has its sizes
+                axes = [axis for axis, size in enumerate(op.operands[0].type.shape) if size is None]
+                dim = f"tensor.dim {operands[0]}, {fn.size(axes[at - 1])} : {op.operands[0].type}"
+                operands.append(fn.scalar("size", dim))
             else:  # the open sizes of the result come last
                 operands.append(fn.size(_open_sizes(op, type_of)[at - len(op.operands)]))
         fn.write(f"%r{number}:{len(op.results)} = {_generic_form(op, operands, known)}")
         known[op.results[0]] = f"%r{number}#0"
     return fn.text(emit.Value(known[ops[-1].results[0]], type_of(ops[-1].results[0])))
+
+
+def is_padded(value: Value) -> bool:
+    """Says whether the tensor is a padded image, perhaps with its channels split into groups."""
+    op = value.producer
+    if op and op.name == "tensor.expand_shape":
+        before, after = op.operands[0].type.open_shape or (), value.type.open_shape or ()
+        return list(filter(is_open, before)) == list(filter(is_open, after)) and is_padded(op.operands[0])
+    return bool(op and op.name == "tensor.pad")
 
 
 def _open_sizes(op: Op, type_of: Callable[[Value], TensorType]) -> list[Size]:
