@@ -9,8 +9,9 @@ from tilegauge.core.settings import Settings
 from tilegauge.tuning.session import open_session
 from tuning.modules import outputs
 
-WINDOWS = """g (float[1,40,{h},{w}] x, float[1,20,{n}] sound) => (float[1,40,?,?] a, float[1,80,?,?] b, float[1,20,?,?] c,
-        float[1,40,?,?] d, float[1,40,1,1] e, float[1,24,?] f, float[1,24,?] t) {{
+WINDOWS = """g (float[1,40,{h},{w}] x, float[1,20,{n}] sound) => (
+        float[1,40,?,?] a, float[1,80,?,?] b, float[1,20,?,?] c, float[1,40,?,?] d,
+        float[1,40,1,1] e, float[1,24,?] f, float[1,24,?] t) {{
     fours = Conv<pads=[1,1,1,1], group=10>(x, of_fours, bias)  a = Add(fours, x)
     b = Conv<pads=[0,3,0,3], strides=[1,2], dilations=[1,2], group=40>(x, doubling)
     c = Conv<group=20>(x, halving)
