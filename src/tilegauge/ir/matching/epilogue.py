@@ -89,23 +89,28 @@ def first_read(epilogue: Epilogue, position: int) -> int:
     return 0 if isinstance(step, Input) and step.argument == PASSED_ON else position
 
 
+def _operands(epilogue: Epilogue, position: int, name: str) -> tuple[int, ...]:
+    """Returns those of the step at that position, or none if it is another op."""
+    step = epilogue[position - 1] if position else None
+    return step.operands if isinstance(step, Step) and step.name == name else ()
+
+
+def softmax_peak(epilogue: Epilogue, position: int) -> int:
+    """Returns where the row's maximum is, if the value is the sum of exp(x - maximum). Otherwise it returns 0."""
+    terms = _operands(epilogue, position, "arith.addf")
+    exponent = _operands(epilogue, terms[0], "math.exp") if len(terms) == 1 else ()
+    shifted = _operands(epilogue, exponent[0], "arith.subf") if exponent else ()
+    peaked = _operands(epilogue, shifted[1], "arith.maximumf") if shifted else ()
+    is_own = len(peaked) == 1 and first_read(epilogue, peaked[0]) == first_read(epilogue, shifted[0])
+    return shifted[1] if is_own else 0
+
+
 def has_normal_reciprocal(epilogue: Epilogue, position: int) -> bool:
     """Says whether the value is known to be neither tiny nor huge, unless it is 0 or not finite.
 
     That holds for a square root, and for a softmax's sum, which lies between 1 and the length of its row.
     """
-
-    def operands(position: int, name: str) -> tuple[int, ...]:
-        step = epilogue[position - 1] if position else None
-        return step.operands if isinstance(step, Step) and step.name == name else ()
-
-    if operands(position, "math.sqrt"):
-        return True
-    if len(terms := operands(position, "arith.addf")) != 1 or not (exponent := operands(terms[0], "math.exp")):
-        return False
-    shifted = operands(exponent[0], "arith.subf")
-    peaked = operands(shifted[1], "arith.maximumf") if shifted else ()
-    return len(peaked) == 1 and first_read(epilogue, peaked[0]) == first_read(epilogue, shifted[0])
+    return bool(_operands(epilogue, position, "math.sqrt") or softmax_peak(epilogue, position))
 
 
 def is_elementwise(op: Op) -> bool:

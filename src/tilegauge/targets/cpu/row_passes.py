@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from tilegauge.ir.matching.epilogue import PASSED_ON, Epilogue, Input, RowReduction, Step
+from tilegauge.ir.matching.epilogue import PASSED_ON, Epilogue, Input, RowReduction, Step, softmax_peak
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector
 from tilegauge.targets.cpu import functions
@@ -56,6 +56,9 @@ class RowPasses:
         code, lanes, (term,), vectors = self._code, self._lanes, step.operands, width // self._lanes
         start = code.constant(step.attributes["start"], lanes, step.dtype)
         keeps, reduce = self._may_keep(position, step), partial(functions.apply, code, step.name)
+        epilogue = self._match.epilogue
+        if any(softmax_peak(epilogue, later + 1) == position for later in range(position, len(epilogue))):
+            reduce = partial(_greater, code)
 
         def combine(column: Index, totals: Sequence[Vector], length: Length) -> list[Vector]:
             totals = list(totals)
@@ -76,6 +79,11 @@ class RowPasses:
     def _finish(self, column: Index, count: Length) -> None:
         for row, place in enumerate(self._rows):
             self._finisher.store(self._value(len(self._match.epilogue), row, column, count), place(column), count)
+
+
+def _greater(code: Executable, x: Vector, y: Vector) -> Vector:
+    """Is one instruction, since it may pass over a NaN. In a softmax that still reaches the result, through the sum."""
+    return code.apply("arith.select", code.compare("ogt", x, y), x, y)
 
 
 def _needs_source(epilogue: Epilogue, position: int, kept: int) -> bool:
