@@ -44,7 +44,7 @@ def test_a_trial_store_opens_whole(path):
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("*/trials.sqlite")), ids=lambda path: path.parent.name)
-def test_a_new_search_leaves_the_stored_trials_as_they_are(cli, own_cache, path):
+def test_a_new_search_leaves_the_stored_trials_as_they_are(cli, own_cache, path, short_search):
     def rows():
         with closing(sqlite3.connect(own_cache / "trials.sqlite")) as raw:
             return set(raw.execute("SELECT * FROM trials"))
@@ -52,7 +52,7 @@ def test_a_new_search_leaves_the_stored_trials_as_they_are(cli, own_cache, path)
     own_cache.mkdir()
     shutil.copy(path, own_cache)
     before = rows()
-    assert cli("tune matmul --m 32 --n 32 --k 16 --budget 1s").status == 0
+    assert cli("tune matmul --m 32 --n 32 --k 16 --budget 1h").status == 0
     assert before < rows()
 
 

@@ -1,7 +1,6 @@
 """Advice and summaries follow from evidence."""
 
 import json
-import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -50,12 +49,6 @@ LOOKUP = """func.func @main(%table: tensor<8xf32>, %at: tensor<i64>, %divisor: t
   %share = arith.divsi %seven, %divisor : tensor<i32>
   return %picked, %share : tensor<f32>, tensor<i32>
 }"""  # noqa: E501
-
-
-def test_a_short_budget_says_what_was_not_tried_and_what_would_do(cli):
-    outcome = cli(f"tune {two_layers().write('m.mlir')} --budget 1s --fresh -o out")
-    (budget,) = re.findall(r"before most tiles and the stock flags \S+ were tried; --budget (\d+)s would", outcome.out)
-    assert int(budget) > tilegauge.load("out").results[0]["elapsed_s"]
 
 
 def test_a_model_whose_every_build_fails_alike_is_given_up_at_once(wrap_compiler):  # noqa: F811
@@ -135,9 +128,9 @@ def test_plans_with_equal_counts_of_rewrites_have_ratings_of_their_own(plans):  
 def test_one_failed_profile_costs_no_other_build(brief, monkeypatch):
     profile, calls, time_ns = Verifier.profile, [], Search.time_ns
 
-    def fails_once(self, verdict):
+    def fails_once(self, verdict, *more):
         calls.append(verdict)
-        return [] if len(calls) == 3 else profile(self, verdict)
+        return [] if len(calls) == 3 else profile(self, verdict, *more)
 
     monkeypatch.setattr(Verifier, "profile", fails_once)
     monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))

@@ -73,7 +73,8 @@ def test_a_result_with_rare_parts(row, kind):
 
 FRESH = {
     "bench": lambda: tilegauge.bench(MATMUL, configs=2, peer=True),
-    "tune": lambda: tilegauge.tune(MATMUL, budget="1s"),
+    "tune": lambda: tilegauge.tune(MATMUL, budget="1h"),
+    "untimed tune": lambda: tilegauge.tune(MATMUL, budget="0.001s"),
     "build": lambda: tilegauge.build("kernel.mlir", output="built"),
     "profile": lambda: tilegauge.profile("kernel.mlir", repeat=5),
     "compare": lambda: tilegauge.compare("kernel.mlir", "kernel.mlir", budget="0.1s"),
@@ -83,7 +84,7 @@ FRESH = {
 
 
 @pytest.mark.parametrize("verb", FRESH)
-def test_a_fresh_result(verb, quick):
+def test_a_fresh_result(verb, quick, short_search):
     sources.write("kernel.mlir", sources.matmul(8, 8, 8))
     Path("whole.json").write_text(FRESH[verb]().to_json())
     assert_refused_or_drawn("whole.json")

@@ -35,6 +35,7 @@ from tilegauge.targets.gpu.target import Gpu, detect_gpu
 from tilegauge.targets.space import walk
 from tilegauge.targets.target import Host
 from tilegauge.tuning.session import open_session
+from tilegauge.tuning.strategy import Patience
 
 NETWORK = """
 net (float[1,4,8,8] image) => (float[8,32] y) {
@@ -62,7 +63,7 @@ def test_the_cost_of_a_call_is_taken_out():
     assert on_device(Block([2000], 0), 10, Block([100], 0), 1).call_ns == 0
 
 
-def test_all_verbs_give_the_devices_time_whatever_a_call_costs(lavapipe, cli, monkeypatch):
+def test_all_verbs_give_the_devices_time_whatever_a_call_costs(lavapipe, cli, monkeypatch, short_search):
     def card(self, callee, cases, *_):
         return Block([1_200_000 + 7_900 * callee.executable.launches] * 3, 0)
 
@@ -72,7 +73,7 @@ def test_all_verbs_give_the_devices_time_whatever_a_call_costs(lavapipe, cli, mo
     rows = [
         *tilegauge.bench([problem, "own.mlir"], target="vulkan").results,
         *tilegauge.bench(problem, target="vulkan", launches=7).results,
-        *tilegauge.tune(problem, target="vulkan", budget="1s").results,
+        *tilegauge.tune(problem, target="vulkan", budget="1h").results,
     ]
     for row in rows:
         assert (row["median_ns"], row["device_ns"], row["call_ns"], row["gflops"]) == (7900, 7900, 1_200_000, 1.037)
@@ -183,7 +184,7 @@ def test_the_roofs_are_measured_once(lavapipe, own_cache, monkeypatch):
 @pytest.mark.parametrize("records_captures", [True, False])
 def test_a_whole_model_is_tuned(lavapipe, brief, cli, monkeypatch, records_captures):
     monkeypatch.setattr(Gpu, "records_captures", records_captures)
-    for name, value in {"tuner._IDLE_WAVES": 1, "tuner._STOCK_SPREAD": 1e3, "selection._HELPS": 0}.items():
+    for name, value in {"selection.THOROUGH": Patience(1, 1, 100), "tuner._STOCK_SPREAD": 1e3}.items():
         monkeypatch.setattr(f"tilegauge.tuning.{name}", value)
     outcome = cli(f"tune {network()} --target vulkan --arch host --budget 1h --fresh -o out")
     (row,) = tilegauge.load("out").results

@@ -52,13 +52,13 @@ def ours_win(monkeypatch):
     monkeypatch.setattr(Turns, "speed_against", lambda self, _: faster if self.executable.folder else slower)
     monkeypatch.setattr(Turns, "undisturbed_speed_against", Turns.speed_against)
 
-    part_ns = InModelSelection.part_ns
+    rule_ns = InModelSelection.rule_ns
 
-    def slow_without_a_schedule(self, part, config):
-        time_ns = part_ns(self, part, config)
+    def slow_without_a_schedule(self, rule, config):
+        time_ns = rule_ns(self, rule, config)
         return time_ns and time_ns * (1 if config else 1000)
 
-    monkeypatch.setattr(InModelSelection, "part_ns", slow_without_a_schedule)
+    monkeypatch.setattr(InModelSelection, "rule_ns", slow_without_a_schedule)
     monkeypatch.setattr("tilegauge.tuning.selection._LEAST_SHARE", 0)
 
 

@@ -14,6 +14,7 @@ from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, repeats_dispatches
 from tilegauge.compiler.spec import LIBRARY_FLAG, SPEC_FLAG
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.pace import KERNEL
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
@@ -23,7 +24,7 @@ from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.runtime.backend import Runtime
 from tilegauge.targets.registry import TARGETS
-from tilegauge.tuning.budget import KERNEL_BUDGET_S, Budget
+from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.cluster_session import open_sessions
 from tilegauge.tuning.session import Session
 from tilegauge.tuning.tuned_folder import TunedFolder
@@ -39,18 +40,20 @@ def tune(
     output: str | os.PathLike[str] | None = None,
     filter: str | None = None,
     on_progress: Listener | None = None,
+    started: float | None = None,
     **options: Unpack[TuneOptions],
 ) -> Result[TuneRow]:
     """Gives a row for each problem, with the winner timed afresh against IREE's default.
 
-    `budget` is the wall time for each problem, in seconds or as `30s` or `10m`; by default 30s for a kernel and 5m for
-    a model. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to rebuild
-    the winner. `cases`, `dims`, `feed_back` and `parameters` are as for `profile`, and so are `function`, `inputs`,
-    `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is as for
-    `bench`. With `example_inputs`, a tuple of arguments or a dictionary of keywords, `problems` is one
+    The search ends by itself. `budget` is the most wall time for each problem, in seconds or as `30s` or `10m`; by
+    default 30s for a kernel and 5m for a model. The first one's counts from this call, or from `started`, a reading of
+    `time.monotonic()`. The folder `output` gets the result and, for each problem, all that stock iree-compile needs to
+    rebuild the winner. `cases`, `dims`, `feed_back` and `parameters` are as for `profile`, and so are `function`,
+    `inputs`, `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is
+    as for `bench`. With `example_inputs`, a tuple of arguments or a dictionary of keywords, `problems` is one
     `torch.nn.Module` or JAX function. `dynamic_shapes` is as in `torch.export`. An `ExportedProgram` needs neither.
     """
-    started = time.monotonic()
+    started = time.monotonic() if started is None else started
     refuse_unknown("tune", options, TuneOptions)
     with as_file(problems, example_inputs, dynamic_shapes, options) as (file, options):
         problems = file if file is problems else from_options(Mlir, {**options, "path": file})
@@ -75,7 +78,7 @@ def _tune(
         raise TilegaugeError(f"tune writes its own spec and checks every answer: no {SPEC_FLAG} or {REPEAT_FLAG}")
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
-    budget_s = given_s or KERNEL_BUDGET_S
+    budget_s = given_s or KERNEL.budget_s
     folder = None if output is None else TunedFolder(Path(output), gathered)
 
     with open_sessions(settings, runs=True, per_device=1, most=len(gathered)) as sessions:

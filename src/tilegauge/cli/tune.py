@@ -1,6 +1,8 @@
 """tilegauge tune"""
 
 import shlex
+import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -17,10 +19,12 @@ _COMMON = ("--budget", "--output", "--case", "--dim", "--peer", "--threads", "--
 
 
 def main(argv: list[str]) -> int:
+    # Until now the process has only loaded Python and this package, so its CPU time is its age.
+    started = time.monotonic() - (time.process_time() if sys.argv[1:] == ["tune", *argv] else 0)
     description = "Searches for the fastest build of each kernel or model, checks it, and writes it to a folder."
     parser = Parser("tune", OPERANDS, description, common=_COMMON)
     add = parser.group("tune")
-    help = "the most wall time for each problem, the final check included (default: 30s for a kernel, 5m for a model)"
+    help = "the most wall time for each problem; a search may end sooner (default: 30s for a kernel, 5m for a model)"
     add("--budget", metavar="TIME", help=help)
     add("-v", "--verbose", action="store_true", help="also show where the tuning time went")
     add_output_flag(add, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file")
@@ -48,7 +52,8 @@ def main(argv: list[str]) -> int:
     options = options_of(args, TuneOptions) | {"tags": outputs.tags}
     if not chosen and folder.is_dir() and any(folder.iterdir()) and not (folder / RESULT_FILE).exists():
         raise TilegaugeError(f"the folder {folder} holds other files; choose one with -o")
-    result = run_workflow(partial(tune, problems, budget=args.budget, output=folder, filter=args.filter, **options))
+    work = partial(tune, problems, budget=args.budget, output=folder, filter=args.filter, started=started, **options)
+    result = run_workflow(work)
     for row in result.results:
         if args.verbose and row.get("time_spent"):
             print_text(time_spent_text(row), stderr=True)

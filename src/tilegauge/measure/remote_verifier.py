@@ -21,7 +21,7 @@ from tilegauge.measure.verifier import Verdict, Verifier, own_answers
 from tilegauge.records.schema import Generation
 from tilegauge.runtime.backend import Callee, Runtime
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.recording import DispatchTime
+from tilegauge.runtime.recording import RECORDED_NS, DispatchTime
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker_state import WorkerState
 
@@ -145,10 +145,10 @@ class RemoteVerifier(Verifier):
             filled_in = {"failure": raced} if isinstance(raced, Failure) else vars(raced[number])
             vars(timing).update(filled_in, executable=timing.executable)
 
-    def profile(self, verdict: Verdict) -> list[DispatchTime]:
+    def profile(self, verdict: Verdict, recorded_ns: int = RECORDED_NS) -> list[DispatchTime]:
         assert verdict.binary
         alone = [one.binary.path for one in verdict.binary.benchmarks if one.binary]
-        dispatches = self._ask([verdict.binary.path, *alone], Verifier.profile, verdict)
+        dispatches = self._ask([verdict.binary.path, *alone], Verifier.profile, verdict, recorded_ns)
         return [] if isinstance(dispatches, Failure) else dispatches
 
     def generation(self, verdict: Verdict) -> Generation:

@@ -26,7 +26,7 @@ from tilegauge.records.schema import Generation
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.recording import DispatchTime, calls_to_record
+from tilegauge.runtime.recording import RECORDED_NS, DispatchTime, calls_to_record
 from tilegauge.runtime.reproducer import Fault, Reproducer, Subject
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
@@ -340,10 +340,10 @@ class Verifier:
                 wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
             take_turns(timings, turn, criterion, self._runner.runtime.host_threads, with_reference)
 
-    def profile(self, verdict: Verdict) -> list[DispatchTime]:
+    def profile(self, verdict: Verdict, recorded_ns: int = RECORDED_NS) -> list[DispatchTime]:
         """Returns the dispatches, the slowest first, or none where the runtime records nothing."""
         assert verdict.binary
-        is_gpu, calls = self._runner.runtime.is_gpu, calls_to_record(verdict.call_ns, fewest=1)
+        is_gpu, calls = self._runner.runtime.is_gpu, calls_to_record(verdict.call_ns, 1, recorded_ns)
         if is_gpu:
             calls = min(calls, _MOST_RECORDED_ON_GPU)
         if self._scenario.program.weights_file:

@@ -27,7 +27,7 @@ _PROGRAM = "iree-benchmark-module"
 _FAMILIES = "queue-events,host-execution,memory-events,executable-metadata"
 _WORKERS_FAMILY = "command-region-events"  # which slows tiny kernels, so only a capture that is kept has it
 _GPU_FAMILIES = "dispatch-events,device-queue-events"
-_RECORDED_NS = 200_000_000
+RECORDED_NS = 200_000_000
 _MOST_CALLS = 100
 
 
@@ -73,9 +73,9 @@ def blended(recordings: Sequence[Recording]) -> Recording:
     return Recording(dispatches, "", None if None in dropped else sum(dropped), None if None in pools else max(pools))
 
 
-def calls_to_record(call_ns: float, fewest: int = 5) -> int:
-    """Returns as many calls as take about 0.2 s, and at least `fewest` unless they are slow."""
-    return max(fewest if call_ns < 1e9 else 1, min(_MOST_CALLS, round(_RECORDED_NS / max(1, call_ns))))
+def calls_to_record(call_ns: float, fewest: int = 5, recorded_ns: int = RECORDED_NS) -> int:
+    """Returns as many calls as take about `recorded_ns`, and at least `fewest` unless they are slow."""
+    return max(fewest if call_ns < 1e9 else 1, min(_MOST_CALLS, round(recorded_ns / max(1, call_ns))))
 
 
 def record(

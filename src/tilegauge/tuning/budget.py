@@ -1,13 +1,20 @@
 """One problem's wall time: how much is left, where it went, and what the caller is told meanwhile."""
 
+import math
+import threading
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from tilegauge.core.errors import TilegaugeWarning
+from tilegauge.core.pace import KERNEL
 from tilegauge.records.schema import StageTime
 
-KERNEL_BUDGET_S, MODEL_BUDGET_S = 30.0, 300.0
+
+class OutOfTime(Exception):
+    """Ends the block of `Budget.until`."""
 
 
 class Budget:
@@ -15,29 +22,51 @@ class Budget:
 
     def __init__(self, started: float, given_s: float | None, listener: Callable[[str, float], None]) -> None:
         """`listener` gets the activity, and the share of the budget that is gone."""
-        self.started, self._given_s, self._listener = started, given_s, listener
-        self.default_s = KERNEL_BUDGET_S
-        self.earlier_s = 0.0  # spent by the runs that this one carries on
+        self.started, self.given_s, self._listener = started, given_s, listener
+        self.total_s = given_s or KERNEL.budget_s
+        self.closing_s = 0.0  # set aside for writing the folder and the reports
         self.best_so_far = ""
-        self._stage = "starting"
-        self._since = started
+        self._stage, self._since = "starting", started
         self._spent_s: dict[str, float] = defaultdict(float)
-
-    @property
-    def total_s(self) -> float:
-        return self._given_s or self.default_s
+        self._cutoff = math.inf
 
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self.started
 
     @property
-    def end(self) -> float:
-        """When the budget runs out. Earlier runs count, so a finished search goes straight to its final check."""
-        return self.started + self.total_s - self.earlier_s
+    def deadline(self) -> float:
+        return self.started + self.total_s - self.closing_s
+
+    @property
+    def left_s(self) -> float:
+        return self.deadline - time.monotonic()
 
     def report_progress(self) -> None:
+        if time.monotonic() > self._cutoff:
+            raise OutOfTime
         self._listener(f"{self._stage}{self.best_so_far}", min(1.0, self.elapsed_s / self.total_s))
+
+    @contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Abandons the block, with its compiles, at the first report of progress after the deadline."""
+        outer, self._cutoff = self._cutoff, min(deadline, self._cutoff)
+        try:
+            with suppress(OutOfTime):
+                yield
+        finally:
+            self._cutoff = outer
+
+    @contextmanager
+    def warning_at_the_end(self, message: str) -> Iterator[None]:
+        """Warns as soon as a budget that the user gave runs out inside the block, whatever the block is waiting for."""
+        timer = threading.Timer(self.left_s, warnings.warn, [message, TilegaugeWarning])
+        if self.given_s:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

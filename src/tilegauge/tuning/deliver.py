@@ -1,42 +1,36 @@
-"""The end of a search: rebuild the winner as the user will, check that binary, and time it afresh."""
+"""The end of a search: build the winner as the user will, check that binary, and time it afresh."""
 
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from tilegauge.core.pace import TURN_NS
+from tilegauge.compiler.build import Failure
 from tilegauge.measure.generation import MOST_GENERATION_S
 from tilegauge.measure.rows import add_default, add_peer, outcome, rounded, speed_over
 from tilegauge.measure.timing import FEWEST_ROUNDS, STEADY_ROUNDS, Timing, until
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.result import FAILED
 from tilegauge.records.schema import TuneRow
-from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Config
-from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
-from tilegauge.tuning.search import Search
+from tilegauge.tuning.final_build import FinalBuild
+from tilegauge.tuning.search import Search, not_by_itself
 
-_TIMING_SHARE = 0.1  # of the budget
-_LONGEST_TIMING_S = 10.0
-_OVERTIME_SHARE = 0.07
-_ROUNDS_WANTED = 10
-_SLOW_ROUND_SHARE = 0.03  # of the budget; from here on, fewer rounds than an interval needs are better than overtime
-_MODEL_TURN_S = 0.06
-_CHECK_SHARE = 0.7  # of a model's compile: the time that checking each of its rewrites takes
+_TIMING_SHARE, _LONGEST_TIMING_S = 0.1, 3.0  # of the budget, and at most; slow calls take as long as their rounds do
+_BETWEEN_TURNS_S = 0.02
+_PEER_SHARE = 0.25  # of the first build's time, in which the same answers were computed several times over
 _FLAG_TRIALS, _FLAGS_SHARE = 6, 0.25  # for finding which of a stock winner's flags are needed
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
 CLEARLY_FASTER = 1.01
 _FAR_FASTER = 1.08  # the same for the quickest calls, whose interval does not allow for drift
-Verdicts = dict[Config, Verdict]
-Race = tuple[dict[Config, Timing], Timing | None]  # of the builds, and of the peer
+_NO_TIME = Failure("timed_out", "the budget left no time for it")
 
 
 @dataclass(frozen=True)
 class Winner:
     config: Config
     verdict: Verdict  # on the binary that is delivered
-    timings: dict[Config, Timing]  # its own, and those of the builds that it is held against
-    peer: Timing | None
+    timings: Mapping[Config, Timing] = field(default_factory=dict)  # its own and its rivals', if there was time
+    peer: Timing | None = None
 
 
 def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
@@ -45,134 +39,149 @@ def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
 
 
 class Delivery:
-    def __init__(self, search: Search, finals: FinalBuilds) -> None:
-        self._search, self._budget, self._finals = search, search.budget, finals
+    def __init__(self, search: Search, first_s: float) -> None:
+        """`first_s` is what the first build and its check took, and so what the winner's will."""
+        self._search, self._budget, self._first_s = search, search.budget, first_s
         self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
-        self._peer_s = self._usual_s / 2 if search.session.settings.peer else 0.0
-        self._first = search.first if search.scenario.pace.by_dispatch else None
+        self._peer_s = _PEER_SHARE * first_s if search.session.settings.peer else 0.0
+        # A model's rules were chosen one by one, which a noisy spell can lead astray. So its first build races too.
+        is_rival = search.pace.by_dispatch and search.first.config not in search.stock
+        self._first = search.first.config if is_rival else None
+        self.is_hurried = False  # after Ctrl-C
 
     def _baselines(self) -> list[Config]:
         """Returns the builds that the winner must beat, the simplest first."""
         search = self._search
-        configs = [search.default, search.best_stock() if search.scenario.pace.by_dispatch else None]
-        return [config for config in dict.fromkeys(configs) if config and search.verdicts[config].binary]
+        configs = [search.default, search.best_stock() if search.pace.by_dispatch else None]
+        return [config for config in dict.fromkeys(configs) if config and search.has_passed(config)]
 
-    def _round_s(self) -> float:
-        search = self._search
-        configs = [config for config in (*self._baselines(), self._first, search.best()) if config in search.verdicts]
-        calls_s = [search.verdicts[config].call_ns / 1e9 for config in configs if config]
-        if search.scenario.pace.by_dispatch:
-            return sum(_MODEL_TURN_S + 1.5 * call_s for call_s in calls_s)
-        return sum(max(call_s, 2 * TURN_NS / 1e9) for call_s in calls_s)
-
-    def _timing_s(self) -> float:
-        round_s = self._round_s()
-        wanted_s = min(_ROUNDS_WANTED * round_s, 0.1 * self._budget.total_s)
-        return max(self._usual_s, wanted_s, FEWEST_ROUNDS * round_s) + self._peer_s
+    def turn_s(self, call_ns: float) -> float:
+        pace = self._search.pace
+        warm_up_ns = call_ns if call_ns < pace.warm_up_below_ns else 0
+        return _BETWEEN_TURNS_S + (warm_up_ns + max(call_ns, pace.turn_ns)) / 1e9
 
     def needs_s(self) -> float:
         """Returns the time to set aside for all of it."""
-        compile_s = max(self._search.compile_s, min(2.0, 0.08 * self._budget.total_s))
-        has_rewrites = isinstance(self._search.space, PlanSpace) and self._search.space.rewrites
-        generation_s = MOST_GENERATION_S if self._search.scenario.decoder else 0.0
-        flags_s = 0.0
-        if self._search.best() in self._search.stock[1:]:
-            flags_s = min(_FLAG_TRIALS * (compile_s + self._round_s()), _FLAGS_SHARE * self._budget.total_s)
-        # A round's time goes on the winner's check, and for a model another on recording its kernels and the default's.
-        calls_s = self._round_s() * (2 if self._search.scenario.pace.by_dispatch else 1)
-        return (
-            compile_s * (1 + _CHECK_SHARE if has_rewrites else 1) + calls_s + self._timing_s() + generation_s + flags_s
-        )
+        search = self._search
+        configs = [*self._baselines(), self._first, search.best()]
+        verdicts = [search.verdicts[config] for config in configs if config and search.has_passed(config)]
+        round_s = sum(self.turn_s(verdict.call_ns) for verdict in verdicts)
+        needs_s = self._first_s + self._peer_s + max(self._usual_s, (1 + FEWEST_ROUNDS) * round_s)
+        if search.pace.by_dispatch:
+            needs_s += 2 * max(map(search.profile_s, verdicts), default=0)
+        if search.scenario.decoder:
+            needs_s += MOST_GENERATION_S
+        if search.best() in search.stock[1:]:
+            needs_s += min(_FLAG_TRIALS * (search.compile_s + round_s), _FLAGS_SHARE * self._budget.total_s)
+        return needs_s
 
-    def choose(self, leader: Config | None, deadline: float) -> Winner | None:
-        """A leader that fails now is struck, and the best in the races takes its place. Deadline 0 asks for haste."""
-        search, first = self._search, self._first
-        has_failed = first in search.tried and search.tried[first].status in FAILED
-        if first and has_failed and deadline and search.verdicts[search.default].binary:
-            self._rebuilt(first)  # what is left of it is what `build` delivers, so the winner must be held to it
-        config = leader if leader not in search.verdicts or search.verdicts[leader].binary else search.best()
+    def built(self, config: Config) -> FinalBuild | None:
+        """Returns the build that the user would get; None if the budget ends first, and the first build is at hand."""
+        search, (first, checked) = self._search, self._search.first
+        has_first = bool(checked.binary) and (first not in search.verdicts or search.has_passed(first))
+        if config == first and has_first:
+            return search.first
+        with self._budget.until(self._budget.deadline if has_first else math.inf):
+            left, verdict = search.finals.of(config)
+            return FinalBuild(left, not_by_itself(verdict, search.verdicts.get(left)))
+        return None
+
+    def choose(self, leader: Config | None) -> Winner | None:
+        """A leader that fails now is struck, and the best in the races takes its place."""
+        search = self._search
+        config = search.best() if leader in search.verdicts and not search.has_passed(leader) else leader
         while config:
-            if winner := self._attempt(config, deadline):
+            left, verdict = self.built(config) or search.first
+            if not verdict.binary:
+                search.reject(config, verdict)
+            elif left == search.default and config not in search.stock and search.best_stock() not in (None, left):
+                return self.choose(search.best_stock())  # nothing of ours is left of it
+            elif winner := self._raced(left, verdict):
                 return winner
+            elif left != config:
+                search.reject(config, search.verdicts[left])
             config = search.best()
         return None
 
-    def _rebuilt(self, config: Config) -> FinalBuild:
-        """Returns the build that the user will get. If that has lost some choices, it takes the other's place."""
-        search, (left, verdict) = self._search, self._finals.of(config)
-        if left != config and verdict.binary:
-            search.substitute(config, left, verdict)
-            self._first = left if config == self._first else self._first
-        earlier = search.verdicts.get(left)
-        if verdict.status == "ok" and earlier and earlier.is_reference:  # it cannot vouch for itself
-            verdict = replace(verdict, status=earlier.status, reason=earlier.reason)
-        return FinalBuild(left, verdict)
-
-    def _attempt(self, wanted: Config, deadline: float) -> Winner | None:
-        search = self._search
-        config, verdict = self._rebuilt(wanted)
-        if not verdict.binary:
-            search.reject(wanted, verdict)
-            return None
-        if config != wanted and config in search.stock:
-            return None  # nothing of ours is left of it, and other stock flags may be faster
-        # What is delivered launches its kernels once. The build that repeats them as the default does is timed.
-        build = search.space.build(config)
-        timed = search.verdicts[config] if build.launches > 1 or build.twin_launches else verdict
-        baselines = self._baselines()
+    def _raced(self, config: Config, verdict: Verdict) -> Winner | None:
+        """Times a delivery beside its rivals, and returns the simplest that none clearly beats; None if it fails."""
+        search, baselines = self._search, self._baselines()
         if config in baselines:
             baselines = baselines[: baselines.index(config)]
-        others = [other for other in (*baselines, self._first) if other and other != config]
-        timings = {other: search.verdicts[other] for other in others if other in search.verdicts} | {config: timed}
-        raced, peer = self._race({c: v for c, v in timings.items() if v.binary}, config, baselines, deadline)
-        if failure := raced[config].failure:
+        entrants = {other: search.verdicts[other] for other in (*baselines, self._first) if search.has_passed(other)}
+        entrants[config] = verdict
+        # What is delivered launches its kernels once. The build that repeats them as the default does is timed.
+        if (build := search.space.build(config)).launches > 1 or build.twin_launches:
+            if not search.has_passed(config):
+                return Winner(config, verdict)
+            entrants[config] = search.verdicts[config]
+        timings, peer = self.race(entrants, config)
+        if config not in timings:
+            return Winner(config, verdict)
+        if failure := timings[config].failure:
             search.reject(config, Verdict(failure.status, failure.reason))
             return None
 
-        raced = {other: timing for other, timing in raced.items() if not timing.failure}
-        best, *ladder = (other for other in (*baselines, config) if other in raced)
+        timings = {other: timing for other, timing in timings.items() if not timing.failure}
+        best, *ladder = (other for other in (*baselines, config, self._first) if other and other in timings)
         for other in ladder:
-            if _is_clearly_faster(raced[other], raced[best]):
+            if other != best and _is_clearly_faster(timings[other], timings[best]):
                 best = other
-        # The parts were chosen one by one, and a noisy spell can lead that astray.
-        if self._first and self._first in raced and _is_clearly_faster(raced[self._first], raced[best]):
-            best = self._first
-        if best != config and (simpler := self._rebuilt(best)).verdict.binary:
-            is_raced = simpler.config == best
-            return Winner(best, simpler.verdict, raced, peer) if is_raced else self._attempt(config, deadline)
-        return Winner(config, verdict, raced, peer)
+        simpler = self.built(best) if best != config else None
+        if simpler and simpler.config == best and simpler.verdict.binary:
+            return Winner(best, simpler.verdict, timings, peer)
+        return Winner(config, verdict, timings, peer)
 
-    def _race(self, verdicts: Verdicts, config: Config, baselines: Sequence[Config], deadline: float) -> Race:
-        """All that the row will hold against the winner take part in every round, so that its figures fit together."""
-        verifier = self._search.verifier
-        timings, peer = {other: verifier.timing(verdict) for other, verdict in verdicts.items()}, verifier.peer_timing()
-        entrants = [*timings.values(), *([peer] if peer else [])]
-        self._time(entrants, min(deadline, time.monotonic() + 1.5 * self._timing_s()))
-        if deadline > 0 and baselines and not any(timing.failure for timing in timings.values()):
-            pair = timings[config], timings[baselines[-1]]
-            if pair[0].speed_against(pair[1]).high > CLEARLY_FASTER and not _is_clearly_faster(*pair):
-                # One noisy spell should not cost the user a real gain.
-                overtime_s = min(_OVERTIME_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
-                self._time(entrants, time.monotonic() + overtime_s)
+    def race(self, verdicts: Mapping[Config, Verdict], wanted: Config) -> tuple[dict[Config, Timing], Timing | None]:
+        """Times the builds and the peer, all in every round, so that a row's figures fit together.
+
+        Where the fewest rounds do not fit in the budget, the slowest are left out, and `wanted` last of all.
+        """
+        search, budget = self._search, self._budget
+        timings = {config: search.verifier.timing(verdict) for config, verdict in verdicts.items()}
+        with budget.stage("timing the winner"):
+            peer = search.verifier.peer_timing() if budget.left_s > self._peer_s else None
+            entrants = [timing for timing in (*timings.values(), peer) if timing and not timing.failure]
+            entrants.sort(key=lambda timing: 0 if timing is timings[wanted] else timing.call_ns)
+            # A module's first call, after it has been loaded again, is no sample.
+            while entrants and (1 + FEWEST_ROUNDS) * self._round_s(entrants) > budget.left_s:
+                entrants.pop().failure = _NO_TIME
+            timings = {config: timing for config, timing in timings.items() if timing in entrants}
+            if entrants:
+                self._time(entrants)
+            rivals = [timings[config] for config in self._baselines() if config in timings and config != wanted]
+            has_time = not self.is_hurried and self._round_s(entrants) < budget.left_s
+            if rivals and has_time and not any(timing.failure for timing in timings.values()):
+                ours, theirs = timings[wanted], rivals[-1]
+                if ours.speed_against(theirs).high > CLEARLY_FASTER and not _is_clearly_faster(ours, theirs):
+                    self._time(entrants)  # one noisy spell should not cost the user a real gain
         return timings, peer
 
-    def _time(self, timings: Sequence[Timing], deadline: float) -> None:
-        is_slow = self._round_s() > max(0.3, _SLOW_ROUND_SHARE * self._budget.total_s)
-        criterion = until(deadline, FEWEST_ROUNDS if is_slow else STEADY_ROUNDS)
-        with self._budget.stage("timing the winner"):
-            self._search.verifier.race(timings, criterion, self._search.session.settings.timeout_s, with_reference=True)
+    def _round_s(self, timings: Sequence[Timing]) -> float:
+        return sum(self.turn_s(timing.call_ns) for timing in timings)
 
-    def describe(self, winner: Winner, row: TuneRow, deadline: float) -> None:
-        """Adds the winner and its times to the row."""
-        search, config, timing = self._search, winner.config, winner.timings[winner.config]
+    def _time(self, timings: Sequence[Timing]) -> None:
+        """Adds rounds. With slow calls, fewer than an interval needs are better than a long wait."""
+        search, left_s = self._search, self._budget.left_s
+        is_slow = STEADY_ROUNDS * self._round_s(timings) > min(left_s, 2 * _LONGEST_TIMING_S, self._budget.total_s / 5)
+        end = time.monotonic() + (0 if self.is_hurried else min(self._usual_s, left_s))
+        criterion = until(end, FEWEST_ROUNDS if is_slow else STEADY_ROUNDS)
+        search.verifier.race(timings, criterion, search.session.settings.timeout_s, with_reference=True)
+
+    def describe(self, winner: Winner, row: TuneRow) -> None:
+        """Adds the winner to the row, and the comparisons that were made."""
+        search, config, timing = self._search, winner.config, winner.timings.get(winner.config)
         row.update(outcome(winner.verdict, timing))
         row.update({"config": str(config), "knobs": config.knobs()})
-
+        if search.scenario.open_axes:
+            row["checked_dims"] = search.verifier.checked_dims
+        if not timing:
+            return
         if search.default in winner.timings:
             add_default(row, timing, winner.timings[search.default])
         stock = config if config in search.stock else search.best_stock()
         were_tried = stock != search.default or any(other in search.ratings.of for other in search.stock[1:])
-        if search.scenario.pace.by_dispatch and stock in winner.timings and were_tried:
+        if search.pace.by_dispatch and stock in winner.timings and were_tried:
             row.update({"stock_config": str(stock), "stock_median_ns": winner.timings[stock].kept_median_ns})
             speedup = speed_over(timing, winner.timings[stock])
             row["stock_speedup"], row["stock_speedup_low"], row["stock_speedup_high"] = rounded(speedup)
@@ -180,8 +189,6 @@ class Delivery:
             row["first_config"] = str(self._first)
             row["first_build_speedup"] = round(1 / speed_over(timing, winner.timings[self._first]).value, 3)
         add_peer(row, timing, winner.peer)
-        if search.scenario.open_axes:
-            row["checked_dims"] = search.verifier.checked_dims
-        if search.scenario.decoder and deadline:
+        if search.scenario.decoder and not self.is_hurried and self._budget.left_s > MOST_GENERATION_S:
             with self._budget.stage("timing the winner"):
                 row["generation"] = search.verifier.generation(winner.verdict)

@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from tilegauge.measure.verifier import Verdict
+from tilegauge.records.schema import TuneRow
 from tilegauge.targets.space import Choices, Config
 from tilegauge.tuning.search import Search
+from tilegauge.tuning.strategy import THOROUGH
 
 # A configuration loses this much standing for each neighbour of it that is proposed, and for each faster one of its
 # layout. So the best gets most of a wave, yet a close rival with another layout is not starved by noise.
@@ -45,7 +48,7 @@ def propose(space: Choices, times_ns: Mapping[Config, float], tried: Collection[
 class Nearby:
     """Goes by the ratings of whole builds."""
 
-    is_repairing = False
+    patience, share_rewritten = THOROUGH, 1.0
 
     def __init__(self, search: Search) -> None:
         self._search = search
@@ -66,3 +69,6 @@ class Nearby:
 
     def time_ns(self, config: Config) -> float:
         return self._search.time_ns(config)
+
+    def describe(self, row: TuneRow, config: Config, verdict: Verdict) -> None:
+        """A kernel's configuration says it all."""

@@ -9,26 +9,25 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tilegauge.compiler.build import Binary, Build, Failure
-from tilegauge.core.pace import TURN_NS
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.timing import StopCriterion, Timing, knockout, until
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import Status, Trial
-from tilegauge.targets.space import Config, Knobs, Space
+from tilegauge.runtime.recording import RECORDED_NS, DispatchTime
+from tilegauge.targets.space import Config, Knobs
 from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
 from tilegauge.tuning.ratings import Rating, Ratings
 from tilegauge.tuning.session import Session
 
-# How far behind the fastest a candidate may be after each round of a race, and still get another.
-_MARGINS = (3.0, 2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.2, 1.15, 1.15, 1.1)
-_MODEL_MARGINS = (2.0, 1.5)  # a model's builds are told apart by their profiles
-_LEADERS = 2  # who run in every race
 _FINALISTS = 5
 _CONTENDER_WITHIN = 1.3  # times the best
 # A call that takes this many times the fastest one has no chance, and may never return.
 _CALL_LIMIT_FACTOR = 10
 _LEAST_CALL_LIMIT_S = 2.0
 _LEAST_COMPILE_LIMIT_S = 5.0
+_LATER_CALLS = 8  # of a build after its check: to rate it, to time it beside the winner, and to profile it
+_PROFILE_START_S = 0.3
 _DUPLICATE = Verdict("compiled", "the same code as another")
 
 
@@ -45,19 +44,30 @@ class StoredTrial:
     reproducer: str | None = None
 
 
+def not_by_itself(verdict: Verdict, earlier: Verdict | None) -> Verdict:
+    """Returns the verdict on another build of one configuration. If the earlier gave the answers, it proves nothing."""
+    if verdict.status == "ok" and earlier and earlier.is_reference:
+        return replace(verdict, status=earlier.status, reason=earlier.reason, is_reference=True)
+    return verdict
+
+
 class Search:
     """One problem's trials. Each goes to the store as it ends, and a new Search carries on from there."""
 
-    def __init__(self, session: Session, scenario: Scenario, space: Space, scope: str, budget: Budget) -> None:
-        self.session, self.scenario, self.space, self.scope, self.budget = session, scenario, space, scope, budget
-        self.verifier = session.executor.verifier(scenario)
-        self.stock: Sequence[Config] = space.stock()
+    def __init__(
+        self, session: Session, scenario: Scenario, finals: FinalBuilds, first: FinalBuild, scope: str, budget: Budget
+    ) -> None:
+        """`first` is what `build` would deliver."""
+        assert finals.verifier
+        self.session, self.scenario, self.scope, self.budget = session, scenario, scope, budget
+        self.finals, self.first, self.space, self.verifier = finals, first, finals.space, finals.verifier
+        self.pace = scenario.pace
+        self.stock: Sequence[Config] = self.space.stock()
         self.default = self.stock[0]
-        self.first: Config | None = next(iter(space.seeds()), None)
         self.ratings = Ratings()
         self.verdicts: dict[Config, Verdict] = {}  # of this process: a stored trial is checked again before it runs
         self.tried: dict[Config, StoredTrial] = {}
-        self.compile_s = 0.0  # of the first builds, side by side
+        self.compile_s = first.verdict.compiled.compile_s if first.verdict.compiled else 0.0
         self.upcoming: Sequence[Config] = ()  # the next wave, if it is being compiled already
         self.pending: Sequence[Config] = ()  # while that wave is proposed, the one that is about to be measured
         self._fingerprints: dict[str, Config] = {}
@@ -68,40 +78,42 @@ class Search:
         compiler = self.session.compiler
         return compiler.jobs if self.session.cluster else compiler.jobs_for(self.space.build(self.default))
 
-    def start(self) -> None:
-        """Whatever the budget, brings in the default, which all else is checked against, and the first build."""
-        opening = [config for config in (self.default, self.first) if config]
-        started = time.monotonic()
-        compiled = self._compile(list(dict.fromkeys([*opening, *self.stock]))[: max(2, self.jobs)], math.inf)
-        self.compile_s = max(time.monotonic() - started, *(getattr(o, "compile_s", 0) for o in compiled.values()))
-        self._verify(self.default, compiled.pop(self.default))
-        for config in [config for config, outcome in compiled.items() if isinstance(outcome, Failure)]:
-            self._verify(config, compiled.pop(config))
-        for config in self.stock[1:]:
-            # Only a stock build may give the answers that ours are held to.
-            is_hopeless = not compiled and self.fails_alike()
-            if not self.verifier.checked_against and config not in self.tried and not is_hopeless:
-                self.admit([config], math.inf)
-        for config, outcome in compiled.items():
-            if config not in self.tried:
-                self._verify(config, outcome)
+    def start(self, deadline: float) -> None:
+        """Brings in the first build, IREE's default, and the likeliest stock flags if a job is free for them."""
+        (first, verdict), default = self.first, self.verifier.default_verdict
+        # A delivery shares no code with a candidate, so it could not show which stock flags change nothing.
+        is_adopted = not verdict.binary or (self.pace.holds_weights and first not in self.stock)
+        if default and not default.binary:
+            self._take(self.default, default)
+        if is_adopted:
+            self._take(first, verdict)
+        opening = [config for config in dict.fromkeys([self.default, first]) if config not in self.verdicts]
+        if len(opening) < self.jobs and time.monotonic() + 3 * self.compile_s < deadline:
+            opening += self.stock[1:2]
+        sources = self.verifier.checked_against
+        self.admit(opening, deadline)
+        if is_adopted and verdict.binary and self.verifier.checked_against != sources:
+            with self.budget.stage("verifying"):  # the default build has given answers too
+                again = self.verifier.judge(self.space.build(first), verdict.binary, self.session.settings.timeout_s)
+            if not again.binary:
+                self.reject(first, again)
 
-    def restore(self, records: Iterable[Mapping[str, Any]]) -> int:
+    def restore(self, records: Iterable[Mapping[str, Any]], deadline: float) -> int:
         """Takes in the trials of earlier runs, brings back their leaders, and returns how many trials there were."""
         count = 0
         for record in records:
             with suppress(KeyError, TypeError):  # a trial that does not fit this space has not been made
                 trial = StoredTrial(**record)
                 config = self.space.restore(trial.knobs)
-                has_failed_now = config in self.verdicts and not self.verdicts[config].binary
+                has_failed_now = config in self.verdicts and not self.has_passed(config)
                 # A time limit comes from the budget and the hour's load, so it is not held against a later run.
                 if trial.status != "timed_out" and trial.build == self._key(config):
                     count += trial.status != _DUPLICATE.status
                     if not has_failed_now:
                         self._restore(config, trial)
-        leaders = self.ratings.ranking()[: 1 if self.scenario.pace.by_dispatch else _FINALISTS]
+        leaders = self.ratings.ranking()[: _FINALISTS if self.pace.playoff_share else 1]
         leaders += [config for config in self.ratings.ranking() if config in self.stock][:1]
-        self.admit([config for config in dict.fromkeys(leaders) if config not in self.verdicts], math.inf)
+        self.admit([config for config in dict.fromkeys(leaders) if config not in self.verdicts], deadline)
         return count
 
     def _restore(self, config: Config, trial: StoredTrial) -> None:
@@ -137,8 +149,8 @@ class Search:
             ahead.start(list(map(self.space.build, self.upcoming)), self._compile_limit_s, deadline)
         for config, outcome in compiled.items():
             # Quick ones are worth checking even late, since their compile has been paid for.
-            if time.monotonic() + self._fastest_call_s() < deadline + 0.3:
-                self._verify(config, outcome)
+            if time.monotonic() + self._fastest_call_s() < min(deadline + 0.3, self.budget.deadline):
+                self._verify(config, outcome, deadline + 0.3)
 
     def drop_upcoming(self) -> None:
         self.upcoming = ()
@@ -149,10 +161,8 @@ class Search:
         """Races those that have passed their check, but have no rating yet, with the leaders."""
         if not (newcomers := self._newcomers()):
             return
-        by_dispatch = self.scenario.pace.by_dispatch
-        known = self._ranked()[:1] if by_dispatch else self._contenders(_LEADERS, rivals=1)
-        margins = _MODEL_MARGINS if by_dispatch else _MARGINS
-        timings = self._race([*known, *newcomers], lambda arms: knockout(margins, deadline, arms[: len(known)]))
+        known = self._contenders(self.pace.leaders, self.pace.rivals)
+        timings = self._race([*known, *newcomers], lambda own: knockout(self.pace.margins, deadline, own[: len(known)]))
         self.ratings.update({config: Rating(t.undisturbed_ns, len(t.blocks)) for config, t in timings.items()})
         for config in timings:
             self._record(config)
@@ -160,7 +170,7 @@ class Search:
     def playoff(self, deadline: float) -> None:
         """Times the best few at length."""
         finalists = self._contenders(_FINALISTS - 2, rivals=2)
-        round_s = sum(max(self.verdicts[config].call_ns, TURN_NS) for config in finalists) / 1e9
+        round_s = sum(max(self.verdicts[config].call_ns, self.pace.turn_ns) for config in finalists) / 1e9
         if len(finalists) < 2 or time.monotonic() + 6 * round_s >= deadline:
             return
         timings = self._race(finalists, lambda _: until(deadline))
@@ -174,14 +184,27 @@ class Search:
 
     def release(self) -> None:
         """Lets go of the builds that are out of the running. A model's are as large as its weights."""
-        if not self.scenario.pace.by_dispatch:
+        if not self.pace.holds_weights:
             self.verifier.release_all_but([self.verdicts[config] for config in self._contenders(_FINALISTS, rivals=2)])
             return
         self.verifier.release_all_but([])
-        kept = (self.default, self.first, self.best(), self.best_stock(), self.best_of_ours())
+        kept = (self.default, self.first.config, self.best(), self.best_stock(), self.best_of_ours())
         for config in self._ranked():
             if config not in kept and (binary := self.verdicts.pop(config).binary):
                 self.session.compiler.discard(binary)
+
+    def profile(self, verdict: Verdict, recorded_ns: int = RECORDED_NS) -> list[DispatchTime]:
+        """Returns the times of a build's dispatches; none if the device records none, or the budget has no room."""
+        if not verdict.binary or self.profile_s(verdict) > self.budget.left_s:
+            return []
+        with self.budget.stage("profiling"):
+            return self.verifier.profile(verdict, recorded_ns)
+
+    def profile_s(self, verdict: Verdict) -> float:
+        return _PROFILE_START_S + 2 * verdict.call_ns / 1e9
+
+    def has_passed(self, config: Config | None) -> bool:
+        return config in self.verdicts and bool(self.verdicts[config].binary)
 
     def best(self) -> Config | None:
         return next(iter([*self._ranked(), *self._newcomers()]), None)
@@ -203,22 +226,19 @@ class Search:
         return self.ratings.of[config].time_ns if config in self.ratings.of else math.inf
 
     def reject(self, config: Config, verdict: Verdict) -> None:
-        self.verdicts[config] = verdict
-        self.ratings.of.pop(config, None)
-        self._record(config)
+        self._take(config, replace(verdict, binary=None))
 
-    def substitute(self, config: Config, left: Config, verdict: Verdict) -> None:
-        """Takes a configuration out of the running, and puts in what is left of it without its faulty choices."""
-        self.verdicts.pop(config, None)
-        self.ratings.of.pop(config, None)
-        if left not in self.verdicts or not self.verdicts[left].binary:
-            self.verdicts[left] = verdict
+    def _take(self, config: Config, verdict: Verdict, fingerprint: str | None = None) -> None:
+        self.verdicts[config] = verdict
+        if not verdict.binary:
+            self.ratings.of.pop(config, None)
+        self._record(config, verdict, fingerprint)
 
     @property
     def is_blind(self) -> bool:
-        """Whether the first build passed a check that no fault could have failed. Other builds would pass it too."""
-        verdict = self.verdicts.get(self.first) if self.first else None
-        return bool(verdict and verdict.binary and not self._can_fail(verdict))
+        """Whether our first build passed a check that no fault could have failed. Other builds would pass it too."""
+        first, verdict = self.first
+        return first not in self.stock and bool(verdict.binary) and not self._can_fail(verdict)
 
     def _can_fail(self, verdict: Verdict) -> bool:
         """Says whether a fault would have shown, or will when a quantized winner is checked layer by layer."""
@@ -245,7 +265,7 @@ class Search:
         for config in close[leaders:]:
             if len(chosen) < leaders + rivals and all(config.layout != other.layout for other in chosen):
                 chosen.append(config)
-        seeds = self.space.seeds()
+        seeds = self.space.seeds() if rivals else ()
         return list(dict.fromkeys([*chosen, *[config for config in ranked if config in seeds][:1]]))
 
     def _fastest_call_s(self) -> float:
@@ -255,9 +275,9 @@ class Search:
         return self.session.compiler.key(self.space.build(config))
 
     def _compile_limit_s(self, batch: Sequence[Build]) -> float:
-        """One compile that hangs must not take the whole budget. Only the opening ones are waited for in full."""
+        """One compile that hangs must not take the whole budget. Only the default's is waited for in full."""
         limit_s = self.session.settings.timeout_s
-        if self.space.build(self.default) in batch or (self.scenario.pace.by_dispatch and not self.compile_s):
+        if self.space.build(self.default) in batch:
             return limit_s
         alone_s = max(_LEAST_COMPILE_LIMIT_S, self.budget.total_s / 6, 5 * self.compile_s)
         return min(limit_s, alone_s * (3 + len(batch)) / 4)
@@ -269,32 +289,34 @@ class Search:
             compiled = executor.compile(list(builds.values()), self._compile_limit_s, deadline, report)
         return {config: compiled[build] for config, build in builds.items() if build in compiled}
 
-    def _verify(self, config: Config, outcome: Binary | Failure) -> None:
+    def _verify(self, config: Config, outcome: Binary | Failure, deadline: float) -> None:
         fingerprint = outcome.fingerprint if isinstance(outcome, Binary) else None
         if fingerprint and self._fingerprints.setdefault(fingerprint, config) != config:
             self._record(config, _DUPLICATE, fingerprint)
             return
-        is_default, fastest_s = config == self.default, self._fastest_call_s()
+        is_default, earlier = config == self.default, self.verifier.default_verdict
+        fastest_s = 0 if is_default else self._fastest_call_s()
         limit_s = self.call_limit_s(fastest_s) if fastest_s else self.session.settings.timeout_s
+        # A build whose calls would not all fit in the budget is given up in its first one.
+        fitting_s = (deadline - time.monotonic()) / (len(self.verifier.cases) + _LATER_CALLS)
+        limit_s = min(limit_s, max(fitting_s, 2 * self.first.verdict.call_ns / 1e9, self.budget.total_s / 20))
         with self.budget.stage("verifying"):
-            verdict = self.verifier.judge(self.space.build(config), outcome, limit_s, is_default)
+            verdict = self.verifier.judge(self.space.build(config), outcome, limit_s, is_default and not earlier)
+        verdict = not_by_itself(verdict, earlier if is_default else None)
         # Where the check cannot tell, only what `build` would deliver may take the place of stock flags.
-        if not self._can_fail(verdict) and config not in self.stock and config != self.first:
+        if not self._can_fail(verdict) and config not in self.stock and config != self.first.config:
             verdict = replace(verdict, binary=None)
-        self.verdicts[config] = verdict
-        if not verdict.binary:
-            self.ratings.of.pop(config, None)
-            if isinstance(outcome, Binary) and self.scenario.pace.by_dispatch:
-                self.session.compiler.discard(outcome)
-        self._record(config, verdict, fingerprint)
+        if not verdict.binary and isinstance(outcome, Binary) and self.pace.holds_weights:
+            self.session.compiler.discard(outcome)
+        self._take(config, verdict, fingerprint)
 
     def _race(self, configs: Sequence[Config], criterion: Callable[..., StopCriterion]) -> dict[Config, Timing]:
         """Returns the timings of those that came through."""
         timings = {config: self.verifier.timing(self.verdicts[config]) for config in configs}
-        arms = list(timings.values())
+        entrants = list(timings.values())
         limit_s = self.call_limit_s(max(self.verdicts[config].call_ns for config in configs) / 1e9)
         with self.budget.stage("timing"):
-            self.verifier.race(arms, criterion(arms), limit_s)
+            self.verifier.race(entrants, criterion(entrants), limit_s)
         for config, timing in timings.items():
             if timing.failure:
                 self.reject(config, Verdict(timing.failure.status, timing.failure.reason))

@@ -1,4 +1,4 @@
-"""Tunes one problem, a kernel or a whole model: the first build, waves of candidates, and the delivery."""
+"""Tunes one problem, a kernel or a whole model: the build that `build` delivers, waves of candidates, the delivery."""
 
 import math
 import time
@@ -10,14 +10,13 @@ from tilegauge.compiler.build import Failure
 from tilegauge.core.settings import MODEL_TIMEOUT
 from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import Problem
-from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.rows import outcome, problem_fields, unprepared_row, with_rates
+from tilegauge.measure.timing import STEADY_ROUNDS
 from tilegauge.records.schema import TuneRow
-from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.plans import PlanSpace
 from tilegauge.targets.space import Config
-from tilegauge.tuning.budget import MODEL_BUDGET_S, Budget
-from tilegauge.tuning.contents import add_contents
-from tilegauge.tuning.deliver import Delivery
+from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.deliver import Delivery, Winner
 from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.final_build import FinalBuilds
 from tilegauge.tuning.manifest import add_manifest
@@ -26,16 +25,13 @@ from tilegauge.tuning.needed_flags import add_needed_flags
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.selection import RECORD, InModelSelection
 from tilegauge.tuning.session import Session
-from tilegauge.tuning.strategy import Strategy
+from tilegauge.tuning.strategy import THOROUGH, Strategy
 
 _SPENT = "seconds spent"  # a record of the store, beside the trials
 _BLIND = "The check could not show a fault, so only the first build and stock flags were tried."
-_PLAYOFF_SHARE = 0.08
 _LONGEST_PLAYOFF_S = 10.0
-# The search ends once so many waves in a row have together gained less than this.
-_IDLE_WAVES, _LEAST_GAIN = 5, 0.01
-# Sets of stock flags lie within about this factor of each other, so the rest are tried only if one comes that close.
-_STOCK_SPREAD = 1.25
+_CLOSING_SHARE = 0.08  # of the time up to the first checked build, which also grows with the model and the host's load
+_STOCK_SPREAD = 1.25  # where stock flags are this far ahead, a model's best rules are not worth putting together
 
 
 @dataclass(frozen=True)
@@ -48,165 +44,181 @@ class Tuned:
 def tune_problem(session: Session, problem: Problem, budget: Budget, timeout: float | str | None) -> Tuned:
     """After Ctrl-C the outcome is the best so far. If there is none yet, the interrupt is raised again."""
     for_models = replace(session, settings=replace(session.settings, timeout=timeout or MODEL_TIMEOUT))
-    with budget.stage("importing"):
-        scenario = for_models.scenario(problem)
-    if isinstance(scenario, Failure):
-        return Tuned({**unprepared_row(problem, scenario), "default_median_ns": None, "speedup": None, "candidates": 0})
-    if scenario.pace.by_dispatch:
-        session, budget.default_s = for_models, MODEL_BUDGET_S
+    overrun = f"not even the first checked build fits in {budget.total_s:g} s; it will be delivered untimed"
+    with budget.warning_at_the_end(f"{problem.name}: {overrun}"):
+        with budget.stage("importing"):
+            scenario = for_models.scenario(problem)
+        if isinstance(scenario, Failure):
+            row = unprepared_row(problem, scenario)
+            return Tuned({**row, "default_median_ns": None, "speedup": None, "candidates": 0})
+        session = for_models if scenario.pace.holds_weights else session
+        budget.total_s, imported_s = budget.given_s or scenario.pace.budget_s, budget.elapsed_s
+        with budget.stage("planning"):
+            finals = FinalBuilds(session, scenario, budget)
+            first = finals.first()
+    budget.closing_s = _CLOSING_SHARE * budget.elapsed_s
+    search = Search(session, scenario, finals, first, session.scope("tune", scenario), budget)
     with budget.stage("planning"):
-        return Tuner(session, scenario, budget).run(problem.name)
+        return Tuner(search, Delivery(search, budget.elapsed_s - imported_s)).run(problem.name)
 
 
 class Tuner:
-    def __init__(self, session: Session, scenario: Scenario, budget: Budget) -> None:
-        self._session, self._scenario, self._budget = session, scenario, budget
-        scope = session.scope("tune", scenario)
-        if session.settings.fresh:
-            session.store.forget(scope)
-        self._records = session.store.read(scope)
-        budget.earlier_s = self._records.pop(_SPENT, {"seconds": 0.0})["seconds"]
-        self._finals = FinalBuilds(session, scenario, budget)
-        self._search = Search(session, scenario, self._finals.space, scope, budget)
-        self._finals.verifier = self._search.verifier
-        self._delivery = Delivery(self._search, self._finals)
-        self._strategy: Strategy = Nearby(self._search)
-        self._resumed = 0
+    def __init__(self, search: Search, delivery: Delivery) -> None:
+        self.search, self._delivery, self._budget = search, delivery, search.budget
+        if search.session.settings.fresh:
+            search.session.store.forget(search.scope)
+        self._records = search.session.store.read(search.scope)
+        self._earlier = self._records.pop(_SPENT, {"seconds": 0.0})  # of the runs that this one carries on
+        self._resumed, rules = 0, self._records.pop(RECORD, {})
+        self.strategy: Strategy = Nearby(search)
+        if search.pace.by_dispatch and isinstance(search.space, PlanSpace):
+            self.strategy = InModelSelection(search, search.space, rules)
 
     def run(self, name: str) -> Tuned:
-        search, budget = self._search, self._budget
-        deadline = budget.started + 0.99 * budget.total_s
+        search, delivery, (first, checked) = self.search, self._delivery, self.search.first
+        if checked.binary and self._budget.left_s < delivery.turn_s(checked.call_ns):
+            stopped = f"The first checked build took {self._budget.elapsed_s:.1f} s, which left no time for more."
+            return self._outcome(name, Winner(first, checked), stopped)
         try:
             self._start()
             stopped = self._refine()
-            self._save_time(max(budget.earlier_s, budget.total_s))
-            winner = self._delivery.choose(self._leader(), deadline)
+            self._save_time(is_finished=True)
+            winner = delivery.choose(self._leader())
         except KeyboardInterrupt:
             search.drop_upcoming()
-            if search.best() is None:
+            self._budget.best_so_far = "; delivering the best so far, and Ctrl-C again gives up"
+            stopped, delivery.is_hurried = "It was interrupted.", True
+            if not (winner := delivery.choose(search.best() or first)):
                 raise
-            budget.best_so_far = "; delivering the best so far, and Ctrl-C again gives up"
-            stopped, deadline = "It was interrupted.", 0
-            winner = self._delivery.choose(search.best(), deadline)
+        return self._outcome(name, winner, stopped)
 
-        row: TuneRow = {**problem_fields(name, self._scenario), **outcome(search.verdicts[search.default])}
-        row.update({"config": "default", "default_median_ns": None, "speedup": None, "stopped": stopped})
+    def _outcome(self, name: str, winner: Winner | None, stopped: str) -> Tuned:
+        search, budget, session, scenario = self.search, self._budget, self.search.session, self.search.scenario
+        row: TuneRow = {**problem_fields(name, scenario), "config": "default", "stopped": stopped}
+        row.update({"default_median_ns": None, "speedup": None})
         if winner:
-            row.pop("reproducer", None)
-            row.pop("first_wrong_node", None)
-            self._delivery.describe(winner, row, deadline)
-            row.update(self._session.executor.provenance())
-        if winner and isinstance(self._strategy, InModelSelection) and isinstance(search.space, PlanSpace):
-            add_contents(row, search, search.space, self._strategy, winner)
-        if winner:
-            add_needed_flags(row, search, winner, deadline)
-        if self._finals.dropped:
-            row["dropped_rules"] = self._finals.dropped
+            self._delivery.describe(winner, row)
+            row.update(session.executor.provenance())
+            self.strategy.describe(row, winner.config, winner.verdict)
+            if not self._delivery.is_hurried:
+                add_needed_flags(row, search, winner)
+        else:
+            row.update(outcome(search.verdicts.get(search.default, search.first.verdict)))
+        if search.finals.dropped:
+            row["dropped_rules"] = search.finals.dropped
         timed = search.verdicts.get(winner.config if winner else search.default)
-        row.update(device_fields(self._session, self._scenario, timed.binary if timed else None, row))
-        if self._scenario.pace.by_dispatch:
-            row["budget_s"] = budget.total_s
-        row["checked_against"] = search.verifier.checked_against
-        if search.verifier.peer_reason and self._scenario.framework:
-            row.update({"peer": self._scenario.framework.label, "peer_reason": search.verifier.peer_reason})
+        row.update(device_fields(session, scenario, timed.binary if timed else None, row))
+        row.update({"budget_s": budget.total_s, "checked_against": search.verifier.checked_against})
+        if search.verifier.peer_reason and scenario.framework:
+            row.update({"peer": scenario.framework.label, "peer_reason": search.verifier.peer_reason})
         trials = search.trials()
         row.update({"candidates": len(trials), "resumed_candidates": self._resumed, "trials": trials})
-        row.update({"time_spent": budget.time_spent(), "elapsed_s": round(budget.elapsed_s, 2)})
         search.verifier.release_all_but([])
         binary = winner.verdict.binary if winner else None
         if binary:
-            add_manifest(self._session, self._scenario, binary)
-        return Tuned(with_rates(row), binary.folder if binary else None, is_interrupted=deadline == 0)
+            add_manifest(session, scenario, binary)
+        row.update({"time_spent": budget.time_spent(), "elapsed_s": round(budget.elapsed_s, 2)})
+        return Tuned(with_rates(row), binary.folder if binary else None, self._delivery.is_hurried)
 
     def _start(self) -> None:
-        search, parts = self._search, self._records.pop(RECORD, {})
-        search.start()
-        opening = list(search.verdicts)
-        if self._scenario.pace.by_dispatch and isinstance(search.space, PlanSpace):
-            self._strategy = InModelSelection(search, search.space, parts)
-            self._finals.dropped = self._strategy.dropped  # one list, so that neither tries what the other dropped
-        self._resumed = search.restore(self._records.values())
-        self._learn([] if parts else opening, self._budget.end)
+        search = self.search
+        deadline = self._budget.deadline - 2 * STEADY_ROUNDS * self._delivery.turn_s(search.first.verdict.call_ns)
+        search.start(deadline)
+        self._resumed = search.restore(self._records.values(), self._budget.deadline - self._delivery.needs_s())
+        self._learn([search.first.config], self._search_end())
+
+    def _search_end(self) -> float:
+        """Earlier runs count, so a finished search goes straight to its final check."""
+        is_finished = self._earlier.get("is_finished") and not self._budget.given_s
+        earlier_s: float = math.inf if is_finished else self._earlier["seconds"]
+        return self._budget.deadline - self._delivery.needs_s() - earlier_s
 
     def _learn(self, configs: list[Config], deadline: float) -> None:
-        search = self._search
+        search = self.search
         search.rate_newcomers(deadline)
-        self._strategy.observe(configs, deadline)
+        self.strategy.observe(configs, deadline)
         search.release()
-        self._save_time(min(self._budget.earlier_s + self._budget.elapsed_s, self._budget.total_s))
+        self._save_time(is_finished=False)
         if (best_ns := search.time_ns(search.best())) < math.inf:
             self._budget.best_so_far = f"; best of {len(search.ratings.of)} so far: {format_ns(best_ns)}"
 
-    def _save_time(self, spent_s: float) -> None:
-        self._session.store.write(self._search.scope, _SPENT, {"seconds": max(spent_s, self._budget.earlier_s)})
+    def _save_time(self, is_finished: bool) -> None:
+        """A finished search has used up a budget that the user gave. Without one, any that is given may extend it."""
+        budget, earlier_s = self._budget, self._earlier["seconds"]
+        spent_s = min(math.inf if is_finished and budget.given_s else earlier_s + budget.elapsed_s, budget.total_s)
+        record = {"seconds": max(spent_s, earlier_s), "is_finished": is_finished or self._earlier.get("is_finished")}
+        self.search.session.store.write(self.search.scope, _SPENT, record)
 
     def _refine(self) -> str:
         """Tries waves of candidates for as long as that pays, and returns why it stopped."""
-        search, strategy, budget = self._search, self._strategy, self._budget
-        playoff_s = 0.0 if self._scenario.pace.by_dispatch else min(_PLAYOFF_SHARE * budget.total_s, _LONGEST_PLAYOFF_S)
-        pace_s = 1.2 * search.compile_s / search.jobs  # for each candidate
+        search, strategy = self.search, self.strategy
+        playoff_s = min(search.pace.playoff_share * self._budget.total_s, _LONGEST_PLAYOFF_S)
+        each_s = 1.2 * search.compile_s / search.jobs  # for a candidate
         leaders = [strategy.leader()]
         stopped = ""
         while not stopped:
-            started, end = time.monotonic(), budget.end - self._delivery.needs_s()
-            count = min(strategy.wave_size, int((end - playoff_s - started) / max(pace_s, 0.01)))
+            started, end = time.monotonic(), self._search_end()
+            count = int(min(strategy.wave_size, max(0, end - playoff_s - started) / max(each_s, 0.01)))
             if search.fails_alike():
                 stopped = "Every build failed in the same way, so no more were tried."
             elif count < min(search.jobs, strategy.wave_size):
-                stopped = self._out_of_budget(len(leaders) - 1, pace_s * strategy.wave_size)
+                stopped = self._out_of_budget(len(leaders) - 1, each_s * strategy.wave_size)
             elif configs := list(search.upcoming) or self._wave(count):
                 search.admit(configs, end + playoff_s / 4, partial(self._wave, count))
                 self._learn(configs, end)
-                pace_s = (time.monotonic() - started) / max(len(configs), search.jobs)
+                each_s = (time.monotonic() - started) / max(len(configs), search.jobs)
                 leaders.append(strategy.leader())
-                if self._has_converged(leaders):
-                    stopped = (
-                        f"More search no longer pays: {_IDLE_WAVES} waves in a row gained under {_LEAST_GAIN:.0%}."
-                    )
+                stopped = self._converged(leaders)
             else:
                 stopped = _BLIND if search.is_blind else "There was nothing left to try."
         search.drop_upcoming()
         if playoff_s:
-            search.playoff(min(budget.end - self._delivery.needs_s(), time.monotonic() + 2 * playoff_s))
+            search.playoff(min(self._search_end(), time.monotonic() + 2 * playoff_s))
         return stopped
 
     def _out_of_budget(self, waves: int, wave_s: float) -> str:
         """Says what was not tried, and what budget would do."""
-        search, budget = self._search, self._budget
+        search, budget = self.search, self._budget
+        if self._earlier.get("is_finished") and not waves:
+            return "An earlier run finished this search; a larger --budget extends it."
         if waves > 1 or self._resumed:
             return "The budget ended the search, so a larger one may find more."
-        has_ours = any(verdict.binary for config, verdict in search.verdicts.items() if config not in search.stock)
-        untried = ["most tiles" if has_ours or not search.first else "the rewrites one by one"]
-        untried += [f"the stock flags {config}" for config in search.stock if config not in search.tried][:1]
-        enough_s = max(budget.total_s, budget.elapsed_s + self._delivery.needs_s()) + _IDLE_WAVES * wave_s
+        stock = next((config for config in search.stock if config not in search.tried), None)
+        untried = ["most tiles"]
+        if stock:
+            untried.append("IREE's default" if stock == search.default else f"the stock flags {stock}")
+        enough_s = max(budget.total_s, budget.elapsed_s + self._delivery.needs_s()) + THOROUGH.idle_waves * wave_s
         return f"The budget ended before {' and '.join(untried)} were tried; --budget {enough_s:.0f}s would try them."
 
     def _wave(self, count: int) -> list[Config]:
-        search = self._search
+        search = self.search
         stock = [config for config in search.stock if config not in search.tried and config not in search.pending]
-        has_rival = any(config in search.ratings.of for config in search.stock[1:])
-        if has_rival and search.time_ns(search.best_stock()) > _STOCK_SPREAD * search.time_ns(search.best()):
-            stock = []
+        if any(config in search.ratings.of for config in search.stock[1:]):
+            # Other flags may speed up what we leave to IREE by any factor, but not what we rewrite.
+            least_ns = self.strategy.share_rewritten * search.time_ns(search.best_stock())
+            stock = stock if least_ns <= search.pace.stock_margin * search.time_ns(search.best()) else []
         if search.is_blind:
             return stock[:1]
-        return [*stock[:1], *self._strategy.propose(count - len(stock[:1]))]
+        return [*stock[:1], *self.strategy.propose(count - len(stock[:1]))]
 
-    def _has_converged(self, leaders: list[Config | None]) -> bool:
-        earlier, now = leaders[max(0, len(leaders) - 1 - _IDLE_WAVES)], leaders[-1]
-        if len(leaders) <= _IDLE_WAVES or not earlier or not now or self._strategy.is_repairing:
-            return False
-        return self._strategy.time_ns(earlier) < (1 + _LEAST_GAIN) * self._strategy.time_ns(now)
+    def _converged(self, leaders: list[Config | None]) -> str:
+        """Says so if the last waves gained too little. `leaders` are those before the first wave and after each."""
+        strategy, patience = self.strategy, self.strategy.patience
+        if not patience or len(leaders) <= patience.fewest_waves:
+            return ""
+        earlier, now = leaders[-1 - patience.idle_waves], leaders[-1]
+        if not (earlier and now and strategy.time_ns(earlier) < (1 + patience.least_gain) * strategy.time_ns(now)):
+            return ""
+        waves = f"{patience.idle_waves} waves in a row" if patience.idle_waves > 1 else "the last wave"
+        return f"More search no longer pays: {waves} gained under {patience.least_gain:.0%}."
 
     def _leader(self) -> Config | None:
-        """A model's best parts are put together only now, and are worth a build unless stock flags are far ahead."""
-        search = self._search
+        """A model's best rules are put together only now. Where one of them fails, its next best takes its place."""
+        search = self.search
         is_behind = search.time_ns(search.best_of_ours()) > _STOCK_SPREAD * search.time_ns(search.best_stock())
         if is_behind or not search.best():
-            return search.best()
-        strategy, leader = self._strategy, self._strategy.leader()
-        while isinstance(strategy, InModelSelection) and isinstance(leader, Plan):
-            if not (faults := self._finals.rewrite_check.faults(leader)):
-                break
-            strategy.drop_rewrites(leader, faults)
-            leader = strategy.leader()
+            return search.best() or search.first.config
+        tried, leader = None, self.strategy.leader()
+        while leader and leader != tried and self._delivery.built(leader):
+            tried, leader = leader, self.strategy.leader()
         return leader

@@ -42,13 +42,18 @@ def _rivals(row: TuneRow) -> list[Trial]:
     return [trial for trial in row.get("trials", ()) if trial["config"] != "default" and trial["rated_ns"]]
 
 
+def _is_build(rows: Sequence[TuneRow]) -> bool:
+    """Whether the rows are of `build`, or of a `tune` whose budget ended before anything was timed."""
+    return all("candidates" not in row or not (row["median_ns"] or row["status"] in FAILED) for row in rows)
+
+
 def _is_untuned(row: TuneRow) -> bool:
-    return row.get("config") == "default" and "trials" in row and not _rivals(row)
+    return row.get("config") == "default" and "trials" in row and bool(row["median_ns"]) and not _rivals(row)
 
 
 def _lacks_stock_flags(row: TuneRow) -> bool:
     """Whether the search of a model timed no stock flags but the default."""
-    return "rewrites" in row and "trials" in row and all(map(_is_ours, _rivals(row)))
+    return "rewrites" in row and "trials" in row and bool(row["median_ns"]) and all(map(_is_ours, _rivals(row)))
 
 
 def _compared(row: TuneRow) -> TuneRow:
@@ -115,8 +120,9 @@ def _unmeasured(row: TuneRow) -> Iterator[str]:
         counts = ", ".join(f"{count} {status}" for status, count in failed.items())
         yield f"Candidates left out: {counts}; see `trials` in the result file."
     if _lacks_stock_flags(row):
-        yield "No stock flags but IREE's default were timed."
-    if "kernels_reason" in row:
+        has_default = row.get("config") == "default" or row.get("speedup")
+        yield "No stock flags but IREE's default were timed." if has_default else "No stock flags were timed."
+    if "kernels_reason" in row and row["median_ns"]:
         yield stopped(f"The kernels are not all known: {row['kernels_reason']}")
     count = len(row.get("kernels", ()))
     unknown = count - len(_retiled(row))
@@ -190,7 +196,7 @@ def _speedups(rows: Sequence[TuneRow]) -> list[float]:
 
 def _headline(rows: Sequence[TuneRow]) -> tuple[str, str]:
     failed, speedups = sum(row["status"] in FAILED for row in rows), _speedups(rows)
-    is_build = not any("candidates" in row for row in rows)
+    is_build = _is_build(rows)
     who = f"{failed or len(rows):,} of {plural(len(rows), 'problem')}" if rows[1:] else rows[0]["name"]
     if failed:
         return f"{who} could not be {'built' if is_build else 'tuned'}", "bad"
@@ -242,8 +248,9 @@ def account(result: Result[TuneRow]) -> Account:
         speed = [f"Geometric mean speed-up: {geometric_mean(speedups):.2f}x, over {over}."]
     if rows[1:] and (untuned := [row["name"] for row in rows if _is_untuned(row)]):
         unmeasured.append(f"Only IREE's default was timed for {few(untuned)}.")
-    if is_build := not any("candidates" in row for row in rows):
-        unmeasured.append("Nothing was timed; `tilegauge tune` does that.")
+    if is_build := _is_build(rows):
+        way_out = "a larger --budget" if "candidates" in only else "`tilegauge tune`"
+        unmeasured.append(f"Nothing was timed; {way_out} does that.")
     else:
         speed += [*peer_speed(rows), *run_notes(rows)]
     return Account(
