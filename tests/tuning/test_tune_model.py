@@ -49,7 +49,12 @@ def ours_win(monkeypatch):
     time_ns = Search.time_ns
     monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
     faster, slower = Estimate(2.0, 1.9, 2.1), Estimate(0.5, 0.4, 0.6)
-    monkeypatch.setattr(Turns, "speed_against", lambda self, _: faster if self.executable.folder else slower)
+
+    def schedules(timing):
+        """A delivery beats any other build, and one with more schedules beats one with fewer."""
+        return (timing.executable.folder / "spec.mlir").stat().st_size if timing.executable.folder else -1
+
+    monkeypatch.setattr(Turns, "speed_against", lambda a, b: faster if schedules(a) > schedules(b) else slower)
     monkeypatch.setattr(Turns, "undisturbed_speed_against", Turns.speed_against)
 
     rule_ns = InModelSelection.rule_ns
