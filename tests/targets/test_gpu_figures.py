@@ -201,7 +201,7 @@ def test_compiles_go_on_while_a_card_measures(lavapipe, brief, monkeypatch):
     compile, race, racing, overlaps = Compiler.compile, Verifier.race, threading.Event(), []
 
     def compile_during_a_race(self, builds, *arguments):
-        if threading.current_thread() is not threading.main_thread() and builds:
+        if threading.current_thread() is not threading.main_thread() and builds and not builds[0].delivery:
             overlaps.append(racing.wait(20))
         return compile(self, builds, *arguments)
 

@@ -17,8 +17,8 @@ from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.finisher import Finisher
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.final_build import FinalBuilds
 from tilegauge.tuning.rewrite_check import RewriteCheck
-from tilegauge.tuning.search import Search
 from tilegauge.tuning.tuner import tune_problem
 
 # A convolution less an offset for each channel (a bias, or a zero point's share), then a mean over all its pixels.
@@ -187,8 +187,9 @@ def test_each_fault_is_caught_behind_a_requantization(session):
 
 def test_a_fault_that_the_whole_model_cannot_show_is_not_delivered(session, no_waves, monkeypatch):
     swap_two_axes(monkeypatch)
-    time_ns = Search.time_ns
-    monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
-    row = tune_problem(session, Mlir(model("f32")), Budget(0, 1e9, lambda *_: None), None).row
-    assert any(trial["status"] == "ok" and "rewritten" in trial["config"] for trial in row["trials"])
+    problem, budget = Mlir(model("f32")), Budget(0, 1e9, lambda *_: None)
+    finals = FinalBuilds(session, session.scenario(problem), budget)
+    finals.default_verdict()
+    assert finals.judge(finals.space.build(finals.space.seeds()[0])).status == "ok"
+    row = tune_problem(session, problem, budget, None).row
     assert row["rewrites"] == [] and row["dropped_rules"][0]["reason"].startswith("wrong: alone")

@@ -52,7 +52,8 @@ def ours_win(monkeypatch):
 
     def schedules(timing):
         """A delivery beats any other build, and one with more schedules beats one with fewer."""
-        return (timing.executable.folder / "spec.mlir").stat().st_size if timing.executable.folder else -1
+        folder = getattr(getattr(timing, "executable", None), "folder", None)
+        return (folder / "spec.mlir").stat().st_size if folder else -1
 
     monkeypatch.setattr(Turns, "speed_against", lambda a, b: faster if schedules(a) > schedules(b) else slower)
     monkeypatch.setattr(Turns, "undisturbed_speed_against", Turns.speed_against)
