@@ -107,7 +107,7 @@ def test_vpmaddubsw_is_exact_on_weights_that_would_saturate_it(name, monkeypatch
     problems += [Conv2d(in_h=7, in_c=12, out_c=21, kernel_h=3, pad_h=1, constant_weights=1, **quantization(rng))]
     settings = FOR_BYTES[name].settings(runs=True)
     assert faults(settings, problems, "int8_split", rng) == {}
-    monkeypatch.setattr("tilegauge.targets.cpu.split_panels._SAFE_SUM", 131)
+    monkeypatch.setattr("tilegauge.targets.cpu.microkernels.split._SAFE_SUM", 131)
     assert faults(settings, [Matmul(m=13, n=70, k=400, dtype="u8", constant_weights=1)], "int8_split", rng)
 
 

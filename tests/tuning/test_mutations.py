@@ -12,9 +12,9 @@ from tilegauge import Mlir
 from tilegauge.ir.access import Access
 from tilegauge.ir.types import I32
 from tilegauge.ir.writing.executable import Executable, Vector
-from tilegauge.targets.cpu.dot_kernel import DotKernel
-from tilegauge.targets.cpu.dot_panels import DotPanels
 from tilegauge.targets.cpu.finisher import Finisher
+from tilegauge.targets.cpu.microkernels.dots import Dots
+from tilegauge.targets.cpu.panels import Panels
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.final_build import FinalBuilds
@@ -83,14 +83,15 @@ def drop_a_sign(patch):
         return multiply_add(self, left, self.apply(f"math.abs{'f' if right.dtype.is_float else 'i'}", right), total)
 
     patch.setattr(Executable, "multiply_add", mutated)
-    group = DotKernel._group
+    group = Dots._group
 
-    def of_seven_bits(self, members, at):
-        elements = self.code.bitcast(group(self, members, at), self.panels.recoding.stored)
-        masked = self.code.apply("arith.andi", elements, self.code.constant("127", elements.lanes, elements.dtype))
-        return self.code.bitcast(masked, group(self, members, at).dtype)
+    def of_seven_bits(self, tile, *arguments):
+        code, word = tile.code, group(self, tile, *arguments)
+        elements = code.bitcast(word, self.panels.recoding.stored)
+        masked = code.apply("arith.andi", elements, code.constant("127", elements.lanes, elements.dtype))
+        return code.bitcast(masked, word.dtype)
 
-    patch.setattr(DotKernel, "_group", of_seven_bits)
+    patch.setattr(Dots, "_group", of_seven_bits)
 
 
 def drop_the_zero_point(patch):
@@ -112,23 +113,23 @@ def saturate_the_sums(patch):
         return self.apply(f"arith.{op}", multiply_add(self, left, right, total), ceiling)
 
     patch.setattr(Executable, "multiply_add", mutated)
-    step = DotKernel._step
+    step = Dots.step
 
-    def in_16_bits(self, *arguments):
-        totals = step(self, *arguments)
-        return [self.code.apply("arith.minsi", x, self.code.constant("32767", x.lanes, x.dtype)) for x in totals]
+    def in_16_bits(self, tile, *arguments):
+        totals = step(self, tile, *arguments)
+        return [tile.code.apply("arith.minsi", x, tile.code.constant("32767", x.lanes, x.dtype)) for x in totals]
 
-    patch.setattr(DotKernel, "_step", in_16_bits)
+    patch.setattr(Dots, "step", in_16_bits)
 
 
 def swap_two_axes(patch):
     """The result is stored with its rows for columns. The mean over all pixels cannot tell."""
     start = MatchSpace.__init__
 
-    def mutated(self, cpu, match):
+    def mutated(self, cpu, match, *more):
         _, h, w, _ = match.loops.parallel
         strides = {**match.result.strides, h: match.result.stride(w), w: match.result.stride(h)}
-        start(self, cpu, replace(match, result=Access(strides)))
+        start(self, cpu, replace(match, result=Access(strides)), *more)
 
     patch.setattr(MatchSpace, "__init__", mutated)
 
@@ -156,17 +157,17 @@ def test_each_fault_is_caught_in_each_rewrite(session, name):
 
 
 def forget_the_column_sums(patch):
-    patch.setattr(DotPanels, "column_sums", lambda _, code, panel, first, lanes: code.zeros(lanes, I32))
+    patch.setattr(Panels, "column_sums", lambda _, code, panel, first, lanes: code.zeros(lanes, I32))
 
 
 def forget_the_row_sums(patch):
-    patch.setattr("tilegauge.targets.cpu.dot_writer.needs_row_sums", lambda _: False)
+    patch.setattr(Dots, "needs_row_sums", False)
 
 
 def pad_with_zeros(patch):
     """The byte that stands for zero is the zero point."""
     start = MatchSpace.__init__
-    patch.setattr(MatchSpace, "__init__", lambda self, cpu, match: start(self, cpu, replace(match, outside="0")))
+    patch.setattr(MatchSpace, "__init__", lambda self, cpu, match, _: start(self, cpu, replace(match, outside="0")))
 
 
 def test_each_fault_is_caught_behind_a_requantization(session):

@@ -66,7 +66,7 @@ def test_a_fault_at_untuned_sizes_is_not_delivered(ours_wins, layers, own_cache,
         self.branch(self.below(start, extent - extent % size), lambda: body(start, size))
 
     monkeypatch.setattr(Executable, "tile", without_tail)
-    monkeypatch.setattr("tilegauge.targets.cpu.rewrites.packed.most_rows", lambda _: 2)
+    monkeypatch.setattr("tilegauge.targets.cpu.microkernels.base._MANY_ROWS", 2)
     (row,) = tilegauge.tune("model.onnx", dims={"batch": 1, "tokens": [16, 64]}).results
     assert (row["status"], row["rewrites"]) == ("ok", [])
     assert any("on untuned sizes (tokens=1)" in trial["reason"] for trial in row["trials"])

@@ -31,6 +31,7 @@ class Program:
     twin_launches: int = 0  # see `Build`
     weights: Weights | None = None  # a generated op's right operand, where that is a constant and no argument
     flags: tuple[str, ...] = ()  # that the compiler needs for this source, on any target
+    precision: str = "f32"  # that the user allows for its products of f32
     weights_file: Path | None = None  # the parameters of a large import
     timed_shapes: tuple[Shapes, ...] = ()  # of the arguments, in each case that is timed
     probe_shapes: tuple[Shapes, ...] = ()  # in the cases of other sizes, which are only checked

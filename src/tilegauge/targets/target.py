@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.machine import Machine
@@ -39,9 +39,10 @@ class Target:
         """Whether IREE's runtime can time each dispatch of a model as it runs."""
         return True
 
-    def with_bf16(self) -> Self | None:
-        """Returns the target with leave to round f32 operands to bf16, or None if that would gain nothing on it."""
-        return None
+    @property
+    def multiplies_bf16(self) -> bool:
+        """Whether rounding f32 operands to bf16 can gain anything on it."""
+        return False
 
 
 T = TypeVar("T", bound=Target)

@@ -129,7 +129,7 @@ class Session:
         return binary.ir("abi") if isinstance(binary, Binary) else binary
 
     def space(self, scenario: Scenario) -> Space:
-        program, kind = scenario.program, self.kind
+        program, kind = replace(scenario.program, precision=self.settings.precision), self.kind
         target = self._with_flags(program.flags).target
         if usual := kind.launches(target, program):
             launches = self.settings.launches or (usual if isinstance(program.source, str) else 1)
@@ -207,11 +207,10 @@ def open_session(settings: Settings, runs: bool = True) -> Iterator[Session]:
             runner.launch()
         cache, runtime = BuildCache(settings.cache), _runtime(settings, runner, runs)
         toolchain, target = TARGETS[settings.target].detect(settings, Host(host, runtime, cpuinfo))
-        if settings.precision == "bf16" and not target.with_bf16():
+        if settings.precision == "bf16" and not target.multiplies_bf16:
             lacking = f"{target.name} has no instructions for it" if settings.on_cpu else "it is for CPUs"
             warnings.warn(f"--precision bf16 has no effect: {lacking}", TilegaugeWarning, stacklevel=1)
             settings = replace(settings, precision="f32")
-        target = (settings.precision == "bf16" and target.with_bf16()) or target
         facts = target.facts()
         facts.update({"iree_compiler": toolchain.version, "iree_runtime": runtime.get("version") or runtime_version()})
         store = stack.enter_context(closing(TrialStore(settings.cache / STORE)))

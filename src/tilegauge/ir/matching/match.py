@@ -88,6 +88,11 @@ class Match:
     def is_transposed(self) -> bool:
         return self.loops.lhs.spread > 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one op, on operands that stand for themselves and have no zeros between their elements."""
+        return not (self.is_encoded or self.is_transposed or self.stages)
+
     def __str__(self) -> str:
         operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"
         strides = [axis.terms[0][1] for axis in self.loops.lhs.axes if len(axis.terms) > 1]

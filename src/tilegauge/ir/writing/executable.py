@@ -12,12 +12,13 @@ from typing import TypeAlias
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.marks import OPEN_COUNT
-from tilegauge.ir.sizes import Size, Symbol, is_open, known_equal, least, most, written
+from tilegauge.ir.sizes import Size, Symbol, is_open, known_equal, least, most, round_up, written
 from tilegauge.ir.types import DTYPES, I32, I64, DType, TensorType
 
 _FOLDED: dict[str, Callable[[Size, Size], Size]] = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
 _FOLDED |= {"divui": operator.floordiv, "remui": operator.mod, "minui": least, "maxsi": most}
 _LOWER_ONLY = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+_LINE_BYTES = 64
 _BIT = DTYPES["i1"]
 _ALLOCA = "<{alignment = 64 : i64, operandSegmentSizes = array<i32: 0, 0>}>"
 _TEXT = Template("""stream.executable private @$name {
@@ -103,16 +104,20 @@ class Vector:
         return f"vector<{self.lanes}x{self.dtype}>"
 
 
-Arm: TypeAlias = Callable[[], list[Vector] | None]  # of a branch; both return the same types
+Clause: TypeAlias = Callable[[], list[Vector] | None]  # of a branch; both return the same types
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """An operand or result of the dispatch, as one row of elements."""
+    """An operand or result of the dispatch, as one row of elements. Places in it count from `start`."""
 
     name: str
     elements: Size
     dtype: DType
+    start: Index = 0
+
+    def moved(self, distance: Index) -> Buffer:
+        return replace(self, start=self.start + distance)
 
     @property
     def stored(self) -> DType:
@@ -153,20 +158,34 @@ class Executable:
     """One function, which each of `workgroups` runs with its own `workgroup` number."""
 
     def __init__(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], workgroups: Size) -> None:
-        self.results, self.workgroups = outputs, workgroups
+        self.results, self.workgroups = list(outputs), workgroups
         self.symbols: list[Symbol] = []  # those that its code uses; a call passes them after the operands
+        self._prologue: list[str] = []
         self._lines: list[str] = []
         self._count = 0
-        self._scopes: list[dict[str, str]] = [{}]  # the pure ops of each open region, so that none is written twice
-        buffers = [Buffer(f"%buffer{at}", type.elements, type.dtype) for at, type in enumerate([*inputs, *outputs])]
-        self.inputs, self.outputs = buffers[: len(inputs)], buffers[len(inputs) :]
-        for at, buffer in enumerate(buffers):
-            subspan = f"stream.binding.subspan %binding{at}[{self._name(0)}]"
-            size = f"{{{self._name(buffer.elements)}}}" if is_open(buffer.elements) else ""
-            self.write(f"{buffer.name} = {subspan} : !stream.binding -> {buffer.type}{size}")
+        # The pure ops of the prologue, the body and each open region, so that none is written twice.
+        self._scopes: list[dict[str, str]] = [{}, {}]
+        self._memories: dict[tuple[str, Size, DType], Buffer] = {}
         self.workgroup: Index = 0
-        if workgroups != 1:
-            self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
+        with self._in_prologue():
+            buffers = [self._bound(number, type) for number, type in enumerate([*inputs, *outputs])]
+            if workgroups != 1:
+                self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
+        self.inputs, self.outputs = buffers[: len(inputs)], buffers[len(inputs) :]
+
+    @contextmanager
+    def _in_prologue(self) -> Iterator[None]:
+        lines, scopes = self._lines, self._scopes
+        self._lines, self._scopes = self._prologue, scopes[:1]
+        yield
+        self._lines, self._scopes = lines, scopes
+
+    def _bound(self, number: int, type: TensorType) -> Buffer:
+        buffer = Buffer(f"%buffer{number}", type.elements, type.dtype)
+        subspan = f"stream.binding.subspan %binding{number}[{self._name(0)}]"
+        size = f"{{{self._name(buffer.elements)}}}" if is_open(buffer.elements) else ""
+        self.write(f"{buffer.name} = {subspan} : !stream.binding -> {buffer.type}{size}")
+        return buffer
 
     def text(self, name: str, attributes: Mapping[str, Size]) -> str:
         bindings = [f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs))]
@@ -177,16 +196,30 @@ class Executable:
         fields = {"workload": "", "count": f"%count = arith.constant {self.workgroups} : index"}
         if is_open(self.workgroups):
             fields = {"workload": "%count: index", "count": ""}
-        body = "".join(f"    {line}\n" for line in self._lines)
+        body = "".join(f"    {line}\n" for line in (*self._prologue, *self._lines))
         return _TEXT.substitute(fields, name=name, bindings=", ".join(bindings), facts=facts + _LOWER_ONLY, body=body)
 
-    def scratch(self, elements: int, dtype: DType) -> Buffer:
-        """Returns a small buffer on the stack. No loop or branch may be open."""
-        buffer = Buffer("", elements, dtype)
-        return replace(buffer, name=self.let(f'"memref.alloca"() {_ALLOCA} : () -> {buffer.type}'))
+    def stack_memory(self, name: str, elements: int, dtype: DType) -> Buffer:
+        """Returns a small buffer on the stack. The same arguments give the same one."""
+        if (name, elements, dtype) not in self._memories:
+            buffer = Buffer("", elements, dtype)
+            with self._in_prologue():
+                alloca = self.let(f'"memref.alloca"() {_ALLOCA} : () -> {buffer.type}')
+            self._memories[name, elements, dtype] = replace(buffer, name=alloca)
+        return self._memories[name, elements, dtype]
+
+    def workgroup_memory(self, name: str, elements: Size, dtype: DType) -> Buffer:
+        """Returns the workgroup's share of a further result of the dispatch. The same arguments give the same one."""
+        if (name, elements, dtype) not in self._memories:
+            share = round_up(elements, _LINE_BYTES // dtype.size_bytes)
+            self.results.append(TensorType((self.workgroups, share), dtype))
+            with self._in_prologue():
+                self.outputs.append(self._bound(len(self.inputs) + len(self.outputs), self.results[-1]))
+                self._memories[name, elements, dtype] = self.outputs[-1].moved(self.workgroup * share)
+        return self._memories[name, elements, dtype]
 
     def write(self, line: str) -> None:
-        self._lines.append("  " * len(self._scopes) + line)
+        self._lines.append("  " * max(1, len(self._scopes) - 1) + line)
 
     def _fresh(self) -> str:
         self._count += 1
@@ -305,7 +338,7 @@ class Executable:
         tail = partial(body, length - rest, totals, tail_of(size, rest))
         return self.branch(self.below(0, rest), tail, lambda: totals)
 
-    def branch(self, condition: bool | str, then: Arm, otherwise: Arm = lambda: None) -> list[Vector]:
+    def branch(self, condition: bool | str, then: Clause, otherwise: Clause = lambda: None) -> list[Vector]:
         """Writes what `then` writes under the condition, and what `otherwise` writes under its opposite."""
         if isinstance(condition, bool):
             return (then() if condition else otherwise()) or []
@@ -332,9 +365,9 @@ class Executable:
         rest = extent % size
 
         def tail() -> None:
-            for part in reversed([1 << bit for bit in range((size - 1).bit_length())]):
-                done = start + rest // (2 * part) * (2 * part)
-                self.branch(self.below(0, rest // part % 2), partial(body, done, part))
+            for power in reversed([1 << bit for bit in range((size - 1).bit_length())]):
+                done = start + rest // (2 * power) * (2 * power)
+                self.branch(self.below(0, rest // power % 2), partial(body, done, power))
 
         if is_open(rest):
             self.branch(self.below(start, extent - rest), partial(body, start, size), tail)
@@ -442,29 +475,36 @@ class Executable:
             return self.pure(f"vector.create_mask {self._name(count.count)} : vector<{lanes}xi1>")
         return self.pure(f"vector.constant_mask [{count}] : vector<{lanes}xi1>")
 
+    def _place(self, buffer: Buffer, at: Index) -> str:
+        return f"{buffer.name}[{self._name(buffer.start + at)}]"
+
+    def _reader(self, buffer: Buffer) -> Callable[[str], str]:
+        """An operand never changes, so one read of a place serves for all."""
+        return self.pure if any(buffer.name == operand.name for operand in self.inputs) else self.let
+
     def load(self, buffer: Buffer, at: Index, lanes: int, count: Length | None = None, stride: Size = 1) -> Vector:
         """Reads `count` elements that lie `stride` apart, and fills the other lanes with zeros. Stride 0 broadcasts."""
         count = lanes if count is None else count
-        read = self.pure if buffer in self.inputs else self.let
+        read = self._reader(buffer)
         type, dtype = f"vector<{lanes}x{buffer.stored}>", buffer.stored
         if stride == 0:
-            element = read(f"memref.load {buffer.name}[{self._name(at)}] : {buffer.type}")
+            element = read(f"memref.load {self._place(buffer, at)} : {buffer.type}")
             name = self.pure(f"vector.broadcast {element} : {dtype} to {type}")
         elif stride != 1:
             return self.gather(buffer, at, lanes, count, stride)
         elif count == lanes:
-            name = read(f"vector.load {buffer.name}[{self._name(at)}] : {buffer.type}, {type}")
+            name = read(f"vector.load {self._place(buffer, at)} : {buffer.type}, {type}")
         else:
-            operands = f"{buffer.name}[{self._name(at)}], {self._mask(lanes, count)}, {self.zeros(lanes, dtype).name}"
+            operands = f"{self._place(buffer, at)}, {self._mask(lanes, count)}, {self.zeros(lanes, dtype).name}"
             name = read(f"vector.maskedload {operands} : {buffer.type}, vector<{lanes}xi1>, {type} into {type}")
         return self.convert(Vector(name, lanes, dtype), buffer.dtype)
 
     def gather(self, buffer: Buffer, at: Index, lanes: int, count: Length, stride: Size) -> Vector:
         """Reads `count` elements one by one, and fills the other lanes with zeros."""
-        read, vector = self.pure if buffer in self.inputs else self.let, self.zeros(lanes, buffer.stored)
+        read, vector = self._reader(buffer), self.zeros(lanes, buffer.stored)
 
         def with_element(lane: Index, vectors: Sequence[Vector]) -> list[Vector]:
-            element = read(f"memref.load {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+            element = read(f"memref.load {self._place(buffer, at + lane * stride)} : {buffer.type}")
             insert = (
                 f"vector.insert {element}, {vectors[0].name} [{self._lane(lane)}] : {vector.dtype} into {vector.type}"
             )
@@ -489,14 +529,14 @@ class Executable:
 
         def put(lane: Index) -> None:
             element = self.pure(f"vector.extract {vector.name}[{self._lane(lane)}] : {vector.dtype} from {vector.type}")
-            self.write(f"memref.store {element}, {buffer.name}[{self._name(at + lane * stride)}] : {buffer.type}")
+            self.write(f"memref.store {element}, {self._place(buffer, at + lane * stride)} : {buffer.type}")
 
         if isinstance(count, Ragged) and stride != 1:
             with self.loop(0, count.count) as counter:
                 put(counter)
             return
         if isinstance(count, Ragged):
-            operands = f"{buffer.name}[{self._name(at)}], {self._mask(vector.lanes, count)}, {vector.name}"
+            operands = f"{self._place(buffer, at)}, {self._mask(vector.lanes, count)}, {vector.name}"
             self.write(f"vector.maskedstore {operands} : {buffer.type}, vector<{vector.lanes}xi1>, {vector.type}")
             return
         if stride != 1:
@@ -506,8 +546,11 @@ class Executable:
         if count < vector.lanes:
             # Several short stores, since a masked one takes dozens of cycles on some cores.
             vector = self.shuffle(vector, vector, range(count))
-        self.write(f"vector.store {vector.name}, {buffer.name}[{self._name(at)}] : {buffer.type}, {vector.type}")
+        self.write(f"vector.store {vector.name}, {self._place(buffer, at)} : {buffer.type}, {vector.type}")
+
+    def fill(self, buffer: Buffer, length: Size, vector: Vector) -> None:
+        self.in_vectors(length, vector.lanes, partial(self.store, vector, buffer))
 
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Asks for a line in the L2 cache. A position past the buffer's end does no harm."""
-        self.write(f"memref.prefetch {buffer.name}[{self._name(at)}], read, locality<2>, data : {buffer.type}")
+        self.write(f"memref.prefetch {self._place(buffer, at)}, read, locality<2>, data : {buffer.type}")

@@ -31,6 +31,7 @@ class CpuConfig:
     cache_depth: int = 0  # 0: not tiled
     slices: int = 0
     prefetch: bool = False
+    precision: str = ""  # that the products are rounded to; "" for the model's own
 
     @property
     def layout(self) -> str:
@@ -43,7 +44,7 @@ class CpuConfig:
         if not (found := _SIZES.search(text)):
             return self
         sizes: Knobs = {name: int(size) for name, size in found.groupdict("0").items()}
-        edited = replace(self, **sizes, prefetch=text.endswith(" prefetch"))
+        edited = replace(self, **sizes, prefetch="prefetch" in text.split())
         return edited if edited.slices == self.slices and edited._whole_tiles() >= self._whole_tiles() else self
 
     def _whole_tiles(self) -> set[str]:
@@ -61,4 +62,6 @@ class CpuConfig:
         words += [f"{name}={value}" for name, value in optional.items() if value]
         if self.prefetch:
             words.append("prefetch")
+        if self.precision and not self.form.endswith(self.precision):
+            words.append(self.precision)
         return " ".join(words)

@@ -1,17 +1,17 @@
-"""The copies that come before a contraction: an image with its padding, an operand in another type or in panels."""
+"""The copies that come before a contraction: an image with its padding, or an operand in another type."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.loops import Axis, Loops
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import Size, ceil_div, known_lt, least, most, product, typical
+from tilegauge.ir.sizes import Size, ceil_div, least, most, product, typical
 from tilegauge.ir.types import DType
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
+from tilegauge.ir.writing.executable import Executable, Index, Length, Vector
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.recoding import Recoding
 from tilegauge.targets.cpu.sharing import share, vectors_of_piece
@@ -117,63 +117,3 @@ def _pad_row(
         fill(before + copied, length - before - copied)
 
     code.branch(inside, image_row, partial(fill, 0, length))
-
-
-@dataclass(frozen=True)
-class PanelCopy:
-    """Lays columns of an operand out as a panel: one row of `width` elements for each step of the reduction."""
-
-    code: Executable
-    source: Buffer
-    access: Access
-    along: str
-    depth: Mapping[str, Size]
-    target: Buffer
-    width: int
-    lanes: int
-    is_signed: bool = True
-
-    def write(self, source: Index, target: Index, columns: Length, first: Index, steps: Size) -> None:
-        """Copies `steps` rows from row `first` on. The last vector of each is filled up with zeros."""
-        code, lanes, stride = self.code, self.lanes, self.access.stride(self.along)
-        done: Size = 0
-        if (
-            not self.access.is_unbroken(self.along)
-            and [stride for _, stride in self.access.runs(self.depth)] == [1]
-            and not known_lt(steps, lanes)
-        ):
-            done = steps - steps % lanes
-
-            def squares(column: Index, count: Length) -> None:
-                with code.loop(0, done, lanes) as step:
-                    start = source + column * stride + first + step
-                    # Past the end of an open size the last column is repeated.
-                    places = [code.least(lane, count_of(count) - 1) * stride for lane in range(most_of(count))]
-                    rows = [code.load(self.source, start + place, lanes) for place in places]
-                    rows += [code.zeros(lanes, self.source.dtype)] * (lanes - most_of(count))
-                    for number, row in enumerate(_transposed(code, rows)):
-                        code.store(self._widened(row), self.target, target + (step + number) * self.width + column)
-
-            code.in_vectors(columns, lanes, squares)
-        if done != steps:
-            with code.loop(done, steps) as step:
-                start = source + offset(self.access, self.depth, first + step)
-
-                def copy(column: Index, count: Length) -> None:
-                    vector = code.load(self.source, start + column * stride, lanes, count, stride)
-                    code.store(self._widened(vector), self.target, target + step * self.width + column)
-
-                code.in_vectors(columns, lanes, copy)
-
-    def _widened(self, vector: Vector) -> Vector:
-        return self.code.convert(vector, self.target.dtype, self.is_signed)
-
-
-def _transposed(code: Executable, rows: list[Vector]) -> list[Vector]:
-    """Interleaving the two halves of a square log2(n) times transposes it."""
-    half = len(rows) // 2
-    low = [lane + side for lane in range(half) for side in (0, len(rows))]
-    high = [lane + half for lane in low]
-    for _ in range(half.bit_length()):
-        rows = [code.shuffle(rows[at], rows[at + half], lanes) for at in range(half) for lanes in (low, high)]
-    return rows

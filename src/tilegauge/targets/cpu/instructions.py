@@ -1,4 +1,4 @@
-"""The instructions that multiply narrow numbers, and add several products to each lane of wide sums at once.
+"""The instructions that multiply narrow numbers, and add several products to each lane of sums at once.
 
 Only `vpmaddubsw` can saturate, and it needs `SplitPanels`.
 """
@@ -14,11 +14,11 @@ from tilegauge.targets.cpu.target import Cpu
 
 @dataclass(frozen=True)
 class DotInstruction:
-    """Adds `group` products to each sum. `write` takes the tall operand, the wide one and the sums."""
+    """Adds `group` products to each sum. `write` takes the LHS, the RHS and the sums."""
 
     name: str
-    tall: DType
-    wide: DType
+    lhs: DType
+    rhs: DType
     group: int
     write: Callable[[Executable, Vector, Vector, Vector], Vector]
     rows: int = 1  # with 2, a vector of sums is a square: two columns of one row, then the same of the next
@@ -26,23 +26,23 @@ class DotInstruction:
     cost: float = 1.0  # of one step on one vector of sums, in floating-point multiply-adds
 
 
-def _accumulating(intrinsic: str, code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
+def _accumulating(intrinsic: str, code: Executable, lhs: Vector, rhs: Vector, sums: Vector) -> Vector:
     if sums.dtype.is_float:
-        tall, wide = code.bitcast(tall, BF16), code.bitcast(wide, BF16)
-    return code.intrinsic(intrinsic, sums, sums, tall, wide)
+        lhs, rhs = code.bitcast(lhs, BF16), code.bitcast(rhs, BF16)
+    return code.intrinsic(intrinsic, sums, sums, lhs, rhs)
 
 
-def _then_adding(intrinsic: str, code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
-    return code.apply("arith.addi", code.intrinsic(intrinsic, sums, tall, wide), sums)
+def _then_adding(intrinsic: str, code: Executable, lhs: Vector, rhs: Vector, sums: Vector) -> Vector:
+    return code.apply("arith.addi", code.intrinsic(intrinsic, sums, lhs, rhs), sums)
 
 
-def _in_pairs(intrinsics: tuple[str, str], code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
+def _in_pairs(intrinsics: tuple[str, str], code: Executable, lhs: Vector, rhs: Vector, sums: Vector) -> Vector:
     ones = code.constant("1", 2 * sums.lanes, I16)
-    return _then_adding(intrinsics[1], code, code.intrinsic(intrinsics[0], ones, tall, wide), ones, sums)
+    return _then_adding(intrinsics[1], code, code.intrinsic(intrinsics[0], ones, lhs, rhs), ones, sums)
 
 
-def _widening(code: Executable, tall: Vector, wide: Vector, sums: Vector) -> Vector:
-    return code.multiply_add(code.convert(tall, sums.dtype), code.convert(wide, sums.dtype), sums)
+def _widening(code: Executable, lhs: Vector, rhs: Vector, sums: Vector) -> Vector:
+    return code.multiply_add(code.convert(lhs, sums.dtype), code.convert(rhs, sums.dtype), sums)
 
 
 _PORTABLE = DotInstruction("portable", I16, I16, 1, _widening, spare_registers=1)
@@ -57,7 +57,7 @@ _VPMADDUBSW = {
 
 
 def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
-    """Returns the CPU's best instruction for bytes. `is_signed` is said of the tall operand."""
+    """Returns the CPU's best instruction for bytes. `is_signed` is said of the LHS."""
     has, size = cpu.features, cpu.vector_bytes
     if cpu.triple.startswith("x86") and size in _VPMADDWD:
         if "avx512vnni" in has or ("avxvnni" in has and size <= 32):
@@ -66,8 +66,8 @@ def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
             write = partial(_then_adding, f"x86.{_VPMADDWD[size][1]}")
             return DotInstruction("vpmaddwd", I16, I16, 2, write, spare_registers=1, cost=1.35)
     if cpu.is_neon and "i8mm" in has:
-        name, tall = ("smmla", I8) if is_signed else ("usmmla", U8)
-        return DotInstruction(name, tall, I8, 8, partial(_accumulating, f"aarch64.neon.{name}"), rows=2)
+        name, lhs = ("smmla", I8) if is_signed else ("usmmla", U8)
+        return DotInstruction(name, lhs, I8, 8, partial(_accumulating, f"aarch64.neon.{name}"), rows=2)
     if cpu.is_neon and "dotprod" in has:
         return DotInstruction("sdot", I8, I8, 4, partial(_accumulating, "aarch64.neon.sdot"))
     return _PORTABLE
@@ -85,7 +85,7 @@ def saturating_instruction(cpu: Cpu) -> DotInstruction | None:
 
 
 def code_instruction(cpu: Cpu, bits: int) -> DotInstruction | None:
-    """Returns the best one whose tall operand takes codes of so many bits, and whose groups fill 32 bits."""
+    """Returns the best one whose LHS takes codes of so many bits, and whose groups fill 32 bits."""
     # Pairs of products with codes of under eight bits never saturate.
     instruction = saturating_instruction(cpu) if bits < 8 else None
     instruction = instruction or byte_instruction(replace(cpu, features=cpu.features - {"i8mm"}), is_signed=False)

@@ -14,6 +14,7 @@ from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.channels import ChannelsLast
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.rewrites import REWRITES
+from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.schedules import schedules_of
 from tilegauge.targets.cpu.stock import KERNEL_STOCK, model_stock
 from tilegauge.targets.cpu.target import Cpu
@@ -29,29 +30,41 @@ _HOPELESS = 3.0  # times the cycles of the best seed
 class MatchSpace(MatchChoices):
     """Every rewrite that applies to a match, under each of its schedules."""
 
-    def __init__(self, cpu: Cpu, match: Match) -> None:
+    def __init__(self, cpu: Cpu, match: Match, precision: str = "f32") -> None:
+        """Seeds are in the model's own precision, and in that one."""
         super().__init__(cpu.flags, match)
-        self._channels = ChannelsLast(match)
-        rewrites = [rewrite for rewrite in REWRITES if rewrite.takes(match)]
-        self._rewrites = {rewrite.name: rewrite(cpu, self._channels.match) for rewrite in rewrites}
+        self._cpu, self._channels = cpu, ChannelsLast(match)
+        self._precisions = [""] if precision == "f32" else ["", precision]
+        self._rewrites: dict[str, dict[str, Rewrite]] = {}
+
+    def rewrites(self, precision: str) -> dict[str, Rewrite]:
+        """Returns those of one precision, by their forms."""
+        if precision not in self._rewrites:
+            offers = (one for kind in REWRITES for one in kind.offers(self._cpu, self._channels.match, precision))
+            self._rewrites[precision] = {rewrite.name: rewrite for rewrite in offers}
+        return self._rewrites[precision]
 
     @cached_property
     def _seeds(self) -> list[CpuConfig]:
-        ranked = mixed((rewrite.seeds() for rewrite in self._rewrites.values()), _REPEAT_PENALTY)
+        rewrites = [rewrite for precision in self._precisions for rewrite in self.rewrites(precision).values()]
+        ranked = mixed((rewrite.seeds() for rewrite in rewrites), _REPEAT_PENALTY)
         return [config for cycles, config in ranked if cycles <= _HOPELESS * ranked[0][0]]
 
     def seeds(self) -> list[CpuConfig]:
         return self._seeds
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        moves = self._rewrites[config.form].neighbours(config) if config.along else []
+        moves = self.rewrites(config.precision)[config.form].neighbours(config) if config.along else []
         return [near for near in dict.fromkeys(moves) if near != config]
 
     def restore(self, knobs: Knobs) -> CpuConfig:
-        return CpuConfig(**knobs)
+        config = CpuConfig(**knobs)
+        # Trials that were stored before configurations had a precision say it only by their form.
+        is_rounded = config.form == "bf16" and config.form not in self.rewrites("")
+        return replace(config, precision="bf16") if is_rounded else config
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        value = self._rewrites[config.form].emit(fn, self._channels.arguments(fn, arguments), config)
+        value = self.rewrites(config.precision)[config.form].emit(fn, self._channels.arguments(fn, arguments), config)
         return self._channels.restored(fn, value)
 
 
@@ -64,7 +77,7 @@ class CpuSpace:
     @cached_property
     def _match(self) -> MatchSpace:
         (match,) = find_matches(parse(self._program.source))
-        return MatchSpace(self._cpu, match)
+        return MatchSpace(self._cpu, match, self._program.precision)
 
     def stock(self) -> list[CpuConfig]:
         return [CpuConfig(name) for name in KERNEL_STOCK]
@@ -78,7 +91,7 @@ class CpuSpace:
         return self._match.neighbours(config)
 
     def restore(self, knobs: Knobs) -> CpuConfig:
-        return CpuConfig(**knobs)
+        return CpuConfig(**knobs) if knobs["form"] in KERNEL_STOCK else self._match.restore(knobs)
 
     def build(self, config: CpuConfig) -> Build:
         program = self._program
@@ -91,6 +104,6 @@ class CpuSpace:
 
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:
     """Returns the builds of a file. `module` is its IR in linalg, unless it does not compile that far."""
-    rewrites = [MatchSpace(cpu, match) for match in matches_of(program, module, cpu.flags)]
+    rewrites = [MatchSpace(cpu, match, program.precision) for match in matches_of(program, module, cpu.flags)]
     at_once = bool(module and folds_at_once(module))
     return PlanSpace(program, cpu.flags, model_stock(module), rewrites, partial(schedules_of, cpu), False, at_once)

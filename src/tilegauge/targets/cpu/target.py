@@ -26,7 +26,6 @@ class Cpu(Target):
     l2_bytes: int
     threads: int
     lacks: frozenset[str] = frozenset()  # features that were found missing
-    allows_bf16: bool = False  # for the products of a program in f32
 
     def facts(self) -> MachineRecord:
         features = digest(self.name, self.triple, sorted(self.features))[:8]
@@ -49,9 +48,6 @@ class Cpu(Target):
     @property
     def multiplies_bf16(self) -> bool:
         return "bf16" in self.features if self.is_neon else "avx512bf16" in self.features
-
-    def with_bf16(self) -> Self | None:
-        return replace(self, allows_bf16=True) if self.multiplies_bf16 else None
 
     def with_cross_flags(self) -> Self:
         """Returns the CPU with flags that say what `host` stood for where it was detected."""

@@ -55,14 +55,16 @@ class Tiler:
     innermost: Size  # the extent of the loop that is unrolled
     most_rows: int
     block_step: int = 0  # a block of the reduction is a multiple of this many steps; 0 if it cannot have blocks
-    wide_is_constant: bool = False
+    rhs_is_constant: bool = False
     copies_panels: bool = False  # each workgroup, into memory of its own
-    wide_copy_cycles: float = 0.0  # that each row of workgroups spends on preparing the wide operand
-    tall_copy_cycles: float = 0.0  # likewise, each column of them on the tall one
-    rows_at_once: int = 1  # that one instruction takes; the wide operand then needs so many times the registers
+    rhs_copy_cycles: float = 0.0  # that each row of workgroups spends on preparing the RHS
+    lhs_copy_cycles: float = 0.0  # likewise, each column of them on the LHS
+    rows_at_once: int = 1  # that one instruction takes; the RHS then needs so many times the registers
     spare_registers: int = 0
-    unpacking: float = 0.0  # the instructions that each vector of the wide operand needs in a step
+    unpacking: float = 0.0  # the instructions that each vector of the RHS needs in a step
     sums_each: int = 1  # the registers that each vector of a tile takes
+    cost: float = 1.0  # of an instruction, in floating-point multiply-adds
+    tiles: tuple[tuple[int, int], ...] = ()  # the rows and columns that a tile may have, unless the registers decide
 
     @cached_property
     def batches(self) -> int:
@@ -91,11 +93,9 @@ class Tiler:
         for case in range(case_counts(*sizes)[0] if is_open(*sizes) else 0):
             batches, rows, columns, depth = (max(1, sampled(size, case)) for size in sizes)
             share = batches * depth / (self.batches * self.depth)
-            wide = self.wide_copy_cycles * share * columns / self.columns
-            tall = self.tall_copy_cycles * share * rows / self.rows
-            cases.append(
-                replace(self, sizes=(batches, rows, columns, depth), wide_copy_cycles=wide, tall_copy_cycles=tall)
-            )
+            rhs = self.rhs_copy_cycles * share * columns / self.columns
+            lhs = self.lhs_copy_cycles * share * rows / self.rows
+            cases.append(replace(self, sizes=(batches, rows, columns, depth), rhs_copy_cycles=rhs, lhs_copy_cycles=lhs))
         return cases
 
     def _step_cycles(self, rows: int, columns: int) -> float:
@@ -107,26 +107,26 @@ class Tiler:
             return [(count, size) for count, size in ((extent // tile, tile), (1, extent % tile)) if count and size]
 
         total = 0.0
-        for many, tall in pieces(self.rows, rows):
-            for more, wide in pieces(self.columns, columns):
-                vectors, tall = math.ceil(wide / self._lanes), round_up(tall, self.rows_at_once)
+        for many, height in pieces(self.rows, rows):
+            for more, width in pieces(self.columns, columns):
+                vectors, height = math.ceil(width / self._lanes), round_up(height, self.rows_at_once)
                 busiest = max(
-                    (tall + self.unpacking) * vectors / _FMAS_PER_CYCLE,
-                    (tall + vectors) / _LOADS_PER_CYCLE,
+                    (height + self.unpacking) * vectors / _FMAS_PER_CYCLE,
+                    (height + vectors) / _LOADS_PER_CYCLE,
                     _FMA_LATENCY,
                 )
                 # The last terms stand for the loop's upkeep, and for the panel's way from the L2 cache.
-                total += many * more * (busiest + 0.25 + tall / 8 + vectors / 4)
-        return total
+                total += many * more * (busiest + 0.25 + height / 8 + vectors / 4)
+        return total * self.cost
 
     def _registers(self, rows: int, vectors: int) -> int:
-        wide = vectors * self.rows_at_once if rows > self.rows_at_once else 1
-        return round_up(rows, self.rows_at_once) * vectors * self.sums_each + wide + 1 + self.spare_registers
+        rhs = vectors * self.rows_at_once if rows > self.rows_at_once else 1
+        return round_up(rows, self.rows_at_once) * vectors * self.sums_each + rhs + 1 + self.spare_registers
 
     @cached_property
     def register_tiles(self) -> list[tuple[int, int]]:
         """The rows and columns that fit the registers, the fastest first."""
-        tiles = [
+        tiles = list(self.tiles) or [
             (rows, vectors * self._lanes)
             for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1)
             for rows in range(1, min(self.rows, self.most_rows) + 1)
@@ -145,16 +145,16 @@ class Tiler:
             return geometric_mean(case.cycles(config) for case in self._cases)
         rows, columns = min(config.workgroup_rows, self.rows), min(config.workgroup_columns, self.columns)
         row_groups, column_groups = math.ceil(self.rows / rows), math.ceil(self.columns / columns)
-        wide_bytes = self.batches * self.depth * self.columns * self.element_bytes
-        tall_bytes = self.batches * self.depth * self.rows * self.element_bytes
+        rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes
+        lhs_bytes = self.batches * self.depth * self.rows * self.element_bytes
         # A workgroup's rows are read once if they stay in its cache, and otherwise again for each panel.
         stay = rows * ((config.cache_depth or self.depth) + columns) * self.element_bytes <= self.cpu.l2_bytes * 0.75
-        tall_reads = column_groups if stay else math.ceil(self.columns / config.vector_columns)
+        lhs_reads = column_groups if stay else math.ceil(self.columns / config.vector_columns)
         work = self.batches * self.depth * self._step_cycles(config.vector_rows, config.vector_columns)
-        if self.wide_is_constant:
-            work = max(work, wide_bytes / _MEMORY_BYTES_PER_CYCLE)
-        work += (tall_bytes * tall_reads + wide_bytes * row_groups / 2) / CACHE_BYTES_PER_CYCLE
-        work += self.wide_copy_cycles * row_groups + self.tall_copy_cycles * column_groups
+        if self.rhs_is_constant:
+            work = max(work, rhs_bytes / _MEMORY_BYTES_PER_CYCLE)
+        work += (lhs_bytes * lhs_reads + rhs_bytes * row_groups / 2) / CACHE_BYTES_PER_CYCLE
+        work += self.rhs_copy_cycles * row_groups + self.lhs_copy_cycles * column_groups
         each = work * rows * columns / (self.batches * self.rows * self.columns) + _WORKGROUP_CYCLES
         if self.copies_panels:
             panel_bytes = (config.cache_depth or self.depth) * config.vector_columns * self.element_bytes
@@ -173,13 +173,15 @@ class Tiler:
         config = self.fitted(replace(config, cache_depth=block, unroll=unroll))
         heights = {round_up(math.ceil(self.rows / count), config.vector_rows) for count in _GROUP_COUNTS}
         widths = {round_up(math.ceil(self.columns / count), config.vector_columns) for count in _GROUP_COUNTS}
-        ways = [replace(config, workgroup_rows=tall, workgroup_columns=wide) for tall in heights for wide in widths]
+        ways = [
+            replace(config, workgroup_rows=height, workgroup_columns=width) for height in heights for width in widths
+        ]
         return sorted(ways, key=self.cycles)
 
     def seeds(self, template: CpuConfig) -> list[Rated]:
         """Returns the best few register tiles, each shared out in the best way."""
-        wide_bytes = self.batches * self.depth * self.columns * self.element_bytes
-        is_far = self.wide_is_constant or wide_bytes > self.cpu.l2_bytes // 2
+        rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes
+        is_far = self.rhs_is_constant or rhs_bytes > self.cpu.l2_bytes // 2
         tiles = [replace(template, vector_rows=rows, vector_columns=columns) for rows, columns in self.register_tiles]
         configs = [self._shared_out(tile)[0] for tile in tiles[:3]]
         configs = [replace(config, prefetch=is_far and config.workgroup_rows < _WAITING_ROWS) for config in configs]
@@ -203,7 +205,7 @@ class Tiler:
     def _moves(self, config: CpuConfig) -> Iterator[CpuConfig]:
         """Yields the changes that tend to matter most first."""
         rows, columns, depth = config.workgroup_rows, config.workgroup_columns, config.cache_depth
-        tiles = [replace(config, vector_rows=tall, vector_columns=wide) for tall, wide in self.register_tiles]
+        tiles = [replace(config, vector_rows=height, vector_columns=width) for height, width in self.register_tiles]
         yield replace(config, workgroup_rows=rows // 2, workgroup_columns=columns * 2)
         yield replace(config, workgroup_rows=rows * 2, workgroup_columns=columns // 2)
         yield from (self._shared_out(tile)[0] for tile in tiles[:3])

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
 
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div
@@ -16,7 +15,7 @@ from tilegauge.targets.cpu.tiling import Rated
 class Rewrite(ABC):
     """One way to compute a match, with the schedules that it can take. Images have their channels last."""
 
-    name: ClassVar[str]  # the `form` of its configurations
+    name: str  # the `form` of its configurations
 
     def __init__(self, cpu: Cpu, match: Match) -> None:
         self.cpu, self.match = cpu, match
@@ -26,7 +25,12 @@ class Rewrite(ABC):
     @classmethod
     def takes(cls, match: Match) -> bool:
         """Says whether the match is of a kind that the rewrite knows. Most know only one op on plain operands."""
-        return not (match.is_encoded or match.is_transposed or match.stages)
+        return match.is_plain
+
+    @classmethod
+    def offers(cls, cpu: Cpu, match: Match, precision: str) -> Sequence["Rewrite"]:
+        """Returns the class's rewrites of the match in that precision. Most have one, in the model's own."""
+        return [cls(cpu, match)] if not precision and cls.takes(match) else []
 
     @abstractmethod
     def seeds(self) -> list[Rated]:

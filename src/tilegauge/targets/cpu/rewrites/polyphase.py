@@ -17,8 +17,9 @@ from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, position_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.direct import Counters, DirectSums
+from tilegauge.targets.cpu.microkernels.fma import Packed
 from tilegauge.targets.cpu.rewrites.base import Rewrite
-from tilegauge.targets.cpu.rewrites.packed import Packed
+from tilegauge.targets.cpu.rewrites.product import Product
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
 from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.target import Cpu
@@ -48,7 +49,7 @@ class Polyphase(Rewrite):
             for axis in match.loops.lhs.axes
             if axis.spread > 1
         }
-        self._products = Packed(cpu, self._phases())
+        self._products = Product(cpu, self._phases(), Packed)
 
     def _phases(self) -> Match:
         """Returns the contraction that has the phases as further parallel loops, and no epilogue."""
@@ -121,7 +122,8 @@ class Polyphase(Rewrite):
                 code.store(vector, code.outputs[0], row * columns + at, count)
 
             code.branch(
-                exists, *(partial(code.in_vectors, columns, self.lanes, partial(copy, arm)) for arm in (True, False))
+                exists,
+                *(partial(code.in_vectors, columns, self.lanes, partial(copy, is_tap)) for is_tap in (True, False)),
             )
         return fn.dispatch(f"phases_{sorted_taps.type.name}", code, [weights])[0]
 

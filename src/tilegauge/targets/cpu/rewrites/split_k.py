@@ -10,14 +10,14 @@ from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import known_multiple, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.microkernels.fma import Packed, Plain
 from tilegauge.targets.cpu.rewrites.base import Rewrite
-from tilegauge.targets.cpu.rewrites.packed import Packed
-from tilegauge.targets.cpu.rewrites.plain import Plain
+from tilegauge.targets.cpu.rewrites.product import Product
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated
 
-SLICE = "slice"  # the loop over the parts of the reduction
+SLICE = "slice"  # the loop over the slices of K
 
 _MOST_SLICES = 32
 _SHORTEST_SLICE = 128
@@ -38,8 +38,8 @@ class SplitK(Rewrite):
             self._slices = next((count for count in counts if known_multiple(loops.depth, count)), 0)
         if self._slices:
             sliced = self._sliced()
-            in_place = Plain(cpu, sliced)
-            self._products = in_place if in_place.seeds() else Packed(cpu, sliced)
+            in_place = Product(cpu, sliced, Plain)
+            self._products = in_place if in_place.kernels else Product(cpu, sliced, Packed)
 
     def _sliced(self) -> Match:
         """Returns the contraction with the slices as one more parallel loop, and without its epilogue."""

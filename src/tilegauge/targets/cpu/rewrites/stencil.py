@@ -31,9 +31,10 @@ from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, most_of, position_of
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.contraction import Contraction, constant_panels
+from tilegauge.targets.cpu.contraction import Contraction
 from tilegauge.targets.cpu.direct import Counters
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
+from tilegauge.targets.cpu.panels import Panels
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.sharing import share, vectors_of_piece
 from tilegauge.targets.cpu.target import Cpu
@@ -152,10 +153,8 @@ class Stencil(Rewrite):
         if match.rhs:
             depth = {**self._tap_rows, **self._taps}
             merged = replace(match, loops=replace(loops, extents={**loops.extents, self._along: self._channels}))
-            weights = Contraction(merged, match.lhs, match.rhs, self._along, batch={}, rows={}, depth=depth)
-            operands.append(
-                constant_panels(fn, self.cpu, weights, self.lanes, arguments[match.rhs.argument], self.dtype)
-            )
+            weights = Contraction(merged, match.lhs, match.rhs, {}, {}, self._along, depth)
+            operands.append(Panels(weights, self.dtype, self.lanes, self.lanes, [weights.k]).packed(fn, arguments))
         operands += [*self.rarely_read, *epilogue_values(match, arguments)]
         in_row, each = self._tiles_in_row(pixels), config.workgroup_rows
         tiles = product(self._rows.values()) * in_row

@@ -11,14 +11,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, typical
+from tilegauge.ir.access import Access
+from tilegauge.ir.loops import Loops, Operand
+from tilegauge.ir.matching.epilogue import Input
+from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, round_up, typical
 from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, most_of, position_of
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, most_of, position_of
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.direct import DirectSums
+from tilegauge.targets.cpu.driver import multiply
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
-from tilegauge.targets.cpu.microkernel import Level, MicroKernel, Panel, Prefetch
+from tilegauge.targets.cpu.microkernels.fma import Packed
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.tiling import Rated, Tiler, even_tile
 
@@ -85,7 +90,7 @@ class Winograd(Rewrite):
         sizes = 1, tiles, filters, _POINTS * channels
         tiler = Tiler(self.cpu, sizes, self.dtype.size_bytes, innermost=channels, most_rows=8)
         transforms = typical(tiles) * channels / self.lanes * _TRANSFORM_CYCLES
-        return replace(tiler, wide_is_constant=self.match.constant_weights, tall_copy_cycles=transforms)
+        return replace(tiler, rhs_is_constant=self.match.constant_weights, lhs_copy_cycles=transforms)
 
     def _blocked(self, config: CpuConfig, rows: int) -> CpuConfig:
         return replace(config, cache_rows=even_tile(config.workgroup_rows, rows, config.vector_rows))
@@ -112,29 +117,35 @@ class Winograd(Rewrite):
         return [*moves[:1], *blocks, *moves[1:]]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        match, (tiles, columns, channels), width = self.match, self._sizes, config.vector_columns
+        match, (_, columns, _), width = self.match, self._sizes, config.vector_columns
         assert match.rhs
         filters = self._filter_panels(fn, arguments[match.rhs.argument], width)
         operands = [arguments[match.lhs.argument], filters, arguments[match.rhs.argument]]
         operands += epilogue_values(match, arguments)
-        column_groups = math.ceil(columns / config.workgroup_columns)
-        workgroups = ceil_div(tiles, config.workgroup_rows) * column_groups
-        # Each point has a plane of tiles. One more vector keeps the planes in different sets of the cache.
-        planes = [config.cache_rows * length + self.lanes for length in (channels, width)]
-        scratch = [TensorType((workgroups, _POINTS, plane), self.dtype) for plane in planes]
-        code = Executable([value.type for value in operands], [match.result_type, *scratch], workgroups)
-
-        first_row = code.workgroup // column_groups * config.workgroup_rows
-        end_row = code.least(first_row + config.workgroup_rows, tiles)
-        first_column = code.workgroup % column_groups * config.workgroup_columns
-        end_column = code.least(first_column + config.workgroup_columns, columns)
-        with code.loop(first_row, end_row, config.cache_rows) as first:
-            block = _Block(self, code, config, first, code.least(first + config.cache_rows, end_row), planes)
-            block.transform_image()
-            with code.loop(first_column, end_column, width) as at:
-                code.piece(at, columns, width, partial(block.panel, at))
+        types = [value.type for value in operands]
+        whole = Block.of_workgroup(
+            replace(self.at_a_point(columns), match=match, n_loop=match.loops.parallel[-1]), config, types
+        )
+        code = whole.code
+        with code.loop(whole.first_row, whole.end_row, config.cache_rows) as first:
+            end = code.least(first + config.cache_rows, whole.end_row)
+            tiles = _Tiles(self, config, replace(whole, first_row=first, end_row=end, most_rows=config.cache_rows))
+            tiles.transform_image()
+            with code.loop(whole.first_column, whole.end_column, width) as column:
+                code.piece(column, columns, width, partial(tiles.panel, column))
         name = f"winograd_{name_of(self._sizes)}"
         return fn.dispatch(name, code, operands, match.flops, rarely_read=operands[2:3])[0]
+
+    def at_a_point(self, columns: int, width: int = 0) -> Contraction:
+        """Returns the product of a block's transformed tiles and so many filters, whose rows lie `width` apart."""
+        tiles, _, channels = self._sizes
+        extents = {"m": tiles, "n": columns, "k": channels}
+        loops = Loops(extents, *(Operand.over(self.dtype, extents, order) for order in ("mk", "kn", "mn")))
+        match = replace(self.match, loops=loops, epilogue=(), result=Access({BLOCK_ROW: width, "n": 1}))
+        lhs, rhs = (
+            Input(0, self.dtype, access) for access in (Access({BLOCK_ROW: channels, "k": 1}), Access.of(loops.rhs))
+        )
+        return Contraction(match, lhs, rhs, {}, {"m": tiles}, "n", {"k": channels})
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
         """Transforms the filters into a panel for each point and group of columns."""
@@ -167,32 +178,36 @@ class Winograd(Rewrite):
         return fn.dispatch(f"winograd_filters_{channels}x{columns}", code, [filters])[0]
 
 
-class _Block:
-    """The tiles from `first` to `end`, which go through the workgroup's two scratch buffers."""
+class _Tiles:
+    """A block of tiles, which goes through two planes for each point: the transformed image's, and the products'."""
 
-    def __init__(
-        self, rewrite: Winograd, code: Executable, config: CpuConfig, first: Index, end: Index, planes: Sequence[int]
-    ) -> None:
+    def __init__(self, rewrite: Winograd, config: CpuConfig, block: Block) -> None:
         self._rewrite, self._match, self._lanes = rewrite, rewrite.match, rewrite.lanes
-        self._code, self._config, self._first, self._end, self._planes = code, config, first, end, planes
-        self._tiles, _, self._channels = rewrite._sizes
+        self._code, self._config, self._block = block.code, config, block
+        self._channels = rewrite._sizes[2]
 
     def _corner(self, tile: Index) -> tuple[Index, Index, Index]:
         """Returns the tile's image, and its first row and column of output."""
         _, down, across = self._rewrite._grid
         return tile // (down * across), tile // across % down * 2, tile % across * 2
 
-    def _scratch(self, which: int, point: Index, tile: Index) -> Index:
-        """Returns a tile's place among the transformed image's (0) or the products (1)."""
-        length = self._config.vector_columns if which else self._channels
-        row = tile - self._first
-        return (self._code.workgroup * _POINTS + point) * self._planes[which] + row * length
+    def _plane(self, name: str, length: int, point: Index, tile: Index) -> Buffer:
+        # One more vector keeps the planes in different sets of the cache.
+        size = self._block.most_rows * length + self._lanes
+        planes = self._code.workgroup_memory(name, _POINTS * size, self._rewrite.dtype)
+        return planes.moved(self._block.row_offset(tile, length)).moved(point * size)
+
+    def _image(self, point: Index, tile: Index) -> Buffer:
+        return self._plane("image", self._channels, point, tile)
+
+    def _products(self, point: Index, tile: Index) -> Buffer:
+        return self._plane("products", self._config.vector_columns, point, tile)
 
     def transform_image(self) -> None:
         code, match = self._code, self._match
         _, rows, columns, _ = match.loops.lhs.axes
         outside = code.constant(match.outside or "0.0", self._lanes, match.lhs.dtype)
-        with code.loop(self._first, self._end) as tile:
+        with code.loop(self._block.first_row, self._block.end_row) as tile:
             image, top, left = self._corner(tile)
 
             def pixel(y: Index, x: Index, channel: Index, count: Length) -> Vector:
@@ -206,7 +221,7 @@ class _Block:
                 ys, xs = [top + y - rows.pad for y in range(4)], [left + x - columns.pad for x in range(4)]
                 square = [[code.convert(read(y, x, channel, count), self._rewrite.dtype) for x in xs] for y in ys]
                 for point, vector in enumerate(_transformed(code, _image_line, square)):
-                    code.store(vector, code.outputs[1], self._scratch(0, point, tile) + channel, count)
+                    code.store(vector, self._image(point, tile), channel, count)
 
             # An open image may be empty, and still have a result that is made of its padding.
             code.branch(
@@ -217,32 +232,22 @@ class _Block:
 
     def panel(self, column: Index, columns: Length) -> None:
         """Multiplies the block by one panel at each point, and transforms the products into the result."""
-        code, config, channels, width = self._code, self._config, self._channels, self._config.vector_columns
+        code, block, width = self._code, self._block, self._config.vector_columns
+        contraction = self._rewrite.at_a_point(round_up(most_of(columns), self._lanes), width)
+        kernel = Packed(self._rewrite.cpu, contraction, replace(self._config, cache_depth=0))
         with code.loop(0, _POINTS) as point:
-            start = (column // width * _POINTS + point) * channels * width
-            steps = config.cache_rows // config.vector_rows * channels
-            ahead = Prefetch(code.inputs[1], start + channels * width, 1, channels * width, 0, steps)
-            panel = Panel(code.inputs[1], start, columns, is_padded=True, prefetch=ahead if config.prefetch else None)
-            levels, dtype = [Level(channels, 1, width)], self._rewrite.dtype
-            kernel = MicroKernel(code, levels, self._lanes, dtype, config.unroll, code.outputs[1], panel)
-            with code.loop(self._first, self._end, config.vector_rows) as tile:
-                code.tile(tile, self._tiles, config.vector_rows, partial(self._multiply, kernel, point))
-        with code.loop(self._first, self._end) as tile:
+            panel = code.inputs[1].moved((column // width * _POINTS + point) * kernel.panels.length)
+            finisher = Finisher(code, contraction.match, "n", result=self._products(point, block.first_row))
+            operands = self._image(point, block.first_row), panel
+            product = replace(block, contraction=contraction, operands=operands, finisher=finisher)
+            multiply(kernel, replace(product, first_column=0, end_column=contraction.n), is_packed=True)
+        with code.loop(block.first_row, block.end_row) as tile:
             code.in_vectors(columns, self._lanes, partial(self._transform_result, tile, column))
-
-    def _multiply(self, kernel: MicroKernel, point: Index, tile: Index, rows: int) -> None:
-        code = self._code
-        done = (tile - self._first) // self._config.vector_rows * self._channels
-        sums = kernel.run([self._scratch(0, point, tile + row) for row in range(rows)], (0, self._channels), done)
-        cells = itertools.product(range(rows), code.spans(kernel.panel.columns, self._lanes))
-        for vector, (row, (first, _)) in zip(sums, cells, strict=True):
-            code.store(vector, code.outputs[2], self._scratch(1, point, tile + row) + first)
 
     def _transform_result(self, tile: Index, column: Index, within: Index, count: Length) -> None:
         code, loops = self._code, self._match.loops
         _, height, width, _ = loops.result.type.shape
-        finisher = Finisher(code, self._match, loops.parallel[-1])
-        points = [code.load(code.outputs[2], self._scratch(1, at, tile) + within, self._lanes) for at in range(_POINTS)]
+        points = [code.load(self._products(at, tile), within, self._lanes) for at in range(_POINTS)]
         pixels = _transformed(code, _result_line, [points[row : row + 4] for row in range(0, _POINTS, 4)])
         image, top, left = self._corner(tile)
         corners = list(itertools.product(range(2), range(2)))
@@ -254,5 +259,5 @@ class _Block:
             # An odd size leaves half of the last tile outside the result.
             fits_down = not y or known_multiple(height, 2) or code.below(top + y, height)
             fits_across = not x or known_multiple(width, 2) or code.below(left + x, width)
-            finish = partial(finisher.finish, vector, partial(position_of, counters), count)
+            finish = partial(self._block.finisher.finish, vector, partial(position_of, counters), count)
             code.branch(code.both(fits_down, fits_across), finish)

@@ -1,0 +1,70 @@
+"""A matmul or a convolution on one micro-kernel."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.sizes import typical
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.targets.cpu import driver
+from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.contraction import Contraction
+from tilegauge.targets.cpu.copies import padded_image, recoded, with_padding_applied
+from tilegauge.targets.cpu.microkernels import MICROKERNELS
+from tilegauge.targets.cpu.microkernels.base import MicroKernel
+from tilegauge.targets.cpu.recoding import Recoding
+from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated
+
+_SCATTER_CYCLES = 1.5  # for each element that is stored alone
+
+
+class Product(Rewrite):
+    """Vectors lie along the match's N. Where that is short they may lie along its M, with the operands swapped."""
+
+    def __init__(self, cpu: Cpu, match: Match, kernel: type[MicroKernel], precision: str = "") -> None:
+        super().__init__(cpu, match)
+        self.name = kernel.form
+        self.kernels: dict[str, MicroKernel] = {}  # by their side
+        for side in "n" if match.loops.windowed else "nm":
+            if contraction := Contraction.of(with_padding_applied(match), side):
+                own = kernel(cpu, contraction, CpuConfig(self.name, side, precision=precision))
+                if own.applies() and (side == "n" or typical(contraction.m) < 2 * own.lanes):
+                    self.kernels[side] = own
+
+    @classmethod
+    def offers(cls, cpu: Cpu, match: Match, precision: str) -> Sequence[Rewrite]:
+        kernels = [kernel for kernel in MICROKERNELS if precision in kernel.precisions and kernel.takes(match)]
+        products = [cls(cpu, match, kernel, precision) for kernel in kernels]
+        return [product for product in products if product.kernels]
+
+    def _other_cycles(self, kernel: MicroKernel) -> float:
+        """Returns the cost of recoding the LHS, and of vectors of results that do not lie in one piece."""
+        lhs, cycles = kernel.contraction.lhs, 0.0
+        if kernel.lhs_dtype and Recoding.of(lhs, kernel.lhs_dtype).is_needed:
+            cycles += typical(self.match.arguments[lhs.argument].size_bytes) / COPIED_BYTES_PER_CYCLE
+        if not self.match.result.is_unbroken(kernel.contraction.n_loop):
+            cycles += typical(self.match.result_type.elements) * _SCATTER_CYCLES
+        return cycles / self.cpu.threads
+
+    def seeds(self) -> list[Rated]:
+        return [
+            (cycles + self._other_cycles(one), seed) for one in self.kernels.values() for cycles, seed in one.seeds()
+        ]
+
+    def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
+        return self.kernels[config.along].neighbours(config)
+
+    def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+        return driver.dispatch(fn, *self.prepared(fn, arguments, config))[0]
+
+    def prepared(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> tuple[MicroKernel, list[Value]]:
+        """Returns the configuration's micro-kernel, and the arguments with the LHS padded and recoded for it."""
+        kernel, values = replace(self.kernels[config.along], config=config), list(arguments)
+        lhs = kernel.contraction.lhs
+        if config.along == "n":
+            values[lhs.argument] = padded_image(fn, self.cpu, self.match, arguments, kernel.lhs_dtype)
+        elif kernel.lhs_dtype:
+            values[lhs.argument] = recoded(fn, self.cpu, values[lhs.argument], Recoding.of(lhs, kernel.lhs_dtype))
+        return kernel, values
