@@ -135,9 +135,7 @@ class _Loops:
 
         with code.loop(block.first_row, block.end_row, height) as first:
             if kernel.finishes_in_registers and not (self._is_costly or self._has_k_blocks):
-                code.tile(
-                    first, self._contraction.m, height, lambda *piece: self._finish_at_once(tile_at(*piece), column)
-                )
+                code.tile(first, self._contraction.m, height, finish_at_once)
                 return
             sums = code.stack_memory("sums", height * self._width, kernel.sums_dtype)
 

@@ -123,9 +123,8 @@ class Winograd(Rewrite):
         operands = [arguments[match.lhs.argument], filters, arguments[match.rhs.argument]]
         operands += epilogue_values(match, arguments)
         types = [value.type for value in operands]
-        whole = Block.of_workgroup(
-            replace(self.at_a_point(columns), match=match, n_loop=match.loops.parallel[-1]), config, types
-        )
+        over_tiles = replace(self.at_a_point(columns), match=match, n_loop=match.loops.parallel[-1])
+        whole = Block.of_workgroup(over_tiles, config, types)
         code = whole.code
         with code.loop(whole.first_row, whole.end_row, config.cache_rows) as first:
             end = code.least(first + config.cache_rows, whole.end_row)
@@ -140,11 +139,11 @@ class Winograd(Rewrite):
         """Returns the product of a block's transformed tiles and so many filters, whose rows lie `width` apart."""
         tiles, _, channels = self._sizes
         extents = {"m": tiles, "n": columns, "k": channels}
-        loops = Loops(extents, *(Operand.over(self.dtype, extents, order) for order in ("mk", "kn", "mn")))
+        over = partial(Operand.over, self.dtype, extents)
+        loops = Loops(extents, over("mk"), over("kn"), over("mn"))
         match = replace(self.match, loops=loops, epilogue=(), result=Access({BLOCK_ROW: width, "n": 1}))
-        lhs, rhs = (
-            Input(0, self.dtype, access) for access in (Access({BLOCK_ROW: channels, "k": 1}), Access.of(loops.rhs))
-        )
+        lhs = Input(0, self.dtype, Access({BLOCK_ROW: channels, "k": 1}))
+        rhs = Input(1, self.dtype, Access.of(loops.rhs))
         return Contraction(match, lhs, rhs, {}, {"m": tiles}, "n", {"k": channels})
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
