@@ -2,6 +2,7 @@
 
 import os
 import random
+import runpy
 import statistics
 import sys
 import time
@@ -60,6 +61,13 @@ def iree_call(path, inputs):
     module = Module(path)
     call = module.bound(map(module.upload, inputs))
     return call, module.download(call())
+
+
+def delivered_call(folder, inputs):
+    """A call as a user makes it, through the folder's model.py, and its first output. Inputs are in their order."""
+    network = runpy.run_path(str(Path(folder, "model.py")))["load"](THREADS)
+    feed = {port["name"]: array for port, array in zip(network.inputs, inputs, strict=True)}
+    return lambda: network(**feed), next(iter(network(**feed).values())).copy()
 
 
 def onnx_session(model):

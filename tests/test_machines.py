@@ -213,7 +213,8 @@ def test_threads_go_up_to_irees_limit(cli):
     ("threads", "flags", "is_pinned"), [(1, [], True), (200, [], False), (200, ["--task_topology_favor=latency"], True)]
 )
 def test_threads_are_pinned_as_in_a_deployment_and_the_users_topology_stands(threads, flags, is_pinned):
-    with Runner(Runtime("local-task", threads, flags=flags)) as runner:
+    on_one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable]
+    with Runner(Runtime("local-task", threads, on_one_core, flags)) as runner:
         facts = runner.describe()
     command = [Path(facts["tools"], "iree-run-module"), *facts["flags"], "--dump_task_topologies"]
     assert ("(unspecified)" not in subprocess.run(command, capture_output=True, text=True).stdout) == is_pinned

@@ -191,6 +191,41 @@ def test_forked_workers_answer_right_among_bad_calls_and_do_not_grow(built):
 
 
 @pytest.mark.fast
+def test_an_output_that_is_kept_never_changes_and_outlives_its_model_in_a_child_too(runs):
+    runs("""
+        network, lengths = load(), [3000, 5, 3000, 2000, 3000, 3000]
+        inputs = [(np.arange(length) + shift) % 10 for shift, length in enumerate(lengths)]
+        kept = [network(ids=ids)["y"] for ids in inputs]
+        assert [y.flags.owndata for y in kept] == [False, True, False, True, True, True]
+        kept = [y[1:] for y in kept]
+        for _ in range(20):
+            right(network, 3000), right(network, 5)
+        del network
+
+        def check_and_drop():
+            for ids in inputs:
+                np.testing.assert_allclose(kept.pop(0), ROWS[ids[1:]], atol=1e-4)
+
+        in_child(check_and_drop)
+        check_and_drop()
+        assert workers() == []
+        kept = load()(ids=inputs[0])  # until the exit
+    """)
+
+
+@pytest.mark.fast
+def test_an_idle_model_sleeps(runs):
+    runs("""
+        network = load()
+        for _ in range(30):
+            right(network, 3000)
+        states = lambda: {Path(f"/proc/self/task/{worker}/stat").read_text().split()[2] for worker in workers()}
+        while states() != {"S"}:  # the alarm ends this
+            pass
+    """)
+
+
+@pytest.mark.fast
 def test_load_model_runs_none_of_the_folders_python_and_needs_only_two_files(built):
     Path("net").mkdir()
     for name in ("manifest.json", "tuned.vmfb"):

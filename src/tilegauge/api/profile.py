@@ -95,9 +95,7 @@ def _profile(
         settings, machine = with_tuned_threads(settings, problem).on(host), describe_machine(host)
         own_driver = usual_driver(problem.source)
         runtime = model_runtime(options, own_driver if settings.on_cpu else settings.driver, settings.threads, python)
-        runtime = replace(
-            runtime, tools=settings.tools, cache_bytes=last_cache_bytes(machine), pins_caller=not settings.peer
-        )
+        runtime = replace(runtime, tools=settings.tools, cache_bytes=last_cache_bytes(machine))
         with Runner(runtime) as runner:
             row = _profiled(problem, settings, runner, options, machine, on_progress)
     recorded = recorded_settings(replace(settings, python=None))

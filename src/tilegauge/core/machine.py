@@ -47,11 +47,11 @@ def _cgroup_values(controller: str, name: str) -> list[list[str]]:
     return list(filter(None, values))
 
 
-def _cpu_quotas() -> list[float]:
-    """Returns the cores' worth of time that each control group allows, in version 2 and in version 1."""
+def cpu_quota() -> float:
+    """Returns the cores' worth of time that every control group allows, in version 2 and in version 1."""
     quotas, periods = (_cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
     pairs = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in zip(quotas, periods, strict=False))]
-    return [int(pair[0]) / int(pair[-1]) for pair in pairs if pair[0].isdigit()]
+    return min((int(pair[0]) / int(pair[-1]) for pair in pairs if pair[0].isdigit()), default=math.inf)
 
 
 def allowed_cpus() -> Collection[int]:
@@ -66,7 +66,7 @@ def _physical_cores() -> int:
 
 def usable_cores() -> int:
     """Physical cores that this process may keep busy."""
-    return min([_physical_cores(), *(max(1, math.floor(quota)) for quota in _cpu_quotas())])
+    return max(1, math.floor(min(_physical_cores(), cpu_quota())))
 
 
 def _numa_nodes() -> int:
@@ -77,18 +77,12 @@ def thread_flags(threads: int, runtime_flags: Sequence[str] = ()) -> list[str]:
     """Returns the flags that give IREE's runtime that many threads.
 
     The runtime pins one to each core of a NUMA node, and follows the user's own flags on which cores.
-    More threads than that take a count, which unpins them and overrides such flags.
+    Any other number of threads takes a count, which unpins them: fewer would share the same cores in every process.
     """
     is_chosen = any(flag.startswith("--task_topology_") for flag in runtime_flags)
-    is_pinned = is_chosen or threads <= usable_cores() // _numa_nodes()
+    is_pinned = is_chosen or _physical_cores() // _numa_nodes() <= threads <= usable_cores() // _numa_nodes()
     count = [] if is_pinned else [f"--task_topology_group_count={threads}"]
     return [*count, f"--task_topology_max_group_count={threads}"]
-
-
-def serving_flags(threads: int) -> list[str]:
-    """Unpins a model that leaves cores free, since IREE would pin every such model and process to the same cores."""
-    leaves_cores = threads < _physical_cores() // _numa_nodes()
-    return [f"--task_topology_group_count={threads}"] if leaves_cores else thread_flags(threads)
 
 
 def this_machine() -> Machine:

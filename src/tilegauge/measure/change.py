@@ -26,7 +26,7 @@ _UNEXPLAINED = 0.5
 _STALL = 0.5  # a reference further than this from its median met a stall, whose length says nothing more
 # Waking the runtime's threads costs some microseconds more in one process than in the next.
 _WAKE_UP_NS = 3000
-# A caller that is not pinned beside the first worker may take this long for a call that does nothing, or a tenth of it.
+# On workers that are not pinned, a call that does nothing may take this long, or a tenth of it.
 _UNPINNED_CALL_NS = 70_000
 
 

@@ -39,14 +39,13 @@ class Runtime:
     cache_bytes: int = 0  # of the last level, for cold timing and for the roofs
     cold: bool = False
     dedicated: bool = False  # the process holds one module and no spare copies, so that its memory is the model's
-    pins_caller: bool = True  # IREE's best case, which is steady, but no fair match for a peer that is not pinned
     emulator: tuple[str, ...] = ()  # the command that runs `tools` which are for another CPU; they then time nothing
 
     @classmethod
     def of(cls, settings: Settings, cache_bytes: int) -> Runtime:
         tools = None if settings.target == "torq" else settings.tools
         runtime = cls(settings.driver, settings.threads, settings.interpreter, tools=tools, cache_bytes=cache_bytes)
-        return replace(runtime, cold=settings.cold, pins_caller=not settings.peer)
+        return replace(runtime, cold=settings.cold)
 
     @property
     def is_gpu(self) -> bool:
@@ -103,7 +102,7 @@ class Block:
     cases: Sequence[CaseSamples] = ()  # where they differ in size
     call_ns: int | None = None  # what a call costs beside the device's time, where the samples leave that out
     elapsed_ns: int = 0  # of the calls themselves, in that case
-    is_pinned: bool = False  # the calls were made from the core of IREE's first worker
+    is_pinned: bool = False  # each of IREE's workers had a core of its own
 
     @property
     def spent_ns(self) -> int:

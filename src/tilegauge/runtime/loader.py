@@ -1,6 +1,5 @@
 """Calls a delivered module by the names of its inputs. With the files that it imports, this is a folder's model.py."""
 
-import ctypes
 import json
 import os
 import re
@@ -12,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from tilegauge.core.cpu_features import missing_features, this_architecture
-from tilegauge.core.machine import serving_flags
+from tilegauge.runtime.host_arrays import CopiedArrays, SharedArrays, abandon
+from tilegauge.runtime.worker.placement import LoadedModule
 from tilegauge.runtime.worker.runtime import (
     GPU_DRIVERS,
     HalDevice,
     Refusal,
-    as_array,
-    as_value,
     bindings,
     mapped,
     parameter_indices,
@@ -38,12 +36,10 @@ class _Instance:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # IREE's context takes one call at a time
-        # Freed in this order. The device waits for its threads with the GIL held, so none of them may be the last to
-        # let go of the module, whose mapping takes the GIL.
-        self.context: Any = None
-        self.device: Any = None
-        self.entry: Any = None
-        self.module: Any = None
+        self.types: list[tuple[Any, Any]] | None = None  # the shape and type of each input of the last call
+        self.route: Any = None  # for such inputs
+        self.arrays: Any = None
+        self.module: Any = None  # freed last
 
 
 def _release_instances(instances: dict[int, _Instance]) -> None:
@@ -52,7 +48,7 @@ def _release_instances(instances: dict[int, _Instance]) -> None:
         if process == os.getpid():
             instance.lock.acquire()  # a daemon thread that came back from IREE after this would abort the process
         else:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))  # freeing it would wait for the parent's threads
+            abandon(instance)
 
 
 class Model:
@@ -72,6 +68,9 @@ class Model:
         if any(port["dtype"] not in np.sctypeDict for port in (*self.inputs, *self.outputs)):
             import ml_dtypes  # noqa: F401 - it comes with IREE's runtime, and gives NumPy such types as bfloat16
         self._manifest = manifest
+        self._input_names = dict.fromkeys(port["name"] for port in self.inputs).keys()
+        self._output_names = [port["name"] for port in self.outputs]
+        self._output_dtypes = [np.dtype(port["dtype"]) for port in self.outputs]
         self._instances: dict[int, _Instance] = {}  # by the process
         self._state_holder: _Instance | None = None  # the one whose state a call has changed
         weakref.finalize(self, _release_instances, self._instances)
@@ -93,47 +92,61 @@ class Model:
 
     def reset(self) -> None:
         """Gives the model the state that it had when it was loaded."""
-        instance, driver = self._instance(), self._manifest["driver"]
+        instance, manifest = self._instance(), self._manifest
         with instance.lock:
-            if not instance.device and len(self._instances) > 1 and driver.startswith(GPU_DRIVERS):
+            self._state_holder = None
+            if instance.module:
+                instance.module.reset()
+                return
+            if len(self._instances) > 1 and manifest["driver"].startswith(GPU_DRIVERS):
                 raise Unsupported("a GPU's driver does not outlive a fork; load the model after the fork, not before")
-            instance.device = instance.device or HalDevice(driver, serving_flags(self.threads))
-            instance.module = instance.module or instance.device.module(self._mapping)
-            instance.entry = instance.module.lookup_function(self._manifest["function"])
-            instance.context = self._state_holder = None  # two contexts would hold the packed weights twice
-            instance.context = instance.device.context(instance.module, self._parameters)
+            module = LoadedModule(HalDevice(manifest["driver"], self.threads), self._mapping, self._parameters)
+            is_packed = any(port["dtype"].endswith("int4") for port in (*self.inputs, *self.outputs))
+            needs_copies = is_packed or manifest["has_state"] or manifest["changed_inputs"]
+            shares_memory = manifest["driver"].startswith("local") and not needs_copies
+            instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
+            instance.module = module
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         """Raises ValueError for inputs that the model does not allow. Nothing has then changed."""
-        names, sizes = [port["name"] for port in self.inputs], dict[str, int]()
-        if sorted(inputs) != sorted(names):
-            raise ValueError(f"the inputs are {', '.join(names)}; not {', '.join(inputs) or 'none'}")
-        arrays = {port["name"]: _checked(port, inputs[port["name"]], sizes) for port in self.inputs}
-        for name in self._manifest["changed_inputs"]:
-            _require_own_memory(name, inputs)
+        if inputs.keys() != self._input_names:
+            raise ValueError(f"the inputs are {', '.join(self._input_names)}; not {', '.join(inputs) or 'none'}")
+        arrays = [
+            np.asarray(inputs[port["name"]], port["dtype"] if port["shape"] is None else None) for port in self.inputs
+        ]
         instance = self._instance()
         with instance.lock:
             if self._state_holder not in (None, instance):
                 raise RuntimeError("the state of earlier calls stays in the parent of this process; call reset() first")
-            if not instance.context:
+            if not instance.module:
                 self.reset()
             try:
                 return self._run(instance, arrays, inputs)
             except Refusal as refusal:
                 reason = refusal_reason(str(refusal))
-        raise ValueError(_with_shapes(reason, arrays))  # from out here, it holds nothing of the device's
+        # From out here, it holds nothing of the device's.
+        raise ValueError(_with_shapes(reason, dict(zip(self._input_names, arrays, strict=True))))
 
-    def _run(self, instance: _Instance, arrays: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
-        device, items = instance.device, {}
-        for port, array in zip(self.inputs, arrays.values(), strict=True):
-            items[port["name"]] = array.item() if port["shape"] is None else device.upload(as_value(array))
-        results = device.call(instance.context, instance.entry, list(items.values()))
-        if self._manifest["has_state"]:
+    def _run(self, instance: _Instance, arrays: list[Any], inputs: dict[str, Any]) -> dict[str, Any]:
+        manifest, module, exchange = self._manifest, instance.module, instance.arrays
+        types = [(array.shape, array.dtype) for array in arrays]
+        if types != instance.types:
+            _require_types(self.inputs, arrays)
+            shapes = [array.shape for array in arrays]
+            instance.route = module.route(manifest["function"], shapes, not manifest["has_state"])
+            instance.types = types
+        for name in manifest["changed_inputs"]:
+            _require_own_memory(name, inputs)
+        items = [
+            array.item() if self.inputs[at]["shape"] is None else exchange.item(at, array)
+            for at, array in enumerate(arrays)
+        ]
+        results = module.device.items(module.call(instance.route, items))
+        if manifest["has_state"]:
             self._state_holder = instance
-        for name in self._manifest["changed_inputs"]:
-            inputs[name][...] = _fetched(device, items[name], arrays[name].dtype.name)
-        outputs = zip(self.outputs, device.items(results), strict=False)
-        return {port["name"]: _fetched(device, item, port["dtype"]) for port, item in outputs}
+        for name in manifest["changed_inputs"]:
+            inputs[name][...] = exchange.array(items[list(self._input_names).index(name)], inputs[name].dtype)
+        return dict(zip(self._output_names, exchange.outputs(results, self._output_dtypes, items), strict=False))
 
 
 def _refuse_if_unable(manifest: dict[str, Any]) -> None:
@@ -149,18 +162,18 @@ def _refuse_if_unable(manifest: dict[str, Any]) -> None:
         )
 
 
-def _checked(port: dict[str, Any], value: Any, sizes: dict[str, int]) -> Any:
-    """`sizes` has the value of each open size that an earlier input has set."""
-    array, shape = np.asarray(value, port["dtype"] if port["shape"] is None else None), port["shape"] or []
-    wanted = [
-        sizes.setdefault(size, own) if isinstance(size, str) else size
-        for size, own in zip(shape, array.shape, strict=False)
-    ]
-    if array.dtype != port["dtype"] or array.ndim != len(shape) or list(array.shape) != wanted:
-        spelled = ", ".join(f"{size}={sizes[size]}" if size in sizes else str(size) for size in shape)
-        given = f"{array.dtype} of shape {list(array.shape)}"
-        raise ValueError(f"{port['name']} must be {port['dtype']} of shape [{spelled}], and is {given}")
-    return array
+def _require_types(ports: list[dict[str, Any]], arrays: list[Any]) -> None:
+    sizes: dict[str, int] = {}  # the value of each open size that an earlier input has set
+    for port, array in zip(ports, arrays, strict=True):
+        shape = port["shape"] or []
+        wanted = [
+            sizes.setdefault(size, own) if isinstance(size, str) else size
+            for size, own in zip(shape, array.shape, strict=False)
+        ]
+        if array.dtype != port["dtype"] or array.ndim != len(shape) or list(array.shape) != wanted:
+            spelled = ", ".join(f"{size}={sizes[size]}" if size in sizes else str(size) for size in shape)
+            given = f"{array.dtype} of shape {list(array.shape)}"
+            raise ValueError(f"{port['name']} must be {port['dtype']} of shape [{spelled}], and is {given}")
 
 
 def _require_own_memory(name: str, inputs: dict[str, Any]) -> None:
@@ -174,12 +187,6 @@ def _require_own_memory(name: str, inputs: dict[str, Any]) -> None:
 def _with_shapes(reason: str, arrays: dict[str, Any]) -> str:
     named = [name for name in arrays if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", reason)]
     return f"{reason}; the shapes are {', '.join(f'{name} {list(arrays[name].shape)}' for name in named or arrays)}"
-
-
-def _fetched(device: HalDevice, item: Any, dtype: str) -> Any:
-    """Returns a copy, since the device's own memory may be the model's state, or serve the next call."""
-    value = device.download(item)
-    return as_array(value, dtype).copy() if isinstance(value, dict) else np.array(value, dtype)
 
 
 def load(threads: int | None = None) -> Model:

@@ -147,7 +147,7 @@ class WorkerBackend(WorkerProcess):
             self.call(callee, cases[0], timeout_s)  # a first call pages in the weights, and compiles shaders
         timeout_s = timeout_s * len(cases) + duration_ns / 1e9
         held = self._held(callee, cases)
-        options = {"warm_up": warm_up, "most": most, "pins_caller": self._runtime.pins_caller}
+        options = {"warm_up": warm_up, "most": most}
         return Block(**self.request("measure", timeout_s, callee=held, duration_ns=duration_ns, **options))
 
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:

@@ -31,7 +31,14 @@ from tilegauge.targets.target import Target
 from tilegauge.tuning.session import Session
 
 # Each after those that it imports.
-_LOADER_SOURCES = ("core/machine.py", "core/cpu_features.py", "runtime/worker/runtime.py", "runtime/loader.py")
+_LOADER_SOURCES = (
+    "core/machine.py",
+    "core/cpu_features.py",
+    "runtime/worker/runtime.py",
+    "runtime/worker/placement.py",
+    "runtime/host_arrays.py",
+    "runtime/loader.py",
+)
 _LOADER_HEAD = '''"""Calls the module in this folder. It needs only NumPy, iree-base-runtime and manifest.json.
 
 import model

@@ -10,7 +10,6 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from tilegauge.core.machine import thread_flags
 from tilegauge.runtime.worker.frameworks import FRAMEWORKS
 from tilegauge.runtime.worker.peers import (
     beside_its_weights,
@@ -22,7 +21,7 @@ from tilegauge.runtime.worker.peers import (
     onnx_op,
     onnx_session,
 )
-from tilegauge.runtime.worker.placement import beside_first_worker
+from tilegauge.runtime.worker.placement import LoadedModule
 from tilegauge.runtime.worker.probes import (
     DeviceMemory,
     device_facts,
@@ -42,7 +41,6 @@ from tilegauge.runtime.worker.runtime import (
     bindings,
     mapped,
     parameter_indices,
-    takes_fences,
     wait_until_idle,
 )
 from tilegauge.runtime.worker.torch_ops import Replayed, downloaded, prepared
@@ -112,7 +110,7 @@ class Worker:
     def __init__(self, threads: int, cache_bytes: int, cold: bool, dedicated: bool) -> None:
         self._threads, self._cache_bytes, self._cold, self._dedicated = threads, cache_bytes, cold, dedicated
         self._inputs: dict[str, list[Value]] = {}
-        self._modules: dict[str, tuple[Any, Any]] = {}  # each with its context
+        self._modules: dict[str, LoadedModule] = {}
         self._peers: dict[str, partial[Call]] = {}
         self._resets: dict[str, Call] = {}  # each gives a module or a peer its first state again
         self._torch_ops: dict[str, Replayed] = {}
@@ -126,7 +124,7 @@ class Worker:
     def open_device(self, driver: str, flags: list[str], torq_allocator: str) -> dict[str, Any]:
         bindings()  # their memory counts as the interpreter's
         self._interpreter_memory = memory_now()
-        self._device = HalDevice(driver, thread_flags(self._threads, flags) + flags, torq_allocator)
+        self._device = HalDevice(driver, self._threads, flags, torq_allocator)
         allocator = self._device.device.allocator
         self._device_memory = DeviceMemory(lambda: allocator.statistics if allocator.has_statistics else {})
         return device_facts(self._device, driver)
@@ -150,21 +148,16 @@ class Worker:
         """Returns the nanoseconds that it took."""
         forget_memory_peak()  # it holds the inputs as they arrived
         start = time.perf_counter_ns()
-        module = self._device.module(mapped(path))
-        self._resets[key] = partial(self._initialize, key, module, parameters)
-        self.reset(key)
+        self._modules[key] = self._loaded(path, parameters)
+        self._resets[key] = self._modules[key].reset
         self._device_memory.loaded()
         return time.perf_counter_ns() - start
 
-    def _initialize(self, key: str, module: Any, parameters: list[list[str]]) -> None:
-        self._modules.pop(key, None)  # two contexts would hold the packed weights twice
-        self._modules[key] = module, self._context(module, parameters)
-
-    def _context(self, module: Any, parameters: list[list[str]], on_trace: Any = None) -> Any:
-        files = tuple((scope, path, os.stat(path).st_mtime_ns) for scope, path in parameters)
+    def _loaded(self, path: str, parameters: list[list[str]], on_trace: Any = None) -> LoadedModule:
+        files = tuple((scope, file, os.stat(file).st_mtime_ns) for scope, file in parameters)
         if files and files not in self._parameters:  # the builds of a model share one mapping of them
             self._parameters = {files: parameter_indices(parameters)}
-        return self._device.context(module, self._parameters.get(files, {}), on_trace)
+        return LoadedModule(self._device, mapped(path), self._parameters.get(files, {}), on_trace)
 
     def reset(self, key: str) -> None:
         if key in self._resets:
@@ -179,9 +172,8 @@ class Worker:
                 value = self._device.download(items[0])
                 traced[key] = {**value, "data": bytes(value["data"])}
 
-        module = self._device.module(mapped(path))
-        items = list(map(self._device.upload, values))
-        self._device.call(self._context(module, parameters, keep), module.lookup_function(function), items)
+        module = self._loaded(path, parameters, keep)
+        module.call(module.route(function), list(map(self._device.upload, values)))
         return traced
 
     def load_torch_op(self, key: str, name: str, options: dict[str, Any], values: list[Value]) -> None:
@@ -241,7 +233,8 @@ class Worker:
         isolated = not (is_peer or self._dedicated or callee["fed_back"])
         if isolated:
             self._arguments.pop(case, None)
-        (call,) = self._calls(callee, case, copies=1)
+        # A module that we did not build may have a state that nobody knows of, so its answers come from one context.
+        (call,) = self._calls({**callee, "has_state": True}, case, copies=1)
         with nullcontext() if is_peer else self._device_memory.one_call():
             block = time_calls(iter([lambda: results.append(call())]), 0, most=1)
         if is_peer:
@@ -261,19 +254,16 @@ class Worker:
             del self._arguments[case]
         return outputs, block
 
-    def measure(
-        self, callee: HeldCallee, duration_ns: int, warm_up: bool, most: int | None, pins_caller: bool
-    ) -> dict[str, Any]:
+    def measure(self, callee: HeldCallee, duration_ns: int, warm_up: bool, most: int | None) -> dict[str, Any]:
         if op := self._torch_ops.get(callee["key"]):
             return op.measure(duration_ns)
         time_for, is_peer = self._timer(callee), callee["key"] in self._peers
-        with beside_first_worker() if pins_caller and not is_peer else nullcontext(False) as is_pinned:
-            if warm_up:
-                time_for(0, 1)
-            block = time_for(duration_ns, most, len(callee["cases"]))
+        if warm_up:
+            time_for(0, 1)
+        block = time_for(duration_ns, most, len(callee["cases"]))
         if is_peer:
             wait_until_idle()
-        return {**block, "is_pinned": is_pinned}
+        return {**block, "is_pinned": not is_peer and self._device.is_pinned}
 
     def generate(self, callee: HeldCallee, steps: list[list[Value | None]]) -> list[int]:
         """Returns the time of each step, which includes handing over its inputs. One that is None is fed back."""
@@ -282,13 +272,7 @@ class Worker:
             start = time.perf_counter_ns()
             hand_over = as_array if prepare else self._device.upload
             items = [carried[at] if value is None else hand_over(value) for at, value in enumerate(values)]
-            if prepare:
-                outputs = prepare(items)()
-            else:
-                module, context = self._modules[callee["key"]]
-                outputs = self._device.items(
-                    self._device.call(context, module.lookup_function(callee["function"]), items)
-                )
+            outputs = prepare(items)() if prepare else self._device.items(self._function(callee, items)(items))
             carried = {input: outputs[output] for output, input in callee["fed_back"]}
             samples.append(time.perf_counter_ns() - start)
         if prepare:
@@ -354,11 +338,14 @@ class Worker:
             arguments.append(list(map(self._device.upload, values)))
         return [self._module_call(callee, values, items) for items in arguments[:copies]]
 
+    def _function(self, callee: HeldCallee, items: list[Any]) -> Callable[[list[Any]], Any]:
+        module, shapes = self._modules[callee["key"]], [getattr(item, "shape", ()) for item in items]
+        return partial(module.call, module.route(callee["function"], shapes, not callee["has_state"]))
+
     def _module_call(self, callee: HeldCallee, values: list[Value], items: list[Any]) -> Call:
-        device, (module, context) = self._device, self._modules[callee["key"]]
-        entry = module.lookup_function(callee["function"])
-        if callee["device_io"] and not callee["fed_back"] and not takes_fences(entry):
-            return partial(device.invoke, context, entry, device.argument_list(items))
+        device, function = self._device, self._function(callee, items)
+        if callee["device_io"] and not callee["fed_back"]:
+            return partial(function, items)
 
         fed_outputs = {output for output, _ in callee["fed_back"]}
         fed_inputs = {input for _, input in callee["fed_back"]}
@@ -367,7 +354,7 @@ class Worker:
         def call() -> Any:
             for index in copied_in:
                 items[index] = device.upload(values[index])
-            results = device.call(context, entry, items)
+            results = function(items)
             outputs = device.items(results)
             for source, input in callee["fed_back"]:
                 items[input] = outputs[source]

@@ -7,10 +7,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+
+from tilegauge.core.machine import thread_flags
 
 Call = Callable[[], Any]
 Value = Any  # a number, or a dictionary of an array's `dtype`, `shape` and `data`
@@ -100,23 +102,30 @@ def as_value(array: Any) -> Value:
 
 
 @cache
+def element_type(dtype: Any) -> Any:
+    """Returns the runtime's type for NumPy's, or for its name."""
+    return getattr(bindings().HalElementType, ELEMENT_TYPES[str(dtype)])
+
+
+@cache
 def _dtype_of_element(code: int) -> str:
-    element_type = bindings().HalElementType(code).name.replace("SINT", "INT")
-    if not (dtypes := [dtype for dtype, name in ELEMENT_TYPES.items() if name == element_type]):
-        raise TypeError(f"outputs of type {element_type} are not supported")
+    wanted = bindings().HalElementType(code).name.replace("SINT", "INT")
+    if not (dtypes := [dtype for dtype, name in ELEMENT_TYPES.items() if name == wanted]):
+        raise TypeError(f"outputs of type {wanted} are not supported")
     return dtypes[0]
 
 
 def takes_fences(entry: Any) -> bool:
-    """The asynchronous twin in a module from ONNX or PyTorch does, but declares nothing."""
+    """The asynchronous function in a module from ONNX or PyTorch does, but declares nothing."""
     return bool(entry.reflection.get("iree.abi.model") == "coarse-fences" or entry.name.endswith("$async"))
 
 
 class HalDevice:
     """An open device, with threads of its own. An item is a number, or a buffer view on the device."""
 
-    def __init__(self, driver: str, flags: list[str], torq_allocator: str = "dmabuf") -> None:
+    def __init__(self, driver: str, threads: int, flags: Sequence[str] = (), torq_allocator: str = "dmabuf") -> None:
         rt = self.rt = bindings()
+        flags = [*thread_flags(threads, flags), *flags]
         if driver.partition("://")[0] not in rt.HalDriver.query():
             raise LookupError(f"no driver of that name; there are {', '.join(rt.HalDriver.query())}")
         if driver == "torq":
@@ -132,37 +141,58 @@ class HalDevice:
             self.driver = rt.create_hal_driver(driver)
             self.device = self.driver.create_device_by_uri(driver)
         self.is_gpu = driver.startswith(GPU_DRIVERS)
+        self.workers = threads if driver.startswith("local-task") else 0
+        self.is_pinned = bool(self.workers) and not any("_topology_group_count=" in flag for flag in flags)
+        self._no_fence = rt.HalFence(0)
+
+    @cached_property
+    def _inline_device(self) -> Any:
+        """Runs dispatches on the caller's thread, in the same memory as a device with workers."""
+        return self.rt.create_hal_driver("local-sync").create_default_device()
 
     def module(self, mapping: mmap.mmap) -> Any:
         return self.rt.VmModule.wrap_buffer(self.instance, mapping)
 
-    def context(self, module: Any, parameters: dict[str, Any], on_trace: Any = None) -> Any:
+    def context(self, module: Any, parameters: dict[str, Any], on_trace: Any = None, is_inline: bool = False) -> Any:
         """Runs the module's initializers. `on_trace` gets the key and the items of each `flow.tensor.trace`."""
         providers = [index.create_provider(scope=scope) for scope, index in parameters.items()]
         modules = [self.rt.create_io_parameters_module(self.instance, *providers)] if providers else []
         tracing = {"debug_sink": self.rt.HalModuleDebugSink(on_trace)} if on_trace else {}
-        hal = self.rt.create_hal_module(self.instance, self.device, **tracing)
+        hal = self.rt.create_hal_module(self.instance, self._inline_device if is_inline else self.device, **tracing)
         return self.rt.VmContext(self.instance, modules=[*modules, hal, module])
 
-    def call(self, context: Any, entry: Any, items: Sequence[Any]) -> Any:
-        """Returns the function's list of results, once the device has finished."""
-        if not takes_fences(entry):
-            return self.invoke(context, entry, self.argument_list(items))
-        done = self._new_fence()
-        results = self.invoke(context, entry, self.argument_list([*items, self.rt.HalFence(0), done]))
-        done.wait()
-        return results
-
-    def invoke(self, context: Any, entry: Any, arguments: Any) -> Any:
-        results = self.rt.VmVariantList(1)
+    def call(
+        self,
+        context: Any,
+        entry: Any,
+        items: Sequence[Any],
+        has_fences: bool,
+        poll: Callable[[Any], None] | None = None,
+    ) -> Any:
+        """Returns the function's list of results, once the device has finished. `poll` gets the semaphore of that."""
+        arguments, results = self.rt.VmVariantList(len(items) + 2), self.rt.VmVariantList(1)
+        for item in items:
+            if isinstance(item, float):
+                arguments.push_float(item)
+            elif isinstance(item, int):
+                arguments.push_int(item)
+            else:
+                arguments.push_ref(item)
+        semaphore = self.device.create_semaphore(0) if has_fences else None
+        if semaphore:
+            arguments.push_ref(self._no_fence)
+            arguments.push_ref(self.rt.HalFence.create_at(semaphore, 1))
         try:
             context.invoke(entry, arguments, results)
         except ValueError as error:  # IREE's invalid-argument status
             raise Refusal(f"{error}") from error
+        if semaphore:
+            try:
+                if poll:
+                    poll(semaphore)
+            finally:  # even after an interrupt, since the device still reads the arguments
+                semaphore.wait(1)
         return results
-
-    def _new_fence(self) -> Any:
-        return self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
 
     def _staging(self, size_bytes: int) -> Any:
         """Host memory that a GPU can copy to and from. Its own cannot be mapped."""
@@ -171,8 +201,8 @@ class HalDevice:
         return self.device.allocator.allocate_buffer(kind, usage, size_bytes)
 
     def _copy(self, source: Any, target: Any) -> None:
-        done = self._new_fence()
-        self.device.queue_copy(source, target, self.rt.HalFence(0), done)
+        done = self.rt.HalFence.create_at(self.device.create_semaphore(0), 1)
+        self.device.queue_copy(source, target, self._no_fence, done)
         done.wait()
 
     def clear(self, buffer: Any, size_bytes: int) -> None:
@@ -187,22 +217,11 @@ class HalDevice:
         rt, data = self.rt, np.frombuffer(value["data"], np.uint8)  # raw bytes, because the bindings know no bf16
         kind, usage = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
         buffer = self.device.allocator.allocate_buffer_copy(kind, usage, self.device, data)
-        return rt.HalBufferView(buffer, value["shape"], getattr(rt.HalElementType, ELEMENT_TYPES[value["dtype"]]))
-
-    def argument_list(self, items: Sequence[Any]) -> Any:
-        arguments = self.rt.VmVariantList(len(items) + 2)
-        for item in items:
-            if isinstance(item, float):
-                arguments.push_float(item)
-            elif isinstance(item, int):
-                arguments.push_int(item)
-            else:
-                arguments.push_ref(item)
-        return arguments
+        return rt.HalBufferView(buffer, value["shape"], element_type(value["dtype"]))
 
     def items(self, results: Any) -> list[Any]:
-        items = (results.get_variant(index) for index in range(len(results)))
-        return [item if isinstance(item, int | float) else item.deref(self.rt.HalBufferView) for item in items]
+        items = map(results.get_variant, range(len(results)))
+        return [item if isinstance(item, (int, float)) else item.deref(self.rt.HalBufferView) for item in items]
 
     def download(self, item: Any) -> Value:
         """Returns the item as a value. Its bytes are the device's own, and last as long as the item."""
