@@ -108,7 +108,7 @@ def brief(short_delivery, monkeypatch):
 def no_waves(brief, monkeypatch):
     """Only the default and the first build are tried."""
     monkeypatch.setattr("tilegauge.tuning.tuner.Tuner._refine", lambda self: "It was cut short.")
-    monkeypatch.setattr("tilegauge.tuning.selection._HELPS", 1e6)
+    monkeypatch.setattr("tilegauge.tuning.selection.HELPS", 1e6)
 
 
 @pytest.fixture

@@ -18,7 +18,8 @@ from tilegauge.runtime.backend import Block
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import DispatchTime, Recording
 from tilegauge.runtime.runner import Runner
-from tilegauge.tuning.tuner import Tuner
+from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.tuner import Tuner, tune_problem
 
 
 @dataclass
@@ -162,3 +163,25 @@ def test_the_command_lines_budget_counts_from_the_start_of_its_process(cli, monk
     outcome = cli(line)
     assert outcome.rows[0]["elapsed_s"] > 100 and outcome.rows[0]["median_ns"] is None
     assert "warning: " in outcome.err and "not even the first checked build fits in 100 s" in outcome.err
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_a_choice_of_precisions_gets_its_measurements_and_must_beat_the_floats(clock, session, is_faster):
+    seen = {}
+
+    class Narrowing:
+        def choose(self, measurements, floats):
+            seen["plan"] = plan = measurements.space.neighbours(floats.config)[-1]
+            seen["rules"] = measurements.rule_times_ns([floats.config, plan])
+            seen["whole"] = measurements.times_ns([floats.config, plan])
+            assert measurements.improved(plan, clock.now + 30) == plan and plan not in measurements.search.verdicts
+            ours, call_s = measurements.delivery.built(plan).verdict.binary, clock.call_s
+            clock.call_s = lambda executable: call_s(executable) / (2 if is_faster and executable == ours else 1)
+            return plan
+
+        def describe(self, row, delivered, folder):
+            seen["delivered"] = delivered
+
+    row = tune_problem(session, tilegauge.Mlir(model()), Budget(clock.now, 150, lambda *_: None), None, Narrowing()).row
+    assert seen["rules"] == [{"rewrite_0": pytest.approx(5e7)}] * 2 and seen["whole"] == ([5e7, 5e7], None)
+    assert (seen["delivered"] == seen["plan"]) == is_faster and row["speedup"] == (8 if is_faster else 4)

@@ -192,7 +192,7 @@ def test_a_schedule_that_fails_is_dropped_and_named(monkeypatch, ours_win):
 
 
 def test_a_schedule_that_does_not_help_in_the_model_is_left_out(monkeypatch, ours_win):
-    monkeypatch.setattr("tilegauge.tuning.selection._HELPS", 1e9)
+    monkeypatch.setattr("tilegauge.tuning.selection.HELPS", 1e9)
     (row,) = tilegauge.tune(with_a_transposition(), budget="1h", fresh=True).results
     (kernel,) = [kernel for kernel in row["kernels"] if "transpose" in kernel["name"]]
     assert kernel["candidates"] and (kernel["rule"], kernel["config"]) == (None, "default")

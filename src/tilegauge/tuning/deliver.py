@@ -47,12 +47,14 @@ class Delivery:
         # A model's rules were chosen one by one, which a noisy spell can lead astray. So its first build races too.
         is_rival = search.pace.by_dispatch and search.first.config not in search.stock
         self._first = search.first.config if is_rival else None
+        self.ready = {search.first.config: search.first} if search.first.verdict.binary else {}  # built and checked
+        self.floats: Config | None = None  # the best build that gives up no precision, where the leader does
         self.is_hurried = False  # after Ctrl-C
 
     def _baselines(self) -> list[Config]:
         """Returns the builds that the winner must beat, the simplest first."""
         search = self._search
-        configs = [search.default, search.best_stock() if search.pace.by_dispatch else None]
+        configs = [search.default, search.best_stock() if search.pace.by_dispatch else None, self.floats]
         return [config for config in dict.fromkeys(configs) if config and search.has_passed(config)]
 
     def turn_s(self, call_ns: float) -> float:
@@ -77,13 +79,15 @@ class Delivery:
 
     def built(self, config: Config) -> FinalBuild | None:
         """Returns the build that the user would get; None if the budget ends first, and the first build is at hand."""
-        search, (first, checked) = self._search, self._search.first
-        has_first = bool(checked.binary) and (first not in search.verdicts or search.has_passed(first))
-        if config == first and has_first:
-            return search.first
-        with self._budget.until(self._budget.deadline if has_first else math.inf):
+        search = self._search
+        self.ready = {one: built for one, built in self.ready.items() if search.verdicts.get(one, built.verdict).binary}
+        if config in self.ready:
+            return self.ready[config]
+        with self._budget.until(self._budget.deadline if search.first.config in self.ready else math.inf):
             left, verdict = search.finals.of(config)
-            return FinalBuild(left, not_by_itself(verdict, search.verdicts.get(left)))
+            built = FinalBuild(left, not_by_itself(verdict, search.verdicts.get(left)))
+            self.ready |= {left: built} if verdict.binary else {}
+            return built
         return None
 
     def choose(self, leader: Config | None) -> Winner | None:

@@ -152,6 +152,14 @@ class Search:
             if time.monotonic() + self._fastest_call_s() < min(deadline + 0.3, self.budget.deadline):
                 self._verify(config, outcome, deadline + 0.3)
 
+    def checked_apart(self, configs: Sequence[Config]) -> dict[Config, Verdict]:
+        """Returns the verdicts on those that pass within the budget. They are no trials, and cannot win the search."""
+        limit_s, verdicts = self.call_limit_s(self.first.verdict.call_ns / 1e9), {}
+        for config, outcome in self._compile(configs, self.budget.deadline).items():
+            with self.budget.stage("verifying"):
+                verdicts[config] = self.verifier.judge(self.space.build(config), outcome, limit_s)
+        return {config: verdict for config, verdict in verdicts.items() if verdict.binary}
+
     def drop_upcoming(self) -> None:
         self.upcoming = ()
         if self.session.executor.ahead:

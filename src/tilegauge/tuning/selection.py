@@ -29,12 +29,28 @@ _MOST_MISSES, _MISSES_PER_JOB = 8, 4  # a rule is done after so many configurati
 # Where our rewrites for a CPU take this share of the time, the first build is close to the best.
 _WELL_COVERED = 0.7
 _PROFILE_ROUNDS, _PROFILE_NS = 3, 60_000_000
-_HELPS = 1.02  # times as fast as the rule's best so far
+HELPS = 1.02  # times as fast as the rule's best so far
 # The machine's speed moves from one profile to the next. The rules that a build leaves as they were show by how much.
 _ONE_UNCHANGED_IN = 4
 _ENOUGH_UNCHANGED = 0.1  # of the model's time
 
 Choice = tuple[str, Config | None]  # a rule's name and its configuration; None leaves it to IREE
+
+
+def profile_rounds(search: Search) -> int:
+    """A model whose weights are in a file takes seconds to load, and so is profiled once, at length."""
+    return 1 if search.scenario.program.weights_file else _PROFILE_ROUNDS
+
+
+def rule_times_ns(search: Search, space: PlanSpace, verdict: Verdict) -> dict[str, float]:
+    """Profiles a build, and returns the time that each rule takes in one call of the model."""
+    assert verdict.binary
+    profile = {dispatch.name: dispatch for dispatch in search.profile(verdict, _PROFILE_NS)}
+    times_ns = {
+        rule: sum(count * profile[name].median_ns for name, count in calls.items() if name in profile)
+        for rule, calls in space.calls(verdict.binary, {name: one.calls for name, one in profile.items()}).items()
+    }
+    return {rule: time_ns for rule, time_ns in times_ns.items() if time_ns}
 
 
 class InModelSelection:
@@ -83,7 +99,7 @@ class InModelSelection:
         for rule in self._space.parts:
             rivals = {config: ns for config, ns in self.tried(rule).items() if not self._is_dropped(rule, config)}
             best = self._best.pop(rule, None)
-            if rivals and _HELPS * min(rivals.values()) < rivals.get(best, math.inf):
+            if rivals and HELPS * min(rivals.values()) < rivals.get(best, math.inf):
                 best = min(rivals, key=rivals.__getitem__)
             if best and not self._is_dropped(rule, best):
                 self._best[rule] = best
@@ -189,7 +205,7 @@ class InModelSelection:
     def _profile(self, plans: Sequence[Plan], deadline: float) -> None:
         """Profiles the builds in turns. The first is made of configurations whose times are known, if any are."""
         known_ns = {choice: median(samples_ns) for choice, samples_ns in self._samples_ns.items()}
-        for _ in range(1 if self._search.scenario.program.weights_file else _PROFILE_ROUNDS):
+        for _ in range(profile_rounds(self._search)):
             drift = 1.0
             for plan in plans:
                 times_ns = self._profiled_ns(plan)
@@ -203,15 +219,9 @@ class InModelSelection:
                 return
 
     def _profiled_ns(self, plan: Plan) -> dict[Choice, float]:
-        verdict, chosen = self._search.verdicts[plan], dict(plan.choices)
-        assert verdict.binary
-        profile = {dispatch.name: dispatch for dispatch in self._search.profile(verdict, _PROFILE_NS)}
-        times_ns: dict[Choice, float] = {}
-        for rule, calls in self._space.calls(verdict.binary, {name: d.calls for name, d in profile.items()}).items():
-            time_ns = sum(count * profile[name].median_ns for name, count in calls.items() if name in profile)
-            if time_ns and (rule not in chosen or (rule, chosen[rule]) in self._sound):
-                times_ns[rule, chosen.get(rule)] = time_ns
-        return times_ns
+        chosen, times_ns = dict(plan.choices), rule_times_ns(self._search, self._space, self._search.verdicts[plan])
+        in_force = [rule for rule in times_ns if rule not in chosen or (rule, chosen[rule]) in self._sound]
+        return {(rule, chosen.get(rule)): times_ns[rule] for rule in in_force}
 
     def describe(self, row: TuneRow, config: Config, verdict: Verdict) -> None:
         assert isinstance(config, Plan)

@@ -20,6 +20,7 @@ from tilegauge.tuning.deliver import Delivery, Winner
 from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.final_build import FinalBuilds
 from tilegauge.tuning.manifest import add_manifest
+from tilegauge.tuning.narrowing import Measurements, Narrowing
 from tilegauge.tuning.nearby import Nearby
 from tilegauge.tuning.needed_flags import add_needed_flags
 from tilegauge.tuning.search import Search
@@ -31,6 +32,7 @@ _SPENT = "seconds spent"  # a record of the store, beside the trials
 _BLIND = "The check could not show a fault, so only the first build and stock flags were tried."
 _LONGEST_PLAYOFF_S = 10.0
 _CLOSING_SHARE = 0.08  # of the time up to the first checked build, which also grows with the model and the host's load
+_NARROWING_SHARE = 0.75  # of the budget that the first build leaves, where precisions are to be chosen
 _STOCK_SPREAD = 1.25  # where stock flags are this far ahead, a model's best rules are not worth putting together
 
 
@@ -41,7 +43,9 @@ class Tuned:
     is_interrupted: bool = False
 
 
-def tune_problem(session: Session, problem: Problem, budget: Budget, timeout: float | str | None) -> Tuned:
+def tune_problem(
+    session: Session, problem: Problem, budget: Budget, timeout: float | str | None, narrowing: Narrowing | None = None
+) -> Tuned:
     """After Ctrl-C the outcome is the best so far. If there is none yet, the interrupt is raised again."""
     for_models = replace(session, settings=replace(session.settings, timeout=timeout or MODEL_TIMEOUT))
     overrun = f"not even the first checked build fits in {budget.total_s:g} s; it will be delivered untimed"
@@ -59,12 +63,13 @@ def tune_problem(session: Session, problem: Problem, budget: Budget, timeout: fl
     budget.closing_s = _CLOSING_SHARE * budget.elapsed_s
     search = Search(session, scenario, finals, first, session.scope("tune", scenario), budget)
     with budget.stage("planning"):
-        return Tuner(search, Delivery(search, budget.elapsed_s - imported_s)).run(problem.name)
+        return Tuner(search, Delivery(search, budget.elapsed_s - imported_s), narrowing).run(problem.name)
 
 
 class Tuner:
-    def __init__(self, search: Search, delivery: Delivery) -> None:
-        self.search, self._delivery, self._budget = search, delivery, search.budget
+    def __init__(self, search: Search, delivery: Delivery, narrowing: Narrowing | None) -> None:
+        self.search, self._delivery, self._budget, self._narrowing = search, delivery, search.budget, narrowing
+        self._narrowing_s = _NARROWING_SHARE * search.budget.left_s if narrowing else 0.0
         if search.session.settings.fresh:
             search.session.store.forget(search.scope)
         self._records = search.session.store.read(search.scope)
@@ -83,7 +88,7 @@ class Tuner:
             self._start()
             stopped = self._refine()
             self._save_time(is_finished=True)
-            winner = delivery.choose(self._leader())
+            winner = delivery.choose(self._narrowed(self._leader()))
         except KeyboardInterrupt:
             search.drop_upcoming()
             self._budget.best_so_far = "; delivering the best so far, and Ctrl-C again gives up"
@@ -117,6 +122,8 @@ class Tuner:
         binary = winner.verdict.binary if winner else None
         if binary:
             add_manifest(session, scenario, binary)
+        if self._narrowing and winner and binary and binary.folder:
+            self._narrowing.describe(row, winner.config, binary.folder)
         row.update({"time_spent": budget.time_spent(), "elapsed_s": round(budget.elapsed_s, 2)})
         return Tuned(with_rates(row), binary.folder if binary else None, self._delivery.is_hurried)
 
@@ -131,7 +138,7 @@ class Tuner:
         """Earlier runs count, so a finished search goes straight to its final check."""
         is_finished = self._earlier.get("is_finished") and not self._budget.given_s
         earlier_s: float = math.inf if is_finished else self._earlier["seconds"]
-        return self._budget.deadline - self._delivery.needs_s() - earlier_s
+        return self._budget.deadline - self._delivery.needs_s() - self._narrowing_s - earlier_s
 
     def _learn(self, configs: list[Config], deadline: float) -> None:
         search = self.search
@@ -222,3 +229,17 @@ class Tuner:
         while leader and leader != tried and self._delivery.built(leader):
             tried, leader = leader, self.strategy.leader()
         return leader
+
+    def _narrowed(self, leader: Config | None) -> Config | None:
+        """Returns the build with cheaper precisions, if those were asked for. It will have to beat the leader."""
+        search, delivery = self.search, self._delivery
+        if not (self._narrowing and leader and isinstance(search.space, PlanSpace)):
+            return leader
+        floats = delivery.built(leader) or search.first
+        if not floats.verdict.binary:
+            return leader
+        delivery.floats = floats.config
+        search.verdicts.setdefault(floats.config, floats.verdict)
+        with self._budget.until(self._budget.deadline):
+            return self._narrowing.choose(Measurements(search, search.space, delivery), floats)
+        return floats.config
