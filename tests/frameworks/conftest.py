@@ -20,7 +20,7 @@ def torch(monkeypatch):
     from tilegauge.frontends.scripts import pytorch as script
     from tilegauge.frontends.scripts import pytorch_pieces as cutter
 
-    def run_import(_, path, arguments, *__):
+    def run_import(_, path, arguments, *__, **___):
         job, output, *shapes = arguments
         if job == "describe":
             Path(output).write_bytes(msgspec.json.encode(script.described(script.load_program(path))))
@@ -32,6 +32,7 @@ def torch(monkeypatch):
             pieces.serve(cutter.Program, cutter.dataflow, cutter.write, cutter.node_times)
 
     monkeypatch.setattr("tilegauge.frontends.scripted.run_import", run_import)
+    monkeypatch.setattr("tilegauge.frontends.scripted.ScriptedImporter.slow_modules", lambda _: [])
     monkeypatch.setattr(pieces, "run_import", cut)
     torch.manual_seed(0)
     return torch

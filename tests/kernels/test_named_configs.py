@@ -22,7 +22,7 @@ ON_GPU = [Matmul(m=128, n=128, k=1024, dtype="f16"), CONV, Attention(heads=2, se
 @contextmanager
 def space_of(problem, **options):
     with open_session(Settings.of(options), runs=False) as session:
-        yield session, session.space(session.kernel_scenario(problem))
+        yield session, session.space(session.scenario(problem, as_kernel=True))
 
 
 @pytest.mark.parametrize(

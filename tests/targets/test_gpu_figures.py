@@ -17,7 +17,7 @@ from tilegauge.api.profiling.gpu_roofs import gpu_roofs
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import Settings
-from tilegauge.frontends.file_scenario import as_model
+from tilegauge.frontends.model_scenario import as_model
 from tilegauge.ir.types import numpy_dtype
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.peers import peer_of

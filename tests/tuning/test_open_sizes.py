@@ -204,7 +204,7 @@ def test_large_weights_go_to_a_file_and_the_module_holds_them(cli, ours_wins, la
 
 
 def test_a_model_past_the_memory_is_refused_with_the_figure(layers, monkeypatch):
-    monkeypatch.setattr("tilegauge.frontends.file_scenario.usable_memory_bytes", lambda: 200_000)
+    monkeypatch.setattr("tilegauge.frontends.imported.usable_memory_bytes", lambda: 200_000)
     with pytest.raises(TilegaugeError, match=r"has 87\.\d KiB of weights, for which this needs about 43\d KiB"):
         tilegauge.tune(layers, dims={"batch": 1, "tokens": 9})
 

@@ -102,7 +102,7 @@ def commands(
     gathered = gather(problems, filter, settings, runs=False)
     with open_session(settings, runs=False) as session:
         for problem in gathered:
-            scenario = session.kernel_scenario(problem, runs=not compile_only)
+            scenario = session.scenario(problem, runs=not compile_only, as_kernel=True)
             if isinstance(scenario, Failure):
                 raise TilegaugeError(f"{problem.name}: {scenario.reason}")
             space = session.space(scenario)
@@ -189,10 +189,10 @@ class _Sweep:
         return builds
 
     def _group(self, session: Session, problems: Sequence[Problem], upcoming: Sequence[Problem]) -> Iterator[BenchRow]:
-        group = [(problem, session.kernel_scenario(problem, not self.compile_only)) for problem in problems]
+        group = [(problem, session.scenario(problem, not self.compile_only, as_kernel=True)) for problem in problems]
         compiled = self._compile(session, problems[0].name, self._first_wave(session, group))
         if ahead := session.executor.ahead:
-            generated = ((one, session.kernel_scenario(one)) for one in upcoming if isinstance(one, Generated))
+            generated = ((one, session.scenario(one, as_kernel=True)) for one in upcoming if isinstance(one, Generated))
             ahead.start(self._first_wave(session, generated), session.settings.timeout_s, math.inf)
         for problem, scenario in group:
             if isinstance(scenario, Failure):

@@ -19,8 +19,8 @@ from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.core.units import few
 from tilegauge.frontends.delivered import Delivered, delivery_folders, open_delivery
-from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import require_source
+from tilegauge.frontends.imported import import_file
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.old_folders import target_flags
 from tilegauge.frontends.ops.fields import OPS

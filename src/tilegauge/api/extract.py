@@ -23,8 +23,8 @@ from tilegauge.core.kernel_names import matching_kernels
 from tilegauge.core.overwrite import RECORD_FILE, OwnedFolder
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import delivery_at
-from tilegauge.frontends.file_scenario import Imported, import_file
 from tilegauge.frontends.formats import require_source
+from tilegauge.frontends.imported import Imported, import_file
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.ir.editing.lone_dispatch import LoneDispatch
 from tilegauge.ir.ops import Op
@@ -152,7 +152,7 @@ class _Extraction:
 
     def _traced(self) -> dict[int, Array]:
         """Runs the model for the dispatch's values. If that fails, it gives none and leaves a note."""
-        scenario, settings = self._session.kernel_scenario(self._imported.problem), self._session.settings
+        scenario, settings = self._session.scenario(self._imported.problem, as_kernel=True), self._session.settings
         if isinstance(scenario, Failure):
             raise TilegaugeError(f"{self._imported.problem.name} does not compile: {scenario.reason}")
         callee = scenario.callee(Binary(self._recipe / MODULE, scenario.program.function, ""))

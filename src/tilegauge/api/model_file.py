@@ -14,9 +14,11 @@ from tilegauge.compiler.recipe import rebuild_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings, from_options
 from tilegauge.frontends.delivered import delivery_at, open_delivery
-from tilegauge.frontends.file_scenario import Imported, as_model, file_scenario
+from tilegauge.frontends.file_scenario import file_scenario
 from tilegauge.frontends.formats import SOURCE_FILES, is_source
+from tilegauge.frontends.imported import Imported
 from tilegauge.frontends.mlir_file import Mlir
+from tilegauge.frontends.model_scenario import as_model
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import Op
 from tilegauge.measure.verifier import plain_build

@@ -36,8 +36,8 @@ from tilegauge.core.overwrite import CAPTURE, check_replaceable
 from tilegauge.core.settings import TARGETS, Settings
 from tilegauge.core.units import either
 from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
-from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
+from tilegauge.frontends.imported import import_file
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.measure.calls import CallFailed
 from tilegauge.measure.generation import time_generation

@@ -29,9 +29,9 @@ from tilegauge.core.pace import MODEL
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import few
 from tilegauge.frontends.delivered import open_delivery
-from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import IMPORTERS, needs_import
 from tilegauge.frontends.import_cache import cached_import
+from tilegauge.frontends.imported import import_file
 from tilegauge.frontends.importer import FUNCTION, Port, Sizes
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.mlir_pieces import Function, MlirExcerpts

@@ -47,6 +47,7 @@ class Batch:
         first = self._named[0]
         # Unlike the flags that dump single executables, these leave the module's bytes as they would be.
         dumps = [] if first.is_only_run else [f"--dump-compilation-phases-to={self._folder}"]
+        dumps.append("--mlir-print-assume-verified")  # each pass has had its result verified
         if not first.can_batch:
             dumps += ["--mlir-print-debuginfo", *WITHOUT_WEIGHTS]
         if first.times_dispatches:

@@ -45,7 +45,12 @@ class Child:
     """A running program with a time limit."""
 
     def __init__(
-        self, command: Sequence[str], timeout_s: float, cwd: Path | None = None, log: Path | None = None
+        self,
+        command: Sequence[str],
+        timeout_s: float,
+        cwd: Path | None = None,
+        log: Path | None = None,
+        stdin: int = subprocess.DEVNULL,
     ) -> None:
         """Once it has ended, `output` has the start of what it printed. The file `log` gets all of it."""
         self._log: IO[bytes] = log.open("w+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
@@ -57,7 +62,7 @@ class Child:
         self.timed_out = False
         self.status, self.output = 0, ""
         try:
-            self._process = start(command, self._log, cwd=cwd)
+            self._process = start(command, self._log, cwd=cwd, stdin=stdin)
         except OSError as error:
             self._log.close()
             raise TilegaugeError(f"cannot run {command[0]}: {error.strerror}") from error
@@ -88,6 +93,12 @@ class Child:
         self.timed_out = True
         kill_group(self._process)
 
+    def send(self, text: str) -> None:
+        """Gives a program whose `stdin` is a pipe all of its input."""
+        assert self._process.stdin
+        with suppress(BrokenPipeError), self._process.stdin as stream:
+            stream.write(text.encode())
+
     def wait(self, on_poll: Callable[[], object] | None = None) -> Child:
         """Waits for the end, and calls `on_poll` every few milliseconds until then. Ctrl-C ends the program."""
         try:
@@ -100,6 +111,8 @@ class Child:
     def stop(self) -> None:
         kill_group(self._process)
         self.ended.result()
+        if self._process.stdin:
+            self._process.stdin.close()
 
 
 def run(command: Sequence[str], timeout_s: float, cwd: Path | None = None) -> Child:

@@ -2,22 +2,33 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from tilegauge.compiler.cache import BuildCache
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.compiler.recipe import WEIGHTS_FILE
-from tilegauge.core.digest import content_digest, digest, file_digest
+from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.errors import TilegaugeWarning
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
 from tilegauge.frontends import guarded
 from tilegauge.frontends.formats import IMPORTERS
-from tilegauge.frontends.importer import Graph, Sizes
+from tilegauge.frontends.importer import Graph, Sizes, waiting_process
 from tilegauge.runtime import hostlock
 
 _IMPORTED = "model.mlirbc"
+
+
+@contextmanager
+def import_started(path: Path, settings: Settings) -> Iterator[None]:
+    """Starts the process for a `cached_import` within the block, unless this file has been imported before."""
+    mark = make_folder(settings.cache / "imports") / digest(str(path), path.stat().st_mtime_ns)
+    modules = [] if mark.exists() else IMPORTERS[path.suffix.lower()].slow_modules()
+    with waiting_process(modules, settings.timeout_s) if modules else nullcontext():
+        yield
+    mark.touch()
 
 
 def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: Settings) -> Path:
@@ -33,7 +44,7 @@ def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: S
     )
     releases = [graph.importer_release, toolchain.identity, lowering and [lowering.identity, guarded.REVISION, flags]]
     files = [path, *graph.weight_files]
-    folder = make_folder(settings.cache / "imports" / digest(list(map(file_digest, files)), shapes, releases))
+    folder = make_folder(settings.cache / "imports" / digest(list(map(content_digest, files)), shapes, releases))
     source = folder / ("model.mlir" if lowering and lowering.is_foreign else _IMPORTED)
     proof, warning = folder / "digest", folder / "warning"
     parts = source, folder / WEIGHTS_FILE, warning

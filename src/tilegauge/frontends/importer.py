@@ -1,18 +1,34 @@
 """What it takes to add a model format. `formats.py` lists those that there are."""
 
+import json
+import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-from tilegauge.compiler.process import describe_exit, run
+from tilegauge.compiler.process import Child, describe_exit, run
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 
 FUNCTION = "main"  # of every import
 LARGE_BYTES = 128 << 20  # of weights; from here on they go to a parameter file
 Sizes: TypeAlias = Sequence[int | str]  # of an input; a name for one that stays open
+# Loads the modules that its arguments name, and then runs the script whose command line comes on its standard input.
+_WAITING_SCRIPT = """
+import gc, importlib, json, runpy, sys
+gc.disable()
+modules = list(map(importlib.import_module, sys.argv[1:]))
+gc.freeze()
+gc.enable()
+sys.argv = json.load(sys.stdin)
+sys.modules.pop(sys.argv[0], None)
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+_waiting: ContextVar[list[Child]] = ContextVar("waiting")
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,10 @@ class Importer(Protocol):
 
     def read_graph(self, path: Path) -> Graph: ...
 
+    def slow_modules(self) -> Sequence[str]:
+        """Returns those that the process of `write_mlir` should load while the graph is being read."""
+        ...
+
     def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
         """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function.
 
@@ -68,9 +88,29 @@ class Importer(Protocol):
         ...
 
 
-def run_import(script: str, path: Path, arguments: Sequence[str], timeout_s: float, remedy: str) -> None:
+@contextmanager
+def waiting_process(modules: Sequence[str], timeout_s: float) -> Iterator[None]:
+    """Starts a process that loads the modules now, for a `run_import` within the block."""
+    child = Child([sys.executable, "-P", "-c", _WAITING_SCRIPT, *modules], timeout_s, stdin=subprocess.PIPE)
+    token = _waiting.set([child])
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+        child.stop()
+
+
+def run_import(
+    script: str, path: Path, arguments: Sequence[str], timeout_s: float, remedy: str, takes_waiting: bool = False
+) -> None:
     """Runs the module named `script` on a model's file, away from our own process. Its last line says why it failed."""
-    child = run([sys.executable, "-P", "-m", script, str(path), *arguments], timeout_s)
+    command = [script, str(path), *arguments]
+    if takes_waiting and _waiting.get([]):
+        child = _waiting.get().pop()
+        child.send(json.dumps(command))
+        child.wait()
+    else:
+        child = run([sys.executable, "-P", "-m", *command], timeout_s)
     if child.timed_out:
         raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
     if child.status:

@@ -64,7 +64,11 @@ class ScriptedImporter:
         return replace(graph, changed_inputs=found.changed_inputs, has_state=found.has_state)
 
     def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
-        run_import(self.script, path, ["import", str(output), json.dumps(shapes)], timeout_s, self.remedy)
+        arguments = ["import", str(output), json.dumps(shapes)]
+        run_import(self.script, path, arguments, timeout_s, self.remedy, takes_waiting=True)
+
+    def slow_modules(self) -> list[str]:
+        return [self.script]
 
     def cut_out(self, path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
         """A node of these formats is a layer, whose ops are not written alone."""

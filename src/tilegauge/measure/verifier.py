@@ -67,7 +67,7 @@ class Verdict(Check):
 def own_answers(scenario: Scenario, settings: Settings, runtime: Runtime) -> Answers:
     """Runs the framework on this machine, for builds that run on `runtime`. Its process then ends, to free memory."""
     checker = Checker(scenario, settings.timeout_s, has_worker=not runtime.tools)
-    with Runner(Runtime("", settings.threads)) as runner:
+    with Runner(Runtime("", max(1, settings.threads - 1))) as runner:  # the compiler runs meanwhile
         checker.ask_framework(runner)
     return checker.answers
 

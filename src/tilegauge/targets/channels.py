@@ -4,7 +4,7 @@ The rewrite transposes on the way in and out. Between two rewrites the transposi
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Operand
@@ -14,6 +14,25 @@ from tilegauge.ir.sizes import Size, product, typical
 from tilegauge.ir.writing.emit import Function, Value
 
 _FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies, unless its bytes go in groups
+RESULT = -1  # among the positions of arguments
+
+
+@dataclass(frozen=True)
+class Move:
+    """Views a tensor in `shape`, and then puts its axes in `order`."""
+
+    shape: tuple[Size, ...]
+    order: tuple[int, ...]
+
+    @property
+    def moved_shape(self) -> tuple[Size, ...]:
+        return tuple(self.shape[axis] for axis in self.order)
+
+    def do(self, fn: Function, value: Value) -> Value:
+        return fn.transpose(fn.reshape(value, self.shape), self.order)
+
+    def undo(self, fn: Function, value: Value) -> Value:
+        return fn.transpose(fn.reshape(value, self.moved_shape), list(map(self.order.index, range(len(self.order)))))
 
 
 class ChannelsLast:
@@ -21,16 +40,17 @@ class ChannelsLast:
 
     def __init__(self, given: Match) -> None:
         self.match = self._given = given
-        self._moved: dict[int, Operand] = {}  # the arguments that are transposed, with their own axes
+        self.moves: dict[int, Move] = {}  # of the arguments that are transposed, and of the result
         loops, image = given.loops, given.loops.lhs
         self._spatial = {loop for axis in image.axes if axis.loop is None for loop, _ in axis.terms}
         result = self._reordered(loops.result)
         if result == loops.result:
             return
+        self.moves[RESULT] = self._move(loops.result)
         channels = [axis.loop for axis in image.axes[1:] if axis.loop]
         is_few = set(channels) <= set(loops.reductions) and typical(loops.size(channels)) < _FEW_CHANNELS
         if not is_few or image.dtype.bits == 8:
-            self._moved[given.lhs.argument] = image
+            self.moves[given.lhs.argument] = self._move(image)
             image = self._reordered(image)
         epilogue = tuple(map(self._step, given.epilogue))
         result_type = replace(result.type, dtype=given.result_type.dtype)
@@ -54,31 +74,20 @@ class ChannelsLast:
         extents = {loop: self._given.loops.extents[loop] for loop in result.loops}
         if step.access.runs(extents) != [(result.type.elements, 1)]:
             return step
-        self._moved[step.argument] = result
+        self.moves[step.argument] = self.moves[RESULT]
         return replace(step, access=Access.of(self._reordered(result)))
 
-    def _merged(self, operand: Operand) -> tuple[list[Size], list[int]]:
-        """Returns its shape with the groups and their channels as one axis, and the order that puts that axis last.
-
-        Transpositions cancel only if they are of the same shape.
-        """
+    def _move(self, operand: Operand) -> Move:
+        """Takes the groups and their channels as one axis, since transpositions cancel only if their shapes agree."""
         order, shape = self._order(operand), operand.type.shape
         if order == sorted(order):
-            return list(shape), order
+            return Move(shape, tuple(order))
         channels = order[1] - 1
-        merged = [shape[0], product(shape[1 : 1 + channels]), *shape[1 + channels :]]
-        return merged, [0, *range(2, len(merged)), 1]
+        merged = shape[0], product(shape[1 : 1 + channels]), *shape[1 + channels :]
+        return Move(merged, (0, *range(2, len(merged)), 1))
 
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
-        values = list(given)
-        for at, operand in self._moved.items():
-            shape, order = self._merged(operand)
-            values[at] = fn.transpose(fn.reshape(values[at], shape), order)
-        return values
+        return [self.moves[at].do(fn, value) if at in self.moves else value for at, value in enumerate(given)]
 
     def restored(self, fn: Function, result: Value) -> Value:
-        shape, order = self._merged(self._given.loops.result)
-        if order == sorted(order):
-            return result
-        result = fn.reshape(result, [shape[axis] for axis in order])
-        return fn.transpose(result, [order.index(axis) for axis in range(len(order))])
+        return self.moves[RESULT].undo(fn, result) if self.moves else result

@@ -1,7 +1,7 @@
 """Where a match's rewrite goes: into a program of its own, a model's spec, or a generated kernel's source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilegauge.compiler.build import Build
@@ -13,6 +13,7 @@ from tilegauge.ir.program import Program
 from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.contraction import main_function
 from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.targets.channels import RESULT, Move
 from tilegauge.targets.space import Config, Knobs
 
 
@@ -47,10 +48,22 @@ class MatchChoices(ABC):
         """Fills a function, and returns its text. The match's `arguments` are by default the function's own."""
         return fn.text(fn.reshape(self.emit(fn, arguments or fn.arguments, config), result.shape))
 
-    def alone(self, config: Any) -> Build:
-        """Returns the match as a program of its own: rewritten, or for None as IREE compiles it."""
-        match, fn = self.match, Function(self.match.arguments)
-        source = self.write(fn, config, match.result_type) if config else match.source
+    def alone(self, config: Any, moves: Mapping[int, Move] = {}) -> Build:
+        """Returns the match as a program of its own: rewritten, or for None as IREE compiles it.
+
+        With `moves`, a rewrite takes and gives those tensors moved. Its own transpositions then cancel, as in a model.
+        """
+        if not config:
+            return Build(self.match.source, self._flags)
+        types = self.match.arguments
+        moved = {at: move for at, move in moves.items() if at != RESULT}
+        shapes = [moved[at].moved_shape if at in moved else type.shape for at, type in enumerate(types)]
+        fn = Function([TensorType(shape, type.dtype) for shape, type in zip(shapes, types, strict=True)])
+        arguments = list(fn.arguments)
+        for at, move in moved.items():
+            arguments[at] = fn.reshape(move.undo(fn, arguments[at]), types[at].shape)
+        result = fn.reshape(self.emit(fn, arguments, config), self.match.result_type.shape)
+        source = fn.text(moves[RESULT].do(fn, result) if moves else result)
         return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
 
     def in_place_of(self, program: Program, config: Any) -> Build:

@@ -161,7 +161,7 @@ class FinalBuilds:
             return
         try:
             self._ahead.start(self._uncompiled(build), timeout_s)
-            self._ahead.start(self.rewrite_check.builds(config), timeout_s)
+            self._ahead.start(self.rewrite_check.builds(config), timeout_s, taken=1)
             self.verifier  # noqa: B018
             self.rewrite_check.prepare(config)
             yield

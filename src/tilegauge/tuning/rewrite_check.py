@@ -8,16 +8,22 @@ check of the whole model decides.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from tilegauge.compiler.build import Binary, Build, Failure, Outcomes
 from tilegauge.compiler.rewrites import replaces
-from tilegauge.core.cases import Case
+from tilegauge.core.cases import Array, Case
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.ops import parse
 from tilegauge.ir.reading.evaluation import evaluate
 from tilegauge.ir.reading.scalar_ops import NotEvaluated
+from tilegauge.ir.sizes import fixed_shape, is_open
 from tilegauge.measure.verifier import Verdict
 from tilegauge.runtime import hostlock
+from tilegauge.targets.channels import RESULT, ChannelsLast, Move
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config, Space
 from tilegauge.tuning.budget import Budget
@@ -25,7 +31,17 @@ from tilegauge.tuning.exact_inputs import exact_scenario
 from tilegauge.tuning.session import Session
 
 _STAGE = "checking each rewrite"
+# None of these changes a kernel. The model's own compile runs the verifier on the same ones.
+_UNNEEDED = ("--verify", "--iree-hal-memoization", "--iree-hal-indirect-command-buffers")
 _MOST_PREPARED_BYTES = 256 << 20  # of the arguments and results of the matches whose answers wait for the compiler
+
+
+class _Alone(NamedTuple):
+    """A rewrite as a program of its own."""
+
+    build: Build
+    compiled: Binary | Failure
+    moves: Mapping[int, Move]  # of the tensors that it takes and gives
 
 
 class RewriteCheck:
@@ -36,6 +52,7 @@ class RewriteCheck:
         self._rewrites = space.rewrites if isinstance(space, PlanSpace) else {}
         self._verdicts: dict[tuple[str, Config], Verdict | None] = {}
         self._builds: dict[tuple[str, Config | None], Build] = {}
+        self._blas = ThreadpoolController()
         self._prepared: dict[str, Scenario | None] = {}
 
     def _chosen(self, plan: Config | None) -> dict[str, Config]:
@@ -47,8 +64,16 @@ class RewriteCheck:
 
     def _alone(self, rule: str, config: Config | None) -> Build:
         if (rule, config) not in self._builds:
-            self._builds[rule, config] = replace(self._rewrites[rule].alone(config), is_only_run=True)
+            build = self._rewrites[rule].alone(config, self._moves(rule))
+            given = {flag.partition("=")[0] for flag in build.flags}
+            quick = [f"{name}=false" for name in _UNNEEDED if config and name not in given]
+            self._builds[rule, config] = replace(build, flags=(*build.flags, *quick), is_only_run=True)
         return self._builds[rule, config]
+
+    def _moves(self, rule: str) -> Mapping[int, Move]:
+        """Returns the transpositions that NumPy does for the rewrite. Each compiles as slowly as a kernel."""
+        match = self._rewrites[rule].match
+        return {} if is_open(*match.sizes) else ChannelsLast(match).moves
 
     def builds(self, plan: Config) -> list[Build]:
         """Returns what `faults` has yet to compile for the plan, for a caller that starts those compiles early."""
@@ -70,7 +95,7 @@ class RewriteCheck:
         with self._budget.stage(_STAGE):
             builds = {rule: self._alone(rule, config) for rule, config in unchecked.items()}
             compiled = self._compile(list(builds.values()))
-            judged = self._judged({rule: (build, compiled[build]) for rule, build in builds.items()})
+            judged = self._judged({rule: _Alone(one, compiled[one], self._moves(rule)) for rule, one in builds.items()})
         self._verdicts |= {(rule, config): judged[rule] for rule, config in unchecked.items()}
         return {rule: self._verdicts[rule, config] for rule, config in self._chosen(plan).items()}
 
@@ -89,33 +114,34 @@ class RewriteCheck:
         with self._budget.stage(_STAGE):
             if isinstance(module := self._compile([build])[build], Failure):
                 return {}
-            return _faults(self._judged({rule: (build, module.calling(rule)) for rule in rules}))
+            return _faults(self._judged({rule: _Alone(build, module.calling(rule), {}) for rule in rules}))
 
     def _compile(self, builds: Sequence[Build]) -> Outcomes:
         return self._session.compile_all(builds, self._budget.report_progress)
 
-    def _judged(self, ours: Mapping[str, tuple[Build, Binary | Failure]]) -> dict[str, Verdict | None]:
+    def _judged(self, ours: Mapping[str, _Alone]) -> dict[str, Verdict | None]:
         verdicts = {}
-        for rule, (build, compiled) in ours.items():
+        for rule, alone in ours.items():
             scenario = self._prepared.pop(rule) if rule in self._prepared else self._by_numpy(rule)
-            verdicts[rule] = self._judge(scenario, build, compiled) if scenario else None
+            verdicts[rule] = self._judge(scenario, alone) if scenario else None
         doubtful = [rule for rule, verdict in verdicts.items() if not verdict or verdict.status == "wrong"]
         stock = self._compile([self._alone(rule, None) for rule in doubtful])
         for rule in doubtful:
             if scenario := self._by_stock(rule, stock):
-                verdicts[rule] = self._judge(scenario, *ours[rule])
+                verdicts[rule] = self._judge(scenario, ours[rule])
         return verdicts
 
-    def _judge(self, scenario: Scenario, build: Build, compiled: Binary | Failure) -> Verdict:
-        verifier = self._session.executor.verifier(scenario)
-        verdict = verifier.judge(build, compiled, self._session.settings.timeout_s)
+    def _judge(self, scenario: Scenario, alone: _Alone) -> Verdict:
+        cases = [_moved(case, alone.moves) for case in scenario.cases()]
+        verifier = self._session.executor.verifier(replace(scenario, cases=cases.copy))
+        verdict = verifier.judge(alone.build, alone.compiled, self._session.settings.timeout_s)
         verifier.release_all_but([])
         return verdict
 
     def _by_numpy(self, rule: str) -> Scenario | None:
         """Returns the match's scenario, with answers in its cases."""
         match = self._rewrites[rule].match
-        with hostlock.busy():
+        with hostlock.busy(), self._blas.limit(limits=1):  # its idle threads would spin on the compiler's cores
             scenario, (function,) = exact_scenario(match), parse(match.source).body
             try:
                 answers = {case: evaluate(function, case.inputs) for case in scenario.cases()}
@@ -133,8 +159,20 @@ class RewriteCheck:
         if not verdict.binary:
             return None
         (answers,) = verifier.answers.by_source.values()
-        cases: list[Case] = [replace(case, expected=tuple(x)) for case, x in zip(verifier.cases, answers, strict=True)]
+        cases = [replace(case, expected=tuple(x)) for case, x in zip(verifier.cases, answers, strict=True)]
         return replace(scenario, cases=cases.copy)
+
+
+def _moved(case: Case, moves: Mapping[int, Move]) -> Case:
+    def moved(x: Array, at: int) -> Array:
+        if at not in moves:
+            return x
+        return np.ascontiguousarray(x.reshape(fixed_shape(moves[at].shape)).transpose(moves[at].order))
+
+    (answer,) = case.expected or ()
+    tolerance = moved(np.broadcast_to(answer.tolerance, answer.values.shape), RESULT)
+    answer = replace(answer, values=moved(answer.values, RESULT), tolerance=tolerance)
+    return replace(case, inputs=tuple(moved(x, at) for at, x in enumerate(case.inputs)), expected=(answer,))
 
 
 def _faults(verdicts: Mapping[str, Verdict | None]) -> dict[str, str]:

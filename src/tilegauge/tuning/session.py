@@ -18,9 +18,10 @@ from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.machine import Machine, last_cache_bytes
 from tilegauge.core.settings import Settings
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.file_scenario import COPIES_TO_TUNE, as_model, file_scenario, import_file, is_one_kernel
+from tilegauge.frontends.file_scenario import file_scenario
+from tilegauge.frontends.imported import COPIES_TO_TUNE, import_file
 from tilegauge.frontends.mlir_file import Mlir
-from tilegauge.frontends.probes import with_probes
+from tilegauge.frontends.model_scenario import as_model, at_any_sizes, is_one_kernel
 from tilegauge.frontends.problems import Problem
 from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.ops import Op, UnreadableIr
@@ -55,30 +56,13 @@ class Session:
     def kind(self) -> TargetKind[Any]:
         return TARGETS[self.settings.target]
 
-    def scenario(self, problem: Problem) -> Scenario | Failure:
-        """A file that holds more than one contraction of its arguments is a whole model."""
-        scenario = self.kernel_scenario(problem)
-        if isinstance(scenario, Scenario) and isinstance(problem, Mlir) and self.kind.plan_space:
-            return scenario if is_one_kernel(scenario) else self._with_probes(as_model(scenario))
-        return scenario
+    def scenario(self, problem: Problem, runs: bool = True, as_kernel: bool = False) -> Scenario | Failure:
+        """A file that holds more than one contraction of its arguments is a whole model, unless `as_kernel` is set.
 
-    def _with_probes(self, scenario: Scenario) -> Scenario:
-        """What is fed back must keep its size, since each case is timed at its own."""
-        if not scenario.open_axes:
-            return scenario
-        growing = {axis.argument for axis in scenario.open_axes}
-        untimed = tuple(pair for pair in scenario.fed_back if pair[1] in growing)
-        timed = tuple(pair for pair in scenario.fed_back if pair not in untimed)
-        scenario = replace(scenario, fed_back=timed, untimed_fed_back=untimed)
-        linalg = self.linalg(Path(scenario.program.source), scenario.program.flags)
-        return scenario if isinstance(linalg, Failure) else with_probes(scenario, linalg)
-
-    def kernel_scenario(self, problem: Problem, runs: bool = True) -> Scenario | Failure:
-        """Takes any problem for one kernel, as `bench` does. With `runs` false the inputs need not be known."""
-        scenario = self._file_scenario(problem, runs) if isinstance(problem, Mlir) else problem.scenario()
-        return in_bf16(scenario) if isinstance(scenario, Scenario) and self.settings.precision == "bf16" else scenario
-
-    def _file_scenario(self, problem: Mlir, runs: bool) -> Scenario | Failure:
+        With `runs` false the inputs need not be known.
+        """
+        if not isinstance(problem, Mlir):
+            return self._in_precision(problem.scenario())
         if (self.settings.launches or 1) > 1:
             raise TilegaugeError(f"{problem.name}: --launches is for generated problems; yours may add to its output")
         imported = import_file(problem, self.settings, COPIES_TO_TUNE)
@@ -94,7 +78,13 @@ class Session:
         linalg = reader.linalg(imported.source, ()) if runs else None
         if isinstance(linalg, Failure):
             return imported.diagnosed(linalg, self.settings)
-        return file_scenario(imported, functions, linalg, runs)
+        scenario = self._in_precision(file_scenario(imported, functions, linalg, runs))
+        if as_kernel or not (linalg and self.kind.plan_space) or is_one_kernel(scenario):
+            return scenario
+        return at_any_sizes(as_model(scenario), linalg)
+
+    def _in_precision(self, scenario: Scenario) -> Scenario:
+        return in_bf16(scenario) if self.settings.precision == "bf16" else scenario
 
     def _outline(self, source: Path) -> Mapping[str, Signature] | Failure:
         toolchain, cache = self.compiler.toolchain, self.compiler.cache

@@ -32,8 +32,8 @@ from tilegauge.compiler.compiler import BATCH_SIZE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
 from tilegauge.core.settings import Settings
-from tilegauge.frontends.file_scenario import import_file
 from tilegauge.frontends.formats import is_source
+from tilegauge.frontends.imported import import_file
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem, Problems, gather, with_file_options
 from tilegauge.frontends.scenario import Scenario
@@ -156,7 +156,7 @@ class Alternation:
         session = self._session
         wave = session.settings.compile_jobs * BATCH_SIZE
         for start in range(0, len(problems), wave):
-            group = [(problem.name, session.kernel_scenario(problem)) for problem in problems[start : start + wave]]
+            group = [(one.name, session.scenario(one, as_kernel=True)) for one in problems[start : start + wave]]
             spaces = [session.space(scenario) for _, scenario in group if isinstance(scenario, Scenario)]
             builds = [replace(space.build(space.stock()[0]), alone=bool(self._limits)) for space in spaces]
             on_poll = partial(self._report, group[0][0], "compiling")

@@ -17,9 +17,9 @@ from tilegauge.compiler.install import Toolchain
 from tilegauge.core.cases import Case
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole, write_whole
-from tilegauge.frontends.file_scenario import Imported, import_file
 from tilegauge.frontends.formats import IMPORTERS
 from tilegauge.frontends.guarded import lowered, lowering_flags
+from tilegauge.frontends.imported import Imported, import_file
 from tilegauge.frontends.importer import FUNCTION
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem

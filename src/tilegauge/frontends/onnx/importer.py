@@ -63,9 +63,14 @@ def read_graph(path: Path) -> Graph:
     )
 
 
+def slow_modules() -> list[str]:
+    """Once `onnx` is loaded, the graph is read at once."""
+    return [] if "onnx" in sys.modules else [f"{__package__}.{name}" for name in ("parameters", "prepare", "to_mlir")]
+
+
 def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
     remedy = "export it with other ops or options, in opset 17 or newer"
-    run_import(__name__, path, [str(output), json.dumps(shapes)], timeout_s, remedy)
+    run_import(__name__, path, [str(output), json.dumps(shapes)], timeout_s, remedy, takes_waiting=True)
 
 
 def cut_out(path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
