@@ -62,6 +62,12 @@ def symmetric(x: Array, largest: int = 127) -> Codes:
     return _in_steps(x, _scale(_peak(x) * np.float32(1 / largest)))
 
 
+def byte_blocks(x: Array) -> Codes:
+    """Is `symmetric`, in the steps by which the kernel for weights in blocks rounds its rows."""
+    peak = _peak(x)
+    return Codes(np.rint(x * (127 / np.maximum(peak, np.float32(1e-36)))), peak / 127)
+
+
 def words(x: Array) -> Codes:
     return symmetric(x, LARGEST_WORD)
 
@@ -74,7 +80,7 @@ def word_room(depth: int) -> int:
 def word_weights(w: Array) -> Codes:
     """Takes the finest steps with which no sum of products can leave 32 bits."""
     total = np.abs(w).sum(-1, keepdims=True, dtype=np.float64)
-    return _in_steps(w, _scale(np.maximum(total / word_room(w.shape[-1]), _peak(w) / 32767)))
+    return _in_steps(w, _scale(np.maximum(total / word_room(w.shape[-1]), _peak(w) * np.float32(1 / 32767))))
 
 
 def bounded_weights(w: Array) -> Codes:
@@ -162,12 +168,13 @@ PRECISIONS = {
         Precision("int16", words, word_weights),
         Precision("bf16", floats=_bf16),
         Precision("int8_weights", None, symmetric, has_blocks=True),
-        Precision("int8_blocks", symmetric, symmetric, has_blocks=True),
+        Precision("int8_blocks", byte_blocks, symmetric, has_blocks=True),
         Precision("int8_rotated", unsigned_bytes, symmetric, is_rotated=True),
         Precision("int8", unsigned_bytes, symmetric),
         Precision("int8_bounded_rotated", unsigned_bytes, bounded_weights, is_rotated=True),
         Precision("int8_bounded", unsigned_bytes, bounded_weights),
         Precision("int4_weights", None, nibbles, has_blocks=True),
+        Precision("int4_blocks", byte_blocks, nibbles, has_blocks=True),
     )
 }
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
 from tilegauge.ir.access import Access, row_major
-from tilegauge.ir.loops import Axis, Loops
+from tilegauge.ir.loops import Axis
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, least, most, product, typical
 from tilegauge.ir.types import DType
@@ -52,68 +53,72 @@ def padded_image(
     fn: Function, cpu: Cpu, match: Match, arguments: Sequence[Value], target: DType | None = None
 ) -> Value:
     """Copies the image into its padding, a row of its last spatial axis at a time. `target` is a type to recode to."""
-    padded, image = with_padding_applied(match).loops, arguments[match.lhs.argument]
+    image = arguments[match.lhs.argument]
     recoding = Recoding.of(match.lhs, target) if target else Recoding(image.type.dtype, image.type.dtype)
-    if padded is match.loops:
+    if with_padding_applied(match) is match:
         return recoded(fn, cpu, image, recoding)
-    last = max(at for at, axis in enumerate(match.loops.lhs.axes) if axis.loop is None)
-    rows, length = product(padded.lhs.type.shape[:last]), product(padded.lhs.type.shape[last:])
     dtype = recoding.stored if target else image.type.dtype
     lanes = cpu.vector_bytes // dtype.size_bytes
-    # A workgroup takes whole rows, or a piece of one that is long, as a sound's is.
-    _, span = share(cpu, rows * length, COPY_CYCLES / lanes, lanes)
-    each, pieces = max(1, math.ceil(span / max(1, typical(length)))), ceil_div(length, span)
+    padding = Padding(cpu, match, lanes)
     zero_point = match.lhs.encoding.zero_point if match.lhs.encoding and not match.outside else 0
     up_to_zero_point = replace(match, epilogue=match.epilogue[:zero_point])
     operands = [image, *epilogue_values(up_to_zero_point, arguments)]
-    result = replace(padded.lhs.type, dtype=dtype)
-    code = Executable([value.type for value in operands], [result], ceil_div(rows, each) * pieces)
+    code = Executable([value.type for value in operands], [replace(padding.type, dtype=dtype)], padding.workgroups)
     if zero_point:
         outside = Finisher(code, up_to_zero_point, "").parameter(zero_point, lanes, lambda _: 0, lanes)
         outside = code.convert(outside, match.lhs.dtype)
     else:
         outside = code.constant(match.outside or ("0.0" if match.lhs.dtype.is_float else "0"), lanes, match.lhs.dtype)
-    first, piece = code.workgroup // pieces * each, (code.workgroup % pieces * span, span)
-    recode = partial(recoding.apply, code) if target else lambda same: same
-    with code.loop(first, code.least(first + each, rows)) as row:
-        _pad_row(code, match, padded, last, row, piece, outside, recode)
-    return fn.dispatch(f"pad_{padded.lhs.type.name}", code, operands)[0]
+    with padding.rows(code) as row:
+        padding.write_row(code, row, outside, partial(recoding.apply, code) if target else lambda same: same)
+    return fn.dispatch(f"pad_{padding.type.name}", code, operands)[0]
 
 
-def _pad_row(
-    code: Executable,
-    match: Match,
-    padded: Loops,
-    last: int,
-    row: Index,
-    piece: tuple[Index, int],
-    outside: Vector,
-    recode: Callable[[Vector], Vector],
-) -> None:
-    axes, shape, lanes = match.loops.lhs.axes, padded.lhs.type.shape, outside.lanes
-    distances = row_major(match.loops.lhs.type.shape)
-    length, pixel = product(shape[last:]), distances[last]
-    before = least(length, axes[last].pad * pixel)
-    copied = least(length - before, axes[last].extent * pixel)
-    source: Index = 0
-    inside: bool | str = True
-    for axis, extent, inner, distance in zip(axes, shape, row_major(shape[:last]), distances, strict=False):
-        position = row // inner % extent - axis.pad
-        inside = code.both(inside, code.below(position, axis.extent))
-        source += position * distance
+class Padding:
+    """Shares out the rows of a padded image. A workgroup takes several, or a piece of a long one, as a sound's is."""
 
-    def fill(start: Size, count: Size) -> None:
-        vector = recode(outside)
-        place = row * length + start
-        vectors_of_piece(code, count, *piece, lanes, lambda at, n: code.store(vector, code.outputs[0], place + at, n))
+    def __init__(self, cpu: Cpu, match: Match, lanes: int, vector_cycles: float = COPY_CYCLES) -> None:
+        self._image, self.type = match.loops.lhs, with_padding_applied(match).loops.lhs.type
+        self._last = last = max(at for at, axis in enumerate(self._image.axes) if axis.loop is None)
+        self._rows, self._length = product(self.type.shape[:last]), product(self.type.shape[last:])
+        self.image_rows = product(self.type.shape[1:last])
+        _, self._span = share(cpu, self.type.elements, vector_cycles / lanes, lanes)
+        self._each = max(1, math.ceil(self._span / max(1, typical(self._length))))
+        self._pieces = ceil_div(self._length, self._span)
+        self.workgroups = ceil_div(self._rows, self._each) * self._pieces
 
-    def copy(at: Index, count: Length) -> None:
-        vector = recode(code.load(code.inputs[0], source + at, lanes, count))
-        code.store(vector, code.outputs[0], row * length + before + at, count)
+    def rows(self, code: Executable) -> AbstractContextManager[Index]:
+        """Opens the loop over a workgroup's rows."""
+        first = code.workgroup // self._pieces * self._each
+        return code.loop(first, code.least(first + self._each, self._rows))
 
-    def image_row() -> None:
-        fill(0, before)
-        vectors_of_piece(code, copied, *piece, lanes, copy)
-        fill(before + copied, length - before - copied)
+    def first_element(self, code: Executable) -> Index:
+        """Returns where a workgroup's piece of a row starts."""
+        return code.workgroup % self._pieces * self._span
 
-    code.branch(inside, image_row, partial(fill, 0, length))
+    def write_row(self, code: Executable, row: Index, outside: Vector, recode: Callable[[Vector], Vector]) -> None:
+        """Copies from the dispatch's first operand to its first result, in vectors as long as `outside`."""
+        axes, shape, last, length = self._image.axes, self.type.shape, self._last, self._length
+        distances, lanes = row_major(self._image.type.shape), outside.lanes
+        before = least(length, axes[last].pad * distances[last])
+        copied = least(length - before, axes[last].extent * distances[last])
+        source: Index = 0
+        inside: bool | str = True
+        for axis, extent, inner, distance in zip(axes, shape, row_major(shape[:last]), distances, strict=False):
+            position = row // inner % extent - axis.pad
+            inside = code.both(inside, code.below(position, axis.extent))
+            source += position * distance
+        target, piece = code.outputs[0].moved(row * length), (self.first_element(code), self._span)
+
+        def fill(start: Size, count: Size) -> None:
+            vectors_of_piece(code, count, *piece, lanes, partial(code.store, recode(outside), target.moved(start)))
+
+        def copy(at: Index, count: Length) -> None:
+            code.store(recode(code.load(code.inputs[0], source + at, lanes, count)), target, before + at, count)
+
+        def image_row() -> None:
+            fill(0, before)
+            vectors_of_piece(code, copied, *piece, lanes, copy)
+            fill(before + copied, length - before - copied)
+
+        code.branch(inside, image_row, partial(fill, 0, length))

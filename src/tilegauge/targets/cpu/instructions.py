@@ -73,6 +73,20 @@ def byte_instruction(cpu: Cpu, is_signed: bool) -> DotInstruction:
     return _PORTABLE
 
 
+def word_instruction(cpu: Cpu) -> DotInstruction | None:
+    """Returns the instruction for integers of 16 bits, if the CPU has one that adds two products at once."""
+    instruction = byte_instruction(cpu, is_signed=False)
+    if instruction.name == "vpdpbusd":
+        intrinsic = f"x86.avx512.vpdpwssd.{8 * cpu.vector_bytes}"
+        return DotInstruction("vpdpwssd", I16, I16, 2, partial(_accumulating, intrinsic))
+    return instruction if instruction.name == "vpmaddwd" else None
+
+
+def pair_intrinsics(cpu: Cpu) -> tuple[str, str]:
+    """Returns LLVM's names for `vpmaddubsw` and `vpmaddwd`."""
+    return f"x86.{_VPMADDUBSW[cpu.vector_bytes][1]}", f"x86.{_VPMADDWD[cpu.vector_bytes][1]}"
+
+
 def saturating_instruction(cpu: Cpu) -> DotInstruction | None:
     """Returns `vpmaddubsw`, on a CPU where that beats the best exact instruction."""
     if (
@@ -80,8 +94,8 @@ def saturating_instruction(cpu: Cpu) -> DotInstruction | None:
         or _VPMADDUBSW[cpu.vector_bytes][0] not in cpu.features
     ):
         return None
-    intrinsics = f"x86.{_VPMADDUBSW[cpu.vector_bytes][1]}", f"x86.{_VPMADDWD[cpu.vector_bytes][1]}"
-    return DotInstruction("vpmaddubsw", U8, I8, 4, partial(_in_pairs, intrinsics), spare_registers=2, cost=2.1)
+    write = partial(_in_pairs, pair_intrinsics(cpu))
+    return DotInstruction("vpmaddubsw", U8, I8, 4, write, spare_registers=2, cost=2.1)
 
 
 def code_instruction(cpu: Cpu, bits: int) -> DotInstruction | None:

@@ -18,13 +18,16 @@ from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.schedules import schedules_of
 from tilegauge.targets.cpu.stock import KERNEL_STOCK, model_stock
 from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.cpu.tiling import Rated
 from tilegauge.targets.matches import MatchChoices, matches_of
 from tilegauge.targets.plans import REWRITTEN, PlanSpace
+from tilegauge.targets.precisions import PRECISIONS
 from tilegauge.targets.space import Knobs, mixed
 from tilegauge.targets.stock import with_stock_flags
 
 _REPEAT_PENALTY = 0.12
 _HOPELESS = 3.0  # times the cycles of the best seed
+_WORTH_ROUNDING = 0.9  # times the cycles in f32
 
 
 class MatchSpace(MatchChoices):
@@ -52,6 +55,16 @@ class MatchSpace(MatchChoices):
 
     def seeds(self) -> list[CpuConfig]:
         return self._seeds
+
+    def precisions(self) -> dict[str, Rated]:
+        """Returns the best seed in f32, and in each precision that should be faster on this CPU."""
+        best = {}
+        for name in PRECISIONS:
+            rewrites = self.rewrites("" if name == "f32" else name).values()
+            if seeds := [seed for rewrite in rewrites for seed in rewrite.seeds()]:
+                best[name] = min(seeds, key=lambda seed: seed[0])
+        most_cycles = _WORTH_ROUNDING * best["f32"][0] if "f32" in best else 0
+        return {name: seed for name, seed in best.items() if name == "f32" or seed[0] <= most_cycles}
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         moves = self.rewrites(config.precision)[config.form].neighbours(config) if config.along else []

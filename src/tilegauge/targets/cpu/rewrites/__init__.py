@@ -5,9 +5,10 @@ from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.dot import Dot
 from tilegauge.targets.cpu.rewrites.polyphase import Polyphase
 from tilegauge.targets.cpu.rewrites.product import Product
+from tilegauge.targets.cpu.rewrites.rounded import Rounded
 from tilegauge.targets.cpu.rewrites.rows import Rows
 from tilegauge.targets.cpu.rewrites.split_k import SplitK
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
 from tilegauge.targets.cpu.rewrites.winograd import Winograd
 
-REWRITES: tuple[type[Rewrite], ...] = (Product, Winograd, Stencil, Dot, SplitK, Rows, Attention, Polyphase)
+REWRITES: tuple[type[Rewrite], ...] = (Product, Rounded, Winograd, Stencil, Dot, SplitK, Rows, Attention, Polyphase)

@@ -1,0 +1,96 @@
+"""Each kernel in a cheaper precision gives what the precision's definition in NumPy does, on any numbers."""
+
+import numpy as np
+import pytest
+from graphs import normal, save_onnx
+from iree import runtime
+from kernels.test_microkernels import FOR_BYTES
+
+from tilegauge import Mlir
+from tilegauge.compiler.build import Failure
+from tilegauge.ir.ops import parse
+from tilegauge.ir.reading.evaluation import evaluate
+from tilegauge.ir.sizes import fixed_shape
+from tilegauge.targets.precisions import rounded_arguments
+from tilegauge.tuning.session import open_session
+
+LAYERS = """g (float[R,96] x, float[2,32,6,7] image, float[2,3,9,8] photo, float[37,5] turned, float[8,64] rows)
+    => (float[R,21] a, float[2,19,6,7] b, float[2,20,3,4] c, float[2,17,5,4] d, float[5,3] e, float[2,40,4,5] f,
+    float[8,32] last) {
+    product = MatMul(x, w)  biased = Add(product, bias)  a = Tanh(biased)
+    b = Conv<pads=[1,1,1,1]>(image, window)
+    c = Conv<strides=[2,2]>(image, pointwise)
+    d = Conv<pads=[1,1,1,1], strides=[2,2]>(photo, stem)
+    e = Gemm<transA=1, transB=1>(turned, narrow)
+    f = Conv<group=2>(image, grouped)
+    last = MatMul(rows, plain)
+}"""
+SHAPES = {"w": (96, 21), "bias": (21,), "window": (19, 32, 3, 3), "pointwise": (20, 32, 1, 1), "stem": (17, 3, 3, 3)}
+SHAPES |= {"narrow": (3, 37), "grouped": (40, 16, 3, 3), "plain": (64, 32)}
+# How many of those layers each precision takes, on a CPU that has it.
+TAKEN = {
+    ("avx512_vnni", "int8"): 7,
+    ("avx512_vnni", "int16"): 7,
+    ("avx_vnni", "int8_rotated"): 4,
+    ("avx_vnni", "int8_blocks"): 3,
+    ("avx2", "int16"): 7,
+    ("avx2", "int8_bounded"): 5,
+    ("avx2", "int8_bounded_rotated"): 4,
+    ("avx2", "int8_weights"): 3,
+    ("avx2", "int4_weights"): 3,
+    ("avx2", "int4_blocks"): 3,
+}
+
+
+def kernels(processor, precision, path, **options):
+    """Returns the match and the binary of each layer that the precision takes."""
+    with open_session(FOR_BYTES[processor].settings(runs=True)) as session:
+        builds = []
+        for choices in session.space(session.scenario(Mlir(path, **options))).rewrites.values():
+            for rewrite in choices.rewrites(precision).values():
+                builds.append((choices.match.in_case(0), choices.alone(rewrite.seeds()[0][1])))
+        compiled = session.compiler.compile([build for _, build in builds], 300)
+    assert not any(isinstance(binary, Failure) for binary in compiled.values()), compiled
+    return [(match, compiled[build]) for match, build in builds]
+
+
+def result(binary, arguments):
+    module = runtime.load_vm_flatbuffer(binary.path.read_bytes(), driver="local-sync")
+    return module[binary.function](*arguments).to_host().copy()
+
+
+def defined(match, precision, arguments):
+    (function,) = parse(match.source).body
+    return np.asarray(evaluate(function, rounded_arguments(match, precision, arguments)))
+
+
+def distance(ours, theirs):
+    return np.linalg.norm(ours.astype(float) - theirs) / np.linalg.norm(theirs.astype(float))
+
+
+@pytest.mark.parametrize(("processor", "precision"), TAKEN)
+def test_a_kernel_computes_its_definition(processor, precision):
+    path = save_onnx(LAYERS, **{name: normal(*shape) for name, shape in SHAPES.items()})
+    layers, rng = kernels(processor, precision, path, dims={"R": 13}), np.random.default_rng(0)
+    assert len(layers) == TAKEN[processor, precision]
+    for match, binary in layers:
+        shapes = [fixed_shape(type.shape) for type in match.arguments]
+        arguments = [np.float32(rng.standard_t(4, shape) / 8 + 0.05) for shape in shapes]
+        ours = result(binary, arguments)
+        assert distance(ours, defined(match, precision, arguments)) < 1e-6, match
+        assert 1e-5 < distance(ours, defined(match, "f32", arguments)) < (0.2 if "int4" in precision else 0.05), match
+    check_extremes(precision, layers[-1][1])
+
+
+def check_extremes(precision, binary):
+    """No input overflows, and none that is not finite becomes a number."""
+    x, w = normal(8, 64), normal(64, 32) / 1024
+    w[:, 0], w[:, 1], w[:, 2] = 0, 2**-10, -(2**-10)  # the last two give the largest sums that there can be
+    x[0], x[1], x[2] = 0, x[1] * 1e-28, 3e38 * np.sign(x[2])
+    x[3], x[4] = 1, -1
+    x[5, 7], x[6, 40], x[7, 63] = np.nan, np.inf, -np.inf
+    ours = result(binary, [x, w])
+    assert not ours[0].any() and not ours[:5, 0].any()
+    assert not np.isfinite(ours[5:]).any()
+    for row in range(1, 5):
+        assert distance(ours[row], x[row].astype(float) @ w) < (0.2 if "int4" in precision else 0.03), row
