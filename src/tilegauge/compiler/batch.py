@@ -13,7 +13,7 @@ from typing import get_args
 from tilegauge.compiler.build import Binary, Build, Failure, Phase
 from tilegauge.compiler.culprit import error_places, fails_alone, located
 from tilegauge.compiler.gpu_code import dump_flags, read_kernels
-from tilegauge.compiler.recipe import MODULE, SPEC_FILE, write_recipe
+from tilegauge.compiler.recipe import MODULE, ROUNDED_SCOPE, SPEC_FILE, import_flags, write_recipe
 from tilegauge.compiler.rewrites import REWRITE_FLAG
 from tilegauge.compiler.spec import dropped_entries, spec_flag, spec_option, spec_text
 from tilegauge.core.digest import digest, file_digest
@@ -60,6 +60,8 @@ class Batch:
             flags.append(spec_option(spec_flag(flags), self._write(SPEC_FILE, spec_text(entries))))
         if first.rewrites:
             flags.append(f"{REWRITE_FLAG}={self._write(REWRITES_FILE, first.rewrites)}")
+        if first.rounded_weights:
+            flags += import_flags({ROUNDED_SCOPE: first.rounded_weights})
         if first.stop_at:
             flags += [f"--compile-to={first.stop_at}", "--emit-mlir-bytecode"]
         source = self._abi.path if self._abi else first.source

@@ -48,6 +48,9 @@ class Build:
     stop_at: Phase | None = None  # the module is then the IR of that phase, as bytecode
     delivery: bool = False  # it is built afresh in a folder of its own, by the command that the user will run
     weights: Path | None = None  # the source's parameters, which only a delivery holds
+    rounded_weights: Path | None = None  # the parameters that `rewrites` brings, which every module holds
+    guarded_rewrites: str = ""  # a delivery's, which also make sure that the source has the weights that were rounded
+    is_narrow: bool = False  # some layer gives up precision
     recipe: Path | None = None  # for a delivery: an earlier one's folder, whose flags and specs are taken as they are
     triton_kernels: tuple[TritonKernel, ...] = ()  # whose PTX has yet to go into `source` or `rewrites`
     twin_launches: int = 0  # of a second binary, whose time tells that of the device from the cost of a call
@@ -62,7 +65,9 @@ class Build:
 
     def for_delivery(self) -> Build:
         """Returns it as the user will build it, with each kernel launched once."""
-        return replace(self, launches=1, twin_launches=0, delivery=True)
+        return replace(
+            self, launches=1, twin_launches=0, delivery=True, rewrites=self.guarded_rewrites or self.rewrites
+        )
 
     @property
     def can_batch(self) -> bool:

@@ -59,6 +59,8 @@ class Compiler:
         files = self._named_files(build.flags)
         entries = [astuple(entry) for entry in build.rules]
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
+        if build.rounded_weights:
+            staging.append(content_digest(build.rounded_weights))
         if build.twin_launches or build.times_dispatches:
             staging += [str(build.twin_launches), str(build.times_dispatches)]
         staging += ["only run"] * build.is_only_run

@@ -1,5 +1,6 @@
 """A build as a folder, from which stock iree-compile makes the module without tilegauge."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from tilegauge.compiler.build import Build
@@ -13,6 +14,7 @@ from tilegauge.ir.marks import REWRITES_FILE
 MODULE = "tuned.vmfb"
 SOURCES = ("source.mlir", "source.mlirbc")
 WEIGHTS_FILE, WEIGHTS_SCOPE = "weights.irpa", "model"  # of a large import
+ROUNDED_FILE, ROUNDED_SCOPE = "rounded.irpa", "rounded"  # the weights that were rounded with the help of cases
 _IMPORT_FLAG = "--iree-parameter-import"
 _BEFORE_DISPATCHES = (_IMPORT_FLAG, "--iree-preprocessing-")
 _MOST_EMBEDDED_BYTES = 2 << 30  # a module with more reads its weights from their file as it loads
@@ -29,12 +31,13 @@ def write_recipe(build: Build, folder: Path, link: bool = False) -> list[str]:
         source.symlink_to(build.source.absolute())
     else:
         copy_whole(build.source, source)
-    if build.weights and link:
-        (folder / WEIGHTS_FILE).symlink_to(build.weights.absolute())
-    elif build.weights:
-        copy_whole(build.weights, folder / WEIGHTS_FILE)
+    for name, path in ((WEIGHTS_FILE, build.weights), (ROUNDED_FILE, build.rounded_weights)):
+        if path and link:
+            (folder / name).symlink_to(path.absolute())
+        elif path:
+            copy_whole(path, folder / name)
     if build.recipe:
-        for name in (FLAGS_FILE, SPEC_FILE, REWRITES_FILE):
+        for name in (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, ROUNDED_FILE):
             if (build.recipe / name).is_file():
                 copy_whole(build.recipe / name, folder / name)
     else:
@@ -62,6 +65,12 @@ def reads_weights_file(folder: Path) -> bool:
     return (folder / WEIGHTS_FILE).is_file() and (folder / WEIGHTS_FILE).stat().st_size > _MOST_EMBEDDED_BYTES
 
 
+def import_flags(files: Mapping[str, object]) -> list[str]:
+    """Returns the flags that put parameter files, given by their scopes, into the module."""
+    flags = [f"{_IMPORT_FLAG}={scope}={file}" for scope, file in files.items()]
+    return [*flags, f"{_IMPORT_FLAG}-maximum-size={_MOST_EMBEDDED_BYTES}"] if files else []
+
+
 def _write_flags_and_specs(build: Build, folder: Path) -> None:
     flags = list(map(with_absolute_paths, build.all_flags))
     if not any(flag.startswith(spec_flag(flags)) for flag in flags):
@@ -69,10 +78,7 @@ def _write_flags_and_specs(build: Build, folder: Path) -> None:
     if build.rewrites:
         flags.append(f"{REWRITE_FLAG}={REWRITES_FILE}")
         write_whole(folder / REWRITES_FILE, build.rewrites)
-    if build.weights and not reads_weights_file(folder):
-        flags += [
-            f"{_IMPORT_FLAG}={WEIGHTS_SCOPE}={WEIGHTS_FILE}",
-            f"{_IMPORT_FLAG}-maximum-size={_MOST_EMBEDDED_BYTES}",
-        ]
+    embedded = {WEIGHTS_SCOPE: WEIGHTS_FILE} if build.weights and not reads_weights_file(folder) else {}
+    flags += import_flags(embedded | ({ROUNDED_SCOPE: ROUNDED_FILE} if build.rounded_weights else {}))
     write_whole(folder / SPEC_FILE, spec_text(build.rules))
     write_whole(folder / FLAGS_FILE, flags_text(flags))

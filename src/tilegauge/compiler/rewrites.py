@@ -3,8 +3,9 @@
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
 from tilegauge.ir.marks import RESERVED_ATTRIBUTE
 from tilegauge.ir.matching.match import Match
@@ -28,6 +29,19 @@ class Swap:
     form: str
     symbols: Mapping[str, str]  # the texts of the function and of what it calls, which other swaps may call too
     triton_kernels: tuple[TritonKernel, ...] = ()
+    globals: Mapping[str, str] = field(default_factory=dict)  # the definitions of those that its functions use
+
+
+Call: TypeAlias = tuple[str, int]  # the name of a match's swap, and the number of one of its places
+
+
+@dataclass(frozen=True)
+class LayerSwap:
+    """A function for one place of a match, which takes the place of the function for all of them."""
+
+    call: Call
+    swap: Swap
+    producers: Mapping[int, Call] = field(default_factory=dict)  # of the arguments that are handed over to it
 
 
 def folds_at_once(module: Op) -> bool:
@@ -47,7 +61,7 @@ def folds_at_once(module: Op) -> bool:
     return size_bytes <= _MOST_FOLDED_AT_ONCE and not any(op.name == "util.initializer" for op in module.body)
 
 
-def rewrites_text(swaps: Sequence[Swap], at_once: bool = False) -> str:
+def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence[LayerSwap] = ()) -> str:
     """Returns the spec. `at_once` is what `folds_at_once` says of the model."""
     if not swaps:
         return ""
@@ -63,11 +77,21 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False) -> str:
             write(script, root)
         # The ops that were swapped must be gone before a smaller subgraph finds them.
         script.write(f"transform.apply_dce to {script.find(clause('util.func'), module)} : {OP}")
-    for name in ("inline", *((*RESOLVING_PASSES, "cse") if swaps[0].match.is_traced else ["canonicalize"])):
+    globals = {name: text for layer in layers for name, text in layer.swap.globals.items()}
+    if globals:
+        script.add_globals(globals.values(), module)
+    _swap_layers(layers, {swap.name: swap.match.count for swap in swaps}, script, module)
+    for name in (
+        "inline",
+        *["symbol-dce"] * bool(layers),
+        *((*RESOLVING_PASSES, "cse") if swaps[0].match.is_traced else ["canonicalize"]),
+    ):
         module = script.run_pass(name, module)
     if at_once:
         _join_constant_expressions(script, module)
-    symbols = {name: text for swap in swaps for name, text in swap.symbols.items()}
+    symbols = {name: f"{text}\n" for name, text in globals.items()}
+    for swap in (*swaps, *(layer.swap for layer in layers)):
+        symbols |= swap.symbols
     symbols |= {swap.name: f"// {swap.match}, as {swap.form}\n{swap.symbols[swap.name]}" for swap in swaps}
     texts = [textwrap.indent(text, "  ") for text in symbols.values()]
     return module_text([*texts, script.text("__transform_main", "%module")])
@@ -93,6 +117,22 @@ def _swap(swap: Swap, script: Script, root: str) -> None:
     function = _imported(swap, script, root)
     call = f"util.cast_and_call {function}({inputs}) -> {output} after {root}"
     script.let(f"{call} : ({OP}, {VALUE}, {VALUE}, {OP}) -> {OP}")
+
+
+def _swap_layers(layers: Sequence[LayerSwap], counts: Mapping[str, int], script: Script, module: str) -> None:
+    """Redirects single calls. In a model with other layers than ours the compile fails, since none can be told."""
+    wanted = [call for layer in layers for call in (layer.call, *layer.producers.values())]
+    calls: dict[str, list[str]] = {}
+    for name in dict.fromkeys(name for name, _ in wanted):
+        found = script.find(clause("util.call", [("callee", f"@{name}")]), module)
+        script.require(found, counts[name])
+        calls[name] = script.split(found, counts[name])
+    for layer in layers:
+        call = calls[layer.call[0]][layer.call[1]]
+        for argument, (name, number) in layer.producers.items():
+            script.require_same(script.producer(call, argument), calls[name][number])
+        _imported(layer.swap, script, call)
+        script.annotate(call, "callee", f"@{layer.swap.name}")
 
 
 def _imported(swap: Swap, script: Script, op: str) -> str:

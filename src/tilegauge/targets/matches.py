@@ -1,7 +1,7 @@
 """Where a match's rewrite goes: into a program of its own, a model's spec, or a generated kernel's source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tilegauge.compiler.build import Build
@@ -74,7 +74,18 @@ class MatchChoices(ABC):
         source = self.write(fn, config, program.results[0], arguments)
         return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
 
+    def wanted(self, config: Any) -> Mapping[int, Hashable]:
+        """Returns the form in which it would like arguments to be handed over by the layers that make them."""
+        return {}
+
+    def can_give(self, config: Any, forms: Sequence[Hashable]) -> bool:
+        """Says whether it can hand its result over in all of these forms."""
+        return False
+
     def swap(self, config: Any, name: str) -> Swap:
-        fn = Function(self.match.arguments, name)
+        return self.written(Function(self.match.arguments, name), config, name)
+
+    def written(self, fn: Function, config: Any, name: str) -> Swap:
+        """Fills the function of that name, which takes the match's arguments."""
         result = fn.reshape(self.emit(fn, fn.arguments, config), self.match.result_type.shape)
         return Swap(name, self.match, config.form, fn.symbols(result), tuple(fn.triton_kernels))

@@ -37,7 +37,7 @@ def _plan_named(session: Session, space: PlanSpace, text: str) -> Config | None:
     if "#" in text:
         return next((plan for plan in islice(walk(space), _MOST_WALKED) if str(plan) == text), None)
     own = re.sub(rf"^{REWRITTEN} \(.*?\) ", "", text)
-    choices = {name: config for name, part in space.parts.items() if (config := named(part, own))}
+    choices = {name: config for name, rule in space.rules.items() if (config := named(rule, own))}
     return Plan.of(choices) if choices else None
 
 

@@ -42,7 +42,7 @@ class Measurements:
         while (started := time.monotonic()) + wave_s < deadline:
             wave = [Plan.of(best)]
             for _ in range(self.search.jobs):
-                moves = {rule: self.space.parts[rule].neighbours(config) for rule, config in best.items()}
+                moves = {rule: self.space.rules[rule].neighbours(config) for rule, config in best.items()}
                 new = {rule: next((c for c in own if (rule, c) not in seen), best[rule]) for rule, own in moves.items()}
                 seen.update(new.items())
                 wave.append(Plan.of(new))

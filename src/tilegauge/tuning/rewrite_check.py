@@ -48,7 +48,7 @@ class RewriteCheck:
     """Each configuration of each rule is checked once."""
 
     def __init__(self, session: Session, space: Space, budget: Budget) -> None:
-        self._session, self._budget = session, budget
+        self._session, self._space, self._budget = session, space, budget
         self._rewrites = space.rewrites if isinstance(space, PlanSpace) else {}
         self._verdicts: dict[tuple[str, Config], Verdict | None] = {}
         self._builds: dict[tuple[str, Config | None], Build] = {}
@@ -101,7 +101,15 @@ class RewriteCheck:
 
     def faults(self, plan: Config | None) -> dict[str, str]:
         """Returns what is wrong with each of the plan's rewrites that fails, by its name."""
-        return _faults(self.verdicts(plan))
+        if not (isinstance(plan, Plan) and isinstance(self._space, PlanSpace)):
+            return {}
+        faults = {}
+        for uniform in self._space.by_rule(plan):
+            faults |= {
+                (rule, dict(uniform.choices)[rule]): why for rule, why in _faults(self.verdicts(uniform)).items()
+            }
+        keys = {choice: (self._space.rule_of(choice), config) for choice, config in plan.choices}
+        return {choice: faults[key] for choice, key in keys.items() if key in faults}
 
     def faults_in(self, spec: bytes) -> dict[str, str]:
         """Does the same for the rewrites in a delivered folder's spec, as they are written there."""

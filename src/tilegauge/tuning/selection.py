@@ -68,7 +68,7 @@ class InModelSelection:
             search.finals.drop(**dropped)
         for rule, knobs, samples_ns, is_best in record.get("choices", ()):
             with suppress(KeyError):
-                config = knobs and space.parts[rule].restore(knobs)
+                config = knobs and space.rules[rule].restore(knobs)
                 self._samples_ns |= {(rule, config): samples_ns} if samples_ns else {}
                 self._sound.add((rule, config))
                 if is_best:
@@ -96,7 +96,7 @@ class InModelSelection:
 
     def _choose(self) -> None:
         """Gives each rule its fastest configuration that has not been dropped."""
-        for rule in self._space.parts:
+        for rule in self._space.rules:
             rivals = {config: ns for config, ns in self.tried(rule).items() if not self._is_dropped(rule, config)}
             best = self._best.pop(rule, None)
             if rivals and HELPS * min(rivals.values()) < rivals.get(best, math.inf):
@@ -115,10 +115,10 @@ class InModelSelection:
     def time_ns(self, config: Config) -> float:
         assert isinstance(config, Plan)
         chosen = dict(config.choices)
-        return sum(self.rule_ns(rule, chosen.get(rule)) for rule in self._space.parts) or math.inf
+        return sum(self.rule_ns(rule, chosen.get(rule)) for rule in self._space.rules) or math.inf
 
     def _best_times_ns(self) -> dict[str, float]:
-        return {rule: self.rule_ns(rule, self._best.get(rule)) for rule in self._space.parts}
+        return {rule: self.rule_ns(rule, self._best.get(rule)) for rule in self._space.rules}
 
     def _is_dropped(self, rule: str, config: Config | None) -> bool:
         return any((one["rule"], one["config"]) == (rule, str(config)) for one in self._search.finals.dropped)
@@ -145,7 +145,7 @@ class InModelSelection:
 
     def _untried(self, rule: str) -> list[Config]:
         """Returns seeds and the best's neighbours by turns, or nothing once the search of this rule no longer pays."""
-        choices, best, tried = self._space.parts[rule], self._best.get(rule), self.tried(rule)
+        choices, best, tried = self._space.rules[rule], self._best.get(rule), self.tried(rule)
         misses = list(reversed(tried)).index(best) if best in tried else 0
         if misses >= max(_MOST_MISSES, _MISSES_PER_JOB * self.wave_size):
             return []
@@ -225,5 +225,5 @@ class InModelSelection:
 
     def describe(self, row: TuneRow, config: Config, verdict: Verdict) -> None:
         assert isinstance(config, Plan)
-        counts = {rule: sum(map(bool, self.tried(rule))) for rule in self._space.parts}
+        counts = {rule: sum(map(bool, self.tried(rule))) for rule in self._space.rules}
         add_contents(row, self._search, self._space, counts, config, verdict)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, SOURCES, SPEC_FILE, WEIGHTS_FILE
+from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, ROUNDED_FILE, SOURCES, SPEC_FILE, WEIGHTS_FILE
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import RESULT_FILE, locked, make_folder
@@ -24,7 +24,8 @@ from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.records.result import JSON_FILE, Result, load
 from tilegauge.records.schema import TuneRow
 
-_OUR_NAMES = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, MODULE, WEIGHTS_FILE, MANIFEST_FILE, LOADER_FILE, *SOURCES)
+_RECIPE = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, WEIGHTS_FILE, ROUNDED_FILE, *SOURCES)
+_OUR_NAMES = (*_RECIPE, MODULE, MANIFEST_FILE, LOADER_FILE)
 _VERB = "tune"  # and `build`, which writes the same files
 
 

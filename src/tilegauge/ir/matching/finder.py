@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from tilegauge.ir.matching.attention import Found, attention_op, with_attention
 from tilegauge.ir.matching.growth import Growth
-from tilegauge.ir.matching.match import Match
+from tilegauge.ir.matching.match import Match, Occurrence
 from tilegauge.ir.matching.match_builder import MatchBuilder
 from tilegauge.ir.matching.own_sizes import OwnSizes
 from tilegauge.ir.matching.reads import may_be_misaligned
@@ -26,7 +27,9 @@ _PURE = ("arith.", "tensor.", "linalg.", "flow.tensor.constant", "flow.tensor.bi
 
 
 @dataclass(frozen=True)
-class _Occurrence:
+class _Site:
+    """One place at which a subgraph was found."""
+
     match: Match
     region: Region
     order: Mapping[Op, int]  # its function's ops, by position
@@ -47,28 +50,63 @@ def find_matches(
     if is_traced := has_open_sizes(module):
         Trace(module, function, timed, probes)
     frozen = {op.symbol for op in module.body if op.name == "util.global" and not op.has("is_mutable")}
-    alike: dict[Subgraph, list[_Occurrence]] = defaultdict(list)
+    alike: dict[Subgraph, list[_Site]] = defaultdict(list)
     roots: dict[tuple[str, str], list[Op]] = defaultdict(list)  # by their names and the types of their results
+    positions: dict[Op, int] = {}
     for own in functions_of(module):
-        order = {op: position for position, op in enumerate(statements(own))}
+        order = {op: position for position, op in enumerate(statements(own), len(positions))}
+        positions |= order
         for match, region in _function_matches(order, frozen):
-            alike[match.subgraph].append(_Occurrence(match, region, order))
+            alike[match.subgraph].append(_Site(match, region, order))
         for op in (op for op in order if is_traced and op.results):
             roots[op.name, str(op.results[0].type)].append(op)
-    owners = {op: one for occurrences in alike.values() for one in occurrences for op in one.region.chain}
-    matches = (
-        _for_all(occurrences, roots[subgraph.nodes[0].name, subgraph.result_type], owners)
-        for subgraph, occurrences in alike.items()
-    )
-    return [replace(match, is_traced=is_traced) for match in matches if match]
+    owners = {op: one for sites in alike.values() for one in sites for op in one.region.chain}
+    found: list[tuple[Match, list[_Site]]] = []
+    for subgraph, sites in alike.items():
+        if match := _for_all(sites, roots[subgraph.nodes[0].name, subgraph.result_type], owners):
+            found.append((match, sites))
+    regions: dict[Op, list[Region]] = defaultdict(list)  # those that hold each op
+    for region in (one.region for _, sites in found for one in sites):
+        for op in (*region.chain, *region.shared):
+            regions[op].append(region)
+    matches = []
+    for match, sites in found:
+        occurrences = (_occurrence(one, match, positions, regions) for one in sites)
+        ordered = tuple(sorted(occurrences, key=lambda one: one.position))
+        matches.append(replace(match, is_traced=is_traced, occurrences=ordered))
+    return matches
 
 
-def _for_all(occurrences: Sequence[_Occurrence], roots: Sequence[Op], owners: Mapping[Op, _Occurrence]) -> Match | None:
-    """Returns one match for the occurrences of a subgraph, if a rewrite for it is right wherever a script finds that.
+def _occurrence(
+    site: _Site, match: Match, positions: Mapping[Op, int], regions: Mapping[Op, list[Region]]
+) -> Occurrence:
+    def has_other_readers(value: Value, views: Sequence[Op]) -> bool:
+        """A match reads the result only if it holds all the `views` between them."""
+        for op in value.users:
+            readers = [one for one in regions.get(op, ()) if all(view in one.shared for view in views)]
+            if not readers or (op in readers[0].shared and has_other_readers(op.results[0], [*views, op])):
+                return True
+        return False
+
+    makers = (site.ops[node].operands[operand].producer for node, operand in match.subgraph.inputs)
+    producers = tuple(positions.get(maker) if maker else None for maker in makers)
+    region = site.region
+    return Occurrence(positions[region.chain[-1]], _name(region), producers, has_other_readers(region.result, []))
+
+
+def _name(region: Region) -> str:
+    op = region.chain[0]
+    nodes = [place.name for place in op.places if place.line is None]
+    lines = [f"{Path(place.name).name}:{place.line}" for place in op.places]
+    return [*nodes, *lines, op.name][0]
+
+
+def _for_all(sites: Sequence[_Site], roots: Sequence[Op], owners: Mapping[Op, _Site]) -> Match | None:
+    """Returns one match for the sites of a subgraph, if a rewrite for it is right wherever a script finds that.
 
     A script sees no open sizes, and may find the subgraph at any of the `roots`, even as a part of a larger match.
     """
-    first = occurrences[0]
+    first = sites[0]
     subgraph, anchor = first.match.subgraph, first.ops.index(first.region.chain[0])
     everywhere = [ops for root in roots if (ops := subgraph.found_at(root, first.ops))]
 
@@ -79,16 +117,16 @@ def _for_all(occurrences: Sequence[_Occurrence], roots: Sequence[Op], owners: Ma
             return None
         return owner.match.subgraph, owner.ops.index(op)
 
-    for one in occurrences:
+    for one in sites:
         sizes = OwnSizes(one.region, one.order)
         unsuitable = dict.fromkeys(larger_around(ops[anchor]) for ops in everywhere if not sizes.hold_at(one.ops, ops))
         if None not in unsuitable and (match := sizes.match(one.match)):
             return replace(
                 match,
                 source=function_text(one.region.members(one.order), one.region.inputs, sizes.type_of),
-                places=tuple(place for other in occurrences for place in other.match.places),
-                count=len(occurrences),
-                misaligned=_misaligned(match.subgraph, [*(other.ops for other in occurrences), *everywhere]),
+                places=tuple(place for other in sites for place in other.match.places),
+                count=len(sites),
+                misaligned=_misaligned(match.subgraph, [*(other.ops for other in sites), *everywhere]),
                 unsuitable=tuple(filter(None, unsuitable)),
             )
     return None

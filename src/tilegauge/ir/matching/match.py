@@ -27,6 +27,16 @@ class Blocks:
 
 
 @dataclass(frozen=True)
+class Occurrence:
+    """One place of a match. Each is known by the `position` of its last op, among the ops of the module."""
+
+    position: int
+    name: str  # of its main op's node, or else that op's line in the source
+    producers: tuple[int | None, ...]  # for each argument, the position of the op that makes it
+    has_other_readers: bool  # some op that is of no match reads its result
+
+
+@dataclass(frozen=True)
 class Match:
     """Stands for all the places in a module that have the same subgraph."""
 
@@ -51,6 +61,7 @@ class Match:
     # An attention is its second contraction, with these two before it: the scores, and the work along their rows.
     stages: tuple["Match", ...] = ()
     count: int = 1
+    occurrences: tuple[Occurrence, ...] = field(default=(), compare=False)  # in the order of the module
     # Larger subgraphs that hold this one with sizes that do not suit it, each with the node that is its op there.
     unsuitable: tuple[tuple[Subgraph, int], ...] = ()
     misaligned: tuple[int, ...] = ()  # the arguments that, in some place, may not start at a multiple of `ALIGNMENT`

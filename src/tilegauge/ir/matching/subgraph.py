@@ -96,7 +96,7 @@ class Subgraph:
             for operand, producer in node.producers:
                 found = script.producer(op, operand)
                 if producer in handles:
-                    script.require(script.let(f"merge_handles deduplicate {found}, {handles[producer]} : {OP}"), 1)
+                    script.require_same(found, handles[producer])
                 handles.setdefault(producer, found)
         source = handles[self.inputs[1][0]] if self.weights else ""
         for operand, name in self.weights:

@@ -3,12 +3,20 @@
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilegauge.core.digest import digest
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.marks import BYTES_ATTRIBUTE, FLOPS_ATTRIBUTE, HALF_ATTRIBUTE, INTEGER_ATTRIBUTE, REWRITE_MARK
-from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, tells, written
+from tilegauge.ir.marks import (
+    BYTES_ATTRIBUTE,
+    FLOPS_ATTRIBUTE,
+    HALF_ATTRIBUTE,
+    INTEGER_ATTRIBUTE,
+    OPEN_COUNT,
+    REWRITE_MARK,
+)
+from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, substituted, tells, written
 from tilegauge.ir.types import DType, TensorType
 from tilegauge.ir.writing.executable import Executable
 from tilegauge.ir.writing.external import HALF_SIZE, TritonKernel
@@ -23,12 +31,33 @@ class Value:
         return f"{self.name} : {self.type}"
 
 
+@dataclass(frozen=True)
+class Wiring:
+    """What passes between one layer's function and the rest of its model, beside the match's arguments and result.
+
+    A form is the target's own description of a second tensor that stands for a result, such as its rows in bytes.
+    """
+
+    rounded_weights: tuple[TensorType, ...] = ()  # the codes, the scales and any zero points
+    takes: tuple[int, ...] = ()  # the arguments that are handed over in the form that the function wants
+    gives: tuple[Hashable, ...] = ()  # the forms in which it hands its own result over
+    is_result_read: bool = True  # otherwise only those forms are
+
+
 Indexed = Sequence[tuple[Value, Operand]]  # values, and how loops index them
 Body = Callable[..., str]  # takes an element of each operand, and returns the output's new one
 
 
 def _list(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
+
+
+def _names(values: Iterable[Value]) -> str:
+    return ", ".join(value.name for value in values)
+
+
+def _types(values: Iterable[Value]) -> str:
+    return ", ".join(str(value.type) for value in values)
 
 
 def _work(flops: Size, tensors: Iterable[TensorType]) -> dict[str, Size]:
@@ -59,28 +88,48 @@ class Function:
     `@main` is a whole program. Any other is a rewrite, which a model calls.
     """
 
-    def __init__(self, arguments: Sequence[TensorType], name: str = "main") -> None:
-        self._name = name
+    def __init__(
+        self, arguments: Sequence[TensorType], name: str = "main", rule: str = "", wiring: Wiring | None = None
+    ) -> None:
+        """A function for single layers names the `rule` of their match, whose functions share equal executables."""
+        self._name, self._rule, self.wiring = name, rule, wiring or Wiring()
         self._lines: list[str] = []
         self.executables: dict[str, str] = {}  # by name
         self.triton_kernels: list[TritonKernel] = []
-        self._globals: list[str] = []
+        self.globals: dict[str, str] = {}  # by name
         self._depth = 1
         self._embedded: list[Value] = []
         self._uses = Counter[str]()
         self._sizes: dict[str, str] = {}  # the ops that work open sizes out, so that none is written twice
         stems = itertools.chain(("lhs", "rhs"), itertools.repeat("bias" if name == "main" else "input"))
         self.arguments = [Value(self._fresh(stem), type) for stem, type in zip(stems, arguments, strict=False)]
+        self.rounded_weights = [Value(self._fresh("rounded"), type) for type in self.wiring.rounded_weights]
+        self.taken: dict[int, Value] = {}  # by the argument that each stands for
+        self.given: dict[Hashable, Value] = {}  # by form
+
+    def handed_over(self, argument: int, type: TensorType) -> Value | None:
+        """Returns the argument in the form that the function wants, if the layer that makes it hands that over."""
+        if argument in self.wiring.takes and argument not in self.taken:
+            self.taken[argument] = Value(self._fresh("handed"), type)
+        return self.taken.get(argument)
+
+    def hand_over(self, form: Hashable, value: Value) -> None:
+        """Gives the result in one of the forms of `wiring.gives`."""
+        self.given[form] = value
 
     def text(self, result: Value) -> str:
-        return "\n".join([*self._globals, *self.symbols(result).values()])
+        return "\n".join([*self.globals.values(), *self.symbols(result).values()])
 
     def symbols(self, result: Value) -> dict[str, str]:
         """Returns the text of each of its executables, and last its own, by their names."""
         op, end = ("func.func", "return") if self._name == "main" else ("util.func private", "util.return")
-        taken = (f"{value.name}: {value.type}" for value in self.arguments if value not in self._embedded)
-        head = f"{op} @{self._name}({', '.join(taken)})"
-        function = [f"{head} -> {result.type} {{", *self._lines, f"  {end} {result}", "}", ""]
+        arguments, results = (
+            [*self.arguments, *self.rounded_weights, *self.taken.values()],
+            [result, *self.given.values()],
+        )
+        taken = ", ".join(f"{value.name}: {value.type}" for value in arguments if value not in self._embedded)
+        head = f"{op} @{self._name}({taken}) -> {f'({_types(results)})' if self.given else result.type} {{"
+        function = [head, *self._lines, f"  {end} {_names(results)} : {_types(results)}", "}", ""]
         return {**self.executables, self._name: "\n".join(function)}
 
     def dispatch(
@@ -96,12 +145,30 @@ class Function:
 
         The operands that are `rarely_read` do not count among the bytes that it moves.
         """
-        name = self._dispatch_name(stem)
         facts = _work(flops, [code.results[0], *(value.type for value in operands if value not in rarely_read)])
-        self.executables[name] = code.text(name, facts | ({INTEGER_ATTRIBUTE: 1} if is_integer else {}))
+        facts |= {INTEGER_ATTRIBUTE: 1} if is_integer else {}
+        name = f"{self._rule}_{stem}_{digest(code.text('', facts))[:6]}" if self._rule else self._dispatch_name(stem)
+        self.executables[name] = code.text(name, facts)
         workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
         sizes = [(self.size(size_of(symbol)), "index") for symbol in code.symbols]
         return self._call(name, workload, operands, sizes, code.results)
+
+    def shared_dispatch(
+        self, stem: str, code: Executable, operands: Sequence[Value], result: TensorType, sizes: Mapping[Symbol, Size]
+    ) -> Value:
+        """Calls an executable that is written for any `sizes`, so that a model compiles it once for all its layers."""
+        name = f"{stem}_{digest(code.text('', {}))[:6]}"
+        name = f"main_dispatch_{name}" if self._name == "main" else name
+        self.executables[name] = code.text(name, {FLOPS_ATTRIBUTE: 0, BYTES_ATTRIBUTE: OPEN_COUNT})
+        workload = f"[{self.size(substituted(code.workgroups, sizes.get))}]" if is_open(code.workgroups) else ""
+        numbers = [(self.size(sizes[symbol]), "index") for symbol in code.symbols]
+        return self._call(name, workload, operands, numbers, [result])[0]
+
+    def call(self, name: str, operands: Sequence[Value], types: Sequence[TensorType]) -> list[Value]:
+        results = [Value(self._fresh("result"), type) for type in types]
+        call = f"util.call @{name}({_names(operands)}) : ({_types(operands)}) -> ({_types(results)})"
+        self.write(f"{_names(results)} = {call}")
+        return results
 
     def launch(
         self,
@@ -146,7 +213,7 @@ class Function:
         A result is written over the `tied` operand, if there is one.
         """
         # The location lasts through the compile, and is the proof that the rewrite took effect.
-        location = "" if self._name == "main" else f' loc("{REWRITE_MARK}{self._name}")'
+        location = "" if self._name == "main" else f' loc("{REWRITE_MARK}{self._rule or self._name}")'
         results = [Value(self._fresh("result"), type) for type in types]
         taken = [*((value.name, self._sized(value.type)) for value in operands), *sizes]
         names, takes = (", ".join(parts) for parts in zip(*taken, strict=True))
@@ -154,7 +221,7 @@ class Function:
         if tied:
             gives = f"{tied.name} as {gives}"
         call = f"flow.dispatch @{name}::@{name}{workload}({names}) : ({takes}) -> ({gives})"
-        self.write(f"{', '.join(value.name for value in results)} = {call}{location}")
+        self.write(f"{_names(results)} = {call}{location}")
         return results
 
     def size(self, size: Size) -> str:
@@ -212,8 +279,20 @@ class Function:
     def parameter(self, scope: str, key: str, type: TensorType) -> Value:
         """Returns a tensor that the module reads from a parameter file."""
         name = f"parameter_{key}"
-        self._globals.append(f'util.global private @{name} = #flow.parameter.named<"{scope}"::"{key}"> : {type}')
+        self.globals[name] = f'util.global private @{name} = #flow.parameter.named<"{scope}"::"{key}"> : {type}'
         return self._tensor("weights", f"util.global.load immutable @{name} : {type}", type)
+
+    def put(self, name: str, value: Value) -> None:
+        """Leaves a tensor for `get` in another function. Once both are inlined, the global between them goes."""
+        self.globals[name] = f"util.global private mutable @{name} : {value.type}"
+        self.write(f"util.global.store {value.name}, @{name} : {value.type}")
+
+    def get(self, name: str, type: TensorType) -> Value:
+        return self._tensor("handed", f"util.global.load @{name} : {type}", type)
+
+    def trace(self, key: str, value: Value) -> None:
+        """Shows a tensor to a runner that asks for traces."""
+        self.write(f'flow.tensor.trace "{key}" = [{value.name} : {self._sized(value.type)}]')
 
     def convert(self, scalar: str, source: DType, target: DType) -> str:
         if source == target:
@@ -348,7 +427,7 @@ class Function:
         result = self._tensor(stem, "linalg.generic {", out.type)
         self.write(f"    indexing_maps = {_list(indexing_map(loops, operand) for _, operand in operands)},")
         self.write(f"    iterator_types = {kinds}}}")
-        reads = f"ins({', '.join(v.name for v, _ in ins)} : {', '.join(str(v.type) for v, _ in ins)}) " if ins else ""
+        reads = f"ins({_names(value for value, _ in ins)} : {_types(value for value, _ in ins)}) " if ins else ""
         mark = f" attrs = {{{attribute}}}" if attribute else ""
         self.write(f"    {reads}outs({out}){mark} {{")
         elements = {self._fresh("x"): value.type.dtype for value, _ in operands}

@@ -1,6 +1,7 @@
 """Writes sequences in MLIR's transform dialect. One that meets something unexpected stops, and changes nothing."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 OP = "!transform.any_op"
@@ -33,6 +34,9 @@ class Script:
         wanted = self.let(f"param.constant {count} : i64 -> {_COUNT}")
         self.write(f"transform.match.param.cmpi eq {found}, {wanted} : {_COUNT}")
 
+    def require_same(self, op: str, other: str) -> None:
+        self.require(self.let(f"merge_handles deduplicate {op}, {other} : {OP}"), 1)
+
     def one(self, clause: str, within: str) -> str:
         self.require(found := self.find(clause, within), 1)
         return found
@@ -44,13 +48,18 @@ class Script:
         return self.let(f"get_operand {op}[{operand}] : ({OP}) -> {VALUE}")
 
     def split(self, ops: str, count: int) -> list[str]:
-        names = [f"%part{number}" for number in range(count)]
+        names = [f"%op{len(self._lines)}_{number}" for number in range(count)]
         self.let(f"split_handle {ops} : ({OP}) -> ({', '.join([OP] * count)})", ", ".join(names))
         return names
 
     def annotate(self, op: str, name: str, value: str) -> None:
         param = self.let(f"param.constant {value} -> {PARAM}")
         self.write(f'transform.annotate {op} "{name}" = {param} : {OP}, {PARAM}')
+
+    def add_globals(self, definitions: Iterable[str], module: str) -> None:
+        """A global cannot be imported as a function is, so it goes in as text."""
+        text = self.let(f"param.constant {json.dumps(' '.join(definitions))} -> {PARAM}")
+        self.write(f"transform.util.deserialize_module {text} into {module} : {PARAM}, {OP}")
 
     def run_pass(self, name: str, target: str, options: str = "") -> str:
         given = f" with options = {{{options}}}" if options else ""
