@@ -53,6 +53,14 @@ def calm_host(request, monkeypatch):
         monkeypatch.setattr("tilegauge.measure.host_load._others_busy_s", lambda: 0.0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_amx():
+    """A host with AMX would choose other rewrites than the rest. The tests of AMX ask for it themselves."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tilegauge.targets.cpu.target.offers_amx", lambda: False)
+        yield
+
+
 @pytest.fixture
 def releases(common_cache):
     """Puts IREE 3.11 to 3.13 into the tests' cache, as links to the one install that all runs share."""

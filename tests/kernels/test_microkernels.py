@@ -9,6 +9,7 @@ import pytest
 from needs import require
 
 import tilegauge
+from kernels.amx_stand_in import stand_in
 from kernels.test_rewrites import failures
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
@@ -54,6 +55,10 @@ FOR_BF16 = {
     "avx512_bf16": Processor("x86-64-v4", "vdpbf16ps", "avx512_bf16", "+avx512bf16"),
     "arm_bf16": Processor("cortex-a76", "bfmmla", features="+bf16"),
 }
+
+
+# The tiles may be stood in for, so it needs only the vector instructions that come with them.
+AMX = Processor("x86-64-v4", "", "avx512_bf16", "+avx512vnni,+avx512bf16,+amx-tile,+amx-int8,+amx-bf16")
 
 
 def shaped(rng, number, **fields):
@@ -117,6 +122,26 @@ def test_sums_of_small_integers_in_bf16_are_exact(name):
     types = [{"dtype": rng.choice(["f32", "f32", "bf16"]), "result_dtype": "f32"} for _ in range(6)]
     problems = [shaped(rng, number, epilogue="bias", **fields) for number, fields in enumerate(types)]
     assert faults(FOR_BF16[name].settings(runs=True, precision="bf16"), problems, "bf16", rng) == {}
+
+
+@pytest.mark.parametrize("tiles", ["stood in for", "refused", "as this machine has them"])
+@pytest.mark.parametrize("form", ["amx_int8", "amx_bf16"])
+def test_amx_is_exact(monkeypatch, form, tiles):
+    """A machine without AMX refuses the tiles, which must leave the sums to the vector instructions."""
+    rng, settings = random.Random(form), AMX.settings(runs=True, precision="bf16")
+    monkeypatch.setattr("tilegauge.targets.cpu.target.offers_amx", lambda: True)
+    if tiles != "as this machine has them":
+        stand_in(monkeypatch, is_granted=tiles == "stood in for")
+
+    def fields():
+        return (
+            quantization(rng) if form == "amx_int8" else {"dtype": rng.choice(["f32", "bf16"]), "result_dtype": "f32"}
+        )
+
+    sizes = [(5, 1, 1), (32, 32, 64), (35, 70, 301), (49, 49, 130), (112, 16, 63)]
+    problems = [Matmul(m=m, n=n, k=k, trans_b=m % 5 == 0, constant_weights=m % 2, **fields()) for m, n, k in sizes]
+    problems += [Conv2d(batch=2, in_h=7, in_c=6, out_c=42, groups=2, kernel_h=3, pad_h=1, stride_h=2, **fields())]
+    assert faults(settings, problems[:: 2 if tiles == "refused" else 1], form, rng) == {}
 
 
 def test_depthwise_convolutions_of_bytes_are_exact():

@@ -90,6 +90,15 @@ def missing_features(features: Collection[str]) -> list[str]:
     return [feature for feature in features if not present.get(feature, True)]
 
 
+def offers_amx() -> bool:
+    """Says whether this CPU has AMX, and its Linux can give a process the tile registers."""
+    if this_architecture() != "x86_64" or sys.platform != "linux":
+        return False
+    states = ctypes.c_uint64()
+    ctypes.CDLL(None).syscall(158, 0x1021, ctypes.byref(states))  # arch_prctl(ARCH_GET_XCOMP_SUPP)
+    return bool(states.value >> 18 & 1)  # XFEATURE_XTILEDATA
+
+
 def _flags_of(bits: dict[str, int], word: int) -> dict[str, bool]:
     return {feature: bool(word >> bit & 1) for feature, bit in bits.items()}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.machine import Machine
@@ -43,6 +43,10 @@ class Target:
     def multiplies_bf16(self) -> bool:
         """Whether rounding f32 operands to bf16 can gain anything on it."""
         return False
+
+    def unchecked(self) -> Self:
+        """Returns the target of a build that nothing will run, which takes no code that must be checked first."""
+        return self
 
 
 T = TypeVar("T", bound=Target)

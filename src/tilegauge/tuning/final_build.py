@@ -41,6 +41,7 @@ class FinalBuilds:
     def __init__(
         self, session: Session, scenario: Scenario, budget: Budget, runs: bool = True, is_timed: bool = True
     ) -> None:
+        session = session if runs else replace(session, target=session.target.unchecked())
         self._ahead = None if session.cluster else CompilesAhead(session.compiler, threads=2)
         self._session = replace(session, executor=replace(session.executor, ahead=self._ahead))
         self._scenario, self._budget, self.runs, self._is_timed = scenario, budget, runs, is_timed

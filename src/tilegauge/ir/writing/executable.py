@@ -443,6 +443,28 @@ class Executable:
             result, name=self.let(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {result.type}')
         )
 
+    def assembly(self, text: str, *operands: Buffer | Index) -> None:
+        """Writes inline assembly, which may touch any memory. `$0` and so on hold a buffer's address, or a number."""
+        numbers = [self._address(operand) if isinstance(operand, Buffer) else operand for operand in operands]
+        names = [self.pure(f"arith.index_castui {self._name(number)} : index to i64") for number in numbers]
+        constraints, types = ",".join(["r"] * len(names) + ["~{memory}"]), ", ".join(["i64"] * len(names))
+        self.write(f'llvm.inline_asm has_side_effects "{text}", "{constraints}" {", ".join(names)} : ({types}) -> ()')
+
+    def assembly_result(self, text: str, register: str, clobbered: Sequence[str]) -> Index:
+        """Writes inline assembly without operands, and returns what it leaves in a register."""
+        constraints = ",".join([f"={{{register}}}", *(f"~{{{name}}}" for name in (*clobbered, "memory"))])
+        number = self.let(f'llvm.inline_asm has_side_effects "{text}", "{constraints}" : () -> i64')
+        return Counter(self.pure(f"arith.index_castui {number} : i64 to index"), self)
+
+    def _address(self, buffer: Buffer) -> Index:
+        """A binding may start inside a larger allocation, so its offset counts."""
+        of_buffer, fields = f"{buffer.name} : {buffer.type}", self._fresh()
+        self.write(
+            f"{fields}:4 = memref.extract_strided_metadata {of_buffer} -> memref<{buffer.stored}>{', index' * 3}"
+        )
+        base = Counter(self.pure(f"memref.extract_aligned_pointer_as_index {of_buffer} -> index"), self)
+        return base + (Counter(f"{fields}#1", self) + buffer.start) * buffer.stored.size_bytes
+
     def select(self, condition: bool | str, then: Vector, otherwise: Vector) -> Vector:
         if isinstance(condition, bool):
             return then if condition else otherwise

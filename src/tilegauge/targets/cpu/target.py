@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tilegauge.compiler.install import Toolchain, compile_failure, find_toolchain, try_flags
+from tilegauge.core.cpu_features import offers_amx
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
@@ -26,6 +27,7 @@ class Cpu(Target):
     l2_bytes: int
     threads: int
     lacks: frozenset[str] = frozenset()  # features that were found missing
+    may_use_amx: bool = False  # the machine that checks its modules can run AMX
 
     def facts(self) -> MachineRecord:
         features = digest(self.name, self.triple, sorted(self.features))[:8]
@@ -48,6 +50,9 @@ class Cpu(Target):
     @property
     def multiplies_bf16(self) -> bool:
         return "bf16" in self.features if self.is_neon else "avx512bf16" in self.features
+
+    def unchecked(self) -> Self:
+        return replace(self, may_use_amx=False)
 
     def with_cross_flags(self) -> Self:
         """Returns the CPU with flags that say what `host` stood for where it was detected."""
@@ -82,4 +87,5 @@ def detect_cpu(settings: Settings, host: Host) -> tuple[Toolchain, Cpu]:
     has, lacks = (frozenset(name for name in signs if signs[name] == sign) for sign in "+-")
     name, triple, machine = found.get("cpu", ""), found.get("target_triple", ""), host.machine
     sizes = int(found.get("native_vector_size", 16)), machine.l1_bytes, machine.l2_bytes
-    return toolchain, Cpu(flags, name, triple, has, *sizes, settings.threads, lacks)
+    has_amx = offers_amx() if host.cpuinfo is None else "amx_tile" in host.cpuinfo.split()
+    return toolchain, Cpu(flags, name, triple, has, *sizes, settings.threads, lacks, may_use_amx=has_amx)
