@@ -6,8 +6,8 @@ A format says which of its ops read which tensors, and writes a chosen few of th
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +33,23 @@ class Step:
     outputs: tuple[str, ...]
     gives_arrays: bool = True  # otherwise a model cannot return its outputs, as with a list
     reads_elements: bool = True  # otherwise it reads only shapes
+    op: str = ""  # as the format names it; this and the next are known only where `Dataflow.roundings` are
+    mixes: bool = True  # otherwise it works on each element alone, or only moves them
+
+    @property
+    def name(self) -> str:
+        return self.nodes[0] if self.nodes else self.op
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How a tensor is rounded to a few levels."""
+
+    steps: int = 1  # by which right implementations of its op may differ
+    scale: str = ""  # these two name tensors, where they follow from the data
+    zero_point: str = ""
+    # For floats that their reader rounds itself: how many along the last axis share a scale, or 0 if all do.
+    block: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,13 +65,14 @@ class Dataflow:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     steps: tuple[Step, ...]  # in the order that they run
+    roundings: Mapping[str, Rounding] = field(default_factory=dict)  # by the tensor
 
     @cached_property
     def _producers(self) -> dict[str, int]:
         return {name: at for at, step in enumerate(self.steps) for name in step.outputs}
 
     @cached_property
-    def _varying(self) -> set[str]:
+    def varying(self) -> set[str]:
         """The tensors that follow from the elements of the inputs."""
         varying = set(self.inputs)
         for step in self.steps:
@@ -62,30 +80,41 @@ class Dataflow:
                 varying.update(step.outputs)
         return varying
 
+    def producer(self, tensor: str) -> Step | None:
+        return self.steps[self._producers[tensor]] if tensor in self._producers else None
+
+    def is_folded(self, step: Step) -> bool:
+        return self.varying.isdisjoint(step.outputs)
+
+    def behind(self, tensors: Iterable[str], known: Collection[str]) -> dict[int, Step]:
+        """Returns the steps that compute the tensors from `known` ones, by their positions and in order."""
+        positions, waiting = set[int](), list(tensors)
+        while waiting:
+            at = self._producers.get(waiting.pop())
+            if at is not None and at not in positions:
+                positions.add(at)
+                waiting += [name for name in self.steps[at].inputs if name not in known]
+        return {at: self.steps[at] for at in sorted(positions)}
+
     def pieces(self, roots: Collection[str], within: Piece | None = None) -> list[Piece]:
         """Cuts the model, or one piece of it, before each of the nodes in `roots`."""
         positions = within.steps if within else range(len(self.steps))
         steps, cuts = [self.steps[at] for at in positions], {within.output} if within else set(self.outputs)
         for step in steps:
             if any(node in roots for node in step.nodes):
-                made = (name for name in step.inputs if name in self._varying and name in self._producers)
+                made = (name for name in step.inputs if name in self.varying and name in self._producers)
                 cuts.update(name for name in made if self.steps[self._producers[name]].nodes != step.nodes)
         ends = [name for step in steps if step.gives_arrays for name in step.outputs if name in cuts]
         known = {*(within.inputs if within else self.inputs), *ends}
         return [self._piece(end, known) for end in ends]
 
     def _piece(self, end: str, known: Collection[str]) -> Piece:
-        positions, waiting = set[int](), [end]
-        while waiting:
-            at = self._producers.get(waiting.pop())
-            if at is not None and at not in positions:
-                positions.add(at)
-                waiting += [name for name in self.steps[at].inputs if name not in known]
-        steps = [self.steps[at] for at in sorted(positions)]
+        positions = self.behind([end], known)
+        steps = list(positions.values())
         inputs = dict.fromkeys(name for step in steps for name in step.inputs if name in known)
-        working = [step for step in steps if not self._varying.isdisjoint(step.outputs)] or steps[-1:]
+        working = [step for step in steps if not self.is_folded(step)] or steps[-1:]
         nodes = dict.fromkeys(node for step in working for node in step.nodes[:1])
-        return Piece(end, tuple(inputs), tuple(sorted(positions)), tuple(nodes))
+        return Piece(end, tuple(inputs), tuple(positions), tuple(nodes))
 
 
 @dataclass(frozen=True)
@@ -94,7 +123,7 @@ class Excerpt:
     readers from outside.
     """
 
-    inputs: tuple[Port, ...]  # named as the tensors are
+    inputs: tuple[Port, ...]  # named as the tensors are; one of the model's own may be without a type
     outputs: tuple[Port, ...]  # one without a type has the type and the shape that follow from its step
     steps: tuple[int, ...]
 
@@ -103,6 +132,11 @@ class Excerpt:
         outputs = (ports.get(piece.output, Port(piece.output, None, ())) for piece in pieces)
         steps = sorted({at for piece in pieces for at in piece.steps})
         return Excerpt(tuple(ports[name] for name in inputs), tuple(outputs), tuple(steps))
+
+
+def given_name(tensor: str) -> str:
+    """Returns the name of the input that stands for a tensor which is cut."""
+    return f"{tensor}/given"
 
 
 class Excerpts(Protocol):

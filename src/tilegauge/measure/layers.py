@@ -27,8 +27,9 @@ from tilegauge.frontends.bands import rms
 from tilegauge.frontends.formats import IMPORTERS
 from tilegauge.frontends.import_cache import cached_import
 from tilegauge.frontends.importer import Port
-from tilegauge.frontends.layers import Cutter, Operation, QuantizedGraph, cutter_for, given_name
+from tilegauge.frontends.layers import SHOW_ROUNDINGS, QuantizedGraph
 from tilegauge.frontends.open_sizes import with_names
+from tilegauge.frontends.pieces import Excerpt, Step, excerpts_of, given_name
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance, norm, widened
 from tilegauge.ir.types import F32, dtype_of
@@ -99,15 +100,12 @@ class LayerCheck:
             return None
         if not framework or not isinstance(framework.model, Path) or self._answers.peer_reason:
             return None
-        if not (cutter := cutter_for(framework.model)):
+        if framework.model.suffix.lower() not in SHOW_ROUNDINGS:
             return None
         settings = self._settings
         try:
-            graph = cutter.read(framework.model, settings.timeout_s)
-            if not graph.roundings:
-                return None
             with BuildCache(settings.cache).scratch() as folder, Runner(Runtime("", settings.threads)) as runner:
-                return _Cutting(scenario, settings, cutter, graph, folder, runner).cut_model(self._cases())
+                return _Cutting(scenario, settings, folder, runner).cut_model(self._cases())
         except (TilegaugeError, WorkerLost) as error:
             return str(error)
 
@@ -141,7 +139,7 @@ class LayerCheck:
         error, bound, size = np.linalg.norm(norms, axis=0).tolist()
         return Check("ok", deviation=Deviation(error / (size or 1), bound / (size or 1), "norm"), is_evidence=True)
 
-    def _wrong(self, case: Case, operations: Sequence[Operation], found: Deviation) -> Check:
+    def _wrong(self, case: Case, operations: Sequence[Step], found: Deviation) -> Check:
         assert self._scenario.framework
         main = next((operation for operation in operations if operation.mixes), operations[-1])
         others = [operation.name for operation in reversed(operations) if operation is not main]
@@ -187,24 +185,21 @@ def _layer_deviation(graph: QuantizedGraph, tensor: str, output: Array, expected
 class _Cutting:
     """Writes copies of one model into a folder, and runs them in its framework."""
 
-    def __init__(
-        self,
-        scenario: Scenario,
-        settings: Settings,
-        cutter: Cutter,
-        graph: QuantizedGraph,
-        folder: Path,
-        runner: Runner,
-    ) -> None:
+    def __init__(self, scenario: Scenario, settings: Settings, folder: Path, runner: Runner) -> None:
         assert scenario.framework and isinstance(scenario.framework.model, Path)
-        self._scenario, self._settings, self._cutter, self._graph = scenario, settings, cutter, graph
+        self._scenario, self._settings = scenario, settings
         self._folder, self._runner, self._path = folder, runner, scenario.framework.model
+        self._excerpts = excerpts_of(self._path, (), settings.timeout_s)
+        self._flow = self._excerpts.dataflow()
+        self._graph = graph = QuantizedGraph(self._flow)
         self._framework = plain_reference(scenario.framework, [operation.op for operation in graph.operations])
         self._boundaries = graph.boundaries()
         self._rounded = graph.with_parameters(list(graph.roundings))
 
-    def cut_model(self, cases: Sequence[Case]) -> _CutModel:
+    def cut_model(self, cases: Sequence[Case]) -> _CutModel | None:
         graph, cut = self._graph, self._graph.with_parameters(self._boundaries)
+        if not graph.roundings:
+            return None
         with hostlock.busy():
             whole = self._runnable("whole", [], self._rounded)
             values = [whole(dict(zip(graph.inputs, case.inputs, strict=True))) for case in cases]
@@ -224,16 +219,19 @@ class _Cutting:
         return [*self._graph.outputs, *(name for name in exposed if name not in self._graph.outputs)]
 
     def _written(self, name: str, cut: Sequence[Port], exposed: Sequence[str]) -> Path:
-        path, more = self._folder / f"{name}.cut{self._path.suffix}", self._results(exposed)[len(self._graph.outputs) :]
-        self._cutter.write(self._path, cut, more, path, self._settings.timeout_s)
+        inputs = (*(Port(input, None, ()) for input in self._graph.inputs), *cut)
+        outputs = tuple(Port(output, None, ()) for output in self._results(exposed))
+        path = self._folder / f"{name}.cut{self._path.suffix}"
+        self._excerpts.write(Excerpt(inputs, outputs, tuple(range(len(self._flow.steps)))), path)
         return path
 
     def _runnable(self, name: str, cut: Sequence[Port], exposed: Sequence[str]) -> Callable[[Tensors], Tensors]:
         """Returns a function that runs such a copy in the framework, and gives its inputs and its results."""
         graph, framework = self._graph, self._framework
         names = (*framework.input_names, *(given_name(port.name) for port in cut))
-        weights = tuple((file, self._folder / file) for file, _ in framework.weights)
-        peer = replace(framework, model=self._written(name, cut, exposed), input_names=names, weights=weights)
+        path = self._written(name, cut, exposed)
+        weights = tuple((file.name, file) for file in self._folder.glob(f"{path.name}.*"))
+        peer = replace(framework, model=path, input_names=names, weights=weights)
 
         def run(tensors: Tensors) -> Tensors:
             inputs = tuple(tensors[name] for name in (*graph.inputs, *(port.name for port in cut)))

@@ -1,11 +1,22 @@
 """Which nodes of an ONNX graph feed which."""
 
-from collections.abc import Container, Iterable
+from dataclasses import replace
 
 import onnx
 
 from tilegauge.frontends.importer import Node
 from tilegauge.frontends.onnx.reading import all_graphs, inputs_of_model, subgraphs
+from tilegauge.frontends.pieces import Dataflow, Step
+
+VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Pad")
+_ELEMENTWISE = {
+    *("QuantizeLinear", "DequantizeLinear", "Cast", "Identity", "Dropout", "Where"),
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Erf", "Min", "Max", "Sum"),
+    *("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "Elu", "Softplus"),
+    *VIEWS,
+    "Concat",
+}
+_NO_TENSORS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceMap", "SplitToSequence", "Optional")
 
 
 def inner_nodes(node: onnx.NodeProto) -> list[onnx.NodeProto]:
@@ -19,40 +30,24 @@ def values_read(node: onnx.NodeProto) -> list[str]:
     return [name for name in (*(name for own in (node, *inner_nodes(node)) for name in own.input), *returned) if name]
 
 
-class Dataflow:
-    """The outermost graph of a model."""
+def dataflow_of(model: onnx.ModelProto) -> Dataflow:
+    """Returns that of the outermost graph, without its roundings."""
+    inputs = tuple(value.name for value in inputs_of_model(model))
+    return Dataflow(inputs, tuple(value.name for value in model.graph.output), tuple(map(_step, model.graph.node)))
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.nodes = list(model.graph.node)
-        self._places = {name: at for at, node in enumerate(self.nodes) for name in node.output if name}
-        self.varying = {value.name for value in inputs_of_model(model)}  # the values that follow the inputs' elements
-        for node in self.nodes:
-            if node.op_type not in ("Shape", "Size") and not self.varying.isdisjoint(values_read(node)):
-                self.varying.update(filter(None, node.output))
 
-    def producer(self, value: str) -> onnx.NodeProto | None:
-        return self.nodes[self._places[value]] if value in self._places else None
-
-    def is_folded(self, node: onnx.NodeProto) -> bool:
-        return self.varying.isdisjoint(node.output)
-
-    def behind(self, values: Iterable[str], known: Container[str]) -> list[onnx.NodeProto]:
-        """Returns, in order, the nodes that compute these values from `known` ones, the inputs and the constants."""
-        found: set[int] = set()
-        waiting = list(values)
-        while waiting:
-            at = self._places.get(waiting.pop())
-            if at is not None and at not in found:
-                found.add(at)
-                waiting += [name for name in values_read(self.nodes[at]) if name not in known]
-        return [self.nodes[at] for at in sorted(found)]
+def _step(node: onnx.NodeProto) -> Step:
+    names, op = tuple(own.name for own in (node, *inner_nodes(node))), node.op_type
+    step = Step(names, tuple(values_read(node)), tuple(filter(None, node.output)), gives_arrays=op not in _NO_TENSORS)
+    mixes = op.removeprefix("QLinear") not in _ELEMENTWISE
+    return replace(step, reads_elements=op not in ("Shape", "Size"), op=op, mixes=mixes)
 
 
 def nodes_of(model: onnx.ModelProto) -> dict[str, Node]:
     """The producer of a node inside a loop or a branch is that loop or branch."""
-    flow, nodes = Dataflow(model), {}
-    for node in flow.nodes:
-        producers = tuple(producer.name for name in values_read(node) if (producer := flow.producer(name)))
-        nodes[node.name] = Node(node.op_type, producers, flow.is_folded(node))
+    flow, nodes = dataflow_of(model), {}
+    for node, step in zip(model.graph.node, flow.steps, strict=True):
+        producers = tuple(producer.name for producer in map(flow.producer, step.inputs) if producer)
+        nodes[node.name] = Node(node.op_type, producers, flow.is_folded(step))
         nodes |= {inner.name: Node(inner.op_type, (node.name,)) for inner in inner_nodes(node)}
     return nodes

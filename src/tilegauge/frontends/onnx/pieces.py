@@ -1,20 +1,25 @@
 """The steps of an ONNX model, and some of them as a model of their own."""
 
+from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from tilegauge.frontends.importer import LARGE_BYTES, Port
-from tilegauge.frontends.layers import given_name
-from tilegauge.frontends.onnx.dataflow import inner_nodes, values_read
-from tilegauge.frontends.onnx.reading import all_graphs, inputs_of_model, read_model, subgraphs
+from tilegauge.frontends.onnx.dataflow import dataflow_of, inner_nodes, values_read
+from tilegauge.frontends.onnx.reading import all_graphs, read_model, subgraphs
+from tilegauge.frontends.onnx.roundings import roundings_of
 from tilegauge.frontends.onnx.weights import load_weights, weight_files
-from tilegauge.frontends.pieces import Dataflow, Excerpt, Step
+from tilegauge.frontends.pieces import Dataflow, Excerpt, given_name
 from tilegauge.ir.types import IO_TYPES
 
-_NO_TENSORS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceMap", "SplitToSequence", "Optional")
+_UNIT = (
+    helper.make_tensor("given/scale", onnx.TensorProto.FLOAT, [], [1]),
+    helper.make_tensor("given/zero_point", onnx.TensorProto.INT8, [], [0]),
+)
 
 
 class OnnxExcerpts:
@@ -22,20 +27,22 @@ class OnnxExcerpts:
         self._path, self._model = path, read_model(path)
 
     def dataflow(self) -> Dataflow:
-        graph = self._model.graph
-        inputs = tuple(value.name for value in inputs_of_model(self._model))
-        return Dataflow(inputs, tuple(value.name for value in graph.output), tuple(map(_step, graph.node)))
+        flow = dataflow_of(self._model)
+        return replace(flow, roundings=roundings_of(self._model, flow))
 
     def write(self, excerpt: Excerpt, output: Path) -> None:
         whole, nodes = self._model, [deepcopy(self._model.graph.node[at]) for at in excerpt.steps]
         computed = {name for node in nodes for name in node.output}
         given = {port.name: given_name(port.name) for port in excerpt.inputs if port.name in computed}
+        declared = {value.name: value for value in (*whole.graph.input, *whole.graph.output)}
+        inputs = [_value(given.get(port.name, port.name), port, declared) for port in excerpt.inputs]
+        outputs = [_value(port.name, port, declared) for port in excerpt.outputs]
+        signed = [port.name for port in excerpt.inputs if port.name in given and port.dtype == "i8"]
         for node in nodes:
-            _read_instead(node, given)
-        read = {name for node in nodes for name in values_read(node)}
-        inputs = [_value(given.get(port.name, port.name), port) for port in excerpt.inputs]
-        outputs = [_value(port.name, port) for port in excerpt.outputs]
-        constants = [tensor for tensor in whole.graph.initializer if tensor.name in read]
+            _read_instead(node, given | {name: f"{given[name]}/bytes" for name in signed})
+        nodes = [*(node for name in signed for node in _quantized_again(given[name])), *nodes]
+        read = {*(name for node in nodes for name in values_read(node)), *(value.name for value in outputs)}
+        constants = [tensor for tensor in (*whole.graph.initializer, *_UNIT) if tensor.name in read]
         graph = helper.make_graph(nodes, "excerpt", inputs, outputs, constants)
         versions = {"opset_imports": whole.opset_import, "ir_version": max(whole.ir_version, 4)}
         model = helper.make_model(graph, functions=whole.functions, **versions)
@@ -44,10 +51,13 @@ class OnnxExcerpts:
         onnx.save(model, output, save_as_external_data=is_large, location=f"{output.name}.data")
 
 
-def _step(node: onnx.NodeProto) -> Step:
-    names = tuple(own.name for own in (node, *inner_nodes(node)))
-    is_array, reads_elements = node.op_type not in _NO_TENSORS, node.op_type not in ("Shape", "Size")
-    return Step(names, tuple(values_read(node)), tuple(filter(None, node.output)), is_array, reads_elements)
+def _quantized_again(name: str) -> list[onnx.NodeProto]:
+    """The import computes with signed bytes as unsigned ones if a QuantizeLinear makes them, as in the whole model."""
+    real, quantized = f"{name}/real", f"{name}/bytes"
+    return [
+        helper.make_node("Cast", [name], [real], real, to=onnx.TensorProto.FLOAT),
+        helper.make_node("QuantizeLinear", [real, *(tensor.name for tensor in _UNIT)], [quantized], quantized),
+    ]
 
 
 def _read_instead(node: onnx.NodeProto, given: dict[str, str]) -> None:
@@ -57,7 +67,8 @@ def _read_instead(node: onnx.NodeProto, given: dict[str, str]) -> None:
         value.name = given.get(value.name, value.name)
 
 
-def _value(name: str, port: Port) -> onnx.ValueInfoProto:
+def _value(name: str, port: Port, declared: Mapping[str, onnx.ValueInfoProto]) -> onnx.ValueInfoProto:
     if not port.dtype:
-        return onnx.ValueInfoProto(name=name)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(IO_TYPES[port.dtype].numpy), port.sizes)
+        return declared.get(name, onnx.ValueInfoProto(name=name))
+    sizes = [None if size == "" else size for size in port.sizes]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(IO_TYPES[port.dtype].numpy), sizes)

@@ -15,11 +15,16 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 from tilegauge.core.cases import Array
 from tilegauge.frontends.importer import Port
-from tilegauge.frontends.layers import given_name
-from tilegauge.frontends.pieces import Dataflow, Excerpt, Step, serve
+from tilegauge.frontends.pieces import Dataflow, Excerpt, Rounding, Step, given_name, serve
 from tilegauge.frontends.scripts.tflite import keep_subgraph, load, op_name
 
 _ARRAY_TYPES = ("FLOAT", "INT", "UINT", "BOOL")
+_QUANTIZED_TYPES = ("INT8", "UINT8", "INT16")
+_VIEWS = {"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "PAD"}
+_ELEMENTWISE = {
+    *("QUANTIZE", "DEQUANTIZE", "ADD", "SUB", "MUL", "MINIMUM", "MAXIMUM", "CONCATENATION"),
+    *("RELU", "RELU6", "RELU_N1_TO_1", "LEAKY_RELU", "PRELU", "LOGISTIC", "TANH", "HARD_SWISH", "GELU"),
+}
 
 
 def _names(tensors: Sequence[int] | None) -> tuple[str, ...]:
@@ -28,13 +33,23 @@ def _names(tensors: Sequence[int] | None) -> tuple[str, ...]:
 
 
 def dataflow(model: Any) -> Dataflow:
-    graph, steps = model.subgraphs[0], []
+    graph, steps, roundings = model.subgraphs[0], [], {}
     for op in graph.operators:
         results = [graph.tensors[at] for at in op.outputs or ()]
         nodes = tuple(tensor.name.decode() for tensor in results[:1] if tensor.name)
         is_array = all(flatbuffer_utils.type_to_name(tensor.type).startswith(_ARRAY_TYPES) for tensor in results)
-        steps.append(Step(nodes, _names(op.inputs), _names(op.outputs), is_array, op_name(model, op) != "SHAPE"))
-    return Dataflow(_names(graph.inputs), _names(graph.outputs), tuple(steps))
+        name, outputs = op_name(model, op), _names(op.outputs)
+        mixes = name not in _VIEWS | _ELEMENTWISE
+        steps.append(Step(nodes, _names(op.inputs), outputs, is_array, name != "SHAPE", op=name, mixes=mixes))
+        # A view or a padding rounds nothing, and is part of the rewrite that reads it.
+        for output in (at for at in outputs if name not in _VIEWS and _is_quantized(graph.tensors[int(at)])):
+            roundings[output] = Rounding(steps=2 if name == "SOFTMAX" else 1)
+    return Dataflow(_names(graph.inputs), _names(graph.outputs), tuple(steps), roundings)
+
+
+def _is_quantized(tensor: Any) -> bool:
+    has_scale = tensor.quantization is not None and tensor.quantization.scale is not None
+    return has_scale and flatbuffer_utils.type_to_name(tensor.type) in _QUANTIZED_TYPES
 
 
 def _serialized(whole: Any, excerpt: Excerpt) -> bytes:
@@ -55,7 +70,7 @@ def _serialized(whole: Any, excerpt: Excerpt) -> bytes:
     given = {int(port.name): added(int(port.name)) for port in excerpt.inputs}
     for port, tensor in zip(excerpt.inputs, graph.tensors, strict=True):
         tensor.name = given_name(port.name).encode()
-        if all(isinstance(size, int) for size in port.sizes):
+        if port.sizes and all(isinstance(size, int) for size in port.sizes):
             tensor.shape = list(port.sizes)
     for op in graph.operators:
         op.inputs = [given[at] if at in given else own(at) for at in op.inputs or ()]
