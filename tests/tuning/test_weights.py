@@ -10,7 +10,10 @@ from graphs import normal, onnx_answers, save_onnx
 
 import tilegauge
 from tilegauge.compiler.rewrites import folds_at_once
+from tilegauge.core.cases import Case
 from tilegauge.ir.ops import parse
+from tilegauge.runtime.backend import Callee
+from tilegauge.targets.plans import Plan
 
 NETWORK = """
 net (float[8,96] x) => (float[8,72] y) {
@@ -52,3 +55,16 @@ def test_a_stock_rebuild_packs_whatever_weights_the_source_has_in_one_function(s
 def test_constants_are_folded_at_once_only_if_iree_can_fold_them_all_and_has_the_room(type, is_folded):
     body = f"%w = arith.constant dense_resource<w> : tensor<{type}>\n return %w : tensor<{type}>"
     assert folds_at_once(parse(f"func.func @main() -> tensor<{type}> {{ {body} }}")) == is_folded
+
+
+@pytest.mark.parametrize("form", ["packed", "winograd"])
+def test_layers_of_all_sizes_share_their_packers(plans, build, session, form):
+    layers = " ".join(f"x{at + 1} = Conv <pads = [1, 1, 1, 1]> (x{at}, w{at})" for at in range(3))
+    weights = {f"w{at}": normal(*sizes, 3, 3) / 16 for at, sizes in enumerate([(21, 16), (37, 21), (19, 37)])}
+    space = plans(save_onnx(f"g (float[1,16,9,9] x0) => (float[1,19,9,9] x3) {{ {layers} }}", **weights))
+    seeds = {name: [seed for seed in rule.seeds() if seed.form == form] for name, rule in space.rewrites.items()}
+    plan = Plan.of({name: own[0] for name, own in seeds.items()})
+    assert space.build(plan).rewrites.count("stream.executable private @shared_") == 1
+    x = normal(1, 16, 9, 9)
+    outputs = session.executor.runner.outputs(Callee(build(space, plan)), Case("", (x,), None), 60)
+    np.testing.assert_allclose(outputs, onnx_answers("model.onnx", [x]), atol=1e-4)

@@ -19,7 +19,7 @@ from tilegauge.compiler.spec import dropped_entries, spec_flag, spec_option, spe
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
-from tilegauge.ir.marks import REWRITES_FILE, STEP_ATTRIBUTE
+from tilegauge.ir.marks import REWRITES_FILE, SHARED_PREFIX, STEP_ATTRIBUTE
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, Op, UnreadableIr
 from tilegauge.ir.reading.dispatch import dispatch_calls, read_dispatches
 from tilegauge.ir.reading.dumps import parse_dump
@@ -70,7 +70,7 @@ class Batch:
         elif first.stop_at == "abi" and isinstance(source, Path):
             flags = [*input_type_flags(source), *flags]
         if isinstance(source, str):
-            source = self._write("module.mlir", "\n".join(str(build.source) for build in self._named))
+            source = self._write("module.mlir", _joined([str(build.source) for build in self._named]))
             flags.insert(0, "--mlir-disable-threading")
         return [*dumps, *flags, str(source), "-o", str(self._module)]
 
@@ -159,6 +159,12 @@ def input_type_flags(source: Path) -> list[str]:
     with source.open("rb") as stream:
         is_portable = b"StableHLO_v" in stream.read(32)  # where bytecode names its producer
     return ["--iree-input-type=stablehlo"] if is_portable else []
+
+
+def _joined(sources: Sequence[str]) -> str:
+    """Returns one module, which has each shared executable once."""
+    text, shared = "\n".join(sources), re.compile(rf"(?ms)^stream\.executable private @{SHARED_PREFIX}.*?^}}$")
+    return "\n".join([shared.sub("", text), *dict.fromkeys(shared.findall(text))])
 
 
 def _renamed(build: Build, name: str) -> Build:

@@ -9,6 +9,7 @@ HALF_ATTRIBUTE = "tilegauge.half"  # on one for a GPU whose products are of 16-b
 MAY_ROUND_ATTRIBUTE = "tilegauge.may_round"  # on a contraction whose left operand may be rounded to int8, by block
 GUARDED_ATTRIBUTE = "tilegauge.guarded"  # on a select that lets a good index or divisor through, and replaces a bad one
 RESERVED_ATTRIBUTE = "tilegauge.reserved"  # on an op of a large match, whose sizes do not suit a smaller one's rewrite
+SHARED_PREFIX = "shared_"  # of an executable or a function that several others call, and that is named by its content
 REWRITES_FILE = "rewrites.mlir"
 REWRITE_MARK = "tilegauge.rewrite:"  # with the rewrite's name after it, the location of an op that it wrote
 

@@ -17,10 +17,11 @@ from tilegauge.core.cases import Array
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import explained
 from tilegauge.ir.guards.building import INVALID_ARGUMENT, quoted_message
-from tilegauge.ir.sizes import Symbol, size_of
+from tilegauge.ir.marks import SHARED_PREFIX
 from tilegauge.ir.types import I32, I64, IO_TYPES, DType, TensorType, io_name
+from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.emit import Function, Value, Wiring
-from tilegauge.ir.writing.executable import Executable, Index, Vector
+from tilegauge.ir.writing.executable import Index, Vector
 from tilegauge.targets.matches import MatchChoices
 from tilegauge.targets.space import Config
 
@@ -57,16 +58,15 @@ def checksum(weights: Array) -> int:
 
 def _require_checksum(fn: Function, weights: Value, wanted: int) -> None:
     """Where the weights are in the module, the compiler works this out, and leaves nothing or a failure."""
-    count = Symbol("words")
-    code = Executable([TensorType((size_of(count),), I32)], [TensorType((1,), I64)], 1)
+    sizes, result = AnySizes(), TensorType((1,), I64)
+    code = sizes.executable([TensorType((weights.type.size_bytes // I32.size_bytes,), I32)], result, 1)
 
     def add(at: Index, totals: Sequence[Vector]) -> list[Vector]:
         word = code.convert(code.load(code.inputs[0], at, 1), I64)
         return [code.multiply_add(word, code.counting(2 * at + 1, 0, 1), totals[0])]
 
-    code.store(code.fold((0, size_of(count), 1), [code.zeros(1, I64)], add)[0], code.outputs[0], 0)
-    sizes = {count: weights.type.size_bytes // I32.size_bytes}
-    total = fn.shared_dispatch("checksum", code, [weights], code.results[0], sizes)
+    code.store(code.fold((0, code.inputs[0].elements, 1), [code.zeros(1, I64)], add)[0], code.outputs[0], 0)
+    total = fn.shared_dispatch("checksum", code, [weights], result, sizes)
     found = fn.scalar("checksum", f"tensor.extract {total.name}[{fn.size(0)}] : {total.type}")
     is_stale = fn.scalar("is_stale", f"arith.cmpi ne, {found}, {fn.constant(wanted, I64)} : i64")
     status = fn.constant(INVALID_ARGUMENT, I32)
@@ -179,7 +179,7 @@ class LayerFunctions:
     def _shared_function(self, rule: str, config: Config, wiring: Wiring) -> tuple[Swap, Function]:
         if (rule, config, wiring) not in self._shared:
             choices = self._rewrites[rule]
-            name = f"shared_{digest(rule, config.knobs(), repr(wiring))[:8]}"
+            name = f"{SHARED_PREFIX}{digest(rule, config.knobs(), repr(wiring))[:8]}"
             fn = Function(choices.match.arguments, name, rule, wiring)
             self._shared[rule, config, wiring] = choices.written(fn, config, name), fn
         return self._shared[rule, config, wiring]

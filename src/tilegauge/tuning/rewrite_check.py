@@ -103,7 +103,7 @@ class RewriteCheck:
         """Returns what is wrong with each of the plan's rewrites that fails, by its name."""
         if not (isinstance(plan, Plan) and isinstance(self._space, PlanSpace)):
             return {}
-        faults = {}
+        faults: dict[tuple[str, Config], str] = {}
         for uniform in self._space.by_rule(plan):
             faults |= {
                 (rule, dict(uniform.choices)[rule]): why for rule, why in _faults(self.verdicts(uniform)).items()

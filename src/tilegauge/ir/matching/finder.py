@@ -63,8 +63,8 @@ def find_matches(
     owners = {op: one for sites in alike.values() for one in sites for op in one.region.chain}
     found: list[tuple[Match, list[_Site]]] = []
     for subgraph, sites in alike.items():
-        if match := _for_all(sites, roots[subgraph.nodes[0].name, subgraph.result_type], owners):
-            found.append((match, sites))
+        if for_all := _for_all(sites, roots[subgraph.nodes[0].name, subgraph.result_type], owners):
+            found.append((for_all, sites))
     regions: dict[Op, list[Region]] = defaultdict(list)  # those that hold each op
     for region in (one.region for _, sites in found for one in sites):
         for op in (*region.chain, *region.shared):

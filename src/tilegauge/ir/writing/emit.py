@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilegauge.core.digest import digest
@@ -15,9 +15,11 @@ from tilegauge.ir.marks import (
     INTEGER_ATTRIBUTE,
     OPEN_COUNT,
     REWRITE_MARK,
+    SHARED_PREFIX,
 )
-from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, substituted, tells, written
+from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, symbols_of, tells, written
 from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.executable import Executable
 from tilegauge.ir.writing.external import HALF_SIZE, TritonKernel
 
@@ -154,15 +156,14 @@ class Function:
         return self._call(name, workload, operands, sizes, code.results)
 
     def shared_dispatch(
-        self, stem: str, code: Executable, operands: Sequence[Value], result: TensorType, sizes: Mapping[Symbol, Size]
+        self, stem: str, code: Executable, operands: Sequence[Value], result: TensorType, sizes: AnySizes
     ) -> Value:
         """Calls an executable that is written for any `sizes`, so that a model compiles it once for all its layers."""
-        name = f"{stem}_{digest(code.text('', {}))[:6]}"
-        name = f"main_dispatch_{name}" if self._name == "main" else name
+        name, values = f"{SHARED_PREFIX}{stem}_{digest(code.text('', {}))[:6]}", sizes.values
         self.executables[name] = code.text(name, {FLOPS_ATTRIBUTE: 0, BYTES_ATTRIBUTE: OPEN_COUNT})
-        workload = f"[{self.size(substituted(code.workgroups, sizes.get))}]" if is_open(code.workgroups) else ""
-        numbers = [(self.size(sizes[symbol]), "index") for symbol in code.symbols]
-        return self._call(name, workload, operands, numbers, [result])[0]
+        (workgroups,) = symbols_of(code.workgroups)
+        numbers = [(self.size(values[symbol]), "index") for symbol in code.symbols]
+        return self._call(name, f"[{self.size(values[workgroups])}]", operands, numbers, [result])[0]
 
     def call(self, name: str, operands: Sequence[Value], types: Sequence[TensorType]) -> list[Value]:
         results = [Value(self._fresh("result"), type) for type in types]

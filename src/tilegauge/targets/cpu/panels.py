@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.sizes import Size, ceil_div, known_lt, known_multiple, least, name_of, product, round_up
 from tilegauge.ir.types import DTYPES, I32, DType, TensorType
+from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, count_of, most_of, offset
 from tilegauge.targets.cpu.contraction import Contraction
@@ -85,20 +86,48 @@ class Panels:
         return code.bitcast(code.load(panel, at, lanes * self._sum_length), I32)
 
     def packed(self, fn: Function, arguments: Sequence[Value]) -> Value:
-        """Packs all of the RHS. Where that is constant, the compiler runs this dispatch and keeps its result."""
+        """Packs all of the RHS, in a dispatch of its own."""
         contraction, operands = self.contraction, [arguments[source.argument] for source in self.sources]
+        if contraction.has_constant_rhs:
+            return self._packed_once(fn, operands[0])
         code = Executable([value.type for value in operands], [self.type], contraction.batches * self.count)
         batch, column = code.workgroup // self.count, code.workgroup % self.count * self.width
         target = code.outputs[0].moved(code.workgroup * self.length)
 
         def panel(columns: Length) -> None:
-            if most_of(columns) < self.width or self.length != self.used_length:
-                # No tile reads these, but the module's bytes must not depend on what the compiler's memory held.
+            if most_of(columns) < self.width:
                 code.fill(target, self.length, code.zeros(self.lanes, target.dtype))
             self.write(code, code.inputs[0].moved(contraction.rhs_start(batch, column)), target, columns)
 
         code.piece(column, contraction.n, self.width, panel)
         return fn.dispatch(f"panels_{name_of([contraction.k, contraction.n])}", code, operands)[0]
+
+    def _packed_once(self, fn: Function, weights: Value) -> Value:
+        """The compiler runs this dispatch and keeps its result, so it is the shortest code, and that for any sizes."""
+        contraction, access, sizes = self.contraction, self.contraction.rhs.access, AnySizes()
+        code = sizes.executable([weights.type], self.type, contraction.batches * self.count)
+        count, width, length, group = map(sizes.of, (self.count, self.width, self.length, self.group))
+        run, padded_run = sizes.of(self.runs[-1]), sizes.of(self.run_steps * self.group)
+        first, stride = code.workgroup % count * width, sizes.of(access.stride(contraction.n_loop))
+        start = sizes.offset(access, contraction.batch_loops, code.workgroup // count) + sizes.of(access.offset)
+        panel = code.outputs[0].moved(code.workgroup * length)
+        code.fill(panel, length, code.zeros(1, panel.dtype))
+        with code.loop(0, sizes.of(contraction.k)) as k:
+            source, place = start + sizes.offset(access, contraction.k_loops, k), k // run * padded_run + k % run
+            target = place // group * group * width + place % group
+            with code.loop(0, code.least(sizes.of(contraction.n) - first, width)) as column:
+                element = self.recoding.apply(code, code.load(code.inputs[0], source + (first + column) * stride, 1))
+                code.store(element, panel, target + column * group)
+                if self.has_sums:
+                    at = sizes.of(self.steps * self.row_length) + column * self._sum_length
+                    total = code.bitcast(code.load(panel, at, self._sum_length), I32)
+                    total = code.apply("arith.addi", total, code.convert(element, I32))
+                    code.store(code.bitcast(total, panel.dtype), panel, at)
+        self.complete(code, panel, sizes)
+        return fn.shared_dispatch("panels", code, [weights], self.type, sizes)
+
+    def complete(self, code: Executable, panel: Buffer, sizes: AnySizes) -> None:
+        """Writes what is left to do once a panel of constants is packed."""
 
     def write(self, code: Executable, source: Buffer, panel: Buffer, columns: Length) -> None:
         """Packs one panel at run time. `source` starts at its first column."""

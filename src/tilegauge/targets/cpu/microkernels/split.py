@@ -10,7 +10,8 @@ from functools import cached_property, partial
 
 from tilegauge.ir.sizes import Size, known_multiple, round_up
 from tilegauge.ir.types import I8, I16, I32
-from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, offset
+from tilegauge.ir.writing.any_sizes import AnySizes
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Vector
 from tilegauge.targets.cpu.instructions import DotInstruction, saturating_instruction
 from tilegauge.targets.cpu.microkernels.base import LINE_BYTES, Sums, Tile
 from tilegauge.targets.cpu.microkernels.dots import Int8
@@ -44,25 +45,27 @@ class SplitPanels(Panels):
     def entry(self, vector: Index, number: Index) -> Index:
         return self.list_start(vector) + _WORD + number * (_WORD + self._vector_length)
 
-    def write(self, code: Executable, source: Buffer, panel: Buffer, columns: Length) -> None:
-        super().write(code, source, panel, columns)
+    def complete(self, code: Executable, panel: Buffer, sizes: AnySizes) -> None:
+        lists, row_length = panel.moved(sizes.of(self.used_length)), sizes.of(self.row_length)
+        list_length = sizes.of(self._list_length)
 
         def split(vector: Index, step: Index, counts: Sequence[Vector]) -> list[Vector]:
-            (count,), at = counts, step * self.row_length + vector * self._vector_length
+            (count,), at = counts, step * row_length + vector * self._vector_length
             pairs = code.bitcast(code.load(panel, at, self._vector_length), I16)
-            moved, entry = _unsafe_weights(code, pairs), self.entry(vector, code.as_index(count))
-            place = offset(self.contraction.lhs.access, self.contraction.k_loops, step * self.group)
+            moved = _unsafe_weights(code, pairs)
+            entry = vector * list_length + _WORD + code.as_index(count) * (_WORD + self._vector_length)
+            place = sizes.offset(self.contraction.lhs.access, self.contraction.k_loops, step * self.group)
             code.store(code.bitcast(code.apply("arith.xori", pairs, moved), I8), panel, at)
-            code.store(code.bitcast(code.as_vector(place), I8), panel, entry)
-            code.store(code.bitcast(moved, I8), panel, entry + _WORD)
+            code.store(code.bitcast(code.as_vector(place), I8), lists, entry)
+            code.store(code.bitcast(moved, I8), lists, entry + _WORD)
             # An entry that is all zeros is not counted, and so the next one takes its place.
             bits = code.across(partial(code.apply, "arith.ori"), [moved])
             bits = code.convert(code.shuffle(bits, bits, [0]), I32, is_signed=False)
             return [code.apply("arith.addi", count, code.apply("arith.minui", bits, code.constant("1", 1, I32)))]
 
-        with code.loop(0, self.width // self.lanes) as vector:
-            (count,) = code.fold((0, self.steps, 1), [code.zeros(1, I32)], partial(split, vector))
-            code.store(code.bitcast(count, I8), panel, self.list_start(vector))
+        with code.loop(0, sizes.of(self.width // self.lanes)) as vector:
+            (count,) = code.fold((0, sizes.of(self.steps), 1), [code.zeros(1, I32)], partial(split, vector))
+            code.store(code.bitcast(count, I8), lists, vector * list_length)
 
 
 def _unsafe_weights(code: Executable, pairs: Vector) -> Vector:

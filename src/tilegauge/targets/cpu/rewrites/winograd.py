@@ -16,8 +16,9 @@ from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, round_up, typical
 from tilegauge.ir.types import TensorType
+from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, most_of, position_of
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Ragged, Vector, most_of, position_of
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.direct import DirectSums
@@ -150,30 +151,27 @@ class Winograd(Rewrite):
         """Transforms the filters into a panel for each point and group of columns."""
         loops, (_, columns, channels) = self.match.loops, self._sizes
         assert self.match.rhs
-        access, count = self.match.rhs.access, math.ceil(columns / width)
-        down, right, deep = (access.stride(axis.terms[-1][0]) for axis in loops.lhs.axes[1:])
-        across = access.stride(loops.parallel[-1])
-        code = Executable([filters.type], [TensorType((count, _POINTS, channels, width), self.dtype)], count)
-        first = code.workgroup * width
-
-        def store(channel: Index, column: Index, points: Sequence[Vector]) -> None:
-            for point, vector in enumerate(points):
-                row = (code.workgroup * _POINTS + point) * channels + channel
-                code.store(vector, code.outputs[0], row * width + column)
-
-        def transform(channel: Index, column: Index, count: Length) -> None:
-            start = channel * deep + (first + column) * across + access.offset
-            load = partial(code.load, code.inputs[0], lanes=self.lanes, count=count, stride=across)
+        access, count, sizes = self.match.rhs.access, math.ceil(columns / width), AnySizes()
+        result, is_constant = TensorType((count, _POINTS, channels, width), self.dtype), self.match.constant_weights
+        if is_constant:  # the compiler runs the dispatch, so the shortest code is best
+            code, lanes, size = sizes.executable([filters.type], result, count), 1, sizes.of
+        else:
+            code, lanes, size = Executable([filters.type], [result], count), self.lanes, lambda size: size
+        down, right, deep = (size(access.stride(axis.terms[-1][0])) for axis in loops.lhs.axes[1:])
+        across, depth, row_length = size(access.stride(loops.parallel[-1])), size(channels), size(width)
+        with code.loop(0, depth) as channel, code.loop(0, row_length, lanes) as within:
+            column = code.workgroup * row_length + within
+            length: Length = lanes
+            if columns % width:
+                length = Ragged(lanes, code.least(code.most(size(columns) - column, 0), lanes))
+            start = channel * deep + column * across + size(access.offset)
+            load = partial(code.load, code.inputs[0], lanes=lanes, count=length, stride=across)
             taps = [[code.convert(load(start + y * down + x * right), self.dtype) for x in range(3)] for y in range(3)]
-            store(channel, column, _transformed(code, _filter_line, taps))
-
-        def panel(columns: Length) -> None:
-            with code.loop(0, channels) as channel:
-                code.in_vectors(columns, self.lanes, partial(transform, channel))
-                for column, _ in code.spans(width, self.lanes)[math.ceil(most_of(columns) / self.lanes) :]:
-                    store(channel, column, [code.zeros(self.lanes, self.dtype)] * _POINTS)
-
-        code.piece(first, columns, width, panel)
+            for point, vector in enumerate(_transformed(code, _filter_line, taps)):
+                row = (code.workgroup * _POINTS + point) * depth + channel
+                code.store(vector, code.outputs[0], row * row_length + within)
+        if is_constant:
+            return fn.shared_dispatch("winograd_filters", code, [filters], result, sizes)
         return fn.dispatch(f"winograd_filters_{channels}x{columns}", code, [filters])[0]
 
 
