@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo bytecode frameworks test test-all lint bench bench-gpu
+.PHONY: demo bytecode frameworks test test-all lint bench bench-scaling bench-gpu
 
 # A 3x3 layer of ResNet-18.
 demo: .venv/demo.stamp
@@ -33,6 +33,10 @@ lint: .venv/dev.stamp
 # ARGS may name tables, or another commit: see docs/performance.md.
 bench: bytecode .venv/bench.stamp
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# From one core to all, beside ONNX Runtime and OpenVINO.
+bench-scaling: bytecode .venv/bench.stamp
+	$(BIN)/python benchmarks/run.py scaling $(ARGS)
 
 # It installs nothing, since a machine with a card may have no network.
 bench-gpu:

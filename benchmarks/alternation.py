@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-THREADS = 2
+THREADS = int(os.environ.get("BENCHMARK_THREADS", 2))
 os.environ["OPENBLAS_NUM_THREADS"] = str(THREADS)
 for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(variable, None)

@@ -30,6 +30,8 @@ MODULES = {
     "decoders": "lengths",
     "layers": "layers",
     "kernels": "kernels",
+    "scaling": "scaling",
+    "workgroups": "scaling",
     "random_graphs": "differential",
     "wrong_node": "wrong_node",
     "reducing": "reducing",

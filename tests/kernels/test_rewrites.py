@@ -11,12 +11,13 @@ from tilegauge import Conv2d, Matmul
 from tilegauge.compiler.build import Failure
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.ops.product import RESULT_DTYPES
+from tilegauge.targets.cpu.chips import USUAL_CHIP, named_chip
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.tuning.session import open_session
 
-AVX2 = Cpu((), "haswell", "x86_64", frozenset({"avx2"}), 32, 32 << 10, 256 << 10, 4)
-AVX512 = replace(AVX2, features=frozenset({"avx2", "avx512f"}), vector_bytes=64, l2_bytes=1 << 20)
+AVX2 = Cpu((), "haswell", "x86_64", frozenset({"avx2"}), 32, USUAL_CHIP, 4)
+AVX512 = replace(AVX2, features=frozenset({"avx2", "avx512f"}), vector_bytes=64, chip=named_chip("znver4"))
 NEON = replace(AVX2, triple="aarch64", features=frozenset({"neon"}), vector_bytes=16)
 
 

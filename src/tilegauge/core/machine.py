@@ -96,6 +96,14 @@ def this_machine() -> Machine:
     return Machine(platform.node(), system, cpu, usable_cores(), caches[1], caches[2], caches[3])
 
 
+def cores_sharing_l3() -> int:
+    """Returns how many physical cores share the first one's L3 cache, or 0 if the system does not say."""
+    folder = Path("/sys/devices/system/cpu/cpu0")
+    masks = _read(folder / "cache/index3/shared_cpu_map"), _read(folder / "topology/thread_siblings")
+    sharing, siblings = (int(mask.replace(",", "").strip() or "0", 16).bit_count() for mask in masks)
+    return sharing // max(1, siblings)
+
+
 def cpu_info() -> str:
     """Returns /proc/cpuinfo without its repeated lines."""
     return "\n".join(dict.fromkeys(_read("/proc/cpuinfo").splitlines()))

@@ -8,9 +8,8 @@ from tilegauge.ir.writing.executable import Executable, Index, Length, tail_of
 from tilegauge.targets.cpu.target import Cpu
 
 _WORKGROUP_CYCLES = 1000  # to take one, and for its streams of loads to get going
-_BARRIER_CYCLES = 2000  # for each doubling of the threads that meet
 # A core that is held up keeps the others waiting for some of its last workgroup.
-_STRAGGLING = 0.1
+_STRAGGLING = 0.05
 _RESERVED = 8  # workgroups that a thread of IREE's takes at once, if there are so many for each
 
 
@@ -22,7 +21,7 @@ def dispatch_cycles(cpu: Cpu, workgroups: int, workgroup_cycles: float) -> float
     taken = _RESERVED if workgroups >= _RESERVED * busy else 1
     rounds, rest = divmod(workgroups, taken * busy)
     in_sequence = rounds * taken + min(rest, taken) + _STRAGGLING * taken
-    return in_sequence * (workgroup_cycles + _WORKGROUP_CYCLES) + _BARRIER_CYCLES * math.log2(busy)
+    return in_sequence * (workgroup_cycles + _WORKGROUP_CYCLES) + cpu.chip.barrier_cycles * math.log2(busy)
 
 
 def workgroup_counts(cpu: Cpu) -> list[int]:

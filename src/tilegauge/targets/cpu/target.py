@@ -8,8 +8,10 @@ from tilegauge.compiler.install import Toolchain, compile_failure, find_toolchai
 from tilegauge.core.cpu_features import offers_amx
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.machine import cores_sharing_l3
 from tilegauge.core.settings import Settings
 from tilegauge.records.schema import MachineRecord
+from tilegauge.targets.cpu.chips import USUAL_CHIP, Chip, named_chip
 from tilegauge.targets.cpu.cross_flags import CPU_FLAG, board_flags, foreign_flags, named_flags
 from tilegauge.targets.target import Host, Target
 
@@ -23,8 +25,7 @@ class Cpu(Target):
     triple: str
     features: frozenset[str]
     vector_bytes: int
-    l1_bytes: int
-    l2_bytes: int
+    chip: Chip
     threads: int
     lacks: frozenset[str] = frozenset()  # features that were found missing
     may_use_amx: bool = False  # the machine that checks its modules can run AMX
@@ -37,6 +38,14 @@ class Cpu(Target):
     def architecture(self) -> str:
         """As `uname -m` names it."""
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def l1_bytes(self) -> int:
+        return self.chip.l1_bytes
+
+    @property
+    def l2_bytes(self) -> int:
+        return self.chip.l2_bytes
 
     @property
     def registers(self) -> int:
@@ -85,7 +94,18 @@ def detect_cpu(settings: Settings, host: Host) -> tuple[Toolchain, Cpu]:
     # A later word on a feature overrides an earlier one.
     signs = {word[1:]: word[0] for word in found.get("cpu_features", "").split(",") if word}
     has, lacks = (frozenset(name for name in signs if signs[name] == sign) for sign in "+-")
-    name, triple, machine = found.get("cpu", ""), found.get("target_triple", ""), host.machine
-    sizes = int(found.get("native_vector_size", 16)), machine.l1_bytes, machine.l2_bytes
+    name, triple = found.get("cpu", ""), found.get("target_triple", "")
+    vector_bytes, chip = int(found.get("native_vector_size", 16)), _chip(name, settings, host)
     has_amx = offers_amx() if host.cpuinfo is None else "amx_tile" in host.cpuinfo.split()
-    return toolchain, Cpu(flags, name, triple, has, *sizes, settings.threads, lacks, may_use_amx=has_amx)
+    return toolchain, Cpu(flags, name, triple, has, vector_bytes, chip, settings.threads, lacks, has_amx)
+
+
+def _chip(name: str, settings: Settings, host: Host) -> Chip:
+    """The caches are those that the system gives, unless `--arch` names a family that this machine need not be of."""
+    chip, machine, is_local = named_chip(name), host.machine, host.cpuinfo is None
+    if chip and is_local and settings.arch not in (None, "host"):
+        return chip
+    chip = replace(chip or USUAL_CHIP, l1_bytes=machine.l1_bytes, l2_bytes=machine.l2_bytes, l3_bytes=machine.l3_bytes)
+    # A virtual machine shows only its own cores of a cluster, which says nothing of a build for more.
+    cores = cores_sharing_l3() if is_local else 0
+    return chip.with_cluster_of(cores) if cores and settings.threads <= machine.cores else chip

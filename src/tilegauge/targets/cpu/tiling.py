@@ -1,31 +1,31 @@
 """Chooses a contraction's tiles from the machine, by a rough model of a core. Measurement has the last word."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import itemgetter
 from statistics import geometric_mean
 
 from tilegauge.ir.sizes import Size, case_counts, is_open, known_multiple, round_up, sampled, typical
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.sharing import dispatch_cycles, workgroup_counts
 from tilegauge.targets.cpu.target import Cpu
 
 # True of most cores since 2013, within a factor of two.
 _FMAS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
-CACHE_BYTES_PER_CYCLE = 16  # from the last-level cache
 COPIED_BYTES_PER_CYCLE = 16
-_MEMORY_BYTES_PER_CYCLE = 6
-_WORKGROUP_CYCLES = 500
-# A core that is held up keeps the others waiting for part of its last workgroup.
-_STRAGGLING = 0.1
-_RESERVED = 8  # workgroups that a thread of IREE's takes at once, if there are so many for each
-_REGISTER_TILES_TRIED = 6
+_UNFETCHED = 1.5  # times as slow, for rows that another core has just written
+_UNHIDDEN = 0.35  # of the shorter of the two, where products and the fetching of panels overlap
+_TILE_ROW_CYCLES = 3  # each row of a tile starts somewhere else in the result
+_SEEDS = 3
+_TILES_OF_A_WIDTH = 2  # that are rated whole
 _FMAS_IN_A_LOOP = 48  # unrolling past so many gains nothing, and takes longer to compile
 _MOST_UNROLL = 8
-_WAITING_ROWS = 256  # a panel that serves more rows is fetched too seldom for a prefetch to pay
-_GROUP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
+_WAITING_ROWS = 768  # a panel that serves more rows is fetched too seldom for a prefetch to pay
+_GROUP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)  # along M and along N
 
 Rated = tuple[float, CpuConfig]  # a configuration after the cycles that it should take
 
@@ -34,15 +34,6 @@ def even_tile(extent: int, wanted: int, step: int) -> int:
     """Returns a multiple of `step` near `wanted` that cuts `extent` into parts as even as can be."""
     parts = max(1, round(extent / max(wanted, step)))
     return round_up(math.ceil(extent / parts), step)
-
-
-def turns(workgroups: int, threads: int) -> float:
-    """Returns how long a dispatch takes, in the time of one workgroup."""
-    if threads == 1:
-        return workgroups
-    taken = _RESERVED if workgroups >= _RESERVED * threads else 1
-    rounds, rest = divmod(workgroups, taken * threads)
-    return rounds * taken + min(rest, taken) + _STRAGGLING * taken
 
 
 @dataclass(frozen=True)
@@ -123,69 +114,94 @@ class Tiler:
         rhs = vectors * self.rows_at_once if rows > self.rows_at_once else 1
         return round_up(rows, self.rows_at_once) * vectors * self.sums_each + rhs + 1 + self.spare_registers
 
-    @cached_property
-    def register_tiles(self) -> list[tuple[int, int]]:
-        """The rows and columns that fit the registers, the fastest first."""
-        tiles = list(self.tiles) or [
-            (rows, vectors * self._lanes)
-            for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1)
-            for rows in range(1, min(self.rows, self.most_rows) + 1)
-            if self._registers(rows, vectors) <= self.cpu.registers
-        ]
+    def _register_tiles(self) -> list[tuple[int, int]]:
+        """Returns the rows and columns of the best few tiles of each width that fit the registers."""
+        tiles = []
+        for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1):
+            heights = range(1, min(self.rows, self.most_rows) + 1)
+            own = [
+                (rows, vectors * self._lanes)
+                for rows in heights
+                if self._registers(rows, vectors) <= self.cpu.registers
+            ]
+            tiles += sorted(own, key=lambda tile: self._step_cycles(*tile))[:_TILES_OF_A_WIDTH]
+        return tiles
 
-        def cycles(tile: tuple[int, int]) -> float:
-            return self.cycles(self._shared_out(CpuConfig("", "", *tile))[0])
-
-        tiles.sort(key=lambda tile: self._step_cycles(*tile))
-        return sorted(tiles[: 2 * _REGISTER_TILES_TRIED], key=cycles)[:_REGISTER_TILES_TRIED]
-
-    def cycles(self, config: CpuConfig) -> float:
-        """Returns how long the dispatch should take on all threads. Each case counts alike, however short it is."""
+    def _rating(self, tile: CpuConfig) -> Callable[[int, int], float]:
+        """Returns what gives the dispatch's cycles from a workgroup's rows and columns. Each case counts alike."""
         if self._cases:
-            return geometric_mean(case.cycles(config) for case in self._cases)
-        rows, columns = min(config.workgroup_rows, self.rows), min(config.workgroup_columns, self.columns)
+            ratings = [case._rating(tile) for case in self._cases]
+            return lambda rows, columns: math.prod(one(rows, columns) for one in ratings) ** (1 / len(ratings))
+        products = self.batches * self.depth * self._step_cycles(tile.vector_rows, tile.vector_columns)
+        return partial(self._cycles, tile, products)
+
+    def _cycles(self, tile: CpuConfig, products: float, rows: int, columns: int) -> float:
+        """`products` are the cycles of all the tiles' inner loops, if their operands were at hand."""
+        chip, rows, columns = self.cpu.chip, min(rows, self.rows), min(columns, self.columns)
         row_groups, column_groups = math.ceil(self.rows / rows), math.ceil(self.columns / columns)
+        workgroups = self.batches * row_groups * column_groups
+        busy, block = min(workgroups, self.cpu.threads), tile.cache_depth or self.depth
         rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes
         lhs_bytes = self.batches * self.depth * self.rows * self.element_bytes
-        # A workgroup's rows are read once if they stay in its cache, and otherwise again for each panel.
-        stay = rows * ((config.cache_depth or self.depth) + columns) * self.element_bytes <= self.cpu.l2_bytes * 0.75
-        lhs_reads = column_groups if stay else math.ceil(self.columns / config.vector_columns)
-        work = self.batches * self.depth * self._step_cycles(config.vector_rows, config.vector_columns)
-        if self.rhs_is_constant:
-            work = max(work, rhs_bytes / _MEMORY_BYTES_PER_CYCLE)
-        work += (lhs_bytes * lhs_reads + rhs_bytes * row_groups / 2) / CACHE_BYTES_PER_CYCLE
-        work += self.rhs_copy_cycles * row_groups + self.lhs_copy_cycles * column_groups
-        each = work * rows * columns / (self.batches * self.rows * self.columns) + _WORKGROUP_CYCLES
-        if self.copies_panels:
-            panel_bytes = (config.cache_depth or self.depth) * config.vector_columns * self.element_bytes
-            each += panel_bytes / _MEMORY_BYTES_PER_CYCLE
-        return each * turns(self.batches * row_groups * column_groups, self.cpu.threads)
+        from_memory, rhs_rate = chip.memory_share(busy), chip.cache_share(busy, rhs_bytes)
 
-    def _shared_out(self, config: CpuConfig) -> list[CpuConfig]:
-        """Returns the register tile under each way of cutting the work into workgroups, the fastest first."""
-        panel_row_bytes = config.vector_columns * self.element_bytes
+        # A thread reads a workgroup's rows once if they stay in its cache, and otherwise again for each panel.
+        stay = rows * (block + columns) * self.element_bytes <= self.cpu.l2_bytes * 0.75
+        panels = math.ceil(self.columns / tile.vector_columns)
+        lhs_reads = min(column_groups, busy) if stay else panels
+        work = products + self.batches * self.rows * panels * _TILE_ROW_CYCLES
+        work += lhs_bytes * lhs_reads / chip.cache_share(busy, lhs_bytes) * _UNFETCHED
+        work += rhs_bytes * row_groups / rhs_rate * _UNHIDDEN
+        work += self.rhs_copy_cycles * row_groups + self.lhs_copy_cycles * column_groups
+        portion = rows * columns / (self.batches * self.rows * self.columns)
+
+        # Nothing has fetched a workgroup's first panel, or touched the memory that it copies panels to.
+        panel_bytes = block * min(tile.vector_columns, columns) * self.element_bytes
+        each = work * portion + self.copies_panels * panel_bytes / from_memory
+        if self.rhs_is_constant:
+            later_tiles = max(0, 1 - tile.vector_rows / rows)  # the first one runs as the panel arrives
+            each += later_tiles * panel_bytes / from_memory * min(row_groups, busy) / row_groups
+            # Each cluster of cores fetches the weights for its own L3 cache.
+            fetches = min(row_groups, chip.clusters(busy))
+            fetching = rhs_bytes * (fetches / from_memory + (row_groups - fetches) / rhs_rate) * portion
+            each = max(each, fetching + _UNHIDDEN * each)
+        return dispatch_cycles(self.cpu, workgroups, each)
+
+    def _shared_out(self, rows: int, columns: int) -> Rated:
+        """Returns a register tile under the fastest way of cutting the work into workgroups."""
         # A panel and the next, which is being fetched, share the L2 cache with the rows.
-        fitting = self.cpu.l2_bytes // 4 // panel_row_bytes
+        fitting = self.cpu.l2_bytes // 4 // (columns * self.element_bytes)
         block = even_tile(self.depth, fitting, self.block_step or 1) if self.depth > 1.5 * fitting else 0
-        vectors = config.vector_rows * config.vector_columns // self._lanes
         # An instruction with temporaries makes a longer loop, and spills sooner when it is unrolled.
-        unroll = math.ceil(_FMAS_IN_A_LOOP / vectors / (1 + self.spare_registers))
-        config = self.fitted(replace(config, cache_depth=block, unroll=unroll))
-        heights = {round_up(math.ceil(self.rows / count), config.vector_rows) for count in _GROUP_COUNTS}
-        widths = {round_up(math.ceil(self.columns / count), config.vector_columns) for count in _GROUP_COUNTS}
-        ways = [
-            replace(config, workgroup_rows=height, workgroup_columns=width) for height in heights for width in widths
-        ]
-        return sorted(ways, key=self.cycles)
+        unroll = math.ceil(_FMAS_IN_A_LOOP / (rows * columns // self._lanes) / (1 + self.spare_registers))
+        tile = self.fitted(CpuConfig("", "", rows, columns, unroll, cache_depth=block))
+        counts, rating = {*_GROUP_COUNTS, *workgroup_counts(self.cpu)}, self._rating(tile)
+        heights = {round_up(math.ceil(self.rows / count), rows) for count in counts}
+        widths = {round_up(math.ceil(self.columns / count), columns) for count in counts}
+        cycles, height, width = min((rating(height, width), height, width) for height in heights for width in widths)
+        return cycles, replace(tile, workgroup_rows=height, workgroup_columns=width)
+
+    @cached_property
+    def _ranked(self) -> list[Rated]:
+        """The best tile of each width, the fastest first."""
+        best: dict[int, Rated] = {}
+        for rated in sorted(
+            (self._shared_out(*tile) for tile in self.tiles or self._register_tiles()), key=itemgetter(0)
+        ):
+            best.setdefault(rated[1].vector_columns, rated)
+        return list(best.values())
+
+    def _like(self, template: CpuConfig, tiles: CpuConfig) -> CpuConfig:
+        """Returns the template's form in these tiles."""
+        rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes
+        is_far = self.rhs_is_constant or rhs_bytes > self.cpu.l2_bytes // 2
+        names = "vector_rows", "vector_columns", "unroll", "workgroup_rows", "workgroup_columns", "cache_depth"
+        sizes = {name: getattr(tiles, name) for name in names}
+        return replace(template, **sizes, prefetch=is_far and tiles.workgroup_rows < _WAITING_ROWS)
 
     def seeds(self, template: CpuConfig) -> list[Rated]:
         """Returns the best few register tiles, each shared out in the best way."""
-        rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes
-        is_far = self.rhs_is_constant or rhs_bytes > self.cpu.l2_bytes // 2
-        tiles = [replace(template, vector_rows=rows, vector_columns=columns) for rows, columns in self.register_tiles]
-        configs = [self._shared_out(tile)[0] for tile in tiles[:3]]
-        configs = [replace(config, prefetch=is_far and config.workgroup_rows < _WAITING_ROWS) for config in configs]
-        return [(self.cycles(config), config) for config in configs]
+        return [(cycles, self._like(template, tiles)) for cycles, tiles in self._ranked[:_SEEDS]]
 
     def fitted(self, config: CpuConfig) -> CpuConfig:
         """Returns the nearest configuration whose tiles nest. Requests that mean the same come out equal."""
@@ -200,21 +216,14 @@ class Tiler:
         return replace(config, unroll=unroll, cache_depth=block, workgroup_rows=rows, workgroup_columns=columns)
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        return list(map(self.fitted, self._moves(config)))
-
-    def _moves(self, config: CpuConfig) -> Iterator[CpuConfig]:
-        """Yields the changes that tend to matter most first."""
+        """Returns the changes that tend to matter most first."""
         rows, columns, depth = config.workgroup_rows, config.workgroup_columns, config.cache_depth
-        tiles = [replace(config, vector_rows=height, vector_columns=width) for height, width in self.register_tiles]
-        yield replace(config, workgroup_rows=rows // 2, workgroup_columns=columns * 2)
-        yield replace(config, workgroup_rows=rows * 2, workgroup_columns=columns // 2)
-        yield from (self._shared_out(tile)[0] for tile in tiles[:3])
-        yield replace(config, prefetch=not config.prefetch)
-        in_l1 = self.cpu.l1_bytes // 2 // (config.vector_columns * self.element_bytes)
-        yield from (replace(config, cache_depth=size) for size in ((depth // 2, depth * 2) if depth else (2 * in_l1,)))
-        for factor in (2, 1 / 2):
-            yield replace(config, workgroup_rows=round(rows / factor))
-            yield replace(config, workgroup_columns=round(columns / factor))
-        yield from (self._shared_out(tile)[0] for tile in tiles[3:])
-        yield from (replace(config, unroll=size) for size in (config.unroll * 2, config.unroll // 2))
-        yield replace(config, cache_depth=0 if depth else self.depth // 2)
+        grids = [(rows // 2, columns * 2), (rows * 2, columns // 2), (rows // 2, columns), (rows * 2, columns)]
+        grids += [(rows, columns // 2), (rows, columns * 2)]
+        moves = [replace(config, workgroup_rows=height, workgroup_columns=width) for height, width in grids]
+        in_l1 = self.cpu.l1_bytes // (config.vector_columns * self.element_bytes)
+        blocks = [replace(config, cache_depth=size) for size in ((depth // 2, 0) if depth else (in_l1,))]
+        tiles = [self._like(config, tiles) for _, tiles in self._ranked[: 2 * _SEEDS]]
+        lower = replace(config, vector_rows=max(1, config.vector_rows - self.rows_at_once))
+        others = [*([] if self.tiles else [lower]), replace(config, unroll=config.unroll // 2)]
+        return list(map(self.fitted, [*moves[:2], *blocks, *tiles, *moves[2:], *others]))

@@ -23,8 +23,9 @@ from tilegauge.targets.cpu.microkernels.dots import Bf16
 from tilegauge.targets.cpu.microkernels.fma import Packed
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
+from tilegauge.targets.cpu.sharing import dispatch_cycles
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.targets.cpu.tiling import Rated, even_tile, turns
+from tilegauge.targets.cpu.tiling import Rated, even_tile
 
 _MICROKERNELS: dict[str, type[MicroKernel]] = {"": Packed, "bf16": Bf16}  # by precision
 _TILES = ((6, 4), (8, 3), (12, 2), (4, 4), (6, 2), (4, 3), (4, 2))  # rows, and vectors of columns
@@ -87,9 +88,12 @@ class Attention(Rewrite):
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
         threads = self.cpu.threads
         counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
-        each = math.ceil(
-            queries / min(counts, key=lambda n: turns(batches * n, threads) * (queries / n + _START_QUERIES))
-        )
+        query_cycles = typical(self.match.flops) / (batches * queries) / self.lanes / 3
+
+        def cycles(count: int) -> float:
+            return dispatch_cycles(self.cpu, batches * count, (queries / count + _START_QUERIES) * query_cycles)
+
+        each = math.ceil(queries / min(counts, key=cycles))
         fitting = self.cpu.l2_bytes // 6 // (keys * self.dtype.size_bytes)
         configs = [
             CpuConfig(self.name, "n", rows, columns, _UNROLL, each, keys, min(fitting, _MOST_BLOCK_TILES * rows))

@@ -11,7 +11,7 @@ from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.sharing import share
-from tilegauge.targets.cpu.tiling import CACHE_BYTES_PER_CYCLE, Rated, even_tile
+from tilegauge.targets.cpu.tiling import Rated, even_tile
 
 _TILES = ((4, 2), (2, 4), (8, 1), (1, 8), (4, 1), (1, 4))  # results, and vectors for each
 _FINISH_CYCLES = 12
@@ -39,7 +39,8 @@ class Dot(Rewrite):
             return []
         count, steps = typical(loops.size(loops.parallel)), typical(loops.depth)
         largest_bytes = max(typical(loops.lhs.type.size_bytes), typical(loops.rhs.type.size_bytes))
-        result_cycles = steps / self.lanes + _FINISH_CYCLES + largest_bytes / count / CACHE_BYTES_PER_CYCLE / 2
+        reading = largest_bytes / self.cpu.chip.cache_share(self.cpu.threads, largest_bytes) / 2
+        result_cycles = steps / self.lanes + _FINISH_CYCLES + reading / count
         cycles, each = share(self.cpu, count, result_cycles)
         start = CpuConfig(self.name, "k", workgroup_rows=each, workgroup_columns=1)
         return [(cycles, config) for config in self._tiles(start)[:3]]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Loops, Operand
@@ -15,13 +16,14 @@ from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.product import Product
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated
+from tilegauge.targets.cpu.tiling import Rated
 
 SLICE = "slice"  # the loop over the slices of K
 
 _MOST_SLICES = 32
 _SHORTEST_SLICE = 128
-_SECOND_DISPATCH_CYCLES = 10_000
+_CROSSINGS = 3  # the slices' sums are fetched to be written, written back, and read by another core
+_TILE_RESULTS = 256  # about what a register tile holds
 
 
 class SplitK(Rewrite):
@@ -32,10 +34,10 @@ class SplitK(Rewrite):
         loops = match.loops
         self._slices = 0
         if match.rhs and len(loops.reductions) == 1 and not loops.windowed and loops.parallel and cpu.threads > 1:
-            counts = range(
-                min(cpu.threads, _MOST_SLICES), min(_MOST_SLICES, typical(loops.depth) // _SHORTEST_SLICE) + 1
-            )
-            self._slices = next((count for count in counts if known_multiple(loops.depth, count)), 0)
+            counts = range(2, min(_MOST_SLICES, typical(loops.depth) // _SHORTEST_SLICE) + 1)
+            even = [count for count in counts if known_multiple(loops.depth, count)]
+            wanted = cpu.threads * _TILE_RESULTS / max(_TILE_RESULTS, typical(match.result_type.elements))
+            self._slices = next((count for count in even if count >= wanted), max(even, default=0))
         if self._slices:
             sliced = self._sliced()
             in_place = Product(cpu, sliced, Plain)
@@ -62,21 +64,25 @@ class SplitK(Rewrite):
     def seeds(self) -> list[Rated]:
         if not self._slices:
             return []
-        adding = (
-            2 * typical(self._products.match.result_type.size_bytes) / COPIED_BYTES_PER_CYCLE + _SECOND_DISPATCH_CYCLES
-        )
+        ((adding, _),) = self._total.seeds()
+        sums_bytes, threads = typical(self._products.match.result_type.size_bytes), self.cpu.threads
+        adding += _CROSSINGS * sums_bytes / threads / self.cpu.chip.cache_share(threads, sums_bytes)
         seeds = self._products.seeds()
         return [(cycles + adding, replace(seed, form=self.name, slices=self._slices)) for cycles, seed in seeds]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         return self._products.neighbours(config)
 
-    def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+    @cached_property
+    def _total(self) -> Stencil:
+        """Adds the slices' sums up, and finishes them."""
         match, sliced = self.match, self._products.match.loops
-        values = list(arguments)
-        values[match.lhs.argument] = self._products.emit(fn, arguments, config)
         extents = {loop: sliced.extents[loop] for loop in sliced.parallel}
         loops = Loops(extents, sliced.result, Operand.over(self.dtype, extents, [SLICE]), match.loops.result)
         partial = Input(match.lhs.argument, self.dtype, Access.of(sliced.result))
-        total = Stencil(self.cpu, replace(match, loops=loops, lhs=partial, rhs=None))
-        return total.emit(fn, values, total.seeds()[0][1])
+        return Stencil(self.cpu, replace(match, loops=loops, lhs=partial, rhs=None, stated_flops=0))
+
+    def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+        values = list(arguments)
+        values[self.match.lhs.argument] = self._products.emit(fn, arguments, config)
+        return self._total.emit(fn, values, self._total.seeds()[0][1])
