@@ -1,17 +1,22 @@
 """Each kernel in a cheaper precision gives what the precision's definition in NumPy does, on any numbers."""
 
+import time
+
 import numpy as np
 import pytest
 from graphs import normal, save_onnx
 from iree import runtime
-from kernels.test_microkernels import FOR_BYTES
+from kernels.test_microkernels import FOR_BF16, FOR_BYTES
 
 from tilegauge import Mlir
 from tilegauge.compiler.build import Failure
 from tilegauge.ir.ops import parse
 from tilegauge.ir.reading.evaluation import evaluate
 from tilegauge.ir.sizes import fixed_shape
+from tilegauge.targets.plans import Plan
 from tilegauge.targets.precisions import rounded_arguments
+from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.session import open_session
 
 LAYERS = """g (float[R,96] x, float[2,32,6,7] image, float[2,3,9,8] photo, float[37,5] turned, float[8,64] rows)
@@ -94,3 +99,29 @@ def check_extremes(precision, binary):
     assert not np.isfinite(ours[5:]).any()
     for row in range(1, 5):
         assert distance(ours[row], x[row].astype(float) @ w) < (0.2 if "int4" in precision else 0.03), row
+
+
+def faults(processor, precision, text=LAYERS):
+    """Returns the verdicts of the check that every build makes, on the layers that the precision takes."""
+    path = save_onnx(text, **{name: normal(*shape) for name, shape in SHAPES.items()})
+    with open_session(processor.settings(runs=True)) as session:
+        space = session.space(session.scenario(Mlir(path, dims={"R": 13} if text == LAYERS else {})))
+        offers = {rule: list(choices.rewrites(precision).values()) for rule, choices in space.rewrites.items()}
+        plan = Plan.of({rule: own[0].seeds()[0][1] for rule, own in offers.items() if own})
+        verdicts = RewriteCheck(session, space, Budget(time.monotonic(), None, lambda *_: None)).verdicts(plan)
+    return [verdict.status for verdict in verdicts.values()]
+
+
+@pytest.mark.parametrize(
+    ("processor", "precision", "layers"),
+    [("dotprod", "int8_rotated", 4), ("i8mm", "int8", 7), ("avx512_bf16", "bf16", 7)],
+)
+def test_the_check_of_a_build_passes_right_kernels(processor, precision, layers):
+    assert faults((FOR_BYTES | FOR_BF16)[processor], precision) == ["ok"] * layers
+
+
+def test_the_check_of_a_build_sees_a_fault_that_any_budget_would_hide(monkeypatch):
+    text = "g (float[8,64] rows) => (float[8,32] last) { last = MatMul(rows, plain) }"
+    assert faults(FOR_BYTES["avx2"], "int16", text) == ["ok"]
+    monkeypatch.setattr("tilegauge.targets.cpu.rounded_layer.LARGEST_WORD", 2047)
+    assert faults(FOR_BYTES["avx2"], "int16", text) == ["wrong"]

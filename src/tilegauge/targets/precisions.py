@@ -17,11 +17,12 @@ import numpy as np
 from tilegauge.core.cases import Array
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import fixed
+from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.ir.types import BF16
 
 LEAST_SCALE = 2.0**-120  # its reciprocal is a normal float
 LARGEST_WORD = 4095  # of the activations in int16; the weights take the other 19 bits of a sum
+SUM_SCALE = 2.0**-20  # of sizes that are added up, so that they stay finite
 BLOCK = 32  # elements of K that share a scale, or are rotated together
 
 
@@ -72,15 +73,19 @@ def words(x: Array) -> Codes:
     return symmetric(x, LARGEST_WORD)
 
 
-def word_room(depth: int) -> int:
-    """Returns what the sizes of a column's weights may add up to, before each is rounded up by a half."""
-    return 2**31 // LARGEST_WORD - depth // 2 - 2
+def word_room(depth: float) -> float:
+    """Returns what the sizes of a column's weights may add up to. Rounding adds a half to each, or doubles it."""
+    return 0.999 * 2**31 / LARGEST_WORD - min(depth / 2, 2**18)
 
 
 def word_weights(w: Array) -> Codes:
-    """Takes the finest steps with which no sum of products can leave 32 bits."""
-    total = np.abs(w).sum(-1, keepdims=True, dtype=np.float64)
-    return _in_steps(w, _scale(np.maximum(total / word_room(w.shape[-1]), _peak(w) * np.float32(1 / 32767))))
+    """Takes the finest steps with which no sum of products can leave 32 bits. Sizes are added in the kernel's order."""
+    sizes = np.pad(np.abs(w) * np.float32(SUM_SCALE), [(0, 0)] * (w.ndim - 1) + [(0, -w.shape[-1] % BLOCK)])
+    total = sizes.reshape(*w.shape[:-1], -1, BLOCK).cumsum(-2)[..., -1, :]
+    while half := total.shape[-1] // 2:
+        total = total[..., :half] + total[..., half:]
+    by_sum = total * np.float32(1 / SUM_SCALE / word_room(w.shape[-1]))
+    return _in_steps(w, _scale(np.maximum(by_sum, _peak(w) * np.float32(1 / 32767))))
 
 
 def bounded_weights(w: Array) -> Codes:
@@ -132,6 +137,7 @@ class Precision:
     columns: Callable[[Array], Codes] | None = None
     floats: Callable[[Array], Array] = np.asarray
     has_blocks: bool = False  # each with a scale of its own
+    roundoff: float = 0.0  # of each of a softmax's weights, in attention
     is_rotated: bool = False  # both operands are, before they are rounded, which leaves their product as it was
 
     def lhs(self, x: Array) -> Array:
@@ -164,9 +170,9 @@ PRECISIONS = {
     precision.name: precision
     for precision in (
         Precision("f32"),
-        Precision("bf16x3", floats=_two_bf16),
-        Precision("int16", words, word_weights),
-        Precision("bf16", floats=_bf16),
+        Precision("bf16x3", floats=_two_bf16, roundoff=2**-17),
+        Precision("int16", words, word_weights, roundoff=2**-12),
+        Precision("bf16", floats=_bf16, roundoff=2**-9),
         Precision("int8_weights", None, symmetric, has_blocks=True),
         Precision("int8_blocks", byte_blocks, symmetric, has_blocks=True),
         Precision("int8_rotated", unsigned_bytes, symmetric, is_rotated=True),
@@ -201,23 +207,48 @@ def columns_view(match: Match, operand: Input, array: Array) -> Array:
     return np.lib.stride_tricks.as_strided(array.reshape(-1)[fixed(operand.access.offset) :], shape, strides)
 
 
+def unmodelled_error(match: Match, precision: str) -> float:
+    """Returns the relative error of what `rounded_arguments` cannot show.
+
+    That is the rounding of a softmax's weights, which are no argument, and the product that bf16x3 leaves out.
+    """
+    return PRECISIONS[precision].roundoff if match.stages or precision == "bf16x3" else 0.0
+
+
 def rounded_arguments(match: Match, precision: str, arguments: Sequence[Array]) -> list[Array]:
-    """Returns the arguments on which the float match computes what the precision does. Its sizes must be fixed."""
-    assert match.rhs
+    """Returns the arguments on which the float match computes what the precision does. Its sizes must be fixed.
+
+    In attention the roles change. The queries are rounded as columns of weights are, and all keys of a head as one row
+    of activations, as are its values.
+    """
     scheme, rounded = PRECISIONS[precision], list(arguments)
 
-    def round_in_place(view: Array, axes: int, rounding: Callable[[Array], Array]) -> None:
-        """A row is made of so many of the last axes."""
-        rows = view.reshape(-1, math.prod(view.shape[-axes:]))
-        view[...] = rounding(rows).reshape(view.shape)
-
-    for operand, rounding in ((match.lhs, scheme.lhs), (match.rhs, scheme.rhs)):
-        rounded[operand.argument] = array = np.array(arguments[operand.argument], order="C")
-        if operand is match.lhs and match.loops.windowed:
-            axes = match.loops.lhs.axes
-            image = array.reshape([fixed(axis.extent) for axis in axes])
-            channels = [at for at, axis in enumerate(axes) if axis.loop in match.loops.reductions]
-            round_in_place(np.moveaxis(image, channels[0], -1), image.ndim - 1 if has_window(match) else 1, rounding)
+    def round_operand(stage: Match, operand: Input | None, rounding: Callable[[Array], Array], more: int = 0) -> None:
+        """A row is made of K, and of so many `more` axes before it."""
+        assert operand
+        array = np.array(arguments[operand.argument], np.float32, order="C")
+        if operand is stage.lhs and stage.loops.windowed:
+            image = stage.loops.lhs
+            channels = next(at for at, axis in enumerate(image.axes) if axis.loop in stage.loops.reductions)
+            view = np.moveaxis(array.reshape(fixed_shape(image.type.shape)), channels, -1)
+            axes = view.ndim - 1 if has_window(stage) else 1
         else:
-            round_in_place(columns_view(match, operand, array), len(match.loops.reductions), rounding)
+            view, axes = columns_view(stage, operand, array), len(stage.loops.reductions) + more
+        if view.size:
+            view[...] = rounding(view.reshape(-1, math.prod(view.shape[view.ndim - axes :]))).reshape(view.shape)
+        rounded[operand.argument] = array.astype(arguments[operand.argument].dtype, copy=False)
+
+    if precision == "f32":
+        return rounded
+    if match.stages:
+        round_operand(match.stages[0], match.stages[0].lhs, scheme.rhs)
+        for stage in (match.stages[0], match):
+            round_operand(stage, stage.rhs, scheme.lhs, more=1)
+    elif scheme.columns:
+        round_operand(match, match.lhs, scheme.lhs)
+        round_operand(match, match.rhs, scheme.rhs)
+    else:  # each element is rounded alone, so any op will do
+        for operand in filter(None, (match.lhs, match.rhs)):
+            given = arguments[operand.argument]
+            rounded[operand.argument] = scheme.floats(given.astype(np.float32)).astype(given.dtype)
     return rounded

@@ -16,6 +16,7 @@ from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import case_counts, fixed, fixed_shape, is_open, typical
 from tilegauge.ir.types import F32, TensorType
 from tilegauge.records.schema import ProblemFields
+from tilegauge.targets.precisions import rounded_arguments, unmodelled_error
 
 _LARGEST = 4  # of the integers that an f32 operand holds; coarser types get -1, 0 and 1
 # In a longer row, the squares of a few distinct numbers would round the same way so often that the errors add up.
@@ -25,18 +26,23 @@ _MOST_BYTES = 1 << 30
 _TYPICAL_BITS = 5  # of a sum that has been scaled for a byte
 _MULTIPLIER_BITS = 30  # of a scale in fixed point
 _FEW_STEPS = 3e-3  # of the norm of bytes of which a few have been rounded the other way
+_OFF_CENTRE = 0.5  # standard deviations
 _CASTS = ("arith.ext", "arith.trunc", "arith.sitofp", "arith.uitofp", "arith.fptosi")
 
 
-def exact_scenario(match: Match) -> Scenario:
+def exact_scenario(match: Match, precision: str = "", is_reference: bool = False) -> Scenario:
+    """A kernel in a cheaper `precision` gets full mantissas instead, and its reference what it should make of those."""
     stages = (*match.stages, match)
     steps = [step for stage in stages for step in stage.epilogue if isinstance(step, Step)]
     makes_bytes = any(step.dtype.bits == 8 and step.operands for step in steps)
     roundoff = max([match.loops.result.dtype.roundoff, *(step.dtype.roundoff for step in steps)])
     roundings = len(steps) + sum(typical(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
-    norm = _FEW_STEPS if not all(map(is_continuous, steps)) and _must_round(match) else 0.0
+    variance = roundings * roundoff**2
+    if precision:
+        variance += typical(match.loops.depth) * roundoff**2 + unmodelled_error(match, precision) ** 2
+    norm = _FEW_STEPS if not all(map(is_continuous, steps)) and (precision or _must_round(match)) else 0.0
     tolerance = Tolerance(
-        roundoff=roundoff, has_model_bound=False, reduction_variance=roundings * roundoff**2, is_exact=True, norm=norm
+        roundoff=roundoff, has_model_bound=False, reduction_variance=variance, is_exact=True, norm=norm
     )
     timed, probes = case_counts(*match.sizes)
     by_sizes = {fixed_shape(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}
@@ -45,10 +51,13 @@ def exact_scenario(match: Match) -> Scenario:
     cases = []
     for one in (one for one in filled if _size_bytes(one) <= most_bytes):
         shapes = f" ({', '.join(type.spelling for type in one.arguments[:2])})" if is_open(*match.sizes) else ""
-        cases += [replace(case, name=case.name + shapes) for case in _cases(one, makes_bytes)]
+        own = _cases(one, makes_bytes)
+        if precision:
+            own = [_with_full_mantissas(one, own[-1], precision if is_reference else "f32")]
+        cases += [replace(case, name=case.name + shapes) for case in own]
     program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, typical(match.flops))
     facts: ProblemFields = {"checked_against": "default build", "inputs": "made up"}
-    return Scenario(program, digest(match.source), facts, cases.copy, tolerance=tolerance)
+    return Scenario(program, digest(match.source, precision, is_reference), facts, cases.copy, tolerance=tolerance)
 
 
 def _size_bytes(match: Match) -> int:
@@ -67,6 +76,19 @@ def _cases(match: Match, makes_bytes: bool) -> list[Case]:
     if match.is_encoded or makes_bytes:
         return [_QuantizedCase(match, 3).case("small integers"), _QuantizedCase(match, 8).case("bytes of every size")]
     return [_plain_case(match, "small integers", False), _plain_case(match, "scaled integers", True)]
+
+
+def _with_full_mantissas(match: Match, case: Case, precision: str) -> Case:
+    """Fills the operands with numbers of the case's size. They lie off centre, so that a zero point counts."""
+    rng, arrays = np.random.default_rng(0), list(case.inputs)
+    first = match.stages[0] if match.stages else match
+    for operand in filter(None, (first.lhs, first.rhs, match.rhs if match.stages else None)):
+        given = arrays[operand.argument]
+        size = np.abs(given.reshape(-1)[:_LONG_ROW].astype(np.float32)).mean() if given.size else 0
+        middle = _OFF_CENTRE if operand is first.lhs else 0
+        values = (rng.standard_normal(given.shape, np.float32) + middle) * np.float32(size or 1)
+        arrays[operand.argument] = values.astype(given.dtype)
+    return Case("full mantissas", tuple(rounded_arguments(match, precision, arrays)), None)
 
 
 def _must_round(match: Match) -> bool:

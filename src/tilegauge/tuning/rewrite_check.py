@@ -17,6 +17,7 @@ from tilegauge.compiler.build import Binary, Build, Failure, Outcomes
 from tilegauge.compiler.rewrites import replaces
 from tilegauge.core.cases import Array, Case
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import parse
 from tilegauge.ir.reading.evaluation import evaluate
 from tilegauge.ir.reading.scalar_ops import NotEvaluated
@@ -24,6 +25,7 @@ from tilegauge.ir.sizes import fixed_shape, is_open
 from tilegauge.measure.verifier import Verdict
 from tilegauge.runtime import hostlock
 from tilegauge.targets.channels import RESULT, ChannelsLast, Move
+from tilegauge.targets.layers import precision_of
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config, Space
 from tilegauge.tuning.budget import Budget
@@ -42,6 +44,7 @@ class _Alone(NamedTuple):
     build: Build
     compiled: Binary | Failure
     moves: Mapping[int, Move]  # of the tensors that it takes and gives
+    precision: str = ""
 
 
 class RewriteCheck:
@@ -53,7 +56,7 @@ class RewriteCheck:
         self._verdicts: dict[tuple[str, Config], Verdict | None] = {}
         self._builds: dict[tuple[str, Config | None], Build] = {}
         self._blas = ThreadpoolController()
-        self._prepared: dict[str, Scenario | None] = {}
+        self._prepared: dict[tuple[str, str], Scenario | None] = {}
 
     def _chosen(self, plan: Config | None) -> dict[str, Config]:
         choices = plan.choices if isinstance(plan, Plan) else ()
@@ -83,8 +86,8 @@ class RewriteCheck:
         """Works out answers that `faults` will need, for a caller who would otherwise wait for the compiler."""
         room = _MOST_PREPARED_BYTES
         with self._budget.stage(_STAGE):
-            for rule in self._unchecked(plan):
-                self._prepared[rule] = scenario = self._by_numpy(rule)
+            for rule, config in self._unchecked(plan).items():
+                self._prepared[rule, precision_of(config)] = scenario = self._by_numpy(rule, precision_of(config))
                 room -= sum(x.nbytes for case in scenario.cases() for x in case.inputs) if scenario else 0
                 if room < 0:
                     break
@@ -95,7 +98,11 @@ class RewriteCheck:
         with self._budget.stage(_STAGE):
             builds = {rule: self._alone(rule, config) for rule, config in unchecked.items()}
             compiled = self._compile(list(builds.values()))
-            judged = self._judged({rule: _Alone(one, compiled[one], self._moves(rule)) for rule, one in builds.items()})
+            ours = {
+                rule: _Alone(build, compiled[build], self._moves(rule), precision_of(unchecked[rule]))
+                for rule, build in builds.items()
+            }
+            judged = self._judged(ours)
         self._verdicts |= {(rule, config): judged[rule] for rule, config in unchecked.items()}
         return {rule: self._verdicts[rule, config] for rule, config in self._chosen(plan).items()}
 
@@ -130,12 +137,13 @@ class RewriteCheck:
     def _judged(self, ours: Mapping[str, _Alone]) -> dict[str, Verdict | None]:
         verdicts = {}
         for rule, alone in ours.items():
-            scenario = self._prepared.pop(rule) if rule in self._prepared else self._by_numpy(rule)
+            key = rule, alone.precision
+            scenario = self._prepared.pop(key) if key in self._prepared else self._by_numpy(*key)
             verdicts[rule] = self._judge(scenario, alone) if scenario else None
         doubtful = [rule for rule, verdict in verdicts.items() if not verdict or verdict.status == "wrong"]
         stock = self._compile([self._alone(rule, None) for rule in doubtful])
         for rule in doubtful:
-            if scenario := self._by_stock(rule, stock):
+            if scenario := self._by_stock(rule, ours[rule].precision, stock):
                 verdicts[rule] = self._judge(scenario, ours[rule])
         return verdicts
 
@@ -146,21 +154,22 @@ class RewriteCheck:
         verifier.release_all_but([])
         return verdict
 
-    def _by_numpy(self, rule: str) -> Scenario | None:
+    def _by_numpy(self, rule: str, precision: str) -> Scenario | None:
         """Returns the match's scenario, with answers in its cases."""
         match = self._rewrites[rule].match
         with hostlock.busy(), self._blas.limit(limits=1):  # its idle threads would spin on the compiler's cores
-            scenario, (function,) = exact_scenario(match), parse(match.source).body
+            scenario, (function,) = exact_scenario(match, precision, is_reference=True), parse(match.source).body
             try:
                 answers = {case: evaluate(function, case.inputs) for case in scenario.cases()}
             except NotEvaluated:
                 return None
             cases = [replace(case, expected=(scenario.tolerance.around(x),)) for case, x in answers.items()]
-        return replace(scenario, cases=cases.copy)
+            return _for_kernel(match, precision, scenario, cases)
 
-    def _by_stock(self, rule: str, compiled: Outcomes) -> Scenario | None:
+    def _by_stock(self, rule: str, precision: str, compiled: Outcomes) -> Scenario | None:
         """Does the same with the match's stock build, which `compiled` holds."""
-        scenario, build = exact_scenario(self._rewrites[rule].match), self._alone(rule, None)
+        match, build = self._rewrites[rule].match, self._alone(rule, None)
+        scenario = exact_scenario(match, precision, is_reference=True)
         verifier = self._session.executor.verifier(scenario)
         verdict = verifier.judge(build, compiled[build], self._session.settings.timeout_s, is_default=True)
         verifier.release_all_but([])
@@ -168,7 +177,16 @@ class RewriteCheck:
             return None
         (answers,) = verifier.answers.by_source.values()
         cases = [replace(case, expected=tuple(x)) for case, x in zip(verifier.cases, answers, strict=True)]
-        return replace(scenario, cases=cases.copy)
+        return _for_kernel(match, precision, scenario, cases)
+
+
+def _for_kernel(match: Match, precision: str, reference: Scenario, cases: list[Case]) -> Scenario:
+    """Takes the reference's cases with their answers. A kernel that rounds gets them as they were before rounding."""
+    if not precision:
+        return replace(reference, cases=cases.copy)
+    scenario = exact_scenario(match, precision)
+    pairs = zip(scenario.cases(), cases, strict=True)
+    return replace(scenario, cases=[replace(case, expected=rounded.expected) for case, rounded in pairs].copy)
 
 
 def _moved(case: Case, moves: Mapping[int, Move]) -> Case:

@@ -3,17 +3,17 @@
 A row is read twice, in vectors of one block: once to measure it, and once to round it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tilegauge.ir.sizes import Size, typical
-from tilegauge.ir.types import DTYPES, F32, I8, I32, DType
+from tilegauge.ir.types import F32, I8, I32, DType
 from tilegauge.ir.writing.executable import Executable, Vector
 from tilegauge.targets.cpu.target import Cpu
-from tilegauge.targets.precisions import BLOCK, LEAST_SCALE, word_room
+from tilegauge.targets.precisions import BLOCK, LEAST_SCALE, SUM_SCALE, word_room
 
-_F64 = DTYPES["f64"]
 _ROUNDER = 1.5 * 2**23  # a sum with this is whole, and its last bits are that whole number
 _SIGN = -(2**31)
 _ROW_CYCLES, _VECTOR_CYCLES, _ROTATION_CYCLES = 30, 4, 4
@@ -192,17 +192,17 @@ class WordWeights(Symmetric):
     """Also sums the sizes of a column's `depth` weights, which bound every sum of its products."""
 
     largest: int = 32767
-    depth: int = 0
+    depth: float = math.inf  # if it is open
 
     @property
     def combiners(self) -> tuple[str, ...]:
         return (*super().combiners, "arith.addf")
 
     def terms(self, code: Executable, x: Vector) -> list[Vector]:
-        return [*super().terms(code, x), code.convert(code.apply("math.absf", x), _F64)]
+        return [*super().terms(code, x), _times(code, code.apply("math.absf", x), SUM_SCALE)]
 
     def steps(self, code: Executable, totals: Sequence[Vector]) -> Steps:
-        by_sum = code.convert(code.apply("arith.divf", totals[2], _number(code, word_room(self.depth), 1, _F64)), F32)
+        by_sum = _times(code, totals[2], 1 / SUM_SCALE / word_room(self.depth))
         by_peak = super().steps(code, totals)
         scale = code.apply("arith.maxui", _bits(code, by_sum), _bits(code, by_peak.scale))
         return Steps(_float(code, scale), by_peak.zero_point)

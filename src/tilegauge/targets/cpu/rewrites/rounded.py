@@ -17,7 +17,7 @@ from tilegauge.targets.cpu.tiling import Rated
 from tilegauge.targets.precisions import PRECISIONS, bounded_weights, word_weights
 
 # Weights that only one micro-kernel takes. It relies on how they were rounded, so no other rewrite offers it.
-_OWN_KERNELS = {bounded_weights: Int8Bounded, word_weights: Int16}
+_OWN_KERNELS: dict[object, type[MicroKernel]] = {bounded_weights: Int8Bounded, word_weights: Int16}
 
 
 class Rounded(Rewrite):
