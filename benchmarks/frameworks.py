@@ -22,7 +22,7 @@ from tables import Table, Workload
 from torch import nn
 from tuning_run import delivered
 
-BUDGET_S, TURN_S = 120, 0.1
+TURN_S = 0.1
 
 
 class Block(nn.Module):
@@ -60,7 +60,7 @@ def photograph(seed):
 
 def tuned_call(model, case, unseen):
     with tempfile.TemporaryDirectory() as scratch:
-        folder, _, _ = delivered(Workload(model, [{"image": case}], [], BUDGET_S), scratch)
+        folder, _, _ = delivered(Workload(model, [{"image": case}], []), scratch)
         return iree_call(folder / "tuned.vmfb", [unseen])
 
 

@@ -15,12 +15,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from alternation import BIN, HOST, THREADS, alternate, iree_call, onnx_session
+from alternation import BIN, HOST, THREADS, alternate, delivered_call, iree_call, onnx_session
 
 # isort: split
 import numpy as np
-from tables import Table
-from tuning_run import rebuilt
+from tables import RUN, Table
+from tuning_run import aligned, require_stock_rebuild
 
 from tilegauge.frontends.lists.reader import read_list
 
@@ -35,23 +35,25 @@ STOCK = {
 }
 PROBLEMS = Path(__file__).with_name("problems.csv")
 LISTED = {problem.name: problem for problem in read_list(PROBLEMS, {})}
-BUDGET_S, TURN_S = 10, 0.03
+BUDGETS = {"tune": "8s", "build": "0.001s"}  # `build` takes no list; a budget that nothing fits gives its module
+TURN_S, ROUNDS = 0.02, 9
 
 
-def checked_call(path, case):
-    call, output = iree_call(path, case.inputs)
+def checked(call_and_output, case):
+    call, output = call_and_output
     np.testing.assert_allclose(output, case.expected[0].values, rtol=1e-4, atol=1e-3)
     return call
 
 
 def peer_call(peer):
     """Each library at its best: a preallocated result, and for ONNX Runtime constant weights in its own layout."""
-    output = np.empty_like(peer.case.expected[0].values, order="C")
+    output = aligned(np.zeros_like(peer.case.expected[0].values))
     if peer.model is None:
-        lhs, rhs = (array.mT if flip else array for array, flip in zip(peer.case.inputs, peer.transposed, strict=True))
+        inputs = zip(map(aligned, peer.case.inputs), peer.transposed, strict=True)
+        lhs, rhs = (array.mT if flip else array for array, flip in inputs)
         return lambda: np.matmul(lhs, rhs, out=output)
     session = onnx_session(peer.model)
-    binding, image = session.io_binding(), np.ascontiguousarray(peer.case.inputs[0])
+    binding, image = session.io_binding(), aligned(peer.case.inputs[0])
     binding.bind_cpu_input("input", image)
     binding.bind_output("output", "cpu", 0, np.float32, output.shape, output.ctypes.data)
     return lambda keep=(image, output): session.run_with_iobinding(binding)
@@ -61,16 +63,19 @@ def rows(name):
     scenario = LISTED[name].scenario()
     case = scenario.cases()[-1]
     with tempfile.TemporaryDirectory() as scratch:
-        flags = [f"--budget={BUDGET_S}s", f"--threads={THREADS}", f"--filter={name}", f"--cache-dir={scratch}/cache"]
+        flags = [f"--budget={BUDGETS[RUN.verb]}", f"--threads={THREADS}", f"--filter={name}"]
+        flags.append(f"--cache-dir={scratch}/cache")
         output, module = Path(scratch, "tuned"), Path(scratch, "stock.vmfb")
         subprocess.run([BIN / "tilegauge", "tune", PROBLEMS, *flags, "-o", output], check=True, stdout=sys.stderr)
         (row,) = json.loads((output / "result.json").read_text())["results"]
-        calls = {"tuned": checked_call(rebuilt(output / row["folder"]), case), "peer": peer_call(scenario.peer())}
+        require_stock_rebuild(folder := output / row["folder"])
+        calls = {"tuned": checked(delivered_call(folder, map(aligned, case.inputs)), case)}
+        calls["peer"] = peer_call(scenario.peer())
         for label, flags in STOCK.items():
             command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", module]
             if subprocess.run(command, input=scenario.program.source.encode(), capture_output=True).returncode == 0:
-                calls[label] = checked_call(module, case)
-    times, ratios = alternate(calls, TURN_S)
+                calls[label] = checked(iree_call(module, case.inputs), case)
+        times, ratios = alternate(calls, TURN_S, ROUNDS)
     figures = 1e3 * times["tuned"], ratios["peer"], ratios["none"], min(ratios[one] for one in STOCK if one in ratios)
     yield [name, *(f"{figure:.2f}" for figure in figures), row["config"].split()[0]]
 
@@ -81,5 +86,5 @@ def means(rows):
         yield [f"geometric mean of {label}", "", *(f"{statistics.geometric_mean(one):.2f}" for one in columns), ""]
 
 
-COLUMNS = ["Problem", "Tuned ms", "Of the peer's speed", "Times the default", "Times the best stock flags", "Rewrite:"]
-TABLES = {"kernels": Table(COLUMNS, {name: partial(rows, name) for name in LISTED}, means)}
+COLUMNS = ["Problem", "Our ms", "Of the peer's speed", "Times the default", "Times the best stock flags", "Rewrite:"]
+TABLES = {"kernels": Table(COLUMNS, {name: partial(rows, name) for name in LISTED}, means, has_untuned_form=True)}

@@ -1,6 +1,6 @@
-"""How fast single layers are beside ONNX Runtime: attention by its length, and the relatives of the convolution.
+"""How fast small models are beside ONNX Runtime: attention by its length, the convolution's relatives, and others.
 
-Tunes each through the command line from a cold cache, rebuilds the winner with stock iree-compile, and times it afresh.
+Tunes each through the command line from a cold cache, checks the folder, and times it afresh through its loader.
 """
 
 import statistics
@@ -9,17 +9,20 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from alternation import alternate, iree_call, onnx_session
+from alternation import alternate, delivered_call, onnx_session
 
 # isort: split
+import ml_dtypes
 import networks
 import numpy as np
-from tables import Table, Workload
-from tuning_run import delivered, rebuilt
+from tables import RUN, Table, Workload
+from tuning_run import aligned, delivered
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from graphs import normal, save_onnx
+
+TURN_S, ROUNDS = 0.03, 9
 
 
 def weights(*shape):
@@ -50,6 +53,31 @@ LAYERS = {
         y = LSTM<hidden_size=128, direction="bidirectional">(x, w, r, b) }""",
         {"w": normal(2, 512, 128) / 11, "r": normal(2, 512, 128) / 11, "b": weights(2, 1024)},
     ),
+    "two_products": (
+        "g (float[96,256] x, float[256,256] v) => (float[96,256] y) { a = MatMul(x, w)  y = MatMul(a, v) }",
+        {"w": weights(256, 256)},
+    ),
+    "stack": (
+        "g (float[1,32,96,96] r0) => (float[1,32,96,96] r5) {"
+        + " ".join(f"c{i} = Conv<pads=[1,1,1,1]>(r{i}, w{i}, b{i})  r{i + 1} = Relu(c{i})" for i in range(5))
+        + "}",
+        {f"w{i}": 1.4 * weights(32, 32, 3, 3) for i in range(5)} | {f"b{i}": normal(32) / 10 for i in range(5)},
+    ),
+    "loop": (
+        """g (float[32,256] x) => (float[32,256] y) {
+        y = Loop<body = b (int64 i, bool go, float[32,256] h) => (bool again, float[32,256] next) {
+            again = Identity(go)  m = MatMul(h, w)  next = Tanh(m) }>(n, yes, x) }""",
+        {"n": np.int64(10), "yes": np.bool_(True), "w": weights(256, 256)},
+    ),
+    "float64": (
+        "g (double[64,256] x) => (double[64,256] y) { a = MatMul(x, w)  y = Relu(a) }",
+        {"w": weights(256, 256).astype(np.float64)},
+    ),
+    "int4": (
+        """g (float[1,1,1024] x) => (float[1,1,1024] y) {
+        d = DequantizeLinear<axis=0, block_size=32>(q, s)  y = MatMul(x, d) }""",
+        {"q": (3 * normal(1024, 1024)).clip(-8, 7).astype(ml_dtypes.int4), "s": (1 + abs(normal(32, 1024))) / 200},
+    ),
 }
 
 
@@ -64,25 +92,32 @@ LABELS = {
     "upsample": "upsample (2-D, transposed)",
     "grouped": "grouped (32 groups of 4)",
     "lstm": "lstm (32 steps, both ways)",
+    "two_products": "two products, the second of two inputs",
+    "stack": "stack (five 3x3 layers)",
+    "loop": "loop (ten dense steps)",
+    "int4": "int4 (one row, blocks of 32)",
 }
 
 
 def workload(name):
     text, constants = (LAYERS | ATTENTIONS)[name]
     networks.FOLDER.mkdir(parents=True, exist_ok=True)
-    model, rng = Path(save_onnx(text, networks.FOLDER / "layer.onnx", 23, **constants)), np.random.default_rng(2)
-    feed = {port.name: rng.standard_normal(port.shape, np.float32) for port in onnx_session(model).get_inputs()}
-    return Workload(model, [], [feed], 30 if name in LAYERS else 15)
+    model, rng = save_onnx(text, networks.FOLDER / "layer.onnx", 23, **constants), np.random.default_rng(2)
+    dtype = np.float64 if "double" in text else np.float32
+    feed = {port.name: aligned(rng.standard_normal(port.shape, dtype)) for port in onnx_session(model).get_inputs()}
+    return Workload(model, [], [feed])
 
 
 def rows(name):
     work = workload(name)
     session, (feed,) = onnx_session(work.model), work.unseen
     with tempfile.TemporaryDirectory() as scratch:
-        call, output = iree_call(rebuilt(delivered(work, scratch)[0]), feed.values())
-    np.testing.assert_allclose(output, session.run(None, feed)[0], rtol=1e-3, atol=1e-4)
-    times, ratios = alternate({"tuned": call, "peer": lambda: session.run(None, feed)}, 0.04)
-    yield [LABELS.get(name, name), f"{1e3 * times['tuned']:.2f}", f"{1e3 * times['peer']:.2f}", f"{ratios['peer']:.2f}"]
+        call, output = delivered_call(delivered(work, scratch, RUN.verb)[0], feed.values())
+        (answer,) = session.run(None, feed)
+        # ONNX Runtime rounds the row of an int4 product to bytes.
+        assert np.linalg.norm(output - answer) < (0.02 if name == "int4" else 1e-4) * np.linalg.norm(answer)
+        times, ratios = alternate({"tuned": call, "peer": partial(session.run, None, feed)}, TURN_S, ROUNDS)
+    yield [LABELS.get(name, name), f"{1e3 * times['tuned']:.3f}", f"{1e3 * times['peer']:.3f}", f"{ratios['peer']:.2f}"]
 
 
 def mean(rows):
@@ -90,5 +125,6 @@ def mean(rows):
     yield ["geometric mean, without attention", "", "", f"{statistics.geometric_mean(shares):.2f}"]
 
 
+COLUMNS = ["Model", "Our ms", "ONNX Runtime ms", "Of ONNX Runtime's speed"]
 PARTS, WORKLOADS = ({name: partial(function, name) for name in LAYERS | ATTENTIONS} for function in (rows, workload))
-TABLES = {"layers": Table(["Layer", "Tuned ms", "ONNX Runtime ms", "Of ONNX Runtime's speed"], PARTS, mean, WORKLOADS)}
+TABLES = {"layers": Table(COLUMNS, PARTS, mean, WORKLOADS, has_untuned_form=True)}

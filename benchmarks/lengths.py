@@ -1,6 +1,6 @@
 """How fast a module with open sizes is at lengths that its tuning never saw, against ONNX Runtime and llama.cpp.
 
-Each winner is rebuilt with stock iree-compile. llama.cpp is timed where `llama-bench` is on the PATH.
+llama.cpp is timed where `llama-bench` is on the PATH.
 """
 
 import json
@@ -10,19 +10,19 @@ import subprocess
 import tempfile
 from functools import partial
 
-from alternation import THREADS, Module, alternate, onnx_session, rt
+from alternation import THREADS, Module, alternate, delivered_call, onnx_session, rt
 
 # isort: split
 import networks
 import numpy as np
-from tables import Table, Workload
-from tuning_run import delivered, rebuilt
+from tables import RUN, Table, Workload
+from tuning_run import delivered
 
 ENCODERS, DECODERS = ("minilm", "minilm_int8"), ("smollm2", "smollm2_int4", "distilgpt2_cached")
 TUNED_LENGTHS, TIMED_LENGTHS = (16, 128, 256), (5, 11, 23, 45, 77, 150, 210, 400)
 TUNED_PROMPT, TUNED_CACHE, PROMPT, GENERATED = 32, 128, 45, 64
 GGUF_TYPES = {"smollm2": "F32", "smollm2_int4": "Q4_0"}
-TURN_S, ROUNDS = 0.1, 9
+TURN_S, ROUNDS = 0.03, 7
 TEXT = "The harbour froze early that year, and the ferries stayed tied to the quay until the second week of March. "
 TOKENIZERS = {"minilm": "Xenova/all-MiniLM-L6-v2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TOKENIZERS["distilgpt2"] = "distilbert/distilgpt2"
@@ -106,7 +106,7 @@ def workload(name):
     model = getattr(networks, name)()
     if name in ENCODERS:
         cases, unseen = ([sentence(name, length) for length in own] for own in (TUNED_LENGTHS, TIMED_LENGTHS))
-        return Workload(model, cases, unseen, 180)
+        return Workload(model, cases, unseen)
     peer, ids = Peer(model), token_ids(name, TUNED_CACHE + 1)
 
     def prompt_and_step(prompt, past):
@@ -114,37 +114,33 @@ def workload(name):
         return [peer.feed(ids[:, :prompt], 0, peer.empty), peer.feed(ids[:, past : past + 1], past, cache)]
 
     unseen = prompt_and_step(PROMPT, PROMPT + GENERATED // 2)
-    return Workload(model, prompt_and_step(TUNED_PROMPT, TUNED_CACHE), unseen, 300)
-
-
-def tuned_module(work):
-    """Returns the rebuilt winner, and the peak memory of its tuning."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, _, peak = delivered(work, scratch)
-        return Module(rebuilt(folder)), peak
+    return Workload(model, prompt_and_step(TUNED_PROMPT, TUNED_CACHE), unseen)
 
 
 def encoder_rows(name):
-    work = workload(name)
-    (module, _), session, ratios = tuned_module(work), onnx_session(work.model), []
-    for length, feed in zip(TIMED_LENGTHS, work.unseen, strict=True):
-        ours, theirs = module.bound(map(module.upload, feed.values())), partial(session.run, None, feed)
-        error = np.linalg.norm(module.download(ours()) - theirs()[0]) / np.linalg.norm(theirs()[0])
-        assert error < (0.3 if name.endswith("int8") else 1e-4), (length, error)
-        ratios.append(alternate({"tuned": ours, "peer": theirs}, TURN_S, ROUNDS)[1]["peer"])
+    work, ratios = workload(name), []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, session = delivered(work, scratch, RUN.verb)[0], onnx_session(work.model)
+        for length, feed in zip(TIMED_LENGTHS, work.unseen, strict=True):
+            (ours, output), theirs = delivered_call(folder, feed.values()), partial(session.run, None, feed)
+            error = np.linalg.norm(output - theirs()[0]) / np.linalg.norm(theirs()[0])
+            assert error < (0.3 if name.endswith("int8") else 1e-4), (length, error)
+            ratios.append(alternate({"tuned": ours, "peer": theirs}, TURN_S, ROUNDS)[1]["peer"])
     yield [name, *(f"{ratio:.2f}" for ratio in (*ratios, statistics.geometric_mean(ratios)))]
 
 
 def decoder_rows(name):
     work = workload(name)
-    (module, peak), peer, ids = tuned_module(work), Peer(work.model), token_ids(name, PROMPT)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, _, peak = delivered(work, scratch, RUN.verb)
+        module, peer, ids = Module(folder / "tuned.vmfb"), Peer(work.model), token_ids(name, PROMPT)
     decoders = {"tuned": Ours(module, peer), "peer": peer}
     prompts = {who: partial(decoder, ids, 0, decoder.empty) for who, decoder in decoders.items()}
     runs = {who: partial(generate, decoder, *prompts[who]()) for who, decoder in decoders.items()}
     same = sum(ours == theirs for ours, theirs in zip(runs["tuned"](), runs["peer"](), strict=True))
     assert same == GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
     rivals = [llama_cpp(name)]
-    (prompt_s, on_prompt), (run_s, on_run) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 5)
+    (prompt_s, on_prompt), (run_s, on_run) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 3)
     rivals.append(llama_cpp(name))
     rates = [f"{PROMPT / prompt_s[who]:,.0f}, {GENERATED / run_s[who]:,.0f}" for who in decoders]
     rates.append(", ".join(f"{rate:,.0f}" for rate in np.mean(rivals, axis=0)) if all(rivals) else "")
@@ -154,7 +150,7 @@ def decoder_rows(name):
 
 def table(columns, names, rows):
     parts, workloads = ({name: partial(function, name) for name in names} for function in (rows, workload))
-    return Table(columns, parts, workloads=workloads)
+    return Table(columns, parts, workloads=workloads, has_untuned_form=True)
 
 
 ENCODER_COLUMNS = ["Of ONNX Runtime's speed, at tokens", *map(str, TIMED_LENGTHS), "Geometric mean"]

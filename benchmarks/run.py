@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from tables import markdown
+from tables import RUN, markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "build/bench"
@@ -25,6 +26,9 @@ PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "build/bench"
 MODULES = {
     "models": "models",
     "other_models": "models",
+    "without_vnni": "models",
+    "seconds": "models",
+    "budgets": "models",
     "frameworks": "frameworks",
     "encoders": "lengths",
     "decoders": "lengths",
@@ -96,11 +100,17 @@ def with_table(page, name, text):
 
 def measure(name, table, parts, args):
     host, rows = machine(), []
+    folder, is_untuned = results_folder(host), args.untuned and table.has_untuned_form
+    RUN.deliveries, RUN.verb = RESULTS / "deliveries" / folder.name, "build" if is_untuned else "tune"
+    for old in RUN.deliveries.parent.glob("*"):  # they are as large as the models
+        if args.fresh or old != RUN.deliveries:
+            shutil.rmtree(old)
     for part in parts:
         print(f"{name}: {part}", file=sys.stderr, flush=True)
-        rows += kept(results_folder(host) / name / f"{part}.json", table.parts[part], args.fresh)
+        rows += kept(folder / f"{name}{', untuned' * is_untuned}" / f"{part}.json", table.parts[part], args.fresh)
     is_whole = parts == list(table.parts)
     text = f"{markdown(table.columns, [*rows, *(table.totals(rows) if is_whole else ())])}\n\nMeasured on {host}."
+    text += " These are first builds, without tuning." * is_untuned
     print(f"{text}\n", flush=True)
     if is_whole:
         PAGE.write_text(with_table(PAGE.read_text(), name, text))
@@ -152,7 +162,7 @@ def main():
     parser.add_argument("--part", action="append", help="only this part of a table, such as one network")
     parser.add_argument("--fresh", action="store_true", help="measure again what is kept")
     parser.add_argument("--against", metavar="COMMIT")
-    parser.add_argument("--untuned", action="store_true", help="with --against: compare what `build` delivers")
+    parser.add_argument("--untuned", action="store_true", help="time what `build` delivers, in the tables of speed")
     parser.add_argument("--rows", action="store_true", help=argparse.SUPPRESS)  # prints one part's, as JSON
     args = parser.parse_args()
     if unknown := [name for name in args.tables if name not in MODULES]:

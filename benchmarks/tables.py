@@ -8,6 +8,17 @@ from tempfile import TemporaryDirectory
 Row = Sequence[str]
 
 
+@dataclass
+class Run:
+    """What `run.py` was asked for, which it sets before it measures a table."""
+
+    deliveries: Path = Path("build/bench/deliveries/by hand")  # folders that several tables time, from this very code
+    verb: str = "tune"  # or `build`, to time first builds alone
+
+
+RUN = Run()
+
+
 @dataclass(frozen=True)
 class Workload:
     """A model, the inputs that it is tuned on, and others that it is timed on. Inputs are by name, in order."""
@@ -15,7 +26,7 @@ class Workload:
     model: Path
     cases: Sequence[Mapping]
     unseen: Sequence[Mapping]
-    budget_s: int
+    budget_s: float | None = None  # without one, `tune` ends by itself
     flags: Sequence[str] = ()
 
 
@@ -26,6 +37,7 @@ class Table:
     totals: Callable[[Sequence[Row]], Iterable[Row]] = lambda rows: ()  # further rows, from all of the parts'
     # For parts that time a delivered module, which another commit's module can then be timed in turns with.
     workloads: Mapping[str, Callable[[], Workload]] = field(default_factory=dict)
+    has_untuned_form: bool = False  # its parts go by `RUN.verb`
 
 
 def in_scratch(measure: Callable[..., Iterable[Row]], *arguments: object) -> Iterable[Row]:

@@ -1,6 +1,8 @@
 """Has the command line deliver a model's folder from a cold cache, and watches its memory."""
 
+import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from alternation import BIN, THREADS, Module, alternate
 # isort: split
 import numpy as np
 import psutil
+from tables import RUN
 
 
 def tree_rss_bytes(process):
@@ -30,7 +33,8 @@ def delivered(workload, output, verb="tune", source=None):
     """Returns the model's folder, the wall time and the peak memory. `source` holds another commit's tilegauge."""
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*workload.flags, f"--threads={THREADS}", f"--cache-dir={scratch}/cache"]
-        flags += [f"--budget={workload.budget_s}s", "--verbose"] if verb == "tune" else []
+        if verb == "tune":
+            flags += ["--verbose", f"--budget={workload.budget_s}s"] if workload.budget_s else ["--verbose"]
         for number, case in enumerate(workload.cases):
             np.savez(f"{scratch}/case{number}.npz", **case)
             flags.append(f"--case={scratch}/case{number}.npz")
@@ -40,17 +44,41 @@ def delivered(workload, output, verb="tune", source=None):
         with psutil.Popen(command, stdout=sys.stderr, env=environment) as process:
             while process.poll() is None:
                 peak = max(peak, tree_rss_bytes(process))
-                time.sleep(0.2)
+                with suppress(psutil.TimeoutExpired):
+                    process.wait(0.2)
         if process.returncode:
             sys.exit(f"`{verb}` of {workload.model.name} failed")
         return Path(output, workload.model.stem), time.monotonic() - started, peak
 
 
-def rebuilt(folder, *flags):
-    """Returns the module that stock iree-compile makes of the folder's source, by default with the folder's flags."""
-    command = [BIN / "iree-compile", *(flags or ["@flags.txt"]), *folder.glob("source.mlir*"), "-o", "again.vmfb"]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return folder / "again.vmfb"
+def kept_delivery(name, workload, verb):
+    """Does the same, but only once for all the tables that time this model."""
+    output = RUN.deliveries / f"{name}.{verb}"
+    if not (figures := output / "figures.json").exists():
+        shutil.rmtree(output, ignore_errors=True)
+        figures.write_text(json.dumps(delivered(workload, output, verb)[1:]))
+    return output / workload.model.stem, *json.loads(figures.read_text())
+
+
+def row_of(folder):
+    (row,) = json.loads((folder.parent / "result.json").read_text())["results"]
+    return row
+
+
+def aligned(array):
+    """Returns a copy that starts on a cache line, for us and the peers alike. The loader would copy any other."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    copy = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def require_stock_rebuild(folder):
+    """Fails unless stock iree-compile makes the folder's very module of its source and flags."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (source,), again = folder.glob("source.mlir*"), Path(scratch, "again.vmfb")
+        subprocess.run([BIN / "iree-compile", "@flags.txt", source.name, "-o", again], cwd=folder, check=True)
+        assert again.read_bytes() == (folder / "tuned.vmfb").read_bytes(), f"{folder} is rebuilt to other bytes"
 
 
 def keep_module(workload, verb, source, path):
