@@ -8,6 +8,7 @@ llama13b_*) and oneDNN's benchdnn (the rest).
 """
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from alternation import BIN, HOST, THREADS, alternate, delivered_call, iree_call, onnx_session
+from alternation import BIN, HOST, THREADS, alternate, delivered_call, onnx_session
 
 # isort: split
 import numpy as np
@@ -39,8 +40,8 @@ BUDGETS = {"tune": "8s", "build": "0.001s"}  # `build` takes no list; a budget t
 TURN_S, ROUNDS = 0.02, 9
 
 
-def checked(call_and_output, case):
-    call, output = call_and_output
+def checked_call(folder, case):
+    call, output = delivered_call(folder, map(aligned, case.inputs))
     np.testing.assert_allclose(output, case.expected[0].values, rtol=1e-4, atol=1e-3)
     return call
 
@@ -65,16 +66,16 @@ def rows(name):
     with tempfile.TemporaryDirectory() as scratch:
         flags = [f"--budget={BUDGETS[RUN.verb]}", f"--threads={THREADS}", f"--filter={name}"]
         flags.append(f"--cache-dir={scratch}/cache")
-        output, module = Path(scratch, "tuned"), Path(scratch, "stock.vmfb")
+        output = Path(scratch, "tuned")
         subprocess.run([BIN / "tilegauge", "tune", PROBLEMS, *flags, "-o", output], check=True, stdout=sys.stderr)
         (row,) = json.loads((output / "result.json").read_text())["results"]
         require_stock_rebuild(folder := output / row["folder"])
-        calls = {"tuned": checked(delivered_call(folder, map(aligned, case.inputs)), case)}
-        calls["peer"] = peer_call(scenario.peer())
+        calls = {"tuned": checked_call(folder, case), "peer": peer_call(scenario.peer())}
         for label, flags in STOCK.items():
-            command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", module]
+            stock = shutil.copytree(folder, Path(scratch, label))  # so that the same loader calls it
+            command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", stock / "tuned.vmfb"]
             if subprocess.run(command, input=scenario.program.source.encode(), capture_output=True).returncode == 0:
-                calls[label] = checked(iree_call(module, case.inputs), case)
+                calls[label] = checked_call(stock, case)
         times, ratios = alternate(calls, TURN_S, ROUNDS)
     figures = 1e3 * times["tuned"], ratios["peer"], ratios["none"], min(ratios[one] for one in STOCK if one in ratios)
     yield [name, *(f"{figure:.2f}" for figure in figures), row["config"].split()[0]]

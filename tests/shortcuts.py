@@ -82,7 +82,6 @@ def untimed_tools(monkeypatch):
 
 @pytest.fixture
 def short_delivery(monkeypatch):
-    monkeypatch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.1)
     monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
 
 
@@ -99,7 +98,7 @@ def short_search(short_delivery, monkeypatch):
 @pytest.fixture
 def brief(short_delivery, monkeypatch):
     """The same for a model's search, which ends after two waves."""
-    for name in ("selection.QUICK", "selection.THOROUGH", "nearby.Nearby.patience"):
+    for name in ("selection.QUICK", "selection.THOROUGH", "strategy.THOROUGH"):
         monkeypatch.setattr(f"tilegauge.tuning.{name}", Patience(2, 2, 100))
     monkeypatch.setattr("tilegauge.tuning.selection._PROFILE_ROUNDS", 1)
 

@@ -31,7 +31,6 @@ def seeds_win(monkeypatch, short_search):
         monkeypatch.setattr(Timing, "speed_against", lambda self, other: Estimate(*ratio))
         monkeypatch.setattr(Timing, "undisturbed_speed_against", lambda self, other: Estimate(*undisturbed or ratio))
 
-    monkeypatch.setattr("tilegauge.tuning.search.Search.playoff", lambda self, deadline: None)
     return final_ratio
 
 

@@ -51,7 +51,6 @@ def measured(tmp_path_factory, common_cache):
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEGAUGE_CACHE_DIR", str(common_cache))
         patch.setattr("tilegauge.tuning.nearby.propose", lambda *_: [])  # the stock flag sets make a short search
-        patch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.1)
         patch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
         patch.setattr("tilegauge.measure.host_load._others_busy_s", lambda: 0.0)
         sources.write("net.mlir", sources.matmul())

@@ -197,7 +197,7 @@ def test_a_whole_model_is_tuned(lavapipe, brief, cli, monkeypatch, records_captu
 def test_compiles_go_on_while_a_card_measures(lavapipe, brief, monkeypatch):
     monkeypatch.setattr(Runner, "is_card", True)
     monkeypatch.setattr("tilegauge.api.bench._MOST_AT_ONCE", 2)
-    monkeypatch.setattr("tilegauge.tuning.nearby._LARGEST_WAVE", 2)
+    monkeypatch.setattr("tilegauge.tuning.strategy._LARGEST_WAVE", 2)
     compile, race, racing, overlaps = Compiler.compile, Verifier.race, threading.Event(), []
 
     def compile_during_a_race(self, builds, *arguments):

@@ -84,7 +84,6 @@ def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, 
     monkeypatch.setattr("tilegauge.tuning.nearby.propose", lambda space, _, tried, count: [*{chosen} - {*tried}])
     monkeypatch.setattr("tilegauge.tuning.search.Search.best", lambda self: chosen if chosen in self.verdicts else None)
     monkeypatch.setattr("tilegauge.tuning.deliver.CLEARLY_FASTER", 0)
-    monkeypatch.setattr("tilegauge.tuning.tuner._LONGEST_PLAYOFF_S", 0.1)
     monkeypatch.setattr("tilegauge.tuning.deliver._LONGEST_TIMING_S", 0.1)
     (row,) = tilegauge.tune(SMALL, target="vulkan", launches=3, budget="10m", output="out", fresh=True).results
     assert (row["status"], row["config"], row["launches"]) == ("ok", str(chosen), 3) and row["device_ns"] > 0

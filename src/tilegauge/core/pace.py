@@ -7,36 +7,24 @@ TURN_NS = 6_000_000  # long enough to settle into, and short next to the drift o
 
 @dataclass(frozen=True)
 class Pace:
-    name: str  # a runner keeps the modules of one problem for each name
-    budget_s: float  # of `tune`, unless the user gives one
-    turn_ns: int
+    """The defaults are a kernel's."""
+
+    name: str = "kernel"  # a runner keeps the modules of one problem for each name
+    budget_s: float = 30.0  # of `tune`, unless the user gives one
+    turn_ns: int = TURN_NS
     # A turn starts with another build's data in the caches. A longer call makes up for that by itself.
-    warm_up_below_ns: int
+    warm_up_below_ns: int = 10_000_000
     # How far behind the fastest a candidate may be after each round of a race, and still get another.
-    margins: tuple[float, ...]
-    leaders: int  # the fastest builds, which run in every race
-    rivals: int  # the best builds of other layouts, which do too
-    playoff_share: float  # of the budget, for timing the best few at length
-    stock_margin: float  # further sets of stock flags are tried while one comes this close to the best build
-    by_dispatch: bool  # each dispatch has choices of its own, which a profile tells apart
-    holds_weights: bool  # and perhaps state; such a build is slow to load, and is never copied or kept for long
-    has_second_reference: bool  # the default build gives answers even where something else does
+    margins: tuple[float, ...] = (3.0, 2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.2, 1.15, 1.15, 1.1)
+    leaders: int = 2  # the fastest builds, which run in every race
+    rivals: int = 1  # the best builds of other layouts, which do too
+    stock_margin: float = 1.25  # further sets of stock flags are tried while one comes this close to the best build
+    by_dispatch: bool = False  # each dispatch has choices of its own, which a profile tells apart
+    holds_weights: bool = False  # and perhaps state; such a build is slow to load, and never copied or kept for long
+    has_second_reference: bool = False  # the default build gives answers even where something else does
 
 
-KERNEL = Pace(
-    name="kernel",
-    budget_s=30.0,
-    turn_ns=TURN_NS,
-    warm_up_below_ns=10_000_000,
-    margins=(3.0, 2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.2, 1.15, 1.15, 1.1),
-    leaders=2,
-    rivals=1,
-    playoff_share=0.08,
-    stock_margin=1.25,
-    by_dispatch=False,
-    holds_weights=False,
-    has_second_reference=False,
-)
+KERNEL = Pace()
 MODEL = Pace(
     name="model",
     budget_s=300.0,
@@ -45,7 +33,6 @@ MODEL = Pace(
     margins=(2.0, 1.5),
     leaders=1,
     rivals=0,
-    playoff_share=0.0,
     stock_margin=1.05,
     by_dispatch=True,
     holds_weights=True,

@@ -97,13 +97,13 @@ class Delivery:
         while config:
             left, verdict = self.built(config) or search.first
             if not verdict.binary:
-                search.reject(config, verdict)
+                search.take(config, verdict)
             elif left == search.default and config not in search.stock and search.best_stock() not in (None, left):
                 return self.choose(search.best_stock())  # nothing of ours is left of it
             elif winner := self._raced(left, verdict):
                 return winner
             elif left != config:
-                search.reject(config, search.verdicts[left])
+                search.take(config, search.verdicts[left])
             config = search.best()
         return None
 
@@ -123,7 +123,7 @@ class Delivery:
         if config not in timings:
             return Winner(config, verdict)
         if failure := timings[config].failure:
-            search.reject(config, Verdict(failure.status, failure.reason))
+            search.take(config, Verdict(failure.status, failure.reason))
             return None
 
         timings = {other: timing for other, timing in timings.items() if not timing.failure}

@@ -1,13 +1,9 @@
-"""The strategy for a kernel: start from the seeds, and then search near the best."""
+"""Proposes a kernel's candidates: the seeds, and then those near the best."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from tilegauge.measure.verifier import Verdict
-from tilegauge.records.schema import TuneRow
 from tilegauge.targets.space import Choices, Config
-from tilegauge.tuning.search import Search
-from tilegauge.tuning.strategy import THOROUGH
 
 # A configuration loses this much standing for each neighbour of it that is proposed, and for each faster one of its
 # layout. So the best gets most of a wave, yet a close rival with another layout is not starved by noise.
@@ -15,8 +11,6 @@ _PER_PROPOSAL = 0.03
 _PER_FASTER_SIBLING = 0.04
 _HOPELESS = 1.6  # times the best
 _SEED_SHARE = 4  # after the first wave, one proposal in this many is still a seed
-_WAVE_PER_JOB = 5
-_LARGEST_WAVE = 40
 
 
 def propose(space: Choices, times_ns: Mapping[Config, float], tried: Collection[Config], count: int) -> list[Config]:
@@ -43,32 +37,3 @@ def propose(space: Choices, times_ns: Mapping[Config, float], tried: Collection[
             proposals.append(near)
             standing[centre] += _PER_PROPOSAL
     return list(dict.fromkeys([*proposals, *seeds]))[:count]
-
-
-class Nearby:
-    """Goes by the ratings of whole builds."""
-
-    patience, share_rewritten = THOROUGH, 1.0
-
-    def __init__(self, search: Search) -> None:
-        self._search = search
-
-    @property
-    def wave_size(self) -> int:
-        return min(_WAVE_PER_JOB * self._search.jobs, _LARGEST_WAVE)
-
-    def propose(self, count: int) -> list[Config]:
-        times_ns = {config: rating.time_ns for config, rating in self._search.ratings.of.items()}
-        return propose(self._search.space, times_ns, {*self._search.tried, *self._search.pending}, count)
-
-    def observe(self, configs: Sequence[Config], deadline: float) -> None:
-        """The race has rated them already."""
-
-    def leader(self) -> Config | None:
-        return self._search.best()
-
-    def time_ns(self, config: Config) -> float:
-        return self._search.time_ns(config)
-
-    def describe(self, row: TuneRow, config: Config, verdict: Verdict) -> None:
-        """A kernel's configuration says it all."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.frontends.scenario import Scenario
-from tilegauge.measure.timing import StopCriterion, Timing, knockout, until
+from tilegauge.measure.timing import knockout
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import Status, Trial
 from tilegauge.runtime.recording import RECORDED_NS, DispatchTime
@@ -20,7 +20,6 @@ from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
 from tilegauge.tuning.ratings import Rating, Ratings
 from tilegauge.tuning.session import Session
 
-_FINALISTS = 5
 _CONTENDER_WITHIN = 1.3  # times the best
 # A call that takes this many times the fastest one has no chance, and may never return.
 _CALL_LIMIT_FACTOR = 10
@@ -43,6 +42,10 @@ class StoredTrial:
     rounds: int = 0
     reproducer: str | None = None
 
+    def as_row(self) -> Trial:
+        row: Trial = {"config": self.config, "status": self.status, "reason": self.reason, "rated_ns": self.rated_ns}
+        return {**row, "reproducer": self.reproducer} if self.reproducer else row
+
 
 def not_by_itself(verdict: Verdict, earlier: Verdict | None) -> Verdict:
     """Returns the verdict on another build of one configuration. If the earlier gave the answers, it proves nothing."""
@@ -58,7 +61,6 @@ class Search:
         self, session: Session, scenario: Scenario, finals: FinalBuilds, first: FinalBuild, scope: str, budget: Budget
     ) -> None:
         """`first` is what `build` would deliver."""
-        assert finals.verifier
         self.session, self.scenario, self.scope, self.budget = session, scenario, scope, budget
         self.finals, self.first, self.space, self.verifier = finals, first, finals.space, finals.verifier
         self.pace = scenario.pace
@@ -84,9 +86,9 @@ class Search:
         # A delivery shares no code with a candidate, so it could not show which stock flags change nothing.
         is_adopted = not verdict.binary or (self.pace.holds_weights and first not in self.stock)
         if default and not default.binary:
-            self._take(self.default, default)
+            self.take(self.default, default)
         if is_adopted:
-            self._take(first, verdict)
+            self.take(first, verdict)
         opening = [config for config in dict.fromkeys([self.default, first]) if config not in self.verdicts]
         if len(opening) < self.jobs and time.monotonic() + 3 * self.compile_s < deadline:
             opening += self.stock[1:2]
@@ -96,7 +98,7 @@ class Search:
             with self.budget.stage("verifying"):  # the default build has given answers too
                 again = self.verifier.judge(self.space.build(first), verdict.binary, self.session.settings.timeout_s)
             if not again.binary:
-                self.reject(first, again)
+                self.take(first, again)
 
     def restore(self, records: Iterable[Mapping[str, Any]], deadline: float) -> int:
         """Takes in the trials of earlier runs, brings back their leaders, and returns how many trials there were."""
@@ -111,7 +113,7 @@ class Search:
                     count += trial.status != _DUPLICATE.status
                     if not has_failed_now:
                         self._restore(config, trial)
-        leaders = self.ratings.ranking()[: _FINALISTS if self.pace.playoff_share else 1]
+        leaders = self.ratings.ranking()[: self.pace.leaders]
         leaders += [config for config in self.ratings.ranking() if config in self.stock][:1]
         self.admit([config for config in dict.fromkeys(leaders) if config not in self.verdicts], deadline)
         return count
@@ -125,15 +127,7 @@ class Search:
 
     def trials(self) -> list[Trial]:
         """Returns them in the order that they were tried. Identical binaries count once."""
-        rows: list[Trial] = []
-        for trial in self.tried.values():
-            if trial.status != _DUPLICATE.status:
-                rows.append(
-                    {"config": trial.config, "status": trial.status, "reason": trial.reason, "rated_ns": trial.rated_ns}
-                )
-                if trial.reproducer:
-                    rows[-1]["reproducer"] = trial.reproducer
-        return rows
+        return [trial.as_row() for trial in self.tried.values() if trial.status != _DUPLICATE.status]
 
     def admit(
         self, configs: Sequence[Config], deadline: float, next_wave: Callable[[], Sequence[Config]] | None = None
@@ -169,31 +163,21 @@ class Search:
         """Races those that have passed their check, but have no rating yet, with the leaders."""
         if not (newcomers := self._newcomers()):
             return
-        known = self._contenders(self.pace.leaders, self.pace.rivals)
-        timings = self._race([*known, *newcomers], lambda own: knockout(self.pace.margins, deadline, own[: len(known)]))
-        self.ratings.update({config: Rating(t.undisturbed_ns, len(t.blocks)) for config, t in timings.items()})
-        for config in timings:
-            self._record(config)
-
-    def playoff(self, deadline: float) -> None:
-        """Times the best few at length."""
-        finalists = self._contenders(_FINALISTS - 2, rivals=2)
-        round_s = sum(max(self.verdicts[config].call_ns, self.pace.turn_ns) for config in finalists) / 1e9
-        if len(finalists) < 2 or time.monotonic() + 6 * round_s >= deadline:
-            return
-        timings = self._race(finalists, lambda _: until(deadline))
-        fastest_ns = min((timing.undisturbed_ns for timing in timings.values()), default=1)
-        # This is the longest and fairest race, so it settles the order; earlier ones only set the scale.
-        best_ns = min((rating.time_ns for rating in self.ratings.of.values()), default=0)
+        known = self._contenders()
+        timings = {config: self.verifier.timing(self.verdicts[config]) for config in (*known, *newcomers)}
+        entrants = list(timings.values())
+        limit_s = self.call_limit_s(max(timing.call_ns for timing in entrants) / 1e9)
+        with self.budget.stage("timing"):
+            self.verifier.race(entrants, knockout(self.pace.margins, deadline, entrants[: len(known)]), limit_s)
+        self.ratings.update({c: Rating(t.undisturbed_ns, len(t.blocks)) for c, t in timings.items() if not t.failure})
         for config, timing in timings.items():
-            time_ns = best_ns * timing.undisturbed_ns / fastest_ns
-            self.ratings.of[config] = replace(self.ratings.of[config], time_ns=time_ns)
-            self._record(config)
+            failure = timing.failure
+            self.take(config, Verdict(failure.status, failure.reason) if failure else self.verdicts[config])
 
     def release(self) -> None:
         """Lets go of the builds that are out of the running. A model's are as large as its weights."""
         if not self.pace.holds_weights:
-            self.verifier.release_all_but([self.verdicts[config] for config in self._contenders(_FINALISTS, rivals=2)])
+            self.verifier.release_all_but([self.verdicts[config] for config in self._contenders()])
             return
         self.verifier.release_all_but([])
         kept = (self.default, self.first.config, self.best(), self.best_stock(), self.best_of_ours())
@@ -233,10 +217,8 @@ class Search:
     def time_ns(self, config: Config | None) -> float:
         return self.ratings.of[config].time_ns if config in self.ratings.of else math.inf
 
-    def reject(self, config: Config, verdict: Verdict) -> None:
-        self._take(config, replace(verdict, binary=None))
-
-    def _take(self, config: Config, verdict: Verdict, fingerprint: str | None = None) -> None:
+    def take(self, config: Config, verdict: Verdict, fingerprint: str | None = None) -> None:
+        """Records a verdict. One without a binary takes the configuration out of the running."""
         self.verdicts[config] = verdict
         if not verdict.binary:
             self.ratings.of.pop(config, None)
@@ -262,12 +244,12 @@ class Search:
     def _newcomers(self) -> list[Config]:
         return [config for config, verdict in self.verdicts.items() if verdict.binary and config not in self.ratings.of]
 
-    def _contenders(self, leaders: int, rivals: int) -> list[Config]:
+    def _contenders(self) -> list[Config]:
         """Returns the fastest few, then the best of other layouts, which one unlucky race should not put out for good.
 
         The best seed stays in too. Leaders are partly chosen by luck, and without it a run of luck could lead anywhere.
         """
-        ranked = self._ranked()
+        ranked, leaders, rivals = self._ranked(), self.pace.leaders, self.pace.rivals
         close = [config for config in ranked if self.time_ns(config) < _CONTENDER_WITHIN * self.time_ns(ranked[0])]
         chosen = close[:leaders]
         for config in close[leaders:]:
@@ -316,23 +298,11 @@ class Search:
             verdict = replace(verdict, binary=None)
         if not verdict.binary and isinstance(outcome, Binary) and self.pace.holds_weights:
             self.session.compiler.discard(outcome)
-        self._take(config, verdict, fingerprint)
+        self.take(config, verdict, fingerprint)
 
-    def _race(self, configs: Sequence[Config], criterion: Callable[..., StopCriterion]) -> dict[Config, Timing]:
-        """Returns the timings of those that came through."""
-        timings = {config: self.verifier.timing(self.verdicts[config]) for config in configs}
-        entrants = list(timings.values())
-        limit_s = self.call_limit_s(max(self.verdicts[config].call_ns for config in configs) / 1e9)
-        with self.budget.stage("timing"):
-            self.verifier.race(entrants, criterion(entrants), limit_s)
-        for config, timing in timings.items():
-            if timing.failure:
-                self.reject(config, Verdict(timing.failure.status, timing.failure.reason))
-        return {config: timing for config, timing in timings.items() if not timing.failure}
-
-    def _record(self, config: Config, verdict: Verdict | None = None, fingerprint: str | None = None) -> None:
-        verdict, rating, before = verdict or self.verdicts[config], self.ratings.of.get(config), self.tried.get(config)
-        known = before or StoredTrial(str(config), config.knobs(), self._key(config), fingerprint)
+    def _record(self, config: Config, verdict: Verdict, fingerprint: str | None) -> None:
+        rating = self.ratings.of.get(config)
+        known = self.tried.get(config) or StoredTrial(str(config), config.knobs(), self._key(config), fingerprint)
         trial = replace(known, status=verdict.status, reason=verdict.reason, rounds=rating.rounds if rating else 0)
         reproducer = str(verdict.reproducer) if verdict.reproducer else None
         self.tried[config] = replace(trial, rated_ns=round(rating.time_ns) if rating else None, reproducer=reproducer)

@@ -21,7 +21,7 @@ from tilegauge.targets.space import Config
 from tilegauge.tuning.contents import add_contents
 from tilegauge.tuning.final_build import NOT_APPLIED
 from tilegauge.tuning.search import Search
-from tilegauge.tuning.strategy import QUICK, THOROUGH, Patience
+from tilegauge.tuning.strategy import QUICK, THOROUGH, Patience, Strategy
 
 RECORD = "the parts"  # in the store, beside the trials
 _LEAST_SHARE = 0.005  # of the model's time; what a smaller rule could win, no timing would show
@@ -53,10 +53,11 @@ def rule_times_ns(search: Search, space: PlanSpace, verdict: Verdict) -> dict[st
     return {rule: time_ns for rule, time_ns in times_ns.items() if time_ns}
 
 
-class InModelSelection:
+class InModelSelection(Strategy):
     def __init__(self, search: Search, space: PlanSpace, record: Mapping[str, Any]) -> None:
         """The search has been started. `record` is what an earlier run stored, if there was one."""
-        self._search, self._space = search, space
+        super().__init__(search)
+        self._space = space
         self._best: dict[str, Config] = {}
         self._sound: set[Choice] = set()  # were in a build that passed its check
         self._samples_ns: dict[Choice, list[float]] = defaultdict(list)  # as if the machine ran as it did at first
@@ -74,18 +75,15 @@ class InModelSelection:
                 if is_best:
                     self._best[rule] = config
 
-    @property
     def wave_size(self) -> int:
         return self._search.jobs
 
-    @property
     def patience(self) -> Patience | None:
-        if self._suspects:
+        if self._suspects:  # the next waves look for what made a build fail
             return None
-        is_close = self._search.session.settings.on_cpu and self.share_rewritten > _WELL_COVERED
+        is_close = self._search.session.settings.on_cpu and self.share_rewritten() > _WELL_COVERED
         return QUICK if is_close and not self._search.budget.given_s else THOROUGH
 
-    @property
     def share_rewritten(self) -> float:
         times_ns = self._best_times_ns()
         return sum(times_ns[rule] for rule in self._space.rewrites) / (sum(times_ns.values()) or 1)
@@ -147,7 +145,7 @@ class InModelSelection:
         """Returns seeds and the best's neighbours by turns, or nothing once the search of this rule no longer pays."""
         choices, best, tried = self._space.rules[rule], self._best.get(rule), self.tried(rule)
         misses = list(reversed(tried)).index(best) if best in tried else 0
-        if misses >= max(_MOST_MISSES, _MISSES_PER_JOB * self.wave_size):
+        if misses >= max(_MOST_MISSES, _MISSES_PER_JOB * self.wave_size()):
             return []
         configs = list(chain(*zip_longest(choices.seeds(), choices.neighbours(best) if best else ())))
         if losers := [config for config in tried if config and config != best]:

@@ -1,16 +1,18 @@
 """What decides which candidates come next. The tuner owns the budget, and the search their checks and timing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.space import Config
+from tilegauge.tuning import nearby
+from tilegauge.tuning.search import Search
+
+_WAVE_PER_JOB, _LARGEST_WAVE = 5, 40
 
 
-@dataclass(frozen=True)
-class Patience:
+class Patience(NamedTuple):
     """After `fewest_waves`, a search ends once the last `idle_waves` have together gained under `least_gain`."""
 
     fewest_waves: int
@@ -18,34 +20,41 @@ class Patience:
     least_gain: float
 
 
-THOROUGH = Patience(5, 5, 0.01)
-QUICK = Patience(3, 1, 0.03)
+THOROUGH, QUICK = Patience(5, 5, 0.01), Patience(3, 1, 0.03)
 
 
-class Strategy(Protocol):
-    @property
+class Strategy:
+    """Goes by the ratings of whole builds, which suits a kernel. A subclass may know more."""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+
     def wave_size(self) -> int:
-        """How many candidates are to be tried together."""
+        return min(_WAVE_PER_JOB * self._search.jobs, _LARGEST_WAVE)
 
-    @property
     def patience(self) -> Patience | None:
-        """None while the strategy looks for what made a build fail, when waves without a gain are to be expected."""
+        """Returns None while waves without a gain are to be expected."""
+        return THOROUGH
 
-    @property
     def share_rewritten(self) -> float:
-        """The share of the leader's time that is spent in dispatches of our own."""
+        """Returns the share of the leader's time that is spent in dispatches of our own."""
+        return 1.0
 
     def propose(self, count: int) -> list[Config]:
         """Returns up to `count` configurations that have not been tried; none if there are no more."""
+        times_ns = {config: rating.time_ns for config, rating in self._search.ratings.of.items()}
+        return nearby.propose(self._search.space, times_ns, {*self._search.tried, *self._search.pending}, count)
 
     def observe(self, configs: Sequence[Config], deadline: float) -> None:
         """Learns from those that have just been tried."""
 
     def leader(self) -> Config | None:
         """Returns what the strategy would deliver now."""
+        return self._search.best()
 
     def time_ns(self, config: Config) -> float:
         """Returns what the strategy now takes an earlier leader's time to be."""
+        return self._search.time_ns(config)
 
     def describe(self, row: TuneRow, config: Config, verdict: Verdict) -> None:
         """Adds to the row what the strategy knows of the delivered build."""

@@ -21,7 +21,6 @@ from tilegauge.tuning.device_rows import device_fields
 from tilegauge.tuning.final_build import FinalBuilds
 from tilegauge.tuning.manifest import add_manifest
 from tilegauge.tuning.narrowing import Measurements, Narrowing
-from tilegauge.tuning.nearby import Nearby
 from tilegauge.tuning.needed_flags import add_needed_flags
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.selection import RECORD, InModelSelection
@@ -30,7 +29,6 @@ from tilegauge.tuning.strategy import THOROUGH, Strategy
 
 _SPENT = "seconds spent"  # a record of the store, beside the trials
 _BLIND = "The check could not show a fault, so only the first build and stock flags were tried."
-_LONGEST_PLAYOFF_S = 10.0
 _CLOSING_SHARE = 0.08  # of the time up to the first checked build, which also grows with the model and the host's load
 _NARROWING_SHARE = 0.75  # of the budget that the first build leaves, where precisions are to be chosen
 _STOCK_SPREAD = 1.25  # where stock flags are this far ahead, a model's best rules are not worth putting together
@@ -75,9 +73,9 @@ class Tuner:
         self._records = search.session.store.read(search.scope)
         self._earlier = self._records.pop(_SPENT, {"seconds": 0.0})  # of the runs that this one carries on
         self._resumed, rules = 0, self._records.pop(RECORD, {})
-        self.strategy: Strategy = Nearby(search)
+        self._strategy = Strategy(search)
         if search.pace.by_dispatch and isinstance(search.space, PlanSpace):
-            self.strategy = InModelSelection(search, search.space, rules)
+            self._strategy = InModelSelection(search, search.space, rules)
 
     def run(self, name: str) -> Tuned:
         search, delivery, (first, checked) = self.search, self._delivery, self.search.first
@@ -104,7 +102,7 @@ class Tuner:
         if winner:
             self._delivery.describe(winner, row)
             row.update(session.executor.provenance())
-            self.strategy.describe(row, winner.config, winner.verdict)
+            self._strategy.describe(row, winner.config, winner.verdict)
             if not self._delivery.is_hurried:
                 add_needed_flags(row, search, winner)
         else:
@@ -143,7 +141,7 @@ class Tuner:
     def _learn(self, configs: list[Config], deadline: float) -> None:
         search = self.search
         search.rate_newcomers(deadline)
-        self.strategy.observe(configs, deadline)
+        self._strategy.observe(configs, deadline)
         search.release()
         self._save_time(is_finished=False)
         if (best_ns := search.time_ns(search.best())) < math.inf:
@@ -158,20 +156,19 @@ class Tuner:
 
     def _refine(self) -> str:
         """Tries waves of candidates for as long as that pays, and returns why it stopped."""
-        search, strategy = self.search, self.strategy
-        playoff_s = min(search.pace.playoff_share * self._budget.total_s, _LONGEST_PLAYOFF_S)
+        search, strategy = self.search, self._strategy
         each_s = 1.2 * search.compile_s / search.jobs  # for a candidate
         leaders = [strategy.leader()]
         stopped = ""
         while not stopped:
             started, end = time.monotonic(), self._search_end()
-            count = int(min(strategy.wave_size, max(0, end - playoff_s - started) / max(each_s, 0.01)))
+            count = int(min(strategy.wave_size(), max(0, end - started) / max(each_s, 0.01)))
             if search.fails_alike():
                 stopped = "Every build failed in the same way, so no more were tried."
-            elif count < min(search.jobs, strategy.wave_size):
-                stopped = self._out_of_budget(len(leaders) - 1, each_s * strategy.wave_size)
+            elif count < min(search.jobs, strategy.wave_size()):
+                stopped = self._out_of_budget(len(leaders) - 1, each_s * strategy.wave_size())
             elif configs := list(search.upcoming) or self._wave(count):
-                search.admit(configs, end + playoff_s / 4, partial(self._wave, count))
+                search.admit(configs, end, partial(self._wave, count))
                 self._learn(configs, end)
                 each_s = (time.monotonic() - started) / max(len(configs), search.jobs)
                 leaders.append(strategy.leader())
@@ -179,8 +176,6 @@ class Tuner:
             else:
                 stopped = _BLIND if search.is_blind else "There was nothing left to try."
         search.drop_upcoming()
-        if playoff_s:
-            search.playoff(min(self._search_end(), time.monotonic() + 2 * playoff_s))
         return stopped
 
     def _out_of_budget(self, waves: int, wave_s: float) -> str:
@@ -202,15 +197,15 @@ class Tuner:
         stock = [config for config in search.stock if config not in search.tried and config not in search.pending]
         if any(config in search.ratings.of for config in search.stock[1:]):
             # Other flags may speed up what we leave to IREE by any factor, but not what we rewrite.
-            least_ns = self.strategy.share_rewritten * search.time_ns(search.best_stock())
+            least_ns = self._strategy.share_rewritten() * search.time_ns(search.best_stock())
             stock = stock if least_ns <= search.pace.stock_margin * search.time_ns(search.best()) else []
         if search.is_blind:
             return stock[:1]
-        return [*stock[:1], *self.strategy.propose(count - len(stock[:1]))]
+        return [*stock[:1], *self._strategy.propose(count - len(stock[:1]))]
 
     def _converged(self, leaders: list[Config | None]) -> str:
         """Says so if the last waves gained too little. `leaders` are those before the first wave and after each."""
-        strategy, patience = self.strategy, self.strategy.patience
+        strategy, patience = self._strategy, self._strategy.patience()
         if not patience or len(leaders) <= patience.fewest_waves:
             return ""
         earlier, now = leaders[-1 - patience.idle_waves], leaders[-1]
@@ -225,9 +220,9 @@ class Tuner:
         is_behind = search.time_ns(search.best_of_ours()) > _STOCK_SPREAD * search.time_ns(search.best_stock())
         if is_behind or not search.best():
             return search.best() or search.first.config
-        tried, leader = None, self.strategy.leader()
+        tried, leader = None, self._strategy.leader()
         while leader and leader != tried and self._delivery.built(leader):
-            tried, leader = leader, self.strategy.leader()
+            tried, leader = leader, self._strategy.leader()
         return leader
 
     def _narrowed(self, leader: Config | None) -> Config | None:
