@@ -112,7 +112,8 @@ class Delivery:
         search, baselines = self._search, self._baselines()
         if config in baselines:
             baselines = baselines[: baselines.index(config)]
-        entrants = {other: search.verdicts[other] for other in (*baselines, self._first) if search.has_passed(other)}
+        rivals = [other for other in (*baselines, self._first) if other and search.has_passed(other)]
+        entrants = {other: search.verdicts[other] for other in rivals}
         entrants[config] = verdict
         # What is delivered launches its kernels once. The build that repeats them as the default does is timed.
         if (build := search.space.build(config)).launches > 1 or build.twin_launches:
@@ -185,11 +186,11 @@ class Delivery:
             add_default(row, timing, winner.timings[search.default])
         stock = config if config in search.stock else search.best_stock()
         were_tried = stock != search.default or any(other in search.ratings.of for other in search.stock[1:])
-        if search.pace.by_dispatch and stock in winner.timings and were_tried:
+        if search.pace.by_dispatch and stock and stock in winner.timings and were_tried:
             row.update({"stock_config": str(stock), "stock_median_ns": winner.timings[stock].kept_median_ns})
             speedup = speed_over(timing, winner.timings[stock])
             row["stock_speedup"], row["stock_speedup_low"], row["stock_speedup_high"] = rounded(speedup)
-        if self._first in winner.timings:
+        if self._first and self._first in winner.timings:
             row["first_config"] = str(self._first)
             row["first_build_speedup"] = round(1 / speed_over(timing, winner.timings[self._first]).value, 3)
         add_peer(row, timing, winner.peer)
