@@ -78,7 +78,7 @@ class Polyphase(Rewrite):
         match, sums, values = self.match, self._products.match.loops.result, list(arguments)
         assert match.rhs
         values[match.rhs.argument] = self._weights(fn, arguments[match.rhs.argument])
-        values[match.lhs.argument] = self._products.emit(fn, values, config)
+        values = [*arguments, self._products.emit(fn, values, config)]
         sizes = dict(zip(sums.loops, sums.type.shape, strict=True))
         lates = {pixel: _late(axis) for axis, (pixel, _) in self._windows.items()}
         axes = [
@@ -89,7 +89,7 @@ class Polyphase(Rewrite):
         loops = Loops(
             extents, Operand(self.dtype, tuple(axes)), Operand.over(self.dtype, extents, [_ONCE]), match.loops.result
         )
-        lhs = Input(match.lhs.argument, self.dtype, Access.of(loops.lhs))
+        lhs = Input(len(match.arguments), self.dtype, Access.of(loops.lhs))
         cut = replace(match, loops=loops, lhs=lhs, rhs=None, outside=None, stated_flops=0)
         taps = [(match.loops.extents[tap], axis.spread) for axis, (_, tap) in self._windows.items()]
         if self.dtype.is_float and not all(known_multiple(*pair) for pair in taps):

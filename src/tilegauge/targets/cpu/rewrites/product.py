@@ -60,11 +60,16 @@ class Product(Rewrite):
         return driver.dispatch(fn, *self.prepared(fn, arguments, config))[0]
 
     def prepared(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> tuple[MicroKernel, list[Value]]:
-        """Returns the configuration's micro-kernel, and the arguments with the LHS padded and recoded for it."""
-        kernel, values = replace(self.kernels[config.along], config=config), list(arguments)
+        """Returns the configuration's micro-kernel, and the arguments with the LHS that it reads after them.
+
+        That is padded and recoded. The match's own stays, since the epilogue or the RHS may be the same argument.
+        """
+        kernel = self.kernels[config.along]
         lhs = kernel.contraction.lhs
+        value = arguments[lhs.argument]
         if config.along == "n":
-            values[lhs.argument] = padded_image(fn, self.cpu, self.match, arguments, kernel.lhs_dtype)
+            value = padded_image(fn, self.cpu, self.match, arguments, kernel.lhs_dtype)
         elif kernel.lhs_dtype:
-            values[lhs.argument] = recoded(fn, self.cpu, values[lhs.argument], Recoding.of(lhs, kernel.lhs_dtype))
-        return kernel, values
+            value = recoded(fn, self.cpu, value, Recoding.of(lhs, kernel.lhs_dtype))
+        contraction = replace(kernel.contraction, lhs=replace(lhs, argument=len(arguments)))
+        return replace(kernel, contraction=contraction, config=config), [*arguments, value]

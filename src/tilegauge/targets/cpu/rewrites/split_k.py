@@ -79,10 +79,9 @@ class SplitK(Rewrite):
         match, sliced = self.match, self._products.match.loops
         extents = {loop: sliced.extents[loop] for loop in sliced.parallel}
         loops = Loops(extents, sliced.result, Operand.over(self.dtype, extents, [SLICE]), match.loops.result)
-        partial = Input(match.lhs.argument, self.dtype, Access.of(sliced.result))
+        partial = Input(len(match.arguments), self.dtype, Access.of(sliced.result))
         return Stencil(self.cpu, replace(match, loops=loops, lhs=partial, rhs=None, stated_flops=0))
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        values = list(arguments)
-        values[self.match.lhs.argument] = self._products.emit(fn, arguments, config)
+        values = [*arguments, self._products.emit(fn, arguments, config)]
         return self._total.emit(fn, values, self._total.seeds()[0][1])
