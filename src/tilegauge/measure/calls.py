@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 
+import numpy as np
+
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.frontends.decoder import Pairs
@@ -209,6 +211,11 @@ class Checker:
         count = max(map(len, nudged.values()))
         return [[own[at] if at < len(own) else call for call, own in nudged.items()] for at in range(count)]
 
+    def _rounds_nan(self, call: Case, called: Called) -> bool:
+        """Says whether a made-up case leads to NaN in a quantized model. What a NaN is rounded to is undefined."""
+        is_made_up = call in self._cases and self._is_optional(call)
+        return is_made_up and self._scenario.tolerance.is_quantized and any(np.isnan(x).any() for x in called.outputs)
+
     def ask_framework(self, runner: Runner) -> None:
         """Runs an imported model in its own framework, and again without the framework's optimizations.
 
@@ -232,7 +239,7 @@ class Checker:
                     if not all(self._is_optional(call) for call in calls if call not in run):
                         self.answers = Answers(peer_reason=str(lost))
                         return
-            self._leave_out([call for call in self.calls if call not in run])
+            self._leave_out([call for call in self.calls if call not in run or self._rounds_nan(call, run[call])])
             self.add_reference(framework.label, runner, reference, run, others)
 
 

@@ -92,6 +92,14 @@ class LayerCheck:
             return replace(check, reason=f"{check.reason}. Its layers could not be checked either: {layers.reason}")
         return check
 
+    def builds(self, build: Build) -> list[Build]:
+        """Returns the same build of the model that is cut, if there is one. `refined` compiles it."""
+        if not isinstance(model := self._cut_model, _CutModel):
+            return []
+        weights = model.source.with_name(WEIGHTS_FILE)
+        build = replace(build, source=model.source, weights=weights if weights.exists() else None)
+        return [replace(build, launches=1, twin_launches=0, times_dispatches=False, delivery=bool(build.recipe))]
+
     @cached_property
     def _cut_model(self) -> _CutModel | str | None:
         """Is None where there are no layers to check, and says why if they cannot be."""
@@ -119,11 +127,9 @@ class LayerCheck:
     def _of_layers(self, model: _CutModel | str, build: Build, compile: Compile, call: Call) -> Check:
         if isinstance(model, str):
             return Check("unverified", model)
-        weights = model.source.with_name(WEIGHTS_FILE)
-        parameters = (ParameterFile(WEIGHTS_SCOPE, weights),) if weights.exists() else ()
-        build = replace(build, source=model.source, weights=weights if parameters else None, times_dispatches=False)
-        binary = compile(replace(build, launches=1, twin_launches=0, delivery=bool(build.recipe)))
-        if isinstance(binary, Failure):
+        (build,) = self.builds(build)
+        parameters = (ParameterFile(WEIGHTS_SCOPE, build.weights),) if build.weights else ()
+        if isinstance(binary := compile(build), Failure):
             return Check("unverified", binary.reason)
         callee, layers, norms = Callee(binary, parameters, pace=MODEL), model.graph.layers(), []
         for reference in model.references:

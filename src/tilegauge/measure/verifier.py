@@ -246,7 +246,7 @@ class Verifier:
         return f"{STOCK_BUILD} with {' '.join(added)}" if added else STOCK_BUILD
 
     @cached_property
-    def _layers(self) -> LayerCheck:
+    def layers(self) -> LayerCheck:
         return LayerCheck(self._scenario, self.answers, self._settings)
 
     def by_layers(self, build: Build, verdict: Verdict, compile: Compile) -> Verdict:
@@ -256,7 +256,7 @@ class Verifier:
         """
         if not verdict.binary:
             return verdict
-        check = self._layers.refined(verdict, build, compile, self._outputs)
+        check = self.layers.refined(verdict, build, compile, self._outputs)
         return replace(Verdict.of(check, verdict.binary), call_ns=verdict.call_ns)
 
     def _outputs(self, callee: Callee, case: Case) -> list[Array]:

@@ -42,7 +42,7 @@ class FinalBuilds:
         self, session: Session, scenario: Scenario, budget: Budget, runs: bool = True, is_timed: bool = True
     ) -> None:
         session = session if runs else replace(session, target=session.target.unchecked())
-        self._ahead = None if session.cluster else CompilesAhead(session.compiler, threads=2)
+        self._ahead = None if session.cluster else CompilesAhead(session.compiler, threads=3)
         self._session = replace(session, executor=replace(session.executor, ahead=self._ahead))
         self._scenario, self._budget, self.runs, self._is_timed = scenario, budget, runs, is_timed
         with budget.stage("planning"):
@@ -163,9 +163,12 @@ class FinalBuilds:
         try:
             self._ahead.start(self._uncompiled(build), timeout_s)
             self._ahead.start(self.rewrite_check.builds(config), timeout_s, taken=1)
-            self.verifier  # noqa: B018
+            with self._budget.stage("verifying"):
+                layers = [] if config in self._verdicts else self.verifier.layers.builds(build)
+            self._ahead.start(layers, timeout_s)
             self.rewrite_check.prepare(config)
             yield
+            self._ahead.take(layers, self._budget.report_progress)  # the check finds it in the cache
         finally:
             self._ahead.drop()
 

@@ -54,7 +54,7 @@ def _result(op: Op, values: Mapping[Value, Array]) -> ArrayLike:
             widths = list(zip(op.integers("static_low"), op.integers("static_high"), strict=True))
             return np.pad(operands[0], widths, constant_values=_value(op.body[-1].operands[0], dict(values)))
         case "flow.tensor.bitcast" if (dtype := op.results[0].type.dtype) and operands[0].itemsize == 1:
-            codes = unsigned(operands[0])[..., None] >> np.arange(0, 8, dtype.bits, np.uint8) & 2**dtype.bits - 1
+            codes = unsigned(operands[0])[..., None] >> np.arange(0, 8, dtype.bits, dtype=np.uint8) & 2**dtype.bits - 1
             return np.reshape(codes, _shape(op, iter(())))
         case "linalg.softmax":
             return _softmax(operands[0], (op.integer("dimension") or 0,))
@@ -115,7 +115,7 @@ def _by_loops(x: Array, map: AffineMap, extents: Sequence[int]) -> Array:
             strides[loop] += step * stride
     if math.prod(shape) > max(x.size, _MOST_WINDOW_ELEMENTS):
         raise NotEvaluated("windows that would fill the memory")
-    return np.lib.stride_tricks.as_strided(x[(*starts, ...)], shape, strides, writeable=False)
+    return np.lib.stride_tricks.as_strided(np.asarray(x[tuple(starts)]), shape, strides, writeable=False)
 
 
 def _written(x: Array, map: AffineMap, extents: Sequence[int], shape: Sequence[int]) -> Array:
