@@ -34,6 +34,7 @@ MODULES = {
     "decoders": "lengths",
     "layers": "layers",
     "kernels": "kernels",
+    "calls": "calls",
     "scaling": "scaling",
     "workgroups": "scaling",
     "random_graphs": "differential",

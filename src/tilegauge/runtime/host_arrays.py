@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -56,8 +54,8 @@ class CopiedArrays:
         value = self._module.device.download(item)
         return as_array(value, dtype).copy() if isinstance(value, dict) else np.array(value, dtype)
 
-    def outputs(self, items: Sequence[Any], dtypes: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        return list(map(self.array, items, dtypes))
+    def outputs(self, items: list[Any], types: list[tuple[str, Any]], inputs: list[Any]) -> dict[str, Any]:
+        return {name: self.array(item, dtype) for (name, dtype), item in zip(types, items, strict=False)}
 
 
 class SharedArrays(CopiedArrays):
@@ -97,29 +95,37 @@ class SharedArrays(CopiedArrays):
         )
         return rt.HalBufferView(buffer, like.shape, element_type(like.dtype))
 
-    def outputs(self, items: Sequence[Any], dtypes: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def outputs(self, items: list[Any], types: list[tuple[str, Any]], inputs: list[Any]) -> dict[str, Any]:
         """Large outputs stay where they are, unless the user collects them, since the device's pool never shrinks."""
-        sizes = [getattr(item, "byte_length", 0) for item in items]
-        are_kept = max(sizes, default=0) >= _LARGE_BYTES and len(self._held) <= len(items)
-        are_kept = are_kept and not _share_memory([*inputs, *items])  # a module may return an input, or a tensor twice
-        arrays = []
-        for item, dtype, size_bytes in zip(items, dtypes, sizes, strict=False):
-            if not size_bytes:
-                arrays.append(self.array(item, dtype))
-            elif are_kept and size_bytes >= _LARGE_BYTES:
+        outputs, may_stay = {}, None
+        for at, (name, dtype) in enumerate(types):
+            item = items[at]
+            size_bytes = getattr(item, "byte_length", 0)
+            if size_bytes >= _LARGE_BYTES and may_stay is None:
+                # A module may return an input, or one tensor twice.
+                may_stay = len(self._held) <= len(items) and not _share_memory(inputs + items)
+            if size_bytes >= _LARGE_BYTES and may_stay:
                 memory = _OutputMemory(item.map(), size_bytes, self._module, self._held)
-                arrays.append(np.ndarray(item.shape, dtype, np.asarray(memory)))
+                outputs[name] = np.ndarray(item.shape, dtype, np.asarray(memory))
+            elif size_bytes:
+                outputs[name] = np.ndarray(item.shape, dtype, item.map()).copy()
             else:
-                arrays.append(np.ndarray(item.shape, dtype, item.map()).copy())
-        return arrays
+                outputs[name] = self.array(item, dtype)
+        return outputs
 
 
 def _address(mapping: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
-def _share_memory(items: Sequence[Any]) -> bool:
+def _share_memory(items: list[Any]) -> bool:
     """Says whether any two of the large items overlap."""
-    large = [item for item in items if getattr(item, "byte_length", 0) >= _LARGE_BYTES]
-    spans = sorted([(_address(item.map()), item.byte_length) for item in large])
-    return any(start + size_bytes > next_start for (start, size_bytes), (next_start, _) in pairwise(spans))
+    spans = [
+        (_address(item.map()), item.byte_length) for item in items if getattr(item, "byte_length", 0) >= _LARGE_BYTES
+    ]
+    end = 0
+    for start, size_bytes in sorted(spans):
+        if start < end:
+            return True
+        end = start + size_bytes
+    return False

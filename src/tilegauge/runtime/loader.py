@@ -68,9 +68,9 @@ class Model:
         if any(port["dtype"] not in np.sctypeDict for port in (*self.inputs, *self.outputs)):
             import ml_dtypes  # noqa: F401 - it comes with IREE's runtime, and gives NumPy such types as bfloat16
         self._manifest = manifest
-        self._input_names = dict.fromkeys(port["name"] for port in self.inputs).keys()
-        self._output_names = [port["name"] for port in self.outputs]
-        self._output_dtypes = [np.dtype(port["dtype"]) for port in self.outputs]
+        # A number that is no tensor is converted to its type.
+        self._number_types = {port["name"]: port["dtype"] if port["shape"] is None else None for port in self.inputs}
+        self._output_types = [(port["name"], np.dtype(port["dtype"])) for port in self.outputs]
         self._instances: dict[int, _Instance] = {}  # by the process
         self._state_holder: _Instance | None = None  # the one whose state a call has changed
         weakref.finalize(self, _release_instances, self._instances)
@@ -109,11 +109,8 @@ class Model:
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         """Raises ValueError for inputs that the model does not allow. Nothing has then changed."""
-        if inputs.keys() != self._input_names:
-            raise ValueError(f"the inputs are {', '.join(self._input_names)}; not {', '.join(inputs) or 'none'}")
-        arrays = [
-            np.asarray(inputs[port["name"]], port["dtype"] if port["shape"] is None else None) for port in self.inputs
-        ]
+        if inputs.keys() != self._number_types.keys():
+            raise ValueError(f"the inputs are {', '.join(self._number_types)}; not {', '.join(inputs) or 'none'}")
         instance = self._instance()
         with instance.lock:
             if self._state_holder not in (None, instance):
@@ -121,15 +118,20 @@ class Model:
             if not instance.module:
                 self.reset()
             try:
-                return self._run(instance, arrays, inputs)
+                return self._run(instance, inputs)
             except Refusal as refusal:
                 reason = refusal_reason(str(refusal))
         # From out here, it holds nothing of the device's.
-        raise ValueError(_with_shapes(reason, dict(zip(self._input_names, arrays, strict=True))))
+        raise ValueError(_with_shapes(reason, {name: np.shape(inputs[name]) for name in self._number_types}))
 
-    def _run(self, instance: _Instance, arrays: list[Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    def _run(self, instance: _Instance, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A tiny model feels every line here, so what the last call has checked is not checked again."""
         manifest, module, exchange = self._manifest, instance.module, instance.arrays
-        types = [(array.shape, array.dtype) for array in arrays]
+        arrays, types, items = [], [], []
+        for name, number_type in self._number_types.items():
+            array = np.asarray(inputs[name], number_type)
+            arrays.append(array)
+            types.append((array.shape, array.dtype))
         if types != instance.types:
             _require_types(self.inputs, arrays)
             shapes = [array.shape for array in arrays]
@@ -137,16 +139,15 @@ class Model:
             instance.types = types
         for name in manifest["changed_inputs"]:
             _require_own_memory(name, inputs)
-        items = [
-            array.item() if self.inputs[at]["shape"] is None else exchange.item(at, array)
-            for at, array in enumerate(arrays)
-        ]
+        for at, number_type in enumerate(self._number_types.values()):
+            items.append(arrays[at].item() if number_type else exchange.item(at, arrays[at]))
         results = module.device.items(module.call(instance.route, items))
         if manifest["has_state"]:
             self._state_holder = instance
         for name in manifest["changed_inputs"]:
-            inputs[name][...] = exchange.array(items[list(self._input_names).index(name)], inputs[name].dtype)
-        return dict(zip(self._output_names, exchange.outputs(results, self._output_dtypes, items), strict=False))
+            inputs[name][...] = exchange.array(items[list(self._number_types).index(name)], inputs[name].dtype)
+        outputs: dict[str, Any] = exchange.outputs(results, self._output_types, items)
+        return outputs
 
 
 def _refuse_if_unable(manifest: dict[str, Any]) -> None:
@@ -184,9 +185,9 @@ def _require_own_memory(name: str, inputs: dict[str, Any]) -> None:
         raise ValueError(f"the model changes {name}, so that must not share its memory with {shared[0]}")
 
 
-def _with_shapes(reason: str, arrays: dict[str, Any]) -> str:
-    named = [name for name in arrays if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", reason)]
-    return f"{reason}; the shapes are {', '.join(f'{name} {list(arrays[name].shape)}' for name in named or arrays)}"
+def _with_shapes(reason: str, shapes: dict[str, Any]) -> str:
+    named = [name for name in shapes if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", reason)]
+    return f"{reason}; the shapes are {', '.join(f'{name} {list(shapes[name])}' for name in named or shapes)}"
 
 
 def load(threads: int | None = None) -> Model:

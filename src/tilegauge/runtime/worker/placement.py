@@ -23,6 +23,7 @@ from tilegauge.runtime.worker.runtime import HalDevice, takes_fences
 
 _SHORT_NS = 1_000_000  # a longer call does not feel a wake-up
 _TINY_NS = 150_000  # a longer call gains more from further threads than it costs to wake them
+_QUICK_LOAD_NS = 100_000_000  # initializers that take more CPU time pack too many weights to be run twice
 # A tiny function is timed on the workers and on the caller's thread in alternation, and again from time to time.
 _BLOCK_CALLS, _TRIAL_CALLS, _PERIOD_CALLS = 4, 16, 4096
 _HAS_SCHEDULER = hasattr(os, "SCHED_BATCH")
@@ -54,9 +55,9 @@ class Route:
     def record(self, is_inline: bool, elapsed_ns: int) -> None:
         if not is_inline:
             self.workers_ns = min(self.workers_ns, elapsed_ns)
-        elif elapsed_ns < 10 * self.tiny_ns:
-            self.inline_ns = min(self.inline_ns, elapsed_ns)
-        else:  # the work depends on the inputs' values
+        elif elapsed_ns < self.inline_ns:
+            self.inline_ns = elapsed_ns
+        elif elapsed_ns > 10 * self.tiny_ns:  # the work depends on the inputs' values
             self.workers_ns, self.tiny_calls = math.inf, 0
 
 
@@ -79,7 +80,9 @@ class LoadedModule:
 
     def reset(self) -> None:
         self._context = None  # two contexts would hold the packed weights twice
+        start = time.process_time_ns()
         self._context = self.device.context(self._module, self._parameters, self._on_trace)
+        self._loads_quickly = time.process_time_ns() - start < _QUICK_LOAD_NS
 
     def route(self, function: str, shapes: Iterable[Sequence[int]] = (), may_run_inline: bool = False) -> Route:
         """The caller's thread has a context of its own, so a function with state must not run inline."""
@@ -92,7 +95,7 @@ class LoadedModule:
             queued = lookup(f"{function}$async") if workers else None
             queued = queued or entry
             tiny_ns = _SHORT_NS if workers == 1 else _TINY_NS
-            tiny_ns = tiny_ns if workers and may_run_inline else 0
+            tiny_ns = tiny_ns if workers and may_run_inline and self._loads_quickly else 0
             self._routes[key] = Route(entry, queued, takes_fences(entry), takes_fences(queued), tiny_ns)
         return self._routes[key]
 

@@ -220,8 +220,11 @@ class HalDevice:
         return rt.HalBufferView(buffer, value["shape"], element_type(value["dtype"]))
 
     def items(self, results: Any) -> list[Any]:
-        items = map(results.get_variant, range(len(results)))
-        return [item if isinstance(item, (int, float)) else item.deref(self.rt.HalBufferView) for item in items]
+        items = []
+        for index in range(len(results)):
+            item = results.get_variant(index)
+            items.append(item if isinstance(item, (int, float)) else item.deref(self.rt.HalBufferView))
+        return items
 
     def download(self, item: Any) -> Value:
         """Returns the item as a value. Its bytes are the device's own, and last as long as the item."""
