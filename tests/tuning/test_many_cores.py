@@ -102,16 +102,16 @@ def test_a_named_family_has_its_own_caches_and_the_host_has_the_systems():
     assert (chip_of("znver3").l2_bytes, chip_of("sapphirerapids").l2_bytes) == (512 << 10, 2 << 20)
 
 
-WINDOWS = """g (float[1,40,{h},{w}] x, float[1,20,{n}] sound) => (
+WINDOWS = """g (float[1,40,{h},{w}] x, float[1,20,{n}] sound, float[2,20,{n}] sounds) => (
         float[1,40,?,?] a, float[1,80,?,?] b, float[1,20,?,?] c, float[1,40,?,?] d,
-        float[1,40,1,1] e, float[1,24,?] f, float[1,24,?] t) {{
+        float[1,40,1,1] e, float[1,24,?] f, float[2,24,?] t) {{
     fours = Conv<pads=[1,1,1,1], group=10>(x, of_fours, bias)  a = Add(fours, x)
     b = Conv<pads=[0,3,0,3], strides=[1,2], dilations=[1,2], group=40>(x, doubling)
     c = Conv<group=20>(x, halving)
     d = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(x)
     e = GlobalMaxPool(x)
-    f = Conv<pads=[9,9], dilations=[3]>(sound, long)
-    t = ConvTranspose<strides=[4], pads=[2,2]>(sound, spreading)
+    bent = LeakyRelu(sound)  f = Conv<pads=[9,2], dilations=[2]>(bent, long)
+    t = ConvTranspose<strides=[4], pads=[2,2]>(sounds, spreading)
 }}"""
 FILTERS = {"of_fours": normal(40, 4, 3, 3), "bias": normal(40), "doubling": normal(80, 1, 1, 4)}
 FILTERS |= {"halving": normal(20, 2, 2, 2), "long": normal(24, 20, 7), "spreading": normal(20, 24, 8)}
@@ -131,7 +131,7 @@ def test_windows_are_right_where_workgroups_share_rows_and_channels(is_open, mon
         binary = session.compile(space.build(plan))
     grouped = [config for name, config in plan.choices if len(space.rewrites[name].match.loops.parallel) == 5]
     assert [config.form for config in grouped] == ["stencil"] * 3 and not space.not_in_force(plan, binary)
-    for h, w, n in [(3, 27, 50), (2, 2, 1), (9, 40, 333)] if is_open else [sizes.values()]:
-        inputs = [normal(1, 40, h, w), normal(1, 20, n)]
+    for h, w, n in [(3, 27, 50), (2, 2, 2), (9, 40, 333)] if is_open else [sizes.values()]:
+        inputs = [normal(1, 40, h, w), normal(1, 20, n), normal(2, 20, n)]
         for ours, theirs in zip(outputs(binary.path, inputs), onnx_answers(path, inputs), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)

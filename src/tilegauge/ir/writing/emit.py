@@ -371,6 +371,21 @@ class Function:
         where = " ".join(map(self._mixed, (starts or [0] * len(shape), shape, steps or [1] * len(shape))))
         return self._tensor("slice", f"tensor.extract_slice {value.name}{where} : {value.type} to {type}", type)
 
+    def between(self, value: Value, before: int, after: int, literal: str) -> Value:
+        """Returns the tensor's elements in a row, between so many of one number. Its producer may write them there."""
+        dtype, count = value.type.dtype, value.type.elements
+        type, number = TensorType((before + count + after,), dtype), self.scalar("outside", f"arith.constant {literal}")
+        whole = self._tensor("room", f"flow.tensor.empty : {self._sized(type)}", type)
+        pieces = [(before, self.reshape(value, [count]))]
+        for start, length in ((0, before), (before + count, after)):
+            if length:
+                end = TensorType((length,), dtype)
+                pieces.append((start, self._tensor("outside", f"flow.tensor.splat {number} : {end}", end)))
+        for start, piece in pieces:
+            update = f"flow.tensor.update {piece.name}, {whole.name}[{self.size(start)}] : {self._sized(piece.type)}"
+            whole = self._tensor("padded", f"{update} -> {whole.name} as {self._sized(type)}", type)
+        return whole
+
     def pad(self, value: Value, operand: Operand, outside: int = 0) -> Value:
         """Applies the padding of the operand's axes."""
         type = operand.with_padding_applied().type

@@ -60,6 +60,8 @@ def padded_image(
     dtype = recoding.stored if target else image.type.dtype
     lanes = cpu.vector_bytes // dtype.size_bytes
     padding = Padding(cpu, match, lanes)
+    if dtype.is_float and not target and padding.ends:
+        return fn.reshape(fn.between(image, *padding.ends, match.outside or f"0.0 : {dtype}"), padding.type.shape)
     zero_point = match.lhs.encoding.zero_point if match.lhs.encoding and not match.outside else 0
     up_to_zero_point = replace(match, epilogue=match.epilogue[:zero_point])
     operands = [image, *epilogue_values(up_to_zero_point, arguments)]
@@ -86,6 +88,17 @@ class Padding:
         self._each = max(1, math.ceil(self._span / max(1, typical(self._length))))
         self._pieces = ceil_div(self._length, self._span)
         self.workgroups = ceil_div(self._rows, self._each) * self._pieces
+
+    @property
+    def ends(self) -> tuple[int, int] | None:
+        """The elements before the image and after it, if it lies in one piece between fixed numbers of them."""
+        image = self._image.type
+        before = self._image.axes[self._last].pad * row_major(image.shape)[self._last]
+        after = self.type.elements - image.elements - before
+        is_in_one_piece = self._rows == 1 == product(image.shape[: self._last])
+        if is_in_one_piece and isinstance(before, int) and isinstance(after, int) and after >= 0:
+            return before, after
+        return None
 
     def rows(self, code: Executable) -> AbstractContextManager[Index]:
         """Opens the loop over a workgroup's rows."""
