@@ -34,7 +34,7 @@ func.func @main(%a: tensor<8x16xf32>, %b: tensor<16x8xf32>, %c: tensor<8x8xf32>)
 SIZES = ["4", "5", "6"]
 # Each verb's arguments, and the folder that it fills.
 COMMANDS = {
-    "tune": ("tune matmul --m 8 --n 8 --k 8 --name net --budget 0.2s -o work/out", "out/net"),
+    "tune": ("tune matmul --m 8 --n 8 --k 8 --name net --budget 3s -o work/out", "out/net"),
     "build": ("build net.mlir -o work/out", "out/net"),
     "extract": ("extract net.mlir -o work/out", "out"),
     "bench": (f"bench matmul --m {','.join(SIZES)} --n 4 --k 4 -o work/log.csv --append --format json", "."),

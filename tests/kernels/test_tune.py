@@ -67,7 +67,7 @@ def test_stock_iree_rebuilds_the_winner(cli, stock_tools, seeds_win):
     again = cli(f"tune {LAYER} --budget 10m -o out --format json").rows[0]
     assert again["resumed_candidates"] == again["candidates"] > 0 and again["samples_ns"] != row["samples_ns"]
     for change in ("-j 1", "--fresh"):
-        assert cli(f"tune {LAYER} --budget 1s -o out --format json {change}").rows[0]["resumed_candidates"] == 0
+        assert cli(f"tune {LAYER} --budget 10m -o out --format json {change}").rows[0]["resumed_candidates"] == 0
 
 
 @pytest.mark.fast

@@ -140,15 +140,16 @@ def test_one_failed_profile_costs_no_other_build(brief, monkeypatch):
 
 
 @pytest.mark.idle
-def test_every_verb_notices_a_busy_host(cli):
+def test_every_verb_notices_a_busy_host(cli, short_search):
     path = save_onnx("g (float[512,512] x) => (float[512,512] y) { y = MatMul(x, w) }", w=normal(512, 512))
     kernel = "matmul --m 256 --n 256 --k 256 --peer"
     lines = (
         f"profile {path} --peer",
         f"bench {kernel}",
-        f"tune {kernel} --budget 2s",
+        f"tune {kernel} --budget 10m",
         f"compare {path} {path} --budget 1s",
     )
+    assert cli(lines[2]).status == 0  # a finished search goes straight to its final timing
     with ExitStack() as stack:
         for _ in range(3 * len(allowed_cpus())):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
