@@ -101,12 +101,14 @@ def test_the_users_own_inputs_can_leave_a_check_blind_too():
 def test_when_the_default_build_fails_our_rewrite_is_not_the_reference(wrap_compiler, monkeypatch):  # noqa: F811
     wrap_compiler(
         "is_whole = not any(arg.startswith('--compile-to') for arg in args) and '-o' in args\n"
-        "if is_whole and not any('opt-' in arg or arg.startswith('@') or 'module.mlir' in arg for arg in args):\n"
+        "flags = [*args, open('flags.txt').read()] if '@flags.txt' in args else args\n"
+        "if is_whole and not any('opt-' in flag or 'module.mlir' in flag for flag in flags):\n"
         "    sys.exit('error: unlucky')"
     )
     monkeypatch.setattr(
         "tilegauge.ir.writing.executable.Executable.multiply_add", lambda self, left, right, total: total
     )
+    monkeypatch.setattr("tilegauge.tuning.rewrite_check.RewriteCheck.faults", lambda *_: {})  # it would see this first
     row = tuned(two_layers().write("m.mlir"))
     statuses = {trial["config"].split()[0]: trial["status"] for trial in row["trials"]}
     assert (statuses["default"], statuses["rewritten"]) == ("compile_failed", "wrong")

@@ -67,9 +67,10 @@ def test_a_fault_at_untuned_sizes_is_not_delivered(ours_wins, layers, own_cache,
 
     monkeypatch.setattr(Executable, "tile", without_tail)
     monkeypatch.setattr("tilegauge.targets.cpu.microkernels.base._MANY_ROWS", 2)
+    monkeypatch.setattr("tilegauge.tuning.rewrite_check.RewriteCheck.faults", lambda *_: {})  # it would see this first
     (row,) = tilegauge.tune("model.onnx", dims={"batch": 1, "tokens": [16, 64]}).results
     assert (row["status"], row["rewrites"]) == ("ok", [])
-    assert any("on untuned sizes (tokens=1)" in trial["reason"] for trial in row["trials"])
+    assert any("on untuned sizes (tokens=1)" in dropped["reason"] for dropped in row["dropped_rules"])
 
 
 def test_sizes_that_differ_between_cases_stay_open_and_others_are_fixed(session, layers):
