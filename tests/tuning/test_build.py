@@ -40,14 +40,14 @@ def layers():
     return save_onnx(LAYERS, first=normal(16, 24), second=normal(24, 40))
 
 
-def spoil(monkeypatch, fault):
-    """The first rewrite has the fault in the model, and not when it is checked alone."""
+def spoil(monkeypatch, fault, is_spoiled=lambda space, config: True):
+    """The first match's rewrites have the fault in the model, and not when they are checked alone."""
     swap = MatchSpace.swap
 
     def spoiled(self, config, name):
         made = swap(self, config, name)
         symbols = {symbol: text.replace(*fault) for symbol, text in made.symbols.items()}
-        return replace(made, symbols=symbols) if name == "rewrite_0" else made
+        return replace(made, symbols=symbols) if name == "rewrite_0" and is_spoiled(self, config) else made
 
     monkeypatch.setattr(MatchSpace, "swap", spoiled)
 
@@ -99,8 +99,7 @@ def test_a_rewrite_that_fails_is_dropped_and_named(cli, monkeypatch, reason):
     outcome = cli(f"build {two_layers().write('m.mlir')}")
     (row,) = tilegauge.load("built").results
     assert (outcome.status, row["status"], [rewrite["rule"] for rewrite in row["rewrites"]]) == (0, "ok", ["rewrite_1"])
-    (dropped,) = row["dropped_rules"]
-    assert dropped["rule"] == "rewrite_0" and dropped["reason"].startswith(reason)
+    assert {(one["rule"], one["reason"][: len(reason)]) for one in row["dropped_rules"]} == {("rewrite_0", reason)}
     assert "Dropped rewrite_0" in outcome.out
     assert "@rewrite_0" not in Path("built/m/rewrites.mlir").read_text()
 
@@ -110,7 +109,15 @@ def test_tune_delivers_what_build_would_when_it_has_no_time_to_search(monkeypatc
     spoil(monkeypatch, FAULTS["compile_failed: "])
     (row,) = tilegauge.tune(two_layers().write("m.mlir"), fresh=True).results
     assert (row["status"], [rewrite["rule"] for rewrite in row["rewrites"]]) == ("ok", ["rewrite_1"])
-    assert [dropped["rule"] for dropped in row["dropped_rules"]] == ["rewrite_0"]
+    assert {dropped["rule"] for dropped in row["dropped_rules"]} == {"rewrite_0"}
+
+
+def test_a_rewrite_that_fails_gives_way_to_the_next_best(monkeypatch):
+    spoil(monkeypatch, FAULTS["wrong: "], lambda space, config: config.layout == space.seeds()[0].layout)
+    (row,) = tilegauge.build(two_layers().write("m.mlir"), output="out").results
+    (dropped,) = row["dropped_rules"]
+    assert (row["status"], dropped["rule"], len(row["rewrites"])) == ("ok", "rewrite_0", 2)
+    assert row["knobs"]["choices"]["rewrite_0"]["form"] != dropped["config"].split()[0]
 
 
 def test_a_check_that_cannot_tell_keeps_our_build(ours_wins):

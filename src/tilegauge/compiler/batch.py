@@ -16,7 +16,7 @@ from tilegauge.compiler.gpu_code import dump_flags, read_kernels
 from tilegauge.compiler.recipe import MODULE, ROUNDED_SCOPE, SPEC_FILE, import_flags, write_recipe
 from tilegauge.compiler.rewrites import REWRITE_FLAG
 from tilegauge.compiler.spec import dropped_entries, spec_flag, spec_option, spec_text
-from tilegauge.core.digest import digest, file_digest
+from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import write_whole
 from tilegauge.ir.marks import REWRITES_FILE, SHARED_PREFIX, STEP_ATTRIBUTE
@@ -85,7 +85,7 @@ class Batch:
         """What became of each build, once the compiler has succeeded. The binaries' files are still in the folder."""
         if not self._module.is_file():
             raise TilegaugeError("the compiler wrote no module; check the extra compiler flags")
-        module_digest, lowered, dropped = file_digest(self._module), self._lowered(), self._dropped()
+        module_digest, lowered, dropped = content_digest(self._module), self._lowered(), self._dropped()
         kernels, counts = read_kernels(self._folder, lowered), self._dispatch_counts()
         compile_ns = compile_s * 1e9 + ((self._abi and self._abi.compile_ns) or 0)
         code = {named.function: _code_of(named.function, lowered) for named in self._named if named.can_batch}

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from tilegauge.compiler.build import Binary
-from tilegauge.core.digest import file_digest
+from tilegauge.core.digest import content_digest, file_digest
 from tilegauge.core.errors import TilegaugeError, explained
 from tilegauge.core.files import locked, make_folder, remove_folder, write_whole
 from tilegauge.core.releases import RELEASES_FOLDER
@@ -79,7 +79,7 @@ class BuildCache:
     def adopt(self, file: Path) -> Path:
         """Moves a module, or the IR of a phase, into the cache, and returns its place there."""
         folder = make_folder(self.root / "phases") if file.suffix == ".mlir" else self._modules
-        return file.replace(folder / f"{file_digest(file)}{file.suffix}")
+        return file.replace(folder / f"{content_digest(file)}{file.suffix}")
 
     def claim(self, key: str, binary: Binary) -> Binary:
         """Notes that this process needs the module for one build. Other builds and runs may need the same module."""

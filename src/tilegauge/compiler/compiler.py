@@ -44,6 +44,7 @@ class Compiler:
         self.cache = cache
         self.triton = Triton(cache, jobs)
         self._target_identity = target_identity
+        self._children: set[Child] = set()  # of every thread that compiles, since they share the jobs
         self._named_files = functools.cache(named_files_digest)  # as they are at their first use in this run
 
     def key(self, build: Build) -> str:
@@ -115,13 +116,16 @@ class Compiler:
         with self.cache.scratch() as scratch:
             try:
                 while (waiting or running) and time.monotonic() < deadline:
-                    while waiting and len(running) < jobs:
+                    while waiting and not (running and len(self._children) >= jobs):
                         members = waiting.popleft()
                         batch = Batch(members, make_folder(scratch / os.urandom(4).hex()), self._abi_of(members[0]))
                         command = [self.toolchain.compiler, *batch.arguments()]
                         if self.toolchain.is_too_old:  # it leaves out the kernels' names with the symbols
                             command.append("--iree-llvmcpu-debug-symbols=true")
-                        running[Child(command, seconds_for(timeout_s, members), batch.working_folder)] = batch
+                        child = Child(command, seconds_for(timeout_s, members), batch.working_folder)
+                        running[child] = batch
+                        self._children.add(child)
+                        child.ended.add_done_callback(lambda ended: self._children.discard(ended.result()))
                     ended, _ = futures.wait([child.ended for child in running], _PROGRESS_S, futures.FIRST_COMPLETED)
                     on_poll()
                     for child in (future.result() for future in ended):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 from tilegauge.core.digest import content_digest, digest
@@ -42,6 +43,8 @@ def named_files_digest(flags: Sequence[str]) -> str:
 def linked_objects(source: Path, content: str) -> list[Path]:
     """Returns the files that the text's `hal.executable.object`s name. `content` is its digest."""
     with source.open("rb") as stream:
+        if not source.stat().st_size or mmap(stream.fileno(), 0, access=ACCESS_READ).find(b"executable.object") < 0:
+            return []
         lines = (line for line in stream if b"executable.object" in line or line.lstrip().startswith(b"path"))
         names = [os.fsdecode(name) for line in lines for name in re.findall(rb'path = "([^"\0]+)"', line)]
     return [Path(name) for name in names if os.path.isfile(name)]

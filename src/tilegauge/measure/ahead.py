@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Collection, Sequence
 from concurrent import futures
-from copy import copy
 
 from tilegauge.compiler.build import Build, Limit, Outcomes, Poll
 from tilegauge.compiler.compiler import Compiler
@@ -23,18 +22,14 @@ class CompilesAhead:
         self._pending: dict[futures.Future[Outcomes], Collection[Build]] = {}
         self._is_dropping = threading.Event()
 
-    def start(self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf, taken: int = 0) -> None:
-        """So many of the compiler's jobs are `taken` by other builds."""
-        compiler = copy(self._compiler)
-        compiler.jobs = max(1, compiler.jobs - taken)
-
+    def start(self, builds: Sequence[Build], timeout_s: Limit, deadline: float = math.inf) -> None:
         def give_up_if_dropped() -> None:
             if self._is_dropping.is_set():
                 raise futures.CancelledError
 
         def work() -> Outcomes:
             with hostlock.busy():
-                return compiler.compile(builds, timeout_s, deadline, give_up_if_dropped)
+                return self._compiler.compile(builds, timeout_s, deadline, give_up_if_dropped)
 
         self._pending[self._pool.submit(work)] = set(builds)
 

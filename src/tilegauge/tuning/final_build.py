@@ -160,13 +160,18 @@ class FinalBuilds:
         if not self._ahead or self._session.compiler.jobs_for(build) == 1:
             yield
             return
+        # The model's compile takes longest, and most of it is serial, so it keeps a core to itself.
+        has_third_core = self._session.compiler.jobs > 2
         try:
             self._ahead.start(self._uncompiled(build), timeout_s)
-            self._ahead.start(self.rewrite_check.builds(config), timeout_s, taken=1)
+            if has_third_core:
+                self._ahead.start(self.rewrite_check.builds(config), timeout_s)
             with self._budget.stage("verifying"):
                 layers = [] if config in self._verdicts else self.verifier.layers.builds(build)
             self._ahead.start(layers, timeout_s)
             self.rewrite_check.prepare(config)
+            if not has_third_core:
+                self._ahead.start(self.rewrite_check.builds(config), timeout_s)
             yield
             self._ahead.take(layers, self._budget.report_progress)  # the check finds it in the cache
         finally:
@@ -210,6 +215,10 @@ class FinalBuilds:
                 self.verifier.release_all_but([])  # each build of a model is as large as its weights
             return self._verdict(Plan.of({rule: choices[rule] for rule in rules}))
 
-        culprits = fewest(list(choices), lambda rules: not verdict_with(rules).binary)
+        def fails(rules: Sequence[str]) -> bool:
+            return not verdict_with(rules).binary
+
+        replaced = [rule for rule in choices if any(rule == one["rule"] for one in self.dropped)]
+        culprits = fewest(replaced if replaced and fails(replaced) else list(choices), fails)
         verdict = verdict_with(culprits)
         self.drop(culprits[-1], str(choices[culprits[-1]]), f"{verdict.status}: {verdict.reason}")
