@@ -113,11 +113,11 @@ def test_tune_delivers_what_build_would_when_it_has_no_time_to_search(monkeypatc
 
 
 def test_a_rewrite_that_fails_gives_way_to_the_next_best(monkeypatch):
-    spoil(monkeypatch, FAULTS["wrong: "], lambda space, config: config.layout == space.seeds()[0].layout)
+    spoil(monkeypatch, FAULTS["wrong: "], lambda space, config: config == space.seeds()[0])
     (row,) = tilegauge.build(two_layers().write("m.mlir"), output="out").results
     (dropped,) = row["dropped_rules"]
     assert (row["status"], dropped["rule"], len(row["rewrites"])) == ("ok", "rewrite_0", 2)
-    assert row["knobs"]["choices"]["rewrite_0"]["form"] != dropped["config"].split()[0]
+    assert row["rewrites"][0]["config"] != dropped["config"]
 
 
 def test_a_check_that_cannot_tell_keeps_our_build(ours_wins):

@@ -34,6 +34,10 @@ class MatchChoices(ABC):
     @abstractmethod
     def seeds(self) -> Sequence[Any]: ...
 
+    def fallbacks(self) -> Sequence[Any]:
+        """Returns the seeds, with those that are worth a try only once the faster ones have failed."""
+        return self.seeds()
+
     @abstractmethod
     def neighbours(self, config: Any) -> Sequence[Any]: ...
 

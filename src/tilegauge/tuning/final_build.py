@@ -182,14 +182,20 @@ class FinalBuilds:
         return config if choices == _choices(config) else Plan.of({rule: own for rule, own in choices.items() if own})
 
     def _next_best(self, rule: str, config: Config) -> Config | None:
-        """Returns the choice, unless it has been dropped. Then it is the first seed of a layout that has not failed."""
+        """Returns the choice, unless it has been dropped. Then it is the first seed of a layout that has not failed.
+
+        A match with only one layout gets a second try with other tiles.
+        """
         if not (reason := self._reason_against(rule, config)):
             return config
         if reason == NOT_APPLIED or not isinstance(self.space, PlanSpace) or rule not in self.space.rewrites:
             return None
-        seeds: Sequence[Config] = self.space.rewrites[rule].seeds()
-        failed = {seed.layout for seed in seeds if self._reason_against(rule, seed)}
-        return next((seed for seed in seeds if seed.layout not in failed), None)
+        seeds: Sequence[Config] = self.space.rewrites[rule].fallbacks()
+        failed = [seed for seed in seeds if self._reason_against(rule, seed)]
+        others = [seed for seed in seeds if all(seed.layout != one.layout for one in failed)]
+        if not others and len(failed) == 1:
+            others = [seed for seed in seeds if seed not in failed]
+        return next(iter(others), None)
 
     def _dropping(self, config: Config, reasons: Mapping[str, str]) -> Config:
         for rule, reason in reasons.items():

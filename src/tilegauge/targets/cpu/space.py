@@ -48,13 +48,15 @@ class MatchSpace(MatchChoices):
         return self._rewrites[precision]
 
     @cached_property
-    def _seeds(self) -> list[CpuConfig]:
+    def _ranked(self) -> list[Rated]:
         rewrites = [rewrite for precision in self._precisions for rewrite in self.rewrites(precision).values()]
-        ranked = mixed((rewrite.seeds() for rewrite in rewrites), _REPEAT_PENALTY)
-        return [config for cycles, config in ranked if cycles <= _HOPELESS * ranked[0][0]]
+        return mixed((rewrite.seeds() for rewrite in rewrites), _REPEAT_PENALTY)
 
     def seeds(self) -> list[CpuConfig]:
-        return self._seeds
+        return [config for cycles, config in self._ranked if cycles <= _HOPELESS * self._ranked[0][0]]
+
+    def fallbacks(self) -> list[CpuConfig]:
+        return [config for _, config in self._ranked]
 
     def precisions(self) -> dict[str, Rated]:
         """Returns the best seed in f32, and in each precision that should be faster on this CPU."""
