@@ -14,7 +14,7 @@ from tilegauge.compiler.recipe import rebuild_of
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings, from_options
-from tilegauge.frontends.delivered import Manifest, delivery_at, open_delivery
+from tilegauge.frontends.delivered import Delivered, Manifest, delivery_at, open_delivery
 from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
 from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
@@ -25,10 +25,13 @@ from tilegauge.measure.answers import DEFAULT_BUILD
 from tilegauge.measure.executor import LocalExecutor
 from tilegauge.measure.rows import outcome, problem_fields, unprepared_row
 from tilegauge.measure.verifier import Verdict
+from tilegauge.precision.request import Request, checked_budget
+from tilegauge.precision.search import Workbench
 from tilegauge.records.result import Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.runtime.backend import CannotRun
 from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.contents import applied_rewrites
 from tilegauge.tuning.final_build import NOT_APPLIED, FinalBuilds
@@ -82,24 +85,35 @@ def _build(
         require_source(Path(file))
     if tuned:
         # The folder's precision is not carried on unasked, and neither are its bounds for that.
-        problem = replace(tuned.problem(options, Path(model) if model else None), in_bf16=False)
+        problem = replace(tuned.problem(options, Path(model) if model else None), in_bf16=False, call_error=0.0)
         settings = tuned.settings(settings, options)
     else:
         problem = from_options(Mlir, {**options, "path": source})
     problems = [problem] if tuned else each_signature(problem)
+    error_budget = checked_budget(options, settings, problems)
     folder, rows = TunedFolder(output, problems, tuned.folder if tuned else None), []
     with open_session(settings, runs=False) as session:
-        suited = tuned.folder if tuned and _suits(tuned.manifest, session) else None
+        suited = tuned.folder if tuned and not error_budget and _suits(tuned.manifest, session) else None
         for problem in problems:
-            row, files = _built_and_checked(session, problem, suited, on_progress)
-            if tuned and tuned.manifest.precision == "bf16" and not options.get("precision"):
-                row["note"] = f"{tuned.folder} is in bf16, and this build in f32; --precision bf16 keeps its precision."
+            request = Request(error_budget, problem) if error_budget else None
+            row, files = _built_and_checked(
+                session, request.problem if request else problem, suited, request, on_progress
+            )
+            if tuned and tuned.manifest.precision != "f32" and not (error_budget or options.get("precision")):
+                row["note"] = _precision_not_kept(tuned)
             rows.append(folder.save(session.collect("tune", list[TuneRow]()), row, files, True))
         return session.collect("tune", rows)
 
 
+def _precision_not_kept(tuned: Delivered) -> str:
+    if not tuned.manifest.error_budget:
+        return f"{tuned.folder} is in bf16, and this build in f32; --precision bf16 keeps its precision."
+    again = f"--max-error {100 * tuned.manifest.error_budget.max_error:g}% and the cases choose its precisions again"
+    return f"{tuned.folder} has given up precision, and this build is in f32; {again}."
+
+
 def _built_and_checked(
-    session: Session, problem: Mlir, tuned: Path | None, on_progress: Listener | None
+    session: Session, problem: Mlir, tuned: Path | None, request: Request | None, on_progress: Listener | None
 ) -> tuple[TuneRow, Path | None]:
     def report_progress(activity: str, share: float) -> None:
         if on_progress:
@@ -108,11 +122,11 @@ def _built_and_checked(
     budget = Budget(time.monotonic(), None, report_progress)
     try:
         with able_to_run(session) as running:
-            row, files = _built(running, problem, tuned, budget, runs=True)
+            row, files = _built(running, problem, tuned, request, budget, runs=True)
             assert isinstance(running.executor, LocalExecutor)
             return with_wrong_node(row, problem, running.settings, running.executor.runner.runtime), files
     except CannotRun as cause:
-        row, files = _built(session, problem, tuned, budget, runs=False)
+        row, files = _built(session, problem, tuned, request, budget, runs=False)
         row["reason"] = row["reason"] or f"this machine cannot run it, so nothing was checked: {cause}"
         return row, files
 
@@ -127,7 +141,7 @@ def _suits(manifest: Manifest, session: Session) -> bool:
 
 
 def _built(
-    session: Session, problem: Mlir, tuned: Path | None, budget: Budget, runs: bool
+    session: Session, problem: Mlir, tuned: Path | None, request: Request | None, budget: Budget, runs: bool
 ) -> tuple[TuneRow, Path | None]:
     """Returns the row, and the files unless the model fails. The rules of `tuned` are kept if they all work."""
     with budget.stage("importing"):
@@ -142,8 +156,11 @@ def _built(
     verdict = _with_own_rules(tuned, scenario, finals) if tuned else None
     if verdict and not verdict.binary:
         row["note"] = f"The rules of {tuned} were not used: {verdict.reason}."
+    config: Config | None = None
     if not (verdict and verdict.binary):
-        config, verdict = finals.first()
+        config, verdict = built = finals.first()
+        if request and verdict.binary:
+            config, verdict = request.spend(Workbench(session, scenario, finals, budget, built))
         row.update({"config": str(config), "knobs": config.knobs()})
         if verdict.binary and isinstance(space, PlanSpace) and isinstance(config, Plan):
             row["rewrites"] = applied_rewrites(space, config)
@@ -165,6 +182,8 @@ def _built(
         row["checked_dims"] = verifier.checked_dims
     origin = open_delivery(problem.source.parent).manifest if problem.is_delivered else None
     add_manifest(session, scenario, verdict.binary, origin)
+    if request and config and verdict.binary.folder:
+        request.describe(row, config, verdict.binary.folder)
     return row, verdict.binary.folder
 
 

@@ -14,6 +14,7 @@ from tilegauge.compiler.build import Binary, Build, Failure, Poll
 from tilegauge.compiler.recipe import SPEC_FILE, rebuild_of
 from tilegauge.compiler.rewrites import read_rewrites
 from tilegauge.compiler.spec import dropped_entries, read_entries
+from tilegauge.core.cases import ErrorFunction
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
 from tilegauge.core.settings import Settings, from_options
@@ -28,6 +29,10 @@ from tilegauge.frontends.scenario import Scenario, in_bf16
 from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.ops import UnreadableIr
 from tilegauge.measure.rows import build_fields, outcome
+from tilegauge.precision.cases import CaseSplit
+from tilegauge.precision.error_budget import ErrorBudget
+from tilegauge.precision.folders import hold_to_budget
+from tilegauge.precision.gauge import Gauge, float_model_of
 from tilegauge.records.result import Result
 from tilegauge.records.schema import CheckRow, Status, untimed
 from tilegauge.runtime.backend import CannotRun, Runtime
@@ -49,7 +54,7 @@ def check(
 
     `folder` is one that `tune` delivered, or the one that holds several. Each gets a row, which has failed unless the
     model compiles with every rewrite and spec entry in force, and answers right. A module that this machine cannot run
-    is `compiled`, or with `run` an error.
+    is `compiled`, or with `run` an error. A folder with a budget of error is held to that on the `cases`.
     """
     refuse_unknown("check", options, CheckOptions)
     settings, folders = Settings.for_models(options), delivery_folders(Path(folder))
@@ -66,11 +71,13 @@ def check(
                 on_progress or (lambda _: None), Progress(delivered.name, "checking", number, len(folders))
             )
             problem = delivered.problem(options, Path(model) if model else None)
-            rows.append(_row(session, delivered, problem, run, report))
+            rows.append(_row(session, delivered, problem, options.get("error_function"), run, report))
         return Result("check", session.machine, {}, rows)
 
 
-def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, on_poll: Poll) -> CheckRow:
+def _row(
+    session: Session, delivered: Delivered, problem: Mlir, function: ErrorFunction | None, must_run: bool, on_poll: Poll
+) -> CheckRow:
     source = problem.source if problem.is_delivered else import_file(problem, session.settings).source
     rebuilt = session.compile(rebuild_of(delivered.folder, source), on_poll)
     row = rules_row(delivered.folder, os.fspath(problem.path), rebuilt)
@@ -81,7 +88,7 @@ def _row(session: Session, delivered: Delivered, problem: Mlir, must_run: bool, 
         if row["status"] == "compiled":
             module = delivered.module if problem.is_delivered and delivered.module.is_file() else rebuilt.path
             with _running(delivered, module, session.settings) as running:
-                _add_verdict(row, running, delivered, problem, module)
+                _add_verdict(row, running, delivered, problem, module, function)
     except CannotRun as cause:
         row["reason"] = f"it could not be run, so no answer was checked: {cause}"
         if must_run:
@@ -107,8 +114,13 @@ def _running(delivered: Delivered, module: Path, settings: Settings) -> Iterator
             yield running
 
 
-def _add_verdict(row: CheckRow, session: Session, delivered: Delivered, problem: Mlir, module: Path) -> None:
+def _add_verdict(
+    row: CheckRow, session: Session, delivered: Delivered, problem: Mlir, module: Path, function: ErrorFunction | None
+) -> None:
     """Holds a module with the folder's rules to the answers of the model's framework and of IREE's default build."""
+    spent, cases = delivered.manifest.error_budget, problem.cases
+    if spent:  # all the cases are run below, each once
+        problem = replace(problem, cases=CaseSplit.of(cases).typical)
     if isinstance(scenario := _scenario(session, delivered, problem), Failure):
         row.update(untimed(scenario.status, scenario.reason))
         return
@@ -120,13 +132,17 @@ def _add_verdict(row: CheckRow, session: Session, delivered: Delivered, problem:
             row.update(untimed("unverified", f"the default build gave no answers: {reference.reason}"))
             return
     ours = rebuild_of(delivered.folder, program.source if isinstance(program.source, Path) else problem.source)
-    verdict = verifier.judge(ours, Binary(module, program.function, ""), timeout_s)
+    binary = Binary(module, program.function, "")
+    verdict = verifier.judge(ours, binary, timeout_s)
     if verdict.status == "crashed" and not session.settings.on_cpu and session.target.arch != delivered.manifest.arch:
         raise CannotRun(f"it is for {delivered.manifest.arch}, and the device here is {session.target.arch}")
     row.update(outcome(verifier.by_layers(ours, verdict, session.compile)))
     row["checked_against"] = verifier.checked_against
     if "inputs" in scenario.facts:
         row["inputs"] = scenario.facts["inputs"]
+    if spent:
+        gauge = Gauge(session, scenario, ErrorBudget(spent.max_error, function if spent.error_function else None))
+        hold_to_budget(row, spent, gauge, cases, binary, float_model_of(scenario, verifier))
 
 
 def _scenario(session: Session, delivered: Delivered, problem: Mlir) -> Scenario | Failure:

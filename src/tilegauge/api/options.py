@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
+from tilegauge.core.cases import ErrorFunction
 from tilegauge.core.errors import suggestion
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -94,7 +95,12 @@ class SideOptions(TypedDict, total=False):
     python_b: str | Sequence[str] | None
 
 
-class TuneOptions(BenchOptions, ModelOptions, total=False):
+class ErrorOptions(TypedDict, total=False):
+    max_error: float | str | None  # 0.02, or `2%`
+    error_function: ErrorFunction | None
+
+
+class TuneOptions(BenchOptions, ModelOptions, ErrorOptions, total=False):
     tags: Mapping[str, str] | None
 
 
@@ -127,10 +133,11 @@ class BisectOptions(ModelOptions, total=False):
 
 
 class CheckOptions(ToolchainOptions, SizeOptions, total=False):
+    error_function: ErrorFunction | None
     inputs: Sequence[Any] | None
 
 
-class BuildOptions(ToolchainOptions, ModelOptions, total=False):
+class BuildOptions(ToolchainOptions, ModelOptions, ErrorOptions, total=False):
     target: str | None
     arch: str | None
     threads: int | None

@@ -20,6 +20,7 @@ from tilegauge.core.units import parse_seconds
 from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problems, gather, with_file_options
+from tilegauge.precision.request import Request, checked_budget
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.runtime.backend import Runtime
@@ -52,6 +53,9 @@ def tune(
     `inputs`, `expected_outputs`, `rtol` and `atol`, which go to each model file. `tags` label the result. The rest is
     as for `bench`. With `example_inputs`, a tuple of arguments or a dictionary of keywords, `problems` is one
     `torch.nn.Module` or JAX function. `dynamic_shapes` is as in `torch.export`. An `ExportedProgram` needs neither.
+
+    With `max_error`, such as 0.02, layers give up precision for speed, within that error on inputs like the `cases`.
+    `error_function(outputs, float_outputs)`, on dictionaries of arrays, may stand in for a call's error.
     """
     started = time.monotonic() if started is None else started
     refuse_unknown("tune", options, TuneOptions)
@@ -78,6 +82,8 @@ def _tune(
         raise TilegaugeError(f"tune writes its own spec and checks every answer: no {SPEC_FLAG} or {REPEAT_FLAG}")
     gathered = gather(problems, filter, settings, runs=True, models=True)
     gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
+    if error_budget := checked_budget(options, settings, gathered):
+        settings = replace(settings, peer=True)  # it is a point of the frontier
     budget_s = given_s or KERNEL.budget_s
     folder = None if output is None else TunedFolder(Path(output), gathered)
 
@@ -94,7 +100,9 @@ def _tune(
 
             # The first problems pay for the start.
             budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report_progress)
-            tuned = tune_problem(session, problem, budget, options.get("timeout"))
+            request = Request(error_budget, problem) if error_budget and isinstance(problem, Mlir) else None
+            problem = request.problem if request else problem
+            tuned = tune_problem(session, problem, budget, options.get("timeout"), request)
             if isinstance(problem, Mlir) and not session.cluster:
                 runtime = Runtime.of(session.settings, cache_bytes=0)
                 tuned = replace(tuned, row=with_wrong_node(tuned.row, problem, session.settings, runtime))

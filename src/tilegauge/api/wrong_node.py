@@ -86,6 +86,8 @@ def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime,
         return row
     if "first_wrong_node" in row:  # the check of its layers has found it
         return row
+    if problem.call_error:  # every narrow layer is off, and is meant to be
+        return row
     if problem.is_delivered:
         rules = problem.source.parent
         problem = replace(problem, path=rules / MODULE)

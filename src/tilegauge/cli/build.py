@@ -9,6 +9,7 @@ from tilegauge.cli.flags import (
     MODELS,
     add_format_flag,
     add_function_flags,
+    add_max_error_flag,
     add_model_flags,
     add_toolchain_flags,
     options_of,
@@ -28,6 +29,7 @@ def main(argv: list[str]) -> int:
     add("--target", metavar="cpu|vulkan|cuda|rocm", help="what to compile for (default: the folder's, or cpu)")
     add("-j", "--threads", type=int, metavar="N", help="that it will run on (default: the folder's, or this machine's)")
     add_model_flags(add)
+    add_max_error_flag(add)
     add_function_flags(add)
     add("--precision", metavar="f32|bf16", help="bf16 lets our rewrites round the operands of products (default f32)")
     add("--no-triton", action="store_true", help="on cuda, use only IREE's own code")

@@ -108,6 +108,11 @@ def add_model_flags(add: Add) -> None:
     add("--feed-back", type=_feed, action="append", metavar="OUTPUT=INPUT", help=help)
 
 
+def add_max_error_flag(add: Add) -> None:
+    help = "such as 2%%: give up precision for speed, layer by layer, within this error on the inputs of --case"
+    add("--max-error", metavar="SHARE", help=help)
+
+
 def add_output_flag(add: Add, help: str = "also write a .json, .csv, .md or .html file") -> None:
     add("-o", "--output", type=Path, action="append", default=[], metavar="PATH", help=help)
     help = "labels the run; in CSV, a leading column"

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from tilegauge.api.options import TuneOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, problems_of
-from tilegauge.cli.flags import MODELS, add_model_flags, add_output_flag, options_of
+from tilegauge.cli.flags import MODELS, add_max_error_flag, add_model_flags, add_output_flag, options_of
 from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import FORMATS, RESULT_FILE, make_folder
 
 _DEFAULT_FOLDER = Path("tuned")
-_COMMON = ("--budget", "--output", "--case", "--dim", "--peer", "--threads", "--target")
+_COMMON = ("--budget", "--output", "--case", "--max-error", "--dim", "--peer", "--threads", "--target")
 
 
 def main(argv: list[str]) -> int:
@@ -28,7 +28,9 @@ def main(argv: list[str]) -> int:
     add("--budget", metavar="TIME", help=help)
     add("-v", "--verbose", action="store_true", help="also show where the tuning time went")
     add_output_flag(add, f"the folder for the winners (default: {_DEFAULT_FOLDER}); or also a .csv, .md or .html file")
-    add_model_flags(parser.group("a whole model"))
+    add = parser.group("a whole model")
+    add_model_flags(add)
+    add_max_error_flag(add)
     add_problem_flags(parser, MODELS)
     args = parser.parse(argv)
     problems = problems_of(parser, args)

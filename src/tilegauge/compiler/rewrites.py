@@ -30,6 +30,7 @@ class Swap:
     symbols: Mapping[str, str]  # the texts of the function and of what it calls, which other swaps may call too
     triton_kernels: tuple[TritonKernel, ...] = ()
     globals: Mapping[str, str] = field(default_factory=dict)  # the definitions of those that its functions use
+    wrapped: str = ""  # in quotes: a function of the model, in whose place one of the symbols is exported
 
 
 Call: TypeAlias = tuple[str, int]  # the name of a match's swap, and the number of one of its places
@@ -81,6 +82,8 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence
     if globals:
         script.add_globals(globals.values(), module)
     _swap_layers(layers, {swap.name: swap.match.count for swap in swaps}, script, module)
+    for name in filter(None, (layer.swap.wrapped for layer in layers)):  # or it would be compiled twice
+        script.annotate(script.one(clause("util.func", [("sym_name", name)]), module), "sym_visibility", '"private"')
     for name in (
         "inline",
         *["symbol-dce"] * bool(layers),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
+Outputs: TypeAlias = Mapping[str, Array]  # of one call, by name
+ErrorFunction: TypeAlias = Callable[[Outputs, Outputs], float]  # takes a module's outputs, and the float model's
 ON_CPU = "CPUExecutionProvider"
 Edge: TypeAlias = Literal["zeros", "large", "indices", "nan", "empty"]  # the ways in which a case is made up
 

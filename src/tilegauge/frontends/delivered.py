@@ -40,6 +40,19 @@ class Bounds:
 
 
 @dataclass(frozen=True)
+class SpentBudget:
+    """The error that the user allowed, and what the module showed on the cases that were held out."""
+
+    max_error: float
+    error: float  # the mean
+    largest_error: float
+    held_out_cases: int
+    error_function: str | None  # the name of the user's own, if those errors are its values
+    call_error: float  # the most that one call's output may be off, as a share of its norm
+    precisions: dict[str, str]  # by the layer's name
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     inputs: list[ManifestPort]
@@ -54,7 +67,7 @@ class Manifest:
     parameters: list[tuple[str, str]]  # each file's scope and path
     dims: dict[str, list[int]]  # the values of each open size that it was tuned at
     fixed_dims: dict[str, int]  # the model's named sizes that are not open in the module
-    precision: str  # the coarsest type that products in f32 may be made in
+    precision: str  # the coarsest type that products in f32 may be made in, or `mixed` for a budget of error
     bounds: Bounds
     guards: list[str]  # the message of each
     changed_inputs: list[str]  # the names of those that a call writes to
@@ -63,6 +76,7 @@ class Manifest:
     kernel: dict[str, Any] | None  # the op and the fields of a generated one
     nodes: dict[str, Node] | None = None  # of an imported model, by the names in the source's locations
     model_digest: str | None = None  # of that model's files
+    error_budget: SpentBudget | None = None  # only where precision was given up
 
     @property
     def graph(self) -> Graph | None:
@@ -108,6 +122,8 @@ class Delivered:
         """
         manifest = self.manifest
         problem = from_options(Mlir, {**options, "path": path or self.source, "in_bf16": manifest.precision == "bf16"})
+        if manifest.error_budget:
+            problem = replace(problem, call_error=manifest.error_budget.call_error)
         if problem.rtol is None and problem.atol is None:
             problem = replace(problem, rtol=manifest.bounds.rtol, atol=manifest.bounds.atol)
         if not path:

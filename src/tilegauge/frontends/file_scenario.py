@@ -88,6 +88,7 @@ def file_scenario(
         decoder=decoder,
         device_io=problem.device_io,
         signature=signature,
+        call_error=problem.call_error,
         changed_inputs=graph.changed_inputs if graph else (),
         has_state=graph.has_state if graph else bool(linalg and has_variables(linalg)),
     )

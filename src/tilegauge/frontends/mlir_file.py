@@ -39,6 +39,7 @@ class Mlir:
     device_io: bool = True
     is_delivered: bool = False  # it is the module or the source in a tuned folder, whose manifest then applies
     in_bf16: bool = False  # it is checked with bounds that allow for products in bf16
+    call_error: float = 0.0  # it has given up precision, so a call's outputs may be off by this share of their norm
     identity: str = ""  # what a tuned folder knows the model by, where its file is only a temporary export
 
     def __post_init__(self) -> None:

@@ -46,6 +46,7 @@ class Scenario:
     changed_inputs: tuple[int, ...] = ()  # positions of the inputs that a call writes to
     untimed_fed_back: tuple[tuple[int, int], ...] = ()  # further pairs, of open sizes, which only a check feeds back
     has_state: bool = False  # a call leaves something for the next
+    call_error: float = 0.0  # see `Mlir`
 
     @property
     def is_random(self) -> bool:

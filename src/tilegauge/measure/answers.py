@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilegauge.core.cases import Array, Case, Expected
+from tilegauge.core.cases import Array, Band, Case, Expected
 from tilegauge.frontends.bands import LEAST_FILL
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import LOOSEST_NORM, widened
@@ -21,6 +21,7 @@ CaseOutputs: TypeAlias = Sequence[Sequence[Array]]  # of each case
 
 GIVEN, DEFAULT_BUILD, STOCK_BUILD = "expected output", "default build", "a stock build"
 PLAIN_BUILD = "default build without your flags"
+GROSS_ERROR = 0.25  # of an output's norm, which only a fault explains in a call that is made from the user's cases
 _GLANCE = 4096  # elements, which are mostly enough to show that an array is not constant
 
 
@@ -76,6 +77,8 @@ class Answers:
             wanted = {source: known[number] for source, known in self.by_source.items()}
             values = _with_declared_signs(scenario, outputs[number])
             for source, expected in ({GIVEN: case.expected} | wanted if case.expected else wanted).items():
+                if scenario.call_error:
+                    expected = [_within_call_error(one, scenario, case) for one in expected]
                 for at, one in enumerate(deviations(values, expected)):
                     if one.mismatch:
                         against = f" against {source}," if scenario.pace.has_second_reference else ""
@@ -85,6 +88,8 @@ class Answers:
                     passed += [] if expected[at].is_unstable else [one]
                     met[at] += [expected[at]] if source == next(iter(wanted), GIVEN) else []
 
+        if scenario.call_error and scenario.is_random:
+            return Check("unverified", "it gives up precision, and made-up inputs do not show how much; give --case")
         worst = max(passed, key=lambda one: (one.share, one.bound), default=None)
         stable = {at: [one.values for one in own if not one.is_unstable] for at, own in met.items()}
         check = replace(_evidence(scenario, cases, outputs[0], stable), deviation=worst)
@@ -92,6 +97,22 @@ class Answers:
             return check
         every = {at: [one.values for one in own] for at, own in met.items()}
         return replace(check, is_unstable=_evidence(scenario, cases, outputs[0], every).status == "ok")
+
+
+def _within_call_error(expected: Expected, scenario: Scenario, case: Case) -> Expected:
+    """Returns the answer for a module that has given up precision, whose bound is on the whole output's norm.
+
+    On inputs unlike the user's, the error may be any finite one. An integer, such as a top label, may change.
+    """
+    if not dtype_of(expected.values).roundoff:
+        return Expected(expected.values, np.inf)
+    bound = scenario.call_error
+    if case.edge or scenario.is_random:
+        bound = np.inf
+    elif case.only_checks:
+        bound = max(2 * bound, GROSS_ERROR)
+    left_out = np.where(np.isinf(expected.tolerance), np.inf, 0)
+    return Expected(expected.values, left_out, bands=(Band(bound),), non_finite=expected.non_finite)
 
 
 def _evidence(

@@ -179,9 +179,12 @@ class Checker:
         is_undefined = not self.answers.by_source and (has_grown or call.shapes in self._scenario.program.probe_shapes)
         return self._is_optional(call) and (isinstance(lost, Refused) or is_undefined)
 
-    def check(self, run: Run) -> Check:
-        """Holds a run's outputs to every answer that there is. The check's `case` is a position in `calls`."""
-        scenario, calls = self._scenario, self.calls
+    def check(self, run: Run, call_error: float = 0.0) -> Check:
+        """Holds a run's outputs to every answer that there is. The check's `case` is a position in `calls`.
+
+        A `call_error` takes the place of the scenario's.
+        """
+        scenario, calls = replace(self._scenario, call_error=call_error or self._scenario.call_error), self.calls
         check = self.answers.check(scenario, calls, [run[call].outputs for call in calls])
         if check.status == "ok" and not self._has_worker and (scenario.has_state or scenario.changed_inputs):
             unseen = "its outputs are right, but IREE's programs show no state and no changed input"

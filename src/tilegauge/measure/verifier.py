@@ -107,6 +107,7 @@ class Verifier:
         answers = answers or own_answers(scenario, settings, runner.runtime)
         self._checker = Checker(scenario, settings.timeout_s, answers, has_worker=not runner.runtime.tools)
         self.default_verdict: Verdict | None = None  # once IREE's default build has been judged
+        self.narrow_call_error = 0.0  # the `call_error` of the builds that give up precision
         self._loaded: set[Executable | Case] = set()
         self._keep_loaded()
 
@@ -221,7 +222,7 @@ class Verifier:
 
     def _verdict(self, build: Build, binary: Binary, run: Run, is_default: bool) -> Verdict:
         scenario, checker = self._scenario, self._checker
-        is_first, check = not checker.sources, checker.check(run)
+        is_first, check = not checker.sources, checker.check(run, self.narrow_call_error if build.is_narrow else 0.0)
         if check.status == "wrong":
             self._runner.restart()  # it may have written over anything
             outputs = run[checker.calls[check.case]].outputs

@@ -344,6 +344,45 @@ class StageTime(TypedDict):
     seconds: Amount
 
 
+class LayerPrecision(TypedDict):
+    name: str
+    precision: str
+    error: Amount  # at the model's outputs, with all other layers in floats
+
+
+class FrontierBuild(TypedDict):
+    """One of the builds that were measured for a budget of error."""
+
+    name: str
+    error: Amount
+    largest_error: Amount
+    delivered: bool
+    median_ns: NotRequired[Amount]
+
+
+class OutputAgreement(TypedDict):
+    """How near one output's vectors, along its last axis, are to the float model's."""
+
+    name: str
+    error: Amount
+    cosine: float
+    same_top: Amount  # the share that have the same largest element
+
+
+class BudgetFields(TypedDict):
+    """A budget of error. The measured errors are absent where no precision was given up."""
+
+    max_error: NotRequired[Amount]
+    error_function: NotRequired[str]
+    mean_error: NotRequired[Amount]
+    largest_error: NotRequired[Amount]
+    error_cases: NotRequired[Count]
+    agreements: NotRequired[list[OutputAgreement]]
+    precisions: NotRequired[list[LayerPrecision]]
+    frontier: NotRequired[list[FrontierBuild]]
+    frontier_peer_ns: NotRequired[Amount]
+
+
 class BaseRow(Outcome):
     """What every kind of row has."""
 
@@ -358,7 +397,7 @@ class BenchRow(BaseRow, ProblemFields, WorkFields, PeerFields, DeviceFields, Bre
     resumed: NotRequired[bool]
 
 
-class TuneRow(BenchRow, BetweenKernels):
+class TuneRow(BenchRow, BetweenKernels, BudgetFields):
     candidates: NotRequired[Count]
     resumed_candidates: NotRequired[Count]
     trials: NotRequired[list[Trial]]
@@ -404,7 +443,7 @@ class ProfileRow(BaseRow, ProblemFields, PeerFields, MemoryFields, Breakdown):
     next_steps: NotRequired[list[str]]
 
 
-class CheckRow(BaseRow, ProblemFields):
+class CheckRow(BaseRow, ProblemFields, BudgetFields):
     rules: Count
     stale_rules: list[str]
 

@@ -78,6 +78,10 @@ class MatchChoices(ABC):
         source = self.write(fn, config, program.results[0], arguments)
         return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
 
+    def precisions(self) -> Mapping[str, tuple[float, Any]]:
+        """Returns the estimated cycles and the best configuration of f32, and of each precision that is faster."""
+        return {}
+
     def wanted(self, config: Any) -> Mapping[int, Hashable]:
         """Returns the form in which it would like arguments to be handed over by the layers that make them."""
         return {}

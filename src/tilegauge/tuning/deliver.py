@@ -41,7 +41,7 @@ def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
 class Delivery:
     def __init__(self, search: Search, first_s: float) -> None:
         """`first_s` is what the first build and its check took, and so what the winner's will."""
-        self._search, self._budget, self._first_s = search, search.budget, first_s
+        self._search, self._budget, self.first_s = search, search.budget, first_s
         self._usual_s = min(_TIMING_SHARE * self._budget.total_s, _LONGEST_TIMING_S)
         self._peer_s = _PEER_SHARE * first_s if search.session.settings.peer else 0.0
         # A model's rules were chosen one by one, which a noisy spell can lead astray. So its first build races too.
@@ -68,7 +68,7 @@ class Delivery:
         configs = [*self._baselines(), self._first, search.best()]
         verdicts = [search.verdicts[config] for config in configs if config and search.has_passed(config)]
         round_s = sum(self.turn_s(verdict.call_ns) for verdict in verdicts)
-        needs_s = self._first_s + self._peer_s + max(self._usual_s, (1 + FEWEST_ROUNDS) * round_s)
+        needs_s = self.first_s + self._peer_s + max(self._usual_s, (1 + FEWEST_ROUNDS) * round_s)
         if search.pace.by_dispatch:
             needs_s += 2 * max(map(search.profile_s, verdicts), default=0)
         if search.scenario.decoder:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import resources
+from pathlib import Path
 
 import msgspec
 
@@ -134,5 +135,9 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary, origin: M
         manifest = replace(
             manifest, fixed_dims=origin.fixed_dims, kernel=origin.kernel, model_digest=origin.model_digest
         )
-    write_whole(binary.folder / MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest), indent=2) + b"\n")
+    write_manifest(binary.folder, manifest)
     write_whole(binary.folder / LOADER_FILE, _loader_source())
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest), indent=2) + b"\n")

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Protocol
 
+from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
@@ -20,10 +21,22 @@ class Measurements:
 
     def __init__(self, search: Search, space: PlanSpace, delivery: Delivery) -> None:
         self.search, self.space, self.delivery = search, space, delivery
+        self._verdicts: dict[Config, Verdict] = {}
+
+    @property
+    def closing_s(self) -> float:
+        """The time that the delivery will need, beside that for building its winner."""
+        return self.delivery.needs_s() - self.delivery.first_s
+
+    def _checked(self, plans: Sequence[Plan]) -> dict[Config, Verdict]:
+        """Returns the verdicts on those that pass. Each is compiled once."""
+        self._verdicts |= {plan: built.verdict for plan, built in self.delivery.ready.items()}
+        self._verdicts |= self.search.checked_apart([plan for plan in plans if plan not in self._verdicts])
+        return {plan: self._verdicts[plan] for plan in plans if plan in self._verdicts}
 
     def rule_times_ns(self, plans: Sequence[Plan]) -> list[dict[str, float]]:
         """Profiles the plans in turns. Returns each one's time for each rule, over all the places where it occurs."""
-        search, verdicts = self.search, self.search.checked_apart(plans)
+        search, verdicts = self.search, self._checked(plans)
         profiles: dict[Config, list[dict[str, float]]] = {plan: [] for plan in plans}
         for _ in range(profile_rounds(search)):
             for plan, verdict in verdicts.items():
@@ -58,8 +71,7 @@ class Measurements:
 
     def times_ns(self, plans: Sequence[Plan]) -> tuple[list[float | None], float | None]:
         """Times the plans in turns, and the peer if one was asked for. Returns their medians, and the peer's."""
-        verdicts = {plan: built.verdict for plan, built in self.delivery.ready.items() if plan in plans}
-        verdicts |= self.search.checked_apart([plan for plan in plans if plan not in verdicts])
+        verdicts = self._checked(plans)
         timings, peer = self.delivery.race(verdicts, next(iter(verdicts))) if verdicts else ({}, None)
         medians_ns = {plan: timing.median_ns for plan, timing in timings.items() if not timing.failure}
         return list(map(medians_ns.get, plans)), peer.median_ns if peer and not peer.failure else None

@@ -96,7 +96,8 @@ class Alternation:
     def of_models(self, a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Result[CompareRow]:
         models = [model_problem(a, self._options), model_problem(b, self._options)]
         in_bf16 = any(model.in_bf16 for model in models)  # both are held to the same bounds, so to the looser
-        models = [replace(model, in_bf16=in_bf16) for model in models]
+        call_error = sum(model.call_error for model in models)
+        models = [replace(model, in_bf16=in_bf16, call_error=call_error) for model in models]
         paths = [model.source for model in models]
         self._settings = with_tuned_threads(with_tuned_threads(self._settings, models[1]), models[0])
         for side, path in zip(self._sides, paths, strict=True):

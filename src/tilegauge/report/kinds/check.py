@@ -5,6 +5,7 @@ from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import CheckRow
 from tilegauge.report.account import Account, Fact, Facts, stopped
 from tilegauge.report.answers import answers, with_doubt
+from tilegauge.report.kinds.precisions import with_errors
 
 
 def _rules(row: CheckRow) -> Fact:
@@ -20,4 +21,4 @@ def account(result: Result[CheckRow]) -> Account:
     headline = f"{len(failed) or len(rows):,} of {plural(len(rows), 'folder')} {'failed' if failed else 'passed'}"
     headline, tone = with_doubt(headline, "bad" if failed else "good", rows)
     parts = [Facts("Rules", [_rules(row) for row in rows])]
-    return Account(title="Check", headline=headline, tone=tone, answers=answers(rows), parts=parts)
+    return Account(title="Check", headline=headline, tone=tone, answers=with_errors(answers(rows), rows), parts=parts)

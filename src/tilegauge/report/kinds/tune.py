@@ -27,6 +27,7 @@ from tilegauge.report.kinds.kernel_changes import (
     replaced,
     with_between,
 )
+from tilegauge.report.kinds.precisions import budget_charts, budget_figures, budget_headline, budget_tables, with_errors
 from tilegauge.report.peers import peer_figure, peer_gaps, peer_speed
 
 _MOST_SEARCHES = 8
@@ -179,6 +180,8 @@ def _parts(rows: Sequence[TuneRow]) -> Iterator[Part]:
     for row in rows:
         own = [*_outcome(row), *_unmeasured(row), *_notes(row)] if rows[1:] else _notes(row)
         notes += [f"{row['name']}: {note}" for note in own]
+    for row in rows:
+        yield from budget_tables(row)
     yield table_of("Winners" if "candidates" in rows[0] else "Builds", columns.TUNE, list(map(line, rows)), notes)
     for row in rows:
         yield from case_tables(row)
@@ -200,6 +203,8 @@ def _headline(rows: Sequence[TuneRow]) -> tuple[str, str]:
     who = f"{failed or len(rows):,} of {plural(len(rows), 'problem')}" if rows[1:] else rows[0]["name"]
     if failed:
         return f"{who} could not be {'built' if is_build else 'tuned'}", "bad"
+    if not rows[1:] and (headline := budget_headline(rows[0])):
+        return headline, "good"
     if is_build:
         return f"{who} {'were' if rows[1:] else 'was'} built", "good" if rows[0]["status"] == "ok" else ""
     if speedups and geometric_mean(speedups) > 1:
@@ -216,6 +221,8 @@ def _headline(rows: Sequence[TuneRow]) -> tuple[str, str]:
 
 def _figures(rows: Sequence[TuneRow]) -> Iterator[Figure]:
     first, speedups = rows[0], _speedups(rows)
+    if not rows[1:]:
+        yield from budget_figures(first)
     if speedups and any(row.get("speedup") for row in rows):
         detail = f"geometric mean of {len(speedups):,}" if rows[1:] else ""
         if not rows[1:] and first.get("speedup_low") and first.get("speedup_high"):
@@ -236,7 +243,7 @@ def account(result: Result[TuneRow]) -> Account:
     rows = list(map(_compared, result.results))
     only, speedups = rows[0], _speedups(rows)
     headline, tone = with_doubt(*_headline(rows), rows)
-    verdict = answers(rows)
+    verdict = with_errors(answers(rows), rows)
     sizes = list(filter(None, map(checked_note, rows)))
     speed, unmeasured, next_steps = list[str](), list[str](), list[str]()
     if not rows[1:]:
@@ -329,6 +336,8 @@ def _progress(rows: Sequence[TuneRow]) -> Chart | None:
 
 
 def _charts(rows: Sequence[TuneRow]) -> Iterator[Chart | None]:
+    for row in rows[:_MOST_SEARCHES]:
+        yield from budget_charts(row)
     yield _gains(rows)
     yield from list(filter(None, map(_kernel_gains, rows)))[:_MOST_SEARCHES]
     yield _progress(rows)

@@ -1,0 +1,214 @@
+"""Speed and error of what `tune --max-error` delivers, beside ONNX Runtime's own int8 and OpenVINO's default.
+
+Each model is given 16 cases. Errors are measured on other texts and other photographs, against ONNX Runtime in f32.
+A model's runs share a cache, so only the first pays for the import and the float search.
+"""
+
+import json
+import runpy
+import statistics
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+
+from alternation import BIN, THREADS, Module, alternate, onnx_session
+
+# isort: split
+import networks
+import numpy as np
+import samples
+from lengths import PROMPT, TOKENIZERS, Ours, Peer, generate
+from tables import Table, in_scratch
+
+MODELS = ("minilm", "resnet50", "dinov2_small")
+GIVEN, UNSEEN, TIMED_TEXTS = 16, 24, 3
+TURN_S, ROUNDS = 0.06, 9
+AVX2 = "--arch=x86-64-v3"
+
+
+def feeds(name):
+    """Returns the cases that are given, those that are unseen, and those of the latter that are timed."""
+    if name == "minilm":
+        texts = samples.token_ids(TOKENIZERS[name], GIVEN + UNSEEN)
+        cases = [{"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids} for ids in texts]
+        return cases[:GIVEN], cases[GIVEN:], cases[GIVEN : GIVEN + TIMED_TEXTS]
+    given, unseen = ([{"image": x} for x in own] for own in (samples.images(GIVEN), samples.images(UNSEEN, True)))
+    return given, unseen, unseen[:1]
+
+
+def delivered(model, cases, scratch, *flags, verb="tune"):
+    (folder := scratch / "cases").mkdir(exist_ok=True)
+    for number, case in enumerate(cases):
+        np.savez(folder / f"{number}.npz", **case)
+    output = Path(mkdtemp(dir=scratch))
+    options = [f"--threads={THREADS}", f"--cache-dir={scratch / 'cache'}", "-o", output]
+    options += ["--budget=4m"] if verb == "tune" else []
+    subprocess.run([BIN / "tilegauge", verb, model, "--case", folder, *flags, *options], stdout=sys.stderr, check=True)
+    return output / model.stem
+
+
+class InIree:
+    """Like the other contenders, it binds a call to some inputs, and gives the first output for them."""
+
+    def __init__(self, folder):
+        self._network = runpy.run_path(str(folder / "model.py"))["load"](THREADS)
+
+    def bound(self, feed):
+        return partial(self._network, **feed)
+
+    def output(self, feed):
+        return next(iter(self._network(**feed).values())).copy()
+
+
+class InOnnxRuntime:
+    def __init__(self, model):
+        self._session = onnx_session(model)
+
+    def bound(self, feed):
+        return partial(self._session.run, None, feed)
+
+    def output(self, feed):
+        return self.bound(feed)()[0]
+
+
+class InOpenVino:
+    """No precision is stated, so it multiplies in bf16 on a CPU that can."""
+
+    def __init__(self, model):
+        import openvino
+
+        options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
+        self._request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
+
+    def bound(self, feed):
+        return partial(self._request.infer, feed, share_inputs=True, share_outputs=True)
+
+    def output(self, feed):
+        return self.bound(feed)()[0].copy()
+
+
+def quantized(name, model, cases, path):
+    """As ONNX Runtime's manual advises: dynamic for transformers, and static for a convolutional network."""
+    from onnxruntime import quantization
+
+    class Cases(quantization.CalibrationDataReader):
+        left = iter(cases)
+
+        def get_next(self):
+            return next(self.left, None)
+
+    if name == "resnet50":
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(model, path, Cases(), activation_type=unsigned, per_channel=True)
+    else:
+        quantization.quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
+    return path
+
+
+def error(output, answer):
+    return float(np.linalg.norm(output - answer) / np.linalg.norm(answer))
+
+
+def speeds(contenders, baseline, timed):
+    """Returns each contender's speed over the baseline's: the geometric mean over the timed inputs."""
+    everyone, ratios = {**contenders, "tuned": baseline}, []  # `alternate` gives times over that of `tuned`
+    for feed in timed:
+        ratios.append(alternate({label: one.bound(feed) for label, one in everyone.items()}, TURN_S, ROUNDS)[1])
+    return {label: 1 / statistics.geometric_mean(own[label] for own in ratios) for label in contenders}
+
+
+def cell(speed, errors):
+    return f"{speed:.2f} at {statistics.fmean(errors):.2%} ({max(errors):.2%})"
+
+
+class Judge:
+    """Measures contenders on one model's unseen inputs."""
+
+    def __init__(self, name):
+        self.model = getattr(networks, name)()
+        self.given, self._unseen, self.timed = feeds(name)
+        self.floats = InOnnxRuntime(self.model)
+        self._answers = [self.floats.output(feed) for feed in self._unseen]
+
+    def errors(self, contender):
+        return [error(contender.output(feed), own) for feed, own in zip(self._unseen, self._answers, strict=True)]
+
+    def cells(self, contenders, baseline):
+        speed = speeds(contenders, baseline, self.timed)
+        return [cell(speed[label], self.errors(contender)) for label, contender in contenders.items()]
+
+
+def budget_rows(name, scratch):
+    judge = Judge(name)
+    int8 = InOnnxRuntime(quantized(name, judge.model, judge.given, scratch / "int8.onnx"))
+    openvino = InOpenVino(judge.model)
+
+    def within(max_error):
+        return InIree(delivered(judge.model, judge.given, scratch, f"--max-error={min(max_error, 0.99)}"))
+
+    contenders = {"1%": within(0.01), "5%": within(0.05)}
+    for label, peer in (("int8", int8), ("OpenVINO", openvino)):
+        contenders |= {label: peer, f"as {label}": within(statistics.fmean(judge.errors(peer)))}
+    yield [name, *judge.cells(contenders, judge.floats)]
+
+
+def avx2_rows(name, scratch):
+    """ONNX Runtime would use all of this CPU's instructions, so the baseline is our own f32 for AVX2."""
+    judge = Judge(name)
+    floats = InIree(delivered(judge.model, judge.given[:3], scratch, AVX2, verb="build"))
+    ours = InIree(delivered(judge.model, judge.given, scratch, AVX2, "--max-error=5%"))
+    yield [name, *judge.cells({"5%": ours}, floats)]
+
+
+def decoder_rows(name, scratch):
+    """Half of the cases are prompts, and half are steps that follow one."""
+    model = getattr(networks, name)()
+    peer, texts = Peer(model), samples.token_ids(TOKENIZERS[name], GIVEN + UNSEEN // 2)
+
+    def step(ids):
+        return peer.feed(ids[:, -1:], ids.shape[1] - 1, peer(ids[:, :-1], 0, peer.empty)[1])
+
+    cases = [step(ids) if number % 2 else peer.feed(ids, 0, peer.empty) for number, ids in enumerate(texts[:GIVEN])]
+    folders = delivered(model, cases[:2], scratch, verb="build"), delivered(model, cases, scratch, "--max-error=10%")
+    floats, ours = (Ours(Module(folder / "tuned.vmfb"), peer) for folder in folders)
+    manifest = json.loads((folders[1] / "manifest.json").read_text())
+    errors, same = [], []
+    for ids in texts[GIVEN:]:  # each decoder reads the cache that it has made itself
+        logits = []
+        for decoder in (ours, peer):
+            of_prompt, cache = decoder(ids[:, :-1], 0, decoder.empty)
+            logits.append((of_prompt, decoder(ids[:, -1:], ids.shape[1] - 1, cache)[0]))
+        errors += map(error, *logits)
+        same.append(np.mean(logits[0][0].argmax(-1) == logits[1][0].argmax(-1)))
+    prompt = next(ids for ids in texts[GIVEN:] if ids.shape[1] >= PROMPT)[:, :PROMPT]
+    runs = {who: partial(generate, one, *one(prompt, 0, one.empty)) for who, one in (("tuned", ours), ("f32", floats))}
+    speed = alternate(runs, 0, 5)[1]["f32"]
+    precisions = sorted(set(manifest["error_budget"]["precisions"].values()))
+    yield [name, cell(speed, errors), f"{np.mean(same):.1%}", ", ".join(precisions)]
+
+
+def geometric_means(rows):
+    columns = list(zip(*rows, strict=True))[1:]
+    yield ["geometric mean", *(f"{statistics.geometric_mean(float(one.split()[0]) for one in c):.2f}" for c in columns)]
+
+
+def parts(rows, names):
+    return {name: partial(in_scratch, rows, name) for name in names}
+
+
+COLUMNS = ["Of ONNX Runtime's f32 speed, at a mean (and worst) error", "--max-error 1%", "--max-error 5%"]
+COLUMNS += ["ONNX Runtime's int8", "Ours, given its error", "OpenVINO's default", "Ours, given its error"]
+TABLES = {
+    "precisions": Table(COLUMNS, parts(budget_rows, MODELS), geometric_means),
+    "precisions_avx2": Table(
+        ["Of our own f32 speed on AVX2, at a mean (and worst) error", "--max-error 5%"],
+        parts(avx2_rows, MODELS),
+        geometric_means,
+    ),
+    "precisions_decoding": Table(
+        ["Decoder", "Of our f32's speed, with --max-error 10%", "Same next token", "Precisions:"],
+        parts(decoder_rows, ["smollm2"]),
+    ),
+}

@@ -1,0 +1,130 @@
+"""Runs the user's cases on modules, and holds their outputs against the float model's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+
+from tilegauge.core.cases import Array, Case, Outputs
+from tilegauge.core.errors import TilegaugeError
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.signature import case_values, is_scalar
+from tilegauge.frontends.tolerance import widened
+from tilegauge.frontends.values import CaseSource, read_cases
+from tilegauge.ir.types import dtype_of
+from tilegauge.measure.executor import LocalExecutor
+from tilegauge.measure.verifier import Verifier
+from tilegauge.precision.error_budget import ErrorBudget, norm_error, output_error
+from tilegauge.records.schema import OutputAgreement
+from tilegauge.runtime.backend import Executable
+from tilegauge.runtime.client import WorkerLost
+from tilegauge.tuning.session import Session
+
+_OWNER = "gauge"
+_MOST_AGREEMENTS = 8  # outputs
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Each case's error. All are infinite if the module crashed, hung or refused one."""
+
+    by_budget: Sequence[float]  # by the user's own function, if there is one
+    in_norm: Sequence[float]
+
+    @classmethod
+    def infinite(cls, count: int) -> Self:
+        return cls([math.inf] * count, [math.inf] * count)
+
+
+def float_model_of(scenario: Scenario, verifier: Verifier) -> Executable | None:
+    """Returns the model's framework, or else IREE's default build. Our own rewrites are never the reference."""
+    if scenario.framework and not verifier.peer_reason:
+        return scenario.framework
+    return verifier.default_verdict.binary if verifier.default_verdict else None
+
+
+class Gauge:
+    def __init__(self, session: Session, scenario: Scenario, budget: ErrorBudget) -> None:
+        assert isinstance(session.executor, LocalExecutor)
+        self._runner, self._timeout_s = session.executor.runner, session.settings.timeout_s
+        self._scenario, self.budget = scenario, budget
+        self.float_outputs: dict[Case, Outputs] = {}
+
+    def load(self, sources: Sequence[CaseSource], float_model: Executable) -> list[Case]:
+        """Reads cases, and takes their answers from the model's framework, or from a build of stock IREE."""
+        given, signature = read_cases(sources), self._scenario.signature
+        scalars = frozenset(at for at, type in enumerate(signature.arguments or ()) if is_scalar(type))
+        values = zip(given, case_values(signature, given), strict=True)
+        cases = [Case(one.label, tuple(inputs), None, scalars) for one, inputs in values]
+        for case in cases:
+            try:
+                self.float_outputs[case] = self._outputs(float_model, case)
+            except WorkerLost as lost:
+                raise TilegaugeError(f"the float model gives no answer for {case.name}: {lost}") from lost
+        return cases
+
+    def release(self) -> None:
+        self._runner.keep_only([], _OWNER)
+
+    def _outputs(self, executable: Executable, case: Case, switches: Sequence[int] = ()) -> Outputs:
+        """Makes one call from fresh state. `switches` are further arguments, which a switched module takes."""
+        scenario, runner = self._scenario, self._runner
+        if switches:
+            numbers = tuple(np.array(number, np.int32) for number in switches)
+            positions = range(len(case.inputs), len(case.inputs) + len(numbers))
+            case = replace(case, inputs=case.inputs + numbers, scalars=case.scalars.union(positions))
+        callee = replace(scenario.callee(executable), fed_back=())
+        runner.keep_only([executable], _OWNER)
+        with runner.checking():
+            if scenario.has_state:
+                runner.reset(callee)
+            values = runner.outputs(callee, case, self._timeout_s)
+        names = scenario.signature.output_names or ()
+        return {names[at] if at < len(names) else f"output{at}": own for at, own in enumerate(values)}
+
+    def errors(self, executable: Executable, cases: Sequence[Case], switches: Sequence[int] = ()) -> Errors:
+        by_budget, in_norm = [], []
+        for case in cases:
+            try:
+                outputs = self._outputs(executable, case, switches)
+            except WorkerLost:
+                return Errors.infinite(len(cases))
+            in_norm.append(norm_error(outputs, self.float_outputs[case]))
+            has_own = self.budget.function is not None
+            by_budget.append(self.budget.error(outputs, self.float_outputs[case]) if has_own else in_norm[-1])
+        return Errors(by_budget, in_norm)
+
+    def agreements(self, executable: Executable, cases: Sequence[Case]) -> list[OutputAgreement]:
+        """Describes each float output that may hold logits or embeddings, along its last axis."""
+        scenario, first = self._scenario, self.float_outputs[cases[0]]
+        fed_back = {output for output, _ in (*scenario.fed_back, *scenario.untimed_fed_back)}
+        names = [name for at, (name, values) in enumerate(first.items()) if at not in fed_back and _has_vectors(values)]
+        figures: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names[:_MOST_AGREEMENTS]}
+        for case in cases if figures else ():
+            outputs = self._outputs(executable, case)
+            for name, own in figures.items():
+                values, float_values = outputs[name], self.float_outputs[case][name]
+                if values.size:
+                    own.append((output_error(values, float_values), *_cosine_and_top(values, float_values)))
+        agreements: list[OutputAgreement] = []
+        for name, own in figures.items():
+            error, cosine, same_top = (round(fmean(column), 6) for column in zip(*own, strict=True))
+            agreements.append({"name": name, "error": error, "cosine": cosine, "same_top": same_top})
+        return agreements
+
+
+def _has_vectors(values: Array) -> bool:
+    """More axes mean an image or a cache."""
+    return dtype_of(values).is_float and 1 <= values.ndim <= 3 and values.shape[-1] > 1 and values.size > 0
+
+
+def _cosine_and_top(values: Array, float_values: Array) -> tuple[float, float]:
+    """Returns the mean cosine of the vectors along the last axis, and the share that have the same largest element."""
+    ours, theirs = (np.nan_to_num(widened(own), posinf=0, neginf=0).astype(float) for own in (values, float_values))
+    sizes = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
+    cosines = np.divide((ours * theirs).sum(-1), sizes, out=np.ones(np.shape(sizes)), where=sizes > 0)
+    same_top = widened(values).argmax(-1) == widened(float_values).argmax(-1)
+    return float(cosines.mean()), float(same_top.mean())

@@ -1,0 +1,272 @@
+"""Finds the fastest build of one model that holds a budget of error. The float build has been made and checked."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import TypeAlias
+
+from tilegauge.compiler.build import Binary, Failure
+from tilegauge.core.cases import Case
+from tilegauge.frontends.scenario import Scenario
+from tilegauge.ir.types import dtype_of
+from tilegauge.measure.answers import GROSS_ERROR
+from tilegauge.measure.verifier import Verdict
+from tilegauge.precision.cases import CaseSplit
+from tilegauge.precision.choice import FLOAT, Choice, Option, Options, estimated_error, fastest_within, gain
+from tilegauge.precision.error_budget import WORST_CALL, ErrorBudget
+from tilegauge.precision.estimate import with_errors
+from tilegauge.precision.gauge import Errors, Gauge, float_model_of
+from tilegauge.precision.switched import switched_build, switches
+from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.space import Config
+from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
+from tilegauge.tuning.narrowing import Measurements
+from tilegauge.tuning.session import Session
+
+_LEAST_GAIN = 1.03  # in speed, for one option or build to count as faster than another
+_LONGEST_ESTIMATE_S = 40.0
+_AIMING_ROUNDS, _AIMING_CASES = 3, 8
+# The share of the budget that each build aims at. Each miss makes the next more careful, so that few are needed.
+_AIMS = (0.96, 0.96, 0.9, 0.75, 0.5)
+_WELL_USED = 0.88  # of the budget; what is left is not worth another build
+_LARGEST_STEP = 4.0  # by which an allowance is changed at once
+_TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
+
+Simulation: TypeAlias = Callable[[Choice, Sequence[Case]], Errors]  # calls the switched module
+
+
+class NoGain(Exception):
+    """Says why the model stays in floats, as a clause."""
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """What `tune` or `build` has at hand for one model."""
+
+    session: Session
+    scenario: Scenario
+    finals: FinalBuilds
+    clock: Budget
+    floats: FinalBuild
+    measurements: Measurements | None = None  # without them, times come from the cost model
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A build, and its errors on the held-out cases."""
+
+    plan: Plan
+    choice: Choice
+    errors: Errors
+    verdict: Verdict | None = None  # on its checked delivery; without one, the switched module stood in for it
+
+
+class PrecisionSearch:
+    def __init__(self, bench: Workbench, space: PlanSpace, float_plan: Plan, budget: ErrorBudget) -> None:
+        self._bench, self._space, self._float_plan, self._budget = bench, space, float_plan, budget
+        self._clock, self._measurements = bench.clock, bench.measurements
+        self._options: Options = {}
+        self.gauge = Gauge(bench.session, bench.scenario, budget)
+        self.held_out: Sequence[Case] = ()
+        self.measured: list[Measured] = []
+        self.times_ns: dict[Plan, float] = {}  # of whole builds, all from one alternation
+        self.peer_ns: float | None = None
+
+    def run(self, split: CaseSplit) -> None:
+        """Fills `measured`. Raises NoGain if there is nothing to choose."""
+        self._bench.finals.verifier.narrow_call_error = math.inf  # a build that is far off still tells its times
+        candidates = self._candidates()
+        if not (float_model := float_model_of(self._bench.scenario, self._bench.finals.verifier)):
+            raise NoGain("neither a framework nor IREE's default build gives the float answers")
+        with self._clock.stage("running the cases"):
+            ranking, self.held_out = (self.gauge.load(own, float_model) for own in (split.ranking, split.held_out))
+            calibration = self.gauge.load(split.calibration, float_model)
+        outputs = self.gauge.float_outputs[ranking[0]].values()
+        if not self._budget.function and not any(dtype_of(values).roundoff for values in outputs):
+            raise NoGain("the model has no float output to measure an error on; in Python, give an error_function")
+        switched = self._switched(candidates)
+
+        def simulated(choice: Choice, cases: Sequence[Case]) -> Errors:
+            self._clock.report_progress()
+            return self.gauge.errors(switched, cases, switches(choice, candidates))
+
+        with self._clock.stage("measuring errors"):
+            self._options = self._with_errors(_faster(candidates), simulated, ranking)
+            choice = self._aimed(simulated, [*ranking, *calibration][:_AIMING_CASES])
+            for uniform in _uniform_choices(candidates):
+                self.measured.append(Measured(self._by_rule(uniform), uniform, simulated(uniform, self.held_out)))
+        self.gauge.release()
+        self._bench.session.compiler.discard(switched)
+        self._confirm_steps(self._with_better_tiles(choice))
+        if self._measurements:
+            self._race(self._measurements)
+
+    def best(self) -> Measured | None:
+        """Returns the fastest delivery that holds the budget."""
+        holding = [build for build in self.measured if build.verdict and self._used_by(build) <= 1]
+        if all(build.plan in self.times_ns for build in holding):
+            return min(holding, key=lambda build: self.times_ns[build.plan], default=None)
+        return max(holding, key=lambda build: gain(build.choice, self._options))
+
+    def _used_by(self, build: Measured) -> float:
+        return self._budget.used_by(build.errors.by_budget)
+
+    def _candidates(self) -> Options:
+        """Returns each layer's options, in the precisions that are faster than floats in at least one layer."""
+        options = {}
+        for layer, config in self._space.layer_configs(self._float_plan).items():
+            rated = dict(self._space.rewrites[self._rule(layer)].precisions())
+            if rated.keys() > {FLOAT}:
+                options[layer] = [Option(FLOAT, config, rated.pop(FLOAT)[0])]
+                options[layer] += [Option(precision, own, cycles) for precision, (cycles, own) in rated.items()]
+        if self._measurements and options:
+            options = self._with_measured_times(options, self._measurements)
+        if not (winners := {option.precision for own in _faster(options).values() for option in own}):
+            raise NoGain("no layer has a precision that this CPU runs faster")
+        return {layer: [one for one in own if one.precision in winners] for layer, own in options.items()}
+
+    def _with_measured_times(self, options: Options, measurements: Measurements) -> dict[str, list[Option]]:
+        """Profiles one build for each precision. What has not been profiled is never the faster."""
+        plans = [self._float_plan, *map(self._by_rule, _uniform_choices(options))]
+        times_ns: dict[tuple[str, Config], float] = {}
+        for plan, by_rule in reversed(list(zip(plans, measurements.rule_times_ns(plans), strict=True))):
+            times_ns |= {(rule, config): by_rule[rule] for rule, config in plan.choices if rule in by_rule}
+
+        def timed(option: Option, rule: str) -> Option:
+            time_ns = times_ns.get((rule, option.config), math.nan)
+            return replace(option, time=time_ns / self._space.rewrites[rule].match.count)
+
+        return {layer: [timed(option, self._rule(layer)) for option in own] for layer, own in options.items()}
+
+    def _rule(self, layer: str) -> str:
+        return self._space.layers[layer].rewrite
+
+    def _by_rule(self, choice: Choice) -> Plan:
+        """Returns the plan in which like layers all have the option that most of them have in the choice."""
+        votes = Counter((self._rule(layer), option.config) for layer, option in choice.items())
+        return Plan.of(dict(self._float_plan.choices) | dict(voted for voted, _ in reversed(votes.most_common())))
+
+    def _switched(self, options: Options) -> Binary:
+        assert self._bench.floats.verdict.binary
+        with self._clock.stage("compiling"):
+            build = switched_build(self._space, self._float_plan, self._bench.floats.verdict.binary, options)
+            binary = self._bench.session.compile(build, self._clock.report_progress)
+        if isinstance(binary, Failure):
+            raise NoGain(f"the module that measures each layer's error does not compile ({binary.reason})")
+        return binary
+
+    def _with_errors(self, options: Options, simulated: Simulation, cases: Sequence[Case]) -> Options:
+        def error_of(choice: Choice) -> float:
+            errors = simulated(choice, cases)
+            return math.hypot(fmean(errors.by_budget), _TIE_BREAK * self._budget.max_error * fmean(errors.in_norm))
+
+        limit_s = min(_LONGEST_ESTIMATE_S, self._clock.left_s / 4) if self._measurements else _LONGEST_ESTIMATE_S
+        kinds = {layer: self._rule(layer) for layer in options}
+        return with_errors(options, kinds, error_of, self._budget.max_error, time.monotonic() + limit_s)
+
+    def _aimed(self, simulated: Simulation, cases: Sequence[Case]) -> Choice:
+        """Returns a choice that about fills the budget on cases that are not held out. Errors add only roughly."""
+        choice = fastest_within(self._budget.max_error, self._options)
+        for _ in range(_AIMING_ROUNDS if choice else 0):
+            rescaled = self._rescaled(choice, simulated(choice, cases), _AIMS[0])
+            if not rescaled or rescaled == choice:
+                break
+            choice = rescaled
+        return choice
+
+    def _rescaled(self, choice: Choice, errors: Errors, aim: float) -> Choice:
+        """Returns the choice that should take the share `aim` of the budget, given the errors that this one has."""
+        used = self._budget.used_by(errors.by_budget)
+        if _WELL_USED <= used <= 1:
+            return choice
+        factor = aim / min(max(used, 1 / _LARGEST_STEP), _LARGEST_STEP)
+        return fastest_within(factor * estimated_error(choice), self._options)
+
+    def _with_better_tiles(self, choice: Choice) -> Choice:
+        """Tunes the kernels that the choice uses most, with a third of the time that is left."""
+        if not (self._measurements and choice):
+            return choice
+        plan, spare_s = self._by_rule(choice), self._clock.left_s - self._measurements.delivery.needs_s()
+        tuned = dict(self._measurements.improved(plan, time.monotonic() + spare_s / 3).choices)
+        better = {(rule, config): tuned[rule] for rule, config in plan.choices}
+
+        def retiled(option: Option, layer: str) -> Option:
+            return replace(option, config=better.get((self._rule(layer), option.config), option.config))
+
+        self._options = {layer: [retiled(one, layer) for one in own] for layer, own in self._options.items()}
+        return {layer: retiled(option, layer) for layer, option in choice.items()}
+
+    def _confirm_steps(self, choice: Choice) -> None:
+        """Builds the choice, and steps back until one holds. One that leaves much of the budget gets one step forward.
+
+        All that the held-out cases tell the next choice is one number, so a few tries do not fit the choice to them.
+        """
+        tried: list[Choice] = []
+        for next_aim in (*_AIMS[1:], 0.0):
+            if not choice or choice in tried:
+                return
+            tried.append(choice)
+            is_last, errors = bool(self.best()), self._confirm(choice)
+            if is_last or not errors:
+                return
+            choice = self._rescaled(choice, errors, next_aim)
+
+    def _confirm(self, choice: Choice) -> Errors | None:
+        """Builds and checks a delivery, and runs that very binary on the held-out cases. None means no time is left."""
+        finals, in_norm = self._bench.finals, self._budget.max_error
+        if self._budget.function:  # which says nothing of the norm
+            in_norm = max(error for build in self.measured for error in build.errors.in_norm)
+        finals.verifier.narrow_call_error = max(GROSS_ERROR, 2 * WORST_CALL * in_norm)
+        wanted = self._float_plan.with_layers({layer: option.config for layer, option in choice.items()})
+        if not (built := self._measurements.delivery.built(wanted) if self._measurements else finals.of(wanted)):
+            return None
+        plan, binary = built.config, built.verdict.binary
+        assert isinstance(plan, Plan)
+        configs = self._space.layer_configs(plan)
+        kept = {layer: option for layer, option in choice.items() if configs.get(layer) == option.config}
+        if not (binary and kept):
+            return Errors.infinite(len(self.held_out))
+        with self._clock.stage("measuring errors"):
+            errors = self.gauge.errors(binary, self.held_out)
+        self.measured = [build for build in self.measured if _precisions(build.choice) != _precisions(kept)]
+        self.measured.append(Measured(plan, kept, errors, built.verdict))
+        return errors
+
+    def _race(self, measurements: Measurements) -> None:
+        """Times every build. One precision throughout may hold too, and be faster than its layers' times add up to."""
+        plans = [self._float_plan, *(build.plan for build in self.measured)]
+        times_ns, self.peer_ns = measurements.times_ns(plans)
+        self.times_ns = {plan: time_ns for plan, time_ns in zip(plans, times_ns, strict=True) if time_ns}
+        holding = [build for build in self.measured if build.plan in self.times_ns and self._used_by(build) <= 1]
+        best, fastest = self.best(), min(holding, key=lambda build: self.times_ns[build.plan], default=None)
+        best_ns = self.times_ns.get(best.plan if best else self._float_plan, 0)
+        if fastest and not fastest.verdict and _LEAST_GAIN * self.times_ns[fastest.plan] < best_ns:
+            rated = {(layer, one.precision): one for layer, own in self._options.items() for one in own}
+            self._confirm({layer: rated.get((layer, one.precision), one) for layer, one in fastest.choice.items()})
+            self.times_ns.setdefault(self.measured[-1].plan, self.times_ns[fastest.plan])
+
+
+def _precisions(choice: Choice) -> dict[str, str]:
+    return {layer: option.precision for layer, option in choice.items()}
+
+
+def _uniform_choices(options: Options) -> list[Choice]:
+    """Returns for each precision the choice that has it wherever it is an option."""
+    choices: dict[str, dict[str, Option]] = {}
+    for layer, (_, *narrow) in options.items():
+        for option in narrow:
+            choices.setdefault(option.precision, {})[layer] = option
+    return list(choices.values())
+
+
+def _faster(options: Mapping[str, Sequence[Option]]) -> Options:
+    """Keeps the options that are clearly faster than floats, and the layers that have any."""
+    kept = {
+        layer: [first, *(option for option in narrow if _LEAST_GAIN * option.time < first.time)]
+        for layer, (first, *narrow) in options.items()
+    }
+    return {layer: own for layer, own in kept.items() if own[1:]}
