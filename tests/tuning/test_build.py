@@ -16,6 +16,7 @@ import tilegauge
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.measure.answers import Check
 from tilegauge.measure.calls import Checker
+from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.tuning import run_here
 from tilegauge.tuning.rewrite_check import RewriteCheck
@@ -117,7 +118,7 @@ def test_a_rewrite_that_fails_gives_way_to_the_next_best(monkeypatch):
     (row,) = tilegauge.build(two_layers().write("m.mlir"), output="out").results
     (dropped,) = row["dropped_rules"]
     assert (row["status"], dropped["rule"], len(row["rewrites"])) == ("ok", "rewrite_0", 2)
-    assert row["rewrites"][0]["config"] != dropped["config"]
+    assert str(CpuConfig(**row["knobs"]["choices"]["rewrite_0"])) != dropped["config"]
 
 
 def test_a_check_that_cannot_tell_keeps_our_build(ours_wins):
