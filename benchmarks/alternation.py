@@ -63,9 +63,13 @@ def iree_call(path, inputs):
     return call, module.download(call())
 
 
+def delivered_model(folder):
+    return runpy.run_path(str(Path(folder, "model.py")))["load"](THREADS)
+
+
 def delivered_call(folder, inputs):
     """A call as a user makes it, through the folder's model.py, and its first output. Inputs are in their order."""
-    network = runpy.run_path(str(Path(folder, "model.py")))["load"](THREADS)
+    network = delivered_model(folder)
     feed = {port["name"]: array for port, array in zip(network.inputs, inputs, strict=True)}
     return lambda: network(**feed), next(iter(network(**feed).values())).copy()
 

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from functools import partial
 
-from alternation import THREADS, Module, alternate, delivered_call, onnx_session, rt
+from alternation import THREADS, alternate, delivered_call, delivered_model, onnx_session
 
 # isort: split
 import networks
@@ -65,25 +65,26 @@ class Peer:
         return logits, cache
 
 
-class Ours:
-    """The same in IREE, where the cache stays on the device."""
+class PeerSession:
+    """Feeds ONNX Runtime's cache back, as a session of ours does."""
 
-    def __init__(self, module, peer):
-        self._module, self.empty = module, list(map(module.upload, peer.empty))
+    def __init__(self, peer):
+        self._peer, self._cache = peer, peer.empty
 
-    def __call__(self, ids, past, cache):
-        results = self._module.bound([*map(self._module.upload, step(ids, past)), *cache])()
-        cache = [results.get_as_object(at, rt.HalBufferView) for at in range(1, len(results))]
-        return self._module.download(results), cache
+    def __call__(self, /, **inputs):
+        cache = dict(zip(self._peer.names[3:], self._cache, strict=True))
+        logits, *self._cache = self._peer.session.run(None, inputs | cache)
+        return {"logits": logits}
 
 
-def generate(decoder, logits, cache):
-    """Goes on greedily after the prompt."""
-    tokens = []
-    for past in range(PROMPT, PROMPT + GENERATED):
+def generate(new_session, names, prompt, count):
+    """Reads the prompt, and then goes on greedily for so many steps. Returns their tokens."""
+    session, ids, past, tokens = new_session(), prompt, 0, []
+    for _ in range(1 + count):
+        logits = session(**dict(zip(names[:3], step(ids, past), strict=True)))["logits"]
         tokens.append(int(logits[0, -1].argmax()))
-        logits, cache = decoder(np.array([tokens[-1:]]), past, cache)
-    return tokens
+        ids, past = np.array([tokens[-1:]]), past + ids.shape[1]
+    return tokens[:count]
 
 
 def llama_cpp(name):
@@ -133,18 +134,21 @@ def decoder_rows(name):
     work = workload(name)
     with tempfile.TemporaryDirectory() as scratch:
         folder, _, peak = delivered(work, scratch, RUN.verb)
-        module, peer, ids = Module(folder / "tuned.vmfb"), Peer(work.model), token_ids(name, PROMPT)
-    decoders = {"tuned": Ours(module, peer), "peer": peer}
-    prompts = {who: partial(decoder, ids, 0, decoder.empty) for who, decoder in decoders.items()}
-    runs = {who: partial(generate, decoder, *prompts[who]()) for who, decoder in decoders.items()}
+        network, peer, ids = delivered_model(folder), Peer(work.model), token_ids(name, PROMPT)
+    decoders = {"tuned": network.session, "peer": partial(PeerSession, peer)}
+    prompts, runs = (
+        {who: partial(generate, decoder, peer.names, ids, count) for who, decoder in decoders.items()}
+        for count in (0, GENERATED)
+    )
     same = sum(ours == theirs for ours, theirs in zip(runs["tuned"](), runs["peer"](), strict=True))
     assert same == GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
     rivals = [llama_cpp(name)]
-    (prompt_s, on_prompt), (run_s, on_run) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 3)
+    (prompt_s, on_prompt), (whole_s, _) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 3)
+    run_s = {who: whole_s[who] - prompt_s[who] for who in decoders}
     rivals.append(llama_cpp(name))
     rates = [f"{PROMPT / prompt_s[who]:,.0f}, {GENERATED / run_s[who]:,.0f}" for who in decoders]
     rates.append(", ".join(f"{rate:,.0f}" for rate in np.mean(rivals, axis=0)) if all(rivals) else "")
-    shares = f"{on_prompt['peer']:.2f}, {on_run['peer']:.2f}"
+    shares = f"{on_prompt['peer']:.2f}, {run_s['peer'] / run_s['tuned']:.2f}"
     yield [name, shares, *rates, f"{same} of {GENERATED}", f"{peak / 1e9:.1f}"]
 
 

@@ -131,12 +131,13 @@ def test_a_decoder_is_paired_by_its_names_and_generates_the_same_tokens(ours_win
     own = [kernel for kernel in row["kernels"] if not kernel["name"].startswith("rewrite")]
     assert not any("Expand" in node for kernel in own for node in kernel["nodes"]), "grouped heads are not expanded"
     assert row["generation"]["decoding"][0]["peer_tokens_per_s"] > 0
-    wanted, manual, (prompt, _, _, *empty) = generated_by_onnx_runtime(path, 64), {}, decoder_case(5, 0).values()
+    wanted, manual = generated_by_onnx_runtime(path, 64), {}
     assert len(set(wanted)) > 3
     exec(
         re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/lengths.md").read_text(), re.S)[1], manual
     )
-    assert manual["generate"](str(rebuilt("tuned/decoder")), prompt[0], empty, 64) == wanted
+    Path("tuned/decoder/tuned.vmfb").write_bytes(Path(rebuilt("tuned/decoder")).read_bytes())
+    assert manual["generate"](tilegauge.load_model("tuned/decoder"), decoder_case(5, 0)["input_ids"][0], 64) == wanted
 
 
 @pytest.mark.fast

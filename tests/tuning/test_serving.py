@@ -171,6 +171,10 @@ def test_no_call_of_a_state_is_lost_among_threads_and_a_child_never_starts_over_
 
         in_child(after_calls)
         assert count() == 802
+        first, second = counter.session(), counter.session()
+        counts = [one(input0=np.ones(4, np.float32))["output0"][0] for one in (first, second, first, counter)]
+        first.reset()
+        assert [*counts, first(input0=np.ones(4, np.float32))["output0"][0]] == [2, 2, 4, 804, 2]
     """)
 
 

@@ -5,6 +5,8 @@ import os
 import re
 import threading
 import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,80 +34,50 @@ class Unsupported(RuntimeError):
 
 
 class _Instance:
-    """What a model holds in one process. IREE's threads do not outlive a fork, so a child needs one of its own."""
+    """What a model or a session holds in one process. A forked child needs its own, since it lacks IREE's threads."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()  # IREE's context takes one call at a time
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock  # IREE's context takes one call at a time
+        self.carried: dict[int, Any] = {}  # a session's fed-back inputs, by their positions
         self.types: list[tuple[Any, Any]] | None = None  # the shape and type of each input of the last call
         self.route: Any = None  # for such inputs
         self.arrays: Any = None
         self.module: Any = None  # freed last
 
 
-def _release_instances(instances: dict[int, _Instance]) -> None:
-    """Runs when a model is dropped, or else as the interpreter exits."""
+def _release_instances(instances: dict[int, _Instance], owns_lock: bool) -> None:
+    """Runs when a model or a session is dropped, or else as the interpreter exits."""
     for process, instance in list(instances.items()):
-        if process == os.getpid():
-            instance.lock.acquire()  # a daemon thread that came back from IREE after this would abort the process
-        else:
+        if process != os.getpid():
             abandon(instance)
+        elif owns_lock:
+            instance.lock.acquire()  # a daemon thread that came back from IREE after this would abort the process
 
 
-class Model:
-    """Takes NumPy arrays by the names of the inputs, and returns a dictionary of them by the names of the outputs.
+class _Callable(ABC):
+    """What a model and its sessions have in common: calls by name, one at a time, and a state that a fork leaves."""
 
-    A model's state, if it has one, lasts from call to call. An input that it changes is changed in the caller's array.
-    Any thread may call it, and so may a forked child. In one process the calls take turns.
-    """
-
-    def __init__(self, folder: Path, manifest: dict[str, Any], threads: int | None = None) -> None:
-        self.inputs = manifest["inputs"]
-        self.outputs = manifest["outputs"]
-        self.threads = threads or manifest["threads"]
-        if not isinstance(self.threads, int | np.integer) or not 1 <= self.threads <= 256:
-            raise ValueError(f"threads must be between 1 and 256, not {self.threads!r}")
-        _refuse_if_unable(manifest)
-        if any(port["dtype"] not in np.sctypeDict for port in (*self.inputs, *self.outputs)):
-            import ml_dtypes  # noqa: F401 - it comes with IREE's runtime, and gives NumPy such types as bfloat16
-        self._manifest = manifest
+    def __init__(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]], owns_lock: bool) -> None:
+        self.inputs, self.outputs = inputs, outputs
         # A number that is no tensor is converted to its type.
-        self._number_types = {port["name"]: port["dtype"] if port["shape"] is None else None for port in self.inputs}
-        self._output_types = [(port["name"], np.dtype(port["dtype"])) for port in self.outputs]
+        self._number_types = {port["name"]: port["dtype"] if port["shape"] is None else None for port in inputs}
+        self._output_types = [(port["name"], np.dtype(port["dtype"])) for port in outputs]
         self._instances: dict[int, _Instance] = {}  # by the process
         self._state_holder: _Instance | None = None  # the one whose state a call has changed
-        weakref.finalize(self, _release_instances, self._instances)
-        bindings().disable_leak_checker()  # it would report what a child leaves alone
-        try:
-            # The files are opened once, so a child gets this model even if the folder has been replaced since.
-            self._mapping = mapped(folder / "tuned.vmfb")
-            self._parameters = parameter_indices(
-                [(scope, str(folder / path)) for scope, path in manifest["parameters"]]
-            )
-            self.reset()
-        except (RuntimeError, ValueError, LookupError) as error:
-            cause = str(error).partition("\n")[0]
-            message = f"IREE {runtime_release()} cannot load this module from {manifest['iree']} ({cause})"
-            raise Unsupported(message) from error
+        weakref.finalize(self, _release_instances, self._instances, owns_lock)
 
     def _instance(self) -> _Instance:
-        return self._instances.get(os.getpid()) or self._instances.setdefault(os.getpid(), _Instance())
+        return self._instances.get(os.getpid()) or self._instances.setdefault(os.getpid(), _Instance(self._lock()))
 
-    def reset(self) -> None:
-        """Gives the model the state that it had when it was loaded."""
-        instance, manifest = self._instance(), self._manifest
-        with instance.lock:
-            self._state_holder = None
-            if instance.module:
-                instance.module.reset()
-                return
-            if len(self._instances) > 1 and manifest["driver"].startswith(GPU_DRIVERS):
-                raise Unsupported("a GPU's driver does not outlive a fork; load the model after the fork, not before")
-            module = LoadedModule(HalDevice(manifest["driver"], self.threads), self._mapping, self._parameters)
-            is_packed = any(port["dtype"].endswith("int4") for port in (*self.inputs, *self.outputs))
-            needs_copies = is_packed or manifest["has_state"] or manifest["changed_inputs"]
-            shares_memory = manifest["driver"].startswith("local") and not needs_copies
-            instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
-            instance.module = module
+    @abstractmethod
+    def _lock(self) -> Any:
+        """Returns the lock for the calls of this process."""
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def _run(self, instance: _Instance, inputs: dict[str, Any]) -> dict[str, Any]: ...
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         """Raises ValueError for inputs that the model does not allow. Nothing has then changed."""
@@ -124,6 +96,60 @@ class Model:
         # From out here, it holds nothing of the device's.
         raise ValueError(_with_shapes(reason, {name: np.shape(inputs[name]) for name in self._number_types}))
 
+
+class Model(_Callable):
+    """Takes NumPy arrays by the names of the inputs, and returns a dictionary of them by the names of the outputs.
+
+    A model's state, if it has one, lasts from call to call. An input that it changes is changed in the caller's array.
+    Any thread may call it, and so may a forked child. In one process the calls take turns.
+    """
+
+    def __init__(self, folder: Path, manifest: dict[str, Any], threads: int | None = None) -> None:
+        self.threads = threads or manifest["threads"]
+        if not isinstance(self.threads, int | np.integer) or not 1 <= self.threads <= 256:
+            raise ValueError(f"threads must be between 1 and 256, not {self.threads!r}")
+        _refuse_if_unable(manifest)
+        if any(port["dtype"] not in np.sctypeDict for port in (*manifest["inputs"], *manifest["outputs"])):
+            import ml_dtypes  # noqa: F401 - it comes with IREE's runtime, and gives NumPy such types as bfloat16
+        super().__init__(manifest["inputs"], manifest["outputs"], owns_lock=True)
+        self._manifest = manifest
+        bindings().disable_leak_checker()  # it would report what a child leaves alone
+        try:
+            # The files are opened once, so a child gets this model even if the folder has been replaced since.
+            self._mapping = mapped(folder / "tuned.vmfb")
+            self._parameters = parameter_indices(
+                [(scope, str(folder / path)) for scope, path in manifest["parameters"]]
+            )
+            self.reset()
+        except (RuntimeError, ValueError, LookupError) as error:
+            cause = str(error).partition("\n")[0]
+            message = f"IREE {runtime_release()} cannot load this module from {manifest['iree']} ({cause})"
+            raise Unsupported(message) from error
+
+    def _lock(self) -> Any:
+        return threading.RLock()
+
+    def reset(self) -> None:
+        """Gives the model the state that it had when it was loaded."""
+        instance, manifest = self._instance(), self._manifest
+        with instance.lock:
+            self._state_holder = None
+            if instance.module:
+                instance.module.reset()
+                return
+            if len(self._instances) > 1 and manifest["driver"].startswith(GPU_DRIVERS):
+                raise Unsupported("a GPU's driver does not outlive a fork; load the model after the fork, not before")
+            module = LoadedModule(HalDevice(manifest["driver"], self.threads), self._mapping, self._parameters)
+            is_packed = any(port["dtype"].endswith("int4") for port in (*self.inputs, *self.outputs))
+            needs_copies = is_packed or manifest["has_state"] or manifest["changed_inputs"]
+            shares_memory = manifest["driver"].startswith("local") and not needs_copies
+            instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
+            instance.module = module
+
+    def session(self) -> "Session":
+        """Returns a callable with a state of its own, which shares this model's threads."""
+        return Session(self, self._manifest)
+
     def _run(self, instance: _Instance, inputs: dict[str, Any]) -> dict[str, Any]:
         """A tiny model feels every line here, so what the last call has checked is not checked again."""
         manifest, module, exchange = self._manifest, instance.module, instance.arrays
@@ -133,7 +159,7 @@ class Model:
             arrays.append(array)
             types.append((array.shape, array.dtype))
         if types != instance.types:
-            _require_types(self.inputs, arrays)
+            _require_types(self.inputs, types)
             shapes = [array.shape for array in arrays]
             instance.route = module.route(manifest["function"], shapes, not manifest["has_state"])
             instance.types = types
@@ -150,6 +176,66 @@ class Model:
         return outputs
 
 
+class Session(_Callable):
+    """Calls a model, and keeps its state and its fed-back outputs on the device from one call to the next.
+
+    The fed-back inputs and outputs are not among its own. They start as zeros, and empty if they can grow.
+    """
+
+    def __init__(self, model: Model, manifest: dict[str, Any]) -> None:
+        self._model, self._manifest = model, manifest
+        self._sources = {input: output for output, input in manifest["fed_back"]}
+        self._own_inputs = [at for at in range(len(model.inputs)) if at not in self._sources]
+        self._own_outputs = [at for at in range(len(model.outputs)) if at not in self._sources.values()]
+        inputs, outputs = [model.inputs[at] for at in self._own_inputs], [model.outputs[at] for at in self._own_outputs]
+        super().__init__(inputs, outputs, owns_lock=False)
+        self.reset()
+
+    def _lock(self) -> Any:
+        return self._model._instance().lock
+
+    def reset(self) -> None:
+        """Gives the session the state that it began with."""
+        instance, shared = self._instance(), self._model._instance()
+        with instance.lock:
+            if not shared.module:
+                self._model.reset()
+            module = shared.module
+            if self._manifest["has_state"]:
+                module = module.with_own_state()
+            # An output that is fed back may be one of the inputs, so no call can reuse another's memory.
+            instance.carried, instance.arrays, instance.module = {}, CopiedArrays(module), module
+            self._state_holder = None
+
+    def _run(self, instance: _Instance, inputs: dict[str, Any]) -> dict[str, Any]:
+        manifest, module, exchange, ports = self._manifest, instance.module, instance.arrays, self._model.inputs
+        arrays = {at: np.asarray(inputs[name], number_type) for at, (name, number_type) in self._positions()}
+        sizes = _require_types(self.inputs, [(array.shape, array.dtype) for array in arrays.values()])
+        for at in self._sources.keys() - instance.carried.keys():
+            shape = [sizes.get(size, 0) if isinstance(size, str) else size for size in ports[at]["shape"] or ()]
+            arrays[at] = np.zeros(shape, ports[at]["dtype"])
+        given = {at: x.item() if ports[at]["shape"] is None else exchange.item(at, x) for at, x in arrays.items()}
+        items = [given[at] if at in given else instance.carried[at] for at in range(len(ports))]
+        shapes = [getattr(item, "shape", ()) for item in items]
+        _require_types(ports, [(shape, port["dtype"]) for shape, port in zip(shapes, ports, strict=True)])
+        changed = {at: name for at, (name, _) in self._positions() if name in manifest["changed_inputs"]}
+        for name in changed.values():
+            _require_own_memory(name, inputs)
+        route = module.route(manifest["function"], shapes, not manifest["has_state"])
+        results = module.device.items(module.call(route, items))
+        instance.carried = {input: results[output] for input, output in self._sources.items()}
+        if self._sources or manifest["has_state"]:
+            self._state_holder = instance
+        for at, name in changed.items():
+            inputs[name][...] = exchange.array(items[at], inputs[name].dtype)
+        outputs: dict[str, Any] = exchange.outputs([results[at] for at in self._own_outputs], self._output_types, items)
+        return outputs
+
+    def _positions(self) -> Iterator[tuple[int, tuple[str, Any]]]:
+        """Yields the position in the model of each input of the session, with its name and its type as a number."""
+        return zip(self._own_inputs, self._number_types.items(), strict=True)
+
+
 def _refuse_if_unable(manifest: dict[str, Any]) -> None:
     rebuild = "`tilegauge build FOLDER --arch NAME` makes one for it"
     if manifest["architecture"] not in (None, this_architecture()):
@@ -163,18 +249,20 @@ def _refuse_if_unable(manifest: dict[str, Any]) -> None:
         )
 
 
-def _require_types(ports: list[dict[str, Any]], arrays: list[Any]) -> None:
-    sizes: dict[str, int] = {}  # the value of each open size that an earlier input has set
-    for port, array in zip(ports, arrays, strict=True):
+def _require_types(ports: list[dict[str, Any]], types: list[tuple[Any, Any]]) -> dict[str, int]:
+    """Checks the shape and the type that each port is given, and returns the value of each open size."""
+    sizes: dict[str, int] = {}
+    for port, (own_shape, dtype) in zip(ports, types, strict=True):
         shape = port["shape"] or []
         wanted = [
             sizes.setdefault(size, own) if isinstance(size, str) else size
-            for size, own in zip(shape, array.shape, strict=False)
+            for size, own in zip(shape, own_shape, strict=False)
         ]
-        if array.dtype != port["dtype"] or array.ndim != len(shape) or list(array.shape) != wanted:
+        if dtype != port["dtype"] or len(own_shape) != len(shape) or list(own_shape) != wanted:
             spelled = ", ".join(f"{size}={sizes[size]}" if size in sizes else str(size) for size in shape)
-            given = f"{array.dtype} of shape {list(array.shape)}"
+            given = f"{dtype} of shape {list(own_shape)}"
             raise ValueError(f"{port['name']} must be {port['dtype']} of shape [{spelled}], and is {given}")
+    return sizes
 
 
 def _require_own_memory(name: str, inputs: dict[str, Any]) -> None:

@@ -266,7 +266,7 @@ class Worker:
         return {**block, "is_pinned": not is_peer and self._device.is_pinned}
 
     def generate(self, callee: HeldCallee, steps: list[list[Value | None]]) -> list[int]:
-        """Returns the time of each step, which includes handing over its inputs. One that is None is fed back."""
+        """Returns the time of each step as a session makes it, with its copies. An input that is None is fed back."""
         prepare, carried, samples = self._peers.get(callee["key"]), dict[int, Any](), []
         for values in steps:
             start = time.perf_counter_ns()
@@ -274,6 +274,8 @@ class Worker:
             items = [carried[at] if value is None else hand_over(value) for at, value in enumerate(values)]
             outputs = prepare(items)() if prepare else self._device.items(self._function(callee, items)(items))
             carried = {input: outputs[output] for output, input in callee["fed_back"]}
+            if not prepare:
+                self._copy_out(outputs, callee)
             samples.append(time.perf_counter_ns() - start)
         if prepare:
             wait_until_idle()
@@ -342,12 +344,17 @@ class Worker:
         module, shapes = self._modules[callee["key"]], [getattr(item, "shape", ()) for item in items]
         return partial(module.call, module.route(callee["function"], shapes, not callee["has_state"]))
 
+    def _copy_out(self, outputs: list[Any], callee: HeldCallee) -> None:
+        """Copies the outputs that are not fed back to the host."""
+        for index in set(range(len(outputs))) - {output for output, _ in callee["fed_back"]}:
+            if isinstance(output := self._device.download(outputs[index]), dict):
+                bytes(output["data"])
+
     def _module_call(self, callee: HeldCallee, values: list[Value], items: list[Any]) -> Call:
         device, function = self._device, self._function(callee, items)
         if callee["device_io"] and not callee["fed_back"]:
             return partial(function, items)
 
-        fed_outputs = {output for output, _ in callee["fed_back"]}
         fed_inputs = {input for _, input in callee["fed_back"]}
         copied_in = [] if callee["device_io"] else [index for index in range(len(items)) if index not in fed_inputs]
 
@@ -359,9 +366,7 @@ class Worker:
             for source, input in callee["fed_back"]:
                 items[input] = outputs[source]
             if not callee["device_io"]:
-                for index in set(range(len(outputs))) - fed_outputs:
-                    if isinstance(output := device.download(outputs[index]), dict):
-                        bytes(output["data"])
+                self._copy_out(outputs, callee)
             return results
 
         return call

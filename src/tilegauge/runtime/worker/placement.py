@@ -6,6 +6,7 @@ finished, which is not before the scheduler's next tick. So the caller polls whe
 thread, which displaces nobody.
 """
 
+import copy
 import ctypes
 import math
 import mmap
@@ -83,6 +84,12 @@ class LoadedModule:
         start = time.process_time_ns()
         self._context = self.device.context(self._module, self._parameters, self._on_trace)
         self._loads_quickly = time.process_time_ns() - start < _QUICK_LOAD_NS
+
+    def with_own_state(self) -> "LoadedModule":
+        """Returns the same module on the same device, in a new context."""
+        other = copy.copy(self)
+        other.reset()
+        return other
 
     def route(self, function: str, shapes: Iterable[Sequence[int]] = (), may_run_inline: bool = False) -> Route:
         """The caller's thread has a context of its own, so a function with state must not run inline."""
