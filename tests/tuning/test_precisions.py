@@ -13,11 +13,13 @@ from tilegauge.compiler.build import Failure
 from tilegauge.ir.ops import parse
 from tilegauge.ir.reading.evaluation import evaluate
 from tilegauge.ir.sizes import fixed_shape
+from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.targets.plans import Plan
 from tilegauge.targets.precisions import rounded_arguments
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.session import open_session
+from tuning.modules import outputs
 
 LAYERS = """g (float[R,96] x, float[2,32,6,7] image, float[2,3,9,8] photo, float[37,5] turned, float[8,64] rows)
     => (float[R,21] a, float[2,19,6,7] b, float[2,20,3,4] c, float[2,17,5,4] d, float[5,3] e, float[2,40,4,5] f,
@@ -76,7 +78,7 @@ def distance(ours, theirs):
 @pytest.mark.parametrize(("processor", "precision"), TAKEN)
 def test_a_kernel_computes_its_definition(processor, precision):
     path = save_onnx(LAYERS, **{name: normal(*shape) for name, shape in SHAPES.items()})
-    layers, rng = kernels(processor, precision, path, dims={"R": 13}), np.random.default_rng(0)
+    layers, rng = kernels(processor, precision, path, dims={"R": [5, 13]}), np.random.default_rng(0)
     assert len(layers) == TAKEN[processor, precision]
     for match, binary in layers:
         shapes = [fixed_shape(type.shape) for type in match.arguments]
@@ -105,7 +107,7 @@ def faults(processor, precision, text=LAYERS):
     """Returns the verdicts of the check that every build makes, on the layers that the precision takes."""
     path = save_onnx(text, **{name: normal(*shape) for name, shape in SHAPES.items()})
     with open_session(processor.settings(runs=True)) as session:
-        space = session.space(session.scenario(Mlir(path, dims={"R": 13} if text == LAYERS else {})))
+        space = session.space(session.scenario(Mlir(path, dims={"R": [5, 13]} if "R," in text else {})))
         offers = {rule: list(choices.rewrites(precision).values()) for rule, choices in space.rewrites.items()}
         plan = Plan.of({rule: own[0].seeds()[0][1] for rule, own in offers.items() if own})
         verdicts = RewriteCheck(session, space, Budget(time.monotonic(), None, lambda *_: None)).verdicts(plan)
@@ -120,8 +122,61 @@ def test_the_check_of_a_build_passes_right_kernels(processor, precision, layers)
     assert faults((FOR_BYTES | FOR_BF16)[processor], precision) == ["ok"] * layers
 
 
+def test_a_residual_in_bytes_passes_the_check(monkeypatch):
+    monkeypatch.setattr("tilegauge.targets.cpu.rounded_layer._TENSORS_IN_CACHE", 10**6)
+    text = """g (float[2,32,6,7] image, float[2,20,6,7] skip) => (float[2,20,6,7] y) {
+        c = Conv(image, pointwise)  sum = Add(c, skip)  y = Relu(sum)
+    }"""
+    assert faults(FOR_BYTES["avx_vnni"], "int8_residual", text) == ["ok"]
+
+
 def test_the_check_of_a_build_sees_a_fault_that_any_budget_would_hide(monkeypatch):
     text = "g (float[8,64] rows) => (float[8,32] last) { last = MatMul(rows, plain) }"
     assert faults(FOR_BYTES["avx2"], "int16", text) == ["ok"]
     monkeypatch.setattr("tilegauge.targets.cpu.rounded_layer.LARGEST_WORD", 2047)
     assert faults(FOR_BYTES["avx2"], "int16", text) == ["wrong"]
+
+
+def test_attention_in_int16_passes_the_check_at_open_sizes():
+    text = """g (float[2,R,3,20] qkv, float[R,R] mask) => (float[2,R,1,20] y) {
+        moved = Transpose<perm=[0,2,1,3]>(qkv)  q, k, v = Split<axis=1>(moved)  t = Transpose<perm=[0,1,3,2]>(k)
+        s = MatMul(q, t)  masked = Add(s, mask)  p = Softmax<axis=-1>(masked)  z = MatMul(p, v)
+        y = Transpose<perm=[0,2,1,3]>(z)
+    }"""
+    assert faults(FOR_BYTES["avx2"], "int16", text) == ["ok"]
+
+
+CHAIN = """g (float[1,32,9,7] image, float[R,32] x) => (float[1,32,9,7] y, float[R,32] q, float[R,32] k) {
+    first = Conv(image, square)  second = Conv(first, square)  third = Conv<pads=[1,1,1,1]>(second, cube)
+    fourth = Conv(third, square)  sum = Add(fourth, first)  y = Conv(sum, square)
+    normed = LayerNormalization(x, gain)  q = MatMul(normed, matrix)
+    product = MatMul(normed, matrix)  k = Tanh(product)
+}"""
+
+
+@pytest.mark.parametrize("precisions", [("int8_residual", "int8_rotated"), ("int16",)])
+def test_layers_that_hand_over_give_the_same_bits_in_fewer_dispatches(precisions, monkeypatch):
+    shapes = {"square": (32, 32, 1, 1), "cube": (32, 32, 3, 3), "matrix": (32, 32), "gain": (32,)}
+    path = save_onnx(CHAIN, **{name: normal(*shape) / 6 for name, shape in shapes.items()})
+    monkeypatch.setattr("tilegauge.targets.cpu.rounded_layer._TENSORS_IN_CACHE", 10**6)
+
+    def first_offer(choices):
+        rewrites = (rewrite for name in (*precisions, "") for rewrite in choices.rewrites(name).values())
+        return next(seed for rewrite in rewrites for _, seed in rewrite.seeds())
+
+    def built(session):
+        space = session.space(session.scenario(Mlir(path, dims={"R": [5, 13]})))
+        plan = Plan.of({rule: first_offer(choices) for rule, choices in space.rewrites.items()})
+        assert {config.precision for _, config in plan.choices} == {"", *precisions}
+        binary = session.compile(space.build(plan))
+        assert not any(binary.ir("flow").walk("util.global.store"))
+        roundings = [name for name in binary.dispatches if "_round_" in name or "_range_" in name]
+        return outputs(binary.path, [normal(1, 32, 9, 7), normal(21, 32)]), roundings
+
+    with open_session(FOR_BYTES["avx_vnni"].settings(runs=True, threads=2)) as session:
+        handed, roundings = built(session)
+        monkeypatch.setattr(MatchSpace, "can_give", lambda *_: False)
+        apart, more_roundings = built(session)
+    assert len(roundings) == 2 < len(more_roundings)  # of the model's image, and of the window's with its padding
+    for ours, theirs in zip(handed, apart, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

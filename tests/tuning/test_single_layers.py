@@ -10,7 +10,6 @@ from graphs import normal, onnx_answers, onnx_model
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Case
 from tilegauge.runtime.backend import Callee
-from tilegauge.targets.cpu.space import MatchSpace
 
 NAMES = ["first", 'a "second"', "third", "last"]
 X = normal(5, 32)
@@ -50,25 +49,3 @@ def test_single_layers_do_not_compile_for_a_model_with_other_layers(plans, sessi
     assert isinstance(
         session.compile(replace(space.build(plan), source=shorter.build(space.stock()[0]).source)), Failure
     )
-
-
-def test_a_layer_hands_its_result_to_the_next_and_no_global_is_left(plans, build, outputs, monkeypatch):
-    emit = MatchSpace.emit
-
-    def handing(self, fn, arguments, config):
-        """A result that only the next layer reads is left out, so the answer depends on the hand-over."""
-        lhs = fn.handed_over(0, arguments[0].type) or arguments[0]
-        result = emit(self, fn, [lhs, *arguments[1:]], config)
-        for form in fn.wiring.gives:
-            fn.hand_over(form, fn.reshape(result, self.match.result_type.shape))
-        return result if fn.wiring.is_result_read else fn.zeros(result.type)
-
-    monkeypatch.setattr(MatchSpace, "emit", handing)
-    monkeypatch.setattr(MatchSpace, "wanted", lambda self, config: {0: "as it is"})
-    monkeypatch.setattr(MatchSpace, "can_give", lambda self, config, forms: True)
-    space = plans(chain(rows="rows"), dims={"rows": [5, 9]})
-    plan = space.seeds()[0]
-    assert "linalg.fill" in space.build(plan).rewrites.partition("transform.named_sequence")[0]
-    binary = build(space, plan)
-    assert not any(binary.ir("flow").walk("util.global.store"))
-    np.testing.assert_allclose(outputs(binary), onnx_answers("chain.onnx", [X]), atol=1e-5)

@@ -169,11 +169,17 @@ class LayerFunctions:
             _require_checksum(fn, fn.arguments[match.rhs.argument], rounded.checksum)
         wiring = replace(wiring or Wiring(), rounded_weights=tuple(value.type for value in operands))
         shared, written = self._shared_function(layer.rewrite, config, wiring)
-        operands += [fn.get((sources or {})[argument], value.type) for argument, value in written.taken.items()]
-        types = [match.result_type, *(value.type for value in written.given.values())]
-        result, *given = fn.call(shared.name, [*fn.arguments, *operands], types)
-        for form, value in zip(written.given, given, strict=True):
-            fn.put(_handed(layer, wiring.gives.index(form)), value)
+        for argument, values in written.taken.items():
+            source = (sources or {})[argument]
+            operands += [fn.get(f"{source}_{at}", value.type) for at, value in enumerate(values)]
+        targets = {
+            f"{_handed(layer, wiring.gives.index(form))}_{at}": value.type
+            for form, values in written.given.items()
+            for at, value in enumerate(values)
+        }
+        result, *given = fn.call(shared.name, [*fn.arguments, *operands], [match.result_type, *targets.values()])
+        for target, value in zip(targets, given, strict=True):
+            fn.put(target, value)
         return replace(shared, name=name, symbols={**shared.symbols, **fn.symbols(result)}, globals=fn.globals)
 
     def _shared_function(self, rule: str, config: Config, wiring: Wiring) -> tuple[Swap, Function]:

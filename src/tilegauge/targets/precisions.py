@@ -18,7 +18,7 @@ from tilegauge.core.cases import Array
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import fixed, fixed_shape
-from tilegauge.ir.types import BF16
+from tilegauge.ir.types import BF16, F32
 
 LEAST_SCALE = 2.0**-120  # its reciprocal is a normal float
 LARGEST_WORD = 4095  # of the activations in int16; the weights take the other 19 bits of a sum
@@ -138,6 +138,7 @@ class Precision:
     floats: Callable[[Array], Array] = np.asarray
     has_blocks: bool = False  # each with a scale of its own
     roundoff: float = 0.0  # of each of a softmax's weights, in attention
+    rounds_residual: bool = False  # as it does a row of activations, so that no layer need store that in f32
     is_rotated: bool = False  # both operands are, before they are rounded, which leaves their product as it was
 
     def lhs(self, x: Array) -> Array:
@@ -177,6 +178,7 @@ PRECISIONS = {
         Precision("int8_blocks", byte_blocks, symmetric, has_blocks=True),
         Precision("int8_rotated", unsigned_bytes, symmetric, is_rotated=True),
         Precision("int8", unsigned_bytes, symmetric),
+        Precision("int8_residual", unsigned_bytes, symmetric, rounds_residual=True),
         Precision("int8_bounded_rotated", unsigned_bytes, bounded_weights, is_rotated=True),
         Precision("int8_bounded", unsigned_bytes, bounded_weights),
         Precision("int4_weights", None, nibbles, has_blocks=True),
@@ -199,9 +201,33 @@ def depth_loops(match: Match) -> list[str]:
     return sorted(match.loops.reductions, key=lambda loop: loop in plain)
 
 
-def columns_view(match: Match, operand: Input, array: Array) -> Array:
-    """Returns a view of an operand's array, with an axis for each parallel loop that moves it, and then those of K."""
-    loops = [loop for loop in match.loops.parallel if operand.access.moves(loop)] + depth_loops(match)
+def rereads_operand(match: Match) -> bool:
+    """Says whether the epilogue reads the very argument that is an operand, and so would see that rounded too."""
+    operands = {operand.argument for operand in (match.lhs, match.rhs) if operand}
+    return not match.stages and any(isinstance(step, Input) and step.argument in operands for step in match.epilogue)
+
+
+def residual_of(match: Match) -> Input | None:
+    """Returns the epilogue's only input in f32 that has an element for each of the result's, if it lies as they do."""
+    extents = {loop: match.loops.extents[loop] for loop in match.loops.parallel}
+    elements = match.result_type.elements
+    inputs = [step for step in match.epilogue if isinstance(step, Input) and step.dtype == F32]
+    whole = [one for one in inputs if one.access.runs(extents) == [(elements, 1)]]
+    return whole[0] if len(whole) == 1 and match.arguments[whole[0].argument].elements == elements else None
+
+
+def column_loops(match: Match) -> list[str]:
+    assert match.rhs
+    return [loop for loop in match.loops.parallel if match.rhs.access.moves(loop) and match.loops.extents[loop] != 1]
+
+
+def columns_view(match: Match, operand: Input, array: Array, last: Sequence[str] = ()) -> Array:
+    """Returns a view of an operand's array, with an axis for each parallel loop that moves it, and then those of K.
+
+    The loops `last` take the place of K's.
+    """
+    loops = [loop for loop in match.loops.parallel if operand.access.moves(loop) and loop not in last]
+    loops += last or depth_loops(match)
     shape = [fixed(match.loops.extents[loop]) for loop in loops]
     strides = [fixed(operand.access.stride(loop)) * array.itemsize for loop in loops]
     return np.lib.stride_tricks.as_strided(array.reshape(-1)[fixed(operand.access.offset) :], shape, strides)
@@ -222,16 +248,19 @@ def rounded_arguments(match: Match, precision: str, arguments: Sequence[Array]) 
     of activations, as are its values.
     """
     scheme, rounded = PRECISIONS[precision], list(arguments)
+    residual = residual_of(match) if scheme.rounds_residual else None
 
     def round_operand(stage: Match, operand: Input | None, rounding: Callable[[Array], Array], more: int = 0) -> None:
         """A row is made of K, and of so many `more` axes before it."""
         assert operand
-        array = np.array(arguments[operand.argument], np.float32, order="C")
+        array = np.array(rounded[operand.argument], np.float32, order="C")
         if operand is stage.lhs and stage.loops.windowed:
             image = stage.loops.lhs
             channels = next(at for at, axis in enumerate(image.axes) if axis.loop in stage.loops.reductions)
             view = np.moveaxis(array.reshape(fixed_shape(image.type.shape)), channels, -1)
             axes = view.ndim - 1 if has_window(stage) else 1
+        elif operand is residual:
+            view, axes = columns_view(stage, operand, array, column_loops(stage)), 1
         else:
             view, axes = columns_view(stage, operand, array), len(stage.loops.reductions) + more
         if view.size:
@@ -245,7 +274,8 @@ def rounded_arguments(match: Match, precision: str, arguments: Sequence[Array]) 
         for stage in (match.stages[0], match):
             round_operand(stage, stage.rhs, scheme.lhs, more=1)
     elif scheme.columns:
-        round_operand(match, match.lhs, scheme.lhs)
+        for operand in filter(None, (match.lhs, residual)):
+            round_operand(match, operand, scheme.lhs)
         round_operand(match, match.rhs, scheme.rhs)
     else:  # each element is rounded alone, so any op will do
         for operand in filter(None, (match.lhs, match.rhs)):

@@ -16,7 +16,7 @@ from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import case_counts, fixed, fixed_shape, is_open, typical
 from tilegauge.ir.types import F32, TensorType
 from tilegauge.records.schema import ProblemFields
-from tilegauge.targets.precisions import rounded_arguments, unmodelled_error
+from tilegauge.targets.precisions import rereads_operand, rounded_arguments, unmodelled_error
 
 _LARGEST = 4  # of the integers that an f32 operand holds; coarser types get -1, 0 and 1
 # In a longer row, the squares of a few distinct numbers would round the same way so often that the errors add up.
@@ -53,7 +53,7 @@ def exact_scenario(match: Match, precision: str = "", is_reference: bool = False
         shapes = f" ({', '.join(type.spelling for type in one.arguments[:2])})" if is_open(*match.sizes) else ""
         own = _cases(one, makes_bytes)
         if precision:
-            own = [_with_full_mantissas(one, own[-1], precision if is_reference else "f32")]
+            own = [_with_full_mantissas(one, own[-1], precision if is_reference or rereads_operand(match) else "f32")]
         cases += [replace(case, name=case.name + shapes) for case in own]
     program = Program(match.source, "main", match.arguments, (match.result_type,), match.loops, typical(match.flops))
     facts: ProblemFields = {"checked_against": "default build", "inputs": "made up"}

@@ -37,7 +37,7 @@ class Value:
 class Wiring:
     """What passes between one layer's function and the rest of its model, beside the match's arguments and result.
 
-    A form is the target's own description of a second tensor that stands for a result, such as its rows in bytes.
+    A form is the target's own description of further tensors that stand for a result, such as its rows in bytes.
     """
 
     rounded_weights: tuple[TensorType, ...] = ()  # the codes, the scales and any zero points
@@ -106,18 +106,18 @@ class Function:
         stems = itertools.chain(("lhs", "rhs"), itertools.repeat("bias" if name == "main" else "input"))
         self.arguments = [Value(self._fresh(stem), type) for stem, type in zip(stems, arguments, strict=False)]
         self.rounded_weights = [Value(self._fresh("rounded"), type) for type in self.wiring.rounded_weights]
-        self.taken: dict[int, Value] = {}  # by the argument that each stands for
-        self.given: dict[Hashable, Value] = {}  # by form
+        self.taken: dict[int, list[Value]] = {}  # by the argument that each stands for
+        self.given: dict[Hashable, Sequence[Value]] = {}  # by form
 
-    def handed_over(self, argument: int, type: TensorType) -> Value | None:
+    def handed_over(self, argument: int, types: Sequence[TensorType]) -> list[Value]:
         """Returns the argument in the form that the function wants, if the layer that makes it hands that over."""
         if argument in self.wiring.takes and argument not in self.taken:
-            self.taken[argument] = Value(self._fresh("handed"), type)
-        return self.taken.get(argument)
+            self.taken[argument] = [Value(self._fresh("handed"), type) for type in types]
+        return self.taken.get(argument, [])
 
-    def hand_over(self, form: Hashable, value: Value) -> None:
+    def hand_over(self, form: Hashable, values: Sequence[Value]) -> None:
         """Gives the result in one of the forms of `wiring.gives`."""
-        self.given[form] = value
+        self.given[form] = values
 
     def text(self, result: Value) -> str:
         return "\n".join([*self.globals.values(), *self.symbols(result).values()])
@@ -125,10 +125,8 @@ class Function:
     def symbols(self, result: Value) -> dict[str, str]:
         """Returns the text of each of its executables, and last its own, by their names."""
         op, end = ("func.func", "return") if self._name == "main" else ("util.func private", "util.return")
-        arguments, results = (
-            [*self.arguments, *self.rounded_weights, *self.taken.values()],
-            [result, *self.given.values()],
-        )
+        arguments = [*self.arguments, *self.rounded_weights, *itertools.chain(*self.taken.values())]
+        results = [result, *itertools.chain(*self.given.values())]
         taken = ", ".join(f"{value.name}: {value.type}" for value in arguments if value not in self._embedded)
         head = f"{op} @{self._name}({taken}) -> {f'({_types(results)})' if self.given else result.type} {{"
         function = [head, *self._lines, f"  {end} {_names(results)} : {_types(results)}", "}", ""]

@@ -1,18 +1,18 @@
 """Writes the loops of every contraction around its micro-kernel: blocks of K, panels, tiles, tails and the epilogue."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
 
 from tilegauge.ir.matching.epilogue import is_costly
 from tilegauge.ir.sizes import Size, fixed
-from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Index, Length, Ragged, most_of
 from tilegauge.targets.cpu.contraction import Block
 from tilegauge.targets.cpu.finisher import epilogue_values
+from tilegauge.targets.cpu.hand_over import Giving
 from tilegauge.targets.cpu.microkernels.base import MicroKernel, Prefetch, Tile
 
 _VECTORS_AT_ONCE = 2  # in an epilogue, which is one long chain of steps that each wait for the last
@@ -22,34 +22,37 @@ def dispatch(
     fn: Function,
     kernel: MicroKernel,
     arguments: Sequence[Value],
-    results: Sequence[TensorType] = (),
-    after: Callable[[Block], None] = lambda block: None,
+    giving: Giving | None = None,
 ) -> list[Value]:
     """Writes the dispatch of a contraction whose LHS is padded, and of the kernel's `lhs_dtype`.
 
-    `after` adds what a workgroup does once its block is finished, which may write further `results`.
+    A workgroup goes through its block in strips of `cache_rows` rows, if there are such. `giving` adds results.
     """
     contraction, match, panels = kernel.contraction, kernel.contraction.match, kernel.panels
-    is_packed = kernel.packs_ahead
+    is_packed, giving = kernel.packs_ahead, giving or Giving(match)
     rhs = panels.packed(fn, arguments) if is_packed else arguments[contraction.rhs.argument]
     operands = [arguments[contraction.lhs.argument], rhs, *(arguments[one.argument] for one in kernel.more_inputs)]
     operands += epilogue_values(match, arguments)
-    block = Block.of_workgroup(contraction, kernel.config, [value.type for value in operands], results)
+    block = Block.of_workgroup(contraction, kernel.config, [value.type for value in operands], giving.types)
     if is_packed:
         lhs, all_panels, *more = block.operands
         block = replace(block, operands=[lhs, all_panels.moved(block.batch * (panels.count * panels.length)), *more])
-    multiply(kernel, block, is_packed)
-    after(block)
+    if height := kernel.config.cache_rows:
+        with block.code.loop(block.first_row, block.end_row, height) as first:
+            end = block.code.least(first + height, block.end_row)
+            strip = replace(block, first_row=first, end_row=end, most_rows=height)
+            giving.compute(strip, partial(multiply, kernel, is_packed=is_packed))
+    else:
+        giving.compute(block, partial(multiply, kernel, is_packed=is_packed))
+    giving.finish(block)
     name = f"{kernel.name}_{contraction.spelling}"
-    return fn.dispatch(name, block.code, operands, match.flops, kernel.is_integer)[: 1 + len(results)]
+    return fn.dispatch(name, block.code, operands, match.flops, kernel.is_integer)[: 1 + len(giving.types)]
 
 
 def multiply(kernel: MicroKernel, block: Block, is_packed: bool) -> None:
     """Computes a block. With `is_packed` its RHS is its batch's panels, and otherwise the operand as it lies."""
-    code = block.code
     if kernel.packs_rows:
-        with code.loop(block.first_row, block.end_row) as row:
-            kernel.pack_row(block, row)
+        kernel.pack_rows(block)
     kernel = kernel.enter(block)
     _Loops(kernel, block, is_packed).write()
     kernel.leave(block)
@@ -174,6 +177,8 @@ class _Loops:
         with code.loop(tile.row, code.least(tile.row + tile.rows, self._contraction.m)) as row:
             position = block.position(row, column + within)
             sums = corrected(code.load(stack, (row - tile.row) * self._width, lanes), row, position)
+            if self._config.cache_rows and self._is_packed and self._contraction.has_constant_rhs:
+                finisher.prefetch(block.position(row + self._config.cache_rows, column + within), lanes)
             if not tile.steps:
                 finisher.finish(sums, position, count)
                 return

@@ -20,6 +20,7 @@ from tilegauge.ir.writing.emit import Value
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector
 from tilegauge.targets.cpu import functions
 
+_LINE_BYTES = 64
 # Gives how far the loops have moved through a buffer at a vector's first lane.
 Position: TypeAlias = Callable[[Access], Index]
 
@@ -64,6 +65,17 @@ class Finisher:
         for wanted, step in enumerate(self._match.epilogue, 1):
             if isinstance(step, Input) and not any(map(step.access.moves, loops)):
                 self.parameter(wanted, lanes, position, count)
+
+    def prefetch(self, position: Position, lanes: int) -> None:
+        """Asks for the result's memory there, and for the inputs that are as large, such as a residual."""
+        match, places = self._match, [(self.result, self._match.result)]
+        for step in match.epilogue:
+            if isinstance(step, Input) and step.argument != PASSED_ON:
+                places.append((self._buffers[step.argument], step.access))
+        for buffer, access in places:
+            if buffer.elements == match.result_type.elements and access.stride(self._along) == 1:
+                for first in range(0, lanes, _LINE_BYTES // buffer.stored.size_bytes):
+                    self._code.prefetch(buffer, position(access) + access.offset + first)
 
     def value(self, wanted: int, known: dict[int, Vector], position: Position, count: Length) -> Vector:
         """Returns the epilogue's value at `wanted`. It adds that to `known`, with those that it is made from."""

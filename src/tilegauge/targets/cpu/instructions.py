@@ -118,4 +118,5 @@ def bf16_instruction(cpu: Cpu) -> DotInstruction | None:
     if cpu.is_neon:
         return DotInstruction("bfmmla", BF16, BF16, 4, partial(_accumulating, "aarch64.neon.bfmmla"), rows=2, cost=1.5)
     intrinsic = f"x86.avx512bf16.dpbf16ps.{8 * cpu.vector_bytes}"
-    return DotInstruction("vdpbf16ps", BF16, BF16, 2, partial(_accumulating, intrinsic))
+    is_intels = "amx-tile" in cpu.features or cpu.name == "cooperlake"  # there it loses to two multiply-adds
+    return DotInstruction("vdpbf16ps", BF16, BF16, 2, partial(_accumulating, intrinsic), cost=2.2 if is_intels else 1.0)

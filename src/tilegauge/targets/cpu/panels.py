@@ -30,6 +30,7 @@ class Panels:
     group: int = 1
     has_sums: bool = False
     steps_at_once: int = 1  # that an instruction takes; a run has a multiple of so many
+    own_recoding: Recoding | None = None  # in place of the one that the types call for
 
     @property
     def sources(self) -> Sequence[Input]:
@@ -38,7 +39,7 @@ class Panels:
 
     @cached_property
     def recoding(self) -> Recoding:
-        return Recoding.of(self.contraction.rhs, self.dtype)
+        return self.own_recoding or Recoding.of(self.contraction.rhs, self.dtype)
 
     @cached_property
     def run_steps(self) -> Size:

@@ -10,10 +10,11 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Loops, Operand
 from tilegauge.ir.matching.epilogue import Encoding, Epilogue, Input, Step
 from tilegauge.ir.matching.match import Blocks, Match
-from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_le, known_multiple, product, typical
+from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_le, known_multiple, product, round_up, typical
 from tilegauge.ir.types import ELEMENT_TYPES, F32, I8, I16, I32, DType, TensorType
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.copies import with_padding_applied
+from tilegauge.targets.cpu.hand_over import Form, ImageRange, RoundedRows
 from tilegauge.targets.cpu.instructions import (
     DotInstruction,
     byte_instruction,
@@ -25,19 +26,26 @@ from tilegauge.targets.cpu.rounded_operands import Matrix, rounded_images, round
 from tilegauge.targets.cpu.rounding import BoundedWeights, Nibbles, Ranged, Symmetric, WordWeights
 from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.target import Cpu
+from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE
 from tilegauge.targets.precisions import (
     BLOCK,
     LARGEST_WORD,
     Precision,
     bounded_weights,
+    column_loops,
     depth_loops,
     has_window,
     nibbles,
+    rereads_operand,
+    residual_of,
     word_weights,
     words,
 )
 
 _LONGEST = 2**31 // (255 * 128)  # of K, so that an i32 holds every sum of bytes
+_SLOTS_FOR_A_THREAD = 16  # more than it takes workgroups
+_UNHIDDEN = 0.25  # of the time in memory, behind the products
+_TENSORS_IN_CACHE = 3  # as large as a result: itself, the residual, and the operands together
 _COPY_CYCLES = 3  # for an element that is read alone
 _MOST_UNREAD = 4  # times as many rows as the layer reads are rounded, if that lets it share them with other layers
 
@@ -55,7 +63,7 @@ def _is_float_layer(match: Match) -> bool:
         is_zero_padded = (match.outside or "0").partition(" : ")[0].strip("-+0.e") == ""
         if batch not in loops.parallel or match.rhs.access.moves(batch) or not has_channels or not is_zero_padded:
             return False
-    return known_le(loops.depth, _LONGEST)
+    return known_le(loops.depth, _LONGEST) and not rereads_operand(match)
 
 
 def columns_of(match: Match, padded_depth: Mapping[str, Size]) -> Matrix:
@@ -66,13 +74,13 @@ def columns_of(match: Match, padded_depth: Mapping[str, Size]) -> Matrix:
     return Matrix(match.rhs.access, columns, {loop: extents[loop] for loop in padded_depth}, padded_depth)
 
 
-def _after(first: Epilogue, epilogue: Epilogue) -> Epilogue:
-    """Returns the epilogue that takes the last value of `first` for the op's result."""
-    moved = (
-        replace(step, operands=tuple(at + len(first) for at in step.operands)) if isinstance(step, Step) else step
-        for step in epilogue
-    )
-    return (*first, *moved)
+def _moved(steps: Epilogue, first: int, distance: int) -> Epilogue:
+    """Returns the steps as they are once the values from position `first` on have moved by that distance."""
+
+    def moved(step: Step) -> Step:
+        return replace(step, operands=tuple(at + distance if at >= first else at for at in step.operands))
+
+    return tuple(moved(step) if isinstance(step, Step) else step for step in steps)
 
 
 def _plain_loops(given: Loops, depth: Mapping[str, Size], lhs: Input, rhs: Input, result: DType) -> Loops:
@@ -107,6 +115,11 @@ class Layer(ABC):
     def rounding_cycles(self) -> float:
         """The cost of the dispatches that round the activations."""
         return 0.0
+
+    @property
+    def wanted(self) -> Mapping[int, Form]:
+        """What the layers that make its arguments could hand over."""
+        return {}
 
     @cached_property
     def _depth(self) -> dict[str, Size]:
@@ -210,6 +223,21 @@ class RowLayer(Layer):
         rows = {loop: loops.extents[loop] for loop in loops.parallel if access.moves(loop)}
         return Matrix(access, rows, self._depth, self._depth)
 
+    @property
+    def wanted(self) -> Mapping[int, Form]:
+        loops, lhs = self.given.loops, self.given.lhs.argument
+        if not has_window(self.given):
+            return {lhs: RoundedRows(self.rows, fixed(loops.depth))} if self.is_whole else {}
+        images, *_, channels = loops.lhs.type.shape
+        if images != 1 or is_open(channels):
+            return {}
+        slots = round_up(_SLOTS_FOR_A_THREAD * self.cpu.threads, BLOCK)
+        return {lhs: ImageRange(self.rows, fixed(channels), slots=slots)}
+
+    def _handed(self, fn: Function, given: Sequence[Value], argument: int) -> list[Value]:
+        form = self.wanted.get(argument)
+        return fn.handed_over(argument, form.types(given[argument].type.elements)) if form else []
+
     def _lhs_accesses(self) -> tuple[Access, Access]:
         """Returns how the loops walk the codes, and their scales."""
         access, loops = self.given.lhs.access, self.given.loops
@@ -242,23 +270,81 @@ class RowLayer(Layer):
         loops = _plain_loops(given.loops, self._padded_depth, lhs, rhs, I32)
         arguments = (*given.arguments, *(TensorType((1,), dtype) for dtype in (F32, I32, F32)))
         match = replace(given, loops=loops, lhs=lhs, rhs=rhs, arguments=arguments, stated_flops=given.flops)
-        return replace(match, epilogue=_after(scaling, given.epilogue), combiner="arith.addi", outside=None)
+        epilogue = (*scaling, *_moved(given.epilogue, 0, len(scaling)))
+        return replace(match, epilogue=epilogue, combiner="arith.addi", outside=None)
 
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
         cpu, match, values = self.cpu, self.given, list(given)
         assert match.rhs
         lhs, rhs = match.lhs.argument, match.rhs.argument
+        handed = self._handed(fn, given, lhs)
         if has_window(match):
-            values[lhs], *row_steps = rounded_images(fn, cpu, match, given[lhs], self.rows)
+            values[lhs], *row_steps = rounded_images(fn, cpu, match, given[lhs], self.rows, handed)
         else:
-            values[lhs], *row_steps = rounded_rows(fn, cpu, given[lhs], self.activations, self.rows)
+            values[lhs], *row_steps = handed or rounded_rows(fn, cpu, given[lhs], self.activations, self.rows)
         values[rhs], scales, _ = rounded_rows(fn, cpu, given[rhs], columns_of(match, self._padded_depth), self.columns)
         return [*values, *row_steps, scales]
 
 
+class ResidualLayer(RowLayer):
+    """Reads its residual in bytes too. The layer that makes that then need not store floats at all."""
+
+    @cached_property
+    def _residual(self) -> Input:
+        residual = residual_of(self.given)
+        assert residual
+        return residual
+
+    @property
+    def _columns(self) -> int:
+        return fixed(self.given.loops.size(column_loops(self.given)))
+
+    @property
+    def rounding_cycles(self) -> float:
+        """Counts on the hand-over, which saves one pass that writes floats and another that reads them."""
+        saved = 2 * typical(self.given.result_type.size_bytes) / COPIED_BYTES_PER_CYCLE / self.cpu.threads
+        return super().rounding_cycles - _UNHIDDEN * saved
+
+    @property
+    def wanted(self) -> Mapping[int, Form]:
+        return {**super().wanted, self._residual.argument: RoundedRows(self.rows, self._columns)}
+
+    @cached_property
+    def match(self) -> Match:
+        """Two more arguments are the scales and the zero points of the residual's rows."""
+        match, residual = super().match, self._residual
+        first, before = len(match.arguments), match.epilogue.index(residual)
+        rows = Access({loop: stride // self._columns for loop, stride in residual.access.strides.items()})
+        decoding: Epilogue = (
+            replace(residual, dtype=I8),
+            Input(first + 1, I32, rows),
+            Input(first, F32, rows),
+            Step("arith.extsi" if self.rows.shift else "arith.extui", (before + 1,), {}, I32),
+            Step("arith.subi", (before + 4, before + 2), {}, I32),
+            Step("arith.sitofp", (before + 5,), {}, F32),
+            Step("arith.mulf", (before + 6, before + 3), {}, F32),
+        )
+        later = _moved(match.epilogue[before + 1 :], before + 1, len(decoding) - 1)
+        return replace(match, epilogue=(*match.epilogue[:before], *decoding, *later))
+
+    def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
+        values, at = super().arguments(fn, given), self._residual.argument
+        rows, depth = {"row": given[at].type.elements // self._columns}, {"column": self._columns}
+        matrix = Matrix(Access.dense(rows | depth), rows, depth, depth)
+        values[at], *row_steps = self._handed(fn, given, at) or rounded_rows(fn, self.cpu, given[at], matrix, self.rows)
+        return [*values, *row_steps]
+
+
+def _has_large_residual(cpu: Cpu, match: Match) -> bool:
+    """Says whether it has one whose rows lie in one piece, and that is too large to stay in the threads' caches."""
+    residual, columns = residual_of(match), column_loops(match)
+    is_large = _TENSORS_IN_CACHE * typical(match.result_type.size_bytes) > cpu.l2_bytes * cpu.threads
+    return bool(residual and len(columns) == 1 and residual.access.stride(columns[0]) == 1 and is_large)
+
+
 def rounded_layer(cpu: Cpu, match: Match, precision: Precision) -> Layer | None:
     """Returns None unless the layer can be computed in that precision, on an instruction that is made for it."""
-    if not _is_float_layer(match):
+    if not _is_float_layer(match) or (precision.rounds_residual and not _has_large_residual(cpu, match)):
         return None
     loops, depth = match.loops, {loop: match.loops.extents[loop] for loop in depth_loops(match)}
     run = loops.depth
@@ -279,4 +365,5 @@ def rounded_layer(cpu: Cpu, match: Match, precision: Precision) -> Layer | None:
         own = word_instruction(cpu)
     else:
         own = instruction if instruction.rhs == I8 else None
-    return RowLayer(cpu, match, precision, own) if own else None
+    kind = ResidualLayer if precision.rounds_residual else RowLayer
+    return kind(cpu, match, precision, own) if own else None

@@ -16,15 +16,15 @@ from tilegauge.targets.precisions import BLOCK, LEAST_SCALE, SUM_SCALE, word_roo
 
 _ROUNDER = 1.5 * 2**23  # a sum with this is whole, and its last bits are that whole number
 _SIGN = -(2**31)
-_ROW_CYCLES, _VECTOR_CYCLES, _ROTATION_CYCLES = 30, 4, 4
+_ROW_CYCLES, _VECTOR_CYCLES, _ROTATION_CYCLES = 15, 4, 4
 
 
-def _number(code: Executable, value: float, lanes: int = 1, dtype: DType = F32) -> Vector:
-    return code.constant(f"{value:.17e}" if dtype.is_float else str(value), lanes, dtype)
+def _number(code: Executable, value: float, like: Vector) -> Vector:
+    return code.constant(f"{value:.17e}" if like.dtype.is_float else str(value), like.lanes, like.dtype)
 
 
 def _times(code: Executable, x: Vector, factor: float) -> Vector:
-    return code.apply("arith.mulf", x, _number(code, factor, x.lanes))
+    return code.apply("arith.mulf", x, _number(code, factor, x))
 
 
 def _bits(code: Executable, x: Vector) -> Vector:
@@ -41,7 +41,7 @@ def _swapped(code: Executable, x: Vector, distance: int) -> Vector:
 
 @dataclass(frozen=True)
 class Steps:
-    """How a row is rounded, in one lane of f32 each."""
+    """How a row is rounded, in f32. Each lane is for another row."""
 
     scale: Vector
     zero_point: Vector
@@ -108,33 +108,35 @@ class Symmetric:
 
     def _ends(self, code: Executable, totals: Sequence[Vector]) -> tuple[Vector, Vector]:
         """Returns how far the row reaches above zero and below it, as bits."""
-        sign = _number(code, _SIGN, 1, I32)
+        sign = _number(code, _SIGN, totals[1])
         return totals[0], code.apply("arith.xori", code.apply("arith.maxui", totals[1], sign), sign)
 
     def _peak(self, code: Executable, totals: Sequence[Vector]) -> Vector:
         return _float(code, code.apply("arith.maxsi", *self._ends(code, totals)))
 
     def _scale(self, code: Executable, step: Vector) -> Vector:
-        return _float(code, code.apply("arith.maxui", _bits(code, step), _bits(code, _number(code, LEAST_SCALE))))
+        return _float(code, code.apply("arith.maxui", _bits(code, step), _bits(code, _number(code, LEAST_SCALE, step))))
 
     def steps(self, code: Executable, totals: Sequence[Vector]) -> Steps:
-        """Takes the totals in one lane."""
-        return Steps(self._scale(code, _times(code, self._peak(code, totals), 1 / self.largest)), code.zeros(1, F32))
+        """Takes the totals of a row in each lane."""
+        scale = self._scale(code, _times(code, self._peak(code, totals), 1 / self.largest))
+        return Steps(scale, code.zeros(scale.lanes, F32))
 
     def zero_point(self, code: Executable, steps: Steps) -> Vector:
         """Returns the code of 0, in i32."""
-        return code.apply("arith.subi", _bits(code, self._rounder(code, steps)), _bits(code, _number(code, _ROUNDER)))
+        rounder = self._rounder(code, steps)
+        return code.apply("arith.subi", _bits(code, rounder), _bits(code, _number(code, _ROUNDER, rounder)))
 
     def _rounder(self, code: Executable, steps: Steps) -> Vector:
-        return code.apply("arith.addf", steps.zero_point, _number(code, _ROUNDER + self.shift))
+        return code.apply("arith.addf", steps.zero_point, _number(code, _ROUNDER + self.shift, steps.scale))
 
     def factors(self, code: Executable, steps: Steps) -> tuple[Vector, Vector]:
-        """Returns what `codes` multiplies by and adds, in every lane."""
-        inverse, rounder = code.apply("arith.divf", _number(code, 1), steps.scale), self._rounder(code, steps)
-        return code.shuffle(inverse, inverse, [0] * BLOCK), code.shuffle(rounder, rounder, [0] * BLOCK)
+        """Returns what `codes` multiplies by and adds."""
+        return code.apply("arith.divf", _number(code, 1, steps.scale), steps.scale), self._rounder(code, steps)
 
     def codes(self, code: Executable, factors: tuple[Vector, Vector], x: Vector) -> Vector:
-        return code.convert(_bits(code, code.multiply_add(x, *factors)), self.dtype)
+        inverse, rounder = (code.shuffle(factor, factor, [0] * x.lanes) for factor in factors)
+        return code.convert(_bits(code, code.multiply_add(x, inverse, rounder)), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Ranged(Symmetric):
         above, below = map(partial(_float, code), self._ends(code, totals))
         half = code.apply("arith.addf", _times(code, above, 0.5), _times(code, below, 0.5))
         scale = self._scale(code, _times(code, half, 2 / self.largest))
-        inverse = code.apply("arith.divf", _number(code, 1), scale)
+        inverse = code.apply("arith.divf", _number(code, 1, scale), scale)
         return Steps(scale, code.apply(self.whole, code.apply("arith.mulf", below, inverse)))
 
 
@@ -166,9 +168,9 @@ class Nibbles(Ranged):
     def codes(self, code: Executable, factors: tuple[Vector, Vector], x: Vector) -> Vector:
         codes = super().codes(code, factors, x)
         codes = code.apply("arith.maxsi", codes, code.zeros(BLOCK, I8))
-        codes = code.apply("arith.minsi", codes, _number(code, self.largest, BLOCK, I8))
+        codes = code.apply("arith.minsi", codes, _number(code, self.largest, codes))
         low, high = (code.shuffle(codes, codes, range(first, BLOCK, 2)) for first in (0, 1))
-        return code.apply("arith.ori", low, code.apply("arith.shli", high, _number(code, 4, high.lanes, I8)))
+        return code.apply("arith.ori", low, code.apply("arith.shli", high, _number(code, 4, high)))
 
 
 @dataclass(frozen=True)
@@ -196,13 +198,17 @@ class WordWeights(Symmetric):
 
     @property
     def combiners(self) -> tuple[str, ...]:
-        return (*super().combiners, "arith.addf")
+        return ("arith.maxsi", "arith.addf")
 
     def terms(self, code: Executable, x: Vector) -> list[Vector]:
-        return [*super().terms(code, x), _times(code, code.apply("math.absf", x), SUM_SCALE)]
+        sizes = code.apply("math.absf", x)
+        return [_bits(code, sizes), _times(code, sizes, SUM_SCALE)]
+
+    def _peak(self, code: Executable, totals: Sequence[Vector]) -> Vector:
+        return _float(code, totals[0])
 
     def steps(self, code: Executable, totals: Sequence[Vector]) -> Steps:
-        by_sum = _times(code, totals[2], 1 / SUM_SCALE / word_room(self.depth))
+        by_sum = _times(code, totals[1], 1 / SUM_SCALE / word_room(self.depth))
         by_peak = super().steps(code, totals)
         scale = code.apply("arith.maxui", _bits(code, by_sum), _bits(code, by_peak.scale))
         return Steps(_float(code, scale), by_peak.zero_point)

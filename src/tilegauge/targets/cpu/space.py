@@ -1,8 +1,9 @@
 """The CPU's configurations: those of one match, of a generated kernel, which is one match alone, and of a file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.rewrites import folds_at_once
@@ -10,9 +11,11 @@ from tilegauge.ir.matching.finder import find_matches
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
+from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.targets.channels import ChannelsLast
+from tilegauge.targets.channels import RESULT, ChannelsLast
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.hand_over import Form
 from tilegauge.targets.cpu.rewrites import REWRITES
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.schedules import schedules_of
@@ -77,6 +80,20 @@ class MatchSpace(MatchChoices):
         # Trials that were stored before configurations had a precision say it only by their form.
         is_rounded = config.form == "bf16" and config.form not in self.rewrites("")
         return replace(config, precision="bf16") if is_rounded else config
+
+    def _is_moved(self, tensor: int, type: TensorType) -> bool | None:
+        """Says whether an argument or the result has its channels moved last; None if it is also reshaped."""
+        move = self._channels.moves.get(tensor)
+        return None if move and move.shape != type.shape else bool(move)
+
+    def wanted(self, config: CpuConfig) -> Mapping[int, Form]:
+        forms = self.rewrites(config.precision)[config.form].wanted
+        moved = {at: self._is_moved(at, self.match.arguments[at]) for at in forms}
+        return {at: replace(forms[at], is_moved=is_moved) for at, is_moved in moved.items() if is_moved is not None}
+
+    def can_give(self, config: CpuConfig, forms: Sequence[Any]) -> bool:
+        is_alike = {form.is_moved for form in forms} == {self._is_moved(RESULT, self.match.result_type)}
+        return is_alike and self.rewrites(config.precision)[config.form].can_give(config, forms)
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         value = self.rewrites(config.precision)[config.form].emit(fn, self._channels.arguments(fn, arguments), config)

@@ -53,6 +53,7 @@ class Tiler:
     rows_at_once: int = 1  # that one instruction takes; the RHS then needs so many times the registers
     spare_registers: int = 0
     unpacking: float = 0.0  # the instructions that each vector of the RHS needs in a step
+    rhs_share: float = 1.0  # of `element_bytes`, that the RHS takes for each column and step
     sums_each: int = 1  # the registers that each vector of a tile takes
     cost: float = 1.0  # of an instruction, in floating-point multiply-adds
     tiles: tuple[tuple[int, int], ...] = ()  # the rows and columns that a tile may have, unless the registers decide
@@ -141,7 +142,7 @@ class Tiler:
         row_groups, column_groups = math.ceil(self.rows / rows), math.ceil(self.columns / columns)
         workgroups = self.batches * row_groups * column_groups
         busy, block = min(workgroups, self.cpu.threads), tile.cache_depth or self.depth
-        rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes
+        rhs_bytes = self.batches * self.depth * self.columns * self.element_bytes * self.rhs_share
         lhs_bytes = self.batches * self.depth * self.rows * self.element_bytes
         from_memory, rhs_rate = chip.memory_share(busy), chip.cache_share(busy, rhs_bytes)
 
@@ -156,7 +157,7 @@ class Tiler:
         portion = rows * columns / (self.batches * self.rows * self.columns)
 
         # Nothing has fetched a workgroup's first panel, or touched the memory that it copies panels to.
-        panel_bytes = block * min(tile.vector_columns, columns) * self.element_bytes
+        panel_bytes = block * min(tile.vector_columns, columns) * self.element_bytes * self.rhs_share
         each = work * portion + self.copies_panels * panel_bytes / from_memory
         if self.rhs_is_constant:
             later_tiles = max(0, 1 - tile.vector_rows / rows)  # the first one runs as the panel arrives
@@ -202,6 +203,14 @@ class Tiler:
     def seeds(self, template: CpuConfig) -> list[Rated]:
         """Returns the best few register tiles, each shared out in the best way."""
         return [(cycles, self._like(template, tiles)) for cycles, tiles in self._ranked[:_SEEDS]]
+
+    def in_whole_rows(self, config: CpuConfig) -> Rated:
+        """Returns the configuration with all columns in each workgroup, after the cycles that this adds."""
+        rating, width = self._rating(config), round_up(self.columns, config.vector_columns)
+        heights = {round_up(math.ceil(self.rows / count), config.vector_rows) for count in workgroup_counts(self.cpu)}
+        cycles, height = min((rating(height, width), height) for height in heights)
+        more_cycles = cycles - rating(config.workgroup_rows, config.workgroup_columns)
+        return more_cycles, replace(config, workgroup_rows=height, workgroup_columns=width)
 
     def fitted(self, config: CpuConfig) -> CpuConfig:
         """Returns the nearest configuration whose tiles nest. Requests that mean the same come out equal."""

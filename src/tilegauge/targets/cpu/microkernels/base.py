@@ -171,6 +171,10 @@ class MicroKernel(ABC):
     def packed_row(self, block: Block, row: Index) -> Buffer:
         return block.row_memory("rows", row, self.pitch, self._row_recoding.stored)
 
+    def pack_rows(self, block: Block) -> None:
+        with block.code.loop(block.first_row, block.end_row) as row:
+            self.pack_row(block, row)
+
     def pack_row(self, block: Block, row: Index) -> None:
         code, contraction, source, target = block.code, self.contraction, block.operands[0], self.packed_row(block, row)
         *outer, (run, stride) = contraction.lhs_runs
@@ -237,6 +241,10 @@ class MicroKernel(ABC):
         return self.tiler.neighbours(config)
 
     # The inner loop
+
+    def for_batch(self, block: Block, rhs: Buffer) -> Self:
+        """Returns the micro-kernel for the block's batch, whose RHS the workgroup is about to pack."""
+        return self
 
     def enter(self, block: Block) -> Self:
         """Writes what comes before a block's first tile. Returns the micro-kernel that runs its tiles."""

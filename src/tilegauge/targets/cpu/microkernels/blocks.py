@@ -26,6 +26,7 @@ _LARGEST_BYTE = 127
 _PREFETCH_BYTES = 2048  # ahead of the block that is read
 _UNROLLED_WORDS = 4
 _MOST_ROWS = 12
+_SCALING = 3  # instructions for each block's sums
 _ROUNDING_CYCLES = 25  # for a block of a row
 # Takes a place in the block, the codes of each vector there, and the sums. Returns the next sums.
 Step: TypeAlias = Callable[[Index, Sequence[Vector], Sums], Sums]
@@ -180,7 +181,9 @@ class _Blocked(MicroKernel):
 
     @cached_property
     def tiler(self) -> Tiler:
-        return Tiler(self.cpu, super().tiler.sizes, _WORD, self.panels.words, _MOST_ROWS)
+        panels, constant = self.panels, self.contraction.has_constant_rhs
+        share = panels.block_length / (panels.width * _WORD * self._size / panels.group)
+        return Tiler(self.cpu, super().tiler.sizes, _WORD, panels.words, _MOST_ROWS, 0, constant, rhs_share=share)
 
     def seeds(self) -> list[Rated]:
         unroll = _UNROLLED_WORDS if self.byte_instruction else 1
@@ -302,8 +305,11 @@ class RoundedBlocks(_Blocked):
     @cached_property
     def tiler(self) -> Tiler:
         rounding = typical(self.contraction.m * self.panels.runs[0]) * _ROUNDING_CYCLES
+        cost = self.instruction.cost + _SCALING * self.instruction.group / self._size
         spare = 1 + self.instruction.spare_registers
-        return replace(super().tiler, lhs_copy_cycles=rounding, spare_registers=spare, unpacking=2, sums_each=2)
+        return replace(
+            super().tiler, lhs_copy_cycles=rounding, spare_registers=spare, unpacking=2, sums_each=2, cost=cost
+        )
 
     def _rounded_row(self, block: Block, row: Index) -> tuple[Buffer, Buffer, Buffer]:
         """Returns a row's bytes, and the scale and the sum of each of its blocks."""

@@ -21,13 +21,14 @@ from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_argument
 from tilegauge.targets.cpu.microkernels.base import MicroKernel
 from tilegauge.targets.cpu.microkernels.dots import Bf16
 from tilegauge.targets.cpu.microkernels.fma import Packed
+from tilegauge.targets.cpu.microkernels.words import Int16OfFloats
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
 from tilegauge.targets.cpu.sharing import dispatch_cycles
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated, even_tile
 
-_MICROKERNELS: dict[str, type[MicroKernel]] = {"": Packed, "bf16": Bf16}  # by precision
+_MICROKERNELS: dict[str, type[MicroKernel]] = {"": Packed, "bf16": Bf16, "int16": Int16OfFloats}  # by precision
 _TILES = ((6, 4), (8, 3), (12, 2), (4, 4), (6, 2), (4, 3), (4, 2))  # rows, and vectors of columns
 _WORKGROUPS_PER_THREAD = 4
 _FEWEST_QUERIES = 16  # in a workgroup
@@ -35,6 +36,7 @@ _START_QUERIES = 12  # the time that a workgroup takes to pack its keys and valu
 _MOST_BLOCK_TILES = 8
 _UNROLL = 2
 _SOFTMAX_ROWS = 4
+_SOFTMAX_CYCLES, _ROUNDING_CYCLES = 14, 3  # for a vector of scores
 
 
 class Attention(Rewrite):
@@ -88,19 +90,21 @@ class Attention(Rewrite):
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
         threads = self.cpu.threads
         counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
-        query_cycles = typical(self.match.flops) / (batches * queries) / self.lanes / 3
+        speed = self._kernels[0].panels.group / self._kernels[0].tiler.cost
+        products = typical(self.match.flops) / (batches * queries) / self.lanes / 4 / speed
+        query_cycles = products + keys / self.lanes * (_SOFTMAX_CYCLES + _ROUNDING_CYCLES * bool(self._precision))
 
         def cycles(count: int) -> float:
             return dispatch_cycles(self.cpu, batches * count, (queries / count + _START_QUERIES) * query_cycles)
 
-        each = math.ceil(queries / min(counts, key=cycles))
+        count = min(counts, key=cycles)
+        each = math.ceil(queries / count)
         fitting = self.cpu.l2_bytes // 6 // (keys * self.dtype.size_bytes)
         configs = [
             CpuConfig(self.name, "n", rows, columns, _UNROLL, each, keys, min(fitting, _MOST_BLOCK_TILES * rows))
             for rows, columns in self._tiles[:2]
         ]
-        cycles = typical(self.match.flops) / self.lanes / threads / math.sqrt(self._kernels[0].panels.group)
-        return [(cycles, self._fitted(replace(config, precision=self._precision))) for config in configs]
+        return [(cycles(count), self._fitted(replace(config, precision=self._precision))) for config in configs]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         moves = [replace(config, cache_rows=rows) for rows in (config.cache_rows // 2, config.cache_rows * 2)]
@@ -121,6 +125,7 @@ class Attention(Rewrite):
         types = [value.type for value in operands.values()]
         whole = Block.of_workgroup(mix, replace(config, workgroup_columns=0), types, most_row_groups=max(groups))
         code, buffers = whole.code, dict(zip(operands, whole.operands, strict=True))
+        kernels = [kernel.for_batch(whole, buffers[kernel.contraction.rhs.argument]) for kernel in kernels]
         keys = _packed(whole, "keys", kernels[0], buffers[scores.rhs.argument])
         values = _packed(whole, "values", kernels[1], buffers[mix.rhs.argument])
         own = code.workgroup_memory("scores", config.cache_rows * self._pitch, scores.match.result_type.dtype)

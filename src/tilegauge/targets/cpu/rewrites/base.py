@@ -1,13 +1,15 @@
 """What a rewrite is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div
+from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.hand_over import Form
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
 
@@ -44,8 +46,21 @@ class Rewrite(ABC):
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         """Writes the dispatches that compute the match from its arguments, and returns the result."""
 
-    def executable(self, operands: Sequence[Value], rows: Size, config: CpuConfig) -> tuple[Executable, Index, Index]:
+    @property
+    def wanted(self) -> Mapping[int, Form]:
+        """The form in which it would like the layers before it to hand arguments over."""
+        return {}
+
+    def can_give(self, config: CpuConfig, forms: Sequence[Form]) -> bool:
+        """Says whether it can hand its result over in these forms, for less than it costs the readers to make them."""
+        return False
+
+    def executable(
+        self, operands: Sequence[Value], rows: Size, config: CpuConfig, more_results: Sequence[TensorType] = ()
+    ) -> tuple[Executable, Index, Index]:
         """Starts a dispatch whose workgroups share out `rows`. Returns it with a workgroup's first row and its end."""
         each = config.workgroup_rows
-        code = Executable([value.type for value in operands], [self.match.result_type], ceil_div(rows, each))
+        code = Executable(
+            [value.type for value in operands], [self.match.result_type, *more_results], ceil_div(rows, each)
+        )
         return code, code.workgroup * each, code.least(code.workgroup * each + each, rows)

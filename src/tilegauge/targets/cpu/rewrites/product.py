@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import typical
@@ -9,11 +10,13 @@ from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu import driver
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction
-from tilegauge.targets.cpu.copies import padded_image, recoded, with_padding_applied
+from tilegauge.targets.cpu.copies import COPY_CYCLES, padded_image, recoded, with_padding_applied
+from tilegauge.targets.cpu.hand_over import Form, Giving
 from tilegauge.targets.cpu.microkernels import MICROKERNELS
 from tilegauge.targets.cpu.microkernels.base import MicroKernel
 from tilegauge.targets.cpu.recoding import Recoding
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import COPIED_BYTES_PER_CYCLE, Rated
 
@@ -56,8 +59,25 @@ class Product(Rewrite):
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         return self.kernels[config.along].neighbours(config)
 
+    def _giving(self, config: CpuConfig, forms: Sequence[Any]) -> CpuConfig | None:
+        """Returns the configuration that hands the forms over. Its workgroups take whole rows if that is what pays."""
+        kernel = self.kernels[config.along]
+        contraction = kernel.contraction
+        if contraction.batches != 1 or not all(form.suits(self.match, contraction.n_loop) for form in forms):
+            return None
+        if all(form.fits(contraction, config) for form in forms):
+            return config
+        more_cycles, whole = kernel.tiler.in_whole_rows(config)
+        saved_cycles = share(self.cpu, self.match.result_type.elements, COPY_CYCLES / self.lanes)[0]
+        return whole if more_cycles < saved_cycles and all(form.fits(contraction, whole) for form in forms) else None
+
+    def can_give(self, config: CpuConfig, forms: Sequence[Form]) -> bool:
+        return self._giving(config, forms) is not None
+
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
-        return driver.dispatch(fn, *self.prepared(fn, arguments, config))[0]
+        giving = Giving(self.match, fn.wiring)
+        kernel, values = self.prepared(fn, arguments, self._giving(config, fn.wiring.gives) or config)
+        return giving.hand_over(fn, driver.dispatch(fn, kernel, values, giving))
 
     def prepared(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> tuple[MicroKernel, list[Value]]:
         """Returns the configuration's micro-kernel, and the arguments with the LHS that it reads after them.

@@ -1,10 +1,13 @@
 """A float layer in a precision of whole numbers: its operands are rounded, and a micro-kernel for those takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tilegauge.ir.matching.match import Match
+from tilegauge.ir.sizes import typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.hand_over import Form
 from tilegauge.targets.cpu.microkernels import MICROKERNELS
 from tilegauge.targets.cpu.microkernels.base import MicroKernel
 from tilegauge.targets.cpu.microkernels.bounded import Int8Bounded
@@ -16,6 +19,7 @@ from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
 from tilegauge.targets.precisions import PRECISIONS, bounded_weights, word_weights
 
+_STRIP_TILES = 2
 # Weights that only one micro-kernel takes. It relies on how they were rounded, so no other rewrite offers it.
 _OWN_KERNELS: dict[object, type[MicroKernel]] = {bounded_weights: Int8Bounded, word_weights: Int16}
 
@@ -37,11 +41,29 @@ class Rounded(Rewrite):
         rewrites = [cls(cpu, layer, kernel) for kernel in kernels]
         return [rewrite for rewrite in rewrites if rewrite._product.kernels]
 
+    def _in_strips(self, config: CpuConfig, has_strips: bool) -> CpuConfig:
+        rows = _STRIP_TILES * config.vector_rows
+        if has_strips and config.workgroup_rows > 2 * rows:
+            return replace(config, cache_rows=rows, prefetch=False)
+        return replace(config, cache_rows=0)
+
     def seeds(self) -> list[Rated]:
-        return [(cycles + self._layer.rounding_cycles, seed) for cycles, seed in self._product.seeds()]
+        """Cheap products wait for memory. Where the weights stay in the cache, strips read and write rows in order."""
+        panels = self._product.kernels["n"].panels
+        stay = typical(panels.type.size_bytes) <= self.cpu.l2_bytes // 3
+        seeds = self._product.seeds()
+        return [(cycles + self._layer.rounding_cycles, self._in_strips(seed, stay)) for cycles, seed in seeds]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        return self._product.neighbours(config)
+        moves = [self._in_strips(near, bool(config.cache_rows)) for near in self._product.neighbours(config)]
+        return [*moves[:2], self._in_strips(replace(config, prefetch=True), not config.cache_rows), *moves[2:]]
+
+    @property
+    def wanted(self) -> Mapping[int, Form]:
+        return self._layer.wanted
+
+    def can_give(self, config: CpuConfig, forms: Sequence[Form]) -> bool:
+        return self._product.can_give(config, forms)
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         return self._product.emit(fn, self._layer.arguments(fn, arguments), config)

@@ -8,9 +8,10 @@ from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.matching.match import ROWS
 from tilegauge.ir.sizes import Size, name_of, typical
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.ir.writing.executable import Index, offset
+from tilegauge.ir.writing.executable import Buffer, Index, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
+from tilegauge.targets.cpu.hand_over import Form, Giving, RoundedRows
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
 from tilegauge.targets.cpu.sharing import share
@@ -48,19 +49,30 @@ class Rows(Rewrite):
         moves += [replace(config, vector_rows=together, vector_columns=width) for together, width in tiles]
         return [replace(near, workgroup_rows=even_tile(rows, near.workgroup_rows, near.vector_rows)) for near in moves]
 
+    def can_give(self, config: CpuConfig, forms: Sequence[Form]) -> bool:
+        along = self.match.loops.parallel[-1]
+        return all(isinstance(form, RoundedRows) and form.suits(self.match, along) for form in forms)
+
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, (rows, columns) = self.match, self._shape
         operands = [arguments[match.lhs.argument], *epilogue_values(match, arguments)]
-        code, first, end = self.executable(operands, rows, config)
+        giving = Giving(match, fn.wiring)
+        code, first, end = self.executable(operands, rows, config, giving.types)
         *outer, (along, _) = match.loops.extents.items()
         passes = RowPasses(code, match, Finisher(code, match, along), code.inputs[0], self.lanes)
 
         def position(row: Index, column: Index) -> Position:
             return lambda access: offset(access, dict(outer), row) + column * access.stride(along)
 
+        def finished(row: Index) -> tuple[Buffer, Index]:
+            start = position(row, 0)(match.result)
+            return code.outputs[0].moved(start), start // columns
+
         def tile(row: Index, count: int) -> None:
             passes.write([partial(position, row + number) for number in range(count)], config.vector_columns)
+            giving.write_rows(code, row, row + count, finished)
 
         with code.loop(first, end, config.vector_rows) as row:
             code.tile(row, rows, config.vector_rows, tile)
-        return fn.dispatch(f"rows_{name_of(self._shape)}", code, operands, rows * columns * len(match.epilogue))[0]
+        flops = rows * columns * len(match.epilogue)
+        return giving.hand_over(fn, fn.dispatch(f"rows_{name_of(self._shape)}", code, operands, flops))
