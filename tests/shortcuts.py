@@ -8,7 +8,6 @@ from tilegauge.core.pace import MODEL
 from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.backend import Block
 from tilegauge.runtime.runner import Runner
-from tilegauge.tuning.strategy import Patience
 
 LEAST_ROOFS = {"gflops": 50, "cache_gbps": 50, "memory_gbps": 25}
 
@@ -98,8 +97,8 @@ def short_search(short_delivery, monkeypatch):
 @pytest.fixture
 def brief(short_delivery, monkeypatch):
     """The same for a model's search, which ends after two waves."""
-    for name in ("selection.QUICK", "selection.THOROUGH", "strategy.THOROUGH"):
-        monkeypatch.setattr(f"tilegauge.tuning.{name}", Patience(2, 2, 100))
+    monkeypatch.setattr("tilegauge.tuning.tuner._IDLE_WAVES", 2)
+    monkeypatch.setattr("tilegauge.tuning.tuner._LEAST_GAIN", 100)
     monkeypatch.setattr("tilegauge.tuning.selection._PROFILE_ROUNDS", 1)
 
 

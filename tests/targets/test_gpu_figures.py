@@ -35,7 +35,6 @@ from tilegauge.targets.gpu.target import Gpu, detect_gpu
 from tilegauge.targets.space import walk
 from tilegauge.targets.target import Host
 from tilegauge.tuning.session import open_session
-from tilegauge.tuning.strategy import Patience
 
 NETWORK = """
 net (float[1,4,8,8] image) => (float[8,32] y) {
@@ -184,7 +183,7 @@ def test_the_roofs_are_measured_once(lavapipe, own_cache, monkeypatch):
 @pytest.mark.parametrize("records_captures", [True, False])
 def test_a_whole_model_is_tuned(lavapipe, brief, cli, monkeypatch, records_captures):
     monkeypatch.setattr(Gpu, "records_captures", records_captures)
-    for name, value in {"selection.THOROUGH": Patience(1, 1, 100), "tuner._STOCK_SPREAD": 1e3}.items():
+    for name, value in {"tuner._IDLE_WAVES": 1, "tuner._STOCK_SPREAD": 1e3}.items():
         monkeypatch.setattr(f"tilegauge.tuning.{name}", value)
     outcome = cli(f"tune {network()} --target vulkan --arch host --budget 1h --fresh -o out")
     (row,) = tilegauge.load("out").results

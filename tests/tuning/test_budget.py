@@ -98,7 +98,7 @@ def tuned(clock, budget_s, **options):
 
 def test_without_a_budget_a_search_that_gains_nothing_ends_within_ten_compiles(clock):
     row = tuned(clock, None)
-    assert row["elapsed_s"] < 10 * clock.stock_compile_s and row["stopped"].startswith("More search no longer pays")
+    assert row["elapsed_s"] < 10 * clock.stock_compile_s and row["stopped"].startswith("More search seldom pays")
     assert (row["speedup"], row["stock_speedup"], row["first_build_speedup"]) == (4, 4, 1)
     assert sum(not trial["config"].startswith("rewritten") for trial in row["trials"]) == 2
 

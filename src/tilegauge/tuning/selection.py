@@ -21,7 +21,7 @@ from tilegauge.targets.space import Config
 from tilegauge.tuning.contents import add_contents
 from tilegauge.tuning.final_build import NOT_APPLIED
 from tilegauge.tuning.search import Search
-from tilegauge.tuning.strategy import QUICK, THOROUGH, Patience, Strategy
+from tilegauge.tuning.strategy import Strategy
 
 RECORD = "the parts"  # in the store, beside the trials
 _LEAST_SHARE = 0.005  # of the model's time; what a smaller rule could win, no timing would show
@@ -78,11 +78,11 @@ class InModelSelection(Strategy):
     def wave_size(self) -> int:
         return self._search.jobs
 
-    def patience(self) -> Patience | None:
-        if self._suspects:  # the next waves look for what made a build fail
-            return None
-        is_close = self._search.session.settings.on_cpu and self.share_rewritten() > _WELL_COVERED
-        return QUICK if is_close and not self._search.budget.given_s else THOROUGH
+    def is_repairing(self) -> bool:
+        return bool(self._suspects)
+
+    def starts_near_the_best(self) -> bool:
+        return self._search.session.settings.on_cpu and self.share_rewritten() > _WELL_COVERED
 
     def share_rewritten(self) -> float:
         times_ns = self._best_times_ns()

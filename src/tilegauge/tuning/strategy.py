@@ -1,7 +1,6 @@
 """What decides which candidates come next. The tuner owns the budget, and the search their checks and timing."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import TuneRow
@@ -10,17 +9,6 @@ from tilegauge.tuning import nearby
 from tilegauge.tuning.search import Search
 
 _WAVE_PER_JOB, _LARGEST_WAVE = 5, 40
-
-
-class Patience(NamedTuple):
-    """After `fewest_waves`, a search ends once the last `idle_waves` have together gained under `least_gain`."""
-
-    fewest_waves: int
-    idle_waves: int
-    least_gain: float
-
-
-THOROUGH, QUICK = Patience(5, 5, 0.01), Patience(3, 1, 0.03)
 
 
 class Strategy:
@@ -32,9 +20,13 @@ class Strategy:
     def wave_size(self) -> int:
         return min(_WAVE_PER_JOB * self._search.jobs, _LARGEST_WAVE)
 
-    def patience(self) -> Patience | None:
-        """Returns None while waves without a gain are to be expected."""
-        return THOROUGH
+    def is_repairing(self) -> bool:
+        """Says whether it is looking for what made a build fail, when waves without a gain are to be expected."""
+        return False
+
+    def starts_near_the_best(self) -> bool:
+        """Says whether the first build of such a problem has been seen to come close to the best."""
+        return False
 
     def share_rewritten(self) -> float:
         """Returns the share of the leader's time that is spent in dispatches of our own."""

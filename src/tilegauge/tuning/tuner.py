@@ -25,10 +25,14 @@ from tilegauge.tuning.needed_flags import add_needed_flags
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.selection import RECORD, InModelSelection
 from tilegauge.tuning.session import Session
-from tilegauge.tuning.strategy import THOROUGH, Strategy
+from tilegauge.tuning.strategy import Strategy
 
 _SPENT = "seconds spent"  # a record of the store, beside the trials
 _BLIND = "The check could not show a fault, so only the first build and stock flags were tried."
+# The search ends once so many waves in a row have together gained less than this.
+_IDLE_WAVES, _LEAST_GAIN = 5, 0.01
+# Without a budget, a run that starts near the best takes about so many stock compiles, unless a wave gains this much.
+_STOCK_COMPILES, _SHORTEST_RUN_S, _LARGE_GAIN = 8.5, 15.0, 0.06
 _CLOSING_SHARE = 0.08  # of the time up to the first checked build, which also grows with the model and the host's load
 _NARROWING_SHARE = 0.75  # of the budget that the first build leaves, where precisions are to be chosen
 _STOCK_SPREAD = 1.25  # where stock flags are this far ahead, a model's best rules are not worth putting together
@@ -68,6 +72,7 @@ class Tuner:
     def __init__(self, search: Search, delivery: Delivery, narrowing: Narrowing | None) -> None:
         self.search, self._delivery, self._budget, self._narrowing = search, delivery, search.budget, narrowing
         self._narrowing_s = _NARROWING_SHARE * search.budget.left_s if narrowing else 0.0
+        self._imported_s = search.budget.elapsed_s - delivery.first_s
         if search.session.settings.fresh:
             search.session.store.forget(search.scope)
         self._records = search.session.store.read(search.scope)
@@ -172,7 +177,7 @@ class Tuner:
                 self._learn(configs, end)
                 each_s = (time.monotonic() - started) / max(len(configs), search.jobs)
                 leaders.append(strategy.leader())
-                stopped = self._converged(leaders)
+                stopped = self._converged(leaders, time.monotonic() - started)
             else:
                 stopped = _BLIND if search.is_blind else "There was nothing left to try."
         search.drop_upcoming()
@@ -189,7 +194,7 @@ class Tuner:
         untried = ["most tiles"]
         if stock:
             untried.append("IREE's default" if stock == search.default else f"the stock flags {stock}")
-        enough_s = max(budget.total_s, budget.elapsed_s + self._delivery.needs_s()) + THOROUGH.idle_waves * wave_s
+        enough_s = max(budget.total_s, budget.elapsed_s + self._delivery.needs_s()) + _IDLE_WAVES * wave_s
         return f"The budget ended before {' and '.join(untried)} were tried; --budget {enough_s:.0f}s would try them."
 
     def _wave(self, count: int) -> list[Config]:
@@ -203,16 +208,25 @@ class Tuner:
             return stock[:1]
         return [*stock[:1], *self._strategy.propose(count - len(stock[:1]))]
 
-    def _converged(self, leaders: list[Config | None]) -> str:
-        """Says so if the last waves gained too little. `leaders` are those before the first wave and after each."""
-        strategy, patience = self._strategy, self._strategy.patience()
-        if not patience or len(leaders) <= patience.fewest_waves:
+    def _converged(self, leaders: list[Config | None], wave_s: float) -> str:
+        """Says so if more waves are not worth their time. `leaders` are those before the first wave and after each."""
+        search, strategy, budget = self.search, self._strategy, self._budget
+
+        def gained_under(share: float, waves: int) -> bool:
+            earlier, now = leaders[-1 - waves], leaders[-1]
+            return bool(earlier and now and strategy.time_ns(earlier) < (1 + share) * strategy.time_ns(now))
+
+        if strategy.is_repairing():
             return ""
-        earlier, now = leaders[-1 - patience.idle_waves], leaders[-1]
-        if not (earlier and now and strategy.time_ns(earlier) < (1 + patience.least_gain) * strategy.time_ns(now)):
+        if len(leaders) > _IDLE_WAVES and gained_under(_LEAST_GAIN, _IDLE_WAVES):
+            return f"More search no longer pays: {_IDLE_WAVES} waves in a row gained under {_LEAST_GAIN:.0%}."
+        if budget.given_s or not strategy.starts_near_the_best() or not gained_under(_LARGE_GAIN, 1):
             return ""
-        waves = f"{patience.idle_waves} waves in a row" if patience.idle_waves > 1 else "the last wave"
-        return f"More search no longer pays: {waves} gained under {patience.least_gain:.0%}."
+        default = search.verdicts[search.default].binary if search.default in search.verdicts else None
+        stock_s = self._imported_s / 2 + (default.compile_s if default else search.compile_s)  # ours imports slower
+        if budget.elapsed_s + wave_s + self._delivery.needs_s() < max(_SHORTEST_RUN_S, _STOCK_COMPILES * stock_s):
+            return ""
+        return "More search seldom pays, since the first build is near the best; --budget buys a longer one."
 
     def _leader(self) -> Config | None:
         """A model's best rules are put together only now. Where one of them fails, its next best takes its place."""
