@@ -54,7 +54,9 @@ def test_a_stock_rebuild_packs_whatever_weights_the_source_has_in_one_function(s
 )
 def test_constants_are_folded_at_once_only_if_iree_can_fold_them_all_and_has_the_room(type, is_folded):
     body = f"%w = arith.constant dense_resource<w> : tensor<{type}>\n return %w : tensor<{type}>"
-    assert folds_at_once(parse(f"func.func @main() -> tensor<{type}> {{ {body} }}")) == is_folded
+    function = f"func.func @main() -> tensor<{type}> {{ {body} }}"
+    assert folds_at_once(parse(function)) == is_folded
+    assert not folds_at_once(parse(f'util.global private @p = #flow.parameter.named<"p"> : tensor<4xf32> {function}'))
 
 
 @pytest.mark.parametrize("form", ["packed", "winograd"])

@@ -49,17 +49,21 @@ def folds_at_once(module: Op) -> bool:
     """Says whether all of a module's constant expressions, the packing of its weights among them, may be one function.
 
     Folding them takes no time to speak of, but compiling a function for each does. IREE folds all of a function or
-    none of it, so there must be nothing in it that IREE cannot fold.
+    none of it, so there must be nothing in it that IREE cannot fold. The values of globals would go into it too, where
+    a parameter is no longer imported.
     """
+    initialized = [op for op in module.body if op.name in ("util.initializer", "util.global")]
+    if any(op.attribute("type") != "!hal.device" for op in initialized):
+        return False
     size_bytes = 0
     for function in functions_of(module):
         for op in statements(function):
-            if op.name in ("arith.constant", "util.global.load") and op.results[0].type.shape:
+            if op.name.endswith(".constant") and op.results[0].type.shape:
                 type = op.results[0].type
-                if not type.tensor or not _FOLDED_TYPES.fullmatch(str(type)):
+                if op.name != "arith.constant" or not type.tensor or not _FOLDED_TYPES.fullmatch(str(type)):
                     return False
                 size_bytes += typical(type.tensor.size_bytes)
-    return size_bytes <= _MOST_FOLDED_AT_ONCE and not any(op.name == "util.initializer" for op in module.body)
+    return size_bytes <= _MOST_FOLDED_AT_ONCE
 
 
 def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence[LayerSwap] = ()) -> str:
