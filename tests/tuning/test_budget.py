@@ -150,7 +150,7 @@ def test_where_not_even_the_first_build_fits_it_is_said_early_and_nothing_more_i
     (row,), (built,) = result.results, tilegauge.build(model(), output="built").results
     assert (row["status"], row["config"], row["median_ns"], row["speedup"]) == ("ok", built["config"], None, None)
     assert activities[-1][1] == 1 and not any(name.startswith(("timing", "profiling")) for name, _ in activities)
-    assert row["checked_against"] == built["checked_against"] and "peer_percent" not in row
+    assert row["checked_against"] == built["checked_against"] and "peer_percent" not in row and row["candidates"] == 1
     text = subprocess.check_output([sys.executable, "-m", "tilegauge", "report", "out"], text=True)
     assert "m was built" in text and "Nothing was timed" in text and "were timed" not in text
 

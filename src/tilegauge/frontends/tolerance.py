@@ -92,12 +92,12 @@ class Tolerance:
 
         `twins` are other right answers to the `case`, which have rounded in other ways.
         """
-        wide, roundoff = widened(values), dtype_of(values).roundoff
+        floats, roundoff = widened(values), dtype_of(values).roundoff
         others, edge = [widened(twin) for twin in twins if twin.shape == values.shape], case and case.edge
-        is_finite, is_made_up = np.isfinite(wide), bool(case and case.only_checks)
-        sizes = np.where(is_finite, np.abs(wide), 0)
+        is_finite, is_made_up = np.isfinite(floats), bool(case and case.only_checks)
+        sizes = np.where(is_finite, np.abs(floats), 0)
         # Where one run loses a NaN that another keeps, or only one overflows, either is right.
-        is_left_out = np.zeros(wide.shape, bool) | (is_finite & (edge == "nan"))
+        is_left_out = np.zeros(floats.shape, bool) | (is_finite & (edge == "nan"))
         for twin in others:
             is_left_out |= np.isfinite(twin) != is_finite
 
@@ -107,7 +107,7 @@ class Tolerance:
             roundoff = roundoff and max(roundoff, self.roundoff)
             share = roundoff and max(self._share(roundoff), _EDGE_SHARE if edge else 0.0)
             with np.errstate(all="ignore"):
-                errors = [np.where(is_finite & ~is_left_out, np.abs(twin - wide), 0) for twin in others]
+                errors = [np.where(is_finite & ~is_left_out, np.abs(twin - floats), 0) for twin in others]
                 expected = _Bounds(self, share, roundoff, is_made_up, bool(edge)).around(
                     values, sizes, is_finite, errors
                 )

@@ -16,6 +16,7 @@ from tilegauge.tuning.final_build import FinalBuild
 from tilegauge.tuning.search import Search, not_by_itself
 
 _TIMING_SHARE, _LONGEST_TIMING_S = 0.1, 3.0  # of the budget, and at most; slow calls take as long as their rounds do
+_EXTRA_TIMINGS = 2  # of an undecided winner, so that a noisy spell does not cost the user a real gain
 _BETWEEN_TURNS_S = 0.02
 _PEER_SHARE = 0.25  # of the first build's time, in which the same answers were computed several times over
 _FLAG_TRIALS, _FLAGS_SHARE = 6, 0.25  # for finding which of a stock winner's flags are needed
@@ -36,6 +37,10 @@ class Winner:
 def _is_clearly_faster(ours: Timing, theirs: Timing) -> bool:
     """Where stalls hit up to half of all calls, medians cannot tell, but the calls that escaped them still can."""
     return ours.speed_against(theirs).low > CLEARLY_FASTER or ours.undisturbed_speed_against(theirs).low > _FAR_FASTER
+
+
+def _is_decided(ours: Timing, theirs: Timing) -> bool:
+    return _is_clearly_faster(ours, theirs) or ours.speed_against(theirs).high <= CLEARLY_FASTER
 
 
 class Delivery:
@@ -155,11 +160,11 @@ class Delivery:
             if entrants:
                 self._time(entrants)
             rivals = [timings[config] for config in self._baselines() if config in timings and config != wanted]
-            has_time = not self.is_hurried and self._round_s(entrants) < budget.left_s
-            if rivals and has_time and not any(timing.failure for timing in timings.values()):
-                ours, theirs = timings[wanted], rivals[-1]
-                if ours.speed_against(theirs).high > CLEARLY_FASTER and not _is_clearly_faster(ours, theirs):
-                    self._time(entrants)  # one noisy spell should not cost the user a real gain
+            for _ in range(_EXTRA_TIMINGS if rivals and not self.is_hurried else 0):
+                has_failed = any(timing.failure for timing in timings.values())
+                if has_failed or self._round_s(entrants) > budget.left_s or _is_decided(timings[wanted], rivals[-1]):
+                    break
+                self._time(entrants)
         return timings, peer
 
     def _round_s(self, timings: Sequence[Timing]) -> float:

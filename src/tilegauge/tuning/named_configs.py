@@ -30,7 +30,7 @@ def config_named(session: Session, space: Space, text: str, problem: str) -> Con
 
 
 def _plan_named(session: Session, space: PlanSpace, text: str) -> Config | None:
-    """The name of a plan with several choices is a hash. The configuration of one part goes to each that takes it."""
+    """The name of a plan with several choices is a hash. The configuration of one rule goes to each that takes it."""
     for record in session.store.named(text):
         with suppress(KeyError, TypeError):
             return space.restore(record["knobs"])

@@ -23,7 +23,7 @@ from tilegauge.tuning.final_build import NOT_APPLIED
 from tilegauge.tuning.search import Search
 from tilegauge.tuning.strategy import Strategy
 
-RECORD = "the parts"  # in the store, beside the trials
+RECORD = "the parts"  # the name under which released stores hold the rules, beside the trials
 _LEAST_SHARE = 0.005  # of the model's time; what a smaller rule could win, no timing would show
 _MOST_MISSES, _MISSES_PER_JOB = 8, 4  # a rule is done after so many configurations in a row that lose to its best
 # Where our rewrites for a CPU take this share of the time, the first build is close to the best.

@@ -86,6 +86,7 @@ class Tuner:
         search, delivery, (first, checked) = self.search, self._delivery, self.search.first
         if checked.binary and self._budget.left_s < delivery.turn_s(checked.call_ns):
             stopped = f"The first checked build took {self._budget.elapsed_s:.1f} s, which left no time for more."
+            search.take(first, checked)
             return self._outcome(name, Winner(first, checked), stopped)
         try:
             self._start()
