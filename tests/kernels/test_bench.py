@@ -2,12 +2,14 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import pty
 import statistics
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -136,3 +138,12 @@ def test_every_coverage_shape_verifies(shared):
     rows = tilegauge.bench(shared / "shapes" / "coverage.csv").results
     assert len(rows) == 31
     assert {row["name"]: row["reason"] for row in rows if row["status"] != "ok" or not row["median_ns"]} == {}
+
+
+def test_a_space_with_endless_names_for_one_binary_ends(monkeypatch):
+    def endless(self, session, space, name):
+        return (replace(space.seeds()[0], workgroup_rows=64 * number) for number in itertools.count(1))
+
+    monkeypatch.setattr("tilegauge.api.bench._MOST_REPEATS", 3)
+    monkeypatch.setattr("tilegauge.api.bench._Chosen.among", endless)
+    assert len(tilegauge.bench(tilegauge.Matmul(m=4, n=16, k=4), configs=3, compile_only=True).results) == 1

@@ -35,6 +35,7 @@ from tilegauge.tuning.session import Session, open_session
 
 # One more at a time would leave the other compile jobs idle; and no wave should take long to interrupt.
 _MOST_AT_ONCE = 64
+_MOST_REPEATS = 32  # binaries in a row that have been seen before; a space may have endless names for one
 
 
 def bench(
@@ -208,8 +209,8 @@ class _Sweep:
         def next_wave() -> dict[Config, Build]:
             return {config: space.build(config) for config in islice(configs, min(left, _wave_size(session)))}
 
-        wave = next_wave()
-        while wave:
+        wave, repeats = next_wave(), 0
+        while wave and repeats < _MOST_REPEATS:
             compiled |= self._compile(session, name, [build for build in wave.values() if build not in compiled])
             distinct = {}
             for config, build in wave.items():
@@ -220,6 +221,7 @@ class _Sweep:
                     fingerprints.add(binary.fingerprint)
                 distinct[config] = build
             left -= len(distinct)
+            repeats = 0 if distinct else repeats + len(wave)
             if (wave := next_wave()) and (ahead := session.executor.ahead):
                 ahead.start(list(wave.values()), session.settings.timeout_s, math.inf)
             yield distinct
