@@ -1,10 +1,11 @@
 """A matrix-vector product, or nearly: each lane keeps a sum of its own, and the lanes are added up at the end."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilegauge.ir.sizes import Size, name_of, product, typical
+from tilegauge.ir.sizes import Size, name_of, product, round_up, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, offset
 from tilegauge.targets.cpu.config import CpuConfig
@@ -13,7 +14,7 @@ from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.tiling import Rated, even_tile
 
-_TILES = ((4, 2), (2, 4), (8, 1), (1, 8), (4, 1), (1, 4))  # results, and vectors for each
+_SUMS = 8  # vectors in a tile, so that no product waits for the one before
 _FINISH_CYCLES = 12
 
 
@@ -42,19 +43,18 @@ class Dot(Rewrite):
         reading = largest_bytes / self.cpu.chip.cache_share(self.cpu.threads, largest_bytes) / 2
         result_cycles = steps / self.lanes + _FINISH_CYCLES + reading / count
         cycles, each = share(self.cpu, count, result_cycles)
-        start = CpuConfig(self.name, "k", workgroup_rows=each, workgroup_columns=1)
-        return [(cycles, config) for config in self._tiles(start)[:3]]
-
-    def _tiles(self, config: CpuConfig) -> list[CpuConfig]:
-        count, most = typical(product(self._results.values())), typical(self.match.loops.depth) // self.lanes
-        tiles = dict.fromkeys((min(rows, count), min(vectors, most) * self.lanes) for rows, vectors in _TILES)
-        shaped = [replace(config, vector_rows=rows, vector_columns=columns) for rows, columns in tiles]
-        return [replace(c, workgroup_rows=even_tile(count, c.workgroup_rows, c.vector_rows)) for c in shaped]
+        # Memory sets the pace, so nothing is left to even out, and one long run for each thread streams best.
+        each, most_vectors = max(each, math.ceil(count / self.cpu.threads)), steps // self.lanes
+        seeds = []
+        for rows in dict.fromkeys(min(count, rows) for rows in (_SUMS, _SUMS // 2)):
+            width = min(_SUMS // rows, most_vectors) * self.lanes
+            seeds.append((cycles, CpuConfig(self.name, "k", rows, width, 1, round_up(each, rows), 1)))
+        return seeds
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         count, rows = typical(product(self._results.values())), config.workgroup_rows
-        sizes = (even_tile(count, size, config.vector_rows) for size in (4 * rows, rows // 4, 2 * rows, rows // 2))
-        return [*(replace(config, workgroup_rows=size) for size in sizes), *self._tiles(config)]
+        sizes = (even_tile(count, size, config.vector_rows) for size in (rows // 4, 2 * rows))
+        return [replace(config, workgroup_rows=size) for size in sizes]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, count = self.match, product(self._results.values())
