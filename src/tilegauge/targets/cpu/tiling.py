@@ -160,11 +160,12 @@ class Tiler:
         panel_bytes = block * min(tile.vector_columns, columns) * self.element_bytes * self.rhs_share
         each = work * portion + self.copies_panels * panel_bytes / from_memory
         if self.rhs_is_constant:
+            at_once = min(row_groups, busy)
             later_tiles = max(0, 1 - tile.vector_rows / rows)  # the first one runs as the panel arrives
-            each += later_tiles * panel_bytes / from_memory * min(row_groups, busy) / row_groups
-            # Each cluster of cores fetches the weights for its own L3 cache.
-            fetches = min(row_groups, chip.clusters(busy))
-            fetching = rhs_bytes * (fetches / from_memory + (row_groups - fetches) / rhs_rate) * portion
+            each += later_tiles * panel_bytes / from_memory * at_once / row_groups
+            # Each cluster fetches the weights for its own L3 cache, and threads that read them at once all wait.
+            fetches = max(min(at_once, chip.clusters(busy)) / from_memory, at_once / chip.memory_share(1))
+            fetching = rhs_bytes * (fetches + (row_groups - at_once) / rhs_rate) * portion
             each = max(each, fetching + _UNHIDDEN * each)
         return dispatch_cycles(self.cpu, workgroups, each)
 
