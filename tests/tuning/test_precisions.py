@@ -13,7 +13,6 @@ from tilegauge.compiler.build import Failure
 from tilegauge.ir.ops import parse
 from tilegauge.ir.reading.evaluation import evaluate
 from tilegauge.ir.sizes import fixed_shape
-from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.targets.plans import Plan
 from tilegauge.targets.precisions import rounded_arguments
 from tilegauge.tuning.budget import Budget
@@ -44,7 +43,6 @@ TAKEN = {
     ("avx2", "int8_bounded"): 5,
     ("avx2", "int8_bounded_rotated"): 4,
     ("avx2", "int8_weights"): 3,
-    ("avx2", "int4_weights"): 3,
     ("avx2", "int4_blocks"): 3,
 }
 
@@ -137,6 +135,24 @@ def test_the_check_of_a_build_sees_a_fault_that_any_budget_would_hide(monkeypatc
     assert faults(FOR_BYTES["avx2"], "int16", text) == ["wrong"]
 
 
+@pytest.mark.parametrize(
+    ("processor", "rows", "offered"),
+    [
+        ("avx512_bf16", 128, "bf16 int16 int8_bounded int8_bounded_rotated"),
+        ("avx512_vnni", 128, "int16 int8 int8_rotated"),
+        ("avx512_vnni", 1, "int16 int4_blocks int8 int8_blocks int8_rotated int8_weights"),
+        ("avx2", 128, "int16 int8_bounded int8_bounded_rotated"),
+        ("dotprod", 128, "int8 int8_blocks int8_rotated"),
+        ("portable", 128, ""),
+    ],
+)
+def test_only_precisions_that_the_cpu_runs_faster_are_offered(processor, rows, offered):
+    path = save_onnx(f"g (float[{rows},512] x) => (float[{rows},512] y) {{ y = MatMul(x, w) }}", w=normal(512, 512))
+    with open_session((FOR_BYTES | FOR_BF16)[processor].settings(runs=False, threads=2), runs=False) as session:
+        (choices,) = session.space(session.scenario(Mlir(path))).rewrites.values()
+    assert sorted(choices.precisions().keys() - {"f32", "int8_residual"}) == offered.split()
+
+
 def test_attention_in_int16_passes_the_check_at_open_sizes():
     text = """g (float[2,R,3,20] qkv, float[R,R] mask) => (float[2,R,1,20] y) {
         moved = Transpose<perm=[0,2,1,3]>(qkv)  q, k, v = Split<axis=1>(moved)  t = Transpose<perm=[0,1,3,2]>(k)
@@ -164,19 +180,18 @@ def test_layers_that_hand_over_give_the_same_bits_in_fewer_dispatches(precisions
         rewrites = (rewrite for name in (*precisions, "") for rewrite in choices.rewrites(name).values())
         return next(seed for rewrite in rewrites for _, seed in rewrite.seeds())
 
-    def built(session):
-        space = session.space(session.scenario(Mlir(path, dims={"R": [5, 13]})))
-        plan = Plan.of({rule: first_offer(choices) for rule, choices in space.rewrites.items()})
-        assert {config.precision for _, config in plan.choices} == {"", *precisions}
-        binary = session.compile(space.build(plan))
+    def outputs_of(build):
+        binary = session.compile(build)
         assert not any(binary.ir("flow").walk("util.global.store"))
         roundings = [name for name in binary.dispatches if "_round_" in name or "_range_" in name]
         return outputs(binary.path, [normal(1, 32, 9, 7), normal(21, 32)]), roundings
 
     with open_session(FOR_BYTES["avx_vnni"].settings(runs=True, threads=2)) as session:
-        handed, roundings = built(session)
-        monkeypatch.setattr(MatchSpace, "can_give", lambda *_: False)
-        apart, more_roundings = built(session)
+        space = session.space(session.scenario(Mlir(path, dims={"R": [5, 13]})))
+        plan = Plan.of({rule: first_offer(choices) for rule, choices in space.rewrites.items()})
+        assert {config.precision for _, config in plan.choices} == {"", *precisions}
+        handed, roundings = outputs_of(space.build(plan))
+        apart, more_roundings = outputs_of(space.without_hand_overs(plan))
     assert len(roundings) == 2 < len(more_roundings)  # of the model's image, and of the window's with its padding
     for ours, theirs in zip(handed, apart, strict=True):
         np.testing.assert_array_equal(ours, theirs)

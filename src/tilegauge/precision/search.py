@@ -21,6 +21,7 @@ from tilegauge.precision.estimate import with_errors
 from tilegauge.precision.gauge import Errors, Gauge, float_model_of
 from tilegauge.precision.switched import switched_build, switches
 from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.precisions import PRECISIONS
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
@@ -34,6 +35,7 @@ _AIMING_ROUNDS, _AIMING_CASES = 3, 8
 _AIMS = (0.96, 0.96, 0.9, 0.75, 0.5)
 _WELL_USED = 0.88  # of the budget; what is left is not worth another build
 _LARGEST_STEP = 4.0  # by which an allowance is changed at once
+_CHECKED_CASES = 3
 _TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
 
 Simulation: TypeAlias = Callable[[Choice, Sequence[Case]], Errors]  # calls the switched module
@@ -232,9 +234,25 @@ class PrecisionSearch:
             return Errors.infinite(len(self.held_out))
         with self._clock.stage("measuring errors"):
             errors = self.gauge.errors(binary, self.held_out)
+        if self._budget.used_by(errors.by_budget) <= 1:
+            self._check_hand_overs(plan, errors)
         self.measured = [build for build in self.measured if _precisions(build.choice) != _precisions(kept)]
         self.measured.append(Measured(plan, kept, errors, built.verdict))
         return errors
+
+    def _check_hand_overs(self, plan: Plan, errors: Errors) -> None:
+        """No kernel's own check sees what layers hand each other. Without that, a build must give the very same."""
+        if not (build := self._space.without_hand_overs(plan)):
+            return
+        with self._clock.stage("checking each rewrite"):
+            binary = self._bench.session.compile(build, self._clock.report_progress)
+            if isinstance(binary, Failure):
+                raise NoGain(f"the module that checks what layers hand over does not compile ({binary.reason})")
+            apart = self.gauge.errors(binary, self.held_out[:_CHECKED_CASES]).in_norm
+        self.gauge.release()
+        self._bench.session.compiler.discard(binary)
+        if list(apart) != list(errors.in_norm[:_CHECKED_CASES]):
+            raise NoGain("layers that hand each other rounded rows give other answers, which is a fault of tilegauge")
 
     def _race(self, measurements: Measurements) -> None:
         """Times every build. One precision throughout may hold too, and be faster than its layers' times add up to."""
@@ -255,12 +273,13 @@ def _precisions(choice: Choice) -> dict[str, str]:
 
 
 def _uniform_choices(options: Options) -> list[Choice]:
-    """Returns for each precision the choice that has it wherever it is an option."""
-    choices: dict[str, dict[str, Option]] = {}
-    for layer, (_, *narrow) in options.items():
-        for option in narrow:
-            choices.setdefault(option.precision, {})[layer] = option
-    return list(choices.values())
+    """Returns for each precision the choice that has it wherever it is an option, and elsewhere its fallback."""
+    by_layer = {layer: {one.precision: one for one in narrow} for layer, (_, *narrow) in options.items()}
+    choices: list[Choice] = []
+    for name in dict.fromkeys(name for own in by_layer.values() for name in own):
+        nearest = {layer: own.get(name) or own.get(PRECISIONS[name].fallback) for layer, own in by_layer.items()}
+        choices.append({layer: option for layer, option in nearest.items() if option})
+    return choices
 
 
 def _faster(options: Mapping[str, Sequence[Option]]) -> Options:

@@ -114,12 +114,14 @@ class LayerFunctions:
         """Takes weights by layer and precision. The folder gets their files, and must outlast the builds."""
         self._rounded, self._folder = rounded, folder
 
-    def swaps(self, configs: Mapping[str, Config], plain: Mapping[str, Config], guards: bool) -> list[LayerSwap]:
+    def swaps(
+        self, configs: Mapping[str, Config], plain: Mapping[str, Config], guards: bool, hands_over: bool = True
+    ) -> list[LayerSwap]:
         """Returns the functions of the layers that need one. `configs` are by layer, and `plain` by rule.
 
         With `guards`, a function that has rounded weights fails if the model has others than they were made from.
         """
-        wirings, sources = self._wired(configs)
+        wirings, sources = self._wired(configs, hands_over)
         swaps = []
         for name, wiring in wirings.items():
             layer, config = self.layers[name], configs[name]
@@ -129,13 +131,15 @@ class LayerFunctions:
                 swaps.append(LayerSwap(layer.call, swap, producers))
         return swaps
 
-    def _wired(self, configs: Mapping[str, Config]) -> tuple[dict[str, Wiring], dict[str, dict[int, str]]]:
+    def _wired(
+        self, configs: Mapping[str, Config], hands_over: bool
+    ) -> tuple[dict[str, Wiring], dict[str, dict[int, str]]]:
         """Returns each layer's hand-overs, and the globals from which it takes arguments."""
         gives: dict[str, list[Hashable]] = defaultdict(list)
         sources: dict[str, dict[int, str]] = defaultdict(dict)
         read = {name for name, layer in self.layers.items() if layer.has_other_readers}
         for name, layer in self.layers.items():
-            wanted = self._rewrites[layer.rewrite].wanted(configs[name]) if name in configs else {}
+            wanted = self._rewrites[layer.rewrite].wanted(configs[name]) if hands_over and name in configs else {}
             for argument, maker in layer.producers.items():
                 producer, form = self.layers[maker], wanted.get(argument)
                 forms = list(dict.fromkeys([*gives[maker], form]))

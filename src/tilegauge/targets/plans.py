@@ -185,6 +185,12 @@ class PlanSpace:
             self._builds[config] = replace(build, is_narrow=any(map(precision_of, configs.values())))
         return self._builds[config]
 
+    def without_hand_overs(self, plan: Plan) -> Build | None:
+        """Returns the plan's build in which each layer rounds its own operands, if it differs from the plan's own."""
+        swaps = self._functions.swaps(self.layer_configs(plan), dict(plan.choices), guards=False, hands_over=False)
+        build = replace(self._build(plan, swaps), is_narrow=True)
+        return None if build.rewrites == self.build(plan).rewrites else build
+
     def swap_at(self, layer: str, config: Config, name: str) -> Swap:
         """Returns a function of that name which computes one layer, and hands nothing over."""
         return self._functions.swap(self.layers[layer], config, name)

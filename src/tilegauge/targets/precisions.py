@@ -133,10 +133,12 @@ class Precision:
     """
 
     name: str
+    grade: int  # about the bits that it keeps; within a grade, the data decide which precision is the closer
     rows: Callable[[Array], Codes] | None = None
     columns: Callable[[Array], Codes] | None = None
     floats: Callable[[Array], Array] = np.asarray
     has_blocks: bool = False  # each with a scale of its own
+    fallback: str = ""  # the nearest precision, for a layer that cannot have this one
     roundoff: float = 0.0  # of each of a softmax's weights, in attention
     rounds_residual: bool = False  # as it does a row of activations, so that no layer need store that in f32
     is_rotated: bool = False  # both operands are, before they are rounded, which leaves their product as it was
@@ -170,19 +172,18 @@ class Precision:
 PRECISIONS = {
     precision.name: precision
     for precision in (
-        Precision("f32"),
-        Precision("bf16x3", floats=_two_bf16, roundoff=2**-17),
-        Precision("int16", words, word_weights, roundoff=2**-12),
-        Precision("bf16", floats=_bf16, roundoff=2**-9),
-        Precision("int8_weights", None, symmetric, has_blocks=True),
-        Precision("int8_blocks", byte_blocks, symmetric, has_blocks=True),
-        Precision("int8_rotated", unsigned_bytes, symmetric, is_rotated=True),
-        Precision("int8", unsigned_bytes, symmetric),
-        Precision("int8_residual", unsigned_bytes, symmetric, rounds_residual=True),
-        Precision("int8_bounded_rotated", unsigned_bytes, bounded_weights, is_rotated=True),
-        Precision("int8_bounded", unsigned_bytes, bounded_weights),
-        Precision("int4_weights", None, nibbles, has_blocks=True),
-        Precision("int4_blocks", byte_blocks, nibbles, has_blocks=True),
+        Precision("f32", 24),
+        Precision("bf16x3", 16, floats=_two_bf16, roundoff=2**-17),
+        Precision("int16", 10, words, word_weights, roundoff=2**-12),
+        Precision("bf16", 10, floats=_bf16, roundoff=2**-9),
+        Precision("int8_weights", 9, None, symmetric, has_blocks=True),
+        Precision("int8_blocks", 8, byte_blocks, symmetric, has_blocks=True),
+        Precision("int8_rotated", 8, unsigned_bytes, symmetric, fallback="int8", is_rotated=True),
+        Precision("int8", 8, unsigned_bytes, symmetric),
+        Precision("int8_residual", 8, unsigned_bytes, symmetric, fallback="int8", rounds_residual=True),
+        Precision("int8_bounded_rotated", 8, unsigned_bytes, bounded_weights, fallback="int16", is_rotated=True),
+        Precision("int8_bounded", 8, unsigned_bytes, bounded_weights, fallback="int16"),
+        Precision("int4_blocks", 4, byte_blocks, nibbles, has_blocks=True),
     )
 }
 

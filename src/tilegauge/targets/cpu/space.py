@@ -1,5 +1,6 @@
 """The CPU's configurations: those of one match, of a generated kernel, which is one match alone, and of a file."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,7 +31,7 @@ from tilegauge.targets.stock import with_stock_flags
 
 _REPEAT_PENALTY = 0.12
 _HOPELESS = 3.0  # times the cycles of the best seed
-_WORTH_ROUNDING = 0.9  # times the cycles in f32
+_WORTH_ROUNDING = 0.88  # times the cycles of a finer precision
 
 
 class MatchSpace(MatchChoices):
@@ -62,14 +63,18 @@ class MatchSpace(MatchChoices):
         return [config for _, config in self._ranked]
 
     def precisions(self) -> dict[str, Rated]:
-        """Returns the best seed in f32, and in each precision that should be faster on this CPU."""
+        """Returns the best seed in f32, and in each precision that should be faster than all of a higher grade."""
         best = {}
         for name in PRECISIONS:
             rewrites = self.rewrites("" if name == "f32" else name).values()
             if seeds := [seed for rewrite in rewrites for seed in rewrite.seeds()]:
                 best[name] = min(seeds, key=lambda seed: seed[0])
-        most_cycles = _WORTH_ROUNDING * best["f32"][0] if "f32" in best else 0
-        return {name: seed for name, seed in best.items() if name == "f32" or seed[0] <= most_cycles}
+
+        def is_worth(name: str) -> bool:
+            finer = [cycles for other, (cycles, _) in best.items() if PRECISIONS[other].grade > PRECISIONS[name].grade]
+            return best[name][0] <= _WORTH_ROUNDING * min(finer, default=math.inf)
+
+        return {name: best[name] for name in filter(is_worth, best)} if "f32" in best else {}
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         moves = self.rewrites(config.precision)[config.form].neighbours(config) if config.along else []
