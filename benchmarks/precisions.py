@@ -5,7 +5,6 @@ A model's runs share a cache, so only the first pays for the import and the floa
 """
 
 import json
-import runpy
 import statistics
 import subprocess
 import sys
@@ -13,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
-from alternation import BIN, THREADS, Module, alternate, onnx_session
+from alternation import BIN, THREADS, alternate, delivered_model, onnx_session
 
 # isort: split
 import networks
 import numpy as np
 import samples
-from lengths import PROMPT, TOKENIZERS, Ours, Peer, generate
+from lengths import GENERATED, PROMPT, TOKENIZERS, Peer, PeerSession, generate, step
 from tables import Table, in_scratch
 
 MODELS = ("minilm", "resnet50", "dinov2_small")
@@ -53,7 +52,7 @@ class InIree:
     """Like the other contenders, it binds a call to some inputs, and gives the first output for them."""
 
     def __init__(self, folder):
-        self._network = runpy.run_path(str(folder / "model.py"))["load"](THREADS)
+        self._network = delivered_model(folder)
 
     def bound(self, feed):
         return partial(self._network, **feed)
@@ -167,24 +166,33 @@ def decoder_rows(name, scratch):
     model = getattr(networks, name)()
     peer, texts = Peer(model), samples.token_ids(TOKENIZERS[name], GIVEN + UNSEEN // 2)
 
-    def step(ids):
+    def last_step(ids):
         return peer.feed(ids[:, -1:], ids.shape[1] - 1, peer(ids[:, :-1], 0, peer.empty)[1])
 
-    cases = [step(ids) if number % 2 else peer.feed(ids, 0, peer.empty) for number, ids in enumerate(texts[:GIVEN])]
+    cases = [
+        last_step(ids) if number % 2 else peer.feed(ids, 0, peer.empty) for number, ids in enumerate(texts[:GIVEN])
+    ]
     folders = delivered(model, cases[:2], scratch, verb="build"), delivered(model, cases, scratch, "--max-error=10%")
-    floats, ours = (Ours(Module(folder / "tuned.vmfb"), peer) for folder in folders)
-    manifest = json.loads((folders[1] / "manifest.json").read_text())
+    floats, ours = (delivered_model(folder).session for folder in folders)
+
+    def logits(session, ids):
+        """Those of a prompt, and of one step on the cache that the decoder has made itself."""
+        calls = step(ids[:, :-1], 0), step(ids[:, -1:], ids.shape[1] - 1)
+        return [session(**dict(zip(peer.names, inputs, strict=False)))["logits"].copy() for inputs in calls]
+
     errors, same = [], []
-    for ids in texts[GIVEN:]:  # each decoder reads the cache that it has made itself
-        logits = []
-        for decoder in (ours, peer):
-            of_prompt, cache = decoder(ids[:, :-1], 0, decoder.empty)
-            logits.append((of_prompt, decoder(ids[:, -1:], ids.shape[1] - 1, cache)[0]))
-        errors += map(error, *logits)
-        same.append(np.mean(logits[0][0].argmax(-1) == logits[1][0].argmax(-1)))
+    for ids in texts[GIVEN:]:
+        own, answers = logits(ours(), ids), logits(PeerSession(peer), ids)
+        errors += map(error, own, answers)
+        same.append(np.mean(own[0].argmax(-1) == answers[0].argmax(-1)))
     prompt = next(ids for ids in texts[GIVEN:] if ids.shape[1] >= PROMPT)[:, :PROMPT]
-    runs = {who: partial(generate, one, *one(prompt, 0, one.empty)) for who, one in (("tuned", ours), ("f32", floats))}
-    speed = alternate(runs, 0, 5)[1]["f32"]
+    decoders = {"tuned": ours, "f32": floats}
+    prompt_s, whole_s = (
+        alternate({who: partial(generate, one, peer.names, prompt, count) for who, one in decoders.items()}, 0, 5)[0]
+        for count in (0, GENERATED)
+    )
+    speed = (whole_s["f32"] - prompt_s["f32"]) / (whole_s["tuned"] - prompt_s["tuned"])
+    manifest = json.loads((folders[1] / "manifest.json").read_text())
     precisions = sorted(set(manifest["error_budget"]["precisions"].values()))
     yield [name, cell(speed, errors), f"{np.mean(same):.1%}", ", ".join(precisions)]
 

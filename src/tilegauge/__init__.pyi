@@ -1,6 +1,7 @@
 from .api.bench import bench as bench
 from .api.bisect import bisect as bisect
 from .api.build import build as build
+from .api.check import check as check
 from .api.compare import compare as compare
 from .api.extract import extract as extract
 from .api.options import Progress as Progress

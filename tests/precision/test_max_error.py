@@ -17,14 +17,14 @@ from tilegauge.tuning.narrowing import Measurements
 WIDTH = 128
 TARGET = {"arch": "x86-64-v3", "threads": 1}
 # `touchy` reads a large offset that its weights cancel, so rounding its input costs far more than elsewhere.
-NETWORK = f"""g (float[rows,{WIDTH}] x) => (float[rows,{WIDTH}] logits, float[rows,{WIDTH}] side, int64[rows,1] label) {{
+NETWORK = """g (float[rows,128] x) => (float[rows,128] logits, float[rows,128] side, int64[rows,1] label) {
     [first] a = MatMul(x, w0)  b = Tanh(a)
     [second] c = MatMul(b, w1)  d = Tanh(c)
     [last] logits = MatMul(d, w2)
     shifted = Add(x, offset)
     [touchy] side = MatMul(shifted, w3)
     label = ArgMax<axis=1>(logits)
-}}"""
+}"""
 
 
 def network(path, scale=1.0):
@@ -184,13 +184,17 @@ def test_tune_goes_by_measured_times_and_shows_the_frontier(row, cli, ours_wins,
         configs = (measurements.space.layer_configs(plan).values() for plan in plans)
         return [1000 * sum(map(share, own)) for own in configs], 5000
 
+    def is_narrow(timing):
+        return bool(timing.executable.folder) and "@layer_" in (timing.executable.folder / "rewrites.mlir").read_text()
+
     rule_times_ns = Measurements.rule_times_ns
+    monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: not is_narrow(theirs))
     monkeypatch.setattr(Measurements, "times_ns", times_ns)
     monkeypatch.setattr(
         Measurements,
         "rule_times_ns",
         lambda measurements, plans: [
-            {rule: 1000 * share(config) for rule, config in plan.choices if rule in measured and measured[rule]}
+            {rule: 1000 * share(config) for rule, config in plan.choices if measured.get(rule)}
             for plan, measured in zip(plans, rule_times_ns(measurements, plans), strict=True)
         ],
     )
