@@ -208,6 +208,11 @@ class Checker:
         outputs = [run[call].outputs for call in twins]
         self.answers = self.answers.adding(source, self._scenario, list(twins), outputs, list(twins.values()))
 
+    def ask_build(self, source: str, runner: Runner, callee: Callee) -> None:
+        """Takes a stock build's outputs as answers, unless it fails."""
+        with hostlock.busy(), suppress(CallFailed):
+            self.add_reference(source, runner, callee, self.run(runner, callee, self._timeout_s))
+
     def _nudged(self, calls: Sequence[Case]) -> list[list[Case]]:
         """Returns the sequence's twins, whose inputs are moved a little."""
         nudged = {call: nudged_cases(call, self._scenario.tolerance.nudge, self._scenario.usage) for call in calls}

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -112,14 +111,6 @@ class PlanSpace:
     def rule_of(self, choice: str) -> str:
         """Returns the name of the rule that a plan's choice is of, which for a single layer is its match's."""
         return self.layers[choice.removeprefix(_LAYER)].rewrite if choice.startswith(_LAYER) else choice
-
-    def by_rule(self, plan: Plan) -> list[Plan]:
-        """Returns plans without single layers, which between them have each configuration that the plan has."""
-        configs: dict[str, dict[Config, None]] = defaultdict(dict)
-        for choice, config in plan.choices:
-            configs[self.rule_of(choice)][config] = None
-        columns = zip_longest(*configs.values())
-        return [Plan.of({rule: own for rule, own in zip(configs, column, strict=True) if own}) for column in columns]
 
     def layer_configs(self, plan: Plan) -> dict[str, Config]:
         """Returns the configuration of each layer that the plan rewrites."""

@@ -35,12 +35,13 @@ from tilegauge.tuning.session import Session
 _STAGE = "checking each rewrite"
 # None of these changes a kernel. The model's own compile runs the verifier on the same ones.
 _UNNEEDED = ("--verify", "--iree-hal-memoization", "--iree-hal-indirect-command-buffers")
-_MOST_PREPARED_BYTES = 256 << 20  # of the arguments and results of the matches whose answers wait for the compiler
+_MOST_PREPARED_BYTES = 256 << 20  # of the arguments of the matches whose answers wait for the compiler
 
 
 class _Alone(NamedTuple):
     """A rewrite as a program of its own."""
 
+    rule: str
     build: Build
     compiled: Binary | Failure
     moves: Mapping[int, Move]  # of the tensors that it takes and gives
@@ -58,12 +59,15 @@ class RewriteCheck:
         self._blas = ThreadpoolController()
         self._prepared: dict[tuple[str, str], Scenario | None] = {}
 
-    def _chosen(self, plan: Config | None) -> dict[str, Config]:
-        choices = plan.choices if isinstance(plan, Plan) else ()
-        return {rule: config for rule, config in choices if rule in self._rewrites}
+    def _chosen(self, plan: Config | None) -> dict[str, tuple[str, Config]]:
+        """Returns the rule and the configuration of each choice that is a rewrite, of a match or of a single layer."""
+        if not (isinstance(plan, Plan) and isinstance(self._space, PlanSpace)):
+            return {}
+        chosen = {choice: (self._space.rule_of(choice), config) for choice, config in plan.choices}
+        return {choice: (rule, config) for choice, (rule, config) in chosen.items() if rule in self._rewrites}
 
-    def _unchecked(self, plan: Config | None) -> dict[str, Config]:
-        return {rule: config for rule, config in self._chosen(plan).items() if (rule, config) not in self._verdicts}
+    def _unchecked(self, plan: Config | None) -> list[tuple[str, Config]]:
+        return [one for one in dict.fromkeys(self._chosen(plan).values()) if one not in self._verdicts]
 
     def _alone(self, rule: str, config: Config | None) -> Build:
         if (rule, config) not in self._builds:
@@ -78,15 +82,15 @@ class RewriteCheck:
         match = self._rewrites[rule].match
         return {} if is_open(*match.sizes) else ChannelsLast(match).moves
 
-    def builds(self, plan: Config) -> list[Build]:
+    def builds(self, plan: Config | None) -> list[Build]:
         """Returns what `faults` has yet to compile for the plan, for a caller that starts those compiles early."""
-        return [self._alone(rule, config) for rule, config in self._unchecked(plan).items()]
+        return [self._alone(rule, config) for rule, config in self._unchecked(plan)]
 
     def prepare(self, plan: Config) -> None:
         """Works out answers that `faults` will need, for a caller who would otherwise wait for the compiler."""
         room = _MOST_PREPARED_BYTES
         with self._budget.stage(_STAGE):
-            for rule, config in self._unchecked(plan).items():
+            for rule, config in self._unchecked(plan):
                 self._prepared[rule, precision_of(config)] = scenario = self._by_numpy(rule, precision_of(config))
                 room -= sum(x.nbytes for case in scenario.cases() for x in case.inputs) if scenario else 0
                 if room < 0:
@@ -94,29 +98,18 @@ class RewriteCheck:
 
     def verdicts(self, plan: Config | None) -> dict[str, Verdict | None]:
         """Returns the verdict on each of the plan's rewrites, by name. None means that no reference gave an answer."""
-        unchecked = self._unchecked(plan)
+        unchecked, ours = self._unchecked(plan), []
         with self._budget.stage(_STAGE):
-            builds = {rule: self._alone(rule, config) for rule, config in unchecked.items()}
-            compiled = self._compile(list(builds.values()))
-            ours = {
-                rule: _Alone(build, compiled[build], self._moves(rule), precision_of(unchecked[rule]))
-                for rule, build in builds.items()
-            }
-            judged = self._judged(ours)
-        self._verdicts |= {(rule, config): judged[rule] for rule, config in unchecked.items()}
-        return {rule: self._verdicts[rule, config] for rule, config in self._chosen(plan).items()}
+            compiled = self._compile(self.builds(plan))
+            for rule, config in unchecked:
+                build = self._alone(rule, config)
+                ours.append(_Alone(rule, build, compiled[build], self._moves(rule), precision_of(config)))
+            self._verdicts |= dict(zip(unchecked, self._judged(ours), strict=True))
+        return {choice: self._verdicts[one] for choice, one in self._chosen(plan).items()}
 
     def faults(self, plan: Config | None) -> dict[str, str]:
         """Returns what is wrong with each of the plan's rewrites that fails, by its name."""
-        if not (isinstance(plan, Plan) and isinstance(self._space, PlanSpace)):
-            return {}
-        faults: dict[tuple[str, Config], str] = {}
-        for uniform in self._space.by_rule(plan):
-            faults |= {
-                (rule, dict(uniform.choices)[rule]): why for rule, why in _faults(self.verdicts(uniform)).items()
-            }
-        keys = {choice: (self._space.rule_of(choice), config) for choice, config in plan.choices}
-        return {choice: faults[key] for choice, key in keys.items() if key in faults}
+        return _faults(self.verdicts(plan))
 
     def faults_in(self, spec: bytes) -> dict[str, str]:
         """Does the same for the rewrites in a delivered folder's spec, as they are written there."""
@@ -129,22 +122,23 @@ class RewriteCheck:
         with self._budget.stage(_STAGE):
             if isinstance(module := self._compile([build])[build], Failure):
                 return {}
-            return _faults(self._judged({rule: _Alone(build, module.calling(rule), {}) for rule in rules}))
+            verdicts = self._judged([_Alone(rule, build, module.calling(rule), {}) for rule in rules])
+        return _faults(dict(zip(rules, verdicts, strict=True)))
 
     def _compile(self, builds: Sequence[Build]) -> Outcomes:
         return self._session.compile_all(builds, self._budget.report_progress)
 
-    def _judged(self, ours: Mapping[str, _Alone]) -> dict[str, Verdict | None]:
-        verdicts = {}
-        for rule, alone in ours.items():
-            key = rule, alone.precision
+    def _judged(self, ours: Sequence[_Alone]) -> list[Verdict | None]:
+        verdicts = []
+        for alone in ours:
+            key = alone.rule, alone.precision
             scenario = self._prepared.pop(key) if key in self._prepared else self._by_numpy(*key)
-            verdicts[rule] = self._judge(scenario, alone) if scenario else None
-        doubtful = [rule for rule, verdict in verdicts.items() if not verdict or verdict.status == "wrong"]
-        stock = self._compile([self._alone(rule, None) for rule in doubtful])
-        for rule in doubtful:
-            if scenario := self._by_stock(rule, ours[rule].precision, stock):
-                verdicts[rule] = self._judge(scenario, ours[rule])
+            verdicts.append(self._judge(scenario, alone) if scenario else None)
+        doubtful = {at: ours[at] for at, verdict in enumerate(verdicts) if not verdict or verdict.status == "wrong"}
+        stock = self._compile([self._alone(alone.rule, None) for alone in doubtful.values()])
+        for at, alone in doubtful.items():
+            if scenario := self._by_stock(alone.rule, alone.precision, stock):
+                verdicts[at] = self._judge(scenario, alone)
         return verdicts
 
     def _judge(self, scenario: Scenario, alone: _Alone) -> Verdict:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -271,9 +271,9 @@ class Alternation:
         assert a.scenario
         if binary := a.side.plain_binary(self._session, build):
             callee = replace(callee, executable=binary.calling(a.scenario.program.function))
-            with hostlock.busy(), Runner(runner.runtime) as own, suppress(CallFailed):
-                checker.add_reference(PLAIN_BUILD, own, callee, checker.run(own, callee, self._settings.timeout_s))
-                a.checker = checker
+            with Runner(runner.runtime) as own:
+                checker.ask_build(PLAIN_BUILD, own, callee)
+            a.checker = checker if checker.sources else a.checker
 
     def _compared(self, a: Entry, b: Entry, checker: Checker | None, whole_model: bool = False) -> CompareRow:
         """Times the sides if both have passed. `checker` is the one that B was held to."""

@@ -1,6 +1,5 @@
 """Checks a profiled model's answers, and times it beside its framework."""
 
-from contextlib import suppress
 from functools import partial
 
 from tilegauge.api.experiments import beside_peer
@@ -9,7 +8,7 @@ from tilegauge.compiler.build import REPEAT_FLAG, Binary, Build, Failure, repeat
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.settings import Settings
 from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
-from tilegauge.measure.calls import CallFailed, Checker
+from tilegauge.measure.calls import Checker
 from tilegauge.measure.layers import LayerCheck
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.rows import add_peer, error_fields
@@ -76,7 +75,5 @@ def _ask_reference_build(subject: Subject, reference: Build, checker: Checker) -
     binary, own = _compile(subject.settings, reference), subject.module.binary
     if isinstance(binary, Failure) or (own and own.fingerprint == binary.fingerprint):
         return
-    runner, callee = subject.runner, subject.scenario.callee(binary)
     source = PLAIN_BUILD if subject.settings.compile_flags else DEFAULT_BUILD
-    with hostlock.busy(), suppress(CallFailed):
-        checker.add_reference(source, runner, callee, checker.run(runner, callee, subject.settings.timeout_s))
+    checker.ask_build(source, subject.runner, subject.scenario.callee(binary))
