@@ -5,7 +5,13 @@ import pytest
 from graphs import normal, save_onnx
 
 import tilegauge
+from tilegauge.ir.matching.finder import find_matches
+from tilegauge.ir.ops import parse
+from tilegauge.ir.reading.evaluation import evaluate
 from tilegauge.ir.reading.scalar_ops import FUNCTIONS
+from tilegauge.measure.deviation import deviation
+from tilegauge.targets.precisions import PRECISIONS
+from tilegauge.tuning.exact_inputs import exact_scenario
 from tilegauge.tuning.rewrite_check import RewriteCheck
 
 LAYERS = """g (float[1,8,9,7] image, float[2,9,16] rows, uint8[1,8,5,5] bytes)
@@ -62,3 +68,16 @@ def test_a_made_up_case_that_leads_to_nan_does_not_fail_a_quantized_model():
     constants = {"one": np.float32(1), "least": np.finfo(np.float32).min, "dense": np.int8(normal(16, 16) * 20)}
     (row,) = tilegauge.build(save_onnx(text, **constants), output="out").results
     assert row["status"] == "ok", row["reason"]
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("depth", [3, 64, 8192])
+def test_the_bound_of_three_bf16_products_shows_a_lost_one(depth):
+    (match,) = find_matches(parse(tilegauge.Matmul(m=7, n=19, k=depth).scenario().program.source))
+    scenario, rounded = (exact_scenario(match, "bf16x3", is_reference) for is_reference in (False, True))
+    (function,) = parse(match.source).body
+    answer = scenario.tolerance.around(evaluate(function, rounded.cases()[0].inputs))
+    bf16, (x, w) = PRECISIONS["bf16"].floats, scenario.cases()[0].inputs
+    first, second, third = bf16(x) @ bf16(w), bf16(x - bf16(x)) @ bf16(w), bf16(x) @ bf16(w - bf16(w))
+    assert not deviation(first + second + third, answer).mismatch
+    assert deviation(first + second, answer).mismatch and deviation(first + third, answer).mismatch
