@@ -269,6 +269,11 @@ class Function:
         literal = repr(float(value)) if dtype and dtype.is_float else int(value)
         return self.scalar("constant" if value else "zero", f"arith.constant {literal} : {dtype or 'index'}")
 
+    def submitted(self, value: Value) -> Value:
+        """Ends the command buffer after the value, so that later dispatches get their memory in another allocation."""
+        barrier = f"flow.tensor.barrier {value.name} : {self._sized(value.type)} on #hal.device.affinity<@__device_0>"
+        return self._tensor("submitted", barrier, value.type)
+
     def embed(self, position: int, data: bytes) -> None:
         """Turns one of the arguments into a constant with these elements."""
         argument = self.arguments[position]

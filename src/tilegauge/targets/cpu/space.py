@@ -12,6 +12,7 @@ from tilegauge.ir.matching.finder import find_matches
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import Op, parse
 from tilegauge.ir.program import Program
+from tilegauge.ir.sizes import Size, case_counts, is_open, sampled
 from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.channels import RESULT, ChannelsLast
@@ -32,6 +33,7 @@ from tilegauge.targets.stock import with_stock_flags
 _REPEAT_PENALTY = 0.12
 _HOPELESS = 3.0  # times the cycles of the best seed
 _WORTH_ROUNDING = 0.88  # times the cycles of a finer precision
+_LARGE_RESULT_BYTES = 2 << 20  # its layer takes far longer than a further command buffer
 
 
 class MatchSpace(MatchChoices):
@@ -102,7 +104,18 @@ class MatchSpace(MatchChoices):
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         value = self.rewrites(config.precision)[config.form].emit(fn, self._channels.arguments(fn, arguments), config)
+        if _is_large_and_open(value.type.size_bytes):
+            value = fn.submitted(value)
         return self._channels.restored(fn, value)
+
+
+def _is_large_and_open(size_bytes: Size) -> bool:
+    """IREE gives temporaries of different open sizes no memory in common, and pools no allocation over 64 MiB.
+
+    A larger one takes a page fault for each of its pages, in every call. So large results get allocations of their own.
+    """
+    timed = [sampled(size_bytes, case) for case in range(case_counts(size_bytes)[0])]
+    return is_open(size_bytes) and min(timed, default=0) >= _LARGE_RESULT_BYTES
 
 
 class CpuSpace:
