@@ -142,7 +142,8 @@ class Model(_Callable):
             module = LoadedModule(HalDevice(manifest["driver"], self.threads), self._mapping, self._parameters)
             is_packed = any(port["dtype"].endswith("int4") for port in (*self.inputs, *self.outputs))
             needs_copies = is_packed or manifest["has_state"] or manifest["changed_inputs"]
-            shares_memory = manifest["driver"].startswith("local") and not needs_copies
+            can_import = hasattr(module.device.device.allocator, "import_host_allocation")  # from IREE 3.12 on
+            shares_memory = manifest["driver"].startswith("local") and can_import and not needs_copies
             instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
             instance.module = module
 
