@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from tilegauge.compiler.build import Binary, Build, Failure, Phase
+from tilegauge.compiler.build import PACK_AT_LOAD_FLAG, Binary, Build, Failure, Phase
 from tilegauge.compiler.culprit import error_places, fails_alone, located
 from tilegauge.compiler.gpu_code import dump_flags, read_kernels
 from tilegauge.compiler.recipe import MODULE, ROUNDED_SCOPE, SPEC_FILE, import_flags, write_recipe
@@ -62,6 +62,7 @@ class Batch:
             flags.append(f"{REWRITE_FLAG}={self._write(REWRITES_FILE, first.rewrites)}")
         if first.rounded_weights:
             flags += import_flags({ROUNDED_SCOPE: first.rounded_weights})
+            flags += [PACK_AT_LOAD_FLAG] if first.weights else []  # as a large model's other weights are
         if first.stop_at:
             flags += [f"--compile-to={first.stop_at}", "--emit-mlir-bytecode"]
         source = self._abi.path if self._abi else first.source

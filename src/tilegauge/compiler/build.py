@@ -18,6 +18,7 @@ from tilegauge.ir.writing.external import TritonKernel
 from tilegauge.records.schema import Status
 
 Phase: TypeAlias = Literal["abi", "flow", "executable-configurations"]
+PACK_AT_LOAD_FLAG = "--iree-opt-const-eval=false"
 REPEAT_FLAG = "--iree-hal-benchmark-dispatch-repeat-count"
 
 

@@ -95,7 +95,9 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence
     ):
         module = script.run_pass(name, module)
     if at_once:
-        _join_constant_expressions(script, module)
+        module = _join_constant_expressions(script, module)
+    if any("flow.tensor.constant" in text for layer in layers for text in layer.swap.symbols.values()):
+        script.run_pass("iree-flow-outline-constants", module)  # IREE imports only the parameters of globals
     symbols = {name: f"{text}\n" for name, text in globals.items()}
     for swap in (*swaps, *(layer.swap for layer in layers)):
         symbols |= swap.symbols
@@ -104,11 +106,12 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence
     return module_text([*texts, script.text("__transform_main", "%module")])
 
 
-def _join_constant_expressions(script: Script, module: str) -> None:
+def _join_constant_expressions(script: Script, module: str) -> str:
     # IREE knows that a broadcast is not worth keeping only once that is a `linalg.generic`.
     script.let(f"structured.generalize {script.find(clause('linalg.broadcast'), module)} : ({OP}) -> {OP}")
     limit = f'"max-size-increase-threshold" = {2 * _MOST_FOLDED_AT_ONCE}'
-    script.run_pass("iree-util-combine-initializers", script.run_pass("iree-util-hoist-into-globals", module, limit))
+    hoisted = script.run_pass("iree-util-hoist-into-globals", module, limit)
+    return script.run_pass("iree-util-combine-initializers", hoisted)
 
 
 def _reserve(subgraph: Subgraph, node: int, script: Script, root: str) -> None:

@@ -24,6 +24,7 @@ from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.precisions import PRECISIONS
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
+from tilegauge.tuning.calibration import calibrate
 from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
 from tilegauge.tuning.narrowing import Measurements
 from tilegauge.tuning.session import Session
@@ -90,6 +91,18 @@ class PrecisionSearch:
         outputs = self.gauge.float_outputs[ranking[0]].values()
         if not self._budget.function and not any(dtype_of(values).roundoff for values in outputs):
             raise NoGain("the model has no float output to measure an error on; in Python, give an error_function")
+        with self._clock.stage("rounding the weights"):
+            bench = self._bench
+            precisions = {layer: [option.precision for option in own] for layer, own in _faster(candidates).items()}
+            calibrate(
+                bench.session,
+                bench.scenario,
+                self._space,
+                self._float_plan,
+                calibration,
+                precisions,
+                self._clock.report_progress,
+            )
         switched = self._switched(candidates)
 
         def simulated(choice: Choice, cases: Sequence[Case]) -> Errors:

@@ -198,9 +198,9 @@ class Runner(ExitStack):
         backend = self._backend(callee)
         return backend.generate(callee, first, later, timeout_s) if isinstance(backend, WorkerBackend) else []
 
-    def trace(self, callee: Callee, case: Case, timeout_s: float) -> dict[str, Array]:
-        """Makes one call, and returns the first tensor that the module traces under each key."""
-        return self._worker().trace(callee, case, timeout_s)
+    def trace(self, callee: Callee, case: Case, timeout_s: float, skipped: Sequence[str] = ()) -> dict[str, Array]:
+        """Makes one call, and returns the first tensor that the module traces under each key that is not `skipped`."""
+        return self._worker().trace(callee, case, timeout_s, skipped)
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         """Makes further calls while it watches, so it comes after the timing."""

@@ -156,11 +156,11 @@ class WorkerBackend(WorkerProcess):
         arguments = {"callee": self._held(callee, []), "steps": [list(map(as_value, first.inputs)), *steps]}
         return cast(list[int], self.request("generate", timeout_s * (1 + len(later)), **arguments))
 
-    def trace(self, callee: Callee, case: Case, timeout_s: float) -> dict[str, Array]:
+    def trace(self, callee: Callee, case: Case, timeout_s: float, skipped: Sequence[str]) -> dict[str, Array]:
         assert isinstance(callee.executable, Binary)
         self.describe()
         path, parameters = callee.placed(self._runtime)
-        call = {"function": callee.executable.function, "values": _encoded(case)}
+        call = {"function": callee.executable.function, "values": _encoded(case), "skipped": list(skipped)}
         traced = self.request("trace", timeout_s, path=path, parameters=parameters, **call)
         return {key: _decoded(value) for key, value in traced.items()}
 

@@ -4,6 +4,7 @@ A layer needs a function of its own if it has a configuration or rounded weights
 another layer. That function only fetches those and calls one that is shared, so like layers compile once.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +41,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class RoundedWeights:
-    arrays: tuple[Array, ...]  # the codes, the scales and any zero points
+    arrays: Sequence[Array]  # the codes, the scales and the zero points
     checksum: int  # of the argument that they stand for
 
 
@@ -107,7 +108,7 @@ class LayerFunctions:
                 self.layers[name] = replace(layer, has_other_readers=True)
         self._rounded: Mapping[tuple[str, str], RoundedWeights] = {}
         self._folder = Path()
-        self._parameters: dict[str, tuple[str, Array]] = {}  # each one's key and values, by the name of its global
+        self._parameters: dict[str, Array] = {}  # by key
         self._shared: dict[tuple[str, Config, Wiring], tuple[Swap, Function]] = {}
 
     def use(self, rounded: Mapping[tuple[str, str], RoundedWeights], folder: Path) -> None:
@@ -167,8 +168,8 @@ class LayerFunctions:
         fn, rounded, operands = Function(match.arguments, name), self._rounded.get((layer.name, precision)), []
         for number, array in enumerate(rounded.arrays if rounded else ()):
             key, type = f"{layer.number}_{precision}_{number}", TensorType(array.shape, _dtype_of(array))
-            operands.append(fn.parameter(ROUNDED_SCOPE, key, type))
-            self._parameters[list(fn.globals)[-1]] = key, array
+            operands.append(fn.parameter_in_place(ROUNDED_SCOPE, key, type))
+            self._parameters[key] = array
         if rounded and guards and match.rhs:
             _require_checksum(fn, fn.arguments[match.rhs.argument], rounded.checksum)
         wiring = replace(wiring or Wiring(), rounded_weights=tuple(value.type for value in operands))
@@ -207,8 +208,9 @@ class LayerFunctions:
         """Returns a file with the rounded weights that the functions read, if they read any."""
         from iree.runtime import ParameterIndex
 
-        names = (name for layer in swaps for name in layer.swap.globals)
-        used = dict(self._parameters[name] for name in names if name in self._parameters)
+        texts = (text for layer in swaps for text in layer.swap.symbols.values())
+        keys = (key for text in texts for key in re.findall(rf'"{ROUNDED_SCOPE}"::"(\w+)"', text))
+        used = {key: self._parameters[key] for key in keys}
         if not used:
             return None
         path, index = self._folder / f"{digest(list(used))}.irpa", ParameterIndex()

@@ -40,7 +40,7 @@ class Wiring:
     A form is the target's own description of further tensors that stand for a result, such as its rows in bytes.
     """
 
-    rounded_weights: tuple[TensorType, ...] = ()  # the codes, the scales and any zero points
+    rounded_weights: tuple[TensorType, ...] = ()  # the codes, the scales and the zero points
     takes: tuple[int, ...] = ()  # the arguments that are handed over in the form that the function wants
     gives: tuple[Hashable, ...] = ()  # the forms in which it hands its own result over
     is_result_read: bool = True  # otherwise only those forms are
@@ -285,6 +285,10 @@ class Function:
         name = f"parameter_{key}"
         self.globals[name] = f'util.global private @{name} = #flow.parameter.named<"{scope}"::"{key}"> : {type}'
         return self._tensor("weights", f"util.global.load immutable @{name} : {type}", type)
+
+    def parameter_in_place(self, scope: str, key: str, type: TensorType) -> Value:
+        """Is `parameter` without a global, which a spec makes only once it has joined the model's initializers."""
+        return self._tensor("weights", f'flow.tensor.constant #flow.parameter.named<"{scope}"::"{key}"> : {type}', type)
 
     def put(self, name: str, value: Value) -> None:
         """Leaves a tensor for `get` in another function. Once both are inlined, the global between them goes."""

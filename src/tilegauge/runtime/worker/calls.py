@@ -163,12 +163,14 @@ class Worker:
         if key in self._resets:
             self._resets[key]()
 
-    def trace(self, path: str, parameters: list[list[str]], function: str, values: list[Value]) -> dict[str, Value]:
-        """Calls a module once, and returns the first tensor that it traces under each key."""
+    def trace(
+        self, path: str, parameters: list[list[str]], function: str, values: list[Value], skipped: list[str]
+    ) -> dict[str, Value]:
+        """Calls a module once, and returns the first tensor that it traces under each key that is not `skipped`."""
         traced: dict[str, Value] = {}
 
         def keep(key: str, items: list[Any]) -> None:
-            if key not in traced:
+            if key not in traced and key not in skipped:
                 value = self._device.download(items[0])
                 traced[key] = {**value, "data": bytes(value["data"])}
 

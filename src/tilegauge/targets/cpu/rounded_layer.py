@@ -22,7 +22,7 @@ from tilegauge.targets.cpu.instructions import (
     saturating_instruction,
     word_instruction,
 )
-from tilegauge.targets.cpu.rounded_operands import Matrix, rounded_images, rounded_rows
+from tilegauge.targets.cpu.rounded_operands import Matrix, rounded_images, rounded_rows, rounded_weights
 from tilegauge.targets.cpu.rounding import BoundedWeights, Nibbles, Ranged, Symmetric, WordWeights
 from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.target import Cpu
@@ -153,7 +153,7 @@ class BlockLayer(Layer):
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
         assert self.given.rhs
         values, rhs, weights = list(given), self.given.rhs.argument, columns_of(self.given, self._depth)
-        values[rhs], *tables = rounded_rows(fn, self.cpu, given[rhs], weights, self._rounding, has_blocks=True)
+        values[rhs], *tables = rounded_weights(fn, self.cpu, given[rhs], weights, self._rounding, has_blocks=True)
         return [*values, *tables]
 
 
@@ -282,7 +282,8 @@ class RowLayer(Layer):
             values[lhs], *row_steps = rounded_images(fn, cpu, match, given[lhs], self.rows, handed)
         else:
             values[lhs], *row_steps = handed or rounded_rows(fn, cpu, given[lhs], self.activations, self.rows)
-        values[rhs], scales, _ = rounded_rows(fn, cpu, given[rhs], columns_of(match, self._padded_depth), self.columns)
+        weights = columns_of(match, self._padded_depth)
+        values[rhs], scales, _ = rounded_weights(fn, cpu, given[rhs], weights, self.columns)
         return [*values, *row_steps, scales]
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
+from tilegauge.ir.loops import Operand
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, fixed, known_le, least, name_of, product, round_up, typical
 from tilegauge.ir.types import F32, I32, DType, TensorType
@@ -134,6 +135,21 @@ def rounded_rows(
             copy = _copied_row(code, matrix, in_place(row)[0])
             rounder.write(0, spans, lambda number: (copy.moved(number * span), row * spans + number))
     return fn.dispatch(f"round_{name_of([rows, length])}", code, [operand])[: len(results)]
+
+
+def rounded_weights(
+    fn: Function, cpu: Cpu, weights: Value, matrix: Matrix, rounding: Symmetric, has_blocks: bool = False
+) -> list[Value]:
+    """Returns those that a calibration has rounded for this layer, and otherwise rounds each to the nearest step."""
+    if not fn.rounded_weights:
+        return rounded_rows(fn, cpu, weights, matrix, rounding, has_blocks)
+    codes, *tables = fn.rounded_weights
+    if matrix.padded_depth != matrix.depth:
+        extents = {"column": codes.type.shape[0], **matrix.depth}
+        operand = Operand.over(codes.type.dtype, extents, extents)
+        padded = [extents["column"], *matrix.padded_depth.values()]
+        codes = fn.spread(fn.reshape(codes, operand.type.shape), operand, padded)
+    return [codes, *tables]
 
 
 def _copied_row(code: Executable, matrix: Matrix, source: Buffer) -> Buffer:
