@@ -115,7 +115,10 @@ class SharedArrays(CopiedArrays):
 
 
 def _address(mapping: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    except TypeError:  # IREE 3.12 maps it read-only, and NumPy takes five times as long
+        return int(np.frombuffer(mapping, np.uint8).ctypes.data)
 
 
 def _share_memory(items: list[Any]) -> bool:
