@@ -8,6 +8,7 @@ from tilegauge.ir.matching.subgraph import captured
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.types import DTYPES, I64, DType
 
+_UNORDERED_OR_LESS = "11 : i64"  # `ult`, as a `predicate`
 PASSED_ON = -1  # the `argument` of an input that is the result of the stage before
 
 
@@ -81,6 +82,21 @@ def is_shared(epilogue: Epilogue, position: int, loop: str) -> bool:
     if isinstance(step, Input | Count):
         return not step.access.moves(loop)
     return isinstance(step, RowReduction) or all(is_shared(epilogue, operand, loop) for operand in step.operands)
+
+
+def lower_clipping(epilogue: Epilogue, step: Step) -> tuple[int, int] | None:
+    """Returns a value and its constant bound, if the step gives the bound for a lesser value and for a NaN.
+
+    Spelled as "the value if it is greater", that is one instruction on x86 and not two.
+    """
+    if step.name != "arith.select" or 0 in step.operands:
+        return None
+    condition, bound, _ = (epilogue[operand - 1] for operand in step.operands)
+    if not (isinstance(condition, Step) and isinstance(bound, Step) and bound.name == "arith.constant"):
+        return None
+    is_less = condition.name == "arith.cmpf" and condition.attributes["predicate"] == _UNORDERED_OR_LESS
+    _, lesser, value = step.operands
+    return (value, lesser) if is_less and condition.operands == (value, lesser) else None
 
 
 def first_read(epilogue: Epilogue, position: int) -> int:

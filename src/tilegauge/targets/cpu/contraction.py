@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.matching.epilogue import Input
@@ -141,6 +142,14 @@ class Block:
             first_column=first_column,
             end_column=code.least(first_column + width, n),
         )
+
+    @contextmanager
+    def strips(self, height: int) -> Iterator[Block]:
+        """Opens a loop over the block's rows, so many at a time."""
+        with self.code.loop(self.first_row, self.end_row, height) as first:
+            yield replace(
+                self, first_row=first, end_row=self.code.least(first + height, self.end_row), most_rows=height
+            )
 
     def position(self, row: Index, column: Index) -> Position:
         contraction = self.contraction

@@ -14,7 +14,9 @@ from tilegauge.targets.cpu.contraction import Block
 from tilegauge.targets.cpu.finisher import epilogue_values
 from tilegauge.targets.cpu.hand_over import Giving
 from tilegauge.targets.cpu.microkernels.base import MicroKernel, Prefetch, Tile
+from tilegauge.targets.cpu.tiling import even_tile
 
+_WAITING_BYTES = 8192  # of sums on the stack; the epilogue's loop over so many rows is long enough to overlap them
 _VECTORS_AT_ONCE = 2  # in an epilogue, which is one long chain of steps that each wait for the last
 
 
@@ -61,8 +63,8 @@ def multiply(kernel: MicroKernel, block: Block, is_packed: bool) -> None:
 class _Loops:
     """Goes through the blocks of K, in each through the panels, and in each through the rows.
 
-    A tile's sums are finished in their registers, or go to the stack, from where a loop takes them through the
-    epilogue. While more blocks of K are to come, they wait in the result's memory.
+    A tile's sums are finished in their registers, or wait on the stack with those of a few more tiles, until a loop
+    takes them through the epilogue. While more blocks of K are to come, they wait in the result's memory.
     """
 
     def __init__(self, kernel: MicroKernel, block: Block, is_packed: bool) -> None:
@@ -136,21 +138,25 @@ class _Loops:
             for sums, (number, (within, count)) in zip(kernel.run(tile_at(row, rows)), cells, strict=True):
                 block.finisher.finish(sums, block.position(row + number, column + within), count)
 
-        with code.loop(block.first_row, block.end_row, height) as first:
-            if kernel.finishes_in_registers and not (self._is_costly or self._has_k_blocks):
-                code.tile(first, self._contraction.m, height, finish_at_once)
-                return
-            sums = code.stack_memory("sums", height * self._width, kernel.sums_dtype)
+        if kernel.finishes_in_registers and not (self._is_costly or self._has_k_blocks):
+            with code.loop(block.first_row, block.end_row, height) as row:
+                code.tile(row, self._contraction.m, height, finish_at_once)
+            return
+        row_bytes = self._width * kernel.sums_dtype.size_bytes
+        waiting = even_tile(block.most_rows, min(block.most_rows, _WAITING_BYTES // row_bytes), height)
+        sums = code.stack_memory("sums", waiting * self._width, kernel.sums_dtype)
+        with block.strips(waiting) as strip:
 
             def run(row: Index, rows: int) -> None:
-                kernel.run_into(tile_at(row, rows), sums.moved((row - first) * self._width))
+                kernel.run_into(tile_at(row, rows), sums.moved(strip.row_offset(row, self._width)))
 
-            if kernel.takes_row_tails:
-                run(first, height)
-            else:
-                code.tile(first, self._contraction.m, height, run)
+            with code.loop(strip.first_row, strip.end_row, height) as row:
+                if kernel.takes_row_tails:
+                    run(row, height)
+                else:
+                    code.tile(row, self._contraction.m, height, run)
             for within, lanes, count in self._stretches(columns):
-                stretch = Tile(block, panel, count, first, height, steps)
+                stretch = Tile(block, panel, count, strip.first_row, waiting, steps)
                 self._finish(stretch, sums.moved(within), column, within, lanes)
 
     def _stretches(self, columns: Length) -> Iterator[tuple[Index, int, Length]]:
@@ -174,7 +180,7 @@ class _Loops:
         code, block, finisher, count = self._code, self._block, self._block.finisher, tile.columns
         finisher.load_ahead(self._contraction.m_loops, lanes, block.position(tile.row, column + within), count)
         corrected = self._kernel.correction(tile, within, lanes)
-        with code.loop(tile.row, code.least(tile.row + tile.rows, self._contraction.m)) as row:
+        with code.loop(tile.row, code.least(tile.row + tile.rows, block.end_row)) as row:
             position = block.position(row, column + within)
             sums = corrected(code.load(stack, (row - tile.row) * self._width, lanes), row, position)
             if self._config.cache_rows and self._is_packed and self._contraction.has_constant_rhs:

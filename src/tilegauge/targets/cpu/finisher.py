@@ -12,6 +12,7 @@ from tilegauge.ir.matching.epilogue import (
     has_normal_reciprocal,
     is_continuous,
     is_shared,
+    lower_clipping,
 )
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size
@@ -92,6 +93,9 @@ class Finisher:
             known[wanted] = code.load(self._buffers[step.argument], at, lanes, count, stride)
         elif step.name == "arith.constant":
             known[wanted] = code.constant(step.attributes["value"], lanes, step.dtype)
+        elif clipping := lower_clipping(self._match.epilogue, step):
+            x, bound = (self.value(operand, known, position, count) for operand in clipping)
+            known[wanted] = code.apply("arith.select", code.compare("ogt", x, bound), x, bound)
         else:
             operands = [self.value(operand, known, position, count) for operand in step.operands]
             if step.name == "arith.divf" and step.dtype == F32 and self._may_invert(step.operands[1]):
