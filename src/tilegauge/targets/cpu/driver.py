@@ -7,16 +7,17 @@ from functools import partial
 from itertools import product
 
 from tilegauge.ir.matching.epilogue import is_costly
-from tilegauge.ir.sizes import Size, fixed
+from tilegauge.ir.sizes import Size, fixed, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Index, Length, Ragged, most_of
 from tilegauge.targets.cpu.contraction import Block
 from tilegauge.targets.cpu.finisher import epilogue_values
 from tilegauge.targets.cpu.hand_over import Giving
 from tilegauge.targets.cpu.microkernels.base import MicroKernel, Prefetch, Tile
-from tilegauge.targets.cpu.tiling import even_tile
 
-_WAITING_BYTES = 8192  # of sums on the stack; the epilogue's loop over so many rows is long enough to overlap them
+# Where K is short, the sums of several tiles wait, so that the epilogue's loop is long enough to overlap its rows.
+# Where it is long, a tile's stores are better hidden behind the next tile's products.
+_WAITING_STEPS, _WAITING_BYTES = 96, 8192
 _VECTORS_AT_ONCE = 2  # in an epilogue, which is one long chain of steps that each wait for the last
 
 
@@ -39,10 +40,8 @@ def dispatch(
     if is_packed:
         lhs, all_panels, *more = block.operands
         block = replace(block, operands=[lhs, all_panels.moved(block.batch * (panels.count * panels.length)), *more])
-    if height := kernel.config.cache_rows:
-        with block.code.loop(block.first_row, block.end_row, height) as first:
-            end = block.code.least(first + height, block.end_row)
-            strip = replace(block, first_row=first, end_row=end, most_rows=height)
+    if kernel.config.cache_rows:
+        with block.strips(kernel.config.cache_rows) as strip:
             giving.compute(strip, partial(multiply, kernel, is_packed=is_packed))
     else:
         giving.compute(block, partial(multiply, kernel, is_packed=is_packed))
@@ -73,7 +72,6 @@ class _Loops:
         self._panels, self._width, self._steps = kernel.panels, kernel.panels.width, kernel.panels.steps
         self._has_k_blocks = bool(kernel.block_step and kernel.config.cache_depth)
         self._block_steps = kernel.config.cache_depth if self._has_k_blocks else self._steps
-        self._is_costly = is_costly(block.contraction.match.epilogue)
 
     def write(self) -> None:
         code, block = self._code, self._block
@@ -138,12 +136,13 @@ class _Loops:
             for sums, (number, (within, count)) in zip(kernel.run(tile_at(row, rows)), cells, strict=True):
                 block.finisher.finish(sums, block.position(row + number, column + within), count)
 
-        if kernel.finishes_in_registers and not (self._is_costly or self._has_k_blocks):
+        if kernel.finishes_in_registers and not self._has_k_blocks:
             with code.loop(block.first_row, block.end_row, height) as row:
                 code.tile(row, self._contraction.m, height, finish_at_once)
             return
         row_bytes = self._width * kernel.sums_dtype.size_bytes
-        waiting = even_tile(block.most_rows, min(block.most_rows, _WAITING_BYTES // row_bytes), height)
+        tiles = min(_WAITING_STEPS // max(1, typical(self._block_steps)), _WAITING_BYTES // (height * row_bytes))
+        waiting = height * max(1, tiles)
         sums = code.stack_memory("sums", waiting * self._width, kernel.sums_dtype)
         with block.strips(waiting) as strip:
 
@@ -166,7 +165,7 @@ class _Loops:
             with self._code.loop(0, columns.count, lanes) as first:
                 yield first, lanes, Ragged(lanes, self._code.least(columns.count - first, lanes))
             return
-        for size in (lanes,) if self._is_costly else (_VECTORS_AT_ONCE * lanes, lanes):
+        for size in (lanes,) if is_costly(self._contraction.match.epilogue) else (_VECTORS_AT_ONCE * lanes, lanes):
             end = columns - (columns - done) % size
             if end > done:
                 with self._code.loop(done, end, size) as first:

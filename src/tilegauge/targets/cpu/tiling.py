@@ -55,6 +55,7 @@ class Tiler:
     unpacking: float = 0.0  # the instructions that each vector of the RHS needs in a step
     rhs_share: float = 1.0  # of `element_bytes`, that the RHS takes for each column and step
     sums_each: int = 1  # the registers that each vector of a tile takes
+    free_registers: int = 0  # that a tile must leave
     cost: float = 1.0  # of an instruction, in floating-point multiply-adds
     tiles: tuple[tuple[int, int], ...] = ()  # the rows and columns that a tile may have, unless the registers decide
 
@@ -123,7 +124,7 @@ class Tiler:
             own = [
                 (rows, vectors * self._lanes)
                 for rows in heights
-                if self._registers(rows, vectors) <= self.cpu.registers
+                if self._registers(rows, vectors) <= self.cpu.registers - self.free_registers
             ]
             tiles += sorted(own, key=lambda tile: self._step_cycles(*tile))[:_TILES_OF_A_WIDTH]
         return tiles

@@ -97,7 +97,6 @@ class MicroKernel(ABC):
     form: ClassVar[str]  # of its configurations
     precisions: ClassVar[tuple[str, ...]] = ("",)  # that it computes in; "" rounds nothing that the model does not
     is_in_place: ClassVar[bool] = False  # it reads the RHS where that lies
-    finishes_in_registers: ClassVar[bool] = False  # its sums need no correction, and their epilogue may be unrolled
     takes_row_tails: ClassVar[bool] = False  # it is given whole tiles, and sees to it that none goes past M
 
     @classmethod
@@ -126,6 +125,11 @@ class MicroKernel(ABC):
     @property
     def lanes(self) -> int:
         return self.cpu.vector_bytes // self.sums_dtype.size_bytes
+
+    @property
+    def finishes_in_registers(self) -> bool:
+        """Whether its sums need no correction, and their epilogue is short enough to be unrolled."""
+        return False
 
     # Packing
 
@@ -228,6 +232,8 @@ class MicroKernel(ABC):
             innermost=self.levels[-1].extent if panels.group == 1 else most(1, self.levels[-1].extent),
             most_rows=_FEW_ROWS if is_crowded and not self.packs_rows else _MANY_ROWS,
             block_step=self.block_step,
+            # LLVM keeps the constants of an epilogue's loop in registers, and so spills the sums of a full tile.
+            free_registers=0 if self.finishes_in_registers else self.cpu.registers // 32 * 2,
             rhs_is_constant=contraction.has_constant_rhs,
             copies_panels=is_copied,
             rhs_copy_cycles=is_copied * passes * rhs_bytes / COPIED_BYTES_PER_CYCLE,

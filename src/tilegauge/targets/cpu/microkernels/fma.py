@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
+from tilegauge.ir.matching.epilogue import is_costly
 from tilegauge.ir.sizes import known_multiple, typical
 from tilegauge.ir.writing.executable import Index, Length, Vector
 from tilegauge.targets.cpu.microkernels.base import ALIASING_BYTES, Level, MicroKernel, Rows, Sums, Tile
@@ -14,10 +15,13 @@ _SCATTERED_CYCLES, _CROWDED_CYCLES = 3, 8  # for each vector
 
 class Packed(MicroKernel):
     form = "packed"
-    finishes_in_registers = True
 
     def applies(self) -> bool:
         return True
+
+    @property
+    def finishes_in_registers(self) -> bool:
+        return not is_costly(self.contraction.match.epilogue)
 
     def step(self, tile: Tile, rows: Rows, at: Index, members: Length, sums: Sums) -> Sums:
         code, lanes, dtype = tile.code, self.lanes, self.sums_dtype

@@ -11,20 +11,20 @@ from functools import cached_property, partial
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.matching.match import ATTENTION, Match
-from tilegauge.ir.sizes import Size, ceil_div, round_up, typical
+from tilegauge.ir.sizes import Size, ceil_div, least, round_up, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Index, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.driver import multiply
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_arguments
-from tilegauge.targets.cpu.microkernels.base import MicroKernel
+from tilegauge.targets.cpu.microkernels.base import LINE_BYTES, MicroKernel
 from tilegauge.targets.cpu.microkernels.dots import Bf16
 from tilegauge.targets.cpu.microkernels.fma import Packed
 from tilegauge.targets.cpu.microkernels.words import Int16OfFloats
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.row_passes import RowPasses
-from tilegauge.targets.cpu.sharing import dispatch_cycles
+from tilegauge.targets.cpu.sharing import dispatch_cycles, workgroup_counts
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated, even_tile
 
@@ -34,13 +34,14 @@ _WORKGROUPS_PER_THREAD = 4
 _FEWEST_QUERIES = 16  # in a workgroup
 _START_QUERIES = 12  # the time that a workgroup takes to pack its keys and values
 _MOST_BLOCK_TILES = 8
+_COLD_HEAD = 0.5  # the time that a workgroup's first head loses, in heads
 _UNROLL = 2
 _SOFTMAX_ROWS = 4
 _SOFTMAX_CYCLES, _ROUNDING_CYCLES = 14, 3  # for a vector of scores
 
 
 class Attention(Rewrite):
-    """A workgroup takes `workgroup_rows` queries of one head, in blocks of `cache_rows`."""
+    """A workgroup takes `workgroup_rows` queries of a head, or all of several heads, `cache_rows` at a time."""
 
     name = "attention"
 
@@ -85,17 +86,21 @@ class Attention(Rewrite):
         fitting = [(rows, count * self.lanes) for rows, count in _TILES if (rows + 1) * count < self.cpu.registers]
         return sorted(fitting, key=cycles)
 
+    @cached_property
+    def _query_cycles(self) -> float:
+        kernel, queries, keys = self._kernels[0], typical(self._queries), typical(self._keys)
+        products = typical(self.match.flops) / (typical(kernel.contraction.batches) * queries) / self.lanes / 4
+        softmax = keys / self.lanes * (_SOFTMAX_CYCLES + _ROUNDING_CYCLES * bool(self._precision))
+        return products * kernel.tiler.cost / kernel.panels.group + softmax
+
     def seeds(self) -> list[Rated]:
         batches, queries, keys = map(typical, (self._kernels[0].contraction.batches, self._queries, self._keys))
         # The number of workgroups does not grow with the queries, so their scratch memory grows only with the keys.
         threads = self.cpu.threads
         counts = range(1, min(math.ceil(queries / _FEWEST_QUERIES), _WORKGROUPS_PER_THREAD * threads) + 1)
-        speed = self._kernels[0].panels.group / self._kernels[0].tiler.cost
-        products = typical(self.match.flops) / (batches * queries) / self.lanes / 4 / speed
-        query_cycles = products + keys / self.lanes * (_SOFTMAX_CYCLES + _ROUNDING_CYCLES * bool(self._precision))
 
         def cycles(count: int) -> float:
-            return dispatch_cycles(self.cpu, batches * count, (queries / count + _START_QUERIES) * query_cycles)
+            return dispatch_cycles(self.cpu, batches * count, (queries / count + _START_QUERIES) * self._query_cycles)
 
         count = min(counts, key=cycles)
         each = math.ceil(queries / count)
@@ -121,28 +126,61 @@ class Attention(Rewrite):
         numbers += [number for stage in (*self.match.stages, self.match) for number in epilogue_arguments(stage)]
         operands = {number: arguments[number] for number in numbers}
         # More queries than usual get no more workgroups, so the scratch memory grows only with the keys.
-        groups = ceil_div(typical(scores.m), config.workgroup_rows), ceil_div(self.cpu.threads, typical(scores.batches))
-        types = [value.type for value in operands.values()]
-        whole = Block.of_workgroup(mix, replace(config, workgroup_columns=0), types, most_row_groups=max(groups))
-        code, buffers = whole.code, dict(zip(operands, whole.operands, strict=True))
-        kernels = [kernel.for_batch(whole, buffers[kernel.contraction.rhs.argument]) for kernel in kernels]
-        keys = _packed(whole, "keys", kernels[0], buffers[scores.rhs.argument])
-        values = _packed(whole, "values", kernels[1], buffers[mix.rhs.argument])
-        own = code.workgroup_memory("scores", config.cache_rows * self._pitch, scores.match.result_type.dtype)
-        with code.loop(whole.first_row, whole.end_row, config.cache_rows) as first:
-            end = code.least(first + config.cache_rows, whole.end_row)
-            block = replace(whole, first_row=first, end_row=end, most_rows=config.cache_rows)
-
-            def product(kernel: MicroKernel, lhs: Buffer, panels: Buffer, result: Buffer) -> None:
-                contraction = kernel.contraction
-                finisher = Finisher(code, contraction.match, contraction.n_loop, buffers, result)
-                stage = replace(block, contraction=contraction, operands=(lhs, panels), finisher=finisher)
-                multiply(kernel, replace(stage, end_column=contraction.n), is_packed=True)
-
-            product(kernels[0], buffers[scores.lhs.argument], keys, own)
-            self._along_rows(block, buffers, own, config)
-            product(kernels[1], own, values, code.outputs[0])
+        heads, queries = scores.batches, typical(self._queries)
+        row_groups = max(ceil_div(queries, config.workgroup_rows), ceil_div(self.cpu.threads, typical(heads)))
+        head_groups = heads if row_groups > 1 else least(heads, self._head_groups(typical(heads)))
+        grid, types = replace(mix, batch_loops={"heads": head_groups}), [value.type for value in operands.values()]
+        group = Block.of_workgroup(grid, replace(config, workgroup_columns=0), types, most_row_groups=row_groups)
+        code, buffers = group.code, dict(zip(operands, group.operands, strict=True))
+        with code.loop(group.batch * heads // head_groups, (group.batch + 1) * heads // head_groups) as head:
+            self._head(replace(group, contraction=mix, batch=head), kernels, buffers, config)
         return fn.dispatch(f"attention_{scores.spelling}", code, list(operands.values()), self.match.flops)[0]
+
+    def _head_groups(self, heads: int) -> int:
+        """Returns the number of workgroups. A head that follows another finds its operands and scratch in the cache."""
+        cycles = typical(self._queries) * self._query_cycles
+
+        def in_groups(count: int) -> float:
+            return dispatch_cycles(self.cpu, count, (math.ceil(heads / count) + _COLD_HEAD) * cycles)
+
+        return min(workgroup_counts(self.cpu), key=in_groups)
+
+    def _prefetch(self, block: Block, buffers: Mapping[int, Buffer], row: Index) -> None:
+        """Asks for a query, a key and a value of the next head. They are too short for the core to see coming."""
+        scores, mix = (kernel.contraction for kernel in self._kernels)
+        head = block.batch + 1
+        for operand, start, loops in (
+            (scores.lhs, replace(block, contraction=scores, batch=head).lhs_start(row), scores.k_loops),
+            (scores.rhs, scores.rhs_start(head, row), scores.k_loops),
+            (mix.rhs, mix.rhs_start(head, 0, row), {mix.n_loop: mix.n}),
+        ):
+            for length, stride in operand.access.runs(loops)[-1:]:
+                for at in range(0, typical(length) if stride == 1 else 0, LINE_BYTES // operand.dtype.size_bytes):
+                    block.code.prefetch(buffers[operand.argument], start + at)
+
+    def _head(
+        self, head: Block, kernels: Sequence[MicroKernel], buffers: Mapping[int, Buffer], config: CpuConfig
+    ) -> None:
+        code, (first, second) = (
+            head.code,
+            (one.for_batch(head, buffers[one.contraction.rhs.argument]) for one in kernels),
+        )
+        keys = _packed(head, "keys", first, buffers[first.contraction.rhs.argument])
+        values = _packed(head, "values", second, buffers[second.contraction.rhs.argument])
+        scores = code.workgroup_memory(
+            "scores", config.cache_rows * self._pitch, first.contraction.match.result_type.dtype
+        )
+
+        def product(block: Block, kernel: MicroKernel, operands: Sequence[Buffer], result: Buffer) -> None:
+            contraction = kernel.contraction
+            finisher = Finisher(code, contraction.match, contraction.n_loop, buffers, result)
+            stage = replace(block, contraction=contraction, operands=operands, finisher=finisher)
+            multiply(kernel, replace(stage, end_column=contraction.n), is_packed=True)
+
+        with head.strips(config.cache_rows) as block:
+            product(block, first, (buffers[first.contraction.lhs.argument], keys), scores)
+            self._along_rows(block, buffers, scores, config)
+            product(block, second, (scores, values), code.outputs[0])
 
     def _configured(self, kernel: MicroKernel, config: CpuConfig) -> MicroKernel:
         n, width = kernel.contraction.n, config.vector_columns
@@ -167,6 +205,8 @@ class Attention(Rewrite):
             return of
 
         def tile(row: Index, count: int) -> None:
+            for number in range(count if config.workgroup_rows >= typical(self._queries) else 0):
+                self._prefetch(block, buffers, row + number)
             passes.write([partial(position, row + number) for number in range(count)], self.lanes)
 
         with code.loop(block.first_row, block.end_row, together) as row:

@@ -127,9 +127,8 @@ class Winograd(Rewrite):
         over_tiles = replace(self.at_a_point(columns), match=match, n_loop=match.loops.parallel[-1])
         whole = Block.of_workgroup(over_tiles, config, types)
         code = whole.code
-        with code.loop(whole.first_row, whole.end_row, config.cache_rows) as first:
-            end = code.least(first + config.cache_rows, whole.end_row)
-            tiles = _Tiles(self, config, replace(whole, first_row=first, end_row=end, most_rows=config.cache_rows))
+        with whole.strips(config.cache_rows) as strip:
+            tiles = _Tiles(self, config, strip)
             tiles.transform_image()
             with code.loop(whole.first_column, whole.end_column, width) as column:
                 code.piece(column, columns, width, partial(tiles.panel, column))
