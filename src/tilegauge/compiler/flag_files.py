@@ -12,7 +12,7 @@ from tilegauge.core.digest import content_digest, digest
 from tilegauge.core.flags import expanded
 
 _SEPARATORS = re.compile(r"""[=,;:@{}() "']""")
-_MOST_PARTS = 12  # of one path, between such characters
+_MOST_PIECES = 12  # of one path, between such characters
 _WRITING = re.compile(r"--[\w-]*(dump|print|export|splat|output|keep|remarks|statistics)")
 
 
@@ -20,7 +20,7 @@ def _spans(flag: str) -> Iterator[tuple[int, int]]:
     """Yields where a flag names something that exists, as in `--flag=scope=w.irpa,b.irpa`. Longer spans come first."""
     cuts = [found.start() for found in _SEPARATORS.finditer(flag)] + [len(flag)]
     for first, last in sorted(combinations(range(len(cuts)), 2), key=lambda pair: pair[0] - pair[1]):
-        if last - first <= _MOST_PARTS and os.path.exists(flag[cuts[first] + 1 : cuts[last]]):
+        if last - first <= _MOST_PIECES and os.path.exists(flag[cuts[first] + 1 : cuts[last]]):
             yield cuts[first] + 1, cuts[last]
 
 

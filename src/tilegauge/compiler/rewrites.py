@@ -73,11 +73,11 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence
     script, module = Script(), "%module"
     for name in RESOLVING_PASSES if swaps[0].match.is_traced else ():
         module = script.run_pass(name, module)
-    turns = [(swap.match.subgraph, swap.name, partial(_swap, swap)) for swap in swaps]
+    searches = [(swap.match.subgraph, swap.name, partial(_swap, swap)) for swap in swaps]
     for larger, node in dict.fromkeys(place for swap in swaps for place in swap.match.unsuitable):
-        turns.append((larger, "keeps smaller rewrites away", partial(_reserve, larger, node)))
-    # A subgraph may be part of a larger one, or of one that asks for constant weights. Those have their turn first.
-    for subgraph, comment, write in sorted(turns, key=lambda turn: (-len(turn[0].nodes), not turn[0].weights)):
+        searches.append((larger, "keeps smaller rewrites away", partial(_reserve, larger, node)))
+    # A subgraph may lie within a larger one, or within one that asks for constant weights. Those go first.
+    for subgraph, comment, write in sorted(searches, key=lambda one: (-len(one[0].nodes), not one[0].weights)):
         with script.attempt(script.find(subgraph.roots, module), comment) as root:
             write(script, root)
         # The ops that were swapped must be gone before a smaller subgraph finds them.
@@ -88,11 +88,8 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence
     _swap_layers(layers, {swap.name: swap.match.count for swap in swaps}, script, module)
     for name in filter(None, (layer.swap.wrapped for layer in layers)):  # or it would be compiled twice
         script.annotate(script.one(clause("util.func", [("sym_name", name)]), module), "sym_visibility", '"private"')
-    for name in (
-        "inline",
-        *["symbol-dce"] * bool(layers),
-        *((*RESOLVING_PASSES, "cse") if swaps[0].match.is_traced else ["canonicalize"]),
-    ):
+    tidying = [*RESOLVING_PASSES, "cse"] if swaps[0].match.is_traced else ["canonicalize"]
+    for name in ("inline", *["symbol-dce"] * bool(layers), *tidying):
         module = script.run_pass(name, module)
     if at_once:
         module = _join_constant_expressions(script, module)

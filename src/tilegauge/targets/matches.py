@@ -48,10 +48,6 @@ class MatchChoices(ABC):
     def emit(self, fn: Function, arguments: Sequence[Value], config: Any) -> Value:
         """Writes the dispatches that compute the match from its arguments, and returns the result."""
 
-    def write(self, fn: Function, config: Any, result: TensorType, arguments: Sequence[Value] = ()) -> str:
-        """Fills a function, and returns its text. The match's `arguments` are by default the function's own."""
-        return fn.text(fn.reshape(self.emit(fn, arguments or fn.arguments, config), result.shape))
-
     def alone(self, config: Any, moves: Mapping[int, Move] = {}) -> Build:
         """Returns the match as a program of its own: rewritten, or for None as IREE compiles it.
 
@@ -74,8 +70,8 @@ class MatchChoices(ABC):
         """Returns the build of a generated kernel, all of which is this match."""
         fn, numbers = main_function(program.arguments, program.weights), self.match.argument_numbers
         # A contraction's arguments are in the function's order, whatever lies between.
-        arguments = [] if None in numbers else [fn.arguments[number or 0] for number in numbers]
-        source = self.write(fn, config, program.results[0], arguments)
+        arguments = fn.arguments if None in numbers else [fn.arguments[number or 0] for number in numbers]
+        source = fn.text(fn.reshape(self.emit(fn, arguments, config), program.results[0].shape))
         return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
 
     def precisions(self) -> Mapping[str, tuple[float, Any]]:

@@ -215,7 +215,7 @@ class Function:
         location = "" if self._name == "main" else f' loc("{REWRITE_MARK}{self._rule or self._name}")'
         results = [Value(self._fresh("result"), type) for type in types]
         taken = [*((value.name, self._sized(value.type)) for value in operands), *sizes]
-        names, takes = (", ".join(parts) for parts in zip(*taken, strict=True))
+        names, takes = (", ".join(column) for column in zip(*taken, strict=True))
         gives = ", ".join(self._sized(value.type) for value in results)
         if tied:
             gives = f"{tied.name} as {gives}"

@@ -77,7 +77,7 @@ class Script:
 
     @contextmanager
     def attempt(self, ops: str, comment: str) -> Iterator[str]:
-        """What is written within runs on each op, which it gives. Where it stops early, the next op has its turn."""
+        """What is written within runs on each op, which it gives. Where it stops early, the next op is tried."""
         self.write(f"// {comment}")
         with (
             self._block(f"foreach {ops} : {OP}") as each,
@@ -105,5 +105,5 @@ def clause(name: str, attributes: Sequence[tuple[str, str]] = (), operand_types:
     return text + (f" filter_operand_types = [{', '.join(map(str, operand_types))}]" if operand_types else "")
 
 
-def module_text(parts: Sequence[str]) -> str:
-    return "module attributes {transform.with_named_sequence} {\n" + "\n".join(parts) + "}\n"
+def module_text(symbols: Sequence[str]) -> str:
+    return "module attributes {transform.with_named_sequence} {\n" + "\n".join(symbols) + "}\n"
