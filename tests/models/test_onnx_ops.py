@@ -176,7 +176,7 @@ BRANCH = """g (float[batch,64,frames] x) => (float[batch,64] y) { s = Shape(x)  
     [block] y = MatMul(z, w) }"""
 LOOP = """g (float[8,64] x) => (float[8,64] y) {
     y = Loop<body = b (int64 i, bool go, float[8,64] h) => (bool again, float[8,64] next) {
-        again = Identity(go)  [block] m = MatMul(h, w)  next = Tanh(m) }>(two, yes, x) }"""
+        again = Identity(go)  [block] m = MatMul(h, w)  next = Tanh(m) }>(steps, yes, x) }"""
 CONTRIB = (
     "g (float[8,64] x) => (float[8,64] y) <float[8,64] m> { [block] m = com.microsoft.FusedMatMul(x, w)  y = Relu(m) }"
 )
@@ -187,6 +187,7 @@ def test_a_matmul_keeps_its_name_and_gets_a_rewrite(quick, plans, build, text): 
     constants = {
         "w": normal(64, 64) / 8,
         "two": np.int64(2),
+        "steps": np.int64(17),  # too many to unroll
         "one": np.int64(1),
         "axes": np.int64([2]),
         "yes": np.True_,

@@ -91,3 +91,16 @@ def test_an_image_may_have_open_channels_under_fixed_filters(plans, build):
     path = save_onnx("g (float[1,c,6,6] x) => (float[1,16,4,4] y) { y = Conv(x, w) }", w=normal(16, 16, 3, 3))
     space = plans(path, dims={"c": [16, 16]})
     assert_right(build(space, space.seeds()[0]), path, [normal(1, 16, 6, 6)])
+
+
+@pytest.mark.parametrize(("steps", "calls"), [(3, 3), (17, 1)])
+def test_a_short_loop_is_unrolled_and_a_long_one_packs_no_weights_in_its_steps(plans, build, steps, calls):
+    text = """g (float[8,64] x) => (float[8,64] y) {
+        y = Loop<body = b (int64 i, bool go, float[8,64] h) => (bool again, float[8,64] next) {
+            again = Identity(go)  m = MatMul(h, w)  next = Tanh(m) }>(steps, yes, x) }"""
+    space = plans(path := save_onnx(text, w=normal(64, 64) / 9, steps=np.int64(steps), yes=np.True_))
+    binary = build(space, space.seeds()[0])
+    (rewrite,) = space.rewrites.values()
+    assert (rewrite.match.count, rewrite.match.constant_weights) == (calls, steps == calls)
+    assert binary.dispatch_count == calls
+    assert_right(binary, path, [normal(8, 64)])

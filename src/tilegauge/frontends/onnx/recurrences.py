@@ -17,6 +17,7 @@ from tilegauge.frontends.onnx.nodes import (
     first_input,
     has_used_output,
     number,
+    op_of,
     optional_inputs,
     producer_of,
     required_inputs,
@@ -27,6 +28,7 @@ from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
 
 _MOST_STEPS = 512  # the compiler takes about a second for twenty
+_FEW_STEPS = 16
 _USUAL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _ACTIVATIONS = {"Sigmoid", "Tanh", "Relu", "Softsign", "Softplus"}  # the others have parameters
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -212,7 +214,11 @@ def _with_rows_at(editor: Editor, whole: ir.Value, step: ir.Value, rows: ir.Valu
 
 
 def _loop(editor: Editor, node: ir.Node) -> Outputs:
-    """Leaves a loop its condition only if that can end it. Unrolls one that has an output for each iteration."""
+    """Leaves a loop its condition only if that can end it.
+
+    One that has an output for each iteration is unrolled. So is a short one around weights, since a loop waits for the
+    device after each iteration, and its weights are not packed ahead.
+    """
     (body,), (count, condition) = subgraphs_of(node), optional_inputs(node, 0, 1)
     carried = [value for value in node.inputs[2:] if value]
     goes_on = body.outputs[0]
@@ -220,10 +226,10 @@ def _loop(editor: Editor, node: ir.Node) -> Outputs:
         goes_on = first_input(copy)
     may_end = not all(constant_of(value) for value in (condition, goes_on) if value and value is not body.inputs[1])
     node.replace_input_with(1, (condition or editor.value(np.True_)) if may_end else None)
+    steps, most = constant_of(count), _MOST_STEPS
     if len(body.outputs) == 1 + len(carried):
-        return None
-    steps = constant_of(count)
-    if may_end or steps is None or not 0 < steps.item() <= _MOST_STEPS or any(map(subgraphs_of, body)):
+        most = _FEW_STEPS if any(op_of(inner) in ("MatMul", "Gemm", "Conv") for inner in body) else 0
+    if may_end or steps is None or not 0 < steps.item() <= most or any(map(subgraphs_of, body)):
         return None
     scanned = []
     for step in range(steps.item()):

@@ -57,7 +57,9 @@ def find_matches(
         order = {op: position for position, op in enumerate(statements(own), len(positions))}
         positions |= order
         for match, region in _function_matches(order, frozen):
-            alike[match.subgraph].append(_Site(match, region, order))
+            # IREE folds nothing within a loop or a branch, where packing ahead would be done anew each time.
+            packs_ahead = match.constant_weights and (region.chain[0].parent == own or bool(match.blocks))
+            alike[match.subgraph].append(_Site(replace(match, constant_weights=packs_ahead), region, order))
         for op in (op for op in order if is_traced and op.results):
             roots[op.name, str(op.results[0].type)].append(op)
     owners = {op: one for sites in alike.values() for one in sites for op in one.region.chain}
