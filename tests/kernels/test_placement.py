@@ -52,7 +52,15 @@ def test_a_choice_from_a_slow_spell_is_mended_and_so_is_one_that_the_values_undo
 
 @pytest.mark.parametrize(
     ("workers", "quota", "expected"),
-    [(8, math.inf, math.inf), (4, math.inf, 1_000_000), (4, 5, 1_000_000), (4, 4.5, 0), (1, math.inf, 0), (0, 8, 0)],
+    [
+        (8, 8, math.inf),
+        (8, 4, 0),
+        (4, math.inf, 1_000_000),
+        (4, 5, 1_000_000),
+        (4, 4.5, 0),
+        (1, math.inf, 0),
+        (0, 8, 0),
+    ],
 )
 def test_a_caller_polls_only_where_that_takes_no_time_from_others(monkeypatch, workers, quota, expected):
     monkeypatch.setattr(placement, "allowed_cpus", lambda: range(8))

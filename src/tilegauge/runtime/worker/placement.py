@@ -156,9 +156,10 @@ def _longest_polled_ns(workers: int) -> float:
     """Polling is free on a worker's core. On a spare one it takes CPU time, which a quota or one thread rules out."""
     if not (_HAS_SCHEDULER and workers):
         return 0
-    if workers >= len(allowed_cpus()):
+    cpus, quota = len(allowed_cpus()), cpu_quota()
+    if workers >= cpus and quota >= cpus:
         return math.inf
-    return _SHORT_NS if 1 < workers <= cpu_quota() - 1 else 0
+    return _SHORT_NS if 1 < workers <= quota - 1 else 0
 
 
 def _set_own_schedule(policy: int, cores: set[int] | None) -> None:
