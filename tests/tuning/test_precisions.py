@@ -120,12 +120,13 @@ def test_the_check_of_a_build_passes_right_kernels(processor, precision, layers)
     assert faults((FOR_BYTES | FOR_BF16)[processor], precision) == ["ok"] * layers
 
 
-def test_a_residual_in_bytes_passes_the_check(monkeypatch):
+@pytest.mark.parametrize("precision", ["int8_residual", "int16_residual"])
+def test_a_rounded_residual_passes_the_check(precision, monkeypatch):
     monkeypatch.setattr("tilegauge.targets.cpu.rounded_layer._TENSORS_IN_CACHE", 10**6)
     text = """g (float[2,32,6,7] image, float[2,20,6,7] skip) => (float[2,20,6,7] y) {
         c = Conv(image, pointwise)  sum = Add(c, skip)  y = Relu(sum)
     }"""
-    assert faults(FOR_BYTES["avx_vnni"], "int8_residual", text) == ["ok"]
+    assert faults(FOR_BYTES["avx_vnni"], precision, text) == ["ok"]
 
 
 def test_the_check_of_a_build_sees_a_fault_that_any_budget_would_hide(monkeypatch):
@@ -150,7 +151,7 @@ def test_only_precisions_that_the_cpu_runs_faster_are_offered(processor, rows, o
     path = save_onnx(f"g (float[{rows},512] x) => (float[{rows},512] y) {{ y = MatMul(x, w) }}", w=normal(512, 512))
     with open_session((FOR_BYTES | FOR_BF16)[processor].settings(runs=False, threads=2), runs=False) as session:
         (choices,) = session.space(session.scenario(Mlir(path))).rewrites.values()
-    assert sorted(choices.precisions().keys() - {"f32", "int8_residual"}) == offered.split()
+    assert sorted(choices.precisions().keys() - {"f32"}) == offered.split()
 
 
 def test_attention_in_int16_passes_the_check_at_open_sizes():

@@ -175,6 +175,7 @@ PRECISIONS = {
         Precision("f32", 24),
         Precision("bf16x3", 16, floats=_two_bf16, roundoff=2**-17),
         Precision("int16", 10, words, word_weights, roundoff=2**-12),
+        Precision("int16_residual", 10, words, word_weights, fallback="int16", rounds_residual=True),
         Precision("bf16", 10, floats=_bf16, roundoff=2**-9),
         Precision("int8_weights", 9, None, symmetric, has_blocks=True),
         Precision("int8_blocks", 8, byte_blocks, symmetric, has_blocks=True),

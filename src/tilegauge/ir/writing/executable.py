@@ -573,6 +573,7 @@ class Executable:
     def fill(self, buffer: Buffer, length: Size, vector: Vector) -> None:
         self.in_vectors(length, vector.lanes, partial(self.store, vector, buffer))
 
-    def prefetch(self, buffer: Buffer, at: Index) -> None:
+    def prefetch(self, buffer: Buffer, at: Index, to_write: bool = False) -> None:
         """Asks for a line in the L2 cache. A position past the buffer's end does no harm."""
-        self.write(f"memref.prefetch {self._place(buffer, at)}, read, locality<2>, data : {buffer.type}")
+        use = "write" if to_write else "read"
+        self.write(f"memref.prefetch {self._place(buffer, at)}, {use}, locality<2>, data : {buffer.type}")

@@ -42,7 +42,7 @@ def dispatch(
         block = replace(block, operands=[lhs, all_panels.moved(block.batch * (panels.count * panels.length)), *more])
     if kernel.config.cache_rows:
         with block.strips(kernel.config.cache_rows) as strip:
-            giving.compute(strip, partial(multiply, kernel, is_packed=is_packed))
+            giving.compute(strip, partial(multiply, kernel, is_packed=is_packed), is_short=True)
     else:
         giving.compute(block, partial(multiply, kernel, is_packed=is_packed))
     giving.finish(block)

@@ -76,7 +76,7 @@ class Finisher:
         for buffer, access in places:
             if buffer.elements == match.result_type.elements and access.stride(self._along) == 1:
                 for first in range(0, lanes, _LINE_BYTES // buffer.stored.size_bytes):
-                    self._code.prefetch(buffer, position(access) + access.offset + first)
+                    self._code.prefetch(buffer, position(access) + access.offset + first, buffer is self.result)
 
     def value(self, wanted: int, known: dict[int, Vector], position: Position, count: Length) -> Vector:
         """Returns the epilogue's value at `wanted`. It adds that to `known`, with those that it is made from."""

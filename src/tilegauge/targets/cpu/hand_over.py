@@ -18,6 +18,7 @@ from tilegauge.ir.writing.executable import Buffer, Executable, Index, Vector
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.finisher import Finisher
+from tilegauge.targets.cpu.microkernels.base import LINE_BYTES
 from tilegauge.targets.cpu.rounded_operands import RowRounder, RowSource, rounded_types
 from tilegauge.targets.cpu.rounding import Symmetric
 from tilegauge.targets.precisions import BLOCK
@@ -106,12 +107,19 @@ class Giving:
         self._ranges = [form for form in self._places if isinstance(form, ImageRange)]
         self._stores_floats = not wiring or wiring.is_result_read or bool(self._ranges)
 
+    def prefetch_rows(self, code: Executable, first: Index, end: Index, source: RowSource) -> None:
+        """Asks for the memory of a few rows' codes before those rows are computed. Another core may hold it."""
+        for form in self._rows:
+            codes = code.outputs[self._places[form]][0]
+            with code.loop(first, end) as row, code.loop(0, form.length, LINE_BYTES // codes.dtype.size_bytes) as at:
+                code.prefetch(codes, source(row)[1] * form.length + at, to_write=True)
+
     def write_rows(self, code: Executable, first: Index, end: Index, source: RowSource) -> None:
         """Rounds finished rows."""
         for form in self._rows:
             RowRounder(code, form.rounding, form.length, code.outputs[self._places[form]]).write(first, end, source)
 
-    def compute(self, strip: Block, multiply: Callable[[Block], None]) -> None:
+    def compute(self, strip: Block, multiply: Callable[[Block], None], is_short: bool = False) -> None:
         """Multiplies some rows, and rounds them. Floats that nothing else reads stay in the workgroup's memory."""
         code, contraction, own = strip.code, strip.contraction, strip
         if not self._stores_floats:
@@ -119,11 +127,13 @@ class Giving:
             memory = code.workgroup_memory("floats", strip.most_rows * contraction.n, F32)
             finisher = Finisher(code, match, contraction.n_loop, result=memory)
             own = replace(strip, contraction=replace(contraction, match=match), finisher=finisher)
-        multiply(own)
 
         def source(row: Index) -> tuple[Buffer, Index]:
             return own.finisher.result.moved(_start(own, row)), _start(strip, row) // contraction.n
 
+        if is_short:
+            self.prefetch_rows(code, strip.first_row, strip.end_row, source)
+        multiply(own)
         self.write_rows(code, strip.first_row, strip.end_row, source)
 
     def finish(self, block: Block) -> None:

@@ -288,7 +288,7 @@ class RowLayer(Layer):
 
 
 class ResidualLayer(RowLayer):
-    """Reads its residual in bytes too. The layer that makes that then need not store floats at all."""
+    """Reads its residual in codes too. The layer that makes that then need not store floats at all."""
 
     @cached_property
     def _residual(self) -> Input:
@@ -316,11 +316,12 @@ class ResidualLayer(RowLayer):
         match, residual = super().match, self._residual
         first, before = len(match.arguments), match.epilogue.index(residual)
         rows = Access({loop: stride // self._columns for loop, stride in residual.access.strides.items()})
+        is_unsigned = isinstance(self.rows, Ranged) and not self.rows.shift
         decoding: Epilogue = (
-            replace(residual, dtype=I8),
+            replace(residual, dtype=self.rows.dtype),
             Input(first + 1, I32, rows),
             Input(first, F32, rows),
-            Step("arith.extsi" if self.rows.shift else "arith.extui", (before + 1,), {}, I32),
+            Step("arith.extui" if is_unsigned else "arith.extsi", (before + 1,), {}, I32),
             Step("arith.subi", (before + 4, before + 2), {}, I32),
             Step("arith.sitofp", (before + 5,), {}, F32),
             Step("arith.mulf", (before + 6, before + 3), {}, F32),

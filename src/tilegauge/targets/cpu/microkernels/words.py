@@ -79,7 +79,7 @@ class Int16OfFloats(Int16):
 
     @cached_property
     def panels(self) -> Panels:
-        return replace(super().panels, own_recoding=self.steps and _Scaling(F32, I16, self.steps))
+        return replace(super().panels, own_recoding=_Scaling(F32, I16, self.steps) if self.steps else None)
 
     def _scale(self, block: Block, row: Index) -> Buffer:
         return block.row_memory("scales", row, 1, F32)

@@ -20,6 +20,7 @@ from tilegauge.targets.cpu.tiling import Rated
 from tilegauge.targets.precisions import PRECISIONS, bounded_weights, word_weights
 
 _STRIP_TILES = 2
+_SHORT_RUN = 6  # steps, as under a window over a photograph's three channels; a loop over so few costs a third
 # Weights that only one micro-kernel takes. It relies on how they were rounded, so no other rewrite offers it.
 _OWN_KERNELS: dict[object, type[MicroKernel]] = {bounded_weights: Int8Bounded, word_weights: Int16}
 
@@ -49,9 +50,11 @@ class Rounded(Rewrite):
 
     def seeds(self) -> list[Rated]:
         """Cheap products wait for memory. Where the weights stay in the cache, strips read and write rows in order."""
-        panels = self._product.kernels["n"].panels
-        stay = typical(panels.type.size_bytes) <= self.cpu.l2_bytes // 3
-        seeds = self._product.seeds()
+        kernel, seeds = self._product.kernels["n"], self._product.seeds()
+        stay = typical(kernel.panels.type.size_bytes) <= self.cpu.l2_bytes // 3
+        *outer, innermost = kernel.levels
+        if outer and 0 < typical(innermost.extent) <= _SHORT_RUN:
+            seeds = [(cycles, replace(seed, unroll=typical(innermost.extent))) for cycles, seed in seeds]
         return [(cycles + self._layer.rounding_cycles, self._in_strips(seed, stay)) for cycles, seed in seeds]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:

@@ -69,6 +69,7 @@ class Rows(Rewrite):
             return code.outputs[0].moved(start), start // columns
 
         def tile(row: Index, count: int) -> None:
+            giving.prefetch_rows(code, row, row + count, finished)
             passes.write([partial(position, row + number) for number in range(count)], config.vector_columns)
             giving.write_rows(code, row, row + count, finished)
 
