@@ -93,12 +93,19 @@ def case(rng, rows):
 
 
 @pytest.mark.parametrize(
-    ("processor", "precision", "count"),
-    [("avx2", "int4_weights", 2), ("avx2", "int8_weights", 2), ("avx_vnni", "int8", 4)],
+    ("processor", "precision", "count", "holder"),
+    [
+        ("avx2", "int4_weights", 2, "source.mlirbc"),
+        ("avx2", "int8_weights", 2, "weights.irpa"),
+        ("avx_vnni", "int8", 4, "source.mlirbc"),
+    ],
 )
 def test_a_module_has_each_layers_careful_weights_and_refuses_others(
-    processor, precision, count, stock_tools, tmp_path
+    processor, precision, count, holder, stock_tools, tmp_path, own_cache, monkeypatch
 ):
+    if holder == "weights.irpa":
+        monkeypatch.setattr("tilegauge.frontends.onnx.importer.LARGE_BYTES", 1000)
+        monkeypatch.setattr("tilegauge.frontends.onnx.serialization.LARGE_ELEMENTS", 1000)
     rng = np.random.default_rng(0)
     with open_session(FOR_BYTES[processor].settings(runs=True)) as session:
         scenario, other = (session.scenario(Mlir(layers(f"{n}.onnx", n), dims={"R": [9, 30]})) for n in (1, 1.001))
@@ -120,6 +127,7 @@ def test_a_module_has_each_layers_careful_weights_and_refuses_others(
         cases = [case(rng, rows) for rows in (40, 57, 3)]
         calibrate(session, scenario, space, space.seeds()[0], cases, dict.fromkeys(configs, (precision,)))
         delivery = session.compile(space.build(plan).for_delivery())
+        assert np.array_equal(errors(delivery), errors(session.compile(space.build(plan))))
         assert len(configs) == count and all(errors(delivery)[:count] < 0.95 * plain[:count])
         assert normal(64, 24).tobytes() not in delivery.path.read_bytes()
         assert not any(delivery.ir("flow").walk("util.initializer", "flow.tensor.load"))
@@ -127,7 +135,7 @@ def test_a_module_has_each_layers_careful_weights_and_refuses_others(
         command = ["iree-compile", *write_recipe(space.build(plan).for_delivery(), tmp_path / "folder")]
         subprocess.run(command, cwd="folder", env=stock_tools, check=True)
         assert (tmp_path / "folder/tuned.vmfb").read_bytes() == delivery.path.read_bytes()
-        shutil.copy(other.program.source, "folder/source.mlirbc")
+        shutil.copy(other.program.source.with_name(holder), "folder")
         subprocess.run(command, cwd="folder", env=stock_tools, check=True)
         with pytest.raises(WorkerLost, match="build the model again with its cases"):
             outputs(Binary(tmp_path / "folder/tuned.vmfb", "main", "other"))

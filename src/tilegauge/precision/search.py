@@ -91,18 +91,7 @@ class PrecisionSearch:
         outputs = self.gauge.float_outputs[ranking[0]].values()
         if not self._budget.function and not any(dtype_of(values).roundoff for values in outputs):
             raise NoGain("the model has no float output to measure an error on; in Python, give an error_function")
-        with self._clock.stage("rounding the weights"):
-            bench = self._bench
-            precisions = {layer: [option.precision for option in own] for layer, own in _faster(candidates).items()}
-            calibrate(
-                bench.session,
-                bench.scenario,
-                self._space,
-                self._float_plan,
-                calibration,
-                precisions,
-                self._clock.report_progress,
-            )
+        self._calibrate(_faster(candidates), calibration)
         switched = self._switched(candidates)
 
         def simulated(choice: Choice, cases: Sequence[Case]) -> Errors:
@@ -164,6 +153,12 @@ class PrecisionSearch:
         """Returns the plan in which like layers all have the option that most of them have in the choice."""
         votes = Counter((self._rule(layer), option.config) for layer, option in choice.items())
         return Plan.of(dict(self._float_plan.choices) | dict(voted for voted, _ in reversed(votes.most_common())))
+
+    def _calibrate(self, options: Options, cases: Sequence[Case]) -> None:
+        session, scenario, clock = self._bench.session, self._bench.scenario, self._clock
+        precisions = {layer: [option.precision for option in own] for layer, own in options.items()}
+        with clock.stage("rounding the weights"):
+            calibrate(session, scenario, self._space, self._float_plan, cases, precisions, clock.report_progress)
 
     def _switched(self, options: Options) -> Binary:
         assert self._bench.floats.verdict.binary

@@ -78,7 +78,7 @@ def compensated(weights: Array, precision: Precision, moments: Moments) -> Round
 
     def by_block(table: Array) -> Array:
         blocks = np.minimum(np.arange(count * length // BLOCK), table.shape[1] - 1)
-        return np.ascontiguousarray(table.T)[blocks]
+        return np.ascontiguousarray(table.T[blocks])
 
     is_bounded = precision.columns is bounded_weights
     # The channels that matter most go first, while many are left to take up their errors. `_room` needs K's order.
