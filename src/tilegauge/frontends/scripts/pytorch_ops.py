@@ -218,7 +218,8 @@ def _pytorchs_own() -> dict[Any, Callable[..., Any]]:
     """Returns PyTorch's decomposition of each op that IREE lacks."""
     context, composite = ir.Context(), torch.export.default_decompositions().materialize()
     rules = {op: rule for op, rule in (decomposition_table | composite).items() if op.namespace == "aten"}
-    lacking = {op: rule for op, rule in rules.items() if not _is_in_iree(op, context)}
+    lacking = {op: rule for op, rule in rules.items() if not (op._schema.is_mutable or _is_in_iree(op, context))}
+    lacking.pop(aten._unsafe_index_put.default, None)  # our own rules end in it
     return lacking | {op: rule for op, rule in rules.items() if op.overloadpacket in _NOT_LOWERED}
 
 
