@@ -18,7 +18,7 @@ from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.driver import multiply
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_arguments
-from tilegauge.targets.cpu.microkernels.base import LINE_BYTES, MicroKernel
+from tilegauge.targets.cpu.microkernels.base import MicroKernel
 from tilegauge.targets.cpu.microkernels.dots import Bf16
 from tilegauge.targets.cpu.microkernels.fma import Packed
 from tilegauge.targets.cpu.microkernels.words import Int16OfFloats
@@ -137,26 +137,13 @@ class Attention(Rewrite):
         return fn.dispatch(f"attention_{scores.spelling}", code, list(operands.values()), self.match.flops)[0]
 
     def _head_groups(self, heads: int) -> int:
-        """Returns the number of workgroups. A head that follows another finds its operands and scratch in the cache."""
+        """Returns the number of workgroups. A head that follows another finds the scratch memory in the cache."""
         cycles = typical(self._queries) * self._query_cycles
 
         def in_groups(count: int) -> float:
             return dispatch_cycles(self.cpu, count, (math.ceil(heads / count) + _COLD_HEAD) * cycles)
 
         return min(workgroup_counts(self.cpu), key=in_groups)
-
-    def _prefetch(self, block: Block, buffers: Mapping[int, Buffer], row: Index) -> None:
-        """Asks for a query, a key and a value of the next head. They are too short for the core to see coming."""
-        scores, mix = (kernel.contraction for kernel in self._kernels)
-        head = block.batch + 1
-        for operand, start, loops in (
-            (scores.lhs, replace(block, contraction=scores, batch=head).lhs_start(row), scores.k_loops),
-            (scores.rhs, scores.rhs_start(head, row), scores.k_loops),
-            (mix.rhs, mix.rhs_start(head, 0, row), {mix.n_loop: mix.n}),
-        ):
-            for length, stride in operand.access.runs(loops)[-1:]:
-                for at in range(0, typical(length) if stride == 1 else 0, LINE_BYTES // operand.dtype.size_bytes):
-                    block.code.prefetch(buffers[operand.argument], start + at)
 
     def _head(
         self, head: Block, kernels: Sequence[MicroKernel], buffers: Mapping[int, Buffer], config: CpuConfig
@@ -205,8 +192,6 @@ class Attention(Rewrite):
             return of
 
         def tile(row: Index, count: int) -> None:
-            for number in range(count if config.workgroup_rows >= typical(self._queries) else 0):
-                self._prefetch(block, buffers, row + number)
             passes.write([partial(position, row + number) for number in range(count)], self.lanes)
 
         with code.loop(block.first_row, block.end_row, together) as row:
