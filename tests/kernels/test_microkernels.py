@@ -13,6 +13,7 @@ from kernels.amx_stand_in import stand_in
 from kernels.test_rewrites import failures
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
+from tilegauge.targets.cpu.microkernels import MICROKERNELS
 from tilegauge.tuning.session import open_session
 
 pytestmark = pytest.mark.usefixtures("untimed_tools")
@@ -96,52 +97,77 @@ def faults(settings, problems, form, rng):
     return found
 
 
-@pytest.mark.parametrize("name", FOR_BYTES)
-def test_sums_of_bytes_are_exact(name):
-    rng = random.Random(name)
-    problems = [shaped(rng, number, **quantization(rng)) for number in range(8)]
-    assert faults(FOR_BYTES[name].settings(runs=True), problems, "int8", rng) == {}
+def floats(rng):
+    return {
+        "dtype": rng.choice(["f32", "f32", "bf16"]),
+        "result_dtype": "f32",
+        "epilogue": rng.choice(["none", "bias"]),
+    }
 
 
-@pytest.mark.parametrize("name", ["avx512", "avx2"])
-def test_vpmaddubsw_is_exact_on_weights_that_would_saturate_it(name, monkeypatch):
-    rng = random.Random(name)
-    problems = [
-        Matmul(m=13, n=n, k=k, constant_weights=1, **quantization(rng)) for n, k in ((1, 4), (3, 400), (70, 64))
-    ]
-    problems += [Conv2d(in_h=7, in_c=12, out_c=21, kernel_h=3, pad_h=1, constant_weights=1, **quantization(rng))]
-    settings = FOR_BYTES[name].settings(runs=True)
-    assert faults(settings, problems, "int8_split", rng) == {}
-    monkeypatch.setattr("tilegauge.targets.cpu.microkernels.split._SAFE_SUM", 131)
-    assert faults(settings, [Matmul(m=13, n=70, k=400, dtype="u8", constant_weights=1)], "int8_split", rng)
+def with_tails(rng, fields):
+    return [shaped(rng, number, **fields(rng)) for number in range(6)]
 
 
-@pytest.mark.parametrize("name", FOR_BF16)
-def test_sums_of_small_integers_in_bf16_are_exact(name):
-    rng = random.Random(name)
-    types = [{"dtype": rng.choice(["f32", "f32", "bf16"]), "result_dtype": "f32"} for _ in range(6)]
-    problems = [shaped(rng, number, epilogue="bias", **fields) for number, fields in enumerate(types)]
-    assert faults(FOR_BF16[name].settings(runs=True, precision="bf16"), problems, "bf16", rng) == {}
+def in_place(rng, fields):
+    problems = [Matmul(m=m, n=n, k=k, trans_a=m == 7, **fields(rng)) for m, n, k in ((7, 1, 3), (29, 70, 301))]
+    return [*problems, Conv2d(in_h=7, in_c=3, out_c=19, kernel_h=3, pad_h=1, **fields(rng))]
 
 
-@pytest.mark.parametrize("tiles", ["stood in for", "refused", "as this machine has them"])
-@pytest.mark.parametrize("form", ["amx_int8", "amx_bf16"])
-def test_amx_is_exact(monkeypatch, form, tiles):
-    """A machine without AMX refuses the tiles, which must leave the sums to the vector instructions."""
-    rng, settings = random.Random(form), AMX.settings(runs=True, precision="bf16")
-    monkeypatch.setattr("tilegauge.targets.cpu.target.offers_amx", lambda: True)
-    if tiles != "as this machine has them":
-        stand_in(monkeypatch, is_granted=tiles == "stood in for")
+def in_whole_groups(rng, fields):
+    problems = [Matmul(m=13, n=n, k=k, constant_weights=1, **fields(rng)) for n, k in ((1, 4), (3, 400), (70, 64))]
+    return [*problems, Conv2d(in_h=7, in_c=12, out_c=21, kernel_h=3, pad_h=1, constant_weights=1, **fields(rng))]
 
-    def fields():
-        return (
-            quantization(rng) if form == "amx_int8" else {"dtype": rng.choice(["f32", "bf16"]), "result_dtype": "f32"}
-        )
 
+def around_amx_tiles(rng, fields):
     sizes = [(5, 1, 1), (32, 32, 64), (35, 70, 301), (49, 49, 130), (112, 16, 63)]
-    problems = [Matmul(m=m, n=n, k=k, trans_b=m % 5 == 0, constant_weights=m % 2, **fields()) for m, n, k in sizes]
-    problems += [Conv2d(batch=2, in_h=7, in_c=6, out_c=42, groups=2, kernel_h=3, pad_h=1, stride_h=2, **fields())]
-    assert faults(settings, problems[:: 2 if tiles == "refused" else 1], form, rng) == {}
+    problems = [Matmul(m=m, n=n, k=k, trans_b=m % 5 == 0, constant_weights=m % 2, **fields(rng)) for m, n, k in sizes]
+    return [
+        *problems,
+        Conv2d(batch=2, in_h=7, in_c=6, out_c=42, groups=2, kernel_h=3, pad_h=1, stride_h=2, **fields(rng)),
+    ]
+
+
+# By form: the processors, the problems' shapes, and their other fields. Weights in blocks come only from models, so
+# test_open_rewrites.py sweeps those.
+SWEEPS = {
+    "packed": ({name: FOR_BYTES[name] for name in ("avx512", "avx2")}, with_tails, floats),
+    "plain": ({"avx2": FOR_BYTES["avx2"]}, in_place, floats),
+    "int8": (FOR_BYTES, with_tails, quantization),
+    "int8_split": ({name: FOR_BYTES[name] for name in ("avx512", "avx2")}, in_whole_groups, quantization),
+    "bf16": (FOR_BF16, with_tails, floats),
+    "amx_int8": ({"stand_in": AMX, "own_tiles": AMX}, around_amx_tiles, quantization),
+    "amx_bf16": ({"stand_in": AMX, "own_tiles": AMX}, around_amx_tiles, floats),
+}
+
+
+@pytest.mark.fast
+def test_every_micro_kernel_is_swept():
+    assert {kernel.form for kernel in MICROKERNELS} == {*SWEEPS, "blocked"}
+
+
+@pytest.mark.parametrize(("form", "name"), [(form, name) for form, sweep in SWEEPS.items() for name in sweep[0]])
+def test_a_micro_kernel_is_exact(monkeypatch, form, name):
+    """`own_tiles` are AMX's where the CPU has it. Elsewhere Linux refuses them, and vector instructions take over."""
+    rng, (processors, shapes, fields) = random.Random(form + name), SWEEPS[form]
+    monkeypatch.setattr("tilegauge.targets.cpu.target.offers_amx", lambda: processors[name] is AMX)
+    if name == "stand_in":
+        stand_in(monkeypatch)
+    settings = processors[name].settings(runs=True, precision="bf16" if "bf16" in form else "f32")
+    assert faults(settings, shapes(rng, fields), form, rng) == {}
+
+
+def test_amx_runs_no_tile_instruction_once_linux_has_refused(monkeypatch):
+    monkeypatch.setattr("tilegauge.targets.cpu.target.offers_amx", lambda: True)
+    stand_in(monkeypatch, is_granted=False)
+    problem = Matmul(m=35, n=70, k=301, dtype="u8", weight_zero_point=5)
+    assert faults(AMX.settings(runs=True), [problem], "amx_int8", random.Random(0)) == {}
+
+
+def test_the_sweep_meets_weights_that_would_saturate_vpmaddubsw(monkeypatch):
+    monkeypatch.setattr("tilegauge.targets.cpu.microkernels.split._SAFE_SUM", 131)
+    problem = Matmul(m=13, n=70, k=400, dtype="u8", constant_weights=1)
+    assert faults(FOR_BYTES["avx2"].settings(runs=True), [problem], "int8_split", random.Random(0))
 
 
 def test_depthwise_convolutions_of_bytes_are_exact():

@@ -4,11 +4,12 @@ A pair of weights is safe, whatever the bytes that it meets, if its sum lies wit
 second weight moves to a remainder: one more vector, for the same step along K. Trained weights need few.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
 
-from tilegauge.ir.sizes import Size, known_multiple, round_up
+from tilegauge.ir.sizes import Size, known_multiple, round_up, typical
 from tilegauge.ir.types import I8, I16, I32
 from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Vector
@@ -16,8 +17,10 @@ from tilegauge.targets.cpu.instructions import DotInstruction, saturating_instru
 from tilegauge.targets.cpu.microkernels.base import LINE_BYTES, Sums, Tile
 from tilegauge.targets.cpu.microkernels.dots import Int8
 from tilegauge.targets.cpu.panels import Panels
+from tilegauge.targets.cpu.tiling import Tiler
 
 _SAFE_SUM = 128  # 255 times this is within 16 bits
+_REMAINDERS = 5  # over the root of K, the share of steps that have one
 _WORD = I32.size_bytes
 
 
@@ -91,6 +94,12 @@ class Int8Split(Int8):
         return (
             instruction if is_in_groups and self.contraction.has_constant_rhs and super().best_instruction() else None
         )
+
+    @cached_property
+    def tiler(self) -> Tiler:
+        """The fewer weights share a column's scale, the more of them are large. This fits trained networks."""
+        tiler, remainders = super().tiler, min(1, _REMAINDERS / math.sqrt(typical(self.contraction.k)))
+        return replace(tiler, cost=tiler.cost * (1 + remainders))
 
     @cached_property
     def panels(self) -> SplitPanels:
