@@ -13,7 +13,7 @@ from graphs import normal, save_onnx
 from planting import WRONG_PASS, faulty_lowering
 
 import tilegauge
-from tilegauge.api.reduce import reproduce
+from tilegauge.api.reduce import Request, reproduce
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.frontends import guarded
 from tilegauge.frontends.onnx import importer, prepare
@@ -307,7 +307,9 @@ def test_two_sources_that_another_verb_has_compared(script):
         Path(mlir(f"{body}%y = arith.mulf %a, %w : tensor<2xf32>", "%x: tensor<2xf32>", "tensor<2xf32>")).rename(
             f"{name}.mlir"
         )
-    row = reproduce(tilegauge.Mlir("b.mlir"), Path("bug"), {}, problem_a=tilegauge.Mlir("a.mlir"), notes=["A note."])
+    row = reproduce(
+        Request(tilegauge.Mlir("b.mlir"), Path("bug"), {}, problem_a=tilegauge.Mlir("a.mlir"), notes=["A note."])
+    )
     assert (row["fault"], row["user_data"]) == ("wrong", []) and not script()
     assert "A note." in (issue := Path("bug/issue.md").read_text()) and not re.search(r"1\.23|4\.567", issue)
     Path("bug/source_a.mlir").replace("bug/source.mlir")

@@ -32,14 +32,19 @@ class ToolchainOptions(TypedDict, total=False):
     cache_dir: FilePath | None
 
 
-class BenchOptions(ToolchainOptions, total=False):
-    """How to compile and time. `Settings.of` reads them."""
+class TargetOptions(TypedDict, total=False):
+    """What to compile for."""
 
     target: str | None
     arch: str | None
     threads: int | None
-    compile_jobs: int | None
     compile_flags: Sequence[str] | None
+
+
+class BenchOptions(ToolchainOptions, TargetOptions, total=False):
+    """How to compile and time. `Settings.of` reads them."""
+
+    compile_jobs: int | None
     peer: bool | None
     cold: bool | None
     fresh: bool | None
@@ -108,21 +113,13 @@ class CompareOptions(ProfileOptions, SideOptions, total=False):
     filter: str | None
 
 
-class ReduceOptions(ToolchainOptions, FunctionOptions, SizeOptions, SideOptions, total=False):
-    target: str | None
-    arch: str | None
-    threads: int | None
-    compile_flags: Sequence[str] | None
+class ReduceOptions(ToolchainOptions, TargetOptions, FunctionOptions, SizeOptions, SideOptions, total=False):
     parameters: Sequence[FilePath] | None
     python: str | None
 
 
-class BisectOptions(ModelOptions, total=False):
-    target: str | None
-    arch: str | None
-    threads: int | None
+class BisectOptions(TargetOptions, ModelOptions, total=False):
     compile_jobs: int | None
-    compile_flags: Sequence[str] | None
     no_triton: bool | None
     python: str | None
     timeout: float | str | None
@@ -137,20 +134,12 @@ class CheckOptions(ToolchainOptions, SizeOptions, total=False):
     inputs: Sequence[Any] | None
 
 
-class BuildOptions(ToolchainOptions, ModelOptions, ErrorOptions, total=False):
-    target: str | None
-    arch: str | None
-    threads: int | None
-    compile_flags: Sequence[str] | None
+class BuildOptions(ToolchainOptions, TargetOptions, ModelOptions, ErrorOptions, total=False):
     precision: str | None
     no_triton: bool | None
 
 
-class ExtractOptions(ToolchainOptions, SizeOptions, total=False):
-    target: str | None
-    arch: str | None
-    threads: int | None
-    compile_flags: Sequence[str] | None
+class ExtractOptions(ToolchainOptions, TargetOptions, SizeOptions, total=False):
     function: str | None
     inputs: Sequence[Any] | None
     parameters: Sequence[FilePath] | None

@@ -15,7 +15,6 @@ from tilegauge.api.reducing import handover
 from tilegauge.api.reducing.first_fault import FirstFault, Found
 from tilegauge.api.reducing.reduction import Reduction
 from tilegauge.api.reducing.steps import steps_for, user_flags
-from tilegauge.api.reducing.trials import OutOfTime
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.overwrite import OwnedFolder
 from tilegauge.core.settings import Settings, from_options
@@ -26,10 +25,10 @@ from tilegauge.frontends.problems import Problem
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import ReduceRow, untimed
 from tilegauge.runtime.reproducer import BUILT_FILES, FILES
+from tilegauge.tuning.budget import OutOfTime
 from tilegauge.tuning.session import open_session, recorded_settings
 
 BUDGET = "5m"
-_BUDGET_IN_OTHER_VERBS_S = 60
 # A candidate that hangs, when the fault is no hang, is given up after this many times what the whole program took.
 _PATIENCE, _LEAST_PATIENCE_S = 3, 30
 
@@ -53,7 +52,7 @@ def reduce(
     if isinstance(model, str | os.PathLike):
         require_source(Path(model))
         model = from_options(Mlir, {**options, "path": model})
-    request = _Request(
+    request = Request(
         model, Path(output), options, parse_share(threshold, "threshold"), parse_seconds(budget, "budget")
     )
     return _Run(request, on_progress).result()
@@ -69,40 +68,26 @@ def check_reproducible(problem: Problem, output: Path) -> OwnedFolder:
     return OwnedFolder(output, "reduce", FILES, [problem.source] if isinstance(problem, Mlir) else [], BUILT_FILES)
 
 
-def reproduce(
-    problem: Problem,
-    output: Path,
-    options: Mapping[str, Any],
-    *,
-    threshold: float = 0.05,
-    ratio: float | None = None,
-    problem_a: Problem | None = None,
-    notes: Sequence[str] = (),
-    on_progress: Listener | None = None,
-) -> ReduceRow:
-    """Does a short `reduce` for another verb, which has compared the two sides in `options`.
-
-    `ratio` is B's time over A's, if B is slower. `problem_a` is A's source, if it has another. `notes` are paragraphs
-    for the report.
-    """
-    request = _Request(problem, output, options, threshold, _BUDGET_IN_OTHER_VERBS_S, ratio, problem_a, notes)
-    return _Run(request, on_progress).result().results[0]
-
-
 @dataclass(frozen=True)
-class _Request:
+class Request:
+    """What to reduce. The default budget is for another verb, which has compared the two sides in `options`."""
+
     problem: Problem
     output: Path
     options: Mapping[str, Any]
-    threshold: float
-    budget_s: float
-    ratio: float | None = None
-    problem_a: Problem | None = None
-    notes: Sequence[str] = ()
+    threshold: float = 0.05
+    budget_s: float = 60
+    ratio: float | None = None  # B's time over A's, if B is slower
+    problem_a: Problem | None = None  # A's source, if it has another
+    notes: Sequence[str] = ()  # paragraphs for the report
+
+
+def reproduce(request: Request, listener: Listener | None = None) -> ReduceRow:
+    return _Run(request, listener).result().results[0]
 
 
 class _Run:
-    def __init__(self, request: _Request, listener: Listener | None) -> None:
+    def __init__(self, request: Request, listener: Listener | None) -> None:
         self._request, self._listener = request, listener
         self._folder = check_reproducible(request.problem, request.output)
         self._activity, self._started, self._is_interrupted = "looking for the fault", time.monotonic(), False

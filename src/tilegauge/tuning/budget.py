@@ -14,7 +14,7 @@ from tilegauge.records.schema import StageTime
 
 
 class OutOfTime(Exception):
-    """Ends the block of `Budget.until`."""
+    """Abandons the work at hand, such as the block of `Budget.until`, once its time is spent."""
 
 
 class Budget:

@@ -110,9 +110,8 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
             # The scaled case has the largest sums that bytes can give, which shows one that saturates.
             values = rng.integers(64 if is_scaled else -128, 128, _shape(type)) | (0 if at in operands else 1)
         elif is_scaled and match.op == ROWS and at in operands:
-            values = rng.standard_normal(
-                _shape(type), np.float32
-            )  # the extremes of long rows of integers are all alike
+            # The extremes of long rows of integers are all alike.
+            values = rng.standard_normal(_shape(type), np.float32)
         else:
             values = rng.integers(-largest, largest + 1, _shape(type), np.int8).astype(np.float32)
             if match.op == ROWS and values.ndim and values.shape[-1] > _LONG_ROW:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilegauge.api.options import CompareOptions, Listener
-from tilegauge.api.reduce import reproduce
+from tilegauge.api.reduce import Request, reproduce
 from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import Problem
 from tilegauge.records.result import Result
@@ -48,16 +48,9 @@ def add_reproducer(
         warnings.append(f"nothing failed or got slower, so no reproducer was written to {output}")
         return
     row, (a, b) = (broken or slower)[0]
-    reduced = reproduce(
-        b,
-        output,
-        options,
-        threshold=threshold,
-        ratio=row["ratio"],
-        problem_a=None if a == b else a,
-        notes=notes_of(row),
-        on_progress=listener,
-    )
+    problem_a = None if a == b else a
+    request = Request(b, output, options, threshold, ratio=row["ratio"], problem_a=problem_a, notes=notes_of(row))
+    reduced = reproduce(request, listener)
     if "reproducer" in reduced:
         row["reproducer"] = reduced["reproducer"]
     else:

@@ -35,15 +35,12 @@ from tilegauge.runtime.backend import Callee, ParameterFile
 from tilegauge.runtime.client import Refused, WorkerLost
 from tilegauge.runtime.reproducer import Fault
 from tilegauge.runtime.runner import Runner
+from tilegauge.tuning.budget import OutOfTime
 from tilegauge.tuning.session import Session
 
 _ROUNDS = 12  # of an alternation
 # Over so few rounds, one stall leaves even a large slowdown unproven. The timing then goes on.
 _MOST_ALTERNATIONS = 5
-
-
-class OutOfTime(Exception):
-    """The budget is spent."""
 
 
 @dataclass(frozen=True)

@@ -14,18 +14,12 @@ from tilegauge.ir.editing.weights import dense
 from tilegauge.ir.ops import Op, Type, Value, bindings, parse
 from tilegauge.ir.types import Shape
 
-Axis: TypeAlias = tuple[
-    int, int
-]  # a tensor's position among those of the function, whose arguments come first; an axis
-
+# A tensor's position among those of the function, whose arguments come first; and one of its axes.
+Axis: TypeAlias = tuple[int, int]
 _SIZES = re.compile(r"(?<=^tensor<)(?:[\d?]+x)*|(?<=^!torch.vtensor<\[)[\d?,]*")
 _RESULT_SIZES = ("static_output_shape", "static_sizes", "limit_indices")  # attributes that repeat a type's sizes
-_INDEXED = (
-    "tensor.extract",
-    "tensor.insert",
-    "gather",
-    "scatter",
-)  # ends of the names of ops that take indices as data
+# The ends of the names of ops that take indices as data.
+_INDEXED = ("tensor.extract", "tensor.insert", "gather", "scatter")
 
 
 @dataclass(frozen=True)
@@ -124,13 +118,8 @@ def resized(text: str, name: str, sizes: Mapping[Axis, int]) -> str | None:
             changes[value] = dict(zip(old, new, strict=True))
             value.raw.set_type(_with_shape(value.type, new).raw)
     for op in function.walk():
-        own = (
-            changes[op.operands[0]]
-            if op.name.endswith("insert_slice")
-            else changes[op.results[0]]
-            if op.results
-            else {}
-        )
+        sized = op.operands if op.name.endswith("insert_slice") else op.results
+        own = changes[sized[0]] if sized else {}
         for attribute in filter(op.has, _RESULT_SIZES) if own else ():
             listed = [own.get(size, size) for size in op.integers(attribute)]
             op.raw.attributes[attribute] = ir.DenseI64ArrayAttr.get(listed, context)
