@@ -111,7 +111,7 @@ def test_every_link_leads_somewhere():
 
 @pytest.mark.fast
 def test_every_key_of_a_result_is_named():
-    """A comparison's `base_` keys are twins of the others, and a convolution's `_w` and `_d` those of its `_h`."""
+    """A comparison's `base_` keys mirror the others, and a convolution's `_w` and `_d` mirror its `_h`."""
     pages = ("results", "comparing", "causes", "regressions", "sweeping")
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     named = {word for code in re.findall(r"`([\w ]+)`", text) for word in code.split()}

@@ -59,8 +59,8 @@ def test_the_configurations_of_a_file(cli):
     path = sources.write("kernel.mlir", sources.matmul(32, 48, 64))
     with space_of(Mlir(path)) as (session, space):
         plan = space.seeds()[0]
-        ((_, part),) = plan.choices
-        assert config_named(session, space, str(plan), "") == config_named(session, space, str(part), "") == plan
+        ((_, own),) = plan.choices
+        assert config_named(session, space, str(plan), "") == config_named(session, space, str(own), "") == plan
     (row,) = cli("bench kernel.mlir --format json --config", "v=4x16x1 wg=16x16").rows
     assert (row["status"], row["config"]) == ("ok", "rewritten (1 schedule) v=4x16x1 wg=16x16")
 

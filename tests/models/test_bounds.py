@@ -47,8 +47,8 @@ def test_huge_values_hide_no_fault_in_the_others(regime, where, is_mask):
     (tolerance, dtype, noise), is_huge = REGIMES[regime], HUGE[where]
     values, huge = np.random.default_rng(0).standard_normal(ROWS.shape), 1e4 if dtype is np.float16 else 1e9
     exact = np.where(is_huge, -huge if is_mask else huge * (1 + np.abs(values)) / 2, values)
-    answer, ours, *twins = runs(exact, np.where(is_huge, 0 if is_mask else huge / 10, 1), noise, dtype, 5)
-    expected = tolerance.around(answer, twins)
+    answer, ours, *reruns = runs(exact, np.where(is_huge, 0 if is_mask else huge / 10, 1), noise, dtype, 5)
+    expected = tolerance.around(answer, reruns)
     assert not expected.is_unstable and not deviation(ours, expected).mismatch
     assert deviation(np.where(is_huge, ours, 1.1 * ours).astype(dtype), expected).mismatch
 
@@ -58,14 +58,14 @@ def test_boxes_hide_no_fault_in_the_scores_beside_them(regime):
     """Some corners lie near 0, and are as noisy as the others."""
     (tolerance, dtype, noise), rng = REGIMES[regime], np.random.default_rng(0)
     exact = np.concatenate([rng.uniform(-5, 640, (1, 2000, 4)), rng.uniform(0, 1, (1, 2000, 1))], axis=-1)
-    answer, ours, *twins = runs(exact, np.array([300] * 4 + [0.5]), noise, dtype, 5)
-    expected = tolerance.around(answer, twins)
+    answer, ours, *reruns = runs(exact, np.array([300] * 4 + [0.5]), noise, dtype, 5)
+    expected = tolerance.around(answer, reruns)
     assert not expected.is_unstable and not deviation(ours, expected).mismatch
     assert deviation((ours * [1, 1, 1, 1, 1.1]).astype(dtype), expected).mismatch
 
 
 @pytest.mark.parametrize("values", [[-1e9, 1.2, 0.5], [-1e9, 0.7], [[0, -1e9], [0, 0]], [1e30, 3e8, 2e8, 2.0, -1.0]])
-def test_the_last_of_a_few_values_is_checked_without_twins(values):
+def test_the_last_of_a_few_values_is_checked_without_reruns(values):
     answer = np.float32(values)
     ours = answer.copy()
     ours.flat[-1] = 1.1 * ours.flat[-1] or 0.1
@@ -99,15 +99,15 @@ def test_the_tail_of_an_approximation_is_no_fault():
 def test_a_noisy_tail_leaves_the_check_its_evidence():
     logits, tolerance = 3 * np.random.default_rng(0).standard_normal((8, 1000)), Tolerance(norm=0.05)
     noisy = runs(logits, np.where(logits < 0, 1, 0.1), 0.03, float)
-    answer, ours, *twins = (np.float32(np.exp(one) / np.exp(one).sum(-1, keepdims=True)) for one in noisy)
-    expected = tolerance.around(answer, twins)
+    answer, ours, *reruns = (np.float32(np.exp(one) / np.exp(one).sum(-1, keepdims=True)) for one in noisy)
+    expected = tolerance.around(answer, reruns)
     assert expected.bands[1:] and not expected.is_unstable and not deviation(ours, expected).mismatch
 
 
 def test_a_band_in_which_right_runs_differ_widely_is_no_evidence():
     values, is_huge = np.random.default_rng(0).standard_normal(ROWS.shape), HUGE["a column"]
-    answer, ours, *twins = runs(np.where(is_huge, -1e9, values), ~is_huge, 0.05, np.float32, 5)
-    expected = Tolerance(is_quantized=True).around(answer, twins)
+    answer, ours, *reruns = runs(np.where(is_huge, -1e9, values), ~is_huge, 0.05, np.float32, 5)
+    expected = Tolerance(is_quantized=True).around(answer, reruns)
     assert expected.is_unstable and not deviation(ours, expected).mismatch
     assert deviation(np.where(is_huge, ours, -ours), expected).mismatch, "it can still show a gross fault"
 
@@ -117,10 +117,10 @@ def test_an_output_is_finite_where_the_answer_is_and_only_there(regime):
     tolerance, dtype, _ = REGIMES[regime]
     answer = np.array([1, 2, np.nan, np.inf], dtype)
 
-    def is_right(ours, case=MADE_UP, twins=()):
-        return not deviation(np.array(ours, dtype), tolerance.around(answer, twins, case)).mismatch
+    def is_right(ours, case=MADE_UP, reruns=()):
+        return not deviation(np.array(ours, dtype), tolerance.around(answer, reruns, case)).mismatch
 
     assert is_right([1, 2, np.nan, np.inf]) and is_right([1, 2, np.nan, np.nan])
     assert not any(map(is_right, ([1, 2, 0, np.inf], [1, 2, np.nan, 9], [1, np.nan, np.nan, np.inf])))
     assert not is_right([1, 2, np.nan, -np.inf], case=None)
-    assert is_right([1, 2, 0, np.inf], twins=[np.array([1, 2, 0, np.inf], dtype)]), "right runs differ there"
+    assert is_right([1, 2, 0, np.inf], reruns=[np.array([1, 2, 0, np.inf], dtype)]), "right runs differ there"

@@ -97,7 +97,7 @@ def test_a_fault_that_shows_only_once_an_output_is_fed_back_is_found():
 
 
 @pytest.mark.fast
-def test_a_fault_in_what_a_call_keeps_is_found_and_twins_start_afresh():
+def test_a_fault_in_what_a_call_keeps_is_found_and_reruns_start_afresh():
     adding, multiplying = (sources.write(f"{op}.mlir", KEEPING.format(op)) for op in ("addf", "mulf"))
     (row,) = tilegauge.compare(adding, multiplying, **SMALL).results
     assert row["status"] == "wrong" and row["reason"].startswith("on call 2 of a sequence")

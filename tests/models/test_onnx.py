@@ -56,8 +56,10 @@ def test_one_step_from_onnx_to_named_kernels_checked_against_onnx_runtime(cli, m
     scores = np.exp(TABLE[ids].astype(float) @ WEIGHTS)
     scores = (scores / scores.sum(1, keepdims=True))[None]
     assert tilegauge.profile(model, inputs=[ids], expected_outputs=[scores], repeat=1).results[0]["status"] == "ok"
-    (twin,) = tilegauge.profile(model, function="main$async", inputs=[ids], expected_outputs=[scores], repeat=1).results
-    assert twin["status"] == "ok" and twin["kernels"]
+    (asynchronous,) = tilegauge.profile(
+        model, function="main$async", inputs=[ids], expected_outputs=[scores], repeat=1
+    ).results
+    assert asynchronous["status"] == "ok" and asynchronous["kernels"]
     assert tilegauge.profile(model, inputs=[ids], expected_outputs=[scores * 1.01], repeat=1).failed
 
 

@@ -100,10 +100,10 @@ def saved(ports, nodes, constants, opset=23):
 
 
 def every_layout(space):
-    """The fewest plans in which each part takes each of its layouts, along each of its loops."""
+    """The fewest plans in which each rule takes each of its layouts, along each of its loops."""
     ways = {
-        name: list({(seed.layout, seed.along): seed for seed in reversed(part.seeds())}.values())
-        for name, part in space.rewrites.items()
+        name: list({(seed.layout, seed.along): seed for seed in reversed(rule.seeds())}.values())
+        for name, rule in space.rewrites.items()
     }
     count = max(map(len, ways.values()))
     return [Plan.of({name: seeds[at % len(seeds)] for name, seeds in ways.items()}) for at in range(count)]
@@ -230,7 +230,7 @@ def test_weights_of_a_few_bits_stay_packed(plans, build, name):  # noqa: F811
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     peer, space = onnxruntime.InferenceSession("model.onnx", options), plans("model.onnx", dims={"a": 2, "b": [1, 20]})
-    assert sum(part.match.count for part in space.rewrites.values() if part.match.blocks) == len(products)
+    assert sum(rule.match.count for rule in space.rewrites.values() if rule.match.blocks) == len(products)
     for plan in (space.stock()[0], space.seeds()[0]):
         binary = build(space, plan)
         for rows in (1, 3, 29):
@@ -245,9 +245,9 @@ def test_each_instruction_set_is_exact_on_blocks_and_ragged_tails(processor, unt
     with open_session(FOR_BYTES[processor].settings(runs=True, threads=2)) as opened:
         space = opened.space(opened.scenario(Mlir("model.onnx", dims={"a": 1, "b": [1, 20]})))
         assert len(space.rewrites) == 4
-        for part in space.rewrites.values():
-            verifier, builds = opened.executor.verifier(exact_scenario(part.match)), [None, part.seeds()[0]]
-            compiled = opened.executor.compile(builds := list(map(part.alone, builds)), 120)
+        for rule in space.rewrites.values():
+            verifier, builds = opened.executor.verifier(exact_scenario(rule.match)), [None, rule.seeds()[0]]
+            compiled = opened.executor.compile(builds := list(map(rule.alone, builds)), 120)
             stock, ours = (verifier.judge(one, compiled[one], 120, one is builds[0]) for one in builds)
             assert stock.binary, stock.reason
             assert (ours.status, ours.reason) == ("ok", "")
@@ -255,9 +255,9 @@ def test_each_instruction_set_is_exact_on_blocks_and_ragged_tails(processor, unt
 
 def test_a_row_of_one_element_does_not_fail_a_right_rewrite(session, plans):  # noqa: F811
     saved("float[2,a] x", "y1 = LogSoftmax(x)", {})
-    (part,) = plans("model.onnx", dims={"a": [16, 32]}).rewrites.values()
-    verifier = session.executor.verifier(exact_scenario(part.match))
+    (rule,) = plans("model.onnx", dims={"a": [16, 32]}).rewrites.values()
+    verifier = session.executor.verifier(exact_scenario(rule.match))
     assert any(case.inputs[0].shape == (2, 1) for case in verifier.cases)
-    compiled = session.executor.compile(builds := list(map(part.alone, [None, part.seeds()[0]])), 120)
+    compiled = session.executor.compile(builds := list(map(rule.alone, [None, rule.seeds()[0]])), 120)
     _, ours = (verifier.judge(one, compiled[one], 120, one is builds[0]) for one in builds)
     assert (ours.status, ours.reason) == ("ok", "")

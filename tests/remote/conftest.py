@@ -6,9 +6,9 @@ from kernels.conftest import wrap_compiler  # noqa: F401
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with socket.socket() as endpoint:
+        endpoint.bind(("127.0.0.1", 0))
+        return endpoint.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):

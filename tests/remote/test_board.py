@@ -90,8 +90,8 @@ def board(tmp_path_factory):
     server = subprocess.Popen([sshd, "-D", "-f", folder / "config", "-E", folder / "log"], start_new_session=True)
 
     def answers():
-        with closing(socket.socket()) as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        with closing(socket.socket()) as endpoint:
+            return endpoint.connect_ex(("127.0.0.1", port)) == 0
 
     wait_for(answers)
     options = f"-F none -o BatchMode=yes -o IdentitiesOnly=yes -o UserKnownHostsFile={folder}/known -i {folder}/user"

@@ -28,8 +28,8 @@ def rewritten(plans, build):
 
     def compiled(path, *layouts, **options):
         space, chosen = plans(path, **options), {}
-        for name, part in space.rewrites.items():
-            chosen[name] = next(seed for layout in layouts for seed in part.seeds() if seed.layout == layout)
+        for name, rule in space.rewrites.items():
+            chosen[name] = next(seed for layout in layouts for seed in rule.seeds() if seed.layout == layout)
         assert {config.layout for config in chosen.values()} == set(layouts)
         binary = build(space, plan := Plan.of(chosen))
         assert space.not_in_force(plan, binary) == []

@@ -68,7 +68,7 @@ def attention():
 
 
 def layouts(space):
-    return [{config.layout for config in part.seeds()} for part in space.rewrites.values()]
+    return [{config.layout for config in rule.seeds()} for rule in space.rewrites.values()]
 
 
 def test_every_rewrite_gives_the_exact_answer(plans, build):
@@ -103,7 +103,7 @@ def test_a_value_that_others_use_ends_the_epilogue(plans, build):
         m.results += [m.elementwise(RELU, y), y] if is_shared else [m.elementwise(RELU, y)]
     space = plans(m.write("shared.mlir"))
     binary = build(space, space.seeds()[0])
-    assert [bool(part.match.epilogue) for part in space.rewrites.values()] == [True, False]
+    assert [bool(rule.match.epilogue) for rule in space.rewrites.values()] == [True, False]
     assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1]
     np.testing.assert_equal(outputs(binary.path, m.inputs()), outputs(build(space, space.stock()[0]).path, m.inputs()))
 
@@ -114,8 +114,8 @@ def test_of_two_alike_only_the_one_with_constant_weights_is_packed_ahead(plans, 
     for at in range(2):
         weights = m.weights([8, 20]) if at == constant else m.argument([8, 20])
         m.results.append(m.named("matmul", m.argument([5, 8]), weights, m.filled([5, 20])))
-    space = plans(m.write("twins.mlir"))
-    assert [part.match.constant_weights for part in space.rewrites.values()] == [constant == 0, constant == 1]
+    space = plans(m.write("alike.mlir"))
+    assert [rule.match.constant_weights for rule in space.rewrites.values()] == [constant == 0, constant == 1]
     binary = build(space, space.seeds()[0])
     assert [sum(calls.values()) for calls in binary.rewritten.values()] == [1, 1]
     assert not any("panels" in name for name in binary.dispatches)
@@ -228,8 +228,8 @@ def test_irees_own_attention_op_needs_no_stored_mask(plans, build, quick):
         plans(path := sources.write("sdpa.mlir", TORCH_ATTENTION)),
         [normal(1, 4, 24, 16) * n for n in (1, -2, 3)],
     )
-    (part,), binary = space.rewrites.values(), build(space, space.seeds()[0])
-    assert len(part.match.arguments) == 3 and list(binary.rewritten) == ["rewrite_0"]
+    (rule,), binary = space.rewrites.values(), build(space, space.seeds()[0])
+    assert len(rule.match.arguments) == 3 and list(binary.rewritten) == ["rewrite_0"]
     stock = outputs(build(space, space.stock()[0]).path, inputs)[0]
     np.testing.assert_allclose(outputs(binary.path, inputs)[0], stock, atol=1e-4)
     assert 4 * 4 * 24 * 24 * 16 in [kernel.get("flops") for kernel in tilegauge.profile(path).results[0]["kernels"]]

@@ -223,8 +223,8 @@ def test_an_offset_that_no_byte_holds_is_no_zero_point(plans, zero_point):
         offset = Constant<value = float {{{zero_point}}}>()
         a = Cast<to=1>(x)  b = Sub(a, offset)  c = Cast<to=1>(weights)  y = MatMul(b, c)
     }}"""
-    (part,) = plans(save_onnx(text, weights=some_bytes(np.int8, 8, 5))).rewrites.values()
-    assert not part.match.is_encoded
+    (rule,) = plans(save_onnx(text, weights=some_bytes(np.int8, 8, 5))).rewrites.values()
+    assert not rule.match.is_encoded
 
 
 def test_a_profile_holds_integer_kernels_to_their_own_roof(cli, quick):

@@ -24,7 +24,7 @@ func.func @main(%x: tensor<?x32xf32>, %w: tensor<32x48xf32>, %acc: tensor<?x48xf
 def first_seeds(space, build, count):
     """The default build, and for each of the first places a build with that seed of every dispatch."""
     space.discover(stock := build(space, space.stock()[0]))
-    plans = [Plan.of({name: part.seeds()[place] for name, part in space.schedules.items()}) for place in range(count)]
+    plans = [Plan.of({name: rule.seeds()[place] for name, rule in space.schedules.items()}) for place in range(count)]
     binaries = [build(space, plan) for plan in plans]
     assert [space.not_in_force(*pair) for pair in zip(plans, binaries, strict=True)] == [[]] * count
     return stock, binaries

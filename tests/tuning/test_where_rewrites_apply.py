@@ -24,7 +24,7 @@ def test_a_rewrite_for_a_square_stays_out_of_a_larger_match_that_is_none(plans, 
         square = MatMul(x, t)  m = MatMul(x, u)  y = Relu(m)  z = MatMul(t, x)
     }"""
     space = plans(path := save_onnx(text), dims=DIMS)
-    square, *_ = (Plan.of({name: part.seeds()[0]}) for name, part in space.rewrites.items())
+    square, *_ = (Plan.of({name: rule.seeds()[0]}) for name, rule in space.rewrites.items())
     for plan, calls in ((square, [1]), (space.seeds()[0], [1, 1, 1])):
         binary = build(space, plan)
         assert [sum(own.values()) for own in binary.rewritten.values()] == calls
@@ -60,8 +60,8 @@ def test_a_convolution_of_the_first_channels_reads_no_others(plans, build):
     text = "g (float[1,24,8,8] x) => (float[1,16,6,6] y) { some = Slice(x, start, end, one)  y = Conv(some, w) }"
     bounds = {"start": np.int64([0]), "end": np.int64([16]), "one": np.int64([1])}
     space = plans(path := save_onnx(text, w=normal(16, 16, 3, 3), **bounds))
-    ((name, part),) = space.rewrites.items()
-    winograd = next(seed for seed in part.seeds() if seed.layout == "winograd")
+    ((name, rule),) = space.rewrites.items()
+    winograd = next(seed for seed in rule.seeds() if seed.layout == "winograd")
     assert_right(build(space, Plan.of({name: winograd})), path, [normal(1, 24, 8, 8)])
 
 

@@ -164,7 +164,7 @@ class _Sweep:
     problems: int
     listener: Listener | None
     problems_done: int = 0
-    part_done: float = 0.0  # of the problem at hand
+    share_done: float = 0.0  # of the problem at hand
     scopes: list[str] = field(default_factory=list)  # in the trial store
 
     def rows(self, sessions: Sequence[Session], problems: Sequence[Problem]) -> Iterator[BenchRow]:
@@ -176,7 +176,7 @@ class _Sweep:
 
     def _report(self, name: str, activity: str) -> None:
         if self.listener:
-            self.listener(Progress(name, activity, self.problems_done + self.part_done, self.problems))
+            self.listener(Progress(name, activity, self.problems_done + self.share_done, self.problems))
 
     def _compile(self, session: Session, name: str, builds: Sequence[Build]) -> Outcomes:
         return session.compile_all(builds, partial(self._report, name, "compiling"))
@@ -200,7 +200,7 @@ class _Sweep:
                 yield unprepared_row(problem, scenario)
             else:
                 yield from map(with_rates, self._problem(session, problem.name, scenario, compiled))
-            self.problems_done, self.part_done = self.problems_done + 1, 0.0
+            self.problems_done, self.share_done = self.problems_done + 1, 0.0
 
     def _waves(self, session: Session, name: str, space: Space, compiled: Outcomes) -> Iterator[dict[Config, Build]]:
         """Compiles configurations a wave at a time, until enough of them have given distinct binaries."""
@@ -225,7 +225,7 @@ class _Sweep:
             if (wave := next_wave()) and (ahead := session.executor.ahead):
                 ahead.start(list(wave.values()), session.settings.timeout_s, math.inf)
             yield distinct
-            self.part_done = 1 - left / self.chosen.count
+            self.share_done = 1 - left / self.chosen.count
 
     def _problem(self, session: Session, name: str, scenario: Scenario, compiled: Outcomes) -> Iterator[BenchRow]:
         settings, space, start = session.settings, session.space(scenario), problem_fields(name, scenario)

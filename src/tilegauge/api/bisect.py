@@ -204,7 +204,7 @@ class _Search:
         return result.results[0]
 
     def write_reproducer(self, output: Path) -> None:
-        """Its B is the worse of the two sides around the change, which is the older one if the change is a gain."""
+        """The reproducer's B is the worse of the two sides around the change: after a gain, the older one."""
         warnings = self.summary.setdefault("warnings", [])
         if not self._found:
             warnings.append(f"nothing changes, so no reproducer was written to {output}")

@@ -24,8 +24,8 @@ def beside_peer(
     """Times the model in turns with its framework."""
     timing, peer = Timing(ours.executable, 0), Timing(theirs.executable, 0)
 
-    def turn(arm: Timing) -> Block:
-        return runner.measure(theirs if arm is peer else ours, cases, _PEER_TURN_NS, timeout_s)
+    def turn(side: Timing) -> Block:
+        return runner.measure(theirs if side is peer else ours, cases, _PEER_TURN_NS, timeout_s)
 
     def unfinished(active: Sequence[Timing]) -> Sequence[Timing]:
         if timing.failure or peer.failure:
@@ -44,8 +44,8 @@ def speed_on_local_task(runner: Runner, callee: Callee, cases: Sequence[Case], t
     own, threaded = Timing(callee.executable, 0), Timing(callee.executable, 0)
     with Runner(replace(runner.runtime, driver="local-task")) as other, hostlock.alone():
 
-        def turn(arm: Timing) -> Block:
-            return (runner if arm is own else other).measure(callee, cases, _DRIVER_TURN_NS, timeout_s)
+        def turn(side: Timing) -> Block:
+            return (runner if side is own else other).measure(callee, cases, _DRIVER_TURN_NS, timeout_s)
 
         take_turns([own, threaded], turn, until(0, STEADY_ROUNDS), runner.runtime.host_threads)
     return None if own.failure or threaded.failure or own.is_crowded else threaded.speed_against(own)

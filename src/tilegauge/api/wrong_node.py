@@ -194,14 +194,14 @@ class _Search:
         return first
 
     def _fault_in(self, run: _Run, pieces: Sequence[Piece], reference: Callee, case: Case) -> _Fault | None:
-        tolerance, answers, twins = self._scenario.tolerance, self._outputs(reference, case), None
+        tolerance, answers, reruns = self._scenario.tolerance, self._outputs(reference, case), None
         for at, piece in enumerate(pieces):
             output, answer = run.values[piece.output], answers[at]
             if not deviation(output, replace(tolerance, is_quantized=False).around(answer)).mismatch:
                 continue
-            if twins is None:
-                twins = [self._outputs(reference, twin) for twin in nudged_cases(case, tolerance.nudge, None)]
-            expected = tolerance.around(answer, [twin[at] for twin in twins], case)
+            if reruns is None:
+                reruns = [self._outputs(reference, rerun) for rerun in nudged_cases(case, tolerance.nudge, None)]
+            expected = tolerance.around(answer, [rerun[at] for rerun in reruns], case)
             if not expected.is_unstable and (mismatch := deviation(output, expected).mismatch):
                 return _Fault(
                     piece, mismatch, replace(run, values={**run.values, piece.output: answer}), output, expected

@@ -69,7 +69,7 @@ def _select(bundle: Bundle, family: str, query: Query, id_column: str) -> Dispat
 
 
 def select(bundle: Bundle, query: Query, id_column: str = "event_id") -> tuple[Dispatches, Dispatches]:
-    """Those timed on the device, and those timed on the host."""
+    """Returns the chosen dispatches that were timed on the device, and those timed on the host."""
     device, host = (
         _select(bundle, family, query, id_column) for family in ("dispatch_events", "host_execution_events")
     )

@@ -72,7 +72,7 @@ def _columns(fields: Mapping[str, Any]) -> Iterator[Array]:
 
 
 def tables_of(block: Block) -> list[tuple[Array, Fields]]:
-    """Returns those of a block's tables that have rows, with the positions of the rows."""
+    """Returns a block's tables that have rows, with the positions of the rows."""
     if isinstance(block, Interleaved):
         return [table for table in block.tables if len(table[0])]
     return tables_of(Interleaved([(np.arange(next(map(len, _columns(block)), 1)), block)]))

@@ -90,6 +90,6 @@ def few(names: Sequence[str], most: int = 3) -> str:
 
 
 def either(choices: Iterable[str]) -> str:
-    """Lists them as `a, b or c`."""
+    """Lists the choices as `a, b or c`."""
     *others, last = choices
     return f"{', '.join(others)} or {last}" if others else last

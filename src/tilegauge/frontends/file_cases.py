@@ -57,7 +57,7 @@ def cases_at_the_edges(imported: Imported, cases: Sequence[Case], usage: Usage, 
 
 
 def _open_axes(signature: Signature, cases: Sequence[Case]) -> list[Axis]:
-    """Returns those that a function declares open, or that differ between the cases."""
+    """Returns the axes that a function declares open, or that differ between the cases."""
     known, declared = [case.shapes for case in cases], [parse_type(type) for type in signature.arguments or ()]
     axes = (Axis(at, n, f"{at}:{n}") for at, shape in enumerate(known[0]) for n in range(len(shape)))
     marked = {(at, n) for at, type in enumerate(declared) if type for n, size in enumerate(type[0]) if size is None}

@@ -55,7 +55,7 @@ def is_source(path: Path) -> bool:
 
 
 def needs_import(path: Path) -> bool:
-    """Such a file is always a whole model, and its sizes may have names."""
+    """A file that needs an import is always a whole model, and its sizes may have names."""
     return path.suffix.lower() in IMPORTERS
 
 

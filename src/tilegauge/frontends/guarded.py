@@ -19,7 +19,7 @@ _LOWERING = ("--compile-to=input", "--iree-input-demote-f64-to-f32=false")
 
 
 def lowering_flags(flags: Sequence[str]) -> list[str]:
-    """Returns those of the user's flags that act only on the way to linalg."""
+    """Returns the user's flags that act only on the way to linalg."""
     return [flag for flag in flags if flag.startswith("--iree-torch-")]
 
 

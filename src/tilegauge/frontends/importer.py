@@ -73,7 +73,7 @@ class Importer(Protocol):
     def read_graph(self, path: Path) -> Graph: ...
 
     def slow_modules(self) -> Sequence[str]:
-        """Returns those that the process of `write_mlir` should load while the graph is being read."""
+        """Returns the modules that the process of `write_mlir` should load while the graph is being read."""
         ...
 
     def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:

@@ -65,7 +65,7 @@ def shapes_of(graph: Graph, dims: Mapping[str, int], file_name: str, like: Shape
 
 
 def open_axes(graph: Graph, cases: Sequence[Shapes], names: Collection[str]) -> list[Axis]:
-    """Returns those whose size differs between the cases, or has one of the names."""
+    """Returns the axes whose size differs between the cases, or has one of the names."""
     axes: list[Axis] = []
     values: dict[str, tuple[int, ...]] = {}
     for at, port in enumerate(graph.inputs):

@@ -192,7 +192,7 @@ def serve(
     write: Callable[[Model, Excerpt, Path], None],
     node_times: Callable[[Model, list[Array], int, int], Mapping[str, float]],
 ) -> None:
-    """Is the whole command line of a format's script for pieces: `MODEL JOB FILE`."""
+    """Serves the whole command line of a format's script for pieces: `MODEL JOB FILE`."""
     path, job, file = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
     shapes, *arguments = msgspec.json.decode(file.read_bytes())
     answer: Any = None

@@ -109,5 +109,5 @@ def nudged_cases(case: Case, share: float, usage: Usage | None) -> list[Case]:
         elif usage and usage.is_quantized and at not in usage.ranges and 8 <= dtype.bits <= NARROW_BITS:
             one, other = (np.asarray(rng.random(array.shape) < _NUDGED_INTEGERS, array.dtype) for _ in range(2))
             moved[at] = np.asarray(array ^ one), np.asarray(array ^ other)
-    twins = [tuple(moved[at][side] if at in moved else x for at, x in enumerate(case.inputs)) for side in (0, 1)]
-    return [replace(case, inputs=inputs) for inputs in twins] if moved else []
+    reruns = [tuple(moved[at][side] if at in moved else x for at, x in enumerate(case.inputs)) for side in (0, 1)]
+    return [replace(case, inputs=inputs) for inputs in reruns] if moved else []

@@ -86,7 +86,7 @@ def serve(
     describe: Callable[[Model], Description],
     write_module: Callable[[Model, Sequence[Sizes], Path], None],
 ) -> None:
-    """Is a script's whole command line: `MODEL describe OUTPUT`, or `MODEL import OUTPUT SHAPES`."""
+    """Serves a script's whole command line: `MODEL describe OUTPUT`, or `MODEL import OUTPUT SHAPES`."""
     path, job, output, *shapes = sys.argv[1:]
     with failing_in_one_line():
         if job == "describe":

@@ -159,7 +159,7 @@ def _fits(result: str, argument: str) -> bool:
 
 
 def choose_function(names: Sequence[str], wanted: str | None) -> str:
-    """Returns the function asked for; or the only one, not counting importers' asynchronous twins; or `main`."""
+    """Returns the function asked for; or the only one, not counting importers' asynchronous forms; or `main`."""
     plain = [name for name in names if name.removesuffix("$async") == name or name.removesuffix("$async") not in names]
     function = wanted or (plain[0] if len(plain) == 1 else "main")
     if function not in names:

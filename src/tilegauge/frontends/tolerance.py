@@ -30,7 +30,7 @@ _LEAST_TYPICAL = 0.01  # of the whole output's typical size, or of 1 if that is 
 _USUAL_INPUT, _MADE_UP_INPUT = 8, 300  # the size of what an activation takes, at most
 _TAIL = 1 / 8  # of the same: the tail of a softmax or a GELU is noisy for its size, which is no sign of chaos
 _TAIL_WIDENING = 2  # of a norm there and at the edges, where rounding inside a model counts for more than a nudge
-_TWIN_MARGIN = 3  # a right answer may be this many times as far off as the furthest twin
+_RERUN_MARGIN = 3  # a right answer may be this many times as far off as the furthest rerun
 _FEW_VALUES_MARGIN = 6  # more, for a band of one value
 _NOISE_MARGIN = 10  # the same in a band of small values, of which there may be only a few
 _MOST_WIDENING = 10
@@ -40,7 +40,7 @@ _NORM_IN_NUDGES = 20
 _LEAST_QUANTIZED_NORM = 2e-3  # half a step of eight bits
 _COARSE_NORM = 0.05  # holds too where the bounds of single elements are wider, as in bf16
 LOOSEST_NORM = 0.08  # a wider bound would pass values that are 10% off, and is no evidence
-# Where twins differ by more, not even a far larger error proves a fault.
+# Where reruns differ by more, not even a far larger error proves a fault.
 _WIDEST_SPREAD, _WIDEST_QUANTIZED_SPREAD = 0.1, 0.25
 
 
@@ -67,7 +67,7 @@ class Tolerance:
     # The bound from the lengths and accumulators of a function's reductions. None where they are not known.
     reduction_variance: float | None = None
     is_quantized: bool = False
-    is_exact: bool = False  # its inputs are such that no sum rounds, so twins have nothing to show
+    is_exact: bool = False  # its inputs are such that no sum rounds, so reruns have nothing to show
     norm: float = 0.0  # each band of an output also passes within this share of its norm
 
     def __post_init__(self) -> None:
@@ -80,26 +80,26 @@ class Tolerance:
 
     @property
     def nudge(self) -> float:
-        """The share by which to move the inputs of a twin: a little more than rounding would. 0 if none is needed."""
+        """The share by which to move the inputs of a rerun: a little more than rounding would. 0 if none is needed."""
         if self.is_given or self.is_exact:
             return 0.0
         roundoff = self.roundoff or F32.roundoff
         roundings = _UNCOUNTED_ROUNDINGS if roundoff <= F32.roundoff else 2
         return max(roundings * roundoff, _QUANTIZED_NUDGE if self.is_quantized else 0.0, self.norm / _NORM_IN_NUDGES)
 
-    def around(self, values: Array, twins: Sequence[Array] = (), case: Case | None = None) -> Expected:
+    def around(self, values: Array, reruns: Sequence[Array] = (), case: Case | None = None) -> Expected:
         """By default integers must be equal, and a float within a share of its own size plus its band's typical one.
 
-        `twins` are other right answers to the `case`, which have rounded in other ways.
+        `reruns` are other right answers to the `case`, which have rounded in other ways.
         """
         floats, roundoff = widened(values), dtype_of(values).roundoff
-        others, edge = [widened(twin) for twin in twins if twin.shape == values.shape], case and case.edge
+        others, edge = [widened(rerun) for rerun in reruns if rerun.shape == values.shape], case and case.edge
         is_finite, is_made_up = np.isfinite(floats), bool(case and case.only_checks)
         sizes = np.where(is_finite, np.abs(floats), 0)
         # Where one run loses a NaN that another keeps, or only one overflows, either is right.
         is_left_out = np.zeros(floats.shape, bool) | (is_finite & (edge == "nan"))
-        for twin in others:
-            is_left_out |= np.isfinite(twin) != is_finite
+        for rerun in others:
+            is_left_out |= np.isfinite(rerun) != is_finite
 
         if self.is_given:
             expected = Expected(values, (self.atol or 0) + (self.rtol or 0) * sizes)
@@ -107,7 +107,7 @@ class Tolerance:
             roundoff = roundoff and max(roundoff, self.roundoff)
             share = roundoff and max(self._share(roundoff), _EDGE_SHARE if edge else 0.0)
             with np.errstate(all="ignore"):
-                errors = [np.where(is_finite & ~is_left_out, np.abs(twin - floats), 0) for twin in others]
+                errors = [np.where(is_finite & ~is_left_out, np.abs(rerun - floats), 0) for rerun in others]
                 expected = _Bounds(self, share, roundoff, is_made_up, bool(edge)).around(
                     values, sizes, is_finite, errors
                 )
@@ -140,7 +140,7 @@ class _Bounds:
     is_made_up: bool  # its case only checks, and may have large values
     is_edge: bool
 
-    def around(self, values: Array, sizes: Array, is_finite: Array, twin_errors: Sequence[Array]) -> Expected:
+    def around(self, values: Array, sizes: Array, is_finite: Array, rerun_errors: Sequence[Array]) -> Expected:
         whole = rms(sizes[is_finite])
         unit, floor = min(whole, 1.0), self._floor(whole)
         least_typical = max(_LEAST_TYPICAL * unit, floor / _COARSE_NORM) if whole else 1.0
@@ -148,7 +148,7 @@ class _Bounds:
         allowed, bands, is_unstable = np.asarray(self.share * sizes), [], False
         for number in range(numbers.max(initial=0) + 1):
             inside = (numbers == number) & is_finite
-            own, errors = rms(sizes[inside]), [error[inside] for error in twin_errors]
+            own, errors = rms(sizes[inside]), [error[inside] for error in rerun_errors]
             typical = max(own, least_typical)
             if self.share:
                 # A band of small values may be what is left of large ones, so it gets as much as hides no fault.
@@ -158,13 +158,13 @@ class _Bounds:
             excess = max((float(np.nan_to_num(error / allowed[inside]).max(initial=0)) for error in errors), default=0)
             spread = max(map(rms, errors), default=0) / typical
             # A few values tell little of their own noise.
-            norm = spread * (_TWIN_MARGIN + _FEW_VALUES_MARGIN / max(1, int(inside.sum())) ** 2)
+            norm = spread * (_RERUN_MARGIN + _FEW_VALUES_MARGIN / max(1, int(inside.sum())) ** 2)
             is_loose = norm * typical > LOOSEST_NORM * max(typical, _TAIL * unit)
             band = self._band(spread, norm, excess, len(errors), is_loose)
             if self.is_edge or (typical < _TAIL * unit and norm > _COARSE_NORM):
                 band = replace(band, norm=_TAIL_WIDENING * band.norm)
             if not band.norm:
-                allowed[inside] *= max(1.0, _TWIN_MARGIN * excess)
+                allowed[inside] *= max(1.0, _RERUN_MARGIN * excess)
             bands.append(replace(band, least_typical=least_typical))
             is_unstable |= is_loose
         tolerance, band_numbers = allowed if self.share else 0.0, numbers if bands[1:] else 0
@@ -179,15 +179,15 @@ class _Bounds:
             return _NARROW_FLOOR_ROUNDINGS * self.roundoff * min(whole, 1)
         return _FLOOR_ROUNDINGS * self.roundoff * min(whole, _MADE_UP_INPUT if self.is_made_up else _USUAL_INPUT)
 
-    def _band(self, spread: float, norm: float, excess: float, twins: int, is_loose: bool) -> Band:
-        """The furthest twin is `excess` times an element's bound off, and `spread` in the norm, which allows `norm`."""
+    def _band(self, spread: float, norm: float, excess: float, reruns: int, is_loose: bool) -> Band:
+        """The furthest rerun is `excess` times an element's bound off, and `spread` in norm, which allows `norm`."""
         tolerance = self.tolerance
-        has_steps = _TWIN_MARGIN * excess > _MOST_WIDENING if self.share else spread > 0  # as a floor or an argmax has
+        has_steps = _RERUN_MARGIN * excess > _MOST_WIDENING if self.share else spread > 0  # as a floor or an argmax has
         if not (tolerance.is_quantized or tolerance.norm or has_steps):
             return Band(needed_norm=max(norm, _COARSE_NORM))
         if is_loose and spread > (_WIDEST_QUANTIZED_SPREAD if tolerance.is_quantized else _WIDEST_SPREAD):
             return Band(math.inf)
         if tolerance.is_quantized:
-            is_measured = spread > 0 or twins > 1
+            is_measured = spread > 0 or reruns > 1
             return Band(max(norm, tolerance.norm, _LEAST_QUANTIZED_NORM) if is_measured else LOOSEST_NORM)
         return Band(max(norm, tolerance.norm))

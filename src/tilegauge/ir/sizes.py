@@ -200,8 +200,8 @@ def known_lt(left: Size, right: Size) -> bool:
     return is_never_negative(right - left - 1)
 
 
-def known_multiple(size: Size, part: Size) -> bool:
-    return _exact_quotient(size, part) is not None
+def known_multiple(size: Size, divisor: Size) -> bool:
+    return _exact_quotient(size, divisor) is not None
 
 
 def is_never_negative(size: Size, floor: int = 0) -> bool:
@@ -325,14 +325,14 @@ def truncated_div(dividend: Size, divisor: Size) -> Size:
 
 
 @overload
-def ceil_div(size: int, part: int) -> int: ...
+def ceil_div(size: int, divisor: int) -> int: ...
 @overload
-def ceil_div(size: Size, part: Size) -> Size: ...
-def ceil_div(size: Size, part: Size) -> Size:
-    """The part must be positive."""
-    if (quotient := _exact_quotient(size, part)) is not None:
+def ceil_div(size: Size, divisor: Size) -> Size: ...
+def ceil_div(size: Size, divisor: Size) -> Size:
+    """The divisor must be positive."""
+    if (quotient := _exact_quotient(size, divisor)) is not None:
         return quotient
-    return truncated_div(size + part - 1, part) if is_never_negative(size) else (size + part - 1) // part
+    return truncated_div(size + divisor - 1, divisor) if is_never_negative(size) else (size + divisor - 1) // divisor
 
 
 def round_up(size: S, multiple: int) -> S:
@@ -491,7 +491,7 @@ class Demands:
         return self._resolved[size]
 
     def known_le(self, left: Size, right: Size) -> bool:
-        """Is a proof that may also rest on the equalities, and on one of the other demands."""
+        """Looks for a proof, which may also rest on the equalities, and on one of the other demands."""
         if known_le(left, right) or is_never_negative(gap := self.resolved(right - left)):
             return True
         gaps = (self.resolved(demand.right - demand.left) for demand in self.recorded if demand.relation == "<=")

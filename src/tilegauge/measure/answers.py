@@ -50,14 +50,19 @@ class Answers:
         return [case for case in kept if not (case.edge and self.peer_reason)]
 
     def adding(
-        self, source: str, scenario: Scenario, cases: Sequence[Case], outputs: CaseOutputs, twins: Sequence[CaseOutputs]
+        self,
+        source: str,
+        scenario: Scenario,
+        cases: Sequence[Case],
+        outputs: CaseOutputs,
+        reruns: Sequence[CaseOutputs],
     ) -> Answers:
-        """Takes a reference's outputs as answers. The first reference sets the bounds, from each case's `twins`."""
+        """Takes a reference's outputs as answers. The first reference sets the bounds, from each case's `reruns`."""
         if first := next(iter(self.by_source.values()), None):
             pairs = (zip(known, values, strict=True) for known, values in zip(first, outputs, strict=True))
             answers = [[_with_bounds_of(one, values) for one, values in pair] for pair in pairs]
         else:
-            answers = [_bounded(scenario, *run) for run in zip(cases, outputs, twins, strict=True)]
+            answers = [_bounded(scenario, *run) for run in zip(cases, outputs, reruns, strict=True)]
             if scenario.tolerance.is_quantized and not scenario.tolerance.is_given:
                 answers = _no_tighter_than_timed(cases, answers)
         return replace(self, by_source={**self.by_source, source: answers})
@@ -180,7 +185,7 @@ def _why_no_evidence(answers: Sequence[Array], must_vary: bool, is_random: bool)
 def _no_tighter_than_timed(cases: Sequence[Case], answers: Sequence[Sequence[Expected]]) -> list[list[Expected]]:
     """Gives a quantized model's other cases at least the bounds of its timed ones.
 
-    On inputs that saturate, or on a few values, no twin may happen to round another way, though a right build does.
+    On inputs that saturate, or on a few values, no rerun may happen to round another way, though a right build does.
     """
     timed = [own for case, own in zip(cases, answers, strict=True) if not case.only_checks]
     widest = [max(one.bands[0].norm for one in output) for output in zip(*timed, strict=False)]
@@ -200,7 +205,10 @@ def _with_bounds_of(expected: Expected, values: Array) -> Expected:
     return replace(expected, values=values if is_alike else values.view(expected.values.dtype))
 
 
-def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], twins: CaseOutputs) -> list[Expected]:
-    """Sets bounds around a reference's outputs on one case, from the outputs of its twins."""
-    values, twins = _with_declared_signs(scenario, outputs), [_with_declared_signs(scenario, twin) for twin in twins]
-    return [scenario.tolerance.around(x, [twin[at] for twin in twins], case) for at, x in enumerate(values)]
+def _bounded(scenario: Scenario, case: Case, outputs: Sequence[Array], reruns: CaseOutputs) -> list[Expected]:
+    """Sets bounds around a reference's outputs on one case, from the outputs of its reruns."""
+    values, reruns = (
+        _with_declared_signs(scenario, outputs),
+        [_with_declared_signs(scenario, rerun) for rerun in reruns],
+    )
+    return [scenario.tolerance.around(x, [rerun[at] for rerun in reruns], case) for at, x in enumerate(values)]

@@ -111,7 +111,7 @@ class Checker:
 
     @property
     def calls(self) -> list[Case]:
-        """Those cases, and then the later calls of their sequences."""
+        """The cases that are kept, and then the later calls of their sequences."""
         return self.answers.kept(self._all_calls)
 
     @property
@@ -194,19 +194,19 @@ class Checker:
     def add_reference(
         self, source: str, runner: Runner, callee: Callee, run: Run, others: Sequence[Callee] = ()
     ) -> None:
-        """Takes a run's outputs as answers. The first reference is called again, for the twins that set the bounds.
+        """Takes a run's outputs as answers. The first reference is called again, for the reruns that set the bounds.
 
         `others` are just as right, and round in other places.
         """
-        twins: dict[Case, list[Sequence[Array]]] = {call: [] for call in self.calls}
+        reruns: dict[Case, list[Sequence[Array]]] = {call: [] for call in self.calls}
         for calls in self._sequences() if self._scenario.tolerance.nudge and not self.answers.by_source else ():
             plays = [*((callee, nudged) for nudged in self._nudged(calls)), *((other, calls) for other in others)]
-            for twin, own in plays:
+            for reference, own in plays:
                 with suppress(WorkerLost):
-                    for call, called in zip(calls, self._play(runner, twin, own, self._timeout_s), strict=True):
-                        twins[call].append(called.outputs)
-        outputs = [run[call].outputs for call in twins]
-        self.answers = self.answers.adding(source, self._scenario, list(twins), outputs, list(twins.values()))
+                    for call, called in zip(calls, self._play(runner, reference, own, self._timeout_s), strict=True):
+                        reruns[call].append(called.outputs)
+        outputs = [run[call].outputs for call in reruns]
+        self.answers = self.answers.adding(source, self._scenario, list(reruns), outputs, list(reruns.values()))
 
     def ask_build(self, source: str, runner: Runner, callee: Callee) -> None:
         """Takes a stock build's outputs as answers, unless it fails."""
@@ -214,7 +214,7 @@ class Checker:
             self.add_reference(source, runner, callee, self.run(runner, callee, self._timeout_s))
 
     def _nudged(self, calls: Sequence[Case]) -> list[list[Case]]:
-        """Returns the sequence's twins, whose inputs are moved a little."""
+        """Returns the sequence for each rerun, with inputs that are moved a little."""
         nudged = {call: nudged_cases(call, self._scenario.tolerance.nudge, self._scenario.usage) for call in calls}
         count = max(map(len, nudged.values()))
         return [[own[at] if at < len(own) else call for call, own in nudged.items()] for at in range(count)]

@@ -116,7 +116,7 @@ def describe_mismatch(outputs: Sequence[Array], expected: Sequence[Expected]) ->
 
 
 def deviations(outputs: Sequence[Array], expected: Sequence[Expected]) -> list[Deviation]:
-    """Returns one for each output, whose mismatch then says which output it is."""
+    """Returns a deviation for each output, whose mismatch then says which output it is."""
     if len(outputs) != len(expected):
         return [Deviation(math.inf, 0, mismatch=f"{len(outputs)} outputs, where {len(expected)} were expected")]
     found = list(map(deviation, outputs, expected))

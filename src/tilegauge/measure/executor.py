@@ -109,7 +109,7 @@ class ClusterExecutor:
         return {"machine": self.name}
 
     def run_task(self, action: Callable[[WorkerState], Any], files: Sequence[Path]) -> Any:
-        """Runs it with the device to itself. It is redone whole if the worker dies, so no race is ever split."""
+        """Runs the action with the device to itself. It is redone whole if the worker dies, so no race is split."""
         for _ in range(_MOST_DEATHS):
             self._find_worker()
             (task,) = self.cluster.finished([self.cluster.submit(action, DEVICE, files, self.worker)])

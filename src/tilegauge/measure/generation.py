@@ -57,7 +57,7 @@ def time_generation(
             steps_gbps.append(rate["gbps"])
         generation["decoding"].append(rate)
     if memory_gbps and scenario.usage:
-        # No step beats the memory, so a faster one shows that the probe met a slow spell.
+        # No step beats the memory, so a faster one shows that the measurement of the roof met a slow spell.
         generation["memory_gbps"] = roof = max([memory_gbps, *steps_gbps])
         for rate, gbps in zip(generation["decoding"], steps_gbps, strict=True):
             rate["bandwidth_percent"] = round(100 * gbps / roof, 1)

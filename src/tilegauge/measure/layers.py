@@ -48,7 +48,7 @@ Call: TypeAlias = Callable[[Callee, Case], Sequence[Array]]  # raises WorkerLost
 _MOST_PROBES = 2
 _HALF_RANGE = 127  # steps on either side of zero, where floats are rounded to bytes
 _FLOAT_MARGIN = 1.5  # times what shaking the rounded tensors moves floats by, at most and in the norm
-_FLOAT_WIDENING = 10  # of a model's usual bound, since a layer has no twins to measure its own rounding by
+_FLOAT_WIDENING = 10  # of a model's usual bound, since a layer has no reruns to measure its own rounding by
 _MOST_DIFFERING = 0.4  # of the values that are not clipped; another rule for ties changes up to a quarter
 
 
@@ -102,7 +102,7 @@ class LayerCheck:
 
     @cached_property
     def _cut_model(self) -> _CutModel | str | None:
-        """Is None where there are no layers to check, and says why if they cannot be."""
+        """The model that is cut; None where there are no layers to check, or the reason why they cannot be."""
         scenario, framework = self._scenario, self._scenario.framework
         if not scenario.may_have_layers or scenario.tolerance.is_given:
             return None
@@ -168,7 +168,7 @@ def _centred(graph: QuantizedGraph, tensor: str, values: Tensors, dtypes: Mappin
 
 
 def _norms(output: Array, expected: Expected) -> tuple[float, float, float]:
-    """Returns those of a layer's error, of the most that is allowed, and of its answer."""
+    """Returns the norms of a layer's error, of the most that is allowed, and of its answer."""
     is_finite = np.isfinite(expected.values)
     answer, allowed = expected.values[is_finite], np.broadcast_to(expected.tolerance, is_finite.shape)[is_finite]
     size, share = norm(answer), expected.bands[0].needed_norm

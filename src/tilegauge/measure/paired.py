@@ -27,7 +27,7 @@ _FAST_END = 0.1
 
 
 @dataclass(eq=False)
-class Arm(Turns):
+class TimedSide(Turns):
     runtime: Runtime
     callee: Callee
     cases: Sequence[Case]
@@ -47,7 +47,7 @@ class Terms:
     watch_memory: bool
 
 
-def compare_in_turns(a: Arm, b: Arm, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
+def compare_in_turns(a: TimedSide, b: TimedSide, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
     """Returns B's change from A, or None if one failed. The budget gives way to the rounds that an interval needs."""
     spent_s, sittings = 0.0, 0
     while True:
@@ -62,18 +62,18 @@ def compare_in_turns(a: Arm, b: Arm, terms: Terms, on_progress: Callable[[float]
             return change
 
 
-def _sitting(pair: Sequence[Arm], terms: Terms, left_s: float) -> float:
+def _sitting(pair: Sequence[TimedSide], terms: Terms, left_s: float) -> float:
     """Returns the seconds that it took, not counting the wait for the host."""
     with hostlock.alone(), ExitStack() as stack:
         wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
         started = time.monotonic()
-        runners = {arm: stack.enter_context(Runner(arm.runtime)) for arm in pair}
+        runners = {side: stack.enter_context(Runner(side.runtime)) for side in pair}
 
-        def turn(arm: Arm) -> Block:
-            return runners[arm].measure(arm.callee, arm.cases, TURN_NS, terms.timeout_s)
+        def turn(side: TimedSide) -> Block:
+            return runners[side].measure(side.callee, side.cases, TURN_NS, terms.timeout_s)
 
-        def watch_memory(arm: Arm) -> None:
-            arm.memory.append(runners[arm].memory(arm.callee, arm.cases, terms.timeout_s))
+        def watch_memory(side: TimedSide) -> None:
+            side.memory.append(runners[side].memory(side.callee, side.cases, terms.timeout_s))
 
         _for_each(pair, turn)  # it loads the module, and is not counted
         start_s = time.monotonic() - started
@@ -81,7 +81,7 @@ def _sitting(pair: Sequence[Arm], terms: Terms, left_s: float) -> float:
         first = len(pair[0].blocks)
         fewest = first + math.ceil(fewest_for(terms.risk) / _FEWEST_SITTINGS)
 
-        def both_go_on(active: Sequence[Arm]) -> Sequence[Arm]:
+        def both_go_on(active: Sequence[TimedSide]) -> Sequence[TimedSide]:
             is_early = len(active[0].blocks) < fewest or time.monotonic() < end
             return active if is_early and len(active) == len(pair) else []
 
@@ -91,10 +91,10 @@ def _sitting(pair: Sequence[Arm], terms: Terms, left_s: float) -> float:
         return time.monotonic() - started
 
 
-def _for_each(arms: Sequence[Arm], action: Callable[[Arm], object]) -> None:
-    for arm in arms:
+def _for_each(sides: Sequence[TimedSide], action: Callable[[TimedSide], object]) -> None:
+    for side in sides:
         try:
-            if not arm.failure:
-                action(arm)
+            if not side.failure:
+                action(side)
         except WorkerLost as lost:
-            arm.failure = lost.failure
+            side.failure = lost.failure

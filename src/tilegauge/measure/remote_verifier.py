@@ -49,7 +49,7 @@ def _race(verifier: Verifier, timings: Sequence[Timing], *arguments: Any) -> Seq
 
 
 class RemoteVerifier(Verifier):
-    """It has no runner: each method that needs one is a task. With its answers, another worker can take over."""
+    """A verifier whose methods that need a runner are tasks. With its answers, another worker can take over."""
 
     def __init__(
         self,

@@ -127,7 +127,7 @@ def set_clock(now: float) -> None:
 
 
 def model_is_timed(turns: Turns) -> bool:
-    """Whether its median is steady, or it has had enough time. The slower a call, the fewer are asked for."""
+    """Whether a model's median is steady, or it has had enough time. The slower a call, the fewer are asked for."""
     spent_s, calls = turns.spent_ns / 1e9, len(turns.samples_ns)
     has_had_enough = any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS)
     return has_had_enough or (spent_s > 0.4 and turns.steady)
@@ -152,38 +152,38 @@ def _reference_ns(pool: ThreadPoolExecutor, results: Sequence[Array]) -> int:
 
 
 def take_turns(
-    arms: Sequence[T],
+    entrants: Sequence[T],
     turn: Callable[[T], Block],
     criterion: Callable[[Sequence[T]], Sequence[T]],
     threads: int = 0,
     with_reference: bool = False,
     most_rounds: float = MOST_ROUNDS,
 ) -> None:
-    """Gives each arm a turn in every round, until `criterion` leaves none. One whose turn fails drops out.
+    """Gives each entrant a turn in every round, until `criterion` leaves none. One whose turn fails drops out.
 
     The order changes from round to round, so that none always follows the same neighbour. `threads` are those that
-    the arms need of this machine. `with_reference` times the reference workload on them after each round. The caller
+    they need of this machine. `with_reference` times the reference workload on them after each round. The caller
     holds `hostlock.alone()`.
     """
     shuffler = random.Random(0)
-    active = [arm for arm in arms if not arm.failure]
+    active = [entrant for entrant in entrants if not entrant.failure]
     results = [np.ones(_REFERENCE_SHAPE, np.float32) for _ in range(threads if with_reference else 0)]
-    earlier = [len(arm.blocks) for arm in arms]
+    earlier = [len(entrant.blocks) for entrant in entrants]
     with watching_load(threads) as load, ThreadPoolExecutor(len(results) or 1) as pool:
         while active:
-            for arm in shuffler.sample(active, len(active)):
+            for entrant in shuffler.sample(active, len(active)):
                 try:
-                    arm.blocks.append(turn(arm))
+                    entrant.blocks.append(turn(entrant))
                 except WorkerLost as lost:
-                    arm.failure = lost.failure
-            active = [arm for arm in active if not arm.failure]
+                    entrant.failure = lost.failure
+            active = [entrant for entrant in active if not entrant.failure]
             if results:
                 time_ns = _reference_ns(pool, results)
-                for arm in active:
-                    arm.reference_ns.append(time_ns)
+                for entrant in active:
+                    entrant.reference_ns.append(time_ns)
             active = list(criterion(active)) if active and len(active[0].blocks) < most_rounds else []
-    for arm, count in zip(arms, earlier, strict=True):
-        arm.crowded_turns += len(arm.blocks) - count if load.is_crowded else 0
+    for entrant, count in zip(entrants, earlier, strict=True):
+        entrant.crowded_turns += len(entrant.blocks) - count if load.is_crowded else 0
 
 
 def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:

@@ -139,7 +139,7 @@ class Verifier:
         return self.answers.peer_reason
 
     def judge(self, build: Build, compiled: Binary | Failure, timeout_s: float, is_default: bool = False) -> Verdict:
-        """Runs it on every case. The default build's outputs become answers for the builds that come after it."""
+        """Runs the build on every case. The default build's outputs become answers for the builds after it."""
         if is_default and not self._checker.sources:
             self._ask_plain_build(build, compiled, timeout_s)
         if isinstance(compiled, Failure):
@@ -285,7 +285,7 @@ class Verifier:
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:
-        """Returns an empty one, for `race` to fill in."""
+        """Returns an empty timing, for `race` to fill in."""
         assert verdict.binary
         return Timing(verdict.binary, verdict.call_ns)
 
@@ -321,7 +321,7 @@ class Verifier:
     def race(
         self, timings: Sequence[Timing], criterion: StopCriterion, timeout_s: float, with_reference: bool = False
     ) -> None:
-        """Times them in turns. `with_reference` also times the reference workload between rounds."""
+        """Times the executables in turns. `with_reference` also times the reference workload between rounds."""
         executables = {timing: timing.executable for timing in timings}
         for timing in timings:
             if isinstance(timing.executable, Peer) and self._peer:

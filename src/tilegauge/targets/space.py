@@ -15,16 +15,16 @@ class Config(Hashable, Protocol):
 
     @property
     def layout(self) -> str:
-        """What it has in common with the configurations that differ from it only in sizes."""
+        """What a configuration has in common with those that differ from it only in sizes."""
 
     def knobs(self) -> Knobs: ...
 
     def with_sizes(self, text: str) -> "Config":
-        """Returns it with the sizes that a configuration's name holds, or as it is if that has none of its kind."""
+        """Returns the configuration with the sizes that a name holds, or as it is if that has none of its kind."""
 
 
 class Choices(Protocol):
-    """The configurations of a whole problem, or of one part of a model."""
+    """The configurations of a whole problem, or of one rule of a model."""
 
     def seeds(self) -> Sequence[Any]:
         """Returns configurations derived from the machine, the most promising first."""

@@ -14,7 +14,7 @@ class Rating:
 
 
 class Ratings:
-    """Those in a race that were rated before show how far the machine has drifted, and the rest are set by them."""
+    """Builds' times. Those rated in earlier races show how far the machine has drifted, and so set the rest."""
 
     def __init__(self) -> None:
         self.of: dict[Config, Rating] = {}

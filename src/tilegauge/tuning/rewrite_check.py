@@ -112,7 +112,7 @@ class RewriteCheck:
         return _faults(self.verdicts(plan))
 
     def faults_in(self, spec: bytes) -> dict[str, str]:
-        """Does the same for the rewrites in a delivered folder's spec, as they are written there."""
+        """Returns the faults of the rewrites in a delivered folder's spec, as they are written there."""
         rules = [rule for rule, choices in self._rewrites.items() if replaces(spec, rule, choices.match)]
         if not rules:
             return {}
@@ -161,7 +161,7 @@ class RewriteCheck:
             return _for_kernel(match, precision, scenario, cases)
 
     def _by_stock(self, rule: str, precision: str, compiled: Outcomes) -> Scenario | None:
-        """Does the same with the match's stock build, which `compiled` holds."""
+        """Returns the match's scenario with the answers of its stock build, which `compiled` holds."""
         match, build = self._rewrites[rule].match, self._alone(rule, None)
         scenario = exact_scenario(match, precision, is_reference=True)
         verifier = self._session.executor.verifier(scenario)

@@ -126,7 +126,7 @@ class Search:
             self.ratings.of[config] = Rating(trial.rated_ns, trial.rounds)
 
     def trials(self) -> list[Trial]:
-        """Returns them in the order that they were tried. Identical binaries count once."""
+        """Returns the trials in the order that they were tried. Identical binaries count once."""
         return [trial.as_row() for trial in self.tried.values() if trial.status != _DUPLICATE.status]
 
     def admit(

@@ -21,7 +21,7 @@ class Strategy:
         return min(_WAVE_PER_JOB * self._search.jobs, _LARGEST_WAVE)
 
     def is_repairing(self) -> bool:
-        """Says whether it is looking for what made a build fail, when waves without a gain are to be expected."""
+        """Says whether the strategy looks for what made a build fail, when waves may well bring no gain."""
         return False
 
     def starts_near_the_best(self) -> bool:
@@ -38,7 +38,7 @@ class Strategy:
         return nearby.propose(self._search.space, times_ns, {*self._search.tried, *self._search.pending}, count)
 
     def observe(self, configs: Sequence[Config], deadline: float) -> None:
-        """Learns from those that have just been tried."""
+        """Learns from the configurations that have just been tried."""
 
     def leader(self) -> Config | None:
         """Returns what the strategy would deliver now."""

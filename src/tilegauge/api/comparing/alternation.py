@@ -40,7 +40,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
 from tilegauge.measure.calls import CallFailed, Checker
 from tilegauge.measure.change import RISK, Change, in_turns, regressed, typical_times, verdict
-from tilegauge.measure.paired import Arm, Terms, compare_in_turns, fast_ends_ns
+from tilegauge.measure.paired import Terms, TimedSide, compare_in_turns, fast_ends_ns
 from tilegauge.measure.rows import case_rows
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.timing import KEPT_SAMPLES, Turns
@@ -80,9 +80,9 @@ class Alternation:
         """Opened at its first use, since two compiled modules need no compiler."""
         return self._stack.enter_context(open_session(self._settings, runs=False))
 
-    def _report(self, name: str, activity: str, part: float = 0.0) -> None:
+    def _report(self, name: str, activity: str, share: float = 0.0) -> None:
         if self._listener:
-            self._listener(Progress(name, activity, len(self._rows) + part, self._total))
+            self._listener(Progress(name, activity, len(self._rows) + share, self._total))
 
     def of_problems(self, problems: Problems) -> Result[CompareRow]:
         gathered = gather(problems, self._options.get("filter"), self._settings, runs=True)
@@ -262,7 +262,7 @@ class Alternation:
             entry.check = checker.check(run) if checker.sources else ALONE
             if entry.check.status == "wrong":
                 return
-            entry.arm = Arm(runner.runtime, callee, cases)
+            entry.timing = TimedSide(runner.runtime, callee, cases)
             if side.letter == "a" and not entry.checker and (scenario.pace.has_second_reference or not checker.sources):
                 checker.add_reference("A", runner, callee, run)
                 entry.checker, entry.is_reference = checker, True
@@ -280,12 +280,14 @@ class Alternation:
         if "compile_ns" in self._limits and (a.build or b.build):
             time_compiles(self._session, (a, b), partial(self._report, b.name, "timing the compiler"))
         change = None
-        if a.arm and b.arm:
+        if a.timing and b.timing:
             terms = Terms(self._threshold, RISK / self._total, self._budget_s, self._settings.timeout_s, whole_model)
-            change = compare_in_turns(a.arm, b.arm, terms, lambda part: self._report(b.name, "timing", 0.9 * part))
-        if not (change and a.arm and b.arm):
+            change = compare_in_turns(
+                a.timing, b.timing, terms, lambda share: self._report(b.name, "timing", 0.9 * share)
+            )
+        if not (change and a.timing and b.timing):
             row = compared_row(a.row(), b.row(), None, self._threshold)
-            if checker and a.arm and a.build and b.build and b.check.status == "wrong":
+            if checker and a.timing and a.build and b.build and b.check.status == "wrong":
                 self._report(b.name, "looking for the wrong dispatch", 0.5)
                 if wrong := first_wrong_dispatch(self._session, a, b, checker.calls[b.check.case]):
                     row["first_wrong_dispatch"], row["uncompared_dispatches"] = wrong
@@ -293,15 +295,15 @@ class Alternation:
 
         self._changes.append(change)
         rows = self._side_rows(a, b, change, whole_model)
-        rows = [{**side, **times} for side, times in zip(rows, _times(a.arm, b.arm), strict=True)]
+        rows = [{**side, **times} for side, times in zip(rows, _times(a.timing, b.timing), strict=True)]
         row = compared_row(rows[0], rows[1], change, self._threshold)
-        if cases := case_rows(b.arm):
-            base_cases, changes = case_rows(a.arm), []
-            for before, after, own_a, own_b in zip(base_cases, cases, a.arm.by_case, b.arm.by_case, strict=True):
+        if cases := case_rows(b.timing):
+            base_cases, changes = case_rows(a.timing), []
+            for before, after, own_a, own_b in zip(base_cases, cases, a.timing.by_case, b.timing.by_case, strict=True):
                 before["median_ns"], after["median_ns"] = typical_times(fast_ends_ns(own_a), fast_ends_ns(own_b))
                 changes.append(in_turns(fast_ends_ns(own_a), fast_ends_ns(own_b), RISK / len(cases)))
             add_cases(row, base_cases, cases, changes, self._threshold)
-        return row | {"rounds": len(b.arm.blocks), "crowded": b.arm.is_crowded}
+        return row | {"rounds": len(b.timing.blocks), "crowded": b.timing.is_crowded}
 
     def _side_rows(self, a: Entry, b: Entry, change: Change, whole_model: bool) -> list[SideRow]:
         """A model always gets its kernels. Any other row gets them where there is a change to explain."""
@@ -315,13 +317,13 @@ class Alternation:
 
     def _built_alone(self, entry: Entry) -> Entry:
         """Builds that share a module keep no IR, and their kernels have other names."""
-        assert entry.build and entry.arm and entry.scenario and entry.binary
+        assert entry.build and entry.timing and entry.scenario and entry.binary
         if entry.binary.phases:
             return entry
         (binary,) = entry.side.compile(self._session, [replace(entry.build, alone=True)], lambda: None)
         if isinstance(binary, Failure):
             return entry
-        return replace(entry, binary=binary, arm=replace(entry.arm, callee=entry.scenario.callee(binary)))
+        return replace(entry, binary=binary, timing=replace(entry.timing, callee=entry.scenario.callee(binary)))
 
 
 def _share_verdict(a: Entry, b: Entry) -> None:

@@ -11,7 +11,7 @@ from tilegauge.compiler.build import Binary
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.measure.kernel_facts import kernels_of, unrecorded_kernels
 from tilegauge.measure.matching import match_by_source
-from tilegauge.measure.paired import Arm
+from tilegauge.measure.paired import TimedSide
 from tilegauge.measure.rows import with_pools
 from tilegauge.records.schema import DispatchRow, MemoryFields, SideRow
 from tilegauge.runtime.recording import Recording, calls_to_record
@@ -24,42 +24,42 @@ _MOST_HOT_LOOPS = 20  # reading one takes some hundredths of a second
 
 def explained_rows(a: Entry, b: Entry, timeout_s: float) -> list[SideRow]:
     """Returns each side's row with its kernels, and with its memory if that was watched."""
-    assert a.arm and b.arm
-    rows = list(map(_with_kernels, (a, b), _recordings((a.arm, b.arm), timeout_s)))
+    assert a.timing and b.timing
+    rows = list(map(_with_kernels, (a, b), _recordings((a.timing, b.timing), timeout_s)))
     kernels_a, kernels_b = (row.get("kernels", []) for row in rows)
     groups = [group for group in match_by_source(kernels_a, kernels_b) if group.a and group.b]
     groups.sort(key=lambda group: -max(kernel.get("share", 0) for kernel in (*group.a, *group.b)))
     pairs = [group.counterparts() for group in groups[:_MOST_HOT_LOOPS]]
-    _add_hot_loops([before for before, _ in pairs], a.arm)
-    _add_hot_loops([after for _, after in pairs], b.arm)
+    _add_hot_loops([before for before, _ in pairs], a.timing)
+    _add_hot_loops([after for _, after in pairs], b.timing)
     return rows
 
 
-def _recordings(arms: Sequence[Arm], timeout_s: float) -> list[Recording]:
+def _recordings(timings: Sequence[TimedSide], timeout_s: float) -> list[Recording]:
     """Records the sides in turns. Interference only adds time, so each one's quickest recording counts."""
 
-    def recorded(arm: Arm) -> Recording:
+    def recorded(timing: TimedSide) -> Recording:
         try:
-            with Runner(arm.runtime) as runner:
-                return runner.profile(arm.callee, arm.cases, calls_to_record(arm.median_ns), timeout_s)
+            with Runner(timing.runtime) as runner:
+                return runner.profile(timing.callee, timing.cases, calls_to_record(timing.median_ns), timeout_s)
         except TilegaugeError as error:  # the times hold without their explanation
             return Recording(reason=str(error))
 
     def total_ns(recording: Recording) -> float:
         return sum(dispatch.total_ns for dispatch in recording.dispatches) or math.inf
 
-    rounds = _RECORDINGS if max(arm.median_ns for arm in arms) < _SLOW_CALL_NS else 1
-    by_round = [list(map(recorded, arms)) for _ in range(rounds)]
+    rounds = _RECORDINGS if max(timing.median_ns for timing in timings) < _SLOW_CALL_NS else 1
+    by_round = [list(map(recorded, timings)) for _ in range(rounds)]
     return [min(own, key=total_ns) for own in zip(*by_round, strict=True)]
 
 
 def _with_kernels(entry: Entry, recording: Recording) -> SideRow:
-    assert entry.arm and entry.scenario
+    assert entry.timing and entry.scenario
     kernels = kernels_of(recording.dispatches, entry.binary, entry.scenario)
     row = entry.row()
     row["kernels"] = kernels or unrecorded_kernels(entry.binary, entry.scenario)
     row["kernels_reason"] = recording.reason
-    if readings := entry.arm.memory:
+    if readings := entry.timing.memory:
         memory: MemoryFields = {
             "peak_rss_bytes": min(filter(None, (one.get("peak_rss_bytes") for one in readings)), default=None),
             "device_peak_bytes": min(filter(None, (one.get("device_peak_bytes") for one in readings)), default=None),
@@ -68,10 +68,10 @@ def _with_kernels(entry: Entry, recording: Recording) -> SideRow:
     return row
 
 
-def _add_hot_loops(kernels: Sequence[DispatchRow], arm: Arm) -> None:
-    assert isinstance(arm.callee.executable, Binary)
+def _add_hot_loops(kernels: Sequence[DispatchRow], timing: TimedSide) -> None:
+    assert isinstance(timing.callee.executable, Binary)
     with suppress(TilegaugeError):
-        codes = read_code(arm.callee.executable.path) if kernels else {}
+        codes = read_code(timing.callee.executable.path) if kernels else {}
         for kernel in kernels:
             if (code := codes.get(kernel["name"])) and code.instructions:
                 kernel["hot_loop"] = hot_loop(code)

@@ -59,7 +59,7 @@ class Selection:
     slices: Sequence[_Size] = ()
 
     def may_take(self, operation: Operation) -> bool:
-        """Is false where every pattern names another kind, shape or type, which saves working out the tiles."""
+        """Returns False where every pattern names another kind, shape or type, which saves working out the tiles."""
 
         def rules_out(part: str) -> bool:
             head = part.partition("_tile_")[0]
@@ -186,8 +186,8 @@ def _old_tiles(gpu: Gpu, program: Program, operation: Operation) -> Iterator[Dis
     triton = space.triton.kernels.get("") if space.triton else None  # it takes no tensor of 2^31 elements
     for m, n, k, stages in _TILES[problem.dtype]:
         # A warp took half of each side, up to 64 elements.
-        parts = [min(64, side // 2) if family.instruction else min(8, side // 16) for side in (m, n)]
-        config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=parts[0], part_n=parts[1])
+        subtile = [min(64, side // 2) if family.instruction else min(8, side // 16) for side in (m, n)]
+        config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=subtile[0], part_n=subtile[1])
         config = replace(config, slices=operation.slices)
         classes = ("tensorcore", "mmasync") if family.instruction else ("simt", "ffma")
         build: Build | str

@@ -18,14 +18,14 @@ _CONFIGS = 5
 _SIDE, _SOFTWARE_SIDE = 2048, 128
 _DTYPES = {"gflops": "f32", "half_gflops": "f16", "integer_gops": "i8"}
 _STREAMED_COLUMNS = 4096
-_CACHES_IN_MEMORY_PROBE = 4
+_CACHES_FOR_MEMORY_ROOF = 4
 
 
 def gpu_roofs(settings: Settings, gpu: Gpu, narrow: Collection[str]) -> Roofs | None:
     """`narrow` names the roofs for 16-bit floats and bytes that are wanted too. The trial store keeps each roof."""
     side = _SOFTWARE_SIDE if gpu.is_software else _SIDE
     problems = {name: Matmul(m=side, n=side, k=side, dtype=_DTYPES[name]) for name in ("gflops", *narrow)}
-    for name, caches in (("cache_gbps", 1 / 2), ("memory_gbps", _CACHES_IN_MEMORY_PROBE)):
+    for name, caches in (("cache_gbps", 1 / 2), ("memory_gbps", _CACHES_FOR_MEMORY_ROOF)):
         rows = 2 ** math.floor(math.log2(caches * gpu.cache_bytes / (4 * _STREAMED_COLUMNS)))
         problems[name] = Matmul(m=1, n=_STREAMED_COLUMNS, k=rows)
     with open_session(settings, runs=False) as session:
@@ -34,8 +34,8 @@ def gpu_roofs(settings: Settings, gpu: Gpu, narrow: Collection[str]) -> Roofs | 
         options = {key: value for key, value in asdict(settings).items() if key in BenchOptions.__annotations__}
         options["peer"] = not gpu.is_software
         for name in problems.keys() - roofs.keys():
-            rows_of_probe = bench(problems[name], configs=2 if gpu.is_software else _CONFIGS, **options).results
-            if rate := max(_rate(row, name) for row in rows_of_probe):
+            measured = bench(problems[name], configs=2 if gpu.is_software else _CONFIGS, **options).results
+            if rate := max(_rate(row, name) for row in measured):
                 roofs[name] = float(f"{rate:.3g}")
                 session.store.write(scope, name, {"rate": roofs[name]})
     return cast(Roofs, roofs) if roofs.keys() >= Roofs.__required_keys__ else None

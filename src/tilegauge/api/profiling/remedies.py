@@ -226,18 +226,18 @@ class _Trial:
 
     def _tiled(self, causes: set[CauseKind]) -> Iterator[_Candidate]:
         self._space.discover(self._binary)
-        for part, choices in self._space.schedules.items():
+        for rule, choices in self._space.schedules.items():
             seeds = [seed for seed in choices.seeds() if seed.vector][:_TILINGS]
             if causes & _OF_WORKGROUPS:
                 seeds += [seed for seed in choices.seeds() if not seed.vector]  # these change only the workgroups
             for seed in seeds:
-                yield self._planned(f"Tile it as {seed}", part, seed)
+                yield self._planned(f"Tile it as {seed}", rule, seed)
 
     def _rewritten(self) -> Iterator[_Candidate]:
-        for part, choices in self._space.rewrites.items():
+        for rule, choices in self._space.rewrites.items():
             for seed in choices.seeds()[:_REWRITES]:
-                yield self._planned(f"Rewrite it as {seed}", part, seed)
+                yield self._planned(f"Rewrite it as {seed}", rule, seed)
 
-    def _planned(self, description: str, part: str, config: Config) -> _Candidate:
-        plan = Plan.of({part: config})
+    def _planned(self, description: str, rule: str, config: Config) -> _Candidate:
+        plan = Plan.of({rule: config})
         return _Candidate(description, self._space.build(plan), plan=plan)

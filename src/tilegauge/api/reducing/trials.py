@@ -211,12 +211,12 @@ class Trials:
             return self.as_declared(self.b, module, candidate)
         return candidate.case
 
-    def around(self, answer: Array, output: Array, twins: Sequence[Array] = (), case: Case | None = None) -> Expected:
+    def around(self, answer: Array, output: Array, reruns: Sequence[Array] = (), case: Case | None = None) -> Expected:
         """Returns the bounds around A's answer, in the type of B's output if that is a narrower float."""
         if dtype_of(output).roundoff > dtype_of(answer).roundoff > 0:
             with np.errstate(all="ignore"):
                 answer = answer.astype(output.dtype)
-        return self.tolerance.around(answer, twins, case)
+        return self.tolerance.around(answer, reruns, case)
 
     def _bounded(
         self, answers: Sequence[Array], outputs: Sequence[Array], a: Path, candidate: Candidate
@@ -228,11 +228,11 @@ class Trials:
             return None
         roundoff = max(dtype_of(output).roundoff for output in outputs)
         nudge = replace(self.tolerance, roundoff=max(roundoff, self.tolerance.roundoff)).nudge
-        twins = []
+        reruns = []
         for case in nudged_cases(candidate.case, nudge, None) if nudge else ():
             with suppress(WorkerLost):
-                twins.append(self.outputs(self.a, a, replace(candidate, case=case)))
-        own = ([twin[at] for twin in twins] for at in range(len(pairs)))
+                reruns.append(self.outputs(self.a, a, replace(candidate, case=case)))
+        own = ([rerun[at] for rerun in reruns] for at in range(len(pairs)))
         return tuple(self.around(*pair, one, candidate.case) for pair, one in zip(pairs, own, strict=True))
 
     def slowdown(self, candidate: Candidate) -> Fault | None:

@@ -81,7 +81,7 @@ def _places(editor: Editor, x: ir.Value) -> Operand:
 
 
 def _scores(editor: Editor, node: ir.Node, heads: _Heads) -> ir.Value:
-    """Returns them scaled, and in f32 or wider, since those of 16-bit floats may overflow."""
+    """Returns the scores scaled, and in f32 or wider, since those of 16-bit floats may overflow."""
     _, count, _, size = editor.sizes(heads.queries)
     keys = _for_each_head(editor, widened(editor, heads.keys), count)
     scores = editor.add("MatMul", widened(editor, heads.queries), editor.add("Transpose", keys, perm=[0, 1, 3, 2]))

@@ -20,7 +20,7 @@ _NO_TENSORS = ("SequenceConstruct", "SequenceInsert", "SequenceErase", "Sequence
 
 
 def inner_nodes(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """Returns those of its loops and branches, at any depth."""
+    """Returns the nodes inside loops and branches, at any depth."""
     return [inner for subgraph in subgraphs(node) for graph in all_graphs(subgraph) for inner in graph.node]
 
 

@@ -297,7 +297,7 @@ class Editor(Inference):
         return self.add("Range", np.array(0, dtype), self.integer(size, dtype), np.array(1, dtype))
 
     def look_up(self, table: ir.Value, ids: ir.Value) -> ir.Value:
-        """Is Gather for ops that allow no negative index. Such a one is sent past the end, for a guard to refuse."""
+        """Gathers for ops that allow no negative index. Such a one is sent past the end, for a guard to refuse."""
         is_negative = self.add("Less", ids, np.array(0, dtype_of(ids)))
         end = self.integer(self.sizes(table)[0], dtype_of(ids))
         return self.add("Gather", table, self.add("Where", is_negative, end, ids))

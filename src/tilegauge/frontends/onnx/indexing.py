@@ -25,7 +25,7 @@ from tilegauge.ir.writing.emit import Function, Value
 
 
 def taken_along(editor: Editor, x: ir.Value, indices: ir.Value, axis: int) -> ir.Value:
-    """Is GatherElements with indices that are broadcast along the other axes, and never negative."""
+    """Writes a GatherElements with indices that are broadcast along the other axes, and never negative."""
     sizes = list(editor.sizes(x))
     sizes[axis] = editor.sizes(indices)[axis]
     kept = [at for at, count in enumerate(editor.sizes(indices)) if count != 1]
@@ -59,7 +59,7 @@ def _require_inside(editor: Editor, indices: ir.Value, sizes: Sizes) -> None:
 
 
 def _taken_from_one(editor: Editor, data: ir.Value, indices: ir.Value, axis: int) -> ir.Value | None:
-    """Is Gather of one index from an axis of one element. IREE would return the data, and never look at the index."""
+    """Gathers one index from an axis of one element. IREE would return the data, and never look at the index."""
     shape, counts = editor.sizes(data), editor.sizes(indices)
     if (shape[axis], product(counts)) != (1, 1) or constant_of(indices) is not None:
         return None

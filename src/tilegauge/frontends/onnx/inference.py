@@ -86,7 +86,7 @@ class Inference:
         return self._open_shapes.keys().isdisjoint(values) and self.are_known(*values)
 
     def elements(self, value: ir.Value | None) -> Array | None:
-        """Returns those of a small tensor of integers, as sizes, if they are known."""
+        """Returns the elements of a small tensor of integers, as sizes, if they are known."""
         if value in self._elements:
             return np.asarray(np.frompyfunc(self.demands.resolved, 1, 1)(self._elements[value]), object)
         tensor = value.const_value if value else None

@@ -102,7 +102,7 @@ def _decline_the_rest(model: ir.Model) -> None:
 
 
 def _declared_shapes(model: ir.Model) -> list[ir.Shape | None]:
-    """Returns those that the model states for its outputs. They have no fixed size unless all its inputs' are fixed."""
+    """Returns the outputs' shapes as the model states them. No size is fixed unless all its inputs' are."""
     were_fixed = _has_fixed_inputs(model)
     return [
         None

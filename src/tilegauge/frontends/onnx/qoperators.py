@@ -47,7 +47,7 @@ def _quantized(editor: Editor, node: ir.Node, value: ir.Value, at: int, like: in
 
 
 def _bias(editor: Editor, node: ir.Node, at: int) -> ir.Value | None:
-    """Its scale is the product of those of the first two operands."""
+    """The bias' scale is the product of those of the first two operands."""
     (bias,), scales = optional_inputs(node, at), required_inputs(node, 1, 4)
     if not bias:
         return None

@@ -36,7 +36,7 @@ _GOES_BACK = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 
 class _Layer:
-    """Both directions take their steps together. A state has the axes direction, batch and feature."""
+    """A recurrent layer, whose directions step together. A state has the axes direction, batch and feature."""
 
     def __init__(self, editor: Editor, node: ir.Node) -> None:
         self._editor, self._node, attributes = editor, node, node.attributes

@@ -42,8 +42,8 @@ def _taps(editor: Editor, node: ir.Node, coordinates: ir.Value, size: Size, stri
     places = add("Where", add("Less", add("Abs", places), constant(_FARTHEST)), places, edge)
     if padding == "reflection":
         span = add("Max", span, constant(1))
-        turns = add("Mod", add("Abs", add("Sub", places, edge)), add("Add", span, span), fmod=1)
-        places = add("Add", add("Sub", span, add("Abs", add("Sub", turns, span))), edge)
+        wrapped = add("Mod", add("Abs", add("Sub", places, edge)), add("Add", span, span), fmod=1)
+        places = add("Add", add("Sub", span, add("Abs", add("Sub", wrapped, span))), edge)
     if padding != "zeros":
         places = add("Clip", places, constant(0), last)
 

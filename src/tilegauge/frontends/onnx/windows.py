@@ -112,7 +112,7 @@ def _conv(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
-    """Its pads are cut off the result. IREE cuts only the same from both ends, and no more than the filter reaches."""
+    """Cuts the pads off the result. IREE cuts only the same from both ends, and no more than the filter reaches."""
     (x, filters, *bias), attributes = required_inputs(node), node.attributes
     sizes, kernel, mode = editor.sizes(x)[2:], editor.sizes(filters)[2:], attributes.get_string("auto_pad", "NOTSET")
     rank, wanted = len(sizes), attributes.get_ints("output_shape")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class FloatOp(Generated):
-    """Its result has the type of its first argument."""
+    """An op on floats, whose result has the type of its first argument."""
 
     dtypes: ClassVar[tuple[str, ...]] = ("f32", "f16", "bf16")
     # The first argument of one case is so many times as large, which an exponential taken too early cannot stand.
@@ -28,7 +28,7 @@ class FloatOp(Generated):
 
     @abstractmethod
     def shapes(self) -> list[tuple[int, ...]]:
-        """Those of the arguments."""
+        """Returns the shapes of the arguments."""
 
     @property
     @abstractmethod
@@ -91,6 +91,6 @@ class FloatOp(Generated):
 
     def _float_peer(self) -> Peer:
         self.check_peer()
-        twin = replace(self, dtype="f32")
-        peer = twin._peer(twin._case("random values", 1))
+        in_f32 = replace(self, dtype="f32")
+        peer = in_f32._peer(in_f32._case("random values", 1))
         return peer if self.dtype == "f32" else replace(peer, label=f"{peer.label} f32")

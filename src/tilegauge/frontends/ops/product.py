@@ -171,7 +171,7 @@ class Product(Generated):
         from tilegauge.frontends.ops.cases import random_case
 
         self.check_peer()
-        twin = replace(self, dtype="f32", result_dtype="f32")
-        peer = twin._peer(random_case(twin.loops(), twin.shapes(), twin.reference))
+        in_f32 = replace(self, dtype="f32", result_dtype="f32")
+        peer = in_f32._peer(random_case(in_f32.loops(), in_f32.shapes(), in_f32.reference))
         label = peer.label if self.dtype == "f32" else f"{peer.label} f32"
         return replace(peer, label=label)

@@ -39,7 +39,7 @@ def quantized_cases(loops: Loops, shapes: Shapes, reference: Reference, weights:
 
 
 def peer_case(loops: Loops, shapes: Shapes, reference: Reference) -> Case:
-    """Its weights have seven bits, since ONNX Runtime's sums may saturate on others. Its bytes have their true sign."""
+    """The peer gets bytes with their true sign, and weights of seven bits: on others, its sums may saturate."""
     rng, quantization = np.random.default_rng(4), loops.quantization or PLAIN
     lhs, rhs = random_bytes(rng, shapes[0], quantization.is_signed), random_bytes(rng, shapes[1], is_signed=True)
     case = _case("random values", loops, lhs, rhs // 2, reference)

@@ -25,7 +25,7 @@ class Effects:
 
 
 def may_have_effects(program: Any) -> bool:
-    """Is a quick test of any program. Only a functional one says what its effects are, and that is slow to make."""
+    """Tests any program quickly. Only a functional one says what its effects are, and that is slow to make."""
 
     def may_write(op: Any) -> bool:
         if isinstance(op, torch._ops.OpOverload):

@@ -106,7 +106,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Is a matmul, a softmax and a matmul, which a match joins again. A query that sees no key gives zeros."""
+    """Writes a matmul, a softmax and a matmul, which a match joins again. A query that sees no key gives zeros."""
     if dropout_p:
         return NotImplemented
     dtype = query.dtype
@@ -136,7 +136,7 @@ def _stft(
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
 ) -> Any:
-    """Is a strided convolution with the windowed waves of each frequency. PyTorch has centred the signal before."""
+    """Writes a strided convolution with each frequency's windowed waves. PyTorch has centred the signal before."""
     if x.is_complex() or align_to_window or (window is not None and window.is_complex()):
         return NotImplemented
     if window is None:
@@ -144,8 +144,8 @@ def _stft(
     margin = n_fft - window.shape[0]
     window = torch.nn.functional.pad(window, (margin // 2, margin - margin // 2))
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    turns = (torch.arange(bins)[:, None] * torch.arange(n_fft) % n_fft).to(x.dtype)
-    angles, gain = turns * (-2 * math.pi / n_fft), n_fft**-0.5 if normalized else 1
+    phases = (torch.arange(bins)[:, None] * torch.arange(n_fft) % n_fft).to(x.dtype)
+    angles, gain = phases * (-2 * math.pi / n_fft), n_fft**-0.5 if normalized else 1
     waves = (wave[:, None] * window * gain for wave in (angles.cos(), angles.sin()))
     signal = x.reshape(-1, 1, x.shape[-1])
     parts = [torch.nn.functional.conv1d(signal, wave, stride=hop_length or n_fft // 4) for wave in waves]

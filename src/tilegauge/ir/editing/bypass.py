@@ -60,7 +60,7 @@ def _stand_ins(op: Op, way: int) -> Sequence[Value] | None:
 
 
 def _unwrapped(op: Op, region: int) -> Sequence[Value] | None:
-    """Moves the first turn of a loop, or one branch, in front of the op, and returns what that yields."""
+    """Moves the first iteration of a loop, or one branch, in front of the op, and returns what that yields."""
     if region >= len(op.blocks):
         return None
     for argument, value in zip(op.arguments, [op.operands[0], *op.operands[3:]], strict=False):

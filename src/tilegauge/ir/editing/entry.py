@@ -12,7 +12,7 @@ _WITH_OWN_BODY = ("linalg.generic", "linalg.map", "linalg.reduce")
 
 
 def entry_of(module: Op, name: str) -> Op | None:
-    """Returns the function that does the work of a call. An importer's is the asynchronous twin of that name."""
+    """Returns the function that does the work of a call. An importer's is the asynchronous form of that name."""
     functions = module.symbols(*FUNCTIONS)
     function = functions.get(f"{name}$async") or functions.get(name)
     return function if function and function.body else None

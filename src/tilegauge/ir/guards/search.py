@@ -41,11 +41,11 @@ def write_search(generic: Op, condition: Value, status: Value | None, number: in
     The search is plain loops in an op that has none of its own. IREE would fuse a reduction with the producers of its
     operands, and then cannot compile it at open sizes.
     """
-    part, outside = slice_of(generic, condition), Builder(generic)
+    sliced, outside = slice_of(generic, condition), Builder(generic)
     status = status or outside.value("tensor.splat", [outside.constant(NO_FAULT, "i32")], "tensor<i32>")
     search = outside.generic([status, outside.empty([], "i32")])
     end, so_far, places = search.body[-1], search.arguments[0], dict[int, Value]()
-    for loop in part.loops:
+    for loop in sliced.loops:
         bounds = Builder(search, generic)
         steps = bounds.constant(0, "index"), bounds.dim(*_axis_of(generic, loop)), bounds.constant(1, "index")
         inner = Builder(end, generic).loop(*steps, so_far)
@@ -54,7 +54,7 @@ def write_search(generic: Op, condition: Value, status: Value | None, number: in
 
     builder, maps = Builder(end, generic), bindings("dialects.linalg").get_indexing_maps(generic.raw)
     loops, values = ", ".join(f"d{loop}" for loop in places), dict[Value, Value]()
-    for at in part.operands:
+    for at in sliced.operands:
         operand, element = generic.operands[at], generic.arguments[at]
         indices = [
             builder.value("affine.apply", list(places.values()), "index", map=f"affine_map<({loops}) -> ({index})>")
@@ -63,7 +63,7 @@ def write_search(generic: Op, condition: Value, status: Value | None, number: in
         if operand.type != element.type:
             operand = builder.value("tensor.extract", [_apart(operand, search), *indices], element.type)
         values[element] = operand
-    for op in part.ops:
+    for op in sliced.ops:
         copies = [places[op.integer("dim") or 0]] if op.name == "linalg.index" else builder.copy(op, values).results
         values.update(zip(op.results, copies, strict=True))
     lowered = builder.value("arith.minsi", [so_far, builder.constant(number, "i32")], "i32")

@@ -33,7 +33,7 @@ def _table(size: Size) -> str:
 
 
 class ValueGuards:
-    """Those of one block, whose ops come to `guard` in order."""
+    """The guards on the values of one block, whose ops come to `guard` in order."""
 
     def __init__(self, sizes: SizeReader, inputs: Dependence) -> None:
         self._sizes, self._inputs = sizes, inputs
@@ -70,10 +70,10 @@ class ValueGuards:
             builder.op(CHECK, [code], message=quoted_message(message))
         self._status, self._messages = None, []
 
-    def _sources(self, generic: Op, part: BodySlice) -> Sources:
+    def _sources(self, generic: Op, sliced: BodySlice) -> Sources:
         extents = extents_of(generic, self._sizes)
-        given = self._inputs.of(*part.outer, *(generic.operands[at] for at in part.operands))
-        if is_open(*(extents[loop] for loop in part.loops)):
+        given = self._inputs.of(*sliced.outer, *(generic.operands[at] for at in sliced.operands))
+        if is_open(*(extents[loop] for loop in sliced.loops)):
             return joined([given, Sources(sizes=self._inputs.of(*generic.operands).sizes, has_state=True)])
         return given
 
@@ -119,10 +119,14 @@ class ValueGuards:
     def _guard_divisor(self, generic: Op, division: Op) -> None:
         """A CPU traps on a divisor of 0, and on the least integer over -1. That quotient wraps around instead."""
         dividend, divisor = division.operands
-        part = slice_of(generic, divisor)
-        if not part.operands and all(str(value.type) == "index" for value in part.outer) and division.parent == generic:
+        sliced = slice_of(generic, divisor)
+        if (
+            not sliced.operands
+            and all(str(value.type) == "index" for value in sliced.outer)
+            and division.parent == generic
+        ):
             return  # it is a size, which is 0 only where the op has nothing to do
-        if division.parent == generic and not self._sources(generic, part).vary:
+        if division.parent == generic and not self._sources(generic, sliced).vary:
             return
         builder, type = Builder(division), divisor.type
         is_safe = is_defined = builder.compare(NE, divisor, builder.constant(0, type))
@@ -157,26 +161,26 @@ class ValueGuards:
         set_operand(op, 1, copy.results[0])
         self._watch(copy, inside, f"an index lies outside {' or '.join(dict.fromkeys(map(_table, sizes)))}")
 
-    def _key(self, generic: Op, part: BodySlice) -> object:
-        """Is equal for two slices that work out the same, as when each layer of a decoder looks its positions up."""
+    def _key(self, generic: Op, sliced: BodySlice) -> object:
+        """Returns one key for slices that work out the same, as when each layer of a decoder looks up positions."""
         extents, maps = extents_of(generic, self._sizes), generic.indexing_maps
         names: dict[Value, object] = {
-            generic.arguments[at]: (generic.operands[at], maps[at].indices) for at in part.operands
+            generic.arguments[at]: (generic.operands[at], maps[at].indices) for at in sliced.operands
         }
-        names |= {value: self._sizes.number(value) for value in part.outer if str(value.type) in ("index", "i64")}
-        names |= {result: (at, number) for at, op in enumerate(part.ops) for number, result in enumerate(op.results)}
+        names |= {value: self._sizes.number(value) for value in sliced.outer if str(value.type) in ("index", "i64")}
+        names |= {result: (at, number) for at, op in enumerate(sliced.ops) for number, result in enumerate(op.results)}
         steps = tuple(
             op if op.body else (op.name, str(op.attributes), tuple(names.get(value, value) for value in op.operands))
-            for op in part.ops
+            for op in sliced.ops
         )
-        return steps, tuple(names.values()), tuple(extents[loop] for loop in part.loops)
+        return steps, tuple(names.values()), tuple(extents[loop] for loop in sliced.loops)
 
     def _watch(self, generic: Op, condition: Value, fault: str) -> None:
         """Adds a dispatch that looks for an element for which the condition, of the op's body, does not hold."""
-        part, inputs = slice_of(generic, condition), len(generic.operands) - len(generic.results)
-        if generic.reductions and any(at >= inputs for at in part.operands):
+        sliced, inputs = slice_of(generic, condition), len(generic.operands) - len(generic.results)
+        if generic.reductions and any(at >= inputs for at in sliced.operands):
             return  # it depends on the steps before
-        if (key := self._key(generic, part)) not in self._seen:
+        if (key := self._key(generic, sliced)) not in self._seen:
             self._seen.add(key)
             self._status = write_search(generic, condition, self._status, len(self._messages))
-            self._messages.append(f"{self._inputs.named(self._sources(generic, part))}: {fault}{place_of(generic)}")
+            self._messages.append(f"{self._inputs.named(self._sources(generic, sliced))}: {fault}{place_of(generic)}")

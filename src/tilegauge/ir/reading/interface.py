@@ -19,7 +19,7 @@ def read_interfaces(module: Op) -> dict[str, Interface]:
     """Returns each function's interface, by name. One with a type that cannot be told is left out."""
     functions, interfaces = module.symbols("func.func", "util.func"), {}
     for name, function in functions.items():
-        # In a module that IREE has begun to lower, it is the asynchronous twin that shows the types.
+        # In a module that IREE has begun to lower, it is the asynchronous form that shows the types.
         body = functions.get(f"{name}$async", function)
         arguments = tuple(_argument_type(value) for value in body.arguments if str(value.type) != "!hal.fence")
         results = tuple(_spelled(str(type)) for type in function.raw_attribute("function_type").value.results)

@@ -16,9 +16,9 @@ _SIZES = re.compile(
 class GpuConfig:
     """A workgroup computes `tile_m` by `tile_n` results, `tile_k` terms at a time. `form` is `default`, or:
 
-    - simt: each thread computes a part of the tile, from operands that it reads where they lie.
+    - simt: each thread computes a subtile, from operands that it reads where they lie.
     - shared: the same, once the workgroup has copied the operands' tiles into shared memory.
-    - mma: each subgroup computes a part with a matrix instruction, from shared memory.
+    - mma: each subgroup computes a subtile with a matrix instruction, from shared memory.
     - triton: Triton shares the tile out among `warps`, and has the loads of `stages` steps under way at once.
     """
 
@@ -29,7 +29,7 @@ class GpuConfig:
     tile_m: int = 0
     tile_n: int = 0
     tile_k: int = 0
-    part_m: int = 0
+    part_m: int = 0  # the subtile of a thread or a subgroup, under its released JSON keys
     part_n: int = 0
     slices: int = 0  # of the sums, which run in parallel and are added up by a second kernel
     prefetch: bool = False  # the next tiles are loaded while these are multiplied
@@ -67,7 +67,7 @@ class GpuConfig:
 
 
 def either_side(config: GpuConfig, knob: str, choices: Sequence[Any]) -> list[GpuConfig]:
-    """Returns it with the knob at the nearest of the ascending choices below its value, and then above, if any."""
+    """Returns the configuration with the knob at the next of the ascending choices below, and then above, if any."""
     now = getattr(config, knob)
     below, above = [value for value in choices if value < now], [value for value in choices if value > now]
     return [replace(config, **{knob: value}) for value in below[-1:] + above[:1]]

@@ -29,11 +29,11 @@ def _llvm(tiling: Tiling) -> tuple[str, str]:
     if instruction := tiling.instruction:
         # These two levels count instructions, not elements.
         granules = {tiling.rows[0]: instruction.m, tiling.columns[0]: instruction.n}
-        subgroup = {loop: tiling.parts[loop] // granules.get(loop, 1) for loop in (*tiling.rows, *tiling.columns)}
+        subgroup = {loop: tiling.subtiles[loop] // granules.get(loop, 1) for loop in (*tiling.rows, *tiling.columns)}
         reduction[tiling.summed] //= instruction.k
         fields |= {"mma_kind": f"#iree_gpu.mma_layout<{instruction.name}>", "subgroup": _sizes(loops, subgroup)}
     else:
-        fields["thread"] = _sizes(loops, tiling.parts)
+        fields["thread"] = _sizes(loops, tiling.subtiles)
     fields["reduction"] = _sizes(loops, reduction)
     if config.form != "simt":
         fields["promote_operands"] = [0, 1]
@@ -56,8 +56,8 @@ def _spirv(tiling: Tiling) -> tuple[str, str]:
     workgroup, reduction = _levels(tiling)
     parallel = loops[: max(map(loops.index, workgroup)) + 1]
     # Threads have three dimensions. An outer loop is already down to one iteration.
-    parts = {loop: tiling.parts[loop] for loop in tiling.loops.parallel[-3:]}
-    levels = [_sizes(parallel, workgroup), _sizes(parallel, parts), _sizes(loops, reduction)]
+    subtiles = {loop: tiling.subtiles[loop] for loop in tiling.loops.parallel[-3:]}
+    levels = [_sizes(parallel, workgroup), _sizes(parallel, subtiles), _sizes(loops, reduction)]
     pipeline, options = "BaseVectorize", ""
     if instruction := tiling.instruction:
         native = {tiling.rows[0]: instruction.m, tiling.columns[0]: instruction.n, tiling.summed: instruction.k}

@@ -18,12 +18,12 @@ _BROADCAST = 4  # threads of a subgroup mostly read the same operands, which the
 def cycles(tiling: Tiling) -> float:
     config, gpu, loops = tiling.config, tiling.gpu, tiling.loops
     size = loops.lhs.dtype.size_bytes
-    per_part, per_tile = size / config.part_m + size / config.part_n, size / config.tile_m + size / config.tile_n
+    per_subtile, per_tile = size / config.part_m + size / config.part_n, size / config.tile_m + size / config.tile_n
     if tiling.instruction:
-        each = size / _MATRIX_BYTES + per_part / _SHARED_BYTES
+        each = size / _MATRIX_BYTES + per_subtile / _SHARED_BYTES
     else:
         bandwidth = _GLOBAL_BYTES if config.form == "simt" else _SHARED_BYTES
-        each = 1 / _THREAD_PRODUCTS + per_part / (_BROADCAST * bandwidth)
+        each = 1 / _THREAD_PRODUCTS + per_subtile / (_BROADCAST * bandwidth)
     # Each step along the sums costs a barrier, or at least a branch.
     each = (each + per_tile / _GLOBAL_BYTES) * (1 + (1 if config.form == "simt" else 8) / config.tile_k)
     threads = tiling.workgroups * tiling.threads

@@ -24,7 +24,7 @@ from tilegauge.targets.space import Knobs
 from tilegauge.targets.stock import with_stock_flags
 from tilegauge.targets.target import Target
 
-_TRITON_TURNS = (True, False, True, False, False, True, False, False)  # among the seeds
+_IS_TRITON_SEED = (True, False, True, False, False, True, False, False)  # in the order of the seeds
 
 
 def _default_build(target: Target, program: Program) -> Build:
@@ -77,12 +77,12 @@ class GpuSpace(TileSpace):
 
     @cached_property
     def _seeds(self) -> list[GpuConfig]:
-        """The two cost models do not compare, so their seeds take turns."""
+        """The two cost models do not compare, so their seeds are interleaved."""
         waiting = {True: list(self.triton.seeds() if self.triton else ()), False: list(super().seeds())}
-        turns: Iterator[bool] = cycle(_TRITON_TURNS)
+        is_triton: Iterator[bool] = cycle(_IS_TRITON_SEED)
         seeds = []
         while all(waiting.values()):
-            seeds.append(waiting[next(turns)].pop(0))
+            seeds.append(waiting[next(is_triton)].pop(0))
         return [*seeds, *waiting[True], *waiting[False]]
 
     def seeds(self) -> list[GpuConfig]:

@@ -112,13 +112,13 @@ class TileSpace:
             return sorted(steps | {step for step in range(least, most + 1) if odd and size % step == 0})
 
         staged = 1 if config.form == "simt" else 8
-        largest_part = 128 if family.instruction else 8
+        largest_subtile = 128 if family.instruction else 8
         return {
             "tile_m": ladder(sizes[0], max(m, staged), 256, divides),
             "tile_n": ladder(sizes[1], max(n, staged), 256, divides),
             "tile_k": ladder(sizes[2], max(k, staged), 8 if config.form == "simt" else max(64, 8 * k)),
-            "part_m": ladder(sizes[0], m, largest_part, divides),
-            "part_n": ladder(sizes[1], n, largest_part),
+            "part_m": ladder(sizes[0], m, largest_subtile, divides),
+            "part_n": ladder(sizes[1], n, largest_subtile),
             "slices": self._slices(config),
             "prefetch": [False, True] if self._gpu.target == "rocm" and family.instruction else [False],
         }
@@ -134,8 +134,8 @@ class TileSpace:
         depths = dict.fromkeys([*choices["tile_k"][-2:], *dividing[-1:]])
         best: dict[tuple[int, int], tuple[float, GpuConfig]] = {}
         for m, n, part_m, part_n in itertools.product(*(choices[k] for k in ("tile_m", "tile_n", "part_m", "part_n"))):
-            parts = m // part_m * (n // part_n)
-            if m % part_m or n % part_n or parts > (min(256, self._gpu.max_threads) if simt else _MOST_SUBGROUPS):
+            subtiles = m // part_m * (n // part_n)
+            if m % part_m or n % part_n or subtiles > (min(256, self._gpu.max_threads) if simt else _MOST_SUBGROUPS):
                 continue
             for k in depths:
                 config = replace(family, tile_m=m, tile_n=n, tile_k=k, part_m=part_m, part_n=part_n)
@@ -169,12 +169,12 @@ class TileSpace:
         choices = self.choices(config)
         for name, values in choices.items():
             now = getattr(config, name)
-            if part := {"tile_m": "part_m", "tile_n": "part_n"}.get(name):
-                # With its part, a tile changes size on the same threads.
+            if subtile := {"tile_m": "part_m", "tile_n": "part_n"}.get(name):
+                # With its subtile, a tile changes size on the same threads.
                 for size in {now // 2, now * 2} & set(values):
-                    if (scaled := getattr(config, part) * size // now) in choices[part]:
-                        yield replace(config, **{name: size, part: scaled})
-                values = [value for value in values if value % getattr(config, part) == 0]
+                    if (scaled := getattr(config, subtile) * size // now) in choices[subtile]:
+                        yield replace(config, **{name: size, subtile: scaled})
+                values = [value for value in values if value % getattr(config, subtile) == 0]
             yield from either_side(config, name, values)
 
 

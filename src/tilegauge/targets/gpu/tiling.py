@@ -56,31 +56,31 @@ class Tiling(Family):
     def __init__(self, gpu: Gpu, loops: Loops, config: GpuConfig, in_place: bool) -> None:
         super().__init__(gpu, loops, config, in_place)
         self.tiles = dict.fromkeys(self.extents, 1) | {self.summed: config.tile_k}  # a workgroup's, along each loop
-        self.parts = dict.fromkeys(loops.parallel, 1)  # the tile of a thread, or of a subgroup
+        self.subtiles = dict.fromkeys(loops.parallel, 1)  # the tile of a thread, or of a subgroup
         self._spread(self.rows, config.tile_m, config.part_m, self.granules[0])
         self._spread(self.columns, config.tile_n, config.part_n, self.granules[1])
 
         self.padded = {loop: round_up(extent, self.tiles[loop]) for loop, extent in self.extents.items()}
         self.is_ragged = self.padded != self.extents
         self.workgroups = math.prod(self.padded[loop] // self.tiles[loop] for loop in loops.parallel)
-        self._part_threads = gpu.subgroup if self.instruction else 1
-        self.threads = (config.tile_m // config.part_m) * (config.tile_n // config.part_n) * self._part_threads
+        self._subtile_threads = gpu.subgroup if self.instruction else 1
+        self.threads = (config.tile_m // config.part_m) * (config.tile_n // config.part_n) * self._subtile_threads
         self.workgroup_size = [self.threads, 1, 1]
         if gpu.is_spirv:
-            x, y, z, *_ = [*(self.tiles[loop] // self.parts[loop] for loop in reversed(loops.parallel)), 1, 1]
-            self.workgroup_size = [x * self._part_threads, y, z]
+            x, y, z, *_ = [*(self.tiles[loop] // self.subtiles[loop] for loop in reversed(loops.parallel)), 1, 1]
+            self.workgroup_size = [x * self._subtile_threads, y, z]
 
-    def _spread(self, side: list[str], tile: int, part: int, granule: int) -> None:
-        """Shares one side of the tile, and of its parts, among that side's loops."""
+    def _spread(self, side: list[str], tile: int, subtile: int, granule: int) -> None:
+        """Shares one side of the tile, and of its subtiles, among that side's loops."""
         if len(side) > 1:
             # An image's rows are short, so a tile takes several, in the shape that needs the least padding.
             width, height = (self.extents[loop] for loop in side)
             widths = [size for size in range(tile, 0, -granule) if tile % size == 0]
-            wide = min(widths, key=lambda size: round_up(width, size) * round_up(height, tile // size))
-            self.tiles[side[1]], self.parts[side[1]] = tile // wide, part // math.gcd(part, wide)
-            tile, part = wide, math.gcd(part, wide)
+            inner = min(widths, key=lambda size: round_up(width, size) * round_up(height, tile // size))
+            self.tiles[side[1]], self.subtiles[side[1]] = tile // inner, subtile // math.gcd(subtile, inner)
+            tile, subtile = inner, math.gcd(subtile, inner)
         if side:
-            self.tiles[side[0]], self.parts[side[0]] = tile, part
+            self.tiles[side[0]], self.subtiles[side[0]] = tile, subtile
 
     @property
     def shared_bytes(self) -> int:
@@ -108,14 +108,14 @@ class Tiling(Family):
         if config.part_m % m or config.part_n % n or config.tile_k % k:
             return f"the tile is not made of whole {m}x{n}x{k} instructions"
         if config.tile_m % config.part_m or config.tile_n % config.part_n:
-            return "the tile is not made of whole parts"
+            return "the tile is not made of whole subtiles"
         if self.threads > gpu.max_threads or any(map(int.__gt__, self.workgroup_size, gpu.max_sizes)):
             return f"it needs {self.threads} threads, and {gpu.name} allows {gpu.max_threads}"
         if self.threads % gpu.subgroup and not (gpu.is_spirv and config.form == "simt"):
             return f"its {self.threads} threads are not whole subgroups of {gpu.subgroup}"
         if self.shared_bytes > gpu.shared_bytes:
             return f"it needs {self.shared_bytes} bytes of shared memory, and {gpu.name} has {gpu.shared_bytes}"
-        sums = config.part_m * config.part_n // self._part_threads
+        sums = config.part_m * config.part_n // self._subtile_threads
         if sums > _MOST_SUMS:
             return f"each thread would hold {sums} sums in registers"
         if self.threads * (sums * self.accumulator.size_bytes // 4 + _OTHER_REGISTERS) > _REGISTERS:

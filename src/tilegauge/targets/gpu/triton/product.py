@@ -34,7 +34,7 @@ def _outermost_first(extents: Extents, access: Access) -> Extents:
 
 
 class Product:
-    """Its loops fall into the batch, the rows, the columns and the terms."""
+    """A contraction, whose loops fall into the batch, the rows, the columns and the terms."""
 
     def __init__(self, card: TritonCard, match: Match) -> None:
         assert match.rhs

@@ -32,7 +32,7 @@ def one_step_from(config: GpuConfig, choices: Mapping[str, Sequence[int]]) -> It
 
 
 def with_warps(config: GpuConfig, dtype: DType) -> GpuConfig:
-    """Gives it the usual number of warps for its tile: Hopper's matrix instructions need four."""
+    """Gives a configuration the usual number of warps for its tile: Hopper's matrix instructions need four."""
     results = config.tile_m * config.tile_n
     return replace(config, warps=8 if results >= (128 * 128 if dtype == F32 else 128 * 256) else 4)
 
