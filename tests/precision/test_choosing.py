@@ -8,7 +8,7 @@ import pytest
 
 from tilegauge import TilegaugeError
 from tilegauge.precision.cases import CaseSplit
-from tilegauge.precision.choice import Option, estimated_error, fastest_within, gain
+from tilegauge.precision.choice import Option, estimated_error, fastest_within, gain, likeliest
 from tilegauge.precision.error_budget import ErrorBudget, norm_error
 from tilegauge.precision.estimate import with_errors
 
@@ -92,6 +92,17 @@ def test_the_choice_is_close_to_the_best_of_all():
         best = max(gain(choice, options) for choice in choices if estimated_error(choice) <= 0.01)
         choice = fastest_within(0.01, options)
         assert estimated_error(choice) <= 0.01 and gain(choice, options) > 0.93 * best
+
+
+def test_a_deep_model_keeps_the_precisions_that_suit_its_budget():
+    narrow = dict.fromkeys(("int16", "bf16", "int8_rotated", "int8", "int4_blocks"), (0.5, 0))
+    options = {str(number): layer(1, **narrow) for number in range(10)}
+
+    def grades(max_error, most):
+        return {option.precision.partition("_")[0] for option in likeliest(options, max_error, most)["0"][1:]}
+
+    assert likeliest(options, 0.1, 50) == options and grades(0.1, 20) == {"int8", "bf16"}
+    assert grades(0.005, 5) == {"int16"} and grades(0.5, 20) == {"int8", "int4"}
 
 
 @pytest.mark.parametrize(("deadline", "expected"), [(math.inf, [0.001, 0.04, 0.001]), (0, [0.0231] * 3)])

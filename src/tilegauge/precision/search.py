@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeAlias
@@ -15,13 +15,25 @@ from tilegauge.ir.types import dtype_of
 from tilegauge.measure.answers import GROSS_ERROR
 from tilegauge.measure.verifier import Verdict
 from tilegauge.precision.cases import CaseSplit
-from tilegauge.precision.choice import FLOAT, Choice, Option, Options, estimated_error, fastest_within, gain
+from tilegauge.precision.choice import (
+    FLOAT,
+    LEAST_GAIN,
+    Choice,
+    Option,
+    Options,
+    estimated_error,
+    faster,
+    fastest_within,
+    gain,
+    likeliest,
+    precisions_of,
+    uniform_choices,
+)
 from tilegauge.precision.error_budget import WORST_CALL, ErrorBudget
 from tilegauge.precision.estimate import with_errors
 from tilegauge.precision.gauge import Errors, Gauge, float_model_of
-from tilegauge.precision.switched import switched_build, switches
+from tilegauge.precision.switched import MOST_BRANCHES, switched_build, switches
 from tilegauge.targets.plans import Plan, PlanSpace
-from tilegauge.targets.precisions import PRECISIONS
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.calibration import calibrate
@@ -29,13 +41,13 @@ from tilegauge.tuning.final_build import FinalBuild, FinalBuilds
 from tilegauge.tuning.narrowing import Measurements
 from tilegauge.tuning.session import Session
 
-_LEAST_GAIN = 1.03  # in speed, for one option or build to count as faster than another
 _LONGEST_ESTIMATE_S = 40.0
 _AIMING_ROUNDS, _AIMING_CASES = 3, 8
 # The share of the budget that each build aims at. Each miss makes the next more careful, so that few are needed.
 _AIMS = (0.96, 0.96, 0.9, 0.75, 0.5)
 _WELL_USED = 0.88  # of the budget; what is left is not worth another build
 _LARGEST_STEP = 4.0  # by which an allowance is changed at once
+_USUAL_ERROR = 0.05  # in the norm, for a guess where the budget is by the user's function
 _CHECKED_CASES = 3
 _TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
 
@@ -91,7 +103,7 @@ class PrecisionSearch:
         outputs = self.gauge.float_outputs[ranking[0]].values()
         if not self._budget.function and not any(dtype_of(values).roundoff for values in outputs):
             raise NoGain("the model has no float output to measure an error on; in Python, give an error_function")
-        self._calibrate(_faster(candidates), calibration)
+        self._calibrate(faster(candidates), calibration)
         switched = self._switched(candidates)
 
         def simulated(choice: Choice, cases: Sequence[Case]) -> Errors:
@@ -99,9 +111,9 @@ class PrecisionSearch:
             return self.gauge.errors(switched, cases, switches(choice, candidates))
 
         with self._clock.stage("measuring errors"):
-            self._options = self._with_errors(_faster(candidates), simulated, ranking)
+            self._options = self._with_errors(faster(candidates), simulated, ranking)
             choice = self._aimed(simulated, [*ranking, *calibration][:_AIMING_CASES])
-            for uniform in _uniform_choices(candidates):
+            for uniform in uniform_choices(candidates):
                 self.measured.append(Measured(self._by_rule(uniform), uniform, simulated(uniform, self.held_out)))
         self.gauge.release()
         self._bench.session.compiler.discard(switched)
@@ -121,21 +133,22 @@ class PrecisionSearch:
 
     def _candidates(self) -> Options:
         """Returns each layer's options, in the precisions that are faster than floats in at least one layer."""
-        options = {}
+        options: dict[str, list[Option]] = {}
         for layer, config in self._space.layer_configs(self._float_plan).items():
             rated = dict(self._space.rewrites[self._rule(layer)].precisions())
             if rated.keys() > {FLOAT}:
                 options[layer] = [Option(FLOAT, config, rated.pop(FLOAT)[0])]
                 options[layer] += [Option(precision, own, cycles) for precision, (cycles, own) in rated.items()]
+        options = likeliest(options, _USUAL_ERROR if self._budget.function else self._budget.max_error, MOST_BRANCHES)
         if self._measurements and options:
             options = self._with_measured_times(options, self._measurements)
-        if not (winners := {option.precision for own in _faster(options).values() for option in own}):
+        if not (winners := {option.precision for own in faster(options).values() for option in own}):
             raise NoGain("no layer has a precision that this CPU runs faster")
         return {layer: [one for one in own if one.precision in winners] for layer, own in options.items()}
 
     def _with_measured_times(self, options: Options, measurements: Measurements) -> dict[str, list[Option]]:
         """Profiles one build for each precision. What has not been profiled is never the faster."""
-        plans = [self._float_plan, *map(self._by_rule, _uniform_choices(options))]
+        plans = [self._float_plan, *map(self._by_rule, uniform_choices(options))]
         times_ns: dict[tuple[str, Config], float] = {}
         for plan, by_rule in reversed(list(zip(plans, measurements.rule_times_ns(plans), strict=True))):
             times_ns |= {(rule, config): by_rule[rule] for rule, config in plan.choices if rule in by_rule}
@@ -244,7 +257,7 @@ class PrecisionSearch:
             errors = self.gauge.errors(binary, self.held_out)
         if self._budget.used_by(errors.by_budget) <= 1:
             self._check_hand_overs(plan, errors)
-        self.measured = [build for build in self.measured if _precisions(build.choice) != _precisions(kept)]
+        self.measured = [build for build in self.measured if precisions_of(build.choice) != precisions_of(kept)]
         self.measured.append(Measured(plan, kept, errors, built.verdict))
         return errors
 
@@ -270,30 +283,7 @@ class PrecisionSearch:
         holding = [build for build in self.measured if build.plan in self.times_ns and self._used_by(build) <= 1]
         best, fastest = self.best(), min(holding, key=lambda build: self.times_ns[build.plan], default=None)
         best_ns = self.times_ns.get(best.plan if best else self._float_plan, 0)
-        if fastest and not fastest.verdict and _LEAST_GAIN * self.times_ns[fastest.plan] < best_ns:
+        if fastest and not fastest.verdict and LEAST_GAIN * self.times_ns[fastest.plan] < best_ns:
             rated = {(layer, one.precision): one for layer, own in self._options.items() for one in own}
             self._confirm({layer: rated.get((layer, one.precision), one) for layer, one in fastest.choice.items()})
             self.times_ns.setdefault(self.measured[-1].plan, self.times_ns[fastest.plan])
-
-
-def _precisions(choice: Choice) -> dict[str, str]:
-    return {layer: option.precision for layer, option in choice.items()}
-
-
-def _uniform_choices(options: Options) -> list[Choice]:
-    """Returns for each precision the choice that has it wherever it is an option, and elsewhere its fallback."""
-    by_layer = {layer: {one.precision: one for one in narrow} for layer, (_, *narrow) in options.items()}
-    choices: list[Choice] = []
-    for name in dict.fromkeys(name for own in by_layer.values() for name in own):
-        nearest = {layer: own.get(name) or own.get(PRECISIONS[name].fallback) for layer, own in by_layer.items()}
-        choices.append({layer: option for layer, option in nearest.items() if option})
-    return choices
-
-
-def _faster(options: Mapping[str, Sequence[Option]]) -> Options:
-    """Keeps the options that are clearly faster than floats, and the layers that have any."""
-    kept = {
-        layer: [first, *(option for option in narrow if _LEAST_GAIN * option.time < first.time)]
-        for layer, (first, *narrow) in options.items()
-    }
-    return {layer: own for layer, own in kept.items() if own[1:]}

@@ -12,6 +12,7 @@ from tilegauge.ir.ops import Op
 from tilegauge.precision.choice import Choice, Options
 from tilegauge.targets.plans import Plan, PlanSpace
 
+MOST_BRANCHES = 500  # the time that IREE takes over a function grows with the square of their number
 _ENTRY = "tilegauge_switched"
 
 
