@@ -20,8 +20,8 @@ from tilegauge.tuning.rewrite_check import RewriteCheck
 from tilegauge.tuning.session import open_session
 from tuning.modules import outputs
 
-LAYERS = """g (float[R,96] x, float[2,32,6,7] image, float[2,3,9,8] photo, float[37,5] turned, float[8,64] rows)
-    => (float[R,21] a, float[2,19,6,7] b, float[2,20,3,4] c, float[2,17,5,4] d, float[5,3] e, float[2,40,4,5] f,
+LAYERS = """g (float[R,3,96] x, float[2,32,6,7] image, float[2,3,9,8] photo, float[37,5] turned, float[8,64] rows)
+    => (float[R,3,21] a, float[2,19,6,7] b, float[2,20,3,4] c, float[2,17,5,4] d, float[5,3] e, float[2,40,4,5] f,
     float[8,32] last) {
     product = MatMul(x, w)  biased = Add(product, bias)  a = Tanh(biased)
     b = Conv<pads=[1,1,1,1]>(image, window)

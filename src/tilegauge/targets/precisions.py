@@ -215,7 +215,9 @@ def residual_of(match: Match) -> Input | None:
     elements = match.result_type.elements
     inputs = [step for step in match.epilogue if isinstance(step, Input) and step.dtype == F32]
     whole = [one for one in inputs if one.access.runs(extents) == [(elements, 1)]]
-    return whole[0] if len(whole) == 1 and match.arguments[whole[0].argument].elements == elements else None
+    if len(whole) != 1 or match.arguments[whole[0].argument].elements != elements:
+        return None
+    return whole[0] if [one.argument for one in inputs].count(whole[0].argument) == 1 else None
 
 
 def column_loops(match: Match) -> list[str]:

@@ -22,7 +22,7 @@ from tilegauge.targets.cpu.instructions import (
     saturating_instruction,
     word_instruction,
 )
-from tilegauge.targets.cpu.rounded_operands import Matrix, rounded_images, rounded_rows, rounded_weights
+from tilegauge.targets.cpu.rounded_operands import SLACK, Matrix, rounded_images, rounded_rows, rounded_weights
 from tilegauge.targets.cpu.rounding import BoundedWeights, Nibbles, Ranged, Symmetric, WordWeights
 from tilegauge.targets.cpu.sharing import share
 from tilegauge.targets.cpu.target import Cpu
@@ -55,7 +55,7 @@ def _is_float_layer(match: Match) -> bool:
     loops = match.loops
     if not match.rhs or not match.constant_weights or match.is_encoded or match.is_transposed or match.stages:
         return False
-    if {match.lhs.dtype, match.rhs.dtype, loops.result.dtype} != {F32} or is_open(*loops.rhs.type.shape):
+    if {match.lhs.dtype, match.rhs.dtype, loops.result.dtype} != {F32} or is_open(loops.size(column_loops(match))):
         return False
     if loops.windowed:
         batch, *others = (axis.loop for axis in loops.lhs.axes)
@@ -63,7 +63,7 @@ def _is_float_layer(match: Match) -> bool:
         is_zero_padded = (match.outside or "0").partition(" : ")[0].strip("-+0.e") == ""
         if batch not in loops.parallel or match.rhs.access.moves(batch) or not has_channels or not is_zero_padded:
             return False
-    return known_le(loops.depth, _LONGEST) and not rereads_operand(match)
+    return not is_open(loops.depth) and known_le(loops.depth, _LONGEST) and not rereads_operand(match)
 
 
 def columns_of(match: Match, padded_depth: Mapping[str, Size]) -> Matrix:
@@ -86,7 +86,9 @@ def _moved(steps: Epilogue, first: int, distance: int) -> Epilogue:
 def _plain_loops(given: Loops, depth: Mapping[str, Size], lhs: Input, rhs: Input, result: DType) -> Loops:
     """Returns the loops without any window or padding, which are left to the operands' accesses."""
     extents = {**{loop: given.extents[loop] for loop in given.parallel}, **depth}
-    columns = [loop for loop in given.rhs.loops if loop in given.parallel]
+    # Weights may have been spread over an open batch.
+    own = [loop for loop in given.rhs.loops if loop in given.parallel]
+    columns = [loop for loop in own if rhs.access.moves(loop) or extents[loop] == 1]
     return Loops(
         extents,
         Operand.over(lhs.dtype, extents, filter(lhs.access.moves, extents)),
@@ -194,7 +196,8 @@ class RowLayer(Layer):
         last = next(axis for axis in reversed(axes) if axis.loop is None)
         taps = [loop for loop, step in last.terms if loop in self._depth and step == 1]
         pixel = access.stride(taps[0]) if taps else 0
-        if not taps or pixel not in (1, self._depth[depth_loops(self.given)[-1]]):
+        is_run = pixel in (1, self._depth[depth_loops(self.given)[-1]])
+        if not (taps and is_run and known_le(pixel * self.instruction.group, SLACK)):
             return self._depth
         together = self.instruction.group // math.gcd(self.instruction.group, fixed(pixel))
         return {**self._depth, taps[0]: math.ceil(fixed(self._depth[taps[0]]) / together) * together}
