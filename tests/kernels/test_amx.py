@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from graphs import normal, save_onnx
+from tuning.test_precisions import LAYERS, SHAPES, defined, distance, result
 
 import tilegauge
 from kernels.amx_stand_in import stand_in
 from kernels.test_microkernels import AMX
-from tilegauge import Matmul, TilegaugeError
+from tilegauge import Matmul, Mlir, TilegaugeError
 from tilegauge.core.settings import Settings
+from tilegauge.ir.sizes import fixed_shape
 from tilegauge.runtime.backend import CannotRun
 from tilegauge.targets.space import named
 from tilegauge.tuning.session import open_session
@@ -81,3 +83,28 @@ def test_a_faulty_amx_gives_way_to_the_vector_instructions(monkeypatch, fault):
     (row,) = tilegauge.build(layer(77), output="out", **options).results
     assert (row["status"], forms(row)) == ("ok", ["int8" if fault else "amx_int8"])
     assert [rule["reason"].partition(":")[0] for rule in row["dropped_rules"]] == ([fault] if fault else [])
+
+
+@pytest.mark.parametrize("form", ["bf16", "amx_bf16"])
+def test_three_products_of_bf16_keep_sixteen_bits(monkeypatch, form):
+    """The operands have full mantissas, so without either low half the error would be 2**-9."""
+    on_a_host(monkeypatch, has_amx=True)
+    stand_in(monkeypatch)
+    path, rng = save_onnx(LAYERS, **{name: normal(*shape) for name, shape in SHAPES.items()}), np.random.default_rng(0)
+    with open_session(AMX.settings(runs=True)) as session:
+        layers = session.space(session.scenario(Mlir(path, dims={"R": [5, 13]}))).rewrites.values()
+        builds = {layer: layer.alone(layer.rewrites("bf16x3")[form].seeds()[0][1]) for layer in layers}
+        compiled = session.compiler.compile(list(builds.values()), 300)
+    for layer, build in builds.items():
+        match = layer.match.in_case(0)
+        arguments = [np.float32(rng.standard_normal(fixed_shape(type.shape)) / 8) for type in match.arguments]
+        assert distance(result(compiled[build], arguments), defined(match, "f32", arguments)) < 2**-16, match
+
+
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_three_products_are_a_candidate_only_on_amx(monkeypatch, has_amx):
+    on_a_host(monkeypatch, has_amx)
+    path = save_onnx("g (float[128,384] x) => (float[128,1536] y) { y = MatMul(x, w) }", w=normal(384, 1536))
+    with open_session(Settings(threads=2, **XEON), runs=False) as session:
+        (layer,) = session.space(session.scenario(Mlir(path))).rewrites.values()
+    assert ("bf16x3" in layer.precisions()) == has_amx

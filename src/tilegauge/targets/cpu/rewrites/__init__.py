@@ -9,6 +9,18 @@ from tilegauge.targets.cpu.rewrites.rounded import Rounded
 from tilegauge.targets.cpu.rewrites.rows import Rows
 from tilegauge.targets.cpu.rewrites.split_k import SplitK
 from tilegauge.targets.cpu.rewrites.stencil import Stencil
+from tilegauge.targets.cpu.rewrites.three_products import ThreeProducts
 from tilegauge.targets.cpu.rewrites.winograd import Winograd
 
-REWRITES: tuple[type[Rewrite], ...] = (Product, Rounded, Winograd, Stencil, Dot, SplitK, Rows, Attention, Polyphase)
+REWRITES: tuple[type[Rewrite], ...] = (
+    Product,
+    Rounded,
+    ThreeProducts,
+    Winograd,
+    Stencil,
+    Dot,
+    SplitK,
+    Rows,
+    Attention,
+    Polyphase,
+)
