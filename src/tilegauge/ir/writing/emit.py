@@ -383,7 +383,7 @@ class Function:
         dtype, count = value.type.dtype, value.type.elements
         type, number = TensorType((before + count + after,), dtype), self.scalar("outside", f"arith.constant {literal}")
         whole = self._tensor("room", f"flow.tensor.empty : {self._sized(type)}", type)
-        pieces = [(before, self.reshape(value, [count]))]
+        pieces: list[tuple[Size, Value]] = [(before, self.reshape(value, [count]))]
         for start, length in ((0, before), (before + count, after)):
             if length:
                 end = TensorType((length,), dtype)

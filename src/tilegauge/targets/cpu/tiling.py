@@ -118,14 +118,10 @@ class Tiler:
 
     def _register_tiles(self) -> list[tuple[int, int]]:
         """Returns the rows and columns of the best few tiles of each width that fit the registers."""
-        tiles = []
+        tiles, registers = [], self.cpu.registers - self.free_registers
         for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1):
             heights = range(1, min(self.rows, self.most_rows) + 1)
-            own = [
-                (rows, vectors * self._lanes)
-                for rows in heights
-                if self._registers(rows, vectors) <= self.cpu.registers - self.free_registers
-            ]
+            own = [(rows, vectors * self._lanes) for rows in heights if self._registers(rows, vectors) <= registers]
             tiles += sorted(own, key=lambda tile: self._step_cycles(*tile))[:_TILES_OF_A_WIDTH]
         return tiles
 
@@ -133,7 +129,7 @@ class Tiler:
         """Returns what gives the dispatch's cycles from a workgroup's rows and columns. Each case counts alike."""
         if self._cases:
             ratings = [case._rating(tile) for case in self._cases]
-            return lambda rows, columns: math.prod(one(rows, columns) for one in ratings) ** (1 / len(ratings))
+            return lambda rows, columns: geometric_mean([one(rows, columns) for one in ratings])
         products = self.batches * self.depth * self._step_cycles(tile.vector_rows, tile.vector_columns)
         return partial(self._cycles, tile, products)
 
@@ -188,9 +184,8 @@ class Tiler:
     def _ranked(self) -> list[Rated]:
         """The best tile of each width, the fastest first."""
         best: dict[int, Rated] = {}
-        for rated in sorted(
-            (self._shared_out(*tile) for tile in self.tiles or self._register_tiles()), key=itemgetter(0)
-        ):
+        tiles = [self._shared_out(*tile) for tile in self.tiles or self._register_tiles()]
+        for rated in sorted(tiles, key=itemgetter(0)):
             best.setdefault(rated[1].vector_columns, rated)
         return list(best.values())
 

@@ -135,8 +135,7 @@ class Stencil(Rewrite):
 
     def _shared_out(self, pixels: int) -> Rated:
         """A workgroup takes all channels, unless there are fewer tiles than workgroups."""
-        tiles = typical(product(self._rows.values()) * self._tiles_in_row(pixels))
-        vectors = math.ceil(typical(self._channels) / self.lanes)
+        tiles, vectors = typical(self._tiles(pixels)), math.ceil(typical(self._channels) / self.lanes)
         vector_cycles = typical(self.match.loops.depth) * _TAP_CYCLES + _VECTOR_CYCLES
         cycles, each = share(self.cpu, tiles * vectors, pixels * vector_cycles)
         columns = even_tile(vectors, each, 1) * self.lanes
@@ -144,8 +143,9 @@ class Stencil(Rewrite):
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         others = [self._shared_out(min(pixels, typical(self._width)))[1] for pixels in (4, 14)]
-        rows = config.workgroup_rows
-        return [*(replace(config, workgroup_rows=size) for size in (2 * rows, math.ceil(rows / 2))), *others]
+        tiles, each = self._tiles(config.vector_rows), config.workgroup_rows
+        sizes = (even_tile(max(1, typical(tiles)), size, 1) for size in (2 * each, each // 2))
+        return [*(replace(config, workgroup_rows=size) for size in sizes), *others]
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, pixels, loops = self.match, config.vector_rows, self.match.loops
@@ -156,8 +156,7 @@ class Stencil(Rewrite):
             weights = Contraction(merged, match.lhs, match.rhs, {}, {}, self._along, depth)
             operands.append(Panels(weights, self.dtype, self.lanes, self.lanes, [weights.k]).packed(fn, arguments))
         operands += [*self.rarely_read, *epilogue_values(match, arguments)]
-        in_row, each = self._tiles_in_row(pixels), config.workgroup_rows
-        tiles = product(self._rows.values()) * in_row
+        tiles, in_row, each = self._tiles(pixels), self._tiles_in_row(pixels), config.workgroup_rows
         span = round_up(config.workgroup_columns or typical(self._channels), self.lanes)
         pieces = ceil_div(self._channels, span)
         code = Executable([value.type for value in operands], [match.result_type], ceil_div(tiles, each) * pieces)
@@ -190,6 +189,9 @@ class Stencil(Rewrite):
         room = self._axis.extent - self._column(0, 0, self._tap_count - 1) + stride - 1
         assert isinstance(room, Size)
         return start, most(least(truncated_div(room, stride), self._width), start)
+
+    def _tiles(self, pixels: int) -> Size:
+        return product(self._rows.values()) * self._tiles_in_row(pixels)
 
     def _tiles_in_row(self, pixels: int) -> Size:
         """In a row of open size, all the pixels before and after the whole tiles count as its first tile."""
