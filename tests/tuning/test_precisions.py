@@ -1,6 +1,7 @@
 """Each kernel in a cheaper precision gives what the precision's definition in NumPy does, on any numbers."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -193,6 +194,11 @@ def test_layers_that_hand_over_give_the_same_bits_in_fewer_dispatches(precisions
         assert {config.precision for _, config in plan.choices} == {"", *precisions}
         handed, roundings = outputs_of(space.build(plan))
         apart, more_roundings = outputs_of(space.without_hand_overs(plan))
+        # A source that also reads a result which is only handed over must not get what was never written.
+        edited = CHAIN.replace("float[R,32] k)", "float[R,32] k, float[R,32] normed)")
+        save_onnx(edited, "edited.onnx", **{name: normal(*shape) / 6 for name, shape in shapes.items()})
+        source = session.scenario(Mlir("edited.onnx", dims={"R": [5, 13]})).program.source
+        assert isinstance(session.compile(replace(space.build(plan), source=source)), Failure)
     assert len(roundings) == 2 < len(more_roundings)  # of the model's image, and of the window's with its padding
     for ours, theirs in zip(handed, apart, strict=True):
         np.testing.assert_array_equal(ours, theirs)

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,6 +44,7 @@ class LayerSwap:
     call: Call
     swap: Swap
     producers: Mapping[int, Call] = field(default_factory=dict)  # of the arguments that are handed over to it
+    gives_result: bool = True  # otherwise only what it hands over has any values
 
 
 def folds_at_once(module: Op) -> bool:
@@ -128,7 +130,8 @@ def _swap(swap: Swap, script: Script, root: str) -> None:
 
 def _swap_layers(layers: Sequence[LayerSwap], counts: Mapping[str, int], script: Script, module: str) -> None:
     """Redirects single calls. In a model with other layers than ours the compile fails, since none can be told."""
-    wanted = [call for layer in layers for call in (layer.call, *layer.producers.values())]
+    hand_overs = Counter(call for layer in layers for call in layer.producers.values())
+    wanted = [*(layer.call for layer in layers), *hand_overs]
     calls: dict[str, list[str]] = {}
     for name in dict.fromkeys(name for name, _ in wanted):
         found = script.find(clause("util.call", [("callee", f"@{name}")]), module)
@@ -138,6 +141,9 @@ def _swap_layers(layers: Sequence[LayerSwap], counts: Mapping[str, int], script:
         call = calls[layer.call[0]][layer.call[1]]
         for argument, (name, number) in layer.producers.items():
             script.require_same(script.producer(call, argument), calls[name][number])
+        if not layer.gives_result:
+            readers = script.let(f"get_consumers_of_result {call}[0] : ({OP}) -> {OP}")
+            script.require(readers, hand_overs[layer.call])
         _imported(layer.swap, script, call)
         script.annotate(call, "callee", f"@{layer.swap.name}")
 

@@ -129,7 +129,7 @@ class LayerFunctions:
             if wiring != Wiring() or config != plain[layer.rewrite] or (name, precision_of(config)) in self._rounded:
                 swap = self.swap(layer, config, f"layer_{layer.number}", wiring, sources[name], guards)
                 producers = {at: self.layers[layer.producers[at]].call for at in wiring.takes}
-                swaps.append(LayerSwap(layer.call, swap, producers))
+                swaps.append(LayerSwap(layer.call, swap, producers, wiring.is_result_read))
         return swaps
 
     def _wired(
@@ -206,18 +206,19 @@ class LayerFunctions:
 
     def parameter_file(self, swaps: Sequence[LayerSwap]) -> Path | None:
         """Returns a file with the rounded weights that the functions read, if they read any."""
-        from iree.runtime import ParameterIndex
-
         texts = (text for layer in swaps for text in layer.swap.symbols.values())
         keys = (key for text in texts for key in re.findall(rf'"{ROUNDED_SCOPE}"::"(\w+)"', text))
         used = {key: self._parameters[key] for key in keys}
         if not used:
             return None
+        from iree.runtime import ParameterIndex
+
         path, index = self._folder / f"{digest(list(used))}.irpa", ParameterIndex()
         if not path.exists():
             for key, array in used.items():
                 index.add_buffer(key, array.reshape(-1).view(np.uint8))
             with explained(f"cannot write {path}"):
+                path.touch()  # IREE would make it for its owner and group alone
                 index.create_archive_file(str(path))
         return path
 

@@ -34,4 +34,5 @@ def move_to_file(model: ir.Model, path: Path, least_bytes: int) -> None:
         graph.insert_before(first, node)
         value.replace_all_uses_with(loaded, replace_graph_outputs=True)
         del graph.initializers[str(value.name)]
+    path.touch()  # IREE would make it for its owner and group alone
     index.create_archive_file(str(path))
