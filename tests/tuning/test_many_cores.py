@@ -22,9 +22,9 @@ from tilegauge.tuning.session import open_session
 from tuning.modules import outputs
 
 # Layers of the usual networks' sizes that have few rows, heads, pixels or images, with what IREE computes between them.
-LAYERS = """g (float[1,32,112,112] image, float[1,960,7,7] small, float[1,32,20000] sound, float[1,2,512,64] q,
+LAYERS = """g (float[1,32,112,112] image, float[1,960,7,7] small, float[2,32,10000] sound, float[1,2,512,64] q,
         float[1,256,768] tokens, float[1,2048] token, float[1,8] few, int64[256] ids) => (
-        float[1,32,56,56] pooled, float[1,160,7,7] projected, float[1,32,40000] louder, float[1,2,512,64] mixed,
+        float[1,32,56,56] pooled, float[1,160,7,7] projected, float[2,32,20000] louder, float[1,2,512,64] mixed,
         float[1,768,256] bent, float[256,256] words, float[1,32,112] spread, float[1,256] next, float[1,8] tiny) {
     pooled = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(image)
     filtered = Conv<pads=[2,2,2,2], group=960>(small, depthwise)  projected = Conv(filtered, pointwise)

@@ -222,7 +222,7 @@ class Tiler:
         return replace(config, unroll=unroll, cache_depth=block, workgroup_rows=rows, workgroup_columns=columns)
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
-        """Returns the changes that tend to matter most first."""
+        """Returns the changes that tend to matter most first, and none that leaves more threads idle."""
         rows, columns, depth = config.workgroup_rows, config.workgroup_columns, config.cache_depth
         grids = [(rows // 2, columns * 2), (rows * 2, columns // 2), (rows // 2, columns), (rows * 2, columns)]
         grids += [(rows, columns // 2), (rows, columns * 2)]
@@ -232,4 +232,10 @@ class Tiler:
         tiles = [self._like(config, tiles) for _, tiles in self._ranked[: 2 * _SEEDS]]
         lower = replace(config, vector_rows=max(1, config.vector_rows - self.rows_at_once))
         others = [*([] if self.tiles else [lower]), replace(config, unroll=config.unroll // 2)]
-        return list(map(self.fitted, [*moves[:2], *blocks, *tiles, *moves[2:], *others]))
+        nearby = map(self.fitted, [*moves[:2], *blocks, *tiles, *moves[2:], *others])
+        fewest = min(self._workgroups(config), self._workgroups(self._ranked[0][1]), self.cpu.threads)
+        return [near for near in nearby if self._workgroups(near) >= fewest]
+
+    def _workgroups(self, config: CpuConfig) -> int:
+        columns = config.workgroup_columns or self.columns
+        return self.batches * math.ceil(self.rows / config.workgroup_rows) * math.ceil(self.columns / columns)
