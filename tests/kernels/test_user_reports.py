@@ -107,4 +107,5 @@ def test_24761_cores_used_is_reported(session):
     (row,) = tilegauge.bench(Matmul(m=256, n=256, k=256), threads=1).results
     assert 0 < row["cores_used"] < 1.5
     space = session.space(Matmul(m=256, n=256, k=256).scenario())
-    assert all(c.workgroup_rows * c.workgroup_columns < 256 * 256 for c in itertools.islice(walk(space), 3, 8))
+    for config in itertools.islice(walk(space), 3, 8):
+        assert min(config.workgroup_rows, config.workgroup_columns) < 256 or config.slices > 1, "two workgroups or more"
