@@ -105,7 +105,7 @@ class Giving:
             self._places[form] = slice(first, 1 + len(self.types))
         self._rows = [form for form in self._places if isinstance(form, RoundedRows)]
         self._ranges = [form for form in self._places if isinstance(form, ImageRange)]
-        self._stores_floats = not wiring or wiring.is_result_read or bool(self._ranges)
+        self.stores_floats = not wiring or wiring.is_result_read or bool(self._ranges)
 
     def prefetch_rows(self, code: Executable, first: Index, end: Index, source: RowSource) -> None:
         """Asks for the memory of a few rows' codes before those rows are computed. Another core may hold it."""
@@ -122,7 +122,7 @@ class Giving:
     def compute(self, strip: Block, multiply: Callable[[Block], None], is_short: bool = False) -> None:
         """Multiplies some rows, and rounds them. Floats that nothing else reads stay in the workgroup's memory."""
         code, contraction, own = strip.code, strip.contraction, strip
-        if not self._stores_floats:
+        if not self.stores_floats:
             match = replace(contraction.match, result=Access({BLOCK_ROW: contraction.n, contraction.n_loop: 1}))
             memory = code.workgroup_memory("floats", strip.most_rows * contraction.n, F32)
             finisher = Finisher(code, match, contraction.n_loop, result=memory)

@@ -20,6 +20,7 @@ from tilegauge.targets.cpu.tiling import Rated
 from tilegauge.targets.precisions import PRECISIONS, bounded_weights, word_weights
 
 _STRIP_TILES = 2
+_MOST_OF_L2 = 0.6
 _SHORT_RUN = 6  # steps, as under a window over a photograph's three channels; a loop over so few costs a third
 # Weights that only one micro-kernel takes. It relies on how they were rounded, so no other rewrite offers it.
 _OWN_KERNELS: dict[object, type[MicroKernel]] = {bounded_weights: Int8Bounded, word_weights: Int16}
@@ -51,7 +52,9 @@ class Rounded(Rewrite):
     def seeds(self) -> list[Rated]:
         """Cheap products wait for memory. Where the weights stay in the cache, strips read and write rows in order."""
         kernel, seeds = self._product.kernels["n"], self._product.seeds()
-        stay = typical(kernel.panels.type.size_bytes) <= self.cpu.l2_bytes // 3
+        # Nothing fetches a strip's weights ahead, so large ones pay only for a larger result.
+        worth = max(self.cpu.l2_bytes / 3, typical(self.match.result_type.size_bytes) / self.cpu.threads)
+        stay = typical(kernel.panels.type.size_bytes) <= min(worth, _MOST_OF_L2 * self.cpu.l2_bytes)
         *outer, innermost = kernel.levels
         if outer and 0 < typical(innermost.extent) <= _SHORT_RUN:
             seeds = [(cycles, replace(seed, unroll=typical(innermost.extent))) for cycles, seed in seeds]

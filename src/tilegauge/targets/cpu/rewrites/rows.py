@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilegauge.ir.access import Access
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.matching.match import ROWS
 from tilegauge.ir.sizes import Size, name_of, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Index, offset
 from tilegauge.targets.cpu.config import CpuConfig
+from tilegauge.targets.cpu.contraction import BLOCK_ROW
 from tilegauge.targets.cpu.finisher import Finisher, Position, epilogue_values
 from tilegauge.targets.cpu.hand_over import Form, Giving, RoundedRows
 from tilegauge.targets.cpu.rewrites.base import Rewrite
@@ -59,19 +61,26 @@ class Rows(Rewrite):
         giving = Giving(match, fn.wiring)
         code, first, end = self.executable(operands, rows, config, giving.types)
         *outer, (along, _) = match.loops.extents.items()
-        passes = RowPasses(code, match, Finisher(code, match, along), code.inputs[0], self.lanes)
+        own, floats = match, code.outputs[0]
+        if not giving.stores_floats:
+            own = replace(match, result=Access({BLOCK_ROW: columns, along: 1}))
+            floats = code.workgroup_memory("floats", config.vector_rows * columns, floats.dtype)
+        passes = RowPasses(code, own, Finisher(code, own, along, result=floats), code.inputs[0], self.lanes)
 
-        def position(row: Index, column: Index) -> Position:
-            return lambda access: offset(access, dict(outer), row) + column * access.stride(along)
+        def tile(first_row: Index, count: int) -> None:
+            def position(row: Index, column: Index) -> Position:
+                def of(access: Access) -> Index:
+                    within = (row - first_row) * access.stride(BLOCK_ROW) if access.moves(BLOCK_ROW) else 0
+                    return offset(access, dict(outer), row) + within + column * access.stride(along)
 
-        def finished(row: Index) -> tuple[Buffer, Index]:
-            start = position(row, 0)(match.result)
-            return code.outputs[0].moved(start), start // columns
+                return of
 
-        def tile(row: Index, count: int) -> None:
-            giving.prefetch_rows(code, row, row + count, finished)
-            passes.write([partial(position, row + number) for number in range(count)], config.vector_columns)
-            giving.write_rows(code, row, row + count, finished)
+            def finished(row: Index) -> tuple[Buffer, Index]:
+                return floats.moved(position(row, 0)(own.result)), position(row, 0)(match.result) // columns
+
+            giving.prefetch_rows(code, first_row, first_row + count, finished)
+            passes.write([partial(position, first_row + number) for number in range(count)], config.vector_columns)
+            giving.write_rows(code, first_row, first_row + count, finished)
 
         with code.loop(first, end, config.vector_rows) as row:
             code.tile(row, rows, config.vector_rows, tile)
