@@ -22,10 +22,7 @@ _VECTORS_AT_ONCE = 2  # in an epilogue, which is one long chain of steps that ea
 
 
 def dispatch(
-    fn: Function,
-    kernel: MicroKernel,
-    arguments: Sequence[Value],
-    giving: Giving | None = None,
+    fn: Function, kernel: MicroKernel, arguments: Sequence[Value], giving: Giving | None = None
 ) -> list[Value]:
     """Writes the dispatch of a contraction whose LHS is padded, and of the kernel's `lhs_dtype`.
 
@@ -106,10 +103,8 @@ class _Loops:
             # After the block's last panel comes its first again, further along K.
             ahead, span = column - block.first_column + width, self._config.workgroup_columns or contraction.n
             start = self._rhs_start(step + ahead // span * self._block_steps, block.first_column + ahead % span)
-        across, down = (
-            contraction.rhs.access.stride(contraction.n_loop),
-            contraction.rhs.access.runs(contraction.k_loops),
-        )
+        access = contraction.rhs.access
+        across, down = access.stride(contraction.n_loop), access.runs(contraction.k_loops)
         steps = math.ceil(block.most_rows / self._config.vector_rows) * self._block_steps
         of_runs = partial(Prefetch, block.operands[1], start, steps)
         if self._is_packed:
@@ -188,9 +183,8 @@ class _Loops:
                 finisher.finish(sums, position, count)
                 return
             first_step, end_step = tile.steps
-            earlier = code.select(
-                code.below(first_step, 1), code.zeros(lanes, sums.dtype), finisher.load(position, lanes, count)
-            )
+            is_first = code.below(first_step, 1)
+            earlier = code.select(is_first, code.zeros(lanes, sums.dtype), finisher.load(position, lanes, count))
             sums = code.apply("arith.addf" if sums.dtype.is_float else "arith.addi", earlier, sums)
             wait, finish = (partial(end, sums, position, count) for end in (finisher.store, finisher.finish))
             code.branch(code.below(end_step, self._steps), wait, finish)

@@ -148,15 +148,11 @@ class Attention(Rewrite):
     def _head(
         self, head: Block, kernels: Sequence[MicroKernel], buffers: Mapping[int, Buffer], config: CpuConfig
     ) -> None:
-        code, (first, second) = (
-            head.code,
-            (one.for_batch(head, buffers[one.contraction.rhs.argument]) for one in kernels),
-        )
+        code, scores_dtype = head.code, self.match.stages[0].result_type.dtype
+        first, second = (kernel.for_batch(head, buffers[kernel.contraction.rhs.argument]) for kernel in kernels)
         keys = _packed(head, "keys", first, buffers[first.contraction.rhs.argument])
         values = _packed(head, "values", second, buffers[second.contraction.rhs.argument])
-        scores = code.workgroup_memory(
-            "scores", config.cache_rows * self._pitch, first.contraction.match.result_type.dtype
-        )
+        scores = code.workgroup_memory("scores", config.cache_rows * self._pitch, scores_dtype)
 
         def product(block: Block, kernel: MicroKernel, operands: Sequence[Buffer], result: Buffer) -> None:
             contraction = kernel.contraction
@@ -178,9 +174,8 @@ class Attention(Rewrite):
     def _along_rows(self, block: Block, buffers: Mapping[int, Buffer], scores: Buffer, config: CpuConfig) -> None:
         code, match = block.code, self.match.stages[1]
         *outer, (along, _) = match.loops.extents.items()
-        match = replace(
-            match, lhs=replace(match.lhs, access=self._scores_along(along)), result=self._scores_along(along)
-        )
+        in_place = self._scores_along(along)
+        match = replace(match, lhs=replace(match.lhs, access=in_place), result=in_place)
         passes = RowPasses(code, match, Finisher(code, match, along, buffers, scores), scores, self.lanes)
         together = max(size for size in range(1, _SOFTMAX_ROWS + 1) if config.vector_rows % size == 0)
 
