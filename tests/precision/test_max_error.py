@@ -190,6 +190,7 @@ def test_tune_goes_by_measured_times_and_shows_the_frontier(row, cli, ours_wins,
     rule_times_ns = Measurements.rule_times_ns
     monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: not is_narrow(theirs))
     monkeypatch.setattr(Measurements, "times_ns", times_ns)
+    monkeypatch.setattr(search, "_BUILDS_AHEAD", 1e9)  # as if the time were short
     monkeypatch.setattr(
         Measurements,
         "rule_times_ns",

@@ -36,7 +36,8 @@ def estimated_error(choice: Choice) -> float:
 
 
 def gain(choice: Choice, options: Options) -> float:
-    return sum(options[layer][0].time - option.time for layer, option in choice.items())
+    """Returns the time that the choice saves. A layer that has not been timed saves none."""
+    return float(np.nansum([options[layer][0].time - option.time for layer, option in choice.items()]))
 
 
 def fastest_within(allowance: float, options: Options) -> Choice:

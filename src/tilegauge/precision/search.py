@@ -48,6 +48,7 @@ _AIMS = (0.96, 0.96, 0.9, 0.75, 0.5)
 _WELL_USED = 0.88  # of the budget; what is left is not worth another build
 _LARGEST_STEP = 4.0  # by which an allowance is changed at once
 _USUAL_ERROR = 0.05  # in the norm, for a guess where the budget is by the user's function
+_BUILDS_AHEAD = 8  # the time that the whole choice takes, in first builds
 _CHECKED_CASES = 3
 _TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
 
@@ -84,7 +85,8 @@ class PrecisionSearch:
     def __init__(self, bench: Workbench, space: PlanSpace, float_plan: Plan, budget: ErrorBudget) -> None:
         self._bench, self._space, self._float_plan, self._budget = bench, space, float_plan, budget
         self._clock, self._measurements = bench.clock, bench.measurements
-        self._options: Options = {}
+        self._candidates: Options = {}
+        self._options: Options = {}  # those that are faster than floats, with their errors
         self.gauge = Gauge(bench.session, bench.scenario, budget)
         self.held_out: Sequence[Case] = ()
         self.measured: list[Measured] = []
@@ -94,7 +96,7 @@ class PrecisionSearch:
     def run(self, split: CaseSplit) -> None:
         """Fills `measured`. Raises NoGain if there is nothing to choose."""
         self._bench.finals.verifier.narrow_call_error = math.inf  # a build that is far off still tells its times
-        candidates = self._candidates()
+        candidates = self._candidates = self._timed_options()
         if not (float_model := float_model_of(self._bench.scenario, self._bench.finals.verifier)):
             raise NoGain("neither a framework nor IREE's default build gives the float answers")
         with self._clock.stage("running the cases"):
@@ -103,7 +105,11 @@ class PrecisionSearch:
         outputs = self.gauge.float_outputs[ranking[0]].values()
         if not self._budget.function and not any(dtype_of(values).roundoff for values in outputs):
             raise NoGain("the model has no float output to measure an error on; in Python, give an error_function")
-        self._calibrate(faster(candidates), calibration)
+        seen = [*ranking, *calibration][:_AIMING_CASES]
+        if self._measurements and self._clock.left_s < _BUILDS_AHEAD * self._measurements.delivery.first_s:
+            self._secure_one(candidates, seen, self._measurements)
+        with self._clock.until(time.monotonic() + self._clock.left_s / 3 if self._measurements else math.inf):
+            self._calibrate(faster(candidates), calibration)
         switched = self._switched(candidates)
 
         def simulated(choice: Choice, cases: Sequence[Case]) -> Errors:
@@ -112,9 +118,12 @@ class PrecisionSearch:
 
         with self._clock.stage("measuring errors"):
             self._options = self._with_errors(faster(candidates), simulated, ranking)
-            choice = self._aimed(simulated, [*ranking, *calibration][:_AIMING_CASES])
+            choice = self._aimed(simulated, seen)
+            # Calibration flatters its own cases, so the first step back is often needed, and here takes no compile.
+            choice = self._rescaled(choice, simulated(choice, self.held_out), _AIMS[0]) if choice else choice
             for uniform in uniform_choices(candidates):
-                self.measured.append(Measured(self._by_rule(uniform), uniform, simulated(uniform, self.held_out)))
+                if all(precisions_of(build.choice) != precisions_of(uniform) for build in self.measured):
+                    self.measured.append(Measured(self._by_rule(uniform), uniform, simulated(uniform, self.held_out)))
         self.gauge.release()
         self._bench.session.compiler.discard(switched)
         self._confirm_steps(self._with_better_tiles(choice))
@@ -126,12 +135,12 @@ class PrecisionSearch:
         holding = [build for build in self.measured if build.verdict and self._used_by(build) <= 1]
         if all(build.plan in self.times_ns for build in holding):
             return min(holding, key=lambda build: self.times_ns[build.plan], default=None)
-        return max(holding, key=lambda build: gain(build.choice, self._options))
+        return max(holding, key=lambda build: gain(build.choice, self._candidates))
 
     def _used_by(self, build: Measured) -> float:
         return self._budget.used_by(build.errors.by_budget)
 
-    def _candidates(self) -> Options:
+    def _timed_options(self) -> Options:
         """Returns each layer's options, in the precisions that are faster than floats in at least one layer."""
         options: dict[str, list[Option]] = {}
         for layer, config in self._space.layer_configs(self._float_plan).items():
@@ -172,6 +181,16 @@ class PrecisionSearch:
         precisions = {layer: [option.precision for option in own] for layer, own in options.items()}
         with clock.stage("rounding the weights"):
             calibrate(session, scenario, self._space, self._float_plan, cases, precisions, clock.report_progress)
+
+    def _secure_one(self, options: Options, cases: Sequence[Case], measurements: Measurements) -> None:
+        """Confirms the fastest build that holds with one precision throughout, in case the time runs out."""
+        for choice in sorted(uniform_choices(options), key=lambda choice: -gain(choice, options)):
+            if gain(choice, options) > 0 and (binary := measurements.binary(self._by_rule(choice))):
+                errors = self.gauge.errors(binary, cases).by_budget
+                if self._budget.used_by(errors) <= 1:
+                    each = fmean(errors) / math.sqrt(len(choice))
+                    self._confirm({layer: replace(option, error=each) for layer, option in choice.items()})
+                    return
 
     def _switched(self, options: Options) -> Binary:
         assert self._bench.floats.verdict.binary
@@ -229,20 +248,21 @@ class PrecisionSearch:
         All that the held-out cases tell the next choice is one number, so a few tries do not fit the choice to them.
         """
         tried: list[Choice] = []
+        has_held = False
         for next_aim in (*_AIMS[1:], 0.0):
             if not choice or choice in tried:
                 return
             tried.append(choice)
-            is_last, errors = bool(self.best()), self._confirm(choice)
-            if is_last or not errors:
+            if not (errors := self._confirm(choice)) or has_held:
                 return
+            has_held = self._budget.used_by(errors.by_budget) <= 1
             choice = self._rescaled(choice, errors, next_aim)
 
     def _confirm(self, choice: Choice) -> Errors | None:
         """Builds and checks a delivery, and runs that very binary on the held-out cases. None means no time is left."""
         finals, in_norm = self._bench.finals, self._budget.max_error
         if self._budget.function:  # which says nothing of the norm
-            in_norm = max(error for build in self.measured for error in build.errors.in_norm)
+            in_norm = max((error for build in self.measured for error in build.errors.in_norm), default=math.inf)
         finals.verifier.narrow_call_error = max(GROSS_ERROR, 2 * WORST_CALL * in_norm)
         wanted = self._float_plan.with_layers({layer: option.config for layer, option in choice.items()})
         if not (built := self._measurements.delivery.built(wanted) if self._measurements else finals.of(wanted)):

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Protocol
 
+from tilegauge.compiler.build import Binary
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
@@ -33,6 +34,10 @@ class Measurements:
         self._verdicts |= {plan: built.verdict for plan, built in self.delivery.ready.items()}
         self._verdicts |= self.search.checked_apart([plan for plan in plans if plan not in self._verdicts])
         return {plan: self._verdicts[plan] for plan in plans if plan in self._verdicts}
+
+    def binary(self, plan: Plan) -> Binary | None:
+        verdict = self._checked([plan]).get(plan)
+        return verdict.binary if verdict else None
 
     def rule_times_ns(self, plans: Sequence[Plan]) -> list[dict[str, float]]:
         """Profiles the plans in turns. Returns each one's time for each rule, over all the places where it occurs."""
