@@ -265,6 +265,10 @@ class PrecisionSearch:
             in_norm = max((error for build in self.measured for error in build.errors.in_norm), default=math.inf)
         finals.verifier.narrow_call_error = max(GROSS_ERROR, 2 * WORST_CALL * in_norm)
         wanted = self._float_plan.with_layers({layer: option.config for layer, option in choice.items()})
+        for at, known in enumerate(self.measured):
+            if known.verdict and known.plan == wanted:  # from `_secure_one`, which knew no layer's own error
+                self.measured[at] = replace(known, choice=choice)
+                return known.errors
         if not (built := self._measurements.delivery.built(wanted) if self._measurements else finals.of(wanted)):
             return None
         plan, binary = built.config, built.verdict.binary
@@ -306,4 +310,6 @@ class PrecisionSearch:
         if fastest and not fastest.verdict and LEAST_GAIN * self.times_ns[fastest.plan] < best_ns:
             rated = {(layer, one.precision): one for layer, own in self._options.items() for one in own}
             self._confirm({layer: rated.get((layer, one.precision), one) for layer, one in fastest.choice.items()})
-            self.times_ns.setdefault(self.measured[-1].plan, self.times_ns[fastest.plan])
+            for build in self.measured:
+                if precisions_of(build.choice) == precisions_of(fastest.choice):
+                    self.times_ns.setdefault(build.plan, self.times_ns[fastest.plan])
