@@ -70,8 +70,8 @@ def test_a_channel_that_was_dead_keeps_its_plain_weights():
 @pytest.mark.fast
 def test_clipping_alone_lowers_the_error_of_nibbles():
     weights = normal(64, 64)
-    errors = careful(weights, "int4_weights", np.zeros((0, 64), np.float32))[0] - weights
-    assert np.linalg.norm(errors) < 0.98 * np.linalg.norm(PRECISIONS["int4_weights"].rhs(weights) - weights)
+    errors = careful(weights, "int4_blocks", np.zeros((0, 64), np.float32))[0] - weights
+    assert np.linalg.norm(errors) < 0.98 * np.linalg.norm(PRECISIONS["int4_blocks"].rhs(weights) - weights)
 
 
 @pytest.mark.fast
@@ -95,7 +95,7 @@ def case(rng, rows):
 @pytest.mark.parametrize(
     ("processor", "precision", "count", "holder"),
     [
-        ("avx2", "int4_weights", 2, "source.mlirbc"),
+        ("avx2", "int4_blocks", 2, "source.mlirbc"),
         ("avx2", "int8_weights", 2, "weights.irpa"),
         ("avx_vnni", "int8", 4, "source.mlirbc"),
     ],
@@ -135,7 +135,8 @@ def test_a_module_has_each_layers_careful_weights_and_refuses_others(
         command = ["iree-compile", *write_recipe(space.build(plan).for_delivery(), tmp_path / "folder")]
         subprocess.run(command, cwd="folder", env=stock_tools, check=True)
         assert (tmp_path / "folder/tuned.vmfb").read_bytes() == delivery.path.read_bytes()
-        shutil.copy(other.program.source.with_name(holder), "folder")
+        changed = other.program.source if holder == "source.mlirbc" else other.program.source.with_name(holder)
+        shutil.copy(changed, tmp_path / "folder" / holder)
         subprocess.run(command, cwd="folder", env=stock_tools, check=True)
         with pytest.raises(WorkerLost, match="build the model again with its cases"):
             outputs(Binary(tmp_path / "folder/tuned.vmfb", "main", "other"))

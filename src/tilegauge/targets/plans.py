@@ -202,9 +202,11 @@ class PlanSpace:
     def _build(self, plan: Plan, layers: Sequence[LayerSwap]) -> Build:
         swaps = [self._swap(name, config) for name, config in plan.choices if name in self.rewrites]
         entries = [self.schedules[name].entry(config, name) for name, config in plan.choices if name in self.schedules]
+        # Kernels that round have scratch memory, and often share an input with another.
+        is_serial = any(precision_of(config) or config.layout == "blocked" for _, config in plan.choices)
         return Build(
             self._program.source,
-            with_stock_flags(self._flags, plan.options),
+            with_stock_flags(self._flags, [*plan.options, *["serial"] * is_serial]),
             tuple(entries),
             self._program.function,
             rewrites=rewrites_text(swaps, self._folds_at_once, layers),

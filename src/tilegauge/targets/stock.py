@@ -14,6 +14,8 @@ FLAGS = {
     "channels_last": (f"--iree-preprocessing-pass-pipeline=builtin.module({_TO_CHANNELS_LAST})",),
     # Packed weights can be larger than those that they are made from, and would be made anew in each call.
     "rewritten": ("--iree-opt-const-expr-max-size-increase-threshold=1073741824",),
+    # IREE places the scratch memory of concurrent dispatches in a random order, and so rebuilds to other bytes.
+    "serial": ("--iree-stream-partitioning-favor=debug",),
 }
 
 
