@@ -19,7 +19,7 @@ import networks
 import numpy as np
 import samples
 from lengths import GENERATED, PROMPT, TOKENIZERS, Peer, PeerSession, generate, step
-from tables import Table, in_scratch
+from tables import RUN, Table, in_scratch
 
 MODELS = ("minilm", "resnet50", "dinov2_small")
 GIVEN, UNSEEN, TIMED_TEXTS = 16, 24, 3
@@ -37,7 +37,8 @@ def feeds(name):
     return given, unseen, unseen[:1]
 
 
-def delivered(model, cases, scratch, *flags, verb="tune"):
+def delivered(model, cases, scratch, *flags, verb=None):
+    verb = verb or RUN.verb
     (folder := scratch / "cases").mkdir(exist_ok=True)
     for number, case in enumerate(cases):
         np.savez(folder / f"{number}.npz", **case)
@@ -145,11 +146,13 @@ def budget_rows(name, scratch):
     openvino = InOpenVino(judge.model)
 
     def within(max_error):
-        return InIree(delivered(judge.model, judge.given, scratch, f"--max-error={min(max_error, 0.99)}"))
+        return InIree(delivered(judge.model, judge.given, scratch, f"--max-error={max_error}"))
 
     contenders = {"1%": within(0.01), "5%": within(0.05)}
     for label, peer in (("int8", int8), ("OpenVINO", openvino)):
-        contenders |= {label: peer, f"as {label}": within(statistics.fmean(judge.errors(peer)))}
+        allowed = statistics.fmean(judge.errors(peer))
+        # What is within 5% is within any larger budget, which could only make it faster.
+        contenders |= {label: peer, f"as {label}": within(allowed) if allowed < 0.05 else contenders["5%"]}
     yield [name, *judge.cells(contenders, judge.floats)]
 
 
@@ -209,14 +212,16 @@ def parts(rows, names):
 COLUMNS = ["Of ONNX Runtime's f32 speed, at a mean (and worst) error", "--max-error 1%", "--max-error 5%"]
 COLUMNS += ["ONNX Runtime's int8", "Ours, given its error", "OpenVINO's default", "Ours, given its error"]
 TABLES = {
-    "precisions": Table(COLUMNS, parts(budget_rows, MODELS), geometric_means),
+    "precisions": Table(COLUMNS, parts(budget_rows, MODELS), geometric_means, has_untuned_form=True),
     "precisions_avx2": Table(
         ["Of our own f32 speed on AVX2, at a mean (and worst) error", "--max-error 5%"],
         parts(avx2_rows, MODELS),
         geometric_means,
+        has_untuned_form=True,
     ),
     "precisions_decoding": Table(
         ["Decoder", "Of our f32's speed, with --max-error 10%", "Same next token", "Precisions:"],
         parts(decoder_rows, ["smollm2"]),
+        has_untuned_form=True,
     ),
 }

@@ -170,6 +170,7 @@ def _layers_plot(row: TuneRow) -> Plot:
     layers, (scale, up) = row.get("precisions", []), _error_axis(row, "error at the outputs")
     names = sorted({layer["precision"] for layer in layers} - {"f32"})
     legend = [Key("f32", draw.GREY), *(Key(name, draw.colour(number)) for number, name in enumerate(names))]
+    legend = [key for key in legend if any(layer["precision"] == key.name for layer in layers)]
     traces = []
     for key in legend:
         own = {number: layer for number, layer in enumerate(layers, 1) if layer["precision"] == key.name}
