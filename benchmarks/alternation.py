@@ -1,4 +1,4 @@
-"""Times IREE modules and their peers in turns. It shares no code with tilegauge. Import it before NumPy."""
+"""Times IREE modules and their peers in alternation. It shares no code with tilegauge. Import it before NumPy."""
 
 import os
 import random
@@ -92,8 +92,8 @@ def openvino_call(model, feed, precision="f32"):
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)
 
 
-def turn(call, duration_s):
-    """The median of one turn, after a warm-up call. Waits until no library's threads spin any more."""
+def burst(call, duration_s):
+    """The median of one burst, after a warm-up call. Waits until no library's threads spin any more."""
     call()
     samples, end = [], time.perf_counter() + duration_s
     while not samples or time.perf_counter() < end:
@@ -107,14 +107,14 @@ def turn(call, duration_s):
             return statistics.median(samples)
 
 
-def alternate(calls, turn_s, rounds=ROUNDS):
+def alternate(calls, burst_s, rounds=ROUNDS):
     """Each call's median time, and the median over the rounds of its time divided by that of `tuned`."""
-    turns = {name: [] for name in calls}
+    bursts = {name: [] for name in calls}
     for number in range(rounds):
         for name in random.Random(number).sample(list(calls), len(calls)):
-            turns[name].append(turn(calls[name], turn_s))
+            bursts[name].append(burst(calls[name], burst_s))
     ratios = {
-        name: statistics.median(theirs / ours for theirs, ours in zip(times, turns["tuned"], strict=True))
-        for name, times in turns.items()
+        name: statistics.median(theirs / ours for theirs, ours in zip(times, bursts["tuned"], strict=True))
+        for name, times in bursts.items()
     }
-    return {name: statistics.median(times) for name, times in turns.items()}, ratios
+    return {name: statistics.median(times) for name, times in bursts.items()}, ratios

@@ -70,7 +70,7 @@ def rows():
         (alone_s, driver_s, scheduler_s), (both_s, _, _) = (sweep(*each, compile_only=False) for each in (one, two))
     low, middle, high = sorted(single / double for single, double in pairs)
     yield [
-        "Compiling only, two workers against one, in three turns",
+        "Compiling only, two workers against one, in three rounds",
         f"{middle:.2f} times as fast ({low:.2f} to {high:.2f})",
     ]
     yield [

@@ -22,7 +22,7 @@ from tables import Table, Workload
 from torch import nn
 from tuning_run import delivered
 
-TURN_S = 0.1
+BURST_S = 0.1
 
 
 class Block(nn.Module):
@@ -65,7 +65,7 @@ def tuned_call(model, case, unseen):
 
 
 def timed_rows(calls, labels):
-    times, ratios = alternate(calls, TURN_S)
+    times, ratios = alternate(calls, BURST_S)
     return [[label, f"{1e3 * times[name]:.1f}", f"{ratios[name]:.2f}"] for name, label in labels.items()]
 
 

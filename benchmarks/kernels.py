@@ -37,7 +37,7 @@ STOCK = {
 PROBLEMS = Path(__file__).with_name("problems.csv")
 LISTED = {problem.name: problem for problem in read_list(PROBLEMS, {})}
 BUDGETS = {"tune": "8s", "build": "0.001s"}  # `build` takes no list; a budget that nothing fits gives its module
-TURN_S, ROUNDS = 0.02, 9
+BURST_S, ROUNDS = 0.02, 9
 
 
 def checked_call(folder, case):
@@ -76,7 +76,7 @@ def rows(name):
             command = [BIN / "iree-compile", "-", *HOST, *flags, "-o", stock / "tuned.vmfb"]
             if subprocess.run(command, input=scenario.program.source.encode(), capture_output=True).returncode == 0:
                 calls[label] = checked_call(stock, case)
-        times, ratios = alternate(calls, TURN_S, ROUNDS)
+        times, ratios = alternate(calls, BURST_S, ROUNDS)
     figures = 1e3 * times["tuned"], ratios["peer"], ratios["none"], min(ratios[one] for one in STOCK if one in ratios)
     yield [name, *(f"{figure:.2f}" for figure in figures), row["config"].split()[0]]
 

@@ -22,7 +22,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from graphs import normal, save_onnx
 
-TURN_S, ROUNDS = 0.03, 9
+BURST_S, ROUNDS = 0.03, 9
 
 
 def weights(*shape):
@@ -116,7 +116,7 @@ def rows(name):
         (answer,) = session.run(None, feed)
         # ONNX Runtime rounds the row of an int4 product to bytes.
         assert np.linalg.norm(output - answer) < (0.02 if name == "int4" else 1e-4) * np.linalg.norm(answer)
-        times, ratios = alternate({"tuned": call, "peer": partial(session.run, None, feed)}, TURN_S, ROUNDS)
+        times, ratios = alternate({"tuned": call, "peer": partial(session.run, None, feed)}, BURST_S, ROUNDS)
     yield [LABELS.get(name, name), f"{1e3 * times['tuned']:.3f}", f"{1e3 * times['peer']:.3f}", f"{ratios['peer']:.2f}"]
 
 

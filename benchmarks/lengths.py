@@ -22,7 +22,7 @@ ENCODERS, DECODERS = ("minilm", "minilm_int8"), ("smollm2", "smollm2_int4", "dis
 TUNED_LENGTHS, TIMED_LENGTHS = (16, 128, 256), (5, 11, 23, 45, 77, 150, 210, 400)
 TUNED_PROMPT, TUNED_CACHE, PROMPT, GENERATED = 32, 128, 45, 64
 GGUF_TYPES = {"smollm2": "F32", "smollm2_int4": "Q4_0"}
-TURN_S, ROUNDS = 0.03, 7
+BURST_S, ROUNDS = 0.03, 7
 TEXT = "The harbour froze early that year, and the ferries stayed tied to the quay until the second week of March. "
 TOKENIZERS = {"minilm": "Xenova/all-MiniLM-L6-v2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TOKENIZERS["distilgpt2"] = "distilbert/distilgpt2"
@@ -126,7 +126,7 @@ def encoder_rows(name):
             (ours, output), theirs = delivered_call(folder, feed.values()), partial(session.run, None, feed)
             error = np.linalg.norm(output - theirs()[0]) / np.linalg.norm(theirs()[0])
             assert error < (0.3 if name.endswith("int8") else 1e-4), (length, error)
-            ratios.append(alternate({"tuned": ours, "peer": theirs}, TURN_S, ROUNDS)[1]["peer"])
+            ratios.append(alternate({"tuned": ours, "peer": theirs}, BURST_S, ROUNDS)[1]["peer"])
     yield [name, *(f"{ratio:.2f}" for ratio in (*ratios, statistics.geometric_mean(ratios)))]
 
 
@@ -143,7 +143,7 @@ def decoder_rows(name):
     same = sum(ours == theirs for ours, theirs in zip(runs["tuned"](), runs["peer"](), strict=True))
     assert same == GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
     rivals = [llama_cpp(name)]
-    (prompt_s, on_prompt), (whole_s, _) = alternate(prompts, TURN_S, ROUNDS), alternate(runs, 0, 3)
+    (prompt_s, on_prompt), (whole_s, _) = alternate(prompts, BURST_S, ROUNDS), alternate(runs, 0, 3)
     run_s = {who: whole_s[who] - prompt_s[who] for who in decoders}
     rivals.append(llama_cpp(name))
     rates = [f"{PROMPT / prompt_s[who]:,.0f}, {GENERATED / run_s[who]:,.0f}" for who in decoders]

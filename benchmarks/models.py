@@ -24,7 +24,7 @@ from tuning_run import aligned, delivered, kept_delivery, require_stock_rebuild,
 
 import tilegauge
 
-TURN_S, ROUNDS = 0.05, 9
+BURST_S, ROUNDS = 0.05, 9
 ERROR_INPUTS = 8
 TIMED_BUILDS = ("mobilenet_v2", "resnet50", "minilm")
 BUDGETS = (("minilm", 15), ("mobilenet_v2", 20), ("resnet50", 25), ("mobilenet_v2", 2))  # the last fits no build
@@ -117,7 +117,7 @@ def speed_rows(name, *flags):
             np.testing.assert_allclose(output, answer, rtol=1e-3, atol=network.tolerance * answer.std())
         calls = {"tuned": call, "peer": partial(session.run, None, feed)}
         calls["openvino"] = openvino_call(work.model, feed, network.precision)
-        times, ratios = alternate(calls, TURN_S, ROUNDS)
+        times, ratios = alternate(calls, BURST_S, ROUNDS)
         shares = ratios["peer"], ratios["openvino"], min(ratios["peer"], ratios["openvino"])
         cells = [name, *(f"{1e3 * time_s:.2f}" for time_s in times.values()), *(f"{share:.2f}" for share in shares)]
         if network.exact:
@@ -153,7 +153,7 @@ def seconds_rows(name):
     (built, build_s, _), (tuned, tune_s, _) = (kept_delivery(name, work, verb) for verb in ("build", "tune"))
     require_stock_rebuild(tuned)
     calls = {label: delivered_call(one, feed.values())[0] for label, one in {"tuned": tuned, "first": built}.items()}
-    share = 1 / alternate(calls, TURN_S, 2 * ROUNDS)[1]["first"]
+    share = 1 / alternate(calls, BURST_S, 2 * ROUNDS)[1]["first"]
     took = (f"{seconds / stock_s:.2f} ({seconds:.1f} s)" for seconds in (build_s, tune_s))
     yield [name, f"{stock_s:.1f}", *took, f"{share:.2f}"]
 

@@ -23,7 +23,7 @@ from tables import RUN, Table, in_scratch
 
 MODELS = ("minilm", "resnet50", "dinov2_small")
 GIVEN, UNSEEN, TIMED_TEXTS = 16, 24, 3
-TURN_S, ROUNDS = 0.06, 9
+BURST_S, ROUNDS = 0.06, 9
 AVX2 = "--arch=x86-64-v3"
 
 
@@ -115,7 +115,7 @@ def speeds(contenders, baseline, timed):
     """Returns each contender's speed over the baseline's: the geometric mean over the timed inputs."""
     everyone, ratios = {**contenders, "tuned": baseline}, []  # `alternate` gives times over that of `tuned`
     for feed in timed:
-        ratios.append(alternate({label: one.bound(feed) for label, one in everyone.items()}, TURN_S, ROUNDS)[1])
+        ratios.append(alternate({label: one.bound(feed) for label, one in everyone.items()}, BURST_S, ROUNDS)[1])
     return {label: 1 / statistics.geometric_mean(own[label] for own in ratios) for label in contenders}
 
 

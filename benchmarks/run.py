@@ -1,7 +1,7 @@
 """Measures the tables of docs/performance.md, and writes each there with the CPU that it ran on.
 
 Each finished part is kept in build/bench, so a run that was stopped goes on where it was, as long as the code and the
-CPU are the same. With --against, nothing is written: the parts are measured in turns with another commit's tilegauge.
+CPU are the same. With --against, nothing is written: each part alternates with another commit's tilegauge.
 """
 
 import argparse
@@ -120,7 +120,7 @@ def measure(name, table, parts, args):
         PAGE.write_text(with_table(PAGE.read_text(), name, text))
 
 
-def in_turns(name, table, parts, args):
+def against_commit(name, table, parts, args):
     commit = git("rev-parse", "--short", "--verify", "--end-of-options", f"{args.against}^{{commit}}").decode().strip()
     sources, host, rows = {"now": ROOT / "src", commit: source_of(commit)}, machine(), []
     folder = results_folder(host) / f"{name} against {commit}{', untuned' * args.untuned}"
@@ -142,7 +142,7 @@ def in_turns(name, table, parts, args):
 
 
 def module_rows(part, workload, verb, source, other):
-    """Has each commit deliver a module, and times the two in turns. That of the commit in `source` stays as `other`."""
+    """Has each commit deliver a module, and times both in alternation. That of `source` stays as `other`."""
     from tuning_run import against, keep_module
 
     work = workload()
@@ -192,7 +192,7 @@ def main():
     if args.rows:
         print(json.dumps(list(table.parts[parts[0]]())))
     else:
-        (in_turns if args.against else measure)(name, table, parts, args)
+        (against_commit if args.against else measure)(name, table, parts, args)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from tuning_run import delivered
 NETWORKS = "minilm", "resnet50", "mobilenet_v2", "whisper_tiny_encoder"
 DECODER = "distilgpt2_cached"  # its last case is a step after a prompt
 MANY_THREADS = 16, 64
-TURN_S, ROUNDS = 0.1, 9
+BURST_S, ROUNDS = 0.1, 9
 
 
 def workload(name):
@@ -46,7 +46,7 @@ def timed(name):
     answer = session.run(None, feed)[0]
     np.testing.assert_allclose(output, answer, rtol=1e-3, atol=1e-3 * answer.std())
     calls = {"tuned": call, "peer": lambda: session.run(None, feed), "openvino": openvino_call(work.model, feed)}
-    times, ratios = alternate(calls, TURN_S, ROUNDS)
+    times, ratios = alternate(calls, BURST_S, ROUNDS)
     return times["tuned"], ratios["peer"], ratios["openvino"]
 
 

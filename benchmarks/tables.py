@@ -35,7 +35,7 @@ class Table:
     columns: Row  # the first holds text; a later one that does too has a name that ends in a colon
     parts: Mapping[str, Callable[[], Iterable[Row]]]
     totals: Callable[[Sequence[Row]], Iterable[Row]] = lambda rows: ()  # further rows, from all of the parts'
-    # For parts that time a delivered module, which another commit's module can then be timed in turns with.
+    # For parts that time a delivered module, which another commit's module can then be timed in alternation with.
     workloads: Mapping[str, Callable[[], Workload]] = field(default_factory=dict)
     has_untuned_form: bool = False  # its parts go by `RUN.verb`
 

@@ -91,7 +91,7 @@ def keep_module(workload, verb, source, path):
 
 
 def against(workload, ours, theirs):
-    """Returns the time of each of the two modules, and their ratio in turns: geometric means over the unseen inputs."""
+    """Returns the two modules' times, and their ratio in alternation: geometric means over the unseen inputs."""
     modules, figures = {"tuned": Module(ours), "other": Module(theirs)}, []
     for feed in workload.unseen:
         calls = {name: module.bound(map(module.upload, feed.values())) for name, module in modules.items()}

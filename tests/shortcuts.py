@@ -6,7 +6,7 @@ import pytest
 
 from tilegauge.core.pace import MODEL
 from tilegauge.frontends.onnx import importer
-from tilegauge.runtime.backend import Block
+from tilegauge.runtime.backend import Burst
 from tilegauge.runtime.runner import Runner
 
 LEAST_ROOFS = {"gflops": 50, "cache_gbps": 50, "memory_gbps": 25}
@@ -25,15 +25,15 @@ def short_timings(request, monkeypatch, measured_roofs):
     for name, value in {
         "measure.timing.STEADY_LIMIT_NS": 20_000_000,
         "measure.timing._MODEL_LIMITS": ((0.02, 10), (3, 3)),
-        "api.profiling.timing._TURN_NS": 10_000_000,
-        "api.experiments._PEER_TURN_NS": 1_000_000,
-        "api.experiments._DRIVER_TURN_NS": 1_000_000,
+        "api.profiling.timing._BURST_NS": 10_000_000,
+        "api.experiments._PEER_BURST_NS": 1_000_000,
+        "api.experiments._DRIVER_BURST_NS": 1_000_000,
         "api.profiling.causes._SAMPLING_S": 0.05,
         "api.profiling.causes._DEEP_SAMPLING_S": 0.05,
         "runtime.recording._MOST_CALLS": 10,
     }.items():
         monkeypatch.setattr(f"tilegauge.{name}", value)
-    monkeypatch.setitem(vars(MODEL), "turn_ns", 1_000_000)
+    monkeypatch.setitem(vars(MODEL), "burst_ns", 1_000_000)
     measure = Runner.roofs
 
     def roofs(runner):
@@ -67,8 +67,8 @@ def imports_here(request, monkeypatch):
 def quick(monkeypatch):
     """For tests of verdicts, where a profile's times do not matter."""
     monkeypatch.setattr("tilegauge.api.experiments._PEER_ROUNDS", 1)
-    monkeypatch.setattr("tilegauge.api.profiling.timing.model_is_timed", lambda turns: bool(turns.blocks))
-    monkeypatch.setattr("tilegauge.api.profiling.timing._TURN_NS", 1)
+    monkeypatch.setattr("tilegauge.api.profiling.timing.model_is_timed", lambda series: bool(series.bursts))
+    monkeypatch.setattr("tilegauge.api.profiling.timing._BURST_NS", 1)
     monkeypatch.setattr(Runner, "roofs", lambda self: {"gflops": 100, "cache_gbps": 100, "memory_gbps": 10})
     monkeypatch.setattr("tilegauge.api.profiling.kernels.gpu_roofs", lambda *_: Runner.roofs(None))
 
@@ -76,7 +76,7 @@ def quick(monkeypatch):
 @pytest.fixture
 def untimed_tools(monkeypatch):
     """IREE's programs give answers alone. Under qemu-user, a further run for each case's time says nothing."""
-    monkeypatch.setattr("tilegauge.runtime.tools.ToolBackend._time", lambda *_, **__: Block([1], 0))
+    monkeypatch.setattr("tilegauge.runtime.tools.ToolBackend._time", lambda *_, **__: Burst([1], 0))
 
 
 @pytest.fixture

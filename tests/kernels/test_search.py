@@ -10,8 +10,8 @@ import pytest
 from kernels.test_rewrites import AVX2
 from tilegauge import Matmul
 from tilegauge.measure.stats import estimate
-from tilegauge.measure.timing import Timing, knockout, take_turns, until_steady
-from tilegauge.runtime.backend import Block
+from tilegauge.measure.timing import Timing, alternate, knockout, until_steady
+from tilegauge.runtime.backend import Burst
 from tilegauge.targets.cpu.space import CpuSpace
 from tilegauge.tuning.nearby import propose
 from tilegauge.tuning.ratings import Rating, Ratings
@@ -25,26 +25,26 @@ def short_timings():
 
 
 def race(subjects, rule):
-    """Each subject is a function from the number of the turn to a time."""
+    """Each subject is a function from the number of the burst to a time."""
 
-    def turn(timing):
+    def time_burst(timing):
         number = next(numbers)
-        return Block([round(timing.executable(number)) for _ in range(5)], 0)
+        return Burst([round(timing.executable(number)) for _ in range(5)], 0)
 
     timings, numbers = [Timing(subject, 0) for subject in subjects], itertools.count(1)
-    take_turns(timings, turn, rule)
+    alternate(timings, time_burst, rule)
     return timings
 
 
 def test_timing_stops_once_it_is_steady():
     noise = random.Random(0)
     calm, noisy = race([lambda _: noise.gauss(1e6, 5e3), lambda _: noise.uniform(0.2e6, 1.8e6)], until_steady())
-    assert calm.steady and len(calm.blocks) == 6
-    assert not noisy.steady and 40 <= len(noisy.blocks) <= 60
+    assert calm.steady and len(calm.bursts) == 6
+    assert not noisy.steady and 40 <= len(noisy.bursts) <= 60
 
 
 def test_alternation_cancels_drift():
-    fast, slow = race([lambda turn: 1e6 * 1.02**turn, lambda turn: 1.3e6 * 1.02**turn], until_steady())
+    fast, slow = race([lambda burst: 1e6 * 1.02**burst, lambda burst: 1.3e6 * 1.02**burst], until_steady())
     ratio = fast.speed_against(slow)
     assert ratio.low <= 1.3 <= ratio.high and ratio.high - ratio.low < 0.06
 
@@ -52,7 +52,7 @@ def test_alternation_cancels_drift():
 def test_clear_losers_leave_a_race_early():
     rule = knockout((2, 1.5, 1.2, 1.2), time.monotonic() + 600)
     timings = race([lambda _, ns=ns: ns for ns in (100, 110, 140, 500)], rule)
-    assert [len(timing.blocks) for timing in timings] == [5, 5, 3, 1]
+    assert [len(timing.bursts) for timing in timings] == [5, 5, 3, 1]
 
 
 @pytest.mark.parametrize("count", [6, 10, 30])

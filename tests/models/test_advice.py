@@ -15,7 +15,7 @@ from tuning.modules import two_layers
 import tilegauge
 from tilegauge.core.machine import allowed_cpus
 from tilegauge.measure.stats import Estimate
-from tilegauge.measure.timing import Turns
+from tilegauge.measure.timing import Series
 from tilegauge.measure.verifier import Verifier
 from tilegauge.tuning.search import Search
 
@@ -67,8 +67,8 @@ def test_a_model_that_does_not_even_import_costs_one_compile():
 
 
 def test_the_default_build_as_winner_is_as_fast_as_stock_flags(brief, monkeypatch):
-    monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(0.7, 0.6, 1.2))
-    monkeypatch.setattr(Turns, "undisturbed_speed_against", lambda *_: Estimate(0.7, 0.6, 1.2))
+    monkeypatch.setattr(Series, "speed_against", lambda *_: Estimate(0.7, 0.6, 1.2))
+    monkeypatch.setattr(Series, "undisturbed_speed_against", lambda *_: Estimate(0.7, 0.6, 1.2))
     (row,) = tilegauge.tune(two_layers().write("m.mlir"), budget="1h", fresh=True).results
     assert (row["config"], row["speedup"], row["stock_speedup"]) == ("default", 1, 1)
 
@@ -81,7 +81,7 @@ def test_time_between_dispatches_is_named_and_not_promised_as_a_saving(quick):
 
 @pytest.mark.parametrize("gain", [0.5, 1.9])
 def test_local_task_is_advised_only_where_it_was_faster(quick, monkeypatch, gain):
-    monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(gain, gain - 0.1, gain + 0.1))
+    monkeypatch.setattr(Series, "speed_against", lambda *_: Estimate(gain, gain - 0.1, gain + 0.1))
     path = sources.write("m.mlir", sources.matmul(768, 768, 768))
     (row,) = tilegauge.profile(path, device="local-sync", threads=2).results
     assert any("local-task" in step for step in row["next_steps"]) == (gain > 1)
@@ -134,7 +134,7 @@ def test_one_failed_profile_costs_no_other_build(brief, monkeypatch):
 
     monkeypatch.setattr(Verifier, "profile", fails_once)
     monkeypatch.setattr(Search, "time_ns", lambda self, c: time_ns(self, c) * (1000 if c in self.stock else 1))
-    monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(2.0, 1.9, 2.1))
+    monkeypatch.setattr(Series, "speed_against", lambda *_: Estimate(2.0, 1.9, 2.1))
     (row,) = tilegauge.tune(two_layers().write("m.mlir"), budget="1h", fresh=True).results
     assert len(calls) > 3 and len(row["rewrites"]) == 2 and not row["dropped_rules"]
 

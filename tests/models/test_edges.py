@@ -98,9 +98,9 @@ def test_open_sizes_are_even_odd_0_and_1_and_apart_where_the_model_allows(sessio
     text = """g (float[H,W] x, float[N,4] a, float[M,4] b) => (float[H,W] y, float[N,8] z) {
         y = Tanh(x)  z = Concat<axis=1>(a, b) }"""
     problem = Mlir(save_onnx(text), dims={"H": [16, 64], "W": [16, 64], "N": [4, 8], "M": [4, 8]})
-    probes = [dict(case.dims) for case in session.scenario(problem).cases() if case.name.startswith("untuned")]
+    untuned = [dict(case.dims) for case in session.scenario(problem).cases() if case.name.startswith("untuned")]
     for name in "HWN":
-        sizes = {dims[name] for dims in probes}
+        sizes = {dims[name] for dims in untuned}
         assert {0, 1} <= sizes and {size % 2 for size in sizes if size > 1} == {0, 1}
-    assert any(dims["H"] == 1 < dims["W"] for dims in probes) and any(1 < dims["H"] < dims["W"] for dims in probes)
-    assert all(dims["N"] == dims["M"] for dims in probes)
+    assert any(dims["H"] == 1 < dims["W"] for dims in untuned) and any(1 < dims["H"] < dims["W"] for dims in untuned)
+    assert all(dims["N"] == dims["M"] for dims in untuned)

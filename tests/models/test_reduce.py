@@ -18,7 +18,7 @@ from tilegauge.compiler.install import find_toolchain
 from tilegauge.frontends import guarded
 from tilegauge.frontends.onnx import importer, prepare
 from tilegauge.frontends.onnx.expansion import Expansion
-from tilegauge.runtime.backend import Block
+from tilegauge.runtime.backend import Burst
 from tilegauge.runtime.runner import Runner
 
 DOUBLES = "--iree-input-demote-f64-to-f32=false"
@@ -200,7 +200,7 @@ def long_sum():
 def test_a_stall_in_the_first_rounds_hides_no_regression(cli, monkeypatch):
     a_ns = chain([20e6], [1e6] * 5, [2e6] * 6, repeat(1e6))
     times_ns = (next(a_ns) if side == "a" else 9e6 for side in cycle("abba"))
-    monkeypatch.setattr(Runner, "measure", lambda *_: Block([next(times_ns)], 0))
+    monkeypatch.setattr(Runner, "measure", lambda *_: Burst([next(times_ns)], 0))
     row, _ = reduced(cli, long_sum())
     assert (row["fault"], row["status"]) == ("slower", "ok")
 

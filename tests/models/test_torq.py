@@ -11,7 +11,7 @@ from needs import require
 import tilegauge
 from tilegauge import Matmul
 from tilegauge.compiler.install import find_toolchain
-from tilegauge.runtime.worker import calls, probes
+from tilegauge.runtime.worker import calls, meters
 
 SOURCE = Matmul(m=32, n=64, k=48, dtype="i8").scenario().program.source
 
@@ -67,7 +67,7 @@ def test_modules_of_another_release_are_explained_both_ways(cli, python):
 def test_npu_time_is_the_growth_of_torqs_counter(monkeypatch):
     counter = Path("torq_inference_time")
     counter.write_text("1000\n")
-    monkeypatch.setattr(probes, "TORQ_BUSY_US", str(counter))
+    monkeypatch.setattr(meters, "TORQ_BUSY_US", str(counter))
     call = itertools.repeat(lambda: counter.write_text(f"{int(counter.read_text()) + 250}\n"))
     reply = calls.time_calls(call, duration_ns=10**10, most=4)
     assert reply["npu_ns"] == 4 * 250_000

@@ -252,7 +252,7 @@ def test_the_causes_of_many_kernels_are_counted_at_the_top_and_listed_in_a_table
     path = save("p.json", [profile], "profile")
     top = read(path).partition("First causes: narrow vectors in 5")[0]
     assert "The evidence of k2." in top and "The evidence of k3." not in top and "5 more kernels" in top
-    assert [line[-1].text for line in account(path).parts[0].lines][-1] == "The evidence of k7."
+    assert [line[-1].text for line in account(path).exhibits[0].lines][-1] == "The evidence of k7."
 
 
 def test_causes_of_code_that_did_not_run_say_where_they_come_from(read):

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 import tilegauge
 from reports import made
 from tilegauge.core.units import parse_share
-from tilegauge.measure.change import in_turns, regressed, settled, typical_times, verdict
+from tilegauge.measure.change import paired_change, regressed, settled, typical_times, verdict
 from tilegauge.measure.rows import add_default
 from tilegauge.measure.stats import Estimate, estimate, fewest_for
-from tilegauge.measure.timing import Turns
-from tilegauge.runtime.backend import Block
+from tilegauge.measure.timing import Series
+from tilegauge.runtime.backend import Burst
 
 pytestmark = pytest.mark.fast
 
@@ -32,7 +32,7 @@ def rounds(rng, count, ratio):
 
 def test_alternation_is_rarely_fooled_and_catches_ten_percent():
     rng = random.Random(0)
-    same, slower = ([in_turns(*rounds(rng, 200, ratio), 0.05).ratio for _ in range(100)] for ratio in (1, 1.1))
+    same, slower = ([paired_change(*rounds(rng, 200, ratio), 0.05).ratio for _ in range(100)] for ratio in (1, 1.1))
     assert sum(regressed(ratio, 0) for ratio in same) <= 2
     assert sum(regressed(ratio, 0.05) for ratio in slower) >= 95
     assert sum(ratio.low <= 1.1 <= ratio.high for ratio in slower) >= 95
@@ -42,12 +42,12 @@ def test_a_ratio_is_that_of_the_times_beside_it():
     a_ns, b_ns = rounds(random.Random(2), 30, 3.0)
     a_ns[4] *= 100  # a stall
     before, after = typical_times(a_ns, b_ns)
-    assert in_turns(a_ns, b_ns, 0.05).ratio.value == after / before == pytest.approx(3, rel=0.1)
+    assert paired_change(a_ns, b_ns, 0.05).ratio.value == after / before == pytest.approx(3, rel=0.1)
     assert min(a_ns) < before < sorted(a_ns)[-2]
 
     # The default is timed for longer than a candidate that is soon steady, and meanwhile the machine slows down.
-    ours = Turns(blocks=[Block([ns] * 3, 0) for ns in (100, 140, 110, 90, 130, 100)])
-    default = Turns(blocks=[Block([ns] * 3, 0) for ns in (290, 300, 340, 280, 420, 330, *[900] * 9)])
+    ours = Series(bursts=[Burst([ns] * 3, 0) for ns in (100, 140, 110, 90, 130, 100)])
+    default = Series(bursts=[Burst([ns] * 3, 0) for ns in (290, 300, 340, 280, 420, 330, *[900] * 9)])
     row = {"median_ns": ours.kept_median_ns}
     add_default(row, ours, default)
     assert (row["default_median_ns"], row["speedup"]) == (315, 3.0) and row["speedup_low"] < 3 < row["speedup_high"]
@@ -57,7 +57,10 @@ def test_rounds_that_come_in_spells_count_for_less():
     spells = [1.2 if number // 20 % 3 else 0.9 for number in range(120)]
     spells = [value + number * 1e-6 for number, value in enumerate(spells)]
     mixed = random.Random(0).sample(spells, len(spells))
-    assert [verdict(in_turns([1] * 120, b, 0.05).ratio, 0.05) for b in (mixed, spells)] == ["slower", "cannot tell"]
+    assert [verdict(paired_change([1] * 120, b, 0.05).ratio, 0.05) for b in (mixed, spells)] == [
+        "slower",
+        "cannot tell",
+    ]
 
 
 @given(st.integers(1, 300), st.sampled_from([0.05, 0.01, 1e-3, 1e-5]))

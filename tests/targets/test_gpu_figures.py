@@ -22,10 +22,10 @@ from tilegauge.ir.types import numpy_dtype
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.peers import peer_of
 from tilegauge.measure.verifier import Verifier
-from tilegauge.runtime.backend import Block, Callee, Runtime, on_device
+from tilegauge.runtime.backend import Burst, Callee, Runtime, on_device
 from tilegauge.runtime.runner import Runner
+from tilegauge.runtime.worker.meters import DeviceMemory
 from tilegauge.runtime.worker.peers import onnx_model_on, onnx_session
-from tilegauge.runtime.worker.probes import DeviceMemory
 from tilegauge.runtime.worker.runtime import as_array, as_value
 from tilegauge.runtime.worker.torch_ops import downloaded, prepared
 from tilegauge.runtime.worker_backend import WorkerBackend
@@ -55,16 +55,16 @@ def network():
 
 def test_the_cost_of_a_call_is_taken_out():
     """The H200's calls of one kernel, with 1 and 100 launches."""
-    block = on_device(Block([12_300_000], 0), 100, Block([414_000], 0), 1)
-    assert (block.samples_ns, block.call_ns) == ([120_061], 293_939)
+    burst = on_device(Burst([12_300_000], 0), 100, Burst([414_000], 0), 1)
+    assert (burst.samples_ns, burst.call_ns) == ([120_061], 293_939)
     # A stall in the short call must not make the kernel look free, nor one in the long call the call.
-    assert on_device(Block([900], 0), 10, Block([1000], 0), 1).samples_ns == [90]
-    assert on_device(Block([2000], 0), 10, Block([100], 0), 1).call_ns == 0
+    assert on_device(Burst([900], 0), 10, Burst([1000], 0), 1).samples_ns == [90]
+    assert on_device(Burst([2000], 0), 10, Burst([100], 0), 1).call_ns == 0
 
 
 def test_all_verbs_give_the_devices_time_whatever_a_call_costs(lavapipe, cli, monkeypatch, short_search):
     def card(self, callee, cases, *_):
-        return Block([1_200_000 + 7_900 * callee.executable.launches] * 3, 0)
+        return Burst([1_200_000 + 7_900 * callee.executable.launches] * 3, 0)
 
     monkeypatch.setattr(WorkerBackend, "measure", card)
     problem = Matmul(m=8, n=16, k=32)
@@ -244,7 +244,7 @@ def test_what_failed_on_the_h200_is_no_longer_proposed(shared):
 def test_vulkans_seeds_build_alone_and_multiply_only_what_a_driver_has():
     with open_session(Settings(target="vulkan", arch="turing"), runs=False) as session:
         space = session.space(Matmul(m=512, n=512, k=256, dtype="f16", epilogue="bias").scenario())
-        builds = [replace(space.build(seed), launches=1, twin_launches=0) for seed in space.seeds()[:3]]
+        builds = [replace(space.build(seed), launches=1, overhead_launches=0) for seed in space.seeds()[:3]]
         modules = [binary.path.read_bytes() for binary in session.compiler.compile(builds, 120).values()]
     assert len(set(modules)) == 3 and b"SPV_KHR_cooperative_matrix" in modules[0]
     assert {family.instruction for family in space.families} == {"", "NV_WMMA_F16_16x16x16_F16"}

@@ -110,7 +110,7 @@ def test_each_kernel_builds_with_iree_and_assembles(arch, ptxas):
     with cuda(arch) as session:
         spaces = [session.space(problem.scenario()) for problem in PROBLEMS]
         chosen = [(space, sampled(space.triton, 2)[number % 2]) for number, space in enumerate(spaces)]
-        builds = [replace(space.build(config), launches=1, twin_launches=0) for space, config in chosen]
+        builds = [replace(space.build(config), launches=1, overhead_launches=0) for space, config in chosen]
         compiled = session.compiler.compile(builds, 300)
     for problem, (_, config), build in zip(PROBLEMS, chosen, builds, strict=True):
         binary = compiled[build]
@@ -151,7 +151,7 @@ def test_a_kernel_that_triton_refuses_or_the_card_cannot_hold_fails_alone():
         odd, large, good = map(session.compiler.compile(builds := list(map(space.build, configs)), 120).get, builds)
     assert odd.reason.startswith("Triton: ") and "power of 2" in odd.reason
     assert "shared memory, and sm_86 has 101376" in large.reason
-    assert (good.launches, good.twin.launches) == (100, 1)
+    assert (good.launches, good.overhead_binary.launches) == (100, 1)
 
 
 def test_irees_own_code_stays_in_the_race_and_can_have_it_alone(cli):
@@ -276,7 +276,7 @@ def test_a_pointer_is_promised_to_be_aligned_only_where_it_is(slice, misaligned)
 def test_the_ptx_is_the_oldest_that_the_card_can_have(arch, version, ptxas):
     with cuda(arch) as session:
         space = session.space(Matmul(m=128, n=128, k=128, dtype="f16").scenario())
-        binary = session.compile(replace(space.build(space.seeds()[0]), launches=1, twin_launches=0))
+        binary = session.compile(replace(space.build(space.seeds()[0]), launches=1, overhead_launches=0))
     assert re.findall(rb"\.version (\S+)", binary.path.read_bytes()) == [version.encode()]
     assert assembled(binary)[1] == ""
 

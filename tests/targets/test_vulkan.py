@@ -11,7 +11,7 @@ from graphs import normal, save_onnx
 import tilegauge
 from tilegauge import Conv2d, Matmul
 from tilegauge.core.settings import Settings
-from tilegauge.runtime.backend import Block, on_device
+from tilegauge.runtime.backend import Burst, on_device
 from tilegauge.targets.gpu.config import GpuConfig
 from tilegauge.tuning.session import open_session
 
@@ -74,9 +74,9 @@ def test_a_sample_is_one_launch_and_never_a_first_call(monkeypatch):
 
         monkeypatch.setattr(runner._worker(), "request", spy)
         for _ in range(2):
-            block = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, 60)
+            burst = runner.measure(scenario.callee(binary), scenario.cases()[-1:], 0, 60)
     assert [op for op, _ in replies if op in ("call", "measure")] == ["call", "measure"] * 2 + ["measure"] * 2
-    assert block == on_device(Block(**replies[-2][1]), 4, Block(**replies[-1][1]), 1)
+    assert burst == on_device(Burst(**replies[-2][1]), 4, Burst(**replies[-1][1]), 1)
 
 
 def test_a_tuned_winner_is_rebuilt_by_stock_iree_and_profiled(cli, stock_tools, monkeypatch):

@@ -14,7 +14,7 @@ from tilegauge.compiler.build import Binary, Failure
 from tilegauge.compiler.compiler import Compiler
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeWarning
-from tilegauge.runtime.backend import Block
+from tilegauge.runtime.backend import Burst
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import DispatchTime, Recording
 from tilegauge.runtime.runner import Runner
@@ -61,12 +61,12 @@ def clock(monkeypatch):
         clock.now += min(call_s, timeout_s)
         if call_s > timeout_s:
             raise WorkerLost(Failure("timed_out", f"a call took over {timeout_s:.0f} s"))
-        return call(self, callee, case, 600)[0], Block([round(1e9 * call_s)], 1)
+        return call(self, callee, case, 600)[0], Burst([round(1e9 * call_s)], 1)
 
-    def measure(self, callee, cases, turn_ns, limit_s, warm_up=False):
+    def measure(self, callee, cases, burst_ns, limit_s, warm_up=False):
         call_s = clock.call_s(callee.executable)
         clock.now += (1 + warm_up) * call_s
-        return Block([round(1e9 * call_s)], 1)
+        return Burst([round(1e9 * call_s)], 1)
 
     def profile(self, callee, cases, calls, timeout_s):
         call_s, names = clock.call_s(callee.executable), list(callee.executable.dispatches)

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tilegauge
 from tilegauge.measure.stats import Estimate
-from tilegauge.measure.timing import Turns
+from tilegauge.measure.timing import Series
 from tilegauge.targets.cpu.schedules import ScheduleSpace
 from tilegauge.targets.cpu.space import MatchSpace
 from tilegauge.tuning.search import Search
@@ -55,8 +55,8 @@ def ours_win(monkeypatch):
         folder = getattr(getattr(timing, "executable", None), "folder", None)
         return (folder / "spec.mlir").stat().st_size if folder else -1
 
-    monkeypatch.setattr(Turns, "speed_against", lambda a, b: faster if schedules(a) > schedules(b) else slower)
-    monkeypatch.setattr(Turns, "undisturbed_speed_against", Turns.speed_against)
+    monkeypatch.setattr(Series, "speed_against", lambda a, b: faster if schedules(a) > schedules(b) else slower)
+    monkeypatch.setattr(Series, "undisturbed_speed_against", Series.speed_against)
 
     rule_ns = InModelSelection.rule_ns
 
@@ -131,7 +131,7 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
 
 @pytest.mark.fast
 def test_where_nothing_is_faster_stock_flags_are_delivered(cli, monkeypatch):
-    monkeypatch.setattr(Turns, "speed_against", lambda *_: Estimate(1.0, 0.9, 1.1))
+    monkeypatch.setattr(Series, "speed_against", lambda *_: Estimate(1.0, 0.9, 1.1))
     m = Module()
     m.results.append(m.elementwise(ADD, m.argument([8, 8]), m.argument([8, 8])))
     source = m.write("sum.mlir")

@@ -54,25 +54,25 @@ class Build:
     is_narrow: bool = False  # some layer gives up precision
     recipe: Path | None = None  # for a delivery: an earlier one's folder, whose flags and specs are taken as they are
     triton_kernels: tuple[TritonKernel, ...] = ()  # whose PTX has yet to go into `source` or `rewrites`
-    twin_launches: int = 0  # of a second binary, whose time tells that of the device from the cost of a call
+    overhead_launches: int = 0  # of a second binary, whose time tells that of the device from the cost of a call
     times_dispatches: bool = False  # each dispatch gets a module of its own, for a device that records no capture
     alone: bool = False  # it shares no module, so that its compile time and its size are exactly its own
     is_only_run: bool = False  # nobody reads its IR or its fingerprint, so the compiler need not print them
 
     @property
     def all_flags(self) -> list[str]:
-        """Its flags, with the one that repeats the launches."""
+        """The build's flags, with the one that repeats the launches."""
         return [*self.flags, f"{REPEAT_FLAG}={self.launches}"] if self.launches > 1 else list(self.flags)
 
     def for_delivery(self) -> Build:
-        """Returns it as the user will build it, with each kernel launched once."""
+        """Returns the build as the user will make it, with each kernel launched once."""
         return replace(
-            self, launches=1, twin_launches=0, delivery=True, rewrites=self.guarded_rewrites or self.rewrites
+            self, launches=1, overhead_launches=0, delivery=True, rewrites=self.guarded_rewrites or self.rewrites
         )
 
     @property
     def can_batch(self) -> bool:
-        """Whether it may share a module with other builds. Only a build that cannot keeps its IR."""
+        """Whether the build may share a module with other builds. Only a build that cannot keeps its IR."""
         return isinstance(self.source, str) and not (self.rewrites or self.stop_at or self.delivery or self.alone)
 
 
@@ -113,19 +113,19 @@ class Binary:
     dispatch_count: int | None = field(default=None, compare=False)  # a dispatch counts wherever it is called
     folder: Path | None = None  # of a delivery; it lasts until the binary is discarded or the run ends
     claim: Path | None = field(default=None, compare=False)  # see `BuildCache.claim`
-    twin: Binary | None = None  # the same kernels, launched another number of times
+    overhead_binary: Binary | None = None  # the same kernels, launched another number of times
     benchmark_sources: tuple[Path, ...] = field(default=(), compare=False)  # see `Build.times_dispatches`
     benchmarks: tuple[DispatchBenchmark, ...] = field(default=(), compare=False)
 
     @property
     def files(self) -> list[Path]:
-        """Those that its own compile wrote."""
+        """The files that the binary's own compile wrote."""
         return [self.path, *self.phases.values(), *self.benchmark_sources]
 
     @property
     def modules(self) -> list[Path]:
-        """Those that are loaded to time it."""
-        return [self.path, self.twin.path] if self.twin else [self.path]
+        """The modules that are loaded to time the binary."""
+        return [self.path, self.overhead_binary.path] if self.overhead_binary else [self.path]
 
     def moved(self, places: Mapping[Path, Path]) -> Binary:
         """Returns the binary as it is once each of its files has gone to its new place."""
@@ -135,8 +135,9 @@ class Binary:
         )
 
     def calling(self, function: str) -> Binary:
-        """Returns it for another function of the same module."""
-        return replace(self, function=function, twin=self.twin and self.twin.calling(function))
+        """Returns the binary for another function of the same module."""
+        overhead_binary = self.overhead_binary and self.overhead_binary.calling(function)
+        return replace(self, function=function, overhead_binary=overhead_binary)
 
     def ir(self, phase: Phase) -> Op:
         return parse_dump(self.phases[phase])

@@ -1,4 +1,4 @@
-"""The further modules by which a binary is timed on a GPU: its twin, and one for each of its dispatches."""
+"""The further modules by which a binary is timed on a GPU: one for a call's overhead, and one for each dispatch."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ Run: TypeAlias = Callable[[Sequence[Build], Limit], Outcomes]  # leaves out the 
 
 def with_companions(linked: Mapping[Build, Build | Failure], timeout_s: Limit, run: Run) -> Outcomes:
     """Compiles builds with their companions. `linked` has each with its Triton kernels in place."""
-    needs = {build: _with_twin(own) for build, own in linked.items() if isinstance(own, Build)}
+    needs = {build: _with_overhead_build(own) for build, own in linked.items() if isinstance(own, Build)}
     owners = {own: build for build, builds in needs.items() for own in builds}
     compiled = run(list(owners), lambda batch: seconds_for(timeout_s, [owners[own] for own in batch]))
     outcomes: Outcomes = {build: own for build, own in linked.items() if isinstance(own, Failure)}
@@ -25,7 +25,7 @@ def with_companions(linked: Mapping[Build, Build | Failure], timeout_s: Limit, r
         if len(binaries) < len(found):
             outcomes[build] = next(one for one in found if isinstance(one, Failure))
         elif len(binaries) == len(builds):
-            outcomes[build] = replace(binaries[0], twin=binaries[1]) if binaries[1:] else binaries[0]
+            outcomes[build] = replace(binaries[0], overhead_binary=binaries[1]) if binaries[1:] else binaries[0]
     for build, binary in outcomes.items():
         if build.times_dispatches and isinstance(binary, Binary):
             alone = run(
@@ -35,10 +35,11 @@ def with_companions(linked: Mapping[Build, Build | Failure], timeout_s: Limit, r
     return outcomes
 
 
-def _with_twin(build: Build) -> list[Build]:
-    if not build.twin_launches:
+def _with_overhead_build(build: Build) -> list[Build]:
+    if not build.overhead_launches:
         return [build]
-    return [replace(build, launches=launches, twin_launches=0) for launches in (build.launches, build.twin_launches)]
+    counts = build.launches, build.overhead_launches
+    return [replace(build, launches=launches, overhead_launches=0) for launches in counts]
 
 
 def _benchmarks(model: Binary, alone: Outcomes) -> tuple[DispatchBenchmark, ...]:

@@ -62,8 +62,8 @@ class Compiler:
         staging = [] if build.can_batch else [build.rewrites, build.stop_at]
         if build.rounded_weights:
             staging.append(content_digest(build.rounded_weights))
-        if build.twin_launches or build.times_dispatches:
-            staging += [str(build.twin_launches), str(build.times_dispatches)]
+        if build.overhead_launches or build.times_dispatches:
+            staging += [str(build.overhead_launches), str(build.times_dispatches)]
         staging += ["only run"] * build.is_only_run
         identities = _REVISION, self.toolchain.identity, self._target_identity
         return digest(*identities, source, build.all_flags, files, entries, build.function, *staging)

@@ -81,7 +81,7 @@ def usable_features(architecture: str, enabled: Collection[str]) -> list[str]:
 
 
 def missing_features(features: Collection[str]) -> list[str]:
-    """Returns those that this CPU is known to lack. Only Linux is asked."""
+    """Returns the features that this CPU is known to lack. Only Linux is asked."""
     detect = {"x86_64": _x86_features, "aarch64": _arm_features, "riscv64": _riscv_features}.get(this_architecture())
     try:
         present = detect() if detect and sys.platform == "linux" else {}

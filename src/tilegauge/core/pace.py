@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-TURN_NS = 6_000_000  # long enough to settle into, and short next to the drift of a shared machine
+BURST_NS = 6_000_000  # long enough to settle into, and short next to the drift of a shared machine
 
 
 @dataclass(frozen=True)
@@ -11,8 +11,8 @@ class Pace:
 
     name: str = "kernel"  # a runner keeps the modules of one problem for each name
     budget_s: float = 30.0  # of `tune`, unless the user gives one
-    turn_ns: int = TURN_NS
-    # A turn starts with another build's data in the caches. A longer call makes up for that by itself.
+    burst_ns: int = BURST_NS
+    # A burst starts with another build's data in the caches. A longer call makes up for that by itself.
     warm_up_below_ns: int = 10_000_000
     # How far behind the fastest a candidate may be after each round of a race, and still get another.
     margins: tuple[float, ...] = (3.0, 2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.2, 1.15, 1.15, 1.1)
@@ -28,7 +28,7 @@ KERNEL = Pace()
 MODEL = Pace(
     name="model",
     budget_s=300.0,
-    turn_ns=40_000_000,
+    burst_ns=40_000_000,
     warm_up_below_ns=150_000_000,
     margins=(2.0, 1.5),
     leaders=1,

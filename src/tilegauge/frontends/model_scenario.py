@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tilegauge.core.pace import MODEL
-from tilegauge.frontends.probes import with_probes
 from tilegauge.frontends.scenario import Scenario
+from tilegauge.frontends.untuned_sizes import with_untuned_sizes
 from tilegauge.ir.ops import Op
 
 
@@ -31,4 +31,4 @@ def at_any_sizes(scenario: Scenario, linalg: Op) -> Scenario:
     growing = {axis.argument for axis in scenario.open_axes}
     untimed = tuple(pair for pair in scenario.fed_back if pair[1] in growing)
     timed = tuple(pair for pair in scenario.fed_back if pair not in untimed)
-    return with_probes(replace(scenario, fed_back=timed, untimed_fed_back=untimed), linalg)
+    return with_untuned_sizes(replace(scenario, fed_back=timed, untimed_fed_back=untimed), linalg)

@@ -29,7 +29,7 @@ _DRIVERS = {"vulkan-spirv": "vulkan", "cuda": "cuda", "rocm": "hip"}  # by the c
 
 
 def target_flags(folder: Path) -> list[str]:
-    """Returns those of a folder's flags that say what it is compiled for."""
+    """Returns a folder's flags that say what it is compiled for."""
     return re.findall(_TARGET_FLAG, read_whole(folder / FLAGS_FILE).decode(errors="replace"))
 
 

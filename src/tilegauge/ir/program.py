@@ -28,13 +28,13 @@ class Program:
     match: str | None = None  # finds that op in the user's source, whose layout is not ours to change
     kernels: int = 1  # that the compiler makes of the user's source
     launches: int = 1  # of each dispatch in one call; ours start each reduction from zero, so the answer is the same
-    twin_launches: int = 0  # see `Build`
+    overhead_launches: int = 0  # see `Build`
     weights: Weights | None = None  # a generated op's right operand, where that is a constant and no argument
     flags: tuple[str, ...] = ()  # that the compiler needs for this source, on any target
     precision: str = "f32"  # that the user allows for its products of f32
     weights_file: Path | None = None  # the parameters of a large import
     timed_shapes: tuple[Shapes, ...] = ()  # of the arguments, in each case that is timed
-    probe_shapes: tuple[Shapes, ...] = ()  # in the cases of other sizes, which are only checked
+    untuned_shapes: tuple[Shapes, ...] = ()  # in the cases of other sizes, which are only checked
 
     @property
     def size_bytes(self) -> int:

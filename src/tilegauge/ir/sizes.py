@@ -28,12 +28,12 @@ _MOST_FACTORS = 10  # of a size that a proof takes apart; each clamp among them 
 class Symbol:
     """An unknown size, which may be 0 or 1.
 
-    It has a value in each case that is timed, and in each probe, which is a case of other sizes that only checks.
+    It has a value in each case that is timed, and in each untuned one, which has other sizes and only checks.
     """
 
     name: str
     samples: tuple[int, ...] = field(default=(), compare=False)
-    probes: tuple[int, ...] = field(default=(), compare=False)
+    untuned: tuple[int, ...] = field(default=(), compare=False)
     is_guess: bool = field(default=False, compare=False)  # no input's shape tells it, as when it depends on the data
     is_signed: bool = field(default=False, compare=False)  # it is any number, such as the start of a slice
 
@@ -400,19 +400,19 @@ def substituted(size: Size, value_of: Callable[[Factor], Size | None]) -> Size:
 
 
 def sampled(size: Size, case: int) -> int:
-    """Returns the size's value in the case of that number. The probes come after the cases that are timed."""
-    return fixed(substituted(size, lambda one: (*one.samples, *one.probes)[case] if isinstance(one, Symbol) else None))
+    """Returns the size's value in the case of that number. The untuned cases come after the timed ones."""
+    return fixed(substituted(size, lambda one: (*one.samples, *one.untuned)[case] if isinstance(one, Symbol) else None))
 
 
 def case_counts(*sizes: Size) -> tuple[int, int]:
-    """Returns the numbers of timed cases and of probes. Sizes that are fixed have one case."""
-    return next(((len(symbol.samples), len(symbol.probes)) for symbol in symbols_of(*sizes)), (1, 0))
+    """Returns the numbers of timed and of untuned cases. Sizes that are fixed have one case."""
+    return next(((len(symbol.samples), len(symbol.untuned)) for symbol in symbols_of(*sizes)), (1, 0))
 
 
 def symbol_for(size: Size, name: str) -> OpenSize:
     """Returns a symbol that takes the same values."""
-    timed, probes = case_counts(size)
-    values = tuple(sampled(size, case) for case in range(timed + probes))
+    timed, untuned = case_counts(size)
+    values = tuple(sampled(size, case) for case in range(timed + untuned))
     return size_of(Symbol(name, values[:timed], values[timed:]))
 
 

@@ -151,8 +151,8 @@ class Checker:
             runner.reset(callee)
         for call in calls:
             inputs = tuple(fed[at].astype(x.dtype, copy=False) if at in fed else x for at, x in enumerate(call.inputs))
-            outputs, block = runner.call(callee, replace(call, inputs=inputs) if fed else call, limit_s)
-            yield Called(outputs, block.samples_ns[0])
+            outputs, burst = runner.call(callee, replace(call, inputs=inputs) if fed else call, limit_s)
+            yield Called(outputs, burst.samples_ns[0])
             fed = {input: outputs[output] for output, input in self._fed_back}
 
     def run(self, runner: Runner, callee: Callee, limit_s: float, is_stock: bool = True) -> Run:
@@ -176,7 +176,9 @@ class Checker:
     def _excuses(self, call: Case, lost: WorkerLost) -> bool:
         """A user's own MLIR has no guards, so it may crash on sizes that it is not defined for."""
         has_grown = bool(self._scenario.untimed_fed_back) and call not in self._cases
-        is_undefined = not self.answers.by_source and (has_grown or call.shapes in self._scenario.program.probe_shapes)
+        is_undefined = not self.answers.by_source and (
+            has_grown or call.shapes in self._scenario.program.untuned_shapes
+        )
         return self._is_optional(call) and (isinstance(lost, Refused) or is_undefined)
 
     def check(self, run: Run, call_error: float = 0.0) -> Check:

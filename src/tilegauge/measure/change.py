@@ -63,7 +63,7 @@ def typical_times(a_ns: Sequence[float], b_ns: Sequence[float]) -> tuple[float, 
     return geometric_mean(a for a, _ in middle), geometric_mean(b for _, b in middle)
 
 
-def in_turns(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
+def paired_change(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> Change:
     """Estimates the change from the rounds of an alternation. Its value is the ratio of the `typical_times`."""
     ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
     typical_a_ns, typical_b_ns = typical_times(a_ns, b_ns)

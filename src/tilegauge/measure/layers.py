@@ -45,7 +45,7 @@ Tensors: TypeAlias = Mapping[str, Array]
 Compile: TypeAlias = Callable[[Build], Binary | Failure]
 Call: TypeAlias = Callable[[Callee, Case], Sequence[Array]]  # raises WorkerLost
 
-_MOST_PROBES = 2
+_MOST_UNTUNED = 2
 _HALF_RANGE = 127  # steps on either side of zero, where floats are rounded to bytes
 _FLOAT_MARGIN = 1.5  # times what shaking the rounded tensors moves floats by, at most and in the norm
 _FLOAT_WIDENING = 10  # of a model's usual bound, since a layer has no reruns to measure its own rounding by
@@ -98,7 +98,7 @@ class LayerCheck:
             return []
         weights = model.source.with_name(WEIGHTS_FILE)
         build = replace(build, source=model.source, weights=weights if weights.exists() else None)
-        return [replace(build, launches=1, twin_launches=0, times_dispatches=False, delivery=bool(build.recipe))]
+        return [replace(build, launches=1, overhead_launches=0, times_dispatches=False, delivery=bool(build.recipe))]
 
     @cached_property
     def _cut_model(self) -> _CutModel | str | None:
@@ -121,8 +121,8 @@ class LayerCheck:
         """Returns the smallest and the largest timed case, and a few of other sizes."""
         cases = self._answers.kept(self._scenario.cases())
         timed = sorted(self._scenario.timed(cases), key=lambda case: sum(x.size for x in case.inputs))
-        probes = [case for case in cases if case.shapes in self._scenario.program.probe_shapes and not case.edge]
-        return list(dict.fromkeys([timed[-1], timed[0], *probes[:_MOST_PROBES]]))
+        untuned = [case for case in cases if case.shapes in self._scenario.program.untuned_shapes and not case.edge]
+        return list(dict.fromkeys([timed[-1], timed[0], *untuned[:_MOST_UNTUNED]]))
 
     def _of_layers(self, model: _CutModel | str, build: Build, compile: Compile, call: Call) -> Check:
         if isinstance(model, str):

@@ -1,4 +1,4 @@
-"""Times two modules in turns, each in a process of its own, until their ratio is known."""
+"""Times two modules in alternation, each in a process of its own, until their ratio is known."""
 
 import math
 import time
@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from tilegauge.core.cases import Case
-from tilegauge.core.pace import TURN_NS
-from tilegauge.measure.change import Change, in_turns, settled
+from tilegauge.core.pace import BURST_NS
+from tilegauge.measure.change import Change, paired_change, settled
 from tilegauge.measure.stats import fewest_for, quantile
-from tilegauge.measure.timing import Turns, take_turns
+from tilegauge.measure.timing import Series, alternate
 from tilegauge.records.schema import MemoryFields
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Callee, Runtime
+from tilegauge.runtime.backend import Burst, Callee, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
@@ -22,20 +22,20 @@ from tilegauge.runtime.worker.runtime import wait_until_idle
 _FEWEST_SITTINGS = 2
 _SITTING_S = 0.4
 _SITTING_OVER_START = 4
-# Interference only ever adds time, so the fast end of a turn repeats far better than its median.
+# Interference only ever adds time, so the fast end of a burst repeats far better than its median.
 _FAST_END = 0.1
 
 
 @dataclass(eq=False)
-class TimedSide(Turns):
+class TimedSide(Series):
     runtime: Runtime
     callee: Callee
     cases: Sequence[Case]
     memory: list[MemoryFields] = field(default_factory=list)  # from each sitting
 
 
-def fast_ends_ns(turns: Turns) -> list[float]:
-    return [quantile(block.samples_ns, _FAST_END) for block in turns.blocks]
+def fast_ends_ns(series: Series) -> list[float]:
+    return [quantile(burst.samples_ns, _FAST_END) for burst in series.bursts]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Terms:
     watch_memory: bool
 
 
-def compare_in_turns(a: TimedSide, b: TimedSide, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
+def compare_paired(a: TimedSide, b: TimedSide, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
     """Returns B's change from A, or None if one failed. The budget gives way to the rounds that an interval needs."""
     spent_s, sittings = 0.0, 0
     while True:
@@ -57,7 +57,7 @@ def compare_in_turns(a: TimedSide, b: TimedSide, terms: Terms, on_progress: Call
         if a.failure or b.failure:
             return None
         sittings += 1
-        change = in_turns(fast_ends_ns(a), fast_ends_ns(b), terms.risk)
+        change = paired_change(fast_ends_ns(a), fast_ends_ns(b), terms.risk)
         if sittings >= _FEWEST_SITTINGS and (settled(change.ratio, terms.threshold) or spent_s >= terms.budget_s):
             return change
 
@@ -69,23 +69,23 @@ def _sitting(pair: Sequence[TimedSide], terms: Terms, left_s: float) -> float:
         started = time.monotonic()
         runners = {side: stack.enter_context(Runner(side.runtime)) for side in pair}
 
-        def turn(side: TimedSide) -> Block:
-            return runners[side].measure(side.callee, side.cases, TURN_NS, terms.timeout_s)
+        def time_burst(side: TimedSide) -> Burst:
+            return runners[side].measure(side.callee, side.cases, BURST_NS, terms.timeout_s)
 
         def watch_memory(side: TimedSide) -> None:
             side.memory.append(runners[side].memory(side.callee, side.cases, terms.timeout_s))
 
-        _for_each(pair, turn)  # it loads the module, and is not counted
+        _for_each(pair, time_burst)  # it loads the module, and is not counted
         start_s = time.monotonic() - started
         end = started + min(left_s, start_s + max(_SITTING_S, _SITTING_OVER_START * start_s))
-        first = len(pair[0].blocks)
+        first = len(pair[0].bursts)
         fewest = first + math.ceil(fewest_for(terms.risk) / _FEWEST_SITTINGS)
 
         def both_go_on(active: Sequence[TimedSide]) -> Sequence[TimedSide]:
-            is_early = len(active[0].blocks) < fewest or time.monotonic() < end
+            is_early = len(active[0].bursts) < fewest or time.monotonic() < end
             return active if is_early and len(active) == len(pair) else []
 
-        take_turns(pair, turn, both_go_on, pair[0].runtime.host_threads, most_rounds=math.inf)
+        alternate(pair, time_burst, both_go_on, pair[0].runtime.host_threads, most_rounds=math.inf)
         if terms.watch_memory and len(pair[0].memory) < _FEWEST_SITTINGS:
             _for_each(pair, watch_memory)
         return time.monotonic() - started

@@ -12,7 +12,7 @@ from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.reading.origins import Origin
 from tilegauge.measure.deviation import Deviation
 from tilegauge.measure.stats import Estimate, spread, thinned
-from tilegauge.measure.timing import KEPT_SAMPLES, Timing, Turns
+from tilegauge.measure.timing import KEPT_SAMPLES, Series, Timing
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records import schema
 from tilegauge.runtime.recording import DispatchTime, Recording
@@ -47,7 +47,7 @@ def outcome(verdict: Verdict, timing: Timing | None = None) -> schema.Outcome:
         fields["first_wrong_node"] = verdict.layer
     if verdict.deviation and not failure:
         fields |= {**error_fields(verdict.deviation)}
-    if timing and timing.blocks and not failure:
+    if timing and timing.bursts and not failure:
         fields |= {**sample_fields(timing, KEPT_SAMPLES)}
     return fields
 
@@ -69,22 +69,22 @@ def error_fields(found: Deviation) -> schema.Error:
     return {"error": error, "error_bound": float(f"{min(found.bound, 1e29):.3g}"), "error_kind": found.kind}
 
 
-def sample_fields(turns: Turns, most: int) -> schema.Times:
-    samples = thinned(turns.samples_ns, most)
+def sample_fields(series: Series, most: int) -> schema.Times:
+    samples = thinned(series.samples_ns, most)
     fields: schema.Times = {"median_ns": median(samples), "samples_ns": samples, "spread": round(spread(samples), 4)}
-    fields |= {"steady": turns.steady, "cores_used": round(turns.cores_used, 3), "crowded": turns.is_crowded}
-    if calls_ns := [block.call_ns for block in turns.blocks if block.call_ns is not None]:
+    fields |= {"steady": series.steady, "cores_used": round(series.cores_used, 3), "crowded": series.is_crowded}
+    if calls_ns := [burst.call_ns for burst in series.bursts if burst.call_ns is not None]:
         fields |= {"device_ns": median(samples), "call_ns": median(calls_ns)}
-    if turns.blocks[-1].is_pinned:
+    if series.bursts[-1].is_pinned:
         fields["pinned"] = True
-    if turns.reference_ns:
-        fields["reference_ns"] = thinned(turns.reference_ns, _KEPT_REFERENCES)
-    if cases := case_rows(turns):
+    if series.reference_ns:
+        fields["reference_ns"] = thinned(series.reference_ns, _KEPT_REFERENCES)
+    if cases := case_rows(series):
         fields["cases"] = cases
     return fields
 
 
-def case_rows(turns: Turns) -> list[schema.CaseRow]:
+def case_rows(series: Series) -> list[schema.CaseRow]:
     return [
         {
             "name": case.name,
@@ -92,7 +92,7 @@ def case_rows(turns: Turns) -> list[schema.CaseRow]:
             "median_ns": own.kept_median_ns,
             "samples_ns": thinned(own.samples_ns, KEPT_SAMPLES),
         }
-        for case, own in zip(turns.blocks[0].cases, turns.by_case, strict=True)
+        for case, own in zip(series.bursts[0].cases, series.by_case, strict=True)
     ]
 
 
@@ -113,7 +113,7 @@ def rounded(ratio: Estimate, scale: int = 1) -> tuple[float, float, float]:
     return value, low, high
 
 
-def add_default(row: schema.BenchRow, timing: Turns, default: Turns) -> None:
+def add_default(row: schema.BenchRow, timing: Series, default: Series) -> None:
     """Adds the speed-up over IREE's default build, and that build's time in the same rounds."""
     row["default_median_ns"] = default.beside(timing).kept_median_ns
     row["speedup"], row["speedup_low"], row["speedup_high"] = rounded(speed_over(timing, default))
@@ -122,7 +122,7 @@ def add_default(row: schema.BenchRow, timing: Turns, default: Turns) -> None:
         case["speedup"] = 1.0 if timing is default else float(f"{ours.speed_against(theirs).value:.4g}")
 
 
-def speed_over(ours: Turns, theirs: Turns) -> Estimate:
+def speed_over(ours: Series, theirs: Series) -> Estimate:
     return Estimate(1.0, 1.0, 1.0) if ours is theirs else ours.speed_against(theirs)
 
 

@@ -1,4 +1,4 @@
-"""Times executables in turns, and holds the criteria for when to stop."""
+"""Times executables in alternation, and holds the criteria for when to stop."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ import numpy as np
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array
-from tilegauge.core.pace import TURN_NS
+from tilegauge.core.pace import BURST_NS
 from tilegauge.measure.host_load import watching_load
 from tilegauge.measure.stats import Estimate, estimate, quantile, thinned
-from tilegauge.runtime.backend import Block, Executable
+from tilegauge.runtime.backend import Burst, Executable
 from tilegauge.runtime.client import WorkerLost
 
 STEADY_WITHIN = 0.02
@@ -32,35 +32,35 @@ _UNDISTURBED = 0.2  # the share of calls that interference spares, even on a bus
 _MODEL_LIMITS = ((0.7, 50), (3, STEADY_SAMPLES), (20, FEWEST_ROUNDS))  # seconds, and calls
 # Saved runs are compared by the reference workload's time, so it must never change.
 _REFERENCE_SHAPE = (64, 48, 48)  # BLAS keeps a matmul this small on one thread
-_REFERENCE_TURN_NS = 3_000_000
+_REFERENCE_BURST_NS = 3_000_000
 
 
 @dataclass(eq=False)
-class Turns:
-    """One executable's turns."""
+class Series:
+    """One executable's bursts of calls, a burst for each round."""
 
-    blocks: list[Block] = field(default_factory=list, kw_only=True)
-    reference_ns: list[int] = field(default_factory=list, kw_only=True)  # of the reference workload, between turns
+    bursts: list[Burst] = field(default_factory=list, kw_only=True)
+    reference_ns: list[int] = field(default_factory=list, kw_only=True)  # of the reference workload, between rounds
     failure: Failure | None = field(default=None, kw_only=True)
-    crowded_turns: int = field(default=0, kw_only=True)  # taken while other programs held cores that it needed
+    crowded_bursts: int = field(default=0, kw_only=True)  # taken while other programs held cores that it needed
 
     @property
     def is_crowded(self) -> bool:
-        return 2 * self.crowded_turns >= len(self.blocks) > 0
+        return 2 * self.crowded_bursts >= len(self.bursts) > 0
 
     @property
     def samples_ns(self) -> list[int]:
-        return [sample for block in self.blocks for sample in block.samples_ns]
+        return [sample for burst in self.bursts for sample in burst.samples_ns]
 
     @property
     def spent_ns(self) -> int:
-        return sum(block.spent_ns for block in self.blocks)
+        return sum(burst.spent_ns for burst in self.bursts)
 
     @property
-    def by_case(self) -> list[Turns]:
-        """The turns of each case alone; none unless the cases differ in size."""
-        cases = zip(*(block.cases for block in self.blocks), strict=True)
-        return [Turns(blocks=[Block(one.samples_ns, 0) for one in own]) for own in cases]
+    def by_case(self) -> list[Series]:
+        """The bursts of each case alone; none unless the cases differ in size."""
+        cases = zip(*(burst.cases for burst in self.bursts), strict=True)
+        return [Series(bursts=[Burst(one.samples_ns, 0) for one in own]) for own in cases]
 
     @property
     def median_ns(self) -> float:
@@ -71,9 +71,9 @@ class Turns:
         """The median of the samples that a row keeps."""
         return median(thinned(self.samples_ns, KEPT_SAMPLES))
 
-    def beside(self, other: Turns) -> Turns:
-        """Returns its turns of the rounds that `other` took part in too."""
-        return Turns(blocks=self.blocks[: len(other.blocks)])
+    def beside(self, other: Series) -> Series:
+        """Returns the bursts of the rounds that `other` took part in too."""
+        return Series(bursts=self.bursts[: len(other.bursts)])
 
     @property
     def undisturbed_ns(self) -> float:
@@ -87,31 +87,31 @@ class Turns:
 
     @property
     def cores_used(self) -> float:
-        return sum(block.cpu_ns for block in self.blocks) / self.spent_ns
+        return sum(burst.cpu_ns for burst in self.bursts) / self.spent_ns
 
-    def speed_against(self, other: Turns) -> Estimate:
+    def speed_against(self, other: Series) -> Estimate:
         """How many times as fast as `other`: the ratio of their medians over the rounds that both took part in.
 
         The interval comes from the ratios within each round, where drift cancels.
         """
         ours, theirs = self.beside(other), other.beside(self)
-        ratios = [median(y.samples_ns) / median(x.samples_ns) for x, y in zip(ours.blocks, theirs.blocks, strict=True)]
+        ratios = [median(y.samples_ns) / median(x.samples_ns) for x, y in zip(ours.bursts, theirs.bursts, strict=True)]
         return estimate(ratios).with_value(theirs.kept_median_ns / ours.kept_median_ns)
 
-    def undisturbed_speed_against(self, other: Turns) -> Estimate:
+    def undisturbed_speed_against(self, other: Series) -> Estimate:
         """How many times as fast its quickest calls are as those of `other`."""
-        ours, theirs = (estimate(turns.samples_ns, fraction=_UNDISTURBED) for turns in (self, other))
+        ours, theirs = (estimate(series.samples_ns, fraction=_UNDISTURBED) for series in (self, other))
         return Estimate(theirs.value / ours.value, theirs.low / ours.high, theirs.high / ours.low)
 
 
 @dataclass(eq=False)
-class Timing(Turns):
+class Timing(Series):
     executable: Executable
-    call_ns: float  # roughly, from its check or its last turn
+    call_ns: float  # roughly, from its check or its last burst
 
 
-T = TypeVar("T", bound=Turns)
-# Given those still standing, returns those that get another turn.
+T = TypeVar("T", bound=Series)
+# Given those still standing, returns those that get another burst.
 StopCriterion = Callable[[Sequence[Timing]], Sequence[Timing]]
 
 _SKEW_S = ContextVar("skew_s", default=0.0)
@@ -126,11 +126,11 @@ def set_clock(now: float) -> None:
     _SKEW_S.set(now - time.monotonic())
 
 
-def model_is_timed(turns: Turns) -> bool:
+def model_is_timed(series: Series) -> bool:
     """Whether a model's median is steady, or it has had enough time. The slower a call, the fewer are asked for."""
-    spent_s, calls = turns.spent_ns / 1e9, len(turns.samples_ns)
+    spent_s, calls = series.spent_ns / 1e9, len(series.samples_ns)
     has_had_enough = any(spent_s > seconds and calls >= fewest for seconds, fewest in _MODEL_LIMITS)
-    return has_had_enough or (spent_s > 0.4 and turns.steady)
+    return has_had_enough or (spent_s > 0.4 and series.steady)
 
 
 def _reference_ns(pool: ThreadPoolExecutor, results: Sequence[Array]) -> int:
@@ -142,7 +142,7 @@ def _reference_ns(pool: ThreadPoolExecutor, results: Sequence[Array]) -> int:
 
     def work(result: Array) -> int:
         count = 0
-        while time.perf_counter_ns() - start < _REFERENCE_TURN_NS:
+        while time.perf_counter_ns() - start < _REFERENCE_BURST_NS:
             np.matmul(np.broadcast_to(matrix, result.shape), matrix, out=result)
             count += 1
         return count
@@ -151,15 +151,15 @@ def _reference_ns(pool: ThreadPoolExecutor, results: Sequence[Array]) -> int:
     return round((time.perf_counter_ns() - start) * len(results) / max(1, pieces))
 
 
-def take_turns(
+def alternate(
     entrants: Sequence[T],
-    turn: Callable[[T], Block],
+    time_burst: Callable[[T], Burst],
     criterion: Callable[[Sequence[T]], Sequence[T]],
     threads: int = 0,
     with_reference: bool = False,
     most_rounds: float = MOST_ROUNDS,
 ) -> None:
-    """Gives each entrant a turn in every round, until `criterion` leaves none. One whose turn fails drops out.
+    """Gives each entrant a burst in every round, until `criterion` leaves none. One whose burst fails drops out.
 
     The order changes from round to round, so that none always follows the same neighbour. `threads` are those that
     they need of this machine. `with_reference` times the reference workload on them after each round. The caller
@@ -168,12 +168,12 @@ def take_turns(
     shuffler = random.Random(0)
     active = [entrant for entrant in entrants if not entrant.failure]
     results = [np.ones(_REFERENCE_SHAPE, np.float32) for _ in range(threads if with_reference else 0)]
-    earlier = [len(entrant.blocks) for entrant in entrants]
+    earlier = [len(entrant.bursts) for entrant in entrants]
     with watching_load(threads) as load, ThreadPoolExecutor(len(results) or 1) as pool:
         while active:
             for entrant in shuffler.sample(active, len(active)):
                 try:
-                    entrant.blocks.append(turn(entrant))
+                    entrant.bursts.append(time_burst(entrant))
                 except WorkerLost as lost:
                     entrant.failure = lost.failure
             active = [entrant for entrant in active if not entrant.failure]
@@ -181,18 +181,18 @@ def take_turns(
                 time_ns = _reference_ns(pool, results)
                 for entrant in active:
                     entrant.reference_ns.append(time_ns)
-            active = list(criterion(active)) if active and len(active[0].blocks) < most_rounds else []
+            active = list(criterion(active)) if active and len(active[0].bursts) < most_rounds else []
     for entrant, count in zip(entrants, earlier, strict=True):
-        entrant.crowded_turns += len(entrant.blocks) - count if load.is_crowded else 0
+        entrant.crowded_bursts += len(entrant.bursts) - count if load.is_crowded else 0
 
 
 def until_steady(references: Sequence[Timing] = ()) -> StopCriterion:
     """Each runs until its median is known to 2%, or its time is up. `references` stay while any other does."""
 
     def done(timing: Timing) -> bool:
-        rounds = len(timing.blocks)
-        spent_ns = max(sum(timing.samples_ns), rounds * TURN_NS)  # a cold turn goes mostly on emptying the caches
-        spent_ns = max(spent_ns, sum(block.elapsed_ns for block in timing.blocks))
+        rounds = len(timing.bursts)
+        spent_ns = max(sum(timing.samples_ns), rounds * BURST_NS)  # a cold burst goes mostly on emptying the caches
+        spent_ns = max(spent_ns, sum(burst.elapsed_ns for burst in timing.bursts))
         if rounds < STEADY_ROUNDS:
             return rounds >= FEWEST_ROUNDS and spent_ns > 8 * STEADY_LIMIT_NS
         return timing.steady or spent_ns > STEADY_LIMIT_NS
@@ -211,7 +211,7 @@ def until(deadline: float, fewest_rounds: int = FEWEST_ROUNDS) -> StopCriterion:
     def criterion(active: Sequence[Timing]) -> Sequence[Timing]:
         nonlocal last
         round_s, last = _now() - last, _now()
-        return active if len(active[0].blocks) < fewest_rounds or last + round_s < deadline else []
+        return active if len(active[0].bursts) < fewest_rounds or last + round_s < deadline else []
 
     return criterion
 
@@ -220,7 +220,7 @@ def knockout(margins: Sequence[float], deadline: float, references: Sequence[Tim
     """After round `i`, those over `margins[i]` times the fastest are out. `references` stay while any other does."""
 
     def criterion(active: Sequence[Timing]) -> Sequence[Timing]:
-        rounds = len(active[0].blocks)
+        rounds = len(active[0].bursts)
         if rounds > len(margins) or _now() > deadline:
             return []
         limit_ns = margins[rounds - 1] * min(timing.undisturbed_ns for timing in active)

@@ -21,10 +21,10 @@ from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.measure.generation import time_generation
 from tilegauge.measure.layers import Compile, LayerCheck
 from tilegauge.measure.peers import peer_of
-from tilegauge.measure.timing import StopCriterion, Timing, take_turns
+from tilegauge.measure.timing import StopCriterion, Timing, alternate
 from tilegauge.records.schema import Generation
 from tilegauge.runtime import hostlock
-from tilegauge.runtime.backend import Block, Callee, Executable, Runtime
+from tilegauge.runtime.backend import Burst, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import RECORDED_NS, DispatchTime, calls_to_record
 from tilegauge.runtime.reproducer import Fault, Reproducer, Subject
@@ -131,7 +131,7 @@ class Verifier:
     @property
     def checked_dims(self) -> list[dict[str, int]]:
         """The open sizes of each case that is checked at other sizes than the timed ones."""
-        return [dict(case.dims) for case in self._checker.cases if case.shapes in self._scenario.program.probe_shapes]
+        return [dict(case.dims) for case in self._checker.cases if case.shapes in self._scenario.program.untuned_shapes]
 
     @property
     def peer_reason(self) -> str:
@@ -217,8 +217,8 @@ class Verifier:
         with self._runner.checking():
             if callee.has_state:
                 self._runner.reset(callee)
-            outputs, block = self._runner.call(callee, case, timeout_s)
-        return outputs, block.samples_ns[0]
+            outputs, burst = self._runner.call(callee, case, timeout_s)
+        return outputs, burst.samples_ns[0]
 
     def _verdict(self, build: Build, binary: Binary, run: Run, is_default: bool) -> Verdict:
         scenario, checker = self._scenario, self._checker
@@ -321,7 +321,7 @@ class Verifier:
     def race(
         self, timings: Sequence[Timing], criterion: StopCriterion, timeout_s: float, with_reference: bool = False
     ) -> None:
-        """Times the executables in turns. `with_reference` also times the reference workload between rounds."""
+        """Times the executables in alternation. `with_reference` also times the reference workload between rounds."""
         executables = {timing: timing.executable for timing in timings}
         for timing in timings:
             if isinstance(timing.executable, Peer) and self._peer:
@@ -329,17 +329,18 @@ class Verifier:
         self._loaded.update([*self.cases, *executables.values()])
         pace = self._scenario.pace
 
-        def turn(timing: Timing) -> Block:
+        def time_burst(timing: Timing) -> Burst:
             callee, cases = self._scenario.callee(executables[timing]), self._timed_cases(executables[timing])
-            block = self._runner.measure(callee, cases, pace.turn_ns, timeout_s, timing.call_ns < pace.warm_up_below_ns)
-            timing.call_ns = min(block.samples_ns)
-            return block
+            warm_up = timing.call_ns < pace.warm_up_below_ns
+            burst = self._runner.measure(callee, cases, pace.burst_ns, timeout_s, warm_up)
+            timing.call_ns = min(burst.samples_ns)
+            return burst
 
         has_cpu_peer = any(isinstance(one, Peer) and not one.on_gpu for one in executables.values())
         with hostlock.alone() if has_cpu_peer else self._runner.timing():
             if has_cpu_peer or not self._runner.is_card:
                 wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
-            take_turns(timings, turn, criterion, self._runner.runtime.host_threads, with_reference)
+            alternate(timings, time_burst, criterion, self._runner.runtime.host_threads, with_reference)
 
     def profile(self, verdict: Verdict, recorded_ns: int = RECORDED_NS) -> list[DispatchTime]:
         """Returns the dispatches, the slowest first, or none where the runtime records nothing."""

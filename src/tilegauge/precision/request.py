@@ -40,7 +40,7 @@ def checked_budget(options: Mapping[str, Any], settings: Settings, problems: Seq
 
 
 class Request:
-    """It is the `Narrowing` of `tune`. `build` calls `spend` in place of `choose`."""
+    """A request for a budget of error, and the `Narrowing` of `tune`. `build` calls `spend` in place of `choose`."""
 
     def __init__(self, budget: ErrorBudget, problem: Mlir) -> None:
         """`self.problem` is the one to build. It has only a few of the cases, so that checks and timing stay quick."""

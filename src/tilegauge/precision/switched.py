@@ -17,7 +17,7 @@ _ENTRY = "tilegauge_switched"
 
 
 def switched_build(space: PlanSpace, float_plan: Plan, float_binary: Binary, options: Options) -> Build:
-    """Its function takes the model's inputs, and then the `switches` of a choice."""
+    """Returns a build whose function takes the model's inputs, and then the `switches` of a choice."""
     swaps = {}
     for number, (layer, own) in enumerate(options.items()):
         ways = [space.swap_at(layer, one.config, f"switched_{number}_{at}") for at, one in enumerate(own)]

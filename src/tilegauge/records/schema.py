@@ -179,7 +179,7 @@ class RatioFields(TypedDict):
 class PeerFields(TypedDict):
     peer: NotRequired[str]
     peer_median_ns: NotRequired[Amount]
-    beside_peer_ns: NotRequired[Amount]  # our time in turns with the peer, where the row's own time is from another run
+    beside_peer_ns: NotRequired[Amount]  # our time in the peer's rounds, where the row's own time is from another run
     peer_percent: NotRequired[Amount | None]
     peer_percent_low: NotRequired[Amount | None]
     peer_percent_high: NotRequired[Amount | None]

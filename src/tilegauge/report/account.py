@@ -35,7 +35,7 @@ class Figure(NamedTuple):
     detail: str = ""
 
 
-Part: TypeAlias = ShownTable | Facts | Listing
+Exhibit: TypeAlias = ShownTable | Facts | Listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +50,10 @@ class Account:
     speed: Sequence[str] = ()
     unmeasured: Sequence[str] = ()  # what was not measured, and why
     next_steps: Sequence[str] = ()
-    explanations: Sequence[Part] = ()
+    explanations: Sequence[Exhibit] = ()
     figures: Sequence[Figure] = ()
     charts: Callable[[], Iterable[Chart | None]] = tuple  # only a page calls it
-    parts: Sequence[Part] = ()  # the measurements in full
+    exhibits: Sequence[Exhibit] = ()  # the measurements in full
 
     @property
     def facts(self) -> list[Fact]:

@@ -43,5 +43,5 @@ def _any_kind(result: Result) -> Account:
         headline=f"{len(failed) or 'None'} of {plural(len(rows), 'row')} failed",
         tone="bad" if failed else "",
         answers=answers(rows),
-        parts=[table_of("Rows", columns.ANY_KIND, rows)],
+        exhibits=[table_of("Rows", columns.ANY_KIND, rows)],
     )

@@ -1,6 +1,6 @@
 """Keeps a time from standing beside a ratio that it does not give.
 
-Earlier releases stored a ratio of paired turns beside medians of all samples, or of another race. The ratio is the one
+Earlier releases stored a ratio of paired bursts beside medians of all samples, or of another race. The ratio is the one
 with an interval and a verdict, so it stays, and the other side's time is left out.
 """
 

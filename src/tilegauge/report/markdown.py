@@ -67,13 +67,13 @@ def result_markdown(result: Result) -> str:
     account = account_of(result)
     blocks = [f"### {escaped(account.headline)}", _prose(account.summary), _facts(account.facts)]
     blocks += [f"> {_prose(caution)}" for caution in cautions(result)]
-    for number, part in enumerate((*account.explanations, *account.parts)):
-        blocks.append(f"**{escaped(part.title)}**")
-        if isinstance(part, ShownTable):
-            blocks += _table(part.first(_MOST_ROWS), may_fold=number > 0)
-        elif isinstance(part, Listing):
-            blocks.append(_listing(part.lines))
+    for number, exhibit in enumerate((*account.explanations, *account.exhibits)):
+        blocks.append(f"**{escaped(exhibit.title)}**")
+        if isinstance(exhibit, ShownTable):
+            blocks += _table(exhibit.first(_MOST_ROWS), may_fold=number > 0)
+        elif isinstance(exhibit, Listing):
+            blocks.append(_listing(exhibit.lines))
         else:
-            blocks.append(_facts(part.facts))
+            blocks.append(_facts(exhibit.facts))
     blocks += [escaped(" · ".join(circumstances(result))), "<!-- tilegauge -->"]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -7,7 +7,7 @@ from tilegauge.capture.overview import capture_result
 from tilegauge.capture.tables import Capture
 from tilegauge.core.units import printable
 from tilegauge.records.result import Result
-from tilegauge.report.account import Fact, Facts, Listing, Part, split_at_code
+from tilegauge.report.account import Exhibit, Fact, Facts, Listing, split_at_code
 from tilegauge.report.by_kind import account_of
 from tilegauge.report.circumstances import cautions
 
@@ -28,14 +28,14 @@ def _facts(facts: Sequence[Fact]) -> str:
     return "".join(f"<tr>{_element('th', fact.label)}{_prose('td', fact.sentences)}</tr>" for fact in facts)
 
 
-def _part(part: Part) -> str:
-    caption = _element("caption", part.title)
-    if isinstance(part, Listing):
-        text = "\n".join(map(printable, part.lines))
-        return f"{_element('p', part.title)}<pre>{html.escape(text)}</pre>"
-    if isinstance(part, Facts):
-        return f"<table>{caption}{_facts(part.facts)}</table>"
-    table = part.first(_MOST_ROWS)
+def _exhibit(exhibit: Exhibit) -> str:
+    caption = _element("caption", exhibit.title)
+    if isinstance(exhibit, Listing):
+        text = "\n".join(map(printable, exhibit.lines))
+        return f"{_element('p', exhibit.title)}<pre>{html.escape(text)}</pre>"
+    if isinstance(exhibit, Facts):
+        return f"<table>{caption}{_facts(exhibit.facts)}</table>"
+    table = exhibit.first(_MOST_ROWS)
     head, body = "".join(_element("th", column.title, column.numeric) for column in table.columns), ""
     for line in table.lines:
         cells = (_element("td", cell.text, column.numeric) for cell, column in zip(line, table.columns, strict=True))
@@ -49,6 +49,6 @@ def record_html(record: Result | Capture) -> str:
     account = account_of(result)
     blocks = [_element("h4", account.headline)]
     blocks += [_prose("p", [text]) for text in (account.summary, *cautions(result)) if text]
-    blocks += [f"<table>{_facts(account.facts)}</table>", *map(_part, (*account.explanations, *account.parts))]
+    blocks += [f"<table>{_facts(account.facts)}</table>", *map(_exhibit, (*account.explanations, *account.exhibits))]
     # Without these classes, a notebook would typeset whatever stands between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'

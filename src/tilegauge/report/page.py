@@ -38,8 +38,8 @@ def check_installed() -> None:
 
 def section_of(result: Result, name: str = "") -> Section:
     account = account_of(result)
-    parts = [_name_first(part) if isinstance(part, ShownTable) else part for part in account.parts]
-    account = replace(account, parts=parts)
+    exhibits = [_name_first(exhibit) if isinstance(exhibit, ShownTable) else exhibit for exhibit in account.exhibits]
+    account = replace(account, exhibits=exhibits)
     return Section(name, account, cautions(result), circumstances(result), list(filter(None, account.charts())))
 
 

@@ -46,9 +46,9 @@ def peer_speed(rows: Sequence[Raced]) -> Iterator[str]:
         own_ns, peer_ns = row.get("beside_peer_ns", row["median_ns"]), row.get("peer_median_ns")
         if own_ns and peer_ns:
             times = f"{peer_name(row)} takes {format_ns(peer_ns)} and IREE {format_ns(own_ns)}"
-            yield f"Timed in turns, {times}: IREE has {share} of its speed."
+            yield f"Timed in alternation, {times}: IREE has {share} of its speed."
         else:
-            yield f"Timed in turns, IREE has {share} of {peer_name(row)}'s speed."
+            yield f"Timed in alternation, IREE has {share} of {peer_name(row)}'s speed."
 
 
 def peer_gaps(rows: Sequence[Raced]) -> Iterator[str]:

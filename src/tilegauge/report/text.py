@@ -10,7 +10,7 @@ from tilegauge.core.units import printable
 from tilegauge.records.result import Result
 from tilegauge.records.schema import TuneRow
 from tilegauge.report import columns
-from tilegauge.report.account import Fact, Facts, Listing, Part
+from tilegauge.report.account import Exhibit, Fact, Facts, Listing
 from tilegauge.report.by_kind import account_of
 
 _STYLES = {"good": "green", "unsure": "yellow", "bad": "bold red", "heading": "bold", "aside": "dim", "": ""}
@@ -23,9 +23,11 @@ def result_text(result: Result, width: int | None = None) -> Text:
     opening = Text.assemble((wrapped(f"{account.headline}.", width), "bold red" if account.tone == "bad" else "bold"))
     if account.summary:
         opening.append(f"\n{wrapped(account.summary, width)}")
-    parts = [*account.explanations, *account.parts]
-    parts = [part for part in parts if not isinstance(part, ShownTable) or part.in_terminal != 0]
-    return Text("\n\n").join(filter(None, [opening, _facts(account.facts, width), *(_part(p, width) for p in parts)]))
+    exhibits = [*account.explanations, *account.exhibits]
+    exhibits = [exhibit for exhibit in exhibits if not isinstance(exhibit, ShownTable) or exhibit.in_terminal != 0]
+    return Text("\n\n").join(
+        filter(None, [opening, _facts(account.facts, width), *(_exhibit(one, width) for one in exhibits)])
+    )
 
 
 def _facts(facts: Sequence[Fact], width: int | None) -> Text:
@@ -41,13 +43,13 @@ def _facts(facts: Sequence[Fact], width: int | None) -> Text:
     return Text("\n").join(lines)
 
 
-def _part(part: Part, width: int | None) -> Text:
-    text = Text.assemble((wrapped(part.title, width), "bold underline"))
-    if isinstance(part, Listing):
-        return text + "".join(f"\n{printable(line)}" for line in part.lines)
-    if isinstance(part, Facts):
-        return text + "\n" + _facts(part.facts, width)
-    for line in table_lines(part.first(part.in_terminal), width):
+def _exhibit(exhibit: Exhibit, width: int | None) -> Text:
+    text = Text.assemble((wrapped(exhibit.title, width), "bold underline"))
+    if isinstance(exhibit, Listing):
+        return text + "".join(f"\n{printable(line)}" for line in exhibit.lines)
+    if isinstance(exhibit, Facts):
+        return text + "\n" + _facts(exhibit.facts, width)
+    for line in table_lines(exhibit.first(exhibit.in_terminal), width):
         text.append("\n").append_tokens((piece, _STYLES[style]) for piece, style in line)
     return text
 
@@ -56,4 +58,4 @@ def time_spent_text(row: TuneRow) -> Text:
     """Returns a table of the stages of one problem's tuning, and the time that each took."""
     total_s = sum(stage["seconds"] for stage in row.get("time_spent", ()))
     stages = [{**stage, "share": stage["seconds"] / (total_s or 1)} for stage in row.get("time_spent", ())]
-    return _part(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages), None) + "\n"
+    return _exhibit(table_of(f"{row['name']}, where the tuning time went", columns.STAGES, stages), None) + "\n"

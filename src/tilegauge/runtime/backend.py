@@ -93,7 +93,7 @@ class CaseSamples(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class Burst:
     """Calls timed back to back. Where cases differ in size, a sample is the geometric mean of one call of each."""
 
     samples_ns: list[int]
@@ -109,7 +109,7 @@ class Block:
         return sum(sum(case.samples_ns) for case in self.cases) or sum(self.samples_ns)
 
 
-def on_device(many: Block, many_launches: int, few: Block, few_launches: int) -> Block:
+def on_device(many: Burst, many_launches: int, few: Burst, few_launches: int) -> Burst:
     """Returns the times of one launch, from calls of the same kernels that differ only in how often they launch them.
 
     A call takes `call_ns + launches * sample`. Where a stall hides the difference, a sample is its upper bound.
@@ -119,17 +119,17 @@ def on_device(many: Block, many_launches: int, few: Block, few_launches: int) ->
         each_ns = (many_ns - few_ns) / (many_launches - few_launches) if many_ns > few_ns else math.inf
         samples_ns.append(max(1, round(min(each_ns, many_ns / many_launches))))
     call_ns = max(0, round(few_ns - few_launches * median(samples_ns)))
-    return Block(samples_ns, many.cpu_ns // many_launches, call_ns=call_ns, elapsed_ns=many.spent_ns + few.spent_ns)
+    return Burst(samples_ns, many.cpu_ns // many_launches, call_ns=call_ns, elapsed_ns=many.spent_ns + few.spent_ns)
 
 
-def joined(cases: Sequence[Case], blocks: Sequence[Block]) -> Block:
-    """Makes one block of those of cases that differ in size. It has as many samples as the slowest gave."""
-    count = min(len(block.samples_ns) for block in blocks)
-    parts = ([median(block.samples_ns[at::count]) for block in blocks] for at in range(count))
-    own = [CaseSamples(case.name, case.dims, block.samples_ns) for case, block in zip(cases, blocks, strict=True)]
-    npu_ns = [block.npu_ns for block in blocks if block.npu_ns is not None]
-    means_ns, cpu_ns = [round(geometric_mean(part)) for part in parts], sum(block.cpu_ns for block in blocks)
-    return Block(means_ns, cpu_ns, sum(npu_ns) if npu_ns else None, own, is_pinned=blocks[0].is_pinned)
+def joined(cases: Sequence[Case], bursts: Sequence[Burst]) -> Burst:
+    """Makes one burst of those of cases that differ in size. It has as many samples as the slowest gave."""
+    count = min(len(burst.samples_ns) for burst in bursts)
+    parts = ([median(burst.samples_ns[at::count]) for burst in bursts] for at in range(count))
+    own = [CaseSamples(case.name, case.dims, burst.samples_ns) for case, burst in zip(cases, bursts, strict=True)]
+    npu_ns = [burst.npu_ns for burst in bursts if burst.npu_ns is not None]
+    means_ns, cpu_ns = [round(geometric_mean(part)) for part in parts], sum(burst.cpu_ns for burst in bursts)
+    return Burst(means_ns, cpu_ns, sum(npu_ns) if npu_ns else None, own, is_pinned=bursts[0].is_pinned)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tilegauge.runtime.worker.runtime import as_value
 
 
 def _call_flags(module: str | Path, driver: str, function: str) -> list[str]:
-    # The programs cannot call an importer's asynchronous twin. The plain function runs the same dispatches.
+    # The programs cannot call an importer's asynchronous form. The plain function runs the same dispatches.
     return [f"--module={module}", f"--device={driver}", f"--function={function.removesuffix('$async')}"]
 
 

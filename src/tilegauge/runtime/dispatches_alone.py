@@ -8,7 +8,7 @@ import numpy as np
 from tilegauge.compiler.build import Binary, DispatchBenchmark
 from tilegauge.core.cases import Case
 from tilegauge.core.units import few
-from tilegauge.runtime.backend import Block, Callee, on_device
+from tilegauge.runtime.backend import Burst, Callee, on_device
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import DispatchTime, Recording
 from tilegauge.runtime.worker_backend import WorkerBackend
@@ -20,7 +20,7 @@ _MOST_LAUNCHES = 100
 def launch_ns(worker: WorkerBackend, binary: Binary, timeout_s: float) -> int | None:
     """Returns the time of one launch on the device, or None if the dispatch fails without its real inputs."""
 
-    def timed(launches: int) -> Block:
+    def timed(launches: int) -> Burst:
         case = Case(f"{launches} launches", (np.array(launches, np.int32),), None, scalars=frozenset([0]))
         return worker.measure(Callee(binary), [case], _TIMED_NS, timeout_s, warm_up=False, most=None)
 

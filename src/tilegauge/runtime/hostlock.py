@@ -20,7 +20,7 @@ def _lock_file(name: str) -> Path:
 
 
 @contextmanager
-def _turn(shared: bool) -> Iterator[None]:
+def _cpu_lock(shared: bool) -> Iterator[None]:
     # Whoever waits holds the gate, so the present holder cannot take the CPU again ahead of it.
     with ExitStack() as held:
         with locked(_lock_file("gate")):
@@ -30,7 +30,7 @@ def _turn(shared: bool) -> Iterator[None]:
 
 def busy() -> AbstractContextManager[None]:
     """Shares the host with other work that loads the CPU, and keeps timing out."""
-    return _turn(shared=True)
+    return _cpu_lock(shared=True)
 
 
 @contextmanager
@@ -42,4 +42,4 @@ def on_card() -> Iterator[None]:
 
 def alone() -> AbstractContextManager[None]:
     """Takes the whole host, for timing."""
-    return _turn(shared=False)
+    return _cpu_lock(shared=False)

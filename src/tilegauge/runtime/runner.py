@@ -15,7 +15,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import MemoryFields, Roofs
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import (
-    Block,
+    Burst,
     Callee,
     CannotRun,
     Executable,
@@ -109,7 +109,7 @@ class Runner(ExitStack):
         return hostlock.on_card() if self.is_card else hostlock.alone()
 
     def gpu_libraries(self) -> list[str]:
-        """Returns those of `torch` and ONNX Runtime's providers that run on the modules' own GPU."""
+        """Says which of `torch` and ONNX Runtime's providers run on the modules' own GPU."""
         if not self.is_card:
             return []
         # Vulkan may drive another card than CUDA's first.
@@ -143,7 +143,7 @@ class Runner(ExitStack):
     def _backend(self, callee: Callee) -> Backend:
         if isinstance(callee.executable, Peer):
             # A model's framework gets a process of its own, so that its memory is not counted as the model's. So does
-            # any peer of a GPU, whose driver may keep a thread spinning, which the peer would wait for after each turn.
+            # any peer of a GPU, whose driver may keep a thread spinning, which the peer would await after each burst.
             return self._worker(callee.pace.holds_weights or callee.executable.on_gpu or self.runtime.is_gpu)
         self.describe()  # a missing device is no fault of the module's
         return self._modules()
@@ -160,7 +160,7 @@ class Runner(ExitStack):
         if isinstance(backend := self._backend(callee), WorkerBackend):  # IREE's programs load it for each call
             backend.reset(callee)
 
-    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
+    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Burst]:
         """Returns the outputs of one call, and its time."""
         return self._backend(callee).call(callee, case, timeout_s)
 
@@ -168,27 +168,28 @@ class Runner(ExitStack):
         return self.call(callee, case, timeout_s)[0]
 
     def measure(
-        self, callee: Callee, cases: Sequence[Case], turn_ns: int, limit_s: float, warm_up: bool = False, most: int = 0
-    ) -> Block:
-        """Times calls of the cases for about `turn_ns`, and gives at most `most` samples. No first call counts.
+        self, callee: Callee, cases: Sequence[Case], burst_ns: int, limit_s: float, warm_up: bool = False, most: int = 0
+    ) -> Burst:
+        """Times calls of the cases for about `burst_ns`, and gives at most `most` samples. No first call counts.
 
-        Each sample is for one launch of the executable's dispatches. With a twin, it is the device's time alone.
+        Each sample is for one launch of the executable's dispatches. An `overhead_binary` takes the call's cost out.
         """
         if len({case.shapes for case in cases}) > 1:
-            each_ns = turn_ns // len(cases)
+            each_ns = burst_ns // len(cases)
             return joined(cases, [self.measure(callee, [case], each_ns, limit_s, warm_up, most) for case in cases])
 
-        def timed(executable: Executable, duration_ns: int) -> Block:
+        def timed(executable: Executable, duration_ns: int) -> Burst:
             own = replace(callee, executable=executable)
             return self._backend(own).measure(own, cases, duration_ns, limit_s, warm_up, most or None)
 
-        if isinstance(callee.executable, Binary) and callee.executable.twin:
-            few, many = sorted([callee.executable, callee.executable.twin], key=lambda binary: binary.launches)
-            return on_device(timed(many, turn_ns), many.launches, timed(few, turn_ns // 2), few.launches)
-        block = timed(callee.executable, turn_ns)
+        if isinstance(callee.executable, Binary) and callee.executable.overhead_binary:
+            binaries = callee.executable, callee.executable.overhead_binary
+            few, many = sorted(binaries, key=lambda binary: binary.launches)
+            return on_device(timed(many, burst_ns), many.launches, timed(few, burst_ns // 2), few.launches)
+        burst = timed(callee.executable, burst_ns)
         launches = callee.executable.launches if isinstance(callee.executable, Binary) else 1
-        samples_ns = [max(1, round(sample / launches)) for sample in block.samples_ns]
-        return replace(block, samples_ns=samples_ns, cpu_ns=block.cpu_ns // launches)
+        samples_ns = [max(1, round(sample / launches)) for sample in burst.samples_ns]
+        return replace(burst, samples_ns=samples_ns, cpu_ns=burst.cpu_ns // launches)
 
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
         """Times a call on each case in turn. What is fed back comes from the call before, and only `first` holds it.

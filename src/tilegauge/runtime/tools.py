@@ -20,7 +20,7 @@ from tilegauge.core.files import read_whole
 from tilegauge.core.machine import thread_flags
 from tilegauge.ir.types import parse_type
 from tilegauge.records.schema import MemoryFields
-from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, CannotRun, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.backend import SHADER_COMPILE_S, Burst, Callee, CannotRun, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import SETUP_TIMEOUT_S, Refused, WorkerLost, one_line
 from tilegauge.runtime.commands import input_flags, module_flags
 from tilegauge.runtime.worker.runtime import as_array
@@ -111,10 +111,10 @@ class ToolBackend:
         self._run("iree-benchmark-module", [*flags, "--benchmark_list_tests"], SETUP_TIMEOUT_S)
         return time.perf_counter_ns() - start
 
-    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
+    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Burst]:
         outputs = self._outputs(callee, case, self._with_start(timeout_s))
         if self._runtime.emulator:
-            return outputs, Block([0], 0)
+            return outputs, Burst([0], 0)
         return outputs, self._time(callee, case, 1, timeout_s, warm_up=self._runtime.is_gpu)
 
     def _outputs(self, callee: Callee, case: Case, timeout_s: float) -> list[Array]:
@@ -136,13 +136,13 @@ class ToolBackend:
 
     def measure(
         self, callee: Callee, cases: Sequence[Case], duration_ns: int, timeout_s: float, warm_up: bool, most: int | None
-    ) -> Block:
+    ) -> Burst:
         """Every process starts cold, so there is always a warm-up."""
         calls = self._calls_in(duration_ns, callee)
         each = -(-min(calls, most or calls) // len(cases))
-        blocks = [self._time(callee, case, each, timeout_s) for case in cases]
-        samples_ns = [sample for block in blocks for sample in block.samples_ns]
-        return Block(samples_ns, sum(block.cpu_ns for block in blocks))
+        bursts = [self._time(callee, case, each, timeout_s) for case in cases]
+        samples_ns = [sample for burst in bursts for sample in burst.samples_ns]
+        return Burst(samples_ns, sum(burst.cpu_ns for burst in bursts))
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         self._time(callee, cases[0], self._calls_in(0, callee), timeout_s, watch=True)
@@ -157,7 +157,7 @@ class ToolBackend:
 
     def _time(
         self, callee: Callee, case: Case, calls: int, timeout_s: float, warm_up: bool = True, watch: bool = False
-    ) -> Block:
+    ) -> Burst:
         flags = self._calling(callee, case)
         unused = 1 if warm_up else 0
         flags += ["--benchmark_min_time=1x", f"--benchmark_repetitions={calls + unused}", "--benchmark_out=times.json"]
@@ -169,4 +169,4 @@ class ToolBackend:
             self._call_ns[callee] = max(1, min(wall))
         except (ValueError, LookupError) as error:
             raise WorkerLost(Failure("crashed", "iree-benchmark-module reported no times")) from error
-        return Block(wall, sum(cpu))
+        return Burst(wall, sum(cpu))

@@ -12,7 +12,7 @@ from tilegauge.compiler.build import Binary
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.ir.types import numpy_dtype
 from tilegauge.records.schema import MemoryFields, Roofs
-from tilegauge.runtime.backend import SHADER_COMPILE_S, Block, Callee, Export, Runtime, RuntimeFacts
+from tilegauge.runtime.backend import SHADER_COMPILE_S, Burst, Callee, Export, Runtime, RuntimeFacts
 from tilegauge.runtime.client import WorkerLost, WorkerProcess
 from tilegauge.runtime.worker.calls import HeldCallee
 from tilegauge.runtime.worker.frameworks import FRAMEWORKS
@@ -133,22 +133,22 @@ class WorkerBackend(WorkerProcess):
         if key := self._keys.get(_held_as(callee.executable)):
             self.request("reset", key=key)
 
-    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Block]:
+    def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Burst]:
         if self._runtime.is_gpu and callee.executable not in self._called:
             timeout_s += SHADER_COMPILE_S
-        values, block = self.request("call", timeout_s, callee=self._held(callee, [case]))
+        values, burst = self.request("call", timeout_s, callee=self._held(callee, [case]))
         self._called.add(callee.executable)
-        return list(map(_decoded, values)), Block(**block)
+        return list(map(_decoded, values)), Burst(**burst)
 
     def measure(
         self, callee: Callee, cases: Sequence[Case], duration_ns: int, timeout_s: float, warm_up: bool, most: int | None
-    ) -> Block:
+    ) -> Burst:
         if callee.executable not in self._called:
             self.call(callee, cases[0], timeout_s)  # a first call pages in the weights, and compiles shaders
         timeout_s = timeout_s * len(cases) + duration_ns / 1e9
         held = self._held(callee, cases)
         options = {"warm_up": warm_up, "most": most}
-        return Block(**self.request("measure", timeout_s, callee=held, duration_ns=duration_ns, **options))
+        return Burst(**self.request("measure", timeout_s, callee=held, duration_ns=duration_ns, **options))
 
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
         fed = {input for _, input in callee.fed_back}
@@ -171,7 +171,7 @@ class WorkerBackend(WorkerProcess):
         return cast(Roofs, self.request("roofs"))
 
     def keep_only(self, items: Collection[object]) -> None:
-        items = [*items, *(item.twin for item in items if isinstance(item, Binary) and item.twin)]
+        items = [*items, *(item.overhead_binary for item in items if isinstance(item, Binary) and item.overhead_binary)]
         stale = [self._keys.pop(item) for item in self._keys.keys() - set(map(_held_as, items))]
         self._called = {executable for executable in self._called if _held_as(executable) in self._keys}
         if stale and not self.is_closed:

@@ -18,11 +18,11 @@ from tilegauge.targets.space import Config, Knobs
 
 
 def matches_of(program: Program, module: Op | None, flags: Sequence[str]) -> list[Match]:
-    """Returns those of a file. `module` is its IR in linalg, unless it does not compile that far."""
+    """Returns the matches of a file. `module` is its IR in linalg, unless it does not compile that far."""
     # IREE takes one preprocessing spec, and the user's own comes first.
     if not module or any(flag.startswith(REWRITE_FLAG) for flag in flags):
         return []
-    return find_matches(module, program.function, program.timed_shapes, program.probe_shapes)
+    return find_matches(module, program.function, program.timed_shapes, program.untuned_shapes)
 
 
 class MatchChoices(ABC):

@@ -17,7 +17,7 @@ from tilegauge.tuning.search import Search, not_by_itself
 
 _TIMING_SHARE, _LONGEST_TIMING_S = 0.1, 3.0  # of the budget, and at most; slow calls take as long as their rounds do
 _EXTRA_TIMINGS = 2  # of an undecided winner, so that a noisy spell does not cost the user a real gain
-_BETWEEN_TURNS_S = 0.02
+_BETWEEN_BURSTS_S = 0.02
 _PEER_SHARE = 0.25  # of the first build's time, in which the same answers were computed several times over
 _FLAG_TRIALS, _FLAGS_SHARE = 6, 0.25  # for finding which of a stock winner's flags are needed
 # The whole interval of a speed-up must lie above this, or the simpler build is delivered.
@@ -62,17 +62,17 @@ class Delivery:
         configs = [search.default, search.best_stock() if search.pace.by_dispatch else None, self.floats]
         return [config for config in dict.fromkeys(configs) if config and search.has_passed(config)]
 
-    def turn_s(self, call_ns: float) -> float:
+    def burst_s(self, call_ns: float) -> float:
         pace = self._search.pace
         warm_up_ns = call_ns if call_ns < pace.warm_up_below_ns else 0
-        return _BETWEEN_TURNS_S + (warm_up_ns + max(call_ns, pace.turn_ns)) / 1e9
+        return _BETWEEN_BURSTS_S + (warm_up_ns + max(call_ns, pace.burst_ns)) / 1e9
 
     def needs_s(self) -> float:
         """Returns the time to set aside for all of it."""
         search = self._search
         configs = [*self._baselines(), self._first, search.best()]
         verdicts = [search.verdicts[config] for config in configs if config and search.has_passed(config)]
-        round_s = sum(self.turn_s(verdict.call_ns) for verdict in verdicts)
+        round_s = sum(self.burst_s(verdict.call_ns) for verdict in verdicts)
         needs_s = self.first_s + self._peer_s + max(self._usual_s, (1 + FEWEST_ROUNDS) * round_s)
         if search.pace.by_dispatch:
             needs_s += 2 * max(map(search.profile_s, verdicts), default=0)
@@ -121,7 +121,7 @@ class Delivery:
         entrants = {other: search.verdicts[other] for other in rivals}
         entrants[config] = verdict
         # What is delivered launches its kernels once. The build that repeats them as the default does is timed.
-        if (build := search.space.build(config)).launches > 1 or build.twin_launches:
+        if (build := search.space.build(config)).launches > 1 or build.overhead_launches:
             if not search.has_passed(config):
                 return Winner(config, verdict)
             entrants[config] = search.verdicts[config]
@@ -168,7 +168,7 @@ class Delivery:
         return timings, peer
 
     def _round_s(self, timings: Sequence[Timing]) -> float:
-        return sum(self.turn_s(timing.call_ns) for timing in timings)
+        return sum(self.burst_s(timing.call_ns) for timing in timings)
 
     def _time(self, timings: Sequence[Timing]) -> None:
         """Adds rounds. With slow calls, fewer than an interval needs are better than a long wait."""

@@ -44,8 +44,8 @@ def exact_scenario(match: Match, precision: str = "", is_reference: bool = False
     tolerance = Tolerance(
         roundoff=roundoff, has_model_bound=False, reduction_variance=variance, is_exact=True, norm=norm
     )
-    timed, probes = case_counts(*match.sizes)
-    by_sizes = {fixed_shape(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + probes))}
+    timed, untuned = case_counts(*match.sizes)
+    by_sizes = {fixed_shape(one.sizes): one for one in map(match.in_case, range(timed - 1, timed + untuned))}
     filled = [one for sizes, one in by_sizes.items() if min(sizes, default=1) > 0 or len(by_sizes) == 1]
     most_bytes = max(_MOST_BYTES, 2 * min(map(_size_bytes, filled), default=0))
     cases = []

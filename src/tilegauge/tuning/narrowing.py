@@ -30,7 +30,7 @@ class Measurements:
         return self.delivery.needs_s() - self.delivery.first_s
 
     def _checked(self, plans: Sequence[Plan]) -> dict[Config, Verdict]:
-        """Returns the verdicts on those that pass. Each is compiled once."""
+        """Returns the verdicts on the plans that pass. Each is compiled once."""
         self._verdicts |= {plan: built.verdict for plan, built in self.delivery.ready.items()}
         self._verdicts |= self.search.checked_apart([plan for plan in plans if plan not in self._verdicts])
         return {plan: self._verdicts[plan] for plan in plans if plan in self._verdicts}
@@ -40,7 +40,7 @@ class Measurements:
         return verdict.binary if verdict else None
 
     def rule_times_ns(self, plans: Sequence[Plan]) -> list[dict[str, float]]:
-        """Profiles the plans in turns. Returns each one's time for each rule, over all the places where it occurs."""
+        """Profiles the plans in alternation. Returns each one's time for each rule, over all its places."""
         search, verdicts = self.search, self._checked(plans)
         profiles: dict[Config, list[dict[str, float]]] = {plan: [] for plan in plans}
         for _ in range(profile_rounds(search)):
@@ -75,7 +75,7 @@ class Measurements:
         return Plan.of(best)
 
     def times_ns(self, plans: Sequence[Plan]) -> tuple[list[float | None], float | None]:
-        """Times the plans in turns, and the peer if one was asked for. Returns their medians, and the peer's."""
+        """Times the plans in alternation, and the peer if one was asked for. Returns their medians, and the peer's."""
         verdicts = self._checked(plans)
         timings, peer = self.delivery.race(verdicts, next(iter(verdicts))) if verdicts else ({}, None)
         medians_ns = {plan: timing.median_ns for plan, timing in timings.items() if not timing.failure}

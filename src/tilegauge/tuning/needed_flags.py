@@ -48,7 +48,7 @@ def add_needed_flags(row: TuneRow, search: Search, winner: Winner) -> None:
 
 
 class _Trials:
-    """Builds of some of the winner's flags, each checked and timed in turns with the winner and the default."""
+    """Builds of some of the winner's flags, each checked and timed in alternation with the winner and the default."""
 
     def __init__(self, search: Search, winner: Verdict, speedup: float) -> None:
         self._search, self._winner, self.speedup = search, winner, speedup

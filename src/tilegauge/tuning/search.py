@@ -169,7 +169,7 @@ class Search:
         limit_s = self.call_limit_s(max(timing.call_ns for timing in entrants) / 1e9)
         with self.budget.stage("timing"):
             self.verifier.race(entrants, knockout(self.pace.margins, deadline, entrants[: len(known)]), limit_s)
-        self.ratings.update({c: Rating(t.undisturbed_ns, len(t.blocks)) for c, t in timings.items() if not t.failure})
+        self.ratings.update({c: Rating(t.undisturbed_ns, len(t.bursts)) for c, t in timings.items() if not t.failure})
         for config, timing in timings.items():
             failure = timing.failure
             self.take(config, Verdict(failure.status, failure.reason) if failure else self.verdicts[config])

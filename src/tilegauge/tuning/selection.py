@@ -142,7 +142,7 @@ class InModelSelection(Strategy):
         return sorted({*hot, *lost}, key=lambda rule: (-times_ns[rule], rule))
 
     def _untried(self, rule: str) -> list[Config]:
-        """Returns seeds and the best's neighbours by turns, or nothing once the search of this rule no longer pays."""
+        """Returns seeds and the best's neighbours alternately, or nothing once this rule's search no longer pays."""
         choices, best, tried = self._space.rules[rule], self._best.get(rule), self.tried(rule)
         misses = list(reversed(tried)).index(best) if best in tried else 0
         if misses >= max(_MOST_MISSES, _MISSES_PER_JOB * self.wave_size()):
@@ -201,7 +201,7 @@ class InModelSelection(Strategy):
             self._suspects += [dict(suspects[: len(suspects) // 2]), dict(suspects[len(suspects) // 2 :])]
 
     def _profile(self, plans: Sequence[Plan], deadline: float) -> None:
-        """Profiles the builds in turns. The first is made of configurations whose times are known, if any are."""
+        """Profiles the builds in alternation. The first is made of configurations whose times are known, if any are."""
         known_ns = {choice: median(samples_ns) for choice, samples_ns in self._samples_ns.items()}
         for _ in range(profile_rounds(self._search)):
             drift = 1.0

@@ -123,7 +123,7 @@ class Session:
         target = self._with_flags(program.flags).target
         if usual := kind.launches(target, program):
             launches = self.settings.launches or (usual if isinstance(program.source, str) else 1)
-            program = replace(program, launches=launches, twin_launches=1 if launches > 1 else usual)
+            program = replace(program, launches=launches, overhead_launches=1 if launches > 1 else usual)
         else:
             program = replace(program, launches=self.settings.launches or 1)
         if kind.plan_space and isinstance(program.source, Path):

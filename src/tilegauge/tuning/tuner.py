@@ -84,7 +84,7 @@ class Tuner:
 
     def run(self, name: str) -> Tuned:
         search, delivery, (first, checked) = self.search, self._delivery, self.search.first
-        if checked.binary and self._budget.left_s < delivery.turn_s(checked.call_ns):
+        if checked.binary and self._budget.left_s < delivery.burst_s(checked.call_ns):
             stopped = f"The first checked build took {self._budget.elapsed_s:.1f} s, which left no time for more."
             search.take(first, checked)
             return self._outcome(name, Winner(first, checked), stopped)
@@ -133,7 +133,7 @@ class Tuner:
 
     def _start(self) -> None:
         search = self.search
-        deadline = self._budget.deadline - 2 * STEADY_ROUNDS * self._delivery.turn_s(search.first.verdict.call_ns)
+        deadline = self._budget.deadline - 2 * STEADY_ROUNDS * self._delivery.burst_s(search.first.verdict.call_ns)
         search.start(deadline)
         self._resumed = search.restore(self._records.values(), self._budget.deadline - self._delivery.needs_s())
         self._learn([search.first.config], self._search_end())

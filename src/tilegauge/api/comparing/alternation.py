@@ -1,4 +1,4 @@
-"""Compares two modules, or two builds of the same problems, by running them in turns."""
+"""Compares two modules, or two builds of the same problems, by running them in alternation."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -39,11 +39,11 @@ from tilegauge.frontends.problems import Problem, Problems, gather, with_file_op
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import DEFAULT_BUILD, PLAIN_BUILD, Check
 from tilegauge.measure.calls import CallFailed, Checker
-from tilegauge.measure.change import RISK, Change, in_turns, regressed, typical_times, verdict
-from tilegauge.measure.paired import Terms, TimedSide, compare_in_turns, fast_ends_ns
+from tilegauge.measure.change import RISK, Change, paired_change, regressed, typical_times, verdict
+from tilegauge.measure.paired import Terms, TimedSide, compare_paired, fast_ends_ns
 from tilegauge.measure.rows import case_rows
 from tilegauge.measure.stats import thinned
-from tilegauge.measure.timing import KEPT_SAMPLES, Turns
+from tilegauge.measure.timing import KEPT_SAMPLES, Series
 from tilegauge.records.result import Interrupted, Result
 from tilegauge.records.schema import CompareRow, MachineRecord, SideRow, Times
 from tilegauge.runtime import hostlock
@@ -282,7 +282,7 @@ class Alternation:
         change = None
         if a.timing and b.timing:
             terms = Terms(self._threshold, RISK / self._total, self._budget_s, self._settings.timeout_s, whole_model)
-            change = compare_in_turns(
+            change = compare_paired(
                 a.timing, b.timing, terms, lambda share: self._report(b.name, "timing", 0.9 * share)
             )
         if not (change and a.timing and b.timing):
@@ -301,9 +301,9 @@ class Alternation:
             base_cases, changes = case_rows(a.timing), []
             for before, after, own_a, own_b in zip(base_cases, cases, a.timing.by_case, b.timing.by_case, strict=True):
                 before["median_ns"], after["median_ns"] = typical_times(fast_ends_ns(own_a), fast_ends_ns(own_b))
-                changes.append(in_turns(fast_ends_ns(own_a), fast_ends_ns(own_b), RISK / len(cases)))
+                changes.append(paired_change(fast_ends_ns(own_a), fast_ends_ns(own_b), RISK / len(cases)))
             add_cases(row, base_cases, cases, changes, self._threshold)
-        return row | {"rounds": len(b.timing.blocks), "crowded": b.timing.is_crowded}
+        return row | {"rounds": len(b.timing.bursts), "crowded": b.timing.is_crowded}
 
     def _side_rows(self, a: Entry, b: Entry, change: Change, whole_model: bool) -> list[SideRow]:
         """A model always gets its kernels. Any other row gets them where there is a change to explain."""
@@ -332,7 +332,7 @@ def _share_verdict(a: Entry, b: Entry) -> None:
         a.check = Check("ok") if b.check.status == "wrong" else b.check
 
 
-def _times(a: Turns, b: Turns) -> list[Times]:
+def _times(a: Series, b: Series) -> list[Times]:
     """Returns each side's time and samples, which are those that their ratio comes from."""
     ends_ns = fast_ends_ns(a), fast_ends_ns(b)
     return [

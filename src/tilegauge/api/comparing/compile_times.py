@@ -1,4 +1,4 @@
-"""Times the two sides' compilers in turns. A cached build's time may be from a day when the machine was busy."""
+"""Times the two sides' compilers in alternation. A cached build's time may be from a day when the machine was busy."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -36,7 +36,7 @@ def explained_rows(a: Entry, b: Entry, timeout_s: float) -> list[SideRow]:
 
 
 def _recordings(timings: Sequence[TimedSide], timeout_s: float) -> list[Recording]:
-    """Records the sides in turns. Interference only adds time, so each one's quickest recording counts."""
+    """Records the sides in alternation. Interference only adds time, so each one's quickest recording counts."""
 
     def recorded(timing: TimedSide) -> Recording:
         try:

@@ -52,7 +52,7 @@ def _results(session: Session, entry: Entry, case: Case) -> Results:
     """Builds the side again with a trace of every dispatch, and returns the result of each one's first call."""
     scenario, build = entry.scenario, entry.build
     assert scenario and build and entry.runtime
-    build = replace(build, flags=(*build.flags, _TRACE_FLAG), launches=1, twin_launches=0, alone=True)
+    build = replace(build, flags=(*build.flags, _TRACE_FLAG), launches=1, overhead_launches=0, alone=True)
     (binary,) = entry.side.compile(session, [build], lambda: None)
     if isinstance(binary, Failure):
         return {}

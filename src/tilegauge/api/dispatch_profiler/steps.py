@@ -174,10 +174,12 @@ class Steps:
                 text, rules = (content, ()) if isinstance(content, bytes) else source_of(content)
                 write_whole(source := scratch / f"{number}.mlir", text)
                 usual = session.kind.launches(session.target, module.program)
-                twin_launches = 1 if usual and module.launches > 1 else usual
-                builds.append(Build(source, module.flags, rules, launches=module.launches, twin_launches=twin_launches))
+                overhead_launches = 1 if usual and module.launches > 1 else usual
+                builds.append(
+                    Build(source, module.flags, rules, launches=module.launches, overhead_launches=overhead_launches)
+                )
                 if self._options.force_compile:
-                    session.compiler.cache.forget(session.compiler.key(replace(builds[-1], twin_launches=0)))
+                    session.compiler.cache.forget(session.compiler.key(replace(builds[-1], overhead_launches=0)))
             compiled = session.compiler.compile(builds, session.settings.timeout_s)
         return [compiled[build] for build in builds]
 
@@ -274,7 +276,7 @@ class Steps:
         rows = {dispatch: outcome(verdict, timings.get(dispatch)) for dispatch, verdict in verdicts.items()}
         for dispatch, timing in timings.items():
             if not timing.failure:
-                rows[dispatch]["median_ns"] = median(median(block.samples_ns) for block in timing.blocks)
+                rows[dispatch]["median_ns"] = median(median(burst.samples_ns) for burst in timing.bursts)
         return rows
 
 

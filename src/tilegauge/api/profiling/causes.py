@@ -130,7 +130,7 @@ def add_bench_causes(row: BenchRow, session: Session, scenario: Scenario, build:
     """Lists the kernels of a configuration that has compiled, each with its causes."""
     with _never_failing(row):
         # In a module of its own, its kernels have their usual names, and their work is known.
-        build = replace(build, alone=True, launches=1, twin_launches=0)
+        build = replace(build, alone=True, launches=1, overhead_launches=0)
         if not isinstance(binary := session.compile(build), Binary):
             return
         module, settings = CompiledModel(binary.path, binary, target=session.target, build=build), session.settings

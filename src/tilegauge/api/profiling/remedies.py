@@ -144,7 +144,7 @@ def _identity(binary: Binary) -> str:
 
 
 class _Trial:
-    """The builds of one kernel alone. Each is held to the answers of its default build, and timed in turns with it."""
+    """The builds of one kernel alone. Each is held to its default build's answers, and timed beside that build."""
 
     def __init__(self, session: Session, kernel: Mlir) -> None:
         scenario = session.scenario(kernel)

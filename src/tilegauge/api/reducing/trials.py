@@ -20,7 +20,7 @@ from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.digest import digest, file_digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import make_folder, write_whole
-from tilegauge.core.pace import MODEL, TURN_NS
+from tilegauge.core.pace import BURST_NS, MODEL
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_ns
 from tilegauge.frontends.random_inputs import nudged_cases
@@ -28,7 +28,7 @@ from tilegauge.frontends.signature import is_scalar
 from tilegauge.frontends.tolerance import Tolerance
 from tilegauge.ir.ops import Place
 from tilegauge.ir.types import dtype_of, parse_type
-from tilegauge.measure.change import RISK, in_turns, regressed
+from tilegauge.measure.change import RISK, paired_change, regressed
 from tilegauge.measure.deviation import describe_mismatch
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, ParameterFile
@@ -236,7 +236,7 @@ class Trials:
         return tuple(self.around(*pair, one, candidate.case) for pair, one in zip(pairs, own, strict=True))
 
     def slowdown(self, candidate: Candidate) -> Fault | None:
-        """Times the two sides in turns, and returns the fault if B is slower past the threshold."""
+        """Times the two sides in alternation, and returns the fault if B is slower past the threshold."""
         assert self.a
         a, b = self.compile(self.job_a(candidate), self.job_b(candidate))
         if isinstance(a, Failure) or isinstance(b, Failure):
@@ -251,8 +251,8 @@ class Trials:
                 with hostlock.alone():
                     for at in [0, 1, 1, 0] * (_ROUNDS // 2):
                         (callee, case), runner = calls[at], sides[at][0].runner
-                        times_ns[at].append(min(runner.measure(callee, [case], TURN_NS, self._left_s()).samples_ns))
-                ratio = in_turns(*times_ns, RISK).ratio
+                        times_ns[at].append(min(runner.measure(callee, [case], BURST_NS, self._left_s()).samples_ns))
+                ratio = paired_change(*times_ns, RISK).ratio
                 if ratio.low > 1 or ratio.value <= 1 + self.threshold:
                     break
         except (WorkerLost, TilegaugeError):

@@ -106,7 +106,7 @@ def first_read(epilogue: Epilogue, position: int) -> int:
 
 
 def _operands(epilogue: Epilogue, position: int, name: str) -> tuple[int, ...]:
-    """Returns those of the step at that position, or none if it is another op."""
+    """Returns the operands of the step at that position, or none if it is another op."""
     step = epilogue[position - 1] if position else None
     return step.operands if isinstance(step, Step) and step.name == name else ()
 

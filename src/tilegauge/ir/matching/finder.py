@@ -41,14 +41,14 @@ class _Site:
 
 
 def find_matches(
-    module: Op, function: str = "main", timed: Sequence[Shapes] = (), probes: Sequence[Shapes] = ()
+    module: Op, function: str = "main", timed: Sequence[Shapes] = (), untuned: Sequence[Shapes] = ()
 ) -> list[Match]:
     """Returns the matches in the order of their first use. The module must be in linalg.
 
     If it has open sizes, it is changed, and they get their values from the function's cases.
     """
     if is_traced := has_open_sizes(module):
-        Trace(module, function, timed, probes)
+        Trace(module, function, timed, untuned)
     frozen = {op.symbol for op in module.body if op.name == "util.global" and not op.has("is_mutable")}
     alike: dict[Subgraph, list[_Site]] = defaultdict(list)
     roots: dict[tuple[str, str], list[Op]] = defaultdict(list)  # by their names and the types of their results

@@ -79,11 +79,11 @@ class Match:
 
     @property
     def sizes(self) -> list[Size]:
-        """Those of all its arguments."""
+        """The sizes of all the match's arguments."""
         return [size for type in self.arguments for size in type.shape]
 
     def in_case(self, case: int) -> "Match":
-        """Returns it with the open sizes of the case of that number. Its source stays open."""
+        """Returns the match with the open sizes of the case of that number. Its source stays open."""
         return with_sizes(self, lambda size: sampled(size, case))
 
     @property

@@ -30,7 +30,7 @@ class Region:
         return sorted({*self.chain, *self.shared}, key=lambda member: order.get(member, -1))
 
     def match(self, op: str, loops: Loops, lhs: Input, result: Access, epilogue: Epilogue) -> Match:
-        """Returns it without its source."""
+        """Returns the region's match, as yet without its source."""
         result_type, *arguments = filter(None, (value.type.tensor for value in (self.result, *self.values)))
         subgraph = Subgraph.of(self.chain, self.shared, self.inputs)
         places = tuple(place for member in self.chain for place in member.places)

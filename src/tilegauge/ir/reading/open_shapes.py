@@ -42,10 +42,10 @@ def has_open_sizes(module: Op) -> bool:
 class Trace:
     """Gives each tensor of open size its shape. Each size there is a product of symbols, and no sum."""
 
-    def __init__(self, module: Op, name: str, timed: Sequence[Shapes], probes: Sequence[Shapes] = ()) -> None:
-        """The cases are calls of the function of that name. One more probe has another guess at what none tells."""
+    def __init__(self, module: Op, name: str, timed: Sequence[Shapes], untuned: Sequence[Shapes] = ()) -> None:
+        """The cases are calls of the function of that name. One more untuned case has other guesses at sizes."""
         module.run_passes(RESOLVING_PASSES)
-        self._timed, self._probes = timed or [()], [*probes, *(timed or [()])[:1]]
+        self._timed, self._untuned = timed or [()], [*untuned, *(timed or [()])[:1]]
         self._demands = Demands()
         self._assumptions: list[Demand] = []  # an exporter's bounds, on which no proof rests
         self._sizes = SizeReader(self._unknown, self._demands)
@@ -71,11 +71,11 @@ class Trace:
 
     def _unknown(self, value: Value, axis: int | None) -> Size:
         if axis is not None and (at := self._arguments.get(value)) is not None:
-            samples, probes = (tuple(case[at][axis] for case in cases) for cases in (self._timed, self._probes))
-            return size_of(Symbol(f"argument{at}_{axis}", samples, probes))
+            samples, untuned = (tuple(case[at][axis] for case in cases) for cases in (self._timed, self._untuned))
+            return size_of(Symbol(f"argument{at}_{axis}", samples, untuned))
         self._guesses += 1
-        samples, probes = (GUESS,) * len(self._timed), (_OTHER_GUESS,) * len(self._probes)
-        return size_of(Symbol(f"guess{self._guesses}", samples, probes, is_guess=True, is_signed=axis is None))
+        samples, untuned = (GUESS,) * len(self._timed), (_OTHER_GUESS,) * len(self._untuned)
+        return size_of(Symbol(f"guess{self._guesses}", samples, untuned, is_guess=True, is_signed=axis is None))
 
     def _follow(self, op: Op, always_runs: bool) -> None:
         for demand in list(demands_of(op, self._sizes)) if always_runs else ():

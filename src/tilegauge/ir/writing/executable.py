@@ -254,7 +254,7 @@ class Executable:
         return Counter(self.pure(f"arith.index_castui {lane} : {vector.dtype} to index"), self)
 
     def as_vector(self, index: Index, lanes: int = 1) -> Vector:
-        """Returns it in each lane of i32."""
+        """Returns the index in each lane of i32."""
         number = self.pure(f"arith.index_castui {self._name(index)} : index to i32")
         return Vector(self.pure(f"vector.broadcast {number} : i32 to vector<{lanes}xi32>"), lanes, I32)
 

@@ -37,7 +37,7 @@ _READ, _WRITTEN = "#hal.pipeline.binding<storage_buffer, ReadOnly>", "#hal.pipel
 
 @dataclass(frozen=True)
 class TritonKernel:
-    """It takes a pointer to each operand, one to its result, and then the two halves of each open size."""
+    """A kernel that takes a pointer to each operand, one to its result, and then the two halves of each open size."""
 
     source: str  # Python
     pointers: tuple[str, ...]  # Triton's name for the type of each
@@ -70,7 +70,7 @@ class TritonKernel:
         return f"<ptx of {self.name} {self.identity}>", f"<shared bytes of {self.identity}>"
 
     def text(self, facts: Mapping[str, Size]) -> str:
-        """Returns its executable, under a comment that holds its source."""
+        """Returns the kernel's executable, under a comment that holds its source."""
         options = f"# Compiled by Triton for sm_{self.capability}, with {self.warps} warps and {self.stages} stages."
         return _TEXT.substitute(
             source=textwrap.indent(f"{options}\n{self.source}".rstrip(), "// "),

@@ -16,7 +16,7 @@ from tilegauge.report import columns
 from tilegauge.report.account import Account, Figure
 from tilegauge.report.answers import answers, error_note, reasons, reproducer_note, row_label, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
-from tilegauge.report.kinds.causes import cause_parts
+from tilegauge.report.kinds.causes import cause_exhibits
 from tilegauge.report.peers import peer_figure, peer_gaps, peer_name, peer_speed, peer_word
 
 _SIZES = ["m", "n", "k", "batch", "in_h", "in_w", "in_d", "in_c", "out_c", "kernel_h", "kernel_w", "groups"]
@@ -106,7 +106,7 @@ def _speed(best: Sequence[BenchRow]) -> Iterator[str]:
         yield f"From {least} to {most} GFLOP/s over {plural(len(rates), 'problem')}, with a geometric mean of {mean}."
     if gains := [_speedup(row) for row in best if row.get("speedup")]:
         which = "each problem's best configuration, as a geometric mean," if gains[1:] else "the best configuration"
-        yield f"In turns with IREE's default, {which} is {geometric_mean(gains):.2f}x as fast."
+        yield f"In alternation with IREE's default, {which} is {geometric_mean(gains):.2f}x as fast."
     yield from peer_speed(best)
 
 
@@ -126,10 +126,10 @@ def account(result: Result[BenchRow]) -> Account:
         answers=answers(rows),
         speed=[*_speed(best), *run_notes(rows)],
         unmeasured=unmeasured,
-        explanations=[part for row in rows for part in cause_parts(row, f"Causes in {row_label(row)}")],
+        explanations=[one for row in rows for one in cause_exhibits(row, f"Causes in {row_label(row)}")],
         figures=list(_figures(rows, best)),
         charts=partial(_charts, timed, best),
-        parts=[table_of("Kernels", columns.BENCH, rows, row_notes(rows))],
+        exhibits=[table_of("Kernels", columns.BENCH, rows, row_notes(rows))],
     )
 
 
@@ -204,7 +204,7 @@ def _configurations(rows: Sequence[BenchRow]) -> Chart | None:
     for row in top:
         mark = Mark(f"{_speedup(row):.2f}x", draw.GREY if row.get("config") == "default" else "series0", _speedup(row))
         lanes.append(Lane(str(row.get("config")), [mark], row["name"] if several else ""))
-    caption = "Speed-up over IREE's default, timed in turns with it." + draw.some_of(len(top), len(ranked), "best")
+    caption = "Speed-up over IREE's default, timed in alternation." + draw.some_of(len(top), len(ranked), "best")
     return Bars("Configurations", caption, lanes, guides={1: draw.GREY})
 
 

@@ -77,12 +77,14 @@ def account(result: Result[BisectRow]) -> Account:
     is_of_flags = result.settings.get("method") == "flags"
     base = "the build without these flags" if is_of_flags else few(candidates[:1])
     lines = [{**row, "interval": _interval(row)} for row in rows]
-    parts = [table_of(f"Each, against {base}", _COLUMNS, lines)]
+    exhibits = [table_of(f"Each, against {base}", _COLUMNS, lines)]
     name = " ".join(first) if isinstance(first, list) else first
     if not (row := next((row for row in rows if row["name"] == name), None)):
         among = f"with {plural(len(candidates), 'flag')}" if is_of_flags else f"after {base}"
         headline = f"No change in {program} shows {among}"
-        return Account(title="Bisection", headline=headline, tone="unsure", unmeasured=list(_gaps(result)), parts=parts)
+        return Account(
+            title="Bisection", headline=headline, tone="unsure", unmeasured=list(_gaps(result)), exhibits=exhibits
+        )
     if isinstance(first, list):
         headline = f"{program} {_what_happens(row)} with {name}"
         context = f"That takes {len(first)} of {plural(len(candidates), 'flag')}."
@@ -107,5 +109,5 @@ def account(result: Result[BisectRow]) -> Account:
         unmeasured=list(_gaps(result)),
         next_steps=[next_step],
         explanations=_kernel_changes(row),
-        parts=parts,
+        exhibits=exhibits,
     )

@@ -38,7 +38,7 @@ def account(result: Result[CaptureRow]) -> Account:
         speed=[f"{plural(calls, 'dispatch')} {kernels} took {total}, {clock}."],
         figures=[Figure("In kernels", total, clock), Figure("Dispatches", f"{calls:,}", kernels), *memory],
         charts=partial(_charts, result),
-        parts=[table_of("Kernels", columns.CAPTURE, rows, summary.get("next_steps", ()), draw.MOST_KERNELS)],
+        exhibits=[table_of("Kernels", columns.CAPTURE, rows, summary.get("next_steps", ()), draw.MOST_KERNELS)],
     )
 
 

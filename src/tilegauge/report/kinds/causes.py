@@ -9,12 +9,12 @@ from tilegauge.core.units import plural
 from tilegauge.records.causes import Cause, HotLoop, Remedy
 from tilegauge.records.schema import Breakdown, DispatchRow
 from tilegauge.report import columns
-from tilegauge.report.account import Fact, Facts, Listing, Part, stopped
+from tilegauge.report.account import Exhibit, Fact, Facts, Listing, stopped
 
 _NOTICEABLE_GAIN = 1.05
 
 
-def cause_parts(row: Breakdown, title: str = "Why it is slow", most: int | None = None) -> Iterator[Part]:
+def cause_exhibits(row: Breakdown, title: str = "Why it is slow", most: int | None = None) -> Iterator[Exhibit]:
     """Spells out the causes of the `most` first kernels that have any, and of one that was asked for."""
     examined = [kernel for kernel in row.get("kernels", ()) if "causes" in kernel]
     slow = list(filter(_causes, examined))
@@ -34,7 +34,7 @@ def cause_parts(row: Breakdown, title: str = "Why it is slow", most: int | None 
 
 
 def cause_tables(row: Breakdown, most: int) -> Iterator[ShownTable]:
-    """Gives a table of all causes, if `cause_parts` does not spell them all out."""
+    """Gives a table of all causes, if `cause_exhibits` does not spell them all out."""
     slow = list(filter(_causes, row.get("kernels", ())))
     if slow[most:]:
         lines = [{**cause, "name": kernel["name"]} for kernel in slow for cause in _causes(kernel)]
@@ -55,7 +55,7 @@ def _label(kernel: DispatchRow) -> str:
     return f"{kernel['name']} ({', '.join(asides)})" if asides else kernel["name"]
 
 
-def _in_depth(kernel: DispatchRow) -> Iterator[Part]:
+def _in_depth(kernel: DispatchRow) -> Iterator[Exhibit]:
     loop = kernel.get("hot_loop")
     sentences = {
         "Pipeline": [kernel["pipeline"]] if kernel.get("pipeline") else [],

@@ -20,5 +20,7 @@ def account(result: Result[CheckRow]) -> Account:
     rows, failed = result.results, result.failed
     headline = f"{len(failed) or len(rows):,} of {plural(len(rows), 'folder')} {'failed' if failed else 'passed'}"
     headline, tone = with_doubt(headline, "bad" if failed else "good", rows)
-    parts = [Facts("Rules", [_rules(row) for row in rows])]
-    return Account(title="Check", headline=headline, tone=tone, answers=with_errors(answers(rows), rows), parts=parts)
+    exhibits = [Facts("Rules", [_rules(row) for row in rows])]
+    return Account(
+        title="Check", headline=headline, tone=tone, answers=with_errors(answers(rows), rows), exhibits=exhibits
+    )

@@ -21,7 +21,7 @@ from tilegauge.records.schema import (
 )
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
+from tilegauge.report.account import Account, Exhibit, Fact, Facts, Figure, stopped
 from tilegauge.report.answers import answers, reasons, row_label
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import MEAN_NOTE, with_sizes
@@ -244,7 +244,7 @@ def _unmeasured(result: Result[CompareRow]) -> Iterator[str]:
             yield f"The kernels of {row['name']} make only {format_ns(kernels_ns)} of a call; the rest is unknown."
 
 
-def _explanations(rows: Sequence[CompareRow]) -> Iterator[Part]:
+def _explanations(rows: Sequence[CompareRow]) -> Iterator[Exhibit]:
     for row in rows:
         facts = [
             Fact(
@@ -331,7 +331,7 @@ def _figures(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> I
             yield Figure("Peak memory", format_bytes(after), f"was {format_bytes(before)}")
 
 
-def _parts(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Iterator[Part]:
+def _exhibits(result: Result[CompareRow], worst_first: Sequence[CompareRow]) -> Iterator[Exhibit]:
     yield _row_table(worst_first, _threshold(result))
     yield from (_case_table(row) for row in result.results if row.get("cases"))
     yield from (_dispatch_table(row) for row in result.results if row.get("kernels"))
@@ -358,7 +358,7 @@ def account(result: Result[CompareRow]) -> Account:
         explanations=list(_explanations(result.results)),
         figures=list(_figures(result, rows)),
         charts=partial(_charts, result),
-        parts=list(_parts(result, rows)),
+        exhibits=list(_exhibits(result, rows)),
     )
 
 

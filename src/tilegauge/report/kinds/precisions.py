@@ -65,7 +65,7 @@ def _gain(row: TuneRow) -> float | None:
 
 
 def budget_headline(row: TuneRow) -> str:
-    """Is empty unless precision was given up."""
+    """Returns an empty headline unless precision was given up."""
     if "mean_error" not in row:
         return ""
     error, gain = f"at an error of {shown_error(row['mean_error'], row)}", _gain(row)
@@ -163,7 +163,7 @@ def _frontier_plot(row: TuneRow) -> Plot:
         traces.append(draw.points([scale * error], [ns / size], [hover], key.paint, marker=marker, cliponaxis=False))
     budget = draw.guide("x", scale * row.get("max_error", 0), _BUDGET.paint, "dash")
     layout = {"xaxis": across, "yaxis": draw.axis(f"one call ({unit})", rangemode="tozero"), "shapes": [budget]}
-    return Plot("Time against error", "The builds that were measured, all timed in turns.", traces, layout, legend)
+    return Plot("Time against error", "The measured builds, all timed in alternation.", traces, layout, legend)
 
 
 def _layers_plot(row: TuneRow) -> Plot:

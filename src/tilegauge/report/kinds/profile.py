@@ -13,11 +13,11 @@ from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import DispatchRow, ProfileRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.account import Account, Fact, Facts, Figure, Part, stopped
+from tilegauge.report.account import Account, Exhibit, Fact, Facts, Figure, stopped
 from tilegauge.report.answers import answers, reproducer_note, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.cases import case_tables
-from tilegauge.report.kinds.causes import best_remedies, cause_parts, cause_tables
+from tilegauge.report.kinds.causes import best_remedies, cause_exhibits, cause_tables
 from tilegauge.report.kinds.nodes import node_chart, node_table
 from tilegauge.report.peers import FRAMEWORKS, peer_figure, peer_gaps, peer_name, peer_speed
 
@@ -192,7 +192,7 @@ def _dispatch_table(row: ProfileRow) -> ShownTable:
     return table_of("Kernels", columns.PROFILED_DISPATCHES, kernels, _dispatch_notes(row), draw.MOST_KERNELS)
 
 
-def _parts(row: ProfileRow) -> Iterator[Part]:
+def _exhibits(row: ProfileRow) -> Iterator[Exhibit]:
     yield from cause_tables(row, _MOST_EXPLAINED)
     if not row["median_ns"]:
         return
@@ -229,10 +229,10 @@ def account(result: Result[ProfileRow]) -> Account:
         speed=list(_speed(row)),
         unmeasured=list(_unmeasured(row)),
         next_steps=next_steps,
-        explanations=list(cause_parts(row, most=_MOST_EXPLAINED)),
+        explanations=list(cause_exhibits(row, most=_MOST_EXPLAINED)),
         figures=list(_figures(row)),
         charts=partial(_charts, row),
-        parts=list(_parts(row)),
+        exhibits=list(_exhibits(row)),
     )
 
 

@@ -14,7 +14,7 @@ from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import DispatchChange, DispatchRow, Trial, TuneRow, time_ns
 from tilegauge.report import charts as draw
 from tilegauge.report import columns
-from tilegauge.report.account import Account, Figure, Part, stopped
+from tilegauge.report.account import Account, Exhibit, Figure, stopped
 from tilegauge.report.answers import answers, with_doubt
 from tilegauge.report.charts import Bars, Chart, Key, Lane, Mark, Plot
 from tilegauge.report.kinds.bench import row_notes, run_notes
@@ -171,7 +171,7 @@ def _kernel_tables(row: TuneRow) -> Iterator[ShownTable]:
         yield table_of(f"{row['name']}, by kernel", columns.TUNED_DISPATCHES, kernels, notes, draw.MOST_KERNELS)
 
 
-def _parts(rows: Sequence[TuneRow]) -> Iterator[Part]:
+def _exhibits(rows: Sequence[TuneRow]) -> Iterator[Exhibit]:
     def line(row: TuneRow) -> Values:
         low, high = row.get("speedup_low"), row.get("speedup_high")
         return {**row, "range": f"{low:.2f}-{high:.2f}" if low and high else None}
@@ -271,7 +271,7 @@ def account(result: Result[TuneRow]) -> Account:
         next_steps=next_steps,
         figures=list(_figures(rows)),
         charts=partial(_charts, rows),
-        parts=list(_parts(rows)),
+        exhibits=list(_exhibits(rows)),
     )
 
 
@@ -293,7 +293,7 @@ def _gains(rows: Sequence[TuneRow]) -> Chart | None:
     lanes = [Lane(row["name"], list(marks(row)), row.get("config") or "") for row in timed[: draw.MOST_BARS]]
     paints = {mark.paint for lane in lanes for mark in lane.marks}
     legend = [key for key in (_DEFAULT, _STOCK, _TUNED) if key.paint in paints]
-    caption = "One call, timed in turns after the search." + draw.some_of(len(lanes), len(timed), "slowest")
+    caption = "One call, timed in alternation after the search." + draw.some_of(len(lanes), len(timed), "slowest")
     return Bars("Before and after", caption, lanes, legend) if lanes else None
 
 

@@ -11,6 +11,15 @@ from typing import Any, TypedDict
 import numpy as np
 
 from tilegauge.runtime.worker.frameworks import FRAMEWORKS
+from tilegauge.runtime.worker.meters import (
+    DeviceMemory,
+    device_facts,
+    forget_memory_peak,
+    measure_roofs,
+    memory_now,
+    npu_busy_ns,
+    watch_memory,
+)
 from tilegauge.runtime.worker.peers import (
     beside_its_weights,
     gpu_libraries,
@@ -22,15 +31,6 @@ from tilegauge.runtime.worker.peers import (
     onnx_session,
 )
 from tilegauge.runtime.worker.placement import LoadedModule
-from tilegauge.runtime.worker.probes import (
-    DeviceMemory,
-    device_facts,
-    forget_memory_peak,
-    measure_roofs,
-    memory_now,
-    npu_busy_ns,
-    watch_memory,
-)
 from tilegauge.runtime.worker.runtime import (
     Call,
     HalDevice,
@@ -118,7 +118,7 @@ class Worker:
         self._arguments: dict[str, list[list[Any]]] = {}
         self._peer_calls: dict[tuple[str, str], list[Call]] = {}
         self._parameters: dict[object, dict[str, Any]] = {}  # those that were mapped last
-        self._cold_turn = 0
+        self._cold_calls = 0
         self._evictor: Any = None
 
     def open_device(self, driver: str, flags: list[str], torq_allocator: str) -> dict[str, Any]:
@@ -313,12 +313,12 @@ class Worker:
     def _cold_rotation(self, calls: list[Call]) -> Iterator[Call]:
         """Each copy of the operands is used once, and then the caches are filled with something else."""
         while True:
-            self._cold_turn += 1
-            if self._cold_turn % len(calls) == 0:
+            self._cold_calls += 1
+            if self._cold_calls % len(calls) == 0:
                 if self._evictor is None:
                     self._evictor = np.ones(self._cache_bytes // 4, np.int64)
                 self._evictor[::8] += 1
-            yield calls[self._cold_turn % len(calls)]
+            yield calls[self._cold_calls % len(calls)]
 
     def _calls(self, callee: HeldCallee, case: str, copies: int) -> list[Call]:
         """One call for each copy of the case's inputs."""

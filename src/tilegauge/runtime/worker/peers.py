@@ -140,7 +140,7 @@ def onnx_model_on(device: str, session: Any, names: list[str], arrays: list[Any]
 
 
 def gpu_libraries(card: str) -> list[str]:
-    """Returns those of `torch` and ONNX Runtime's providers that find a GPU, which must be `card` if that is given."""
+    """Says which of `torch` and ONNX Runtime's providers find a GPU, which must be `card` if that is given."""
     found = []
     with suppress(ImportError):
         import torch

@@ -138,7 +138,7 @@ class BlockLayer(Layer):
 
     @cached_property
     def match(self) -> Match:
-        """Its further arguments are the blocks' scales and zero points."""
+        """The match's further arguments are the blocks' scales and zero points."""
         given, first, rounding = self.given, len(self.given.arguments), self._rounding
         assert given.rhs
         depth = {"block": given.loops.depth // BLOCK, "member": BLOCK}
@@ -253,7 +253,7 @@ class RowLayer(Layer):
 
     @cached_property
     def match(self) -> Match:
-        """Its further arguments are the rows' scales and zero points, and the columns' scales."""
+        """The match's further arguments are the rows' scales and zero points, and the columns' scales."""
         given, first = self.given, len(self.given.arguments)
         assert given.rhs
         (codes, scales), weights = self._lhs_accesses(), columns_of(given, self._padded_depth)

@@ -82,7 +82,7 @@ class RowPasses:
 
 
 def _greater(code: Executable, x: Vector, y: Vector) -> Vector:
-    """Is one instruction, since it may pass over a NaN. In a softmax that still reaches the result, through the sum."""
+    """Takes a maximum in one instruction, which may pass over a NaN. In a softmax, the sum still carries that."""
     return code.apply("arith.select", code.compare("ogt", x, y), x, y)
 
 

@@ -37,7 +37,7 @@ class Schedule:
         return {"workgroup": list(self.workgroup), "vector": list(self.vector)}
 
     def with_sizes(self, text: str) -> Schedule:
-        """Its name leaves out the loops that workgroups do not share out."""
+        """A schedule's name leaves out the loops that workgroups do not share out."""
         if not (found := re.fullmatch(r"(?:v=(\d+(?:x\d+)*) ?)?(?:wg=(\d+(?:x\d+)*))?", text)):
             return self
         vector, shared = (tuple(map(int, sizes.split("x"))) if sizes else () for sizes in found.groups())

@@ -47,7 +47,7 @@ class MatchSpace(MatchChoices):
         self._rewrites: dict[str, dict[str, Rewrite]] = {}
 
     def rewrites(self, precision: str) -> dict[str, Rewrite]:
-        """Returns those of one precision, by their forms."""
+        """Returns the rewrites of one precision, by their forms."""
         if precision not in self._rewrites:
             offers = (one for kind in REWRITES for one in kind.offers(self._cpu, self._channels.match, precision))
             self._rewrites[precision] = {rewrite.name: rewrite for rewrite in offers}

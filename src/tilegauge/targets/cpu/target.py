@@ -20,7 +20,7 @@ _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-devi
 
 @dataclass(frozen=True)
 class Cpu(Target):
-    """Its name is LLVM's."""
+    """A CPU, under LLVM's name for it."""
 
     triple: str
     features: frozenset[str]

@@ -29,7 +29,7 @@ _IS_TRITON_SEED = (True, False, True, False, False, True, False, False)  # in th
 
 def _default_build(target: Target, program: Program) -> Build:
     build = Build(program.source, target.flags, (), program.function, program.launches)
-    return replace(build, twin_launches=program.twin_launches)
+    return replace(build, overhead_launches=program.overhead_launches)
 
 
 class DefaultSpace:

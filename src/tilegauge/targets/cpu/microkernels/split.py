@@ -84,7 +84,7 @@ def _unsafe_weights(code: Executable, pairs: Vector) -> Vector:
 
 
 class Int8Split(Int8):
-    """Is faster than `Int8` unless many weights are large, which only a timing shows."""
+    """A micro-kernel that is faster than `Int8` unless many weights are large, which only a timing shows."""
 
     form = "int8_split"
 

@@ -19,7 +19,7 @@ _FINISH_CYCLES = 12
 
 
 class Dot(Rewrite):
-    """Its rows are all the elements of the result."""
+    """A rewrite whose rows are all the elements of the result."""
 
     name = "dot"
 

@@ -60,7 +60,7 @@ class Winograd(Rewrite):
     name = "winograd"
 
     def _applies(self) -> bool:
-        """It takes dense 2-D convolutions of floats, with 3x3 filters and neither stride nor dilation."""
+        """Winograd takes dense 2-D convolutions of floats, with 3x3 filters and neither stride nor dilation."""
         loops = self.match.loops
         if [len(axis.terms) for axis in loops.lhs.axes] != [1, 2, 2, 1] or not self.match.rhs:
             return False

@@ -128,7 +128,7 @@ def measure_roofs(cache_bytes: int, fastest_ns: Callable[[Call], int]) -> dict[s
         "memory_gbps": streaming(min(max(8 * cache_bytes, 64 << 20), 512 << 20)),
     }
     roofs = dict.fromkeys(jobs, 0.0)
-    # In turns, so that one slow spell of the machine lowers no roof.
+    # In alternation, so that one slow spell of the machine lowers no roof.
     for _ in range(5):
         for name, (work, call) in jobs.items():
             roofs[name] = max(roofs[name], work / fastest_ns(call))

@@ -36,7 +36,7 @@ def _odd_beyond(values: Values, apart: int) -> int:
     return (max(values) + max(values) // 16 | 1) + 2 + 2 * apart
 
 
-def with_probes(scenario: Scenario, linalg: Op) -> Scenario:
+def with_untuned_sizes(scenario: Scenario, linalg: Op) -> Scenario:
     """`linalg` is the source at the `abi` phase, and is changed. Sizes that its ops do not allow are left out."""
     cases, axes, decoder = list(scenario.cases()), scenario.open_axes, scenario.decoder
     timed = scenario.timed(cases)
@@ -47,12 +47,12 @@ def with_probes(scenario: Scenario, linalg: Op) -> Scenario:
     allowed = [[shapes for shapes in own if trace.allows(next(numbers))] for own in choices]
     chosen = [shapes for shapes in dict.fromkeys(own[0] for own in allowed if own) if shapes not in known]
     for shapes in chosen:
-        probe = with_dims(resized(timed, shapes), axes)
-        probe = replace(probe, name=f"untuned sizes ({spelled_dims(probe)})", only_checks=True)
+        case = with_dims(resized(timed, shapes), axes)
+        case = replace(case, name=f"untuned sizes ({spelled_dims(case)})", only_checks=True)
         if not decoder and any(axis.values([shapes]) == (0,) and min(axis.values(known)) for axis in axes):
-            probe = replace(probe, edge="empty")
-        cases.append(decoder.in_order(probe) if decoder else probe)
-    return replace(scenario, cases=cases.copy, program=replace(scenario.program, probe_shapes=tuple(chosen)))
+            case = replace(case, edge="empty")
+        cases.append(decoder.in_order(case) if decoder else case)
+    return replace(scenario, cases=cases.copy, program=replace(scenario.program, untuned_shapes=tuple(chosen)))
 
 
 def _of_decoder(decoder: Decoder, axes: Sequence[Axis], known: Sequence[Shapes]) -> Iterator[list[Shapes]]:
@@ -64,7 +64,7 @@ def _of_decoder(decoder: Decoder, axes: Sequence[Axis], known: Sequence[Shapes])
 
 
 def _of_any(axes: Sequence[Axis], known: Sequence[Shapes], has_framework: bool) -> Iterator[list[Shapes]]:
-    """Yields the choices for each probe, the most ragged first.
+    """Yields the choices for each untuned case, the most ragged first.
 
     Sizes that go together in all cases still do. Only a framework can tell whether they need to, or may be 0.
     """
