@@ -60,5 +60,5 @@ $(BIN)/pip:
 # Without its dependencies, OpenVINO has no telemetry. It needs only NumPy.
 .venv/bench.stamp: .venv/frameworks.stamp
 	$(BIN)/pip install --quiet --no-deps openvino
-	$(BIN)/pip install --quiet gguf
+	$(BIN)/pip install --quiet gguf pillow scikit-image scikit-learn
 	touch $@
