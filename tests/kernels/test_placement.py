@@ -2,6 +2,7 @@
 
 import math
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,6 +102,23 @@ def test_every_way_of_calling_gives_the_answer_and_leaves_the_callers_thread_as_
     del item
     assert module._inline_context
     assert schedules == [os.SCHED_BATCH, os.SCHED_OTHER] * 6 * (policy == os.SCHED_OTHER)
+
+
+def test_an_interrupted_call_ends_only_once_the_device_has_read_its_inputs(layer, monkeypatch):
+    device, waits = HalDevice("local-task", 2), []
+    module = LoadedModule(device, mapped(layer[0] / "tuned.vmfb"), {})
+    wait = device.rt.HalSemaphore.wait
+    monkeypatch.setattr(device.rt.HalSemaphore, "wait", lambda *arguments: waits.append(wait(*arguments)))
+
+    def invoke(*arguments):
+        module._context.invoke(*arguments)
+        raise KeyboardInterrupt
+
+    item = device.upload(as_value(normal(5, 64)))
+    with pytest.raises(KeyboardInterrupt):
+        device.call(SimpleNamespace(invoke=invoke), module.route("main").queued_entry, [item], True)
+    del item
+    assert len(waits) == 1
 
 
 def test_an_input_is_read_wherever_it_lies_and_only_an_aligned_one_is_not_copied(layer):

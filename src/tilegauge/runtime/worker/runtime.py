@@ -186,6 +186,10 @@ class HalDevice:
             context.invoke(entry, arguments, results)
         except ValueError as error:  # IREE's invalid-argument status
             raise Refusal(f"{error}") from error
+        except BaseException:
+            if semaphore and len(results):  # an interrupt, which Python raises once the work is queued
+                semaphore.wait(1)
+            raise
         if semaphore:
             try:
                 if poll:
