@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ from graphs import normal, save_onnx
 
 import tilegauge
 from tilegauge import Matmul, Result, TilegaugeError
+from tilegauge.core.errors import TilegaugeWarning
 from tilegauge.tuning.tuned_folder import TunedFolder
 from tuning.modules import two_layers
 
@@ -109,6 +111,23 @@ def test_only_a_finished_or_a_faster_run_replaces_a_delivery():
     assert delivered() == "faster"
     deliver("finished", speedup=1)
     assert delivered() == tilegauge.load("out").results[0]["config"] == "finished"
+
+
+def test_a_small_budget_replaces_a_longer_searchs_delivery_only_for_other_weights():
+    def tuned(weights):
+        model = save_onnx("net (float[8,16] x) => (float[8,16] y) { y = MatMul(x, w) }", Path("net.onnx"), w=weights)
+        with pytest.warns(TilegaugeWarning, match="delivered untimed"):
+            return tilegauge.tune(model, budget="0.001s", output="out").results[0]
+
+    weights = normal(16, 16)
+    tuned(weights)
+    result = json.loads(Path("out/result.json").read_text())
+    result["results"][0] |= {"budget_s": 300, "elapsed_s": 60}
+    result["settings"]["budget_s"] = 300
+    Path("out/result.json").write_text(json.dumps(result))
+    before = contents()
+    assert "earlier delivery stays" in tuned(weights)["stopped"] and contents() == before
+    assert "folder" in tuned(2 * weights) and contents() != before
 
 
 def test_an_interrupted_second_tune_leaves_the_first_ones_winner(short_search):

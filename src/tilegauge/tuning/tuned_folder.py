@@ -3,6 +3,7 @@
 A delivery is replaced whole or not at all, several runs may share the folder, and no file of the user's is lost.
 """
 
+import filecmp
 import itertools
 import re
 from collections.abc import Sequence
@@ -66,7 +67,10 @@ class TunedFolder:
         with explained(f"cannot write to {self._root}"), locked(self._root.resolve()):
             name, earlier = row["name"], _listed(self._root)
             before = _row_of(name, earlier.results)
-            is_delivered = (self._root / _folder_name(name, earlier.results) / FLAGS_FILE).exists()
+            path = self._root / _folder_name(name, earlier.results)
+            is_delivered = (path / FLAGS_FILE).exists()
+            if before and files and _had_less_time(row, before) and _is_same_setup(run, earlier, before):
+                is_finished = is_finished and not _holds_same_model(path, files)
             if before and is_delivered and not (files and (is_finished or _is_faster(row, before))):
                 if self._has_written:
                     self._write(replace(earlier, interrupted=run.interrupted))
@@ -157,6 +161,22 @@ def _folder_name(name: str, rows: Sequence[TuneRow]) -> str:
 def _is_faster(row: TuneRow, before: TuneRow) -> bool:
     """Times from two runs do not compare, but their speed-ups over the default do."""
     return row["status"] == before["status"] and row.get("speedup_low", 0) > before.get("speedup_high", 1)
+
+
+def _had_less_time(row: TuneRow, before: TuneRow) -> bool:
+    """Says whether a search's budget was too small to get as far as the earlier one, even from its stored trials."""
+    return "trials" in row and row.get("budget_s", 0) < min(before.get("budget_s", 0), before.get("elapsed_s", 0))
+
+
+def _is_same_setup(run: Result[TuneRow], earlier: Result[TuneRow], before: TuneRow) -> bool:
+    then = before.get("run") or {"machine": earlier.machine, "settings": earlier.settings}
+    return run.machine == then["machine"] and {**run.settings, "budget_s": 0} == {**then["settings"], "budget_s": 0}
+
+
+def _holds_same_model(path: Path, files: Path) -> bool:
+    """Says whether a delivery differs from `files` only in what a search chooses."""
+    fixed = [file.name for file in files.iterdir() if file.name not in (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, MODULE)]
+    return (path / MODULE).exists() and filecmp.cmpfiles(path, files, fixed, shallow=False)[0] == fixed
 
 
 def _with_row(earlier: Result[TuneRow], run: Result[TuneRow], row: TuneRow) -> Result[TuneRow]:
