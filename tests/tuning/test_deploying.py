@@ -227,3 +227,14 @@ def test_a_tuned_kernel_gets_a_loader_too(short_search):
     lhs, rhs = np.ones((4, 2), "bfloat16"), np.full((2, 8), 3, "bfloat16")
     outputs = loader(Path("out", row["folder"]))["load"]()(input0=lhs, input1=rhs)
     np.testing.assert_array_equal(outputs["output0"], np.full((4, 8), 6, "bfloat16"), strict=True)
+
+
+def test_a_module_with_scratch_memory_in_two_branches_is_rebuilt_to_the_same_bytes(stock_tools):
+    text = """net (float[1,32,16,16] x) => (float[1,32,16,16] y, float[1,48,16,16] z) {
+        y = Conv<pads=[1,1,1,1]>(x, v) z = Conv<pads=[1,1,1,1]>(x, w) }"""
+    model = save_onnx(text, Path("net.onnx"), v=normal(32, 32, 3, 3), w=normal(48, 32, 3, 3))
+    (row,) = tilegauge.build(model, output="out", arch="x86-64-v3", threads=2).results
+    assert "2 winograd" in row["config"] and "partitioning-favor" in Path("out/net/flags.txt").read_text()
+    command = ["iree-compile", "@flags.txt", "source.mlirbc", "-o", "again.vmfb"]
+    subprocess.run(command, cwd="out/net", env=stock_tools, check=True)
+    assert Path("out/net/again.vmfb").read_bytes() == Path("out/net/tuned.vmfb").read_bytes()

@@ -32,6 +32,7 @@ class Swap:
     triton_kernels: tuple[TritonKernel, ...] = ()
     globals: Mapping[str, str] = field(default_factory=dict)  # the definitions of those that its functions use
     wrapped: str = ""  # in quotes: a function of the model, in whose place one of the symbols is exported
+    has_scratch: bool = False  # a dispatch has results that nothing reads
 
 
 Call: TypeAlias = tuple[str, int]  # the name of a match's swap, and the number of one of its places

@@ -92,4 +92,5 @@ class MatchChoices(ABC):
     def written(self, fn: Function, config: Any, name: str) -> Swap:
         """Fills the function of that name, which takes the match's arguments."""
         result = fn.reshape(self.emit(fn, fn.arguments, config), self.match.result_type.shape)
-        return Swap(name, self.match, config.form, fn.symbols(result), tuple(fn.triton_kernels))
+        symbols, kernels = fn.symbols(result), tuple(fn.triton_kernels)
+        return Swap(name, self.match, config.form, symbols, kernels, has_scratch=fn.has_scratch)

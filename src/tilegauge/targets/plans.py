@@ -202,8 +202,9 @@ class PlanSpace:
     def _build(self, plan: Plan, layers: Sequence[LayerSwap]) -> Build:
         swaps = [self._swap(name, config) for name, config in plan.choices if name in self.rewrites]
         entries = [self.schedules[name].entry(config, name) for name, config in plan.choices if name in self.schedules]
-        # Kernels that round have scratch memory, and often share an input with another.
-        is_serial = any(precision_of(config) or config.layout == "blocked" for _, config in plan.choices)
+        # A layer that hands its result over in another form leaves that unread, like scratch memory.
+        is_serial = any(precision_of(config) for _, config in plan.choices)
+        is_serial |= any(swap.has_scratch for swap in (*swaps, *(layer.swap for layer in layers)))
         return Build(
             self._program.source,
             with_stock_flags(self._flags, [*plan.options, *["serial"] * is_serial]),

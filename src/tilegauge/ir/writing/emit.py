@@ -99,6 +99,7 @@ class Function:
         self.executables: dict[str, str] = {}  # by name
         self.triton_kernels: list[TritonKernel] = []
         self.globals: dict[str, str] = {}  # by name
+        self.has_scratch = False  # as one of its executables has
         self._depth = 1
         self._embedded: list[Value] = []
         self._uses = Counter[str]()
@@ -149,6 +150,7 @@ class Function:
         facts |= {INTEGER_ATTRIBUTE: 1} if is_integer else {}
         name = f"{self._rule}_{stem}_{digest(code.text('', facts))[:6]}" if self._rule else self._dispatch_name(stem)
         self.executables[name] = code.text(name, facts)
+        self.has_scratch |= code.has_scratch
         workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
         sizes = [(self.size(size_of(symbol)), "index") for symbol in code.symbols]
         return self._call(name, workload, operands, sizes, code.results)

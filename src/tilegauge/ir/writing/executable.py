@@ -159,6 +159,7 @@ class Executable:
 
     def __init__(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], workgroups: Size) -> None:
         self.results, self.workgroups = list(outputs), workgroups
+        self.has_scratch = False  # some results are `workgroup_memory`, which nothing reads
         self.symbols: list[Symbol] = []  # those that its code uses; a call passes them after the operands
         self._prologue: list[str] = []
         self._lines: list[str] = []
@@ -213,6 +214,7 @@ class Executable:
         if (name, elements, dtype) not in self._memories:
             share = round_up(elements, _LINE_BYTES // dtype.size_bytes)
             self.results.append(TensorType((self.workgroups, share), dtype))
+            self.has_scratch = True
             with self._in_prologue():
                 self.outputs.append(self._bound(len(self.inputs) + len(self.outputs), self.results[-1]))
                 self._memories[name, elements, dtype] = self.outputs[-1].moved(self.workgroup * share)
