@@ -23,7 +23,10 @@ def evaluate(function: Op, arguments: Sequence[Array]) -> Array:
     *ops, end = function.body
     with np.errstate(all="ignore"):
         for op in ops:
-            values[op.results[0]] = np.asarray(_result(op, values)).astype(numpy_type(op.results[0]), copy=False)
+            try:
+                values[op.results[0]] = np.asarray(_result(op, values)).astype(numpy_type(op.results[0]), copy=False)
+            except (ValueError, LookupError) as error:  # a form of the op that is not foreseen here
+                raise NotEvaluated(op.name) from error
     return values[end.operands[0]]
 
 
@@ -44,7 +47,8 @@ def _result(op: Op, values: Mapping[Value, Array]) -> ArrayLike:
             groups = op.raw_attribute("reassociation")
             return operands[0].reshape([math.prod(operands[0].shape[axis.value] for axis in own) for own in groups])
         case "tensor.extract_slice":
-            return operands[0][_slices(op, iter(operands[1:]))].reshape(_shape(op, iter(operands[1:])))
+            offsets = op.integers("static_offsets").count(_DYNAMIC)
+            return operands[0][_slices(op, iter(operands[1:]))].reshape(_shape(op, iter(operands[1 + offsets :])))
         case "tensor.insert_slice":
             whole = operands[1].copy()
             room = whole[_slices(op, iter(operands[2:]))]
