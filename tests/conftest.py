@@ -1,7 +1,8 @@
 import json
 import os
+import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,10 @@ from hypothesis import settings
 from needs import require
 
 from tilegauge.cli.main import main
+from tilegauge.core.cpu_features import missing_features
 from tilegauge.core.releases import release_folder
+from tilegauge.targets.cpu.chips import USUAL_CHIP, named_chip
+from tilegauge.targets.cpu.instructions import bf16_instruction
 
 pytest_plugins = ["shortcuts"]
 
@@ -59,6 +63,28 @@ def without_amx():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tilegauge.targets.cpu.target.offers_amx", lambda: False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_caches():
+    """A name such as x86-64-v3 would take the host's caches. A test that gives one gets the same tiles on any host."""
+    chip = replace(USUAL_CHIP, l1_bytes=48 << 10, l2_bytes=1 << 20, l3_bytes=32 << 20)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "tilegauge.targets.cpu.target.named_chip",
+            lambda name: chip if name.startswith("x86-64") else named_chip(name),
+        )
+        yield
+
+
+@pytest.fixture
+def fast_bf16(monkeypatch):
+    """The host runs bf16, and is taken to gain by it. Intel's vector instruction does not, and so is never chosen."""
+    if platform.machine() != "x86_64" or missing_features(["avx512bf16"]):
+        pytest.skip("this CPU has no avx512_bf16")
+    monkeypatch.setattr(
+        "tilegauge.targets.cpu.microkernels.dots.bf16_instruction", lambda cpu: replace(bf16_instruction(cpu), cost=1.0)
+    )
 
 
 @pytest.fixture

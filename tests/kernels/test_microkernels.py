@@ -228,8 +228,7 @@ def test_quantization_that_makes_no_sense_is_refused(fields, message):
         Matmul(m=4, n=4, k=4, **fields)
 
 
-def test_bf16_is_off_by_default_and_states_its_error(cli):
-    FOR_BF16["avx512_bf16"].settings(runs=True)
+def test_bf16_is_off_by_default_and_states_its_error(cli, fast_bf16):
     line = "bench matmul --m 64 --n 64 --k 256 --configs 5 --format json"
     assert not any(row["config"].startswith("bf16") for row in cli(line).rows)
     rounded = [row for row in cli(f"{line} --precision bf16").rows if row["config"].startswith("bf16")]

@@ -87,7 +87,8 @@ def layer(tmp_path_factory):
 @pytest.mark.parametrize("policy", [os.SCHED_OTHER, os.SCHED_BATCH])
 def test_every_way_of_calling_gives_the_answer_and_leaves_the_callers_thread_as_it_was(layer, monkeypatch, policy):
     (folder, weights), x, schedules = layer, normal(5, 64), []
-    device = HalDevice("local-task", machine.usable_cores())
+    monkeypatch.setattr(placement, "_QUICK_LOAD_NS", math.inf)
+    device = HalDevice("local-task", max(2, machine.usable_cores()))  # beside one worker, longer calls run inline
     module = LoadedModule(device, mapped(folder / "tuned.vmfb"), {})
     monkeypatch.setattr(os, "sched_getscheduler", lambda _: policy)
     monkeypatch.setattr(os, "sched_setscheduler", lambda _, policy, priority: schedules.append(policy))

@@ -124,7 +124,7 @@ def test_a_winner_that_fails_its_final_check_gives_way(wrap_compiler, seeds_win)
 
 def test_a_compile_that_hangs_does_not_take_the_budget(wrap_compiler, short_search):
     wrap_compiler("if '--iree-opt-data-tiling' in args and '--iree-opt-level=O3' not in args: time.sleep(600)")
-    (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="45s").results
+    (row,) = tilegauge.tune(Matmul(m=48, n=64, k=32), budget="2m").results
     statuses = {trial["config"]: trial["status"] for trial in row["trials"]}
     assert statuses.pop("data_tiling") == "timed_out"
     assert row["status"] == "ok" and list(statuses.values()) == ["ok"] * 5

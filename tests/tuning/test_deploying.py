@@ -1,7 +1,6 @@
 """From a delivered folder to its answers, without tilegauge."""
 
 import json
-import platform
 import runpy
 import shutil
 import subprocess
@@ -15,7 +14,6 @@ from needs import require
 
 import tilegauge
 from tilegauge import Matmul
-from tilegauge.core.cpu_features import missing_features
 from tilegauge.runtime.emulation import wheel_folder
 
 ARM_BUILD = Path(__file__).parents[2] / "build/arm"
@@ -161,8 +159,7 @@ def test_the_manifest_alone_has_the_sizes_the_bounds_and_what_is_fed_back(cli):
     assert cli("check alone").status == 1
 
 
-def test_a_folder_in_bf16_is_checked_as_one_and_gives_one_only_on_request(cli):
-    require(not missing_features(["avx512bf16"]) and platform.machine() == "x86_64", "a CPU with AVX-512 BF16")
+def test_a_folder_in_bf16_is_checked_as_one_and_gives_one_only_on_request(cli, fast_bf16):
     model = save_onnx("g (float[64,64] x) => (float[64,48] y) { y = MatMul(x, w) }", w=normal(64, 48))
     x, errors = normal(64, 64), {}
     lines = {"first": f"{model} --precision bf16", "kept": "first/model --precision bf16", "unasked": "first/model"}

@@ -91,7 +91,9 @@ def test_threads_share_the_memory_and_pay_for_their_barrier():
 
 
 @pytest.mark.fast
-def test_a_named_family_has_its_own_caches_and_the_host_has_the_systems():
+def test_a_named_family_has_its_own_caches_and_the_host_has_the_systems(monkeypatch):
+    monkeypatch.setattr("tilegauge.targets.cpu.target.named_chip", named_chip)  # undoes `same_caches`
+
     def chip_of(arch):
         return detect_cpu(Settings(arch=arch, threads=2), Host(machine, {}))[1].chip
 
