@@ -196,7 +196,8 @@ def decoder_rows(name, scratch):
     )
     speed = (whole_s["f32"] - prompt_s["f32"]) / (whole_s["tuned"] - prompt_s["tuned"])
     manifest = json.loads((folders[1] / "manifest.json").read_text())
-    precisions = sorted(set(manifest["error_budget"]["precisions"].values()))
+    spent = manifest["error_budget"]
+    precisions = sorted(set(spent["precisions"].values())) if spent else ["f32"]
     yield [name, cell(speed, errors), f"{np.mean(same):.1%}", ", ".join(precisions)]
 
 

@@ -8,7 +8,18 @@ import pytest
 
 from tilegauge import TilegaugeError
 from tilegauge.precision.cases import CaseSplit
-from tilegauge.precision.choice import Option, estimated_error, fastest_within, gain, likeliest
+from tilegauge.precision.choice import (
+    Option,
+    common_precisions,
+    estimated_error,
+    fastest_within,
+    gain,
+    is_faster,
+    likeliest,
+    likely_to_hold,
+    with_times,
+    without_spare_precisions,
+)
 from tilegauge.precision.error_budget import ErrorBudget, norm_error
 from tilegauge.precision.estimate import with_errors
 
@@ -103,6 +114,34 @@ def test_a_deep_model_keeps_the_precisions_that_suit_its_budget():
 
     assert likeliest(options, 0.1, 50) == options and grades(0.1, 20) == {"int8", "bf16"}
     assert grades(0.005, 5) == {"int16"} and grades(0.5, 20) == {"int8", "int4"}
+
+
+def test_a_loose_budget_keeps_one_fine_precision_unless_another_is_far_faster():
+    def kept(max_error, bf16=0.48, **coarse):
+        options = {"a": layer(1, int16=(0.5, 0), int16_residual=(0.45, 0), bf16=(bf16, 0), **coarse)}
+        return " ".join(option.precision for option in without_spare_precisions(options, max_error)["a"][1:])
+
+    assert kept(0.05, int8=(0.3, 0), int8_rotated=(0.32, 0)) == "int16 int8 int8_rotated"
+    assert kept(0.05, bf16=0.2, int8=(0.1, 0)) == "int16 bf16 int8"
+    assert kept(0.01, int8=(0.3, 0)) == "int16 int16_residual bf16 int8" and kept(0.05) == "int16 int16_residual bf16"
+
+
+def test_a_precision_of_few_layers_gets_no_build_and_a_time_from_the_nearest_measured_one():
+    head = layer(4, int8=(0.5, 0), bf16=(0.75, 0), int4_blocks=(0.25, 0))
+    common = common_precisions({"body": layer(100, int8=(0.3, 0), bf16=(0.5, 0)), "head": head})
+    times = [option.time for option in with_times(head, [800, 600, math.nan, math.nan], common)]
+    assert common == ["int8", "bf16"] and times == pytest.approx([800, 600, math.nan, 300], nan_ok=True)
+
+
+def test_where_time_is_short_only_the_closest_of_each_grade_that_may_hold_is_tried():
+    names = ["bf16", "int16", "int8", "int8_rotated", "int4_blocks"]
+    assert likely_to_hold(names, 0.1) == ["int16", "int8_rotated"] and likely_to_hold(names, 1e-4) == ["int16"]
+
+
+def test_a_small_gain_is_worth_no_further_build():
+    options = {"large": layer(100, int8=(0.3, 0)), "small": layer(1, int8=(0.3, 0))}
+    both = {name: own[1] for name, own in options.items()}
+    assert not is_faster(both, {"large": both["large"]}, options) and is_faster(both, {"small": both["small"]}, options)
 
 
 @pytest.mark.parametrize(("deadline", "expected"), [(math.inf, [0.001, 0.04, 0.001]), (0, [0.0231] * 3)])

@@ -54,6 +54,10 @@ def precisions(row):
     return {layer["name"]: layer["precision"] for layer in row["precisions"]}
 
 
+def is_narrow(timing):
+    return bool(timing.executable.folder) and "@layer_" in (timing.executable.folder / "rewrites.mlir").read_text()
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory, common_cache):
     """A folder that holds the model, its cases, and what `build` made of them within 2%."""
@@ -163,6 +167,39 @@ def test_the_choice_steps_back_where_the_held_out_cases_are_worse_than_it_expect
     assert set(precisions(row).values()) != {"f32"}
 
 
+def test_error_that_builds_up_over_calls_counts_and_a_layer_that_no_float_output_shows_keeps_its_precision():
+    text = """g (float[16,128] x, float[16,128] h) => (float[16,128] next, int64[16,1] label) {
+        [input] a = MatMul(x, w0)  [recurrent] b = MatMul(h, w1)  next = Add(a, b)
+        [head] scores = MatMul(x, w2)  label = ArgMax<axis=1>(scores)
+    }"""
+    w = normal(3, WIDTH, WIDTH) / np.float32(WIDTH**0.5)
+    Path("cell.onnx").write_bytes(onnx_model(text, w0=w[0], w1=w[1], w2=w[2, :, :96].copy()).SerializeToString())
+    fresh, (*given, unseen) = np.zeros((16, WIDTH), np.float32), normal(9, 16, WIDTH)
+    options = {"cases": [{"x": x, "h": fresh} for x in given], "feed_back": [(0, 1)], **TARGET}
+    (row,) = tilegauge.build("cell.onnx", max_error="2%", output="out", **options).results
+    assert precisions(row)["head"] == "f32" and precisions(row)["recurrent"] != "f32"
+    loaded, ours, exact = tilegauge.load_model("out/cell"), fresh, fresh
+    for _ in range(8):
+        ours, exact = loaded(x=unseen, h=ours)["next"].copy(), unseen @ w[0] + exact @ w[1]
+    error = np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+    assert error <= 0.02 and error == pytest.approx(row["mean_error"], rel=0.2)
+
+
+def test_precision_bf16_lists_its_layers_too():
+    text = "g (float[48,128] x) => (float[48,128] y) { [only] y = MatMul(x, w) }"
+    Path("one.onnx").write_bytes(onnx_model(text, w=normal(WIDTH, WIDTH)).SerializeToString())
+    (row,) = tilegauge.build("one.onnx", precision="bf16", output="out", arch="znver4", threads=1).results
+    assert row["precisions"] == [{"name": "only", "precision": "bf16"}]
+
+
+def test_check_says_that_a_model_has_other_layers(row, cli):
+    w = normal(WIDTH, WIDTH)
+    model = onnx_model("g (float[rows,128] x) => (float[rows,128] y) { y = MatMul(x, w) }", w=w)
+    Path("other.onnx").write_bytes(model.SerializeToString())
+    failed = cli("check out/net other.onnx --format json")
+    assert failed.status == 1 and "for other layers than this model's" in failed.rows[0]["reason"]
+
+
 def test_a_function_of_the_users_stands_in_for_the_error(row):
     def of_logits(outputs, float_outputs):
         return 100 * np.linalg.norm(outputs["logits"] - float_outputs["logits"]) / np.linalg.norm(outputs["logits"])
@@ -174,6 +211,16 @@ def test_a_function_of_the_users_stands_in_for_the_error(row):
     assert tilegauge.check("own", **options).results[0]["status"] == "ok"
 
 
+def test_with_little_time_tune_delivers_one_precision_throughout_and_measures_no_layer(row, ours_wins, monkeypatch):
+    monkeypatch.setattr(search.PrecisionSearch, "_has_time_for", lambda *_: False)
+    monkeypatch.delattr(search.PrecisionSearch, "_chosen")
+    monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: not is_narrow(theirs))
+    # Bytes are tried first, and fail by `touchy`.
+    (row,) = tilegauge.tune("net.onnx", cases=["samples"], max_error=0.3, budget="1h", output="short", **TARGET).results
+    assert row["status"] == "ok" and set(precisions(row).values()) == {"int16"} and not row["dropped_rules"]
+    assert len(row["frontier"]) == 2 and unseen_errors("short/net", "net.onnx").mean() <= 0.3
+
+
 def test_tune_goes_by_measured_times_and_shows_the_frontier(row, cli, ours_wins, monkeypatch):
     """The times are replayed: only int16 is faster than floats."""
 
@@ -183,9 +230,6 @@ def test_tune_goes_by_measured_times_and_shows_the_frontier(row, cli, ours_wins,
     def times_ns(measurements, plans):
         configs = (measurements.space.layer_configs(plan).values() for plan in plans)
         return [1000 * sum(map(share, own)) for own in configs], 5000
-
-    def is_narrow(timing):
-        return bool(timing.executable.folder) and "@layer_" in (timing.executable.folder / "rewrites.mlir").read_text()
 
     rule_times_ns = Measurements.rule_times_ns
     monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: not is_narrow(theirs))

@@ -33,7 +33,7 @@ from tilegauge.runtime.backend import CannotRun
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
-from tilegauge.tuning.contents import applied_rewrites
+from tilegauge.tuning.contents import add_precisions, applied_rewrites
 from tilegauge.tuning.final_build import NOT_APPLIED, FinalBuilds
 from tilegauge.tuning.manifest import add_manifest, cpu_features
 from tilegauge.tuning.run_here import able_to_run
@@ -164,6 +164,7 @@ def _built(
         row.update({"config": str(config), "knobs": config.knobs()})
         if verdict.binary and isinstance(space, PlanSpace) and isinstance(config, Plan):
             row["rewrites"] = applied_rewrites(space, config)
+            add_precisions(row, space, config)
 
     verifier = finals.verifier if runs else None
     if verifier and verifier.checked_against:

@@ -41,6 +41,8 @@ from tilegauge.tuning.manifest import cpu_features
 from tilegauge.tuning.run_here import able_to_run
 from tilegauge.tuning.session import Session, open_session
 
+_OTHER_LAYERS = "the folder's precisions are for other layers than this model's; build it with --max-error and cases"
+
 
 def check(
     folder: str | os.PathLike[str],
@@ -82,6 +84,8 @@ def _row(
     rebuilt = session.compile(rebuild_of(delivered.folder, source), on_poll)
     row = rules_row(delivered.folder, os.fspath(problem.path), rebuilt)
     if isinstance(rebuilt, Failure):
+        if delivered.manifest.error_budget and not problem.is_delivered and f"{REWRITES_FILE}:" in rebuilt.log:
+            row["reason"] = _OTHER_LAYERS
         return row
     row.update(build_fields(rebuilt))
     try:

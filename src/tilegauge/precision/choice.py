@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +15,9 @@ from tilegauge.targets.space import Config
 FLOAT = "f32"
 LEAST_GAIN = 1.03  # in speed, for one option or build to count as faster than another
 _MODEL_OVER_LAYER = 12  # a precision suits a budget of about so many times its error in one product
+_LEAST_OVER_LAYER = 4  # and throughout a model it seldom holds one of fewer times that error
+_RARE = 0.1  # of the time in the layers that have the commonest precision
+_FAR_FASTER = 1.2  # by more than the cost model is usually wrong
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,20 @@ def estimated_error(choice: Choice) -> float:
 
 
 def gain(choice: Choice, options: Options) -> float:
-    """Returns the time that the choice saves. A layer that has not been timed saves none."""
-    return float(np.nansum([options[layer][0].time - option.time for layer, option in choice.items()]))
+    """Returns the time that the choice's precisions save among these options. What has not been timed saves none."""
+    saved = [
+        options[layer][0].time - option.time
+        for layer, chosen in choice.items()
+        for option in options[layer]
+        if option.precision == chosen.precision
+    ]
+    return float(np.nansum(saved))
+
+
+def is_faster(choice: Choice, other: Choice, options: Options) -> bool:
+    """Says whether the layers together take clearly less time with the choice than with the other."""
+    in_floats = sum(own[0].time for own in options.values())
+    return LEAST_GAIN * (in_floats - gain(choice, options)) < in_floats - gain(other, options)
 
 
 def fastest_within(allowance: float, options: Options) -> Choice:
@@ -66,14 +82,50 @@ def precisions_of(choice: Choice) -> dict[str, str]:
     return {layer: option.precision for layer, option in choice.items()}
 
 
-def uniform_choices(options: Options) -> list[Choice]:
+def common_precisions(options: Options) -> list[str]:
+    """Returns the precisions that are options for enough of the model to be worth a whole build of their own."""
+    times: dict[str, float] = {}
+    for first, *narrow in options.values():
+        for option in narrow:
+            times[option.precision] = times.get(option.precision, 0) + first.time
+    return [name for name, time in times.items() if time >= _RARE * max(times.values())]
+
+
+def uniform_choices(options: Options, precisions: Sequence[str]) -> list[Choice]:
     """Returns for each precision the choice that has it wherever it is an option, and elsewhere its fallback."""
     by_layer = {layer: {one.precision: one for one in narrow} for layer, (_, *narrow) in options.items()}
     choices: list[Choice] = []
-    for name in dict.fromkeys(name for own in by_layer.values() for name in own):
-        nearest = {layer: own.get(name) or own.get(PRECISIONS[name].fallback) for layer, own in by_layer.items()}
-        choices.append({layer: option for layer, option in nearest.items() if option})
+    for name in precisions:
+        if any(name in own for own in by_layer.values()):
+            nearest = {layer: own.get(name) or own.get(PRECISIONS[name].fallback) for layer, own in by_layer.items()}
+            choices.append({layer: option for layer, option in nearest.items() if option})
     return choices
+
+
+def likely_to_hold(precisions: Sequence[str], max_error: float) -> list[str]:
+    """Returns the closest precision of each grade that may hold the budget throughout a model, or else the closest."""
+    closest: dict[int, str] = {}
+    for name in sorted(precisions, key=_product_error):
+        if not closest or _LEAST_OVER_LAYER * _product_error(name) <= max_error:
+            closest.setdefault(PRECISIONS[name].grade, name)
+    return list(closest.values())
+
+
+def with_times(options: Sequence[Option], measured: Sequence[float], common: Sequence[str]) -> list[Option]:
+    """Gives one layer's options their measured times, among which NaN stands for none.
+
+    No build had a precision that is not common, so the cost model scales its time from that of the nearest option.
+    """
+    known = [(option.time, time) for option, time in zip(options, measured, strict=True) if not math.isnan(time)]
+
+    def scaled(option: Option) -> float:
+        if option.precision in (FLOAT, *common) or not known:
+            return math.nan
+        cost, time = min(known, key=lambda pair: abs(pair[0] - option.time))
+        return option.time * time / cost
+
+    pairs = zip(options, measured, strict=True)
+    return [replace(option, time=scaled(option) if math.isnan(time) else time) for option, time in pairs]
 
 
 def faster(options: Mapping[str, Sequence[Option]]) -> Options:
@@ -101,6 +153,24 @@ def likeliest(options: Options, max_error: float, most: int) -> dict[str, list[O
     return {layer: [first, *(one for one in own if one.precision in kept)] for layer, (first, *own) in options.items()}
 
 
+def without_spare_precisions(options: Options, max_error: float) -> Options:
+    """Where bytes are on offer, and even bf16 is closer than the budget needs, thins out the precisions of 16 bits.
+
+    Those are then only for the few layers that turn out sensitive, and each would cost a build. A layer keeps the
+    closest, and any that is far faster.
+    """
+    fine = [name for name, precision in PRECISIONS.items() if precision.grade >= PRECISIONS["bf16"].grade]
+    if max_error < _MODEL_OVER_LAYER * _product_error("bf16") or set(common_precisions(options)) <= set(fine):
+        return options
+    kept = {}
+    for layer, (first, *narrow) in options.items():
+        own = sorted((one for one in narrow if one.precision in fine), key=lambda one: _product_error(one.precision))
+        spare = [option for option in own[1:] if _FAR_FASTER * option.time > own[0].time]
+        kept[layer] = [first, *(option for option in narrow if option not in spare)]
+    return kept
+
+
+@cache
 def _product_error(name: str) -> float:
     """Returns a precision's error in one product, whose activations have a few outliers."""
     rng, precision = np.random.default_rng(0), PRECISIONS[name]

@@ -1,14 +1,16 @@
 """Runs the user's cases on modules, and holds their outputs against the float model's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import fmean
 from typing import Self
 
 import numpy as np
 
 from tilegauge.core.cases import Array, Case, Outputs
+from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import case_values, is_scalar
@@ -25,6 +27,7 @@ from tilegauge.tuning.session import Session
 
 _OWNER = "gauge"
 _MOST_AGREEMENTS = 8  # outputs
+_CALLS_WITH_STATE = 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Errors:
 
     by_budget: Sequence[float]  # by the user's own function, if there is one
     in_norm: Sequence[float]
+    float_digest: str = ""  # tells builds whose float outputs are the very same; empty if there are none
 
     @classmethod
     def infinite(cls, count: int) -> Self:
@@ -51,7 +55,7 @@ class Gauge:
         assert isinstance(session.executor, LocalExecutor)
         self._runner, self._timeout_s = session.executor.runner, session.settings.timeout_s
         self._scenario, self.budget = scenario, budget
-        self.float_outputs: dict[Case, Outputs] = {}
+        self.float_outputs: dict[Case, list[Outputs]] = {}  # of each of the case's calls
 
     def load(self, sources: Sequence[CaseSource], float_model: Executable) -> list[Case]:
         """Reads cases, and takes their answers from the model's framework, or from a build of stock IREE."""
@@ -60,53 +64,66 @@ class Gauge:
         values = zip(given, case_values(signature, given), strict=True)
         cases = [Case(one.label, tuple(inputs), None, scalars) for one, inputs in values]
         for case in cases:
+            answers = self.float_outputs[case] = []
             try:
-                self.float_outputs[case] = self._outputs(float_model, case)
+                for outputs in self._calls(float_model, case):
+                    answers.append(outputs)
             except WorkerLost as lost:
-                raise TilegaugeError(f"the float model gives no answer for {case.name}: {lost}") from lost
+                if not answers:  # a model may refuse a later call, once its state is full
+                    raise TilegaugeError(f"the float model gives no answer for {case.name}: {lost}") from lost
         return cases
 
     def release(self) -> None:
         self._runner.keep_only([], _OWNER)
 
-    def _outputs(self, executable: Executable, case: Case, switches: Sequence[int] = ()) -> Outputs:
-        """Makes one call from fresh state. `switches` are further arguments, which a switched module takes."""
+    def _calls(self, executable: Executable, case: Case, switches: Sequence[int] = ()) -> Iterator[Outputs]:
+        """Calls with the case from fresh state, and several times where a call leaves something for the next.
+
+        `switches` are further arguments, which a switched module takes.
+        """
         scenario, runner = self._scenario, self._runner
         if switches:
             numbers = tuple(np.array(number, np.int32) for number in switches)
             positions = range(len(case.inputs), len(case.inputs) + len(numbers))
             case = replace(case, inputs=case.inputs + numbers, scalars=case.scalars.union(positions))
         callee = replace(scenario.callee(executable), fed_back=())
-        runner.keep_only([executable], _OWNER)
-        with runner.checking():
-            if scenario.has_state:
-                runner.reset(callee)
-            values = runner.outputs(callee, case, self._timeout_s)
         names = scenario.signature.output_names or ()
-        return {names[at] if at < len(names) else f"output{at}": own for at, own in enumerate(values)}
+        runner.keep_only([executable], _OWNER)
+        for number in range(_CALLS_WITH_STATE if scenario.has_state or scenario.fed_back else 1):
+            with runner.checking():
+                if scenario.has_state and not number:
+                    runner.reset(callee)
+                values = runner.outputs(callee, case, self._timeout_s)
+            yield {names[at] if at < len(names) else f"output{at}": own for at, own in enumerate(values)}
+            if fed := {input: values[output] for output, input in scenario.fed_back}:
+                inputs = (fed[at].astype(x.dtype, copy=False) if at in fed else x for at, x in enumerate(case.inputs))
+                case = replace(case, inputs=tuple(inputs))
 
     def errors(self, executable: Executable, cases: Sequence[Case], switches: Sequence[int] = ()) -> Errors:
-        by_budget, in_norm = [], []
+        """A case's error is that of its worst call."""
+        by_budget, in_norm, float_digest = [], [], ""
         for case in cases:
+            answers = self.float_outputs[case]
             try:
-                outputs = self._outputs(executable, case, switches)
+                calls = list(islice(self._calls(executable, case, switches), len(answers)))
             except WorkerLost:
                 return Errors.infinite(len(cases))
-            in_norm.append(norm_error(outputs, self.float_outputs[case]))
-            has_own = self.budget.function is not None
-            by_budget.append(self.budget.error(outputs, self.float_outputs[case]) if has_own else in_norm[-1])
-        return Errors(by_budget, in_norm)
+            in_norm.append(max(map(norm_error, calls, answers)))
+            by_budget.append(max(map(self.budget.error, calls, answers)) if self.budget.function else in_norm[-1])
+            if floats := [x.tobytes() for outputs in calls for x in outputs.values() if dtype_of(x).roundoff]:
+                float_digest = digest(float_digest, *floats)
+        return Errors(by_budget, in_norm, float_digest)
 
     def agreements(self, executable: Executable, cases: Sequence[Case]) -> list[OutputAgreement]:
         """Describes each float output that may hold logits or embeddings, along its last axis."""
-        scenario, first = self._scenario, self.float_outputs[cases[0]]
+        scenario, first = self._scenario, self.float_outputs[cases[0]][0]
         fed_back = {output for output, _ in (*scenario.fed_back, *scenario.untimed_fed_back)}
         names = [name for at, (name, values) in enumerate(first.items()) if at not in fed_back and _has_vectors(values)]
         figures: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names[:_MOST_AGREEMENTS]}
         for case in cases if figures else ():
-            outputs = self._outputs(executable, case)
+            outputs = next(self._calls(executable, case))
             for name, own in figures.items():
-                values, float_values = outputs[name], self.float_outputs[case][name]
+                values, float_values = outputs[name], self.float_outputs[case][0][name]
                 if values.size:
                     own.append((output_error(values, float_values), *_cosine_and_top(values, float_values)))
         agreements: list[OutputAgreement] = []

@@ -67,8 +67,7 @@ class Request:
         space, float_plan = bench.finals.space, bench.floats.config
         if not (isinstance(space, PlanSpace) and isinstance(float_plan, Plan)):
             return bench.floats
-        self._layers = [name for name, layer in space.layers.items() if space.rewrites[layer.rewrite].match.rhs]
-        self._float_plan = float_plan
+        self._layers, self._float_plan = space.products, float_plan
         if self._split.count < FEWEST_CASES:
             return bench.floats
         if not bench.finals.runs:
@@ -97,7 +96,7 @@ class Request:
         row.update({"max_error": budget.max_error, "precisions": layers, "frontier": self._frontier(chosen)})
         if function:
             row["error_function"] = function
-        if self._search and self._search.peer_ns:
+        if self._search and self._search.peer_ns and not row.get("crowded"):
             row["frontier_peer_ns"] = self._search.peer_ns
         if not chosen:
             row["note"] = f"No precision was given up: {self._why_not}."

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from tilegauge.compiler.build import Binary, Failure
 from tilegauge.core.cases import Case
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.ir.types import dtype_of
+from tilegauge.measure.ahead import CompilesAhead
 from tilegauge.measure.answers import GROSS_ERROR
 from tilegauge.measure.verifier import Verdict
 from tilegauge.precision.cases import CaseSplit
@@ -21,13 +23,18 @@ from tilegauge.precision.choice import (
     Choice,
     Option,
     Options,
+    common_precisions,
     estimated_error,
     faster,
     fastest_within,
     gain,
+    is_faster,
     likeliest,
+    likely_to_hold,
     precisions_of,
     uniform_choices,
+    with_times,
+    without_spare_precisions,
 )
 from tilegauge.precision.error_budget import WORST_CALL, ErrorBudget
 from tilegauge.precision.estimate import with_errors
@@ -48,9 +55,11 @@ _AIMS = (0.96, 0.96, 0.9, 0.75, 0.5)
 _WELL_USED = 0.88  # of the budget; what is left is not worth another build
 _LARGEST_STEP = 4.0  # by which an allowance is changed at once
 _USUAL_ERROR = 0.05  # in the norm, for a guess where the budget is by the user's function
-_BUILDS_AHEAD = 8  # the time that the whole choice takes, in first builds
+# Times, in first builds: what the whole choice usually takes, what it takes at least, and what one confirmation takes.
+_BUILDS_AHEAD, _FEWEST_BUILDS_AHEAD, _BUILDS_TO_CONFIRM = 10, 6, 3
 _CHECKED_CASES = 3
 _TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
+_NONE_FASTER = "no layer has a precision that this CPU runs faster"
 
 Simulation: TypeAlias = Callable[[Choice, Sequence[Case]], Errors]  # calls the switched module
 
@@ -85,7 +94,9 @@ class PrecisionSearch:
     def __init__(self, bench: Workbench, space: PlanSpace, float_plan: Plan, budget: ErrorBudget) -> None:
         self._bench, self._space, self._float_plan, self._budget = bench, space, float_plan, budget
         self._clock, self._measurements = bench.clock, bench.measurements
+        self._usual_error = _USUAL_ERROR if budget.function else budget.max_error
         self._candidates: Options = {}
+        self._common: Sequence[str] = ()  # the precisions that get a build with them throughout
         self._options: Options = {}  # those that are faster than floats, with their errors
         self.gauge = Gauge(bench.session, bench.scenario, budget)
         self.held_out: Sequence[Case] = ()
@@ -95,19 +106,30 @@ class PrecisionSearch:
 
     def run(self, split: CaseSplit) -> None:
         """Fills `measured`. Raises NoGain if there is nothing to choose."""
-        self._bench.finals.verifier.narrow_call_error = math.inf  # a build that is far off still tells its times
-        candidates = self._candidates = self._timed_options()
+        self._candidates = self._rated_options()
+        self._common = common_precisions(self._candidates)
         if not (float_model := float_model_of(self._bench.scenario, self._bench.finals.verifier)):
             raise NoGain("neither a framework nor IREE's default build gives the float answers")
         with self._clock.stage("running the cases"):
             ranking, self.held_out = (self.gauge.load(own, float_model) for own in (split.ranking, split.held_out))
             calibration = self.gauge.load(split.calibration, float_model)
-        outputs = self.gauge.float_outputs[ranking[0]].values()
+        outputs = self.gauge.float_outputs[ranking[0]][0].values()
         if not self._budget.function and not any(dtype_of(values).roundoff for values in outputs):
             raise NoGain("the model has no float output to measure an error on; in Python, give an error_function")
         seen = [*ranking, *calibration][:_AIMING_CASES]
-        if self._measurements and self._clock.left_s < _BUILDS_AHEAD * self._measurements.delivery.first_s:
-            self._secure_one(candidates, seen, self._measurements)
+        if self._measurements and not self._has_time_for(_BUILDS_AHEAD):
+            self._secure_one(seen)
+        if self._has_time_for(_FEWEST_BUILDS_AHEAD) or not self.best():
+            self._confirm_steps(self._with_better_tiles(self._chosen(ranking, calibration, seen)))
+        if self._measurements:
+            self._race(self._measurements)
+
+    def _has_time_for(self, builds: int) -> bool:
+        return not self._measurements or self._clock.left_s > builds * self._measurements.delivery.first_s
+
+    def _chosen(self, ranking: Sequence[Case], calibration: Sequence[Case], seen: Sequence[Case]) -> Choice:
+        """Measures each layer's times and errors, and returns the choice that should fill the budget."""
+        candidates = self._candidates = self._timed(self._candidates)
         with self._clock.until(time.monotonic() + self._clock.left_s / 3 if self._measurements else math.inf):
             self._calibrate(faster(candidates), calibration)
         switched = self._switched(candidates)
@@ -118,55 +140,57 @@ class PrecisionSearch:
 
         with self._clock.stage("measuring errors"):
             self._options = self._with_errors(faster(candidates), simulated, ranking)
-            choice = self._aimed(simulated, seen)
-            # Calibration flatters its own cases, so the first step back is often needed, and here takes no compile.
-            choice = self._rescaled(choice, simulated(choice, self.held_out), _AIMS[0]) if choice else choice
-            for uniform in uniform_choices(candidates):
+            choice = self._stepped_back(self._aimed(simulated, seen), simulated)
+            for uniform in uniform_choices(candidates, self._common):
                 if all(precisions_of(build.choice) != precisions_of(uniform) for build in self.measured):
                     self.measured.append(Measured(self._by_rule(uniform), uniform, simulated(uniform, self.held_out)))
         self.gauge.release()
         self._bench.session.compiler.discard(switched)
-        self._confirm_steps(self._with_better_tiles(choice))
-        if self._measurements:
-            self._race(self._measurements)
+        return choice
 
     def best(self) -> Measured | None:
         """Returns the fastest delivery that holds the budget."""
         holding = [build for build in self.measured if build.verdict and self._used_by(build) <= 1]
         if all(build.plan in self.times_ns for build in holding):
             return min(holding, key=lambda build: self.times_ns[build.plan], default=None)
-        return max(holding, key=lambda build: gain(build.choice, self._candidates))
+        return max(holding, key=lambda build: gain(build.choice, self._candidates), default=None)
 
     def _used_by(self, build: Measured) -> float:
         return self._budget.used_by(build.errors.by_budget)
 
-    def _timed_options(self) -> Options:
-        """Returns each layer's options, in the precisions that are faster than floats in at least one layer."""
+    def _rated_options(self) -> Options:
+        """Returns each layer's options, with their cycles by the cost model."""
         options: dict[str, list[Option]] = {}
         for layer, config in self._space.layer_configs(self._float_plan).items():
             rated = dict(self._space.rewrites[self._rule(layer)].precisions())
             if rated.keys() > {FLOAT}:
                 options[layer] = [Option(FLOAT, config, rated.pop(FLOAT)[0])]
                 options[layer] += [Option(precision, own, cycles) for precision, (cycles, own) in rated.items()]
-        options = likeliest(options, _USUAL_ERROR if self._budget.function else self._budget.max_error, MOST_BRANCHES)
-        if self._measurements and options:
+        if not options:
+            raise NoGain(_NONE_FASTER)
+        return without_spare_precisions(likeliest(options, self._usual_error, MOST_BRANCHES), self._usual_error)
+
+    def _timed(self, options: Options) -> Options:
+        """Returns the options in the precisions that are faster than floats in at least one layer."""
+        if self._measurements:
             options = self._with_measured_times(options, self._measurements)
         if not (winners := {option.precision for own in faster(options).values() for option in own}):
-            raise NoGain("no layer has a precision that this CPU runs faster")
+            raise NoGain(_NONE_FASTER)
         return {layer: [one for one in own if one.precision in winners] for layer, own in options.items()}
 
     def _with_measured_times(self, options: Options, measurements: Measurements) -> dict[str, list[Option]]:
-        """Profiles one build for each precision. What has not been profiled is never the faster."""
-        plans = [self._float_plan, *map(self._by_rule, uniform_choices(options))]
+        """Profiles one build for each common precision. One whose build fails is never the faster."""
+        self._bench.finals.verifier.narrow_call_error = math.inf  # a build that is far off still tells its times
+        plans = [self._float_plan, *map(self._by_rule, uniform_choices(options, self._common))]
         times_ns: dict[tuple[str, Config], float] = {}
         for plan, by_rule in reversed(list(zip(plans, measurements.rule_times_ns(plans), strict=True))):
             times_ns |= {(rule, config): by_rule[rule] for rule, config in plan.choices if rule in by_rule}
 
-        def timed(option: Option, rule: str) -> Option:
-            time_ns = times_ns.get((rule, option.config), math.nan)
-            return replace(option, time=time_ns / self._space.rewrites[rule].match.count)
+        def timed(own: Sequence[Option], rule: str) -> list[Option]:
+            count = self._space.rewrites[rule].match.count
+            return with_times(own, [times_ns.get((rule, one.config), math.nan) / count for one in own], self._common)
 
-        return {layer: [timed(option, self._rule(layer)) for option in own] for layer, own in options.items()}
+        return {layer: timed(own, self._rule(layer)) for layer, own in options.items()}
 
     def _rule(self, layer: str) -> str:
         return self._space.layers[layer].rewrite
@@ -182,15 +206,16 @@ class PrecisionSearch:
         with clock.stage("rounding the weights"):
             calibrate(session, scenario, self._space, self._float_plan, cases, precisions, clock.report_progress)
 
-    def _secure_one(self, options: Options, cases: Sequence[Case], measurements: Measurements) -> None:
-        """Confirms the fastest build that holds with one precision throughout, in case the time runs out."""
-        for choice in sorted(uniform_choices(options), key=lambda choice: -gain(choice, options)):
-            if gain(choice, options) > 0 and (binary := measurements.binary(self._by_rule(choice))):
-                errors = self.gauge.errors(binary, cases).by_budget
-                if self._budget.used_by(errors) <= 1:
-                    each = fmean(errors) / math.sqrt(len(choice))
-                    self._confirm({layer: replace(option, error=each) for layer, option in choice.items()})
-                    return
+    def _secure_one(self, cases: Sequence[Case]) -> None:
+        """Confirms a build with one precision throughout, by the cost model, in case the time runs out."""
+        choices = uniform_choices(self._candidates, likely_to_hold(self._common, self._usual_error))
+        for choice in sorted(choices, key=lambda choice: -gain(choice, self._candidates)):
+            self._confirm(choice, screening=cases)
+            if secured := self.best():
+                each = fmean(secured.errors.by_budget) / math.sqrt(len(secured.choice))
+                shared = {layer: replace(option, error=each) for layer, option in secured.choice.items()}
+                self.measured[-1] = replace(secured, choice=shared)
+                return
 
     def _switched(self, options: Options) -> Binary:
         assert self._bench.floats.verdict.binary
@@ -202,8 +227,12 @@ class PrecisionSearch:
         return binary
 
     def _with_errors(self, options: Options, simulated: Simulation, cases: Sequence[Case]) -> Options:
+        in_floats = simulated({}, cases).float_digest
+
         def error_of(choice: Choice) -> float:
             errors = simulated(choice, cases)
+            if in_floats and errors.float_digest == in_floats:
+                return math.inf  # these cases show nothing of these layers, and other inputs may depend on them
             return math.hypot(fmean(errors.by_budget), _TIE_BREAK * self._budget.max_error * fmean(errors.in_norm))
 
         limit_s = min(_LONGEST_ESTIMATE_S, self._clock.left_s / 4) if self._measurements else _LONGEST_ESTIMATE_S
@@ -220,6 +249,19 @@ class PrecisionSearch:
             choice = rescaled
         return choice
 
+    def _stepped_back(self, choice: Choice, simulated: Simulation) -> Choice:
+        """Calibration flatters its own cases, so a step back is often needed, and here it takes no compile."""
+        for number, aim in enumerate(_AIMS[:_AIMING_ROUNDS]):
+            if not choice:
+                break
+            errors = simulated(choice, self.held_out)
+            if number and self._budget.used_by(errors.by_budget) <= 1:
+                break
+            choice, earlier = self._rescaled(choice, errors, aim), choice
+            if choice == earlier:
+                break
+        return choice
+
     def _rescaled(self, choice: Choice, errors: Errors, aim: float) -> Choice:
         """Returns the choice that should take the share `aim` of the budget, given the errors that this one has."""
         used = self._budget.used_by(errors.by_budget)
@@ -229,10 +271,11 @@ class PrecisionSearch:
         return fastest_within(factor * estimated_error(choice), self._options)
 
     def _with_better_tiles(self, choice: Choice) -> Choice:
-        """Tunes the kernels that the choice uses most, with a third of the time that is left."""
+        """Tunes the kernels that the choice uses most, with a third of the time that can be spared."""
         if not (self._measurements and choice):
             return choice
-        plan, spare_s = self._by_rule(choice), self._clock.left_s - self._measurements.delivery.needs_s()
+        plan, delivery = self._by_rule(choice), self._measurements.delivery
+        spare_s = self._clock.left_s - delivery.needs_s() - _BUILDS_TO_CONFIRM * delivery.first_s
         tuned = dict(self._measurements.improved(plan, time.monotonic() + spare_s / 3).choices)
         better = {(rule, config): tuned[rule] for rule, config in plan.choices}
 
@@ -257,45 +300,72 @@ class PrecisionSearch:
                 return
             has_held = self._budget.used_by(errors.by_budget) <= 1
             choice = self._rescaled(choice, errors, next_aim)
+            if has_held and not is_faster(choice, tried[-1], self._options):
+                return
 
-    def _confirm(self, choice: Choice) -> Errors | None:
-        """Builds and checks a delivery, and runs that very binary on the held-out cases. None means no time is left."""
-        finals, in_norm = self._bench.finals, self._budget.max_error
-        if self._budget.function:  # which says nothing of the norm
-            in_norm = max((error for build in self.measured for error in build.errors.in_norm), default=math.inf)
-        finals.verifier.narrow_call_error = max(GROSS_ERROR, 2 * WORST_CALL * in_norm)
+    def _confirm(self, choice: Choice, screening: Sequence[Case] = ()) -> Errors | None:
+        """Builds and checks a delivery, and runs that very binary on the held-out cases. None means no time is left.
+
+        A build that is over the budget on the `screening` cases is given up before its checks, which take long.
+        """
         wanted = self._float_plan.with_layers({layer: option.config for layer, option in choice.items()})
         for at, known in enumerate(self.measured):
             if known.verdict and known.plan == wanted:  # from `_secure_one`, which knew no layer's own error
                 self.measured[at] = replace(known, choice=choice)
                 return known.errors
-        if not (built := self._measurements.delivery.built(wanted) if self._measurements else finals.of(wanted)):
-            return None
-        plan, binary = built.config, built.verdict.binary
-        assert isinstance(plan, Plan)
-        configs = self._space.layer_configs(plan)
-        kept = {layer: option for layer, option in choice.items() if configs.get(layer) == option.config}
-        if not (binary and kept):
-            return Errors.infinite(len(self.held_out))
-        with self._clock.stage("measuring errors"):
-            errors = self.gauge.errors(binary, self.held_out)
-        if self._budget.used_by(errors.by_budget) <= 1:
-            self._check_hand_overs(plan, errors)
-        self.measured = [build for build in self.measured if precisions_of(build.choice) != precisions_of(kept)]
-        self.measured.append(Measured(plan, kept, errors, built.verdict))
+        session = self._bench.session
+        with closing(CompilesAhead(session.compiler)) as ahead:
+            # Most of a model's compile is serial, so the one that checks the hand-overs runs beside the delivery's.
+            if (apart := self._space.without_hand_overs(wanted)) and session.compiler.jobs_for(apart) > 1:
+                ahead.start([apart], session.settings.timeout_s)
+            if screening and not self._holds_on(screening, wanted):
+                return Errors.infinite(len(self.held_out))
+            if not (built := self._checked_delivery(wanted)):
+                return None
+            plan, binary = built.config, built.verdict.binary
+            assert isinstance(plan, Plan)
+            configs = self._space.layer_configs(plan)
+            kept = {layer: option for layer, option in choice.items() if configs.get(layer) == option.config}
+            if not (binary and kept):
+                return Errors.infinite(len(self.held_out))
+            with self._clock.stage("measuring errors"):
+                errors = self.gauge.errors(binary, self.held_out)
+            if holds := self._budget.used_by(errors.by_budget) <= 1:
+                self._check_hand_overs(plan, errors, ahead)
+        # It takes the place of any build in the same precisions, unless that is a delivery and this one does not hold.
+        others = [build for build in self.measured if precisions_of(build.choice) != precisions_of(kept)]
+        deliveries = [precisions_of(build.choice) for build in self.measured if build.verdict]
+        if holds or precisions_of(kept) not in deliveries:
+            self.measured = [*others, Measured(plan, kept, errors, built.verdict)]
         return errors
 
-    def _check_hand_overs(self, plan: Plan, errors: Errors) -> None:
+    def _holds_on(self, cases: Sequence[Case], plan: Plan) -> bool:
+        """Compiles the plan's delivery, which its checks then need not do again."""
+        binary = self._bench.finals.compiled(self._space.build(plan).for_delivery())
+        if isinstance(binary, Failure):
+            return False
+        with self._clock.stage("measuring errors"):
+            return self._budget.used_by(self.gauge.errors(binary, cases).by_budget) <= 1
+
+    def _checked_delivery(self, plan: Plan) -> FinalBuild | None:
+        finals, in_norm = self._bench.finals, self._budget.max_error
+        if self._budget.function:  # which says nothing of the norm
+            in_norm = max((error for build in self.measured for error in build.errors.in_norm), default=math.inf)
+        finals.verifier.narrow_call_error = max(GROSS_ERROR, 2 * WORST_CALL * in_norm)
+        return self._measurements.delivery.built(plan) if self._measurements else finals.of(plan)
+
+    def _check_hand_overs(self, plan: Plan, errors: Errors, ahead: CompilesAhead) -> None:
         """No kernel's own check sees what layers hand each other. Without that, a build must give the very same."""
         if not (build := self._space.without_hand_overs(plan)):
             return
+        session, on_poll = self._bench.session, self._clock.report_progress
         with self._clock.stage("checking each rewrite"):
-            binary = self._bench.session.compile(build, self._clock.report_progress)
+            binary = ahead.take([build], on_poll).get(build) or session.compile(build, on_poll)
             if isinstance(binary, Failure):
                 raise NoGain(f"the module that checks what layers hand over does not compile ({binary.reason})")
             apart = self.gauge.errors(binary, self.held_out[:_CHECKED_CASES]).in_norm
         self.gauge.release()
-        self._bench.session.compiler.discard(binary)
+        session.compiler.discard(binary)
         if list(apart) != list(errors.in_norm[:_CHECKED_CASES]):
             raise NoGain("layers that hand each other rounded rows give other answers, which is a fault of tilegauge")
 
@@ -309,7 +379,8 @@ class PrecisionSearch:
         best_ns = self.times_ns.get(best.plan if best else self._float_plan, 0)
         if fastest and not fastest.verdict and LEAST_GAIN * self.times_ns[fastest.plan] < best_ns:
             rated = {(layer, one.precision): one for layer, own in self._options.items() for one in own}
-            self._confirm({layer: rated.get((layer, one.precision), one) for layer, one in fastest.choice.items()})
+            choice = {layer: rated.get((layer, one.precision), one) for layer, one in fastest.choice.items()}
+            self._confirm({layer: option for layer, option in choice.items() if option.error < math.inf})
             for build in self.measured:
                 if precisions_of(build.choice) == precisions_of(fastest.choice):
                     self.times_ns.setdefault(build.plan, self.times_ns[fastest.plan])

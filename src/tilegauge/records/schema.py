@@ -347,7 +347,7 @@ class StageTime(TypedDict):
 class LayerPrecision(TypedDict):
     name: str
     precision: str
-    error: Amount  # at the model's outputs, with all other layers in floats
+    error: NotRequired[Amount]  # at the model's outputs, with all other layers in floats; only a budget measures it
 
 
 class FrontierBuild(TypedDict):

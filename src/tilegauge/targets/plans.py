@@ -108,6 +108,11 @@ class PlanSpace:
     def rules(self) -> dict[str, Choices]:
         return {**self.rewrites, **self.schedules}
 
+    @property
+    def products(self) -> list[str]:
+        """The names of the layers that multiply two operands, and so have a precision."""
+        return [name for name, layer in self.layers.items() if self.rewrites[layer.rewrite].match.rhs]
+
     def rule_of(self, choice: str) -> str:
         """Returns the name of the rule that a plan's choice is of, which for a single layer is its match's."""
         return self.layers[choice.removeprefix(_LAYER)].rewrite if choice.startswith(_LAYER) else choice

@@ -8,6 +8,7 @@ from tilegauge.measure.kernel_changes import kernel_changes
 from tilegauge.measure.kernel_facts import kernels_of
 from tilegauge.measure.verifier import Verdict
 from tilegauge.records.schema import AppliedRewrite, DispatchRow, TuneRow, time_ns
+from tilegauge.targets.layers import precision_of
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.tuning.search import Search
 
@@ -32,6 +33,7 @@ def add_contents(
     row["flops"] = flops if flops and not search.scenario.open_axes else None
     row["flags"] = list(space.build(plan).flags)
     row["rewrites"], row["dropped_rules"] = applied_rewrites(space, plan), search.finals.dropped
+    add_precisions(row, space, plan)
 
 
 def _kernels(search: Search, verdict: Verdict) -> list[DispatchRow]:
@@ -70,6 +72,13 @@ def _add_changes(row: TuneRow, search: Search, plan: Plan) -> None:
             before_ns, after_ns = groups[kernel["name"]]["base_total_ns"], groups[kernel["name"]]["total_ns"]
             if before_ns and after_ns and "median_ns" in kernel:
                 kernel["default_median_ns"] = round(kernel["median_ns"] * before_ns / after_ns)
+
+
+def add_precisions(row: TuneRow, space: PlanSpace, plan: Plan) -> None:
+    """Lists the precision of each layer that multiplies, if any has given some up."""
+    narrow = {name: precision_of(config) for name, config in space.layer_configs(plan).items()}
+    if any(narrow.values()):
+        row["precisions"] = [{"name": name, "precision": narrow.get(name) or "f32"} for name in space.products]
 
 
 def applied_rewrites(space: PlanSpace, plan: Plan) -> list[AppliedRewrite]:

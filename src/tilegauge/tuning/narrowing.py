@@ -79,7 +79,9 @@ class Measurements:
         verdicts = self._checked(plans)
         timings, peer = self.delivery.race(verdicts, next(iter(verdicts))) if verdicts else ({}, None)
         medians_ns = {plan: timing.median_ns for plan, timing in timings.items() if not timing.failure}
-        return list(map(medians_ns.get, plans)), peer.median_ns if peer and not peer.failure else None
+        if peer and (peer.failure or peer.is_crowded):  # a busy host slows a peer far more than it does IREE
+            peer = None
+        return list(map(medians_ns.get, plans)), peer.median_ns if peer else None
 
 
 class Narrowing(Protocol):

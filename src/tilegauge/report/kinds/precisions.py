@@ -106,7 +106,7 @@ def budget_tables(row: TuneRow) -> Iterator[ShownTable]:
     yield table_of(f"{row['name']}, time against error", columns, list(_frontier_lines(row)), notes)
     notes = [f"Layers: {_counts(row)}. A layer's error is at the model's outputs, with all other layers in f32."]
     columns = [Column("layer", "name", numeric=False), precision, error("error")]
-    by_error = sorted(layers, key=lambda layer: -layer["error"])
+    by_error = sorted(layers, key=lambda layer: -layer.get("error", 0))
     yield table_of(f"{row['name']}, each layer's precision", columns, by_error, notes, _LAYERS_IN_TERMINAL)
 
 
@@ -174,8 +174,8 @@ def _layers_plot(row: TuneRow) -> Plot:
     traces = []
     for key in legend:
         own = {number: layer for number, layer in enumerate(layers, 1) if layer["precision"] == key.name}
-        hover = [draw.text(layer["name"], key.name, shown_error(layer["error"], row)) for layer in own.values()]
-        errors = [scale * layer["error"] for layer in own.values()]
+        hover = [draw.text(layer["name"], key.name, shown_error(layer.get("error", 0), row)) for layer in own.values()]
+        errors = [scale * layer.get("error", 0) for layer in own.values()]
         traces.append(draw.points(list(own), errors, hover, key.paint, cliponaxis=False))
     layout = {"xaxis": draw.axis("layers, in the model's order"), "yaxis": up}
     return Plot("Each layer's precision", f"{_counts(row)}.", traces, layout, legend)

@@ -98,7 +98,7 @@ def _plain_loops(given: Loops, depth: Mapping[str, Size], lhs: Input, rhs: Input
 
 
 @dataclass(frozen=True)
-class Layer(ABC):
+class RoundedLayer(ABC):
     """The float match `given`, and the `match` that a micro-kernel takes in its place."""
 
     cpu: Cpu
@@ -129,7 +129,7 @@ class Layer(ABC):
 
 
 @dataclass(frozen=True)
-class BlockLayer(Layer):
+class BlockLayer(RoundedLayer):
     """Each block of a column has a scale. The micro-kernel rounds the rows itself, if they are rounded."""
 
     @property
@@ -160,7 +160,7 @@ class BlockLayer(Layer):
 
 
 @dataclass(frozen=True)
-class RowLayer(Layer):
+class RowLayer(RoundedLayer):
     """Each column has a scale, and so has each row, or under a window each image."""
 
     instruction: DotInstruction
@@ -347,7 +347,7 @@ def _has_large_residual(cpu: Cpu, match: Match) -> bool:
     return bool(residual and len(columns) == 1 and residual.access.stride(columns[0]) == 1 and is_large)
 
 
-def rounded_layer(cpu: Cpu, match: Match, precision: Precision) -> Layer | None:
+def rounded_layer(cpu: Cpu, match: Match, precision: Precision) -> RoundedLayer | None:
     """Returns None unless the layer can be computed in that precision, on an instruction that is made for it."""
     if not _is_float_layer(match) or (precision.rounds_residual and not _has_large_residual(cpu, match)):
         return None

@@ -14,7 +14,7 @@ from tilegauge.targets.cpu.microkernels.bounded import Int8Bounded
 from tilegauge.targets.cpu.microkernels.words import Int16
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.product import Product
-from tilegauge.targets.cpu.rounded_layer import Layer, rounded_layer
+from tilegauge.targets.cpu.rounded_layer import RoundedLayer, rounded_layer
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
 from tilegauge.targets.precisions import PRECISIONS, bounded_weights, word_weights
@@ -27,7 +27,7 @@ _OWN_KERNELS: dict[object, type[MicroKernel]] = {bounded_weights: Int8Bounded, w
 
 
 class Rounded(Rewrite):
-    def __init__(self, cpu: Cpu, layer: Layer, kernel: type[MicroKernel]) -> None:
+    def __init__(self, cpu: Cpu, layer: RoundedLayer, kernel: type[MicroKernel]) -> None:
         super().__init__(cpu, layer.given)
         self.name, self._layer = kernel.form, layer
         self._product = Product(cpu, layer.match, kernel, layer.precision.name)
