@@ -50,7 +50,7 @@ TAKEN = {
 
 def kernels(processor, precision, path, **options):
     """Returns the match and the binary of each layer that the precision takes."""
-    with open_session(FOR_BYTES[processor].settings(runs=True)) as session:
+    with open_session((FOR_BYTES | FOR_BF16)[processor].settings(runs=True)) as session:
         builds = []
         for choices in session.space(session.scenario(Mlir(path, **options))).rewrites.values():
             for rewrite in choices.rewrites(precision).values():
@@ -88,11 +88,16 @@ def test_a_kernel_computes_its_definition(processor, precision):
     check_extremes(precision, layers[-1][1])
 
 
+def test_no_finite_input_overflows_in_bf16():
+    path = save_onnx("g (float[8,64] rows) => (float[8,32] y) { y = MatMul(rows, plain) }", plain=normal(64, 32))
+    check_extremes("bf16", kernels("avx512_bf16", "bf16", path)[0][1])
+
+
 def check_extremes(precision, binary):
     """No input overflows, and none that is not finite becomes a number."""
     x, w = normal(8, 64), normal(64, 32) / 1024
     w[:, 0], w[:, 1], w[:, 2] = 0, 2**-10, -(2**-10)  # the last two give the largest sums that there can be
-    x[0], x[1], x[2] = 0, x[1] * 1e-28, 3e38 * np.sign(x[2])
+    x[0], x[1], x[2] = 0, x[1] * 1e-28, np.finfo(np.float32).max * np.sign(x[2])
     x[3], x[4] = 1, -1
     x[5, 7], x[6, 40], x[7, 63] = np.nan, np.inf, -np.inf
     ours = result(binary, [x, w])

@@ -21,6 +21,7 @@ from tilegauge.ir.sizes import fixed, fixed_shape
 from tilegauge.ir.types import BF16, F32
 
 LEAST_SCALE = 2.0**-120  # its reciprocal is a normal float
+LARGEST_BF16 = 255 * 2.0**120
 LARGEST_WORD = 4095  # of the activations in int16; the weights take the other 19 bits of a sum
 SUM_SCALE = 2.0**-20  # of sizes that are added up, so that they stay finite
 BLOCK = 32  # elements of K that share a scale, or are rotated together
@@ -116,7 +117,9 @@ def rotated(x: Array) -> Array:
 
 
 def _bf16(x: Array) -> Array:
-    return x.astype(BF16.numpy).astype(np.float32)
+    """The largest floats, which would round to infinity, are rounded down."""
+    clipped = np.where(np.isinf(x), x, np.clip(x, -LARGEST_BF16, LARGEST_BF16))
+    return clipped.astype(BF16.numpy).astype(np.float32)
 
 
 def _two_bf16(x: Array) -> Array:

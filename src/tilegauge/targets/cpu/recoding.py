@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.types import BF16, F32, I8, I16, I32, U8, DType
 from tilegauge.ir.writing.executable import Executable, Vector
+from tilegauge.targets.precisions import LARGEST_BF16
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ class Recoding:
 
 
 def _rounded_to_bf16(code: Executable, vector: Vector) -> Vector:
-    """Rounds to the nearest, and a tie to the even one. A NaN stays one."""
+    """Rounds to the nearest, and a tie to the even one. A NaN stays one, and no finite number overflows."""
     one, sixteen, half, nan = (code.constant(str(n), vector.lanes, I32) for n in (1, 16, 0x7FFF, 0x7FC00000))
     bits = code.apply("arith.bitcast", vector, dtype=I32)
     is_nan = code.compare("uno", vector, vector)
     is_odd = code.apply("arith.andi", code.apply("arith.shrui", bits, sixteen), one)
     rounded = code.apply("arith.addi", code.apply("arith.addi", bits, half), is_odd)
+    largest = code.constant(f"{LARGEST_BF16:.17e}", vector.lanes, F32)
+    rounded = code.apply("arith.select", code.compare("ogt", code.apply("math.absf", vector), largest), bits, rounded)
     return code.convert(code.apply("arith.shrui", code.apply("arith.select", is_nan, nan, rounded), sixteen), I16)
