@@ -116,7 +116,7 @@ def _attention(
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         is_later = torch.arange(key.shape[-2]) > torch.arange(query.shape[-2])[:, None]
-        scores = scores.masked_fill(is_later, -math.inf)
+        scores = torch.where(is_later, scores - math.inf, scores)  # so a NaN stays one, as in PyTorch
     if attn_mask is None:
         return (scores.softmax(-1) @ value).to(dtype)
     if attn_mask.dtype == torch.bool:
