@@ -9,7 +9,6 @@ from kernels.test_rewrites import failures
 from tilegauge import Attention, Conv1d, Conv2d, Conv3d, LayerNorm, Softmax
 from tilegauge.core.settings import Settings
 from tilegauge.ir.ops import parse
-from tilegauge.targets.cpu import functions
 from tilegauge.tuning.session import open_session
 
 PROBLEMS = [
@@ -58,7 +57,7 @@ def test_each_peer_gives_our_references_answer():
 
 
 def test_a_softmax_that_takes_no_maximum_out_is_wrong(session, monkeypatch):
-    monkeypatch.setitem(functions._IN_F32, "arith.maximumf", lambda code, x, _: code.zeros(x.lanes, x.dtype))
+    monkeypatch.setattr("tilegauge.targets.cpu.row_passes._greater", lambda code, x, _: code.zeros(x.lanes, x.dtype))
     for problem in (Softmax(rows=7, cols=700), Attention(heads=2, seq=64, head_dim=64)):
         (reason,) = failures(session, problem, session.space(problem.scenario()).seeds()[:1]).values()
         assert reason.startswith("on large values")

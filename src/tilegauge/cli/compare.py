@@ -12,7 +12,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.ops.fields import OPS
 
 _USAGE = """tilegauge compare A.json B.json [flags]         saved results or captures
-       tilegauge compare A.vmfb B.vmfb [flags]         two models, in alternation
+       tilegauge compare A.vmfb B.vmfb [flags]         two models, timed now
        tilegauge compare WORK --flags-b=FLAGS [flags]  built in two ways
        tilegauge compare WORK --iree-b=IREE [flags]    built by two IREEs"""
 _GIVE = "give two results, captures or models; or an op, a .csv list or a model with --flags-b or --iree-b"
