@@ -34,6 +34,9 @@ def commands(page):
 def test_the_readmes_commands(cli, releases):
     """In order, on small files of the names that they use, and with short budgets."""
     network("model.onnx", batch=1)
+    Path("samples").mkdir()
+    for number, image in enumerate(normal(8, 1, 16, 10, 10)):
+        np.savez(f"samples/{number}.npz", image=image)
     Path("layers.csv").write_text(blocks("docs/sweeping.md", "csv")[0].rsplit("\n", 2)[0])
     lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("tilegauge")]
     assert len(lines) > 5
