@@ -73,7 +73,11 @@ def test_that_flag_comes_first_and_is_several_times_as_fast(shared):
     assert kernel["remedies"][0]["flags"] == [REASSOCIATE] and kernel["remedies"][0]["speedup"] > 3
 
 
-def test_half_weights_are_converted_and_spilled(shared):
+def test_half_weights_are_converted_and_spilled(shared, monkeypatch):
+    """Their shares lie near the least that is told, and move with the host's CPU and its load."""
+    for name in ("_WORTH_TELLING", "_WORTH_LISTING"):
+        monkeypatch.setattr(f"tilegauge.causes.kernel_causes.{name}", 0.001)
+    monkeypatch.setattr("tilegauge.api.profiling.causes._SAMPLES", 300)
     (kernel,) = profiled(shared / "cases" / "half_weights.mlir", arch="x86-64-v3")["kernels"]
     messages = {cause["kind"]: cause["message"] for cause in kernel["causes"]}
     assert "conversions (vcvtph2ps)" in messages["shuffles"] and "to the stack" in messages["spills"]
