@@ -13,15 +13,6 @@ SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_atten
 
 
 @pytest.fixture
-def torch():
-    require(find_spec("torch"), "PyTorch")
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
-@pytest.fixture
 def transformers(torch, monkeypatch):
     monkeypatch.setitem(sys.modules, "kernels", None)  # or it would take our tests of that name for its own package
     require(find_spec("transformers"), "transformers")
