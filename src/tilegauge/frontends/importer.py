@@ -13,6 +13,7 @@ from typing import Protocol, TypeAlias
 from tilegauge.compiler.process import Child, describe_exit, run
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.frontends.unsupported import refusal
 
 FUNCTION = "main"  # of every import
 LARGE_BYTES = 128 << 20  # of weights; from here on they go to a parameter file
@@ -114,5 +115,6 @@ def run_import(
     if child.timed_out:
         raise TilegaugeError(f"importing {path} took over {timeout_s:.3g} s; raise --timeout")
     if child.status:
-        cause = child.output.strip().rpartition("\n")[2][:300] or describe_exit(child.status)
-        raise TilegaugeError(f"cannot import {path} ({cause}); {remedy}")
+        last_line = child.output.strip().rpartition("\n")[2]
+        cause = last_line[:300] or describe_exit(child.status)
+        raise refusal(path, last_line, remedy) or TilegaugeError(f"cannot import {path} ({cause}); {remedy}")

@@ -19,6 +19,7 @@ from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.importer import Graph, Node, Port, Sizes, run_import
+from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.ops import bindings
 
 Model = TypeVar("Model")
@@ -100,6 +101,8 @@ def failing_in_one_line() -> Iterator[None]:
     """Ends a script with its error as its last line, which `run_import` reads."""
     try:
         yield
+    except UnsupportedOps as error:
+        sys.exit(error.as_line())
     except Exception as error:
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         sys.exit(" ".join(f"{kind}{error}".split()))

@@ -15,6 +15,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes, run_import
 from tilegauge.frontends.onnx.weights import weight_files
+from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.types import io_name
 
 _REVISION = 15  # of what the import writes; a cached import of another revision is not used
@@ -92,6 +93,8 @@ def _main(path: Path, output: Path, shapes: Sequence[Sizes]) -> None:
 if __name__ == "__main__":
     try:
         _main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]))
+    except UnsupportedOps as error:
+        sys.exit(error.as_line())
     except TilegaugeError as error:
         sys.exit(" ".join(str(error).split()))
     except Exception as error:
