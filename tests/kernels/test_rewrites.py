@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import tilegauge
 from tilegauge import Conv2d, Matmul
+from tilegauge.causes.module_code import read_code
 from tilegauge.compiler.build import Failure
 from tilegauge.core.settings import Settings
 from tilegauge.frontends.ops.product import RESULT_DTYPES
@@ -98,6 +99,23 @@ def test_seeds_compile_for_other_cpus(options):
             [space.build(config) for space in spaces for config in space.seeds()[:3]], 120
         )
     assert [outcome for outcome in compiled.values() if isinstance(outcome, Failure)] == []
+
+
+@pytest.mark.parametrize("arch", ["znver4", "x86-64-v3"])
+def test_a_costly_epilogue_spills_no_sums(arch):
+    flags = ["--iree-llvmcpu-target-triple=x86_64-linux-gnu"]
+    with open_session(Settings(arch=arch, threads=2, compile_flags=flags), runs=False) as session:
+        space = session.space(Matmul(m=99, n=384, k=768, epilogue="bias+gelu").scenario())
+        builds = [replace(space.build(config), alone=True) for config in space.seeds() if config.form == "packed"]
+        binaries = session.compiler.compile(builds, 120).values()
+        loops = [loop for binary in binaries for code in read_code(binary.path).values() for loop in code.loops]
+    inner = [loop.instructions for loop in loops if loop.is_innermost]
+    products = [loop for loop in inner if any("fmadd" in one.text for one in loop)]
+    products = [loop for loop in products if not any(one.work == "division" for one in loop)]
+    spills = [
+        one.text for loop in products for one in loop if one.access and one.access.on_stack and one.width_bytes > 8
+    ]
+    assert products and not spills
 
 
 @pytest.mark.parametrize(("cpu", "lanes"), [(AVX2, 8), (AVX512, 16), (NEON, 4)])

@@ -452,6 +452,11 @@ class Executable:
         constraints, types = ",".join(["r"] * len(names) + ["~{memory}"]), ", ".join(["i64"] * len(names))
         self.write(f'llvm.inline_asm has_side_effects "{text}", "{constraints}" {", ".join(names)} : ({types}) -> ()')
 
+    def clobber(self, registers: Sequence[str]) -> None:
+        """Writes no instruction, but leaves LLVM no value in these registers."""
+        constraints = ",".join(f"~{{{name}}}" for name in registers)
+        self.write(f'llvm.inline_asm has_side_effects "", "{constraints}" : () -> ()')
+
     def assembly_result(self, text: str, register: str, clobbered: Sequence[str]) -> Index:
         """Writes inline assembly without operands, and returns what it leaves in a register."""
         constraints = ",".join([f"={{{register}}}", *(f"~{{{name}}}" for name in (*clobbered, "memory"))])

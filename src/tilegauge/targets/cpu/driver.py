@@ -142,6 +142,8 @@ class _Loops:
         with block.strips(waiting) as strip:
 
             def run(row: Index, rows: int) -> None:
+                # LLVM takes the epilogue's nested loops for hotter, and would spill sums to keep its constants.
+                code.clobber(kernel.cpu.vector_registers)
                 kernel.run_into(tile_at(row, rows), sums.moved(strip.row_offset(row, self._width)))
 
             with code.loop(strip.first_row, strip.end_row, height) as row:

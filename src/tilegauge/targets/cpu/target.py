@@ -53,6 +53,12 @@ class Cpu(Target):
         return 16 if self.triple.startswith("x86") and "avx512f" not in self.features else 32
 
     @property
+    def vector_registers(self) -> list[str]:
+        """Their names in inline assembly, on the architectures for which we know those."""
+        prefix = {"x86_64": "xmm", "aarch64": "v"}.get(self.architecture)
+        return [f"{prefix}{number}" for number in range(self.registers)] if prefix else []
+
+    @property
     def is_neon(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64")) and self.vector_bytes == 16
 

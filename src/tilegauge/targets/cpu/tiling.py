@@ -55,7 +55,6 @@ class Tiler:
     unpacking: float = 0.0  # the instructions that each vector of the RHS needs in a step
     rhs_share: float = 1.0  # of `element_bytes`, that the RHS takes for each column and step
     sums_each: int = 1  # the registers that each vector of a tile takes
-    free_registers: int = 0  # that a tile must leave
     cost: float = 1.0  # of an instruction, in floating-point multiply-adds
     tiles: tuple[tuple[int, int], ...] = ()  # the rows and columns that a tile may have, unless the registers decide
 
@@ -118,7 +117,7 @@ class Tiler:
 
     def _register_tiles(self) -> list[tuple[int, int]]:
         """Returns the rows and columns of the best few tiles of each width that fit the registers."""
-        tiles, registers = [], self.cpu.registers - self.free_registers
+        tiles, registers = [], self.cpu.registers
         for vectors in range(1, min(8, math.ceil(self.columns / self._lanes)) + 1):
             heights = range(1, min(self.rows, self.most_rows) + 1)
             own = [(rows, vectors * self._lanes) for rows in heights if self._registers(rows, vectors) <= registers]

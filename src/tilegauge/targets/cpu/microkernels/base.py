@@ -232,8 +232,6 @@ class MicroKernel(ABC):
             innermost=self.levels[-1].extent if panels.group == 1 else most(1, self.levels[-1].extent),
             most_rows=_FEW_ROWS if is_crowded and not self.packs_rows else _MANY_ROWS,
             block_step=self.block_step,
-            # LLVM keeps the constants of an epilogue's loop in registers, and so spills the sums of a full tile.
-            free_registers=0 if self.finishes_in_registers else self.cpu.registers // 32 * 2,
             rhs_is_constant=contraction.has_constant_rhs,
             copies_panels=is_copied,
             rhs_copy_cycles=is_copied * passes * rhs_bytes / COPIED_BYTES_PER_CYCLE,
