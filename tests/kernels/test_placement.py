@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,6 +26,21 @@ func.func @main(%x: tensor<16384xf32>) -> (tensor<16384xf32>, tensor<16384xf32>)
   %sum = arith.addf %x, %x : tensor<16384xf32>
   return RESULTS : tensor<16384xf32>, tensor<16384xf32>
 }"""
+
+# The guard on `v` lies in the second branch, so it fails while the first one's product is still queued.
+LATE_GUARD = """net (float[n,512] x, float[m] v) => (float[n,512] y) {
+  s = Size(v)  c = Greater(s, four)  d = Greater(s, five)
+  a = If<then_branch = t () => (float[n,512] p) { p = MatMul(x, w) },
+         else_branch = e () => (float[n,512] q) { q = Neg(x) }>(d)
+  y = If<then_branch = t () => (float[n,512] r) { r = Add(a, v) },
+         else_branch = e () => (float[n,512] u) { u = Abs(a) }>(c) }"""
+UNMAPS_ITS_INPUT = """import mmap, numpy as np, tilegauge
+network = tilegauge.load_model("out/net")
+try:
+    network(x=np.frombuffer(mmap.mmap(-1, 8 << 20), "f4").reshape(-1, 512), v=np.zeros(9, "f4"))
+except ValueError as error:
+    print(error)
+print(network(x=np.zeros((1, 512), "f4"), v=np.ones(512, "f4"))["y"].sum())"""
 
 
 def inline_calls(route, workers_ns, inline_ns, count):
@@ -120,6 +137,13 @@ def test_an_interrupted_call_ends_only_once_the_device_has_read_its_inputs(layer
         device.call(SimpleNamespace(invoke=invoke), module.route("main").queued_entry, [item], True)
     del item
     assert len(waits) == 1
+
+
+def test_a_refused_call_ends_only_once_the_device_has_read_its_inputs():
+    model = save_onnx(LATE_GUARD, "net.onnx", w=normal(512, 512), four=np.int64(4), five=np.int64(5))
+    tilegauge.build(model, output="out", dims={"n": [4, 8], "m": [512, 3]}, threads=2)
+    child = subprocess.run([sys.executable, "-c", UNMAPS_ITS_INPUT], capture_output=True, text=True, check=True)
+    assert child.stdout.startswith("v.shape[0] must be 512") and child.stdout.endswith("512.0\n")
 
 
 def test_an_input_is_read_wherever_it_lies_and_only_an_aligned_one_is_not_copied(layer):

@@ -143,7 +143,9 @@ class Model(_Callable):
             is_packed = any(port["dtype"].endswith("int4") for port in (*self.inputs, *self.outputs))
             needs_copies = is_packed or manifest["has_state"] or manifest["changed_inputs"]
             can_import = hasattr(module.device.device.allocator, "import_host_allocation")  # from IREE 3.12 on
-            shares_memory = manifest["driver"].startswith("local") and can_import and not needs_copies
+            # After a guard has failed, only the workers' own states tell when they have stopped reading.
+            can_wait = manifest["driver"].startswith("local-sync") or module.device.thread_ids
+            shares_memory = can_wait and can_import and not needs_copies
             instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
             instance.module = module
 

@@ -144,10 +144,10 @@ class LoadedModule:
     @cached_property
     def _first_workers_core(self) -> int:
         """The core of the worker that gets a call's first work, or -1 if that is not pinned."""
-        for thread in Path("/proc/self/task").glob("*") if self.device.is_pinned else ():
+        for thread in self.device.thread_ids if self.device.is_pinned else ():
             with suppress(OSError):  # the thread has ended meanwhile
-                cores = os.sched_getaffinity(int(thread.name))
-                if len(cores) == 1 and (thread / "comm").read_bytes().strip() == b"iree-worker-0":
+                cores = os.sched_getaffinity(thread)
+                if len(cores) == 1 and Path(f"/proc/self/task/{thread}/comm").read_bytes().strip() == b"iree-worker-0":
                     return min(cores)
         return -1
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,20 @@ def takes_fences(entry: Any) -> bool:
     return bool(entry.reflection.get("iree.abi.model") == "coarse-fences" or entry.name.endswith("$async"))
 
 
+def _thread_ids() -> set[int]:
+    """Returns the ids of this process' threads, or none where the system does not list them."""
+    return {int(path.name) for path in Path("/proc/self/task").glob("[0-9]*")}
+
+
+def _schedule_of(thread: int) -> list[str]:
+    """Returns a thread's state, and how often it has left its CPU. The list is empty if it has ended."""
+    try:
+        status = Path(f"/proc/self/task/{thread}/status").read_text(errors="replace")
+    except OSError:
+        return []
+    return re.findall(r"^(?:State|\w+_ctxt_switches):\s*(\w+)", status, re.MULTILINE)
+
+
 class HalDevice:
     """An open device, with threads of its own. An item is a number, or a buffer view on the device."""
 
@@ -137,11 +152,14 @@ class HalDevice:
         # Flags are the whole process', and last. So their lock lies where every folder's copy of this code finds it.
         with vars(rt).setdefault(f"_flags_lock_{os.getpid()}", threading.Lock()):
             rt.parse_flags("--task_topology_group_count=0", *self.flags)
+            earlier_threads = _thread_ids()
             self.instance = rt.VmInstance()
             self.driver = rt.create_hal_driver(driver)
             self.device = self.driver.create_device_by_uri(driver)
+            started_threads = _thread_ids() - earlier_threads
         self.is_gpu = driver.startswith(GPU_DRIVERS)
         self.workers = threads if driver.startswith("local-task") else 0
+        self.thread_ids = started_threads if self.workers else set()
         self.is_pinned = bool(self.workers) and not any("_topology_group_count=" in flag for flag in flags)
         self._no_fence = rt.HalFence(0)
 
@@ -184,11 +202,12 @@ class HalDevice:
             arguments.push_ref(self.rt.HalFence.create_at(semaphore, 1))
         try:
             context.invoke(entry, arguments, results)
-        except ValueError as error:  # IREE's invalid-argument status
-            raise Refusal(f"{error}") from error
-        except BaseException:
+        except BaseException as error:
             if semaphore and len(results):  # an interrupt, which Python raises once the work is queued
                 semaphore.wait(1)
+            self._wait_for_workers()
+            if isinstance(error, ValueError):  # IREE's invalid-argument status
+                raise Refusal(f"{error}") from error
             raise
         if semaphore:
             try:
@@ -197,6 +216,18 @@ class HalDevice:
             finally:  # even after an interrupt, since the device still reads the arguments
                 semaphore.wait(1)
         return results
+
+    def _wait_for_workers(self) -> None:
+        """Waits for what a failed call has queued, which still reads its arguments. No fence tells when that ends.
+
+        Nothing is left once all workers have slept at one moment, which two equal readings show.
+        """
+        threads, earlier = self.thread_ids - {thread.native_id for thread in threading.enumerate()}, None
+        while (now := list(map(_schedule_of, threads))) != earlier:
+            earlier = now
+            if any(schedule and schedule[0] != "S" for schedule in now):
+                earlier = None
+                time.sleep(0.0002)
 
     def _staging(self, size_bytes: int) -> Any:
         """Host memory that a GPU can copy to and from. Its own cannot be mapped."""
