@@ -2,12 +2,14 @@
 
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
 from needs import require
 
 import tilegauge
+from tilegauge.ir.ops import parse
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 
@@ -44,6 +46,45 @@ def test_a_decoder_with_tied_weights_and_a_cache_object_takes_any_text(torch, tr
     outputs = network(**{name: tensor.numpy() for name, tensor in other.items()})
     assert list(outputs) == ["logits"]
     np.testing.assert_allclose(outputs["logits"], llama(**other).logits.detach(), atol=1e-5)
+
+
+def test_an_encoder_takes_any_batch_by_the_names_of_its_axes_and_has_its_weights_in_a_file(
+    torch, transformers, monkeypatch
+):
+    """The one example has one text, at which PyTorch would fix the batch."""
+    monkeypatch.setattr("tilegauge.frontends.guarded.LARGE_BYTES", 1000)
+    bert = transformers.BertModel(transformers.BertConfig(**SMALL), add_pooling_layer=False).eval()
+    batch = transformers.BatchEncoding(texts(torch, 1, 19))
+    row, network = built(bert, example_inputs=batch, dynamic_shapes={0: "batch", 1: "tokens"})
+    assert row["open_dims"] == {"batch": [1], "tokens": [19]}
+    assert [port["shape"] for port in network.inputs] == [["batch", "tokens"]] * 2
+    assert "1 attention" in row["config"] and "4 packed" in row["config"]
+    source = parse(Path("out/BertModel/source.mlirbc"))
+    assert "tensor.reshape" not in source.text() and "tensor<?x1x?x?xi1>" not in source.text()
+    assert "#flow.parameter.named" in source.text() and Path("out/BertModel/weights.irpa").stat().st_size > 65536
+    other = texts(torch, 3, 33)
+    expected = bert(**other).last_hidden_state.detach()
+    np.testing.assert_allclose(tilegauge.load_model("out")(**other)["last_hidden_state"], expected, atol=1e-5)
+    with pytest.raises(ValueError, match="at most 512"):
+        network(**texts(torch, 1, 513))
+
+
+def test_a_mask_is_narrowed_only_by_what_is_known_to_be_true(torch):
+    from tilegauge.frontends.scripts.pytorch_masks import narrow_masks
+
+    class Masked(torch.nn.Module):
+        def forward(self, x, keys):
+            places, changed = torch.arange(4)[:, None], torch.ones(4, 1, dtype=torch.bool)
+            changed[1] = False
+            masks = [places >= 0, places - 1 >= 0, places >= 1, changed]
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return [attend(x, x, x, (mask & keys).expand(2, 4, 4)) for mask in masks]
+
+    inputs = torch.randn(2, 4, 8), torch.tensor([[True, False, True, True]])
+    narrow_masks(program := torch.export.export(Masked(), inputs))
+    masks = [node.args[3].meta["val"] for node in program.graph.nodes if "attention" in str(node.target)]
+    assert [tuple(mask.shape) for mask in masks] == [(1, 4), (4, 4), (4, 4), (4, 4)]
+    torch.testing.assert_close(program.module()(*inputs), Masked()(*inputs))
 
 
 def test_a_program_with_a_constant_input_has_the_names_of_its_model_output(torch, transformers):
@@ -88,5 +129,8 @@ def test_what_cannot_be_exported_gets_a_short_error(torch):
 
     with pytest.raises(tilegauge.TilegaugeError, match=r"^PyTorch cannot export Branching: .{9,400}$"):
         tilegauge.profile(Branching().eval(), example_inputs={"x": torch.ones(3)})
+    for shapes, fault in (({1: "tokens"}, "tokens is an axis that no input has"), ({0: 3}, "give each axis a name")):
+        with pytest.raises(tilegauge.TilegaugeError, match=fault):
+            tilegauge.build(Branching().eval(), example_inputs=(torch.ones(3),), dynamic_shapes=shapes, output="out")
     with pytest.raises(tilegauge.TilegaugeError, match="example_inputs is a tuple"):
         tilegauge.build(Branching().eval(), output="out")

@@ -33,15 +33,14 @@ def as_file(
         if _is_program(model):
             if example_inputs is not None or dynamic_shapes is not None:
                 raise TilegaugeError("an ExportedProgram has its own example_inputs and dynamic_shapes; give neither")
-            problem = _from_program(model, "program", Path(scratch))
+            problem = _from_program(model, "program", model.example_inputs, {}, Path(scratch))
         elif not callable(model) or not isinstance(example_inputs, tuple | list | Mapping):
             raise TilegaugeError(
                 "example_inputs is a tuple of arguments or a dictionary of keywords, and goes with one "
                 "torch.nn.Module or one JAX function"
             )
         elif hasattr(model, "named_parameters"):
-            program = _export(model, example_inputs, dynamic_shapes)
-            problem = _from_program(program, type(model).__name__, Path(scratch))
+            problem = _from_module(model, example_inputs, dynamic_shapes, Path(scratch))
         elif dynamic_shapes is not None:
             raise TilegaugeError("dynamic_shapes is for PyTorch; export a JAX function with jax.export.symbolic_shape")
         else:
@@ -60,38 +59,24 @@ def _split(example_inputs: ExampleInputs) -> tuple[tuple[Any, ...], dict[str, An
     return ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (tuple(example_inputs), {})
 
 
-def _export(module: Any, example_inputs: ExampleInputs, dynamic_shapes: Any) -> Any:
-    """What the module returns beside tensors, such as the cache object of a transformers model, is left out."""
+def _from_module(module: Any, example_inputs: ExampleInputs, dynamic_shapes: Any, folder: Path) -> Mlir:
     if any(layer.training for layer in module.modules()):
         raise TilegaugeError("the module is in training mode; call its eval() first")
-    import torch
-    from torch.utils import _pytree as pytree
+    from tilegauge.frontends.scripts.pytorch_export import as_tensors, export, named_axes
 
-    def only_tensors(_module: Any, _inputs: Any, outputs: Any) -> Any:
-        return pytree.tree_map(lambda output: output if torch.is_tensor(output) else None, outputs)
-
-    arguments, keywords = pytree.tree_map_only(np.ndarray, torch.as_tensor, _split(example_inputs))
-    with module.register_forward_hook(only_tensors):
-        try:
-            return torch.export.export(module, arguments, keywords, dynamic_shapes=dynamic_shapes)
-        except Exception as error:
-            cause = " ".join(str(error).partition("\n\n")[0].split())[:400]
-            raise TilegaugeError(f"PyTorch cannot export {type(module).__name__}: {cause}") from error
+    examples = as_tensors(_split(example_inputs))
+    program = export(module, examples, dynamic_shapes)
+    return _from_program(program, type(module).__name__, examples, named_axes(dynamic_shapes), folder)
 
 
-def _from_program(program: Any, name: str, folder: Path) -> Mlir:
-    """Each size that is open in the program stays open in the module."""
-    import torch
-    from torch.utils import _pytree as pytree
+def _from_program(program: Any, name: str, examples: Any, axes: Mapping[int, str], folder: Path) -> Mlir:
+    """Each size that is open in the program stays open in the module. `axes` has the user's names for some."""
+    from tilegauge.frontends.scripts.pytorch_export import arrays_of, input_ports, save
 
-    from tilegauge.frontends.scripts.pytorch import ports
-    from tilegauge.runtime.worker.pt2 import load_program
-
-    torch.export.save(program, path := folder / f"{name}.pt2")
-    inputs = [leaf.numpy(force=True) for leaf in pytree.tree_leaves(program.example_inputs) if torch.is_tensor(leaf)]
-    declared, _ = ports(load_program(path))
+    save(program, axes, path := folder / f"{name}.pt2")
+    inputs = arrays_of(examples)
     dims: dict[str, list[int]] = {}
-    for port, array in zip(declared, inputs, strict=False):  # a program may have no examples
+    for port, array in zip(input_ports(program, axes), inputs, strict=False):  # a program may have no examples
         dims |= {size: [value] for size, value in zip(port.sizes, array.shape, strict=True) if isinstance(size, str)}
     shapes = {key: tuple(value.shape) for key, value in program.named_parameters()}
     return Mlir(path, inputs=inputs, dims=dims, identity=f"{name} {shapes}")

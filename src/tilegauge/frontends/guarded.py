@@ -8,12 +8,15 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.culprit import cause_of
 from tilegauge.compiler.exchange import compiled_ir, readable_by, write_for
 from tilegauge.compiler.install import Toolchain, UnsupportedRelease, find_toolchain
+from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.frontends.importer import FUNCTION
+from tilegauge.frontends.importer import FUNCTION, LARGE_BYTES
+from tilegauge.ir.editing.reshapes import regroup_reshapes
+from tilegauge.ir.editing.weights import move_to_file
 from tilegauge.ir.guards.module import add_guards
 from tilegauge.ir.ops import Op, parse
 
-REVISION = 6  # of what the guards write; a cached import of another revision is not used
+REVISION = 7  # of what the guards write; a cached import of another revision is not used
 # Types are narrowed, if at all, by the flags of each build.
 _LOWERING = ("--compile-to=input", "--iree-input-demote-f64-to-f32=false")
 
@@ -54,6 +57,9 @@ def write_guarded(
             warning += f"so IREE {installed.version} has lowered it to linalg first"
     if isinstance(module, Op):
         add_guards(module, FUNCTION, names)
+        regroup_reshapes(module)
+        if imported.stat().st_size >= LARGE_BYTES and not (weights := output.with_name(WEIGHTS_FILE)).exists():
+            move_to_file(module, WEIGHTS_SCOPE, weights)
         write_for(toolchain, module, output)
     elif toolchain.is_foreign:
         write_for(toolchain, parse(imported), output)

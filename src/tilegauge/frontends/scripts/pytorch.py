@@ -13,10 +13,11 @@ from torch.utils import _pytree as pytree
 from tilegauge.frontends.importer import FUNCTION, Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, op_location, serve
 from tilegauge.frontends.scripts.pytorch_effects import as_builtin, carry_out, effects_of, freeze, may_have_effects
+from tilegauge.frontends.scripts.pytorch_export import port_of, size_names
+from tilegauge.frontends.scripts.pytorch_masks import narrow_masks
 from tilegauge.frontends.scripts.pytorch_ops import fold_lacking, written_out
 from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
-from tilegauge.ir.types import io_name
 from tilegauge.runtime.worker.pt2 import load_program
 
 
@@ -59,6 +60,7 @@ def _functional(program: Any) -> Any:
             # PyTorch loads a size such as `2*s` as if it were a symbol, and then fails on it.
             if not size.expr.is_Symbol:
                 size.shape_env.var_to_range.pop(size.expr, None)
+    narrow_masks(program)
     return written_out(program)
 
 
@@ -73,21 +75,11 @@ def _output_names(program: Any) -> list[str]:
 
 
 def ports(program: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """Returns the inputs and the outputs. An open size is named after its first input and axis, as in `x_0`."""
-    inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
-    symbols: dict[str, str] = {}
-
-    def port(name: str, value: Any, is_input: bool) -> Port:
-        for axis, size in enumerate(value.shape if is_input else ()):
-            symbols.setdefault(str(size), f"{name}_{axis}")
-        sizes = [size if isinstance(size, int) else symbols.get(str(size), "") for size in value.shape]
-        return Port(name, io_name(str(value.dtype).removeprefix("torch.")), tuple(sizes))
-
-    named_outputs = zip(_output_names(program), _values(program, outputs), strict=True)
-    return (
-        tuple(port(name, value, True) for name, value in zip(inputs, _values(program, inputs), strict=True)),
-        tuple(port(name, value, False) for name, value in named_outputs),
-    )
+    """Returns the inputs and the outputs."""
+    signature, names = program.graph_signature, size_names(program, program.axis_names)
+    inputs = zip(signature.user_inputs, _values(program, signature.user_inputs), strict=True)
+    outputs = zip(_output_names(program), _values(program, signature.user_outputs), strict=True)
+    return tuple(port_of(*one, names) for one in inputs), tuple(port_of(*one, names) for one in outputs)
 
 
 def described(program: Any) -> Description:

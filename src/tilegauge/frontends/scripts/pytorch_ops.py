@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -214,6 +215,7 @@ def _is_in_iree(op: Any, context: Any) -> bool:
     return bool(context.is_registered_operation(f"torch.{op}".removesuffix(".default")))
 
 
+@cache
 def _pytorchs_own() -> dict[Any, Callable[..., Any]]:
     """Returns PyTorch's decomposition of each op that IREE lacks."""
     context, composite = ir.Context(), torch.export.default_decompositions().materialize()

@@ -1,17 +1,21 @@
-"""Finds a module's weights, and puts random ones in their place."""
+"""Finds a module's weights, and moves them to a parameter file or puts random ones in their place."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from tilegauge.core.cases import Array
 from tilegauge.ir.editing.entry import valid_text
+from tilegauge.ir.guards.building import Builder
 from tilegauge.ir.ops import Op, Type, bindings, parse
+from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType
 
 _HOLDERS = ("value", "initial_value", "torch.onnx.value")  # the attributes of constants and globals
 _LONGEST_SHAPE = 8  # so few integers are sizes or axes
+_LEAST_MOVED_BYTES = 32 << 10  # a match may need to see a smaller constant
 
 
 def _weights(module: Op) -> Iterator[tuple[Op, str, Type]]:
@@ -21,15 +25,18 @@ def _weights(module: Op) -> Iterator[tuple[Op, str, Type]]:
         for name in filter(op.has, _HOLDERS):
             attribute = op.raw_attribute(name)
             is_listed = isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat
-            if is_listed or isinstance(attribute, ir.DenseResourceElementsAttr) or _is_parameter(attribute):
+            if is_listed or _is_held_apart(attribute):
                 type = Type(attribute.type)
                 is_integer = type.dtype and not type.dtype.roundoff
                 if not is_integer or math.prod(filter(None, type.shape)) > _LONGEST_SHAPE:
                     yield op, name, type
 
 
-def _is_parameter(attribute: Any) -> bool:
-    return type(attribute) is bindings().Attribute and reads_parameters(str(attribute))
+def _is_held_apart(attribute: Any) -> bool:
+    """Says whether the attribute names a resource or a parameter. The bindings may give neither a class of its own."""
+    if type(attribute) not in (bindings().Attribute, bindings().DenseResourceElementsAttr):
+        return False
+    return str(attribute).startswith("dense_resource<") or reads_parameters(str(attribute))
 
 
 def has_weights(text: str) -> bool:
@@ -58,3 +65,26 @@ def dense(array: Array, type: Type) -> Any:
     with suppress(ir.MLIRError):
         return ir.Attribute.parse(f'dense<"0x{data.hex()}"> : {type}', type.raw.context)
     return None
+
+
+def move_to_file(module: Op, scope: str, path: Path) -> None:
+    """Makes parameters of the large constants of a module in linalg, so that no compile has to carry them."""
+    large = [(op, type) for op, _, type in _weights(module) if op.name == "arith.constant" and _is_large(type)]
+    for number, (op, type) in enumerate(large):
+        name = f"parameter_{number}"
+        declared = {"sym_name": f'"{name}"', "sym_visibility": '"private"', "type": str(type)}
+        held = Builder(module.body[0], op).op("util.global", [], [], 0, **declared)
+        held.raw.attributes["initial_value"] = op.raw_attribute("value")
+        loaded = Builder(op).value("util.global.load", [], type, is_immutable="unit", **{"global": f"@{name}"})
+        op.results[0].raw.replace_all_uses_with(loaded.raw)
+        op.raw.erase()
+    if large:
+        path.touch()  # IREE would make it for its owner and group alone
+        quote = "'" if '"' in str(path) else '"'
+        options = f"path={quote}{scope}={path}{quote} minimum-size={_LEAST_MOVED_BYTES}"
+        module.run_passes([f"iree-io-export-parameters{{{options}}}"])
+
+
+def _is_large(type: Type) -> bool:
+    tensor = type.tensor
+    return bool(tensor and tensor.dtype.bits >= 8 and fixed(tensor.size_bytes) >= _LEAST_MOVED_BYTES)

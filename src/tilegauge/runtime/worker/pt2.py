@@ -14,6 +14,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+AXIS_NAMES = "axis_names.json"  # an extra file of ours, with the user's names for the open axes of all inputs
 _GRAPH = "models/model.json"
 # Names become Python's own, and the paths of tensors stand between quotes.
 _NAME = re.compile(r"[\w ./@+-]*")
@@ -45,7 +46,7 @@ class NeedsCode(ValueError):
 
 
 def load_program(path: str | os.PathLike[str]) -> Any:
-    """Returns the file's `ExportedProgram`. Raises `NeedsCode` if only its own code could make that."""
+    """Returns the file's `ExportedProgram`, with `axis_names`. Raises `NeedsCode` if only its own code can make it."""
     import torch
     from torch._export.serde import schema, serialize
     from torch.export.pt2_archive import PT2ArchiveReader, _package
@@ -79,6 +80,9 @@ def load_program(path: str | os.PathLike[str]) -> Any:
             tensors("constants", _package._load_constants),
         )
         examples = _examples(program, archive.read_bytes("data/sample_inputs/model.pt"))
+        axes = json.loads(archive.read_bytes(f"extra/{AXIS_NAMES}")) if f"extra/{AXIS_NAMES}" in names else {}
+    _check({"axis_names": list(axes.values())})
+    program.axis_names = {int(axis): str(name) for axis, name in axes.items()}
     program.example_inputs = torch.utils._pytree.tree_unflatten(examples, program.call_spec.in_spec)
     return program
 
