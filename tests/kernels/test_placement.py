@@ -46,16 +46,23 @@ print(network(x=np.zeros((1, 512), "f4"), v=np.ones(512, "f4"))["y"].sum())"""
 def inline_calls(route, workers_ns, inline_ns, count):
     choices = []
     for _ in range(count):
-        choices.append(route.runs_inline())
-        route.record(choices[-1], inline_ns if choices[-1] else workers_ns)
+        choices.append(route.is_inline)
+        route.record(inline_ns if route.is_inline else workers_ns)
     return sum(choices)
 
 
 @pytest.mark.parametrize(
-    ("workers_ns", "inline_ns", "expected"), [(40_000, 8_000, 91), (90_000, 130_000, 8), (400_000, 1, 0)]
+    ("workers_ns", "inline_ns", "expected"), [(40_000, 8_000, 92), (90_000, 130_000, 8), (400_000, 1, 0)]
 )
 def test_a_tiny_call_goes_where_it_is_faster_and_a_long_one_is_never_tried_inline(workers_ns, inline_ns, expected):
     assert inline_calls(Route(None, None, False, False, 150_000), workers_ns, inline_ns, 100) == expected
+
+
+def test_one_lucky_call_on_the_workers_does_not_keep_the_others_there():
+    route = Route(None, None, False, False, 150_000)
+    route.record(60_000)
+    inline_calls(route, 90_000, 70_000, 20)
+    assert inline_calls(route, 90_000, 70_000, 100) == 100
 
 
 def test_a_choice_from_a_slow_spell_is_mended_and_so_is_one_that_the_values_undo():
@@ -112,7 +119,7 @@ def test_every_way_of_calling_gives_the_answer_and_leaves_the_callers_thread_as_
     allowed, route = os.sched_getaffinity(0), module.route("main", [x.shape], may_run_inline=True)
     assert route.queued_takes_fences and not route.takes_fences
     for module._polls_below_ns in (0, math.inf):
-        for route.workers_ns, route.inline_ns in ((math.inf, 1), (5e6, 1), (5e5, 1), (2, 3), (2, 1)):
+        for route.workers_ns, route.is_inline in ((math.inf, False), (5e6, False), (5e5, False), (2, False), (2, True)):
             route.tiny_calls = 100
             (item,) = device.items(module.call(route, [device.upload(as_value(x))]))
             np.testing.assert_allclose(as_array(device.download(item)), x @ weights, atol=1e-4)
@@ -171,6 +178,14 @@ def test_an_output_shares_no_memory_with_an_input_another_output_or_the_module(r
         network(input0=np.zeros(16385, np.float32)[1:])
         assert (first == 7).all() and (second == 2).all() and (room == 1).all()
         del first, second
+
+
+def test_an_array_in_the_place_of_an_earlier_one_is_read_with_its_own_values_and_shape(layer):
+    network, room = tilegauge.load_model(layer[0]), normal(70_000)
+    for rows in (512, 512, 256, 3, 512):
+        room += 1
+        x = room[-room.ctypes.data % 64 // 4 :][: rows * 64].reshape(rows, 64)
+        np.testing.assert_allclose(network(x=x)["y"], x @ layer[1], atol=1e-3)
 
 
 def test_a_row_says_whether_its_workers_were_pinned():

@@ -12,6 +12,8 @@ from tilegauge.runtime.worker.runtime import as_array, as_value, element_type
 _ALIGNMENT_BYTES = 64  # what IREE's kernels assume of every buffer
 _LARGE_BYTES = 32 << 10  # a smaller array is copied sooner than it is shared
 
+Span = tuple[int, int]  # the address of some bytes, and that of their end
+
 
 def abandon(owner: object) -> None:
     """Keeps a forked child from freeing its parent's device, which would wait for threads that the child lacks."""
@@ -19,26 +21,25 @@ def abandon(owner: object) -> None:
 
 
 class _Memory:
-    """Bytes that NumPy can view, and write to, for as long as their owner lives."""
+    """Bytes that NumPy can view, and write to. They are not kept alive."""
 
-    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
-        self.owner = owner
+    def __init__(self, address: int, size_bytes: int) -> None:
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size_bytes,), "data": (address, False)}
 
 
 class _OutputMemory(_Memory):
-    """An output in the device's pool. The device must outlive it."""
+    """An output in the device's pool, which lasts while NumPy views it. The device must outlive it."""
 
-    def __init__(self, mapping: Any, size_bytes: int, module: LoadedModule, held: set[int]) -> None:
-        super().__init__(_address(mapping), size_bytes, mapping)
-        self._module, self._held, self._process = module, held, os.getpid()
-        held.add(id(self))
+    def __init__(self, address: int, size_bytes: int, mapping: Any, arrays: "SharedArrays") -> None:
+        _Memory.__init__(self, address, size_bytes)
+        self._mapping, self._arrays = mapping, arrays
+        arrays.held.add(id(self))
 
     def __del__(self) -> None:
-        self._held.discard(id(self))
-        if self._process != os.getpid():
-            abandon((self.owner, self._module))
-        self.owner = None
+        self._arrays.held.discard(id(self))
+        if self._arrays.process != os.getpid():
+            abandon((self._mapping, self._arrays))
+        self._mapping = None
 
 
 class CopiedArrays:
@@ -54,81 +55,97 @@ class CopiedArrays:
         value = self._module.device.download(item)
         return as_array(value, dtype).copy() if isinstance(value, dict) else np.array(value, dtype)
 
-    def outputs(self, items: list[Any], types: list[tuple[str, Any]], inputs: list[Any]) -> dict[str, Any]:
+    def outputs(self, items: list[Any], types: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: self.array(item, dtype) for (name, dtype), item in zip(types, items, strict=False)}
 
 
 class SharedArrays(CopiedArrays):
-    """Shares memory with a module on the CPU, which must not write to its inputs, or keep any array as its state."""
+    """Shares memory with a module on the CPU, which must not write to its inputs, or keep any array as its state.
+
+    A tiny model feels every line here.
+    """
 
     def __init__(self, module: LoadedModule) -> None:
-        self._staged: dict[int, tuple[Any, Any]] = {}  # by the input's position: its last copy, and that as an item
-        self._staging: dict[int, Any] = {}  # the aligned bytes that hold each such copy
-        self._held: set[int] = set()  # the outputs in the device's pool that the user still has
+        self.process = os.getpid()
+        self.held: set[int] = set()  # the outputs in the device's pool that the user still has
+        # These are by the input's position.
+        self._staging: dict[int, Any] = {}  # the aligned bytes for its copies
+        self._staged: dict[int, tuple[Any, Any, Span]] = {}  # its last copy, as an array, an item and a span
+        self._spans: dict[int, Span] = {}  # where the module reads it in this call
+        self._items: dict[int, tuple[Span, Any, Any]] = {}  # the span, the shape and the item of its last import
         super().__init__(module)
 
     def item(self, position: int, array: Any) -> Any:
         """Returns a view of a large, aligned array itself, and else of a copy. The array must outlive the call."""
-        size_bytes = array.nbytes
+        size_bytes, shape = array.nbytes, array.shape
         if not size_bytes:
+            self._spans.pop(position, None)
             return super().item(position, array)
         if size_bytes >= _LARGE_BYTES and array.flags.c_contiguous:
-            address = array.ctypes.data
-            if address % _ALIGNMENT_BYTES == 0:  # the runtime wants a writable array, even to read it
-                return self._imported(np.asarray(_Memory(address, size_bytes, array)), array)
-        copy, item = self._staged.get(position, (None, None))
-        if copy is None or copy.shape != array.shape:
-            if len(self._staging.get(position, ())) < size_bytes:
-                room = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
-                self._staging[position] = room[-room.ctypes.data % _ALIGNMENT_BYTES :]
-            data = self._staging[position][:size_bytes]
-            copy, item = np.ndarray(array.shape, array.dtype, data), self._imported(data, array)
-            self._staged[position] = copy, item
+            address = _address(array)
+            if address % _ALIGNMENT_BYTES == 0:
+                return self._imported(position, (address, address + size_bytes), array)
+        staged = self._staged.get(position)
+        if staged is None or staged[0].shape != shape:
+            staged = self._staged[position] = self._stage(position, array)
+        copy, item, self._spans[position] = staged
         copy[...] = array
         return item
 
-    def _imported(self, data: Any, like: Any) -> Any:
-        device = self._module.device
-        rt = device.rt
-        buffer = device.device.allocator.import_host_allocation(
-            data, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
-        )
-        return rt.HalBufferView(buffer, like.shape, element_type(like.dtype))
+    def _stage(self, position: int, array: Any) -> tuple[Any, Any, Span]:
+        if len(self._staging.get(position, ())) < array.nbytes:
+            room = np.empty(array.nbytes + _ALIGNMENT_BYTES, np.uint8)
+            self._staging[position] = room[-_address(room) % _ALIGNMENT_BYTES :]
+        data = self._staging[position]
+        span = _address(data), _address(data) + array.nbytes
+        return np.ndarray(array.shape, array.dtype, data), self._imported(position, span, array), span
 
-    def outputs(self, items: list[Any], types: list[tuple[str, Any]], inputs: list[Any]) -> dict[str, Any]:
+    def _imported(self, position: int, span: Span, like: Any) -> Any:
+        """An item is only an address and a shape, so it serves for any array that comes to lie there."""
+        self._spans[position] = span
+        last = self._items.get(position)
+        if last and last[0] == span and last[1] == like.shape:
+            return last[2]
+        device = self._module.device
+        rt, data = device.rt, np.asarray(_Memory(span[0], like.nbytes))  # writable, which the runtime insists on
+        kind, usage = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+        buffer = device.device.allocator.import_host_allocation(data, kind, usage)
+        item = rt.HalBufferView(buffer, like.shape, element_type(like.dtype))
+        self._items[position] = span, like.shape, item
+        return item
+
+    def outputs(self, items: list[Any], types: list[tuple[str, Any]]) -> dict[str, Any]:
         """Large outputs stay where they are, unless the user collects them, since the device's pool never shrinks."""
-        outputs, may_stay = {}, None
-        for at, (name, dtype) in enumerate(types):
-            item = items[at]
+        outputs, may_stay, spans = {}, len(self.held) <= len(items), []
+        for (name, dtype), item in zip(types, items, strict=False):
             size_bytes = getattr(item, "byte_length", 0)
-            if size_bytes >= _LARGE_BYTES and may_stay is None:
-                # A module may return an input, or one tensor twice.
-                may_stay = len(self._held) <= len(items) and not _share_memory(inputs + items)
             if size_bytes >= _LARGE_BYTES and may_stay:
-                memory = _OutputMemory(item.map(), size_bytes, self._module, self._held)
+                mapping = item.map()
+                address = _address(mapping)
+                spans.append((address, address + size_bytes))
+                memory = _OutputMemory(address, size_bytes, mapping, self)
                 outputs[name] = np.ndarray(item.shape, dtype, np.asarray(memory))
             elif size_bytes:
                 outputs[name] = np.ndarray(item.shape, dtype, item.map()).copy()
             else:
                 outputs[name] = self.array(item, dtype)
+        if spans and _overlap([*spans, *self._spans.values()]):  # a module may return an input, or one tensor twice
+            return {name: array.copy() for name, array in outputs.items()}
         return outputs
 
 
-def _address(mapping: Any) -> int:
+def _address(data: Any) -> int:
+    """Returns where a contiguous array or a mapping starts."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-    except TypeError:  # IREE 3.12 maps it read-only, and NumPy takes five times as long
-        return int(np.frombuffer(mapping, np.uint8).ctypes.data)
+        return ctypes.addressof(ctypes.c_char.from_buffer(data))
+    except (TypeError, ValueError):  # it is read-only, or of a type such as bfloat16; NumPy takes five times as long
+        return int((data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)).ctypes.data)
 
 
-def _share_memory(items: list[Any]) -> bool:
-    """Says whether any two of the large items overlap."""
-    spans = [
-        (_address(item.map()), item.byte_length) for item in items if getattr(item, "byte_length", 0) >= _LARGE_BYTES
-    ]
-    end = 0
-    for start, size_bytes in sorted(spans):
-        if start < end:
+def _overlap(spans: list[Span]) -> bool:
+    last_end = 0
+    for start, end in sorted(spans):
+        if start < last_end:
             return True
-        end = start + size_bytes
+        last_end = end
     return False

@@ -175,7 +175,7 @@ class Model(_Callable):
             self._state_holder = instance
         for name in manifest["changed_inputs"]:
             inputs[name][...] = exchange.array(items[list(self._number_types).index(name)], inputs[name].dtype)
-        outputs: dict[str, Any] = exchange.outputs(results, self._output_types, items)
+        outputs: dict[str, Any] = exchange.outputs(results, self._output_types)
         return outputs
 
 
@@ -231,7 +231,7 @@ class Session(_Callable):
             self._state_holder = instance
         for at, name in changed.items():
             inputs[name][...] = exchange.array(items[at], inputs[name].dtype)
-        outputs: dict[str, Any] = exchange.outputs([results[at] for at in self._own_outputs], self._output_types, items)
+        outputs: dict[str, Any] = exchange.outputs([results[at] for at in self._own_outputs], self._output_types)
         return outputs
 
     def _positions(self) -> Iterator[tuple[int, tuple[str, Any]]]:

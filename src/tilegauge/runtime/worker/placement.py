@@ -14,7 +14,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,34 +32,36 @@ _HAS_SCHEDULER = hasattr(os, "SCHED_BATCH")
 
 @dataclass
 class Route:
-    """A function of a module, and the least times of its calls at about one size."""
+    """A function of a module, and the times of its calls at about one size."""
 
     entry: Any
     queued_entry: Any  # the same function without its final wait, if the module has that
     takes_fences: bool
     queued_takes_fences: bool
     tiny_ns: int  # calls that take the workers longer stay with them
-    workers_ns: float = math.inf
-    inline_ns: float = math.inf
+    workers_ns: float = math.inf  # the least
+    is_inline: bool = False  # the next call is for the caller's own thread
     tiny_calls: int = 0
+    trial_ns: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # on the workers, and inline
 
-    def runs_inline(self) -> bool:
-        """Says whether the next call is for the caller's own thread."""
+    def record(self, elapsed_ns: int) -> None:
+        """Takes a call's time, and decides where the next one runs. The workers' least time is far from their usual."""
+        if self.is_inline and elapsed_ns > 10 * self.tiny_ns:  # the work depends on the inputs' values
+            self.workers_ns, self.is_inline, self.tiny_calls, self.trial_ns = math.inf, False, 0, ([], [])
+            return
+        if not self.is_inline and elapsed_ns < self.workers_ns:
+            self.workers_ns = elapsed_ns
         if self.workers_ns >= self.tiny_ns:
-            return False
-        number = self.tiny_calls % _PERIOD_CALLS
-        self.tiny_calls += 1
-        if number < _TRIAL_CALLS:
-            return number // _BLOCK_CALLS % 2 == 1
-        return self.inline_ns < self.workers_ns
-
-    def record(self, is_inline: bool, elapsed_ns: int) -> None:
-        if not is_inline:
-            self.workers_ns = min(self.workers_ns, elapsed_ns)
-        elif elapsed_ns < self.inline_ns:
-            self.inline_ns = elapsed_ns
-        elif elapsed_ns > 10 * self.tiny_ns:  # the work depends on the inputs' values
-            self.workers_ns, self.tiny_calls = math.inf, 0
+            return
+        self.tiny_calls = number = self.tiny_calls % _PERIOD_CALLS + 1
+        if number <= _TRIAL_CALLS:
+            self.trial_ns[self.is_inline].append(elapsed_ns)
+            self.is_inline = number // _BLOCK_CALLS % 2 == 1
+        if number == _TRIAL_CALLS:
+            workers_ns, inline_ns = (sorted(times)[len(times) // 2] for times in self.trial_ns)
+            self.is_inline, self.trial_ns = inline_ns < workers_ns, ([], [])
+        elif number == _PERIOD_CALLS:
+            self.is_inline = False
 
 
 class LoadedModule:
@@ -108,18 +110,17 @@ class LoadedModule:
 
     def call(self, route: Route, items: Sequence[Any]) -> Any:
         """Returns the function's list of results, once the device has finished."""
-        is_inline = route.runs_inline()
-        if is_inline and not self._inline_context:
+        if route.is_inline and not self._inline_context:
             self._inline_context = self.device.context(self._module, self._parameters, is_inline=True)
         start = time.perf_counter_ns()
         polls = route.queued_takes_fences and route.workers_ns < self._polls_below_ns
-        if is_inline:
+        if route.is_inline:
             results = self.device.call(self._inline_context, route.entry, items, route.takes_fences)
         elif polls and route.workers_ns < _SHORT_NS:
             results = self.device.call(self._context, route.queued_entry, items, True, self._poll)
         else:
             results = self._call_as_batch_thread(route, items, polls)
-        route.record(is_inline, time.perf_counter_ns() - start)
+        route.record(time.perf_counter_ns() - start)
         return results
 
     def _poll(self, semaphore: Any) -> None:
