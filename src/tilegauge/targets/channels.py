@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Operand
-from tilegauge.ir.matching.epilogue import Input, Step
+from tilegauge.ir.matching.epilogue import PASSED_ON, Input, Step
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, product, typical
 from tilegauge.ir.writing.emit import Function, Value
 
 _FEW_CHANNELS = 8  # an image with fewer, such as a photograph, is read where it lies, unless its bytes go in groups
-RESULT = -1  # among the positions of arguments
+RESULT = PASSED_ON - 1  # among the positions of arguments
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,13 @@ class ChannelsLast:
     def __init__(self, given: Match) -> None:
         self.match = self._given = given
         self.moves: dict[int, Move] = {}  # of the arguments that are transposed, and of the result
+        if given.links:
+            links = [ChannelsLast(link) for link in given.links]
+            self.moves = {at: move for link in links for at, move in link.moves.items() if at != PASSED_ON}
+            self.match = replace(
+                given, result_type=links[-1].match.result_type, links=tuple(one.match for one in links)
+            )
+            return
         loops, image = given.loops, given.loops.lhs
         self._spatial = {loop for axis in image.axes if axis.loop is None for loop, _ in axis.terms}
         result = self._reordered(loops.result)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilegauge.compiler.build import Build
 from tilegauge.compiler.rewrites import REWRITE_FLAG, Swap
+from tilegauge.ir.matching.chains import Chains
 from tilegauge.ir.matching.finder import find_matches
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.ops import Op
@@ -17,12 +18,14 @@ from tilegauge.targets.channels import RESULT, Move
 from tilegauge.targets.space import Config, Knobs
 
 
-def matches_of(program: Program, module: Op | None, flags: Sequence[str]) -> list[Match]:
+def matches_of(
+    program: Program, module: Op | None, flags: Sequence[str], chains: Chains = lambda _: False
+) -> list[Match]:
     """Returns the matches of a file. `module` is its IR in linalg, unless it does not compile that far."""
     # IREE takes one preprocessing spec, and the user's own comes first.
     if not module or any(flag.startswith(REWRITE_FLAG) for flag in flags):
         return []
-    return find_matches(module, program.function, program.timed_shapes, program.untuned_shapes)
+    return find_matches(module, program.function, program.timed_shapes, program.untuned_shapes, chains)
 
 
 class MatchChoices(ABC):

@@ -32,11 +32,12 @@ _CASTS = ("arith.ext", "arith.trunc", "arith.sitofp", "arith.uitofp", "arith.fpt
 
 def exact_scenario(match: Match, precision: str = "", is_reference: bool = False) -> Scenario:
     """A kernel in a cheaper `precision` gets full mantissas instead, and its reference what it should make of those."""
-    stages = (*match.stages, match)
+    stages = match.links or (*match.stages, match)
     steps = [step for stage in stages for step in stage.epilogue if isinstance(step, Step)]
     makes_bytes = any(step.dtype.bits == 8 and step.operands for step in steps)
     roundoff = max([match.loops.result.dtype.roundoff, *(step.dtype.roundoff for step in steps)])
     roundings = len(steps) + sum(typical(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
+    roundings += sum(typical(link.loops.depth) for link in match.links[1:])  # of sums of what an epilogue has rounded
     variance = roundings * roundoff**2
     if precision:
         variance += typical(match.loops.depth) * roundoff**2 + unmodelled_error(match, precision) ** 2
@@ -71,6 +72,8 @@ def _shape(type: TensorType) -> tuple[int, ...]:
 def _cases(match: Match, makes_bytes: bool) -> list[Case]:
     if match.stages:
         return [_attention_case(match)]
+    if match.links:
+        return [_chain_case(match)]
     if match.blocks:
         return [_blocked_case(match)]
     if match.is_encoded or makes_bytes:
@@ -152,6 +155,20 @@ def _blocked_case(match: Match) -> Case:
     for at, make in makers.items():
         arrays[at] = np.asarray(make(arrays[at].shape)).astype(arrays[at].dtype)
     return Case("small integers", tuple(arrays), None)
+
+
+def _chain_case(match: Match) -> Case:
+    """A power of two in each link's weights keeps its sums near the size of the image's integers."""
+    rng, arrays = np.random.default_rng(0), list[Array]()
+    depths = {link.rhs.argument: fixed(link.loops.depth) for link in match.links if link.rhs}
+    for at, type in enumerate(match.arguments):
+        values: Array = rng.integers(-_LARGEST, _LARGEST + 1, _shape(type), np.int8).astype(np.float32)
+        if at in depths:
+            values /= 2 ** round(math.log2(_LARGEST / 2 * math.sqrt(depths[at])))
+        elif at != match.links[0].lhs.argument:
+            values = (1 + np.abs(values)) / 4 if type.dtype.is_float else values > 0
+        arrays.append(np.asarray(values).astype(type.dtype.numpy))
+    return Case("scaled integers", tuple(arrays), None)
 
 
 def _attention_case(match: Match) -> Case:

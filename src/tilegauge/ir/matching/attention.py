@@ -12,13 +12,12 @@ from tilegauge.ir.matching.epilogue import PASSED_ON, Input, Step
 from tilegauge.ir.matching.growth import Growth, literal
 from tilegauge.ir.matching.match import ATTENTION, ROWS, Match
 from tilegauge.ir.matching.reads import constant_of
-from tilegauge.ir.matching.region import Region
+from tilegauge.ir.matching.region import Found, Region
 from tilegauge.ir.matching.splitting import split_extents, split_operand, splits_of
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.sizes import Size, known_lt
 from tilegauge.ir.types import DTYPES, F32, TensorType
 
-Found = tuple[Match, Region]
 _FEWEST_QUERIES = 8  # with fewer, packing the keys and values costs more than the scores' way through memory
 
 
@@ -36,23 +35,10 @@ def with_attention(found: Sequence[Found]) -> Iterator[Found]:
 
 
 def _fused(scores: Found, rows: Found, mix: Found) -> Found | None:
-    regions = scores[1], rows[1], mix[1]
-    between = {scores[1].result, rows[1].result}
-    region = Region([op for one in regions for op in one.chain], [op for one in regions for op in one.shared])
-    if any(user not in (*region.chain, *region.shared) for value in between for user in value.users):
+    region = Region.joined([scores[1], rows[1], mix[1]])
+    if any(user not in (*region.chain, *region.shared) for _, own in (scores, rows) for user in own.result.users):
         return None
-    uses = (use for one in regions for use, value in zip(one.inputs, one.values, strict=True) if value not in between)
-    region.inputs = list(dict.fromkeys(uses))
-
-    def renumbered(match: Match, own: Region) -> Match:
-        def moved(input: Input) -> Input:
-            use = own.inputs[input.argument]
-            return replace(input, argument=region.inputs.index(use) if use in region.inputs else PASSED_ON)
-
-        epilogue = tuple(moved(step) if isinstance(step, Input) else step for step in match.epilogue)
-        return replace(match, lhs=moved(match.lhs), rhs=match.rhs and moved(match.rhs), epilogue=epilogue)
-
-    first, along, last = (renumbered(*stage) for stage in (scores, rows, mix))
+    first, along, last = (region.stage(*one) for one in (scores, rows, mix))
     if not _is_attention(first, along, last):
         return None
     *outer, _ = first.loops.parallel

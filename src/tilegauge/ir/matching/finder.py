@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tilegauge.ir.matching.attention import Found, attention_op, with_attention
+from tilegauge.ir.matching.attention import attention_op, with_attention
+from tilegauge.ir.matching.chains import Chains, with_chains
 from tilegauge.ir.matching.growth import Growth
 from tilegauge.ir.matching.match import Match, Occurrence
 from tilegauge.ir.matching.match_builder import MatchBuilder
 from tilegauge.ir.matching.own_sizes import OwnSizes
 from tilegauge.ir.matching.reads import may_be_misaligned
-from tilegauge.ir.matching.region import Region
+from tilegauge.ir.matching.region import Found, Region
 from tilegauge.ir.matching.roots import loops_of, reduction_of, row_loops
 from tilegauge.ir.matching.subgraph import Subgraph, captured, function_text, in_node_order
 from tilegauge.ir.ops import Op, Value
@@ -41,7 +42,11 @@ class _Site:
 
 
 def find_matches(
-    module: Op, function: str = "main", timed: Sequence[Shapes] = (), untuned: Sequence[Shapes] = ()
+    module: Op,
+    function: str = "main",
+    timed: Sequence[Shapes] = (),
+    untuned: Sequence[Shapes] = (),
+    chains: Chains = lambda _: False,
 ) -> list[Match]:
     """Returns the matches in the order of their first use. The module must be in linalg.
 
@@ -56,7 +61,7 @@ def find_matches(
     for own in functions_of(module):
         order = {op: position for position, op in enumerate(statements(own), len(positions))}
         positions |= order
-        for match, region in _function_matches(order, frozen):
+        for match, region in with_chains(list(_function_matches(order, frozen)), chains):
             # IREE folds nothing within a loop or a branch, where packing ahead would be done anew each time.
             packs_ahead = match.constant_weights and (region.chain[0].parent == own or bool(match.blocks))
             alike[match.subgraph].append(_Site(replace(match, constant_weights=packs_ahead), region, order))

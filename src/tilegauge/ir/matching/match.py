@@ -12,6 +12,7 @@ from tilegauge.ir.types import TensorType
 
 ROWS = "row_reduction"  # the `op` of a softmax or a norm
 ATTENTION = "attention"
+CHAIN = "chain"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Match:
     blocks: Blocks | None = None
     # An attention is its second contraction, with these two before it: the scores, and the work along their rows.
     stages: tuple["Match", ...] = ()
+    # A chain is all of these, which have its arguments. Each but the first reads what the one before passes on.
+    links: tuple["Match", ...] = ()
     count: int = 1
     occurrences: tuple[Occurrence, ...] = field(default=(), compare=False)  # in the order of the module
     # Larger subgraphs that hold this one with sizes that do not suit it, each with the node that is its op there.
@@ -102,9 +105,11 @@ class Match:
     @property
     def is_plain(self) -> bool:
         """Whether it is one op, on operands that stand for themselves and have no zeros between their elements."""
-        return not (self.is_encoded or self.is_transposed or self.stages)
+        return not (self.is_encoded or self.is_transposed or self.stages or self.links)
 
     def __str__(self) -> str:
+        if self.links:
+            return ", then ".join(map(str, self.links))
         operands = f"{self.loops.lhs.type.spelling} {self.loops.rhs.type.spelling}"
         strides = [axis.terms[0][1] for axis in self.loops.lhs.axes if len(axis.terms) > 1]
         stride = f" stride {'x'.join(map(str, strides))}" if max(strides, default=1) > 1 else ""

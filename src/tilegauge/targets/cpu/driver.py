@@ -123,6 +123,8 @@ class _Loops:
         prefetch = self._prefetch(step, column)
 
         def tile_at(row: Index, rows: int) -> Tile:
+            # LLVM takes more deeply nested loops for hotter, and would spill sums to keep their constants.
+            code.clobber(kernel.cpu.vector_registers)
             done = (row - block.first_row) // height * self._block_steps - step if prefetch else 0
             return Tile(block, panel, columns, row, rows, steps, prefetch and replace(prefetch, done=done))
 
@@ -142,8 +144,6 @@ class _Loops:
         with block.strips(waiting) as strip:
 
             def run(row: Index, rows: int) -> None:
-                # LLVM takes the epilogue's nested loops for hotter, and would spill sums to keep its constants.
-                code.clobber(kernel.cpu.vector_registers)
                 kernel.run_into(tile_at(row, rows), sums.moved(strip.row_offset(row, self._width)))
 
             with code.loop(strip.first_row, strip.end_row, height) as row:

@@ -19,6 +19,7 @@ from tilegauge.targets.channels import RESULT, ChannelsLast
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.hand_over import Form
 from tilegauge.targets.cpu.rewrites import REWRITES
+from tilegauge.targets.cpu.rewrites.bands import Bands
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.schedules import schedules_of
 from tilegauge.targets.cpu.stock import KERNEL_STOCK, model_stock
@@ -154,6 +155,7 @@ class CpuSpace:
 
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:
     """Returns the builds of a file. `module` is its IR in linalg, unless it does not compile that far."""
-    rewrites = [MatchSpace(cpu, match, program.precision) for match in matches_of(program, module, cpu.flags)]
+    matches = matches_of(program, module, cpu.flags, partial(Bands.pays, cpu))
+    rewrites = [MatchSpace(cpu, match, program.precision) for match in matches]
     at_once = bool(module and folds_at_once(module))
     return PlanSpace(program, cpu.flags, model_stock(module), rewrites, partial(schedules_of, cpu), False, at_once)

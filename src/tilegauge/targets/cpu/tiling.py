@@ -200,6 +200,11 @@ class Tiler:
         """Returns the best few register tiles, each shared out in the best way."""
         return [(cycles, self._like(template, tiles)) for cycles, tiles in self._ranked[:_SEEDS]]
 
+    def in_cache(self) -> Rated:
+        """Returns the best register tile for operands that one core has at hand, after the cycles that it takes."""
+        tile = min(self._register_tiles(), key=lambda tile: self._step_cycles(*tile))
+        return self.depth * self._step_cycles(*tile), replace(self._shared_out(*tile)[1], cache_depth=0)
+
     def in_whole_rows(self, config: CpuConfig) -> Rated:
         """Returns the configuration with all columns in each workgroup, after the cycles that this adds."""
         rating, width = self._rating(config), round_up(self.columns, config.vector_columns)

@@ -1,6 +1,7 @@
 """The CPU's rewrites, one to a file. Kernels and the ops of models take the same ones."""
 
 from tilegauge.targets.cpu.rewrites.attention import Attention
+from tilegauge.targets.cpu.rewrites.bands import Bands
 from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.dot import Dot
 from tilegauge.targets.cpu.rewrites.polyphase import Polyphase
@@ -23,4 +24,5 @@ REWRITES: tuple[type[Rewrite], ...] = (
     Rows,
     Attention,
     Polyphase,
+    Bands,
 )

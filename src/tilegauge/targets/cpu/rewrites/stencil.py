@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from tilegauge.ir.access import Access, row_major
 from tilegauge.ir.loops import Axis
@@ -28,7 +28,7 @@ from tilegauge.ir.sizes import (
 )
 from tilegauge.ir.types import F32, I8
 from tilegauge.ir.writing.emit import Function, Value
-from tilegauge.ir.writing.executable import Executable, Index, Length, Vector, counters_of, most_of, position_of
+from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, counters_of, most_of, position_of
 from tilegauge.targets.cpu import functions
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import Contraction
@@ -46,6 +46,14 @@ _TAP_CYCLES, _VECTOR_CYCLES = 0.75, 4  # for each vector of the result
 _MOST_EXACT_TAPS = 2**F32.precision_bits // 255**2  # products of bytes whose sum an f32 holds
 
 Tile = Callable[[Index, int, bool], None]  # writes so many pixels from the first on, and whether they are at an edge
+
+
+@dataclass(frozen=True)
+class StencilBuffers:
+    image: Buffer
+    weights: Buffer | None
+    finisher: Finisher
+    ring: int = 0  # if not 0, `image` holds only so many rows, each in the place of the one so far above it
 
 
 @dataclass(frozen=True)
@@ -77,10 +85,10 @@ class _Groups:
             return None
         return cls(group, own if filters == 1 else group, fixed(channels), filters)
 
-    def load(self, code: Executable, at: Index, lanes: int, count: Length) -> Vector:
+    def load(self, code: Executable, image: Buffer, at: Index, lanes: int, count: Length) -> Vector:
         """Reads one channel of each group of the image, into the lanes of all that group's filters."""
         places = [min(lane, most_of(count) - 1) // self.filters * self.channels for lane in range(lanes)]
-        read = code.load(code.inputs[0], at, round_up(places[-1] + 1, lanes), places[-1] + 1)
+        read = code.load(image, at, round_up(places[-1] + 1, lanes), places[-1] + 1)
         return code.shuffle(read, read, places)
 
 
@@ -102,7 +110,7 @@ class Stencil(Rewrite):
             self.dtype, self.lanes = F32, cpu.vector_bytes // F32.size_bytes
         self._groups = _Groups.of(match, self.lanes)
         parallel = [loop for loop in loops.parallel if not (self._groups and loop == self._groups.hidden)]
-        *outer, self._across, self._along = ("", "", *parallel)
+        *outer, self._across, self.along = ("", "", *parallel)
         self._rows = {loop: loops.extents[loop] for loop in outer if loop}
         self._width = loops.extents.get(self._across, 1)
         self._channels = loops.size(loops.parallel[-2:] if self._groups else loops.parallel[-1:])
@@ -122,9 +130,9 @@ class Stencil(Rewrite):
             return False
         if self._groups:
             return set(loops.rhs.loops) == {*loops.parallel[-2:], *loops.reductions}
-        if not loops.lhs.axes or loops.lhs.axes[-1].loop != self._along:
+        if not loops.lhs.axes or loops.lhs.axes[-1].loop != self.along:
             return False
-        has_own_filters = loops.windowed and set(loops.rhs.loops) == {self._along, *loops.reductions}
+        has_own_filters = loops.windowed and set(loops.rhs.loops) == {self.along, *loops.reductions}
         return not match.rhs or (has_own_filters and not is_open(*loops.rhs.type.shape))
 
     def seeds(self) -> list[Rated]:
@@ -133,11 +141,18 @@ class Stencil(Rewrite):
         width = typical(self._width)
         return [self._shared_out(math.ceil(width / math.ceil(width / _MOST_PIXELS)))]
 
+    @property
+    def _vector_cycles(self) -> float:
+        return typical(self.match.loops.depth) * _TAP_CYCLES + _VECTOR_CYCLES
+
+    @property
+    def row_cycles(self) -> float:
+        return typical(self._width) * math.ceil(typical(self._channels) / self.lanes) * self._vector_cycles
+
     def _shared_out(self, pixels: int) -> Rated:
         """A workgroup takes all channels, unless there are fewer tiles than workgroups."""
         tiles, vectors = typical(self._tiles(pixels)), math.ceil(typical(self._channels) / self.lanes)
-        vector_cycles = typical(self.match.loops.depth) * _TAP_CYCLES + _VECTOR_CYCLES
-        cycles, each = share(self.cpu, tiles * vectors, pixels * vector_cycles)
+        cycles, each = share(self.cpu, tiles * vectors, pixels * self._vector_cycles)
         columns = even_tile(vectors, each, 1) * self.lanes
         return cycles, CpuConfig(self.name, "c", pixels, self.lanes, 1, math.ceil(each / vectors), columns)
 
@@ -147,14 +162,27 @@ class Stencil(Rewrite):
         sizes = (even_tile(max(1, typical(tiles)), size, 1) for size in (2 * each, each // 2))
         return [*(replace(config, workgroup_rows=size) for size in sizes), *others]
 
+    def packed_weights(self, fn: Function, arguments: Sequence[Value]) -> Value:
+        match, loops = self.match, self.match.loops
+        assert match.rhs
+        merged = replace(match, loops=replace(loops, extents={**loops.extents, self.along: self._channels}))
+        weights = Contraction(merged, match.lhs, match.rhs, {}, {}, self.along, {**self._tap_rows, **self._taps})
+        return Panels(weights, self.dtype, self.lanes, self.lanes, [weights.k]).packed(fn, arguments)
+
+    def write_row(self, code: Executable, buffers: StencilBuffers, row: Index, pixels: int) -> None:
+        """Writes all of one row, whose length must be fixed."""
+
+        def tile(pixel: Index, count: int, is_at_edge: bool) -> None:
+            body = partial(self._tile, code, buffers, row, pixel, count, is_at_edge)
+            code.in_vectors(self._channels, self.lanes, body)
+
+        self._fixed_row(code, (0, self._tiles_in_row(pixels)), pixels, tile)
+
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         match, pixels, loops = self.match, config.vector_rows, self.match.loops
         operands = [arguments[match.lhs.argument]]
         if match.rhs:
-            depth = {**self._tap_rows, **self._taps}
-            merged = replace(match, loops=replace(loops, extents={**loops.extents, self._along: self._channels}))
-            weights = Contraction(merged, match.lhs, match.rhs, {}, {}, self._along, depth)
-            operands.append(Panels(weights, self.dtype, self.lanes, self.lanes, [weights.k]).packed(fn, arguments))
+            operands.append(self.packed_weights(fn, arguments))
         operands += [*self.rarely_read, *epilogue_values(match, arguments)]
         tiles, in_row, each = self._tiles(pixels), self._tiles_in_row(pixels), config.workgroup_rows
         span = round_up(config.workgroup_columns or typical(self._channels), self.lanes)
@@ -162,9 +190,11 @@ class Stencil(Rewrite):
         code = Executable([value.type for value in operands], [match.result_type], ceil_div(tiles, each) * pieces)
         first = code.workgroup // pieces * each
         end = code.least(first + each, tiles)
+        finisher = Finisher(code, match, self.along)
+        buffers = StencilBuffers(code.inputs[0], code.inputs[1] if match.rhs else None, finisher)
 
         def tile(row: Index, pixel: Index, count: int, is_at_edge: bool) -> None:
-            body = partial(self._tile, code, row, pixel, count, is_at_edge)
+            body = partial(self._tile, code, buffers, row, pixel, count, is_at_edge)
             vectors_of_piece(code, self._channels, code.workgroup % pieces * span, span, self.lanes, body)
 
         write_row = self._open_row if is_open(self._width, self._axis.extent) else self._fixed_row
@@ -231,29 +261,36 @@ class Stencil(Rewrite):
         stride, dilation = steps.get(self._across, 0), sum(steps[loop] for loop in self._taps)
         return first * stride + (pixel * stride + tap * dilation - self._axis.pad)
 
-    def _image_row(self, code: Executable, counters: Mapping[str, Index]) -> tuple[Index, bool | str]:
+    def _image_row(self, code: Executable, counters: Mapping[str, Index], ring: int) -> tuple[Index, bool | str]:
         """Returns where a row of taps starts in the image, and the condition that it is not in the padding."""
         image, extents = self.match.loops.lhs, self.match.loops.extents
         at: Index = 0
         inside: bool | str = True
         for axis, distance in zip(image.axes, row_major(image.type.shape), strict=True):
-            if axis is not self._axis:
+            if axis is not self._axis and not (ring and axis is image.axes[0]):
                 position = position_of(counters, Access(dict(axis.terms))) - axis.pad
-                at += position * distance
+                at += (position % ring if ring and axis is image.axes[1] else position) * distance
                 if axis.reads_padding(extents):
                     inside = code.both(inside, code.below(position, axis.extent))
         return at, inside
 
     def _tile(
-        self, code: Executable, row: Index, first: Index, pixels: int, is_at_edge: bool, channel: Index, count: Length
+        self,
+        code: Executable,
+        buffers: StencilBuffers,
+        row: Index,
+        first: Index,
+        pixels: int,
+        is_at_edge: bool,
+        channel: Index,
+        count: Length,
     ) -> None:
         match, lanes, image = self.match, self.lanes, self.match.loops.lhs
         taps = self._tap_count
         distance = dict(zip(image.axes, row_major(image.type.shape), strict=True)).get(self._axis, 0)
-        counters = {**counters_of(self._rows, row), self._along: channel}
+        counters = {**counters_of(self._rows, row), self.along: channel}
         in_image = {**counters, self._groups.loop: channel // self._groups.filters} if self._groups else counters
-        load = partial(self._groups.load, code) if self._groups else partial(code.load, code.inputs[0])
-        finisher = Finisher(code, match, self._along)
+        load, finisher = partial(self._groups.load, code) if self._groups else code.load, buffers.finisher
 
         def decoded(vector: Vector, operand: Input, pixel: int = 0) -> Vector:
             encoding = operand.encoding or Encoding()
@@ -272,9 +309,13 @@ class Stencil(Rewrite):
         elif match.outside:
             outside = decoded(code.constant(match.outside, lanes, image.dtype), match.lhs)
 
+        @cache
+        def loaded(at: Index) -> Vector:
+            return load(buffers.image, at, lanes, count)
+
         def read(start: Index, pixel: int, column: Index) -> Vector:
             def inside() -> list[Vector]:
-                return [decoded(load(start + column * distance, lanes, count), match.lhs, pixel)]
+                return [decoded(loaded(start + column * distance), match.lhs, pixel)]
 
             return code.branch(not is_at_edge or code.below(column, self._axis.extent), inside, lambda: [outside])[0]
 
@@ -283,16 +324,16 @@ class Stencil(Rewrite):
             totals = list(totals)
             for tap, pixel in itertools.product(range(taps), range(pixels)):
                 term = outside if start is None else read(start, pixel, self._column(first, pixel, tap))
-                if match.rhs:
+                if match.rhs and buffers.weights:
                     at = channel * match.loops.depth + (tap_row * taps + tap) * lanes
-                    weight = decoded(code.load(code.inputs[1], at, lanes), match.rhs)
+                    weight = decoded(code.load(buffers.weights, at, lanes), match.rhs)
                     totals[pixel] = code.multiply_add(term, weight, totals[pixel])
                 else:
                     totals[pixel] = functions.apply(code, match.combiner, totals[pixel], term)
             return totals
 
         def step(tap_row: Index, totals: Sequence[Vector]) -> list[Vector]:
-            start, inside = self._image_row(code, {**in_image, **counters_of(self._tap_rows, tap_row)})
+            start, inside = self._image_row(code, {**in_image, **counters_of(self._tap_rows, tap_row)}, buffers.ring)
             return code.branch(inside, *(partial(add_row, tap_row, totals, at) for at in (start, None)))
 
         empty = code.zeros(lanes, self.dtype)
