@@ -51,6 +51,27 @@ GRAPHS = {
         {"eight": np.int32([8]), "nine": np.int32(9), "seven": np.int32([7]), "all": np.int32(8)}
         | {"cosines": np.cos(normal(16, 8)), "sines": np.sin(normal(16, 8))},
     ),
+    "sinks": (
+        21,
+        "float[1,9,64] q, float[1,9,32] kv",
+        """y1, y2, y3 = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
+            q, kv, kv, , , eight, nine, , , , , sinks)
+        y4, y5, y6 = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, smooth_softmax=1>(
+            q, kv, kv, , , eight, nine)""",
+        {"eight": np.int32([8]), "nine": np.int32(9), "sinks": 2 * normal(4)},
+    ),
+    "tables in blocks": (
+        21,
+        "uint8[2,5] bytes",
+        """ids = Cast<to=7>(bytes)
+        y1 = com.microsoft.GatherBlockQuantized<block_size=16>(packed, ids, scales)
+        y2 = com.microsoft.GatherBlockQuantized<block_size=16>(packed, ids, scales, pairs)
+        y3 = com.microsoft.GatherBlockQuantized<block_size=16>(signed, ids, scales, zeros)
+        y4 = com.microsoft.GatherBlockQuantized<block_size=16>(signed, ids, scales)""",
+        {"scales": normal(256, 3), "signed": RNG.integers(-8, 8, (256, 40)).astype(ml_dtypes.int4)}
+        | {"packed": RNG.integers(0, 256, (256, 24), np.uint8), "pairs": RNG.integers(0, 256, (256, 2), np.uint8)}
+        | {"zeros": RNG.integers(-8, 8, (256, 3)).astype(ml_dtypes.int4)},
+    ),
     "rotary": (
         23,
         "float[2,3,5,8] x, float[2,5,16] flat",

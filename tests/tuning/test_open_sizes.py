@@ -152,7 +152,7 @@ def test_a_profile_of_a_decoder_needs_no_flags(cli, quick):
     assert lengths == sorted(set(lengths)) and len(lengths) == 4
     weights = 4 * (32 * 32 + 2 * 32 * 16 + 32 * 50)  # the tables are not read whole
     for rate in generation["decoding"]:
-        step_bytes = weights + 2 * 2 * (2 * rate["cache_tokens"] * 8 * 4)
+        step_bytes = weights + 2 * (2 * rate["cache_tokens"] * 8 * 4)
         assert rate["gbps"] == pytest.approx(step_bytes * rate["tokens_per_s"] / 1e9, abs=0.06)
         assert rate["bandwidth_percent"] == pytest.approx(100 * rate["gbps"] / generation["memory_gbps"], abs=0.1)
     assert "The first token comes after" in outcome.out

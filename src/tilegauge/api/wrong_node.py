@@ -106,7 +106,7 @@ def with_wrong_node(row: R, problem: Mlir, settings: Settings, runtime: Runtime,
 class _Search:
     def __init__(self, problem: Mlir, settings: Settings, runner: Runner, rules: Path | None, scratch: Path) -> None:
         self._settings, self._runner, self._rules, self._scratch = settings, runner, rules, scratch
-        self._imported = imported = import_file(problem, settings)
+        self._imported = imported = import_file(problem, settings, in_place=False)
         module = module_of(imported, settings, runner, lambda: None)
         if isinstance(module, Failure):
             raise TilegaugeError(module.reason)

@@ -11,12 +11,13 @@ import numpy as np
 from tilegauge.core.cases import Case
 from tilegauge.frontends.importer import Graph
 from tilegauge.frontends.open_sizes import Axis, Dims, listed, resized, with_values
+from tilegauge.ir.editing.cache_step import Growth
 from tilegauge.ir.reading.open_shapes import Shapes
 
 Pairs = tuple[tuple[int, int], ...]  # an output and the input that it becomes
 
 _USUAL_TOKENS, _USUAL_CACHE = [32, 1], [0, 256]  # a prompt, and one step
-_MASK, _POSITIONS = "attention_mask", "position_ids"
+_MASK, _POSITIONS = "attention_mask", ("position_ids", "cache_position")
 
 
 @dataclass(frozen=True)
@@ -31,24 +32,34 @@ class Decoder:
 
     @classmethod
     def of(cls, graph: Graph, fed_back: Pairs) -> Decoder | None:
-        """The cache is what grows among `fed_back`, and among pairs such as `present.0` and `past_key_values.0`."""
+        """The cache is what grows among `fed_back`, the graph's own pairs, and such as `present.0` and `past.0`."""
         outputs = {re.sub(r"^present(_key_values)?", "", port.name): at for at, port in enumerate(graph.outputs)}
         stems = {at: re.subn(r"^past(_key_values)?", "", port.name) for at, port in enumerate(graph.inputs)}
         named = [(outputs[stem], at) for at, (stem, is_past) in stems.items() if is_past and stem in outputs]
-        lengths = {pair: name for pair in dict.fromkeys([*fed_back, *named]) if (name := _growing_size(graph, *pair))}
+        pairs = dict.fromkeys([*fed_back, *named, *graph.caches])
+        lengths = {pair: name for pair in pairs if (name := _growing_size(graph, *pair))}
         others = [port for at, port in enumerate(graph.inputs) if all(at != input for _, input in lengths)]
-        tokens = next((port for port in others if len(port.sizes) > 1 and port.name != _MASK), None)
+        longer = {size for output, _ in lengths for size in graph.outputs[output].sizes}
+        longer -= {"", *(size for _, input in lengths for size in graph.inputs[input].sizes)}
+        masks = [port for port in others if port.sizes and (port.name == _MASK or port.sizes[-1] in longer)]
+        tokens = next((port for port in others if len(port.sizes) > 1 and port not in masks), None)
         if len(set(lengths.values())) != 1 or not tokens or tokens.sizes[1] in ("", *lengths.values()):
             return None
         (past,) = set(lengths.values())
-        mask = next((port for port in others if port.name == _MASK and port.sizes), None)
-        total = mask.sizes[-1] if mask else None
+        total = masks[0].sizes[-1] if masks else None
         is_named = isinstance(total, str) and total not in ("", past, tokens.sizes[1])
         return cls(graph, tuple(lengths), past, tokens.sizes[1], str(total) if is_named else None)
 
     @property
     def lengths(self) -> list[str]:
         return [name for name in (self.past, self.new, self.total) if isinstance(name, str)]
+
+    @property
+    def growth(self) -> Growth:
+        if isinstance(self.new, int):
+            return Growth(self.cache, self.new)
+        axis = self._axes(self.new)[0]
+        return Growth(self.cache, (axis.argument, axis.number))
 
     def completed_dims(self, dims: Dims) -> Dims:
         """Adds a batch of 1 and the mask's length. Without any length, the cases are a prompt and one step."""
@@ -92,13 +103,19 @@ class Decoder:
         inputs = (np.broadcast_to(x.dtype.type(), shapes[at]) if at in fed else x for at, x in enumerate(case.inputs))
         return self.in_order(replace(case, inputs=tuple(inputs)))
 
+    def with_constants_of(self, first: Case, later: Case) -> Case:
+        """Returns a later call with the first's own arrays for a cross cache, which has none of the three lengths."""
+        changing = {axis.argument for name in self.lengths for axis in self._axes(name)}
+        pairs = enumerate(zip(first.inputs, later.inputs, strict=True))
+        return replace(later, inputs=tuple(y if at in changing or x.ndim < 3 else x for at, (x, y) in pairs))
+
     def in_order(self, case: Case) -> Case:
         """Returns the case with a mask that hides nothing, and with positions that follow the cache."""
         inputs, past = list(case.inputs), self.past_of(case.shapes)
         for at, (port, array) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
-            if port.name == _MASK and array.ndim == 2:
+            if array.ndim == 2 and (port.name == _MASK or (port.sizes[1] == self.total and array.dtype.kind in "iub")):
                 inputs[at] = np.ones_like(array)
-            elif port.name == _POSITIONS and array.ndim:
+            elif port.name in _POSITIONS and array.ndim:
                 inputs[at] = np.zeros_like(array) + np.arange(past, past + array.shape[-1], dtype=array.dtype)
         return replace(case, inputs=tuple(inputs))
 

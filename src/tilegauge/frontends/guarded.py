@@ -11,12 +11,13 @@ from tilegauge.compiler.install import Toolchain, UnsupportedRelease, find_toolc
 from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.importer import FUNCTION, LARGE_BYTES
+from tilegauge.ir.editing.cache_step import Growth, find_cache, write_step
 from tilegauge.ir.editing.reshapes import regroup_reshapes
 from tilegauge.ir.editing.weights import move_to_file
 from tilegauge.ir.guards.module import add_guards
 from tilegauge.ir.ops import Op, parse
 
-REVISION = 7  # of what the guards write; a cached import of another revision is not used
+REVISION = 8  # of what the guards write; a cached import of another revision is not used
 # Types are narrowed, if at all, by the flags of each build.
 _LOWERING = ("--compile-to=input", "--iree-input-demote-f64-to-f32=false")
 
@@ -37,12 +38,19 @@ def lowered(imported: Path, toolchain: Toolchain, flags: Sequence[str], timeout_
 
 
 def write_guarded(
-    imported: Path, output: Path, names: Sequence[str], toolchain: Toolchain, flags: Sequence[str], timeout_s: float
+    imported: Path,
+    output: Path,
+    names: Sequence[str],
+    toolchain: Toolchain,
+    flags: Sequence[str],
+    timeout_s: float,
+    growth: Growth | None = None,
 ) -> str:
     """Writes an import in linalg and with its guards, for that compiler. Returns a warning for the user, if any.
 
     One that IREE cannot lower is written as it is, so that its first compile fails and says why. Our importers are
     the installed release's, so an older one is not to blame if it lacks an op of theirs, and gets the import lowered.
+    With `growth`, a decoder gets a function that writes its cache in place.
     """
     warning = ""
     try:
@@ -56,7 +64,10 @@ def write_guarded(
             warning = f"IREE {toolchain.version} does not take this model as tilegauge imports it ({cause}), "
             warning += f"so IREE {installed.version} has lowered it to linalg first"
     if isinstance(module, Op):
+        cache = growth and find_cache(module, FUNCTION, growth)
         add_guards(module, FUNCTION, names)
+        if cache:
+            write_step(module, FUNCTION, cache)
         regroup_reshapes(module)
         if imported.stat().st_size >= LARGE_BYTES and not (weights := output.with_name(WEIGHTS_FILE)).exists():
             move_to_file(module, WEIGHTS_SCOPE, weights)

@@ -16,6 +16,7 @@ from tilegauge.core.settings import Settings
 from tilegauge.frontends import guarded
 from tilegauge.frontends.formats import IMPORTERS
 from tilegauge.frontends.importer import Graph, Sizes, waiting_process
+from tilegauge.ir.editing.cache_step import Growth
 from tilegauge.runtime import hostlock
 
 _IMPORTED = "model.mlirbc"
@@ -31,7 +32,9 @@ def import_started(path: Path, settings: Settings) -> Iterator[None]:
     mark.touch()
 
 
-def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: Settings) -> Path:
+def cached_import(
+    path: Path, graph: Graph, shapes: Sequence[Sizes], settings: Settings, growth: Growth | None = None
+) -> Path:
     """Returns the file of MLIR, in linalg and with its guards. A large model's weights lie beside it.
 
     It is bytecode, or text for a compiler of another release.
@@ -43,6 +46,7 @@ def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: S
         None if settings.target == "torq" else find_toolchain(settings.bin_dir) if settings.bin_dir else toolchain
     )
     releases = [graph.importer_release, toolchain.identity, lowering and [lowering.identity, guarded.REVISION, flags]]
+    releases.append(repr(growth))
     files = [path, *graph.weight_files]
     folder = make_folder(settings.cache / "imports" / digest(list(map(content_digest, files)), shapes, releases))
     source = folder / ("model.mlir" if lowering and lowering.is_foreign else _IMPORTED)
@@ -58,7 +62,7 @@ def cached_import(path: Path, graph: Graph, shapes: Sequence[Sizes], settings: S
             if lowering:
                 names = [port.name for port in graph.inputs]
                 files_of_import = scratch / _IMPORTED, scratch / source.name
-                if text := guarded.write_guarded(*files_of_import, names, lowering, flags, settings.timeout_s):
+                if text := guarded.write_guarded(*files_of_import, names, lowering, flags, settings.timeout_s, growth):
                     write_whole(scratch / warning.name, text)
             for part in (part for part in parts if (scratch / part.name).exists()):
                 os.replace(scratch / part.name, part)

@@ -74,8 +74,11 @@ class Imported:
         return diagnosed(failure, self.problem.source, self.shapes, self.graph.nodes, settings)
 
 
-def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN) -> Imported:
-    """`copies` is the memory that the caller will need, in times the size of a model's weights."""
+def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN, in_place: bool = True) -> Imported:
+    """`copies` is the memory that the caller will need, in times the size of a model's weights.
+
+    Without `in_place` a decoder's ops stay in its main function, for a caller that edits them.
+    """
     given, parameters, path = read_cases(problem.cases), tuple(map(_parameter_file, problem.parameters)), problem.source
     if problem.is_delivered:
         return _delivered(Imported(problem, path, given, parameters, {}, ()), settings)
@@ -93,7 +96,8 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN)
         graph = IMPORTERS[path.suffix.lower()].read_graph(path)
         _refuse_too_large([path, *graph.weight_files], copies)
         imported = _with_sizes(Imported(problem, path, given, parameters, {}, (), graph), graph)
-        source = cached_import(path, graph, imported.shapes, settings)
+        decoder = imported.decoder if in_place and settings.on_cpu else None
+        source = cached_import(path, graph, imported.shapes, settings, decoder.growth if decoder else None)
     imported = replace(imported, source=source, flags=_flags(imported.declared.values(), settings.compile_flags))
     if (weights := source.with_name(WEIGHTS_FILE)).exists():
         return replace(imported, weights=weights, parameters=(*parameters, ParameterFile(WEIGHTS_SCOPE, weights)))

@@ -62,6 +62,7 @@ class Graph:
     default_dims: Mapping[str, int] = field(default_factory=dict)  # for open sizes that the user gives no value
     changed_inputs: tuple[int, ...] = ()  # the positions of those that a call writes to
     has_state: bool = False  # a call leaves something for the next
+    caches: tuple[tuple[int, int], ...] = ()  # an output, and the input that it is with new tokens after it
 
     @property
     def weight_files(self) -> list[Path]:

@@ -64,7 +64,8 @@ class Scenario:
 
     def callee(self, executable: Executable) -> Callee:
         callee = Callee(executable, self.parameters, self.fed_back, self.device_io, self.pace)
-        return replace(callee, changed_inputs=self.changed_inputs, has_state=self.has_state)
+        in_session = bool(self.decoder) and self.device_io
+        return replace(callee, changed_inputs=self.changed_inputs, has_state=self.has_state, in_session=in_session)
 
 
 def in_bf16(scenario: Scenario) -> Scenario:

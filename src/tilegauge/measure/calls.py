@@ -149,9 +149,13 @@ class Checker:
         is_opaque = scenario.pace.holds_weights and not scenario.usage  # a bare module does not tell if it has state
         if scenario.has_state or callee.has_state or is_opaque:
             runner.reset(callee)
+        names = {case.name for case in self._cases}
         for call in calls:
             inputs = tuple(fed[at].astype(x.dtype, copy=False) if at in fed else x for at, x in enumerate(call.inputs))
-            outputs, burst = runner.call(callee, replace(call, inputs=inputs) if fed else call, limit_s)
+            # A decoder's timed cases and its later calls are a session's. The other cases are for its `main`.
+            is_for_main = bool(call.expected) or (call.only_checks and call.name in names)
+            own = replace(callee, in_session=callee.in_session and not is_for_main)
+            outputs, burst = runner.call(own, replace(call, inputs=inputs) if fed else call, limit_s)
             yield Called(outputs, burst.samples_ns[0])
             fed = {input: outputs[output] for output, input in self._fed_back}
 

@@ -51,9 +51,9 @@ def time_generation(
         rate: DecodingRate = {"cache_tokens": decoder.past_of(shapes), "tokens_per_s": round(tokens * 1e9 / own_ns, 1)}
         rate |= {"peer_tokens_per_s": round(tokens * 1e9 / peer_ns[0], 1)} if peer_ns else {}
         if scenario.usage:
-            # The weights are read, and the cache is read and written.
+            # The weights and the cache are read. A module that copies the cache does more, to no avail.
             cache_bytes = sum(steps[len(steps) // 2].inputs[at].nbytes for _, at in decoder.cache)
-            rate["gbps"] = round((scenario.usage.weight_bytes + 2 * cache_bytes) / own_ns, 1)
+            rate["gbps"] = round((scenario.usage.weight_bytes + cache_bytes) / own_ns, 1)
             steps_gbps.append(rate["gbps"])
         generation["decoding"].append(rate)
     if memory_gbps and scenario.usage:
@@ -72,4 +72,7 @@ def _runs(decoder: Decoder, cases: Sequence[Case], is_new_open: bool) -> list[li
     last = max(0, longest - (_STEPS + 1) * new)
     starts = dict.fromkeys(np.linspace(min(prompt, last), last, _LENGTHS).astype(int).tolist())
     runs = [[decoder.step(cases, prompt, 0, 0)]] if is_new_open and prompt > 1 else []
-    return runs + [[decoder.step(cases, new, start, step) for step in range(_STEPS + 1)] for start in starts]
+    for start in starts:
+        first, *later = (decoder.step(cases, new, start, step) for step in range(_STEPS + 1))
+        runs.append([first, *(decoder.with_constants_of(first, step) for step in later)])
+    return runs

@@ -78,6 +78,7 @@ class Callee:
     pace: Pace = KERNEL
     changed_inputs: tuple[int, ...] = ()  # those that a call writes to; it gives their values after its outputs
     has_state: bool = False  # a call leaves something for the next, until `Runner.reset`
+    in_session: bool = False  # a decoder's cache is written in place, if the module can do that
 
     def placed(self, runtime: Runtime) -> tuple[str, list[tuple[str, str]]]:
         """The module's path, and each parameter file's scope and path, as that runtime's interpreter finds them."""
@@ -138,6 +139,7 @@ class Export:
 
     declaration: str  # empty for a module from ONNX or PyTorch
     takes_nothing: bool
+    cache_layout: str = ""  # in JSON, for a decoder's `step`
 
 
 class RuntimeFacts(TypedDict):

@@ -17,8 +17,20 @@ NEARBY = {"TILEGAUGE_DRIVER": os.urandom(8).hex()}
 
 _PACKAGE = Path(__file__).parents[1]
 # Each after those that it imports.
-_WORKER = ("runtime", "peers", "pt2", "frameworks", "torch_ops", "meters", "placement", "calls", "file_store", "serve")
-_SENT = ("core.machine", *(f"runtime.worker.{name}" for name in _WORKER))
+_WORKER = (
+    "runtime",
+    "peers",
+    "pt2",
+    "frameworks",
+    "torch_ops",
+    "meters",
+    "placement",
+    "feeding",
+    "calls",
+    "file_store",
+    "serve",
+)
+_SENT = ("core.machine", "core.cache_layout", *(f"runtime.worker.{name}" for name in _WORKER))
 _PROGRAM = """
 import dataclasses, json, os, sys, traceback, types
 try:

@@ -6,7 +6,6 @@ import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from tilegauge.core.cpu_features import missing_features, this_architecture
 from tilegauge.runtime.host_arrays import CopiedArrays, SharedArrays, abandon
+from tilegauge.runtime.worker.feeding import Feeder
 from tilegauge.runtime.worker.placement import LoadedModule
 from tilegauge.runtime.worker.runtime import (
     GPU_DRIVERS,
@@ -38,7 +38,7 @@ class _Instance:
 
     def __init__(self, lock: Any) -> None:
         self.lock = lock  # IREE's context takes one call at a time
-        self.carried: dict[int, Any] = {}  # a session's fed-back inputs, by their positions
+        self.feeder: Any = None  # has a session's fed-back inputs
         self.types: list[tuple[Any, Any]] | None = None  # the shape and type of each input of the last call
         self.route: Any = None  # for such inputs
         self.arrays: Any = None
@@ -149,9 +149,12 @@ class Model(_Callable):
             instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
             instance.module = module
 
-    def session(self) -> "Session":
-        """Returns a callable with a state of its own, which shares this model's threads."""
-        return Session(self, self._manifest)
+    def session(self, /, **first: Any) -> "Session":
+        """Returns a callable with a state of its own, which shares this model's threads.
+
+        `first` has inputs that stay on the device: what a fed-back one starts as, or one that is the same in all calls.
+        """
+        return Session(self, self._manifest, first)
 
     def _run(self, instance: _Instance, inputs: dict[str, Any]) -> dict[str, Any]:
         """A tiny model feels every line here, so what the last call has checked is not checked again."""
@@ -182,61 +185,79 @@ class Model(_Callable):
 class Session(_Callable):
     """Calls a model, and keeps its state and its fed-back outputs on the device from one call to the next.
 
-    The fed-back inputs and outputs are not among its own. They start as zeros, and empty if they can grow.
+    The fed-back inputs and outputs are not among its own. They start as zeros, and empty if they can grow, unless
+    `first` has them. Any other input in `first` is not its own either, and stays as it is.
     """
 
-    def __init__(self, model: Model, manifest: dict[str, Any]) -> None:
-        self._model, self._manifest = model, manifest
-        self._sources = {input: output for output, input in manifest["fed_back"]}
-        self._own_inputs = [at for at in range(len(model.inputs)) if at not in self._sources]
-        self._own_outputs = [at for at in range(len(model.outputs)) if at not in self._sources.values()]
-        inputs, outputs = [model.inputs[at] for at in self._own_inputs], [model.outputs[at] for at in self._own_outputs]
+    def __init__(self, model: Model, manifest: dict[str, Any], first: dict[str, Any]) -> None:
+        self._model, self._manifest, ports = model, manifest, model.inputs
+        names, self._fed = [port["name"] for port in ports], sorted({input for _, input in manifest["fed_back"]})
+        if unknown := [name for name in first if name not in names or name in manifest["changed_inputs"]]:
+            raise ValueError(f"a session cannot start with {unknown[0]}, which is no input that the model only reads")
+        # Copies, since `reset` needs them as they are now.
+        self._first = {names.index(name): _as_input(ports[names.index(name)], x).copy() for name, x in first.items()}
+        _require_types([ports[at] for at in self._first], [(x.shape, x.dtype) for x in self._first.values()])
+        self._own_inputs = [at for at in range(len(ports)) if at not in (*self._fed, *self._first)]
+        # Of inputs that are declared alike and have been in a call, one stands for all.
+        alike = {str(ports[at]["shape"]): at for at in reversed([*self._fed, *self._first])}
+        self._kept_inputs = sorted(alike.values())
+        module = self._shared_module()
+        passed_on = Feeder(module, manifest["function"], manifest["fed_back"], manifest["has_state"]).passed_on
+        hidden = {output for output, input in (*manifest["fed_back"], *passed_on) if input not in self._own_inputs}
+        self._own_outputs = [at for at in range(len(model.outputs)) if at not in hidden]
+        inputs, outputs = [ports[at] for at in self._own_inputs], [model.outputs[at] for at in self._own_outputs]
         super().__init__(inputs, outputs, owns_lock=False)
         self.reset()
 
     def _lock(self) -> Any:
         return self._model._instance().lock
 
-    def reset(self) -> None:
-        """Gives the session the state that it began with."""
-        instance, shared = self._instance(), self._model._instance()
-        with instance.lock:
+    def _shared_module(self) -> Any:
+        shared = self._model._instance()
+        with shared.lock:
             if not shared.module:
                 self._model.reset()
-            module = shared.module
-            if self._manifest["has_state"]:
-                module = module.with_own_state()
+            return shared.module
+
+    def reset(self) -> None:
+        """Gives the session the state that it began with."""
+        instance, manifest = self._instance(), self._manifest
+        with instance.lock:
+            module = self._shared_module().with_own_state() if manifest["has_state"] else self._shared_module()
+            instance.feeder = Feeder(module, manifest["function"], manifest["fed_back"], manifest["has_state"])
             # An output that is fed back may be one of the inputs, so no call can reuse another's memory.
-            instance.carried, instance.arrays, instance.module = {}, CopiedArrays(module), module
+            instance.arrays, instance.module = CopiedArrays(module), module
             self._state_holder = None
 
     def _run(self, instance: _Instance, inputs: dict[str, Any]) -> dict[str, Any]:
-        manifest, module, exchange, ports = self._manifest, instance.module, instance.arrays, self._model.inputs
-        arrays = {at: np.asarray(inputs[name], number_type) for at, (name, number_type) in self._positions()}
-        sizes = _require_types(self.inputs, [(array.shape, array.dtype) for array in arrays.values()])
-        for at in self._sources.keys() - instance.carried.keys():
+        manifest, feeder, exchange, ports = self._manifest, instance.feeder, instance.arrays, self._model.inputs
+        arrays = {at: _as_input(ports[at], inputs[ports[at]["name"]]) for at in self._own_inputs}
+        types = {at: (array.shape, array.dtype) for at, array in arrays.items()}
+        if feeder.has_started:
+            types |= {at: (feeder.shape_of(at), ports[at]["dtype"]) for at in self._kept_inputs}
+        else:
+            arrays |= self._first
+            types |= {at: (array.shape, array.dtype) for at, array in self._first.items()}
+        sizes = _require_types([ports[at] for at in types], list(types.values()))
+        for at in () if feeder.has_started else set(self._fed) - set(arrays):
             shape = [sizes.get(size, 0) if isinstance(size, str) else size for size in ports[at]["shape"] or ()]
             arrays[at] = np.zeros(shape, ports[at]["dtype"])
-        given = {at: x.item() if ports[at]["shape"] is None else exchange.item(at, x) for at, x in arrays.items()}
-        items = [given[at] if at in given else instance.carried[at] for at in range(len(ports))]
-        shapes = [getattr(item, "shape", ()) for item in items]
-        _require_types(ports, [(shape, port["dtype"]) for shape, port in zip(shapes, ports, strict=True)])
-        changed = {at: name for at, (name, _) in self._positions() if name in manifest["changed_inputs"]}
+        changed = {at: ports[at]["name"] for at in self._own_inputs if ports[at]["name"] in manifest["changed_inputs"]}
         for name in changed.values():
             _require_own_memory(name, inputs)
-        route = module.route(manifest["function"], shapes, not manifest["has_state"])
-        results = module.device.items(module.call(route, items))
-        instance.carried = {input: results[output] for input, output in self._sources.items()}
-        if self._sources or manifest["has_state"]:
+        given = {at: x.item() if ports[at]["shape"] is None else exchange.item(at, x) for at, x in arrays.items()}
+        results = feeder.call(given)
+        if self._fed or self._first or manifest["has_state"]:
             self._state_holder = instance
         for at, name in changed.items():
-            inputs[name][...] = exchange.array(items[at], inputs[name].dtype)
+            inputs[name][...] = exchange.array(given[at], inputs[name].dtype)
         outputs: dict[str, Any] = exchange.outputs([results[at] for at in self._own_outputs], self._output_types)
         return outputs
 
-    def _positions(self) -> Iterator[tuple[int, tuple[str, Any]]]:
-        """Yields the position in the model of each input of the session, with its name and its type as a number."""
-        return zip(self._own_inputs, self._number_types.items(), strict=True)
+
+def _as_input(port: dict[str, Any], value: Any) -> Any:
+    """A number that is no tensor is converted to its type."""
+    return np.asarray(value, port["dtype"] if port["shape"] is None else None)
 
 
 def _refuse_if_unable(manifest: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from tilegauge.compiler.build import Binary
 from tilegauge.compiler.install import INSTALL_HINT
+from tilegauge.core.cache_layout import STEP_FUNCTION, CacheLayout
 from tilegauge.core.cases import Array, Case, Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.records.schema import MemoryFields, Roofs
@@ -29,6 +30,7 @@ from tilegauge.runtime.board import connected, is_remote
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.dispatches_alone import launch_ns, recording_of
 from tilegauge.runtime.recording import Recording, blended, record
+from tilegauge.runtime.steps import Steps
 from tilegauge.runtime.tools import ToolBackend
 from tilegauge.runtime.worker_backend import WorkerBackend
 
@@ -76,6 +78,8 @@ class Runner(ExitStack):
         self._facts: RuntimeFacts | None = None
         self._kept: dict[str, Collection[Executable | Case]] = {}
         self._alone_ns: dict[Binary, int | None] = {}  # builds of a model share most of their dispatches
+        self._layouts: dict[Path, CacheLayout | None] = {}  # by the module
+        self._steps: dict[CacheLayout, Steps] = {}
         self.enter_context(connected(runtime.python))
         self.callback(self.restart)
 
@@ -148,10 +152,29 @@ class Runner(ExitStack):
         self.describe()  # a missing device is no fault of the module's
         return self._modules()
 
+    def _steps_of(self, callee: Callee) -> Steps | None:
+        binary = callee.executable
+        if not (callee.in_session and isinstance(binary, Binary) and binary.function == "main"):
+            return None
+        if binary.path not in self._layouts:
+            step = self._backend(callee).exports(binary.path).get(STEP_FUNCTION)
+            self._layouts[binary.path] = (
+                CacheLayout.from_json(step.cache_layout) if step and step.cache_layout else None
+            )
+        layout = self._layouts[binary.path]
+        return self._steps.setdefault(layout, Steps(layout)) if layout else None
+
+    def _as_in_session(self, callee: Callee, cases: Sequence[Case]) -> tuple[Callee, Sequence[Case]]:
+        """Returns the calls of a decoder's `step`, which a session makes in place of those of `main`."""
+        if not (steps := self._steps_of(callee)):
+            return callee, cases
+        assert isinstance(callee.executable, Binary)
+        return replace(callee, executable=callee.executable.calling(STEP_FUNCTION)), list(map(steps.case, cases))
+
     def load(self, callee: Callee, cases: Sequence[Case]) -> int:
         """Returns the nanoseconds that it took."""
         try:
-            return self._backend(callee).load(callee, cases)
+            return self._backend(callee).load(*self._as_in_session(callee, cases))
         except WorkerLost as lost:
             raise _module_error(self.runtime, str(lost)) from lost
 
@@ -162,7 +185,9 @@ class Runner(ExitStack):
 
     def call(self, callee: Callee, case: Case, timeout_s: float) -> tuple[list[Array], Burst]:
         """Returns the outputs of one call, and its time."""
-        return self._backend(callee).call(callee, case, timeout_s)
+        steps, (called, (given,)) = self._steps_of(callee), self._as_in_session(callee, [case])
+        outputs, burst = self._backend(called).call(called, given, timeout_s)
+        return steps.outputs(case, outputs) if steps else outputs, burst
 
     def outputs(self, callee: Callee, case: Case, timeout_s: float) -> list[Array]:
         return self.call(callee, case, timeout_s)[0]
@@ -179,8 +204,8 @@ class Runner(ExitStack):
             return joined(cases, [self.measure(callee, [case], each_ns, limit_s, warm_up, most) for case in cases])
 
         def timed(executable: Executable, duration_ns: int) -> Burst:
-            own = replace(callee, executable=executable)
-            return self._backend(own).measure(own, cases, duration_ns, limit_s, warm_up, most or None)
+            own, given = self._as_in_session(replace(callee, executable=executable), cases)
+            return self._backend(own).measure(own, given, duration_ns, limit_s, warm_up, most or None)
 
         if isinstance(callee.executable, Binary) and callee.executable.overhead_binary:
             binaries = callee.executable, callee.executable.overhead_binary
@@ -194,7 +219,7 @@ class Runner(ExitStack):
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
         """Times a call on each case in turn. What is fed back comes from the call before, and only `first` holds it.
 
-        IREE's programs cannot do that, and give no times.
+        An array that all cases share is handed over once. IREE's programs cannot do that, and give no times.
         """
         backend = self._backend(callee)
         return backend.generate(callee, first, later, timeout_s) if isinstance(backend, WorkerBackend) else []
@@ -205,7 +230,7 @@ class Runner(ExitStack):
 
     def memory(self, callee: Callee, cases: Sequence[Case], timeout_s: float) -> MemoryFields:
         """Makes further calls while it watches, so it comes after the timing."""
-        return self._backend(callee).memory(callee, cases, timeout_s)
+        return self._backend(callee).memory(*self._as_in_session(callee, cases), timeout_s)
 
     def profile(
         self, callee: Callee, cases: Sequence[Case], calls: int, timeout_s: float, keep: Path | None = None
@@ -218,14 +243,15 @@ class Runner(ExitStack):
             with self.timing():
                 return recording_of(benchmarks, [self._time_alone(one.binary, timeout_s) for one in benchmarks])
         recordings: dict[object, Recording] = {}
-        for case in cases:
-            if case.shapes not in recordings:
+        originals, (callee, cases) = cases, self._as_in_session(callee, cases)
+        for original, case in zip(originals, cases, strict=True):
+            if original.shapes not in recordings:
                 kept = None if recordings else keep
                 recording = record(self.runtime, self.describe(), callee, case, calls, timeout_s, kept)
                 if not recording.dispatches and calls > 1 and (callee.has_state or callee.changed_inputs):
                     # IREE's program repeats a call without a reset, so a cache may have filled up.
                     recording = record(self.runtime, self.describe(), callee, case, 1, timeout_s, kept)
-                recordings[case.shapes] = recording
+                recordings[original.shapes] = recording
         return blended(list(recordings.values()))
 
     def _time_alone(self, binary: Binary | None, timeout_s: float) -> int | None:
@@ -248,6 +274,8 @@ class Runner(ExitStack):
         """Unloads all that no owner needs. `items` is what this one does, and may grow afterwards."""
         self._kept[owner] = items
         needed = [item for kept in self._kept.values() for item in kept]
+        cases = [item for item in needed if isinstance(item, Case)]
+        needed += [steps.made[case] for steps in self._steps.values() for case in cases if case in steps.made]
         for worker in self._workers.values():
             worker.keep_only(needed)
 

@@ -151,8 +151,9 @@ class WorkerBackend(WorkerProcess):
         return Burst(**self.request("measure", timeout_s, callee=held, duration_ns=duration_ns, **options))
 
     def generate(self, callee: Callee, first: Case, later: Sequence[Case], timeout_s: float) -> list[int]:
-        fed = {input for _, input in callee.fed_back}
-        steps = [[None if at in fed else as_value(x) for at, x in enumerate(case.inputs)] for case in later]
+        kept = {input for _, input in callee.fed_back}
+        kept |= {at for at, x in enumerate(first.inputs) if all(x is case.inputs[at] for case in later)}
+        steps = [[None if at in kept else as_value(x) for at, x in enumerate(case.inputs)] for case in later]
         arguments = {"callee": self._held(callee, []), "steps": [list(map(as_value, first.inputs)), *steps]}
         return cast(list[int], self.request("generate", timeout_s * (1 + len(later)), **arguments))
 

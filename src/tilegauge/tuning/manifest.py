@@ -35,8 +35,10 @@ from tilegauge.tuning.session import Session
 _LOADER_SOURCES = (
     "core/machine.py",
     "core/cpu_features.py",
+    "core/cache_layout.py",
     "runtime/worker/runtime.py",
     "runtime/worker/placement.py",
+    "runtime/worker/feeding.py",
     "runtime/host_arrays.py",
     "runtime/loader.py",
 )

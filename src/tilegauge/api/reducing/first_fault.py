@@ -93,7 +93,7 @@ class FirstFault:
     def _read(self, problem: Problem, is_unlowered: bool) -> tuple[Candidate, Imported | None]:
         settings, imported = self._session.settings, None
         if isinstance(problem, Mlir):
-            imported = import_file(problem, settings)
+            imported = import_file(problem, settings, in_place=False)
             path, flags = imported.source, imported.flags
             if imported.graph and is_unlowered:
                 unlowered = self.trials.scratch / "model.mlirbc"

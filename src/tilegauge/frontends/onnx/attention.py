@@ -30,6 +30,8 @@ from tilegauge.frontends.onnx.nodes import (
 )
 from tilegauge.frontends.onnx.rotary import rotated
 from tilegauge.ir.sizes import Size, fixed, is_open
+from tilegauge.ir.writing.emit import Function, Value
+from tilegauge.ir.writing.moved_rows import moved_rows
 
 _FILTER = -10000.0  # what Microsoft's ops add to the score of a padded key
 
@@ -61,8 +63,8 @@ def _parts(editor: Editor, x: ir.Value, widths: Sequence[Size]) -> list[ir.Value
     return [editor.slice(x, 2, start, end) for start, end in pairwise(accumulate([0, *widths]))]
 
 
-def _after(editor: Editor, past: ir.Value | None, x: ir.Value) -> ir.Value:
-    return editor.add("Concat", past, x, axis=2) if past and editor.sizes(past)[2] != 0 else x
+def _after(editor: Editor, past: ir.Value | None, x: ir.Value, axis: int = 2) -> ir.Value:
+    return editor.add("Concat", past, x, axis=axis) if past and editor.sizes(past)[axis] != 0 else x
 
 
 def _for_each_head(editor: Editor, x: ir.Value, heads: Size) -> ir.Value:
@@ -208,13 +210,12 @@ def _projecting_attention(editor: Editor, node: ir.Node) -> Outputs:
     joined = editor.add("Add", joined, bias) if bias else joined
     widths = node.attributes.get_ints("qkv_hidden_sizes", [fixed(editor.sizes(weights)[1]) // 3] * 3)
     q, k, v = (_split(editor, part, node.attributes["num_heads"].as_int()) for part in _parts(editor, joined, widths))
-    past_keys, past_values = (past and editor.add("Gather", past, np.int64(at)) for at in range(2))
-    heads = _Heads(q, _after(editor, past_keys, k), _after(editor, past_values, v))
-    mixed = _microsofts(editor, node, heads, editor.sizes(past)[3] if past else 0, mask, added)
-    if not has_used_output(node, 1):
-        return [mixed]
-    stacked = (editor.add("Unsqueeze", one, integers(0)) for one in (heads.keys, heads.values))
-    return [mixed, editor.add("Concat", *stacked, axis=0)]
+    if not past and not has_used_output(node, 1):
+        return [_microsofts(editor, node, _Heads(q, k, v), 0, mask, added)]
+    stacked = editor.add("Concat", *(editor.add("Unsqueeze", one, integers(0)) for one in (k, v)), axis=0)
+    present = _after(editor, past, stacked, axis=3)
+    k, v = (editor.reshape(editor.slice(present, 0, at, at + 1), *editor.sizes(present)[1:]) for at in range(2))
+    return [_microsofts(editor, node, _Heads(q, k, v), editor.sizes(past)[3] if past else 0, mask, added), present]
 
 
 def _multi_head_attention(editor: Editor, node: ir.Node) -> Outputs:
@@ -238,8 +239,6 @@ def _group_query_attention(editor: Editor, node: ir.Node) -> Outputs:
     attributes = node.attributes
     q = first_input(node)
     k, v, past_keys, past_values = optional_inputs(node, 1, 2, 3, 4)
-    if attributes.get_int("smooth_softmax", 0) > 0:
-        raise Declined("has the attribute smooth_softmax, which is not supported")
     counts = [attributes[name].as_int() for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
     parts = [q, k, v] if k and v else _parts(editor, q, [n * (editor.sizes(q)[2] // sum(counts)) for n in counts])
     q, k, v = (_split(editor, x, count) for x, count in zip(parts, counts, strict=True))
@@ -255,16 +254,56 @@ def _group_query_attention(editor: Editor, node: ir.Node) -> Outputs:
         cosines, sines = (editor.add("Gather", table, rows) for table in required_inputs(node, 7, 8))
         q, k = (rotated(editor, x, cosines, sines, bool(attributes.get_int("rotary_interleaved", 0))) for x in (q, k))
     places = editor.value(editor.count(room, "int32"))
-    keys, values = (_cached(editor, past, new, first, places) for past, new in ((past_keys, k), (past_values, v)))
+    held = editor.sizes(past_keys)[2] if past_keys else 0
+    if held == room:
+        heads = _Heads(q, _overwritten(editor, past_keys, k, first), _overwritten(editor, past_values, v, first))
+        presents = [heads.keys, heads.values]
+    else:
+        # Attention reads the new tokens at the cache's end, so that a step can write them there and harm nothing.
+        heads = _Heads(q, _after(editor, past_keys, k), _after(editor, past_values, v))
+        presents = [_moved(editor, x, first, held) if held != 0 else x for x in (heads.keys, heads.values)]
+        places = _positions_of_rows(editor, places, first, held) if held != 0 else places
     newest = editor.add("Min", positions, last) if attributes.get_int("causal", 1) else last
     masks = [editor.add("GreaterOrEqual", newest, places)]
     if (window := attributes.get_int("local_window_size", -1)) > 0:
         masks.append(editor.add("Less", editor.add("Sub", newest, np.int32(window)), places))
-    heads = _Heads(q, keys, values)
     scores = _capped(editor, node, _scores(editor, node, heads))
     for mask in masks:
         scores = editor.add("Where", mask, scores, number(-math.inf, scores))
-    return [_joined(editor, _mixed(editor, editor.add("Softmax", scores, axis=-1), heads)), keys, values]
+    return [_joined(editor, _mixed(editor, _smoothed(editor, node, scores), heads)), *presents]
+
+
+def _smoothed(editor: Editor, node: ir.Node, scores: ir.Value) -> ir.Value:
+    """Returns the softmax, whose sum may have one more term: a sink for each head, or else a score of 0."""
+    (sinks,) = optional_inputs(node, 11)
+    if not sinks and node.attributes.get_int("smooth_softmax", 0) <= 0:
+        return editor.add("Softmax", scores, axis=-1)
+    sink = editor.reshape(editor.cast(sinks, dtype_of(scores)), -1, 1, 1) if sinks else number(0, scores)
+    peak = editor.add("Max", editor.reduce("ReduceMax", scores), sink)
+    terms, last_term = (editor.add("Exp", editor.add("Sub", x, peak)) for x in (scores, sink))
+    return editor.add("Div", terms, editor.add("Add", editor.reduce("ReduceSum", terms), last_term))
+
+
+def _positions_of_rows(editor: Editor, rows: ir.Value, first: ir.Value, held: Size) -> ir.Value:
+    """The `held` rows from `first` on are padding, and get a position that no query reaches. The new ones follow."""
+    number = editor.add("Sub", rows, editor.integer(held, "int32"))
+    old = editor.add("Where", editor.add("Less", rows, first), rows, np.int32(2**31 - 1))
+    return editor.add("Where", editor.add("Less", number, np.int32(0)), old, editor.add("Add", first, number))
+
+
+def _moved(editor: Editor, cache: ir.Value, first: ir.Value, held: Size) -> ir.Value:
+    """Returns the cache with the rows after the `held` ones moved to the position `first`."""
+    shape = editor.sizes(cache)
+    editor.demands.require_equal(editor.sizes(first)[0], shape[0])
+
+    def body(fn: Function) -> Value:
+        rows, first_rows = fn.arguments[:2]
+        operands = rows.name, first_rows.name, fn.empty(rows.type).name
+        return Value(
+            fn.scalar("moved", moved_rows(*operands, str(rows.type), *map(fn.size, (held, shape[2] - held)))), rows.type
+        )
+
+    return editor.add_function([cache, editor.reshape(first, -1)], shape, dtype_of(cache), body, [held])
 
 
 def _cache_size(editor: Editor, node: ir.Node, tokens: Size, past: ir.Value | None) -> Size:
@@ -281,13 +320,11 @@ def _cache_size(editor: Editor, node: ir.Node, tokens: Size, past: ir.Value | No
     return editor.demands.resolved(held + tokens)
 
 
-def _cached(editor: Editor, past: ir.Value | None, new: ir.Value, first: ir.Value, places: ir.Value) -> ir.Value:
-    """Returns the cache with the new tokens from the position `first` on."""
-    if not past or editor.sizes(past)[2] == 0:
+def _overwritten(editor: Editor, past: ir.Value | None, new: ir.Value, first: ir.Value) -> ir.Value:
+    """Returns a cache of fixed size, with the new tokens from the position `first` on."""
+    if not past:
         return new
-    tokens = editor.sizes(new)[2]
-    if editor.sizes(places) != editor.sizes(past)[2:3]:
-        past = editor.add("Concat", past, editor.add("Expand", number(0, new), integers(*editor.sizes(new))), axis=2)
+    tokens, places = editor.sizes(new)[2], editor.count(editor.sizes(past)[2], "int32")
     numbers = editor.add("Sub", editor.column(places), first)
     within = editor.add("Min", editor.add("Max", numbers, np.int32(0)), editor.integer(tokens - 1, "int32"))
     if tokens != 1:
@@ -319,7 +356,7 @@ ATTENTION = {
     ),
     f"{MICROSOFT}.GroupQueryAttention": Expansion(
         _group_query_attention,
-        inputs="query key value past_key past_value seqlens_k total_sequence_length cos_cache sin_cache",
+        inputs="query key value past_key past_value seqlens_k total_sequence_length cos_cache sin_cache - - head_sink",
         # The epsilons matter only to inputs that are declined.
         attributes="num_heads kv_num_heads scale softcap causal local_window_size do_rotary rotary_interleaved"
         " smooth_softmax qk_norm_epsilon q_norm_epsilon k_norm_epsilon",

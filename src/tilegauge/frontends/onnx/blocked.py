@@ -25,7 +25,7 @@ from tilegauge.frontends.onnx.nodes import (
 )
 from tilegauge.ir import loops
 from tilegauge.ir.marks import MAY_ROUND_ATTRIBUTE
-from tilegauge.ir.sizes import ceil_div, fixed_shape
+from tilegauge.ir.sizes import Size, ceil_div, fixed, fixed_shape, product
 from tilegauge.ir.types import ELEMENT_TYPES, F32
 from tilegauge.ir.writing.emit import Function, Value
 
@@ -83,8 +83,8 @@ def _product(editor: Editor, x: ir.Value, weights: _Weights, bias: ir.Value | No
     return [editor.add("Add", y, bias) if bias else y]
 
 
-def _unpacked(editor: Editor, zeros: ir.Value, bits: int, columns: int, blocks: int) -> ir.Value:
-    """Returns a byte for each zero point. Those of a column fill whole bytes."""
+def _unpacked(editor: Editor, zeros: ir.Value, bits: int, columns: Size, blocks: int) -> ir.Value:
+    """Returns a byte for each zero point, or each code. Those of a column fill whole bytes."""
     packed = editor.cast(editor.reshape(zeros, columns, -1, 1), "int32")
     places = editor.add("Div", packed, (1 << np.arange(0, 8, bits)).astype(np.int32))
     numbers = editor.reshape(editor.add("Mod", places, np.int32(1 << bits)), columns, -1)
@@ -105,6 +105,45 @@ def _n_bits(editor: Editor, node: ir.Node) -> Outputs:
     codes, scales = editor.reshape(codes, columns, blocks, size * bits // 8), editor.reshape(scales, columns, blocks)
     may_round = node.attributes.get_int("accuracy_level") == _IN_BYTES
     return _product(editor, x, _Weights(bits, depth, codes, scales, zero_points), bias, may_round)
+
+
+def _gather_blocks(editor: Editor, node: ir.Node) -> Outputs:
+    """Takes a table of rows, of which only those that are looked up are decoded. An id outside it is refused."""
+    (table, ids, scales), (zeros,), attributes = (
+        required_inputs(node, 0, 1, 2),
+        optional_inputs(node, 3),
+        node.attributes,
+    )
+    dtype, size = dtype_of(table), attributes.get_int("block_size", 128)
+    axes = attributes.get_int("gather_axis", 0), attributes.get_int("quantize_axis", 1)
+    if len(editor.sizes(table)) != 2 or [axis % 2 for axis in axes] != [0, 1]:
+        raise Declined("gathers other than the rows of a table with blocks along them, which is not supported")
+    if dtype not in ("uint8", "int4", "uint4") or (bits := attributes.get_int("bits", 4)) not in (2, 4, 8):
+        raise Declined(f"has a table of {dtype}, or a number of bits, that is not supported")
+    width, blocks = editor.sizes(table)[1], fixed(editor.sizes(scales)[1])
+    count, middle = product(editor.sizes(ids)), 0 if dtype == "uint4" else 1 << bits - 1
+    width = fixed(width * 8 // bits if dtype == "uint8" else width)
+    editor.demands.require_equal(blocks, ceil_div(width, size))
+
+    def looked_up(value: ir.Value, columns: int) -> ir.Value:
+        rows = editor.add("Gather", value if dtype == "uint8" else _in_bytes(editor, value), editor.reshape(ids, count))
+        return editor.cast(_unpacked(editor, rows, bits, count, columns), "float32")
+
+    codes = editor.pad(looked_up(table, width), {1: (0, blocks * size - width)})
+    zero_points = editor.reshape(looked_up(zeros, blocks), count, blocks, 1) if zeros else np.float32(middle)
+    own_scales = editor.reshape(editor.cast(editor.add("Gather", scales, ids), "float32"), count, blocks, 1)
+    rows = editor.add("Mul", editor.add("Sub", editor.reshape(codes, count, blocks, size), zero_points), own_scales)
+    rows = editor.slice(editor.reshape(rows, count, blocks * size), 1, 0, width)
+    return [editor.cast(editor.reshape(rows, *editor.sizes(ids), width), dtype_of(scales))]
+
+
+def _in_bytes(editor: Editor, value: ir.Value) -> ir.Value:
+    """Returns a constant of 4-bit integers two to a byte, with 8 added to signed ones."""
+    if (codes := constant_of(value)) is None:
+        raise Declined(f"has {value.name} in 4 bits and not as a constant, which is not supported")
+    codes = (codes.astype(np.int8) + 8 * (dtype_of(value) == "int4")).astype(np.uint8)
+    codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
+    return editor.value(codes[:, ::2] | codes[:, 1::2] << 4)
 
 
 def _repacked(editor: Editor, value: ir.Value, is_transposed: bool) -> _Weights | None:
@@ -152,7 +191,10 @@ def _matmul(editor: Editor, node: ir.Node) -> Outputs:
 N_BITS = {
     f"{MICROSOFT}.MatMulNBits": Expansion(
         _n_bits, "A B scales zero_points - bias", "K N bits block_size accuracy_level", defaults={"weight_prepacked": 0}
-    )
+    ),
+    f"{MICROSOFT}.GatherBlockQuantized": Expansion(
+        _gather_blocks, "data indices scales zero_points", "bits block_size gather_axis quantize_axis"
+    ),
 }
 DEQUANTIZED_PRODUCTS = {
     "MatMul": Expansion(_matmul, "A B"),

@@ -18,7 +18,7 @@ from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.types import io_name
 
-_REVISION = 15  # of what the import writes; a cached import of another revision is not used
+_REVISION = 16  # of what the import writes; a cached import of another revision is not used
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript")  # that an import rests on
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 
@@ -33,6 +33,7 @@ def read_graph(path: Path) -> Graph:
     import onnx
     from google.protobuf.message import DecodeError
 
+    from tilegauge.frontends.onnx.caches import cache_pairs, head_sizes
     from tilegauge.frontends.onnx.dataflow import nodes_of
     from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 
@@ -61,6 +62,8 @@ def read_graph(path: Path) -> Graph:
         nodes_of(model),
         framework,
         " ".join([*map(metadata.version, _PACKAGES), VERSION, str(_REVISION)]),
+        default_dims=head_sizes(model),
+        caches=cache_pairs(model),
     )
 
 

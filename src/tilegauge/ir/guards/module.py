@@ -11,7 +11,7 @@ from tilegauge.ir.reading.size_reader import SizeReader
 from tilegauge.ir.sizes import Demands
 
 # Canonicalizing first would simplify some ops by their demands, which would then be lost.
-_INLINING = ("inline{default-pipeline=}", "symbol-dce")
+INLINING = ("inline{default-pipeline=}", "symbol-dce")
 # What a call leaves behind or hands over. Its elements must have passed their guards by then.
 _EFFECTS = ("util.global.store", "hal.tensor.alias", "hal.tensor.barrier", "util.optimization_barrier")
 
@@ -21,7 +21,7 @@ def add_guards(module: Op, entry: str, names: Sequence[str]) -> None:
 
     Each `cf.assert` becomes a guard too, since IREE strips those from O1 on.
     """
-    module.run_passes(_INLINING)
+    module.run_passes(INLINING)
     helpers: list[str] = []
     for name, function in module.symbols("util.func").items():
         _FunctionGuards(function, names if name.removesuffix("$async") == entry else (), helpers).write()

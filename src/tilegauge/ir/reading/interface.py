@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from tilegauge.ir.ops import Op, Type, Value
+from tilegauge.ir.reading.open_shapes import body_of, cache_layout_of, inputs_of
 
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 
@@ -20,8 +21,8 @@ def read_interfaces(module: Op) -> dict[str, Interface]:
     functions, interfaces = module.symbols("func.func", "util.func"), {}
     for name, function in functions.items():
         # In a module that IREE has begun to lower, it is the asynchronous form that shows the types.
-        body = functions.get(f"{name}$async", function)
-        arguments = tuple(_argument_type(value) for value in body.arguments if str(value.type) != "!hal.fence")
+        body = body_of(module, name) or function
+        arguments = tuple(map(_argument_type, inputs_of(body)[: len(inputs_of(function))]))
         results = tuple(_spelled(str(type)) for type in function.raw_attribute("function_type").value.results)
         if body.body and not any(type.startswith("!") for type in arguments):
             interfaces[name] = Interface(arguments, results)
@@ -30,9 +31,14 @@ def read_interfaces(module: Op) -> dict[str, Interface]:
 
 def exported_types(module: Op, function: str) -> list[Type]:
     """Returns the types of the tensors that a function hands over, once IREE has begun to lower it."""
-    functions = module.symbols("util.func")
-    body = functions.get(f"{function}$async") or functions.get(function)
-    return [op.operands[0].type for op in body.walk("hal.tensor.export")] if body else []
+    body, layout = body_of(module, function), cache_layout_of(module, function)
+    if not body or not layout:
+        return [op.operands[0].type for op in body.walk("hal.tensor.export")] if body else []
+    # A decoder's `step` hands an input on as it came, and may have further results.
+    count = len(module.symbols("util.func")[function].body[-1].operands)
+    views = body.body[-1].operands[:count]
+    imports = {op.operands[0]: op.results[0] for op in body.walk("hal.tensor.import")}
+    return [view.producer.operands[0].type if view.producer else imports[view].type for view in views]
 
 
 def has_variables(module: Op) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
+from tilegauge.core.cache_layout import CACHE_ATTRIBUTE, STEP_FUNCTION, CacheLayout
+from tilegauge.ir.marks import STEP_BODY
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reading.op_demands import demands_of
 from tilegauge.ir.reading.size_reader import SizeReader
@@ -30,6 +32,24 @@ def functions_of(module: Op) -> list[Op]:
     return [op for op in module.body if op.name in ("util.func", "func.func")]
 
 
+def cache_layout_of(module: Op, name: str) -> CacheLayout | None:
+    """Returns the layout of the cache, if the function of that name only copies it and calls a decoder's `step`."""
+    step = module.symbols("util.func").get(STEP_FUNCTION) if name.removesuffix("$async") == "main" else None
+    reflection = step.raw_attribute("iree.reflection") if step else None
+    return (
+        CacheLayout.from_json(reflection[CACHE_ATTRIBUTE].value)
+        if reflection and CACHE_ATTRIBUTE in reflection
+        else None
+    )
+
+
+def body_of(module: Op, name: str) -> Op | None:
+    """Returns the function that has the ops of the one of that name, which in an import is another."""
+    functions = module.symbols("util.func", "func.func")
+    body = STEP_BODY if cache_layout_of(module, name) else f"{name.removesuffix('$async')}$async"
+    return functions.get(body) or functions.get(name)
+
+
 def inputs_of(function: Op) -> list[Value]:
     return [value for value in function.arguments if str(value.type) != "!hal.fence"]
 
@@ -45,6 +65,11 @@ class Trace:
     def __init__(self, module: Op, name: str, timed: Sequence[Shapes], untuned: Sequence[Shapes] = ()) -> None:
         """The cases are calls of the function of that name. One more untuned case has other guesses at sizes."""
         module.run_passes(RESOLVING_PASSES)
+        if layout := cache_layout_of(module, name):
+            name = STEP_BODY
+            timed, untuned = (
+                [(*layout.with_spare_room(case), (layout.length_of(case),)) for case in own] for own in (timed, untuned)
+            )
         self._timed, self._untuned = timed or [()], [*untuned, *(timed or [()])[:1]]
         self._demands = Demands()
         self._assumptions: list[Demand] = []  # an exporter's bounds, on which no proof rests
@@ -70,8 +95,10 @@ class Trace:
         return all(demand.holds(case) for demand in told)
 
     def _unknown(self, value: Value, axis: int | None) -> Size:
-        if axis is not None and (at := self._arguments.get(value)) is not None:
-            samples, untuned = (tuple(case[at][axis] for case in cases) for cases in (self._timed, self._untuned))
+        """A number among the arguments is known only if the cases give it as a shape, as they do a cache's length."""
+        at = self._arguments.get(value)
+        if at is not None and (axis is not None or (at < len(self._timed[0]) and self._timed[0][at])):
+            samples, untuned = (tuple(case[at][axis or 0] for case in cases) for cases in (self._timed, self._untuned))
             return size_of(Symbol(f"argument{at}_{axis}", samples, untuned))
         self._guesses += 1
         samples, untuned = (GUESS,) * len(self._timed), (_OTHER_GUESS,) * len(self._untuned)

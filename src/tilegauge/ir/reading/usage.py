@@ -8,7 +8,7 @@ from tilegauge.ir.loops import dilution
 from tilegauge.ir.marks import GUARDED_ATTRIBUTE, MAY_ROUND_ATTRIBUTE
 from tilegauge.ir.ops import Op, Place, Value
 from tilegauge.ir.reading.op_demands import is_guard
-from tilegauge.ir.reading.open_shapes import inputs_of
+from tilegauge.ir.reading.open_shapes import body_of, cache_layout_of, inputs_of
 from tilegauge.ir.sizes import fixed
 
 SAFE_RANGE = range(2)  # 0 and 1 index any table worth indexing, and end any loop soon
@@ -58,11 +58,10 @@ Links = dict[int, _Link]  # by the argument's position
 
 def read_usage(module: Op, name: str) -> Usage | None:
     """Follows a function's arguments through a module that has been compiled as far as `abi`."""
-    functions = module.symbols("util.func")
-    function = functions.get(f"{name.removesuffix('$async')}$async") or functions.get(name)
+    function = body_of(module, name)
     if not function or not function.body:
         return None
-    tracer = _Tracer(function)
+    tracer = _Tracer(function, inputs_of(function)[: -1 if cache_layout_of(module, name) else None])
     returned = function.body[-1].operands
     constant = frozenset(at for at, value in enumerate(returned) if not tracer.links.get(value))
     diluted = {place: factor for op in function.body if (factor := dilution(op)) > 1 for place in op.places[:1]}
@@ -104,8 +103,8 @@ def _is_clamped(value: Value, owner: Op | None) -> bool:
 
 
 class _Tracer:
-    def __init__(self, function: Op) -> None:
-        self.links: dict[Value, Links] = {value: {at: _Link.COPIED} for at, value in enumerate(inputs_of(function))}
+    def __init__(self, function: Op, inputs: Sequence[Value]) -> None:
+        self.links: dict[Value, Links] = {value: {at: _Link.COPIED} for at, value in enumerate(inputs)}
         self.ranges: dict[int, range] = {}
         self.asserted: dict[int, range] = {}  # what an assertion tests is unknown, unless it is that of a table
         self.roundoff, self.is_quantized = 0.0, False

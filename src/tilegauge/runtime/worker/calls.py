@@ -10,6 +10,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from tilegauge.core.cache_layout import CACHE_ATTRIBUTE
+from tilegauge.runtime.worker.feeding import Feeder
 from tilegauge.runtime.worker.frameworks import FRAMEWORKS
 from tilegauge.runtime.worker.meters import (
     DeviceMemory,
@@ -138,11 +140,18 @@ class Worker:
             self._arguments[key] = [list(map(self._device.upload, values))]
         self._inputs[key] = [] if upload_only else values
 
-    def exports(self, path: str) -> dict[str, tuple[str, bool]]:
+    def exports(self, path: str) -> dict[str, tuple[str, bool, str]]:
         module = self._device.module(mapped(path))
         functions = [module.lookup_function(name) for name in module.function_names if not name.startswith("__")]
         # The calling convention, which tells of a function without arguments, shows only in the repr.
-        return {f.name: (f.reflection.get("iree.abi.declaration", ""), "(0v_" in repr(f)) for f in functions}
+        return {
+            f.name: (
+                f.reflection.get("iree.abi.declaration", ""),
+                "(0v_" in repr(f),
+                f.reflection.get(CACHE_ATTRIBUTE, ""),
+            )
+            for f in functions
+        }
 
     def load(self, key: str, path: str, parameters: list[list[str]]) -> int:
         """Returns the nanoseconds that it took."""
@@ -268,16 +277,27 @@ class Worker:
         return {**block, "is_pinned": not is_peer and self._device.is_pinned}
 
     def generate(self, callee: HeldCallee, steps: list[list[Value | None]]) -> list[int]:
-        """Returns the time of each step as a session makes it, with its copies. An input that is None is fed back."""
-        prepare, carried, samples = self._peers.get(callee["key"]), dict[int, Any](), []
+        """Returns the time of each step as a session makes it, with its copies. An input that is None is kept."""
+        prepare, samples = self._peers.get(callee["key"]), []
+        kept: dict[int, Any] = {}
+
+        def in_peer(given: dict[int, Value]) -> None:
+            assert prepare
+            kept.update({at: as_array(value) for at, value in given.items()})
+            outputs = prepare([kept[at] for at in range(len(kept))])()
+            kept.update({input: outputs[output] for output, input in callee["fed_back"]})
+
+        def in_module(feeder: Feeder, given: dict[int, Value]) -> None:
+            outputs = feeder.call({at: self._device.upload(value) for at, value in given.items()})
+            self._copy_out(outputs, [*callee["fed_back"], *feeder.passed_on])
+
+        call: Callable[[dict[int, Value]], None] = in_peer
+        if not prepare:
+            module = self._modules[callee["key"]]
+            call = partial(in_module, Feeder(module, callee["function"], callee["fed_back"], callee["has_state"]))
         for values in steps:
             start = time.perf_counter_ns()
-            hand_over = as_array if prepare else self._device.upload
-            items = [carried[at] if value is None else hand_over(value) for at, value in enumerate(values)]
-            outputs = prepare(items)() if prepare else self._device.items(self._function(callee, items)(items))
-            carried = {input: outputs[output] for output, input in callee["fed_back"]}
-            if not prepare:
-                self._copy_out(outputs, callee)
+            call({at: value for at, value in enumerate(values) if value is not None})
             samples.append(time.perf_counter_ns() - start)
         if prepare:
             wait_until_idle()
@@ -346,9 +366,9 @@ class Worker:
         module, shapes = self._modules[callee["key"]], [getattr(item, "shape", ()) for item in items]
         return partial(module.call, module.route(callee["function"], shapes, not callee["has_state"]))
 
-    def _copy_out(self, outputs: list[Any], callee: HeldCallee) -> None:
+    def _copy_out(self, outputs: list[Any], fed_back: Sequence[Sequence[int]]) -> None:
         """Copies the outputs that are not fed back to the host."""
-        for index in set(range(len(outputs))) - {output for output, _ in callee["fed_back"]}:
+        for index in set(range(len(outputs))) - {output for output, _ in fed_back}:
             if isinstance(output := self._device.download(outputs[index]), dict):
                 bytes(output["data"])
 
@@ -368,7 +388,7 @@ class Worker:
             for source, input in callee["fed_back"]:
                 items[input] = outputs[source]
             if not callee["device_io"]:
-                self._copy_out(outputs, callee)
+                self._copy_out(outputs, callee["fed_back"])
             return results
 
         return call

@@ -93,6 +93,11 @@ class LoadedModule:
         other.reset()
         return other
 
+    def reflection(self, function: str) -> dict[str, str]:
+        """Returns what the module says of a function, which is nothing if it has none of that name."""
+        entry = self._module.lookup_function(function)
+        return dict(entry.reflection) if entry else {}
+
     def route(self, function: str, shapes: Iterable[Sequence[int]] = (), may_run_inline: bool = False) -> Route:
         """The caller's thread has a context of its own, so a function with state must not run inline."""
         key = function, may_run_inline, tuple(size.bit_length() for shape in shapes for size in shape)

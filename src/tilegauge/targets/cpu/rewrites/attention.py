@@ -11,9 +11,10 @@ from functools import cached_property, partial
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.matching.match import ATTENTION, Match
-from tilegauge.ir.sizes import Size, ceil_div, least, round_up, typical
+from tilegauge.ir.sizes import Size, ceil_div, known_multiple, least, round_up, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Index, offset
+from tilegauge.targets.cpu import few_queries
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.driver import multiply
@@ -133,7 +134,9 @@ class Attention(Rewrite):
         group = Block.of_workgroup(grid, replace(config, workgroup_columns=0), types, most_row_groups=row_groups)
         code, buffers = group.code, dict(zip(operands, group.operands, strict=True))
         with code.loop(group.batch * heads // head_groups, (group.batch + 1) * heads // head_groups) as head:
-            self._head(replace(group, contraction=mix, batch=head), kernels, buffers, config)
+            own = replace(group, contraction=mix, batch=head), kernels, buffers, config
+            are_few = self._may_decode and code.below(self._queries, few_queries.MOST_QUERIES + 1)
+            code.branch(are_few, partial(self._head_of_few, *own), partial(self._head, *own))
         return fn.dispatch(f"attention_{scores.spelling}", code, list(operands.values()), self.match.flops)[0]
 
     def _head_groups(self, heads: int) -> int:
@@ -164,6 +167,28 @@ class Attention(Rewrite):
             product(block, first, (buffers[first.contraction.lhs.argument], keys), scores)
             self._along_rows(block, buffers, scores, config)
             product(block, second, (scores, values), code.outputs[0])
+
+    @property
+    def _may_decode(self) -> bool:
+        """Whether a few queries may meet many keys, as they never do in an encoder."""
+        scores, mix = (kernel.contraction for kernel in self._kernels)
+        return not (self._precision or known_multiple(self._queries, self._keys)) and few_queries.suits(scores, mix)
+
+    def _head_of_few(
+        self, head: Block, kernels: Sequence[MicroKernel], buffers: Mapping[int, Buffer], config: CpuConfig
+    ) -> None:
+        code, (first, second) = head.code, (kernel.contraction for kernel in kernels)
+        dtype = self.match.stages[0].result_type.dtype
+        scores = code.workgroup_memory("few_scores", few_queries.MOST_QUERIES * self._pitch, dtype)
+
+        def stage(contraction: Contraction, lhs: Buffer, result: Buffer) -> Block:
+            finisher = Finisher(code, contraction.match, contraction.n_loop, buffers, result)
+            operands = lhs, buffers[contraction.rhs.argument]
+            return replace(head, contraction=contraction, operands=operands, finisher=finisher)
+
+        few_queries.write_scores(stage(first, buffers[first.lhs.argument], scores), self.lanes)
+        self._along_rows(head, buffers, scores, replace(config, vector_rows=1))
+        few_queries.write_mix(stage(second, scores, code.outputs[0]), self.lanes)
 
     def _configured(self, kernel: MicroKernel, config: CpuConfig) -> MicroKernel:
         n, width = kernel.contraction.n, config.vector_columns
