@@ -207,3 +207,11 @@ def test_layers_that_hand_over_give_the_same_bits_in_fewer_dispatches(precisions
     assert len(roundings) == 2 < len(more_roundings)  # of the model's image, and of the window's with its padding
     for ours, theirs in zip(handed, apart, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_stem_in_int16_has_the_very_scales_of_its_definition():
+    """Its window is filled up with zeros, which must not change the order in which the weights' sizes are added."""
+    text = "g (float[1,3,12,12] photo) => (float[1,64,6,6] y) { y = Conv<pads=[3,3,3,3], strides=[2,2]>(photo, w) }"
+    ((match, binary),) = kernels("avx2", "int16", save_onnx(text, w=normal(64, 3, 7, 7)))
+    arguments = [normal(*fixed_shape(type.shape)) for type in match.arguments]
+    assert distance(result(binary, arguments), defined(match, "int16", arguments)) < 5e-7

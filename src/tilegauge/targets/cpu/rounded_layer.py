@@ -66,14 +66,6 @@ def _is_float_layer(match: Match) -> bool:
     return not is_open(loops.depth) and known_le(loops.depth, _LONGEST) and not rereads_operand(match)
 
 
-def columns_of(match: Match, padded_depth: Mapping[str, Size]) -> Matrix:
-    """Returns the weights, with a row for each column."""
-    assert match.rhs
-    extents = match.loops.extents
-    columns = {loop: extents[loop] for loop in match.loops.parallel if match.rhs.access.moves(loop)}
-    return Matrix(match.rhs.access, columns, {loop: extents[loop] for loop in padded_depth}, padded_depth)
-
-
 def _moved(steps: Epilogue, first: int, distance: int) -> Epilogue:
     """Returns the steps as they are once the values from position `first` on have moved by that distance."""
 
@@ -127,6 +119,14 @@ class RoundedLayer(ABC):
     def _depth(self) -> dict[str, Size]:
         return {loop: self.given.loops.extents[loop] for loop in depth_loops(self.given)}
 
+    @cached_property
+    def _weights(self) -> Matrix:
+        """The weights, with a row for each column."""
+        loops, rhs = self.given.loops, self.given.rhs
+        assert rhs
+        columns = {loop: loops.extents[loop] for loop in loops.parallel if rhs.access.moves(loop)}
+        return Matrix(rhs.access, columns, self._depth)
+
 
 @dataclass(frozen=True)
 class BlockLayer(RoundedLayer):
@@ -142,7 +142,7 @@ class BlockLayer(RoundedLayer):
         given, first, rounding = self.given, len(self.given.arguments), self._rounding
         assert given.rhs
         depth = {"block": given.loops.depth // BLOCK, "member": BLOCK}
-        columns = columns_of(given, self._depth).rows
+        columns = self._weights.rows
         rows = {loop: given.lhs.access.stride(loop) for loop in given.loops.parallel}
         lhs = replace(given.lhs, access=Access({**rows, "block": BLOCK, "member": 1}, given.lhs.access.offset))
         rhs = Input(given.rhs.argument, ELEMENT_TYPES[f"i{rounding.bits}"], Access.dense({**columns, **depth}))
@@ -154,7 +154,7 @@ class BlockLayer(RoundedLayer):
 
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
         assert self.given.rhs
-        values, rhs, weights = list(given), self.given.rhs.argument, columns_of(self.given, self._depth)
+        values, rhs, weights = list(given), self.given.rhs.argument, self._weights
         values[rhs], *tables = rounded_weights(fn, self.cpu, given[rhs], weights, self._rounding, has_blocks=True)
         return [*values, *tables]
 
@@ -222,9 +222,9 @@ class RowLayer(RoundedLayer):
         access, loops = self.given.lhs.access, self.given.loops
         if self.is_whole:
             rows = {"row": self.given.arguments[self.given.lhs.argument].elements // loops.depth}
-            return Matrix(Access.dense(rows | self._depth), rows, self._depth, self._depth)
+            return Matrix(Access.dense(rows | self._depth), rows, self._depth)
         rows = {loop: loops.extents[loop] for loop in loops.parallel if access.moves(loop)}
-        return Matrix(access, rows, self._depth, self._depth)
+        return Matrix(access, rows, self._depth)
 
     @property
     def wanted(self) -> Mapping[int, Form]:
@@ -256,7 +256,7 @@ class RowLayer(RoundedLayer):
         """The match's further arguments are the rows' scales and zero points, and the columns' scales."""
         given, first = self.given, len(self.given.arguments)
         assert given.rhs
-        (codes, scales), weights = self._lhs_accesses(), columns_of(given, self._padded_depth)
+        (codes, scales), weights = self._lhs_accesses(), self._weights
         scaling: Epilogue = (
             Input(first + 1, I32, scales),
             Input(first, F32, scales),
@@ -285,8 +285,12 @@ class RowLayer(RoundedLayer):
             values[lhs], *row_steps = rounded_images(fn, cpu, match, given[lhs], self.rows, handed)
         else:
             values[lhs], *row_steps = handed or rounded_rows(fn, cpu, given[lhs], self.activations, self.rows)
-        weights = columns_of(match, self._padded_depth)
-        values[rhs], scales, _ = rounded_weights(fn, cpu, given[rhs], weights, self.columns)
+        values[rhs], scales, _ = rounded_weights(fn, cpu, given[rhs], self._weights, self.columns)
+        if self._padded_depth != self._depth:  # only now, so that zeros do not move the terms of a scale's sum
+            extents = {"column": scales.type.elements, **self._depth}
+            codes = Operand.over(self.columns.dtype, extents, extents)
+            padded = [extents["column"], *self._padded_depth.values()]
+            values[rhs] = fn.spread(fn.reshape(values[rhs], codes.type.shape), codes, padded)
         return [*values, *row_steps, scales]
 
 
@@ -335,7 +339,7 @@ class ResidualLayer(RowLayer):
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
         values, at = super().arguments(fn, given), self._residual.argument
         rows, depth = {"row": given[at].type.elements // self._columns}, {"column": self._columns}
-        matrix = Matrix(Access.dense(rows | depth), rows, depth, depth)
+        matrix = Matrix(Access.dense(rows | depth), rows, depth)
         values[at], *row_steps = self._handed(fn, given, at) or rounded_rows(fn, self.cpu, given[at], matrix, self.rows)
         return [*values, *row_steps]
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TypeAlias
 
 from tilegauge.ir.access import Access
-from tilegauge.ir.loops import Operand
 from tilegauge.ir.matching.match import Match
 from tilegauge.ir.sizes import Size, ceil_div, fixed, known_le, least, name_of, product, round_up, typical
 from tilegauge.ir.types import F32, I32, DType, TensorType
@@ -106,18 +105,17 @@ class Matrix:
     access: Access
     rows: Mapping[str, Size]
     depth: Mapping[str, Size]
-    padded_depth: Mapping[str, Size]  # the same loops, of which one may go on through zeros
 
     @property
     def is_contiguous(self) -> bool:
-        return self.depth == self.padded_depth and [stride for _, stride in self.access.runs(self.depth)] in ([], [1])
+        return [stride for _, stride in self.access.runs(self.depth)] in ([], [1])
 
 
 def rounded_rows(
     fn: Function, cpu: Cpu, operand: Value, matrix: Matrix, rounding: Symmetric, has_blocks: bool = False
 ) -> list[Value]:
     """A row that does not lie in one piece is first copied. With blocks, the zero points are bytes like the codes."""
-    rows, length = product(matrix.rows.values()), product(matrix.padded_depth.values())
+    rows, length = product(matrix.rows.values()), product(matrix.depth.values())
     span, spans = (BLOCK, length // BLOCK) if has_blocks else (length, 1)
     results = rounded_types(rounding, rows * spans, span, rounding.dtype if has_blocks else I32)
     _, each = share(cpu, rows, rounding.cycles(cpu, length))
@@ -141,25 +139,14 @@ def rounded_weights(
     fn: Function, cpu: Cpu, weights: Value, matrix: Matrix, rounding: Symmetric, has_blocks: bool = False
 ) -> list[Value]:
     """Returns those that a calibration has rounded for this layer, and otherwise rounds each to the nearest step."""
-    if not fn.rounded_weights:
-        return rounded_rows(fn, cpu, weights, matrix, rounding, has_blocks)
-    codes, *tables = fn.rounded_weights
-    if matrix.padded_depth != matrix.depth:
-        extents = {"column": codes.type.shape[0], **matrix.depth}
-        operand = Operand.over(codes.type.dtype, extents, extents)
-        padded = [extents["column"], *matrix.padded_depth.values()]
-        codes = fn.spread(fn.reshape(codes, operand.type.shape), operand, padded)
-    return [codes, *tables]
+    return list(fn.rounded_weights or rounded_rows(fn, cpu, weights, matrix, rounding, has_blocks))
 
 
 def _copied_row(code: Executable, matrix: Matrix, source: Buffer) -> Buffer:
-    length = product(matrix.padded_depth.values())
+    length = product(matrix.depth.values())
     copy = code.workgroup_memory("row", length, F32)
-    if matrix.padded_depth != matrix.depth:
-        code.fill(copy, length, code.zeros(1, F32))
-    with code.loop(0, product(matrix.depth.values())) as at:
-        element = code.load(source, offset(matrix.access, matrix.depth, at), 1)
-        code.store(element, copy, offset(Access.dense(matrix.padded_depth), matrix.depth, at))
+    with code.loop(0, length) as at:
+        code.store(code.load(source, offset(matrix.access, matrix.depth, at), 1), copy, at)
     return copy
 
 
