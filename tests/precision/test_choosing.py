@@ -17,6 +17,8 @@ from tilegauge.precision.choice import (
     is_faster,
     likeliest,
     likely_to_hold,
+    nearest_allowed,
+    with_careful_stems,
     with_times,
     without_spare_precisions,
 )
@@ -75,8 +77,21 @@ def test_a_build_that_just_passes_is_seldom_over_the_budget_on_other_inputs(spre
         least_budget = ErrorBudget(1).used_by(held_out)
         misses += unseen.mean() > least_budget or unseen.max() > 2 * least_budget
         margins.append(least_budget / unseen.mean())
-    assert misses < 0.05 * 400 and np.median(margins) < 1.06 + 1.3 * spread
+    assert misses < 0.01 * 400 and np.median(margins) < 1.03 + 3 * spread
     assert ErrorBudget(1).used_by([0.5] * 31 + [2.0]) > 1
+
+
+def test_cases_that_differ_much_in_their_errors_leave_more_room_for_the_worst_input():
+    alike, varied = [0.8, 0.9] * 8, [0.3] * 12 + [0.9] * 4
+    assert ErrorBudget(1).used_by(alike) < 1 < ErrorBudget(1.3).used_by(varied) and not ErrorBudget(1).used_by([0] * 4)
+
+
+def test_a_stem_takes_only_a_small_share_of_the_budget_even_in_a_build_of_one_precision():
+    options = {name: layer(1, int16=(0.5, 0.001), bf16=(0.45, 0.008), int8=(0.3, 0.02)) for name in ("stem", "body")}
+    careful, everywhere = with_careful_stems(options, ["stem"], 0.05), fastest_within(0.05, options)
+    assert precisions(everywhere) == {"stem": "int8", "body": "int8"}
+    for choice in (fastest_within(0.05, careful), nearest_allowed(everywhere, careful)):
+        assert precisions(choice) == {"stem": "int16", "body": "int8"}
 
 
 def test_the_budget_goes_where_it_saves_the_most_time():

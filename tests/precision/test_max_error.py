@@ -3,16 +3,23 @@
 import json
 import shutil
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
-from graphs import normal, onnx_answers, onnx_model
+from decoders import decoder_case, save_decoder
+from graphs import exact_session, normal, onnx_answers, onnx_model
 
 import tilegauge
+from tilegauge.core.settings import Settings
 from tilegauge.precision import search
+from tilegauge.precision.error_budget import ErrorBudget
 from tilegauge.precision.gauge import Errors, Gauge
+from tilegauge.targets.plans import Plan
+from tilegauge.tuning.budget import OutOfTime
 from tilegauge.tuning.narrowing import Measurements
+from tilegauge.tuning.session import open_session
 
 WIDTH = 128
 TARGET = {"arch": "x86-64-v3", "threads": 1}
@@ -151,8 +158,8 @@ def test_what_cannot_go_with_a_budget(cli, line, message):
 def test_the_choice_steps_back_where_the_held_out_cases_are_worse_than_it_expected(row, monkeypatch):
     errors = Gauge.errors
 
-    def flattering(gauge, executable, cases, switches=()):
-        found = errors(gauge, executable, cases, switches)
+    def flattering(gauge, executable, cases, switches=(), is_quick=False):
+        found = errors(gauge, executable, cases, switches, is_quick)
         return Errors([error / 3 for error in found.by_budget], found.in_norm) if switches else found
 
     monkeypatch.setattr(Gauge, "errors", flattering)
@@ -252,3 +259,60 @@ def test_tune_goes_by_measured_times_and_shows_the_frontier(row, cli, ours_wins,
         assert all(
             text in shown for text in ("times as fast as in f32", "time against error", "ONNX Runtime", "touchy")
         )
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, OutOfTime])
+def test_a_choice_that_is_cut_short_delivers_the_build_that_it_has_confirmed(row, ours_wins, monkeypatch, ending):
+    def cut_short(*_):
+        raise ending
+
+    monkeypatch.setattr(search, "_BUILDS_AHEAD", 1e9)  # so that one is confirmed first
+    monkeypatch.setattr(search.PrecisionSearch, "_chosen", cut_short)
+    monkeypatch.setattr("tilegauge.tuning.deliver._is_clearly_faster", lambda ours, theirs: not is_narrow(theirs))
+    with pytest.raises(KeyboardInterrupt) if ending is KeyboardInterrupt else nullcontext():
+        tilegauge.tune("net.onnx", cases=["samples"], max_error=0.05, budget="1h", output="cut", **TARGET)
+    (row,) = tilegauge.load("cut").results
+    spent = json.loads(Path("cut/net/manifest.json").read_text())["error_budget"]
+    assert set(spent["precisions"].values()) == {"int16"} and spent["error"] == row["mean_error"]
+    assert 0.001 < unseen_errors("cut/net", "net.onnx").mean() <= 0.05
+
+
+def test_a_stem_keeps_the_precision_that_a_flat_picture_needs_though_no_case_is_one():
+    """Its filters see only the differences of pixels, and a norm makes those of a flat area as large as any."""
+    text = """g (float[64,128] picture) => (float[64,768] y) {
+        [stem] tokens = MatMul(picture, filters)  normed = LayerNormalization<epsilon=1e-9>(tokens, gain)
+        [body] y = MatMul(normed, w)
+    }"""
+    filters = normal(WIDTH, WIDTH)
+    weights = {"filters": filters - filters.mean(0), "gain": np.ones(WIDTH, np.float32), "w": normal(WIDTH, 768)}
+    Path("vit.onnx").write_bytes(onnx_model(text, **weights).SerializeToString())
+    *given, sky = normal(9, 64, WIDTH)
+    sky[8:] = 1 + sky[8:] / 16
+    cases = [{"picture": x} for x in given]
+    (row,) = tilegauge.build("vit.onnx", cases=cases, max_error="4%", output="out", **TARGET).results
+    (exact,) = onnx_answers("vit.onnx", [sky])
+    assert precisions(row)["body"].startswith("int8") and not precisions(row)["stem"].startswith("int8")
+    assert np.linalg.norm(tilegauge.load_model("out/vit")(picture=sky)["y"] - exact) < 0.04 * np.linalg.norm(exact)
+
+
+def test_a_decoder_takes_steps_on_its_own_cache_with_the_float_models_tokens():
+    calls = []
+
+    def note(outputs, float_outputs):
+        calls.append((outputs, float_outputs))
+        return len(calls)
+
+    problem = tilegauge.Mlir(save_decoder(), cases=[decoder_case(5, 0), decoder_case(1, 9)])
+    with open_session(Settings(**TARGET)) as session:
+        scenario = session.scenario(problem)
+        space, gauge = session.space(scenario), Gauge(session, scenario, ErrorBudget(1, note))
+        narrow = {rule: own.rewrites("int16").get("int16") for rule, own in space.rewrites.items()}
+        binary = session.compile(space.build(Plan.of({rule: own.seeds()[0][1] for rule, own in narrow.items() if own})))
+        errors = gauge.errors(binary, gauge.load(problem.cases, scenario.framework))
+    keys = [ours["present_0_key"] for ours, _ in calls]
+    assert [own.shape[2] for own in keys] == [5, 6, 7, 8, 10, 11, 12, 13] and errors.by_budget == [4, 8]
+    assert (keys[3][:, :, :5] == keys[0]).all() and (keys[0] != calls[0][1]["present_0_key"]).any()
+    assert max(errors.in_norm) < 0.01
+    step = decoder_case(1, 5) | {"input_ids": calls[0][1]["logits"].argmax(-1)}
+    step |= {f"past_key_values_0_{name}": calls[0][1][f"present_0_{name}"] for name in ("key", "value")}
+    np.testing.assert_allclose(calls[1][1]["logits"], exact_session("decoder.onnx").run(None, step)[0], atol=1e-3)

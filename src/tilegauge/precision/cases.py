@@ -9,7 +9,7 @@ from tilegauge.frontends.values import CaseSource, read_cases
 
 FEWEST_CASES = 8  # different ones; under four that are held out, their spread is unknown
 _MOST_HELD_OUT, _MOST_CALIBRATION = 32, 32
-_RANKING_CASES = 2  # each costs a call for every layer and precision
+_FEWEST_RANKING, _MOST_RANKING = 2, 8
 
 
 class _Summary(NamedTuple):
@@ -56,7 +56,7 @@ class CaseSplit:
     count: int  # of different cases
     typical: Sequence[CaseSource]  # those that the float build is checked on, and whose sizes are timed
     calibration: Sequence[CaseSource] = ()  # weights are rounded to suit them
-    ranking: Sequence[CaseSource] = ()  # each layer's error is measured on them
+    ranking: Sequence[CaseSource] = ()  # each layer's error is measured on the hardest of them
     held_out: Sequence[CaseSource] = ()
 
     @classmethod
@@ -67,11 +67,12 @@ class CaseSplit:
         # Every other one by size, so that both halves have short and long inputs, or prompts and steps of a decoder.
         cases.sort(key=lambda case: case.elements)
         held_out, seen = (sorted(half, key=lambda case: case.digest) for half in (cases[::2], cases[1::2]))
+        ranking = min(max(len(seen) // 4, _FEWEST_RANKING), _MOST_RANKING)
         return cls(
             len(cases),
             _typical(cases),
-            calibration=[case.source for case in seen[_RANKING_CASES:][:_MOST_CALIBRATION]],
-            ranking=[case.source for case in seen[:_RANKING_CASES]],
+            calibration=[case.source for case in seen[ranking:][:_MOST_CALIBRATION]],
+            ranking=[case.source for case in seen[:ranking]],
             held_out=[case.source for case in held_out[:_MOST_HELD_OUT]],
         )
 

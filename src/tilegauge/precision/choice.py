@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
@@ -17,6 +17,8 @@ LEAST_GAIN = 1.03  # in speed, for one option or build to count as faster than a
 _MODEL_OVER_LAYER = 12  # a precision suits a budget of about so many times its error in one product
 _LEAST_OVER_LAYER = 4  # and throughout a model it seldom holds one of fewer times that error
 _RARE = 0.1  # of the time in the layers that have the commonest precision
+# On a picture with flat areas, a stem's error can be over ten times that on a detailed one.
+_STEM_SHARE = 1 / 8  # of the budget
 _FAR_FASTER = 1.2  # by more than the cost model is usually wrong
 
 
@@ -135,6 +137,25 @@ def faster(options: Mapping[str, Sequence[Option]]) -> Options:
         for layer, (first, *narrow) in options.items()
     }
     return {layer: own for layer, own in kept.items() if own[1:]}
+
+
+def with_careful_stems(options: Options, stems: Collection[str], max_error: float) -> Options:
+    """Takes from the stems each option whose error, were it many times as large, would break the budget."""
+
+    def is_allowed(layer: str, option: Option) -> bool:
+        return layer not in stems or option.error <= _STEM_SHARE * max_error
+
+    return {layer: [option for option in own if is_allowed(layer, option)] for layer, own in options.items()}
+
+
+def nearest_allowed(choice: Choice, options: Options) -> Choice:
+    """Returns the choice among these options. A layer that lacks its precision gets the fastest that it has."""
+    allowed = {}
+    for layer in filter(options.__contains__, choice):
+        narrow = {one.precision: one for one in options[layer][1:] if one.error < math.inf}
+        if narrow:
+            allowed[layer] = narrow.get(choice[layer].precision) or min(narrow.values(), key=lambda one: one.time)
+    return allowed
 
 
 def likeliest(options: Options, max_error: float, most: int) -> dict[str, list[Option]]:

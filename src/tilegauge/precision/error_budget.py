@@ -16,8 +16,10 @@ from tilegauge.ir.types import dtype_of
 
 WORST_CALL = 2  # no single call's error may be more than so many budgets
 FEW_INPUTS = 4  # the mean of even so few other inputs is to be within the budget
-_LEAST_MARGIN = 1.05  # for cases that are more alike than the inputs to come
-_WORST_CALL_MARGIN = 1.25
+_LEAST_MARGIN = 1.1  # for cases that are more alike than the inputs to come
+# The worst input of other sources, over the worst case. Where a model's cases differ little in their errors, so do
+# other inputs, and the first figure is ample. Where they differ much, the second was reached in one draw of a hundred.
+_NARROW_TAIL, _WIDEST_TAIL = 1.75, 3.0
 
 
 def output_error(values: Array, float_values: Array) -> float:
@@ -90,12 +92,14 @@ class ErrorBudget:
     def used_by(self, errors: Sequence[float]) -> float:
         """Returns the share of the budget that some cases' errors take, with a margin for their spread.
 
-        The margin is that of a 95% prediction bound on the mean of `FEW_INPUTS` others. It does not vanish with many
-        cases, since those often come from a few sources, and the inputs to come from others.
+        The mean gets a 95% prediction bound on the mean of `FEW_INPUTS` others. The worst gets a margin that grows with
+        its distance from the mean. Neither vanishes with many cases, since those often come from a few sources, and the
+        inputs to come from others.
         """
-        if max(errors) == math.inf:
-            return math.inf
-        mean, count = fmean(errors), len(errors)
+        mean, worst, count = fmean(errors), max(errors), len(errors)
+        if worst in (0, math.inf):
+            return worst
         student = 1.645 + 2 / (count - 1)  # within 2% of Student's t, from four cases on
         predicted = mean + student * stdev(errors) * math.sqrt(1 / count + 1 / FEW_INPUTS)
-        return max(predicted, _LEAST_MARGIN * mean, _WORST_CALL_MARGIN * max(errors) / WORST_CALL) / self.max_error
+        tail = worst * min(_NARROW_TAIL * worst / mean, _WIDEST_TAIL)
+        return max(predicted, _LEAST_MARGIN * mean, tail / WORST_CALL) / self.max_error

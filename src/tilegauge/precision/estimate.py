@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilegauge.precision.choice import Choice, Options
 
-_NEGLIGIBLE = 0.05  # of the budget; as a square, a quarter of a percent of it
+_NEGLIGIBLE = 0.1  # of the budget; as a square, a hundredth of it
 
 
 def with_errors(

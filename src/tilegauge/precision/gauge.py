@@ -12,6 +12,7 @@ import numpy as np
 from tilegauge.core.cases import Array, Case, Outputs
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.frontends.decoder import Decoder
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.signature import case_values, is_scalar
 from tilegauge.frontends.tolerance import widened
@@ -27,7 +28,7 @@ from tilegauge.tuning.session import Session
 
 _OWNER = "gauge"
 _MOST_AGREEMENTS = 8  # outputs
-_CALLS_WITH_STATE = 8
+_CALLS_WITH_STATE, _DECODER_CALLS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Gauge:
         assert isinstance(session.executor, LocalExecutor)
         self._runner, self._timeout_s = session.executor.runner, session.settings.timeout_s
         self._scenario, self.budget = scenario, budget
+        self._calls_with_state = _CALLS_WITH_STATE if scenario.has_state or scenario.fed_back else 1
+        self._decoder = scenario.decoder if _takes_steps(scenario) else None
         self.float_outputs: dict[Case, list[Outputs]] = {}  # of each of the case's calls
 
     def load(self, sources: Sequence[CaseSource], float_model: Executable) -> list[Case]:
@@ -81,29 +84,33 @@ class Gauge:
 
         `switches` are further arguments, which a switched module takes.
         """
-        scenario, runner = self._scenario, self._runner
-        if switches:
-            numbers = tuple(np.array(number, np.int32) for number in switches)
-            positions = range(len(case.inputs), len(case.inputs) + len(numbers))
-            case = replace(case, inputs=case.inputs + numbers, scalars=case.scalars.union(positions))
+        scenario, runner, call = self._scenario, self._runner, case
+        numbers = tuple(np.array(number, np.int32) for number in switches)
+        scalars = case.scalars.union(range(len(case.inputs), len(case.inputs) + len(numbers)))
         callee = replace(scenario.callee(executable), fed_back=())
         names = scenario.signature.output_names or ()
         runner.keep_only([executable], _OWNER)
-        for number in range(_CALLS_WITH_STATE if scenario.has_state or scenario.fed_back else 1):
+        for number in range(_DECODER_CALLS if self._decoder else self._calls_with_state):
             with runner.checking():
                 if scenario.has_state and not number:
                     runner.reset(callee)
-                values = runner.outputs(callee, case, self._timeout_s)
+                switched = replace(call, inputs=call.inputs + numbers, scalars=scalars) if numbers else call
+                values = runner.outputs(callee, switched, self._timeout_s)
             yield {names[at] if at < len(names) else f"output{at}": own for at, own in enumerate(values)}
-            if fed := {input: values[output] for output, input in scenario.fed_back}:
-                inputs = (fed[at].astype(x.dtype, copy=False) if at in fed else x for at, x in enumerate(case.inputs))
-                case = replace(case, inputs=tuple(inputs))
+            if self._decoder:
+                call = _next_step(self._decoder, call, list(self.float_outputs[case][number].values()))
+            pairs = (*scenario.fed_back, *(self._decoder.cache if self._decoder else ()))
+            if fed := {input: values[output] for output, input in pairs}:
+                inputs = (fed[at].astype(x.dtype, copy=False) if at in fed else x for at, x in enumerate(call.inputs))
+                call = replace(call, inputs=tuple(inputs))
 
-    def errors(self, executable: Executable, cases: Sequence[Case], switches: Sequence[int] = ()) -> Errors:
-        """A case's error is that of its worst call."""
+    def errors(
+        self, executable: Executable, cases: Sequence[Case], switches: Sequence[int] = (), is_quick: bool = False
+    ) -> Errors:
+        """A case's error is that of its worst call. With `is_quick`, a decoder takes no steps after the case's own."""
         by_budget, in_norm, float_digest = [], [], ""
         for case in cases:
-            answers = self.float_outputs[case]
+            answers = self.float_outputs[case][: 1 if is_quick and self._decoder else None]
             try:
                 calls = list(islice(self._calls(executable, case, switches), len(answers)))
             except WorkerLost:
@@ -131,6 +138,34 @@ class Gauge:
             error, cosine, same_top = (round(fmean(column), 6) for column in zip(*own, strict=True))
             agreements.append({"name": name, "error": error, "cosine": cosine, "same_top": same_top})
         return agreements
+
+
+def _takes_steps(scenario: Scenario) -> bool:
+    """Says whether the module is a decoder's, and takes a cache of any length with a single token."""
+    decoder, open_sizes = scenario.decoder, {axis.name for axis in scenario.open_axes}
+    if not decoder or not open_sizes.issuperset(filter(None, (decoder.past, decoder.total))):
+        return False
+    return decoder.new in open_sizes or decoder.new_of(scenario.cases()[0].shapes) == 1
+
+
+def _next_step(decoder: Decoder, call: Case, float_outputs: Sequence[Array]) -> Case:
+    """Returns the call for one more token, all but its cache. That token is the float model's likeliest.
+
+    All modules thus get the same tokens. An input that is no token, such as an embedding, repeats its last.
+    """
+    past = decoder.past_of(call.shapes) + decoder.new_of(call.shapes)
+    shapes, inputs, fed = decoder.shapes(call.shapes, 1, past), list(call.inputs), {at for _, at in decoder.cache}
+    others = [at for at in range(len(inputs)) if at not in fed and decoder.graph.inputs[at].name != "attention_mask"]
+    tokens, logits = next(at for at in others if inputs[at].ndim > 1), float_outputs[0]
+    for at, (x, shape) in enumerate(zip(call.inputs, shapes, strict=True)):
+        if at in fed:
+            inputs[at] = np.broadcast_to(x.dtype.type(), shape)
+        elif at == tokens and x.ndim == 2 and x.dtype.kind == "i" and logits.ndim == 3:
+            inputs[at] = widened(logits[:, -1:]).argmax(-1).astype(x.dtype)
+        elif x.shape != shape:
+            last = x[tuple(slice(-size, None) for size in shape)]
+            inputs[at] = np.pad(last, [(0, size - has) for size, has in zip(shape, last.shape, strict=True)], "edge")
+    return decoder.in_order(replace(call, inputs=tuple(inputs)))
 
 
 def _has_vectors(values: Array) -> bool:

@@ -22,6 +22,7 @@ from tilegauge.precision.search import Measured, NoGain, PrecisionSearch, Workbe
 from tilegauge.records.schema import FrontierBuild, LayerPrecision, OutputAgreement, TuneRow
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.targets.space import Config
+from tilegauge.tuning.contents import layer_precisions
 from tilegauge.tuning.final_build import FinalBuild
 from tilegauge.tuning.narrowing import Measurements
 
@@ -47,10 +48,9 @@ class Request:
         self._budget, self._split = budget, CaseSplit.of(problem.cases)
         self.problem = replace(problem, cases=self._split.typical)
         self._why_not = "it is not a model with layers, or the time ran out before they were tried"
-        self._layers: Sequence[str] = ()
+        self._space: PlanSpace | None = None
         self._float_plan: Plan | None = None
         self._search: PrecisionSearch | None = None
-        self._chosen: Measured | None = None
         self._agreements: list[OutputAgreement] = []
         if self._split.count < FEWEST_CASES:
             needed = f"--max-error needs at least {FEWEST_CASES} different cases of real inputs, and better 16"
@@ -67,7 +67,7 @@ class Request:
         space, float_plan = bench.finals.space, bench.floats.config
         if not (isinstance(space, PlanSpace) and isinstance(float_plan, Plan)):
             return bench.floats
-        self._layers, self._float_plan = space.products, float_plan
+        self._space, self._float_plan = space, float_plan
         if self._split.count < FEWEST_CASES:
             return bench.floats
         if not bench.finals.runs:
@@ -81,17 +81,24 @@ class Request:
                 self._why_not = "no faster build stayed within the budget"
             except NoGain as reason:
                 self._why_not = str(reason)
-        chosen = self._chosen = search.best()
+            except KeyboardInterrupt:
+                self._why_not = "the run was interrupted before a faster build was confirmed"
+                raise
+        chosen = search.best()
         if chosen and chosen.verdict and chosen.verdict.binary:
             self._agreements = search.gauge.agreements(chosen.verdict.binary, search.held_out)
             self._why_not = "no build within the budget was clearly faster"
         search.gauge.release()
         return FinalBuild(chosen.plan, chosen.verdict) if chosen and chosen.verdict else bench.floats
 
+    def best_so_far(self) -> Config | None:
+        chosen = self._search.best() if self._search else None
+        return chosen.plan if chosen else None
+
     def describe(self, row: TuneRow, delivered: Config, folder: Path) -> None:
         """Adds the outcome to the row, and to the folder's manifest."""
         budget, function = self._budget, self._budget.function_name
-        chosen = self._chosen if self._chosen and self._chosen.plan == delivered else None
+        chosen = self._search.best() if self._search and self.best_so_far() == delivered else None
         layers = self._precisions(chosen)
         row.update({"max_error": budget.max_error, "precisions": layers, "frontier": self._frontier(chosen)})
         if function:
@@ -112,11 +119,12 @@ class Request:
         record_budget(folder, spent)
 
     def _precisions(self, chosen: Measured | None) -> list[LayerPrecision]:
-        layers: list[LayerPrecision] = []
-        for name in self._layers:
-            option = chosen.choice.get(name) if chosen else None
-            precision, error = (option.precision, option.error) if option else (FLOAT, 0.0)
-            layers.append({"name": name, "precision": precision, "error": float(f"{error:.3g}")})
+        if not (self._space and self._float_plan):
+            return []
+        layers = layer_precisions(self._space, chosen.plan if chosen else self._float_plan)
+        for layer in layers:
+            option = chosen.choice.get(layer["name"]) if chosen else None
+            layer["error"] = float(f"{option.error:.3g}") if option else 0.0
         return layers
 
     def _frontier(self, chosen: Measured | None) -> list[FrontierBuild]:

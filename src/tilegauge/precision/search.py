@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import TypeAlias
 
@@ -31,8 +32,10 @@ from tilegauge.precision.choice import (
     is_faster,
     likeliest,
     likely_to_hold,
+    nearest_allowed,
     precisions_of,
     uniform_choices,
+    with_careful_stems,
     with_times,
     without_spare_precisions,
 )
@@ -41,6 +44,7 @@ from tilegauge.precision.estimate import with_errors
 from tilegauge.precision.gauge import Errors, Gauge, float_model_of
 from tilegauge.precision.switched import MOST_BRANCHES, switched_build, switches
 from tilegauge.targets.plans import Plan, PlanSpace
+from tilegauge.targets.precisions import reads_samples
 from tilegauge.targets.space import Config
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.calibration import calibrate
@@ -58,6 +62,11 @@ _USUAL_ERROR = 0.05  # in the norm, for a guess where the budget is by the user'
 # Times, in first builds: what the whole choice usually takes, what it takes at least, and what one confirmation takes.
 _BUILDS_AHEAD, _FEWEST_BUILDS_AHEAD, _BUILDS_TO_CONFIRM = 10, 6, 3
 _CHECKED_CASES = 3
+_MANY_VALUES, _CASES_FOR_FEW_VALUES = (
+    512,
+    3,
+)  # in so many outputs, one case shows a layer's error within a few percent
+_LARGEST_STEM = 0.2  # of the time; a larger first layer is the model itself, and the held-out cases judge it
 _TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
 _NONE_FASTER = "no layer has a precision that this CPU runs faster"
 
@@ -98,6 +107,7 @@ class PrecisionSearch:
         self._candidates: Options = {}
         self._common: Sequence[str] = ()  # the precisions that get a build with them throughout
         self._options: Options = {}  # those that are faster than floats, with their errors
+        self._stems: set[str] = set()
         self.gauge = Gauge(bench.session, bench.scenario, budget)
         self.held_out: Sequence[Case] = ()
         self.measured: list[Measured] = []
@@ -107,7 +117,7 @@ class PrecisionSearch:
     def run(self, split: CaseSplit) -> None:
         """Fills `measured`. Raises NoGain if there is nothing to choose."""
         self._candidates = self._rated_options()
-        self._common = common_precisions(self._candidates)
+        self._common, self._stems = common_precisions(self._candidates), self._find_stems()
         if not (float_model := float_model_of(self._bench.scenario, self._bench.finals.verifier)):
             raise NoGain("neither a framework nor IREE's default build gives the float answers")
         with self._clock.stage("running the cases"):
@@ -134,12 +144,13 @@ class PrecisionSearch:
             self._calibrate(faster(candidates), calibration)
         switched = self._switched(candidates)
 
-        def simulated(choice: Choice, cases: Sequence[Case]) -> Errors:
+        def simulated(choice: Choice, cases: Sequence[Case], is_quick: bool = False) -> Errors:
             self._clock.report_progress()
-            return self.gauge.errors(switched, cases, switches(choice, candidates))
+            return self.gauge.errors(switched, cases, switches(choice, candidates), is_quick)
 
         with self._clock.stage("measuring errors"):
-            self._options = self._with_errors(faster(candidates), simulated, ranking)
+            options = self._with_errors(faster(candidates), partial(simulated, is_quick=True), ranking)
+            self._options = with_careful_stems(options, self._stems, self._budget.max_error)
             choice = self._stepped_back(self._aimed(simulated, seen), simulated)
             for uniform in uniform_choices(candidates, self._common):
                 if all(precisions_of(build.choice) != precisions_of(uniform) for build in self.measured):
@@ -169,6 +180,13 @@ class PrecisionSearch:
         if not options:
             raise NoGain(_NONE_FASTER)
         return without_spare_precisions(likeliest(options, self._usual_error, MOST_BRANCHES), self._usual_error)
+
+    def _find_stems(self) -> set[str]:
+        """Returns the small layers that read raw inputs, whose contrast no norm has evened out and no case bounds."""
+        space, total = self._space, sum(own[0].time for own in self._candidates.values())
+        small = [layer for layer, own in self._candidates.items() if own[0].time <= _LARGEST_STEM * total]
+        first = next(iter(space.layers))
+        return {layer for layer in small if layer == first or reads_samples(space.rewrites[self._rule(layer)].match)}
 
     def _timed(self, options: Options) -> Options:
         """Returns the options in the precisions that are faster than floats in at least one layer."""
@@ -207,8 +225,12 @@ class PrecisionSearch:
             calibrate(session, scenario, self._space, self._float_plan, cases, precisions, clock.report_progress)
 
     def _secure_one(self, cases: Sequence[Case]) -> None:
-        """Confirms a build with one precision throughout, by the cost model, in case the time runs out."""
-        choices = uniform_choices(self._candidates, likely_to_hold(self._common, self._usual_error))
+        """Confirms a build with one precision throughout, by the cost model, in case the time runs out.
+
+        The stems stay in floats, since their own errors are not known.
+        """
+        options = {layer: own for layer, own in self._candidates.items() if layer not in self._stems}
+        choices = uniform_choices(options, likely_to_hold(self._common, self._usual_error))
         for choice in sorted(choices, key=lambda choice: -gain(choice, self._candidates)):
             self._confirm(choice, screening=cases)
             if secured := self.best():
@@ -227,13 +249,24 @@ class PrecisionSearch:
         return binary
 
     def _with_errors(self, options: Options, simulated: Simulation, cases: Sequence[Case]) -> Options:
-        in_floats = simulated({}, cases).float_digest
+        """Measures them on the hardest cases, so that the layers which make some inputs far worse count for more."""
+        in_floats = {case: simulated({}, [case]).float_digest for case in cases}
+        coarsest = simulated(fastest_within(math.inf, options), cases)
+        hardness = dict(zip(cases, coarsest.by_budget, strict=True))
+        outputs = self.gauge.float_outputs[cases[0]][0].values()
+        has_many = all(values.size >= _MANY_VALUES for values in outputs if dtype_of(values).roundoff)
+        enough = 1 if has_many and not self._budget.function else _CASES_FOR_FEW_VALUES
 
         def error_of(choice: Choice) -> float:
-            errors = simulated(choice, cases)
-            if in_floats and errors.float_digest == in_floats:
-                return math.inf  # these cases show nothing of these layers, and other inputs may depend on them
-            return math.hypot(fmean(errors.by_budget), _TIE_BREAK * self._budget.max_error * fmean(errors.in_norm))
+            """Is infinite if no case shows anything of these layers, since other inputs may depend on them."""
+            shown = []
+            for case in sorted(cases, key=hardness.__getitem__, reverse=True):
+                own = simulated(choice, [case])
+                if not in_floats[case] or own.float_digest != in_floats[case]:
+                    shown.append(math.hypot(own.by_budget[0], _TIE_BREAK * self._budget.max_error * own.in_norm[0]))
+                if len(shown) == enough:
+                    break
+            return fmean(shown or [math.inf])
 
         limit_s = min(_LONGEST_ESTIMATE_S, self._clock.left_s / 4) if self._measurements else _LONGEST_ESTIMATE_S
         kinds = {layer: self._rule(layer) for layer in options}
@@ -378,9 +411,8 @@ class PrecisionSearch:
         best, fastest = self.best(), min(holding, key=lambda build: self.times_ns[build.plan], default=None)
         best_ns = self.times_ns.get(best.plan if best else self._float_plan, 0)
         if fastest and not fastest.verdict and LEAST_GAIN * self.times_ns[fastest.plan] < best_ns:
-            rated = {(layer, one.precision): one for layer, own in self._options.items() for one in own}
-            choice = {layer: rated.get((layer, one.precision), one) for layer, one in fastest.choice.items()}
-            self._confirm({layer: option for layer, option in choice.items() if option.error < math.inf})
+            choice = nearest_allowed(fastest.choice, self._options)
+            self._confirm(choice)
             for build in self.measured:
-                if precisions_of(build.choice) == precisions_of(fastest.choice):
+                if precisions_of(build.choice) == precisions_of(choice):
                     self.times_ns.setdefault(build.plan, self.times_ns[fastest.plan])

@@ -17,7 +17,7 @@ import numpy as np
 from tilegauge.core.cases import Array
 from tilegauge.ir.matching.epilogue import Input
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import fixed, fixed_shape
+from tilegauge.ir.sizes import fixed, fixed_shape, known_le
 from tilegauge.ir.types import BF16, F32
 
 LEAST_SCALE = 2.0**-120  # its reciprocal is a normal float
@@ -25,6 +25,7 @@ LARGEST_BF16 = 255 * 2.0**120
 LARGEST_WORD = 4095  # of the activations in int16; the weights take the other 19 bits of a sum
 SUM_SCALE = 2.0**-20  # of sizes that are added up, so that they stay finite
 BLOCK = 32  # elements of K that share a scale, or are rotated together
+_MOST_RAW_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,11 @@ def has_window(match: Match) -> bool:
     sliding = [loop for axis in loops.lhs.axes if axis.loop is None for loop, _ in axis.terms]
     is_padded = any(axis.reads_padding(loops.extents) for axis in loops.lhs.axes)
     return is_padded or any(loop in loops.reductions and loops.extents[loop] != 1 for loop in sliding)
+
+
+def reads_samples(match: Match) -> bool:
+    """Says whether it is a convolution over as few channels as a picture or a sound has."""
+    return match.loops.windowed and known_le(match.loops.extents[depth_loops(match)[-1]], _MOST_RAW_CHANNELS)
 
 
 def depth_loops(match: Match) -> list[str]:

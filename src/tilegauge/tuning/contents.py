@@ -7,7 +7,7 @@ from tilegauge.compiler.recipe import SOURCES
 from tilegauge.measure.kernel_changes import kernel_changes
 from tilegauge.measure.kernel_facts import kernels_of
 from tilegauge.measure.verifier import Verdict
-from tilegauge.records.schema import AppliedRewrite, DispatchRow, TuneRow, time_ns
+from tilegauge.records.schema import AppliedRewrite, DispatchRow, LayerPrecision, TuneRow, time_ns
 from tilegauge.targets.layers import precision_of
 from tilegauge.targets.plans import Plan, PlanSpace
 from tilegauge.tuning.search import Search
@@ -76,9 +76,13 @@ def _add_changes(row: TuneRow, search: Search, plan: Plan) -> None:
 
 def add_precisions(row: TuneRow, space: PlanSpace, plan: Plan) -> None:
     """Lists the precision of each layer that multiplies, if any has given some up."""
+    if space.build(plan).is_narrow:
+        row["precisions"] = layer_precisions(space, plan)
+
+
+def layer_precisions(space: PlanSpace, plan: Plan) -> list[LayerPrecision]:
     narrow = {name: precision_of(config) for name, config in space.layer_configs(plan).items()}
-    if any(narrow.values()):
-        row["precisions"] = [{"name": name, "precision": narrow.get(name) or "f32"} for name in space.products]
+    return [{"name": name, "precision": narrow.get(name) or "f32"} for name in space.products]
 
 
 def applied_rewrites(space: PlanSpace, plan: Plan) -> list[AppliedRewrite]:

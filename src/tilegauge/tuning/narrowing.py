@@ -88,5 +88,8 @@ class Narrowing(Protocol):
     def choose(self, measurements: Measurements, floats: FinalBuild) -> Config:
         """Returns what to deliver in place of the best build in floats, should it turn out clearly faster."""
 
+    def best_so_far(self) -> Config | None:
+        """Returns the fastest build that has been confirmed, for a run that is interrupted."""
+
     def describe(self, row: TuneRow, delivered: Config, folder: Path) -> None:
         """Adds to the finished row, and to the folder's manifest."""

@@ -97,7 +97,8 @@ class Tuner:
             search.drop_upcoming()
             self._budget.best_so_far = "; delivering the best so far, and Ctrl-C again gives up"
             stopped, delivery.is_hurried = "It was interrupted.", True
-            if not (winner := delivery.choose(search.best() or first)):
+            narrow = self._narrowing.best_so_far() if self._narrowing else None
+            if not (winner := delivery.choose(narrow or search.best() or first)):
                 raise
         return self._outcome(name, winner, stopped)
 
