@@ -209,6 +209,6 @@ def _random_values(dispatch: LoneDispatch, name: str, why: str) -> dict[int, Arr
         if at in dispatch.inputs + dispatch.outputs and type.dtype and None not in type.shape:
             shape = [size or 0 for size in type.shape]
             values[at] = (rng.standard_normal(shape) * type.dtype.is_float).astype(type.dtype.numpy)
-        elif at not in values:
+        elif at not in values and at not in dispatch.counters:
             raise TilegaugeError(f"only a run tells the sizes of {name}; fix them with --dim or --input. {why}")
     return values

@@ -1,10 +1,11 @@
 """Takes one dispatch out of a module at the `flow` phase, and has that module trace what it reads and writes."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.ir.ops import Op, Type, bindings, parse
+from tilegauge.ir.ops import Op, Type, Value, bindings, parse
 from tilegauge.ir.reading.origins import EXECUTABLES
 
 
@@ -19,6 +20,15 @@ def _is_encoded(type: Type) -> bool:
 def _plain(type: Type) -> str:
     """Spells a type without the encoding that data tiling has given it."""
     return f"{str(type).partition(',')[0]}>" if _is_encoded(type) else str(type)
+
+
+def _is_counters(value: Value) -> bool:
+    """Says whether a tensor is a row of zeros in i32, such as the one in which our workgroups claim their numbers."""
+    splat = value.producer
+    if not (splat and splat.name == "flow.tensor.splat" and re.fullmatch(r"tensor<\d+xi32>", str(value.type))):
+        return False
+    number = splat.operands[0].producer
+    return bool(number and number.number("value") == 0)
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -41,13 +51,15 @@ class LoneDispatch:
         workload, arguments, *_ = call.integers("operandSegmentSizes")
         sizes = iter(range(workload + arguments, len(call.operands)))
         self._open_sizes = [[next(sizes) for size in type.shape if size is None] for type in self.types]
-        self.inputs = [at for at, value in enumerate(call.operands) if _is_tensor(value.type)]
+        tensors = [at for at, value in enumerate(call.operands) if _is_tensor(value.type)]
+        self.counters = [at for at in tensors if _is_counters(self._values[at])]  # no other values will do
+        self.inputs = [at for at in tensors if at not in self.counters]
         self.outputs = list(range(len(call.operands), len(self.types)))
         self.scratch = [at for at in self.outputs if not self._values[at].users]  # what they hold is left to chance
         self.constants = {  # the numbers that the compiler knows
             at: number
             for at, value in enumerate(call.operands)
-            if at not in self.inputs and value.producer and (number := value.producer.number("value")) is not None
+            if at not in tensors and value.producer and (number := value.producer.number("value")) is not None
         }
 
     def _shaped(self, at: int, is_plain: bool = True) -> str:
@@ -66,7 +78,8 @@ class LoneDispatch:
 
     def traced(self) -> Op:
         """Changes the module so that it traces each value as a tensor, under its position, and returns it whole."""
-        self._insert([self._trace(at) for at in range(len(self._call.operands))], is_before=True)
+        operands = [at for at in range(len(self._call.operands)) if at not in self.counters]
+        self._insert([self._trace(at) for at in operands], is_before=True)
         self._insert(list(map(self._trace, self.outputs)), is_before=False)
         return self._flow
 
@@ -103,6 +116,8 @@ class LoneDispatch:
             *(self._number(at, number) for at, number in numbers.items()),
             *(f"%plain{at} = flow.tensor.reshape %in{at} : {fixed[at]} -> {self._shaped(at)}" for at in self.inputs),
             *map(self._packing, self.inputs),
+            "%zero = arith.constant 0 : i32",
+            *(f"%v{at} = flow.tensor.splat %zero : {self.types[at]}" for at in self.counters),
             self._call_text(),
             *map(self._unpacking, self.outputs),
             *(f"%out{at} = flow.tensor.reshape %plain{at} : {self._shaped(at)} -> {fixed[at]}" for at in self.outputs),

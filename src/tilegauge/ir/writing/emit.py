@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilegauge.core.digest import digest
 from tilegauge.ir.loops import Operand
@@ -17,11 +18,13 @@ from tilegauge.ir.marks import (
     REWRITE_MARK,
     SHARED_PREFIX,
 )
-from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, symbols_of, tells, written
-from tilegauge.ir.types import DType, TensorType
+from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, symbols_of, tells, typical, written
+from tilegauge.ir.types import I32, DType, TensorType
 from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.executable import Executable
 from tilegauge.ir.writing.external import HALF_SIZE, TritonKernel
+
+_CLAIMED_BYTES = 16 << 10  # a smaller result crosses between cores in the time that it takes to clear the counters
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Function:
         self.triton_kernels: list[TritonKernel] = []
         self.globals: dict[str, str] = {}  # by name
         self.has_scratch = False  # as one of its executables has
+        self.claiming_threads = 0  # of the CPU, if its workgroups can claim their numbers by their cores
         self._depth = 1
         self._embedded: list[Value] = []
         self._uses = Counter[str]()
@@ -141,19 +145,29 @@ class Function:
         flops: Size = 0,
         is_integer: bool = False,
         rarely_read: Sequence[Value] = (),
+        of_weights: bool = False,
     ) -> list[Value]:
         """Calls an executable that we wrote. `stem` is the end of its name in a profile.
 
-        The operands that are `rarely_read` do not count among the bytes that it moves.
+        The operands that are `rarely_read` do not count among the bytes that it moves. A dispatch `of_weights` may
+        be run by the compiler.
         """
         facts = _work(flops, [code.results[0], *(value.type for value in operands if value not in rarely_read)])
         facts |= {INTEGER_ATTRIBUTE: 1} if is_integer else {}
-        name = f"{self._rule}_{stem}_{digest(code.text('', facts))[:6]}" if self._rule else self._dispatch_name(stem)
-        self.executables[name] = code.text(name, facts)
-        self.has_scratch |= code.has_scratch
+        is_large = typical(code.workgroups) > 1 and typical(code.results[0].size_bytes) >= _CLAIMED_BYTES
+        shares = self.claiming_threads if is_large and not of_weights else 0
+        text = partial(code.text, attributes=facts, shares=shares)
+        name = f"{self._rule}_{stem}_{digest(text(''))[:6]}" if self._rule else self._dispatch_name(stem)
+        self.executables[name] = text(name)
+        self.has_scratch |= code.has_scratch or bool(shares)
         workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
         sizes = [(self.size(size_of(symbol)), "index") for symbol in code.symbols]
-        return self._call(name, workload, operands, sizes, code.results)
+        if not shares:
+            return self._call(name, workload, operands, sizes, code.results)
+        type = TensorType((shares,), I32)
+        counters = self._tensor("counters", f"flow.tensor.splat {self.constant(0, I32)} : {type}", type)
+        further = [*sizes, (counters.name, str(type))]
+        return self._call(name, workload, operands, further, [*code.results, type], counters)[:-1]
 
     def shared_dispatch(
         self, stem: str, code: Executable, operands: Sequence[Value], result: TensorType, sizes: AnySizes
@@ -211,17 +225,17 @@ class Function:
     ) -> list[Value]:
         """`sizes` has the name and the type of each open size that the executable takes.
 
-        A result is written over the `tied` operand, if there is one.
+        The last result is written over the `tied` operand, if there is one.
         """
         # The location lasts through the compile, and is the proof that the rewrite took effect.
         location = "" if self._name == "main" else f' loc("{REWRITE_MARK}{self._rule or self._name}")'
         results = [Value(self._fresh("result"), type) for type in types]
         taken = [*((value.name, self._sized(value.type)) for value in operands), *sizes]
         names, takes = (", ".join(column) for column in zip(*taken, strict=True))
-        gives = ", ".join(self._sized(value.type) for value in results)
+        gives = [self._sized(value.type) for value in results]
         if tied:
-            gives = f"{tied.name} as {gives}"
-        call = f"flow.dispatch @{name}::@{name}{workload}({names}) : ({takes}) -> ({gives})"
+            gives[-1] = f"{tied.name} as {gives[-1]}"
+        call = f"flow.dispatch @{name}::@{name}{workload}({names}) : ({takes}) -> ({', '.join(gives)})"
         self.write(f"{_names(results)} = {call}{location}")
         return results
 

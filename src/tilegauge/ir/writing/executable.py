@@ -14,6 +14,7 @@ from tilegauge.ir.access import Access
 from tilegauge.ir.marks import OPEN_COUNT
 from tilegauge.ir.sizes import Size, Symbol, is_open, known_equal, least, most, round_up, written
 from tilegauge.ir.types import DTYPES, I32, I64, DType, TensorType
+from tilegauge.ir.writing.claims import workgroup_number
 
 _FOLDED: dict[str, Callable[[Size, Size], Size]] = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
 _FOLDED |= {"divui": operator.floordiv, "remui": operator.mod, "minui": least, "maxsi": most}
@@ -167,11 +168,9 @@ class Executable:
         # The pure ops of the prologue, the body and each open region, so that none is written twice.
         self._scopes: list[dict[str, str]] = [{}, {}]
         self._memories: dict[tuple[str, Size, DType], Buffer] = {}
-        self.workgroup: Index = 0
+        self.workgroup: Index = 0 if workgroups == 1 else Counter("%workgroup", self)
         with self._in_prologue():
             buffers = [self._bound(number, type) for number, type in enumerate([*inputs, *outputs])]
-            if workgroups != 1:
-                self.workgroup = Counter(self.pure("stream.dispatch.workgroup.id[0] : index"), self)
         self.inputs, self.outputs = buffers[: len(inputs)], buffers[len(inputs) :]
 
     @contextmanager
@@ -188,16 +187,18 @@ class Executable:
         self.write(f"{buffer.name} = {subspan} : !stream.binding -> {buffer.type}{size}")
         return buffer
 
-    def text(self, name: str, attributes: Mapping[str, Size]) -> str:
+    def text(self, name: str, attributes: Mapping[str, Size], shares: int = 0) -> str:
+        """With `shares`, the workgroups claim their numbers, and the last operand has so many counters for that."""
         bindings = [f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs))]
-        bindings[len(self.inputs) : len(self.inputs)] = [f"%{symbol}: index" for symbol in self.symbols]
+        further = [*(f"%{symbol}: index" for symbol in self.symbols), *["%claims: !stream.binding"] * bool(shares)]
+        bindings[len(self.inputs) : len(self.inputs)] = further
         facts = "".join(
             f"{key} = {OPEN_COUNT if is_open(value) else value} : i64, " for key, value in attributes.items()
         )
         fields = {"workload": "", "count": f"%count = arith.constant {self.workgroups} : index"}
         if is_open(self.workgroups):
             fields = {"workload": "%count: index", "count": ""}
-        body = "".join(f"    {line}\n" for line in (*self._prologue, *self._lines))
+        body = "".join(f"    {line}\n" for line in (*workgroup_number(shares), *self._prologue, *self._lines))
         return _TEXT.substitute(fields, name=name, bindings=", ".join(bindings), facts=facts + _LOWER_ONLY, body=body)
 
     def stack_memory(self, name: str, elements: int, dtype: DType) -> Buffer:

@@ -104,6 +104,7 @@ class MatchSpace(MatchChoices):
         return is_alike and self.rewrites(config.precision)[config.form].can_give(config, forms)
 
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
+        fn.claiming_threads = self._cpu.threads if self._cpu.threads > 1 and self._cpu.architecture == "x86_64" else 0
         value = self.rewrites(config.precision)[config.form].emit(fn, self._channels.arguments(fn, arguments), config)
         if _is_large_and_open(value.type.size_bytes):
             value = fn.submitted(value)

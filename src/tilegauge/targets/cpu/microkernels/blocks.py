@@ -118,7 +118,7 @@ class BlockPanels(Panels):
             if self.has_zero_points:
                 at = start + (self.words + 1) * self.width * _WORD + within
                 code.store(code.load(code.inputs[2], place(tables[2]), 1), code.outputs[0], at)
-        return fn.dispatch(f"panels_{name_of([blocks * size, contraction.n])}", code, operands)[0]
+        return fn.dispatch(f"panels_{name_of([blocks * size, contraction.n])}", code, operands, of_weights=True)[0]
 
     def _joined(self, code: Executable, places: Sequence[Index]) -> Vector:
         """Returns the word that holds the codes at these places of the dispatch's first operand."""

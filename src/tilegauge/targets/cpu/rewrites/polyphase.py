@@ -125,7 +125,7 @@ class Polyphase(Rewrite):
                 exists,
                 *(partial(code.in_vectors, columns, self.lanes, partial(copy, is_tap)) for is_tap in (True, False)),
             )
-        return fn.dispatch(f"phases_{sorted_taps.type.name}", code, [weights])[0]
+        return fn.dispatch(f"phases_{sorted_taps.type.name}", code, [weights], of_weights=True)[0]
 
 
 class _MendingStencil(Stencil):

@@ -76,7 +76,7 @@ class ThreeProducts(Rewrite):
                 code.store(low if term == low_term else high, code.outputs[0], term * count + at, length)
 
         vectors_of_piece(code, count, code.workgroup * each, each, lanes, split)
-        return fn.dispatch(f"split_{operand.type.name}_{low_term}", code, [operand])[0]
+        return fn.dispatch(f"split_{operand.type.name}_{low_term}", code, [operand], of_weights=low_term == _LOW_RHS)[0]
 
 
 def _with_terms(match: Match, rhs: Input) -> Match:
