@@ -16,6 +16,7 @@ from tilegauge.ir.writing.contraction import main_function
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.channels import RESULT, Move
 from tilegauge.targets.space import Config, Knobs
+from tilegauge.targets.stock import with_stock_flags
 
 
 def matches_of(
@@ -75,7 +76,8 @@ class MatchChoices(ABC):
         # A contraction's arguments are in the function's order, whatever lies between.
         arguments = fn.arguments if None in numbers else [fn.arguments[number or 0] for number in numbers]
         source = fn.text(fn.reshape(self.emit(fn, arguments, config), program.results[0].shape))
-        return Build(source, self._flags, triton_kernels=tuple(fn.triton_kernels))
+        flags = with_stock_flags(self._flags, ["serial"] * fn.has_scratch)
+        return Build(source, flags, triton_kernels=tuple(fn.triton_kernels))
 
     def precisions(self) -> Mapping[str, tuple[float, Any]]:
         """Returns the estimated cycles and the best configuration of f32, and of each precision that is faster."""

@@ -150,8 +150,9 @@ class CpuSpace:
         if config.form in KERNEL_STOCK:
             flags = with_stock_flags(self._cpu.flags, KERNEL_STOCK[config.form])
             return Build(program.source, flags, function=program.function, launches=program.launches)
-        flags = with_stock_flags(self._cpu.flags, [REWRITTEN] if program.weights else [])
-        return replace(self._match.in_place_of(program, config), flags=flags, launches=program.launches)
+        build = self._match.in_place_of(program, config)
+        flags = with_stock_flags(build.flags, [REWRITTEN] if program.weights else [])
+        return replace(build, flags=flags, launches=program.launches)
 
 
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:
