@@ -266,7 +266,7 @@ def test_an_id_or_a_position_is_never_counted_from_the_end(imported):
     graph.assert_refuses("positions", **right | {"positions": [[0, -1]]})
 
 
-@pytest.mark.parametrize("steps", ["2", "t"], ids=["unrolled", "looped"])
+@pytest.mark.parametrize("steps", ["2", "t"], ids=["fixed", "open"])
 def test_recurrent_layers_honour_their_options(imported, steps):
     graph = imported(
         f"float[{steps},n,3] x, int32[n] lengths, float[2,n,2] first",
@@ -345,7 +345,6 @@ DECLINED = {
     "y = GRU<activation_alpha=[0.5]>(x, x, x)": "attribute activation_alpha",
     "a, y = MaxPool<kernel_shape=[2]>(x)": "output 1, y",
     "y = MaxPool<kernel_shape=[9]>(x)": "size of 9 to be at most 8",
-    'y = Resize<keep_aspect_ratio_policy="not_larger">(x, , , sizes)': "attribute keep_aspect_ratio_policy",
     "y = Gather<axis=1>(x, sizes)": "index outside an axis of size 4",
     "y = Squeeze(x)": "names no axes",
     "y = com.microsoft.Relu(x)": "domain com.microsoft",
@@ -362,9 +361,9 @@ def test_what_is_not_honoured_is_declined_by_name(node):
 
 
 def test_an_attribute_at_its_default_asks_for_nothing(cli):
-    text = 'g (float[1,1,2] x) => (float[1,1,4] y) { [grow] y = Resize<keep_aspect_ratio_policy="%s">(x, , , sizes) }'
-    onnx.save(onnx_model(text % "stretch", 21, sizes=np.int64([1, 1, 4])), "model.onnx")
-    assert {node.name for node in prepared(Path("model.onnx"), [[1, 1, 2]]).graph} == {"grow"}
-    onnx.save(onnx_model(text % "not_smaller", 21, sizes=np.int64([1, 1, 4])), "model.onnx")
+    text = 'g (float[1,1,2] x) => (int32[1,1,2] y) { [whole] y = Cast<to=6, round_mode="%s">(x) }'
+    onnx.save(onnx_model(text % "up", 24), "model.onnx")
+    assert {node.name for node in prepared(Path("model.onnx"), [[1, 1, 2]]).graph} == {"whole"}
+    onnx.save(onnx_model(text % "down", 24), "model.onnx")
     outcome = cli("build model.onnx")
-    assert outcome.status == 2 and "(the node grow (Resize) has the attribute keep_aspect_ratio_policy" in outcome.err
+    assert outcome.status == 2 and "(the node whole (Cast) has the attribute round_mode" in outcome.err

@@ -94,6 +94,9 @@ def rewrites_text(swaps: Sequence[Swap], at_once: bool = False, layers: Sequence
     tidying = [*RESOLVING_PASSES, "cse"] if swaps[0].match.is_traced else ["canonicalize"]
     for name in ("inline", *["symbol-dce"] * bool(layers), *tidying):
         module = script.run_pass(name, module)
+    if any(swap.match.is_nested for swap in swaps):
+        # IREE folds nothing within a region, so the weights would be packed anew each time.
+        script.run_pass("iree-top-level-scf-to-cfg", script.find(clause("util.func"), module))
     if at_once:
         module = _join_constant_expressions(script, module)
     if any("flow.tensor.constant" in text for layer in layers for text in layer.swap.symbols.values()):
@@ -120,6 +123,11 @@ def _reserve(subgraph: Subgraph, node: int, script: Script, root: str) -> None:
 
 
 def _swap(swap: Swap, script: Script, root: str) -> None:
+    if swap.match.recurrence:  # a call would stay even with no users, so it is redirected
+        script.one(swap.match.subgraph.nodes[0].header or "", root)
+        _imported(swap, script, root)
+        script.annotate(root, "callee", f"@{swap.name}")
+        return
     nodes = swap.match.subgraph.require(script, root)
     operands = [script.operand(nodes[number], operand) for number, operand in swap.match.subgraph.inputs]
     inputs = script.let(f"merge_handles {', '.join(operands)} : {VALUE}")

@@ -23,6 +23,9 @@ from tilegauge.ir.reading.usage import Usage, read_usage
 from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType, dtype_of, parse_type
 
+# ONNX Runtime's Fourier transform loses about 3 roundoffs for each point of a length that is no power of two.
+_SPECTRUM_ERROR = 1e-3
+
 
 def _signature(imported: Imported, functions: Mapping[str, Signature], function: str) -> Signature:
     """What the compiler says of the function comes first, since its flags may change the types."""
@@ -48,7 +51,7 @@ def file_scenario(
         fed_back = signatures.fed_back_positions(signature, len(cases[0].inputs), problem.feed_back)
     except TilegaugeError as error:
         raise TilegaugeError(f"{problem.name}: {error}") from None
-    tolerance, inputs = _tolerance(problem, signature, usage, is_imported=bool(graph)), cases[-1].inputs
+    tolerance, inputs = _tolerance(problem, signature, usage, graph), cases[-1].inputs
     scalars = frozenset(at for at, type in enumerate(signature.arguments or ()) if signatures.is_scalar(type))
     answer = tuple(map(tolerance.around, expected)) or None
     cases = [
@@ -105,14 +108,15 @@ def _result_types(signature: Signature) -> list[TensorType]:
     return [TensorType(tuple(size or 0 for size in shape), dtype) for shape, dtype in declared]
 
 
-def _tolerance(problem: Mlir, signature: Signature, usage: Usage | None, is_imported: bool) -> Tolerance:
+def _tolerance(problem: Mlir, signature: Signature, usage: Usage | None, graph: Graph | None) -> Tolerance:
     roundoff = max([usage.roundoff if usage else 0.0, *(type.dtype.roundoff for type in _result_types(signature))])
     tolerance = Tolerance(problem.rtol, problem.atol, roundoff, is_quantized=bool(usage and usage.is_quantized))
     if usage and usage.may_round:
         # Only one side may round the activations to bytes, which moves a deep model by a few percent.
         tolerance = replace(tolerance, is_quantized=True, norm=LOOSEST_NORM)
-    if is_imported:
-        return tolerance
+    if graph:
+        has_spectrum = any(node.op in ("DFT", "STFT") for node in (graph.nodes or {}).values())
+        return replace(tolerance, reference_error=_SPECTRUM_ERROR) if has_spectrum else tolerance
     variance = sum(
         op.calls * fixed(op.loops.depth) * op.loops.result.dtype.roundoff**2 for op in signature.contractions
     )

@@ -69,6 +69,7 @@ class Tolerance:
     is_quantized: bool = False
     is_exact: bool = False  # its inputs are such that no sum rounds, so reruns have nothing to show
     norm: float = 0.0  # each band of an output also passes within this share of its norm
+    reference_error: float = 0.0  # of any value of the reference, as a share of its output's typical size
 
     def __post_init__(self) -> None:
         if not all(0 <= value < math.inf for value in (self.rtol or 0, self.atol or 0)):
@@ -154,7 +155,7 @@ class _Bounds:
                 # A band of small values may be what is left of large ones, so it gets as much as hides no fault.
                 noise = _NOISE_MARGIN * max((float(error.max(initial=0)) for error in errors), default=0)
                 small = max(_SMALL_BAND_SHARE * own, 2 * self.share * own, floor, min(noise, _COARSE_NORM * typical))
-                allowed[inside] += min(self.share * whole, small)
+                allowed[inside] += min(self.share * whole, small) + self.tolerance.reference_error * whole
             excess = max((float(np.nan_to_num(error / allowed[inside]).max(initial=0)) for error in errors), default=0)
             spread = max(map(rms, errors), default=0) / typical
             # A few values tell little of their own noise.

@@ -8,6 +8,7 @@ INTEGER_ATTRIBUTE = "tilegauge.integer"  # on one whose products are of integers
 HALF_ATTRIBUTE = "tilegauge.half"  # on one for a GPU whose products are of 16-bit floats
 MAY_ROUND_ATTRIBUTE = "tilegauge.may_round"  # on a contraction whose left operand may be rounded to int8, by block
 GUARDED_ATTRIBUTE = "tilegauge.guarded"  # on a select that lets a good index or divisor through, and replaces a bad one
+RECURRENCE_ATTRIBUTE = "tilegauge.recurrence"  # on a function that is a whole recurrent layer, and on its call
 RESERVED_ATTRIBUTE = "tilegauge.reserved"  # on an op of a large match, whose sizes do not suit a smaller one's rewrite
 MOVED_ROWS_ATTRIBUTE = "tilegauge.moved_rows"  # on the op that moves a cache's new rows forward in a padded batch
 STEP_BODY = "step$async"  # the function that has a decoder's ops, where `main` only copies its cache and calls `step`

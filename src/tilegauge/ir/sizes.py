@@ -507,6 +507,7 @@ class Demands:
             return
         self.recorded.append(Demand(left, "==", right))
         difference = left - right
+        difference //= math.gcd(*(count for _, count in _terms(difference)))
         solutions = {
             factor: rest
             for factor in factors_of(difference)

@@ -26,6 +26,7 @@ _MOST_BYTES = 1 << 30
 _TYPICAL_BITS = 5  # of a sum that has been scaled for a byte
 _MULTIPLIER_BITS = 30  # of a scale in fixed point
 _FEW_STEPS = 3e-3  # of the norm of bytes of which a few have been rounded the other way
+_REMEMBERED_STEPS = 16
 _OFF_CENTRE = 0.5  # standard deviations
 _CASTS = ("arith.ext", "arith.trunc", "arith.sitofp", "arith.uitofp", "arith.fptosi")
 
@@ -38,6 +39,8 @@ def exact_scenario(match: Match, precision: str = "", is_reference: bool = False
     roundoff = max([match.loops.result.dtype.roundoff, *(step.dtype.roundoff for step in steps)])
     roundings = len(steps) + sum(typical(stage.loops.lhs.type.shape[-1]) for stage in stages if stage.op == ROWS)
     roundings += sum(typical(link.loops.depth) for link in match.links[1:])  # of sums of what an epilogue has rounded
+    if match.recurrence:  # its sums do round, and each step hands its errors on
+        roundings = _REMEMBERED_STEPS * fixed(match.loops.depth)
     variance = roundings * roundoff**2
     if precision:
         variance += typical(match.loops.depth) * roundoff**2 + unmodelled_error(match, precision) ** 2
@@ -74,6 +77,8 @@ def _cases(match: Match, makes_bytes: bool) -> list[Case]:
         return [_attention_case(match)]
     if match.links:
         return [_chain_case(match)]
+    if match.recurrence:
+        return [_recurrent_case(match)]
     if match.blocks:
         return [_blocked_case(match)]
     if match.is_encoded or makes_bytes:
@@ -169,6 +174,14 @@ def _chain_case(match: Match) -> Case:
             values = (1 + np.abs(values)) / 4 if type.dtype.is_float else values > 0
         arrays.append(np.asarray(values).astype(type.dtype.numpy))
     return Case("scaled integers", tuple(arrays), None)
+
+
+def _recurrent_case(match: Match) -> Case:
+    """The weights are so small that an error dies away within a few steps."""
+    rng, dtype = np.random.default_rng(0), match.result_type.dtype.numpy
+    inputs, weights, *others = (rng.uniform(-1, 1, _shape(type)) for type in match.arguments)
+    arrays = inputs, weights / math.sqrt(fixed(match.loops.depth)), *others
+    return Case("small numbers", tuple(x.astype(dtype) for x in arrays), None)
 
 
 def _attention_case(match: Match) -> Case:

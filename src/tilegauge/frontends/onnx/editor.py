@@ -6,7 +6,7 @@ On the way, arithmetic on shapes is worked out, and each demand on sizes becomes
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeAlias
@@ -16,20 +16,23 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from tilegauge.core.cases import Array
-from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
-from tilegauge.frontends.onnx.inference import FUNCTION_OP, OURS, Formula, Inference, formula_of
+from tilegauge.frontends.onnx.inference import FUNCTION_OP, OURS, Formula, Inference, Misfit, formula_of, release
 from tilegauge.frontends.onnx.nodes import Declined, dtype_of, op_of, subgraphs_of
 from tilegauge.frontends.onnx.shapes import Sizes, Unknown, meetings_of
-from tilegauge.ir.sizes import Demand, Size, Symbol, is_open, product, size_of, symbols_of, tells
-from tilegauge.ir.types import DTYPES, I64, TensorType
+from tilegauge.frontends.unsupported import OpFault, UnsupportedOps
+from tilegauge.ir.recurrence import Recurrence
+from tilegauge.ir.sizes import Demand, Size, Symbol, fixed, is_open, product, size_of, symbols_of, tells
+from tilegauge.ir.types import DTYPES, I8, I64, TensorType
 from tilegauge.ir.writing import emit
+from tilegauge.ir.writing.recurrence import recurrence_text
 
 Attribute: TypeAlias = int | float | str | Sequence[int] | ir.Attr | ir.Graph
 Body: TypeAlias = Callable[[emit.Function], emit.Value]
 
 FUNCTION_NAME = "function"  # until it has its place in a module
 SIGNLESS = {dtype.numpy_name: DTYPES[name.removeprefix("u")] for name, dtype in DTYPES.items()}
+_FAULT = "tilegauge.fault"  # in the meta of a node that was declined
 _AXES_AS_INPUT = 18  # the opset from which reductions other than the sum take their axes so
 
 
@@ -37,8 +40,24 @@ def integers(*values: Size) -> Array:
     return np.array(values, object if is_open(*values) else np.int64)
 
 
-def declined(node: ir.Node, reason: object) -> TilegaugeError:
-    return TilegaugeError(f"the node {node.name} ({node.op_type}) {reason}")
+def declined(node: ir.Node, reason: object) -> UnsupportedOps:
+    return UnsupportedOps([OpFault(node.name or "", node.op_type, str(reason))])
+
+
+def fault_of(node: ir.Node) -> OpFault | None:
+    """Returns why a walk has declined the node, if one has."""
+    return OpFault(node.name or "", node.op_type, str(node.meta[_FAULT])) if _FAULT in node.meta else None
+
+
+def raise_faults(model: ir.Model) -> None:
+    if faults := list(filter(None, map(fault_of, model.graph.all_nodes()))):
+        raise UnsupportedOps(faults)
+
+
+def misfit_in(branch: ir.Graph) -> str:
+    """Says why a branch fails whenever it is taken, or nothing if it may not."""
+    misfits = (node for node in branch if isinstance(node.meta.get(_FAULT), Misfit))
+    return next((str(declined(node, node.meta[_FAULT])) for node in misfits), "")
 
 
 def remove_unused(model: ir.Model) -> None:
@@ -69,7 +88,7 @@ class Editor(Inference):
         self._place: Callable[[ir.Node], None] = model.graph.append
 
     def expand(self, expansions: Mapping[str, Expansion]) -> bool:
-        """Replaces nodes by the names of their ops. Says whether any was."""
+        """Replaces nodes by the names of their ops. Says whether any was. A declined one stays, with its fault."""
         return self._walk(self._graph, expansions)
 
     def require_named_sizes(self, names: Mapping[ir.Value, Sequence[int | str]]) -> None:
@@ -80,39 +99,54 @@ class Editor(Inference):
         for value, own in names.items():
             for name, size in zip(own, self.shape(value) or (), strict=False):
                 if is_open(size):
-                    self.demands.require_equal(firsts.setdefault(name, size), size)
-                    self._guard_demands(f"the model calls both sizes {name}")
+                    self.require_equal(firsts.setdefault(name, size), size, f"the model calls both sizes {name}")
 
-    def _walk(self, graph: ir.Graph, expansions: Mapping[str, Expansion]) -> bool:
+    def require_equal(self, left: Size, right: Size, reason: str) -> None:
+        """Guards that two sizes are equal, with a reason of its own for the message."""
+        self.demands.require_equal(left, right)
+        self._guard_demands(reason)
+
+    def _walk(self, nodes: Iterable[ir.Node], expansions: Mapping[str, Expansion]) -> bool:
         is_changed = False
-        for node in list(graph):
-            if op_of(node) == "Loop":
-                self.learn_iteration(node)
-            for inner in subgraphs_of(node):
-                with self._scope(inner):
-                    is_changed |= self._walk(inner, expansions)
-            self._node, self._place = node, partial(graph.insert_before, node)
+        for node in list(nodes):
             try:
-                outputs = self._learn_and_fold(node)
-                if outputs is None and op_of(node) in expansions:
-                    outputs = self._expanded(node, expansions[op_of(node)])
-                    is_changed |= outputs is not None
-                if outputs is not None:
-                    self._replace(node, outputs)
-                    graph.remove(node, safe=True)
+                is_changed |= _FAULT not in node.meta and self._visit(node, expansions)
             except Declined as error:
-                raise declined(node, error) from None
+                node.meta[_FAULT] = error
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-                raise declined(node, f"has shapes or attributes that do not fit its op: {error}") from error
+                node.meta[_FAULT] = Misfit(f"has shapes or attributes that do not fit its op: {error}")
+            del self.demands.recorded[len(self._guarded) :]  # those of a node that was declined
+        return is_changed
+
+    def _visit(self, node: ir.Node, expansions: Mapping[str, Expansion]) -> bool:
+        graph, is_changed = node.graph, False
+        assert graph is not None
+        if op_of(node) in ("Loop", "Scan"):
+            self.learn_iteration(node)
+        for inner in subgraphs_of(node):
+            with self._scope(inner):
+                is_changed |= self._walk(inner, expansions)
+        self._node, self._place = node, partial(graph.insert_before, node)
+        outputs = self._learn_and_fold(node)
+        if outputs is None and op_of(node) in expansions:
+            outputs = self._expanded(node, expansions[op_of(node)])
+            is_changed |= outputs is not None
+        if outputs is not None:
+            self._replace(node, outputs)
+            graph.remove(node, safe=True)
+            for inner in subgraphs_of(node):
+                release(inner)
         return is_changed
 
     @contextmanager
     def _scope(self, graph: ir.Graph) -> Iterator[None]:
         guarded, place = self._guarded, self._place
         self._guarded, self._place, self._depth = list(guarded), graph.append, self._depth + 1
-        with self.inside(graph):
-            yield
-        self._guarded, self._place, self._depth = guarded, place, self._depth - 1
+        try:
+            with self.inside(graph):
+                yield
+        finally:
+            self._guarded, self._place, self._depth = guarded, place, self._depth - 1
 
     def _expanded(self, node: ir.Node, expansion: Expansion) -> Outputs:
         expansion.check(node)
@@ -178,9 +212,9 @@ class Editor(Inference):
         for demand in self.demands.recorded[len(self._guarded) :]:
             is_new = demand not in self._guarded
             self._guarded.append(demand)
-            if not is_open(demand.left, demand.right) and not self._depth:
+            if not is_open(demand.left, demand.right) and (self.is_in_branch or not self._depth):
                 relation = "equal to" if demand.relation == "==" else "at most"
-                raise Declined(f"needs a size of {demand.left} to be {relation} {demand.right}")
+                raise Misfit(f"needs a size of {demand.left} to be {relation} {demand.right}")
             if is_new:
                 values, shapes = self._arguments([], (demand.left, demand.right))
                 source = _source(values, shapes, partial(_assertion, demand, text))
@@ -225,6 +259,30 @@ class Editor(Inference):
         values, shapes = self._arguments(list(map(self.value, inputs)), (*shape, *sizes))
         return self._add_formula(values, Formula(_source(values, shapes, body), shapes, dtype, tuple(shape)))
 
+    def add_recurrence(self, layer: Recurrence, arguments: Sequence[ir.Value]) -> ir.Value:
+        """Adds a call of the layer's function."""
+        given = self.sizes(arguments[0])[:2]
+        steps, batch = (size_of(Symbol(f"n{at}")) if is_open(size) else size for at, size in enumerate(given))
+        shapes = [type.shape for type in layer.arguments(steps, batch).values()]
+        source, shape = recurrence_text(layer, steps, batch, FUNCTION_NAME), layer.result(steps, batch).shape
+        return self._add_formula(arguments, Formula(source, shapes, dtype_of(arguments[0]), shape, recurrence=layer))
+
+    def sizes_in(self, numbers: Operand) -> list[Size]:
+        """Returns the elements of a small tensor as sizes, and guards that none is negative.
+
+        One that follows from the data becomes the length of a tensor that nothing reads.
+        """
+        value = self.cast(numbers, "int64")
+        if (elements := self.elements(value)) is not None:
+            for size in elements.flat:
+                self.demands.require_le(0, size)
+            return list(elements.flat)
+        vector = self.reshape(value, count := fixed(product(self.sizes(value))))
+        text = f"the node {self._node.name} ({self._node.op_type}) takes it for a size"
+        sources = (_length_source(count, at, text) for at in range(count))
+        lengths = [self._add_formula([vector], Formula(source, [(count,)], "int8", [None])) for source in sources]
+        return [self.sizes(length)[0] for length in lengths]
+
     def _sizes_as_data(self, elements: Array, dtype: str) -> ir.Value:
         sizes, type = tuple(elements.flat), TensorType(elements.shape, SIGNLESS[dtype])
         values, shapes = self._arguments([], sizes)
@@ -249,42 +307,59 @@ class Editor(Inference):
         result = self._new_value()
         node = ir.node(FUNCTION_OP, inputs, domain=OURS, outputs=[result], name=self._node.name)
         node.meta[FUNCTION_OP] = formula
-        self.state(result, formula.dtype, formula.shape)
-        if formula.elements is not None:
+        if not formula.recurrence:  # whose sizes are in symbols of its own
+            self.state(result, formula.dtype, formula.shape)
+        if formula.recurrence or formula.elements is not None:
             self.learn(node)
         self._place(node)
         return result
 
     def add_loop(
-        self, count: Size, carried: Sequence[ir.Value], step: Callable[[ir.Value, list[ir.Value]], Sequence[ir.Value]]
+        self,
+        limit: Operand | None,
+        condition: Operand | None,
+        carried: Sequence[tuple[ir.Value, Sequence[Size | None]]],
+        step: Callable[[ir.Value, ir.Value, Sequence[ir.Value]], Sequence[ir.Value]],
     ) -> list[ir.Value]:
-        """Adds a Loop. `step` takes the iteration's number and the carried values, and gives the next ones."""
+        """Adds a Loop. Each carried value has its start, and its shape with None for a size that may change.
+
+        `step` takes the iteration's number, the condition and the carried values, and gives all but the number anew.
+        """
         number, goes_on, *held = inputs = [self._new_value() for _ in range(2 + len(carried))]
         self.state(number, "int64", ())
         self.state(goes_on, "bool", ())
-        for value, start in zip(held, carried, strict=True):
-            self.state(value, dtype_of(start), self.sizes(start))
+        for value, (start, shape) in zip(held, carried, strict=True):
+            self.state(value, dtype_of(start), shape)
+        self._guard_demands()
         body = ir.Graph(inputs, [], nodes=[], name="body")
         with self._scope(body):
-            body.outputs.extend([self.add("Identity", value) for value in (goes_on, *step(number, held))])
-        return self.add_with_outputs("Loop", len(carried), self.integer(count), None, *carried, body=body)
+            body.outputs.extend([self.add("Identity", value) for value in step(number, goes_on, held)])
+        return self.add_with_outputs("Loop", len(carried), limit, condition, *(one for one, _ in carried), body=body)
 
     def inline(self, body: ir.Graph, inputs: Sequence[Operand]) -> list[ir.Value]:
-        """Adds a copy of a subgraph's nodes, which holds no subgraph itself. Returns its outputs."""
-        copies = {value: self.value(operand) for value, operand in zip(body.inputs, inputs, strict=True)}
-        for value in body.initializers.values():
-            assert value.const_value is not None
-            copies[value] = self.value(value.const_value.numpy())
-        for node in body:
-            operands = [value and copies.get(value, value) for value in node.inputs]
-            outputs = [self._new_value() for _ in node.outputs]
-            for old, new in zip(node.outputs, outputs, strict=True):
-                new.type, new.shape, copies[old] = old.type, old.shape, new
-            copy = ir.node(node.op_type, operands, node.attributes, domain=node.domain, outputs=outputs, name=node.name)
-            copy.meta.update(node.meta)
-            self._learn_and_fold(copy)
-            self._place(copy)
-        return [copies.get(value, value) for value in body.outputs]
+        """Adds a copy of a subgraph's nodes, and returns its outputs."""
+        copy, own, place = body.clone(allow_outer_scope_values=True), self._node, self._place
+        values = {old: self.value(operand) for old, operand in zip(copy.inputs, inputs, strict=True)}
+        for old in copy.initializers.values():
+            assert old.const_value is not None
+            values[old] = self.value(old.const_value.numpy())
+        for graph in (copy, *copy.subgraphs()):
+            for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
+                value.name = self._new_value().name
+        # These stay, whatever becomes of the nodes that they read.
+        ends = [ir.node("Identity", [value], outputs=[self._new_value()], name=own.name) for value in copy.outputs]
+        copy.outputs.clear()
+        for old, new in values.items():
+            old.replace_all_uses_with(new)
+        self._guard_demands()
+        copy.remove(nodes := list(copy))
+        for node in (*nodes, *ends):
+            place(node)
+        self._walk(nodes, {})
+        self._node, self._place = own, place
+        for end in ends:
+            self.learn(end)
+        return [end.outputs[0] for end in ends]
 
     def integer(self, size: Size, dtype: str = "int64") -> Operand:
         """Returns a size as a scalar."""
@@ -344,11 +419,25 @@ def _source(values: Sequence[ir.Value], shapes: Sequence[Sizes], body: Body) -> 
     return fn.text(body(fn))
 
 
+def _length_source(count: int, position: int, text: str) -> str:
+    """Returns a function that takes so many numbers, and gives a tensor as long as one of them says."""
+    fn, type = emit.Function([TensorType((count,), I64)], FUNCTION_NAME), TensorType((size_of(Symbol("n")),), I8)
+    (numbers,) = fn.arguments
+    number = fn.scalar("number", f"tensor.extract {numbers.name}[{fn.size(position)}] : {numbers.type}")
+    length = fn.scalar("length", f"arith.index_cast {number} : i64 to index")
+    _write_assert(fn, f"sle, {fn.size(0)}, {length}", text)
+    return fn.text(emit.Value(fn.scalar("empty", f"tensor.empty({length}) : {type}"), type))
+
+
 def _assertion(demand: Demand, text: str, fn: emit.Function) -> emit.Value:
-    """The text holds a user's names. A guard's message ends at a semicolon or with its line."""
     predicate = "eq" if demand.relation == "==" else "sle"
-    holds = fn.scalar("holds", f"arith.cmpi {predicate}, {fn.size(demand.left)}, {fn.size(demand.right)} : index")
+    _write_assert(fn, f"{predicate}, {fn.size(demand.left)}, {fn.size(demand.right)}", text)
+    return fn.from_sizes([0], TensorType((), I64))
+
+
+def _write_assert(fn: emit.Function, comparison: str, text: str) -> None:
+    """The text holds a user's names. A guard's message ends at a semicolon or with its line."""
+    holds = fn.scalar("holds", f"arith.cmpi {comparison} : index")
     plain = re.sub(r"[;\s]", " ", text).encode(errors="replace")
     escaped = re.sub(rb"[^\w ]", lambda byte: b"\\%02X" % byte[0][0], plain).decode()
     fn.write(f'cf.assert {holds}, "{escaped}"')
-    return fn.from_sizes([0], TensorType((), I64))

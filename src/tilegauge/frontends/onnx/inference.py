@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -12,8 +12,9 @@ import onnx
 import onnx_ir as ir
 
 from tilegauge.core.cases import Array
-from tilegauge.frontends.onnx.nodes import dtype_of, subgraphs_of
+from tilegauge.frontends.onnx.nodes import Declined, dtype_of, op_of, subgraphs_of
 from tilegauge.frontends.onnx.shapes import ELEMENT_RULES, SHAPE_RULES, Call, Sizes, Unknown, require_fitting_inputs
+from tilegauge.ir.recurrence import Recurrence
 from tilegauge.ir.sizes import (
     Demand,
     Demands,
@@ -35,6 +36,10 @@ _FOLLOWED_BITS = {"int64": 63, "int32": 31, "bool": 1}  # the types of such tens
 _NO_RULE = (Unknown, ArithmeticError, LookupError, ValueError)  # a malformed node may lie in a branch that is not taken
 
 
+class Misfit(Declined):
+    """A node's inputs have shapes that its op does not take, so that it fails whenever it runs."""
+
+
 @dataclass(frozen=True)
 class Formula:
     """A function in MLIR that a node calls. Its sizes are in symbols that the shapes of its arguments tell."""
@@ -42,15 +47,23 @@ class Formula:
     source: str
     arguments: Sequence[Sizes]
     dtype: str
-    shape: Sizes
+    shape: Sequence[Size | None]  # None for a size that follows from the data
     elements: Sizes | None = None  # of a result that holds sizes
     demand: Demand | None = None  # that a guard asserts
+    recurrence: Recurrence | None = None  # the layer, if the function is one; it is then not inlined
 
 
 def formula_of(node: ir.Node) -> Formula | None:
     """Only we can give a node one, so no model's file brings MLIR of its own."""
     formula = node.meta.get(FUNCTION_OP) if node.domain == OURS else None
     return formula if isinstance(formula, Formula) else None
+
+
+def release(graph: ir.Graph) -> None:
+    """Ends a discarded subgraph's use of the values around it."""
+    for node in graph.all_nodes():
+        for at in range(len(node.inputs)):
+            node.replace_input_with(at, None)
 
 
 class Inference:
@@ -60,6 +73,7 @@ class Inference:
         self.opset = model.opset_imports.get("", 0)
         self.demands = Demands()
         self.origins: dict[Symbol, tuple[ir.Value, int]] = {}  # for each, a value and the axis that has it
+        self.is_in_branch = False  # and in no loop within that
         self._open_shapes: dict[ir.Value, Sizes] = {}
         self._elements: dict[ir.Value, Array] = {}
         for value in model.graph.inputs:
@@ -106,22 +120,59 @@ class Inference:
     @contextmanager
     def inside(self, graph: ir.Graph) -> Iterator[None]:
         """Enters a loop or a branch. What its nodes demand of sizes need not hold elsewhere."""
-        outer, self.demands = self.demands, self.demands.copy()
+        outer, was_in_branch = self.demands, self.is_in_branch
+        self.demands, self.is_in_branch = outer.copy(), not graph.inputs
         for value in graph.inputs:
             if value not in self._open_shapes:
                 self._settle(value, None)
-        yield
-        self.demands = outer
+        try:
+            yield
+        finally:
+            self.demands, self.is_in_branch = outer, was_in_branch
 
-    def learn_iteration(self, loop: ir.Node) -> None:
-        """Gives the inputs of a loop's body the types that the model leaves out. A carried size may change."""
-        number, condition, *carried = subgraphs_of(loop)[0].inputs
-        for value, dtype in ((number, "int64"), (condition, "bool")):
-            if value.shape is None:
-                self.state(value, dtype, ())
-        for value, start in zip(carried, loop.inputs[2:], strict=False):
-            if value.shape is None and start and (shape := self.shape(start)) is not None:
-                self.state(value, dtype_of(start), [None] * len(shape))
+    def learn_iteration(self, node: ir.Node) -> None:
+        """Gives the inputs of a Loop's or a Scan's body their types.
+
+        A carried size is its start's, if a trial shows that an iteration which takes that size gives it back.
+        """
+        (body,), given = subgraphs_of(node), node.inputs[2:] if op_of(node) == "Loop" else node.inputs
+        if None in given or not self.are_known(*given):
+            return
+        types: list[tuple[str, list[Size | None]]] = [(dtype_of(one), list(self.sizes(one))) for one in given if one]
+        if op_of(node) == "Loop":
+            # The number and the condition come first, and the condition is the first output.
+            firsts = zip(("int64", "bool"), body.inputs, strict=False)
+            types[:0] = [(dtype, [1] * len(value.shape or ())) for dtype, value in firsts]
+            carried = {at: at - 1 for at in range(2, len(types))}
+        else:
+            count = node.attributes["num_scan_inputs"].as_int()
+            carried = {at: at for at in range(len(types) - count)}
+            axes = node.attributes.get_ints("scan_input_axes", [0] * count)
+            for (_, shape), axis in zip(types[len(carried) :], axes, strict=True):
+                del shape[axis]
+        while self._drop_changing_sizes(body, types, carried):
+            pass
+        for value, (dtype, shape) in zip(body.inputs, types, strict=True):
+            self.state(value, dtype, shape)
+
+    def _drop_changing_sizes(
+        self, body: ir.Graph, types: Sequence[tuple[str, list[Size | None]]], carried: Mapping[int, int]
+    ) -> bool:
+        """Tries a copy of the body on inputs of these types. `carried` has the output for some inputs' positions."""
+        trial, has_dropped = body.clone(allow_outer_scope_values=True), False
+        for value, (dtype, shape) in zip(trial.inputs, types, strict=True):
+            self.state(value, dtype, shape)
+        with self.inside(trial):
+            for node in trial:
+                with suppress(Declined, *_NO_RULE):
+                    self.learn(node)
+            for at, output in carried.items():
+                shape, ends = types[at][1], dict(enumerate(self.shape(trial.outputs[output]) or ()))
+                for axis, size in enumerate(shape):
+                    if size is not None and self.demands.resolved(size) != ends.get(axis):
+                        shape[axis], has_dropped = None, True
+        release(trial)
+        return has_dropped
 
     def learn(self, node: ir.Node) -> None:
         """The nodes of its subgraphs come first."""
@@ -191,7 +242,10 @@ class Inference:
         try:
             schema = onnx.defs.get_schema(node.op_type, self.opset)
             inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, constants)
-        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            _, is_about_shapes, reason = str(error).rpartition("[ShapeInferenceError] ")
+            if is_about_shapes and self.is_in_branch and self.are_known(*node.inputs):
+                raise Misfit(f"has shapes that do not fit its op: {reason.strip()}") from None
             return {}
         sizes = {name: size for size, name in names.items()}
         shapes: dict[ir.Value, Sequence[Size | None]] = {}
@@ -215,15 +269,15 @@ class Inference:
             return substituted(size, told.get)
 
         (output,) = node.outputs
-        self.state(output, formula.dtype, list(map(current, formula.shape)))
+        self.state(output, formula.dtype, [None if size is None else current(size) for size in formula.shape])
         if formula.elements is not None:
             elements = np.array(list(map(current, formula.elements)), object)
-            self._elements[output] = elements.reshape(fixed_shape(formula.shape))
+            self._elements[output] = elements.reshape(fixed_shape(self.sizes(output)))
         if demand := formula.demand:
             self.demands.require(Demand(current(demand.left), demand.relation, current(demand.right)))
 
     def _learn_control_flow(self, node: ir.Node) -> None:
-        """An output has the fixed sizes that its two sources share. A foreign op's keeps what the model states."""
+        """An output has the sizes that its two sources share. A foreign op's keeps what the model states."""
         sources: list[Sequence[ir.Value | None]] = [graph.outputs for graph in subgraphs_of(node)]
         if node.op_type == "Loop" and sources:
             sources = [node.inputs[2:], sources[0][1:]]
@@ -231,7 +285,7 @@ class Inference:
         for output in node.outputs:
             shape = None
             if output in pairs and all(map(dtype_of, pairs[output])):
-                first, second = (_fixed_sizes(value) for value in pairs[output] if value)
+                first, second = (self.shape(value) or _fixed_sizes(value) for value in pairs[output] if value)
                 output.type = next(value.type for value in pairs[output] if value)
                 if first is not None and second is not None and len(first) == len(second):
                     shape = [one if one == other else None for one, other in zip(first, second, strict=True)]

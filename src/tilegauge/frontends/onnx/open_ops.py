@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tilegauge.frontends.onnx.editor import SIGNLESS, Editor
+from tilegauge.frontends.onnx.editor import SIGNLESS, Editor, integers
 from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
 from tilegauge.frontends.onnx.nodes import constant_of, dtype_of, first_input, optional_inputs, required_inputs
 from tilegauge.frontends.onnx.shapes import SHAPE_RULES, Sizes, Unknown, cuts_of, pads_of
@@ -51,6 +51,17 @@ def _slice(editor: Editor, node: ir.Node) -> Outputs:
     if any(cut.step < 0 for cut in cuts):
         return None
     return [_cut(editor, first_input(node), shape, [cut.start for cut in cuts], [cut.step for cut in cuts])]
+
+
+def _fixed_slice(editor: Editor, node: ir.Node) -> Outputs:
+    """Gives constant bounds to a slice that takes the same whatever its open bounds are, so that it can be folded."""
+    if all(constant_of(bound) is not None for bound in required_inputs(node, 1, 2)):
+        return None
+    cuts = cuts_of(editor.call(node))
+    if any(is_open(cut.start, cut.size) or cut.step != 1 for cut in cuts):
+        return None
+    starts, ends = integers(*(cut.start for cut in cuts)), integers(*(cut.start + cut.size for cut in cuts))
+    return [editor.add("Slice", first_input(node), starts, ends, np.arange(len(cuts)))]
 
 
 def _pad(editor: Editor, node: ir.Node) -> Outputs:
@@ -125,6 +136,7 @@ def _range(editor: Editor, node: ir.Node) -> Outputs:
     return [numbers if call.listed(0) == [0] else editor.add("Add", numbers, start)]
 
 
+FIXED_SLICES = {"Slice": Expansion(_fixed_slice, "data starts ends axes steps", is_optional=True)}
 OPEN_OPS = {
     "Reshape": Expansion(_reshape, "data shape", "allowzero"),
     "Flatten": Expansion(_reshape, "input", "axis"),

@@ -14,13 +14,14 @@ from onnx_ir.passes import common as passes
 from tilegauge.frontends.importer import Sizes
 from tilegauge.frontends.onnx.attention import ATTENTION
 from tilegauge.frontends.onnx.blocked import DEQUANTIZED_PRODUCTS, N_BITS
-from tilegauge.frontends.onnx.editor import Editor, declined, remove_unused
+from tilegauge.frontends.onnx.control_flow import BRANCHES, CONTROL_FLOW
+from tilegauge.frontends.onnx.editor import Editor, declined, raise_faults, remove_unused
 from tilegauge.frontends.onnx.expansion import Expansion
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
 from tilegauge.frontends.onnx.indexing import INDEXING, SPLITS
 from tilegauge.frontends.onnx.lowerings import LOWERINGS
 from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of
-from tilegauge.frontends.onnx.open_ops import OPEN_OPS
+from tilegauge.frontends.onnx.open_ops import FIXED_SLICES, OPEN_OPS
 from tilegauge.frontends.onnx.qoperators import QOPERATORS
 from tilegauge.frontends.onnx.quantization import quantization_of
 from tilegauge.frontends.onnx.recurrences import RECURRENCES
@@ -29,16 +30,17 @@ from tilegauge.frontends.onnx.resizing import RESIZES
 from tilegauge.frontends.onnx.rotary import ROTARY
 from tilegauge.frontends.onnx.sampling import GRID_SAMPLES
 from tilegauge.frontends.onnx.serialization import LARGE_ELEMENTS, load_model, through_protobuf
+from tilegauge.frontends.onnx.spectra import SPECTRA
 from tilegauge.frontends.onnx.windows import WINDOWS
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
 # Ops that are written in terms of others as soon as their inputs' shapes are known.
 COMPOSITES = QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | SPLITS
-COMPOSITES |= GRID_SAMPLES | RESIZES | LOWERINGS
+COMPOSITES |= GRID_SAMPLES | RESIZES | SPECTRA | CONTROL_FLOW | FIXED_SLICES | LOWERINGS
 # Ops that IREE gets wrong in some forms. The composites may use them.
 REPAIRS = ARITHMETIC | WINDOWS | INDEXING
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
-_TYPED_BY_ONNX = {"Scan", "SequenceMap"}  # our own inference does not enter their bodies
+_TYPED_BY_ONNX = {"SequenceMap"}  # our own inference does not type its body
 _UNBATCHED_SCAN = 9  # the opset
 _MOST_ROUNDS = 64
 _OWN_NAME = "tilegauge.name"  # among a node's metadata
@@ -75,21 +77,22 @@ def simplified(model: ir.Model, shapes: Sequence[Sizes], composites: Mapping[str
     if ops & _TYPED_BY_ONNX:
         passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     Editor(model).require_named_sizes(dict(zip(model.graph.inputs, shapes, strict=True)))
-    if needs_folding := bool(ops & _NEED_FOLDING):  # a branch that is not taken may hold what we would decline
-        Editor(model).expand({})
-        _fold(model)
+    needs_folding = bool(ops & _NEED_FOLDING)
     # An op that is written out or folded may give the shape that the next one needs.
     for _ in range(_MOST_ROUNDS):
         is_expanded = Editor(model).expand(composites)
         if not (needs_folding and _fold(model)) and not is_expanded:
             break
     remove_unused(model)
+    _expand(model, BRANCHES)
+    raise_faults(model)
     return model
 
 
 def _expand(model: ir.Model, expansions: Mapping[str, Expansion]) -> None:
     if any(op_of(node) in expansions for node in model.graph.all_nodes()):
         Editor(model).expand(expansions)
+        raise_faults(model)
         remove_unused(model)
 
 

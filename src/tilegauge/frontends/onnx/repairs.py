@@ -191,7 +191,6 @@ def _range(editor: Editor, node: ir.Node) -> Outputs:
 
 
 _REDUCING = "axes keepdims noop_with_empty_axes"
-_SCAN_ORDERS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 ARITHMETIC = {
     **dict.fromkeys(("Div", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), Expansion(_in_a_signed_type, "A B")),
     **dict.fromkeys(("ReduceMin", "ReduceMax"), Expansion(_in_a_signed_type, "data axes", _REDUCING)),
@@ -209,7 +208,6 @@ ARITHMETIC = {
     "Gemm": Expansion(_gemm, "A B C", "alpha beta transA transB"),
     "Cast": Expansion(_cast, "input", "to saturate"),
     "Range": Expansion(_range, "start limit delta"),
-    "Scan": Expansion(_as_it_is, "inputs ...", "body num_scan_inputs", "outputs ...", dict.fromkeys(_SCAN_ORDERS, 0)),
     "MeanVarianceNormalization": Expansion(_as_it_is, "X", "axes"),
 }
 UNSIGNED_CASTS = {"Cast": Expansion(_unsigned_cast, "input", "to saturate")}

@@ -18,6 +18,7 @@ from tilegauge.frontends.onnx.nodes import (
     number,
     required_inputs,
 )
+from tilegauge.frontends.onnx.resizing import cubic_filter
 from tilegauge.ir.sizes import Size, product
 
 _FARTHEST = 2.0**62  # ONNX Runtime takes a coordinate past this, or a NaN, for the map's lower edge
@@ -40,23 +41,31 @@ def _taps(editor: Editor, node: ir.Node, coordinates: ir.Value, size: Size, stri
     edge = constant(0 if is_aligned else -0.5)
     places = add("Add", add("Mul", add("Mul", add("Add", coordinates, constant(1)), span), constant(0.5)), edge)
     places = add("Where", add("Less", add("Abs", places), constant(_FARTHEST)), places, edge)
-    if padding == "reflection":
-        span = add("Max", span, constant(1))
-        wrapped = add("Mod", add("Abs", add("Sub", places, edge)), add("Add", span, span), fmod=1)
-        places = add("Add", add("Sub", span, add("Abs", add("Sub", wrapped, span))), edge)
-    if padding != "zeros":
-        places = add("Clip", places, constant(0), last)
+
+    def padded(place: ir.Value) -> ir.Value:
+        """Returns the place whose value the padding repeats."""
+        if padding == "reflection":
+            period = add("Max", span, constant(1))
+            wrapped = add("Mod", add("Abs", add("Sub", place, edge)), add("Add", period, period), fmod=1)
+            place = add("Add", add("Sub", period, add("Abs", add("Sub", wrapped, period))), edge)
+        return place if padding == "zeros" else add("Clip", place, constant(0), last)
 
     def tap(place: ir.Value, weight: ir.Value | None) -> _Tap:
         nearest = add("Clip", place, constant(0), last)
         offset = add("Mul", editor.cast(nearest, "int64"), editor.integer(stride))
         return _Tap(offset, add("Equal", nearest, place), weight)
 
-    mode = attributes.get_string("mode", "linear")
+    mode = attributes.get_string("mode", "linear").removeprefix("bi")
     if mode == "nearest":
-        return [tap(add("Round", places), None)]
-    if mode not in ("linear", "bilinear"):
+        return [tap(padded(add("Round", places)), None)]
+    if mode == "cubic":
+        neighbours = [add("Add", add("Floor", places), constant(offset)) for offset in range(-1, 3)]
+        distances = [add("Abs", add("Sub", neighbour, places)) for neighbour in neighbours]
+        weights = [editor.value(cubic_filter(editor, distance, dtype=dtype_of(places))) for distance in distances]
+        return list(map(tap, map(padded, neighbours), weights))
+    if mode != "linear":
         raise Declined(f"has the attribute mode={mode}, which is not supported")
+    places = padded(places)
     below = add("Floor", places)
     fraction = add("Sub", places, below)
     return [tap(below, add("Sub", constant(1), fraction)), tap(add("Add", below, constant(1)), fraction)]

@@ -20,9 +20,11 @@ import onnx_ir as ir
 from tilegauge.core.cases import Array
 from tilegauge.ir.sizes import (
     Demands,
+    Derived,
     Size,
     ceil_div,
     factors_of,
+    fixed_shape,
     is_open,
     known_multiple,
     least,
@@ -192,6 +194,26 @@ def _pooled(call: Call) -> Sequence[Size | None]:
     return (*call.shape()[:2], *(None if is_open(window.size) else window.count for window in windows))
 
 
+def _convolved(call: Call) -> Sequence[Size | None]:
+    """An open size is followed only where no rounding enters, since proofs about nested quotients are slow."""
+    (batch, _, *image), (filters, _, *kernel) = call.shape(0), call.shape(1)
+    if is_open(*kernel):
+        raise Unknown
+    counts = [window.count for window in windows_of(call.node, tuple(image), fixed_shape(kernel))]
+    return (batch, filters, *(None if any(isinstance(one, Derived) for one in factors_of(n)) else n for n in counts))
+
+
+def _spread(call: Call) -> Sizes:
+    """Returns the shape of a ConvTranspose."""
+    (batch, _, *image), (_, each, *kernel), attributes = call.shape(0), call.shape(1), call.node.attributes
+    if "output_shape" in attributes or attributes.get_string("auto_pad", "NOTSET") != "NOTSET" or is_open(*kernel):
+        raise Unknown
+    windows = windows_of(call.node, tuple(image), fixed_shape(kernel))
+    pairs = zip(windows, attributes.get_ints("output_padding", [0] * len(image)), strict=True)
+    sizes = ((one.size - 1) * one.stride + one.reach + extra - one.before - one.after for one, extra in pairs)
+    return (batch, each * attributes.get_int("group", 1), *sizes)
+
+
 def _reshaped(call: Call) -> Sizes:
     shape, sizes, demands = call.shape(), list(call.sizes(1)), call.demands
     if not call.node.attributes.get_int("allowzero", 0):
@@ -265,6 +287,8 @@ def _resized(call: Call) -> Sizes:
 # Each gives the shape of a node's first output. A size that is None becomes a symbol of its own.
 SHAPE_RULES: dict[str, Callable[[Call], Sequence[Size | None]]] = {
     **dict.fromkeys(("AveragePool", "MaxPool", "LpPool"), _pooled),
+    "Conv": _convolved,
+    "ConvTranspose": _spread,
     "Reshape": _reshaped,
     "Expand": _expanded,
     "Concat": _joined,

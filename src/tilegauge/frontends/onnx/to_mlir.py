@@ -14,6 +14,7 @@ from tilegauge.frontends.importer import FUNCTION
 from tilegauge.frontends.onnx.editor import FUNCTION_NAME
 from tilegauge.frontends.onnx.inference import FUNCTION_OP, formula_of
 from tilegauge.frontends.onnx.serialization import data_of, without_weights
+from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
 
 _ENDLESS = 2**63 - 1  # iterations
 
@@ -36,30 +37,35 @@ def write_module(model: onnx_ir.Model, output: Path) -> None:
     """IREE's own import tool prints without locations, which are what carries the nodes' names."""
     model.graph.name = FUNCTION
     formulas = ((node.outputs[0].name, formula_of(node)) for node in model.graph.all_nodes())
-    sources = {name: formula.source for name, formula in formulas if formula}
+    by_result = {name: formula for name, formula in formulas if formula}
     proto, weights = without_weights(model)
     info = onnx_importer.ModelInfo(proto)
     module = info.create_module(context=ir.Context())
-    functions: dict[str, Any] = {}  # by their sources
+    functions: dict[tuple[str, str], Any] = {}
     parsed: list[Any] = []  # the bindings lose an op once the module that it came from is gone
 
     def call(importer: Any, node: onnx.NodeProto) -> bool:
-        if (source := sources.get(node.output[0])) is None:
+        if (formula := by_result.get(node.output[0])) is None:
             return False
-        if source not in functions:
-            parsed.append(ir.Module.parse(source.replace(f"@{FUNCTION_NAME}(", f"@function_{len(functions)}(")))
+        # A function that is not inlined takes no location from its call, so each such node has its own.
+        key = formula.source, node.output[0] if formula.recurrence else ""
+        marks = {RECURRENCE_ATTRIBUTE: ir.Attribute.parse(formula.recurrence.attribute)} if formula.recurrence else {}
+        if key not in functions:
+            parsed.append(ir.Module.parse(formula.source.replace(f"@{FUNCTION_NAME}(", f"@function_{len(functions)}(")))
             for op in list(parsed[-1].body):
                 module.body.append(op)
-                functions[source] = op  # it comes last
-        type = functions[source].attributes["function_type"].value
+                functions[key] = op  # it comes last
+            if marks:
+                _keep_apart(functions[key], marks)
+        type = functions[key].attributes["function_type"].value
         arguments = []
         for name, own in zip(node.input, type.inputs, strict=True):
             value = importer._nv_map[name]
             arguments.append(
                 _cast(_op("torch_c.to_builtin_tensor", [value], _builtin(value.type, own.element_type)), own)
             )
-        callee = ir.FlatSymbolRefAttr.get(functions[source].attributes["sym_name"].value)
-        result = _op("util.call", arguments, type.results[0], callee=callee)
+        callee = ir.FlatSymbolRefAttr.get(functions[key].attributes["sym_name"].value)
+        result = _op("util.call", arguments, type.results[0], callee=callee, **marks)
         declared = importer._cc.type_proto_to_type(importer._gi.find_type_proto_for_name(node.output[0]))
         result = _cast(result, _builtin(declared, result.type.element_type))
         importer._nv_map[node.output[0]] = _op("torch_c.from_builtin_tensor", [result], declared)
@@ -72,6 +78,18 @@ def write_module(model: onnx_ir.Model, output: Path) -> None:
     onnx_importer.NodeImporter.define_function(info.main_graph, module.operation, constants).import_all()
     with output.open("wb") as stream:
         module.operation.write_bytecode(stream)
+
+
+def _keep_apart(function: Any, marks: Mapping[str, Any]) -> None:
+    """Marks a function, keeps it from being inlined, and gives its ops the location of the node that is imported."""
+
+    def locate(op: Any) -> Any:
+        op.location = ir.Location.current
+        return ir.WalkResult.ADVANCE
+
+    for name, value in {**marks, "inlining_policy": ir.Attribute.parse("#util.inline.never")}.items():
+        function.attributes[name] = value
+    function.operation.walk(locate)
 
 
 def _import_loop(importer: Any, node: onnx.NodeProto) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilegauge.ir.guards.size_guards import SizeGuard, Symbols, needed, write_guards
 from tilegauge.ir.guards.sources import Dependence
 from tilegauge.ir.guards.value_guards import ValueGuards
+from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
 from tilegauge.ir.ops import Op, bindings
 from tilegauge.ir.reading.op_demands import ASSERT, demands_of
 from tilegauge.ir.reading.size_reader import SizeReader
@@ -24,7 +25,8 @@ def add_guards(module: Op, entry: str, names: Sequence[str]) -> None:
     module.run_passes(INLINING)
     helpers: list[str] = []
     for name, function in module.symbols("util.func").items():
-        _FunctionGuards(function, names if name.removesuffix("$async") == entry else (), helpers).write()
+        if not function.has(RECURRENCE_ATTRIBUTE):  # what that one demands is guarded where it is called
+            _FunctionGuards(function, names if name.removesuffix("$async") == entry else (), helpers).write()
     parsed = bindings().Module.parse("\n".join(helpers), module.raw.context)
     for helper in list(parsed.body.operations):
         module.raw.regions[0].blocks[0].append(helper)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
 from tilegauge.ir.matching.attention import attention_op, with_attention
 from tilegauge.ir.matching.chains import Chains, with_chains
 from tilegauge.ir.matching.growth import Growth
@@ -17,11 +18,13 @@ from tilegauge.ir.matching.match import Match, Occurrence
 from tilegauge.ir.matching.match_builder import MatchBuilder
 from tilegauge.ir.matching.own_sizes import OwnSizes
 from tilegauge.ir.matching.reads import may_be_misaligned
+from tilegauge.ir.matching.recurrence import recurrence_match
 from tilegauge.ir.matching.region import Found, Region
 from tilegauge.ir.matching.roots import loops_of, reduction_of, row_loops
 from tilegauge.ir.matching.subgraph import Subgraph, captured, function_text, in_node_order
 from tilegauge.ir.ops import Op, Value
 from tilegauge.ir.reading.open_shapes import Shapes, Trace, functions_of, has_open_sizes, statements
+from tilegauge.ir.recurrence import Recurrence
 from tilegauge.ir.writing.external import ALIGNMENT
 
 _PURE = ("arith.", "tensor.", "linalg.", "flow.tensor.constant", "flow.tensor.bitcast")
@@ -58,13 +61,12 @@ def find_matches(
     alike: dict[Subgraph, list[_Site]] = defaultdict(list)
     roots: dict[tuple[str, str], list[Op]] = defaultdict(list)  # by their names and the types of their results
     positions: dict[Op, int] = {}
-    for own in functions_of(module):
+    functions = [own for own in functions_of(module) if not own.has(RECURRENCE_ATTRIBUTE)]
+    for own in functions:
         order = {op: position for position, op in enumerate(statements(own), len(positions))}
         positions |= order
         for match, region in with_chains(list(_function_matches(order, frozen)), chains):
-            # IREE folds nothing within a loop or a branch, where packing ahead would be done anew each time.
-            packs_ahead = match.constant_weights and (region.chain[0].parent == own or bool(match.blocks))
-            alike[match.subgraph].append(_Site(replace(match, constant_weights=packs_ahead), region, order))
+            alike[match.subgraph].append(_Site(match, region, order))
         for op in (op for op in order if is_traced and op.results):
             roots[op.name, str(op.results[0].type)].append(op)
     owners = {op: one for sites in alike.values() for one in sites for op in one.region.chain}
@@ -80,7 +82,8 @@ def find_matches(
     for match, sites in found:
         occurrences = (_occurrence(one, match, positions, regions) for one in sites)
         ordered = tuple(sorted(occurrences, key=lambda one: one.position))
-        matches.append(replace(match, is_traced=is_traced, occurrences=ordered))
+        is_nested = any(one.region.chain[0].parent not in functions for one in sites)
+        matches.append(replace(match, is_traced=is_traced, is_nested=is_nested, occurrences=ordered))
     return matches
 
 
@@ -113,7 +116,9 @@ def _for_all(sites: Sequence[_Site], roots: Sequence[Op], owners: Mapping[Op, _S
 
     A script sees no open sizes, and may find the subgraph at any of the `roots`, even as a part of a larger match.
     """
-    first = sites[0]
+    first, places = sites[0], tuple(place for one in sites for place in one.match.places)
+    if first.match.recurrence:  # guards see to it that its sizes fit, wherever it is called
+        return replace(first.match, places=places, count=len(sites))
     subgraph, anchor = first.match.subgraph, first.ops.index(first.region.chain[0])
     everywhere = [ops for root in roots if (ops := subgraph.found_at(root, first.ops))]
 
@@ -131,7 +136,7 @@ def _for_all(sites: Sequence[_Site], roots: Sequence[Op], owners: Mapping[Op, _S
             return replace(
                 match,
                 source=function_text(one.region.members(one.order), one.region.inputs, sizes.type_of),
-                places=tuple(place for other in sites for place in other.match.places),
+                places=places,
                 count=len(sites),
                 misaligned=_misaligned(match.subgraph, [*(other.ops for other in sites), *everywhere]),
                 unsuitable=tuple(filter(None, unsuitable)),
@@ -164,6 +169,8 @@ def _function_matches(order: Mapping[Op, int], frozen: set[str]) -> Iterator[Fou
 
 def _match_at(op: Op, order: Mapping[Op, int], claimed: set[Op], constants: set[Value]) -> Found | None:
     region, match = Region([op]), None
+    if layer := Recurrence.of(op):
+        return recurrence_match(op, layer)
     if op.name == "iree_linalg_ext.attention":
         return attention_op(op, order, claimed)
     if (reduction := reduction_of(op)) and (loops := loops_of(op)):

@@ -7,12 +7,14 @@ from tilegauge.ir.loops import Loops
 from tilegauge.ir.matching.epilogue import Epilogue, Input
 from tilegauge.ir.matching.subgraph import Subgraph
 from tilegauge.ir.ops import Place
+from tilegauge.ir.recurrence import Recurrence
 from tilegauge.ir.sizes import Size, sampled, with_sizes
 from tilegauge.ir.types import TensorType
 
 ROWS = "row_reduction"  # the `op` of a softmax or a norm
 ATTENTION = "attention"
 CHAIN = "chain"
+RECURRENCE = "recurrence"
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,14 @@ class Match:
     stages: tuple["Match", ...] = ()
     # A chain is all of these, which have its arguments. Each but the first reads what the one before passes on.
     links: tuple["Match", ...] = ()
+    recurrence: Recurrence | None = None  # the layer, where the op is a call of its function
     count: int = 1
     occurrences: tuple[Occurrence, ...] = field(default=(), compare=False)  # in the order of the module
     # Larger subgraphs that hold this one with sizes that do not suit it, each with the node that is its op there.
     unsuitable: tuple[tuple[Subgraph, int], ...] = ()
     misaligned: tuple[int, ...] = ()  # the arguments that, in some place, may not start at a multiple of `ALIGNMENT`
     is_traced: bool = False  # it was found after `RESOLVING_PASSES`
+    is_nested: bool = False  # one of its places lies in a loop or a branch
     stated_flops: Size | None = None  # for one that a rewrite makes of another: that one's work, or 0 for none of it
 
     @property
@@ -105,7 +109,7 @@ class Match:
     @property
     def is_plain(self) -> bool:
         """Whether it is one op, on operands that stand for themselves and have no zeros between their elements."""
-        return not (self.is_encoded or self.is_transposed or self.stages or self.links)
+        return not (self.is_encoded or self.is_transposed or self.stages or self.links or self.recurrence)
 
     def __str__(self) -> str:
         if self.links:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tilegauge.ir.ops import Index, Op, Value
 from tilegauge.ir.reading.size_reader import DIVISIONS, EQ, SLE, SizeReader, as_signed, reassociation
+from tilegauge.ir.recurrence import Recurrence
 from tilegauge.ir.sizes import Demand, Size, is_never_negative, known_le, least, most, product
 
 ASSERT, CHECK = "cf.assert", "util.status.check_ok"
@@ -88,7 +89,10 @@ def _of_shapes(op: Op, sizes: SizeReader) -> Iterator[Demand]:
     shapes = [sizes.shape(value) for value in op.operands]
     if name in (*_NEW_SHAPES, *_RESHAPES):
         yield from (Demand(0, "<=", size) for size in results[0])
-    if name == "tensor.cast":
+    if layer := Recurrence.of(op):
+        for shape, type in zip(shapes, layer.arguments(*shapes[0][:2]).values(), strict=True):
+            yield from _equal(type.shape, shape)
+    elif name == "tensor.cast":
         yield from _equal(shapes[0], results[0])
     elif name in _RESHAPES:
         yield Demand(product(shapes[0]), "==", product(results[0]))

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from tilegauge.ir.ops import Op, Value, bindings
+from tilegauge.ir.recurrence import Recurrence
 from tilegauge.ir.sizes import (
     Demands,
     OpenSize,
@@ -200,6 +201,8 @@ class SizeReader:
     def _result_shape(self, op: Op, at: int) -> Sequence[Size] | None:
         operands, result = op.operands, op.results[at]
         static = [_OPEN_ENTRY if size is None else size for size in result.type.shape]
+        if layer := Recurrence.of(op):
+            return layer.result(*self.shape(operands[0])[:2]).shape
         if op.name in _SIZED:
             return self.mixed(static, operands[-static.count(_OPEN_ENTRY) :])
         if op.name == "hal.tensor.import":

@@ -477,6 +477,35 @@ class Function:
         self.write(f"}} -> {out.type}")
         return result
 
+    def loop(
+        self, count: Size, starts: Sequence[Value], step: Callable[[str, Sequence[Value]], Sequence[Value]]
+    ) -> list[Value]:
+        """Writes a loop on the host. `step` takes its counter and the carried tensors, and returns the next ones."""
+        counter, results = self._fresh("step"), self._fresh("ends")
+        carried = [Value(self._fresh("carried"), start.type) for start in starts]
+        firsts = ", ".join(
+            f"{own.name} = {self._hidden(start).name}" for own, start in zip(carried, starts, strict=True)
+        )
+        loop = f"scf.for {counter} = {self.size(0)} to {self.size(count)} step {self.size(1)} iter_args({firsts})"
+        self.write(f"{results}:{len(starts)} = {loop} -> ({_types(starts)}) {{")
+        outer_sizes = dict(self._sizes)
+        self._depth += 1
+        ends = [self._hidden(end) for end in step(counter, list(map(self._tied, carried)))]
+        self.write(f"scf.yield {_names(ends)} : {_types(ends)}")
+        self._depth -= 1
+        self._sizes = outer_sizes
+        self.write("}")
+        return [self._tied(Value(f"{results}#{at}", start.type)) for at, start in enumerate(starts)]
+
+    def _hidden(self, value: Value) -> Value:
+        """Hides where a tensor lies in its buffer. IREE gives a loop's first iteration the offset of the later ones."""
+        return self._tied(self._tensor("hidden", f"util.optimization_barrier {value}", value.type))
+
+    def _tied(self, value: Value) -> Value:
+        """Tells IREE the open sizes of a tensor."""
+        op = f"flow.tensor.tie_shape {value.name} : {self._sized(value.type)}"
+        return self._tensor("tied", op, value.type) if is_open(*value.type.shape) else value
+
     def region(self, stem: str, body: Callable[[], Value]) -> Value:
         """Makes the ops of `body` one dispatch, which IREE neither splits nor fuses with another."""
         header = len(self._lines)

@@ -6,6 +6,7 @@ from tilegauge.targets.cpu.rewrites.base import Rewrite
 from tilegauge.targets.cpu.rewrites.dot import Dot
 from tilegauge.targets.cpu.rewrites.polyphase import Polyphase
 from tilegauge.targets.cpu.rewrites.product import Product
+from tilegauge.targets.cpu.rewrites.recurrent import Recurrent
 from tilegauge.targets.cpu.rewrites.rounded import Rounded
 from tilegauge.targets.cpu.rewrites.rows import Rows
 from tilegauge.targets.cpu.rewrites.split_k import SplitK
@@ -25,4 +26,5 @@ REWRITES: tuple[type[Rewrite], ...] = (
     Attention,
     Polyphase,
     Bands,
+    Recurrent,
 )
