@@ -29,6 +29,7 @@ MODULES = {
     "without_vnni": "models",
     "seconds": "models",
     "budgets": "models",
+    "published": "published",
     "frameworks": "frameworks",
     "encoders": "lengths",
     "decoders": "lengths",

@@ -11,15 +11,19 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 MOST_TOKENS = 128
 
 
-def token_ids(repository, count):
-    """Returns so many different paragraphs, of 40 to 128 tokens."""
+def paragraphs(count, seed=0):
+    """Returns so many different paragraphs of prose."""
     found = {" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")}
     prose = sorted(part for part in found if len(part) > 200 and len(re.findall(r"[a-z]", part)) > 0.72 * len(part))
+    return list(map(str, np.random.default_rng(seed).choice(prose, count, replace=False)))
+
+
+def token_ids(repository, count):
+    """Returns so many different paragraphs, of 40 to 128 tokens."""
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(MOST_TOKENS)
-    paragraphs = np.random.default_rng(0).choice(prose, count, replace=False)
-    return [np.array([tokenizer.encode(str(text)).ids]) for text in paragraphs]
+    return [np.array([tokenizer.encode(text).ids]) for text in paragraphs(count)]
 
 
 def images(count, unseen=False):
