@@ -221,9 +221,15 @@ def test_weights_past_what_a_module_holds_stay_in_their_file(cli, ours_wins, lay
     assert result.results[0]["status"] == "ok"
 
 
-def test_large_results_of_open_size_get_allocations_of_their_own():
+def test_large_results_get_allocations_of_their_own():
     text = "g (float[1,16,n] x) => (float[1,16,m] y) { a = Conv(x, w) b = Conv(a, w) y = Conv(b, w) }"
-    for lengths, has_barrier in (([40_000, 50_000], True), ([100, 50_000], False)):
+    # In the last two, the layers' results together are too large to be pooled.
+    for lengths, has_barrier in (
+        ([40_000, 50_000], True),
+        ([100, 50_000], False),
+        ([100, 200_000], True),
+        ([300_000], True),
+    ):
         (row,) = tilegauge.build(save_onnx(text, w=normal(16, 16, 3)), dims={"n": lengths}, output="out").results
         assert (row["status"], row["dropped_rules"]) == ("ok", [])
         assert ("flow.tensor.barrier" in Path("out/model/rewrites.mlir").read_text()) == has_barrier

@@ -35,15 +35,16 @@ _REPEAT_PENALTY = 0.12
 _HOPELESS = 3.0  # times the cycles of the best seed
 _WORTH_ROUNDING = 0.88  # times the cycles of a finer precision
 _LARGE_RESULT_BYTES = 2 << 20  # its layer takes far longer than a further command buffer
+_MOST_HELD_BYTES = 32 << 20  # in one command buffer; padding and the ops that are left to IREE come on top
 
 
 class MatchSpace(MatchChoices):
     """Every rewrite that applies to a match, under each of its schedules."""
 
-    def __init__(self, cpu: Cpu, match: Match, precision: str = "f32") -> None:
-        """Seeds are in the model's own precision, and in that one."""
+    def __init__(self, cpu: Cpu, match: Match, precision: str = "f32", submits: bool = False) -> None:
+        """Seeds are in the model's own precision, and in that one. With `submits`, a command buffer ends after it."""
         super().__init__(cpu.flags, match)
-        self._cpu, self._channels = cpu, ChannelsLast(match)
+        self._cpu, self._channels, self._submits = cpu, ChannelsLast(match), submits
         self._precisions = [""] if precision == "f32" else ["", precision]
         self._rewrites: dict[str, dict[str, Rewrite]] = {}
 
@@ -106,18 +107,40 @@ class MatchSpace(MatchChoices):
     def emit(self, fn: Function, arguments: Sequence[Value], config: CpuConfig) -> Value:
         fn.claiming_threads = self._cpu.threads if self._cpu.threads > 1 and self._cpu.architecture == "x86_64" else 0
         value = self.rewrites(config.precision)[config.form].emit(fn, self._channels.arguments(fn, arguments), config)
-        if _is_large_and_open(value.type.size_bytes):
+        if self._submits:
             value = fn.submitted(value)
         return self._channels.restored(fn, value)
 
 
-def _is_large_and_open(size_bytes: Size) -> bool:
-    """IREE gives temporaries of different open sizes no memory in common, and pools no allocation over 64 MiB.
+def _timed_sizes(size: Size) -> list[int]:
+    return [sampled(size, case) for case in range(max(1, case_counts(size)[0]))]
 
-    A larger one takes a page fault for each of its pages, in every call. So large results get allocations of their own.
+
+def _submitting(matches: Sequence[Match]) -> set[int]:
+    """Returns the numbers of the matches after which a command buffer should end.
+
+    A command buffer's temporaries are one allocation. IREE pools none over 64 MiB, so a larger one takes a page fault
+    for each of its pages, in every call. And temporaries of different open sizes have no memory in common.
     """
-    timed = [sampled(size_bytes, case) for case in range(case_counts(size_bytes)[0])]
-    return is_open(size_bytes) and min(timed, default=0) >= _LARGE_RESULT_BYTES
+    results = [match.result_type.size_bytes for match in matches]
+    # Where even the smallest case is large, a submission costs little, and serves sizes past the largest.
+    chosen = {at for at, size in enumerate(results) if is_open(size) and min(_timed_sizes(size)) >= _LARGE_RESULT_BYTES}
+    places = sorted((one.position, number) for number, match in enumerate(matches) for one in match.occurrences)
+    layers, held = {position for position, _ in places}, dict[int, int]()
+    for _, number in places:
+        match = matches[number]
+        weights = match.rhs.argument if match.rhs and match.constant_weights else None
+        sizes, producers = [type.size_bytes for type in match.arguments], match.occurrences[0].producers
+        if is_open(results[number]):  # what an earlier layer gave has been counted
+            taken = [size for size, one in zip(sizes, producers, strict=True) if is_open(size) and one not in layers]
+        else:
+            taken = [size for at, size in enumerate(sizes) if at != weights and match.first_reads[at] == at]
+            held = {other: size for other, size in held.items() if is_open(results[other])}
+        held[number] = sum(max(_timed_sizes(size)) for size in (results[number], *taken))
+        if number in chosen or sum(held.values()) > _MOST_HELD_BYTES:
+            chosen.add(number)
+            held.clear()
+    return chosen
 
 
 class CpuSpace:
@@ -158,6 +181,7 @@ class CpuSpace:
 def plan_space(cpu: Cpu, program: Program, module: Op | None) -> PlanSpace:
     """Returns the builds of a file. `module` is its IR in linalg, unless it does not compile that far."""
     matches = matches_of(program, module, cpu.flags, partial(Bands.pays, cpu))
-    rewrites = [MatchSpace(cpu, match, program.precision) for match in matches]
+    submitting = _submitting(matches)
+    rewrites = [MatchSpace(cpu, match, program.precision, at in submitting) for at, match in enumerate(matches)]
     at_once = bool(module and folds_at_once(module))
     return PlanSpace(program, cpu.flags, model_stock(module), rewrites, partial(schedules_of, cpu), False, at_once)
