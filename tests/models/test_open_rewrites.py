@@ -261,3 +261,21 @@ def test_a_row_of_one_element_does_not_fail_a_right_rewrite(session, plans):  # 
     compiled = session.executor.compile(builds := list(map(rule.alone, [None, rule.seeds()[0]])), 120)
     _, ours = (verifier.judge(one, compiled[one], 120, one is builds[0]) for one in builds)
     assert (ours.status, ours.reason) == ("ok", "")
+
+
+def test_a_norm_over_an_open_length_is_rewritten(plans, build):  # noqa: F811
+    peer = saved("float[a,5,b] x", "y1 = InstanceNormalization(x, gain, gain)", {"gain": normal(5)})
+    space = plans("model.onnx", dims={"a": [1, 2], "b": [12, 40]})
+    binary = build(space, space.seeds()[0])
+    assert not any("reduction" in name for name in binary.dispatches)
+    for a, b in ((1, 1), (3, 67)):
+        assert_agree_at(binary, peer, {"a": a, "b": b}, within=1e-3)
+
+
+def test_the_mean_of_a_very_long_row_keeps_its_late_terms(plans, build):  # noqa: F811
+    """One chain of so many additions is off by a hundredth."""
+    saved("float[1,288,b] x", "row = Flatten(x)  y1 = ReduceMean(row, last)", {"last": np.int64([-1])})
+    space = plans("model.onnx", dims={"b": [12, 40]})
+    for plan in (space.stock()[0], space.seeds()[0]):
+        (mean,) = outputs(build(space, plan).path, [np.full((1, 288, 4000), 0.1, np.float32)])
+        np.testing.assert_allclose(mean, [[0.1]], rtol=1e-4)

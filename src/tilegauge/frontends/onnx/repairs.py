@@ -25,10 +25,13 @@ from tilegauge.frontends.onnx.nodes import (
     required_inputs,
 )
 from tilegauge.frontends.onnx.open_ops import over
+from tilegauge.ir.sizes import is_open, known_le, known_multiple
 from tilegauge.ir.writing.emit import Function, Value
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
 _WIDE_UNSIGNED = {"uint16", "uint32", "uint64"}
+_LONGEST_CHAIN = 2**16  # terms; a sum of so many squares in f32 is off by about 1e-5 of itself
+_PIECES = range(1024, 255, -1)  # the lengths that a longer one may be cut into
 
 
 def _as_it_is(editor: Editor, node: ir.Node) -> Outputs:
@@ -54,9 +57,30 @@ def _by_type(for_floats: Callable[[Editor, ir.Node], Outputs], editor: Editor, n
 def _mean(editor: Editor, node: ir.Node) -> Outputs:
     """IREE sums halves in halves, which overflows where their mean does not."""
     x, axes = first_input(node), node.inputs[1:]
-    if dtype_of(x) != "float16":
+    if dtype_of(x) == "float16":
+        mean = editor.add("ReduceMean", editor.cast(x, "float32"), *axes, **attributes_of(node))
+        return [editor.cast(mean, "float16")]
+    named, rank = node.attributes.get_ints("axes") or editor.call(node).numbers(1, []), len(editor.sizes(x))
+    if dtype_of(x) != "float32" or [axis % rank for axis in named] != [rank - 1]:
         return None
-    return [editor.cast(editor.add("ReduceMean", editor.cast(x, "float32"), *axes, **attributes_of(node)), "float16")]
+    mean = _row_mean(editor, x, node.attributes.get_int("keepdims", 1))
+    return [mean] if mean else None
+
+
+def _row_mean(editor: Editor, x: ir.Value, keepdims: int) -> ir.Value | None:
+    """IREE adds a row up in one chain, which loses the late terms of a very long one. That is cut into pieces.
+
+    And it divides by an open length in a way that no match can follow. Returns None for a row that is neither.
+    """
+    *outer, length = editor.sizes(x)
+    piece = next((size for size in _PIECES if known_multiple(length, size)), None)
+    if piece and not known_le(length, _LONGEST_CHAIN):
+        means = editor.reduce("ReduceMean", editor.reshape(x, *outer, length // piece, piece), keepdims=0)
+        return editor.reduce("ReduceMean", means, keepdims=keepdims)
+    if not is_open(length):
+        return None
+    count = editor.cast(editor.integer(length), "float32")
+    return editor.add("Div", editor.reduce("ReduceSum", x, keepdims=keepdims), count)
 
 
 def _extreme(editor: Editor, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
