@@ -78,6 +78,10 @@ class Inference:
         self._elements: dict[ir.Value, Array] = {}
         for value in model.graph.inputs:
             self._settle(value, None, is_guess=False)
+        # A constant that was folded still has what was known of its node's output.
+        for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+            if (tensor := value.const_value) is not None:
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
 
     def shape(self, value: ir.Value) -> Sizes | None:
         """Returns None if the rank is not known."""
