@@ -316,3 +316,14 @@ def test_a_decoder_takes_steps_on_its_own_cache_with_the_float_models_tokens():
     step = decoder_case(1, 5) | {"input_ids": calls[0][1]["logits"].argmax(-1)}
     step |= {f"past_key_values_0_{name}": calls[0][1][f"present_0_{name}"] for name in ("key", "value")}
     np.testing.assert_allclose(calls[1][1]["logits"], exact_session("decoder.onnx").run(None, step)[0], atol=1e-3)
+
+
+def test_a_decoder_holds_its_budget_in_a_session():
+    cases = [
+        decoder_case(tokens, past) for tokens, past in [(1, 7), (1, 12), (1, 30), *((n, 0) for n in range(20, 25))]
+    ]
+    (row,) = tilegauge.build(save_decoder(), cases=cases, max_error="5%", output="out", **TARGET).results
+    prompt = decoder_case(9, 0)
+    exact = exact_session("decoder.onnx").run(None, prompt)[0]
+    ours = tilegauge.load_model("out/decoder").session()(**dict(list(prompt.items())[:3]))["logits"]
+    assert row["status"] == "ok" and 1e-5 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.1
