@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
@@ -22,8 +23,9 @@ from lengths import GENERATED, PROMPT, TOKENIZERS, Peer, PeerSession, generate, 
 from tables import RUN, Table, in_scratch
 
 MODELS = ("minilm", "resnet50", "dinov2_small")
-GIVEN, UNSEEN, TIMED_TEXTS = 16, 24, 3
+GIVEN, UNSEEN, TIMED_TEXTS, JUDGED_STEPS = 16, 24, 3, 8
 BURST_S, ROUNDS = 0.06, 9
+FAR_AHEAD, NEAR_BUDGET = 1.15, 1.25  # where the module of a smaller budget saves a run
 AVX2 = "--arch=x86-64-v3"
 
 
@@ -140,19 +142,30 @@ class Judge:
         return [cell(speed[label], self.errors(contender)) for label, contender in contenders.items()]
 
 
+def precisions_in(folder):
+    spent = json.loads((folder / "manifest.json").read_text())["error_budget"]
+    counts = Counter(spent["precisions"].values()).most_common() if spent else ()
+    return ", ".join(f"{count} {precision}" for precision, count in counts) or "f32"
+
+
 def budget_rows(name, scratch):
     judge = Judge(name)
     int8 = InOnnxRuntime(quantized(name, judge.model, judge.given, scratch / "int8.onnx"))
     openvino = InOpenVino(judge.model)
 
-    def within(max_error):
-        return InIree(delivered(judge.model, judge.given, scratch, f"--max-error={max_error}"))
-
-    contenders = {"1%": within(0.01), "5%": within(0.05)}
-    for label, peer in (("int8", int8), ("OpenVINO", openvino)):
-        allowed = statistics.fmean(judge.errors(peer))
-        # What is within 5% is within any larger budget, which could only make it faster.
-        contenders |= {label: peer, f"as {label}": within(allowed) if allowed < 0.05 else contenders["5%"]}
+    peers, modules = {"int8": int8, "OpenVINO": openvino}, {}
+    budgets = {"1%": 0.01, "5%": 0.05} | {f"as {who}": statistics.fmean(judge.errors(peers[who])) for who in peers}
+    ours = {}
+    for label, budget in sorted(budgets.items(), key=lambda item: item[1]):
+        # What is within a smaller budget is within this one, and a run of its own could only be faster.
+        smaller, peer = max(modules, default=0), peers.get(label.removeprefix("as "))
+        is_ahead = smaller and peer and speeds({"ours": modules[smaller]}, peer, judge.timed)["ours"] > FAR_AHEAD
+        if not is_ahead and budget > NEAR_BUDGET * smaller:
+            modules[budget] = InIree(delivered(judge.model, judge.given, scratch, f"--max-error={budget}"))
+        ours[label] = modules[max(modules)]
+    contenders = {"1%": ours["1%"], "5%": ours["5%"]}
+    for who, peer in peers.items():
+        contenders |= {who: peer, f"as {who}": ours[f"as {who}"]}
     yield [name, *judge.cells(contenders, judge.floats)]
 
 
@@ -160,8 +173,8 @@ def avx2_rows(name, scratch):
     """ONNX Runtime would use all of this CPU's instructions, so the baseline is our own f32 for AVX2."""
     judge = Judge(name)
     floats = InIree(delivered(judge.model, judge.given[:3], scratch, AVX2, verb="build"))
-    ours = InIree(delivered(judge.model, judge.given, scratch, AVX2, "--max-error=5%"))
-    yield [name, *judge.cells({"5%": ours}, floats)]
+    folder = delivered(judge.model, judge.given, scratch, AVX2, "--max-error=5%")
+    yield [name, *judge.cells({"5%": InIree(folder)}, floats), precisions_in(folder)]
 
 
 def decoder_rows(name, scratch):
@@ -179,8 +192,9 @@ def decoder_rows(name, scratch):
     floats, ours = (delivered_model(folder).session for folder in folders)
 
     def logits(session, ids):
-        """Those of a prompt, and of one step on the cache that the decoder has made itself."""
-        calls = step(ids[:, :-1], 0), step(ids[:, -1:], ids.shape[1] - 1)
+        """Those of a prompt, and of the steps after it, on the cache that the decoder has made itself."""
+        first = ids.shape[1] - JUDGED_STEPS
+        calls = [step(ids[:, :first], 0), *(step(ids[:, at : at + 1], at) for at in range(first, ids.shape[1]))]
         return [session(**dict(zip(peer.names, inputs, strict=False)))["logits"].copy() for inputs in calls]
 
     errors, same = [], []
@@ -195,15 +209,15 @@ def decoder_rows(name, scratch):
         for count in (0, GENERATED)
     )
     speed = (whole_s["f32"] - prompt_s["f32"]) / (whole_s["tuned"] - prompt_s["tuned"])
-    manifest = json.loads((folders[1] / "manifest.json").read_text())
-    spent = manifest["error_budget"]
-    precisions = sorted(set(spent["precisions"].values())) if spent else ["f32"]
-    yield [name, cell(speed, errors), f"{np.mean(same):.1%}", ", ".join(precisions)]
+    yield [name, cell(speed, errors), f"{np.mean(same):.1%}", precisions_in(folders[1])]
 
 
 def geometric_means(rows):
-    columns = list(zip(*rows, strict=True))[1:]
-    yield ["geometric mean", *(f"{statistics.geometric_mean(float(one.split()[0]) for one in c):.2f}" for c in columns)]
+    def mean(cells):
+        is_speed = " at " in cells[0]
+        return f"{statistics.geometric_mean(float(one.split()[0]) for one in cells):.2f}" if is_speed else ""
+
+    yield ["geometric mean", *map(mean, list(zip(*rows, strict=True))[1:])]
 
 
 def parts(rows, names):
@@ -215,7 +229,7 @@ COLUMNS += ["ONNX Runtime's int8", "Ours, given its error", "OpenVINO's default"
 TABLES = {
     "precisions": Table(COLUMNS, parts(budget_rows, MODELS), geometric_means, has_untuned_form=True),
     "precisions_avx2": Table(
-        ["Of our own f32 speed on AVX2, at a mean (and worst) error", "--max-error 5%"],
+        ["Of our own f32 speed on AVX2, at a mean (and worst) error", "--max-error 5%", "Precisions:"],
         parts(avx2_rows, MODELS),
         geometric_means,
         has_untuned_form=True,

@@ -40,7 +40,10 @@ class Dot(Rewrite):
             return []
         count, steps = typical(loops.size(loops.parallel)), typical(loops.depth)
         largest_bytes = max(typical(loops.lhs.type.size_bytes), typical(loops.rhs.type.size_bytes))
-        reading = largest_bytes / self.cpu.chip.cache_share(self.cpu.threads, largest_bytes) / 2
+        chip, threads = self.cpu.chip, self.cpu.threads
+        # A model's other layers push its weights out of the caches.
+        rate = chip.memory_share(threads) if match.constant_weights else 2 * chip.cache_share(threads, largest_bytes)
+        reading = largest_bytes / rate
         result_cycles = steps / self.lanes + _FINISH_CYCLES + reading / count
         cycles, each = share(self.cpu, count, result_cycles)
         # Memory sets the pace, so nothing is left to even out, and one long run for each thread streams best.
