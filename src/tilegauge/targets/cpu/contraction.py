@@ -14,6 +14,7 @@ from tilegauge.ir.types import DType, TensorType
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, offset
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.finisher import Finisher, Position
+from tilegauge.targets.cpu.sharing import row_group_count
 
 BLOCK_ROW = "block_row"  # in an access to a workgroup's own memory, the loop that counts rows from its block's first
 
@@ -114,6 +115,7 @@ class Block:
         operands: Sequence[TensorType],
         more_results: Sequence[TensorType] = (),
         most_row_groups: int = 0,
+        threads: int = 1,
     ) -> Block:
         """Starts a dispatch, and returns a workgroup's share of it.
 
@@ -122,7 +124,9 @@ class Block:
         m, n = contraction.m, contraction.n
         height: Size = config.workgroup_rows
         width: Size = config.workgroup_columns or n
-        row_groups, column_groups = ceil_div(m, height), ceil_div(n, width)
+        column_groups = ceil_div(n, width)
+        has_only_rows = contraction.batches * column_groups == 1
+        row_groups = row_group_count(m, config.workgroup_rows, threads if has_only_rows else 1)
         if is_open(m):
             row_groups = least(row_groups, most_row_groups) if most_row_groups else row_groups
             height = round_up(ceil_div(m, row_groups), config.vector_rows)

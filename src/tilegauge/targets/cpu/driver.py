@@ -33,7 +33,8 @@ def dispatch(
     rhs = panels.packed(fn, arguments) if is_packed else arguments[contraction.rhs.argument]
     operands = [arguments[contraction.lhs.argument], rhs, *(arguments[one.argument] for one in kernel.more_inputs)]
     operands += epilogue_values(match, arguments)
-    block = Block.of_workgroup(contraction, kernel.config, [value.type for value in operands], giving.types)
+    types = [value.type for value in operands]
+    block = Block.of_workgroup(contraction, kernel.config, types, giving.types, threads=kernel.cpu.threads)
     if is_packed:
         lhs, all_panels, *more = block.operands
         block = replace(block, operands=[lhs, all_panels.moved(block.batch * (panels.count * panels.length)), *more])

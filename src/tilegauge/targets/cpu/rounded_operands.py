@@ -13,7 +13,7 @@ from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, offset
 from tilegauge.targets.cpu.copies import Padding
 from tilegauge.targets.cpu.rounding import Steps, Symmetric
-from tilegauge.targets.cpu.sharing import share
+from tilegauge.targets.cpu.sharing import even_rows, share
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.precisions import BLOCK
 
@@ -118,8 +118,8 @@ def rounded_rows(
     rows, length = product(matrix.rows.values()), product(matrix.depth.values())
     span, spans = (BLOCK, length // BLOCK) if has_blocks else (length, 1)
     results = rounded_types(rounding, rows * spans, span, rounding.dtype if has_blocks else I32)
-    _, each = share(cpu, rows, rounding.cycles(cpu, length))
-    code = Executable([operand.type], results, ceil_div(rows, each))
+    workgroups, each = even_rows(rows, share(cpu, rows, rounding.cycles(cpu, length))[1], 1, cpu.threads)
+    code = Executable([operand.type], results, workgroups)
     rounder, first = RowRounder(code, rounding, span, code.outputs[: len(results)]), code.workgroup * each
     end = code.least(first + each, rows)
 

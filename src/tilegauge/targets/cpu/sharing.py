@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 
-from tilegauge.ir.sizes import Size, round_up, typical
+from tilegauge.ir.sizes import Size, ceil_div, is_open, least, most, round_up, typical
 from tilegauge.ir.writing.executable import Executable, Index, Length, tail_of
 from tilegauge.targets.cpu.target import Cpu
 
 _WORKGROUP_CYCLES = 1000  # to take one, and for its streams of loads to get going
 # A core that is held up keeps the others waiting for some of its last workgroup.
 _STRAGGLING = 0.05
+_SMALLEST_SHARE = 4  # a workgroup that would have so many times fewer rows than usual is not worth a thread
 _RESERVED = 8  # workgroups that a thread of IREE's takes at once, if there are so many for each
 
 
@@ -35,6 +36,23 @@ def share(cpu: Cpu, count: Size, item_cycles: float, step: int = 1) -> tuple[flo
     items = max(1, typical(count))
     sizes = {round_up(math.ceil(items / workgroups), step) for workgroups in workgroup_counts(cpu)}
     return min((dispatch_cycles(cpu, math.ceil(items / size), min(size, items) * item_cycles), size) for size in sizes)
+
+
+def row_group_count(rows: Size, height: int, threads: int) -> Size:
+    """Returns the number of workgroups for rows of which each takes up to `height`, if those are all the workgroups.
+
+    Open rows that are worth sharing keep all threads equally busy at any size, unless they are very few.
+    """
+    count = ceil_div(rows, height)
+    if not is_open(rows) or threads == 1 or typical(count) < threads:
+        return count
+    return least(round_up(count, threads), ceil_div(rows, math.ceil(height / _SMALLEST_SHARE)))
+
+
+def even_rows(rows: Size, height: int, step: int, threads: int) -> tuple[Size, Size]:
+    """Returns that number, and the rows of each. Open ones are shared out evenly, in multiples of `step`."""
+    count = row_group_count(rows, height, threads)
+    return count, round_up(ceil_div(rows, most(count, 1)), step) if is_open(rows) else height
 
 
 def vectors_of_piece(

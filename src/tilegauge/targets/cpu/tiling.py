@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 from tilegauge.ir.sizes import Size, case_counts, is_open, known_multiple, round_up, sampled, typical
 from tilegauge.targets.cpu.config import CpuConfig
-from tilegauge.targets.cpu.sharing import dispatch_cycles, workgroup_counts
+from tilegauge.targets.cpu.sharing import dispatch_cycles, even_rows, workgroup_counts
 from tilegauge.targets.cpu.target import Cpu
 
 # True of most cores since 2013, within a factor of two.
@@ -128,7 +128,15 @@ class Tiler:
         """Returns what gives the dispatch's cycles from a workgroup's rows and columns. Each case counts alike."""
         if self._cases:
             ratings = [case._rating(tile) for case in self._cases]
-            return lambda rows, columns: geometric_mean([one(rows, columns) for one in ratings])
+
+            def in_all_cases(rows: int, columns: int) -> float:
+                heights = [rows] * len(ratings)
+                if columns >= self.columns and self.sizes[0] == 1:
+                    even = even_rows(self.sizes[1], rows, tile.vector_rows, self.cpu.threads)[1]
+                    heights = [max(1, sampled(even, case)) for case in range(len(ratings))]
+                return geometric_mean([one(height, columns) for one, height in zip(ratings, heights, strict=True)])
+
+            return in_all_cases
         products = self.batches * self.depth * self._step_cycles(tile.vector_rows, tile.vector_columns)
         return partial(self._cycles, tile, products)
 

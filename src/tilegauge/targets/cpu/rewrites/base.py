@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from tilegauge.ir.matching.match import Match
-from tilegauge.ir.sizes import Size, ceil_div
+from tilegauge.ir.sizes import Size
 from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Executable, Index
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.hand_over import Form
+from tilegauge.targets.cpu.sharing import even_rows
 from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated
 
@@ -59,8 +60,6 @@ class Rewrite(ABC):
         self, operands: Sequence[Value], rows: Size, config: CpuConfig, more_results: Sequence[TensorType] = ()
     ) -> tuple[Executable, Index, Index]:
         """Starts a dispatch whose workgroups share out `rows`. Returns it with a workgroup's first row and its end."""
-        each = config.workgroup_rows
-        code = Executable(
-            [value.type for value in operands], [self.match.result_type, *more_results], ceil_div(rows, each)
-        )
+        count, each = even_rows(rows, config.workgroup_rows, config.vector_rows, self.cpu.threads)
+        code = Executable([value.type for value in operands], [self.match.result_type, *more_results], count)
         return code, code.workgroup * each, code.least(code.workgroup * each + each, rows)

@@ -21,6 +21,7 @@ from tilegauge.targets.precisions import PRECISIONS, bounded_weights, word_weigh
 
 _STRIP_TILES = 2
 _MOST_OF_L2 = 0.6
+_WORTH_WHOLE_ROWS = 1.12  # times the cycles; the cost model leaves out that other rows cross between cores
 _SHORT_RUN = 6  # steps, as under a window over a photograph's three channels; a loop over so few costs a third
 # Weights that only one micro-kernel takes. It relies on how they were rounded, so no other rewrite offers it.
 _OWN_KERNELS: dict[object, type[MicroKernel]] = {bounded_weights: Int8Bounded, word_weights: Int16}
@@ -49,16 +50,28 @@ class Rounded(Rewrite):
             return replace(config, cache_rows=rows, prefetch=False)
         return replace(config, cache_rows=0)
 
+    def _in_whole_rows(self, seeds: Sequence[Rated]) -> list[Rated]:
+        """Returns the seeds in which a core can take whole rows, which then stay in its cache from layer to layer."""
+        tiler, found = self._product.kernels["n"].tiler, []
+        for cycles, seed in seeds:
+            more_cycles, whole = (0, seed) if seed.workgroup_columns >= tiler.columns else tiler.in_whole_rows(seed)
+            if cycles + more_cycles <= _WORTH_WHOLE_ROWS * seeds[0][0]:
+                found.append((cycles + more_cycles, whole))
+        return sorted(found, key=lambda seed: seed[0])
+
     def seeds(self) -> list[Rated]:
         """Cheap products wait for memory. Where the weights stay in the cache, strips read and write rows in order."""
         kernel, seeds = self._product.kernels["n"], self._product.seeds()
-        # Nothing fetches a strip's weights ahead, so large ones pay only for a larger result.
-        worth = max(self.cpu.l2_bytes / 3, typical(self.match.result_type.size_bytes) / self.cpu.threads)
-        stay = typical(kernel.panels.type.size_bytes) <= min(worth, _MOST_OF_L2 * self.cpu.l2_bytes)
+        weight_bytes = typical(kernel.panels.type.size_bytes)
+        stay = weight_bytes <= _MOST_OF_L2 * self.cpu.l2_bytes
+        if stay:
+            seeds = self._in_whole_rows(seeds) or seeds
+        # Nothing fetches a strip's weights ahead, so strips pay only where a thread's results are larger than those.
+        has_strips = stay and weight_bytes <= typical(self.match.result_type.size_bytes) / self.cpu.threads
         *outer, innermost = kernel.levels
         if outer and 0 < typical(innermost.extent) <= _SHORT_RUN:
             seeds = [(cycles, replace(seed, unroll=typical(innermost.extent))) for cycles, seed in seeds]
-        return [(cycles + self._layer.rounding_cycles, self._in_strips(seed, stay)) for cycles, seed in seeds]
+        return [(cycles + self._layer.rounding_cycles, self._in_strips(seed, has_strips)) for cycles, seed in seeds]
 
     def neighbours(self, config: CpuConfig) -> list[CpuConfig]:
         moves = [self._in_strips(near, bool(config.cache_rows)) for near in self._product.neighbours(config)]
