@@ -60,6 +60,7 @@ class OwnSizes:
                 return None
             region.inputs += [] if use in region.inputs else [use]
         subgraph = replace(Subgraph.of(region.chain, region.shared, region.inputs), weights=match.subgraph.weights)
+        match = replace(match, first_reads=tuple(map(region.values.index, region.values)))
         return replace(match, arguments=tuple(map(self.type_of, region.values)), subgraph=subgraph)
 
     def hold_at(self, own: Sequence[Op], others: Sequence[Op]) -> bool:
