@@ -28,8 +28,10 @@ _UNROLLED_WORDS = 4
 _MOST_ROWS = 12
 _SCALING = 3  # instructions for each block's sums
 _ROUNDING_CYCLES = 25  # for a block of a row
-# Takes a place in the block, the codes of each vector there, and the sums. Returns the next sums.
-Step: TypeAlias = Callable[[Index, Sequence[Vector], Sums], Sums]
+_FRACTION_BITS = 23  # of an f32
+_DECODED_IN_PLACE_BITS = 16  # of a word, so that one shift serves for all its codes
+# Takes a place in the block, each vector's word there, the step within that word, and the sums. Returns the next sums.
+Step: TypeAlias = Callable[[Index, Sequence[Vector], int, Sums], Sums]
 
 
 class BlockPanels(Panels):
@@ -229,7 +231,7 @@ class _Blocked(MicroKernel):
                 words = [panels.word(code, tile.panel, word, first) for first in self._firsts(tile)]
                 for at in range(panels.codes_in_word // panels.group):
                     member = word * panels.codes_in_word + at * panels.group
-                    sums = step(member, [panels.codes(code, one, at) for one in words], sums)
+                    sums = step(member, words, at, sums)
             return sums
 
         if together == panels.words:
@@ -249,7 +251,21 @@ class DecodedBlocks(_Blocked):
 
     @cached_property
     def tiler(self) -> Tiler:
-        return replace(super().tiler, spare_registers=4, unpacking=4)
+        return replace(super().tiler, spare_registers=4, unpacking=3)
+
+    def _decoded(self, code: Executable, word: Vector, at: int, zero_point: Vector) -> Vector:
+        """Returns a code less its zero point. Under the right exponent, its bits are a float's whole part as they lie.
+
+        Each place in the word needs constants of its own, so fewer serve where the zero points need registers too.
+        """
+        bits, lanes = self.panels.bits, self.lanes
+        first_bit = at * bits % (bits if self.panels.has_zero_points else _DECODED_IN_PLACE_BITS)
+        shifted = code.apply("arith.shrui", word, code.constant(str(at * bits - first_bit), lanes, I32))
+        own = code.apply("arith.andi", shifted, code.constant(str((1 << bits) - 1 << first_bit), lanes, I32))
+        offset = code.constant(f"{1 << _FRACTION_BITS - first_bit}.0", lanes, F32)
+        raised = code.apply("arith.ori", own, code.apply("arith.bitcast", offset, dtype=I32))
+        raised_zero_point = code.apply("arith.addf", offset, zero_point)
+        return code.apply("arith.subf", code.apply("arith.bitcast", raised, dtype=F32), raised_zero_point)
 
     def _add_block(self, tile: Tile, number: Index, totals: Sums) -> Sums:
         code, panels, lanes = tile.code, self.panels, self.lanes
@@ -259,16 +275,19 @@ class DecodedBlocks(_Blocked):
         else:
             zero_points = [self._shared_zero_point(tile.block, lanes)] * len(scales)
         starts = [start + number * self._size for start in self.row_starts(tile)]
+        scales_sums = 2 * len(totals) <= self.cpu.registers // 2  # once a block, if they fit beside the totals
 
-        def step(member: Index, codes: Sequence[Vector], sums: Sums) -> Sums:
-            weights = [
-                code.apply("arith.mulf", code.apply("arith.subf", code.convert(one, F32), zero_point), scale)
-                for one, zero_point, scale in zip(codes, zero_points, scales, strict=True)
-            ]
-            cells = product((code.load(self.lhs(tile.block), at + member, lanes, stride=0) for at in starts), weights)
+        def step(member: Index, words: Sequence[Vector], at: int, sums: Sums) -> Sums:
+            weights = [self._decoded(code, word, at, zero) for word, zero in zip(words, zero_points, strict=True)]
+            if not scales_sums:
+                weights = [code.apply("arith.mulf", *pair) for pair in zip(weights, scales, strict=True)]
+            cells = product((code.load(self.lhs(tile.block), row + member, lanes, stride=0) for row in starts), weights)
             return [code.multiply_add(x, weight, total) for (x, weight), total in zip(cells, sums, strict=True)]
 
-        return self._through_words(tile, totals, step)
+        if not scales_sums:
+            return self._through_words(tile, totals, step)
+        sums = self._through_words(tile, [code.zeros(lanes, F32)] * len(totals), step)
+        return [code.multiply_add(*terms) for terms in zip(sums, scales * tile.rows, totals, strict=True)]
 
 
 class RoundedBlocks(_Blocked):
@@ -351,8 +370,8 @@ class RoundedBlocks(_Blocked):
             word = code.bitcast(code.load(row, number * self._size + member, panels.group), I32)
             return code.bitcast(code.shuffle(word, word, [0] * lanes), instruction.rhs)
 
-        def step(member: Index, codes: Sequence[Vector], sums: Sums) -> Sums:
-            weights = [code.bitcast(one, instruction.rhs) for one in codes]
+        def step(member: Index, words: Sequence[Vector], at: int, sums: Sums) -> Sums:
+            weights = [code.bitcast(panels.codes(code, word, at), instruction.rhs) for word in words]
             if self._shift:
                 weights = [code.apply("arith.xori", one, code.constant("-128", one.lanes, I8)) for one in weights]
             cells = product((group(bytes_, member) for bytes_, _, _ in rows), weights)
