@@ -26,7 +26,8 @@ _SHORT_NS = 1_000_000  # a longer call does not feel a wake-up
 _TINY_NS = 150_000  # a longer call gains more from further threads than it costs to wake them
 _QUICK_LOAD_NS = 100_000_000  # initializers that take more CPU time pack too many weights to be run twice
 # A tiny function is timed on the workers and on the caller's thread in alternation, and again from time to time.
-_BLOCK_CALLS, _TRIAL_CALLS, _PERIOD_CALLS = 4, 16, 4096
+# The first such trial finds everything cold, so the periods between them start short.
+_BLOCK_CALLS, _TRIAL_CALLS, _FIRST_PERIOD_CALLS, _PERIOD_CALLS = 4, 16, 64, 4096
 _HAS_SCHEDULER = hasattr(os, "SCHED_BATCH")
 
 
@@ -41,7 +42,8 @@ class Route:
     tiny_ns: int  # calls that take the workers longer stay with them
     workers_ns: float = math.inf  # the least
     is_inline: bool = False  # the next call is for the caller's own thread
-    tiny_calls: int = 0
+    tiny_calls: int = 0  # in this period
+    period_calls: int = _FIRST_PERIOD_CALLS
     trial_ns: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # on the workers, and inline
 
     def record(self, elapsed_ns: int) -> None:
@@ -53,15 +55,15 @@ class Route:
             self.workers_ns = elapsed_ns
         if self.workers_ns >= self.tiny_ns:
             return
-        self.tiny_calls = number = self.tiny_calls % _PERIOD_CALLS + 1
+        self.tiny_calls = number = self.tiny_calls + 1
         if number <= _TRIAL_CALLS:
             self.trial_ns[self.is_inline].append(elapsed_ns)
             self.is_inline = number // _BLOCK_CALLS % 2 == 1
         if number == _TRIAL_CALLS:
             workers_ns, inline_ns = (sorted(times)[len(times) // 2] for times in self.trial_ns)
             self.is_inline, self.trial_ns = inline_ns < workers_ns, ([], [])
-        elif number == _PERIOD_CALLS:
-            self.is_inline = False
+        elif number >= self.period_calls:
+            self.is_inline, self.tiny_calls, self.period_calls = False, 0, min(4 * self.period_calls, _PERIOD_CALLS)
 
 
 class LoadedModule:
