@@ -8,6 +8,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from alternation import alternate, delivered_call, onnx_session
 
@@ -15,6 +16,7 @@ from alternation import alternate, delivered_call, onnx_session
 import ml_dtypes
 import networks
 import numpy as np
+from onnxruntime import quantization
 from tables import RUN, Table, Workload
 from tuning_run import aligned, delivered
 
@@ -73,12 +75,29 @@ LAYERS = {
         "g (double[64,256] x) => (double[64,256] y) { a = MatMul(x, w)  y = Relu(a) }",
         {"w": weights(256, 256).astype(np.float64)},
     ),
+    "float16": (
+        "g (float[32,256] x) => (float[32,256] y) { t0 = Cast<to=10>(x) "
+        + " ".join(f"m{i} = MatMul(t{i}, w{i})  t{i + 1} = Tanh(m{i})" for i in range(4))
+        + " y = Cast<to=1>(t4) }",
+        {f"w{i}": weights(256, 256).astype(np.float16) for i in range(4)},
+    ),
     "int4": (
         """g (float[1,1,1024] x) => (float[1,1,1024] y) {
         d = DequantizeLinear<axis=0, block_size=32>(q, s)  y = MatMul(x, d) }""",
         {"q": (3 * normal(1024, 1024)).clip(-8, 7).astype(ml_dtypes.int4), "s": (1 + abs(normal(32, 1024))) / 200},
     ),
 }
+# These are the stack, after ONNX Runtime's quantizer with these options.
+QUANTIZED = {
+    "stack_qdq": {},
+    "stack_qoperator": {
+        "quant_format": quantization.QuantFormat.QOperator,
+        "activation_type": quantization.QuantType.QUInt8,
+    },
+}
+LAYERS |= dict.fromkeys(QUANTIZED, LAYERS["stack"])
+# Of the output's norm. ONNX Runtime rounds the row of an int4 product to bytes, and keeps f32 between layers of f16.
+TOLERANCES = {"int4": 0.02, "float16": 5e-3, **dict.fromkeys(QUANTIZED, 0.02)}
 
 
 def attention(tokens):
@@ -94,6 +113,9 @@ LABELS = {
     "lstm": "lstm (32 steps, both ways)",
     "two_products": "two products, the second of two inputs",
     "stack": "stack (five 3x3 layers)",
+    "stack_qdq": "the stack in int8, as QDQ",
+    "stack_qoperator": "the stack in int8, as QOperator",
+    "float16": "float16 (four dense layers)",
     "loop": "loop (ten dense steps)",
     "int4": "int4 (one row, blocks of 32)",
 }
@@ -105,6 +127,9 @@ def workload(name):
     model, rng = save_onnx(text, networks.FOLDER / "layer.onnx", 23, **constants), np.random.default_rng(2)
     dtype = np.float64 if "double" in text else np.float32
     feed = {port.name: aligned(rng.standard_normal(port.shape, dtype)) for port in onnx_session(model).get_inputs()}
+    if name in QUANTIZED:
+        samples = SimpleNamespace(get_next=partial(next, iter([feed]), None))
+        quantization.quantize_static(model, model, samples, **QUANTIZED[name])
     return Workload(model, [], [feed])
 
 
@@ -114,8 +139,7 @@ def rows(name):
     with tempfile.TemporaryDirectory() as scratch:
         call, output = delivered_call(delivered(work, scratch, RUN.verb)[0], feed.values())
         (answer,) = session.run(None, feed)
-        # ONNX Runtime rounds the row of an int4 product to bytes.
-        assert np.linalg.norm(output - answer) < (0.02 if name == "int4" else 1e-4) * np.linalg.norm(answer)
+        assert np.linalg.norm(output - answer) < TOLERANCES.get(name, 1e-4) * np.linalg.norm(answer)
         times, ratios = alternate({"tuned": call, "peer": partial(session.run, None, feed)}, BURST_S, ROUNDS)
     yield [LABELS.get(name, name), f"{1e3 * times['tuned']:.3f}", f"{1e3 * times['peer']:.3f}", f"{ratios['peer']:.2f}"]
 

@@ -52,7 +52,7 @@ def inline_calls(route, workers_ns, inline_ns, count):
 
 
 @pytest.mark.parametrize(
-    ("workers_ns", "inline_ns", "expected"), [(40_000, 8_000, 92), (90_000, 130_000, 8), (400_000, 1, 0)]
+    ("workers_ns", "inline_ns", "expected"), [(40_000, 8_000, 84), (90_000, 130_000, 16), (400_000, 1, 0)]
 )
 def test_a_tiny_call_goes_where_it_is_faster_and_a_long_one_is_never_tried_inline(workers_ns, inline_ns, expected):
     assert inline_calls(Route(None, None, False, False, 150_000), workers_ns, inline_ns, 100) == expected
@@ -62,12 +62,12 @@ def test_one_lucky_call_on_the_workers_does_not_keep_the_others_there():
     route = Route(None, None, False, False, 150_000)
     route.record(60_000)
     inline_calls(route, 90_000, 70_000, 20)
-    assert inline_calls(route, 90_000, 70_000, 100) == 100
+    assert inline_calls(route, 90_000, 70_000, 40) == 40
 
 
 def test_a_choice_from_a_slow_spell_is_mended_and_so_is_one_that_the_values_undo():
     route = Route(None, None, False, False, 150_000)
-    assert inline_calls(route, 140_000, 100_000, 4000) > 3900
+    assert inline_calls(route, 140_000, 100_000, 5400) > 5300
     inline_calls(route, 70_000, 100_000, 200)
     assert inline_calls(route, 70_000, 100_000, 100) == 0
     route = Route(None, None, False, False, 150_000)

@@ -48,6 +48,7 @@ def failures(session, problem, configs):
         (Matmul(m=70, n=1, k=333, epilogue="bias"), "dot"),
         (Matmul(m=50, n=2, k=40, trans_a=1), "plain packed"),
         (Matmul(m=3, n=100, k=512, trans_b=1, dtype="f16", epilogue="relu"), "dot packed"),
+        (Conv2d(in_h=6, in_c=5, out_c=40, kernel_h=3, pad_h=1, dtype="f16"), "plain packed"),
         (Matmul(m=4, n=24, k=4096, dtype="bf16"), "plain split_k packed"),
         (Matmul(m=1, n=1, k=100, dtype="i32"), "dot"),
         (Matmul(m=20, n=33, k=1, dtype="i8"), "plain"),

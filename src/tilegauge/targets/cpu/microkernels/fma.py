@@ -5,12 +5,14 @@ from functools import cached_property
 
 from tilegauge.ir.matching.epilogue import is_costly
 from tilegauge.ir.sizes import known_multiple, typical
+from tilegauge.ir.types import DType
 from tilegauge.ir.writing.executable import Index, Length, Vector
 from tilegauge.targets.cpu.microkernels.base import ALIASING_BYTES, Level, MicroKernel, Rows, Sums, Tile
 from tilegauge.targets.cpu.tiling import Tiler
 
 # What a step loses to vectors that lie far apart, and more where they crowd a few sets of the cache.
 _SCATTERED_CYCLES, _CROWDED_CYCLES = 3, 8  # for each vector
+_FEWEST_WIDENED_ROWS = 4  # fewer wait for the RHS anyway
 
 
 class Packed(MicroKernel):
@@ -18,6 +20,14 @@ class Packed(MicroKernel):
 
     def applies(self) -> bool:
         return True
+
+    @property
+    def lhs_dtype(self) -> DType | None:
+        """Half floats are widened beforehand, in vectors. In a step, each would take as long as its products."""
+        dtype, is_reused = self.contraction.lhs.dtype, typical(self.contraction.n) > self.lanes
+        is_half = dtype.is_float and dtype.bits < self.sums_dtype.bits
+        has_rows = self.config.along == "n" and typical(self.contraction.m) >= _FEWEST_WIDENED_ROWS
+        return self.sums_dtype if is_half and is_reused and has_rows else None
 
     @property
     def finishes_in_registers(self) -> bool:
