@@ -28,6 +28,7 @@ from fuzzing.trial import Trial
 from run import machine, results_folder
 from tables import Table, markdown
 
+from tilegauge.frontends.importer import NO_PINS
 from tilegauge.frontends.onnx import importer
 
 TESTS = Path(__file__).parents[1] / "tests"
@@ -57,11 +58,11 @@ def examiner(scratch):
     os.environ.update(TILEGAUGE_CACHE_DIR=own, TILEGAUGE_LOCK_DIR=own, OPENBLAS_NUM_THREADS="1")
     in_own_process = importer.write_mlir
 
-    def write_mlir(path, shapes, output, timeout_s):
+    def write_mlir(path, shapes, output, timeout_s, pins=NO_PINS):
         """A new process spends over a second on loading its libraries. Only it words a failure as users see it."""
         with suppress(Exception):
-            return importer._main(path, output, shapes)
-        return in_own_process(path, shapes, output, timeout_s)
+            return importer._main(path, output, shapes, pins)
+        return in_own_process(path, shapes, output, timeout_s, pins)
 
     importer.write_mlir = write_mlir
     return Examiner()

@@ -108,7 +108,7 @@ def rows(name, scratch, count=NODES):
 def rows_of_wrong_import(name, scratch, count=NODES):
     """No build is right then, and only ONNX Runtime can tell."""
 
-    def import_here(path, shapes, output, _):
+    def import_here(path, shapes, output, *_):
         importer._main(path, output, shapes)
 
     def as_sine(editor, node):

@@ -42,6 +42,7 @@ MODULES = {
     "scaling": "scaling",
     "workgroups": "scaling",
     "random_graphs": "differential",
+    "node_tests": "node_tests",
     "wrong_node": "wrong_node",
     "reducing": "reducing",
     "bisection": "bisection",

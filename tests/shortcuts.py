@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from tilegauge.core.pace import MODEL
+from tilegauge.frontends.importer import NO_PINS
 from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.backend import Burst
 from tilegauge.runtime.runner import Runner
@@ -54,10 +55,10 @@ def imports_here(request, monkeypatch):
     """
     in_own_process = importer.write_mlir
 
-    def write_mlir(path, shapes, output, timeout_s):
+    def write_mlir(path, shapes, output, timeout_s, pins=NO_PINS):
         with suppress(Exception):
-            return importer._main(path, output, shapes)
-        return in_own_process(path, shapes, output, timeout_s)
+            return importer._main(path, output, shapes, pins)
+        return in_own_process(path, shapes, output, timeout_s, pins)
 
     if not request.node.get_closest_marker("own_process"):
         monkeypatch.setattr(importer, "write_mlir", write_mlir)

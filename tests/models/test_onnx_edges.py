@@ -343,7 +343,6 @@ DECLINED = {
     f"a, b, c, y = {GROUPED}, qk_output=0>(x, x, x, , , x, x)": "output 3, y",
     'y = LSTM<activations=["Sigmoid", "Elu", "Tanh"]>(x, x, x)': "attribute activations",
     "y = GRU<activation_alpha=[0.5]>(x, x, x)": "attribute activation_alpha",
-    "a, y = MaxPool<kernel_shape=[2]>(x)": "output 1, y",
     "y = MaxPool<kernel_shape=[9]>(x)": "size of 9 to be at most 8",
     "y = Gather<axis=1>(x, sizes)": "index outside an axis of size 4",
     "y = Squeeze(x)": "names no axes",

@@ -218,7 +218,7 @@ def test_a_regression_becomes_the_kernel_that_got_slower(cli, script):
 def test_a_node_that_every_build_gets_wrong_is_held_to_its_framework(cli, own_cache, script, monkeypatch):
     fault = Expansion(lambda editor, node: [editor.add("Sub", *node.inputs)], "A B")
     monkeypatch.setattr(prepare, "REPAIRS", {"Add": fault})
-    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, _: importer._main(path, output, shapes))
+    monkeypatch.setattr(importer, "write_mlir", lambda path, shapes, output, *_: importer._main(path, output, shapes))
     row, source = reduced(cli, str(network("d = Sigmoid(c)")))
     assert (row["fault"], row["user_data"]) == ("wrong", []) and row["lines"] < 15 and "[2,2]" in source
     assert not script()

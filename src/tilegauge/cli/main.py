@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from tilegauge import __version__
 from tilegauge.cli.notes import note
-from tilegauge.core.errors import TilegaugeError, TilegaugeWarning, suggestion
+from tilegauge.core.errors import ListingError, TilegaugeError, TilegaugeWarning, suggestion
 
 # Each verb is a module of this package with `main(argv) -> int`, imported only when it is used.
 VERBS = {
@@ -68,6 +68,10 @@ def main(argv: Sequence[str]) -> int:
         return status
     except SystemExit as stop:  # argparse ends --help and usage errors this way
         return int(stop.code or 0)
+    except ListingError as error:
+        for line in (f"tilegauge: {error.heading}", *(f"- {cause}" for cause in error.causes)):
+            note(line)
+        return EXIT_USAGE
     except TilegaugeError as error:
         note(f"tilegauge: {error}")
         return EXIT_USAGE

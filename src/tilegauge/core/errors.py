@@ -1,12 +1,23 @@
 """The errors that reach a user."""
 
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
 class TilegaugeError(Exception):
     """Bad usage, bad input or a broken installation. The message is short and says what to do next."""
+
+
+class ListingError(TilegaugeError):
+    """An error with several causes, each of which gets a line."""
+
+    def __init__(self, heading: str, causes: Sequence[str]) -> None:
+        super().__init__(heading, causes)
+        self.heading, self.causes = heading, causes
+
+    def __str__(self) -> str:
+        return "\n- ".join([self.heading, *self.causes])
 
 
 @contextmanager

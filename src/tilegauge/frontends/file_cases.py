@@ -53,7 +53,12 @@ def cases_at_the_edges(imported: Imported, cases: Sequence[Case], usage: Usage, 
         return []
     traits = Traits.of([node.op for node in (graph.nodes or {}).values()], linalg)
     edges = edge_cases([case for case in cases if not case.only_checks], usage, traits, is_random=not imported.given)
+    edges = [_with_attributes_of(cases[0], case, graph.attribute_inputs) for case in edges]
     return [decoder.in_order(case) for case in edges] if decoder else edges
+
+
+def _with_attributes_of(given: Case, case: Case, positions: Sequence[int]) -> Case:
+    return replace(case, inputs=tuple(given.inputs[at] if at in positions else x for at, x in enumerate(case.inputs)))
 
 
 def _open_axes(signature: Signature, cases: Sequence[Case]) -> list[Axis]:

@@ -46,7 +46,7 @@ def cached_import(
         None if settings.target == "torq" else find_toolchain(settings.bin_dir) if settings.bin_dir else toolchain
     )
     releases = [graph.importer_release, toolchain.identity, lowering and [lowering.identity, guarded.REVISION, flags]]
-    releases.append(repr(growth))
+    releases += [repr(growth), graph.pins]
     files = [path, *graph.weight_files]
     folder = make_folder(settings.cache / "imports" / digest(list(map(content_digest, files)), shapes, releases))
     source = folder / ("model.mlir" if lowering and lowering.is_foreign else _IMPORTED)
@@ -58,7 +58,7 @@ def cached_import(
 
     if not (source.is_file() and proof.is_file() and proof.read_bytes() == contents().encode()):
         with BuildCache(settings.cache).scratch() as scratch, hostlock.busy():
-            IMPORTERS[path.suffix.lower()].write_mlir(path, shapes, scratch / _IMPORTED, settings.timeout_s)
+            IMPORTERS[path.suffix.lower()].write_mlir(path, shapes, scratch / _IMPORTED, settings.timeout_s, graph.pins)
             if lowering:
                 names = [port.name for port in graph.inputs]
                 files_of_import = scratch / _IMPORTED, scratch / source.name

@@ -21,7 +21,7 @@ from tilegauge.frontends.dumps import runnable_source
 from tilegauge.frontends.folder_model import framework_of
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
 from tilegauge.frontends.import_cache import cached_import, import_started
-from tilegauge.frontends.importer import FUNCTION, Graph, Sizes
+from tilegauge.frontends.importer import FUNCTION, Graph, Pins, Sizes
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.open_sizes import (
     Axis,
@@ -96,6 +96,8 @@ def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN,
         graph = IMPORTERS[path.suffix.lower()].read_graph(path)
         _refuse_too_large([path, *graph.weight_files], copies)
         imported = _with_sizes(Imported(problem, path, given, parameters, {}, (), graph), graph)
+        graph = replace(graph, pins=_pins(imported, graph))
+        imported = replace(imported, graph=graph)
         decoder = imported.decoder if in_place and settings.on_cpu else None
         source = cached_import(path, graph, imported.shapes, settings, decoder.growth if decoder else None)
     imported = replace(imported, source=source, flags=_flags(imported.declared.values(), settings.compile_flags))
@@ -156,6 +158,17 @@ def _with_sizes(imported: Imported, graph: Graph) -> Imported:
         decoder = None
     imported = replace(imported, declared={FUNCTION: signature}, shapes=with_names(cases[0], axes))
     return replace(imported, cases=cases, open_axes=axes, decoder=decoder)
+
+
+def _pins(imported: Imported, graph: Graph) -> Pins:
+    """Returns the values that all the given cases share, of the inputs that serve as attributes."""
+    cases = imported.given_cases(imported.declared[FUNCTION]) if graph.attribute_inputs else []
+    pins = {}
+    for at in graph.attribute_inputs if cases else ():
+        first, *others = (case.inputs[at].tolist() for case in cases)
+        if all(other == first for other in others):
+            pins[graph.inputs[at].name] = first
+    return pins
 
 
 def _declared_in(source: Path) -> dict[str, Signature]:

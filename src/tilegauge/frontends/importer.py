@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tilegauge.compiler.process import Child, describe_exit, run
 from tilegauge.core.cases import Peer
@@ -18,6 +18,8 @@ from tilegauge.frontends.unsupported import refusal
 FUNCTION = "main"  # of every import
 LARGE_BYTES = 128 << 20  # of weights; from here on they go to a parameter file
 Sizes: TypeAlias = Sequence[int | str]  # of an input; a name for one that stays open
+Pins: TypeAlias = Mapping[str, Any]  # by name, the one value that a module takes for an input, in nested lists
+NO_PINS: Pins = {}
 # Loads the modules that its arguments name, and then runs the script whose command line comes on its standard input.
 _WAITING_SCRIPT = """
 import gc, importlib, json, runpy, sys
@@ -63,6 +65,8 @@ class Graph:
     changed_inputs: tuple[int, ...] = ()  # the positions of those that a call writes to
     has_state: bool = False  # a call leaves something for the next
     caches: tuple[tuple[int, int], ...] = ()  # an output, and the input that it is with new tokens after it
+    attribute_inputs: tuple[int, ...] = ()  # the positions of those that serve an op as attributes do
+    pins: Pins = field(default_factory=dict)  # for those among them on which all the cases agree
 
     @property
     def weight_files(self) -> list[Path]:
@@ -78,7 +82,9 @@ class Importer(Protocol):
         """Returns the modules that the process of `write_mlir` should load while the graph is being read."""
         ...
 
-    def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
+    def write_mlir(
+        self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float, pins: Pins = NO_PINS
+    ) -> None:
         """Writes the model as MLIR, with these shapes for its inputs and `FUNCTION` as its function.
 
         A large model's weights go to `WEIGHTS_FILE` beside it.

@@ -18,7 +18,7 @@ import msgspec
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.importer import Graph, Node, Port, Sizes, run_import
+from tilegauge.frontends.importer import NO_PINS, Graph, Node, Pins, Port, Sizes, run_import
 from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.ops import bindings
 
@@ -64,7 +64,9 @@ class ScriptedImporter:
         graph = Graph(found.inputs, found.outputs, found.nodes, framework, release, found.default_dims)
         return replace(graph, changed_inputs=found.changed_inputs, has_state=found.has_state)
 
-    def write_mlir(self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
+    def write_mlir(
+        self, path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float, pins: Pins = NO_PINS
+    ) -> None:
         arguments = ["import", str(output), json.dumps(shapes)]
         run_import(self.script, path, arguments, timeout_s, self.remedy, takes_waiting=True)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import ListingError, TilegaugeError
 from tilegauge.core.units import few, plural, printable
 
 _MARK = "ops at fault: "  # starts the line that brings them from an import's process
@@ -58,4 +58,4 @@ def refusal(model: object, last_line: str, remedy: str) -> TilegaugeError | None
     advice = f"; {remedy}" if needs_remedy else ""
     if len(texts) == 1:
         return TilegaugeError(f"cannot import {model} ({texts[0]}){advice}")
-    return TilegaugeError("\n  ".join([f"cannot import {model}, for {plural(count, 'node')}{advice}:", *texts]))
+    return ListingError(f"cannot import {model}, for {plural(count, 'node')}{advice}:", texts)

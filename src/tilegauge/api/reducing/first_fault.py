@@ -98,7 +98,7 @@ class FirstFault:
             if imported.graph and is_unlowered:
                 unlowered = self.trials.scratch / "model.mlirbc"
                 importer = IMPORTERS[problem.source.suffix.lower()]
-                importer.write_mlir(problem.source, imported.shapes, unlowered, settings.timeout_s)
+                importer.write_mlir(problem.source, imported.shapes, unlowered, settings.timeout_s, imported.graph.pins)
                 if self._older_releases_take(unlowered):
                     path = unlowered
             source, function = _text_of(path, problem)

@@ -49,11 +49,6 @@ def fault_of(node: ir.Node) -> OpFault | None:
     return OpFault(node.name or "", node.op_type, str(node.meta[_FAULT])) if _FAULT in node.meta else None
 
 
-def raise_faults(model: ir.Model) -> None:
-    if faults := list(filter(None, map(fault_of, model.graph.all_nodes()))):
-        raise UnsupportedOps(faults)
-
-
 def misfit_in(branch: ir.Graph) -> str:
     """Says why a branch fails whenever it is taken, or nothing if it may not."""
     misfits = (node for node in branch if isinstance(node.meta.get(_FAULT), Misfit))
@@ -425,17 +420,17 @@ def _length_source(count: int, position: int, text: str) -> str:
     (numbers,) = fn.arguments
     number = fn.scalar("number", f"tensor.extract {numbers.name}[{fn.size(position)}] : {numbers.type}")
     length = fn.scalar("length", f"arith.index_cast {number} : i64 to index")
-    _write_assert(fn, f"sle, {fn.size(0)}, {length}", text)
+    write_assert(fn, f"sle, {fn.size(0)}, {length}", text)
     return fn.text(emit.Value(fn.scalar("empty", f"tensor.empty({length}) : {type}"), type))
 
 
 def _assertion(demand: Demand, text: str, fn: emit.Function) -> emit.Value:
     predicate = "eq" if demand.relation == "==" else "sle"
-    _write_assert(fn, f"{predicate}, {fn.size(demand.left)}, {fn.size(demand.right)}", text)
+    write_assert(fn, f"{predicate}, {fn.size(demand.left)}, {fn.size(demand.right)}", text)
     return fn.from_sizes([0], TensorType((), I64))
 
 
-def _write_assert(fn: emit.Function, comparison: str, text: str) -> None:
+def write_assert(fn: emit.Function, comparison: str, text: str) -> None:
     """The text holds a user's names. A guard's message ends at a semicolon or with its line."""
     holds = fn.scalar("holds", f"arith.cmpi {comparison} : index")
     plain = re.sub(r"[;\s]", " ", text).encode(errors="replace")

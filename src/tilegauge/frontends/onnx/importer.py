@@ -13,12 +13,12 @@ from tilegauge.compiler.recipe import WEIGHTS_FILE
 from tilegauge.core.cases import Peer
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.version import VERSION
-from tilegauge.frontends.importer import LARGE_BYTES, Graph, Port, Sizes, run_import
+from tilegauge.frontends.importer import LARGE_BYTES, NO_PINS, Graph, Pins, Port, Sizes, run_import
 from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.types import io_name
 
-_REVISION = 31  # of what the import writes; a cached import of another revision is not used
+_REVISION = 40  # of what the import writes; a cached import of another revision is not used
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript")  # that an import rests on
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 
@@ -33,16 +33,21 @@ def read_graph(path: Path) -> Graph:
     import onnx
     from google.protobuf.message import DecodeError
 
+    from tilegauge.frontends.onnx.attribute_inputs import attribute_inputs
     from tilegauge.frontends.onnx.caches import cache_pairs, head_sizes
     from tilegauge.frontends.onnx.dataflow import nodes_of
+    from tilegauge.frontends.onnx.limits import require_within_limits, too_deep
     from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 
     try:
         model = read_model(path)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep(path) from None
         model = None
     if model is None or not model.graph.output:
         raise TilegaugeError(f"{path} is not an ONNX model, or is damaged")
+    require_within_limits(model, path)
 
     def port(value: onnx.ValueInfoProto) -> Port:
         tensor = value.type.tensor_type
@@ -64,6 +69,7 @@ def read_graph(path: Path) -> Graph:
         " ".join([*map(metadata.version, _PACKAGES), VERSION, str(_REVISION)]),
         default_dims=head_sizes(model),
         caches=cache_pairs(model),
+        attribute_inputs=attribute_inputs(model),
     )
 
 
@@ -72,9 +78,11 @@ def slow_modules() -> list[str]:
     return [] if "onnx" in sys.modules else [f"{__package__}.{name}" for name in ("parameters", "prepare", "to_mlir")]
 
 
-def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float) -> None:
+def write_mlir(path: Path, shapes: Sequence[Sizes], output: Path, timeout_s: float, pins: Pins = NO_PINS) -> None:
     remedy = "export it with other ops or options, in opset 17 or newer"
-    run_import(__name__, path, [str(output), json.dumps(shapes)], timeout_s, remedy, takes_waiting=True)
+    run_import(
+        __name__, path, [str(output), json.dumps(shapes), json.dumps(pins)], timeout_s, remedy, takes_waiting=True
+    )
 
 
 def cut_out(path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeout_s: float) -> str | None:
@@ -83,19 +91,19 @@ def cut_out(path: Path, shapes: Sequence[Sizes], node: str, folder: Path, timeou
     return None if child.status or child.timed_out else child.output.strip().rpartition("\n")[2]
 
 
-def _main(path: Path, output: Path, shapes: Sequence[Sizes]) -> None:
+def _main(path: Path, output: Path, shapes: Sequence[Sizes], pins: Pins = NO_PINS) -> None:
     from tilegauge.frontends.onnx.parameters import move_to_file
     from tilegauge.frontends.onnx.prepare import prepared
     from tilegauge.frontends.onnx.to_mlir import write_module
 
-    model = prepared(path, shapes)
+    model = prepared(path, shapes, pins)
     move_to_file(model, output.with_name(WEIGHTS_FILE), LARGE_BYTES)
     write_module(model, output)
 
 
 if __name__ == "__main__":
     try:
-        _main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]))
+        _main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]), json.loads(sys.argv[4]))
     except UnsupportedOps as error:
         sys.exit(error.as_line())
     except TilegaugeError as error:

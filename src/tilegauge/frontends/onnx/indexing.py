@@ -208,13 +208,13 @@ def _reverse_sequence(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _split(editor: Editor, node: ir.Node) -> Outputs:
-    """Takes a split whose sizes are open, so that they are followed."""
+    """Takes a split whose sizes are open, or whose elements are sizes, so that they are followed."""
     x, axis, count = first_input(node), node.attributes.get_int("axis", 0), len(node.outputs)
     size = editor.sizes(x)[axis]
     each = ceil_div(size, count) if "num_outputs" in node.attributes else size // count
     last = size - each * (count - 1) if "num_outputs" in node.attributes else each
     sizes = editor.call(node).listed(1, [*[each] * (count - 1), last])
-    if not is_open(size, *sizes):
+    if not is_open(size, *sizes) and editor.elements(x) is None:
         return None
     editor.demands.require_equal(size, sum(sizes))
     for part in sizes:

@@ -4,6 +4,7 @@ import math
 import operator
 import string
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from itertools import zip_longest
 
 import numpy as np
@@ -12,8 +13,21 @@ import onnx_ir as ir
 from tilegauge.frontends.onnx.editor import Editor, integers
 from tilegauge.frontends.onnx.expansion import Expansion, Outputs
 from tilegauge.frontends.onnx.fused_ops import widened
-from tilegauge.frontends.onnx.nodes import attributes_of, dtype_of, first_input, number, required_inputs
+from tilegauge.frontends.onnx.indexing import taken_along
+from tilegauge.frontends.onnx.nodes import (
+    Declined,
+    attributes_of,
+    constant_of,
+    dtype_of,
+    first_input,
+    has_used_output,
+    number,
+    optional_inputs,
+    required_inputs,
+)
 from tilegauge.ir.sizes import Size, fixed_shape, is_open, product
+
+_LARGEST_DETERMINANT = 64  # its steps are unrolled
 
 
 def _group_norm(editor: Editor, node: ir.Node) -> Outputs:
@@ -56,7 +70,8 @@ def _space_to_depth(editor: Editor, node: ir.Node) -> Outputs:
     batch, channels, *image = editor.sizes(x)
     height, width = (_quotient(editor, size, block) for size in image)
     blocks = editor.reshape(x, batch, channels, height, block, width, block)
-    blocks = editor.add("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4])
+    is_depth_first = node.attributes.get_string("mode", "DCR") == "DCR"
+    blocks = editor.add("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4] if is_depth_first else [0, 1, 3, 5, 2, 4])
     return [editor.reshape(blocks, batch, channels * block * block, height, width)]
 
 
@@ -145,13 +160,13 @@ def _spread(editor: Editor, x: ir.Value, strides: Sequence[int]) -> ir.Value:
 
 
 def _grouped_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE lacks groups on an image of open size. This convolves the spread image instead."""
+    """IREE lacks groups on an image of open size, and groups of one channel. This convolves the spread image."""
     (x, filters, *bias), attributes = required_inputs(node), node.attributes
     if not editor.are_static(filters):
         return None
     groups, (channels, each, *kernel) = attributes.get_int("group", 1), fixed_shape(editor.sizes(filters))
     has_own_pads = "SAME" not in attributes.get_string("auto_pad", "") and "output_shape" not in attributes
-    if groups == 1 or not has_own_pads or editor.are_static(x):
+    if groups == 1 or not has_own_pads or (editor.are_static(x) and channels > groups):
         return None
     rank = len(kernel)
     strides, dilations = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
@@ -171,6 +186,61 @@ def _grouped_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
         if min(before, after) < 0:
             y = editor.slice(y, axis, start, end)
     return [y]
+
+
+def _dropout(editor: Editor, node: ir.Node) -> Outputs:
+    x, (ratio, training) = first_input(node), optional_inputs(node, 1, 2)
+    if training and constant_of(training) is None:
+        return None
+    if training and constant_of(training) and constant_of(ratio) != 0:
+        raise Declined("is in training mode, whose random choices are not supported")
+    return [x, editor.add("Expand", np.True_, integers(*editor.sizes(x))) if has_used_output(node, 1) else None]
+
+
+def _tensor_scatter(editor: Editor, node: ir.Node) -> Outputs:
+    """Each place along the axis takes the row of the update that falls on it, if one does."""
+    (past, update), (starts,), add = required_inputs(node, 0, 1), optional_inputs(node, 2), editor.add
+    shape = editor.sizes(past)
+    axis = node.attributes.get_int("axis", -2) % len(shape)
+    room, length, zero = shape[axis], editor.sizes(update)[axis], np.int64(0)
+    editor.demands.require_le(length, room)
+    rows = editor.reshape(editor.count(room), *(room if at == axis else 1 for at in range(len(shape))))
+    is_circular = node.attributes.get_string("mode", "linear") == "circular"
+    if starts:
+        starts = starts if is_circular else editor.below(starts, room - length + 1)
+        rows = add("Sub", rows, editor.reshape(starts, shape[0], *[1] * (len(shape) - 1)))
+    if is_circular:
+        rows = add("Mod", rows, editor.integer(room))
+    is_new = add("And", add("GreaterOrEqual", rows, zero), add("Less", rows, editor.integer(length)))
+    return [add("Where", is_new, taken_along(editor, update, add("Where", is_new, rows, zero), axis), past)]
+
+
+def _empty_reshape(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's compiler divides by a size of 0."""
+    (output,) = node.outputs
+    if not editor.are_static(output) or 0 not in editor.sizes(output):
+        return None
+    return [editor.add("Expand", number(0, output), integers(*editor.sizes(output)))]
+
+
+def _determinant(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's swaps no rows. Each step here moves the largest pivot to the top, and leaves a smaller matrix."""
+    x, add = first_input(node), editor.add
+    *batch, _, order = editor.sizes(x)
+    if not isinstance(order, int) or not 0 < order <= _LARGEST_DETERMINANT:
+        raise Declined(f"is supported only for matrices of a fixed size, from 1 to {_LARGEST_DETERMINANT} rows")
+    rest = editor.reshape(widened(editor, x), product(batch), order, order)
+    zero, one, factors = number(0, rest), number(1, rest), []
+    for size in range(order, 1, -1):
+        best = add("ArgMax", add("Abs", editor.slice(rest, 2, 0, 1)), axis=1)
+        rows = np.arange(1, size).reshape(-1, 1)
+        top = taken_along(editor, rest, best, 1)
+        others = taken_along(editor, rest, add("Where", add("Equal", rows, best), np.int64(0), rows), 1)
+        pivot = editor.slice(top, 2, 0, 1)
+        factors.append(add("Where", add("Equal", best, np.int64(0)), pivot, add("Neg", pivot)))
+        ratios = add("Div", editor.slice(others, 2, 0, 1), add("Where", add("Equal", pivot, zero), one, pivot))
+        rest = editor.slice(add("Sub", others, add("Mul", ratios, top)), 2, 1, size)
+    return [editor.reshape(editor.cast(reduce(partial(add, "Mul"), factors, rest), dtype_of(x)), *batch)]
 
 
 def _einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
@@ -231,7 +301,7 @@ LOWERINGS = {
     "InstanceNormalization": Expansion(_group_norm, "input scale B", "epsilon"),
     "GroupNormalization": Expansion(_group_norm, "X scale bias", "epsilon num_groups"),
     "DepthToSpace": Expansion(_depth_to_space, "input", "blocksize mode"),
-    "SpaceToDepth": Expansion(_space_to_depth, "input", "blocksize"),
+    "SpaceToDepth": Expansion(_space_to_depth, "input", "blocksize mode"),
     "CumSum": Expansion(_running_sum, "x axis", "exclusive reverse", is_optional=True),
     **dict.fromkeys(
         ("ArgMin", "ArgMax"), Expansion(_last_extreme, "data", "axis keepdims select_last_index", is_optional=True)
@@ -243,6 +313,10 @@ LOWERINGS = {
         "auto_pad pads kernel_shape strides dilations group output_padding output_shape",
         is_optional=True,
     ),
+    "Dropout": Expansion(_dropout, "data ratio training_mode", "seed", "output mask", is_optional=True),
+    "TensorScatter": Expansion(_tensor_scatter, "past_cache update write_indices", "axis mode"),
+    "Reshape": Expansion(_empty_reshape, "data shape", "allowzero", is_optional=True),
+    "Det": Expansion(_determinant, "X"),
     "Expand": Expansion(_expand, "input shape", is_optional=True),
     "MatMul": Expansion(_matmul, "A B", is_optional=True),
     "Einsum": Expansion(_einsum, "Inputs ...", "equation", is_optional=True),

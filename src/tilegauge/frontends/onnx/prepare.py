@@ -11,52 +11,63 @@ import onnx.inliner
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from tilegauge.frontends.importer import Sizes
+from tilegauge.frontends.importer import NO_PINS, Pins, Sizes
 from tilegauge.frontends.onnx.attention import ATTENTION
 from tilegauge.frontends.onnx.blocked import DEQUANTIZED_PRODUCTS, N_BITS
+from tilegauge.frontends.onnx.bodies import BODIES
 from tilegauge.frontends.onnx.control_flow import BRANCHES, CONTROL_FLOW
-from tilegauge.frontends.onnx.editor import Editor, declined, raise_faults, remove_unused
+from tilegauge.frontends.onnx.editor import Editor, declined, remove_unused
+from tilegauge.frontends.onnx.elementwise import ELEMENTWISE
 from tilegauge.frontends.onnx.expansion import Expansion
+from tilegauge.frontends.onnx.faults import require_no_faults
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
 from tilegauge.frontends.onnx.indexing import INDEXING, SPLITS
 from tilegauge.frontends.onnx.lowerings import LOWERINGS
 from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of
 from tilegauge.frontends.onnx.open_ops import FIXED_SLICES, OPEN_OPS
+from tilegauge.frontends.onnx.patches import PATCHES
+from tilegauge.frontends.onnx.pins import guard_pins, pin
 from tilegauge.frontends.onnx.qoperators import QOPERATORS
 from tilegauge.frontends.onnx.quantization import quantization_of
 from tilegauge.frontends.onnx.recurrences import RECURRENCES
+from tilegauge.frontends.onnx.reductions import REDUCING
 from tilegauge.frontends.onnx.repairs import ARITHMETIC, UNSIGNED_CASTS
 from tilegauge.frontends.onnx.resizing import RESIZES
 from tilegauge.frontends.onnx.rotary import ROTARY
 from tilegauge.frontends.onnx.sampling import GRID_SAMPLES
+from tilegauge.frontends.onnx.selections import SELECTIONS
 from tilegauge.frontends.onnx.serialization import LARGE_ELEMENTS, load_model, through_protobuf
 from tilegauge.frontends.onnx.spectra import SPECTRA
 from tilegauge.frontends.onnx.windows import WINDOWS
 
 OPSET = 17  # IREE imports older models quietly, and then fails to compile some of their ops
 # Ops that are written in terms of others as soon as their inputs' shapes are known.
-COMPOSITES = QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | SPLITS
+COMPOSITES = BODIES | ELEMENTWISE | PATCHES | REDUCING | SELECTIONS  # a later table takes a body's place
+COMPOSITES |= QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | SPLITS
 COMPOSITES |= GRID_SAMPLES | RESIZES | SPECTRA | CONTROL_FLOW | FIXED_SLICES | LOWERINGS
 # Ops that IREE gets wrong in some forms. The composites may use them.
 REPAIRS = ARITHMETIC | WINDOWS | INDEXING
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
+_NEED_FOLDING |= {op for op, body in BODIES.items() if COMPOSITES[op] is body}
 _TYPED_BY_ONNX = {"SequenceMap"}  # our own inference does not type its body
 _UNBATCHED_SCAN = 9  # the opset
 _MOST_ROUNDS = 64
 _OWN_NAME = "tilegauge.name"  # among a node's metadata
 
 
-def prepared(path: Path, shapes: Sequence[Sizes]) -> ir.Model:
-    """Returns the model with these shapes for its inputs. Raises `TilegaugeError` for a node that we decline."""
+def prepared(path: Path, shapes: Sequence[Sizes], pins: Pins = NO_PINS) -> ir.Model:
+    """Returns the model with these shapes for its inputs. Raises `UnsupportedOps` for the nodes that we decline."""
     model = load_model(path)
+    pin(model, pins)
     declared = _declared_shapes(model)
     model = simplified(model, shapes, COMPOSITES)
-    _decline_the_rest(model)
     if any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()):
         _expand(model, DEQUANTIZED_PRODUCTS)
     _expand(model, REPAIRS)
     _expand(model, quantization_of(model))
     _expand(model, OPEN_OPS | UNSIGNED_CASTS)
+    require_no_faults(model, {op for op, expansion in COMPOSITES.items() if not expansion.is_optional})
+    guard_pins(model, pins)
     for value, shape in zip(model.graph.outputs, declared, strict=True):
         if value.shape is None:
             value.shape = shape
@@ -85,23 +96,13 @@ def simplified(model: ir.Model, shapes: Sequence[Sizes], composites: Mapping[str
             break
     remove_unused(model)
     _expand(model, BRANCHES)
-    raise_faults(model)
     return model
 
 
 def _expand(model: ir.Model, expansions: Mapping[str, Expansion]) -> None:
     if any(op_of(node) in expansions for node in model.graph.all_nodes()):
         Editor(model).expand(expansions)
-        raise_faults(model)
         remove_unused(model)
-
-
-def _decline_the_rest(model: ir.Model) -> None:
-    for node in model.graph.all_nodes():
-        if op_of(node) in COMPOSITES and not COMPOSITES[op_of(node)].is_optional:
-            raise declined(node, "has an input whose rank cannot be worked out")
-        if node.domain and onnx.defs.has(node.op_type):  # IREE would take it for ONNX's own op of that name
-            raise declined(node, f"is of the domain {node.domain}, where that op is not supported")
 
 
 def _declared_shapes(model: ir.Model) -> list[ir.Shape | None]:

@@ -1,7 +1,4 @@
-"""Writes the arithmetic that IREE gets wrong, or lowers only in part, in terms of what it gets right.
-
-An op whose expansion is `_as_it_is` goes to IREE, and is listed so that what IREE would ignore is declined.
-"""
+"""Writes the arithmetic that IREE gets wrong, or lowers only in part, in terms of what it gets right."""
 
 import math
 from collections.abc import Callable
@@ -32,10 +29,6 @@ _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type t
 _WIDE_UNSIGNED = {"uint16", "uint32", "uint64"}
 _LONGEST_CHAIN = 2**16  # terms; a sum of so many squares in f32 is off by about 1e-5 of itself
 _PIECES = range(1024, 255, -1)  # the lengths that a longer one may be cut into
-
-
-def _as_it_is(editor: Editor, node: ir.Node) -> Outputs:
-    return None
 
 
 def _in_a_signed_type(editor: Editor, node: ir.Node) -> Outputs:
@@ -81,6 +74,14 @@ def _row_mean(editor: Editor, x: ir.Value, keepdims: int) -> ir.Value | None:
         return None
     count = editor.cast(editor.integer(length), "float32")
     return editor.add("Div", editor.reduce("ReduceSum", x, keepdims=keepdims), count)
+
+
+def _in_f32(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE keeps the steps between in halves, which overflow or cancel."""
+    x = first_input(node)
+    if dtype_of(x) not in ("float16", "bfloat16"):
+        return None
+    return [editor.cast(editor.add(node.op_type, editor.cast(x, "float32"), **attributes_of(node)), dtype_of(x))]
 
 
 def _extreme(editor: Editor, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -226,12 +227,13 @@ ARITHMETIC = {
     "TopK": Expansion(partial(_by_type, _top_k), "X K", "axis largest sorted", "Values Indices"),
     "Clip": Expansion(partial(_by_type, _clip), "input min max"),
     "Sign": Expansion(partial(_by_type, _sign), "input"),
+    "LogSoftmax": Expansion(_in_f32, "input", "axis"),
+    "LRN": Expansion(_in_f32, "X", "alpha beta bias size"),
     "Softplus": Expansion(_softplus, "X"),
     "ReduceLogSumExp": Expansion(_log_sum_exp, "data axes", _REDUCING),
     "LpNormalization": Expansion(_normalized, "input", "axis p"),
     "Gemm": Expansion(_gemm, "A B C", "alpha beta transA transB"),
     "Cast": Expansion(_cast, "input", "to saturate"),
     "Range": Expansion(_range, "start limit delta"),
-    "MeanVarianceNormalization": Expansion(_as_it_is, "X", "axes"),
 }
 UNSIGNED_CASTS = {"Cast": Expansion(_unsigned_cast, "input", "to saturate")}

@@ -67,7 +67,7 @@ def evenly_padded(editor: Editor, x: ir.Value, windows: list[Window]) -> tuple[i
 def _max_pool(editor: Editor, node: ir.Node) -> Outputs:
     x, windows = _pooled_image(editor, node)
     attributes = attributes_of(node, *_PADDING, "storage_order")
-    if _is_even(windows) or not is_open(*(window.size for window in windows)):
+    if _is_even(windows):
         return [editor.add("MaxPool", x, **attributes, pads=_pads(windows))]
     lowest = -math.inf if is_float(x) else np.iinfo(dtype_of(x)).min
     return [editor.add("MaxPool", _padded(editor, x, windows, lowest), **attributes)]
@@ -81,10 +81,13 @@ def _average_pool(editor: Editor, node: ir.Node) -> Outputs:
     if _is_even(windows) and all(window.overhang == window.after for window in windows) and not is_dilated:
         return [editor.add("AveragePool", x, **attributes, pads=_pads(windows), count_include_pad=counts_pads)]
     # The same pooling of ones tells what share of each window counts.
-    sizes = [window.before + window.size + window.after if counts_pads else window.size for window in windows]
+    afters = [least(window.after, window.overhang) for window in windows]
+    sizes = [
+        one.before + one.size + after if counts_pads else one.size for one, after in zip(windows, afters, strict=True)
+    ]
     ones = editor.add("Expand", number(1, x), integers(1, 1, *sizes))
     if counts_pads:
-        ones = editor.pad(ones, {axis: (0, one.overhang - one.after) for axis, one in enumerate(windows, 2)})
+        ones = editor.pad(ones, {2 + at: (0, one.overhang - afters[at]) for at, one in enumerate(windows)})
     padded = _padded(editor, x, windows), ones if counts_pads else _padded(editor, ones, windows)
     means, shares = (editor.add("AveragePool", value, **attributes, count_include_pad=1) for value in padded)
     return [editor.add("Div", means, shares)]
@@ -142,7 +145,6 @@ def _conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
 
 _SLIDING = "auto_pad pads kernel_shape strides dilations"
 WINDOWS = {
-    # IREE counts MaxPool's indices within each channel, where ONNX counts them through the whole tensor.
     "MaxPool": Expansion(_max_pool, "X", f"{_SLIDING} ceil_mode storage_order", "Y -"),
     "AveragePool": Expansion(_average_pool, "X", f"{_SLIDING} ceil_mode count_include_pad"),
     "LpPool": Expansion(_norm_pool, "X", f"{_SLIDING} ceil_mode p"),

@@ -1,0 +1,33 @@
+"""A sample of ONNX's own node tests. `make bench` runs them all."""
+
+import random
+from dataclasses import replace
+from itertools import islice
+
+from conformance import LEAST_PASSED, Status, in_groups, node_tests, outcomes, passes_in_onnx_runtime
+from fuzzing.child import Child
+
+SAMPLE = 40
+
+
+def test_a_sample_of_the_node_tests_that_onnx_runtime_passes():
+    tests = [test for _, test in sorted(node_tests().items()) if not test.has_strings]
+    random.Random(0).shuffle(tests)
+    found = {}
+    with Child(600) as process:
+        for group in in_groups(islice(filter(passes_in_onnx_runtime, tests), SAMPLE)):
+            found |= outcomes(group, process)
+    failed = {name: outcome for name, outcome in found.items() if outcome[0] != Status.PASSED}
+    assert len(found) == SAMPLE and len(failed) <= (1 - LEAST_PASSED) * SAMPLE, failed
+    assert all(status == Status.REFUSED for status, _ in failed.values()), failed
+
+
+def test_a_wrong_answer_and_a_refusal_are_told_from_their_neighbours():
+    right, wrong, unknown = (node_tests()[f"test_{name}"] for name in ("abs", "neg", "exp"))
+    wrong = replace(wrong, outputs=[1.01 * wrong.outputs[0]])
+    unknown = replace(unknown, model=type(unknown.model).FromString(unknown.model.SerializeToString()))
+    unknown.model.graph.node[0].op_type = "Unheard"
+    with Child(600) as process:
+        found = outcomes([right, wrong, unknown], process)
+    statuses = [found[test.name][0] for test in (right, wrong, unknown)]
+    assert statuses == [Status.PASSED, Status.WRONG, Status.REFUSED]
