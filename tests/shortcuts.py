@@ -1,16 +1,47 @@
 """Fixtures that save time. They shorten timings and searches; every compile, call and check is still real."""
 
+import random
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
+from tilegauge.capture import invocations
 from tilegauge.core.pace import MODEL
 from tilegauge.frontends.importer import NO_PINS
 from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.backend import Burst
 from tilegauge.runtime.runner import Runner
+from tilegauge.runtime.worker_backend import WorkerBackend
 
 LEAST_ROOFS = {"gflops": 50, "cache_gbps": 50, "memory_gbps": 25}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--noisy-clock", metavar="SEED", help="stretch measured times, to find tests that lean on them")
+
+
+@pytest.fixture(autouse=True)
+def noisy_clock(request, monkeypatch):
+    """A test that is not `idle` must pass on a host that stalls: here each burst and kernel by up to 20 times."""
+    seed = request.config.getoption("noisy_clock")
+    if seed is None or request.node.get_closest_marker("idle"):
+        return
+    chance, measure, ranked = random.Random(seed + request.node.nodeid), WorkerBackend.measure, invocations._ranked
+
+    def stretched(times_ns):
+        factor = 20 ** (chance.random() ** 2)
+        return [round(factor * time_ns) for time_ns in times_ns]
+
+    def noisy_measure(*arguments):
+        burst = measure(*arguments)
+        return replace(burst, samples_ns=stretched(burst.samples_ns))
+
+    def noisy_ranked(durations, *more):
+        return ranked({name: stretched(times_ns) for name, times_ns in durations.items()}, *more)
+
+    monkeypatch.setattr(WorkerBackend, "measure", noisy_measure)
+    monkeypatch.setattr(invocations, "_ranked", noisy_ranked)
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,8 @@ def test_a_list_of_sizes_gives_one_module_for_all(cli, ours_wins, layers):
     assert len(row["rewrites"]) == 2
     assert [case["dims"] for case in row["cases"]] == [{"tokens": 16}, {"tokens": 64}]
     assert all(case["speedup"] > 0 and case["peer_median_ns"] > 0 for case in row["cases"])
-    assert row["cases"][0]["median_ns"] * 0.5 < row["median_ns"] < row["cases"][1]["median_ns"] * 2
+    least_ns, most_ns = sorted(case["median_ns"] for case in row["cases"])
+    assert least_ns * 0.5 < row["median_ns"] < most_ns * 2
     checked = [dims["tokens"] for dims in row["checked_dims"]]
     assert {0, 1} <= set(checked) and max(checked) > 64 and not {16, 64} & set(checked)
     assert {tokens % 2 for tokens in checked if tokens > 1} == {0, 1}

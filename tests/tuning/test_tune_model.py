@@ -83,7 +83,7 @@ def test_on_the_real_clock_a_rewrite_is_delivered(cli):
     assert "where the tuning time went" in outcome.err and row["first_config"] in {t["config"] for t in row["trials"]}
 
 
-def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ours_win):
+def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ours_win, monkeypatch):
     line = f"tune {network('my.onnx')} --dim batch=2 --budget 1h --peer -o out"
     outcome = cli(line)
     (row,) = tilegauge.load("out").results
@@ -124,7 +124,8 @@ def test_from_onnx_to_a_folder_that_stock_iree_rebuilds_and_ci_can_check(cli, ou
     )
     assert any("conv_2d_nchw_fchw 2x16x10x10xf32 32x16x3x3xf32" in rule for rule in stale)
 
-    # A finished search is not done again.
+    # A finished search is not done again, and no further profile can sway its choices.
+    monkeypatch.delattr(InModelSelection, "_profile")
     (again,) = cli(f"{line} --format json").rows
     assert again["config"] == row["config"] and again["resumed_candidates"] >= len(row["trials"])
 

@@ -167,9 +167,11 @@ class InModelSelection(Strategy):
         for plan in plans:
             if plan not in passed:
                 self._blame(plan, search.verdicts[plan])
+        # An earlier run's samples hold the first build's. More of them would only let noise undo that run's choices.
+        unprofiled = [plan for plan in passed if plan != search.first.config or not self._samples_ns]
         anchor = search.best_of_ours() or search.default
-        if passed and isinstance(anchor, Plan) and search.has_passed(anchor):
-            self._profile(list(dict.fromkeys([anchor, *passed])), deadline)
+        if unprofiled and isinstance(anchor, Plan) and search.has_passed(anchor):
+            self._profile(list(dict.fromkeys([anchor, *unprofiled])), deadline)
         self._choose()
         choices = [
             [rule, config and config.knobs(), samples_ns, (rule, config) in self._best.items()]
@@ -186,7 +188,7 @@ class InModelSelection(Strategy):
                 self._search.finals.drop(rule, str(config), NOT_APPLIED)
                 continue
             self._sound.add((rule, config))
-            if rule in self._space.rewrites:
+            if rule in self._space.rewrites and not self.rule_ns(rule, config):
                 self._best.setdefault(rule, config)
 
     def _blame(self, plan: Plan, verdict: Verdict) -> None:
