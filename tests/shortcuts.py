@@ -33,8 +33,8 @@ def noisy_clock(request, monkeypatch):
         factor = 20 ** (chance.random() ** 2)
         return [round(factor * time_ns) for time_ns in times_ns]
 
-    def noisy_measure(*arguments):
-        burst = measure(*arguments)
+    def noisy_measure(*arguments, **options):
+        burst = measure(*arguments, **options)
         return replace(burst, samples_ns=stretched(burst.samples_ns))
 
     def noisy_ranked(durations, *more):

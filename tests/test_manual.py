@@ -3,6 +3,9 @@
 import re
 import shlex
 import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import is_typeddict
 
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 from graphs import normal, save_onnx
 from kernels import sources
+from needs import require
 from tuning.test_tune_model import network
 
 import tilegauge
@@ -46,6 +50,26 @@ def test_the_readmes_commands(cli, releases):
         assert outcome.status in (0, may_say_no) and (outcome.out or "-o" in arguments), (line, outcome)
 
 
+@pytest.mark.own_process
+def test_the_readmes_python(monkeypatch):
+    require(find_spec("transformers"), "transformers")
+    monkeypatch.setitem(sys.modules, "kernels", None)  # or it would take our tests of that name for its own package
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    from transformers import AutoModel, AutoTokenizer
+
+    (code,) = blocks("README.md", "python")
+    names = {"tilegauge": tilegauge, "AutoModel": AutoModel, "AutoTokenizer": AutoTokenizer}
+    download, _, rest = code.partition("batch = ")
+    with suppress(OSError):
+        exec(download, names)
+    require("model" in names, "MiniLM from Hugging Face")
+    exec(f"batch = {rest}", names)
+    (row,) = tilegauge.load("minilm").results
+    assert (row["status"], row["checked_against"]) == ("ok", "pytorch") and row["rewrites"]
+    expected = names["model"](**names["batch"]).last_hidden_state.detach()
+    np.testing.assert_allclose(names["embeddings"], expected, atol=1e-4)
+
+
 def test_the_examples_of_sweeps(cli):
     Path("layers.csv").write_text(blocks("docs/sweeping.md", "csv")[0].replace("attention", "bert_attention"))
     sources.write("kernel.mlir", sources.matmul(2, 3, 4))
@@ -62,7 +86,7 @@ def test_the_workflow_for_ci_and_the_examples_of_extraction(cli, stock_tools):
     tilegauge.build("model.onnx", output="tuned")
     check, compare = re.findall(r"run: tilegauge (.*)", blocks("docs/deploying.md", "yaml")[0])
     assert cli(check).status == 0 and cli(compare, "--budget=0.1s").status < 2 and Path("comparison.md").exists()
-    *extractions, script = commands("docs/extracting.md")
+    *extractions, script = commands("docs/causes.md")[-3:]
     assert [cli(*words[1:]).status for words in extractions] == [0, 0]
     assert "[SUCCESS]" in subprocess.check_output(script, env=stock_tools, text=True)
 
@@ -115,7 +139,7 @@ def test_every_link_leads_somewhere():
 @pytest.mark.fast
 def test_every_key_of_a_result_is_named():
     """A comparison's `base_` keys mirror the others, and a convolution's `_w` and `_d` mirror its `_h`."""
-    pages = ("results", "comparing", "causes", "regressions", "sweeping")
+    pages = ("results", "sweeping")
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     named = {word for code in re.findall(r"`([\w ]+)`", text) for word in code.split()}
     records = [record for module in (schema, causes) for record in vars(module).values() if is_typeddict(record)]

@@ -12,8 +12,10 @@ from graphs import normal, onnx_answers, save_onnx
 
 import tilegauge
 from tilegauge import Mlir, TilegaugeError
+from tilegauge.core.cases import Case
 from tilegauge.frontends.onnx import importer
 from tilegauge.ir.writing.executable import Executable
+from tilegauge.runtime.backend import Burst, joined
 from tuning.modules import outputs, stock_compile
 
 LAYERS = (
@@ -49,8 +51,6 @@ def test_a_list_of_sizes_gives_one_module_for_all(cli, ours_wins, layers):
     assert len(row["rewrites"]) == 2
     assert [case["dims"] for case in row["cases"]] == [{"tokens": 16}, {"tokens": 64}]
     assert all(case["speedup"] > 0 and case["peer_median_ns"] > 0 for case in row["cases"])
-    least_ns, most_ns = sorted(case["median_ns"] for case in row["cases"])
-    assert least_ns * 0.5 < row["median_ns"] < most_ns * 2
     checked = [dims["tokens"] for dims in row["checked_dims"]]
     assert {0, 1} <= set(checked) and max(checked) > 64 and not {16, 64} & set(checked)
     assert {tokens % 2 for tokens in checked if tokens > 1} == {0, 1}
@@ -60,6 +60,12 @@ def test_a_list_of_sizes_gives_one_module_for_all(cli, ours_wins, layers):
         inputs = [normal(1, tokens, 64)]
         np.testing.assert_allclose(outputs(module, inputs)[0], onnx_answers(layers, inputs)[0], atol=2e-3)
     assert cli("check tuned/model model.onnx").status == 0
+
+
+@pytest.mark.fast
+def test_a_sample_of_several_sizes_is_the_geometric_mean_of_theirs():
+    cases = [Case(str(rows), (normal(rows, 4),), None) for rows in (1, 9)]
+    assert joined(cases, [Burst([100, 200], 0), Burst([10_000, 3200], 0)]).samples_ns == [1000, 800]
 
 
 def test_a_fault_at_untuned_sizes_is_not_delivered(ours_wins, layers, own_cache, monkeypatch):
