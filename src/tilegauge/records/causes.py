@@ -1,4 +1,4 @@
-"""The records that say why a kernel is slow, and what would make it faster. docs/results.md says what each key means."""
+"""The records that say why a kernel is slow, and what would make it faster. docs/results.md explains each key."""
 
 from typing import Literal, NotRequired, TypeAlias, TypedDict
 
