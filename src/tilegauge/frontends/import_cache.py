@@ -46,9 +46,9 @@ def cached_import(
         None if settings.target == "torq" else find_toolchain(settings.bin_dir) if settings.bin_dir else toolchain
     )
     releases = [graph.importer_release, toolchain.identity, lowering and [lowering.identity, guarded.REVISION, flags]]
-    releases += [repr(growth), graph.pins]
     files = [path, *graph.weight_files]
-    folder = make_folder(settings.cache / "imports" / digest(list(map(content_digest, files)), shapes, releases))
+    key = digest(list(map(content_digest, files)), shapes, releases, repr(growth), graph.pins)
+    folder = make_folder(settings.cache / "imports" / key)
     source = folder / ("model.mlir" if lowering and lowering.is_foreign else _IMPORTED)
     proof, warning = folder / "digest", folder / "warning"
     parts = source, folder / WEIGHTS_FILE, warning

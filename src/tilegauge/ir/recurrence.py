@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Generic, Protocol, TypeVar
 
+import msgspec
+
 from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
 from tilegauge.ir.ops import Op
 from tilegauge.ir.sizes import Size
@@ -45,8 +47,7 @@ class Recurrence:
         """Returns the layer that the op calls, if it is such a call."""
         if op.name != "util.call" or not op.has(RECURRENCE_ATTRIBUTE):
             return None
-        fields = json.loads(op.string(RECURRENCE_ATTRIBUTE) or "")
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+        return msgspec.json.decode(op.string(RECURRENCE_ATTRIBUTE) or "", type=cls)
 
     @property
     def gates(self) -> int:

@@ -39,5 +39,5 @@ def _body(editor: Editor, node: ir.Node) -> Outputs:
 BODIES = {
     schema.name: Expansion(_body, "inputs ...", " ".join(schema.attributes), "outputs ...")
     for schema in onnx.defs.get_all_schemas()
-    if schema.name in _LOWERED_IN_PART | newer_ops() and (schema.has_function or schema.has_context_dependent_function)
+    if schema.name in _LOWERED_IN_PART | newer_ops() and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 }

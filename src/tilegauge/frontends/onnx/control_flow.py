@@ -43,8 +43,8 @@ def _if(editor: Editor, node: ir.Node) -> Outputs:
         raise Misfit(f"can take neither branch: {misfits[1]}")
     if not any(misfits):
         return None
-    taken = misfits.index("")
-    editor.require_equal(*editor.sizes_in(condition), taken, f"it leads to a branch in which {misfits[1 - taken]}")
+    taken, (chosen,) = misfits.index(""), editor.sizes_in(condition)
+    editor.require_equal(chosen, taken, f"it leads to a branch in which {misfits[1 - taken]}")
     return editor.inline(branches[taken], [])
 
 

@@ -34,7 +34,7 @@ def _of_no_elements(op: str, x: ir.Value) -> float:
 def _reduction(editor: Editor, node: ir.Node) -> Outputs:
     x, (axes,), op = first_input(node), optional_inputs(node, 1), node.op_type
     has_empty_axes = axes is not None and editor.sizes(axes) == (0,)
-    if (has_empty_axes or not axes) and node.attributes.get_int("noop_with_empty_axes", 0):
+    if (has_empty_axes or not axes) and node.attributes.get_int("noop_with_empty_axes"):
         if op == "ReduceSumSquare":
             return [editor.add("Mul", x, x)]
         return [editor.add(_OF_ONE_ELEMENT.get(op, "Identity"), x)]

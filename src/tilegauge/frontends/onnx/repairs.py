@@ -56,8 +56,8 @@ def _mean(editor: Editor, node: ir.Node) -> Outputs:
     named, rank = node.attributes.get_ints("axes") or editor.call(node).numbers(1, []), len(editor.sizes(x))
     if dtype_of(x) != "float32" or [axis % rank for axis in named] != [rank - 1]:
         return None
-    mean = _row_mean(editor, x, node.attributes.get_int("keepdims", 1))
-    return [mean] if mean else None
+    in_pieces = _row_mean(editor, x, node.attributes.get_int("keepdims", 1))
+    return [in_pieces] if in_pieces else None
 
 
 def _row_mean(editor: Editor, x: ir.Value, keepdims: int) -> ir.Value | None:

@@ -118,7 +118,7 @@ def _resized_axes(editor: Editor, node: ir.Node) -> list[_Axis]:
 
 
 def _whole(scale: Operand) -> int | None:
-    return None if isinstance(scale, ir.Value) or scale % 1 else int(scale)
+    return None if isinstance(scale, ir.Value) or float(scale) % 1 else int(scale)
 
 
 def _sources(editor: Editor, node: ir.Node, axis: _Axis) -> Operand:

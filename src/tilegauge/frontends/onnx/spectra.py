@@ -36,7 +36,8 @@ def _waves(editor: Editor, count: Size, bins: Size, length: Size, dtype: str) ->
 
 
 def _times_i(editor: Editor, x: ir.Value) -> ir.Value:
-    return editor.add("Mul", editor.add("Gather", x, np.int64([1, 0]), axis=-1), np.array([-1, 1], dtype_of(x)))
+    swapped = editor.add("Gather", x, np.array([1, 0], np.int64), axis=-1)
+    return editor.add("Mul", swapped, np.array([-1, 1], dtype_of(x)))
 
 
 def _table(editor: Editor, count: Size, components: Size, bins: Size, length: Size, dtype: str) -> ir.Value:

@@ -28,7 +28,8 @@ def recurrence_match(call: Op, layer: Recurrence) -> tuple[Match, Region] | None
         return None
     extents: dict[str, Size] = {"t": steps, "d": len(layer.goes_back), "b": batch}
     extents |= {"n": layer.gates * layer.units, "k": layer.units}
-    loops = Loops(extents, *(Operand.over(inputs.dtype, extents, own) for own in ("tdbk", "dnk", "tdbn")))
+    lhs, rhs, result = (Operand.over(inputs.dtype, extents, own) for own in ("tdbk", "dnk", "tdbn"))
+    loops = Loops(extents, lhs, rhs, result)
     # Each layer has a function of its own, so the callee is left out.
     header = clause(call.name, [(RECURRENCE_ATTRIBUTE, layer.attribute)], types[:-1])
     uses = range(len(arguments))
