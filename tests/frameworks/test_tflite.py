@@ -69,7 +69,7 @@ def test_one_signature_is_chosen_by_its_name(cli):
         assert outcome.status == 2 and "give --function, one of: exact, quantized" in outcome.err
     (row,) = cli("profile net.tflite --function quantized --format json").rows
     assert row["status"] == "ok" and any(kernel["integer"] for kernel in row["kernels"])
-    problems = with_file_options([tilegauge.Mlir("net.tflite")], {}, takes_models=True)
+    problems = with_file_options([tilegauge.Mlir("net.tflite")], {})
     assert [(one.name, one.function) for one in problems] == [("net_exact", "exact"), ("net_quantized", "quantized")]
 
 

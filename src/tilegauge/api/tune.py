@@ -75,13 +75,13 @@ def _tune(
 ) -> Result[TuneRow]:
     tags = dict(options.get("tags") or {})
     settings, given_s = Settings.of(options), None if budget is None else parse_seconds(budget, "budget")
-    if not TARGETS[settings.target].takes_tiles:
+    if not TARGETS[settings.target].plan_space:
         raise TilegaugeError(f"{settings.target.title()}'s compiler takes no tile sizes: nothing to tune; use `bench`")
     has_spec = any(flag.startswith((SPEC_FLAG, LIBRARY_FLAG)) for flag in settings.compile_flags)
     if repeats_dispatches(settings.compile_flags) or has_spec:
         raise TilegaugeError(f"tune writes its own spec and checks every answer: no {SPEC_FLAG} or {REPEAT_FLAG}")
     gathered = gather(problems, filter, settings, runs=True, models=True)
-    gathered = with_file_options(gathered, options, TARGETS[settings.target].plan_space is not None)
+    gathered = with_file_options(gathered, options)
     if error_budget := checked_budget(options, settings, gathered):
         settings = replace(settings, peer=True)  # it is a point of the frontier
     budget_s = given_s or KERNEL.budget_s

@@ -69,7 +69,7 @@ def gather(
     return problems
 
 
-def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], takes_models: bool) -> list[Problem]:
+def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any]) -> list[Problem]:
     """Gives each file the options that say how to call it. `dims` goes to those whose sizes have names."""
     given = {
         key: options[key]
@@ -77,10 +77,7 @@ def with_file_options(problems: Sequence[Problem], options: Mapping[str, Any], t
         if options.get(key) is not None
     }
     files = [problem for problem in problems if isinstance(problem, Mlir)]
-    has_imports = any(needs_import(file.source) for file in files)
-    if (has_imports or given.get("parameters")) and not takes_models:
-        raise TilegaugeError("whole models are not tuned for this target; `profile` takes them")
-    if options.get("dims") and not has_imports:
+    if options.get("dims") and not any(needs_import(file.source) for file in files):
         raise TilegaugeError("--dim is for a framework's model, whose sizes have names; for MLIR, use --input")
     if given.get("cases") and not files:
         raise TilegaugeError("--case is for a model or a .mlir file; a generated op brings its own inputs")

@@ -1,6 +1,6 @@
 """Where a match's rewrite goes: into a program of its own, a model's spec, or a generated kernel's source."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilegauge.ir.types import TensorType
 from tilegauge.ir.writing.contraction import main_function
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.targets.channels import RESULT, Move
-from tilegauge.targets.space import Config, Knobs
+from tilegauge.targets.space import Choices
 from tilegauge.targets.stock import with_stock_flags
 
 
@@ -29,24 +29,15 @@ def matches_of(
     return find_matches(module, program.function, program.timed_shapes, program.untuned_shapes, chains)
 
 
-class MatchChoices(ABC):
-    """A target's rewrites of one match, under each of their schedules. It has the methods of `Choices`."""
+class MatchChoices(Choices):
+    """A target's rewrites of one match, under each of their schedules."""
 
     def __init__(self, flags: tuple[str, ...], match: Match) -> None:
         self.match, self._flags = match, flags
 
-    @abstractmethod
-    def seeds(self) -> Sequence[Any]: ...
-
     def fallbacks(self) -> Sequence[Any]:
         """Returns the seeds, with those that are worth a try only once the faster ones have failed."""
         return self.seeds()
-
-    @abstractmethod
-    def neighbours(self, config: Any) -> Sequence[Any]: ...
-
-    @abstractmethod
-    def restore(self, knobs: Knobs) -> Config: ...
 
     @abstractmethod
     def emit(self, fn: Function, arguments: Sequence[Value], config: Any) -> Value:

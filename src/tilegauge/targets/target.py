@@ -48,6 +48,18 @@ class Target:
         """Returns the target of a build that nothing will run, which takes no code that must be checked first."""
         return self
 
+    def with_cross_flags(self) -> Self:
+        """Returns the same target, with flags that mean the same on any machine."""
+        return self
+
+    def failure_note(self, program: Program) -> str | None:
+        """Returns a known cause of the program's failure on this target."""
+        return None
+
+    def launches(self, program: Program) -> int:
+        """Returns how often a call must launch a kernel for its time to stand out from the call's cost; 0 for a CPU."""
+        return 0
+
 
 T = TypeVar("T", bound=Target)
 
@@ -71,14 +83,8 @@ class TargetKind(Generic[T]):
     cmake_backend: str = ""  # its name in IREE's build options; without one, it has a compiler of its own
     # Whether `detect` wants to hear from the device even when nothing will be run.
     asks_device: Callable[[Settings], bool] = lambda settings: False
-    # The same target, with flags that mean the same on any machine.
-    with_cross_flags: Callable[[T], T] = lambda target: target
-    # A known cause of the program's failure on the target.
-    failure_note: Callable[[T, Program], str | None] = lambda target, program: None
-    # How often a call must launch a kernel for the device's time to stand out from the call's cost; 0 if there is none.
-    launches: Callable[[T, Program], int] = lambda target, program: 0
-    takes_tiles: bool = True
     # The builds of a file, given its IR in linalg; and of one that is a single kernel, if those are others.
+    # A target without the first takes no tiles, and has nothing to tune.
     plan_space: Callable[[T, Program, Op | None], PlanSpace] | None = None
     file_space: Callable[[T, Program, Op | None], Space] | None = None
     native_dtype: str = "f32"  # a type that the device itself computes with

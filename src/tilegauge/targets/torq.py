@@ -1,16 +1,14 @@
 """Synaptics' Torq NPU. Its compiler takes no tile sizes, so its space is the default alone."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tilegauge.compiler.install import Toolchain
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.settings import Settings
 from tilegauge.records.schema import MachineRecord
-from tilegauge.targets.target import Target
+from tilegauge.targets.target import Host, Target
 
 
 @dataclass(frozen=True)
@@ -21,8 +19,9 @@ class Torq(Target):
         return {"arch": self.name, "simulated": self.simulated}
 
 
-def detect_torq(settings: Settings, runtime: Mapping[str, Any]) -> tuple[Toolchain, Torq]:
+def detect_torq(settings: Settings, host: Host) -> tuple[Toolchain, Torq]:
     """The compiler is that of the environment that will run its modules, as the worker there described it."""
+    runtime = host.runtime
     program = (settings.bin_dir or Path(runtime["scripts"])) / "torq-compile"
     if not program.exists():
         raise TilegaugeError(f"{program} is missing; install torq-compiler there")

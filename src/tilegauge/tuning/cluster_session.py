@@ -40,7 +40,7 @@ class _Device:
 
 def _device_here(settings: Settings, runs: bool) -> _Device:
     with open_session(replace(settings, cluster=None), runs) as session:
-        target = session.kind.with_cross_flags(session.target)
+        target = session.target.with_cross_flags()
         return _Device(session.machine.get("host", ""), session.settings.threads, target, session.machine)
 
 

@@ -17,7 +17,7 @@ def device_fields(session: Session, scenario: Scenario, binary: Binary | Failure
         fields |= resource_fields(binary)
         if binary.launches > 1:
             fields["launches"] = binary.launches
-    if row["status"] in FAILED and (note := session.kind.failure_note(session.target, scenario.program)):
+    if row["status"] in FAILED and (note := session.target.failure_note(scenario.program)):
         fields["note"] = note
     return fields
 

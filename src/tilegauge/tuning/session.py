@@ -121,7 +121,7 @@ class Session:
     def space(self, scenario: Scenario) -> Space:
         program, kind = replace(scenario.program, precision=self.settings.precision), self.kind
         target = self._with_flags(program.flags).target
-        if usual := kind.launches(target, program):
+        if usual := target.launches(program):
             launches = self.settings.launches or (usual if isinstance(program.source, str) else 1)
             program = replace(program, launches=launches, overhead_launches=1 if launches > 1 else usual)
         else:

@@ -86,7 +86,7 @@ class Alternation:
 
     def of_problems(self, problems: Problems) -> Result[CompareRow]:
         gathered = gather(problems, self._options.get("filter"), self._settings, runs=True)
-        gathered = with_file_options(gathered, {"parameters": self._options.get("parameters")}, takes_models=True)
+        gathered = with_file_options(gathered, {"parameters": self._options.get("parameters")})
         self._total = len(gathered)
         self._check_reproducer(gathered)
         with self._stack:

@@ -173,7 +173,7 @@ class Steps:
             for number, (module, content) in enumerate(jobs):
                 text, rules = (content, ()) if isinstance(content, bytes) else source_of(content)
                 write_whole(source := scratch / f"{number}.mlir", text)
-                usual = session.kind.launches(session.target, module.program)
+                usual = session.target.launches(module.program)
                 overhead_launches = 1 if usual and module.launches > 1 else usual
                 builds.append(
                     Build(source, module.flags, rules, launches=module.launches, overhead_launches=overhead_launches)

@@ -87,7 +87,7 @@ class Gpu(Target):
     def is_spirv(self) -> bool:
         return self.target == "vulkan"
 
-    def missing_types(self, program: Program) -> str | None:
+    def failure_note(self, program: Program) -> str | None:
         """Returns a note if the program takes or gives a type that this GPU cannot store."""
         dtypes = {tensor.dtype for tensor in (*program.arguments, *program.results)}
         if names := sorted(dtype.name for dtype in dtypes if 8 * dtype.size_bytes not in self.storage_bits):
