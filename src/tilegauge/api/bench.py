@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Literal, Self, Unpack, cast
 
-from tilegauge.api.options import BenchOptions, Listener, Progress, refuse_unknown
+from tilegauge.api.options import BenchOptions, Listener, refuse_unknown, report_progress
 from tilegauge.api.side_by_side import side_by_side
 from tilegauge.compiler.build import Binary, Build, Failure, Outcomes
 from tilegauge.compiler.compiler import BATCH_SIZE
@@ -175,8 +175,7 @@ class _Sweep:
         return side_by_side(sessions, pairs, lambda session, pair: self._group(session, *pair))
 
     def _report(self, name: str, activity: str) -> None:
-        if self.listener:
-            self.listener(Progress(name, activity, self.problems_done + self.share_done, self.problems))
+        report_progress(self.listener, name, activity, self.problems_done + self.share_done, self.problems)
 
     def _compile(self, session: Session, name: str, builds: Sequence[Build]) -> Outcomes:
         return session.compile_all(builds, partial(self._report, name, "compiling"))

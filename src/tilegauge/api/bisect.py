@@ -24,7 +24,7 @@ from tilegauge.core.settings import FUNCTION_OPTIONS, Settings, split_words
 from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import SOURCE_FILES, is_source
 from tilegauge.frontends.problems import Problem
-from tilegauge.records.result import Interrupted, Result
+from tilegauge.records.result import Result
 from tilegauge.records.schema import BisectRow, CompareRow, MachineRecord, Summary, untimed
 from tilegauge.tuning.session import recorded_settings
 
@@ -83,10 +83,7 @@ def bisect(
     recorded = recorded_settings(Settings.of(shared)) | {"threshold": terms[0], "budget_s": terms[1]}
     recorded["candidates"] = flags or [os.fspath(name) for name in irees]
     recorded["method"] = "flags" if flags else "irees"
-    result = Result("bisect", search.machine, recorded, search.rows, is_interrupted, search.summary)
-    if is_interrupted:
-        raise Interrupted(result)
-    return result
+    return Result("bisect", search.machine, recorded, search.rows, is_interrupted, search.summary).unless_interrupted()
 
 
 def _checked_names(irees: Sequence[FilePath], cache: Path) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tilegauge.api.check import rules_row
-from tilegauge.api.options import BuildOptions, Listener, Progress, refuse_unknown
+from tilegauge.api.options import BuildOptions, Listener, refuse_unknown, report_progress
 from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, Failure, repeats_dispatches
 from tilegauge.compiler.recipe import rebuild_of
@@ -115,11 +115,7 @@ def _precision_not_kept(tuned: Delivered) -> str:
 def _built_and_checked(
     session: Session, problem: Mlir, tuned: Path | None, request: Request | None, on_progress: Listener | None
 ) -> tuple[TuneRow, Path | None]:
-    def report_progress(activity: str, share: float) -> None:
-        if on_progress:
-            on_progress(Progress(problem.name, activity, 0, 1))
-
-    budget = Budget(time.monotonic(), None, report_progress)
+    budget = Budget(time.monotonic(), None, lambda activity, _: report_progress(on_progress, problem.name, activity))
     try:
         with able_to_run(session) as running:
             row, files = _built(running, problem, tuned, request, budget, runs=True)

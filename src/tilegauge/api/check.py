@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from tilegauge.api.options import CheckOptions, Listener, Progress, refuse_unknown
+from tilegauge.api.options import CheckOptions, Listener, refuse_unknown, report_progress
 from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import Binary, Build, Failure, Poll
 from tilegauge.compiler.recipe import SPEC_FILE, rebuild_of
@@ -69,9 +69,7 @@ def check(
     rows = []
     with open_session(settings, runs=False) as session:
         for number, delivered in enumerate(map(open_delivery, folders)):
-            report = partial(
-                on_progress or (lambda _: None), Progress(delivered.name, "checking", number, len(folders))
-            )
+            report = partial(report_progress, on_progress, delivered.name, "checking", number, len(folders))
             problem = delivered.problem(options, Path(model) if model else None)
             rows.append(_row(session, delivered, problem, options.get("error_function"), run, report))
         return Result("check", session.machine, {}, rows)
@@ -100,7 +98,7 @@ def _row(
     finally:
         session.compiler.discard(rebuilt)
     settings = replace(delivered.settings(session.settings, {}), arch=None)
-    return with_wrong_node(row, problem, settings, Runtime.of(settings, cache_bytes=0), delivered.folder)
+    return with_wrong_node(row, problem, settings, Runtime.of(settings), delivered.folder)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.install import INSTALL, find_toolchain, untried
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import this_machine
+from tilegauge.core.releases import installed_version
 from tilegauge.core.settings import Settings
 from tilegauge.core.units import format_bytes
 from tilegauge.frontends.ops.matmul import Matmul
@@ -30,13 +31,6 @@ class Check:
     ok: bool
     detail: str
     cure: str = ""  # the command that mends it, under its released JSON key
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _software(settings: Settings) -> Iterator[Check]:
@@ -53,7 +47,7 @@ def _software(settings: Settings) -> Iterator[Check]:
         yield Check("IREE compiler", False, str(error).partition(";")[0], INSTALL)
     if settings.tools or settings.named_iree.python or settings.iree_bin_dir:
         yield Check("IREE runtime", True, f"the programs in {settings.bin_dir}")
-    elif not (runtime := _version("iree-base-runtime")):
+    elif not (runtime := installed_version("iree-base-runtime")):
         yield Check("IREE runtime", False, "it is not installed", INSTALL)
     elif release and not runtime.startswith(release[0]):
         hint = f"pip install 'iree-base-runtime=={release[0]}*'"
@@ -74,7 +68,7 @@ def _attempt(settings: Settings, runs: bool) -> tuple[bool, str]:
         with open_session(settings, runs) as session:
             space = session.space(scenario)
             build = space.build(space.stock()[0])
-            binary = session.executor.compile([build], settings.timeout_s)[build]
+            binary = session.compile(build)
             if isinstance(binary, Failure):
                 return False, binary.reason
             if not runs:
@@ -103,14 +97,14 @@ def _target(settings: Settings) -> Iterator[Check]:
 
 def _extras() -> Iterator[Check]:
     packages = defaultdict(list)
-    for requirement in (metadata.requires("tilegauge") or ()) if _version("tilegauge") else ():
+    for requirement in (metadata.requires("tilegauge") or ()) if installed_version("tilegauge") else ():
         if (found := re.match(r"([\w.-]+).*extra == .(\w+)", requirement)) and found[2] not in ("all", "dev"):
             packages[found[2]].append(found[1])
     for extra, names in packages.items():
-        if missing := [name for name in names if not _version(name)]:
+        if missing := [name for name in names if not installed_version(name)]:
             yield Check(f"extra {extra}", False, f"it lacks {', '.join(missing)}", f"pip install {' '.join(missing)}")
         else:
-            yield Check(f"extra {extra}", True, ", ".join(f"{name} {_version(name)}" for name in names))
+            yield Check(f"extra {extra}", True, ", ".join(f"{name} {installed_version(name)}" for name in names))
 
 
 def examine(settings: Settings) -> Iterator[Check]:

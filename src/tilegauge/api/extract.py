@@ -157,7 +157,7 @@ class _Extraction:
             raise TilegaugeError(f"{self._imported.problem.name} does not compile: {scenario.reason}")
         callee = scenario.callee(Binary(self._recipe / MODULE, scenario.program.function, ""))
         try:
-            with Runner(Runtime.of(settings, cache_bytes=0)) as runner, hostlock.busy():
+            with Runner(Runtime.of(settings)) as runner, hostlock.busy():
                 traced = runner.trace(callee, scenario.timed(scenario.cases())[-1], settings.timeout_s)
         except WorkerLost as lost:
             self._notes.append(f"The inputs are random, since the model does not run here: {lost}")

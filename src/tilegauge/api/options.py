@@ -25,6 +25,11 @@ class Progress:
 Listener: TypeAlias = Callable[[Progress], None]
 
 
+def report_progress(listener: Listener | None, problem: str, activity: str, done: float = 0, problems: int = 1) -> None:
+    if listener:
+        listener(Progress(problem, activity, done, problems))
+
+
 class ToolchainOptions(TypedDict, total=False):
     timeout: float | str | None
     iree: FilePath | None  # or a release's number

@@ -18,7 +18,7 @@ from tilegauge.api.model_file import (
     usual_driver,
     with_tuned_threads,
 )
-from tilegauge.api.options import Listener, ProfileOptions, Progress, refuse_unknown
+from tilegauge.api.options import Listener, ProfileOptions, refuse_unknown, report_progress
 from tilegauge.api.profiling.causes import add_assembly_causes, add_causes, chosen_kernels, foreign_architecture
 from tilegauge.api.profiling.kernels import add_kernels
 from tilegauge.api.profiling.nodes import add_nodes
@@ -128,11 +128,7 @@ def _profiled(
     listener: Listener | None,
 ) -> ProfileRow:
     """Compiles the model and measures it. `machine` gains what the compiler and the runtime say of themselves."""
-
-    def report(activity: str, done: float) -> None:
-        if listener:
-            listener(Progress(problem.name, activity, done, 1))
-
+    report = partial(report_progress, listener, problem.name)
     row: ProfileRow = {"name": problem.name, "device": runner.runtime.driver, **untimed("ok")}
     row |= {"path": os.fspath(problem.path), "peak_rss_bytes": None, "cpu_percent": None, "kernels": []}
     runner.launch()
@@ -141,8 +137,7 @@ def _profiled(
     why_not_run = _open_device(runner, settings, machine)
     module = module_of(imported, settings, runner, partial(report, "compiling", 0.2))
     if isinstance(module, Failure):
-        failure = imported.diagnosed(module, settings)
-        return row | {**outcome(Verdict(failure.status, failure.reason, reproducer=failure.reproducer))}
+        return row | {**outcome(Verdict.of_compile(imported.diagnosed(module, settings)))}
     machine.update(module.machine | machine)
     row |= {**build_fields(module.binary)}
     nodes = imported.graph.nodes if imported.graph else None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tilegauge.api.comparing.sides import Side
-from tilegauge.api.options import Listener, Progress, ReduceOptions, refuse_unknown
+from tilegauge.api.options import Listener, ReduceOptions, refuse_unknown, report_progress
 from tilegauge.api.reducing import handover
 from tilegauge.api.reducing.first_fault import FirstFault, Found
 from tilegauge.api.reducing.reduction import Reduction
@@ -22,7 +22,7 @@ from tilegauge.core.units import parse_seconds, parse_share
 from tilegauge.frontends.formats import require_source
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
-from tilegauge.records.result import Interrupted, Result
+from tilegauge.records.result import Result
 from tilegauge.records.schema import ReduceRow, untimed
 from tilegauge.runtime.reproducer import BUILT_FILES, FILES
 from tilegauge.tuning.budget import OutOfTime
@@ -93,9 +93,8 @@ class _Run:
         self._activity, self._started, self._is_interrupted = "looking for the fault", time.monotonic(), False
 
     def _report(self) -> None:
-        if self._listener:
-            done = min(1.0, (time.monotonic() - self._started) / self._request.budget_s)
-            self._listener(Progress(self._request.problem.name, self._activity, done, 1))
+        done = min(1.0, (time.monotonic() - self._started) / self._request.budget_s)
+        report_progress(self._listener, self._request.problem.name, self._activity, done)
 
     def result(self) -> Result[ReduceRow]:
         request, settings = self._request, Settings.for_models(self._request.options)
@@ -111,10 +110,7 @@ class _Run:
                     row = {"name": request.problem.name, **verdict, "compiles": search.trials.compiles}
             machine = session.machine | {"iree_compiler": search.trials.b.toolchain.version}
         recorded = recorded_settings(settings) | {"budget_s": request.budget_s}
-        result = Result("reduce", machine, recorded, [row], self._is_interrupted)
-        if self._is_interrupted:
-            raise Interrupted(result)
-        return result
+        return Result("reduce", machine, recorded, [row], self._is_interrupted).unless_interrupted()
 
     def _reduced(self, reduction: Reduction, found: Found, notes: Sequence[str]) -> ReduceRow:
         request, trials, base_flags = self._request, reduction.trials, user_flags(reduction)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from tilegauge.api.options import Listener, Progress, TuneOptions, refuse_unknown
+from tilegauge.api.options import Listener, TuneOptions, refuse_unknown, report_progress
 from tilegauge.api.side_by_side import side_by_side
 from tilegauge.api.wrong_node import with_wrong_node
 from tilegauge.compiler.build import REPEAT_FLAG, repeats_dispatches
@@ -94,17 +94,16 @@ def _tune(
         def work(session: Session, number: int) -> Iterator[TuneRow]:
             problem = gathered[number]
 
-            def report_progress(activity: str, share: float) -> None:
-                if on_progress:
-                    on_progress(Progress(problem.name, activity, number + share, len(gathered)))
+            def report(activity: str, share: float) -> None:
+                report_progress(on_progress, problem.name, activity, number + share, len(gathered))
 
             # The first problems pay for the start.
-            budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report_progress)
+            budget = Budget(started if number < len(sessions) else time.monotonic(), given_s, report)
             request = Request(error_budget, problem) if error_budget and isinstance(problem, Mlir) else None
             problem = request.problem if request else problem
             tuned = tune_problem(session, problem, budget, options.get("timeout"), request)
             if isinstance(problem, Mlir) and not session.cluster:
-                runtime = Runtime.of(session.settings, cache_bytes=0)
+                runtime = Runtime.of(session.settings)
                 tuned = replace(tuned, row=with_wrong_node(tuned.row, problem, session.settings, runtime))
             # Saved as each problem ends, so that a run which is killed still describes its folder.
             with saving:

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tilegauge.compiler.build import Failure
 from tilegauge.compiler.process import Child, describe_exit, run
 from tilegauge.core.digest import digest
 from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.releases import installed_version
 
 # Before 3.12 the compiler cannot read our tuning specs, and the runtime records no capture.
 OLDEST_RELEASE, NEWEST_TRIED = (3, 12), (3, 14)
@@ -124,10 +124,9 @@ def try_flags(toolchain: Toolchain, flags: Sequence[str]) -> Child:
 
 
 def runtime_version() -> str:
-    try:
-        return metadata.version("iree-base-runtime")
-    except metadata.PackageNotFoundError:
-        raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}") from None
+    if not (version := installed_version("iree-base-runtime")):
+        raise TilegaugeError(f"IREE's runtime is not installed; {INSTALL_HINT}")
+    return version
 
 
 def _build_stamp(compiler: Path) -> int:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 
 import msgspec
@@ -19,6 +18,7 @@ from tilegauge.compiler.install import compile_failure
 from tilegauge.compiler.process import Child
 from tilegauge.core.digest import digest
 from tilegauge.core.files import write_whole
+from tilegauge.core.releases import installed_version
 from tilegauge.ir.writing.external import KERNEL_FUNCTION, TritonKernel
 
 _JOB = Path(__file__).with_name("triton_job.py")
@@ -35,10 +35,7 @@ class _Compiled:
 
 @functools.cache
 def triton_version() -> str | None:
-    try:
-        return metadata.version("triton")
-    except metadata.PackageNotFoundError:
-        return None
+    return installed_version("triton")
 
 
 class Triton:

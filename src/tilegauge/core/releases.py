@@ -78,10 +78,15 @@ def _release_number(name: str | os.PathLike[str]) -> str | None:
     return found[1] if found else None
 
 
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def _is_installed_with_us(number: str) -> bool:
-    with suppress(metadata.PackageNotFoundError):
-        return all(f"{metadata.version(package)}.".startswith(f"{number}.") for package in _PACKAGES)
-    return False
+    return all(f"{installed_version(package)}.".startswith(f"{number}.") for package in _PACKAGES)
 
 
 def _in_folder(name: str, flag: str) -> Iree:

@@ -25,7 +25,7 @@ R = TypeVar("R", bound=schema.BenchRow)
 
 def unprepared_row(problem: Problem, failure: Failure) -> schema.BenchRow:
     """Returns the row of a file that the compiler could not even read."""
-    verdict = Verdict(failure.status, failure.reason, reproducer=failure.reproducer)
+    verdict = Verdict.of_compile(failure)
     return {"name": problem.name, **problem.fields(), "config": "default", "flops": None, **outcome(verdict)}
 
 

@@ -63,6 +63,12 @@ class Result(ShownInNotebooks, Generic[R]):
         """Returns a copy that has these tags too."""
         return replace(self, tags={**self.tags, **tags})
 
+    def unless_interrupted(self) -> Self:
+        """Returns the result of a run that came to its end. Any other is raised, in an Interrupted."""
+        if self.interrupted:
+            raise Interrupted(self)
+        return self
+
     def to_json(self) -> str:
         left_out = {"results", *(key for key in ("summary", "tags", "created") if not getattr(self, key))}
         head = {"format": FORMAT, **{key: value for key, value in vars(self).items() if key not in left_out}}

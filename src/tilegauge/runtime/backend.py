@@ -42,7 +42,7 @@ class Runtime:
     emulator: tuple[str, ...] = ()  # the command that runs `tools` which are for another CPU; they then time nothing
 
     @classmethod
-    def of(cls, settings: Settings, cache_bytes: int) -> Runtime:
+    def of(cls, settings: Settings, cache_bytes: int = 0) -> Runtime:
         tools = None if settings.target == "torq" else settings.tools
         runtime = cls(settings.driver, settings.threads, settings.interpreter, tools=tools, cache_bytes=cache_bytes)
         return replace(runtime, cold=settings.cold)

@@ -24,7 +24,7 @@ from tilegauge.api.model_file import (
     usual_driver,
     with_tuned_threads,
 )
-from tilegauge.api.options import CompareOptions, Listener, Progress
+from tilegauge.api.options import CompareOptions, Listener, report_progress
 from tilegauge.api.reduce import check_reproducible
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import using
@@ -44,7 +44,7 @@ from tilegauge.measure.paired import Terms, TimedSide, compare_paired, fast_ends
 from tilegauge.measure.rows import case_rows
 from tilegauge.measure.stats import thinned
 from tilegauge.measure.timing import KEPT_SAMPLES, Series
-from tilegauge.records.result import Interrupted, Result
+from tilegauge.records.result import Result
 from tilegauge.records.schema import CompareRow, MachineRecord, SideRow, Times
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee
@@ -81,8 +81,7 @@ class Alternation:
         return self._stack.enter_context(open_session(self._settings, runs=False))
 
     def _report(self, name: str, activity: str, share: float = 0.0) -> None:
-        if self._listener:
-            self._listener(Progress(name, activity, len(self._rows) + share, self._total))
+        report_progress(self._listener, name, activity, len(self._rows) + share, self._total)
 
     def of_problems(self, problems: Problems) -> Result[CompareRow]:
         gathered = gather(problems, self._options.get("filter"), self._settings, runs=True)
@@ -148,10 +147,7 @@ class Alternation:
         if self._simulated:
             warnings.append("it ran on a simulator, whose times say nothing of the hardware's")
         summary = summarise(self._rows, self._changes, self._threshold, warnings)
-        result = Result("compare", machine | b.facts, recorded, self._rows, interrupted, summary)
-        if interrupted:
-            raise Interrupted(result)
-        return result
+        return Result("compare", machine | b.facts, recorded, self._rows, interrupted, summary).unless_interrupted()
 
     def _problem_rows(self, problems: Sequence[Problem]) -> Iterator[CompareRow]:
         session = self._session

@@ -69,7 +69,7 @@ class FirstFault:
         flags = session.target.flags
         side.require_flags(session.compiler.toolchain, flags)
         settings = replace(side.own_settings(settings), python=shlex.join(side.python) or None)
-        runtime = Runtime.of(settings, cache_bytes=0)
+        runtime = Runtime.of(settings)
         runner = self._stack.enter_context(Runner(replace(runtime, tools=side.tools or runtime.tools)))
         return Builder(session, runner, settings, tuple(flag for flag in flags if flag not in settings.compile_flags))
 
@@ -213,7 +213,7 @@ class FirstFault:
             yield plain.flags
         if b.settings.target != "torq":
             settings = replace(b.settings, target="cpu")
-            runner = self._stack.enter_context(Runner(Runtime.of(settings, cache_bytes=0)))
+            runner = self._stack.enter_context(Runner(Runtime.of(settings)))
             trials.a = Builder(b.session, runner, settings, _GENERIC_CPU)
             yield (*_GENERIC_CPU, *(flag for flag in given if flag.startswith(("--iree-input-", "--iree-torch-"))))
         trials.a = None
