@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tilegauge.api.options import NOT_IN_ALTERNATION, BisectOptions, FunctionOptions
 from tilegauge.cli.arguments import add_problem_flags, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import MODELS, add_model_flags, note_installs, options_of
+from tilegauge.cli.flags import MODELS, add_build_threshold_flags, add_model_flags, note_installs, options_of
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.parser import Parser
 from tilegauge.frontends.ops.fields import OPS
@@ -27,8 +27,7 @@ def main(argv: list[str]) -> int:
     add("--only", choices=("speed", "answer", "compile"), metavar="WHAT", help="look only at speed, answer or compile")
     add("--threshold", default="10%", metavar="N%", help="how much faster or slower is a change (default 10%%)")
     add("--budget", default="5s", metavar="TIME", help="the most time for timing one pair, at first (default 5s)")
-    for name, what in (("compile", "compile time"), ("size", "module's size"), ("dispatch", "count of dispatches")):
-        add(f"--{name}-threshold", metavar="N%", help=f"the compile has also changed if the {what} grows by this")
+    add_build_threshold_flags(add, "the compile has also changed")
     add("-o", "--output", type=Path, metavar="DIR", help="write a reproducer, and a report to file")
     add_problem_flags(parser, f"{MODELS}; or, to try runtimes alone, a .vmfb file or a tuned folder")
     add_model_flags(parser.group("models"))

@@ -4,7 +4,14 @@ from functools import partial
 
 from tilegauge.api.options import NOT_IN_ALTERNATION, CompareOptions, FunctionOptions, SideOptions
 from tilegauge.cli.arguments import OPERANDS, add_problem_flags, field_flags, flag_of, problems_of
-from tilegauge.cli.flags import AN_IREE, MODELS, add_model_flags, add_output_flag, options_of
+from tilegauge.cli.flags import (
+    MODELS,
+    add_build_threshold_flags,
+    add_model_flags,
+    add_output_flag,
+    add_side_flags,
+    options_of,
+)
 from tilegauge.cli.main import EXIT_FINDING
 from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
@@ -29,20 +36,11 @@ def main(argv: list[str]) -> int:
     add("--threshold", default="5%", metavar="N%", help="how much slower or larger is a regression (default 5%%)")
     add("--noise", metavar="N%", help="saved runs: a time's standard deviation from run to run (default: estimated)")
     add("--budget", metavar="TIME", help="alternation: the most time to spend on timing one row (default 10s)")
-    for name, what in (
-        ("compile", "the compile time"),
-        ("size", "the module's size"),
-        ("dispatch", "the count of dispatches"),
-    ):
-        add(f"--{name}-threshold", metavar="N%", help=f"count it as a regression if {what} grew by more")
+    add_build_threshold_flags(add, "count it as a regression")
     add("--reproducer", metavar="DIR", help="alternation: write the smallest program that shows the worst regression")
     help = "for `git bisect run`: exit 1 only for a regression in WHAT (time, answers, build or any), 125 if in doubt"
     add("--git-bisect", choices=("time", "answers", "build", "any"), metavar="WHAT", help=help)
-    for letter in "ab":
-        side = letter.upper()
-        add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
-        add(f"--iree-{letter}", metavar="IREE", help=f"{side}'s IREE: {AN_IREE}")
-        add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
+    add_side_flags(add)
     add_output_flag(add)
     add_problem_flags(parser, f"{MODELS}; a .vmfb file; a tuned folder; a .json result; an .ireeprof capture")
     add = parser.group("models")

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tilegauge.api.options import ExtractOptions
-from tilegauge.cli.flags import MODELS, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.flags import MODELS, add_size_flags, add_target_flags, add_toolchain_flags, options_of
 from tilegauge.cli.notes import note
 from tilegauge.cli.parser import Parser
 from tilegauge.core.kernel_names import short_names
@@ -26,9 +26,7 @@ def main(argv: list[str]) -> int:
     add("--input", dest="inputs", action="append", metavar="VALUE", help="as for `profile` (default: random)")
     add("--function", metavar="NAME", help="the function to call (default: main, or the only one)")
     add("--parameters", action="append", metavar="[SCOPE=]FILE", help="a file of weights that the module reads")
-    add("--target", metavar="cpu|vulkan|cuda|rocm", help="what to compile for")
-    add("--arch", metavar="NAME", help="such as cortex-a76, x86-64-v3 or sm_90 (default: this machine's)")
-    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
+    add_target_flags(add, "cpu|vulkan|cuda|rocm")
     add("--timeout", metavar="TIME", help="the limit for one compile or one call (default 10m)")
     add_toolchain_flags(add)
     add("--format", choices=("text", "json"), default="text", help="of standard output")

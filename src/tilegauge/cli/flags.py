@@ -52,15 +52,32 @@ def add_toolchain_flags(add: Add) -> None:
     add_cache_flag(add)
 
 
+def add_target_flags(add: Add, targets: str) -> None:
+    add("--target", metavar=targets, help="what to compile for")
+    help = "such as znver4, cortex-a76, sm_80, gfx942 or host (default: this machine's)"
+    add("--arch", metavar="NAME", help=help)
+    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
+
+
+def add_side_flags(add: Add) -> None:
+    for letter in "ab":
+        side = letter.upper()
+        add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
+        add(f"--iree-{letter}", metavar="IREE", help=f"{side}'s IREE: {AN_IREE}")
+        add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
+
+
+def add_build_threshold_flags(add: Add, consequence: str) -> None:
+    for name, what in (("compile", "compile time"), ("size", "module's size"), ("dispatch", "count of dispatches")):
+        add(f"--{name}-threshold", metavar="N%", help=f"{consequence} if the {what} grows by more")
+
+
 def add_format_flag(add: Add) -> None:
     add("--format", choices=("text", "json", "csv", "markdown"), default="text", help="of standard output")
 
 
 def add_common_flags(add: Add, targets: str, peer: str, timeout: str) -> None:
-    add("--target", metavar=targets, help="what to compile for")
-    help = "such as znver4, sm_80, gfx942 or host (default: this machine's; IREE's for vulkan)"
-    add("--arch", metavar="NAME", help=help)
-    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
+    add_target_flags(add, targets)
     add("--peer", action="store_true", help=f"also time {peer}")
     add("--python", metavar="COMMAND", help="the interpreter that runs modules: Torq's, or 'ssh board python3'")
     add("--timeout", metavar="TIME", help=f"the limit for one compile or one call (default {timeout})")

@@ -4,7 +4,15 @@ from functools import partial
 from pathlib import Path
 
 from tilegauge.api.options import ReduceOptions
-from tilegauge.cli.flags import AN_IREE, MODELS, add_function_flags, add_size_flags, add_toolchain_flags, options_of
+from tilegauge.cli.flags import (
+    MODELS,
+    add_function_flags,
+    add_side_flags,
+    add_size_flags,
+    add_target_flags,
+    add_toolchain_flags,
+    options_of,
+)
 from tilegauge.cli.main import EXIT_FINDING, EXIT_INTERRUPTED
 from tilegauge.cli.parser import Parser
 
@@ -21,20 +29,14 @@ def main(argv: list[str]) -> int:
     add("--budget", default="5m", metavar="TIME", help="then the smallest so far is written (default 5m)")
     add("--format", choices=("text", "json", "markdown"), default="text", help="of standard output")
     add = parser.group("two sides", "B is held to A, as in `compare`.")
-    for letter in "ab":
-        side = letter.upper()
-        add(f"--flags-{letter}", metavar="'FLAG...'", help=f"compiler flags for {side} alone")
-        add(f"--iree-{letter}", metavar="IREE", help=f"{side}'s IREE: {AN_IREE}")
-        add(f"--python-{letter}", metavar="COMMAND", help=f"the interpreter whose runtime runs {side}")
+    add_side_flags(add)
     add("--threshold", default="5%", metavar="N%", help="how much slower is a regression (default 5%%)")
     add = parser.group("the call")
     add_function_flags(add)
     add_size_flags(add)
     add("--parameters", action="append", metavar="[SCOPE=]FILE", help="a file of weights that the module reads")
     add = parser.group("the machine")
-    add("--target", metavar="cpu|vulkan|cuda|rocm|torq", help="what to compile for")
-    add("--arch", metavar="NAME", help="such as cortex-a76, x86-64-v3 or sm_90 (default: this machine's)")
-    add("-j", "--threads", type=int, metavar="N", help="runtime threads (default: one for each core)")
+    add_target_flags(add, "cpu|vulkan|cuda|rocm|torq")
     add("--python", metavar="COMMAND", help="the interpreter that runs modules: Torq's, or 'ssh board python3'")
     add("--timeout", metavar="TIME", help="a compile or a call that takes longer is a hang (default 10m)")
     add_toolchain_flags(add)
