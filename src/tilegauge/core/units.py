@@ -29,6 +29,11 @@ def format_ratio(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:#.2g}"
 
 
+def format_interval(low: float | None, high: float | None) -> str | None:
+    """Returns the two ends of a ratio's interval, if both are known."""
+    return f"{format_ratio(low)}-{format_ratio(high)}" if low and high else None
+
+
 def format_rate(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 

@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator
 
 from tilegauge.core.tables import Column, table_of
-from tilegauge.core.units import few, format_ns, plural
+from tilegauge.core.units import few, format_interval, format_ns, plural
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import BisectRow
-from tilegauge.report.account import Account, Fact, Facts, stopped
+from tilegauge.report.account import Account, Facts, stopped
 from tilegauge.report.answers import answers
-from tilegauge.report.kinds.kernel_changes import group_name
+from tilegauge.report.kinds.kernel_changes import difference_facts
 
 _MOST_KERNELS = 5
 _FIGURES = {
@@ -46,9 +46,8 @@ def _speed(row: BisectRow) -> Iterator[str]:
         yield f"A call goes from {times}: {row.get('ratio') or 1:.3g}x the time ({interval})."
 
 
-def _interval(row: BisectRow) -> str:
-    low, high = row.get("ratio_low"), row.get("ratio_high")
-    return f"{low:.3g}-{high:.3g}" if low and high else ""
+def _interval(row: BisectRow) -> str | None:
+    return format_interval(row.get("ratio_low"), row.get("ratio_high"))
 
 
 def _gaps(result: Result[BisectRow]) -> Iterator[str]:
@@ -60,15 +59,6 @@ def _gaps(result: Result[BisectRow]) -> Iterator[str]:
     for row in result.results:
         if row["change"] == "unsupported":
             yield stopped(f"{row['name']} was left out: {row['reason']}")
-
-
-def _kernel_changes(row: BisectRow) -> list[Facts]:
-    facts = [
-        Fact(group_name(kernel), [f"{change['what']}: {change['a']} → {change['b']}" for change in changes])
-        for kernel in row.get("kernels", ())
-        if (changes := kernel.get("changes"))
-    ]
-    return [Facts("What changed", facts[:_MOST_KERNELS])] if facts else []
 
 
 def account(result: Result[BisectRow]) -> Account:
@@ -97,6 +87,7 @@ def account(result: Result[BisectRow]) -> Account:
         verdict = verdict._replace(sentences=[before, *verdict.sentences])
     if dispatch := row.get("first_wrong_dispatch"):
         verdict = verdict._replace(sentences=[*verdict.sentences, f"The first dispatch that differs is {dispatch}."])
+    changes = difference_facts(row)[:_MOST_KERNELS]
     next_step = "`-o DIR` writes a reproducer, with a report to file."
     if folder := summary.get("reproducer"):
         next_step = f"`sh {shlex.quote(f'{folder}/run.sh')}` shows it, and {folder}/issue.md is ready to paste."
@@ -108,6 +99,6 @@ def account(result: Result[BisectRow]) -> Account:
         speed=list(_speed(row)),
         unmeasured=list(_gaps(result)),
         next_steps=[next_step],
-        explanations=_kernel_changes(row),
+        explanations=[Facts("What changed", changes)] if changes else [],
         exhibits=exhibits,
     )

@@ -35,7 +35,7 @@ def _generation_notes(generation: Generation) -> Iterator[str]:
         yield f"The first token comes after {format_ns(generation['first_token_ns'])}, for a prompt of {prompt}{peer}."
     if "memory_gbps" in generation:
         roof = format_rate(generation["memory_gbps"])
-        yield f"A step reads the weights, and copies the cache. Memory gives {roof} GB/s."
+        yield f"A step reads the weights and the cache. Memory gives {roof} GB/s."
 
 
 def case_tables(row: ProfileRow | TuneRow) -> Iterator[ShownTable]:

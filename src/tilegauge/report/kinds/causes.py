@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tilegauge.core.tables import ShownTable, table_of
-from tilegauge.core.units import plural
+from tilegauge.core.units import format_interval, plural
 from tilegauge.records.causes import Cause, HotLoop, Remedy
 from tilegauge.records.schema import Breakdown, DispatchRow
 from tilegauge.report import columns
@@ -82,16 +82,11 @@ def _loop_sentences(loop: HotLoop) -> Iterator[str]:
     yield f"It takes {loop['share']:.0%} of the kernel's time{cycles}."
 
 
-def _range(remedy: Remedy) -> str | None:
-    low, high = remedy.get("speedup_low"), remedy.get("speedup_high")
-    return f"{low:.2f}-{high:.2f}" if low and high else None
-
-
 def _remedy_table(name: str, remedies: Sequence[Remedy]) -> ShownTable:
     lines = [
         {
             **remedy,
-            "range": _range(remedy),
+            "range": format_interval(remedy.get("speedup_low"), remedy.get("speedup_high")),
             "rounding": "changes" if remedy["changes_rounding"] else "same",
             "flags": shlex.join(remedy["flags"]),
         }

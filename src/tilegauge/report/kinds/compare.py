@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tilegauge.core.tables import ShownTable, Values, table_of
-from tilegauge.core.units import few, format_bytes, format_change_ns, format_ns, format_ratio, plural
+from tilegauge.core.units import few, format_bytes, format_change_ns, format_interval, format_ns, format_ratio, plural
 from tilegauge.measure.stats import Estimate
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import (
@@ -30,6 +30,7 @@ from tilegauge.report.kinds.kernel_changes import (
     change_line,
     change_ns,
     crowding_notes,
+    difference_facts,
     group_name,
     is_recorded,
     replaced,
@@ -69,7 +70,7 @@ def _ratio(row: RatioFields | CaseRow | Summary) -> Estimate:
 
 def _interval(row: RatioFields | CaseRow | Summary) -> str | None:
     ratio = _ratio(row)
-    return f"{format_ratio(ratio.low)}-{format_ratio(ratio.high)}" if ratio.value else None
+    return format_interval(ratio.low, ratio.high)
 
 
 def _threshold(result: Result[CompareRow]) -> float:
@@ -246,14 +247,7 @@ def _unmeasured(result: Result[CompareRow]) -> Iterator[str]:
 
 def _explanations(rows: Sequence[CompareRow]) -> Iterator[Exhibit]:
     for row in rows:
-        facts = [
-            Fact(
-                group_name(kernel), [f"{change['what']}: {change['a']} → {change['b']}" for change in kernel["changes"]]
-            )
-            for kernel in row.get("kernels", ())
-            if kernel.get("changes")
-        ]
-        if facts:
+        if facts := difference_facts(row):
             yield Facts(f"What changed in {row['name']}, from A to B", facts)
 
 

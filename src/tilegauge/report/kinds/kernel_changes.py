@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilegauge.core.tables import Values
 from tilegauge.core.units import few
 from tilegauge.records.schema import BetweenKernels, CompareRow, DispatchChange, TuneRow
+from tilegauge.report.account import Fact
 
 BETWEEN = "between kernels"
 
@@ -50,3 +51,12 @@ def change_line(kernel: DispatchChange) -> Values:
     )
     shown = {"name": group_name(kernel), "replaces": replaced(kernel), "call_counts": " → ".join(counts)}
     return {**kernel, **shown, "change_ns": change_ns(kernel) if is_recorded(kernel) else None}
+
+
+def difference_facts(row: CompareRow) -> list[Fact]:
+    """Says how each kernel that differs does, such as in its tiles or its hot loop."""
+    return [
+        Fact(group_name(kernel), [f"{change['what']}: {change['a']} → {change['b']}" for change in changes])
+        for kernel in row.get("kernels", ())
+        if (changes := kernel.get("changes"))
+    ]

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 from typing import cast
 
 from tilegauge.core.tables import ShownTable, Values, table_of
-from tilegauge.core.units import few, format_ns, plural
+from tilegauge.core.units import few, format_interval, format_ns, plural
 from tilegauge.records.result import FAILED, Result
 from tilegauge.records.schema import DispatchChange, DispatchRow, Trial, TuneRow, time_ns
 from tilegauge.report import charts as draw
@@ -72,7 +72,7 @@ def _compared(row: TuneRow) -> TuneRow:
 
 
 def _gain(speedup: float, low: float | None, high: float | None) -> str:
-    return f"{speedup:.2f}x as fast" + (f" (95% range {low:.2f}-{high:.2f})" if low and high else "")
+    return f"{speedup:.2f}x as fast" + (f" (95% range {format_interval(low, high)})" if low and high else "")
 
 
 def _speed(row: TuneRow) -> Iterator[str]:
@@ -172,17 +172,14 @@ def _kernel_tables(row: TuneRow) -> Iterator[ShownTable]:
 
 
 def _exhibits(rows: Sequence[TuneRow]) -> Iterator[Exhibit]:
-    def line(row: TuneRow) -> Values:
-        low, high = row.get("speedup_low"), row.get("speedup_high")
-        return {**row, "range": f"{low:.2f}-{high:.2f}" if low and high else None}
-
+    lines = [{**row, "range": format_interval(row.get("speedup_low"), row.get("speedup_high"))} for row in rows]
     notes = list(row_notes(rows))
     for row in rows:
         own = [*_outcome(row), *_unmeasured(row), *_notes(row)] if rows[1:] else _notes(row)
         notes += [f"{row['name']}: {note}" for note in own]
     for row in rows:
         yield from budget_tables(row)
-    yield table_of("Winners" if "candidates" in rows[0] else "Builds", columns.TUNE, list(map(line, rows)), notes)
+    yield table_of("Winners" if "candidates" in rows[0] else "Builds", columns.TUNE, lines, notes)
     for row in rows:
         yield from case_tables(row)
         yield from _kernel_tables(row)
