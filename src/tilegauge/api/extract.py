@@ -32,7 +32,7 @@ from tilegauge.ir.reading.origins import nodes_by_call, read_origins
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Runtime
 from tilegauge.runtime.client import WorkerLost
-from tilegauge.runtime.commands import run_flags, saved_value, write_script
+from tilegauge.runtime.commands import program, run_flags, save_script, saved_value
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import Session, open_session
 from tilegauge.tuning.tuned_folder import keys_of
@@ -144,7 +144,8 @@ class _Extraction:
             ]
             checked = [*call, *(f"--expected_output={value}" for value in expected)]
             steps = {"iree-compile": arguments, "iree-run-module": checked, "iree-benchmark-module": call}
-            write_script(folder, f"Builds, checks and times {name}, of {self._imported.problem.name}.", steps, settings)
+            commands = [shlex.join([program(tool, settings), *flags]) for tool, flags in steps.items()]
+            save_script(folder, f"Builds, checks and times {name}, of {self._imported.problem.name}.", commands)
             self._add_code(name, folder, arguments, output.path)
             files = sorted([*os.listdir(folder), RECORD_FILE])
         others = [other for other in matches if other != name]

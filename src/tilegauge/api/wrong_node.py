@@ -20,7 +20,7 @@ import numpy as np
 from tilegauge.api.model_file import module_of, module_scenario
 from tilegauge.compiler.build import Binary, Build, Failure, Phase
 from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.recipe import MODULE, WEIGHTS_FILE, WEIGHTS_SCOPE, rebuild_of
+from tilegauge.compiler.recipe import MODULE, WEIGHTS_SCOPE, rebuild_of, weights_beside
 from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.digest import content_digest
 from tilegauge.core.errors import TilegaugeError
@@ -218,14 +218,12 @@ class _Search:
         imported, settings = self._imported, self._settings
         if self._framework:
             source = cached_import(path, IMPORTERS[path.suffix].read_graph(path), shapes, settings)
-            weights = source.with_name(WEIGHTS_FILE)
-            parameters = []
+            weights, parameters = weights_beside(source), []
         else:
-            source, weights = path, imported.source.with_name(WEIGHTS_FILE)
-            parameters = list(imported.parameters)
-        if weights.exists():
+            source, weights, parameters = path, weights_beside(imported.source), list(imported.parameters)
+        if weights:
             parameters.append(ParameterFile(WEIGHTS_SCOPE, weights))
-        recipe = replace(rebuild_of(rules, source), weights=weights if weights.exists() else None) if rules else None
+        recipe = replace(rebuild_of(rules, source), weights=weights) if rules else None
         return Callee(Binary(self._compiled(source, recipe), FUNCTION, ""), tuple(dict.fromkeys(parameters)))
 
     def _compiled(self, source: Path, recipe: Build | None = None, stop_at: Phase | None = None) -> Path:
@@ -275,8 +273,8 @@ class _Search:
             build = Build(plain_text(read_text(source)), (*session.target.flags, *self._imported.flags))
             subject = Subject(build, self._settings, f"iree-compile {session.compiler.toolchain.version}")
         wrong = Fault("wrong", fault.mismatch, replace(case, expected=(fault.expected,)), [fault.output])
-        weights = source.with_name(WEIGHTS_FILE)
-        parameters = [ParameterFile(WEIGHTS_SCOPE, weights)] if weights.exists() else []
+        weights = weights_beside(source)
+        parameters = [ParameterFile(WEIGHTS_SCOPE, weights)] if weights else []
         user_data = ["the node's own weights and inputs"]
         Reproducer(wrong, subject, parameters=parameters, user_data=user_data).write(model.parent)
 

@@ -54,10 +54,15 @@ def write_kernel_recipe(source: str, model: Path, folder: Path) -> list[str]:
     return [f"@{FLAGS_FILE}", SOURCES[0], "-o", MODULE]
 
 
-def rebuild_of(folder: Path, source: Path) -> Build:
-    """Returns the build of a source with a delivered folder's flags and specs. Any weights lie beside that source."""
+def weights_beside(source: Path) -> Path | None:
+    """Returns the parameter file of a large import, or None for a source that holds its weights itself."""
     weights = source.with_name(WEIGHTS_FILE)
-    return Build(source, (), delivery=True, weights=weights if weights.is_file() else None, recipe=folder)
+    return weights if weights.is_file() else None
+
+
+def rebuild_of(folder: Path, source: Path) -> Build:
+    """Returns the build of a source with a delivered folder's flags and specs."""
+    return Build(source, (), delivery=True, weights=weights_beside(source), recipe=folder)
 
 
 def reads_weights_file(folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """Finds the model that a delivered folder was made from, so that its framework can run beside the folder's module."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from tilegauge.core.cases import Peer
@@ -11,7 +10,7 @@ from tilegauge.frontends.delivered import Delivered
 from tilegauge.frontends.formats import IMPORTERS, needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.tflite_signatures import each_signature, with_one_signature
-from tilegauge.records.result import load
+from tilegauge.records.result import listing_of
 
 
 def model_digest(framework: Peer) -> str:
@@ -21,11 +20,8 @@ def model_digest(framework: Peer) -> str:
 
 def framework_of(delivered: Delivered, settings: Settings) -> Peer:
     """The result beside the folder has the model's path, as it was given. The file there must still be the same."""
-    parent, named = delivered.folder.resolve().parent, None
-    with suppress(TilegaugeError):
-        named = next(
-            (Path(row.get("path", "")) for row in load(parent).results if row.get("folder") == delivered.name), None
-        )
+    parent, listing = delivered.folder.resolve().parent, listing_of(delivered.folder)
+    named = Path(listing[1].get("path", "")) if listing else None
     if not (delivered.manifest.model_digest and named and needs_import(named)):
         raise TilegaugeError(f"--peer runs the model in its framework, and {delivered.folder} names no model's file")
     for path in filter(Path.is_file, dict.fromkeys(folder / named for folder in (Path.cwd(), *parent.parents))):

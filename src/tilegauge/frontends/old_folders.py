@@ -5,7 +5,6 @@ Format 0 has no manifest. Format 1 has no number, and knows nothing of precision
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from tilegauge.compiler.install import find_toolchain, try_flags
 from tilegauge.compiler.recipe import FLAGS_FILE, SOURCES
 from tilegauge.core.cpu_features import usable_features
 from tilegauge.core.errors import TilegaugeError
-from tilegauge.core.files import RESULT_FILE, read_whole
+from tilegauge.core.files import read_whole
 from tilegauge.core.machine import usable_cores
 from tilegauge.frontends.ops.fields import OPS, fields_of
 from tilegauge.frontends.signature import choose_function, is_scalar
@@ -21,7 +20,7 @@ from tilegauge.ir.marks import REWRITES_FILE
 from tilegauge.ir.reading.interface import exported_types, read_interfaces
 from tilegauge.ir.reading.nesting import parse_foreign
 from tilegauge.ir.types import parse_type
-from tilegauge.records.result import load
+from tilegauge.records.result import listing_of
 from tilegauge.runtime.worker.runtime import ELEMENT_TYPES
 
 _TARGET_FLAG = r"--iree-(?:hal-[\w-]*target|llvmcpu-target|(?:cuda|hip|rocm|vulkan)-target)\S*"
@@ -63,13 +62,10 @@ def _content(path: Path) -> bytes:
 
 def _row(folder: Path) -> dict[str, Any]:
     """Returns the folder's row with the `settings` and the `machine` of its run, or nothing if it was moved alone."""
-    folder = folder.resolve()
-    with suppress(TilegaugeError):
-        result = load(folder.with_name(RESULT_FILE))
-        for row in result.results:
-            if row.get("folder") == folder.name:
-                return {"settings": result.settings, "machine": result.machine, **row, **row.get("run", {})}
-    return {}
+    if not (listing := listing_of(folder)):
+        return {}
+    result, row = listing
+    return {"settings": result.settings, "machine": result.machine, **row, **row.get("run", {})}
 
 
 def _first_format(folder: Path, row: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,6 +58,11 @@ class Scenario:
         takes_bytes = any(not type.dtype.roundoff and 8 <= type.dtype.bits <= 16 for type in self.program.arguments)
         return bool(self.framework) and (self.tolerance.is_quantized or takes_bytes)
 
+    @property
+    def all_fed_back(self) -> tuple[tuple[int, int], ...]:
+        """Every pair of an output and the input that it becomes, whether or not that is timed."""
+        return (*self.fed_back, *self.untimed_fed_back, *(self.decoder.cache if self.decoder else ()))
+
     def timed(self, cases: Sequence[Case]) -> Sequence[Case]:
         """A file's cases say whether they are timed. Of a generated op's the last is, and the others only check."""
         return [case for case in cases if not case.only_checks] if "inputs" in self.facts else cases[-1:]

@@ -14,7 +14,6 @@ import numpy as np
 
 from tilegauge.compiler.build import Failure
 from tilegauge.core.cases import Array, Case, Peer
-from tilegauge.frontends.decoder import Pairs
 from tilegauge.frontends.random_inputs import nudged_cases
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.measure.answers import Answers, Check
@@ -74,11 +73,6 @@ class Checker:
         """Whether changed inputs and later calls are judged. An answer that the user gave is to one call's outputs."""
         return self._has_worker and not self._cases[0].expected
 
-    @property
-    def _fed_back(self) -> Pairs:
-        scenario = self._scenario
-        return (*scenario.fed_back, *scenario.untimed_fed_back, *(scenario.decoder.cache if scenario.decoder else ()))
-
     @cached_property
     def _long_sequence(self) -> list[Case]:
         """One of the cases, and the calls that follow it. Of their fed-back inputs, only the shapes count."""
@@ -93,8 +87,8 @@ class Checker:
             new, past = decoder.new_of(first.shapes), decoder.past_of(first.shapes)
             step = 1 if is_new_open else new
             later = [decoder.step([first], step, past + new - step, 1 + number) for number in range(_LATER_CALLS)]
-        elif self._fed_back or scenario.has_state:
-            timed = [case for case in timed if case.shapes == first.shapes or not self._fed_back]
+        elif scenario.all_fed_back or scenario.has_state:
+            timed = [case for case in timed if case.shapes == first.shapes or not scenario.all_fed_back]
             later = list(islice(cycle(timed), 1, max(len(timed), 1 + _LATER_CALLS)))
         names = (f"call {number} of a sequence that starts with {first.name}" for number in range(2, 2 + len(later)))
         return [first, *(replace(case, name=name, only_checks=True) for case, name in zip(later, names, strict=True))]
@@ -157,7 +151,7 @@ class Checker:
             own = replace(callee, in_session=callee.in_session and not is_for_main)
             outputs, burst = runner.call(own, replace(call, inputs=inputs) if fed else call, limit_s)
             yield Called(outputs, burst.samples_ns[0])
-            fed = {input: outputs[output] for output, input in self._fed_back}
+            fed = {input: outputs[output] for output, input in scenario.all_fed_back}
 
     def run(self, runner: Runner, callee: Callee, limit_s: float, is_stock: bool = True) -> Run:
         """Makes every call on a module that has just been loaded, or raises CallFailed.

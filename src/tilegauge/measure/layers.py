@@ -17,7 +17,7 @@ import numpy as np
 
 from tilegauge.compiler.build import Binary, Build, Failure
 from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
+from tilegauge.compiler.recipe import WEIGHTS_SCOPE, weights_beside
 from tilegauge.core.cases import Array, Case, Expected
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.pace import MODEL
@@ -96,8 +96,7 @@ class LayerCheck:
         """Returns the same build of the model that is cut, if there is one. `refined` compiles it."""
         if not isinstance(model := self._cut_model, _CutModel):
             return []
-        weights = model.source.with_name(WEIGHTS_FILE)
-        build = replace(build, source=model.source, weights=weights if weights.exists() else None)
+        build = replace(build, source=model.source, weights=weights_beside(model.source))
         return [replace(build, launches=1, overhead_launches=0, times_dispatches=False, delivery=bool(build.recipe))]
 
     @cached_property

@@ -124,7 +124,7 @@ class Gauge:
     def agreements(self, executable: Executable, cases: Sequence[Case]) -> list[OutputAgreement]:
         """Describes each float output that may hold logits or embeddings, along its last axis."""
         scenario, first = self._scenario, self.float_outputs[cases[0]][0]
-        fed_back = {output for output, _ in (*scenario.fed_back, *scenario.untimed_fed_back)}
+        fed_back = {output for output, _ in scenario.all_fed_back}
         names = [name for at, (name, values) in enumerate(first.items()) if at not in fed_back and _has_vectors(values)]
         figures: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names[:_MOST_AGREEMENTS]}
         for case in cases if figures else ():

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +15,7 @@ from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import RESULT_FILE, read_whole
 from tilegauge.core.notebook import ShownInNotebooks
 from tilegauge.core.overwrite import Kind
-from tilegauge.records.schema import ROW_TYPES, BaseRow, MachineRecord, SettingsRecord, Summary
+from tilegauge.records.schema import ROW_TYPES, BaseRow, MachineRecord, SettingsRecord, Summary, TuneRow
 
 # Raise this only with a migration in `load`: files of every earlier format must keep opening.
 FORMAT = 1
@@ -110,3 +111,12 @@ def load(path: str | os.PathLike[str]) -> Result:
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise TilegaugeError(f"{file} is damaged, or is not a tilegauge result") from error
     return Result(**{key: value for key, value in data.items() if key in Result.__dataclass_fields__})
+
+
+def listing_of(folder: Path) -> tuple[Result[TuneRow], TuneRow] | None:
+    """Returns the result that lies beside a delivered folder, and the folder's row in it, unless it was moved alone."""
+    folder = folder.resolve()
+    with suppress(TilegaugeError):
+        result = load(folder.parent / RESULT_FILE)
+        return next(((result, row) for row in result.results if row.get("folder") == folder.name), None)
+    return None

@@ -1,7 +1,6 @@
 """The command lines of IREE's programs that run a module, and a script of them."""
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tilegauge.compiler.build import Binary
@@ -54,14 +53,8 @@ def input_flags(folder: Path, case: Case, name: str = "input") -> list[str]:
     ]
 
 
-def write_script(folder: Path, comment: str, steps: Mapping[str, Sequence[str]], settings: Settings) -> None:
-    """Writes `run.sh`, which runs each of IREE's programs with its arguments, in the folder."""
-    save_script(
-        folder, comment, [shlex.join([program(name, settings), *arguments]) for name, arguments in steps.items()]
-    )
-
-
 def save_script(folder: Path, comment: str, commands: Sequence[str]) -> None:
+    """Writes `run.sh`, which runs the shell commands in its own folder."""
     script = ["#!/bin/sh", f"# {printable(comment)}", "set -e", 'cd "$(dirname "$0")"', *commands, ""]
     write_whole(folder / "run.sh", "\n".join(script))
     (folder / "run.sh").chmod(0o755)

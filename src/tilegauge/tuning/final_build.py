@@ -116,10 +116,11 @@ class FinalBuilds:
             return self.verifier.by_layers(build, verdict, self._session.compile)
 
     def drop(self, rule: str, config: str, reason: str) -> None:
-        if not self._reason_against(rule, config):
+        if not self.reason_against(rule, config):
             self.dropped.append({"rule": rule, "config": config, "reason": reason})
 
-    def _reason_against(self, rule: str, config: object) -> str:
+    def reason_against(self, rule: str, config: object) -> str:
+        """Returns why the rule's configuration was dropped, or nothing if it was not."""
         return next((one["reason"] for one in self.dropped if (one["rule"], one["config"]) == (rule, str(config))), "")
 
     def _build(self, config: Config) -> Build:
@@ -186,12 +187,12 @@ class FinalBuilds:
 
         A match with only one layout gets a second try with other tiles.
         """
-        if not (reason := self._reason_against(rule, config)):
+        if not (reason := self.reason_against(rule, config)):
             return config
         if reason == NOT_APPLIED or not isinstance(self.space, PlanSpace) or rule not in self.space.rewrites:
             return None
         seeds: Sequence[Config] = self.space.rewrites[rule].fallbacks()
-        failed = [seed for seed in seeds if self._reason_against(rule, seed)]
+        failed = [seed for seed in seeds if self.reason_against(rule, seed)]
         others = [seed for seed in seeds if all(seed.layout != one.layout for one in failed)]
         if not others and len(failed) == 1:
             others = [seed for seed in seeds if seed not in failed]

@@ -108,7 +108,7 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary, origin: M
     parameters = [(scope, str(path)) for scope, path in scenario.parameters if path != scenario.program.weights_file]
     parameters += [(WEIGHTS_SCOPE, WEIGHTS_FILE)] * reads_weights_file(binary.folder)
     inputs, (exported, guards) = _inputs(scenario), _entry_facts(binary, function)
-    cache, op = scenario.decoder.cache if scenario.decoder else (), scenario.facts.get("op", "")
+    op = scenario.facts.get("op", "")
     manifest = Manifest(
         format=MANIFEST_FORMAT,
         inputs=inputs,
@@ -128,7 +128,7 @@ def add_manifest(session: Session, scenario: Scenario, binary: Binary, origin: M
         guards=guards,
         changed_inputs=[inputs[at].name for at in scenario.changed_inputs],
         has_state=scenario.has_state,
-        fed_back=[*scenario.fed_back, *scenario.untimed_fed_back, *cache],
+        fed_back=list(scenario.all_fed_back),
         kernel={key: value for key, value in scenario.facts.items() if key in ("op", *FIELDS)} if op in OPS else None,
         nodes=dict(scenario.nodes) if scenario.nodes else None,
         model_digest=model_digest(scenario.framework) if scenario.framework else None,

@@ -119,7 +119,7 @@ class InModelSelection(Strategy):
         return {rule: self.rule_ns(rule, self._best.get(rule)) for rule in self._space.rules}
 
     def _is_dropped(self, rule: str, config: Config | None) -> bool:
-        return any((one["rule"], one["config"]) == (rule, str(config)) for one in self._search.finals.dropped)
+        return bool(self._search.finals.reason_against(rule, config))
 
     def propose(self, count: int) -> list[Config]:
         if self._suspects:

@@ -22,7 +22,7 @@ from tilegauge.frontends.formats import needs_import
 from tilegauge.frontends.mlir_file import Mlir
 from tilegauge.frontends.problems import Problem
 from tilegauge.ir.marks import REWRITES_FILE
-from tilegauge.records.result import JSON_FILE, Result, load
+from tilegauge.records.result import JSON_FILE, Result, listing_of, load
 from tilegauge.records.schema import TuneRow
 
 _RECIPE = (FLAGS_FILE, SPEC_FILE, REWRITES_FILE, WEIGHTS_FILE, ROUNDED_FILE, *SOURCES)
@@ -104,12 +104,8 @@ def keys_of(problem: Problem, output: Path) -> list[str]:
 
 def _keys_of_delivery(path: Path) -> list[str]:
     """A delivery stands for the model that it was made from. Any other folder has no keys."""
-    path = path.resolve()
-    with suppress(TilegaugeError):
-        for row in _listed(path.parent).results:
-            if row.get("folder") == path.name:
-                return _keys_in(row, path.parent)
-    return []
+    listing = listing_of(path)
+    return _keys_in(listing[1], path.resolve().parent) if listing else []
 
 
 def _keys_in(row: TuneRow, root: Path) -> list[str]:
