@@ -1,5 +1,6 @@
 """Quantized models stay in bytes from one contraction to the next, however they are spelled."""
 
+import platform
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,12 @@ import onnxruntime
 import pytest
 from graphs import normal, onnx_answers, onnx_model, save_onnx
 from kernels import sources
+from needs import require
 from onnxruntime import quantization
 
+import tilegauge
 from tilegauge import Mlir
+from tilegauge.core.cpu_features import missing_features
 from tilegauge.tuning.budget import Budget
 from tilegauge.tuning.rewrite_check import RewriteCheck
 from tuning.modules import outputs
@@ -125,6 +129,42 @@ def test_integer_ops_are_exact_with_zero_points_that_come_at_run_time(session):
     inputs = [some_bytes(np.uint8, 1, 5, 7, 7), np.array(250, np.uint8), some_bytes(np.uint8, 7, 9)]
     assert layouts == ["int8"] * 3
     np.testing.assert_equal(outputs(binary.path, inputs), onnx_answers(path, inputs))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_without_vnni_winograd_sums_the_largest_bytes_exactly(dtype):
+    require(platform.machine() == "x86_64" and not missing_features(["avx2"]), "a CPU with AVX2")
+    name, limits = np.dtype(dtype).name, np.iinfo(dtype)
+    text = f"""g ({name}[N,66,H,17] x, {name} zero) => (int32[N,48,H,17] y) {{
+        y = ConvInteger<pads=[1,1,1,1]>(x, filters, zero)
+    }}"""
+    rng = np.random.default_rng(0)
+    filters = rng.integers(-128, 128, (48, 66, 3, 3)).astype(np.int8)
+    filters[0], filters[1] = -128, 127
+    path = save_onnx(text, filters=filters)
+    options = {"arch": "x86-64-v3", "threads": 1, "dims": {"N": [1, 2], "H": [15, 24]}}
+    (row,) = tilegauge.build(path, output="out", **options).results
+    assert (row["status"], row["dropped_rules"], row["knobs"]["forms"]) == ("ok", [], ["winograd"])
+    network, shape = tilegauge.load_model("out"), (2, 66, 7, 17)
+    for x, zero in [(rng.integers(limits.min, limits.max + 1, shape), 3), (np.full(shape, limits.max), limits.min)]:
+        padded = np.pad(x - zero, [(0, 0), (0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+        expected = np.einsum("nchwyx,fcyx->nfhw", windows, filters.astype(int))
+        np.testing.assert_equal(network(x=x.astype(dtype), zero=np.array(zero, dtype))["y"], expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_an_epilogue_rounds_ties_to_even_and_clips_any_float_to_a_byte(session, dtype):
+    text = f"""g (float[4,8] x, float[4,16] added) => ({np.dtype(dtype).name}[4,16] y) {{
+        a = MatMul(x, weights)  b = Add(a, added)  y = QuantizeLinear(b, one, zero)
+    }}"""
+    path = save_onnx(text, weights=normal(8, 16), one=np.float32(1), zero=dtype(0))
+    binary, _, others = first_build(session, path)
+    sizes = [0.5, 1.5, 2.5, 126.5, 127.5, 128.5, 254.5, 255.5, 257, 2**15, 2**16, 2**22 + 1, 2**24, 2**31, 3e38, np.inf]
+    added = np.float32([sizes, np.negative(sizes)] * 2)
+    expected = np.clip(np.rint(added), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    assert others == []
+    np.testing.assert_equal(outputs(binary.path, [np.zeros((4, 8), np.float32), added])[0].view(dtype), expected)
 
 
 def test_the_import_of_the_other_quantized_ops(plans, build):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from tilegauge.ir.access import Access
 from tilegauge.ir.matching.subgraph import captured
 from tilegauge.ir.ops import Op, Value
-from tilegauge.ir.types import DTYPES, I64, DType
+from tilegauge.ir.types import DTYPES, F32, I64, DType
 
-_UNORDERED_OR_LESS = "11 : i64"  # `ult`, as a `predicate`
+_UNORDERED_OR_LESS, _UNORDERED_OR_GREATER = "11 : i64", "9 : i64"  # `ult` and `ugt`, as a `predicate`
+_BYTE_RANGES = {(f"{low:e}", f"{high:e}"): (low, high) for low, high in ((0, 255), (-128, 127))}  # by their literals
 PASSED_ON = -1  # the `argument` of an input that is the result of the stage before
 
 
@@ -89,14 +90,32 @@ def lower_clipping(epilogue: Epilogue, step: Step) -> tuple[int, int] | None:
 
     Spelled as "the value if it is greater", that is one instruction on x86 and not two.
     """
-    if step.name != "arith.select" or 0 in step.operands:
+    return _clipping(epilogue, step, _UNORDERED_OR_LESS)
+
+
+def _clipping(epilogue: Epilogue, step: Step | Input, predicate: str) -> tuple[int, int] | None:
+    if not isinstance(step, Step) or step.name != "arith.select" or 0 in step.operands:
         return None
     condition, bound, _ = (epilogue[operand - 1] for operand in step.operands)
     if not (isinstance(condition, Step) and isinstance(bound, Step) and bound.name == "arith.constant"):
         return None
-    is_less = condition.name == "arith.cmpf" and condition.attributes["predicate"] == _UNORDERED_OR_LESS
-    _, lesser, value = step.operands
-    return (value, lesser) if is_less and condition.operands == (value, lesser) else None
+    is_beyond = condition.name == "arith.cmpf" and condition.attributes["predicate"] == predicate
+    _, limit, value = step.operands
+    return (value, limit) if is_beyond and condition.operands == (value, limit) else None
+
+
+def byte_rounding(epilogue: Epilogue, position: int) -> tuple[int, int, int] | None:
+    """Returns a value and its two bounds, if the one at that position is that f32 rounded, clipped and made a byte."""
+    whole = _operands(epilogue, position, "arith.trunci")
+    clipped = whole and _operands(epilogue, whole[0], "arith.fptosi")
+    upper = _clipping(epilogue, epilogue[clipped[0] - 1], _UNORDERED_OR_GREATER) if any(clipped) else None
+    lower = upper and _clipping(epilogue, epilogue[upper[0] - 1], _UNORDERED_OR_LESS)
+    rounded = lower and _operands(epilogue, lower[0], "math.roundeven")
+    if not (upper and lower and rounded) or epilogue[lower[0] - 1].dtype != F32:
+        return None
+    bounds = (epilogue[at - 1] for _, at in (lower, upper))
+    literals = tuple(one.attributes["value"].partition(" : ")[0] for one in bounds if isinstance(one, Step))
+    return (rounded[0], *_BYTE_RANGES[literals]) if literals in _BYTE_RANGES else None
 
 
 def first_read(epilogue: Epilogue, position: int) -> int:

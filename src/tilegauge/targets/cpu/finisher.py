@@ -9,6 +9,7 @@ from tilegauge.ir.matching.epilogue import (
     Count,
     Input,
     Step,
+    byte_rounding,
     has_normal_reciprocal,
     is_continuous,
     is_shared,
@@ -55,6 +56,9 @@ class Finisher:
     def finish(self, sums: Vector, position: Position, count: Length) -> None:
         """Only the first `count` lanes hold results."""
         known = {0: self._code.convert(sums, self._match.loops.result.dtype)}
+        for at, step in enumerate(self._match.epilogue, 1):  # whole numbers that were summed as floats
+            if isinstance(step, Step) and (step.name, step.operands, step.dtype) == ("arith.sitofp", (0,), sums.dtype):
+                known[at] = sums
         self.store(self.value(len(self._match.epilogue), known, position, count), position, count)
 
     def parameter(self, wanted: int, lanes: int, position: Position, count: Length) -> Vector:
@@ -93,6 +97,9 @@ class Finisher:
             known[wanted] = code.load(self._buffers[step.argument], at, lanes, count, stride)
         elif step.name == "arith.constant":
             known[wanted] = code.constant(step.attributes["value"], lanes, step.dtype)
+        elif rounding := byte_rounding(self._match.epilogue, wanted):
+            x = self.value(rounding[0], known, position, count)
+            known[wanted] = code.convert(functions.rounded_within(code, x, *rounding[1:]), step.dtype)
         elif clipping := lower_clipping(self._match.epilogue, step):
             x, bound = (self.value(operand, known, position, count) for operand in clipping)
             known[wanted] = code.apply("arith.select", code.compare("ogt", x, bound), x, bound)

@@ -13,7 +13,8 @@ from tilegauge.ir.writing.executable import Executable, Vector
 _TWICE_EXP = (2.0, 1.99999941, 0.999982981, 0.333352731, 0.083795996, 0.0165806401)
 _EXP_RANGE = (-87.5, 89.5)  # beyond these it is 0 or infinite
 _LOG_2 = (0.693359375, -2.12194440e-4)  # in two parts, of which the first has few digits
-_ROUNDER = 1.5 * 2**23 + 126  # a sum with this is whole, and its last bits are a float's exponent for half of 2**n
+_WHOLE = 1.5 * 2**23  # a sum with this is whole, and its last bits are the other term
+_ROUNDER = _WHOLE + 126  # with this they are a float's exponent for half of 2**n
 # erf(x) is x times the quotient of these two in x**2.
 _ERF_ABOVE = (1.1283791, 0.19040874, 0.052748967, 0.0037657013, 0.0002848823, 2.0500372e-06)
 _ERF_BELOW = (1.0, 0.50207806, 0.11411, 0.014969384, 0.0011625518, 3.809118e-05)
@@ -60,6 +61,15 @@ def _erf(code: Executable, x: Vector) -> Vector:
     square = code.apply("arith.mulf", x, x)
     above = code.apply("arith.mulf", x, _polynomial(code, _ERF_ABOVE, square))
     return code.apply("arith.divf", above, _polynomial(code, _ERF_BELOW, square))
+
+
+def rounded_within(code: Executable, x: Vector, low: int, high: int) -> Vector:
+    """Returns the nearest i32 within the bounds, and `low` for a NaN. Packing it into bytes then clips for nothing."""
+    below, rounder = _number(code, low - 1, x), _number(code, _WHOLE, x)
+    shifted = code.apply("arith.addf", code.apply("arith.select", code.compare("ogt", x, below), x, below), rounder)
+    whole = code.apply("arith.subi", *(code.apply("arith.bitcast", one, dtype=I32) for one in (shifted, rounder)))
+    whole = code.apply("arith.maxsi", whole, code.constant(str(low), x.lanes, I32))
+    return code.apply("arith.minsi", whole, code.constant(str(high), x.lanes, I32))
 
 
 def times_reciprocal(code: Executable, x: Vector, divisor: Vector, may_be_extreme: bool) -> Vector:

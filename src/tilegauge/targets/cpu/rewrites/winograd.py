@@ -3,6 +3,8 @@
 Its transforms only add, subtract and halve, so small integers still come out exact. The larger variants, which
 divide by 3, would not pass the exact check. A workgroup transforms a block of tiles, multiplies and transforms back
 while the block is in its cache. Its rows are tiles. One that does not come out finite is computed again directly.
+
+Bytes are transformed in 16 bits, with filters that are doubled along each axis and not halved. Their sums are exact.
 """
 
 import itertools
@@ -13,9 +15,21 @@ from functools import cached_property, partial
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Loops, Operand
-from tilegauge.ir.matching.epilogue import Input
-from tilegauge.ir.sizes import Size, ceil_div, fixed, is_open, known_multiple, name_of, product, round_up, typical
-from tilegauge.ir.types import TensorType
+from tilegauge.ir.matching.epilogue import Encoding, Input
+from tilegauge.ir.matching.match import Match
+from tilegauge.ir.sizes import (
+    Size,
+    ceil_div,
+    fixed,
+    is_open,
+    known_le,
+    known_multiple,
+    name_of,
+    product,
+    round_up,
+    typical,
+)
+from tilegauge.ir.types import I8, I16, I32, DType, TensorType
 from tilegauge.ir.writing.any_sizes import AnySizes
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Ragged, Vector, most_of, position_of
@@ -24,29 +38,46 @@ from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.direct import DirectSums
 from tilegauge.targets.cpu.driver import multiply
 from tilegauge.targets.cpu.finisher import Finisher, epilogue_values
+from tilegauge.targets.cpu.instructions import byte_instruction
+from tilegauge.targets.cpu.microkernels.base import LINE_BYTES
 from tilegauge.targets.cpu.microkernels.fma import Packed
+from tilegauge.targets.cpu.microkernels.words import Int16
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.target import Cpu
 from tilegauge.targets.cpu.tiling import Rated, Tiler, even_tile
 
 _POINTS = 16
 _FEWEST_CHANNELS = 16
 _TRANSFORM_CYCLES = 40  # for one vector of a tile
+_MOST_BYTE_PRODUCTS = 2**31 // (4 * 255**2)  # of whose sum an i32 holds four times
 Line = Callable[[Executable, Sequence[Vector]], list[Vector]]  # a transform along one dimension
 
 
+def _sum_and_difference(code: Executable, dtype: DType) -> tuple[Callable[..., Vector], Callable[..., Vector]]:
+    kind = "f" if dtype.is_float else "i"
+    return partial(code.apply, f"arith.add{kind}"), partial(code.apply, f"arith.sub{kind}")
+
+
+def _is_signed(operand: Input) -> bool:
+    return (operand.encoding or Encoding()).is_signed
+
+
 def _image_line(code: Executable, x: Sequence[Vector]) -> list[Vector]:
-    add, subtract = partial(code.apply, "arith.addf"), partial(code.apply, "arith.subf")
+    add, subtract = _sum_and_difference(code, x[0].dtype)
     return [subtract(x[0], x[2]), add(x[1], x[2]), subtract(x[2], x[1]), subtract(x[1], x[3])]
 
 
 def _filter_line(code: Executable, x: Sequence[Vector]) -> list[Vector]:
-    half, ends = code.constant("0.5", x[0].lanes, x[0].dtype), code.apply("arith.addf", x[0], x[2])
-    middle = [code.apply("arith.mulf", code.apply(op, ends, x[1]), half) for op in ("arith.addf", "arith.subf")]
-    return [x[0], *middle, x[2]]
+    add, subtract = _sum_and_difference(code, x[0].dtype)
+    middle = [combine(add(x[0], x[2]), x[1]) for combine in (add, subtract)]
+    if not x[0].dtype.is_float:
+        return [add(x[0], x[0]), *middle, add(x[2], x[2])]
+    half = code.constant("0.5", x[0].lanes, x[0].dtype)
+    return [x[0], *(code.apply("arith.mulf", one, half) for one in middle), x[2]]
 
 
 def _result_line(code: Executable, x: Sequence[Vector]) -> list[Vector]:
-    add, subtract = partial(code.apply, "arith.addf"), partial(code.apply, "arith.subf")
+    add, subtract = _sum_and_difference(code, x[0].dtype)
     return [add(x[0], add(x[1], x[2])), subtract(x[1], add(x[2], x[3]))]
 
 
@@ -56,11 +87,36 @@ def _transformed(code: Executable, line: Line, square: Sequence[Sequence[Vector]
     return [element for row in zip(*columns, strict=True) for element in row]
 
 
+class _Words(Int16):
+    """Its sums go to the planes as they are."""
+
+    finishes_in_registers = True
+
+
 class Winograd(Rewrite):
     name = "winograd"
 
+    @classmethod
+    def takes(cls, match: Match) -> bool:
+        return (match.is_encoded and not match.blocks) or match.is_plain
+
+    def __init__(self, cpu: Cpu, match: Match) -> None:
+        super().__init__(cpu, match)
+        self.transformed = self.dtype if self.dtype.is_float else I16
+        self.group = self.dtype.bits // self.transformed.bits  # of channels, which one instruction multiplies
+
+    def _takes_bytes(self) -> bool:
+        """Only a CPU that has no instruction for bytes is faster with fewer products of 16 bits."""
+        match, loops = self.match, self.match.loops
+        assert match.rhs
+        if not (loops.lhs.dtype == loops.rhs.dtype == I8 and self.dtype == I32 and match.constant_weights):
+            return False
+        fits = known_le(loops.depth, _MOST_BYTE_PRODUCTS) and known_multiple(loops.lhs.type.shape[-1], self.group)
+        has_zero_point = match.rhs.encoding and match.rhs.encoding.zero_point
+        return fits and not has_zero_point and byte_instruction(self.cpu, is_signed=False).name == "vpmaddwd"
+
     def _applies(self) -> bool:
-        """Winograd takes dense 2-D convolutions of floats, with 3x3 filters and neither stride nor dilation."""
+        """Winograd takes dense 2-D convolutions with 3x3 filters and neither stride nor dilation."""
         loops = self.match.loops
         if [len(axis.terms) for axis in loops.lhs.axes] != [1, 2, 2, 1] or not self.match.rhs:
             return False
@@ -71,7 +127,8 @@ class Winograd(Rewrite):
         )
         is_ordered = tuple(axis.terms[0][0] for axis in loops.lhs.axes[:3]) == loops.parallel[:3]
         is_fixed = not is_open(*loops.rhs.type.shape, loops.lhs.type.shape[-1], loops.result.type.shape[-1])
-        return is_3x3 and is_dense and is_ordered and is_fixed and self.dtype.is_float
+        has_its_types = not self.match.is_encoded if self.dtype.is_float else self._takes_bytes()
+        return is_3x3 and is_dense and is_ordered and is_fixed and has_its_types
 
     @cached_property
     def _grid(self) -> tuple[Size, Size, Size]:
@@ -88,9 +145,12 @@ class Winograd(Rewrite):
     @cached_property
     def _tiler(self) -> Tiler:
         tiles, filters, channels = self._sizes
-        sizes = 1, tiles, filters, _POINTS * channels
-        tiler = Tiler(self.cpu, sizes, self.dtype.size_bytes, innermost=channels, most_rows=8)
-        transforms = typical(tiles) * channels / self.lanes * _TRANSFORM_CYCLES
+        steps = channels // self.group
+        tiler = Tiler(self.cpu, (1, tiles, filters, _POINTS * steps), self.dtype.size_bytes, steps, most_rows=8)
+        if not self.dtype.is_float:
+            instruction = byte_instruction(self.cpu, is_signed=False)
+            tiler = replace(tiler, spare_registers=instruction.spare_registers, cost=instruction.cost)
+        transforms = typical(tiles) * steps / self.lanes * _TRANSFORM_CYCLES
         return replace(tiler, rhs_is_constant=self.match.constant_weights, lhs_copy_cycles=transforms)
 
     def _blocked(self, config: CpuConfig, rows: int) -> CpuConfig:
@@ -121,8 +181,8 @@ class Winograd(Rewrite):
         match, (_, columns, _), width = self.match, self._sizes, config.vector_columns
         assert match.rhs
         filters = self._filter_panels(fn, arguments[match.rhs.argument], width)
-        operands = [arguments[match.lhs.argument], filters, arguments[match.rhs.argument]]
-        operands += epilogue_values(match, arguments)
+        as_they_were = [arguments[match.rhs.argument]] if self.dtype.is_float else []
+        operands = [arguments[match.lhs.argument], filters, *as_they_were, *epilogue_values(match, arguments)]
         types = [value.type for value in operands]
         over_tiles = replace(self.at_a_point(columns), match=match, n_loop=match.loops.parallel[-1])
         whole = Block.of_workgroup(over_tiles, config, types)
@@ -133,17 +193,17 @@ class Winograd(Rewrite):
             with code.loop(whole.first_column, whole.end_column, width) as column:
                 code.piece(column, columns, width, partial(tiles.panel, column))
         name = f"winograd_{name_of(self._sizes)}"
-        return fn.dispatch(name, code, operands, match.flops, rarely_read=operands[2:3])[0]
+        return fn.dispatch(name, code, operands, match.flops, not self.dtype.is_float, as_they_were)[0]
 
     def at_a_point(self, columns: int, width: int = 0) -> Contraction:
         """Returns the product of a block's transformed tiles and so many filters, whose rows lie `width` apart."""
         tiles, _, channels = self._sizes
         extents = {"m": tiles, "n": columns, "k": channels}
-        over = partial(Operand.over, self.dtype, extents)
-        loops = Loops(extents, over("mk"), over("kn"), over("mn"))
+        over = partial(Operand.over, self.transformed, extents)
+        loops = Loops(extents, over("mk"), over("kn"), Operand.over(self.dtype, extents, "mn"))
         match = replace(self.match, loops=loops, epilogue=(), result=Access({BLOCK_ROW: width, "n": 1}))
-        lhs = Input(0, self.dtype, Access({BLOCK_ROW: channels, "k": 1}))
-        rhs = Input(1, self.dtype, Access.of(loops.rhs))
+        lhs = Input(0, self.transformed, Access({BLOCK_ROW: channels, "k": 1}))
+        rhs = Input(1, self.transformed, Access.of(loops.rhs))
         return Contraction(match, lhs, rhs, {}, {"m": tiles}, "n", {"k": channels})
 
     def _filter_panels(self, fn: Function, filters: Value, width: int) -> Value:
@@ -151,7 +211,8 @@ class Winograd(Rewrite):
         loops, (_, columns, channels) = self.match.loops, self._sizes
         assert self.match.rhs
         access, count, sizes = self.match.rhs.access, math.ceil(columns / width), AnySizes()
-        result, is_constant = TensorType((count, _POINTS, channels, width), self.dtype), self.match.constant_weights
+        result = TensorType((count, _POINTS, channels, width), self.transformed)
+        is_constant = self.match.constant_weights
         if is_constant:  # the compiler runs the dispatch, so the shortest code is best
             code, lanes, size = sizes.executable([filters.type], result, count), 1, sizes.of
         else:
@@ -165,10 +226,12 @@ class Winograd(Rewrite):
                 length = Ragged(lanes, code.least(code.most(size(columns) - column, 0), lanes))
             start = channel * deep + column * across + size(access.offset)
             load = partial(code.load, code.inputs[0], lanes=lanes, count=length, stride=across)
-            taps = [[code.convert(load(start + y * down + x * right), self.dtype) for x in range(3)] for y in range(3)]
+            widened = partial(code.convert, dtype=self.transformed, is_signed=_is_signed(self.match.rhs))
+            taps = [[widened(load(start + y * down + x * right)) for x in range(3)] for y in range(3)]
+            member = channel % self.group
             for point, vector in enumerate(_transformed(code, _filter_line, taps)):
-                row = (code.workgroup * _POINTS + point) * depth + channel
-                code.store(vector, code.outputs[0], row * row_length + within)
+                row = (code.workgroup * _POINTS + point) * depth + channel - member
+                code.store(vector, code.outputs[0], row * row_length + within * self.group + member)
         if is_constant:
             return fn.shared_dispatch("winograd_filters", code, [filters], result, sizes)
         return fn.dispatch(f"winograd_filters_{channels}x{columns}", code, [filters])[0]
@@ -187,22 +250,33 @@ class _Tiles:
         _, down, across = self._rewrite._grid
         return tile // (down * across), tile // across % down * 2, tile % across * 2
 
-    def _plane(self, name: str, length: int, point: Index, tile: Index) -> Buffer:
-        # One more vector keeps the planes in different sets of the cache.
-        size = self._block.most_rows * length + self._lanes
-        planes = self._code.workgroup_memory(name, _POINTS * size, self._rewrite.dtype)
+    def _plane(self, name: str, length: int, dtype: DType, point: Index, tile: Index) -> Buffer:
+        # One more line keeps the planes in different sets of the cache.
+        size = self._block.most_rows * length + LINE_BYTES // dtype.size_bytes
+        planes = self._code.workgroup_memory(name, _POINTS * size, dtype)
         return planes.moved(self._block.row_offset(tile, length)).moved(point * size)
 
     def _image(self, point: Index, tile: Index) -> Buffer:
-        return self._plane("image", self._channels, point, tile)
+        return self._plane("image", self._channels, self._rewrite.transformed, point, tile)
 
     def _products(self, point: Index, tile: Index) -> Buffer:
-        return self._plane("products", self._config.vector_columns, point, tile)
+        return self._plane("products", self._config.vector_columns, self._rewrite.dtype, point, tile)
 
     def transform_image(self) -> None:
         code, match = self._code, self._match
         _, rows, columns, _ = match.loops.lhs.axes
-        outside = code.constant(match.outside or "0.0", self._lanes, match.lhs.dtype)
+        dtype, lanes = self._rewrite.transformed, self._lanes * self._rewrite.group
+
+        def decoded(vector: Vector) -> Vector:
+            vector = code.convert(vector, dtype, _is_signed(match.lhs))
+            if not (match.lhs.encoding and match.lhs.encoding.zero_point):
+                return vector
+            zero_point = self._block.finisher.parameter(match.lhs.encoding.zero_point, lanes, lambda _: 0, lanes)
+            return code.apply("arith.subi", vector, code.convert(zero_point, dtype))
+
+        outside = code.zeros(lanes, dtype)
+        if match.outside:
+            outside = decoded(code.constant(match.outside, lanes, match.lhs.dtype))
         with code.loop(self._block.first_row, self._block.end_row) as tile:
             image, top, left = self._corner(tile)
 
@@ -211,26 +285,27 @@ class _Tiles:
                 inside = code.both(code.below(y, rows.extent), code.below(x, columns.extent))
                 row = image * rows.extent + code.least(y, rows.extent - 1)
                 at = (row * columns.extent + code.least(x, columns.extent - 1)) * self._channels + channel
-                return code.select(inside, code.load(code.inputs[0], at, self._lanes, count), outside)
+                return code.select(inside, decoded(code.load(code.inputs[0], at, lanes, count)), outside)
 
             def transform(read: Callable[..., Vector], channel: Index, count: Length) -> None:
                 ys, xs = [top + y - rows.pad for y in range(4)], [left + x - columns.pad for x in range(4)]
-                square = [[code.convert(read(y, x, channel, count), self._rewrite.dtype) for x in xs] for y in ys]
+                square = [[read(y, x, channel, count) for x in xs] for y in ys]
                 for point, vector in enumerate(_transformed(code, _image_line, square)):
                     code.store(vector, self._image(point, tile), channel, count)
 
             # An open image may be empty, and still have a result that is made of its padding.
             code.branch(
                 code.below(0, rows.extent * columns.extent),
-                partial(code.in_vectors, self._channels, self._lanes, partial(transform, pixel)),
-                partial(code.in_vectors, self._channels, self._lanes, partial(transform, lambda *_: outside)),
+                partial(code.in_vectors, self._channels, lanes, partial(transform, pixel)),
+                partial(code.in_vectors, self._channels, lanes, partial(transform, lambda *_: outside)),
             )
 
     def panel(self, column: Index, columns: Length) -> None:
         """Multiplies the block by one panel at each point, and transforms the products into the result."""
         code, block, width = self._code, self._block, self._config.vector_columns
         contraction = self._rewrite.at_a_point(round_up(most_of(columns), self._lanes), width)
-        kernel = Packed(self._rewrite.cpu, contraction, replace(self._config, cache_depth=0))
+        kind = Packed if self._rewrite.dtype.is_float else _Words
+        kernel = kind(self._rewrite.cpu, contraction, replace(self._config, cache_depth=0))
         with code.loop(0, _POINTS) as point:
             panel = code.inputs[1].moved((column // width * _POINTS + point) * kernel.panels.length)
             finisher = Finisher(code, contraction.match, "n", result=self._products(point, block.first_row))
@@ -250,7 +325,10 @@ class _Tiles:
         places = [
             dict(zip(loops.parallel, (image, top + y, left + x, column + within), strict=True)) for y, x in corners
         ]
-        pixels = DirectSums(code, self._match, code.inputs[0], code.inputs[2]).mended(pixels, places, count)
+        if self._rewrite.dtype.is_float:
+            pixels = DirectSums(code, self._match, code.inputs[0], code.inputs[2]).mended(pixels, places, count)
+        else:
+            pixels = [code.apply("arith.shrsi", one, code.constant("2", self._lanes, I32)) for one in pixels]
         for vector, (y, x), counters in zip(pixels, corners, places, strict=True):
             # An odd size leaves half of the last tile outside the result.
             fits_down = not y or known_multiple(height, 2) or code.below(top + y, height)
