@@ -12,12 +12,13 @@ from tilegauge.compiler.recipe import WEIGHTS_FILE, WEIGHTS_SCOPE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.frontends.importer import FUNCTION, LARGE_BYTES
 from tilegauge.ir.editing.cache_step import Growth, find_cache, write_step
+from tilegauge.ir.editing.loops import hide_carried_offsets
 from tilegauge.ir.editing.reshapes import regroup_reshapes
 from tilegauge.ir.editing.weights import move_to_file
 from tilegauge.ir.guards.module import add_guards
 from tilegauge.ir.ops import Op, parse
 
-REVISION = 8  # of what the guards write; a cached import of another revision is not used
+REVISION = 9  # of what the guards write; a cached import of another revision is not used
 # Types are narrowed, if at all, by the flags of each build.
 _LOWERING = ("--compile-to=input", "--iree-input-demote-f64-to-f32=false")
 
@@ -69,6 +70,7 @@ def write_guarded(
         if cache:
             write_step(module, FUNCTION, cache)
         regroup_reshapes(module)
+        hide_carried_offsets(module)
         if imported.stat().st_size >= LARGE_BYTES and not (weights := output.with_name(WEIGHTS_FILE)).exists():
             move_to_file(module, WEIGHTS_SCOPE, weights)
         write_for(toolchain, module, output)

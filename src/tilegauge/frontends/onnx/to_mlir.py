@@ -1,6 +1,5 @@
 """Hands a prepared model to IREE's importer, and adds the loops and the functions that its nodes bring."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from tilegauge.frontends.importer import FUNCTION
 from tilegauge.frontends.onnx.editor import FUNCTION_NAME
 from tilegauge.frontends.onnx.inference import FUNCTION_OP, formula_of
 from tilegauge.frontends.onnx.serialization import data_of, without_weights
-from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
+from tilegauge.ir.editing.loops import mark_recurrence
 
 _ENDLESS = 2**63 - 1  # iterations
 
@@ -49,14 +48,11 @@ def write_module(model: onnx_ir.Model, output: Path) -> None:
             return False
         # A function that is not inlined takes no location from its call, so each such node has its own.
         key = formula.source, node.output[0] if formula.recurrence else ""
-        marks = {RECURRENCE_ATTRIBUTE: ir.Attribute.parse(formula.recurrence.attribute)} if formula.recurrence else {}
         if key not in functions:
             parsed.append(ir.Module.parse(formula.source.replace(f"@{FUNCTION_NAME}(", f"@function_{len(functions)}(")))
             for op in list(parsed[-1].body):
                 module.body.append(op)
                 functions[key] = op  # it comes last
-            if marks:
-                _keep_apart(functions[key], marks)
         type = functions[key].attributes["function_type"].value
         arguments = []
         for name, own in zip(node.input, type.inputs, strict=True):
@@ -65,7 +61,9 @@ def write_module(model: onnx_ir.Model, output: Path) -> None:
                 _cast(_op("torch_c.to_builtin_tensor", [value], _builtin(value.type, own.element_type)), own)
             )
         callee = ir.FlatSymbolRefAttr.get(functions[key].attributes["sym_name"].value)
-        result = _op("util.call", arguments, type.results[0], callee=callee, **marks)
+        result = _op("util.call", arguments, type.results[0], callee=callee)
+        if formula.recurrence:
+            mark_recurrence(formula.recurrence, functions[key], result.owner.operation)
         declared = importer._cc.type_proto_to_type(importer._gi.find_type_proto_for_name(node.output[0]))
         result = _cast(result, _builtin(declared, result.type.element_type))
         importer._nv_map[node.output[0]] = _op("torch_c.from_builtin_tensor", [result], declared)
@@ -78,18 +76,6 @@ def write_module(model: onnx_ir.Model, output: Path) -> None:
     onnx_importer.NodeImporter.define_function(info.main_graph, module.operation, constants).import_all()
     with output.open("wb") as stream:
         module.operation.write_bytecode(stream)
-
-
-def _keep_apart(function: Any, marks: Mapping[str, Any]) -> None:
-    """Marks a function, keeps it from being inlined, and gives its ops the location of the node that is imported."""
-
-    def locate(op: Any) -> Any:
-        op.location = ir.Location.current
-        return ir.WalkResult.ADVANCE
-
-    for name, value in {**marks, "inlining_policy": ir.Attribute.parse("#util.inline.never")}.items():
-        function.attributes[name] = value
-    function.operation.walk(locate)
 
 
 def _import_loop(importer: Any, node: onnx.NodeProto) -> bool:
@@ -113,7 +99,7 @@ def _import_loop(importer: Any, node: onnx.NodeProto) -> bool:
         return _op("torch.aten.__and__.bool", [is_set, _op("torch.aten.lt.int", [number, limit], boolean)], boolean)
 
     types = [importer._cc.type_proto_to_type(value.type) for value in body.input[2:]]
-    operands = [limit, goes_on(condition, _integer(0)), _integer(0), *map(_carried, starts, types)]
+    operands = [limit, goes_on(condition, _integer(0)), _integer(0), *map(_refined, starts, types)]
     loop = ir.Operation.create("torch.prim.Loop", [integer, *types], operands, regions=1)
     importer.import_regions(node.attribute, loop)
     block = loop.regions[0].blocks[0]
@@ -127,7 +113,7 @@ def _import_loop(importer: Any, node: onnx.NodeProto) -> bool:
     with ir.InsertionPoint(terminator):
         flag, *ends = terminator.operands
         following = _op("torch.aten.add.int", [number, _integer(1)], integer)
-        operands = [goes_on(flag, following), following, *map(_carried, ends, types)]
+        operands = [goes_on(flag, following), following, *map(_refined, ends, types)]
         ir.Operation.create("torch.prim.Loop.condition", [], operands)
     terminator.erase()
     for name, result in zip(node.output, list(loop.results)[1:], strict=False):
@@ -147,20 +133,6 @@ def _filled(number: Any, type: Any, element: str) -> Any:
     scalar = _op("torch_c.to_i64", [number], ir.Type.parse("i64"))
     scalar = scalar if element == "i64" else _op("arith.trunci", [scalar], ir.Type.parse(element))
     return _op("torch_c.from_builtin_tensor", [_op("tensor.from_elements", [scalar], _builtin(type, element))], type)
-
-
-def _carried(value: Any, type: Any) -> Any:
-    """Hides where a tensor lies in its buffer. IREE gives a loop's first iteration the offset of the later ones."""
-    if not (element := re.fullmatch(r"!torch.vtensor<\[.*\],[su]?(.+)>", str(type))):
-        return value  # it is a sequence
-    builtin = _builtin(type, element[1])
-    tensor = _op("torch_c.to_builtin_tensor", [_refined(value, type)], builtin)
-    index = ir.IndexType.get()
-    axes = (axis for axis in range(builtin.rank) if builtin.is_dynamic_dim(axis))
-    numbers = (_op("arith.constant", [], index, value=ir.IntegerAttr.get(index, axis)) for axis in axes)
-    sizes = [_op("tensor.dim", [tensor, number], index) for number in numbers]
-    hidden = _op("util.optimization_barrier", [tensor], builtin)
-    return _op("torch_c.from_builtin_tensor", [_op("flow.tensor.tie_shape", [hidden, *sizes], builtin)], type)
 
 
 def _refined(value: Any, type: Any) -> Any:
