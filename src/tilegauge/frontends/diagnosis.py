@@ -1,7 +1,7 @@
-"""Says which node of an imported model IREE cannot compile, and keeps what is needed to report it."""
+"""Says which nodes of an imported model IREE cannot compile, and keeps what is needed to report it."""
 
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +14,12 @@ from tilegauge.compiler.recipe import SOURCES
 from tilegauge.core.digest import digest
 from tilegauge.core.files import make_folder, write_whole
 from tilegauge.core.settings import Settings
+from tilegauge.core.units import plural
+from tilegauge.frontends.failing_ops import failing_ops
 from tilegauge.frontends.formats import IMPORTERS
-from tilegauge.frontends.importer import FUNCTION, Sizes
+from tilegauge.frontends.guarded import lowering_flags
+from tilegauge.frontends.importer import FUNCTION, Node, Sizes
+from tilegauge.frontends.unsupported import OpFault, sentences
 from tilegauge.ir.editing.entry import plain_text
 from tilegauge.ir.editing.slices import Slicer
 from tilegauge.ir.editing.weights import has_weights
@@ -24,28 +28,53 @@ from tilegauge.runtime.reproducer import LOG_FILE, Fault, Reproducer, Subject
 
 _CAUSE_LENGTH = 120
 _WAY_OUT = "Export the model with other ops in that node's place, or run the node outside the model"
+_WAY_OUT_OF_ALL = "Export the model with other ops in their places, or run those nodes outside the model"
 
 
 def diagnosed(
-    failure: Failure, model: Path, shapes: Sequence[Sizes], nodes: Collection[str], settings: Settings
+    failure: Failure, model: Path, source: Path, shapes: Sequence[Sizes], nodes: Mapping[str, Node], settings: Settings
 ) -> Failure:
-    """`shapes` are those of the model's inputs, and `nodes` the names of its nodes."""
+    """`source` is the model's import, and `shapes` are those of its inputs."""
     if failure.status != "compile_failed" or not failure.log:
         return failure
     folder = make_folder(settings.cache / "reproducers" / digest(str(model), shapes, failure.reason)[:12])
     write_whole(folder / LOG_FILE, failure.log)
+    faults: list[OpFault] = []
     with suppress(UnreadableIr):
         _write_failing_ops(failure, folder, settings)
-    if not (node := next((place.name for place in failure.places if place.name in nodes), None)):
-        return replace(failure, reason=f"{failure.reason}; the full log is in {folder}", reproducer=folder)
-    cause = textwrap.shorten(cause_of(failure), _CAUSE_LENGTH, placeholder=" ...")
-    if "torch.operator" in cause:
-        cause = "it has no lowering for that op with these attributes and types"
-    op = IMPORTERS[model.suffix.lower()].cut_out(model, shapes, node, folder, settings.timeout_s)
-    where = "".join([node, f" ({op})" if op else "", f", in {failure.dispatch}" if failure.dispatch else ""])
-    held = "its log and the node alone are" if op else "its log is"
-    reason = f"IREE cannot compile the node {where}: {cause}. {_WAY_OUT}; {held} in {folder}"
+        if not failure.dispatch and settings.target != "torq":
+            faults = _not_lowered(source, nodes, settings)
+    node = next((place.name for place in failure.places if place.name in nodes), None)
+    op = node and IMPORTERS[model.suffix.lower()].cut_out(model, shapes, node, folder, settings.timeout_s)
+    if faults[1:] or (faults and not node):
+        held = "the first one's log and that node alone are" if op else "the first one's log is"
+        listed = "; ".join(sentences(faults))
+        reason = f"IREE cannot compile {plural(len(faults), 'op')}: {listed}. {_WAY_OUT_OF_ALL}; {held} in {folder}"
+    elif node:
+        name = op or (faults[0].op if faults else "")
+        where = "".join([node, f" ({name})" if name else "", f", in {failure.dispatch}" if failure.dispatch else ""])
+        held = "its log and the node alone are" if op else "its log is"
+        reason = f"IREE cannot compile the node {where}: {_short(cause_of(failure))}. {_WAY_OUT}; {held} in {folder}"
+    else:
+        reason = f"{failure.reason}; the full log is in {folder}"
     return replace(failure, reason=reason, reproducer=folder)
+
+
+def _short(cause: str) -> str:
+    if "torch.operator" in cause:
+        return "it has no lowering for that op with these attributes and types"
+    return textwrap.shorten(cause, _CAUSE_LENGTH, placeholder=" ...")
+
+
+def _not_lowered(source: Path, nodes: Mapping[str, Node], settings: Settings) -> list[OpFault]:
+    faults, flags = [], lowering_flags(settings.compile_flags)
+    for op in failing_ops(source, find_toolchain(settings.bin_dir), flags, settings.timeout_s):
+        node = next((name for name in op.places if name in nodes), "")
+        # A node of ONNX or TFLite is one op, and one of PyTorch or JAX is a layer of many.
+        name = nodes[node].op if node and op.name.startswith(("onnx.", "tosa.")) else op.name
+        is_lacking = "failed to legalize" in op.cause
+        faults.append(OpFault(node, name, "has no lowering" if is_lacking else f"fails ({_short(op.cause)})"))
+    return list(dict.fromkeys(faults))
 
 
 def _write_failing_ops(failure: Failure, folder: Path, settings: Settings) -> None:

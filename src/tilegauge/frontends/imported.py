@@ -71,7 +71,7 @@ class Imported:
     def diagnosed(self, failure: Failure, settings: Settings) -> Failure:
         if not self.graph or self.graph.nodes is None or self.problem.is_delivered:
             return failure
-        return diagnosed(failure, self.problem.source, self.shapes, self.graph.nodes, settings)
+        return diagnosed(failure, self.problem.source, self.source, self.shapes, self.graph.nodes, settings)
 
 
 def import_file(problem: Mlir, settings: Settings, copies: int = _COPIES_TO_RUN, in_place: bool = True) -> Imported:

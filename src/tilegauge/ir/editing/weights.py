@@ -1,6 +1,7 @@
 """Finds a module's weights, and moves them to a parameter file or puts random ones in their place."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 from tilegauge.core.cases import Array
 from tilegauge.ir.editing.entry import valid_text
 from tilegauge.ir.guards.building import Builder
-from tilegauge.ir.ops import Op, Type, bindings, parse
+from tilegauge.ir.ops import Op, Type, Value, bindings, parse
 from tilegauge.ir.sizes import fixed
 from tilegauge.ir.types import TensorType
 
 _HOLDERS = ("value", "initial_value", "torch.onnx.value")  # the attributes of constants and globals
 _LONGEST_SHAPE = 8  # so few integers are sizes or axes
+_MOST_SEEN = 8192  # elements
 _LEAST_MOVED_BYTES = 32 << 10  # a match may need to see a smaller constant
 
 
@@ -37,6 +39,12 @@ def _is_held_apart(attribute: Any) -> bool:
     if type(attribute) not in (bindings().Attribute, bindings().DenseResourceElementsAttr):
         return False
     return str(attribute).startswith("dense_resource<") or reads_parameters(str(attribute))
+
+
+def is_weight(value: Value) -> bool:
+    """Says whether a tensor of any dialect has so many elements that no lowering needs to see them."""
+    sizes = re.match(r"(?:tensor<|!torch\.vtensor<\[)((?:\d+[x,\]])+)", str(value.type))
+    return sizes is not None and math.prod(map(int, re.findall(r"\d+", sizes[1]))) > _MOST_SEEN
 
 
 def has_weights(text: str) -> bool:
