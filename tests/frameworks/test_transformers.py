@@ -1,6 +1,7 @@
 """Models of the transformers library as they are, and the ops of PyTorch that IREE lacks."""
 
 import sys
+from collections import OrderedDict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -103,23 +104,62 @@ def test_ops_that_iree_lacks_are_written_out(torch):
             super().__init__()
             self.conv = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 4, 1))
             self.table = torch.nn.Parameter(torch.randn(1, 4, 6, 6))
+            self.register_buffer("ramp", torch.arange(6.0), persistent=False)
 
         def forward(self, x):
             window = torch.hamming_window(48)
             return {
                 "power": torch.stft(x.flatten(1), 64, 16, 48, window, return_complex=True).abs() ** 2,
                 "larger": functional.interpolate(torch.cat([self.table, x]), scale_factor=1.5, mode="bicubic"),
-                "wrapped": functional.pad(self.conv(x), (1, 2, 3, 0), "circular"),
+                "wrapped": functional.pad(self.conv(x + self.ramp), (1, 2, 3, 0), "circular"),
                 "patches": functional.unfold(x, 3).diff(),
+                "power_of_all": torch.stft(
+                    x.flatten(), 64, 16, window=torch.hann_window(64), return_complex=True
+                ).abs(),
                 "nothing": None,
             }
 
     model, x = Lacking().eval(), torch.randn(2, 4, 6, 6)
     _, network = built(model, example_inputs=(x,))
     outputs = network(x=x.numpy())
-    assert list(outputs) == ["power", "larger", "wrapped", "patches"]
+    assert list(outputs) == ["power", "larger", "wrapped", "patches", "power_of_all"]
     for name, output in outputs.items():
         np.testing.assert_allclose(output, model(x)[name].detach(), rtol=1e-4, atol=1e-4)
+
+
+def test_functions_that_pytorch_does_not_write_out_agree_at_their_edges(torch):
+    class Functions(torch.nn.Module):
+        def forward(self, x, y):
+            elementwise = x.erfc(), (x / 9).erfinv(), x.hypot(y), x.signbit(), y.copysign(x), x.reciprocal()
+            folded = torch.nn.functional.fold(y[None], (3, 4), 2)
+            return *elementwise, *x.median(1), y.kthvalue(2)[0], torch.cdist(y, y.flip(1)), folded
+
+    edges = [[0.0, -0.0, 9, -9, 8.9999, 1e-20], [np.inf, -np.inf, 3e38, 1, 2, -3]]
+    model, x, y = Functions().eval(), torch.tensor([*edges, *torch.randn(2, 6).tolist()]), torch.randn(4, 6)
+    _, network = built(model, example_inputs=(torch.randn(4, 6), y))
+    for output, expected in zip(network(x=x, y=y).values(), model(x, y), strict=True):
+        np.testing.assert_allclose(output, expected, rtol=2e-5, atol=1e-37)
+
+
+def test_one_run_lists_every_op_that_iree_lacks_by_its_layer(torch):
+    class Layer(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, x):
+            return self.function(x) + 1
+
+    def branch(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    functions = {"peak": lambda x: x.cummax(0)[0], "fine": torch.tanh, "gamma": torch.lgamma, "branch": branch}
+    layers = OrderedDict({name: Layer(one) for name, one in (functions | {"again": torch.lgamma}).items()})
+    (row,) = tilegauge.build(torch.nn.Sequential(layers).eval(), example_inputs=(torch.ones(3),), output="out").results
+    assert row["status"] == "compile_failed" and row["reason"].startswith(
+        "IREE cannot compile 4 ops: the node peak (aten.cummax) has no lowering; "
+        "the node gamma (prims.lgamma) has no lowering (likewise again); the node branch (cond) has no lowering. Export"
+    )
 
 
 def test_what_cannot_be_exported_gets_a_short_error(torch):

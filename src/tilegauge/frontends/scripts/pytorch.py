@@ -121,6 +121,18 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
             holds = ir.Operation.create("torch.aten.Bool.Tensor", [ir.Type.parse("!torch.bool")], operands).result
             ir.Operation.create("torch.runtime.assert", [], [holds], {"message": ir.StringAttr.get(message)})
 
+    def _import_hop(self, loc: Any, node: Any, hop: Any) -> None:
+        """An op of control flow that the importer lacks is left for the lowering, which names it with any others."""
+        if hasattr(self, f"_import_hop_{hop.name()}"):
+            super()._import_hop(loc, node, hop)
+            return
+        types = list(map(self._cc.value_info_to_type, pytree.tree_leaves(node.meta["val"])))
+        operands = [self._import_argument(loc, one) for one in node.all_input_nodes if "val" in one.meta]
+        attributes = {"name": ir.StringAttr.get(f"torch.{hop.name()}", loc.context)}
+        self._multi_result_nodes.add(node)
+        for at, value in enumerate(ir.Operation.create("torch.operator", types, operands, attributes, loc=loc).results):
+            self.bind_node_value(node, value, at)
+
 
 def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
     name_outermost_ops(program)

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from iree.compiler import ir
 from torch._decomp import decomposition_table
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+
+from tilegauge.frontends.scripts.pytorch_functions import ELEMENTWISE
 
 aten = torch.ops.aten
 
@@ -17,6 +20,8 @@ _NOT_LOWERED = (
     aten._native_batch_norm_legit_no_training,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit,
+    aten.broadcast_tensors,
+    aten.col2im,
     aten.im2col,
     aten.index_fill,
     aten.instance_norm,
@@ -173,11 +178,36 @@ def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
     return v * (g / v.square().sum(others, keepdim=True).sqrt()) if others and dim >= -1 else NotImplemented
 
 
+def _picked(x: Any, dim: int, index: Any, keepdim: bool) -> Any:
+    return tuple(one if keepdim else one.squeeze(dim) for one in (x.gather(dim, index), index))
+
+
+def _kth_value(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    return _picked(x, dim, x.sort(dim).indices.narrow(dim, k - 1, 1), keepdim) if x.ndim else NotImplemented
+
+
+def _median(x: Any, dim: int, keepdim: bool = False) -> Any:
+    """Gives the lower of two middle elements, or else a NaN that is among them."""
+    if not x.ndim:
+        return NotImplemented
+    is_nan, middle = x.ne(x), x.sort(dim).indices.narrow(dim, (x.shape[dim] - 1) // 2, 1)
+    index = torch.where(is_nan.any(dim, keepdim=True), is_nan.to(torch.float32).argmax(dim, keepdim=True), middle)
+    return _picked(x, dim, index, keepdim)
+
+
+def _distances(x: Any, y: Any, p: float, compute_mode: int | None) -> Any:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
 # IREE does not take these either.
 _OTHER_FORMS: dict[Any, Callable[..., Any]] = {
     aten.__and__.Tensor: torch.bitwise_and,
+    aten._cdist_forward.default: _distances,
     aten._weight_norm.default: _weight_norm,
     aten.abs.default: _abs,
+    aten.kthvalue.default: _kth_value,
+    aten.median.default: lambda x: _median(x.flatten(), 0)[0],
+    aten.median.dim: _median,
     aten.pad.default: _pad,
     aten.index_add.default: _index_add,
     aten.index_copy.default: _index_copy,
@@ -187,7 +217,7 @@ _OTHER_FORMS: dict[Any, Callable[..., Any]] = {
     aten.squeeze.dim: _squeeze,
     aten.squeeze.dims: _squeeze,
 }
-# IREE's own forms of these lose a NaN, overflow, round an integer to a float, or miss a negative or a bad index.
+# IREE's own forms of these lose a NaN, overflow, round an integer, refuse a 0, or miss a negative or a bad index.
 _REPAIRS: dict[Any, Callable[..., Any]] = {
     aten.clamp.default: _clamp,
     aten.clamp.Tensor: _clamp,
@@ -204,6 +234,7 @@ _REPAIRS: dict[Any, Callable[..., Any]] = {
     aten.index_put.default: _index_put,
     aten.index_select.default: _index_select,
     aten.hardtanh.default: _hardtanh,
+    aten.reciprocal.default: lambda x: NotImplemented if x.is_complex() else x.new_ones(()) / x,
     aten.relu6.default: lambda x: _clamp(x, 0, 6),
     aten.hardsigmoid.default: lambda x: _clamp(x + 3, 0, 6) / 6,
     aten.log_sigmoid.default: _log_sigmoid,
@@ -227,7 +258,8 @@ def _pytorchs_own() -> dict[Any, Callable[..., Any]]:
 
 def written_out(program: Any) -> Any:
     """Returns an exported program without in-place ops, and in ops that IREE takes."""
-    functional = program.run_decompositions(_pytorchs_own() | _OTHER_FORMS | _REPAIRS)
+    functional = program.run_decompositions(_pytorchs_own() | ELEMENTWISE | _OTHER_FORMS | _REPAIRS)
+    functional = _remove_effect_tokens(functional)  # an op with an effect is then named like any that IREE lacks
     # The rules above write this op under its other name, or they would be applied to their own results.
     for node in functional.graph.nodes:
         if node.target is aten._unsafe_index_put.default:
