@@ -22,7 +22,7 @@ JAX = ScriptedImporter(
     extra="jax",
     packages=("jax", "flatbuffers"),
     remedy="it must hold the bytes of jax.export.export(...).serialize()",
-    revision=3,
+    revision=4,
 )
 TFLITE = ScriptedImporter(
     script="tilegauge.frontends.scripts.tflite",
@@ -30,7 +30,7 @@ TFLITE = ScriptedImporter(
     extra="tflite",
     packages=("ai-edge-litert", "tosa-converter-for-tflite"),
     remedy="convert it with built-in ops alone, in float or with full integer quantization",
-    revision=1,
+    revision=3,
 )
 IMPORTERS: dict[str, Importer] = {".onnx": onnx_importer, ".pt2": PYTORCH, ".tflite": TFLITE, ".jax": JAX}
 SOURCE_SUFFIXES = (*IMPORTERS, ".mlir", ".mlirbc")

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
 from jax.extend.mlir import refine_polymorphic_shapes
 from jax.interpreters import mlir as jax_mlir
 
 from tilegauge.frontends.importer import Node, Port, Sizes
 from tilegauge.frontends.scripted import Description, op_location, serve
+from tilegauge.frontends.scripts.jax_shapes import with_sizes_on_host
 from tilegauge.frontends.scripts.jax_sizes import functions_of, size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
 from tilegauge.ir.types import io_name
@@ -57,7 +59,13 @@ def layers_of(exported: Any) -> dict[str, Node]:
 
 
 def _parsed(text: str | bytes) -> Any:
-    return ir.Module.parse(text, ir.Context())
+    """Drops what JAX says of sharding, in a dialect that IREE lacks."""
+    (context := ir.Context()).allow_unregistered_dialects = True
+    module = ir.Module.parse(text, context)
+    for op in _ops(module.operation):
+        for name in [name for name in op.attributes if name.startswith("sdy.")]:
+            del op.attributes[name]
+    return module
 
 
 def _spelled(key_path: str) -> str:
@@ -133,12 +141,9 @@ def write_module(exported: Any, shapes: Sequence[Sizes], output: Path) -> None:
         conditions = size_conditions(_parsed(exported.mlir_module()), exported.module_kept_var_idx)
         with ir.Location.unknown(module.context), ir.InsertionPoint.at_block_begin(block):
             assert_conditions(conditions, list(block.arguments))
-    for op in [op for op in _ops(module.operation) if op.operation.name == "stablehlo.dynamic_reshape"]:
-        # IREE has no lowering for it, and MLIR's own op takes the same operands.
-        place = {"loc": op.location, "ip": ir.InsertionPoint(op)}
-        reshaped = ir.Operation.create("tensor.reshape", [op.result.type], list(op.operands), **place)
-        op.result.replace_all_uses_with(reshaped.result)
-        op.operation.erase()
+        PassManager.parse("builtin.module(inline{default-pipeline=})", module.context).run(module.operation)
+        with module.context:
+            with_sizes_on_host(_ops(module.operation))
     with output.open("wb") as stream:
         module.operation.write_bytecode(stream)
 
