@@ -8,6 +8,7 @@ import pytest
 from models.test_torq import python  # noqa: F401
 
 import tilegauge
+from tilegauge.core.errors import TilegaugeWarning
 from tilegauge.frontends.problems import with_file_options
 
 HERE = Path(__file__).parent
@@ -73,13 +74,60 @@ def test_one_signature_is_chosen_by_its_name(cli):
     assert [(one.name, one.function) for one in problems] == [("net_exact", "exact"), ("net_quantized", "quantized")]
 
 
-def test_a_custom_op_is_refused_by_its_name(cli):
-    from ai_edge_litert.schema_py_generated import BuiltinOperator
-    from ai_edge_litert.tools import flatbuffer_utils
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
-    code = (model := flatbuffer_utils.read_model(str(HERE / "float.tflite"))).operatorCodes[0]
-    code.builtinCode = code.deprecatedBuiltinCode = BuiltinOperator.CUSTOM
-    code.customCode = b"FlexWriteFile"
-    flatbuffer_utils.write_model(model, "net.tflite")
+
+def add_lstm(file, x, name, batch, depth, units, is_time_major=False, peepholes=(-1, -1, -1)):
+    """Each gate has weights of its own, in f16, and the memory soon reaches its bound."""
+    from ai_edge_litert.schema_py_generated import ActivationFunctionType, UnidirectionalSequenceLSTMOptionsT
+
+    def gates(*shape):
+        halves = (file.constant(one.astype(np.float16)) for one in normal(4, *shape))
+        return [file.op("DEQUANTIZE", [half], file.tensor("weights", shape)) for half in halves]
+
+    states = [file.tensor(f"{name}_{state}", (batch, units), isVariable=True) for state in ("output", "memory")]
+    inputs = [x, *gates(units, depth), *gates(units, units), *peepholes, *gates(units), -1, -1, *states]
+    options = UnidirectionalSequenceLSTMOptionsT(ActivationFunctionType.TANH, 1.0, timeMajor=is_time_major)
+    given = file.graph.tensors[x]
+    sizes = given.shapeSignature and [*given.shapeSignature[:2], units]
+    y = file.tensor(name, (*given.shape[:2], units), shapeSignature=sizes)
+    return file.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, y, options)
+
+
+@pytest.mark.parametrize("is_time_major", [False, True])
+def test_fused_lstms_start_each_call_from_zeros(is_time_major):
+    from ai_edge_litert.interpreter import Interpreter
+    from frameworks.tflite_files import File
+
+    shape, dims = ((9, 2, 5), {"x_0": [9, 30]}) if is_time_major else ((2, 500, 5), {})
+    x = (file := File()).tensor("x", shape, shapeSignature=[-1, 2, 5] if dims else None)
+    first = add_lstm(file, x, "first", 2, 5, 16, is_time_major)
+    file.save("net.tflite", [x], [add_lstm(file, first, "second", 2, 16, 3, is_time_major)])
+    with pytest.warns(TilegaugeWarning, match="starts this model's LSTMs from zeros"):
+        (row,) = tilegauge.build("net.tflite", dims=dims, output="out").results
+    assert (row["status"], row["checked_against"]) == ("ok", "litert") and "recurren" in row["config"], row["reason"]
+    (interpreter := Interpreter("net.tflite")).allocate_tensors()
+    interpreter.set_tensor(x, normal(*shape))
+    interpreter.invoke()
+    network, answer = tilegauge.load_model("out"), interpreter.get_tensor(file.graph.outputs[0])
+    for _ in range(2):
+        np.testing.assert_allclose(network(x=normal(*shape))["second"], answer, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_custom_op", [False, True])
+def test_one_run_lists_every_op_at_fault_by_its_result(cli, has_custom_op):
+    from ai_edge_litert.schema_py_generated import CumsumOptionsT
+    from frameworks.tflite_files import File
+
+    x = y = (file := File()).tensor("x", (2, 5, 3))
+    for name in ("sums", "more_sums"):
+        y = file.op("CUMSUM", [y, file.constant(np.int32(1))], file.tensor(name, (2, 5, 3)), CumsumOptionsT())
+    if has_custom_op:
+        y = file.op("FlexWriteFile", [y], file.tensor("written", (2, 5, 3)))
+        y = add_lstm(file, y, "peeping", 2, 3, 3, peepholes=[file.constant(normal(3))] * 3)
+    file.save("net.tflite", [x], [y])
     outcome = cli("build net.tflite -o out")
-    assert outcome.status == 2 and "the custom op FlexWriteFile" in outcome.err
+    assert outcome.status == 2 and "the node sums (CUMSUM) has no form in TOSA (likewise more_sums)" in outcome.err
+    for fault in ("written (FlexWriteFile) is a custom op", "peeping (UNIDIRECTIONAL_SEQUENCE_LSTM) has peepholes"):
+        assert (fault in outcome.err) == has_custom_op

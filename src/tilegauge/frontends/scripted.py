@@ -5,6 +5,7 @@ The script's module passes its functions to `serve`, and `ScriptedImporter` runs
 
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tilegauge.core.cases import Peer
-from tilegauge.core.errors import TilegaugeError
+from tilegauge.core.errors import TilegaugeError, TilegaugeWarning
 from tilegauge.core.version import VERSION
 from tilegauge.frontends.importer import NO_PINS, Graph, Node, Pins, Port, Sizes, run_import
 from tilegauge.frontends.unsupported import UnsupportedOps
@@ -36,6 +37,7 @@ class Description:
     default_dims: Mapping[str, int] = field(default_factory=dict)
     changed_inputs: tuple[int, ...] = ()
     has_state: bool = False
+    warning: str = ""  # for the user
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class ScriptedImporter:
         with TemporaryDirectory() as scratch:
             run_import(self.script, path, ["describe", f"{scratch}/graph.json"], _READING_S, self.remedy)
             found = msgspec.json.decode(Path(scratch, "graph.json").read_bytes(), type=Description)
+        if found.warning:
+            warnings.warn(found.warning, TilegaugeWarning, stacklevel=1)
         framework = Peer(self.framework, model=path)
         graph = Graph(found.inputs, found.outputs, found.nodes, framework, release, found.default_dims)
         return replace(graph, changed_inputs=found.changed_inputs, has_state=found.has_state)

@@ -36,6 +36,7 @@ class Recurrence:
     couples_gates: bool = False  # an LSTM forgets as much as it takes in
     resets_early: bool = False  # a GRU's reset gate scales the state before its product, and not the product
     has_lengths: bool = False
+    memory_clip: float = 0  # the bound of an LSTM's memory, unless it is 0
 
     @property
     def attribute(self) -> str:
@@ -120,6 +121,7 @@ class Cell(Generic[T]):
         enter = gate(0, memory)
         forget = self._complement(enter) if self._layer.couples_gates else gate(2, memory)
         memory = self._plus(self._times(forget, memory), self._times(enter, self._gate(1, products[3], inputs[3])))
+        memory = self._clipped(memory, self._layer.memory_clip)
         return [self._times(gate(1, memory), self._activated(2, memory)), memory]
 
     def _gru(self, products: Sequence[T], inputs: Sequence[T], hidden: T, biases: Sequence[T]) -> T:
@@ -133,10 +135,14 @@ class Cell(Generic[T]):
     def _gate(self, activation: int, total: T, *terms: T) -> T:
         for term in terms:
             total = self._plus(total, term)
-        if limit := self._layer.clip:
-            total = self._apply("arith.maximumf", total, self._number(-limit))
-            total = self._apply("arith.minimumf", total, self._number(limit))
-        return self._activated(activation, total)
+        return self._activated(activation, self._clipped(total, self._layer.clip))
+
+    def _clipped(self, x: T, limit: float) -> T:
+        if not limit:
+            return x
+        return self._apply(
+            "arith.minimumf", self._apply("arith.maximumf", x, self._number(-limit)), self._number(limit)
+        )
 
     def _activated(self, activation: int, x: T) -> T:
         apply, name = self._apply, self._layer.activations[activation]

@@ -101,6 +101,7 @@ def litert(path: str, threads: int, is_optimized: bool) -> LoadedModel:
                 allocated = shapes
             for index, array in zip(inputs, arrays, strict=True):
                 interpreter.set_tensor(index, array)
+            interpreter.reset_all_variables()  # the state of a fused LSTM
             interpreter.invoke()
             return list(map(interpreter.get_tensor, outputs))
 
