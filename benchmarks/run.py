@@ -31,6 +31,7 @@ MODULES = {
     "budgets": "models",
     "published": "published",
     "frameworks": "frameworks",
+    "transformers": "from_transformers",
     "encoders": "lengths",
     "decoders": "lengths",
     "precisions": "precisions",
