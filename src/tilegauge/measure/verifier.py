@@ -196,11 +196,11 @@ class Verifier:
         return min(run[case].time_ns for case in cases)
 
     def _diagnosed(self, failure: Failure) -> Failure:
-        scenario = self._scenario
-        if not (scenario.framework and isinstance(model := scenario.framework.model, Path)):
+        scenario, source = self._scenario, self._scenario.program.source
+        if not (scenario.framework and isinstance(model := scenario.framework.model, Path)) or isinstance(source, str):
             return failure
         shapes = [fixed_shape(type.shape) for type in scenario.program.arguments]
-        return diagnosed(failure, model, shapes, scenario.nodes or (), self._settings)
+        return diagnosed(failure, model, source, shapes, scenario.nodes or {}, self._settings)
 
     def _load_afresh(self, binary: Binary, is_default: bool) -> None:
         """Unloads the module, since a model may have state, and each check must start from the same."""

@@ -44,7 +44,7 @@ def _suits(rule: Callable[..., Any], op: Any) -> bool:
     """IREE takes the sign off integers only in StableHLO's own ops, and in a reshape."""
     types = [value.type for value in (*op.operands, op.result)]
     if rule in (_update, _gather, _product) and all(type.has_static_shape for type in types):
-        return op.operation.name == "stablehlo.dynamic_gather"
+        return str(op.operation.name) == "stablehlo.dynamic_gather"
     if rule is _product:
         return all(isinstance(type.element_type, ir.FloatType) for type in types)
     return rule is _reshape or not any(str(type.element_type).startswith("ui") for type in types)
@@ -137,7 +137,7 @@ def _product(op: Any, _: _Sizes) -> Any:
     """IREE would reshape the operands of a `dot_general`, with an op that it cannot lower."""
     type, axes = op.result.type, partial(_listed, op, "dot_dimension_numbers")
     depth, free = len(axes("lhs_contracting_dimensions")), count(len(axes("lhs_batching_dimensions")))
-    operands, extents = [], {}
+    operands, extents = [], dict[int, Any]()
     for side, value in zip(("lhs", "rhs"), op.operands, strict=True):
         shared = {axis: loop for loop, axis in enumerate(axes(f"{side}_batching_dimensions"))}
         shared |= {axis: loop for loop, axis in enumerate(axes(f"{side}_contracting_dimensions"), type.rank)}
