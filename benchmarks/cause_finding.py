@@ -44,14 +44,15 @@ def slow(name, case, folder):
     (changed,) = tilegauge.profile(case.changed.compiled(folder / "changed.mlir"), **TIMING).results
     is_between = "between_kernels" in case.kinds
     before_ns, after_ns = (row["median_ns"] if is_between else row["kernels"][0]["total_ns"] for row in (bare, changed))
-    yield [name, case.change, f"{before_ns / after_ns:.1f}", " or ".join(case.kinds), *map(first_cause, (source, bare))]
+    label, gain = f"{name}; then {case.change}", f"{before_ns / after_ns:.1f}"
+    yield [label, gain, " or ".join(case.kinds), *map(first_cause, (source, bare))]
 
 
 def near_roof(name, program, folder):
     source, bare = profiles(program, folder)
     percent = source["kernels"][0].get("roof_percent")
     roof = f"at {percent:.0f}% of its roof" if percent else "near its roof"
-    yield [name, roof, "", "none", *map(first_cause, (source, bare))]
+    yield [f"{name}, {roof}", "", "none", *map(first_cause, (source, bare))]
 
 
 def added_time():
@@ -72,20 +73,21 @@ def added_time():
 
 def totals(rows):
     """A program counts only if its change made it faster on this CPU."""
-    slow_rows = [row for row in rows if row[2] and float(row[2]) >= LEAST_GAIN]
-    near_rows = [row for row in rows if not row[2]]
-    right = [statistics.mean(row[at] in row[3].split(" or ") for row in slow_rows) for at in (4, 5)]
-    accused = [sum(row[at] != "none" for row in near_rows) for at in (4, 5)]
-    assert len(slow_rows) >= LEAST_SLOW_PROGRAMS and min(right) >= LEAST_RIGHT and not any(accused), rows
-    what = f"First cause right, of the {len(slow_rows)} that gain {LEAST_GAIN} or more"
-    yield [what, "", "", "", *(f"{share:.0%}" for share in right)]
-    yield [f"With a cause, of the {len(near_rows)} near their roof", "", "", "", *map(str, accused)]
+    slow_rows = [row for row in rows if row[1] and float(row[1]) >= LEAST_GAIN]
+    near_rows = [row for row in rows if not row[1]]
+    right = [statistics.mean(row[at] in row[2].split(" or ") for row in slow_rows) for at in (3, 4)]
+    unaccused = [statistics.mean(row[at] == "none" for row in near_rows) for at in (3, 4)]
+    assert len(slow_rows) >= LEAST_SLOW_PROGRAMS and min(right) >= LEAST_RIGHT and min(unaccused) == 1, rows
+    gains, kinds = [float(row[1]) for row in slow_rows], {row[2] for row in slow_rows}
+    cells = f"{len(slow_rows)} slow ones", f"{min(gains)} to {max(gains)}", f"{len(kinds)} kinds"
+    yield [*cells, *(f"{share:.0%} right" for share in right)]
+    yield [f"{len(near_rows)} near their roof", "", "none", *(f"{share:.0%} right" for share in unaccused)]
 
 
-COLUMNS = ["Program", "The one change:", "Its gain", "Right cause:", "From the source:", "From the bare module:"]
+COLUMNS = ["Programs", "The change's gain", "Right cause:", "From the source:", "From the bare module:"]
 PARTS = {name: partial(in_scratch, slow, name, case) for name, case in (SLOW | HELD_OUT).items()}
 PARTS |= {name: partial(in_scratch, near_roof, name, one) for name, one in (NEAR_ROOF | HELD_OUT_NEAR_ROOF).items()}
 TABLES = {
-    "causes": Table(COLUMNS, PARTS, totals),
+    "causes": Table(COLUMNS, PARTS, totals, is_summarized=True),
     "causes_time": Table(["What", "Added to the profile"], {"resnet50": added_time}),
 }

@@ -153,6 +153,12 @@ def rows(outcomes):
     yield from ([kind.value, f"{counts[kind]:,}"] for kind in Kind)
     yield ["built without a rewrite that failed its check", f"{sum(bool(outcome.note) for outcome in outcomes):,}"]
     yield ["Calls", f"{sum(outcome.calls for outcome in outcomes):,}"]
+    allowances = Counter(reason.partition(":")[0] for outcome in outcomes for reason in outcome.allowances)
+    yield from ([kind, f"{count:,}"] for kind, count in allowances.most_common())
+
+
+def reasons(outcomes):
+    """Yields a row for each reason why calls were not compared, or graphs were declined or unverified."""
     allowances = Counter(reason for outcome in outcomes for reason in outcome.allowances)
     yield from ([reason, f"{count:,}"] for reason, count in allowances.most_common())
     for kind in (Kind.DECLINED, Kind.UNVERIFIED):
@@ -181,6 +187,7 @@ def own_file(name="random_graphs"):
 
 def table_rows():
     outcomes = examined(own_file(), range(COUNT), len(os.sched_getaffinity(0)), 12)
+    print(markdown(COLUMNS, reasons(outcomes)), file=sys.stderr)
     if not have_passed(outcomes):
         sys.exit(f"{markdown(COLUMNS, rows(outcomes))}\nA graph failed, or under {LEAST_BUILT:.0%} were built.")
     return rows(outcomes)
@@ -212,7 +219,7 @@ def main():
         parser.error("--count and --jobs must be at least 1")
     path = args.file or own_file("random_modules" if args.pytorch else "random_graphs")
     outcomes = examined(path, seeds, args.jobs, args.shrink, args.shrink_declined, args.pytorch)
-    print(markdown(COLUMNS, rows(outcomes)))
+    print(markdown(COLUMNS, [*rows(outcomes), *reasons(outcomes)]))
     sys.exit(not have_passed(outcomes))
 
 

@@ -70,7 +70,7 @@ def machine():
     """Names the CPU as LLVM does too, since a virtual machine's own name says little."""
     command = [sys.executable, "-m", "tilegauge", "bench", "matmul", "--m=1", "--n=1", "--k=1", "--compile-only"]
     facts = json.loads(subprocess.run([*command, "--format=json"], check=True, capture_output=True).stdout)["machine"]
-    return f"{facts['cpu']} ({facts['arch']}), with IREE {facts['iree_compiler']}"
+    return f"{facts['cpu']} ({facts['arch']}), IREE {facts['iree_compiler']}"
 
 
 def results_folder(host):
@@ -116,11 +116,12 @@ def measure(name, table, parts, args):
         print(f"{name}: {part}", file=sys.stderr, flush=True)
         rows += kept(folder / f"{name}{', untuned' * is_untuned}" / f"{part}.json", table.parts[part], args.fresh)
     is_whole = parts == list(table.parts)
-    text = f"{markdown(table.columns, [*rows, *(table.totals(rows) if is_whole else ())])}\n\nMeasured on {host}."
-    text += " These are first builds, without tuning." * is_untuned
-    print(f"{text}\n", flush=True)
+    totals = list(table.totals(rows)) if is_whole else []
+    footer = f"{host}{'; first builds' * is_untuned}."
+    print(f"{markdown(table.columns, rows + totals)}\n\n{footer}\n", flush=True)
     if is_whole:
-        PAGE.write_text(with_table(PAGE.read_text(), name, text))
+        shown = markdown(table.columns, totals if table.is_summarized else rows + totals)
+        PAGE.write_text(with_table(PAGE.read_text(), name, f"{shown}\n\n{footer}"))
 
 
 def against_commit(name, table, parts, args):
@@ -141,7 +142,7 @@ def against_commit(name, table, parts, args):
     if table.workloads:
         columns = ["Model", "Now, ms", f"{commit}, ms", f"Of {commit}'s speed"]
         rows.append(["geometric mean", "", "", f"{statistics.geometric_mean(float(row[-1]) for row in rows):.3f}"])
-    print(f"{markdown(columns, rows)}\n\nMeasured on {host}.\n", flush=True)
+    print(f"{markdown(columns, rows)}\n\n{host}.\n", flush=True)
 
 
 def module_rows(part, workload, verb, source, other):

@@ -38,6 +38,7 @@ class Table:
     # For parts that time a delivered module, which another commit's module can then be timed in alternation with.
     workloads: Mapping[str, Callable[[], Workload]] = field(default_factory=dict)
     has_untuned_form: bool = False  # its parts go by `RUN.verb`
+    is_summarized: bool = False  # the page gets only the totals, and the terminal all rows
 
 
 def in_scratch(measure: Callable[..., Iterable[Row]], *arguments: object) -> Iterable[Row]:

@@ -141,7 +141,7 @@ def test_a_decoder_is_paired_by_its_names_and_generates_the_same_tokens(ours_win
     wanted, manual = generated_by_onnx_runtime(path, 64), {}
     assert len(set(wanted)) > 3
     exec(
-        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/lengths.md").read_text(), re.S)[1], manual
+        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/decoders.md").read_text(), re.S)[1], manual
     )
     Path("tuned/decoder/tuned.vmfb").write_bytes(Path(rebuilt("tuned/decoder")).read_bytes())
     assert manual["generate"](tilegauge.load_model("tuned/decoder"), decoder_case(5, 0)["input_ids"][0], 64) == wanted
