@@ -13,12 +13,31 @@ from tilegauge.frontends.onnx import importer
 from tilegauge.runtime.backend import Burst
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker_backend import WorkerBackend
+from tilegauge.targets.cpu import target
+from tilegauge.targets.cpu.chips import named_chip
+from tilegauge.targets.cpu.cross_flags import CPU_FLAG
 
 LEAST_ROOFS = {"gflops": 50, "cache_gbps": 50, "memory_gbps": 25}
 
 
 def pytest_addoption(parser):
     parser.addoption("--noisy-clock", metavar="SEED", help="stretch measured times, to find tests that lean on them")
+    parser.addoption("--host-cpu", metavar="NAME", help="choose tiles as for this CPU, to find tests that lean on ours")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def other_host(request):
+    """The cost model takes `host` for a CPU such as znver3. Its instructions must be among this one's."""
+    name, try_flags, chip = request.config.getoption("host_cpu"), target.try_flags, target._chip
+
+    def try_other_flags(toolchain, flags):
+        return try_flags(toolchain, [f"{CPU_FLAG}={name}" if flag == f"{CPU_FLAG}=host" else flag for flag in flags])
+
+    with pytest.MonkeyPatch.context() as patch:
+        if name:
+            patch.setattr(target, "try_flags", try_other_flags)
+            patch.setattr(target, "_chip", lambda own, *more: named_chip(own) if own == name else chip(own, *more))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -88,7 +88,8 @@ def test_a_static_network_is_bytes_from_its_input_to_its_output(session, options
     x = normal(1, 3, 18, 18)
     path = quantized(network(), x, **options)
     binary, layouts, others = first_build(session, path)
-    assert layouts == ["int8", "stencil", "stencil", "int8", "int8", "stencil", "int8"]
+    assert layouts.pop(4) in ("int8", "winograd"), "which depends on the CPU"
+    assert layouts == ["int8", "stencil", "stencil", "int8", "stencil", "int8"]
     assert len(others) == 2, "only the input is quantized apart, and the output decoded"
     assert off_by(outputs(binary.path, [x])[0], onnx_answers(path, [x])[0]) < 0.02
 
