@@ -16,6 +16,7 @@ from tilegauge.frontends.onnx.attention import ATTENTION
 from tilegauge.frontends.onnx.blocked import DEQUANTIZED_PRODUCTS, N_BITS
 from tilegauge.frontends.onnx.bodies import BODIES
 from tilegauge.frontends.onnx.control_flow import BRANCHES, CONTROL_FLOW
+from tilegauge.frontends.onnx.detection import DETECTION
 from tilegauge.frontends.onnx.editor import Editor, declined, remove_unused
 from tilegauge.frontends.onnx.elementwise import ELEMENTWISE
 from tilegauge.frontends.onnx.expansion import Expansion
@@ -44,7 +45,7 @@ OPSET = 17  # IREE imports older models quietly, and then fails to compile some 
 # Ops that are written in terms of others as soon as their inputs' shapes are known.
 COMPOSITES = BODIES | ELEMENTWISE | PATCHES | REDUCING | SELECTIONS  # a later table takes a body's place
 COMPOSITES |= QOPERATORS | FUSED_OPS | ATTENTION | ROTARY | RECURRENCES | N_BITS | SPLITS
-COMPOSITES |= GRID_SAMPLES | RESIZES | SPECTRA | CONTROL_FLOW | FIXED_SLICES | LOWERINGS
+COMPOSITES |= DETECTION | GRID_SAMPLES | RESIZES | SPECTRA | CONTROL_FLOW | FIXED_SLICES | LOWERINGS
 # Ops that IREE gets wrong in some forms. The composites may use them.
 REPAIRS = ARITHMETIC | WINDOWS | INDEXING
 _NEED_FOLDING = {"Shape", "Size", "If", "Range", "ConstantOfShape"}
