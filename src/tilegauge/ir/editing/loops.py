@@ -5,6 +5,7 @@ from typing import Any
 from tilegauge.ir.guards.building import Builder, set_operand
 from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
 from tilegauge.ir.ops import Op, bindings
+from tilegauge.ir.reading.open_shapes import statements
 from tilegauge.ir.recurrence import Recurrence
 
 
@@ -14,7 +15,8 @@ def hide_carried_offsets(module: Op) -> None:
     IREE would give the first iteration the offset of the later ones. A recurrent layer's function hides its own.
     """
     functions = [one for one in module.symbols("util.func").values() if not one.has(RECURRENCE_ATTRIBUTE)]
-    for loop in [loop for function in functions for loop in function.walk("scf.for", "scf.while")]:
+    on_host = (op for function in functions for op in statements(function))
+    for loop in [op for op in on_host if op.name in ("scf.for", "scf.while")]:
         for op in (loop, *(block[-1] for block in loop.blocks)):
             builder = Builder(op)
             for at, value in enumerate(op.operands):
