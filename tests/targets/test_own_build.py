@@ -48,3 +48,16 @@ def test_a_side_that_is_a_build_runs_on_its_own_programs(cli, own_build):
     (row,) = cli(line, own_build.folder.parent).rows
     assert (row["base_status"], row["status"]) == ("ok", "ok") and row["ratio"]
     assert own_build.calls("iree-run-module", "--module") and own_build.calls("iree-benchmark-module", "--module")
+
+
+def test_a_comparison_on_its_programs_does_not_vouch_for_a_state(cli, own_build):
+    Path("total.mlir").write_text("""util.global private mutable @total = dense<0.0> : tensor<4xf32>
+    func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+      %total = util.global.load @total : tensor<4xf32>
+      %y = arith.addf %x, %total : tensor<4xf32>
+      util.global.store %y, @total : tensor<4xf32>
+      return %y : tensor<4xf32>
+    }""")
+    line = "compare total.mlir -j 1 --budget 0.1s --threshold 10000% --format json --iree-b"
+    (row,) = cli(line, own_build.folder.parent).rows
+    assert row["status"] == "unverified" and "show no state" in row["reason"]

@@ -168,7 +168,7 @@ class Alternation:
     def _problem_row(self, name: str, scenario: Scenario, build: Build, *binaries: Binary | Failure) -> CompareRow:
         self._report(name, "verifying")
         a, b = (Entry(name, side, build, scenario=scenario) for side in self._sides)
-        checker = Checker(scenario, self._settings.timeout_s)
+        checker = self._new_checker(scenario)
         for entry, binary in zip((a, b), binaries, strict=True):
             if isinstance(binary, Failure):
                 entry.failure = binary
@@ -223,13 +223,17 @@ class Alternation:
                 module = rebuilt
             entry.binary = module.binary or Binary(path, "", "", module_bytes=path.stat().st_size)
             entry.scenario, callee = module_scenario(imported, module, runner)
-            checker = Checker(entry.scenario, settings.timeout_s)
+            checker = self._new_checker(entry.scenario)
             if a and a.checker and a.scenario and a.scenario.program.arguments == entry.scenario.program.arguments:
                 checker = a.checker
             self._check(entry, runner, callee, checker)
         if a:
             entry.checker = checker
         return entry
+
+    def _new_checker(self, scenario: Scenario) -> Checker:
+        """Both sides get the same calls. If either runs on IREE's programs, those can show no state."""
+        return Checker(scenario, self._settings.timeout_s, has_worker=not any(side.tools for side in self._sides))
 
     def _runner(self, side: Side, module: Path) -> Runner:
         runtime = model_runtime(self._options, usual_driver(module), self._settings.threads, side.python or None)
