@@ -29,6 +29,7 @@ class Decoder:
     past: str
     new: str | int
     total: str | None  # that of the mask, which covers the cache and the new tokens
+    token_input: int  # the position of the input that holds the new tokens, or their embeddings
 
     @classmethod
     def of(cls, graph: Graph, fed_back: Pairs) -> Decoder | None:
@@ -48,7 +49,9 @@ class Decoder:
         (past,) = set(lengths.values())
         total = masks[0].sizes[-1] if masks else None
         is_named = isinstance(total, str) and total not in ("", past, tokens.sizes[1])
-        return cls(graph, tuple(lengths), past, tokens.sizes[1], str(total) if is_named else None)
+        return cls(
+            graph, tuple(lengths), past, tokens.sizes[1], str(total) if is_named else None, graph.inputs.index(tokens)
+        )
 
     @property
     def lengths(self) -> list[str]:

@@ -155,12 +155,11 @@ def _next_step(decoder: Decoder, call: Case, float_outputs: Sequence[Array]) -> 
     """
     past = decoder.past_of(call.shapes) + decoder.new_of(call.shapes)
     shapes, inputs, fed = decoder.shapes(call.shapes, 1, past), list(call.inputs), {at for _, at in decoder.cache}
-    others = [at for at in range(len(inputs)) if at not in fed and decoder.graph.inputs[at].name != "attention_mask"]
-    tokens, logits = next(at for at in others if inputs[at].ndim > 1), float_outputs[0]
+    logits = float_outputs[0]
     for at, (x, shape) in enumerate(zip(call.inputs, shapes, strict=True)):
         if at in fed:
             inputs[at] = np.broadcast_to(x.dtype.type(), shape)
-        elif at == tokens and x.ndim == 2 and x.dtype.kind == "i" and logits.ndim == 3:
+        elif at == decoder.token_input and x.ndim == 2 and x.dtype.kind == "i" and logits.ndim == 3:
             inputs[at] = widened(logits[:, -1:]).argmax(-1).astype(x.dtype)
         elif x.shape != shape:
             last = x[tuple(slice(-size, None) for size in shape)]
