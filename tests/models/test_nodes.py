@@ -15,7 +15,7 @@ from tilegauge.compiler.batch import Batch
 from tilegauge.frontends.importer import Node
 from tilegauge.frontends.onnx import prepare
 from tilegauge.frontends.onnx.expansion import Expansion
-from tilegauge.measure.node_times import Span, node_rows
+from tilegauge.measure.node_times import KernelRun, node_rows
 
 pytestmark = pytest.mark.usefixtures("quick")
 BLOCK = """g (float[1,32,28,28] x) => (float[1,10] y) {
@@ -49,8 +49,8 @@ def test_nodes_are_grouped_no_further_than_either_side_fuses_them():
     nodes = {"cast": Node("Cast"), "a": Node("MatMul", ("cast",)), "bias": Node("Add", ("a", "shape"))}
     nodes |= {"norm": Node("Norm", ("bias",)), "b": Node("MatMul", ("norm",)), "view": Node("Reshape", ("b",))}
     nodes = {"shape": Node("Shape", is_folded=True), **nodes}
-    ours = [Span(["a"], 50), Span(["norm"], 5), Span(["b"], 30), Span(["b"], 30)]
-    peers = [Span(["cast"], 1), Span(["a"], 20), Span(["bias", "norm"], 9), Span(["b"], 10)]
+    ours = [KernelRun(["a"], 50), KernelRun(["norm"], 5), KernelRun(["b"], 30), KernelRun(["b"], 30)]
+    peers = [KernelRun(["cast"], 1), KernelRun(["a"], 20), KernelRun(["bias", "norm"], 9), KernelRun(["b"], 10)]
     rows = node_rows(nodes, ours, peers)
     assert [(row["name"], row["median_ns"], row["peer_ns"], [n["name"] for n in row["fused"]]) for row in rows] == [
         ("b", 60, 10, ["view"]),

@@ -13,7 +13,7 @@ from graphs import normal, save_onnx
 from planting import WRONG_PASS, faulty_lowering
 
 import tilegauge
-from tilegauge.api.reduce import Request, reproduce
+from tilegauge.api.reduce import ReduceRequest, reproduce
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.frontends import guarded
 from tilegauge.frontends.onnx import importer, prepare
@@ -308,7 +308,7 @@ def test_two_sources_that_another_verb_has_compared(script):
             f"{name}.mlir"
         )
     row = reproduce(
-        Request(tilegauge.Mlir("b.mlir"), Path("bug"), {}, problem_a=tilegauge.Mlir("a.mlir"), notes=["A note."])
+        ReduceRequest(tilegauge.Mlir("b.mlir"), Path("bug"), {}, problem_a=tilegauge.Mlir("a.mlir"), notes=["A note."])
     )
     assert (row["fault"], row["user_data"]) == ("wrong", []) and not script()
     assert "A note." in (issue := Path("bug/issue.md").read_text()) and not re.search(r"1\.23|4\.567", issue)

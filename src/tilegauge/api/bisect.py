@@ -13,7 +13,7 @@ from tilegauge.api.comparing.reproducer import notes_of
 from tilegauge.api.comparing.rows import NOT_TIMED
 from tilegauge.api.model_file import model_problem
 from tilegauge.api.options import BisectOptions, FilePath, Listener, Progress, refuse_unknown
-from tilegauge.api.reduce import Request, check_reproducible, reproduce
+from tilegauge.api.reduce import ReduceRequest, check_reproducible, reproduce
 from tilegauge.compiler.cache import using
 from tilegauge.compiler.install import UnsupportedRelease
 from tilegauge.core.errors import TilegaugeError, one_of
@@ -215,7 +215,7 @@ class _Search:
         ratio = (row["ratio"] or 1) if found.change == "speed" else 1
         options, notes = {**self._options, **_lettered(a, b)}, [_finding(before, after, found), *notes_of(row)]
         slowdown = ratio if ratio > 1 + self._threshold else None
-        request = Request(self.problem, output, options, self._threshold, ratio=slowdown, notes=notes)
+        request = ReduceRequest(self.problem, output, options, self._threshold, ratio=slowdown, notes=notes)
         reduced = reproduce(request, self._listener)
         if "reproducer" in reduced:
             self.summary["reproducer"] = reduced["reproducer"]

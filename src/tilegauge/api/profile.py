@@ -33,7 +33,7 @@ from tilegauge.compiler.module import lacks_avx
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.machine import host_has_avx, last_cache_bytes
 from tilegauge.core.overwrite import CAPTURE, check_replaceable
-from tilegauge.core.settings import TARGETS, Settings
+from tilegauge.core.settings import TARGET_OF_DRIVER, Settings
 from tilegauge.core.units import either
 from tilegauge.frontends.examples import ExampleInputs, PythonModel, as_file
 from tilegauge.frontends.formats import IMPORTERS, is_source, needs_import
@@ -80,7 +80,7 @@ def _profile(
 ) -> Result[ProfileRow]:
     settings, path = Settings.for_models(options), Path(model).absolute()
     # A source is compiled for the device that is named.
-    named_target = TARGETS.get((options.get("device") or "").partition("://")[0])
+    named_target = TARGET_OF_DRIVER.get((options.get("device") or "").partition("://")[0])
     if named_target and not options.get("target"):
         settings = replace(settings, target=named_target)
     _refuse_what_cannot_work(path, options, settings)

@@ -52,7 +52,7 @@ def reduce(
     if isinstance(model, str | os.PathLike):
         require_source(Path(model))
         model = from_options(Mlir, {**options, "path": model})
-    request = Request(
+    request = ReduceRequest(
         model, Path(output), options, parse_share(threshold, "threshold"), parse_seconds(budget, "budget")
     )
     return _Run(request, on_progress).result()
@@ -69,7 +69,7 @@ def check_reproducible(problem: Problem, output: Path) -> OwnedFolder:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReduceRequest:
     """What to reduce. The default budget is for another verb, which has compared the two sides in `options`."""
 
     problem: Problem
@@ -82,12 +82,12 @@ class Request:
     notes: Sequence[str] = ()  # paragraphs for the report
 
 
-def reproduce(request: Request, listener: Listener | None = None) -> ReduceRow:
+def reproduce(request: ReduceRequest, listener: Listener | None = None) -> ReduceRow:
     return _Run(request, listener).result().results[0]
 
 
 class _Run:
-    def __init__(self, request: Request, listener: Listener | None) -> None:
+    def __init__(self, request: ReduceRequest, listener: Listener | None) -> None:
         self._request, self._listener = request, listener
         self._folder = check_reproducible(request.problem, request.output)
         self._activity, self._started, self._is_interrupted = "looking for the fault", time.monotonic(), False

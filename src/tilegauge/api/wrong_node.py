@@ -45,7 +45,7 @@ from tilegauge.records.schema import Outcome, untimed
 from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Callee, ParameterFile, Runtime
 from tilegauge.runtime.client import Refused, WorkerLost
-from tilegauge.runtime.reproducer import Fault, Reproducer, Subject
+from tilegauge.runtime.reproducer import BuildSetup, Fault, Reproducer
 from tilegauge.runtime.runner import Runner
 from tilegauge.tuning.session import open_session
 
@@ -271,12 +271,12 @@ class _Search:
         IMPORTERS[model.suffix].write_mlir(model, case.shapes, source, self._settings.timeout_s)
         with open_session(self._settings, runs=False) as session:
             build = Build(plain_text(read_text(source)), (*session.target.flags, *self._imported.flags))
-            subject = Subject(build, self._settings, f"iree-compile {session.compiler.toolchain.version}")
+            setup = BuildSetup(build, self._settings, f"iree-compile {session.compiler.toolchain.version}")
         wrong = Fault("wrong", fault.mismatch, replace(case, expected=(fault.expected,)), [fault.output])
         weights = weights_beside(source)
         parameters = [ParameterFile(WEIGHTS_SCOPE, weights)] if weights else []
         user_data = ["the node's own weights and inputs"]
-        Reproducer(wrong, subject, parameters=parameters, user_data=user_data).write(model.parent)
+        Reproducer(wrong, setup, parameters=parameters, user_data=user_data).write(model.parent)
 
 
 def _in_type_of(output: Array, answer: Array) -> Array:

@@ -97,7 +97,7 @@ class BuildCache:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     size_bytes: int
     used: float
@@ -119,7 +119,7 @@ def limit_bytes() -> int:
     return parse_bytes(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT, LIMIT_VARIABLE)
 
 
-def entries(root: Path) -> list[Entry]:
+def entries(root: Path) -> list[CacheEntry]:
     """Returns all that we keep in the cache, with the least recently used first."""
     found = []
     for folder in _FOLDERS:
@@ -129,7 +129,7 @@ def entries(root: Path) -> list[Entry]:
                     facts, path = item.stat(follow_symlinks=False), Path(item.path)
                     inner = path.rglob("*") if item.is_dir(follow_symlinks=False) else ()
                     size_bytes = sum(file.lstat().st_size for file in inner) or facts.st_size
-                    found.append(Entry(path, size_bytes, facts.st_mtime))
+                    found.append(CacheEntry(path, size_bytes, facts.st_mtime))
     return sorted(found, key=lambda entry: entry.used)
 
 
@@ -160,10 +160,10 @@ def using(root: Path) -> Iterator[None]:
                 entry.remove()
 
 
-def _store_entries(root: Path) -> list[Entry]:
+def _store_entries(root: Path) -> list[CacheEntry]:
     """Returns the trial store's files, which are never trimmed."""
     paths = [root / f"{STORE}{suffix}" for suffix in ("", "-journal", "-wal", "-shm")]
-    return [Entry(path, path.stat().st_size, 0) for path in paths if path.is_file()]
+    return [CacheEntry(path, path.stat().st_size, 0) for path in paths if path.is_file()]
 
 
 def sizes_by_part(root: Path) -> dict[str, list[int]]:

@@ -10,10 +10,10 @@ from tilegauge.compiler.build import Binary, Build, DispatchBenchmark, Failure, 
 from tilegauge.ir.ops import parse
 from tilegauge.ir.reading.dispatch import dispatch_calls
 
-Run: TypeAlias = Callable[[Sequence[Build], Limit], Outcomes]  # leaves out the builds that it has no time for
+RunCompiler: TypeAlias = Callable[[Sequence[Build], Limit], Outcomes]  # leaves out the builds that it has no time for
 
 
-def with_companions(linked: Mapping[Build, Build | Failure], timeout_s: Limit, run: Run) -> Outcomes:
+def with_companions(linked: Mapping[Build, Build | Failure], timeout_s: Limit, run: RunCompiler) -> Outcomes:
     """Compiles builds with their companions. `linked` has each with its Triton kernels in place."""
     needs = {build: _with_overhead_build(own) for build, own in linked.items() if isinstance(own, Build)}
     owners = {own: build for build, builds in needs.items() for own in builds}

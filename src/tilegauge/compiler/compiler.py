@@ -14,7 +14,7 @@ from pathlib import Path
 from tilegauge.compiler.batch import Batch
 from tilegauge.compiler.build import Binary, Build, Failure, Limit, Outcomes, Poll, seconds_for
 from tilegauge.compiler.cache import BuildCache
-from tilegauge.compiler.companions import Run, with_companions
+from tilegauge.compiler.companions import RunCompiler, with_companions
 from tilegauge.compiler.exchange import readable_by, require_read
 from tilegauge.compiler.flag_files import linked_objects, named_files_digest
 from tilegauge.compiler.install import Toolchain, compile_failure, require_specs
@@ -84,7 +84,7 @@ class Compiler:
         timeout_s: Limit,
         deadline: float = math.inf,
         on_poll: Poll = lambda: None,
-        run: Run | None = None,
+        run: RunCompiler | None = None,
     ) -> Outcomes:
         """Compiles the builds in order. Those not finished when the monotonic clock reaches `deadline` are left out.
 

@@ -24,9 +24,9 @@ MAX_THREADS = 256  # IREE's limit for one task executor
 MAX_LAUNCHES = 10_000
 MODEL_TIMEOUT = "10m"  # compiling a model takes much longer than compiling a kernel
 FUNCTION_OPTIONS = ("function", "inputs", "expected_outputs", "rtol", "atol")  # how to call and check the user's own
-PRECISIONS = ("f32", "bf16")
+_PRECISION_CHOICES = ("f32", "bf16")
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "torq": "torq"}  # by target
-TARGETS = {driver: target for target, driver in DRIVERS.items()}  # by driver
+TARGET_OF_DRIVER = {driver: target for target, driver in DRIVERS.items()}
 
 
 def from_options(cls: type[T], options: Mapping[str, object]) -> T:
@@ -64,8 +64,8 @@ class Settings:
         require_posix()
         if self.target not in DRIVERS:
             raise TilegaugeError(f"target must be {one_of(self.target, DRIVERS)}")
-        if self.precision not in PRECISIONS:
-            raise TilegaugeError(f"precision must be {one_of(self.precision, PRECISIONS)}")
+        if self.precision not in _PRECISION_CHOICES:
+            raise TilegaugeError(f"precision must be {one_of(self.precision, _PRECISION_CHOICES)}")
         if self.launches is not None and not 1 <= self.launches <= MAX_LAUNCHES:
             raise TilegaugeError(f"launches must be between 1 and {MAX_LAUNCHES}, not {self.launches}")
         if self.iree is not None and self.iree_bin_dir is not None:

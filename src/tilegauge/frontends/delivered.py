@@ -10,7 +10,7 @@ import msgspec
 from tilegauge.compiler.recipe import FLAGS_FILE, MODULE, SOURCES, SPEC_FILE
 from tilegauge.core.errors import TilegaugeError
 from tilegauge.core.files import read_whole
-from tilegauge.core.settings import DRIVERS, TARGETS, Settings, from_options
+from tilegauge.core.settings import DRIVERS, TARGET_OF_DRIVER, Settings, from_options
 from tilegauge.frontends.formats import needs_import, refuse_other_model
 from tilegauge.frontends.importer import Graph, Node, Port
 from tilegauge.frontends.mlir_file import Mlir
@@ -137,7 +137,7 @@ class Delivered:
     def settings(self, settings: Settings, options: Mapping[str, Any]) -> Settings:
         """Takes the folder's target, its GPU and its threads, where none are given."""
         manifest = self.manifest
-        target = options.get("target") or TARGETS[manifest.driver]
+        target = options.get("target") or TARGET_OF_DRIVER[manifest.driver]
         arch = settings.arch or (manifest.arch if target != "cpu" and DRIVERS[target] == manifest.driver else None)
         threads = settings.threads if settings.threads_given else manifest.threads
         return replace(settings, target=target, arch=arch or None, threads=threads, threads_given=True)
@@ -156,7 +156,7 @@ def open_delivery(folder: Path) -> Delivered:
         if number < MANIFEST_FORMAT:
             fields = {**migrated(folder, fields), "format": MANIFEST_FORMAT}
         manifest = msgspec.convert(fields, Manifest)
-        if manifest.driver not in TARGETS:
+        if manifest.driver not in TARGET_OF_DRIVER:
             raise msgspec.ValidationError(f"there is no driver {manifest.driver!r}")
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise TilegaugeError(f"{path} is damaged ({error}); tune or build the model again") from error

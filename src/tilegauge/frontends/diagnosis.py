@@ -24,7 +24,7 @@ from tilegauge.ir.editing.entry import plain_text
 from tilegauge.ir.editing.slices import Slicer
 from tilegauge.ir.editing.weights import has_weights
 from tilegauge.ir.ops import UnreadableIr
-from tilegauge.runtime.reproducer import LOG_FILE, Fault, Reproducer, Subject
+from tilegauge.runtime.reproducer import LOG_FILE, BuildSetup, Fault, Reproducer
 
 _CAUSE_LENGTH = 120
 _WAY_OUT = "Export the model with other ops in that node's place, or run the node outside the model"
@@ -91,7 +91,7 @@ def _write_failing_ops(failure: Failure, folder: Path, settings: Settings) -> No
         command = [toolchain.compiler, *build.flags, str(path), "-o", str(folder / "module")]
         own = compile_failure(run(command, settings.timeout_s))
         if own and symptom_of(own) == symptom_of(failure):
-            subject = Subject(Build(source, build.flags), settings, f"iree-compile {toolchain.version}")
+            subject = BuildSetup(Build(source, build.flags), settings, f"iree-compile {toolchain.version}")
             user_data = ["weights of the original"] if has_weights(source) else []
             Reproducer(Fault("compile_failed", cause_of(own), log=own.log), subject, user_data=user_data).write(folder)
             return

@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean, median, pstdev
 
 import numpy as np
 
-from tilegauge.measure.stats import Estimate, deviations, estimate
+from tilegauge.measure.stats import Estimate, estimate, z_score
 from tilegauge.records.schema import Outcome, time_ns
 
 RISK = 0.05  # that any row of a comparison misses its true ratio; each row gets an equal part of it
@@ -68,9 +68,9 @@ def paired_change(a_ns: Sequence[float], b_ns: Sequence[float], risk: float) -> 
     ratios = [b / a for a, b in zip(a_ns, b_ns, strict=True)]
     typical_a_ns, typical_b_ns = typical_times(a_ns, b_ns)
     found = estimate(ratios, risk, _persistence(ratios)).with_value(typical_b_ns / typical_a_ns)
-    error = math.log(found.high / found.low) / 2 / deviations(risk)
+    error = math.log(found.high / found.low) / 2 / z_score(risk)
     ratio = Estimate(found.value, found.low / (1 + _PLACEMENT), found.high * (1 + _PLACEMENT))
-    return Change(ratio, error, _PLACEMENT / deviations(RISK))
+    return Change(ratio, error, _PLACEMENT / z_score(RISK))
 
 
 def settled(ratio: Estimate, threshold: float) -> bool:
@@ -103,7 +103,7 @@ def _sampling_error(row: Outcome) -> float:
     if len(samples := [sample for sample in row["samples_ns"] if sample]) < 2:
         return 0.0
     found = estimate(samples)
-    return math.log(found.high / found.low) / 2 / deviations(0.05)
+    return math.log(found.high / found.low) / 2 / z_score(0.05)
 
 
 def _has_steady_call_cost(row: Outcome) -> bool:
@@ -121,7 +121,7 @@ def between_runs(a: Outcome, b: Outcome, noise: float | None, risk: float, whole
     wake_ups = [min(1.0, _WAKE_UP_NS / time_ns(row)) for row in (a, b) if whole_calls]
     own = math.hypot(_sampling_error(a), _sampling_error(b))
     shared = math.hypot(math.sqrt(2) * (_UNKNOWN_NOISE if noise is None else noise), *wake_ups)
-    margin = deviations(risk) * math.hypot(own, shared)
+    margin = z_score(risk) * math.hypot(own, shared)
     found = _around(ratio, drift, margin)
     if whole_calls and not all(map(_has_steady_call_cost, (a, b))):
         floored = _around(max(time_ns(b), _UNPINNED_CALL_NS) / max(time_ns(a), _UNPINNED_CALL_NS), drift, margin)
@@ -136,7 +136,7 @@ def overall(changes: Sequence[Change]) -> Estimate:
     ratio = math.exp(fmean(math.log(change.ratio.value) for change in changes))
     drift = math.exp(fmean(math.log(change.drift) for change in changes))
     own = math.hypot(*(change.own_error for change in changes)) / len(changes)
-    return _around(ratio, drift, deviations(RISK) * math.hypot(own, fmean(c.shared_error for c in changes)))
+    return _around(ratio, drift, z_score(RISK) * math.hypot(own, fmean(c.shared_error for c in changes)))
 
 
 def verdict(ratio: Estimate, threshold: float) -> str:

@@ -9,21 +9,21 @@ from tilegauge.records.schema import FusedNode, NodeRow
 from tilegauge.runtime.recording import DispatchTime
 
 
-class Span(NamedTuple):
+class KernelRun(NamedTuple):
     """One run of a kernel in a call of the model, and the nodes that it is known to compute."""
 
     nodes: Sequence[str]
     time_ns: float
 
 
-def spans_of(dispatches: Iterable[DispatchTime], calls: Mapping[str, Sequence[Sequence[str]]]) -> Iterator[Span]:
+def runs_of(dispatches: Iterable[DispatchTime], calls: Mapping[str, Sequence[Sequence[str]]]) -> Iterator[KernelRun]:
     """`calls` has the nodes of each place that calls a dispatch. Those places share its time equally.
 
     The first node is the root. Others may be far away, and have only an op in common with it.
     """
     for dispatch in dispatches:
         places = calls.get(dispatch.name, ())
-        yield from (Span(nodes[:1], dispatch.total_ns / len(places)) for nodes in places if nodes)
+        yield from (KernelRun(nodes[:1], dispatch.total_ns / len(places)) for nodes in places if nodes)
 
 
 class _Groups:
@@ -42,18 +42,18 @@ class _Groups:
         firsts = sorted(map(self.first, names), key=self._places.__getitem__)
         self._firsts |= dict.fromkeys([*firsts, *names], firsts[0])
 
-    def times_ns(self, spans: Iterable[Span]) -> dict[str, float]:
+    def times_ns(self, runs: Iterable[KernelRun]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
-        for span in spans:
-            totals[self.first(span.nodes[0])] += span.time_ns
+        for run in runs:
+            totals[self.first(run.nodes[0])] += run.time_ns
         return totals
 
 
-def _grouped(nodes: Mapping[str, Node], sides: Sequence[Sequence[Span]]) -> _Groups:
+def _grouped(nodes: Mapping[str, Node], sides: Sequence[Sequence[KernelRun]]) -> _Groups:
     """A node in which some side spends no time has been fused there. It joins its last producer, or a consumer."""
     groups, places = _Groups(nodes), {name: at for at, name in enumerate(nodes)}
-    for span in (span for side in sides for span in side):
-        groups.join(span.nodes)
+    for run in (run for side in sides for run in side):
+        groups.join(run.nodes)
     timed = set.intersection(*(set(groups.times_ns(side)) for side in sides))
     for name, node in nodes.items():
         earlier = [own for own in node.producers if own in nodes and places[own] < places[name]]
@@ -68,15 +68,15 @@ def _grouped(nodes: Mapping[str, Node], sides: Sequence[Sequence[Span]]) -> _Gro
     return groups
 
 
-def node_rows(nodes: Mapping[str, Node], ours: Sequence[Span], peers: Sequence[Span]) -> list[NodeRow]:
+def node_rows(nodes: Mapping[str, Node], ours: Sequence[KernelRun], peers: Sequence[KernelRun]) -> list[NodeRow]:
     """Gives each group of nodes a row, under the name of its slowest one.
 
     The largest loss to the peer comes first, or without `peers` the longest time.
     """
     groups = _grouped(nodes, [ours, peers] if peers else [ours])
     ours_ns, peers_ns, own_ns = groups.times_ns(ours), groups.times_ns(peers), Counter[str]()
-    for span in ours:
-        own_ns[span.nodes[0]] += round(span.time_ns)
+    for run in ours:
+        own_ns[run.nodes[0]] += round(run.time_ns)
     members: dict[str, list[str]] = defaultdict(list)
     for name, node in nodes.items():
         if own_ns[name] or not node.is_folded:

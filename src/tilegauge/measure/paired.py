@@ -19,9 +19,9 @@ from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
 
 # A process can be lucky with its memory or its cores for as long as it lives, so both are replaced now and then.
-_FEWEST_SITTINGS = 2
-_SITTING_S = 0.4
-_SITTING_OVER_START = 4
+_FEWEST_PROCESSES = 2
+_PROCESS_S = 0.4
+_TIMING_OVER_START = 4
 # Interference only ever adds time, so the fast end of a burst repeats far better than its median.
 _FAST_END = 0.1
 
@@ -31,7 +31,7 @@ class TimedSide(Series):
     runtime: Runtime
     callee: Callee
     cases: Sequence[Case]
-    memory: list[MemoryFields] = field(default_factory=list)  # from each sitting
+    memory: list[MemoryFields] = field(default_factory=list)  # from each of its processes
 
 
 def fast_ends_ns(series: Series) -> list[float]:
@@ -49,21 +49,21 @@ class Terms:
 
 def compare_paired(a: TimedSide, b: TimedSide, terms: Terms, on_progress: Callable[[float], None]) -> Change | None:
     """Returns B's change from A, or None if one failed. The budget gives way to the rounds that an interval needs."""
-    spent_s, sittings = 0.0, 0
+    spent_s, processes = 0.0, 0
     while True:
         on_progress(min(1.0, spent_s / terms.budget_s))
-        left_s = (terms.budget_s - spent_s) / max(1, _FEWEST_SITTINGS - sittings)
-        spent_s += _sitting([a, b] if sittings % 2 else [b, a], terms, left_s)
+        left_s = (terms.budget_s - spent_s) / max(1, _FEWEST_PROCESSES - processes)
+        spent_s += _time_in_new_processes([a, b] if processes % 2 else [b, a], terms, left_s)
         if a.failure or b.failure:
             return None
-        sittings += 1
+        processes += 1
         change = paired_change(fast_ends_ns(a), fast_ends_ns(b), terms.risk)
-        if sittings >= _FEWEST_SITTINGS and (settled(change.ratio, terms.threshold) or spent_s >= terms.budget_s):
+        if processes >= _FEWEST_PROCESSES and (settled(change.ratio, terms.threshold) or spent_s >= terms.budget_s):
             return change
 
 
-def _sitting(pair: Sequence[TimedSide], terms: Terms, left_s: float) -> float:
-    """Returns the seconds that it took, not counting the wait for the host."""
+def _time_in_new_processes(pair: Sequence[TimedSide], terms: Terms, left_s: float) -> float:
+    """Adds rounds to both sides. Returns the seconds that it took, not counting the wait for the host."""
     with hostlock.alone(), ExitStack() as stack:
         wait_until_idle()  # the BLAS threads that computed the reference answer may still be spinning
         started = time.monotonic()
@@ -77,16 +77,16 @@ def _sitting(pair: Sequence[TimedSide], terms: Terms, left_s: float) -> float:
 
         _for_each(pair, time_burst)  # it loads the module, and is not counted
         start_s = time.monotonic() - started
-        end = started + min(left_s, start_s + max(_SITTING_S, _SITTING_OVER_START * start_s))
+        end = started + min(left_s, start_s + max(_PROCESS_S, _TIMING_OVER_START * start_s))
         first = len(pair[0].bursts)
-        fewest = first + math.ceil(fewest_for(terms.risk) / _FEWEST_SITTINGS)
+        fewest = first + math.ceil(fewest_for(terms.risk) / _FEWEST_PROCESSES)
 
         def both_go_on(active: Sequence[TimedSide]) -> Sequence[TimedSide]:
             is_early = len(active[0].bursts) < fewest or time.monotonic() < end
             return active if is_early and len(active) == len(pair) else []
 
         alternate(pair, time_burst, both_go_on, pair[0].runtime.host_threads, most_rounds=math.inf)
-        if terms.watch_memory and len(pair[0].memory) < _FEWEST_SITTINGS:
+        if terms.watch_memory and len(pair[0].memory) < _FEWEST_PROCESSES:
             _for_each(pair, watch_memory)
         return time.monotonic() - started
 

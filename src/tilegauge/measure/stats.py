@@ -27,7 +27,7 @@ def spread(values: Sequence[float]) -> float:
     return (quantile(values, 0.75) - quantile(values, 0.25)) / 2 / median(values)
 
 
-def deviations(risk: float) -> float:
+def z_score(risk: float) -> float:
     """How many standard deviations a normal value strays, to either side, with that probability."""
     return NormalDist().inv_cdf(1 - risk / 2)
 
@@ -41,7 +41,7 @@ def estimate(values: Sequence[float], risk: float = 0.05, persistence: float = 1
     """A quantile with the sign test's interval. Under `fewest_for(risk)` values it is their range, and covers less."""
     ordered, last = sorted(values), len(values) - 1
     # The normal approximation, with the continuity correction; it never errs on the narrow side by a whole rank.
-    ranks = deviations(risk) * math.sqrt(len(values) * persistence * fraction * (1 - fraction))
+    ranks = z_score(risk) * math.sqrt(len(values) * persistence * fraction * (1 - fraction))
     below, above = (max(0, math.floor(last * share - ranks)) for share in (fraction, 1 - fraction))
     return Estimate(quantile(ordered, fraction), ordered[below], ordered[last - above])
 

@@ -27,7 +27,7 @@ from tilegauge.runtime import hostlock
 from tilegauge.runtime.backend import Burst, Callee, Executable, Runtime
 from tilegauge.runtime.client import WorkerLost
 from tilegauge.runtime.recording import RECORDED_NS, DispatchTime, calls_to_record
-from tilegauge.runtime.reproducer import Fault, Reproducer, Subject
+from tilegauge.runtime.reproducer import BuildSetup, Fault, Reproducer
 from tilegauge.runtime.runner import Runner
 from tilegauge.runtime.worker.runtime import wait_until_idle
 from tilegauge.targets.gpu.archs import ARCH_FLAGS
@@ -281,7 +281,7 @@ class Verifier:
             return None
         fault = Fault("wrong" if outputs else "crashed", reason, case, outputs)
         user_data = [] if isinstance(build.source, str) else ["the whole source, and the inputs that it was given"]
-        Reproducer(fault, Subject(linked, self._settings), user_data=user_data).write(folder)
+        Reproducer(fault, BuildSetup(linked, self._settings), user_data=user_data).write(folder)
         return folder
 
     def timing(self, verdict: Verdict) -> Timing:

@@ -85,7 +85,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Subject:
+class BuildSetup:
     """A build, and the IREE that compiles and runs it."""
 
     build: Build
@@ -96,8 +96,8 @@ class Subject:
 @dataclass(frozen=True)
 class Reproducer:
     fault: Fault
-    b: Subject  # which has the fault
-    a: Subject | None = None  # which has not
+    b: BuildSetup  # which has the fault
+    a: BuildSetup | None = None  # which has not
     parameters: Sequence[ParameterFile] = ()
     user_data: Sequence[str] = ()  # the weights and inputs of the user's that it holds
     notes: Sequence[str] = ()  # paragraphs of the report

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilegauge.api.options import CompareOptions, Listener
-from tilegauge.api.reduce import Request, reproduce
+from tilegauge.api.reduce import ReduceRequest, reproduce
 from tilegauge.core.units import format_ns
 from tilegauge.frontends.problems import Problem
 from tilegauge.records.result import Result
@@ -49,7 +49,7 @@ def add_reproducer(
         return
     row, (a, b) = (broken or slower)[0]
     problem_a = None if a == b else a
-    request = Request(b, output, options, threshold, ratio=row["ratio"], problem_a=problem_a, notes=notes_of(row))
+    request = ReduceRequest(b, output, options, threshold, ratio=row["ratio"], problem_a=problem_a, notes=notes_of(row))
     reduced = reproduce(request, listener)
     if "reproducer" in reduced:
         row["reproducer"] = reduced["reproducer"]

@@ -23,7 +23,7 @@ from tilegauge.ir.editing.weights import reads_parameters
 from tilegauge.ir.ops import WITHOUT_WEIGHTS, parse
 from tilegauge.ir.reading.origins import source_names
 from tilegauge.records.schema import ReduceRow, untimed
-from tilegauge.runtime.reproducer import Reproducer, Subject
+from tilegauge.runtime.reproducer import BuildSetup, Reproducer
 from tilegauge.targets.cpu.cross_flags import CPU_FLAG
 
 _SHARED_OPS = ("tensor.dim", "tensor.empty", "linalg.fill")  # which have the location of the first node to need them
@@ -88,7 +88,7 @@ def listings(trials: Trials, candidate: Candidate) -> tuple[dict[str, str], list
     return files, re.findall(r'stream\.cmd\.dispatch \S*::@"?([^\s"(\[]+)', b["config"])
 
 
-def _subject(builder: Builder, source: str, function: str, flags: Sequence[str], runs: bool) -> Subject:
+def _build_setup(builder: Builder, source: str, function: str, flags: Sequence[str], runs: bool) -> BuildSetup:
     machine, settings = builder.session.machine, builder.settings
     facts = [f"iree-compile {builder.toolchain.version}"]
     with suppress(TilegaugeError):
@@ -97,7 +97,7 @@ def _subject(builder: Builder, source: str, function: str, flags: Sequence[str],
             facts += [] if settings.tools else [f"runtime {runtime['version']}"]
             facts.append(runtime["device"].partition("\n")[0] or f"{settings.driver} with {settings.threads} threads")
     facts += [machine.get("cpu", ""), machine.get("system", "")]
-    return Subject(Build(source, tuple(flags), function=function), settings, ", ".join(filter(None, facts)))
+    return BuildSetup(Build(source, tuple(flags), function=function), settings, ", ".join(filter(None, facts)))
 
 
 def user_data(candidate: Candidate) -> list[str]:
@@ -114,10 +114,10 @@ def user_data(candidate: Candidate) -> list[str]:
 
 def reproducer_of(reduction: Reduction, best: Candidate, files: dict[str, str], notes: Sequence[str]) -> Reproducer:
     trials, fault = reduction.trials, reduction.fault
-    b, a = _subject(trials.b, best.source, best.function, best.flags, bool(fault.case)), None
+    b, a = _build_setup(trials.b, best.source, best.function, best.flags, bool(fault.case)), None
     if trials.a:
         job = trials.job_a(best)
-        a = _subject(trials.a, job.source, best.function, job.flags, bool(fault.case))
+        a = _build_setup(trials.a, job.source, best.function, job.flags, bool(fault.case))
     parameters = trials.parameters if fault.case and (not is_editable(best) or reads_parameters(best.source)) else ()
     return Reproducer(fault, b, a, parameters, user_data(best), notes, files)
 
