@@ -95,7 +95,7 @@ def _checked_names(irees: Sequence[FilePath], cache: Path) -> list[str]:
 
 
 class _Search:
-    """A side is the options of `compare` that set it apart, without their letter: `iree` or `flags`."""
+    """One bisection. A side is the options of `compare` that set it apart, without their letter: `iree` or `flags`."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ from tilegauge.tuning.session import Session, open_session
 
 @dataclass(frozen=True)
 class CompiledModel:
-    """Each field but `path` is filled in where we compiled it ourselves."""
+    """A model's module. Each field but `path` is filled in where we compiled it ourselves."""
 
     path: Path
     binary: Binary | None = None

@@ -76,7 +76,7 @@ def ratio(numerator: Array, denominator: Array | float) -> Array:
 
 
 def ramps(counts: Array) -> Array:
-    """0 to count - 1, for each count in turn."""
+    """Returns the numbers from 0 to count - 1 for each count, one after another."""
     counts = counts.astype(np.int64)
     steps: Array = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return steps

@@ -34,7 +34,7 @@ _TRIMMED_TO = 0.8  # of the limit, so that the next run need not trim again
 
 
 class BuildCache:
-    """Several builds may share one module. A file's name is its hash, so damage is noticed, and compiled over."""
+    """Binaries by their builds' keys. A file's name is its hash, so damage is noticed, and compiled over."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

@@ -25,7 +25,7 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Signature:
-    """Types as MLIR spells them. Both are None where the module does not declare them."""
+    """A function's types, as MLIR spells them. Both are None where the module does not declare them."""
 
     arguments: tuple[str, ...] | None = None
     results: tuple[str, ...] | None = None

@@ -7,7 +7,7 @@ BURST_NS = 6_000_000  # long enough to settle into, and short next to the drift 
 
 @dataclass(frozen=True)
 class Pace:
-    """The defaults are a kernel's."""
+    """How long builds are timed, and what margins they get in a search. The defaults are a kernel's."""
 
     name: str = "kernel"  # a runner keeps the modules of one problem for each name
     budget_s: float = 30.0  # of `tune`, unless the user gives one

@@ -27,7 +27,7 @@ _UNFINISHED = "installing-"
 
 @dataclass(frozen=True)
 class Iree:
-    """Without a `bin_dir`, it is the one that is installed with us."""
+    """An IREE that the user named. Without a `bin_dir`, it is the one that is installed with us."""
 
     name: str  # as the user gave it
     bin_dir: Path | None = None  # has iree-compile

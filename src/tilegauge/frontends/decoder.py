@@ -22,7 +22,7 @@ _MASK, _POSITIONS = "attention_mask", ("position_ids", "cache_position")
 
 @dataclass(frozen=True)
 class Decoder:
-    """The three lengths are the names that the model has for them. It may have a fixed number of new tokens."""
+    """A decoder's cache, and the model's names for its three lengths. It may have a fixed number of new tokens."""
 
     graph: Graph
     cache: Pairs

@@ -16,7 +16,7 @@ Dims: TypeAlias = Mapping[str, int | Sequence[int]]  # as the user gives them
 
 
 class Axis(NamedTuple):
-    """One of an input's that is open. Several may have the same name."""
+    """An axis of an input whose size is open. Several may have the same name."""
 
     argument: int
     number: int

@@ -23,12 +23,12 @@ def _one(values: Values, apart: int) -> int:
 
 
 def _small(values: Values, apart: int) -> int:
-    """Odd and even by turns."""
+    """Returns a small size, odd and even alternately."""
     return 7 + 5 * apart
 
 
 def _even_between(values: Values, apart: int) -> int:
-    """No multiple of 4, as the timed sizes mostly are."""
+    """Returns a size below the largest that is no multiple of 4, as the timed sizes mostly are."""
     return ((min(values) + max(values)) // 3 | 3) - 1 + 4 * apart
 
 

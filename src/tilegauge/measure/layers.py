@@ -70,7 +70,7 @@ class _CutModel:
 
 
 class LayerCheck:
-    """Does its work at the first use, and only for a quantized model whose framework has given answers."""
+    """Checks builds layer by layer. It does so only for a quantized model whose framework has given answers."""
 
     def __init__(self, scenario: Scenario, answers: Answers, settings: Settings) -> None:
         self._scenario, self._answers, self._settings = scenario, answers, settings

@@ -9,7 +9,7 @@ from tilegauge.runtime.worker.peers import CUDA_PROVIDER
 
 
 def peer_of(scenario: Scenario, runner: Runner) -> Peer | None:
-    """Unless the modules run on the CPU too, its label says where it runs."""
+    """Returns the scenario's peer. Unless the modules run on the CPU too, its label says where it runs."""
     driver, libraries = runner.runtime.driver, runner.gpu_libraries()
     if "torch" in libraries and (op := scenario.gpu_peer()):
         return replace(op, label=f"{'pytorch' if driver.startswith('hip') else op.label} (GPU)")

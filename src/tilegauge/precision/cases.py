@@ -51,7 +51,7 @@ def _typical(cases: Sequence[_Summary]) -> list[CaseSource]:
 
 @dataclass(frozen=True)
 class CaseSplit:
-    """With too few cases, only `typical` has any."""
+    """The user's cases, by their use. With too few of them, only `typical` has any."""
 
     count: int  # of different cases
     typical: Sequence[CaseSource]  # those that the float build is checked on, and whose sizes are timed

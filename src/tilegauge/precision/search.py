@@ -258,7 +258,7 @@ class PrecisionSearch:
         enough = 1 if has_many and not self._budget.function else _CASES_FOR_FEW_VALUES
 
         def error_of(choice: Choice) -> float:
-            """Is infinite if no case shows anything of these layers, since other inputs may depend on them."""
+            """Returns infinity if no case shows anything of these layers, since other inputs may depend on them."""
             shown = []
             for case in sorted(cases, key=hardness.__getitem__, reverse=True):
                 own = simulated(choice, [case])

@@ -40,7 +40,7 @@ Exhibit: TypeAlias = ShownTable | Facts | Listing
 
 @dataclass(frozen=True, kw_only=True)
 class Account:
-    """Every format draws these in this order. In a sentence, backticks mark a command."""
+    """What a report says, in the order in which every format draws it. Backticks mark a command."""
 
     title: str  # the kind of result
     headline: str

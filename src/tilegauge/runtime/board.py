@@ -16,7 +16,7 @@ from tilegauge.runtime.transfer import send, stored_name
 
 
 class Board:
-    """Without `python`, or with an interpreter on this machine, files are read where they lie."""
+    """The machine of an interpreter. If that is this one, or `python` is None, files are read where they lie."""
 
     def __init__(self, python: Sequence[str] | None) -> None:
         self._python = python

@@ -73,7 +73,7 @@ class Task:
 
 
 class Cluster:
-    """Several threads may use it at once."""
+    """A connection to a Dask scheduler, which several threads may use at once."""
 
     def __init__(self, address: str, bin_dir: Path | None, is_insecure: bool = False) -> None:
         import dask

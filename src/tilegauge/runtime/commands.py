@@ -34,7 +34,7 @@ def module_flags(callee: Callee, runtime: Runtime) -> list[str]:
 
 
 def program(name: str, settings: Settings) -> str:
-    """One of IREE's, as a shell finds it."""
+    """Returns one of IREE's programs, as a shell finds it."""
     name = "torq-compile" if (name, settings.target) == ("iree-compile", "torq") else name
     return str(settings.bin_dir / name) if settings.bin_dir else name
 

@@ -36,7 +36,7 @@ class Move:
 
 
 class ChannelsLast:
-    """`match` is the op as the rewrite sees it."""
+    """The transpositions around one match. `match` is the op as the rewrite sees it, between them."""
 
     def __init__(self, given: Match) -> None:
         self.match = self._given = given

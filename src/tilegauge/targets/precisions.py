@@ -66,7 +66,7 @@ def symmetric(x: Array, largest: int = 127) -> Codes:
 
 
 def byte_blocks(x: Array) -> Codes:
-    """Is `symmetric`, in the steps by which the kernel for weights in blocks rounds its rows."""
+    """Scales a block's peak to 127, in the very steps by which the kernel for weights in blocks rounds its rows."""
     peak = _peak(x)
     return Codes(np.rint(x * (127 / np.maximum(peak, np.float32(1e-36)))), peak / 127)
 

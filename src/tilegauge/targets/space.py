@@ -11,7 +11,7 @@ Knobs: TypeAlias = dict[str, Any]  # a configuration as JSON; each kind has keys
 
 
 class Config(Hashable, Protocol):
-    """`str` gives the name shown to users."""
+    """One configuration of a problem or of a rule. `str` gives the name shown to users."""
 
     @property
     def layout(self) -> str:

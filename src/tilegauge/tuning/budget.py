@@ -18,7 +18,7 @@ class OutOfTime(Exception):
 
 
 class Budget:
-    """Deadlines are by the monotonic clock."""
+    """The wall time of one problem. Deadlines are by the monotonic clock."""
 
     def __init__(self, started: float, given_s: float | None, listener: Callable[[str, float], None]) -> None:
         """`listener` gets the activity, and the share of the budget that is gone."""

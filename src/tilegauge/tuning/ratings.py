@@ -31,5 +31,5 @@ class Ratings:
             self.of[item] = Rating(math.exp(total / rounds), rounds)
 
     def ranking(self) -> list[Config]:
-        """The fastest first."""
+        """Returns the rated configurations, the fastest first."""
         return sorted(self.of, key=lambda item: self.of[item].time_ns)

@@ -49,7 +49,7 @@ class _Alone(NamedTuple):
 
 
 class RewriteCheck:
-    """Each configuration of each rule is checked once."""
+    """Checks a space's rewrites alone, and each configuration of each rule once."""
 
     def __init__(self, session: Session, space: Space, budget: Budget) -> None:
         self._session, self._space, self._budget = session, space, budget

@@ -71,7 +71,7 @@ class Options:
 
 
 class Steps:
-    """`generates` starts afresh. The other steps work on what the last `generate` left, or else on the built-ins."""
+    """The three steps. `generates` starts afresh; the others take what the last `generate` left, or the built-ins."""
 
     def __init__(self, session: Session, selection: Selection, options: Options, log: Log, generates: bool) -> None:
         self._session, self._selection, self._options, self._log = session, selection, options, log

@@ -81,7 +81,7 @@ class Job:
 
 
 class Trials:
-    """B is the side with the fault. A is one without, where there is such a side."""
+    """Tries candidates. B is the side with the fault. A is one without, where there is such a side."""
 
     def __init__(self, b: Builder, scratch: Path, threshold: float, on_poll: Callable[[], None]) -> None:
         self.b = b

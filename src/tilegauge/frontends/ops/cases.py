@@ -23,7 +23,7 @@ ERF_ERROR = 16 * F32.roundoff  # compilers approximate erf by polynomials
 
 
 def cases_of(loops: Loops, shapes: Shapes, reference: Reference, has_constant_weights: bool) -> list[Case]:
-    """The last is the one that is timed."""
+    """Returns an op's cases with their answers. The last is the one that is timed."""
     weights = constant_weights(loops, shapes) if has_constant_weights else None
     if loops.quantization:
         cases = quantized_cases(loops, shapes, reference, weights)

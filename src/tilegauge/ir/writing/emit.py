@@ -303,7 +303,7 @@ class Function:
         return self._tensor("weights", f"util.global.load immutable @{name} : {type}", type)
 
     def parameter_in_place(self, scope: str, key: str, type: TensorType) -> Value:
-        """Is `parameter` without a global, which a spec makes only once it has joined the model's initializers."""
+        """Reads a parameter without a global. A spec makes that only once it has joined the model's initializers."""
         return self._tensor("weights", f'flow.tensor.constant #flow.parameter.named<"{scope}"::"{key}"> : {type}', type)
 
     def put(self, name: str, value: Value) -> None:

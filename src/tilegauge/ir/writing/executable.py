@@ -335,7 +335,7 @@ class Executable:
     def fold_in_pieces(
         self, length: Size, size: int, values: Sequence[Vector], body: Callable[..., list[Vector]]
     ) -> list[Vector]:
-        """Is `fold` over a run of elements. After the vectors, `body` takes the length of the piece."""
+        """Carries vectors over a run of elements. `body` takes each piece's start, the vectors and its length."""
         rest = length % size
         totals = self.fold((0, length - rest, size), values, lambda at, carried: body(at, carried, size))
         tail = partial(body, length - rest, totals, tail_of(size, rest))
@@ -364,7 +364,7 @@ class Executable:
         self.branch(is_whole, lambda: body(size), lambda: body(tail_of(size, rest)))
 
     def tile(self, start: Index, extent: Size, size: int, body: Callable[[Index, int], None]) -> None:
-        """Is `piece` for a body that is unrolled, and takes where it starts. An open tail goes in powers of two."""
+        """Writes an unrolled `body` for the tile at `start`. A tail of an open size goes in powers of two."""
         rest = extent % size
 
         def tail() -> None:

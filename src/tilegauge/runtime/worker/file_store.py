@@ -16,7 +16,7 @@ _LOG_LIMIT_BYTES = 1 << 16
 
 
 class FileStore:
-    """Each public method but `close` is a request."""
+    """A folder of the files that were sent. Each public method but `close` is a request."""
 
     def __init__(self, parent: str | None = None) -> None:
         self.folder = tempfile.mkdtemp(prefix="tilegauge-", dir=parent)

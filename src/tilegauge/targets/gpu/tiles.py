@@ -27,7 +27,7 @@ _REPEAT_PENALTY = 0.25
 
 
 class TileSpace:
-    """A family is a configuration without its sizes."""
+    """The tilings of one contraction, by family. A family is a configuration without its sizes."""
 
     def __init__(self, gpu: Gpu, loops: Loops | None, in_place: bool) -> None:
         """With `in_place` the op is tiled where it stands, with no copy before it and no second kernel after it."""

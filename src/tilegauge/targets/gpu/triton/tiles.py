@@ -26,7 +26,7 @@ def tiles_up_to(extent: Size, least: int, most: int) -> list[int]:
 
 
 def one_step_from(config: GpuConfig, choices: Mapping[str, Sequence[int]]) -> Iterator[GpuConfig]:
-    """Yields it with each knob in turn at its next value, and at the one before."""
+    """Yields the configuration with each knob in turn at its next value, and at the one before."""
     for name, values in choices.items():
         yield from reversed(either_side(config, name, values))
 
