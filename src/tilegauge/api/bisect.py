@@ -176,7 +176,8 @@ class _Search:
                 found = judge(row, self._threshold, least, only)
                 if not found.may_be_noise or any(map(found.is_like, verdicts)):
                     break
-                verdicts += [found] if found.change in CHANGES else []
+                if found.change in CHANGES:
+                    verdicts.append(found)
             else:
                 found = Judgement("cannot tell")
         except UnsupportedRelease as error:

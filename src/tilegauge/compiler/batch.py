@@ -62,7 +62,8 @@ class Batch:
             flags.append(f"{REWRITE_FLAG}={self._write(REWRITES_FILE, first.rewrites)}")
         if first.rounded_weights:
             flags += import_flags({ROUNDED_SCOPE: first.rounded_weights})
-            flags += [PACK_AT_LOAD_FLAG] if first.weights else []  # as a large model's other weights are
+            if first.weights:
+                flags.append(PACK_AT_LOAD_FLAG)  # as a large model's other weights are
         if first.stop_at:
             flags += [f"--compile-to={first.stop_at}", "--emit-mlir-bytecode"]
         source = self._abi.path if self._abi else first.source

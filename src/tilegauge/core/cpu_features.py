@@ -151,5 +151,6 @@ def _riscv_features() -> dict[str, bool]:
     pair = (ctypes.c_uint64 * 2)(4, 0)  # RISCV_HWPROBE_KEY_IMA_EXT_0, and its value
     if ctypes.CDLL(None).syscall(258, pair, 1, 0, None, 0) == 0:
         for since, bits in _RISCV_BITS.items():
-            present |= _flags_of(bits, pair[1]) if linux >= since else {}
+            if linux >= since:
+                present |= _flags_of(bits, pair[1])
     return present

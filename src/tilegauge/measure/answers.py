@@ -90,8 +90,10 @@ class Answers:
                         return Check("wrong", f"on {case.name},{against} {one.mismatch}", case=number, deviation=one)
                     if case.edge:  # it can show a fault, but does not vouch for a model on ordinary inputs
                         continue
-                    passed += [] if expected[at].is_unstable else [one]
-                    met[at] += [expected[at]] if source == next(iter(wanted), GIVEN) else []
+                    if not expected[at].is_unstable:
+                        passed.append(one)
+                    if source == next(iter(wanted), GIVEN):
+                        met[at].append(expected[at])
 
         if scenario.call_error and scenario.is_random:
             return Check("unverified", "it gives up precision, and made-up inputs do not show how much; give --case")

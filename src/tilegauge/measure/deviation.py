@@ -80,7 +80,8 @@ def deviation(output: Array, expected: Expected) -> Deviation:
             by_element |= inside
             if band.needed_norm < math.inf:
                 in_norm = _in_norm(output, expected, errors, inside, band, band.needed_norm)
-                found += [in_norm] if in_norm.mismatch else []
+                if in_norm.mismatch:
+                    found.append(in_norm)
         if by_element.any():
             one = _by_element(output, expected, errors, by_element)
             found = [one] if one.mismatch else [*found, one]

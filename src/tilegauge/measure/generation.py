@@ -45,11 +45,13 @@ def time_generation(
         shapes = steps[len(steps) // 2].shapes
         if not steps[1:]:
             generation |= {"prompt_tokens": decoder.new_of(shapes), "first_token_ns": own_ns}
-            generation |= {"peer_first_token_ns": peer_ns[0]} if peer_ns else {}
+            if peer_ns:
+                generation["peer_first_token_ns"] = peer_ns[0]
             continue
         tokens = decoder.new_of(shapes) * shapes[0][0]
         rate: DecodingRate = {"cache_tokens": decoder.past_of(shapes), "tokens_per_s": round(tokens * 1e9 / own_ns, 1)}
-        rate |= {"peer_tokens_per_s": round(tokens * 1e9 / peer_ns[0], 1)} if peer_ns else {}
+        if peer_ns:
+            rate["peer_tokens_per_s"] = round(tokens * 1e9 / peer_ns[0], 1)
         if scenario.usage:
             # The weights and the cache are read. A module that copies the cache does more, to no avail.
             cache_bytes = sum(steps[len(steps) // 2].inputs[at].nbytes for _, at in decoder.cache)

@@ -91,7 +91,8 @@ class Delivery:
         with self._budget.until(self._budget.deadline if search.first.config in self.ready else math.inf):
             left, verdict = search.finals.of(config)
             built = FinalBuild(left, not_by_itself(verdict, search.verdicts.get(left)))
-            self.ready |= {left: built} if verdict.binary else {}
+            if verdict.binary:
+                self.ready[left] = built
             return built
         return None
 

@@ -70,7 +70,8 @@ class InModelSelection(Strategy):
         for rule, knobs, samples_ns, is_best in record.get("choices", ()):
             with suppress(KeyError):
                 config = knobs and space.rules[rule].restore(knobs)
-                self._samples_ns |= {(rule, config): samples_ns} if samples_ns else {}
+                if samples_ns:
+                    self._samples_ns[rule, config] = samples_ns
                 self._sound.add((rule, config))
                 if is_best:
                     self._best[rule] = config

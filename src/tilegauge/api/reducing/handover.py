@@ -94,7 +94,8 @@ def _build_setup(builder: Builder, source: str, function: str, flags: Sequence[s
     with suppress(TilegaugeError):
         if runs:
             runtime = builder.runner.describe()
-            facts += [] if settings.tools else [f"runtime {runtime['version']}"]
+            if not settings.tools:
+                facts.append(f"runtime {runtime['version']}")
             facts.append(runtime["device"].partition("\n")[0] or f"{settings.driver} with {settings.threads} threads")
     facts += [machine.get("cpu", ""), machine.get("system", "")]
     return BuildSetup(Build(source, tuple(flags), function=function), settings, ", ".join(filter(None, facts)))

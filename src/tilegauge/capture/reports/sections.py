@@ -21,7 +21,8 @@ _PEAK_BASES = {"pool_snapshots": "pool snapshots", "events": "allocations and fr
 
 def heading(bundle: Bundle, facts: str, query: Query | None = None) -> str:
     chosen = [f"--filter={query.pattern}"] if query and query.filters_names else []
-    chosen += [f"--id={query.id}"] if query and query.id >= 0 else []
+    if query and query.id >= 0:
+        chosen.append(f"--id={query.id}")
     marks = ["incomplete"] * (not bundle.complete) + ["records dropped"] * bool(bundle.is_truncated.any()) + chosen
     return wrapped(f"{bundle.path}: {facts}" + (f" ({', '.join(marks)})" if marks else ""), width()) + "\n"
 

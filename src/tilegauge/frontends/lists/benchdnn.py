@@ -73,7 +73,8 @@ class Reader:
         if len(set(types[:2])) > 1 and not set(types[:2]) <= {"u8", "s8"}:
             raise NotImplementedError(f"both operands must have one type, not {':'.join(types[:2])}")
         fields = {"dtype": types[0].replace("u8", "s8")}
-        fields |= {"result_dtype": types[2]} if types[2:] and types[0] not in ("u8", "s8") else {}
+        if types[2:] and types[0] not in ("u8", "s8"):
+            fields["result_dtype"] = types[2]
         return fields | ({"epilogue": "bias"} if self._options.get("dir") == "fwd_b" else {})
 
     def _matmul(self, found: re.Match[str]) -> Fields:
@@ -96,14 +97,16 @@ class Reader:
         depth, height, width = ({key[0]: value for key, value in given.items() if key[1:] == axis} for axis in "dhw")
         # A missing width copies the height, and that the depth. With only a width, it is one-dimensional.
         axes = {"h": height or ({} if width else depth) or {"i": 1, "k": 1}, "w": width or height or depth}
-        axes |= {"d": depth} if any(depth.get(key, 1) > 1 for key in "iok") else {}
+        if any(depth.get(key, 1) > 1 for key in "iok"):
+            axes["d"] = depth
         fields: Fields = {
             "op": f"conv{len(axes)}d",
             "in_c": given["ic"],
             "out_c": given["oc"],
             "groups": given.get("g", 1),
         }
-        fields |= {"transposed": 1} if self._is_transposed else {}
+        if self._is_transposed:
+            fields["transposed"] = 1
         fields["batch"] = int(self._options.get("mb", 0)) or given.get("mb", 2)
         fields["layout"] = "nchw" if self._options.get("stag") in ("abx", "abcd", "abcde", "nchw", "ncdhw") else "nhwc"
         for axis, sizes in axes.items():

@@ -69,7 +69,8 @@ def read_line(line: str) -> Iterator[dict[str, Any] | Unsupported]:
             "dtype": _DTYPES[found[1]],
             "layout": value("I", "in_layout", "nchw"),
         }
-        fields |= {"epilogue": "bias"} if value("b", "bias", 0) != "0" else {}
+        if value("b", "bias", 0) != "0":
+            fields["epilogue"] = "bias"
         if value("m", "mode", "conv") == "trans":
             pads = {
                 f"output_pad_{axis}": value(short, f"trans_output_pad_{axis}", 0)

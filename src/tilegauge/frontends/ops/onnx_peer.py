@@ -31,7 +31,8 @@ def integer_peer(op: str, attributes: Mapping[str, Any], loops: Loops, case: Cas
     byte, one = activations.dtype.type, np.float32(1)
     constants: dict[str, Any] = {"weights": weights, "one": one, "zero": byte(quantization.zero_point)}
     constants["weight_zero"] = np.int8(quantization.weight_zero_point)
-    constants |= {"bias": vectors[0].astype(np.int32)} if loops.bias else {}
+    if loops.bias:
+        constants["bias"] = vectors[0].astype(np.int32)
     nodes: list[Any] = []
 
     def add(op: str, *inputs: str, **attributes: Any) -> None:
@@ -62,7 +63,8 @@ def integer_peer(op: str, attributes: Mapping[str, Any], loops: Loops, case: Cas
         add("Clip", "result_zero")
     if loops.result.dtype.bits == 8:
         add("Cast", to=TensorProto.INT8)
-        constants |= {"bias": vectors[0]} if loops.bias else {}
+        if loops.bias:
+            constants["bias"] = vectors[0]
     for step in () if is_fused else steps:
         add(_EPILOGUE_OPS[step], *["bias"] * (step == "bias"))
     if quantization.scales and not is_fused:

@@ -153,7 +153,8 @@ class Function:
         be run by the compiler.
         """
         facts = _work(flops, [code.results[0], *(value.type for value in operands if value not in rarely_read)])
-        facts |= {INTEGER_ATTRIBUTE: 1} if is_integer else {}
+        if is_integer:
+            facts[INTEGER_ATTRIBUTE] = 1
         is_large = typical(code.workgroups) > 1 and typical(code.results[0].size_bytes) >= _CLAIMED_BYTES
         shares = self.claiming_threads if is_large and not of_weights else 0
         text = partial(code.text, attributes=facts, shares=shares)

@@ -243,7 +243,8 @@ class Executable:
         return index.name if isinstance(index, Counter) else written(index, self.pure, self._symbol)
 
     def _symbol(self, symbol: Symbol) -> str:
-        self.symbols += [] if symbol in self.symbols else [symbol]
+        if symbol not in self.symbols:
+            self.symbols.append(symbol)
         return f"%{symbol}"
 
     def index(self, op: str, left: Index, right: Index) -> Index:

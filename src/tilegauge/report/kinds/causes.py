@@ -51,7 +51,8 @@ def _was_asked_for(kernel: DispatchRow) -> bool:
 
 def _label(kernel: DispatchRow) -> str:
     asides = [f"{kernel['share']:.0%}"] if "share" in kernel else []
-    asides += ["read from its assembly"] if kernel.get("causes_from") == "assembly" else []
+    if kernel.get("causes_from") == "assembly":
+        asides.append("read from its assembly")
     return f"{kernel['name']} ({', '.join(asides)})" if asides else kernel["name"]
 
 

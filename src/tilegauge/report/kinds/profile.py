@@ -111,7 +111,8 @@ def _speed(row: ProfileRow) -> Iterator[str]:
         "p99": row.get("p99_ns"),
     }
     times = [f"{name} {format_ns(ns)}" for name, ns in times_ns.items() if ns]
-    times += [f"spread ±{row['spread']:.0%}"] if "spread" in row else []
+    if "spread" in row:
+        times.append(f"spread ±{row['spread']:.0%}")
     calls = plural(row.get("calls", len(row["samples_ns"])), "call")
     yield f"{', '.join(times)} ({calls}{'' if row.get('steady', True) else ', not steady'})."
     yield from peer_speed([row])

@@ -20,8 +20,10 @@ _FAULTS = {
 
 def _what_is_left(row: ReduceRow) -> Iterator[Fact]:
     size = [f"{plural(row['ops'], 'op')} of {row['base_ops']:,}"] if "ops" in row and "base_ops" in row else []
-    size += [plural(row["dispatch_count"], "dispatch")] if "dispatch_count" in row else []
-    size += [plural(row["lines"], "line")] if "lines" in row else []
+    if "dispatch_count" in row:
+        size.append(plural(row["dispatch_count"], "dispatch"))
+    if "lines" in row:
+        size.append(plural(row["lines"], "line"))
     yield Fact("Source", [f"{', '.join(size)}."])
     if flags := row.get("flags"):
         yield Fact("Flags", [f"{len(flags)} of {len(row.get('base_flags', flags))}: `{shlex.join(flags)}`"])

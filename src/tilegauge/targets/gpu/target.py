@@ -111,7 +111,8 @@ def _refusal(toolchain: Toolchain, target: str, arch: str) -> str:
     taken = [name for name, child in zip(names, answers, strict=True) if _knows(child)]
     if not taken:
         return f"this build of IREE cannot compile for {target}: {answers[0].output.strip().splitlines()[:1]}"
-    taken += ["sm_90", "sm_100"] if target == "cuda" else []
+    if target == "cuda":
+        taken += ["sm_90", "sm_100"]
     return f"IREE does not take the {target} architecture {arch!r}; it takes {', '.join(taken)}"
 
 

@@ -96,7 +96,8 @@ class Writer:
     def _factor(self, factor: Factor) -> str:
         if isinstance(factor, Derived):
             return _DERIVED[factor.op].format(self.size(factor.left), self.size(factor.right))
-        self._symbols += [] if factor in self._symbols else [factor]
+        if factor not in self._symbols:
+            self._symbols.append(factor)
         return factor.name
 
     def span(self, stem: str, extents: Mapping[str, Size], first: str, tile: int, axis: int) -> Span:
@@ -112,7 +113,8 @@ class Writer:
             inner = product(size for size, _ in runs[at + 1 :])
             digit = span.index if inner == 1 else f"{span.index} // {self.size(inner)}"
             digit = f"{digit} % {self.size(extent)}" if at else digit
-            terms += [digit if stride == 1 else f"{digit} * {self.size(stride)}"] if stride != 0 else []
+            if stride != 0:
+                terms.append(digit if stride == 1 else f"{digit} * {self.size(stride)}")
         return terms
 
     def position(self, access: Access, spans: Sequence[Span], fills_tile: bool = False) -> str:
@@ -132,7 +134,8 @@ class Writer:
         outside: str = "0",
     ) -> str:
         """Returns what reads a tile. That is `outside` past the spans' ends, and where a mask is false."""
-        self._read += [] if argument in self._read else [argument]
+        if argument not in self._read:
+            self._read.append(argument)
         own = [span.mask for span in spans if span.mask and (fills_tile or self._offset(access, span))]
         mask = f", {' & '.join([*own, *masks])}, {outside}" if own or masks else ""
         return f"tl.load(input{argument} + ({self.position(access, spans, fills_tile)}){mask})"
