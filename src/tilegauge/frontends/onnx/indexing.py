@@ -49,7 +49,7 @@ def taken_along(editor: Editor, x: ir.Value, indices: ir.Value, axis: int) -> ir
     return editor.add_function([x, indices], result.type.shape, dtype_of(x), body)
 
 
-def _require_inside(editor: Editor, indices: ir.Value, sizes: Sizes) -> None:
+def _require_inside(indices: ir.Value, sizes: Sizes) -> None:
     """Holds constant indices to their axis, or tuples of them to theirs. Guards watch only those that vary."""
     if (constant := constant_of(indices)) is None or not constant.size:
         return
@@ -71,7 +71,7 @@ def _taken_from_one(editor: Editor, data: ir.Value, indices: ir.Value, axis: int
 def _gather(editor: Editor, node: ir.Node) -> Outputs:
     data, indices = required_inputs(node, 0, 1)
     axis = node.attributes.get_int("axis", 0) % len(editor.sizes(data))
-    _require_inside(editor, indices, (editor.sizes(data)[axis],))
+    _require_inside(indices, (editor.sizes(data)[axis],))
     taken = _taken_from_one(editor, data, indices, axis) if node.op_type == "Gather" else None
     return [taken] if taken else None
 
@@ -81,7 +81,7 @@ def _flat_indices(editor: Editor, indices: ir.Value, sizes: Sizes, start: Operan
 
     That is `total` if any index is outside its own axis. IREE would take an element of another row.
     """
-    _require_inside(editor, indices, sizes)
+    _require_inside(indices, sizes)
     limits = editor.value(integers(*sizes))
     own = editor.add("Where", editor.add("Less", indices, np.int64(0)), editor.add("Add", indices, limits), indices)
     is_outside = editor.add("Or", editor.add("Less", own, np.int64(0)), editor.add("GreaterOrEqual", own, limits))
@@ -126,7 +126,7 @@ def _scatter_elements(editor: Editor, node: ir.Node) -> Outputs:
     for size, wanted in zip(editor.sizes(updates), editor.sizes(indices), strict=True):
         editor.demands.require_equal(size, wanted)
     size, dtype = editor.sizes(data)[node.attributes.get_int("axis", 0)], dtype_of(indices)
-    _require_inside(editor, indices, (size,))
+    _require_inside(indices, (size,))
     near = editor.add("Max", editor.add("Min", indices, editor.integer(size, dtype)), editor.integer(-size - 1, dtype))
     return [editor.add("ScatterElements", data, editor.cast(near, "int64"), updates, **attributes_of(node))]
 
