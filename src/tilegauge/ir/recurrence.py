@@ -40,8 +40,8 @@ class Recurrence:
 
     @property
     def attribute(self) -> str:
-        """The value of `RECURRENCE_ATTRIBUTE`, as MLIR spells it."""
-        return json.dumps(json.dumps(asdict(self)))
+        """The value of `RECURRENCE_ATTRIBUTE`, as MLIR spells it. A clip of 0 is spelled as one of 0.0 is."""
+        return json.dumps(json.dumps(asdict(msgspec.convert(asdict(self), Recurrence))))
 
     @classmethod
     def of(cls, op: Op) -> Recurrence | None:
