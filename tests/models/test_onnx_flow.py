@@ -85,6 +85,12 @@ def test_resize_crops_keeps_an_aspect_and_takes_its_sizes_from_the_data(imported
     graph.assert_refuses("wanted", h=6, wanted=[-4, 11], factors=np.float32([0.4, 0.6]))
 
 
+def test_sizes_in_a_matrix_and_the_waves_of_large_angles(imported):  # noqa: F811
+    nodes = "s = Shape(x)  y1 = Mul(s, table)  y2 = Sin(x)  y3 = Cos(x)"
+    graph = imported("float[n] x", nodes, table=np.int64([[1, 2], [3, 4]]))
+    graph.assert_agrees(1e-6, n=1001, x=np.float32([0, -1e-3, *np.linspace(-3e5, 4e5, 999)]))
+
+
 def branch(number, stride):
     """Drops the last axis only if it has one element, and otherwise hands its LSTM the wrong rank."""
     return f"""b{number} () => (float[1,1,3] h{number}) {{
@@ -116,6 +122,19 @@ def test_a_choice_that_cannot_be_made_is_named(length, message):
     onnx.save(onnx_model(RATES, 17, **RATES_CONSTANTS), "model.onnx")
     with pytest.raises(tilegauge.TilegaugeError, match=message):
         prepared(Path("model.onnx"), [[1, 1, length], []])
+
+
+@pytest.mark.fast
+def test_a_branch_may_turn_out_not_to_fit_after_its_sizes_were_followed():
+    """A condition in floats is folded only after the first walk."""
+    text = """g (float[1,4,1] x, float[1,1,3] first, bool go) => (float[1,1,3] h) {
+        h = If<then_branch = t () => (a) { a = Neg(first) }, else_branch = e () => (b) {
+            s = Shape<start=2>(x)  real = Cast<to=1>(s)  is_half = Equal(real, half)
+            f = If<then_branch = u () => (c) { c = Squeeze(x, two) }, else_branch = v () => (d) { d = Neg(x) }>(is_half)
+            steps = Unsqueeze(f, zero)  all, last = LSTM<hidden_size=3>(steps, w, r)
+            shape = Shape(last)  b = Reshape(last, shape) }>(go) }"""
+    model = prepared(save_onnx(text, opset=17, half=np.float32(0.5), **RATES_CONSTANTS), [[1, 4, 1], [1, 1, 3], []])
+    assert not {"If", "LSTM"} & {node.op_type for node in model.graph}
 
 
 def test_weights_in_branches_are_packed_ahead(plans, build):  # noqa: F811

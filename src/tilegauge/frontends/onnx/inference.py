@@ -263,6 +263,8 @@ class Inference:
         return shapes
 
     def _learn_formula(self, node: ir.Node, formula: Formula) -> None:
+        if not self.are_known(*node.inputs):  # a node before it has since been declined
+            return
         told: dict[Factor, Size] = {}
         for value, shape in zip(filter(None, node.inputs), formula.arguments, strict=True):
             for size, actual in zip(shape, self.sizes(value), strict=True):

@@ -23,12 +23,15 @@ from tilegauge.frontends.onnx.nodes import (
 )
 from tilegauge.frontends.onnx.open_ops import over
 from tilegauge.ir.sizes import is_open, known_le, known_multiple
+from tilegauge.ir.types import F32
 from tilegauge.ir.writing.emit import Function, Value
 
 _SIGNED = {"uint8": "int32", "uint16": "int32", "uint32": "int64"}  # the type that holds all its values
 _WIDE_UNSIGNED = {"uint16", "uint32", "uint64"}
 _LONGEST_CHAIN = 2**16  # terms; a sum of so many squares in f32 is off by about 1e-5 of itself
 _PIECES = range(1024, 255, -1)  # the lengths that a longer one may be cut into
+# A turn in three parts. The first two have eight bits, so that their products with up to 2**16 turns are exact.
+_TURN = (201 / 2**5, 253 / 2**17, math.tau - 201 / 2**5 - 253 / 2**17)
 
 
 def _in_a_signed_type(editor: Editor, node: ir.Node) -> Outputs:
@@ -114,6 +117,29 @@ def _clip(editor: Editor, node: ir.Node) -> Outputs:
 def _sign(editor: Editor, node: ir.Node) -> Outputs:
     x = first_input(node)
     return [editor.add("Where", editor.add("IsNaN", x), x, editor.add("Sign", x))]
+
+
+def _wave(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE's sine and cosine are off by 3e-8 of the angle, and a phase grows large. Whole turns come off it first."""
+    x = first_input(node)
+    if dtype_of(x) != "float32":
+        return None
+    result = over(F32, editor.sizes(x))
+
+    def body(fn: Function) -> Value:
+        def apply(op: str, *operands: str | float) -> str:
+            names = (one if isinstance(one, str) else apply("arith.constant", f"{one:.9e}") for one in operands)
+            return fn.scalar("number", f"{op} {', '.join(names)} : f32")
+
+        def wave(angle: str, _: str) -> str:
+            turns = apply("math.floor", apply("arith.addf", apply("arith.mulf", angle, 1 / math.tau), 0.5))
+            for part in _TURN:
+                angle = apply("arith.subf", angle, apply("arith.mulf", turns, part))
+            return apply(f"math.{node.op_type.lower()}", angle)
+
+        return fn.generic("wave", result.loops, [(fn.arguments[0], result), (fn.empty(result.type), result)], wave)
+
+    return [editor.add_function([x], editor.sizes(x), "float32", body)]
 
 
 def _top_k(editor: Editor, node: ir.Node) -> Outputs:
@@ -227,6 +253,7 @@ ARITHMETIC = {
     "TopK": Expansion(partial(_by_type, _top_k), "X K", "axis largest sorted", "Values Indices"),
     "Clip": Expansion(partial(_by_type, _clip), "input min max"),
     "Sign": Expansion(partial(_by_type, _sign), "input"),
+    **dict.fromkeys(("Sin", "Cos"), Expansion(_wave, "input")),
     "LogSoftmax": Expansion(_in_f32, "input", "axis"),
     "LRN": Expansion(_in_f32, "X", "alpha beta bias size"),
     "Softplus": Expansion(_softplus, "X"),

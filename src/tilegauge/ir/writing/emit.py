@@ -334,6 +334,8 @@ class Function:
         return self._tensor("empty", f"tensor.empty({self._open_sizes(type)}) : {type}", type)
 
     def from_sizes(self, sizes: Sequence[Size], type: TensorType) -> Value:
+        if len(type.shape) > 1 and len(sizes) > 1:  # IREE stores an element of a matrix over the ones after it too
+            return self.reshape(self.from_sizes(sizes, TensorType((len(sizes),), type.dtype)), type.shape)
         elements = [self._pure(f"arith.index_cast {self.size(size)} : index to {type.dtype}") for size in sizes]
         return self._tensor("sizes", f"tensor.from_elements {', '.join(elements)} : {type}", type)
 
