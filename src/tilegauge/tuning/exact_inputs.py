@@ -10,7 +10,7 @@ from tilegauge.core.cases import Array, Case
 from tilegauge.core.digest import digest
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance
-from tilegauge.ir.matching.epilogue import Input, Step, is_continuous, is_costly
+from tilegauge.ir.matching.epilogue import Input, RowReduction, Step, is_continuous, is_costly
 from tilegauge.ir.matching.match import ATTENTION, ROWS, Match
 from tilegauge.ir.program import Program
 from tilegauge.ir.sizes import case_counts, fixed, fixed_shape, is_open, typical
@@ -135,7 +135,17 @@ def _plain_case(match: Match, name: str, is_scaled: bool) -> Case:
         own = match.first_reads[match.lhs.argument]
         arrays = [arrays[match.lhs.argument if first == own else first] for first in match.first_reads]
         arrays = [np.asarray(np.abs(x) + 1, x.dtype) if not x.ndim and x.dtype.kind == "f" else x for x in arrays]
+        if (length := fixed(match.loops.lhs.type.shape[-1])) > _LONG_ROW:  # a mean far off makes the terms all alike
+            arrays = [np.full_like(x, length) if at in _counts(match) else x for at, x in enumerate(arrays)]
     return Case(name, tuple(arrays), None)
+
+
+def _counts(match: Match) -> set[int]:
+    """Returns the arguments in f32 that a row's sum is divided by."""
+    steps = [None, *match.epilogue]
+    divisions = (step.operands for step in steps if isinstance(step, Step) and step.name == "arith.divf")
+    divisors = (steps[divisor] for dividend, divisor in divisions if isinstance(steps[dividend], RowReduction))
+    return {one.argument for one in divisors if isinstance(one, Input) and one.dtype == F32}
 
 
 def _blocked_case(match: Match) -> Case:
