@@ -32,6 +32,7 @@ from tuning_run import aligned, delivered
 
 BURST_S, ROUNDS = 0.05, 9
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx.json"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 VOICE_HZ, SPEECH_HZ = 22050, 16000
 SPOKEN = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ, "  # noqa: RUF001
 SPOKEN += "ænd ðˈɛn ɹˈʌnz bˈæk ˌɪntʊ ðə fˈɔːɹɪst bᵻfˌoːɹ ðə sˈʌn ɡoʊz dˈaʊn."  # noqa: RUF001
@@ -133,6 +134,14 @@ def phonemes(seed, count):
     return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
 
 
+def styled_phonemes(seed, count):
+    """A voice is a vector, which is made up here."""
+    numbers = json.loads(Path(hf_hub_download(KOKORO, "tokenizer.json")).read_text())["model"]["vocab"]
+    ids = [numbers[symbol] for symbol in f"${SPOKEN[10 * seed :][:count]}$"]
+    style = np.random.default_rng(0).normal(0, 0.02, (1, 256))
+    return {"input_ids": np.array([ids]), "style": np.float32(style), "speed": np.float32([1])}
+
+
 @cache
 def speech():
     """Seven seconds of Piper's voice."""
@@ -142,6 +151,11 @@ def speech():
 
 def utterance(seed, length):
     return {"input_values": speech()[None, 4000 * seed :][:, :length]}
+
+
+def chunk_of_speech(seed, length):
+    state = np.float32(np.random.default_rng(seed).normal(0, 0.3, (2, 1, 128)))
+    return {"input": utterance(seed + 1, length)["input_values"], "state": state, "sr": np.array(SPEECH_HZ)}
 
 
 def mel_frames(seed, count):
@@ -216,6 +230,14 @@ NEW = {
 OTHERS = {
     "detr": Model("detector of objects", exported, photograph, [(480, 640)], (480, 640)),
     "piper": Model("text to speech", lambda _: networks.piper(), phonemes, [12, 60], 40, tolerance=5e-3),
+    "kokoro": Model("text to speech", on_hub(KOKORO, "onnx/model.onnx"), styled_phonemes, [12, 40], 25),
+    "silero": Model(
+        "detector of speech",
+        in_wheel("silero-vad==6.2.0", "silero_vad/data/silero_vad.onnx"),
+        chunk_of_speech,
+        [576],
+        576,
+    ),
 }
 MODELS = NEW | OTHERS
 
