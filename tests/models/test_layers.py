@@ -150,6 +150,27 @@ def test_a_fault_that_such_a_model_hides_is_refused(plant):
     assert (row["status"], row["first_wrong_node"]) == ("wrong", nodes_of(path, "Conv")[3]) and "folder" not in row
 
 
+def phases():
+    """The level is the same throughout, so that most bins are only noise, and their phases any at all."""
+    text = """g (float[1,200,1] x) => (float[1,37,11,3] y) { silent = Mul(x, zero)  level = Add(silent, half)
+        s = STFT(level, step, window)  real, imaginary = Split<axis=3>(s)  is_upper = Greater(imaginary, zero)
+        side = Where(is_upper, half, real)  [last] y = MatMul(side, w) }"""
+    constants = {"zero": np.float32(0), "half": np.float32(0.6), "step": np.int64(5), "w": normal(1, 3)}
+    return save_onnx(text, opset=17, window=np.float32(np.hanning(21)[:-1]), **constants)
+
+
+def test_a_model_in_floats_is_cut_before_its_jumps():
+    (row,) = tilegauge.build(phases(), output="out").results
+    assert row["status"] == "ok" and row["error"] < row["error_bound"] < 0.01, row["reason"]
+
+
+def test_a_fault_behind_a_jump_is_not_vouched_for(plant):
+    path = phases()
+    plant("last", 1, lambda weights: 1.02 * weights)
+    (row,) = tilegauge.build(path, output="out").results
+    assert row["status"] == "unverified" and "last" in row["reason"].partition("the layer")[2]
+
+
 @pytest.mark.parametrize(
     "body",
     [

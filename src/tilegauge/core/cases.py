@@ -70,6 +70,7 @@ class Peer:
     has_exact_sums: bool = False  # by default, ONNX Runtime's sums of bytes saturate on an x86 CPU without VNNI
     vectors: tuple[tuple[str, Array], ...] = ()  # a few of its constants, such as biases, by name
     nudge: float = 0.0  # the share by which those are moved
+    before_jumps: tuple[tuple[str, Array], ...] = ()  # the constants that come last before a floor or a comparison
     provider: str = ON_CPU  # ONNX Runtime's, for a whole file
     torch_op: str = ""  # names a function of the worker's `torch_ops`, which then runs on the GPU with `options`
     options: Mapping[str, Any] = field(default_factory=dict)

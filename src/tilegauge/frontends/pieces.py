@@ -66,6 +66,8 @@ class Dataflow:
     outputs: tuple[str, ...]
     steps: tuple[Step, ...]  # in the order that they run
     roundings: Mapping[str, Rounding] = field(default_factory=dict)  # by the tensor
+    # The tensors that a floor, a comparison or a sine reads, each with the size from which its least error counts.
+    jumps: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def _producers(self) -> dict[str, int]:

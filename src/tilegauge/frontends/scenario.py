@@ -53,10 +53,15 @@ class Scenario:
         return self.facts.get("inputs") == "made up"
 
     @property
-    def may_have_layers(self) -> bool:
+    def may_be_quantized(self) -> bool:
         """Whether it is a framework's model that may be quantized. One in integers throughout rounds no float."""
         takes_bytes = any(not type.dtype.roundoff and 8 <= type.dtype.bits <= 16 for type in self.program.arguments)
         return bool(self.framework) and (self.tolerance.is_quantized or takes_bytes)
+
+    @property
+    def may_have_layers(self) -> bool:
+        """Whether it may be checked in a copy that is cut, where it is quantized or where its floats jump."""
+        return self.may_be_quantized or bool(self.framework and self.framework.before_jumps)
 
     @property
     def all_fed_back(self) -> tuple[tuple[int, int], ...]:

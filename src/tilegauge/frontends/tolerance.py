@@ -95,6 +95,8 @@ class Tolerance:
         """
         floats, roundoff = widened(values), dtype_of(values).roundoff
         others, edge = [widened(rerun) for rerun in reruns if rerun.shape == values.shape], case and case.edge
+        if reruns and not others:  # not even the shape is the same in two right runs
+            return Expected(values, np.inf, is_unstable=True)
         is_finite, is_made_up = np.isfinite(floats), bool(case and case.only_checks)
         sizes = np.where(is_finite, np.abs(floats), 0)
         # Where one run loses a NaN that another keeps, or only one overflows, either is right.

@@ -228,6 +228,7 @@ class Checker:
         """Runs an imported model in its own framework, and again without the framework's optimizations.
 
         Where a model is quantized or in bf16, that run has some constants nudged, since its inputs may be only ids.
+        So are those that lead to a jump, in any model.
         """
         scenario, tolerance = self._scenario, self._scenario.tolerance
         if not (framework := scenario.framework):
@@ -236,7 +237,8 @@ class Checker:
         sums_bytes = tolerance.is_quantized or plain.is_optimized
         reference = scenario.callee(replace(framework, has_exact_sums=True) if sums_bytes else framework)
         is_rounded = tolerance.is_quantized or tolerance.norm > 0
-        others = [scenario.callee(replace(plain, nudge=tolerance.nudge if is_rounded else 0.0))]
+        nudged = (*plain.before_jumps, *(plain.vectors if is_rounded else ()))
+        others = [scenario.callee(replace(plain, vectors=nudged, nudge=tolerance.nudge))]
         run: dict[Case, Called] = {}
         with hostlock.busy():
             for calls in self._sequences():

@@ -2,6 +2,7 @@
 
 One value that rounds the other way changes many in the next layer, so right runs of a deep model drift far apart. In a
 copy of the model that is cut between its layers they cannot. That copy is imported once, and built like the model.
+A model in floats drifts so behind a floor, a comparison or the sine of a large angle, and is then cut before those.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from tilegauge.frontends.import_cache import cached_import
 from tilegauge.frontends.importer import Port
 from tilegauge.frontends.layers import SHOW_ROUNDINGS, QuantizedGraph
 from tilegauge.frontends.open_sizes import with_names
-from tilegauge.frontends.pieces import Excerpt, Step, excerpts_of, given_name
+from tilegauge.frontends.pieces import Excerpt, Rounding, Step, excerpts_of, given_name
 from tilegauge.frontends.scenario import Scenario
 from tilegauge.frontends.tolerance import Tolerance, norm, widened
 from tilegauge.ir.types import F32, dtype_of
@@ -67,10 +68,11 @@ class _CutModel:
     source: Path  # its import
     results: Sequence[str]
     references: Sequence[_Reference]
+    is_cut_at_jumps: bool  # a piece may then drift for other causes, so one that differs proves no fault
 
 
 class LayerCheck:
-    """Checks builds layer by layer. It does so only for a quantized model whose framework has given answers."""
+    """Checks builds layer by layer. It does so only for a model whose framework has given answers."""
 
     def __init__(self, scenario: Scenario, answers: Answers, settings: Settings) -> None:
         self._scenario, self._answers, self._settings = scenario, answers, settings
@@ -107,14 +109,21 @@ class LayerCheck:
             return None
         if not framework or not isinstance(framework.model, Path) or self._answers.peer_reason:
             return None
-        if framework.model.suffix.lower() not in SHOW_ROUNDINGS:
+        at_jumps = bool(framework.before_jumps) and self._is_unstable()
+        if framework.model.suffix.lower() not in SHOW_ROUNDINGS or not (scenario.may_be_quantized or at_jumps):
             return None
         settings = self._settings
         try:
             with BuildCache(settings.cache).scratch() as folder, Runner(Runtime("", settings.threads)) as runner:
-                return _Cutting(scenario, settings, folder, runner).cut_model(self._cases())
+                return _Cutting(scenario, settings, folder, runner).cut_model(self._cases(), at_jumps)
         except (TilegaugeError, WorkerLost) as error:
             return str(error)
+
+    def _is_unstable(self) -> bool:
+        """Says whether right runs differ widely in some output, on every ordinary case."""
+        pairs = zip(self._answers.kept(self._scenario.cases()), *self._answers.by_source.values(), strict=False)
+        ordinary = [answers[0] for case, *answers in pairs if answers and not case.edge]
+        return any(all(one.is_unstable for one in output) for output in zip(*ordinary, strict=True))
 
     def _cases(self) -> list[Case]:
         """Returns the smallest and the largest timed case, and a few of other sizes."""
@@ -139,8 +148,10 @@ class LayerCheck:
             for tensor, operations in layers.items():
                 output, expected = _centred(model.graph, tensor, ours, reference.dtypes), reference.expected[tensor]
                 if (found := _layer_deviation(model.graph, tensor, output, expected)).mismatch:
-                    return self._wrong(reference.case, operations, found)
-                norms.append(_norms(output, expected))
+                    wrong = self._wrong(reference.case, operations, found)
+                    return Check("unverified", wrong.reason) if model.is_cut_at_jumps else wrong
+                if tensor in model.graph.outputs or not model.is_cut_at_jumps:  # large angles would swamp the rest
+                    norms.append(_norms(output, expected))
         error, bound, size = np.linalg.norm(norms, axis=0).tolist()
         return Check("ok", deviation=Deviation(error / (size or 1), bound / (size or 1), "norm"), is_evidence=True)
 
@@ -196,19 +207,33 @@ class _Cutting:
         self._folder, self._runner, self._path = folder, runner, scenario.framework.model
         self._excerpts = excerpts_of(self._path, (), settings.timeout_s)
         self._flow = self._excerpts.dataflow()
-        self._graph = graph = QuantizedGraph(self._flow)
-        self._framework = plain_reference(scenario.framework, [operation.op for operation in graph.operations])
+        self._take(self._flow.roundings)
+        self._framework = plain_reference(scenario.framework, [operation.op for operation in self._graph.operations])
+
+    def _take(self, roundings: Mapping[str, Rounding]) -> None:
+        self._graph = graph = QuantizedGraph(replace(self._flow, roundings=roundings))
         self._boundaries = graph.boundaries()
         self._rounded = graph.with_parameters(list(graph.roundings))
 
-    def cut_model(self, cases: Sequence[Case]) -> _CutModel | None:
+    def _jumps(self, case: Case) -> list[str]:
+        """Returns the tensors to cut a model in floats at. Whole numbers have no error, and small angles do no harm."""
+        flow = self._flow
+        tensors = [name for name in flow.jumps if name in flow.varying and name not in flow.inputs]
+        with hostlock.busy():
+            values = self._runnable("jumps", [], tensors)(dict(zip(flow.inputs, case.inputs, strict=True)))
+        sizes = {name: np.abs(widened(values[name])) for name in tensors}
+        return [name for name, own in sizes.items() if own.max(initial=0) > flow.jumps[name] and (own % 1).any()]
+
+    def cut_model(self, cases: Sequence[Case], at_jumps: bool) -> _CutModel | None:
+        if at_jumps := at_jumps and not self._graph.roundings:
+            self._take(dict.fromkeys(self._jumps(cases[0]), Rounding(block=0)))
         graph, cut = self._graph, self._graph.with_parameters(self._boundaries)
         if not graph.roundings:
             return None
         with hostlock.busy():
             whole = self._runnable("whole", [], self._rounded)
             values = [whole(dict(zip(graph.inputs, case.inputs, strict=True))) for case in cases]
-            shaken = self._shaken(values)
+            shaken = self._nudged(values) if at_jumps else self._shaken(values)
         ports = [self._port(name, cases, values) for name in cut]
         path = self._written("layers", ports, cut)
         shapes = [*with_names(cases[0].shapes, self._scenario.open_axes), *(list(port.sizes) for port in ports)]
@@ -218,7 +243,7 @@ class _Cutting:
             expected = {name: self._expected(name, own, others) for name in graph.layers()}
             inputs, dtypes = (*case.inputs, *(own[name] for name in cut)), {name: x.dtype for name, x in own.items()}
             references.append(_Reference(replace(case, inputs=inputs), dtypes, expected))
-        return _CutModel(graph, source, self._results(cut), references)
+        return _CutModel(graph, source, self._results(cut), references, at_jumps)
 
     def _results(self, exposed: Sequence[str]) -> list[str]:
         return [*self._graph.outputs, *(name for name in exposed if name not in self._graph.outputs)]
@@ -230,13 +255,16 @@ class _Cutting:
         self._excerpts.write(Excerpt(inputs, outputs, tuple(range(len(self._flow.steps)))), path)
         return path
 
-    def _runnable(self, name: str, cut: Sequence[Port], exposed: Sequence[str]) -> Callable[[Tensors], Tensors]:
+    def _runnable(
+        self, name: str, cut: Sequence[Port], exposed: Sequence[str], nudge: float = 0.0
+    ) -> Callable[[Tensors], Tensors]:
         """Returns a function that runs such a copy in the framework, and gives its inputs and its results."""
         graph, framework = self._graph, self._framework
         names = (*framework.input_names, *(given_name(port.name) for port in cut))
         path = self._written(name, cut, exposed)
         weights = tuple((file.name, file) for file in self._folder.glob(f"{path.name}.*"))
         peer = replace(framework, model=path, input_names=names, weights=weights)
+        peer = replace(peer, vectors=peer.before_jumps, nudge=nudge)
 
         def run(tensors: Tensors) -> Tensors:
             inputs = tuple(tensors[name] for name in (*graph.inputs, *(port.name for port in cut)))
@@ -256,6 +284,15 @@ class _Cutting:
         )
         return Port(tensor, dtype_of(values[0][tensor]).name, tuple(sizes))
 
+    def _open_ports(self, values: Tensors) -> list[Port]:
+        return [Port(name, dtype_of(values[name]).name, ("",) * values[name].ndim) for name in self._rounded]
+
+    def _nudged(self, values: Sequence[Tensors]) -> list[list[Tensors]]:
+        """Returns each case's tensors with the weights before the jumps nudged, which shows what is only noise."""
+        nudge = Tolerance(roundoff=self._scenario.tolerance.roundoff).nudge
+        run = self._runnable("nudged", self._open_ports(values[0]), self._rounded, nudge)
+        return [[run(own)] for own in values]
+
     def _shaken(self, values: Sequence[Tensors]) -> list[list[Tensors]]:
         """Returns each case's tensors as they come out if all that is rounded inside a layer rounds the other way.
 
@@ -264,8 +301,7 @@ class _Cutting:
         graph, depth = self._graph, self._graph.depth()
         if not depth and not graph.has_rounded_floats:
             return [[] for _ in values]
-        ports = [Port(name, dtype_of(x := values[0][name]).name, ("",) * x.ndim) for name in self._rounded]
-        run = self._runnable("every_step", ports, self._rounded)
+        run = self._runnable("every_step", self._open_ports(values[0]), self._rounded)
 
         def shaken(own: Tensors, direction: int) -> Tensors:
             results = own

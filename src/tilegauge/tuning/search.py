@@ -231,7 +231,7 @@ class Search:
         return first not in self.stock and bool(verdict.binary) and not self._can_fail(verdict)
 
     def _can_fail(self, verdict: Verdict) -> bool:
-        """Says whether a fault would have shown, or will when a quantized winner is checked layer by layer."""
+        """Says whether a fault would have shown, or will when the winner is checked layer by layer."""
         return verdict.is_evidence or (verdict.is_unstable and self.scenario.may_have_layers)
 
     def call_limit_s(self, call_s: float) -> float:

@@ -18,7 +18,7 @@ from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.types import io_name
 
-_REVISION = 42  # of what the import writes; a cached import of another revision is not used
+_REVISION = 43  # of what the import writes; a cached import of another revision is not used
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript")  # that an import rests on
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 
@@ -35,7 +35,8 @@ def read_graph(path: Path) -> Graph:
 
     from tilegauge.frontends.onnx.attribute_inputs import attribute_inputs
     from tilegauge.frontends.onnx.caches import cache_pairs, head_sizes
-    from tilegauge.frontends.onnx.dataflow import nodes_of
+    from tilegauge.frontends.onnx.dataflow import dataflow_of, nodes_of
+    from tilegauge.frontends.onnx.jumps import constants_before_jumps
     from tilegauge.frontends.onnx.limits import require_within_limits, too_deep
     from tilegauge.frontends.onnx.reading import inputs_of_model, read_model
 
@@ -61,6 +62,7 @@ def read_graph(path: Path) -> Graph:
     tensors = (one for one in model.graph.initializer if one.data_type == one.FLOAT and not one.external_data)
     vectors = [one for one in tensors if len(one.dims) == 1 and one.dims[0] >= _SHORTEST_VECTOR][:_VECTORS]
     framework = replace(framework, vectors=tuple((one.name, onnx.numpy_helper.to_array(one)) for one in vectors))
+    framework = replace(framework, before_jumps=constants_before_jumps(model, dataflow_of(model)))
     return Graph(
         inputs,
         outputs,

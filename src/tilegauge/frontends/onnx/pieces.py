@@ -10,6 +10,7 @@ from onnx import helper
 
 from tilegauge.frontends.importer import LARGE_BYTES, Port
 from tilegauge.frontends.onnx.dataflow import dataflow_of, inner_nodes, values_read
+from tilegauge.frontends.onnx.jumps import jumps_of
 from tilegauge.frontends.onnx.reading import all_graphs, read_model, subgraphs
 from tilegauge.frontends.onnx.roundings import roundings_of
 from tilegauge.frontends.onnx.weights import load_weights, weight_files
@@ -28,7 +29,7 @@ class OnnxExcerpts:
 
     def dataflow(self) -> Dataflow:
         flow = dataflow_of(self._model)
-        return replace(flow, roundings=roundings_of(self._model, flow))
+        return replace(flow, roundings=roundings_of(self._model, flow), jumps=jumps_of(flow))
 
     def write(self, excerpt: Excerpt, output: Path) -> None:
         whole, nodes = self._model, [deepcopy(self._model.graph.node[at]) for at in excerpt.steps]
