@@ -3,14 +3,18 @@
 llama.cpp is timed where `llama-bench` is on the PATH.
 """
 
+import ctypes
 import json
+import platform
+import re
 import shutil
 import statistics
 import subprocess
 import tempfile
+import time
 from functools import partial
 
-from alternation import THREADS, alternate, delivered_call, delivered_model, onnx_session
+from alternation import THREADS, alternate, burst, delivered_call, delivered_model, onnx_session
 
 # isort: split
 import networks
@@ -21,6 +25,7 @@ from tuning_run import delivered
 ENCODERS, DECODERS = ("minilm", "minilm_int8"), ("smollm2", "smollm2_int4", "distilgpt2_cached")
 TUNED_LENGTHS, TIMED_LENGTHS = (16, 128, 256), (5, 11, 23, 45, 77, 150, 210, 400)
 TUNED_PROMPT, TUNED_CACHE, PROMPT, GENERATED = 32, 128, 45, 64
+LONG_PROMPT, LONG_GENERATED, DECODER_ROUNDS = 1000, 24, 3  # GPT-2 has 1,024 positions
 GGUF_TYPES = {"smollm2": "F32", "smollm2_int4": "Q4_0"}
 BURST_S, ROUNDS = 0.03, 7
 TEXT = "The harbour froze early that year, and the ferries stayed tied to the quay until the second week of March. "
@@ -34,7 +39,7 @@ def token_ids(name, count):
 
     tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZERS[name.partition("_")[0]], "tokenizer.json"))
     tokenizer.no_truncation()
-    return np.array([tokenizer.encode(TEXT * 30).ids[:count]])
+    return np.array([tokenizer.encode(TEXT * (1 + count // 15)).ids[:count]])
 
 
 def sentence(name, length):
@@ -87,20 +92,47 @@ def generate(new_session, names, prompt, count):
     return tokens[:count]
 
 
+def timed_generation(new_session, names, prompt):
+    """Returns the seconds for the prompt and for a typical step after it, and the tokens."""
+    seconds = []
+
+    def timed_session():
+        session = new_session()
+
+        def call(**inputs):
+            start = time.perf_counter()
+            outputs = session(**inputs)
+            seconds.append(time.perf_counter() - start)
+            return outputs
+
+        return call
+
+    tokens = generate(timed_session, names, prompt, LONG_GENERATED)
+    burst(lambda: None, 0)  # it waits for the threads that still spin
+    return seconds[0], statistics.median(seconds[1:]), tokens
+
+
 def llama_cpp(name):
-    """Returns its tokens a second on the prompt, and on the tokens after it."""
-    if name not in GGUF_TYPES or not shutil.which("llama-bench"):
-        return None
+    """Returns its tokens a second after the long prompt, if it can be timed, and a remark for its cell."""
+    if name not in GGUF_TYPES:
+        return None, "not converted"
+    if not (program := shutil.which("llama-bench")):
+        return None, "not installed"
     source, model = networks.exported("smollm2", ".gguf"), networks.FOLDER / f"{name}.{GGUF_TYPES[name]}.gguf"
-    if not model.exists():
+    if GGUF_TYPES[name] == "F32":
+        model = source
+    elif not model.exists():
         subprocess.run(["llama-quantize", "--pure", source, model, GGUF_TYPES[name]], check=True, capture_output=True)
-
-    def rate(*flags):
-        command = ["llama-bench", "-m", model, "-t", str(THREADS), "-r", "3", "-o", "json", *map(str, flags)]
-        (run,) = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-        return statistics.median(run["samples_ts"])
-
-    return rate("-p", PROMPT, "-n", 0), rate("-p", 0, "-n", GENERATED, "-d", PROMPT)
+    flags = ["-t", THREADS, "-r", 3, "-p", 0, "-n", LONG_GENERATED, "-d", LONG_PROMPT, "-o", "json"]
+    (run,) = json.loads(
+        subprocess.run([program, "-m", model, *map(str, flags)], check=True, capture_output=True).stdout
+    )
+    # A build that links to no library for the CPU loads the best of several.
+    library = re.search(
+        r"libggml-cpu\S* => (\S+)", subprocess.run(["ldd", program], capture_output=True, text=True).stdout
+    )
+    lacks_avx = library and platform.machine() == "x86_64" and not ctypes.CDLL(library[1]).ggml_cpu_has_avx2()
+    return statistics.median(run["samples_ts"]), "built without AVX2" if lacks_avx else ""
 
 
 def workload(name):
@@ -133,34 +165,45 @@ def encoder_rows(name):
 def decoder_rows(name):
     work = workload(name)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, _, peak = delivered(work, scratch, RUN.verb)
-        network, peer, ids = delivered_model(folder), Peer(work.model), token_ids(name, PROMPT)
+        network = delivered_model(delivered(work, scratch, "build")[0])
+    yield decoder_row(name, network, Peer(work.model))
+
+
+def decoder_row(name, network, peer):
     decoders = {"tuned": network.session, "peer": partial(PeerSession, peer)}
-    prompts, runs = (
-        {who: partial(generate, decoder, peer.names, ids, count) for who, decoder in decoders.items()}
-        for count in (0, GENERATED)
+    runs, prompt = {who: [] for who in decoders}, token_ids(name, LONG_PROMPT)
+    for number in range(DECODER_ROUNDS):
+        for who in list(decoders)[:: -1 if number % 2 else 1]:
+            runs[who].append(timed_generation(decoders[who], peer.names, prompt))
+    same = sum(ours == theirs for ours, theirs in zip(runs["tuned"][0][2], runs["peer"][0][2], strict=True))
+    assert same == LONG_GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
+    ours, theirs = (np.array([run[:2] for run in own]) for own in runs.values())
+    (on_prompt, on_steps), (rate, peer_rate) = (
+        np.median(theirs / ours, 0),
+        (1 / np.median(x[:, 1]) for x in (ours, theirs)),
     )
-    same = sum(ours == theirs for ours, theirs in zip(runs["tuned"](), runs["peer"](), strict=True))
-    assert same == GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
-    rivals = [llama_cpp(name)]
-    (prompt_s, on_prompt), (whole_s, _) = alternate(prompts, BURST_S, ROUNDS), alternate(runs, 0, 3)
-    run_s = {who: whole_s[who] - prompt_s[who] for who in decoders}
-    rivals.append(llama_cpp(name))
-    rates = [f"{PROMPT / prompt_s[who]:,.0f}, {GENERATED / run_s[who]:,.0f}" for who in decoders]
-    rates.append(", ".join(f"{rate:,.0f}" for rate in np.mean(rivals, axis=0)) if all(rivals) else "")
-    shares = f"{on_prompt['peer']:.2f}, {run_s['peer'] / run_s['tuned']:.2f}"
-    yield [name, shares, *rates, f"{same} of {GENERATED}", f"{peak / 1e9:.1f}"]
+    rival, remark = llama_cpp(name)
+    cells = [f"{rival:.0f}" + f" ({remark})" * bool(remark), f"{rate / rival:.2f}"] if rival else [remark, ""]
+    return [
+        name,
+        f"{on_prompt:.2f}",
+        f"{on_steps:.2f}",
+        f"{rate:.0f}",
+        f"{peer_rate:.0f}",
+        *cells,
+        f"{same} of {LONG_GENERATED}",
+    ]
 
 
-def table(columns, names, rows):
+def table(columns, names, rows, has_untuned_form):
     parts, workloads = ({name: partial(function, name) for name in names} for function in (rows, workload))
-    return Table(columns, parts, workloads=workloads, has_untuned_form=True)
+    return Table(columns, parts, workloads=workloads, has_untuned_form=has_untuned_form)
 
 
 ENCODER_COLUMNS = ["Of ONNX Runtime's speed, at tokens", *map(str, TIMED_LENGTHS), "Geometric mean"]
-DECODER_COLUMNS = ["Decoder", "Of ONNX Runtime's speed: prompt, decoding", "Tokens a second: prompt, decoding"]
-DECODER_COLUMNS += ["ONNX Runtime's", "llama.cpp's", "Same tokens", "Peak GB"]
+DECODER_COLUMNS = ["Decoder", "Of ONNX Runtime's speed: prompt", "Decoding", "Tokens a second", "ONNX Runtime's"]
+DECODER_COLUMNS += ["llama.cpp's", "Of llama.cpp's speed", "Same tokens"]
 TABLES = {
-    "encoders": table(ENCODER_COLUMNS, ENCODERS, encoder_rows),
-    "decoders": table(DECODER_COLUMNS, DECODERS, decoder_rows),
+    "encoders": table(ENCODER_COLUMNS, ENCODERS, encoder_rows, has_untuned_form=True),
+    "decoders": table(DECODER_COLUMNS, DECODERS, decoder_rows, has_untuned_form=False),
 }
