@@ -582,7 +582,7 @@ class Executable:
     def fill(self, buffer: Buffer, length: Size, vector: Vector) -> None:
         self.in_vectors(length, vector.lanes, partial(self.store, vector, buffer))
 
-    def prefetch(self, buffer: Buffer, at: Index, to_write: bool = False) -> None:
-        """Asks for a line in the L2 cache. A position past the buffer's end does no harm."""
+    def prefetch(self, buffer: Buffer, at: Index, to_write: bool = False, level: int = 2) -> None:
+        """Asks for a line in the cache of that level. A position past the buffer's end does no harm."""
         use = "write" if to_write else "read"
-        self.write(f"memref.prefetch {self._place(buffer, at)}, {use}, locality<2>, data : {buffer.type}")
+        self.write(f"memref.prefetch {self._place(buffer, at)}, {use}, locality<{4 - level}>, data : {buffer.type}")

@@ -1,6 +1,7 @@
 """Calls a module again and again, and keeps what is fed back on the device, for both the worker and the loader."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 
 from tilegauge.core.cache_layout import CACHE_ATTRIBUTE, STEP_FUNCTION, CacheLayout
 from tilegauge.runtime.worker.placement import LoadedModule
+from tilegauge.runtime.worker.runtime import element_type
 
 _LEAST_CAPACITY = 256  # in tokens
+_PAGE_BYTES = 4096
 
 
 class Feeder:
@@ -27,6 +30,7 @@ class Feeder:
         self._items: dict[int, Any] = {}  # the inputs that the next call need not be given, by their positions
         self._shapes: dict[int, Sequence[int]] = {}
         self._past = 0  # the tokens in the cache
+        self._memory: Any = None  # that the cache lies in, unless the device has allocated that
 
     @property
     def has_started(self) -> bool:
@@ -45,14 +49,14 @@ class Feeder:
         layout, past, known = self._layout, self._past, self._items | dict(given)
         by_position = self._shapes | {at: getattr(item, "shape", ()) for at, item in given.items()}
         items, shapes = ([table[at] for at in range(len(known))] for table in (known, by_position))
+        memory = self._memory
         if layout:
             capacity = layout.length_of(shapes)
             past = capacity if layout.tensors[0].input in given else past
             items.append(past)
             past += layout.new_of(shapes)
-            for tensor in layout.tensors if past > capacity else ():
-                room = self._grown(items[tensor.input], tensor.axis, max(_LEAST_CAPACITY, 2 * past))
-                items[tensor.input], shapes[tensor.input] = room, room.shape
+            if past > capacity:
+                memory = self._with_room(items, max(_LEAST_CAPACITY, 2 * past))
         # What is fed back grows with the other inputs, or else with the tokens.
         sizes = [[past], *(shape for at, shape in enumerate(shapes) if not layout or at not in self._sources)]
         route = self._module.route(self._function, sizes, self._may_run_inline)
@@ -60,13 +64,40 @@ class Feeder:
         fed = {input: results[output] for input, output in self._sources.items()}
         fed_shapes = {at: getattr(item, "shape", ()) for at, item in fed.items()}
         self._items, self._shapes, self._past = known | fed, by_position | fed_shapes, past
+        self._memory = memory
         return results
 
-    def _grown(self, item: Any, axis: int, capacity: int) -> Any:
-        device, shape = self._module.device, list(item.shape)
-        value, outer, length = device.download(item), math.prod(shape[:axis]), shape[axis]
-        shape[axis] = capacity
-        row_bytes = math.prod(shape[axis + 1 :]) * np.dtype(value["dtype"].replace("bfloat", "float")).itemsize
-        data = np.zeros((outer, capacity, row_bytes), np.uint8)
-        data[:, :length] = np.frombuffer(value["data"], np.uint8).reshape(outer, length, row_bytes)
-        return device.upload({"dtype": value["dtype"], "shape": shape, "data": data.reshape(-1)})
+    def _with_room(self, items: list[Any], capacity: int) -> Any:
+        """Replaces the cache's tensors with roomier ones, and returns the memory that they need.
+
+        That is one block, which gets large pages and so is read faster.
+        """
+        assert self._layout
+        device, tensors = self._module.device, self._layout.tensors
+        rt, allocator = device.rt, device.device.allocator
+        can_import = not device.is_gpu and hasattr(allocator, "import_host_allocation")  # from IREE 3.12 on
+        values = [device.download(items[tensor.input]) for tensor in tensors]
+        shapes = [
+            [*value["shape"][:axis], capacity, *value["shape"][axis + 1 :]]
+            for value, (_, _, axis) in zip(values, tensors, strict=True)
+        ]
+        sizes = [math.prod(shape) * _element_bytes(value["dtype"]) for value, shape in zip(values, shapes, strict=True)]
+        block = np.zeros(sum(sizes) + _PAGE_BYTES * len(sizes), np.uint8)
+        for (_, at, axis), value, shape, size_bytes in zip(tensors, values, shapes, sizes, strict=True):
+            block = block[-block.ctypes.data % _PAGE_BYTES :]
+            data, block = block[:size_bytes], block[size_bytes:]
+            if len(value["data"]):
+                old = np.frombuffer(value["data"], np.uint8).reshape(math.prod(shape[:axis]), -1)
+                data.reshape(len(old), -1)[:, : old.shape[1]] = old
+            if size_bytes and can_import:
+                buffer = allocator.import_host_allocation(data, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
+                items[at] = rt.HalBufferView(buffer, shape, element_type(value["dtype"]))
+            else:
+                items[at] = device.upload({"dtype": value["dtype"], "shape": shape, "data": data})
+        return block if can_import else None
+
+
+def _element_bytes(dtype: str) -> int:
+    """NumPy alone does not know all the types."""
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1

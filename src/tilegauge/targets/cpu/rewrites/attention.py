@@ -136,7 +136,9 @@ class Attention(Rewrite):
         with code.loop(group.batch * heads // head_groups, (group.batch + 1) * heads // head_groups) as head:
             own = replace(group, contraction=mix, batch=head), kernels, buffers, config
             are_few = self._may_decode and code.below(self._queries, few_queries.MOST_QUERIES + 1)
-            code.branch(are_few, partial(self._head_of_few, *own), partial(self._head, *own))
+            # Few queries are all the first row group's.
+            few = partial(code.branch, code.below(group.first_row, 1), partial(self._head_of_few, *own))
+            code.branch(are_few, few, partial(self._head, *own))
         return fn.dispatch(f"attention_{scores.spelling}", code, list(operands.values()), self.match.flops)[0]
 
     def _head_groups(self, heads: int) -> int:
@@ -178,7 +180,7 @@ class Attention(Rewrite):
         self, head: Block, kernels: Sequence[MicroKernel], buffers: Mapping[int, Buffer], config: CpuConfig
     ) -> None:
         code, (first, second) = head.code, (kernel.contraction for kernel in kernels)
-        dtype = self.match.stages[0].result_type.dtype
+        head, dtype = replace(head, first_row=0, end_row=self._queries), self.match.stages[0].result_type.dtype
         scores = code.workgroup_memory("few_scores", few_queries.MOST_QUERIES * self._pitch, dtype)
 
         def stage(contraction: Contraction, lhs: Buffer, result: Buffer) -> Block:
@@ -188,7 +190,7 @@ class Attention(Rewrite):
 
         few_queries.write_scores(stage(first, buffers[first.lhs.argument], scores), self.lanes)
         self._along_rows(head, buffers, scores, replace(config, vector_rows=1))
-        few_queries.write_mix(stage(second, scores, code.outputs[0]), self.lanes)
+        few_queries.write_mix(stage(second, scores, code.outputs[0]), self.lanes, self.cpu.registers)
 
     def _configured(self, kernel: MicroKernel, config: CpuConfig) -> MicroKernel:
         n, width = kernel.contraction.n, config.vector_columns
