@@ -1,10 +1,11 @@
 """How fast a module with open sizes is at lengths that its tuning never saw, against ONNX Runtime and llama.cpp.
 
-llama.cpp is timed where `llama-bench` is on the PATH.
+llama.cpp is timed where `llama-bench` is in build/llama.cpp/bin or on the PATH, and was built for this CPU.
 """
 
 import ctypes
 import json
+import os
 import platform
 import re
 import shutil
@@ -13,6 +14,7 @@ import subprocess
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 from alternation import THREADS, alternate, burst, delivered_call, delivered_model, onnx_session
 
@@ -20,12 +22,12 @@ from alternation import THREADS, alternate, burst, delivered_call, delivered_mod
 import networks
 import numpy as np
 from tables import RUN, Table, Workload
-from tuning_run import delivered
+from tuning_run import delivered, kept_delivery
 
 ENCODERS, DECODERS = ("minilm", "minilm_int8"), ("smollm2", "smollm2_int4", "distilgpt2_cached")
 TUNED_LENGTHS, TIMED_LENGTHS = (16, 128, 256), (5, 11, 23, 45, 77, 150, 210, 400)
 TUNED_PROMPT, TUNED_CACHE, PROMPT, GENERATED = 32, 128, 45, 64
-LONG_PROMPT, LONG_GENERATED, DECODER_ROUNDS = 1000, 24, 3  # GPT-2 has 1,024 positions
+LONG_PROMPT, LONG_GENERATED, DECODER_ROUNDS = 1000, 24, 5  # GPT-2 has 1,024 positions
 GGUF_TYPES = {"smollm2": "F32", "smollm2_int4": "Q4_0"}
 BURST_S, ROUNDS = 0.03, 7
 TEXT = "The harbour froze early that year, and the ferries stayed tied to the quay until the second week of March. "
@@ -112,27 +114,34 @@ def timed_generation(new_session, names, prompt):
     return seconds[0], statistics.median(seconds[1:]), tokens
 
 
-def llama_cpp(name):
-    """Returns its tokens a second after the long prompt, if it can be timed, and a remark for its cell."""
+def llama_bench():
+    return shutil.which("llama-bench", path=os.pathsep.join(["build/llama.cpp/bin", *os.get_exec_path()]))
+
+
+def why_no_llama_cpp(name):
     if name not in GGUF_TYPES:
-        return None, "not converted"
-    if not (program := shutil.which("llama-bench")):
-        return None, "not installed"
-    source, model = networks.exported("smollm2", ".gguf"), networks.FOLDER / f"{name}.{GGUF_TYPES[name]}.gguf"
-    if GGUF_TYPES[name] == "F32":
-        model = source
-    elif not model.exists():
-        subprocess.run(["llama-quantize", "--pure", source, model, GGUF_TYPES[name]], check=True, capture_output=True)
-    flags = ["-t", THREADS, "-r", 3, "-p", 0, "-n", LONG_GENERATED, "-d", LONG_PROMPT, "-o", "json"]
-    (run,) = json.loads(
-        subprocess.run([program, "-m", model, *map(str, flags)], check=True, capture_output=True).stdout
-    )
-    # A build that links to no library for the CPU loads the best of several.
-    library = re.search(
-        r"libggml-cpu\S* => (\S+)", subprocess.run(["ldd", program], capture_output=True, text=True).stdout
-    )
-    lacks_avx = library and platform.machine() == "x86_64" and not ctypes.CDLL(library[1]).ggml_cpu_has_avx2()
-    return statistics.median(run["samples_ts"]), "built without AVX2" if lacks_avx else ""
+        return "not converted"
+    if not (program := llama_bench()):
+        return "not installed"
+    # A build that links to no library for the CPU has it inside, or loads the best of several.
+    libraries = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
+    library = re.search(r"libggml-cpu\S* => (/\S+)", libraries)
+    if library and platform.machine() == "x86_64" and not ctypes.CDLL(library[1]).ggml_cpu_has_avx2():
+        return "built without AVX2"
+    return None
+
+
+def llama_cpp_step_s(name):
+    """Returns the seconds for a step after the long prompt."""
+    program, kind, model = Path(llama_bench()), GGUF_TYPES[name], networks.exported("smollm2", ".gguf")
+    if kind != "F32":
+        source, model = model, networks.FOLDER / f"{name}.{kind}.gguf"
+        if not model.exists():
+            command = [program.with_name("llama-quantize"), "--pure", source, model, kind]
+            subprocess.run(command, check=True, capture_output=True)
+    flags = ["-t", THREADS, "-r", 3, "-p", 0, "-n", LONG_GENERATED, "-d", LONG_PROMPT, "-fa", 1, "-o", "json"]
+    report = subprocess.run([program, "-m", model, *map(str, flags)], check=True, capture_output=True).stdout
+    return 1 / statistics.median(json.loads(report)[0]["samples_ts"])
 
 
 def workload(name):
@@ -164,46 +173,45 @@ def encoder_rows(name):
 
 def decoder_rows(name):
     work = workload(name)
-    with tempfile.TemporaryDirectory() as scratch:
-        network = delivered_model(delivered(work, scratch, "build")[0])
-    yield decoder_row(name, network, Peer(work.model))
+    yield decoder_row(name, delivered_model(kept_delivery(name, work, RUN.verb)[0]), Peer(work.model))
 
 
 def decoder_row(name, network, peer):
-    decoders = {"tuned": network.session, "peer": partial(PeerSession, peer)}
-    runs, prompt = {who: [] for who in decoders}, token_ids(name, LONG_PROMPT)
+    prompt, reason = token_ids(name, LONG_PROMPT), why_no_llama_cpp(name)
+    calls = {
+        "ours": partial(timed_generation, network.session, peer.names, prompt),
+        "peer": partial(timed_generation, partial(PeerSession, peer), peer.names, prompt),
+        "llama.cpp": lambda: None if reason else llama_cpp_step_s(name),
+    }
+    runs = {who: [] for who in calls}
     for number in range(DECODER_ROUNDS):
-        for who in list(decoders)[:: -1 if number % 2 else 1]:
-            runs[who].append(timed_generation(decoders[who], peer.names, prompt))
-    same = sum(ours == theirs for ours, theirs in zip(runs["tuned"][0][2], runs["peer"][0][2], strict=True))
+        for who in list(calls)[:: -1 if number % 2 else 1]:
+            runs[who].append(calls[who]())
+    prompt_s, step_s, tokens = map(np.array, zip(*runs["ours"], strict=True))
+    peer_prompt_s, peer_step_s, peer_tokens = map(np.array, zip(*runs["peer"], strict=True))
+    same = np.sum(tokens[0] == peer_tokens[0])
     assert same == LONG_GENERATED or name.endswith("int4"), "greedy generation gives other tokens"
-    ours, theirs = (np.array([run[:2] for run in own]) for own in runs.values())
-    (on_prompt, on_steps), (rate, peer_rate) = (
-        np.median(theirs / ours, 0),
-        (1 / np.median(x[:, 1]) for x in (ours, theirs)),
-    )
-    rival, remark = llama_cpp(name)
-    cells = [f"{rival:.0f}" + f" ({remark})" * bool(remark), f"{rate / rival:.2f}"] if rival else [remark, ""]
-    return [
-        name,
-        f"{on_prompt:.2f}",
-        f"{on_steps:.2f}",
-        f"{rate:.0f}",
-        f"{peer_rate:.0f}",
-        *cells,
-        f"{same} of {LONG_GENERATED}",
-    ]
+
+    def rate(seconds):
+        return f"{1 / np.median(seconds):.0f}"
+
+    def ratio(theirs_s, ours_s):
+        return f"{np.median(np.divide(theirs_s, ours_s)):.2f}"
+
+    of_peer = [ratio(peer_prompt_s, prompt_s), ratio(peer_step_s, step_s), rate(step_s), rate(peer_step_s)]
+    of_llama_cpp = [reason, ""] if reason else [rate(runs["llama.cpp"]), ratio(runs["llama.cpp"], step_s)]
+    return [name, *of_peer, *of_llama_cpp, f"{same} of {LONG_GENERATED}"]
 
 
-def table(columns, names, rows, has_untuned_form):
+def table(columns, names, rows):
     parts, workloads = ({name: partial(function, name) for name in names} for function in (rows, workload))
-    return Table(columns, parts, workloads=workloads, has_untuned_form=has_untuned_form)
+    return Table(columns, parts, workloads=workloads, has_untuned_form=True)
 
 
 ENCODER_COLUMNS = ["Of ONNX Runtime's speed, at tokens", *map(str, TIMED_LENGTHS), "Geometric mean"]
 DECODER_COLUMNS = ["Decoder", "Of ONNX Runtime's speed: prompt", "Decoding", "Tokens a second", "ONNX Runtime's"]
 DECODER_COLUMNS += ["llama.cpp's", "Of llama.cpp's speed", "Same tokens"]
 TABLES = {
-    "encoders": table(ENCODER_COLUMNS, ENCODERS, encoder_rows, has_untuned_form=True),
-    "decoders": table(DECODER_COLUMNS, DECODERS, decoder_rows, has_untuned_form=False),
+    "encoders": table(ENCODER_COLUMNS, ENCODERS, encoder_rows),
+    "decoders": table(DECODER_COLUMNS, DECODERS, decoder_rows),
 }
