@@ -4,7 +4,7 @@ import onnx
 
 from tilegauge.frontends.onnx.reading import inputs_of_model
 
-# For each op, the position of an output that is the longer form of an input, and that input's.
+# For each op, the position of an output that is the longer form of an input, and that input's. The values' is last.
 _GROWING = {
     ("", "Attention"): ((1, 4), (2, 5)),
     ("com.microsoft", "Attention"): ((1, 4),),
@@ -42,11 +42,17 @@ def head_sizes(model: onnx.ModelProto) -> dict[str, int]:
     declared = {value.name: _dims(value) for value in (*model.graph.input, *model.graph.value_info)}
     sizes = {}
     for node in model.graph.node:
-        if node.op_type == "GroupQueryAttention" and len(node.input) > 3:
-            past, mixed = declared.get(node.input[3]), declared.get(node.output[0])
-            heads = next((attribute.i for attribute in node.attribute if attribute.name == "num_heads"), 0)
-            if past and mixed and heads and past[-1].dim_param and mixed[-1].dim_value:
-                sizes[past[-1].dim_param] = mixed[-1].dim_value // heads
+        numbers, growing = {one.name: one.i for one in node.attribute}, _GROWING.get((node.domain, node.op_type))
+        # The last size of `rows` holds that of the cache, once for each of `heads`.
+        if node.op_type == "Concat" and len(node.input) == 2 and numbers.get("axis") in (2, -2):
+            past, rows, heads = declared.get(node.input[0]), declared.get(node.input[1]), 1
+        elif growing and (values := growing[-1][1]) < len(node.input):
+            past, rows = declared.get(node.input[values]), declared.get(node.output[0])
+            heads = numbers.get("num_heads", 0)
+        else:
+            continue
+        if past and rows and heads and len(past) >= _CACHE_RANK and past[-1].dim_param and rows[-1].dim_value:
+            sizes[past[-1].dim_param] = rows[-1].dim_value // heads
     return sizes
 
 

@@ -19,7 +19,7 @@ from tilegauge.core.cases import Array
 from tilegauge.frontends.onnx.expansion import Expansion, Operand, Outputs
 from tilegauge.frontends.onnx.inference import FUNCTION_OP, OURS, Formula, Inference, Misfit, formula_of, release
 from tilegauge.frontends.onnx.nodes import Declined, dtype_of, op_of, subgraphs_of
-from tilegauge.frontends.onnx.shapes import Sizes, Unknown, meetings_of
+from tilegauge.frontends.onnx.shapes import Meeting, Sizes, Unknown, meetings_of
 from tilegauge.frontends.unsupported import OpFault, UnsupportedOps
 from tilegauge.ir.recurrence import Recurrence
 from tilegauge.ir.sizes import Demand, Size, Symbol, fixed, is_open, product, size_of, symbols_of, tells
@@ -177,6 +177,7 @@ class Editor(Inference):
         formula = formula_of(node)
         if not node.domain and not self.are_static(*node.inputs):
             self._pad_single_rows(node)
+            self._spread_single_rows(node)
         self.learn(node)
         if formula and formula.demand:
             self._guarded += self.demands.recorded[len(self._guarded) :]
@@ -190,11 +191,27 @@ class Editor(Inference):
             return None if formula else [self._sizes_as_data(elements, dtype_of(output))]
         return None
 
+    def _meetings(self, node: ir.Node) -> list[Meeting]:
+        return [one for one in meetings_of(self.call(node)) if node.op_type != "Expand" or not one.input]
+
+    def _spread_single_rows(self, node: ir.Node) -> None:
+        """Lets a size n meet n + m where n is 1, and not only where m is 0.
+
+        Some decoders spread the causal mask of their new tokens over the cache so, which works for a single token.
+        """
+        for meeting in self._meetings(node):
+            gap, value = meeting.other - meeting.size, node.inputs[meeting.input]
+            is_sum = any(gap == size_of(symbol) for symbol in symbols_of(gap))
+            if value and is_sum and self.sizes(value)[meeting.axis] == meeting.size:
+                self.demands.require_le(meeting.size * gap, gap)
+                rows = self.add("Min", self.count(meeting.other), self.integer(meeting.size - 1))
+                node.replace_input_with(meeting.input, self.add("Gather", value, rows, axis=meeting.axis))
+
     def _pad_single_rows(self, node: ir.Node) -> None:
         """Lets an open size that is at most 1, such as that of `x[2:3]`, be broadcast: it is padded to a fixed 1."""
         known_le = self.demands.known_le
         while True:
-            meetings = (one for one in meetings_of(self.call(node)) if node.op_type != "Expand" or not one.input)
+            meetings = self._meetings(node)
             meeting = next((one for one in meetings if known_le(one.size, 1) and not known_le(one.other, 1)), None)
             if not meeting or not (value := node.inputs[meeting.input]):
                 return
