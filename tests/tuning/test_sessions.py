@@ -27,6 +27,17 @@ GROUPED = """g (int64[batch,tokens] ids, int64[batch,total] seen, float[batch,2,
     y, more_k, more_v = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
         packed, , , k, v, last, all, cosines, sines)
 }"""
+# As that builder writes one without GroupQueryAttention. The mask among the new tokens is spread over the cache.
+SPREAD = """g (float[1,tokens,32] x, int64[1,tokens] places, float[1,2,past,size] k, float[1,2,past,size] v)
+    => (float[1,tokens,32] y, float[1,2,total,size] more_k, float[1,2,total,size] more_v) <float[1,tokens,32] m> {
+    n = SimplifiedLayerNormalization<epsilon=0.00001>(x, gain)
+    q = com.microsoft.RotaryEmbedding(n, places, cosines, sines)
+    new = Shape<start=1, end=2>(x)  held = Shape<start=2, end=3>(k)  all = Add(new, held)
+    square = Concat<axis=0>(new, new)  low = ConstantOfShape<value=float[1] {-1e30}>(square)  later = Trilu(low, one)
+    wide = Concat<axis=0>(heads, new, all)  bias = Expand(later, wide)
+    m, more_k, more_v = com.microsoft.MultiHeadAttention<num_heads=2>(q, q, n, , , bias, k, v)
+    y = com.microsoft.SkipSimplifiedLayerNormalization(m, x, gain)
+}"""
 CROSS = """g (float[1,1,16] flat, float[1,2,past,8] k, float[1,2,past,8] v, float[1,2,30,8] heard)
     => (float[1,2,1,8] y, float[1,2,total,8] more_k, float[1,2,total,8] more_v, float[1,2,30,8] same) {
     x = Reshape(flat, heads)  t = Tanh(x)  own, more_k, more_v = Attention(x, t, x, , k, v)
@@ -138,6 +149,20 @@ def test_a_padded_batch_is_right_and_a_refused_call_harms_no_cache():
             ids, seen = np.full((2, 1), 20 + step), np.pad(seen, [(0, 0), (0, 1)], constant_values=True)
 
 
+def test_a_mask_that_is_spread_over_the_cache_takes_a_prompt_and_single_tokens():
+    waves = {"cosines": np.cos(normal(300, 8)), "sines": np.sin(normal(300, 8))}
+    save_onnx(SPREAD, opset=21, gain=normal(32), heads=np.int64([1, 2]), one=np.int64(1), **waves)
+    assert tilegauge.build("model.onnx", output="out").results[0]["status"] == "ok"
+    session, peer = tilegauge.load_model("out/model").session(), exact_session("model.onnx")
+    cache, xs = dict.fromkeys("kv", np.zeros((1, 2, 0, 16), np.float32)), normal(1, 9, 32)
+    for first, end in ((0, 6), (6, 7), (7, 8)):
+        inputs = {"x": xs[:, first:end], "places": np.arange(first, end)[None]}
+        y, cache["k"], cache["v"] = peer.run(None, inputs | cache)
+        np.testing.assert_allclose(session(**inputs)["y"], y, atol=1e-4)
+        with pytest.raises(ValueError, match="Expand"):  # as ONNX Runtime does
+            session(x=xs[:, :2], places=np.int64([[end, end + 1]]))
+
+
 def test_a_session_starts_from_a_given_cache_and_keeps_a_cross_cache():
     save_onnx(CROSS, opset=23, heads=np.int64([1, 2, 1, 8]))
     assert tilegauge.build("model.onnx", output="out").results[0]["status"] == "ok"
@@ -165,7 +190,7 @@ def test_a_fed_back_state_starts_as_zeros_of_the_first_calls_size_and_stays_in_t
         x[...] = step  # the session has its own copy of the last
         wanted = steps[:number].sum(0) + (steps[number - 1] if number else 0)
         np.testing.assert_allclose(session(x=x)["y"], wanted, atol=1e-5)
-    with pytest.raises(ValueError, match=r"last must be float32 of shape \[n=2, 4\]"):
+    with pytest.raises(ValueError, match=r"x must be float32 of shape \[n=3, 4\]"):
         session(x=x[:2])
     session.reset()
     assert not session(x=x[:2])["y"].any()

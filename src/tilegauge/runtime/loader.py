@@ -142,10 +142,7 @@ class Model(_Callable):
             module = LoadedModule(HalDevice(manifest["driver"], self.threads), self._mapping, self._parameters)
             is_packed = any(port["dtype"].endswith("int4") for port in (*self.inputs, *self.outputs))
             needs_copies = is_packed or manifest["has_state"] or manifest["changed_inputs"]
-            can_import = hasattr(module.device.device.allocator, "import_host_allocation")  # from IREE 3.12 on
-            # After a guard has failed, only the workers' own states tell when they have stopped reading.
-            can_wait = manifest["driver"].startswith("local-sync") or module.device.thread_ids
-            shares_memory = can_wait and can_import and not needs_copies
+            shares_memory = module.device.can_import and not needs_copies
             instance.arrays = SharedArrays(module) if shares_memory else CopiedArrays(module)
             instance.module = module
 
@@ -233,11 +230,12 @@ class Session(_Callable):
         manifest, feeder, exchange, ports = self._manifest, instance.feeder, instance.arrays, self._model.inputs
         arrays = {at: _as_input(ports[at], inputs[ports[at]["name"]]) for at in self._own_inputs}
         types = {at: (array.shape, array.dtype) for at, array in arrays.items()}
+        # What the session holds comes first, so that an error names an input of this call.
         if feeder.has_started:
-            types |= {at: (feeder.shape_of(at), ports[at]["dtype"]) for at in self._kept_inputs}
+            types = {at: (feeder.shape_of(at), ports[at]["dtype"]) for at in self._kept_inputs} | types
         else:
             arrays |= self._first
-            types |= {at: (array.shape, array.dtype) for at, array in self._first.items()}
+            types = {at: (array.shape, array.dtype) for at, array in self._first.items()} | types
         sizes = _require_types([ports[at] for at in types], list(types.values()))
         for at in () if feeder.has_started else set(self._fed) - set(arrays):
             shape = [sizes.get(size, 0) if isinstance(size, str) else size for size in ports[at]["shape"] or ()]

@@ -75,7 +75,6 @@ class Feeder:
         assert self._layout
         device, tensors = self._module.device, self._layout.tensors
         rt, allocator = device.rt, device.device.allocator
-        can_import = not device.is_gpu and hasattr(allocator, "import_host_allocation")  # from IREE 3.12 on
         values = [device.download(items[tensor.input]) for tensor in tensors]
         shapes = [
             [*value["shape"][:axis], capacity, *value["shape"][axis + 1 :]]
@@ -89,12 +88,12 @@ class Feeder:
             if len(value["data"]):
                 old = np.frombuffer(value["data"], np.uint8).reshape(math.prod(shape[:axis]), -1)
                 data.reshape(len(old), -1)[:, : old.shape[1]] = old
-            if size_bytes and can_import:
+            if size_bytes and device.can_import:
                 buffer = allocator.import_host_allocation(data, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
                 items[at] = rt.HalBufferView(buffer, shape, element_type(value["dtype"]))
             else:
                 items[at] = device.upload({"dtype": value["dtype"], "shape": shape, "data": data})
-        return block if can_import else None
+        return block if device.can_import else None
 
 
 def _element_bytes(dtype: str) -> int:

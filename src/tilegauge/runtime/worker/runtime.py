@@ -161,6 +161,9 @@ class HalDevice:
         self.workers = threads if driver.startswith("local-task") else 0
         self.thread_ids = started_threads if self.workers else set()
         self.is_pinned = bool(self.workers) and not any("_topology_group_count=" in flag for flag in flags)
+        # After a guard has failed, only the workers' own states tell when they have let go of the caller's memory.
+        can_wait = driver.startswith("local-sync") or bool(self.thread_ids)
+        self.can_import = can_wait and hasattr(self.device.allocator, "import_host_allocation")  # from IREE 3.12 on
         self._no_fence = rt.HalFence(0)
 
     @cached_property
