@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tilegauge.ir.access import Access
 from tilegauge.ir.loops import Operand
 from tilegauge.ir.matching.epilogue import PASSED_ON, Input, Step
-from tilegauge.ir.matching.match import Match
+from tilegauge.ir.matching.match import CHANNEL_COPIES, Match
 from tilegauge.ir.sizes import Size, product, typical
 from tilegauge.ir.writing.emit import Function, Value
 
@@ -23,6 +23,11 @@ class Move:
 
     shape: tuple[Size, ...]
     order: tuple[int, ...]
+
+    @classmethod
+    def of_channels(cls, shape: tuple[Size, ...]) -> "Move":
+        """Returns the move that puts the second axis last."""
+        return cls(shape, (0, *range(2, len(shape)), 1))
 
     @property
     def moved_shape(self) -> tuple[Size, ...]:
@@ -47,6 +52,11 @@ class ChannelsLast:
             self.match = replace(
                 given, result_type=links[-1].match.result_type, links=tuple(one.match for one in links)
             )
+            return
+        if given.op in CHANNEL_COPIES:
+            types = {**dict(enumerate(given.arguments)), RESULT: given.result_type}
+            self.moves = {at: Move.of_channels(type.shape) for at, type in types.items()}
+            self.match = replace(given, result_type=replace(given.result_type, shape=self.moves[RESULT].moved_shape))
             return
         loops, image = given.loops, given.loops.lhs
         self._spatial = {loop for axis in image.axes if axis.loop is None for loop, _ in axis.terms}
@@ -90,8 +100,7 @@ class ChannelsLast:
         if order == sorted(order):
             return Move(shape, tuple(order))
         channels = order[1] - 1
-        merged = shape[0], product(shape[1 : 1 + channels]), *shape[1 + channels :]
-        return Move(merged, (0, *range(2, len(merged)), 1))
+        return Move.of_channels((shape[0], product(shape[1 : 1 + channels]), *shape[1 + channels :]))
 
     def arguments(self, fn: Function, given: Sequence[Value]) -> list[Value]:
         return [self.moves[at].do(fn, value) if at in self.moves else value for at, value in enumerate(given)]

@@ -23,7 +23,7 @@ from tilegauge.frontends.onnx.nodes import (
     optional_inputs,
     required_inputs,
 )
-from tilegauge.ir.sizes import Size, is_open
+from tilegauge.ir.sizes import Size, is_open, known_le
 
 _EXACT_DENOMINATOR = 256  # with a scale of so few bits, a product in f32 is exact for any usual length
 _CUBIC_COEFFICIENT = -0.75
@@ -33,6 +33,8 @@ _REPEATING = {
     ("asymmetric", "floor"),
     *itertools.product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
 }
+_MANY_CHANNELS = 16
+_MERGING, _MOST_OPS_BETWEEN = ("Add", "Sum", "Mul", "Concat", "Relu", "Sigmoid", "Identity", "Pad"), 4
 _SUPPORT = {"linear": 1, "cubic": 2}  # how far each filter reaches
 _IN_NUMPY: dict[str, Callable[..., Array]] = {
     "Add": np.add,
@@ -243,6 +245,18 @@ def _extrapolated(editor: Editor, node: ir.Node, y: ir.Value, axis: _Axis) -> ir
     return editor.add("Where", _along(editor, y, axis, is_outside), filler, y)
 
 
+def _keeps_many_channels(editor: Editor, x: ir.Value, axes: Sequence[_Axis]) -> bool:
+    shape = editor.sizes(x)
+    return len(shape) == 4 and known_le(_MANY_CHANNELS, shape[1]) and all(axis.number > 1 for axis in axes)
+
+
+def _is_convolved(image: ir.Value, most_ops: int) -> bool:
+    """Says whether a convolution reads the image, after no more than so many ops that merge it with others."""
+    users = image.consumers()
+    merged = (user.outputs[0] for user in users if most_ops and user.op_type in _MERGING)
+    return any("Conv" in user.op_type for user in users) or any(_is_convolved(one, most_ops - 1) for one in merged)
+
+
 def _resize(editor: Editor, node: ir.Node) -> Outputs:
     x, is_nearest = first_input(node), node.attributes.get_string("mode", "nearest") == "nearest"
     if not (is_nearest or is_float(x)):
@@ -251,12 +265,16 @@ def _resize(editor: Editor, node: ir.Node) -> Outputs:
     y = x if is_nearest else widened(editor, x)
     with np.errstate(divide="ignore", invalid="ignore"):  # in what is worked out for an axis of one element, or none
         axes = _resized_axes(editor, node)
-        # The last axis is the slowest to gather along, so it comes while the tensor is small.
-        for axis in sorted(axes, key=lambda axis: -axis.number):
+        # A convolution runs with its channels last. There a pixel is whole vectors, and the transpositions cancel.
+        if moves := _keeps_many_channels(editor, x, axes) and _is_convolved(node.outputs[0], _MOST_OPS_BETWEEN):
+            y = editor.add("Transpose", y, perm=[0, 2, 3, 1])
+            axes = [replace(axis, number=axis.number - 1) for axis in axes]
+        # The slowest axis to gather along comes while the tensor is small. That is the last, or for pixels the first.
+        for axis in sorted(axes, key=lambda axis: axis.number, reverse=not moves):
             y = resized(editor, node, y, axis)
         for axis in (axis for axis in axes if axis.region):
             y = _extrapolated(editor, node, y, axis)
-    return [editor.cast(y, dtype_of(x))]
+    return [editor.cast(editor.add("Transpose", y, perm=[0, 3, 1, 2]) if moves else y, dtype_of(x))]
 
 
 RESIZES = {

@@ -1,7 +1,7 @@
 """Finds the ops that rewrites take, each with the views before it and its epilogue.
 
-They are contractions, pooling, attention, and row reductions. The last are softmaxes and norms, whose whole work is an
-epilogue of their input.
+They are contractions, pooling, attention, copies of an image's channels, and row reductions. The last are softmaxes and
+norms, whose whole work is an epilogue of their input.
 """
 
 from collections import defaultdict
@@ -13,8 +13,9 @@ from pathlib import Path
 from tilegauge.ir.marks import RECURRENCE_ATTRIBUTE
 from tilegauge.ir.matching.attention import attention_op, with_attention
 from tilegauge.ir.matching.chains import Chains, with_chains
+from tilegauge.ir.matching.channel_copies import channel_copy_match
 from tilegauge.ir.matching.growth import Growth
-from tilegauge.ir.matching.match import Match, Occurrence
+from tilegauge.ir.matching.match import CHANNEL_COPIES, Match, Occurrence
 from tilegauge.ir.matching.match_builder import MatchBuilder
 from tilegauge.ir.matching.own_sizes import OwnSizes
 from tilegauge.ir.matching.reads import may_be_misaligned
@@ -171,6 +172,8 @@ def _match_at(op: Op, order: Mapping[Op, int], claimed: set[Op], constants: set[
     region, match = Region([op]), None
     if layer := Recurrence.of(op):
         return recurrence_match(op, layer)
+    if op.name in CHANNEL_COPIES:
+        return channel_copy_match(op)
     if op.name == "iree_linalg_ext.attention":
         return attention_op(op, order, claimed)
     if (reduction := reduction_of(op)) and (loops := loops_of(op)):

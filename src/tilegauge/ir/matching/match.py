@@ -15,6 +15,8 @@ ROWS = "row_reduction"  # the `op` of a softmax or a norm
 ATTENTION = "attention"
 CHAIN = "chain"
 RECURRENCE = "recurrence"
+CONCATENATION = "tensor.concat"
+CHANNEL_COPIES = (CONCATENATION, "tensor.extract_slice")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Match:
     # A chain is all of these, which have its arguments. Each but the first reads what the one before passes on.
     links: tuple["Match", ...] = ()
     recurrence: Recurrence | None = None  # the layer, where the op is a call of its function
+    first_channel: int = 0  # that a slice takes
     count: int = 1
     occurrences: tuple[Occurrence, ...] = field(default=(), compare=False)  # in the order of the module
     # Larger subgraphs that hold this one with sizes that do not suit it, each with the node that is its op there.
@@ -108,8 +111,9 @@ class Match:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one op, on operands that stand for themselves and have no zeros between their elements."""
-        return not (self.is_encoded or self.is_transposed or self.stages or self.links or self.recurrence)
+        """Whether it is one reduction, of operands that stand for themselves, with no zeros between their elements."""
+        is_other = self.stages or self.links or self.recurrence or self.op in CHANNEL_COPIES
+        return not (self.is_encoded or self.is_transposed or is_other)
 
     def __str__(self) -> str:
         if self.links:

@@ -46,6 +46,8 @@ def _result(op: Op, values: Mapping[Value, Array]) -> ArrayLike:
         case "tensor.collapse_shape":
             groups = op.raw_attribute("reassociation")
             return operands[0].reshape([math.prod(operands[0].shape[axis.value] for axis in own) for own in groups])
+        case "tensor.concat":
+            return np.concatenate(operands, op.integer("dim"))
         case "tensor.extract_slice":
             offsets = op.integers("static_offsets").count(_DYNAMIC)
             return operands[0][_slices(op, iter(operands[1:]))].reshape(_shape(op, iter(operands[1 + offsets :])))

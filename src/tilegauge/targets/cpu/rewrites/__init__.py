@@ -3,6 +3,7 @@
 from tilegauge.targets.cpu.rewrites.attention import Attention
 from tilegauge.targets.cpu.rewrites.bands import Bands
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.rewrites.channel_copy import ChannelCopy
 from tilegauge.targets.cpu.rewrites.dot import Dot
 from tilegauge.targets.cpu.rewrites.polyphase import Polyphase
 from tilegauge.targets.cpu.rewrites.product import Product
@@ -27,4 +28,5 @@ REWRITES: tuple[type[Rewrite], ...] = (
     Polyphase,
     Bands,
     Recurrent,
+    ChannelCopy,
 )
