@@ -3,6 +3,7 @@
 Both modules are first builds for any batch and length, from the same two sentences, and are called through model.py.
 """
 
+import os
 import statistics
 import sys
 
@@ -19,6 +20,7 @@ from tuning_run import row_of
 import tilegauge
 
 sys.modules["kernels"] = None  # or transformers would take our kernels.py for its own package
+os.environ["USE_HUB_KERNELS"] = "NO"
 from transformers import AutoModel, AutoTokenizer  # noqa: E402
 
 NAME, TEXTS = "sentence-transformers/all-MiniLM-L6-v2", ["A first sentence.", "And a second, longer one."]
