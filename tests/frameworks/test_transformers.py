@@ -127,6 +127,22 @@ def test_ops_that_iree_lacks_are_written_out(torch):
         np.testing.assert_allclose(output, model(x)[name].detach(), rtol=1e-4, atol=1e-4)
 
 
+def test_each_text_of_any_batch_picks_its_own_token(torch):
+    """So do CLIP and the decoders that classify."""
+
+    class Pooled(torch.nn.Module):
+        def forward(self, x, last):
+            texts = torch.arange(x.shape[0])
+            return x[texts, last], x.permute(2, 0, 1)[:, texts, last], x.mT[texts[:, None], :, last[:, None] - 1]
+
+    x, last = torch.randn(3, 7, 4), torch.tensor([6, -2, 0])
+    _, network = built(Pooled().eval(), example_inputs=(x[:2, :5], last[1:]), dynamic_shapes={0: "batch", 1: "tokens"})
+    for output, expected in zip(network(x=x, last=last).values(), Pooled()(x, last), strict=True):
+        np.testing.assert_array_equal(output, expected)
+    with pytest.raises(ValueError, match="last"):
+        network(x=x, last=torch.tensor([7, 0, 0]))  # it would be the second text's first token
+
+
 def test_functions_that_pytorch_does_not_write_out_agree_at_their_edges(torch):
     class Functions(torch.nn.Module):
         def forward(self, x, y):

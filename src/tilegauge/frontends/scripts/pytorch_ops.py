@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -71,14 +71,38 @@ def _squeeze(x: Any, dim: int | Sequence[int] | None = None) -> Any:
     return x if ones else x.clone()
 
 
+def _has_mask(indices: Sequence[Any]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def _wrapped(index: Any, size: Any) -> Any:
+    """Counts a negative index from the end. One that is out of range stays so."""
+    return torch.where(torch.logical_and(index < 0, index >= -size), index + size, index)
+
+
+def _index(x: Any, indices: Sequence[Any]) -> Any:
+    """IREE does not broadcast indices that have an open size on the same axis, so they become one into joined axes."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    open_axes = [at for one in given.values() for at in range(-one.ndim, 0) if not isinstance(one.shape[at], int)]
+    if _has_mask(indices) or len(set(open_axes)) == len(open_axes):
+        return NotImplemented
+    first = min(given) if max(given) - min(given) < len(given) else 0  # where PyTorch puts the indices' axes
+    joined = x.movedim(list(given), list(range(first, first + len(given)))).flatten(first, first + len(given) - 1)
+    place: Any = 0
+    is_inside = []
+    for axis, index in given.items():
+        own = _wrapped(index.long(), x.shape[axis])
+        place = own + place * x.shape[axis]
+        is_inside += [own >= 0, own < x.shape[axis]]
+    past_the_end = torch.zeros_like(place) + joined.shape[first]
+    return aten.index(joined, [*[None] * first, torch.where(reduce(torch.logical_and, is_inside), place, past_the_end)])
+
+
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     """IREE's op does not count a negative index from the end."""
-    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+    if _has_mask(indices):
         return NotImplemented
-    wrapped = [
-        None if index is None else torch.where(torch.logical_and(index < 0, index >= -size), index + size, index)
-        for index, size in zip(indices, x.shape, strict=False)
-    ]
+    wrapped = [None if index is None else _wrapped(index, size) for index, size in zip(indices, x.shape, strict=False)]
     return aten._unsafe_index_put(x, wrapped, values, accumulate)
 
 
@@ -209,6 +233,7 @@ _OTHER_FORMS: dict[Any, Callable[..., Any]] = {
     aten.median.default: lambda x: _median(x.flatten(), 0)[0],
     aten.median.dim: _median,
     aten.pad.default: _pad,
+    aten.index.Tensor: _index,
     aten.index_add.default: _index_add,
     aten.index_copy.default: _index_copy,
     aten.scaled_dot_product_attention.default: _attention,
