@@ -23,9 +23,9 @@ def torch(monkeypatch):
     def run_import(_, path, arguments, *__, **___):
         job, output, *shapes = arguments
         if job == "describe":
-            Path(output).write_bytes(msgspec.json.encode(script.described(script.load_program(path))))
+            Path(output).write_bytes(msgspec.json.encode(script.described(script.load(path))))
         else:
-            script.write_module(script.load_program(path), json.loads(shapes[0]), Path(output))
+            script.write_module(script.load(path), json.loads(shapes[0]), Path(output))
 
     def cut(_, path, arguments, *__):
         with patch.object(sys, "argv", ["", str(path), *arguments]):

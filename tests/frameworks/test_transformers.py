@@ -178,6 +178,21 @@ def test_one_run_lists_every_op_that_iree_lacks_by_its_layer(torch):
     )
 
 
+def test_every_op_of_another_library_is_listed_by_its_layer(torch):
+    @torch.library.custom_op("mine::double", mutates_args=(), schema="(Tensor x) -> Tensor")
+    def double(x):
+        return 2 * x
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return double(x)
+
+    double.register_fake(torch.empty_like)
+    model = torch.nn.Sequential(OrderedDict(first=Layer(), fine=torch.nn.ReLU(), last=Layer())).eval()
+    with pytest.raises(tilegauge.TilegaugeError, match=r"node first \(mine.double.default\) is none .*likewise last"):
+        tilegauge.build(model, example_inputs=(torch.ones(3),), output="out")
+
+
 def test_what_cannot_be_exported_gets_a_short_error(torch):
     class Branching(torch.nn.Module):
         def forward(self, x):

@@ -14,7 +14,7 @@ PYTORCH = ScriptedImporter(
     extra="torch",
     packages=("torch",),
     remedy="write it with torch.export.save, by this PyTorch",
-    revision=9,
+    revision=10,
 )
 JAX = ScriptedImporter(
     script="tilegauge.frontends.scripts.jax",

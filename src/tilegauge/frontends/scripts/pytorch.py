@@ -18,7 +18,19 @@ from tilegauge.frontends.scripts.pytorch_masks import narrow_masks
 from tilegauge.frontends.scripts.pytorch_ops import fold_lacking, written_out
 from tilegauge.frontends.scripts.pytorch_sizes import size_conditions
 from tilegauge.frontends.scripts.size_conditions import assert_conditions
-from tilegauge.runtime.worker.pt2 import load_program
+from tilegauge.frontends.unsupported import OpFault, UnsupportedOps
+from tilegauge.runtime.worker.pt2 import ForeignOps, load_program
+
+_FOREIGN = "is none of PyTorch's own ops on tensors, and no code of a model's file is run"
+_WITHOUT_FOREIGN = "export the model with PyTorch's own ops in its place, or run it outside the model"
+
+
+def load(path: Path) -> Any:
+    try:
+        return load_program(path)
+    except ForeignOps as error:
+        faults = (OpFault(layer, op.removeprefix("torch.ops."), _FOREIGN, _WITHOUT_FOREIGN) for layer, op in error.ops)
+        raise UnsupportedOps(faults) from None
 
 
 def _values(program: Any, names: Sequence[object]) -> list[Any]:
@@ -160,4 +172,4 @@ def write_module(program: Any, shapes: Sequence[Sizes], output: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(load_program, described, write_module)
+    serve(load, described, write_module)

@@ -31,6 +31,7 @@ _OPERATOR = re.compile(
     """,
     re.VERBOSE,
 )
+_FOREIGN_OP = re.compile(r"torch\.ops\.(?!aten\.)[\w.]{1,99}")
 _SYMBOL = re.compile(r"[a-z]{1,3}\d+|oo|int_oo|true|false")
 _NUMBER = re.compile(r"-?[\d.]+(e[+-]?\d+)?")
 _GUARD_FUNCTION = re.compile(
@@ -43,6 +44,13 @@ _SAFE_DEFAULTS = ("list", "dict", "set", "int", "float")  # of a defaultdict
 class NeedsCode(ValueError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"no code of a model's file is run, and {cause}")
+
+
+class ForeignOps(NeedsCode):
+    def __init__(self, ops: list[tuple[str, str]]) -> None:
+        """Each op's name comes after that of its layer."""
+        super().__init__(f"its target {_short(ops[0][1])} is none of PyTorch's own ops on tensors")
+        self.ops = ops
 
 
 def load_program(path: str | os.PathLike[str]) -> Any:
@@ -72,6 +80,8 @@ def load_program(path: str | os.PathLike[str]) -> Any:
             return load(archive, "model")
 
         graph = json.loads(archive.read_bytes(_GRAPH), object_hook=_without_notes)
+        if ops := list(_foreign_ops(graph["graph_module"]["graph"]["nodes"])):
+            raise ForeignOps(ops)
         _check(graph)
         _keep_only_tensors(graph["graph_module"])
         program = serialize.ExportedProgramDeserializer().deserialize(
@@ -178,6 +188,14 @@ def _texts(value: Any, fields: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _texts(item, (*fields, key))
+
+
+def _foreign_ops(nodes: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Yields the layer and the name of each op that a library has added. Those in subgraphs are left to `_check`."""
+    for node in nodes:
+        if _FOREIGN_OP.fullmatch(node["target"]) and not _OPERATOR.fullmatch(node["target"]):
+            innermost = node["metadata"].get("nn_module_stack", "").rpartition(";")[2]  # its key, path and class
+            yield "".join(innermost.split(",")[1:2]), node["target"]
 
 
 def _check(graph: Any) -> None:
