@@ -172,7 +172,7 @@ def why_undefined(node, values):
         return "ONNX Runtime drops the causal mask of one query after a cache, and ONNX does not"
     if _is_mean_of_nothing(node, values):
         return "a mean of no values"
-    if b"Relu" in attributes_of(node).get("activations", ()) and not np.isfinite(operands[0]).all():
+    if b"Relu" in attributes_of(node).get("activations", ()) and not all(np.isfinite(x).all() for x in operands):
         return "a recurrent layer's Relu meets a NaN, which ONNX Runtime drops there and keeps elsewhere"
     if op == "GridSample" and not np.all(np.abs(operands[1]) < 2**22):
         return "a grid's position is no number, or too large for a fraction"

@@ -31,6 +31,11 @@ FINDS = {
         y = InstanceNormalization(x, gain, shift)  z = GroupNormalization<num_groups=2>(x, gain, shift) }""",
         {"gain": normal(4), "shift": normal(2, 2).ravel()},
     ),
+    "padding that cuts": Find(
+        """g (float[N,M,6] x, float[2,5] z) => (float[?,?,?] y, float[?,?] fixed) {
+        y = Pad(x, pads, fill)  fixed = Pad(z, others, fill) }""",
+        {"pads": np.int64([0, 1, 2, 0, 0, -1]), "others": np.int64([-1, 2, 1, -3]), "fill": np.float32(0.5)},
+    ),
     "both modes of DepthToSpace": Find(
         """g (float[1,8,N,M] x) => (float[?,?,?,?] y, float[?,?,?,?] z, float[?,?,?,?] back) {
         y = DepthToSpace<blocksize=2, mode="CRD">(x)  z = DepthToSpace<blocksize=2>(x)

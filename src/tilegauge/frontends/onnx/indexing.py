@@ -148,10 +148,10 @@ def _slice(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _pad(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE fails on some padding that repeats the tensor's own elements."""
+    """IREE fails on some padding that repeats the tensor's own elements, and on a negative amount."""
     x, mode = first_input(node), node.attributes.get_string("mode", "constant")
     if mode == "constant":
-        return None
+        return _pad_and_cut(editor, node)
     call = editor.call(node)
     for axis, (before, after) in enumerate(pads_of(call)):
         if (before, after) == (0, 0):
@@ -165,6 +165,20 @@ def _pad(editor: Editor, node: ir.Node) -> Outputs:
         )
         ends = (_repeated(editor, x, axis, mode, start, count) for start, count in ((-low, low), (size, high)))
         x = editor.add("Concat", *next(ends), x, *next(ends), axis=axis)
+    return [x]
+
+
+def _pad_and_cut(editor: Editor, node: ir.Node) -> Outputs:
+    pads, (fill,) = pads_of(call := editor.call(node)), optional_inputs(node, 2)
+    amounts = [amount for pair in pads for amount in pair]
+    if is_open(*amounts) or all(fixed(amount) >= 0 for amount in amounts):
+        return None
+    grown = {axis: (call.most(before, 0), call.most(after, 0)) for axis, (before, after) in enumerate(pads)}
+    x = editor.pad(first_input(node), grown, fill)
+    for axis, (before, after) in enumerate(pads):
+        low, high = grown[axis]
+        if (low, high) != (before, after):
+            x = editor.slice(x, axis, low - before, editor.sizes(x)[axis] - (high - after))
     return [x]
 
 
