@@ -10,6 +10,7 @@ import pytest
 from needs import require
 
 import tilegauge
+from tilegauge.frontends.examples import as_file
 from tilegauge.ir.ops import parse
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
@@ -47,6 +48,34 @@ def test_a_decoder_with_tied_weights_and_a_cache_object_takes_any_text(torch, tr
     outputs = network(**{name: tensor.numpy() for name, tensor in other.items()})
     assert list(outputs) == ["logits"]
     np.testing.assert_allclose(outputs["logits"], llama(**other).logits.detach(), atol=1e-5)
+
+
+def test_a_decoders_cache_is_fed_back_as_tensors_and_refused_as_an_object(torch, transformers):
+    from tilegauge.frontends.scripts import pytorch
+
+    class Step(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids, past_key, past_value):
+            (cache := transformers.DynamicCache()).update(past_key, past_value, 0)
+            logits, (layer,) = self.model(input_ids, past_key_values=cache).logits, cache.layers
+            return {"logits": logits, "present_key": layer.keys, "present_value": layer.values}
+
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, num_key_value_heads=1)).eval()
+    ids, past, length = torch.arange(12)[None], torch.randn(1, 1, 7, 16), torch.export.Dim("past")
+    with pytest.raises(tilegauge.TilegaugeError, match="an input that is a DynamicCache; wrap"):
+        built(llama, example_inputs={"input_ids": ids, "past_key_values": transformers.DynamicCache()})
+    step, examples, any_size = Step(llama).eval(), (ids[:, :3], past, -past), torch.export.Dim.DYNAMIC
+    with as_file(step, examples, ({1: any_size}, {2: any_size}, {2: any_size}), {}) as (path, options):
+        inputs = pytorch.described(pytorch.load_program(path)).inputs  # a second trace finds two sizes equal
+        assert options["dims"].keys() <= {size for port in inputs for size in port.sizes}
+    session = built(step, example_inputs=examples, dynamic_shapes=({1: any_size}, {2: length}, {2: length}))[
+        1
+    ].session()
+    logits = [session(input_ids=piece.numpy())["logits"] for piece in ids.split([5, 1, 6], 1)]
+    np.testing.assert_allclose(np.concatenate(logits, 1), llama(ids).logits.detach(), atol=1e-5)
 
 
 def test_an_encoder_takes_any_batch_by_the_names_of_its_axes_and_has_its_weights_in_a_file(

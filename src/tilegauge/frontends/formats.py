@@ -14,7 +14,7 @@ PYTORCH = ScriptedImporter(
     extra="torch",
     packages=("torch",),
     remedy="write it with torch.export.save, by this PyTorch",
-    revision=10,
+    revision=11,
 )
 JAX = ScriptedImporter(
     script="tilegauge.frontends.scripts.jax",

@@ -95,9 +95,11 @@ def ports(program: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
 
 
 def described(program: Any) -> Description:
+    inputs, outputs = ports(program)  # first, since tracing it again may join two sizes, and drop a name
     effects = effects_of(_functional(program)) if may_have_effects(program) else None
     return Description(
-        *ports(program),
+        inputs,
+        outputs,
         _layers(program),
         changed_inputs=tuple(sorted(effects.inputs)) if effects else (),
         has_state=bool(effects and effects.buffers),

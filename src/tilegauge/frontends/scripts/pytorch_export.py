@@ -52,6 +52,10 @@ def named_axes(dynamic_shapes: Any) -> dict[int, str]:
 
 def export(module: Any, examples: Examples, dynamic_shapes: Any) -> Any:
     """What the module returns beside tensors, such as the cache object of a transformers model, is left out."""
+    for leaf in pytree.tree_leaves(examples):
+        if any(kind.__name__ == "Cache" for kind in type(leaf).__mro__):
+            remedy = "wrap the model in a module that takes its tensors and returns them, as docs/decoders.md shows"
+            raise TilegaugeError(f"PyTorch cannot export an input that is a {type(leaf).__name__}; {remedy}")
     if axes := named_axes(dynamic_shapes):
         examples, dynamic_shapes = _opened(examples, axes)
 
