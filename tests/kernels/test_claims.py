@@ -12,6 +12,7 @@ from tilegauge.compiler.build import REPEAT_FLAG
 from tilegauge.compiler.install import find_toolchain
 from tilegauge.ir.sizes import Symbol, size_of
 from tilegauge.ir.types import I32, TensorType
+from tilegauge.ir.writing.claims import launched_count
 from tilegauge.ir.writing.emit import Function
 from tilegauge.ir.writing.executable import Executable
 from tilegauge.runtime.worker.placement import LoadedModule
@@ -37,11 +38,16 @@ def test_every_number_is_taken(shares, repeats):
     rng = np.random.default_rng(0)
     for threads in (1, 2, 7):
         module = LoadedModule(device := HalDevice("local-task", threads), mapped("claims.vmfb"), {})
-        for count in (1, 2, 3, 5, 11, 70):
+        for count in (1, 2, 3, 5, 11, 17, 41, 70):
             x = rng.integers(1 << 30, size=(count, ROW), dtype=np.int32)
             (item,) = device.items(module.call(module.route("main"), [device.upload(as_value(x))]))
             np.testing.assert_array_equal(as_array(device.download(item))[:, 0], x[:, 0])
             del item
+
+
+@pytest.mark.fast
+def test_threads_that_take_several_workgroups_at_once_take_equally_many():
+    assert [launched_count(needed, 2) for needed in (0, 1, 15, 16, 17, 24, 33)] == [0, 1, 15, 16, 32, 32, 48]
 
 
 def test_a_model_claims_in_its_layers_and_not_in_what_packs_its_weights(tmp_path):

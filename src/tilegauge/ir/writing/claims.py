@@ -3,10 +3,16 @@
 IREE gives the next workgroup to whichever thread asks, and after a barrier that tends to swap the threads' shares. So
 a workgroup sets IREE's number aside. The numbers are cut into a share for each thread, with a counter in a tensor of
 zeros. A workgroup claims the next number of its core's share, or of the next share that has any left.
+
+A thread of IREE's takes several workgroups at once, so 24 would be 16 for one thread and 8 for the other. Where their
+number is open, more are launched, up to as many for each thread, and the spare ones are spread evenly and do nothing.
 """
 
 from string import Template
 
+from tilegauge.ir.sizes import Size, least, most, round_up
+
+RESERVED = 8  # workgroups that a thread of IREE's takes at once, if there are so many for each
 _OWN_NUMBER = "%workgroup = stream.dispatch.workgroup.id[0] : index"
 # Linux keeps an x86 core's number in the limit of a segment. Elsewhere the instruction leaves its register alone, which
 # serves too. A dispatch that a benchmark repeats finds nothing left to claim, and goes by IREE's numbers.
@@ -39,9 +45,26 @@ _CLAIMED_NUMBER = Template("""%own = stream.dispatch.workgroup.id[0] : index
 ^bb0(%next: index, %unused: index):
   scf.yield %next : index
 }
-%workgroup = arith.addi %claimed#1, %zero : index""")
+""")
+_OF_ALL = "%workgroup = arith.addi %claimed#1, %zero : index"
+_OF_NEEDED = """%scaled = arith.muli %claimed#1, %needed : index
+%workgroup = arith.divui %scaled, %total : index
+%next_scaled = arith.addi %scaled, %needed : index
+%next_workgroup = arith.divui %next_scaled, %total : index
+%has_work = arith.cmpi ult, %workgroup, %next_workgroup : index"""
 
 
-def workgroup_number(shares: int) -> list[str]:
-    """Returns the lines that define `%workgroup`. With `shares`, they take the counters from the binding `%claims`."""
-    return _CLAIMED_NUMBER.substitute(shares=shares).splitlines() if shares else [_OWN_NUMBER]
+def launched_count(needed: Size, shares: int) -> Size:
+    """Returns how many workgroups to launch for an open number that are needed."""
+    at_once = RESERVED * shares
+    return most(needed, round_up(needed, at_once) * least(needed // at_once, 1))
+
+
+def workgroup_number(shares: int, has_spares: bool) -> list[str]:
+    """Returns the lines that define `%workgroup`. With `shares`, they take the counters from the binding `%claims`.
+
+    With `has_spares`, they also read the argument `%needed`, and define `%has_work`.
+    """
+    if not shares:
+        return [_OWN_NUMBER]
+    return (_CLAIMED_NUMBER.substitute(shares=shares) + (_OF_NEEDED if has_spares else _OF_ALL)).splitlines()

@@ -21,6 +21,7 @@ from tilegauge.ir.marks import (
 from tilegauge.ir.sizes import Size, Symbol, is_open, product, size_of, symbols_of, tells, typical, written
 from tilegauge.ir.types import I32, DType, TensorType
 from tilegauge.ir.writing.any_sizes import AnySizes
+from tilegauge.ir.writing.claims import launched_count
 from tilegauge.ir.writing.executable import Executable
 from tilegauge.ir.writing.external import HALF_SIZE, TritonKernel
 
@@ -161,8 +162,11 @@ class Function:
         name = f"{self._rule}_{stem}_{digest(text(''))[:6]}" if self._rule else self._dispatch_name(stem)
         self.executables[name] = text(name)
         self.has_scratch |= code.has_scratch or bool(shares)
-        workload = f"[{self.size(code.workgroups)}]" if is_open(code.workgroups) else ""
-        sizes = [(self.size(size_of(symbol)), "index") for symbol in code.symbols]
+        launched, sizes = code.workgroups, [(self.size(size_of(symbol)), "index") for symbol in code.symbols]
+        if shares and is_open(launched):
+            sizes.append((self.size(launched), "index"))
+            launched = launched_count(launched, shares)
+        workload = f"[{self.size(launched)}]" if is_open(code.workgroups) else ""
         if not shares:
             return self._call(name, workload, operands, sizes, code.results)
         type = TensorType((shares,), I32)

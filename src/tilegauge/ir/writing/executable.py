@@ -188,9 +188,14 @@ class Executable:
         return buffer
 
     def text(self, name: str, attributes: Mapping[str, Size], shares: int = 0) -> str:
-        """With `shares`, the workgroups claim their numbers, and the last operand has so many counters for that."""
+        """With `shares`, the workgroups claim their numbers, and the last operand has so many counters for that.
+
+        If those workgroups are of an open number, that comes just before the counters.
+        """
+        has_spares = bool(shares) and is_open(self.workgroups)
         bindings = [f"%binding{at}: !stream.binding" for at in range(len(self.inputs) + len(self.outputs))]
-        further = [*(f"%{symbol}: index" for symbol in self.symbols), *["%claims: !stream.binding"] * bool(shares)]
+        further = [*(f"%{symbol}: index" for symbol in self.symbols), *["%needed: index"] * has_spares]
+        further += ["%claims: !stream.binding"] * bool(shares)
         bindings[len(self.inputs) : len(self.inputs)] = further
         facts = "".join(
             f"{key} = {OPEN_COUNT if is_open(value) else value} : i64, " for key, value in attributes.items()
@@ -198,7 +203,8 @@ class Executable:
         fields = {"workload": "", "count": f"%count = arith.constant {self.workgroups} : index"}
         if is_open(self.workgroups):
             fields = {"workload": "%count: index", "count": ""}
-        body = "".join(f"    {line}\n" for line in (*workgroup_number(shares), *self._prologue, *self._lines))
+        lines = ["  scf.if %has_work {", *self._lines, "  }"] if has_spares else self._lines
+        body = "".join(f"    {line}\n" for line in (*workgroup_number(shares, has_spares), *self._prologue, *lines))
         return _TEXT.substitute(fields, name=name, bindings=", ".join(bindings), facts=facts + _LOWER_ONLY, body=body)
 
     def stack_memory(self, name: str, elements: int, dtype: DType) -> Buffer:

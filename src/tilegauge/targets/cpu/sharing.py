@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from tilegauge.ir.sizes import Size, ceil_div, is_open, least, most, round_up, typical
+from tilegauge.ir.writing.claims import RESERVED
 from tilegauge.ir.writing.executable import Executable, Index, Length, tail_of
 from tilegauge.targets.cpu.target import Cpu
 
@@ -11,7 +12,6 @@ _WORKGROUP_CYCLES = 1000  # to take one, and for its streams of loads to get goi
 # A core that is held up keeps the others waiting for some of its last workgroup.
 _STRAGGLING = 0.05
 _SMALLEST_SHARE = 4  # a workgroup that would have so many times fewer rows than usual is not worth a thread
-_RESERVED = 8  # workgroups that a thread of IREE's takes at once, if there are so many for each
 
 
 def dispatch_cycles(cpu: Cpu, workgroups: int, workgroup_cycles: float) -> float:
@@ -19,7 +19,7 @@ def dispatch_cycles(cpu: Cpu, workgroups: int, workgroup_cycles: float) -> float
     busy = min(workgroups, cpu.threads)
     if busy <= 1:
         return workgroups * (workgroup_cycles + _WORKGROUP_CYCLES)
-    taken = _RESERVED if workgroups >= _RESERVED * busy else 1
+    taken = RESERVED if workgroups >= RESERVED * busy else 1
     rounds, rest = divmod(workgroups, taken * busy)
     in_sequence = rounds * taken + min(rest, taken) + _STRAGGLING * taken
     return in_sequence * (workgroup_cycles + _WORKGROUP_CYCLES) + cpu.chip.barrier_cycles * math.log2(busy)
@@ -28,7 +28,7 @@ def dispatch_cycles(cpu: Cpu, workgroups: int, workgroup_cycles: float) -> float
 def workgroup_counts(cpu: Cpu) -> list[int]:
     """Returns the numbers of workgroups that are worth rating: for a few of the threads, or a few for each."""
     for_some = [1 << bit for bit in range((cpu.threads - 1).bit_length())]
-    return [*for_some, *(cpu.threads * each for each in range(1, _RESERVED))]
+    return [*for_some, *(cpu.threads * each for each in range(1, RESERVED))]
 
 
 def share(cpu: Cpu, count: Size, item_cycles: float, step: int = 1) -> tuple[float, int]:
