@@ -131,3 +131,13 @@ def test_one_run_lists_every_op_at_fault_by_its_result(cli, has_custom_op):
     assert outcome.status == 2 and "the node sums (CUMSUM) has no form in TOSA (likewise more_sums)" in outcome.err
     for fault in ("written (FlexWriteFile) is a custom op", "peeping (UNIDIRECTIONAL_SEQUENCE_LSTM) has peepholes"):
         assert (fault in outcome.err) == has_custom_op
+
+
+def test_round_takes_ties_to_the_even_side():
+    from frameworks.tflite_files import File
+
+    x = (file := File()).tensor("x", (2, 4), shapeSignature=[-1, 4])
+    file.save("net.tflite", [x], [file.op("ROUND", [x], file.tensor("y", (2, 4), shapeSignature=[-1, 4]))])
+    assert tilegauge.build("net.tflite", dims={"x_0": [1, 3]}, output="out").results[0]["status"] == "ok"
+    ties = np.float32([[0.5, 1.5, 2.5, -0.5], [-1.5, -2.5, 0.49999997, 2**23 + 1]])
+    np.testing.assert_equal(tilegauge.load_model("out")(x=ties)["y"], np.rint(ties))

@@ -19,9 +19,11 @@ from tilegauge.frontends.scripted import Description, serve
 from tilegauge.frontends.scripts import tflite_lstm
 from tilegauge.frontends.scripts.tflite_lstm import LSTM
 from tilegauge.frontends.unsupported import OpFault, UnsupportedOps
+from tilegauge.ir.guards.building import Builder
 from tilegauge.ir.ops import UnreadableIr, parse
 from tilegauge.ir.types import io_name
 
+_ROUND = "math.roundeven"
 _WITHOUT_OP = "convert the model with other ops in its place, or run it outside the model"
 _UNFUSED = "convert it in float, or with the layer unrolled"
 _FRESH_STATE = "each call starts this model's LSTMs from zeros, as LiteRT does only after reset_all_variables()"
@@ -192,6 +194,14 @@ def _fix_sizes(model: Any, shapes: Sequence[Sizes]) -> None:
             tensor.shape, tensor.shapeSignature = found["shape"].tolist(), None
 
 
+def _hide(model: Any, op: Any, name: str) -> None:
+    """Makes the op a custom one of its first input, which the converter passes on under that name."""
+    custom = schema.BuiltinOperator.CUSTOM
+    op.opcodeIndex, op.inputs, op.intermediates = len(model.operatorCodes), op.inputs[:1], None
+    op.builtinOptions, op.builtinOptionsType = None, schema.BuiltinOptions.NONE
+    model.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=custom, builtinCode=custom, customCode=name))
+
+
 def write_module(model: Any, shapes: Sequence[Sizes], output: Path) -> None:
     graph = model.subgraphs[0]
     if any(isinstance(size, str) for shape in shapes for size in shape):
@@ -199,7 +209,12 @@ def write_module(model: Any, shapes: Sequence[Sizes], output: Path) -> None:
             graph.tensors[index].shapeSignature = [-1 if isinstance(size, str) else size for size in shape]
     elif any(-1 in _declared_sizes(tensor) for tensor in graph.tensors):
         _fix_sizes(model, shapes)
-    lstms = {f"lstm_{at}": tflite_lstm.take_out(model, *one, f"lstm_{at}") for at, one in enumerate(_ops(model, LSTM))}
+    lstms = {}
+    for at, (own_graph, op) in enumerate(_ops(model, LSTM)):
+        lstms[f"lstm_{at}"] = tflite_lstm.read_lstm(model, own_graph, op)
+        _hide(model, op, f"lstm_{at}")
+    for _, op in _ops(model, "ROUND"):  # the converter would round ties up
+        _hide(model, op, _ROUND)
     try:
         module = parse(_converted(model, TosaConverterOutputFormat.Bytecode))
     except UnreadableIr:
@@ -210,6 +225,10 @@ def write_module(model: Any, shapes: Sequence[Sizes], output: Path) -> None:
     for custom in list(module.walk("tosa.custom")):
         if (name := custom.string("operator_name") or "") in lstms:
             parsed.append(tflite_lstm.put_in(module, custom, lstms[name], name))
+        elif name == _ROUND:
+            (result,) = custom.results
+            result.raw.replace_all_uses_with(Builder(custom).value(_ROUND, custom.operands, result.type).raw)
+            custom.raw.erase()
     with output.open("wb") as stream:
         module.raw.write_bytecode(stream)
 

@@ -54,8 +54,8 @@ def why_declined(model: Any, graph: Any, op: Any) -> str | None:
     return None
 
 
-def take_out(model: Any, graph: Any, op: Any, name: str) -> Lstm:
-    """Makes the op a custom one of that name, which reads only the sequence."""
+def read_lstm(model: Any, graph: Any, op: Any) -> Lstm:
+    """Returns the layer of an op that `why_declined` has no word against."""
 
     def stacked(first: int) -> Array:
         tensors = (graph.tensors[op.inputs[first + gate]] for gate in _GATES)
@@ -64,12 +64,7 @@ def take_out(model: Any, graph: Any, op: Any, name: str) -> Lstm:
     options, biases = op.builtinOptions, stacked(_BIASES)
     activations = ("Sigmoid", *[_ACTIVATIONS[options.fusedActivationFunction]] * 2)
     layer = Recurrence("LSTM", len(biases) // 4, "f32", (False,), activations, memory_clip=max(options.cellClip, 0))
-    lstm = Lstm(layer, bool(options.timeMajor), stacked(_WEIGHTS), biases, stacked(_RECURRENT_WEIGHTS))
-    custom = schema.BuiltinOperator.CUSTOM
-    op.opcodeIndex, op.inputs, op.intermediates = len(model.operatorCodes), op.inputs[:1], None
-    op.builtinOptions, op.builtinOptionsType = None, schema.BuiltinOptions.NONE
-    model.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=custom, builtinCode=custom, customCode=name))
-    return lstm
+    return Lstm(layer, bool(options.timeMajor), stacked(_WEIGHTS), biases, stacked(_RECURRENT_WEIGHTS))
 
 
 def put_in(module: Op, custom: Op, lstm: Lstm, name: str) -> Any:
