@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from needs import require
+from test_manual import blocks
 
 import tilegauge
 from tilegauge.frontends.examples import as_file
@@ -53,29 +54,22 @@ def test_a_decoder_with_tied_weights_and_a_cache_object_takes_any_text(torch, tr
 def test_a_decoders_cache_is_fed_back_as_tensors_and_refused_as_an_object(torch, transformers):
     from tilegauge.frontends.scripts import pytorch
 
-    class Step(torch.nn.Module):
-        def __init__(self, model):
-            super().__init__()
-            self.model = model
-
-        def forward(self, input_ids, past_key, past_value):
-            (cache := transformers.DynamicCache()).update(past_key, past_value, 0)
-            logits, (layer,) = self.model(input_ids, past_key_values=cache).logits, cache.layers
-            return {"logits": logits, "present_key": layer.keys, "present_value": layer.values}
-
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, num_key_value_heads=1)).eval()
-    ids, past, length = torch.arange(12)[None], torch.randn(1, 1, 7, 16), torch.export.Dim("past")
+    ids, any_size = torch.arange(10)[None], torch.export.Dim.DYNAMIC
     with pytest.raises(tilegauge.TilegaugeError, match="an input that is a DynamicCache; wrap"):
         built(llama, example_inputs={"input_ids": ids, "past_key_values": transformers.DynamicCache()})
-    step, examples, any_size = Step(llama).eval(), (ids[:, :3], past, -past), torch.export.Dim.DYNAMIC
-    with as_file(step, examples, ({1: any_size}, {2: any_size}, {2: any_size}), {}) as (path, options):
+
+    manual = {"torch": torch, "transformers": transformers, "tilegauge": tilegauge, "model": llama, "ids": ids}
+    exec(blocks("docs/decoders.md", "python")[1], manual)
+    session, wanted = tilegauge.load_model("out").session(), llama(ids).logits.detach()
+    for start, end in ((0, 5), (5, 6), (6, 10)):
+        logits = session(input_ids=ids[:, start:end], attention_mask=torch.ones_like(ids[:, :end]))["logits"]
+        np.testing.assert_allclose(logits[:, -1], wanted[:, end - 1], atol=1e-5)
+
+    shapes = {1: any_size}, {1: any_size}, [({2: any_size},) * 2]
+    with as_file(manual["Step"](llama).eval(), manual["examples"], shapes, {}) as (path, options):
         inputs = pytorch.described(pytorch.load_program(path)).inputs  # a second trace finds two sizes equal
         assert options["dims"].keys() <= {size for port in inputs for size in port.sizes}
-    session = built(step, example_inputs=examples, dynamic_shapes=({1: any_size}, {2: length}, {2: length}))[
-        1
-    ].session()
-    logits = [session(input_ids=piece.numpy())["logits"] for piece in ids.split([5, 1, 6], 1)]
-    np.testing.assert_allclose(np.concatenate(logits, 1), llama(ids).logits.detach(), atol=1e-5)
 
 
 def test_an_encoder_takes_any_batch_by_the_names_of_its_axes_and_has_its_weights_in_a_file(
