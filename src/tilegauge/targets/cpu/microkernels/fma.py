@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tilegauge.ir.matching.epilogue import is_costly
-from tilegauge.ir.sizes import known_multiple, typical
+from tilegauge.ir.sizes import is_open, known_multiple, typical
 from tilegauge.ir.types import DType
 from tilegauge.ir.writing.executable import Index, Length, Vector
 from tilegauge.targets.cpu.microkernels.base import ALIASING_BYTES, Level, MicroKernel, Rows, Sums, Tile
@@ -32,6 +32,11 @@ class Packed(MicroKernel):
     @property
     def finishes_in_registers(self) -> bool:
         return not is_costly(self.contraction.match.epilogue)
+
+    @cached_property
+    def tiler(self) -> Tiler:
+        """Where the LHS has an open stride along K, LLVM spills the sums unless the loop is unrolled less."""
+        return replace(super().tiler, spare_registers=int(is_open(self.levels[-1].lhs)))
 
     def step(self, tile: Tile, rows: Rows, at: Index, members: Length, sums: Sums) -> Sums:
         code, lanes, dtype = tile.code, self.lanes, self.sums_dtype
