@@ -124,3 +124,11 @@ def test_an_output_is_finite_where_the_answer_is_and_only_there(regime):
     assert not any(map(is_right, ([1, 2, 0, np.inf], [1, 2, np.nan, 9], [1, np.nan, np.nan, np.inf])))
     assert not is_right([1, 2, np.nan, -np.inf], case=None)
     assert is_right([1, 2, 0, np.inf], reruns=[np.array([1, 2, 0, np.inf], dtype)]), "right runs differ there"
+
+
+def test_values_that_are_near_zero_by_chance_in_a_chaotic_output_are_not_judged():
+    answer, ours, *reruns = np.random.default_rng(0).standard_normal((5, 4000), np.float32)
+    for run in (answer, *reruns):
+        run[:100] = 1e-5
+    expected = Tolerance().around(answer, reruns)
+    assert expected.is_unstable and expected.bands[1:] and not deviation(ours, expected).mismatch

@@ -148,7 +148,7 @@ class _Bounds:
         unit, floor = min(whole, 1.0), self._floor(whole)
         least_typical = max(_LEAST_TYPICAL * unit, floor / _COARSE_NORM) if whole else 1.0
         numbers = np.zeros(sizes.shape, np.uint8) if self.tolerance.is_exact else bands_of(sizes, floor)
-        allowed, bands, is_unstable = np.asarray(self.share * sizes), [], False
+        allowed, bands, loose, rare = np.asarray(self.share * sizes), [], 0, list[int]()
         for number in range(numbers.max(initial=0) + 1):
             inside = (numbers == number) & is_finite
             own, errors = rms(sizes[inside]), [error[inside] for error in rerun_errors]
@@ -169,9 +169,13 @@ class _Bounds:
             if not band.norm:
                 allowed[inside] *= max(1.0, _RERUN_MARGIN * excess)
             bands.append(replace(band, least_typical=least_typical))
-            is_unstable |= is_loose
+            loose += is_loose * int(inside.sum())
+            rare += [number] * bool(own < whole and inside.mean() < _MOST_LEFT_OUT)
+        # Where most values are far off, a few that lie near 0 do so by chance, however well the reruns agree on them.
+        for number in rare if 2 * loose > sizes.size else ():
+            bands[number] = replace(bands[number], norm=math.inf)
         tolerance, band_numbers = allowed if self.share else 0.0, numbers if bands[1:] else 0
-        return Expected(values, tolerance, is_unstable=is_unstable, bands=tuple(bands), band_numbers=band_numbers)
+        return Expected(values, tolerance, is_unstable=loose > 0, bands=tuple(bands), band_numbers=band_numbers)
 
     def _floor(self, whole: float) -> float:
         """Returns the error that even the smallest values may have, in an output whose typical size is `whole`.
