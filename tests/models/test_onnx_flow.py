@@ -85,6 +85,13 @@ def test_resize_crops_keeps_an_aspect_and_takes_its_sizes_from_the_data(imported
     graph.assert_refuses("wanted", h=6, wanted=[-4, 11], factors=np.float32([0.4, 0.6]))
 
 
+def test_a_negative_level_has_the_phase_pi_as_in_pytorch(imported):  # noqa: F811
+    nodes = "s = STFT(x, step, window)  imaginary = Gather<axis=3>(s, one)  level = Gather<axis=2>(imaginary, zero)"
+    graph = imported("float[1,40,1] x", f"{nodes}  y = Sign(level)", step=np.int64(5), window=np.ones(20, np.float32))
+    (signs,) = outputs(graph.path, [np.full((1, 40, 1), -0.03, np.float32)])
+    assert (signs == 1).all()
+
+
 def test_sizes_in_a_matrix_and_the_waves_of_large_angles(imported):  # noqa: F811
     nodes = "s = Shape(x)  y1 = Mul(s, table)  y2 = Sin(x)  y3 = Cos(x)"
     graph = imported("float[n] x", nodes, table=np.int64([[1, 2], [3, 4]]))

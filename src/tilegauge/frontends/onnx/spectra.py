@@ -14,14 +14,23 @@ from tilegauge.ir.sizes import Size, fixed, least, product
 
 _LONGEST_TABLE = 512  # a longer transform is split in two, if its length has factors
 _LONGEST_PRIME = 8192  # its table takes 512 MiB
+_LIFT = 2.0**-40
 _AXIS_AS_INPUT = 20  # the opset
 
 
 def _turns(rows: int, columns: int, length: int) -> Array:
-    """Returns the cosine and the negative sine of each `row * column / length` of a turn. Their zeros are exact."""
+    """Returns the cosine and the negative sine of each `row * column / length` of a turn. Their zeros are exact.
+
+    An exported `atan2` gives -pi on the negative axis, where PyTorch gives pi. Unless the length is a power of two,
+    ONNX Runtime's roundings lift a real bin off that axis. Here it is lifted to the side of pi, by far less.
+    """
     angles = np.outer(np.arange(rows), np.arange(columns)) % length * (2 * math.pi / length)
     waves = np.stack([np.cos(angles), -np.sin(angles)], axis=-1)
-    return np.where(np.abs(waves) < 1e-15, 0, waves)
+    waves[np.abs(waves) < 1e-15] = 0
+    if length.bit_count() > 1:
+        is_real = 2 * np.arange(columns) % length == 0
+        waves[:, is_real, 1] = -_LIFT * waves[:, is_real, 0]
+    return waves
 
 
 def _waves(editor: Editor, count: Size, bins: Size, length: Size, dtype: str) -> ir.Value:
