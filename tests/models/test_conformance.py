@@ -1,6 +1,7 @@
 """A sample of ONNX's own node tests. `make bench` runs them all."""
 
 import random
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -20,6 +21,14 @@ def test_a_sample_of_the_node_tests_that_onnx_runtime_passes():
     failed = {name: outcome for name, outcome in found.items() if outcome[0] != Status.PASSED}
     assert len(found) == SAMPLE and len(failed) <= (1 - LEAST_PASSED) * SAMPLE, failed
     assert all(status == Status.REFUSED for status, _ in failed.values()), failed
+
+
+def test_the_hardest_forms_of_newer_ops():
+    pattern = "test_(gemm_high_rank.*|gelu_tanh_2|geglu_tanh|(expm1|log1p)_small.*64|quantizelinear_e.m.*)"
+    tests = [test for name, test in node_tests().items() if re.fullmatch(pattern, name) and "_expanded" not in name]
+    with Child(600) as process:
+        found = {name: outcome for group in in_groups(tests) for name, outcome in outcomes(group, process).items()}
+    assert {status for status, _ in found.values()} == {Status.PASSED}, found
 
 
 def test_a_wrong_answer_and_a_refusal_are_told_from_their_neighbours():

@@ -39,6 +39,13 @@ def test_strings_are_refused_by_name():
 
 
 @pytest.mark.fast
+def test_a_type_that_iree_lacks_is_refused_by_name():
+    path = save_onnx("g (float[2] x) => (float[2] y) { [narrow] a = Cast<to=23>(x)  y = Cast<to=1>(a) }", opset=23)
+    with pytest.raises(UnsupportedOps, match=r"narrow \(Cast\) works on the type FLOAT4E2M1"):
+        prepared(path, [[2]])
+
+
+@pytest.mark.fast
 def test_a_list_of_any_length_fits_into_a_line_and_keeps_its_ops():
     faults = [OpFault(f"\n{'x' * 999}{n}", f"Op{n % 100}") for n in range(20_000)]
     line = UnsupportedOps(faults).as_line()

@@ -8,9 +8,11 @@ import onnx_ir as ir
 from tilegauge.frontends.onnx.editor import SIGNLESS, Editor, integers
 from tilegauge.frontends.onnx.expansion import Expansion, Outputs
 from tilegauge.frontends.onnx.fused_ops import widened
-from tilegauge.frontends.onnx.nodes import Declined, dtype_named_by, dtype_of, first_input, required_inputs
+from tilegauge.frontends.onnx.nodes import Declined, dtype_named_by, dtype_of, first_input, number, required_inputs
 from tilegauge.frontends.onnx.open_ops import over
 from tilegauge.ir.writing.emit import Function, Value
+
+_NEAR_ZERO = 2.0**-10  # four terms of a series are good to 2e-13 there, and so is a sum with 1 beyond
 
 
 def mapped(
@@ -45,13 +47,20 @@ def _bit_cast(editor: Editor, node: ir.Node) -> Outputs:
     return [mapped(editor, node, [x], dtype, write)]
 
 
-def _math(op: str, editor: Editor, node: ir.Node) -> Outputs:
+def _math(op: str, series: Sequence[float], editor: Editor, node: ir.Node) -> Outputs:
+    """In f64, IREE loses a small argument to a sum with 1. There the `series` in x, x**2 and so on stands in."""
     x = widened(editor, first_input(node))
 
     def write(fn: Function, element: str) -> str:
         return fn.scalar("value", f"math.{op} {element} : {SIGNLESS[dtype_of(x)]}")
 
-    return [editor.cast(mapped(editor, node, [x], dtype_of(x), write), dtype_of(first_input(node)))]
+    y = mapped(editor, node, [x], dtype_of(x), write)
+    if dtype_of(x) != "float64":
+        return [editor.cast(y, dtype_of(first_input(node)))]
+    near = editor.add("Mul", x, number(series[-1], x))
+    for coefficient in series[-2::-1]:
+        near = editor.add("Mul", x, editor.add("Add", near, number(coefficient, x)))
+    return [editor.add("Where", editor.add("Less", editor.add("Abs", x), number(_NEAR_ZERO, x)), near, y)]
 
 
 def _bit_shift(editor: Editor, node: ir.Node) -> Outputs:
@@ -74,6 +83,6 @@ def _bit_shift(editor: Editor, node: ir.Node) -> Outputs:
 ELEMENTWISE = {
     "BitCast": Expansion(_bit_cast, "input", "to"),
     "BitShift": Expansion(_bit_shift, "X Y", "direction"),
-    "Log1p": Expansion(partial(_math, "log1p"), "input"),
-    "Expm1": Expansion(partial(_math, "expm1"), "input"),
+    "Log1p": Expansion(partial(_math, "log1p", (1, -1 / 2, 1 / 3, -1 / 4)), "input"),
+    "Expm1": Expansion(partial(_math, "expm1", (1, 1 / 2, 1 / 6, 1 / 24)), "input"),
 }

@@ -13,6 +13,7 @@ from tilegauge.frontends.onnx.nodes import constant_of, op_of, optional_inputs, 
 from tilegauge.frontends.unsupported import OpFault, UnsupportedOps
 
 NEWEST_IN_IREE = 22  # the opset; IREE has no lowering for the ops that came later
+_LACKING_TYPES = {"FLOAT4E2M1", "FLOAT8E8M0", "INT2", "UINT2"}
 _OUTSIDE = "do that step outside the model"
 _ONE_VALUE = "give it one value in every case, with --case or --input, or export it as a constant"
 _OTHER_WEIGHTS = "export the model in floats, and quantize it to MatMulNBits, or to QuantizeLinear and DequantizeLinear"
@@ -67,8 +68,11 @@ def _fault(node: ir.Node, reason: str, remedy: str = "") -> OpFault:
 
 
 def _own_fault(node: ir.Node) -> OpFault | None:
-    if any(value and value.dtype == ir.DataType.STRING for value in (*node.inputs, *node.outputs)):
+    dtypes = {value.dtype.name for value in (*node.inputs, *node.outputs) if value and value.dtype}
+    if "STRING" in dtypes:
         return _fault(node, "works on strings, which IREE does not have", _OUTSIDE)
+    if lacking := dtypes & _LACKING_TYPES:
+        return _fault(node, f"works on the type {min(lacking)}, which IREE does not import", "export it in a wider one")
     return fault_of(node)
 
 

@@ -89,11 +89,25 @@ def _gelu(editor: Editor, node: ir.Node) -> Outputs:
     return _times_half_of_one_plus(editor, x, editor.add("Erf", editor.add("Mul", x, number(0.5**0.5, x))))
 
 
-def _fast_gelu(editor: Editor, node: ir.Node) -> Outputs:
-    x, slope = _biased(editor, node), math.sqrt(2 / math.pi)
+def _gelu_cubic(editor: Editor, x: ir.Value) -> ir.Value:
+    """Returns the argument of the tanh that stands for GELU's erf."""
+    slope = math.sqrt(2 / math.pi)
     bend = editor.add("Mul", editor.add("Mul", x, x), number(0.044715 * slope, x))
-    inner = editor.add("Mul", x, editor.add("Add", bend, number(slope, x)))
-    return _times_half_of_one_plus(editor, x, editor.add("Tanh", inner))
+    return editor.add("Mul", x, editor.add("Add", bend, number(slope, x)))
+
+
+def _fast_gelu(editor: Editor, node: ir.Node) -> Outputs:
+    x = _biased(editor, node)
+    return _times_half_of_one_plus(editor, x, editor.add("Tanh", _gelu_cubic(editor, x)))
+
+
+def _tanh_gelu(editor: Editor, node: ir.Node) -> Outputs:
+    """Half of one plus a tanh is a sigmoid, which does not cancel in its tail as IREE's form does."""
+    if node.attributes.get_string("approximate", "none") != "tanh":
+        return None
+    inner = _gelu_cubic(editor, x := widened(editor, first_input(node)))
+    y = editor.add("Mul", x, editor.add("Sigmoid", editor.add("Add", inner, inner)))
+    return [editor.cast(y, dtype_of(first_input(node)))]
 
 
 def _swish(usual_alpha: float, editor: Editor, node: ir.Node) -> Outputs:
@@ -138,6 +152,7 @@ FUSED_OPS = {
         attributes="epsilon mask_index_type",  # the second says only whether `mask_index` is wanted
         outputs="output mask_index embedding_sum",
     ),
+    "Gelu": Expansion(_tanh_gelu, "X", "approximate", is_optional=True),
     f"{MICROSOFT}.Gelu": Expansion(_gelu, "X"),
     f"{MICROSOFT}.BiasGelu": Expansion(_gelu, "A B"),
     f"{MICROSOFT}.FastGelu": Expansion(_fast_gelu, "X bias"),

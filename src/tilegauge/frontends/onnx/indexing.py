@@ -13,6 +13,7 @@ from tilegauge.frontends.onnx.nodes import (
     constant_of,
     dtype_of,
     first_input,
+    is_float,
     optional_inputs,
     required_inputs,
 )
@@ -114,7 +115,7 @@ def _scatter_nd(editor: Editor, node: ir.Node) -> Outputs:
     indexed, rest = shape[: fixed(depth)], shape[fixed(depth) :]
     for size, wanted in zip(editor.sizes(updates), (*outer, *rest), strict=True):
         editor.demands.require_equal(size, wanted)
-    flat = _flat_indices(editor, indices, indexed, None, product(indexed))
+    flat = _flat_indices(editor, editor.cast(indices, "int64"), indexed, None, product(indexed))
     rows, updates = editor.reshape(data, product(indexed), *rest), editor.reshape(updates, product(outer), *rest)
     y = editor.add("ScatterND", rows, editor.reshape(flat, product(outer), 1), updates, **attributes_of(node))
     return [editor.reshape(y, *shape)]
@@ -123,6 +124,8 @@ def _scatter_nd(editor: Editor, node: ir.Node) -> Outputs:
 def _scatter_elements(editor: Editor, node: ir.Node) -> Outputs:
     """IREE keeps an index's low 32 bits. One that is far out of range is first brought to just out of range."""
     data, indices, updates = required_inputs(node)
+    if node.attributes.get_string("reduction", "none") == "mean" and not is_float(data):
+        raise Declined("takes the mean of integers, which is not supported")
     for size, wanted in zip(editor.sizes(updates), editor.sizes(indices), strict=True):
         editor.demands.require_equal(size, wanted)
     size, dtype = editor.sizes(data)[node.attributes.get_int("axis", 0)], dtype_of(indices)

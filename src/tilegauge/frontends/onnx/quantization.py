@@ -19,6 +19,8 @@ from tilegauge.frontends.onnx.nodes import (
     dtype_named_by,
     dtype_of,
     first_input,
+    largest,
+    number,
     optional_inputs,
     producer_of,
     required_inputs,
@@ -86,8 +88,20 @@ def _saturated(editor: Editor, value: ir.Value, dtype: str) -> ir.Value:
     return editor.cast(editor.cast(clipped, "int32"), dtype)
 
 
+def _quantize_to_float(editor: Editor, node: ir.Node) -> Outputs:
+    """Holds what is quantized to a float of eight bits within that type's range. IREE lets it overflow."""
+    _left_to_iree(node)
+    x, (scale, _) = first_input(node), _parameters(editor, node)
+    limit = number(largest(dtype_of(node.outputs[0])), x)
+    high = editor.add("Mul", editor.add("Abs", editor.cast(scale, dtype_of(x))), limit)
+    within = editor.add("Min", high, editor.add("Max", editor.add("Neg", high), x))
+    return [editor.add("QuantizeLinear", within, *node.inputs[1:], **attributes_of(node))]
+
+
 def _quantize(editor: Editor, node: ir.Node) -> Outputs:
     value, dtype = first_input(node), dtype_of(node.outputs[0])
+    if dtype.startswith("float8"):
+        return _quantize_to_float(editor, node)
     if dtype not in _INTEGERS or not _is_plain(editor, node, value):
         return _left_to_iree(node)
     scale, zero_point = _parameters(editor, node)

@@ -181,8 +181,27 @@ def _normalized(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.cast(y, dtype)]
 
 
+def _gemm_of_any_rank(editor: Editor, node: ir.Node) -> ir.Value:
+    def operand(position: int, attribute: str) -> ir.Value:
+        (x,) = required_inputs(node, position)
+        rank = len(editor.sizes(x))
+        if rank == 1 or node.attributes.get_int(attribute, 0) == 0:
+            return x
+        return editor.add("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+    def scaled(x: ir.Value, attribute: str) -> ir.Value:
+        factor = node.attributes.get_float(attribute, 1.0)
+        return x if factor == 1 else editor.add("Mul", x, number(factor, x))
+
+    y = scaled(editor.add("MatMul", operand(0, "transA"), operand(1, "transB")), "alpha")
+    (bias,), beta = optional_inputs(node, 2), node.attributes.get_float("beta", 1.0)
+    return editor.add("Add", y, scaled(bias, "beta")) if bias and beta else y
+
+
 def _gemm(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE ignores `alpha` where there is nothing to add."""
+    """IREE takes only matrices, and ignores `alpha` where there is nothing to add."""
+    if len(editor.sizes(first_input(node))) != 2:
+        return [_gemm_of_any_rank(editor, node)]
     alpha = node.attributes.get_float("alpha", 1.0)
     if alpha == 1 or any(optional_inputs(node, 2)):
         return None
