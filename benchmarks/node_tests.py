@@ -21,7 +21,7 @@ from differential import LONGEST_GRAPH_S, examiner
 from fuzzing.child import Child
 from tables import Table, markdown
 
-COLUMNS = ["Node tests", "Count", "Passed", "Refused", "Wrong", "Ops refused:"]
+COLUMNS = ["Node tests", "Count", "Passed", "Refused", "As ONNX Runtime, against the test", "Wrong", "Ops refused:"]
 
 
 def examine(scratch, group):
@@ -57,7 +57,7 @@ def row(label, tests, found):
         label,
         f"{len(tests):,}",
         passed,
-        *(str(len(by_status[one])) for one in (Status.REFUSED, Status.WRONG)),
+        *(str(len(by_status[one])) for one in (Status.REFUSED, Status.DISPUTED, Status.WRONG)),
         ops,
     ]
 

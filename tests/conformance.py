@@ -7,7 +7,7 @@ import re
 import warnings
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
@@ -33,6 +33,7 @@ class Status(StrEnum):
     PASSED = "passed"
     REFUSED = "refused"  # `build` delivered nothing, and said why
     WRONG = "wrong"  # a delivered folder gave another answer, or none
+    DISPUTED = "disputed"  # it gave ONNX Runtime's answer, which is not the test's
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,11 @@ def _array(value):
 
 @cache
 def node_tests():
-    """Returns those whose inputs and outputs are all tensors, by name."""
+    """Returns those whose inputs and outputs are all tensors, by name. No run repeats a random op's answer."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         cases = onnx.backend.test.loader.load_model_tests(kind="node")
     tests = {}
-    for case in cases:
+    for case in (case for case in cases if not case.name.startswith("test_bernoulli")):
         model = case.model or onnx.load(Path(case.model_dir, "model.onnx"))
         if all(value.type.HasField("tensor_type") for value in (*model.graph.input, *model.graph.output)):
             inputs, outputs = (list(map(_array, values)) for values in _first_data_set(case))
@@ -93,13 +94,26 @@ def _first_data_set(case):
     return [map(onnx.load_tensor, sorted(folder.glob(f"{kind}_*.pb"))) for kind in ("input", "output")]
 
 
-def passes_in_onnx_runtime(test):
+def _onnx_runtime_outputs(test):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     with suppress(Exception):
         session = onnxruntime.InferenceSession(test.model.SerializeToString(), options)
-        return not test.mismatch(session.run(None, test.feed))
-    return False
+        return session.run(None, test.feed)
+    return None
+
+
+def passes_in_onnx_runtime(test):
+    outputs = _onnx_runtime_outputs(test)
+    return outputs is not None and not test.mismatch(outputs)
+
+
+def judged(test, outputs):
+    if not (fault := test.mismatch(outputs)):
+        return Status.PASSED, ""
+    theirs = _onnx_runtime_outputs(test)
+    is_disputed = theirs is not None and test.mismatch(theirs) and not replace(test, outputs=theirs).mismatch(outputs)
+    return Status.DISPUTED if is_disputed else Status.WRONG, fault
 
 
 def in_groups(tests):
@@ -167,8 +181,7 @@ def _built_together(tests, process):
         reply = _called(process, folder, feed) if folder else caller.Reply(error=built.reason)
     if not reply.error:
         outputs = iter(reply.outputs.values())
-        faults = {test.name: test.mismatch([next(outputs) for _ in test.outputs]) for test in tests}
-        return {name: (Status.WRONG if fault else Status.PASSED, fault) for name, fault in faults.items()}
+        return {test.name: judged(test, [next(outputs) for _ in test.outputs]) for test in tests}
     if len(tests) == 1:
         return {tests[0].name: (Status.WRONG if folder else Status.REFUSED, reply.error)}
     blamed = _blamed(tests, reply.error)

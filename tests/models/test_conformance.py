@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from itertools import islice
 
-from conformance import LEAST_PASSED, Status, in_groups, node_tests, outcomes, passes_in_onnx_runtime
+from conformance import LEAST_PASSED, Status, in_groups, judged, node_tests, outcomes, passes_in_onnx_runtime
 from fuzzing.child import Child
 
 SAMPLE = 40
@@ -32,11 +32,12 @@ def test_the_hardest_forms_of_newer_ops():
 
 
 def test_a_wrong_answer_and_a_refusal_are_told_from_their_neighbours():
-    right, wrong, unknown = (node_tests()[f"test_{name}"] for name in ("abs", "neg", "exp"))
-    wrong = replace(wrong, outputs=[1.01 * wrong.outputs[0]])
+    right, disputed, unknown = (node_tests()[f"test_{name}"] for name in ("abs", "neg", "exp"))
+    disputed = replace(disputed, outputs=[1.01 * disputed.outputs[0]])
     unknown = replace(unknown, model=type(unknown.model).FromString(unknown.model.SerializeToString()))
     unknown.model.graph.node[0].op_type = "Unheard"
     with Child(600) as process:
-        found = outcomes([right, wrong, unknown], process)
-    statuses = [found[test.name][0] for test in (right, wrong, unknown)]
-    assert statuses == [Status.PASSED, Status.WRONG, Status.REFUSED]
+        found = outcomes([right, disputed, unknown], process)
+    statuses = [found[test.name][0] for test in (right, disputed, unknown)]
+    assert statuses == [Status.PASSED, Status.DISPUTED, Status.REFUSED]
+    assert judged(right, [1.01 * right.outputs[0]])[0] == Status.WRONG
