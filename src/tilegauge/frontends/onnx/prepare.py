@@ -1,7 +1,7 @@
 """Makes an ONNX graph ready for IREE: its sizes set, functions inlined, shapes folded and hard ops written out."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -172,10 +172,9 @@ def _inlined(model: ir.Model) -> ir.Model:
     return model
 
 
-def _move_layer_norms(model: ir.Model, old_domain: str, new_domain: str) -> None:
-    """ONNX Runtime takes LayerNormalization in any opset. ONNX's converter fails on it, and passes a foreign op by."""
+def _move_ops(model: ir.Model, ops: Collection[str], old_domain: str, new_domain: str) -> None:
     for node in model.graph.all_nodes():
-        if (node.op_type, node.domain) == ("LayerNormalization", old_domain):
+        if node.op_type in ops and node.domain == old_domain:
             node.domain = new_domain
             model.opset_imports.setdefault(MICROSOFT, 1)
 
@@ -189,9 +188,12 @@ def _upgraded(model: ir.Model) -> ir.Model:
             raise declined(node, "is of opset 8, whose batch ONNX's converter would drop")
     if model.opset_imports.setdefault("", OPSET) >= OPSET:
         return model
-    _move_layer_norms(model, "", MICROSOFT)
+    # ONNX Runtime takes LayerNormalization in any opset. The converter fails on it and on unknown ops, unless foreign.
+    own = {node.op_type for node in model.graph.all_nodes() if not node.domain}
+    aside = {op for op in own if op == "LayerNormalization" or not onnx.defs.has(op)}
+    _move_ops(model, aside, "", MICROSOFT)
     model = through_protobuf(model, partial(onnx.version_converter.convert_version, target_version=OPSET))
-    _move_layer_norms(model, MICROSOFT, "")
+    _move_ops(model, aside, MICROSOFT, "")
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _forget_shapes(model)
     return model
