@@ -18,7 +18,7 @@ from tilegauge.ir.editing.weights import move_to_file
 from tilegauge.ir.guards.module import add_guards
 from tilegauge.ir.ops import Op, parse
 
-REVISION = 9  # of what the guards write; a cached import of another revision is not used
+REVISION = 10  # of what the guards write; a cached import of another revision is not used
 # Types are narrowed, if at all, by the flags of each build.
 _LOWERING = ("--compile-to=input", "--iree-input-demote-f64-to-f32=false")
 

@@ -7,6 +7,7 @@ from tilegauge.ir.guards.building import Builder, set_operand
 from tilegauge.ir.ops import Op, Value, bindings
 
 NO_FAULT = 2**31 - 1  # a status is otherwise the number of the first guard that failed
+_MOST_FUSED = 6  # searches in one dispatch; IREE would join them all, and a dispatch takes only 64 constants
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def write_search(generic: Op, condition: Value, status: Value | None, number: in
     """
     sliced, outside = slice_of(generic, condition), Builder(generic)
     status = status or outside.value("tensor.splat", [outside.constant(NO_FAULT, "i32")], "tensor<i32>")
+    if number and number % _MOST_FUSED == 0:
+        status = outside.value("flow.tensor.clone", [status], status.type)
     search = outside.generic([status, outside.empty([], "i32")])
     end, so_far, places = search.body[-1], search.arguments[0], dict[int, Value]()
     for loop in sliced.loops:
