@@ -22,7 +22,7 @@ JAX = ScriptedImporter(
     extra="jax",
     packages=("jax", "flatbuffers"),
     remedy="it must hold the bytes of jax.export.export(...).serialize()",
-    revision=4,
+    revision=5,
 )
 TFLITE = ScriptedImporter(
     script="tilegauge.frontends.scripts.tflite",

@@ -29,14 +29,17 @@ def _ops(op: Any) -> Iterator[Any]:
         yield from _ops(inner)
 
 
-def _innermost(location: Any) -> Any:
-    return _innermost(location.callee) if isinstance(location, ir.CallSiteLoc) else location
+def _scoped(location: Any) -> Any:
+    """Returns the innermost part of a location that has scopes. An op of an inlined function has those of its call."""
+    if isinstance(location, ir.CallSiteLoc):
+        return _scoped(location.callee) or _scoped(location.caller)
+    has_scopes = isinstance(location, ir.NameLoc) and "/" in location.name_str
+    return location if has_scopes and not location.name_str.endswith("/call_exported") else None
 
 
 def _layer(location: Any) -> str | None:
     """Returns an op's named scopes, such as Flax's modules. Without any, it is known by its primitive and its line."""
-    location = _innermost(location)
-    if not isinstance(location, ir.NameLoc) or "/" not in location.name_str:
+    if not (location := _scoped(location)):
         return None
     *scopes, primitive = location.name_str.split("/")
     if named := [scope for scope in scopes if not _TRANSFORMATION.fullmatch(scope)]:
@@ -51,7 +54,7 @@ def layers_of(exported: Any) -> dict[str, Node]:
     module = _parsed(exported.mlir_module())
     for op in _ops(module.operation):
         if len(op.operands) and (layer := _layer(op.location)):
-            primitive = _innermost(op.location).name_str.rpartition("/")[2]
+            primitive = _scoped(op.location).name_str.rpartition("/")[2]
             known = layers.setdefault(layer, Node(primitive))
             producers = (*known.producers, *filter(None, (_layer(value.location) for value in op.operands)))
             layers[layer] = Node(primitive if primitive in _CONTRACTIONS else known.op, producers)
