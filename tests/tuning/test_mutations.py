@@ -167,7 +167,7 @@ def forget_the_row_sums(patch):
 def pad_with_zeros(patch):
     """The byte that stands for zero is the zero point."""
     start = MatchSpace.__init__
-    patch.setattr(MatchSpace, "__init__", lambda self, cpu, match, _: start(self, cpu, replace(match, outside="0")))
+    patch.setattr(MatchSpace, "__init__", lambda self, cpu, match, *_: start(self, cpu, replace(match, outside="0")))
 
 
 def test_each_fault_is_caught_behind_a_requantization(session):

@@ -30,7 +30,7 @@ TFLITE = ScriptedImporter(
     extra="tflite",
     packages=("ai-edge-litert", "tosa-converter-for-tflite"),
     remedy="convert it with built-in ops alone, in float or with full integer quantization",
-    revision=4,
+    revision=5,
 )
 IMPORTERS: dict[str, Importer] = {".onnx": onnx_importer, ".pt2": PYTORCH, ".tflite": TFLITE, ".jax": JAX}
 SOURCE_SUFFIXES = (*IMPORTERS, ".mlir", ".mlirbc")

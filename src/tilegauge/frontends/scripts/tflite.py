@@ -213,14 +213,19 @@ def write_module(model: Any, shapes: Sequence[Sizes], output: Path) -> None:
     for at, (own_graph, op) in enumerate(_ops(model, LSTM)):
         lstms[f"lstm_{at}"] = tflite_lstm.read_lstm(model, own_graph, op)
         _hide(model, op, f"lstm_{at}")
-    for _, op in _ops(model, "ROUND"):  # the converter would round ties up
+    roundings = _ops(model, "ROUND")
+    for _, op in roundings:  # the converter would round ties up
         _hide(model, op, _ROUND)
+    converted = _converted(model, TosaConverterOutputFormat.Bytecode)
     try:
-        module = parse(_converted(model, TosaConverterOutputFormat.Bytecode))
+        module = parse(converted)
     except UnreadableIr:
         if faults := _not_converted(model):
             raise UnsupportedOps(faults) from None
         raise
+    if not (lstms or roundings):
+        output.write_bytes(converted)  # Torq's compiler reads this bytecode, and not IREE's
+        return
     parsed = []
     for custom in list(module.walk("tosa.custom")):
         if (name := custom.string("operator_name") or "") in lstms:
