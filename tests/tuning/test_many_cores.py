@@ -38,7 +38,7 @@ LAYERS = """g (float[1,32,112,112] image, float[1,960,7,7] small, float[2,32,100
 WEIGHTS = {"depthwise": normal(960, 1, 5, 5), "pointwise": normal(160, 960, 1, 1), "long": normal(32, 32, 7)}
 WEIGHTS |= {"spreading": normal(32, 32, 4), "gain": normal(768), "deep": normal(2048, 256), "last": np.int64([-1])}
 MUCH_FLOPS, MUCH_BYTES, FEW_BYTES = 2e6, 500e3, 10e3
-OUR_DISPATCH = re.compile(r"(?s)constant (\d+) : index\s+%one.*?func @(\w+).*?flops = (\d+).*?bytes = (\d+)")
+OUR_DISPATCH = re.compile(r"(?s)%count = arith.constant (\d+) : index.*?func @(\w+).*?flops = (\d+).*?bytes = (\d+)")
 
 
 def dispatches_for(threads):

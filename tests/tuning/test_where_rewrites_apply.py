@@ -60,8 +60,8 @@ def test_a_convolution_of_the_first_channels_reads_no_others(plans, build):
     text = "g (float[1,24,8,8] x) => (float[1,16,6,6] y) { some = Slice(x, start, end, one)  y = Conv(some, w) }"
     bounds = {"start": np.int64([0]), "end": np.int64([16]), "one": np.int64([1])}
     space = plans(path := save_onnx(text, w=normal(16, 16, 3, 3), **bounds))
-    ((name, rule),) = space.rewrites.items()
-    winograd = next(seed for seed in rule.seeds() if seed.layout == "winograd")
+    seeds = ((name, seed) for name, rule in space.rewrites.items() for seed in rule.seeds())
+    name, winograd = next((name, seed) for name, seed in seeds if seed.layout == "winograd")
     assert_right(build(space, Plan.of({name: winograd})), path, [normal(1, 24, 8, 8)])
 
 
