@@ -59,13 +59,11 @@ _AIMS = (0.96, 0.96, 0.9, 0.75, 0.5)
 _WELL_USED = 0.88  # of the budget; what is left is not worth another build
 _LARGEST_STEP = 4.0  # by which an allowance is changed at once
 _USUAL_ERROR = 0.05  # in the norm, for a guess where the budget is by the user's function
-# Times, in first builds: what the whole choice usually takes, what it takes at least, and what one confirmation takes.
-_BUILDS_AHEAD, _FEWEST_BUILDS_AHEAD, _BUILDS_TO_CONFIRM = 10, 6, 3
+# Times, in first builds: what the whole choice may take, what it takes at least, and what one confirmation takes.
+_BUILDS_AHEAD, _FEWEST_BUILDS_AHEAD, _BUILDS_TO_CONFIRM = 18, 6, 3
 _CHECKED_CASES = 3
-_MANY_VALUES, _CASES_FOR_FEW_VALUES = (
-    512,
-    3,
-)  # in so many outputs, one case shows a layer's error within a few percent
+_MANY_VALUES = 512  # in so many outputs, one case shows a layer's error within a few percent
+_CASES_FOR_FEW_VALUES = 3
 _LARGEST_STEM = 0.2  # of the time; a larger first layer is the model itself, and the held-out cases judge it
 _TIE_BREAK = 1e-3  # the user's function may be 0 for every single layer, and then the norm ranks them
 _NONE_FASTER = "no layer has a precision that this CPU runs faster"
