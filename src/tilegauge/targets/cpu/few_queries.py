@@ -11,10 +11,11 @@ from tilegauge.ir.sizes import ceil_div, fixed, is_open, known_multiple
 from tilegauge.ir.types import F32
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, count_of
 from tilegauge.targets.cpu.contraction import Block, Contraction
+from tilegauge.targets.cpu.microkernels.base import LINE_BYTES
 
 MOST_QUERIES = 16  # of one head of keys
 _MOST_FEATURES = 512
-_LINE_BYTES, _AHEAD_BYTES = 64, 8192
+_AHEAD_BYTES = 8192
 _KEYS_AT_ONCE = 32  # whose values stay in the L1 cache from one query to the next
 _MOST_ROWS = 4
 
@@ -110,6 +111,6 @@ def _rows_ahead(buffer: Buffer, row_length: int) -> int:
 
 def _load_and_prefetch(code: Executable, row: Buffer, start: int, lanes: int, width: Length, ahead: Index) -> Vector:
     """One prefetch beside each load keeps the memory busy while the products are made."""
-    if start * row.dtype.size_bytes % _LINE_BYTES == 0:
+    if start * row.dtype.size_bytes % LINE_BYTES == 0:
         code.prefetch(row, start + ahead, level=1)
     return code.convert(code.load(row, start, lanes, width), F32)
