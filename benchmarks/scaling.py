@@ -9,7 +9,7 @@ import math
 import os
 import subprocess
 import sys
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from alternation import BIN, THREADS, alternate, delivered_call, onnx_session, openvino_call
@@ -19,7 +19,7 @@ import lengths
 import models
 import numpy as np
 import psutil
-from tables import Table
+from tables import Table, in_scratch
 from tuning_run import delivered
 
 NETWORKS = "minilm", "resnet50", "mobilenet_v2", "whisper_tiny_encoder"
@@ -37,12 +37,11 @@ def thread_counts():
     return sorted({*(1 << bit for bit in range(cores.bit_length())), cores})
 
 
-def timed(name):
+def timed(name, folder):
     """Returns our time, and each peer's over ours, with this process' number of threads."""
     work = workload(name)
     session, feed = onnx_session(work.model), work.unseen[-1]
-    with tempfile.TemporaryDirectory() as scratch:
-        call, output = delivered_call(delivered(work, scratch, "build")[0], feed.values())
+    call, output = delivered_call(folder, feed.values())
     answer = session.run(None, feed)[0]
     np.testing.assert_allclose(output, answer, rtol=1e-3, atol=1e-3 * answer.std())
     calls = {"tuned": call, "peer": lambda: session.run(None, feed), "openvino": openvino_call(work.model, feed)}
@@ -50,34 +49,31 @@ def timed(name):
     return times["tuned"], ratios["peer"], ratios["openvino"]
 
 
-def scaling_rows(name):
+def scaling_rows(name, scratch):
     """Each number of threads has a process of its own, since the libraries settle theirs as they start."""
-    times = []
-    for threads in thread_counts():
+    work, counts, times = workload(name), thread_counts(), []
+    with ThreadPoolExecutor() as pool:
+        builds = [pool.submit(delivered, work, scratch / str(count), "build", threads=count) for count in counts]
+    for threads, build in zip(counts, builds, strict=True):
         environment = {**os.environ, "BENCHMARK_THREADS": str(threads)}
-        printed = subprocess.check_output([sys.executable, __file__, name], env=environment)
+        printed = subprocess.check_output([sys.executable, __file__, name, build.result()[0]], env=environment)
         time_s, *ratios = json.loads(printed.splitlines()[-1])
         times.append(time_s)
         yield [name, str(threads), *(f"{figure:.2f}" for figure in (1e3 * time_s, times[0] / time_s, *ratios))]
 
 
-def kernels_for(threads, work):
+def kernels_for(threads, work, scratch):
     """Returns the kernels of a build for so many threads, as one thread runs its last case."""
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = [f"{scratch}/case{number}.npz" for number in range(len(work.cases))]
-        for path, case in zip(cases, work.cases, strict=True):
-            np.savez(path, **case)
-        flags = [f"--threads={threads}", *(f"--case={path}" for path in cases), "-o", f"{scratch}/built"]
-        subprocess.run([BIN / "tilegauge", "build", work.model, *flags], check=True, stdout=sys.stderr)
-        flags = ["--threads=1", "--repeat=3", f"--case={cases[-1]}", "--format=json"]
-        printed = subprocess.check_output([BIN / "tilegauge", "profile", f"{scratch}/built/{work.model.stem}", *flags])
-    return json.loads(printed)["results"][0]["kernels"]
+    folder = delivered(work, scratch / str(threads), "build", threads=threads)[0]
+    np.savez(scratch / "case.npz", **work.cases[-1])
+    flags = ["--threads=1", "--repeat=3", f"--case={scratch}/case.npz", "--format=json"]
+    return json.loads(subprocess.check_output([BIN / "tilegauge", "profile", folder, *flags]))["results"][0]["kernels"]
 
 
-def workgroup_rows(name):
+def workgroup_rows(name, scratch):
     work, cells = workload(name), []
     for threads in MANY_THREADS:
-        kernels = [kernel for kernel in kernels_for(threads, work) if kernel["workgroups"]]
+        kernels = [kernel for kernel in kernels_for(threads, work, scratch) if kernel["workgroups"]]
         alone_ns = sum(kernel["total_ns"] for kernel in kernels)
         shared_ns = sum(one["total_ns"] / one["workgroups"] * math.ceil(one["workgroups"] / threads) for one in kernels)
         cells.append(f"{alone_ns / shared_ns:.1f}")
@@ -85,7 +81,7 @@ def workgroup_rows(name):
 
 
 def table(rows, *columns):
-    return Table(["Network", *columns], {name: partial(rows, name) for name in (*NETWORKS, DECODER)})
+    return Table(["Network", *columns], {name: partial(in_scratch, rows, name) for name in (*NETWORKS, DECODER)})
 
 
 TABLES = {
@@ -95,4 +91,4 @@ TABLES = {
 
 if __name__ == "__main__":
     print(f"{sys.argv[1]}: {THREADS} threads", file=sys.stderr)
-    print(json.dumps(timed(sys.argv[1])))
+    print(json.dumps(timed(*sys.argv[1:])))

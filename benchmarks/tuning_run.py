@@ -29,10 +29,10 @@ def tree_rss_bytes(process):
     return total
 
 
-def delivered(workload, output, verb="tune", source=None):
+def delivered(workload, output, verb="tune", source=None, threads=THREADS):
     """Returns the model's folder, the wall time and the peak memory. `source` holds another commit's tilegauge."""
     with tempfile.TemporaryDirectory() as scratch:
-        flags = [*workload.flags, f"--threads={THREADS}", f"--cache-dir={scratch}/cache"]
+        flags = [*workload.flags, f"--threads={threads}", f"--cache-dir={scratch}/cache"]
         if verb == "tune":
             flags += ["--verbose", f"--budget={workload.budget_s}s"] if workload.budget_s else ["--verbose"]
         for number, case in enumerate(workload.cases):

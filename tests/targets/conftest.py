@@ -86,3 +86,10 @@ def torch():
 @pytest.fixture
 def without_triton(monkeypatch):
     monkeypatch.setattr("tilegauge.targets.gpu.target.triton_version", lambda: None)
+
+
+@pytest.fixture(scope="session")
+def cuda_card():
+    listing = subprocess.run([RUNTIME / "iree-run-module", "--list_devices=cuda"], capture_output=True, text=True)
+    if "cuda://" not in listing.stdout:
+        pytest.skip("this machine has no NVIDIA card")
