@@ -74,12 +74,12 @@ def test_that_flag_comes_first_and_is_several_times_as_fast(shared):
 
 
 def test_half_weights_are_converted_and_spilled(shared, monkeypatch):
-    """Their shares lie near the least that is told, and move with the host's CPU and its load."""
+    """It reads the assembly, since how the samples fall among these instructions differs from CPU to CPU."""
     for name in ("_WORTH_TELLING", "_WORTH_LISTING"):
         monkeypatch.setattr(f"tilegauge.causes.kernel_causes.{name}", 0.001)
-    monkeypatch.setattr("tilegauge.api.profiling.causes._SAMPLES", 300)
-    (kernel,) = profiled(shared / "cases" / "half_weights.mlir", arch="x86-64-v3")["kernels"]
-    messages = {cause["kind"]: cause["message"] for cause in kernel["causes"]}
+    with ThreadPoolExecutor(1, initializer=forbid_ptrace) as container:
+        row = container.submit(profiled, shared / "cases" / "half_weights.mlir", arch="x86-64-v3").result()
+    messages = {cause["kind"]: cause["message"] for cause in row["kernels"][0]["causes"]}
     assert "conversions (vcvtph2ps)" in messages["shuffles"] and "to the stack" in messages["spills"]
 
 
