@@ -36,6 +36,10 @@ FINDS = {
         y = Pad(x, pads, fill)  fixed = Pad(z, others, fill) }""",
         {"pads": np.int64([0, 1, 2, 0, 0, -1]), "others": np.int64([-1, 2, 1, -3]), "fill": np.float32(0.5)},
     ),
+    "products of no terms": Find(
+        """g (float[3,0] x, float[0,4] w, float[4] c) => (float[3,4] y) {
+        z = MatMul(x, w)  g = Gemm<beta=2.0>(x, w, c)  y = Add(z, g) }"""
+    ),
     "both modes of DepthToSpace": Find(
         """g (float[1,8,N,M] x) => (float[?,?,?,?] y, float[?,?,?,?] z, float[?,?,?,?] back) {
         y = DepthToSpace<blocksize=2, mode="CRD">(x)  z = DepthToSpace<blocksize=2>(x)

@@ -160,8 +160,7 @@ def _pad(editor: Editor, node: ir.Node) -> Outputs:
         if (before, after) == (0, 0):
             continue
         low, high = call.most(before, 0), call.most(after, 0)
-        if (low, high) != (before, after):  # a negative amount cuts first
-            x = editor.slice(x, axis, low - before, editor.sizes(x)[axis] - (high - after))
+        x = _trimmed(editor, x, axis, low - before, high - after)  # a negative amount cuts first
         size = editor.sizes(x)[axis]
         editor.demands.require_le(
             call.most(low, high) + 1 if mode == "reflect" and is_open(size, low, high) else 1, size
@@ -180,9 +179,13 @@ def _pad_and_cut(editor: Editor, node: ir.Node) -> Outputs:
     x = editor.pad(first_input(node), grown, fill)
     for axis, (before, after) in enumerate(pads):
         low, high = grown[axis]
-        if (low, high) != (before, after):
-            x = editor.slice(x, axis, low - before, editor.sizes(x)[axis] - (high - after))
+        x = _trimmed(editor, x, axis, low - before, high - after)
     return [x]
+
+
+def _trimmed(editor: Editor, x: ir.Value, axis: int, first: Size, last: Size) -> ir.Value:
+    """Leaves out so many of the first and of the last elements along the axis."""
+    return x if first == last == 0 else editor.slice(x, axis, first, editor.sizes(x)[axis] - last)
 
 
 def _repeated(editor: Editor, x: ir.Value, axis: int, mode: str, start: Size, count: Size) -> list[ir.Value]:

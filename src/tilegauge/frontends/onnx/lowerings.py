@@ -25,6 +25,7 @@ from tilegauge.frontends.onnx.nodes import (
     optional_inputs,
     required_inputs,
 )
+from tilegauge.frontends.onnx.repairs import gemm_as_matmul
 from tilegauge.ir.sizes import Size, fixed_shape, is_open, product
 
 _LARGEST_DETERMINANT = 64  # its steps are unrolled
@@ -139,6 +140,8 @@ def _matmul(editor: Editor, node: ir.Node) -> Outputs:
     """IREE does not multiply a batch of matrices and a vector. It broadcasts an open batch of 0 and a 1 to 1."""
     left, right = required_inputs(node)
     ranks = len(editor.sizes(left)), len(editor.sizes(right))
+    if editor.sizes(left)[-1] == 0 and editor.are_static(*node.outputs):
+        return _zeros(editor, node)
     if min(ranks) > 2:
         operands = [_with_batch_of(editor, left, right), _with_batch_of(editor, right, left)]
         return None if operands == [left, right] else [editor.add("MatMul", *operands)]
@@ -216,10 +219,17 @@ def _tensor_scatter(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _empty_reshape(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE's compiler divides by a size of 0."""
     (output,) = node.outputs
-    if not editor.are_static(output) or 0 not in editor.sizes(output):
-        return None
+    return _zeros(editor, node) if editor.are_static(output) and 0 in editor.sizes(output) else None
+
+
+def _empty_gemm(editor: Editor, node: ir.Node) -> Outputs:
+    return [gemm_as_matmul(editor, node)] if 0 in editor.sizes(first_input(node)) else None
+
+
+def _zeros(editor: Editor, node: ir.Node) -> Outputs:
+    """Stands for an op with a size of 0, which IREE's compiler would divide by."""
+    (output,) = node.outputs
     return [editor.add("Expand", number(0, output), integers(*editor.sizes(output)))]
 
 
@@ -319,5 +329,6 @@ LOWERINGS = {
     "Det": Expansion(_determinant, "X"),
     "Expand": Expansion(_expand, "input shape", is_optional=True),
     "MatMul": Expansion(_matmul, "A B", is_optional=True),
+    "Gemm": Expansion(_empty_gemm, "A B C", "alpha beta transA transB", is_optional=True),
     "Einsum": Expansion(_einsum, "Inputs ...", "equation", is_optional=True),
 }

@@ -181,7 +181,7 @@ def _normalized(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.cast(y, dtype)]
 
 
-def _gemm_of_any_rank(editor: Editor, node: ir.Node) -> ir.Value:
+def gemm_as_matmul(editor: Editor, node: ir.Node) -> ir.Value:
     def operand(position: int, attribute: str) -> ir.Value:
         (x,) = required_inputs(node, position)
         rank = len(editor.sizes(x))
@@ -201,7 +201,7 @@ def _gemm_of_any_rank(editor: Editor, node: ir.Node) -> ir.Value:
 def _gemm(editor: Editor, node: ir.Node) -> Outputs:
     """IREE takes only matrices, and ignores `alpha` where there is nothing to add."""
     if len(editor.sizes(first_input(node))) != 2:
-        return [_gemm_of_any_rank(editor, node)]
+        return [gemm_as_matmul(editor, node)]
     alpha = node.attributes.get_float("alpha", 1.0)
     if alpha == 1 or any(optional_inputs(node, 2)):
         return None
