@@ -64,10 +64,10 @@ def scaling_rows(name, scratch):
 
 def kernels_for(threads, work, scratch):
     """Returns the kernels of a build for so many threads, as one thread runs its last case."""
-    folder = delivered(work, scratch / str(threads), "build", threads=threads)[0]
-    np.savez(scratch / "case.npz", **work.cases[-1])
+    module = delivered(work, scratch / str(threads), "build", threads=threads)[0] / "tuned.vmfb"
+    np.savez(scratch / "case.npz", *work.cases[-1].values())
     flags = ["--threads=1", "--repeat=3", f"--case={scratch}/case.npz", "--format=json"]
-    return json.loads(subprocess.check_output([BIN / "tilegauge", "profile", folder, *flags]))["results"][0]["kernels"]
+    return json.loads(subprocess.check_output([BIN / "tilegauge", "profile", module, *flags]))["results"][0]["kernels"]
 
 
 def workgroup_rows(name, scratch):

@@ -59,10 +59,8 @@ def test_a_session_keeps_its_cache_on_the_card():
 
 
 def test_a_profile_has_kernels_and_the_memory_of_one_call():
-    path = save_onnx(
-        "g (float[256,512] x) => (float[256,512] y) { h = MatMul(x, w) y = Softmax(h) }", w=normal(512, 512)
-    )
-    (row,) = tilegauge.profile(path, target="cuda").results
+    text = "g (float[256,512] x) => (float[256,512] y) { h = MatMul(x, w) y = Softmax(h) }"
+    (row,) = tilegauge.profile(save_onnx(text, w=normal(512, 512)), target="cuda").results
     assert row["status"] == "ok" and len(row["kernels"]) >= 2 and all(one["median_ns"] for one in row["kernels"])
     assert 2**19 <= row["device_peak_bytes"] < 2**24
 
