@@ -21,7 +21,7 @@ from differential import LONGEST_GRAPH_S, examiner
 from fuzzing.child import Child
 from tables import Table, markdown
 
-COLUMNS = ["Node tests", "Count", "Passed", "Refused", "As ONNX Runtime, against the test", "Wrong", "Ops refused:"]
+COLUMNS = ["Node tests", "Count", "Passed", "Refused", "Disputed", "Wrong", "Ops refused:"]
 
 
 def examine(scratch, group):

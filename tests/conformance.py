@@ -20,6 +20,7 @@ import onnxruntime
 from fuzzing import caller
 from fuzzing.child import Crashed, Hung
 from fuzzing.examiner import delivered
+from onnx.reference import ReferenceEvaluator
 
 from tilegauge import TilegaugeError
 from tilegauge.frontends.onnx.attribute_inputs import attribute_inputs
@@ -33,7 +34,7 @@ class Status(StrEnum):
     PASSED = "passed"
     REFUSED = "refused"  # `build` delivered nothing, and said why
     WRONG = "wrong"  # a delivered folder gave another answer, or none
-    DISPUTED = "disputed"  # it gave ONNX Runtime's answer, which is not the test's
+    DISPUTED = "disputed"  # it gave ONNX Runtime's answer or the exact one, and that is not the test's
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,21 @@ def _onnx_runtime_outputs(test):
     return None
 
 
+def _exact_outputs(test):
+    """Returns what ONNX's own evaluator gives with every float in f64, rounded once at the end."""
+    model, narrow = onnx.ModelProto.FromString(test.model.SerializeToString()), (np.float16, np.float32)
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        if attribute.name == "to" and onnx.helper.tensor_dtype_to_np_dtype(attribute.i) in narrow:
+            attribute.i = onnx.TensorProto.DOUBLE
+        elif attribute.HasField("t") and (constant := _array(attribute.t)).dtype in narrow:
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(constant.astype(float)))
+    feed = {name: x.astype(float) if x.dtype in narrow else x for name, x in test.feed.items()}
+    with suppress(Exception):
+        outputs = ReferenceEvaluator(model).run(None, feed)
+        return [x.astype(wanted.dtype) for x, wanted in zip(outputs, test.outputs, strict=True)]
+    return None
+
+
 def passes_in_onnx_runtime(test):
     outputs = _onnx_runtime_outputs(test)
     return outputs is not None and not test.mismatch(outputs)
@@ -111,8 +127,8 @@ def passes_in_onnx_runtime(test):
 def judged(test, outputs):
     if not (fault := test.mismatch(outputs)):
         return Status.PASSED, ""
-    theirs = _onnx_runtime_outputs(test)
-    is_disputed = theirs is not None and test.mismatch(theirs) and not replace(test, outputs=theirs).mismatch(outputs)
+    others = (other for other in (_onnx_runtime_outputs(test), _exact_outputs(test)) if other is not None)
+    is_disputed = any(not replace(test, outputs=other).mismatch(outputs) for other in others)
     return Status.DISPUTED if is_disputed else Status.WRONG, fault
 
 

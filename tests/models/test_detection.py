@@ -37,6 +37,16 @@ def test_suppression_keeps_the_same_boxes_in_the_same_order():
             np.testing.assert_array_equal(output, answer, strict=True)
 
 
+def test_suppression_takes_one_image_and_one_class():
+    path = save_onnx(
+        """g (float[1,40,4] boxes, float[1,1,40] scores, int64[1] most, float[1] overlap, float[1] least)
+            => (int64[?,3] y) { y = NonMaxSuppression(boxes, scores, most, overlap, least) }"""
+    )
+    limits = {"most": np.int64([20]), "overlap": np.float32([0.3]), "least": np.float32([0])}
+    given, unseen = ({"boxes": normal(2, 1, 40, 4)[at], "scores": normal(2, 1, 1, 40)[at]} | limits for at in range(2))
+    np.testing.assert_array_equal(built(path, [given])(**unseen)["y"], onnx_answers(path, unseen.values())[0])
+
+
 def regions(count):
     """Some reach past the map, and some are turned inside out."""
     corners = RNG.uniform(-6, 20, (count, 2))

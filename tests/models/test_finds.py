@@ -40,6 +40,16 @@ FINDS = {
         """g (float[3,0] x, float[0,4] w, float[4] c) => (float[3,4] y) {
         z = MatMul(x, w)  g = Gemm<beta=2.0>(x, w, c)  y = Add(z, g) }"""
     ),
+    "a norm in halves whose squares overflow": Find(
+        """g (float16[4,8] x) => (float16[4,8] y) {
+        squares = Mul(x, x)  mean = ReduceMean(squares, last)  root = Sqrt(mean)  y = Div(x, root) }""",
+        {"last": np.int64([-1])},
+        {"x": [300, 60000]},
+    ),
+    "a grid whose definition has branches": Find(
+        "g (float[2,2,3] theta) => (float[2,5,6,2] y) { y = AffineGrid(theta, size) }",
+        {"size": np.int64([2, 3, 5, 6])},
+    ),
     "both modes of DepthToSpace": Find(
         """g (float[1,8,N,M] x) => (float[?,?,?,?] y, float[?,?,?,?] z, float[?,?,?,?] back) {
         y = DepthToSpace<blocksize=2, mode="CRD">(x)  z = DepthToSpace<blocksize=2>(x)

@@ -5,7 +5,7 @@ import pytest
 from decoders import decoder_case, save_decoder
 from graphs import exact_session, normal, onnx_answers, save_onnx
 from kernels.test_rewrites import failures
-from targets.test_triton import BLOCK, each_problem, sampled
+from targets.test_triton import BLOCK, HALF_ATTENTION, each_problem, sampled
 
 import tilegauge
 from tilegauge import Matmul
@@ -36,6 +36,11 @@ def test_a_model_is_right_at_lengths_that_its_build_never_saw():
     for case in map(block_case, (1, 17, 300)):
         for ours, theirs in zip(network(**case).values(), onnx_answers("model.onnx", case.values()), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_attention_in_halves_passes_its_checks():
+    (row,) = tilegauge.build(save_onnx(HALF_ATTENTION, scale=np.float16(0.125)), target="cuda", output="out").results
+    assert (row["status"], [one["op"].split()[0] for one in row["rewrites"]]) == ("ok", ["attention"])
 
 
 def test_a_bad_index_is_refused_and_the_model_goes_on():

@@ -70,6 +70,17 @@ def mismatch(problem, space, config, **options):
     return next(filter(None, found), None)
 
 
+def assert_right_when_interpreted(session, part, config):
+    """Holds a rewrite to stock IREE on the CPU of the session."""
+    scenario = exact_scenario(part.match)
+    verifier, stock = session.executor.verifier(scenario), replace(part.alone(None), flags=session.target.flags)
+    assert verifier.judge(stock, session.compiler.compile([stock], 120)[stock], 120, is_default=True).binary
+    numbers = {tuple(one.shape for one in part.match.in_case(n).arguments): n for n in range(6)}
+    outputs = [[interpreted(part, config, case.inputs, case=numbers[case.shapes])] for case in verifier.cases]
+    check = verifier.answers.check(scenario, verifier.cases, outputs)
+    assert (check.status, check.reason) == ("ok", ""), part.match
+
+
 @each_problem
 def test_the_logic_is_exact_in_the_interpreter(problem, torch):
     with cuda() as session:
@@ -202,6 +213,20 @@ block (float[2,length,32] x, float[2,1,1,length] mask, float[1,8,6,6] image)
 """
 
 
+HALF_ATTENTION = """g (float16[2,40,32] q, float16[2,32,40] k, float16[2,40,32] v) => (float16[2,40,32] y) {
+    scores = MatMul(q, k)  scaled = Mul(scores, scale)  weights = Softmax<axis=-1>(scaled)  y = MatMul(weights, v)
+}"""
+
+
+def test_attention_that_is_written_out_in_halves_is_one_kernel(torch):
+    path = save_onnx(HALF_ATTENTION, scale=np.float16(0.125))
+    part = only_part(path)
+    with open_session(Settings()) as session:
+        assert_right_when_interpreted(session, part, part.seeds()[0])
+    (row,) = tilegauge.build(path, output="out").results
+    assert (row["status"], [one["op"].split()[0] for one in row["rewrites"]]) == ("ok", ["attention"])
+
+
 def test_a_folder_for_hopper_says_so_and_stays_one_when_it_is_built_again():
     save_onnx("g (float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     tilegauge.build("model.onnx", target="cuda", arch="sm_90", output="first")
@@ -329,11 +354,4 @@ def test_a_models_rewrites_take_effect_and_are_exact_at_any_length(torch, cli):
 
     with open_session(Settings()) as session:
         for name, config in plan.choices:
-            part = space.rewrites[name]
-            scenario = exact_scenario(part.match)
-            verifier, stock = session.executor.verifier(scenario), replace(part.alone(None), flags=session.target.flags)
-            assert verifier.judge(stock, session.compiler.compile([stock], 120)[stock], 120, is_default=True).binary
-            numbers = {tuple(one.shape for one in part.match.in_case(n).arguments): n for n in range(6)}
-            outputs = [[interpreted(part, config, case.inputs, case=numbers[case.shapes])] for case in verifier.cases]
-            check = verifier.answers.check(scenario, verifier.cases, outputs)
-            assert (check.status, check.reason) == ("ok", ""), part.match
+            assert_right_when_interpreted(session, space.rewrites[name], config)

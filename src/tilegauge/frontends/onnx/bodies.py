@@ -5,9 +5,11 @@ import onnx.inliner
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
+from tilegauge.frontends.onnx.control_flow import CONTROL_FLOW
 from tilegauge.frontends.onnx.editor import Editor
 from tilegauge.frontends.onnx.expansion import Expansion, Outputs
 from tilegauge.frontends.onnx.faults import newer_ops
+from tilegauge.frontends.onnx.indexing import SPLITS
 from tilegauge.frontends.onnx.nodes import Declined
 
 _LOWERED_IN_PART = {
@@ -32,7 +34,8 @@ def _body(editor: Editor, node: ir.Node) -> Outputs:
         if inner.op_type == node.op_type:
             raise Declined("has no definition in other ops for these attributes and types")
         inner.name = node.name
-    results = iter(editor.inline(model.graph, inputs))
+    # A size that came out of a branch would be open, and an open 1 is never broadcast.
+    results = iter(editor.inline(model.graph, inputs, CONTROL_FLOW | SPLITS))
     return [next(results) if value.name else None for value in node.outputs]
 
 

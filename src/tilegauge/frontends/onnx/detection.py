@@ -20,6 +20,7 @@ from tilegauge.ir.writing.emit import Function, Value
 _MOST_UNROLLED = 2  # samples along each side of a bin
 # One dispatch goes through each image's classes. A class's list has a count, then the boxes that are kept, and then
 # those that are still in the running. Each round keeps the best of those, and drops the ones that overlap it.
+# The lists lie end to end in one vector, since IREE cannot fold a size of 1 out of a tensor that such a loop carries.
 _SELECTION = Template("""%lists = flow.dispatch.region -> ($sized) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
@@ -34,33 +35,36 @@ _SELECTION = Template("""%lists = flow.dispatch.region -> ($sized) {
   %all = scf.for %row = %c0 to $rows step %c1 iter_args(%before = %room) -> ($type) {
     %image = arith.divui %row, $classes : index
     %class = arith.remui %row, $classes : index
-    %listed:2 = scf.for %box = %c0 to $count step %c1 iter_args(%list = %before, %end = %c1) -> ($type, index) {
+    %head = arith.muli %row, $width : index
+    %start = arith.addi %head, %c1 : index
+    %listed:2 = scf.for %box = %c0 to $count step %c1 iter_args(%list = %before, %end = %start) -> ($type, index) {
       %score = tensor.extract $scores[%image, %class, %box] : $scores_type
       %passes = arith.cmpf $passing, %score, %least : f32
       %number = arith.index_cast %box : index to i32
-      %longer = tensor.insert %number into %list[%row, %end] : $type
+      %longer = tensor.insert %number into %list[%end] : $type
       %added = arith.select %passes, %c1, %c0 : index
       %new_end = arith.addi %end, %added : index
       scf.yield %longer, %new_end : $type, index
     }
-    %chosen:3 = scf.while (%list = %listed#0, %kept = %c0, %end = %listed#1)
+    %chosen:3 = scf.while (%list = %listed#0, %last_kept = %head, %end = %listed#1)
         : ($type, index, index) -> ($type, index, index) {
-      %first = arith.addi %kept, %c1 : index
+      %first = arith.addi %last_kept, %c1 : index
       %has_more = arith.cmpi ult, %first, %end : index
-      %so_far = arith.index_cast %kept : index to i64
+      %taken = arith.subi %last_kept, %head : index
+      %so_far = arith.index_cast %taken : index to i64
       %has_room = arith.cmpi slt, %so_far, %most : i64
       %goes_on = arith.andi %has_more, %has_room : i1
-      scf.condition(%goes_on) %list, %kept, %end : $type, index, index
+      scf.condition(%goes_on) %list, %last_kept, %end : $type, index, index
     } do {
-    ^bb0(%list: $type, %kept: index, %end: index):
-      %first = arith.addi %kept, %c1 : index
-      %second = arith.addi %kept, %c2 : index
-      %first_number = tensor.extract %list[%row, %first] : $type
+    ^bb0(%list: $type, %last_kept: index, %end: index):
+      %first = arith.addi %last_kept, %c1 : index
+      %second = arith.addi %last_kept, %c2 : index
+      %first_number = tensor.extract %list[%first] : $type
       %first_box = arith.index_cast %first_number : i32 to index
       %first_score = tensor.extract $scores[%image, %class, %first_box] : $scores_type
       %best:3 = scf.for %at = %second to %end step %c1
           iter_args(%best_at = %first, %best_box = %first_box, %best_score = %first_score) -> (index, index, f32) {
-        %number = tensor.extract %list[%row, %at] : $type
+        %number = tensor.extract %list[%at] : $type
         %box = arith.index_cast %number : i32 to index
         %score = tensor.extract $scores[%image, %class, %box] : $scores_type
         %is_higher = arith.cmpf ogt, %score, %best_score : f32
@@ -73,8 +77,8 @@ _SELECTION = Template("""%lists = flow.dispatch.region -> ($sized) {
         scf.yield %new_at, %new_box, %new_score : index, index, f32
       }
       %best_number = arith.index_cast %best#1 : index to i32
-      %moved = tensor.insert %first_number into %list[%row, %best#0] : $type
-      %swapped = tensor.insert %best_number into %moved[%row, %first] : $type
+      %moved = tensor.insert %first_number into %list[%best#0] : $type
+      %swapped = tensor.insert %best_number into %moved[%first] : $type
       %best_top = tensor.extract $boxes[%image, %best#1, %c0] : $boxes_type
       %best_left = tensor.extract $boxes[%image, %best#1, %c1] : $boxes_type
       %best_bottom = tensor.extract $boxes[%image, %best#1, %c2] : $boxes_type
@@ -82,7 +86,7 @@ _SELECTION = Template("""%lists = flow.dispatch.region -> ($sized) {
       %best_area = tensor.extract $boxes[%image, %best#1, %c4] : $boxes_type
       %rest:2 = scf.for %at = %second to %end step %c1
           iter_args(%own = %swapped, %own_end = %second) -> ($type, index) {
-        %number = tensor.extract %own[%row, %at] : $type
+        %number = tensor.extract %own[%at] : $type
         %box = arith.index_cast %number : i32 to index
         %top = tensor.extract $boxes[%image, %box, %c0] : $boxes_type
         %left = tensor.extract $boxes[%image, %box, %c1] : $boxes_type
@@ -104,15 +108,16 @@ _SELECTION = Template("""%lists = flow.dispatch.region -> ($sized) {
         %share = arith.divf %shared, %union : f32
         %is_over = arith.cmpf ogt, %share, %overlap : f32
         %is_dropped = arith.andi %meets, %is_over : i1
-        %longer = tensor.insert %number into %own[%row, %own_end] : $type
+        %longer = tensor.insert %number into %own[%own_end] : $type
         %added = arith.select %is_dropped, %c0, %c1 : index
         %new_end = arith.addi %own_end, %added : index
         scf.yield %longer, %new_end : $type, index
       }
       scf.yield %rest#0, %first, %rest#1 : $type, index, index
     }
-    %total = arith.index_cast %chosen#1 : index to i32
-    %after = tensor.insert %total into %chosen#0[%row, %c0] : $type
+    %taken = arith.subi %chosen#1, %head : index
+    %total = arith.index_cast %taken : index to i32
+    %after = tensor.insert %total into %chosen#0[%head] : $type
     scf.yield %after : $type
   }
   flow.return %all : $type
@@ -130,12 +135,12 @@ def _selection(passing: str, fn: Function) -> Value:
 
     boxes, scores = (value.type for value in fn.arguments[:2])
     images, classes, count = scores.shape
-    lists = TensorType((images * classes, 1 + count), I32)
+    lists = TensorType((images * classes * (1 + count),), I32)
     # A clone moves no data. It keeps IREE from copying an operand's producer into the dispatch, and onto its stack.
     clones = (fn.scalar("apart", f"flow.tensor.clone {value.name} : {sized(value.type)}") for value in fn.arguments)
     fields = dict(zip(("boxes", "scores", "most", "overlap", "least"), clones, strict=True))
     fields |= {"rows": fn.size(images * classes), "classes": fn.size(classes), "count": fn.size(count)}
-    fields |= {"sized": sized(lists), "open_sizes": open_sizes(lists), "passing": passing}
+    fields |= {"sized": sized(lists), "open_sizes": open_sizes(lists), "width": fn.size(1 + count), "passing": passing}
     fn.write(_SELECTION.substitute(fields, type=lists, boxes_type=boxes, scores_type=scores))
     return Value("%lists", lists)
 
@@ -165,9 +170,9 @@ def _suppression(editor: Editor, node: ir.Node) -> Outputs:
     limits = [editor.reshape(value or default) for value, default in zip(given, defaults, strict=True)]
     table = _corners_and_areas(editor, boxes, bool(node.attributes.get_int("center_point_box", 0)))
     rows, body = images * classes, partial(_selection, "ogt" if given[2] else "true")
-    lists = editor.add_function([table, scores, *limits], (rows, 1 + count), "int32", body)
+    lists = editor.add_function([table, scores, *limits], (rows * (1 + count),), "int32", body)
 
-    counts = editor.cast(editor.reshape(editor.slice(lists, 1, 0, 1), rows), "int64")
+    counts = editor.cast(editor.reshape(editor.slice(editor.reshape(lists, rows, 1 + count), 1, 0, 1), rows), "int64")
     ends = add("CumSum", counts, np.int64(0))
     (total,) = editor.sizes_in(editor.reduce("ReduceSum", counts, 0))
     numbers = editor.reshape(editor.count(total), total, 1)
@@ -175,7 +180,7 @@ def _suppression(editor: Editor, node: ir.Node) -> Outputs:
     row = editor.reduce("ReduceSum", is_past, 1)
     column = add("Sub", add("Add", numbers, np.int64(1)), add("Gather", add("Sub", ends, counts), row))
     place = add("Add", add("Mul", row, editor.integer(1 + count)), column)
-    box = editor.cast(add("Gather", editor.reshape(lists, rows * (1 + count)), place), "int64")
+    box = editor.cast(add("Gather", lists, place), "int64")
     image = add("Div", row, editor.integer(classes))
     return [add("Concat", image, add("Sub", row, add("Mul", image, editor.integer(classes))), box, axis=1)]
 

@@ -348,8 +348,10 @@ class Editor(Inference):
             body.outputs.extend([self.add("Identity", value) for value in step(number, goes_on, held)])
         return self.add_with_outputs("Loop", len(carried), limit, condition, *(one for one, _ in carried), body=body)
 
-    def inline(self, body: ir.Graph, inputs: Sequence[Operand]) -> list[ir.Value]:
-        """Adds a copy of a subgraph's nodes, and returns its outputs."""
+    def inline(
+        self, body: ir.Graph, inputs: Sequence[Operand], expansions: Mapping[str, Expansion] | None = None
+    ) -> list[ir.Value]:
+        """Adds a copy of a subgraph's nodes, with these ops written out, and returns its outputs."""
         copy, own, place = body.clone(allow_outer_scope_values=True), self._node, self._place
         values = {old: self.value(operand) for old, operand in zip(copy.inputs, inputs, strict=True)}
         for old in copy.initializers.values():
@@ -367,7 +369,7 @@ class Editor(Inference):
         copy.remove(nodes := list(copy))
         for node in (*nodes, *ends):
             place(node)
-        self._walk(nodes, {})
+        self._walk(nodes, expansions or {})
         self._node, self._place = own, place
         for end in ends:
             self.learn(end)

@@ -22,6 +22,7 @@ from tilegauge.frontends.onnx.elementwise import ELEMENTWISE
 from tilegauge.frontends.onnx.expansion import Expansion
 from tilegauge.frontends.onnx.faults import require_no_faults
 from tilegauge.frontends.onnx.fused_ops import FUSED_OPS
+from tilegauge.frontends.onnx.halves import wide_sums_of
 from tilegauge.frontends.onnx.indexing import INDEXING, SPLITS
 from tilegauge.frontends.onnx.lowerings import LOWERINGS
 from tilegauge.frontends.onnx.nodes import MICROSOFT, op_of
@@ -64,6 +65,7 @@ def prepared(path: Path, shapes: Sequence[Sizes], pins: Pins = NO_PINS) -> ir.Mo
     model = simplified(model, shapes, COMPOSITES)
     if any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()):
         _expand(model, DEQUANTIZED_PRODUCTS)
+    _expand(model, wide_sums_of(model))
     _expand(model, REPAIRS)
     _expand(model, quantization_of(model))
     _expand(model, OPEN_OPS | UNSIGNED_CASTS)

@@ -51,11 +51,7 @@ def _by_type(for_floats: Callable[[Editor, ir.Node], Outputs], editor: Editor, n
 
 
 def _mean(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE sums halves in halves, which overflows where their mean does not."""
-    x, axes = first_input(node), node.inputs[1:]
-    if dtype_of(x) == "float16":
-        mean = editor.add("ReduceMean", editor.cast(x, "float32"), *axes, **attributes_of(node))
-        return [editor.cast(mean, "float16")]
+    x = first_input(node)
     named, rank = node.attributes.get_ints("axes") or editor.call(node).numbers(1, []), len(editor.sizes(x))
     if dtype_of(x) != "float32" or [axis % rank for axis in named] != [rank - 1]:
         return None
@@ -77,14 +73,6 @@ def _row_mean(editor: Editor, x: ir.Value, keepdims: int) -> ir.Value | None:
         return None
     count = editor.cast(editor.integer(length), "float32")
     return editor.add("Div", editor.reduce("ReduceSum", x, keepdims=keepdims), count)
-
-
-def _in_f32(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE keeps the steps between in halves, which overflow or cancel."""
-    x = first_input(node)
-    if dtype_of(x) not in ("float16", "bfloat16"):
-        return None
-    return [editor.cast(editor.add(node.op_type, editor.cast(x, "float32"), **attributes_of(node)), dtype_of(x))]
 
 
 def _extreme(editor: Editor, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -273,8 +261,6 @@ ARITHMETIC = {
     "Clip": Expansion(partial(_by_type, _clip), "input min max"),
     "Sign": Expansion(partial(_by_type, _sign), "input"),
     **dict.fromkeys(("Sin", "Cos"), Expansion(_wave, "input")),
-    "LogSoftmax": Expansion(_in_f32, "input", "axis"),
-    "LRN": Expansion(_in_f32, "X", "alpha beta bias size"),
     "Softplus": Expansion(_softplus, "X"),
     "ReduceLogSumExp": Expansion(_log_sum_exp, "data axes", _REDUCING),
     "LpNormalization": Expansion(_normalized, "input", "axis p"),

@@ -39,6 +39,7 @@ def _fused(scores: Found, rows: Found, mix: Found) -> Found | None:
     if any(user not in (*region.chain, *region.shared) for _, own in (scores, rows) for user in own.result.users):
         return None
     first, along, last = (region.stage(*one) for one in (scores, rows, mix))
+    along, last = _with_weights_unrounded(along, last)
     if not _is_attention(first, along, last):
         return None
     *outer, _ = first.loops.parallel
@@ -48,6 +49,19 @@ def _fused(scores: Found, rows: Found, mix: Found) -> Found | None:
         return None
     match = region.match(ATTENTION, last.loops, last.lhs, last.result, last.epilogue)
     return replace(match, combiner=last.combiner, rhs=last.rhs, stages=(first, along)), region
+
+
+def _with_weights_unrounded(rows: Match, mix: Match) -> tuple[Match, Match]:
+    """A model in halves rounds the result of its softmax. An attention keeps that in f32, as IREE's own op does."""
+    last = rows.epilogue[-1] if rows.epilogue else None
+    is_rounding = isinstance(last, Step) and last.name == "arith.truncf" and last.operands == (len(rows.epilogue) - 1,)
+    if not (is_rounding and rows.lhs.dtype == F32 and mix.lhs.dtype == rows.result_type.dtype):
+        return rows, mix
+    loops = replace(mix.loops, lhs=replace(mix.loops.lhs, dtype=F32))
+    return (
+        replace(rows, epilogue=rows.epilogue[:-1], result_type=TensorType(rows.result_type.shape, F32)),
+        replace(mix, loops=loops, lhs=replace(mix.lhs, dtype=F32)),
+    )
 
 
 def _is_dense(access: Access, extents: Mapping[str, Size]) -> bool:
