@@ -115,6 +115,28 @@ def test_fused_lstms_start_each_call_from_zeros(is_time_major):
         np.testing.assert_allclose(network(x=normal(*shape))["second"], answer, atol=1e-4)
 
 
+def test_sparse_weights_are_spread_out():
+    from ai_edge_litert import schema_py_generated as schema
+    from frameworks.tflite_files import File
+
+    weights = np.where(normal(6, 8) > 0.5, normal(8, 6).T, 0)
+    rows, columns = np.nonzero(weights)
+    starts, numbers = np.searchsorted(rows, range(7)), schema.SparseIndexVector.Int32Vector
+    kept = numbers, schema.Int32VectorT(starts.tolist()), numbers, schema.Int32VectorT(columns.tolist())
+    axes = [
+        schema.DimensionMetadataT(denseSize=6),
+        schema.DimensionMetadataT(schema.DimensionType.SPARSE_CSR, 0, *kept),
+    ]
+    stored = (file := File()).constant(weights[rows, columns])
+    file.graph.tensors[stored].shape = [6, 8]
+    file.graph.tensors[stored].sparsity = schema.SparsityParametersT([0, 1], None, axes)
+    inputs = [file.tensor("x", (3, 8)), file.op("DENSIFY", [stored], file.tensor("dense", (6, 8))), -1]
+    y = file.op("FULLY_CONNECTED", inputs, file.tensor("y", (3, 6)), schema.FullyConnectedOptionsT())
+    file.save("net.tflite", inputs[:1], [y])
+    assert tilegauge.build("net.tflite", output="out").results[0]["status"] == "ok"
+    np.testing.assert_allclose(tilegauge.load_model("out")(x=normal(3, 8))["y"], normal(3, 8) @ weights.T, atol=1e-5)
+
+
 @pytest.mark.parametrize("has_custom_op", [False, True])
 def test_one_run_lists_every_op_at_fault_by_its_result(cli, has_custom_op):
     from ai_edge_litert.schema_py_generated import CumsumOptionsT

@@ -50,6 +50,11 @@ FINDS = {
         "g (float[2,2,3] theta) => (float[2,5,6,2] y) { y = AffineGrid(theta, size) }",
         {"size": np.int64([2, 3, 5, 6])},
     ),
+    "a depthwise transposed convolution that works its own padding out": Find(
+        """g (float[N,3,8] x) => (float[?,?,?] y) {
+        y = ConvTranspose<auto_pad="SAME_LOWER", group=3, strides=[2]>(x, w) }""",
+        {"w": normal(3, 1, 5)},
+    ),
     "both modes of DepthToSpace": Find(
         """g (float[1,8,N,M] x) => (float[?,?,?,?] y, float[?,?,?,?] z, float[?,?,?,?] back) {
         y = DepthToSpace<blocksize=2, mode="CRD">(x)  z = DepthToSpace<blocksize=2>(x)

@@ -112,6 +112,15 @@ def test_a_scatter_writes_nowhere_else():
     np.testing.assert_array_equal(call(x, at, new), onnx_answers(path, [x, at, new])[0])
 
 
+def test_many_indices_of_open_shapes_are_searched_in_several_dispatches():
+    names = [f"at{number}" for number in range(24)]
+    inputs, outputs = (", ".join(map(port.format, names)) for port in ("int64[{0}_m,{0}_n] {0}", "float[?,?,4] {}_y"))
+    nodes = " ".join(f"{name}_y = Gather(table, {name})" for name in names)
+    cases = (dict.fromkeys(names, np.ones((size, size + 1), int)) for size in (2, 3))
+    call = main_of(built(f"g ({inputs}) => ({outputs}) {{ {nodes} }}", *cases, table=normal(9, 4))[1] / "tuned.vmfb")
+    refused("at23", call, *[ids(2)] * 23, ids(2, 9))
+
+
 def test_an_integer_is_not_divided_by_0():
     text = "g (int32[4] a, int32[4] b) => (int32[4] y) { [share] y = Div(a, b) }"
     a, b = np.int32([7, -7, 0, 9]), np.int32([2, 2, 5, -1])

@@ -26,6 +26,7 @@ from tilegauge.frontends.onnx.nodes import (
     required_inputs,
 )
 from tilegauge.frontends.onnx.repairs import gemm_as_matmul
+from tilegauge.frontends.onnx.windows import padded_conv_transpose
 from tilegauge.ir.sizes import Size, fixed_shape, is_open, product
 
 _LARGEST_DETERMINANT = 64  # its steps are unrolled
@@ -168,9 +169,10 @@ def _grouped_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
     if not editor.are_static(filters):
         return None
     groups, (channels, each, *kernel) = attributes.get_int("group", 1), fixed_shape(editor.sizes(filters))
-    has_own_pads = "SAME" not in attributes.get_string("auto_pad", "") and "output_shape" not in attributes
-    if groups == 1 or not has_own_pads or (editor.are_static(x) and channels > groups):
+    if groups == 1 or (editor.are_static(x) and channels > groups):
         return None
+    if "SAME" in attributes.get_string("auto_pad", "") or "output_shape" in attributes:
+        return padded_conv_transpose(editor, node)  # the next round takes that one
     rank = len(kernel)
     strides, dilations = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
     cuts, extras = attributes.get_ints("pads", [0] * 2 * rank), attributes.get_ints("output_padding", [0] * rank)

@@ -114,7 +114,7 @@ def _conv(editor: Editor, node: ir.Node) -> Outputs:
     return [editor.add("Conv", x, filters, *bias, **attributes_of(node, *_PADDING), pads=pads)]
 
 
-def _conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
+def padded_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
     """Cuts the pads off the result. IREE cuts only the same from both ends, and no more than the filter reaches."""
     (x, filters, *bias), attributes = required_inputs(node), node.attributes
     sizes, kernel, mode = editor.sizes(x)[2:], editor.sizes(filters)[2:], attributes.get_string("auto_pad", "NOTSET")
@@ -149,5 +149,5 @@ WINDOWS = {
     "AveragePool": Expansion(_average_pool, "X", f"{_SLIDING} ceil_mode count_include_pad"),
     "LpPool": Expansion(_norm_pool, "X", f"{_SLIDING} ceil_mode p"),
     "Conv": Expansion(_conv, "X W B", f"{_SLIDING} group"),
-    "ConvTranspose": Expansion(_conv_transpose, "X W B", f"{_SLIDING} group output_padding output_shape"),
+    "ConvTranspose": Expansion(padded_conv_transpose, "X W B", f"{_SLIDING} group output_padding output_shape"),
 }
