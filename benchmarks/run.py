@@ -178,6 +178,7 @@ def main():
     os.chdir(ROOT)
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if len(args.tables) != 1:
         if args.part:
             parser.error("--part needs one table")

@@ -66,9 +66,13 @@ def new_tokens(tokens, past):
     return {name: array for name, array in decoder_case(tokens, past).items() if not name.startswith("past")}
 
 
-def test_a_decoders_cache_starts_empty_grows_to_the_limit_and_is_each_sessions_own():
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_decoders_cache_starts_empty_grows_to_the_limit_and_is_each_sessions_own(threads):
+    """Three threads share out the keys of the two heads."""
     peer, cache = exact_session(save_decoder()), decoder_case(1, 0)
-    tilegauge.build("decoder.onnx", output="out")
+    (row,) = tilegauge.build("decoder.onnx", threads=threads, output="out").results
+    assert not row["dropped_rules"]
+    assert (b"attention_mix" in Path("out/decoder/tuned.vmfb").read_bytes()) == (threads == 3)
     network = tilegauge.load_model("out/decoder")
     session, other = network.session(), network.session()
     assert [port["name"] for port in (*session.inputs, *session.outputs)] == [*new_tokens(1, 0), "logits"]
@@ -110,6 +114,14 @@ def test_a_step_writes_only_its_new_rows_and_refuses_a_cache_without_room():
             module.step(*list(decoder_case(2, 10).values())[:3], *given, past)
     with pytest.raises(ValueError, match="shape dimension 2 mismatch"):
         module.step(*own, given[0], rooms[1][:, :, :8], 5)
+
+
+def test_a_folder_is_profiled_as_a_session_even_on_one_case(quick):
+    tilegauge.build(save_decoder(), output="out")
+    (row,) = tilegauge.profile("out", cases=[decoder_case(1, 40)]).results
+    assert row["generation"]["decoding"] and not [
+        kernel for kernel in row["kernels"] if kernel["name"].startswith("main_dispatch")
+    ]
 
 
 def test_a_fault_that_only_a_session_would_meet_is_found(own_cache, monkeypatch):

@@ -152,8 +152,9 @@ def _with_sizes(imported: Imported, graph: Graph) -> Imported:
         like = cases[0] if cases else None
         wanted = (shapes_of(graph, own, problem.source.name, like) for own in dims_by_case(graph, dims))
         cases += [shapes for shapes in wanted if shapes not in cases]
-    is_fed_back = decoder and set(decoder.cache) & set(fed_back)
-    axes = open_axes(graph, cases, [*listed(dims), *(decoder.lengths if decoder and is_fed_back else ())])
+    # A folder's decoder has its lengths open already, however few the cases are.
+    grows = decoder and (problem.is_delivered or set(decoder.cache) & set(fed_back))
+    axes = open_axes(graph, cases, [*listed(dims), *(decoder.lengths if decoder and grows else ())])
     if decoder and not {decoder.past, decoder.total or decoder.past} <= {axis.name for axis in axes}:
         decoder = None
     imported = replace(imported, declared={FUNCTION: signature}, shapes=with_names(cases[0], axes))

@@ -1,21 +1,21 @@
 """The two products of attention for a few queries, as in a decoder's step.
 
-Keys and values are read once, where they lie. Packing them would cost more than the products do.
+Keys and values are read once, where they lie. Packing them would cost more than the products do, and a prefetch only
+disturbs the CPU's own.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import product
 
-from tilegauge.ir.sizes import ceil_div, fixed, is_open, known_multiple
+from tilegauge.ir.sizes import Size, fixed, is_open, known_multiple, round_up
 from tilegauge.ir.types import F32
 from tilegauge.ir.writing.executable import Buffer, Executable, Index, Length, Vector, count_of
 from tilegauge.targets.cpu.contraction import Block, Contraction
-from tilegauge.targets.cpu.microkernels.base import LINE_BYTES
+from tilegauge.targets.cpu.sharing import vectors_of_piece
 
 MOST_QUERIES = 16  # of one head of keys
 _MOST_FEATURES = 512
-_AHEAD_BYTES = 8192
 _KEYS_AT_ONCE = 32  # whose values stay in the L1 cache from one query to the next
 _MOST_ROWS = 4
 
@@ -33,16 +33,15 @@ def _rows_at_once(contraction: Contraction) -> int:
     return max(rows for rows in range(1, _MOST_ROWS + 1) if known_multiple(contraction.m, rows))
 
 
-def write_scores(block: Block, lanes: int) -> None:
+def write_scores(block: Block, lanes: int, first_key: Index, span: Size) -> None:
     """Takes a vector of keys at a time. Each gives a vector of products, whose lanes are added up with the others'."""
     code, contraction, (queries, keys) = block.code, block.contraction, block.operands
-    depth, pitch = fixed(contraction.k), contraction.rhs.access.stride(contraction.n_loop)
-    height = _rows_at_once(contraction)
+    depth, height = fixed(contraction.k), _rows_at_once(contraction)
 
     def products(row: Index, key: Buffer) -> list[Vector]:
         sums = [code.zeros(lanes, F32)] * height
         for start, width in code.spans(depth, lanes):
-            features = _load_and_prefetch(code, key, start, lanes, width, _rows_ahead(key, depth) * pitch)
+            features = code.convert(code.load(key, start, lanes, width), F32)
             for number in range(height):
                 query = code.convert(code.load(queries, block.lhs_start(row + number) + start, lanes, width), F32)
                 sums[number] = code.multiply_add(query, features, sums[number])
@@ -61,7 +60,7 @@ def write_scores(block: Block, lanes: int) -> None:
             for number, sums in enumerate(totals(row, column, count, 0, lanes)):
                 block.finisher.finish(sums, block.position(row + number, column), count)
 
-    code.in_vectors(contraction.n, lanes, some_keys)
+    vectors_of_piece(code, contraction.n, first_key, span, lanes, some_keys)
 
 
 def _interleaved_sums(code: Executable, left: Vector, right: Vector, distance: int) -> Vector:
@@ -72,45 +71,44 @@ def _interleaved_sums(code: Executable, left: Vector, right: Vector, distance: i
     return code.apply("arith.addf", code.shuffle(left, right, own), code.shuffle(left, right, across))
 
 
-def write_mix(block: Block, lanes: int, registers: int) -> None:
-    """The sums wait on the stack, while other queries or features take the same few keys."""
-    code, contraction, (weights, values) = block.code, block.contraction, block.operands
-    features, (key_loop,), height = fixed(contraction.n), contraction.k_loops, _rows_at_once(contraction)
-    spans, pitch = code.spans(features, lanes), contraction.rhs.access.stride(key_loop)
-    row_length, at_once = len(spans) * lanes, registers // 2 // height
-    waiting = code.stack_memory("mixed", MOST_QUERIES * row_length, F32)
-    with code.loop(0, contraction.m * row_length, lanes) as at:
-        code.store(code.zeros(lanes, F32), waiting, at)
+def sums_length(mix: Contraction, lanes: int) -> int:
+    """Returns the elements of the buffer that `write_mix` fills."""
+    return MOST_QUERIES * round_up(fixed(mix.n), lanes)
 
-    def add(row: Index, own: Sequence[tuple[int, Length]], key: Index, sums: Sequence[Vector]) -> list[Vector]:
-        value, ahead = values.moved(contraction.rhs_start(block.batch, 0, key)), _rows_ahead(values, features) * pitch
-        loaded = [_load_and_prefetch(code, value, start, lanes, width, ahead) for start, width in own]
+
+def write_mix(block: Block, lanes: int, registers: int, sums: Buffer, first_key: Index, span: Size) -> None:
+    """Adds up the weighted values of so many keys. The sums wait in memory while other queries take the same few."""
+    code, contraction, (weights, values) = block.code, block.contraction, block.operands
+    spans, height = code.spans(fixed(contraction.n), lanes), _rows_at_once(contraction)
+    row_length, at_once = len(spans) * lanes, registers // 2 // height
+    with code.loop(0, contraction.m * row_length, lanes) as at:
+        code.store(code.zeros(lanes, F32), sums, at)
+
+    def add(row: Index, own: Sequence[tuple[int, Length]], key: Index, totals: Sequence[Vector]) -> list[Vector]:
+        value = values.moved(contraction.rhs_start(block.batch, 0, key))
+        loaded = [code.convert(code.load(value, start, lanes, width), F32) for start, width in own]
         shares = [code.load(weights, block.lhs_start(row + number) + key, lanes, stride=0) for number in range(height)]
-        pairs = zip(product(shares, loaded), sums, strict=True)
+        pairs = zip(product(shares, loaded), totals, strict=True)
         return [code.multiply_add(code.convert(share, F32), vector, total) for (share, vector), total in pairs]
 
-    with code.loop(0, contraction.k, _KEYS_AT_ONCE) as first, code.loop(0, contraction.m, height) as row:
-        keys = first, code.least(first + _KEYS_AT_ONCE, contraction.k), 1
+    end = code.least(first_key + span, contraction.k)
+    with code.loop(first_key, end, _KEYS_AT_ONCE) as first, code.loop(0, contraction.m, height) as row:
+        keys = first, code.least(first + _KEYS_AT_ONCE, end), 1
         for own in (spans[at : at + at_once] for at in range(0, len(spans), at_once)):
             places = [(row + number) * row_length + start for number, (start, _) in product(range(height), own)]
-            sums = code.fold(keys, [code.load(waiting, at, lanes) for at in places], partial(add, row, own))
-            for at, vector in zip(places, sums, strict=True):
-                code.store(vector, waiting, at)
-    with code.loop(0, contraction.m) as row:
+            totals = code.fold(keys, [code.load(sums, at, lanes) for at in places], partial(add, row, own))
+            for at, vector in zip(places, totals, strict=True):
+                code.store(vector, sums, at)
+
+
+def finish_mix(block: Block, lanes: int, sums: Buffer, parts: int) -> None:
+    """Joins what `write_mix` has left for so many parts of the keys, one after another, and finishes that."""
+    code, mix = block.code, block.contraction
+    with code.loop(0, mix.m) as row:
 
         def finish(start: Index, width: Length) -> None:
-            sums = code.load(waiting, row * row_length + start, lanes)
-            block.finisher.finish(sums, block.position(row, start), width)
+            at = row * round_up(fixed(mix.n), lanes) + start
+            vectors = (code.load(sums, part * sums_length(mix, lanes) + at, lanes) for part in range(parts))
+            block.finisher.finish(reduce(partial(code.apply, "arith.addf"), vectors), block.position(row, start), width)
 
-        code.in_vectors(features, lanes, finish)
-
-
-def _rows_ahead(buffer: Buffer, row_length: int) -> int:
-    return ceil_div(_AHEAD_BYTES, row_length * buffer.dtype.size_bytes)
-
-
-def _load_and_prefetch(code: Executable, row: Buffer, start: int, lanes: int, width: Length, ahead: Index) -> Vector:
-    """One prefetch beside each load keeps the memory busy while the products are made."""
-    if start * row.dtype.size_bytes % LINE_BYTES == 0:
-        code.prefetch(row, start + ahead, level=1)
-    return code.convert(code.load(row, start, lanes, width), F32)
+        code.in_vectors(fixed(mix.n), lanes, finish)

@@ -11,10 +11,9 @@ from functools import cached_property, partial
 
 from tilegauge.ir.access import Access
 from tilegauge.ir.matching.match import ATTENTION, Match
-from tilegauge.ir.sizes import Size, ceil_div, known_multiple, least, round_up, typical
+from tilegauge.ir.sizes import Size, ceil_div, least, round_up, typical
 from tilegauge.ir.writing.emit import Function, Value
 from tilegauge.ir.writing.executable import Buffer, Index, offset
-from tilegauge.targets.cpu import few_queries
 from tilegauge.targets.cpu.config import CpuConfig
 from tilegauge.targets.cpu.contraction import BLOCK_ROW, Block, Contraction
 from tilegauge.targets.cpu.driver import multiply
@@ -24,6 +23,7 @@ from tilegauge.targets.cpu.microkernels.dots import Bf16
 from tilegauge.targets.cpu.microkernels.fma import Packed
 from tilegauge.targets.cpu.microkernels.words import Int16OfFloats
 from tilegauge.targets.cpu.rewrites.base import Rewrite
+from tilegauge.targets.cpu.rewrites.decoding import Decoding
 from tilegauge.targets.cpu.row_passes import RowPasses
 from tilegauge.targets.cpu.sharing import dispatch_cycles, workgroup_counts
 from tilegauge.targets.cpu.target import Cpu
@@ -126,20 +126,24 @@ class Attention(Rewrite):
         numbers = [scores.lhs.argument, scores.rhs.argument, mix.rhs.argument]
         numbers += [number for stage in (*self.match.stages, self.match) for number in epilogue_arguments(stage)]
         operands = {number: arguments[number] for number in numbers}
+        decoding = self._decoding
+        values = [*operands.values(), *(decoding.more_operands(fn, arguments) if decoding else ())]
         # More queries than usual get no more workgroups, so the scratch memory grows only with the keys.
         heads, queries = scores.batches, typical(self._queries)
         row_groups = max(ceil_div(queries, config.workgroup_rows), ceil_div(self.cpu.threads, typical(heads)))
         head_groups = heads if row_groups > 1 else least(heads, self._head_groups(typical(heads)))
-        grid, types = replace(mix, batch_loops={"heads": head_groups}), [value.type for value in operands.values()]
+        grid, types = replace(mix, batch_loops={"heads": head_groups}), [value.type for value in values]
         group = Block.of_workgroup(grid, replace(config, workgroup_columns=0), types, most_row_groups=row_groups)
-        code, buffers = group.code, dict(zip(operands, group.operands, strict=True))
+        code, buffers = group.code, dict(zip(operands, group.operands, strict=False))
         with code.loop(group.batch * heads // head_groups, (group.batch + 1) * heads // head_groups) as head:
-            own = replace(group, contraction=mix, batch=head), kernels, buffers, config
-            are_few = self._may_decode and code.below(self._queries, few_queries.MOST_QUERIES + 1)
-            # Few queries are all the first row group's.
-            few = partial(code.branch, code.below(group.first_row, 1), partial(self._head_of_few, *own))
-            code.branch(are_few, few, partial(self._head, *own))
-        return fn.dispatch(f"attention_{scores.spelling}", code, list(operands.values()), self.match.flops)[0]
+            many = partial(self._head, replace(group, contraction=mix, batch=head), kernels, buffers, config)
+            if decoding:
+                # Few queries are all the first row group's.
+                few = partial(decoding.write_head, code, buffers, head)
+                code.branch(decoding.is_taken(code), partial(code.branch, code.below(group.first_row, 1), few), many)
+            else:
+                many()
+        return fn.dispatch(f"attention_{scores.spelling}", code, values, self.match.flops)[0]
 
     def _head_groups(self, heads: int) -> int:
         """Returns the number of workgroups. A head that follows another finds the scratch memory in the cache."""
@@ -167,30 +171,14 @@ class Attention(Rewrite):
 
         with head.strips(config.cache_rows) as block:
             product(block, first, (buffers[first.contraction.lhs.argument], keys), scores)
-            self._along_rows(block, buffers, scores, config)
+            self._along_rows(block, buffers, scores, config.vector_rows)
             product(block, second, (scores, values), code.outputs[0])
 
-    @property
-    def _may_decode(self) -> bool:
-        """Whether a few queries may meet many keys, as they never do in an encoder."""
+    @cached_property
+    def _decoding(self) -> Decoding | None:
         scores, mix = (kernel.contraction for kernel in self._kernels)
-        return not (self._precision or known_multiple(self._queries, self._keys)) and few_queries.suits(scores, mix)
-
-    def _head_of_few(
-        self, head: Block, kernels: Sequence[MicroKernel], buffers: Mapping[int, Buffer], config: CpuConfig
-    ) -> None:
-        code, (first, second) = head.code, (kernel.contraction for kernel in kernels)
-        head, dtype = replace(head, first_row=0, end_row=self._queries), self.match.stages[0].result_type.dtype
-        scores = code.workgroup_memory("few_scores", few_queries.MOST_QUERIES * self._pitch, dtype)
-
-        def stage(contraction: Contraction, lhs: Buffer, result: Buffer) -> Block:
-            finisher = Finisher(code, contraction.match, contraction.n_loop, buffers, result)
-            operands = lhs, buffers[contraction.rhs.argument]
-            return replace(head, contraction=contraction, operands=operands, finisher=finisher)
-
-        few_queries.write_scores(stage(first, buffers[first.lhs.argument], scores), self.lanes)
-        self._along_rows(head, buffers, scores, replace(config, vector_rows=1))
-        few_queries.write_mix(stage(second, scores, code.outputs[0]), self.lanes, self.cpu.registers)
+        decoding = Decoding(self.cpu, self.lanes, self.match, scores, mix, self._pitch, self._along_rows)
+        return decoding if decoding.is_possible and not self._precision else None
 
     def _configured(self, kernel: MicroKernel, config: CpuConfig) -> MicroKernel:
         n, width = kernel.contraction.n, config.vector_columns
@@ -198,13 +186,13 @@ class Attention(Rewrite):
             width = min(width, round_up(n, self.lanes))
         return replace(kernel, config=replace(config, vector_columns=width, cache_depth=0, prefetch=False))
 
-    def _along_rows(self, block: Block, buffers: Mapping[int, Buffer], scores: Buffer, config: CpuConfig) -> None:
+    def _along_rows(self, block: Block, buffers: Mapping[int, Buffer], scores: Buffer, tile_rows: int = 1) -> None:
         code, match = block.code, self.match.stages[1]
         *outer, (along, _) = match.loops.extents.items()
         in_place = self._scores_along(along)
         match = replace(match, lhs=replace(match.lhs, access=in_place), result=in_place)
         passes = RowPasses(code, match, Finisher(code, match, along, buffers, scores), scores, self.lanes)
-        together = max(size for size in range(1, _SOFTMAX_ROWS + 1) if config.vector_rows % size == 0)
+        together = max(size for size in range(1, _SOFTMAX_ROWS + 1) if tile_rows % size == 0)
 
         def position(row: Index, column: Index) -> Position:
             def of(access: Access) -> Index:
