@@ -25,6 +25,7 @@ def test_a_sample_of_the_node_tests_that_onnx_runtime_passes():
 
 def test_the_hardest_forms_of_newer_ops():
     pattern = "test_(gemm_high_rank.*|gelu_tanh_2|geglu_tanh|(expm1|log1p)_small.*64|quantizelinear_e.m.*)"
+    pattern += "|test_cast(like)?_FLOAT_to_FLOAT8E4M3FN"
     tests = [test for name, test in node_tests().items() if re.fullmatch(pattern, name) and "_expanded" not in name]
     with Child(600) as process:
         found = {name: outcome for group in in_groups(tests) for name, outcome in outcomes(group, process).items()}

@@ -55,6 +55,12 @@ FINDS = {
         y = ConvTranspose<auto_pad="SAME_LOWER", group=3, strides=[2]>(x, w) }""",
         {"w": normal(3, 1, 5)},
     ),
+    "a cast to bytes like others": Find(
+        """g (float[4,8] x, uint8[1] like) => (uint8[4,8] y) {
+        size = Abs(x)  within = Min(size, top)  y = CastLike(within, like) }""",
+        {"top": np.float32(250)},
+        {"x": [200]},
+    ),
     "both modes of DepthToSpace": Find(
         """g (float[1,8,N,M] x) => (float[?,?,?,?] y, float[?,?,?,?] z, float[?,?,?,?] back) {
         y = DepthToSpace<blocksize=2, mode="CRD">(x)  z = DepthToSpace<blocksize=2>(x)

@@ -18,7 +18,7 @@ from tilegauge.frontends.onnx.weights import weight_files
 from tilegauge.frontends.unsupported import UnsupportedOps
 from tilegauge.ir.types import io_name
 
-_REVISION = 48  # of what the import writes; a cached import of another revision is not used
+_REVISION = 49  # of what the import writes; a cached import of another revision is not used
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript")  # that an import rests on
 _VECTORS, _SHORTEST_VECTOR = 64, 8  # shorter ones may hold shapes or scales of a Resize
 

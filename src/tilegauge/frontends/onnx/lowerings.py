@@ -193,6 +193,12 @@ def _grouped_conv_transpose(editor: Editor, node: ir.Node) -> Outputs:
     return [y]
 
 
+def _cast_like(editor: Editor, node: ir.Node) -> Outputs:
+    """IREE gets the same conversions wrong as in a Cast, which is where those are mended."""
+    x, like = required_inputs(node)
+    return [editor.add("Cast", x, to=like.dtype, **attributes_of(node))] if like.dtype else None
+
+
 def _dropout(editor: Editor, node: ir.Node) -> Outputs:
     x, (ratio, training) = first_input(node), optional_inputs(node, 1, 2)
     if training and constant_of(training) is None:
@@ -325,6 +331,7 @@ LOWERINGS = {
         "auto_pad pads kernel_shape strides dilations group output_padding output_shape",
         is_optional=True,
     ),
+    "CastLike": Expansion(_cast_like, "input target_type", "saturate", is_optional=True),
     "Dropout": Expansion(_dropout, "data ratio training_mode", "seed", "output mask", is_optional=True),
     "TensorScatter": Expansion(_tensor_scatter, "past_cache update write_indices", "axis mode"),
     "Reshape": Expansion(_empty_reshape, "data shape", "allowzero", is_optional=True),

@@ -198,14 +198,15 @@ def _gemm(editor: Editor, node: ir.Node) -> Outputs:
 
 
 def _cast(editor: Editor, node: ir.Node) -> Outputs:
-    """IREE converts a float to a signed integer of the same width, and saturates no 8-bit float."""
+    """IREE converts a float to a signed integer of the same width, and to 8-bit floats only by a bare CastLike."""
     x, dtype = first_input(node), dtype_named_by(node, "to")
     if is_float(x) and dtype == "uint8":
         return [editor.cast(editor.cast(x, "int32"), dtype)]
-    if dtype.startswith("float8") and node.attributes.get_int("saturate") != 0:
-        limit = np.float32(largest(dtype))
-        return [editor.cast(_clamped(editor, editor.cast(x, "float32"), -limit, limit), dtype)]
-    return None
+    if not dtype.startswith("float8"):
+        return None
+    x, limit = editor.cast(x, "float32"), np.float32(largest(dtype))
+    x = _clamped(editor, x, -limit, limit) if node.attributes.get_int("saturate", 1) else x
+    return [editor.add("CastLike", x, np.zeros(1, dtype))]
 
 
 def _unsigned_cast(editor: Editor, node: ir.Node) -> Outputs:
