@@ -109,7 +109,14 @@ def trace_rows(small: Path, large: Path):
     jsonl, trace = small.with_suffix(".jsonl"), small.with_suffix(".pftrace")
     upstream = [
         [NATIVE / "iree-profile", "export", "--format=ireeperf-jsonl", f"--output={jsonl}", small],
-        [SCRIPTS / "iree-profile-render", "--format=perfetto", "--quiet", jsonl, "-o", trace],
+        [
+            SCRIPTS / "iree-profile-render",
+            "--format=perfetto",
+            "--quiet",
+            jsonl,
+            "-o",
+            jsonl.with_name("theirs.pftrace"),
+        ],
     ]
     export = [*INSPECT, "export", "--format=perfetto", f"--output={trace}"]
     run([*export, small])
