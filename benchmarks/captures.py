@@ -106,17 +106,10 @@ def report_rows(small: Path, large: Path):
 
 
 def trace_rows(small: Path, large: Path):
-    jsonl, trace = small.with_suffix(".jsonl"), small.with_suffix(".pftrace")
+    jsonl, trace, theirs = map(small.with_suffix, (".jsonl", ".pftrace", ".theirs.pftrace"))
     upstream = [
         [NATIVE / "iree-profile", "export", "--format=ireeperf-jsonl", f"--output={jsonl}", small],
-        [
-            SCRIPTS / "iree-profile-render",
-            "--format=perfetto",
-            "--quiet",
-            jsonl,
-            "-o",
-            jsonl.with_name("theirs.pftrace"),
-        ],
+        [SCRIPTS / "iree-profile-render", "--format=perfetto", "--quiet", jsonl, "-o", theirs],
     ]
     export = [*INSPECT, "export", "--format=perfetto", f"--output={trace}"]
     run([*export, small])

@@ -16,8 +16,8 @@ _ARITHMETIC = _SUMMING | {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal
 _ATTRIBUTES = "axes keepdims noop_with_empty_axes axis alpha beta bias size"
 
 
-def _is_in_halves(node: ir.Node | None, ops: set[str]) -> bool:
-    return node is not None and op_of(node) in ops and dtype_of(node.outputs[0]) in _HALVES
+def _is_in_halves(node: ir.Node, ops: set[str]) -> bool:
+    return op_of(node) in ops and dtype_of(node.outputs[0]) in _HALVES
 
 
 def _around_sums(model: ir.Model) -> set[ir.Node]:
@@ -32,15 +32,18 @@ def _around_sums(model: ir.Model) -> set[ir.Node]:
 
 
 def wide_sums_of(model: ir.Model) -> dict[str, Expansion]:
+    """Returns expansions that compute those nodes in f32. Each takes the one before it unrounded."""
     nodes, unrounded = _around_sums(model), dict[ir.Value, ir.Value]()
+
+    def wide(editor: Editor, value: ir.Value | None) -> ir.Value | None:
+        if value is None or dtype_of(value) not in _HALVES:
+            return value
+        return unrounded.get(value) or editor.cast(value, "float32")
 
     def in_f32(editor: Editor, node: ir.Node) -> Outputs:
         if node not in nodes:
             return None
-        inputs = (
-            unrounded.get(value) or editor.cast(value, "float32") if value and dtype_of(value) in _HALVES else value
-            for value in node.inputs
-        )
+        inputs = (wide(editor, value) for value in node.inputs)
         result = editor.add(node.op_type, *inputs, **attributes_of(node))
         rounded = editor.cast(result, dtype_of(node.outputs[0]))
         unrounded[rounded] = result
